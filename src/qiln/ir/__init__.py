@@ -1,0 +1,50 @@
+"""The intermediate representation: immutable SSA with nested regions and symbolic sizes."""
+
+from qiln.ir.builder import Block, Builder
+from qiln.ir.errors import CompileError, Failure, Location, PerformanceWarning, VerifyError
+from qiln.ir.facts import Facts
+from qiln.ir.nodes import Effect, Evaluator, Node, Op, Program, Region, require
+from qiln.ir.rewrite import Renaming
+from qiln.ir.sizes import (
+    ONE,
+    ZERO,
+    Atom,
+    Shape,
+    Size,
+    axis,
+    compose,
+    dense_strides,
+    identity_index,
+    linear_offset,
+    product,
+)
+from qiln.ir.values import (
+    BOOL,
+    COMPLEX128,
+    DTYPE_NAMES,
+    FALSE,
+    FLOAT64,
+    INDEX,
+    INT64,
+    INT64_MAX,
+    INT64_MIN,
+    MAX_ELEMENTS,
+    TRUE,
+    UINT64,
+    Const,
+    DType,
+    Operand,
+    Type,
+    Var,
+    size_of,
+)
+from qiln.ir.verifier import verify
+
+__all__ = [
+    "BOOL", "COMPLEX128", "DTYPE_NAMES", "FALSE", "FLOAT64", "INDEX", "INT64", "INT64_MAX",
+    "INT64_MIN", "MAX_ELEMENTS", "ONE", "TRUE", "UINT64", "ZERO", "Atom", "Block", "Builder",
+    "CompileError", "Const", "DType", "Effect", "Evaluator", "Facts", "Failure", "Location", "Node",
+    "Op", "Operand", "PerformanceWarning", "Program", "Region", "Renaming", "Shape", "Size", "Type",
+    "Var", "VerifyError", "axis", "compose", "dense_strides", "identity_index", "linear_offset",
+    "product", "require", "size_of", "verify",
+]  # fmt: skip

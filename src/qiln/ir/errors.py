@@ -1,0 +1,90 @@
+"""Source locations, and the errors that carry them."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, NamedTuple
+
+
+class Location(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.file, self.line).strip()
+        where = f'  File "{self.file}", line {self.line}, in {self.function}'
+        return f"{where}\n    {text}" if text else where
+
+    def traceback(self) -> TracebackType | None:
+        """A one-frame traceback that points here, so that debuggers and notebooks show the line."""
+        code = compile("1 / 0", self.file, "eval").replace(
+            co_name=self.function,
+            co_firstlineno=self.line,
+            # One entry for eight code units: on the first line, with no columns.
+            co_linetable=bytes([0x80 | 13 << 3 | 7, 0]),
+        )
+        try:
+            eval(code, {})
+        except ZeroDivisionError as error:
+            return error.__traceback__ and error.__traceback__.tb_next
+        return None
+
+
+NOWHERE = Location("<unknown>", 0, "<unknown>")
+
+
+class CompileError(Exception):
+    """The function cannot be compiled. The message says where, and what to write instead."""
+
+    __module__ = "qiln"
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message)
+        self.location = location
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\n{self.location}" if self.location else str(self.args[0])
+
+
+class PerformanceWarning(UserWarning):
+    """The function gives the right result, but more slowly than it could."""
+
+    __module__ = "qiln"
+
+
+class VerifyError(Exception):
+    """A program breaks a rule of the IR."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception to raise at run time.
+
+    `template` is a `str.format` string over the failing node's values. An exception that the user's
+    own code made is kept as `prototype`, and its message is left as the user wrote it.
+    """
+
+    kind: type[BaseException]
+    template: str | None
+    prototype: BaseException | None = None
+
+    def exception(self, values: Sequence[Any], location: Location) -> BaseException:
+        message = None if self.template is None else self.template.format(*values)
+        if self.prototype is None:
+            error = self.kind(f"{message}\n{location}")
+        else:
+            error = self.kind.__new__(self.kind, *self.prototype.args)
+            vars(error).update(vars(self.prototype))
+            error.args = self.prototype.args if message is None else (message,)
+        return error.with_traceback(location.traceback())
+
+    def __repr__(self) -> str:
+        if self.template is None and self.prototype is not None:
+            return f"{self.kind.__qualname__}({', '.join(map(repr, self.prototype.args))})"
+        return f"{self.kind.__qualname__}(f{self.template!r})"

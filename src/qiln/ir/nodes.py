@@ -1,0 +1,185 @@
+"""Nodes, regions and programs. All are immutable: a pass builds new ones.
+
+A region may use any value of the regions around it. A size in a type is a use like any other, and
+`Node.uses` is the one place that says what a node depends on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from enum import Flag, auto
+from typing import Any, ClassVar, Protocol
+
+from qiln.ir.errors import NOWHERE, Location, VerifyError
+from qiln.ir.sizes import Shape, Size
+from qiln.ir.values import Operand, Var
+
+
+class Effect(Flag):
+    """What a node does besides computing its results. Nodes with effects keep their order."""
+
+    NONE = 0
+    RAISES = auto()
+    MEMORY = auto()
+
+
+class Evaluator(Protocol):
+    """What an op's NumPy rule may ask of the interpreter."""
+
+    def size(self, size: Size) -> Any: ...
+    def shape(self, shape: Shape) -> tuple[int, ...]: ...
+    def run(self, region: Region, arguments: Sequence[Any]) -> list[Any]: ...
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation with its compile-time attributes. Each subclass holds all of its rules."""
+
+    effects: ClassVar[Effect] = Effect.NONE
+    indexed: ClassVar[bool] = False
+    """Whether the node's sizes are an index into its first operand."""
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
+
+    def attributes(self) -> dict[str, Any]:
+        """What the printer shows beside the name."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def shareable(self, node: Node) -> bool:
+        """Whether an equal node later on may reuse this one's results."""
+        return not node.regions
+
+    def verify(self, node: Node) -> None:
+        """Raise `VerifyError` unless the node's operands, sizes and results fit together."""
+        raise NotImplementedError
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        """The results on NumPy. The rule must not write to `values`."""
+        raise NotImplementedError
+
+
+def require(condition: object, rule: str) -> None:
+    if not condition:
+        raise VerifyError(rule)
+
+
+def _variables_in(sizes: Iterable[Size]) -> Iterator[Var]:
+    for size in sizes:
+        if size.constant is None:
+            yield from (leaf for leaf in size.leaves if isinstance(leaf, Var))
+
+
+class Node:
+    """One application of an op."""
+
+    __slots__ = ("_uses", "effects", "location", "op", "operands", "regions", "results", "sizes")
+
+    def __init__(
+        self,
+        op: Op,
+        operands: Sequence[Operand],
+        results: Sequence[Var],
+        sizes: Sequence[Size] = (),
+        regions: Sequence[Region] = (),
+        location: Location = NOWHERE,
+    ) -> None:
+        self.op = op
+        self.operands = tuple(operands)
+        self.results = tuple(results)
+        self.sizes = tuple(sizes)
+        self.regions = tuple(regions)
+        self.location = location
+        self.effects: Effect = op.effects
+        for region in regions:
+            self.effects |= region.effects
+        self._uses: frozenset[Var] | None = None
+
+    @property
+    def result(self) -> Var:
+        (only,) = self.results
+        return only
+
+    @property
+    def uses(self) -> frozenset[Var]:
+        """The outer values that the node needs: in operands, sizes, types and regions."""
+        if self._uses is None:
+            found = {operand for operand in self.operands if isinstance(operand, Var)}
+            found.update(_variables_in(self.sizes))
+            for result in self.results:
+                found.update(_variables_in(result.shape))
+            for region in self.regions:
+                found |= region.uses
+            self._uses = frozenset(found.difference(self.results))
+        return self._uses
+
+    def replace(self, **changes: Any) -> Node:
+        names = ("op", "operands", "results", "sizes", "regions", "location")
+        return Node(**{name: getattr(self, name) for name in names} | changes)
+
+
+class Region:
+    """Parameters, nodes in order, and the values that the region yields."""
+
+    __slots__ = ("_uses", "effects", "nodes", "params", "results")
+
+    def __init__(
+        self, params: Sequence[Var], nodes: Sequence[Node], results: Sequence[Operand]
+    ) -> None:
+        self.params = tuple(params)
+        self.nodes = tuple(nodes)
+        self.results = tuple(results)
+        self.effects = Effect.NONE
+        for effects in {node.effects for node in nodes}:
+            self.effects |= effects
+        self._uses: frozenset[Var] | None = None
+
+    @property
+    def uses(self) -> frozenset[Var]:
+        """The region's free variables."""
+        if self._uses is None:
+            found = {result for result in self.results if isinstance(result, Var)}
+            for node in reversed(self.nodes):
+                found.difference_update(node.results)
+                found |= node.uses
+            for param in self.params:
+                found.update(_variables_in(param.shape))
+            self._uses = frozenset(found.difference(self.params))
+        return self._uses
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, nested ones included, in program order."""
+        for node in self.nodes:
+            yield node
+            for region in node.regions:
+                yield from region.walk()
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A whole function.
+
+    `sizes` are bound by the shapes of the body's parameters. The body yields the function's results
+    and then the final value of each parameter listed in `written`, which the caller's array takes.
+    `arguments` and `returns` are pytrees whose `Leaf`s point at parameters and results. Array
+    parameters are C-ordered, except for the `strided` ones, of which those in `rows` at least have
+    a contiguous last axis.
+    """
+
+    name: str
+    sizes: tuple[Var, ...]
+    body: Region
+    written: tuple[int, ...] = ()
+    arguments: Any = ((), None)
+    returns: Any = None
+    strided: tuple[int, ...] = ()
+    rows: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        from qiln.ir.printer import print_program  # The printer is built on this module.
+
+        return print_program(self)
+
+    __repr__ = __str__

@@ -1,0 +1,68 @@
+"""Renaming of values, in operands, sizes and types alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from qiln.ir.nodes import Node, Region
+from qiln.ir.sizes import Atom, Shape, Size
+from qiln.ir.values import INDEX, Operand, Var, size_of
+
+
+class Renaming:
+    """A map from old values to new ones.
+
+    A value whose type mentions a renamed size gets a new `Var`. All others keep theirs, so
+    applying a renaming costs nothing where it changes nothing.
+    """
+
+    def __init__(self) -> None:
+        self.values: dict[Var, Operand] = {}
+        self.sizes: dict[Atom, Size] = {}
+
+    def bind(self, old: Var, new: Operand) -> None:
+        if old is not new:
+            self.values[old] = new
+            if old.type == INDEX:
+                self.sizes[old] = size_of(new)
+
+    def bind_all(self, old: Sequence[Var], new: Sequence[Operand]) -> None:
+        for pair in zip(old, new, strict=True):
+            self.bind(*pair)
+
+    def operand(self, operand: Operand) -> Operand:
+        return self.values.get(operand, operand) if isinstance(operand, Var) else operand
+
+    def operands(self, operands: Sequence[Operand]) -> tuple[Operand, ...]:
+        return tuple(map(self.operand, operands))
+
+    def shape(self, sizes: Shape) -> Shape:
+        return tuple(size.substitute(self.sizes) for size in sizes) if self.sizes else sizes
+
+    def define(self, variables: Sequence[Var]) -> tuple[Var, ...]:
+        """The values to define in place of `variables`."""
+        defined = []
+        for var in variables:
+            type = var.type.substitute(self.sizes)
+            defined.append(var if type == var.type else Var(type, var.name))
+            self.bind(var, defined[-1])
+        return tuple(defined)
+
+    def node(self, node: Node) -> Node:
+        if self.values.keys().isdisjoint(node.uses):
+            return node
+        return Node(
+            node.op,
+            self.operands(node.operands),
+            self.define(node.results),
+            self.shape(node.sizes),
+            [self.region(region) for region in node.regions],
+            node.location,
+        )
+
+    def region(self, region: Region) -> Region:
+        if self.values.keys().isdisjoint(region.uses):
+            return region
+        params = self.define(region.params)
+        nodes = [self.node(node) for node in region.nodes]
+        return Region(params, nodes, self.operands(region.results))

@@ -1,0 +1,80 @@
+"""Pytrees: the nesting of a program's arguments and results.
+
+A container is a tuple, list, dict, named tuple or dataclass instance. Everything else is a leaf.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+def is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
+def is_record(kind: type) -> bool:
+    return hasattr(kind, "__dataclass_fields__")
+
+
+def children(value: Any) -> dict[Any, Any] | None:
+    """A container's children by index, key or field name. None for a leaf."""
+    kind = type(value)
+    if kind is tuple or kind is list or is_named_tuple(kind):
+        return dict(enumerate(value))
+    if kind is dict:
+        return dict(value)
+    if is_record(kind):
+        names = [*kind.__dataclass_fields__, *getattr(value, "__dict__", ())]
+        held = getattr(value, "__dict__", None) or getattr(kind, "__slots__", ())
+        return {name: getattr(value, name) for name in names if name in held}
+    return None
+
+
+def assemble(kind: type, keys: Sequence[Any], values: Sequence[Any]) -> Any:
+    """The inverse of `children`. No constructor of the user's runs."""
+    if kind is dict:
+        return dict(zip(keys, values, strict=True))
+    if kind is list:
+        return list(values)
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, values)
+    record: Any = object.__new__(kind)
+    for name, value in zip(keys, values, strict=True):
+        object.__setattr__(record, name, value)
+    return record
+
+
+def path_step(kind: type, key: Any) -> str:
+    """How Python spells the step from a container to one child."""
+    if is_named_tuple(kind):
+        return f".{kind._fields[key]}"  # type: ignore[attr-defined]
+    return f".{key}" if is_record(kind) else f"[{key!r}]"
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    items = children(value)
+    if items is None:
+        yield value
+    else:
+        for child in items.values():
+            yield from leaves(child)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    items = children(value)
+    if items is None:
+        return function(value)
+    return assemble(type(value), list(items), [map_leaves(function, v) for v in items.values()])
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """Stands for one of a program's parameters or results in a pytree.
+
+    `form` is how Python holds the value: `"array"`, a NumPy `"scalar"` or a `"python"` number.
+    """
+
+    position: int
+    form: str

@@ -1,0 +1,158 @@
+"""Loops and branches.
+
+Sizes that differ between iterations or branches are ordinary integer results, which the types of
+later results mention:
+
+    %m: i64, %y: f64[%m] = loop [%steps] %n, %x
+      (%i: i64, %k: i64, %a: f64[%k]) {
+        ...
+        yield %doubled_k, %doubled_a
+      }
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import (
+    BOOL,
+    INDEX,
+    Atom,
+    Builder,
+    Evaluator,
+    Node,
+    Op,
+    Operand,
+    Shape,
+    Size,
+    Type,
+    Var,
+    require,
+    size_of,
+)
+
+
+def instantiate(variables: Sequence[Var], values: Sequence[Operand]) -> list[Type]:
+    """The types that `values` must have to be bound to `variables`."""
+    pairs = zip(variables, values, strict=True)
+    sizes: dict[Atom, Size] = {v: size_of(value) for v, value in pairs if v.type == INDEX}
+    return [variable.type.substitute(sizes) for variable in variables]
+
+
+def _verify_binding(variables: Sequence[Var], values: Sequence[Operand], what: str) -> None:
+    require(len(variables) == len(values), f"the number of {what} is wrong")
+    for k, (value, type) in enumerate(zip(values, instantiate(variables, values), strict=True)):
+        require(value.type == type, f"number {k} of the {what} has the wrong type")
+
+
+@dataclass(frozen=True)
+class Loop(Op):
+    """Runs its region on the carries. The region's first parameter counts iterations from 0.
+
+    The node's size, if it has one, limits the iterations. A `conditional` loop also stops when its
+    first carry is false, so one op serves `for`, `while`, and `for` with `break`.
+    """
+
+    conditional: bool = False
+
+    @property
+    def name(self) -> str:
+        return "while" if self.conditional else "for"
+
+    def attributes(self) -> dict[str, Any]:
+        return {}
+
+    def verify(self, node: Node) -> None:
+        (body,) = node.regions
+        counter, *carries = body.params
+        require(counter.type == INDEX, "the first parameter counts iterations")
+        require(len(node.sizes) == 1 or (self.conditional and not node.sizes), "it needs a limit")
+        require(not self.conditional or carries[0].type == Type(BOOL), "the condition is boolean")
+        _verify_binding(carries, node.operands, "initial values")
+        _verify_binding(carries, body.results, "yielded values")
+        _verify_binding(carries, node.results, "results")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        carries = list(values)
+        for i in range(cx.size(node.sizes[0])) if node.sizes else itertools.count():
+            if self.conditional and not carries[0]:
+                break
+            carries = cx.run(node.regions[0], [np.int64(i), *carries])
+        return carries
+
+
+@dataclass(frozen=True)
+class Branch(Op):
+    """Runs one of its regions.
+
+    A boolean operand picks the first of two if true. An integer picks the region of that number,
+    or the last if there is none.
+    """
+
+    name = "branch"
+
+    def verify(self, node: Node) -> None:
+        (selector,) = node.operands
+        two_way = selector.type == Type(BOOL) and len(node.regions) == 2
+        require(two_way or (selector.type == INDEX and node.regions), "the selector does not fit")
+        for k, region in enumerate(node.regions):
+            require(not region.params, "a branch has no parameters")
+            _verify_binding(node.results, region.results, f"values that branch {k} yields")
+
+    @staticmethod
+    def taken(node: Node, selector: Any) -> int:
+        if node.operands[0].dtype == BOOL:
+            return 0 if selector else 1
+        return int(selector) if 0 <= selector < len(node.regions) else len(node.regions) - 1
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return cx.run(node.regions[self.taken(node, values[0])], [])
+
+
+def for_range(
+    builder: Builder,
+    count: Size,
+    initial: Sequence[Operand],
+    body: Callable[..., Sequence[Operand]],
+) -> tuple[Var, ...]:
+    """A counted loop whose carries keep their types. `body` gets the counter, then the carries."""
+    params = [Var(INDEX, "i"), *(Var(value.type) for value in initial)]
+    with builder.inside() as block:
+        region = block.region(params, body(Size.of(params[0]), *params[1:]))
+    results = [Var(value.type) for value in initial]
+    return builder.add(Node(Loop(), initial, results, [count], [region], builder.here()))
+
+
+def for_each(
+    builder: Builder,
+    shape: Shape,
+    initial: Sequence[Operand],
+    body: Callable[..., Sequence[Operand]],
+    position: Shape = (),
+) -> Sequence[Operand]:
+    """Nested loops over `shape` in C order. `body` gets the position, then the carries."""
+    if len(position) == len(shape):
+        return body(position, *initial)
+    return for_range(
+        builder,
+        shape[len(position)],
+        initial,
+        lambda i, *carries: for_each(builder, shape, carries, body, (*position, i)),
+    )
+
+
+def branch(
+    builder: Builder, selector: Operand, *arms: Callable[[], Sequence[Operand]]
+) -> tuple[Var, ...]:
+    """A branch whose arms yield the same types."""
+    regions = []
+    for arm in arms:
+        with builder.inside() as block:
+            regions.append(block.region((), arm()))
+    results = [Var(value.type) for value in regions[0].results]
+    return builder.add(Node(Branch(), [selector], results, (), regions, builder.here()))

@@ -1,0 +1,58 @@
+"""Which operands an op may overwrite or pass on, and which results share their memory."""
+
+from __future__ import annotations
+
+from qiln.ir import Node, Program, Var, dense_strides, linear_offset
+from qiln.ir.sizes import axis
+from qiln.ops.control import Branch, Loop
+from qiln.ops.indexing import Cast, Reshape, Update, View
+from qiln.ops.kernel import Kernel
+from qiln.ops.memory import Own, Share
+
+
+def is_alias(node: Node) -> bool:
+    """Whether the result is another way to see the operand's memory."""
+    return isinstance(node.op, View | Reshape) and bool(node.result.shape)
+
+
+def keeps_order(node: Node) -> bool:
+    """Whether an alias of a C-ordered array is C-ordered itself."""
+    if isinstance(node.op, Cast | Reshape):
+        return True
+    offset = linear_offset(node.sizes, dense_strides(node.operands[0].shape))
+    shape = node.result.shape
+    return all(
+        size == 1 or offset.coefficient(axis(k)) == stride
+        for k, (size, stride) in enumerate(zip(shape, dense_strides(shape), strict=True))
+    )
+
+
+def targets(node: Node) -> list[tuple[int, Var]]:
+    """The operands that the node updates, by position, each with the result that it becomes."""
+    if isinstance(node.op, Update):
+        return [(0, node.result)]
+    if isinstance(node.op, Kernel):
+        return list(enumerate(o.result for o in node.op.each_output(node) if o.target is not None))
+    return []
+
+
+def strided_values(program: Program) -> set[Var]:
+    """The values that may live in a strided argument's memory, because it is updated in place."""
+    found = {program.body.params[k] for k in program.strided if k in program.written}
+    known = 0
+    while len(found) > known:
+        known = len(found)
+        for node in program.body.walk():
+            flows = [(node.operands[k], result) for k, result in targets(node)]
+            if isinstance(node.op, Cast | Own | Share):
+                flows.append((node.operands[0], node.result))
+            elif isinstance(node.op, Loop):
+                (body,) = node.regions
+                flows += zip(node.operands, body.params[1:], strict=True)
+                flows += zip(body.results, body.params[1:], strict=True)
+                flows += zip(body.params[1:], node.results, strict=True)
+            elif isinstance(node.op, Branch):
+                for region in node.regions:
+                    flows += zip(region.results, node.results, strict=True)
+            found.update(to for source, to in flows if source in found)
+    return found

@@ -1,0 +1,9 @@
+"""Passes from `Program` to `Program`. Each keeps the program's results."""
+
+from qiln.optimize.bufferize import bufferize
+from qiln.optimize.dead_code import drop_bookkeeping, eliminate_dead_code
+from qiln.optimize.fuse import fuse
+from qiln.optimize.lower import lower
+from qiln.optimize.simplify import simplify
+
+__all__ = ["bufferize", "drop_bookkeeping", "eliminate_dead_code", "fuse", "lower", "simplify"]

@@ -1,0 +1,232 @@
+"""Turns array expressions into kernels, so that their temporaries never exist.
+
+    %1: f64[%n] = sin %x
+    %2: f64[%n] = multiply %1, %x
+    %3: f64 = reduce<function='add', axes=(0,)> %2
+
+becomes
+
+    %3: f64 = kernel<outputs=('add',), axes=(0,)> [%n]
+      (%i: i64) {
+        %0: f64 = view %x[%i]
+        %1: f64 = sin %0
+        %2: f64 = multiply %1, %0
+        yield %2
+      }
+
+Each reduction and array update starts a kernel, and pulls in the expression that feeds it. A value
+gets a kernel of its own when something needs it in memory, when pulling it in would repeat costly
+work, or when that would move a read past a write to its source.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from qiln import ops
+from qiln.ir import INDEX, Builder, Node, Operand, Program, Region, Shape, Size, Var
+from qiln.ir.sizes import axis, compose, identity_index
+from qiln.optimize.merge import merge_kernels
+from qiln.optimize.overlap import overwritten, undisturbed
+
+_CHEAP = 3
+"""Work per element, loads included, that is better repeated than stored and loaded again."""
+_MAX_DEPTH = 80
+_MAX_READS = 2000
+
+Demand = tuple[int, Shape | None]
+"""The kernel that reads a value, by the number of its root node, and the index that it reads."""
+
+
+def fuse(program: Program) -> Program:
+    return replace(program, body=_fuse_region(program.body))
+
+
+def _fuse_region(region: Region) -> Region:
+    fusion = _Fusion(region)
+    nodes: list[Node] = []
+    for number, node in enumerate(region.nodes):
+        nodes += fusion.replacement(number, node)
+    return Region(region.params, merge_kernels(nodes), region.results)
+
+
+def _is_array_expression(node: Node) -> bool:
+    return isinstance(node.op, ops.Fusible) and bool(node.result.shape)
+
+
+def _streamed(node: Node) -> Operand | None:
+    """The operand that a reduction or an array update takes one element at a time."""
+    if isinstance(node.op, ops.Reduce | ops.Update) and node.operands[-1].shape:
+        return node.operands[-1]
+    return None
+
+
+class _Fusion:
+    """Decides, for one region, which array expressions are stored and which are inlined."""
+
+    def __init__(self, region: Region) -> None:
+        self.nodes = region.nodes
+        self.expressions: dict[Operand, Node] = {}
+        self.weights: dict[Operand, int] = {}
+        self.sources: dict[Operand, frozenset[Operand]] = {}
+        self.writes: dict[Operand, list[int]] = defaultdict(list)
+        self.stored: set[Operand] = set(region.results)
+        self.staged: set[int] = set()
+        self.demands: dict[Operand, set[Demand]] = defaultdict(set)
+        self.depths: dict[Operand, int] = defaultdict(int)
+        self.domains: dict[int, Shape] = {}
+        self.survey()
+        for number in reversed(range(len(self.nodes))):
+            self.decide(number, self.nodes[number])
+
+    def survey(self) -> None:
+        owners: dict[Operand, Operand] = {}
+        for number, node in enumerate(self.nodes):
+            for array in overwritten(node):
+                self.writes[owners.get(array, array)].append(number)
+            if ops.is_alias(node):
+                owners[node.result] = owners.get(node.operands[0], node.operands[0])
+            if isinstance(node.op, ops.Fusible) and node.result.shape:
+                arrays = {operand for operand in node.operands if operand.shape}
+                self.expressions[node.result] = node
+                weight = node.op.cost(node) + sum(self.weights.get(a, 1) for a in arrays)
+                self.weights[node.result] = min(weight, _CHEAP + 1)
+                self.sources[node.result] = frozenset(owners.get(a, a) for a in arrays).union(
+                    *(self.sources.get(a, ()) for a in arrays)
+                )
+        written = frozenset(self.writes)
+        self.sources = {value: found & written for value, found in self.sources.items()}
+
+    def decide(self, number: int, node: Node) -> None:
+        if (value := _streamed(node)) is not None:
+            self.domains[number] = value.shape
+            self.demands[value].add((number, identity_index(len(value.shape))))
+            if isinstance(node.op, ops.Update):
+                self.stored.add(node.operands[0])
+                if self.disturbed(node):
+                    self.staged.add(number)
+        elif isinstance(node.op, ops.Fusible) and node.result.shape:
+            self.decide_expression(number, node, node.op)
+        else:
+            self.stored |= node.uses
+
+    def decide_expression(self, number: int, node: Node, op: ops.Fusible) -> None:
+        result = node.result
+        demands, depth = self.demands[result], self.depths[result] + 1
+        if isinstance(op, ops.View):
+            if result in self.stored:
+                self.stored.add(node.operands[0])
+        elif result in self.stored or depth > _MAX_DEPTH or self.must_store(number, result):
+            self.stored.add(result)
+            self.domains[number] = result.shape
+            demands, depth = {(number, identity_index(len(result.shape)))}, 0
+        for k, operand in enumerate(node.operands):
+            if operand in self.expressions:
+                inner = op.reads(node, k)
+                self.depths[operand] = max(self.depths[operand], depth)
+                self.demands[operand].update(
+                    (root, None if inner is None or index is None else compose(inner, index))
+                    for root, index in demands
+                )
+
+    def must_store(self, number: int, value: Var) -> bool:
+        demands = self.demands[value]
+        last = max((root for root, _ in demands), default=number)
+        if any(number < at < last for source in self.sources[value] for at in self.writes[source]):
+            return True
+        if self.weights[value] <= _CHEAP:
+            return len(demands) > 2 * _CHEAP
+        return len(demands) > 1 or any(self.repeats(*demand) for demand in demands)
+
+    def repeats(self, root: int, index: Shape | None) -> bool:
+        """Whether a kernel reads the same element at several positions."""
+        if index is None:
+            return True
+        used = frozenset().union(*(size.leaves for size in index))
+        return any(size != 1 and axis(k) not in used for k, size in enumerate(self.domains[root]))
+
+    def disturbed(self, update: Node) -> bool:
+        """Whether the update's value reads elements that the update may already have replaced."""
+        base, value = update.operands
+        rank = len(value.shape)
+        todo: list[tuple[Operand, Shape | None]] = [(value, identity_index(rank))]
+        seen = set(todo)
+        while todo and len(seen) < _MAX_READS:
+            operand, index = todo.pop()
+            if operand is base:
+                if index is None or not undisturbed(index, update.sizes, rank):
+                    return True
+            elif operand in self.stored:
+                if base in self.sources.get(operand, ()) and ops.is_alias(
+                    self.expressions[operand]
+                ):
+                    return True
+            elif base in self.sources.get(operand, ()):
+                node = self.expressions[operand]
+                assert isinstance(node.op, ops.Fusible)
+                for k, source in enumerate(node.operands):
+                    inner = node.op.reads(node, k)
+                    read = source, None if inner is None or index is None else compose(inner, index)
+                    if read not in seen:
+                        seen.add(read)
+                        todo.append(read)
+        return bool(todo)
+
+    def replacement(self, number: int, node: Node) -> list[Node]:
+        if isinstance(node.op, ops.Loop | ops.Branch):
+            return [node.replace(regions=[_fuse_region(region) for region in node.regions])]
+        if number not in self.domains:
+            return [] if _is_array_expression(node) and node.result not in self.stored else [node]
+        if isinstance(node.op, ops.Reduce):
+            return [self.kernel(node, node.operands[0], node.op.function, node.result)]
+        if not isinstance(node.op, ops.Update):
+            return [self.kernel(node, node.result, ops.NEW, node.result)]
+        value = node.operands[1]
+        if number not in self.staged:
+            return [self.kernel(node, value, ops.INTO, node.result)]
+        staging = Var(value.type)
+        return [
+            self.kernel(node, value, ops.NEW, staging),
+            self.kernel(node, staging, ops.INTO, node.result),
+        ]
+
+    def kernel(self, node: Node, value: Operand, kind: str, result: Var) -> Node:
+        position = [Var(INDEX, "i") for _ in value.shape]
+        body = _Body(self, node)
+        element = body.at(value, tuple(map(Size.of, position)))
+        output = ops.Output(kind, element, result)
+        if kind == ops.INTO:
+            output = replace(output, target=node.operands[0], index=node.sizes)
+        axes = node.op.axes if isinstance(node.op, ops.Reduce) else ()
+        nodes = body.builder.block.nodes
+        return ops.kernel_node(value.shape, position, nodes, [output], axes, node.location)
+
+
+class _Body:
+    """Builds one kernel's scalar region."""
+
+    def __init__(self, fusion: _Fusion, root: Node) -> None:
+        self.fusion = fusion
+        self.root = root
+        self.builder = Builder()
+        self.builder.location = root.location
+        self.elements: dict[tuple[Operand, Shape], Operand] = {}
+
+    def at(self, operand: Operand, position: Shape) -> Operand:
+        if not operand.shape:
+            return operand
+        if (operand, position) not in self.elements:
+            self.elements[operand, position] = self.compute(operand, position)
+        return self.elements[operand, position]
+
+    def compute(self, operand: Operand, position: Shape) -> Operand:
+        node = self.fusion.expressions.get(operand)
+        stored = operand in self.fusion.stored and node is not self.root
+        if node is None or (stored and not ops.is_alias(node)):
+            return ops.view(self.builder, operand, position)
+        assert isinstance(node.op, ops.Fusible)
+        outer, self.builder.location = self.builder.location, node.location
+        element = node.op.element(self, node, position)
+        self.builder.location = outer
+        return element

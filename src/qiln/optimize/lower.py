@@ -1,0 +1,37 @@
+"""Replaces every composite op with the simpler ops that it is made of.
+
+    %c: f64[%n + %m] = concatenate<axis=0> %a, %b
+
+becomes
+
+    %0: f64[%n + %m] = empty
+    %1: f64[%n + %m] = update %0[$0], %a
+    %c: f64[%n + %m] = update %1[$0 + %n], %b
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from qiln import ops
+from qiln.ir import Node, Operand, Program
+from qiln.optimize.rewriter import Rewriter
+
+
+class _Lowering(Rewriter):
+    changed = False
+
+    def rewrite(self, node: Node) -> Sequence[Operand] | None:
+        results = node.op.lower(self.builder, node) if isinstance(node.op, ops.Composite) else None
+        self.changed |= results is not None
+        return results
+
+
+def lower(program: Program) -> Program:
+    # A replacement may hold composite ops of its own.
+    while any(isinstance(node.op, ops.Composite) for node in program.body.walk()):
+        lowering = _Lowering()
+        program = lowering.program(program)
+        if not lowering.changed:
+            break
+    return program

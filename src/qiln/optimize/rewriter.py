@@ -1,0 +1,56 @@
+"""The skeleton of a pass that rebuilds a program node by node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from qiln.ir import Builder, Node, Operand, Program, Region, Renaming, Var
+
+
+class Rewriter:
+    """Copies a program, letting `rewrite` replace nodes. Equal nodes in scope become one."""
+
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self.renaming = Renaming()
+        self.definitions: dict[Operand, Node] = {}
+
+    def rewrite(self, node: Node) -> Sequence[Operand] | None:
+        """Values to use in place of the node's results, or None to keep it."""
+        raise NotImplementedError
+
+    def program(self, program: Program) -> Program:
+        return replace(program, body=self.region(program.body))
+
+    def region(self, region: Region) -> Region:
+        with self.builder.inside() as block:
+            params = self.renaming.define(region.params)
+            return block.region(params, self.inline(region))
+
+    def inline(self, region: Region) -> Sequence[Operand]:
+        """Rewrite the region's nodes into the current block."""
+        for node in region.nodes:
+            self.visit(node)
+        return self.renaming.operands(region.results)
+
+    def visit(self, node: Node) -> None:
+        renaming = self.renaming
+        if node.regions:
+            new = Node(
+                node.op,
+                renaming.operands(node.operands),
+                renaming.define(node.results),
+                renaming.shape(node.sizes),
+                [self.region(region) for region in node.regions],
+                node.location,
+            )
+        else:
+            new = renaming.node(node)
+        self.builder.location = node.location
+        results = self.rewrite(new)
+        renaming.bind_all(node.results, self.keep(new) if results is None else results)
+
+    def keep(self, node: Node) -> Sequence[Var]:
+        self.definitions.update(dict.fromkeys(node.results, node))
+        return self.builder.add(node)

@@ -1,0 +1,1 @@
+"""Transformations that take a whole program."""
