@@ -5,6 +5,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from qiln import native
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -14,3 +16,11 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["QILN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_buffer_leaks(private_cache):
+    """A program that returns normally has released or handed over every buffer."""
+    before = native.runtime().leaked
+    yield
+    assert native.runtime().leaked == before

@@ -73,11 +73,13 @@ class Failure:
     kind: type[BaseException]
     template: str | None
     prototype: BaseException | None = None
+    if_one: str = ""
+    """Added to the message if one of the values is 1."""
 
     def exception(self, values: Sequence[Any], location: Location) -> BaseException:
         message = None if self.template is None else self.template.format(*values)
         if self.prototype is None:
-            error = self.kind(f"{message}\n{location}")
+            error = self.kind(f"{message}{self.if_one if 1 in values else ''}\n{location}")
         else:
             error = self.kind.__new__(self.kind, *self.prototype.args)
             vars(error).update(vars(self.prototype))

@@ -6,7 +6,6 @@ A container is a tuple, list, dict, named tuple or dataclass instance. Everythin
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 
@@ -69,12 +68,11 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return assemble(type(value), list(items), [map_leaves(function, v) for v in items.values()])
 
 
-@dataclass(frozen=True)
 class Leaf:
     """Stands for one of a program's parameters or results in a pytree.
 
     `form` is how Python holds the value: `"array"`, a NumPy `"scalar"` or a `"python"` number.
     """
 
-    position: int
-    form: str
+    def __init__(self, position: int, form: str) -> None:
+        self.position, self.form = position, form

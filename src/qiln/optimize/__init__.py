@@ -3,7 +3,15 @@
 from qiln.optimize.bufferize import bufferize
 from qiln.optimize.dead_code import drop_bookkeeping, eliminate_dead_code
 from qiln.optimize.fuse import fuse
-from qiln.optimize.lower import lower
+from qiln.optimize.lower import expand_products, lower
 from qiln.optimize.simplify import simplify
 
-__all__ = ["bufferize", "drop_bookkeeping", "eliminate_dead_code", "fuse", "lower", "simplify"]
+__all__ = [
+    "bufferize",
+    "drop_bookkeeping",
+    "eliminate_dead_code",
+    "expand_products",
+    "fuse",
+    "lower",
+    "simplify",
+]

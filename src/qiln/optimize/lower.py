@@ -27,6 +27,18 @@ class _Lowering(Rewriter):
         return results
 
 
+class _Expansion(Rewriter):
+    def rewrite(self, node: Node) -> Sequence[Operand] | None:
+        if isinstance(node.op, ops.MatMul):
+            return [ops.multiply_and_sum(self.builder, *node.operands)]
+        return None
+
+
+def expand_products(program: Program) -> Program:
+    """Write the matrix products that `lower` leaves for BLAS as sums, for a NumPy that has none."""
+    return _Expansion().program(program)
+
+
 def lower(program: Program) -> Program:
     # A replacement may hold composite ops of its own.
     while any(isinstance(node.op, ops.Composite) for node in program.body.walk()):

@@ -1,0 +1,1 @@
+"""The public functions, which tie tracing, the passes and the back ends together."""

@@ -1,0 +1,31 @@
+"""Runs nodes by their ops' NumPy rules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from qiln.ir.nodes import Region
+from qiln.ir.sizes import Shape, Size
+from qiln.ir.values import Const, Var
+
+
+class Evaluation:
+    def __init__(self) -> None:
+        self.values: dict[Var, Any] = {}
+
+    def size(self, size: Size) -> int:
+        return int(size.evaluate(lambda var: int(self.values[var])))
+
+    def shape(self, shape: Shape) -> tuple[int, ...]:
+        return tuple(map(self.size, shape))
+
+    def run(self, region: Region, arguments: Sequence[Any]) -> list[Any]:
+        values = self.values
+        values.update(zip(region.params, arguments, strict=True))
+        for node in region.nodes:
+            operands = [o.value if isinstance(o, Const) else values[o] for o in node.operands]
+            results = node.op.evaluate(self, node, *operands)
+            for var, value in zip(node.results, results, strict=True):
+                values[var] = value if var.shape else var.dtype.type(value[()])
+        return [o.value if isinstance(o, Const) else values[o] for o in region.results]

@@ -1,0 +1,72 @@
+"""How a call's Python objects become a program's parameters, and what must hold for it to apply.
+
+This is a list of steps, run in order on each call. A step may fetch an object, which later steps
+name by that step's number. If any step's test fails, the program does not apply.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qiln.ir.values import DType
+
+MISSING = object()
+"""What a step fetches when there is no such name, attribute or item."""
+
+
+class Action(IntEnum):
+    ARGUMENT = 0
+    """Fetch the argument at position `operand`. Keyword arguments follow the others."""
+    CONSTANT = 1
+    ATTRIBUTE = 2
+    ITEM = 3
+    GLOBAL = 4
+    """Fetch the name `operand[0]` from the dict `operand[1]`, or else from `operand[2]`."""
+    CALL = 5
+    """Fetch `operand(source)`."""
+    IS = 6
+    HAS_TYPE = 7
+    EQUALS = 8
+    """Test for the same type and value. Floats must have the same bits."""
+    HAS_LENGTH = 9
+    SAME_AS = 10
+    """Test that the source is the object that step `operand` fetched."""
+    OTHER_THAN = 11
+    PASS = 12
+    """Test the source against the `Input` in `operand`, and make it the next parameter."""
+
+
+class Layout(IntEnum):
+    C = 0
+    FORTRAN = 1
+    """The parameter is the array's transpose, which is C-ordered."""
+    ROWS = 2
+    STRIDED = 3
+
+    @staticmethod
+    def of(array: np.ndarray) -> Layout:
+        if array.flags.c_contiguous or array.flags.f_contiguous:
+            return Layout.C if array.flags.c_contiguous else Layout.FORTRAN
+        return Layout.ROWS if array.strides[-1] == array.itemsize else Layout.STRIDED
+
+
+class Input(NamedTuple):
+    """What an object must be to become a parameter.
+
+    `kind` is its exact class. An array's axis whose size is no constant in the parameter's type may
+    have size 1 only if it is listed in `any_size`.
+    """
+
+    kind: type
+    dtype: DType
+    layout: Layout = Layout.C
+    any_size: tuple[int, ...] = ()
+
+
+class Step(NamedTuple):
+    action: Action
+    source: int
+    operand: Any

@@ -1,0 +1,6 @@
+"""From a bufferized program to machine code that Python can call. Only this folder knows LLVM."""
+
+from qiln.native.executable import Executable, Table
+from qiln.native.library import blas, plain_python, runtime
+
+__all__ = ["Executable", "Table", "blas", "plain_python", "runtime"]

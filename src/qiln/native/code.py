@@ -1,0 +1,161 @@
+"""LLVM IR as text, which is many times quicker to build than an object graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+Typed = tuple[str, str]
+"""An LLVM type and a value of it."""
+
+
+class Module:
+    """Definitions, and declarations of whatever they call."""
+
+    def __init__(self) -> None:
+        self.definitions: dict[str, str] = {}
+        self.declarations: dict[str, str] = {}
+
+    def joined(self, other: Module) -> Module:
+        both = Module()
+        both.definitions = self.definitions | other.definitions
+        both.declarations = self.declarations | other.declarations
+        return both
+
+    def __str__(self) -> str:
+        outside = (text for name, text in self.declarations.items() if name not in self.definitions)
+        return "\n".join([*outside, *self.definitions.values(), ""])
+
+
+class Code:
+    """The body of one function. Instructions are appended to its last block."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.block = "entry"
+        self.lines: list[str] = []
+        self._stack: list[str] = []
+        self._numbers = itertools.count()
+
+    def name(self) -> str:
+        return f"%v{next(self._numbers)}"
+
+    def label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def do(self, instruction: str) -> None:
+        self.lines.append(f"  {instruction}")
+
+    def let(self, instruction: str) -> str:
+        name = self.name()
+        self.lines.append(f"  {name} = {instruction}")
+        return name
+
+    def start(self, label: str) -> None:
+        self.block = label
+        self.lines.append(f"{label}:")
+
+    def jump(self, label: str) -> None:
+        self.do(f"br label %{label}")
+
+    def fork(self, condition: str, if_true: str, if_false: str) -> None:
+        self.do(f"br i1 {condition}, label %{if_true}, label %{if_false}")
+
+    def phi(self, type: str, incoming: Sequence[tuple[str, str]]) -> str:
+        return self.let(_phi(type, incoming))
+
+    def reserve(self, size: int, name: str = "") -> str:
+        """Bytes on the stack, for as long as the function runs."""
+        name = name or self.name()
+        self._stack.append(f"  {name} = alloca [{size} x i8], align 16")
+        return name
+
+    def offset(self, pointer: str, size: str | int) -> str:
+        if size in (0, "0"):
+            return pointer
+        return self.let(f"getelementptr i8, ptr {pointer}, i64 {size}")
+
+    def symbol(self, name: str) -> str:
+        """The address of data that is linked in from outside."""
+        self.module.declarations[name] = f"@{name} = external global i8"
+        return f"@{name}"
+
+    def function(self, result: str, name: str, types: Sequence[str], attributes: str = "") -> str:
+        declaration = f"declare {result} @{name}({', '.join(types)}) nounwind {attributes}"
+        self.module.declarations[name] = declaration
+        return f"@{name}"
+
+    def call(self, result: str, name: str, *arguments: Typed, pure: bool = False) -> str:
+        attributes = "willreturn memory(none)" if pure else ""
+        callee = self.function(result, name, [type for type, _ in arguments], attributes)
+        text = f"call {result} {callee}({', '.join(map(' '.join, arguments))})"
+        if result != "void":
+            return self.let(text)
+        self.do(text)
+        return ""
+
+    @contextmanager
+    def rarely(self, condition: str, rejoin: bool = True) -> Iterator[None]:
+        """Code that runs if the condition holds, and is laid out of the way."""
+        cold, after = self.label(), self.label()
+        weights = '!prof !{!"branch_weights", i32 1, i32 2000}'
+        self.do(f"br i1 {condition}, label %{cold}, label %{after}, {weights}")
+        self.start(cold)
+        yield
+        if rejoin:
+            self.jump(after)
+        self.start(after)
+
+    def loop(
+        self,
+        initial: Sequence[Typed],
+        test: Callable[[list[str]], str],
+        body: Callable[[list[str]], Sequence[str]],
+    ) -> list[str]:
+        """`while test(carries): carries = body(carries)`, with the test at the bottom."""
+        inside, after = self.label(), self.label()
+        first = [value for _, value in initial]
+        self.fork(test(first), inside, after)
+        before = self.block
+        self.start(inside)
+        place, carries = len(self.lines), [self.name() for _ in initial]
+        last = list(body(carries))
+        self.fork(test(last), inside, after)
+        phis = [
+            _phi(type, [(a, before), (b, self.block)])
+            for (type, a), b in zip(initial, last, strict=True)
+        ]
+        self.lines[place:place] = [f"  {c} = {phi}" for c, phi in zip(carries, phis, strict=True)]
+        self.start(after)
+        return [self.let(phi) for phi in phis]
+
+    def count(
+        self,
+        begin: str,
+        end: str,
+        step: int,
+        initial: Sequence[Typed],
+        body: Callable[[str, list[str]], Sequence[str]],
+    ) -> tuple[str, list[str]]:
+        """A loop over `range(begin, end, step)`. Gives the counter and the carries at its end."""
+
+        def advance(carries: list[str]) -> list[str]:
+            rest = body(carries[0], carries[1:])
+            return [self.let(f"add nsw i64 {carries[0]}, {step}"), *rest]
+
+        counter, *carries = self.loop(
+            [("i64", begin), *initial], lambda c: self.let(f"icmp slt i64 {c[0]}, {end}"), advance
+        )
+        return counter, carries
+
+    def text(self) -> str:
+        return "\n".join(["entry:", *self._stack, *self.lines])
+
+    def define(self, result: str, name: str, params: str) -> None:
+        heading = f"define {result} @{name}({params}) nounwind"
+        self.module.definitions[name] = f"{heading} {{\n{self.text()}\n}}"
+
+
+def _phi(type: str, incoming: Sequence[tuple[str, str]]) -> str:
+    return f"phi {type} " + ", ".join(f"[{value}, %{block}]" for value, block in incoming)

@@ -1,0 +1,345 @@
+"""A kernel as a function of its own, vectorised here so that LLVM need not optimise it.
+
+    void kernel(ptr arguments, i64 begin, i64 end, i64 chunk)
+
+runs one of its loops from `begin` to `end`, so threads can share the work. A reduction to one
+scalar leaves a partial result for each chunk. Kernels with the same text are compiled once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import COMPLEX128, FLOAT64, INT64, ZERO, DType, Operand, Size, Var
+from qiln.native import arithmetic, lanes
+from qiln.native.code import Code, Module, Typed
+from qiln.native.lanes import Lanes, Number
+from qiln.native.schedule import Schedule
+from qiln.native.scope import Scope
+
+SLOT = 16
+"""The bytes that one argument or partial result takes."""
+PARAMS = "ptr %arguments, i64 %begin, i64 %end, i64 %chunk"
+_BLOCK = 512
+"""How many running totals a reduction across rows keeps at a time."""
+
+
+def total_dtype(output: ops.Output) -> DType:
+    """Single-precision sums run in double precision, which makes their order harmless."""
+    dtype = output.result.dtype
+    if output.kind != "add" or dtype.kind not in "fc":
+        return dtype
+    return FLOAT64 if dtype.kind == "f" else COMPLEX128
+
+
+class KernelCode:
+    """One kernel's function. `arguments` lists what the caller must put in each slot.
+
+    An array stands for its data, and a scalar result for the place of its partial results.
+    """
+
+    def __init__(self, module: Module, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.code = Code(module)
+        self.arguments: dict[Operand, Any] = {}
+        self.totals: list[str] = []
+        scope = Scope(self.code)
+        self.load_arguments(scope)
+        for position in schedule.dropped:
+            scope.bind(position, Lanes.of(self.code, 0, INT64))
+        self.kept_loops(scope, 0)
+        self.code.do("ret void")
+
+    def load_arguments(self, scope: Scope) -> None:
+        schedule, code = self.schedule, self.code
+        sizes = [schedule.extents[p] for p in schedule.loops if p is not schedule.split]
+        sizes += [access.offset for access in schedule.accesses.values()]
+        operands: list[Operand] = [access.array for access in schedule.accesses.values()]
+        for node in schedule.body.nodes:
+            if not isinstance(node.op, ops.View):
+                operands += node.operands
+                sizes += node.sizes
+        operands += schedule.body.results
+        for size in sizes:
+            operands += sorted((v for v in size.leaves if isinstance(v, Var)), key=lambda v: v.key)
+        partials = [o.result for o in schedule.reductions if not o.result.shape]
+        inside = {*schedule.body.params, *(node.result for node in schedule.body.nodes)}
+        for operand in (*operands, *partials):
+            if isinstance(operand, Var) and operand not in inside and operand not in self.arguments:
+                slot = code.offset("%arguments", SLOT * len(self.arguments))
+                if operand.shape or operand in partials:
+                    self.arguments[operand] = code.let(f"load ptr, ptr {slot}")
+                else:
+                    self.arguments[operand] = lanes.load(code, operand.dtype, slot)
+                    scope.bind(operand, self.arguments[operand])
+
+    def bounds(self, scope: Scope, depth: int) -> tuple[str, str]:
+        if self.schedule.loops[depth] is self.schedule.split:
+            return "%begin", "%end"
+        return "0", scope.size(self.schedule.extents[self.schedule.loops[depth]]).ref
+
+    def each(
+        self,
+        scope: Scope,
+        depth: int,
+        carries: Sequence[Typed],
+        body: Callable[[Scope, list[Typed]], Sequence[Typed]],
+    ) -> list[Typed]:
+        """One of the outer loops."""
+        types = [type for type, _ in carries]
+
+        def iteration(counter: str, refs: list[str]) -> list[str]:
+            inner = scope.nested()
+            inner.bind(self.schedule.loops[depth], Lanes(self.code, INT64, 1, counter))
+            return [ref for _, ref in body(inner, list(zip(types, refs, strict=True)))]
+
+        _, refs = self.code.count(*self.bounds(scope, depth), 1, carries, iteration)
+        return list(zip(types, refs, strict=True))
+
+    def kept_loops(self, scope: Scope, depth: int) -> Sequence[Typed]:
+        schedule = self.schedule
+        position, last = schedule.loops[depth], len(schedule.loops) - 1
+        if depth < last and position not in schedule.reduced:
+            self.each(scope, depth, (), lambda inner, _: self.kept_loops(inner, depth + 1))
+        elif not schedule.reductions:
+            self.row(scope, *self.bounds(scope, last), [])
+        elif schedule.inner in schedule.reduced:
+            self.reduce_along_rows(scope, depth)
+        else:
+            self.reduce_across_rows(scope, depth)
+        return ()
+
+    def reduced_loops(
+        self, scope: Scope, depth: int, span: tuple[str, str] | None, totals: list[Typed]
+    ) -> list[Typed]:
+        if depth == len(self.schedule.loops) - 1:
+            return self.row(scope, *(span or self.bounds(scope, depth)), totals)
+        return self.each(
+            scope, depth, totals, lambda s, carried: self.reduced_loops(s, depth + 1, span, carried)
+        )
+
+    def identities(self, count: int) -> list[Number]:
+        starts = [ops.identity(o.kind, total_dtype(o)) for o in self.schedule.reductions]
+        return [lanes.spread(lanes.literal(self.code, s.value, s.dtype), count) for s in starts]
+
+    def unpack(self, refs: Sequence[str], count: int) -> list[Number]:
+        rest, numbers = list(refs), []
+        for output in self.schedule.reductions:
+            parts = 1 + (output.result.dtype.kind == "c")
+            numbers.append(lanes.named(self.code, total_dtype(output), rest[:parts], count))
+            del rest[:parts]
+        return numbers
+
+    def reduce_along_rows(self, scope: Scope, depth: int) -> None:
+        """The totals stay in registers: scalars, and then vectors if there is a vector loop."""
+        schedule, width = self.schedule, self.schedule.lanes
+        starts = self.identities(1) + (self.identities(width) if width > 1 else [])
+        carried = [part.typed for start in starts for part in start.parts]
+        refs = [ref for _, ref in self.reduced_loops(scope, depth, None, carried)]
+        vectors = self.unpack(refs[len(refs) // 2 :], width) if width > 1 else []
+        for k, (output, total) in enumerate(
+            zip(schedule.reductions, self.unpack(refs, 1), strict=True)
+        ):
+            if width > 1:
+                total = arithmetic.ufunc(output.kind, _fold(output.kind, vectors[k]), total)
+            if output.result.shape:
+                self.store_total(scope, output, total)
+            else:
+                place = self.code.let(f"mul i64 %chunk, {SLOT}")
+                lanes.store(total, self.code.offset(self.arguments[output.result], place))
+
+    def reduce_across_rows(self, scope: Scope, depth: int) -> None:
+        """A block of totals stays on the stack, while the rows that add to it pass by."""
+        schedule, code = self.schedule, self.code
+        begin, end = self.bounds(scope, len(schedule.loops) - 1)
+        buffers = [code.reserve(_BLOCK * total_dtype(o).itemsize) for o in schedule.reductions]
+
+        def block(first: str, _: list[str]) -> list[str]:
+            start = Lanes(code, INT64, 1, first)
+            span = first, (start + _BLOCK).intrinsic("smin", Lanes(code, INT64, 1, end)).ref
+            self.totals = [
+                code.offset(buffer, (start * -total_dtype(o).itemsize).ref)
+                for o, buffer in zip(schedule.reductions, buffers, strict=True)
+            ]
+
+            def clear(counter: str, _: list[str]) -> list[str]:
+                for k, identity in enumerate(self.identities(1)):
+                    lanes.store(identity, self.total_at(k, counter))
+                return []
+
+            def finish(counter: str, _: list[str]) -> list[str]:
+                inner = scope.nested()
+                inner.bind(schedule.inner, Lanes(code, INT64, 1, counter))
+                for k, output in enumerate(schedule.reductions):
+                    total = lanes.load(code, total_dtype(output), self.total_at(k, counter))
+                    self.store_total(inner, output, total)
+                return []
+
+            code.count(*span, 1, (), clear)
+            self.reduced_loops(scope.nested(), depth, span, [])
+            code.count(*span, 1, (), finish)
+            return []
+
+        code.count(begin, end, _BLOCK, (), block)
+
+    def total_at(self, k: int, counter: str) -> str:
+        size = total_dtype(self.schedule.reductions[k]).itemsize
+        return self.code.offset(self.totals[k], self.code.let(f"mul i64 {counter}, {size}"))
+
+    def store_total(self, scope: Scope, output: ops.Output, total: Number) -> None:
+        array, offset = self.schedule.accesses[output.result]
+        pointer = self.code.offset(self.arguments[array], scope.size(offset).ref)
+        lanes.store(arithmetic.convert(total, array.dtype), pointer)
+
+    def row(self, scope: Scope, begin: str, end: str, totals: list[Typed]) -> list[Typed]:
+        """The innermost loop: whole vectors, then the elements that are left."""
+        schedule, code, width = self.schedule, self.code, self.schedule.lanes
+        reductions = {output.result for output in schedule.reductions}
+        starts: dict[Var, str] = {}
+
+        def locate(key: Var) -> None:
+            array, offset = schedule.accesses[key]
+            terms = {m: c for m, c in offset.terms if m}
+            fixed = {
+                m: c for m, c in terms.items() if schedule.varying.isdisjoint(Size({m: 1}).leaves)
+            }
+            start = code.offset(self.arguments[array], scope.size(Size(fixed)).ref)
+            starts[key], moving[key] = code.offset(start, offset.offset), Size(terms) - Size(fixed)
+
+        moving: dict[Var, Size] = {}
+        # An empty row must load nothing, since its arrays may have no elements.
+        before, work, after = code.block, code.label(), code.label()
+        code.fork(code.let(f"icmp slt i64 {begin}, {end}"), work, after)
+        code.start(work)
+        scope = scope.nested()
+        for node in schedule.body.nodes:
+            if isinstance(node.op, ops.View):
+                locate(node.result)
+                if node.result not in schedule.varying:
+                    scope.bind(
+                        node.result, lanes.load(code, node.result.dtype, starts[node.result])
+                    )
+            elif node.result not in schedule.varying:
+                scope.compute(node)
+        for output in schedule.outputs:
+            if output.result not in reductions:
+                locate(output.result)
+
+        def elements(count: int) -> Callable[[str, list[str]], list[str]]:
+            return lambda counter, refs: _Elements(self, scope, starts, moving, counter, count).run(
+                refs
+            )
+
+        half = len(totals) // 2 if width > 1 else len(totals)
+        wide: list[str] = []
+        if width > 1:
+            limit = code.let(f"sub i64 {end}, {width - 1}")
+            begin, wide = code.count(begin, limit, width, totals[half:], elements(width))
+        _, narrow = code.count(begin, end, 1, totals[:half], elements(1))
+        code.jump(after)
+        last = code.block
+        code.start(after)
+        pairs = zip(totals, narrow + wide, strict=True)
+        return [(type, code.phi(type, [(old, before), (new, last)])) for (type, old), new in pairs]
+
+
+class _Elements:
+    """One iteration of a kernel's innermost loop, over `count` elements."""
+
+    def __init__(
+        self,
+        kernel: KernelCode,
+        scope: Scope,
+        starts: dict[Var, str],
+        moving: dict[Var, Size],
+        counter: str,
+        count: int,
+    ) -> None:
+        self.kernel, self.schedule, self.code = kernel, kernel.schedule, kernel.code
+        self.starts, self.moving, self.count = starts, moving, count
+        self.counter = Lanes(self.code, INT64, 1, counter)
+        self.scope = scope.nested()
+        position = self.counter
+        if count > 1:
+            steps = f"<{', '.join(f'i64 {k}' for k in range(count))}>"
+            position = position.spread(count) + Lanes(self.code, INT64, count, steps)
+        self.scope.bind(self.schedule.inner, position)
+
+    def run(self, refs: list[str]) -> list[str]:
+        schedule, scope, kernel = self.schedule, self.scope, self.kernel
+        for node in schedule.body.nodes:
+            if node.result in schedule.varying and isinstance(node.op, ops.View):
+                scope.bind(node.result, self.access(node.result, None))
+            elif node.result in schedule.varying:
+                scope.compute(node)
+        totals = kernel.unpack(refs, self.count) if refs else []
+        for output in schedule.outputs:
+            value = lanes.spread(scope.number(output.value), self.count)
+            if output not in schedule.reductions:
+                self.access(output.result, value)
+                continue
+            k, dtype = schedule.reductions.index(output), total_dtype(output)
+            value = arithmetic.convert(value, dtype)
+            if totals:
+                totals[k] = arithmetic.ufunc(output.kind, totals[k], value)
+            else:
+                place = kernel.total_at(k, self.counter.ref)
+                total = lanes.load(self.code, dtype, place, self.count)
+                lanes.store(arithmetic.ufunc(output.kind, total, value), place)
+        return [part.ref for total in totals for part in total.parts]
+
+    def access(self, key: Var, value: Number | None) -> Number:
+        """Load an access, or store `value` to it."""
+        dtype, count = self.schedule.accesses[key].array.dtype, self.count
+        step = (self.schedule.step(key) or ZERO).constant
+        if count > 1 and step not in (dtype.itemsize, -dtype.itemsize):
+            offsets = self.scope.size(self.moving[key]).spread(count)
+            if value is None:
+                return lanes.gather(dtype, self.starts[key], offsets)
+            lanes.scatter(value, self.starts[key], offsets)
+            return value
+        backward = count > 1 and step == -dtype.itemsize
+
+        def ordered(number: Number) -> Number:
+            order = range(count - 1, -1, -1)
+            return lanes.join([p.shuffle(order) for p in number.parts]) if backward else number
+
+        if count > 1 and step is not None:
+            offset = (self.counter + (count - 1) if backward else self.counter) * step
+        else:
+            offset = self.scope.size(self.moving[key])
+        pointer = self.code.offset(self.starts[key], offset.ref)
+        if value is None:
+            return ordered(lanes.load(self.code, dtype, pointer, count))
+        lanes.store(ordered(value), pointer)
+        return value
+
+
+def _fold(function: str, vector: Number) -> Number:
+    """Combine a vector's lanes."""
+    while (count := vector.parts[0].count) > 1:
+        halves = (range(count // 2), range(count // 2, count))
+        pair = (lanes.join([part.shuffle(half) for part in vector.parts]) for half in halves)
+        vector = arithmetic.ufunc(function, *pair)
+    return vector
+
+
+def define_combine(module: Module, function: str, dtype: DType) -> str:
+    """A function that combines `count` partial results into the first, in order."""
+    name = f"combine.{function}.{np.dtype(dtype).name}"
+    if name not in module.definitions:
+        code = Code(module)
+
+        def add(offset: str, _: list[str]) -> list[str]:
+            pair = (lanes.load(code, dtype, code.offset("%partials", at)) for at in ("0", offset))
+            lanes.store(arithmetic.ufunc(function, *pair), "%partials")
+            return []
+
+        code.count(str(SLOT), code.let(f"mul i64 %count, {SLOT}"), SLOT, (), add)
+        code.do("ret void")
+        code.define("void", name, "ptr %partials, i64 %count")
+    return name

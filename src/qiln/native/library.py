@@ -1,0 +1,213 @@
+"""What every compiled program links against: the runtime library, vector math and BLAS."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import DType
+from qiln.ir.guards import MISSING
+from qiln.native import cache as disk
+from qiln.native import vector_math
+from qiln.native.engine import engine
+from qiln.native.records import BLAS, FIELDS, STATE, offset_of, words
+
+plain_python: ContextVar[bool] = ContextVar("plain_python", default=False)
+"""While it is true, an entry point runs none of its variants."""
+
+BLAS_PREFIX = "qiln.blas."
+_HANDLER = ("numpy_malloc", "numpy_calloc", "numpy_realloc", "numpy_free")
+_EXPORTS = ("enter", "allocate", "release", "clone", "unshare", "launch", "matmul", *_HANDLER)
+_NUMPY_API = {
+    "PyArray_Type": 2,
+    "PyArray_Scalar": 60,
+    "PyArray_NewFromDescr": 94,
+    "PyArray_EquivTypes": 182,
+}
+_BLAS_SPELLINGS = {
+    "scipy_{}_64_": 2**63 - 1,
+    "{}_64_": 2**63 - 1,
+    "{}$NEWLAPACK$ILP64": 2**63 - 1,
+    "scipy_{}_": 2**31 - 1,
+    "{}_": 2**31 - 1,
+}
+"""How builds of BLAS name a routine, and the largest size that each takes."""
+_FASTCALL_WITH_KEYWORDS = 0x82
+
+
+def _python_api(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _permanent(data: Any) -> int:
+    """The address of a copy of a buffer that is never freed, not even as the interpreter exits."""
+    content = bytes(data)
+    address: int = _python_api("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)(len(content))
+    ctypes.memmove(address, content, len(content))
+    return address
+
+
+def _immortal(value: Any) -> int:
+    _python_api("Py_IncRef", None, ctypes.py_object)(value)
+    return id(value)
+
+
+def _numpy_core() -> Any:
+    return np._core._multiarray_umath  # type: ignore[attr-defined]
+
+
+def _check_layouts() -> None:
+    """The runtime reads a few of CPython's and NumPy's structs directly."""
+
+    def field(value: Any, name: str) -> int:
+        kind = ctypes.c_int32 if FIELDS[name][1] == 32 else ctypes.c_int64
+        return kind.from_address(id(value) + offset_of(name)).value
+
+    owner = np.zeros((2, 3))
+    array = owner[:, 1:]
+    names = ("ob_type", "np_data", "np_rank", "np_base", "np_dtype", "np_flags", "np_handler")
+    expected = [
+        id(np.ndarray),
+        array.ctypes.data,
+        2,
+        id(owner),
+        id(array.dtype),
+        array.flags.num,
+        0,
+    ]
+    numbers = (1.5, 1.5 + 2j, np.float32(1.5), np.int8(3), np.complex64(2j), np.True_)
+    if (
+        [field(array, name) for name in names] != expected
+        or "mem_handler"
+        not in repr(ctypes.cast(field(owner, "np_handler"), ctypes.py_object).value)
+        or any(
+            ctypes.string_at(id(x) + offset_of("payload"), len(data)) != data
+            for x in numbers
+            for data in [np.array(x).tobytes()]
+        )
+    ):
+        raise RuntimeError(
+            f"qiln does not support this build of Python with NumPy {np.__version__}"
+        )
+
+
+def _thread_count() -> int:
+    if setting := os.environ.get("QILN_NUM_THREADS"):
+        if not setting.isdecimal() or int(setting) < 1:
+            raise ValueError(f"QILN_NUM_THREADS must be a positive integer, not {setting!r}")
+        return min(int(setting), 64)
+    usable = getattr(os, "sched_getaffinity", None)
+    return min(len(usable(0)) if usable else os.cpu_count() or 1, 64)
+
+
+def _object_code(key: bytes, texts: Callable[[], tuple[str, str]]) -> bytes:
+    code = disk.read(key)
+    if code is None:
+        code = engine().compile(*texts())
+        disk.write(key, code)
+    return code
+
+
+def _runtime_texts() -> tuple[str, str]:
+    from qiln.native import systems  # Needed only when the cache is cold.
+    from qiln.native.runtime import entry, memory, objects, products, threads
+
+    return systems.translate([entry, memory, objects, products, threads]), ""
+
+
+class Runtime:
+    """The runtime library, loaded into this process."""
+
+    def __init__(self) -> None:
+        _check_layouts()
+        self._state = _permanent(words(STATE.pack(threads=_thread_count())))
+        self._field("plain_python").value = _immortal(plain_python)
+        self._field("missing").value = _immortal(MISSING)
+
+        get_pointer = _python_api(
+            "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
+        )
+        table = ctypes.cast(
+            get_pointer(_numpy_core()._ARRAY_API, None), ctypes.POINTER(ctypes.c_void_p)
+        )
+        imports = {name: table[k] for name, k in _NUMPY_API.items()} | {"qiln.state": self._state}
+        here = Path(__file__).parent
+        files = [*here.glob("runtime/*.py"), here.parent / "ir/guards.py"]
+        files += [here / f"{name}.py" for name in ("systems", "records", "code", "engine")]
+        key = engine().key(repr(FIELDS), *(file.read_text("utf-8") for file in sorted(files)))
+        exports = [f"qiln.{name}" for name in _EXPORTS]
+        self.symbols = engine().link_for_good(_object_code(key, _runtime_texts), imports, exports)
+
+        # NumPy's PyDataMem_Handler: a name, a version, a context and four functions.
+        functions = words([0, *(self.symbols[f"qiln.{name}"] for name in _HANDLER)])
+        handler = _permanent(b"qiln".ljust(127, b"\0") + b"\1" + bytes(functions))
+        new_capsule = _python_api("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
+        capsule = new_capsule(handler, _permanent(b"mem_handler\0"), None)
+        self._field("handler").value = _immortal(capsule)
+
+        method = [_permanent(b"compiled\0"), self.symbols["qiln.enter"], _FASTCALL_WITH_KEYWORDS, 0]
+        self._method = _permanent(words(method))
+        self._new_function = _python_api(
+            "PyCFunction_NewEx",
+            ctypes.py_object,
+            ctypes.c_void_p,
+            ctypes.py_object,
+            ctypes.c_void_p,
+        )
+        os.register_at_fork(after_in_child=self._forget_threads)
+
+    def _field(self, name: str) -> ctypes.c_int64:
+        return ctypes.c_int64.from_address(self._state + offset_of(name))
+
+    def _forget_threads(self) -> None:
+        for name in ("started", "busy", "claim", "pending", "sleepers"):
+            self._field(name).value = 0
+
+    @property
+    def leaked(self) -> int:
+        """How many buffers programs have held on to at a normal return. Any is a compiler fault."""
+        return self._field("leaked").value
+
+    def entry_point(self, variants: list[Any]) -> Callable[..., Any]:
+        """A built-in function that dispatches on the list, as `runtime/entry.py` describes."""
+        function: Callable[..., Any] = self._new_function(self._method, variants, None)
+        return function
+
+    def address(self, symbol: str) -> int | None:
+        """Where one of qiln's own symbols is. Libraries load when they are first asked for."""
+        if symbol not in self.symbols and symbol.startswith(vector_math.PREFIX):
+            text = vector_math.library(symbol)
+            code = _object_code(engine().key(text), lambda: ("", text))
+            self.symbols |= engine().link_for_good(code, {}, [symbol])
+        elif symbol.startswith(BLAS_PREFIX):
+            return blas(np.dtype(symbol.removeprefix(BLAS_PREFIX)))
+        return self.symbols.get(symbol)
+
+
+@cache
+def runtime() -> Runtime:
+    return Runtime()
+
+
+@cache
+def blas(dtype: DType) -> int | None:
+    """The address of a `BLAS` record for the library that NumPy itself uses, if it has one."""
+    library = ctypes.CDLL(_numpy_core().__file__)
+    letter = {"f": "s", "d": "d", "F": "c", "D": "z"}[dtype.char]
+    for spelling, largest in _BLAS_SPELLINGS.items():
+        found = [
+            getattr(library, spelling.format(letter + name), None) for name in ("gemm", "gemv")
+        ]
+        if all(found):
+            gemm, gemv = (ctypes.c_void_p.from_buffer(f).value or 0 for f in found if f)
+            one, zero = (_permanent(dtype.type(number).tobytes()) for number in (1, 0))
+            record = BLAS.pack(gemm=gemm, gemv=gemv, one=one, zero=zero, largest=largest)
+            return _permanent(words(record))
+    return None

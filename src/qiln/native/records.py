@@ -1,0 +1,98 @@
+"""The records that Python, the runtime library and compiled programs share."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable
+from enum import IntEnum
+
+FIELDS: dict[str, tuple[int, int]] = {}
+"""Each field's offset in bytes and width in bits. A field of no width stands for its address."""
+
+Words = ctypes.Array[ctypes.c_int64]
+
+
+def words(values: Iterable[int]) -> Words:
+    listed = list(values)
+    return (ctypes.c_int64 * len(listed))(*listed)
+
+
+class Record:
+    """Fields of one word each, unless a `:bits` suffix says otherwise."""
+
+    def __init__(self, fields: str, start: int = 0) -> None:
+        self.names = []
+        for k, field in enumerate(fields.split()):
+            name, _, bits = field.partition(":")
+            place = start + 8 * k, int(bits or 64)
+            assert FIELDS.setdefault(name, place) == place, f"{name} has two places"
+            self.names.append(name)
+
+    def pack(self, **values: int) -> list[int]:
+        assert values.keys() <= set(self.names)
+        return [values.get(name, 0) for name in self.names]
+
+
+def offset_of(field: str) -> int:
+    return FIELDS[field][0]
+
+
+HEADER = Record("references block capacity previous next")
+"""Lies behind a buffer's bytes, which start at `block`. A caller's array has no `block`."""
+CONTEXT = Record("references block capacity previous next spare")
+"""One call. It heads the ring of its buffers, and is itself the header of all read-only data."""
+ARRAY = Record("buffer data rank itemsize shape:0")
+"""The strides follow the shape. A scalar has rank 0, and its bytes where a shape would be."""
+HEADER_WORDS, CONTEXT_WORDS, ARRAY_WORDS = len(HEADER.names), len(CONTEXT.names), 4
+
+
+def array_words(rank: int) -> int:
+    return ARRAY_WORDS + 2 * max(rank, 1)
+
+
+STATE = Record(
+    "threads started busy claim pending sleepers job job_arguments job_extent job_stride "
+    "mutex condition leaked plain_python missing handler"
+)
+"""The process's one record: the thread pool, and objects that the entry point needs."""
+BLAS = Record("gemm gemv one zero largest")
+
+TABLE = Record(
+    "main positional keywords steps step_count inputs input_count input_words outputs "
+    "output_count output_words boxing finish passed passed_count fail overlap releases_gil"
+)
+STEP = Record("action source operand first_dict second_dict")
+PORT = Record("slot form dimensions element_size dtype kind layout sizes partner origin")
+"""A parameter or a result. `slot` is its record's offset among the inputs or outputs.
+
+A written parameter and its final value are each other's `partner`.
+"""
+STEP_WORDS, PORT_WORDS = len(STEP.names), len(PORT.names)
+ANY_SIZE, NOT_ONE, SAME_SIZE = -1, -2, -3
+"""Codes in a port's `sizes`. `SAME_SIZE - k` asks for the size in word `k` of the inputs."""
+
+
+class Form(IntEnum):
+    ARRAY = 0
+    NUMPY_SCALAR = 1
+    BOOL = 2
+    INT = 3
+    FLOAT = 4
+    COMPLEX = 5
+
+
+class Boxing(IntEnum):
+    NONE = 0
+    SINGLE = 1
+    TUPLE = 2
+    PYTHON = 3
+
+
+# CPython's and NumPy's own structs, whose layouts `library.py` checks against live objects.
+Record("ob_type payload:0", object.__basicsize__ - 8)
+Record(
+    "np_data np_rank:32 np_shape np_strides np_base np_dtype np_flags:32 "
+    "np_weak np_info np_handler",
+    object.__basicsize__,
+)
+Record("four_bytes:32")

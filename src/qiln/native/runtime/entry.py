@@ -1,0 +1,229 @@
+"""The entry point of every compiled function, in CPython's fast calling convention.
+
+It is driven by tables, so that compiling a function spends no time on it. Its `self` is a list:
+what to call when no variant applies, and then a pair for each variant, led by its table's address.
+"""
+
+from __future__ import annotations
+
+from qiln.ir.guards import Action
+from qiln.native.records import (
+    CONTEXT_WORDS,
+    HEADER_WORDS,
+    PORT_WORDS,
+    STEP_WORDS,
+    Boxing,
+    Form,
+)
+from qiln.native.runtime import Word, address, c, int32, stack, state
+from qiln.native.runtime.memory import (
+    close_context,
+    copy_elements,
+    open_context,
+    release,
+    strides_of,
+    unshare,
+)
+from qiln.native.runtime.objects import box, equal, may_overlap, unbox
+
+NO_MATCH = 1
+"""No object has this address."""
+
+
+def enter(variants: Word, arguments: Word, count: Word, keywords: Word) -> Word:
+    plain = 0
+    if int32(c.PyContextVar_Get(state.plain_python, 0, address(plain))):
+        return 0
+    c.Py_DecRef(plain)
+    if plain == c._Py_FalseStruct:
+        for k in range(c.PyList_Size(variants) - 1):
+            variant = c.PyList_GetItem(variants, k + 1)
+            c.Py_IncRef(variant)
+            table = c.PyLong_AsVoidPtr(c.PyTuple_GetItem(variant, 0))
+            result = attempt(table, arguments, count, keywords)
+            c.Py_DecRef(variant)
+            if result != NO_MATCH:
+                return result
+    return c.PyObject_Vectorcall(c.PyList_GetItem(variants, 0), arguments, count, keywords)
+
+
+def attempt(table: Word, arguments: Word, count: Word, keywords: Word) -> Word:
+    if count != table.positional:
+        return NO_MATCH
+    if keywords and c.PyTuple_Size(keywords):
+        if equal(keywords, table.keywords) != 1:
+            return NO_MATCH
+    elif c.PyTuple_Size(table.keywords):
+        return NO_MATCH
+
+    size = table.step_count + table.input_words + table.output_words
+    objects = stack(size) if size < 2048 else c.malloc(8 * size)
+    if not objects:
+        return c.PyErr_NoMemory()
+    inputs = objects + 8 * table.step_count
+    done, holds = 0, 1
+    while done < table.step_count and holds == 1:
+        objects[done] = 0
+        holds = take_step(table.steps + 8 * STEP_WORDS * done, done, objects, arguments, inputs)
+        done += 1
+    if holds == 1:
+        holds = apart(table, objects, inputs)
+    result = 0 if holds < 0 else NO_MATCH
+    if holds == 1:
+        result = run(table, objects, inputs, inputs + 8 * table.input_words)
+    for k in range(done):
+        c.Py_DecRef(objects[k])
+    if size >= 2048:
+        c.free(objects)
+    return result
+
+
+def forgive() -> Word:
+    """Drop an ordinary exception that a guard met, and say so. The trace will meet it again."""
+    if not int32(c.PyErr_ExceptionMatches(c.PyExc_Exception[0])):
+        return 0
+    c.PyErr_Clear()
+    return 1
+
+
+def take_step(step: Word, number: Word, objects: Word, arguments: Word, inputs: Word) -> Word:
+    """1 to go on, 0 if the variant does not apply, or -1 with an exception set."""
+    action, operand, source = step.action, step.operand, objects[step.source]
+    if action == Action.PASS:
+        return unbox(source, operand, inputs)
+    if action == Action.IS or action == Action.SAME_AS:
+        return source == (operand if action == Action.IS else objects[operand])
+    if action == Action.OTHER_THAN:
+        return source != objects[operand]
+    if action == Action.HAS_TYPE:
+        return source.ob_type == operand
+    if action == Action.EQUALS or action == Action.HAS_LENGTH:
+        outcome = equal(source, operand) if action == Action.EQUALS else c.PyObject_Size(source)
+        if outcome < 0:
+            return forgive() - 1
+        return outcome if action == Action.EQUALS else outcome == operand
+
+    if action == Action.ATTRIBUTE:
+        found = c.PyObject_GetAttr(source, operand)
+    elif action == Action.ITEM:
+        found = c.PyObject_GetItem(source, operand)
+    elif action == Action.CALL:
+        found = c.PyObject_CallOneArg(operand, source)
+    else:
+        found = arguments[operand] if action == Action.ARGUMENT else operand
+        if action == Action.GLOBAL:
+            found = c.PyDict_GetItem(step.first_dict, operand)
+            found = found if found else c.PyDict_GetItem(step.second_dict, operand)
+            found = found if found else state.missing
+        c.Py_IncRef(found)
+    if not found:
+        if not forgive():
+            return -1
+        found = state.missing
+        c.Py_IncRef(found)
+    objects[number] = found
+    return 1
+
+
+def apart(table: Word, objects: Word, inputs: Word) -> Word:
+    """Whether no written array shares memory with another parameter. -1 with an exception set."""
+    pair = stack(2)
+    for i in range(table.input_count):
+        port = table.inputs + 8 * PORT_WORDS * i
+        for j in range(table.input_count if port.partner else 0):
+            other = table.inputs + 8 * PORT_WORDS * j
+            if i == j or other.form != Form.ARRAY:
+                continue
+            if may_overlap(inputs + port.slot, inputs + other.slot):
+                pair[0], pair[1] = objects[port.origin], objects[other.origin]
+                verdict = c.PyObject_Vectorcall(table.overlap, pair, 2, 0)
+                c.Py_DecRef(verdict)
+                if verdict != c._Py_FalseStruct:
+                    return 0 if verdict else -1
+    return 1
+
+
+def run(table: Word, objects: Word, inputs: Word, outputs: Word) -> Word:
+    context = stack(CONTEXT_WORDS)
+    open_context(context)
+    for k in range(table.input_count):
+        port = table.inputs + 8 * PORT_WORDS * k
+        header = context
+        if port.partner:
+            header = stack(HEADER_WORDS)
+            header.references, header.block = 1, 0
+        (inputs + port.slot).buffer = header
+    for k in range(table.output_count):
+        port = table.outputs + 8 * PORT_WORDS * k
+        record = outputs + port.slot
+        record.buffer, record.data = context, record.shape
+        record.rank, record.itemsize = port.dimensions, port.element_size
+
+    thread = c.PyEval_SaveThread() if table.releases_gil else 0
+    failure = table.main(context, inputs, outputs)
+    if thread:
+        c.PyEval_RestoreThread(thread)
+    if failure:
+        close_context(context, 0)
+        return fail(table, failure, outputs)
+    results = collect(table, context, inputs, outputs)
+    close_context(context, results)
+    return finish(table, results, objects) if results else 0
+
+
+def fail(table: Word, failure: Word, values: Word) -> Word:
+    pair = stack(2)
+    pair[0] = c.PyLong_FromLongLong(failure)
+    pair[1] = c.PyBytes_FromStringAndSize(values, 8 * table.output_words)
+    error: Word = c.PyObject_Vectorcall(table.fail, pair, 2, 0) if pair[0] and pair[1] else 0
+    if error:
+        c.PyErr_SetObject(error.ob_type, error)
+    c.Py_DecRef(error)
+    c.Py_DecRef(pair[0])
+    c.Py_DecRef(pair[1])
+    return 0
+
+
+def collect(table: Word, context: Word, inputs: Word, outputs: Word) -> Word:
+    """The results as a tuple. The written arguments then take their final values.
+
+    A value may live in the memory of any written argument, so all leave before any is written.
+    """
+    count = 0
+    for k in range(table.output_count):
+        count += not (table.outputs + 8 * PORT_WORDS * k).partner
+    results = c.PyTuple_New(count + table.passed_count)
+    for k in range(table.output_count if results else 0):
+        port = table.outputs + 8 * PORT_WORDS * k
+        record, value = outputs + port.slot, 1
+        if not port.partner:
+            value = box(context, port, record)
+            c.PyTuple_SetItem(results, k, value)
+        elif record.data != (inputs + port.partner.slot).data and not record.buffer.block:
+            value = 1 if unshare(context, record) else c.PyErr_NoMemory()
+        if not value:
+            c.Py_DecRef(results)
+            return 0
+    for k in range(table.output_count - count if results else 0):
+        port = table.outputs + 8 * PORT_WORDS * (count + k)
+        record, argument = outputs + port.slot, inputs + port.partner.slot
+        if record.data != argument.data:
+            copy_elements(argument.data, strides_of(argument), record)
+        release(context, record.buffer)
+    return results
+
+
+def finish(table: Word, results: Word, objects: Word) -> Word:
+    if table.boxing == Boxing.TUPLE:
+        return results
+    if table.boxing == Boxing.PYTHON:
+        count = c.PyTuple_Size(results) - table.passed_count
+        for k in range(table.passed_count):
+            c.Py_IncRef(objects[table.passed[k]])
+            c.PyTuple_SetItem(results, count + k, objects[table.passed[k]])
+        result = c.PyObject_CallOneArg(table.finish, results)
+    else:
+        result = c.PyTuple_GetItem(results, 0) if table.boxing else c._Py_NoneStruct
+        c.Py_IncRef(result)
+    c.Py_DecRef(results)
+    return result

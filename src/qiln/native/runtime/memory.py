@@ -1,0 +1,168 @@
+"""Counted buffers. Each is linked into its call's context, so an error can free them all."""
+
+from __future__ import annotations
+
+from qiln.ir import MAX_ELEMENTS
+from qiln.native.records import HEADER_WORDS
+from qiln.native.runtime import Word, address, atomic_add, c, int32, stack, state, times
+
+LARGE = 1 << 16
+"""From this many bytes on, a freed buffer is kept for reuse: fresh pages are slow."""
+HUGE = 1 << 22
+MADV_HUGEPAGE = 14
+
+
+def open_context(context: Word) -> None:
+    context.references, context.block, context.spare = 1 << 62, 0, 0
+    context.previous, context.next = context, context
+
+
+def close_context(context: Word, succeeded: Word) -> None:
+    free_spares(context)
+    while context.next != context:
+        header = context.next
+        unlink(header)
+        c.free(header.block)
+        if succeeded:
+            atomic_add(address(state.leaked), 1)
+
+
+def free_spares(context: Word) -> None:
+    while context.spare:
+        header = context.spare
+        context.spare = header.next
+        c.free(header.block)
+
+
+def unlink(header: Word) -> None:
+    header.previous.next = header.next
+    header.next.previous = header.previous
+
+
+def take_spare(context: Word, size: Word) -> Word:
+    link = address(context.spare)
+    while link[0]:
+        header = link[0]
+        if header.capacity >= size and header.capacity <= size + size // 4:
+            link[0] = header.next
+            return header
+        link = address(header.next)
+    free_spares(context)
+    return 0
+
+
+def allocate(context: Word, size: Word) -> Word:
+    """The header of a buffer with one reference, or 0."""
+    if size < 0 or size > MAX_ELEMENTS:
+        return 0
+    size = (size + 15) & -16
+    header: Word = take_spare(context, size) if size >= LARGE else 0
+    if not header:
+        block = 0
+        if size < 2048:
+            block = c.malloc(size + 8 * HEADER_WORDS)
+        elif int32(c.posix_memalign(address(block), 64, size + 8 * HEADER_WORDS)):
+            return 0
+        if not block:
+            return 0
+        if size >= HUGE:
+            c.madvise((block + 4095) & -4096, size - 4096, MADV_HUGEPAGE)
+        header = block + size
+        header.block, header.capacity = block, size
+    header.references, header.previous, header.next = 1, context, context.next
+    context.next.previous = header
+    context.next = header
+    return header
+
+
+def release(context: Word, header: Word) -> None:
+    header.references -= 1
+    if header.references == 0 and header.block:
+        unlink(header)
+        if header.capacity < LARGE:
+            c.free(header.block)
+        else:
+            header.next = context.spare
+            context.spare = header
+
+
+def strides_of(array: Word) -> Word:
+    return array.shape + 8 * array.rank
+
+
+def bytes_of(array: Word) -> Word:
+    size = array.itemsize
+    for k in range(array.rank):
+        size = times(size, array.shape[k])
+    return size
+
+
+def copy_axis(to: Word, to_strides: Word, source: Word, data: Word, axis: Word) -> None:
+    size, count = source.itemsize, source.shape[axis]
+    step, to_step = strides_of(source)[axis], to_strides[axis]
+    if axis + 1 < source.rank:
+        for k in range(count):
+            copy_axis(to + k * to_step, to_strides, source, data + k * step, axis + 1)
+    elif step == size and to_step == size:
+        c.memcpy(to, data, count * size)
+    elif size == 8:
+        for k in range(count):
+            (to + k * to_step)[0] = (data + k * step)[0]
+    elif size == 4:
+        for k in range(count):
+            (to + k * to_step).four_bytes = (data + k * step).four_bytes
+    else:
+        for k in range(count):
+            c.memcpy(to + k * to_step, data + k * step, size)
+
+
+def copy_elements(to: Word, to_strides: Word, source: Word) -> None:
+    if source.rank:
+        copy_axis(to, to_strides, source, source.data, 0)
+    else:
+        c.memcpy(to, source.data, source.itemsize)
+
+
+def clone(context: Word, array: Word) -> Word:
+    """Point the record at a new C-ordered copy of its elements. Tells whether that worked."""
+    header = allocate(context, bytes_of(array))
+    if not header:
+        return 0
+    strides = stack(array.rank + 1)
+    step = array.itemsize
+    for k in range(array.rank):
+        strides[array.rank - 1 - k] = step
+        step *= array.shape[array.rank - 1 - k]
+    if step:
+        copy_elements(header.block, strides, array)
+    c.memcpy(strides_of(array), strides, 8 * array.rank)
+    array.buffer, array.data = header, header.block
+    return 1
+
+
+def unshare(context: Word, array: Word) -> Word:
+    """`clone`, which also gives up the reference to the old buffer."""
+    old = array.buffer
+    if not clone(context, array):
+        return 0
+    release(context, old)
+    return 1
+
+
+# NumPy frees and resizes the buffers that results take over, through these.
+
+
+def numpy_malloc(_: Word, size: Word) -> Word:
+    return c.malloc(size)
+
+
+def numpy_calloc(_: Word, count: Word, size: Word) -> Word:
+    return c.calloc(count, size)
+
+
+def numpy_realloc(_: Word, block: Word, size: Word) -> Word:
+    return c.realloc(block, size)
+
+
+def numpy_free(_: Word, block: Word, size: Word) -> None:
+    c.free(block)

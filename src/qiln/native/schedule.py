@@ -1,0 +1,140 @@
+"""Chooses a kernel's loops: their order, which of them join, and the innermost one's width."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from qiln import ops
+from qiln.ir import (
+    ZERO,
+    Atom,
+    Node,
+    Operand,
+    Shape,
+    Size,
+    Var,
+    compose,
+    linear_offset,
+)
+from qiln.native.arithmetic import has_vector_form
+from qiln.native.lanes import part_dtype
+
+
+class Access(NamedTuple):
+    """One element of an array, by its offset in bytes."""
+
+    array: Operand
+    offset: Size
+
+
+class Schedule:
+    """The loops of one kernel node.
+
+    `loops` lists their counters from the outermost in, and `extents` says how far each runs.
+    Threads share the loop `split`. The positions in `dropped` stay at 0.
+    `accesses` has an entry for each load and each stored result.
+    """
+
+    def __init__(self, node: Node, strides: Callable[[Operand], Shape], vector_bytes: int) -> None:
+        assert isinstance(node.op, ops.Kernel)
+        (self.body,) = node.regions
+        self.outputs = list(node.op.each_output(node))
+        self.reductions = [o for o in self.outputs if o.kind not in (ops.NEW, ops.INTO)]
+        self.extents = dict(zip(self.body.params, node.op.domain(node), strict=True))
+        self.reduced = {self.body.params[k] for k in node.op.axes}
+        self.accesses: dict[Var, Access] = {}
+        self._find_accesses(strides)
+
+        self.loops = [p for p, extent in self.extents.items() if extent != 1]
+        if self.reduced and self.reduced.isdisjoint(self.loops):
+            self.loops.insert(0, self.body.params[node.op.axes[0]])
+        self.loops = self.loops or [self.body.params[-1]]
+        inner = max(reversed(self.loops), key=self._votes)
+        self.loops.sort(key=lambda p: (p is inner, p in self.reduced))
+        for outer, following in list(zip(self.loops, self.loops[1:], strict=False)):
+            if self._can_join(outer, following):
+                self.loops.remove(outer)
+                self.extents[following] *= self.extents[outer]
+        self.dropped = [p for p in self.body.params if p not in self.loops]
+        zeros: dict[Atom, Size] = dict.fromkeys(self.dropped, ZERO)
+        for key, (array, offset) in self.accesses.items():
+            self.accesses[key] = Access(array, offset.substitute(zeros))
+
+        self.inner = self.loops[-1]
+        self.split = next((p for p in self.loops if p not in self.reduced), self.loops[0])
+        self.varying = {self.inner}
+        for step in self.body.nodes:
+            if not self.varying.isdisjoint(step.uses):
+                self.varying.add(step.result)
+        self.cost = len(self.outputs) + sum(
+            max(n.op.cost(n), 1) for n in self.body.nodes if isinstance(n.op, ops.Fusible)
+        )
+        self.lanes = self._choose_lanes(vector_bytes)
+
+    def _find_accesses(self, strides: Callable[[Operand], Shape]) -> None:
+        position = [Size.of(p) for p in self.body.params]
+        kept = [size for size in position if size.atom not in self.reduced]
+
+        def add(key: Var, array: Operand, index: Shape) -> None:
+            self.accesses[key] = Access(array, linear_offset(index, strides(array)))
+
+        for step in self.body.nodes:
+            if isinstance(step.op, ops.View):
+                add(step.result, step.operands[0], step.sizes)
+        for output in self.outputs:
+            if output.kind == ops.INTO:
+                add(output.result, output.result, compose(output.index, position))
+            elif output.result.shape:
+                index = position if output.kind == ops.NEW else kept
+                add(output.result, output.result, tuple(index))
+
+    def _votes(self, position: Var) -> int:
+        """How many arrays are walked in memory order along this axis. Stores count double."""
+        stores = {o.result for o in self.outputs} - {o.result for o in self.reductions}
+        return sum(
+            1 + (key in stores)
+            for key, (array, offset) in self.accesses.items()
+            if abs(offset.coefficient(position).constant or 0) == array.dtype.itemsize
+        )
+
+    def _can_join(self, outer: Var, inner: Var) -> bool:
+        """Whether one counter can run over both axes, because every array is flat across them."""
+        computed = [n.uses for n in self.body.nodes if not isinstance(n.op, ops.View)]
+        if (outer in self.reduced) != (inner in self.reduced) or any(
+            outer in used or inner in used for used in (*computed, self.body.results)
+        ):
+            return False
+        for _, offset in self.accesses.values():
+            step = offset.coefficient(inner)
+            rest = offset - step * (Size.of(outer) * self.extents[inner] + Size.of(inner))
+            if not (rest.leaves | step.leaves).isdisjoint([outer, inner]):
+                return False
+        return True
+
+    def step(self, key: Var) -> Size | None:
+        """The bytes from one element of an access to the next, if they are always the same."""
+        offset = self.accesses[key].offset
+        step = offset.coefficient(self.inner)
+        rest = offset - step * Size.of(self.inner)
+        return step if self.varying.isdisjoint(rest.leaves | step.leaves) else None
+
+    def _choose_lanes(self, vector_bytes: int) -> int:
+        steps = [n for n in self.body.nodes if n.result in self.varying]
+        for n in steps:
+            if isinstance(n.op, ops.Ufunc) and not has_vector_form(
+                n.op.function, n.operands[0].dtype
+            ):
+                return 1
+        scattered = sum(
+            (step := self.step(key)) is None or step.constant not in (0, size, -size)
+            for key, (array, _) in self.accesses.items()
+            for size in [array.dtype.itemsize]
+        )
+        if scattered * 8 > self.cost:
+            return 1
+        dtypes = [n.result.dtype for n in steps] + [o.result.dtype for o in self.outputs]
+        # Two registers at a time hide the latency of each step.
+        lanes = min(2 * vector_bytes // max(part_dtype(dtype).itemsize for dtype in dtypes), 32)
+        length = self.extents[self.inner].constant
+        return 1 if length is not None and length < lanes else lanes

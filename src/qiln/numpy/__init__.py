@@ -1,0 +1,23 @@
+"""NumPy's names. Each is NumPy's own object, so it works in and out of compiled functions alike.
+
+The modules of this package tell the tracer how to compile them.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as _numpy
+
+from qiln.numpy import indexing, methods, products, scalar_math  # noqa: F401
+
+if TYPE_CHECKING:
+    from numpy import *  # noqa: F403
+else:
+    __all__ = _numpy.__all__
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'qiln.numpy' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(_numpy, name))
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,148 @@
+"""The attributes and methods of arrays and numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import BOOL, COMPLEX128, FLOAT64, TRUE, Failure, product
+from qiln.numpy import creation, shapes
+from qiln.numpy.operands import as_array, is_ordered, new_array
+from qiln.trace.context import current
+from qiln.trace.numbers import only_element
+from qiln.trace.places import born
+from qiln.trace.storage import Link
+from qiln.trace.tracers import (
+    ATTRIBUTES,
+    FUNCTIONS,
+    Array,
+    Tracer,
+    as_operand,
+    as_size,
+    dispatch,
+    implements,
+    integer,
+    invoke,
+    is_weak,
+    wrap,
+)
+
+_AS_FUNCTIONS = (
+    "all any argmax argmin clip cumprod cumsum diagonal dot max mean min nonzero prod ravel round "
+    "squeeze std sum swapaxes take trace var"
+)
+
+
+def _part(name: str, value: Any) -> Any:
+    trace, value = current(), value if isinstance(value, Tracer) else as_array(value)
+    if value.dtype.kind != "c":
+        if name == "real":
+            return +value if value.weak else value
+        zeros = FUNCTIONS[np.zeros_like](value)
+        zeros.read_only = True
+        return (
+            zeros
+            if isinstance(value, Array)
+            else (+value).python_type(0)
+            if value.weak
+            else zeros[()]
+        )
+    operand = ops.ufunc(trace, name, value.read())
+    if not isinstance(value, Array):
+        return wrap(operand, value.weak)
+    # In NumPy this is a view, so a write to either array must not go unnoticed.
+    result = new_array(operand, ordered=False)
+    for other in (value.storage, *value.storage.relatives(trace.scope)):
+        result.storage.link(other, Link(overlap=(TRUE,)))
+    return result
+
+
+def _conjugate(value: Tracer) -> Any:
+    if value.dtype.kind != "c":
+        return _part("real", value)
+    return wrap(dispatch(np.conjugate, value).read(), value.weak, is_ordered(value))
+
+
+def _item(value: Tracer) -> Any:
+    failure = Failure(ValueError, "can only convert an array of size 1 to a Python scalar")
+    element = wrap(only_element(value, failure))
+    if value.dtype.kind in "iu":
+        return integer(as_size(element))
+    return wrap(
+        as_operand(element, {"b": BOOL, "f": FLOAT64, "c": COMPLEX128}[value.dtype.kind]), True
+    )
+
+
+def _tolist(value: Any) -> Any:
+    return born([_tolist(row) for row in value]) if value.extents else _item(value)
+
+
+def _fill(array: Array, value: Any) -> None:
+    array[...] = value
+
+
+def _reshape(array: Tracer, *shape: Any, order: str = "C") -> Array:
+    return shapes.reshape(array, shape[0] if len(shape) == 1 else shape, order)
+
+
+def _transpose(array: Tracer, *axes: Any) -> Array:
+    return shapes.transpose(array, axes[0] if len(axes) == 1 else axes or None)
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in _AS_FUNCTIONS.split()},
+    "astype": lambda a, dtype, *, copy=True: creation.astype(a, dtype, copy=copy),
+    "conj": _conjugate,
+    "conjugate": _conjugate,
+    "copy": lambda a, order="C": creation.array(a, order=order) if isinstance(a, Array) else a,
+    "fill": _fill,
+    "flatten": lambda a: shapes.flat_copy(as_array(a)),
+    "item": _item,
+    "reshape": _reshape,
+    "tolist": _tolist,
+    "transpose": _transpose,
+}
+
+
+def _bound(name: str, value: Tracer) -> Callable[..., Any]:
+    method = _METHODS[name]
+    if method in FUNCTIONS:
+        return partial(dispatch, method, value)
+    return partial(invoke, f"ndarray.{name}", method, value)
+
+
+ATTRIBUTES.update({name: partial(_bound, name) for name in _METHODS})
+ATTRIBUTES.update(
+    dtype=lambda a: a.dtype,
+    itemsize=lambda a: a.dtype.itemsize,
+    nbytes=lambda a: integer(product(a.extents) * a.dtype.itemsize),
+    ndim=lambda a: len(a.extents),
+    shape=lambda a: tuple(map(integer, a.extents)),
+    size=lambda a: integer(product(a.extents)),
+    T=lambda a: shapes.transpose(a) if isinstance(a, Array) else a,
+    mT=lambda a: shapes.swapaxes(a, -1, -2),
+    real=partial(_part, "real"),
+    imag=partial(_part, "imag"),
+)
+FUNCTIONS[np.real], FUNCTIONS[np.imag] = ATTRIBUTES["real"], ATTRIBUTES["imag"]
+
+
+@implements(np.result_type)
+def _result_type(*values: Any) -> np.dtype[Any]:
+    def sample(value: Any) -> Any:
+        if not isinstance(value, Tracer):
+            return value
+        return value.python_type(0) if is_weak(value) else value.dtype
+
+    return np.result_type(*map(sample, values))
+
+
+implements(np.iscomplexobj)(lambda x: as_array(x).dtype.kind == "c")
+implements(np.isrealobj)(lambda x: as_array(x).dtype.kind != "c")
+implements(np.isscalar)(
+    lambda element: isinstance(element, Tracer) and not isinstance(element, Array)
+)

@@ -1,0 +1,225 @@
+"""What every NumPy function does first: make arrays of its arguments, and broadcast them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from qiln import ops
+from qiln.ir import (
+    FLOAT64,
+    MAX_ELEMENTS,
+    ONE,
+    ZERO,
+    Const,
+    DType,
+    Failure,
+    Operand,
+    Shape,
+    Size,
+    axis,
+    dense_strides,
+    identity_index,
+    product,
+)
+from qiln.ir.sizes import Axis
+from qiln.trace.context import current
+from qiln.trace.numbers import all_of, compare_sizes, require
+from qiln.trace.sequences import Range
+from qiln.trace.storage import Storage
+from qiln.trace.tracers import (
+    Array,
+    Tracer,
+    as_operand,
+    as_size,
+    constant_array,
+    dtype_of,
+    holds_tracer,
+    is_number,
+    supported,
+)
+
+_RUN_TIME_ONE = (
+    ". A size that is 1 only at run time does not broadcast in compiled code: "
+    "index that axis, or give the array an axis of length 1 with None"
+)
+
+
+def new_array(operand: Operand, ordered: bool = True) -> Array:
+    return Array(Storage(operand, ordered or len(operand.shape) < 2))
+
+
+def value_of(value: Any) -> Any:
+    """A traced array, or a number that keeps its weakness."""
+    return value if is_number(value) else as_array(value)
+
+
+def as_array(value: Any, dtype: DType | None = None) -> Array:
+    """`dtype` is only for the elements of nested sequences, which convert one by one."""
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, Tracer):
+        return new_array(as_operand(value, value.dtype if dtype is None else dtype))
+    if isinstance(value, Range):
+        length, start = value.counted().length, as_size(value.start)
+        index = start + identity_index(1)[0] * as_size(value.step)
+        return new_array(ops.size(current(), index, new_shape([length])))
+    if isinstance(value, list | tuple) and holds_tracer(value):
+        return _stacked(value, dtype)
+    return constant_array(np.array(value, dtype))
+
+
+def _stacked(items: Sequence[Any], dtype: DType | None) -> Array:
+    trace = current()
+    parts = [item if is_number(item) else as_array(item, dtype) for item in items]
+    dtype = supported(np.result_type(*map(dtype_of, parts))) if dtype is None else dtype
+    shapes = [shape_of(part) for part in parts]
+    message = (
+        "setting an array element with a sequence. The requested array has an inhomogeneous shape"
+    )
+    if len(set(map(len, shapes))) > 1:
+        raise ValueError(message)
+    pairs = [pair for shape in shapes for pair in zip(shapes[0], shape, strict=True)]
+    require_equal(pairs, Failure(ValueError, message))
+    result = ops.empty(trace, dtype, (Size.of(len(parts)), *shapes[0]))
+    for k, part in enumerate(parts):
+        index = (Size.of(k), *identity_index(len(shapes[0])))
+        result = ops.update(trace, result, index, spread(part, dtype, shapes[0]))
+    return new_array(result)
+
+
+def shape_of(value: Any) -> Shape:
+    return value.extents if isinstance(value, Tracer) else ()
+
+
+def shape_texts(*shapes: Shape, separator: str = ",") -> list[str]:
+    """Templates for a message whose values are the sizes of all these shapes."""
+    texts, count = [], 0
+    for shape in shapes:
+        fields = separator.join(f"{{{count + k}}}" for k in range(len(shape)))
+        texts.append(f"({fields}{',' * (len(shape) == 1)})")
+        count += len(shape)
+    return texts
+
+
+def require_equal(
+    pairs: Sequence[tuple[Size, Size]], failure: Failure, shown: Sequence[Size] = ()
+) -> None:
+    facts = current().facts
+    require(all_of([compare_sizes("equal", a, b) for a, b in pairs]), failure, sizes=shown)
+    for a, b in pairs:
+        facts.assume_equal(a, b)
+
+
+def broadcast_shape(shapes: Sequence[Shape], kind: type[Exception] = ValueError) -> Shape:
+    """A size of 1 stretches only if it is 1 when the function is compiled."""
+    result: list[Size] = []
+    pairs = []
+    for k in range(-max(map(len, shapes), default=0), 0):
+        sizes = [shape[k] for shape in shapes if len(shape) >= -k and shape[k] != 1] or [ONE]
+        result.append(next((size for size in sizes if size.constant is not None), sizes[0]))
+        pairs += [(result[-1], size) for size in sizes if size != result[-1]]
+    if pairs:
+        texts = " ".join(shape_texts(*shapes))
+        message = f"operands could not be broadcast together with shapes {texts}"
+        shown = [size for shape in shapes for size in shape]
+        require_equal(pairs, Failure(kind, message, if_one=_RUN_TIME_ONE), shown)
+    return tuple(result)
+
+
+def require_broadcasts(shape: Shape, target: Shape) -> None:
+    """Leading axes that the target lacks must have size 1."""
+    padded = (*[ONE] * (len(shape) - len(target)), *target)
+    pairs = [(a, b) for a, b in zip(shape[::-1], padded[::-1], strict=False) if a not in (ONE, b)]
+    if pairs:
+        message = "could not broadcast input array from shape {} into shape {}"
+        failure = Failure(
+            ValueError, message.format(*shape_texts(shape, target)), None, _RUN_TIME_ONE
+        )
+        require_equal(pairs, failure, [*shape, *target])
+
+
+def stretched(array: Array, shape: Shape) -> Array:
+    """A view in a shape that the array is known to broadcast to."""
+    axes, skipped = identity_index(len(shape)), len(shape) - len(array.extents)
+    index = tuple(
+        ZERO if k + skipped < 0 or (size == 1 and shape[k + skipped] != 1) else axes[k + skipped]
+        for k, size in enumerate(array.extents)
+    )
+    return array.window(index, shape)
+
+
+def elements(value: Any, dtype: DType, shape: Shape) -> Operand:
+    """An operand for an elementwise op of this shape. A scalar stays one."""
+    if not shape_of(value):
+        return as_operand(value, dtype)
+    return as_operand(stretched(value, shape), dtype)
+
+
+def spread(value: Any, dtype: DType, shape: Shape) -> Operand:
+    operand = elements(value, dtype, shape)
+    return operand if operand.shape else ops.full(current(), operand, shape)
+
+
+def is_ordered(*values: Any) -> bool:
+    """Whether NumPy would lay out an elementwise result of these in C order."""
+    for value in values:
+        if isinstance(value, Array) and len(value.extents) > 1:
+            if value.flattened:
+                steps = [value.position[0].coefficient(axis(k)) for k in range(len(value.extents))]
+                if tuple(steps) != dense_strides(value.extents):
+                    return False
+            order = [
+                number
+                for size in value.position
+                for number in sorted(leaf.number for leaf in size.leaves if isinstance(leaf, Axis))
+            ]
+            if order != sorted(order) or not value.storage.ordered:
+                return False
+    return True
+
+
+def sizes_of(shape: Any) -> list[Size]:
+    """A shape argument, which may be a lone integer."""
+    if isinstance(shape, Size):
+        return [shape]
+    several = isinstance(shape, list | tuple | range) or shape_of(shape)
+    return [s if isinstance(s, Size) else as_size(s) for s in (shape if several else [shape])]
+
+
+def new_shape(shape: Any) -> Shape:
+    """The shape of an array that is about to be made."""
+    trace, sizes = current(), sizes_of(shape)
+    facts, (text,) = trace.facts, shape_texts(tuple(sizes), separator=", ")
+    negative = Failure(ValueError, f"negative dimensions are not allowed: {text}")
+    require(all_of([compare_sizes("less_equal", ZERO, s) for s in sizes]), negative, sizes=sizes)
+    limits = [compare_sizes("less_equal", size, MAX_ELEMENTS) for size in sizes]
+    if len(sizes) > 1 and facts.range(product(sizes))[1] > MAX_ELEMENTS:
+        total: Operand = Const(1, FLOAT64)
+        for size in sizes:
+            total = ops.ufunc(
+                trace, "multiply", total, ops.convert(trace, ops.size(trace, size), FLOAT64)
+            )
+        limits.append(ops.ufunc(trace, "less_equal", total, Const(MAX_ELEMENTS, FLOAT64)))
+    too_large = Failure(MemoryError, f"Unable to allocate an array with shape {text}")
+    require(all_of(limits), too_large, sizes=sizes)
+    for size in sizes:
+        facts.assume_extent(size)
+    return tuple(sizes)
+
+
+def one_axis(axis: Any, rank: int) -> int:
+    return int(normalize_axis_index(operator.index(axis), rank))
+
+
+def several_axes(axes: Any, rank: int) -> tuple[int, ...]:
+    if axes is None:
+        return tuple(range(rank))
+    found = tuple(one_axis(k, rank) for k in (axes if isinstance(axes, tuple | list) else [axes]))
+    if len(set(found)) < len(found):
+        raise ValueError("repeated axis")
+    return found

@@ -1,0 +1,253 @@
+"""Reductions and running totals, as functions and as methods of ufuncs."""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import BOOL, FLOAT64, ONE, DType, Failure, product
+from qiln.numpy.creation import positions
+from qiln.numpy.operands import (
+    as_array,
+    is_ordered,
+    new_array,
+    one_axis,
+    require_broadcasts,
+    require_equal,
+    several_axes,
+    shape_of,
+    spread,
+    value_of,
+)
+from qiln.numpy.shapes import diagonal, flat_copy, with_unit_axes
+from qiln.numpy.ufuncs import apply
+from qiln.numpy.ufuncs import where as choose
+from qiln.trace.builtins import contains
+from qiln.trace.context import current
+from qiln.trace.numbers import all_of, compare_sizes, require
+from qiln.trace.tracers import (
+    FUNCTIONS,
+    Array,
+    as_operand,
+    dispatch,
+    implements,
+    integer,
+    supported,
+    wrap,
+)
+
+_LOGICAL = {f"logical_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")}
+
+
+def _reduction(ufunc: np.ufunc, array: Array, dtype: Any) -> tuple[str, DType]:
+    """The IR's function, and the dtype that NumPy works in."""
+    if ufunc.__name__ in _LOGICAL:
+        return _LOGICAL[ufunc.__name__], BOOL
+    return ufunc.__name__, supported(ufunc.accumulate(np.zeros(1, array.dtype), dtype=dtype).dtype)
+
+
+def deliver(result: Any, out: Any) -> Any:
+    if out is None:
+        return result
+    if len(shape_of(result)) != len(out.extents):
+        raise ValueError("output parameter has the wrong number of dimensions")
+    pairs = list(zip(shape_of(result), out.extents, strict=True))
+    require_equal(pairs, Failure(ValueError, "output parameter has the wrong shape"))
+    out.write(spread(result, out.dtype, out.extents))
+    return out
+
+
+def _kept(result: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    return with_unit_axes(as_array(result), axes) if keepdims and axes else result
+
+
+def _require_elements(array: Array, axes: tuple[int, ...], message: str) -> None:
+    some = [compare_sizes("less_equal", ONE, array.extents[k]) for k in axes]
+    require(all_of(some), Failure(ValueError, message))
+
+
+@implements(np.ufunc.reduce)
+def reduce(
+    ufunc: np.ufunc,
+    array: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    array = as_array(array)
+    axes = several_axes(axis if array.extents else None, len(array.extents))
+    name, dtype = _reduction(
+        ufunc, array, out.dtype if dtype is None and out is not None else dtype
+    )
+    if name not in ops.REDUCERS:
+        current().refuse(f"np.{name}.reduce cannot be compiled")
+    if ufunc.identity is None and initial is None:
+        if where is not True:
+            raise ValueError(f"reduction operation '{name}' needs 'initial' to use a where mask")
+        message = f"zero-size array to reduction operation {name} which has no identity"
+        _require_elements(array, axes, message)
+    values = as_operand(array, dtype)
+    if where is not True:
+        mask = value_of(where)
+        require_broadcasts(shape_of(mask), array.extents)
+        values = ops.select(
+            current(), spread(mask, BOOL, values.shape), values, ops.identity(name, dtype)
+        )
+    total = ops.reduce(current(), name, values, axes)
+    if initial is not None:
+        total = ops.ufunc(current(), name, as_operand(initial, dtype), total)
+    return deliver(_kept(wrap(total, ordered=is_ordered(array)), axes, keepdims), out)
+
+
+def _total(ufunc: np.ufunc, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return dispatch(np.ufunc.reduce, ufunc, a, axis, *args, **kwargs)
+
+
+def _extreme(ufunc: np.ufunc, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """These take no dtype."""
+    return dispatch(np.ufunc.reduce, ufunc, a, axis, *(args and (None, *args)), **kwargs)
+
+
+FUNCTIONS[np.sum], FUNCTIONS[np.prod] = partial(_total, np.add), partial(_total, np.multiply)
+implements(np.max, np.amax)(partial(_extreme, np.maximum))
+implements(np.min, np.amin)(partial(_extreme, np.minimum))
+FUNCTIONS[np.any], FUNCTIONS[np.all] = (
+    partial(_extreme, np.logical_or),
+    partial(_extreme, np.logical_and),
+)
+
+
+@implements(np.count_nonzero)
+def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return reduce(np.add, new_array(as_operand(as_array(a), BOOL)), axis, keepdims=keepdims)
+
+
+@implements(operator.contains)
+def _contains(array: Any, value: Any) -> Any:
+    if not isinstance(array, Array):
+        return contains(array, value)
+    return FUNCTIONS[bool](reduce(np.logical_or, apply(np.equal, array, value), None))
+
+
+def _count(array: Array, axis: Any) -> Any:
+    return integer(product(array.extents[k] for k in several_axes(axis, len(array.extents))))
+
+
+def _divided(total: Any, count: Any) -> Any:
+    """The quotient in the total's dtype."""
+    return wrap(as_operand(apply(np.divide, total, count), total.dtype), ordered=is_ordered(total))
+
+
+@implements(np.mean)
+def _mean(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+) -> Any:
+    array = as_array(a)
+    dtype = FLOAT64 if dtype is None and array.dtype.kind in "biu" else dtype
+    total = reduce(np.add, array, axis, dtype, keepdims=keepdims)
+    return deliver(_divided(total, _count(array, axis)), out)
+
+
+@implements(np.var)
+def _var(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+) -> Any:
+    array = as_array(a)
+    gap = array - _mean(array, axis, dtype, keepdims=True)
+    squares = gap.real * gap.real + gap.imag * gap.imag if gap.dtype.kind == "c" else gap * gap
+    total = reduce(np.add, squares, axis, dtype, keepdims=keepdims)
+    return deliver(_divided(total, FUNCTIONS[max](_count(array, axis) - ddof, 0)), out)
+
+
+@implements(np.std)
+def _std(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+) -> Any:
+    return deliver(apply(np.sqrt, _var(a, axis, dtype, None, ddof, keepdims)), out)
+
+
+def _position(
+    ufunc: np.ufunc, a: Any, axis: Any = None, out: Any = None, *, keepdims: bool = False
+) -> Any:
+    """The first element that equals the extreme, or else the first NaN."""
+    array = as_array(a)
+    axes = several_axes(axis if axis is None else operator.index(axis), len(array.extents))
+    array, along = (flat_copy(array), 0) if axis is None else (array, axes[0])
+    _require_elements(
+        array, (along,), f"attempt to get arg{ufunc.__name__[:3]} of an empty sequence"
+    )
+    found = apply(np.equal, array, reduce(ufunc, array, along, keepdims=True)) | apply(
+        np.isnan, array
+    )
+    candidates = choose(found, positions(array.extents, along), integer(array.extents[along] - 1))
+    return deliver(_kept(reduce(np.minimum, candidates, along), axes, keepdims), out)
+
+
+FUNCTIONS[np.argmax], FUNCTIONS[np.argmin] = (
+    partial(_position, np.maximum),
+    partial(_position, np.minimum),
+)
+
+
+@implements(np.trace)
+def _trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None) -> Any:
+    return reduce(np.add, diagonal(a, offset, axis1, axis2), -1, dtype)
+
+
+@implements(np.ufunc.accumulate)
+def _accumulate(
+    ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None
+) -> Any:
+    array = flat_copy(as_array(array)) if axis is None else as_array(array)
+    name, dtype = _reduction(ufunc, array, dtype)
+    row = ops.UFUNCS.get(name)
+    if row is None or name == "power" or dtype.kind not in row.kinds:
+        current().refuse(f"np.{name}.accumulate cannot be compiled")
+    along = one_axis(axis or 0, len(array.extents))
+    result = ops.accumulate(current(), name, as_operand(array, dtype), along)
+    return deliver(new_array(result, is_ordered(array)), out)
+
+
+def _running(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+    return _accumulate(ufunc, a, axis, dtype, out)
+
+
+FUNCTIONS[np.cumsum], FUNCTIONS[np.cumprod] = (
+    partial(_running, np.add),
+    partial(_running, np.multiply),
+)
+
+
+@implements(np.ufunc.outer)
+def outer(ufunc: np.ufunc, a: Any, b: Any, /) -> Any:
+    b = as_array(b)
+    return dispatch(ufunc, as_array(a)[(..., *[None] * len(b.extents))], b)
+
+
+@implements(np.diff)
+def _diff(a: Any, n: Any = 1, axis: Any = -1) -> Any:
+    array, n = as_array(a), operator.index(n)
+    if n < 0:
+        raise ValueError(f"order must be non-negative but got {n}")
+    before = (slice(None),) * one_axis(axis, len(array.extents))
+    for _ in range(n):
+        ufunc = np.not_equal if array.dtype == BOOL else np.subtract
+        array = apply(ufunc, array[(*before, slice(1, None))], array[(*before, slice(-1))])
+    return array

@@ -1,0 +1,87 @@
+"""The `math` module. Unlike NumPy, it raises where a finite argument has no finite result."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import BOOL, Failure
+from qiln.trace.builtins import to_float, to_int
+from qiln.trace.numbers import require
+from qiln.trace.tracers import FUNCTIONS, as_operand, as_size, dtype_of, implements, integer, wrap
+
+_NAMES = {
+    **{name: name for name in "sqrt cbrt log2 log10 log1p sin cos tan tanh fabs".split()},  # noqa: SIM905
+    **{name: name for name in "copysign fmod degrees radians isnan isinf isfinite".split()},  # noqa: SIM905
+    **{name: f"arc{name[1:]}" for name in "asin acos atan atan2 asinh acosh atanh".split()},  # noqa: SIM905
+}
+_OVERFLOWING = ("exp", "exp2", "expm1", "sinh", "cosh")
+_TOTAL = (
+    "cbrt",
+    "tanh",
+    "fabs",
+    "copysign",
+    "degrees",
+    "radians",
+    "arctan",
+    "arctan2",
+    "arcsinh",
+    "hypot",
+)
+_DOMAIN = Failure(ValueError, "math domain error")
+
+
+def _apply(name: str, *args: Any) -> Any:
+    values = [to_float(value) for value in args]
+    result = FUNCTIONS[getattr(np, name)](*values)
+    if name not in _TOTAL and result.dtype != BOOL:
+        had_nan, had_infinity = np.False_, np.False_
+        for value in values:
+            had_nan, had_infinity = had_nan | np.isnan(value), had_infinity | np.isinf(value)
+        require(as_operand(had_nan | ~np.isnan(result), BOOL), _DOMAIN)
+        overflow = Failure(OverflowError, "math range error")
+        infinite = overflow if name in (*_OVERFLOWING, "power") else _DOMAIN
+        require(as_operand(had_infinity | ~np.isinf(result), BOOL), infinite)
+    return wrap(as_operand(result, result.dtype), weak=True)
+
+
+for _name, _ufunc in (_NAMES | {name: name for name in _OVERFLOWING}).items():
+    FUNCTIONS[getattr(math, _name)] = partial(_apply, _ufunc)
+
+
+@implements(math.log)
+def _log(x: Any, base: Any = None, /) -> Any:
+    return _apply("log", x) if base is None else _apply("log", x) / _apply("log", base)
+
+
+@implements(math.pow)
+def _pow(x: Any, y: Any, /) -> Any:
+    require(as_operand(np.not_equal(x, 0) | ~np.less(y, 0) | np.isinf(y), BOOL), _DOMAIN)
+    return _apply("power", x, y)
+
+
+@implements(math.hypot)
+def _hypot(*coordinates: Any) -> Any:
+    total = 0.0
+    for coordinate in coordinates:
+        total = _apply("hypot", total, coordinate)
+    return total
+
+
+def _rounded(ufunc: np.ufunc, x: Any, /) -> Any:
+    return to_int(x if dtype_of(x).kind in "biu" else ufunc(to_float(x)))
+
+
+for _name in ("floor", "ceil", "trunc"):
+    FUNCTIONS[getattr(math, _name)] = partial(_rounded, getattr(np, _name))
+
+
+@implements(math.gcd)
+def _gcd(*integers: Any) -> Any:
+    total = 0
+    for value in integers:
+        total = integer(as_size(np.gcd(total, abs(integer(as_size(value))))))
+    return total

@@ -1,0 +1,353 @@
+"""Functions that rearrange elements. Those that give a view in NumPy give one here."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Failure,
+    Operand,
+    Shape,
+    Size,
+    axis,
+    dense_strides,
+    identity_index,
+    linear_offset,
+    product,
+)
+from qiln.numpy.operands import (
+    as_array,
+    is_ordered,
+    new_array,
+    new_shape,
+    one_axis,
+    require_broadcasts,
+    require_equal,
+    several_axes,
+    shape_texts,
+    sizes_of,
+    stretched,
+)
+from qiln.trace.context import current
+from qiln.trace.numbers import all_of, compare_sizes, negation, require
+from qiln.trace.storage import Link, any_of
+from qiln.trace.tracers import FUNCTIONS, Array, as_operand, as_size, implements, integer, supported
+
+
+@implements(np.transpose)
+def transpose(a: Any, axes: Any = None) -> Array:
+    a = as_array(a)
+    rank = len(a.extents)
+    order = tuple(reversed(range(rank))) if axes is None else several_axes(axes, rank)
+    if len(order) != rank:
+        raise ValueError("axes don't match array")
+    index = tuple(identity_index(rank)[order.index(k)] for k in range(rank))
+    return a.window(index, tuple(a.extents[k] for k in order))  # type: ignore[no-any-return]
+
+
+@implements(np.swapaxes)
+def swapaxes(a: Any, axis1: Any, axis2: Any) -> Array:
+    a = as_array(a)
+    order = list(range(len(a.extents)))
+    first, second = one_axis(axis1, len(order)), one_axis(axis2, len(order))
+    order[first], order[second] = second, first
+    return transpose(a, order)
+
+
+@implements(np.moveaxis)
+def _moveaxis(a: Any, source: Any, destination: Any) -> Array:
+    a = as_array(a)
+    sources, places = (several_axes(axes, len(a.extents)) for axes in (source, destination))
+    order = [k for k in range(len(a.extents)) if k not in sources]
+    for place, k in sorted(zip(places, sources, strict=True)):
+        order.insert(place, k)
+    return transpose(a, order)
+
+
+def with_unit_axes(a: Array, axes: Sequence[int]) -> Array:
+    rank, sizes = len(a.extents) + len(axes), iter(a.extents)
+    shape = tuple(ONE if k in axes else next(sizes) for k in range(rank))
+    return a.window(ops.without(identity_index(rank), axes), shape)
+
+
+@implements(np.expand_dims)
+def expand_dims(a: Any, axis: Any) -> Array:
+    a, count = as_array(a), len(axis) if isinstance(axis, tuple | list) else 1
+    return with_unit_axes(a, several_axes(axis, len(a.extents) + count))
+
+
+@implements(np.squeeze)
+def _squeeze(a: Any, axis: Any = None) -> Array:
+    array = as_array(a)
+    rank = len(array.extents)
+    if axis is None:
+        axes = tuple(k for k, size in enumerate(array.extents) if size == 1)
+        # The rank of the result must not depend on run-time sizes.
+        kept = [compare_sizes("equal", size, 1) for size in ops.without(array.extents, axes)]
+        message = "squeeze met a size that is 1 only at run time. Name the axes to squeeze"
+        require(
+            negation(any_of(current(), [c for c in kept if c != FALSE])),
+            Failure(ValueError, message),
+        )
+    else:
+        axes = several_axes(axis, rank)
+        message = "cannot select an axis to squeeze out which has size not equal to one"
+        require_equal([(array.extents[k], ONE) for k in axes], Failure(ValueError, message))
+    rest = iter(identity_index(rank))
+    index = tuple(ZERO if k in axes else next(rest) for k in range(rank))
+    return array.window(index, ops.without(array.extents, axes))
+
+
+@implements(np.broadcast_to)
+def _broadcast_to(array: Any, shape: Any) -> Array:
+    array, target = as_array(array), new_shape(shape)
+    if len(array.extents) > len(target):
+        raise ValueError("input operand has more dimensions than allowed by the axis remapping")
+    require_broadcasts(array.extents, target)
+    view = stretched(array, target)
+    view.read_only = True
+    return view
+
+
+@implements(np.flip)
+def _flip(m: Any, axis: Any = None) -> Any:
+    m = as_array(m)
+    axes = several_axes(axis, len(m.extents))
+    return m[tuple(slice(None, None, -1 if k in axes else 1) for k in range(len(m.extents)))]
+
+
+def _resolved(old: Shape, shape: Any) -> Shape:
+    sizes, total = sizes_of(shape), product(old)
+    if sizes.count(Size.of(-1)) > 1:
+        raise ValueError("can only specify one unknown dimension")
+    (text,) = shape_texts(tuple(sizes))
+    failure = Failure(
+        ValueError, f"cannot reshape array of size {{{len(sizes)}}} into shape {text}"
+    )
+    shown, known = [*sizes, total], [size for size in sizes if size != -1]
+    least = len(known) < len(sizes)
+    require(
+        all_of([compare_sizes("less_equal", Size.of(int(least)), s) for s in known]),
+        failure,
+        (),
+        shown,
+    )
+    spare = list(old)
+    for size in list(known):
+        if size in spare:
+            spare.remove(size)
+            known.remove(size)
+    if any(size.constant is None for size in known):
+        new_shape(known)  # Their product must not wrap around.
+    sizes = [product(spare) // product(known) if size == -1 else size for size in sizes]
+    require_equal([(product(sizes), total)], failure, shown)
+    for size in sizes:
+        current().facts.assume_extent(size)
+    return tuple(sizes)
+
+
+def _offset(array: Array) -> Size:
+    """Where element `($0, $1, ...)` lies, if the storage is in C order."""
+    if array.flattened:
+        return array.position[0]
+    return linear_offset(array.position, dense_strides(array.storage.type.shape))
+
+
+def _runs_on(array: Array, axes: Sequence[int], step: Size) -> Operand:
+    """Whether these axes lie in memory as one axis with this step would."""
+    offset, conditions = _offset(array), []
+    for k in reversed(axes):
+        cases = (
+            compare_sizes("equal", offset.coefficient(axis(k)), step),
+            compare_sizes("less_equal", array.extents[k], 1),
+        )
+        conditions.append(
+            TRUE if TRUE in cases else any_of(current(), [c for c in cases if c != FALSE])
+        )
+        step *= array.extents[k]
+    return all_of(conditions)
+
+
+def _perhaps_view(array: Array, shape: Shape, is_view: Operand) -> Array:
+    """A copy. Where NumPy would have made a view, a write that could tell them apart is refused."""
+    trace = current()
+    result = new_array(ops.copy(trace, ops.reshape(trace, array.read(), shape)))
+    if is_view != FALSE:
+        for other in (array.storage, *array.storage.relatives(trace.scope)):
+            result.storage.link(other, Link(overlap=(is_view,)))
+    return result
+
+
+@implements(np.reshape)
+def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
+    array, facts = as_array(a), current().facts
+    if order == "F":
+        return transpose(reshape(transpose(array), sizes_of(shape)[::-1]))
+    if order != "C":
+        current().refuse(f"a reshape in order {order!r} cannot be compiled")
+    new, old = _resolved(array.extents, shape), array.extents
+    sources, targets = ([k for k, size in enumerate(s) if size != 1] for s in (old, new))
+    index = dict.fromkeys(range(len(old)), ZERO)
+    for end in (0, -1):
+        while sources and targets and facts.equal(old[sources[end]], new[targets[end]]):
+            index[sources.pop(end)] = Size.of(axis(targets.pop(end)))
+    joined = linear_offset(
+        (Size.of(axis(k)) for k in targets), dense_strides(tuple(new[k] for k in targets))
+    )
+    if sources:
+        index[sources[-1]] = joined
+    if len(sources) < 2 or not targets:
+        return array.window(tuple(index.values()), new)
+
+    if not array.storage.ordered:
+        return _perhaps_view(array, new, TRUE)
+    is_view = _runs_on(array, sources, _offset(array).coefficient(axis(sources[-1])))
+    if is_view != TRUE:
+        return _perhaps_view(array, new, is_view if len(targets) == 1 else TRUE)
+    flat = Array(array.storage, ((_offset(array),), old), True, array.read_only)
+    return flat.window(tuple(index.values()), new)
+
+
+@implements(np.ravel)
+def ravel(a: Any) -> Array:
+    array = as_array(a)
+    rank = len(array.extents)
+    is_view = _runs_on(array, range(rank), ONE) if array.storage.ordered else TRUE
+    if not rank or (is_view == TRUE and array.storage.ordered):
+        return reshape(array, -1)
+    return _perhaps_view(array, (product(array.extents),), is_view)
+
+
+def flat_copy(array: Array) -> Array:
+    return (
+        _perhaps_view(array, (product(array.extents),), FALSE)
+        if array.extents
+        else reshape(np.copy(array), 1)
+    )
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
+    trace, parts = current(), [as_array(part) for part in arrays]
+    if not parts:
+        raise ValueError("need at least one array to concatenate")
+    if axis is None:
+        parts, axis = list(map(flat_copy, parts)), 0
+    first = parts[0].extents
+    if not first:
+        raise ValueError("zero-dimensional arrays cannot be concatenated")
+    if any(len(part.extents) != len(first) for part in parts):
+        raise ValueError("all the input arrays must have same number of dimensions")
+    axis = one_axis(axis, len(first))
+    dtype = supported(np.result_type(*(part.dtype for part in parts)) if dtype is None else dtype)
+    pieces = []
+    for number, part in enumerate(parts):
+        if not np.can_cast(part.dtype, dtype, "same_kind"):
+            raise TypeError(f"Cannot cast array data from {part.dtype!r} to {dtype!r}")
+        for k in range(len(first)):
+            message = (
+                "all the input array dimensions except for the concatenation axis must match "
+                f"exactly, but along dimension {k}, the array at index 0 has size {{0}} and the "
+                f"array at index {number} has size {{1}}"
+            )
+            pair = first[k], part.extents[k]
+            require_equal([pair] * (k != axis), Failure(ValueError, message), pair)
+        shape = (*first[:axis], part.extents[axis], *first[axis + 1 :])
+        pieces.append(ops.cast(trace, as_operand(part, dtype), shape))
+    return new_array(ops.concatenate(trace, pieces, axis), is_ordered(*parts))
+
+
+@implements(np.stack)
+def _stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Array:
+    return concatenate([expand_dims(part, axis) for part in arrays], axis, dtype=dtype)
+
+
+def _at_least(rank: int, a: Any, /) -> Array:
+    array = as_array(a)
+    return (
+        with_unit_axes(array, range(rank - len(array.extents)))
+        if len(array.extents) < rank
+        else array
+    )
+
+
+FUNCTIONS[np.atleast_1d], FUNCTIONS[np.atleast_2d] = partial(_at_least, 1), partial(_at_least, 2)
+
+
+@implements(np.vstack)
+def _vstack(tup: Any) -> Array:
+    return concatenate([_at_least(2, part) for part in tup])
+
+
+@implements(np.hstack)
+def _hstack(tup: Any) -> Array:
+    parts = [_at_least(1, part) for part in tup]
+    return concatenate(parts, int(bool(parts) and len(parts[0].extents) > 1))
+
+
+@implements(np.column_stack)
+def _column_stack(tup: Any) -> Array:
+    parts = [as_array(part) for part in tup]
+    return concatenate([p if p.extents[1:] else transpose(_at_least(2, p)) for p in parts], 1)
+
+
+@implements(np.append)
+def _append(arr: Any, values: Any, axis: Any = None) -> Array:
+    return concatenate([arr, values], axis)
+
+
+@implements(np.diagonal)
+def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Array:
+    array, facts, offset = as_array(a), current().facts, as_size(offset)
+    rank = len(array.extents)
+    if rank < 2:
+        raise ValueError("diag requires an array of at least two dimensions")
+    axes = several_axes((axis1, axis2), rank)
+    starts = dict(zip(axes, (facts.clamp(-offset), facts.clamp(offset)), strict=True))
+    length = facts.clamp(facts.minimum(*(array.extents[k] - starts[k] for k in axes)))
+    *others, along = identity_index(rank - 1)
+    rest = iter(others)
+    index = tuple(starts[k] + along if k in axes else next(rest) for k in range(rank))
+    view = array.window(index, (*ops.without(array.extents, axes), length))
+    view.read_only = True
+    return view
+
+
+@implements(np.diag)
+def _diag(v: Any, k: Any = 0) -> Array:
+    array = as_array(v)
+    if len(array.extents) == 2:
+        return diagonal(array, k)
+    if len(array.extents) != 1:
+        raise ValueError("Input must be 1- or 2-d.")
+    size = integer(array.extents[0]) + abs(k)
+    result: Array = FUNCTIONS[np.zeros]((size, size), array.dtype)
+    line = diagonal(result, k)
+    result.window(line.position, array.extents).write(array.read())
+    return result
+
+
+@implements(np.shape)
+def shape(a: Any) -> tuple[Any, ...]:
+    return tuple(map(integer, as_array(a).extents))
+
+
+@implements(np.ndim)
+def _ndim(a: Any) -> int:
+    return len(as_array(a).extents)
+
+
+@implements(np.size)
+def _size(a: Any, axis: Any = None) -> Any:
+    extents = as_array(a).extents
+    return integer(product(extents) if axis is None else extents[operator.index(axis)])

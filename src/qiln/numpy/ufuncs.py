@@ -1,0 +1,327 @@
+"""NumPy's ufuncs. NumPy itself picks the dtypes. Those that the IR lacks are composed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import BOOL, INT64, UINT64, Const, DType, Failure, Operand
+from qiln.numpy.operands import (
+    broadcast_shape,
+    elements,
+    is_ordered,
+    new_array,
+    require_broadcasts,
+    shape_of,
+    spread,
+    value_of,
+)
+from qiln.trace.context import current
+from qiln.trace.numbers import COMPARISONS, negation, require
+from qiln.trace.tracers import (
+    FUNCTIONS,
+    Array,
+    Tracer,
+    dtype_of,
+    implements,
+    is_weak,
+    supported,
+    wrap,
+)
+
+
+def op(name: str, first: Operand, *others: Operand | float) -> Operand:
+    operands = [o if hasattr(o, "type") else Const(o, first.dtype) for o in others]
+    return ops.ufunc(current(), name, first, *operands)  # type: ignore[arg-type]
+
+
+def _convert(x: Operand, dtype: DType) -> Operand:
+    return ops.convert(current(), x, dtype)
+
+
+def _select(condition: Operand, if_true: Operand, if_false: Operand) -> Operand:
+    return ops.select(current(), condition, if_true, if_false)
+
+
+def _same(x: Operand) -> Operand:
+    return ops.copy(current(), x)
+
+
+def _by_parts(name: str, x: Operand) -> Operand:
+    if x.dtype.kind == "c":
+        return op("complex", op(name, op("real", x)), op(name, op("imag", x)))
+    return op(name, x) if x.dtype.kind == "f" else _same(x)
+
+
+def _either_part(test: Callable[[Operand], Operand], x: Operand) -> Operand:
+    if x.dtype.kind == "c":
+        return op("bitwise_or", test(op("real", x)), test(op("imag", x)))
+    return test(x) if x.dtype.kind == "f" else op("not_equal", x, x)
+
+
+def _isnan(x: Operand) -> Operand:
+    return op("not_equal", x, x)
+
+
+def _isinf(x: Operand) -> Operand:
+    return _either_part(lambda part: op("equal", op("absolute", part), math.inf), x)
+
+
+def _sign(x: Operand) -> Operand:
+    if x.dtype.kind == "c":
+        size = op("absolute", x)
+        unit = op("complex", *(op("divide", op(part, x), size) for part in ("real", "imag")))
+        return _select(op("equal", x, 0), Const(0, x.dtype), unit)
+    above, below = (_convert(op(name, x, 0), x.dtype) for name in ("greater", "less"))
+    sign = op("subtract", above, below)
+    return _select(_isnan(x), x, sign) if x.dtype.kind == "f" else sign
+
+
+def _power(x: Operand, exponent: Operand) -> Operand:
+    if exponent.dtype.kind == "i":
+        negative = _convert(op("less", exponent, 0), BOOL)
+        if isinstance(exponent, Const):
+            negative = Const(exponent.value < 0, BOOL)
+        elif negative.shape:
+            negative = ops.reduce(current(), "bitwise_or", negative, range(len(negative.shape)))
+        message = "Integers to negative integer powers are not allowed."
+        require(negation(negative), Failure(ValueError, message))
+    known = exponent.value if isinstance(exponent, Const) else None
+    if known == 2:
+        return op("multiply", x, x)
+    if known in (3, 4) and x.dtype.kind != "c":
+        square = op("multiply", x, x)
+        return op("multiply", square, x if known == 3 else square)
+    if x.shape and x.dtype.kind == "f" and known in (0.5, -1):
+        return op("sqrt", x) if known == 0.5 else op("divide", Const(1, x.dtype), x)
+    return op("power", x, exponent)
+
+
+def _ignoring_nan(name: str, a: Operand, b: Operand) -> Operand:
+    return _select(_isnan(b), a, _select(_isnan(a), b, op(name, a, b)))
+
+
+def _logical(name: str, *operands: Operand) -> Operand:
+    return op(name, *(_convert(x, BOOL) for x in operands))
+
+
+def _logaddexp(a: Operand, b: Operand) -> Operand:
+    gap = op("negative", op("absolute", op("subtract", a, b)))
+    general = op("add", op("maximum", a, b), op("log1p", op("exp", gap)))
+    return _select(op("equal", a, b), op("add", a, math.log(2)), general)
+
+
+def _reciprocal(x: Operand) -> Operand:
+    if x.dtype.kind not in "fc":
+        current().refuse("np.reciprocal of integers cannot be compiled. Write 1 / x")
+    return op("divide", Const(1, x.dtype), x)
+
+
+def _lcm(a: Operand, b: Operand) -> Operand:
+    return op("multiply", op("floor_divide", op("absolute", a), op("gcd", a, b)), op("absolute", b))
+
+
+def _heaviside(x: Operand, at_zero: Operand) -> Operand:
+    return _select(op("equal", x, 0), at_zero, op("maximum", _sign(x), 0))
+
+
+COMPOSED: dict[str, Callable[..., Operand]] = {
+    "positive": _same,
+    "square": lambda x: op("multiply", x, x),
+    "reciprocal": _reciprocal,
+    "fabs": partial(op, "absolute"),
+    "sign": _sign,
+    "signbit": lambda x: op("less", op("copysign", Const(1, x.dtype), x), 0),
+    "heaviside": _heaviside,
+    "power": _power,
+    "float_power": _power,
+    "conjugate": lambda x: (
+        op("complex", op("real", x), op("negative", op("imag", x)))
+        if x.dtype.kind == "c"
+        else _same(x)
+    ),
+    "isnan": _isnan,
+    "isinf": _isinf,
+    "isfinite": lambda x: op("invert", op("bitwise_or", _isnan(x), _isinf(x))),
+    "fmax": partial(_ignoring_nan, "maximum"),
+    "fmin": partial(_ignoring_nan, "minimum"),
+    "logaddexp": _logaddexp,
+    "lcm": _lcm,
+    "logical_and": partial(_logical, "bitwise_and"),
+    "logical_or": partial(_logical, "bitwise_or"),
+    "logical_xor": partial(_logical, "bitwise_xor"),
+    "logical_not": partial(_logical, "invert"),
+    **{name: partial(_by_parts, name) for name in ("floor", "ceil", "trunc", "rint")},
+    **dict.fromkeys(("deg2rad", "radians"), lambda x: op("multiply", x, math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), lambda x: op("multiply", x, 180 / math.pi)),
+}
+
+
+def _compare_mixed(name: str, a: Operand, b: Operand) -> Operand:
+    """An int64 with a uint64, which have no common dtype."""
+    signed, signs = (a, (-1, 0)) if a.dtype == INT64 else (b, (0, -1))
+    if_negative = Const(getattr(np, name)(*signs), BOOL)
+    return _select(
+        op("less", signed, 0), if_negative, op(name, _convert(a, UINT64), _convert(b, UINT64))
+    )
+
+
+def _descriptor(name: str, value: Any, others: list[Any]) -> Any:
+    """What stands for a value in `resolve_dtypes`: a Python number's class, or else the dtype."""
+    dtype = dtype_of(value)
+    if (
+        not is_weak(value)
+        or dtype == BOOL
+        or name.startswith("logical")
+        or all(map(is_weak, others))
+    ):
+        return dtype
+    if name in COMPARISONS and all(dtype_of(other).kind in "iu" for other in others):
+        # Python's ints compare by value, even where they do not fit the other side's dtype.
+        limits = np.iinfo(next(dtype_of(other) for other in others if other is not value))
+        if isinstance(value, Tracer) or not limits.min <= value <= limits.max:
+            return dtype
+    return type(dtype.type(0).item())
+
+
+def resolve(
+    ufunc: np.ufunc,
+    values: list[Any],
+    dtype: Any = None,
+    out: Any = None,
+    casting: Any = "same_kind",
+) -> list[DType]:
+    given = (*(_descriptor(ufunc.__name__, value, values) for value in values), out)
+    options = {} if dtype is None else {"signature": (*[None] * len(values), np.dtype(dtype))}
+    return list(map(supported, ufunc.resolve_dtypes(given, casting=casting, **options)))  # type: ignore[arg-type]
+
+
+def apply(
+    ufunc: np.ufunc,
+    *args: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
+) -> Any:
+    name = ufunc.__name__
+    if not ufunc.nin <= len(args) <= ufunc.nargs:
+        raise TypeError(f"{name}() takes {ufunc.nin} arguments, but {len(args)} were given")
+    values = [value_of(value) for value in args[: ufunc.nin]]
+    out = args[-1] if len(args) > ufunc.nin else out[0] if isinstance(out, tuple) else out
+    if out is not None and not isinstance(out, Array):
+        raise TypeError("return arrays must be of ArrayType")
+    *dtypes, result_dtype = resolve(
+        ufunc, values, dtype, None if out is None else out.dtype, casting
+    )
+    mask = [] if where is True else [value_of(where)]
+    shape = broadcast_shape([shape_of(value) for value in (*values, *mask)])
+    if out is not None:
+        if len(shape) > len(out.extents):
+            raise ValueError("non-broadcastable output operand: it has too few dimensions")
+        require_broadcasts(shape, out.extents)
+        shape = out.extents
+
+    operands = [elements(value, dtype, shape) for value, dtype in zip(values, dtypes, strict=True)]
+    if name in COMPARISONS and dtypes[0] != dtypes[1]:
+        result = _compare_mixed(name, *operands)
+    elif name in COMPOSED:
+        result = COMPOSED[name](*operands)
+    elif dtypes[0].kind in ops.UFUNCS[name].kinds:
+        result = op(name, *operands)
+    else:
+        current().refuse(f"np.{name} cannot be compiled for {dtypes[0]}")
+    result = _convert(result, result_dtype)
+    if result.shape != shape:
+        result = ops.full(current(), result, shape)
+    if out is None:
+        return wrap(result, ordered=is_ordered(*values))
+    result = _convert(result, out.dtype)
+    out.write(_select(elements(mask[0], BOOL, shape), result, out.read()) if mask else result)
+    return out
+
+
+for _name in (*ops.UFUNCS, *COMPOSED):
+    if isinstance(_ufunc := getattr(np, _name, None), np.ufunc):
+        FUNCTIONS[_ufunc] = partial(apply, _ufunc)
+
+
+@implements(np.divmod)
+def _divmod(a: Any, b: Any, /) -> tuple[Any, Any]:
+    return apply(np.floor_divide, a, b), apply(np.remainder, a, b)
+
+
+def common_dtype(*values: Any) -> DType:
+    samples = (dtype_of(v).type(0).item() if is_weak(v) else dtype_of(v) for v in values)
+    return supported(np.result_type(*samples))
+
+
+@implements(np.where)
+def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
+    if x is None and y is None:
+        return np.nonzero(condition)
+    if x is None or y is None:
+        raise ValueError("either both or neither of x and y should be given")
+    condition, x, y = values = [value_of(value) for value in (condition, x, y)]
+    dtype, shape = common_dtype(x, y), broadcast_shape([shape_of(value) for value in values])
+    cases = elements(x, dtype, shape), elements(y, dtype, shape)
+    return new_array(_select(elements(condition, BOOL, shape), *cases), is_ordered(*values))
+
+
+@implements(np.clip)
+def _clip(
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Any:
+    a = value_of(a)
+    bounds = {
+        np.maximum: min if a_min is None else a_min,
+        np.minimum: max if a_max is None else a_max,
+    }
+    for ufunc, bound in bounds.items():
+        if type(bound) is int and dtype_of(a).kind in "iu":
+            limits = np.iinfo(dtype_of(a))
+            bound = (
+                None
+                if (bound <= limits.min if ufunc is np.maximum else bound >= limits.max)
+                else bound
+            )
+        a = a if bound is None else apply(ufunc, a, bound)
+    if dtype_of(a) == BOOL and out is None:
+        return a
+    return apply(np.positive, a, out=out)
+
+
+@implements(np.round, np.around)
+def _round(a: Any, decimals: int = 0) -> Any:
+    a, decimals = value_of(a), int(decimals)
+    if dtype_of(a).kind in "iu" and decimals >= 0:
+        return apply(np.positive, a)
+    scale = 10.0 ** abs(decimals)
+    if not decimals:
+        return apply(np.rint, a)
+    there, back = (np.multiply, np.divide)[:: 1 if decimals > 0 else -1]
+    rounded = apply(back, apply(np.rint, apply(there, a, scale)), scale)
+    return wrap(spread(rounded, dtype_of(a), shape_of(a)), ordered=is_ordered(a))
+
+
+@implements(np.isclose)
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    a, b = value_of(a), apply(np.multiply, b, 1.0) if not is_weak(b) else b * 1.0
+    close = (np.abs(np.subtract(a, b)) <= atol + rtol * abs(b)) & np.isfinite(b) | np.equal(a, b)
+    return close | np.isnan(a) & np.isnan(b) if equal_nan else close
+
+
+@implements(np.allclose)
+def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    return FUNCTIONS[bool](np.all(_isclose(a, b, rtol, atol, equal_nan)))

@@ -1,0 +1,17 @@
+"""From a Python function to a program: an interpreter that records what must wait."""
+
+from qiln.trace.context import Options, active
+from qiln.trace.objects import Inlined
+from qiln.trace.outside import History
+from qiln.trace.program import Argument, Traced, trace_call, users_part
+
+__all__ = [
+    "Argument",
+    "History",
+    "Inlined",
+    "Options",
+    "Traced",
+    "active",
+    "trace_call",
+    "users_part",
+]

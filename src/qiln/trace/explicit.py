@@ -1,0 +1,137 @@
+"""`for_loop`, `while_loop`, `cond` and `switch` in a trace. They give the IR of plain Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from qiln import ops
+from qiln.ir import BOOL, INT64, Const, Failure, Size, tree
+from qiln.trace import flow
+from qiln.trace.builtins import truth
+from qiln.trace.context import Unroll, current
+from qiln.trace.expressions import read
+from qiln.trace.numbers import compare_sizes, require
+from qiln.trace.objects import call
+from qiln.trace.places import DEAD, Variable
+from qiln.trace.sequences import Range
+from qiln.trace.statements import MAX_UNROLLED
+from qiln.trace.tracers import Array, as_operand, as_size, integer
+
+Body = Callable[..., Any]
+_ADVICE = "Pass allow_array_resizing=True to the loop if its arrays may change size"
+
+
+def as_carries(result: Any, count: int) -> tuple[Any, ...]:
+    if count == 1:
+        return (result,)
+    carries = (
+        tuple(result) if isinstance(result, tuple | list) else () if result is None else (result,)
+    )
+    if len(carries) != count:
+        raise TypeError(f"the loop has {count} carries, but its body returns {len(carries)} values")
+    return carries
+
+
+def _preserve(before: Any, after: Any) -> None:
+    """Make sure that the carried arrays keep their sizes."""
+    trace = current()
+    for old, new in zip(tree.leaves(before), tree.leaves(after), strict=False):
+        if not (isinstance(old, Array) and isinstance(new, Array)):
+            continue
+        for a, b in zip(old.extents, new.extents, strict=False):
+            if trace.facts.equal(a, b):
+                continue
+            if trace.facts.different(a, b) or not a.leaves.isdisjoint(b.leaves):
+                trace.refuse(f"the loop's body changes the size of a carried array. {_ADVICE}")
+            message = (
+                f"the loop's body changes a carried array's size from {{0}} to {{1}}. {_ADVICE}"
+            )
+            require(compare_sizes("equal", a, b), Failure(ValueError, message), sizes=[a, b])
+            trace.facts.assume_equal(a, b)
+
+
+def loop(
+    bounds: tuple[Any, Any, Any] | None,
+    condition: Body | None,
+    body: Body,
+    initial: tuple[Any, ...],
+    resizes: bool,
+) -> tuple[Any, ...]:
+    trace = current()
+    sequence = None if bounds is None else Range(*bounds).counted()
+    carries = [Variable(f"carry {k}", value) for k, value in enumerate(initial)]
+
+    def values() -> tuple[Any, ...]:
+        return tuple(read(carry, RuntimeError) for carry in carries)
+
+    def holds() -> Any:
+        return condition is None or truth(call(condition, values(), {}))
+
+    def iteration(counter: Size) -> None:
+        before = values()
+        args = before if sequence is None else (sequence.item(counter), *before)
+        after = as_carries(call(body, args, {}), len(carries))
+        if not resizes:
+            _preserve(before, after)
+        for carry, value in zip(carries, after, strict=True):
+            carry.assign(value)
+        going.assign(holds())
+
+    going = Variable("going", holds())
+    key, limit = (trace.location, getattr(body, "__name__", "")), sequence and sequence.length
+    if key not in trace.plan.unrolled:
+        try:
+            names = {carry.name: carry for carry in carries}
+            flow.Loop(key, limit, None if sequence else going, iteration, names).run()
+            return values()
+        except Unroll as signal:
+            if signal.key != key:
+                raise
+    error = trace.plan.unrolled[key]
+    count = MAX_UNROLLED + 1 if limit is None else trace.concrete(ops.size(trace, limit), error)
+    for k in range(count):
+        if k == MAX_UNROLLED:
+            raise error
+        if not trace.concrete(as_operand(going.value, BOOL), error):
+            break
+        iteration(Size.of(k))
+    return values()
+
+
+def _choose(selector: Any, arms: Sequence[Callable[[], Any]]) -> Any:
+    result = Variable("the result", DEAD)
+    flow.branch(selector, [partial(lambda arm: result.assign(arm()), arm) for arm in arms])
+    return read(result, RuntimeError)
+
+
+def cond(
+    cases: Sequence[tuple[Any, Body]], default: Body, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    if not cases:
+        return call(default, args, kwargs)
+    (predicate, body), *others = cases
+    arms = partial(call, body, args, kwargs), partial(cond, others, default, args, kwargs)
+    return _choose(as_operand(truth(predicate), BOOL), arms)
+
+
+def switch(
+    index: Any,
+    cases: Sequence[tuple[int, Body]],
+    default: Body,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    trace, keys = current(), [key for key, _ in cases]
+    index = integer(as_size(index))
+    selector = value = as_operand(index, INT64)
+    if isinstance(index, int):
+        selector = Const(keys.index(index) if index in keys else -1, INT64)
+    elif keys != list(range(len(keys))):
+        selector = Const(-1, INT64)
+        for number, key in enumerate(keys):
+            matches = ops.ufunc(trace, "equal", value, Const(key, INT64))
+            selector = ops.select(trace, matches, Const(number, INT64), selector)
+    bodies = [*(body for _, body in cases), default]
+    return _choose(selector, [partial(call, body, args, kwargs) for body in bodies])

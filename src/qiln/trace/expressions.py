@@ -1,0 +1,315 @@
+"""Evaluates Python's expressions on a mix of ordinary objects and traced values."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
+from typing import Any
+
+from qiln.ir import BOOL, Failure, Location
+from qiln.trace import flow
+from qiln.trace.builtins import contains, identical, logical_not, truth
+from qiln.trace.context import current
+from qiln.trace.liveness import targets
+from qiln.trace.numbers import compare_sizes, require
+from qiln.trace.objects import (
+    apply_operator,
+    call,
+    get_attribute,
+    get_item,
+    iterate,
+    set_attribute,
+    set_item,
+)
+from qiln.trace.places import DEAD, UNBOUND, Conflict, Maybe, Place, Variable, born
+from qiln.trace.source import FunctionNode
+from qiln.trace.tracers import Tracer, as_operand
+
+BINARY: dict[type, str] = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
+    ast.Mod: "mod", ast.Pow: "pow", ast.MatMult: "matmul", ast.BitAnd: "and", ast.BitOr: "or",
+    ast.BitXor: "xor", ast.LShift: "lshift", ast.RShift: "rshift",
+}  # fmt: skip
+_OTHERS: dict[type, Callable[..., Any]] = {
+    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
+    ast.Gt: operator.gt, ast.GtE: operator.ge,
+}  # fmt: skip
+_CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
+
+
+def read(place: Place, unbound: Callable[[str], Exception]) -> Any:
+    value = place.get()
+    if isinstance(value, Maybe):
+        error = unbound(place.name)
+        require(value.bound, Failure(type(error), None, error))
+        value = value.value
+    if isinstance(value, Conflict):
+        value.raise_error()
+    if value is UNBOUND or value is DEAD:
+        raise unbound(place.name)
+    return value
+
+
+def _unbound_local(name: str) -> Exception:
+    text = f"cannot access local variable '{name}' where it is not associated with a value"
+    return UnboundLocalError(text)
+
+
+def _undefined(name: str) -> Exception:
+    return NameError(f"name '{name}' is not defined")
+
+
+def fork(condition: Any, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
+    """Run one of two bodies. The condition is a Python bool, perhaps a traced one."""
+    trace = current()
+    if not isinstance(condition, Tracer):
+        (if_true if condition else if_false)()
+    elif trace.options.autograph:
+        flow.branch(as_operand(condition, BOOL), [if_true, if_false])
+    else:
+        trace.refuse(
+            "this condition is known only at run time, and autograph is off. "
+            "Use qiln.cond or qiln.while_loop"
+        )
+
+
+def choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    result = Variable("this expression", DEAD)
+    fork(condition, lambda: result.assign(if_true()), lambda: result.assign(if_false()))
+    return read(result, _undefined)
+
+
+class Names:
+    """One scope's variables. `function` is the real function whose globals and cells lie beyond."""
+
+    def __init__(
+        self, function: FunctionType, name: str, variables: Sequence[str], parent: Names | None
+    ) -> None:
+        self.function, self.name, self.parent = function, name, parent
+        self.variables = {name: Variable(name) for name in variables}
+        self.globals: set[str] = set()
+        self.trace = current()
+
+    def place(self, name: str) -> Place:
+        if name in self.variables:
+            return self.variables[name]
+        function, outside = self.function, self.trace.outside
+        if name not in self.globals:
+            if self.parent is not None:
+                return self.parent.place(name)
+            if name in function.__code__.co_freevars and function.__closure__:
+                cell = function.__closure__[function.__code__.co_freevars.index(name)]
+                return outside.attribute(cell, "cell_contents", name)
+        return outside.global_of(function, name)
+
+    def go_to(self, node: ast.expr | ast.stmt) -> None:
+        if self.trace.location[1:] != (node.lineno, self.name):
+            self.trace.location = Location(
+                self.function.__code__.co_filename, node.lineno, self.name
+            )
+
+
+class Expressions(Names):
+    def closure(self, node: FunctionNode) -> Any:
+        raise NotImplementedError
+
+    def comprehension_scope(self, variables: Sequence[str]) -> Expressions:
+        raise NotImplementedError
+
+    def each(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        values: list[Any] = []
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                values += iterate(self.evaluate(node.value))
+            else:
+                values.append(self.evaluate(node))
+        return values
+
+    def evaluate(self, node: ast.expr | None) -> Any:
+        match node:
+            case None:
+                return None
+            case ast.Constant():
+                return node.value
+            case ast.Name():
+                self.go_to(node)
+                return read(
+                    self.place(node.id), _unbound_local if node.id in self.variables else _undefined
+                )
+            case ast.Attribute():
+                return get_attribute(self.evaluate(node.value), node.attr)
+            case ast.Subscript():
+                value, key = self.evaluate(node.value), self.evaluate(node.slice)
+                self.go_to(node)
+                return get_item(value, key)
+            case ast.Slice():
+                return slice(*map(self.evaluate, (node.lower, node.upper, node.step)))
+            case ast.BinOp():
+                return self.binary(node)
+            case ast.UnaryOp(op=ast.Not()):
+                return logical_not(self.test(node.operand))
+            case ast.UnaryOp():
+                return apply_operator(_OTHERS[type(node.op)], self.evaluate(node.operand))
+            case ast.BoolOp():
+                return self.connect(node.op, node.values, self.evaluate)
+            case ast.Compare():
+                return self.compare(node, self.evaluate(node.left), 0)
+            case ast.IfExp(test, body, orelse):
+                return choose(
+                    self.test(test), lambda: self.evaluate(body), lambda: self.evaluate(orelse)
+                )
+            case ast.Call():
+                return self.call(node)
+            case ast.NamedExpr():
+                value = self.evaluate(node.value)
+                self.assign(node.target, value)
+                return value
+            case ast.Lambda():
+                return self.closure(node)
+            case ast.JoinedStr():
+                return "".join(map(self.evaluate, node.values))
+            case ast.FormattedValue():
+                value = _CONVERSIONS.get(node.conversion, lambda v: v)(self.evaluate(node.value))
+                return call(format, [value, self.evaluate(node.format_spec) or ""], {})
+        return self.collection(node)
+
+    def binary(self, node: ast.BinOp) -> Any:
+        # A long sum nests to the left, deeper than Python could recurse.
+        chain = [node]
+        while isinstance(chain[-1].left, ast.BinOp):
+            chain.append(chain[-1].left)
+        value = self.evaluate(chain[-1].left)
+        for step in reversed(chain):
+            right = self.evaluate(step.right)
+            self.go_to(step)
+            value = apply_operator(getattr(operator, f"__{BINARY[type(step.op)]}__"), value, right)
+        return value
+
+    def collection(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Tuple():
+                return tuple(self.each(node.elts))
+            case ast.List():
+                return born(self.each(node.elts))
+            case ast.Set():
+                return born(set(self.each(node.elts)))
+            case ast.Dict():
+                result = born({})
+                for key, value in zip(node.keys, node.values, strict=True):
+                    if key is None:
+                        result.update(self.evaluate(value))
+                    else:
+                        name = self.evaluate(key)
+                        set_item(result, name, self.evaluate(value))
+                return result
+            case ast.DictComp():
+                result = born({})
+                for name, item in self.generate(node.generators, ast.Tuple([node.key, node.value])):
+                    set_item(result, name, item)
+                return result
+            case ast.GeneratorExp():
+                return born(self.generate(node.generators, node.elt))
+            case ast.ListComp() | ast.SetComp():
+                items = self.generate(node.generators, node.elt)
+                return born(list(items) if isinstance(node, ast.ListComp) else set(items))
+        self.trace.refuse(f"`{ast.unparse(node)}` cannot be compiled")
+
+    def generate(self, clauses: Sequence[ast.comprehension], element: ast.expr) -> Iterator[Any]:
+        inner = self.comprehension_scope([n for clause in clauses for n in targets(clause.target)])
+
+        def run(items: Iterator[Any], depth: int) -> Iterator[Any]:
+            for item in items:
+                inner.assign(clauses[depth].target, item)
+                if not all(inner.test(condition) for condition in clauses[depth].ifs):
+                    continue
+                if depth + 1 < len(clauses):
+                    yield from run(iterate(inner.evaluate(clauses[depth + 1].iter)), depth + 1)
+                else:
+                    yield inner.evaluate(element)
+
+        return run(iterate(self.evaluate(clauses[0].iter)), 0)
+
+    def test(self, node: ast.expr) -> Any:
+        """The expression's truth. The operands of `and` and `or` then need no common type."""
+        if isinstance(node, ast.BoolOp):
+            return self.connect(node.op, node.values, self.test)
+        return truth(self.evaluate(node))
+
+    def connect(
+        self, op: ast.boolop, nodes: Sequence[ast.expr], evaluate: Callable[[ast.expr], Any]
+    ) -> Any:
+        first = evaluate(nodes[0])
+        if len(nodes) == 1:
+            return first
+        arms = (lambda: self.connect(op, nodes[1:], evaluate)), lambda: first
+        return choose(truth(first), *arms[:: 1 if isinstance(op, ast.And) else -1])
+
+    def compare(self, node: ast.Compare, left: Any, k: int) -> Any:
+        op, right = node.ops[k], self.evaluate(node.comparators[k])
+        if isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn):
+            result = (
+                identical(left, right)
+                if isinstance(op, ast.Is | ast.IsNot)
+                else contains(right, left)
+            )
+            result = logical_not(result) if isinstance(op, ast.IsNot | ast.NotIn) else result
+        else:
+            result = apply_operator(_OTHERS[type(op)], left, right)
+        if k + 1 == len(node.ops):
+            return result
+        return choose(truth(result), lambda: self.compare(node, right, k + 1), lambda: result)
+
+    def arguments(self, node: ast.Call) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = self.each(node.args), dict[str, Any]()
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            named = value if keyword.arg is None else {keyword.arg: value}
+            if repeated := kwargs.keys() & named.keys():
+                raise TypeError(f"got multiple values for keyword argument {repeated.pop()!r}")
+            kwargs.update(named)
+        self.go_to(node)
+        return args, kwargs
+
+    def call(self, node: ast.Call) -> Any:
+        function = self.evaluate(node.func)
+        args, kwargs = self.arguments(node)
+        if function is super and not args:
+            names = "__class__", self.function.__code__.co_varnames[0]
+            args = [read(self.place(name), _undefined) for name in names]
+        location = self.trace.location
+        result = call(function, args, kwargs)
+        self.trace.location = location
+        return result
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        match target:
+            case ast.Name():
+                self.place(target.id).assign(value)
+            case ast.Attribute():
+                set_attribute(self.evaluate(target.value), target.attr, value)
+            case ast.Subscript():
+                set_item(self.evaluate(target.value), self.evaluate(target.slice), value)
+            case ast.Tuple(parts) | ast.List(parts):
+                for part, item in zip(parts, _unpack(parts, value), strict=True):
+                    self.assign(part.value if isinstance(part, ast.Starred) else part, item)
+
+
+def _unpack(parts: Sequence[ast.expr], value: Any) -> list[Any]:
+    count = len(parts)
+    star = next((k for k, part in enumerate(parts) if isinstance(part, ast.Starred)), None)
+    if isinstance(value, Tracer) and value.extents and star is None:
+        failure = Failure(ValueError, f"expected {count} values to unpack, but got {{0}}")
+        require(compare_sizes("equal", value.extents[0], count), failure, sizes=value.extents[:1])
+        return [value[k] for k in range(count)]
+    items = list(iterate(value))
+    if len(items) < count - (star is not None):
+        raise ValueError(f"not enough values to unpack (expected {count}, got {len(items)})")
+    if star is None:
+        if len(items) > count:
+            raise ValueError(f"too many values to unpack (expected {count})")
+        return items
+    stop = len(items) - (count - star - 1)
+    return [*items[:star], born(items[star:stop]), *items[stop:]]

@@ -1,0 +1,302 @@
+"""Run-time branches and loops. Plain Python and the explicit forms both come here.
+
+A body is any callable. What it wrote is found in the journal, not in its syntax.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from qiln import ops
+from qiln.ir import (
+    BOOL,
+    FALSE,
+    INDEX,
+    INT64_MAX,
+    Block,
+    CompileError,
+    Const,
+    Failure,
+    Node,
+    Operand,
+    Renaming,
+    Size,
+    Var,
+)
+from qiln.trace.context import Memo, Scope, Unreachable, current
+from qiln.trace.merge import Build, Merge
+from qiln.trace.places import DEAD, Conflict, Maybe, Member, Place, Variable, undo
+from qiln.trace.storage import State, Storage, settle
+from qiln.trace.tracers import as_operand
+
+_MAX_TRACES = 40
+
+
+def raise_at_run_time(error: BaseException) -> None:
+    ops.check(current(), FALSE, Failure(type(error), None, error.with_traceback(None)))
+
+
+def _run(scope: Scope, body: Callable[[], None]) -> dict[Place, Any] | None:
+    """Trace a body and undo it. Gives what it wrote, or None if it always raises."""
+    trace = current()
+    location, finished = trace.location, False
+    try:
+        with trace.at(scope):
+            try:
+                body()
+                finished = True
+            except (CompileError, RecursionError):
+                raise
+            except Unreachable:
+                pass
+            except Exception as error:
+                raise_at_run_time(error)
+        trace.location = location
+    finally:
+        finals = undo(scope)
+    return finals if finished else None
+
+
+def _assign(builds: Mapping[Place, Build], unrollable: Hashable | None = None) -> None:
+    for place, build in builds.items():
+        value = build()
+        if isinstance(place, Member):
+            # Other code can see an object's members, so they cannot wait until they are read.
+            if isinstance(value, Maybe):
+                message = (
+                    f"{place.name} is added in a run-time loop or branch, so it may not exist. "
+                    "Give it a value beforehand"
+                )
+                value = Conflict(CompileError(message, current().location), unrollable)
+            if isinstance(value, Conflict):
+                value.raise_error()
+        place.assign(value)
+
+
+def branch(selector: Operand, arms: Sequence[Callable[[], None]]) -> None:
+    """Run one arm, chosen as by the `branch` op."""
+    trace = current()
+    outer = trace.scope
+    if isinstance(selector, Const):
+        number = int(not selector.value) if selector.dtype == BOOL else int(selector.value)
+        arms[number if 0 <= number < len(arms) else -1]()
+        return
+    scopes = [Scope(outer, Block(outer.block), selector=selector) for _ in arms]
+    finals = [_run(scope, arm) for scope, arm in zip(scopes, arms, strict=True)]
+
+    merge, builds = Merge(scopes, scopes[0]), {}
+    for place in {place: None for final in finals for place in final or ()}:
+        values = [
+            DEAD if final is None else final[place] if place in final else place.get()
+            for final in finals
+        ]
+        builds[place] = merge.value(place.name, values)
+    merge.relate()
+    yields = [merge.operands(k) for k in range(len(scopes))]
+    changed, stale = _settled(scopes)
+    for scope, operands in zip(scopes, yields, strict=True):
+        with trace.at(scope):
+            operands += [storage.read() for storage in changed]
+
+    written = [Var(storage.type) for storage in changed]
+    regions = [scope.block.region((), y) for scope, y in zip(scopes, yields, strict=True)]
+    results = [*merge.instantiate(), *written]
+    trace.add(Node(ops.Branch(), [selector], results, (), regions, trace.location))
+    if all(final is None for final in finals):
+        raise Unreachable
+    _resume(dict(zip(changed, written, strict=True)), stale)
+    _assign(builds)
+
+
+def _settled(
+    scopes: Sequence[Scope], lasting: Sequence[Storage] = ()
+) -> tuple[list[Storage], dict[Storage, list[Storage]]]:
+    """`settle`, once bringing storages up to date has stopped touching others."""
+    count = -1
+    while True:
+        changed, stale = settle(scopes, lasting)
+        if len(changed) == count:
+            return changed, stale
+        count = len(changed)
+        for scope in scopes:
+            with current().at(scope):
+                for storage in changed:
+                    storage.read()
+
+
+def _resume(values: Mapping[Storage, Operand], stale: Mapping[Storage, list[Storage]]) -> None:
+    scope = current().scope
+    for storage, value in values.items():
+        scope.states[storage] = State(value)
+    for storage, writers in stale.items():
+        storage.mark_stale(scope, writers)
+
+
+class Loop:
+    """Traces a loop's body until what it leaves fits what it started with.
+
+    The body gets the number of its iteration. The loop ends after `limit` iterations, or when the
+    variable `going` is false. `key` names the loop for `Unroll`. `variables` are the frame's.
+    """
+
+    def __init__(
+        self,
+        key: Hashable,
+        limit: Size | None,
+        going: Variable | None,
+        body: Callable[[Size], None],
+        variables: Mapping[str, Place],
+    ) -> None:
+        self.trace = trace = current()
+        self.key, self.limit, self.going, self.body = key, limit, going, body
+        self.outer = outer = trace.scope
+        self.names = {place: name for name, place in variables.items()}
+        outer.visits[key] = outer.visits.get(key, 0) + 1
+        self.memo = outer.memo.inner.setdefault((key, outer.visits[key]), Memo())
+        self.unrollable = key if limit is not None and limit.constant is not None else None
+        self.hints: dict[Place, Any] = {}
+        for name, hint in self.memo.entries.items():
+            place = variables.get(name) if isinstance(name, str) else name
+            if place is not None and outer.within(place.birth):
+                self.hints[place] = hint
+
+    def new_scope(self) -> Scope:
+        return Scope(self.outer, Block(self.outer.block), loop=self.key, memo=self.memo)
+
+    def merged(
+        self, scope: Scope, finals: Mapping[Place, Any] | None
+    ) -> tuple[Merge, dict[Place, Build]]:
+        merge = Merge([self.outer] if finals is None else [self.outer, scope], scope, self.memo)
+        merge.unrollable = self.unrollable
+        builds = {}
+        for place in {**self.hints, **(finals or {})}:
+            if place is self.going:
+                continue
+            values = (
+                [place.get()] if finals is None else [place.get(), finals.get(place, place.get())]
+            )
+            merge.signature.append(place)
+            builds[place] = merge.value(place.name, values, self.hints.get(place, DEAD))
+        merge.relate()
+        return merge, builds
+
+    def run(self) -> None:
+        trace = self.trace
+        merge, builds = self.merged(self.new_scope(), None)
+        for _ in range(_MAX_TRACES):
+            scope, counter = self.new_scope(), Var(INDEX, "i")
+            params: list[Var] = []
+            going: list[Operand] = []
+
+            def iteration() -> None:
+                params.extend(merge.instantiate())  # noqa: B023
+                self.enter(scope, counter, merge, builds, params)  # noqa: B023
+                self.body(Size.of(counter))  # noqa: B023
+                going.append(self.condition())  # noqa: B023
+
+            finals = _run(scope, iteration)
+            following, next_builds = self.merged(scope, self.hints if finals is None else finals)
+            if following.signature == merge.signature:
+                self.close(scope, [counter, *params], merge, following, next_builds, going)
+                return
+            merge, builds = following, next_builds
+        trace.refuse("the types of this loop's variables change with every iteration")
+
+    def condition(self) -> Operand:
+        return as_operand(True if self.going is None else self.going.value, BOOL)
+
+    def enter(
+        self,
+        scope: Scope,
+        counter: Var,
+        merge: Merge,
+        builds: Mapping[Place, Build],
+        params: Sequence[Var],
+    ) -> None:
+        trace, memo = self.trace, self.memo
+        trace.facts.assume_between(
+            counter, 0, INT64_MAX - 1 if self.limit is None else self.limit - 1
+        )
+        trace.loop_params.update(dict.fromkeys([counter, *params], scope))
+        for holder in merge.holders.values():
+            holder.storage.carried_by = memo
+        _assign(builds, self.unrollable)
+        self.hints = {place: place.get() for place in builds}
+        memo.params = set(params)
+        memo.entries = {self.names.get(place, place): hint for place, hint in self.hints.items()}
+        if self.going is not None:
+            self.going.assign(True)
+
+    def close(
+        self,
+        scope: Scope,
+        params: list[Var],
+        entry: Merge,
+        merge: Merge,
+        builds: Mapping[Place, Build],
+        going: Sequence[Operand],
+    ) -> None:
+        trace = self.trace
+        initial, yields = merge.operands(0), merge.operands(1)
+        swapped = _permuted(entry, merge)
+        changed, stale = _settled([scope], list(swapped))
+        with trace.at(scope):
+            ends = {storage: storage.read() for storage in changed}
+        results = merge.instantiate()
+
+        renaming, written = Renaming(), {}
+        for storage, (before, param) in scope.carries.items():
+            if ends.get(storage, param) is param:
+                renaming.bind(param, before)
+            else:
+                written[storage] = Var(storage.type)
+                initial, params, yields = (
+                    [*initial, before],
+                    [*params, param],
+                    [*yields, ends[storage]],
+                )
+        results += written.values()
+        if self.going is not None:
+            initial.insert(0, self.condition())
+            params.insert(1, Var(FALSE.type, "going"))
+            yields.insert(0, going[0] if going else FALSE)
+            results.insert(0, Var(FALSE.type))
+        region = renaming.region(scope.block.region(params, yields))
+        limit = [] if self.limit is None else [self.limit]
+        op = ops.Loop(self.going is not None)
+        trace.add(Node(op, initial, results, limit, [region], trace.location))
+
+        # Swapped buffers all survive the loop, so whatever they were is up to date in one of them.
+        after = [holder.storage for holder in swapped.values()]
+        for storage, writers in stale.items():
+            stale[storage] = [w for w in writers if w not in swapped]
+        touched = any(scope.states[storage].value not in params for storage in swapped)
+        _resume(written, stale)
+        if touched:
+            firsts = [a.storage for h in swapped.values() if (a := h.arrays[0]) is not None]
+            for storage in {other: None for s in after for other in s.relatives(self.outer)}:
+                if storage not in after and storage not in changed and not storage.read_only:
+                    if storage in firsts:
+                        self.outer.states[storage] = State(moved=True)
+                    storage.mark_stale(self.outer, [s for s in after if storage in s.links])
+        _assign(builds, self.unrollable)
+
+
+def _permuted(entry: Merge, merge: Merge) -> dict[Storage, Any]:
+    """The carried storages that the body only hands round among themselves, with their holders."""
+    found = {
+        before.storage: after
+        for before, after in zip(entry.holders.values(), merge.holders.values(), strict=True)
+        if not any(after.copied) and all(array is not None for array in after.arrays)
+    }
+    while True:
+        kept = {holder.arrays[1].storage for holder in found.values()}  # type: ignore[union-attr]
+        closed = {
+            storage: holder
+            for storage, holder in found.items()
+            if storage in kept and holder.arrays[1].storage in found  # type: ignore[union-attr]
+        }
+        if len(closed) == len(found):
+            return found
+        found = closed

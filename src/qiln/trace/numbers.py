@@ -1,0 +1,300 @@
+"""The operators on traced values. Python's numbers keep Python's rules, and all else NumPy's."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import (
+    BOOL,
+    COMPLEX128,
+    FALSE,
+    FLOAT64,
+    INT64,
+    INT64_MIN,
+    TRUE,
+    Const,
+    DType,
+    Failure,
+    Operand,
+    Size,
+    Var,
+)
+from qiln.trace.context import Unreachable, current
+from qiln.trace.tracers import (
+    FUNCTIONS,
+    Array,
+    Tracer,
+    as_operand,
+    as_size,
+    dtype_of,
+    implements,
+    integer,
+    is_number,
+    is_weak,
+    wrap,
+)
+
+UFUNC_NAMES: dict[Any, str] = {
+    operator.add: "add", operator.sub: "subtract", operator.mul: "multiply",
+    operator.truediv: "divide", operator.floordiv: "floor_divide", operator.mod: "remainder",
+    operator.pow: "power", operator.matmul: "matmul", operator.and_: "bitwise_and",
+    operator.or_: "bitwise_or", operator.xor: "bitwise_xor", operator.lshift: "left_shift",
+    operator.rshift: "right_shift", operator.eq: "equal", operator.ne: "not_equal",
+    operator.lt: "less", operator.le: "less_equal", operator.gt: "greater",
+    operator.ge: "greater_equal", operator.neg: "negative", operator.pos: "positive",
+    operator.abs: "absolute", operator.invert: "invert", divmod: "divmod",
+}  # fmt: skip
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_MAX_TERMS, _MAX_DEGREE = 6, 3
+
+
+def compare_sizes(name: str, a: Size, b: Size | int) -> Operand:
+    """`equal`, `less` or `less_equal`, as a literal if the facts decide it."""
+    trace, b = current(), Size.of(b)
+    facts = trace.facts
+    if name == "equal":
+        holds, fails = facts.equal(a, b), a != b and facts.different(a, b)
+    else:
+        room = b - a - (name == "less")
+        holds, fails = facts.nonnegative(room), facts.nonnegative(-room - 1)
+    if holds or fails:
+        return TRUE if holds else FALSE
+    return ops.ufunc(trace, name, ops.size(trace, a), ops.size(trace, b))
+
+
+def all_of(conditions: Sequence[Operand]) -> Operand:
+    total: Operand = TRUE
+    for condition in conditions:
+        if FALSE in (total, condition):
+            return FALSE
+        if condition != TRUE:
+            both = (total, condition)
+            total = condition if total == TRUE else ops.ufunc(current(), "bitwise_and", *both)
+    return total
+
+
+def negation(condition: Operand) -> Operand:
+    if isinstance(condition, Const):
+        return FALSE if condition.value else TRUE
+    return ops.ufunc(current(), "invert", condition)
+
+
+def require(
+    condition: Operand,
+    failure: Failure,
+    values: Sequence[Operand] = (),
+    sizes: Sequence[Size] = (),
+) -> None:
+    """Raise at run time unless the condition holds. If it never does, the trace ends here too."""
+    ops.check(current(), condition, failure, values, sizes)
+    if condition == FALSE:
+        raise Unreachable
+
+
+def _nonzero(divisor: Operand, message: str) -> None:
+    require(negation(_is_zero(divisor)), Failure(ZeroDivisionError, message))
+
+
+def _is_zero(value: Operand) -> Operand:
+    if isinstance(value, Const):
+        return FALSE if value.value else TRUE
+    return ops.ufunc(current(), "equal", value, Const(0, value.dtype))
+
+
+def _is_finite(value: Operand) -> Operand:
+    size = ops.ufunc(current(), "absolute", value)
+    return ops.ufunc(current(), "less", size, Const(math.inf, size.dtype))
+
+
+def _polynomial(name: str, a: Size, b: Size) -> Any:
+    """Sums and products stay polynomials, so that sizes spelled differently are still equal."""
+    trace = current()
+    size = a + b if name == "add" else a - b if name == "subtract" else a * b
+    value = None
+    if not trace.facts.fits(size) and trace.options.checks:
+        value = ops.checked(trace, name, ops.size(trace, a), ops.size(trace, b))
+    simple = len(size.terms) <= _MAX_TERMS and all(
+        len(monomial) <= _MAX_DEGREE and abs(factor) < 2**31 for monomial, factor in size.terms
+    )
+    if simple and not (size.constant is not None and value is not None):
+        return integer(size)
+    if value is None:
+        value = ops.ufunc(trace, name, ops.size(trace, a), ops.size(trace, b))
+    return wrap(value, weak=True)
+
+
+def _integer_division(name: str, a: Size, b: Size) -> Any:
+    trace = current()
+    message = "integer modulo by zero" if name == "remainder" else "integer division by zero"
+    require(negation(compare_sizes("equal", b, 0)), Failure(ZeroDivisionError, message))
+    if name == "floor_divide":
+        lowest = [compare_sizes("equal", b, -1)]
+        lowest += [compare_sizes("equal", a, INT64_MIN)] if lowest != [FALSE] else []
+        overflow = Failure(OverflowError, "{0} // -1 does not fit in a 64-bit integer")
+        require(negation(all_of(lowest)), overflow, sizes=[a])
+        if trace.facts.fits(a) and (b.constant or 0) > 0:
+            return integer(a // b)
+    result = ops.ufunc(trace, name, ops.size(trace, a), ops.size(trace, b))
+    if name == "remainder" and isinstance(result, Var) and trace.facts.nonnegative(b):
+        trace.facts.assume_between(result, 0, b - 1)
+    return wrap(result, weak=True)
+
+
+def _integer_operator(name: str, *values: Any) -> Any:
+    trace = current()
+    a, b = as_size(values[0]), as_size(values[-1])
+    match name:
+        case "add" | "subtract" | "multiply":
+            return _polynomial(name, a, b)
+        case "positive":
+            return integer(a)
+        case "negative":
+            return _polynomial("subtract", Size.of(0), a)
+        case "invert":
+            return integer(-a - 1)
+        case "absolute":
+            opposite = as_operand(_integer_operator("negative", values[0]), INT64)
+            return wrap(ops.ufunc(trace, "maximum", ops.size(trace, a), opposite), weak=True)
+        case "floor_divide" | "remainder":
+            return _integer_division(name, a, b)
+        case "equal" | "less" | "less_equal":
+            return wrap(compare_sizes(name, a, b), weak=True)
+        case "not_equal":
+            return wrap(negation(compare_sizes("equal", a, b)), weak=True)
+        case "greater" | "greater_equal":
+            return wrap(compare_sizes(name.replace("greater", "less"), b, a), weak=True)
+        case "power" if b.constant in (1, 2):
+            return _polynomial("multiply", a, a if b.constant == 2 else b)
+        case "power":
+            message = (
+                "{0} ** {1} is a float, but a power of ints with a run-time exponent is compiled "
+                "as an int. Make the base a float"
+            )
+            require(compare_sizes("less", Size.of(-1), b), Failure(ValueError, message), (), [a, b])
+        case "left_shift" | "right_shift":
+            negative = Failure(ValueError, "negative shift count {0}")
+            require(compare_sizes("less", Size.of(-1), b), negative, sizes=[b])
+    emit = ops.checked if name in ("power", "left_shift") and trace.options.checks else ops.ufunc
+    return wrap(emit(trace, name, ops.size(trace, a), ops.size(trace, b)), weak=True)
+
+
+def _float_power(base: Operand, exponent: Operand) -> Operand:
+    trace = current()
+    known = exponent.value if isinstance(exponent, Const) else None
+    zero = Const(0, base.dtype)
+    if known is None or known.real < 0:
+        negative = ops.ufunc(trace, "less", exponent, zero)
+        failure = Failure(ZeroDivisionError, "zero cannot be raised to a negative power")
+        require(negation(all_of([_is_zero(base), negative])), failure)
+    if base.dtype == FLOAT64 and (known is None or not float(known).is_integer()):
+        fraction = ops.ufunc(trace, "less", ops.ufunc(trace, "floor", exponent), exponent)
+        imaginary = all_of([ops.ufunc(trace, "less", base, zero), _is_finite(base), fraction])
+        message = "{0} ** {1} is complex, but was compiled as a float. Make the base complex"
+        require(negation(imaginary), Failure(ValueError, message), [base, exponent])
+    square = known == 2
+    result = ops.ufunc(trace, "multiply" if square else "power", base, base if square else exponent)
+    if trace.options.checks and (known is None or not 0 <= known.real <= 1):
+        overflow = all_of([_is_finite(base), _is_finite(exponent), negation(_is_finite(result))])
+        failure = Failure(OverflowError, "{0} ** {1}: numerical result out of range")
+        require(negation(overflow), failure, [base, exponent])
+    return result
+
+
+def _compare_int_with_float(name: str, whole: Operand, real: Operand) -> Operand:
+    """Python compares exactly. Where the int rounds to the float, the ints decide."""
+    trace = current()
+    rounded = ops.convert(trace, whole, FLOAT64)
+    small = ops.ufunc(trace, "less", real, Const(2.0**63, FLOAT64))
+    exact = ops.ufunc(trace, name, whole, ops.convert(trace, real, INT64))
+    exact = ops.select(trace, small, exact, Const(getattr(np, name)(0, 1), BOOL))
+    tie = ops.ufunc(trace, "equal", rounded, real)
+    return ops.select(trace, tie, exact, ops.ufunc(trace, name, rounded, real))
+
+
+def _python_operator(function: Any, *values: Any) -> Any:
+    trace, name = current(), UFUNC_NAMES[function]
+    kinds = [v.python_type if isinstance(v, Tracer) else type(v) for v in values]
+    sample = function(*(kind(1) for kind in kinds))  # Raises Python's own TypeError.
+    if function is divmod:
+        return tuple(_python_operator(f, *values) for f in (operator.floordiv, operator.mod))
+    dtype: DType = np.result_type(*map(dtype_of, values))
+    if dtype == BOOL and type(sample) is bool:
+        return wrap(ops.ufunc(trace, name, *(as_operand(v, BOOL) for v in values)), weak=True)
+    to_fraction = name == "power" and not isinstance(values[1], Tracer) and values[1].real < 0
+    if dtype.kind in "bi" and name != "divide" and not to_fraction:
+        return _integer_operator(name, *values)
+
+    if name in COMPARISONS and dtype == FLOAT64 and int in kinds:
+        whole, real = values[:: 1 if kinds[0] is int else -1]
+        if max(map(abs, trace.facts.range(as_size(whole)))) > 2**53:
+            swapped = {"less": "greater", "greater": "less"}.get(name.partition("_")[0])
+            if kinds[0] is not int and swapped:
+                name = swapped + "_equal" * name.endswith("_equal")
+            pair = as_operand(whole, INT64), as_operand(real, FLOAT64)
+            return wrap(_compare_int_with_float(name, *pair), weak=True)
+    operands = [as_operand(v, COMPLEX128 if dtype == COMPLEX128 else FLOAT64) for v in values]
+    if name in ("divide", "floor_divide", "remainder"):
+        _nonzero(operands[1], "modulo by zero" if name == "remainder" else "division by zero")
+    if name == "power":
+        return wrap(_float_power(*operands), weak=True)
+    return wrap(operands[0] if name == "positive" else ops.ufunc(trace, name, *operands), weak=True)
+
+
+def _operator(function: Any, *values: Any) -> Any:
+    if all(map(is_weak, values)):
+        return _python_operator(function, *values)
+    sequences = [isinstance(v, list | tuple) for v in values]
+    scalars_only = not any(isinstance(v, Array) for v in values)
+    if any(sequences) and scalars_only and (function is operator.mul or any(map(is_weak, values))):
+        return NotImplemented  # Python's own sequence rules apply.
+    if all(
+        is_number(v) or isinstance(v, Array | np.ndarray | list | tuple | range) for v in values
+    ):
+        return FUNCTIONS[getattr(np, UFUNC_NAMES[function])](*values)
+    if function in (operator.eq, operator.ne) and not scalars_only:
+        current().refuse(
+            "an array can be compared only with numbers and arrays. For None, use `is`"
+        )
+    return NotImplemented
+
+
+def _in_place(name: str, target: Array, other: Any) -> Any:
+    return FUNCTIONS[getattr(np, name)](target, other, out=target)
+
+
+def _register() -> None:
+    for function, name in UFUNC_NAMES.items():
+        FUNCTIONS[function] = partial(_operator, function)
+        if in_place := getattr(operator, f"i{function.__name__.strip('_')}", None):
+            FUNCTIONS[in_place] = partial(_in_place, name)
+    FUNCTIONS[abs] = FUNCTIONS[operator.abs]
+
+
+_register()
+
+
+def only_element(value: Tracer, failure: Failure) -> Operand:
+    """The element of an array that must have just one."""
+    require(all_of([compare_sizes("equal", size, 1) for size in value.extents]), failure)
+    return ops.view(current(), value.read(), (Size.of(0),) * len(value.extents))
+
+
+@implements(bool, operator.truth)
+def truth(value: Any) -> Any:
+    if not isinstance(value, Tracer):
+        return bool(value)
+    if value.weak and value.dtype == INT64:
+        return _integer_operator("not_equal", value, 0)
+    message = (
+        "The truth value of an array that does not have exactly one element is ambiguous. "
+        "Use a.any() or a.all()"
+    )
+    element = only_element(value, Failure(ValueError, message))
+    return wrap(ops.convert(current(), element, BOOL), weak=True)

@@ -1,0 +1,325 @@
+"""Python's object protocols: calls, attributes, items and operators.
+
+The user's own functions are interpreted, so that all they read is guarded and all they write is
+journalled. Library functions simply run, under watch for effects that would wrongly happen once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, cast
+
+import numpy as np
+
+from qiln.ir import tree
+from qiln.trace.context import current
+from qiln.trace.foreign import (
+    adopt,
+    birth_for_writing,
+    call_library,
+    is_user_class,
+    is_user_function,
+)
+from qiln.trace.places import UNBOUND, Member, Place, born
+from qiln.trace.tracers import ALWAYS, FUNCTIONS, Array, Tracer, dispatch, holds_tracer
+
+
+class Inlined:
+    """A wrapper that is traced as its `__wrapped__` function."""
+
+    __slots__ = ()
+    __wrapped__: Callable[..., Any]
+
+
+class Interpreted:
+    """A callable that runs in the interpreter, whoever calls it."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+def is_outside(value: Any) -> bool:
+    trace = current()
+    return id(value) in trace.outside.sources and id(value) not in trace.births
+
+
+def special_method(value: Any, name: str) -> Any:
+    """The method of that name, bound, if one of the user's classes defines it."""
+    if not is_user_class(type(value)):
+        return None
+    method = current().outside.class_attribute(type(value).__mro__, name)
+    if isinstance(method, Inlined) or (is_user_function(method) and not _is_generated(method)):
+        return MethodType(cast(Any, method), value)
+    return None
+
+
+def _is_generated(method: FunctionType) -> bool:
+    """Whether `dataclasses` or `namedtuple` wrote it."""
+    code = inspect.unwrap(method).__code__
+    return "__create_fn__" in code.co_qualname or method.__module__.startswith("namedtuple_")
+
+
+def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    trace = current()
+    if isinstance(function, Interpreted):
+        return function(*args, **kwargs)
+    if isinstance(function, MethodType) and (
+        isinstance(function.__func__, Interpreted | Inlined) or is_user_function(function.__func__)
+    ):
+        return call(function.__func__, (function.__self__, *args), kwargs)
+    if isinstance(function, Inlined):
+        return call(function.__wrapped__, args, kwargs)
+    if isinstance(function, partial):
+        inner, first, named = (get_attribute(function, n) for n in ("func", "args", "keywords"))
+        return call(inner, (*first, *args), named | kwargs)
+    if isinstance(function, BuiltinMethodType) and isinstance(function.__self__, np.ufunc):
+        function, args = getattr(np.ufunc, function.__name__), (function.__self__, *args)
+    if is_user_function(function):
+        return trace.interpret(function, args, kwargs)
+    if isinstance(function, type) and is_user_class(function):
+        return _construct(function, args, kwargs)
+    if method := special_method(function, "__call__"):
+        return call(method, args, kwargs)
+    if not callable(function):
+        raise TypeError(
+            f"'{getattr(function, 'python_type', type(function)).__name__}' object is not callable"
+        )
+    known = isinstance(function, Hashable) and function in FUNCTIONS
+    if known and (function in ALWAYS or holds_tracer((*args, *kwargs.values()))):
+        return dispatch(function, *args, **kwargs)
+    args = [_for_library(value) for value in args]
+    return call_library(function, args, {k: _for_library(v) for k, v in kwargs.items()})
+
+
+def _for_library(value: Any) -> Any:
+    """A library may call the user's function, as `sorted` calls its key."""
+    inner = value.__func__ if isinstance(value, MethodType) else value
+    return Callback(value) if is_user_function(inner) else value
+
+
+class Callback(Interpreted):
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return call(self.function, args, kwargs)
+
+
+def _construct(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    trace = current()
+    if (
+        issubclass(kind, BaseException)
+        or tree.is_named_tuple(kind)
+        or hasattr(kind, "_member_map_")
+    ):
+        return call_library(kind, args, kwargs)
+    if kind.__new__ is not object.__new__ or type(kind).__call__ is not type.__call__:
+        trace.refuse(f"{kind.__name__} has its own way to make instances. Make this one outside")
+    instance: Any = born(object.__new__(kind))
+    if method := special_method(instance, "__init__"):
+        call(method, args, kwargs)
+    elif dataclasses.is_dataclass(kind):
+        given = inspect.signature(kind).bind(*args, **kwargs).arguments
+        for field in dataclasses.fields(kind):
+            if field.name in given:
+                object.__setattr__(instance, field.name, given.pop(field.name))
+            elif field.default_factory is not dataclasses.MISSING:
+                object.__setattr__(instance, field.name, call(field.default_factory, (), {}))
+            elif field.default is not dataclasses.MISSING:
+                object.__setattr__(instance, field.name, adopt(field.default))
+        if method := special_method(instance, "__post_init__"):
+            parameters = inspect.signature(kind).parameters.values()
+            fields = {field.name for field in dataclasses.fields(kind)}
+            call(
+                method,
+                [given.get(p.name, p.default) for p in parameters if p.name not in fields],
+                {},
+            )
+    else:
+        instance.__init__(*args, **kwargs)
+    return instance
+
+
+def _bound(member: Any, instance: Any, kind: type) -> Any:
+    """What a class's member gives when it is read through an instance, or through None."""
+    if isinstance(member, property) and instance is not None:
+        return call(member.fget, [instance], {})
+    if isinstance(member, staticmethod | classmethod):
+        function = member.__func__
+        return MethodType(function, kind) if isinstance(member, classmethod) else function
+    if isinstance(member, Tracer) or not hasattr(type(member), "__get__"):
+        return member
+    if is_user_class(type(member)) or not (callable(member) or isinstance(instance, tuple | None)):
+        current().refuse(f"a {type(member).__name__} cannot be compiled. Use a plain property")
+    return member.__get__(instance, kind)
+
+
+def _own_attribute(value: Any, name: str) -> Place:
+    trace = current()
+    if is_outside(value):
+        return trace.outside.attribute(value, name)
+
+    def get() -> Any:
+        if isinstance(getattr(type(value), name, None), MemberDescriptorType):
+            return getattr(value, name, UNBOUND)
+        return getattr(value, "__dict__", {}).get(name, UNBOUND)
+
+    def put(new: Any) -> None:
+        if new is UNBOUND:
+            object.__delattr__(value, name)
+        else:
+            object.__setattr__(value, name, new)
+
+    birth = trace.births.get(id(value), (value, trace.root))[1]
+    return Member((id(value), name), f"{type(value).__name__}.{name}", birth, get, put)
+
+
+def get_attribute(value: Any, name: str) -> Any:
+    outside, kind = current().outside, type(value)
+    found: Any = UNBOUND
+    if isinstance(value, Tracer):
+        return value.python_type if name == "__class__" else value.__getattr__(name)
+    if isinstance(value, ModuleType):
+        lazy = getattr(value, name, UNBOUND)  # A module may add a name when it is first asked for.
+        found = outside.global_name(vars(value), name, {}).get()
+        return (
+            adopt(getattr(value, name) if lazy is UNBOUND else lazy) if found is UNBOUND else found
+        )
+    if isinstance(value, super):
+        instance, start = value.__self__, value.__thisclass__  # type: ignore[attr-defined]
+        order = value.__self_class__.__mro__  # type: ignore[attr-defined]
+        found = outside.class_attribute(order[order.index(start) + 1 :], name)
+        return getattr(value, name) if found is UNBOUND else _bound(found, instance, order[0])
+    if isinstance(value, type):
+        if is_user_class(value) and not name.startswith("__"):
+            found = outside.class_attribute(value.__mro__, name)
+        return getattr(value, name) if found is UNBOUND else _bound(found, None, value)
+    if not is_user_class(kind):
+        if is_outside(value) and not callable(getattr(kind, name, None)):
+            found = outside.attribute(value, name).get()
+        return adopt(getattr(value, name)) if found is UNBOUND else found
+
+    if name == "__class__":
+        return kind
+    if special_method(value, "__getattribute__"):
+        current().refuse(f"{kind.__name__} defines __getattribute__, which cannot be compiled")
+    member = outside.class_attribute(kind.__mro__, name)
+    if isinstance(member, MemberDescriptorType) or not inspect.isdatadescriptor(member):
+        found = _instance_attribute(value, name, member)
+    if found is not UNBOUND:
+        return found
+    if member is not UNBOUND and not isinstance(member, MemberDescriptorType):
+        return _bound(member, value, kind)
+    if method := special_method(value, "__getattr__"):
+        return call(method, [name], {})
+    raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
+
+
+def _instance_attribute(value: Any, name: str, member: Any) -> Any:
+    outside = current().outside
+    held = isinstance(member, MemberDescriptorType) or name in getattr(value, "__dict__", ())
+    if held or not is_outside(value) or (id(value), name) in outside.written:
+        return _own_attribute(value, name).get()
+    outside.guard_absent(value, name)
+    return UNBOUND
+
+
+def set_attribute(value: Any, name: str, new: Any) -> None:
+    trace, kind = current(), type(value)
+    if isinstance(value, ModuleType):
+        trace.outside.global_name(vars(value), name, {}).assign(new)
+    elif isinstance(value, Tracer | type):
+        trace.refuse(f"setting .{name} on an array, a number or a class cannot be compiled")
+    elif method := special_method(value, "__setattr__"):
+        call(method, [name, new], {})
+    elif isinstance(member := trace.outside.class_attribute(kind.__mro__, name), property):
+        if member.fset is None:
+            raise AttributeError(f"property '{name}' of '{kind.__name__}' object has no setter")
+        call(member.fset, [value, new], {})
+    else:
+        frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
+        if frozen or not (hasattr(value, "__dict__") or isinstance(member, MemberDescriptorType)):
+            raise AttributeError(f"cannot assign to '{name}' of a '{kind.__name__}' object")
+        if not is_outside(value):
+            birth_for_writing(value)
+        _own_attribute(value, name).assign(new)
+
+
+def get_item(value: Any, key: Any) -> Any:
+    if isinstance(value, Tracer):
+        return value[key]
+    if method := special_method(value, "__getitem__"):
+        return call(method, [key], {})
+    if type(value) in (list, tuple, dict) and not isinstance(key, slice):
+        return value[key]
+    return call_library(operator.getitem, [value, key], {})
+
+
+def set_item(value: Any, key: Any, new: Any) -> None:
+    if isinstance(value, Array):
+        value[key] = new
+    elif method := special_method(value, "__setitem__"):
+        call(method, [key, new], {})
+    elif type(value) is dict or (type(value) is list and not isinstance(key, slice)):
+        _item(value, key).assign(new)
+    else:
+        call_library(operator.setitem, [value, key, new], {})
+
+
+def _item(container: Any, key: Any) -> Place:
+    if isinstance(container, list):
+        key = range(len(container))[key]
+    elif isinstance(key, Tracer):
+        key = key.concrete("a dict key")
+
+    def get() -> Any:
+        return container[key] if isinstance(container, list) else container.get(key, UNBOUND)
+
+    def put(new: Any) -> None:
+        if new is UNBOUND:
+            del container[key]
+        else:
+            container[key] = new
+
+    name = f"{type(container).__name__}[{key!r}]"
+    return Member((id(container), "item", key), name, birth_for_writing(container), get, put)
+
+
+_REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+
+
+def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
+    """One of the functions of `operator`."""
+    if any(is_user_class(type(operand)) for operand in operands):
+        name = function.__name__.rstrip("_")
+        plain = name[1:] if name[0] == "i" and name != "invert" else name
+        attempts = [(name, operands), (plain, operands)]
+        if len(operands) == 2:
+            attempts.append((_REFLECTED.get(plain, f"r{plain}"), operands[::-1]))
+        for attempt, (first, *rest) in attempts[name == plain :]:
+            method = special_method(first, f"__{attempt}__")
+            if method and (result := call(method, rest, {})) is not NotImplemented:
+                return result
+        if name == "ne" and special_method(operands[0], "__eq__"):
+            return apply_operator(operator.eq, *operands) == False  # noqa: E712
+    if isinstance(operands[0], np.generic) and isinstance(operands[-1], Tracer):
+        # NumPy's scalars would otherwise pass themselves on as arrays.
+        plain_function = getattr(operator, f"__{function.__name__.rstrip('_').removeprefix('i')}__")
+        return FUNCTIONS[plain_function](*operands)
+    if all(isinstance(operand, Tracer | int | float) for operand in operands):
+        return function(*operands)
+    return call_library(function, operands, {})
+
+
+def iterate(value: Any) -> Iterator[Any]:
+    if method := special_method(value, "__iter__"):
+        value = call(method, [], {})
+    if method := special_method(value, "__next__"):
+        current().refuse(f"iterating over a {type(value).__name__} cannot be compiled. Use a list")
+    iterator: Iterator[Any] = call_library(iter, [value], {})
+    return map(adopt, iterator) if isinstance(value, Iterator) else iterator

@@ -1,0 +1,120 @@
+"""Everything that Python code can assign to. Writes are journalled, to be undone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from qiln.ir import CompileError, Operand
+from qiln.trace.context import Scope, current
+
+
+class Marker:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+UNBOUND = Marker("UNBOUND")
+DEAD = Marker("DEAD")
+"""The value on a path where nothing will read it. It merges with anything."""
+
+
+@dataclass(frozen=True, eq=False)
+class Maybe:
+    """A variable that is assigned on some paths only."""
+
+    bound: Operand
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Conflict:
+    """Values with no common form. That is an error only if the variable is read.
+
+    `loop` names a loop that would not have the conflict if it were unrolled.
+    """
+
+    error: CompileError
+    loop: Hashable | None = None
+
+    def raise_error(self) -> None:
+        if self.loop is not None:
+            current().unroll(self.loop, self.error)
+        raise self.error
+
+
+class Place:
+    """`birth` is the scope that made it. Scopes inside that one must yield its new values."""
+
+    name: str
+    birth: Scope
+
+    def get(self) -> Any:
+        raise NotImplementedError
+
+    def put(self, value: Any) -> None:
+        raise NotImplementedError
+
+    def assign(self, value: Any) -> None:
+        scope = current().scope
+        if scope is not self.birth and self not in scope.journal:
+            scope.journal[self] = self.get()
+        self.put(value)
+
+
+class Variable(Place):
+    def __init__(self, name: str, value: Any = UNBOUND) -> None:
+        self.name, self.value, self.birth = name, value, current().scope
+
+    def get(self) -> Any:
+        return self.value
+
+    def put(self, value: Any) -> None:
+        self.value = value
+
+
+class Member(Place):
+    """An attribute or an item of an object."""
+
+    def __init__(
+        self,
+        identity: Hashable,
+        name: str,
+        birth: Scope,
+        get: Callable[[], Any],
+        put: Callable[[Any], None],
+    ) -> None:
+        self.identity, self.name, self.birth = identity, name, birth
+        self._get, self._put = get, put
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Member) and self.identity == other.identity
+
+    def get(self) -> Any:
+        return self._get()
+
+    def put(self, value: Any) -> None:
+        self._put(value)
+
+
+def undo(scope: Scope) -> dict[Place, Any]:
+    """Restore what the scope wrote, and give the values that it had left."""
+    finals = {place: place.get() for place in scope.journal}
+    for place, old in reversed(scope.journal.items()):
+        place.put(old)
+    scope.journal.clear()
+    return finals
+
+
+def born(value: Any) -> Any:
+    """Note that the function made this object in the current scope, unless it is known already."""
+    trace = current()
+    trace.births.setdefault(id(value), (value, trace.scope))
+    return value

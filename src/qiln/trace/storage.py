@@ -1,0 +1,168 @@
+"""The memory behind traced arrays. A write gives its storage a new SSA value.
+
+After `a, b = b, a` in a loop, which memory a name means is known only at run time. Such a name gets
+a storage of its own, *linked* by run-time flags to each storage that it may be. A write makes the
+linked storages *stale*, and reading a stale one first takes over the writer's value if the flag is
+set. Nothing is emitted for a storage that is never read again.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from qiln import ops
+from qiln.ir import FALSE, TRUE, CompileError, Failure, Operand, Type, Var
+from qiln.trace.context import Scope, Trace, current
+
+_serials = itertools.count()
+READ_ONLY = "assignment destination is read-only"
+_UNKNOWN_OVERLAP = Failure(
+    CompileError,
+    "an array was written that may share memory with another in a way that is known only at run "
+    "time, through a reshape or a variable that holds different kinds of view. "
+    "Call .copy() on it, or write through the original array",
+)
+
+
+class Link(NamedTuple):
+    """Two storages are one if a flag in `same` is set. With one in `overlap`, they share a part."""
+
+    same: tuple[Operand, ...] = ()
+    overlap: tuple[Operand, ...] = ()
+
+    def blurred(self) -> Link:
+        return Link((), self.same + self.overlap)
+
+
+class State(NamedTuple):
+    """A storage in one scope. With no `value`, it has that of the scope around."""
+
+    value: Operand | None = None
+    stale: tuple[Storage, ...] = ()
+    moved: bool = False
+    """One of the storages in `stale` is sure to be this one, so its own value is not needed."""
+
+
+class Storage:
+    """`ordered` says that NumPy would hold the elements in C order too."""
+
+    def __init__(self, value: Operand, ordered: bool = True, scope: Scope | None = None) -> None:
+        self.type: Type = value.type
+        self.ordered = ordered
+        self.scope = scope or current().scope
+        self.scope.states[self] = State(value)
+        self.serial = next(_serials)
+        self.links: WeakKeyDictionary[Storage, Link] = WeakKeyDictionary()
+        self.read_only = False
+        self.write_refused = False
+        self.carried_by: object = None
+
+    def link(self, other: Storage, link: Link) -> None:
+        self.links[other] = other.links[self] = link
+
+    def relation(self, other: Storage) -> Link:
+        return Link((TRUE,)) if other is self else self.links.get(other, Link())
+
+    def relatives(self, scope: Scope) -> list[Storage]:
+        """The linked storages that exist in a scope."""
+        return [other for other in self.links if scope.within(other.scope)]
+
+    def read(self) -> Operand:
+        trace = current()
+        if not trace.scope.within(self.scope):
+            trace.refuse(
+                "this array was made in another compiled call, or in a run-time loop or branch "
+                "that it left through an object that qiln cannot follow"
+            )
+        return self._value(trace, trace.scope)
+
+    def _value(self, trace: Trace, scope: Scope) -> Operand:
+        state = scope.states.get(self, State())
+        value = state.value
+        if value is None and not state.moved:
+            assert scope.parent is not None
+            value = self._value(trace, scope.parent)
+            if scope.loop is not None:
+                if self not in scope.carries:
+                    scope.carries[self] = value, Var(self.type)
+                    trace.loop_params[scope.carries[self][1]] = scope
+                value = scope.carries[self][1]
+        if state.stale:
+            with trace.at(scope):
+                value = self._catch_up(trace, value, state.stale)
+            scope.states[self] = State(value)
+        assert value is not None
+        return value
+
+    def _catch_up(self, trace: Trace, own: Operand | None, writers: Sequence[Storage]) -> Operand:
+        for writer in writers:
+            link, theirs = self.links[writer], writer.read()
+            if link.overlap:
+                apart = ops.ufunc(trace, "invert", any_of(trace, link.overlap))
+                ops.check(trace, apart, _UNKNOWN_OVERLAP)
+            if link.same:
+                arms = [partial(self._adopted, trace, value) for value in (theirs, own)]
+                (own,) = ops.branch(trace, any_of(trace, link.same), *arms)
+                trace.bookkeeping.add(own)
+        assert own is not None
+        return own
+
+    def _adopted(self, trace: Trace, value: Operand | None) -> list[Operand]:
+        if value is None:
+            return [ops.empty(trace, *self.type)]
+        return [ops.cast(trace, value, self.type.shape)]
+
+    def write(self, value: Operand) -> None:
+        """Replace the value, which the caller has just read."""
+        trace = current()
+        if self.read_only:
+            self.write_refused = True
+            raise ValueError(READ_ONLY)
+        states = trace.scope.states
+        states[self] = State(value)
+        for other in self.relatives(trace.scope):
+            if other.read_only and self.links[other].same:
+                other.write_refused = True
+                allowed = ops.ufunc(trace, "invert", any_of(trace, self.links[other].same))
+                ops.check(trace, allowed, Failure(ValueError, READ_ONLY))
+            if not other.read_only or self.links[other].overlap:
+                other.mark_stale(trace.scope, [self])
+
+    def mark_stale(self, scope: Scope, writers: Sequence[Storage]) -> None:
+        state = scope.states.get(self, State())
+        scope.states[self] = state._replace(stale=tuple(dict.fromkeys([*state.stale, *writers])))
+
+
+def any_of(trace: Trace, flags: Sequence[Operand]) -> Operand:
+    total: Operand = FALSE
+    for flag in flags:
+        total = flag if total == FALSE else ops.ufunc(trace, "bitwise_or", total, flag)
+    return total
+
+
+def settle(
+    scopes: Sequence[Scope], lasting: Sequence[Storage] = ()
+) -> tuple[list[Storage], dict[Storage, list[Storage]]]:
+    """What becomes of the outer storages when a loop body, or the arms of a branch, end.
+
+    Gives those that must be yielded, and those that can stay stale, with their writers. A writer
+    must outlive the scopes: it is an outer storage, or one of the `lasting`.
+    """
+    outer = scopes[0].parent
+    assert outer is not None
+    yielded: dict[Storage, None] = {}
+    stale: dict[Storage, list[Storage]] = {}
+    for scope in scopes:
+        for storage, state in list(scope.states.items()):
+            if not outer.within(storage.scope):
+                continue
+            lasts = all(outer.within(w.scope) or w in lasting for w in state.stale)
+            if state.value is None and not state.moved and storage not in scope.carries and lasts:
+                stale.setdefault(storage, []).extend(state.stale)
+            else:
+                yielded[storage] = None
+    return list(yielded), {s: writers for s, writers in stale.items() if s not in yielded}

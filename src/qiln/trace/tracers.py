@@ -1,0 +1,357 @@
+"""The stand-ins for numbers and arrays that are known only at run time.
+
+They hold no arithmetic of their own. Each operator, method and NumPy function is looked up in
+`FUNCTIONS` or `ATTRIBUTES`, which `qiln.numpy` and `numbers.py` fill.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import (
+    BOOL,
+    COMPLEX128,
+    DTYPE_NAMES,
+    FLOAT64,
+    INT64,
+    INT64_MAX,
+    INT64_MIN,
+    UINT64,
+    ZERO,
+    CompileError,
+    Const,
+    DType,
+    Failure,
+    Operand,
+    Shape,
+    Size,
+    compose,
+    identity_index,
+    product,
+    size_of,
+    tree,
+)
+from qiln.trace.context import current
+from qiln.trace.storage import READ_ONLY, Storage
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+"""What to call in place of a function when an argument is traced."""
+ALWAYS: set[Any] = set()
+"""The functions that are replaced whatever their arguments."""
+ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}
+PYTHON_DTYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64, complex: COMPLEX128}
+_PYTHON_TYPES = {dtype: kind for kind, dtype in PYTHON_DTYPES.items()}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def implements(*functions: Any, always: bool = False) -> Callable[[Function], Function]:
+    def register(implementation: Function) -> Function:
+        FUNCTIONS.update(dict.fromkeys(functions, implementation))
+        ALWAYS.update(functions if always else ())
+        return implementation
+
+    return register
+
+
+def dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}"
+    if function not in FUNCTIONS:
+        current().refuse(
+            f"{name} cannot be compiled. Write it with other functions, or call it outside"
+        )
+    return invoke(name, FUNCTIONS[function], *args, **kwargs)
+
+
+def invoke(name: str, implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Arguments that an implementation lacks are qiln's limit, not the user's error."""
+    try:
+        return implementation(*args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next is None:
+            problem = str(error).partition(") ")[2]
+            current().refuse(f"{name} cannot be compiled with these arguments: it {problem}")
+        raise
+
+
+class Tracer:
+    dtype: DType
+    extents: Shape = ()
+    """The shape, as sizes."""
+    weak = False
+    """Whether it stands for one of Python's own numbers."""
+    __array_priority__ = 1000
+
+    def read(self) -> Operand:
+        raise NotImplementedError
+
+    @property
+    def python_type(self) -> type:
+        raise NotImplementedError
+
+    def concrete(self, purpose: str) -> Any:
+        trace = current()
+        message = (
+            f"{purpose} needs a value that is known only at run time. Pass what it depends on as a "
+            "static argument, or use NumPy operations on it"
+        )
+        value = trace.concrete(self.read(), CompileError(message, trace.location))
+        if self.weak:
+            return value.item()
+        if isinstance(self, Array):
+            value = np.array(value)
+            value.flags.writeable = False
+        return value
+
+    def __bool__(self) -> bool:
+        truth = FUNCTIONS[bool](self)
+        return bool(truth.concrete("this truth test") if isinstance(truth, Tracer) else truth)
+
+    def __index__(self) -> int:
+        if self.extents or self.dtype.kind not in "biu":
+            name = self.python_type.__name__
+            raise TypeError(f"'{name}' object cannot be interpreted as an integer")
+        return int(self.concrete("this use as a Python integer"))
+
+    def __int__(self) -> int:
+        return int(self.concrete("this conversion to int"))
+
+    def __float__(self) -> float:
+        return float(self.concrete("this conversion to float"))
+
+    def __complex__(self) -> complex:
+        return complex(self.concrete("this conversion to complex"))
+
+    def __hash__(self) -> int:
+        return hash(self.concrete("a dict key or set member"))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.concrete("formatting as text"), spec)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __repr__(self) -> str:
+        return repr(self.concrete("formatting as text"))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.concrete("a library that takes NumPy arrays"), dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == "__call__":
+            return dispatch(ufunc, *args, **kwargs)
+        return dispatch(getattr(np.ufunc, method), ufunc, *args, **kwargs)
+
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        return dispatch(function, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        kind = self.python_type
+        if name.startswith("__") or not hasattr(kind, name):
+            raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
+        if name not in ATTRIBUTES:
+            current().refuse(f"{kind.__name__}.{name} cannot be compiled")
+        return ATTRIBUTES[name](self)
+
+    def __getitem__(self, key: Any) -> Any:
+        if self.weak:
+            raise TypeError(f"'{self.python_type.__name__}' object is not subscriptable")
+        return FUNCTIONS[operator.getitem](self, key)
+
+    def __copy__(self) -> Any:
+        return FUNCTIONS[np.copy](self) if isinstance(self, Array) else self
+
+    def __deepcopy__(self, _: Any) -> Any:
+        return self.__copy__()
+
+
+class Scalar(Tracer):
+    """A Python number or a NumPy scalar. A Python int is kept as a size until it is needed."""
+
+    def __init__(self, value: Operand | Size, weak: bool) -> None:
+        self.content, self.weak = value, weak
+        self.dtype = INT64 if isinstance(value, Size) else value.dtype
+
+    def read(self) -> Operand:
+        content = self.content
+        return ops.size(current(), content) if isinstance(content, Size) else content
+
+    @property
+    def python_type(self) -> type:
+        return _PYTHON_TYPES[self.dtype] if self.weak else self.dtype.type
+
+
+class Array(Tracer):
+    """A window on a storage. If `flattened`, the index is into the storage as one vector."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        storage: Storage,
+        window: tuple[Shape, Shape] | None = None,
+        flattened: bool = False,
+        read_only: bool = False,
+    ) -> None:
+        self.storage, self.flattened, self.read_only = storage, flattened, read_only
+        self.dtype, shape = storage.type
+        self.position, self.extents = window or (identity_index(len(shape)), shape)
+
+    @property
+    def python_type(self) -> type:
+        return np.ndarray
+
+    @property
+    def is_whole(self) -> bool:
+        shape = self.storage.type.shape
+        return not self.flattened and ops.is_whole(self.position, self.extents, shape)
+
+    def window(self, position: Shape, extents: Shape) -> Array:
+        """A view, given by an index into this array."""
+        index = compose(self.position, position)
+        return Array(self.storage, (index, extents), self.flattened, self.read_only)
+
+    def contents(self) -> Operand:
+        """The value that `position` indexes."""
+        value = self.storage.read()
+        return ops.reshape(current(), value, (product(value.shape),)) if self.flattened else value
+
+    def replace_contents(self, value: Operand) -> None:
+        if self.read_only:
+            raise ValueError(READ_ONLY)
+        self.storage.write(ops.reshape(current(), value, self.storage.type.shape))
+
+    def read(self) -> Operand:
+        trace, contents = current(), self.contents()
+        if not contents.shape:
+            return ops.full(trace, contents, self.extents)
+        return ops.view(trace, contents, self.position, self.extents)
+
+    def write(self, value: Operand) -> None:
+        """`value` has this array's dtype and shape."""
+        trace, contents = current(), self.contents()
+        if not contents.shape:
+            value = ops.view(trace, value, (ZERO,) * len(value.shape))
+        self.replace_contents(ops.update(trace, contents, self.position, value))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        FUNCTIONS[operator.setitem](self, key, value)
+
+    def __len__(self) -> int:
+        return operator.index(FUNCTIONS[len](self))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[k] for k in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(FUNCTIONS[operator.contains](self, value))
+
+
+def _add_operators() -> None:
+    def method(function: Any, reflected: bool = False) -> Callable[..., Any]:
+        return lambda *operands: FUNCTIONS[function](*(operands[::-1] if reflected else operands))
+
+    for name in "eq ne lt le gt ge neg pos abs invert".split():  # noqa: SIM905
+        setattr(Tracer, f"__{name}__", method(getattr(operator, name)))
+    for name in ("divmod", "rdivmod"):
+        setattr(Tracer, f"__{name}__", method(divmod, reflected=name[0] == "r"))
+    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
+        function = getattr(operator, f"__{name}__")
+        setattr(Tracer, f"__{name}__", method(function))
+        setattr(Tracer, f"__r{name}__", method(function, reflected=True))
+        setattr(Array, f"__i{name}__", method(getattr(operator, f"i{name}")))
+
+
+_add_operators()
+
+
+def supported(dtype: Any) -> DType:
+    native: DType = np.dtype(dtype).newbyteorder("=")
+    if native not in DTYPE_NAMES:
+        current().refuse(
+            f"the dtype {native} cannot be compiled. Use bool, an integer of up to 64 bits, "
+            "float32, float64, complex64 or complex128"
+        )
+    return np.dtype(native.name)
+
+
+def wrap(operand: Operand, weak: bool = False, ordered: bool = True) -> Any:
+    """A new array, or a scalar."""
+    if operand.shape:
+        return Array(Storage(operand, ordered))
+    if isinstance(operand, Const):
+        return operand.value.item() if weak else operand.value
+    return Scalar(operand, weak)
+
+
+def integer(size: Size) -> Any:
+    """A size as a Python int."""
+    return Scalar(size, weak=True) if size.constant is None else size.constant
+
+
+def constant_array(array: np.ndarray) -> Array:
+    supported(array.dtype)
+    return Array(Storage(ops.constant(current(), array), array.flags.c_contiguous))
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Scalar | np.number | np.bool_) or type(value) in PYTHON_DTYPES
+
+
+def is_weak(value: Any) -> bool:
+    return value.weak if isinstance(value, Tracer) else type(value) in PYTHON_DTYPES
+
+
+def dtype_of(value: Any) -> DType:
+    if isinstance(value, Tracer):
+        return value.dtype
+    return PYTHON_DTYPES[type(value)] if is_weak(value) else supported(value.dtype)
+
+
+def as_size(value: Any) -> Size:
+    """What `operator.index` gives."""
+    if not isinstance(value, Tracer) or value.extents or value.dtype.kind not in "biu":
+        number = operator.index(value)
+        if not INT64_MIN <= number <= INT64_MAX:
+            raise OverflowError(f"{number} does not fit in a 64-bit integer")
+        return Size.of(number)
+    if isinstance(value, Scalar) and isinstance(value.content, Size):
+        return value.content
+    trace, operand = current(), value.read()
+    if value.dtype == UINT64:
+        fits = ops.ufunc(trace, "less_equal", operand, Const(INT64_MAX, UINT64))
+        failure = Failure(OverflowError, "{0} does not fit in a signed 64-bit integer")
+        ops.check(trace, fits, failure, [operand])
+    return size_of(ops.convert(trace, operand, INT64))
+
+
+def as_operand(value: Any, dtype: DType) -> Operand:
+    """A number or traced array in a dtype. As in NumPy, a Python int must fit it."""
+    trace = current()
+    if not isinstance(value, Tracer):
+        if type(value) in PYTHON_DTYPES and dtype.kind != "b":
+            with np.errstate(all="ignore"):
+                return Const(np.array(value, dtype)[()], dtype)
+        return ops.convert(trace, Const(value, dtype_of(value)), dtype)
+    operand = value.read()
+    narrows = value.weak and value.dtype == INT64 and dtype.kind in "iu" and dtype != INT64
+    if narrows and trace.options.checks:
+        limits = np.iinfo(dtype)
+        low, high = (Const(min(int(b), INT64_MAX), INT64) for b in (limits.min, limits.max))
+        above = ops.ufunc(trace, "greater_equal", operand, low)
+        below = ops.ufunc(trace, "less_equal", operand, high)
+        failure = Failure(OverflowError, f"Python integer {{0}} out of bounds for {dtype}")
+        ops.check(trace, ops.ufunc(trace, "bitwise_and", above, below), failure, [operand])
+    return ops.convert(trace, operand, dtype)
+
+
+def holds_tracer(value: Any) -> bool:
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    items = tree.children(value)
+    return isinstance(value, Tracer) if items is None else any(map(holds_tracer, items.values()))

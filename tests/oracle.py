@@ -1,0 +1,101 @@
+"""The reference for every compiled program is the same program run by CPython and NumPy."""
+
+import copy
+import sys
+import warnings
+
+import numpy as np
+import pytest
+
+import qiln
+from qiln.api.pipeline import PASSES
+from qiln.ir import tree, verify
+
+
+def rand(*shape, seed=0):
+    return np.random.default_rng(seed).uniform(-1, 1, shape)
+
+
+def same(got, want, rtol=1e-9):
+    """Equal in structure, dtype, shape and value."""
+    if isinstance(want, dict):
+        assert got.keys() == want.keys()
+        for key in want:
+            same(got[key], want[key], rtol)
+    elif isinstance(want, (tuple, list)):
+        assert type(got) is type(want) and len(got) == len(want)
+        for g, w in zip(got, want, strict=True):
+            same(g, w, rtol)
+    elif isinstance(want, (np.ndarray, np.generic, int, float, complex)):
+        got, want = np.asarray(got), np.asarray(want)
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        if want.dtype.kind in "fc":
+            tolerance = max(rtol, 100 * np.finfo(want.dtype).eps)
+            np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance / 10)
+        else:
+            np.testing.assert_array_equal(got, want)
+    else:
+        assert got == want
+
+
+def runs_python_from(filename, call):
+    """Whether any Python code of this file runs during the call."""
+    seen = set()
+    sys.setprofile(lambda frame, event, _: event == "call" and seen.add(frame.f_code.co_filename))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return filename in seen
+
+
+def agree(f, *calls, compiles=1, native=True, **options):
+    """Compiled and plain `f` return the same and leave the same in their arguments, natively."""
+    compiled = qiln.jit(f, **options)
+    for args in calls:
+        ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+        with warnings.catch_warnings(
+            action="error" if native else "ignore", category=qiln.PerformanceWarning
+        ):
+            got = compiled(*ours)
+        same(got, f(*theirs))
+        same(ours, theirs)
+    assert compiled.asm
+    again = copy.deepcopy(calls[0])
+    assert not runs_python_from(f.__code__.co_filename, lambda: compiled(*again))
+    if compiles is not None:
+        assert compiled.stats.compiles == compiles
+
+
+class Corpus:
+    """Programs with the calls to try them on: `@corpus.add(args, more_args, ...)`."""
+
+    def __init__(self):
+        self.cases = []
+
+    def add(self, *calls, **options):
+        def register(f):
+            self.cases.append(pytest.param(f, calls, options, id=f.__name__))
+            return f
+
+        return register
+
+    def each(self, test):
+        return pytest.mark.parametrize(("f", "calls", "options"), self.cases)(test)
+
+
+def agree_at_every_stage(f, *calls, **options):
+    """`agree`, and the captured program gives the same on NumPy after every pass."""
+    agree(f, *calls, **options)
+    options = {k: v for k, v in options.items() if k not in ("compiles", "native")}
+    for args in calls:
+        theirs = copy.deepcopy(args)
+        want = f(*theirs)
+        program = qiln.capture(f, **options)(*copy.deepcopy(args))
+        for step in (lambda program: program, *PASSES):
+            program = step(program)
+            verify(program)
+            if sum(np.size(leaf) for leaf in tree.leaves((args, want))) < 500:
+                ours = copy.deepcopy(args)
+                same(qiln.evaluate(program, *ours), want)
+                same(ours, theirs)
