@@ -1,6 +1,8 @@
 """The reference for every compiled program is the same program run by CPython and NumPy."""
 
 import copy
+import linecache
+import math
 import sys
 import warnings
 
@@ -99,3 +101,44 @@ def agree_at_every_stage(f, *calls, **options):
                 ours = copy.deepcopy(args)
                 same(qiln.evaluate(program, *ours), want)
                 same(ours, theirs)
+
+
+def define(source, name="f"):
+    """The function that this text defines, with its source where tracebacks and qiln find it."""
+    file = f"<test {hash(source):x}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    names = {"np": np, "math": math, "qiln": qiln, "__name__": "__test__"}
+    exec(compile(source, file, "exec"), names)
+    return names[name]
+
+
+def expression(params, text):
+    return define(f"def f({params}):\n    return {text}\n")
+
+
+def outcome(function, args):
+    """What a call gives and leaves in a copy of its arguments, or the exception that it raises."""
+    args = copy.deepcopy(args)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return function(*args), args
+    except Exception as error:
+        return error
+
+
+def same_outcome(got, want):
+    if isinstance(want, Exception):
+        kind = next(k for k in type(want).__mro__ if k.__module__ == "builtins")
+        assert isinstance(got, kind), f"expected {want!r}, got {got!r}"
+    elif isinstance(got, Exception):
+        raise got
+    else:
+        same(got, want)
+
+
+def behaves_alike(f, *calls, **options):
+    """Like `agree`, for calls that may raise."""
+    compiled = qiln.jit(f, **options)
+    for args in calls:
+        same_outcome(outcome(compiled, args), outcome(f, args))
+    return compiled

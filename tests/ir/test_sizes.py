@@ -56,6 +56,12 @@ def test_proofs_hold(pair, x, gap):
     assert not facts.nonnegative(size) or value(x + gap, x) >= 0
 
 
+@given(sizes, st.integers(-9, 9), st.integers(-9, 9))
+def test_unclamping_keeps_positive_values(pair, x, y):
+    size, value = pair
+    assert max(size.unclamped().evaluate({N: x, M: y}.get), 0) == max(value(x, y), 0)
+
+
 def test_what_a_branch_learns_stays_in_it():
     outer = Facts()
     inner = Facts(outer)

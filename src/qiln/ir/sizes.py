@@ -184,6 +184,15 @@ class Size:
             return self if self.offset >= 0 else (inner.parts[0] + self.offset).clamped()
         return Size.of(Clamp(self))
 
+    def unclamped(self) -> Size:
+        """A simpler size that equals this one wherever this one is positive."""
+        for monomial, _ in self.terms:
+            if len(monomial) == 1 and isinstance(atom := monomial[0], Clamp):
+                for case in (atom.parts[0], ZERO):
+                    if (inner := self.substitute({atom: case})).clamped() == self:
+                        return inner.unclamped()
+        return self
+
     def coefficient(self, atom: Atom) -> Size:
         """The factor of `atom` in the terms that hold it exactly once."""
         return Size(

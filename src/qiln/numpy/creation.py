@@ -110,7 +110,7 @@ def _copy(a: Any, order: str = "K") -> Array:
 @implements(np.astype)
 def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
     if isinstance(x, Array):
-        return array(x, dtype, copy=copy or None)
+        return array(x, supported(dtype), copy=copy or None)
     return wrap(as_operand(x, supported(dtype)))
 
 

@@ -123,7 +123,12 @@ def _slice(part: slice, length: Size) -> tuple[Size, Size, Size]:
         start, stop = facts.minimum(start, high), at_least_low(stop)
     else:
         start, stop = (facts.minimum(at_least_low(size), high) for size in (start, stop))
-    return start, step, count(stop - start, step)
+    size = count(stop - start, step)
+    if step == 1 and part.start is not None and part.stop is not None:
+        # Whatever their signs, `x[i : i + 1]` has at most one element.
+        width = (as_size(part.stop) - as_size(part.start)).constant
+        size = size if width is None or not 0 <= width <= 1 else facts.minimum(size, Size.of(width))
+    return start, step, size
 
 
 def _checked_positions(index: Array, length: Size, number: int) -> Array:

@@ -30,7 +30,7 @@ from qiln.ir.sizes import Axis
 from qiln.trace.context import current
 from qiln.trace.numbers import all_of, compare_sizes, require
 from qiln.trace.sequences import Range
-from qiln.trace.storage import Storage
+from qiln.trace.storage import Storage, any_of
 from qiln.trace.tracers import (
     Array,
     Tracer,
@@ -115,19 +115,39 @@ def require_equal(
         facts.assume_equal(a, b)
 
 
+def _is_thin(size: Size) -> bool:
+    """Whether the size is at most 1, as that of `x[:1]` is. No other size stretches."""
+    return current().facts.nonnegative(1 - size)
+
+
+def _require_fit(
+    pairs: Sequence[tuple[Size, Size]], failure: Failure, shown: Sequence[Size]
+) -> None:
+    """The first size of each pair equals the second, or stretches to it."""
+    trace, equal = current(), []
+    for size, target in pairs:
+        if _is_thin(size):
+            cases = [compare_sizes("equal", size, other) for other in (ONE, target)]
+            require(any_of(trace, cases), failure, sizes=shown)
+        else:
+            equal.append((target, size))
+    require_equal(equal, failure, shown)
+
+
 def broadcast_shape(shapes: Sequence[Shape], kind: type[Exception] = ValueError) -> Shape:
-    """A size of 1 stretches only if it is 1 when the function is compiled."""
     result: list[Size] = []
     pairs = []
     for k in range(-max(map(len, shapes), default=0), 0):
         sizes = [shape[k] for shape in shapes if len(shape) >= -k and shape[k] != 1] or [ONE]
-        result.append(next((size for size in sizes if size.constant is not None), sizes[0]))
-        pairs += [(result[-1], size) for size in sizes if size != result[-1]]
+        if len(set(sizes)) > 1:
+            sizes.sort(key=lambda size: (_is_thin(size), size.constant is None))
+        result.append(sizes[0])
+        pairs += [(size, sizes[0]) for size in sizes if size != sizes[0]]
     if pairs:
         texts = " ".join(shape_texts(*shapes))
         message = f"operands could not be broadcast together with shapes {texts}"
         shown = [size for shape in shapes for size in shape]
-        require_equal(pairs, Failure(kind, message, if_one=_RUN_TIME_ONE), shown)
+        _require_fit(pairs, Failure(kind, message, if_one=_RUN_TIME_ONE), shown)
     return tuple(result)
 
 
@@ -137,18 +157,16 @@ def require_broadcasts(shape: Shape, target: Shape) -> None:
     pairs = [(a, b) for a, b in zip(shape[::-1], padded[::-1], strict=False) if a not in (ONE, b)]
     if pairs:
         message = "could not broadcast input array from shape {} into shape {}"
-        failure = Failure(
-            ValueError, message.format(*shape_texts(shape, target)), None, _RUN_TIME_ONE
-        )
-        require_equal(pairs, failure, [*shape, *target])
+        message = message.format(*shape_texts(shape, target))
+        _require_fit(pairs, Failure(ValueError, message, if_one=_RUN_TIME_ONE), [*shape, *target])
 
 
 def stretched(array: Array, shape: Shape) -> Array:
     """A view in a shape that the array is known to broadcast to."""
     axes, skipped = identity_index(len(shape)), len(shape) - len(array.extents)
     index = tuple(
-        ZERO if k + skipped < 0 or (size == 1 and shape[k + skipped] != 1) else axes[k + skipped]
-        for k, size in enumerate(array.extents)
+        ZERO if k < 0 or (size != shape[k] and _is_thin(size)) else axes[k]
+        for k, size in enumerate(array.extents, skipped)
     )
     return array.window(index, shape)
 

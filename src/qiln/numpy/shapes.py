@@ -96,7 +96,7 @@ def _squeeze(a: Any, axis: Any = None) -> Array:
         kept = [compare_sizes("equal", size, 1) for size in ops.without(array.extents, axes)]
         message = "squeeze met a size that is 1 only at run time. Name the axes to squeeze"
         require(
-            negation(any_of(current(), [c for c in kept if c != FALSE])),
+            negation(any_of(current(), kept)),
             Failure(ValueError, message),
         )
     else:
@@ -156,24 +156,15 @@ def _resolved(old: Shape, shape: Any) -> Shape:
     return tuple(sizes)
 
 
-def _offset(array: Array) -> Size:
-    """Where element `($0, $1, ...)` lies, if the storage is in C order."""
-    if array.flattened:
-        return array.position[0]
-    return linear_offset(array.position, dense_strides(array.storage.type.shape))
-
-
 def _runs_on(array: Array, axes: Sequence[int], step: Size) -> Operand:
     """Whether these axes lie in memory as one axis with this step would."""
-    offset, conditions = _offset(array), []
+    offset, conditions = array.offset, []
     for k in reversed(axes):
         cases = (
             compare_sizes("equal", offset.coefficient(axis(k)), step),
             compare_sizes("less_equal", array.extents[k], 1),
         )
-        conditions.append(
-            TRUE if TRUE in cases else any_of(current(), [c for c in cases if c != FALSE])
-        )
+        conditions.append(any_of(current(), cases))
         step *= array.extents[k]
     return all_of(conditions)
 
@@ -181,7 +172,7 @@ def _runs_on(array: Array, axes: Sequence[int], step: Size) -> Operand:
 def _perhaps_view(array: Array, shape: Shape, is_view: Operand) -> Array:
     """A copy. Where NumPy would have made a view, a write that could tell them apart is refused."""
     trace = current()
-    result = new_array(ops.copy(trace, ops.reshape(trace, array.read(), shape)))
+    result = new_array(ops.reshape(trace, array.read(), shape))
     if is_view != FALSE:
         for other in (array.storage, *array.storage.relatives(trace.scope)):
             result.storage.link(other, Link(overlap=(is_view,)))
@@ -211,10 +202,10 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
 
     if not array.storage.ordered:
         return _perhaps_view(array, new, TRUE)
-    is_view = _runs_on(array, sources, _offset(array).coefficient(axis(sources[-1])))
+    is_view = _runs_on(array, sources, array.offset.coefficient(axis(sources[-1])))
     if is_view != TRUE:
         return _perhaps_view(array, new, is_view if len(targets) == 1 else TRUE)
-    flat = Array(array.storage, ((_offset(array),), old), True, array.read_only)
+    flat = Array(array.storage, ((array.offset,), old), True, array.read_only)
     return flat.window(tuple(index.values()), new)
 
 

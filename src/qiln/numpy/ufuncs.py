@@ -27,6 +27,7 @@ from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
     Tracer,
+    common_dtype,
     dtype_of,
     implements,
     is_weak,
@@ -254,11 +255,6 @@ for _name in (*ops.UFUNCS, *COMPOSED):
 @implements(np.divmod)
 def _divmod(a: Any, b: Any, /) -> tuple[Any, Any]:
     return apply(np.floor_divide, a, b), apply(np.remainder, a, b)
-
-
-def common_dtype(*values: Any) -> DType:
-    samples = (dtype_of(v).type(0).item() if is_weak(v) else dtype_of(v) for v in values)
-    return supported(np.result_type(*samples))
 
 
 @implements(np.where)

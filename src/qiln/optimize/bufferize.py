@@ -30,7 +30,7 @@ from qiln.optimize.overlap import updates_in_place
 def bufferize(program: Program) -> Program:
     body = program.body
     ownership = _Ownership(program)
-    donated = [body.params[k] for k in program.written]
+    donated = [body.params[k] for k in program.written if body.params[k].shape]
     ownership.exclusive.update(donated)
     return replace(program, body=ownership.region(body, donated, ()))
 

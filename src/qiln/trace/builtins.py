@@ -195,9 +195,11 @@ def _complex(real: Any = 0.0, imag: Any = 0.0) -> Any:
 
 @implements(round)
 def _round(value: Any, ndigits: Any = None) -> Any:
-    if ndigits is None and not isinstance(value, Array):
+    if getattr(value, "python_type", None) in (complex, np.ndarray):
+        raise TypeError(f"type {value.python_type.__name__} doesn't define __round__ method")
+    if ndigits is None:
         return to_int(value if value.dtype.kind in "biu" else np.rint(value))
-    if not isinstance(value, Tracer) or value.weak or isinstance(value, Array):
+    if not isinstance(value, Tracer) or value.weak:
         current().refuse("round() to a number of digits cannot be compiled. Use np.round")
     return np.round(value, ndigits)
 

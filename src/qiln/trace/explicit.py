@@ -43,7 +43,8 @@ def _preserve(before: Any, after: Any) -> None:
         for a, b in zip(old.extents, new.extents, strict=False):
             if trace.facts.equal(a, b):
                 continue
-            if trace.facts.different(a, b) or not a.leaves.isdisjoint(b.leaves):
+            varies = not trace.is_older(b, trace.scope) or not a.leaves.isdisjoint(b.leaves)
+            if varies or trace.facts.different(a, b):
                 trace.refuse(f"the loop's body changes the size of a carried array. {_ADVICE}")
             message = (
                 f"the loop's body changes a carried array's size from {{0}} to {{1}}. {_ADVICE}"

@@ -24,6 +24,7 @@ from qiln.ir import (
     Size,
     Var,
 )
+from qiln.trace.columns import Holder
 from qiln.trace.context import Memo, Scope, Unreachable, current
 from qiln.trace.merge import Build, Merge
 from qiln.trace.places import DEAD, Conflict, Maybe, Member, Place, Variable, undo
@@ -176,8 +177,7 @@ class Loop:
             values = (
                 [place.get()] if finals is None else [place.get(), finals.get(place, place.get())]
             )
-            merge.signature.append(place)
-            builds[place] = merge.value(place.name, values, self.hints.get(place, DEAD))
+            builds[place] = merge.place(place, values, self.hints.get(place, DEAD))
         merge.relate()
         return merge, builds
 
@@ -215,9 +215,8 @@ class Loop:
         params: Sequence[Var],
     ) -> None:
         trace, memo = self.trace, self.memo
-        trace.facts.assume_between(
-            counter, 0, INT64_MAX - 1 if self.limit is None else self.limit - 1
-        )
+        limit = Size.of(INT64_MAX) if self.limit is None else self.limit.unclamped()
+        trace.facts.assume_between(counter, 0, limit - 1)
         trace.loop_params.update(dict.fromkeys([counter, *params], scope))
         for holder in merge.holders.values():
             holder.storage.carried_by = memo
@@ -274,7 +273,7 @@ class Loop:
         touched = any(scope.states[storage].value not in params for storage in swapped)
         _resume(written, stale)
         if touched:
-            firsts = [a.storage for h in swapped.values() if (a := h.arrays[0]) is not None]
+            firsts = [holder.source(0) for holder in swapped.values()]
             for storage in {other: None for s in after for other in s.relatives(self.outer)}:
                 if storage not in after and storage not in changed and not storage.read_only:
                     if storage in firsts:
@@ -283,19 +282,17 @@ class Loop:
         _assign(builds, self.unrollable)
 
 
-def _permuted(entry: Merge, merge: Merge) -> dict[Storage, Any]:
+def _permuted(entry: Merge, merge: Merge) -> dict[Storage, Holder]:
     """The carried storages that the body only hands round among themselves, with their holders."""
     found = {
         before.storage: after
         for before, after in zip(entry.holders.values(), merge.holders.values(), strict=True)
-        if not any(after.copied) and all(array is not None for array in after.arrays)
+        if not any(after.copied) and after.source(0)
     }
     while True:
-        kept = {holder.arrays[1].storage for holder in found.values()}  # type: ignore[union-attr]
+        kept = {holder.source(1) for holder in found.values()}
         closed = {
-            storage: holder
-            for storage, holder in found.items()
-            if storage in kept and holder.arrays[1].storage in found  # type: ignore[union-attr]
+            s: holder for s, holder in found.items() if s in kept and holder.source(1) in found
         }
         if len(closed) == len(found):
             return found

@@ -52,6 +52,7 @@ UFUNC_NAMES: dict[Any, str] = {
     operator.abs: "absolute", operator.invert: "invert", divmod: "divmod",
 }  # fmt: skip
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_ZERO_TO_NEGATIVE = Failure(ZeroDivisionError, "zero cannot be raised to a negative power")
 _MAX_TERMS, _MAX_DEGREE = 6, 3
 
 
@@ -173,6 +174,8 @@ def _integer_operator(name: str, *values: Any) -> Any:
         case "power" if b.constant in (1, 2):
             return _polynomial("multiply", a, a if b.constant == 2 else b)
         case "power":
+            zero = [compare_sizes("equal", a, 0), compare_sizes("less", b, 0)]
+            require(negation(all_of(zero)), _ZERO_TO_NEGATIVE)
             message = (
                 "{0} ** {1} is a float, but a power of ints with a run-time exponent is compiled "
                 "as an int. Make the base a float"
@@ -189,10 +192,18 @@ def _float_power(base: Operand, exponent: Operand) -> Operand:
     trace = current()
     known = exponent.value if isinstance(exponent, Const) else None
     zero = Const(0, base.dtype)
-    if known is None or known.real < 0:
+    if known is None or known.real < 0 or known.imag:
         negative = ops.ufunc(trace, "less", exponent, zero)
-        failure = Failure(ZeroDivisionError, "zero cannot be raised to a negative power")
-        require(negation(all_of([_is_zero(base), negative])), failure)
+        if base.dtype == COMPLEX128:
+            negative = ops.ufunc(
+                trace,
+                "bitwise_or",
+                negative,
+                negation(_is_zero(ops.ufunc(trace, "imag", exponent))),
+            )
+        require(
+            negation(all_of([_is_zero(base), negative, _is_finite(exponent)])), _ZERO_TO_NEGATIVE
+        )
     if base.dtype == FLOAT64 and (known is None or not float(known).is_integer()):
         fraction = ops.ufunc(trace, "less", ops.ufunc(trace, "floor", exponent), exponent)
         imaginary = all_of([ops.ufunc(trace, "less", base, zero), _is_finite(base), fraction])

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from qiln import ops
-from qiln.ir import INT64, Operand, tree
+from qiln.ir import INT64, Operand, Shape, tree
 from qiln.ir.guards import Action
 from qiln.trace.context import Trace
 from qiln.trace.merge import describe, window_numbers
@@ -73,6 +73,15 @@ class Transposed(Recipe):
 
     def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
         return make(self.base, values, made).T
+
+
+@dataclass(eq=False)
+class Reshaped(Recipe):
+    base: Any
+    shape: list[tree.Leaf]
+
+    def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
+        return make(self.base, values, made).reshape(make(self.shape, values, made))
 
 
 @dataclass(eq=False)
@@ -222,8 +231,10 @@ class Results:
         if array.is_whole and not array.read_only:
             return base
         sizes = (*array.extents, *window_numbers(array.position, len(array.extents)))
-        numbers = [self.leaf(ops.size(self.trace, size), "python") for size in sizes]
-        return Window(base, len(array.extents), numbers, array.flattened, array.read_only)
+        return Window(base, len(array.extents), self.sizes(sizes), array.flattened, array.read_only)
+
+    def sizes(self, sizes: Shape) -> list[tree.Leaf]:
+        return [self.leaf(ops.size(self.trace, size), "python") for size in sizes]
 
     def parameter(self, storage: Storage) -> Any:
         for parameter in self.outside.parameters:
@@ -244,7 +255,10 @@ class Results:
                 recipe = self.leaf(storage.read(), "array")
                 for other in self.candidates(storage):
                     flag = self.leaf(any_of(self.trace, storage.links[other].same), "python")
-                    recipe = Either(flag, self.base(other), recipe)
+                    known = self.base(other)
+                    if len(other.type.shape) != len(storage.type.shape):
+                        known = Reshaped(known, self.sizes(storage.type.shape))
+                    recipe = Either(flag, known, recipe)
             self._bases[storage] = recipe
         return self._bases[storage]
 

@@ -10,7 +10,7 @@ from qiln import ops
 from qiln.ir import Failure, Size, size_of
 from qiln.trace.context import current
 from qiln.trace.numbers import compare_sizes, negation, require
-from qiln.trace.tracers import Array, as_size, implements, integer, wrap
+from qiln.trace.tracers import Array, RunTime, as_size, implements, integer, wrap
 
 
 class Counted(NamedTuple):
@@ -20,7 +20,7 @@ class Counted(NamedTuple):
     item: Callable[[Size], Any]
 
 
-class Range:
+class Range(RunTime):
     """`range` with run-time bounds."""
 
     def __init__(self, start: Any, stop: Any, step: Any) -> None:

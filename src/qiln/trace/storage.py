@@ -15,7 +15,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from qiln import ops
-from qiln.ir import FALSE, TRUE, CompileError, Failure, Operand, Type, Var
+from qiln.ir import FALSE, TRUE, CompileError, Failure, Operand, Shape, Type, Var
 from qiln.trace.context import Scope, Trace, current
 
 _serials = itertools.count()
@@ -99,22 +99,28 @@ class Storage:
         return value
 
     def _catch_up(self, trace: Trace, own: Operand | None, writers: Sequence[Storage]) -> Operand:
+        cases = []
         for writer in writers:
-            link, theirs = self.links[writer], writer.read()
+            link = self.links[writer]
             if link.overlap:
                 apart = ops.ufunc(trace, "invert", any_of(trace, link.overlap))
                 ops.check(trace, apart, _UNKNOWN_OVERLAP)
             if link.same:
-                arms = [partial(self._adopted, trace, value) for value in (theirs, own)]
-                (own,) = ops.branch(trace, any_of(trace, link.same), *arms)
-                trace.bookkeeping.add(own)
-        assert own is not None
-        return own
+                cases.append((any_of(trace, link.same), writer.read()))
 
-    def _adopted(self, trace: Trace, value: Operand | None) -> list[Operand]:
-        if value is None:
-            return [ops.empty(trace, *self.type)]
-        return [ops.cast(trace, value, self.type.shape)]
+        def pick(k: int) -> list[Operand]:
+            def theirs() -> list[Operand]:
+                return [respelled(cases[k][1], self.type.shape)]
+
+            if own is None and k == len(cases) - 1:
+                return theirs()
+            if own is not None and k == len(cases):
+                return [own]
+            results = ops.branch(trace, cases[k][0], theirs, partial(pick, k + 1))
+            trace.bookkeeping.update(results)
+            return list(results)
+
+        return pick(0)[0]
 
     def write(self, value: Operand) -> None:
         """Replace the value, which the caller has just read."""
@@ -137,9 +143,17 @@ class Storage:
         scope.states[self] = state._replace(stale=tuple(dict.fromkeys([*state.stale, *writers])))
 
 
+def respelled(value: Operand, shape: Shape) -> Operand:
+    """A storage's value as that of one that it is linked to, which may be it flattened."""
+    change = ops.cast if len(value.shape) == len(shape) else ops.reshape
+    return change(current(), value, shape)
+
+
 def any_of(trace: Trace, flags: Sequence[Operand]) -> Operand:
     total: Operand = FALSE
-    for flag in flags:
+    if TRUE in flags:
+        return TRUE
+    for flag in (flag for flag in flags if flag != FALSE):
         total = flag if total == FALSE else ops.ufunc(trace, "bitwise_or", total, flag)
     return total
 

@@ -31,7 +31,9 @@ from qiln.ir import (
     Shape,
     Size,
     compose,
+    dense_strides,
     identity_index,
+    linear_offset,
     product,
     size_of,
     tree,
@@ -79,7 +81,11 @@ def invoke(name: str, implementation: Callable[..., Any], /, *args: Any, **kwarg
         raise
 
 
-class Tracer:
+class RunTime:
+    """Stands for a value that is known only at run time."""
+
+
+class Tracer(RunTime):
     dtype: DType
     extents: Shape = ()
     """The shape, as sizes."""
@@ -211,6 +217,13 @@ class Array(Tracer):
         shape = self.storage.type.shape
         return not self.flattened and ops.is_whole(self.position, self.extents, shape)
 
+    @property
+    def offset(self) -> Size:
+        """Where element `($0, $1, ...)` lies in the flattened storage."""
+        if self.flattened:
+            return self.position[0]
+        return linear_offset(self.position, dense_strides(self.storage.type.shape))
+
     def window(self, position: Shape, extents: Shape) -> Array:
         """A view, given by an index into this array."""
         index = compose(self.position, position)
@@ -313,6 +326,12 @@ def dtype_of(value: Any) -> DType:
     return PYTHON_DTYPES[type(value)] if is_weak(value) else supported(value.dtype)
 
 
+def common_dtype(*values: Any) -> DType:
+    """NumPy's promotion, in which Python's own numbers give way."""
+    samples = (dtype_of(v).type(0).item() if is_weak(v) else dtype_of(v) for v in values)
+    return supported(np.result_type(*samples))
+
+
 def as_size(value: Any) -> Size:
     """What `operator.index` gives."""
     if not isinstance(value, Tracer) or value.extents or value.dtype.kind not in "biu":
@@ -354,4 +373,4 @@ def holds_tracer(value: Any) -> bool:
     if isinstance(value, slice):
         value = value.start, value.stop, value.step
     items = tree.children(value)
-    return isinstance(value, Tracer) if items is None else any(map(holds_tracer, items.values()))
+    return isinstance(value, RunTime) if items is None else any(map(holds_tracer, items.values()))

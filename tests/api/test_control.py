@@ -1,0 +1,109 @@
+"""`for_loop`, `while_loop`, `cond` and `switch`. The oracle is their own eager form."""
+
+import numpy as np
+import pytest
+from oracle import Corpus, agree_at_every_stage, rand, same
+
+import qiln
+
+corpus = Corpus()
+
+
+@corpus.add((rand(4), 3), (rand(6), 0))
+def loop_without_carries_writes_its_array(x, n):
+    @qiln.for_loop(n)
+    def loop(i):
+        x[i] += i
+
+    return loop()
+
+
+@corpus.add((rand(3), 4), (rand(5), 1))
+def nested_loops_carry_pytrees(x, n):
+    @qiln.for_loop(0, n, 1)
+    def outer(i, state):
+        @qiln.while_loop(lambda k, _: k < i)
+        def inner(k, a):
+            return k + 1, a * x + k
+
+        count, value = inner(0, state["value"])
+        return {"value": value, "count": state["count"] + count}
+
+    return outer({"value": x, "count": 0})
+
+
+@corpus.add((rand(3), rand(3, seed=1), 3), (rand(5), rand(5, seed=1), 0))
+def carries_that_grow_together_still_mix(x, y, n):
+    @qiln.for_loop(0, n, 1, allow_array_resizing=True)
+    def loop(_, a, b):
+        return np.append(a * b, x), np.append(a - b, x)
+
+    return loop(x, x * y)
+
+
+@corpus.add((rand(3), -1), (rand(4), 0), (rand(5), 2))
+def cond_as_a_function(x, k):
+    pick = qiln.cond(
+        k < 0, lambda v, by: v[:by], lambda v, by: v * by, elifs=[(k, lambda v, by: v[by:])]
+    )
+    return pick(x, by=2)
+
+
+@corpus.add((rand(3), True), (rand(3), False))
+def cond_without_otherwise(x, flag):
+    @qiln.cond(flag)
+    def clear():
+        x[0] = 0
+
+    return clear()
+
+
+@corpus.add((0,), (1,), (2,), (-1,))
+def switch_on_neighbouring_cases(k):
+    choice = qiln.switch(k)(lambda: np.zeros(2))
+    choice.branch(0)(lambda: np.ones(3))
+    choice.branch(1)(lambda: np.arange(k + 3.0))
+    return choice()
+
+
+@corpus.add((rand(3),), (rand(4),))
+def loop_that_indexes_a_list(x):
+    return qiln.for_loop(0, 3, 1)(lambda i, a: a * [2, 3, 4][i])(x)
+
+
+@corpus.each
+def test_agrees_with_the_eager_form(f, calls, options):
+    agree_at_every_stage(f, *calls, **options)
+
+
+def test_eager_forms_are_plain_python():
+    assert qiln.for_loop(1, 8, 3)(lambda i, seen: [*seen, i])([]) == [1, 4, 7]
+    assert qiln.while_loop(lambda a, b: a < 20)(lambda a, b: (a + b, a))(1, 0) == (21, 13)
+    assert qiln.cond(False, lambda: "a", lambda: "b", (True, lambda: "c"))() == "c"
+    assert qiln.switch(5)(lambda: "default").branch(5)(lambda: "five")() == "five"
+
+
+def test_a_preserving_loop_checks_at_run_time_what_it_cannot_prove():
+    f = qiln.jit(lambda x, y: qiln.for_loop(0, 2, 1)(lambda _, a: y * 2)(x))
+    same(f(rand(3), np.ones(3)), np.full(3, 2.0))
+    with pytest.raises(ValueError, match=r"from 3 to 4.*allow_array_resizing"):
+        f(rand(3), rand(4))
+
+
+@pytest.mark.parametrize("body", [lambda a: np.append(a, a), lambda a: a[1:], lambda a: a[a > 0]])
+def test_a_preserving_while_loop_refuses_to_resize(body):
+    f = qiln.jit(lambda x: qiln.while_loop(lambda a: len(a) == 3)(body)(x))
+    with pytest.raises(qiln.CompileError, match="allow_array_resizing"):
+        f(rand(3))
+
+
+def test_branches_of_different_rank_are_refused():
+    f = qiln.jit(lambda x: qiln.cond(x[0] > 0, lambda: x, lambda: x[0])())
+    with pytest.raises(qiln.CompileError, match="1-dimensional array on one path and a number"):
+        f(rand(3))
+
+
+def test_a_body_must_return_its_carries():
+    f = qiln.jit(lambda n: qiln.for_loop(0, n, 1)(lambda i, a, b: a)(1, 2))
+    with pytest.raises(TypeError, match="2 carries"):
+        f(3)

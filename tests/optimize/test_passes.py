@@ -1,0 +1,87 @@
+"""What the passes make of a program. That they keep its results is tested with each program."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from oracle import define, expression, rand
+
+import qiln
+from qiln import ops
+from qiln.api.pipeline import optimize
+
+
+def optimized(f, *args):
+    return optimize(qiln.capture(f)(*args)).body
+
+
+def names(region):
+    return Counter(node.op.name for node in region.walk())
+
+
+def allocations(region):
+    kernels = (node.op for node in region.walk() if isinstance(node.op, ops.Kernel))
+    fresh = sum(kernel.outputs.count(ops.NEW) for kernel in kernels)
+    return fresh + sum(names(region)[name] for name in ("empty", "clone"))
+
+
+def loop_body(region):
+    return next(node.regions[0] for node in region.nodes if isinstance(node.op, ops.Loop))
+
+
+@pytest.mark.parametrize(
+    ("source", "kernels", "arrays"),
+    [
+        ("np.sum(np.sin(2 * v) * np.exp(-0.5 * v * v) + v)", 1, 0),
+        ("(m * v).sum(axis=1)", 1, 0),
+        ("(m[1:] - m[:-1]).T * 2", 1, 1),
+        ("v.min(), v.max(), (v * v).sum()", 1, 0),
+        ("np.arange(len(v)) * np.ones(len(v)) @ v", 1, 0),
+        ("m * np.exp(v)", 2, 2),
+    ],
+)
+def test_fusion(source, kernels, arrays):
+    body = optimized(expression("m, v", source), rand(3, 4), rand(4))
+    assert (names(body)["kernel"], allocations(body)) == (kernels, arrays)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "a[i] = a[i - 1] + 1",
+        "a[i] += b[i]; b[i] = a[0]",
+        "if a[i] > 0: a[i] = 0",
+        "a[i] = a[:i].sum()",
+        "a[1:] = b[:-1] * 2; a, b = b, a",
+        "a += b * i",
+        "c[i] = a[i]",
+        "row = c[1:]; row[i] = row[0]",
+    ],
+)
+def test_writes_in_a_loop_allocate_nothing(statement):
+    f = define(f"def f(a, b, n):\n c = a * 2\n for i in range(n):\n  {statement}\n return c")
+    body = loop_body(optimized(f, rand(5), rand(5), 3))
+    assert allocations(body) == 0 and not names(body)["share"]
+
+
+def test_unused_work_is_dropped_but_its_checks_stay():
+    def f(x, i):
+        unused = np.exp(x)
+        for _ in range(i):
+            unused = unused * 2
+        return x[i] * 0 + 1
+
+    counts = names(optimized(f, rand(3), 1))
+    assert (counts["kernel"], counts["for"], counts["check_index"]) == (0, 0, 1)
+
+
+def test_indices_that_a_range_keeps_in_bounds_are_not_checked():
+    def f(x):
+        for i in range(1, len(x) - 1):
+            x[i] = x[i - 1] + x[i + 1]
+
+    assert not {"check_index", "checked_add"} & set(names(optimized(f, rand(5))))
+
+
+def test_equal_masks_share_a_size():
+    assert not names(optimized(lambda x: x[x > 0] * (2 * x)[x > 0], rand(5)))["check"]
