@@ -1,0 +1,94 @@
+"""One measurement of one entrant, in a process of its own: `measure.py ENTRANT TASK`.
+
+Prints a JSON object of seconds, and the `result` that the entrants must agree on.
+"""
+
+import importlib
+import json
+import resource
+import sys
+from time import perf_counter
+
+import numpy as np
+import workloads
+
+BUDGET = 2.0
+"""Seconds to spend on repeated runs, of which the fastest counts."""
+
+
+class Entrant:
+    def __init__(self, name):
+        module = importlib.import_module(f"entrants.with_{name}")
+        self.prepare = module.prepare
+        self.prepare_for_every_size = getattr(module, "prepare_for_every_size", module.prepare)
+        self.warm_up = getattr(module, "warm_up", lambda: None)
+        self.place = getattr(module, "place", lambda argument: argument)
+        self.wait = getattr(module, "wait", None)
+
+    def time(self, function, arguments, count=1):
+        """The seconds per call, and the result."""
+        arguments, wait = [self.place(argument) for argument in arguments], self.wait
+        start = perf_counter()
+        for _ in range(count):
+            result = function(*arguments)
+            if wait:
+                wait(result)
+        return (perf_counter() - start) / count, float(result)
+
+    def best(self, function, make_arguments):
+        deadline, times = perf_counter() + BUDGET, [self.time(function, make_arguments())[0]]
+        count = max(1, int(0.002 / times[0]))
+        while len(times) < 3 or perf_counter() < deadline:
+            times.append(self.time(function, make_arguments(), count)[0])
+        return min(times)
+
+
+def start_up(name):
+    arguments, start = workloads.ARGUMENTS["small"](), perf_counter()
+    entrant = Entrant(name)
+    _, result = entrant.time(entrant.prepare("small"), arguments)
+    return {"total": perf_counter() - start, "result": result}
+
+
+def fifty_sizes(entrant):
+    calls = [(workloads.rand(n), workloads.rand(n)[::-1].copy()) for n in range(2, 52)]
+    start = perf_counter()
+    function = entrant.prepare_for_every_size("small")
+    result = sum(entrant.time(function, arguments)[1] for arguments in calls)
+    return {"total": perf_counter() - start, "result": result}
+
+
+def scaling(entrant):
+    function = entrant.prepare("indexed_writes")
+    sizes = (10**4, 10**5, 10**6, 10**7)
+    return {n: entrant.best(function, lambda n=n: (np.ones(n),)) / n for n in sizes}
+
+
+def peak_growth(entrant):
+    """How far one `map_reduce` call raises the process's peak memory, in multiples of its input."""
+    function, (x,) = entrant.prepare("map_reduce"), workloads.ARGUMENTS["map_reduce"]()
+    entrant.time(function, [x[:100_000]])
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    entrant.time(function, [x])
+    growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    return {"inputs": growth * (1 if sys.platform == "darwin" else 1024) / x.nbytes}
+
+
+def workload(entrant, task):
+    function, make_arguments = entrant.prepare(task), workloads.ARGUMENTS[task]
+    first, result = entrant.time(function, make_arguments())
+    run = entrant.best(function, make_arguments)
+    return {"compile": first - run, "run": run, "result": result}
+
+
+def main(name, task):
+    if task == "start_up":
+        return start_up(name)
+    entrant = Entrant(name)
+    entrant.warm_up()
+    special = {f.__name__: f for f in (fifty_sizes, scaling, peak_growth)}
+    return special[task](entrant) if task in special else workload(entrant, task)
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(*sys.argv[1:])))

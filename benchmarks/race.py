@@ -1,0 +1,171 @@
+"""Races qiln against NumPy, Numba, JAX and Catalyst, one process at a time.
+
+The peers are installed under `.bench/`. Catalyst pins its own JAX, so it gets an environment of
+its own. The exit status is 1 if a peer fails or disagrees, or a target is missed.
+"""
+
+import argparse
+import json
+import math
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import workloads
+
+HERE = Path(__file__).parent
+ENVIRONMENTS = {"peers": ["jax", "numba"], "catalyst": ["pennylane-catalyst"]}
+PEERS = {
+    "numpy": None,
+    "numba": "peers",
+    "numba_parallel": "peers",
+    "jax": "peers",
+    "catalyst": "catalyst",
+}
+TIME_LIMIT = 120
+
+
+def interpreter(environment):
+    if environment is None:
+        return sys.executable
+    folder = HERE.parent / ".bench" / environment
+    python = folder / "bin" / "python"
+    if not (folder / ".ready").exists():
+        print(f"installing {', '.join(ENVIRONMENTS[environment])}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        install = ["install", "--quiet", "--disable-pip-version-check", *ENVIRONMENTS[environment]]
+        subprocess.run([python, "-m", "pip", *install], check=True)
+        (folder / ".ready").touch()
+    return python
+
+
+def versions(environment):
+    names = ENVIRONMENTS.get(environment, ["qiln", "llvmlite", "numpy"])
+    code = f"from importlib.metadata import version; print(*map(version, {names}))"
+    numbers = subprocess.check_output([interpreter(environment), "-c", code], text=True).split()
+    return ", ".join(map(" ".join, zip(names, numbers, strict=True)))
+
+
+class Race:
+    def __init__(self, peers):
+        self.peers, self.figures, self.problems = peers, {}, []
+        # No entrant may reuse compiled programs, and every one may keep its Python bytecode.
+        self.environ = os.environ | {"QILN_CACHE": "0", "PYTHONDONTWRITEBYTECODE": ""}
+
+    def measure(self, name, task):
+        command = [interpreter(PEERS.get(name)), HERE / "measure.py", name, task]
+        try:
+            done = subprocess.run(
+                command, env=self.environ, capture_output=True, text=True, timeout=TIME_LIMIT
+            )
+        except subprocess.TimeoutExpired:
+            print(f"{name} did not finish {task} in {TIME_LIMIT} s", file=sys.stderr)
+            return {}
+        if done.returncode:
+            self.problems.append(
+                f"{name} failed on {task}: {done.stderr.strip().splitlines()[-1:]}"
+            )
+            return {}
+        return json.loads(done.stdout.splitlines()[-1])
+
+    def run(self, task, rounds=1):
+        """Entrants take turns, and each keeps its best figures."""
+        print(f"timing {task}", file=sys.stderr)
+        for _ in range(rounds):
+            for name in ("qiln", *self.peers):
+                figures = self.figures.setdefault((task, name), {})
+                for key, value in self.measure(name, task).items():
+                    figures[key] = value if key == "result" else min(value, figures.get(key, value))
+        ours = self.figures[task, "qiln"].get("result", math.nan)
+        for name in self.peers:
+            theirs = self.figures[task, name].get("result")
+            if theirs is not None and not math.isclose(ours, theirs, rel_tol=1e-9, abs_tol=1e-9):
+                self.problems.append(f"on {task}, qiln gives {ours} and {name} gives {theirs}")
+
+    def ratio(self, task, key, names):
+        """The fastest of these peers' times over qiln's."""
+        times = [self.figures.get((task, name), {}).get(key) for name in names]
+        ours = self.figures[task, "qiln"].get(key, math.nan)
+        return min((time for time in times if time is not None), default=math.nan) / ours
+
+    def row(self, label, task, key):
+        ratios = [
+            math.nan if name == "numpy" and key != "run" else self.ratio(task, key, [name])
+            for name in self.peers
+        ]
+        cells = ["" if math.isnan(ratio) else times(ratio) for ratio in ratios]
+        print(
+            "|",
+            " | ".join([label, seconds(self.figures[task, "qiln"].get(key, math.nan)), *cells]),
+            "|",
+        )
+
+
+def seconds(value):
+    scale, unit = next(
+        ((s, u) for s, u in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")) if value >= s), (1e-9, "ns")
+    )
+    return f"{value / scale:.3g} {unit}"
+
+
+def times(ratio):
+    return f"{ratio:.0f}x" if ratio >= 10 else f"{ratio:.2g}x"
+
+
+def report(race):
+    print(
+        "\nEach ratio is the peer's time over qiln's, so more than 1 means that qiln is faster.\n"
+    )
+    print("|", " | ".join(["", "qiln", *race.peers]), "|")
+    print("|---" * (len(race.peers) + 2) + "|")
+    race.row("start-up", "start_up", "total")
+    race.row("`small` on 50 sizes, with compilation", "fifty_sizes", "total")
+    for key in ("compile", "run"):
+        for task in workloads.ARGUMENTS:
+            race.row(f"{key} `{task}`", task, key)
+
+    compiling = [name for name in race.peers if name != "numpy"]
+    per_element = race.measure("qiln", "scaling")
+    spread = max(per_element.values()) / min(per_element.values())
+    growth = race.measure("qiln", "peak_growth")["inputs"]
+    leads = [
+        ("`map_reduce` against the fastest peer", 2, "map_reduce", "run", race.peers),
+        ("`stencil` against NumPy", 3, "stencil", "run", ["numpy"]),
+        ("`stencil` against Numba on the same source", 3, "stencil", "run", ["numba"]),
+        ("50 sizes against the fastest compiling peer", 3, "fifty_sizes", "total", compiling),
+        ("a call of `small` against JAX", 2, "small", "run", ["jax"]),
+    ]
+    targets = [(label, race.ratio(*what), least, None) for label, least, *what in leads]
+    targets += [
+        ("`map_reduce`, growth of peak memory over its input", growth, None, 0.05),
+        ("`indexed_writes`, most over least time per element, 10⁴ to 10⁷", spread, None, 2),
+    ]
+    print("\n| target | needs | measured |\n|---|---|---|")
+    for label, value, least, most in targets:
+        if not math.isnan(value):
+            print(f"| {label} | {f'≥ {least}' if least else f'≤ {most}'}x | {times(value)} |")
+            if not (least or 0) <= value <= (most or math.inf):
+                race.problems.append(f"missed: {label}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    race = Race(parser.parse_args().peers)
+    described = [versions(each) for each in dict.fromkeys([None, *map(PEERS.get, race.peers)])]
+    race.run("start_up", rounds=4)
+    race.run("fifty_sizes", rounds=2)
+    for task in workloads.ARGUMENTS:
+        race.run(task)
+    print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    print(", ".join(described))
+    report(race)
+    for problem in race.problems:
+        print(problem, file=sys.stderr)
+    return bool(race.problems)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,65 @@
+"""The programs of the race, in plain NumPy, and the arguments that each is timed with."""
+
+import numpy as np
+
+
+def rand(*shape):
+    return np.random.default_rng(0).uniform(-1, 1, shape)
+
+
+def small(x, y):
+    for _ in range(8):
+        y = np.abs(y - x) * 0.5
+    return y.sum()
+
+
+def map_reduce(x):
+    return np.sum(np.sin(2 * x) * np.exp(-0.5 * x * x) + x)
+
+
+def stencil(u, v, steps):
+    for _ in range(steps):
+        v[1:-1, 1:-1] = 0.6 * u[1:-1, 1:-1] + 0.1 * (
+            u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]
+        )
+        u, v = v, u
+    return u.sum()
+
+
+def branchy(limit):
+    """Binary greatest common divisors."""
+    total = 0
+    for start in range(1, limit):
+        a, b = start, 1_000_003
+        while a != 0:
+            if a % 2 == 0:
+                a //= 2
+            elif a < b:
+                a, b = b - a, a
+            else:
+                a -= b
+        total += b
+    return total
+
+
+def recurrence(rate, steps):
+    x = 0.1
+    for _ in range(steps):
+        x = x + 1e-4 * (np.cos(x) - rate * x)
+    return x
+
+
+def indexed_writes(a):
+    for i in range(1, len(a)):
+        a[i] = 0.5 * a[i - 1] + i
+    return a[-1]
+
+
+ARGUMENTS = {
+    "small": lambda: (rand(4), rand(4)),
+    "map_reduce": lambda: (rand(5_000_000),),
+    "stencil": lambda: (rand(800, 800), rand(800, 800), 100),
+    "branchy": lambda: (300_000,),
+    "recurrence": lambda: (2.0, 100_000),
+    "indexed_writes": lambda: (rand(1_000_000),),
+}
