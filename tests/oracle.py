@@ -112,6 +112,11 @@ def define(source, name="f"):
     return names[name]
 
 
+def listed(text):
+    """The pieces of code in a text, which has them on lines and between semicolons."""
+    return [piece.strip() for piece in text.strip().replace("\n", ";").split(";")]
+
+
 def expression(params, text):
     return define(f"def f({params}):\n    return {text}\n")
 
@@ -136,9 +141,9 @@ def same_outcome(got, want):
         same(got, want)
 
 
-def behaves_alike(f, *calls, **options):
+def behaves_alike(f, *calls, compile=qiln.jit):
     """Like `agree`, for calls that may raise."""
-    compiled = qiln.jit(f, **options)
+    compiled = compile(f)
     for args in calls:
         same_outcome(outcome(compiled, args), outcome(f, args))
     return compiled

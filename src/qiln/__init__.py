@@ -1,7 +1,7 @@
 """A just-in-time compiler for plain Python and NumPy, compiled once for every array size."""
 
 from qiln import numpy as numpy
-from qiln.api.control import cond, for_loop, switch, while_loop
+from qiln.api.control import cond, for_loop, nounroll, switch, unroll, while_loop
 from qiln.api.jit import disable_jit, jit
 from qiln.api.programs import capture, evaluate
 from qiln.ir import CompileError, PerformanceWarning, Program
@@ -20,7 +20,9 @@ __all__ = [
     "evaluate",
     "for_loop",
     "jit",
+    "nounroll",
     "qjit",
     "switch",
+    "unroll",
     "while_loop",
 ]

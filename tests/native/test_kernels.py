@@ -4,10 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
-from oracle import agree, rand, same
+from oracle import agree, expression, rand, same
 
 import qiln
 from qiln import native
+from qiln.api import pipeline
+from qiln.optimize import simplify
 
 LAYOUTS = {
     "c": lambda a: a,
@@ -30,6 +32,16 @@ def test_reductions_along_every_set_of_axes(layout, dtype):
     for shape in [(2, 3, 4), (3, 5, 1100), (300, 40, 33), (2, 2, 70_001)]:
         x = LAYOUTS[layout]((rand(*shape) * 9).astype(int).astype(dtype))
         same(compiled(x), f(x))
+
+
+@pytest.mark.parametrize(
+    "source", ["x @ x", "x[:, None].sum(0)", "x[None].argmax(1)", "x[None] @ x"]
+)
+@pytest.mark.parametrize("simplifies", [True, False])
+def test_long_reductions_whose_other_axes_have_size_one(source, simplifies, monkeypatch):
+    if not simplifies:
+        monkeypatch.setattr(pipeline, "PASSES", [p for p in pipeline.PASSES if p is not simplify])
+    agree(expression("x", source), (rand(5),), (rand(300_000),))
 
 
 def test_every_length_around_the_vector_width():

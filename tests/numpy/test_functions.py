@@ -1,8 +1,10 @@
 """NumPy's functions and methods, each compiled once for two sets of sizes."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
-from oracle import agree_at_every_stage, behaves_alike, expression, rand, same
+from oracle import agree_at_every_stage, behaves_alike, expression, listed, rand, same
 
 import qiln
 import qiln.numpy as qnp
@@ -56,7 +58,7 @@ m[m > 0]; m[m[:, 0] > 0]; m[:, v > 0]; m[[0, -1]]; m[:, [1, 0]]; m[np.arange(2),
 m[[[0], [1]], [0, 1]]; m[None][0, :, [0, 1]]; m[None, [0, 1], 1:]; v[[]]; v[np.array(1)]; v[0][()]
 m.T[1:][v[1:] > 0]
 """
-SOURCES = [text.strip() for text in EXPRESSIONS.strip().replace("\n", ";").split(";")]
+SOURCES = listed(EXPRESSIONS)
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -68,7 +70,8 @@ def test_expression(source):
 def test_every_function_is_tried():
     names = {f.__name__ for f in FUNCTIONS if str(getattr(f, "__module__", "")).startswith("numpy")}
     plain = {n for n in names if not isinstance(getattr(np, n, None), np.ufunc | type)}
-    assert not {name for name in plain if f".{name}(" not in EXPRESSIONS}
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    assert not {name for name in plain if f".{name}(" not in tests}
 
 
 @pytest.mark.parametrize(
@@ -92,12 +95,3 @@ def test_bad_input_raises_what_numpy_raises(source):
 def test_qiln_numpy_has_numpys_names():
     assert qnp.ones is np.ones and qnp.linalg is np.linalg
     same(qiln.jit(lambda n: qnp.ones(n) * qnp.pi)(3), np.full(3, np.pi))
-
-
-@pytest.mark.parametrize(
-    ("source", "words"),
-    [("np.sort(v)", "numpy.sort"), ("v.view(int)", "ndarray.view"), ("np.ones(3, like=v)", "like")],
-)
-def test_what_is_not_supported_is_named(source, words):
-    with pytest.raises(qiln.CompileError, match=words):
-        qiln.jit(expression("v", source))(rand(3))

@@ -4,7 +4,16 @@ import itertools
 
 import numpy as np
 import pytest
-from oracle import agree, agree_at_every_stage, behaves_alike, define, expression, rand, same
+from oracle import (
+    agree,
+    agree_at_every_stage,
+    behaves_alike,
+    define,
+    expression,
+    listed,
+    rand,
+    same,
+)
 
 import qiln
 
@@ -50,9 +59,7 @@ np.asarray(v)[0] = 9; np.array(v)[0] = 9; (+v)[0] = 9
 """
 
 
-@pytest.mark.parametrize(
-    "statement", [s.strip() for s in WRITES.strip().replace("\n", ";").split(";")]
-)
+@pytest.mark.parametrize("statement", listed(WRITES))
 def test_writes(statement):
     f = define(f"def f(m, v):\n    before = v * m\n    {statement}\n    return before, v * m\n")
     agree_at_every_stage(f, (rand(4, 3), rand(3, seed=1)), (rand(40, 50), rand(50, seed=1)))

@@ -7,11 +7,10 @@ import pytest
 from oracle import define
 
 import qiln
-from qiln import ops
-from qiln.ir import DTYPE_NAMES
-from qiln.numpy.ufuncs import COMPOSED
+from qiln.ir import DTYPE_NAMES, tree
 
-NAMES = sorted(n for n in {*ops.UFUNCS, *COMPOSED} if isinstance(getattr(np, n, None), np.ufunc))
+UFUNCS = {f for f in vars(np).values() if isinstance(f, np.ufunc) and not f.signature} - {np.isnat}
+NAMES = sorted(ufunc.__name__ for ufunc in UFUNCS)
 REALS = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 7.25, 1e-30, -1e30, np.inf, -np.inf, np.nan]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -54,18 +53,16 @@ def test_ufunc(name):
     ufunc, cases = getattr(np, name), []
     for dtype in DTYPE_NAMES:
         try:
-            *inputs, result = ufunc.resolve_dtypes((*[dtype] * ufunc.nin, None))
+            dtypes = ufunc.resolve_dtypes((*[dtype] * ufunc.nin, *[None] * ufunc.nout))
         except TypeError:
             continue
-        refused = name == "reciprocal" and dtype.kind not in "fc"
-        refused |= dtype.kind == "c" and name in ("exp2", "expm1", "log2", "log10", "log1p")
-        if np.float16 not in (*inputs, result) and not refused:
+        if np.float16 not in dtypes:
             cases.append(operands(ufunc, dtype))
     f = define(f"def f(cases):\n    return [np.{name}(*case) for case in cases]\n")
     # Which of two equal zeros is the larger differs between NumPy's own builds.
     signed_zeros = name not in ("maximum", "minimum", "fmax", "fmin")
     for results in (qiln.jit(f)(cases), qiln.evaluate(qiln.capture(f)(cases), cases)):
-        for got, want in zip(results, f(cases), strict=True):
+        for got, want in zip(tree.leaves(results), tree.leaves(f(cases)), strict=True):
             check(got, want, signed_zeros)
 
 
@@ -94,7 +91,7 @@ def test_mixed_dtypes_promote_and_compare_as_in_numpy(left):
         np.resize(awkward(dtype), 13)[-5:] if dtype.kind in "iu" else np.ones(5, dtype)
         for dtype in DTYPE_NAMES
     ]
-    got, want = (qiln.ir.tree.leaves(g(x, others)) for g in (qiln.jit(f), f))
+    got, want = (tree.leaves(g(x, others)) for g in (qiln.jit(f), f))
     for pair in zip(got, want, strict=True):
         check(*pair, signed_zeros=False)
 

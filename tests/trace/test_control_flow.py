@@ -166,6 +166,42 @@ def python_needs_the_size(x):
     return {f"x{i}": x[i] for i in range(len(x))}
 
 
+@corpus.add((0, 1.5), (2, 0.5), (3, 2.0), (-4, 1.0), (9, 1.0))
+def match_on_values(k, x):
+    match k, "fixed":
+        case 0, _:
+            y = x
+        case (1 | 2) as small, "fixed":
+            y = x * small
+        case other, _ if other < 0:
+            return -x
+        case 3, str():
+            y = 0.0
+        case _:
+            y = x + 1
+    return y
+
+
+@corpus.add((rand(3), rand(3)), (rand(4), rand(5)), (rand(6), rand(6)))
+def shapes_compare_at_run_time(x, y):
+    return x.shape == y.shape, x.shape != (3,), x.shape < y.shape, sum(2**-k for k in range(len(x)))
+
+
+@corpus.add((np.array([3, 200], np.uint8), 150), (np.zeros(0, np.uint8), 1))
+def a_constant_that_the_dtype_cannot_hold(x, n):
+    best = -1
+    for value in x:
+        if value > best:
+            best = value
+    return int(best), x.clip(-n, 100 * n)
+
+
+@corpus.add((-7, 2), (7, -2), (9, 4))
+def python_integer_arithmetic(a, b):
+    quotients = a // b, a % b, a / b, divmod(a, b), round(a / b), int(a / b)
+    return quotients, a >> 1, a**2, pow(a, b * b, 11), a.bit_length(), math.gcd(a, b)
+
+
 @corpus.each
 def test_agrees_with_python(f, calls, options):
     agree_at_every_stage(f, *calls, **options)
@@ -213,16 +249,18 @@ def test_a_conflict_matters_only_if_the_variable_is_read():
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ("found = []\nfor v in x:\n  if v > 0:\n    found.append(v)", "changes a list"),
+        ("found = []\nfor v in x:\n  if v > 0:\n    found.append('a')", "must hold numbers"),
+        ("found = set()\nif x[0] > 0:\n  found.add(1)", "changes a set"),
         ("seen = {}\nif x[0] > 0:\n  seen['k'] = 1", "may not exist"),
         ("items = iter([1, 2])\nwhile x[0] > 0:\n  x -= next(items)", "changes a list_iterator"),
         ("a = b = [1]\nif x[0] > 0:\n  a = [2]\na[0] = 5\nreturn b", "one of several"),
-        ("return [1, 2][int(x[0])]", "known only at run time"),
+        ("return {'a': 1}['a' * int(x[0])]", "known only at run time"),
         ("return x + np.random.rand()", "new value on each call"),
         ("import time\nreturn time.time()", "new value on each call"),
-        ("print(x)", r"print\(\)"),
+        ("import random\nreturn x * sum(map(random.gauss, [0], [1]))", "new value on each call"),
+        ("import statistics\nreturn statistics.NormalDist().samples(1)", "new value on each call"),
+        ("open('file')", r"open\(\)"),
         ("try:\n  x[9]\nexcept IndexError:\n  pass", "`try`"),
-        ("return f(x[1:]) if len(x) else 0", "recurs"),
         ("return lambda: x", "cannot leave"),
     ],
 )
@@ -230,6 +268,13 @@ def test_what_cannot_be_compiled_is_refused_with_its_line(body, words):
     f = define("def f(x):\n" + "".join(f" {line}\n" for line in body.splitlines()))
     with pytest.raises(qiln.CompileError, match=f'(?s){words}.*File "<test'):
         qiln.jit(f)(rand(3))
+
+
+def test_a_long_run_of_early_returns():
+    lines = [f" y = x + {k}\n if y == 0: return {k}" for k in range(150)]
+    behaves_alike(
+        define("\n".join(["def f(x):", *lines, " return y"])), (0,), (-149,), (-70,), (5,)
+    )
 
 
 def test_deep_nests_are_not_traced_exponentially_often():

@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from qiln.trace import active, explicit
 from qiln.trace.objects import Interpreted
+from qiln.trace.sequences import Hint
+from qiln.trace.tracers import implements
 
 Body = Callable[..., Any]
+T = TypeVar("T")
 
 
 def _resizes(allow_array_resizing: bool, experimental_preserve_dimensions: bool) -> bool:
@@ -144,3 +147,18 @@ def cond(
 def switch(index: Any) -> Callable[[Body], Switch]:
     """Decorates the default case. Add the others with `.branch(case)`."""
     return lambda default: Switch(index, default)
+
+
+def unroll(iterable: Iterable[T]) -> Iterable[T]:
+    """Ask for a copy of a `for` loop's body for each item. The result stays the same."""
+    return iterable
+
+
+def nounroll(iterable: Iterable[T]) -> Iterable[T]:
+    """Ask for one copy of a `for` loop's body, even over a list of objects."""
+    return iterable
+
+
+for _function, _rolled in ((unroll, False), (nounroll, True)):
+    Hint.MAKERS[_function] = _rolled
+    implements(_function, always=True)(functools.partial(Hint, rolled=_rolled))

@@ -95,6 +95,7 @@ class Compiled(Inlined, Generic[P, R]):
         self.stats = Stats()
         self._signature, self._options, self._history = signature, options, History()
         self._variants: list[Any] = [self._miss]
+        self._warned: set[str] = set()
         self._latest: native.Executable | None = None
         self.__call__ = self._miss  # type: ignore[method-assign]
 
@@ -160,7 +161,6 @@ class Compiled(Inlined, Generic[P, R]):
                 executable,
                 traced.steps,
                 (len(args), tuple(kwargs)),
-                traced.forms,
                 traced.finish,
                 traced.passed,
                 _overlap,
@@ -178,6 +178,11 @@ class Compiled(Inlined, Generic[P, R]):
         stats.disk_hits += from_disk
         for phase, seconds in times.items():
             stats.times[phase] += seconds
+        for name, (file, line, _) in traced.fallbacks.items():
+            if name not in self._warned:
+                message = f"{name} has no native form here, so it is called in NumPy at run time"
+                warnings.warn_explicit(message, PerformanceWarning, file, line)
+                self._warned.add(name)
         if stats.compiles == _MANY_COMPILES:
             cause = "its static arguments, dtypes, layouts or what it reads keep changing"
             if traced.specialised:

@@ -14,6 +14,7 @@ from qiln.api.signature import AbstractedAxes, Signature
 from qiln.ir import Node, Program, Var, tree
 from qiln.optimize import drop_bookkeeping
 from qiln.trace import History, Options, trace_call, users_part
+from qiln.trace.recipes import in_form, make
 from qiln.trace.tracers import PYTHON_DTYPES
 from qiln.transforms.evaluate import evaluate_flat
 
@@ -100,12 +101,4 @@ def evaluate(program: Program, /, *args: Any, **kwargs: Any) -> Any:
     for k, final in zip(reversed(program.written), reversed(values), strict=False):
         found[k][...] = final
 
-    def result(leaf: Any) -> Any:
-        if not isinstance(leaf, tree.Leaf):
-            return leaf
-        value = values[leaf.position]
-        return (
-            value if leaf.form == "array" else value[()] if leaf.form == "scalar" else value.item()
-        )
-
-    return tree.map_leaves(result, program.returns)
+    return make(program.returns, list(map(in_form, values, program.forms)), {})

@@ -13,6 +13,14 @@ from qiln.ir.values import Const, Var
 class Evaluation:
     def __init__(self) -> None:
         self.values: dict[Var, Any] = {}
+        self.functions: dict[int, Region] = {}
+
+    def call(self, label: int, defines: Sequence[Region], arguments: Sequence[Any]) -> list[Any]:
+        """Run a recursive function, which leaves its caller's values as they were."""
+        self.functions.update((label, region) for region in defines)
+        callee = Evaluation()
+        callee.values, callee.functions = dict(self.values), self.functions
+        return callee.run(self.functions[label], arguments)
 
     def size(self, size: Size) -> int:
         return int(size.evaluate(lambda var: int(self.values[var])))

@@ -22,6 +22,7 @@ class Effect(Flag):
     NONE = 0
     RAISES = auto()
     MEMORY = auto()
+    HOST = auto()
 
 
 class Evaluator(Protocol):
@@ -30,6 +31,9 @@ class Evaluator(Protocol):
     def size(self, size: Size) -> Any: ...
     def shape(self, shape: Shape) -> tuple[int, ...]: ...
     def run(self, region: Region, arguments: Sequence[Any]) -> list[Any]: ...
+    def call(
+        self, label: int, defines: Sequence[Region], arguments: Sequence[Any]
+    ) -> list[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -176,6 +180,8 @@ class Program:
     returns: Any = None
     strided: tuple[int, ...] = ()
     rows: tuple[int, ...] = ()
+    forms: tuple[str, ...] = ()
+    """How Python holds each of the function's results, as in `Leaf`."""
 
     def __str__(self) -> str:
         from qiln.ir.printer import print_program  # The printer is built on this module.

@@ -76,3 +76,6 @@ class Leaf:
 
     def __init__(self, position: int, form: str) -> None:
         self.position, self.form = position, form
+
+    def __repr__(self) -> str:
+        return f"#{self.position}"

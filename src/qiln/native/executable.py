@@ -15,7 +15,8 @@ from qiln.ir import Atom, Operand, Program, tree
 from qiln.ir.guards import Action, Input, Step
 from qiln.native import cache
 from qiln.native.engine import engine
-from qiln.native.function import Function, Raise, slots
+from qiln.native.frame import Raise, slots
+from qiln.native.function import emit
 from qiln.native.kernels import SLOT
 from qiln.native.library import runtime
 from qiln.native.records import (
@@ -33,6 +34,7 @@ from qiln.native.records import (
 )
 
 _TAKE_NUMBERS = (Action.ARGUMENT, Action.HAS_LENGTH, Action.SAME_AS, Action.OTHER_THAN)
+_LONG = (ops.Loop, ops.Kernel, ops.MatMul, ops.Recursion, ops.Sort, ops.UfuncLoop, ops.Draw)
 _PYTHON_FORMS = {"b": Form.BOOL, "i": Form.INT, "f": Form.FLOAT, "c": Form.COMPLEX}
 
 
@@ -44,13 +46,13 @@ class Executable:
         clock = [time.perf_counter()]
         library, llvm = runtime(), engine()
         clock.append(time.perf_counter())
-        function = Function(program, llvm.vector_bytes)
-        self.raises, self._constants = function.raises, function.constants
+        unit = emit(program, llvm.vector_bytes)
+        self.raises, self._kept = unit.raises, unit.kept
         nodes = list(program.body.walk())
-        self.runs_long = any(isinstance(n.op, ops.Loop | ops.Kernel | ops.MatMul) for n in nodes)
-        self._texts = str(function.main), str(function.kernels)
-        self._optimises = any(isinstance(node.op, ops.Loop) for node in nodes)
-        self._both = function.main.joined(function.kernels)
+        self.runs_long = any(isinstance(n.op, _LONG) for n in nodes)
+        self._texts = str(unit.main), str(unit.kernels)
+        self._optimises = any(isinstance(node.op, ops.Loop | ops.Recursion) for node in nodes)
+        self._both = unit.main.joined(unit.kernels)
         clock.append(time.perf_counter())
 
         key = llvm.key(*self._texts)
@@ -62,15 +64,15 @@ class Executable:
                 cache.write(key, code)
         clock.append(time.perf_counter())
 
-        imports = {name: data.ctypes.data for name, data in self._constants.items()}
+        imports = unit.imports
         for name in self._both.declarations:
             if address := library.address(name):
                 imports[name] = address
         self._loaded = llvm.link(code, imports, ["main"])
         self.address: int = self._loaded["main"]
         clock.append(time.perf_counter())
-        start, emit, compile, link = np.diff(clock).tolist()
-        self.times = {"emit": emit, "llvm": compile, "load": start + link}
+        start, text, compile, link = np.diff(clock).tolist()
+        self.times = {"emit": text, "llvm": compile, "load": start + link}
 
     def _sources(self) -> tuple[str, str]:
         """Straight-line code between kernels has nothing to gain from LLVM's optimiser."""
@@ -106,7 +108,7 @@ def _port(operand: Operand, form: Form, slot: int, **fields: int) -> list[int]:
 class Table:
     """Ties an executable to the steps that fetch its parameters. It owns all that it points to.
 
-    `forms` says how Python holds each result. `finish` makes the call's result from a tuple of the
+    `finish` makes the call's result from a tuple of the
     program's results and the objects of the steps in `passed`. Without it, the program must return
     None, one value or a flat tuple. `overlap` gets two arguments that may share memory, and says
     whether the variant must give way.
@@ -117,13 +119,12 @@ class Table:
         executable: Executable,
         steps: Sequence[Step],
         signature: tuple[int, tuple[str, ...]],
-        forms: Sequence[str],
         finish: Callable[[tuple[Any, ...]], Any] | None,
         passed: Sequence[int],
         overlap: Callable[[Any, Any], bool],
     ) -> None:
         program = self._program = executable.program
-        params, results = program.body.params, program.body.results
+        params, results, forms = program.body.params, program.body.results, program.forms
         self._kept: list[Any] = [executable, steps]
         self._inputs = words([0] * PORT_WORDS * len(params))
         self._outputs = words([0] * PORT_WORDS * len(results))

@@ -8,110 +8,62 @@ number of the check that failed, whose values it leaves in place of the results.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from qiln import ops
 from qiln.ir import (
     BOOL,
-    INDEX,
     INT64,
     ZERO,
     Atom,
-    DType,
-    Failure,
-    Location,
     Node,
     Operand,
     Program,
     Region,
-    Shape,
     Size,
     Var,
     axis,
     dense_strides,
     linear_offset,
 )
-from qiln.native import arithmetic, lanes
-from qiln.native.code import Code, Module, Typed
+from qiln.native import arithmetic, calls, lanes
+from qiln.native.code import Typed
+from qiln.native.frame import Frame, Unit, slots
 from qiln.native.kernels import PARAMS, SLOT, KernelCode, define_combine, total_dtype
 from qiln.native.lanes import Lanes, Number, llvm_type
-from qiln.native.library import BLAS_PREFIX
-from qiln.native.records import array_words, offset_of
 from qiln.native.runtime.threads import CHUNK_WORK, MAX_CHUNKS
 from qiln.native.schedule import Schedule
 from qiln.native.scope import Array, Scope
 
-_CONTEXT: Typed = ("ptr", "%context")
+_MAX_DEPTH, _STACK_BYTES = 200_000, 1 << 22
+"""How far recursion may go. Threads usually have twice this much stack."""
+_COMMON = [("ptr", "%context"), ("ptr", "%outputs")]
 
 
-class Raise(NamedTuple):
-    """One way for a program to fail. Its values lie `SLOT` bytes apart."""
-
-    failure: Failure
-    dtypes: tuple[DType, ...]
-    location: Location
-
-
-def slots(operands: Sequence[Operand]) -> list[int]:
-    """The byte offset of each operand's record, and then their total size."""
-    return [0, *itertools.accumulate(8 * array_words(len(o.shape)) for o in operands)]
+def emit(program: Program, vector_bytes: int) -> Unit:
+    function = Function(Unit(program, vector_bytes))
+    scope, results = Scope(function.code), program.body.results
+    function.read_params(scope, program)
+    function.region(scope, program.body)
+    for result, slot in zip(results, slots(results), strict=False):
+        function.write_record(scope, result, function.code.offset("%outputs", slot))
+    function.define("main", "ptr %context, ptr noalias %inputs, ptr noalias %outputs")
+    return function.unit
 
 
-def _no_memory(var: Operand) -> Failure:
-    shape = ", ".join(f"{{{k}}}" for k in range(len(var.shape))) + "," * (len(var.shape) == 1)
-    text = f"Unable to allocate an array with shape ({shape}) and data type {var.dtype}"
-    return Failure(MemoryError, text)
+class Callee(NamedTuple):
+    """A recursive function. It is passed the outer values that it uses, after its arguments."""
+
+    name: str
+    node: Node
+    captured: list[Var]
 
 
-class Function:
-    """The text of a program: `main`, and apart from it the `kernels`, which need no optimising."""
-
-    def __init__(self, program: Program, vector_bytes: int) -> None:
-        self.main, self.kernels = Module(), Module()
-        self.raises: list[Raise] = []
-        self.constants: dict[str, np.ndarray] = {}
-        self.code = Code(self.main)
-        self._vector_bytes = vector_bytes
-        self._kernel_names: dict[str, str] = {}
-        self._strided = ops.strided_values(program)
-        self._in_rows = set(program.strided).intersection(program.written) <= set(program.rows)
-        self._scratch = {"%arguments": 0, "%partials": 0, "%record": 0}
-
-        scope = Scope(self.code)
-        self.read_params(scope, program)
-        self.region(scope, program.body)
-        results = program.body.results
-        for result, slot in zip(results, slots(results), strict=False):
-            record = self.code.offset("%outputs", slot)
-            if result.shape:
-                self.write_record(scope, result, record)
-            else:
-                lanes.store(scope.number(result), self.field(record, "shape"))
-        self.code.do("ret i64 0")
-        for name, size in self._scratch.items():
-            self.code.reserve(size, name)
-        self.code.define("i64", "main", "ptr %context, ptr noalias %inputs, ptr noalias %outputs")
-
-    def field(self, record: str, name: str, word: int = 0) -> str:
-        return self.code.offset(record, offset_of(name) + 8 * word)
-
-    def pointer(self, record: str, name: str) -> str:
-        return self.code.let(f"load ptr, ptr {self.field(record, name)}")
-
-    def scratch(self, name: str, start: int, size: int) -> str:
-        self._scratch[name] = max(self._scratch[name], start + size)
-        return self.code.offset(name, start)
-
-    def run_time_strides(self, scope: Scope, var: Operand, refs: Sequence[str]) -> Shape:
-        """Strides from registers. One too few means that the last axis is contiguous."""
-        atoms = [Var(INDEX) for _ in refs]
-        for atom, ref in zip(atoms, refs, strict=True):
-            scope.bind(atom, Lanes(self.code, INT64, 1, ref))
-        return (*map(Size.of, atoms), Size.of(var.dtype.itemsize))[: len(var.shape)]
+class Function(Frame):
+    def __init__(self, unit: Unit, callees: dict[int, Callee] | None = None) -> None:
+        super().__init__(unit)
+        self.callees = callees or {}
 
     def read_params(self, scope: Scope, program: Program) -> None:
         params = program.body.params
@@ -132,92 +84,6 @@ class Function:
                 refs = [f"load i64, ptr {self.field(record, 'shape', word)}" for word in places]
                 strides = self.run_time_strides(scope, param, list(map(self.code.let, refs)))
             scope.bind(param, Array(self.pointer(record, "buffer"), data, strides))
-
-    def write_record(self, scope: Scope, operand: Operand, record: str) -> None:
-        array = scope.array(operand)
-        self.code.do(f"store ptr {array.buffer}, ptr {self.field(record, 'buffer')}")
-        self.code.do(f"store ptr {array.data}, ptr {self.field(record, 'data')}")
-        for word, size in enumerate((*operand.shape, *array.strides)):
-            lanes.store(scope.size(size), self.field(record, "shape", word))
-
-    def temporary_record(self, scope: Scope, operand: Operand, start: int = 0) -> str:
-        record = self.scratch("%record", start, 8 * array_words(len(operand.shape)))
-        self.code.do(f"store i64 {len(operand.shape)}, ptr {self.field(record, 'rank')}")
-        self.code.do(f"store i64 {operand.dtype.itemsize}, ptr {self.field(record, 'itemsize')}")
-        self.write_record(scope, operand, record)
-        return record
-
-    # Values that pass through a phi, as lists of registers.
-
-    def stride_count(self, var: Var) -> int:
-        return len(var.shape) - self._in_rows if var in self._strided else 0
-
-    def registers(
-        self, scope: Scope, variables: Sequence[Var], values: Sequence[Operand]
-    ) -> list[Typed]:
-        """The registers of `values`, in the form that `variables` are held in."""
-        found: list[Typed] = []
-        for var, value in zip(variables, values, strict=True):
-            if var.shape:
-                buffer, data, strides = scope.array(value)
-                found += [("ptr", buffer), ("ptr", data)]
-                found += [scope.size(stride).typed for stride in strides[: self.stride_count(var)]]
-            else:
-                found += [part.typed for part in scope.number(value).parts]
-        return found
-
-    def bind_registers(self, scope: Scope, variables: Sequence[Var], refs: Sequence[str]) -> None:
-        rest = iter(refs)
-        for var in variables:
-            if var.shape:
-                buffer, data, *strides = itertools.islice(rest, 2 + self.stride_count(var))
-                dense = dense_strides(var.shape, var.dtype.itemsize)
-                known = self.run_time_strides(scope, var, strides) if strides else dense
-                scope.bind(var, Array(buffer, data, known))
-            else:
-                parts = list(itertools.islice(rest, 1 + (var.dtype.kind == "c")))
-                scope.bind(var, lanes.named(self.code, var.dtype, parts))
-
-    def fail_if(
-        self,
-        scope: Scope,
-        condition: str,
-        node: Node,
-        failure: Failure,
-        values: Sequence[Operand],
-        sizes: Shape,
-    ) -> None:
-        dtypes = (*(value.dtype for value in values), *[INT64] * len(sizes))
-        self.raises.append(Raise(failure, dtypes, node.location))
-        with self.code.rarely(condition, rejoin=False):
-            inner = scope.nested()
-            for k, number in enumerate([*map(inner.number, values), *map(inner.size, sizes)]):
-                lanes.store(number, self.code.offset("%outputs", SLOT * k))
-            self.code.do(f"ret i64 {len(self.raises)}")
-
-    def need_memory(self, scope: Scope, node: Node, var: Var, obtained: str) -> None:
-        failed = self.code.let(f"icmp eq ptr {obtained}, null")
-        self.fail_if(scope, failed, node, _no_memory(var), (), var.shape)
-
-    def saturated_product(self, scope: Scope, factor: int, sizes: Sequence[Size]) -> Lanes:
-        for size in sizes:
-            factor *= 1 if size.constant is None else size.constant
-        total = Lanes.of(self.code, min(factor, 2**64 - 1), INT64)
-        for size in sizes:
-            if size.constant is None:
-                arguments = total.typed, scope.size(size).typed, ("i32", "0")
-                ref = self.code.call("i64", "llvm.umul.fix.sat.i64", *arguments)
-                total = Lanes(self.code, INT64, 1, ref)
-        return total
-
-    def allocate(self, scope: Scope, node: Node, var: Var) -> None:
-        size = self.saturated_product(scope, var.dtype.itemsize, var.shape)
-        buffer = self.code.call("ptr", "qiln.allocate", _CONTEXT, size.typed)
-        self.need_memory(scope, node, var, buffer)
-        self.bind_dense(scope, var, buffer, self.pointer(buffer, "block"))
-
-    def bind_dense(self, scope: Scope, var: Var, buffer: str, data: str) -> None:
-        scope.bind(var, Array(buffer, data, dense_strides(var.shape, var.dtype.itemsize)))
 
     def region(self, scope: Scope, region: Region) -> None:
         for node in region.nodes:
@@ -249,13 +115,24 @@ class Function:
             case ops.Empty():
                 self.allocate(scope, node, node.result)
             case ops.Constant():
-                name = f"constant.{len(self.constants)}"
-                self.constants[name] = op.data
-                self.bind_dense(scope, node.result, "%context", self.code.symbol(name))
+                data = self.link(op.data.ctypes.data, op.data)
+                self.bind_dense(scope, node.result, "%context", data)
             case ops.Reshape():
                 self.bind_dense(scope, node.result, *scope.array(node.operands[0])[:2])
             case ops.MatMul():
-                self.matmul(scope, node)
+                calls.matmul(self, scope, node)
+            case ops.UfuncLoop():
+                calls.ufunc_loop(self, scope, node, op)
+            case ops.Sort():
+                calls.sort(self, scope, node, op)
+            case ops.Draw():
+                calls.draw(self, scope, node, op)
+            case ops.Host():
+                calls.host(self, scope, node, op)
+            case ops.Recursion():
+                self.recursion(scope, node, op.label)
+            case ops.Recur():
+                self.call(scope, node, self.callees[op.label])
             case ops.Transfer() | ops.Release():
                 self.ownership(scope, node)
             case _:
@@ -281,11 +158,11 @@ class Function:
         code, (source,) = self.code, node.operands
         array = scope.array(source)
         if isinstance(node.op, ops.Release):
-            code.call("void", "qiln.release", _CONTEXT, ("ptr", array.buffer))
+            self.release(scope, source)
             return
         result = node.result
         if isinstance(node.op, ops.Clone):
-            self.copy(scope, node, "qiln.clone")
+            self.copy(scope, node, result, "qiln.clone")
             return
         references = lanes.load(code, INT64, array.buffer).parts[0]
         if isinstance(node.op, ops.Share):
@@ -295,27 +172,11 @@ class Function:
         kept, before = self.registers(scope, [result], [source]), code.block
         with code.rarely(references.differs(1).ref):
             inner = scope.nested()
-            self.copy(inner, node, "qiln.unshare")
+            self.copy(inner, node, result, "qiln.unshare")
             copied, cold = self.registers(inner, [result], [result]), code.block
         pairs = zip(kept, copied, strict=True)
         phis = [code.phi(type, [(a, before), (b, cold)]) for (type, a), (_, b) in pairs]
         self.bind_registers(scope, [result], phis)
-
-    def copy(self, scope: Scope, node: Node, routine: str) -> None:
-        record = self.temporary_record(scope, node.operands[0])
-        worked = self.code.call("ptr", routine, _CONTEXT, ("ptr", record))
-        self.need_memory(scope, node, node.result, worked)
-        buffer, data = self.pointer(record, "buffer"), self.pointer(record, "data")
-        self.bind_dense(scope, node.result, buffer, data)
-
-    def matmul(self, scope: Scope, node: Node) -> None:
-        self.allocate(scope, node, node.result)
-        pointers = [self.code.symbol(BLAS_PREFIX + node.result.dtype.name)]
-        for k, operand in enumerate(node.operands):
-            pointers.append(self.temporary_record(scope, operand, 8 * k * array_words(2)))
-        pointers.append(scope.array(node.result).data)
-        worked = self.code.call("ptr", "qiln.matmul", _CONTEXT, *(("ptr", p) for p in pointers))
-        self.need_memory(scope, node, node.result, worked)
 
     def loop(self, scope: Scope, node: Node, conditional: bool) -> None:
         code, (body,) = self.code, node.regions
@@ -372,10 +233,10 @@ class Function:
                 size = SLOT * MAX_CHUNKS
                 partials[output.result] = self.scratch("%partials", size * len(partials), size)
 
-        schedule = Schedule(node, lambda array: scope.array(array).strides, self._vector_bytes)
-        kernel = KernelCode(self.kernels, schedule)
-        name = self._kernel_names.setdefault(
-            kernel.code.text(), f"kernel.{len(self._kernel_names)}"
+        schedule = Schedule(node, lambda array: scope.array(array).strides, self.unit.vector_bytes)
+        kernel = KernelCode(self.unit.kernels, schedule)
+        name = self.unit.kernel_names.setdefault(
+            kernel.code.text(), f"kernel.{len(self.unit.kernel_names)}"
         )
         kernel.code.define("void", name, PARAMS)
         for k, operand in enumerate(kernel.arguments):
@@ -397,7 +258,65 @@ class Function:
         for output in schedule.reductions:
             if place := partials.get(output.result):
                 if chunks != "1":
-                    combine = define_combine(self.kernels, output.kind, total_dtype(output))
+                    combine = define_combine(self.unit.kernels, output.kind, total_dtype(output))
                     code.call("void", combine, ("ptr", place), ("i64", chunks))
                 total: Number = lanes.load(code, total_dtype(output), place)
                 scope.bind(output.result, arithmetic.convert(total, output.result.dtype))
+
+    def recursion(self, scope: Scope, node: Node, label: int) -> None:
+        (body,) = node.regions
+        captured = {
+            *body.uses,
+            *(var for callee in self.callees.values() for var in callee.captured),
+        }
+        for var in [var for var in captured if var.shape]:
+            for size in (*var.shape, *scope.array(var).strides):
+                captured.update(leaf for leaf in size.leaves if isinstance(leaf, Var))
+        callee = Callee(f"recursion.{label}", node, sorted(captured, key=lambda var: var.key))
+        inner = Function(self.unit, self.callees | {label: callee})
+        code, own = inner.code, Scope(inner.code)
+        types = [type for type, _ in self.arguments(scope, callee, node.operands)]
+        refs = [code.name() for _ in types]
+        rest = iter(refs)
+        inner.bind_registers(own, body.params, rest)
+        for var in callee.captured:
+            if var.shape:
+                own.bind(var, Array(next(rest), next(rest), scope.array(var).strides))
+            else:
+                inner.bind_registers(own, [var], rest)
+
+        used = code.let(f"sub i64 %top, {code.let(f'ptrtoint ptr {code.reserve(8)} to i64')}")
+        tests = f"icmp sgt i64 %depth, {_MAX_DEPTH}", f"icmp sgt i64 {used}, {_STACK_BYTES}"
+        too_deep = code.let(f"or i1 {', '.join(map(code.let, tests))}")
+        inner.fail_if(own, too_deep, node, ops.TOO_DEEP, (), ())
+        inner.region(own, body)
+        for k, register in enumerate(inner.registers(own, node.results, body.results)):
+            code.do(f"store {' '.join(register)}, ptr {code.offset('%results', 8 * k)}")
+        fixed = [*_COMMON, ("ptr", "%results"), ("i64", "%depth"), ("i64", "%top")]
+        inner.define(
+            callee.name, ", ".join(map(" ".join, [*fixed, *zip(types, refs, strict=True)]))
+        )
+        self.call(scope, node, callee)
+
+    def arguments(self, scope: Scope, callee: Callee, operands: Sequence[Operand]) -> list[Typed]:
+        found = self.registers(scope, callee.node.regions[0].params, operands)
+        for var in callee.captured:
+            found += self.registers(scope, [var], [var])[:2]
+        return found
+
+    def call(self, scope: Scope, node: Node, callee: Callee) -> None:
+        code = self.code
+        types = [type for var in node.results for type in self.register_types(var)]
+        results = code.reserve(8 * len(types))
+        if self.callees:
+            depth, top = code.let("add i64 %depth, 1"), "%top"
+        else:
+            depth, top = "0", code.let(f"ptrtoint ptr {results} to i64")
+        fixed = *_COMMON, ("ptr", results), ("i64", depth), ("i64", top)
+        failure = code.call(
+            "i64", callee.name, *fixed, *self.arguments(scope, callee, node.operands)
+        )
+        with code.rarely(code.let(f"icmp ne i64 {failure}, 0"), rejoin=False):
+            code.do(f"ret i64 {failure}")
+        loads = (f"load {type}, ptr {code.offset(results, 8 * k)}" for k, type in enumerate(types))
+        self.bind_registers(scope, node.results, [code.let(load) for load in loads])

@@ -12,55 +12,39 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import DType
 from qiln.ir.guards import MISSING
 from qiln.native import cache as disk
 from qiln.native import vector_math
 from qiln.native.engine import engine
-from qiln.native.records import BLAS, FIELDS, STATE, offset_of, words
+from qiln.native.foreign import immortal, permanent, python_api
+from qiln.native.numpy_routines import api
+from qiln.native.records import FIELDS, STATE, offset_of, words
 
 plain_python: ContextVar[bool] = ContextVar("plain_python", default=False)
 """While it is true, an entry point runs none of its variants."""
 
-BLAS_PREFIX = "qiln.blas."
 _HANDLER = ("numpy_malloc", "numpy_calloc", "numpy_realloc", "numpy_free")
-_EXPORTS = ("enter", "allocate", "release", "clone", "unshare", "launch", "matmul", *_HANDLER)
+_EXPORTS = (
+    "enter",
+    "allocate",
+    "release",
+    "clone",
+    "unshare",
+    "launch",
+    "matmul",
+    "host",
+    "ufunc_loop",
+    "sort",
+    "draw",
+    *_HANDLER,
+)
 _NUMPY_API = {
     "PyArray_Type": 2,
     "PyArray_Scalar": 60,
     "PyArray_NewFromDescr": 94,
     "PyArray_EquivTypes": 182,
 }
-_BLAS_SPELLINGS = {
-    "scipy_{}_64_": 2**63 - 1,
-    "{}_64_": 2**63 - 1,
-    "{}$NEWLAPACK$ILP64": 2**63 - 1,
-    "scipy_{}_": 2**31 - 1,
-    "{}_": 2**31 - 1,
-}
-"""How builds of BLAS name a routine, and the largest size that each takes."""
 _FASTCALL_WITH_KEYWORDS = 0x82
-
-
-def _python_api(name: str, result: Any, *parameters: Any) -> Any:
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
-def _permanent(data: Any) -> int:
-    """The address of a copy of a buffer that is never freed, not even as the interpreter exits."""
-    content = bytes(data)
-    address: int = _python_api("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)(len(content))
-    ctypes.memmove(address, content, len(content))
-    return address
-
-
-def _immortal(value: Any) -> int:
-    _python_api("Py_IncRef", None, ctypes.py_object)(value)
-    return id(value)
-
-
-def _numpy_core() -> Any:
-    return np._core._multiarray_umath  # type: ignore[attr-defined]
 
 
 def _check_layouts() -> None:
@@ -117,9 +101,9 @@ def _object_code(key: bytes, texts: Callable[[], tuple[str, str]]) -> bytes:
 
 def _runtime_texts() -> tuple[str, str]:
     from qiln.native import systems  # Needed only when the cache is cold.
-    from qiln.native.runtime import entry, memory, objects, products, threads
+    from qiln.native.runtime import entry, external, memory, objects, products, threads
 
-    return systems.translate([entry, memory, objects, products, threads]), ""
+    return systems.translate([entry, external, memory, objects, products, threads]), ""
 
 
 class Runtime:
@@ -127,17 +111,11 @@ class Runtime:
 
     def __init__(self) -> None:
         _check_layouts()
-        self._state = _permanent(words(STATE.pack(threads=_thread_count())))
-        self._field("plain_python").value = _immortal(plain_python)
-        self._field("missing").value = _immortal(MISSING)
+        self._state = permanent(words(STATE.pack(threads=_thread_count())))
+        self._field("plain_python").value = immortal(plain_python)
+        self._field("missing").value = immortal(MISSING)
 
-        get_pointer = _python_api(
-            "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
-        )
-        table = ctypes.cast(
-            get_pointer(_numpy_core()._ARRAY_API, None), ctypes.POINTER(ctypes.c_void_p)
-        )
-        imports = {name: table[k] for name, k in _NUMPY_API.items()} | {"qiln.state": self._state}
+        imports = {name: api(k) for name, k in _NUMPY_API.items()} | {"qiln.state": self._state}
         here = Path(__file__).parent
         files = [*here.glob("runtime/*.py"), here.parent / "ir/guards.py"]
         files += [here / f"{name}.py" for name in ("systems", "records", "code", "engine")]
@@ -147,14 +125,14 @@ class Runtime:
 
         # NumPy's PyDataMem_Handler: a name, a version, a context and four functions.
         functions = words([0, *(self.symbols[f"qiln.{name}"] for name in _HANDLER)])
-        handler = _permanent(b"qiln".ljust(127, b"\0") + b"\1" + bytes(functions))
-        new_capsule = _python_api("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
-        capsule = new_capsule(handler, _permanent(b"mem_handler\0"), None)
-        self._field("handler").value = _immortal(capsule)
+        handler = permanent(b"qiln".ljust(127, b"\0") + b"\1" + bytes(functions))
+        new_capsule = python_api("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
+        capsule = new_capsule(handler, permanent(b"mem_handler\0"), None)
+        self._field("handler").value = immortal(capsule)
 
-        method = [_permanent(b"compiled\0"), self.symbols["qiln.enter"], _FASTCALL_WITH_KEYWORDS, 0]
-        self._method = _permanent(words(method))
-        self._new_function = _python_api(
+        method = [permanent(b"compiled\0"), self.symbols["qiln.enter"], _FASTCALL_WITH_KEYWORDS, 0]
+        self._method = permanent(words(method))
+        self._new_function = python_api(
             "PyCFunction_NewEx",
             ctypes.py_object,
             ctypes.c_void_p,
@@ -186,28 +164,9 @@ class Runtime:
             text = vector_math.library(symbol)
             code = _object_code(engine().key(text), lambda: ("", text))
             self.symbols |= engine().link_for_good(code, {}, [symbol])
-        elif symbol.startswith(BLAS_PREFIX):
-            return blas(np.dtype(symbol.removeprefix(BLAS_PREFIX)))
         return self.symbols.get(symbol)
 
 
 @cache
 def runtime() -> Runtime:
     return Runtime()
-
-
-@cache
-def blas(dtype: DType) -> int | None:
-    """The address of a `BLAS` record for the library that NumPy itself uses, if it has one."""
-    library = ctypes.CDLL(_numpy_core().__file__)
-    letter = {"f": "s", "d": "d", "F": "c", "D": "z"}[dtype.char]
-    for spelling, largest in _BLAS_SPELLINGS.items():
-        found = [
-            getattr(library, spelling.format(letter + name), None) for name in ("gemm", "gemv")
-        ]
-        if all(found):
-            gemm, gemv = (ctypes.c_void_p.from_buffer(f).value or 0 for f in found if f)
-            one, zero = (_permanent(dtype.type(number).tobytes()) for number in (1, 0))
-            record = BLAS.pack(gemm=gemm, gemv=gemv, one=one, zero=zero, largest=largest)
-            return _permanent(words(record))
-    return None

@@ -68,6 +68,8 @@ PORT = Record("slot form dimensions element_size dtype kind layout sizes partner
 A written parameter and its final value are each other's `partner`.
 """
 STEP_WORDS, PORT_WORDS = len(STEP.names), len(PORT.names)
+PYTHON_ERROR = -1
+"""What a program returns when Python code that it called has set an exception."""
 ANY_SIZE, NOT_ONE, SAME_SIZE = -1, -2, -3
 """Codes in a port's `sizes`. `SAME_SIZE - k` asks for the size in word `k` of the inputs."""
 

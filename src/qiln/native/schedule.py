@@ -49,8 +49,11 @@ class Schedule:
         self.loops = [p for p, extent in self.extents.items() if extent != 1]
         if self.reduced and self.reduced.isdisjoint(self.loops):
             self.loops.insert(0, self.body.params[node.op.axes[0]])
+        if any(o.result.shape for o in self.reductions) and self.reduced.issuperset(self.loops):
+            # Chunks may share a reduced loop only if each has a partial result of its own.
+            self.loops.insert(0, next(p for p in self.extents if p not in self.reduced))
         self.loops = self.loops or [self.body.params[-1]]
-        inner = max(reversed(self.loops), key=self._votes)
+        inner = max(reversed(self.loops), key=lambda p: (self.extents[p] != 1, self._votes(p)))
         self.loops.sort(key=lambda p: (p is inner, p in self.reduced))
         for outer, following in list(zip(self.loops, self.loops[1:], strict=False)):
             if self._can_join(outer, following):

@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as _numpy
 
-from qiln.numpy import indexing, methods, products, scalar_math  # noqa: F401
+from qiln.numpy import (  # noqa: F401
+    contractions,
+    fallback,
+    generators,
+    indexing,
+    library,
+    methods,
+    products,
+    scalar_math,
+)
 
 if TYPE_CHECKING:
     from numpy import *  # noqa: F403

@@ -27,6 +27,7 @@ from qiln.trace.sequences import Range
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
+    Unsupported,
     as_operand,
     as_size,
     dtype_of,
@@ -98,8 +99,10 @@ def array(
 
 
 @implements(np.asarray, np.asanyarray)
-def _asarray(a: Any, dtype: Any = None, *, copy: bool | None = None) -> Array:
-    return array(a, dtype, copy=copy)
+def _asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Array:
+    if order == "C" and shape_of(a) and not copy:
+        return as_array(FUNCTIONS[np.ascontiguousarray](a, dtype))
+    return array(a, dtype, copy=copy, order=order or "K")
 
 
 @implements(np.copy)
@@ -141,7 +144,7 @@ def _arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = 
         require(as_operand(FUNCTIONS[bool](bounds[2]), np.dtype(bool)), zero)
         return array(as_array(Range(*bounds)), wanted, copy=None)
     if natural.kind != "f" or wanted.kind != "f":
-        current().refuse(f"np.arange from {natural} bounds to {wanted} cannot be compiled")
+        raise Unsupported
     start, stop, step = bounds
     count = as_size(_whole(np.ceil(to_float(stop - start) / to_float(step))))
     first, second = (wrap(as_operand(value, wanted)) for value in (start, start + step))
@@ -164,7 +167,7 @@ def _linspace(
 ) -> Any:
     start, stop, count = value_of(start), value_of(stop), as_size(num)
     if shape_of(start) or shape_of(stop):
-        current().refuse("np.linspace between arrays cannot be compiled")
+        raise Unsupported
     negative = Failure(ValueError, "Number of samples, {0}, must be non-negative.")
     require(compare_sizes("less_equal", ZERO, count), negative, sizes=[count])
     span, gaps = np.subtract(stop * 1.0, start * 1.0), num - 1 if endpoint else num

@@ -29,6 +29,7 @@ from qiln.numpy.operands import (
     as_array,
     broadcast_shape,
     elements,
+    is_ordered,
     new_array,
     one_axis,
     require_broadcasts,
@@ -38,13 +39,15 @@ from qiln.numpy.operands import (
     value_of,
 )
 from qiln.numpy.shapes import flat_copy
-from qiln.numpy.ufuncs import op
+from qiln.numpy.ufuncs import op, resolve
 from qiln.trace.builtins import to_int
 from qiln.trace.context import current
-from qiln.trace.numbers import all_of, compare_sizes, negation, require
-from qiln.trace.objects import set_item
-from qiln.trace.sequences import Range, count, if_negative
+from qiln.trace.lists import RunTimeList
+from qiln.trace.numbers import all_of, compare_sizes, if_negative, negation, require
+from qiln.trace.operators import set_item
+from qiln.trace.sequences import Range, count
 from qiln.trace.tracers import (
+    FUNCTIONS,
     Array,
     Tracer,
     as_operand,
@@ -166,8 +169,8 @@ def _flatnonzero(a: Any) -> Array:
 def _part(part: Any) -> Any:
     if part is None or part is Ellipsis or isinstance(part, slice):
         return part
-    if isinstance(part, list | tuple | range | Range):
-        part = as_array(part, INT64 if not isinstance(part, Range) and not part else None)
+    if isinstance(part, list | tuple | range | Range | RunTimeList):
+        part = as_array(part, INT64 if isinstance(part, list | tuple) and not part else None)
     elif not is_number(part) and not isinstance(part, Array):
         if not hasattr(part, "__index__"):
             raise IndexError(_BAD_INDEX)
@@ -194,6 +197,8 @@ class Selection:
     shape: Shape
     gathered: list[Operand]
     is_view: bool
+    leads: bool
+    """Whether the axes of the positions come first."""
 
 
 def _check_mask(mask: Array, sizes: Shape, first: int) -> None:
@@ -259,7 +264,9 @@ def select(array: Array, key: Any) -> Selection:
         else:
             index.append(place)
     is_copy = any(isinstance(part, Array) for part in parts)
-    return Selection(tuple(index), shape, gathered, bool(shape or ellipses) and not is_copy)
+    return Selection(
+        tuple(index), shape, gathered, bool(shape or ellipses) and not is_copy, at == 0
+    )
 
 
 @implements(operator.getitem)
@@ -271,7 +278,9 @@ def getitem(value: Any, key: Any) -> Any:
     if chosen.gathered:
         index = compose(array.position, chosen.index)
         result = ops.gather(current(), array.contents(), index, chosen.gathered)
-        return new_array(result, ordered=False)
+        return new_array(
+            result, ordered=len(chosen.gathered) == 1 and chosen.leads and is_ordered(array)
+        )
     window = array.window(chosen.index, chosen.shape)
     return window if chosen.is_view else wrap(ops.copy(current(), window.read()))
 
@@ -324,6 +333,22 @@ def scatter(array: Array, chosen: Selection, values: Operand, function: str | No
     index = compose(array.position, chosen.index)
     result = ops.scatter(current(), array.contents(), index, values, chosen.gathered, function)
     array.replace_contents(result)
+
+
+@implements(np.ufunc.at)
+def _at(ufunc: np.ufunc, a: Array, indices: Any, /, *operands: Any) -> None:
+    values = [value_of(operand) for operand in operands]
+    row = ops.UFUNCS.get(ufunc.__name__)
+    direct = row is not None and row.arity == 2 and row.cost < 16 and a.dtype.kind in row.kinds
+    if (
+        direct
+        and set(resolve(ufunc, [a, *values])) == {a.dtype}
+        and (chosen := select(a, indices)).gathered
+    ):
+        require_broadcasts(shape_of(values[0]), chosen.shape)
+        scatter(a, chosen, spread(values[0], a.dtype, chosen.shape), ufunc.__name__)
+    else:
+        FUNCTIONS["at in order"](ufunc, a, indices, *values)
 
 
 def _same_view(a: Array, b: Array) -> bool:

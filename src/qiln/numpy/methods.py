@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,28 +12,28 @@ from qiln import ops
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, TRUE, Failure, product
 from qiln.numpy import creation, shapes
 from qiln.numpy.operands import as_array, is_ordered, new_array
+from qiln.numpy.routines import sort
 from qiln.trace.context import current
 from qiln.trace.numbers import only_element
-from qiln.trace.places import born
-from qiln.trace.storage import Link
 from qiln.trace.tracers import (
     ATTRIBUTES,
     FUNCTIONS,
     Array,
+    Method,
+    RunTime,
     Tracer,
     as_operand,
     as_size,
     dispatch,
     implements,
     integer,
-    invoke,
     is_weak,
     wrap,
 )
 
 _AS_FUNCTIONS = (
-    "all any argmax argmin clip cumprod cumsum diagonal dot max mean min nonzero prod ravel round "
-    "squeeze std sum swapaxes take trace var"
+    "all any argmax argmin argsort choose clip cumprod cumsum diagonal dot max mean min nonzero "
+    "prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
 )
 
 
@@ -56,8 +56,7 @@ def _part(name: str, value: Any) -> Any:
         return wrap(operand, value.weak)
     # In NumPy this is a view, so a write to either array must not go unnoticed.
     result = new_array(operand, ordered=False)
-    for other in (value.storage, *value.storage.relatives(trace.scope)):
-        result.storage.link(other, Link(overlap=(TRUE,)))
+    result.storage.overlaps(value.storage, TRUE)
     return result
 
 
@@ -78,7 +77,41 @@ def _item(value: Tracer) -> Any:
 
 
 def _tolist(value: Any) -> Any:
-    return born([_tolist(row) for row in value]) if value.extents else _item(value)
+    return current().interpret(_rows_as_lists, [value], {}) if value.extents else _item(value)
+
+
+def _rows_as_lists(array: Any) -> list[Any]:
+    return [row.tolist() for row in array]
+
+
+def _astype(value: Tracer, dtype: Any, order: str = "K", *, copy: bool = True) -> Any:
+    result = creation.astype(value, dtype, copy=copy)
+    return result if order == "K" else creation.array(result, order=order)
+
+
+def _bit_length(number: int) -> int:
+    count, rest = 0, abs(number)
+    while rest:
+        count, rest = count + 1, rest >> 1
+    return count
+
+
+class Flat(RunTime):
+    """`a.flat`, for reading and writing by position."""
+
+    python_type = np.flatiter
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __getitem__(self, key: Any) -> Any:
+        return shapes.flat_copy(self._array)[key].copy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        FUNCTIONS[np.put](self._array, FUNCTIONS[np.arange](self._array.size)[key], value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(shapes.flat_copy(self._array))
 
 
 def _fill(array: Array, value: Any) -> None:
@@ -95,12 +128,20 @@ def _transpose(array: Tracer, *axes: Any) -> Array:
 
 _METHODS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _AS_FUNCTIONS.split()},
-    "astype": lambda a, dtype, *, copy=True: creation.astype(a, dtype, copy=copy),
+    "astype": _astype,
+    "compress": lambda a, condition, axis=None: np.compress(condition, a, axis),
+    "sort": lambda a, axis=-1, kind=None, *, stable=None: _fill(
+        a, sort(a, axis, kind, stable=stable)
+    ),
+    "bit_length": lambda a: current().interpret(_bit_length, [a], {}),
+    "is_integer": lambda a: FUNCTIONS[bool](np.isfinite(a) & (np.floor(a) == a)),
     "conj": _conjugate,
     "conjugate": _conjugate,
     "copy": lambda a, order="C": creation.array(a, order=order) if isinstance(a, Array) else a,
     "fill": _fill,
-    "flatten": lambda a: shapes.flat_copy(as_array(a)),
+    "flatten": lambda a, order="C": shapes.flat_copy(
+        shapes.ravel(a, order) if order != "C" else as_array(a)
+    ),
     "item": _item,
     "reshape": _reshape,
     "tolist": _tolist,
@@ -110,14 +151,15 @@ _METHODS: dict[str, Callable[..., Any]] = {
 
 def _bound(name: str, value: Tracer) -> Callable[..., Any]:
     method = _METHODS[name]
-    if method in FUNCTIONS:
-        return partial(dispatch, method, value)
-    return partial(invoke, f"ndarray.{name}", method, value)
+    return Method(
+        f"ndarray.{name}", getattr(value.python_type, name), FUNCTIONS.get(method, method), value
+    )
 
 
 ATTRIBUTES.update({name: partial(_bound, name) for name in _METHODS})
 ATTRIBUTES.update(
     dtype=lambda a: a.dtype,
+    flat=Flat,
     itemsize=lambda a: a.dtype.itemsize,
     nbytes=lambda a: integer(product(a.extents) * a.dtype.itemsize),
     ndim=lambda a: len(a.extents),
@@ -135,7 +177,7 @@ FUNCTIONS[np.real], FUNCTIONS[np.imag] = ATTRIBUTES["real"], ATTRIBUTES["imag"]
 def _result_type(*values: Any) -> np.dtype[Any]:
     def sample(value: Any) -> Any:
         if not isinstance(value, Tracer):
-            return value
+            return as_array(value).dtype if isinstance(value, RunTime) else value
         return value.python_type(0) if is_weak(value) else value.dtype
 
     return np.result_type(*map(sample, values))

@@ -27,11 +27,15 @@ from qiln.ir import (
     product,
 )
 from qiln.ir.sizes import Axis
+from qiln.trace.choices import each_object
 from qiln.trace.context import current
+from qiln.trace.lists import Field, RunTimeList
 from qiln.trace.numbers import all_of, compare_sizes, require
+from qiln.trace.places import Choice
 from qiln.trace.sequences import Range
 from qiln.trace.storage import Storage, any_of
 from qiln.trace.tracers import (
+    FUNCTIONS,
     Array,
     Tracer,
     as_operand,
@@ -64,6 +68,12 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
         return value
     if isinstance(value, Tracer):
         return new_array(as_operand(value, value.dtype if dtype is None else dtype))
+    if isinstance(value, Choice):
+        return as_array(each_object(value, as_array))
+    if isinstance(value, RunTimeList):
+        if isinstance(value.template, Field) and value.template.shape is None:
+            return new_array(ops.copy(current(), value.table(0).read()))
+        return FUNCTIONS["stack a list"](value) if value.template else as_array([], dtype)
     if isinstance(value, Range):
         length, start = value.counted().length, as_size(value.start)
         index = start + identity_index(1)[0] * as_size(value.step)

@@ -1,4 +1,4 @@
-"""Matrix products and norms."""
+"""Matrix products."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from qiln.numpy.operands import (
     require_equal,
     shape_texts,
 )
-from qiln.numpy.reductions import deliver, outer, reduce
+from qiln.numpy.reductions import deliver, outer
 from qiln.numpy.shapes import flat_copy, swapaxes
 from qiln.numpy.ufuncs import apply
 from qiln.trace.context import current
@@ -90,19 +90,3 @@ def _vdot(a: Any, b: Any, /) -> Any:
 @implements(np.outer)
 def _outer(a: Any, b: Any) -> Any:
     return outer(np.multiply, *(flat_copy(as_array(x)) for x in (a, b)))
-
-
-@implements(np.linalg.norm)
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    array: Any = as_array(x)
-    array = array if array.dtype.kind in "fc" else array * 1.0
-    count = len(array.extents) if axis is None else len(axis) if isinstance(axis, tuple) else 1
-    if ord is None or (ord, count) in ((2, 1), ("fro", 2)):
-        parts: tuple[Any, ...] = (array.real, array.imag) if array.dtype.kind == "c" else (array,)
-        squares = parts[0] * parts[0] + parts[1] * parts[1] if parts[1:] else array * array
-        return apply(np.sqrt, reduce(np.add, squares, axis, keepdims=keepdims))
-    if count != 1 or ord not in (1, np.inf):
-        current().refuse(f"np.linalg.norm of order {ord} over {count} axes cannot be compiled")
-    return reduce(
-        np.add if ord == 1 else np.maximum, abs(array), axis, keepdims=keepdims, initial=0
-    )

@@ -32,6 +32,7 @@ from qiln.trace.numbers import all_of, compare_sizes, require
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
+    Unsupported,
     as_operand,
     dispatch,
     implements,
@@ -87,7 +88,11 @@ def reduce(
         ufunc, array, out.dtype if dtype is None and out is not None else dtype
     )
     if name not in ops.REDUCERS:
-        current().refuse(f"np.{name}.reduce cannot be compiled")
+        if len(axes) != 1 or where is not True:
+            raise Unsupported
+        start = ufunc.identity if initial is None else initial
+        total = FUNCTIONS["reduce in order"](ufunc, array.astype(dtype), axes[0], start)
+        return deliver(_kept(total, axes, keepdims), out)
     if ufunc.identity is None and initial is None:
         if where is not True:
             raise ValueError(f"reduction operation '{name}' needs 'initial' to use a where mask")
@@ -218,9 +223,9 @@ def _accumulate(
     array = flat_copy(as_array(array)) if axis is None else as_array(array)
     name, dtype = _reduction(ufunc, array, dtype)
     row = ops.UFUNCS.get(name)
-    if row is None or name == "power" or dtype.kind not in row.kinds:
-        current().refuse(f"np.{name}.accumulate cannot be compiled")
     along = one_axis(axis or 0, len(array.extents))
+    if row is None or name == "power" or dtype.kind not in row.kinds:
+        return deliver(FUNCTIONS["accumulate in order"](ufunc, array.astype(dtype), along), out)
     result = ops.accumulate(current(), name, as_operand(array, dtype), along)
     return deliver(new_array(result, is_ordered(array)), out)
 

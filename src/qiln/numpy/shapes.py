@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from qiln import ops
 from qiln.ir import (
@@ -39,9 +40,19 @@ from qiln.numpy.operands import (
     stretched,
 )
 from qiln.trace.context import current
+from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import all_of, compare_sizes, negation, require
-from qiln.trace.storage import Link, any_of
-from qiln.trace.tracers import FUNCTIONS, Array, as_operand, as_size, implements, integer, supported
+from qiln.trace.storage import any_of
+from qiln.trace.tracers import (
+    FUNCTIONS,
+    Array,
+    Unsupported,
+    as_operand,
+    as_size,
+    implements,
+    integer,
+    supported,
+)
 
 
 @implements(np.transpose)
@@ -174,8 +185,7 @@ def _perhaps_view(array: Array, shape: Shape, is_view: Operand) -> Array:
     trace = current()
     result = new_array(ops.reshape(trace, array.read(), shape))
     if is_view != FALSE:
-        for other in (array.storage, *array.storage.relatives(trace.scope)):
-            result.storage.link(other, Link(overlap=(is_view,)))
+        result.storage.overlaps(array.storage, is_view)
     return result
 
 
@@ -185,7 +195,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
     if order == "F":
         return transpose(reshape(transpose(array), sizes_of(shape)[::-1]))
     if order != "C":
-        current().refuse(f"a reshape in order {order!r} cannot be compiled")
+        raise Unsupported
     new, old = _resolved(array.extents, shape), array.extents
     sources, targets = ([k for k, size in enumerate(s) if size != 1] for s in (old, new))
     index = dict.fromkeys(range(len(old)), ZERO)
@@ -210,8 +220,10 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
 
 
 @implements(np.ravel)
-def ravel(a: Any) -> Array:
-    array = as_array(a)
+def ravel(a: Any, order: str = "C") -> Array:
+    if order not in ("C", "F"):
+        raise Unsupported
+    array = as_array(a) if order == "C" else transpose(a)
     rank = len(array.extents)
     is_view = _runs_on(array, range(rank), ONE) if array.storage.ordered else TRUE
     if not rank or (is_view == TRUE and array.storage.ordered):
@@ -229,6 +241,8 @@ def flat_copy(array: Array) -> Array:
 
 @implements(np.concatenate)
 def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
+    if isinstance(arrays, RunTimeList) and dtype is None:
+        return as_array(FUNCTIONS["concatenate a list"](arrays, axis, 0))
     trace, parts = current(), [as_array(part) for part in arrays]
     if not parts:
         raise ValueError("need at least one array to concatenate")
@@ -260,6 +274,8 @@ def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
 
 @implements(np.stack)
 def _stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Array:
+    if isinstance(arrays, RunTimeList | Array) and dtype is None:
+        return new_array(_moveaxis(arrays, 0, axis).read(), ordered=axis == 0)
     return concatenate([expand_dims(part, axis) for part in arrays], axis, dtype=dtype)
 
 
@@ -277,11 +293,17 @@ FUNCTIONS[np.atleast_1d], FUNCTIONS[np.atleast_2d] = partial(_at_least, 1), part
 
 @implements(np.vstack)
 def _vstack(tup: Any) -> Array:
+    if isinstance(tup, RunTimeList):
+        return as_array(FUNCTIONS["concatenate a list"](tup, 0, 2))
     return concatenate([_at_least(2, part) for part in tup])
 
 
 @implements(np.hstack)
 def _hstack(tup: Any) -> Array:
+    if isinstance(tup, RunTimeList) and tup.fields:
+        return as_array(
+            FUNCTIONS["concatenate a list"](tup, int(len(tup.fields[0].shape or ()) > 1), 1)
+        )
     parts = [_at_least(1, part) for part in tup]
     return concatenate(parts, int(bool(parts) and len(parts[0].extents) > 1))
 
@@ -326,6 +348,33 @@ def _diag(v: Any, k: Any = 0) -> Array:
     line = diagonal(result, k)
     result.window(line.position, array.extents).write(array.read())
     return result
+
+
+@implements(sliding_window_view)
+def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
+    array, widths = as_array(x), new_shape(window_shape)
+    rank = len(array.extents)
+    index, shape = list(identity_index(rank)), list(array.extents)
+    steps = identity_index(rank + len(widths))[rank:]
+    for k, width, step in zip(several_axes(axis, rank), widths, steps, strict=True):
+        too_wide = Failure(ValueError, "window shape cannot be larger than input array shape")
+        require(compare_sizes("less_equal", width, shape[k]), too_wide)
+        index[k], shape[k] = index[k] + step, shape[k] - width + 1
+        current().facts.assume_extent(shape[k])
+    view = array.window(tuple(index), (*shape, *widths))
+    view.read_only = True
+    return view
+
+
+@implements(np.ascontiguousarray)
+def _ascontiguousarray(a: Any, dtype: Any = None) -> Array:
+    array = _at_least(1, FUNCTIONS[np.asarray](a, dtype))
+    is_view = _runs_on(array, range(len(array.extents)), ONE) if array.storage.ordered else TRUE
+    return (
+        array
+        if is_view == TRUE and array.storage.ordered
+        else _perhaps_view(array, array.extents, is_view)
+    )
 
 
 @implements(np.shape)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import builtins
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from qiln import ops
-from qiln.ir import BOOL, INT64, UINT64, Const, DType, Failure, Operand
+from qiln.ir import BOOL, INT64, UINT64, Const, DType, Failure, Operand, Shape
 from qiln.numpy.operands import (
     broadcast_shape,
     elements,
@@ -21,6 +22,7 @@ from qiln.numpy.operands import (
     spread,
     value_of,
 )
+from qiln.numpy.routines import ufunc_loop
 from qiln.trace.context import current
 from qiln.trace.numbers import COMPARISONS, negation, require
 from qiln.trace.tracers import (
@@ -117,12 +119,6 @@ def _logaddexp(a: Operand, b: Operand) -> Operand:
     return _select(op("equal", a, b), op("add", a, math.log(2)), general)
 
 
-def _reciprocal(x: Operand) -> Operand:
-    if x.dtype.kind not in "fc":
-        current().refuse("np.reciprocal of integers cannot be compiled. Write 1 / x")
-    return op("divide", Const(1, x.dtype), x)
-
-
 def _lcm(a: Operand, b: Operand) -> Operand:
     return op("multiply", op("floor_divide", op("absolute", a), op("gcd", a, b)), op("absolute", b))
 
@@ -134,7 +130,7 @@ def _heaviside(x: Operand, at_zero: Operand) -> Operand:
 COMPOSED: dict[str, Callable[..., Operand]] = {
     "positive": _same,
     "square": lambda x: op("multiply", x, x),
-    "reciprocal": _reciprocal,
+    "reciprocal": lambda x: op("divide", Const(1, x.dtype), x),
     "fabs": partial(op, "absolute"),
     "sign": _sign,
     "signbit": lambda x: op("less", op("copysign", Const(1, x.dtype), x), 0),
@@ -194,12 +190,32 @@ def resolve(
     ufunc: np.ufunc,
     values: list[Any],
     dtype: Any = None,
-    out: Any = None,
+    outs: Sequence[Any] = (),
     casting: Any = "same_kind",
 ) -> list[DType]:
-    given = (*(_descriptor(ufunc.__name__, value, values) for value in values), out)
-    options = {} if dtype is None else {"signature": (*[None] * len(values), np.dtype(dtype))}
-    return list(map(supported, ufunc.resolve_dtypes(given, casting=casting, **options)))  # type: ignore[arg-type]
+    """The dtypes of the loop that NumPy would run: the operands', then the results'."""
+    wanted = [None if out is None else out.dtype for out in outs or [None] * ufunc.nout]
+    given = (*(_descriptor(ufunc.__name__, value, values) for value in values), *wanted)
+    signature = (*[None] * ufunc.nin, *[None if dtype is None else np.dtype(dtype)] * ufunc.nout)
+    return list(map(supported, ufunc.resolve_dtypes(given, signature=signature, casting=casting)))
+
+
+def _compute(
+    name: str, operands: list[Operand], results: list[DType], shape: Shape
+) -> list[Operand]:
+    dtypes = [operand.dtype for operand in operands]
+    if name in COMPARISONS and dtypes[0] != dtypes[1]:
+        return [_compare_mixed(name, *operands)]
+    if name == "divmod":
+        return [op(part, *operands) for part in ("floor_divide", "remainder")]
+    if name in COMPOSED and (name != "reciprocal" or dtypes[0].kind in "fc"):
+        return [COMPOSED[name](*operands)]
+    if name in ops.UFUNCS and dtypes[0].kind in ops.UFUNCS[name].kinds:
+        return [op(name, *operands)]
+    types = "->".join("".join(dtype.char for dtype in side) for side in (dtypes, results))
+    return ufunc_loop(ops.UfuncLoop(f"numpy.{name}", types), operands, shape, [()] * len(results))[
+        0
+    ]
 
 
 def apply(
@@ -214,47 +230,36 @@ def apply(
     if not ufunc.nin <= len(args) <= ufunc.nargs:
         raise TypeError(f"{name}() takes {ufunc.nin} arguments, but {len(args)} were given")
     values = [value_of(value) for value in args[: ufunc.nin]]
-    out = args[-1] if len(args) > ufunc.nin else out[0] if isinstance(out, tuple) else out
-    if out is not None and not isinstance(out, Array):
+    outs = args[ufunc.nin :] or (out if isinstance(out, tuple) else (out,))
+    outs = (*outs, *[None] * ufunc.nout)[: ufunc.nout]
+    if not all(out is None or isinstance(out, Array) for out in outs):
         raise TypeError("return arrays must be of ArrayType")
-    *dtypes, result_dtype = resolve(
-        ufunc, values, dtype, None if out is None else out.dtype, casting
-    )
+    dtypes = resolve(ufunc, values, dtype, outs, casting)
     mask = [] if where is True else [value_of(where)]
     shape = broadcast_shape([shape_of(value) for value in (*values, *mask)])
-    if out is not None:
+    for out in (out for out in outs if out is not None):
         if len(shape) > len(out.extents):
             raise ValueError("non-broadcastable output operand: it has too few dimensions")
         require_broadcasts(shape, out.extents)
         shape = out.extents
 
-    operands = [elements(value, dtype, shape) for value, dtype in zip(values, dtypes, strict=True)]
-    if name in COMPARISONS and dtypes[0] != dtypes[1]:
-        result = _compare_mixed(name, *operands)
-    elif name in COMPOSED:
-        result = COMPOSED[name](*operands)
-    elif dtypes[0].kind in ops.UFUNCS[name].kinds:
-        result = op(name, *operands)
-    else:
-        current().refuse(f"np.{name} cannot be compiled for {dtypes[0]}")
-    result = _convert(result, result_dtype)
-    if result.shape != shape:
-        result = ops.full(current(), result, shape)
-    if out is None:
-        return wrap(result, ordered=is_ordered(*values))
-    result = _convert(result, out.dtype)
-    out.write(_select(elements(mask[0], BOOL, shape), result, out.read()) if mask else result)
-    return out
+    operands = [elements(value, dtype, shape) for value, dtype in zip(values, dtypes, strict=False)]
+    results = _compute(name, operands, dtypes[ufunc.nin :], shape)
+    delivered = []
+    for result, dtype, out in zip(results, dtypes[ufunc.nin :], outs, strict=True):
+        result = _convert(_convert(result, dtype), dtype if out is None else out.dtype)
+        result = result if result.shape == shape else ops.full(current(), result, shape)
+        if out is not None:
+            out.write(
+                _select(elements(mask[0], BOOL, shape), result, out.read()) if mask else result
+            )
+        delivered.append(wrap(result, ordered=is_ordered(*values)) if out is None else out)
+    return tuple(delivered) if ufunc.nout > 1 else delivered[0]
 
 
-for _name in (*ops.UFUNCS, *COMPOSED):
-    if isinstance(_ufunc := getattr(np, _name, None), np.ufunc):
+for _ufunc in vars(np).values():
+    if isinstance(_ufunc, np.ufunc) and _ufunc.signature is None and _ufunc is not np.isnat:
         FUNCTIONS[_ufunc] = partial(apply, _ufunc)
-
-
-@implements(np.divmod)
-def _divmod(a: Any, b: Any, /) -> tuple[Any, Any]:
-    return apply(np.floor_divide, a, b), apply(np.remainder, a, b)
 
 
 @implements(np.where)
@@ -285,13 +290,13 @@ def _clip(
         np.minimum: max if a_max is None else a_max,
     }
     for ufunc, bound in bounds.items():
-        if type(bound) is int and dtype_of(a).kind in "iu":
+        if is_weak(bound) and dtype_of(bound) == INT64 and dtype_of(a).kind in "iu":
+            # A bound beyond the dtype's range has no effect.
             limits = np.iinfo(dtype_of(a))
-            bound = (
-                None
-                if (bound <= limits.min if ufunc is np.maximum else bound >= limits.max)
-                else bound
+            limit = (
+                int(limits.min) if ufunc is np.maximum else int(np.minimum(limits.max, 2**63 - 1))
             )
+            bound = FUNCTIONS[builtins.max if ufunc is np.maximum else builtins.min](bound, limit)
         a = a if bound is None else apply(ufunc, a, bound)
     if dtype_of(a) == BOOL and out is None:
         return a

@@ -44,7 +44,7 @@ def instantiate(variables: Sequence[Var], values: Sequence[Operand]) -> list[Typ
     return [variable.type.substitute(sizes) for variable in variables]
 
 
-def _verify_binding(variables: Sequence[Var], values: Sequence[Operand], what: str) -> None:
+def verify_binding(variables: Sequence[Var], values: Sequence[Operand], what: str) -> None:
     require(len(variables) == len(values), f"the number of {what} is wrong")
     for k, (value, type) in enumerate(zip(values, instantiate(variables, values), strict=True)):
         require(value.type == type, f"number {k} of the {what} has the wrong type")
@@ -73,9 +73,9 @@ class Loop(Op):
         require(counter.type == INDEX, "the first parameter counts iterations")
         require(len(node.sizes) == 1 or (self.conditional and not node.sizes), "it needs a limit")
         require(not self.conditional or carries[0].type == Type(BOOL), "the condition is boolean")
-        _verify_binding(carries, node.operands, "initial values")
-        _verify_binding(carries, body.results, "yielded values")
-        _verify_binding(carries, node.results, "results")
+        verify_binding(carries, node.operands, "initial values")
+        verify_binding(carries, body.results, "yielded values")
+        verify_binding(carries, node.results, "results")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         carries = list(values)
@@ -102,7 +102,7 @@ class Branch(Op):
         require(two_way or (selector.type == INDEX and node.regions), "the selector does not fit")
         for k, region in enumerate(node.regions):
             require(not region.params, "a branch has no parameters")
-            _verify_binding(node.results, region.results, f"values that branch {k} yields")
+            verify_binding(node.results, region.results, f"values that branch {k} yields")
 
     @staticmethod
     def taken(node: Node, selector: Any) -> int:

@@ -8,6 +8,7 @@ from qiln.ops.control import Branch, Loop
 from qiln.ops.indexing import Cast, Reshape, Update, View
 from qiln.ops.kernel import Kernel
 from qiln.ops.memory import Own, Share
+from qiln.ops.recursion import Recur, Recursion
 
 
 def is_alias(node: Node) -> bool:
@@ -51,6 +52,12 @@ def strided_values(program: Program) -> set[Var]:
                 flows += zip(node.operands, body.params[1:], strict=True)
                 flows += zip(body.results, body.params[1:], strict=True)
                 flows += zip(body.params[1:], node.results, strict=True)
+            elif isinstance(node.op, Recursion):
+                (body,) = node.regions
+                calls = [node, *(n for n in body.walk() if n.op == Recur(node.op.label))]
+                for call in calls:
+                    flows += zip(call.operands, body.params, strict=True)
+                    flows += zip(body.results, call.results, strict=True)
             elif isinstance(node.op, Branch):
                 for region in node.regions:
                     flows += zip(region.results, node.results, strict=True)

@@ -46,6 +46,8 @@ def _find_written(region: Region, written: set[Operand]) -> None:
                 pairs = zip(arm.results, node.results, strict=True)
                 written.update(value for value, result in pairs if result in written)
                 _find_written(arm, written)
+        elif isinstance(node.op, ops.Recursion):
+            _find_written(node.regions[0], written)
         elif isinstance(node.op, ops.Loop):
             _find_written(node.regions[0], written)
             pairs = zip(node.operands, node.regions[0].params[1:], strict=True)
@@ -166,6 +168,8 @@ class _Walk:
             node = self.loop(number, node)
         elif isinstance(op, ops.Branch):
             node = self.branch(number, node)
+        elif isinstance(op, ops.Call):
+            node = self.call(number, node)
         elif isinstance(op, ops.Reshape) and node.result not in ownership.owners:
             self.reshape_clone(number, node)
             return
@@ -216,6 +220,14 @@ class _Walk:
         body = ownership.region(body, [carry for carry in carries if carry.shape], written)
         ownership.exclusive.update(node.results[k] for k in written)
         return node.replace(operands=initial, regions=[body])
+
+    def call(self, number: int, node: Node) -> Node:
+        """The function owns its arguments, and its caller the results."""
+        ownership = self.ownership
+        captured = ownership.arrays(var for region in node.regions for var in region.uses)
+        arguments = self.hand_over(number, node.operands, (), captured)
+        bodies = [ownership.region(r, [p for p in r.params if p.shape], ()) for r in node.regions]
+        return node.replace(operands=arguments, regions=bodies)
 
     def branch(self, number: int, node: Node) -> Node:
         ownership = self.ownership

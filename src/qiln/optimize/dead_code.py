@@ -71,6 +71,9 @@ class _Marking:
                 self.need(node.results[: node.op.conditional])
             elif isinstance(node.op, ops.Branch):
                 self.need(node.operands)
+            elif isinstance(node.op, ops.Recursion):
+                self.need([*node.operands, *node.results])
+                self.need_sizes(size for param in node.regions[0].params for size in param.shape)
             elif not isinstance(node.op, ops.Kernel):
                 self.need(node.uses)
             node = self.parents[node]

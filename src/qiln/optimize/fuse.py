@@ -174,7 +174,7 @@ class _Fusion:
         return bool(todo)
 
     def replacement(self, number: int, node: Node) -> list[Node]:
-        if isinstance(node.op, ops.Loop | ops.Branch):
+        if isinstance(node.op, ops.Loop | ops.Branch | ops.Recursion):
             return [node.replace(regions=[_fuse_region(region) for region in node.regions])]
         if number not in self.domains:
             return [] if _is_array_expression(node) and node.result not in self.stored else [node]

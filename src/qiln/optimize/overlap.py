@@ -47,7 +47,7 @@ def updates_in_place(node: Node, target: Operand) -> bool:
 def overwritten(node: Node) -> set[Operand]:
     """The outer arrays whose memory the node may take over and write."""
     found = {node.operands[k] for k, _ in ops.targets(node)}
-    if isinstance(node.op, ops.Loop):
+    if isinstance(node.op, ops.Loop | ops.Call):
         found.update(operand for operand in node.operands if operand.shape)
     elif isinstance(node.op, ops.Branch):
         for region in node.regions:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qiln import ops
-from qiln.ir import FALSE, TRUE, Const, Node, Operand, Program, Region, Var, compose
+from qiln.ir import FALSE, ONE, TRUE, Const, Node, Operand, Program, Region, Var, compose
 from qiln.optimize.rewriter import Rewriter
 
 
@@ -72,6 +72,11 @@ class _Simplifier(Rewriter):
             return self.elementwise(node, op)
         if isinstance(op, ops.View | ops.Reshape):
             return self.alias(node)
+        if isinstance(op, ops.Reduce) and set(node.result.shape) == {ONE}:
+            total = ops.reduce(
+                self.builder, op.function, operands[0], range(len(operands[0].shape))
+            )
+            return self.keep(Node(ops.Copy(), [total], node.results, location=node.location))
         if isinstance(op, ops.SizeOf) and not node.result.shape:
             return [ops.size(self.builder, node.sizes[0])]
         if isinstance(op, ops.Check) and operands[0] == TRUE:
@@ -106,6 +111,13 @@ class _Simplifier(Rewriter):
             if inner := self.made_by(source, ops.Reshape):
                 return self.again(node.replace(operands=inner.operands))
             return [source] if source.shape == shape else None
+        part = self.made_by(source, ops.Ufunc)
+        if part and not shape and part.op.name in ("real", "imag"):
+            return [
+                ops.ufunc(
+                    self.builder, part.op.name, ops.view(self.builder, part.operands[0], node.sizes)
+                )
+            ]
         if inner := self.made_by(source, ops.View):
             op = node.op if node.op == inner.op else ops.View()
             index = compose(inner.sizes, node.sizes)

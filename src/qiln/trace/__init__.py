@@ -1,5 +1,6 @@
 """From a Python function to a program: an interpreter that records what must wait."""
 
+from qiln.trace import containers  # noqa: F401
 from qiln.trace.context import Options, active
 from qiln.trace.objects import Inlined
 from qiln.trace.outside import History

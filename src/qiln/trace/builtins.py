@@ -3,38 +3,39 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from qiln import ops
-from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Const, Failure
+from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Const, Failure, tree
 from qiln.ir.guards import Action
 from qiln.trace import flow, numbers
+from qiln.trace.choices import each_kind, each_object, resolved, select, shared_class
 from qiln.trace.context import current
 from qiln.trace.foreign import call_library
+from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import negation, only_element, require
-from qiln.trace.objects import (
-    apply_operator,
-    call,
-    get_attribute,
-    iterate,
-    set_attribute,
-    special_method,
-)
-from qiln.trace.places import DEAD, Variable
+from qiln.trace.objects import call, get_attribute, set_attribute, special_method
+from qiln.trace.operators import apply_operator
+from qiln.trace.places import DEAD, Choice, Variable
+from qiln.trace.recipes import Call, Text
 from qiln.trace.sequences import Range
 from qiln.trace.storage import any_of
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
+    RunTime,
     Tracer,
     as_operand,
     as_size,
+    dtype_of,
+    holds_tracer,
     implements,
     integer,
     is_number,
+    is_weak,
     wrap,
 )
 
@@ -44,7 +45,15 @@ _NOTHING: Any = object()
 def truth(value: Any) -> Any:
     if method := special_method(value, "__bool__") or special_method(value, "__len__"):
         value = call(method, [], {})
-    return numbers.truth(value)
+    if isinstance(value, Choice):
+        return each_object(value, truth)
+    return numbers.truth(
+        integer(value.length)
+        if isinstance(value, RunTimeList)
+        else str(value)
+        if isinstance(value, Text)
+        else value
+    )
 
 
 implements(bool, always=True)(lambda value=False: truth(value))
@@ -58,6 +67,8 @@ def identical(a: Any, b: Any) -> Any:
     trace = current()
     if a is b:
         return True
+    if isinstance(a, Choice) or isinstance(b, Choice):
+        return resolved([a, b], lambda pair: identical(*pair))
     sources = [trace.outside.sources.get(id(value)) for value in (a, b)]
     if sources[0] and sources[1]:
         trace.outside.step(Action.OTHER_THAN, sources[0], sources[1].step)
@@ -81,6 +92,11 @@ def identical(a: Any, b: Any) -> Any:
 def contains(container: Any, item: Any) -> Any:
     if method := special_method(container, "__contains__"):
         return truth(call(method, [item], {}))
+    if isinstance(container, Choice) or isinstance(item, Choice):
+        return resolved([container, item], lambda pair: contains(*pair))
+    if isinstance(container, RunTimeList):
+        return current().interpret(_holds, [container, item], {})
+    item = str(item) if isinstance(item, Text) else item
     if isinstance(container, Array):
         return FUNCTIONS[operator.contains](container, item)
     if (
@@ -93,7 +109,7 @@ def contains(container: Any, item: Any) -> Any:
         return (offset % container.step == 0) & (steps >= 0) & (steps < _len(container))
     if isinstance(container, list | tuple | set | frozenset | dict):
         values = (item, *container)
-        if all(map(is_number, values)) and any(isinstance(value, Tracer) for value in values):
+        if all(map(is_number, tree.leaves(values))) and holds_tracer(values):
             matches = [
                 as_operand(truth(apply_operator(operator.eq, item, v)), BOOL) for v in container
             ]
@@ -101,22 +117,30 @@ def contains(container: Any, item: Any) -> Any:
     return call_library(operator.contains, [container, item], {})
 
 
-def python_type(value: Any) -> type:
-    if isinstance(value, Range):
-        return range
-    return value.python_type if isinstance(value, Tracer) else type(value)
+def _holds(items: Any, wanted: Any) -> bool:
+    return any(item == wanted for item in items)
+
+
+def python_type(value: Any) -> Any:
+    if isinstance(value, Choice):
+        return shared_class(value) or each_kind(value, python_type)
+    return value.python_type if isinstance(value, RunTime) else type(value)
 
 
 @implements(type, always=True)
-def _type(value: Any, /) -> type:
+def _type(value: Any, /) -> Any:
     return python_type(value)
 
 
 @implements(isinstance, always=True)
-def _isinstance(value: Any, kinds: Any) -> bool:
-    if isinstance(value, Tracer | Range):
-        return issubclass(python_type(value), kinds)
-    return isinstance(value, kinds)
+def _isinstance(value: Any, kinds: Any) -> Any:
+    if isinstance(value, Choice) and not shared_class(value):
+        return each_kind(value, lambda each: _isinstance(each, kinds))
+    return (
+        issubclass(python_type(value), kinds)
+        if isinstance(value, RunTime)
+        else isinstance(value, kinds)
+    )
 
 
 @implements(getattr, always=True)
@@ -143,8 +167,16 @@ implements(setattr, always=True)(set_attribute)
 def _len(value: Any) -> Any:
     if method := special_method(value, "__len__"):
         return call(method, [], {})
-    if isinstance(value, Range):
-        return integer(value.counted().length)
+    if isinstance(value, Choice):
+        if all(item is DEAD or type(item) in (list, tuple, str, dict) for item in value.items):
+            return select(
+                value.index, [item if item is DEAD else len(item) for item in value.items]
+            )
+        return each_object(value, _len)
+    if isinstance(value, Range | RunTimeList):
+        return integer((value.counted() if isinstance(value, Range) else value).length)
+    if isinstance(value, Text):
+        return len(str(value))
     if isinstance(value, Tracer):
         if not value.extents:
             raise TypeError("len() of unsized object")
@@ -200,58 +232,105 @@ def _round(value: Any, ndigits: Any = None) -> Any:
     if ndigits is None:
         return to_int(value if value.dtype.kind in "biu" else np.rint(value))
     if not isinstance(value, Tracer) or value.weak:
-        current().refuse("round() to a number of digits cannot be compiled. Use np.round")
+        # Python rounds the exact decimal expansion, which no short formula reproduces.
+        call = Call(round, [value, ndigits], {})
+        (result,) = call.emit("round", lambda result: [result], [(dtype_of(value), 0)])
+        return wrap(result, is_weak(value))
     return np.round(value, ndigits)
 
 
 @implements(pow)
-def _pow(base: Any, exp: Any) -> Any:
-    return apply_operator(operator.pow, base, exp)
+def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return apply_operator(operator.pow, base, exp)
+    return current().interpret(_modular_power, [integer(as_size(v)) for v in (base, exp, mod)], {})
 
 
-def _extreme(builtin: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> None:
-    def extreme(*values: Any, **options: Any) -> Any:
-        items = list(iterate(values[0])) if len(values) == 1 else list(values)
-        if options or not items or not all(map(is_number, items)):
-            key = options.pop("key", None)
-            if key is not None:
-                options["key"] = lambda item: call(key, [item], {})
-            return call_library(builtin, [items], options)
-        best = Variable(f"{builtin.__name__}()", items[0])
+def _modular_power(base: int, exponent: int, modulus: int) -> int:
+    if exponent < 0 or not modulus:
+        raise ValueError("pow() with a modulus compiles for an exponent >= 0 and a modulus != 0")
+    result, base = 1 % modulus, base % modulus
+    while exponent:
+        if exponent & 1:
+            result = result * base % modulus
+        base, exponent = base * base % modulus, exponent >> 1
+    return result
+
+
+def _total(items: Any, start: Any) -> Any:
+    return sum((item for item in items), start)
+
+
+def _any(items: Any) -> bool:
+    return any(item for item in items)
+
+
+def _all(items: Any) -> bool:
+    return all(item for item in items)
+
+
+def _best(items: Any, key: Any, least: bool, default: tuple[Any, ...]) -> Any:
+    seen = False
+    for item in items:
+        score = item if key is None else key(item)
+        if not seen or (score < top if least else score > top):  # type: ignore[has-type]  # noqa: F821
+            best, top = item, score  # noqa: F841
+        seen = True
+    if seen:
+        return best
+    if default:
+        return default[0]
+    raise ValueError("min() or max() of an empty sequence")
+
+
+def _extreme(beats: Any, *values: Any, key: Any = None, default: Any = _NOTHING) -> Any:
+    items = values[0] if len(values) == 1 else values
+    if key is None and isinstance(items, tuple) and items and all(map(is_number, items)):
+        best = Variable("the result", items[0])
         for item in items[1:]:
             wins = as_operand(apply_operator(beats, item, best.value), BOOL)
-            flow.branch(wins, [lambda item=item: best.assign(item), lambda: None])  # type: ignore[misc]
+            flow.branch(wins, [partial(best.assign, item), lambda: None])
         return best.value
+    return current().interpret(
+        _best, [items, key, beats is operator.lt, () if default is _NOTHING else (default,)], {}
+    )
 
-    implements(builtin, always=True)(extreme)
 
-
-_extreme(min, operator.lt)
-_extreme(max, operator.gt)
+implements(min, always=True)(partial(_extreme, operator.lt))
+implements(max, always=True)(partial(_extreme, operator.gt))
 
 
 @implements(sum, always=True)
-def _sum(items: Iterable[Any], /, start: Any = 0) -> Any:
+def _sum(items: Any, /, start: Any = 0) -> Any:
     if isinstance(items, Array) and len(items.extents) == 1 and items.dtype.itemsize == 8:
         return apply_operator(operator.add, start, np.sum(items))
-    for item in iterate(items):
-        start = apply_operator(operator.add, start, item)
-    return start
+    return current().interpret(_total, [items, start], {})
 
 
-def _quantifier(builtin: Callable[[Any], bool]) -> None:
-    decisive = builtin is any
-
-    def quantify(items: Any, /) -> Any:
-        if isinstance(items, Array) and len(items.extents) == 1:
-            return truth(np.any(items) if decisive else np.all(items))
-        if isinstance(items, list | tuple) and all(map(is_number, items)):
-            found = [as_operand(truth(item), BOOL) for item in items]
-            return wrap(any_of(current(), found) if decisive else numbers.all_of(found), weak=True)
-        return builtin(map(truth, iterate(items)))
-
-    implements(builtin, always=True)(quantify)
+implements(any, always=True)(lambda items, /: current().interpret(_any, [items], {}))
+implements(all, always=True)(lambda items, /: current().interpret(_all, [items], {}))
 
 
-_quantifier(any)
-_quantifier(all)
+@implements(print, always=True)
+def _print(*values: Any, **options: Any) -> None:
+    texts = [_text(str, value) if special_method(value, "__str__") else value for value in values]
+    Call(print, texts, options).emit("print")
+
+
+def _text(function: Any, value: Any = "", *args: Any) -> Any:
+    """`str`, `repr` or `format`."""
+    names = (
+        {format: "__format__", str: "__str__"}.get(function, ""),
+        "__str__" * (function is format),
+        "__repr__",
+    )
+    for name in filter(None, names):
+        if method := special_method(value, name):
+            return call(method, args if name == "__format__" else (), {})
+    if holds_tracer((value, args)):
+        return Text(function, value, *args)
+    return call_library(function, [value, *args], {})
+
+
+for _function in (str, repr, format):
+    implements(_function, always=True)(partial(_text, _function))

@@ -127,6 +127,8 @@ class Columns:
         sources = (id(a if a is None or is_copy else a.storage) for a, is_copy in pairs)
         key = "storage", dtype, id(hint), signed(shape), *sources
         column = self.column(key, Column(name, dtype, emit, shape))
+        storages = [hint, *(array.storage for array in arrays if array is not None)]
+        self.signature.append(any(storage and storage.sealed for storage in storages))
         return self.holders.setdefault(column, Holder(column, arrays, copied))
 
     def relate(self) -> None:
@@ -166,6 +168,8 @@ class Columns:
         for holder in self.holders.values():
             ordered = all(a.storage.ordered for a in holder.arrays if a is not None)
             holder.storage = Storage(holder.column.var, ordered and not any(holder.copied))
+            seals = (array.storage.sealed for array in holder.arrays if array is not None)
+            holder.storage.sealed = next(filter(None, seals), None)
         for holder, other, flags in self._links:
             link = Link(*((flag.var,) if flag else () for flag in flags))
             holder.storage.link(other if isinstance(other, Storage) else other.storage, link)

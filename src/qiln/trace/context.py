@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,13 +13,28 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from qiln.ir import INDEX, Block, Builder, CompileError, Const, Node, Operand, Region, Size, Var
+from qiln.ir import (
+    INDEX,
+    Block,
+    Builder,
+    CompileError,
+    Effect,
+    Location,
+    Node,
+    Operand,
+    Region,
+    Size,
+    Var,
+)
 from qiln.ir.evaluation import Evaluation
 
 if TYPE_CHECKING:
     from qiln.trace.outside import Outside
     from qiln.trace.places import Place
     from qiln.trace.storage import State, Storage
+
+
+_SHORT = 8
 
 
 class Signal(BaseException):
@@ -47,6 +64,13 @@ class Plan:
     """The inputs and sizes whose values Python needs."""
     unrolled: dict[Hashable, CompileError] = field(default_factory=dict)
     """Loops that cannot stay loops, each with the error to raise if it cannot unroll either."""
+    exact_views: bool = False
+    """A variable that holds a row on one path and a vector on another must not be a mere copy."""
+    recursive: set[Hashable] = field(default_factory=set)
+    growing: dict[Hashable, Any] = field(default_factory=dict)
+    """The expressions that make run-time lists, each with the template of their items."""
+    rigid: dict[Hashable, CompileError] = field(default_factory=dict)
+    """Those that turned out not to be able to, and why."""
 
 
 @dataclass(frozen=True)
@@ -82,9 +106,12 @@ class Scope:
         self.memo: Memo = memo or (parent.memo if parent else Memo())
         self.visits: dict[Hashable, int] = parent.visits if parent and memo is None else {}
         self.start = Var(INDEX).key
+        self.count: int | None = None
+        """A loop's number of iterations, if that is constant and it may be unrolled unasked."""
         self.states: WeakKeyDictionary[Storage, State] = WeakKeyDictionary()
         self.carries: dict[Storage, tuple[Operand, Var]] = {}
         self.journal: dict[Place, Any] = {}
+        self.finals: dict[Place, Any] = {}
 
     def chain(self) -> Iterator[Scope]:
         """This scope and those around it."""
@@ -117,8 +144,16 @@ class Trace(Builder):
         self.bookkeeping: set[Var] = set()
         self.package: str | None = None
         """The package that the function comes from."""
-        self.depth = 0
-        """How many of the user's functions are running."""
+        self.sites: dict[int, Hashable] = {}
+        """The expression that made each list, by the list's `id`."""
+        self.path: tuple[Location, ...] = ()
+        """The calls that lead here."""
+        self.running: dict[Hashable, Any] = {}
+        self.inlined: Counter[Hashable] = Counter()
+        self.labels = -1
+        self.has_copied_views = False
+        self.fallbacks: dict[str, Location] = {}
+        """The functions that the program calls in NumPy."""
 
     def add(self, node: Node) -> tuple[Var, ...]:
         results = super().add(node)
@@ -147,23 +182,34 @@ class Trace(Builder):
         self.plan.unrolled[key] = error
         raise Unroll(key) if any(s.loop == key for s in self.scope.chain()) else Retrace
 
-    def concrete(self, operand: Operand, error: CompileError) -> Any:
-        """The operand's value now. This may specialise inputs or unroll loops, and start again."""
-        if isinstance(operand, Const):
-            return operand.value
+    def needs_exact_views(self) -> None:
+        """The difference between a copy and a view is about to matter."""
+        if self.has_copied_views:
+            self.plan.exact_views = True
+            raise Retrace
+
+    def _origins(self, operand: Operand) -> tuple[set[Node], set[str], set[Scope]] | None:
+        """The nodes, inputs and loops that a value comes from. None if it depends on array data."""
         nodes: set[Node] = set()
-        keys, loops, todo = set(), set(), [operand]
+        keys, loops, todo = set(), set(), [operand] if isinstance(operand, Var) else []
         while todo:
             var = todo.pop()
             if var in self.loop_params:
                 loops.add(self.loop_params[var])
             elif (key := self.inputs.get(var)) is not None:
                 keys.add(key)
-            elif (node := self.definitions.get(var)) is None:
-                raise error
+            elif (node := self.definitions.get(var)) is None or Effect.HOST in node.effects:
+                return None
             elif node not in nodes:
                 nodes.add(node)
                 todo += node.uses
+        return nodes, keys, loops
+
+    def concrete(self, operand: Operand, error: CompileError) -> Any:
+        """The operand's value now. This may specialise inputs or unroll loops, and start again."""
+        if (origins := self._origins(operand)) is None:
+            raise error
+        nodes, keys, loops = origins
         for scope in reversed(list(self.scope.chain())):
             if scope in loops:
                 self.unroll(scope.loop, error)
@@ -172,21 +218,32 @@ class Trace(Builder):
         if keys:
             self.plan.static |= keys
             raise Retrace
-        order = {node: k for k, node in enumerate(self.definitions.values())}
+        order = {node: k for k, node in enumerate(self.definitions.values() if nodes else ())}
+        region = Region((), sorted(nodes, key=order.__getitem__), [operand])
         with np.errstate(all="ignore"):
-            return Evaluation().run(
-                Region((), sorted(nodes, key=order.__getitem__), [operand]), ()
-            )[0]
+            return Evaluation().run(region, ())[0]
 
-    def happens_once(self, since: Scope | None, message: str) -> None:
+    def is_cheap_to_know(self, operand: Operand) -> bool:
+        """Whether unrolling a few iterations is all that it takes to know a value."""
+        origins = self._origins(operand)
+        return origins is not None and not origins[1] and are_short(origins[2])
+
+    def since(self, birth: Scope) -> list[Scope]:
+        """The run-time loops and branches between a scope and here, from the inside out."""
+        return [scope for scope in self.scope.chain() if not birth.within(scope)]
+
+    def happens_once(self, birth: Scope, error: CompileError) -> None:
         """Remove all run-time control flow between a scope and here, or refuse."""
-        between = [scope for scope in self.scope.chain() if not (since or self.root).within(scope)]
-        if between:
-            error, outermost = CompileError(message, self.location), between[-1]
-            if outermost.selector is None:
-                self.unroll(outermost.loop, error)
-            self.concrete(outermost.selector, error)
+        if between := self.since(birth):
+            if between[-1].selector is None:
+                self.unroll(between[-1].loop, error)
+            self.concrete(between[-1].selector, error)
             raise error
+
+
+def are_short(loops: Collection[Scope]) -> bool:
+    """Whether these are loops that together unroll to little code."""
+    return math.prod(scope.count or math.inf for scope in loops) <= _SHORT
 
 
 active: ContextVar[Trace | None] = ContextVar("trace", default=None)

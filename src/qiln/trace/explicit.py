@@ -11,12 +11,11 @@ from qiln.ir import BOOL, INT64, Const, Failure, Size, tree
 from qiln.trace import flow
 from qiln.trace.builtins import truth
 from qiln.trace.context import Unroll, current
-from qiln.trace.expressions import read
+from qiln.trace.loops import MAX_UNROLLED
 from qiln.trace.numbers import compare_sizes, require
 from qiln.trace.objects import call
-from qiln.trace.places import DEAD, Variable
+from qiln.trace.places import DEAD, Variable, read
 from qiln.trace.sequences import Range
-from qiln.trace.statements import MAX_UNROLLED
 from qiln.trace.tracers import Array, as_operand, as_size, integer
 
 Body = Callable[..., Any]
@@ -65,7 +64,7 @@ def loop(
     carries = [Variable(f"carry {k}", value) for k, value in enumerate(initial)]
 
     def values() -> tuple[Any, ...]:
-        return tuple(read(carry, RuntimeError) for carry in carries)
+        return tuple(read(carry) for carry in carries)
 
     def holds() -> Any:
         return condition is None or truth(call(condition, values(), {}))
@@ -81,7 +80,7 @@ def loop(
         going.assign(holds())
 
     going = Variable("going", holds())
-    key, limit = (trace.location, getattr(body, "__name__", "")), sequence and sequence.length
+    key, limit = (trace.location, trace.path), sequence and sequence.length
     if key not in trace.plan.unrolled:
         try:
             names = {carry.name: carry for carry in carries}
@@ -104,7 +103,7 @@ def loop(
 def _choose(selector: Any, arms: Sequence[Callable[[], Any]]) -> Any:
     result = Variable("the result", DEAD)
     flow.branch(selector, [partial(lambda arm: result.assign(arm()), arm) for arm in arms])
-    return read(result, RuntimeError)
+    return read(result)
 
 
 def cond(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
@@ -12,20 +13,17 @@ from qiln.ir import BOOL, Failure, Location
 from qiln.trace import flow
 from qiln.trace.builtins import contains, identical, logical_not, truth
 from qiln.trace.context import current
+from qiln.trace.desugar import fold, is_fold
+from qiln.trace.foreign import is_own_file
+from qiln.trace.lists import RunTimeList, made, repeated
 from qiln.trace.liveness import targets
 from qiln.trace.numbers import compare_sizes, require
-from qiln.trace.objects import (
-    apply_operator,
-    call,
-    get_attribute,
-    get_item,
-    iterate,
-    set_attribute,
-    set_item,
-)
-from qiln.trace.places import DEAD, UNBOUND, Conflict, Maybe, Place, Variable, born
+from qiln.trace.objects import call, get_attribute, set_attribute
+from qiln.trace.operators import apply_operator, get_item, iterate, set_item
+from qiln.trace.places import DEAD, Choice, Place, Variable, born, read
+from qiln.trace.sequences import counted
 from qiln.trace.source import FunctionNode
-from qiln.trace.tracers import Tracer, as_operand
+from qiln.trace.tracers import Array, Scalar, Tracer, as_operand, as_size
 
 BINARY: dict[type, str] = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
@@ -38,19 +36,6 @@ _OTHERS: dict[type, Callable[..., Any]] = {
     ast.Gt: operator.gt, ast.GtE: operator.ge,
 }  # fmt: skip
 _CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
-
-
-def read(place: Place, unbound: Callable[[str], Exception]) -> Any:
-    value = place.get()
-    if isinstance(value, Maybe):
-        error = unbound(place.name)
-        require(value.bound, Failure(type(error), None, error))
-        value = value.value
-    if isinstance(value, Conflict):
-        value.raise_error()
-    if value is UNBOUND or value is DEAD:
-        raise unbound(place.name)
-    return value
 
 
 def _unbound_local(name: str) -> Exception:
@@ -92,6 +77,8 @@ class Names:
         self.variables = {name: Variable(name) for name in variables}
         self.globals: set[str] = set()
         self.trace = current()
+        self.is_users = not is_own_file(function.__code__.co_filename)
+        """qiln's own functions keep the line of the user's call."""
 
     def place(self, name: str) -> Place:
         if name in self.variables:
@@ -106,7 +93,7 @@ class Names:
         return outside.global_of(function, name)
 
     def go_to(self, node: ast.expr | ast.stmt) -> None:
-        if self.trace.location[1:] != (node.lineno, self.name):
+        if self.is_users and self.trace.location[1:] != (node.lineno, self.name):
             self.trace.location = Location(
                 self.function.__code__.co_filename, node.lineno, self.name
             )
@@ -114,6 +101,9 @@ class Names:
 
 class Expressions(Names):
     def closure(self, node: FunctionNode) -> Any:
+        raise NotImplementedError
+
+    def header(self, items: ast.expr, loop: ast.AST) -> Any:
         raise NotImplementedError
 
     def comprehension_scope(self, variables: Sequence[str]) -> Expressions:
@@ -144,7 +134,8 @@ class Expressions(Names):
             case ast.Subscript():
                 value, key = self.evaluate(node.value), self.evaluate(node.slice)
                 self.go_to(node)
-                return get_item(value, key)
+                item = get_item(value, key)
+                return self.made(item, node) if isinstance(key, slice) else item
             case ast.Slice():
                 return slice(*map(self.evaluate, (node.lower, node.upper, node.step)))
             case ast.BinOp():
@@ -170,9 +161,11 @@ class Expressions(Names):
             case ast.Lambda():
                 return self.closure(node)
             case ast.JoinedStr():
-                return "".join(map(self.evaluate, node.values))
+                return call("".join, [list(map(self.evaluate, node.values))], {})
             case ast.FormattedValue():
-                value = _CONVERSIONS.get(node.conversion, lambda v: v)(self.evaluate(node.value))
+                value = self.evaluate(node.value)
+                if node.conversion in _CONVERSIONS:
+                    value = call(_CONVERSIONS[node.conversion], [value], {})
                 return call(format, [value, self.evaluate(node.format_spec) or ""], {})
         return self.collection(node)
 
@@ -185,15 +178,37 @@ class Expressions(Names):
         for step in reversed(chain):
             right = self.evaluate(step.right)
             self.go_to(step)
-            value = apply_operator(getattr(operator, f"__{BINARY[type(step.op)]}__"), value, right)
+            value = self.combine(step, value, right)
         return value
+
+    def combine(self, node: ast.BinOp, left: Any, right: Any) -> Any:
+        for items, count in ((left, right), (right, left)) if isinstance(node.op, ast.Mult) else ():
+            if type(items) is list and len(items) == 1 and isinstance(count, Scalar):
+                result = repeated(items[0], count, (node, self.trace.path))
+                if result is not None:
+                    return result
+        function = getattr(operator, f"__{BINARY[type(node.op)]}__")
+        return self.made(apply_operator(function, left, right), node)
+
+    def made(self, value: Any, node: ast.expr) -> Any:
+        return made(value, (node, self.trace.path))
+
+    def fold(self, function: Any, node: ast.ListComp | ast.GeneratorExp, start: Any) -> Any:
+        """A comprehension, or a generator and its consumer, as a loop that can stay one."""
+        first = node.generators[0]
+        items = self.header(first.iter, node)
+        result = self.closure(fold(function, node))(items, start)
+        sequence = counted(items) if isinstance(result, RunTimeList) else None
+        if sequence and sequence.live is None and len(node.generators) == 1 and not first.ifs:
+            result.assume_length(sequence.length)
+        return result
 
     def collection(self, node: ast.expr) -> Any:
         match node:
             case ast.Tuple():
                 return tuple(self.each(node.elts))
             case ast.List():
-                return born(self.each(node.elts))
+                return self.made(self.each(node.elts), node)
             case ast.Set():
                 return born(set(self.each(node.elts)))
             case ast.Dict():
@@ -212,9 +227,10 @@ class Expressions(Names):
                 return result
             case ast.GeneratorExp():
                 return born(self.generate(node.generators, node.elt))
-            case ast.ListComp() | ast.SetComp():
-                items = self.generate(node.generators, node.elt)
-                return born(list(items) if isinstance(node, ast.ListComp) else set(items))
+            case ast.ListComp():
+                return self.fold(list, node, self.made([], node))
+            case ast.SetComp():
+                return born(set(self.generate(node.generators, node.elt)))
         self.trace.refuse(f"`{ast.unparse(node)}` cannot be compiled")
 
     def generate(self, clauses: Sequence[ast.comprehension], element: ast.expr) -> Iterator[Any]:
@@ -275,6 +291,12 @@ class Expressions(Names):
 
     def call(self, node: ast.Call) -> Any:
         function = self.evaluate(node.func)
+        match node:
+            case ast.Call(_, [ast.GeneratorExp() as items, *rest], []) if is_fold(function) and len(
+                rest
+            ) <= (function is sum):
+                (start,) = self.each(rest) or [self.made([], items) if function is list else 0]
+                return self.fold(function, items, start)
         args, kwargs = self.arguments(node)
         if function is super and not args:
             names = "__class__", self.function.__code__.co_varnames[0]
@@ -282,7 +304,11 @@ class Expressions(Names):
         location = self.trace.location
         result = call(function, args, kwargs)
         self.trace.location = location
-        return result
+        makes_list = (
+            any(function is f for f in (list, sorted, deque))
+            or getattr(node.func, "attr", "") == "copy"
+        )
+        return self.made(result, node) if makes_list else result
 
     def assign(self, target: ast.expr, value: Any) -> None:
         match target:
@@ -300,10 +326,11 @@ class Expressions(Names):
 def _unpack(parts: Sequence[ast.expr], value: Any) -> list[Any]:
     count = len(parts)
     star = next((k for k, part in enumerate(parts) if isinstance(part, ast.Starred)), None)
-    if isinstance(value, Tracer) and value.extents and star is None:
+    if isinstance(value, Array | RunTimeList | Choice) and star is None:
         failure = Failure(ValueError, f"expected {count} values to unpack, but got {{0}}")
-        require(compare_sizes("equal", value.extents[0], count), failure, sizes=value.extents[:1])
-        return [value[k] for k in range(count)]
+        length = as_size(call(len, [value], {}))
+        require(compare_sizes("equal", length, count), failure, sizes=[length])
+        return [get_item(value, k) for k in range(count)]
     items = list(iterate(value))
     if len(items) < count - (star is not None):
         raise ValueError(f"not enough values to unpack (expected {count}, got {len(items)})")

@@ -38,7 +38,7 @@ def raise_at_run_time(error: BaseException) -> None:
     ops.check(current(), FALSE, Failure(type(error), None, error.with_traceback(None)))
 
 
-def _run(scope: Scope, body: Callable[[], None]) -> dict[Place, Any] | None:
+def run_in(scope: Scope, body: Callable[[], None]) -> dict[Place, Any] | None:
     """Trace a body and undo it. Gives what it wrote, or None if it always raises."""
     trace = current()
     location, finished = trace.location, False
@@ -84,7 +84,7 @@ def branch(selector: Operand, arms: Sequence[Callable[[], None]]) -> None:
         arms[number if 0 <= number < len(arms) else -1]()
         return
     scopes = [Scope(outer, Block(outer.block), selector=selector) for _ in arms]
-    finals = [_run(scope, arm) for scope, arm in zip(scopes, arms, strict=True)]
+    finals = [run_in(scope, arm) for scope, arm in zip(scopes, arms, strict=True)]
 
     merge, builds = Merge(scopes, scopes[0]), {}
     for place in {place: None for final in finals for place in final or ()}:
@@ -95,7 +95,7 @@ def branch(selector: Operand, arms: Sequence[Callable[[], None]]) -> None:
         builds[place] = merge.value(place.name, values)
     merge.relate()
     yields = [merge.operands(k) for k in range(len(scopes))]
-    changed, stale = _settled(scopes)
+    changed, stale = settled(scopes)
     for scope, operands in zip(scopes, yields, strict=True):
         with trace.at(scope):
             operands += [storage.read() for storage in changed]
@@ -110,7 +110,7 @@ def branch(selector: Operand, arms: Sequence[Callable[[], None]]) -> None:
     _assign(builds)
 
 
-def _settled(
+def settled(
     scopes: Sequence[Scope], lasting: Sequence[Storage] = ()
 ) -> tuple[list[Storage], dict[Storage, list[Storage]]]:
     """`settle`, once bringing storages up to date has stopped touching others."""
@@ -156,6 +156,7 @@ class Loop:
         outer.visits[key] = outer.visits.get(key, 0) + 1
         self.memo = outer.memo.inner.setdefault((key, outer.visits[key]), Memo())
         self.unrollable = key if limit is not None and limit.constant is not None else None
+        self.stays_rolled = False
         self.hints: dict[Place, Any] = {}
         for name, hint in self.memo.entries.items():
             place = variables.get(name) if isinstance(name, str) else name
@@ -163,7 +164,9 @@ class Loop:
                 self.hints[place] = hint
 
     def new_scope(self) -> Scope:
-        return Scope(self.outer, Block(self.outer.block), loop=self.key, memo=self.memo)
+        scope = Scope(self.outer, Block(self.outer.block), loop=self.key, memo=self.memo)
+        scope.count = None if self.stays_rolled or self.limit is None else self.limit.constant
+        return scope
 
     def merged(
         self, scope: Scope, finals: Mapping[Place, Any] | None
@@ -195,7 +198,7 @@ class Loop:
                 self.body(Size.of(counter))  # noqa: B023
                 going.append(self.condition())  # noqa: B023
 
-            finals = _run(scope, iteration)
+            finals = run_in(scope, iteration)
             following, next_builds = self.merged(scope, self.hints if finals is None else finals)
             if following.signature == merge.signature:
                 self.close(scope, [counter, *params], merge, following, next_builds, going)
@@ -239,7 +242,7 @@ class Loop:
         trace = self.trace
         initial, yields = merge.operands(0), merge.operands(1)
         swapped = _permuted(entry, merge)
-        changed, stale = _settled([scope], list(swapped))
+        changed, stale = settled([scope], list(swapped))
         with trace.at(scope):
             ends = {storage: storage.read() for storage in changed}
         results = merge.instantiate()

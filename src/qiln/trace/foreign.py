@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-import builtins
+import random
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from enum import Enum
+from functools import cache, partial
 from pathlib import Path
-from types import FunctionType, ModuleType
-from typing import Any, TypeGuard
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn, TypeGuard
 
 import numpy as np
 
 from qiln.ir import CompileError, tree
-from qiln.trace.context import Scope, current
+from qiln.trace.context import Scope, are_short, current
+from qiln.trace.lists import make_run_time
 from qiln.trace.outside import STATEFUL
 from qiln.trace.places import born
-from qiln.trace.tracers import Tracer, constant_array, holds_tracer
+from qiln.trace.recipes import Text
+from qiln.trace.tracers import Array, RunTime, Scalar, constant_array, holds_tracer
 
 _PACKAGE = str(Path(__file__).parent.parent)
-_CHANGING = ("random", "_random", "numpy.random", "time", "datetime", "secrets", "uuid")
+_CHANGING = ("random.", "_random.", "numpy.random.", "time.", "datetime.", "secrets.", "uuid.")
+_NUMPY_FILES = ("load", "loadtxt", "genfromtxt", "fromfile", "memmap", "save", "savetxt", "savez")
 _OPERATING_SYSTEM = ("os", "posix", "nt", "io", "_io", "subprocess")
-_REFUSED = (print, input, open, eval, exec, globals, locals, vars, id, delattr, breakpoint)
-_ONLY_HOLD = (isinstance, callable, builtins.super, list.append, list.insert)
+_REFUSED = (input, open, eval, exec, globals, locals, vars, id, delattr, breakpoint)
+_ONLY_HOLD = (isinstance, callable, list.append, list.insert)
 
 
 @cache
@@ -39,30 +44,40 @@ def _is_user_module(name: str | None, file: str) -> bool:
     return not _is_library_file(file) or package == current().package
 
 
+def is_own_file(file: str) -> bool:
+    return file.startswith(_PACKAGE)
+
+
 def is_user_function(value: Any) -> TypeGuard[FunctionType]:
-    return isinstance(value, FunctionType) and _is_user_module(
-        value.__globals__.get("__name__"), value.__code__.co_filename
+    """The functions of `qiln.numpy.library` count, since they are written to be traced."""
+    if not isinstance(value, FunctionType):
+        return False
+    module = str(value.__globals__.get("__name__"))
+    return module.startswith("qiln.numpy.library.") or _is_user_module(
+        module, value.__code__.co_filename
     )
 
 
 def is_user_class(kind: type) -> bool:
-    name = kind.__module__
-    if name.partition(".")[0] in sys.stdlib_module_names or kind.__flags__ & 1 << 8:
+    name, immutable = kind.__module__, kind.__flags__ & 1 << 8
+    if immutable or name.partition(".")[0] in sys.stdlib_module_names or issubclass(kind, Enum):
         return False
     return _is_user_module(name, getattr(sys.modules.get(name), "__file__", None) or "")
 
 
-def adopt(value: Any) -> Any:
+def adopt(value: Any, sealed: Callable[[], object] | None = None) -> Any:
     """A library's result as the trace holds it: arrays are traced, and containers have a birth."""
     if type(value) is np.ndarray:
-        return constant_array(value)
+        array = constant_array(value)
+        array.storage.sealed = sealed
+        return array
     if isinstance(value, np.ndarray):
         current().refuse(f"a {type(value).__name__} cannot be compiled. Use a plain array")
     if id(value) in current().births or id(value) in current().outside.sources:
         return value
     items = tree.children(value)
     if items is not None:
-        parts = [adopt(part) for part in items.values()]
+        parts = [adopt(part, sealed) for part in items.values()]
         if any(new is not old for new, old in zip(parts, items.values(), strict=True)):
             value = tree.assemble(type(value), list(items), parts)
         return value if isinstance(value, tuple) else born(value)
@@ -84,15 +99,15 @@ def birth_for_writing(value: Any) -> Scope:
 
 
 def _contents(value: Any) -> Any:
-    if isinstance(value, list | set):
+    if isinstance(value, list | deque | set):
         return list(value)
     return dict(value) if isinstance(value, dict) else dict(getattr(value, "__dict__", {}))
 
 
 def _restore(value: Any, contents: Any) -> None:
-    target = value if isinstance(value, list | set | dict) else vars(value)
+    target = value if isinstance(value, list | deque | set | dict) else vars(value)
     target.clear()
-    (target.extend if isinstance(target, list) else target.update)(contents)
+    (target.extend if isinstance(target, list | deque) else target.update)(contents)
 
 
 def _identities(contents: Any) -> list[int]:
@@ -106,17 +121,22 @@ def watching(values: Sequence[Any]) -> Iterator[None]:
     trace, watched = current(), []
 
     def happens_once(value: Any, birth: Scope) -> None:
-        trace.happens_once(
-            birth,
-            f"this changes a {type(value).__name__} in a run-time loop or branch. Write to an "
-            "array made beforehand, or make the loop's bounds static",
+        if not are_short(trace.since(birth)):
+            make_run_time(value)
+        message = (
+            f"this changes a {type(value).__name__} in a run-time loop or branch. Use a list or "
+            "an array instead, or make the loop's bounds static"
         )
+        reason = trace.plan.rigid.get(trace.sites.get(id(value)))
+        trace.happens_once(birth, reason or CompileError(message, trace.location))
 
     for value in values:
         birth = trace.births.get(id(value), (None, None))[1]
         if birth is None or (birth is trace.scope and id(value) not in trace.frozen):
             continue
-        if isinstance(value, STATEFUL) and type(value) not in (list, dict, set):
+        if isinstance(value, RunTime):
+            continue
+        if isinstance(value, STATEFUL) and type(value) not in (list, deque, dict, set):
             happens_once(value, birth)
         else:
             watched.append((value, _contents(value)))
@@ -127,40 +147,72 @@ def watching(values: Sequence[Any]) -> Iterator[None]:
             happens_once(value, birth_for_writing(value))
 
 
-def _refuse_if_unrepeatable(function: Any, owner: Any) -> None:
+def refuse_if_unrepeatable(function: Any) -> None:
+    owner = getattr(function, "__self__", None)
     home = owner if isinstance(owner, type) else function if owner is None else type(owner)
     module = owner.__name__ if isinstance(owner, ModuleType) else getattr(home, "__module__", None)
     name = getattr(function, "__name__", type(function).__name__)
-    if f"{module}.".startswith(tuple(f"{prefix}." for prefix in _CHANGING)):
-        current().refuse(
-            f"{name}() gives a new value on each call, which compiled code cannot repeat. "
-            "Call it outside, and pass its result in"
-        )
-    if module in _OPERATING_SYSTEM or any(function is each for each in _REFUSED):
+    if f"{module}.".startswith(_CHANGING):
+        _refuse_changing(name)
+    uses_files = module == "numpy" and name in _NUMPY_FILES
+    if uses_files or module in _OPERATING_SYSTEM or any(function is each for each in _REFUSED):
         current().refuse(f"{name}() cannot be compiled. Call it outside the compiled function")
+
+
+def _refuse_changing(name: str) -> NoReturn:
+    current().refuse(
+        f"{name}() gives a new value on each call, which compiled code cannot repeat. Call it "
+        "outside and pass its result in, or draw from a np.random.default_rng generator"
+    )
+
+
+def _random_states() -> tuple[Any, ...]:
+    """Python's and NumPy's global generators."""
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+def _refuse_if_unguarded(value: Any) -> None:
+    """A library reads what it is given with no guards, so that must not hold the user's data."""
+    trace, kind = current(), type(value)
+    if not trace.outside.holds(value) or isinstance(value, ModuleType | type | FunctionType):
+        return
+    holds_arrays = any(
+        isinstance(part, np.ndarray) for part in getattr(value, "__dict__", {}).values()
+    )
+    if is_user_class(kind) or holds_arrays or kind.__name__.endswith("Namespace"):
+        trace.refuse(
+            f"{trace.outside.sources[id(value)].name} is used by a library, where qiln cannot see "
+            "what is read from it. Use its attributes instead"
+        )
 
 
 def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace, owner = current(), getattr(function, "__self__", None)
-    _refuse_if_unrepeatable(function, owner)
-    values = [*args, *kwargs.values()]
-    if not isinstance(owner, list | dict) and not any(function is each for each in _ONLY_HOLD):
-        for value in (owner, *values):
-            source = trace.outside.sources.get(id(value))
-            if source and source.value is value and is_user_class(type(value)):
-                trace.refuse(
-                    f"{source.name} is passed to a library function, where qiln cannot see what "
-                    "is read from it. Pass its attributes instead"
-                )
+    name, values = getattr(function, "__name__", type(function).__name__), [*args, *kwargs.values()]
+    only_holds = isinstance(owner, list | dict) or any(function is each for each in _ONLY_HOLD)
+    refuse_if_unrepeatable(function)
+    for value in () if only_holds else (function, owner, *values):
+        _refuse_if_unguarded(value)
+        if isinstance(value, BuiltinFunctionType | MethodType):
+            refuse_if_unrepeatable(value)
+    module = str(getattr(function, "__module__", None)).partition(".")[0]
+    is_simple = only_holds or module in ("builtins", "_operator", "math", "numpy", "qiln")
+    before = is_simple or _random_states()
     with watching([owner, *values]):
         try:
             result = function(*args, **kwargs)
         except (TypeError, AttributeError) as error:
             if holds_tracer(values) and any(
-                k.__name__ in str(error) for k in Tracer.__subclasses__()
+                k.__name__ in str(error) for k in (Scalar, Array, Text)
             ):
-                name = getattr(function, "__name__", type(function).__name__)
                 message = f"{name}() cannot take a value that is known only at run time"
                 raise CompileError(message, trace.location) from None
             raise
-    return adopt(result)
+    if before != (is_simple or _random_states()):
+        _refuse_changing(name)
+    return adopt(result, None if is_simple else partial(_refuse_write, name))
+
+
+def _refuse_write(name: str) -> NoReturn:
+    current().refuse(f"this array comes from {name}(), which may keep it. Write to a copy")

@@ -4,7 +4,8 @@ loop and the end of its body. What is the same on all paths stays, and the rest 
 
 from __future__ import annotations
 
-from collections import Counter
+import math
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
 from types import MethodType
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from qiln import ops
 from qiln.ir import (
     BOOL,
     FALSE,
@@ -19,6 +21,7 @@ from qiln.ir import (
     TRUE,
     CompileError,
     Const,
+    DType,
     Operand,
     Shape,
     Size,
@@ -29,10 +32,12 @@ from qiln.ir import (
     tree,
 )
 from qiln.trace.columns import Column, Columns, resolved, signed
-from qiln.trace.context import Memo, Scope
-from qiln.trace.places import DEAD, UNBOUND, Conflict, Maybe, Place
+from qiln.trace.context import Memo, Scope, current
+from qiln.trace.lists import RunTimeList, make_run_time
+from qiln.trace.places import DEAD, UNBOUND, Choice, Conflict, Maybe, Place
 from qiln.trace.tracers import (
     Array,
+    RunTime,
     Scalar,
     as_operand,
     as_size,
@@ -54,7 +59,7 @@ class _Form(Enum):
     FLATTENED = 1
     """Their ranks differ, so each is seen as one vector."""
     COPIED = 2
-    """Their dtypes differ, so it holds only what the arrays show."""
+    """It holds only what the arrays show. Being cheaper, it is tried before `FLATTENED`."""
 
 
 def describe(value: Any) -> str:
@@ -75,12 +80,20 @@ def _parts(value: Any) -> tuple[Any, ...] | None:
         return value.start, value.stop, value.step
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
+    if isinstance(value, Choice):
+        return Scalar(value.index, weak=True), *value.items
     if isinstance(value, Maybe):
         return Scalar(value.bound, weak=True), value.value
     return value if isinstance(value, tuple) else None
 
 
-def _identity(value: Any) -> Any:
+def _is_opaque(value: Any) -> bool:
+    """Whether it is an object that a run-time choice can stand for. Containers merge instead."""
+    is_container = isinstance(value, tuple | list | dict)
+    return not (is_number(value) or is_container or isinstance(value, RunTime))
+
+
+def identity(value: Any) -> Any:
     """Equal for values that cannot be told apart."""
     if isinstance(value, Scalar):
         return value.weak, as_size(value) if value.dtype == INT64 else value.content
@@ -89,7 +102,7 @@ def _identity(value: Any) -> Any:
     if is_number(value):
         return type(value), repr(value)
     if (parts := _parts(value)) is not None:
-        return type(value), *map(_identity, parts)
+        return type(value), *map(identity, parts)
     return (type(value), value) if isinstance(value, _PLAIN) else id(value)
 
 
@@ -105,17 +118,17 @@ class Merge(Columns):
         """For a loop. A place that ends up as it began leaves no mark on the signature."""
         start = len(self.signature)
         build = self.value(place.name, values, hint)
-        unchanged = self.signature[start:] == [_identity(values[0])]
+        unchanged = self.signature[start:] == [identity(values[0])]
         self.signature[start:] = [] if unchanged else [place, *self.signature[start:]]
         return build
 
     def value(self, name: str, values: Sequence[Any], hint: Any = DEAD) -> Build:
         """`hint` is what a loop's body was last traced with."""
         real = [value for value in values if value is not DEAD]
-        same = len(set(map(_identity, real))) == 1
+        same = len(set(map(identity, real))) == 1
         if not real or (same and not self.loosened(hint) and self.is_outer(real[0])):
             kept = real[0] if real else DEAD
-            self.signature.append(_identity(kept))
+            self.signature.append(identity(kept))
             return lambda: kept
         for value in (*real, hint):
             if isinstance(value, Conflict):
@@ -128,8 +141,23 @@ class Merge(Columns):
             carried = isinstance(hint, Scalar) and self.loosened(hint)
             return self.number(name, values, hint if carried else DEAD)
         shapes = [(type(v), None if (c := tree.children(v)) is None else list(c)) for v in real]
-        if shapes[0][1] is not None and shapes.count(shapes[0]) == len(shapes):
+        outside = any(id(v) in self.trace.outside.sources for v in real) and tree.is_record(
+            type(real[0])
+        )
+        if (
+            shapes[0][1] is not None
+            and not (outside and all(map(self.is_outer, real)))
+            and shapes.count(shapes[0]) == len(shapes)
+        ):
             return self.container(name, values, shapes[0][0], shapes[0][1], hint)
+
+        if all(type(v) in (list, deque, RunTimeList) for v in real):
+            make_run_time(*real)
+            if all(isinstance(v, RunTimeList) for v in real):
+                return self.run_time_list(name, values, hint)
+        options = [item for v in real for item in (v.items if isinstance(v, Choice) else [v])]
+        if all(item is DEAD or (_is_opaque(item) and self.is_outer(item)) for item in options):
+            return self.choice(name, values, hint)
 
         first, *others = dict.fromkeys(map(describe, real))
         problem = f"is {first} that depends on the path taken"
@@ -151,6 +179,8 @@ class Merge(Columns):
             return False
         if isinstance(hint, Scalar):
             return self.was_carried(hint.content)
+        if isinstance(hint, RunTimeList):
+            return self.loosened(hint.first_state)
         if isinstance(hint, Array):
             sizes = _sizes(hint, _Form.AS_THEY_ARE)
             return hint.storage.carried_by is self.memo or any(map(self.was_carried, sizes))
@@ -196,17 +226,63 @@ class Merge(Columns):
             if conflicts := [part for part in parts if isinstance(part, Conflict)]:
                 return conflicts[0]
             merged = tree.assemble(kind, keys, parts)
-            if not issubclass(kind, tuple):
-                # The result is a new object, which a write to one of the originals would not reach.
-                self.trace.births[id(merged)] = merged, self.trace.scope
-                originals = [value for value in values if value is not DEAD]
-                shared = any(self.claims[id(value)] > 1 for value in originals)
-                if shared or any(map(self.is_outer, originals)):
-                    self.trace.frozen.update(map(id, [merged, *originals]))
-            return merged
+            return merged if issubclass(kind, tuple) else self.replacement(merged, values)
 
         self.claims.update({id(value) for value in values})
         return build
+
+    def replacement(self, merged: Any, values: Sequence[Any]) -> Any:
+        """A new mutable object, which a write to one of the originals would not reach."""
+        trace, originals = self.trace, [value for value in values if value is not DEAD]
+        trace.births[id(merged)] = merged, trace.scope
+        if type(merged) is list:
+            trace.sites[id(merged)] = trace.sites.get(id(originals[0]))
+        if any(
+            self.claims[id(v)] > 1 or id(v) in trace.frozen or self.is_outer(v) for v in originals
+        ):
+            trace.frozen.update(map(id, [merged, *originals]))
+        return merged
+
+    def run_time_list(self, name: str, values: Sequence[Any], hint: Any) -> Build:
+        first = next(value for value in values if value is not DEAD)
+        self.signature.append((RunTimeList, first.site))
+        self.claims.update({id(value) for value in values})
+        states = [
+            v if v is DEAD else v.state_in(s) for v, s in zip(values, self.scopes, strict=True)
+        ]
+        state = self.value(
+            name, states, hint.first_state if isinstance(hint, RunTimeList) else DEAD
+        )
+
+        def build() -> Any:
+            merged = RunTimeList(first.site, first.python_type).restore(state())
+            merged.first_state = merged.state
+            return self.replacement(merged, values)
+
+        return build
+
+    def choice(self, name: str, values: Sequence[Any], hint: Any) -> Build:
+        def options(value: Any) -> Sequence[Any]:
+            return value.items if isinstance(value, Choice) else [value]
+
+        earlier = (
+            hint.items if isinstance(hint, Choice) and all(map(self.is_outer, hint.items)) else ()
+        )
+        found = (item for group in (earlier, *map(options, values)) for item in group)
+        items = {identity(item): item for item in found if item is not DEAD}
+        numbers = {key: k for k, key in enumerate(items)}
+
+        def emit(path: int) -> Operand:
+            table = [numbers.get(identity(item), 0) for item in options(values[path])]
+            if not isinstance(values[path], Choice):
+                return Const(table[0], INT64)
+            return ops.view(
+                self.trace, ops.constant(self.trace, np.array(table)), (values[path].index,)
+            )
+
+        column = self.column(object(), Column(name, INT64, emit))
+        self.signature.append((Choice, list(items), column.number))
+        return lambda: Choice(Size.of(column.var), tuple(items.values()))
 
     def number(self, name: str, values: Sequence[Any], hint: Any) -> Build:
         def emit(path: int) -> Operand:
@@ -214,11 +290,13 @@ class Merge(Columns):
 
         real = [value for value in (*values, hint) if value is not DEAD]
         weak, dtype = all(map(is_weak, real)), common_dtype(*real)
+        if not all(_fits(value, dtype) for value in real):
+            dtype = np.result_type(dtype, *map(dtype_of, real))
         if all(dtype_of(v) == INT64 and not isinstance(v, Array) for v in real):
             *sizes, hinted = (None if v is DEAD else as_size(v) for v in (*values, hint))
             column = self.size_column(name, sizes, hinted)
         else:
-            key = dtype, *map(_identity, (*values, hint))
+            key = dtype, *map(identity, (*values, hint))
             column = self.column(key, Column(name, dtype, emit))
         self.signature.append((dtype, weak, column.number))
         return lambda: Scalar(column.var, weak)
@@ -271,11 +349,23 @@ class Merge(Columns):
         return build
 
 
+def _fits(number: Any, dtype: DType) -> bool:
+    """A Python constant, such as -1 beside a `uint8`, may not."""
+    if type(number) not in (int, float) or dtype.kind == "b" or not math.isfinite(number):
+        return True
+    limits = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(dtype)
+    return bool(float(limits.min) <= number <= float(limits.max))
+
+
 def _form(arrays: Sequence[Array]) -> _Form:
     if len({(a.dtype, a.flattened, len(a.storage.type.shape)) for a in arrays}) == 1:
         return _Form.AS_THEY_ARE
     can_flatten = all(a.dtype == arrays[0].dtype and a.storage.type.shape for a in arrays)
-    return _Form.FLATTENED if can_flatten else _Form.COPIED
+    trace = current()
+    if can_flatten and trace.plan.exact_views:
+        return _Form.FLATTENED
+    trace.has_copied_views |= can_flatten
+    return _Form.COPIED
 
 
 def _layout(array: Array, form: _Form) -> tuple[Shape, Shape]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from enum import IntEnum
 from functools import partial
 from typing import Any
 
@@ -25,11 +26,13 @@ from qiln.ir import (
     Operand,
     Size,
     Var,
+    size_of,
 )
 from qiln.trace.context import Unreachable, current
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
+    RunTime,
     Tracer,
     as_operand,
     as_size,
@@ -229,6 +232,11 @@ def _compare_int_with_float(name: str, whole: Operand, real: Operand) -> Operand
     return ops.select(trace, tie, exact, ops.ufunc(trace, name, rounded, real))
 
 
+def _is_negated(exponent: Size) -> bool:
+    """Whether it is written like `-k`. Such a power of ints is a float, even where `k` is 0."""
+    return bool(exponent.terms) and all(factor < 0 for _, factor in exponent.terms)
+
+
 def _python_operator(function: Any, *values: Any) -> Any:
     trace, name = current(), UFUNC_NAMES[function]
     kinds = [v.python_type if isinstance(v, Tracer) else type(v) for v in values]
@@ -238,7 +246,7 @@ def _python_operator(function: Any, *values: Any) -> Any:
     dtype: DType = np.result_type(*map(dtype_of, values))
     if dtype == BOOL and type(sample) is bool:
         return wrap(ops.ufunc(trace, name, *(as_operand(v, BOOL) for v in values)), weak=True)
-    to_fraction = name == "power" and not isinstance(values[1], Tracer) and values[1].real < 0
+    to_fraction = name == "power" and dtype.kind in "bi" and _is_negated(as_size(values[1]))
     if dtype.kind in "bi" and name != "divide" and not to_fraction:
         return _integer_operator(name, *values)
 
@@ -259,6 +267,7 @@ def _python_operator(function: Any, *values: Any) -> Any:
 
 
 def _operator(function: Any, *values: Any) -> Any:
+    values = tuple(v.value if isinstance(v, IntEnum) else v for v in values)
     if all(map(is_weak, values)):
         return _python_operator(function, *values)
     sequences = [isinstance(v, list | tuple) for v in values]
@@ -266,7 +275,7 @@ def _operator(function: Any, *values: Any) -> Any:
     if any(sequences) and scalars_only and (function is operator.mul or any(map(is_weak, values))):
         return NotImplemented  # Python's own sequence rules apply.
     if all(
-        is_number(v) or isinstance(v, Array | np.ndarray | list | tuple | range) for v in values
+        is_number(v) or isinstance(v, RunTime | np.ndarray | list | tuple | range) for v in values
     ):
         return FUNCTIONS[getattr(np, UFUNC_NAMES[function])](*values)
     if function in (operator.eq, operator.ne) and not scalars_only:
@@ -309,3 +318,10 @@ def truth(value: Any) -> Any:
     )
     element = only_element(value, Failure(ValueError, message))
     return wrap(ops.convert(current(), element, BOOL), weak=True)
+
+
+def if_negative(size: Size, then: Size, otherwise: Size) -> Size:
+    trace, negative = current(), compare_sizes("less", size, 0)
+    if isinstance(known := wrap(negative, weak=True), bool):
+        return then if known else otherwise
+    return size_of(ops.select(trace, negative, ops.size(trace, then), ops.size(trace, otherwise)))

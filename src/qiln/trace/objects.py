@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, cast
@@ -17,6 +16,7 @@ from typing import Any, cast
 import numpy as np
 
 from qiln.ir import tree
+from qiln.trace.choices import each_kind, each_object, resolved, select, shared_class
 from qiln.trace.context import current
 from qiln.trace.foreign import (
     adopt,
@@ -25,8 +25,10 @@ from qiln.trace.foreign import (
     is_user_class,
     is_user_function,
 )
-from qiln.trace.places import UNBOUND, Member, Place, born
-from qiln.trace.tracers import ALWAYS, FUNCTIONS, Array, Tracer, dispatch, holds_tracer
+from qiln.trace.packing import packed_attribute
+from qiln.trace.places import DEAD, UNBOUND, Choice, Member, Place, born
+from qiln.trace.recipes import Text
+from qiln.trace.tracers import ALWAYS, FUNCTIONS, RunTime, Tracer, dispatch, holds_tracer
 
 
 class Inlined:
@@ -44,15 +46,27 @@ class Interpreted:
 
 
 def is_outside(value: Any) -> bool:
-    trace = current()
-    return id(value) in trace.outside.sources and id(value) not in trace.births
+    return current().outside.holds(value)
+
+
+def class_of(value: Any) -> type:
+    return (shared_class(value) if isinstance(value, Choice) else None) or type(value)
+
+
+class Super:
+    def __init__(self, start: type, instance: Any) -> None:
+        self.start, self.instance = start, instance
+
+
+FUNCTIONS[super] = Super
+ALWAYS.add(super)
 
 
 def special_method(value: Any, name: str) -> Any:
     """The method of that name, bound, if one of the user's classes defines it."""
-    if not is_user_class(type(value)):
+    if not is_user_class(class_of(value)):
         return None
-    method = current().outside.class_attribute(type(value).__mro__, name)
+    method = current().outside.class_attribute(class_of(value).__mro__, name)
     if isinstance(method, Inlined) or (is_user_function(method) and not _is_generated(method)):
         return MethodType(cast(Any, method), value)
     return None
@@ -68,12 +82,18 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace = current()
     if isinstance(function, Interpreted):
         return function(*args, **kwargs)
+    if isinstance(function, Choice) and not special_method(function, "__call__"):
+        branch = each_object if shared_class(function) else each_kind
+        return branch(function, lambda each: call(each, args, kwargs))
     if isinstance(function, MethodType) and (
         isinstance(function.__func__, Interpreted | Inlined) or is_user_function(function.__func__)
     ):
         return call(function.__func__, (function.__self__, *args), kwargs)
     if isinstance(function, Inlined):
         return call(function.__wrapped__, args, kwargs)
+    if isinstance(function, FunctionType) and "dispatch" in vars(function) and args:
+        kind = getattr(args[0], "python_type", type(args[0]))  # It is a `singledispatch`.
+        return call(vars(function)["dispatch"](kind), args, kwargs)
     if isinstance(function, partial):
         inner, first, named = (get_attribute(function, n) for n in ("func", "args", "keywords"))
         return call(inner, (*first, *args), named | kwargs)
@@ -81,23 +101,58 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         function, args = getattr(np.ufunc, function.__name__), (function.__self__, *args)
     if is_user_function(function):
         return trace.interpret(function, args, kwargs)
+    if (
+        isinstance(function, type)
+        and issubclass(function, BaseException)
+        and not is_user_class(function)
+    ):
+        return function(*args, **kwargs)
     if isinstance(function, type) and is_user_class(function):
         return _construct(function, args, kwargs)
+    wrapped = getattr(function, "__dict__", {}).get("__wrapped__")
+    if (
+        is_user_function(wrapped)
+        and not hasattr(function, "cache_info")
+        and not is_user_class(type(function))
+    ):
+        trace.refuse(f"{wrapped.__name__} has a library's decorator, which cannot be compiled")
     if method := special_method(function, "__call__"):
         return call(method, args, kwargs)
     if not callable(function):
         raise TypeError(
             f"'{getattr(function, 'python_type', type(function)).__name__}' object is not callable"
         )
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, RunTime | BaseException):
+        return function(*args, **kwargs)
     known = isinstance(function, Hashable) and function in FUNCTIONS
-    if known and (function in ALWAYS or holds_tracer((*args, *kwargs.values()))):
+    if known and function in ALWAYS:
         return dispatch(function, *args, **kwargs)
-    args = [_for_library(value) for value in args]
-    return call_library(function, args, {k: _for_library(v) for k, v in kwargs.items()})
+    values = [*args, *kwargs.values()]
+    if not isinstance(owner, list | dict) and any(isinstance(value, Choice) for value in values):
+        count = len(args)
+        return resolved(
+            values, lambda v: call(function, v[:count], dict(zip(kwargs, v[count:], strict=True)))
+        )
+    if holds_tracer(values):
+        if known or is_numpy(function):
+            return dispatch(function, *args, **kwargs)
+        if isinstance(owner, str) and function.__name__ in ("format", "join"):
+            return Text(function, *args, **kwargs)
+    args = [for_library(value) for value in args]
+    return call_library(function, args, {k: for_library(v) for k, v in kwargs.items()})
 
 
-def _for_library(value: Any) -> Any:
+def is_numpy(function: Any) -> bool:
+    module = getattr(function, "__module__", None) or ""
+    named = hasattr(function, "__name__") and not isinstance(function, type)
+    return isinstance(function, np.ufunc) or (named and f"{module}.".startswith("numpy."))
+
+
+def for_library(value: Any) -> Any:
     """A library may call the user's function, as `sorted` calls its key."""
+    if isinstance(value, Text):
+        return str(value)
     inner = value.__func__ if isinstance(value, MethodType) else value
     return Callback(value) if is_user_function(inner) else value
 
@@ -107,16 +162,16 @@ class Callback(Interpreted):
         self.function = function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return call(self.function, args, kwargs)
+        return call(self.function, adopt(args), adopt(kwargs))
 
 
 def _construct(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace = current()
-    if (
-        issubclass(kind, BaseException)
-        or tree.is_named_tuple(kind)
-        or hasattr(kind, "_member_map_")
-    ):
+    if issubclass(kind, BaseException):
+        error = born(kind.__new__(kind, *args))
+        call(get_attribute(error, "__init__"), args, kwargs)
+        return error
+    if tree.is_named_tuple(kind) or hasattr(kind, "_member_map_"):
         return call_library(kind, args, kwargs)
     if kind.__new__ is not object.__new__ or type(kind).__call__ is not type.__call__:
         trace.refuse(f"{kind.__name__} has its own way to make instances. Make this one outside")
@@ -190,11 +245,15 @@ def get_attribute(value: Any, name: str) -> Any:
         return (
             adopt(getattr(value, name) if lazy is UNBOUND else lazy) if found is UNBOUND else found
         )
-    if isinstance(value, super):
-        instance, start = value.__self__, value.__thisclass__  # type: ignore[attr-defined]
-        order = value.__self_class__.__mro__  # type: ignore[attr-defined]
-        found = outside.class_attribute(order[order.index(start) + 1 :], name)
-        return getattr(value, name) if found is UNBOUND else _bound(found, instance, order[0])
+    if isinstance(value, Choice):
+        return _attribute_of_choice(value, name)
+    if isinstance(value, Super):
+        instance = None if isinstance(value.instance, type) else value.instance
+        order = (value.instance if instance is None else class_of(instance)).__mro__
+        found = outside.class_attribute(order[order.index(value.start) + 1 :], name)
+        if found is UNBOUND:
+            raise AttributeError(f"'super' object has no attribute '{name}'")
+        return _bound(found, instance, order[0])
     if isinstance(value, type):
         if is_user_class(value) and not name.startswith("__"):
             found = outside.class_attribute(value.__mro__, name)
@@ -220,6 +279,23 @@ def get_attribute(value: Any, name: str) -> Any:
     raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
 
 
+def _attribute_of_choice(choice: Choice, name: str) -> Any:
+    if (kind := shared_class(choice)) is None:
+        return each_kind(choice, lambda each: get_attribute(each, name))
+    member = current().outside.class_attribute(kind.__mro__, name)
+    items = [item for item in choice.items if item is not DEAD]
+    if isinstance(member, property) or (
+        isinstance(member, FunctionType | Inlined)
+        and all(_instance_attribute(item, name, member) is UNBOUND for item in items)
+    ):
+        return _bound(member, choice, kind)
+    if (array := packed_attribute(choice.index, choice.items, name)) is not None:
+        return array
+    if member is UNBOUND and any(_instance_attribute(i, name, member) is UNBOUND for i in items):
+        return each_object(choice, lambda each: get_attribute(each, name))
+    return select(choice.index, [i if i is DEAD else get_attribute(i, name) for i in choice.items])
+
+
 def _instance_attribute(value: Any, name: str, member: Any) -> Any:
     outside = current().outside
     held = isinstance(member, MemberDescriptorType) or name in getattr(value, "__dict__", ())
@@ -233,7 +309,9 @@ def set_attribute(value: Any, name: str, new: Any) -> None:
     trace, kind = current(), type(value)
     if isinstance(value, ModuleType):
         trace.outside.global_name(vars(value), name, {}).assign(new)
-    elif isinstance(value, Tracer | type):
+    elif isinstance(value, Choice):
+        each_object(value, lambda each: set_attribute(each, name, new))
+    elif isinstance(value, RunTime | type):
         trace.refuse(f"setting .{name} on an array, a number or a class cannot be compiled")
     elif method := special_method(value, "__setattr__"):
         call(method, [name, new], {})
@@ -248,78 +326,3 @@ def set_attribute(value: Any, name: str, new: Any) -> None:
         if not is_outside(value):
             birth_for_writing(value)
         _own_attribute(value, name).assign(new)
-
-
-def get_item(value: Any, key: Any) -> Any:
-    if isinstance(value, Tracer):
-        return value[key]
-    if method := special_method(value, "__getitem__"):
-        return call(method, [key], {})
-    if type(value) in (list, tuple, dict) and not isinstance(key, slice):
-        return value[key]
-    return call_library(operator.getitem, [value, key], {})
-
-
-def set_item(value: Any, key: Any, new: Any) -> None:
-    if isinstance(value, Array):
-        value[key] = new
-    elif method := special_method(value, "__setitem__"):
-        call(method, [key, new], {})
-    elif type(value) is dict or (type(value) is list and not isinstance(key, slice)):
-        _item(value, key).assign(new)
-    else:
-        call_library(operator.setitem, [value, key, new], {})
-
-
-def _item(container: Any, key: Any) -> Place:
-    if isinstance(container, list):
-        key = range(len(container))[key]
-    elif isinstance(key, Tracer):
-        key = key.concrete("a dict key")
-
-    def get() -> Any:
-        return container[key] if isinstance(container, list) else container.get(key, UNBOUND)
-
-    def put(new: Any) -> None:
-        if new is UNBOUND:
-            del container[key]
-        else:
-            container[key] = new
-
-    name = f"{type(container).__name__}[{key!r}]"
-    return Member((id(container), "item", key), name, birth_for_writing(container), get, put)
-
-
-_REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
-
-
-def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
-    """One of the functions of `operator`."""
-    if any(is_user_class(type(operand)) for operand in operands):
-        name = function.__name__.rstrip("_")
-        plain = name[1:] if name[0] == "i" and name != "invert" else name
-        attempts = [(name, operands), (plain, operands)]
-        if len(operands) == 2:
-            attempts.append((_REFLECTED.get(plain, f"r{plain}"), operands[::-1]))
-        for attempt, (first, *rest) in attempts[name == plain :]:
-            method = special_method(first, f"__{attempt}__")
-            if method and (result := call(method, rest, {})) is not NotImplemented:
-                return result
-        if name == "ne" and special_method(operands[0], "__eq__"):
-            return apply_operator(operator.eq, *operands) == False  # noqa: E712
-    if isinstance(operands[0], np.generic) and isinstance(operands[-1], Tracer):
-        # NumPy's scalars would otherwise pass themselves on as arrays.
-        plain_function = getattr(operator, f"__{function.__name__.rstrip('_').removeprefix('i')}__")
-        return FUNCTIONS[plain_function](*operands)
-    if all(isinstance(operand, Tracer | int | float) for operand in operands):
-        return function(*operands)
-    return call_library(function, operands, {})
-
-
-def iterate(value: Any) -> Iterator[Any]:
-    if method := special_method(value, "__iter__"):
-        value = call(method, [], {})
-    if method := special_method(value, "__next__"):
-        current().refuse(f"iterating over a {type(value).__name__} cannot be compiled. Use a list")
-    iterator: Iterator[Any] = call_library(iter, [value], {})
-    return map(adopt, iterator) if isinstance(value, Iterator) else iterator

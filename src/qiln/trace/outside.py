@@ -27,9 +27,11 @@ import numpy as np
 from qiln.ir import DTYPE_NAMES, INDEX, INT64_MAX, INT64_MIN, Size, Type, Var, identity_index, tree
 from qiln.ir.guards import MISSING, Action, Input, Layout, Step
 from qiln.trace.context import Trace
-from qiln.trace.places import UNBOUND, Member
+from qiln.trace.lists import made
+from qiln.trace.places import UNBOUND, Member, Variable, born
 from qiln.trace.storage import Storage
 from qiln.trace.tracers import (
+    FUNCTIONS,
     Array,
     Scalar,
     Tracer,
@@ -112,6 +114,9 @@ class Outside:
         self.copies: list[tuple[Any, dict[Any, Any]]] = []
         """The stand-ins of mutable containers, each with the children that it started with."""
         self.written: dict[Hashable, tuple[Source, Action, Any, Any]] = {}
+        self.packs: dict[Hashable, Any] = {}
+        self.generators: list[tuple[Source, Variable, Any]] = []
+        """Random generators, each with the variable that holds its words, and its first words."""
         self.by_type: list[Source] = []
         """The mutable objects that another call may replace with others of their class."""
         self.home: dict[str, Any] | None = None
@@ -137,6 +142,10 @@ class Outside:
     def guard(self, source: Source, view: Callable[[Any], Any]) -> None:
         seen = self.fetch(Action.CALL, source, view, source.name)
         self.step(Action.EQUALS, seen, seen.value)
+
+    def holds(self, value: Any) -> bool:
+        """Whether this is an outside object itself, and no stand-in."""
+        return id(value) in self.sources and self.sources[id(value)].value is value
 
     def source_of(self, value: Any, name: str) -> Source:
         """How to reach an outside object. One that came by no step is a constant."""
@@ -264,7 +273,8 @@ class Outside:
             parts[key] = self.admit(part, dynamic, axes)
         stand_in = tree.assemble(kind, list(parts), list(parts.values()))
         if not issubclass(kind, tuple):
-            self.trace.births[id(stand_in)] = stand_in, self.trace.root
+            with self.trace.at(self.trace.root):
+                stand_in = born(made(stand_in, source.name))
             self.copies.append((stand_in, parts))
             self.by_type.append(source)
             self._remember(source, stand_in)
@@ -282,6 +292,8 @@ class Outside:
                 f"{name} is a {type(value).__name__}, which cannot be compiled. "
                 "Pass a plain array of numbers"
             )
+        if (convert := FUNCTIONS.get((type(value), "outside"))) is not None:
+            return convert(source)
         if isinstance(value, set):
             self.guard(source, frozenset)
             return frozenset(value)

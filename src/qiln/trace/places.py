@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
-from qiln.ir import CompileError, Operand
+from qiln.ir import CompileError, Failure, Operand, Size
 from qiln.trace.context import Scope, current
+from qiln.trace.numbers import require
+from qiln.trace.tracers import RunTime
 
 
 class Marker:
@@ -45,6 +47,18 @@ class Conflict:
         if self.loop is not None:
             current().unroll(self.loop, self.error)
         raise self.error
+
+
+class Choice(RunTime):
+    """`items[index]`, for objects. Those that the index never picks are `DEAD`."""
+
+    def __init__(self, index: Size, items: tuple[Any, ...]) -> None:
+        self.index, self.items = index, items
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        current().refuse("this needs to know which object a run-time index or branch picks")
+
+    __bool__ = __eq__ = __hash__ = __iter__ = __len__ = __repr__ = __call__ = _refuse
 
 
 class Place:
@@ -106,7 +120,7 @@ class Member(Place):
 
 def undo(scope: Scope) -> dict[Place, Any]:
     """Restore what the scope wrote, and give the values that it had left."""
-    finals = {place: place.get() for place in scope.journal}
+    finals = scope.finals = {place: place.get() for place in scope.journal}
     for place, old in reversed(scope.journal.items()):
         place.put(old)
     scope.journal.clear()
@@ -117,4 +131,17 @@ def born(value: Any) -> Any:
     """Note that the function made this object in the current scope, unless it is known already."""
     trace = current()
     trace.births.setdefault(id(value), (value, trace.scope))
+    return value
+
+
+def read(place: Place, unbound: Callable[[str], Exception] = NameError) -> Any:
+    value = place.get()
+    if isinstance(value, Maybe):
+        error = unbound(place.name)
+        require(value.bound, Failure(type(error), None, error))
+        value = value.value
+    if isinstance(value, Conflict):
+        value.raise_error()
+    if value is UNBOUND or value is DEAD:
+        raise unbound(place.name)
     return value

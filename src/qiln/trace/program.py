@@ -17,8 +17,9 @@ from qiln.trace.foreign import is_user_class
 from qiln.trace.functions import interpret
 from qiln.trace.objects import call
 from qiln.trace.outside import Axes, History, Outside, Source
-from qiln.trace.results import Results, Write, make
-from qiln.trace.statements import MAX_DEPTH
+from qiln.trace.recipes import Apply, make
+from qiln.trace.recursion import MAX_DEPTH
+from qiln.trace.results import Results, write
 from qiln.trace.tracers import Array, Scalar
 
 
@@ -35,11 +36,11 @@ class Traced:
 
     program: Program
     steps: list[Step]
-    forms: list[str]
     passed: list[int]
     finish: Callable[[Sequence[Any]], Any] | None
     bookkeeping: set[Var]
     specialised: list[str]
+    fallbacks: dict[str, Location]
 
 
 def trace_call(
@@ -60,10 +61,11 @@ def trace_call(
             continue
         except RecursionError:
             message = (
-                f"the calls nest more than {MAX_DEPTH} deep, or the function recurses on a "
-                "run-time value. Write the recursion as a loop"
+                f"the calls nest more than {MAX_DEPTH} deep, or deeper than Python's stack allows "
+                "while compiling. Write the recursion as a loop"
             )
-            raise CompileError(message, trace.location) from None
+            reasons = (plan.unrolled[key] for key in plan.recursive if key in plan.unrolled)
+            raise next(reasons, CompileError(message, trace.location)) from None
         except Exception as error:
             if getattr(error, "location", None) is None:
                 error.location = trace.location  # type: ignore[attr-defined]
@@ -117,13 +119,15 @@ def _attempt(
         result = call(function, values[:count], dict(zip(keywords, values[count:], strict=True)))
 
     trace.location = start
-    results = Results(trace)
+    results = Results()
     changes = results.changes()
     if changes and trace.options.standalone:
         trace.refuse(f"a captured program cannot change {changes[0][0].name}. Return the new value")
     results.survey([result, *(change[-1] for change in changes)])
     returns = results.recipe(result)
-    writes = [Write(results.pass_in(s), how, key, results.recipe(v)) for s, how, key, v in changes]
+    writes = [
+        Apply(write, results.pass_in(s), how, key, results.recipe(v)) for s, how, key, v in changes
+    ]
     for source in {id(change[0]): change[0] for change in changes}.values():
         for other in outside.by_type:
             if other is not source and type(other.value) is type(source.value):
@@ -140,7 +144,10 @@ def _attempt(
             finals.append(final)
             if parameter.original is not None:
                 pair = results.pass_in(parameter.original), results.pass_in(parameter.source)
-                writes.append(Write(pair[0], Action.ITEM, ..., pair[1]))
+                writes.append(Apply(write, pair[0], Action.ITEM, ..., pair[1]))
+
+    for pack, *_ in outside.packs.values():
+        pack.protect([outside.parameters[k].source for k in written])
 
     layouts = [step.operand.layout for step in outside.steps if step.action == Action.PASS]
     is_plain = _is_plain(returns, len(results.operands))
@@ -153,6 +160,7 @@ def _attempt(
         returns if is_plain or trace.options.standalone else _all_results(results.forms),
         tuple(k for k, layout in enumerate(layouts) if layout >= Layout.ROWS),
         tuple(k for k, layout in enumerate(layouts) if layout == Layout.ROWS),
+        tuple(results.forms),
     )
     try:
         verify(program)
@@ -167,18 +175,18 @@ def _attempt(
 
     def finish(values: Sequence[Any]) -> Any:
         made: dict[int, Any] = {}
-        for write in writes:
-            write.make(values, made)
+        for change in writes:
+            change.make(values, made)
         return make(returns, values, made)
 
     return Traced(
         program,
         outside.steps,
-        results.forms,
         results.passed[::-1],
         None if is_plain and not writes else finish,
         trace.bookkeeping,
         sorted(trace.plan.static),
+        trace.fallbacks,
     )
 
 
@@ -188,7 +196,7 @@ def _all_results(forms: Sequence[str]) -> tuple[tree.Leaf, ...]:
 
 def _is_plain(returns: Any, count: int) -> bool:
     if returns is None or isinstance(returns, tree.Leaf):
-        return count == (returns is not None)
+        return count == (returns is not None) and getattr(returns, "position", 0) == 0
     positions = (
         [getattr(part, "position", None) for part in returns] if type(returns) is tuple else None
     )

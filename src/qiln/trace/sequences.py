@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from qiln import ops
-from qiln.ir import Failure, Size, size_of
+from qiln.ir import CompileError, Failure, Size
 from qiln.trace.context import current
-from qiln.trace.numbers import compare_sizes, negation, require
-from qiln.trace.tracers import Array, RunTime, as_size, implements, integer, wrap
+from qiln.trace.lists import RunTimeList
+from qiln.trace.numbers import compare_sizes, if_negative, negation, require
+from qiln.trace.tracers import Array, RunTime, as_size, implements, integer
 
 
 class Counted(NamedTuple):
@@ -18,10 +18,26 @@ class Counted(NamedTuple):
 
     length: Size
     item: Callable[[Size], Any]
+    live: RunTimeList | None = None
+    """A list whose length at each iteration counts, since the loop may change it."""
+
+
+class Hint:
+    """What `unroll` and `nounroll` give while tracing."""
+
+    MAKERS: ClassVar[dict[Any, bool]] = {}
+
+    def __init__(self, items: Any, rolled: bool) -> None:
+        self.items, self.rolled = items, rolled
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.items
 
 
 class Range(RunTime):
     """`range` with run-time bounds."""
+
+    python_type = range
 
     def __init__(self, start: Any, stop: Any, step: Any) -> None:
         self.start, self.stop, self.step = (integer(as_size(v)) for v in (start, stop, step))
@@ -56,13 +72,6 @@ class Range(RunTime):
         return repr(self.concrete())
 
 
-def if_negative(size: Size, then: Size, otherwise: Size) -> Size:
-    trace, negative = current(), compare_sizes("less", size, 0)
-    if isinstance(known := wrap(negative, weak=True), bool):
-        return then if known else otherwise
-    return size_of(ops.select(trace, negative, ops.size(trace, then), ops.size(trace, otherwise)))
-
-
 def count(distance: Size, step: Size) -> Size:
     """How many steps stay short of the distance."""
     distance, stride = if_negative(step, -distance, distance), if_negative(step, -step, step)
@@ -81,17 +90,29 @@ def counted(value: Any) -> Counted | None:
         value = Range(value.start, value.stop, value.step)
     if isinstance(value, Range):
         return value.counted()
+    if isinstance(value, RunTimeList):
+        return Counted(value.length, value.item, value)
     if isinstance(value, Array) and value.extents:
         return Counted(value.extents[0], lambda k: value[integer(k)])
     return value if isinstance(value, Counted) else None
 
 
 def _enumerate(items: Counted, start: Any = 0) -> Counted:
-    return Counted(items.length, lambda k: (start + integer(k), items.item(k)))
+    return Counted(items.length, lambda k: (start + integer(k), items.item(k)), items.live)
+
+
+def _fixed(items: Counted, index: Size) -> Any:
+    """An item, for a loop whose length was settled as it began."""
+    if items.live is not None:
+        message = "a list changed its length under zip() or reversed(). Loop over a copy"
+        require(
+            compare_sizes("equal", items.live.length, items.length), Failure(CompileError, message)
+        )
+    return items.item(index)
 
 
 def _reversed(items: Counted) -> Counted:
-    return Counted(items.length, lambda k: items.item(items.length - 1 - k))
+    return Counted(items.length, lambda k: _fixed(items, items.length - 1 - k))
 
 
 def _zip(*sequences: Counted, strict: bool = False) -> Counted:
@@ -104,7 +125,7 @@ def _zip(*sequences: Counted, strict: bool = False) -> Counted:
             )
         else:
             length = current().facts.minimum(length, other.length)
-    return Counted(length, lambda k: tuple(each.item(k) for each in sequences))
+    return Counted(length, lambda k: tuple(_fixed(each, k) for each in sequences))
 
 
 ADAPTERS: dict[Any, Callable[..., Counted]] = {

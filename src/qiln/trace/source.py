@@ -12,6 +12,8 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
+from qiln.trace.desugar import without_match
+
 FunctionNode = ast.FunctionDef | ast.Lambda
 _Found = tuple[FunctionNode, str | None]
 """A function, and the name of the innermost class around it."""
@@ -73,7 +75,7 @@ def _match(code: CodeType, text: str) -> FunctionNode | None:
             for imports in (imported, []):
                 compiled = _compile(node, owner, code, imports)
                 if compiled is not None and _same_code(compiled, code):
-                    return _mangled(node, owner)
+                    return without_match(_mangled(node, owner))
     return None
 
 

@@ -10,36 +10,27 @@ import ast
 import importlib
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
-from qiln.ir import BOOL, FALSE, INT64, Failure, Operand, Size
-from qiln.trace import flow
+from qiln.trace import recursion
 from qiln.trace.builtins import logical_not
-from qiln.trace.context import Unroll, current
-from qiln.trace.expressions import BINARY, Expressions, fork, read
-from qiln.trace.liveness import Names, always_jumps, analyse, breaks
-from qiln.trace.numbers import require
-from qiln.trace.objects import (
-    Interpreted,
-    apply_operator,
-    call,
-    get_attribute,
-    get_item,
-    iterate,
-    set_attribute,
-    set_item,
-)
-from qiln.trace.places import DEAD, UNBOUND, Variable, born
-from qiln.trace.sequences import ADAPTERS, Counted, counted
+from qiln.trace.context import Unreachable, current
+from qiln.trace.expressions import BINARY, Expressions, fork
+from qiln.trace.liveness import Names, always_jumps, analyse
+from qiln.trace.loops import Header, Loop
+from qiln.trace.objects import Interpreted, call, get_attribute, set_attribute
+from qiln.trace.operators import apply_operator, get_item, set_item
+from qiln.trace.places import DEAD, UNBOUND, Variable, born, read
+from qiln.trace.recipes import Call
+from qiln.trace.sequences import Hint
 from qiln.trace.source import FunctionNode
-from qiln.trace.tracers import Scalar, Tracer, as_operand, dtype_of, integer, is_number
+from qiln.trace.tracers import Tracer, holds_tracer
 
-MAX_UNROLLED = 20_000
-MAX_DEPTH = 48
+_MAX_NESTING = 10
 _Parameter = inspect.Parameter
 
 
@@ -85,24 +76,26 @@ class Function(Interpreted):
         except TypeError as error:
             raise TypeError(f"{self.__name__}() {error}") from None
         bound.apply_defaults()
-        if trace.depth >= MAX_DEPTH:
-            raise RecursionError
-        frame = Frame(self._real, self._node, self._parent)
-        if frame.liveness.is_generator:
-            trace.refuse(f"{self.__name__} is a generator, which cannot be compiled. Return a list")
-        for name, value in bound.arguments.items():
-            frame.variables[name].value = value
         if self._node.args.kwarg:
             born(bound.arguments[self._node.args.kwarg.arg])
-        location = trace.location
-        trace.depth += 1
+        if analyse(self._node).is_generator:
+            trace.refuse(f"{self.__name__} is a generator, which cannot be compiled. Return a list")
+        location, path = trace.location, trace.path
+        trace.path = (*path, location)
         try:
-            frame.block(frame.liveness.body)
+            key = self._node, id(self._real)
+            result = recursion.enter(key, self._parent, tuple(bound.arguments.values()), self._run)
         finally:
-            trace.depth -= 1
-        result = read(frame.result, RuntimeError)
+            trace.path = path
         trace.location = location
         return result
+
+    def _run(self, arguments: tuple[Any, ...]) -> Any:
+        frame = Frame(self._real, self._node, self._parent)
+        for name, value in zip(self._signature.parameters, arguments, strict=True):
+            frame.variables[name].value = value
+        frame.block(frame.liveness.body)
+        return read(frame.result)
 
 
 class Comprehension(Expressions):
@@ -113,6 +106,11 @@ class Comprehension(Expressions):
         named = {a.arg: self.evaluate(default) for a, default in keywords if default}
         function: Function = born(Function(node, self.function, defaults, named, self))
         return function
+
+    def header(self, items: ast.expr, loop: ast.AST) -> Any:
+        header = Header(self, loop)
+        sequence = header.sequence(items)
+        return sequence if header.rolled is None else Hint(sequence, header.rolled)
 
     def comprehension_scope(self, variables: Sequence[str]) -> Expressions:
         return Comprehension(self.function, self.name, variables, self)
@@ -149,31 +147,34 @@ class Frame(Comprehension):
             if own and name not in live:
                 place.assign(DEAD)
 
-    def unless(self, flag: Variable, body: Callable[[], None]) -> None:
-        def otherwise() -> None:
-            self.set_flags(
-                *(
-                    False if k >= self.flags.index(flag) else f.value
-                    for k, f in enumerate(self.flags)
-                )
-            )
-            body()
-
-        fork(flag.value, lambda: flag.assign(True), otherwise)
-
     def block(self, statements: Sequence[ast.stmt]) -> None:
         for k, node in enumerate(statements):
             self.go_to(node)
-            rest = statements[k + 1 :] if isinstance(node, ast.If) else ()
-            if isinstance(node, ast.If):
-                if self.conditional(node, rest):
-                    return
-            else:
+            if not isinstance(node, ast.If):
                 self.statement(node)
-            if self.skipping.value is not False:
-                if rest := statements[k + 1 :]:
-                    self.unless(self.skipping, lambda: self.arm(rest, rest[-1]))  # noqa: B023
+            elif self.conditional(node, () if self.is_deep else statements[k + 1 :]):
                 return
+            if self.skipping.value is not False:
+                rest = statements[k + 1 :]
+                for part in [[each] for each in rest] if self.is_deep or not rest else [rest]:
+                    self.unless_skipping(part)
+                return
+
+    @property
+    def is_deep(self) -> bool:
+        """From here on, a long run of early exits becomes branches in a row, not one in another."""
+        return len(self.trace.since(self.result.birth)) >= _MAX_NESTING
+
+    def unless_skipping(self, statements: Sequence[ast.stmt]) -> None:
+        def skip() -> None:
+            self.set_flags(True)
+            self.forget(frozenset(), everything=True)
+
+        def go_on() -> None:
+            self.set_flags(False, False, False)
+            self.arm(statements, statements[-1])
+
+        fork(self.skipping.value, skip, go_on)
 
     def arm(self, statements: Sequence[ast.stmt], last: ast.stmt) -> None:
         self.block(statements)
@@ -284,43 +285,12 @@ class Frame(Comprehension):
                 value = (importlib.import_module if alias.asname else __import__)(alias.name)
             self.place((alias.asname or alias.name).partition(".")[0]).assign(value)
 
-    def message(self, node: ast.JoinedStr) -> tuple[str, list[Operand]]:
-        """An f-string as a template, and the run-time values that fill it."""
-        template, values = "", list[Operand]()
-        for part in node.values:
-            value = self.evaluate(part.value) if isinstance(part, ast.FormattedValue) else None
-            if isinstance(part, ast.FormattedValue) and _is_shown_at_run_time(value):
-                spec = self.evaluate(part.format_spec) or ""
-                fields = []
-                for each in value if isinstance(value, tuple) else [value]:
-                    fields.append(f"{{{len(values)}:{spec}}}")
-                    values.append(as_operand(each, dtype_of(each)))
-                inner = ", ".join(fields)
-                template += (
-                    f"({inner}{',' * (len(fields) == 1)})" if isinstance(value, tuple) else inner
-                )
-            else:
-                known = part
-                if isinstance(part, ast.FormattedValue):
-                    known = ast.FormattedValue(
-                        ast.Constant(value), part.conversion, part.format_spec
-                    )
-                template += self.evaluate(known).replace("{", "{{").replace("}", "}}")
-        return template, values
-
     def raise_error(self, node: ast.expr) -> None:
-        location = self.trace.location
-        match node:
-            case ast.Call(kind, [ast.JoinedStr() as text], []):
-                exception = self.evaluate(kind)
-                template, values = self.message(text)
-                error = call(exception, [template.format(*[0] * len(values))], {})
-                if values:
-                    self.trace.location = location
-                    require(FALSE, Failure(type(error), template, error), values)
-            case _:
-                error = self.evaluate(node)
+        location, error = self.trace.location, self.evaluate(node)
         self.trace.location = location
+        if isinstance(error, BaseException) and holds_tracer((error.args, vars(error))):
+            Call(_raise, [type(error), error.args, dict(vars(error))], {}).emit("raise")
+            raise Unreachable
         raise error
 
     def assertion(self, node: ast.Assert) -> None:
@@ -330,142 +300,8 @@ class Frame(Comprehension):
             fork(fails, lambda: self.raise_error(ast.copy_location(error, node)), _nothing)
 
 
-def _is_shown_at_run_time(value: Any) -> bool:
-    parts = value if type(value) is tuple else (value,)
-    return all(map(is_number, parts)) and any(isinstance(part, Scalar) for part in parts)
-
-
-class Loop:
-    """One `for` or `while` statement. It stays a loop, unless Python must see each iteration."""
-
-    def __init__(self, frame: Frame, node: ast.For | ast.While) -> None:
-        self.frame, self.node, self.trace = frame, node, frame.trace
-
-    def run(self) -> None:
-        frame, node = self.frame, self.node
-        items = self.sequence(node.iter) if isinstance(node, ast.For) else None
-        going = Variable("going", frame.test(node.test) if isinstance(node, ast.While) else True)
-        outer, frame.around = frame.around, frame.liveness.around[node]
-        frame.go_to(node)
-        try:
-            self.repeat(items, going)
-        finally:
-            frame.around = outer
-        endless = (
-            isinstance(node, ast.While) and isinstance(node.test, ast.Constant) and node.test.value
-        )
-        if endless and not breaks(node.body) and frame.returned.value is not False:
-            frame.set_flags(True, True, True)
-            return
-
-        def ended_early() -> None:
-            frame.set_flags(frame.returned.value, frame.returned.value)
-
-        def ran_out() -> None:
-            frame.set_flags(False, False, False)
-            frame.arm(node.orelse, node)
-
-        if node.orelse:
-            fork(frame.leaving.value, ended_early, ran_out)
-        else:
-            ended_early()
-
-    def sequence(self, node: ast.expr) -> Any:
-        """A loop's items, as `Counted` if `enumerate`, `zip` or `reversed` can stay rolled."""
-        frame = self.frame
-        if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name):
-            return frame.evaluate(node)
-        function = frame.evaluate(node.func)
-        if not any(function is adapter for adapter in ADAPTERS) or any(
-            isinstance(a, ast.Starred) for a in node.args
-        ):
-            return frame.evaluate(node)
-        args = [self.sequence(argument) for argument in node.args]
-        kwargs = frame.arguments(ast.copy_location(ast.Call(node.func, [], node.keywords), node))[1]
-        count = 1 if function is enumerate else len(args)
-        sequences = [counted(value) for value in args[:count]]
-        if sequences and None not in sequences:
-            return ADAPTERS[function](*sequences, *args[count:], **kwargs)
-        return call(function, [self.spelled_out(value) for value in args], kwargs)
-
-    def spelled_out(self, items: Any) -> Any:
-        if not isinstance(items, Counted):
-            return items
-        return map(items.item, map(Size.of, range(operator.index(integer(items.length)))))
-
-    def repeat(self, items: Any, going: Variable) -> None:
-        trace, node = self.trace, self.node
-        sequence = counted(items)
-        rolls = isinstance(node, ast.While) or sequence is not None
-        if going.value is False or (sequence is not None and sequence.length == 0):
-            return
-        if rolls and trace.options.autograph and node not in trace.plan.unrolled:
-            try:
-                self.roll(sequence, going)
-                return
-            except Unroll as signal:
-                if signal.key is not node:
-                    raise
-        if sequence is not None and (error := trace.plan.unrolled.get(node)):
-            trace.concrete(as_operand(integer(sequence.length), INT64), error)
-        self.unroll(iterate(self.spelled_out(items)) if isinstance(node, ast.For) else None, going)
-
-    def iteration(self, item: Any) -> None:
-        frame, node = self.frame, self.node
-        frame.go_to(node)
-        if isinstance(node, ast.For):
-            frame.assign(node.target, item)
-        frame.block(node.body)
-        frame.set_flags(False)
-
-    def go_on(self, going: Variable) -> None:
-        frame, node = self.frame, self.node
-        if isinstance(node, ast.For):
-            going.assign(logical_not(frame.leaving.value))
-        else:
-            fork(
-                frame.leaving.value,
-                lambda: going.assign(False),
-                lambda: going.assign(frame.test(node.test)),
-            )
-
-    def roll(self, sequence: Counted | None, going: Variable) -> None:
-        frame, node = self.frame, self.node
-        conditional = sequence is None or any(
-            isinstance(n, ast.Return | ast.Break) for s in node.body for n in ast.walk(s)
-        )
-
-        def body(counter: Size) -> None:
-            frame.set_flags(False, False, False)
-            frame.go_to(node)
-            self.iteration(sequence and sequence.item(counter))
-            self.go_on(going)
-            frame.forget(frame.around)
-
-        limit = None if sequence is None else sequence.length
-        places = frame.variables | {f"${v.name}": v for v in (*frame.flags, frame.result)}
-        flow.Loop(node, limit, going if conditional else None, body, places).run()
-
-    def unroll(self, items: Any, going: Variable) -> None:
-        frame, trace = self.frame, self.trace
-        error = trace.plan.unrolled.get(self.node)
-        for _ in range(MAX_UNROLLED):
-            if items is None and isinstance(going.value, Tracer):
-                if error is None:
-                    fork(going.value, _nothing, _nothing)  # Refuses, since autograph is off.
-                assert error is not None
-                going.value = bool(trace.concrete(as_operand(going.value, BOOL), error))
-            item = None if items is None or going.value is False else next(items, UNBOUND)
-            if going.value is False or item is UNBOUND:
-                return
-
-            def once(item: Any = item) -> None:
-                frame.set_flags(False, False, False)
-                self.iteration(item)
-                self.go_on(going)
-                frame.forget(frame.around)
-
-            fork(going.value, once, _nothing)
-        frame.go_to(self.node)
-        reason = f" It is unrolled because {error}" if error else ""
-        trace.refuse(f"this loop would be unrolled more than {MAX_UNROLLED} times.{reason}")
+def _raise(kind: Any, args: tuple[Any, ...], attributes: dict[str, Any]) -> None:
+    error = kind.__new__(kind, *args)
+    error.args = args
+    vars(error).update(attributes)
+    raise error

@@ -9,7 +9,7 @@ set. Nothing is emitted for a storage that is never read again.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -23,7 +23,7 @@ READ_ONLY = "assignment destination is read-only"
 _UNKNOWN_OVERLAP = Failure(
     CompileError,
     "an array was written that may share memory with another in a way that is known only at run "
-    "time, through a reshape or a variable that holds different kinds of view. "
+    "time: through a reshape, .real, .imag, a growing list or a variable whose dtype changes. "
     "Call .copy() on it, or write through the original array",
 )
 
@@ -60,9 +60,18 @@ class Storage:
         self.read_only = False
         self.write_refused = False
         self.carried_by: object = None
+        self.sealed: Callable[[], object] | None = None
+        """Set if it is a copy of what the user would write to. A write calls it, and it raises."""
 
     def link(self, other: Storage, link: Link) -> None:
         self.links[other] = other.links[self] = link
+
+    def overlaps(self, source: Storage, flag: Operand) -> None:
+        """Note that NumPy's array would share memory with the source, if the flag is set."""
+        for other in (source, *source.relatives(current().scope)):
+            if other is not self:
+                link = self.links.get(other, Link())
+                self.link(other, link._replace(overlap=(*link.overlap, flag)))
 
     def relation(self, other: Storage) -> Link:
         return Link((TRUE,)) if other is self else self.links.get(other, Link())
@@ -103,6 +112,7 @@ class Storage:
         for writer in writers:
             link = self.links[writer]
             if link.overlap:
+                trace.needs_exact_views()
                 apart = ops.ufunc(trace, "invert", any_of(trace, link.overlap))
                 ops.check(trace, apart, _UNKNOWN_OVERLAP)
             if link.same:
@@ -125,6 +135,8 @@ class Storage:
     def write(self, value: Operand) -> None:
         """Replace the value, which the caller has just read."""
         trace = current()
+        if self.sealed is not None:
+            self.sealed()
         if self.read_only:
             self.write_refused = True
             raise ValueError(READ_ONLY)

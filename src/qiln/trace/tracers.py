@@ -7,7 +7,8 @@ They hold no arithmetic of their own. Each operator, method and NumPy function i
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinMethodType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -63,26 +64,36 @@ def implements(*functions: Any, always: bool = False) -> Callable[[Function], Fu
 
 def dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}"
-    if function not in FUNCTIONS:
-        current().refuse(
-            f"{name} cannot be compiled. Write it with other functions, or call it outside"
-        )
-    return invoke(name, FUNCTIONS[function], *args, **kwargs)
+    return invoke(name, function, FUNCTIONS.get(function), args, kwargs)
 
 
-def invoke(name: str, implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Arguments that an implementation lacks are qiln's limit, not the user's error."""
+class Unsupported(Exception):
+    """An implementation has no native form for these arguments. It has written nothing yet."""
+
+
+def invoke(
+    name: str,
+    function: Any,
+    implementation: Callable[..., Any] | None,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    """What qiln lacks, be it a function or one of its arguments, is left to NumPy at run time."""
     try:
-        return implementation(*args, **kwargs)
+        if implementation is not None:
+            return implementation(*args, **kwargs)
+    except Unsupported:
+        pass
     except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next is None:
-            problem = str(error).partition(") ")[2]
-            current().refuse(f"{name} cannot be compiled with these arguments: it {problem}")
-        raise
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise
+    return FUNCTIONS[Unsupported](name, function, args, kwargs)
 
 
 class RunTime:
     """Stands for a value that is known only at run time."""
+
+    python_type: Any
 
 
 class Tracer(RunTime):
@@ -160,9 +171,11 @@ class Tracer(RunTime):
         kind = self.python_type
         if name.startswith("__") or not hasattr(kind, name):
             raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
-        if name not in ATTRIBUTES:
+        if name in ATTRIBUTES:
+            return ATTRIBUTES[name](self)
+        if not callable(method := getattr(kind, name)):
             current().refuse(f"{kind.__name__}.{name} cannot be compiled")
-        return ATTRIBUTES[name](self)
+        return Method(f"{kind.__name__}.{name}", method, None, self)
 
     def __getitem__(self, key: Any) -> Any:
         if self.weak:
@@ -263,6 +276,18 @@ class Array(Tracer):
 
     def __contains__(self, value: Any) -> bool:
         return bool(FUNCTIONS[operator.contains](self, value))
+
+
+class Method(RunTime):
+    """A traced value's method, bound."""
+
+    python_type = BuiltinMethodType
+
+    def __init__(self, name: str, method: Any, implementation: Any, value: Tracer) -> None:
+        self.parts, self.__self__ = (name, method, implementation), value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return invoke(*self.parts, (self.__self__, *args), kwargs)
 
 
 def _add_operators() -> None:

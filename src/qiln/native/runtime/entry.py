@@ -11,6 +11,7 @@ from qiln.native.records import (
     CONTEXT_WORDS,
     HEADER_WORDS,
     PORT_WORDS,
+    PYTHON_ERROR,
     STEP_WORDS,
     Boxing,
     Form,
@@ -165,7 +166,7 @@ def run(table: Word, objects: Word, inputs: Word, outputs: Word) -> Word:
         c.PyEval_RestoreThread(thread)
     if failure:
         close_context(context, 0)
-        return fail(table, failure, outputs)
+        return 0 if failure == PYTHON_ERROR else fail(table, failure, outputs)
     results = collect(table, context, inputs, outputs)
     close_context(context, results)
     return finish(table, results, objects) if results else 0

@@ -1,0 +1,77 @@
+"""Calls out to Python and to NumPy. Each gets a run of records: operands, then results."""
+
+from __future__ import annotations
+
+from qiln.native.records import ARRAY_WORDS
+from qiln.native.runtime import Word, c, int32, stack
+from qiln.native.runtime.memory import clone, strides_of
+
+FE_INVALID = 1
+
+
+def following(record: Word) -> Word:
+    return record + 8 * (ARRAY_WORDS + 2 * max(record.rank, 1))
+
+
+def host(context: Word, function: Word, records: Word, results: Word, count: Word) -> Word:
+    """The function gets the address of the records. Tells whether no exception is set."""
+    lock = int32(c.PyGILState_Ensure())
+    place = c.PyLong_FromVoidPtr(records)
+    kept: Word = c.PyObject_CallOneArg(function, place) if place else 0
+    worked = kept != 0
+    if kept and int32(c.PyObject_IsInstance(kept, c.PyExc_BaseException[0])):
+        c.PyErr_SetObject(kept.ob_type, kept)
+        worked = 0
+    for _ in range(count if worked else 0):
+        if worked and results.rank and not clone(context, results):
+            worked = c.PyErr_NoMemory()
+        results = following(results)
+    c.Py_DecRef(kept)
+    c.Py_DecRef(place)
+    c.PyGILState_Release(lock)
+    return worked
+
+
+def ufunc_loop(loop: Word, record: Word, count: Word, dimensions: Word) -> Word:
+    """`loop` holds a function and its data. Tells whether it signalled an invalid operation."""
+    pointers, steps, used = stack(count), stack(4 * count), count
+    for k in range(count):
+        pointers[k], steps[k] = record.data, strides_of(record)[0]
+        for axis in range(record.rank - 1):
+            steps[used] = strides_of(record)[axis + 1]
+            used += 1
+        record = following(record)
+    c.feclearexcept(FE_INVALID)
+    if dimensions[0]:
+        loop[0](pointers, dimensions, steps, loop[1])
+    return int32(c.fetestexcept(FE_INVALID)) != 0
+
+
+def sort(function: Word, values: Word, positions: Word) -> Word:
+    """Sort the rows of `values`, or else those of `positions` by them. Tells if that worked."""
+    length = values.shape[1]
+    for row in range(values.shape[0] if length else 0):
+        start = values.data + row * length * values.itemsize
+        if not positions:
+            status = function(start, length, 0)
+        else:
+            for k in range(length):
+                positions[row * length + k] = k
+            status = function(start, positions + 8 * row * length, length, 0)
+        if int32(status) < 0:
+            return 0
+    return 1
+
+
+def draw(source: Word, words: Word, out: Word, count: Word, bounded: Word) -> None:
+    """`source` holds a sampler and PCG64's four functions. Two bounds follow the six `words`."""
+    inner, generator = stack(2), stack(5)
+    inner[0], inner[1] = words, words[4] | words[5] << 32
+    generator[0] = inner
+    for k in range(4):
+        generator[k + 1] = source[k + 1]
+    if bounded:
+        source[0](generator, words[6], words[7] - words[6], count, 0, out)
+    else:
+        source[0](generator, count, out)
+    words[4], words[5] = inner[1] & 1, inner[1] >> 32 & 0xFFFFFFFF

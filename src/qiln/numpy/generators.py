@@ -1,0 +1,161 @@
+"""`np.random.default_rng`. A compiled generator gives the very numbers that NumPy's does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import BOOL, FLOAT64, INT64, UINT64, Failure, Type, product
+from qiln.ir.guards import Action
+from qiln.numpy.operands import (
+    broadcast_shape,
+    new_array,
+    new_shape,
+    require_broadcasts,
+    shape_of,
+    value_of,
+)
+from qiln.trace.builtins import to_float
+from qiln.trace.context import current
+from qiln.trace.numbers import compare_sizes, require
+from qiln.trace.outside import Source
+from qiln.trace.places import Variable, born
+from qiln.trace.recipes import Call
+from qiln.trace.tracers import (
+    FUNCTIONS,
+    RunTime,
+    as_operand,
+    as_size,
+    holds_tracer,
+    implements,
+    wrap,
+)
+
+
+class Generator(RunTime):
+    python_type = np.random.Generator
+
+    def __init__(self, words: tuple[Any, ...]) -> None:
+        self.words = Variable("the random generator", words)
+        born(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.random.Generator, name):
+            raise AttributeError(f"'Generator' object has no attribute '{name}'")
+        current().refuse(f"Generator.{name} cannot be compiled. Use {', '.join(METHODS)}")
+
+    def _draw(self, method: str, size: Any, *parameters: Any, bounds: tuple[Any, ...] = ()) -> Any:
+        trace, shapes = current(), [shape_of(value_of(value)) for value in parameters]
+        shape = broadcast_shape(shapes) if size is None else new_shape(size)
+        for each in shapes:
+            require_broadcasts(each, shape)
+        values = Type(INT64 if bounds else FLOAT64, (product(shape),) if shape else ())
+        operands = [*(as_operand(word, UINT64) for word in self.words.value), *bounds]
+        types = [*[Type(UINT64)] * ops.GENERATOR_WORDS, values]
+        *words, drawn = ops.emit_several(trace, ops.Draw(method), operands, types)
+        self.words.assign(tuple(map(wrap, words)))
+        if size is None and not shape:
+            return wrap(drawn, weak=not bounds)
+        return new_array(ops.reshape(trace, drawn, shape))
+
+    def random(self, size: Any = None, dtype: Any = FLOAT64) -> Any:
+        _require_dtype(dtype, FLOAT64)
+        return self._draw("random", size)
+
+    def standard_normal(self, size: Any = None, dtype: Any = FLOAT64) -> Any:
+        _require_dtype(dtype, FLOAT64)
+        return self._draw("standard_normal", size)
+
+    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
+        low, span = _real(low), _real(high) - _real(low)
+        _require_all(
+            np.isfinite(span), Failure(OverflowError, "high - low range exceeds valid bounds")
+        )
+        _require_all(span >= 0, Failure(ValueError, "high - low < 0"))
+        return low + span * self._draw("random", size, span)
+
+    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+        return _real(loc) + _scale(scale) * self._draw("standard_normal", size, loc, scale)
+
+    def exponential(self, scale: Any = 1.0, size: Any = None) -> Any:
+        return _scale(scale) * self._draw("standard_exponential", size, scale)
+
+    def integers(
+        self,
+        low: Any,
+        high: Any = None,
+        size: Any = None,
+        dtype: Any = INT64,
+        endpoint: bool = False,
+    ) -> Any:
+        trace = current()
+        _require_dtype(dtype, INT64)
+        if any(shape_of(value_of(bound)) for bound in (low, high) if bound is not None):
+            trace.refuse("Generator.integers cannot be compiled with arrays for bounds")
+        least, most = (as_size(bound) for bound in ((0, low) if high is None else (low, high)))
+        failure = Failure(ValueError, "low > high" if endpoint else "low >= high")
+        require(compare_sizes("less_equal" if endpoint else "less", least, most), failure)
+        bounds = ops.size(trace, least), ops.size(trace, most - (not endpoint))
+        return self._draw("integers", size, bounds=bounds)
+
+
+METHODS = sorted(
+    name for name in vars(Generator) if hasattr(np.random.Generator, name) and name[0] != "_"
+)
+
+
+def _require_dtype(dtype: Any, only: np.dtype[Any]) -> None:
+    if np.dtype(dtype) != only:
+        current().refuse(f"random numbers compile as {only} only. Draw those, and use astype")
+
+
+def _require_all(condition: Any, failure: Failure) -> None:
+    require(as_operand(np.all(condition), BOOL), failure)
+
+
+def _real(value: Any) -> Any:
+    value = value_of(value)
+    return value.astype(FLOAT64) if shape_of(value) else to_float(value)
+
+
+def _scale(value: Any) -> Any:
+    _require_all(np.logical_not(_real(value) < 0), Failure(ValueError, "scale < 0"))
+    return _real(value)
+
+
+def _seeded(seed: Any) -> tuple[Any, ...]:
+    return ops.generator_words(np.random.default_rng(seed))
+
+
+@implements(np.random.default_rng, always=True)
+def _default_rng(seed: Any = None) -> Generator:
+    if isinstance(seed, Generator):
+        return seed
+    if seed is not None and not holds_tracer(seed):
+        if not all(isinstance(part, int | np.integer) for part in np.ravel(seed).tolist()):
+            current().refuse("default_rng compiles with no seed, or with integers for one")
+        return Generator(_seeded(seed))
+    words = Call(_seeded, [seed], {}).emit("seed", tuple, [(UINT64, 0)] * ops.GENERATOR_WORDS)
+    return Generator(tuple(map(wrap, words)))
+
+
+def _words(generator: Any) -> tuple[Any, ...] | None:
+    is_default = type(getattr(generator, "bit_generator", None)) is np.random.PCG64
+    return ops.generator_words(generator) if is_default else None
+
+
+def _from_outside(source: Source) -> Generator:
+    trace = current()
+    state = trace.outside.fetch(Action.CALL, source, _words, f"{source.name}_state")
+    if state.value is None:
+        trace.refuse(f"{source.name} must come from np.random.default_rng to be compiled")
+    with trace.at(trace.root):
+        generator = Generator(trace.outside.admit(state, dynamic=True))
+    trace.outside.generators.append((source, generator.words, generator.words.value))
+    trace.outside.by_type.append(source)
+    return generator
+
+
+FUNCTIONS[np.random.Generator, "outside"] = _from_outside

@@ -1,0 +1,11 @@
+"""NumPy's composite functions, in plain Python and NumPy. They are traced like users' code."""
+
+from qiln.numpy.library import (  # noqa: F401
+    arranging,
+    grids,
+    linear_algebra,
+    searching,
+    signals,
+    statistics,
+    ufunc_methods,
+)

@@ -1,0 +1,281 @@
+"""Repeating, padding, splitting, joining, picking and placing."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from qiln.numpy.library.grids import along
+from qiln.numpy.library.registry import stands_for
+from qiln.trace.tracers import Unsupported
+
+
+def at_axis(axis: int, key: Any) -> tuple[Any, ...]:
+    return (slice(None),) * axis + (key,)
+
+
+def with_axis(a: Any, axis: Any) -> tuple[Any, int]:
+    """No axis means the flattened array."""
+    a = np.asarray(a)
+    return (a.flatten(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+
+
+@stands_for(np.tile)
+def _tile(A: Any, reps: Any) -> Any:
+    reps = tuple(reps) if np.ndim(reps) else (reps,)
+    array = np.array(A, ndmin=len(reps))
+    pairs = list(zip((1,) * (array.ndim - len(reps)) + reps, array.shape, strict=True))
+    spread = np.broadcast_to(array[(None, slice(None)) * array.ndim], sum(pairs, ()))
+    return spread.copy().reshape(tuple([count * size for count, size in pairs]))
+
+
+@stands_for(np.repeat)
+def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    a, axis = with_axis(a, axis)
+    before, size, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
+    if not np.ndim(repeats):
+        spread = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, size, repeats, *after))
+        return spread.copy().reshape((*before, size * repeats, *after))
+    counts = np.broadcast_to(repeats, (size,))
+    if np.any(counts < 0):
+        raise ValueError("repeats may not contain negative values.")
+    sources, end = np.empty(counts.sum(), np.int64), 0
+    for k in range(size):
+        for _ in range(counts[k]):
+            sources[end] = k
+            end += 1
+    return a[at_axis(axis, sources)]
+
+
+@stands_for(np.roll)
+def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    a = np.asarray(a)
+    if axis is None:
+        return _roll(a.flatten(), shift, 0).reshape(a.shape) if a.ndim > 1 else _roll(a, shift, 0)
+    axes, shifts = (tuple(v) if np.ndim(v) else (v,) for v in (axis, shift))
+    count = max(len(axes), len(shifts))
+    for k, by in zip(axes * (count // len(axes)), shifts * (count // len(shifts)), strict=True):
+        k = normalize_axis_index(k, a.ndim)
+        cut = a.shape[k] - by % max(a.shape[k], 1)
+        rolled = np.empty_like(a)
+        rolled[at_axis(k, slice(a.shape[k] - cut))] = a[at_axis(k, slice(cut, None))]
+        rolled[at_axis(k, slice(a.shape[k] - cut, None))] = a[at_axis(k, slice(cut))]
+        a = rolled
+    return a
+
+
+def _pairs(value: Any, rank: int) -> list[Any]:
+    """A pair for each axis, from any of the short forms."""
+    if not np.ndim(value):
+        return [(value, value)] * rank
+    rows = [value] if np.ndim(value) == 1 else list(value)
+    return [(row[0], row[-1]) for row in rows] * (rank if len(rows) == 1 else 1)
+
+
+def _padded_positions(positions: Any, size: Any, mode: str) -> Any:
+    if mode == "edge":
+        return np.clip(positions, 0, size - 1)
+    if mode == "wrap":
+        return positions % size
+    period = max(2 * size - (2 if mode == "reflect" else 0), 1)
+    turned = positions % period
+    return np.where(turned < size, turned, period - turned - (mode == "symmetric"))
+
+
+@stands_for(np.pad)
+def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    if mode not in ("constant", "edge", "wrap", "reflect", "symmetric") or isinstance(
+        pad_width, dict
+    ):
+        raise Unsupported
+    array = np.asarray(array)
+    widths = list(zip(array.shape, _pairs(pad_width, array.ndim), strict=True))
+    for size, (before, after) in widths:
+        if before < 0 or after < 0:
+            raise ValueError("index can't contain negative values")
+        if mode != "constant" and size == 0 and before + after:
+            raise ValueError("can't extend an empty axis using modes other than 'constant'")
+    result = np.empty(
+        tuple([before + size + after for size, (before, after) in widths]), array.dtype
+    )
+    inside = tuple([slice(before, before + size) for size, (before, _) in widths])
+    result[inside] = array
+    values = _pairs(constant_values, array.ndim)
+    for k, (size, (before, after)) in enumerate(widths):
+        part = result[(slice(None),) * (k + 1) + inside[k + 1 :]]
+        for side, (start, stop) in enumerate(((-before, 0), (size, size + after))):
+            edge = at_axis(k, slice(before + start, before + stop))
+            if mode == "constant":
+                part[edge] = values[k][side]
+            else:
+                sources = _padded_positions(np.arange(start, stop), size, mode)
+                part[edge] = part[at_axis(k, before + sources)]
+    return result
+
+
+@stands_for(np.fliplr)
+def _fliplr(m: Any) -> Any:
+    return np.flip(m, 1)
+
+
+@stands_for(np.flipud)
+def _flipud(m: Any) -> Any:
+    return np.flip(m, 0)
+
+
+@stands_for(np.rot90)
+def _rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
+    for _ in range(k % 4):
+        m = np.swapaxes(np.flip(m, axes[1]), axes[0], axes[1])
+    return m[...]
+
+
+@stands_for(np.array_split)
+def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    ary, axis = with_axis(ary, axis)
+    if np.ndim(indices_or_sections):
+        cuts = (0, *indices_or_sections, None)
+    else:
+        each, extra = divmod(ary.shape[axis], indices_or_sections)
+        cuts = tuple([k * each + min(k, extra) for k in tuple(range(indices_or_sections + 1))])
+    return [ary[at_axis(axis, slice(start, stop))] for start, stop in pairwise(cuts)]
+
+
+@stands_for(np.split)
+def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    if not np.ndim(indices_or_sections) and ary.shape[axis] % indices_or_sections:
+        raise ValueError("array split does not result in an equal division")
+    return _array_split(ary, indices_or_sections, axis)
+
+
+@stands_for(np.hsplit)
+def _hsplit(ary: Any, indices_or_sections: Any) -> list[Any]:
+    return _split(ary, indices_or_sections, min(ary.ndim - 1, 1))
+
+
+@stands_for(np.vsplit)
+def _vsplit(ary: Any, indices_or_sections: Any) -> list[Any]:
+    return _split(ary, indices_or_sections, 0 if ary.ndim > 1 else 2)
+
+
+@stands_for(np.atleast_3d)
+def _atleast_3d(ary: Any, /) -> Any:
+    return ary if np.ndim(ary) > 2 else np.atleast_2d(ary)[..., None]
+
+
+@stands_for(np.dstack)
+def _dstack(tup: Any) -> Any:
+    return np.concatenate([_atleast_3d(each) for each in tup], axis=2)
+
+
+@stands_for(np.block)
+def _block(arrays: Any) -> Any:
+    if not all(type(row) is list and not any(type(a) is list for a in row) for row in arrays):
+        raise Unsupported
+    rows = [np.concatenate([np.atleast_2d(a) for a in row], axis=-1) for row in arrays]
+    return np.concatenate(rows, axis=-2)
+
+
+@stands_for(np.broadcast_arrays)
+def _broadcast_arrays(*args: Any) -> tuple[Any, ...]:
+    shape = sum([np.zeros(np.shape(each), bool) for each in args], np.False_).shape
+    return tuple([np.broadcast_to(each, shape) for each in args])
+
+
+@stands_for(np.delete)
+def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    arr, axis = with_axis(arr, axis)
+    kept = np.ones(arr.shape[axis], bool)
+    kept[obj] = False
+    return arr[at_axis(axis, kept)]
+
+
+@stands_for(np.insert)
+def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
+    arr, axis = with_axis(arr, axis)
+    if isinstance(obj, slice) or np.ndim(obj):
+        raise Unsupported
+    if not -arr.shape[axis] <= obj <= arr.shape[axis]:
+        raise IndexError(
+            f"index {obj} is out of bounds for axis {axis} with size {arr.shape[axis]}"
+        )
+    new = np.moveaxis(np.array(values, arr.dtype, ndmin=arr.ndim), 0, axis)
+    new = np.broadcast_to(new, (*arr.shape[:axis], new.shape[axis], *arr.shape[axis + 1 :]))
+    return np.concatenate(
+        [arr[at_axis(axis, slice(obj))], new, arr[at_axis(axis, slice(obj, None))]], axis
+    )
+
+
+def _along_axis(shape: Any, indices: Any, axis: int) -> tuple[Any, ...]:
+    if np.ndim(indices) != len(shape):
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    return tuple(
+        [indices if k == axis else along(np.arange(n), k, len(shape)) for k, n in enumerate(shape)]
+    )
+
+
+@stands_for(np.take_along_axis)
+def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+    arr, axis = with_axis(arr, axis)
+    return arr[_along_axis(arr.shape, indices, axis)]
+
+
+@stands_for(np.put_along_axis)
+def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
+    arr[_along_axis(arr.shape, indices, normalize_axis_index(axis, arr.ndim))] = values
+
+
+@stands_for(np.put)
+def _put(a: Any, ind: Any, v: Any) -> None:
+    places, values = np.ravel(ind), np.ravel(v)
+    if np.any((places >= a.size) | (places < -a.size)):
+        raise IndexError(f"an index is out of bounds for axis 0 with size {a.size}")
+    if len(values):
+        a[np.unravel_index(places % a.size, a.shape)] = values[np.arange(len(places)) % len(values)]
+
+
+@stands_for(np.copyto)
+def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
+    if not np.can_cast(np.result_type(src, dst), dst.dtype, "same_kind"):
+        raise TypeError(f"Cannot cast to {dst.dtype} according to the rule 'same_kind'")
+    dst[...] = src if where is True else np.where(where, src, dst)
+
+
+@stands_for(np.fill_diagonal)
+def _fill_diagonal(a: Any, val: Any) -> None:
+    if a.ndim != 2:
+        raise Unsupported
+    values, places = np.ravel(val), np.arange(min(a.shape))
+    if len(values):
+        a[places, places] = values[places % len(values)]
+
+
+@stands_for(np.compress)
+def _compress(condition: Any, a: Any, axis: Any = None) -> Any:
+    a, axis = with_axis(a, axis)
+    return a[at_axis(axis, np.flatnonzero(condition))]
+
+
+@stands_for(np.extract)
+def _extract(condition: Any, arr: Any) -> Any:
+    return _compress(condition, arr)
+
+
+@stands_for(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    result = np.asarray(default, np.result_type(*choicelist, default))
+    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+        result = np.where(condition, choice, result)
+    return result
+
+
+@stands_for(np.choose)
+def _choose(a: Any, choices: Any) -> Any:
+    if not isinstance(choices, tuple | list):
+        raise Unsupported
+    if np.any((a < 0) | (a >= len(choices))):
+        raise ValueError("invalid entry in choice array")
+    return _select([a == k for k in tuple(range(len(choices)))], choices, choices[0])[()]

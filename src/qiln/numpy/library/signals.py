@@ -1,0 +1,127 @@
+"""Convolution, interpolation, differences, polynomials and small elementwise functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from qiln.numpy.library.registry import stands_for
+from qiln.trace.tracers import Unsupported
+
+
+def _slide(a: Any, weights: Any, mode: str, late: bool) -> Any:
+    """The correlation of an array with one that is no longer. `late` shifts `same` by a half."""
+    width = len(weights)
+    if width == 0:
+        raise ValueError("the arrays to convolve or correlate cannot be empty")
+    if mode != "valid":
+        before = width - 1 if mode == "full" else (width - late) // 2
+        a = np.pad(a, (before, width - 1 if mode == "full" else width - 1 - before))
+    return (sliding_window_view(a, width) * weights).sum(axis=1, dtype=np.result_type(a, weights))
+
+
+def _signals(a: Any, v: Any, mode: str) -> tuple[Any, Any]:
+    a, v = np.atleast_1d(a), np.atleast_1d(v)
+    if mode not in ("full", "same", "valid") or a.ndim + v.ndim > 2:
+        raise Unsupported
+    dtype = np.result_type(a, v)
+    return a.astype(dtype, copy=False), v.astype(dtype, copy=False)
+
+
+@stands_for(np.convolve)
+def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    a, v = _signals(a, v, mode)
+    longer, shorter = (a, v) if len(a) >= len(v) else (v, a)
+    return _slide(longer, shorter[::-1].copy(), mode, False)
+
+
+@stands_for(np.correlate)
+def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+    a, v = _signals(a, v, mode)
+    if len(a) >= len(v):
+        return _slide(a, v.conj(), mode, False)
+    return _slide(v[::-1].conj(), a[::-1], mode, True)
+
+
+@stands_for(np.interp)
+def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    x, xp, fp = np.asarray(x, float), np.asarray(xp, float), np.asarray(fp)
+    if fp.dtype.kind == "c" or xp.ndim != 1 or fp.ndim != 1:
+        raise Unsupported
+    if len(xp) != len(fp) or len(xp) == 0:
+        raise ValueError("fp and xp are empty, or are not of the same length.")
+    fp = fp.astype(float)
+    low = np.clip(np.searchsorted(xp, x, "right") - 1, 0, len(xp) - 1)
+    high = np.minimum(low + 1, len(xp) - 1)
+    slope = (fp[high] - fp[low]) / (xp[high] - xp[low])
+    # An infinite value gives NaN from one end of its interval only.
+    result = slope * (x - xp[low]) + fp[low]
+    result = np.where(np.isnan(result), slope * (x - xp[high]) + fp[high], result)
+    result = np.where((x == xp[low]) | (np.isnan(result) & (fp[low] == fp[high])), fp[low], result)
+    result = np.where(x < xp[0], fp[0] if left is None else left, result)
+    result = np.where(x > xp[-1], fp[-1] if right is None else right, result)
+    return np.where(np.isnan(x) & (len(xp) > 1), x, result)[()]
+
+
+def _derivative(f: Any, axis: int, step: Any) -> Any:
+    if f.shape[axis] < 2:
+        raise ValueError("Shape of array too small to calculate a numerical gradient")
+    result = np.empty_like(f)
+    g, out = np.moveaxis(f, axis, 0), np.moveaxis(result, axis, 0)
+    out[1:-1] = (g[2:] - g[:-2]) / (2.0 * step)
+    out[0], out[-1] = (g[1] - g[0]) / step, (g[-1] - g[-2]) / step
+    return result
+
+
+@stands_for(np.gradient)
+def _gradient(f: Any, *varargs: Any, axis: Any = None) -> Any:
+    if any(np.ndim(step) for step in varargs):
+        raise Unsupported
+    f = np.asarray(f)
+    f = f if f.dtype.kind in "fc" else f.astype(float)
+    axes = tuple(range(f.ndim)) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    steps = varargs if varargs[1:] else (varargs or (1.0,)) * len(axes)
+    results = tuple([_derivative(f, k, step) for k, step in zip(axes, steps, strict=True)])
+    return results if results[1:] else results[0]
+
+
+@stands_for(np.trapezoid)
+def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    y = np.moveaxis(y, axis, -1)
+    if x is not None:
+        dx = np.diff(x if np.ndim(x) == 1 else np.moveaxis(x, axis, -1))
+    return (dx * (y[..., 1:] + y[..., :-1]) / 2.0).sum(-1)
+
+
+@stands_for(np.polyval)
+def _polyval(p: Any, x: Any) -> Any:
+    p, x = np.asarray(p), np.asarray(x)
+    total = np.zeros(x.shape, np.result_type(x, p))[()]
+    for coefficient in p:
+        total = total * x + coefficient
+    return total
+
+
+@stands_for(np.sinc)
+def _sinc(x: Any) -> Any:
+    angle = np.pi * np.asarray(x)
+    return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
+
+
+@stands_for(np.angle)
+def _angle(z: Any, deg: bool = False) -> Any:
+    radians = np.arctan2(np.imag(z), np.real(z))
+    return radians * (180 / np.pi) if deg else radians
+
+
+@stands_for(np.nan_to_num)
+def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    x = np.asarray(x)
+    if x.dtype.kind != "f":
+        raise Unsupported
+    largest = np.finfo(x.dtype).max
+    result = np.where(x == np.inf, largest if posinf is None else posinf, x)
+    result = np.where(x == -np.inf, -largest if neginf is None else neginf, result)
+    return np.where(np.isnan(x), nan, result).astype(x.dtype)[()]

@@ -1,0 +1,268 @@
+"""Averages, quantiles, covariance and histograms, and the forms that skip NaNs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from qiln.numpy.library.arranging import with_axis
+from qiln.numpy.library.grids import along
+from qiln.numpy.library.registry import stands_for
+from qiln.trace.tracers import Unsupported
+
+
+def _without_nan(a: Any, filler: Any) -> Any:
+    a = np.asarray(a)
+    return np.where(np.isnan(a), filler, a) if a.dtype.kind in "fc" else a
+
+
+def _present(a: Any, axis: Any, keepdims: bool) -> Any:
+    return np.sum(~np.isnan(a), axis, keepdims=keepdims)
+
+
+def _ratio(total: Any, count: Any) -> Any:
+    return (total / count).astype(total.dtype if total.dtype.kind in "fc" else float)
+
+
+@stands_for(np.nansum)
+def _nansum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    return np.sum(_without_nan(a, 0), axis, dtype, keepdims=keepdims)
+
+
+@stands_for(np.nanprod)
+def _nanprod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    return np.prod(_without_nan(a, 1), axis, dtype, keepdims=keepdims)
+
+
+@stands_for(np.nancumsum)
+def _nancumsum(a: Any, axis: Any = None) -> Any:
+    return np.cumsum(_without_nan(a, 0), axis)
+
+
+@stands_for(np.nancumprod)
+def _nancumprod(a: Any, axis: Any = None) -> Any:
+    return np.cumprod(_without_nan(a, 1), axis)
+
+
+@stands_for(np.nanmean)
+def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _ratio(_nansum(a, axis, keepdims=keepdims), _present(a, axis, keepdims))
+
+
+@stands_for(np.nanvar)
+def _nanvar(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    gaps = np.where(np.isnan(a), 0, np.abs(a - _nanmean(a, axis, keepdims=True)))
+    freedom = _present(a, axis, keepdims) - ddof
+    return _ratio(
+        np.sum(gaps * gaps, axis, keepdims=keepdims), np.where(freedom > 0, freedom, np.nan)
+    )
+
+
+@stands_for(np.nanstd)
+def _nanstd(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    return np.sqrt(_nanvar(a, axis, ddof=ddof, keepdims=keepdims))
+
+
+def _nan_extreme(reduce: Any, filler: float, a: Any, axis: Any, keepdims: bool) -> Any:
+    best = reduce(_without_nan(a, filler), axis, keepdims=keepdims)
+    return (
+        np.where(_present(a, axis, keepdims) > 0, best, np.nan)[()]
+        if best.dtype.kind in "fc"
+        else best
+    )
+
+
+@stands_for(np.nanmax)
+def _nanmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _nan_extreme(np.max, -np.inf, a, axis, keepdims)
+
+
+@stands_for(np.nanmin)
+def _nanmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _nan_extreme(np.min, np.inf, a, axis, keepdims)
+
+
+def _nan_position(find: Any, filler: float, a: Any, axis: Any) -> Any:
+    if np.any(_present(a, axis, False) == 0):
+        raise ValueError("All-NaN slice encountered")
+    return find(_without_nan(a, filler), axis)
+
+
+@stands_for(np.nanargmax)
+def _nanargmax(a: Any, axis: Any = None) -> Any:
+    return _nan_position(np.argmax, -np.inf, a, axis)
+
+
+@stands_for(np.nanargmin)
+def _nanargmin(a: Any, axis: Any = None) -> Any:
+    return _nan_position(np.argmin, np.inf, a, axis)
+
+
+@stands_for(np.ptp)
+def _ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
+
+
+@stands_for(np.average)
+def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+    if weights is None:
+        return np.mean(a, axis, keepdims=keepdims)
+    a, weights = np.asarray(a), np.asarray(weights)
+    if weights.ndim != a.ndim:
+        if not isinstance(axis, int) or weights.ndim != 1:
+            raise Unsupported
+        weights = along(weights, axis % a.ndim, a.ndim)
+    dtype = np.result_type(a, weights, *(() if a.dtype.kind in "fc" else (np.float64,)))
+    total = np.sum(np.broadcast_to(weights, a.shape), axis, dtype, keepdims=keepdims)
+    if np.any(total == 0):
+        raise ZeroDivisionError("Weights sum to zero, can't be normalized")
+    return np.sum(np.multiply(a, weights, dtype=dtype), axis, keepdims=keepdims) / total
+
+
+def _quantiles(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> Any:
+    """With None for `q`, the median, which is the mean of the middle two."""
+    if isinstance(axis, tuple) or np.ndim(q) > 1 or np.asarray(a).dtype.kind not in "iuf":
+        raise Unsupported
+    if q is not None and not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
+        raise ValueError("Quantiles must be in the range [0, 1], and percentiles in [0, 100]")
+    values, k = with_axis(a, axis)
+    values = np.sort(np.moveaxis(values if values.dtype.kind == "f" else values * 1.0, k, -1))
+    count = np.asarray(_present(values, -1, True))
+    # The extra NaN is what an empty row gives.
+    padded = np.concatenate([values, np.full(count.shape, np.nan, values.dtype)], -1)
+    place = (count - 1) * np.atleast_1d(0.5 if q is None else q).astype(float)
+    usable = count > 0 if skips_nan else (count > 0) & (count == values.shape[-1])
+    low, high = (
+        np.take_along_axis(padded, np.where(usable, rounded(place), -1).astype(int), -1)
+        for rounded in (np.floor, np.ceil)
+    )
+    share = (place - np.floor(place)).astype(
+        values.dtype
+        if q is None
+        else np.result_type(values, q if np.isscalar(q) else np.asarray(q))
+    )
+    if q is None:
+        result = np.where(share > 0, (low + high) / 2, low)
+    else:
+        result = np.where(
+            share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share)
+        )
+    if keepdims:
+        result = np.expand_dims(result, tuple(range(np.ndim(a))) if axis is None else k)
+    return np.moveaxis(result, -1, 0).copy() if np.ndim(q) else result[..., 0].copy()[()]
+
+
+@stands_for(np.median)
+def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _quantiles(a, None, axis, keepdims, False)
+
+
+@stands_for(np.nanmedian)
+def _nanmedian(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _quantiles(a, None, axis, keepdims, True)
+
+
+@stands_for(np.quantile)
+def _quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    if np.size(a) == 0:
+        raise IndexError("index -1 is out of bounds for axis 0 with size 0")
+    return _quantiles(a, q, axis, keepdims, False)
+
+
+@stands_for(np.nanquantile)
+def _nanquantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _quantiles(a, q, axis, keepdims, True)
+
+
+def _fraction(percent: Any) -> Any:
+    return (np.asarray(percent) if np.ndim(percent) else percent) / 100
+
+
+@stands_for(np.percentile)
+def _percentile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _quantile(a, _fraction(q), axis, keepdims=keepdims)
+
+
+@stands_for(np.nanpercentile)
+def _nanpercentile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _nanquantile(a, _fraction(q), axis, keepdims=keepdims)
+
+
+def _variables(data: Any, rowvar: bool) -> Any:
+    return np.atleast_2d(data) if rowvar or np.ndim(data) < 2 else np.asarray(data).T
+
+
+@stands_for(np.cov)
+def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+    rows = _variables(m, rowvar)
+    rows = rows if y is None else np.concatenate([rows, _variables(y, rowvar)])
+    rows = rows.astype(np.result_type(rows, np.float64))
+    gaps = rows - rows.mean(axis=1, keepdims=True)
+    freedom = max(rows.shape[1] - ((0 if bias else 1) if ddof is None else ddof), 0)
+    return np.squeeze(gaps @ gaps.T.conj() * np.divide(1, freedom))
+
+
+@stands_for(np.corrcoef)
+def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+    covariance = _cov(x, y, rowvar)
+    if covariance.dtype.kind == "c":
+        raise Unsupported
+    if not covariance.ndim:
+        return covariance / covariance
+    spread = np.sqrt(np.diag(covariance))
+    return np.clip(covariance / spread[:, None] / spread, -1, 1)
+
+
+@stands_for(np.bincount)
+def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
+    x = np.asarray(x)
+    if x.ndim != 1 or x.dtype.kind not in "biu":
+        raise Unsupported
+    x = x.astype(np.int64)
+    if x.min(initial=0) < 0 or minlength < 0:
+        raise ValueError("'list' argument and 'minlength' must have no negative elements")
+    totals = np.zeros(max(x.max(initial=-1) + 1, minlength), int if weights is None else float)
+    np.add.at(totals, x, 1 if weights is None else weights)
+    return totals
+
+
+def _even_edges(a: Any, bins: Any, limits: Any) -> Any:
+    if bins < 1:
+        raise ValueError("`bins` must be positive, when an integer")
+    if limits is not None:
+        low, high = limits[0] * 1.0, limits[1] * 1.0
+    else:
+        low, high = (a.min() * 1.0, a.max() * 1.0) if a.size else (0.0, 1.0)
+    if not (np.isfinite(low) and np.isfinite(high) and low <= high):
+        raise ValueError(f"the range of [{low}, {high}] is not finite and increasing")
+    margin = 0.5 if low == high else 0.0
+    dtype = np.result_type(low, high, a, 1.0)
+    return np.linspace(low - margin, high + margin, bins + 1).astype(dtype)
+
+
+@stands_for(np.histogram)
+def _histogram(
+    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> Any:
+    if isinstance(bins, str):
+        raise Unsupported
+    a = np.ravel(a)
+    edges = np.array(bins) if np.ndim(bins) else _even_edges(a, bins, range)
+    if np.any(edges[:-1] > edges[1:]):
+        raise ValueError("`bins` must increase monotonically, when an array")
+    amounts = np.ones(len(a), int) if weights is None else np.ravel(weights)
+    if len(amounts) != len(a):
+        raise ValueError("weights should have the same shape as a.")
+    totals = np.zeros(len(edges) - 1, amounts.dtype)
+    last = len(totals) - 1
+    for k, value in enumerate(a):
+        if last < 0 or not edges[0] <= value <= edges[-1]:
+            continue
+        if np.ndim(bins):
+            place = min(np.searchsorted(edges, value, "right") - 1, last)
+        else:
+            place = min(int((value - edges[0]) / (edges[-1] - edges[0]) * len(totals)), last)
+            place += int(place < last and value >= edges[place + 1]) - int(value < edges[place])
+        totals[place] += 1 if weights is None else amounts[k]
+    return totals / np.diff(edges).astype(float) / totals.sum() if density else totals, edges

@@ -1,0 +1,102 @@
+"""The functions that run on NumPy's own compiled routines: ufunc loops, LAPACK and sorts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import BOOL, INT64, ONE, ZERO, Operand, Shape, Type, identity_index, product
+from qiln.numpy.operands import as_array, broadcast_shape, elements, new_array, one_axis
+from qiln.numpy.shapes import flat_copy, swapaxes
+from qiln.trace.context import current
+from qiln.trace.tracers import Array, Unsupported, as_operand, as_size, implements, supported, wrap
+
+
+def ufunc_loop(
+    op: ops.UfuncLoop,
+    operands: Sequence[Operand],
+    batch: Shape,
+    cores: Sequence[Shape],
+    sizes: Shape = (),
+) -> tuple[list[Operand], Operand]:
+    """Each operand's shape starts with `batch`. `cores` are the rest of each result's."""
+    trace, count = current(), product(batch)
+
+    def rows(operand: Operand) -> Operand:
+        if operand.shape and batch:
+            return ops.reshape(trace, operand, (count, *operand.shape[len(batch) :]))
+        if operand.shape:
+            index = identity_index(len(operand.shape) + 1)[1:]
+            return ops.view(trace, operand, index, (ONE, *operand.shape))
+        return ops.full(trace, operand, (count,))
+
+    def restored(result: Operand) -> Operand:
+        if batch:
+            return ops.reshape(trace, result, (*batch, *result.shape[1:]))
+        return ops.view(
+            trace, result, (ZERO, *identity_index(len(result.shape) - 1)), result.shape[1:]
+        )
+
+    inputs = list(map(rows, operands))
+    dtypes = map(supported, op.types.partition("->")[2])
+    types = [Type(dtype, (count, *core)) for dtype, core in zip(dtypes, cores, strict=True)]
+    types = [*(each.type for each in inputs[: op.overwrites]), *types, Type(BOOL)]
+    *results, failed = ops.emit_several(trace, op, inputs, types, (count, *sizes))
+    return list(map(restored, results)), failed
+
+
+def lapack(name: str, *arrays: Any, overwrites: bool = False, **known: Any) -> tuple[Any, ...]:
+    """One of the ufuncs behind `np.linalg`, in double precision. It ends with whether that failed.
+
+    The sizes of core axes come from the arrays, or else from `known`.
+    """
+    op = ops.UfuncLoop(f"numpy.linalg._umath_linalg.{name}", "", overwrites)
+    inputs, outputs = (
+        [[axis for axis in group.split(",") if axis] for group in side[1:-1].split("),(")]
+        for side in op.function.signature.replace(" ", "").split("->")
+    )
+    given = list(map(as_array, arrays))
+    first = "D" if any(array.dtype.kind == "c" for array in given) else "d"
+    types = next(types for types in op.function.types if types[0] == first)
+    splits = [len(array.extents) - len(axes) for array, axes in zip(given, inputs, strict=True)]
+    batch = broadcast_shape([array.extents[:k] for array, k in zip(given, splits, strict=True)])
+    sizes = {name: as_size(size) for name, size in known.items()}
+    operands = []
+    for array, axes, k, char in zip(given, inputs, splits, types, strict=False):
+        core = [
+            sizes.setdefault(axis, size) for axis, size in zip(axes, array.extents[k:], strict=True)
+        ]
+        operands.append(elements(array, supported(char), (*batch, *core)))
+    order = dict.fromkeys(axis for axes in (*inputs, *outputs) for axis in axes)
+    cores = [tuple(sizes[axis] for axis in axes) for axes in outputs]
+    op = ops.UfuncLoop(op.ufunc, types, overwrites)
+    results, failed = ufunc_loop(op, operands, batch, cores, tuple(sizes[axis] for axis in order))
+    return *map(wrap, results), wrap(failed, weak=True)
+
+
+def _sorted(indirect: bool, a: Any, axis: Any, kind: str | None, stable: bool | None) -> Array:
+    if kind not in (None, "quicksort", "stable", "mergesort"):
+        raise Unsupported
+    trace, array = current(), flat_copy(as_array(a)) if axis is None else as_array(a)
+    axis = one_axis(axis or 0, len(array.extents))
+    array = swapaxes(array, axis, -1)
+    shape = array.extents
+    rows = ops.reshape(trace, as_operand(array, array.dtype), (product(shape[:-1]), shape[-1]))
+    op = ops.Sort(bool(stable) or kind in ("stable", "mergesort"), indirect)
+    result = trace.emit(op, [rows], Type(INT64 if indirect else array.dtype, rows.shape))
+    return new_array(swapaxes(new_array(ops.reshape(trace, result, shape)), axis, -1).read())
+
+
+@implements(np.sort)
+def sort(a: Any, axis: Any = -1, kind: str | None = None, *, stable: bool | None = None) -> Array:
+    return _sorted(False, a, axis, kind, stable)
+
+
+@implements(np.argsort)
+def _argsort(
+    a: Any, axis: Any = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Array:
+    return _sorted(True, a, axis, kind, stable)

@@ -1,0 +1,199 @@
+"""Ops whose work is done by other code: Python itself, or NumPy's compiled routines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import (
+    BOOL,
+    INDEX,
+    INT64,
+    UINT64,
+    Builder,
+    DType,
+    Effect,
+    Evaluator,
+    Node,
+    Op,
+    Operand,
+    Shape,
+    Size,
+    Type,
+    Var,
+    require,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Host(Op):
+    """Calls a Python function of the operands, which gives a sequence of arrays or scalars.
+
+    Each of those is a result, led by one result for each of its sizes.
+    """
+
+    name = "host"
+    effects = Effect.HOST | Effect.RAISES
+    label: str
+    function: Callable[..., Sequence[Any]]
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+    def attributes(self) -> dict[str, Any]:
+        return {"label": self.label}
+
+    def shareable(self, node: Node) -> bool:
+        return False
+
+    @staticmethod
+    def values(node: Node) -> list[Var]:
+        sizes = {size.atom for result in node.results for size in result.shape}
+        return [result for result in node.results if result not in sizes]
+
+    def verify(self, node: Node) -> None:
+        spelled = [part for v in self.values(node) for part in (*(s.atom for s in v.shape), v)]
+        require(spelled == list(node.results), "each value follows its sizes")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        results = map(np.asarray, self.function(*values))
+        return [part for value in results for part in (*map(np.int64, value.shape), value)]
+
+
+@dataclass(frozen=True)
+class UfuncLoop(Op):
+    """The inner loop of one of NumPy's ufuncs, along the first axis of all operands and results.
+
+    The node's sizes are the loop's dimensions. The last result tells whether it signalled an
+    invalid operation, which is how NumPy's wrappers of LAPACK report failure. If it `overwrites`
+    its first operand, the first result is what that has become.
+    """
+
+    name = "ufunc_loop"
+    ufunc: str
+    types: str
+    overwrites: bool = False
+
+    def shareable(self, node: Node) -> bool:
+        return not self.overwrites
+
+    @property
+    def function(self) -> Any:
+        module, _, name = self.ufunc.rpartition(".")
+        return getattr(import_module(module), name)
+
+    def verify(self, node: Node) -> None:
+        *results, failed = node.results[self.overwrites :]
+        arrays = (*node.operands, *results)
+        require(failed.type == Type(BOOL), "the last result is a flag")
+        require(all(a.shape[:1] == node.sizes[:1] for a in arrays), "all share their first axis")
+        dtypes = [np.dtype(char) for char in self.types.replace("->", "")]
+        require(dtypes == [array.dtype for array in arrays], "the dtypes are the loop's")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        signals: list[str] = []
+        inputs = [np.array(value) for value in values]
+        with np.errstate(invalid="call", call=lambda kind, _: signals.append(kind)):
+            results = self.function(*inputs, signature=self.types)
+        results = results if isinstance(results, tuple) else (results,)
+        return [*inputs[: self.overwrites], *results, np.bool_(bool(signals))]
+
+
+@dataclass(frozen=True)
+class Sort(Op):
+    """Sorts each row of a matrix as NumPy does. If `indirect`, it gives positions instead."""
+
+    name = "sort"
+    stable: bool
+    indirect: bool
+
+    def verify(self, node: Node) -> None:
+        (source,) = node.operands
+        require(len(source.shape) == 2, "it takes a matrix")
+        wanted = (INT64 if self.indirect else source.dtype, source.shape)
+        require(node.result.type == wanted, "the result's type is wrong")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return [(np.argsort if self.indirect else np.sort)(values[0], stable=self.stable)]
+
+
+GENERATOR_WORDS = 6
+"""PCG64's state and increment, low halves first, a flag for 32 spare bits, and those bits."""
+
+
+def generator_words(generator: np.random.Generator) -> tuple[np.uint64, ...]:
+    state: Any = generator.bit_generator.state
+    halves = (divmod(state["state"][name], 2**64)[::-1] for name in ("state", "inc"))
+    words = [*next(halves), *next(halves), state["has_uint32"], state["uinteger"]]
+    return tuple(map(np.uint64, words))
+
+
+def set_generator_words(generator: np.random.Generator, words: Sequence[Any]) -> None:
+    low, high, step_low, step_high, has_spare, spare = map(int, words)
+    generator.bit_generator.state = {
+        "bit_generator": "PCG64",
+        "state": {"state": high << 64 | low, "inc": step_high << 64 | step_low},
+        "has_uint32": has_spare,
+        "uinteger": spare,
+    }
+
+
+@dataclass(frozen=True)
+class Draw(Op):
+    """NumPy's own stream of random numbers, from one of the methods of its `Generator`.
+
+    The first operands and results are the generator's words. `integers` also takes its least and
+    its greatest value. The last result is a scalar or a vector.
+    """
+
+    name = "draw"
+    method: str
+
+    def verify(self, node: Node) -> None:
+        *words, values = node.results
+        bounds = [INDEX] * 2 * (self.method == "integers")
+        state = [Type(UINT64)] * GENERATOR_WORDS
+        require([word.type for word in words] == state, "it gives the generator's words")
+        require([o.type for o in node.operands] == state + bounds, "it takes words and bounds")
+        require(len(values.shape) < 2, "it gives a scalar or a vector")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        generator = np.random.Generator(np.random.PCG64(0))
+        set_generator_words(generator, values[:GENERATOR_WORDS])
+        bounds = values[GENERATOR_WORDS:]
+        options = {"endpoint": True} if bounds else {}
+        size = cx.shape(node.results[-1].shape)
+        drawn = getattr(generator, self.method)(*bounds, size=size, **options)
+        return [*generator_words(generator), drawn]
+
+
+def _with_sizes(kinds: Sequence[tuple[DType, int]]) -> Iterator[Var]:
+    for dtype, rank in kinds:
+        sizes = [Var(INDEX, "size") for _ in range(rank)]
+        yield from (*sizes, Var(Type(dtype, tuple(map(Size.of, sizes)))))
+
+
+def host(
+    builder: Builder,
+    label: str,
+    function: Callable[..., Sequence[Any]],
+    operands: Sequence[Operand],
+    kinds: Sequence[tuple[DType, int]] = (),
+) -> list[Var]:
+    """`kinds` has the dtype and the rank of each value that the function gives."""
+    node = Node(Host(label, function), operands, list(_with_sizes(kinds)), location=builder.here())
+    builder.add(node)
+    for result in node.results:
+        for size in result.shape:
+            builder.facts.assume_extent(size)
+    return Host.values(node)
+
+
+def emit_several(
+    builder: Builder, op: Op, operands: Sequence[Operand], types: Sequence[Type], sizes: Shape = ()
+) -> tuple[Var, ...]:
+    return builder.add(Node(op, operands, list(map(Var, types)), sizes, (), builder.here()))

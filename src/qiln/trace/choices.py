@@ -1,0 +1,137 @@
+"""One of several objects, picked at run time, as `stages[i]` is.
+
+Whatever is done with it is done for each kind of object in a branch. Objects of one class are one
+kind: their methods are traced once, and their attributes become tables.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import INT64, ZERO, Failure, Size, tree
+from qiln.trace import flow
+from qiln.trace.context import current
+from qiln.trace.foreign import is_user_class
+from qiln.trace.merge import identity
+from qiln.trace.numbers import all_of, compare_sizes, if_negative, require
+from qiln.trace.places import DEAD, Choice, Variable, read
+from qiln.trace.tracers import (
+    Array,
+    Tracer,
+    as_operand,
+    as_size,
+    common_dtype,
+    is_number,
+    is_weak,
+    wrap,
+)
+
+
+def subscript(items: Sequence[Any], index: Any) -> Any:
+    """`items[index]`, checked as Python checks it."""
+    position, count = as_size(index), len(items)
+    position = if_negative(position, position + count, position)
+    inside = compare_sizes("less_equal", ZERO, position), compare_sizes("less", position, count)
+    message = f"{type(items).__name__} index out of range: index {{0}} with size {count}"
+    require(all_of(inside), Failure(IndexError, message), sizes=[as_size(index)])
+    return select(position, items)
+
+
+def select(index: Size, items: Sequence[Any]) -> Any:
+    """The item at an index that is known to be in range, and never that of a `DEAD` one."""
+    if index.constant is not None:
+        return items[index.constant]
+    real = [item for item in items if item is not DEAD]
+    if len(set(map(identity, real))) == 1:
+        return real[0]
+    if all(map(is_number, real)):
+        return _table(index, [real[0] if item is DEAD else item for item in items])
+    if (
+        isinstance(real[0], tuple)
+        and len({(type(item), len(item)) if isinstance(item, tuple) else None for item in real})
+        == 1
+    ):
+        parts = (
+            select(index, [i if i is DEAD else i[k] for i in items]) for k in range(len(real[0]))
+        )
+        return tree.assemble(type(real[0]), (), list(parts))
+    choice = Choice(index, tuple(items))
+    return (
+        each_object(choice, lambda item: item)
+        if all(isinstance(i, Array) for i in real)
+        else choice
+    )
+
+
+def _table(index: Size, numbers: Sequence[Any]) -> Any:
+    trace, dtype = current(), common_dtype(*numbers)
+    known = [0 if isinstance(number, Tracer) else number for number in numbers]
+    table = ops.constant(trace, np.array(known, dtype))
+    for k, number in enumerate(numbers):
+        if isinstance(number, Tracer):
+            table = ops.update(trace, table, (Size.of(k),), as_operand(number, dtype))
+    return wrap(ops.view(trace, table, (index,)), all(map(is_weak, numbers)))
+
+
+def _kind(item: Any) -> Any:
+    if isinstance(item, MethodType):
+        return item.__func__, _kind(item.__self__)
+    if (
+        is_user_class(type(item))
+        and not isinstance(item, FunctionType | tuple)
+        and not hasattr(item, "_value_")
+    ):
+        return type(item)
+    return None, identity(item)
+
+
+def shared_class(choice: Choice) -> type | None:
+    kinds = {_kind(item) for item in choice.items if item is not DEAD}
+    kind = kinds.pop()
+    return kind if not kinds and isinstance(kind, type) else None
+
+
+def _branch(choice: Choice, key: Callable[[Any], Hashable], action: Callable[[Any], Any]) -> Any:
+    keys = [None if item is DEAD else key(item) for item in choice.items]
+    numbers = {each: k for k, each in enumerate(dict.fromkeys(filter(None, keys)))}
+    result = Variable("the result for the object that a run-time index picks", DEAD)
+
+    def arm(group: Hashable) -> None:
+        members: list[Any] = [
+            item if each == group else DEAD for item, each in zip(choice.items, keys, strict=True)
+        ]
+        first = next(member for member in members if member is not DEAD)
+        if isinstance(first, MethodType):
+            owners = [member if member is DEAD else member.__self__ for member in members]
+            result.assign(action(MethodType(first.__func__, select(choice.index, owners))))
+        else:
+            result.assign(action(select(choice.index, members)))
+
+    selector = select(choice.index, [DEAD if each is None else numbers[each] for each in keys])
+    flow.branch(as_operand(selector, INT64), [partial(arm, group) for group in numbers])
+    return read(result)
+
+
+def each_kind(choice: Choice, action: Callable[[Any], Any]) -> Any:
+    """The action gets one object, or a choice among objects of one class."""
+    return _branch(choice, _kind, action)
+
+
+def each_object(choice: Choice, action: Callable[[Any], Any]) -> Any:
+    return _branch(choice, lambda item: (None, identity(item)), action)
+
+
+def resolved(values: Sequence[Any], action: Callable[[list[Any]], Any]) -> Any:
+    """Run the action on the values, for each object that a choice among them may be."""
+    for k, value in enumerate(values):
+        if isinstance(value, Choice):
+            return each_object(
+                value, lambda item: resolved([*values[:k], item, *values[k + 1 :]], action)
+            )
+    return action(list(values))

@@ -1,0 +1,121 @@
+"""Syntax that the interpreter runs as simpler syntax: `match`, and comprehensions as loops."""
+
+from __future__ import annotations
+
+import ast
+import copy
+from functools import lru_cache
+from typing import Any, TypeVar
+
+Node = TypeVar("Node", bound=ast.AST)
+
+_FOLDS: dict[Any, str] = {
+    list: "LOOP: total_.append(ELEMENT)\nreturn total_",
+    sum: "LOOP: total_ = total_ + ELEMENT\nreturn total_",
+    any: "LOOP:\n if ELEMENT: return True\nreturn False",
+    all: "LOOP:\n if not ELEMENT: return False\nreturn True",
+    **{
+        function: f"""seen_ = False
+LOOP:
+ item_ = ELEMENT
+ if not seen_ or item_ {symbol} best_: best_ = item_
+ seen_ = True
+if not seen_: raise EMPTY('{function.__name__}() iterable argument is empty')
+return best_"""
+        for function, symbol in ((min, "<"), (max, ">"))
+    },
+}
+
+
+def is_fold(function: Any) -> bool:
+    return any(function is each for each in _FOLDS)
+
+
+def _placed(node: Node, like: ast.AST) -> Node:
+    for child in ast.walk(node):
+        if not hasattr(child, "lineno"):
+            ast.copy_location(child, like)
+    return node
+
+
+@lru_cache(maxsize=1024)
+def fold(function: Any, node: ast.ListComp | ast.GeneratorExp) -> ast.FunctionDef:
+    """`function(node)` as a function of the first clause's items and a starting value."""
+
+    class Filler(ast.NodeTransformer):
+        def visit_Name(self, name: ast.Name) -> ast.expr:
+            given = {"ELEMENT": node.elt, "EMPTY": ast.Constant(ValueError)}  # type: ignore[arg-type]
+            return given.get(name.id) or ast.Name(f"_qiln_{name.id}", name.ctx)
+
+        def visit_While(self, loop: ast.While) -> ast.stmt:
+            body = [self.visit(statement) for statement in loop.body]
+            for k, clause in reversed(list(enumerate(node.generators))):
+                for condition in reversed(clause.ifs):
+                    body = [ast.If(condition, body, [])]
+                items = clause.iter if k else ast.Name("_qiln_items_", ast.Load())
+                body = [ast.For(clause.target, items, body, [])]
+            statement: ast.stmt = body[0]
+            return statement
+
+    text = _FOLDS[function].replace("LOOP:", "while 1:").replace("\n", "\n ")
+    template = ast.parse(f"def fold(_qiln_items_, _qiln_total_):\n {text}").body[0]
+    assert isinstance(template, ast.FunctionDef)
+    for child in ast.walk(template):
+        ast.copy_location(child, node)
+    template.body = [Filler().visit(statement) for statement in template.body]
+    assigned = [n.target.id for n in ast.walk(node) if isinstance(n, ast.NamedExpr)]
+    template.body.insert(0, ast.Nonlocal(assigned))
+    template.name = "<listcomp>" if function is list else "<genexpr>"
+    return _placed(template, node)
+
+
+def _call(function: Any, *args: ast.expr) -> ast.expr:
+    return ast.Call(ast.Constant(function), list(args), [])
+
+
+def _condition(pattern: ast.pattern, subject: ast.expr) -> ast.expr:
+    """Raises `NotImplementedError` for the patterns that stay refused."""
+    match pattern:
+        case ast.MatchValue(value):
+            return ast.Compare(subject, [ast.Eq()], [value])
+        case ast.MatchSingleton(constant):
+            return ast.Compare(subject, [ast.Is()], [ast.Constant(constant)])
+        case ast.MatchOr(patterns):
+            return ast.BoolOp(ast.Or(), [_condition(each, subject) for each in patterns])
+        case ast.MatchAs(inner, name):
+            tests = [_condition(inner, subject) if inner else ast.Constant(True)]
+            if name:
+                binding = ast.NamedExpr(ast.Name(name, ast.Store()), subject)
+                tests.append(ast.Tuple([binding], ast.Load()))
+            return ast.BoolOp(ast.And(), tests)
+        case ast.MatchClass(kind, [], []):
+            return _call(isinstance, subject, kind)
+        case ast.MatchSequence(patterns):
+            length = ast.Compare(_call(len, subject), [ast.Eq()], [ast.Constant(len(patterns))])
+            parts = (
+                ast.Subscript(subject, ast.Constant(k), ast.Load()) for k in range(len(patterns))
+            )
+            is_sequence = _call(isinstance, subject, ast.Constant((tuple, list, range)))  # type: ignore[arg-type]
+            return ast.BoolOp(ast.And(), [is_sequence, length, *map(_condition, patterns, parts)])
+    raise NotImplementedError
+
+
+class _Matches(ast.NodeTransformer):
+    def visit_Match(self, node: ast.Match) -> Any:
+        self.generic_visit(node)
+        name, rest = f"_qiln_subject_{node.lineno}", list[ast.stmt]()
+        try:
+            for case in reversed(node.cases):
+                test = _condition(case.pattern, ast.Name(name, ast.Load()))
+                test = ast.BoolOp(ast.And(), [test, case.guard]) if case.guard else test
+                rest = [_placed(ast.If(test, case.body, rest), case.pattern)]
+        except NotImplementedError:
+            return node
+        return [_placed(ast.Assign([ast.Name(name, ast.Store())], node.subject), node), *rest]
+
+
+def without_match(node: Node) -> Node:
+    if not any(isinstance(child, ast.Match) for child in ast.walk(node)):
+        return node
+    rewritten: Node = _Matches().visit(copy.deepcopy(node))
+    return rewritten

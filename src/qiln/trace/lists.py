@@ -1,0 +1,433 @@
+"""Lists whose length or contents are known only at run time.
+
+A list starts as Python's own. If it turns out to change in a run-time loop or branch, the trace
+starts again, and the expression that made it makes a `RunTimeList` instead. If that is then asked
+for what it cannot do, the trace starts once more with Python's list, and unrolls.
+
+The items are numbers, arrays or tuples of them, all alike. Each leaf has a *table* with a row per
+item, which doubles when it is full. An array's row holds its shape and its place in a *heap*.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import (
+    INT64,
+    TRUE,
+    ZERO,
+    CompileError,
+    DType,
+    Failure,
+    Operand,
+    Shape,
+    Size,
+    dense_strides,
+    identity_index,
+    linear_offset,
+    product,
+    size_of,
+    tree,
+)
+from qiln.trace.context import Retrace, Scope, current
+from qiln.trace.numbers import all_of, compare_sizes, if_negative, require
+from qiln.trace.places import Variable, born
+from qiln.trace.storage import Link
+from qiln.trace.tracers import (
+    FUNCTIONS,
+    Array,
+    RunTime,
+    as_operand,
+    as_size,
+    common_dtype,
+    dtype_of,
+    integer,
+    is_number,
+    is_weak,
+    wrap,
+)
+
+
+class Field:
+    """One leaf of the items. An array's `shape` has None where the sizes vary."""
+
+    def __init__(self, dtype: DType, weak: bool, shape: tuple[int | None, ...] | None) -> None:
+        self.dtype, self.weak, self.shape = dtype, weak, shape
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Field) and vars(self) == vars(other)
+
+    @property
+    def sample(self) -> Any:
+        return self.dtype.type(0).item() if self.weak else self.dtype.type(0)
+
+
+def template_of(item: Any) -> Any:
+    """The item with a `Field` for each leaf. None if no run-time list can hold it."""
+    if is_number(item):
+        return Field(dtype_of(item), is_weak(item), None)
+    if isinstance(item, Array) and item.extents:
+        return Field(item.dtype, False, tuple(size.constant for size in item.extents))
+    if isinstance(item, tuple) and item:
+        parts = list(map(template_of, item))
+        return None if None in parts else tree.assemble(type(item), (), parts)
+    return None
+
+
+def joined(a: Any, b: Any) -> Any:
+    """The template that covers both, or None."""
+    if isinstance(a, Field) and isinstance(b, Field) and len(a.shape or ()) == len(b.shape or ()):
+        shape = a.shape and tuple(
+            m if m == n else None for m, n in zip(a.shape, b.shape or (), strict=True)
+        )
+        return Field(common_dtype(a.sample, b.sample), a.weak and b.weak, shape)
+    if isinstance(a, tuple) and type(a) is type(b) and len(a) == len(b):
+        parts = list(map(joined, a, b))
+        return None if None in parts else tree.assemble(type(a), (), parts)
+    return None
+
+
+def give_up(site: Hashable, reason: str) -> NoReturn:
+    trace = current()
+    trace.plan.rigid[site] = CompileError(reason, trace.location)
+    trace.plan.growing.pop(site, None)
+    raise Retrace
+
+
+def _cover(site: Hashable, templates: Sequence[Any]) -> bool:
+    """Widen what the site's lists can hold. Tells whether that changed it."""
+    growing = current().plan.growing
+    before = wide = growing.get(site)
+    for template in templates:
+        if (wide := template if wide is None else joined(wide, template)) is None:
+            give_up(
+                site,
+                "a list that changes at run time must hold numbers, arrays or tuples of them, "
+                "all of one structure and rank",
+            )
+    growing[site] = wide
+    return bool(wide != before)
+
+
+def make_run_time(*values: Any) -> None:
+    """Start again with these lists as run-time ones with one template. Returns if it cannot."""
+    trace = current()
+    sites = [
+        value.site if isinstance(value, RunTimeList) else trace.sites.get(id(value))
+        for value in values
+    ]
+    if None in sites or not trace.plan.rigid.keys().isdisjoint(sites):
+        return
+    known = [trace.plan.growing[site] for site in sites if trace.plan.growing.get(site)]
+    fresh = any(site not in trace.plan.growing for site in sites)
+    if any([_cover(site, known) for site in sites]) or fresh:  # noqa: C419
+        raise Retrace
+
+
+def made(value: Any, site: Hashable) -> Any:
+    """Note which expression has just made a list. Gives the list to use."""
+    trace = current()
+    if (
+        type(value) not in (list, deque)
+        or id(value) in trace.sites
+        or getattr(value, "maxlen", None)
+    ):
+        return value
+    trace.sites[id(born(value))] = site
+    if site not in trace.plan.growing:
+        return value
+    result = RunTimeList(site, type(value))
+    result.extend(value)
+    return result
+
+
+def repeated(item: Any, count: Any, site: Hashable) -> Any:
+    """`[item] * count`, or None if Python must do it."""
+    trace = current()
+    if site in trace.plan.rigid or not is_number(item):
+        return None
+    _cover(site, [template_of(item)])
+    result, length = RunTimeList(site, list), trace.facts.clamp(as_size(count))
+    table = FUNCTIONS[np.full](integer(length), item, result.fields[0].dtype)
+    result.restore((0, integer(length), table))
+    return result
+
+
+class RunTimeList(RunTime):
+    """The items are the rows from `first` up to `end`."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, site: Hashable, kind: type) -> None:
+        trace = current()
+        self.site, self.python_type, self.template = site, kind, trace.plan.growing[site]
+        self.fields: list[Field] = list(tree.leaves(self.template)) if self.template else []
+        self._first, self._end = Variable("list", 0), Variable("list", 0)
+        self._tables, self._heaps = [], dict[int, tuple[Variable, Variable]]()
+        for k, field in enumerate(self.fields):
+            table = ops.empty(trace, field.dtype, (ZERO,))
+            if field.shape is not None:
+                self._heaps[k] = Variable("list", wrap(table)), Variable("list", 0)
+                table = ops.empty(trace, INT64, (ZERO, Size.of(1 + len(field.shape))))
+            self._tables.append(Variable("list", wrap(table)))
+        heaps = (place for pair in self._heaps.values() for place in pair)
+        self._places = [self._first, self._end, *self._tables, *heaps]
+        self.first_state: tuple[Any, ...] = ()
+        """Where it stands for several lists, the state that their merge gave it."""
+        born(self)
+
+    @property
+    def state(self) -> tuple[Any, ...]:
+        return tuple(place.value for place in self._places)
+
+    def state_in(self, scope: Scope) -> tuple[Any, ...]:
+        """The state that a scope left it in, though the scope has been undone."""
+        return tuple(scope.finals.get(place, place.value) for place in self._places)
+
+    def restore(self, state: Sequence[Any]) -> RunTimeList:
+        for place, value in zip(self._places, state, strict=True):
+            place.assign(value)
+        return self
+
+    @property
+    def length(self) -> Size:
+        return as_size(self._end.value) - as_size(self._first.value)
+
+    def assume_length(self, length: Size) -> None:
+        self._end.assign(integer(as_size(self._first.value) + length))
+
+    def give_up(self, what: str) -> NoReturn:
+        give_up(self.site, f"{what} cannot be compiled for a list that changes at run time")
+
+    def table(self, k: int) -> Array:
+        """The rows of one leaf."""
+        table: Array = self._tables[k].value
+        row, *rest = identity_index(len(table.extents))
+        current().facts.assume_extent(self.length)
+        return table.window(
+            (row + as_size(self._first.value), *rest), (self.length, *table.extents[1:])
+        )
+
+    def heap(self, k: int) -> Array:
+        heap: Array = self._heaps[k][0].value
+        return heap
+
+    def _will_change(self) -> None:
+        if id(self) in current().frozen:
+            self.give_up("changing one of several lists that a variable may hold")
+
+    def _row(self, key: Any, message: str) -> Size:
+        given, length = as_size(key), self.length
+        index = if_negative(given, given + length, given)
+        if current().options.checks or not self.fields:
+            inside = compare_sizes("less_equal", ZERO, index), compare_sizes("less", index, length)
+            require(all_of(inside), Failure(IndexError, message))
+        return as_size(self._first.value) + index
+
+    def _load(self, row: Size) -> Any:
+        trace, leaves = current(), []
+        for k, field in enumerate(self.fields):
+            table = self._tables[k].value.read()
+            if field.shape is None:
+                leaves.append(wrap(ops.view(trace, table, (row,)), field.weak))
+                continue
+            numbers = (
+                size_of(ops.view(trace, table, (row, Size.of(n))))
+                for n in range(1 + len(field.shape))
+            )
+            start, *sizes = numbers
+            shape = tuple(
+                s if n is None else Size.of(n) for s, n in zip(sizes, field.shape, strict=True)
+            )
+            for size in shape:
+                trace.facts.assume_extent(size)
+            index = start + linear_offset(identity_index(len(shape)), dense_strides(shape))
+            array = wrap(
+                ops.copy(trace, ops.view(trace, self.heap(k).read(), (index,), shape)),
+                ordered=False,
+            )
+            _inherit(array, self.heap(k))
+            array.storage.sealed = lambda: self.give_up("writing to an item")
+            leaves.append(array)
+        rest = iter(leaves)
+        return tree.map_leaves(lambda _: next(rest), self.template)
+
+    def _store(self, row: Size, item: Any, grows: bool) -> None:
+        trace = current()
+        self._will_change()
+        if _cover(self.site, [template_of(item)]) or self.template != trace.plan.growing[self.site]:
+            raise Retrace
+        for k, (field, leaf) in enumerate(zip(self.fields, tree.leaves(item), strict=True)):
+            table, value = self._tables[k].value.read(), as_operand(leaf, field.dtype)
+            table = _reserved(table, row + 1) if grows else table
+            if field.shape is None:
+                table = ops.update(trace, table, (row,), value)
+            else:
+                for n, size in enumerate((self._put_on_heap(k, value, leaf), *value.shape)):
+                    table = ops.update(trace, table, (row, Size.of(n)), ops.size(trace, size))
+            self._tables[k].assign(wrap(table))
+
+    def _put_on_heap(self, k: int, value: Operand, array: Array) -> Size:
+        trace, (heap, used) = current(), self._heaps[k]
+        start, shape = as_size(used.value), value.shape
+        index = start + linear_offset(identity_index(len(shape)), dense_strides(shape))
+        larger = wrap(
+            ops.update(trace, _reserved(heap.value.read(), start + product(shape)), (index,), value)
+        )
+        # Python's list holds the array itself, so a later write to that must not go unnoticed.
+        _inherit(larger, heap.value)
+        larger.storage.overlaps(array.storage, TRUE)
+        heap.assign(larger)
+        used.assign(integer(start + product(shape)))
+        return start
+
+    def item(self, index: Size) -> Any:
+        return self._load(as_size(self._first.value) + index)
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, slice):
+            return self._load(self._row(key, "list index out of range"))
+        tables = [np.copy(self.table(k)[key]) for k in range(len(self.fields))]
+        length = integer(tables[0].extents[0]) if tables else 0  # type: ignore[attr-defined]
+        state = 0, length, *tables, *self.state[2 + len(tables) :]
+        return RunTimeList(self.site, self.python_type).restore(state)
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        if isinstance(key, slice):
+            self.give_up("assigning to a slice")
+        self._store(self._row(key, "list assignment index out of range"), item, grows=False)
+
+    def __delitem__(self, key: Any) -> None:
+        if isinstance(key, slice):
+            self.give_up("deleting a slice")
+        self.pop(key)
+
+    def append(self, item: Any) -> None:
+        end = as_size(self._end.value)
+        self._store(end, item, grows=True)
+        self._end.assign(integer(end + 1))
+
+    def extend(self, items: Any) -> None:
+        if isinstance(items, RunTime):
+            current().interpret(_extend, [self, items[:] if items is self else items], {})
+        else:
+            for item in items:
+                self.append(item)
+
+    def pop(self, index: Any = -1) -> Any:
+        self._will_change()
+        row = self._row(index, "pop from an empty list, or pop index out of range")
+        item = self._load(row)
+        if isinstance(index, int) and index == 0:
+            self._first.assign(integer(row + 1))
+            return item
+        end = as_size(self._end.value)
+        if not (isinstance(index, int) and index == -1):
+            self._shift(row + 1, end, -1)
+        self._end.assign(integer(end - 1))
+        return item
+
+    def popleft(self) -> Any:
+        return self.pop(0)
+
+    def insert(self, index: Any, item: Any) -> None:
+        facts, index, length = current().facts, as_size(index), self.length
+        place = facts.minimum(facts.clamp(if_negative(index, index + length, index)), length)
+        row, end = as_size(self._first.value) + place, as_size(self._end.value)
+        self.append(item)
+        self._shift(row, end, 1)
+        self._store(row, item, grows=False)
+
+    def _shift(self, start: Size, stop: Size, distance: int) -> None:
+        trace = current()
+        for place in self._tables:
+            table = place.value.read()
+            row, *rest = identity_index(len(table.shape))
+            rows = ops.view(trace, table, (row + start, *rest), (stop - start, *table.shape[1:]))
+            place.assign(wrap(ops.update(trace, table, (row + start + distance, *rest), rows)))
+
+    def clear(self) -> None:
+        self._will_change()
+        for place in (self._first, self._end, *(used for _, used in self._heaps.values())):
+            place.assign(0)
+
+    def copy(self) -> Any:
+        return self[:]
+
+    def _reorder(self, order: Any) -> None:
+        self._will_change()
+        tables = [np.copy(self.table(k)[order]) for k in range(len(self.fields))]
+        self.restore((0, integer(self.length), *tables, *self.state[2 + len(tables) :]))
+
+    def reverse(self) -> None:
+        self._reorder(slice(None, None, -1))
+
+    def sort(self, *, key: Any = None, reverse: bool = False) -> None:
+        if key is not None or self._heaps or any(field.dtype.kind == "c" for field in self.fields):
+            self.give_up("this sort")
+        step = slice(None, None, -1 if reverse else 1)
+        self._reorder(step)
+        for k in reversed(range(len(self.fields))):
+            self._reorder(np.argsort(self.table(k), kind="stable"))
+        self._reorder(step)
+
+    def __iadd__(self, other: Any) -> RunTimeList:
+        self.extend(other)
+        return self
+
+    def __add__(self, other: Any) -> Any:
+        if not isinstance(other, list | RunTimeList):
+            self.give_up("this addition")
+        return self[:].__iadd__(other)
+
+    def __radd__(self, other: Any) -> Any:
+        if not isinstance(other, list):
+            self.give_up("this addition")
+        return RunTimeList(self.site, list).__iadd__(other).__iadd__(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.give_up("handing the items to Python")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.python_type, name):
+            raise AttributeError(f"'{self.python_type.__name__}' object has no attribute '{name}'")
+        self.give_up(f".{name}")
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        self.give_up("this operation")
+
+    __len__ = __bool__ = __repr__ = __array__ = __contains__ = __reversed__ = _refuse
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __mul__ = __rmul__ = __reduce_ex__ = _refuse
+
+
+def _extend(target: Any, items: Any) -> None:
+    for item in items:
+        target.append(item)
+
+
+def _inherit(array: Array, heap: Array) -> None:
+    for other in heap.storage.relatives(current().scope):
+        if flags := heap.storage.links[other].overlap:
+            array.storage.link(other, Link(overlap=flags))
+
+
+def _reserved(buffer: Operand, needed: Size) -> Operand:
+    """The buffer, or a copy with twice the rows that are needed."""
+    trace, (rows, *rest) = current(), buffer.shape
+    full = compare_sizes("less", rows, needed)
+    choices = ops.size(trace, 2 * needed + 8), ops.size(trace, rows)
+    shape: Shape = (size_of(ops.select(trace, full, *choices)), *rest)
+
+    def larger() -> list[Operand]:
+        return [
+            ops.update(
+                trace, ops.empty(trace, buffer.dtype, shape), identity_index(len(shape)), buffer
+            )
+        ]
+
+    return ops.branch(trace, full, larger, lambda: [ops.cast(trace, buffer, shape)])[0]

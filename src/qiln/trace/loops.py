@@ -1,0 +1,211 @@
+"""Python's `for` and `while`. A loop stays a loop, unless Python must see each iteration."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import operator
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from qiln.ir import BOOL, INT64, ZERO, CompileError, Size
+from qiln.trace import flow
+from qiln.trace.builtins import logical_not
+from qiln.trace.choices import select
+from qiln.trace.context import Unroll
+from qiln.trace.expressions import Expressions, fork
+from qiln.trace.lists import RunTimeList
+from qiln.trace.liveness import breaks
+from qiln.trace.numbers import compare_sizes
+from qiln.trace.objects import call
+from qiln.trace.operators import get_item, iterate
+from qiln.trace.places import DEAD, UNBOUND, Choice, Variable
+from qiln.trace.sequences import ADAPTERS, Counted, Hint, counted
+from qiln.trace.tracers import Tracer, as_operand, as_size, integer, is_number, wrap
+
+if TYPE_CHECKING:
+    from qiln.trace.statements import Frame
+
+MAX_UNROLLED = 20_000
+_LONG_LIST = 32
+"""A list of more numbers than this becomes a table."""
+
+
+def _spelled_out(items: Any) -> Any:
+    if not isinstance(items, Counted):
+        return items
+    if items.live is not None:
+        iter(items.live)  # Python's own list can follow changes made while it is iterated over.
+    return map(items.item, map(Size.of, range(operator.index(integer(items.length)))))
+
+
+def _item_of_choice(sequences: Choice, index: Size) -> Any:
+    """Lists of numbers, such as the rows of an adjacency list, become one table."""
+    rows = [() if row is DEAD else row for row in sequences.items]
+    if not all(isinstance(row, list | tuple) for row in rows):
+        return get_item(sequences, integer(index))
+    starts = list(itertools.accumulate(map(len, rows), initial=0))
+    items = [item for row in rows for item in row] or [0]
+    return select(as_size(select(sequences.index, starts)) + index, items)
+
+
+class Header:
+    """The expression that a loop takes its items from."""
+
+    def __init__(self, names: Expressions, loop: ast.AST) -> None:
+        self.names, self.trace = names, names.trace
+        self.key = loop, self.trace.path
+        self.rolled: bool | None = None
+        """What `unroll` or `nounroll` asks for."""
+
+    def sequence(self, node: ast.expr) -> Any:
+        """The items. In a loop's header, `enumerate`, `zip` and `reversed` keep them `Counted`."""
+        frame, function = self.names, None
+        if isinstance(node, ast.Call) and isinstance(
+            getattr(node.func, "value", node.func), ast.Name
+        ):
+            plain = not any(isinstance(argument, ast.Starred) for argument in node.args)
+            function = frame.evaluate(node.func) if plain else None
+        if not isinstance(node, ast.Call) or not any(
+            function is f for f in (*ADAPTERS, *Hint.MAKERS)
+        ):
+            items = frame.evaluate(node)
+            if isinstance(items, Choice):
+                return Counted(as_size(call(len, [items], {})), partial(_item_of_choice, items))
+            self.rolled = items.rolled if isinstance(items, Hint) else self.rolled
+            return items.items if isinstance(items, Hint) else items
+        if function in Hint.MAKERS and len(node.args) == 1:
+            self.rolled = Hint.MAKERS[function]
+            return self.sequence(node.args[0])
+        args = [self.sequence(argument) for argument in node.args]
+        kwargs = frame.arguments(ast.copy_location(ast.Call(node.func, [], node.keywords), node))[1]
+        count = 1 if function is enumerate else len(args)
+        sequences = [self.counted(value) for value in args[:count]]
+        if function in ADAPTERS and sequences and None not in sequences:
+            return ADAPTERS[function](*sequences, *args[count:], **kwargs)
+        return call(function, list(map(_spelled_out, args)), kwargs)
+
+    def counted(self, items: Any) -> Counted | None:
+        if type(items) in (list, tuple) and items and self.key not in self.trace.plan.unrolled:
+            is_table = len(items) > _LONG_LIST and all(map(is_number, items))
+            if self.rolled or (is_table and len(set(map(type, items))) == 1):
+                return Counted(Size.of(len(items)), lambda k: select(k, items))
+        return counted(items)
+
+
+class Loop(Header):
+    def __init__(self, frame: Frame, node: ast.For | ast.While) -> None:
+        super().__init__(frame, node)
+        self.frame, self.node = frame, node
+
+    def run(self) -> None:
+        frame, node = self.frame, self.node
+        items = self.sequence(node.iter) if isinstance(node, ast.For) else None
+        going = Variable("going", frame.test(node.test) if isinstance(node, ast.While) else True)
+        outer, frame.around = frame.around, frame.liveness.around[node]
+        frame.go_to(node)
+        try:
+            self.repeat(items, going)
+        finally:
+            frame.around = outer
+        endless = isinstance(node, ast.While) and getattr(node.test, "value", None) in (True, 1)
+        if endless and not breaks(node.body) and frame.returned.value is not False:
+            frame.set_flags(True, True, True)
+            return
+
+        def ended_early() -> None:
+            frame.set_flags(frame.returned.value, frame.returned.value)
+
+        def ran_out() -> None:
+            frame.set_flags(False, False, False)
+            frame.arm(node.orelse, node)
+
+        if node.orelse:
+            fork(frame.leaving.value, ended_early, ran_out)
+        else:
+            ended_early()
+
+    def repeat(self, items: Any, going: Variable) -> None:
+        trace, node, sequence = self.trace, self.node, self.counted(items)
+        if going.value is False or (sequence is not None and sequence.length == 0):
+            return
+        if self.rolled is False:
+            message = (
+                "unroll() needs to know the number of iterations, which is known only at run time"
+            )
+            trace.plan.unrolled.setdefault(self.key, CompileError(message, trace.location))
+        rolls = isinstance(node, ast.While) or sequence is not None
+        if rolls and trace.options.autograph and self.key not in trace.plan.unrolled:
+            try:
+                self.roll(sequence, going)
+                return
+            except Unroll as signal:
+                if signal.key != self.key:
+                    raise
+        error = trace.plan.unrolled.get(self.key)
+        if error and sequence is not None and sequence.live is None:
+            trace.concrete(as_operand(integer(sequence.length), INT64), error)
+        self.unroll(
+            iterate(_spelled_out(items)) if isinstance(node, ast.For) else None, going, error
+        )
+
+    def iteration(self, item: Any, going: Variable) -> None:
+        frame, node = self.frame, self.node
+        frame.go_to(node)
+        if isinstance(node, ast.For):
+            frame.assign(node.target, item)
+        frame.block(node.body)
+        frame.set_flags(False)
+        if isinstance(node, ast.For):
+            going.assign(logical_not(frame.leaving.value))
+        else:
+            fork(
+                frame.leaving.value,
+                lambda: going.assign(False),
+                lambda: going.assign(frame.test(node.test)),
+            )
+        frame.forget(frame.around)
+
+    def roll(self, sequence: Counted | None, going: Variable) -> None:
+        frame, node = self.frame, self.node
+        live: RunTimeList | None = None if sequence is None else sequence.live
+        limit = None if sequence is None or live is not None else sequence.length
+
+        def has_item(index: Size) -> Any:
+            return live is None or wrap(compare_sizes("less", index, live.length), weak=True)
+
+        def body(counter: Size) -> None:
+            frame.set_flags(False, False, False)
+            frame.go_to(node)
+            self.iteration(sequence and sequence.item(counter), going)
+            if live is not None:
+                going.assign(going.value & has_item(counter + 1))
+
+        if live is not None:
+            going.assign(has_item(ZERO))
+        jumps = any(isinstance(n, ast.Return | ast.Break) for s in node.body for n in ast.walk(s))
+        places = frame.variables | {f"${v.name}": v for v in (*frame.flags, frame.result)}
+        loop = flow.Loop(self.key, limit, going if jumps or limit is None else None, body, places)
+        loop.stays_rolled = bool(self.rolled)
+        loop.run()
+
+    def unroll(
+        self, items: Iterator[Any] | None, going: Variable, error: CompileError | None
+    ) -> None:
+        frame, trace = self.frame, self.trace
+        for _ in range(MAX_UNROLLED):
+            if items is None and isinstance(going.value, Tracer) and error is not None:
+                going.value = bool(trace.concrete(as_operand(going.value, BOOL), error))
+            item = None if items is None or going.value is False else next(items, UNBOUND)
+            if going.value is False or item is UNBOUND:
+                return
+
+            def once(item: Any = item) -> None:
+                frame.set_flags(False, False, False)
+                self.iteration(item, going)
+
+            fork(going.value, once, lambda: None)
+        frame.go_to(self.node)
+        reason = f" It is unrolled because {error}" if error else ""
+        trace.refuse(f"this loop would be unrolled more than {MAX_UNROLLED} times.{reason}")

@@ -1,0 +1,177 @@
+"""Subscripts, operators and iteration, on any mix of Python's objects and traced values."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import INT64, Failure
+from qiln.trace.choices import each_object, resolved, select, subscript
+from qiln.trace.context import current
+from qiln.trace.foreign import adopt, birth_for_writing, call_library, is_user_class
+from qiln.trace.lists import RunTimeList, make_run_time
+from qiln.trace.numbers import require, truth
+from qiln.trace.objects import call, class_of, special_method
+from qiln.trace.places import UNBOUND, Choice, Member, Place
+from qiln.trace.recipes import Text
+from qiln.trace.tracers import (
+    FUNCTIONS,
+    RunTime,
+    Tracer,
+    as_operand,
+    as_size,
+    holds_tracer,
+    is_number,
+    is_weak,
+)
+
+
+def _stays_unknown(key: Any) -> bool:
+    """Whether an index is a run-time value that a little unrolling would not settle."""
+    is_integer = isinstance(key, Tracer) and not key.extents and key.dtype.kind in "biu"
+    return is_integer and not current().is_cheap_to_know(key.read())
+
+
+def _look_up(table: dict[Any, Any], key: Tracer) -> Any:
+    """A dict of ints at a run-time key."""
+    position = -1
+    for k, known in enumerate(table):
+        position = np.where(key == known, k, position)[()]  # type: ignore[assignment]
+    require(
+        as_operand(position >= 0, np.dtype(bool)),
+        Failure(KeyError, "{0}"),
+        [as_operand(key, INT64)],
+    )
+    return select(as_size(position), list(table.values()))
+
+
+def get_item(value: Any, key: Any) -> Any:
+    if method := special_method(value, "__getitem__"):
+        return call(method, [key], {})
+    if isinstance(value, Choice) or isinstance(key, Choice):
+        return resolved([value, key], lambda pair: get_item(*pair))
+    if isinstance(value, RunTime) and not isinstance(value, Text):
+        return value[key]  # type: ignore[index]
+    if (implementation := FUNCTIONS.get((id(value), "item"))) is not None:
+        return implementation(key)
+    if isinstance(value, list | tuple | str) and _stays_unknown(key):
+        return subscript(value, key)
+    if type(value) is dict and _stays_unknown(key) and all(type(each) is int for each in value):
+        return _look_up(value, key)
+    if (
+        type(value) is list
+        and isinstance(key, slice)
+        and any(map(_stays_unknown, (key.start, key.stop)))
+    ):
+        make_run_time(value)
+    key = str(key) if isinstance(key, Text) else key
+    if type(value) in (list, tuple, dict) and not isinstance(key, slice):
+        return value[key]
+    return call_library(
+        operator.getitem, [str(value) if isinstance(value, Text) else value, key], {}
+    )
+
+
+def set_item(value: Any, key: Any, new: Any) -> None:
+    if method := special_method(value, "__setitem__"):
+        call(method, [key, new], {})
+    elif isinstance(value, Choice) or isinstance(key, Choice):
+        resolved([value, key], lambda pair: set_item(pair[0], pair[1], new))
+    elif isinstance(value, RunTime):
+        value[key] = new  # type: ignore[index]
+    elif type(value) is dict or (type(value) is list and not isinstance(key, slice)):
+        if type(value) is list and _stays_unknown(key):
+            make_run_time(value)
+            # Its items cannot lie in a table, so each is written in a branch of its own.
+            position = as_size(subscript(range(len(value)), key))
+            each_object(
+                Choice(position, tuple(range(len(value)))), lambda k: set_item(value, k, new)
+            )
+        else:
+            _item(value, str(key) if isinstance(key, Text) else key).assign(new)
+    else:
+        call_library(operator.setitem, [value, key, new], {})
+
+
+def _item(container: Any, key: Any) -> Place:
+    if isinstance(container, list):
+        key = range(len(container))[key]
+    elif isinstance(key, Tracer):
+        key = key.concrete("a dict key")
+
+    def get() -> Any:
+        return container[key] if isinstance(container, list) else container.get(key, UNBOUND)
+
+    def put(new: Any) -> None:
+        if new is UNBOUND:
+            del container[key]
+        else:
+            container[key] = new
+
+    name = f"{type(container).__name__}[{key!r}]"
+    return Member((id(container), "item", key), name, birth_for_writing(container), get, put)
+
+
+_REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, tuple) and all(is_number(part) or _is_numbers(part) for part in value)
+
+
+def _compare_sequences(function: Callable[..., Any], left: Any, right: Any) -> Any:
+    """Tuples of numbers, by their first difference."""
+    result = function(len(left), len(right))
+    for a, b in reversed(list(zip(left, right, strict=False))):
+        same, decision = (truth(apply_operator(f, a, b)) for f in (operator.eq, function))
+        result = (same & result) | ((same ^ True) & decision)
+    return result
+
+
+def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
+    """One of the functions of `operator`."""
+    if all(isinstance(operand, Tracer) or is_weak(operand) for operand in operands):
+        return function(*operands)
+    name = function.__name__.rstrip("_")
+    plain = name[1:] if name[0] == "i" and name != "invert" else name
+    if any(is_user_class(class_of(operand)) for operand in operands):
+        attempts = [(name, operands), (plain, operands)]
+        if len(operands) == 2:
+            attempts.append((_REFLECTED.get(plain, f"r{plain}"), operands[::-1]))
+        for attempt, (first, *rest) in attempts[name == plain :]:
+            method = special_method(first, f"__{attempt}__")
+            if method and (result := call(method, rest, {})) is not NotImplemented:
+                return result
+        if name == "ne" and special_method(operands[0], "__eq__"):
+            return truth(apply_operator(operator.eq, *operands)) ^ True
+    if any(isinstance(operand, Choice) for operand in operands):
+        return resolved(operands, lambda each: apply_operator(function, *each))
+    if not holds_tracer(operands):
+        return call_library(function, operands, {})
+
+    left, right = operands[0], operands[-1]
+    if isinstance(left, str | Text) and (
+        plain == "mod" or (plain == "add" and isinstance(right, str | Text))
+    ):
+        return Text(function, left, right)
+    if isinstance(left, np.generic) and isinstance(right, Tracer):
+        # NumPy's scalars would otherwise pass themselves on as arrays.
+        return FUNCTIONS[getattr(operator, f"__{plain}__")](*operands)
+    if name in _REFLECTED and _is_numbers(left) and _is_numbers(right):
+        return _compare_sequences(function, left, right)
+    if name == "iadd" and type(left) is list and isinstance(right, RunTimeList):
+        make_run_time(left)
+    return call_library(function, [str(o) if isinstance(o, Text) else o for o in operands], {})
+
+
+def iterate(value: Any) -> Iterator[Any]:
+    value = str(value) if isinstance(value, Text) else value
+    if method := special_method(value, "__iter__"):
+        value = call(method, [], {})
+    if method := special_method(value, "__next__"):
+        current().refuse(f"iterating over a {type(value).__name__} cannot be compiled. Use a list")
+    iterator: Iterator[Any] = call_library(iter, [value], {})
+    return map(adopt, iterator) if isinstance(value, Iterator) else iterator

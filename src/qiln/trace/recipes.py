@@ -1,0 +1,189 @@
+"""How Python rebuilds its own objects from a program's values.
+
+A recipe is a pytree of plain objects, `Leaf`s and `Recipe`s. It serves for a function's results,
+and for what the program hands to Python as it runs: text to print, exceptions, and calls to NumPy.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import CompileError, DType, Operand, Shape, Var, tree
+from qiln.trace.context import current
+from qiln.trace.lists import RunTimeList
+from qiln.trace.places import DEAD, Choice, born
+from qiln.trace.sequences import Range
+from qiln.trace.tracers import Array, RunTime, Tracer
+
+
+class Recipe:
+    def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
+        raise NotImplementedError
+
+
+def make(recipe: Any, values: Sequence[Any], made: dict[int, Any]) -> Any:
+    """What occurs twice in a recipe is made once."""
+    if isinstance(recipe, tree.Leaf):
+        return values[recipe.position]
+    if id(recipe) not in made:
+        if isinstance(recipe, Recipe):
+            made[id(recipe)] = recipe.make(values, made)
+        elif (items := tree.children(recipe)) is None:
+            return recipe
+        else:
+            parts = [make(part, values, made) for part in items.values()]
+            made[id(recipe)] = tree.assemble(type(recipe), list(items), parts)
+    return made[id(recipe)]
+
+
+class Apply(Recipe):
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.function, self.args = function, args
+
+    def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
+        return self.function(*(make(arg, values, made) for arg in self.args))
+
+    def __repr__(self) -> str:
+        return f"{self.function.__name__.lstrip('_')}{self.args}"
+
+
+class Pick(Recipe):
+    """Only the option that is picked is made. A boolean picks the second of two if true."""
+
+    def __init__(self, index: tree.Leaf, options: Sequence[Any]) -> None:
+        self.index, self.options = index, options
+
+    def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
+        return make(self.options[values[self.index.position]], values, made)
+
+    def __repr__(self) -> str:
+        return f"{list(self.options)}[{self.index}]"
+
+
+def _list(empty: Any, template: Any, *tables: Any) -> Any:
+    columns = []
+    for field, table in zip(tree.leaves(template), tables, strict=False):
+        if field.shape is None:
+            columns.append(table.tolist() if field.weak else list(table))
+        else:
+            rows, heap = table
+            columns.append(
+                [
+                    heap[start:].flat[: math.prod(shape)].reshape(shape)
+                    for start, *shape in rows.tolist()
+                ]
+            )
+    if not isinstance(template, tuple):
+        return empty(*columns)
+    rows = map(iter, zip(*columns, strict=True))
+    return empty(tree.map_leaves(lambda _, row=row: next(row), template) for row in rows)  # type: ignore[misc]
+
+
+class Recipes:
+    """Writes recipes, and collects the operands that they need."""
+
+    def __init__(self) -> None:
+        self.trace = current()
+        self.operands: list[Operand] = []
+        self.forms: list[str] = []
+
+    def leaf(self, operand: Operand, form: str) -> tree.Leaf:
+        self.operands.append(operand)
+        self.forms.append(form)
+        return tree.Leaf(len(self.operands) - 1, form)
+
+    def sizes(self, sizes: Shape) -> list[tree.Leaf]:
+        return [self.leaf(ops.size(self.trace, size), "python") for size in sizes]
+
+    def recipe(self, value: Any) -> Any:
+        if isinstance(value, Tracer):
+            form = "array" if isinstance(value, Array) else "python" if value.weak else "scalar"
+            return self.leaf(value.read(), form)
+        if (items := tree.children(value)) is not None:
+            return tree.assemble(type(value), list(items), list(map(self.recipe, items.values())))
+        if isinstance(value, slice | Range):
+            parts = map(self.recipe, (value.start, value.stop, value.step))
+            return Apply(slice if isinstance(value, slice) else range, *parts)
+        if isinstance(value, Choice):
+            options = [None if item is DEAD else self.recipe(item) for item in value.items]
+            return Pick(self.sizes((value.index,))[0], options)
+        if isinstance(value, Text):
+            call = value.call
+            return Apply(call.run, *map(self.leaf, call.operands, call.forms))
+        if isinstance(value, RunTimeList):
+            tables: list[Any] = []
+            for k, field in enumerate(value.fields):
+                table = self.leaf(value.table(k).read(), "array")
+                tables.append(
+                    table
+                    if field.shape is None
+                    else (table, self.leaf(value.heap(k).read(), "array"))
+                )
+            return Apply(_list, value.python_type, value.template, *tables)
+        return self.other(value)
+
+    def other(self, value: Any) -> Any:
+        trace = self.trace
+        mutable = id(value) in trace.births or any(s.value is value for s in trace.outside.by_type)
+        if mutable:
+            trace.refuse(
+                f"a {type(value).__name__} cannot be handed to Python at run time. "
+                "Pass its numbers and arrays instead"
+            )
+        return value
+
+
+class Call:
+    """A call that Python makes at run time, on the values that the arguments have now."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]):
+        recipes = Recipes()
+        self.function, self.arguments = function, recipes.recipe((tuple(args), kwargs))
+        self.operands, self.forms = recipes.operands, recipes.forms
+
+    def run(self, *values: Any) -> Any:
+        args, kwargs = make(self.arguments, list(map(in_form, values, self.forms)), {})
+        return self.function(*args, **kwargs)
+
+    def emit(
+        self,
+        label: str,
+        collect: Callable[[Any], Sequence[Any]] = lambda result: (),
+        kinds: Sequence[tuple[DType, int]] = (),
+    ) -> list[Var]:
+        """`collect` turns the call's result into values of these dtypes and ranks."""
+        return ops.host(current(), label, lambda *v: collect(self.run(*v)), self.operands, kinds)
+
+
+def in_form(value: Any, form: str) -> Any:
+    value = np.asarray(value)
+    return value if form == "array" else value[()] if form == "scalar" else value.item()
+
+
+class Text(RunTime):
+    """A string with run-time values in it. It is made now only if Python itself needs it."""
+
+    python_type = str
+
+    def __init__(self, function: Callable[..., str], *args: Any, **kwargs: Any) -> None:
+        self.call = Call(function, args, kwargs)
+        born(self)
+
+    def __str__(self) -> str:
+        trace = current()
+        error = CompileError(
+            "this text is known only at run time. Print, raise or return it", trace.location
+        )
+        return str(
+            self.call.run(*(trace.concrete(operand, error) for operand in self.call.operands))
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(str(self), name)

@@ -1,0 +1,52 @@
+"""Compiled generators give NumPy's own stream."""
+
+import numpy as np
+import pytest
+from oracle import agree_at_every_stage, behaves_alike, rand, same
+
+import qiln
+
+
+def draws(rng, n):
+    total = 0.0
+    for _ in range(n):
+        if rng.random() < 0.5:
+            total += rng.normal(1, 2) * rng.integers(10)
+    arrays = rng.random(n), rng.uniform(-1, 3, (n, 2)), rng.normal(np.arange(n), 0.5)
+    more = rng.integers(-3, n, 5, endpoint=True), rng.integers(2**40, size=n), rng.exponential(2, n)
+    return total, arrays, more, rng.standard_normal((2, n)), rng.uniform(), rng.integers(n + 1)
+
+
+def test_a_run_time_seed():
+    agree_at_every_stage(
+        lambda seed, n: draws(np.random.default_rng(seed), n), (1, 7), (2, 0), (2**40, 30)
+    )
+
+
+def test_a_constant_seed():
+    agree_at_every_stage(lambda n: draws(np.random.default_rng(42), n), (7,), (3,))
+
+
+def test_a_generator_from_outside_moves_on():
+    compiled, ours, theirs = qiln.jit(draws), np.random.default_rng(3), np.random.default_rng(3)
+    for n in (5, 6, 7):
+        same((compiled(ours, n), ours.integers(9)), (draws(theirs, n), theirs.integers(9)))
+    assert compiled.stats.compiles == 1
+
+
+def test_without_a_seed_each_call_differs():
+    f = qiln.jit(lambda: np.random.default_rng().integers(2**62))
+    assert len({f(), f(), f()}) == 3
+
+
+def test_bad_parameters():
+    def f(seed, scale, high):
+        rng = np.random.default_rng(seed)
+        return rng.normal(0, scale), rng.integers(high)
+
+    behaves_alike(f, (1, 1.0, 3), (-1, 1.0, 3), (1, -1.0, 3), (1, 1.0, 0))
+
+
+def test_other_methods_are_refused():
+    with pytest.raises(qiln.CompileError, match=r"Generator\.shuffle"):
+        qiln.jit(lambda x: np.random.default_rng(0).shuffle(x))(rand(3))
