@@ -1,14 +1,20 @@
 PYTHON ?= python3
+PROGRAMS ?= 2000
+SEED ?= 100
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test fuzz lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto
+
+fuzz: $(READY)
+	FUZZ_PROGRAMS=$(PROGRAMS) FUZZ_SEED=$(SEED) \
+		$(BIN)/python -m pytest -q -n auto tests/test_generated_programs.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

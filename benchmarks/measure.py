@@ -1,4 +1,4 @@
-"""One measurement of one entrant, in a process of its own: `measure.py ENTRANT TASK`.
+"""One measurement of one entrant, in a process of its own: `measure.py ENTRANT TASK [DETAIL...]`.
 
 Prints a JSON object of seconds, and the `result` that the entrants must agree on.
 """
@@ -6,7 +6,10 @@ Prints a JSON object of seconds, and the `result` that the entrants must agree o
 import importlib
 import json
 import resource
+import runpy
 import sys
+import tempfile
+from pathlib import Path
 from time import perf_counter
 
 import numpy as np
@@ -19,9 +22,9 @@ BUDGET = 2.0
 class Entrant:
     def __init__(self, name):
         module = importlib.import_module(f"entrants.with_{name}")
-        self.prepare = module.prepare
-        self.prepare_for_every_size = getattr(module, "prepare_for_every_size", module.prepare)
-        self.warm_up = getattr(module, "warm_up", lambda: None)
+        self.compile = module.jit
+        self.prepare = getattr(module, "prepare", lambda name: module.jit(getattr(workloads, name)))
+        self.prepare_for_every_size = getattr(module, "prepare_for_every_size", self.prepare)
         self.place = getattr(module, "place", lambda argument: argument)
         self.wait = getattr(module, "wait", None)
 
@@ -64,14 +67,18 @@ def scaling(entrant):
     return {n: entrant.best(function, lambda n=n: (np.ones(n),)) / n for n in sizes}
 
 
+def peak_memory():
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)
+
+
 def peak_growth(entrant):
     """How far one `map_reduce` call raises the process's peak memory, in multiples of its input."""
     function, (x,) = entrant.prepare("map_reduce"), workloads.ARGUMENTS["map_reduce"]()
     entrant.time(function, [x[:100_000]])
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_memory()
     entrant.time(function, [x])
-    growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return {"inputs": growth * (1 if sys.platform == "darwin" else 1024) / x.nbytes}
+    return {"inputs": (peak_memory() - before) / x.nbytes}
 
 
 def workload(entrant, task):
@@ -81,13 +88,44 @@ def workload(entrant, task):
     return {"compile": first - run, "run": run, "result": result}
 
 
-def main(name, task):
+def kernel(entrant, name):
+    """A checksum of the results and the arguments stands for them."""
+    from kernels import SUITE
+
+    function, make_arguments, size = SUITE[name]
+    function, times = entrant.compile(function), []
+    while len(times) < 3 or (sum(times[1:]) < BUDGET / 2 and len(times) < 20):
+        arguments, start = make_arguments(size), perf_counter()
+        result = function(*arguments)
+        times.append(perf_counter() - start)
+    run = min(times[1:])
+    return {"compile": times[0] - run, "run": run, "result": checksum((result, arguments))}
+
+
+def checksum(value):
+    if isinstance(value, tuple | dict):
+        return sum(map(checksum, value.values() if isinstance(value, dict) else value))
+    numbers = np.nan_to_num(np.ravel(value).astype(float), posinf=-1)
+    return float(np.abs(numbers) @ np.linspace(1, 2, len(numbers)))
+
+
+def growth(entrant, shape, size):
+    """What it costs to compile a function of so many lines, or with loops nested so deep."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "generated.py"
+        path.write_text(getattr(workloads, shape)(int(size)))
+        function, before = entrant.compile(runpy.run_path(str(path))["f"]), peak_memory()
+        seconds, _ = entrant.time(function, (workloads.rand(5), workloads.rand(5), 1))
+    return {"compile": seconds, "memory": peak_memory() - before}
+
+
+def main(name, task, *details):
     if task == "start_up":
         return start_up(name)
     entrant = Entrant(name)
-    entrant.warm_up()
-    special = {f.__name__: f for f in (fifty_sizes, scaling, peak_growth)}
-    return special[task](entrant) if task in special else workload(entrant, task)
+    entrant.compile(lambda x: x + 1)(np.ones(3))  # A warm process has compiled something before.
+    special = {f.__name__: f for f in (fifty_sizes, scaling, peak_growth, kernel, growth)}
+    return special[task](entrant, *details) if task in special else workload(entrant, task)
 
 
 if __name__ == "__main__":

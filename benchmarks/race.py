@@ -9,11 +9,13 @@ import json
 import math
 import os
 import platform
+import statistics
 import subprocess
 import sys
 from pathlib import Path
 
 import workloads
+from kernels import SUITE
 
 HERE = Path(__file__).parent
 ENVIRONMENTS = {"peers": ["jax", "numba"], "catalyst": ["pennylane-catalyst"]}
@@ -55,7 +57,7 @@ class Race:
         self.environ = os.environ | {"QILN_CACHE": "0", "PYTHONDONTWRITEBYTECODE": ""}
 
     def measure(self, name, task):
-        command = [interpreter(PEERS.get(name)), HERE / "measure.py", name, task]
+        command = [interpreter(PEERS.get(name)), HERE / "measure.py", name, *task.split()]
         try:
             done = subprocess.run(
                 command, env=self.environ, capture_output=True, text=True, timeout=TIME_LIMIT
@@ -63,6 +65,8 @@ class Race:
         except subprocess.TimeoutExpired:
             print(f"{name} did not finish {task} in {TIME_LIMIT} s", file=sys.stderr)
             return {}
+        if done.returncode and task.startswith("kernel") and name.startswith("numba"):
+            return {}  # Numba refuses much of the kernel suite as it is written.
         if done.returncode:
             self.problems.append(
                 f"{name} failed on {task}: {done.stderr.strip().splitlines()[-1:]}"
@@ -70,16 +74,17 @@ class Race:
             return {}
         return json.loads(done.stdout.splitlines()[-1])
 
-    def run(self, task, rounds=1):
+    def run(self, task, rounds=1, peers=None):
         """Entrants take turns, and each keeps its best figures."""
         print(f"timing {task}", file=sys.stderr)
+        peers = self.peers if peers is None else [name for name in peers if name in self.peers]
         for _ in range(rounds):
-            for name in ("qiln", *self.peers):
+            for name in ("qiln", *peers):
                 figures = self.figures.setdefault((task, name), {})
                 for key, value in self.measure(name, task).items():
                     figures[key] = value if key == "result" else min(value, figures.get(key, value))
         ours = self.figures[task, "qiln"].get("result", math.nan)
-        for name in self.peers:
+        for name in peers:
             theirs = self.figures[task, name].get("result")
             if theirs is not None and not math.isclose(ours, theirs, rel_tol=1e-9, abs_tol=1e-9):
                 self.problems.append(f"on {task}, qiln gives {ours} and {name} gives {theirs}")
@@ -114,12 +119,46 @@ def times(ratio):
     return f"{ratio:.0f}x" if ratio >= 10 else f"{ratio:.2g}x"
 
 
-def report(race):
-    print(
-        "\nEach ratio is the peer's time over qiln's, so more than 1 means that qiln is faster.\n"
-    )
-    print("|", " | ".join(["", "qiln", *race.peers]), "|")
-    print("|---" * (len(race.peers) + 2) + "|")
+def table(*headings):
+    print("\n|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
+
+
+def kernel_suite(race):
+    peers = [name for name in ("numpy", "numba") if name in race.peers]
+    for name in SUITE:
+        race.run(f"kernel {name}", peers=peers)
+    table("kernel", "qiln compiles in", "qiln runs in", *peers)
+    columns = [[race.ratio(f"kernel {name}", "run", [peer]) for name in SUITE] for peer in peers]
+    for name, *ratios in zip(SUITE, *columns, strict=True):
+        ours = (race.figures[f"kernel {name}", "qiln"].get(k, math.nan) for k in ("compile", "run"))
+        cells = ["refuses" if math.isnan(ratio) else times(ratio) for ratio in ratios]
+        print("|", " | ".join([f"`{name}`", *map(seconds, ours), *cells]), "|")
+    means = (statistics.geometric_mean(r for r in column if r > 0) for column in columns)
+    print("| geometric mean | | |", " | ".join(map(times, means)), "|")
+
+
+def growth(race):
+    table("compiling", "time", "growth of peak memory")
+    shapes = {"long_function": "{} lines", "nested_loops": "loops nested {} deep"}
+    for (shape, label), sizes in zip(shapes.items(), [(100, 300, 1000), (2, 4, 8)], strict=True):
+        for size in sizes:
+            task = f"growth {shape} {size}"
+            race.run(task, rounds=2, peers=[])
+            figures = race.figures[task, "qiln"]
+            cells = (
+                label.format(size),
+                seconds(figures["compile"]),
+                f"{figures['memory'] / 1e6:.0f} MB",
+            )
+            print("|", " | ".join(cells), "|")
+
+
+def core(race):
+    race.run("start_up", rounds=4)
+    race.run("fifty_sizes", rounds=2)
+    for task in workloads.ARGUMENTS:
+        race.run(task)
+    table("", "qiln", *race.peers)
     race.row("start-up", "start_up", "total")
     race.row("`small` on 50 sizes, with compilation", "fifty_sizes", "total")
     for key in ("compile", "run"):
@@ -142,7 +181,7 @@ def report(race):
         ("`map_reduce`, growth of peak memory over its input", growth, None, 0.05),
         ("`indexed_writes`, most over least time per element, 10⁴ to 10⁷", spread, None, 2),
     ]
-    print("\n| target | needs | measured |\n|---|---|---|")
+    table("target", "needs", "measured")
     for label, value, least, most in targets:
         if not math.isnan(value):
             print(f"| {label} | {f'≥ {least}' if least else f'≤ {most}'}x | {times(value)} |")
@@ -153,15 +192,16 @@ def report(race):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    race = Race(parser.parse_args().peers)
+    parts = {part.__name__: part for part in (core, kernel_suite, growth)}
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    options = parser.parse_args()
+    race = Race(options.peers)
     described = [versions(each) for each in dict.fromkeys([None, *map(PEERS.get, race.peers)])]
-    race.run("start_up", rounds=4)
-    race.run("fifty_sizes", rounds=2)
-    for task in workloads.ARGUMENTS:
-        race.run(task)
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     print(", ".join(described))
-    report(race)
+    print("Each ratio is the peer's time over qiln's, so more than 1 means that qiln is faster.")
+    for name in options.parts:
+        parts[name](race)
     for problem in race.problems:
         print(problem, file=sys.stderr)
     return bool(race.problems)

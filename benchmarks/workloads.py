@@ -63,3 +63,30 @@ ARGUMENTS = {
     "recurrence": lambda: (2.0, 100_000),
     "indexed_writes": lambda: (rand(1_000_000),),
 }
+
+
+def long_function(lines):
+    """The source of a function with so many lines, in blocks of ten that are all different."""
+    block = """\
+    y = np.abs(y - x) * 0.{k} + s
+    if y[0] > {k}:
+        s += y.sum() / {k}
+    else:
+        x[0] = s * 0.5
+    for i in range(n):
+        x[i] += np.sin(y[i] + {k})
+    y[1:] = x[:-1] * 0.25
+    v{k} = x.max() - {k}
+    s = min(s + v{k}, 1.0)
+"""
+    blocks = "".join(block.format(k=k + 1) for k in range(lines // 10))
+    return f"import numpy as np\ndef f(x, y, n):\n    s = 0\n{blocks}    return s\n"
+
+
+def nested_loops(depth):
+    """The source of a function whose loops, each with work of its own, nest so deep."""
+    lines = ["import numpy as np", "def f(x, y, n):", "    s = 0"]
+    for k in range(1, depth + 1):
+        work = [f"y = y * 0.{k} + x", f"x[i{k}] += y.sum()", f"if s < {k}: s += x[0]"]
+        lines += ["    " * k + f"for i{k} in range(n):", *("    " * (k + 1) + w for w in work)]
+    return "\n".join([*lines, "    return s", ""])

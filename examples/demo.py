@@ -25,7 +25,9 @@ def timed(function, size, steps):
 def main():
     compiled = qiln.jit(diffuse)
     _, seconds = timed(compiled, 8, 1)
-    print(f"compile time: {seconds * 1e3:.0f} ms")
+    loading = compiled.stats.times["load"]
+    print(f"compile time: {(seconds - loading) * 1e3:.0f} ms")
+    print(f"loading LLVM and qiln's runtime library, which the first run builds: {loading:.2f} s")
     for size in (200, 500, 800):
         expected, plain = timed(diffuse, size, 200)
         result, fast = timed(compiled, size, 200)

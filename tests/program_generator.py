@@ -1,10 +1,21 @@
-"""Random programs with nested control flow, views, writes, swaps and arrays that change size."""
+"""Random programs with nested control flow, views, writes, resizing, lists and mixed dtypes."""
 
 import numpy as np
 
 INTS, FLOATS, VECTORS, MATRICES = ("i", "j", "k"), ("s", "t"), ("a", "b", "c", "d"), ("m", "w")
-EVERYTHING = ", ".join(INTS + FLOATS + VECTORS + MATRICES)
-PROLOGUE = ["k, t = 1, 0.5", "c, d = a * 2, b[::-1]", "w = m + 1"]
+NARROW = {"p": "np.int32", "q": "np.uint8", "h": "np.float32", "z": "bool"}
+"""Vectors of other dtypes. They hold small whole numbers, so that every result is exact."""
+EVERYTHING = ", ".join([*INTS, *FLOATS, *VECTORS, *MATRICES, *NARROW, "log", "box"])
+PROLOGUE = [
+    "k, t, log, box = 1, 0.5, [0.25], {'sum': 0.0}",
+    "c, d, w = a * 2, b[::-1], m + 1",
+    *(f"{name} = np.floor(a * 9 + 9).astype({dtype})" for name, dtype in NARROW.items()),
+    "def visit(v, by):",
+    "    if by > 0.4: return v[::-1]",
+    "    box['sum'] += v[0]",
+    "    v[-1] = by",
+    "    return v",
+]
 
 
 class Generator:
@@ -17,7 +28,7 @@ class Generator:
         return self.random.choice(options).format_map(self)
 
     def __getitem__(self, kind):
-        names = {"I": INTS, "F": FLOATS, "V": VECTORS, "M": MATRICES}
+        names = {"I": INTS, "F": FLOATS, "V": VECTORS, "M": MATRICES, "N": list(NARROW)}
         return self.random.choice(names[kind]) if kind in names else getattr(self, kind)()
 
     def small(self):
@@ -64,7 +75,22 @@ class Generator:
             f"{m} - {m}.mean(axis=0)", "np.outer({V}[:2], {V}[:3])", "{M}[:, ::-1]",
         )  # fmt: skip
 
+    def mixed(self):
+        name, dtype = self.random.choice(list(NARROW.items()))
+        return self.pick(
+            f"{name} = (({{N}} * 3 + {{N}}[0]) % 17).astype({dtype})", f"{name} = {name}[::-1]",
+            f"{name}[0] = abs({{I}}) % 9", f"{name}[:] = {{N}}[-1]", f"{name}[1:] = {name}[:-1]",
+            f"{name} = np.append({name}[{name} > 3], {name}[:2])", "q += 201", "q = q * q - 7",
+            "p //= 2", "p[p % 2 == 0] += q[0]", "z ^= z[::-1]", "{V} = {N} * np.float64(0.125)",
+            "{I} = int({N}[0]) % 5", "{F} = float({N}.sum() / 64)", "{V}[0] = {N}.max() > q[1]",
+            "log.append({number})", "if len(log) > 1: {F} = log.pop()", "log[{I} % len(log)] += 1",
+            "{V} = visit({view}, {F})", "{F} = sum(x * 0.5 for x in {V} if x > 0) + box['sum']",
+            "{V} = np.sort({V})", "{V} = np.array([x + {F} for x in {V}])",
+        )  # fmt: skip
+
     def simple(self):
+        if self.random.random() < 0.3:
+            return self.mixed()
         v, u, m = self["V"], self["V"], self["M"]
         return self.pick(
             "{I} = {integer}", "{I} += 1", "{F} = {number}", "{F} += {number}", "{V} = {vector}",

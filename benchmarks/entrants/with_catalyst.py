@@ -1,8 +1,8 @@
 import catalyst
-import numpy as np
 from entrants import functional, with_jax
 
 place = with_jax.place
+jit = catalyst.qjit
 
 
 def _fori_loop(start, stop, body, initial):
@@ -23,7 +23,3 @@ def prepare(name, **options):
 
 def prepare_for_every_size(name):
     return prepare(name, abstracted_axes={0: "n"})
-
-
-def warm_up():
-    catalyst.qjit(lambda x: x + 1)(np.ones(3))

@@ -3,14 +3,11 @@ import numpy as np
 from entrants import functional
 
 jax.config.update("jax_enable_x64", True)
+jit = jax.jit
 
 
 def prepare(name):
     return jax.jit(functional.workloads(jax.lax.fori_loop, jax.lax.while_loop, jax.lax.cond)[name])
-
-
-def warm_up():
-    jax.jit(lambda x: x + 1)(np.ones(3))
 
 
 def place(argument):

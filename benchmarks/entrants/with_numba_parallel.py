@@ -1,6 +1,3 @@
-from functools import partial
+import numba
 
-from entrants import with_numba
-
-prepare = partial(with_numba.prepare, parallel=True)
-warm_up = partial(with_numba.warm_up, parallel=True)
+jit = numba.njit(parallel=True)

@@ -1,7 +1,5 @@
-"""An entrant has `prepare`, which compiles a workload. `measure.py` shows what else it may."""
-
-import workloads
+"""An entrant has a `jit`. `Entrant` in `measure.py` shows what else it may have."""
 
 
-def prepare(name):
-    return getattr(workloads, name)
+def jit(function):
+    return function

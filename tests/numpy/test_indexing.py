@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from oracle import (
+    Corpus,
     agree,
     agree_at_every_stage,
     behaves_alike,
@@ -121,3 +122,45 @@ def test_views_that_numpy_makes_read_only_are_so():
         np.broadcast_to(v, (2, len(v)))[0] = 1
 
     behaves_alike(f, (rand(3),))
+
+
+corpus = Corpus()
+
+
+@corpus.add((rand(6),), (rand(1000),))
+def overlapping_slices(a):
+    a[1:] = a[:-1] + 1
+    a[:] = a[::-1]
+    a[:-1] += a[1:]
+
+
+@corpus.add((rand(3, 4),), (rand(5, 2),))
+def views_share_memory_and_copies_do_not(a):
+    row, flat, kept, picked = a[1], a.reshape(-1), a.copy(), a[[0, 1]]
+    a.T[0] *= 2
+    flat[-1] = 7
+    row += 1
+    picked[:] = 0
+    return row, flat, kept, picked
+
+
+@corpus.add((rand(5), rand(5, seed=1), 3), (rand(4), rand(4, seed=1), 2))
+def buffers_swap(a, b, steps):
+    for _ in range(steps):
+        b[1:] = a[:-1] + 1
+        a, b = b, a
+    return a.sum()
+
+
+@corpus.add((rand(6), np.array([0, 2, 2, -1])), (rand(9), np.array([1, 1, 1])))
+def masks_and_repeated_indices(a, index):
+    a[a < 0] = 0
+    a[index] += 1
+    np.add.at(a, index, 1)
+    np.multiply(a, 2, out=a)
+    return a[index]
+
+
+@corpus.each
+def test_views_and_copies(f, calls, options):
+    agree_at_every_stage(f, *calls, **options)

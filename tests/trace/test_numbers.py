@@ -80,3 +80,17 @@ def test_without_checks_ints_wrap_and_indices_are_not_tested():
     f = qiln.jit(lambda x, i: (x[i], i * 2**62), checks=False)
     assert f(np.arange(5), -2) == (3, -(2**63))
     assert "check" not in str(qiln.capture(f, checks=False)(np.arange(5), 1)).split("source")[0]
+
+
+@pytest.mark.parametrize(
+    ("f", "args", "error"),
+    [
+        (lambda a, b: a // b, (1, 0), ZeroDivisionError),
+        (lambda a: a * a * a, (2**40,), OverflowError),
+        (lambda x: x[x > 9].max(), (np.ones(3),), ValueError),
+        (lambda x: math.sqrt(x), (-1.0,), ValueError),
+    ],
+)
+def test_no_silent_wrong_number(f, args, error):
+    with pytest.raises(error):
+        qiln.jit(f)(*args)

@@ -1,5 +1,6 @@
 """What a function reads from outside is never stale, and what it writes there is never lost."""
 
+import copy
 import functools
 import types
 from dataclasses import dataclass
@@ -207,3 +208,24 @@ def test_a_name_that_is_defined_later(monkeypatch):
     compiled = behaves_alike(f, (0,), (1,))
     monkeypatch.setitem(globals(), "LATER", 3)
     assert compiled(1) == 3
+
+
+def test_what_a_library_reads_or_keeps_is_never_stale():
+    space, polynomial = types.SimpleNamespace(a=1), np.poly1d([1.0, 2.0])
+    buffer = functools.lru_cache(lambda n: np.zeros(n))
+
+    def writes(x):
+        buffer(3)[0] += x
+
+    for f in (lambda x: x + copy.copy(space).a, lambda x: x + polynomial(2.0), writes):
+        with pytest.raises(qiln.CompileError, match=r"used by a library|may keep it"):
+            qiln.jit(f)(1.0)
+
+
+def test_single_dispatch_is_followed():
+    @functools.singledispatch
+    def scale(x):
+        return x * GAIN
+
+    scale.register(int, lambda x: -x)
+    agree(lambda x, n: (scale(x), scale(n)), (rand(3), 1), (rand(4), 2))

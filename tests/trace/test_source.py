@@ -1,6 +1,8 @@
 """The code that is compiled is the code that Python would run."""
 
+import ast
 import functools
+import linecache
 import runpy
 
 import numpy as np
@@ -79,3 +81,13 @@ def test_control_flow_without_source_is_refused_with_the_reason():
     f = without_source("def f(x):\n    return 1 if x[0] > 0 else 2")["f"]
     with pytest.raises(qiln.CompileError, match="source of f is not available"):
         qiln.jit(f)(rand(3))
+
+
+def test_a_notebook_cell():
+    """IPython compiles a cell's statements one by one, and keeps its text only in `linecache`."""
+    text = "import numpy as np\ndef f(x):\n    return np.sum(x) if x[0] > 0 else 0.0\n"
+    file, names = "<ipython-input-1-0123456789ab>", {"__name__": "__main__"}
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    for statement in ast.parse(text).body:
+        exec(compile(ast.Module([statement], []), file, "exec"), names)
+    agree(names["f"], (np.ones(2),), (-np.ones(3),))

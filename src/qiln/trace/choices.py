@@ -129,9 +129,8 @@ def each_object(choice: Choice, action: Callable[[Any], Any]) -> Any:
 
 def resolved(values: Sequence[Any], action: Callable[[list[Any]], Any]) -> Any:
     """Run the action on the values, for each object that a choice among them may be."""
-    for k, value in enumerate(values):
-        if isinstance(value, Choice):
-            return each_object(
-                value, lambda item: resolved([*values[:k], item, *values[k + 1 :]], action)
-            )
-    return action(list(values))
+    k = next((k for k, value in enumerate(values) if isinstance(value, Choice)), None)
+    if k is None:
+        return action(list(values))
+    before, after = values[:k], values[k + 1 :]
+    return each_object(values[k], lambda item: resolved([*before, item, *after], action))

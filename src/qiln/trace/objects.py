@@ -99,6 +99,8 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return call(inner, (*first, *args), named | kwargs)
     if isinstance(function, BuiltinMethodType) and isinstance(function.__self__, np.ufunc):
         function, args = getattr(np.ufunc, function.__name__), (function.__self__, *args)
+    if getattr(function, "__objclass__", None) is np.ndarray and args:
+        return call(get_attribute(args[0], function.__name__), args[1:], kwargs)
     if is_user_function(function):
         return trace.interpret(function, args, kwargs)
     if (

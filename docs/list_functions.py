@@ -1,0 +1,57 @@
+"""Rewrites the lists in `numpy.md` from the tables that the compiler itself uses."""
+
+import math
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+from qiln.numpy import generators
+from qiln.trace.tracers import ATTRIBUTES, FUNCTIONS
+
+PAGE = Path(__file__).with_name("numpy.md")
+MARK = "<!-- list_functions.py writes all that follows. -->\n"
+
+
+def functions(module, names):
+    found = {name: getattr(module, name) for name in names if not name.startswith("_")}
+    return {n: f for n, f in found.items() if callable(f) and not isinstance(f, type)}
+
+
+def native(module, names):
+    return [name for name, function in functions(module, names).items() if function in FUNCTIONS]
+
+
+def others(module, names):
+    return set(functions(module, names)).difference(native(module, names))
+
+
+def page():
+    ufuncs = [name for name in np.__all__ if isinstance(getattr(np, name), np.ufunc)]
+    plain = set(np.__all__).difference(ufuncs)
+    grids = [name for name in ("mgrid", "ogrid") if (id(getattr(np, name)), "item") in FUNCTIONS]
+    methods = native(np.ufunc, dir(np.ufunc))
+    sections = {
+        "Native ufuncs": native(np, ufuncs),
+        "Native methods of ufuncs": methods,
+        "Native functions": [*native(np, plain), *grids, "ndarray", "sliding_window_view"],
+        "Native in `np.linalg`": native(np.linalg, np.linalg.__all__),
+        "Native attributes and methods of arrays": set(ATTRIBUTES) & set(dir(np.ndarray)),
+        "Native methods of `np.random.default_rng()`": generators.METHODS,
+        "Native in `math`": native(math, dir(math)),
+        "Left to NumPy, or refused": [
+            *others(np, np.__all__),
+            *(f"linalg.{name}" for name in others(np.linalg, np.linalg.__all__)),
+            "fft.*",
+        ],
+    }
+    text = PAGE.read_text().partition(MARK)[0] + MARK
+    for title, names in sections.items():
+        text += (
+            f"\n### {title}\n\n{textwrap.fill(' '.join(f'`{n}`' for n in sorted(names)), 100)}\n"
+        )
+    return text
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
