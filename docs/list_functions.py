@@ -29,7 +29,7 @@ def others(module, names):
 def page():
     ufuncs = [name for name in np.__all__ if isinstance(getattr(np, name), np.ufunc)]
     plain = set(np.__all__).difference(ufuncs)
-    grids = [name for name in ("mgrid", "ogrid") if (id(getattr(np, name)), "item") in FUNCTIONS]
+    grids = [name for name in np.__all__ if (id(getattr(np, name)), "item") in FUNCTIONS]
     methods = native(np.ufunc, dir(np.ufunc))
     sections = {
         "Native ufuncs": native(np, ufuncs),

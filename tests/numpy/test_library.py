@@ -78,6 +78,11 @@ np.fmax.reduce(holes(m), 1); np.logaddexp.accumulate(m, 1); np.divide.accumulate
 np.frexp(m); np.ldexp(v, n); np.spacing(v[0]); np.logaddexp2(m, v); np.bitwise_count(np.arange(n))
 np.log2(v + 1j); np.reciprocal(np.arange(1, n)); m.ravel("F"); m.astype(int, order="C"); v.tolist()
 m[:2, :2].sum().is_integer()
+np.r_[v, 0, 1:n]; np.c_[m, m[:, 0]]; np.delete(v, (0, 1)); np.gradient(m, axis=[1, 0])
+np.convolve(v, [np.inf, 1]); np.nanmean(np.arange(1, 7 + 0 * len(v)) * 2**60 + n)
+np.roll(m, np.int8(n)); np.fromiter((x * 2 for x in v[[0, 1]]), float)
+np.linalg.eigvals(np.triu(spd(m)) + 1j); np.linalg.eig(spd(m) * 1j).eigenvalues
+np.abs(np.linalg.eigvals(spd(m))).max()
 """)
 HELPERS = """
 def holes(a):
@@ -99,7 +104,8 @@ STATEMENTS = listed("""
 np.add.at(v, [0, 0, -1], 1); np.multiply.at(m, ([0, 0], [1, 1]), v[:2]); np.maximum.at(m, [1, 1], v)
 np.negative.at(v, [0, 0, 1]); np.hypot.at(m, (slice(2), [0, 0]), 3); v.sort(); m.sort(axis=0)
 m.T[0].sort(); np.put(m, [0, -1, 4], [1, 2]); np.put_along_axis(m, m.argmax(1)[:, None], 0, 1)
-np.copyto(m, v, where=m > 0); np.fill_diagonal(m, n); m.flat[::4] = 0; np.modf(v * 9, v, m[0])
+np.copyto(m, v, where=m > 0); np.putmask(m, m > 0, v)
+np.fill_diagonal(m, n); m.flat[::4] = 0; np.modf(v * 9, v, m[0])
 np.einsum("ij->j", m, out=v)
 """)
 
@@ -113,6 +119,7 @@ def test_statement(statement):
     "source",
     listed("""
     np.linalg.inv(m); np.linalg.inv(np.zeros((n, n))); np.linalg.cholesky(-np.eye(n)); np.pad(v, -n)
+    np.bincount(np.arange(n), v[:1])
     np.linalg.solve(np.eye(n), v); np.split(v, 2); np.bincount(-np.arange(n)); np.histogram(v / 0)
     np.convolve(v[:0], v); np.interp(v, v, v[1:]); np.quantile(v, n); np.nanargmax(v * np.nan)
     np.einsum("ij,i", m, v); np.tensordot(m, m, 1); np.repeat(v, -n); np.add.at(v, [n + 5], 1)
@@ -133,6 +140,7 @@ def test_bad_input_raises_what_numpy_raises(source):
     np.polyfit(v, v * v, 1); np.unwrap(v * 9); np.histogram2d(v, v, n); np.pad(v, n, "mean")
     np.unique(m > 0, axis=0); v.view(np.int64); np.geomspace(1, 9, n); np.fft.fftfreq(len(v), 0.5)
     np.i0(v[0]); np.array_equiv(v, m); np.trim_zeros(np.round(v))
+    math.fsum(v); np.partition(v, n); np.quantile(np.arange(n), [0, 1])
     """),
 )
 def test_other_functions_are_left_to_numpy_with_one_warning(source):
@@ -164,6 +172,8 @@ def test_a_dtype_that_depends_on_the_data_is_never_passed_off_as_another():
         ("np.place(v, v > 0, 1)", "writes to an argument"),
         ("np.array2string(v)", "other than arrays"),
         ("np.apply_along_axis(lambda row: row, 0, v)", "function for an argument"),
+        ("np.shares_memory(v, v)", "cannot be compiled"),
+        ("v.ravel('K')", "layout"),
         ("np.save('out', v)", r"save\(\) cannot be compiled"),
     ],
 )

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from oracle import define, expression, rand
+from oracle import agree, define, expression, rand
 
 import qiln
-from qiln import ops
+from qiln import native, ops
 from qiln.api.pipeline import optimize
 
 
@@ -62,6 +62,28 @@ def test_writes_in_a_loop_allocate_nothing(statement):
     f = define(f"def f(a, b, n):\n c = a * 2\n for i in range(n):\n  {statement}\n return c")
     body = loop_body(optimized(f, rand(5), rand(5), 3))
     assert allocations(body) == 0 and not names(body)["share"]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "q.append(q[-1] + 1)",
+        "q.append(q.pop() * 0.5)",
+        "m[i] += p; p = m[i]",
+        "v = m[i] if i % 2 else p; m[i] = v * 2",
+        "z[i] = z.real[i - 1]",
+        "c = m if i % 2 else w; c[i, 0] += 1",
+        "m, w = w, m; m[i] = w[i]",
+        "m[i] = np.sort(m[i - 1])",
+    ],
+)
+def test_no_loop_copies_a_whole_array_in_each_iteration(statement):
+    f = define(
+        f"def f(m, w, z, p):\n q = [p]\n for i in range(len(m)):\n  {statement}\n return q[-1]"
+    )
+    m, before = rand(500, 3), native.runtime().cloned
+    agree(f, (m, m + 1, rand(500) * 1j, rand(3)))
+    assert native.runtime().cloned - before < 20 * m.nbytes
 
 
 def test_unused_work_is_dropped_but_its_checks_stay():

@@ -140,6 +140,7 @@ def test_the_arrays_of_many_objects_are_read_at_each_call_and_can_be_written():
     assert [layer.calls for layer in layers] == [0, 1, 0, 0, 0]
     same(layers[1].weights, 2 * layers[0].weights)
     same(compiled(rand(3), 1), read(rand(3), 1))
+    assert qiln.jit(lambda k: layers[k].weights)(2) is layers[2].weights
     with pytest.raises(ValueError, match="overlap"):
         compiled(layers[1].weights[0], 1)
 

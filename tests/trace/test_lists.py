@@ -146,6 +146,47 @@ def a_list_of_views_that_are_written_is_pythons_own(m):
     return rows[1] * 1
 
 
+def positives(v):
+    return [a for a in v if a > 0]
+
+
+@corpus.add(*VECTORS)
+def each_list_has_its_own_dtype(x):
+    whole = (x * 9).astype(np.uint8)
+    found = {name: [] for name in ("index", "value")}
+    for i in range(len(x)):
+        found["index"].append(i)
+        found["value"].append(x[i])
+    edges = found["index"] + [np.inf]
+    return positives(whole), positives(x), x[found["index"]], np.array(edges)
+
+
+@corpus.add(*VECTORS)
+def lists_of_lists_and_consumers_with_defaults(x):
+    rows, order = [], list(range(len(x)))
+    for i, value in enumerate(x):
+        rows.append([i * 0.5, value])
+    order.remove(3)
+    return (
+        np.array(rows),
+        rows,
+        order.index(5),
+        sum(([v, v] for v in x if v > 0), []),  # noqa: RUF017
+        max((v for v in x if v > 2), default=0.5),
+        next((i for i in order if x[i] > 0.8), -1),
+        sum((v for v in x), start=1.0),
+    )
+
+
+@corpus.add((rand(3), 9), (rand(5), 30))
+def a_stack_of_arrays(x, steps):
+    stack = [x]
+    for i in range(steps):
+        top = stack.pop() if i % 3 == 2 else stack[-1]
+        stack.append(top[::-1] + i)
+    return np.column_stack(stack)
+
+
 @corpus.each
 def test_agrees_with_python(f, calls, options):
     agree_at_every_stage(f, *calls, **options)

@@ -55,6 +55,10 @@ def test_binary_operators(symbol):
         "a % -3", "divmod(a, 3)[0]", "a in (1, 2.5)", "isinstance(a, int)", "type(a) is float",
         *(f"math.{name}(a)" for name in "sqrt exp log log1p sin acos atanh cosh tanh fabs".split()),  # noqa: SIM905
         "math.floor(a)", "math.ceil(a)", "math.isnan(a)", "math.atan2(a, 2)", "math.hypot(a, 2)",
+        "math.erf(a)", "math.erfc(a)", "math.gamma(a)", "math.lgamma(a)", "math.isqrt(a)",
+        "math.comb(a, 2)", "math.comb(66, a)", "math.perm(a, 2)",
+        "math.lcm(a, 6)", "math.prod((a, 2))",
+        "math.isclose(a, 1)", "math.dist((a, 0), (1, 3))", "math.factorial(a % 30)",
         "math.pow(a, -0.5)", "math.log(a, 3)", "math.fmod(a, 2)",
     ],
 )  # fmt: skip

@@ -103,6 +103,17 @@ def recursion_over_a_fixed_tree(x):
     return walk(((1, (2, 3)), 4))
 
 
+@corpus.add((np.arange(9), 4), (np.arange(20), 30))
+def the_first_call_fills_in_a_default(a, wanted, low=0, high=None):
+    if high is None:
+        high = len(a)
+    if low == high:
+        return low
+    middle = (low + high) // 2
+    low, high = (middle + 1, high) if a[middle] < wanted else (low, middle)
+    return the_first_call_fills_in_a_default(a, wanted, low, high)
+
+
 @corpus.each
 def test_agrees_with_python(f, calls, options):
     agree(f, *calls, **options)

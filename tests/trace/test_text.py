@@ -56,7 +56,7 @@ def test_print_shows_what_python_shows(capsys):
 
 
 def test_text_can_be_returned():
-    agree(lambda x, n: f"{n} of {len(x)}", (rand(3), 1), (rand(4), 2))
+    agree(lambda x, n: " of ".join(f"{k}" for k in (n, len(x))), (rand(3), 1), (rand(4), 2))
 
 
 class DivergedError(ArithmeticError):

@@ -12,7 +12,7 @@ from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, DType
 from qiln.native import vector_math
 from qiln.native.lanes import Complex, Lanes, Number, join, part_dtype
 
-_C_NAMES = {"power": "pow", "arctan2": "atan2", "absolute": "hypot"} | {
+_C_NAMES = {"power": "pow", "arctan2": "atan2", "absolute": "hypot", "gamma": "tgamma"} | {
     f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 }
 

@@ -153,6 +153,11 @@ class Runtime:
         """How many buffers programs have held on to at a normal return. Any is a compiler fault."""
         return self._field("leaked").value
 
+    @property
+    def cloned(self) -> int:
+        """About how many bytes have been copied because a buffer could not be used where it was."""
+        return self._field("cloned").value
+
     def entry_point(self, variants: list[Any]) -> Callable[..., Any]:
         """A built-in function that dispatches on the list, as `runtime/entry.py` describes."""
         function: Callable[..., Any] = self._new_function(self._method, variants, None)

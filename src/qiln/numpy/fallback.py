@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import DTYPE_NAMES, TRUE, CompileError, Const, Operand, Size, tree
+from qiln.ir import DTYPE_NAMES, INDEX, TRUE, CompileError, Const, Operand, Size, tree
 from qiln.numpy.operands import new_array
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt, refuse_if_unrepeatable
@@ -25,37 +25,51 @@ from qiln.trace.tracers import Array, Unsupported, implements, is_number, is_wea
 _SAMPLE_SIZES = (4, 6, 12, 2)
 
 
-def _sample(operand: Operand, length: int) -> Any:
+def _actual_numbers() -> dict[Any, int]:
+    """The sizes and the integers that this call's parameters have."""
+    found: dict[Any, int] = {}
+    for parameter in current().outside.parameters:
+        var, value = parameter.var, parameter.source.value
+        lengths = np.shape(value)[:: -1 if parameter.transposed else 1]
+        found.update(zip((size.atom for size in var.shape), lengths, strict=True))
+        found.update({var: int(value)} if var.type == INDEX else {})
+    return found
+
+
+def _sample(operand: Operand, length: int, known: dict[Any, int]) -> Any:
+    """Every size and integer that is not `known` is `length`."""
     trace = current()
 
     def number(size: Size) -> int:
-        return int(trace.facts.canonical(size).evaluate(lambda leaf: length))
+        return int(trace.facts.canonical(size).evaluate(lambda leaf: known.get(leaf, length)))
 
     if isinstance(operand, Const):
         return operand.value
     node = trace.definitions.get(operand)
     if node is not None and isinstance(node.op, ops.Constant):
         return node.op.data
-    if node is not None and isinstance(node.op, ops.SizeOf) and not operand.shape:
-        return np.int64(number(node.sizes[0]))
+    if operand.type == INDEX:
+        is_size = node is not None and isinstance(node.op, ops.SizeOf)
+        return np.int64(number(node.sizes[0] if node and is_size else Size.of(operand)))
     shape = tuple(max(number(size), 0) for size in operand.shape)
     steps = np.arange(np.prod(shape, dtype=int)).reshape(shape)
-    if operand.dtype.kind in "fc":
-        array = np.array(0.5 + 0.4 * np.sin(1 + steps**2), operand.dtype)
-    else:
-        array = np.array(steps % 2 if shape else length, operand.dtype)
+    values = 0.5 + 0.4 * np.sin(1 + steps**2) if operand.dtype.kind in "fc" else (steps + 1) % 2
+    array = np.array(values, operand.dtype)
     array.flags.writeable = False
     return array
 
 
 def _trials(call: Call) -> Iterator[tuple[list[Any], Any]]:
-    for length in _SAMPLE_SIZES:
+    """Small samples first, and then ones as large as the real arguments."""
+    for length, known in [*((size, {}) for size in _SAMPLE_SIZES), (4, _actual_numbers())]:
+        samples: list[Any] = []
         try:
-            samples = [_sample(operand, length) for operand in call.operands]
+            samples = [_sample(operand, length, known) for operand in call.operands]
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-                yield samples, call.run(*samples)
+                result = call.run(*samples)
         except Exception as error:
-            yield [], error
+            result = error
+        yield samples, result
 
 
 def _kind(value: Any) -> tuple[Any, ...] | None:

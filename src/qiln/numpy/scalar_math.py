@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from qiln import ops
 from qiln.ir import BOOL, Failure
 from qiln.trace.builtins import to_float, to_int
+from qiln.trace.context import current
 from qiln.trace.numbers import require
 from qiln.trace.tracers import FUNCTIONS, as_operand, as_size, dtype_of, implements, integer, wrap
 
@@ -31,6 +33,7 @@ _TOTAL = (
     "arcsinh",
     "hypot",
 )
+_RANGE = Failure(OverflowError, "math range error")
 _DOMAIN = Failure(ValueError, "math domain error")
 
 
@@ -42,14 +45,27 @@ def _apply(name: str, *args: Any) -> Any:
         for value in values:
             had_nan, had_infinity = had_nan | np.isnan(value), had_infinity | np.isinf(value)
         require(as_operand(had_nan | ~np.isnan(result), BOOL), _DOMAIN)
-        overflow = Failure(OverflowError, "math range error")
-        infinite = overflow if name in (*_OVERFLOWING, "power") else _DOMAIN
+        infinite = _RANGE if name in (*_OVERFLOWING, "power") else _DOMAIN
         require(as_operand(had_infinity | ~np.isinf(result), BOOL), infinite)
     return wrap(as_operand(result, result.dtype), weak=True)
 
 
 for _name, _ufunc in (_NAMES | {name: name for name in _OVERFLOWING}).items():
     FUNCTIONS[getattr(math, _name)] = partial(_apply, _ufunc)
+
+
+def _special(name: str, x: Any, /) -> Any:
+    x = to_float(x)
+    if name.endswith("gamma"):
+        at_pole = (x <= 0) & (np.floor(x) == x) & (np.isfinite(x) | (name == "gamma"))
+        require(as_operand(~at_pole, BOOL), _DOMAIN)
+    result = wrap(ops.ufunc(current(), name, x.read()), weak=True)
+    require(as_operand(np.isinf(x) | ~np.isinf(result), BOOL), _RANGE)
+    return result
+
+
+for _name in ("erf", "erfc", "gamma", "lgamma"):
+    FUNCTIONS[getattr(math, _name)] = partial(_special, _name)
 
 
 @implements(math.log)

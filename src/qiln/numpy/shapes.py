@@ -46,7 +46,6 @@ from qiln.trace.storage import any_of
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
-    Unsupported,
     as_operand,
     as_size,
     implements,
@@ -189,13 +188,17 @@ def _perhaps_view(array: Array, shape: Shape, is_view: Operand) -> Array:
     return result
 
 
+def _is_fortran(order: str) -> bool:
+    if order not in ("C", "F"):
+        current().refuse(f"the order {order!r} depends on the layout in memory. Use 'C' or 'F'")
+    return order == "F"
+
+
 @implements(np.reshape)
 def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
     array, facts = as_array(a), current().facts
-    if order == "F":
+    if _is_fortran(order):
         return transpose(reshape(transpose(array), sizes_of(shape)[::-1]))
-    if order != "C":
-        raise Unsupported
     new, old = _resolved(array.extents, shape), array.extents
     sources, targets = ([k for k, size in enumerate(s) if size != 1] for s in (old, new))
     index = dict.fromkeys(range(len(old)), ZERO)
@@ -221,9 +224,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
 
 @implements(np.ravel)
 def ravel(a: Any, order: str = "C") -> Array:
-    if order not in ("C", "F"):
-        raise Unsupported
-    array = as_array(a) if order == "C" else transpose(a)
+    array = transpose(a) if _is_fortran(order) else as_array(a)
     rank = len(array.extents)
     is_view = _runs_on(array, range(rank), ONE) if array.storage.ordered else TRUE
     if not rank or (is_view == TRUE and array.storage.ordered):
@@ -310,6 +311,8 @@ def _hstack(tup: Any) -> Array:
 
 @implements(np.column_stack)
 def _column_stack(tup: Any) -> Array:
+    if isinstance(tup, RunTimeList) and tup.fields and len(tup.fields[0].shape or ()) < 2:
+        return new_array(transpose(_vstack(tup)).read())
     parts = [as_array(part) for part in tup]
     return concatenate([p if p.extents[1:] else transpose(_at_least(2, p)) for p in parts], 1)
 

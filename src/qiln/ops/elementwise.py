@@ -5,6 +5,7 @@ Nothing promotes here: the front end converts operands first, so a node's dtypes
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -56,6 +57,18 @@ def _complex(real: Any, imag: Any) -> Any:
     return result
 
 
+def _from_math(function: Callable[[float], float]) -> Row:
+    """A function of C's that NumPy lacks. The front end has ruled out its poles."""
+
+    def safely(x: float) -> float:
+        try:
+            return function(x)
+        except (OverflowError, ValueError):
+            return math.inf
+
+    return Row(np.vectorize(safely, [float]), 1, "f", 64, "same")
+
+
 UFUNCS: dict[str, Row] = {
     **_rows("add multiply maximum minimum", "biufc"),
     **_rows("subtract negative", "iufc"),
@@ -72,6 +85,7 @@ UFUNCS: dict[str, Row] = {
     **_rows("tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh", "fc", 64),
     **_rows("exp2 expm1 log2 log10 log1p cbrt arctan2 hypot nextafter", "f", 64),
     **_rows("real imag", "c", 0, "real"),
+    **{name: _from_math(getattr(math, name)) for name in ("erf", "erfc", "gamma", "lgamma")},
     "complex": Row(_complex, 2, "f", 0, "complex"),
 }
 

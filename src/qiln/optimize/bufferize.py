@@ -62,17 +62,24 @@ class _Ownership:
         self.scattered: set[Operand] = {program.body.params[k] for k in program.strided}
         """Borrowed arrays that are not C-ordered. No other node may take over their layout."""
         self.scattered -= self.strided
+        self.rows: set[Operand] = set()
+        """Views of lower rank. Sharing one would make the next write copy all of its owner."""
         self.written: set[Operand] = set()
         _find_written(program.body, self.written)
         for node in program.body.walk():
             if ops.is_alias(node):
                 self.add_alias(node)
+        self.unshared = self.scattered | self.rows
 
     def add_alias(self, node: Node) -> None:
         (source,), result = node.operands, node.result
         if isinstance(node.op, ops.Reshape) and not self.is_dense(source):
             return  # It will be a reshape of a clone.
         self.owners[result] = self.owner(source)
+        if source in self.rows or (
+            isinstance(node.op, ops.View) and len(result.shape) < len(source.shape)
+        ):
+            self.rows.add(result)
         passes_on = result in self.strided
         if not passes_on and not (self.is_dense(source) and ops.keeps_order(node)):
             self.scattered.add(result)
@@ -150,7 +157,7 @@ class _Walk:
             last = self.dies(owner, number) and owner not in still_read and owner not in needed
             if last and operand is owner:
                 del self.held[owner]
-            elif operand in ownership.scattered or (k in exclusive and not last):
+            elif operand in ownership.unshared or (k in exclusive and not last):
                 results[k] = self.emit(ops.Clone(), operand)
             else:
                 results[k] = self.emit(ops.Share(), operand)

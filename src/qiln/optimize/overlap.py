@@ -51,6 +51,8 @@ def overwritten(node: Node) -> set[Operand]:
         found.update(operand for operand in node.operands if operand.shape)
     elif isinstance(node.op, ops.Branch):
         for region in node.regions:
+            # What an arm passes on may be written through the branch's result.
+            found.update(result for result in region.results if result.shape)
             for inner in reversed(region.nodes):
                 found |= overwritten(inner)
                 if ops.is_alias(inner) and inner.result in found:

@@ -10,11 +10,18 @@ from qiln.trace.context import current
 from qiln.trace.foreign import call_library
 from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.objects import for_library
-from qiln.trace.tracers import FUNCTIONS, holds_tracer, implements
+from qiln.trace.sequences import Range
+from qiln.trace.tracers import FUNCTIONS, Array, holds_tracer, implements
+
+
+def _listed(items: Any) -> list[Any]:
+    return [item for item in items]  # noqa: C416
 
 
 def _copy(kind: type) -> None:
     def copy(*args: Any, **kwargs: Any) -> Any:
+        if kind is list and len(args) == 1 and isinstance(args[0], Array | Range):
+            return current().interpret(_listed, args, kwargs)
         if len(args) != 1 or kwargs or not isinstance(args[0], RunTimeList):
             return call_library(kind, args, kwargs)
         result = args[0].copy()
@@ -41,7 +48,7 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
 
 def as_run_time_list(items: Any) -> Any:
     trace = current()
-    site = "sorted", trace.location, trace.path
+    site = trace.site(trace.location)
     if site in trace.plan.rigid:
         return items
     trace.plan.growing.setdefault(site, None)

@@ -67,6 +67,8 @@ class Plan:
     exact_views: bool = False
     """A variable that holds a row on one path and a vector on another must not be a mere copy."""
     recursive: set[Hashable] = field(default_factory=set)
+    peeled: set[Hashable] = field(default_factory=set)
+    """Recursive functions whose first call is unlike the others, and so is inlined."""
     growing: dict[Hashable, Any] = field(default_factory=dict)
     """The expressions that make run-time lists, each with the template of their items."""
     rigid: dict[Hashable, CompileError] = field(default_factory=dict)
@@ -105,6 +107,9 @@ class Scope:
         self.parent, self.block, self.loop, self.selector = parent, block, loop, selector
         self.memo: Memo = memo or (parent.memo if parent else Memo())
         self.visits: dict[Hashable, int] = parent.visits if parent and memo is None else {}
+        self.lineage: tuple[Hashable, ...] = parent.lineage if parent else ()
+        if parent and memo is not None:
+            self.lineage += (loop, parent.visits.get(loop))
         self.start = Var(INDEX).key
         self.count: int | None = None
         """A loop's number of iterations, if that is constant and it may be unrolled unasked."""
@@ -181,6 +186,12 @@ class Trace(Builder):
     def unroll(self, key: Hashable, error: CompileError) -> NoReturn:
         self.plan.unrolled[key] = error
         raise Unroll(key) if any(s.loop == key for s in self.scope.chain()) else Retrace
+
+    def site(self, maker: Hashable) -> Hashable:
+        """Names this one making of an object, and gives it the same name in every trace."""
+        key, visits = ("site", maker, self.path), self.scope.visits
+        visits[key] = visits.get(key, 0) + 1
+        return key, self.scope.lineage, visits[key]
 
     def needs_exact_views(self) -> None:
         """The difference between a copy and a view is about to matter."""

@@ -12,6 +12,7 @@ Node = TypeVar("Node", bound=ast.AST)
 _FOLDS: dict[Any, str] = {
     list: "LOOP: total_.append(ELEMENT)\nreturn total_",
     sum: "LOOP: total_ = total_ + ELEMENT\nreturn total_",
+    next: "LOOP: return ELEMENT\nif total_: return total_[0]\nraise STOP",
     any: "LOOP:\n if ELEMENT: return True\nreturn False",
     all: "LOOP:\n if not ELEMENT: return False\nreturn True",
     **{
@@ -20,15 +21,29 @@ LOOP:
  item_ = ELEMENT
  if not seen_ or item_ {symbol} best_: best_ = item_
  seen_ = True
-if not seen_: raise EMPTY('{function.__name__}() iterable argument is empty')
-return best_"""
+if seen_: return best_
+if total_: return total_[0]
+raise EMPTY('{function.__name__}() iterable argument is empty')"""
         for function, symbol in ((min, "<"), (max, ">"))
     },
 }
+_ERRORS: dict[str, Any] = {"EMPTY": ValueError, "STOP": StopIteration}
+_EXTRAS: dict[Any, list[str | None]] = {
+    sum: [None, "start"],
+    next: [None],
+    min: ["default"],
+    max: ["default"],
+}
+"""How each may be given its one further argument. None is by position."""
 
 
-def is_fold(function: Any) -> bool:
-    return any(function is each for each in _FOLDS)
+def is_fold(function: Any, call: ast.Call) -> bool:
+    """Whether the call consumes a generator expression in a way that `fold` knows."""
+    if not any(function is each for each in _FOLDS) or not call.args:
+        return False
+    extras = [*[None] * len(call.args[1:]), *(keyword.arg or "**" for keyword in call.keywords)]
+    fits = len(extras) < 2 and set(extras) <= set(_EXTRAS.get(function, ()))
+    return fits and isinstance(call.args[0], ast.GeneratorExp)
 
 
 def _placed(node: Node, like: ast.AST) -> Node:
@@ -40,12 +55,13 @@ def _placed(node: Node, like: ast.AST) -> Node:
 
 @lru_cache(maxsize=1024)
 def fold(function: Any, node: ast.ListComp | ast.GeneratorExp) -> ast.FunctionDef:
-    """`function(node)` as a function of the first clause's items and a starting value."""
+    """`function(node)` as a function of the first clause's items, and a start or `(default,)`."""
 
     class Filler(ast.NodeTransformer):
         def visit_Name(self, name: ast.Name) -> ast.expr:
-            given = {"ELEMENT": node.elt, "EMPTY": ast.Constant(ValueError)}  # type: ignore[arg-type]
-            return given.get(name.id) or ast.Name(f"_qiln_{name.id}", name.ctx)
+            if name.id in _ERRORS:
+                return ast.Constant(_ERRORS[name.id])
+            return node.elt if name.id == "ELEMENT" else ast.Name(f"_qiln_{name.id}", name.ctx)
 
         def visit_While(self, loop: ast.While) -> ast.stmt:
             body = [self.visit(statement) for statement in loop.body]

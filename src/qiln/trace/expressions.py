@@ -184,21 +184,21 @@ class Expressions(Names):
     def combine(self, node: ast.BinOp, left: Any, right: Any) -> Any:
         for items, count in ((left, right), (right, left)) if isinstance(node.op, ast.Mult) else ():
             if type(items) is list and len(items) == 1 and isinstance(count, Scalar):
-                result = repeated(items[0], count, (node, self.trace.path))
+                result = repeated(items[0], count, self.trace.site(node))
                 if result is not None:
                     return result
         function = getattr(operator, f"__{BINARY[type(node.op)]}__")
         return self.made(apply_operator(function, left, right), node)
 
     def made(self, value: Any, node: ast.expr) -> Any:
-        return made(value, (node, self.trace.path))
+        return made(value, self.trace.site(node)) if type(value) in (list, deque) else value
 
     def fold(self, function: Any, node: ast.ListComp | ast.GeneratorExp, start: Any) -> Any:
         """A comprehension, or a generator and its consumer, as a loop that can stay one."""
         first = node.generators[0]
         items = self.header(first.iter, node)
         result = self.closure(fold(function, node))(items, start)
-        sequence = counted(items) if isinstance(result, RunTimeList) else None
+        sequence = counted(items) if function is list and isinstance(result, RunTimeList) else None
         if sequence and sequence.live is None and len(node.generators) == 1 and not first.ifs:
             result.assume_length(sequence.length)
         return result
@@ -291,12 +291,13 @@ class Expressions(Names):
 
     def call(self, node: ast.Call) -> Any:
         function = self.evaluate(node.func)
-        match node:
-            case ast.Call(_, [ast.GeneratorExp() as items, *rest], []) if is_fold(function) and len(
-                rest
-            ) <= (function is sum):
-                (start,) = self.each(rest) or [self.made([], items) if function is list else 0]
-                return self.fold(function, items, start)
+        if is_fold(function, node):
+            items, *rest = node.args
+            assert isinstance(items, ast.GeneratorExp)
+            extra: Any = tuple(self.each([*rest, *(keyword.value for keyword in node.keywords)]))
+            if function is sum or function is list:
+                extra = extra[0] if extra else 0 if function is sum else self.made([], items)
+            return self.fold(function, items, extra)
         args, kwargs = self.arguments(node)
         if function is super and not args:
             names = "__class__", self.function.__code__.co_varnames[0]

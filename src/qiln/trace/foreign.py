@@ -26,7 +26,11 @@ from qiln.trace.tracers import Array, RunTime, Scalar, constant_array, holds_tra
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _CHANGING = ("random.", "_random.", "numpy.random.", "time.", "datetime.", "secrets.", "uuid.")
-_NUMPY_FILES = ("load", "loadtxt", "genfromtxt", "fromfile", "memmap", "save", "savetxt", "savez")
+_NUMPY_REFUSED = (
+    *("load", "loadtxt", "genfromtxt", "fromfile", "memmap", "save", "savetxt", "savez"),
+    *("savez_compressed", "fromregex", "shares_memory", "may_share_memory", "isfortran"),
+)
+"""They use files, or ask about memory, which a compiled function lays out in its own way."""
 _OPERATING_SYSTEM = ("os", "posix", "nt", "io", "_io", "subprocess")
 _REFUSED = (input, open, eval, exec, globals, locals, vars, id, delattr, breakpoint)
 _ONLY_HOLD = (isinstance, callable, list.append, list.insert)
@@ -92,7 +96,7 @@ def birth_for_writing(value: Any) -> Scope:
         trace.refuse(f"this {name} comes from a library, so a write to it cannot be compiled")
     if id(value) in trace.frozen:
         trace.refuse(
-            f"this {name} may be one of several, depending on a run-time loop or branch, so it "
+            f"this {name} may be one of several, or lies in a list that grows at run time, so it "
             "cannot be changed in place. Build a new one"
         )
     return trace.births[id(value)][1]
@@ -154,8 +158,11 @@ def refuse_if_unrepeatable(function: Any) -> None:
     name = getattr(function, "__name__", type(function).__name__)
     if f"{module}.".startswith(_CHANGING):
         _refuse_changing(name)
-    uses_files = module == "numpy" and name in _NUMPY_FILES
-    if uses_files or module in _OPERATING_SYSTEM or any(function is each for each in _REFUSED):
+    if (
+        (module == "numpy" and name in _NUMPY_REFUSED)
+        or module in _OPERATING_SYSTEM
+        or any(function is each for each in _REFUSED)
+    ):
         current().refuse(f"{name}() cannot be compiled. Call it outside the compiled function")
 
 

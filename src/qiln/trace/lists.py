@@ -12,12 +12,13 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from qiln import ops
 from qiln.ir import (
+    BOOL,
     INT64,
     TRUE,
     ZERO,
@@ -44,7 +45,6 @@ from qiln.trace.tracers import (
     RunTime,
     as_operand,
     as_size,
-    common_dtype,
     dtype_of,
     integer,
     is_number,
@@ -62,18 +62,20 @@ class Field:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Field) and vars(self) == vars(other)
 
-    @property
-    def sample(self) -> Any:
-        return self.dtype.type(0).item() if self.weak else self.dtype.type(0)
-
 
 def template_of(item: Any) -> Any:
     """The item with a `Field` for each leaf. None if no run-time list can hold it."""
     if is_number(item):
         return Field(dtype_of(item), is_weak(item), None)
+    births = current().births
+    if (
+        type(item) is list
+        and births.get(id(item), (None, current().scope))[1] is not current().scope
+    ):
+        return None  # An earlier line of the loop may change it in the next iteration.
     if isinstance(item, Array) and item.extents:
         return Field(item.dtype, False, tuple(size.constant for size in item.extents))
-    if isinstance(item, tuple) and item:
+    if (isinstance(item, tuple) or type(item) is list) and item:
         parts = list(map(template_of, item))
         return None if None in parts else tree.assemble(type(item), (), parts)
     return None
@@ -85,15 +87,24 @@ def joined(a: Any, b: Any) -> Any:
         shape = a.shape and tuple(
             m if m == n else None for m, n in zip(a.shape, b.shape or (), strict=True)
         )
-        return Field(common_dtype(a.sample, b.sample), a.weak and b.weak, shape)
-    if isinstance(a, tuple) and type(a) is type(b) and len(a) == len(b):
+        return Field(np.result_type(a.dtype, b.dtype), a.weak and b.weak, shape)
+    if isinstance(a, tuple | list) and type(a) is type(b) and len(a) == len(b):
         parts = list(map(joined, a, b))
         return None if None in parts else tree.assemble(type(a), (), parts)
     return None
 
 
+class _Derived(NamedTuple):
+    """The site of a copy or a slice. It may come to hold more than its source does."""
+
+    source: Hashable
+    site: Hashable
+
+
 def give_up(site: Hashable, reason: str) -> NoReturn:
     trace = current()
+    while isinstance(site, _Derived):
+        site = site.source
     trace.plan.rigid[site] = CompileError(reason, trace.location)
     trace.plan.growing.pop(site, None)
     raise Retrace
@@ -236,11 +247,7 @@ class RunTimeList(RunTime):
             if field.shape is None:
                 leaves.append(wrap(ops.view(trace, table, (row,)), field.weak))
                 continue
-            numbers = (
-                size_of(ops.view(trace, table, (row, Size.of(n))))
-                for n in range(1 + len(field.shape))
-            )
-            start, *sizes = numbers
+            start, *sizes = self._numbers(k, row)
             shape = tuple(
                 s if n is None else Size.of(n) for s, n in zip(sizes, field.shape, strict=True)
             )
@@ -255,14 +262,16 @@ class RunTimeList(RunTime):
             array.storage.sealed = lambda: self.give_up("writing to an item")
             leaves.append(array)
         rest = iter(leaves)
-        return tree.map_leaves(lambda _: next(rest), self.template)
+        return _frozen(tree.map_leaves(lambda _: next(rest), self.template))
 
     def _store(self, row: Size, item: Any, grows: bool) -> None:
         trace = current()
         self._will_change()
         if _cover(self.site, [template_of(item)]) or self.template != trace.plan.growing[self.site]:
             raise Retrace
-        for k, (field, leaf) in enumerate(zip(self.fields, tree.leaves(item), strict=True)):
+        for k, (field, leaf) in enumerate(
+            zip(self.fields, tree.leaves(_frozen(item)), strict=True)
+        ):
             table, value = self._tables[k].value.read(), as_operand(leaf, field.dtype)
             table = _reserved(table, row + 1) if grows else table
             if field.shape is None:
@@ -292,10 +301,23 @@ class RunTimeList(RunTime):
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, slice):
             return self._load(self._row(key, "list index out of range"))
-        tables = [np.copy(self.table(k)[key]) for k in range(len(self.fields))]
-        length = integer(tables[0].extents[0]) if tables else 0  # type: ignore[attr-defined]
-        state = 0, length, *tables, *self.state[2 + len(tables) :]
-        return RunTimeList(self.site, self.python_type).restore(state)
+        tables = [self.table(k)[key].copy() for k in range(len(self.fields))]
+        state = (
+            0,
+            FUNCTIONS[len](tables[0]) if tables else 0,
+            *tables,
+            *self.state[2 + len(tables) :],
+        )
+        result = self._derived()
+        if result.template == self.template:
+            return result.restore(state)
+        return result.__iadd__(RunTimeList(self.site, list).restore(state))
+
+    def _derived(self) -> RunTimeList:
+        trace = current()
+        site = _Derived(self.site, trace.site(trace.location))
+        _cover(site, [self.template] if self.template else [])
+        return RunTimeList(site, self.python_type)
 
     def __setitem__(self, key: Any, item: Any) -> None:
         if isinstance(key, slice):
@@ -329,8 +351,40 @@ class RunTimeList(RunTime):
         end = as_size(self._end.value)
         if not (isinstance(index, int) and index == -1):
             self._shift(row + 1, end, -1)
+        else:
+            self._reclaim(row)
         self._end.assign(integer(end - 1))
         return item
+
+    def _reclaim(self, row: Size) -> None:
+        """Free the arrays of the last item, if they lie at the top of their heaps."""
+        trace = current()
+        for k, (_, used) in self._heaps.items():
+            start, *shape = self._numbers(k, row)
+            on_top = compare_sizes("equal", start + product(shape), as_size(used.value))
+            used.assign(
+                wrap(
+                    ops.select(
+                        trace, on_top, ops.size(trace, start), as_operand(used.value, INT64)
+                    ),
+                    True,
+                )
+            )
+
+    def _numbers(self, k: int, row: Size) -> list[Size]:
+        """An array's place in its heap, and its shape."""
+        table = self._tables[k].value.read()
+        places = map(Size.of, range(1 + len(self.fields[k].shape or ())))
+        return [size_of(ops.view(current(), table, (row, place))) for place in places]
+
+    def remove(self, item: Any) -> None:
+        self.pop(self.index(item))
+
+    def index(self, item: Any) -> Any:
+        return current().interpret(_index, [self, item], {})
+
+    def appendleft(self, item: Any) -> None:
+        self.insert(0, item)
 
     def popleft(self) -> Any:
         return self.pop(0)
@@ -370,6 +424,11 @@ class RunTimeList(RunTime):
     def sort(self, *, key: Any = None, reverse: bool = False) -> None:
         if key is not None or self._heaps or any(field.dtype.kind == "c" for field in self.fields):
             self.give_up("this sort")
+        for k in range(len(self.fields)):
+            unordered = Failure(
+                CompileError, "a list that holds a NaN cannot be sorted. Use np.sort"
+            )
+            require(as_operand(~np.isnan(self.table(k)).any(), BOOL), unordered)
         step = slice(None, None, -1 if reverse else 1)
         self._reorder(step)
         for k in reversed(range(len(self.fields))):
@@ -388,7 +447,7 @@ class RunTimeList(RunTime):
     def __radd__(self, other: Any) -> Any:
         if not isinstance(other, list):
             self.give_up("this addition")
-        return RunTimeList(self.site, list).__iadd__(other).__iadd__(self)
+        return self._derived().__iadd__(other).__iadd__(self)
 
     def __iter__(self) -> Iterator[Any]:
         self.give_up("handing the items to Python")
@@ -403,6 +462,22 @@ class RunTimeList(RunTime):
 
     __len__ = __bool__ = __repr__ = __array__ = __contains__ = __reversed__ = _refuse
     __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __mul__ = __rmul__ = __reduce_ex__ = _refuse
+
+
+def _frozen(item: Any) -> Any:
+    """A table holds copies of the lists in an item, so those must not change any more."""
+    if isinstance(item, tuple | list):
+        current().frozen.update([id(born(item))] if isinstance(item, list) else ())
+        for part in item:
+            _frozen(part)
+    return item
+
+
+def _index(items: Any, wanted: Any) -> int:
+    for k, item in enumerate(items):
+        if item == wanted:
+            return k
+    raise ValueError(f"{wanted} is not in list")
 
 
 def _extend(target: Any, items: Any) -> None:

@@ -67,6 +67,12 @@ def describe(value: Any) -> str:
         return f"a {len(value.extents)}-dimensional array"
     if is_number(value):
         return "a number"
+    if isinstance(value, RunTime):
+        return (
+            "one of several objects"
+            if isinstance(value, Choice)
+            else f"a run-time {value.python_type.__name__}"
+        )
     items = tree.children(value)
     if items is not None:
         size = f"keys {list(items)}" if isinstance(value, dict) else f"length {len(items)}"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, cast
@@ -136,8 +136,10 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return resolved(
             values, lambda v: call(function, v[:count], dict(zip(kwargs, v[count:], strict=True)))
         )
+    if isinstance(owner, str) and function.__name__ == "join":
+        args = values = [list(each) if isinstance(each, Iterator) else each for each in args]
     if holds_tracer(values):
-        if known or is_numpy(function):
+        if known or is_numerical(function):
             return dispatch(function, *args, **kwargs)
         if isinstance(owner, str) and function.__name__ in ("format", "join"):
             return Text(function, *args, **kwargs)
@@ -145,10 +147,13 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return call_library(function, args, {k: for_library(v) for k, v in kwargs.items()})
 
 
-def is_numpy(function: Any) -> bool:
+def is_numerical(function: Any) -> bool:
+    """Whether it is a function of numbers alone, which Python can be asked to call at run time."""
     module = getattr(function, "__module__", None) or ""
     named = hasattr(function, "__name__") and not isinstance(function, type)
-    return isinstance(function, np.ufunc) or (named and f"{module}.".startswith("numpy."))
+    return isinstance(function, np.ufunc) or (
+        named and f"{module}.".startswith(("numpy.", "math.", "cmath."))
+    )
 
 
 def for_library(value: Any) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class Apply(Recipe):
         return self.function(*(make(arg, values, made) for arg in self.args))
 
     def __repr__(self) -> str:
-        return f"{self.function.__name__.lstrip('_')}{self.args}"
+        return f"{getattr(self.function, 'func', self.function).__name__.lstrip('_')}{self.args}"
 
 
 class Pick(Recipe):
@@ -78,7 +79,7 @@ def _list(empty: Any, template: Any, *tables: Any) -> Any:
                     for start, *shape in rows.tolist()
                 ]
             )
-    if not isinstance(template, tuple):
+    if not isinstance(template, tuple | list):
         return empty(*columns)
     rows = map(iter, zip(*columns, strict=True))
     return empty(tree.map_leaves(lambda _, row=row: next(row), template) for row in rows)  # type: ignore[misc]
@@ -124,7 +125,7 @@ class Recipes:
                     if field.shape is None
                     else (table, self.leaf(value.heap(k).read(), "array"))
                 )
-            return Apply(_list, value.python_type, value.template, *tables)
+            return Apply(partial(_list, value.python_type, value.template), *tables)
         return self.other(value)
 
     def other(self, value: Any) -> Any:

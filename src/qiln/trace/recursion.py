@@ -38,7 +38,7 @@ def enter(key: Hashable, parent: object, arguments: tuple[Any, ...], body: Body)
         return outer.recur(arguments)
     if len(trace.path) > MAX_DEPTH:
         raise plan.unrolled.get(key) or RecursionError
-    if outer is not None and key not in plan.unrolled:
+    if outer is not None and key not in plan.unrolled and key not in plan.recursive:
         trace.inlined[key] += 1
         if (
             outer is not trace.scope
@@ -47,11 +47,8 @@ def enter(key: Hashable, parent: object, arguments: tuple[Any, ...], body: Body)
         ):
             plan.recursive.add(key)
             raise Retrace
-    recursion = (
-        Recursion(key, arguments, body)
-        if key in plan.recursive and key not in plan.unrolled
-        else None
-    )
+    inlined = key in plan.unrolled or (outer is None and key in plan.peeled)
+    recursion = Recursion(key, arguments, body) if key in plan.recursive and not inlined else None
     trace.running[key, id(parent)] = recursion or trace.scope
     try:
         return recursion.run() if recursion else body(arguments)
@@ -151,6 +148,12 @@ class Recursion:
         shown = {s: None for s in sources if s is not None and self.outer.within(s.scope)}
         assert self.entry.merge is not None
         if merge.signature != self.entry.merge.signature or not shown.keys() <= self.shown.keys():
+            if (
+                any(part is Conflict for part in merge.signature)
+                and self.key not in self.trace.plan.peeled
+            ):
+                self.trace.plan.peeled.add(self.key)
+                raise Retrace
             self.entry.merge, self.entry.build = merge, build
             self.shown |= shown
             raise _Widen(self)

@@ -19,6 +19,7 @@ from qiln.trace.lists import RunTimeList
 from qiln.trace.merge import describe, window_numbers
 from qiln.trace.objects import Interpreted
 from qiln.trace.outside import STATEFUL, Source
+from qiln.trace.packing import Pack
 from qiln.trace.places import UNBOUND
 from qiln.trace.recipes import Apply, Pick, Recipe, Recipes, make
 from qiln.trace.storage import Storage, any_of
@@ -120,6 +121,8 @@ class Results(Recipes):
 
     def array(self, array: Array) -> Any:
         storage = array.storage
+        if isinstance(pack := getattr(storage.sealed, "__self__", None), Pack):
+            pack.give_up()  # The caller must get the object's own array.
         if any(link.overlap for link in storage.links.values()):
             self.trace.needs_exact_views()
         known = self.candidates(storage) or storage in self._bases or self.parameter(storage)

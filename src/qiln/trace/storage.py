@@ -132,6 +132,26 @@ class Storage:
 
         return pick(0)[0]
 
+    def prepare_write(self) -> None:
+        """In a loop, let the storages that a branch chose this one from give up their memory.
+
+        Otherwise each iteration would copy the array in order to write to it.
+        """
+        trace = current()
+        scope = trace.scope
+        if self.scope is not scope or self.carried_by or not any(s.loop for s in scope.chain()):
+            return
+        for other in self.relatives(scope):
+            flags, stale = self.links[other].same, scope.states.get(other, State()).stale
+            if flags and not other.read_only and not other.sealed and self not in stale:
+                arms = partial(other._stand_in, None), partial(other._stand_in, other.read())
+                (value,) = ops.branch(trace, any_of(trace, flags), *arms)
+                trace.bookkeeping.add(value)
+                scope.states[other] = State(value, (self,))
+
+    def _stand_in(self, value: Operand | None) -> list[Operand]:
+        return [ops.empty(current(), *self.type) if value is None else value]
+
     def write(self, value: Operand) -> None:
         """Replace the value, which the caller has just read."""
         trace = current()

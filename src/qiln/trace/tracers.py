@@ -261,6 +261,7 @@ class Array(Tracer):
     def write(self, value: Operand) -> None:
         """`value` has this array's dtype and shape."""
         trace, contents = current(), self.contents()
+        self.storage.prepare_write()
         if not contents.shape:
             value = ops.view(trace, value, (ZERO,) * len(value.shape))
         self.replace_contents(ops.update(trace, contents, self.position, value))

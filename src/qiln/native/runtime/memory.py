@@ -128,6 +128,7 @@ def clone(context: Word, array: Word) -> Word:
     header = allocate(context, bytes_of(array))
     if not header:
         return 0
+    state.cloned += header.capacity
     strides = stack(array.rank + 1)
     step = array.itemsize
     for k in range(array.rank):

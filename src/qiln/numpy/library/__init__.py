@@ -8,4 +8,5 @@ from qiln.numpy.library import (  # noqa: F401
     signals,
     statistics,
     ufunc_methods,
+    whole_numbers,
 )

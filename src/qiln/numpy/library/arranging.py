@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from qiln.ir import CompileError
 from qiln.numpy.library.grids import along
 from qiln.numpy.library.registry import stands_for
 from qiln.trace.tracers import Unsupported
@@ -59,7 +60,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     count = max(len(axes), len(shifts))
     for k, by in zip(axes * (count // len(axes)), shifts * (count // len(shifts)), strict=True):
         k = normalize_axis_index(k, a.ndim)
-        cut = a.shape[k] - by % max(a.shape[k], 1)
+        cut = a.shape[k] - int(by) % max(a.shape[k], 1)
         rolled = np.empty_like(a)
         rolled[at_axis(k, slice(a.shape[k] - cut))] = a[at_axis(k, slice(cut, None))]
         rolled[at_axis(k, slice(a.shape[k] - cut, None))] = a[at_axis(k, slice(cut))]
@@ -189,7 +190,7 @@ def _broadcast_arrays(*args: Any) -> tuple[Any, ...]:
 def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     arr, axis = with_axis(arr, axis)
     kept = np.ones(arr.shape[axis], bool)
-    kept[obj] = False
+    kept[list(obj) if isinstance(obj, tuple) else obj] = False
     return arr[at_axis(axis, kept)]
 
 
@@ -235,6 +236,38 @@ def _put(a: Any, ind: Any, v: Any) -> None:
         raise IndexError(f"an index is out of bounds for axis 0 with size {a.size}")
     if len(values):
         a[np.unravel_index(places % a.size, a.shape)] = values[np.arange(len(places)) % len(values)]
+
+
+@stands_for(np.putmask)
+def _putmask(a: Any, /, mask: Any, values: Any) -> None:
+    if np.size(mask) != a.size:
+        raise ValueError("putmask: mask and data must be the same size")
+    places, values = np.flatnonzero(mask), np.ravel(values)
+    _put(a, places, values[places % len(values)])
+
+
+def _pieces(key: Any) -> list[Any]:
+    parts = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(part, str) for part in parts):
+        raise CompileError("np.r_ and np.c_ cannot be compiled with a string. Use np.concatenate")
+    parts = tuple([np.mgrid[part] if isinstance(part, slice) else part for part in parts])
+    dtype = np.result_type(*[part if np.isscalar(part) else np.asarray(part) for part in parts])
+    return [np.array(part, dtype, ndmin=1) for part in parts]
+
+
+@stands_for((id(np.r_), "item"))
+def _rows(key: Any) -> Any:
+    return np.concatenate(_pieces(key))
+
+
+@stands_for((id(np.c_), "item"))
+def _columns(key: Any) -> Any:
+    return np.concatenate([p if p.ndim > 1 else p[:, None] for p in _pieces(key)], axis=-1)
+
+
+@stands_for(np.fromiter, always=True)
+def _fromiter(iter: Any, dtype: Any) -> Any:
+    return np.array([item for item in iter], dtype)  # noqa: C416
 
 
 @stands_for(np.copyto)

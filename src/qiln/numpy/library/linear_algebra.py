@@ -12,12 +12,6 @@ from qiln.numpy.routines import lapack
 from qiln.trace.tracers import Unsupported
 
 _RESULTS: Any = np.linalg._linalg
-_EIGH, _SVD, _QR, _SLOGDET = (
-    _RESULTS.EighResult,
-    _RESULTS.SVDResult,
-    _RESULTS.QRResult,
-    _RESULTS.SlogdetResult,
-)
 
 
 def _matrices(a: Any, square: bool = True) -> Any:
@@ -72,7 +66,7 @@ def _det(a: Any) -> Any:
 
 @stands_for(np.linalg.slogdet)
 def _slogdet(a: Any) -> Any:
-    return _SLOGDET(*_run("slogdet", "", _matrices(a)))
+    return _RESULTS.SlogdetResult(*_run("slogdet", "", _matrices(a)))
 
 
 def _symmetric(name: str, a: Any, triangle: str) -> tuple[Any, ...]:
@@ -84,7 +78,7 @@ def _symmetric(name: str, a: Any, triangle: str) -> tuple[Any, ...]:
 
 @stands_for(np.linalg.eigh)
 def _eigh(a: Any, UPLO: str = "L") -> Any:
-    return _EIGH(*_symmetric("eigh", a, UPLO))
+    return _RESULTS.EighResult(*_symmetric("eigh", a, UPLO))
 
 
 @stands_for(np.linalg.eigvalsh)
@@ -92,12 +86,29 @@ def _eigvalsh(a: Any, UPLO: str = "L") -> Any:
     return _symmetric("eigvalsh", a, UPLO)[0]
 
 
+def _general(name: str, a: Any) -> tuple[Any, ...]:
+    """NumPy's results are real if they can be. Here they have the promoted type, complex."""
+    if not np.isfinite(a).all():
+        raise LinAlgError("Array must not contain infs or NaNs")
+    return _run(name, "Eigenvalues did not converge", _matrices(a))
+
+
+@stands_for(np.linalg.eig)
+def _eig(a: Any) -> Any:
+    return _RESULTS.EigResult(*_general("eig", a))
+
+
+@stands_for(np.linalg.eigvals)
+def _eigvals(a: Any) -> Any:
+    return _general("eigvals", a)[0]
+
+
 @stands_for(np.linalg.svd)
 def _svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     a = _matrices(a, square=False)
     name = ("svd_f" if full_matrices else "svd_s") if compute_uv else "svd"
     results = _run(name, "SVD did not converge", a, p=min(a.shape[-2:]))
-    return _SVD(*results) if compute_uv else results[0]
+    return _RESULTS.SVDResult(*results) if compute_uv else results[0]
 
 
 @stands_for(np.linalg.svdvals)
@@ -115,7 +126,7 @@ def _qr(a: Any, mode: str = "reduced") -> Any:
     r = np.triu(packed[..., :count, :])
     if mode == "r":
         return _narrowed([r], a)[0]
-    return _QR(*_narrowed([lapack("qr_reduced", packed, scales)[0], r], a))
+    return _RESULTS.QRResult(*_narrowed([lapack("qr_reduced", packed, scales)[0], r], a))
 
 
 @stands_for(np.linalg.lstsq)

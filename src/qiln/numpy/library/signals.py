@@ -16,10 +16,15 @@ def _slide(a: Any, weights: Any, mode: str, late: bool) -> Any:
     width = len(weights)
     if width == 0:
         raise ValueError("the arrays to convolve or correlate cannot be empty")
-    if mode != "valid":
-        before = width - 1 if mode == "full" else (width - late) // 2
-        a = np.pad(a, (before, width - 1 if mode == "full" else width - 1 - before))
-    return (sliding_window_view(a, width) * weights).sum(axis=1, dtype=np.result_type(a, weights))
+    if mode == "valid":
+        return (sliding_window_view(a, width) * weights).sum(axis=1, dtype=a.dtype)
+    before = width - 1 if mode == "full" else (width - late) // 2
+    margins = before, width - 1 if mode == "full" else width - 1 - before
+    windows = sliding_window_view(np.pad(a, margins), width)
+    if a.dtype.kind not in "fc" or np.isfinite(weights).all():
+        return (windows * weights).sum(axis=1, dtype=a.dtype)
+    is_real = sliding_window_view(np.pad(np.ones(len(a), bool), margins), width)
+    return (windows * weights).sum(axis=1, where=is_real)
 
 
 def _signals(a: Any, v: Any, mode: str) -> tuple[Any, Any]:
@@ -81,7 +86,7 @@ def _gradient(f: Any, *varargs: Any, axis: Any = None) -> Any:
         raise Unsupported
     f = np.asarray(f)
     f = f if f.dtype.kind in "fc" else f.astype(float)
-    axes = tuple(range(f.ndim)) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    axes = tuple(range(f.ndim)) if axis is None else tuple(axis) if np.ndim(axis) else (axis,)
     steps = varargs if varargs[1:] else (varargs or (1.0,)) * len(axes)
     results = tuple([_derivative(f, k, step) for k, step in zip(axes, steps, strict=True)])
     return results if results[1:] else results[0]

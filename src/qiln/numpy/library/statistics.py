@@ -22,7 +22,7 @@ def _present(a: Any, axis: Any, keepdims: bool) -> Any:
 
 
 def _ratio(total: Any, count: Any) -> Any:
-    return (total / count).astype(total.dtype if total.dtype.kind in "fc" else float)
+    return (total / count).astype(total.dtype)
 
 
 @stands_for(np.nansum)
@@ -47,7 +47,8 @@ def _nancumprod(a: Any, axis: Any = None) -> Any:
 
 @stands_for(np.nanmean)
 def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _ratio(_nansum(a, axis, keepdims=keepdims), _present(a, axis, keepdims))
+    dtype = None if np.asarray(a).dtype.kind in "fc" else float
+    return _ratio(_nansum(a, axis, dtype, keepdims=keepdims), _present(a, axis, keepdims))
 
 
 @stands_for(np.nanvar)
@@ -124,6 +125,8 @@ def _quantiles(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> An
     """With None for `q`, the median, which is the mean of the middle two."""
     if isinstance(axis, tuple) or np.ndim(q) > 1 or np.asarray(a).dtype.kind not in "iuf":
         raise Unsupported
+    if q is not None and np.result_type(np.asarray(q), np.asarray(a)).kind != "f":
+        raise Unsupported
     if q is not None and not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
         raise ValueError("Quantiles must be in the range [0, 1], and percentiles in [0, 100]")
     values, k = with_axis(a, axis)
@@ -165,9 +168,10 @@ def _nanmedian(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 @stands_for(np.quantile)
 def _quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    result = _quantiles(a, q, axis, keepdims, False)
     if np.size(a) == 0:
         raise IndexError("index -1 is out of bounds for axis 0 with size 0")
-    return _quantiles(a, q, axis, keepdims, False)
+    return result
 
 
 @stands_for(np.nanquantile)
@@ -222,6 +226,8 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     x = x.astype(np.int64)
     if x.min(initial=0) < 0 or minlength < 0:
         raise ValueError("'list' argument and 'minlength' must have no negative elements")
+    if weights is not None and np.shape(weights) != x.shape:
+        raise ValueError("The weights and list don't have the same length.")
     totals = np.zeros(max(x.max(initial=-1) + 1, minlength), int if weights is None else float)
     np.add.at(totals, x, 1 if weights is None else weights)
     return totals

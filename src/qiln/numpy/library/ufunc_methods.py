@@ -46,7 +46,7 @@ def _at(ufunc: Any, array: Any, key: Any, *operands: Any) -> None:
 @stands_for("stack a list")
 def _stack(items: Any) -> Any:
     if not items:
-        raise ValueError("need at least one item to make an array of a list of arrays or tuples")
+        raise ValueError("this list is empty, so its array would have another rank. Test for that")
     first = np.array(items[0])
     result = np.empty((len(items), *first.shape), first.dtype)
     for k, item in enumerate(items):
