@@ -29,11 +29,12 @@ from qiln.ir import (
 from qiln.ir.sizes import Axis
 from qiln.trace.choices import each_object
 from qiln.trace.context import current
-from qiln.trace.lists import Field, RunTimeList
+from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import all_of, compare_sizes, require
 from qiln.trace.places import Choice
 from qiln.trace.sequences import Range
 from qiln.trace.storage import Storage, any_of
+from qiln.trace.templates import Field
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from qiln.ir import (
     TRUE,
     ZERO,
     CompileError,
-    DType,
     Failure,
     Operand,
     Shape,
@@ -39,90 +38,17 @@ from qiln.trace.context import Retrace, Scope, current
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, require
 from qiln.trace.places import Variable, born
 from qiln.trace.storage import Link
+from qiln.trace.templates import Derived, Field, cover, give_up, template_of
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
     RunTime,
     as_operand,
     as_size,
-    dtype_of,
     integer,
     is_number,
-    is_weak,
     wrap,
 )
-
-
-class Field:
-    """One leaf of the items. An array's `shape` has None where the sizes vary."""
-
-    def __init__(self, dtype: DType, weak: bool, shape: tuple[int | None, ...] | None) -> None:
-        self.dtype, self.weak, self.shape = dtype, weak, shape
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Field) and vars(self) == vars(other)
-
-
-def template_of(item: Any) -> Any:
-    """The item with a `Field` for each leaf. None if no run-time list can hold it."""
-    if is_number(item):
-        return Field(dtype_of(item), is_weak(item), None)
-    births = current().births
-    if (
-        type(item) is list
-        and births.get(id(item), (None, current().scope))[1] is not current().scope
-    ):
-        return None  # An earlier line of the loop may change it in the next iteration.
-    if isinstance(item, Array) and item.extents:
-        return Field(item.dtype, False, tuple(size.constant for size in item.extents))
-    if (isinstance(item, tuple) or type(item) is list) and item:
-        parts = list(map(template_of, item))
-        return None if None in parts else tree.assemble(type(item), (), parts)
-    return None
-
-
-def joined(a: Any, b: Any) -> Any:
-    """The template that covers both, or None."""
-    if isinstance(a, Field) and isinstance(b, Field) and len(a.shape or ()) == len(b.shape or ()):
-        shape = a.shape and tuple(
-            m if m == n else None for m, n in zip(a.shape, b.shape or (), strict=True)
-        )
-        return Field(np.result_type(a.dtype, b.dtype), a.weak and b.weak, shape)
-    if isinstance(a, tuple | list) and type(a) is type(b) and len(a) == len(b):
-        parts = list(map(joined, a, b))
-        return None if None in parts else tree.assemble(type(a), (), parts)
-    return None
-
-
-class _Derived(NamedTuple):
-    """The site of a copy or a slice. It may come to hold more than its source does."""
-
-    source: Hashable
-    site: Hashable
-
-
-def give_up(site: Hashable, reason: str) -> NoReturn:
-    trace = current()
-    while isinstance(site, _Derived):
-        site = site.source
-    trace.plan.rigid[site] = CompileError(reason, trace.location)
-    trace.plan.growing.pop(site, None)
-    raise Retrace
-
-
-def _cover(site: Hashable, templates: Sequence[Any]) -> bool:
-    """Widen what the site's lists can hold. Tells whether that changed it."""
-    growing = current().plan.growing
-    before = wide = growing.get(site)
-    for template in templates:
-        if (wide := template if wide is None else joined(wide, template)) is None:
-            give_up(
-                site,
-                "a list that changes at run time must hold numbers, arrays or tuples of them, "
-                "all of one structure and rank",
-            )
-    growing[site] = wide
-    return bool(wide != before)
 
 
 def make_run_time(*values: Any) -> None:
@@ -136,7 +62,7 @@ def make_run_time(*values: Any) -> None:
         return
     known = [trace.plan.growing[site] for site in sites if trace.plan.growing.get(site)]
     fresh = any(site not in trace.plan.growing for site in sites)
-    if any([_cover(site, known) for site in sites]) or fresh:  # noqa: C419
+    if any([cover(site, known) for site in sites]) or fresh:  # noqa: C419
         raise Retrace
 
 
@@ -162,7 +88,7 @@ def repeated(item: Any, count: Any, site: Hashable) -> Any:
     trace = current()
     if site in trace.plan.rigid or not is_number(item):
         return None
-    _cover(site, [template_of(item)])
+    cover(site, [template_of(item)])
     result, length = RunTimeList(site, list), trace.facts.clamp(as_size(count))
     table = FUNCTIONS[np.full](integer(length), item, result.fields[0].dtype)
     result.restore((0, integer(length), table))
@@ -267,7 +193,7 @@ class RunTimeList(RunTime):
     def _store(self, row: Size, item: Any, grows: bool) -> None:
         trace = current()
         self._will_change()
-        if _cover(self.site, [template_of(item)]) or self.template != trace.plan.growing[self.site]:
+        if cover(self.site, [template_of(item)]) or self.template != trace.plan.growing[self.site]:
             raise Retrace
         for k, (field, leaf) in enumerate(
             zip(self.fields, tree.leaves(_frozen(item)), strict=True)
@@ -315,8 +241,8 @@ class RunTimeList(RunTime):
 
     def _derived(self) -> RunTimeList:
         trace = current()
-        site = _Derived(self.site, trace.site(trace.location))
-        _cover(site, [self.template] if self.template else [])
+        site = Derived(self.site, trace.site(trace.location))
+        cover(site, [self.template] if self.template else [])
         return RunTimeList(site, self.python_type)
 
     def __setitem__(self, key: Any, item: Any) -> None:

@@ -14,9 +14,9 @@ from qiln import ops
 from qiln.ir import Size, dense_strides, identity_index, linear_offset, size_of
 from qiln.ir.guards import Action
 from qiln.trace.context import current
-from qiln.trace.lists import give_up
 from qiln.trace.outside import Source
 from qiln.trace.places import DEAD
+from qiln.trace.templates import give_up
 from qiln.trace.tracers import Array, wrap
 
 _WORTH_PACKING = 4
