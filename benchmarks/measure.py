@@ -85,7 +85,9 @@ def workload(entrant, task):
     function, make_arguments = entrant.prepare(task), workloads.ARGUMENTS[task]
     first, result = entrant.time(function, make_arguments())
     run = entrant.best(function, make_arguments)
-    return {"compile": first - run, "run": run, "result": result}
+    # Beside a run that is many times longer, the compile time is lost in the noise.
+    compiling = {"compile": first - run} if first > 1.25 * run else {}
+    return {"run": run, "result": result} | compiling
 
 
 def kernel(entrant, name):
