@@ -187,6 +187,25 @@ def a_stack_of_arrays(x, steps):
     return np.column_stack(stack)
 
 
+@corpus.add((0,), (3,), (6,))
+def an_inner_loop_that_only_seems_short(n):
+    counts, k = [0, 0], 1
+    for _ in range(n):
+        for j in range(k):
+            counts[j % 2] += 1
+        k += 1
+    return counts
+
+
+@corpus.add((5,), (9,))
+def both_ends_of_a_deque(n):
+    ring = deque()
+    for k in range(n):
+        ring.appendleft(k)
+        ring.append(-k)
+    return ring.popleft(), ring.pop(), list(ring)
+
+
 @corpus.each
 def test_agrees_with_python(f, calls, options):
     agree_at_every_stage(f, *calls, **options)

@@ -64,6 +64,8 @@ class Plan:
     """The inputs and sizes whose values Python needs."""
     unrolled: dict[Hashable, CompileError] = field(default_factory=dict)
     """Loops that cannot stay loops, each with the error to raise if it cannot unroll either."""
+    unbounded: set[Hashable] = field(default_factory=set)
+    """Loops whose count is no constant, though an outer loop's first trace may show one."""
     exact_views: bool = False
     """A variable that holds a row on one path and a vector on another must not be a mere copy."""
     recursive: set[Hashable] = field(default_factory=set)

@@ -13,7 +13,7 @@ from qiln.ir import BOOL, INT64, ZERO, CompileError, Size
 from qiln.trace import flow
 from qiln.trace.builtins import logical_not
 from qiln.trace.choices import select
-from qiln.trace.context import Unroll
+from qiln.trace.context import Retrace, Unroll
 from qiln.trace.expressions import Expressions, fork
 from qiln.trace.lists import RunTimeList
 from qiln.trace.liveness import breaks
@@ -130,6 +130,11 @@ class Loop(Header):
         trace, node, sequence = self.trace, self.node, self.counted(items)
         if going.value is False or (sequence is not None and sequence.length == 0):
             return
+        varies = sequence is not None and sequence.length.constant is None
+        if varies and self.key not in trace.plan.unbounded:
+            trace.plan.unbounded.add(self.key)
+            if trace.plan.unrolled.pop(self.key, None):
+                raise Retrace  # It may have been unrolled only because it seemed short.
         if self.rolled is False:
             message = (
                 "unroll() needs to know the number of iterations, which is known only at run time"
@@ -187,7 +192,7 @@ class Loop(Header):
         jumps = any(isinstance(n, ast.Return | ast.Break) for s in node.body for n in ast.walk(s))
         places = frame.variables | {f"${v.name}": v for v in (*frame.flags, frame.result)}
         loop = flow.Loop(self.key, limit, going if jumps or limit is None else None, body, places)
-        loop.stays_rolled = bool(self.rolled)
+        loop.stays_rolled = bool(self.rolled) or self.key in self.trace.plan.unbounded
         loop.run()
 
     def unroll(
