@@ -83,6 +83,12 @@ np.convolve(v, [np.inf, 1]); np.nanmean(np.arange(1, 7 + 0 * len(v)) * 2**60 + n
 np.roll(m, np.int8(n)); np.fromiter((x * 2 for x in v[[0, 1]]), float)
 np.linalg.eigvals(np.triu(spd(m)) + 1j); np.linalg.eig(spd(m) * 1j).eigenvalues
 np.abs(np.linalg.eigvals(spd(m))).max()
+np.cumsum(m, axis=1); np.nonzero(m > 0); m.std(axis=0); np.trace(m.T @ m); np.triu(m)
+np.linalg.solve(m.T @ m + np.eye(len(v)), v); np.linalg.cholesky(m.T @ m + np.eye(len(v)))
+np.linalg.inv(m.T @ m + np.eye(len(v))); np.diff(v); np.meshgrid(v, v); m[..., -1]
+np.add.outer(v, v); np.max(v / v[0] + np.nan); np.nanmean(np.where(v > 0, v, np.nan))
+(v * 1j).conj().imag; np.abs(np.exp(1j * v)); np.arctan2(m, v); (v * 10).astype(np.int32) // 3
+v % 0.3; np.sign(v)
 """)
 HELPERS = """
 def holes(a):
