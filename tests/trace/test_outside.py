@@ -222,6 +222,13 @@ def test_what_a_library_reads_or_keeps_is_never_stale():
             qiln.jit(f)(1.0)
 
 
+def test_a_function_that_a_library_wraps_is_refused():
+    scaled = np.vectorize(lambda a: a * GAIN)
+    for f in (lambda x: x + scaled(2.0), lambda x: scaled(x)):
+        with pytest.raises(qiln.CompileError, match="wrapped by a library"):
+            qiln.jit(f)(rand(3))
+
+
 def test_single_dispatch_is_followed():
     @functools.singledispatch
     def scale(x):

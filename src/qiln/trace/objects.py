@@ -111,13 +111,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
     if isinstance(function, type) and is_user_class(function):
         return _construct(function, args, kwargs)
-    wrapped = getattr(function, "__dict__", {}).get("__wrapped__")
-    if (
-        is_user_function(wrapped)
-        and not hasattr(function, "cache_info")
-        and not is_user_class(type(function))
-    ):
-        trace.refuse(f"{wrapped.__name__} has a library's decorator, which cannot be compiled")
+    _refuse_if_it_hides_users_code(function)
     if method := special_method(function, "__call__"):
         return call(method, args, kwargs)
     if not callable(function):
@@ -145,6 +139,18 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return Text(function, *args, **kwargs)
     args = [for_library(value) for value in args]
     return call_library(function, args, {k: for_library(v) for k, v in kwargs.items()})
+
+
+def _refuse_if_it_hides_users_code(function: Any) -> None:
+    """A library would run it unguarded. A cache is let through, since it freezes results anyway."""
+    if isinstance(function, type | RunTime) or is_user_class(type(function)):
+        return
+    hidden = [part for part in getattr(function, "__dict__", {}).values() if is_user_function(part)]
+    if hidden and not hasattr(function, "cache_info"):
+        current().refuse(
+            f"{hidden[0].__name__} is wrapped by a library, which cannot be compiled. "
+            "Call the function itself, in a loop if need be"
+        )
 
 
 def is_numerical(function: Any) -> bool:
