@@ -108,10 +108,9 @@ def _port(operand: Operand, form: Form, slot: int, **fields: int) -> list[int]:
 class Table:
     """Ties an executable to the steps that fetch its parameters. It owns all that it points to.
 
-    `finish` makes the call's result from a tuple of the
-    program's results and the objects of the steps in `passed`. Without it, the program must return
-    None, one value or a flat tuple. `overlap` gets two arguments that may share memory, and says
-    whether the variant must give way.
+    `finish` makes the call's result from a tuple of the program's results and the objects of the
+    steps in `passed`. Without it, the program must return None, one value or a flat tuple.
+    `overlap` gets two arguments that may share memory, and says whether the variant must give way.
     """
 
     def __init__(
@@ -129,7 +128,7 @@ class Table:
         self._inputs = words([0] * PORT_WORDS * len(params))
         self._outputs = words([0] * PORT_WORDS * len(results))
         self._fill_inputs([step for step in steps if step.action == Action.PASS])
-        self._fill_outputs(forms)
+        self._fill_outputs()
 
         boxing = Boxing.PYTHON
         if finish is None:
@@ -217,9 +216,9 @@ class Table:
             )
         self._inputs[:] = list[Any](packed)
 
-    def _fill_outputs(self, forms: Sequence[str]) -> None:
+    def _fill_outputs(self) -> None:
         program = self._program
-        results, packed = program.body.results, []
+        results, forms, packed = program.body.results, program.forms, []
         for k, (result, slot) in enumerate(zip(results, slots(results), strict=False)):
             if k < len(forms):
                 form = Form.ARRAY if forms[k] == "array" else Form.NUMPY_SCALAR

@@ -20,7 +20,7 @@ from qiln.trace.numbers import negation, only_element, require
 from qiln.trace.objects import call, get_attribute, set_attribute, special_method
 from qiln.trace.operators import apply_operator
 from qiln.trace.places import DEAD, Choice, Variable
-from qiln.trace.recipes import Call, Text
+from qiln.trace.recipes import Call, Text, spelled
 from qiln.trace.sequences import Range
 from qiln.trace.storage import any_of
 from qiln.trace.tracers import (
@@ -48,11 +48,7 @@ def truth(value: Any) -> Any:
     if isinstance(value, Choice):
         return each_object(value, truth)
     return numbers.truth(
-        integer(value.length)
-        if isinstance(value, RunTimeList)
-        else str(value)
-        if isinstance(value, Text)
-        else value
+        integer(value.length) if isinstance(value, RunTimeList) else spelled(value)
     )
 
 
@@ -96,7 +92,7 @@ def contains(container: Any, item: Any) -> Any:
         return resolved([container, item], lambda pair: contains(*pair))
     if isinstance(container, RunTimeList):
         return current().interpret(_holds, [container, item], {})
-    item = str(item) if isinstance(item, Text) else item
+    item = spelled(item)
     if isinstance(container, Array):
         return FUNCTIONS[operator.contains](container, item)
     if (

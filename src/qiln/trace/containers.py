@@ -1,4 +1,4 @@
-"""The standard library on run-time lists, and the hints for loops."""
+"""The standard library on run-time lists."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Python's object protocols: calls, attributes, items and operators.
+"""Python's calls and attributes.
 
 The user's own functions are interpreted, so that all they read is guarded and all they write is
 journalled. Library functions simply run, under watch for effects that would wrongly happen once.
@@ -27,7 +27,7 @@ from qiln.trace.foreign import (
 )
 from qiln.trace.packing import packed_attribute
 from qiln.trace.places import DEAD, UNBOUND, Choice, Member, Place, born
-from qiln.trace.recipes import Text
+from qiln.trace.recipes import Text, spelled
 from qiln.trace.tracers import ALWAYS, FUNCTIONS, RunTime, Tracer, dispatch, holds_tracer
 
 
@@ -164,10 +164,8 @@ def is_numerical(function: Any) -> bool:
 
 def for_library(value: Any) -> Any:
     """A library may call the user's function, as `sorted` calls its key."""
-    if isinstance(value, Text):
-        return str(value)
     inner = value.__func__ if isinstance(value, MethodType) else value
-    return Callback(value) if is_user_function(inner) else value
+    return Callback(value) if is_user_function(inner) else spelled(value)
 
 
 class Callback(Interpreted):
@@ -253,11 +251,9 @@ def get_attribute(value: Any, name: str) -> Any:
     if isinstance(value, Tracer):
         return value.python_type if name == "__class__" else value.__getattr__(name)
     if isinstance(value, ModuleType):
-        lazy = getattr(value, name, UNBOUND)  # A module may add a name when it is first asked for.
+        hasattr(value, name)  # A module may add a name when it is first asked for.
         found = outside.global_name(vars(value), name, {}).get()
-        return (
-            adopt(getattr(value, name) if lazy is UNBOUND else lazy) if found is UNBOUND else found
-        )
+        return adopt(getattr(value, name)) if found is UNBOUND else found
     if isinstance(value, Choice):
         return _attribute_of_choice(value, name)
     if isinstance(value, Super):

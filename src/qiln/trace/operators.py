@@ -16,7 +16,7 @@ from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.numbers import require, truth
 from qiln.trace.objects import call, class_of, special_method
 from qiln.trace.places import UNBOUND, Choice, Member, Place
-from qiln.trace.recipes import Text
+from qiln.trace.recipes import Text, spelled
 from qiln.trace.tracers import (
     FUNCTIONS,
     RunTime,
@@ -67,12 +67,10 @@ def get_item(value: Any, key: Any) -> Any:
         and any(map(_stays_unknown, (key.start, key.stop)))
     ):
         make_run_time(value)
-    key = str(key) if isinstance(key, Text) else key
+    key = spelled(key)
     if type(value) in (list, tuple, dict) and not isinstance(key, slice):
         return value[key]
-    return call_library(
-        operator.getitem, [str(value) if isinstance(value, Text) else value, key], {}
-    )
+    return call_library(operator.getitem, [spelled(value), key], {})
 
 
 def set_item(value: Any, key: Any, new: Any) -> None:
@@ -91,7 +89,7 @@ def set_item(value: Any, key: Any, new: Any) -> None:
                 Choice(position, tuple(range(len(value)))), lambda k: set_item(value, k, new)
             )
         else:
-            _item(value, str(key) if isinstance(key, Text) else key).assign(new)
+            _item(value, spelled(key)).assign(new)
     else:
         call_library(operator.setitem, [value, key, new], {})
 
@@ -164,11 +162,11 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
         return _compare_sequences(function, left, right)
     if name == "iadd" and type(left) is list and isinstance(right, RunTimeList):
         make_run_time(left)
-    return call_library(function, [str(o) if isinstance(o, Text) else o for o in operands], {})
+    return call_library(function, list(map(spelled, operands)), {})
 
 
 def iterate(value: Any) -> Iterator[Any]:
-    value = str(value) if isinstance(value, Text) else value
+    value = spelled(value)
     if method := special_method(value, "__iter__"):
         value = call(method, [], {})
     if method := special_method(value, "__next__"):

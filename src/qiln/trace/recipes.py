@@ -188,3 +188,8 @@ class Text(RunTime):
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(str(self), name)
+
+
+def spelled(value: Any) -> Any:
+    """The value, but a `Text` as Python's own string."""
+    return str(value) if isinstance(value, Text) else value
