@@ -147,3 +147,20 @@ def behaves_alike(f, *calls, compile=qiln.jit):
     for args in calls:
         same_outcome(outcome(compiled, args), outcome(f, args))
     return compiled
+
+
+def central_difference(f, x, *rest, step=1e-6):
+    """The Jacobian of plain `f` in its first argument, output axes first."""
+    x = np.asarray(x, dtype=float)
+
+    def at(delta):
+        return np.asarray(f((x + delta)[()], *copy.deepcopy(rest)))
+
+    steps = step * np.eye(x.size).reshape(x.size, *x.shape)
+    columns = [(at(d) - at(-d)) / (2 * step) for d in steps]
+    return np.stack(columns, axis=-1).reshape(columns[0].shape + x.shape)
+
+
+def close(got, want):
+    """Equal as far as finite differences can tell."""
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-7, strict=True)

@@ -21,6 +21,7 @@ from qiln.api.signature import AbstractedAxes, Signature
 from qiln.ir import CompileError, PerformanceWarning
 from qiln.trace import History, Inlined, Options, Traced, active, trace_call, users_part
 from qiln.trace.objects import call
+from qiln.trace.places import born
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -92,6 +93,8 @@ class Compiled(Inlined, Generic[P, R]):
 
     def __init__(self, function: Callable[P, R], signature: Signature, options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
+        if active.get() is not None:
+            born(self)
         self.stats = Stats()
         self._signature, self._options, self._history = signature, options, History()
         self._variants: list[Any] = [self._miss]
@@ -129,14 +132,17 @@ class Compiled(Inlined, Generic[P, R]):
     def _miss(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if active.get() is not None:
-            return call(self.__wrapped__, args, kwargs)
+            return call(self, args, kwargs)
         if _disabled.get():
-            return self.__wrapped__(*args, **kwargs)
+            return self._run_plainly(args, kwargs)
         try:
             variant = self._compile(args, kwargs)
         except Exception as error:
             raise error.with_traceback(users_part(error))  # noqa: B904
         return native.runtime().entry_point([self._unstable, variant])(*args, **kwargs)
+
+    def _run_plainly(self, args: Any, kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
 
     def _unstable(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         del self._variants[1]

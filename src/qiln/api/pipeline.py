@@ -6,7 +6,15 @@ from collections.abc import Callable
 
 from qiln import native, ops
 from qiln.ir import Program
-from qiln.optimize import bufferize, eliminate_dead_code, expand_products, fuse, lower, simplify
+from qiln.optimize import (
+    bufferize,
+    eliminate_dead_code,
+    expand_products,
+    fuse,
+    lower,
+    resolve_platform,
+    simplify,
+)
 
 
 def _lower(program: Program) -> Program:
@@ -17,6 +25,7 @@ def _lower(program: Program) -> Program:
 
 
 PASSES: tuple[Callable[[Program], Program], ...] = (
+    resolve_platform,
     simplify,
     eliminate_dead_code,
     _lower,

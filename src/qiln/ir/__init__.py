@@ -3,8 +3,8 @@
 from qiln.ir.builder import Block, Builder
 from qiln.ir.errors import CompileError, Failure, Location, PerformanceWarning, VerifyError
 from qiln.ir.facts import Facts
-from qiln.ir.nodes import Effect, Evaluator, Node, Op, Program, Region, require
-from qiln.ir.rewrite import Renaming
+from qiln.ir.nodes import Effect, Evaluator, Node, Op, Program, Region, require, variables_in
+from qiln.ir.rewrite import Cloning, Renaming
 from qiln.ir.sizes import (
     ONE,
     ZERO,
@@ -15,8 +15,10 @@ from qiln.ir.sizes import (
     compose,
     dense_strides,
     identity_index,
+    is_affine,
     linear_offset,
     product,
+    shifted,
 )
 from qiln.ir.values import (
     BOOL,
@@ -36,6 +38,7 @@ from qiln.ir.values import (
     Operand,
     Type,
     Var,
+    is_inexact,
     size_of,
 )
 from qiln.ir.verifier import verify
@@ -43,8 +46,9 @@ from qiln.ir.verifier import verify
 __all__ = [
     "BOOL", "COMPLEX128", "DTYPE_NAMES", "FALSE", "FLOAT64", "INDEX", "INT64", "INT64_MAX",
     "INT64_MIN", "MAX_ELEMENTS", "ONE", "TRUE", "UINT64", "ZERO", "Atom", "Block", "Builder",
-    "CompileError", "Const", "DType", "Effect", "Evaluator", "Facts", "Failure", "Location", "Node",
-    "Op", "Operand", "PerformanceWarning", "Program", "Region", "Renaming", "Shape", "Size", "Type",
-    "Var", "VerifyError", "axis", "compose", "dense_strides", "identity_index", "linear_offset",
-    "product", "require", "size_of", "verify",
+    "Cloning", "CompileError", "Const", "DType", "Effect", "Evaluator", "Facts", "Failure",
+    "Location", "Node", "Op", "Operand", "PerformanceWarning", "Program", "Region", "Renaming",
+    "Shape", "Size", "Type", "Var", "VerifyError", "axis", "compose", "dense_strides",
+    "identity_index", "is_affine", "is_inexact", "linear_offset", "product", "require", "shifted",
+    "size_of", "variables_in", "verify",
 ]  # fmt: skip

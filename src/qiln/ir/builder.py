@@ -26,6 +26,10 @@ class Block:
         return Region(params, self.nodes, results)
 
 
+def _key(node: Node) -> tuple[Any, ...]:
+    return node.op, node.operands, node.sizes, *[result.type for result in node.results]
+
+
 class Builder:
     """Appends nodes to its current block."""
 
@@ -54,7 +58,7 @@ class Builder:
     def add(self, node: Node) -> tuple[Var, ...]:
         """Append `node` and return its results, or return those of an equal node in scope."""
         if node.op.shareable(node):
-            key = (node.op, node.operands, node.sizes, *[result.type for result in node.results])
+            key = _key(node)
             block: Block | None = self.block
             while block is not None:
                 if (results := block.known.get(key)) is not None:
@@ -63,6 +67,12 @@ class Builder:
             self.block.known[key] = node.results
         self.block.nodes.append(node)
         return node.results
+
+    def keep(self, node: Node) -> None:
+        """Append a node whose results are already in use, so that no equal one can stand in."""
+        if node.op.shareable(node):
+            self.block.known.setdefault(_key(node), node.results)
+        self.block.nodes.append(node)
 
     def emit(
         self, op: Op, operands: Sequence[Operand], type: Type, sizes: Sequence[Size] = ()

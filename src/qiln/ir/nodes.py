@@ -70,7 +70,7 @@ def require(condition: object, rule: str) -> None:
         raise VerifyError(rule)
 
 
-def _variables_in(sizes: Iterable[Size]) -> Iterator[Var]:
+def variables_in(sizes: Iterable[Size]) -> Iterator[Var]:
     for size in sizes:
         if size.constant is None:
             yield from (leaf for leaf in size.leaves if isinstance(leaf, Var))
@@ -111,9 +111,9 @@ class Node:
         """The outer values that the node needs: in operands, sizes, types and regions."""
         if self._uses is None:
             found = {operand for operand in self.operands if isinstance(operand, Var)}
-            found.update(_variables_in(self.sizes))
+            found.update(variables_in(self.sizes))
             for result in self.results:
-                found.update(_variables_in(result.shape))
+                found.update(variables_in(result.shape))
             for region in self.regions:
                 found |= region.uses
             self._uses = frozenset(found.difference(self.results))
@@ -145,13 +145,18 @@ class Region:
         """The region's free variables."""
         if self._uses is None:
             found = {result for result in self.results if isinstance(result, Var)}
+            for param in self.params:
+                found.update(variables_in(param.shape))
             for node in reversed(self.nodes):
                 found.difference_update(node.results)
                 found |= node.uses
-            for param in self.params:
-                found.update(_variables_in(param.shape))
             self._uses = frozenset(found.difference(self.params))
         return self._uses
+
+    @property
+    def defines(self) -> set[Var]:
+        """The parameters and the results of the region's own nodes."""
+        return {*self.params, *(result for node in self.nodes for result in node.results)}
 
     def walk(self) -> Iterator[Node]:
         """Every node, nested ones included, in program order."""

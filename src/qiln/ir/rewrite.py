@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
+from qiln.ir.builder import Builder
 from qiln.ir.nodes import Node, Region
 from qiln.ir.sizes import Atom, Shape, Size
 from qiln.ir.values import INDEX, Operand, Var, size_of
@@ -66,3 +68,34 @@ class Renaming:
         params = self.define(region.params)
         nodes = [self.node(node) for node in region.nodes]
         return Region(params, nodes, self.operands(region.results))
+
+
+class Cloning(Renaming):
+    """A renaming that gives every value it defines a new `Var`, so code can be used twice."""
+
+    def __init__(self, old: Sequence[Var] = (), new: Sequence[Operand] = ()) -> None:
+        super().__init__()
+        self.bind_all(old, new)
+
+    def define(self, variables: Sequence[Var]) -> tuple[Var, ...]:
+        for var in variables:
+            self.bind(var, Var(var.type.substitute(self.sizes), var.name))
+        return cast(tuple[Var, ...], self.operands(variables))
+
+    def node(self, node: Node) -> Node:
+        operands, sizes = self.operands(node.operands), self.shape(node.sizes)
+        regions = [self.region(region) for region in node.regions]
+        return Node(node.op, operands, self.define(node.results), sizes, regions, node.location)
+
+    def region(self, region: Region) -> Region:
+        inner = type(self)()
+        inner.values, inner.sizes = dict(self.values), dict(self.sizes)
+        params = inner.define(region.params)
+        nodes = [inner.node(node) for node in region.nodes]
+        return Region(params, nodes, inner.operands(region.results))
+
+    def inline(self, builder: Builder, region: Region) -> tuple[Operand, ...]:
+        """Emit a copy of a region whose parameters are bound, and give what it yields."""
+        for node in region.nodes:
+            self.bind_all(node.results, builder.add(self.node(node)))
+        return self.operands(region.results)

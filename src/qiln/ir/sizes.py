@@ -289,6 +289,26 @@ def compose(index: Iterable[Size], position: Iterable[Size]) -> Shape:
     return tuple(size.substitute(mapping) for size in index)
 
 
+def shifted(index: Iterable[Size], steps: int) -> Shape:
+    """`index` with `$k` replaced by `$(k + steps)`."""
+
+    def moved(size: Size) -> Size:
+        axes = (leaf for leaf in size.leaves if isinstance(leaf, Axis))
+        return size.substitute({a: Size.of(axis(a.number + steps)) for a in axes})
+
+    return tuple(map(moved, index))
+
+
+def is_affine(index: Iterable[Size]) -> bool:
+    """Whether a step along an axis always moves the index by the same amount."""
+    for size in index:
+        for monomial, _ in size.terms:
+            moving = [a for a in monomial if any(isinstance(x, Axis) for x in Size.of(a).leaves)]
+            if len(moving) > 1 or not all(isinstance(atom, Axis) for atom in moving):
+                return False
+    return True
+
+
 def product(sizes: Iterable[Size]) -> Size:
     total = ONE
     for size in sizes:

@@ -88,3 +88,8 @@ TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
 def size_of(operand: Operand) -> Size:
     """An integer operand as a size."""
     return Size.of(operand if isinstance(operand, Var) else int(operand.value))
+
+
+def is_inexact(operand: Operand) -> bool:
+    """Only real and complex values have derivatives."""
+    return operand.dtype.kind in "fc"

@@ -61,6 +61,7 @@ class Unit:
         self.kept: list[Any] = []
         """The objects that `imports` point into."""
         self.vector_bytes = vector_bytes
+        self.function_numbers = itertools.count()
         self.kernel_names: dict[str, str] = {}
         self.strided = ops.strided_values(program)
         self.in_rows = set(program.strided).intersection(program.written) <= set(program.rows)

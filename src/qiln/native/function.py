@@ -8,7 +8,7 @@ number of the check that failed, whose values it leaves in place of the results.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from qiln import ops
@@ -29,7 +29,7 @@ from qiln.ir import (
 )
 from qiln.native import arithmetic, calls, lanes
 from qiln.native.code import Typed
-from qiln.native.frame import Frame, Unit, slots
+from qiln.native.frame import CONTEXT, Frame, Unit, slots
 from qiln.native.kernels import PARAMS, SLOT, KernelCode, define_combine, total_dtype
 from qiln.native.lanes import Lanes, Number, llvm_type
 from qiln.native.runtime.threads import CHUNK_WORK, MAX_CHUNKS
@@ -114,6 +114,8 @@ class Function(Frame):
                 scope.bind(node.result, value)
             case ops.Empty():
                 self.allocate(scope, node, node.result)
+            case ops.Resize():
+                self.resize(scope, node, op.clears)
             case ops.Constant():
                 data = self.link(op.data.ctypes.data, op.data)
                 self.bind_dense(scope, node.result, "%context", data)
@@ -169,10 +171,31 @@ class Function(Frame):
             lanes.store(references + 1, array.buffer)
             scope.bind(result, array)
             return
-        kept, before = self.registers(scope, [result], [source]), code.block
-        with code.rarely(references.differs(1).ref):
+        shared = references.differs(1)
+        self.rarely_moves(scope, node, shared, lambda s: self.copy(s, node, result, "qiln.unshare"))
+
+    def resize(self, scope: Scope, node: Node, clears: bool) -> None:
+        (source,), result = node.operands, node.result
+
+        def move(inner: Scope) -> None:
+            record = self.temporary_record(inner, source)
+            size = self.saturated_product(inner, result.dtype.itemsize, result.shape)
+            arguments = CONTEXT, ("ptr", record), size.typed, ("i64", str(int(clears)))
+            self.need_memory(inner, node, result, self.code.call("ptr", "qiln.resize", *arguments))
+            self.bind_record(inner, result, record)
+
+        changes = scope.size(result.shape[0] - source.shape[0]).differs(0)
+        self.rarely_moves(scope, node, changes, move)
+
+    def rarely_moves(
+        self, scope: Scope, node: Node, condition: Lanes, move: Callable[[Scope], None]
+    ) -> None:
+        """The result is the operand's memory, unless the condition holds and `move` binds it."""
+        code, result = self.code, node.result
+        kept, before = self.registers(scope, [result], node.operands), code.block
+        with code.rarely(condition.ref):
             inner = scope.nested()
-            self.copy(inner, node, result, "qiln.unshare")
+            move(inner)
             copied, cold = self.registers(inner, [result], [result]), code.block
         pairs = zip(kept, copied, strict=True)
         phis = [code.phi(type, [(a, before), (b, cold)]) for (type, a), (_, b) in pairs]
@@ -272,7 +295,8 @@ class Function(Frame):
         for var in [var for var in captured if var.shape]:
             for size in (*var.shape, *scope.array(var).strides):
                 captured.update(leaf for leaf in size.leaves if isinstance(leaf, Var))
-        callee = Callee(f"recursion.{label}", node, sorted(captured, key=lambda var: var.key))
+        name = f"recursion.{next(self.unit.function_numbers)}"
+        callee = Callee(name, node, sorted(captured, key=lambda var: var.key))
         inner = Function(self.unit, self.callees | {label: callee})
         code, own = inner.code, Scope(inner.code)
         types = [type for type, _ in self.arguments(scope, callee, node.operands)]

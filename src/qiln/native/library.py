@@ -30,6 +30,7 @@ _EXPORTS = (
     "release",
     "clone",
     "unshare",
+    "resize",
     "launch",
     "matmul",
     "host",

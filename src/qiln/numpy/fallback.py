@@ -25,17 +25,6 @@ from qiln.trace.tracers import Array, Unsupported, implements, is_number, is_wea
 _SAMPLE_SIZES = (4, 6, 12, 2)
 
 
-def _actual_numbers() -> dict[Any, int]:
-    """The sizes and the integers that this call's parameters have."""
-    found: dict[Any, int] = {}
-    for parameter in current().outside.parameters:
-        var, value = parameter.var, parameter.source.value
-        lengths = np.shape(value)[:: -1 if parameter.transposed else 1]
-        found.update(zip((size.atom for size in var.shape), lengths, strict=True))
-        found.update({var: int(value)} if var.type == INDEX else {})
-    return found
-
-
 def _sample(operand: Operand, length: int, known: dict[Any, int]) -> Any:
     """Every size and integer that is not `known` is `length`."""
     trace = current()
@@ -61,7 +50,10 @@ def _sample(operand: Operand, length: int, known: dict[Any, int]) -> Any:
 
 def _trials(call: Call) -> Iterator[tuple[list[Any], Any]]:
     """Small samples first, and then ones as large as the real arguments."""
-    for length, known in [*((size, {}) for size in _SAMPLE_SIZES), (4, _actual_numbers())]:
+    for length, known in [
+        *((size, {}) for size in _SAMPLE_SIZES),
+        (4, current().outside.numbers()),
+    ]:
         samples: list[Any] = []
         try:
             samples = [_sample(operand, length, known) for operand in call.operands]

@@ -25,16 +25,16 @@ from qiln.ir import (
     require,
     size_of,
 )
-from qiln.ops.base import Composite
+from qiln.ops.base import Batch, Batchable, Composite, Cotangents, Linear, Tangent, Tangents
 from qiln.ops.control import for_each, for_range
 from qiln.ops.create import empty, size
-from qiln.ops.elementwise import UFUNCS, convert, ufunc
-from qiln.ops.indexing import evaluate_index, update, verify_index, view
+from qiln.ops.elementwise import UFUNCS, convert, ufunc, zeros
+from qiln.ops.indexing import Gather, evaluate_index, update, verify_index, view
 from qiln.ops.reductions import reduce, without
 
 
 @dataclass(frozen=True)
-class Concatenate(Composite):
+class Concatenate(Composite, Linear, Batchable):
     """The operands one after another along `axis`."""
 
     name = "concatenate"
@@ -57,6 +57,15 @@ class Concatenate(Composite):
             result = update(builder, result, tuple(index), piece)
             index[self.axis] += piece.shape[self.axis]
         return [result]
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        index = list(identity_index(len(node.result.shape)))
+        for piece in node.operands:
+            cx.add(piece, view(cx.builder, cotangents[0], tuple(index), piece.shape))
+            index[self.axis] += piece.shape[self.axis]
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        return concatenate(cx.builder, [cx.stacked(o) for o in node.operands], self.axis + 1)
 
 
 @dataclass(frozen=True)
@@ -90,7 +99,7 @@ class Nonzero(Composite):
 
 
 @dataclass(frozen=True)
-class Scatter(Composite):
+class Scatter(Composite, Linear, Batchable):
     """The inverse of `gather`: operands are the base, the values, and the integer arrays.
 
     Elements are written in C order, so the last of several for one place stays. With a `function`,
@@ -122,17 +131,80 @@ class Scatter(Composite):
         return [result]
 
     def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
-        base, values, *indices = node.operands
+        base, values = node.operands[:2]
 
         def write(position: Shape, array: Operand) -> Sequence[Operand]:
-            gathered = [size_of(view(builder, index, position)) for index in indices]
-            target = compose(node.sizes, [*position, *gathered])
+            target = self._target(builder, node, position)
             value = view(builder, values, position)
             if self.function is not None:
                 value = ufunc(builder, self.function, view(builder, array, target), value)
             return [update(builder, array, target, value)]
 
         return for_each(builder, values.shape, [base], write)
+
+    @staticmethod
+    def _target(builder: Builder, node: Node, position: Shape) -> Shape:
+        gathered = [size_of(view(builder, index, position)) for index in node.operands[2:]]
+        return compose(node.sizes, [*position, *gathered])
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        return super().jvp(cx, node, *tangents) if self.is_linear(node, ()) else None
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return self.function in (None, "add")
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (base, values, *indices), builder = node.operands, cx.builder
+
+        def take_back(step: Shape, rest: Operand, taken: Operand) -> Sequence[Operand]:
+            position = tuple(n - 1 - i for n, i in zip(values.shape, step, strict=True))
+            target = self._target(builder, node, position)
+            taken = update(builder, taken, position, view(builder, rest, target))
+            return update(builder, rest, target, zeros(builder, rest.dtype, ())), taken
+
+        if self.function is None:
+            # Backwards, the write that stayed comes first, and leaves nothing for the others.
+            initial = [cotangents[0], empty(builder, *values.type)]
+            rest, taken = for_each(builder, values.shape, initial, take_back)
+        else:
+            rest = cotangents[0]
+            taken = builder.emit(Gather(), [rest, *indices], values.type, node.sizes)
+        cx.add(base, rest)
+        cx.add(values, taken)
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        base, values = map(cx.stacked, node.operands[:2])
+        index, indices = cx.index(node.sizes, node.operands[1].shape, node.operands[2:])
+        index = (*identity_index(1), *index)
+        return scatter(cx.builder, base, index, values, indices, self.function)
+
+
+@dataclass(frozen=True)
+class Resize(Linear):
+    """The operand with a first axis of another length, in its own memory if that has the room.
+
+    New rows are zero if `clears`, and otherwise unspecified.
+    """
+
+    name = "resize"
+    clears: bool = False
+
+    def shareable(self, node: Node) -> bool:
+        return False
+
+    def verify(self, node: Node) -> None:
+        (source,), result = node.operands, node.result
+        require(source.shape and source.dtype == result.dtype, "it keeps an array's dtype")
+        require(result.shape and source.shape[1:] == result.shape[1:], "it keeps the rows' shape")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        result = np.zeros(cx.shape(node.result.shape), node.result.dtype)
+        result[: len(values[0])] = values[0][: len(result)]
+        return [result]
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (source,) = node.operands
+        cx.add(source, cx.builder.emit(Resize(clears=True), cotangents, source.type))
 
 
 def concatenate(builder: Builder, pieces: Sequence[Operand], axis: int) -> Operand:

@@ -12,20 +12,26 @@ import numpy as np
 from qiln.ir import (
     BOOL,
     INDEX,
+    INT64,
     INT64_MAX,
     INT64_MIN,
     TRUE,
     Builder,
+    Const,
     Effect,
     Evaluator,
     Failure,
     Node,
     Op,
     Operand,
+    Shape,
     Size,
     require,
     size_of,
 )
+from qiln.ops.create import size
+from qiln.ops.elementwise import select, ufunc
+from qiln.ops.indexing import cast
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,12 @@ class CheckIndex(Op):
             raise self.failure.exception([index, length], node.location)
         return [np.int64(index % length)]
 
+    def unchecked(self, builder: Builder, node: Node) -> Operand:
+        """The result again, once the check has passed."""
+        (index,) = node.operands
+        wrapped = ufunc(builder, "add", index, size(builder, node.sizes[0]))
+        return select(builder, ufunc(builder, "less", index, Const(0, INT64)), wrapped, index)
+
 
 _PYTHON_INTEGER: dict[str, tuple[str, Callable[[int, int], int]]] = {
     "add": ("+", operator.add),
@@ -115,6 +127,10 @@ class Checked(Op):
             raise self.failure.exception([left, right], node.location)
         return [np.int64(result)]
 
+    def unchecked(self, builder: Builder, node: Node) -> Operand:
+        """The result again, once the check has passed."""
+        return ufunc(builder, self.function, *node.operands)
+
 
 def check(
     builder: Builder,
@@ -135,3 +151,12 @@ def check_index(builder: Builder, index: Operand, length: Size, axis: int) -> Si
 
 def checked(builder: Builder, function: str, left: Operand, right: Operand) -> Operand:
     return builder.emit(Checked(function), [left, right], INDEX)
+
+
+def checked_cast(builder: Builder, value: Operand, shape: Shape, failure: Failure) -> Operand:
+    """The message gets the size that was expected, and then the value's."""
+    for pair in zip(shape, value.shape, strict=True):
+        if pair[0] != pair[1]:
+            same = ufunc(builder, "equal", *(size(builder, each) for each in pair))
+            check(builder, same, failure, sizes=pair)
+    return cast(builder, value, shape)

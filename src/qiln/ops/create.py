@@ -22,14 +22,16 @@ from qiln.ir import (
     Type,
     Var,
     compose,
+    identity_index,
     require,
 )
-from qiln.ops.base import Elements, Fusible
-from qiln.ops.indexing import evaluate_index, verify_index
+from qiln.ops.base import Batch, Batchable, Elements, Fusible
+from qiln.ops.elementwise import Copy
+from qiln.ops.indexing import Cast, evaluate_index, verify_index
 
 
 @dataclass(frozen=True)
-class SizeOf(Fusible):
+class SizeOf(Fusible, Batchable):
     """The node's one size as a value. `size [2*$0] : i64[n]` is `2 * arange(n)`."""
 
     name = "size"
@@ -47,6 +49,9 @@ class SizeOf(Fusible):
 
     def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
         return size(cx.builder, compose(node.sizes, position)[0])
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        return cx.evaluate(node.sizes[0], node.result.shape)
 
 
 @dataclass(frozen=True)
@@ -105,3 +110,9 @@ def constant(builder: Builder, array: np.ndarray) -> Operand:
     data = np.array(array, dtype, order="C")
     data.flags.writeable = False
     return builder.emit(Constant(data), (), Type(dtype, tuple(map(Size.of, data.shape))))
+
+
+def define(builder: Builder, var: Var, value: Operand) -> None:
+    """Give a value to a variable that other nodes already use."""
+    op = Cast() if var.shape else Copy()
+    builder.keep(Node(op, [value], [var], identity_index(len(var.shape)), (), builder.here()))

@@ -26,7 +26,18 @@ from qiln.ir import (
     identity_index,
     require,
 )
-from qiln.ops.base import Elements, Fusible
+from qiln.ops.base import (
+    Batch,
+    Batchable,
+    Cotangents,
+    Elements,
+    Fusible,
+    Linear,
+    Tangent,
+    Tangents,
+    batched_type,
+)
+from qiln.ops.partials import PARTIALS, TRANSPOSES, chain_rule
 
 
 class Row(NamedTuple):
@@ -91,7 +102,7 @@ UFUNCS: dict[str, Row] = {
 
 
 @dataclass(frozen=True)
-class Elementwise(Fusible):
+class Elementwise(Fusible, Linear, Batchable):
     """The rules that all elementwise ops share."""
 
     def apply(self, dtype: DType, *values: Any) -> Any:
@@ -114,6 +125,13 @@ class Elementwise(Fusible):
     def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
         operands = [cx.at(operand, position) for operand in node.operands]
         return cx.builder.emit(self, operands, Type(node.result.dtype))
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        shape = node.result.shape
+        operands = [
+            cx.stacked(o, shape) if o.shape or cx.is_batched(o) else o for o in node.operands
+        ]
+        return cx.builder.emit(self, operands, batched_type(cx, node))
 
 
 @dataclass(frozen=True)
@@ -143,6 +161,26 @@ class Ufunc(Elementwise):
     def apply(self, dtype: DType, *values: Any) -> Any:
         return UFUNCS[self.function].function(*values)
 
+    @property
+    def is_flat(self) -> bool:
+        return not PARTIALS.get(self.function)
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        if self.function in ("add", "subtract", "complex") and None not in tangents:
+            return super().jvp(cx, node, *tangents)
+        return [chain_rule(cx, self.function, node.operands, node.result, tangents)]
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        if self.function in ("multiply", "divide"):
+            return not (linear[1] and (linear[0] or self.function == "divide"))
+        return self.function in TRANSPOSES
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        terms = [cx.term(operand) for operand in (*cotangents, *node.operands)]
+        for operand, rule in zip(node.operands, TRANSPOSES[self.function], strict=False):
+            if cx.is_linear(operand):
+                cx.add(operand, rule(*terms).operand)
+
 
 @dataclass(frozen=True)
 class Convert(Elementwise):
@@ -157,6 +195,10 @@ class Convert(Elementwise):
     def apply(self, dtype: DType, *values: Any) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return values[0].astype(dtype)
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (source,) = node.operands
+        cx.add(source, convert(cx.builder, cotangents[0], source.dtype))
 
 
 @dataclass(frozen=True)
@@ -173,6 +215,17 @@ class Select(Elementwise):
 
     def apply(self, dtype: DType, *values: Any) -> Any:
         return np.where(*values)
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        cases = (tangent or Const(0, node.result.dtype) for tangent in tangents[1:])
+        return [select(cx.builder, node.operands[0], *cases)]
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        condition, *cases = node.operands
+        pair = cotangents[0], Const(0, node.result.dtype)
+        for case, order in zip(cases, (pair, pair[::-1]), strict=True):
+            if cx.is_linear(case):
+                cx.add(case, select(cx.builder, condition, *order))
 
 
 @dataclass(frozen=True)
@@ -197,6 +250,9 @@ class Copy(Elementwise):
 
     def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
         return cx.at(node.operands[0], position)
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        cx.add(node.operands[0], cotangents[0])
 
 
 def _shape_of(operands: Sequence[Operand]) -> Shape:
@@ -227,3 +283,7 @@ def copy(builder: Builder, operand: Operand) -> Operand:
 
 def full(builder: Builder, value: Operand, shape: Shape) -> Operand:
     return builder.emit(Copy(), [value], Type(value.dtype, shape)) if shape else value
+
+
+def zeros(builder: Builder, dtype: DType, shape: Shape) -> Operand:
+    return full(builder, Const(0, dtype), shape)

@@ -25,8 +25,13 @@ from qiln.ir import (
     Size,
     Type,
     Var,
+    identity_index,
     require,
 )
+from qiln.ops.base import Batch, Batchable, Cotangents, Differentiable, Linear, Tangent, Tangents
+from qiln.ops.indexing import gather, reshape
+from qiln.ops.linear_algebra import LAPACK, lapack_jvp
+from qiln.ops.partials import PARTIALS, chain_rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +70,7 @@ class Host(Op):
 
 
 @dataclass(frozen=True)
-class UfuncLoop(Op):
+class UfuncLoop(Linear):
     """The inner loop of one of NumPy's ufuncs, along the first axis of all operands and results.
 
     The node's sizes are the loop's dimensions. The last result tells whether it signalled an
@@ -102,9 +107,27 @@ class UfuncLoop(Op):
         results = results if isinstance(results, tuple) else (results,)
         return [*inputs[: self.overwrites], *results, np.bool_(bool(signals))]
 
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        module, _, name = self.ufunc.rpartition(".")
+        found: Sequence[Tangent] | None = None
+        if module == LAPACK:
+            found = lapack_jvp(cx, name, node, tangents)
+        elif name in PARTIALS:
+            found = [chain_rule(cx, name, node.operands, node.results[0], tangents)]
+        return None if found is None else [*found, *[None] * (len(node.results) - len(found))]
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return self.ufunc in (f"{LAPACK}.solve", f"{LAPACK}.solve1") and not linear[0]
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        matrix, right = node.operands
+        operands = cx.term(matrix).T.operand, cotangents[0]
+        types = [result.type for result in node.results]
+        cx.add(right, emit_several(cx.builder, self, operands, types, node.sizes)[0])
+
 
 @dataclass(frozen=True)
-class Sort(Op):
+class Sort(Differentiable, Batchable):
     """Sorts each row of a matrix as NumPy does. If `indirect`, it gives positions instead."""
 
     name = "sort"
@@ -119,6 +142,19 @@ class Sort(Op):
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         return [(np.argsort if self.indirect else np.sort)(values[0], stable=self.stable)]
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        (source,), (row, _, column) = node.operands, identity_index(3)
+        order = cx.builder.emit(
+            Sort(stable=True, indirect=True), [source], Type(INT64, source.shape)
+        )
+        return [gather(cx.builder, cx.dense(tangents[0], source), (row, column), [order])]
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        rows, length = node.result.shape
+        source = reshape(cx.builder, cx.stacked(node.operands[0]), (cx.size * rows, length))
+        result = cx.builder.emit(self, [source], Type(node.result.dtype, source.shape))
+        return reshape(cx.builder, result, (cx.size, rows, length))
 
 
 GENERATOR_WORDS = 6

@@ -7,7 +7,8 @@ window that it opens. One form covers elements, slices, transposes, broadcasts a
     view %a[$1 + 1, 2*$0]  : f64[m, n]      a[1:, ::2].T
     view %v[$1]            : f64[n, m]      broadcast_to(v, (n, m))
 
-An index never leaves its array. The front end checks that before it emits one of these ops.
+The index of a view or an update is affine in those axes. An index never leaves its array.
+The front end checks that before it emits one of these ops.
 """
 
 from __future__ import annotations
@@ -24,17 +25,18 @@ from qiln.ir import (
     Builder,
     Evaluator,
     Node,
-    Op,
     Operand,
     Shape,
     Type,
     compose,
     identity_index,
+    is_affine,
     require,
     size_of,
 )
 from qiln.ir.sizes import Axis, Size
-from qiln.ops.base import Elements, Fusible
+from qiln.ops.base import Batch, Batchable, Cotangents, Elements, Fusible, Linear, batched_type
+from qiln.ops.elementwise import copy
 
 
 def verify_index(index: Shape, axes: int) -> None:
@@ -65,7 +67,7 @@ def _within(index: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @dataclass(frozen=True)
-class View(Fusible):
+class View(Fusible, Linear, Batchable):
     """The window that the node's index opens on its operand."""
 
     name = "view"
@@ -89,9 +91,17 @@ class View(Fusible):
     def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
         return cx.at(node.operands[0], compose(node.sizes, position))
 
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        cx.add_at(node.operands[0], node.sizes, cotangents[0])
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        window = _batched_read(cx, node)
+        # A number that was read stays as it is when its array is written.
+        return window if node.result.shape else copy(cx.builder, window)
+
 
 @dataclass(frozen=True)
-class Gather(Fusible):
+class Gather(Fusible, Linear, Batchable):
     """A view whose index also depends on data.
 
     Operands after the first are integer arrays of the result's shape. In a result of rank r, the
@@ -123,9 +133,24 @@ class Gather(Fusible):
         gathered = [size_of(cx.at(index, position)) for index in node.operands[1:]]
         return cx.at(node.operands[0], compose(node.sizes, [*position, *gathered]))
 
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        cx.add_at(node.operands[0], node.sizes, cotangents[0], node.operands[1:])
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        return _batched_read(cx, node)
+
+
+def _batched_read(cx: Batch, node: Node) -> Operand:
+    source, type = node.operands[0], batched_type(cx, node)
+    index, indices = cx.index(node.sizes, node.result.shape, node.operands[1:])
+    if cx.is_batched(source):
+        source, index = cx.stacked(source), (*identity_index(1), *index)
+    op = Gather() if indices or not is_affine(index) else View()
+    return cx.builder.emit(op, [source, *indices], type, index)
+
 
 @dataclass(frozen=True)
-class Update(Op):
+class Update(Linear, Batchable):
     """The first operand with a window replaced by the second, whose shape is the window's."""
 
     name = "update"
@@ -146,9 +171,20 @@ class Update(Op):
         result[_within(evaluate_index(cx, node.sizes, node.operands[1].shape))] = values[1]
         return [result]
 
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (base, value), (cotangent,) = node.operands, cotangents
+        window = view(cx.builder, cotangent, node.sizes, value.shape)
+        cx.add_around(base, node.sizes, value.shape, cotangent)
+        cx.add(value, copy(cx.builder, window))
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        base, value = map(cx.stacked, node.operands)
+        index, indices = cx.index(node.sizes, node.operands[1].shape, ())
+        return cx.write(base, (*identity_index(1), *index), value, indices)
+
 
 @dataclass(frozen=True)
-class Reshape(Op):
+class Reshape(Linear, Batchable):
     """The same elements in C order, in the result's shape."""
 
     name = "reshape"
@@ -160,6 +196,13 @@ class Reshape(Op):
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         return [values[0].reshape(cx.shape(node.result.shape))]
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (source,) = node.operands
+        cx.add(source, reshape(cx.builder, cotangents[0], source.shape))
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        return reshape(cx.builder, cx.stacked(node.operands[0]), batched_type(cx, node).shape)
 
 
 def is_whole(index: Shape, window: Shape, array: Shape) -> bool:
@@ -187,6 +230,14 @@ class Cast(View):
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         require(values[0].shape == cx.shape(node.result.shape), "a cast changed the shape")
         return values
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (source,) = node.operands
+        cx.add(source, cast(cx.builder, cotangents[0], source.shape))
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        source, type = cx.stacked(node.operands[0]), batched_type(cx, node)
+        return cx.builder.emit(self, [source], type, identity_index(len(type.shape)))
 
 
 def cast(builder: Builder, source: Operand, shape: Shape) -> Operand:

@@ -8,12 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import Builder, Evaluator, Node, Operand, Shape, Type, identity_index, product, require
-from qiln.ops.base import Composite
+from qiln.ir import (
+    ZERO,
+    Builder,
+    Evaluator,
+    Node,
+    Operand,
+    Shape,
+    Type,
+    identity_index,
+    product,
+    require,
+)
+from qiln.ops.base import Batch, Batchable, Composite, Cotangents, Linear, Tangent, Tangents
 from qiln.ops.control import for_each
 from qiln.ops.create import empty
 from qiln.ops.elementwise import ufunc
-from qiln.ops.indexing import update, view
+from qiln.ops.indexing import reshape, update, view
 from qiln.ops.reductions import reduce
 
 _SMALL_PRODUCT = 512
@@ -21,7 +32,7 @@ _SMALL_PRODUCT = 512
 
 
 @dataclass(frozen=True)
-class MatMul(Composite):
+class MatMul(Composite, Linear, Batchable):
     """`[..., m, k] @ [..., k, n]` with equal leading axes. Only large float matrices stay."""
 
     name = "matmul"
@@ -41,7 +52,7 @@ class MatMul(Composite):
         left, right = node.operands
         *batch, m, n = node.result.shape
         work = product([m, n, left.shape[-1]]).constant
-        small = m == n == 1 or (work is not None and work <= _SMALL_PRODUCT)
+        small = m == n == 1 or left.shape[-1] == 1 or (work is not None and work <= _SMALL_PRODUCT)
         if small or left.dtype.kind not in "fc":
             return [multiply_and_sum(builder, left, right)]
         if not batch:
@@ -53,6 +64,47 @@ class MatMul(Composite):
             return [update(builder, result, index, matmul(builder, *pair))]
 
         return for_each(builder, tuple(batch), [empty(builder, *node.result.type)], one_matrix)
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        (left, right), builder = node.operands, cx.builder
+        pairs = (tangents[0], right), (left, tangents[1])
+        first, *others = (matmul(builder, a, b) for a, b in pairs if a and b)
+        return [ufunc(builder, "add", first, *others) if others else first]
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return not all(linear)
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (left, right), cotangent = node.operands, cx.term(cotangents[0])
+        if cx.is_linear(left):
+            cx.add(left, (cotangent @ cx.term(right).T).operand)
+        else:
+            cx.add(right, (cx.term(left).T @ cotangent).operand)
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        (left, right), builder = node.operands, cx.builder
+        if len(left.shape) > 2 or all(map(cx.is_batched, node.operands)):
+            return matmul(builder, cx.stacked(left), cx.stacked(right))
+        if cx.is_batched(left):
+            return _rows_times(builder, cx.stacked(left), right)
+        swapped = (transposed(builder, operand) for operand in (cx.stacked(right), left))
+        return transposed(builder, _rows_times(builder, *swapped))
+
+
+def _rows_times(builder: Builder, stack: Operand, matrix: Operand) -> Operand:
+    """A stack of matrices times one matrix, as a single product."""
+    count, rows, inner = stack.shape
+    if rows == 1:
+        batch, column = identity_index(2)
+        flat = view(builder, stack, (batch, ZERO, column), (count, inner))
+    else:
+        flat = reshape(builder, stack, (count * rows, inner))
+    return reshape(builder, matmul(builder, flat, matrix), (count, rows, matrix.shape[1]))
+
+
+def transposed(builder: Builder, matrices: Operand) -> Operand:
+    (*batch, i, j), (*lead, m, n) = identity_index(len(matrices.shape)), matrices.shape
+    return view(builder, matrices, (*batch, j, i), (*lead, n, m))
 
 
 def _product_type(left: Operand, right: Operand) -> Type:

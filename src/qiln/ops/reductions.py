@@ -8,8 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import ONE, Builder, Const, DType, Evaluator, Node, Op, Operand, Shape, Type, require
-from qiln.ops.base import Composite
+from qiln.ir import (
+    ONE,
+    Builder,
+    Const,
+    DType,
+    Evaluator,
+    Node,
+    Operand,
+    Shape,
+    Type,
+    identity_index,
+    require,
+)
+from qiln.ops.base import Batch, Batchable, Composite, Cotangents, Linear, Tangent, Tangents
 from qiln.ops.control import for_each
 from qiln.ops.elementwise import UFUNCS, copy, ufunc
 from qiln.ops.indexing import update, view
@@ -44,7 +56,7 @@ def without(shape: Shape, axes: Sequence[int]) -> Shape:
 
 
 @dataclass(frozen=True)
-class Reduce(Op):
+class Reduce(Linear, Batchable):
     """Combines the elements along `axes` with one of `REDUCERS`, in any order."""
 
     name = "reduce"
@@ -61,9 +73,32 @@ class Reduce(Op):
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         return [reduce_values(self.function, values[0], self.axes)]
 
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        if self.function == "add":
+            return super().jvp(cx, node, *tangents)
+        (source,) = node.operands
+        x, tangent = cx.term(source), cx.term(cx.dense(tangents[0], source))
+        if self.function == "multiply":
+            return [(tangent * x.product_of_others(self.axes)).sum(*self.axes).operand]
+        # Elements that tie for the extreme share its derivative.
+        tied = x.equal(cx.term(node.result).repeated(self.axes, source.shape))
+        count = tied.astype(source.dtype).sum(*self.axes)
+        return [(tied.where(tangent, 0).sum(*self.axes) / count.nonzero()).operand]
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return self.function == "add"
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (source,) = node.operands
+        cx.add(source, cx.term(cotangents[0]).repeated(self.axes, source.shape).operand)
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        axes = [k + 1 for k in self.axes]
+        return reduce(cx.builder, self.function, cx.stacked(node.operands[0]), axes)
+
 
 @dataclass(frozen=True)
-class Accumulate(Composite):
+class Accumulate(Composite, Linear, Batchable):
     """`ufunc.accumulate`: the running combination along one axis, in order."""
 
     name = "accumulate"
@@ -90,6 +125,27 @@ class Accumulate(Composite):
 
         steps = (*source.shape[:k], source.shape[k] - 1, *source.shape[k + 1 :])
         return for_each(builder, steps, [copy(builder, source)], step)
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        return super().jvp(cx, node, *tangents) if self.function == "add" else None
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return self.function == "add"
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        totals = accumulate(
+            cx.builder, "add", flip(cx.builder, cotangents[0], self.axis), self.axis
+        )
+        cx.add(node.operands[0], flip(cx.builder, totals, self.axis))
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        return accumulate(cx.builder, self.function, cx.stacked(node.operands[0]), self.axis + 1)
+
+
+def flip(builder: Builder, source: Operand, axis: int) -> Operand:
+    index = list(identity_index(len(source.shape)))
+    index[axis] = source.shape[axis] - 1 - index[axis]
+    return view(builder, source, tuple(index), source.shape)
 
 
 def reduce(builder: Builder, function: str, source: Operand, axes: Sequence[int]) -> Operand:

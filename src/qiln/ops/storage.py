@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from qiln.ir import Node, Program, Var, dense_strides, linear_offset
 from qiln.ir.sizes import axis
+from qiln.ops.arrange import Resize
 from qiln.ops.control import Branch, Loop
 from qiln.ops.indexing import Cast, Reshape, Update, View
 from qiln.ops.kernel import Kernel
@@ -30,7 +31,7 @@ def keeps_order(node: Node) -> bool:
 
 def targets(node: Node) -> list[tuple[int, Var]]:
     """The operands that the node updates, by position, each with the result that it becomes."""
-    if isinstance(node.op, Update):
+    if isinstance(node.op, Update | Resize):
         return [(0, node.result)]
     if isinstance(node.op, Kernel):
         return list(enumerate(o.result for o in node.op.each_output(node) if o.target is not None))

@@ -3,7 +3,7 @@
 from qiln.optimize.bufferize import bufferize
 from qiln.optimize.dead_code import drop_bookkeeping, eliminate_dead_code
 from qiln.optimize.fuse import fuse
-from qiln.optimize.lower import expand_products, lower
+from qiln.optimize.lower import expand_products, lower, resolve_platform
 from qiln.optimize.simplify import simplify
 
 __all__ = [
@@ -13,5 +13,6 @@ __all__ = [
     "expand_products",
     "fuse",
     "lower",
+    "resolve_platform",
     "simplify",
 ]

@@ -12,6 +12,9 @@ from qiln import ops
 from qiln.ir import Node, Operand, Program, Region, Size, Var
 from qiln.optimize.simplify import keep_results
 
+_OPEN = (ops.Loop, ops.Branch, ops.Recursion, ops.Kernel)
+"""The ops whose regions are swept too. Any other stays or goes as a whole."""
+
 
 def eliminate_dead_code(program: Program) -> Program:
     return _sweep(program, lambda node: False)
@@ -48,9 +51,10 @@ class _Marking:
                 carries = node.regions[0].params[1:]
                 self.origins.update((param, (node, k)) for k, param in enumerate(carries))
                 endless = not node.sizes
-            for inner in node.regions:
+            for inner in node.regions if isinstance(node.op, _OPEN) else ():
                 self.index(inner, node)
-            if node.op.effects or endless or self.pinned(node):
+            effects = node.op.effects if isinstance(node.op, _OPEN) else node.effects
+            if effects or endless or self.pinned(node):
                 self.keep(node)
 
     def need(self, operands: Iterable[Operand]) -> None:
@@ -86,7 +90,8 @@ class _Marking:
                 continue
             node, k = self.origins[var]
             self.keep(node)
-            self.need(region.results[k] for region in node.regions)
+            if isinstance(node.op, _OPEN):
+                self.need(region.results[k] for region in node.regions)
             if isinstance(node.op, ops.Loop):
                 self.need([node.operands[k], node.results[k], node.regions[0].params[k + 1]])
             elif isinstance(node.op, ops.Kernel):
@@ -95,7 +100,7 @@ class _Marking:
     def sweep(self, region: Region) -> Region:
         nodes = []
         for node in filter(self.live_nodes.__contains__, region.nodes):
-            if node.regions:
+            if isinstance(node.op, _OPEN):
                 node = node.replace(regions=[self.sweep(inner) for inner in node.regions])
                 kept = [k for k, result in enumerate(node.results) if result in self.live]
                 if len(kept) < len(node.results):

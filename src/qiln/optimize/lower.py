@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from qiln import ops
-from qiln.ir import Node, Operand, Program
+from qiln.ir import INT64, Const, Node, Operand, Program
 from qiln.optimize.rewriter import Rewriter
 
 
@@ -32,6 +32,24 @@ class _Expansion(Rewriter):
         if isinstance(node.op, ops.MatMul):
             return [ops.multiply_and_sum(self.builder, *node.operands)]
         return None
+
+
+class _Resolution(Rewriter):
+    def __init__(self, platform: str) -> None:
+        super().__init__()
+        self.platform = platform
+
+    def rewrite(self, node: Node) -> Sequence[Operand] | None:
+        if isinstance(node.op, ops.Platform):
+            return [Const(node.op.position(self.platform), INT64)]
+        return None
+
+
+def resolve_platform(program: Program, platform: str = ops.CPU) -> Program:
+    """Keep only this platform's branch of each `platform_dependent`."""
+    if not any(isinstance(node.op, ops.Platform) for node in program.body.walk()):
+        return program
+    return _Resolution(platform).program(program)
 
 
 def expand_products(program: Program) -> Program:

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from qiln.ir import Builder, Node, Operand, Program, Region, Renaming, Var
+from qiln import ops
+from qiln.ir import Builder, Const, Node, Operand, Program, Region, Renaming, Var
 
 
 class Rewriter:
-    """Copies a program, letting `rewrite` replace nodes. Equal nodes in scope become one."""
+    """Copies a program, letting `rewrite` replace nodes.
+
+    Equal nodes in scope become one, and a branch on a literal becomes the arm that it takes.
+    """
 
     def __init__(self) -> None:
         self.builder = Builder()
@@ -36,6 +40,12 @@ class Rewriter:
 
     def visit(self, node: Node) -> None:
         renaming = self.renaming
+        if isinstance(node.op, ops.Branch):
+            selector = renaming.operand(node.operands[0])
+            if isinstance(selector, Const):
+                taken = node.regions[node.op.taken(node, selector.value)]
+                renaming.bind_all(node.results, self.inline(taken))
+                return
         if node.regions:
             new = Node(
                 node.op,

@@ -25,12 +25,7 @@ def simplify(program: Program) -> Program:
 
 class _Simplifier(Rewriter):
     def visit(self, node: Node) -> None:
-        if isinstance(node.op, ops.Branch):
-            selector = self.renaming.operand(node.operands[0])
-            if isinstance(selector, Const):
-                taken = node.regions[node.op.taken(node, selector.value)]
-                self.renaming.bind_all(node.results, self.inline(taken))
-                return
+        if isinstance(node.op, ops.Branch) and len(node.regions) > 1:
             node = self.forward_common_results(node)
         elif isinstance(node.op, ops.Loop):
             node = self.forward_constant_carries(node, node.op)
@@ -59,7 +54,8 @@ class _Simplifier(Rewriter):
 
     def made_by(self, operand: Operand, kind: type) -> Node | None:
         node = self.definitions.get(operand)
-        return node if node is not None and isinstance(node.op, kind) else None
+        hidden = node is None or isinstance(node.op, ops.Barrier)
+        return node if node and not hidden and isinstance(node.op, kind) else None
 
     def filler(self, operand: Operand) -> Operand | None:
         """The scalar that fills an array."""
@@ -70,7 +66,7 @@ class _Simplifier(Rewriter):
         op, operands = node.op, node.operands
         if isinstance(op, ops.Elementwise):
             return self.elementwise(node, op)
-        if isinstance(op, ops.View | ops.Reshape):
+        if isinstance(op, ops.View | ops.Reshape) and not isinstance(op, ops.Barrier):
             return self.alias(node)
         if isinstance(op, ops.Reduce) and set(node.result.shape) == {ONE}:
             total = ops.reduce(
@@ -94,7 +90,9 @@ class _Simplifier(Rewriter):
             with np.errstate(all="ignore"):
                 return [Const(op.apply(result.dtype, *values), result.dtype)]
         same: Operand | None = None
-        if isinstance(op, ops.Select) and isinstance(operands[0], Const):
+        if isinstance(op, ops.Copy) and not result.shape:
+            same = operands[0]
+        elif isinstance(op, ops.Select) and isinstance(operands[0], Const):
             same = operands[1 if operands[0].value else 2]
         elif isinstance(op, ops.Ufunc) and op.function in ("bitwise_and", "bitwise_or"):
             neutral = TRUE if op.function == "bitwise_and" else FALSE

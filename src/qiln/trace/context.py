@@ -25,6 +25,7 @@ from qiln.ir import (
     Region,
     Size,
     Var,
+    is_inexact,
 )
 from qiln.ir.evaluation import Evaluation
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 
 _SHORT = 8
+_CAPTURED_ORDER = 2
 
 
 class Signal(BaseException):
@@ -161,12 +163,22 @@ class Trace(Builder):
         self.has_copied_views = False
         self.fallbacks: dict[str, Location] = {}
         """The functions that the program calls in NumPy."""
+        self.order = _CAPTURED_ORDER if options.standalone else 0
+        """How often the code that is being traced may come to be differentiated."""
+        self.perturbed: set[Var] = set()
+        """The values that open transformations differentiate with respect to."""
 
     def add(self, node: Node) -> tuple[Var, ...]:
         results = super().add(node)
         if results is node.results:
             self.definitions.update(dict.fromkeys(results, node))
         return results
+
+    def keep(self, node: Node) -> None:
+        super().keep(node)
+        for result in node.results:
+            self.definitions.pop(result, None)  # Their order is the program's.
+            self.definitions[result] = node
 
     @contextmanager
     def at(self, scope: Scope) -> Iterator[Scope]:
@@ -223,6 +235,8 @@ class Trace(Builder):
         if (origins := self._origins(operand)) is None:
             raise error
         nodes, keys, loops = origins
+        if is_inexact(operand) and any(not self.perturbed.isdisjoint(n.results) for n in nodes):
+            self.refuse(f"{error.args[0]}. Its derivative would otherwise be lost")
         for scope in reversed(list(self.scope.chain())):
             if scope in loops:
                 self.unroll(scope.loop, error)

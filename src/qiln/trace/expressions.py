@@ -13,7 +13,7 @@ from qiln.ir import BOOL, Failure, Location
 from qiln.trace import flow
 from qiln.trace.builtins import contains, identical, logical_not, truth
 from qiln.trace.context import current
-from qiln.trace.desugar import fold, is_fold
+from qiln.trace.desugar import deferred, fold, is_fold, takes_callback
 from qiln.trace.foreign import is_own_file
 from qiln.trace.lists import RunTimeList, made, repeated
 from qiln.trace.liveness import targets
@@ -298,7 +298,7 @@ class Expressions(Names):
             if function is sum or function is list:
                 extra = extra[0] if extra else 0 if function is sum else self.made([], items)
             return self.fold(function, items, extra)
-        args, kwargs = self.arguments(node)
+        args, kwargs = self.arguments(deferred(node) if takes_callback(function) else node)
         if function is super and not args:
             names = "__class__", self.function.__code__.co_varnames[0]
             args = [read(self.place(name), _undefined) for name in names]

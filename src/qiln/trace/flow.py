@@ -157,6 +157,8 @@ class Loop:
         self.memo = outer.memo.inner.setdefault((key, outer.visits[key]), Memo())
         self.unrollable = key if limit is not None and limit.constant is not None else None
         self.stays_rolled = False
+        self.outputs: list[Operand] = []
+        """What the body yields after its carries, for a subclass's `emit`."""
         self.hints: dict[Place, Any] = {}
         for name, hint in self.memo.entries.items():
             place = variables.get(name) if isinstance(name, str) else name
@@ -205,6 +207,9 @@ class Loop:
                 return
             merge, builds = following, next_builds
         trace.refuse("the types of this loop's variables change with every iteration")
+
+    def emit(self, node: Node) -> None:
+        self.trace.add(node)
 
     def condition(self) -> Operand:
         return as_operand(True if self.going is None else self.going.value, BOOL)
@@ -264,10 +269,10 @@ class Loop:
             params.insert(1, Var(FALSE.type, "going"))
             yields.insert(0, going[0] if going else FALSE)
             results.insert(0, Var(FALSE.type))
-        region = renaming.region(scope.block.region(params, yields))
+        region = renaming.region(scope.block.region(params, [*yields, *self.outputs]))
         limit = [] if self.limit is None else [self.limit]
         op = ops.Loop(self.going is not None)
-        trace.add(Node(op, initial, results, limit, [region], trace.location))
+        self.emit(Node(op, initial, results, limit, [region], trace.location))
 
         # Swapped buffers all survive the loop, so whatever they were is up to date in one of them.
         after = [holder.storage for holder in swapped.values()]

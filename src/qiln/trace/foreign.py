@@ -52,21 +52,26 @@ def is_own_file(file: str) -> bool:
     return file.startswith(_PACKAGE)
 
 
+def _is_written_to_be_traced(module: str) -> bool:
+    return module.startswith("qiln.numpy.library.") or "__traced__" in getattr(
+        sys.modules.get(module), "__dict__", ()
+    )
+
+
 def is_user_function(value: Any) -> TypeGuard[FunctionType]:
-    """The functions of `qiln.numpy.library` count, since they are written to be traced."""
+    """Those of `qiln.numpy.library` count, and those of a module that sets `__traced__`."""
     if not isinstance(value, FunctionType):
         return False
     module = str(value.__globals__.get("__name__"))
-    return module.startswith("qiln.numpy.library.") or _is_user_module(
-        module, value.__code__.co_filename
-    )
+    return _is_written_to_be_traced(module) or _is_user_module(module, value.__code__.co_filename)
 
 
 def is_user_class(kind: type) -> bool:
     name, immutable = kind.__module__, kind.__flags__ & 1 << 8
     if immutable or name.partition(".")[0] in sys.stdlib_module_names or issubclass(kind, Enum):
         return False
-    return _is_user_module(name, getattr(sys.modules.get(name), "__file__", None) or "")
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return _is_written_to_be_traced(name) or _is_user_module(name, file)
 
 
 def adopt(value: Any, sealed: Callable[[], object] | None = None) -> Any:

@@ -28,7 +28,7 @@ from qiln.trace.foreign import (
 from qiln.trace.packing import packed_attribute
 from qiln.trace.places import DEAD, UNBOUND, Choice, Member, Place, born
 from qiln.trace.recipes import Text, spelled
-from qiln.trace.tracers import ALWAYS, FUNCTIONS, RunTime, Tracer, dispatch, holds_tracer
+from qiln.trace.tracers import ALWAYS, FUNCTIONS, Function, RunTime, Tracer, dispatch, holds_tracer
 
 
 class Inlined:
@@ -43,6 +43,33 @@ class Interpreted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+
+class Direct(Interpreted):
+    """One of qiln's own closures, where a function of the user's is expected."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+_AWARE: dict[int, Any] = {}
+
+
+def aware(function: Function) -> Function:
+    """Marks a function or class of qiln's that takes traced values and functions as they are."""
+    _AWARE[id(function)] = function
+    return function
+
+
+def held_by(wrapper: Any, name: str) -> Any:
+    """What one of qiln's wrappers holds. One that the trace did not make holds outside objects."""
+    trace = current()
+    if id(wrapper) in trace.births:
+        return getattr(wrapper, name)
+    return trace.outside.attribute(wrapper, name).get()
 
 
 def is_outside(value: Any) -> bool:
@@ -80,17 +107,21 @@ def _is_generated(method: FunctionType) -> bool:
 
 def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace = current()
-    if isinstance(function, Interpreted):
+    if isinstance(function, Interpreted) or id(function) in _AWARE:
         return function(*args, **kwargs)
     if isinstance(function, Choice) and not special_method(function, "__call__"):
         branch = each_object if shared_class(function) else each_kind
         return branch(function, lambda each: call(each, args, kwargs))
     if isinstance(function, MethodType) and (
-        isinstance(function.__func__, Interpreted | Inlined) or is_user_function(function.__func__)
+        isinstance(function.__func__, Interpreted | Inlined)
+        or is_user_function(function.__func__)
+        or id(function.__func__) in _AWARE
     ):
         return call(function.__func__, (function.__self__, *args), kwargs)
     if isinstance(function, Inlined):
-        return call(function.__wrapped__, args, kwargs)
+        inner = function.__wrapped__
+        plain = isinstance(inner, FunctionType | Interpreted)
+        return call(inner if plain else held_by(function, "__wrapped__"), args, kwargs)
     if isinstance(function, FunctionType) and "dispatch" in vars(function) and args:
         kind = getattr(args[0], "python_type", type(args[0]))  # It is a `singledispatch`.
         return call(vars(function)["dispatch"](kind), args, kwargs)

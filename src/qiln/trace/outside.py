@@ -143,6 +143,16 @@ class Outside:
         seen = self.fetch(Action.CALL, source, view, source.name)
         self.step(Action.EQUALS, seen, seen.value)
 
+    def numbers(self) -> dict[Any, int]:
+        """The sizes and the integers that this call's parameters have."""
+        found: dict[Any, int] = {}
+        for parameter in self.parameters:
+            var, value = parameter.var, parameter.source.value
+            lengths = np.shape(value)[:: -1 if parameter.transposed else 1]
+            found.update(zip((size.atom for size in var.shape), lengths, strict=True))
+            found.update({var: int(value)} if var.type == INDEX else {})
+        return found
+
     def holds(self, value: Any) -> bool:
         """Whether this is an outside object itself, and no stand-in."""
         return id(value) in self.sources and self.sources[id(value)].value is value

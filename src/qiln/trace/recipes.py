@@ -107,6 +107,8 @@ class Recipes:
             return self.leaf(value.read(), form)
         if (items := tree.children(value)) is not None:
             return tree.assemble(type(value), list(items), list(map(self.recipe, items.values())))
+        if isinstance(value, Recipe):
+            return value
         if isinstance(value, slice | Range):
             parts = map(self.recipe, (value.start, value.stop, value.step))
             return Apply(slice if isinstance(value, slice) else range, *parts)
@@ -142,8 +144,14 @@ class Recipes:
 class Call:
     """A call that Python makes at run time, on the values that the arguments have now."""
 
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]):
-        recipes = Recipes()
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        recipes: Recipes | None = None,
+    ) -> None:
+        recipes = recipes or Recipes()
         self.function, self.arguments = function, recipes.recipe((tuple(args), kwargs))
         self.operands, self.forms = recipes.operands, recipes.forms
 

@@ -49,7 +49,7 @@ class Function(Interpreted):
         keyword_defaults: dict[str, Any],
         parent: Expressions | None = None,
     ) -> None:
-        self._node, self._real, self._parent = node, real, parent
+        self.node, self.real, self.parent = node, real, parent
         self.__name__ = self.__qualname__ = getattr(node, "name", "<lambda>")
         spec = node.args
         kinds: list[Any] = [_Parameter.POSITIONAL_ONLY] * len(spec.posonlyargs)
@@ -64,7 +64,7 @@ class Function(Interpreted):
             parameters.append(_Parameter(a.arg, _Parameter.KEYWORD_ONLY, default=default))
         if spec.kwarg:
             parameters.append(_Parameter(spec.kwarg.arg, _Parameter.VAR_KEYWORD))
-        self._signature = inspect.Signature(parameters)
+        self.__signature__ = inspect.Signature(parameters)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -72,27 +72,27 @@ class Function(Interpreted):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trace = current()
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            bound = self.__signature__.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{self.__name__}() {error}") from None
         bound.apply_defaults()
-        if self._node.args.kwarg:
-            born(bound.arguments[self._node.args.kwarg.arg])
-        if analyse(self._node).is_generator:
+        if self.node.args.kwarg:
+            born(bound.arguments[self.node.args.kwarg.arg])
+        if analyse(self.node).is_generator:
             trace.refuse(f"{self.__name__} is a generator, which cannot be compiled. Return a list")
         location, path = trace.location, trace.path
         trace.path = (*path, location)
         try:
-            key = self._node, id(self._real)
-            result = recursion.enter(key, self._parent, tuple(bound.arguments.values()), self._run)
+            key = self.node, id(self.real)
+            result = recursion.enter(key, self.parent, tuple(bound.arguments.values()), self._run)
         finally:
             trace.path = path
         trace.location = location
         return result
 
     def _run(self, arguments: tuple[Any, ...]) -> Any:
-        frame = Frame(self._real, self._node, self._parent)
-        for name, value in zip(self._signature.parameters, arguments, strict=True):
+        frame = Frame(self.real, self.node, self.parent)
+        for name, value in zip(self.__signature__.parameters, arguments, strict=True):
             frame.variables[name].value = value
         frame.block(frame.liveness.body)
         return read(frame.result)

@@ -1,1 +1,22 @@
-"""Transformations that take a whole program."""
+"""Transformations of nodes: evaluation, derivatives and batching.
+
+Reverse mode is `jvp`, then `split` into a known and a linear part, then `transpose`.
+"""
+
+from qiln.transforms.batch import map_over
+from qiln.transforms.forward import jvp
+from qiln.transforms.split import UNREPEATABLE, Split, require_linear, split, without_prints
+from qiln.transforms.stack import stack
+from qiln.transforms.transpose import transpose
+
+__all__ = [
+    "UNREPEATABLE",
+    "Split",
+    "jvp",
+    "map_over",
+    "require_linear",
+    "split",
+    "stack",
+    "transpose",
+    "without_prints",
+]

@@ -65,14 +65,24 @@ def allocate(context: Word, size: Word) -> Word:
             return 0
         if not block:
             return 0
-        if size >= HUGE:
-            c.madvise((block + 4095) & -4096, size - 4096, MADV_HUGEPAGE)
-        header = block + size
-        header.block, header.capacity = block, size
+        header = adopt_block(block, size)
+    link_buffer(context, header)
+    return header
+
+
+def adopt_block(block: Word, size: Word) -> Word:
+    if size >= HUGE:
+        # Whole pages, since advice for a part would split the mapping, which then cannot grow.
+        c.madvise(block & -4096, (block & 4095) + size + 8 * HEADER_WORDS, MADV_HUGEPAGE)
+    header = block + size
+    header.block, header.capacity = block, size
+    return header
+
+
+def link_buffer(context: Word, header: Word) -> None:
     header.references, header.previous, header.next = 1, context, context.next
     context.next.previous = header
     context.next = header
-    return header
 
 
 def release(context: Word, header: Word) -> None:
@@ -147,6 +157,30 @@ def unshare(context: Word, array: Word) -> Word:
     if not clone(context, array):
         return 0
     release(context, old)
+    return 1
+
+
+def resize(context: Word, array: Word, size: Word, clears: Word) -> Word:
+    """Give a C-ordered array that nobody else sees room for `size` bytes. Tells if that worked."""
+    if size < 0 or size > MAX_ELEMENTS:
+        return 0
+    header, used = array.buffer, bytes_of(array)
+    if header.block != array.data and not unshare(context, array):
+        return 0
+    header = array.buffer
+    if size > header.capacity:
+        capacity = (size + 15) & -16
+        unlink(header)
+        # A large block is moved by remapping its pages, so growing copies nothing.
+        block = c.realloc(header.block, capacity + 8 * HEADER_WORDS)
+        if block:
+            header = adopt_block(block, capacity)
+        link_buffer(context, header)
+        if not block:
+            return 0
+        array.buffer, array.data = header, block
+    if clears and size > used:
+        c.memset(array.data + used, 0, size - used)
     return 1
 
 

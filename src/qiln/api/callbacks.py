@@ -1,0 +1,150 @@
+"""Calls back into Python from compiled code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.api.values import at, fresh, is_leaf, matched
+from qiln.ir import tree
+from qiln.numpy.operands import new_shape
+from qiln.trace import active
+from qiln.trace.callbacks import Callbacks
+from qiln.trace.context import current
+from qiln.trace.desugar import CALLBACK_TAKERS
+from qiln.trace.foreign import adopt
+from qiln.trace.merge import describe
+from qiln.trace.objects import aware
+from qiln.trace.recipes import Call
+from qiln.trace.tracers import Tracer, integer, is_weak, supported
+
+Function = Callable[..., Any]
+
+
+@aware
+class ShapeDtypeStruct:
+    """Describes an array. In a compiled function its sizes may be run-time values."""
+
+    def __init__(self, shape: Sequence[Any], dtype: Any) -> None:
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+
+    def __repr__(self) -> str:
+        return f"ShapeDtypeStruct(shape={self.shape}, dtype={self.dtype})"
+
+
+def _require_callable(callback: Any) -> None:
+    if not callable(callback):
+        raise TypeError(f"the callback must be callable, but is {describe(callback)}")
+
+
+def _call(run: Function, callback: Function, *args: Any) -> Call:
+    recipes = Callbacks()
+    return Call(run, (recipes.original(callback), *args), {}, recipes)
+
+
+def _apply(callback: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return callback(*args, **kwargs)
+
+
+@aware
+def callback(callback: Function, *args: Any, ordered: bool = False, **kwargs: Any) -> None:
+    """Call a Python function with copies of run-time values, for its effects.
+
+    Calls happen in the program's order, so `ordered` changes nothing.
+    """
+    _require_callable(callback)
+    if active.get() is None:
+        _apply(callback, *tree.map_leaves(_copied, (args, kwargs)))
+    else:
+        _call(_apply, callback, args, kwargs).emit("debug.callback")
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def _print(fmt: str, /, *args: Any, **kwargs: Any) -> None:
+    print(fmt.format(*args, **kwargs))
+
+
+@aware
+def debug_print(fmt: str, *args: Any, ordered: bool = False, **kwargs: Any) -> None:
+    """Print `fmt.format(*args, **kwargs)` at run time."""
+    if active.get() is None:
+        _print(fmt, *args, **kwargs)
+    else:
+        Call(_print, (fmt, *args), kwargs).emit("debug.print")
+
+
+def _checked(
+    callback: Function, args: Any, kwargs: Any, template: Any, shapes: Sequence[Any]
+) -> list[np.ndarray]:
+    """The callback's results, if they are what `template` has dtypes for."""
+    result, found = _apply(callback, args, kwargs), list[np.ndarray]()
+    if isinstance(template, tuple | list) and isinstance(result, tuple | list):
+        template, result = tuple(template), tuple(result)
+    for path, dtype, value in matched(template, result):
+        if dtype is None:
+            continue
+        if not is_leaf(dtype):
+            raise RuntimeError(
+                f"the callback gave {describe(value)} for {describe(dtype)}{at(path)}"
+            )
+        weak = is_weak(value) and np.can_cast(type(value), dtype, "same_kind")
+        array, shape = np.array(value, dtype if weak else None), tuple(shapes[len(found)])
+        if (array.dtype, array.shape) != (dtype, shape):
+            raise RuntimeError(
+                f"the callback must give {dtype} with shape {shape}{at(path)}, but gave "
+                f"{array.dtype} with shape {array.shape}"
+            )
+        found.append(array)
+    return found
+
+
+def _description(leaf: Any) -> ShapeDtypeStruct:
+    if isinstance(leaf, Tracer):
+        return ShapeDtypeStruct([integer(size) for size in leaf.extents], leaf.dtype)
+    leaf = np.asarray(leaf) if is_weak(leaf) else leaf
+    if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        raise TypeError(
+            f"result_shape_dtypes must have shapes and dtypes, but holds {describe(leaf)}"
+        )
+    return ShapeDtypeStruct(leaf.shape, leaf.dtype)
+
+
+@aware
+def pure_callback(
+    callback: Function,
+    result_shape_dtypes: Any,
+    *args: Any,
+    vmap_method: str | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Call a Python function at run time, for its results.
+
+    `result_shape_dtypes` is a tree of arrays or `ShapeDtypeStruct`s that describes them. The
+    function may be called again by a derivative. `vmap` calls it for each element, whatever the
+    `vmap_method`.
+    """
+    _require_callable(callback)
+    wanted = tree.map_leaves(lambda x: x if x is None else _description(x), result_shape_dtypes)
+    leaves = list(filter(None, tree.leaves(wanted)))
+    template, shapes = tree.map_leaves(lambda x: x and x.dtype, wanted), [x.shape for x in leaves]
+    if active.get() is None:
+        args, kwargs = tree.map_leaves(_copied, (args, kwargs))
+        arrays = _checked(callback, args, kwargs, template, shapes)
+        values = (array[()] for array in arrays)
+        return tree.map_leaves(lambda x: x and next(values), wanted)
+    sizes = list(map(new_shape, shapes))
+    call = _call(_checked, callback, args, kwargs, template, shapes)
+    results = call.emit(
+        "pure_callback", lambda arrays: arrays, [(supported(x.dtype), len(x.shape)) for x in leaves]
+    )
+    values = (fresh(ops.cast(current(), *pair)) for pair in zip(results, sizes, strict=True))
+    return adopt(tree.map_leaves(lambda x: x and next(values), wanted))
+
+
+CALLBACK_TAKERS += [callback, pure_callback]

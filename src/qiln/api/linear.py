@@ -1,0 +1,155 @@
+"""The linear functions that `linearize`, `vjp` and `linear_transpose` give."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from qiln import ops, transforms
+from qiln.api.staging import Recording, splice, transformed
+from qiln.api.values import (
+    at,
+    conformed,
+    fresh,
+    is_array,
+    is_leaf,
+    is_value,
+    matched,
+    operand_of,
+    type_of,
+    values_in,
+)
+from qiln.ir import Builder, Cloning, Node, Operand, Region, Var, is_inexact, tree, variables_in
+from qiln.trace import active
+from qiln.trace.context import current
+from qiln.trace.foreign import adopt
+from qiln.trace.merge import describe
+from qiln.trace.objects import Interpreted
+
+
+class Slot:
+    """The place of a number or an array in a tree."""
+
+    def __init__(self, value: Any) -> None:
+        self.type, self.is_array = type_of(value), is_array(value)
+        self.is_inexact = self.type.dtype.kind in "fc"
+
+
+def slots(structure: Any) -> Any:
+    return tree.map_leaves(lambda leaf: Slot(leaf) if is_value(leaf) else None, structure)
+
+
+def tangents_for(
+    template: Any, given: Any, what: str, cloning: Cloning, exact: bool = False
+) -> list[Operand]:
+    """The operands for the inexact slots. What is given for the others is not looked at."""
+    found = []
+    for path, slot, value in matched(template, given):
+        if not is_leaf(slot) or not is_leaf(value):
+            raise TypeError(
+                f"the {what} must have the tree structure of the primal, but{at(path)} it has "
+                f"{describe(value)} for {'a leaf' if is_leaf(slot) else describe(slot)}"
+            )
+        if slot and slot.is_inexact:
+            type = slot.type.substitute(cloning.sizes)
+            found.append(conformed(value, type, f"the {what}{at(path)}", exact))
+    return found
+
+
+def filled(template: Any, operands: Sequence[Operand | None], cloning: Cloning) -> Any:
+    """The tree with these operands in its inexact slots, and zeros in the others."""
+    rest: Iterator[Operand | None] = iter(operands)
+
+    def fill(slot: Slot | None) -> Any:
+        if slot is None:
+            return None
+        type, operand = slot.type.substitute(cloning.sizes), next(rest) if slot.is_inexact else None
+        return fresh(operand or ops.zeros(current(), *type), slot.is_array)
+
+    return adopt(tree.map_leaves(fill, template))
+
+
+def refuse_custom_vjp(nodes: Sequence[Node]) -> None:
+    if any(isinstance(node.op, ops.CustomLinear) for node in Region((), nodes, ()).walk()):
+        raise TypeError(ops.NO_FORWARD_MODE)
+
+
+class LinearMap:
+    """The derivative of a recorded call. Making it leaves the call saving its residuals."""
+
+    def __init__(self, recording: Recording, output: Any) -> None:
+        outputs = [o for o in map(operand_of, values_in(output, "the result")) if is_inexact(o)]
+        nodes, builder, seeds = recording.nodes, Builder(), recording.seeds
+        params = [Var(var.type, "tangent") for var in seeds]
+        tangents = transforms.jvp(builder, nodes, dict(zip(seeds, params, strict=True)), outputs)
+        results = [t or ops.zeros(builder, *o.type) for t, o in zip(tangents, outputs, strict=True)]
+        known, self.region = transforms.split(
+            builder.block.nodes, params, results, Region((), nodes, ()).defines
+        )
+        recording.replace(known)
+        self.inputs, self.output = slots(recording.inputs), slots(output)
+        shapes = [slot.type.shape for slot in tree.leaves((self.inputs, self.output)) if slot]
+        shapes += [var.shape for var in self.region.uses]
+        needed = self.region.uses.union(*map(variables_in, shapes))
+        self.residuals = sorted(needed, key=lambda var: (bool(var.shape), var.key))
+
+    def forward(self, cloning: Cloning, tangents: Sequence[Any]) -> Any:
+        refuse_custom_vjp(self.region.nodes)
+        cloning.bind_all(
+            self.region.params, tangents_for(self.inputs, tuple(tangents), "tangent", cloning)
+        )
+        return filled(self.output, cloning.inline(current(), self.region), cloning)
+
+    def backward(self, cloning: Cloning, cotangent: Any) -> Any:
+        builder, given = Builder(), tangents_for(self.output, cotangent, "cotangent", cloning)
+        results = transforms.transpose(builder, cloning.region(self.region), given)
+        splice(builder.block.nodes)
+        return filled(self.inputs, results, cloning)
+
+    def function(self, transposed: bool) -> LinearFunction:
+        return LinearFunction(_Direction(self, transposed), tuple(map(fresh, self.residuals)))
+
+
+class _Direction:
+    def __init__(self, map: LinearMap, transposed: bool) -> None:
+        self.map, self.transposed = map, transposed
+
+    @cached_property
+    def compiled(self) -> Any:
+        def linear_function(residuals: Any, *args: Any) -> Any:
+            """Names the compiled function and its arguments."""
+
+        return transformed(lambda _, __, args, ___: self.apply(args[0], args[1:]), linear_function)
+
+    def apply(self, residuals: Sequence[Any], args: Sequence[Any]) -> Any:
+        cloning = Cloning()
+        for var, value in zip(self.map.residuals, residuals, strict=True):
+            type = var.type.substitute(cloning.sizes)
+            cloning.bind(
+                var, conformed(value, type, "a residual of this linear function", exact=True)
+            )
+        if not self.transposed:
+            return self.map.forward(cloning, args)
+        if len(args) != 1:
+            raise TypeError(
+                f"a transposed function takes one cotangent, not {len(args)}. If the original "
+                "returns a tuple, pass a tuple"
+            )
+        return self.map.backward(cloning, args[0])
+
+
+@dataclass(frozen=True, eq=False)
+class LinearFunction(Interpreted):
+    """A pytree of its residuals, so it can enter and leave compiled functions."""
+
+    _direction: _Direction
+    _residuals: tuple[Any, ...]
+
+    def __call__(self, *args: Any) -> Any:
+        run = self._direction.compiled if active.get() is None else None
+        return run(self._residuals, *args) if run else self._direction.apply(self._residuals, args)
+
+    def __repr__(self) -> str:
+        return f"<linear function with {len(self._residuals)} residuals>"

@@ -1,0 +1,186 @@
+"""`while_loop`, `fori_loop` and `scan` of `lax`. A carry keeps its structure and its types."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qiln.api.conditionals import differences, ordered_like, run
+from qiln.api.lending import misuse, reporting
+from qiln.api.stacking import Stacking, row_of
+from qiln.api.staging import transformed
+from qiln.api.values import (
+    at,
+    dtype,
+    is_array,
+    is_value,
+    matched,
+    rank,
+    require_shape,
+    type_text,
+    with_values,
+)
+from qiln.ir import Failure, Size, tree
+from qiln.numpy.operands import new_shape, require_equal
+from qiln.trace import active, explicit
+from qiln.trace.context import current
+from qiln.trace.merge import describe
+from qiln.trace.objects import Direct, aware
+from qiln.trace.places import Variable, read
+
+Function = Callable[..., Any]
+
+
+def _require_callable(name: str, *functions: Any) -> None:
+    if not all(map(callable, functions)):
+        raise TypeError(f"the functions given to {name} must be callable")
+
+
+def _kept(name: str, before: Any, after: Any) -> Any:
+    """The next carry, once it is known to have the type of the last."""
+    rule = f"the body of {name} must keep the type of its carry"
+    for path, old, new in differences(before, after):
+        misuse(TypeError(f"{rule}, but{at(path)} it takes {old} and gives {new}"))
+    for path, old, new in matched(before, after):
+        if not is_array(old):
+            continue
+        if active.get() is None:
+            differs = old.shape != np.shape(new)
+        else:
+            differs = any(map(current().facts.different, old.extents, getattr(new, "extents", ())))
+        if differs:
+            misuse(
+                TypeError(
+                    f"{rule}, but{at(path)} it takes {type_text(old)} and gives {type_text(new)}"
+                )
+            )
+        if active.get() is not None:
+            require_shape(new, old.extents, f"the next carry{at(path)} of {name}", TypeError)
+    return after if active.get() is None else ordered_like(before, after)
+
+
+@aware
+def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
+    """Replace the value with `body_fun(value)` as long as `cond_fun(value)` is true."""
+    _require_callable("while_loop", cond_fun, body_fun)
+
+    def holds(carry: Any) -> Any:
+        going = run(cond_fun, carry)
+        if not is_value(going) or rank(going) or dtype(going).kind != "b":
+            misuse(TypeError(f"cond_fun must return a boolean scalar, not {type_text(going)}"))
+        return going
+
+    def step(carry: Any) -> Any:
+        return _kept("while_loop", _snapshot(carry), run(body_fun, carry))
+
+    with reporting():
+        if active.get() is not None:
+            return explicit.loop(None, Direct(holds), Direct(step), (init_val,), resizes=True)[0]
+        while holds(init_val):
+            init_val = step(init_val)
+        return init_val
+
+
+def _snapshot(carry: Any) -> Any:
+    """The body may change its containers in place."""
+    return tree.map_leaves(lambda leaf: leaf, carry)
+
+
+@aware
+def fori_loop(
+    lower: Any, upper: Any, body_fun: Function, init_val: Any, *, unroll: Any = None
+) -> Any:
+    """Replace the value with `body_fun(i, value)` for each `i` in `range(lower, upper)`.
+
+    `unroll` is taken for JAX's sake, and changes nothing.
+    """
+    _require_callable("fori_loop", body_fun)
+    for bound in (lower, upper):
+        if not is_value(bound) or rank(bound) or dtype(bound).kind not in "iu":
+            raise TypeError(f"the bounds of fori_loop must be integers, not {type_text(bound)}")
+
+    def step(i: Any, carry: Any) -> Any:
+        return _kept("fori_loop", _snapshot(carry), run(body_fun, i, carry))
+
+    with reporting():
+        if active.get() is not None:
+            return explicit.loop((lower, upper, 1), None, Direct(step), (init_val,), resizes=True)[
+                0
+            ]
+        for i in range(lower, upper):
+            init_val = step(i, init_val)
+        return init_val
+
+
+_UNEQUAL = "scan got values with different leading axis sizes: {0} and {1}"
+
+
+@aware
+def scan(
+    f: Function,
+    init: Any,
+    xs: Any = None,
+    length: Any = None,
+    reverse: bool = False,
+    unroll: Any = 1,
+) -> tuple[Any, Any]:
+    """Run `carry, y = f(carry, x)` for each `x` along the first axis of `xs`.
+
+    Gives the last carry and the stacked `y`s. `length` is needed only if there are no `xs`.
+    `unroll` is taken for JAX's sake, and changes nothing.
+    """
+    _require_callable("scan", f)
+    arrays = [leaf for leaf in tree.leaves(xs) if leaf is not None]
+    for leaf in arrays:
+        if not is_array(leaf) or not rank(leaf):
+            raise ValueError(
+                f"scan got a value with no leading axis to scan over: {type_text(leaf)}"
+            )
+    if not arrays and length is None:
+        raise ValueError("scan got no values to scan over, and no length")
+    order = -1 if reverse else 1
+
+    def step(carry: Any, rows: list[Any]) -> tuple[Any, Any]:
+        before, result = _snapshot(carry), run(f, carry, with_values(xs, rows))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            misuse(TypeError(f"the body of scan must return a pair, not {describe(result)}"))
+        return _kept("scan", before, result[0]), result[1]
+
+    with reporting():
+        if active.get() is not None:
+            return _traced_scan(step, init, [a[::order] for a in arrays], length, order)
+        count, *others = [*([] if length is None else [operator.index(length)]), *map(len, arrays)]
+        for other in set(others) - {count}:
+            raise ValueError(_UNEQUAL.format(count, other))
+        if count <= 0:  # Only a trace can tell the types of what is never computed.
+            return transformed(_empty_scan, f, count)(init, xs)  # type: ignore[no-any-return]
+        rows = []
+        for k in range(count)[::order]:
+            init, y = step(init, [array[k] for array in arrays])
+            rows.append([np.array(leaf) for leaf in tree.leaves(y) if is_value(leaf)])
+        return init, with_values(y, (np.stack(each[::order]) for each in zip(*rows, strict=True)))
+
+
+def _empty_scan(f: Function, length: int, args: Any, _: Any) -> Any:
+    return scan(f, args[0], args[1], length)
+
+
+def _traced_scan(
+    step: Function, init: Any, arrays: list[Any], length: Any, order: int
+) -> tuple[Any, Any]:
+    sizes: list[Size] = [] if length is None else [*new_shape([length])]
+    count, *others = sizes + [array.extents[0] for array in arrays]
+    for other in others:
+        require_equal([(count, other)], Failure(ValueError, _UNEQUAL), [count, other])
+    carry = Variable("the carry", init)
+
+    def body(counter: Size) -> Any:
+        following, y = step(read(carry), [row_of(array, counter) for array in arrays])
+        carry.assign(following)
+        return y
+
+    ys = Stacking(count, body, {carry.name: carry}, batched=False).stacked()
+    return read(carry), with_values(ys, (y[::order] for y in tree.leaves(ys) if is_value(y)))

@@ -1,0 +1,87 @@
+"""The traced loop behind `vmap` and `scan`, which stacks what each iteration gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from qiln import ops, transforms
+from qiln.api.staging import splice
+from qiln.api.values import fresh, operand_of, values_in, with_values
+from qiln.ir import FALSE, Builder, Failure, Node, Size, identity_index
+from qiln.trace import flow
+from qiln.trace.context import Unroll, current
+from qiln.trace.loops import MAX_UNROLLED
+from qiln.trace.numbers import require
+from qiln.trace.objects import call
+from qiln.trace.places import DEAD, Place
+from qiln.trace.tracers import Array, wrap
+
+_NOTHING = Failure(ValueError, "there is nothing to map over, and the function always raises")
+
+
+def row_of(array: Array, counter: Size) -> Any:
+    row = array.window((counter, *identity_index(len(array.extents) - 1)), array.extents[1:])
+    return row if row.extents else wrap(row.read())
+
+
+class Stacking(flow.Loop):
+    """With `batched`, a body that writes nothing outside itself becomes array ops."""
+
+    def __init__(
+        self,
+        count: Size,
+        body: Callable[[Size], Any],
+        variables: Mapping[str, Place],
+        batched: bool,
+    ) -> None:
+        trace = current()
+        super().__init__((trace.location, trace.path), count, None, self.iteration, variables)
+        self.count, self.step, self.batched = count, body, batched
+        self.stays_rolled = True
+        self.result: Any = DEAD
+        self.varies: list[bool] = []
+        """Whether each value of the result may differ between iterations."""
+
+    def iteration(self, counter: Size) -> None:
+        self.result, self.outputs = DEAD, []
+        self.result = self.step(counter)
+        self.outputs = list(map(operand_of, values_in(self.result, "the result")))
+
+    def emit(self, node: Node) -> None:
+        builder, (body,) = Builder(), node.regions
+        builder.location = node.location
+        if self.batched and not node.results:
+            self.stacks = transforms.map_over(builder, self.count, body)
+        else:
+            self.stacks = transforms.stack(builder, node)
+        varying = set(body.params)
+        for inner in body.nodes:
+            varying.update(() if varying.isdisjoint(inner.uses) else inner.results)
+        self.varies = [output in varying for output in body.results[len(node.results) :]]
+        splice(builder.block.nodes)
+
+    def stacked(self) -> Any:
+        """The body's result, with a first axis on each of its numbers and arrays."""
+        trace = self.trace
+        try:
+            if self.key not in trace.plan.unrolled:
+                self.run()
+                if self.result is DEAD:
+                    require(FALSE, _NOTHING)
+                return with_values(self.result, map(fresh, self.stacks))
+        except Unroll as signal:
+            if signal.key != self.key:
+                raise
+        error = trace.plan.unrolled[self.key]
+        count = int(trace.concrete(ops.size(trace, self.count), error))
+        if not 0 < count <= MAX_UNROLLED:
+            raise error
+        rows = []
+        for k in range(count):
+            result = self.step(Size.of(k))
+            rows.append([fresh(operand_of(value)) for value in values_in(result, "the result")])
+        self.varies = [True] * len(rows[0])
+        return with_values(result, (call(np.stack, [each], {}) for each in zip(*rows, strict=True)))

@@ -1,0 +1,157 @@
+"""Traces a call so that a transformation can take its nodes.
+
+The call is traced where it stands, so its effects and writes are those of a plain call. The
+transformation then replaces its nodes with others that define the same variables.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
+from typing import Any
+
+from qiln import ops
+from qiln.api.jit import Compiled, disable_jit
+from qiln.api.signature import Signature
+from qiln.api.values import is_value, operand_of, with_values
+from qiln.ir import Node, Operand, Region, Var, is_inexact, tree
+from qiln.numpy.operands import is_ordered, new_array
+from qiln.trace import Options, active
+from qiln.trace.context import current
+from qiln.trace.objects import Interpreted, call, held_by
+from qiln.trace.places import born
+from qiln.trace.tracers import Array, Scalar, is_weak
+
+Rule = Callable[..., Any]
+"""Gets the function, the transformation's options, and then the call's args and kwargs."""
+
+
+class Transformation(Interpreted):
+    def __init__(self, rule: Rule, function: Any, options: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._rule, self._options = rule, options
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._rule(held_by(self, "__wrapped__"), self._options, args, kwargs)
+
+
+class _Transformed(Compiled[..., Any]):
+    """It has no plain form, so it compiles even under `disable_jit`."""
+
+    __slots__ = ()
+
+    def _run_plainly(self, args: Any, kwargs: Any) -> Any:
+        with disable_jit(False):
+            return self(*args, **kwargs)
+
+
+class _Kept(dict[Any, _Transformed]):
+    """A function's transformations. They go when it does, and are not pickled with it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Kept, ()
+
+
+def transformed(rule: Rule, function: Any, options: Any = None) -> Callable[..., Any]:
+    """Outside a trace the result compiles. `grad(f)(x)` in a loop does so only once."""
+    if not callable(function):
+        raise TypeError(f"expected a function to transform, not {type(function).__name__}")
+    transformation = Transformation(rule, function, options)
+    if active.get() is not None:
+        born(transformation)
+        return transformation
+    keeps = isinstance(function, FunctionType | Compiled)
+    kept = vars(function).setdefault("__transformed__", _Kept()) if keeps else _Kept()
+    key = id(function), rule, repr(options)  # `functools.wraps` hands the attribute on.
+    if key not in kept:
+        kept[key] = _Transformed(
+            transformation, Signature(transformation, None, None, None), Options()
+        )
+    compiled: _Transformed = kept[key]
+    return compiled
+
+
+def stand_in(like: Any, var: Operand) -> Any:
+    """The operand, held as `like` is."""
+    return (
+        new_array(var, is_ordered(like)) if isinstance(like, Array) else Scalar(var, is_weak(like))
+    )
+
+
+def marked(value: Any) -> Var:
+    """The value under a variable of its own, which nothing else uses."""
+    operand = operand_of(value)
+    var = Var(operand.type)
+    ops.define(current(), var, operand)
+    return var
+
+
+def splice(nodes: Iterable[Node]) -> None:
+    for node in nodes:
+        current().keep(node)
+
+
+class Span:
+    """The nodes that the current block gets from now on."""
+
+    def __init__(self) -> None:
+        self.block = current().block
+        self.start = len(self.block.nodes)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return self.block.nodes[self.start :]
+
+    def replace(self, nodes: Iterable[Node]) -> None:
+        del self.block.nodes[self.start :]
+        splice(nodes)
+
+
+class Recording(Span):
+    """A call whose arguments at `positions` are differentiated. `variables` are their leaves."""
+
+    def __init__(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], positions: Sequence[int]
+    ) -> None:
+        trace, self.inputs = current(), tuple(args[k] for k in positions)
+        self.leaves = list(filter(is_value, tree.leaves(self.inputs)))
+        self.variables = list(map(marked, self.leaves))
+        own = list(map(stand_in, self.leaves, self.variables))
+        self._arrays = [
+            (leaf, leaf.storage.read(), copy, var)
+            for leaf, copy, var in zip(self.leaves, own, self.variables, strict=True)
+            if isinstance(leaf, Array)
+        ]
+        given = dict(enumerate(args)) | dict(
+            zip(positions, with_values(self.inputs, own), strict=True)
+        )
+        super().__init__()
+        trace.perturbed.update(self.variables)
+        trace.order += 1
+        try:
+            self.result = call(function, list(given.values()), kwargs)
+        finally:
+            trace.order -= 1
+            trace.perturbed.difference_update(self.variables)
+
+    @property
+    def seeds(self) -> list[Var]:
+        return list(filter(is_inexact, self.variables))
+
+    def write_back(self) -> None:
+        """The function has written to stand-ins. Give the arguments what a plain call would."""
+        trace, used = current(), Region((), self.nodes, ()).uses
+        storages = [leaf.storage for leaf, *_ in self._arrays]
+        written = []
+        for leaf, before, copy, var in self._arrays:
+            changed = copy.storage.read() is not var
+            shared = before in used or storages.count(leaf.storage) > 1
+            if (changed and shared) or leaf.storage.read() is not before:
+                trace.refuse(
+                    "an array that is differentiated is also reached by another name, and the "
+                    "function writes to it. Pass a copy"
+                )
+            written += [(leaf, copy)] * changed
+        for leaf, copy in written:
+            leaf.write(copy.read())

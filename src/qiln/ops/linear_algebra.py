@@ -1,0 +1,193 @@
+"""The derivatives of LAPACK's routines. Every operand and result is a stack along its first axis.
+
+A routine that reads one triangle of its matrix has no derivative in the other. The phases of
+complex eigenvectors and singular vectors are arbitrary, and their derivatives hold them fixed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from qiln.ir import ONE, CompileError, Failure, Node, Shape, identity_index, is_inexact
+from qiln.ops.base import Tangent, Tangents
+
+if TYPE_CHECKING:
+    from qiln.ops.terms import Term
+
+LAPACK = "numpy.linalg._umath_linalg"
+Results = Sequence["Term | None"] | None
+
+_NOT_SQUARE = Failure(
+    CompileError,
+    "the full singular vectors of a matrix that is not square have no derivative. "
+    "Pass full_matrices=False",
+)
+
+
+class _Call:
+    """One node: its first operand `a` with the tangent `da`, and the other parts in lists."""
+
+    def __init__(self, cx: Tangents, node: Node, tangents: Sequence[Tangent]) -> None:
+        self.operands = [cx.term(operand) for operand in node.operands]
+        self.results = [cx.term(result) for result in node.results[:-1]]
+        self.wanted = [cx.wants(result) for result in node.results[:-1]]
+        self.varies = [tangent is not None for tangent in tangents]
+        pairs = zip(tangents, node.operands, strict=True)
+        self.tangents = [cx.term(cx.dense(t, o)) for t, o in pairs if is_inexact(o)]
+        self.a, self.da, self.sizes = self.operands[0], self.tangents[0], node.sizes[1:]
+
+
+def _solve(a: Term, b: Term) -> Term:
+    return a.lapack("solve", b.shape[1:], [b.shape[1:]], b)[0]
+
+
+def _inverse(a: Term) -> Term:
+    return a.lapack("inv", a.shape[2:], [a.shape[1:]])[0]
+
+
+def _thin_svd(a: Term, sizes: Shape) -> list[Term]:
+    m, n, p = sizes
+    return a.lapack("svd_s", sizes, [(m, p), (p,), (p, n)])
+
+
+def _mirrored(da: Term, upper: bool) -> Term:
+    """The Hermitian matrix that one triangle stands for."""
+    side = -da.offsets() if upper else da.offsets()
+    return side.greater(0).where(da, side.less(0).where(da.H, da.real))
+
+
+def _linear_system(call: _Call) -> Results:
+    (x,), db = call.results, call.tangents[1]
+    if len(x.shape) == 2:
+        x, db = (v.view(identity_index(2), (*v.shape, ONE)) for v in (x, db))
+    dx = _solve(call.a, db - call.da @ x if call.varies[0] else db)
+    return [dx if len(call.results[0].shape) == 3 else dx.sum(2)]
+
+
+def _inv(call: _Call) -> Results:
+    (y,) = call.results
+    return [-(y @ call.da @ y)]
+
+
+def _det(call: _Call) -> Results:
+    a, (det,) = call.a, call.results
+
+    def when_singular() -> Term:
+        u, s, vh = _thin_svd(a, a.shape[2:] * 3)
+        (phase,) = (u @ vh).lapack("det", a.shape[2:], [()])
+        scaled = u * s.product_of_others([1]).by_column(u)
+        return (scaled @ vh).conjugate() * phase.repeated([1, 2], a.shape)
+
+    def by_inverse() -> Term:
+        return _inverse(a).T * det.repeated([1, 2], a.shape)
+
+    return [(det.equal(0).choose(when_singular, by_inverse) * call.da).sum(1, 2)]
+
+
+def _slogdet(call: _Call) -> Results:
+    sign, trace = call.results[0], (_inverse(call.a).T * call.da).sum(1, 2)
+    return [sign * 1j * trace.imag if sign.dtype.kind == "c" else None, trace.real]
+
+
+def _cholesky(upper: bool, call: _Call) -> Results:
+    lower = call.results[0].H if upper else call.results[0]
+    middle = _solve(lower, _solve(lower, _mirrored(call.da, upper)).H)
+    side = middle.offsets()
+    change = lower @ side.greater(0).where(middle, side.equal(0).where(middle * 0.5, 0))
+    return [change.H if upper else change]
+
+
+def _inverse_gaps(values: Term, like: Term) -> Term:
+    """`1 / (values[j] - values[i])` at `[i, j]`, and zeros on the diagonal."""
+    on_diagonal = like.offsets().equal(0)
+    gaps = values.by_column(like) - values.by_row(like)
+    return on_diagonal.where(0, 1 / on_diagonal.where(1, gaps))
+
+
+def _eigh(suffix: str, call: _Call) -> Results:
+    a = call.a
+    w, v = a.lapack(f"eigh_{suffix}", call.sizes, [a.shape[2:], a.shape[1:]])
+    turned = _mirrored(call.da, suffix == "up") @ v
+    values = (v.conjugate() * turned).sum(1).real
+    if not any(call.wanted[1:]):
+        return [values]
+    return [values, v @ (_inverse_gaps(w, v) * (v.H @ turned))]
+
+
+def _eig(call: _Call) -> Results:
+    if any(call.wanted[1:]):
+        return None
+    _, v = call.a.lapack("eig", call.sizes, [call.a.shape[2:], call.a.shape[1:]])
+    return [_solve(v, call.da @ v).diagonal()]
+
+
+def _singular_values(call: _Call) -> Results:
+    u, _, vh = _thin_svd(call.a, call.sizes)
+    return [(u.conjugate() * (call.da @ vh.H)).sum(1).real]
+
+
+def _svd(call: _Call) -> Results:
+    u, s, vh = call.results
+    v, da = vh.H, call.da
+    inner = u.H @ da @ v
+    if not (call.wanted[0] or call.wanted[2]):
+        return [None, inner.diagonal().real, None]
+    gaps, rows, columns = _inverse_gaps(s * s, inner), s.by_row(inner), s.by_column(inner)
+    inverse = s.equal(0).where(0, 1 / s.nonzero())
+    left = gaps * (inner * columns + (inner * columns).H)
+    right = gaps * (rows * inner + (rows * inner).H)
+    if inner.dtype.kind == "c":
+        turn = (inner - inner.H) * (0.5 * inverse).by_row(inner)
+        left = left + inner.offsets().equal(0).where(turn, 0)
+    du = u @ left + (da @ v - u @ inner) * inverse.by_column(u)
+    dv = v @ right + (da.H @ u - v @ inner.H) * inverse.by_column(v)
+    return [du, inner.diagonal().real, dv.H]
+
+
+def _full_svd(call: _Call) -> Results:
+    if not (call.wanted[0] or call.wanted[2]):
+        return [None, *(_singular_values(call) or ()), None]
+    (m, n), (u, _, vh) = call.a.shape[1:], call.results
+    u.size(m).equal(u.size(n)).require(_NOT_SQUARE)
+    call.results = _thin_svd(call.a, (m, n, call.results[1].shape[1]))
+    du, ds, dvh = _svd(call) or ()
+    return [du and du.cast(u.shape), ds, dvh and dvh.cast(vh.shape)]
+
+
+def _lstsq(call: _Call) -> Results:
+    a, b, da, db = call.a, call.operands[1], call.da, call.tangents[1]
+    x, _, rank, values = call.results
+    u, s, vh = _thin_svd(a, (*a.shape[1:], values.shape[1]))
+    kept = s.size(identity_index(2)[1], s.shape).less(rank.repeated([1], s.shape))
+    pseudo = (vh * kept.where(1 / s.nonzero(), 0).by_row(vh)).H @ u.H
+    rest, moved, turned = b - a @ x, db - da @ x, da.H @ (pseudo.H @ x)
+    dx = pseudo @ (moved + pseudo.H @ (da.H @ rest) - a @ turned) + turned
+    squares = 2 * (rest.conjugate() * moved).sum(1).real
+    return [dx, squares, None, (u.conjugate() * (da @ vh.H)).sum(1).real]
+
+
+_RULES: dict[str, Callable[[_Call], Results]] = {
+    "solve": _linear_system,
+    "solve1": _linear_system,
+    "inv": _inv,
+    "det": _det,
+    "slogdet": _slogdet,
+    "cholesky_lo": partial(_cholesky, False),
+    "cholesky_up": partial(_cholesky, True),
+    **{f"{n}_{end}": partial(_eigh, end) for n in ("eigh", "eigvalsh") for end in ("lo", "up")},
+    "eig": _eig,
+    "eigvals": _eig,
+    "svd": _singular_values,
+    "svd_s": _svd,
+    "svd_f": _full_svd,
+    "lstsq": _lstsq,
+}
+
+
+def lapack_jvp(
+    cx: Tangents, name: str, node: Node, tangents: Sequence[Tangent]
+) -> list[Tangent] | None:
+    found = _RULES[name](_Call(cx, node, tangents)) if name in _RULES else None
+    return None if found is None else [None if term is None else term.operand for term in found]

@@ -1,0 +1,255 @@
+"""Turns a loop whose iterations are independent into ops on the whole batch.
+
+    (%i: i64) {
+      %row: f64[%m] = view %x[%i, $0]         %rows: f64[%n, %m] = view %x[$0, $1]
+      %s: f64 = reduce<axes=(0,)> %row   ->   %s: f64[%n] = reduce<axes=(1,)> %rows
+      yield %s
+    }
+
+What does not depend on the counter runs once. A loop or a branch stays one if all of the batch
+takes the same path. Otherwise it runs in a loop over the batch, so a path that an element does not
+take has no effects, raises nothing and leaks no NaN. So do ops with no batching rule, and each run
+of nodes that passes on arrays whose sizes differ across the batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from qiln import ops
+from qiln.ir import (
+    INT64,
+    Atom,
+    Builder,
+    Cloning,
+    Const,
+    Node,
+    Operand,
+    Region,
+    Shape,
+    Size,
+    Type,
+    Var,
+    axis,
+    identity_index,
+    is_affine,
+    shifted,
+    variables_in,
+)
+from qiln.ir.sizes import Clamp, Compound
+from qiln.transforms.stack import stack
+
+
+class _Ragged(Exception):
+    """A region cannot yield whole batches, so the node that holds it must run in a loop."""
+
+
+def map_over(builder: Builder, count: Size, body: Region) -> list[Operand]:
+    """What the body yields for each value of its one parameter, stacked."""
+    loop = Node(ops.Loop(), (), (), [count], [body], builder.here())
+    if not any(map(_keeps_its_turn, body.walk())):
+        scratch = Builder()
+        scratch.location = builder.here()
+        batching = _Batching(scratch, count, body.params[0])
+        try:
+            batching.nodes(body)
+        except _Ragged:
+            pass
+        else:
+            results = [batching.stacked(result) for result in body.results]
+            for node in scratch.block.nodes:
+                builder.keep(node)
+            return results
+    return stack(builder, loop)
+
+
+def _keeps_its_turn(node: Node) -> bool:
+    return isinstance(node.op, ops.Host) and not node.results
+
+
+def _mentions(variables: Sequence[Operand], sizes: set[Var]) -> bool:
+    return any(not sizes.isdisjoint(variables_in(var.shape)) for var in variables)
+
+
+class _Batching:
+    def __init__(self, builder: Builder, size: Size, counter: Var) -> None:
+        self.builder, self.size, self.counter = builder, size, counter
+        self.batched: dict[Operand, Operand] = {}
+        self.varying = {counter}
+        self.loops = 0
+        self.widest: dict[Node, set[int]] = {}
+        """The carries of each loop that an earlier attempt found to be batched."""
+
+    def is_batched(self, operand: Operand) -> bool:
+        return operand in self.varying
+
+    def bind(self, var: Var, value: Operand) -> None:
+        self.batched[var] = value
+        self.varying.add(var)
+
+    def stacked(self, operand: Operand, shape: Shape | None = None) -> Operand:
+        builder, window = self.builder, (self.size, *(operand.shape if shape is None else shape))
+        index = identity_index(1 + len(operand.shape))
+        if operand is self.counter:
+            return ops.size(builder, index[0], window)
+        if operand in self.varying:
+            return ops.view(builder, self.batched[operand], index, window)
+        if operand.shape:
+            return ops.view(builder, operand, index[1:], window)
+        return ops.full(builder, operand, window)
+
+    def index(
+        self, index: Shape, window: Shape, indices: Sequence[Operand]
+    ) -> tuple[Shape, list[Operand]]:
+        gathered = sorted(self.varying.intersection(variables_in(index)) - {self.counter}, key=_age)
+        axes: dict[Atom, Size] = {self.counter: Size.of(axis(0))}
+        for k, var in enumerate(gathered, 1 + len(window) + len(indices)):
+            axes[var] = Size.of(axis(k))
+        moved = tuple(size.substitute(axes) for size in shifted(index, 1))
+        return moved, [self.stacked(operand, window) for operand in (*indices, *gathered)]
+
+    def write(
+        self, base: Operand, index: Shape, value: Operand, indices: Sequence[Operand]
+    ) -> Operand:
+        if indices or not is_affine(index):
+            return ops.scatter(self.builder, base, index, value, indices)
+        return ops.update(self.builder, base, index, value)
+
+    def evaluate(self, size: Size, window: Shape) -> Operand:
+        builder = self.builder
+        if self.varying.intersection(size.leaves) <= {self.counter}:
+            (moved,), _ = self.index((size,), window, ())
+            return ops.size(builder, moved, (self.size, *window))
+        if isinstance(size.atom, Var):
+            return self.stacked(size.atom, window)
+        if isinstance(size.atom, Compound):
+            parts = [self.evaluate(part, window) for part in size.atom.parts]
+            if isinstance(size.atom, Clamp):
+                return ops.ufunc(builder, "maximum", parts[0], Const(0, INT64))
+            return ops.ufunc(builder, "floor_divide", *parts)
+        total: Operand = Const(0, INT64)
+        for monomial, coefficient in size.terms:
+            term = ops.size(builder, Size.of(coefficient))
+            for atom in monomial:
+                term = ops.ufunc(builder, "multiply", term, self.evaluate(Size.of(atom), window))
+            total = ops.ufunc(builder, "add", total, term)
+        return total
+
+    def nodes(self, region: Region) -> None:
+        start = 0
+        while start < len(region.nodes):
+            self.builder.location = region.nodes[start].location
+            start = start + 1 if self.node(region.nodes[start]) else self.in_a_loop(region, start)
+
+    def node(self, node: Node) -> bool:
+        """Emit the node for the whole batch, if that can be done."""
+        op = node.op
+        if self.varying.isdisjoint(node.uses):
+            self.builder.keep(node)
+            return True
+        if _mentions(node.results, self.varying):
+            return False
+        if isinstance(op, ops.Batchable):
+            self.bind(node.result, op.batch(self, node))
+            return True
+        steering = {
+            *variables_in(node.sizes),
+            *(node.operands if isinstance(op, ops.Branch) else ()),
+        }
+        if not isinstance(op, ops.Branch | ops.Loop) or not self.varying.isdisjoint(steering):
+            return False
+        before = set(self.varying), self.loops
+        try:
+            (self.branch if isinstance(op, ops.Branch) else self.loop)(node)
+        except _Ragged:
+            self.varying, self.loops = before
+            return False
+        return True
+
+    def widened(self, variables: Sequence[Var], positions: set[int]) -> list[Var]:
+        if _mentions(variables, {variables[k] for k in positions}):
+            raise _Ragged
+        found = list(variables)
+        for k in positions:
+            found[k] = Var(Type(found[k].dtype, (self.size, *found[k].shape)), found[k].name)
+            self.bind(variables[k], found[k])
+        return found
+
+    def passed(self, values: Sequence[Operand], positions: set[int]) -> list[Operand]:
+        return [self.stacked(value) if k in positions else value for k, value in enumerate(values)]
+
+    def among(self, values: Sequence[Operand]) -> set[int]:
+        return {k for k, value in enumerate(values) if value in self.varying}
+
+    def branch(self, node: Node) -> None:
+        blocks, arms = [], []
+        for arm in node.regions:
+            with self.builder.inside() as block:
+                self.nodes(arm)
+            blocks.append(block)
+        positions = set[int]().union(*(self.among(arm.results) for arm in node.regions))
+        results = self.widened(node.results, positions)
+        for block, arm in zip(blocks, node.regions, strict=True):
+            with self.builder.inside(block):
+                arms.append(block.region((), self.passed(arm.results, positions)))
+        self.builder.keep(node.replace(results=results, regions=arms))
+
+    def loop(self, node: Node) -> None:
+        assert isinstance(node.op, ops.Loop)
+        (body,), outer = node.regions, set(self.varying)
+        positions = self.widest.setdefault(node, set())
+        positions |= self.among(node.operands)
+        self.loops += 1
+        while True:
+            if node.op.conditional and 0 in positions:
+                raise _Ragged
+            self.varying = set(outer)
+            with self.builder.inside() as block:
+                params = [body.params[0], *self.widened(body.params[1:], positions)]
+                self.nodes(body)
+                if self.among(body.results) <= positions:
+                    region = block.region(params, self.passed(body.results, positions))
+                    break
+            positions |= self.among(body.results)
+        self.loops -= 1
+        initial, results = (
+            self.passed(node.operands, positions),
+            self.widened(node.results, positions),
+        )
+        self.builder.keep(node.replace(operands=initial, results=results, regions=[region]))
+
+    def in_a_loop(self, region: Region, start: int) -> int:
+        """Run a node for each element, with those that its ragged results reach. Gives the next."""
+        nodes, stop, last = region.nodes, start, start + 1
+        defined: set[Var] = set()
+        ragged: set[Var] = set()
+        while stop < last:
+            fresh = [result for node in nodes[stop:last] for result in node.results]
+            defined.update(fresh)
+            ragged.update(var for var in fresh if _mentions([var], defined | self.varying))
+            stop = last
+            for k, node in enumerate(nodes[stop:], stop):
+                if not ragged.isdisjoint(node.uses) or _mentions(node.results, defined):
+                    last = k + 1
+        later = Region((), nodes[stop:], region.results).uses
+        passed_on = sorted(defined & later, key=_age)
+        # In a loop, copying out every element's array would make each write cost the whole array.
+        if not ragged.isdisjoint(passed_on) or (self.loops and any(var.shape for var in passed_on)):
+            raise _Ragged
+        span, counter = Region((), nodes[start:stop], passed_on), Var(self.counter.type, "i")
+        cloning = Cloning([self.counter], [counter])
+        with self.builder.inside() as block:
+            for var in sorted(span.uses & self.varying - {self.counter}, key=_age):
+                index = (Size.of(counter), *identity_index(len(var.shape)))
+                cloning.bind(var, ops.view(self.builder, self.batched[var], index, var.shape))
+            body = block.region([counter], cloning.inline(self.builder, span))
+        results = stack(
+            self.builder, Node(ops.Loop(), (), (), [self.size], [body], self.builder.here())
+        )
+        for var, value in zip(passed_on, results, strict=True):
+            self.bind(var, value)
+        return stop
+
+
+def _age(var: Var) -> tuple[int, ...]:
+    return var.key

@@ -1,0 +1,86 @@
+"""Which values flow into which. One graph spans all regions, so no loop needs a fixed point."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from qiln import ops
+from qiln.ir import Node, Operand, Var, is_inexact
+
+CONTROL = (ops.Loop, ops.Branch, ops.Call)
+
+
+class Dataflow:
+    """With `derivatives`, only the flows that a tangent follows."""
+
+    def __init__(self, nodes: Sequence[Node], derivatives: bool = False) -> None:
+        self.derivatives = derivatives
+        self._functions: dict[int, Node] = {}
+        self._targets: dict[Var, list[Var]] = defaultdict(list)
+        self._sources: dict[Var, list[Var]] = defaultdict(list)
+        for source, target in self._edges(nodes):
+            if isinstance(source, Var) and (
+                not derivatives or (is_inexact(source) and is_inexact(target))
+            ):
+                self._targets[source].append(target)
+                self._sources[target].append(source)
+
+    def _edges(self, nodes: Sequence[Node]) -> Iterator[tuple[Operand, Var]]:
+        for node in nodes:
+            op = node.op
+            if isinstance(op, ops.Recursion):
+                self._functions[op.label] = node
+            if isinstance(op, ops.Loop):
+                (body,) = node.regions
+                carries = body.params[1:]
+                yield from zip((*node.operands, *body.results), carries * 2, strict=True)
+                yield from zip(carries, node.results, strict=True)
+            elif isinstance(op, ops.Branch):
+                for arm in node.regions:
+                    yield from zip(arm.results, node.results, strict=True)
+            elif isinstance(op, ops.Call) and op.label in self._functions:
+                function = self._functions[op.label]
+                (body,) = function.regions
+                yield from zip(node.operands, body.params, strict=True)
+                given = body.results if node is function else function.results
+                yield from zip(given, node.results, strict=True)
+            elif not (self.derivatives and isinstance(op, ops.Differentiable) and op.is_flat):
+                yield from ((use, result) for use in node.uses for result in node.results)
+            for region in node.regions if isinstance(op, CONTROL) else ():
+                yield from self._edges(region.nodes)
+
+    def after(self, values: Iterable[Operand]) -> set[Var]:
+        """These values, and all that they flow into."""
+        return _closure(values, self._targets)
+
+    def before(self, values: Iterable[Operand]) -> set[Var]:
+        return _closure(values, self._sources)
+
+
+def _closure(values: Iterable[Operand], edges: dict[Var, list[Var]]) -> set[Var]:
+    found = {value for value in values if isinstance(value, Var)}
+    todo = list(found)
+    while todo:
+        for var in edges.get(todo.pop(), ()):
+            if var not in found:
+                found.add(var)
+                todo.append(var)
+    return found
+
+
+def outer_calls(node: Node) -> set[int]:
+    """The labels of the functions around a node that it calls."""
+    if isinstance(node.op, ops.Recur):
+        return {node.op.label}
+    inside = (inner for region in node.regions for inner in region.nodes if inner.effects)
+    labels = set[int]().union(*map(outer_calls, inside))
+    return labels - {node.op.label} if isinstance(node.op, ops.Recursion) else labels
+
+
+def picked(values: Sequence[Operand], positions: Iterable[int]) -> list[Operand]:
+    return [values[k] for k in positions]
+
+
+def positions_in(variables: Sequence[Var], chosen: set[Var]) -> list[int]:
+    return [k for k, var in enumerate(variables) if var in chosen]

@@ -1,0 +1,163 @@
+"""Forward mode: each node is followed by the nodes that compute its tangents.
+
+    %y: f64 = sin %x            %y: f64 = sin %x
+                        ->      %c: f64 = cos %x
+                                %dy: f64 = multiply %dx, %c
+
+Every value keeps its variable. It gets a tangent only if it depends on a seed and an output depends
+on it, so an op with no derivative is an error only where its derivative matters.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from qiln import ops
+from qiln.ir import Builder, Cloning, CompileError, Node, Operand, Region, Var, is_inexact
+from qiln.ops import Tangent
+from qiln.transforms.dataflow import CONTROL, Dataflow, outer_calls, picked, positions_in
+
+
+def jvp(
+    builder: Builder,
+    nodes: Sequence[Node],
+    seeds: Mapping[Var, Operand],
+    outputs: Sequence[Operand],
+) -> list[Tangent]:
+    """Emit the nodes with their tangents, given those of `seeds`. Gives those of the outputs."""
+    flow = Dataflow(nodes, derivatives=True)
+    forward = _Forward(builder, flow.after(seeds) & flow.before(outputs), seeds)
+    forward.nodes(nodes)
+    return [forward.tangents.get(output) for output in outputs]
+
+
+def _no_derivative(node: Node) -> CompileError:
+    op, name = node.op, node.op.name
+    if isinstance(op, ops.Host | ops.Custom):
+        name = op.label
+    elif isinstance(op, ops.UfuncLoop):
+        name = op.ufunc.replace("_umath_linalg.", "")
+    elif isinstance(op, ops.Recur):
+        name = "a recursive call that passes through a transformation"
+    advice = "Give it one with qiln.custom_jvp, or pass its arguments through lax.stop_gradient"
+    if isinstance(op, ops.Custom):
+        advice = "Its rule does not reach this order. Call it inside all of the transformations"
+    return CompileError(f"{name} has no derivative. {advice}", node.location)
+
+
+def _tangent_of(var: Operand) -> Var:
+    return Var(var.type, f"d_{var.name}" if isinstance(var, Var) and var.name else "")
+
+
+class _Forward:
+    def __init__(self, builder: Builder, active: set[Var], seeds: Mapping[Var, Operand]) -> None:
+        self.builder, self.active = builder, active
+        self.tangents: dict[Operand, Operand] = dict(seeds.items())
+        self.functions: dict[int, tuple[list[int], list[int]]] = {}
+        """The positions of the parameters and results that have tangents, by label."""
+
+    def term(self, operand: Operand) -> ops.Term:
+        return ops.Term(self.builder, operand)
+
+    def dense(self, tangent: Tangent, like: Operand) -> Operand:
+        return tangent or ops.zeros(self.builder, *like.type)
+
+    def wants(self, result: Var) -> bool:
+        return result in self.active
+
+    def of(self, values: Sequence[Operand], positions: Sequence[int]) -> list[Operand]:
+        return [self.dense(self.tangents.get(v), v) for v in picked(values, positions)]
+
+    def extended(self, variables: Sequence[Var], positions: Sequence[int]) -> list[Var]:
+        fresh: dict[Operand, Var] = {v: _tangent_of(v) for v in picked(variables, positions)}
+        self.tangents.update(fresh)
+        return [*variables, *fresh.values()]
+
+    def nodes(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            self.builder.location = node.location
+            calls = bool(self.functions) and not outer_calls(node).isdisjoint(self.functions)
+            if not calls and self.active.isdisjoint(node.results):
+                self.builder.keep(node)
+            elif calls or (isinstance(node.op, CONTROL) and not isinstance(node.op, ops.Recur)):
+                self.control(node)
+            elif self.tangents.keys().isdisjoint(node.uses):
+                self.builder.keep(node)
+            elif isinstance(node.op, ops.Custom):
+                self.custom(node, node.op)
+            else:
+                self.simple(node)
+
+    def simple(self, node: Node) -> None:
+        builder, op = self.builder, node.op
+        given = [self.tangents.get(operand) for operand in node.operands]
+        found = None
+        if isinstance(op, ops.CustomLinear):
+            raise TypeError(ops.NO_FORWARD_MODE)
+        place = len(builder.block.nodes)
+        if isinstance(op, ops.Differentiable):
+            found = op.jvp(self, node, *given)
+        if found is not None:
+            builder.keep(node)
+            builder.block.nodes.insert(place, builder.block.nodes.pop())
+        elif isinstance(op, ops.Composite):
+            found = self.lowered(node, op)
+        else:
+            raise _no_derivative(node)
+        for result, tangent in zip(node.results, found, strict=True):
+            if tangent and result in self.active:
+                spread = tangent.shape == result.shape
+                self.tangents[result] = (
+                    tangent if spread else ops.full(builder, tangent, result.shape)
+                )
+
+    def lowered(self, node: Node, op: ops.Composite) -> list[Tangent]:
+        scratch = Builder()
+        scratch.location = node.location
+        for result, value in zip(node.results, op.lower(scratch, node) or (), strict=True):
+            ops.define(scratch, result, value)
+        seeds = {use: self.tangents[use] for use in node.uses if use in self.tangents}
+        return jvp(self.builder, scratch.block.nodes, seeds, node.results)
+
+    def custom(self, node: Node, op: ops.Custom) -> None:
+        if any(use in self.tangents for use in node.uses.difference(node.operands)):
+            message = (
+                f"{op.label} has a custom derivative, but closes over a value that is being "
+                "differentiated. Pass that value as an argument"
+            )
+            raise CompileError(message, node.location)
+        if len(node.regions) < 2:
+            raise _no_derivative(node)
+        rule, count = node.regions[1], len(node.results)
+        given = self.of(node.operands, [k for k, o in enumerate(node.operands) if is_inexact(o)])
+        values = Cloning(rule.params, given).inline(self.builder, rule)
+        for result, value in zip(node.results, values, strict=False):
+            ops.define(self.builder, result, value)
+        for result, tangent in zip(filter(is_inexact, node.results), values[count:], strict=True):
+            self.tangents[result] = ops.cast(self.builder, tangent, result.shape)
+
+    def control(self, node: Node) -> None:
+        op, leaving = node.op, positions_in(node.results, self.active)
+        entering: list[int] = []
+        if isinstance(op, ops.Loop):
+            entering = leaving = positions_in(node.regions[0].params[1:], self.active)
+        elif isinstance(op, ops.Recursion):
+            entering = positions_in(node.regions[0].params, self.active)
+            self.functions[op.label] = entering, leaving
+        elif isinstance(op, ops.Recur):
+            entering, leaving = self.functions[op.label]
+        elif not isinstance(op, ops.Branch):
+            raise _no_derivative(node)
+        operands, regions = [*node.operands, *self.of(node.operands, entering)], []
+        for region in node.regions:
+            with self.builder.inside() as block:
+                params = self.extended(
+                    region.params, [k + isinstance(op, ops.Loop) for k in entering]
+                )
+                self.nodes(region.nodes)
+                yields = [*region.results, *self.of(region.results, leaving)]
+            regions.append(Region(params, block.nodes, yields))
+        if isinstance(op, ops.Recursion):
+            del self.functions[op.label]
+        results = self.extended(node.results, leaving)
+        self.builder.keep(node.replace(operands=operands, results=results, regions=regions))
