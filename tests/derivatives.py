@@ -31,7 +31,7 @@ def flattened(value):
 
 
 def over_floats(f, args):
-    """`f` as a function from a tuple of its inexact arguments, and the rest, to a list of arrays."""
+    """`f` as a function from its inexact arguments, and the rest, to a list of arrays."""
     varied = [k for k, arg in enumerate(args) if is_inexact(arg)]
 
     def g(xs, rest):
@@ -127,7 +127,7 @@ def stacked(rows):
     if isinstance(rows[0], tuple | list):
         parts = [stacked(column) for column in zip(*rows, strict=True)]
         return type(rows[0])(*parts) if hasattr(rows[0], "_fields") else type(rows[0])(parts)
-    return np.stack(rows)
+    return None if rows[0] is None else np.stack(rows)
 
 
 def check_vmap(f, calls, mapped=None, compile=verified):

@@ -14,7 +14,7 @@ from qiln.ir import Op
 from qiln.ops.linear_algebra import _RULES
 
 FRONT_ENDS = {
-    "complex": "x + 1j * y",
+    "complex": "np.array([complex(a, b) for a, b in zip(x, y)])",
     "real": "x.real",
     "imag": "x.imag",
     **{
@@ -64,11 +64,15 @@ m.astype(complex) * v; (m * 1j + v).astype(np.complex128).real; np.where(m > 0, 
 np.full((n, 2), v[0]) * v[1]; m[n - 1, ::-1] * m[1:, n].sum(); np.diagonal(m) ** 3; m.T[::2] * v[0]
 np.broadcast_to(v, m.shape) * m; np.lib.stride_tricks.sliding_window_view(v, 2) ** 2; v[::n] ** 2
 m[np.array([0, 2, 0, n]), 1:] ** 2; np.sin(m).reshape(-1)[n:] ** 2; m[:1] * m
-np.concatenate([m, v[None] ** 2, np.ones((n, 3))]); np.sum(m[m > 0] ** 3); np.arange(n, n + 3) * v**2
+np.concatenate([m, v[None] ** 2, np.ones((n, 3))]); np.sum(m[m > 0] ** 3)
+np.arange(n, n + 3) * v**2; v**2 * np.array([1.0, 2, 4]); tuple(np.linalg.qr(m))
+tuple(np.linalg.qr(m.T * 1j + v[:, None])); np.linalg.eig(m[:3] * 1j + v)[1]
 (m.sum(0) ** 2, m.prod(0), m.prod(), m.max(1) ** 2, m.min()); (m * 1j + v).prod(1)
-np.prod(np.stack([m, m * m]), (0, 2)); np.cumsum(m, 0) ** 2; np.cumprod(m, 1); np.maximum.accumulate(v) ** 2
+np.prod(np.stack([m, m * m]), (0, 2)); np.cumsum(m, 0) ** 2; np.cumprod(m, 1)
+np.maximum.accumulate(v) ** 2
 (m @ v, v @ m.T, m @ m.T, v @ v); np.stack([m, m * 2]) @ m.T; (m * 1j + v) @ v; np.sort(m, 0) * m
 np.ldexp(v, n) ** 2; np.logaddexp2(m, v); np.modf(v * 3)[0] ** 2; np.log1p(v * 1j); np.expm1(v * 1j)
+np.frexp(m)[0] ** 2; np.interp(m * 2, np.sort(v), v, 5, 6); np.linalg.pinv(m)
 put(v, n, m[0, 0] ** 2); put(m, slice(n - 1, n), v**2); put(v, np.array([1, n, 1, 0]), m[:, 0] ** 2)
 at(np.add, v, n, m); at(np.multiply, v, n, m); at(np.maximum, v, n, m)
 np.random.default_rng(1).normal(v, v * v); qiln.checkpoint(np.sin)(m) * v; doubled(v) ** 2
@@ -78,7 +82,8 @@ np.linalg.det(square(m * 1j + v)); np.linalg.det(np.stack([m[:3], m[1:]])); np.l
 np.linalg.slogdet(square(m * 1j + v)); np.linalg.cholesky(square(m)); np.linalg.eigvalsh(m[:3])
 np.linalg.cholesky(square(m * 1j + v), upper=True); np.linalg.eigvalsh(m[:3] * 1j + v, "U")
 rebuilt(*np.linalg.eigh(m[:3])); rebuilt(*np.linalg.eigh(m[:3] * 1j + v, "U"))
-np.sum(np.linalg.eigvals(m[:3]) ** 3).real; np.sum(np.abs(np.linalg.eig(m[:3])[0])); np.linalg.svdvals(m)
+np.sum(np.linalg.eigvals(m[:3]) ** 3).real; np.sum(np.abs(np.linalg.eig(m[:3])[0]))
+np.linalg.svdvals(m)
 np.linalg.svd(m)[1]; polar(*np.linalg.svd(m[:3])); polar(*np.linalg.svd(m, False))
 polar(*np.linalg.svd(m.T * 1j + v[:, None], False)); np.linalg.lstsq(m, m[:, 0] ** 2)
 np.linalg.lstsq(m.T, v)[0]; (np.linalg.norm(m), np.linalg.norm(v, 3), np.linalg.norm(m, 2))
@@ -191,8 +196,6 @@ def test_special_points(source, x, slope, curvature):
     ("source", "name"),
     [
         ("np.i0(x).sum()", "numpy.i0"),
-        ("np.linalg.eig(x)[1].real.sum()", "numpy.linalg.eig"),
-        ("np.frexp(x)[0].sum()", "numpy.frexp"),
         ("qiln.pure_callback(np.sum, x[0, 0], x)", "pure_callback"),
     ],
 )

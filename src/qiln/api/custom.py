@@ -161,7 +161,7 @@ class _Custom(_Wrapper):
             return list(map(operand_of, values_in(outputs[0], f"the result of {name}")))
 
         # A derivative takes the rule in place of the body, and so never looks inside it.
-        order, trace.order = trace.order, 0
+        order, running, trace.order = trace.order, trace.running, 0
         try:
             block, values = _isolated(name, body)
             if values is None:
@@ -171,11 +171,12 @@ class _Custom(_Wrapper):
             with trace.inside(block):
                 regions = [block.region((), carries.pack(trace, values))]
             if order:
-                trace.order = order - 1
+                # A rule that calls its own function is no recursion: it ends when the order does.
+                trace.order, trace.running = order - 1, {}
                 tangents = [Var(var.type, "tangent") for var in variables if is_inexact(var)]
                 regions.append(self._rule(rules, args, primals, tangents, outputs[0], carries))
         finally:
-            trace.order = order
+            trace.order, trace.running = order, running
         results = carries.variables()
         trace.keep(Node(ops.Custom(name), variables, results, (), regions, trace.location))
         for size in (size for result in results for size in result.shape):

@@ -77,6 +77,23 @@ def lapack(name: str, *arrays: Any, overwrites: bool = False, **known: Any) -> t
     return *map(wrap, results), wrap(failed, weak=True)
 
 
+def without_derivative(a: Any) -> Array:
+    operand = as_array(a).read()
+    return new_array(current().emit(ops.StopGradient(), [operand], operand.type))
+
+
+def as_factors(a: Any, q: Any, r: Any) -> tuple[Array, ...]:
+    """`q` and `r`, with the derivatives that they have as the QR factors of `a`."""
+    trace, (*batch, m, n), inner = current(), a.extents, q.extents[-1]
+    cores = (m, n), (m, inner), (inner, n)
+    stacks = [
+        ops.reshape(trace, elements(x, q.dtype, (*batch, *core)), (product(batch), *core))
+        for x, core in zip((a, q, r), cores, strict=True)
+    ]
+    results = ops.emit_several(trace, ops.Factors(), stacks, [each.type for each in stacks[1:]])
+    return tuple(new_array(ops.reshape(trace, x, (*batch, *x.shape[1:]))) for x in results)
+
+
 def _sorted(indirect: bool, a: Any, axis: Any, kind: str | None, stable: bool | None) -> Array:
     if kind not in (None, "quicksort", "stable", "mergesort"):
         raise Unsupported

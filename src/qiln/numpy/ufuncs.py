@@ -114,9 +114,12 @@ def _logical(name: str, *operands: Operand) -> Operand:
 
 
 def _logaddexp(a: Operand, b: Operand) -> Operand:
-    gap = op("negative", op("absolute", op("subtract", a, b)))
-    general = op("add", op("maximum", a, b), op("log1p", op("exp", gap)))
-    return _select(op("equal", a, b), op("add", a, math.log(2)), general)
+    """Each side of the comparison is the whole function, so a tie has the right derivatives."""
+    first = op("greater_equal", a, b)
+    high, low = _select(first, a, b), _select(first, b, a)
+    same_infinity = op("bitwise_and", op("equal", a, b), _isinf(a))
+    gap = _select(same_infinity, Const(0, a.dtype), op("subtract", low, high))
+    return op("add", high, op("log1p", op("exp", gap)))
 
 
 def _lcm(a: Operand, b: Operand) -> Operand:

@@ -64,6 +64,7 @@ from qiln.ops.indexing import (
     view,
 )
 from qiln.ops.kernel import INTO, NEW, Kernel, Output, kernel_node
+from qiln.ops.linear_algebra import Factors
 from qiln.ops.memory import Clone, Own, Release, Share, Transfer
 from qiln.ops.partials import PARTIALS
 from qiln.ops.platforms import CPU, Platform
@@ -87,12 +88,12 @@ __all__ = [
     "UFUNCS", "Accumulate", "Barrier", "Batch", "Batchable", "Branch", "Call", "Carries", "Cast",
     "Check", "CheckIndex", "Checked", "Checkpoint", "Clone", "Composite", "Concatenate", "Constant",
     "Convert", "Copy", "Cotangents", "Custom", "CustomLinear", "Differentiable", "Draw", "Elements",
-    "Elementwise", "Empty", "Fusible", "Gather", "Host", "Kernel", "Linear", "Loop", "MatMul",
-    "Nonzero", "Output", "Own", "Platform", "Recur", "Recursion", "Reduce", "Release", "Reshape",
-    "Resize", "Scatter", "Select", "Share", "SizeOf", "Sort", "StopGradient", "Tangent", "Tangents",
-    "Term", "Transfer", "Ufunc", "UfuncLoop", "Update", "View", "accumulate", "branch", "cast",
-    "check", "check_index", "checked", "checked_cast", "concatenate", "constant", "convert", "copy",
-    "define", "emit_several", "empty", "flip", "for_each", "for_range", "full", "gather",
+    "Elementwise", "Empty", "Factors", "Fusible", "Gather", "Host", "Kernel", "Linear", "Loop",
+    "MatMul", "Nonzero", "Output", "Own", "Platform", "Recur", "Recursion", "Reduce", "Release",
+    "Reshape", "Resize", "Scatter", "Select", "Share", "SizeOf", "Sort", "StopGradient", "Tangent",
+    "Tangents", "Term", "Transfer", "Ufunc", "UfuncLoop", "Update", "View", "accumulate", "branch",
+    "cast", "check", "check_index", "checked", "checked_cast", "concatenate", "constant", "convert",
+    "copy", "define", "emit_several", "empty", "flip", "for_each", "for_range", "full", "gather",
     "generator_words", "host", "identity", "instantiate", "is_alias", "is_whole", "keeps_order",
     "kernel_node", "matmul", "multiply_and_sum", "nonzero", "reduce", "reshape", "scatter",
     "select", "set_generator_words", "size", "strided_values", "targets", "ufunc", "update",

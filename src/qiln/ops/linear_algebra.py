@@ -1,17 +1,30 @@
 """The derivatives of LAPACK's routines. Every operand and result is a stack along its first axis.
 
 A routine that reads one triangle of its matrix has no derivative in the other. The phases of
-complex eigenvectors and singular vectors are arbitrary, and their derivatives hold them fixed.
+complex Hermitian eigenvectors and singular vectors are arbitrary, and derivatives hold them fixed.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from qiln.ir import ONE, CompileError, Failure, Node, Shape, identity_index, is_inexact
-from qiln.ops.base import Tangent, Tangents
+from qiln.ir import (
+    ONE,
+    Builder,
+    CompileError,
+    Evaluator,
+    Failure,
+    Node,
+    Operand,
+    Shape,
+    identity_index,
+    is_inexact,
+    require,
+)
+from qiln.ops.base import Composite, Differentiable, Tangent, Tangents
 
 if TYPE_CHECKING:
     from qiln.ops.terms import Term
@@ -117,10 +130,15 @@ def _eigh(suffix: str, call: _Call) -> Results:
 
 
 def _eig(call: _Call) -> Results:
-    if any(call.wanted[1:]):
-        return None
-    _, v = call.a.lapack("eig", call.sizes, [call.a.shape[2:], call.a.shape[1:]])
-    return [_solve(v, call.da @ v).diagonal()]
+    w, v = call.a.lapack("eig", call.sizes, [call.a.shape[2:], call.a.shape[1:]])
+    inner = _solve(v, call.da @ v)
+    if not any(call.wanted[1:]):
+        return [inner.diagonal()]
+    # LAPACK gives each vector length 1, and makes its largest element real.
+    dv, sizes = v @ (_inverse_gaps(w, v) * inner), v.absolute()
+    largest = sizes.equal(sizes.reduce("maximum", 1).by_column(v))
+    turn = largest.where(dv.imag, 0).sum(1) / largest.where(v.real, 0).sum(1).nonzero()
+    return [inner.diagonal(), dv - v * (v.conjugate() * dv).sum(1).real.complex(turn).by_column(v)]
 
 
 def _singular_values(call: _Call) -> Results:
@@ -191,3 +209,34 @@ def lapack_jvp(
 ) -> list[Tangent] | None:
     found = _RULES[name](_Call(cx, node, tangents)) if name in _RULES else None
     return None if found is None else [None if term is None else term.operand for term in found]
+
+
+@dataclass(frozen=True)
+class Factors(Composite, Differentiable):
+    """Of the operands `a, q, r` it gives the last two, which are the reduced QR factors of `a`.
+
+    LAPACK gets them by way of reflectors, which have no derivative. This op has theirs.
+    """
+
+    name = "factors"
+
+    def verify(self, node: Node) -> None:
+        given = [operand.type for operand in node.operands[1:]]
+        require(given == [result.type for result in node.results], "it passes two factors on")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return values[1:]
+
+    def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
+        return node.operands[1:]
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        da, (q, r) = cx.term(cx.dense(tangents[0], node.operands[0])), map(cx.term, node.results)
+        index, square = identity_index(3), (*r.shape[:2], r.shape[1])
+        scaled = _solve(r.view(index, square).T, da.view(index, q.shape).T).T
+        inner = q.H @ scaled
+        side = inner.offsets()
+        diagonal = side.equal(0).where(inner - inner.real, -inner.H)
+        turn = side.greater(0).where(inner, diagonal)
+        dr = q.H @ da - turn @ r
+        return [(q @ (turn - inner) + scaled).operand, dr.offsets().greater(0).where(0, dr).operand]

@@ -97,6 +97,7 @@ PARTIALS: dict[str, tuple[Rule, ...]] = {
     "copysign": (lambda t, r, x, y: t * (x.like(1).copysign(x) * x.like(1).copysign(y)),),
     "nextafter": (_same,),
     "modf": (_same,),
+    "frexp": (lambda t, r, x: t * x.equal(0).where(1, r / x.nonzero()),),
     "ldexp": (lambda t, r, x, n: t * n.astype(x.dtype).exp2(),),
     "sqrt": _over(lambda r, x: 2 * r),
     "cbrt": _over(lambda r, x: 3 * r * r),

@@ -99,8 +99,11 @@ class Term:
     def conjugate(self) -> Term:
         return self.real.complex(-self.imag) if self.dtype.kind == "c" else self
 
+    def reduce(self, function: str, *axes: int) -> Term:
+        return self.of(reduce(self.builder, function, self.operand, axes))
+
     def sum(self, *axes: int) -> Term:
-        return self.of(reduce(self.builder, "add", self.operand, axes))
+        return self.reduce("add", *axes)
 
     def view(self, index: Sequence[Size], shape: Sequence[Size]) -> Term:
         return self.of(view(self.builder, self.operand, tuple(index), tuple(shape)))

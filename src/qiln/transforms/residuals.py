@@ -209,6 +209,12 @@ class _Prelude:
             # An arm that seldom runs must not make every iteration save its arrays.
             if frame.is_arm and var.shape and not self.costs_no_memory(var):
                 self.save(var)
+        elif (
+            frame.parent is None
+            and var.type == INDEX
+            and not (node and isinstance(node.op, ops.Platform))
+        ):
+            self.save(var)  # The types of the arrays that are taken as they are may mention it.
         elif node and (var in residuals.free or self.is_worth_repeating(node, depth)):
             self.provide_all(node.uses, max(depth - 1, 0))
             self.builder.location = node.location

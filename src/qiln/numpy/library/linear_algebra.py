@@ -8,7 +8,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from qiln.numpy.library.registry import stands_for
-from qiln.numpy.routines import lapack
+from qiln.numpy.routines import as_factors, lapack, without_derivative
 from qiln.trace.tracers import Unsupported
 
 _RESULTS: Any = np.linalg._linalg
@@ -122,11 +122,10 @@ def _qr(a: Any, mode: str = "reduced") -> Any:
         raise Unsupported
     a = _matrices(a, square=False)
     count = min(a.shape[-2:])
-    packed, scales, _ = lapack("qr_r_raw", a, overwrites=True, p=count)
-    r = np.triu(packed[..., :count, :])
-    if mode == "r":
-        return _narrowed([r], a)[0]
-    return _RESULTS.QRResult(*_narrowed([lapack("qr_reduced", packed, scales)[0], r], a))
+    packed, scales, _ = lapack("qr_r_raw", without_derivative(a), overwrites=True, p=count)
+    q, r = lapack("qr_reduced", packed, scales)[0], np.triu(packed[..., :count, :])
+    q, r = _narrowed(as_factors(a, q, r), a)
+    return r if mode == "r" else _RESULTS.QRResult(q, r)
 
 
 @stands_for(np.linalg.lstsq)
@@ -148,7 +147,7 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Any, ...]:
 def _pinv(a: Any, rcond: Any = 1e-15) -> Any:
     u, values, vh = _svd(np.conjugate(a), full_matrices=False)
     large = values > rcond * values.max(axis=-1, keepdims=True)
-    return vh.mT @ (np.where(large, 1 / values, 0)[..., None] * u.mT)
+    return vh.mT @ (np.where(large, 1 / np.where(large, values, 1), 0)[..., None] * u.mT)
 
 
 @stands_for(np.linalg.matrix_rank)

@@ -60,11 +60,12 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     fp = fp.astype(float)
     low = np.clip(np.searchsorted(xp, x, "right") - 1, 0, len(xp) - 1)
     high = np.minimum(low + 1, len(xp) - 1)
-    slope = (fp[high] - fp[low]) / (xp[high] - xp[low])
+    slope = (fp[high] - fp[low]) / np.where(high == low, 1, xp[high] - xp[low])
     # An infinite value gives NaN from one end of its interval only.
     result = slope * (x - xp[low]) + fp[low]
-    result = np.where(np.isnan(result), slope * (x - xp[high]) + fp[high], result)
-    result = np.where((x == xp[low]) | (np.isnan(result) & (fp[low] == fp[high])), fp[low], result)
+    other_end = np.where(x == xp[low], fp[low], slope * (x - xp[high]) + fp[high])
+    result = np.where(np.isnan(result), other_end, result)
+    result = np.where(np.isnan(result) & (fp[low] == fp[high]), fp[low], result)
     result = np.where(x < xp[0], fp[0] if left is None else left, result)
     result = np.where(x > xp[-1], fp[-1] if right is None else right, result)
     return np.where(np.isnan(x) & (len(xp) > 1), x, result)[()]
@@ -112,7 +113,10 @@ def _polyval(p: Any, x: Any) -> Any:
 @stands_for(np.sinc)
 def _sinc(x: Any) -> Any:
     angle = np.pi * np.asarray(x)
-    return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
+    # Near zero the quotient's derivatives cancel badly, while the series is exact to rounding.
+    near, square = np.abs(angle) < 1e-2, angle * angle
+    series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42))
+    return np.where(near, series, np.sin(angle) / np.where(near, 1, angle))[()]
 
 
 @stands_for(np.angle)

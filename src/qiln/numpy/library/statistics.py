@@ -53,7 +53,7 @@ def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 @stands_for(np.nanvar)
 def _nanvar(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
-    gaps = np.where(np.isnan(a), 0, np.abs(a - _nanmean(a, axis, keepdims=True)))
+    gaps = np.abs(np.where(np.isnan(a), 0, a - _nanmean(a, axis, keepdims=True)))
     freedom = _present(a, axis, keepdims) - ddof
     return _ratio(
         np.sum(gaps * gaps, axis, keepdims=keepdims), np.where(freedom > 0, freedom, np.nan)
