@@ -22,7 +22,7 @@ BUDGET = 2.0
 class Entrant:
     def __init__(self, name):
         module = importlib.import_module(f"entrants.with_{name}")
-        self.compile = module.jit
+        self.module, self.compile = module, module.jit
         self.prepare = getattr(module, "prepare", lambda name: module.jit(getattr(workloads, name)))
         self.prepare_for_every_size = getattr(module, "prepare_for_every_size", self.prepare)
         self.place = getattr(module, "place", lambda argument: argument)
@@ -36,7 +36,7 @@ class Entrant:
             result = function(*arguments)
             if wait:
                 wait(result)
-        return (perf_counter() - start) / count, float(result)
+        return (perf_counter() - start) / count, checksum(result)
 
     def best(self, function, make_arguments):
         deadline, times = perf_counter() + BUDGET, [self.time(function, make_arguments())[0]]
@@ -90,6 +90,39 @@ def workload(entrant, task):
     return {"run": run, "result": result} | compiling
 
 
+def gradient(entrant, name):
+    make_arguments = workloads.GRADIENTS[name]
+    function = entrant.module.gradient(name, make_arguments())
+    first, result = entrant.time(function, make_arguments())
+    run = entrant.best(function, make_arguments)
+    alone = entrant.best(entrant.prepare(name), make_arguments)
+    return {"run": run, "compile": first - run, "function": alone, "result": result}
+
+
+def gradient_scaling(entrant, size):
+    """The seconds and the growth of peak memory for each element."""
+    function, x = entrant.module.gradient("running_mix", ()), workloads.rand(int(size))
+    function(x[:10])
+    before = peak_memory()
+    function(x)
+    memory = peak_memory() - before
+    return {"memory": memory / len(x), "run": entrant.best(function, lambda: (x,)) / len(x)}
+
+
+def gradient_memory(entrant, wrapped):
+    """The growth of peak memory, in multiples of the carries of all the iterations."""
+    step = (
+        entrant.module.checkpoint(workloads.deep_step)
+        if wrapped == "checkpoint"
+        else workloads.deep_step
+    )
+    function, x, steps = entrant.module.gradient("deep_loop", ()), workloads.rand(10_000), 400
+    function(x[:10], 2, step)
+    before = peak_memory()
+    function(x, steps, step)
+    return {"carries": (peak_memory() - before) / (steps * x.nbytes)}
+
+
 def kernel(entrant, name):
     """A checksum of the results and the arguments stands for them."""
     from kernels import SUITE
@@ -105,10 +138,10 @@ def kernel(entrant, name):
 
 
 def checksum(value):
-    if isinstance(value, tuple | dict):
+    if isinstance(value, tuple | list | dict):
         return sum(map(checksum, value.values() if isinstance(value, dict) else value))
     numbers = np.nan_to_num(np.ravel(value).astype(float), posinf=-1)
-    return float(np.abs(numbers) @ np.linspace(1, 2, len(numbers)))
+    return float((np.abs(numbers) * np.linspace(1, 2, len(numbers))).sum())
 
 
 def growth(entrant, shape, size):
@@ -126,7 +159,17 @@ def main(name, task, *details):
         return start_up(name)
     entrant = Entrant(name)
     entrant.compile(lambda x: x + 1)(np.ones(3))  # A warm process has compiled something before.
-    special = {f.__name__: f for f in (fifty_sizes, scaling, peak_growth, kernel, growth)}
+    tasks = (
+        fifty_sizes,
+        scaling,
+        peak_growth,
+        kernel,
+        growth,
+        gradient,
+        gradient_scaling,
+        gradient_memory,
+    )
+    special = {f.__name__: f for f in tasks}
     return special[task](entrant, *details) if task in special else workload(entrant, task)
 
 

@@ -116,6 +116,8 @@ def seconds(value):
 
 
 def times(ratio):
+    if math.isnan(ratio):
+        return ""
     return f"{ratio:.0f}x" if ratio >= 10 else f"{ratio:.2g}x"
 
 
@@ -181,6 +183,40 @@ def core(race):
         ("`map_reduce`, growth of peak memory over its input", growth, None, 0.05),
         ("`indexed_writes`, most over least time per element, 10⁴ to 10⁷", spread, None, 2),
     ]
+    report(race, targets)
+
+
+def gradients(race):
+    table(
+        "gradient of", "qiln compiles in", "JAX", "qiln runs in", "JAX", "over the function's time"
+    )
+    targets = []
+    for name in workloads.GRADIENTS:
+        task = f"gradient {name}"
+        # JAX's gradient of an in-place loop takes quadratic time, which is minutes at this size.
+        race.run(task, rounds=2, peers=[] if name == "running_mix" else ["jax"])
+        ours = race.figures[task, "qiln"]
+        leads = [race.ratio(task, key, ["jax"]) for key in ("compile", "run")]
+        cost = ours["run"] / ours["function"]
+        cells = seconds(ours["compile"]), times(leads[0]), seconds(ours["run"]), times(leads[1])
+        print("|", " | ".join([f"`{name}`", *cells, times(cost)]), "|")
+        if name != "running_mix":
+            targets.append((f"gradient of `{name}` against JAX", leads[1], 1, None))
+        if name in ("stencil", "perceptron"):
+            targets.append((f"gradient of `{name}` over the function", cost, None, 5))
+    small, large = (race.measure("qiln", f"gradient_scaling {n}") for n in (10**5, 10**6))
+    for key, what in (("run", "time"), ("memory", "memory")):
+        label = f"gradient of `running_mix`, {what} per element at 10⁶ over that at 10⁵"
+        targets.append((label, large[key] / small[key], None, 1.5))
+    plain, saved = (
+        race.measure("qiln", f"gradient_memory {how}")["carries"] for how in ("plain", "checkpoint")
+    )
+    label = f"`deep_loop` under `checkpoint`, memory over its carries ({times(plain)} without)"
+    report(race, [*targets, (label, saved, None, 1.25)])
+
+
+def report(race, targets):
+    """Each target has a label, the measured ratio, and its least or its greatest value."""
     table("target", "needs", "measured")
     for label, value, least, most in targets:
         if not math.isnan(value):
@@ -192,7 +228,7 @@ def core(race):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parts = {part.__name__: part for part in (core, kernel_suite, growth)}
+    parts = {part.__name__: part for part in (core, gradients, kernel_suite, growth)}
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()
     race = Race(options.peers)

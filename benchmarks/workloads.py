@@ -55,6 +55,32 @@ def indexed_writes(a):
     return a[-1]
 
 
+def running_mix(x):
+    a = x.copy()
+    for i in range(1, len(a)):
+        a[i] = np.sin(a[i]) + 0.5 * a[i - 1] * a[i]
+    return a.sum()
+
+
+def perceptron(layers, x, y):
+    for w, b in layers[:-1]:
+        x = np.tanh(x @ w + b)
+    w, b = layers[-1]
+    return np.mean((x @ w + b - y) ** 2)
+
+
+def deep_step(x):
+    for k in range(2, 10):
+        x = np.sin(x * k) * np.cos(x)
+    return x
+
+
+def deep_loop(x, steps, step):
+    for _ in range(steps):
+        x = step(x)
+    return x.sum()
+
+
 ARGUMENTS = {
     "small": lambda: (rand(4), rand(4)),
     "map_reduce": lambda: (rand(5_000_000),),
@@ -63,6 +89,19 @@ ARGUMENTS = {
     "recurrence": lambda: (2.0, 100_000),
     "indexed_writes": lambda: (rand(1_000_000),),
 }
+
+
+GRADIENTS = {
+    "recurrence": ARGUMENTS["recurrence"],
+    "running_mix": lambda: (rand(1_000_000),),
+    "stencil": ARGUMENTS["stencil"],
+    "perceptron": lambda: (
+        [(rand(m, n) / 8, rand(n)) for m, n in ((64, 128), (128, 128), (128, 10))],
+        rand(256, 64),
+        rand(256, 10),
+    ),
+}
+"""Each is differentiated in its first argument."""
 
 
 def long_function(lines):

@@ -30,3 +30,8 @@ def test_the_lists_of_functions_are_current():
 def test_the_demo_runs(capsys):
     runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
     assert re.search(r"(?s)compile time.*speed-up.*compiled 1 time", capsys.readouterr().out)
+
+
+def test_the_ode_example_finds_its_rates(capsys):
+    runpy.run_path(str(ROOT / "examples" / "fit_ode.py"), run_name="__main__")
+    assert "fitted rates [1.1" in capsys.readouterr().out

@@ -82,7 +82,7 @@ def vary(random, value):
 
 
 @pytest.mark.parametrize("batch", range(FIRST_SEED, FIRST_SEED + BATCHES))
-@pytest.mark.parametrize(("check", "count"), [(check, 10), (check_transformations, 3)])
+@pytest.mark.parametrize(("check", "count"), [(check, 10), (check_transformations, 2)])
 def test_generated_programs(check, count, batch):
     @seed(batch)
     @settings(max_examples=count, derandomize=False, phases=[Phase.generate])

@@ -42,6 +42,11 @@ def workloads(fori_loop, while_loop, cond):
     def indexed_writes(a):
         return fori_loop(1, len(a), lambda i, a: a.at[i].set(0.5 * a[i - 1] + i), a)[-1]
 
-    return {
-        f.__name__: f for f in (small, map_reduce, stencil, branchy, recurrence, indexed_writes)
-    }
+    def perceptron(layers, x, y):
+        for w, b in layers[:-1]:
+            x = jnp.tanh(x @ w + b)
+        w, b = layers[-1]
+        return jnp.mean((x @ w + b - y) ** 2)
+
+    found = small, map_reduce, stencil, branchy, recurrence, indexed_writes, perceptron
+    return {f.__name__: f for f in found}

@@ -1,3 +1,9 @@
+import workloads
+
 import qiln
 
-jit = qiln.jit
+jit, checkpoint = qiln.jit, qiln.checkpoint
+
+
+def gradient(name, arguments):
+    return qiln.grad(getattr(workloads, name))

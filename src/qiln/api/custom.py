@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from qiln import ops
@@ -27,7 +27,7 @@ from qiln.trace import active, flow
 from qiln.trace.context import Scope, Unreachable, current
 from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
-from qiln.trace.objects import Interpreted, aware, call, held_by
+from qiln.trace.objects import Inlined, Interpreted, aware, call, held_by
 from qiln.trace.places import born
 
 Function = Callable[..., Any]
@@ -130,10 +130,8 @@ class _Custom(_Wrapper):
         self._rules: tuple[Any, ...] = ()
 
     def _positional(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        try:
-            bound = inspect.signature(function).bind(*args, **kwargs)
-        except ValueError:
-            bound = inspect.signature(lambda *args: None).bind(*args, **kwargs)
+        written = isinstance(function, FunctionType | MethodType | Interpreted | Inlined)
+        bound = inspect.signature(function if written else lambda *args: None).bind(*args, **kwargs)
         bound.apply_defaults()
         if not kwargs.keys().isdisjoint(bound.kwargs):
             raise TypeError(

@@ -154,4 +154,4 @@ class Recording(Span):
                 )
             written += [(leaf, copy)] * changed
         for leaf, copy in written:
-            leaf.write(copy.read())
+            (leaf.replace_contents if leaf.is_whole else leaf.write)(copy.read())

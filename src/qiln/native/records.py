@@ -52,9 +52,9 @@ def array_words(rank: int) -> int:
 
 STATE = Record(
     "threads started busy claim pending sleepers job job_arguments job_extent job_stride "
-    "mutex condition leaked cloned plain_python missing handler"
+    "mutex condition leaked cloned plain_python missing handler stash"
 )
-"""The process's one record: the thread pool, and objects that the entry point needs."""
+"""The process's one record: the thread pool, spare buffers, and what the entry point needs."""
 BLAS = Record("gemm gemv one zero largest")
 
 TABLE = Record(

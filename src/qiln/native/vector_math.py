@@ -75,6 +75,7 @@ _FORMATS = {
 }
 _HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
 # fmt: on
+_SMALL_ANGLE = 0.785
 _LARGEST_ANGLE = 1e6
 """Up to here, products with the parts of `_HALF_PI` are exact. The C library does the rest."""
 
@@ -141,7 +142,22 @@ def _log(x: Lanes, form: _Format) -> Lanes:
     return ((x > 0) & (x < math.inf)).choose(result, special)
 
 
+def _near_zero(r: Lanes, form: _Format, name: str) -> Lanes:
+    z = r * r
+    if name == "sin":
+        return r * _fma(z, _polynomial(z, form.sin), 1)
+    return _fma(z, _fma(z, _polynomial(z, form.cos), -0.5), 1)
+
+
 def _sine(x: Lanes, form: _Format, name: str) -> Lanes:
+    code = x.code
+    if x.count == 1:
+        # A scalar loop waits for each result, and reducing a small angle would change nothing.
+        small, other = code.label(), code.label()
+        code.fork((x.intrinsic("fabs") < _SMALL_ANGLE).ref, small, other)
+        code.start(small)
+        code.do(f"ret {_near_zero(x, form, name)}")
+        code.start(other)
     single = x.dtype != FLOAT64
     r = x.cast("fpext", FLOAT64) if single else x
     rounder = _FORMATS[8].rounder + (name == "cos")
@@ -152,14 +168,12 @@ def _sine(x: Lanes, form: _Format, name: str) -> Lanes:
     quadrant = rounded.cast("bitcast", _FORMATS[8].bits)
     if single:
         r, quadrant = r.cast("fptrunc", x.dtype), quadrant.cast("trunc", form.bits)
-    z = r * r
-    sine = r * _fma(z, _polynomial(z, form.sin), 1)
-    cosine = _fma(z, _fma(z, _polynomial(z, form.cos), -0.5), 1)
+    sine, cosine = _near_zero(r, form, "sin"), _near_zero(r, form, "cos")
     value = (quadrant & 1).equals(0).choose(sine, cosine).cast("bitcast", form.bits)
     sign = (quadrant >> 1) << 8 * x.dtype.itemsize - 1
     result = (value ^ sign).cast("bitcast", x.dtype)
 
-    code, large = x.code, x.intrinsic("fabs") > _LARGEST_ANGLE
+    large = x.intrinsic("fabs") > _LARGEST_ANGLE
     any_large = large
     if x.count > 1:
         found = code.call("i1", f"llvm.vector.reduce.or.{large.suffix}", large.typed)

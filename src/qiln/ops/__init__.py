@@ -80,7 +80,7 @@ from qiln.ops.reductions import (
     reduce,
     without,
 )
-from qiln.ops.storage import is_alias, keeps_order, strided_values, targets
+from qiln.ops.storage import is_alias, keeps_order, strided_values, targets, uncast
 from qiln.ops.terms import Term
 
 __all__ = [
@@ -96,6 +96,6 @@ __all__ = [
     "copy", "define", "emit_several", "empty", "flip", "for_each", "for_range", "full", "gather",
     "generator_words", "host", "identity", "instantiate", "is_alias", "is_whole", "keeps_order",
     "kernel_node", "matmul", "multiply_and_sum", "nonzero", "reduce", "reshape", "scatter",
-    "select", "set_generator_words", "size", "strided_values", "targets", "ufunc", "update",
-    "verify_binding", "view", "without", "zeros",
+    "select", "set_generator_words", "size", "strided_values", "targets", "ufunc", "uncast",
+    "update", "verify_binding", "view", "without", "zeros",
 ]  # fmt: skip

@@ -173,9 +173,10 @@ class Update(Linear, Batchable):
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
         (base, value), (cotangent,) = node.operands, cotangents
-        window = view(cx.builder, cotangent, node.sizes, value.shape)
+        # As a view, the window would keep the whole array from being written in place.
+        window = copy(cx.builder, view(cx.builder, cotangent, node.sizes, value.shape))
         cx.add_around(base, node.sizes, value.shape, cotangent)
-        cx.add(value, copy(cx.builder, window))
+        cx.add(value, window)
 
     def batch(self, cx: Batch, node: Node) -> Operand:
         base, value = map(cx.stacked, node.operands)

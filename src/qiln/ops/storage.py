@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from qiln.ir import Node, Program, Var, dense_strides, linear_offset
+from collections.abc import Mapping
+
+from qiln.ir import Node, Operand, Program, Var, dense_strides, linear_offset
 from qiln.ir.sizes import axis
 from qiln.ops.arrange import Resize
 from qiln.ops.control import Branch, Loop
@@ -15,6 +17,13 @@ from qiln.ops.recursion import Recur, Recursion
 def is_alias(node: Node) -> bool:
     """Whether the result is another way to see the operand's memory."""
     return isinstance(node.op, View | Reshape) and bool(node.result.shape)
+
+
+def uncast(value: Operand, definitions: Mapping[Operand, Node]) -> Operand:
+    """The array that a value is only another spelling of."""
+    while value in definitions and isinstance(definitions[value].op, Cast):
+        value = definitions[value].operands[0]
+    return value
 
 
 def keeps_order(node: Node) -> bool:

@@ -4,6 +4,7 @@ from qiln.optimize.bufferize import bufferize
 from qiln.optimize.dead_code import drop_bookkeeping, eliminate_dead_code
 from qiln.optimize.fuse import fuse
 from qiln.optimize.lower import expand_products, lower, resolve_platform
+from qiln.optimize.shifts import join_shifted_sums
 from qiln.optimize.simplify import simplify
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "eliminate_dead_code",
     "expand_products",
     "fuse",
+    "join_shifted_sums",
     "lower",
     "resolve_platform",
     "simplify",

@@ -32,6 +32,7 @@ from qiln.optimize.overlap import overwritten, undisturbed
 
 _CHEAP = 3
 """Work per element, loads included, that is better repeated than stored and loaded again."""
+_MAX_REPEATS = 32
 _MAX_DEPTH = 80
 _MAX_READS = 2000
 
@@ -136,7 +137,7 @@ class _Fusion:
         if any(number < at < last for source in self.sources[value] for at in self.writes[source]):
             return True
         if self.weights[value] <= _CHEAP:
-            return len(demands) > 2 * _CHEAP
+            return len(demands) > (2 * _CHEAP if self.weights[value] == _CHEAP else _MAX_REPEATS)
         return len(demands) > 1 or any(self.repeats(*demand) for demand in demands)
 
     def repeats(self, root: int, index: Shape | None) -> bool:
@@ -148,13 +149,13 @@ class _Fusion:
 
     def disturbed(self, update: Node) -> bool:
         """Whether the update's value reads elements that the update may already have replaced."""
-        base, value = update.operands
+        base, value = ops.uncast(update.operands[0], self.expressions), update.operands[1]
         rank = len(value.shape)
         todo: list[tuple[Operand, Shape | None]] = [(value, identity_index(rank))]
         seen = set(todo)
         while todo and len(seen) < _MAX_READS:
             operand, index = todo.pop()
-            if operand is base:
+            if ops.uncast(operand, self.expressions) is base:
                 if index is None or not undisturbed(index, update.sizes, rank):
                     return True
             elif operand in self.stored:
@@ -221,8 +222,14 @@ class _Body:
         return self.elements[operand, position]
 
     def compute(self, operand: Operand, position: Shape) -> Operand:
-        node = self.fusion.expressions.get(operand)
-        stored = operand in self.fusion.stored and node is not self.root
+        fusion = self.fusion
+        if isinstance(self.root.op, ops.Update):
+            # Under another spelling, the array would seem to be needed as it was.
+            base = self.root.operands[0]
+            if ops.uncast(operand, fusion.expressions) is ops.uncast(base, fusion.expressions):
+                return ops.view(self.builder, base, position)
+        node = fusion.expressions.get(operand)
+        stored = operand in fusion.stored and node is not self.root
         if node is None or (stored and not ops.is_alias(node)):
             return ops.view(self.builder, operand, position)
         assert isinstance(node.op, ops.Fusible)

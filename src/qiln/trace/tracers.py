@@ -256,6 +256,11 @@ class Array(Tracer):
         trace, contents = current(), self.contents()
         if not contents.shape:
             return ops.full(trace, contents, self.extents)
+        respelled = self.position == identity_index(len(self.extents)) and all(
+            map(trace.facts.equal, self.extents, contents.shape)
+        )
+        if respelled:
+            return ops.cast(trace, contents, self.extents)
         return ops.view(trace, contents, self.position, self.extents)
 
     def write(self, value: Operand) -> None:

@@ -136,10 +136,12 @@ class Accumulators:
     def add_around(self, operand: Operand, index: Shape, window: Shape, cotangent: Operand) -> None:
         if operand not in self.linear or ops.is_whole(index, window, operand.shape):
             return
-        if operand in self.aliases or operand in self.totals:
+        array = ops.uncast(operand, self.aliases)
+        if array in self.aliases or array in self.totals:
             self.add(operand, self._cleared(cotangent, index, window))
         else:
-            self.totals[operand], self.uncleared[operand] = cotangent, (index, window)
+            self.put(operand, cotangent)
+            self.uncleared[array] = index, window
 
     def add_at(
         self, operand: Operand, index: Shape, cotangent: Operand, indices: Sequence[Operand] = ()
@@ -159,8 +161,9 @@ class Accumulators:
             spread = ops.view if window else lambda b, value, _, shape: ops.full(b, value, shape)
             self.add(operand, spread(builder, cotangent, inverse, operand.shape))
         else:
-            if self.uncleared.get(operand) == (index, window):
-                del self.uncleared[operand]
+            array = ops.uncast(operand, self.aliases)
+            if self.uncleared.get(array) == (index, window):
+                del self.uncleared[array]
             elif total := self.get(operand):
                 cotangent = ops.ufunc(
                     builder, "add", ops.view(builder, total, index, window), cotangent

@@ -4,10 +4,23 @@ from __future__ import annotations
 
 from qiln.ir import MAX_ELEMENTS
 from qiln.native.records import HEADER_WORDS
-from qiln.native.runtime import Word, address, atomic_add, c, int32, stack, state, times
+from qiln.native.runtime import (
+    Word,
+    address,
+    atomic_add,
+    atomic_load,
+    atomic_replace,
+    c,
+    int32,
+    stack,
+    state,
+    times,
+)
 
 LARGE = 1 << 16
 """From this many bytes on, a freed buffer is kept for reuse: fresh pages are slow."""
+KEPT_BYTES, KEPT_BUFFERS = 1 << 25, 16
+"""How much freed memory waits for a buffer of its size, also from one call to the next."""
 HUGE = 1 << 22
 MADV_HUGEPAGE = 14
 
@@ -18,7 +31,11 @@ def open_context(context: Word) -> None:
 
 
 def close_context(context: Word, succeeded: Word) -> None:
-    free_spares(context)
+    if context.spare:
+        free_spares(context, KEPT_BYTES)
+        if atomic_replace(address(state.stash), 0, context.spare):
+            context.spare = 0
+        free_spares(context, 0)
     while context.next != context:
         header = context.next
         unlink(header)
@@ -27,11 +44,16 @@ def close_context(context: Word, succeeded: Word) -> None:
             atomic_add(address(state.leaked), 1)
 
 
-def free_spares(context: Word) -> None:
-    while context.spare:
-        header = context.spare
-        context.spare = header.next
-        c.free(header.block)
+def free_spares(context: Word, room: Word) -> None:
+    """Keep the latest that fit in so many bytes."""
+    link, count = address(context.spare), 0
+    while link[0]:
+        header = link[0]
+        if header.capacity <= room and count < KEPT_BUFFERS:
+            link, room, count = address(header.next), room - header.capacity, count + 1
+        else:
+            link[0] = header.next
+            c.free(header.block)
 
 
 def unlink(header: Word) -> None:
@@ -40,6 +62,9 @@ def unlink(header: Word) -> None:
 
 
 def take_spare(context: Word, size: Word) -> Word:
+    stash = 0 if context.spare else atomic_load(address(state.stash))
+    if stash and atomic_replace(address(state.stash), stash, 0):
+        context.spare = stash
     link = address(context.spare)
     while link[0]:
         header = link[0]
@@ -47,7 +72,7 @@ def take_spare(context: Word, size: Word) -> Word:
             link[0] = header.next
             return header
         link = address(header.next)
-    free_spares(context)
+    free_spares(context, KEPT_BYTES)
     return 0
 
 
