@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from time import perf_counter
 
+import circuits
 import numpy as np
 import workloads
 
@@ -154,9 +155,39 @@ def growth(entrant, shape, size):
     return {"compile": seconds, "memory": peak_memory() - before}
 
 
+def circuit(name, task, layers=None):
+    """With `layers`, qiln compiles `layered` for that many, and for as many qubits."""
+    prepare = importlib.import_module(f"simulators.with_{name}").prepare
+    body, qubits, what, make_arguments = circuits.TASKS[task]
+    arguments = (
+        make_arguments() if layers is None else (workloads.rand(int(layers), int(layers), 2),)
+    )
+    qubits, warm = qubits if layers is None else int(layers), (workloads.rand(2, 3, 2),)
+    if (function := prepare(lambda *args: circuits.layered(*args), 3, what, warm)) is None:
+        return {}
+    function(*warm)
+    function, before, times = prepare(body, qubits, what, arguments), peak_memory(), []
+    while len(times) < 2 or (sum(times[1:]) < BUDGET and len(times) < 200):
+        start = perf_counter()
+        result = checksum(np.asarray(function(*arguments)))
+        times.append(perf_counter() - start)
+    figures = {
+        "run": min(times[1:]),
+        "result": result,
+        "states": (peak_memory() - before) / (16 << qubits),
+    }
+    if name == "catalyst":  # Its runs are too long for the first to show the compile time.
+        start = perf_counter()
+        prepare(body, qubits, what, arguments).jit_compile(arguments)
+        return figures | {"compile": perf_counter() - start}
+    return figures | ({"compile": sum(function.stats.times.values())} if name == "qiln" else {})
+
+
 def main(name, task, *details):
     if task == "start_up":
         return start_up(name)
+    if task == "circuit":
+        return circuit(name, *details)
     entrant = Entrant(name)
     entrant.compile(lambda x: x + 1)(np.ones(3))  # A warm process has compiled something before.
     tasks = (

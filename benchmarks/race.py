@@ -1,4 +1,4 @@
-"""Races qiln against NumPy, Numba, JAX and Catalyst, one process at a time.
+"""Races qiln against NumPy, Numba, JAX, Catalyst and five simulators, one process at a time.
 
 The peers are installed under `.bench/`. Catalyst pins its own JAX, so it gets an environment of
 its own. The exit status is 1 if a peer fails or disagrees, or a target is missed.
@@ -15,10 +15,15 @@ import sys
 from pathlib import Path
 
 import workloads
+from circuits import TASKS
 from kernels import SUITE
 
 HERE = Path(__file__).parent
-ENVIRONMENTS = {"peers": ["jax", "numba"], "catalyst": ["pennylane-catalyst"]}
+ENVIRONMENTS = {
+    "peers": ["jax", "numba"],
+    "catalyst": ["pennylane-catalyst"],
+    "simulators": ["pennylane-lightning", "qiskit-aer", "qulacs", "qsimcirq"],
+}
 PEERS = {
     "numpy": None,
     "numba": "peers",
@@ -26,6 +31,7 @@ PEERS = {
     "jax": "peers",
     "catalyst": "catalyst",
 }
+SIMULATORS = dict.fromkeys(("lightning", "aer", "qulacs", "qsim"), "simulators")
 TIME_LIMIT = 120
 
 
@@ -52,12 +58,18 @@ def versions(environment):
 
 class Race:
     def __init__(self, peers):
-        self.peers, self.figures, self.problems = peers, {}, []
+        self.chosen, self.figures, self.problems = peers, {}, []
+        self.peers = [name for name in peers if name in PEERS]
         # No entrant may reuse compiled programs, and every one may keep its Python bytecode.
         self.environ = os.environ | {"QILN_CACHE": "0", "PYTHONDONTWRITEBYTECODE": ""}
 
     def measure(self, name, task):
-        command = [interpreter(PEERS.get(name)), HERE / "measure.py", name, *task.split()]
+        command = [
+            interpreter((PEERS | SIMULATORS).get(name)),
+            HERE / "measure.py",
+            name,
+            *task.split(),
+        ]
         try:
             done = subprocess.run(
                 command, env=self.environ, capture_output=True, text=True, timeout=TIME_LIMIT
@@ -77,7 +89,11 @@ class Race:
     def run(self, task, rounds=1, peers=None):
         """Entrants take turns, and each keeps its best figures."""
         print(f"timing {task}", file=sys.stderr)
-        peers = self.peers if peers is None else [name for name in peers if name in self.peers]
+        peers = (
+            self.peers
+            if peers is None
+            else [name for name in peers if name in (*self.chosen, "qiln_complex64")]
+        )
         for _ in range(rounds):
             for name in ("qiln", *peers):
                 figures = self.figures.setdefault((task, name), {})
@@ -86,7 +102,8 @@ class Race:
         ours = self.figures[task, "qiln"].get("result", math.nan)
         for name in peers:
             theirs = self.figures[task, name].get("result")
-            if theirs is not None and not math.isclose(ours, theirs, rel_tol=1e-9, abs_tol=1e-9):
+            gap = 1e-4 if name in ("qsim", "qiln_complex64") else 1e-9
+            if theirs is not None and not math.isclose(ours, theirs, rel_tol=gap, abs_tol=gap):
                 self.problems.append(f"on {task}, qiln gives {ours} and {name} gives {theirs}")
 
     def ratio(self, task, key, names):
@@ -215,6 +232,47 @@ def gradients(race):
     report(race, [*targets, (label, saved, None, 1.25)])
 
 
+def circuits(race):
+    peers, targets = ["lightning", "catalyst", "aer", "qulacs"], []
+    table(
+        "circuit",
+        "qiln",
+        *peers,
+        "qiln in complex64",
+        "qsim over that",
+        "qiln compiles in",
+        "catalyst",
+    )
+    for name, (_, _, what, _) in TASKS.items():
+        task = f"circuit {name}"
+        race.run(task, peers=[*peers, "qiln_complex64", "qsim"])
+        ours, single = (race.figures[task, each] for each in ("qiln", "qiln_complex64"))
+        compiling = race.ratio(task, "compile", ["catalyst"])
+        cells = [seconds(ours["run"]), *(times(race.ratio(task, "run", [peer])) for peer in peers)]
+        cells += [
+            seconds(single["run"]),
+            times(race.ratio(task, "run", ["qsim"]) * ours["run"] / single["run"]),
+        ]
+        print(
+            "|", " | ".join([f"`{name}`", *cells, seconds(ours["compile"]), times(compiling)]), "|"
+        )
+        least = {"value": 4, "gradient": 3, "descent": 20}[what]
+        targets.append(
+            (f"`{name}` against the fastest peer", race.ratio(task, "run", peers), least, None)
+        )
+        targets.append((f"compiling `{name}` against Catalyst", compiling, 2, None))
+        if what == "value":
+            targets.append(
+                (f"`{name}`, growth of peak memory over one state", ours["states"], None, 1.2)
+            )
+    small, large = (
+        min(race.measure("qiln", f"circuit layered {n}")["compile"] for _ in range(3))
+        for n in (4, 20)
+    )
+    label = "compiling `layered`, 20 qubits and layers over 4"
+    report(race, [*targets, (label, large / small, None, 1.3)])
+
+
 def report(race, targets):
     """Each target has a label, the measured ratio, and its least or its greatest value."""
     table("target", "needs", "measured")
@@ -227,12 +285,17 @@ def report(race, targets):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parts = {part.__name__: part for part in (core, gradients, kernel_suite, growth)}
+    parser.add_argument(
+        "--peers", nargs="+", choices=PEERS | SIMULATORS, default=[*PEERS, *SIMULATORS]
+    )
+    parts = {part.__name__: part for part in (core, gradients, circuits, kernel_suite, growth)}
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()
     race = Race(options.peers)
-    described = [versions(each) for each in dict.fromkeys([None, *map(PEERS.get, race.peers)])]
+    described = [
+        versions(each)
+        for each in dict.fromkeys([None, *map((PEERS | SIMULATORS).get, race.chosen)])
+    ]
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     print(", ".join(described))
     print("Each ratio is the peer's time over qiln's, so more than 1 means that qiln is faster.")

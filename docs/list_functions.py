@@ -1,5 +1,6 @@
-"""Rewrites the lists in `numpy.md` from the tables that the compiler itself uses."""
+"""Rewrites the lists in `numpy.md` and `circuits.md` from the tables that the compiler itself uses."""
 
+import inspect
 import math
 import textwrap
 from pathlib import Path
@@ -7,9 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from qiln.numpy import generators
+from qiln.quantum import OPERATIONS
 from qiln.trace.tracers import ATTRIBUTES, FUNCTIONS
 
 PAGE = Path(__file__).with_name("numpy.md")
+CIRCUITS = PAGE.with_name("circuits.md")
 MARK = "<!-- list_functions.py writes all that follows. -->\n"
 
 
@@ -53,5 +56,24 @@ def page():
     return text
 
 
+def circuits_page():
+    """Operations that take the same arguments share a row."""
+    rows = {}
+    for name, operation in sorted(OPERATIONS.items()):
+        parameters = inspect.signature(operation).parameters.values()
+        shown = [
+            p.replace(annotation=p.empty) for p in parameters if p.name not in ("id", "work_wires")
+        ]
+        wires = getattr(operation, "num_wires", None) or "any"
+        rows.setdefault((str(wires), ", ".join(map(str, shown))), []).append(f"`{name}`")
+    lines = (
+        f"| {' '.join(names)} | `{shown}` | {wires} |\n"
+        for (wires, shown), names in sorted(rows.items())
+    )
+    table = "\n| operation | arguments | wires |\n|---|---|---|\n" + "".join(lines)
+    return CIRCUITS.read_text().partition(MARK)[0] + MARK + table
+
+
 if __name__ == "__main__":
+    CIRCUITS.write_text(circuits_page())
     PAGE.write_text(page())

@@ -23,6 +23,7 @@ def test_examples(page, tmp_path):
 def test_the_lists_of_functions_are_current():
     names = runpy.run_path(str(ROOT / "docs" / "list_functions.py"))
     listed = names["PAGE"].read_text()
+    assert names["circuits_page"]() == names["CIRCUITS"].read_text()
     # Each release of NumPy adds and drops a few functions, and those are left to it.
     assert names["page"]().partition("### Left")[0] == listed.partition("### Left")[0]
 
@@ -35,3 +36,18 @@ def test_the_demo_runs(capsys):
 def test_the_ode_example_finds_its_rates(capsys):
     runpy.run_path(str(ROOT / "examples" / "fit_ode.py"), run_name="__main__")
     assert "fitted rates [1.1" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("vqe_h2", "ground energy -1.13727"),
+        ("qaoa_maxcut", "cuts 12 edges"),
+        ("grover", "found 12345"),
+        ("shor", "21 = 3 x 7"),
+        ("repetition_code", "3 qubits fail at a rate of 0.1040"),
+    ],
+)
+def test_the_quantum_examples_find_their_known_answers(name, words, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert words in capsys.readouterr().out

@@ -17,6 +17,7 @@ ALLOWED = {
     "trace": CORE,
     "numpy": CORE | {"trace"},
     "api": CORE | {"transforms", "optimize", "native", "trace", "numpy"},
+    "quantum": CORE | {"trace", "numpy", "api"},
 }
 ROOT = Path(qiln.__file__).parent
 

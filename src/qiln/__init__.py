@@ -12,6 +12,31 @@ from qiln.api.programs import capture, evaluate
 from qiln.api.refs import new_ref
 from qiln.api.vectorize import vmap
 from qiln.ir import CompileError, PerformanceWarning, Program
+from qiln.quantum import OPERATIONS as _OPERATIONS
+from qiln.quantum import (
+    Hamiltonian,
+    Hermitian,
+    Projector,
+    QNode,
+    adjoint,
+    apply,
+    counts,
+    ctrl,
+    density_matrix,
+    device,
+    dot,
+    expval,
+    measure,
+    probs,
+    prod,
+    qnode,
+    s_prod,
+    sample,
+    set_shots,
+    state,
+    sum,
+    var,
+)
 
 __version__ = "0.1.0"
 
@@ -20,17 +45,29 @@ jacobian = jacrev
 
 __all__ = [
     "CompileError",
+    "Hamiltonian",
+    "Hermitian",
     "PerformanceWarning",
     "Program",
+    "Projector",
+    "QNode",
     "ShapeDtypeStruct",
+    "adjoint",
+    "apply",
     "capture",
     "checkpoint",
     "cond",
+    "counts",
+    "ctrl",
     "custom_jvp",
     "custom_vjp",
     "debug",
+    "density_matrix",
+    "device",
     "disable_jit",
+    "dot",
     "evaluate",
+    "expval",
     "for_loop",
     "grad",
     "hessian",
@@ -42,14 +79,28 @@ __all__ = [
     "lax",
     "linear_transpose",
     "linearize",
+    "measure",
     "new_ref",
     "nounroll",
+    "probs",
+    "prod",
     "pure_callback",
     "qjit",
+    "qnode",
+    "s_prod",
+    "sample",
+    "set_shots",
+    "state",
+    "sum",
     "switch",
     "unroll",
     "value_and_grad",
+    "var",
     "vjp",
     "vmap",
     "while_loop",
 ]
+
+# The gates and templates are rows of tables.
+globals().update(_OPERATIONS)
+__all__ += sorted(_OPERATIONS)

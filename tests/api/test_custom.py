@@ -144,3 +144,21 @@ def test_checkpoint_changes_no_derivative():
         return total
 
     check_derivatives(f, rand(4), 3, order=3)
+
+
+def test_a_rule_inside_a_backward_rule_counts_when_the_pullback_is_differentiated():
+    inner, outer = with_vjp(lambda x, g: (10 * g,)), with_vjp(lambda x, g: (inner(g),))
+    _, pullback = qiln.vjp(outer, 1.0)
+    assert qiln.grad(lambda g: pullback(g)[0])(1.0) == 10
+
+
+def test_a_write_to_an_argument_that_was_returned_is_never_lost():
+    same_array = with_jvp(lambda p, t: (p[0], t[0]), lambda x: x)
+
+    def f(x):
+        hidden = x * 1
+        same_array(hidden)[0] = 5
+        return hidden.sum()
+
+    with pytest.raises(qiln.CompileError, match="custom derivative"):
+        qiln.grad(f)(rand(2))

@@ -38,6 +38,7 @@ def test_named_tuples_dataclasses_methods_and_keywords():
     same(by_input(x), inner * model.layer.w)
     model.layer = Pair(np.ones(3), 0.0)
     same(by_input(x), 2 * x)
+    assert qiln.grad(model.loss) is by_input
 
 
 def test_a_callable_object_is_never_served_stale():

@@ -328,3 +328,9 @@ def test_no_other_platform_is_compiled_for_a_gradient_in_a_loop():
     compiled = qiln.jit(qiln.vmap(qiln.grad(f), (0, None)))
     same(compiled(rand(3), 2), np.cos(np.sin(rand(3))) * np.cos(rand(3)))
     assert "tanh" not in compiled.llvmir and "switch" not in compiled.llvmir
+
+
+@both_ways
+def test_a_python_number_in_a_scan_gives_way_to_the_others(run):
+    x = np.ones(3, np.float32)
+    same(run(lambda x: lax.scan(lambda c, v: (c + v, c), 0.0, x)[1])(x), np.arange(3, dtype="f4"))

@@ -81,3 +81,21 @@ def test_a_loop_that_python_must_unroll():
 def test_misuse(run, error, message):
     with pytest.raises(error, match=message):
         run()
+
+
+def test_a_result_that_shares_a_loop_with_the_batch_need_not_depend_on_it():
+    def f(x):
+        while x < 5:
+            x = x * 2 if x > 1 else x + 1
+        return x
+
+    both = qiln.vmap(lambda t: qiln.jvp(f, (0.5,), (t,)), out_axes=(None, 0))
+    same(both(np.array([1.0, 2])), (6.0, np.array([4.0, 8])))
+    with pytest.raises(ValueError, match="depends on the batch"):
+        qiln.vmap(lambda t: 1.0 if t > 0 else 2.0, out_axes=None)(rand(2))
+
+
+def test_a_batch_of_pullbacks():
+    x = rand(3, 2)
+    _, pullbacks = qiln.vmap(lambda row: qiln.vjp(np.sin, row))(x)
+    same(qiln.vmap(lambda pullback, c: pullback(c)[0])(pullbacks, x), x * np.cos(x))

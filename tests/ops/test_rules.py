@@ -205,3 +205,38 @@ def test_an_op_with_no_derivative_is_named(source, name):
     assert source in str(caught.value)
     harmless = expression("x", f"x.sum() * ({source} < 99) + qiln.lax.stop_gradient({source})")
     same(qiln.grad(harmless)(rand(2, 2)), np.ones((2, 2)))
+
+
+@pytest.mark.parametrize(
+    "a",
+    [
+        [[1, 2], [2, 4]],
+        [[1, 2], [2, 4 + 1e-12]],
+        np.zeros((2, 2)),
+        np.arange(9).reshape(3, 3),
+        np.diag([1, 0, 0]),
+    ],
+)
+def test_second_derivatives_of_a_singular_determinant(a):
+    def by_permutations(a):
+        orders = list(itertools.permutations(range(len(a))))
+        signs = np.linalg.det(np.eye(len(a))[np.array(orders)])
+        return signs @ np.prod(a[np.arange(len(a)), np.array(orders)], axis=1)
+
+    a = np.array(a, float)
+    same(qiln.hessian(np.linalg.det)(a), qiln.hessian(by_permutations)(a))
+
+
+def test_elements_that_a_ufunc_skips_leak_no_nan():
+    def f(a, b):
+        return np.divide(a, b, out=np.zeros_like(a), where=b != 0).sum()
+
+    same(
+        qiln.grad(f, (0, 1))(np.ones(2), np.array([0.0, 2])),
+        (np.array([0, 0.5]), np.array([0, -0.25])),
+    )
+
+
+def test_convolution_is_linear():
+    transposed = qiln.linear_transpose(lambda a: np.convolve(a, np.array([1.0, 2])), np.ones(3))
+    same(transposed(np.arange(4.0)), (np.array([2.0, 5, 8]),))

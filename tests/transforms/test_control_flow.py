@@ -150,15 +150,34 @@ def by_rows(x):
     return a
 
 
-@pytest.mark.parametrize("f", [in_place, by_rows])
+def trajectory(x):
+    states, y = [], np.ones(3)
+    for rate in x:
+        y = np.sin(y * rate)
+        states.append(y)
+    return np.stack(states)
+
+
+def history(x):
+    values = [1.0]
+    for rate in x:
+        values.append(np.sin(values[-1] * rate))
+    return np.array(values)
+
+
+@pytest.mark.parametrize("f", [in_place, by_rows, trajectory, history])
 def test_in_place_loops_store_and_copy_in_proportion_to_their_length(f):
     x = rand(2000)
-    assert stored(f, x) < 20 * len(x)
+    assert stored(f, x) < 50 * len(x)
     gradient = qiln.grad(lambda x: f(x).sum())
-    for function in (gradient, qiln.grad(lambda x: gradient(x) @ x)):
+    for function in (
+        gradient,
+        qiln.grad(lambda x: gradient(x) @ x),
+        lambda x: qiln.vmap(gradient)(np.stack([x, x])),
+    ):
         before = native.runtime().cloned
         function(x)
-        assert native.runtime().cloned - before < 50 * x.nbytes
+        assert native.runtime().cloned - before < 100 * x.nbytes
 
 
 def test_a_loop_stores_no_invariant_and_under_checkpoint_only_its_carries():

@@ -30,7 +30,7 @@ from qiln.trace import active, flow
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
-from qiln.trace.objects import Direct, aware, call
+from qiln.trace.objects import Direct, Handle, aware, call
 from qiln.trace.places import DEAD, Variable, read
 from qiln.trace.statements import Function as Interpreted
 from qiln.trace.tracers import as_operand, is_weak
@@ -102,6 +102,7 @@ def _choose(
 
     def arm(label: str) -> Any:
         result = run(branches[label], *operands)
+        result = None if isinstance(result, Handle) else result
         if any(isinstance(leaf, Ref) for leaf in tree.leaves(result)):
             misuse(ValueError(f"{label} of {name} returns a ref. Read it with ref[...]"))
         for other, earlier in results.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, MethodType
 from typing import Any
@@ -29,6 +30,7 @@ from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
 from qiln.trace.objects import Inlined, Interpreted, aware, call, held_by
 from qiln.trace.places import born
+from qiln.trace.tracers import Array
 
 Function = Callable[..., Any]
 
@@ -62,10 +64,7 @@ class _Wrapper(Interpreted):
 class _Checkpointed(_Wrapper):
     def _trace(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         span, result = Span(), call(function, args, kwargs)
-        results = [var for node in span.nodes for var in node.results]
-        arm = Cloning().region(Region((), span.nodes, results))
-        location = current().location
-        span.replace([Node(ops.Checkpoint(), [Const(0, INT64)], results, (), [arm], location)])
+        span.enclose(ops.Checkpoint(), [Const(0, INT64)])
         return result
 
 
@@ -179,9 +178,18 @@ class _Custom(_Wrapper):
         trace.keep(Node(ops.Custom(name), variables, results, (), regions, trace.location))
         for size in (size for result in results for size in result.shape):
             trace.facts.assume_extent(size)
-        return with_values(
-            outputs[0], map(stand_in, values_in(outputs[0], ""), carries.unpack(results))
-        )
+        given = values_in(outputs[0], "")
+        found = list(map(stand_in, given, carries.unpack(results)))
+        for (result, own), (leaf, passed) in itertools.product(
+            zip(found, given, strict=True), zip(leaves, values_in(primals, ""), strict=True)
+        ):
+            if (
+                isinstance(own, Array)
+                and isinstance(passed, Array)
+                and any(own.storage.relation(passed.storage))
+            ):
+                result.storage.overlaps(leaf.storage, TRUE)  # In a plain call they share memory.
+        return with_values(outputs[0], found)
 
     def _rule(
         self,

@@ -179,7 +179,12 @@ def jvp(
 
 def _linearized(function: Any, options: tuple[str, bool], args: Sequence[Any], _: Any) -> Any:
     name, has_aux = options
-    recording = _record_all(name, function, args)
+    # The linear function may be differentiated later, and custom rules must reach that far.
+    current().order += 1
+    try:
+        recording = _record_all(name, function, args)
+    finally:
+        current().order -= 1
     output, aux = without_aux(recording.result, has_aux)
     linear = LinearMap(recording, output)
     recording.write_back()

@@ -211,6 +211,7 @@ def jit(  # type: ignore[misc]
     static_argnames: str | Iterable[str] | None = None,
     autograph: bool = True,
     checks: bool = True,
+    seed: int | None = None,
 ) -> Any:
     """Compile a function to machine code when it is first called, once for every array size.
 
@@ -222,10 +223,13 @@ def jit(  # type: ignore[misc]
         static_argnames: Names of the arguments that are compile-time values.
         autograph: False leaves Python's own loops and branches to run while tracing.
         checks: False drops the checks on indices and on the overflow of Python's ints.
+        seed: Makes the sequence of calls reproducible, where they sample circuits or draw from
+            `np.random.default_rng()`. Each call still gets fresh numbers.
     """
 
     def decorate(function: Callable[P, R]) -> Compiled[P, R]:
         signature = Signature(function, static_argnums, static_argnames, abstracted_axes)
-        return Compiled(function, signature, Options(dynamic, autograph, checks))
+        seeds = None if seed is None else np.random.default_rng(seed)
+        return Compiled(function, signature, Options(dynamic, autograph, checks, seeds=seeds))
 
     return decorate if function is None else decorate(function)

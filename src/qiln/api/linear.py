@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qiln import ops, transforms
 from qiln.api.staging import Recording, splice, transformed
@@ -109,7 +109,12 @@ class LinearMap:
         return filled(self.inputs, results, cloning)
 
     def function(self, transposed: bool) -> LinearFunction:
-        return LinearFunction(_Direction(self, transposed), tuple(map(fresh, self.residuals)))
+        # The map is part of the class, so that the tree's only leaves are the residuals.
+        kind = type(
+            "LinearFunction", (LinearFunction,), {"_direction": _Direction(self, transposed)}
+        )
+        made: LinearFunction = kind(tuple(map(fresh, self.residuals)))
+        return made
 
 
 class _Direction:
@@ -144,8 +149,12 @@ class _Direction:
 class LinearFunction(Interpreted):
     """A pytree of its residuals, so it can enter and leave compiled functions."""
 
-    _direction: _Direction
     _residuals: tuple[Any, ...]
+
+    if TYPE_CHECKING:
+
+        @property
+        def _direction(self) -> _Direction: ...
 
     def __call__(self, *args: Any) -> Any:
         run = self._direction.compiled if active.get() is None else None

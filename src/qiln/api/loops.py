@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,7 @@ from qiln.trace.context import current
 from qiln.trace.merge import describe
 from qiln.trace.objects import Direct, aware
 from qiln.trace.places import Variable, read
+from qiln.trace.tracers import is_weak
 
 Function = Callable[..., Any]
 
@@ -160,8 +162,13 @@ def scan(
         rows = []
         for k in range(count)[::order]:
             init, y = step(init, [array[k] for array in arrays])
-            rows.append([np.array(leaf) for leaf in tree.leaves(y) if is_value(leaf)])
-        return init, with_values(y, (np.stack(each[::order]) for each in zip(*rows, strict=True)))
+            rows.append([copy.copy(leaf) for leaf in tree.leaves(y) if is_value(leaf)])
+        return init, with_values(y, (_stacked(each[::order]) for each in zip(*rows, strict=True)))
+
+
+def _stacked(values: Any) -> Any:
+    kinds = {value if is_weak(value) else value.dtype for value in values}
+    return np.array(values, np.result_type(*kinds))
 
 
 def _empty_scan(f: Function, length: int, args: Any, _: Any) -> Any:

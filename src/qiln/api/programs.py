@@ -47,7 +47,7 @@ def capture(
             raise error.with_traceback(users_part(error))  # noqa: B904
 
         def is_bookkeeping(node: Node) -> bool:
-            spelling = isinstance(node.op, ops.SizeOf | ops.View | ops.Empty)
+            spelling = isinstance(node.op, ops.SizeOf | ops.View | ops.Empty | ops.Constant)
             return spelling or not traced.bookkeeping.isdisjoint(node.results)
 
         return drop_bookkeeping(traced.program, is_bookkeeping)

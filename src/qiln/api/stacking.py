@@ -57,9 +57,7 @@ class Stacking(flow.Loop):
             self.stacks = transforms.map_over(builder, self.count, body)
         else:
             self.stacks = transforms.stack(builder, node)
-        varying = set(body.params)
-        for inner in body.nodes:
-            varying.update(() if varying.isdisjoint(inner.uses) else inner.results)
+        varying = transforms.depending_on(body.nodes, body.params) if self.batched else set()
         self.varies = [output in varying for output in body.results[len(node.results) :]]
         splice(builder.block.nodes)
 

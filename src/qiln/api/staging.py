@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from qiln import ops
 from qiln.api.jit import Compiled, disable_jit
 from qiln.api.signature import Signature
 from qiln.api.values import is_value, operand_of, with_values
-from qiln.ir import Node, Operand, Region, Var, is_inexact, tree
+from qiln.ir import Cloning, Node, Op, Operand, Region, Var, is_inexact, tree
 from qiln.numpy.operands import is_ordered, new_array
 from qiln.trace import Options, active
 from qiln.trace.context import current
@@ -53,6 +53,10 @@ class _Kept(dict[Any, _Transformed]):
         return _Kept, ()
 
 
+_recent, _MAX_RECENT = _Kept(), 16
+"""Those of the latest callables that cannot keep their own."""
+
+
 def transformed(rule: Rule, function: Any, options: Any = None) -> Callable[..., Any]:
     """Outside a trace the result compiles. `grad(f)(x)` in a loop does so only once."""
     if not callable(function):
@@ -61,9 +65,21 @@ def transformed(rule: Rule, function: Any, options: Any = None) -> Callable[...,
     if active.get() is not None:
         born(transformation)
         return transformation
-    keeps = isinstance(function, FunctionType | Compiled)
-    kept = vars(function).setdefault("__transformed__", _Kept()) if keeps else _Kept()
-    key = id(function), rule, repr(options)  # `functools.wraps` hands the attribute on.
+    # A bound method is made anew each time, and `functools.wraps` hands attributes on.
+    parts = (
+        (function.__func__, function.__self__) if isinstance(function, MethodType) else (function,)
+    )
+    key = *map(id, parts), rule, repr(options)
+    if (
+        len(parts) == 1
+        and isinstance(function, FunctionType | Compiled | Interpreted)
+        and not tree.is_record(type(function))
+    ):
+        kept = vars(function).setdefault("__transformed__", _Kept())
+    else:
+        kept = _recent
+        while len(kept) > _MAX_RECENT:
+            del kept[next(iter(kept))]
     if key not in kept:
         kept[key] = _Transformed(
             transformation, Signature(transformation, None, None, None), Options()
@@ -107,6 +123,12 @@ class Span:
         del self.block.nodes[self.start :]
         splice(nodes)
 
+    def enclose(self, op: Op, operands: Sequence[Operand]) -> None:
+        """Make the nodes the region of one node, which gives all that they define."""
+        results = [var for node in self.nodes for var in node.results]
+        region = Cloning().region(Region((), self.nodes, results))
+        self.replace([Node(op, operands, results, (), [region], current().location)])
+
 
 class Recording(Span):
     """A call whose arguments at `positions` are differentiated. `variables` are their leaves."""
@@ -128,11 +150,11 @@ class Recording(Span):
         )
         super().__init__()
         trace.perturbed.update(self.variables)
-        trace.order += 1
+        trace.order, trace.open_derivatives = trace.order + 1, trace.open_derivatives + 1
         try:
             self.result = call(function, list(given.values()), kwargs)
         finally:
-            trace.order -= 1
+            trace.order, trace.open_derivatives = trace.order - 1, trace.open_derivatives - 1
             trace.perturbed.difference_update(self.variables)
 
     @property

@@ -23,6 +23,7 @@ class Effect(Flag):
     RAISES = auto()
     MEMORY = auto()
     HOST = auto()
+    QUANTUM = auto()
 
 
 class Evaluator(Protocol):
@@ -41,6 +42,8 @@ class Op:
     """An operation with its compile-time attributes. Each subclass holds all of its rules."""
 
     effects: ClassVar[Effect] = Effect.NONE
+    contains: ClassVar[Effect] = Effect.NONE
+    """The effects of its regions that end with the node."""
     indexed: ClassVar[bool] = False
     """Whether the node's sizes are an index into its first operand."""
 
@@ -98,7 +101,7 @@ class Node:
         self.location = location
         self.effects: Effect = op.effects
         for region in regions:
-            self.effects |= region.effects
+            self.effects |= region.effects & ~op.contains
         self._uses: frozenset[Var] | None = None
 
     @property

@@ -17,6 +17,7 @@ from qiln.native.frame import CONTEXT, Frame, slots
 from qiln.native.lanes import Lanes
 from qiln.native.records import ARRAY_WORDS, PYTHON_ERROR, array_words
 from qiln.native.scope import Scope
+from qiln.native.simulator import library as simulator
 
 
 def _records(frame: Frame, scope: Scope, operands: Sequence[Operand]) -> list[str]:
@@ -77,6 +78,18 @@ def draw(frame: Frame, scope: Scope, node: Node, op: ops.Draw) -> None:
         scope.bind(word, lanes.load(code, word.dtype, place))
     if not values.shape:
         scope.bind(values, lanes.load(code, values.dtype, out))
+
+
+def routine(frame: Frame, scope: Scope, node: Node, op: ops.Routine) -> None:
+    for k, result in enumerate(node.results):
+        if k < op.in_place:
+            scope.bind(result, scope.array(node.operands[k]))
+        else:
+            frame.allocate(scope, node, result)
+    state = next(v for v in (*node.results, *node.operands) if v.dtype.kind == "c")
+    first = _records(frame, scope, [*node.operands, *node.results])[0]
+    worked = frame.code.call("ptr", simulator.symbol(state.dtype, op.symbol), ("ptr", first))
+    frame.need_memory(scope, node, state, worked)
 
 
 def host(frame: Frame, scope: Scope, node: Node, op: ops.Host) -> None:

@@ -34,7 +34,16 @@ from qiln.native.records import (
 )
 
 _TAKE_NUMBERS = (Action.ARGUMENT, Action.HAS_LENGTH, Action.SAME_AS, Action.OTHER_THAN)
-_LONG = (ops.Loop, ops.Kernel, ops.MatMul, ops.Recursion, ops.Sort, ops.UfuncLoop, ops.Draw)
+_LONG = (
+    ops.Loop,
+    ops.Kernel,
+    ops.MatMul,
+    ops.Recursion,
+    ops.Sort,
+    ops.UfuncLoop,
+    ops.Draw,
+    ops.Routine,
+)
 _PYTHON_FORMS = {"b": Form.BOOL, "i": Form.INT, "f": Form.FLOAT, "c": Form.COMPLEX}
 
 

@@ -172,7 +172,7 @@ class Frame:
                 lanes.store(number, self.code.offset("%outputs", SLOT * k))
             self.code.do(f"ret i64 {len(self.unit.raises)}")
 
-    def need_memory(self, scope: Scope, node: Node, var: Var, obtained: str) -> None:
+    def need_memory(self, scope: Scope, node: Node, var: Operand, obtained: str) -> None:
         failed = self.code.let(f"icmp eq ptr {obtained}, null")
         self.fail_if(scope, failed, node, _no_memory(var), (), var.shape)
 

@@ -129,6 +129,8 @@ class Function(Frame):
                 calls.sort(self, scope, node, op)
             case ops.Draw():
                 calls.draw(self, scope, node, op)
+            case ops.Routine():
+                calls.routine(self, scope, node, op)
             case ops.Host():
                 calls.host(self, scope, node, op)
             case ops.Recursion():

@@ -19,6 +19,7 @@ from qiln.native.engine import engine
 from qiln.native.foreign import immortal, permanent, python_api
 from qiln.native.numpy_routines import api
 from qiln.native.records import FIELDS, STATE, offset_of, words
+from qiln.native.simulator import library as simulator
 
 plain_python: ContextVar[bool] = ContextVar("plain_python", default=False)
 """While it is true, an entry point runs none of its variants."""
@@ -32,6 +33,7 @@ _EXPORTS = (
     "unshare",
     "resize",
     "launch",
+    "following",
     "matmul",
     "host",
     "ufunc_loop",
@@ -120,7 +122,9 @@ class Runtime:
         here = Path(__file__).parent
         files = [*here.glob("runtime/*.py"), here.parent / "ir/guards.py"]
         files += [here / f"{name}.py" for name in ("systems", "records", "code", "engine")]
-        key = engine().key(repr(FIELDS), *(file.read_text("utf-8") for file in sorted(files)))
+        key = engine().key(
+            str(object.__basicsize__), *(file.read_text("utf-8") for file in sorted(files))
+        )
         exports = [f"qiln.{name}" for name in _EXPORTS]
         self.symbols = engine().link_for_good(_object_code(key, _runtime_texts), imports, exports)
 
@@ -170,6 +174,8 @@ class Runtime:
             text = vector_math.library(symbol)
             code = _object_code(engine().key(text), lambda: ("", text))
             self.symbols |= engine().link_for_good(code, {}, [symbol])
+        if symbol not in self.symbols and symbol.startswith(simulator.PREFIX):
+            self.symbols |= simulator.load(symbol, self.address)
         return self.symbols.get(symbol)
 
 

@@ -3,7 +3,8 @@
 It is Python's syntax with C's meaning. Every value is a 64-bit word. `p[i]` is the word at address
 `p + 8*i`, and `p.field` is a field of one of the records in `records.py`. `c.name(...)` calls a C
 function, and `c.name` alone is a symbol's address. There are functions, `if`, `while`, `for` over
-a `range`, and the primitives in `runtime/__init__.py`. Python never runs this code.
+a `range`, and the primitives in `runtime/__init__.py`. The simulator adds complex numbers, as
+`simulator/primitives.py` describes. Python never runs this code.
 """
 
 from __future__ import annotations
@@ -12,15 +13,19 @@ import ast
 import inspect
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from qiln.ir import COMPLEX128, DType
 from qiln.native.code import Code, Module
+from qiln.native.lanes import Lanes, part_dtype
 from qiln.native.records import FIELDS
+from qiln.native.waves import PRIMITIVES, Wave, primitive
 
 PREFIX = "qiln."
 _OPERATORS = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "sdiv", ast.Mod: "srem",
-    ast.BitAnd: "and", ast.BitOr: "or", ast.LShift: "shl", ast.RShift: "ashr",
+    ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor",
+    ast.LShift: "shl", ast.RShift: "ashr",
     ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "slt", ast.LtE: "sle", ast.Gt: "sgt", ast.GtE: "sge",
 }  # fmt: skip
 _TAKES_DOUBLES = ("PyFloat_FromDouble", "PyComplex_FromDoubles")
@@ -38,30 +43,60 @@ _INTRINSICS = {
 }
 
 
-def translate(modules: Sequence[ModuleType]) -> str:
-    """The LLVM module of all functions in these files. Their symbols start with `PREFIX`."""
-    module = Module()
+class Dialect(NamedTuple):
+    """A library's prefix, and its waves: their dtype, and how many amplitudes the wide ones have.
+
+    The functions of the modules that come `twice` are also built for wide waves.
+    """
+
+    prefix: str = PREFIX
+    dtype: DType = COMPLEX128
+    lanes: int = 1
+    twice: Sequence[ModuleType] = ()
+
+
+def translate(modules: Sequence[ModuleType], dialect: Dialect | None = None) -> str:
+    """The LLVM module of all functions in these files."""
+    module, dialect = Module(), dialect or Dialect()
+    own = {source.__name__ for source in modules}
     for source in modules:
         for node in ast.parse(inspect.getsource(source)).body:
             if isinstance(node, ast.FunctionDef):
-                _Routine(module, vars(source)).define(node)
+                _Routine(module, vars(source), own, dialect, 1).define(node, node.name)
+                if source in dialect.twice:
+                    wide = _Routine(module, vars(source), own, dialect, dialect.lanes)
+                    wide.define(node, f"{node.name}.wide")
     return str(module)
 
 
 class _Routine:
-    def __init__(self, module: Module, names: dict[str, Any]) -> None:
-        self.code = Code(module)
-        self.names = names
+    def __init__(
+        self, module: Module, names: dict[str, Any], own: set[str], dialect: Dialect, lanes: int
+    ) -> None:
+        self.code, self.own, self.dialect, self.lanes = Code(module), own, dialect, lanes
+        size = dialect.dtype.itemsize
+        self.names = names | {"SIZE": size, "STEP": size * lanes, "LANES": dialect.lanes - 1}
         self.variables: dict[str, str] = {}
+        self.waves: dict[str, Lanes] = {}
+        """The variables that hold numbers or waves, each with a sample of its type."""
         self.loops: list[tuple[str, str]] = []
 
-    def define(self, function: ast.FunctionDef) -> None:
+    def define(self, function: ast.FunctionDef, name: str) -> None:
         params = [argument.arg for argument in function.args.args]
-        for name in params:
-            self.assign(ast.Name(name), f"%{name}.in")
+        for param in params:
+            self.assign(ast.Name(param), f"%{param}.in")
         self.block(function.body)
         self.code.do("ret i64 0")
-        self.code.define("i64", PREFIX + function.name, ", ".join(f"i64 %{p}.in" for p in params))
+        self.code.define(
+            "i64", self.dialect.prefix + name, ", ".join(f"i64 %{p}.in" for p in params)
+        )
+
+    def function(self, function: Any, suffix: str = "") -> str:
+        """Its address. One from another library is the runtime's."""
+        prefix = self.dialect.prefix if function.__module__ in self.own else PREFIX
+        types = ["i64"] * function.__code__.co_argcount
+        symbol = self.code.function("i64", prefix + function.__name__ + suffix, types)
+        return f"ptrtoint (ptr {symbol} to i64)"
 
     def place(self, node: ast.expr) -> tuple[str, int]:
         """The pointer and the width in bits of something that can be assigned."""
@@ -76,7 +111,16 @@ class _Routine:
         offset, bits = FIELDS[node.attr]
         return self.code.offset(base, offset), bits
 
-    def assign(self, target: ast.expr, value: str) -> None:
+    def assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(value, Wave):
+            assert isinstance(target, ast.Name)
+            if target.id not in self.waves:
+                self.variables[target.id], self.waves[target.id] = (
+                    self.code.reserve(128),
+                    value.parts,
+                )
+            self.code.do(f"store {value.parts}, ptr {self.variables[target.id]}, align 16")
+            return
         pointer, bits = self.place(target)
         if bits < 64:
             value = self.code.let(f"trunc i64 {value} to i{bits}")
@@ -152,9 +196,17 @@ class _Routine:
         code.start(after)
         return code.phi("i64", incoming)
 
-    def value(self, node: ast.expr) -> str:
+    def value(self, node: ast.expr) -> Any:
+        """A word's register, or a `Wave`."""
         code = self.code
         match node:
+            case ast.Constant(float() | complex() as literal):
+                return Wave.of(code, complex(literal))
+            case ast.Name(name) if name in self.waves:
+                sample = self.waves[name]
+                return Wave(sample.let(f"load {sample.type}, ptr {self.variables[name]}, align 16"))
+            case ast.Attribute(ast.Name(name), member) if inspect.ismodule(self.names.get(name)):
+                return self.function(getattr(self.names[name], member))
             case ast.Constant(int(number)):
                 return str(int(number))
             case ast.Name(name) if name not in self.variables:
@@ -162,8 +214,7 @@ class _Routine:
                 if isinstance(meaning, int):
                     return str(int(meaning))
                 if inspect.isfunction(meaning):
-                    types = ["i64"] * meaning.__code__.co_argcount
-                    return f"ptrtoint (ptr {code.function('i64', PREFIX + name, types)} to i64)"
+                    return self.function(meaning)
                 return f"ptrtoint (ptr {code.symbol(PREFIX + name)} to i64)"
             case ast.Attribute(ast.Name("c"), name):
                 return f"ptrtoint (ptr {code.symbol(name)} to i64)"
@@ -176,14 +227,21 @@ class _Routine:
                 word = code.let(f"load i{bits}, ptr {pointer}, align 1")
                 return word if bits == 64 else code.let(f"sext i{bits} {word} to i64")
             case ast.BinOp(left, operator, right):
-                operands = f"{self.value(left)}, {self.value(right)}"
-                return code.let(f"{_OPERATORS[type(operator)]} i64 {operands}")
+                a, b, name = self.value(left), self.value(right), _OPERATORS[type(operator)]
+                return (
+                    getattr(a, f"__{name}__")(b)
+                    if isinstance(a, Wave)
+                    else code.let(f"{name} i64 {a}, {b}")
+                )
             case ast.Compare(left, [comparison], [right]):
                 operands = f"{self.value(left)}, {self.value(right)}"
                 holds = code.let(f"icmp {_OPERATORS[type(comparison)]} i64 {operands}")
                 return code.let(f"zext i1 {holds} to i64")
             case ast.UnaryOp(ast.USub(), operand):
-                return code.let(f"sub i64 0, {self.value(operand)}")
+                a = self.value(operand)
+                return -a if isinstance(a, Wave) else code.let(f"sub i64 0, {a}")
+            case ast.UnaryOp(ast.Invert(), operand):
+                return code.let(f"xor i64 {self.value(operand)}, -1")
             case ast.UnaryOp(ast.Not(), operand):
                 return self.value(ast.Compare(operand, [ast.Eq()], [ast.Constant(0)]))
             case ast.IfExp(condition, if_true, if_false):
@@ -197,14 +255,26 @@ class _Routine:
                 return self.call(callee, arguments)
         raise SyntaxError(f"not in the runtime's language: {ast.unparse(node)}")
 
-    def call(self, callee: ast.expr, arguments: list[ast.expr]) -> str:
+    def call(self, callee: ast.expr, arguments: list[ast.expr]) -> Any:
         code = self.code
         if ast.unparse(callee) == "address":
             return code.let(f"ptrtoint ptr {self.place(arguments[0])[0]} to i64")
+        match callee, arguments:
+            case ast.Name("wide"), [ast.Attribute(ast.Name(source), member)]:
+                return self.function(getattr(self.names[source], member), ".wide")
+            case ast.Name(name), _ if name in PRIMITIVES:
+                values = list(map(self.value, arguments))
+                return primitive(code, name, values, part_dtype(self.dialect.dtype), self.lanes)
         words = [("i64", self.value(argument)) for argument in arguments]
         match callee:
             case ast.Name("min" | "max" as name):
                 return code.call("i64", f"llvm.s{name}.i64", *words)
+            case ast.Name("ones" | "mirrored" as name):
+                return code.call(
+                    "i64", f"llvm.{'ctpop' if name == 'ones' else 'bitreverse'}.i64", *words
+                )
+            case ast.Name("lowest"):
+                return code.call("i64", "llvm.cttz.i64", *words, ("i1", "false"))
             case ast.Name("times"):
                 return code.call("i64", "llvm.umul.fix.sat.i64", *words, ("i32", "0"))
             case ast.Name(name) if name in _INTRINSICS:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,6 +61,11 @@ class Generator(RunTime):
         if size is None and not shape:
             return wrap(drawn, weak=not bounds)
         return new_array(ops.reshape(trace, drawn, shape))
+
+    def spawned(self) -> tuple[Any, ...]:
+        """The words of another generator, which this one seeds."""
+        low, high = (self.integers(2**63 - 1).astype(UINT64) for _ in range(2))
+        return low, high, *self.words.value[2:]
 
     def random(self, size: Any = None, dtype: Any = FLOAT64) -> Any:
         _require_dtype(dtype, FLOAT64)
@@ -137,8 +144,33 @@ def _default_rng(seed: Any = None) -> Generator:
         if not all(isinstance(part, int | np.integer) for part in np.ravel(seed).tolist()):
             current().refuse("default_rng compiles with no seed, or with integers for one")
         return Generator(_seeded(seed))
-    words = Call(_seeded, [seed], {}).emit("seed", tuple, [(UINT64, 0)] * ops.GENERATOR_WORDS)
+    return _seeded_by(
+        Call(_seeded, [seed], {})
+        if seed is not None
+        else Call(partial(_drawn, current().options.seeds), [], {})
+    )
+
+
+def _seeded_by(call: Call) -> Generator:
+    words = call.emit("seed", tuple, [(UINT64, 0)] * ops.GENERATOR_WORDS)
     return Generator(tuple(map(wrap, words)))
+
+
+def _drawn(seeds: np.random.Generator | None) -> tuple[Any, ...]:
+    """A random state of PCG64, whose increment must be odd."""
+    words = np.frombuffer(os.urandom(32) if seeds is None else seeds.bytes(32), UINT64)
+    return words[0], words[1], words[2] | np.uint64(1), words[3], np.uint64(0), np.uint64(0)
+
+
+def program_generator(seeds: np.random.Generator | None = None) -> Generator:
+    """One that is seeded once for each call of the program: from these seeds, or those of `jit`."""
+    trace = current()
+    seeds = seeds or trace.options.seeds
+    if id(seeds) not in trace.generators:
+        with trace.at(trace.root):
+            trace.generators[id(seeds)] = _seeded_by(Call(partial(_drawn, seeds), [], {})), seeds
+    generator: Generator = trace.generators[id(seeds)][0]
+    return generator
 
 
 def _words(generator: Any) -> tuple[Any, ...] | None:

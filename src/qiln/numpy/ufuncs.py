@@ -247,6 +247,12 @@ def apply(
         shape = out.extents
 
     operands = [elements(value, dtype, shape) for value, dtype in zip(values, dtypes, strict=False)]
+    if mask and current().order:
+        # NumPy never looks at the other elements, so no NaN of theirs may reach a derivative.
+        chosen = elements(mask[0], BOOL, shape)
+        operands = [
+            o if isinstance(o, Const) else _select(chosen, o, Const(1, o.dtype)) for o in operands
+        ]
     results = _compute(name, operands, dtypes[ufunc.nin :], shape)
     delivered = []
     for result, dtype, out in zip(results, dtypes[ufunc.nin :], outs, strict=True):

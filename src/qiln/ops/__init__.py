@@ -1,5 +1,6 @@
 """The ops of the IR. Each class holds all of its rules, and a function beside it emits it."""
 
+from qiln.ops import gates
 from qiln.ops.arrange import Concatenate, Nonzero, Resize, Scatter, concatenate, nonzero, scatter
 from qiln.ops.base import (
     Batch,
@@ -15,7 +16,17 @@ from qiln.ops.base import (
 )
 from qiln.ops.carries import Carries
 from qiln.ops.checks import Check, Checked, CheckIndex, check, check_index, checked, checked_cast
-from qiln.ops.control import Branch, Loop, branch, for_each, for_range, instantiate, verify_binding
+from qiln.ops.circuits import Gate, Measure, Modified, Parts, Quantum, Queue
+from qiln.ops.control import (
+    Branch,
+    Loop,
+    Scoped,
+    branch,
+    for_each,
+    for_range,
+    instantiate,
+    verify_binding,
+)
 from qiln.ops.create import Constant, Empty, SizeOf, constant, define, empty, size
 from qiln.ops.differentiation import (
     NO_FORWARD_MODE,
@@ -23,7 +34,9 @@ from qiln.ops.differentiation import (
     Checkpoint,
     Custom,
     CustomLinear,
+    Forbidden,
     StopGradient,
+    checkpointed,
 )
 from qiln.ops.elementwise import (
     UFUNCS,
@@ -50,6 +63,7 @@ from qiln.ops.external import (
     host,
     set_generator_words,
 )
+from qiln.ops.growing import Growing
 from qiln.ops.indexing import (
     Cast,
     Gather,
@@ -69,7 +83,8 @@ from qiln.ops.memory import Clone, Own, Release, Share, Transfer
 from qiln.ops.partials import PARTIALS
 from qiln.ops.platforms import CPU, Platform
 from qiln.ops.products import MatMul, matmul, multiply_and_sum
-from qiln.ops.recursion import TOO_DEEP, Call, Recur, Recursion
+from qiln.ops.queueing import Circuit
+from qiln.ops.recursion import TOO_DEEP, Call, Recur, Recursion, outer_calls
 from qiln.ops.reductions import (
     REDUCERS,
     Accumulate,
@@ -80,22 +95,42 @@ from qiln.ops.reductions import (
     reduce,
     without,
 )
+from qiln.ops.simulation import (
+    BASIS,
+    PAULIS,
+    Bilinear,
+    Combined,
+    Derivative,
+    Evolve,
+    Propagate,
+    Pullback,
+    Routine,
+    Simulator,
+    Values,
+    combined,
+    evolve,
+    values,
+)
 from qiln.ops.storage import is_alias, keeps_order, strided_values, targets, uncast
 from qiln.ops.terms import Term
 
 __all__ = [
-    "CPU", "GENERATOR_WORDS", "INTO", "NEW", "NO_FORWARD_MODE", "PARTIALS", "REDUCERS", "TOO_DEEP",
-    "UFUNCS", "Accumulate", "Barrier", "Batch", "Batchable", "Branch", "Call", "Carries", "Cast",
-    "Check", "CheckIndex", "Checked", "Checkpoint", "Clone", "Composite", "Concatenate", "Constant",
-    "Convert", "Copy", "Cotangents", "Custom", "CustomLinear", "Differentiable", "Draw", "Elements",
-    "Elementwise", "Empty", "Factors", "Fusible", "Gather", "Host", "Kernel", "Linear", "Loop",
-    "MatMul", "Nonzero", "Output", "Own", "Platform", "Recur", "Recursion", "Reduce", "Release",
-    "Reshape", "Resize", "Scatter", "Select", "Share", "SizeOf", "Sort", "StopGradient", "Tangent",
-    "Tangents", "Term", "Transfer", "Ufunc", "UfuncLoop", "Update", "View", "accumulate", "branch",
-    "cast", "check", "check_index", "checked", "checked_cast", "concatenate", "constant", "convert",
-    "copy", "define", "emit_several", "empty", "flip", "for_each", "for_range", "full", "gather",
-    "generator_words", "host", "identity", "instantiate", "is_alias", "is_whole", "keeps_order",
-    "kernel_node", "matmul", "multiply_and_sum", "nonzero", "reduce", "reshape", "scatter",
-    "select", "set_generator_words", "size", "strided_values", "targets", "ufunc", "uncast",
-    "update", "verify_binding", "view", "without", "zeros",
+    "BASIS", "CPU", "GENERATOR_WORDS", "INTO", "NEW", "NO_FORWARD_MODE", "PARTIALS", "PAULIS",
+    "REDUCERS", "TOO_DEEP", "UFUNCS", "Accumulate", "Barrier", "Batch", "Batchable", "Bilinear",
+    "Branch", "Call", "Carries", "Cast", "Check", "CheckIndex", "Checked", "Checkpoint", "Circuit",
+    "Clone", "Combined", "Composite", "Concatenate", "Constant", "Convert", "Copy", "Cotangents",
+    "Custom", "CustomLinear", "Derivative", "Differentiable", "Draw", "Elements", "Elementwise",
+    "Empty", "Evolve", "Factors", "Forbidden", "Fusible", "Gate", "Gather", "Growing", "Host",
+    "Kernel", "Linear", "Loop", "MatMul", "Measure", "Modified", "Nonzero", "Output", "Own",
+    "Parts", "Platform", "Propagate", "Pullback", "Quantum", "Queue", "Recur", "Recursion",
+    "Reduce", "Release", "Reshape", "Resize", "Routine", "Scatter", "Scoped", "Select", "Share",
+    "Simulator", "SizeOf", "Sort", "StopGradient", "Tangent", "Tangents", "Term", "Transfer",
+    "Ufunc", "UfuncLoop", "Update", "Values", "View", "accumulate", "branch", "cast", "check",
+    "check_index", "checked", "checked_cast", "checkpointed", "combined", "concatenate", "constant",
+    "convert", "copy", "define", "emit_several", "empty", "evolve", "flip", "for_each", "for_range",
+    "full", "gates", "gather", "generator_words", "host", "identity", "instantiate", "is_alias",
+    "is_whole", "keeps_order", "kernel_node", "matmul", "multiply_and_sum", "nonzero",
+    "outer_calls", "reduce", "reshape", "scatter", "select", "set_generator_words", "size",
+    "strided_values", "targets", "ufunc", "uncast", "update", "values", "verify_binding", "view",
+    "without", "zeros",
 ]  # fmt: skip

@@ -114,6 +114,19 @@ class Branch(Op):
         return cx.run(node.regions[self.taken(node, values[0])], [])
 
 
+@dataclass(frozen=True)
+class Scoped(Op):
+    """An op that runs its one region once, and gives what that yields."""
+
+    def verify(self, node: Node) -> None:
+        (body,) = node.regions
+        require(not body.params, "its region has no parameters")
+        verify_binding(node.results, body.results, "yielded values")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return cx.run(node.regions[0], [])
+
+
 def for_range(
     builder: Builder,
     count: Size,

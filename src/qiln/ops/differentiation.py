@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qiln.ir import Builder, Cloning, Evaluator, Node, Operand, is_inexact, require
+from qiln.ir import (
+    INT64,
+    Builder,
+    Cloning,
+    Const,
+    Effect,
+    Evaluator,
+    Node,
+    Operand,
+    Var,
+    is_inexact,
+    require,
+)
 from qiln.ops.base import Batch, Batchable, Composite, Cotangents, Differentiable, Linear
 from qiln.ops.control import Branch, verify_binding
 from qiln.ops.indexing import Cast
@@ -105,3 +117,29 @@ class CustomLinear(Linear):
         results = Cloning(transpose.params, cotangents).inline(cx.builder, transpose)
         for operand, cotangent in zip(node.operands, results, strict=True):
             cx.add(operand, cotangent)
+
+
+@dataclass(frozen=True)
+class Forbidden(Composite):
+    """Does nothing, but it is an error to differentiate anything that its operands depend on."""
+
+    name = "forbidden"
+    effects = Effect.RAISES
+    reason: str
+
+    def verify(self, node: Node) -> None:
+        require(not node.results, "it gives nothing")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return []
+
+    def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
+        return []
+
+
+def checkpointed(builder: Builder, body: Callable[[], Operand]) -> Operand:
+    with builder.inside() as block:
+        region = block.region((), [body()])
+    result = Var(region.results[0].type)
+    builder.keep(Node(Checkpoint(), [Const(0, INT64)], [result], (), [region], builder.here()))
+    return result

@@ -6,12 +6,15 @@ complex Hermitian eigenvectors and singular vectors are arbitrary, and derivativ
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from qiln.ir import (
+    COMPLEX128,
+    INT64,
     ONE,
     Builder,
     CompileError,
@@ -20,6 +23,7 @@ from qiln.ir import (
     Node,
     Operand,
     Shape,
+    Type,
     identity_index,
     is_inexact,
     require,
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
 LAPACK = "numpy.linalg._umath_linalg"
 Results = Sequence["Term | None"] | None
 
+_ILL_CONDITIONED = 1e6
 _NOT_SQUARE = Failure(
     CompileError,
     "the full singular vectors of a matrix that is not square have no derivative. "
@@ -85,18 +90,34 @@ def _inv(call: _Call) -> Results:
 
 
 def _det(call: _Call) -> Results:
-    a, (det,) = call.a, call.results
+    a, (det,), fixed = call.a, call.results, call.a.fixed()
+
+    def by_inverse(matrix: Term, det: Term) -> Term:
+        return _inverse(matrix).T * det.repeated([1, 2], a.shape)
 
     def when_singular() -> Term:
-        u, s, vh = _thin_svd(a, a.shape[2:] * 3)
-        (phase,) = (u @ vh).lapack("det", a.shape[2:], [()])
-        scaled = u * s.product_of_others([1]).by_column(u)
-        return (scaled @ vh).conjugate() * phase.repeated([1, 2], a.shape)
+        """Cofactors are a polynomial along a line, so they are their mean on a circle around `a`.
 
-    def by_inverse() -> Term:
-        return _inverse(a).T * det.repeated([1, 2], a.shape)
+        The line lifts the small singular values, and so all the matrices on it have inverses.
+        """
+        u, s, vh = _thin_svd(fixed, a.shape[2:] * 3)
+        radius = s.reduce("maximum", 1).nonzero().repeated([1], s.shape)
+        small = s.less(radius / _ILL_CONDITIONED)
+        lift = (u * small.where(radius, 0).by_column(u)) @ vh
+        count = small.astype(INT64).sum(1).reduce("maximum", 0) + 1
 
-    return [(det.equal(0).choose(when_singular, by_inverse) * call.da).sum(1, 2)]
+        def at(k: Term) -> Term:
+            turns = k.astype(COMPLEX128) / count
+            matrix = a + lift * (turns * (2j * math.pi)).exp()
+            return by_inverse(matrix, matrix.lapack("det", a.shape[2:], [()])[0])
+
+        return (count.total_of(at, Type(COMPLEX128, a.shape)) / count).astype(a.dtype)
+
+    sizes = [each.absolute().reduce("maximum", 1, 2) for each in (fixed, _inverse(fixed))]
+    is_singular = (sizes[0] * sizes[1]).less(_ILL_CONDITIONED).invert()
+    is_finite = sizes[0].less(math.inf)
+    cofactors = is_singular.bitwise_and(is_finite).choose(when_singular, lambda: by_inverse(a, det))
+    return [(cofactors * call.da).sum(1, 2)]
 
 
 def _slogdet(call: _Call) -> Results:

@@ -58,3 +58,12 @@ class Recur(Call):
 
     def verify(self, node: Node) -> None:
         """The `recursion` checks its types."""
+
+
+def outer_calls(node: Node) -> set[int]:
+    """The labels of the functions around a node that it calls."""
+    if isinstance(node.op, Recur):
+        return {node.op.label}
+    inside = (inner for region in node.regions for inner in region.nodes if inner.effects)
+    labels = set[int]().union(*map(outer_calls, inside))
+    return labels - {node.op.label} if isinstance(node.op, Recursion) else labels

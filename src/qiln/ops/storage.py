@@ -12,6 +12,7 @@ from qiln.ops.indexing import Cast, Reshape, Update, View
 from qiln.ops.kernel import Kernel
 from qiln.ops.memory import Own, Share
 from qiln.ops.recursion import Recur, Recursion
+from qiln.ops.simulation import Routine
 
 
 def is_alias(node: Node) -> bool:
@@ -42,6 +43,8 @@ def targets(node: Node) -> list[tuple[int, Var]]:
     """The operands that the node updates, by position, each with the result that it becomes."""
     if isinstance(node.op, Update | Resize):
         return [(0, node.result)]
+    if isinstance(node.op, Routine):
+        return list(enumerate(node.results[: node.op.in_place]))
     if isinstance(node.op, Kernel):
         return list(enumerate(o.result for o in node.op.each_output(node) if o.target is not None))
     return []

@@ -21,12 +21,14 @@ from qiln.ir import (
     Type,
     identity_index,
     product,
+    size_of,
 )
 from qiln.ops.arrange import concatenate
 from qiln.ops.checks import check
-from qiln.ops.control import branch
+from qiln.ops.control import branch, for_range
 from qiln.ops.create import size
-from qiln.ops.elementwise import UFUNCS, convert, full, select, ufunc
+from qiln.ops.differentiation import StopGradient
+from qiln.ops.elementwise import UFUNCS, convert, full, select, ufunc, zeros
 from qiln.ops.external import UfuncLoop, emit_several
 from qiln.ops.indexing import cast, reshape, view
 from qiln.ops.linear_algebra import LAPACK
@@ -141,6 +143,19 @@ class Term:
         holds = reduce(self.builder, "bitwise_or", self.operand, range(len(self.shape)))
         arms = (lambda: [if_true().operand]), (lambda: [if_false().operand])
         return self.of(branch(self.builder, holds, *arms)[0])
+
+    def total_of(self, term: Callable[[Term], Term], type: Type) -> Term:
+        """The sum of the terms for the integers from 0 up to this one."""
+
+        def add(k: Size, total: Operand) -> list[Operand]:
+            return [(self.of(total) + term(self.size(k))).operand]
+
+        initial = [zeros(self.builder, *type)]
+        return self.of(for_range(self.builder, size_of(self.operand), initial, add)[0])
+
+    def fixed(self) -> Term:
+        """With no derivative."""
+        return self.of(self.builder.emit(StopGradient(), [self.operand], self.operand.type))
 
     def size(self, value: Size, shape: Shape = ()) -> Term:
         return self.of(size(self.builder, value, shape))

@@ -181,12 +181,22 @@ class _Walk:
             self.reshape_clone(number, node)
             return
         elif not ops.is_alias(node) and not isinstance(op, ops.Constant):
-            node = self.update(number, node)
+            node = self.update(number, self.in_c_order(node))
             ownership.exclusive.update(node.results)
         self.nodes.append(node)
         if not ops.is_alias(node) and not isinstance(op, ops.Constant):
             self.held.update((result, None) for result in node.results if result.shape)
         self.release_dead(number)
+
+    def in_c_order(self, node: Node) -> Node:
+        """The simulator takes no strides."""
+        if not isinstance(node.op, ops.Routine):
+            return node
+        clones = {
+            o: self.emit(ops.Clone(), o) for o in node.operands if not self.ownership.is_dense(o)
+        }
+        self.held.update(dict.fromkeys(clones.values()))
+        return node.replace(operands=[clones.get(operand, operand) for operand in node.operands])
 
     def reshape_clone(self, number: int, node: Node) -> None:
         clone = self.emit(ops.Clone(), node.operands[0])

@@ -12,7 +12,7 @@ from qiln import ops
 from qiln.ir import Node, Operand, Program, Region, Size, Var
 from qiln.optimize.simplify import keep_results
 
-_OPEN = (ops.Loop, ops.Branch, ops.Recursion, ops.Kernel)
+_OPEN = (ops.Loop, ops.Branch, ops.Recursion, ops.Kernel, ops.Scoped)
 """The ops whose regions are swept too. Any other stays or goes as a whole."""
 
 
@@ -73,7 +73,7 @@ class _Marking:
             self.need_sizes(node.sizes)
             if isinstance(node.op, ops.Loop):
                 self.need(node.results[: node.op.conditional])
-            elif isinstance(node.op, ops.Branch):
+            elif isinstance(node.op, ops.Branch | ops.Scoped):
                 self.need(node.operands)
             elif isinstance(node.op, ops.Recursion):
                 self.need([*node.operands, *node.results])

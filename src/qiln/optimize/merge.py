@@ -6,6 +6,7 @@ earlier had just stored, it takes the value directly, and the store often become
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from qiln import ops
@@ -19,19 +20,28 @@ _MAX_OUTPUTS = 6
 
 def merge_kernels(nodes: list[Node]) -> list[Node]:
     done: list[Node] = []
+    owners: dict[Operand, Operand] = {}
+
+    def owning(arrays: Iterable[Operand]) -> set[Operand]:
+        return {owners.get(array, array) for array in arrays}
+
     for node in nodes:
+        if ops.is_alias(node):
+            owners[node.result] = owners.get(node.operands[0], node.operands[0])
         if isinstance(node.op, ops.Kernel):
             used: set[Operand] = set()
             written: set[Operand] = set()
             for k in reversed(range(max(len(done) - _LOOK_BACK, 0), len(done))):
                 earlier = done[k]
-                movable = used.isdisjoint(earlier.results) and written.isdisjoint(earlier.uses)
+                movable = used.isdisjoint(earlier.results) and written.isdisjoint(
+                    owning(earlier.uses)
+                )
                 if movable and (both := _merged(earlier, node)):
                     node = both
                     del done[k]
                 else:
                     used |= earlier.uses
-                    written |= overwritten(earlier)
+                    written |= owning(overwritten(earlier))
         done.append(node)
     return done
 

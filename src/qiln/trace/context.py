@@ -77,6 +77,8 @@ class Plan:
     """The expressions that make run-time lists, each with the template of their items."""
     rigid: dict[Hashable, CompileError] = field(default_factory=dict)
     """Those that turned out not to be able to, and why."""
+    notes: dict[Hashable, Any] = field(default_factory=dict)
+    """For the layers above."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ class Options:
     checks: bool = True
     standalone: bool = False
     """The program will run without guards, so all that it reads from outside is baked in."""
+    seeds: np.random.Generator | None = None
+    """Where the program's own random numbers start from, at each call."""
 
 
 class Memo:
@@ -165,6 +169,9 @@ class Trace(Builder):
         """The functions that the program calls in NumPy."""
         self.order = _CAPTURED_ORDER if options.standalone else 0
         """How often the code that is being traced may come to be differentiated."""
+        self.open_derivatives = 0
+        self.generators: dict[int, Any] = {}
+        """The program's own random generators, by the `id` of what seeds them."""
         self.perturbed: set[Var] = set()
         """The values that open transformations differentiate with respect to."""
 
@@ -249,6 +256,23 @@ class Trace(Builder):
         region = Region((), sorted(nodes, key=order.__getitem__), [operand])
         with np.errstate(all="ignore"):
             return Evaluation().run(region, ())[0]
+
+    def may_vary(self, operand: Operand) -> bool:
+        """Whether an open transformation may give the value a tangent."""
+        oldest = min((var.key for var in self.perturbed), default=None)
+        seen, todo = (
+            set[Var](),
+            [operand] if isinstance(operand, Var) and oldest and is_inexact(operand) else [],
+        )
+        while todo:
+            var = todo.pop()
+            loop = self.loop_params.get(var)
+            if var in self.perturbed or (loop and oldest and loop.start > oldest):
+                return True
+            if var in self.definitions:
+                todo += self.definitions[var].uses - seen
+                seen |= self.definitions[var].uses
+        return False
 
     def is_cheap_to_know(self, operand: Operand) -> bool:
         """Whether unrolling a few iterations is all that it takes to know a value."""

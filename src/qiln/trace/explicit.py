@@ -13,7 +13,7 @@ from qiln.trace.builtins import truth
 from qiln.trace.context import Unroll, current
 from qiln.trace.loops import MAX_UNROLLED
 from qiln.trace.numbers import compare_sizes, require
-from qiln.trace.objects import call
+from qiln.trace.objects import Handle, call
 from qiln.trace.places import DEAD, Variable, read
 from qiln.trace.sequences import Range
 from qiln.trace.tracers import Array, as_operand, as_size, integer
@@ -23,6 +23,8 @@ _ADVICE = "Pass allow_array_resizing=True to the loop if its arrays may change s
 
 
 def as_carries(result: Any, count: int) -> tuple[Any, ...]:
+    if isinstance(result, Handle) and not count:
+        return ()
     if count == 1:
         return (result,)
     carries = (

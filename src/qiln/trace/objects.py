@@ -45,6 +45,14 @@ class Interpreted:
         raise NotImplementedError
 
 
+class Algebraic:
+    """One of qiln's own objects, whose operators take traced values as they are."""
+
+
+class Handle:
+    """What applying a gate gives. It counts as None where a function should return that."""
+
+
 class Direct(Interpreted):
     """One of qiln's own closures, where a function of the user's is expected."""
 

@@ -14,7 +14,7 @@ from qiln.trace.context import current
 from qiln.trace.foreign import adopt, birth_for_writing, call_library, is_user_class
 from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.numbers import require, truth
-from qiln.trace.objects import call, class_of, special_method
+from qiln.trace.objects import Algebraic, call, class_of, special_method
 from qiln.trace.places import UNBOUND, Choice, Member, Place
 from qiln.trace.recipes import Text, spelled
 from qiln.trace.tracers import (
@@ -135,6 +135,14 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
         return function(*operands)
     name = function.__name__.rstrip("_")
     plain = name[1:] if name[0] == "i" and name != "invert" else name
+    if isinstance(operands[0], Algebraic):
+        return function(*operands)
+    if (
+        isinstance(operands[-1], Algebraic)
+        and is_number(operands[0])
+        and hasattr(operands[-1], f"__r{plain}__")
+    ):
+        return getattr(operands[-1], f"__r{plain}__")(operands[0])
     if any(is_user_class(class_of(operand)) for operand in operands):
         attempts = [(name, operands), (plain, operands)]
         if len(operands) == 2:

@@ -115,7 +115,7 @@ class Recipes:
         if isinstance(value, Choice):
             options = [None if item is DEAD else self.recipe(item) for item in value.items]
             return Pick(self.sizes((value.index,))[0], options)
-        if isinstance(value, Text):
+        if isinstance(value, Deferred):
             call = value.call
             return Apply(call.run, *map(self.leaf, call.operands, call.forms))
         if isinstance(value, RunTimeList):
@@ -174,14 +174,18 @@ def in_form(value: Any, form: str) -> Any:
     return value if form == "array" else value[()] if form == "scalar" else value.item()
 
 
-class Text(RunTime):
+class Deferred(RunTime):
+    """An object that Python makes from run-time values, when it is returned or printed."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self.call = Call(function, args, kwargs)
+        born(self)
+
+
+class Text(Deferred):
     """A string with run-time values in it. It is made now only if Python itself needs it."""
 
     python_type = str
-
-    def __init__(self, function: Callable[..., str], *args: Any, **kwargs: Any) -> None:
-        self.call = Call(function, args, kwargs)
-        born(self)
 
     def __str__(self) -> str:
         trace = current()

@@ -23,8 +23,8 @@ READ_ONLY = "assignment destination is read-only"
 _UNKNOWN_OVERLAP = Failure(
     CompileError,
     "an array was written that may share memory with another in a way that is known only at run "
-    "time: through a reshape, .real, .imag, a growing list or a variable whose dtype changes. "
-    "Call .copy() on it, or write through the original array",
+    "time: through a reshape, .real, .imag, a growing list, a custom derivative or a variable "
+    "whose dtype changes. Call .copy() on it, or write through the original array",
 )
 
 

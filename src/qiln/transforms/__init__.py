@@ -4,6 +4,7 @@ Reverse mode is `jvp`, then `split` into a known and a linear part, then `transp
 """
 
 from qiln.transforms.batch import map_over
+from qiln.transforms.dataflow import depending_on
 from qiln.transforms.forward import jvp
 from qiln.transforms.split import UNREPEATABLE, Split, require_linear, split, without_prints
 from qiln.transforms.stack import stack
@@ -12,6 +13,7 @@ from qiln.transforms.transpose import transpose
 __all__ = [
     "UNREPEATABLE",
     "Split",
+    "depending_on",
     "jvp",
     "map_over",
     "require_linear",

@@ -23,6 +23,7 @@ from qiln.ir import (
     Builder,
     Cloning,
     Const,
+    Effect,
     Node,
     Operand,
     Region,
@@ -47,7 +48,7 @@ class _Ragged(Exception):
 def map_over(builder: Builder, count: Size, body: Region) -> list[Operand]:
     """What the body yields for each value of its one parameter, stacked."""
     loop = Node(ops.Loop(), (), (), [count], [body], builder.here())
-    if not any(map(_keeps_its_turn, body.walk())):
+    if Effect.QUANTUM not in body.effects and not any(map(_keeps_its_turn, body.walk())):
         scratch = Builder()
         scratch.location = builder.here()
         batching = _Batching(scratch, count, body.params[0])

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from qiln import ops
-from qiln.ir import Node, Operand, Var, is_inexact
+from qiln.ir import COMPLEX128, FLOAT64, Node, Operand, Region, Type, Var, is_inexact, variables_in
 
 CONTROL = (ops.Loop, ops.Branch, ops.Call)
 
@@ -39,6 +39,9 @@ class Dataflow:
             elif isinstance(op, ops.Branch):
                 for arm in node.regions:
                     yield from zip(arm.results, node.results, strict=True)
+            elif isinstance(op, ops.Scoped):
+                yield from zip(node.regions[0].results, node.results, strict=True)
+                yield from _through_gates(node.regions[0]) if isinstance(op, ops.Circuit) else ()
             elif isinstance(op, ops.Call) and op.label in self._functions:
                 function = self._functions[op.label]
                 (body,) = function.regions
@@ -47,7 +50,7 @@ class Dataflow:
                 yield from zip(given, node.results, strict=True)
             elif not (self.derivatives and isinstance(op, ops.Differentiable) and op.is_flat):
                 yield from ((use, result) for use in node.uses for result in node.results)
-            for region in node.regions if isinstance(op, CONTROL) else ():
+            for region in node.regions if isinstance(op, (*CONTROL, ops.Scoped)) else ():
                 yield from self._edges(region.nodes)
 
     def after(self, values: Iterable[Operand]) -> set[Var]:
@@ -56,6 +59,38 @@ class Dataflow:
 
     def before(self, values: Iterable[Operand]) -> set[Var]:
         return _closure(values, self._sources)
+
+
+def depending_on(nodes: Sequence[Node], values: Iterable[Var]) -> set[Var]:
+    """These values, and all that may change with them, by way of data or of the path taken."""
+    flow, found = Dataflow(nodes), set(values)
+    while True:
+        found, steered = flow.after(found), set[Var]()
+        for node in Region((), nodes, ()).walk():
+            steering = [
+                *variables_in(node.sizes),
+                *node.operands[: isinstance(node.op, ops.Branch)],
+            ]
+            if isinstance(node.op, ops.Loop) and node.op.conditional:
+                steering.append(node.regions[0].params[1])
+            if isinstance(node.op, CONTROL) and not found.isdisjoint(steering):
+                steered.update(node.results)
+        if steered <= found:
+            return found
+        found |= steered
+
+
+def _through_gates(circuit: Region) -> Iterator[tuple[Operand, Var]]:
+    """A gate's parameters reach the circuit's queue, and its measurements, wherever those are."""
+    angles, matrices = Var(Type(FLOAT64)), Var(Type(COMPLEX128))
+    for node in circuit.walk():
+        if isinstance(node.op, ops.Gate):
+            yield from ((o, matrices if o.shape else angles) for o in node.operands)
+        elif isinstance(node.op, ops.Measure):
+            yield angles, matrices
+            yield from ((matrices, result) for result in node.results)
+        elif isinstance(node.op, ops.Queue):
+            yield from ((angles if r.dtype == FLOAT64 else matrices, r) for r in node.results)
 
 
 def _closure(values: Iterable[Operand], edges: dict[Var, list[Var]]) -> set[Var]:
@@ -67,15 +102,6 @@ def _closure(values: Iterable[Operand], edges: dict[Var, list[Var]]) -> set[Var]
                 found.add(var)
                 todo.append(var)
     return found
-
-
-def outer_calls(node: Node) -> set[int]:
-    """The labels of the functions around a node that it calls."""
-    if isinstance(node.op, ops.Recur):
-        return {node.op.label}
-    inside = (inner for region in node.regions for inner in region.nodes if inner.effects)
-    labels = set[int]().union(*map(outer_calls, inside))
-    return labels - {node.op.label} if isinstance(node.op, ops.Recursion) else labels
 
 
 def picked(values: Sequence[Operand], positions: Iterable[int]) -> list[Operand]:

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from qiln import ops
 from qiln.ir import Builder, Cloning, CompileError, Node, Operand, Region, Var, is_inexact
 from qiln.ops import Tangent
-from qiln.transforms.dataflow import CONTROL, Dataflow, outer_calls, picked, positions_in
+from qiln.transforms.dataflow import CONTROL, Dataflow, picked, positions_in
 
 
 def jvp(
@@ -26,7 +26,11 @@ def jvp(
 ) -> list[Tangent]:
     """Emit the nodes with their tangents, given those of `seeds`. Gives those of the outputs."""
     flow = Dataflow(nodes, derivatives=True)
-    forward = _Forward(builder, flow.after(seeds) & flow.before(outputs), seeds)
+    varied = flow.after(seeds)
+    for node in Region((), nodes, ()).walk():
+        if isinstance(node.op, ops.Forbidden) and not varied.isdisjoint(node.operands):
+            raise CompileError(node.op.reason, node.location)
+    forward = _Forward(builder, varied & flow.before(outputs), seeds)
     forward.nodes(nodes)
     return [forward.tangents.get(output) for output in outputs]
 
@@ -76,7 +80,7 @@ class _Forward:
     def nodes(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             self.builder.location = node.location
-            calls = bool(self.functions) and not outer_calls(node).isdisjoint(self.functions)
+            calls = bool(self.functions) and not ops.outer_calls(node).isdisjoint(self.functions)
             if not calls and self.active.isdisjoint(node.results):
                 self.builder.keep(node)
             elif calls or (isinstance(node.op, CONTROL) and not isinstance(node.op, ops.Recur)):
@@ -117,7 +121,11 @@ class _Forward:
         for result, value in zip(node.results, op.lower(scratch, node) or (), strict=True):
             ops.define(scratch, result, value)
         seeds = {use: self.tangents[use] for use in node.uses if use in self.tangents}
-        return jvp(self.builder, scratch.block.nodes, seeds, node.results)
+        wanted = [result for result in node.results if result in self.active]
+        found = dict(
+            zip(wanted, jvp(self.builder, scratch.block.nodes, seeds, wanted), strict=True)
+        )
+        return [found.get(result) for result in node.results]
 
     def custom(self, node: Node, op: ops.Custom) -> None:
         if any(use in self.tangents for use in node.uses.difference(node.operands)):

@@ -28,7 +28,7 @@ from qiln.ir import (
     product,
     size_of,
 )
-from qiln.transforms.dataflow import CONTROL, outer_calls, picked
+from qiln.transforms.dataflow import CONTROL, picked
 from qiln.transforms.residuals import Frame, Store, heap_index
 
 _NONE = Const(0, INT64)
@@ -59,8 +59,7 @@ class Recorder:
         self.linear, self.frames, self.sites = linear, frames, sites
         self.builder = Builder()
         self.functions: dict[int, _Function] = {}
-        self.state: dict[Store, list[Operand]] = {}
-        """Each store's rows in use, its capacity, and its arrays."""
+        self.state: dict[Store, ops.Growing] = {}
 
     # The stores
 
@@ -74,58 +73,37 @@ class Recorder:
                     yield from inside(inner)
 
         called = (
-            self.functions[k].stores for k in sorted(outer_calls(node)) if k in self.functions
+            self.functions[k].stores for k in sorted(ops.outer_calls(node)) if k in self.functions
         )
         return list(dict.fromkeys([*inside(node), *(store for each in called for store in each)]))
 
-    def typed(self, store: Store, capacity: Operand) -> list[Type]:
-        return [Type(a.dtype, (size_of(capacity), *a.shape[1:])) for a in store.arrays]
-
-    def start(self, store: Store, capacity: Operand = _NONE) -> None:
-        arrays = (ops.empty(self.builder, *type) for type in self.typed(store, capacity))
-        self.state[store] = [_NONE, capacity, *arrays]
+    def start(self, store: Store) -> None:
+        rows = [Type(array.dtype, array.shape[1:]) for array in store.arrays]
+        self.state[store] = ops.Growing.start(self.builder, rows)
 
     def finish(self, store: Store) -> None:
-        pairs = zip([store.capacity, *store.arrays], self.state.pop(store)[1:], strict=True)
+        pairs = zip([store.capacity, *store.arrays], self.state.pop(store).values[1:], strict=True)
         for var, value in pairs:
             ops.define(self.builder, var, value)
 
     def carried(self, stores: Sequence[Store]) -> list[Operand]:
-        return [value for store in stores for value in self.state[store]]
+        return [value for store in stores for value in self.state[store].values]
 
     def renewed(self, stores: Sequence[Store]) -> list[Var]:
-        """New variables for the stores, as parameters or results."""
         found = []
         for store in stores:
-            counts = [Var(INDEX, "used"), Var(INDEX, "capacity")]
-            variables = [*counts, *(Var(type, "saved") for type in self.typed(store, counts[1]))]
-            self.state[store] = [*variables]
+            self.state[store], variables = self.state[store].renewed()
             found += variables
         return found
 
     def reserve(self, store: Store, amount: Size) -> Operand:
         """Make room for more rows, and give the first of them."""
-        builder, (used, capacity, *arrays) = self.builder, self.state[store]
-        needed = ops.size(builder, size_of(used) + amount)
-        if capacity == _NONE:
-            self.start(store, needed)
-            self.state[store][0] = needed
-            return used
-        doubled = ops.ufunc(builder, "maximum", needed, ops.size(builder, 2 * size_of(capacity)))
-        capacity = ops.select(
-            builder, ops.ufunc(builder, "greater", needed, capacity), doubled, capacity
-        )
-        pairs = zip(arrays, self.typed(store, capacity), strict=True)
-        self.state[store] = [
-            needed,
-            capacity,
-            *(builder.emit(ops.Resize(), [a], t) for a, t in pairs),
-        ]
-        return used
+        before = self.state[store]
+        self.state[store] = before.extended(self.builder, amount)
+        return before.used
 
     def put(self, store: Store, number: int, index: Sequence[Size], value: Operand) -> None:
-        values = self.state[store]
-        values[2 + number] = ops.update(self.builder, values[2 + number], tuple(index), value)
+        self.state[store] = self.state[store].written(self.builder, number, tuple(index), value)
 
     def save(self, frame: Frame, row: Size, variables: Sequence[Var]) -> None:
         for var in variables:
@@ -165,7 +143,7 @@ class Recorder:
 
     def node(self, node: Node) -> None:
         is_mixed = not (self.linear.isdisjoint(node.uses) and self.linear.isdisjoint(node.results))
-        calls = bool(self.functions) and not outer_calls(node).isdisjoint(self.functions)
+        calls = bool(self.functions) and not ops.outer_calls(node).isdisjoint(self.functions)
         if not (is_mixed or calls):
             self.builder.keep(node)
         elif isinstance(node.op, ops.Branch):
@@ -186,7 +164,7 @@ class Recorder:
         exports = [(f.region, v, *export) for f in frames for v, export in f.exports.items()]
         before, arms = self.state, []
         for arm in node.regions:
-            self.state = {store: list(values) for store, values in before.items()}
+            self.state = dict(before)
             with builder.inside() as block:
                 row = self.first_row(arm)
                 self.nodes(arm, None if row is None else size_of(row))
@@ -205,7 +183,7 @@ class Recorder:
         positions, frame = self.known(carries), self.frames.get(body)
         saves, grows = bool(frame and frame.columns), site is not None and site.count is not None
         if site and frame and saves:
-            used = self.state[frame.table][0]
+            used = self.state[frame.table].used
             ops.define(
                 builder,
                 site.row,
@@ -243,7 +221,9 @@ class Recorder:
         entering, leaving, stores, frame = self.functions[label]
         if site:
             saves = frame is not None and frame.table in stores
-            ops.define(builder, site.row, self.state[frame.table][0] if frame and saves else _NONE)
+            ops.define(
+                builder, site.row, self.state[frame.table].used if frame and saves else _NONE
+            )
         operands, regions = [*picked(node.operands, entering), *self.carried(stores)], []
         for body in node.regions:
             with builder.inside() as block:

@@ -26,7 +26,7 @@ from qiln.ir import (
     identity_index,
     is_inexact,
 )
-from qiln.transforms.dataflow import CONTROL, Dataflow, outer_calls, picked, positions_in
+from qiln.transforms.dataflow import CONTROL, Dataflow, picked, positions_in
 from qiln.transforms.record import Recorder, Site
 from qiln.transforms.residuals import Frame, Residuals, Store
 
@@ -136,7 +136,7 @@ class _Planner:
             if self.wanted.isdisjoint(node.results):
                 continue
             builder.location = node.location
-            if isinstance(node.op, ops.Checkpoint) and not outer_calls(node):
+            if isinstance(node.op, ops.Checkpoint) and not ops.outer_calls(node):
                 self.checkpoint(builder, node)
             elif isinstance(node.op, ops.Branch):
                 self.branch(builder, frame, node)
@@ -194,7 +194,7 @@ class _Planner:
             site.count = self.residuals.made_in(frame, "count")
 
         def find_row(start: Builder) -> Operand:
-            if not (op.conditional and outer_calls(node)):
+            if not (op.conditional and ops.outer_calls(node)):
                 return ops.size(start, Size.of(site.row) + Size.of(counter))
             # The calls run this loop too, so its rows are not next to one another.
             site.rows = Store()

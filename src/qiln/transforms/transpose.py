@@ -13,7 +13,7 @@ from typing import NamedTuple
 from qiln import ops
 from qiln.ir import INDEX, Builder, Node, Operand, Region, Size, Var, is_inexact, variables_in
 from qiln.transforms.accumulators import Accumulators
-from qiln.transforms.dataflow import CONTROL, outer_calls
+from qiln.transforms.dataflow import CONTROL
 
 
 def transpose(
@@ -60,7 +60,7 @@ class _Transposition(Accumulators):
         self.enter(region.params)
         linear = []
         for node in region.nodes:
-            calls = bool(self.functions) and not outer_calls(node).isdisjoint(self.functions)
+            calls = bool(self.functions) and not ops.outer_calls(node).isdisjoint(self.functions)
             if not calls and self.linear.isdisjoint(node.uses):
                 self.builder.keep(node)
                 continue
@@ -84,7 +84,7 @@ class _Transposition(Accumulators):
             op.transpose(self, node, *self.finals(node.results))
             return
         used = {*_inexact(v for region in node.regions for v in region.uses if v in self.linear)}
-        for label in outer_calls(node).intersection(self.functions):
+        for label in ops.outer_calls(node).intersection(self.functions):
             used.update(self.functions[label].captured)
         roots = {root for root in map(self.root, used) if isinstance(root, Var)}
         captured: list[Operand] = [*sorted(roots, key=lambda var: var.key)]

@@ -25,3 +25,8 @@ def stands_for(*functions: Any, always: bool = False) -> Callable[[Function], Fu
         return implementation
 
     return register
+
+
+def may_be_transposed() -> bool:
+    """If so, a linear function must not look at its argument in order to take a shortcut."""
+    return current().open_derivatives > 0

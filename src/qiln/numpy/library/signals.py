@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from qiln.numpy.library.registry import stands_for
+from qiln.numpy.library.registry import may_be_transposed, stands_for
 from qiln.trace.tracers import Unsupported
 
 
@@ -21,7 +21,7 @@ def _slide(a: Any, weights: Any, mode: str, late: bool) -> Any:
     before = width - 1 if mode == "full" else (width - late) // 2
     margins = before, width - 1 if mode == "full" else width - 1 - before
     windows = sliding_window_view(np.pad(a, margins), width)
-    if a.dtype.kind not in "fc" or np.isfinite(weights).all():
+    if a.dtype.kind not in "fc" or (not may_be_transposed() and np.isfinite(weights).all()):
         return (windows * weights).sum(axis=1, dtype=a.dtype)
     is_real = sliding_window_view(np.pad(np.ones(len(a), bool), margins), width)
     return (windows * weights).sum(axis=1, where=is_real)

@@ -1,0 +1,147 @@
+"""Every gate, as data. A gate is a few *steps*, and each step is one row of a circuit's queue.
+
+A step is a 2x2 *core* that mixes pairs of amplitudes, a rotation about a Pauli word, or a matrix of
+the user's. Its row has five words, in which bit `w` of a mask stands for wire `w`:
+
+    code    the core's number, `INVERSE`, and for a matrix its place among the circuit's lists
+    fixed   the controls, and a core's own wires
+    value   what those wires hold in the first amplitude of each pair
+    flip    the wires that differ in the second. For a Pauli word, those with X or Y
+    signs   a Pauli word's wires with Y or Z
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+ROW_WORDS = 5
+INVERSE = 1 << 8
+LIST_SHIFT = 16
+"""A matrix's list holds its place among the circuit's matrices, and then its wires."""
+MAX_QUBITS = 62
+
+
+class Core(NamedTuple):
+    """`exp(angle * generator) @ matrix`. The generator's eigenvalues are 0 or ±i·frequency."""
+
+    matrix: np.ndarray
+    generator: np.ndarray = np.zeros((2, 2), complex)
+    frequency: float = 0.0
+
+    @property
+    def series(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The constant part, and the factors of the cosine and the sine."""
+        sine = self.generator / (self.frequency or 1)
+        cosine = -sine @ sine
+        return (_I - cosine) @ self.matrix, cosine @ self.matrix, sine @ self.matrix
+
+    def at(self, angle: float) -> np.ndarray:
+        (constant, cosine, sine), phase = self.series, self.frequency * angle
+        return np.asarray(constant + cosine * np.cos(phase) + sine * np.sin(phase))
+
+
+_I = np.eye(2, dtype=complex)
+_X, _Y, _Z = _I[::-1], np.array([[0, -1j], [1j, 0]]), np.diag([1, -1 + 0j])
+
+CORES = {
+    "X": Core(_X),
+    "Y": Core(_Y),
+    "Z": Core(_Z),
+    "H": Core((_X + _Z) / math.sqrt(2)),
+    "S": Core(np.diag([1, 1j])),
+    "T": Core(np.diag([1, (1 + 1j) / math.sqrt(2)])),
+    "SX": Core(((1 + 1j) * _I + (1 - 1j) * _X) / 2),
+    "iX": Core(1j * _X),
+    "root iX": Core((_I + 1j * _X) / math.sqrt(2)),
+    "RX": Core(_I, -0.5j * _X, 0.5),
+    "RY": Core(_I, -0.5j * _Y, 0.5),
+    "RZ": Core(_I, -0.5j * _Z, 0.5),
+    "phase": Core(_I, np.diag([0, 1j]), 1),
+    "phased X": Core(_X, 1j * _I, 1),
+}
+CODES = {name: k for k, name in enumerate([*CORES, "pauli", "dense", "diagonal", "prepare"])}
+PAULI, DENSE, DIAGONAL, PREPARE = list(CODES.values())[len(CORES) :]
+FREQUENCIES = np.array([*(core.frequency for core in CORES.values()), 0.5, 0, 0, 0])
+"""By code. A state is a trigonometric polynomial of degree 1 in a row's angle times this."""
+
+
+class Step(NamedTuple):
+    """The angle is `scale` times the gate's parameter number `param`, or `scale` itself.
+
+    The gate's first `controls` wires control the step. `pattern` has the bits of the others in the
+    first of two amplitudes, or their Pauli letters. Without one, the gate itself has the word.
+    """
+
+    core: str
+    param: int | None = None
+    controls: int = 0
+    pattern: str | None = "0"
+    scale: float = 1.0
+
+
+class GateRow(NamedTuple):
+    """`wires` is None for a gate on any number of them."""
+
+    wires: int | None
+    params: tuple[str, ...]
+    steps: tuple[Step, ...]
+
+
+def _single(core: str, controls: int = 0, pattern: str = "0", scale: float = 1.0) -> GateRow:
+    turns = core == "pauli" or bool(CORES[core].frequency)
+    step = Step(core, 0 if turns else None, controls, pattern, scale)
+    return GateRow(controls + len(pattern), ("phi",) * turns, (step,))
+
+
+def _rot(controls: int) -> GateRow:
+    steps = (Step(core, k, controls) for k, core in enumerate(("RZ", "RY", "RZ")))
+    return GateRow(controls + 1, ("phi", "theta", "omega"), tuple(steps))
+
+
+GATES: dict[str, GateRow] = {
+    "Identity": GateRow(None, (), ()),
+    **{f"Pauli{name}": _single(name) for name in "XYZ"},
+    "Hadamard": _single("H"),
+    **{name: _single(name) for name in ("S", "T", "SX", "RX", "RY", "RZ")},
+    **dict.fromkeys(("PhaseShift", "U1"), _single("phase")),
+    "Rot": _rot(0),
+    "U2": GateRow(
+        1, ("phi", "delta"), (Step("phase", 1), Step("RY", scale=math.pi / 2), Step("phase", 0))
+    ),
+    "U3": GateRow(
+        1, ("theta", "phi", "delta"), (Step("phase", 2), Step("RY", 0), Step("phase", 1))
+    ),
+    "CNOT": _single("X", 1),
+    **{f"C{name}": _single(name, 1) for name in ("Y", "Z", "H", "RX", "RY", "RZ")},
+    "CRot": _rot(1),
+    "ControlledPhaseShift": _single("phase", 1),
+    "Toffoli": _single("X", 2),
+    "CCZ": _single("Z", 2),
+    "SWAP": _single("X", 0, "01"),
+    "CSWAP": _single("X", 1, "01"),
+    "ISWAP": _single("iX", 0, "01"),
+    "SISWAP": _single("root iX", 0, "01"),
+    "PSWAP": _single("phased X", 0, "01"),
+    "ECR": GateRow(2, (), (Step("pauli", None, 0, "ZX", math.pi / 2), Step("X"))),
+    **{f"Ising{word}": _single("pauli", 0, word) for word in ("XX", "YY", "ZZ")},
+    "IsingXY": _single("RX", 0, "01", -1),
+    "SingleExcitation": _single("RY", 0, "01"),
+    "DoubleExcitation": _single("RY", 0, "0011"),
+    "GlobalPhase": GateRow(None, ("phi",), (Step("pauli", 0, 0, "", 2),)),
+    **dict.fromkeys(
+        ("MultiRZ", "PauliRot"), GateRow(None, ("theta",), (Step("pauli", 0, 0, None),))
+    ),
+    "QubitUnitary": GateRow(None, ("U",), (Step("dense"),)),
+    "DiagonalQubitUnitary": GateRow(None, ("D",), (Step("diagonal"),)),
+    "StatePrep": GateRow(None, ("state",), (Step("prepare"),)),
+}
+ALIASES = {
+    **{name: f"Pauli{name}" for name in "XYZ"},
+    "I": "Identity",
+    "H": "Hadamard",
+    "CPhase": "ControlledPhaseShift",
+    "SQISW": "SISWAP",
+}

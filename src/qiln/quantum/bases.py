@@ -1,0 +1,51 @@
+"""The loops that sampling needs. They are traced like the user's own code."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from qiln.quantum.devices import At
+from qiln.quantum.operations import GATE_TYPES
+
+__traced__ = True
+
+H, RX, UNITARY = (GATE_TYPES[name] for name in ("H", "RX", "QubitUnitary"))
+
+
+def rotate_to_z(flips: Any, signs: Any, count: Any) -> None:
+    for wire in range(count):
+        if (flips & signs) >> wire & 1:
+            RX(math.pi / 2, At(wire))
+        elif flips >> wire & 1:
+            H(At(wire))
+
+
+def rotate_by(matrix: Any, wires: Any) -> None:
+    UNITARY(matrix, At(wires))
+
+
+def wires_of(mask: Any, count: Any) -> Any:
+    return np.flatnonzero(mask >> np.arange(count) & 1)
+
+
+def sum_of_samples(weights: Any, values: Any, random: Any, shots: Any) -> Any:
+    """Each word of a sum gets shots of its own."""
+    total = np.zeros(shots)
+    for k in range(len(weights)):
+        total += np.where(2 * random.random(shots) - 1 < values[k], weights[k], -weights[k])
+    return total
+
+
+def matrix_of(weights: Any, flips: Any, signs: Any, count: Any) -> tuple[Any, Any]:
+    """A sum of Pauli words as a matrix, and the wires that it is on."""
+    wires = wires_of(np.bitwise_or.reduce(flips | signs, initial=0) or 1, count)
+    index, places = np.arange(1 << len(wires)), 1 << np.arange(len(wires))[::-1]
+    matrix = np.zeros((len(index), len(index)), complex)
+    for k in range(len(weights)):
+        x, z = np.sum((flips[k] >> wires & 1) * places), np.sum((signs[k] >> wires & 1) * places)
+        phase = 1j ** int(np.bitwise_count(x & z))
+        matrix[index ^ x, index] += weights[k] * phase * (1.0 - np.bitwise_count(index & z) % 2 * 2)
+    return matrix, wires

@@ -1,0 +1,273 @@
+"""Devices, and the circuit that is being traced on one."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qiln import ops
+from qiln.api.values import dtype, is_value, rank
+from qiln.ir import INT64, CompileError, Op, Size
+from qiln.ops.gates import MAX_QUBITS
+from qiln.quantum.arrays import array, insist, known, length, literal
+from qiln.trace import active
+from qiln.trace.context import current
+from qiln.trace.lists import RunTimeList
+from qiln.trace.objects import aware
+from qiln.trace.sequences import Range
+from qiln.trace.tracers import Array, Tracer, as_size, integer
+
+SIMULATORS = ("default.qubit", "lightning.qubit")
+NULL = "null.qubit"
+
+
+class At(NamedTuple):
+    """Wires by their positions on the device, which have been checked: one, or a vector of them."""
+
+    positions: Any
+
+
+class Device:
+    """`count` is None until a circuit shows its wires. `labels` is None if they are 0, 1, 2, ..."""
+
+    def __init__(self, name: str, wires: Any, shots: Any, seed: Any, c_dtype: Any) -> None:
+        self.name, self.shots, self.c_dtype = name, shots, np.dtype(c_dtype)
+        self.seeds = None if seed is None or isinstance(seed, str) else np.random.default_rng(seed)
+        self.labels: tuple[Hashable, ...] | None = None
+        if isinstance(wires, Range) and wires.start == 0 and wires.step == 1:
+            wires = wires.stop
+        if wires is None or (is_value(wires) and not rank(wires)):
+            self.count = wires if wires is None else integer(as_size(wires))
+            return
+        labels = tuple(map(_label, known(wires)))
+        if len(set(labels)) < len(labels):
+            raise ValueError(f"the wires of a device must differ, but they are {list(labels)}")
+        self.count, self.labels = (
+            len(labels),
+            None if labels == tuple(range(len(labels))) else labels,
+        )
+
+    @property
+    def wires(self) -> Any:
+        if self.labels or self.count is None:
+            return self.labels
+        return Range(0, self.count, 1) if isinstance(self.count, Tracer) else range(self.count)
+
+    def __repr__(self) -> str:
+        return f"<{self.name} device>"
+
+
+@aware
+def device(
+    name: str,
+    wires: Any = None,
+    *,
+    shots: Any = None,
+    seed: Any = None,
+    c_dtype: Any = np.complex128,
+) -> Device:
+    """qiln's state-vector simulator, under either of PennyLane's names for one.
+
+    Args:
+        name: "default.qubit" or "lightning.qubit". "null.qubit" simulates nothing.
+        wires: Their number, which may be a run-time value, or their labels. Without them, a circuit
+            has the wires that its gates use.
+        shots: How often to sample each circuit. Without them, results are exact.
+        seed: Makes the sequence of this device's samples reproducible.
+        c_dtype: complex128, or complex64 for half the memory and about twice the speed.
+    """
+    if name not in (*SIMULATORS, NULL):
+        raise ValueError(f"there is no device {name!r}. Use one of {[*SIMULATORS, NULL]}")
+    if np.dtype(c_dtype).name not in ("complex64", "complex128"):
+        raise ValueError(f"c_dtype must be complex64 or complex128, not {np.dtype(c_dtype)}")
+    return Device(name, wires, shots, seed, c_dtype)
+
+
+def _label(wire: Any) -> Hashable:
+    """A run-time value is specialised on."""
+    label: Hashable = operator.index(wire) if isinstance(wire, np.integer | Tracer) else wire
+    return label
+
+
+def listed(wires: Any) -> Any:
+    """Wires as a list of labels, or as a traced vector if their number is a run-time value."""
+    if isinstance(wires, Range | RunTimeList):
+        wires = array(wires, INT64)
+    wires = known(wires)
+    if isinstance(wires, Array) and wires.extents:
+        if len(wires.extents) > 1 or wires.dtype.kind not in "iu":
+            raise ValueError(
+                f"an array of wires must be a vector of integers, not of {wires.dtype}"
+            )
+        count = wires.extents[0].constant
+        return wires if count is None else [wires[k] for k in range(count)]
+    if isinstance(wires, np.ndarray):
+        wires = wires.tolist()
+    several = isinstance(wires, list | tuple | range | set | frozenset) and not isinstance(
+        wires, At
+    )
+    return list(wires) if several else [wires]
+
+
+@cache
+def memory_limit() -> int:
+    """The bytes of memory that this process can have."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        path = Path("/sys/fs/cgroup", name)
+        if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdecimal():
+            limits.append(int(text))
+    return min(limits)
+
+
+class Run:
+    """One trace of a quantum function. `found` has the wires so far of a device that lists none."""
+
+    def __init__(self, device: Device, found: list[Hashable], shifts: int) -> None:
+        self.device, self.found, self.trace = device, found, current()
+        self.labels = device.labels if device.count is not None else tuple(found)
+        self.count = device.count if device.count is not None else max(len(found), 1)
+        self.simulator = None if device.name == NULL else ops.Simulator(device.c_dtype.name, shifts)
+        self.emitted: list[Op] = []
+        self.withdrawn: set[int] = set()
+        """The `id`s of the gates that turned out to be parts of observables or of other gates."""
+        self.modifiers: list[str] = []
+        self.outcomes: Any = None
+        """Decides the outcomes of mid-circuit measurements."""
+        self.length = self._length()
+
+    def _length(self) -> Size:
+        count, size = self.count, self.device.c_dtype.itemsize
+        insist(count >= 1, ValueError, "a device needs at least one wire, not {0}", count)
+        if self.simulator is None:
+            return Size.of(1)
+        most = min((memory_limit() // size).bit_length() - 1, MAX_QUBITS)
+        needed = size * np.exp2(np.minimum(count, 1000))
+        message = f"the state of {{0}} qubits needs {{1:.0f}} bytes, but there are {memory_limit()}"
+        insist(count <= most, MemoryError, message, count, needed)
+        length = as_size(np.left_shift(1, count))
+        self.trace.facts.assume_extent(length)
+        return length
+
+    def position(self, wire: Any) -> Any:
+        if isinstance(wire, At):
+            return wire.positions
+        if is_value(wire) and (rank(wire) or dtype(wire).kind not in "biu"):
+            raise ValueError(f"a wire must be an integer or a label, not a {dtype(wire)} value")
+        if self.device.count is None:
+            if (wire := _label(wire)) not in self.found:
+                self.found.append(wire)
+            return self.found.index(wire)
+        if isinstance(wire, Tracer):
+            return self._run_time_positions(integer(as_size(wire)))
+        wire = _label(wire)
+        if self.labels is not None and wire in self.labels:
+            return self.labels.index(wire)
+        is_number = self.labels is None and isinstance(wire, int) and wire >= 0
+        self.require_on_device(is_number and wire < self.count, literal(repr(wire)))
+        return wire
+
+    def require_on_device(self, condition: Any, name: str = "{1}", *wire: Any) -> None:
+        known = "{0} wires" if self.labels is None else f"the wires {literal(list(self.labels))}"
+        insist(
+            condition,
+            ValueError,
+            f"wire {name} is not on the device, which has {known}",
+            self.count,
+            *wire,
+        )
+
+    def _run_time_positions(self, wires: Any) -> Any:
+        positions = wires
+        if self.labels is not None:
+            positions = wires * 0 - 1
+            for k, label in enumerate(self.labels):
+                positions = (
+                    np.where(wires == label, k, positions)[()]
+                    if isinstance(label, int)
+                    else positions
+                )
+        inside = (positions >= 0) & (positions < self.count)
+        if rank(wires):
+            inside, wires = (
+                np.all(inside),
+                np.max(wires, where=~inside, initial=np.iinfo(INT64).min),
+            )
+        self.require_on_device(inside, "{1}", wires)
+        return positions
+
+    def positions(self, wires: Any) -> list[Any]:
+        """Each is one position, or a vector of them."""
+        wires = listed(wires)
+        if isinstance(wires, Array) and self.device.count is not None:
+            return [self._run_time_positions(wires.astype(INT64))]
+        return [self.position(wire) for wire in wires]
+
+    def vector(self, wires: Any) -> Any:
+        """The positions of different wires, as one array."""
+        positions = self.positions(wires)
+        self.require_distinct(positions)
+        return _joined(positions)
+
+    def require_distinct(self, positions: Sequence[Any]) -> None:
+        if any(map(rank, positions)) or sum(isinstance(p, Tracer) for p in positions) > _COMPARED:
+            ordered = np.sort(_joined(positions))
+            repeated = np.max(ordered[1:], where=ordered[1:] == ordered[:-1], initial=-1)
+            self._repeated(repeated < 0, repeated)
+            return
+        seen: set[Any] = set()
+        for k, position in enumerate(positions):
+            if not isinstance(position, Tracer):
+                self._repeated(position not in seen, position)
+                seen.add(position)
+            for other in positions[:k]:
+                if isinstance(position, Tracer) or isinstance(other, Tracer):
+                    self._repeated(position != other, position)
+
+    def _repeated(self, distinct: Any, position: Any) -> None:
+        if distinct is True:
+            return
+        name = "{0}"
+        if self.labels is not None and not isinstance(position, Tracer):
+            name = literal(repr((*self.labels, *self.found[len(self.labels) :])[position]))
+        elif self.labels is not None:
+            name = "number {0} of the device"
+        insist(distinct, ValueError, f"wire {name} is used twice in one operation", position)
+
+
+_COMPARED = 5
+"""Up to so many run-time wires are compared pair by pair."""
+
+
+def _joined(positions: Sequence[Any]) -> Any:
+    if not any(map(rank, positions)):
+        return array(list(positions), INT64)
+    parts = [each if rank(each) else array([each], INT64) for each in positions]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def count_of(positions: Sequence[Any]) -> Any:
+    return sum(length(each) if rank(each) else 1 for each in positions)
+
+
+running: ContextVar[Run | None] = ContextVar("running", default=None)
+
+
+def maybe_running() -> Run | None:
+    run = running.get()
+    return run if run is not None and run.trace is active.get() else None
+
+
+def this_run(what: str) -> Run:
+    if (run := maybe_running()) is None:
+        trace = active.get()
+        message = f"{what} is outside any QNode. Call it in a function that qnode(device) decorates"
+        raise CompileError(message, trace and trace.location)
+    return run

@@ -1,0 +1,268 @@
+"""One call of a QNode in a trace.
+
+A circuit without mid-circuit measurements is simulated once, whatever the shots. That it has such
+measurements shows only while it is traced, and the trace then starts again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from qiln.api.conditionals import run as call_with
+from qiln.api.custom import checkpoint, custom_jvp
+from qiln.api.derivatives import jvp
+from qiln.api.stacking import Stacking
+from qiln.api.values import fresh, operand_of, values_in, with_values
+from qiln.ir import Operand, Var
+from qiln.numpy.generators import Generator, program_generator
+from qiln.quantum import paths
+from qiln.quantum.arrays import insist, traced
+from qiln.quantum.circuits import final_state, record
+from qiln.quantum.devices import NULL, Device, Run
+from qiln.quantum.measurements import Measurement, map_measurements
+from qiln.quantum.readout import (
+    SAMPLED,
+    Tally,
+    averaged,
+    forbid,
+    idle,
+    moments,
+    result_of,
+    weighted,
+)
+from qiln.quantum.sampling import Sampler
+from qiln.trace.context import Retrace, current
+from qiln.trace.objects import Direct, Handle
+from qiln.trace.tracers import Tracer, as_size, integer
+
+_EXACT = ("tree-traversal", "deferred")
+
+
+class Settings(NamedTuple):
+    device: Device
+    shots: Any
+    diff_method: str | None
+    mcm_method: str | None
+    step: Any
+
+
+@dataclass
+class _Learnt:
+    """What earlier traces of this call have shown."""
+
+    measures: bool = False
+    postselects: bool = False
+    wires: list[Hashable] = field(default_factory=list)
+
+
+class Execution:
+    def __init__(self, settings: Settings, name: str, body: Callable[[], Any]) -> None:
+        self.settings, self.name, self.body, self.trace = settings, name, body, current()
+        self.learnt = self.trace.plan.notes.setdefault(
+            (Execution, name, self.trace.location, self.trace.path), _Learnt()
+        )
+        self.shots = settings.shots
+        if isinstance(self.shots, list | tuple):
+            raise TypeError("shots must be one number. Call the QNode once for each")
+        if self.shots is not None:
+            self.shots = integer(as_size(self.shots))
+            insist(self.shots >= 1, ValueError, "shots must be at least 1, not {0}", self.shots)
+
+    @property
+    def random(self) -> Generator:
+        return program_generator(self.settings.device.seeds)
+
+    def result(self) -> Any:
+        location = self.trace.location
+        if not self.learnt.measures:
+            tallies = self.once(None, self.shots)
+        elif self.shots is not None:
+            tallies = self.shot_by_shot()
+        elif self.settings.mcm_method in _EXACT:
+            tallies = call_with(
+                paths.traverse, checkpoint(Direct(lambda path: self.once(path, None)))
+            )
+        else:
+            tallies = self.one_path(None)
+        self.trace.location = location
+        return _each_tally(result_of, tallies)
+
+    def one_path(self, shots: Any) -> Any:
+        once = Direct(lambda outcomes: self.once(outcomes, shots))
+        return call_with(paths.sample_path, once, self.random, self.learnt.postselects)
+
+    def shot_by_shot(self) -> Any:
+        self.random  # noqa: B018  It must exist before the loop.
+        stacked = Stacking(
+            as_size(self.shots), lambda _: self.one_path(1), {}, batched=False
+        ).stacked()
+
+        def joined(tally: Tally) -> Tally:
+            rest = tally.width, tally.all_outcomes
+            width, outcomes = with_values(rest, (each[0] for each in values_in(rest, "")))
+            if self.settings.device.name == NULL and tally.kind not in SAMPLED:
+                return replace(tally, data=tally.data[0])
+            return averaged(Tally(tally.kind, tally.data[:, 0], width, outcomes))
+
+        return _each_tally(joined, stacked)
+
+    def once(self, outcomes: Any, shots: Any) -> Any:
+        """Run the circuit, and give its result with a tally for each measurement."""
+        learnt, trace = self.learnt, self.trace
+
+        def deciding(postselects: bool) -> Any:
+            if not learnt.measures or postselects > learnt.postselects:
+                learnt.measures, learnt.postselects = True, learnt.postselects or postselects
+                raise Retrace
+            return outcomes
+
+        known = len(learnt.wires)
+        run = Run(self.settings.device, learnt.wires, max(trace.open_derivatives - 1, 0))
+        run.outcomes = deciding
+        result, queue, initial = record(run, self.name, self.body)
+        if len(learnt.wires) > known:
+            if set(learnt.wires) == set(range(len(learnt.wires))):
+                learnt.wires.sort(key=lambda wire: int(wire))  # type: ignore[call-overload]
+            raise Retrace
+        requests: list[Measurement] = []
+        map_measurements(lambda leaf: self.collect(leaf, requests, outcomes), result)
+        if run.simulator is None:
+            tallies = idle(run, requests, shots)
+        elif outcomes is None:
+            tallies = self.differentiable(run, queue, requests)
+        else:
+            tallies = self.read(
+                run, final_state(run, queue, initial), requests, shots, self.random_if(shots)
+            )
+        rest = iter(tallies)
+        return map_measurements(
+            lambda leaf: next(rest) if isinstance(leaf, Measurement) else leaf, result
+        )
+
+    def random_if(self, shots: Any) -> Generator | None:
+        return None if shots is None else self.random
+
+    def collect(self, leaf: Any, requests: list[Measurement], outcomes: Any) -> None:
+        if isinstance(leaf, Handle):
+            raise TypeError(
+                f"a QNode returns measurements and values, not {leaf!r}. Return expval of it"
+            )
+        if not isinstance(leaf, Measurement):
+            return
+        if leaf.kind in SAMPLED and self.shots is None:
+            raise ValueError(
+                f"{leaf.kind} needs shots. Pass shots= to the device, or use set_shots"
+            )
+        several_paths = outcomes is not None and (
+            self.shots is not None or self.settings.mcm_method in _EXACT
+        )
+        if several_paths and (
+            leaf.kind == "state" or (leaf.kind == "density_matrix" and self.shots is not None)
+        ):
+            raise ValueError(
+                f"this circuit ends in a different state on each path, so it has no {leaf.kind}. "
+                "Use density_matrix, with mcm_method='tree-traversal' and without shots"
+            )
+        requests.append(leaf)
+
+    def read(
+        self, run: Run, state: Operand, requests: Sequence[Measurement], shots: Any, random: Any
+    ) -> list[Tally]:
+        if shots is None:
+            return [Tally(request.kind, moments(run, state, request)) for request in requests]
+        return Sampler(run, state, shots, random).tallies(requests)
+
+    def differentiable(
+        self, run: Run, queue: Sequence[Var], requests: Sequence[Measurement]
+    ) -> list[Tally]:
+        """The tallies of a circuit that has no mid-circuit measurement, by the chosen method."""
+        method, shots, (rows, angles, matrices, lists) = (
+            self.settings.diff_method,
+            self.shots,
+            queue,
+        )
+        method = ("adjoint" if shots is None else "parameter-shift") if method == "best" else method
+        shifts = method in ("parameter-shift", "finite-diff") and self.trace.order > 0
+        if method is None:
+            forbid("this QNode has diff_method=None, so it has no derivative", angles, matrices)
+        elif shots is not None and method in ("adjoint", "backprop"):
+            forbid(
+                f"diff_method={method!r} does not work with shots. Use 'parameter-shift'",
+                angles,
+                matrices,
+            )
+        elif any(request.kind in SAMPLED for request in requests):
+            forbid(
+                "sample and counts have no derivative. Return expval, var or probs",
+                angles,
+                matrices,
+            )
+            shifts = False
+        elif shifts:
+            forbid(
+                f"{method} cannot differentiate a matrix or a state. Use 'adjoint', without shots",
+                matrices,
+            )
+
+        def tallies(angles: Operand, requests: Sequence[Measurement], random: Any) -> list[Tally]:
+            found = self.read(
+                run,
+                final_state(run, [rows, angles, matrices, lists], None),
+                requests,
+                shots,
+                random,
+            )
+            return found if shots is None else list(map(averaged, found))
+
+        if not shifts:
+            return tallies(angles, requests, self.random_if(shots))
+        # All shifted circuits take the same random numbers, which adds no bias and less noise.
+        words = None if shots is None else self.random.spawned()
+        leaves = values_in(tuple(requests), "")
+        varied = [
+            k
+            for k, leaf in enumerate(leaves)
+            if isinstance(leaf, Tracer) and self.trace.may_vary(leaf.read())
+        ]
+
+        def plain(angles: Any, coefficients: Sequence[Any]) -> list[Any]:
+            given = dict(enumerate(leaves)) | dict(zip(varied, coefficients, strict=True))
+            found = tallies(
+                operand_of(angles),
+                with_values(tuple(requests), given.values()),
+                words and Generator(words),
+            )
+            return traced([tally.data for tally in found])  # type: ignore[no-any-return]
+
+        def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+            values, step = (
+                function(*primals),
+                self.settings.step if method == "finite-diff" else None,
+            )
+            at, is_state = (
+                Direct(lambda other: function(other, primals[1])),
+                any(r.kind == "state" for r in requests),
+            )
+            change = call_with(
+                paths.shifted, at, values, fresh(rows), primals[0], tangents[0], step, is_state
+            )
+            if varied:
+                by_coefficients = jvp(
+                    Direct(lambda each: plain(primals[0], each)), primals[1:], tangents[1:]
+                )[1]
+                change = weighted(by_coefficients, 1, change)
+            return values, change
+
+        function = custom_jvp(Direct(plain))
+        function.__name__ = self.name
+        function.defjvp(Direct(rule))
+        found = function(fresh(angles), tuple(leaves[k] for k in varied))
+        return [Tally(request.kind, data) for request, data in zip(requests, found, strict=True)]
+
+
+def _each_tally(function: Callable[[Tally], Any], result: Any) -> Any:
+    return map_measurements(
+        lambda leaf: function(leaf) if isinstance(leaf, Tally) else leaf, result, Tally
+    )

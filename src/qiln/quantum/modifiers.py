@@ -1,0 +1,110 @@
+"""`adjoint` and `ctrl`, of a gate or of a whole function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from qiln import ops
+from qiln.api.staging import Span
+from qiln.ir import INT64, Effect, Node, Operand
+from qiln.quantum.devices import Run, this_run
+from qiln.quantum.observables import PauliSum
+from qiln.quantum.operations import Applied, control_values, operands_of
+from qiln.trace import active
+from qiln.trace.merge import describe
+from qiln.trace.objects import Interpreted, aware, call, held_by
+from qiln.trace.places import born
+from qiln.trace.tracers import wrap
+
+
+def _modify(
+    run: Run, name: str, body: Callable[[], Any], controls: Sequence[Any], values: Sequence[Operand]
+) -> None:
+    inverse, span = name == "adjoint", Span()
+    run.modifiers.append(name)
+    try:
+        body()
+    finally:
+        run.modifiers.pop()
+    quantum = [node for node in span.nodes if Effect.QUANTUM in node.effects]
+    if len(quantum) == 1 and isinstance(op := quantum[0].op, ops.Gate):
+        params, wires, earlier, bits = op.parts(quantum[0])
+        if controls:
+            run.require_distinct(
+                [*map(_position, [*wires, *earlier] * (not op.has_masks)), *controls]
+            )
+        if not (controls and op.has_masks):
+            new = replace(op, controls=op.controls + len(controls), inverse=op.inverse != inverse)
+            operands = [*params, *wires, *earlier, *operands_of(controls, INT64), *bits, *values]
+            if id(op) not in run.withdrawn:
+                run.withdrawn.add(id(op))
+                run.emitted.append(new)
+                run.trace.add(Node(new, operands, (), location=quantum[0].location))
+            return
+    span.enclose(ops.Modified(inverse), [*operands_of(controls, INT64), *values])
+
+
+def _position(operand: Operand) -> Any:
+    return wrap(operand, weak=not operand.shape)
+
+
+class _Modified(Interpreted):
+    def __init__(self, name: str, function: Any, control: Any = (), values: Any = None) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._name, self._control, self._values = name, control, values
+        if active.get() is not None:
+            born(self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Applied:
+        run = this_run(self._name)
+        function, control, values = (
+            held_by(self, name) for name in ("__wrapped__", "_control", "_values")
+        )
+        return _applied(run, self._name, lambda: call(function, args, kwargs), control, values)
+
+
+def _applied(run: Run, name: str, body: Callable[[], Any], control: Any, values: Any) -> Applied:
+    controls = run.positions(control)
+    run.require_distinct(controls)
+    bits = control_values(values, controls)
+    return Applied(name, lambda: _modify(run, name, body, controls, bits))
+
+
+def _of(name: str, target: Any, control: Any = (), values: Any = None) -> Any:
+    if isinstance(target, Applied):
+        target.withdraw()
+        return _applied(target.run, name, target.again, control, values)
+    if not callable(target):
+        found = (
+            "an observable that is not a gate of this circuit"
+            if isinstance(target, PauliSum)
+            else describe(target)
+        )
+        raise TypeError(f"{name} takes a gate or a function that applies gates, not {found}")
+    return _Modified(name, target, control, values)
+
+
+@aware
+def adjoint(fn: Any, lazy: bool = True) -> Any:
+    """The inverse of a gate, or a function that applies the inverse of all that `fn` applies.
+
+    The function runs forwards, with its loops and branches, and its gates are then reversed.
+    """
+    return _of("adjoint", fn)
+
+
+@aware
+def ctrl(op: Any, control: Any, control_values: Any = None, work_wires: Any = None) -> Any:
+    """A gate or function that acts only where the controls hold `control_values`, or ones."""
+    return _of("ctrl", op, control, control_values)
+
+
+@aware
+def apply(op: Applied) -> Applied:
+    """Apply a gate of this circuit once more."""
+    if not isinstance(op, Applied):
+        raise TypeError(f"apply takes a gate that was made in this QNode, not {describe(op)}")
+    return Applied(op.name, op.again, op.value)

@@ -1,0 +1,323 @@
+"""Observables. They are pytrees of arrays, so Hamiltonians of any length share their code."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from qiln.api.values import is_value, rank, shape_text
+from qiln.ir import COMPLEX128, INT64
+from qiln.quantum.arrays import array, first_bit, insist, known, length, traced
+from qiln.quantum.devices import Run, listed
+from qiln.trace.choices import each_object
+from qiln.trace.merge import describe
+from qiln.trace.objects import Algebraic, aware
+from qiln.trace.places import Choice
+from qiln.trace.sequences import Range
+from qiln.trace.tracers import Tracer
+
+_TOP_BIT, _MAX_NAMES = 62, 31
+_POWERS_OF_I = np.array([1, 1j, -1, -1j])
+
+
+class Operator(Algebraic):
+    """What has a sum of Pauli words for its value."""
+
+    __array_ufunc__ = None
+
+    def paulis(self) -> PauliSum:
+        raise NotImplementedError
+
+    def __add__(self, other: Any) -> PauliSum:
+        return summed(self, other)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> PauliSum:
+        return summed(self, -other)
+
+    def __rsub__(self, other: Any) -> PauliSum:
+        return summed(-self, other)
+
+    def __mul__(self, factor: Any) -> PauliSum:
+        return s_prod(factor, self)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> PauliSum:
+        return s_prod(1 / divisor, self)
+
+    def __neg__(self) -> PauliSum:
+        return s_prod(-1, self)
+
+    def __matmul__(self, other: Any) -> Any:
+        return prod(self, other)
+
+
+@dataclass(frozen=True, eq=False)
+class PauliSum(Operator):
+    """Each word has a mask of its wires with X or Y, and one of those with Y or Z.
+
+    A small integer's bit is that of its own number. Any other label is among `names`, whose bits
+    count down from the top.
+    """
+
+    weights: Any
+    flips: Any
+    signs: Any
+    names: tuple[Hashable, ...] = ()
+
+    def paulis(self) -> PauliSum:
+        return self
+
+    @property
+    def parts(self) -> tuple[Any, Any, Any]:
+        return known(self.weights), known(self.flips), known(self.signs)
+
+    def renamed(self, names: Sequence[Hashable]) -> tuple[Any, Any, Any]:
+        weights, *masks = self.parts
+        if tuple(names[: len(self.names)]) != self.names:
+            places = {
+                _TOP_BIT - k: _TOP_BIT - names.index(name) for k, name in enumerate(self.names)
+            }
+            masks = [mask & _numbered(self.names) | _moved(mask, places) for mask in masks]
+        return weights, masks[0], masks[1]
+
+    def on(self, run: Run) -> tuple[Any, Any, Any]:
+        """Real weights, and masks of positions on the device."""
+        weights, *masks = self.parts
+        used = np.bitwise_or.reduce(masks[0] | masks[1]) & _numbered(self.names)
+        places = {_TOP_BIT - k: run.position(name) for k, name in enumerate(self.names)}
+        if run.labels is None:
+            beyond = used >> np.minimum(run.count, _TOP_BIT)
+            run.require_on_device(beyond == 0, "{1}", first_bit(beyond) + run.count)
+            masks = (
+                [mask & _numbered(self.names) | _moved(mask, places) for mask in masks]
+                if places
+                else masks
+            )
+        else:
+            labels = run.labels if isinstance(used, Tracer) else range(_TOP_BIT)
+            numbers = [
+                k for k in labels if _is_small(k) and (isinstance(used, Tracer) or used >> k & 1)
+            ]  # type: ignore[operator]
+            places |= {k: run.position(k) for k in numbers}  # type: ignore[misc]
+            beyond = used & ~sum(1 << k for k in numbers)  # type: ignore[operator]
+            run.require_on_device(beyond == 0, "{1}", first_bit(beyond))
+            masks = [_moved(mask, places) for mask in masks]
+        return weights.real, masks[0], masks[1]
+
+
+def _numbered(names: Sequence[Hashable]) -> int:
+    """The bits that stand for their own numbers."""
+    return (1 << _TOP_BIT + 1 - len(names)) - 1
+
+
+def _moved(masks: Any, places: dict[int, Any]) -> Any:
+    return reduce(operator.or_, ((masks >> a & 1) << b for a, b in places.items()), masks & 0)
+
+
+def _is_small(label: Any) -> bool:
+    return isinstance(label, int | np.integer) and 0 <= label <= _TOP_BIT - _MAX_NAMES
+
+
+def _made(weights: Any, flips: Any, signs: Any, names: Sequence[Hashable]) -> PauliSum:
+    if len(names) > _MAX_NAMES:
+        raise ValueError(f"an observable may have at most {_MAX_NAMES} wires with labels")
+    made: PauliSum = traced(PauliSum(weights, flips, signs, tuple(names)))
+    return made
+
+
+def word(letter: str, wire: Any) -> PauliSum:
+    """One of X, Y, Z, I and H on one wire."""
+    if letter == "H":
+        return (word("X", wire) + word("Z", wire)) / math.sqrt(2)
+    names = () if isinstance(wire, Tracer) or _is_small(wire) or letter == "I" else (wire,)
+    if isinstance(wire, Tracer):
+        insist((wire >= 0) & (wire < _TOP_BIT), ValueError, "wire {0} is not on the device", wire)
+    bit = 0 if letter == "I" else np.left_shift(np.int64(1), _TOP_BIT if names else wire)
+    masks = (array([bit * (letter in letters)], INT64) for letters in ("XY", "YZ"))
+    return _made(np.ones(1, COMPLEX128), next(masks), next(masks), names)
+
+
+def as_operator(value: Any, what: str) -> Any:
+    """A `PauliSum` or a `Dense`. A gate that this is made of is no longer applied."""
+    if isinstance(value, Choice):
+        return each_object(value, lambda each: as_operator(each, what))
+    if not isinstance(value, Operator):
+        raise TypeError(f"{what} takes observables, not {describe(value)}")
+    return value if isinstance(value, Dense) else value.paulis()
+
+
+def _aligned(
+    operators: Iterable[Any], what: str
+) -> tuple[list[tuple[Any, Any, Any]], list[Hashable]]:
+    sums = [as_operator(each, what).paulis() for each in operators]
+    names = list(dict.fromkeys(name for each in sums for name in each.names))
+    return [each.renamed(names) for each in sums], names
+
+
+@aware
+def summed(*operators: Any) -> PauliSum:
+    """The sum of observables. A number stands for that multiple of the identity."""
+    terms = [
+        s_prod(o, word("I", 0)) if is_value(o) else o
+        for o in operators
+        if not (type(o) is int and o == 0)
+    ]
+    parts, names = _aligned(terms or [s_prod(0, word("I", 0))], "a sum")
+    weights, flips, signs = (np.concatenate(each) for each in zip(*parts, strict=True))
+    return _made(weights, flips, signs, names)
+
+
+@aware
+def s_prod(scalar: Any, operator: Any) -> PauliSum:
+    """A number times an observable."""
+    if not is_value(scalar) or rank(scalar):
+        raise TypeError(
+            f"an observable can be multiplied by a number, not by {describe(scalar)}. Use @"
+        )
+    ((weights, flips, signs),), names = _aligned([operator], "a multiple")
+    return _made(np.multiply(weights, known(scalar)), flips, signs, names)
+
+
+@aware
+def prod(*operators: Any) -> PauliSum:
+    """The matrix product of observables."""
+    parts, names = _aligned(operators, "a product")
+    weights, x, z = parts[0]
+    for other, other_x, other_z in parts[1:]:
+        weights, x, z = (each[:, None] for each in (weights, x, z))
+        both = x ^ other_x, z ^ other_z
+        ys = (x & z, other_x & other_z, z & other_x, both[0] & both[1])
+        turns = sum(
+            np.bitwise_count(mask) * times for mask, times in zip(ys, (1, 1, 2, 3), strict=True)
+        )
+        phases = np.take(_POWERS_OF_I, turns % 4)
+        weights, x, z = (np.ravel(each) for each in (weights * other * phases, *both))
+    return _made(weights, x, z, names)
+
+
+@aware
+def Hamiltonian(coeffs: Any, observables: Sequence[Any], grouping_type: Any = None) -> PauliSum:
+    """The sum of the observables times the coefficients, which may be run-time values."""
+    coeffs, (parts, names) = array(coeffs), _aligned(observables, "Hamiltonian")
+    if rank(coeffs) != 1:
+        raise ValueError(
+            f"the coefficients of a Hamiltonian must be a vector, not of shape {shape_text(coeffs)}"
+        )
+    message = "a Hamiltonian has {0} coefficients for {1} observables"
+    insist(length(coeffs) == len(parts), ValueError, message, length(coeffs), len(parts))
+    if not parts:
+        return summed()
+    weights, flips, signs = (np.concatenate(each) for each in zip(*parts, strict=True))
+    counts = [length(each[0]) for each in parts]
+    if all(isinstance(count, int) and count == 1 for count in counts):
+        return _made(weights * coeffs, flips, signs, names)
+    return _made(weights * np.repeat(coeffs, array(counts)), flips, signs, names)
+
+
+@aware
+def dot(coeffs: Any, ops: Sequence[Any]) -> PauliSum:
+    """Another spelling of `Hamiltonian`."""
+    return Hamiltonian(coeffs, ops)
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(Operator):
+    """A Hermitian matrix, or the projector on the basis state whose bits are a vector."""
+
+    data: Any
+    wires: Any
+
+    def paulis(self) -> PauliSum:
+        data, wires = known(self.data), list(listed(self.wires))
+        if rank(data) == 1:
+            return prod(
+                *((1 + (1 - 2 * data[k]) * word("Z", wire)) / 2 for k, wire in enumerate(wires))
+            )
+        parts, names = _aligned((word("X", wire) for wire in wires), "Hermitian")
+        size, index = 2 ** len(wires), np.arange(2 ** len(wires))
+        masks = sum((index >> len(wires) - 1 - k & 1) * part[1][0] for k, part in enumerate(parts))
+        ys = np.bitwise_count(index[:, None] & index)
+        traces = np.take(data, index * size + (index[:, None] ^ index)) @ (-1.0) ** ys
+        return _made(
+            np.ravel(traces * _POWERS_OF_I[ys % 4] / size),
+            np.repeat(masks, size),
+            np.tile(masks, size),
+            names,
+        )
+
+
+def _count(wires: Any) -> Any:
+    return len(wires) if isinstance(wires, list) else length(wires)
+
+
+def square(matrix: Any, count: Any, what: str) -> Any:
+    """The matrix, once it is known to fit so many wires."""
+    matrix = array(matrix, COMPLEX128)
+    if rank(matrix) != 2:
+        raise ValueError(f"{what} needs a matrix, not an array of shape {shape_text(matrix)}")
+    size, (rows, columns) = 1 << count, matrix.shape
+    message = f"{what} on {{0}} wires needs a matrix of shape ({{1}}, {{1}}), not ({{2}}, {{3}})"
+    insist((rows == size) & (columns == size), ValueError, message, count, size, rows, columns)
+    return matrix
+
+
+def binary(bits: Any, count: Any, what: str) -> Any:
+    """A basis state as a vector of integers, from one or from its number."""
+    bits = array(bits)
+    if not rank(bits):
+        insist(
+            (bits >= 0) & (bits >> count == 0),
+            ValueError,
+            f"{what}: {{0}} is no state of {{1}} wires",
+            bits[()],
+            count,
+        )
+        return bits >> array(run_time_range(count))[::-1] & 1
+    if rank(bits) != 1:
+        raise ValueError(f"{what} needs a vector of bits, not an array of shape {shape_text(bits)}")
+    insist(
+        length(bits) == count,
+        ValueError,
+        f"{what} has {{0}} bits for {{1}} wires",
+        length(bits),
+        count,
+    )
+    insist(np.all((bits == 0) | (bits == 1)), ValueError, f"{what} takes only zeros and ones")
+    return bits.astype(INT64)
+
+
+def run_time_range(count: Any) -> Any:
+    return Range(0, count, 1) if isinstance(count, Tracer) else range(count)
+
+
+@aware
+def Hermitian(A: Any, wires: Any) -> Dense:
+    """The observable with this matrix."""
+    wires = listed(wires)
+    matrix = square(A, _count(wires), "Hermitian")
+    insist(
+        np.allclose(matrix, matrix.conj().T),
+        ValueError,
+        "the matrix of an observable must be Hermitian",
+    )
+    made: Dense = traced(Dense(matrix, wires))
+    return made
+
+
+@aware
+def Projector(state: Any, wires: Any) -> Dense:
+    """The projector on a state, which is a bit for each wire or else a vector of amplitudes."""
+    state, wires = array(state), listed(wires)
+    if rank(state) == 1 and length(state) != _count(wires):
+        return Hermitian(np.outer(state, np.conjugate(state)), wires)
+    made: Dense = traced(Dense(binary(state, _count(wires), "Projector"), wires))
+    return made

@@ -1,0 +1,238 @@
+"""Gates. Calling one applies it, unless what it gives then becomes part of something else."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.api.conditionals import run as run_with
+from qiln.api.values import dtype, is_value, rank, shape_text
+from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Node, Op, Operand
+from qiln.ops.gates import ALIASES, GATES
+from qiln.quantum.arrays import array, insist, length, traced
+from qiln.quantum.devices import Run, count_of, listed, maybe_running, this_run
+from qiln.quantum.observables import Operator, PauliSum, prod, square, word
+from qiln.trace.merge import describe
+from qiln.trace.objects import Handle, Interpreted
+from qiln.trace.tracers import as_operand
+
+_LETTERS = {"PauliX": "X", "PauliY": "Y", "PauliZ": "Z", "Hadamard": "H", "Identity": "I"}
+_MAX_MATRIX_WIRES = 12
+
+
+class Applied(Operator, Handle):
+    """Gates that have been applied. `again` applies them once more."""
+
+    def __init__(
+        self, name: str, again: Callable[[], Any], value: Callable[[], PauliSum] | None = None
+    ) -> None:
+        self.name, self.again, self.value, self.run = name, again, value, this_run(name)
+        start = len(self.run.emitted)
+        again()
+        self.gates: list[Op] = self.run.emitted[start:]
+
+    def withdraw(self) -> None:
+        self.run.withdrawn.update(map(id, self.gates))
+
+    def paulis(self) -> PauliSum:
+        if self.value is None:
+            raise TypeError(f"{self.name} is not an observable")
+        self.withdraw()
+        return self.value()
+
+    def __matmul__(self, other: Any) -> Any:
+        """A product of gates is a gate, and may still become an observable."""
+        if not isinstance(other, Applied):
+            return prod(self, other)
+        self.withdraw()
+        other.withdraw()
+        value = (lambda: prod(self, other)) if self.value and other.value else None
+        return Applied(f"{self.name} @ {other.name}", lambda: (other.again(), self.again()), value)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def operands_of(values: Sequence[Any], kind: Any) -> list[Operand]:
+    return [as_operand(traced(value), kind) for value in values]
+
+
+def emit(
+    run: Run, name: str, params: Sequence[Operand], wires: Sequence[Any], word: str | None = None
+) -> None:
+    op = ops.Gate(name, len(wires), word=word)
+    run.emitted.append(op)
+    run.trace.add(Node(op, [*params, *operands_of(wires, INT64)], (), location=run.trace.location))
+
+
+def angle(value: Any, what: str) -> Operand:
+    if not is_value(value) or dtype(value).kind == "c":
+        raise TypeError(
+            f"{what} takes real numbers, not {dtype(value) if is_value(value) else describe(value)}"
+        )
+    if rank(value):
+        raise ValueError(
+            f"{what} takes a number, not shape {shape_text(value)}. Use vmap for a batch"
+        )
+    return operands_of([value], FLOAT64)[0]
+
+
+class GateType(Interpreted):
+    """One row of the table of gates."""
+
+    def __init__(self, name: str, *extra: str, **options: Any) -> None:
+        self.__name__ = self.name = name
+        row, kind = GATES[name], inspect.Parameter.POSITIONAL_OR_KEYWORD
+        self.num_wires, self.num_params = row.wires, len(row.params)
+        optional = {"wires": ()} if name in ("Identity", "GlobalPhase") else {}
+        defaults = optional | options | {"id": None}
+        names = dict.fromkeys([*row.params, *extra, "wires", *defaults])
+        self.__signature__ = inspect.Signature(
+            [
+                inspect.Parameter(n, kind, default=defaults.get(n, inspect.Parameter.empty))
+                for n in names
+            ]
+        )
+
+    def __repr__(self) -> str:
+        return f"qiln.{self.name}"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            given = self.__signature__.bind(*args, **kwargs)
+            if not isinstance(given.arguments.get("id"), str | None):
+                raise TypeError("too many positional arguments")
+        except TypeError as error:
+            names = ", ".join(name for name in self.__signature__.parameters if name != "id")
+            raise TypeError(f"{self.name} takes ({names}): {error}") from None
+        given.apply_defaults()
+        *values, _ = given.arguments.values()
+        place = list(given.arguments).index("wires")
+        wires, letter = listed(values.pop(place)), _LETTERS.get(self.name)
+        if self.num_wires is not None:
+            count = len(wires) if isinstance(wires, list) else length(wires)
+            message = (
+                f"{self.name} acts on {self.num_wires} wire{'s' * (self.num_wires > 1)}, not {{0}}"
+            )
+            if not (
+                isinstance(wires, list) and any(rank(getattr(w, "positions", 0)) for w in wires)
+            ):
+                insist(count == self.num_wires, ValueError, message, count)
+            wires = [wires[k] for k in range(self.num_wires)]
+
+        def value() -> PauliSum:
+            return word(letter or "", wires[0] if self.num_wires else 0)
+
+        if letter and maybe_running() is None:
+            return value()
+        run = this_run(self.name)
+        positions = run.positions(wires)
+        run.require_distinct(positions)
+        return Applied(self.name, self.prepared(run, positions, *values), value if letter else None)
+
+    def prepared(self, run: Run, positions: list[Any], *values: Any) -> Callable[[], None]:
+        """Check the parameters, and give the function that emits the gate."""
+        params = [angle(value, self.name) for value in values]
+        return lambda: emit(run, self.name, params, positions)
+
+
+class _PauliRot(GateType):
+    def prepared(self, run: Run, positions: list[Any], *values: Any) -> Callable[[], None]:
+        theta, letters = angle(values[0], self.name), values[1]
+        if not isinstance(letters, str) or set(letters) - set("IXYZ"):
+            raise ValueError(f"a Pauli word has the letters I, X, Y and Z, but this is {letters!r}")
+        count = count_of(positions)
+        insist(
+            count == len(letters), ValueError, f"the word {letters} does not fit {{0}} wires", count
+        )
+        if any(map(rank, positions)):
+            positions = [positions[0][k] for k in range(len(letters))]
+        return lambda: emit(run, self.name, [theta], positions, letters)
+
+
+class _Matrix(GateType):
+    def prepared(self, run: Run, positions: list[Any], *values: Any) -> Callable[[], None]:
+        params = operands_of([self.checked(count_of(positions), *values)], COMPLEX128)
+        return lambda: emit(run, self.name, params, positions)
+
+    def checked(self, count: Any, *values: Any) -> Any:
+        message = f"{self.name} takes at most {_MAX_MATRIX_WIRES} wires, not {{0}}"
+        insist(count <= _MAX_MATRIX_WIRES, ValueError, message, count)
+        matrix = square(values[0], count, self.name)
+        if values[1]:
+            gaps = matrix @ matrix.conj().T - np.eye(1 << count)
+            insist(
+                np.all(np.abs(gaps) < 1e-6), ValueError, "the matrix of QubitUnitary is not unitary"
+            )
+        return matrix
+
+
+class _Vector(_Matrix):
+    def checked(self, count: Any, *values: Any) -> Any:
+        vector, (pad_with, normalize, validate) = (
+            array(values[0], COMPLEX128),
+            values[1:] or (None,) * 3,
+        )
+        if rank(vector) != 1:
+            raise ValueError(
+                f"{self.name} needs a vector, not an array of shape {shape_text(vector)}"
+            )
+        size, message = 1 << count, f"{self.name} on {{0}} wires needs {{1}} numbers, not {{2}}"
+        fits = length(vector) == size if pad_with is None else length(vector) <= size
+        insist(fits, ValueError, message, count, size, length(vector))
+        if pad_with is not None:
+            vector = np.concatenate(
+                [vector, array(run_with(np.full, size - length(vector), pad_with), COMPLEX128)]
+            )
+        if self.name != "StatePrep":
+            insist(
+                np.all(np.abs(np.abs(vector) - 1) < 1e-5), ValueError, "the diagonal is not unitary"
+            )
+            return vector
+        norm = np.linalg.norm(vector)
+        if normalize or pad_with is not None:
+            insist(norm > 0, ValueError, "a state of norm {0} cannot be normalised", norm)
+            return vector / norm
+        message = "a state must have norm 1, not {0}. Pass normalize=True to have it normalised"
+        insist(np.abs(norm - 1) < 1e-5 if validate else True, ValueError, message, norm)
+        return vector
+
+
+def control_values(values: Any, positions: Sequence[Any]) -> list[Operand]:
+    """One operand for each of the positions, which are numbers or one vector."""
+    count = count_of(positions)
+    if values is None:
+        return operands_of([p == p if rank(p) else True for p in positions], BOOL)
+    values = array([int(bit) for bit in values] if isinstance(values, str) else values)
+    values = values if rank(values) else values[None]
+    insist(
+        length(values) == count,
+        ValueError,
+        "there are {0} control values for {1} controls",
+        length(values),
+        count,
+    )
+    insist(np.all((values == 0) | (values == 1)), ValueError, "control values must be 0 or 1")
+    parts, start = [], 0
+    for each in positions:
+        parts.append(
+            (values[start : start + length(each)] == 1) & (each == each)
+            if rank(each)
+            else values[start] == 1
+        )
+        start = start + count_of([each])
+    return operands_of(parts, BOOL)
+
+
+_SPECIAL = [
+    _PauliRot("PauliRot", "pauli_word"),
+    _Matrix("QubitUnitary", unitary_check=False),
+    _Vector("DiagonalQubitUnitary"),
+    _Vector("StatePrep", pad_with=None, normalize=False, validate_norm=True),
+]
+GATE_TYPES = {name: GateType(name) for name in GATES} | {gate.name: gate for gate in _SPECIAL}
+GATE_TYPES |= {alias: GATE_TYPES[name] for alias, name in ALIASES.items()}

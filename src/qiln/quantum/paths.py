@@ -1,0 +1,136 @@
+"""How a circuit with mid-circuit measurements is run, and how shifted circuits give a derivative.
+
+These are traced like the user's own code. Each call of `run` traces the circuit.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from qiln.ops.gates import FREQUENCIES, INVERSE, PAULI
+from qiln.quantum.readout import forbid, weighted
+
+__traced__ = True
+
+CUTOFF = 1e-14
+"""Tree traversal follows no branch that is less likely than this."""
+MAX_TRIES = 1_000_000
+_ONE, _ZERO = -1.0, 2.0
+"""The thresholds that force an outcome."""
+_OPEN, _TOOK_ONE, _CLOSED = 0, 1, 2
+_NEVER = "postselection on an outcome of probability zero"
+_BIASED = (
+    "the mid-circuit outcomes are sampled, and the gradient of a sampled path is biased. "
+    "Pass mcm_method='tree-traversal' to the QNode, without shots"
+)
+
+
+class Sampled:
+    """Draws outcomes. While nothing has been left to chance, a postselected one can be forced."""
+
+    def __init__(self, random: Any) -> None:
+        self.random, self.certain, self.valid = random, True, True
+
+    def threshold(self, wanted: Any) -> Any:
+        if wanted is not None and self.certain:
+            return _ONE if wanted else _ZERO
+        return self.random.random()
+
+    def note(self, outcome: Any, probability: Any, wanted: Any) -> None:
+        forbid(_BIASED, probability)
+        if wanted is None:
+            self.certain = self.certain & bool(probability > 1 - CUTOFF)
+        elif outcome != wanted:
+            if self.certain:
+                raise ValueError(_NEVER)
+            self.valid = False
+
+
+def sample_path(run: Any, random: Any, postselects: bool) -> Any:
+    if not postselects:
+        return run(Sampled(random))
+    for _ in range(MAX_TRIES):
+        outcomes = Sampled(random)
+        result = run(outcomes)
+        if outcomes.valid:
+            return result
+    raise ValueError(f"{_NEVER}, or too close to it: no run in {MAX_TRIES} had it")
+
+
+class Replayed:
+    """Follows the `choices` of an earlier path, and then takes 0 where that is likely enough."""
+
+    def __init__(self) -> None:
+        self.choices: list[int] = []
+        self.depth, self.weight = 0, np.float64(1)
+
+    def threshold(self, wanted: Any) -> Any:
+        if wanted is not None:
+            return _ONE if wanted else _ZERO
+        if self.depth < len(self.choices):
+            return _ONE if self.choices[self.depth] == _TOOK_ONE else _ZERO
+        if self.weight > 2 * CUTOFF:
+            return 1 - CUTOFF / self.weight
+        # The path no longer counts, but it must end, so outcomes come at their usual rates.
+        return self.depth * 0.6180339887498949 % 1
+
+    def note(self, outcome: Any, probability: Any, wanted: Any) -> None:
+        if self.depth == len(self.choices):
+            has_other = wanted is None and self.weight * (1 - probability) > CUTOFF
+            self.choices.append(_TOOK_ONE if outcome else _OPEN if has_other else _CLOSED)
+        self.depth += 1
+        self.weight = self.weight * probability * (wanted is None or outcome == wanted)
+
+
+def traverse(run: Any) -> Any:
+    """The average over all paths, depth first."""
+    path, mass, more, first = Replayed(), np.float64(0), True, True
+    while more:
+        path.depth, path.weight = 0, np.float64(1)
+        result = run(path)
+        if first:  # noqa: SIM108
+            total = weighted(result, path.weight)
+        else:
+            total = weighted(result, path.weight, total)
+        mass, first = mass + path.weight, False
+        while len(path.choices) and path.choices[-1] != _OPEN:
+            path.choices.pop()
+        more = len(path.choices) > 0
+        if more:
+            path.choices[-1] = _TOOK_ONE
+    if mass == 0:
+        raise ValueError(_NEVER)
+    return weighted(total, 1 / mass)
+
+
+_FOUR_TERMS = np.array([1 / math.sin(math.pi / 8) ** 2, -1 / math.sin(3 * math.pi / 8) ** 2]) / 16
+
+
+def shifted(
+    f: Any, values: Any, rows: Any, angles: Any, moved: Any, step: Any, is_state: bool
+) -> Any:
+    """The derivative of `f`, a list of arrays, by parameter shifts or by steps of this size.
+
+    A rotation needs one pair of shifts, and two if it leaves some amplitudes alone.
+    """
+    total = [np.zeros_like(value) for value in values]
+    for k in range(len(angles)):
+        code, fixed = rows[k, 0] % INVERSE, rows[k, 1]
+        rate = FREQUENCIES[code]
+        is_whole = fixed & (fixed - 1) == 0 if code != PAULI else fixed == 0
+        pairs = (
+            0
+            if rate == 0
+            else 1
+            if step is not None or rate == 1 or (is_whole and not is_state)
+            else 2
+        )
+        for j in range(2 * pairs):
+            sign, other = 1 - j % 2 * 2, angles.copy()
+            other[k] += sign * ((0.5 + j // 2) * math.pi if step is None else step)
+            factor = 0.5 / step if step is not None else 0.5 if pairs == 1 else _FOUR_TERMS[j // 2]
+            total = weighted(f(other), sign * factor * moved[k], total)
+    return total

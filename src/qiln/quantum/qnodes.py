@@ -1,0 +1,119 @@
+"""QNodes. To `jit`, `grad` and `vmap` one is an ordinary function."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from types import MethodType
+from typing import Any
+
+from qiln.api.staging import transformed
+from qiln.quantum.devices import Device
+from qiln.quantum.execution import Execution, Settings
+from qiln.trace import active
+from qiln.trace.merge import describe
+from qiln.trace.objects import Direct, Interpreted, aware, call, held_by
+from qiln.trace.places import born
+
+Function = Callable[..., Any]
+_DIFF_METHODS = ("best", "adjoint", "backprop", "parameter-shift", "finite-diff", None)
+_MCM_METHODS = (None, "one-shot", "single-branch-statistics", "tree-traversal", "deferred")
+_FROM_DEVICE: Any = object()
+
+
+def _called(qnode: QNode, _: None, args: Any, kwargs: Any) -> Any:
+    return call(qnode, args, kwargs)
+
+
+@aware
+class QNode(Interpreted):
+    """A quantum function on a device. Called outside a compiled function, it compiles.
+
+    Args:
+        diff_method: "adjoint", "parameter-shift", "finite-diff" or None. "best" is the first
+            without shots and the second with them. "backprop" is another name for "adjoint".
+        mcm_method: "tree-traversal", or "deferred", gives the exact average over all outcomes of
+            mid-circuit measurements. Otherwise each shot, or each call without shots, samples them.
+        shots: In place of the device's.
+        gradient_kwargs: `{"h": step}` for finite differences.
+        interface: Taken for PennyLane's sake. Arguments and results are always NumPy's.
+    """
+
+    def __init__(
+        self,
+        func: Function,
+        device: Device,
+        interface: str | None = "auto",
+        diff_method: str | None = "best",
+        *,
+        shots: Any = _FROM_DEVICE,
+        mcm_method: str | None = None,
+        gradient_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not callable(func) or not isinstance(device, Device):
+            raise TypeError(
+                f"QNode takes a function and a device, not {describe(func)} and {describe(device)}"
+            )
+        for value, name, known in (
+            (diff_method, "diff_method", _DIFF_METHODS),
+            (mcm_method, "mcm_method", _MCM_METHODS),
+        ):
+            if value not in known:
+                raise ValueError(f"{name} must be one of {list(known)}, not {value!r}")
+        options = dict(gradient_kwargs or {})
+        step = options.pop("h", 1e-5)
+        if options:
+            raise ValueError(f"gradient_kwargs takes only 'h', not {list(options)}")
+        functools.update_wrapper(self, func, updated=())
+        shots = device.shots if shots is _FROM_DEVICE else shots
+        self.func, self._settings = func, Settings(device, shots, diff_method, mcm_method, step)
+        if active.get() is not None:
+            born(self)
+
+    @property
+    def device(self) -> Device:
+        return self._settings.device
+
+    @property
+    def shots(self) -> Any:
+        return self._settings.shots
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if active.get() is None:
+            return transformed(_called, self)(*args, **kwargs)
+        function = held_by(self, "func")
+        name = getattr(self, "__name__", "circuit")
+        return Execution(self._settings, name, lambda: call(function, args, kwargs)).result()
+
+    def __repr__(self) -> str:
+        return f"<QNode {getattr(self, '__name__', '')} on {self.device.name}>"
+
+
+@aware
+def qnode(device: Device, *args: Any, **options: Any) -> Callable[[Function], QNode]:
+    """The decorator that makes a `QNode`, with that class's options."""
+    return Direct(lambda func: QNode(func, device, *args, **options))
+
+
+@aware
+def set_shots(qnode: Any = None, shots: Any = _FROM_DEVICE) -> Any:
+    """A copy of a QNode with other shots, a run-time value or None. It is also a decorator."""
+    if not isinstance(qnode, QNode):
+        count = qnode if shots is _FROM_DEVICE else shots
+        if callable(qnode):
+            raise TypeError(f"set_shots takes a QNode, not {describe(qnode)}. Put it above @qnode")
+        return Direct(
+            lambda each: set_shots(each if isinstance(each, QNode) else Direct(each), count)
+        )
+    if shots is _FROM_DEVICE:
+        raise TypeError("set_shots needs the number of shots, or None")
+    other = copy.copy(qnode)
+    other._settings = qnode._settings._replace(shots=shots)
+    if active.get() is not None:
+        other.func = held_by(qnode, "func")
+        born(other)
+    return other
