@@ -1,4 +1,4 @@
-"""Rewrites the lists in `numpy.md` and `circuits.md` from the tables that the compiler itself uses."""
+"""Rewrites the lists in `numpy.md` and `circuits.md` from the compiler's own tables."""
 
 import inspect
 import math

@@ -48,7 +48,5 @@ if __name__ == "__main__":
     )
     fit, sizes = optimise(petersen, 10, layers=4), cut_sizes(petersen, 10)
     likeliest = np.argmax(distribution(fit.x, petersen, 10))
-    print(
-        f"the Petersen graph's likeliest split is {likeliest:010b}, which cuts {sizes[likeliest]} edges"
-    )
+    print(f"the Petersen graph's likeliest split, {likeliest:010b}, cuts {sizes[likeliest]} edges")
     assert sizes[likeliest] == sizes.max() == 12 and loss.stats.compiles == 1

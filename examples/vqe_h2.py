@@ -6,7 +6,7 @@ import qiln as qp
 
 X, Y, Z = qp.X, qp.Y, qp.Z
 
-# In hartrees, at 0.7414 Å in the STO-3G basis, by the Jordan-Wigner mapping, from PennyLane's qchem.
+# In hartrees, at 0.7414 Å in the STO-3G basis, by the Jordan-Wigner map, from PennyLane's qchem.
 HAMILTONIAN = (
     -0.0988640
     + 0.1711977 * (Z(0) + Z(1))

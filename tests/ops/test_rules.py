@@ -136,6 +136,19 @@ def subclasses(kind):
     return {kind}.union(*map(subclasses, kind.__subclasses__()))
 
 
+def measured(x):
+    qiln.adjoint(lambda: [qiln.RX(x, 0), qiln.CRY(x, [0, 1])])()
+    if qiln.measure(0):
+        qiln.RY(x * x, 1)
+    return qiln.var(qiln.X(1) + qiln.Z(0))
+
+
+def test_a_circuit():
+    circuit = qiln.QNode(measured, qiln.device("default.qubit", 2), mcm_method="tree-traversal")
+    check_derivatives(qiln.jit(circuit), 0.7)
+    check_vmap(qiln.jit(circuit), [(0.7,), (0.2,), (2.0,)], [0], compile=qiln.jit)
+
+
 def test_every_op_is_tried():
     def twice(f):
         return lambda *args: qiln.jacfwd(qiln.jacrev(lambda *a: np.real(np.sum(f(*a))), 1), 1)(
@@ -146,11 +159,15 @@ def test_every_op_is_tried():
     programs += [
         qiln.capture(twice(case(s)))(*CALLS[0]) for s in CASES if "shrunk" in s or "point" in s
     ]
+    circuit = qiln.QNode(measured, qiln.device("default.qubit", 2), mcm_method="tree-traversal")
+    programs += [qiln.capture(each(circuit))(0.3) for each in (qiln.jit, qiln.grad, qiln.jacfwd)]
+    programs += [qiln.capture(qiln.QNode(measured, circuit.device))(0.3)]
     used = [node.op for program in programs for node in program.body.walk()]
     abstract = {kind for kind in subclasses(Op) if kind.name is Op.name}
     after_differentiation = {ops.Kernel, ops.Share, ops.Own, ops.Clone, ops.Release}
     tested_with_their_functions = {ops.Host, ops.StopGradient, ops.CustomLinear, ops.Barrier}
-    tried = set(map(type, used)) | tested_with_their_functions
+    only_exported = {ops.Job, ops.Collapse, ops.Observe}
+    tried = set(map(type, used)) | only_exported | tested_with_their_functions
     assert subclasses(Op) - abstract - after_differentiation <= tried
     assert set(_RULES) <= {getattr(op, "ufunc", "").rpartition(".")[2] for op in used}
 

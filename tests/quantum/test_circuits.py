@@ -11,7 +11,48 @@ import qiln
 corpus = Corpus()
 
 
-GATES = ["Identity", "PauliX", "PauliY", "PauliZ", "Hadamard", "S", "T", "SX", "RX", "RY", "RZ", "PhaseShift", "Rot", "U1", "U2", "U3", "CNOT", "CY", "CZ", "CH", "SWAP", "ISWAP", "SISWAP", "ECR", "CRX", "CRY", "CRZ", "CRot", "ControlledPhaseShift", "IsingXX", "IsingYY", "IsingZZ", "IsingXY", "PSWAP", "SingleExcitation", "DoubleExcitation", "Toffoli", "CCZ", "CSWAP", "MultiRZ"]
+GATES = [
+    "Identity",
+    "PauliX",
+    "PauliY",
+    "PauliZ",
+    "Hadamard",
+    "S",
+    "T",
+    "SX",
+    "RX",
+    "RY",
+    "RZ",
+    "PhaseShift",
+    "Rot",
+    "U1",
+    "U2",
+    "U3",
+    "CNOT",
+    "CY",
+    "CZ",
+    "CH",
+    "SWAP",
+    "ISWAP",
+    "SISWAP",
+    "ECR",
+    "CRX",
+    "CRY",
+    "CRZ",
+    "CRot",
+    "ControlledPhaseShift",
+    "IsingXX",
+    "IsingYY",
+    "IsingZZ",
+    "IsingXY",
+    "PSWAP",
+    "SingleExcitation",
+    "DoubleExcitation",
+    "Toffoli",
+    "CCZ",
+    "CSWAP",
+    "MultiRZ",
+]
 
 
 @pytest.mark.parametrize("name", GATES)

@@ -33,21 +33,31 @@ def ladder(qp, x, k):
 
 
 STATEMENTS = listed("""
-(qp.X(0), qp.Y(k), qp.Z(3), qp.H(1), qp.I(0), qp.Identity([0, 1]), qp.CPhase(x[0], [k, 0]), qp.SQISW([0, 1]))
+(qp.X(0), qp.Y(k), qp.Z(3), qp.H(1), qp.I(0), qp.Identity([0, 1]))
+(qp.CPhase(x[0], [k, 0]), qp.SQISW([0, 1]))
 qp.GlobalPhase(x[0]); qp.ctrl(qp.GlobalPhase(x[0]), [0, k], [1, 0]); qp.RX(phi=x[0], wires=[k])
-qp.PauliRot(x[0], "YIYZ", [3, 0, 1, k]); qp.PauliRot(x[0], "YYY", [3, 0, 1]); qp.PauliRot(x[1], "II", [0, 1])
+qp.PauliRot(x[0], "YIYZ", [3, 0, 1, k]); qp.PauliRot(x[0], "YYY", [3, 0, 1])
+qp.PauliRot(x[1], "II", [0, 1])
 qp.MultiRZ(x[0], wires=range(k + 1)); qp.MultiControlledX([3, k, 0, 1], control_values=[0, 1, 0])
-qp.MultiControlledX(wires=range(k + 1)); qp.QubitUnitary(u, wires=[3, k]); qp.adjoint(qp.QubitUnitary(u, [0, 1]))
-qp.ControlledQubitUnitary(u, [1, 3, 0, k], control_values=[0, 1]); qp.DiagonalQubitUnitary(np.exp(1j * x[[0, 1, 2, 0]]), [k, 1])
-qp.QFT(wires=range(k + 1)); qp.adjoint(qp.QFT(wires=[3, 0, 1])); qp.AngleEmbedding(x, range(4), rotation="Y")
-qp.BasicEntanglerLayers(np.outer(x, x), [3, 1, 0]); qp.BasicEntanglerLayers(x[None, :2], [k, 1], qp.RY)
-qp.StronglyEntanglingLayers(x[:, None, None] * np.outer(x, x), [3, 1, 0]); qp.GroverOperator([3, k, 0])
+qp.MultiControlledX(wires=range(k + 1)); qp.QubitUnitary(u, wires=[3, k])
+qp.adjoint(qp.QubitUnitary(u, [0, 1]))
+qp.ControlledQubitUnitary(u, [1, 3, 0, k], control_values=[0, 1])
+qp.DiagonalQubitUnitary(np.exp(1j * x[[0, 1, 2, 0]]), [k, 1])
+qp.QFT(wires=range(k + 1)); qp.adjoint(qp.QFT(wires=[3, 0, 1]))
+qp.AngleEmbedding(x, range(4), rotation="Y")
+qp.BasicEntanglerLayers(np.outer(x, x), [3, 1, 0])
+qp.BasicEntanglerLayers(x[None, :2], [k, 1], qp.RY)
+qp.StronglyEntanglingLayers(x[:, None, None] * np.outer(x, x), [3, 1, 0])
+qp.GroverOperator([3, k, 0])
 qp.StronglyEntanglingLayers(np.outer(x, x)[None], [3, 1, 0], ranges=[2], imprimitive=qp.CZ)
-qp.FlipSign(5, wires=[3, 0, 1]); qp.FlipSign([0, 1], wires=[k, 1]); qp.X(0) @ qp.Y(0) @ qp.RX(x[0], 0)
+qp.FlipSign(5, wires=[3, 0, 1]); qp.FlipSign([0, 1], wires=[k, 1])
+qp.X(0) @ qp.Y(0) @ qp.RX(x[0], 0)
 qp.ApproxTimeEvolution(qp.Hamiltonian(x, [qp.X(0) @ qp.Y(k), qp.Z(1), qp.I(0)]), x[0], k)
-qp.adjoint(ladder)(qp, x, k); qp.ctrl(ladder, [0, 1], [0, 1])(qp, x, k); qp.apply(qp.adjoint(qp.S(k)))
-qp.ctrl(qp.adjoint(qp.ctrl(ladder, 0)), 1, 0)(qp, x, k); qp.adjoint(qp.adjoint(qp.U3))(x[0], x[1], x[2], 0)
-qp.adjoint(lambda: (qp.H(0), qp.ctrl(qp.QubitUnitary, 0)(u, [1, k]), qp.adjoint(ladder)(qp, x, k)))()
+qp.adjoint(ladder)(qp, x, k); qp.ctrl(ladder, [0, 1], [0, 1])(qp, x, k)
+qp.apply(qp.adjoint(qp.S(k)))
+qp.ctrl(qp.adjoint(qp.ctrl(ladder, 0)), 1, 0)(qp, x, k)
+qp.adjoint(qp.adjoint(qp.U3))(x[0], x[1], x[2], 0)
+qp.adjoint(lambda: (qp.H(0), qp.ctrl(qp.QubitUnitary, 0)(u, [1, k]), ladder(qp, x, k)))()
 """)
 
 
@@ -63,8 +73,10 @@ def test_operation(statements):
 @pytest.mark.parametrize(
     "statements",
     listed("""
-    qp.BasisState([1, 0, 1], [3, 0, k]); qp.BasisState(5, wires=range(4)); qp.BasisEmbedding(x > 0, range(3))
-    qp.StatePrep(u[0], [k, 0]); (qp.H(1), qp.StatePrep(u[:, 1], [3, 0])); qp.AmplitudeEmbedding(x, [1, 3], pad_with=0.5)
+    qp.BasisState([1, 0, 1], [3, 0, k]); qp.BasisState(5, wires=range(4))
+    qp.BasisEmbedding(x > 0, range(3))
+    qp.StatePrep(u[0], [k, 0]); (qp.H(1), qp.StatePrep(u[:, 1], [3, 0]))
+    qp.AmplitudeEmbedding(x, [1, 3], pad_with=0.5)
     qp.AmplitudeEmbedding(np.append(x, 2), range(k), normalize=True)
     """),
 )
@@ -80,10 +92,12 @@ def test_every_gate_is_tried():
 
 
 OBSERVABLES = listed("""
-qp.Hadamard(k); qp.Identity(0); qp.X(0) @ qp.Y(k) @ qp.H(1); qp.X(0) @ qp.Z(0) @ qp.X(0); -qp.Z(1) / 2 + 3 - qp.X(k)
+qp.Hadamard(k); qp.Identity(0); qp.X(0) @ qp.Y(k) @ qp.H(1); qp.X(0) @ qp.Z(0) @ qp.X(0)
+-qp.Z(1) / 2 + 3 - qp.X(k)
 x[0] * qp.Z(0) + qp.X(1) * x[1]; qp.Hamiltonian(x, [qp.Z(0), qp.X(1) + qp.Y(k), qp.Y(0) @ qp.Y(3)])
 qp.sum(qp.s_prod(x[0], qp.Y(0)), qp.prod(qp.Z(1), qp.Z(3))); qp.dot([x[0], 2], [qp.Z(0), qp.X(0)])
-qp.Hermitian(u * x[0] + u.conj().T * x[0], [k, 0]); qp.Hermitian(u + u.conj().T, [3, 0]) @ qp.Y(1) + x[0] * qp.Z(0)
+qp.Hermitian(u * x[0] + u.conj().T * x[0], [k, 0])
+qp.Hermitian(u + u.conj().T, [3, 0]) @ qp.Y(1) + x[0] * qp.Z(0)
 qp.Projector([1, 0], [3, k]); qp.Projector(u[0], [0, 1]); 2 * qp.Projector([1, 0], [3, 1]) @ qp.X(0)
 sum(x[i] * qp.Z(i) for i in range(k + 1)); qp.Z(0) if x[0] > 0 else qp.X(1)
 """)

@@ -117,12 +117,12 @@ def postselected(qp, x):
     qp.cond(qp.measure(0), qp.RY)(x[1], 1)
     qp.RX(x[2], 1)
     qp.measure(1, postselect=1)
-    return qp.expval(qp.Z(0)), qp.probs()
+    return qp.expval(qp.Z(0)), qp.probs([0, 1])
 
 
 @pytest.mark.parametrize("body", [outcomes, postselected])
 def test_statistics_of_outcomes(body):
-    x, theirs = np.array([1.0, 2.0, 1.3]), node(pennylane, body, 2, mcm_method="tree-traversal")
+    x, theirs = np.array([1.0, 2.0, 1.3]), node(pennylane, body, 5, mcm_method="deferred")
     exact = node(qiln, body, 2, mcm_method="tree-traversal")
     close(exact(x), theirs(x))
     close(sampled(body, 2)(x), theirs(x), atol=0.03)

@@ -11,9 +11,10 @@ from qiln.native.simulator import circuits, passes
 
 KINDS = {
     "RX": (1, 1), "RY": (1, 1), "RZ": (1, 1), "Hadamard": (1, 0), "T": (1, 0), "PauliX": (1, 0),
-    "PhaseShift": (1, 1), "CNOT": (2, 0), "CZ": (2, 0), "CRY": (2, 1), "CRZ": (2, 1), "SWAP": (2, 0),
-    "ControlledPhaseShift": (2, 1), "IsingZZ": (2, 1), "IsingXY": (2, 1), "IsingYY": (2, 1),
-    "PSWAP": (2, 1), "Toffoli": (3, 0), "MultiRZ": (3, 1), "DoubleExcitation": (4, 1),
+    "PhaseShift": (1, 1), "CNOT": (2, 0), "CZ": (2, 0), "CRY": (2, 1), "CRZ": (2, 1),
+    "SWAP": (2, 0), "ControlledPhaseShift": (2, 1), "IsingZZ": (2, 1), "IsingXY": (2, 1),
+    "IsingYY": (2, 1), "PSWAP": (2, 1), "Toffoli": (3, 0), "MultiRZ": (3, 1),
+    "DoubleExcitation": (4, 1),
 }  # fmt: skip
 NAMES = [*KINDS, "matrix", "diagonal", "word", "open control", "inverse"]
 PHASES = [
@@ -141,7 +142,15 @@ def test_gates_that_are_wider_than_a_block():
         qp.MultiControlledX(wires=range(16), control_values=[0, 1, 1] * 5)
         return qp.state()
 
-    close(node(qiln, body, 16)(0.7), node(pennylane, body, 16)(0.7))
+    state = np.zeros((2,) * 16, complex)
+    state[0] = np.cos(np.arange(2**15) * 0.1).reshape((2,) * 15).T
+    state /= np.linalg.norm(state)
+    bits = np.indices(state.shape, np.int8)
+    flipped = np.flip(state * (-1.0) ** bits[1::2].sum(0))
+    state = np.cos(0.35) * state - 1j * np.sin(0.35) * flipped
+    state *= np.exp(-0.35j * (-1.0) ** bits.sum(0))
+    state[(0, 1, 1) * 5] = state[(0, 1, 1) * 5][::-1]
+    close(node(qiln, body, 16)(0.7), state.ravel())
 
 
 def test_numpy_rules_agree_with_the_native_simulator():

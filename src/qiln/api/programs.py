@@ -35,8 +35,12 @@ def capture(
     A program stands alone: what `f` reads from globals and closures is baked into it.
     """
     signature = Signature(function, static_argnums, static_argnames, abstracted_axes)
-    options = Options(dynamic, autograph, checks, standalone=True)
+    return capturing(function, signature, Options(dynamic, autograph, checks, standalone=True))
 
+
+def capturing(
+    function: Callable[..., Any], signature: Signature, options: Options
+) -> Callable[..., Program]:
     @functools.wraps(function, updated=())
     def captured(*args: Any, **kwargs: Any) -> Program:
         arguments = signature.arguments(args, kwargs)

@@ -326,7 +326,7 @@ class _Queueing:
             define(builder, result, value)
         builder.location = node.location
         rows, store, (row, word) = self.rows(start), self.stores["rows"], identity_index(2)
-        changes = {0: _number(gates.INVERSE)} if op.inverse else {}
+        changes: dict[int, Operand] = {0: _number(gates.INVERSE)} if op.inverse else {}
         if half and self.simulator:
             controls, bits = node.operands[:half], node.operands[half:]
             changes |= {1: self.mask(controls), 2: self.mask(controls, bits)}
@@ -367,7 +367,7 @@ class _Queueing:
         self.loose = {"state": state, "used": used, "head": _number(1)}
         self.stores = {name: store._replace(used=_NONE) for name, store in self.stores.items()}
         place = outcome.astype(INT64) * (1 if op.reset else 3)
-        chosen = both.size(*identity_index(1), (Size.of(4),)).equal(place).operand
+        chosen = both.size(identity_index(1)[0], (Size.of(4),)).equal(place).operand
         scale = convert(builder, (1 / weight.sqrt()).operand, COMPLEX128)
         projector = select(builder, chosen, scale, Const(0, COMPLEX128))
         words = self.matrix("dense", projector, [wire], [_NONE, _NONE])

@@ -19,7 +19,7 @@ from qiln.trace.tracers import Array, Tracer, as_operand, dtype_of
 def known(value: Any) -> Any:
     """A traced array that is a literal, as that literal."""
     if isinstance(value, Array):
-        node = current().definitions.get(value.read())  # type: ignore[call-overload]
+        node = current().definitions.get(value.read())  # type: ignore[arg-type]
         if node is not None and isinstance(node.op, ops.Constant):
             return node.op.data
     return value

@@ -25,12 +25,12 @@ from qiln.quantum.devices import Run, running
 from qiln.trace.context import Unreachable
 
 
-def _without(nodes: Sequence[Node], withdrawn: set[int]) -> list[Node]:
+def without(nodes: Sequence[Node], withdrawn: set[int]) -> list[Node]:
     kept = []
     for node in nodes:
         if node.regions and Effect.QUANTUM in node.effects:
             regions = [
-                Region(r.params, _without(r.nodes, withdrawn), r.results) for r in node.regions
+                Region(r.params, without(r.nodes, withdrawn), r.results) for r in node.regions
             ]
             kept.append(node.replace(regions=regions))
         elif id(node.op) not in withdrawn:
@@ -44,7 +44,7 @@ def record(run: Run, label: str, body: Callable[[], Any]) -> tuple[Any, list[Var
     length, span, token = ops.size(trace, run.length), Span(), running.set(run)
 
     def close() -> None:
-        span.replace(_without(span.nodes, run.withdrawn))
+        span.replace(without(span.nodes, run.withdrawn))
         span.enclose(ops.Circuit(label, run.simulator), [length])
 
     try:

@@ -128,13 +128,18 @@ def memory_limit() -> int:
 
 
 class Run:
-    """One trace of a quantum function. `found` has the wires so far of a device that lists none."""
+    """One trace of a quantum function. `found` has the wires so far of a device that lists none.
 
-    def __init__(self, device: Device, found: list[Hashable], shifts: int) -> None:
+    Without `shifts`, the circuit is for another machine.
+    """
+
+    def __init__(self, device: Device, found: list[Hashable], shifts: int | None) -> None:
         self.device, self.found, self.trace = device, found, current()
         self.labels = device.labels if device.count is not None else tuple(found)
         self.count = device.count if device.count is not None else max(len(found), 1)
-        self.simulator = None if device.name == NULL else ops.Simulator(device.c_dtype.name, shifts)
+        self.simulator: ops.Simulator | None = None
+        if device.name != NULL and shifts is not None:
+            self.simulator = ops.Simulator(device.c_dtype.name, shifts)
         self.emitted: list[Op] = []
         self.withdrawn: set[int] = set()
         """The `id`s of the gates that turned out to be parts of observables or of other gates."""
@@ -269,5 +274,5 @@ def this_run(what: str) -> Run:
     if (run := maybe_running()) is None:
         trace = active.get()
         message = f"{what} is outside any QNode. Call it in a function that qnode(device) decorates"
-        raise CompileError(message, trace and trace.location)
+        raise CompileError(message, None if trace is None else trace.location)
     return run

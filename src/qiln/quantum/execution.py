@@ -37,7 +37,7 @@ from qiln.trace.context import Retrace, current
 from qiln.trace.objects import Direct, Handle
 from qiln.trace.tracers import Tracer, as_size, integer
 
-_EXACT = ("tree-traversal", "deferred")
+EXACT = ("tree-traversal", "deferred")
 
 
 class Settings(NamedTuple):
@@ -46,6 +46,7 @@ class Settings(NamedTuple):
     diff_method: str | None
     mcm_method: str | None
     step: Any
+    passes: tuple[Any, ...] = ()
 
 
 @dataclass
@@ -80,7 +81,7 @@ class Execution:
             tallies = self.once(None, self.shots)
         elif self.shots is not None:
             tallies = self.shot_by_shot()
-        elif self.settings.mcm_method in _EXACT:
+        elif self.settings.mcm_method in EXACT:
             tallies = call_with(
                 paths.traverse, checkpoint(Direct(lambda path: self.once(path, None)))
             )
@@ -122,10 +123,7 @@ class Execution:
         run = Run(self.settings.device, learnt.wires, max(trace.open_derivatives - 1, 0))
         run.outcomes = deciding
         result, queue, initial = record(run, self.name, self.body)
-        if len(learnt.wires) > known:
-            if set(learnt.wires) == set(range(len(learnt.wires))):
-                learnt.wires.sort(key=lambda wire: int(wire))  # type: ignore[call-overload]
-            raise Retrace
+        self.settle_wires(known)
         requests: list[Measurement] = []
         map_measurements(lambda leaf: self.collect(leaf, requests, outcomes), result)
         if run.simulator is None:
@@ -138,8 +136,16 @@ class Execution:
             )
         rest = iter(tallies)
         return map_measurements(
-            lambda leaf: next(rest) if isinstance(leaf, Measurement) else leaf, result
+            lambda leaf: traced(next(rest)) if isinstance(leaf, Measurement) else leaf, result
         )
+
+    def settle_wires(self, known: int) -> None:
+        """A device that lists no wires must have them all before its circuit starts."""
+        wires: list[Any] = self.learnt.wires
+        if len(wires) > known:
+            if set(wires) == set(range(len(wires))):
+                wires.sort()
+            raise Retrace
 
     def random_if(self, shots: Any) -> Generator | None:
         return None if shots is None else self.random
@@ -156,7 +162,7 @@ class Execution:
                 f"{leaf.kind} needs shots. Pass shots= to the device, or use set_shots"
             )
         several_paths = outcomes is not None and (
-            self.shots is not None or self.settings.mcm_method in _EXACT
+            self.shots is not None or self.settings.mcm_method in EXACT
         )
         if several_paths and (
             leaf.kind == "state" or (leaf.kind == "density_matrix" and self.shots is not None)

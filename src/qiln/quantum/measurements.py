@@ -139,7 +139,7 @@ def measure(wires: Any, reset: bool = False, postselect: Any = None) -> Any:
         postselect: Keep only the runs of the circuit that have this outcome.
     """
     run = _outside_modifiers("measure")
-    wire, outcomes = run.vector(wires), run.outcomes(postselect is not None)
+    wire = run.vector(wires)
     insist(wire.shape[0] == 1, ValueError, "measure takes one wire, not {0}", wire.shape[0])
     if postselect is not None:
         insist(
@@ -148,6 +148,10 @@ def measure(wires: Any, reset: bool = False, postselect: Any = None) -> Any:
             "postselect is 0 or 1, not {0}",
             postselect,
         )
+    if run.trace.options.exporting:
+        given = operands_of([wire[0], *[postselect] * (postselect is not None)], INT64)
+        return _Outcome(run.trace.emit(ops.Collapse(bool(reset)), given, Type(BOOL)), weak=True)
+    outcomes = run.outcomes(postselect is not None)
     threshold = call(get_attribute(outcomes, "threshold"), [postselect], {})
     operands = [*operands_of([wire[0]], INT64), *operands_of([threshold], FLOAT64)]
     found = ops.emit_several(

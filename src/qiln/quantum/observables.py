@@ -17,8 +17,8 @@ from qiln.quantum.arrays import array, first_bit, insist, known, length, traced
 from qiln.quantum.devices import Run, listed
 from qiln.trace.choices import each_object
 from qiln.trace.merge import describe
-from qiln.trace.objects import Algebraic, aware
-from qiln.trace.places import Choice
+from qiln.trace.objects import aware
+from qiln.trace.places import Algebraic, Choice
 from qiln.trace.sequences import Range
 from qiln.trace.tracers import Tracer
 
@@ -33,6 +33,9 @@ class Operator(Algebraic):
 
     def paulis(self) -> PauliSum:
         raise NotImplementedError
+
+    def from_number(self, number: Any) -> PauliSum:
+        return s_prod(number, word("I", 0))
 
     def __add__(self, other: Any) -> PauliSum:
         return summed(self, other)
@@ -103,12 +106,12 @@ class PauliSum(Operator):
                 else masks
             )
         else:
-            labels = run.labels if isinstance(used, Tracer) else range(_TOP_BIT)
+            labels: Any = run.labels if isinstance(used, Tracer) else range(_TOP_BIT)
             numbers = [
                 k for k in labels if _is_small(k) and (isinstance(used, Tracer) or used >> k & 1)
-            ]  # type: ignore[operator]
-            places |= {k: run.position(k) for k in numbers}  # type: ignore[misc]
-            beyond = used & ~sum(1 << k for k in numbers)  # type: ignore[operator]
+            ]
+            places |= {k: run.position(k) for k in numbers}
+            beyond = used & ~sum(1 << k for k in numbers)
             run.require_on_device(beyond == 0, "{1}", first_bit(beyond))
             masks = [_moved(mask, places) for mask in masks]
         return weights.real, masks[0], masks[1]
@@ -124,7 +127,7 @@ def _moved(masks: Any, places: dict[int, Any]) -> Any:
 
 
 def _is_small(label: Any) -> bool:
-    return isinstance(label, int | np.integer) and 0 <= label <= _TOP_BIT - _MAX_NAMES
+    return isinstance(label, int | np.integer) and 0 <= int(label) <= _TOP_BIT - _MAX_NAMES
 
 
 def _made(weights: Any, flips: Any, signs: Any, names: Sequence[Hashable]) -> PauliSum:
@@ -139,7 +142,7 @@ def word(letter: str, wire: Any) -> PauliSum:
     if letter == "H":
         return (word("X", wire) + word("Z", wire)) / math.sqrt(2)
     names = () if isinstance(wire, Tracer) or _is_small(wire) or letter == "I" else (wire,)
-    if isinstance(wire, Tracer):
+    if is_value(wire) and not names and letter != "I":
         insist((wire >= 0) & (wire < _TOP_BIT), ValueError, "wire {0} is not on the device", wire)
     bit = 0 if letter == "I" else np.left_shift(np.int64(1), _TOP_BIT if names else wire)
     masks = (array([bit * (letter in letters)], INT64) for letters in ("XY", "YZ"))
@@ -199,7 +202,7 @@ def prod(*operators: Any) -> PauliSum:
         turns = sum(
             np.bitwise_count(mask) * times for mask, times in zip(ys, (1, 1, 2, 3), strict=True)
         )
-        phases = np.take(_POWERS_OF_I, turns % 4)
+        phases = (traced(_POWERS_OF_I) if isinstance(turns, Tracer) else _POWERS_OF_I)[turns % 4]
         weights, x, z = (np.ravel(each) for each in (weights * other * phases, *both))
     return _made(weights, x, z, names)
 

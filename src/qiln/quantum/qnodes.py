@@ -11,7 +11,9 @@ from typing import Any
 from qiln.api.staging import transformed
 from qiln.quantum.devices import Device
 from qiln.quantum.execution import Execution, Settings
+from qiln.quantum.jobs import Export
 from qiln.trace import active
+from qiln.trace.context import current
 from qiln.trace.merge import describe
 from qiln.trace.objects import Direct, Interpreted, aware, call, held_by
 from qiln.trace.places import born
@@ -87,7 +89,8 @@ class QNode(Interpreted):
             return transformed(_called, self)(*args, **kwargs)
         function = held_by(self, "func")
         name = getattr(self, "__name__", "circuit")
-        return Execution(self._settings, name, lambda: call(function, args, kwargs)).result()
+        kind = Export if current().options.exporting else Execution
+        return kind(self._settings, name, lambda: call(function, args, kwargs)).result()
 
     def __repr__(self) -> str:
         return f"<QNode {getattr(self, '__name__', '')} on {self.device.name}>"

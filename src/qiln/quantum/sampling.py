@@ -57,11 +57,10 @@ class Sampler:
         """The first that agree on the basis of every wire share their samples."""
         words, members = [_word(request) for request in requests], []
         flips, signs = np.int64(0), np.int64(0)
-        for x, z in (word or (None, None) for word in words):
-            agrees = x is not None and ((x ^ flips) | (z ^ signs)) & (x | z) & (flips | signs) == 0
+        for x, z in (word or (0, 0) for word in words):
+            agrees = ((x ^ flips) | (z ^ signs)) & (x | z) & (flips | signs) == 0
             members.append(agrees)
-            if x is not None:
-                flips, signs = flips | x * agrees, signs | z * agrees
+            flips, signs = flips | x * agrees, signs | z * agrees
         shared = self.in_basis(flips, signs) if any(words) else None
         tallies = []
         for request, word, member in zip(requests, words, members, strict=True):
@@ -112,7 +111,7 @@ class Sampler:
             values, vectors = np.linalg.eigh(matrix)
             possible = np.round(values, _DIGITS) + 0.0
             index = self.draw(bases.rotate_by, vectors.conj().T, wires)
-            samples = possible[numbers_of(bits_at(index, wires, count))]  # type: ignore[index]
+            samples = possible[numbers_of(bits_at(index, wires, count))]
         return Tally(kind, samples, None, request.all_outcomes and possible)
 
 

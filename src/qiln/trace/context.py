@@ -90,6 +90,8 @@ class Options:
     """The program will run without guards, so all that it reads from outside is baked in."""
     seeds: np.random.Generator | None = None
     """Where the program's own random numbers start from, at each call."""
+    exporting: bool = False
+    """Circuits are for another machine, so they keep their measurements and shots."""
 
 
 class Memo:

@@ -34,7 +34,7 @@ from qiln.ir import (
 from qiln.trace.columns import Column, Columns, resolved, signed
 from qiln.trace.context import Memo, Scope, current
 from qiln.trace.lists import RunTimeList, make_run_time
-from qiln.trace.places import DEAD, UNBOUND, Choice, Conflict, Maybe, Place
+from qiln.trace.places import DEAD, UNBOUND, Algebraic, Choice, Conflict, Maybe, Place
 from qiln.trace.tracers import (
     Array,
     RunTime,
@@ -146,6 +146,9 @@ class Merge(Columns):
         if all(is_number(v) or (isinstance(v, Array) and not v.extents) for v in real):
             carried = isinstance(hint, Scalar) and self.loosened(hint)
             return self.number(name, values, hint if carried else DEAD)
+        model = next((v for v in real if isinstance(v, Algebraic)), None)
+        if model is not None and any(map(is_number, real)):
+            return self.value(name, self.lifted(model, values), hint)
         shapes = [(type(v), None if (c := tree.children(v)) is None else list(c)) for v in real]
         outside = any(id(v) in self.trace.outside.sources for v in real) and tree.is_record(
             type(real[0])
@@ -174,6 +177,13 @@ class Merge(Columns):
             "structure and rank on all paths, made of numbers and arrays"
         )
         return self.conflict(Conflict(CompileError(message, self.trace.location), self.unrollable))
+
+    def lifted(self, model: Algebraic, values: Sequence[Any]) -> list[Any]:
+        found = []
+        for value, scope in zip(values, self.scopes, strict=True):
+            with self.trace.at(scope):
+                found.append(model.from_number(value) if is_number(value) else value)
+        return found
 
     def conflict(self, conflict: Conflict) -> Build:
         self.signature.append(Conflict)

@@ -45,10 +45,6 @@ class Interpreted:
         raise NotImplementedError
 
 
-class Algebraic:
-    """One of qiln's own objects, whose operators take traced values as they are."""
-
-
 class Handle:
     """What applying a gate gives. It counts as None where a function should return that."""
 

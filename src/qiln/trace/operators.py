@@ -14,8 +14,8 @@ from qiln.trace.context import current
 from qiln.trace.foreign import adopt, birth_for_writing, call_library, is_user_class
 from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.numbers import require, truth
-from qiln.trace.objects import Algebraic, call, class_of, special_method
-from qiln.trace.places import UNBOUND, Choice, Member, Place
+from qiln.trace.objects import call, class_of, special_method
+from qiln.trace.places import UNBOUND, Algebraic, Choice, Member, Place
 from qiln.trace.recipes import Text, spelled
 from qiln.trace.tracers import (
     FUNCTIONS,

@@ -12,6 +12,14 @@ from qiln.trace.numbers import require
 from qiln.trace.tracers import RunTime
 
 
+class Algebraic:
+    """One of qiln's own objects, whose operators take traced values as they are."""
+
+    def from_number(self, number: Any) -> Any:
+        """The object that a number on another path stands for, as the 0 that starts a sum does."""
+        raise NotImplementedError
+
+
 class Marker:
     def __init__(self, name: str) -> None:
         self.name = name

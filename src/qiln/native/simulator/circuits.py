@@ -128,7 +128,8 @@ def add_generator(job: Word, op: Word, tangent: Word, change: Word) -> None:
             number(op.generator + k * NUMBER), (op.rate < 0) + row * ones(op.flip & signs)
         )
         put(weight, scaled(entry, real(change)))
-        add_part(tangent, job.psi, weight, free, op.bits ^ op.flip * row, op.flip * crosses, signs)
+        value = op.bits ^ (op.flip & op.mask) * row
+        add_part(tangent, job.psi, weight, free, value, op.flip * crosses, signs)
 
 
 def derivative(moved: Word) -> Word:
