@@ -195,6 +195,11 @@ def _complex_power(a: Complex, b: Complex) -> Number:
     return select(is_zero, Complex(of_zero, of_zero), result)
 
 
+def _bit_count(x: Lanes) -> Lanes:
+    count = _absolute(x).intrinsic("ctpop")
+    return count.cast("trunc" if x.dtype.itemsize > 1 else "bitcast", np.dtype("u1"))
+
+
 def _intrinsic(name: str) -> Callable[..., Lanes]:
     return lambda x, *others: x.intrinsic(name, *others)
 
@@ -223,6 +228,7 @@ _REAL: dict[str, Callable[..., Number]] = {
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
+    "bitwise_count": _bit_count,
     "invert": operator.invert,
     "left_shift": lambda a, b: _shift(a, b, left=True),
     "right_shift": lambda a, b: _shift(a, b, left=False),

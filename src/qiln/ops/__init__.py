@@ -96,6 +96,7 @@ from qiln.ops.reductions import (
     reduce,
     without,
 )
+from qiln.ops.row_counts import check_count, has_matrix, row_count
 from qiln.ops.simulation import (
     BASIS,
     PAULIS,
@@ -127,11 +128,11 @@ __all__ = [
     "Queue", "Recur", "Recursion", "Reduce", "Release", "Reshape", "Resize", "Routine", "Scatter",
     "Scoped", "Select", "Share", "Simulator", "SizeOf", "Sort", "StopGradient", "Tangent",
     "Tangents", "Term", "Transfer", "Ufunc", "UfuncLoop", "Update", "Values", "View", "accumulate",
-    "branch", "cast", "check", "check_index", "checked", "checked_cast", "checkpointed", "combined",
-    "concatenate", "constant", "convert", "copy", "define", "emit_several", "empty", "evolve",
-    "flip", "for_each", "for_range", "full", "gates", "gather", "generator_words", "host",
-    "identity", "instantiate", "is_alias", "is_whole", "keeps_order", "kernel_node", "matmul",
-    "multiply_and_sum", "nonzero", "outer_calls", "reduce", "reshape", "scatter", "select",
-    "set_generator_words", "size", "strided_values", "targets", "ufunc", "uncast", "update",
-    "values", "verify_binding", "view", "without", "zeros",
+    "branch", "cast", "check", "check_count", "check_index", "checked", "checked_cast",
+    "checkpointed", "combined", "concatenate", "constant", "convert", "copy", "define",
+    "emit_several", "empty", "evolve", "flip", "for_each", "for_range", "full", "gates", "gather",
+    "generator_words", "has_matrix", "host", "identity", "instantiate", "is_alias", "is_whole",
+    "keeps_order", "kernel_node", "matmul", "multiply_and_sum", "nonzero", "outer_calls", "reduce",
+    "reshape", "row_count", "scatter", "select", "set_generator_words", "size", "strided_values",
+    "targets", "ufunc", "uncast", "update", "values", "verify_binding", "view", "without", "zeros",
 ]  # fmt: skip

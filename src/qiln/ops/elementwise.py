@@ -54,7 +54,7 @@ class Row(NamedTuple):
             return np.dtype(f"f{dtype.itemsize // 2}")
         if self.result == "complex":
             return np.dtype(f"c{dtype.itemsize * 2}")
-        return BOOL if self.result == "bool" else dtype
+        return {"bool": BOOL, "byte": np.dtype(np.uint8)}.get(self.result, dtype)
 
 
 def _rows(names: str, kinds: str, cost: int = 1, result: str = "same") -> dict[str, Row]:
@@ -90,6 +90,7 @@ UFUNCS: dict[str, Row] = {
     **_rows("equal not_equal less less_equal greater greater_equal", "biufc", result="bool"),
     **_rows("bitwise_and bitwise_or bitwise_xor invert", "biu"),
     **_rows("left_shift right_shift", "iu"),
+    **_rows("bitwise_count", "iu", 4, "byte"),
     **_rows("gcd", "iu", 64),
     **_rows("floor ceil trunc rint copysign", "f"),
     **_rows("exp log sin cos tanh", "fc", 16),

@@ -41,13 +41,14 @@ from qiln.ops import gates
 from qiln.ops.base import Composite
 from qiln.ops.checks import check
 from qiln.ops.circuits import Gate, Measure, Modified, Queue
-from qiln.ops.control import Branch, Scoped
+from qiln.ops.control import Branch, Loop, Scoped
 from qiln.ops.create import constant, define, size
 from qiln.ops.elementwise import UFUNCS, convert, copy, full, select, ufunc
 from qiln.ops.growing import Growing
 from qiln.ops.indexing import cast, reshape, view
 from qiln.ops.recursion import Call, outer_calls
 from qiln.ops.reductions import flip
+from qiln.ops.row_counts import check_count, has_matrix, row_count
 from qiln.ops.simulation import BASIS, Simulator, evolve, values
 from qiln.ops.terms import Term
 
@@ -97,13 +98,15 @@ class _Queueing:
         self.pending: list[tuple[list[Operand], Operand]] = []
         self.functions: frozenset[int] = frozenset()
         """The labels of the recursive functions that carry the queue."""
+        self.is_reserved = False
+        """Whether there is room already for the rows that are being queued."""
         inside = [node.op for node in body.walk()]
         rows = [Type(INT64, (_ROW,)), Type(FLOAT64)]
         self.stores = {"rows": Growing.start(builder, rows, _number(_FIRST_ROWS))}
         self.loose: dict[str, Operand] = {}
         """After a measurement: the state, the wires used so far, and its projector's rows."""
         measures = any(isinstance(op, Measure) for op in inside)
-        if measures or any(isinstance(op, Gate) and _has_matrix(op) for op in inside):
+        if measures or any(isinstance(op, Gate) and has_matrix(op) for op in inside):
             self.stores["matrices"] = Growing.start(builder, [Type(COMPLEX128)])
             self.stores["lists"] = Growing.start(builder, [INDEX])
         if measures and simulator:
@@ -152,15 +155,18 @@ class _Queueing:
         self.stores[name] = grown.written(self.builder, 0, index, flat)
         return store.used
 
+    def extended(self, count: Size) -> Growing:
+        store = self.stores["rows"]
+        if self.is_reserved:
+            return store._replace(used=size(self.builder, size_of(store.used) + count))
+        return store.extended(self.builder, count)
+
     def flush(self) -> None:
         builder, pending, store = self.builder, self.pending, self.stores["rows"]
         if not pending:
             return
-        start, store, self.pending = (
-            size_of(store.used),
-            store.extended(builder, Size.of(len(pending))),
-            [],
-        )
+        start, self.pending = size_of(store.used), []
+        store = self.extended(Size.of(len(pending)))
         tabled, (row, word) = len(pending) >= _TABLE_ROWS, identity_index(2)
         if tabled:
             table = np.array(
@@ -228,6 +234,8 @@ class _Queueing:
                 self.finish(node)
             elif isinstance(op, Modified):
                 self.modified(node, op)
+            elif self.simulator and isinstance(op, Loop) and (count := self.planned(node)):
+                self.counted(node, count)
             elif self.queues(node):
                 self.control(node)
             else:
@@ -236,6 +244,29 @@ class _Queueing:
     def queues(self, node: Node) -> bool:
         return Effect.QUANTUM in node.effects or bool(
             self.functions and self.functions & outer_calls(node)
+        )
+
+    def planned(self, node: Node) -> Size | None:
+        return row_count([node]) if Effect.QUANTUM in node.effects else None
+
+    def counted(self, node: Node, count: Size) -> None:
+        self.flush()
+        builder, (body,), start = self.builder, node.regions, size_of(self.stores["rows"].used)
+        if not self.is_reserved:
+            check_count(builder, count)
+        store, was_reserved = self.extended(count), self.is_reserved
+        params, results = (tuple(Var(a.type, "saved") for a in store.arrays) for _ in range(2))
+        with builder.inside() as block:
+            used = size(builder, start + Size.of(body.params[0]) * (row_count(body.nodes) or ZERO))
+            self.stores["rows"], self.is_reserved = Growing(used, store.capacity, params), True
+            self.nodes(body)
+            self.flush()
+            yields = *body.results, *self.stores["rows"].arrays
+            region = block.region([*body.params, *params], yields)
+        self.stores["rows"], self.is_reserved = store._replace(arrays=results), was_reserved
+        operands = *node.operands, *store.arrays
+        builder.keep(
+            node.replace(operands=operands, results=node.results + results, regions=[region])
         )
 
     def control(self, node: Node) -> None:
@@ -284,7 +315,7 @@ class _Queueing:
                     w for w, letter in zip(targets, pattern, strict=False) if letter in letters
                 )
 
-            if _has_matrix(op):
+            if has_matrix(op):
                 words = self.matrix(step.core, params[0], targets, held)
             elif step.core != "pauli":
                 words = [
@@ -382,7 +413,3 @@ class _Queueing:
         ):
             assert value is not None
             define(self.builder, result, cast(self.builder, value, result.shape))
-
-
-def _has_matrix(op: Gate) -> bool:
-    return any(gates.CODES[step.core] >= gates.DENSE for step in gates.GATES[op.gate].steps)

@@ -11,11 +11,25 @@ becomes
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import UnionType
 
 import numpy as np
 
 from qiln import ops
-from qiln.ir import FALSE, ONE, TRUE, Const, Node, Operand, Program, Region, Var, compose
+from qiln.ir import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Const,
+    Node,
+    Operand,
+    Program,
+    Region,
+    Type,
+    Var,
+    compose,
+)
 from qiln.optimize.rewriter import Rewriter
 
 
@@ -52,15 +66,22 @@ class _Simplifier(Rewriter):
                 kept.append(k)
         return node if len(kept) == len(node.results) else keep_results(node, kept)
 
-    def made_by(self, operand: Operand, kind: type) -> Node | None:
+    def made_by(self, operand: Operand, kind: type | UnionType) -> Node | None:
         node = self.definitions.get(operand)
         hidden = node is None or isinstance(node.op, ops.Barrier)
         return node if node and not hidden and isinstance(node.op, kind) else None
 
     def filler(self, operand: Operand) -> Operand | None:
         """The scalar that fills an array."""
-        node = self.made_by(operand, ops.Copy)
+        node = self.made_by(operand, ops.Copy | ops.Constant)
+        if node and isinstance(node.op, ops.Constant):
+            return Const(node.op.data.item(), operand.dtype) if node.op.data.size == 1 else None
         return node.operands[0] if node and not node.operands[0].shape else None
+
+    def filled(self, node: Node, value: Operand) -> Sequence[Operand]:
+        if not node.result.shape:
+            return [value]
+        return self.keep(Node(ops.Copy(), [value], node.results, location=node.location))
 
     def rewrite(self, node: Node) -> Sequence[Operand] | None:
         op, operands = node.op, node.operands
@@ -68,11 +89,14 @@ class _Simplifier(Rewriter):
             return self.elementwise(node, op)
         if isinstance(op, ops.View | ops.Reshape) and not isinstance(op, ops.Barrier):
             return self.alias(node)
+        is_single = isinstance(op, ops.Reduce) and set(operands[0].shape) == {ONE}
+        if is_single and (only := self.filler(operands[0])):
+            return self.filled(node, only)
         if isinstance(op, ops.Reduce) and set(node.result.shape) == {ONE}:
             total = ops.reduce(
                 self.builder, op.function, operands[0], range(len(operands[0].shape))
             )
-            return self.keep(Node(ops.Copy(), [total], node.results, location=node.location))
+            return self.filled(node, total)
         if isinstance(op, ops.SizeOf) and not node.result.shape:
             return [ops.size(self.builder, node.sizes[0])]
         if isinstance(op, ops.Check) and operands[0] == TRUE:
@@ -80,7 +104,10 @@ class _Simplifier(Rewriter):
         if isinstance(op, ops.Update):
             base, value = operands
             if ops.is_whole(node.sizes, value.shape, base.shape) and self.filler(base):
-                return self.keep(Node(ops.Copy(), [value], node.results, location=node.location))
+                return self.filled(node, value)
+            is_all = not value.shape and set(base.shape) == {ONE} and set(node.sizes) == {ZERO}
+            if is_all and self.made_by(base, ops.Empty):
+                return self.filled(node, value)
         return None
 
     def elementwise(self, node: Node, op: ops.Elementwise) -> Sequence[Operand] | None:
@@ -89,6 +116,11 @@ class _Simplifier(Rewriter):
         if len(values) == len(operands) and not result.shape:
             with np.errstate(all="ignore"):
                 return [Const(op.apply(result.dtype, *values), result.dtype)]
+        scalars = [self.filler(operand) if operand.shape else operand for operand in operands]
+        is_filling = isinstance(op, ops.Copy) and not operands[0].shape
+        if result.shape and all(scalars) and not is_filling and not node.effects:
+            one = node.replace(operands=scalars, results=[Var(Type(result.dtype))])
+            return self.filled(node, self.again(one)[0])
         same: Operand | None = None
         if isinstance(op, ops.Copy) and not result.shape:
             same = operands[0]
@@ -97,14 +129,27 @@ class _Simplifier(Rewriter):
         elif isinstance(op, ops.Ufunc) and op.function in ("bitwise_and", "bitwise_or"):
             neutral = TRUE if op.function == "bitwise_and" else FALSE
             same = operands[operands[0] == neutral] if neutral in operands else None
+        elif isinstance(op, ops.Ufunc):
+            same = self.undone(op.function, operands)
         return [same] if same is not None and same.type == result.type else None
+
+    def undone(self, function: str, operands: Sequence[Operand]) -> Operand | None:
+        """The value that a ufunc gives back, since it reverses those that made its operands."""
+        makers = [self.made_by(operand, ops.Ufunc) for operand in operands]
+        names, (first, *_) = (function, *(maker and maker.op.name for maker in makers)), makers
+        if first is None:
+            return None
+        if names in (("real", "complex"), ("imag", "complex"), ("negative", "negative")):
+            return first.operands[function == "imag"]
+        is_whole = (
+            names == ("complex", "real", "imag") and len({m and m.operands for m in makers}) == 1
+        )
+        return first.operands[0] if is_whole else None
 
     def alias(self, node: Node) -> Sequence[Operand] | None:
         (source,), shape = node.operands, node.result.shape
         if (filler := self.filler(source)) is not None:
-            if not shape:
-                return [filler]
-            return self.keep(Node(ops.Copy(), [filler], node.results, location=node.location))
+            return self.filled(node, filler)
         if isinstance(node.op, ops.Reshape):
             if inner := self.made_by(source, ops.Reshape):
                 return self.again(node.replace(operands=inner.operands))

@@ -202,7 +202,7 @@ def prod(*operators: Any) -> PauliSum:
         turns = sum(
             np.bitwise_count(mask) * times for mask, times in zip(ys, (1, 1, 2, 3), strict=True)
         )
-        phases = (traced(_POWERS_OF_I) if isinstance(turns, Tracer) else _POWERS_OF_I)[turns % 4]
+        phases = np.where(turns & 1, 1j, 1) * np.where(turns & 2, -1, 1)
         weights, x, z = (np.ravel(each) for each in (weights * other * phases, *both))
     return _made(weights, x, z, names)
 

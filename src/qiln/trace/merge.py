@@ -179,10 +179,15 @@ class Merge(Columns):
         return self.conflict(Conflict(CompileError(message, self.trace.location), self.unrollable))
 
     def lifted(self, model: Algebraic, values: Sequence[Any]) -> list[Any]:
-        found = []
-        for value, scope in zip(values, self.scopes, strict=True):
-            with self.trace.at(scope):
-                found.append(model.from_number(value) if is_number(value) else value)
+        """A loop settles only if each of its merges starts from the same object."""
+        found, made = list(values), self.trace.plan.notes
+        for k, scope in enumerate(self.scopes):
+            if is_number(values[k]):
+                key: Hashable = scope, identity(values[k])
+                if key not in made:
+                    with self.trace.at(scope):
+                        made[key] = model.from_number(values[k])
+                found[k] = made[key]
         return found
 
     def conflict(self, conflict: Conflict) -> Build:
