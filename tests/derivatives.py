@@ -4,10 +4,9 @@ import copy
 import warnings
 
 import numpy as np
-from oracle import same
+from oracle import PASSES, same
 
 import qiln
-from qiln.api.pipeline import PASSES
 from qiln.ir import verify
 
 STEP = 1e-6

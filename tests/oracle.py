@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 import qiln
-from qiln.api.pipeline import PASSES
+from qiln.api.pipeline import resolved
 from qiln.ir import tree, verify
+
+PASSES = [each.function for pipeline in resolved(None) for each in pipeline.passes]
 
 
 def rand(*shape, seed=0):
@@ -86,6 +88,13 @@ class Corpus:
         return pytest.mark.parametrize(("f", "calls", "options"), self.cases)(test)
 
 
+def round_trip(program):
+    text = str(program)
+    again = qiln.parse(text)
+    assert str(again) == text
+    return again
+
+
 def agree_at_every_stage(f, *calls, **options):
     """`agree`, and the captured program gives the same on NumPy after every pass."""
     agree(f, *calls, **options)
@@ -97,6 +106,7 @@ def agree_at_every_stage(f, *calls, **options):
         for step in (lambda program: program, *PASSES):
             program = step(program)
             verify(program)
+            program = round_trip(program)
             if sum(np.size(leaf) for leaf in tree.leaves((args, want))) < 500:
                 ours = copy.deepcopy(args)
                 same(qiln.evaluate(program, *ours), want)

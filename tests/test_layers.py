@@ -13,11 +13,15 @@ ALLOWED = {
     "ops": {"ir"},
     "transforms": CORE,
     "optimize": CORE,
+    "text": CORE,
+    "exporters": CORE | {"optimize"},
     "native": CORE,
     "trace": CORE,
     "numpy": CORE | {"trace"},
-    "api": CORE | {"transforms", "optimize", "native", "trace", "numpy"},
+    "api": CORE | {"transforms", "optimize", "text", "exporters", "native", "trace", "numpy"},
     "quantum": CORE | {"trace", "numpy", "api"},
+    "inspection": CORE
+    | {"transforms", "optimize", "text", "exporters", "native", "trace", "numpy", "api", "quantum"},
 }
 ROOT = Path(qiln.__file__).parent
 

@@ -1,6 +1,6 @@
 """A just-in-time compiler for plain Python and NumPy, compiled once for every array size."""
 
-from qiln import debug, lax
+from qiln import debug, lax, passes
 from qiln import numpy as numpy
 from qiln.api.callbacks import ShapeDtypeStruct, pure_callback
 from qiln.api.control import cond, for_loop, nounroll, switch, unroll, while_loop
@@ -8,9 +8,11 @@ from qiln.api.custom import checkpoint, custom_jvp, custom_vjp
 from qiln.api.derivatives import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
 from qiln.api.jacobians import hessian, jacfwd, jacrev
 from qiln.api.jit import disable_jit, jit
+from qiln.api.pipeline import default_pipelines
 from qiln.api.programs import capture, evaluate
 from qiln.api.refs import new_ref
 from qiln.api.vectorize import vmap
+from qiln.inspection import Interpreter, draw, draw_mpl, export, specs
 from qiln.ir import CompileError, PerformanceWarning, Program
 from qiln.quantum import OPERATIONS as _OPERATIONS
 from qiln.quantum import (
@@ -37,6 +39,7 @@ from qiln.quantum import (
     sum,
     var,
 )
+from qiln.text import ParseError, parse
 
 __version__ = "0.1.0"
 
@@ -47,6 +50,8 @@ __all__ = [
     "CompileError",
     "Hamiltonian",
     "Hermitian",
+    "Interpreter",
+    "ParseError",
     "PerformanceWarning",
     "Program",
     "Projector",
@@ -62,11 +67,15 @@ __all__ = [
     "custom_jvp",
     "custom_vjp",
     "debug",
+    "default_pipelines",
     "density_matrix",
     "device",
     "disable_jit",
     "dot",
+    "draw",
+    "draw_mpl",
     "evaluate",
+    "export",
     "expval",
     "for_loop",
     "grad",
@@ -82,6 +91,8 @@ __all__ = [
     "measure",
     "new_ref",
     "nounroll",
+    "parse",
+    "passes",
     "probs",
     "prod",
     "pure_callback",
@@ -90,6 +101,7 @@ __all__ = [
     "s_prod",
     "sample",
     "set_shots",
+    "specs",
     "state",
     "sum",
     "switch",

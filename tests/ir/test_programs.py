@@ -86,6 +86,6 @@ BROKEN = {
 
 @pytest.mark.parametrize("rule", BROKEN)
 def test_the_verifier_names_the_broken_rule(rule):
-    verify(Program("f", (N, M), Region([X, Y], [], [X])))
+    verify(Program("f", (N, M), Region([X, Y], [], [X]), forms=("array",)))
     with pytest.raises(VerifyError, match=rule):
         verify(Program("f", (N, M), Region([X, Y], BROKEN[rule], [X])))

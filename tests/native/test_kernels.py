@@ -8,8 +8,7 @@ from oracle import agree, expression, rand, same
 
 import qiln
 from qiln import native
-from qiln.api import pipeline
-from qiln.optimize import simplify
+from qiln.optimize.simplify import _Simplifier
 
 LAYOUTS = {
     "c": lambda a: a,
@@ -40,7 +39,7 @@ def test_reductions_along_every_set_of_axes(layout, dtype):
 @pytest.mark.parametrize("simplifies", [True, False])
 def test_long_reductions_whose_other_axes_have_size_one(source, simplifies, monkeypatch):
     if not simplifies:
-        monkeypatch.setattr(pipeline, "PASSES", [p for p in pipeline.PASSES if p is not simplify])
+        monkeypatch.setattr(_Simplifier, "rewrite", lambda self, node: None)
     agree(expression("x", source), (rand(5),), (rand(300_000),))
 
 

@@ -242,3 +242,54 @@ def test_bad_input_outside_a_circuit():
         node(qiln, entangle, diff_method="guess")
     with pytest.raises(MemoryError, match="50 qubits needs 18014398509481984 bytes"):
         qiln.jit(lambda n: node(qiln, lambda qp: qp.probs(0), n)())(50)
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "qp.prod(qp.X(0), qp.RY(x[0], 0)); -1 * qp.X(k); qp.Y(1) @ OUTSIDE[qp]",
+        "qp.apply(OUTSIDE[qp])",
+        "qp.ctrl(qp.prod(qp.X(1), qp.Y(3)), 0); qp.ctrl(OUTSIDE[qp], 3)",
+        "for i in range(k + 1): qp.RX(x[i], [3, 0, 1][i])",
+    ],
+)
+def test_an_operator_that_is_not_measured_is_applied(statements):
+    body = body_of(statements, "qp.state()")
+    body.__globals__["OUTSIDE"] = {qp: qp.Z(0) for qp in (qiln, pennylane)}
+    close(node(qiln, body)(*ARGUMENTS), node(pennylane, body)(*ARGUMENTS))
+
+
+def test_words_built_in_loops_and_labels_picked_at_run_time():
+    def body(qp, x, n, label):
+        word = qp.Z("a")
+        for i in range(len(x)):
+            qp.RX(x[i], ["a", "b", 40][i])
+        for i in range(n):
+            word = word @ qp.Z(i)
+        others = qp.Y(label), qp.adjoint(qp.Y("a" if n > 1 else "b")), (qp.Y("a") + qp.Z("b")) ** 3
+        return [qp.expval(each) for each in (word, *others)]
+
+    wires = ["a", "b", 40, 0, 1]
+    close(*(node(qp, body, wires)(np.array([0.3, 0.5, 0.9]), 2, 40) for qp in (qiln, pennylane)))
+
+
+@pytest.mark.parametrize(
+    ("statements", "error", "message"),
+    [
+        ("g = qp.X(0)\n    if k: qp.ctrl(g, 1)", qiln.CompileError, "applied outside this"),
+        ("qp.adjoint(qp.StatePrep)(u[0], [0, 1])", qiln.CompileError, "no adjoint"),
+        ("m = qp.probs(); qp.X(0)", qiln.CompileError, "after a final measurement"),
+        ("qp.X(0) + qp.Z(0)", ValueError, "Did you mean expval"),
+        ("return qp.expval(2 * qp.Projector([0, 1], [k, 2]))", ValueError, "wire twice"),
+        ("return qp.probs(op=[qp.measure(0) + 2])", ValueError, "each 0 or 1"),
+        (
+            "return qp.counts(2 * qp.measure(0), all_outcomes=True)",
+            ValueError,
+            "outcomes themselves",
+        ),
+        ("qp.X(0); return", TypeError, "returns nothing"),
+    ],
+)
+def test_what_would_be_wrong_is_refused(statements, error, message):
+    with pytest.raises(error, match=message):
+        node(qiln, body_of(statements, "qp.probs()", "pass"))(*ARGUMENTS)

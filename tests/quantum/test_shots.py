@@ -236,3 +236,41 @@ def test_gradients_that_would_be_wrong_are_refused(result, options, message):
     with pytest.raises(qiln.CompileError, match=message):
         qiln.grad(lambda x: np.sum(f(x)))(1.0)
     assert qiln.grad(lambda x: x + 0 * np.sum(f(qiln.lax.stop_gradient(x))))(1.0) == 1
+
+
+def test_tilde_negates_what_is_made_of_outcomes():
+    def body(qp):
+        qp.X(0)
+        a, b = qp.measure(0), qp.measure(1)
+        qp.cond(~(a | b), qp.X)(1)
+        return qp.sample(~(a & b)), qp.counts(~(a == 1)), qp.counts(qp.Z(1))
+
+    samples, *counts = sampled(body, 2, 3)()
+    assert samples.tolist() == [1, 1, 1] and counts == [{0: 3}, {1: 3}]
+
+
+def test_a_second_derivative_that_an_impossible_path_adds_to_is_refused():
+    body = lambda qp, x: (qp.RY(x, 0), qp.measure(0), qp.expval(qp.Z(0)))[2]  # noqa: E731
+    second = qiln.grad(qiln.grad(node(qiln, body, 1, mcm_method="tree-traversal")))
+    close(second(1e-3), -np.cos(1e-3), 1e-6)
+    with pytest.raises(ValueError, match="second derivative"):
+        second(0.0)
+
+
+@pytest.mark.parametrize("method", ["parameter-shift", "finite-diff"])
+def test_gradients_of_sampled_matrices_and_sums(method):
+    def body(qp, x):
+        qp.RX(x, 0)
+        return qp.expval(qp.Hermitian(HERMITIAN / 3, 0)), qp.var(0.5 * qp.Z(0) + 0.5 * qp.X(0))
+
+    found = qiln.jit(qiln.jacrev(node(qiln, body, 1, shots=SHOTS, diff_method=method)), seed=0)(0.7)
+    close(found, qiln.jacrev(node(qiln, body, 1))(0.7), atol=0.06)
+
+
+def test_a_device_that_is_seeded_in_the_function_repeats_itself():
+    @qiln.jit
+    def flips(seed):
+        device = qiln.device("default.qubit", wires=1, seed=seed, shots=64)
+        return qiln.QNode(lambda: (qiln.H(0), qiln.sample())[1], device)()
+
+    assert (flips(3) == flips(3)).all() and (flips(3) != flips(4)).any()

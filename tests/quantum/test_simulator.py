@@ -162,3 +162,15 @@ def test_numpy_rules_agree_with_the_native_simulator():
 
     circuit = drawn(4, 80, 1, matrices=True)
     close(qiln.evaluate(qiln.capture(both)(*circuit), *circuit), qiln.jit(both)(*circuit))
+
+
+def test_a_count_of_gates_that_would_wrap_round():
+    def body(qp, n):
+        for _ in range(n):
+            for _ in range(n):
+                qp.X(0)
+        return qp.probs()
+
+    close(node(qiln, body, 1)(3), np.array([0.0, 1.0]))
+    with pytest.raises(MemoryError, match=r"1.84e\+19 gates"):
+        node(qiln, body, 1)(2**32)

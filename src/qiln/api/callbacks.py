@@ -10,6 +10,7 @@ import numpy as np
 from qiln import ops
 from qiln.api.values import at, fresh, is_leaf, matched
 from qiln.ir import tree
+from qiln.ir.objects import named
 from qiln.numpy.operands import new_shape
 from qiln.trace import active
 from qiln.trace.callbacks import Callbacks
@@ -45,6 +46,7 @@ def _call(run: Function, callback: Function, *args: Any) -> Call:
     return Call(run, (recipes.original(callback), *args), {}, recipes)
 
 
+@named("callback")
 def _apply(callback: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return callback(*args, **kwargs)
 
@@ -66,6 +68,7 @@ def _copied(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
+@named("print_formatted")
 def _print(fmt: str, /, *args: Any, **kwargs: Any) -> None:
     print(fmt.format(*args, **kwargs))
 
@@ -79,6 +82,7 @@ def debug_print(fmt: str, *args: Any, ordered: bool = False, **kwargs: Any) -> N
         Call(_print, (fmt, *args), kwargs).emit("debug.print")
 
 
+@named("checked_callback")
 def _checked(
     callback: Function, args: Any, kwargs: Any, template: Any, shapes: Sequence[Any]
 ) -> list[np.ndarray]:
@@ -141,7 +145,7 @@ def pure_callback(
     sizes = list(map(new_shape, shapes))
     call = _call(_checked, callback, args, kwargs, template, shapes)
     results = call.emit(
-        "pure_callback", lambda arrays: arrays, [(supported(x.dtype), len(x.shape)) for x in leaves]
+        "pure_callback", tuple, [(supported(x.dtype), len(x.shape)) for x in leaves]
     )
     values = (fresh(ops.cast(current(), *pair)) for pair in zip(results, sizes, strict=True))
     return adopt(tree.map_leaves(lambda x: x and next(values), wanted))

@@ -10,15 +10,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import chain, takewhile
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeVar, overload
 
 import numpy as np
 
 from qiln import native
-from qiln.api.pipeline import optimize
+from qiln.api import dumps
+from qiln.api.inlining import Inlining
+from qiln.api.pipeline import Pipeline, Pipelines, Stage, resolved, stages
 from qiln.api.signature import AbstractedAxes, Signature
-from qiln.ir import CompileError, PerformanceWarning
+from qiln.ir import CompileError, PerformanceWarning, Program
 from qiln.trace import History, Inlined, Options, Traced, active, trace_call, users_part
 from qiln.trace.objects import call
 from qiln.trace.places import born
@@ -28,6 +31,10 @@ R = TypeVar("R")
 
 _MANY_COMPILES = 16
 _MAX_VARIANTS = 256
+_STOPPED = (
+    "target='mlir' stops before native code, so this function cannot run. "
+    "Use f.compile(*args), and then read f.mlir or f.mlir_opt"
+)
 _compiling = threading.RLock()
 _disabled: ContextVar[bool] = ContextVar("disabled", default=False)
 
@@ -80,6 +87,28 @@ def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
     return False
 
 
+class Route(NamedTuple):
+    """What happens to a traced program. `keeps` is the level of its dump."""
+
+    pipelines: tuple[Pipeline, ...] = resolved(None)
+    keeps: int = 0
+    is_native: bool = True
+
+
+@dataclass
+class _Variant:
+    """`entry` is what the entry point holds, once there is machine code."""
+
+    traced: Traced
+    arity: tuple[int, tuple[str, ...]]
+    stages: list[Stage] = field(default_factory=list)
+    executable: native.Executable | None = None
+    entry: Any = None
+
+
+_USUAL = Route()
+
+
 class Compiled(Inlined, Generic[P, R]):
     """What `jit` returns. A call runs machine code, which first finds the variant that applies."""
 
@@ -91,7 +120,13 @@ class Compiled(Inlined, Generic[P, R]):
 
         def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
-    def __init__(self, function: Callable[P, R], signature: Signature, options: Options) -> None:
+    def __init__(
+        self,
+        function: Callable[P, R],
+        signature: Signature,
+        options: Options,
+        route: Route = _USUAL,
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         if active.get() is not None:
             born(self)
@@ -99,7 +134,8 @@ class Compiled(Inlined, Generic[P, R]):
         self._signature, self._options, self._history = signature, options, History()
         self._variants: list[Any] = [self._miss]
         self._warned: set[str] = set()
-        self._latest: native.Executable | None = None
+        self._route = route
+        self._latest: _Variant | None = None
         self.__call__ = self._miss  # type: ignore[method-assign]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -121,13 +157,41 @@ class Compiled(Inlined, Generic[P, R]):
         """The latest variant as assembly."""
         return self._executable().asm
 
-    def _executable(self) -> native.Executable:
+    @property
+    def mlir(self) -> str:
+        """The latest variant as the first pass receives it, in MLIR's dialects."""
+        return dumps.as_mlir(self._latest_stages()[0].program)
+
+    @property
+    def mlir_opt(self) -> str:
+        """The same after the last pass before fusion."""
+        first, *later = self._latest_stages()
+        *_, last = first, *takewhile(lambda stage: not dumps.is_fused(stage), later)
+        return dumps.as_mlir(last.program)
+
+    def compile(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Compile the variant for these arguments, and do not run it."""
+        __tracebackhide__ = True
+        try:
+            self._compile(args, kwargs)
+        except Exception as error:
+            raise error.with_traceback(users_part(error))  # noqa: B904
+
+    def _latest_variant(self) -> _Variant:
         if self._latest is None:
             if self._signature.needs_arguments:
                 raise ValueError("nothing has been compiled yet: call the function first")
             self._compile((), {})
         assert self._latest is not None
         return self._latest
+
+    def _latest_stages(self) -> list[Stage]:
+        return self._latest_variant().stages
+
+    def _executable(self) -> native.Executable:
+        if (executable := self._latest_variant().executable) is None:
+            raise CompileError(_STOPPED)
+        return executable
 
     def _miss(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -139,9 +203,14 @@ class Compiled(Inlined, Generic[P, R]):
             variant = self._compile(args, kwargs)
         except Exception as error:
             raise error.with_traceback(users_part(error))  # noqa: B904
+        if variant is None:
+            raise CompileError(_STOPPED)
         return native.runtime().entry_point([self._unstable, variant])(*args, **kwargs)
 
     def _run_plainly(self, args: Any, kwargs: Any) -> Any:
+        if isinstance(self.__wrapped__, Inlining):
+            with disable_jit(False):
+                return self(*args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 
     def _unstable(self, /, *args: Any, **kwargs: Any) -> NoReturn:
@@ -159,31 +228,48 @@ class Compiled(Inlined, Generic[P, R]):
                 traced = trace_call(
                     self.__wrapped__, arguments, list(kwargs), self._options, self._history
                 )
-            middle = time.perf_counter()
-            program = optimize(traced.program)
-            times = {"trace": middle - start, "optimize": time.perf_counter() - middle}
-            executable = native.Executable(program)
-            table = native.Table(
-                executable,
-                traced.steps,
-                (len(args), tuple(kwargs)),
-                traced.finish,
-                traced.passed,
-                _overlap,
-            )
-            variant = table.address, table
-            self._variants[1:] = [variant, *self._variants[1:_MAX_VARIANTS]]
-            self.__call__ = native.runtime().entry_point(self._variants)  # type: ignore[method-assign]
-            self._latest = executable
-            self._count(traced, executable.from_disk, times | executable.times)
-        return variant
+            self.stats.times["trace"] += time.perf_counter() - start
+            variant = _Variant(traced, (len(args), tuple(kwargs)))
+            self._build(variant, Stage(traced.program), self._variants[1:_MAX_VARIANTS])
+            self._warn(traced)
+        return variant.entry
 
-    def _count(self, traced: Traced, from_disk: bool, times: dict[str, float]) -> None:
-        stats = self.stats
+    def _continue_from(self, stage: Stage) -> None:
+        """Put another program in the place of one of the latest variant's stages."""
+        with _compiling:
+            old = self._latest_variant()
+            earlier = [s for s in old.stages if (s.number, s.step) < (stage.number, stage.step)]
+            others = [entry for entry in self._variants[1:] if entry is not old.entry]
+            self._build(_Variant(old.traced, old.arity, earlier), stage, others)
+
+    def _build(self, variant: _Variant, first: Stage, others: list[Any]) -> None:
+        (pipelines, keeps, is_native), traced, stats = self._route, variant.traced, self.stats
+        dump = dumps.Dump(traced.program.name, keeps) if keeps else None
+        start, later = time.perf_counter(), stages(first, pipelines, is_native, bool(keeps))
+        earlier, variant.stages = variant.stages, []
+        for stage in chain(earlier, [first], later):
+            variant.stages.append(stage)
+            if dump:
+                dump.add(stage)
+        stats.times["optimize"] += time.perf_counter() - start
+        if is_native:
+            variant.executable = executable = native.Executable(stage.program)
+            if dump:
+                dump.write(f"{stage.number + 1}_Native.ll", executable.llvmir)
+            table = native.Table(
+                executable, traced.steps, variant.arity, traced.finish, traced.passed, _overlap
+            )
+            variant.entry = table.address, table
+            self._variants[1:] = [variant.entry, *others]
+            self.__call__ = native.runtime().entry_point(self._variants)  # type: ignore[method-assign]
+            stats.disk_hits += executable.from_disk
+            for phase, seconds in executable.times.items():
+                stats.times[phase] += seconds
+        self._latest = variant
         stats.compiles += 1
-        stats.disk_hits += from_disk
-        for phase, seconds in times.items():
-            stats.times[phase] += seconds
+
+    def _warn(self, traced: Traced) -> None:
+        stats = self.stats
         for name, (file, line, _) in traced.fallbacks.items():
             if name not in self._warned:
                 message = f"{name} has no native form here, so it is called in NumPy at run time"
@@ -200,9 +286,11 @@ class Compiled(Inlined, Generic[P, R]):
 @overload
 def jit(function: Callable[P, R], /, **options: Any) -> Compiled[P, R]: ...
 @overload
+def jit(program: Program, /, **options: Any) -> Compiled[..., Any]: ...
+@overload
 def jit(**options: Any) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
 def jit(  # type: ignore[misc]
-    function: Callable[..., Any] | None = None,
+    function: Callable[..., Any] | Program | None = None,
     /,
     *,
     dynamic: bool = True,
@@ -212,6 +300,9 @@ def jit(  # type: ignore[misc]
     autograph: bool = True,
     checks: bool = True,
     seed: int | None = None,
+    keep_intermediate: bool | int | str | None = False,
+    pipelines: Pipelines | None = None,
+    target: str = "binary",
 ) -> Any:
     """Compile a function to machine code when it is first called, once for every array size.
 
@@ -225,11 +316,26 @@ def jit(  # type: ignore[misc]
         checks: False drops the checks on indices and on the overflow of Python's ints.
         seed: Makes the sequence of calls reproducible, where they sample circuits or draw from
             `np.random.default_rng()`. Each call still gets fresh numbers.
+        keep_intermediate: Writes the program to a folder after each "pipeline" (1 or True), each
+            pass that "changed" it (2), or each "pass" (3).
+        pipelines: Pairs of a name and a list of passes, in place of `default_pipelines()`. A pass
+            is a name, or a function from `Program` to `Program`.
+        target: "mlir" stops before native code.
     """
+    if not isinstance(keep_intermediate, int | str | None) or keep_intermediate not in dumps.LEVELS:
+        levels = "0 to 3, 'pipeline', 'changed' or 'pass'"
+        raise ValueError(f"keep_intermediate must be {levels}, not {keep_intermediate!r}")
+    if target not in ("binary", "mlir"):
+        raise ValueError(f"target must be 'binary' or 'mlir', not {target!r}")
+    chosen = _USUAL.pipelines if pipelines is None else resolved(pipelines)
+    route = Route(chosen, dumps.LEVELS[keep_intermediate], target == "binary")
 
-    def decorate(function: Callable[P, R]) -> Compiled[P, R]:
+    def decorate(given: Callable[P, R] | Program) -> Compiled[P, R]:
+        function: Any = Inlining(given) if isinstance(given, Program) else given
         signature = Signature(function, static_argnums, static_argnames, abstracted_axes)
         seeds = None if seed is None else np.random.default_rng(seed)
-        return Compiled(function, signature, Options(dynamic, autograph, checks, seeds=seeds))
+        return Compiled(
+            function, signature, Options(dynamic, autograph, checks, seeds=seeds), route
+        )
 
     return decorate if function is None else decorate(function)

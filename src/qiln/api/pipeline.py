@@ -1,13 +1,19 @@
-"""The passes between a traced program and the native back end."""
+"""The passes between a traced program and the native back end, by name and in pipelines."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import partial
+from typing import Any, NamedTuple
 
 from qiln import native, ops
-from qiln.ir import Program
+from qiln.ir import Cloning, CompileError, Node, Program, Region, VerifyError, verify
 from qiln.optimize import (
     bufferize,
+    circuits,
     eliminate_dead_code,
     expand_products,
     fuse,
@@ -15,7 +21,11 @@ from qiln.optimize import (
     lower,
     resolve_platform,
     simplify,
+    without_ownership,
 )
+
+Function = Callable[[Program], Program]
+Pipelines = Sequence[tuple[str, Sequence[str | Function]]]
 
 
 def _lower(program: Program) -> Program:
@@ -25,21 +35,190 @@ def _lower(program: Program) -> Program:
     return program if has_blas else expand_products(program)
 
 
-PASSES: tuple[Callable[[Program], Program], ...] = (
-    resolve_platform,
-    simplify,
-    eliminate_dead_code,
-    _lower,
-    simplify,
-    eliminate_dead_code,
-    join_shifted_sums,
-    fuse,
-    eliminate_dead_code,
-    bufferize,
-)
+def _decompose(body: Region, *names: str) -> Region:
+    from qiln.optimize.decompose import decompose  # Few programs need its tables.
+
+    return decompose(body, *names)
+
+
+_CIRCUIT_PASSES: dict[str, Callable[..., Region]] = {
+    "cancel-inverses": circuits.cancel_inverses,
+    "merge-rotations": circuits.merge_rotations,
+    "combine-global-phases": circuits.combine_global_phases,
+    "decompose": _decompose,
+}
+
+
+def with_passes_applied(node: Node, passes: Sequence[Sequence[str]] | None = None) -> Node:
+    """A circuit after these passes, or else after its own."""
+    op, (body,) = node.op, node.regions
+    assert isinstance(op, ops.Circuit | ops.Job)
+    for name, *arguments in op.passes if passes is None else passes:
+        if name not in _CIRCUIT_PASSES:
+            raise CompileError(f"there is no circuit pass {name!r}", node.location)
+        body = _CIRCUIT_PASSES[name](body, *arguments)
+    return node.replace(op=replace(op, passes=()) if passes is None else op, regions=[body])
+
+
+def _on_circuits(passes: Sequence[Sequence[str]] | None, program: Program) -> Program:
+    def changed(region: Region) -> Region:
+        nodes = [
+            n.replace(regions=list(map(changed, n.regions))) if n.regions else n
+            for n in region.nodes
+        ]
+        nodes = [with_passes_applied(n, passes) if n.op.contains else n for n in nodes]
+        return Region(region.params, nodes, region.results)
+
+    found = (node.op for node in program.body.walk() if node.op.contains)
+    needed = any(passes or getattr(op, "passes", ()) for op in found)
+    return replace(program, body=changed(program.body)) if needed else program
+
+
+PASSES: dict[str, Function] = {
+    "apply-transform-sequence": partial(_on_circuits, None),
+    **{name: partial(_on_circuits, [[name]]) for name in _CIRCUIT_PASSES if name != "decompose"},
+    "resolve-platform": resolve_platform,
+    "simplify": simplify,
+    "eliminate-dead-code": eliminate_dead_code,
+    "lower": _lower,
+    "join-shifted-sums": join_shifted_sums,
+    "fuse": fuse,
+    "bufferize": lambda program: bufferize(without_ownership(program)),
+    "drop-ownership": without_ownership,
+}
+_ALIASES = {"canonicalize": "simplify", "cse": "simplify", "dce": "eliminate-dead-code"}
+_NEEDED: Sequence[str] = ("resolve-platform", "lower", "fuse", "bufferize")
+"""The back end takes what has been through these, in this order."""
+_REQUIRED = ("drop-ownership", *_NEEDED[:3], "eliminate-dead-code", "bufferize")
+
+
+def default_pipelines() -> list[tuple[str, list[str | Function]]]:
+    """The standard `pipelines` of `jit`, as a new list."""
+    cleaning: list[str | Function] = ["simplify", "eliminate-dead-code"]
+    return [
+        ("circuits", ["apply-transform-sequence"]),
+        ("cleaning", ["resolve-platform", *cleaning]),
+        ("lowering", ["lower", *cleaning, "join-shifted-sums"]),
+        ("fusion", ["fuse", "eliminate-dead-code"]),
+        ("bufferization", ["bufferize"]),
+    ]
+
+
+class Pass(NamedTuple):
+    name: str
+    function: Function
+    is_users: bool = False
+
+    @property
+    def title(self) -> str:
+        words = re.findall(r"[^\W_]+", self.name)
+        return "".join(word[0].upper() + word[1:] for word in words).removesuffix("Pass") + "Pass"
+
+
+class Pipeline(NamedTuple):
+    name: str
+    passes: tuple[Pass, ...]
+
+
+def _passes(given: Any) -> Iterator[Pass]:
+    if callable(given):
+        name = getattr(getattr(given, "func", given), "__name__", type(given).__name__)
+        yield Pass(name, given, is_users=True)
+        return
+    if not isinstance(given, str):
+        raise TypeError(f"a pass is a name or a function from Program to Program, not {given!r}")
+    for spelled in re.sub(r"(builtin\.module|func\.func)\(|\)", "", given).split(","):
+        name = spelled.strip().replace("_", "-")
+        if (name := _ALIASES.get(name, name)) not in PASSES:
+            near = get_close_matches(name[:99], PASSES)
+            advice = (
+                f"Near matches: {', '.join(near)}" if near else f"There are: {', '.join(PASSES)}"
+            )
+            raise ValueError(f"there is no pass {spelled.strip()!r}. {advice}")
+        yield Pass(name, PASSES[name])
+
+
+def resolved(pipelines: Pipelines | None) -> tuple[Pipeline, ...]:
+    found = []
+    for entry in default_pipelines() if pipelines is None else pipelines:
+        match entry:
+            case (str(name), [*passes]):
+                found.append(Pipeline(name, tuple(p for each in passes for p in _passes(each))))
+            case _:
+                raise TypeError(f"a pipeline is a name and a list of passes, not {entry!r}")
+    return tuple(found)
+
+
+class Stage(NamedTuple):
+    """The program after pass number `step` of pipeline `number`, which both count from 1."""
+
+    program: Program
+    number: int = 0
+    pipeline: str = ""
+    step: int = 0
+    last: Pass | None = None
+    is_end: bool = False
+
+
+def require_same_interface(old: Program, new: Program) -> None:
+    """The code around the program relies on all of this."""
+    if (old.written, old.strided, old.rows, old.forms) != (
+        new.written,
+        new.strided,
+        new.rows,
+        new.forms,
+    ):
+        raise VerifyError("the number, forms, layouts or writes of parameters and results differ")
+    sizes = Cloning(old.sizes[: len(new.sizes)], new.sizes[: len(old.sizes)]).sizes
+    if [p.type.substitute(sizes) for p in old.body.params] != [p.type for p in new.body.params]:
+        raise VerifyError("the parameters have other types")
+    kinds = [[(r.dtype, len(r.shape)) for r in each.body.results] for each in (old, new)]
+    if kinds[0] != kinds[1]:
+        raise VerifyError("the results have other dtypes or ranks")
+
+
+def _run(each: Pass, program: Program, checks: bool) -> Program:
+    try:
+        result = each.function(program)
+    except Exception as error:
+        if isinstance(error, CompileError | NotImplementedError) and not each.is_users:
+            raise
+        raise CompileError(
+            f"the pass {each.name} failed: {type(error).__name__}: {error}"
+        ) from error
+    if not isinstance(result, Program):
+        raise CompileError(f"the pass {each.name} gave {type(result).__name__}, not a Program")
+    try:
+        if result is not program and (checks or each.is_users):
+            verify(result)
+            require_same_interface(program, result)
+    except VerifyError as error:
+        raise CompileError(f"the pass {each.name} broke the program: {error}") from None
+    return result
+
+
+def stages(
+    start: Stage, pipelines: Sequence[Pipeline], finishes: bool, checks: bool = False
+) -> Iterator[Stage]:
+    """Those after the start. If it `finishes`, one more pipeline does what the others left out."""
+    program, needed = start.program, _NEEDED
+    required = Pipeline("required", tuple(Pass(name, PASSES[name]) for name in _REQUIRED))
+    for number, (name, passes) in enumerate([*pipelines, *[required] * finishes], 1):
+        is_extra = number > len(pipelines)
+        for step, each in enumerate(() if is_extra and not needed else passes, 1):
+            if is_extra or (number, step) > (start.number, start.step):
+                before, program = program, _run(each, program, checks)
+                needed = _still_needed(needed, each, program is not before)
+                yield Stage(program, number, name, step, each, step == len(passes))
+
+
+def _still_needed(needed: Sequence[str], each: Pass, has_changed: bool) -> Sequence[str]:
+    if not each.is_users and needed and each.name == needed[0]:
+        return needed[1:]
+    keeps = "fuse" in needed or (needed and each.function is eliminate_dead_code)
+    return needed if not has_changed or (keeps and not each.is_users) else _NEEDED
 
 
 def optimize(program: Program) -> Program:
-    for step in PASSES:
-        program = step(program)
-    return program
+    *_, last = stages(Stage(program), resolved(None), finishes=True)
+    return last.program

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
+from qiln.api.inlining import parameters
 from qiln.api.jit import tracing
 from qiln.api.signature import AbstractedAxes, Signature
-from qiln.ir import Node, Program, Var, tree
+from qiln.ir import Node, Program
+from qiln.ir.evaluation import Evaluation
 from qiln.optimize import drop_bookkeeping
 from qiln.trace import History, Options, trace_call, users_part
 from qiln.trace.recipes import in_form, make
-from qiln.trace.tracers import PYTHON_DTYPES
 from qiln.transforms.evaluate import evaluate_flat
 
 
@@ -59,49 +60,29 @@ def capturing(
     return captured
 
 
-def _parameter(param: Var, form: str, value: Any) -> Any:
-    if form == "array":
-        fits = isinstance(value, np.ndarray) and (value.dtype, value.ndim) == (
-            param.dtype,
-            len(param.shape),
-        )
-    else:
-        dtype = PYTHON_DTYPES.get(type(value), getattr(value, "dtype", None))
-        fits = np.isscalar(value) and dtype is not None and np.can_cast(dtype, param.dtype)
-    if not fits:
-        wanted = f"a {len(param.shape)}-dimensional array" if form == "array" else "a scalar"
-        raise TypeError(f"argument {param.name} must be {wanted} of {param.dtype}, not {value!r}")
-    return value if form == "array" else param.dtype.type(value)
-
-
-def _match(
-    expected: Any, value: Any, path: str, params: tuple[Var, ...], found: dict[int, Any]
-) -> None:
-    if isinstance(expected, tree.Leaf):
-        found[expected.position] = _parameter(params[expected.position], expected.form, value)
-        return
-    parts, given = tree.children(expected), tree.children(value)
-    if type(expected) is not type(value) or (parts or {}).keys() != (given or {}).keys():
-        raise TypeError(f"{path} does not have the structure that the program was captured with")
-    if parts is None and expected != value:
-        raise ValueError(f"{path} is {value!r}, but the program was captured for {expected!r}")
-    for key, part in (parts or {}).items():
-        _match(part, (given or {})[key], path + tree.path_step(type(value), key), params, found)
+def flat_values(program: Program, args: Any, kwargs: Any) -> list[Any]:
+    pairs = zip(program.body.params, parameters(program, args, kwargs), strict=True)
+    return [
+        value if isinstance(value, np.ndarray) else param.dtype.type(value)
+        for param, value in pairs
+    ]
 
 
 def evaluate(program: Program, /, *args: Any, **kwargs: Any) -> Any:
     """Run a program op by op on NumPy, at any size. It may write to its arguments."""
-    params, found = program.body.params, dict[int, Any]()
-    for expected, given, name in zip(
-        program.arguments, (args, kwargs), ("args", "kwargs"), strict=True
-    ):
-        _match(expected, given, name, params, found)
+    return evaluate_with(Evaluation(), program, args, kwargs)
+
+
+def evaluate_with(evaluation: Evaluation, program: Program, args: Any, kwargs: Any) -> Any:
+    if not isinstance(program, Program):
+        raise TypeError(f"expected a Program, as capture and parse give, not {program!r}")
+    params, found = program.body.params, flat_values(program, args, kwargs)
     for k in program.written:
-        if any(j != k and np.shares_memory(found[k], other) for j, other in found.items()):
+        if any(j != k and np.shares_memory(found[k], other) for j, other in enumerate(found)):
             raise ValueError(f"argument {params[k].name} is written, and overlaps another")
 
-    flat = [found[k] if param.shape else found[k][()] for k, param in enumerate(params)]
-    values = [np.array(value) for value in evaluate_flat(program, flat)]
+    flat = [value if param.shape else value[()] for param, value in zip(params, found, strict=True)]
+    values = [np.array(value) for value in evaluate_flat(program, flat, evaluation)]
     for k, final in zip(reversed(program.written), reversed(values), strict=False):
         found[k][...] = final
 

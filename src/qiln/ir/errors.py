@@ -59,7 +59,11 @@ class PerformanceWarning(UserWarning):
 
 
 class VerifyError(Exception):
-    """A program breaks a rule of the IR."""
+    """A program breaks a rule of the IR, in this node if there is one."""
+
+    def __init__(self, rule: str, node: Any = None, where: str = "") -> None:
+        super().__init__(rule + where)
+        self.rule, self.node = rule, node
 
 
 @dataclass(frozen=True)
@@ -85,8 +89,3 @@ class Failure:
             vars(error).update(vars(self.prototype))
             error.args = self.prototype.args if message is None else (message,)
         return error.with_traceback(location.traceback())
-
-    def __repr__(self) -> str:
-        if self.template is None and self.prototype is not None:
-            return f"{self.kind.__qualname__}({', '.join(map(repr, self.prototype.args))})"
-        return f"{self.kind.__qualname__}(f{self.template!r})"

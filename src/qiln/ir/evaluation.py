@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
-from qiln.ir.nodes import Region
+from qiln.ir.nodes import Node, Region
 from qiln.ir.sizes import Shape, Size
 from qiln.ir.values import Const, Var
 
@@ -18,8 +19,8 @@ class Evaluation:
     def call(self, label: int, defines: Sequence[Region], arguments: Sequence[Any]) -> list[Any]:
         """Run a recursive function, which leaves its caller's values as they were."""
         self.functions.update((label, region) for region in defines)
-        callee = Evaluation()
-        callee.values, callee.functions = dict(self.values), self.functions
+        callee = copy(self)
+        callee.values = dict(self.values)
         return callee.run(self.functions[label], arguments)
 
     def size(self, size: Size) -> int:
@@ -28,12 +29,15 @@ class Evaluation:
     def shape(self, shape: Shape) -> tuple[int, ...]:
         return tuple(map(self.size, shape))
 
+    def apply(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+        return node.op.evaluate(self, node, *operands)
+
     def run(self, region: Region, arguments: Sequence[Any]) -> list[Any]:
         values = self.values
         values.update(zip(region.params, arguments, strict=True))
         for node in region.nodes:
             operands = [o.value if isinstance(o, Const) else values[o] for o in node.operands]
-            results = node.op.evaluate(self, node, *operands)
+            results = self.apply(node, operands)
             for var, value in zip(node.results, results, strict=True):
                 values[var] = value if var.shape else var.dtype.type(value[()])
         return [o.value if isinstance(o, Const) else values[o] for o in region.results]

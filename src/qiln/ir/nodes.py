@@ -44,6 +44,8 @@ class Op:
     effects: ClassVar[Effect] = Effect.NONE
     contains: ClassVar[Effect] = Effect.NONE
     """The effects of its regions that end with the node."""
+    nested: ClassVar[bool] = False
+    """Whether the node has regions."""
     indexed: ClassVar[bool] = False
     """Whether the node's sizes are an index into its first operand."""
 
@@ -58,6 +60,10 @@ class Op:
     def shareable(self, node: Node) -> bool:
         """Whether an equal node later on may reuse this one's results."""
         return not node.regions
+
+    def belongs(self, around: Sequence[Op]) -> bool:
+        """Whether the node may stand in the regions of these ops."""
+        return True
 
     def verify(self, node: Node) -> None:
         """Raise `VerifyError` unless the node's operands, sizes and results fit together."""
@@ -197,3 +203,8 @@ class Program:
         return print_program(self)
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from qiln.ir.highlight import highlighted  # Only a notebook needs it.
+
+        return highlighted(str(self))

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from qiln.ir.errors import VerifyError
-from qiln.ir.nodes import Program, Region, require
+from qiln.ir.nodes import Op, Program, Region, require
 from qiln.ir.printer import print_node
 from qiln.ir.sizes import Axis, Size
 from qiln.ir.values import DTYPE_NAMES, INDEX, Operand, Var
+
+_MISFIT = "its operands, sizes, attributes or results are not those that it needs"
 
 
 def verify(program: Program) -> None:
@@ -20,7 +22,11 @@ def verify(program: Program) -> None:
     verifier.define(program.sizes)
     verifier.region(body)
     require(len(program.written) <= len(body.results), "every written parameter has a final value")
-    finals = body.results[len(body.results) - len(program.written) :]
+    count = len(body.results) - len(program.written)
+    require(len(program.forms) == count, "every result has a form")
+    for form, result in zip(program.forms, body.results, strict=False):
+        require(form == "array" or not result.shape, "an array is returned as one")
+    finals = body.results[count:]
     for position, final in zip(program.written, finals, strict=True):
         require(final.type == body.params[position].type, "a written parameter keeps its type")
 
@@ -28,6 +34,7 @@ def verify(program: Program) -> None:
 class _Verifier:
     def __init__(self) -> None:
         self.visible: set[Var] = set()
+        self.open: list[Op] = []
         self.defined: set[Var] = set()
 
     def use(self, operands: Iterable[Operand]) -> None:
@@ -55,15 +62,21 @@ class _Verifier:
     def region(self, region: Region) -> None:
         self.define(region.params)
         for node in region.nodes:
+            self.open.append(node.op)
             for inner in node.regions:
                 self.region(inner)
+            self.open.pop()
             try:
                 self.use(node.operands)
                 self.use_sizes(node.sizes, axes_allowed=True)
                 self.define(node.results)
+                require(node.op.nested == bool(node.regions), "the number of regions is wrong")
                 node.op.verify(node)
-            except (VerifyError, ValueError, IndexError) as error:
-                # The last two come from a rule that unpacks the wrong number of operands.
-                raise VerifyError(f"{error}, in:\n  {print_node(node)}\n{node.location}") from None
+                require(node.op.belongs(self.open), "it is outside the op that gives it a meaning")
+            except (VerifyError, ValueError, LookupError, TypeError, AttributeError) as error:
+                # All but the first come from a rule that unpacks what is not there.
+                rule = str(error) if isinstance(error, VerifyError) else _MISFIT
+                where = f", in:\n  {print_node(node)}\n{node.location}"
+                raise VerifyError(f"{node.op.name}: {rule}", node, where) from None
         self.use(region.results)
         self.visible.difference_update(region.params, *(node.results for node in region.nodes))

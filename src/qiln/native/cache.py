@@ -31,6 +31,10 @@ def folder() -> Path:
     return platformdirs.user_cache_path("qiln")
 
 
+def entries() -> list[Path]:
+    return sorted(folder().glob("*.qilno"))
+
+
 def read(key: bytes) -> bytes | None:
     try:
         entry = (folder() / f"{key.hex()}.qilno").read_bytes()

@@ -15,6 +15,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import DTYPE_NAMES, INDEX, TRUE, CompileError, Const, Operand, Size, tree
+from qiln.ir.objects import named
 from qiln.numpy.operands import new_array
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt, refuse_if_unrepeatable
@@ -71,6 +72,7 @@ def _kind(value: Any) -> tuple[Any, ...] | None:
     return (dtype, np.ndim(value), is_weak(value)) if dtype in DTYPE_NAMES else None
 
 
+@named("checked_results")
 def _collect(name: str, kinds: list[Any], result: Any) -> Sequence[Any]:
     values = list(tree.leaves(result))
     if list(map(_kind, values)) != kinds:

@@ -11,6 +11,7 @@ import numpy as np
 from qiln import ops
 from qiln.ir import BOOL, FLOAT64, INT64, UINT64, Failure, Type, product
 from qiln.ir.guards import Action
+from qiln.ir.objects import named
 from qiln.numpy.operands import (
     broadcast_shape,
     new_array,
@@ -132,6 +133,7 @@ def _scale(value: Any) -> Any:
     return _real(value)
 
 
+@named("seeded_generator")
 def _seeded(seed: Any) -> tuple[Any, ...]:
     return ops.generator_words(np.random.default_rng(seed))
 
@@ -156,15 +158,18 @@ def _seeded_by(call: Call) -> Generator:
     return Generator(tuple(map(wrap, words)))
 
 
+@named("fresh_generator")
 def _drawn(seeds: np.random.Generator | None) -> tuple[Any, ...]:
     """A random state of PCG64, whose increment must be odd."""
     words = np.frombuffer(os.urandom(32) if seeds is None else seeds.bytes(32), UINT64)
     return words[0], words[1], words[2] | np.uint64(1), words[3], np.uint64(0), np.uint64(0)
 
 
-def program_generator(seeds: np.random.Generator | None = None) -> Generator:
+def program_generator(seeds: np.random.Generator | Generator | None = None) -> Generator:
     """One that is seeded once for each call of the program: from these seeds, or those of `jit`."""
     trace = current()
+    if isinstance(seeds, Generator):
+        return seeds
     seeds = seeds or trace.options.seeds
     if id(seeds) not in trace.generators:
         with trace.at(trace.root):

@@ -15,8 +15,17 @@ from qiln.ops.base import (
     Tangents,
 )
 from qiln.ops.carries import Carries
-from qiln.ops.checks import Check, Checked, CheckIndex, check, check_index, checked, checked_cast
-from qiln.ops.circuits import Gate, Measure, Modified, Parts, Quantum, Queue
+from qiln.ops.checks import (
+    PYTHON_INTEGER,
+    Check,
+    Checked,
+    CheckIndex,
+    check,
+    check_index,
+    checked,
+    checked_cast,
+)
+from qiln.ops.circuits import Gate, Measure, Modified, Parts, Quantum, Queue, Request
 from qiln.ops.control import (
     Branch,
     Loop,
@@ -77,7 +86,7 @@ from qiln.ops.indexing import (
     update,
     view,
 )
-from qiln.ops.jobs import Collapse, Job, Observe
+from qiln.ops.jobs import Collapse, Job, Observe, observe
 from qiln.ops.kernel import INTO, NEW, Kernel, Output, kernel_node
 from qiln.ops.linear_algebra import Factors
 from qiln.ops.memory import Clone, Own, Release, Share, Transfer
@@ -114,25 +123,27 @@ from qiln.ops.simulation import (
     values,
 )
 from qiln.ops.storage import is_alias, keeps_order, strided_values, targets, uncast
+from qiln.ops.table import make_op, table
 from qiln.ops.terms import Term
 
 __all__ = [
     "BASIS", "CPU", "GENERATOR_WORDS", "INTO", "NEW", "NO_FORWARD_MODE", "PARTIALS", "PAULIS",
-    "REDUCERS", "TOO_DEEP", "UFUNCS", "Accumulate", "Barrier", "Batch", "Batchable", "Bilinear",
-    "Branch", "Call", "Carries", "Cast", "Check", "CheckIndex", "Checked", "Checkpoint", "Circuit",
-    "Clone", "Collapse", "Combined", "Composite", "Concatenate", "Constant", "Convert", "Copy",
-    "Cotangents", "Custom", "CustomLinear", "Derivative", "Differentiable", "Draw", "Elements",
-    "Elementwise", "Empty", "Evolve", "Factors", "Forbidden", "Fusible", "Gate", "Gather",
-    "Growing", "Host", "Job", "Kernel", "Linear", "Loop", "MatMul", "Measure", "Modified",
-    "Nonzero", "Observe", "Output", "Own", "Parts", "Platform", "Propagate", "Pullback", "Quantum",
-    "Queue", "Recur", "Recursion", "Reduce", "Release", "Reshape", "Resize", "Routine", "Scatter",
-    "Scoped", "Select", "Share", "Simulator", "SizeOf", "Sort", "StopGradient", "Tangent",
-    "Tangents", "Term", "Transfer", "Ufunc", "UfuncLoop", "Update", "Values", "View", "accumulate",
-    "branch", "cast", "check", "check_count", "check_index", "checked", "checked_cast",
-    "checkpointed", "combined", "concatenate", "constant", "convert", "copy", "define",
-    "emit_several", "empty", "evolve", "flip", "for_each", "for_range", "full", "gates", "gather",
-    "generator_words", "has_matrix", "host", "identity", "instantiate", "is_alias", "is_whole",
-    "keeps_order", "kernel_node", "matmul", "multiply_and_sum", "nonzero", "outer_calls", "reduce",
-    "reshape", "row_count", "scatter", "select", "set_generator_words", "size", "strided_values",
-    "targets", "ufunc", "uncast", "update", "values", "verify_binding", "view", "without", "zeros",
+    "PYTHON_INTEGER", "REDUCERS", "TOO_DEEP", "UFUNCS", "Accumulate", "Barrier", "Batch",
+    "Batchable", "Bilinear", "Branch", "Call", "Carries", "Cast", "Check", "CheckIndex", "Checked",
+    "Checkpoint", "Circuit", "Clone", "Collapse", "Combined", "Composite", "Concatenate",
+    "Constant", "Convert", "Copy", "Cotangents", "Custom", "CustomLinear", "Derivative",
+    "Differentiable", "Draw", "Elements", "Elementwise", "Empty", "Evolve", "Factors", "Forbidden",
+    "Fusible", "Gate", "Gather", "Growing", "Host", "Job", "Kernel", "Linear", "Loop", "MatMul",
+    "Measure", "Modified", "Nonzero", "Observe", "Output", "Own", "Parts", "Platform", "Propagate",
+    "Pullback", "Quantum", "Queue", "Recur", "Recursion", "Reduce", "Release", "Request", "Reshape",
+    "Resize", "Routine", "Scatter", "Scoped", "Select", "Share", "Simulator", "SizeOf", "Sort",
+    "StopGradient", "Tangent", "Tangents", "Term", "Transfer", "Ufunc", "UfuncLoop", "Update",
+    "Values", "View", "accumulate", "branch", "cast", "check", "check_count", "check_index",
+    "checked", "checked_cast", "checkpointed", "combined", "concatenate", "constant", "convert",
+    "copy", "define", "emit_several", "empty", "evolve", "flip", "for_each", "for_range", "full",
+    "gates", "gather", "generator_words", "has_matrix", "host", "identity", "instantiate",
+    "is_alias", "is_whole", "keeps_order", "kernel_node", "make_op", "matmul", "multiply_and_sum",
+    "nonzero", "observe", "outer_calls", "reduce", "reshape", "row_count", "scatter", "select",
+    "set_generator_words", "size", "strided_values", "table", "targets", "ufunc", "uncast",
+    "update", "values", "verify_binding", "view", "without", "zeros",
 ]  # fmt: skip

@@ -84,7 +84,7 @@ class CheckIndex(Op):
         return select(builder, ufunc(builder, "less", index, Const(0, INT64)), wrapped, index)
 
 
-_PYTHON_INTEGER: dict[str, tuple[str, Callable[[int, int], int]]] = {
+PYTHON_INTEGER: dict[str, tuple[str, Callable[[int, int], int]]] = {
     "add": ("+", operator.add),
     "subtract": ("-", operator.sub),
     "multiply": ("*", operator.mul),
@@ -113,7 +113,7 @@ class Checked(Op):
 
     @property
     def failure(self) -> Failure:
-        symbol = _PYTHON_INTEGER[self.function][0]
+        symbol = PYTHON_INTEGER[self.function][0]
         return Failure(OverflowError, f"{{0}} {symbol} {{1}} does not fit in a 64-bit integer")
 
     def verify(self, node: Node) -> None:
@@ -122,7 +122,7 @@ class Checked(Op):
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         left, right = map(int, values)
-        result = _PYTHON_INTEGER[self.function][1](left, right)
+        result = PYTHON_INTEGER[self.function][1](left, right)
         if not INT64_MIN <= result <= INT64_MAX:
             raise self.failure.exception([left, right], node.location)
         return [np.int64(result)]

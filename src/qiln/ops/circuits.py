@@ -32,6 +32,9 @@ class Quantum(Op):
     def shareable(self, node: Node) -> bool:
         return False
 
+    def belongs(self, around: Sequence[Op]) -> bool:
+        return any(op.contains for op in around)
+
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         raise ValueError(f"{self.name} is outside any circuit")
 
@@ -103,6 +106,22 @@ class Measure(Quantum):
             "it takes a wire and a number",
         )
         require([r.type for r in node.results] == [Type(BOOL), Type(FLOAT64)], "wrong results")
+
+
+@dataclass(frozen=True)
+class Request(Quantum):
+    """Says that the code after the circuit takes this final measurement, and itself does nothing.
+
+    The operands are those of `observe`.
+    """
+
+    name = "request"
+    kind: str
+    source: str
+
+    def verify(self, node: Node) -> None:
+        count = {"paulis": 3, "matrix": 2, "projector": 2}.get(self.source, 1)
+        require(len(node.operands) == count, "the operands do not fit the source")
 
 
 @dataclass(frozen=True)

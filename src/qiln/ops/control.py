@@ -58,6 +58,7 @@ class Loop(Op):
     first carry is false, so one op serves `for`, `while`, and `for` with `break`.
     """
 
+    nested = True
     conditional: bool = False
 
     @property
@@ -95,6 +96,7 @@ class Branch(Op):
     """
 
     name = "branch"
+    nested = True
 
     def verify(self, node: Node) -> None:
         (selector,) = node.operands
@@ -117,6 +119,8 @@ class Branch(Op):
 @dataclass(frozen=True)
 class Scoped(Op):
     """An op that runs its one region once, and gives what that yields."""
+
+    nested = True
 
     def verify(self, node: Node) -> None:
         (body,) = node.regions

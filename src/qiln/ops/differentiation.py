@@ -76,6 +76,7 @@ class Custom(Composite):
     """
 
     name = "custom"
+    nested = True
     label: str
 
     def verify(self, node: Node) -> None:
@@ -102,6 +103,7 @@ class CustomLinear(Linear):
     """A linear map that is known only by its transpose, which is its region."""
 
     name = "custom_linear"
+    nested = True
 
     def verify(self, node: Node) -> None:
         (transpose,) = node.regions

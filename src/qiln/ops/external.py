@@ -49,9 +49,6 @@ class Host(Op):
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
-    def attributes(self) -> dict[str, Any]:
-        return {"label": self.label}
-
     def shareable(self, node: Node) -> bool:
         return False
 

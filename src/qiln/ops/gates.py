@@ -145,3 +145,24 @@ ALIASES = {
     "CPhase": "ControlledPhaseShift",
     "SQISW": "SISWAP",
 }
+CONTROLLED = {
+    **{(f"Pauli{name}", 1): f"C{name}" for name in "YZ"},
+    **{(name, 1): f"C{name}" for name in ("RX", "RY", "RZ", "Rot", "SWAP")},
+    ("PauliX", 1): "CNOT",
+    ("PauliX", 2): "Toffoli",
+    ("CNOT", 1): "Toffoli",
+    ("PauliZ", 2): "CCZ",
+    ("CZ", 1): "CCZ",
+    ("Hadamard", 1): "CH",
+    ("PhaseShift", 1): "ControlledPhaseShift",
+}
+"""The gates that are another with so many controls."""
+
+
+def shown_name(gate: str, controls: int, inverse: bool, all_ones: bool = True) -> str:
+    """As PennyLane names it."""
+    name = CONTROLLED.get((gate, controls)) if all_ones else None
+    if controls and not name:
+        special = {"PauliX": "MultiControlledX", "QubitUnitary": "ControlledQubitUnitary"}
+        name = special.get(gate, f"C({gate})")
+    return f"Adjoint({name or gate})" if inverse else name or gate

@@ -15,9 +15,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qiln.ir import BOOL, INDEX, Effect, Evaluator, Node, Type, require
+from qiln.ir import (
+    BOOL,
+    COMPLEX128,
+    FLOAT64,
+    INDEX,
+    INT64,
+    ONE,
+    Builder,
+    Const,
+    Effect,
+    Evaluator,
+    Node,
+    Operand,
+    Size,
+    Type,
+    Var,
+    require,
+    size_of,
+)
 from qiln.ops.circuits import Quantum
 from qiln.ops.control import Scoped
+from qiln.ops.create import size
+from qiln.ops.elementwise import ufunc
 
 
 @dataclass(frozen=True)
@@ -25,7 +45,8 @@ class Job(Scoped):
     """Gives the region's quantum ops a device. It takes the qubits, and the shots or else 0.
 
     `wires` has the device's labels as text, unless they are 0, 1, 2, ... `averages` is set if the
-    result is the exact average over the outcomes of mid-circuit measurements.
+    result is the exact average over the outcomes of mid-circuit measurements. `passes` are still to
+    be applied, each a name and its arguments.
     """
 
     name = "job"
@@ -33,7 +54,7 @@ class Job(Scoped):
     label: str
     wires: tuple[str, ...] = ()
     averages: bool = False
-    passes: tuple[Any, ...] = ()
+    passes: tuple[tuple[str, ...], ...] = ()
 
     def verify(self, node: Node) -> None:
         super().verify(node)
@@ -73,3 +94,21 @@ class Observe(Quantum):
         require(
             len(node.operands) == count and len(node.results) == 1, "it does not fit its source"
         )
+
+
+def observe(builder: Builder, kind: str, source: str, data: Sequence[Operand], shots: Size) -> Var:
+    first = data[0]
+    if kind in ("sample", "counts"):
+        row = first.shape if source in ("wires", "value") else ()
+        type = Type({"wires": INT64, "value": first.dtype}.get(source, FLOAT64), (shots, *row))
+    elif kind in ("expval", "var"):
+        type = Type(FLOAT64, first.shape if source == "value" else ())
+    else:
+        count = (*first.shape, ONE)[0]
+        if count.constant is not None:
+            length = Size.of(1 << count.constant)
+        else:
+            length = size_of(ufunc(builder, "left_shift", Const(1, INT64), size(builder, count)))
+        shape = (length,) * (1 + (kind == "density_matrix"))
+        type = Type(FLOAT64 if kind == "probs" else COMPLEX128, shape)
+    return builder.emit(Observe(kind, source), data, type)

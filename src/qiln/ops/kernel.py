@@ -36,6 +36,7 @@ class Kernel(Op):
     """
 
     name = "kernel"
+    nested = True
     outputs: tuple[str, ...]
     axes: tuple[int, ...] = ()
 

@@ -35,12 +35,13 @@ from qiln.ir import (
     Var,
     identity_index,
     product,
+    require,
     size_of,
 )
 from qiln.ops import gates
 from qiln.ops.base import Composite
 from qiln.ops.checks import check
-from qiln.ops.circuits import Gate, Measure, Modified, Queue
+from qiln.ops.circuits import Gate, Measure, Modified, Queue, Request
 from qiln.ops.control import Branch, Loop, Scoped
 from qiln.ops.create import constant, define, size
 from qiln.ops.elementwise import UFUNCS, convert, copy, full, select, ufunc
@@ -65,15 +66,26 @@ _NOT_FIRST = Failure(ValueError, "StatePrep must come before any other gate on w
 
 @dataclass(frozen=True)
 class Circuit(Scoped, Composite):
-    """Gives the region's quantum ops a state of their own. The operand is its number of amplitudes.
+    """Gives the region's quantum ops a state of their own.
 
-    Without a `simulator` they do nothing, and measure 0.
+    It takes the number of amplitudes, and for export's sake the qubits and the shots or else 0.
+    Without a `simulator` the ops do nothing, and measure 0. The other attributes are a `job`'s.
     """
 
     name = "circuit"
     contains = Effect.QUANTUM
     label: str
     simulator: Simulator | None
+    wires: tuple[str, ...] = ()
+    averages: bool = False
+    passes: tuple[tuple[str, ...], ...] = ()
+
+    def attributes(self) -> dict[str, Any]:
+        return {k: v for k, v in super().attributes().items() if v or k in ("label", "simulator")}
+
+    def verify(self, node: Node) -> None:
+        super().verify(node)
+        require([o.type for o in node.operands] == [INDEX] * 3, "it takes three numbers")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         builder = Builder()
@@ -230,6 +242,8 @@ class _Queueing:
                 self.gate(node, op)
             elif isinstance(op, Measure):
                 self.measure(node, op)
+            elif isinstance(op, Request):
+                continue
             elif isinstance(op, Queue):
                 self.finish(node)
             elif isinstance(op, Modified):

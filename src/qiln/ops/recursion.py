@@ -39,6 +39,7 @@ class Recursion(Call):
     """Defines the function as its region, and calls it."""
 
     name = "recursion"
+    nested = True
 
     def verify(self, node: Node) -> None:
         (body,) = node.regions
@@ -55,6 +56,9 @@ class Recur(Call):
     """Calls the `recursion` around it that has its label."""
 
     name = "recur"
+
+    def belongs(self, around: Sequence[Op]) -> bool:
+        return Recursion(self.label) in around
 
     def verify(self, node: Node) -> None:
         """The `recursion` checks its types."""

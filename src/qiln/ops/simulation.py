@@ -30,6 +30,7 @@ from qiln.ir import (
     require,
     size_of,
 )
+from qiln.ir.objects import named
 from qiln.ops import gates, reference
 from qiln.ops.base import Cotangents, Differentiable, Linear, Tangent, Tangents
 from qiln.ops.control import for_range
@@ -44,6 +45,7 @@ PAULIS, BASIS = "paulis", "basis"
 """The families of observables. Pauli words are given by two masks, and basis states by wires."""
 
 
+@named("Simulator")
 class Simulator(NamedTuple):
     """`shifts` derivatives come from shifted angles, and the one after them from a single sweep."""
 

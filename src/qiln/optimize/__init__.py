@@ -3,7 +3,7 @@
 from qiln.optimize.bufferize import bufferize
 from qiln.optimize.dead_code import drop_bookkeeping, eliminate_dead_code
 from qiln.optimize.fuse import fuse
-from qiln.optimize.lower import expand_products, lower, resolve_platform
+from qiln.optimize.lower import expand_products, lower, resolve_platform, without_ownership
 from qiln.optimize.shifts import join_shifted_sums
 from qiln.optimize.simplify import simplify
 
@@ -17,4 +17,5 @@ __all__ = [
     "lower",
     "resolve_platform",
     "simplify",
+    "without_ownership",
 ]

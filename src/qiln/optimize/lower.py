@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from qiln import ops
-from qiln.ir import INT64, Const, Node, Operand, Program
+from qiln.ir import INT64, Const, Effect, Node, Operand, Program
 from qiln.optimize.rewriter import Rewriter
 
 
@@ -43,6 +43,20 @@ class _Resolution(Rewriter):
         if isinstance(node.op, ops.Platform):
             return [Const(node.op.position(self.platform), INT64)]
         return None
+
+
+class _Disowning(Rewriter):
+    def rewrite(self, node: Node) -> Sequence[Operand] | None:
+        return (
+            node.operands[: len(node.results)]
+            if isinstance(node.op, ops.Transfer | ops.Release)
+            else None
+        )
+
+
+def without_ownership(program: Program) -> Program:
+    """Undo bufferization. Its ops change no value."""
+    return _Disowning().program(program) if Effect.MEMORY in program.body.effects else program
 
 
 def resolve_platform(program: Program, platform: str = ops.CPU) -> Program:

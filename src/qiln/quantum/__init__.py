@@ -13,8 +13,9 @@ from qiln.quantum.measurements import (
     var,
 )
 from qiln.quantum.modifiers import adjoint, apply, ctrl
-from qiln.quantum.observables import Hamiltonian, Hermitian, Projector, dot, prod, s_prod
+from qiln.quantum.observables import Hamiltonian, Hermitian, Projector, dot, s_prod
 from qiln.quantum.observables import summed as sum
+from qiln.quantum.operations import prod
 from qiln.quantum.qnodes import QNode, qnode, set_shots
 
 OPERATIONS = operations.GATE_TYPES | templates.TEMPLATES

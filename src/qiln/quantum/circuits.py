@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from qiln import ops
+from qiln.api.pipeline import with_passes_applied
 from qiln.api.staging import Span
 from qiln.ir import (
     COMPLEX128,
@@ -21,8 +22,10 @@ from qiln.ir import (
     Var,
 )
 from qiln.ops.gates import ROW_WORDS
-from qiln.quantum.devices import Run, running
+from qiln.quantum.devices import Run
+from qiln.quantum.operations import operands_of
 from qiln.trace.context import Unreachable
+from qiln.trace.tracers import integer
 
 
 def without(nodes: Sequence[Node], withdrawn: set[int]) -> list[Node]:
@@ -38,22 +41,28 @@ def without(nodes: Sequence[Node], withdrawn: set[int]) -> list[Node]:
     return kept
 
 
-def record(run: Run, label: str, body: Callable[[], Any]) -> tuple[Any, list[Var], Var | None]:
+def record(
+    run: Run, op: ops.Circuit, shots: Any, body: Callable[[], Any]
+) -> tuple[Any, list[Var], Var | None]:
     """Gives the body's result, the gates still to run, and the state that they start from."""
     trace = run.trace
-    length, span, token = ops.size(trace, run.length), Span(), running.set(run)
+    numbers = operands_of([integer(run.length), run.count, 0 if shots is None else shots], INT64)
+    span, watcher = Span(), trace.options.watcher if op.label else None
 
     def close() -> None:
         span.replace(without(span.nodes, run.withdrawn))
-        span.enclose(ops.Circuit(label, run.simulator), [length])
+        span.enclose(op, numbers)
+        if watcher or (op.passes and trace.open_derivatives):
+            # A derivative lowers the circuit at once, so its passes cannot wait.
+            node = with_passes_applied(span.nodes[0])
+            span.replace([watcher(node) if watcher else node])
 
     try:
-        result = body()
+        with run.open():
+            result = body()
     except (Exception, Unreachable):
         close()  # What has been traced still runs, up to the error.
         raise
-    finally:
-        running.reset(token)
     counts = [Var(INDEX, name) for name in ("steps", "entries", "listed")]
     steps, entries, listed = map(Size.of, counts)
     types = (
@@ -91,4 +100,5 @@ def final_state(run: Run, queue: Sequence[Operand], initial: Operand | None) -> 
 
 
 def after(run: Run, state: Operand, gates: Callable[[], Any]) -> Operand:
-    return final_state(run, record(run, "basis", gates)[1], state)
+    """A circuit without a label is qiln's own."""
+    return final_state(run, record(run, ops.Circuit("", run.simulator), None, gates)[1], state)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
@@ -13,19 +14,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qiln import ops
+from qiln.api.conditionals import run as run_with
 from qiln.api.values import dtype, is_value, rank
-from qiln.ir import INT64, CompileError, Op, Size
+from qiln.ir import INT64, CompileError, Location, Node, Op, Operand, Size
 from qiln.ops.gates import MAX_QUBITS
 from qiln.quantum.arrays import array, insist, known, length, literal
 from qiln.trace import active
-from qiln.trace.context import current
+from qiln.trace.choices import each_object
+from qiln.trace.context import Scope, current
 from qiln.trace.lists import RunTimeList
 from qiln.trace.objects import aware
+from qiln.trace.places import Choice
 from qiln.trace.sequences import Range
 from qiln.trace.tracers import Array, Tracer, as_size, integer
 
 SIMULATORS = ("default.qubit", "lightning.qubit")
 NULL = "null.qubit"
+_MOST_WATCHED = 46
+"""A circuit that is only drawn seldom needs its state."""
 
 
 class At(NamedTuple):
@@ -39,7 +45,9 @@ class Device:
 
     def __init__(self, name: str, wires: Any, shots: Any, seed: Any, c_dtype: Any) -> None:
         self.name, self.shots, self.c_dtype = name, shots, np.dtype(c_dtype)
-        self.seeds = None if seed is None or isinstance(seed, str) else np.random.default_rng(seed)
+        self.seeds: Any = None
+        if seed is not None and not isinstance(seed, str):
+            self.seeds = run_with(np.random.default_rng, seed)
         self.labels: tuple[Hashable, ...] | None = None
         if isinstance(wires, Range) and wires.start == 0 and wires.step == 1:
             wires = wires.stop
@@ -146,7 +154,39 @@ class Run:
         self.modifiers: list[str] = []
         self.outcomes: Any = None
         """Decides the outcomes of mid-circuit measurements."""
+        self.finished: list[Scope] = []
+        """Where final measurements have been taken."""
+        self.late: list[tuple[Op, Location]] = []
         self.length = self._length()
+
+    @property
+    def shown_labels(self) -> tuple[str, ...]:
+        labels = self.labels or ()
+        return () if labels == tuple(range(len(labels))) else tuple(map(str, labels))
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        trace, token, negates = self.trace, running.set(self), self.trace.negates_bools
+        self.finished, self.late = [], []
+        try:
+            yield
+        finally:
+            running.reset(token)
+            trace.negates_bools = negates
+        for op, location in self.late:
+            if id(op) not in self.withdrawn:
+                raise CompileError("this comes after a final measurement. Move it before", location)
+
+    def add(self, op: Op, operands: Sequence[Operand], location: Location | None = None) -> None:
+        """Emit a gate."""
+        trace = self.trace
+        self.emitted.append(op)
+        trace.add(Node(op, operands, (), location=location or trace.location))
+        self.note(op)
+
+    def note(self, op: Op) -> None:
+        if any(map(self.trace.scope.within, self.finished)):
+            self.late.append((op, self.trace.location))
 
     def _length(self) -> Size:
         count, size = self.count, self.device.c_dtype.itemsize
@@ -154,6 +194,7 @@ class Run:
         if self.simulator is None:
             return Size.of(1)
         most = min((memory_limit() // size).bit_length() - 1, MAX_QUBITS)
+        most = _MOST_WATCHED if self.trace.options.watcher else most
         needed = size * np.exp2(np.minimum(count, 1000))
         message = f"the state of {{0}} qubits needs {{1:.0f}} bytes, but there are {memory_limit()}"
         insist(count <= most, MemoryError, message, count, needed)
@@ -164,6 +205,8 @@ class Run:
     def position(self, wire: Any) -> Any:
         if isinstance(wire, At):
             return wire.positions
+        if isinstance(wire, Choice):
+            return each_object(wire, self.position)
         if is_value(wire) and (rank(wire) or dtype(wire).kind not in "biu"):
             raise ValueError(f"a wire must be an integer or a label, not a {dtype(wire)} value")
         if self.device.count is None:

@@ -10,12 +10,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from qiln import ops
 from qiln.api.conditionals import run as call_with
 from qiln.api.custom import checkpoint, custom_jvp
 from qiln.api.derivatives import jvp
 from qiln.api.stacking import Stacking
 from qiln.api.values import fresh, operand_of, values_in, with_values
-from qiln.ir import Operand, Var
+from qiln.ir import Node, Operand, Var
 from qiln.numpy.generators import Generator, program_generator
 from qiln.quantum import paths
 from qiln.quantum.arrays import insist, traced
@@ -46,7 +47,7 @@ class Settings(NamedTuple):
     diff_method: str | None
     mcm_method: str | None
     step: Any
-    passes: tuple[Any, ...] = ()
+    passes: tuple[tuple[str, ...], ...] = ()
 
 
 @dataclass
@@ -75,15 +76,27 @@ class Execution:
     def random(self) -> Generator:
         return program_generator(self.settings.device.seeds)
 
+    @property
+    def step(self) -> Any:
+        """For finite differences. Noise is divided by it, so more noise needs a longer one."""
+        if self.settings.step is not None:
+            return self.settings.step
+        is_single = self.settings.device.c_dtype.itemsize == 8
+        return 0.2 if self.shots is not None else 0.02 if is_single else 1e-5
+
     def result(self) -> Any:
         location = self.trace.location
+        if watcher := self.trace.options.watcher:
+            ops.host(self.trace, "next circuit", watcher.separate, [])
         if not self.learnt.measures:
             tallies = self.once(None, self.shots)
         elif self.shots is not None:
             tallies = self.shot_by_shot()
         elif self.settings.mcm_method in EXACT:
             tallies = call_with(
-                paths.traverse, checkpoint(Direct(lambda path: self.once(path, None)))
+                paths.traverse,
+                checkpoint(Direct(lambda path: self.once(path, None))),
+                self.trace.open_derivatives,
             )
         else:
             tallies = self.one_path(None)
@@ -122,14 +135,32 @@ class Execution:
         known = len(learnt.wires)
         run = Run(self.settings.device, learnt.wires, max(trace.open_derivatives - 1, 0))
         run.outcomes = deciding
-        result, queue, initial = record(run, self.name, self.body)
-        self.settle_wires(known)
         requests: list[Measurement] = []
-        map_measurements(lambda leaf: self.collect(leaf, requests, outcomes), result)
+        varied: list[int] = []
+
+        def body() -> Any:
+            result = self.body()
+            map_measurements(lambda leaf: self.collect(leaf, requests, outcomes), result)
+            for request in requests:
+                op, data = ops.Request(request.kind, request.source), map(operand_of, request.data)
+                trace.add(Node(op, list(data), (), location=trace.location))
+            leaves = enumerate(values_in(tuple(requests), "") if trace.order else ())
+            varied.extend(
+                k for k, v in leaves if isinstance(v, Tracer) and trace.may_vary(v.read())
+            )
+            return result
+
+        settings = self.settings
+        averages = learnt.measures and self.shots is None and settings.mcm_method in EXACT
+        op = ops.Circuit(self.name, run.simulator, run.shown_labels, averages, settings.passes)
+        result, queue, initial = record(run, op, self.shots, body)
+        self.settle_wires(known)
+        if result is None:
+            raise TypeError(f"the QNode {self.name} returns nothing. Return a measurement")
         if run.simulator is None:
             tallies = idle(run, requests, shots)
         elif outcomes is None:
-            tallies = self.differentiable(run, queue, requests)
+            tallies = self.differentiable(run, queue, requests, varied)
         else:
             tallies = self.read(
                 run, final_state(run, queue, initial), requests, shots, self.random_if(shots)
@@ -181,9 +212,12 @@ class Execution:
         return Sampler(run, state, shots, random).tallies(requests)
 
     def differentiable(
-        self, run: Run, queue: Sequence[Var], requests: Sequence[Measurement]
+        self, run: Run, queue: Sequence[Var], requests: Sequence[Measurement], varied: list[int]
     ) -> list[Tally]:
-        """The tallies of a circuit that has no mid-circuit measurement, by the chosen method."""
+        """The tallies of a circuit that has no mid-circuit measurement, by the chosen method.
+
+        `varied` are the positions of the requests' values that may have derivatives.
+        """
         method, shots, (rows, angles, matrices, lists) = (
             self.settings.diff_method,
             self.shots,
@@ -227,11 +261,6 @@ class Execution:
         # All shifted circuits take the same random numbers, which adds no bias and less noise.
         words = None if shots is None else self.random.spawned()
         leaves = values_in(tuple(requests), "")
-        varied = [
-            k
-            for k, leaf in enumerate(leaves)
-            if isinstance(leaf, Tracer) and self.trace.may_vary(leaf.read())
-        ]
 
         def plain(angles: Any, coefficients: Sequence[Any]) -> list[Any]:
             given = dict(enumerate(leaves)) | dict(zip(varied, coefficients, strict=True))
@@ -245,7 +274,7 @@ class Execution:
         def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
             values, step = (
                 function(*primals),
-                self.settings.step if method == "finite-diff" else None,
+                self.step if method == "finite-diff" else None,
             )
             at, is_state = (
                 Direct(lambda other: function(other, primals[1])),

@@ -66,12 +66,15 @@ def _request(kind: str, op: Any, wires: Any, all_outcomes: bool = False) -> Meas
         )
     elif is_value(op) or isinstance(op, list | tuple):
         value = array(op)
+        if all_outcomes and value.dtype != BOOL and not value.ndim:
+            raise ValueError("all_outcomes needs outcomes themselves, alone or in a list")
         source, data = "value", (value.astype(INT64) if value.dtype == BOOL else value.copy(),)
     elif isinstance(operator := as_operator(op, kind), Dense):
         source = "matrix" if operator.data.ndim == 2 else "projector"
         data = operator.data.copy(), run.vector(operator.wires)
     else:
         source, data = "paulis", operator.on(run)
+    run.finished += [run.trace.scope] * (source != "value")
     made: Measurement = traced(Measurement(kind, source, data, bool(all_outcomes)))
     return made
 
@@ -123,13 +126,6 @@ def density_matrix(wires: Any) -> Measurement:
     return _request("density_matrix", None, wires)
 
 
-class _Outcome(Scalar):
-    """A Python bool, but `~` negates it, as PennyLane's users expect."""
-
-    def __invert__(self) -> Any:
-        return _Outcome(ops.ufunc(this_run("~").trace, "invert", self.read()), weak=True)
-
-
 @aware
 def measure(wires: Any, reset: bool = False, postselect: Any = None) -> Any:
     """Measure one wire now. The outcome is a bool, which ordinary Python code can use.
@@ -139,7 +135,8 @@ def measure(wires: Any, reset: bool = False, postselect: Any = None) -> Any:
         postselect: Keep only the runs of the circuit that have this outcome.
     """
     run = _outside_modifiers("measure")
-    wire = run.vector(wires)
+    wire, run.trace.negates_bools = run.vector(wires), True
+    run.note(ops.Measure())
     insist(wire.shape[0] == 1, ValueError, "measure takes one wire, not {0}", wire.shape[0])
     if postselect is not None:
         insist(
@@ -150,13 +147,13 @@ def measure(wires: Any, reset: bool = False, postselect: Any = None) -> Any:
         )
     if run.trace.options.exporting:
         given = operands_of([wire[0], *[postselect] * (postselect is not None)], INT64)
-        return _Outcome(run.trace.emit(ops.Collapse(bool(reset)), given, Type(BOOL)), weak=True)
+        return Scalar(run.trace.emit(ops.Collapse(bool(reset)), given, Type(BOOL)), weak=True)
     outcomes = run.outcomes(postselect is not None)
     threshold = call(get_attribute(outcomes, "threshold"), [postselect], {})
     operands = [*operands_of([wire[0]], INT64), *operands_of([threshold], FLOAT64)]
     found = ops.emit_several(
         run.trace, ops.Measure(bool(reset)), operands, [Type(BOOL), Type(FLOAT64)]
     )
-    outcome = _Outcome(found[0], weak=True)
+    outcome = Scalar(found[0], weak=True)
     call(get_attribute(outcomes, "note"), [outcome, wrap(found[1]), postselect], {})
     return outcome

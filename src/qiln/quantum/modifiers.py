@@ -9,10 +9,9 @@ from typing import Any
 
 from qiln import ops
 from qiln.api.staging import Span
-from qiln.ir import INT64, Effect, Node, Operand
+from qiln.ir import INT64, Effect, Operand
 from qiln.quantum.devices import Run, this_run
-from qiln.quantum.observables import PauliSum
-from qiln.quantum.operations import Applied, control_values, operands_of
+from qiln.quantum.operations import Applied, as_gate, control_values, operands_of
 from qiln.trace import active
 from qiln.trace.merge import describe
 from qiln.trace.objects import Interpreted, aware, call, held_by
@@ -41,8 +40,7 @@ def _modify(
             operands = [*params, *wires, *earlier, *operands_of(controls, INT64), *bits, *values]
             if id(op) not in run.withdrawn:
                 run.withdrawn.add(id(op))
-                run.emitted.append(new)
-                run.trace.add(Node(new, operands, (), location=quantum[0].location))
+                run.add(new, operands, quantum[0].location)
             return
     span.enclose(ops.Modified(inverse), [*operands_of(controls, INT64), *values])
 
@@ -74,16 +72,14 @@ def _applied(run: Run, name: str, body: Callable[[], Any], control: Any, values:
 
 
 def _of(name: str, target: Any, control: Any = (), values: Any = None) -> Any:
-    if isinstance(target, Applied):
+    if isinstance(target := as_gate(target), Applied):
         target.withdraw()
-        return _applied(target.run, name, target.again, control, values)
+        made = _applied(target.run, name, target.again, control, values)
+        if name == "adjoint" and target.value:
+            made.value = lambda: target.paulis().conjugated()
+        return made
     if not callable(target):
-        found = (
-            "an observable that is not a gate of this circuit"
-            if isinstance(target, PauliSum)
-            else describe(target)
-        )
-        raise TypeError(f"{name} takes a gate or a function that applies gates, not {found}")
+        raise TypeError(f"{name} takes a gate or a function of gates, not {describe(target)}")
     return _Modified(name, target, control, values)
 
 
@@ -103,8 +99,10 @@ def ctrl(op: Any, control: Any, control_values: Any = None, work_wires: Any = No
 
 
 @aware
-def apply(op: Applied) -> Applied:
-    """Apply a gate of this circuit once more."""
+def apply(op: Any) -> Any:
+    """Apply a Pauli word, or a gate of this circuit once more."""
+    if (made := as_gate(op)) is not op:
+        return made
     if not isinstance(op, Applied):
         raise TypeError(f"apply takes a gate that was made in this QNode, not {describe(op)}")
     return Applied(op.name, op.again, op.value)

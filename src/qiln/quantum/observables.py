@@ -7,20 +7,20 @@ import operator
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from qiln.api.values import is_value, rank, shape_text
 from qiln.ir import COMPLEX128, INT64
 from qiln.quantum.arrays import array, first_bit, insist, known, length, traced
-from qiln.quantum.devices import Run, listed
+from qiln.quantum.devices import Run, listed, maybe_running
 from qiln.trace.choices import each_object
 from qiln.trace.merge import describe
 from qiln.trace.objects import aware
 from qiln.trace.places import Algebraic, Choice
 from qiln.trace.sequences import Range
-from qiln.trace.tracers import Tracer
+from qiln.trace.tracers import Tracer, integer
 
 _TOP_BIT, _MAX_NAMES = 62, 31
 _POWERS_OF_I = np.array([1, 1j, -1, -1j])
@@ -30,12 +30,23 @@ class Operator(Algebraic):
     """What has a sum of Pauli words for its value."""
 
     __array_ufunc__ = None
+    apply: ClassVar[Any]
+    """Applies one as a gate."""
 
     def paulis(self) -> PauliSum:
         raise NotImplementedError
 
-    def from_number(self, number: Any) -> PauliSum:
-        return s_prod(number, word("I", 0))
+    def joinable(self, value: Any) -> PauliSum:
+        return value.paulis() if isinstance(value, Operator) else s_prod(value, word("I", 0))
+
+    def dropped(self) -> None:
+        if maybe_running():
+            Operator.apply(self)
+
+    def __pow__(self, exponent: Any) -> PauliSum:
+        if (count := operator.index(exponent)) < 0:
+            raise ValueError(f"an observable has no negative power, such as {count}")
+        return pauli_product(word("I", 0), *[self.paulis()] * count)
 
     def __add__(self, other: Any) -> PauliSum:
         return summed(self, other)
@@ -60,7 +71,7 @@ class Operator(Algebraic):
         return s_prod(-1, self)
 
     def __matmul__(self, other: Any) -> Any:
-        return prod(self, other)
+        return pauli_product(self, other)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +93,10 @@ class PauliSum(Operator):
     @property
     def parts(self) -> tuple[Any, Any, Any]:
         return known(self.weights), known(self.flips), known(self.signs)
+
+    def conjugated(self) -> PauliSum:
+        weights, flips, signs = self.parts
+        return _made(np.conjugate(weights), flips, signs, self.names)
 
     def renamed(self, names: Sequence[Hashable]) -> tuple[Any, Any, Any]:
         weights, *masks = self.parts
@@ -130,6 +145,10 @@ def _is_small(label: Any) -> bool:
     return isinstance(label, int | np.integer) and 0 <= int(label) <= _TOP_BIT - _MAX_NAMES
 
 
+def _is_large(label: Any) -> bool:
+    return isinstance(label, int) and not _is_small(label)
+
+
 def _made(weights: Any, flips: Any, signs: Any, names: Sequence[Hashable]) -> PauliSum:
     if len(names) > _MAX_NAMES:
         raise ValueError(f"an observable may have at most {_MAX_NAMES} wires with labels")
@@ -139,6 +158,11 @@ def _made(weights: Any, flips: Any, signs: Any, names: Sequence[Hashable]) -> Pa
 
 def word(letter: str, wire: Any) -> PauliSum:
     """One of X, Y, Z, I and H on one wire."""
+    run = maybe_running()
+    if isinstance(wire, Choice):
+        wire = wire.items[operator.index(integer(wire.index))]
+    elif isinstance(wire, Tracer) and run and any(map(_is_large, run.labels or ())):
+        wire = operator.index(wire)
     if letter == "H":
         return (word("X", wire) + word("Z", wire)) / math.sqrt(2)
     names = () if isinstance(wire, Tracer) or _is_small(wire) or letter == "I" else (wire,)
@@ -190,9 +214,7 @@ def s_prod(scalar: Any, operator: Any) -> PauliSum:
     return _made(np.multiply(weights, known(scalar)), flips, signs, names)
 
 
-@aware
-def prod(*operators: Any) -> PauliSum:
-    """The matrix product of observables."""
+def pauli_product(*operators: Any) -> PauliSum:
     parts, names = _aligned(operators, "a product")
     weights, x, z = parts[0]
     for other, other_x, other_z in parts[1:]:
@@ -208,7 +230,9 @@ def prod(*operators: Any) -> PauliSum:
 
 
 @aware
-def Hamiltonian(coeffs: Any, observables: Sequence[Any], grouping_type: Any = None) -> PauliSum:
+def Hamiltonian(
+    coeffs: Any, observables: Sequence[Any], grouping_type: Any = None, method: Any = None
+) -> PauliSum:
     """The sum of the observables times the coefficients, which may be run-time values."""
     coeffs, (parts, names) = array(coeffs), _aligned(observables, "Hamiltonian")
     if rank(coeffs) != 1:
@@ -241,11 +265,13 @@ class Dense(Operator):
 
     def paulis(self) -> PauliSum:
         data, wires = known(self.data), list(listed(self.wires))
+        parts, names = _aligned((word("X", wire) for wire in wires), "Hermitian")
+        every = reduce(operator.or_, (part[1][0] for part in parts))
+        insist(np.bitwise_count(every) == len(wires), ValueError, "an observable has a wire twice")
         if rank(data) == 1:
-            return prod(
+            return pauli_product(
                 *((1 + (1 - 2 * data[k]) * word("Z", wire)) / 2 for k, wire in enumerate(wires))
             )
-        parts, names = _aligned((word("X", wire) for wire in wires), "Hermitian")
         size, index = 2 ** len(wires), np.arange(2 ** len(wires))
         masks = sum((index >> len(wires) - 1 - k & 1) * part[1][0] for k, part in enumerate(parts))
         ys = np.bitwise_count(index[:, None] & index)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import matmul
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,13 @@ import numpy as np
 from qiln import ops
 from qiln.api.conditionals import run as run_with
 from qiln.api.values import dtype, is_value, rank, shape_text
-from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Node, Op, Operand
+from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Op, Operand
 from qiln.ops.gates import ALIASES, GATES
 from qiln.quantum.arrays import array, insist, length, traced
 from qiln.quantum.devices import Run, count_of, listed, maybe_running, this_run
-from qiln.quantum.observables import Operator, PauliSum, prod, square, word
+from qiln.quantum.observables import Operator, PauliSum, pauli_product, square, word
 from qiln.trace.merge import describe
-from qiln.trace.objects import Handle, Interpreted
+from qiln.trace.objects import Handle, Interpreted, aware
 from qiln.trace.tracers import as_operand
 
 _LETTERS = {"PauliX": "X", "PauliY": "Y", "PauliZ": "Z", "Hadamard": "H", "Identity": "I"}
@@ -34,27 +36,71 @@ class Applied(Operator, Handle):
         start = len(self.run.emitted)
         again()
         self.gates: list[Op] = self.run.emitted[start:]
+        self.scope = self.run.trace.scope
 
-    def withdraw(self) -> None:
+    @property
+    def is_here(self) -> bool:
+        """Whether it was applied on just the paths that lead here."""
+        return self.scope is self.run.trace.scope
+
+    def withdraw(self, on_every_path: bool = False) -> None:
+        fresh = not self.run.withdrawn.issuperset(map(id, self.gates))
+        if fresh and not (on_every_path or self.is_here):
+            self.run.trace.refuse(
+                f"{self.name} was applied outside this run-time loop or branch, so it cannot "
+                "become part of another gate here. Pass a function that applies it"
+            )
         self.run.withdrawn.update(map(id, self.gates))
 
     def paulis(self) -> PauliSum:
         if self.value is None:
             raise TypeError(f"{self.name} is not an observable")
-        self.withdraw()
+        self.withdraw(on_every_path=True)
         return self.value()
 
     def __matmul__(self, other: Any) -> Any:
         """A product of gates is a gate, and may still become an observable."""
-        if not isinstance(other, Applied):
-            return prod(self, other)
+        observes = isinstance(other, Applied) and self.value and other.value
+        if not isinstance(other, Applied) or (observes and not (self.is_here and other.is_here)):
+            return pauli_product(self, other)
         self.withdraw()
         other.withdraw()
-        value = (lambda: prod(self, other)) if self.value and other.value else None
+        value = (lambda: pauli_product(self, other)) if observes else None
         return Applied(f"{self.name} @ {other.name}", lambda: (other.again(), self.again()), value)
+
+    def dropped(self) -> None:
+        """It has been applied already."""
 
     def __repr__(self) -> str:
         return self.name
+
+
+def as_gate(target: Any) -> Any:
+    """A Pauli word that is only an observable so far, as a gate. Its weight is a global phase."""
+    if not isinstance(target, Operator) or isinstance(target, Applied):
+        return target
+    run, paulis = this_run("an observable that is applied"), target.paulis()
+    weights, (_, flips, signs) = paulis.parts[0], paulis.on(run)
+    message = "only one Pauli word times a phase can be applied as a gate. Did you mean expval?"
+    insist(length(weights) == 1, ValueError, message)
+    insist(np.abs(np.abs(weights[0]) - 1) < 1e-9, ValueError, message)
+
+    def again() -> None:
+        emit(run, "PauliRot", [angle(np.pi, "")], [flips[0], signs[0]])
+        emit(run, "GlobalPhase", [angle(-run_with(np.angle, 1j * weights[0]), "")], [])
+
+    return Applied("a Pauli word", again, lambda: paulis)
+
+
+Operator.apply = staticmethod(as_gate)
+
+
+@aware
+def prod(*operators: Any) -> Any:
+    """The matrix product of observables or gates."""
+    if operators and all(isinstance(each, Applied) for each in operators):
+        return reduce(matmul, operators)
+    return pauli_product(*operators)
 
 
 def operands_of(values: Sequence[Any], kind: Any) -> list[Operand]:
@@ -64,9 +110,11 @@ def operands_of(values: Sequence[Any], kind: Any) -> list[Operand]:
 def emit(
     run: Run, name: str, params: Sequence[Operand], wires: Sequence[Any], word: str | None = None
 ) -> None:
-    op = ops.Gate(name, len(wires), word=word)
-    run.emitted.append(op)
-    run.trace.add(Node(op, [*params, *operands_of(wires, INT64)], (), location=run.trace.location))
+    if name == "StatePrep" and "adjoint" in run.modifiers:
+        run.trace.refuse(
+            "a state preparation has no adjoint. For an overlap, take expval of a Projector"
+        )
+    run.add(ops.Gate(name, len(wires), word=word), [*params, *operands_of(wires, INT64)])
 
 
 def angle(value: Any, what: str) -> Operand:

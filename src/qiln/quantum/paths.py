@@ -22,6 +22,10 @@ _ONE, _ZERO = -1.0, 2.0
 """The thresholds that force an outcome."""
 _OPEN, _TOOK_ONE, _CLOSED = 0, 1, 2
 _NEVER = "postselection on an outcome of probability zero"
+_CERTAIN = (
+    "a mid-circuit outcome is impossible here, so its path cannot be followed, yet it may add to a "
+    "second derivative. Move off this point, or take finite differences of the gradient"
+)
 _BIASED = (
     "the mid-circuit outcomes are sampled, and the gradient of a sampled path is biased. "
     "Pass mcm_method='tree-traversal' to the QNode, without shots"
@@ -63,7 +67,8 @@ def sample_path(run: Any, random: Any, postselects: bool) -> Any:
 class Replayed:
     """Follows the `choices` of an earlier path, and then takes 0 where that is likely enough."""
 
-    def __init__(self) -> None:
+    def __init__(self, order: int) -> None:
+        self.order = order
         self.choices: list[int] = []
         self.depth, self.weight = 0, np.float64(1)
 
@@ -78,6 +83,8 @@ class Replayed:
         return self.depth * 0.6180339887498949 % 1
 
     def note(self, outcome: Any, probability: Any, wanted: Any) -> None:
+        if self.order > 1 and wanted is None and not 1 - probability > CUTOFF:
+            raise ValueError(_CERTAIN)
         if self.depth == len(self.choices):
             has_other = wanted is None and self.weight * (1 - probability) > CUTOFF
             self.choices.append(_TOOK_ONE if outcome else _OPEN if has_other else _CLOSED)
@@ -85,9 +92,9 @@ class Replayed:
         self.weight = self.weight * probability * (wanted is None or outcome == wanted)
 
 
-def traverse(run: Any) -> Any:
-    """The average over all paths, depth first."""
-    path, mass, more, first = Replayed(), np.float64(0), True, True
+def traverse(run: Any, order: int) -> Any:
+    """The average over all paths, depth first, under so many derivatives."""
+    path, mass, more, first = Replayed(order), np.float64(0), True, True
     while more:
         path.depth, path.weight = 0, np.float64(1)
         result = run(path)

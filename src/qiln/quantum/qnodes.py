@@ -64,7 +64,7 @@ class QNode(Interpreted):
             if value not in known:
                 raise ValueError(f"{name} must be one of {list(known)}, not {value!r}")
         options = dict(gradient_kwargs or {})
-        step = options.pop("h", 1e-5)
+        step = options.pop("h", None)
         if options:
             raise ValueError(f"gradient_kwargs takes only 'h', not {list(options)}")
         functools.update_wrapper(self, func, updated=())
@@ -114,8 +114,13 @@ def set_shots(qnode: Any = None, shots: Any = _FROM_DEVICE) -> Any:
         )
     if shots is _FROM_DEVICE:
         raise TypeError("set_shots needs the number of shots, or None")
+    return changed(qnode, shots=shots)
+
+
+def changed(qnode: QNode, passes: tuple[tuple[str, ...], ...] = (), **settings: Any) -> QNode:
+    """A copy with other settings, and more passes."""
     other = copy.copy(qnode)
-    other._settings = qnode._settings._replace(shots=shots)
+    other._settings = qnode._settings._replace(passes=qnode._settings.passes + passes, **settings)
     if active.get() is not None:
         other.func = held_by(qnode, "func")
         born(other)

@@ -18,7 +18,8 @@ from qiln import ops
 from qiln.api.conditionals import run as call_with
 from qiln.api.values import dtype, fresh, operand_of, rank, values_in, with_values
 from qiln.ir import COMPLEX128, FLOAT64, INT64, Node, Operand
-from qiln.quantum.arrays import array, known, length, traced
+from qiln.ir.objects import named
+from qiln.quantum.arrays import array, insist, known, length, traced
 from qiln.quantum.devices import Run
 from qiln.quantum.measurements import Measurement
 from qiln.quantum.observables import run_time_range
@@ -130,6 +131,8 @@ def tally_of_values(request: Measurement, shots: Any) -> Tally:
     (value,), width = request.data, None
     if request.kind in ("probs", "counts") and (rank(value) or request.kind == "probs"):
         value = (value if rank(value) else value[None]).astype(INT64)
+        message = f"{request.kind} takes a list of outcomes, each 0 or 1"
+        insist(np.all(value >> 1 == 0), ValueError, message)
         value, width = numbers_of(value), length(value)
     samples = call_with(np.full, (shots, *np.shape(value)), value)
     return Tally(
@@ -151,12 +154,13 @@ def from_samples(tally: Tally) -> Any:
     return samples
 
 
+@named("count_samples")
 def _counted(samples: np.ndarray, width: int | None, outcomes: Any) -> dict[Any, int]:
     found = Counter(samples.tolist())
     if width is not None:
         keys = range(1 << width) if outcomes else sorted(found)
         return {format(key, f"0{width}b"): found[key] for key in keys}
-    possible = () if outcomes is False else np.asarray(outcomes, samples.dtype).tolist()
+    possible = () if not np.ndim(outcomes) else np.asarray(outcomes, samples.dtype).tolist()
     return {key: found[key] for key in sorted({*found, *possible})}
 
 

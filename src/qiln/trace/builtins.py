@@ -20,7 +20,7 @@ from qiln.trace.numbers import negation, only_element, require
 from qiln.trace.objects import call, get_attribute, set_attribute, special_method
 from qiln.trace.operators import apply_operator
 from qiln.trace.places import DEAD, Choice, Variable
-from qiln.trace.recipes import Call, Text, spelled
+from qiln.trace.recipes import Call, Text, single, spelled
 from qiln.trace.sequences import Range
 from qiln.trace.storage import any_of
 from qiln.trace.tracers import (
@@ -230,7 +230,7 @@ def _round(value: Any, ndigits: Any = None) -> Any:
     if not isinstance(value, Tracer) or value.weak:
         # Python rounds the exact decimal expansion, which no short formula reproduces.
         call = Call(round, [value, ndigits], {})
-        (result,) = call.emit("round", lambda result: [result], [(dtype_of(value), 0)])
+        (result,) = call.emit("round", single, [(dtype_of(value), 0)])
         return wrap(result, is_weak(value))
     return np.round(value, ndigits)
 

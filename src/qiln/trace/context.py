@@ -90,6 +90,8 @@ class Options:
     """The program will run without guards, so all that it reads from outside is baked in."""
     seeds: np.random.Generator | None = None
     """Where the program's own random numbers start from, at each call."""
+    watcher: Any = None
+    """Gets each circuit once its passes have run, and adds what will report its gates."""
     exporting: bool = False
     """Circuits are for another machine, so they keep their measurements and shots."""
 
@@ -172,6 +174,8 @@ class Trace(Builder):
         self.order = _CAPTURED_ORDER if options.standalone else 0
         """How often the code that is being traced may come to be differentiated."""
         self.open_derivatives = 0
+        self.negates_bools = False
+        """Whether `~` means `not` for Python's bools, as it does once a circuit has measured."""
         self.generators: dict[int, Any] = {}
         """The program's own random generators, by the `id` of what seeds them."""
         self.perturbed: set[Var] = set()

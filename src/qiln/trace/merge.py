@@ -35,6 +35,7 @@ from qiln.trace.columns import Column, Columns, resolved, signed
 from qiln.trace.context import Memo, Scope, current
 from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.places import DEAD, UNBOUND, Algebraic, Choice, Conflict, Maybe, Place
+from qiln.trace.recipes import Deferred
 from qiln.trace.tracers import (
     Array,
     RunTime,
@@ -45,6 +46,7 @@ from qiln.trace.tracers import (
     dtype_of,
     is_number,
     is_weak,
+    wrap,
 )
 
 Build = Callable[[], Any]
@@ -99,6 +101,10 @@ def _is_opaque(value: Any) -> bool:
     return not (is_number(value) or is_container or isinstance(value, RunTime))
 
 
+def _joins(value: Any) -> bool:
+    return is_number(value) or (isinstance(value, Algebraic) and not tree.children(value))
+
+
 def identity(value: Any) -> Any:
     """Equal for values that cannot be told apart."""
     if isinstance(value, Scalar):
@@ -146,8 +152,10 @@ class Merge(Columns):
         if all(is_number(v) or (isinstance(v, Array) and not v.extents) for v in real):
             carried = isinstance(hint, Scalar) and self.loosened(hint)
             return self.number(name, values, hint if carried else DEAD)
-        model = next((v for v in real if isinstance(v, Algebraic)), None)
-        if model is not None and any(map(is_number, real)):
+        if len(real) == 1 and isinstance(real[0], Deferred):
+            return self.deferred(name, values, real[0])
+        model = next((v for v in real if isinstance(v, Algebraic) and tree.children(v)), None)
+        if model is not None and any(map(_joins, real)):
             return self.value(name, self.lifted(model, values), hint)
         shapes = [(type(v), None if (c := tree.children(v)) is None else list(c)) for v in real]
         outside = any(id(v) in self.trace.outside.sources for v in real) and tree.is_record(
@@ -178,15 +186,22 @@ class Merge(Columns):
         )
         return self.conflict(Conflict(CompileError(message, self.trace.location), self.unrollable))
 
+    def deferred(self, name: str, values: Sequence[Any], made: Deferred) -> Build:
+        """Text, say, from the one path that does not raise."""
+        with self.trace.at(self.scopes[[v is made for v in values].index(True)]):
+            parts = tuple(map(wrap, made.call.operands))
+        build = self.value(name, [parts if value is made else DEAD for value in values])
+        return lambda: made.on([as_operand(part, dtype_of(part)) for part in build()])
+
     def lifted(self, model: Algebraic, values: Sequence[Any]) -> list[Any]:
         """A loop settles only if each of its merges starts from the same object."""
         found, made = list(values), self.trace.plan.notes
         for k, scope in enumerate(self.scopes):
-            if is_number(values[k]):
+            if _joins(values[k]):
                 key: Hashable = scope, identity(values[k])
                 if key not in made:
                     with self.trace.at(scope):
-                        made[key] = model.from_number(values[k])
+                        made[key] = model.joinable(values[k])
                 found[k] = made[key]
         return found
 

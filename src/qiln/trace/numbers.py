@@ -269,6 +269,8 @@ def _python_operator(function: Any, *values: Any) -> Any:
 def _operator(function: Any, *values: Any) -> Any:
     values = tuple(v.value if isinstance(v, IntEnum) else v for v in values)
     if all(map(is_weak, values)):
+        if function is operator.invert and values[0].dtype == BOOL and current().negates_bools:
+            return _python_operator(operator.xor, values[0], True)
         return _python_operator(function, *values)
     sequences = [isinstance(v, list | tuple) for v in values]
     scalars_only = not any(isinstance(v, Array) for v in values)

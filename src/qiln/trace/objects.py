@@ -98,7 +98,11 @@ def special_method(value: Any, name: str) -> Any:
     if not is_user_class(class_of(value)):
         return None
     method = current().outside.class_attribute(class_of(value).__mro__, name)
-    if isinstance(method, Inlined) or (is_user_function(method) and not _is_generated(method)):
+    if (
+        isinstance(method, Inlined)
+        or id(method) in _AWARE
+        or (is_user_function(method) and not _is_generated(method))
+    ):
         return MethodType(cast(Any, method), value)
     return None
 

@@ -15,9 +15,12 @@ from qiln.trace.tracers import RunTime
 class Algebraic:
     """One of qiln's own objects, whose operators take traced values as they are."""
 
-    def from_number(self, number: Any) -> Any:
-        """The object that a number on another path stands for, as the 0 that starts a sum does."""
+    def joinable(self, value: Any) -> Any:
+        """What another path holds, such as the 0 that starts a sum, in this object's form."""
         raise NotImplementedError
+
+    def dropped(self) -> None:
+        """A statement has made it, and keeps it nowhere."""
 
 
 class Marker:

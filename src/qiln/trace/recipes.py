@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import CompileError, DType, Operand, Shape, Var, tree
+from qiln.ir.objects import named
 from qiln.trace.context import current
 from qiln.trace.lists import RunTimeList
 from qiln.trace.places import DEAD, Choice, born
@@ -42,6 +44,7 @@ def make(recipe: Any, values: Sequence[Any], made: dict[int, Any]) -> Any:
     return made[id(recipe)]
 
 
+@named("apply")
 class Apply(Recipe):
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         self.function, self.args = function, args
@@ -49,10 +52,11 @@ class Apply(Recipe):
     def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
         return self.function(*(make(arg, values, made) for arg in self.args))
 
-    def __repr__(self) -> str:
-        return f"{getattr(self.function, 'func', self.function).__name__.lstrip('_')}{self.args}"
+    def spelling(self) -> tuple[Any, ...]:
+        return self.function, *self.args
 
 
+@named("pick")
 class Pick(Recipe):
     """Only the option that is picked is made. A boolean picks the second of two if true."""
 
@@ -62,10 +66,11 @@ class Pick(Recipe):
     def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
         return make(self.options[values[self.index.position]], values, made)
 
-    def __repr__(self) -> str:
-        return f"{list(self.options)}[{self.index}]"
+    def spelling(self) -> tuple[Any, ...]:
+        return self.index, self.options
 
 
+@named("gather_list")
 def _list(empty: Any, template: Any, *tables: Any) -> Any:
     columns = []
     for field, table in zip(tree.leaves(template), tables, strict=False):
@@ -141,6 +146,39 @@ class Recipes:
         return value
 
 
+@named("call")
+class Invocation:
+    """A function of run-time values. `collect` gets what the call gives."""
+
+    has_own_leaves = True
+
+    def __init__(self, function: Any, arguments: Any, forms: Any, collect: Any = None) -> None:
+        self.function, self.arguments, self.forms, self.collect = (
+            function,
+            arguments,
+            forms,
+            collect,
+        )
+
+    def __call__(self, *values: Any) -> Any:
+        args, kwargs = make(self.arguments, list(map(in_form, values, self.forms)), {})
+        result = self.function(*args, **kwargs)
+        return self.collect(result) if self.collect else result
+
+    def spelling(self) -> tuple[Any, ...]:
+        return self.function, self.arguments, self.forms, self.collect
+
+
+@named("nothing")
+def _nothing(result: Any) -> Sequence[Any]:
+    return ()
+
+
+@named("single")
+def single(result: Any) -> Sequence[Any]:
+    return [result]
+
+
 class Call:
     """A call that Python makes at run time, on the values that the arguments have now."""
 
@@ -152,21 +190,18 @@ class Call:
         recipes: Recipes | None = None,
     ) -> None:
         recipes = recipes or Recipes()
-        self.function, self.arguments = function, recipes.recipe((tuple(args), kwargs))
+        self.run = Invocation(function, recipes.recipe((tuple(args), kwargs)), recipes.forms)
         self.operands, self.forms = recipes.operands, recipes.forms
-
-    def run(self, *values: Any) -> Any:
-        args, kwargs = make(self.arguments, list(map(in_form, values, self.forms)), {})
-        return self.function(*args, **kwargs)
 
     def emit(
         self,
         label: str,
-        collect: Callable[[Any], Sequence[Any]] = lambda result: (),
+        collect: Callable[[Any], Sequence[Any]] = _nothing,
         kinds: Sequence[tuple[DType, int]] = (),
     ) -> list[Var]:
         """`collect` turns the call's result into values of these dtypes and ranks."""
-        return ops.host(current(), label, lambda *v: collect(self.run(*v)), self.operands, kinds)
+        function = Invocation(self.run.function, self.run.arguments, self.forms, collect)
+        return ops.host(current(), label, function, self.operands, kinds)
 
 
 def in_form(value: Any, form: str) -> Any:
@@ -180,6 +215,14 @@ class Deferred(RunTime):
     def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self.call = Call(function, args, kwargs)
         born(self)
+
+    def on(self, operands: list[Operand]) -> Deferred:
+        """The same, from other operands."""
+        other = object.__new__(type(self))
+        other.call = copy(self.call)
+        other.call.operands = operands
+        born(other)
+        return other
 
 
 class Text(Deferred):

@@ -63,9 +63,6 @@ class Instance(Recipe):
         vars(instance).update(make(self.attributes, values, made))
         return instance
 
-    def __repr__(self) -> str:
-        return f"{self.kind.__qualname__}(...)"
-
 
 class Results(Recipes):
     def __init__(self) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from qiln.ir.objects import named
 from qiln.trace import recursion
 from qiln.trace.builtins import logical_not
 from qiln.trace.context import Unreachable, current
@@ -24,7 +25,7 @@ from qiln.trace.liveness import Names, always_jumps, analyse
 from qiln.trace.loops import Header, Loop
 from qiln.trace.objects import Interpreted, call, get_attribute, set_attribute
 from qiln.trace.operators import apply_operator, get_item, set_item
-from qiln.trace.places import DEAD, UNBOUND, Variable, born, read
+from qiln.trace.places import DEAD, UNBOUND, Algebraic, Variable, born, read
 from qiln.trace.recipes import Call
 from qiln.trace.sequences import Hint
 from qiln.trace.source import FunctionNode
@@ -197,7 +198,9 @@ class Frame(Comprehension):
     def statement(self, node: ast.stmt) -> None:
         match node:
             case ast.Expr():
-                self.evaluate(node.value)
+                value = self.evaluate(node.value)
+                if isinstance(value, Algebraic) and not isinstance(node.value, ast.Name):
+                    value.dropped()
             case ast.Assign():
                 value = self.evaluate(node.value)
                 for target in node.targets:
@@ -300,6 +303,7 @@ class Frame(Comprehension):
             fork(fails, lambda: self.raise_error(ast.copy_location(error, node)), _nothing)
 
 
+@named("throw")
 def _raise(kind: Any, args: tuple[Any, ...], attributes: dict[str, Any]) -> None:
     error = kind.__new__(kind, *args)
     error.args = args

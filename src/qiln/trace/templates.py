@@ -10,15 +10,20 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from qiln.ir import CompileError, DType, tree
+from qiln.ir.objects import named
 from qiln.trace.context import Retrace, current
 from qiln.trace.tracers import Array, dtype_of, is_number, is_weak
 
 
+@named("field")
 class Field:
     """One leaf of the items. An array's `shape` has None where the sizes vary."""
 
     def __init__(self, dtype: DType, weak: bool, shape: tuple[int | None, ...] | None) -> None:
         self.dtype, self.weak, self.shape = dtype, weak, shape
+
+    def spelling(self) -> tuple[Any, ...]:
+        return self.dtype, self.weak, self.shape
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Field) and vars(self) == vars(other)

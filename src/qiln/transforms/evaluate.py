@@ -11,9 +11,11 @@ from qiln.ir import Program, Var
 from qiln.ir.evaluation import Evaluation
 
 
-def evaluate_flat(program: Program, arguments: Sequence[Any]) -> list[Any]:
+def evaluate_flat(
+    program: Program, arguments: Sequence[Any], evaluation: Evaluation | None = None
+) -> list[Any]:
     """What the body yields for these parameters, which have the right dtypes and ranks."""
-    evaluation = Evaluation()
+    evaluation = evaluation or Evaluation()
     for param, argument in zip(program.body.params, arguments, strict=True):
         for size, length in zip(param.shape, np.shape(argument), strict=True):
             if isinstance(size.atom, Var) and size.atom in program.sizes:

@@ -1,0 +1,167 @@
+"""The `qiln` command, which works on the text of programs."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qiln.api.dumps import as_mlir
+from qiln.api.jit import jit
+from qiln.api.pipeline import PASSES, Stage, default_pipelines, resolved, stages
+from qiln.api.programs import evaluate
+from qiln.inspection.exporting import FORMATS, export
+from qiln.ir import Program, tree
+from qiln.native import cache
+from qiln.text import ParseError, parse
+from qiln.text.parser import MAX_CHARACTERS
+
+_ARGUMENTS = (
+    "one for each of the program's: a Python literal such as 3 or '[1, 2.5]', or a .npy file"
+)
+
+
+def _read(name: str) -> Program:
+    with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
+        data = file.read(4 * MAX_CHARACTERS + 1)
+    try:
+        return parse(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"))
+    except (ParseError, UnicodeError) as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _write(text: str, name: str | None) -> None:
+    if name is None:
+        sys.stdout.write(text)
+    else:
+        Path(name).write_text(text, "utf-8")
+
+
+def _fitted(program: Program, expected: Any, value: Any) -> Any:
+    """The literal, with arrays of the parameters' dtypes in place of its lists."""
+    if isinstance(expected, tree.Leaf):
+        dtype, array = program.body.params[expected.position].dtype, np.asarray(value)
+        if (
+            array.size
+            and not np.can_cast(array.dtype, dtype, "same_kind")
+            and dtype.kind + array.dtype.kind != "ui"
+        ):
+            raise TypeError(f"{value!r} does not fit the dtype {dtype}")
+        array = np.array(value, dtype)
+        return array if expected.form == "array" else array[()]
+    parts, given = tree.children(expected), tree.children(value)
+    if parts is None or given is None or parts.keys() != given.keys():
+        return value
+    fitted = [_fitted(program, part, given[key]) for key, part in parts.items()]
+    return tree.assemble(type(expected), list(parts), fitted)
+
+
+def _arguments(program: Program, texts: Sequence[str]) -> tuple[Any, dict[str, Any]]:
+    positional, keywords = program.arguments
+    if len(texts) != (count := len(positional) + len(keywords)):
+        raise TypeError(f"the program takes {count} arguments, not {len(texts)}")
+    values = []
+    for expected, text in zip([*positional, *keywords.values()], texts, strict=True):
+        try:
+            value = np.load(text) if text.endswith(".npy") else ast.literal_eval(text)
+        except (SyntaxError, ValueError):
+            if not isinstance(expected, str):
+                raise ValueError(f"{text!r} is no Python literal and no .npy file") from None
+            value = text
+        values.append(_fitted(program, expected, value))
+    return values[: len(positional)], dict(zip(keywords, values[len(positional) :], strict=True))
+
+
+def _opt(options: argparse.Namespace) -> None:
+    chosen = [("passes", options.passes)] if options.passes else []
+    for name in options.pipeline:
+        chosen.append((name, dict(default_pipelines())[name]))
+    pipelines, start = (
+        resolved(default_pipelines() if options.all else chosen),
+        Stage(_read(options.file)),
+    )
+    *_, last = start, *stages(start, pipelines, finishes=False, checks=True)
+    _write((as_mlir if options.format == "mlir" else str)(last.program), options.output)
+
+
+def _run(options: argparse.Namespace) -> None:
+    program = _read(options.file)
+    args, kwargs = _arguments(program, options.arguments)
+    result = (
+        evaluate(program, *args, **kwargs) if options.evaluate else jit(program)(*args, **kwargs)
+    )
+    if result is not None:
+        print(tree.map_leaves(lambda x: x.tolist() if hasattr(x, "tolist") else x, result))
+
+
+def _export(options: argparse.Namespace) -> None:
+    program = _read(options.file)
+    args, kwargs = ((), {}) if options.format == "mlir" else _arguments(program, options.arguments)
+    _write(export(program, options.format)(*args, **kwargs), options.output)
+
+
+def _cache(options: argparse.Namespace) -> None:
+    entries = cache.entries()
+    size = sum(entry.stat().st_size for entry in entries)
+    for entry in entries if options.clear else ():
+        entry.unlink(missing_ok=True)
+    print(
+        f"{cache.folder()}: {'removed ' * options.clear}{len(entries)} entries, {size / 1e6:.1f} MB"
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("qiln", description="Work on programs in .qiln text.")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+    def command(function: Any, text: str, has_file: bool = True) -> argparse.ArgumentParser:
+        made = commands.add_parser(function.__name__.lstrip("_"), help=text, description=text)
+        made.set_defaults(function=function)
+        if has_file:
+            made.add_argument("file", help="a program's text, or - for standard input")
+        return made
+
+    opt = command(_opt, "verify a program, run passes on it, and print it")
+    which = opt.add_mutually_exclusive_group()
+    which.add_argument(
+        "-p", "--passes", action="append", help=f"with commas between them: {', '.join(PASSES)}"
+    )
+    names = [name for name, _ in default_pipelines()]
+    which.add_argument(
+        "--pipeline", action="append", default=[], choices=names, help="a standard pipeline"
+    )
+    which.add_argument("--all", action="store_true", help="all the standard pipelines")
+    opt.add_argument("--format", choices=("qiln", "mlir"), default="qiln", help="how to print it")
+    run = command(_run, "compile a program, run it, and print its result")
+    run.add_argument("--evaluate", action="store_true", help="run it on NumPy, op by op")
+    exporting = command(_export, "write a program for another tool")
+    exporting.add_argument(
+        "-f", "--format", choices=FORMATS, required=True, help="mlir takes no arguments"
+    )
+    for each in (run, exporting):
+        each.add_argument("arguments", nargs="*", help=_ARGUMENTS)
+    for each in (opt, exporting):
+        each.add_argument("-o", "--output", help="a file to write, in place of standard output")
+    listing = command(_cache, "show the disk cache of machine code", has_file=False)
+    listing.add_argument("--clear", action="store_true", help="remove its entries")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    if rest and (not hasattr(options, "arguments") or any(text.startswith("--") for text in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        options.arguments += rest
+    try:
+        options.function(options)
+    except Exception as error:
+        print(f"qiln: {type(error).__name__}: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,143 @@
+"""`Interpreter`: runs a program with the user's rules in place of some ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+import numpy as np
+
+from qiln import ops
+from qiln.api.inlining import Inlining
+from qiln.api.programs import evaluate_with
+from qiln.api.staging import transformed
+from qiln.inspection.replay import (
+    EVERY,
+    GATE,
+    Replay,
+    Rules,
+    has_rules,
+    results_of,
+    rule_for,
+    wanted,
+)
+from qiln.ir import Node, Program
+from qiln.ir.evaluation import Evaluation
+from qiln.ops.gates import ALIASES, GATES
+from qiln.trace import active
+from qiln.trace.context import current
+from qiln.trace.objects import Interpreted, aware, call, held_by
+from qiln.trace.places import born
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+def _rules(kind: type) -> tuple[tuple[str, Any], ...]:
+    found: dict[str, Any] = {}
+    for base in reversed(kind.__mro__):
+        found |= dict(vars(base).get("_own_rules", ()))
+    return tuple(found.items())
+
+
+def _rewritten(function: Any, _: None, args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+class _Rewritten(Interpreted):
+    """The function's nodes, with the rules' own in place of those that they match."""
+
+    def __init__(self, interpreter: Interpreter, function: Any) -> None:
+        self.interpreter, self.__wrapped__ = interpreter, function
+        self.__name__ = getattr(function, "__name__", "function")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        interpreter, function = (held_by(self, name) for name in ("interpreter", "__wrapped__"))
+        outside, rules = current().outside, dict[str, Any]()
+        for base in reversed(type(interpreter).__mro__[:-1]):
+            rules |= dict(outside.attribute(base, "_own_rules").get())
+        replay = Replay(Rules(interpreter, rules))
+        result = call(function, args, kwargs)
+        replay.finish()
+        return result
+
+
+class _Evaluation(Evaluation):
+    def __init__(self, rules: Rules) -> None:
+        super().__init__()
+        self.rules = rules
+
+    def apply(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+        interpreter, (rule, name) = self.rules.interpreter, rule_for(self.rules, node)
+        if rule is None:
+            return super().apply(node, operands)
+        given = rule(
+            interpreter,
+            *name,
+            *(np.array(o) if np.ndim(o) else o for o in operands),
+            **wanted(rule, node),
+        )
+        if given is NotImplemented:
+            return super().apply(node, operands)
+        found = []
+        for var, value in zip(node.results, results_of(node, given), strict=True):
+            what, array = f"the result of the rule for {node.op.name}", np.asarray(value)
+            if not np.can_cast(array.dtype, var.dtype, "same_kind"):
+                raise TypeError(f"{what} must have the dtype {var.dtype}, not {array.dtype}")
+            if array.shape != (shape := self.shape(var.shape)):
+                raise ValueError(f"{what} must have the shape {shape}, not {array.shape}")
+            found.append(array.astype(var.dtype))
+            self.values[var] = found[-1]
+        return found
+
+
+class Interpreter:
+    """Subclass it, and give ops new meanings with `register`. The other ops keep theirs."""
+
+    _own_rules: tuple[tuple[str, Any], ...] = ()
+
+    def __init_subclass__(cls) -> None:
+        cls._own_rules = ()
+
+    @classmethod
+    def register(cls, name: Any) -> Callable[[Rule], Rule]:
+        """Decorates the rule for an op or a gate, which gives what the op would.
+
+        An op's rule gets `self` and the operands, and a gate's gets its parameters and `wires=`.
+        Either also gets the attributes for which it has parameters. A rule for "gate" or for "*"
+        serves the gates, or all the ops, that have none of their own, and gets their name first.
+        A rule that returns `NotImplemented` leaves the op as it is.
+        """
+        if cls is Interpreter:
+            raise TypeError("register rules on a subclass of Interpreter")
+        name = getattr(name, "__name__", name)
+        name = ALIASES.get(name, name)
+        plain = [n for n, (kind, _) in ops.table().items() if has_rules(kind)]
+        if name not in (known := [EVERY, GATE, *GATES, *plain]):
+            near = ", ".join(get_close_matches(str(name), known))
+            problem = "can have no rule" if name in ops.table() else "is no op or gate"
+            raise ValueError(f"{name!r} {problem}{near and f'. Near matches: {near}'}")
+
+        def add(rule: Rule) -> Rule:
+            cls._own_rules += ((name, rule),)
+            return rule
+
+        return add
+
+    def eval(self, program: Program, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a program on NumPy, as `evaluate` does. One with circuits is compiled."""
+        if isinstance(program, Program) and any(node.op.contains for node in program.body.walk()):
+            return self(program)(*args, **kwargs)
+        evaluation = _Evaluation(Rules(self, dict(_rules(type(self)))))
+        return evaluate_with(evaluation, program, args, kwargs)
+
+    @aware
+    def __call__(self, function: Callable[..., Any] | Program) -> Callable[..., Any]:
+        """The function under these rules. It can be compiled and transformed again."""
+        inner = Inlining(function) if isinstance(function, Program) else function
+        if not callable(inner):
+            raise TypeError(f"an interpreter takes a function or a Program, not {function!r}")
+        rewritten = _Rewritten(self, inner)
+        if active.get() is not None:
+            born(rewritten)
+        return transformed(_rewritten, rewritten)

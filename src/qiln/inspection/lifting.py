@@ -1,0 +1,116 @@
+"""Turns a program that simulates a circuit into one that asks a machine to run it, for export.
+
+The result returns the circuit's final measurements, in place of what the program makes of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from qiln import ops
+from qiln.ir import (
+    FLOAT64,
+    Builder,
+    Cloning,
+    CompileError,
+    Const,
+    Effect,
+    Node,
+    Operand,
+    Program,
+    Region,
+    Var,
+    VerifyError,
+    size_of,
+    tree,
+    verify,
+)
+from qiln.ir.printer import plain_form
+from qiln.optimize import eliminate_dead_code
+
+_ADVICE = "Export the function itself"
+
+
+def _paths(region: Region) -> Iterator[list[Node]]:
+    """For each of the user's circuits, the nodes that run before it, and then it."""
+    for k, node in enumerate(region.nodes):
+        if isinstance(node.op, ops.Circuit) and node.op.label:
+            yield list(region.nodes[: k + 1])
+        for inner in node.regions:
+            for path in _paths(inner):
+                yield [*region.nodes[: k + 1], *path]
+
+
+def _lifted(builder: Builder, region: Region, shots: Operand, found: list[Var]) -> Region:
+    with builder.inside() as block:
+        for node in region.nodes:
+            builder.location, op = node.location, node.op
+            if isinstance(op, ops.Request):
+                found.append(
+                    ops.observe(builder, op.kind, op.source, node.operands, size_of(shots))
+                )
+            elif isinstance(op, ops.Measure):
+                builder.keep(
+                    Node(
+                        ops.Collapse(op.reset),
+                        node.operands[:1],
+                        node.results[:1],
+                        location=node.location,
+                    )
+                )
+                ops.define(builder, node.results[1], Const(1, FLOAT64))
+            elif node.regions and Effect.QUANTUM in node.effects:
+                builder.keep(
+                    node.replace(regions=[_lifted(builder, r, shots, found) for r in node.regions])
+                )
+            elif not isinstance(op, ops.Queue | ops.Forbidden):
+                builder.keep(node)
+        return block.region(region.params, region.results)
+
+
+def as_job(program: Program) -> Program:
+    paths = list(_paths(program.body))
+    if not paths:
+        return program
+    *before, circuit = paths[0]
+    op = circuit.op
+    assert isinstance(op, ops.Circuit)
+    around = [node for node in before if any(circuit in r.walk() for r in node.regions)]
+    (_, qubits, shots), found = circuit.operands, list[Var]()
+    # A circuit that measures on the way has a loop over its shots around it.
+    measures = any(isinstance(node.op, ops.Measure) for node in circuit.regions[0].walk())
+    is_shots = [node.op for node in around] == [ops.Loop()] and measures and size_of(shots) != 0
+    if len(paths) > 1 or op.averages or (around and not is_shots):
+        problem = "only a program that runs one circuit, once, can be exported"
+        raise CompileError(f"{problem}. {_ADVICE}", circuit.location)
+    body = _lifted(Builder(), circuit.regions[0], shots, found)
+    defined = [var for node in body.nodes for var in node.results]
+    region = Cloning().region(Region((), body.nodes, defined))
+    job = Node(
+        ops.Job(op.label, op.wires, False, op.passes),
+        [qubits, shots],
+        defined,
+        (),
+        [region],
+        circuit.location,
+    )
+    # The simulator's random numbers are no longer needed.
+    nodes = [
+        node for node in before if node not in around and getattr(node.op, "label", "") != "seed"
+    ]
+    forms = tuple(map(plain_form, found))
+    lifted = replace(
+        program,
+        body=Region(program.body.params, [*nodes, job], found),
+        written=(),
+        returns=tuple(tree.Leaf(k, form) for k, form in enumerate(forms)),
+        forms=forms,
+    )
+    try:
+        verify(lifted := eliminate_dead_code(lifted))
+    except VerifyError:
+        raise CompileError(
+            "a circuit that draws random numbers cannot be exported", circuit.location
+        ) from None
+    return lifted

@@ -1,0 +1,238 @@
+"""Traces nodes again, with an interpreter's rules in place of the ops that they match.
+
+A loop or branch that holds such an op becomes one of the tracer's own, so that what a rule writes,
+such as a count, is carried like any variable of the user's.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qiln import ops
+from qiln.api.pipeline import with_passes_applied
+from qiln.api.staging import Span
+from qiln.api.values import conformed, fresh
+from qiln.ir import Block, Cloning, Const, Facts, Node, Op, Operand, Region, Size, Var
+from qiln.quantum.circuits import without
+from qiln.quantum.devices import NULL, Device, Run
+from qiln.trace import flow
+from qiln.trace.context import Scope, Unroll, current
+from qiln.trace.objects import call
+from qiln.trace.places import DEAD, Variable, read
+from qiln.trace.tracers import as_operand, wrap
+
+EVERY, GATE = "*", "gate"
+
+
+class Rules(NamedTuple):
+    interpreter: Any
+    by_name: dict[str, Any]
+
+
+def has_rules(kind: type[Op]) -> bool:
+    """Those that have regions, or that keep a circuit's or a buffer's books, can have none."""
+    return not (kind.nested or issubclass(kind, (ops.Quantum, ops.Call, ops.Transfer, ops.Release)))
+
+
+def rule_for(rules: Rules, node: Node) -> tuple[Any, tuple[str, ...]]:
+    """The rule, if there is one, and the name if the rule serves many."""
+    op, found = node.op, rules.by_name
+    if isinstance(op, ops.Gate):
+        name, general = op.gate, found.get(GATE) or found.get(EVERY)
+    elif has_rules(type(op)):
+        name, general = op.name, found.get(EVERY)
+    else:
+        return None, ()
+    return (found[name], ()) if name in found else (general, (name,))
+
+
+def wanted(rule: Any, node: Node) -> dict[str, Any]:
+    """The attributes for which the rule has parameters."""
+    parameters = inspect.signature(rule).parameters
+    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    own = {"word": node.op.word} if isinstance(node.op, ops.Gate) else node.op.attributes()
+    if isinstance(node.op, ops.Constant | ops.Host | ops.Check):
+        return {}
+    return {k: v for k, v in own.items() if k in parameters or (takes_all and v is not None)}
+
+
+def results_of(node: Node, given: Any) -> Sequence[Any]:
+    count = len(node.results)
+    if count > 1 and not (isinstance(given, tuple | list) and len(given) == count):
+        raise TypeError(f"the rule for {node.op.name} must give {count} values")
+    return given if count > 1 else [given] * count
+
+
+class Replay:
+    """Takes the nodes that the current block gets between its making and `finish`."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules, self.trace, self.span = rules, current(), Span()
+        self.facts = Facts(self.trace.facts)
+
+    def matches(self, node: Node) -> bool:
+        inside = (inner for region in node.regions for inner in region.nodes)
+        if getattr(node.op, "passes", ()):
+            return True  # They may bring the gates that a rule is for.
+        return rule_for(self.rules, node)[0] is not None or any(map(self.matches, inside))
+
+    def finish(self) -> None:
+        trace, block, nodes = self.trace, self.span.block, self.span.nodes
+        kinds = {type(node.op) for node in Region((), nodes, ()).walk()}
+        is_lowered = ops.Circuit not in kinds and any(issubclass(k, ops.Routine) for k in kinds)
+        if is_lowered and any(
+            name == GATE or name in ops.gates.GATES for name in self.rules.by_name
+        ):
+            trace.refuse("a transformed circuit has no gates left. Apply the interpreter first")
+        # What the nodes define and show must not be used before them.
+        gone, later, block.facts = Region((), nodes, ()).defines, block.facts, self.facts
+        block.known = {k: made for k, made in block.known.items() if made and gone.isdisjoint(made)}
+        self.span.replace(())
+        for node in nodes:
+            if self.matches(node):
+                cloning = Cloning()
+                self.node(node, cloning)
+                for var in node.results:
+                    ops.define(trace, var, cloning.operand(var))
+            else:
+                trace.keep(node)
+        block.facts = later
+
+    def bind(self, variables: Sequence[Var], values: Sequence[Any], cloning: Cloning) -> None:
+        for var, value in zip(variables, values, strict=True):
+            shape = cloning.shape(var.shape)
+            cloning.bind(var, ops.cast(self.trace, as_operand(value, var.dtype), shape))
+
+    def region(self, region: Region, cloning: Cloning, params: Sequence[Any] = ()) -> list[Any]:
+        self.bind(region.params, params, cloning)
+        for node in region.nodes:
+            self.node(node, cloning)
+        return list(map(fresh, cloning.operands(region.results)))
+
+    def node(self, node: Node, cloning: Cloning) -> None:
+        self.trace.location, op = node.location, node.op
+        if not self.matches(node):
+            self.copy(node, cloning)
+        elif isinstance(op, ops.Gate):
+            self.gate(node, op, cloning)
+        elif not node.regions:
+            self.rule(node, cloning)
+        elif isinstance(op, ops.Loop):
+            self.loop(node, op, cloning)
+        elif type(op) is ops.Branch:
+            result = Variable("the result", DEAD)
+
+            def arm(region: Region) -> None:
+                result.assign(tuple(self.region(region, cloning)))
+
+            flow.branch(cloning.operand(node.operands[0]), [partial(arm, r) for r in node.regions])
+            self.bind(node.results, read(result), cloning)
+        elif isinstance(op, ops.Scoped):
+            self.scoped(node, cloning)
+        else:
+            self.sealed(node, cloning)
+
+    def copy(self, node: Node, cloning: Cloning) -> None:
+        cloning.bind_all(node.results, self.trace.add(cloning.node(node)))
+
+    def rule(self, node: Node, cloning: Cloning) -> None:
+        rule, name = rule_for(self.rules, node)
+        args = [self.rules.interpreter, *name, *map(fresh, cloning.operands(node.operands))]
+        given = call(rule, args, wanted(rule, node))
+        if given is NotImplemented:
+            self.copy(node, cloning)
+            return
+        for var, value in zip(node.results, results_of(node, given), strict=True):
+            what = f"the result of the rule for {node.op.name}"
+            cloning.bind(var, conformed(value, var.type.substitute(cloning.sizes), what))
+
+    def gate(self, node: Node, op: ops.Gate, cloning: Cloning) -> None:
+        """The rule gets the bare gate, and what it applies is then controlled and inverted."""
+        (rule, name), span, new = rule_for(self.rules, node), Span(), cloning.node(node)
+        params, wires, controls, values = op.parts(new)
+        given: Any = [int(w.value) if isinstance(w, Const) else wrap(w, not w.shape) for w in wires]
+        if any(wire.shape for wire in wires):
+            given = np.hstack(given)
+        named = wanted(rule, node) | {"wires": given}
+        if (
+            call(rule, [self.rules.interpreter, *name, *map(fresh, params)], named)
+            is NotImplemented
+        ):
+            self.trace.add(new)
+        elif op.has_masks:
+            self.trace.refuse("no rule can replace a PauliRot whose word is known only at run time")
+        elif controls or op.inverse:
+            span.enclose(ops.Modified(op.inverse), [*controls, *values])
+
+    def loop(self, node: Node, op: ops.Loop, cloning: Cloning) -> None:
+        (body,), key = node.regions, (Replay, node)
+        carries = [
+            Variable(f"carry {k}", fresh(o)) for k, o in enumerate(cloning.operands(node.operands))
+        ]
+        going = Variable("going", carries[0].value) if op.conditional else None
+
+        def iteration(counter: Size) -> None:
+            values = [wrap(ops.size(self.trace, counter)), *map(read, carries)]
+            for carry, value in zip(carries, self.region(body, cloning, values), strict=True):
+                carry.assign(value)
+            if going:
+                going.assign(carries[0].value)
+
+        limit = cloning.shape(node.sizes)[0].clamped() if node.sizes else None
+        loop = flow.Loop(key, limit, going, iteration, {carry.name: carry for carry in carries})
+        loop.stays_rolled = True
+        try:
+            loop.run()
+        except Unroll as signal:
+            if signal.key != key:
+                raise
+            self.trace.refuse(
+                "a rule needs a value that changes in a loop. Use NumPy operations on it"
+            )
+        self.bind(node.results, list(map(read, carries)), cloning)
+
+    def scoped(self, node: Node, cloning: Cloning) -> None:
+        span, operands = Span(), cloning.operands(node.operands)
+        if node.op.contains:
+            node = with_passes_applied(node)
+            # Wires are positions by now, so a rule's gates are checked against the count alone.
+            count = operands[isinstance(node.op, ops.Circuit)]
+            run = Run(Device(NULL, wrap(count, True), None, None, complex), [], None)
+            run.outcomes = lambda _: self.trace.refuse("a rule cannot measure")
+            with run.open():
+                values = self.region(node.regions[0], cloning)
+            span.replace(without(span.nodes, run.withdrawn))
+        else:
+            values = self.region(node.regions[0], cloning)
+        span.enclose(node.op, operands)
+        if isinstance(node.op, ops.Circuit) and (watcher := self.trace.options.watcher):
+            span.replace([watcher(span.nodes[0])])
+        self.bind(node.results, values, cloning)
+
+    def sealed(self, node: Node, cloning: Cloning) -> None:
+        """Nothing but its results can leave such a node."""
+        trace, regions = self.trace, []
+        for region in node.regions:
+            scope, params = Scope(trace.scope, Block(trace.block)), cloning.define(region.params)
+            results: list[Operand] = []
+
+            def body(region: Region = region, results: list[Operand] = results) -> None:
+                for inner in region.nodes:
+                    self.node(inner, cloning)
+                results += cloning.operands(region.results)
+
+            finals = flow.run_in(scope, body)
+            if finals is None or finals or flow.settled([scope])[0]:
+                trace.refuse(
+                    f"inside a {node.op.name}, a rule cannot raise or write to what outlives it"
+                )
+            regions.append(scope.block.region(params, results))
+        operands, sizes = cloning.operands(node.operands), cloning.shape(node.sizes)
+        trace.keep(
+            Node(node.op, operands, cloning.define(node.results), sizes, regions, node.location)
+        )

@@ -1,0 +1,173 @@
+"""Runs a call with a report before each gate, which gives the circuits that it really has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.api.jit import Compiled, disable_jit
+from qiln.api.signature import Signature
+from qiln.ir import Node, Operand, Region
+from qiln.ops.gates import shown_name
+from qiln.trace import Options
+from qiln.trace.objects import Interpreted, call, held_by
+
+MEASURE = "MidMeasure"
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A gate or a mid-circuit measurement. `controls` are pairs of a wire and its value."""
+
+    gate: str
+    wires: tuple[int, ...]
+    params: tuple[Any, ...] = ()
+    controls: tuple[tuple[int, bool], ...] = ()
+    inverse: bool = False
+    word: str = ""
+
+    @property
+    def name(self) -> str:
+        all_ones = all(value for _, value in self.controls)
+        count = len(self.controls)
+        name = shown_name(self.gate, count, self.inverse, all_ones)
+        return f"{count}{name}" if count > 1 and name.startswith("C(") else name
+
+    @property
+    def every_wire(self) -> tuple[int, ...]:
+        return (*(wire for wire, _ in self.controls), *self.wires)
+
+
+@dataclass
+class Watched:
+    """One run of a circuit. Each final measurement has its kind, its source and its data."""
+
+    labels: Sequence[str]
+    shots: int | None
+    operations: list[Operation] = field(default_factory=list)
+    finals: list[tuple[str, str, Sequence[Any]]] = field(default_factory=list)
+
+
+def _flat(values: Sequence[Any]) -> list[Any]:
+    return [each for value in values for each in np.ravel(value).tolist()]
+
+
+def word_of(flips: int, signs: int) -> dict[int, str]:
+    """The letters of a Pauli word, by wire."""
+    letters = {k: "IXZY"[(flips >> k & 1) + 2 * (signs >> k & 1)] for k in range(63)}
+    return {wire: letter for wire, letter in letters.items() if letter != "I"}
+
+
+class Watcher:
+    """It keeps the last run of each call of a QNode, which may have one for each shot or path."""
+
+    def __init__(self) -> None:
+        self.circuits: list[Watched] = []
+        self._is_new, self._starts = True, list[int]()
+
+    def separate(self) -> Sequence[Any]:
+        self._is_new = True
+        return ()
+
+    def __call__(self, circuit: Node) -> Node:
+        (body,) = circuit.regions
+        start = self.report(circuit, self.begin, circuit.operands[1:])
+        body = self.region(body)
+        return circuit.replace(regions=[Region((), [start, *body.nodes], body.results)])
+
+    def report(self, node: Node, method: Callable[..., None], operands: Sequence[Operand]) -> Node:
+        op = ops.Host("watch", lambda *values: method(node, *values) or ())  # type: ignore[func-returns-value]
+        return Node(op, operands, (), location=node.location)
+
+    def region(self, region: Region) -> Region:
+        nodes, methods = (
+            [],
+            {ops.Gate: self.gate, ops.Measure: self.measure, ops.Request: self.final},
+        )
+        for node in region.nodes:
+            if isinstance(node.op, ops.Host) and node.op.label == "watch":
+                continue  # An interpreter has rewritten a circuit that was being watched.
+            if node.regions and not node.op.contains:
+                node = node.replace(regions=list(map(self.region, node.regions)))
+            if isinstance(node.op, ops.Modified):
+                report = partial(self.report, node)
+                nodes += [report(self.enter, ()), node, report(self.leave, node.operands)]
+                continue
+            nodes.append(node)
+            if method := methods.get(type(node.op)):
+                is_measure = isinstance(node.op, ops.Measure)
+                nodes.append(self.report(node, method, node.operands[: 1 if is_measure else None]))
+        return Region(region.params, nodes, region.results)
+
+    def begin(self, node: Any, qubits: Any, shots: Any) -> None:
+        watched = Watched(node.op.wires or list(map(str, range(qubits))), int(shots) or None)
+        self.circuits[len(self.circuits) - (not self._is_new) :] = [watched]
+        self._is_new = False
+
+    def gate(self, node: Any, *values: Any) -> None:
+        op = node.op
+        params, wires, controls, bits = op.parts(node.replace(operands=values))
+        wires, word = _flat(wires), op.word or ""
+        if op.has_masks:
+            wires, word = list(letters := word_of(*wires)), "".join(letters.values())
+        pairs = tuple(zip(_flat(controls), _flat(bits), strict=True))
+        numbers = tuple(np.array(param)[()] for param in params)
+        self.circuits[-1].operations.append(
+            Operation(op.gate, tuple(wires), numbers, pairs, op.inverse, word)
+        )
+
+    def measure(self, node: Any, wire: Any) -> None:
+        self.circuits[-1].operations.append(
+            Operation(MEASURE, (int(wire),), word="0" * node.op.reset)
+        )
+
+    def final(self, node: Any, *values: Any) -> None:
+        self.circuits[-1].finals.append((node.op.kind, node.op.source, list(map(np.array, values))))
+
+    def enter(self, node: Any) -> None:
+        self._starts.append(len(self.circuits[-1].operations))
+
+    def leave(self, node: Any, *values: Any) -> None:
+        flat, start, operations = _flat(values), self._starts.pop(), self.circuits[-1].operations
+        pairs = tuple(zip(flat[: len(flat) // 2], flat[len(flat) // 2 :], strict=True))
+        operations[start:] = [
+            replace(each, controls=pairs + each.controls, inverse=each.inverse != node.op.inverse)
+            for each in operations[start:][:: -1 if node.op.inverse else 1]
+        ]
+
+
+class _Unused(Interpreted):
+    """Without its results, a call simulates only what decides its gates."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__wrapped__ = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        call(held_by(self, "__wrapped__"), args, kwargs)
+
+
+def settings_of(function: Callable[..., Any]) -> tuple[Signature, Options]:
+    """Those that `jit` has given it, or else the defaults."""
+    if isinstance(function, Compiled):
+        return function._signature, function._options
+    return Signature(function, None, None, None), Options()
+
+
+def watching(function: Callable[..., Any]) -> Callable[..., list[Watched]]:
+    (signature, options), watcher = settings_of(function), Watcher()
+    compiled = Compiled(_Unused(function), signature, replace(options, watcher=watcher))
+
+    def circuits(*args: Any, **kwargs: Any) -> list[Watched]:
+        watcher.circuits = []
+        with disable_jit(False):
+            compiled(*args, **kwargs)
+        if not watcher.circuits:
+            raise ValueError("this call runs no circuit")
+        return watcher.circuits
+
+    return circuits

@@ -1,0 +1,60 @@
+"""Every op by the name that it has in a program's text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import MISSING, fields
+from functools import cache
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from qiln.ir import Op
+from qiln.ops.checks import PYTHON_INTEGER, Checked
+from qiln.ops.control import Loop
+from qiln.ops.elementwise import UFUNCS, Ufunc
+
+
+def _subclasses(kind: type[Op]) -> set[type[Op]]:
+    return {kind}.union(*map(_subclasses, kind.__subclasses__()))
+
+
+@cache
+def table() -> dict[str, tuple[type[Op], dict[str, Any]]]:
+    """Each name has a class, and the fields that the name itself stands for."""
+    names: dict[type[Op], Any] = {kind: kind.name for kind in _subclasses(Op)}
+    return {
+        **{name: (kind, {}) for kind, name in names.items() if isinstance(name, str)},
+        **{name: (Ufunc, {"function": name}) for name in UFUNCS},
+        **{f"checked_{name}": (Checked, {"function": name}) for name in PYTHON_INTEGER},
+        "for": (Loop, {"conditional": False}),
+        "while": (Loop, {"conditional": True}),
+    }
+
+
+_hints: Any = cache(get_type_hints)
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin is UnionType:
+        return any(_fits(value, part) for part in parts)
+    if origin is tuple:
+        return type(value) is tuple and all(_fits(each, parts[0]) for each in value)
+    if hasattr(hint, "_fields"):
+        return type(value) is hint and all(map(_fits, value, _hints(hint).values()))
+    return hint is Any or isinstance(value, origin or hint)
+
+
+def make_op(name: str, attributes: Mapping[str, Any]) -> Op:
+    """Raises a `TypeError` unless the attributes are the op's."""
+    kind, implied = table()[name]
+    own = {field.name: field for field in fields(kind) if field.name not in implied}
+    for key, value in attributes.items():
+        if key not in own:
+            raise TypeError(f"it has no attribute {key!r}{f', but {list(own)}' if own else ''}")
+        if not _fits(value, _hints(kind)[key]):
+            raise TypeError(f"{key} must be {own[key].type}")
+    for key, field in own.items():
+        if key not in attributes and field.default is MISSING:
+            raise TypeError(f"the attribute {key!r} is missing")
+    return kind(**implied, **attributes)

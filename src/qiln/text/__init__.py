@@ -1,0 +1,6 @@
+"""Reads the text that `str(program)` gives."""
+
+from qiln.text.lines import ParseError
+from qiln.text.parser import parse
+
+__all__ = ["ParseError", "parse"]

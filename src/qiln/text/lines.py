@@ -1,0 +1,109 @@
+"""The tokens of one line of text, and errors that point at them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn, TypeVar
+
+from qiln.ir import CompileError
+
+T = TypeVar("T")
+
+MAX_DEPTH = 100
+"""Of regions, and of the brackets in one line."""
+_FLOAT = r"(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)"
+_TOKEN = re.compile(
+    rf"""[ \t\f]*(?:(?P<end>//.*|$)
+    |(?P<string>[fb]?(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"))
+    |(?P<number>{_FLOAT}j?(?!\w))
+    |(?P<value>%\w+(?:\.\d+)?)
+    |(?P<word>[^\W\d]\w*)
+    |(?P<sign>.))""",
+    re.VERBOSE | re.DOTALL,
+)
+_SHOWN = 60
+
+
+class ParseError(CompileError):
+    """Text is no program. `line` and `column` count from 1."""
+
+    __module__ = "qiln"
+
+    def __init__(self, message: str, line: int = 1, column: int = 1) -> None:
+        super().__init__(message)
+        self.line, self.column = line, column
+
+
+class Line:
+    """`token` is the next one, of the class `kind`. At the end of the line it is empty."""
+
+    def __init__(self, text: str, number: int) -> None:
+        self.text, self.number, self.depth = text, number, 0
+        self.token = self.kind = ""
+        self.start = self.stop = 0
+        self.take()
+        self.indent = self.start
+
+    def take(self) -> str:
+        taken, found = self.token, _TOKEN.match(self.text, self.stop)
+        assert found and found.lastgroup
+        self.kind, (self.start, self.stop) = found.lastgroup, found.span(found.lastgroup)
+        self.token = "" if self.kind == "end" else found[self.kind]
+        return taken
+
+    def fail(self, cause: str, start: int | None = None) -> NoReturn:
+        start = self.start if start is None else start
+        left = max(start - _SHOWN, 0)
+        shown = "".join(c if c.isprintable() else " " for c in self.text[left : start + _SHOWN])
+        message = f"line {self.number}, column {start + 1}: {cause}"
+        message += f"\n  {shown.rstrip()}\n  {'^':>{start - left + 1}}"
+        raise ParseError(message, self.number, start + 1) from None
+
+    def unexpected(self, wanted: str) -> NoReturn:
+        found = repr(self.token[:_SHOWN]) if self.token else "the end of the line"
+        self.fail(f"expected {wanted}, but found {found}")
+
+    def accept(self, token: str) -> bool:
+        return self.token == token and bool(self.take())
+
+    def expect(self, token: str) -> None:
+        if not self.accept(token):
+            self.unexpected(repr(token))
+
+    def of_kind(self, kind: str, wanted: str) -> str:
+        return self.take() if self.kind == kind else self.unexpected(wanted)
+
+    def integer(self) -> int:
+        if not self.token.isdecimal() or len(self.token) > 400:
+            self.unexpected("a whole number")
+        return int(self.take())
+
+    def finish(self) -> None:
+        if self.token:
+            self.unexpected("the end of the line")
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            self.fail(f"brackets nest more than {MAX_DEPTH} deep")
+        yield
+        self.depth -= 1
+
+    def until(self, closing: str, item: Callable[[], T]) -> list[T]:
+        """Items with commas between them, and the closing bracket."""
+        items = []
+        with self.nested():
+            while not self.accept(closing):
+                items.append(item())
+                if self.token != closing and not self.accept(","):
+                    self.unexpected(f"',' or {closing!r}")
+        return items
+
+    def several(self, item: Callable[[], T]) -> list[T]:
+        items = [item()]
+        while self.accept(","):
+            items.append(item())
+        return items
