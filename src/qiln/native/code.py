@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 Typed = tuple[str, str]
 """An LLVM type and a value of it."""
+_MAX_PARTS = 8
 
 
 class Module:
@@ -17,11 +18,14 @@ class Module:
         self.definitions: dict[str, str] = {}
         self.declarations: dict[str, str] = {}
 
-    def joined(self, other: Module) -> Module:
-        both = Module()
-        both.definitions = self.definitions | other.definitions
-        both.declarations = self.declarations | other.declarations
-        return both
+    def parts(self, size: int) -> list[Module]:
+        """Modules that share the definitions, of which each has at least about this much text."""
+        total = sum(map(len, self.definitions.values()))
+        parts = [Module() for _ in range(min(total // size + 1, len(self.definitions), _MAX_PARTS))]
+        for name, text in sorted(self.definitions.items(), key=lambda pair: -len(pair[1])):
+            part = min(parts, key=lambda part: sum(map(len, part.definitions.values())))
+            part.definitions[name], part.declarations = text, self.declarations
+        return parts
 
     def __str__(self) -> str:
         outside = (text for name, text in self.declarations.items() if name not in self.definitions)

@@ -2,15 +2,37 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import sys
-from collections.abc import Iterable, Mapping
-from functools import cache, cached_property
-from typing import Any
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from enum import IntEnum
+from functools import cache
+from typing import Any, NamedTuple
 
 from qiln.native.cache import digest
+from qiln.native.processors import usable_cores
 
 _library_numbers = itertools.count()
+_CODE_FORMAT, _LENGTH_BYTES = 2, 8
+_WORTH_A_THREAD = 2000
+"""Characters of text."""
+
+
+class Effort(IntEnum):
+    """What LLVM spends on a text. Each level takes several times as long as the one before."""
+
+    QUICK = 0
+    """Instructions are picked one by one, and values live on the stack."""
+    AS_WRITTEN = 1
+    OPTIMISED = 2
+
+
+class Source(NamedTuple):
+    text: str
+    effort: Effort
 
 
 class Engine:
@@ -26,43 +48,103 @@ class Engine:
         features = binding.get_host_cpu_features()
         self.cpu, self.features = binding.get_host_cpu_name(), features.flatten()
         self.vector_bytes = 64 if features.get("avx512bw") else 32 if features.get("avx2") else 16
-        self._identity = f"{llvmlite.__version__} {sys.platform} {self.cpu} {self.features}"
+        self._identity = (
+            f"{_CODE_FORMAT} {llvmlite.__version__} {sys.platform} {self.cpu} {self.features}"
+        )
         self._linker = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        self._idle: dict[bool, list[Any]] = {True: [], False: []}
+        # llvmlite lets one thread at a time into LLVM, which itself asks only that threads share
+        # no context and no target machine. Without this handle, texts are compiled in turn.
+        self._unlocked = getattr(binding.ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
 
     def key(self, *texts: str) -> bytes:
         return digest("\0".join([self._identity, *texts]).encode())
 
-    @cached_property
-    def _machine(self) -> Any:
-        target = self.llvm.Target.from_triple(self.llvm.get_process_triple())
+    def _machine(self, effort: Effort) -> Any:
+        """One that no other thread has. `_generate` gives it back."""
+        try:
+            return self._idle[effort == Effort.QUICK].pop()
+        except IndexError:
+            target = self.llvm.Target.from_triple(self.llvm.get_process_triple())
         # LLVM would otherwise split 512-bit vectors on some of the processors that have them.
         features = self.features + ",-prefer-256-bit" * (self.vector_bytes == 64)
-        return target.create_target_machine(self.cpu, features, 2, "pic", "small")
+        return target.create_target_machine(self.cpu, features, 2 * bool(effort), "pic", "small")
 
-    def module(self, optimised: str, as_written: str) -> Any:
-        """Two texts as one module, of which only the first goes through LLVM's optimiser."""
-        modules = [self.llvm.parse_assembly(text) for text in (optimised, as_written)]
-        for module in modules:
-            module.triple = self._machine.triple
-            module.data_layout = str(self._machine.target_data)
-            module.verify()
-        if optimised:
+    def _module(self, source: Source, machine: Any) -> Any:
+        module = self.llvm.parse_assembly(source.text, self.llvm.create_context())
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        if source.effort == Effort.OPTIMISED:
             tuning = self.llvm.create_pipeline_tuning_options(speed_level=2)
             tuning.loop_unrolling = tuning.loop_interleaving = tuning.slp_vectorization = False
-            builder = self.llvm.create_pass_builder(self._machine, tuning)
-            builder.getModulePassManager().run(modules[0], builder)
-        modules[0].link_in(modules[1])
-        return modules[0]
+            builder = self.llvm.create_pass_builder(machine, tuning)
+            builder.getModulePassManager().run(module, builder)
+        return module
 
-    def compile(self, optimised: str, as_written: str) -> bytes:
-        return bytes(self._machine.emit_object(self.module(optimised, as_written)))
+    def _emit(self, machine: Any, module: Any) -> bytes:
+        if self._unlocked is None:
+            return bytes(machine.emit_object(module))
+        ffi = self.llvm.ffi
+        with ffi.OutputString() as error:
+            if not (buffer := self._unlocked(machine, module, 1, error)):
+                raise RuntimeError(str(error))
+        code = ctypes.string_at(
+            ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        )
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        return code
 
-    def assembly(self, optimised: str, as_written: str) -> str:
-        return str(self._machine.emit_assembly(self.module(optimised, as_written)))
+    def _generate(self, source: Source, form: str = "object") -> Any:
+        machine = self._machine(source.effort)
+        module = self._module(source, machine)
+        if form == "object":
+            made: Any = self._emit(machine, module)
+        else:
+            made = machine.emit_assembly(module) if form == "assembly" else str(module)
+        self._idle[source.effort == Effort.QUICK].append(machine)
+        return made
+
+    def compile(self, *sources: Source) -> bytes:
+        """Object files, each led by its length. Threads share the texts, the dearest first."""
+        objects: list[Any] = [None] * len(sources)
+        todo = sorted(
+            range(len(sources)), key=lambda k: len(sources[k].text) * 3 ** sources[k].effort
+        )
+
+        def work() -> None:
+            while todo:
+                try:
+                    k = todo.pop()
+                except IndexError:
+                    return
+                try:
+                    objects[k] = self._generate(sources[k])
+                except Exception as error:
+                    objects[k] = error
+
+        count = min(usable_cores(), sum(len(source.text) > _WORTH_A_THREAD for source in sources))
+        helpers = [threading.Thread(target=work) for _ in range(count - 1)]
+        for helper in helpers:
+            with suppress(RuntimeError):  # No thread can start while Python shuts down.
+                helper.start()
+        work()
+        for helper in filter(threading.Thread.is_alive, helpers):
+            helper.join()
+        for failure in (each for each in objects if isinstance(each, Exception)):
+            raise failure
+        return b"".join(len(code).to_bytes(_LENGTH_BYTES) + code for code in objects)
+
+    def text(self, sources: Sequence[Source], form: str) -> str:
+        """As "assembly", or as "llvm" after the optimiser."""
+        return "\n".join(self._generate(source, form) for source in sources)
 
     def link(self, code: bytes, imports: Mapping[str, int], exports: Iterable[str]) -> Any:
         """Load object code, for as long as the result lives. That maps names to addresses."""
-        builder = self.llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder, start = self.llvm.JITLibraryBuilder().add_current_process(), _LENGTH_BYTES
+        while start < len(code):
+            length = int.from_bytes(code[start - _LENGTH_BYTES : start])
+            builder.add_object_img(code[start : start + length])
+            start += length + _LENGTH_BYTES
         for name, address in imports.items():
             builder.import_symbol(name, address)
         for name in exports:

@@ -59,22 +59,20 @@ class Executable:
         self.raises, self._kept = unit.raises, unit.kept
         nodes = list(program.body.walk())
         self.runs_long = any(isinstance(n.op, _LONG) for n in nodes)
-        self._texts = str(unit.main), str(unit.kernels)
-        self._optimises = any(isinstance(node.op, ops.Loop | ops.Recursion) for node in nodes)
-        self._both = unit.main.joined(unit.kernels)
+        self._sources = unit.sources()
         clock.append(time.perf_counter())
 
-        key = llvm.key(*self._texts)
+        key = llvm.key(*(f"{effort} {text}" for text, effort in self._sources))
         code = cache.read(key) if cache.reuses_programs() else None
         self.from_disk = code is not None
         if code is None:
-            code = llvm.compile(*self._sources())
+            code = llvm.compile(*self._sources)
             if cache.reuses_programs():
                 cache.write(key, code)
         clock.append(time.perf_counter())
 
         imports = unit.imports
-        for name in self._both.declarations:
+        for name in {name for module in unit.modules.values() for name in module.declarations}:
             if address := library.address(name):
                 imports[name] = address
         self._loaded = llvm.link(code, imports, ["main"])
@@ -83,17 +81,13 @@ class Executable:
         start, text, compile, link = np.diff(clock).tolist()
         self.times = {"emit": text, "llvm": compile, "load": start + link}
 
-    def _sources(self) -> tuple[str, str]:
-        """Straight-line code between kernels has nothing to gain from LLVM's optimiser."""
-        return self._texts if self._optimises else ("", str(self._both))
-
     @property
     def llvmir(self) -> str:
-        return str(engine().module(*self._sources()))
+        return engine().text(self._sources, "llvm")
 
     @property
     def asm(self) -> str:
-        return engine().assembly(*self._sources())
+        return engine().text(self._sources, "assembly")
 
 
 def _exception(raises: Sequence[Raise], number: int, data: bytes) -> BaseException:

@@ -23,12 +23,15 @@ from qiln.ir import (
 )
 from qiln.native import lanes
 from qiln.native.code import Code, Module, Typed
+from qiln.native.engine import Effort, Source
 from qiln.native.kernels import SLOT
 from qiln.native.lanes import Lanes, llvm_type
 from qiln.native.records import array_words, offset_of
 from qiln.native.scope import Array, Scope
 
 CONTEXT: Typed = ("ptr", "%context")
+_PART_SIZES = 1 << 30, 12_000, 8_000
+"""By effort, about how many characters of text one thread takes at a time."""
 
 
 class Raise(NamedTuple):
@@ -54,8 +57,8 @@ class Unit:
     """What all the functions of one program share."""
 
     def __init__(self, program: Program, vector_bytes: int) -> None:
-        self.main, self.kernels = Module(), Module()
-        """Loops and branches, and apart from them the kernels, which need no optimising."""
+        self.modules = {effort: Module() for effort in Effort}
+        """The code between kernels, the kernels, and the loops that compute with scalars."""
         self.raises: list[Raise] = []
         self.imports: dict[str, int] = {}
         self.kept: list[Any] = []
@@ -66,10 +69,17 @@ class Unit:
         self.strided = ops.strided_values(program)
         self.in_rows = set(program.strided).intersection(program.written) <= set(program.rows)
 
+    def sources(self) -> list[Source]:
+        return [
+            Source(str(part), effort)
+            for effort, module in self.modules.items()
+            for part in module.parts(_PART_SIZES[effort])
+        ]
+
 
 class Frame:
-    def __init__(self, unit: Unit) -> None:
-        self.unit, self.code = unit, Code(unit.main)
+    def __init__(self, unit: Unit, effort: Effort) -> None:
+        self.unit, self.effort, self.code = unit, effort, Code(unit.modules[effort])
         self._scratch = {"%arguments": 0, "%partials": 0, "%record": 0}
 
     def define(self, name: str, params: str) -> None:

@@ -8,7 +8,7 @@ number of the check that failed, whose values it leaves in place of the results.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from qiln import ops
@@ -26,10 +26,14 @@ from qiln.ir import (
     axis,
     dense_strides,
     linear_offset,
+    product,
+    variables_in,
 )
 from qiln.native import arithmetic, calls, lanes
 from qiln.native.code import Typed
+from qiln.native.engine import Effort
 from qiln.native.frame import CONTEXT, Frame, Unit, slots
+from qiln.native.heat import is_hot
 from qiln.native.kernels import PARAMS, SLOT, KernelCode, define_combine, total_dtype
 from qiln.native.lanes import Lanes, Number, llvm_type
 from qiln.native.runtime.threads import CHUNK_WORK, MAX_CHUNKS
@@ -38,11 +42,13 @@ from qiln.native.scope import Array, Scope
 
 _MAX_DEPTH, _STACK_BYTES = 200_000, 1 << 22
 """How far recursion may go. Threads usually have twice this much stack."""
+_FEW = 8
+"""Fewer elements than this are not worth good code."""
 _COMMON = [("ptr", "%context"), ("ptr", "%outputs")]
 
 
 def emit(program: Program, vector_bytes: int) -> Unit:
-    function = Function(Unit(program, vector_bytes))
+    function = Function(Unit(program, vector_bytes), Effort.QUICK)
     scope, results = Scope(function.code), program.body.results
     function.read_params(scope, program)
     function.region(scope, program.body)
@@ -61,8 +67,10 @@ class Callee(NamedTuple):
 
 
 class Function(Frame):
-    def __init__(self, unit: Unit, callees: dict[int, Callee] | None = None) -> None:
-        super().__init__(unit)
+    def __init__(
+        self, unit: Unit, effort: Effort, callees: dict[int, Callee] | None = None
+    ) -> None:
+        super().__init__(unit, effort)
         self.callees = callees or {}
 
     def read_params(self, scope: Scope, program: Program) -> None:
@@ -95,6 +103,8 @@ class Function(Frame):
                 self.index(scope, node)
             case ops.Kernel():
                 self.kernel(scope, node)
+            case ops.Loop() if self.effort == Effort.QUICK and is_hot(node):
+                self.outlined(scope, node)
             case ops.Loop():
                 self.loop(scope, node, op.conditional)
             case ops.Branch():
@@ -259,9 +269,13 @@ class Function(Frame):
                 partials[output.result] = self.scratch("%partials", size * len(partials), size)
 
         schedule = Schedule(node, lambda array: scope.array(array).strides, self.unit.vector_bytes)
-        kernel = KernelCode(self.unit.kernels, schedule)
+        is_slight = (
+            self.effort == Effort.QUICK and (product(node.op.domain(node)).constant or _FEW) < _FEW
+        )
+        module = self.unit.modules[Effort.QUICK if is_slight else Effort.AS_WRITTEN]
+        kernel = KernelCode(module, schedule)
         name = self.unit.kernel_names.setdefault(
-            kernel.code.text(), f"kernel.{len(self.unit.kernel_names)}"
+            kernel.code.text() + " " * is_slight, f"kernel.{len(self.unit.kernel_names)}"
         )
         kernel.code.define("void", name, PARAMS)
         for k, operand in enumerate(kernel.arguments):
@@ -283,66 +297,101 @@ class Function(Frame):
         for output in schedule.reductions:
             if place := partials.get(output.result):
                 if chunks != "1":
-                    combine = define_combine(self.unit.kernels, output.kind, total_dtype(output))
+                    combine = define_combine(
+                        self.unit.modules[Effort.QUICK], output.kind, total_dtype(output)
+                    )
                     code.call("void", combine, ("ptr", place), ("i64", chunks))
                 total: Number = lanes.load(code, total_dtype(output), place)
                 scope.bind(output.result, arithmetic.convert(total, output.result.dtype))
 
+    def captured(self, scope: Scope, uses: Iterable[Var]) -> list[Var]:
+        """With the sizes and the strides of the arrays among them."""
+        found = set(uses)
+        for var in [var for var in found if var.shape]:
+            found.update(variables_in((*var.shape, *scope.array(var).strides)))
+        return sorted(found, key=lambda var: var.key)
+
+    def bind_captured(
+        self, scope: Scope, outer: Scope, captured: Sequence[Var], refs: Iterator[str]
+    ) -> None:
+        for var in captured:
+            if var.shape:
+                scope.bind(var, Array(next(refs), next(refs), outer.array(var).strides))
+            else:
+                self.bind_registers(scope, [var], refs)
+
+    def passed(self, scope: Scope, captured: Sequence[Var]) -> list[Typed]:
+        return [typed for var in captured for typed in self.registers(scope, [var], [var])[:2]]
+
+    def finish(
+        self,
+        scope: Scope,
+        name: str,
+        params: Sequence[Typed],
+        variables: Sequence[Var],
+        values: Sequence[Operand],
+    ) -> None:
+        """End a function that leaves its results in memory."""
+        for k, register in enumerate(self.registers(scope, variables, values)):
+            self.code.do(f"store {' '.join(register)}, ptr {self.code.offset('%results', 8 * k)}")
+        self.define(name, ", ".join(map(" ".join, [*_COMMON, ("ptr", "%results"), *params])))
+
+    def invoke(self, scope: Scope, node: Node, name: str, arguments: Sequence[Typed]) -> None:
+        code = self.code
+        types = [type for var in node.results for type in self.register_types(var)]
+        results = code.reserve(8 * len(types))
+        failure = code.call("i64", name, *_COMMON, ("ptr", results), *arguments)
+        with code.rarely(code.let(f"icmp ne i64 {failure}, 0"), rejoin=False):
+            code.do(f"ret i64 {failure}")
+        loads = (f"load {type}, ptr {code.offset(results, 8 * k)}" for k, type in enumerate(types))
+        self.bind_registers(scope, node.results, [code.let(load) for load in loads])
+
+    def outlined(self, scope: Scope, node: Node) -> None:
+        """A loop as a function of its own, which LLVM optimises."""
+        captured, inner = self.captured(scope, node.uses), Function(self.unit, Effort.OPTIMISED)
+        arguments, own = self.passed(scope, captured), Scope(inner.code)
+        params = [(type, inner.code.name()) for type, _ in arguments]
+        inner.bind_captured(own, scope, captured, (ref for _, ref in params))
+        lengths = {size.atom for var in captured for size in var.shape}
+        for var in filter(lengths.__contains__, captured):
+            is_length = inner.code.let(f"icmp ult i64 {own.lanes(var).ref}, {2**62}")
+            inner.code.call("void", "llvm.assume", ("i1", is_length))
+        inner.node(own, node)
+        name = f"loop.{next(self.unit.function_numbers)}"
+        inner.finish(own, name, params, node.results, node.results)
+        self.invoke(scope, node, name, arguments)
+
     def recursion(self, scope: Scope, node: Node, label: int) -> None:
         (body,) = node.regions
-        captured = {
-            *body.uses,
-            *(var for callee in self.callees.values() for var in callee.captured),
-        }
-        for var in [var for var in captured if var.shape]:
-            for size in (*var.shape, *scope.array(var).strides):
-                captured.update(leaf for leaf in size.leaves if isinstance(leaf, Var))
+        outer = (var for callee in self.callees.values() for var in callee.captured)
         name = f"recursion.{next(self.unit.function_numbers)}"
-        callee = Callee(name, node, sorted(captured, key=lambda var: var.key))
-        inner = Function(self.unit, self.callees | {label: callee})
+        callee = Callee(name, node, self.captured(scope, [*body.uses, *outer]))
+        inner = Function(self.unit, Effort.OPTIMISED, self.callees | {label: callee})
         code, own = inner.code, Scope(inner.code)
-        types = [type for type, _ in self.arguments(scope, callee, node.operands)]
-        refs = [code.name() for _ in types]
-        rest = iter(refs)
+        params = [(type, code.name()) for type, _ in self.arguments(scope, callee, node.operands)]
+        rest = (ref for _, ref in params)
         inner.bind_registers(own, body.params, rest)
-        for var in callee.captured:
-            if var.shape:
-                own.bind(var, Array(next(rest), next(rest), scope.array(var).strides))
-            else:
-                inner.bind_registers(own, [var], rest)
+        inner.bind_captured(own, scope, callee.captured, rest)
 
         used = code.let(f"sub i64 %top, {code.let(f'ptrtoint ptr {code.reserve(8)} to i64')}")
         tests = f"icmp sgt i64 %depth, {_MAX_DEPTH}", f"icmp sgt i64 {used}, {_STACK_BYTES}"
         too_deep = code.let(f"or i1 {', '.join(map(code.let, tests))}")
         inner.fail_if(own, too_deep, node, ops.TOO_DEEP, (), ())
         inner.region(own, body)
-        for k, register in enumerate(inner.registers(own, node.results, body.results)):
-            code.do(f"store {' '.join(register)}, ptr {code.offset('%results', 8 * k)}")
-        fixed = [*_COMMON, ("ptr", "%results"), ("i64", "%depth"), ("i64", "%top")]
-        inner.define(
-            callee.name, ", ".join(map(" ".join, [*fixed, *zip(types, refs, strict=True)]))
+        inner.finish(
+            own, name, [("i64", "%depth"), ("i64", "%top"), *params], node.results, body.results
         )
         self.call(scope, node, callee)
 
     def arguments(self, scope: Scope, callee: Callee, operands: Sequence[Operand]) -> list[Typed]:
-        found = self.registers(scope, callee.node.regions[0].params, operands)
-        for var in callee.captured:
-            found += self.registers(scope, [var], [var])[:2]
-        return found
+        own = self.registers(scope, callee.node.regions[0].params, operands)
+        return own + self.passed(scope, callee.captured)
 
     def call(self, scope: Scope, node: Node, callee: Callee) -> None:
         code = self.code
-        types = [type for var in node.results for type in self.register_types(var)]
-        results = code.reserve(8 * len(types))
         if self.callees:
             depth, top = code.let("add i64 %depth, 1"), "%top"
         else:
-            depth, top = "0", code.let(f"ptrtoint ptr {results} to i64")
-        fixed = *_COMMON, ("ptr", results), ("i64", depth), ("i64", top)
-        failure = code.call(
-            "i64", callee.name, *fixed, *self.arguments(scope, callee, node.operands)
-        )
-        with code.rarely(code.let(f"icmp ne i64 {failure}, 0"), rejoin=False):
-            code.do(f"ret i64 {failure}")
-        loads = (f"load {type}, ptr {code.offset(results, 8 * k)}" for k, type in enumerate(types))
-        self.bind_registers(scope, node.results, [code.let(load) for load in loads])
+            depth, top = "0", code.let(f"ptrtoint ptr {code.reserve(8)} to i64")
+        arguments = ("i64", depth), ("i64", top), *self.arguments(scope, callee, node.operands)
+        self.invoke(scope, node, callee.name, arguments)

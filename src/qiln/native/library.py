@@ -15,9 +15,10 @@ import numpy as np
 from qiln.ir.guards import MISSING
 from qiln.native import cache as disk
 from qiln.native import vector_math
-from qiln.native.engine import engine
+from qiln.native.engine import Effort, Source, engine
 from qiln.native.foreign import immortal, permanent, python_api
 from qiln.native.numpy_routines import api
+from qiln.native.processors import usable_cores
 from qiln.native.records import FIELDS, STATE, offset_of, words
 from qiln.native.simulator import library as simulator
 
@@ -85,28 +86,20 @@ def _check_layouts() -> None:
         )
 
 
-def _thread_count() -> int:
-    if setting := os.environ.get("QILN_NUM_THREADS"):
-        if not setting.isdecimal() or int(setting) < 1:
-            raise ValueError(f"QILN_NUM_THREADS must be a positive integer, not {setting!r}")
-        return min(int(setting), 64)
-    usable = getattr(os, "sched_getaffinity", None)
-    return min(len(usable(0)) if usable else os.cpu_count() or 1, 64)
-
-
-def _object_code(key: bytes, texts: Callable[[], tuple[str, str]]) -> bytes:
+def _object_code(key: bytes, source: Callable[[], Source]) -> bytes:
     code = disk.read(key)
     if code is None:
-        code = engine().compile(*texts())
+        code = engine().compile(source())
         disk.write(key, code)
     return code
 
 
-def _runtime_texts() -> tuple[str, str]:
+def _runtime_source() -> Source:
     from qiln.native import systems  # Needed only when the cache is cold.
     from qiln.native.runtime import entry, external, memory, objects, products, threads
 
-    return systems.translate([entry, external, memory, objects, products, threads]), ""
+    modules = [entry, external, memory, objects, products, threads]
+    return Source(systems.translate(modules), Effort.OPTIMISED)
 
 
 class Runtime:
@@ -114,7 +107,7 @@ class Runtime:
 
     def __init__(self) -> None:
         _check_layouts()
-        self._state = permanent(words(STATE.pack(threads=_thread_count())))
+        self._state = permanent(words(STATE.pack(threads=usable_cores())))
         self._field("plain_python").value = immortal(plain_python)
         self._field("missing").value = immortal(MISSING)
 
@@ -126,7 +119,7 @@ class Runtime:
             str(object.__basicsize__), *(file.read_text("utf-8") for file in sorted(files))
         )
         exports = [f"qiln.{name}" for name in _EXPORTS]
-        self.symbols = engine().link_for_good(_object_code(key, _runtime_texts), imports, exports)
+        self.symbols = engine().link_for_good(_object_code(key, _runtime_source), imports, exports)
 
         # NumPy's PyDataMem_Handler: a name, a version, a context and four functions.
         functions = words([0, *(self.symbols[f"qiln.{name}"] for name in _HANDLER)])
@@ -172,7 +165,7 @@ class Runtime:
         """Where one of qiln's own symbols is. Libraries load when they are first asked for."""
         if symbol not in self.symbols and symbol.startswith(vector_math.PREFIX):
             text = vector_math.library(symbol)
-            code = _object_code(engine().key(text), lambda: ("", text))
+            code = _object_code(engine().key(text), lambda: Source(text, Effort.AS_WRITTEN))
             self.symbols |= engine().link_for_good(code, {}, [symbol])
         if symbol not in self.symbols and symbol.startswith(simulator.PREFIX):
             self.symbols |= simulator.load(symbol, self.address)

@@ -39,11 +39,13 @@ def offset_of(field: str) -> int:
 
 HEADER = Record("references block capacity previous next")
 """Lies behind a buffer's bytes, which start at `block`. A caller's array has no `block`."""
-CONTEXT = Record("references block capacity previous next spare")
+CONTEXT = Record("references block capacity previous next spare bins:0")
 """One call. It heads the ring of its buffers, and is itself the header of all read-only data."""
 ARRAY = Record("buffer data rank itemsize shape:0")
 """The strides follow the shape. A scalar has rank 0, and its bytes where a shape would be."""
-HEADER_WORDS, CONTEXT_WORDS, ARRAY_WORDS = len(HEADER.names), len(CONTEXT.names), 4
+BINS, BIN_SHIFT = 16, 7
+"""Bin `k` of a context lists freed buffers of `k << BIN_SHIFT` bytes. Word 0 marks those in use."""
+HEADER_WORDS, CONTEXT_WORDS, ARRAY_WORDS = len(HEADER.names), len(CONTEXT.names) - 1 + BINS, 4
 
 
 def array_words(rank: int) -> int:

@@ -16,6 +16,8 @@ stack: Any = None
 """`stack(n)` gives n words that last until the function returns."""
 int32: Any = None
 """`int32(x)` is the value of a word that holds a C `int`."""
+lowest: Any = None
+"""The position of the lowest bit that is set."""
 times: Any = None
 """`times(a, b)` multiplies without sign, and gives -1 where that overflows."""
 atomic_load: Any = None

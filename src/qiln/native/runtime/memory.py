@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from qiln.ir import MAX_ELEMENTS
-from qiln.native.records import HEADER_WORDS
+from qiln.native.records import BIN_SHIFT, BINS, HEADER_WORDS
 from qiln.native.runtime import (
     Word,
     address,
@@ -12,6 +12,7 @@ from qiln.native.runtime import (
     atomic_replace,
     c,
     int32,
+    lowest,
     stack,
     state,
     times,
@@ -28,9 +29,17 @@ MADV_HUGEPAGE = 14
 def open_context(context: Word) -> None:
     context.references, context.block, context.spare = 1 << 62, 0, 0
     context.previous, context.next = context, context
+    c.memset(context.bins, 0, 8 * BINS)
 
 
 def close_context(context: Word, succeeded: Word) -> None:
+    while context.bins[0]:
+        header = context.bins[lowest(context.bins[0])]
+        context.bins[0] &= context.bins[0] - 1
+        while header:
+            unlink(header)
+            block, header = header.block, header.references
+            c.free(block)
     if context.spare:
         free_spares(context, KEPT_BYTES)
         if atomic_replace(address(state.stash), 0, context.spare):
@@ -80,7 +89,17 @@ def allocate(context: Word, size: Word) -> Word:
     """The header of a buffer with one reference, or 0."""
     if size < 0 or size > MAX_ELEMENTS:
         return 0
-    size = (size + 15) & -16
+    number = (size >> BIN_SHIFT) + 1
+    if number >= BINS:
+        return allocate_anew(context, (size + 15) & -16)
+    header = context.bins[number]
+    if not header:
+        return allocate_anew(context, number << BIN_SHIFT)
+    context.bins[number], header.references = header.references, 1
+    return header
+
+
+def allocate_anew(context: Word, size: Word) -> Word:
     header: Word = take_spare(context, size) if size >= LARGE else 0
     if not header:
         block = 0
@@ -113,6 +132,12 @@ def link_buffer(context: Word, header: Word) -> None:
 def release(context: Word, header: Word) -> None:
     header.references -= 1
     if header.references == 0 and header.block:
+        number = header.capacity >> BIN_SHIFT
+        if number and number < BINS:
+            # It stays in the ring, and its count leads to the next in the bin.
+            header.references, context.bins[number] = context.bins[number], header
+            context.bins[0] |= 1 << number
+            return
         unlink(header)
         if header.capacity < LARGE:
             c.free(header.block)

@@ -12,7 +12,7 @@ import numpy as np
 from qiln.ir import DType
 from qiln.native import cache as disk
 from qiln.native import vector_math
-from qiln.native.engine import engine
+from qiln.native.engine import Effort, Source, engine
 from qiln.native.foreign import permanent
 from qiln.native.simulator.primitives import DIAGONAL, EXCHANGE, GENERAL
 from qiln.ops import gates
@@ -63,7 +63,7 @@ def load(wanted: str, address: Callable[[str], int | None]) -> dict[str, int]:
     key = engine().key(dtype.name, *(file.read_text("utf-8") for file in sorted(files)))
     if (code := disk.read(key)) is None:
         print(f"qiln: building the {dtype} simulator for this machine, once", file=sys.stderr)
-        disk.write(key, code := engine().compile(_text(dtype), ""))
+        disk.write(key, code := engine().compile(Source(_text(dtype), Effort.OPTIMISED)))
     imports = {name: address(name) or 0 for name in _IMPORTS}
     imports["qiln.cores"] = permanent(b"".join(map(_core, gates.CORES.values())))
     return engine().link_for_good(code, imports, [symbol(dtype, name) for name in _ROUTINES])
