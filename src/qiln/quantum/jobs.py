@@ -13,11 +13,13 @@ from qiln.quantum.devices import Run
 from qiln.quantum.execution import EXACT, Execution
 from qiln.quantum.measurements import Measurement, map_measurements
 from qiln.quantum.operations import operands_of
-from qiln.trace.tracers import as_size
+from qiln.trace.tracers import Tracer, as_size
 
 
 class Export(Execution):
     def result(self) -> Any:
+        if self.trace.open_derivatives:
+            self.trace.refuse("the gradient of a circuit cannot be exported. Export the circuit")
         settings, known = self.settings, len(self.learnt.wires)
         run, span = Run(settings.device, self.learnt.wires, None), Span()
         with run.open():
@@ -30,6 +32,9 @@ class Export(Execution):
 
     def observed(self, leaf: Any) -> Any:
         self.collect(leaf, [], None)
+        if isinstance(leaf, Tracer):
+            # A view or a size is computed where it is first read, which must be inside the job.
+            return fresh(operand_of(leaf))
         if not isinstance(leaf, Measurement):
             return leaf
         data, shots = (

@@ -238,6 +238,8 @@ class Trace(Builder):
                 keys.add(key)
             elif (node := self.definitions.get(var)) is None or Effect.HOST in node.effects:
                 return None
+            elif Effect.QUANTUM in node.effects and self.options.exporting:
+                return None  # An exported outcome has no random number to be followed back to.
             elif node not in nodes:
                 nodes.add(node)
                 todo += node.uses
