@@ -60,8 +60,8 @@ _IMPOSSIBLE = 1e-24
 """A probability below this is only the rounding error of an amplitude that is zero."""
 _ROW = Size.of(gates.ROW_WORDS)
 _NONE = Const(0, INT64)
-_OVERLAP = Failure(ValueError, "wire {0} is a control, and is also used by the controlled gates")
-_NOT_FIRST = Failure(ValueError, "StatePrep must come before any other gate on wire {0}")
+OVERLAP = Failure(ValueError, "wire {0} is a control, and is also used by the controlled gates")
+NOT_FIRST = Failure(ValueError, "StatePrep must come before any other gate on wire {0}")
 
 
 @dataclass(frozen=True)
@@ -354,7 +354,7 @@ class _Queueing:
         mask = self.mask(wires)
         if kind == "prepare":
             self.flush()
-            self.refuse(self.apply("bitwise_and", self.history(), mask), _NOT_FIRST)
+            self.refuse(self.apply("bitwise_and", self.history(), mask), NOT_FIRST)
         place = self.append("lists", self.append("matrices", matrix))
         for wire in wires:
             self.append("lists", wire)
@@ -375,7 +375,7 @@ class _Queueing:
         if half and self.simulator:
             controls, bits = node.operands[:half], node.operands[half:]
             changes |= {1: self.mask(controls), 2: self.mask(controls, bits)}
-            self.refuse(self.apply("bitwise_and", self.wires_used(rows), changes[1]), _OVERLAP)
+            self.refuse(self.apply("bitwise_and", self.wires_used(rows), changes[1]), OVERLAP)
         for number, change in changes.items():
             rows = rows.bitwise_xor(
                 rows.size(word, rows.shape).equal(number).where(rows.of(change), 0)
