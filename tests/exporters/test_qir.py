@@ -1,0 +1,214 @@
+"""QIR, checked by LLVM's verifier and run on qirrunner."""
+
+import re
+import subprocess
+import sys
+
+import llvmlite.binding
+import numpy as np
+import pytest
+import qirrunner
+from export_cases import (
+    ARGUMENTS,
+    FEED_FORWARD,
+    MEASURED,
+    RAISING,
+    REFUSED,
+    SHOTS,
+    UNITARY,
+    WIRES,
+    assert_statistics,
+    circuit,
+    evaluated,
+    exact_average,
+    exact_state,
+    example,
+    examples,
+    exported,
+    lines_of,
+    results_of,
+)
+
+import qiln as qp
+
+FORMAT = "qir"
+
+
+def output_of(text, shots):
+    llvmlite.binding.parse_assembly(text).verify()
+    handler = qirrunner.OutputHandler()
+    qirrunner.run_bytes(text.encode(), shots=shots, rng_seed=1, output_fn=handler.handle)
+    return handler.get_output()
+
+
+def run(text, shots=SHOTS):
+    """For each shot, each array's entries by their numbers."""
+    found = []
+    for shot in output_of(text, shots).split("START")[1:]:
+        found.append({})
+        for value, name, k in re.findall(r"OUTPUT\t\w+\t(\S+)\t(\w+)\[(\d+)\]", shot):
+            number = {"true": "1", "false": "0"}.get(value, value)
+            is_whole = number.lstrip("-").isdecimal()
+            found[-1].setdefault(name, {})[int(k)] = int(number) if is_whole else float(number)
+    return found
+
+
+def text_of(statements, *args, **options):
+    return exported(circuit(statements, *args, **options), FORMAT, *ARGUMENTS)
+
+
+@pytest.mark.parametrize("statements", UNITARY)
+def test_states_agree_but_for_a_global_phase(statements):
+    dump, measure = "void @__quantum__qis__dumpmachine__body(ptr", "call void @__quantum__qis__mz"
+    text = text_of(statements).replace(measure, f"call {dump} null)\n{measure}", 1)
+    state, want = np.zeros(2**WIRES, complex), exact_state(statements)
+    for index, amplitude in re.findall(r"\|(\d+)⟩: (\S+)i", output_of(f"{text}declare {dump})", 1)):
+        state[int(index)] = complex(f"{amplitude}j")
+    state = state.reshape((2,) * WIRES).T.ravel()
+    np.testing.assert_allclose(state * np.vdot(state, want), want, atol=1e-9)
+
+
+@pytest.mark.parametrize("statements", FEED_FORWARD)
+def test_feed_forward(statements):
+    f = circuit(statements, wires=3, mcm_method="tree-traversal")
+    text = exported(f, FORMAT, *ARGUMENTS)
+    assert_statistics(text, run(text), [exact_average(statements)])
+
+
+@pytest.mark.parametrize("results", MEASURED)
+def test_final_measurements(results):
+    f = circuit("scramble() | m, n = coin(4), coin(5)", results, mcm_method="tree-traversal")
+    text = exported(f, FORMAT, *ARGUMENTS)
+    assert_statistics(text, run(text), evaluated(f, *ARGUMENTS))
+
+
+def test_examples():
+    for f, arguments, exact in examples():
+        text = exported(f, FORMAT, *arguments)
+        assert_statistics(text, run(text), [exact])
+
+
+def test_phase_estimation_of_shor():
+    text = exported(example("shor")["estimate_phase"], FORMAT, 2, 3, 2)
+    assert_statistics(text, shots := run(text), [0.25])
+    assert set(next(results_of(text, shots))[1]) == {0, 0.5}
+
+
+@pytest.mark.parametrize(("statements", "result", "named"), REFUSED)
+def test_refusals_name_the_cause_and_its_line(statements, result, named):
+    with pytest.raises(qp.CompileError, match=named) as caught:
+        exported(circuit(statements, result), FORMAT, *ARGUMENTS)
+    assert type(caught.value) is qp.CompileError and caught.value.location.line > 0
+
+
+def test_only_one_circuit_and_nothing_after_it():
+    f = circuit("qp.RX(x[0], 0)", "qp.expval(qp.Z(0))")
+    for function, named in (
+        (lambda *args: (f(*args), f(*args)), "more than one"),
+        (lambda *args: np.cos(f(*args)), "cos of a circuit's result"),
+        (lambda *args: 1 if f(*args) > 0 else 0, "of a circuit's result"),
+        (lambda x, u, k: x * k, "no QNode"),
+        (qp.grad(f), "gradient"),
+        (qp.value_and_grad(f), "gradient"),
+    ):
+        with pytest.raises(qp.CompileError, match=named):
+            exported(function, FORMAT, *ARGUMENTS)
+
+
+@pytest.mark.parametrize(("statements", "error", "message"), RAISING)
+def test_what_the_call_would_raise(statements, error, message):
+    with pytest.raises(error, match=message):
+        exported(circuit(statements), FORMAT, *ARGUMENTS)
+
+
+def test_names_and_labels_stay_in_their_comments():
+    labels = ["if", "a\nx q[0];\r", '*/ "é\u2028']
+
+    def gate():
+        qp.X(labels[1])
+        return qp.probs()
+
+    gate.__name__ = "gate\nmeasure"
+    text = exported(qp.QNode(gate, qp.device("default.qubit", wires=labels)), FORMAT)
+    assert text.isascii() and run(text, 1)[0]["final"] == {0: 0, 1: 1, 2: 0}
+
+
+def test_loops_keep_their_wires_and_angles():
+    text = text_of(
+        "a = x[0] | for i in range(k * 10**9): | >a = np.cos(a); qp.RX(a + x[i % 3], i % 2)"
+    )
+    assert text.count("call void @__quantum__qis__rx__body") == 1 and "llvm.cos" in text
+    assert text_of("qp.QFT(range(40))", wires=40).count("call void @__quantum__qis__h__body") == 1
+
+
+def test_a_count_of_tries_is_an_output():
+    text = text_of("n = 1 | while coin(0, np.pi / 2): | >n += 1", "n")
+    assert_statistics(text, run(text), [2])
+
+
+ARITHMETIC = lines_of("""
+a + b, a - b, a * b, -a, abs(a), np.maximum(a, b), np.minimum(a, b), a // b, a % b, a // 3, a % 3
+a == b, a != b, a < b, a <= b, a > b, a >= b, np.where(a < b, a, b), a.astype(bool), a / b
+a.astype(np.float32), abs(a).astype(np.int16), a.max(), a.sum(), a**2
+""")
+BY_KIND = {
+    "i": ["a << b, a >> b, a & b, a | b, a ^ b, ~a, a.astype(np.uint8), a.astype(np.int64)"],
+    "f": [
+        "[g(a / 9) for g in (np.sin, np.cos, np.tan, np.arcsin, np.arccos, np.arctan, np.sqrt)]",
+        "[g(a) for g in (np.sinh, np.cosh, np.tanh, np.exp, np.exp2, np.log, np.log2, np.log10)]",
+        "[g(a / 2) for g in (np.floor, np.ceil, np.trunc, np.rint)]",
+        "[g(a, b) for g in (np.arctan2, np.power, np.fmod, np.copysign)]",
+    ],
+}
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int8", "uint64", "uint16", "float64", "float32"])
+def test_arithmetic_on_outcomes_is_numpys(dtype):
+    pairs = np.array([[7, -7, 7, -7, 0, 5, -6, 3], [2, 2, -2, -2, 3, 0, -1, 70]]).astype(dtype)
+    lines = ARITHMETIC + BY_KIND["f" if "float" in dtype else "i"]
+    lines = [
+        line.replace("abs(a).astype", "(a > 2).astype") if "u" in dtype else line for line in lines
+    ]
+    results = "[" + ", ".join(f"*({line})" for line in lines) + "]"
+    f = circuit("qp.X(0) | a, b = np.where(qp.measure(0), x, 1 + x)", results)
+    text = exported(f, FORMAT, pairs, *ARGUMENTS[1:])
+    with np.errstate(all="ignore"):
+        wanted = eval(results, {"np": np, "a": pairs[0], "b": pairs[1]})
+    for (_, got), want in zip(results_of(text, run(text, 1)), wanted, strict=True):
+        np.testing.assert_allclose(got[0], want, rtol=1e-6 if dtype == "float32" else 1e-14)
+
+
+def test_arithmetic_on_pythons_integers():
+    text = text_of("qp.X(0) | n = 4 + qp.measure(0)", "3**n, n**3, n << 7, n * n - 2 * n")
+    assert [got[0] for _, got in results_of(text, run(text, 1))] == [243, 125, 640, 15]
+
+
+@pytest.mark.parametrize(
+    ("statements", "message"),
+    [
+        ("for i in range(4 * k): | >qp.X(i)", "ValueError: wire ? is not on the device"),
+        ("qp.X(0) | if qp.measure(0): | >raise KeyError('a \"b\"')", "KeyError: 'a \"b\"'"),
+        ("qp.X(0) | qp.RX(x[3 * qp.measure(0)], 0)", "IndexError"),
+        ("qp.X(0) | qp.RX(2 ** (62 + qp.measure(0)), 0)", "OverflowError"),
+        ("for i in range(k + 1): | >qp.ctrl(ladder, i)(x, k)", "is a control"),
+    ],
+)
+def test_late_errors_stop_the_machine(statements, message, tmp_path):
+    (path := tmp_path / "circuit.ll").write_text(text_of(statements))
+    # A failure ends qirrunner's whole process.
+    command = [sys.executable, "-c", "import qirrunner, sys; qirrunner.run(sys.argv[1])", path]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert ended.returncode and message in ended.stdout + ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("statements", "named"),
+    [
+        ("qp.QubitUnitary(u if coin(0) else u.T, [0, 1])", "a complex number"),
+        ("qp.RX(np.hypot(coin(0), x[0]), 0)", "hypot"),
+        ("qp.MultiRZ(1, range(1 + coin(0)))", "size of an array"),
+    ],
+)
+def test_what_only_openqasm_can_express(statements, named):
+    with pytest.raises(qp.CompileError, match=named):
+        text_of(statements)
