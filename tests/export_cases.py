@@ -11,23 +11,14 @@ from oracle import define, rand
 from quantum_oracle import unitary
 
 import qiln as qp
-from qiln.api.programs import _match, capturing
-from qiln.api.signature import Signature
-from qiln.exporters.qasm import export_qasm
-from qiln.exporters.qir import export_qir
 from qiln.ops.gates import GATES
-from qiln.trace import Options
 
 WIRES, SHOTS = 6, 1000
 ARGUMENTS = rand(3), unitary(4), 2
 
 
 def exported(f, format, *args):
-    options = Options(standalone=True, exporting=True)
-    program, found = capturing(f, Signature(f, None, None, None), options)(*args), {}
-    _match(program.arguments[0], args, "args", program.body.params, found)
-    values = [found[k] for k in range(len(found))]
-    return {"qasm3": export_qasm, "qir": export_qir}[format](program, values)
+    return qp.export(f, format)(*args)
 
 
 def evaluated(f, *args):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import threading
 import time
 import warnings
@@ -46,6 +47,18 @@ def _setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Compiling makes many objects and few cycles. Looking for those would take a quarter of it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager
@@ -222,7 +235,7 @@ class Compiled(Inlined, Generic[P, R]):
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = self._signature.arguments(args, kwargs)
-        with _compiling:
+        with _compiling, _without_collections():
             start = time.perf_counter()
             with tracing():
                 traced = trace_call(

@@ -67,10 +67,10 @@ class _Evaluation(Evaluation):
         super().__init__()
         self.rules = rules
 
-    def apply(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+    def results(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
         interpreter, (rule, name) = self.rules.interpreter, rule_for(self.rules, node)
         if rule is None:
-            return super().apply(node, operands)
+            return super().results(node, operands)
         given = rule(
             interpreter,
             *name,
@@ -78,7 +78,7 @@ class _Evaluation(Evaluation):
             **wanted(rule, node),
         )
         if given is NotImplemented:
-            return super().apply(node, operands)
+            return super().results(node, operands)
         found = []
         for var, value in zip(node.results, results_of(node, given), strict=True):
             what, array = f"the result of the rule for {node.op.name}", np.asarray(value)

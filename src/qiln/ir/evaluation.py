@@ -29,7 +29,7 @@ class Evaluation:
     def shape(self, shape: Shape) -> tuple[int, ...]:
         return tuple(map(self.size, shape))
 
-    def apply(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+    def results(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
         return node.op.evaluate(self, node, *operands)
 
     def run(self, region: Region, arguments: Sequence[Any]) -> list[Any]:
@@ -37,7 +37,7 @@ class Evaluation:
         values.update(zip(region.params, arguments, strict=True))
         for node in region.nodes:
             operands = [o.value if isinstance(o, Const) else values[o] for o in node.operands]
-            results = self.apply(node, operands)
+            results = self.results(node, operands)
             for var, value in zip(node.results, results, strict=True):
                 values[var] = value if var.shape else var.dtype.type(value[()])
         return [o.value if isinstance(o, Const) else values[o] for o in region.results]

@@ -61,6 +61,7 @@ class Quotient(Compound):
 
 
 Monomial = tuple[Atom, ...]
+_new = object.__new__
 
 
 def _atom_key(atom: Atom) -> tuple[Any, ...]:
@@ -78,19 +79,24 @@ class Size:
 
     def __init__(self, coefficients: Mapping[Monomial, int]) -> None:
         terms = [term for term in coefficients.items() if term[1]]
-        if len(terms) > 1:
+        if len(terms) > 2 or (len(terms) == 2 and (terms[1][0] or not terms[0][0])):
             terms.sort(key=_term_key)
-        self.terms = tuple(terms)
+        self._fill(tuple(terms))
+
+    def _fill(self, terms: tuple[tuple[Monomial, int], ...]) -> Size:
+        self.terms = terms
         self.constant: int | None = 0 if not terms else None if terms[0][0] else terms[0][1]
-        self._hash = hash(self.terms if self.constant is None else self.constant)
+        self._hash = hash(terms if self.constant is None else self.constant)
         self._leaves: frozenset[Atom] | None = None
+        return self
 
     @staticmethod
     def of(value: Size | Atom | int) -> Size:
-        if isinstance(value, Size):
+        if type(value) is Size:
             return value
         if isinstance(value, Atom):
-            return Size({(value,): 1})
+            return _new(Size)._fill((((value,), 1),))
+        assert not isinstance(value, Size)
         return _SMALL.get(value) or Size({(): value})
 
     @property
@@ -135,6 +141,10 @@ class Size:
         other = Size.of(other)
         if not other.terms or not self.terms:
             return self if self.terms else other
+        if other.constant is not None:
+            *rest, (last, offset) = self.terms
+            rest, offset = (self.terms, other.constant) if last else (rest, offset + other.constant)  # type: ignore[assignment]
+            return _new(Size)._fill((*rest, ((), offset)) if offset else tuple(rest))
         total = dict(self.terms)
         for monomial, coefficient in other.terms:
             total[monomial] = total.get(monomial, 0) + coefficient
@@ -144,6 +154,9 @@ class Size:
         other = Size.of(other)
         if other.constant == 1 or self.constant == 1:
             return self if other.constant == 1 else other
+        size, factor = (other, self.constant) if other.constant is None else (self, other.constant)
+        if factor is not None:
+            return _new(Size)._fill(tuple([(m, c * factor) for m, c in size.terms if factor]))
         total: dict[Monomial, int] = {}
         for left, a in self.terms:
             for right, b in other.terms:
@@ -156,7 +169,7 @@ class Size:
     __rmul__ = __mul__
 
     def __neg__(self) -> Size:
-        return Size({monomial: -c for monomial, c in self.terms})
+        return _new(Size)._fill(tuple([(monomial, -c) for monomial, c in self.terms]))
 
     def __sub__(self, other: Size | int) -> Size:
         return self + -other
@@ -203,6 +216,8 @@ class Size:
         """The size with every atom in `mapping` replaced, all at once."""
         if self.constant is not None:
             return self
+        if len(self.terms) == 1 and (atom := self.atom) is not None:
+            return _image(atom, mapping) or self
         total: dict[Monomial, int] = {}
         changed = False
         for monomial, coefficient in self.terms:

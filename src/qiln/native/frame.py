@@ -24,6 +24,7 @@ from qiln.ir import (
 from qiln.native import lanes
 from qiln.native.code import Code, Module, Typed
 from qiln.native.engine import Effort, Source
+from qiln.native.heat import queueing_loops
 from qiln.native.kernels import SLOT
 from qiln.native.lanes import Lanes, llvm_type
 from qiln.native.records import array_words, offset_of
@@ -66,6 +67,7 @@ class Unit:
         self.vector_bytes = vector_bytes
         self.function_numbers = itertools.count()
         self.kernel_names: dict[str, str] = {}
+        self.cold = queueing_loops(program.body)
         self.strided = ops.strided_values(program)
         self.in_rows = set(program.strided).intersection(program.written) <= set(program.rows)
 

@@ -103,7 +103,9 @@ class Function(Frame):
                 self.index(scope, node)
             case ops.Kernel():
                 self.kernel(scope, node)
-            case ops.Loop() if self.effort == Effort.QUICK and is_hot(node):
+            case ops.Loop() if (
+                self.effort == Effort.QUICK and node not in self.unit.cold and is_hot(node)
+            ):
                 self.outlined(scope, node)
             case ops.Loop():
                 self.loop(scope, node, op.conditional)

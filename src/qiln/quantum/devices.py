@@ -260,6 +260,18 @@ class Run:
 
     def vector(self, wires: Any) -> Any:
         """The positions of different wires, as one array."""
+        if (
+            isinstance(wires, Range)
+            and isinstance(wires.step, int)
+            and wires.step == 1
+            and self.labels is None
+        ):
+            start, stop, count = wires.start, wires.stop, self.count
+            first_wrong = np.where(start < 0, start, np.maximum(start, count))[()]
+            self.require_on_device(
+                (stop <= start) | (start >= 0) & (stop <= count), "{1}", first_wrong
+            )
+            return array(wires, INT64)
         positions = self.positions(wires)
         self.require_distinct(positions)
         return _joined(positions)
