@@ -1,0 +1,121 @@
+"""Writes the classical ops that have no form in MLIR with ones that do.
+
+    %j: i64 = check_index<axis=0> [%n] %i
+
+becomes a `check` of `-n <= i < n`, which is an assertion, and a `select` of `i + n` or `i`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from qiln import ops
+from qiln.exporters.mlir.arrays import as_slice, can_reduce
+from qiln.ir import (
+    BOOL,
+    FALSE,
+    INT64,
+    INT64_MIN,
+    Builder,
+    Const,
+    Failure,
+    Node,
+    Operand,
+    Program,
+    Shape,
+    Size,
+    identity_index,
+    size_of,
+)
+from qiln.ops import Term
+from qiln.optimize.rewriter import Rewriter
+
+
+def legalize(program: Program) -> Program:
+    # A replacement may need replacing in turn.
+    while True:
+        legalizer = _Legalizer()
+        program = legalizer.program(program)
+        if not legalizer.changed:
+            return program
+
+
+class _Legalizer(Rewriter):
+    changed = False
+
+    def rewrite(self, node: Node) -> Sequence[Operand] | None:
+        results = _replacement(self.builder, node)
+        self.changed |= results is not None
+        return results
+
+
+def _replacement(builder: Builder, node: Node) -> Sequence[Operand] | None:
+    op, operands = node.op, node.operands
+    if isinstance(op, ops.CheckIndex):
+        index = Term(builder, operands[0])
+        length = index.size(node.sizes[0])
+        inside = index.less(length).bitwise_and(index.greater_equal(-length))
+        ops.check(builder, inside.operand, op.failure, operands, node.sizes)
+        return [op.unchecked(builder, node)]
+    if isinstance(op, ops.Checked):
+        left, right = (Term(builder, operand) for operand in operands)
+        return [_checked(op.function, left, right, op.failure, operands)]
+    if isinstance(op, ops.Update) and operands[1].shape:
+        if as_slice(node.sizes, operands[1].shape, operands[0].shape):
+            return None
+        return ops.Scatter().lower(builder, node)
+    if isinstance(op, ops.Resize):
+        (source,), (dtype, shape) = operands, node.result.type
+        corner = identity_index(len(shape))
+        rows = shape[0] - (shape[0] - source.shape[0]).clamped()
+        kept = ops.view(builder, source, corner, (rows, *shape[1:]))
+        return [ops.update(builder, ops.zeros(builder, dtype, shape), corner, kept)]
+    if isinstance(op, ops.Reduce) and not can_reduce(op.function, node.result.dtype):
+        return [_reduce_in_loops(builder, node, op)]
+    if isinstance(op, ops.UfuncLoop) and op.ufunc == "numpy.bitwise_count":
+        # Products of Pauli words count bits.
+        value = Term(builder, operands[0]).absolute()
+        shape, (_, place) = (*value.shape, Size.of(8 * value.dtype.itemsize)), identity_index(2)
+        bits = value.astype(INT64).repeated([1], shape).right_shift(value.size(place, shape))
+        return [bits.bitwise_and(1).sum(1).astype(node.results[0].dtype).operand, FALSE]
+    if isinstance(op, ops.MatMul):
+        return [ops.multiply_and_sum(builder, *operands)] if node.result.dtype == BOOL else None
+    return op.lower(builder, node) if isinstance(op, ops.Composite) else None
+
+
+def _checked(
+    function: str, a: Term, b: Term, failure: Failure, shown: Sequence[Operand]
+) -> Operand:
+    if function == "power":
+        # Past 64 factors, only the exponent's parity matters to a power that fits.
+        count = size_of(b.minimum(64 + b.bitwise_and(1)).operand)
+        return ops.for_range(
+            a.builder,
+            count,
+            [Const(1, INT64)],
+            lambda _, total: [_checked("multiply", a.of(total), a, failure, shown)],
+        )[0]
+    result = a.apply(function, a, b)
+    if function == "add":
+        fits = result.less(a).equal(b.less(0))
+    elif function == "subtract":
+        fits = result.greater(a).equal(b.less(0))
+    elif function == "left_shift":
+        fits = result.right_shift(b).equal(a)
+    else:
+        undone = result.floor_divide(a).equal(b).bitwise_or(a.equal(0))
+        fits = a.equal(-1).where(b.not_equal(INT64_MIN), undone)
+    ops.check(a.builder, fits.operand, failure, shown)
+    return result.operand
+
+
+def _reduce_in_loops(builder: Builder, node: Node, op: ops.Reduce) -> Operand:
+    (source,), (dtype, shape) = node.operands, node.result.type
+
+    def step(position: Shape, total: Operand) -> list[Operand]:
+        reduced, kept = iter(position), iter(identity_index(len(shape)))
+        index = tuple(next(reduced if k in op.axes else kept) for k in range(len(source.shape)))
+        return [ops.ufunc(builder, op.function, total, ops.view(builder, source, index, shape))]
+
+    start = ops.full(builder, ops.identity(op.function, dtype), shape)
+    return ops.for_each(builder, tuple(source.shape[k] for k in sorted(op.axes)), [start], step)[0]

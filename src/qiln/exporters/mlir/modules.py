@@ -1,0 +1,52 @@
+"""The module around a program's functions."""
+
+from __future__ import annotations
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from qiln.exporters.mlir.functions import Function
+from qiln.exporters.mlir.jobs import expand_jobs
+from qiln.exporters.mlir.legalize import legalize
+from qiln.exporters.mlir.text import Writer, identifier, quoted
+from qiln.ir import Program
+from qiln.optimize import eliminate_dead_code, resolve_platform, simplify
+
+_LIBRARY = f"liblightning_qubit_catalyst.{'dylib' if sys.platform == 'darwin' else 'so'}"
+_HOOKS = {"setup": "quantum.init", "teardown": "quantum.finalize"}
+
+
+def print_mlir(program: Program) -> str:
+    """The program as it is. An op that no dialect has is a generic `"qiln.name"`."""
+    name = f"jit_{program.name}"
+    return _module(program, quoted(program.name), quoted(name), exporting=False)
+
+
+def export_mlir(program: Program) -> str:
+    """A module that Catalyst runs, or a `CompileError` that names the op which it cannot.
+
+    `@jit_NAME` takes the program's parameters as tensors. It gives the results, and then the final
+    value of each parameter that is written.
+    """
+    program = eliminate_dead_code(simplify(resolve_platform(program)))
+    program = eliminate_dead_code(simplify(legalize(expand_jobs(program))))
+    name = identifier(program.name) or "_"
+    return _module(program, name, f"jit_{name}", exporting=True)
+
+
+def _lightning() -> str:
+    """The path of Lightning's library, or else its name, for the system's loader to look for."""
+    spec = find_spec("pennylane_lightning")
+    paths = (Path(folder, _LIBRARY) for folder in (spec and spec.submodule_search_locations) or ())
+    return next((str(path) for path in paths if path.exists()), _LIBRARY)
+
+
+def _module(program: Program, name: str, entry: str, exporting: bool) -> str:
+    symbols: dict[str, list[str]] = {}
+    function = Function(Writer(exporting, symbols), _lightning() if exporting else _LIBRARY, {})
+    lines = function.entry(program, entry, " attributes {llvm.emit_c_interface}" * exporting)
+    lines += [line for text in symbols.values() for line in text]
+    for hook, op in _HOOKS.items() if exporting else ():
+        lines += [f"  func.func @{hook}() {{", f"    {op}", "    return", "  }"]
+    return "\n".join([f"module @{name} {{", *lines, "}", ""])
