@@ -204,17 +204,22 @@ class Function:
         initial = [*self.fitted(node.operands, body.params[1:]), *self.held(is_quantum)]
         limits = [size_value(out, size) for size in node.sizes]
 
-        def goes_on(counter: Value, condition: Value, *_: Value) -> Value:
-            return (Scalar(out, counter).less(*limits) & condition).value if limits else condition
+        def goes_on(counter: Value, *carries: Value) -> Value:
+            if not limits:
+                return carries[0]
+            within = Scalar(out, counter).less(*limits)
+            return (within & carries[0] if op.conditional else within).value
 
         def step(counter: Value, *carries: Value) -> list[Value]:
             yielded = self.run(body, is_quantum, counter, *carries)
             return [Scalar(out, counter).add(1).value, *yielded]
 
-        if op.conditional:
+        # MLIR's rewrites of `scf.for` assume that each carry keeps its shape.
+        sizes = variables_in(size for param in body.params for size in param.shape)
+        if op.conditional or (out.exporting and not set(body.params).isdisjoint(sizes)):
             results = out.repeated([out.number(0), *initial], goes_on, step)[1:]
         else:
-            results = out.counted(0, limits[0], initial, partial(self.run, body, is_quantum))
+            results = out.counted(limits[0], initial, partial(self.run, body, is_quantum))
         return self.split(results, is_quantum)
 
     def branch(self, node: Node) -> Sequence[Value]:
@@ -279,7 +284,7 @@ class Function:
         return self.split(results, is_quantum)
 
     def on_qubits(self, region: Region, count: Value) -> list[Value]:
-        outer, self.register = self.register, Register(self.out, count)
+        outer, self.register = self.register, Register.allocate(self.out, count)
         yielded = self.run(region, False)
         self.register.release()
         self.register = outer
@@ -337,8 +342,7 @@ class Function:
             arguments.append(depth.value)
         if callee.is_quantum:
             # A dump may have a call from another circuit than the one that its gates act on.
-            register = self.register or Register(out, out.number(0))
-            arguments += [register.count, register.value]
+            arguments.append((self.register or Register.allocate(out, out.number(0))).value)
         results = [*self.define(node.results), *[out.fresh(REGISTER)] * callee.is_quantum]
         self.invoke(callee.name, arguments, results)
         return self.split(results, callee.is_quantum)[: len(node.results)]
@@ -353,8 +357,8 @@ class Function:
             inner.depth = out.fresh(INT64, "depth")
             params.append(inner.depth)
         if callee.is_quantum:
-            inner.register = Register(out, out.fresh(INT64, "qubits"), out.fresh(REGISTER))
-            params += [inner.register.count, inner.register.value]
+            inner.register = Register(out, out.fresh(REGISTER))
+            params.append(inner.register.value)
         held = inner.held(callee.is_quantum)
         results = [*(out.fresh(result.type) for result in node.results), *held]
         with out.indented():

@@ -9,8 +9,8 @@ time becomes a branch with an arm for each length that the device allows.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from qiln import ops
+from qiln.exporters.mlir.legalize import bit_count
 from qiln.ir import (
     FLOAT64,
     INT64,
@@ -171,6 +172,15 @@ class Gates:
         for mask, emit in steps[::-1] if back else steps:
             self.on_each(mask, emit)
 
+    @contextmanager
+    def parity(self, mask: Term) -> Iterator[Operand]:
+        """One wire of the mask, which for a while holds the parity of them all."""
+        lowest = mask.bitwise_and(-mask)
+        target = bit_count(lowest - 1).operand
+        self.on_each(mask - lowest, lambda wire: self.plain("CNOT", wire, target))
+        yield target
+        self.on_each(mask - lowest, lambda wire: self.plain("CNOT", wire, target))
+
     def gate(self, op: ops.Gate, parts: Parts, is_first: bool = False) -> None:
         """`is_first` says that all wires are still in |0>."""
         builder, wires = self.builder, parts.wires
@@ -273,21 +283,17 @@ class Gates:
             half = (self.term(parts.params[0]) / 2).operand
             self.gate(ops.Gate("GlobalPhase", 0, inverse=inverse), parts._replace(params=[half]))
 
-        def parity() -> None:
+        def turn() -> None:
             if self.builder.known(mask.operand) is not None:
                 wires: list[Operand] = []
                 self.on_each(mask, wires.append)
                 self.put("MultiRZ", parts._replace(wires=wires), inverse)
                 return
-            lowest = mask.bitwise_and(-mask)
-            target = lowest.astype(FLOAT64).log2().rint().astype(INT64).operand
-            gather = partial(self.on_each, mask - lowest, lambda w: self.plain("CNOT", w, target))
-            gather()
-            self.put("RZ", parts._replace(wires=[target]), inverse)
-            gather()
+            with self.parity(mask) as target:
+                self.put("RZ", parts._replace(wires=[target]), inverse)
 
         self.rotate(flips, signs)
-        self.when(mask.equal(0), phase, parity)
+        self.when(mask.equal(0), phase, turn)
         self.rotate(flips, signs, back=True)
 
     def matrix(self, op: ops.Gate, parts: Parts, is_first: bool) -> None:

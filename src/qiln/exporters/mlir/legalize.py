@@ -74,13 +74,17 @@ def _replacement(builder: Builder, node: Node) -> Sequence[Operand] | None:
         return [_reduce_in_loops(builder, node, op)]
     if isinstance(op, ops.UfuncLoop) and op.ufunc == "numpy.bitwise_count":
         # Products of Pauli words count bits.
-        value = Term(builder, operands[0]).absolute()
-        shape, (_, place) = (*value.shape, Size.of(8 * value.dtype.itemsize)), identity_index(2)
-        bits = value.astype(INT64).repeated([1], shape).right_shift(value.size(place, shape))
-        return [bits.bitwise_and(1).sum(1).astype(node.results[0].dtype).operand, FALSE]
+        count = bit_count(Term(builder, operands[0]).absolute())
+        return [count.astype(node.results[0].dtype).operand, FALSE]
     if isinstance(op, ops.MatMul):
         return [ops.multiply_and_sum(builder, *operands)] if node.result.dtype == BOOL else None
     return op.lower(builder, node) if isinstance(op, ops.Composite) else None
+
+
+def bit_count(value: Term) -> Term:
+    rank, shape = len(value.shape), (*value.shape, Size.of(8 * value.dtype.itemsize))
+    places = value.size(identity_index(rank + 1)[-1], shape)
+    return value.astype(INT64).repeated([rank], shape).right_shift(places).bitwise_and(1).sum(rank)
 
 
 def _checked(

@@ -6,14 +6,15 @@ So those that qiln takes from the same shots are computed from one sample of all
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from qiln import ops
 from qiln.exporters.mlir.gates import Gates, number
+from qiln.exporters.mlir.legalize import bit_count
 from qiln.exporters.mlir.quantum import EVERY_WIRE
 from qiln.ir import (
     COMPLEX128,
@@ -126,7 +127,7 @@ class Readout:
         if op.kind == "probs":
             return self.probabilities(data[0], shape[0])
         if op.source == "paulis":
-            return self.observe(op.kind, op.source, data)
+            return self.of_sum(op.kind, *data)
         first, wires = data
         if op.source == "projector":
             length = self.builder.folded(
@@ -141,6 +142,46 @@ class Readout:
         product = self.density_matrix(wires, first.shape[0]) @ matrix
         value = product.view((_ROW, _ROW), first.shape[:1]).sum(0).real
         return value if op.kind == "expval" else (product.T * matrix).sum(0, 1).real - value * value
+
+    def of_sum(self, kind: str, weights: Term, flips: Term, signs: Term) -> Term:
+        """Catalyst's observables cannot pass through loops, so run-time words go one by one."""
+        known = all(self.builder.known(mask.operand) is not None for mask in (flips, signs))
+        if known and all(each.shape[0].constant for each in (weights, flips, signs)):
+            return self.observe(kind, "paulis", [weights, flips, signs])
+
+        def total(term: Callable[[Term, Term, Term], Term]) -> Term:
+            return weights.size(weights.shape[0]).total_of(
+                lambda k: term(
+                    *(a.view([size_of(k.operand)], ()) for a in (weights, flips, signs))
+                ),
+                Type(FLOAT64),
+            )
+
+        def product(weight: Term, x: Term, z: Term, factor: Term, u: Term, v: Term) -> Term:
+            # A product of two words is a power of i times a third. The odd powers cancel in pairs.
+            word = x.bitwise_xor(u), z.bitwise_xor(v)
+            ys = [bit_count(a.bitwise_and(b)) for a, b in ((x, z), (u, v), (z, u), word)]
+            turns = (ys[0] + ys[1] + 2 * ys[2] + 3 * ys[3]).bitwise_and(3)
+            return (
+                weight * factor * (1 - turns) * turns.bitwise_and(1).equal(0) * self.of_word(*word)
+            )
+
+        value = total(lambda weight, x, z: weight * self.of_word(x, z))
+        if kind == "expval":
+            return value
+        return total(lambda *term: total(partial(product, *term))) - value * value
+
+    def of_word(self, flips: Term, signs: Term) -> Term:
+        mask = flips.bitwise_or(signs)
+
+        def measured() -> Term:
+            self.gates.rotate(flips, signs)
+            with self.gates.parity(mask) as target:
+                chances = self.probabilities(mask.of(target).repeated([0], (ONE,)), Size.of(2))
+            self.gates.rotate(flips, signs, back=True)
+            return chances.view([ZERO], ()) - chances.view([ONE], ())
+
+        return mask.equal(0).choose(lambda: mask.like(1).astype(FLOAT64), measured)
 
     def probabilities(self, wires: Term, length: Size) -> Term:
         if wires.shape[0].constant:
@@ -226,7 +267,7 @@ class Readout:
             bits = self.columns(bits, data[0])
             return _frequencies(bits, shape) if op.kind == "probs" else bits
         if bits is None and op.kind == "expval" and op.source == "paulis":
-            return self.observe(op.kind, op.source, data)
+            return self.of_sum(op.kind, *data)
         if bits is None:
             samples = self.eigenvalues(op, data)
         elif op.source == "projector":

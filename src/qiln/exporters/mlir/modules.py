@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from qiln.exporters.mlir.functions import Function
 from qiln.exporters.mlir.jobs import expand_jobs
 from qiln.exporters.mlir.legalize import legalize
 from qiln.exporters.mlir.text import Writer, identifier, quoted
-from qiln.ir import Program
+from qiln.ir import CompileError, Program, Region, tree
 from qiln.optimize import eliminate_dead_code, resolve_platform, simplify
 
 _LIBRARY = f"liblightning_qubit_catalyst.{'dylib' if sys.platform == 'darwin' else 'so'}"
@@ -26,13 +27,29 @@ def print_mlir(program: Program) -> str:
 def export_mlir(program: Program) -> str:
     """A module that Catalyst runs, or a `CompileError` that names the op which it cannot.
 
-    `@jit_NAME` takes the program's parameters as tensors. It gives the results, and then the final
-    value of each parameter that is written.
+    `@jit_NAME` takes the program's parameters as tensors. It gives the leaves of what the function
+    returns, and then the final value of each parameter that is written.
     """
-    program = eliminate_dead_code(simplify(resolve_platform(program)))
+    program = eliminate_dead_code(simplify(resolve_platform(_returning_leaves(program))))
     program = eliminate_dead_code(simplify(legalize(expand_jobs(program))))
     name = identifier(program.name) or "_"
     return _module(program, name, f"jit_{name}", exporting=True)
+
+
+def _returning_leaves(program: Program) -> Program:
+    """A program has only one result for a value that the function returns twice."""
+    body, results = program.body, []
+    for leaf in tree.leaves(program.returns):
+        if isinstance(leaf, tree.Leaf):
+            results.append(body.results[leaf.position])
+        elif not isinstance(leaf, str | None):
+            raise CompileError(
+                f"cannot export to MLIR: {program.name} returns an object that only Python can "
+                "build, such as a list of run-time length. Return arrays and numbers",
+                body.nodes[-1].location if body.nodes else None,
+            )
+    results += body.results[len(body.results) - len(program.written) :]
+    return replace(program, body=Region(body.params, body.nodes, results))
 
 
 def _lightning() -> str:

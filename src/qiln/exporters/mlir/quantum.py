@@ -11,13 +11,12 @@ qubit that is out, and loops and branches carry nothing but the register:
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 from qiln import ops
 from qiln.exporters.mlir.arrays import element
-from qiln.exporters.mlir.scalars import Scalar, size_value
+from qiln.exporters.mlir.scalars import size_value
 from qiln.exporters.mlir.text import Value, Writer, listed, quoted, type_text, types
-from qiln.ir import BOOL, FLOAT64, Const, Node, Operand, Size, Type, identity_index
+from qiln.ir import BOOL, FLOAT64, Const, Node, Operand, Size, Type
 
 REGISTER, _QUBIT, _OBSERVABLE = "!quantum.reg", "!quantum.bit", "!quantum.obs"
 EVERY_WIRE = "register"
@@ -35,9 +34,12 @@ def _is_sized(operands: Sequence[Operand]) -> bool:
 class Register:
     """The qubits of one circuit. `value` is the register after the latest op."""
 
-    def __init__(self, out: Writer, count: Value, value: Value | None = None) -> None:
-        self.out, self.count = out, count
-        self.value = value or out.let(f"quantum.alloc({count}) : {REGISTER}", REGISTER)
+    def __init__(self, out: Writer, value: Value) -> None:
+        self.out, self.value = out, value
+
+    @staticmethod
+    def allocate(out: Writer, count: Value) -> Register:
+        return Register(out, out.let(f"quantum.alloc({count}) : {REGISTER}", REGISTER))
 
     def release(self) -> None:
         self.out.line(f"quantum.dealloc {self.value} : {REGISTER}")
@@ -145,7 +147,8 @@ class Register:
     def _observe(self, node: Node, op: ops.Observe) -> Sequence[Value] | None:
         out, operands, (dtype, shape) = self.out, node.operands, node.result.type
         if op.kind in ("expval", "var"):
-            if op.source == "paulis":
+            has_words = all(len(out.arrays.get(mask, ())) for mask in operands[1:])
+            if op.source == "paulis" and has_words and _is_sized(operands):
                 observable = self._pauli_sum(*operands)
             elif op.source == "matrix" and _is_sized(operands):
                 matrix, qubits = (
@@ -174,50 +177,18 @@ class Register:
     def _observable(self, text: str) -> Value:
         return self.out.let(f"quantum.{text} : {_OBSERVABLE}", _OBSERVABLE)
 
-    def _letter(self, wire: Wire, code: int) -> list[Value]:
-        return [self._observable(f"namedobs {self._take(wire)}[{_LETTERS[code]}]")]
-
-    def _weighted(self, weights: Value, terms: Sequence[Value]) -> Value:
-        return self._observable(f"hamiltonian({weights} : {weights.type}) {listed(terms)}")
-
     def _pauli_sum(self, weights: Operand, flips: Operand, signs: Operand) -> Value:
-        out, known = self.out, self.out.arrays
-        if flips in known and signs in known and len(known[flips]) and _is_sized([weights]):
-            words = list(map(self._word, known[flips].tolist(), known[signs].tolist()))
-            is_plain = weights in known and known[weights].tolist() == [1]
-            return words[0] if is_plain else self._weighted(out[weights], words)
-
-        def summed(pairs: Sequence[tuple[Value, Value]]) -> Value:
-            type = f"tensor<{len(pairs)}xf64>"
-            factors = out.let(f"tensor.from_elements {listed(w for w, _ in pairs)} : {type}", type)
-            return self._weighted(factors, [term for _, term in pairs])
-
-        def add(k: Value, total: Value) -> list[Value]:
-            weight, *masks = (
-                element(out, out[each], identity_index(1), [k]) for each in (weights, flips, signs)
-            )
-            word = self._run_time_word(*masks)
-            return [summed([(out.number(1, FLOAT64), total), (weight, word)])]
-
-        nothing = summed([(out.number(0, FLOAT64), self._word(0, 0))])
-        return out.counted(0, size_value(out, weights.shape[0]), [nothing], add)[0]
+        known, factors = self.out.arrays, self.out[weights]
+        words = list(map(self._word, known[flips].tolist(), known[signs].tolist()))
+        if weights in known and known[weights].tolist() == [1]:
+            return words[0]
+        return self._observable(f"hamiltonian({factors} : {factors.type}) {listed(words)}")
 
     def _word(self, flips: int, signs: int) -> Value:
         codes = {k: 2 * (flips >> k & 1) + (signs >> k & 1) for k in range(ops.gates.MAX_QUBITS)}
-        factors = [self._letter(k, code)[0] for k, code in codes.items() if code]
-        if len(factors) > 1:
-            return self._observable(f"tensor {listed(factors)}")
-        return (factors or self._letter(0, 0))[0]
-
-    def _run_time_word(self, flips: Value, signs: Value) -> Value:
-        out = self.out
-
-        def factor(wire: Value) -> Value:
-            flip, sign = (Scalar(out, mask).op("arith.shrui", wire) & 1 for mask in (flips, signs))
-            arms = [partial(self._letter, wire, code) for code in range(len(_LETTERS))]
-            return out.switch(flip.multiply(2).add(sign).value, [out.fresh(_OBSERVABLE)], arms)[0]
-
-        def extend(wire: Value, word: Value) -> list[Value]:
-            return [self._observable(f"tensor {word}, {factor(wire)}")]
-
-        return out.counted(1, self.count, [factor(out.number(0))], extend)[0]
+        letters = {wire: code for wire, code in codes.items() if code} or {0: 0}
+        first, *others = (
+            self._observable(f"namedobs {self._take(wire)}[{_LETTERS[code]}]")
+            for wire, code in letters.items()
+        )
+        return self._observable(f"tensor {listed([first, *others])}") if others else first

@@ -206,13 +206,12 @@ class Writer:
 
     def counted(
         self,
-        start: int,
         stop: Value,
         initial: Sequence[Value],
         body: Callable[..., Sequence[Value]],
     ) -> list[Value]:
         """An `scf.for`. The body gets the counter as an i64, and then the carries."""
-        bounds = f"{self.index(start)} to {self.index(stop)} step {self.index(1)}"
+        bounds = f"{self.index(0)} to {self.index(stop)} step {self.index(1)}"
         counter, carries = self.fresh("index", "i"), list(map(self.like, initial))
         results = list(map(self.like, initial))
         pairs = listed(f"{carry} = {value}" for carry, value in zip(carries, initial, strict=True))
