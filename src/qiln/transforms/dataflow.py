@@ -39,7 +39,7 @@ class Dataflow:
             elif isinstance(op, ops.Branch):
                 for arm in node.regions:
                     yield from zip(arm.results, node.results, strict=True)
-            elif isinstance(op, ops.Scoped):
+            elif isinstance(op, ops.Scoped) and not isinstance(op, ops.Job):
                 yield from zip(node.regions[0].results, node.results, strict=True)
                 yield from _through_gates(node.regions[0]) if isinstance(op, ops.Circuit) else ()
             elif isinstance(op, ops.Call) and op.label in self._functions:
