@@ -2,6 +2,7 @@
 
 `CATALYST_PYTHON` names the interpreter of an environment that has `pennylane-catalyst`. All the
 cases run in one process of it. Each costs a compilation, so each holds many expressions.
+`CATALYST_PROGRAMS` says how many generated programs join them.
 """
 
 import copy
@@ -45,8 +46,8 @@ def case(*calls, tolerance=0, summary=None, name=None):
     return register
 
 
-def on(wires, shots=None):
-    return qp.qnode(qp.device("default.qubit", wires=wires, shots=shots))
+def on(wires, shots=None, seed=0):
+    return qp.qnode(qp.device("default.qubit", wires=wires, shots=shots, seed=seed))
 
 
 # Arrays
@@ -98,7 +99,17 @@ def views_and_updates(m, v, picks):
     out[0] = v
     out.T[2, 1:3] = 7
     np.add.at(out, picks, 1.0)
-    views = m.T, m[::-1, 1:], m[2], np.diagonal(m), m.reshape(-1, 1), m[picks], v[v > 0], m + v
+    views = (
+        m.T,
+        m[:2],
+        m[::-1, 1:],
+        m[2],
+        np.diagonal(m),
+        m.reshape(-1, 1),
+        m[picks],
+        v[v > 0],
+        m + v,
+    )
     products = m @ v, m.T @ m, np.stack([m, out]) @ np.stack([m.T, m.T]), (m > 0) @ (v > 0)
     reduced = m.sum(axis=0), m.prod(), m.argmax(axis=1), np.cumsum(m, axis=1), np.argsort(v)
     return out, *views, *products, *reduced, np.concatenate([v, m[0]])
@@ -121,7 +132,8 @@ def control_flow(x, n):
             break
         y = y + i
     picked = qiln.lax.switch(n, [lambda: y[:1], lambda: y * 2, lambda: x[::-1]])
-    return y, picked, steps, x[n]
+    grown = np.array([value + 1 for value in y])
+    return y, y, picked, grown, x if n > 2 else grown, steps, x[n]
 
 
 def fibonacci(n, x):
@@ -138,7 +150,7 @@ def recursion_and_gradient(x, n):
     return fibonacci(n, x), qiln.grad(loss)(x)
 
 
-@case((rand(3), 2.0), (rand(3), -1.0), name='a "name" with\\ é')
+@case((rand(3), 2.0), (rand(3), -1.0))
 def writes_and_raises(x, factor):
     if factor < 0:
         raise ValueError('a "quoted" \\ message, é\n')
@@ -184,6 +196,9 @@ def layer(x, n, matrix):
         qp.adjoint(lambda: (qp.SX(2), qp.U3(x, 1, 2, wires=0), None)[2])()
         total -= 1
     qp.QubitUnitary(matrix, [2, 0])
+    for i in range(n):
+        qp.ctrl(qp.RY(1.0, 2), 0, i == 1)
+        qp.DiagonalQubitUnitary(np.exp(1j * np.array([i, 2.0])), 0)
     qp.GlobalPhase(x)
 
 
@@ -194,6 +209,15 @@ def modified_regions(x, n, matrix, control):
     qp.adjoint(layer)(x, n, matrix)
     qp.ctrl(qp.adjoint(layer), control, n > 2)(x + 1, n, matrix)
     qp.adjoint(qp.ctrl(layer, control))(x + 2, n, matrix)
+    angles = [x]
+
+    def leaves_an_angle():
+        for _ in range(n):
+            angles[0] *= 1.5
+            qp.RY(angles[0], 1)
+
+    qp.adjoint(leaves_an_angle)()
+    qp.RX(angles[0], 0)
     return qp.state()
 
 
@@ -214,7 +238,8 @@ def vectors_of_wires(x, wires, n):
     qp.PauliRot(x, "YX", [wires[0], n])
     qp.DiagonalQubitUnitary(np.exp(1j * np.arange(2 ** len(wires))), wires)
     qp.ApproxTimeEvolution(x * qp.X(0) @ qp.Y(n) + qp.Z(wires[1]) + 0.5 * qp.Identity(0), 0.8, 2)
-    return qp.state(), qp.probs(wires), qp.density_matrix(wires)
+    projector = qp.expval(qp.Projector(wires % 2, wires))
+    return qp.state(), qp.probs(wires), qp.density_matrix(wires), projector
 
 
 HERMITIAN = unitary(4) + unitary(4).conj().T
@@ -228,8 +253,8 @@ def observables(weights, wire, matrix):
     qp.CNOT(["a", 0])
     qp.CRY(1.0, [2, 'b"\\'])
     each = (
+        qp.Y(wire) + 0.5 * qp.X(wire) @ qp.Z("a") - qp.Identity(0) + qp.Z(wire) @ qp.Y("a"),
         qp.Hamiltonian(weights, [qp.X("a") @ qp.Y(2), qp.Z(0), qp.Identity(0)]),
-        qp.Y(wire) @ qp.X("a") + 2 * qp.Z(wire),
         qp.Hadamard(0),
         qp.Y(0),
         qp.Hermitian(matrix, [0, "a"]),
@@ -307,16 +332,16 @@ def shots(x, wire):
         dense = qp.Hermitian(HERMITIAN / 2, [2, 0])
         total = 0.5 * qp.Z(0) + 0.5 * qp.Z(1) @ qp.Y(2)
         sums = qp.expval(total), qp.var(total), qp.expval(dense), qp.var(dense)
+        sums += (qp.expval(qp.Z(wire) + 0.5 * qp.X(0) @ qp.X(wire)),)
         projector = qp.expval(qp.Projector([1, 0], [1, 2]))
         return *samples, *sums, projector, qp.probs([2, 0]), qp.var(qp.X(0) @ qp.X(1))
 
-    @on(3, SHOTS)
     def single(measurement):
         prepare()
         return measurement()
 
     direct = lambda: qp.probs([2, 0]), lambda: qp.sample(wires=[2, 0]), lambda: qp.expval(qp.Y(2))
-    return *shared(), *(single(each) for each in direct)
+    return *shared(), *(on(3, SHOTS, k)(single)(each) for k, each in enumerate(direct, 1))
 
 
 @case((1.2, SHOTS), tolerance=0.12, summary=moments)
@@ -335,12 +360,12 @@ def shots_with_measurements(x, count):
     return circuit()
 
 
-for seed in range(int(os.environ.get("FUZZ_SEED", 0)), int(os.environ.get("FUZZ_PROGRAMS", 3))):
-    generator = Generator(random.Random(seed))
-    # A list of run-time length comes back as a table with spare rows.
+for number in range(int(os.environ.get("CATALYST_PROGRAMS", 5))):
+    generator = Generator(random.Random(number))
+    # An export cannot return a list of run-time length.
     source = generator.source().replace(", log, box\n", ", np.array(log), box\n")
     calls = [generator.arguments() for _ in range(3)]
-    case(*calls, name=f"generated {seed}")(define(source))
+    case(*calls, name=f"generated {number}")(define(source))
 
 
 def dumps(f, args):

@@ -87,6 +87,7 @@ class Function:
         self.out, self.library, self.callees = out, library, callees
         self.register: Register | None = None
         self.depth: Value | None = None
+        self.is_inverted = False
 
     def entry(self, program: Program, name: str, attributes: str) -> list[str]:
         """In an export, scalars come and go as tensors of rank 0, as Catalyst passes them."""
@@ -99,13 +100,20 @@ class Function:
                     out.values[var] = element(out, params[k], ())
             self.bind_sizes(program)
             self.nodes(body)
-            results = [
-                boxed(out, out[result]) if out.exporting and not result.shape else out[result]
-                for result in body.results
-            ]
+            results = [self.returned(result, body.params) for result in body.results]
             out.finish("return", results)
         heading = f"@{name}({declared(params)}) -> ({types(results)})"
         return [f"  func.func public {heading}{attributes} {{", *out.lines]
+
+    def returned(self, result: Operand, params: Sequence[Var]) -> Value:
+        out = self.out
+        if not out.exporting:
+            return out[result]
+        if not result.shape:
+            return boxed(out, out[result])
+        # For a result that starts where an argument does, Catalyst gives the whole argument.
+        may_alias = any(param.shape and param.dtype == result.dtype for param in params)
+        return renewed(out, result) if may_alias else out[result]
 
     def bind_sizes(self, program: Program) -> None:
         out, shared = self.out, []
@@ -224,13 +232,24 @@ class Function:
 
     def branch(self, node: Node) -> Sequence[Value]:
         out, is_quantum, selector = self.out, self.is_quantum(node), self.out[node.operands[0]]
-        arms = [partial(self.run, r, is_quantum, *self.held(is_quantum)) for r in node.regions]
+        arms = [partial(self.arm, r, is_quantum, *self.held(is_quantum)) for r in node.regions]
         results = self.results(node, is_quantum)
         if selector.dtype == BOOL:
             if out.exporting:
                 arms[0] = partial(self.unselectable, node, arms[0])
             return self.split(out.branch(selector, results, *arms), is_quantum)
         return self.split(out.switch(selector, results, arms), is_quantum)
+
+    def arm(self, region: Region, is_quantum: bool, *held: Value) -> list[Value]:
+        """Catalyst's adjoint does not find an arm's register if a branch is the first to use it."""
+        nests = any(isinstance(node.op, ops.Branch) for node in region.walk())
+        if not (self.register and is_quantum and self.is_inverted and nests):
+            return self.run(region, is_quantum, *held)
+        self.split(held, is_quantum)
+        self.register.touch()
+        yielded = self.run(region, False)
+        self.register.touch()  # An adjoint around this one sees the arm reversed.
+        return [*yielded, self.register.value]
 
     def unselectable(self, node: Node, arm: Callable[[], list[Value]]) -> list[Value]:
         """What the first arm yields, with a copy of each array of run-time size.
@@ -247,12 +266,13 @@ class Function:
         return values
 
     def adjoint(self, node: Node, register: Register) -> Sequence[Value]:
-        out = self.out
+        out, outer, self.is_inverted = self.out, self.is_inverted, self.out.exporting
         result, inner = out.fresh(REGISTER), out.fresh(REGISTER)
         out.line(f"quantum.adjoint({register.value}) : {REGISTER} {{", [result])
         out.line(f"^bb0({declared([inner])}):")
         with out.indented():
             out.finish("quantum.yield", self.run(node.regions[0], True, inner))
+        self.is_inverted = outer
         return self.split([result], True)
 
     def generic(self, node: Node) -> Sequence[Value]:

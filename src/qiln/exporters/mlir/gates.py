@@ -157,8 +157,19 @@ class Gates:
 
     def put(self, name: str, parts: Parts, inverse: bool = False) -> None:
         op = ops.Gate(name, len(parts.wires), len(parts.controls), inverse)
-        operands = [operand for part in parts for operand in part]
-        self.builder.add(Node(op, operands, (), location=self.builder.location))
+        operands = [*parts.params, *parts.wires, *parts.controls]
+        values = [value if isinstance(value, Const) else TRUE for value in parts.values]
+        # Catalyst's adjoint of a loop loses control values that the loop computes.
+        pairs = zip(parts.controls, parts.values, strict=True)
+        varying = [(wire, value) for wire, value in pairs if not isinstance(value, Const)]
+        for wire, value in varying:
+            self.flip_unless(value, wire)
+        self.builder.add(Node(op, [*operands, *values], (), location=self.builder.location))
+        for wire, value in varying:
+            self.flip_unless(value, wire)
+
+    def flip_unless(self, value: Operand, wire: Operand) -> None:
+        self.when(self.term(value).invert(), partial(self.plain, "PauliX", wire))
 
     def plain(self, name: str, *wires: Operand, inverse: bool = False) -> None:
         self.put(name, Parts((), wires, (), ()), inverse)
@@ -248,10 +259,9 @@ class Gates:
     def controlled_phase(self, parts: Parts, inverse: bool) -> None:
         """Catalyst cannot compile a `gphase` that has several controls."""
         (wire, *controls), (value, *values) = parts.controls, parts.values
-        flip = partial(self.when, self.term(value).invert(), partial(self.plain, "PauliX", wire))
-        flip()
+        self.flip_unless(value, wire)
         self.put("PhaseShift", Parts(parts.params, [wire], controls, values), not inverse)
-        flip()
+        self.flip_unless(value, wire)
 
     def masks(self, op: ops.Gate, wires: Sequence[Operand]) -> list[Term]:
         """The flips and signs of a `PauliRot`."""

@@ -30,6 +30,8 @@ from qiln.ir import (
 from qiln.ops import Term
 from qiln.optimize.rewriter import Rewriter
 
+_RAISED = Failure(Exception, "the function raised an exception that holds run-time values")
+
 
 def legalize(program: Program) -> Program:
     # A replacement may need replacing in turn.
@@ -57,6 +59,9 @@ def _replacement(builder: Builder, node: Node) -> Sequence[Operand] | None:
         inside = index.less(length).bitwise_and(index.greater_equal(-length))
         ops.check(builder, inside.operand, op.failure, operands, node.sizes)
         return [op.unchecked(builder, node)]
+    if isinstance(op, ops.Host) and op.label == "raise" and not node.results:
+        ops.check(builder, FALSE, _RAISED)
+        return []
     if isinstance(op, ops.Checked):
         left, right = (Term(builder, operand) for operand in operands)
         return [_checked(op.function, left, right, op.failure, operands)]

@@ -44,6 +44,10 @@ class Register:
     def release(self) -> None:
         self.out.line(f"quantum.dealloc {self.value} : {REGISTER}")
 
+    def touch(self) -> None:
+        """Use the register, and change nothing."""
+        self._put(0, self._take(0))
+
     def write(self, node: Node) -> Sequence[Value] | None:
         """The node's results. None, with nothing written, if the dialect has no form for it."""
         op = node.op
