@@ -3,14 +3,19 @@ PROGRAMS ?= 2000
 SEED ?= 100
 BIN := .venv/bin
 READY := .venv/.ready
+CATALYST := .bench/consumer
 
-.PHONY: demo test fuzz lint bench
+.PHONY: demo test test-catalyst fuzz lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto
+
+# Catalyst pins its own JAX, so it has an environment of its own.
+test-catalyst: $(READY) $(CATALYST)/.ready
+	CATALYST_PYTHON=$(CATALYST)/bin/python $(BIN)/python -m pytest -q tests/consumers
 
 fuzz: $(READY)
 	FUZZ_PROGRAMS=$(PROGRAMS) FUZZ_SEED=$(SEED) \
@@ -28,4 +33,10 @@ $(READY): pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "qiln needs Python 3.11+")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
+
+$(CATALYST)/.ready:
+	$(PYTHON) -m venv $(CATALYST)
+	$(CATALYST)/bin/python -m pip install --quiet --disable-pip-version-check \
+		pennylane-catalyst==0.15.0 pennylane==0.45.1 pennylane-lightning==0.45.0
 	touch $@

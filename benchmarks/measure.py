@@ -50,8 +50,12 @@ class Entrant:
 def start_up(name):
     arguments, start = workloads.ARGUMENTS["small"](), perf_counter()
     entrant = Entrant(name)
-    _, result = entrant.time(entrant.prepare("small"), arguments)
-    return {"total": perf_counter() - start, "result": result}
+    function = entrant.prepare("small")
+    _, result = entrant.time(function, arguments)
+    figures = {"total": perf_counter() - start, "result": result}
+    if name == "qiln":
+        figures |= {"disk_hits": function.stats.disk_hits, "llvm": function.stats.times["llvm"]}
+    return figures
 
 
 def fifty_sizes(entrant):
@@ -124,18 +128,35 @@ def gradient_memory(entrant, wrapped):
     return {"carries": (peak_memory() - before) / (steps * x.nbytes)}
 
 
-def kernel(entrant, name):
-    """A checksum of the results and the arguments stands for them."""
+def kernel(entrant, name, size=None):
+    """A checksum of the results and the arguments stands for them.
+
+    An entrant with a `kernel` compiles ahead of time. That returns None if it has no entry, or else
+    the function, figures such as its compile time, what makes the function's arguments from the
+    kernel's, and what makes the kernel's result and arguments from the function's.
+    """
     from kernels import SUITE
 
-    function, make_arguments, size = SUITE[name]
-    function, times = entrant.compile(function), []
+    original, make_arguments, usual = SUITE[name]
+    size, times = int(size or usual), []
+    if not hasattr(entrant.module, "kernel"):
+        entry = entrant.compile(original), {}, lambda *given: given, lambda *outcome: outcome
+    elif (entry := entrant.module.kernel(original, make_arguments(size))) is None:
+        return {}
+    function, figures, adapt, restore = entry
     while len(times) < 3 or (sum(times[1:]) < BUDGET / 2 and len(times) < 20):
-        arguments, start = make_arguments(size), perf_counter()
-        result = function(*arguments)
+        arguments = make_arguments(size)
+        adapted, start = adapt(*arguments), perf_counter()
+        result = function(*adapted)
+        if entrant.wait:
+            entrant.wait(result)
         times.append(perf_counter() - start)
     run = min(times[1:])
-    return {"compile": times[0] - run, "run": run, "result": checksum((result, arguments))}
+    if hasattr(function, "stats") and "compile" not in figures:
+        # The phases miss a little of the first call, so they serve only where the run blurs it.
+        clear = times[0] > 5 * run
+        figures["compile"] = times[0] - run if clear else sum(function.stats.times.values())
+    return figures | {"run": run, "result": checksum(restore(result, arguments))}
 
 
 def checksum(value):
@@ -186,6 +207,10 @@ def circuit(name, task, layers=None):
 def main(name, task, *details):
     if task == "start_up":
         return start_up(name)
+    if task == "peaks":
+        from roofline import peaks
+
+        return peaks()
     if task == "circuit":
         return circuit(name, *details)
     entrant = Entrant(name)

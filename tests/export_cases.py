@@ -11,6 +11,7 @@ from oracle import define, rand
 from quantum_oracle import unitary
 
 import qiln as qp
+from qiln.exporters.mlir import print_mlir
 from qiln.ops.gates import GATES
 
 WIRES, SHOTS = 6, 1000
@@ -19,6 +20,14 @@ ARGUMENTS = rand(3), unitary(4), 2
 
 def exported(f, format, *args):
     return qp.export(f, format)(*args)
+
+
+def as_mlir(f, *args):
+    return exported(f, "mlir", *args)
+
+
+def dumped(f, *args):
+    return print_mlir(qp.capture(f)(*args))
 
 
 def evaluated(f, *args):

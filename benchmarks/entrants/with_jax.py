@@ -1,3 +1,5 @@
+from time import perf_counter
+
 import jax
 import numpy as np
 from entrants import functional
@@ -15,6 +17,26 @@ def gradient(name, arguments):
     function = functional.workloads(jax.lax.fori_loop, jax.lax.while_loop, jax.lax.cond)[name]
     counts = [k for k, argument in enumerate(arguments) if isinstance(argument, int)]
     return jax.jit(jax.grad(function), static_argnums=counts)
+
+
+def kernel(original, arguments):
+    from ports.with_jax import PORTS  # Not at the top, where start-up would pay for it.
+
+    if (port := PORTS.get(original.__name__)) is None:
+        return None
+    static = [k for k, argument in enumerate(arguments) if isinstance(argument, int)]
+    start = perf_counter()
+    function = jax.jit(port.function, static_argnums=static).lower(*arguments).compile()
+    figures = {"compile": perf_counter() - start, "ported": True}
+
+    def adapt(*arguments):
+        return wait(jax.device_put([a for k, a in enumerate(arguments) if k not in static]))
+
+    def restore(outcome, arguments):
+        result, *written = outcome if port.writes else [outcome]
+        return port.trim(result), (*written, *arguments[len(written) :])
+
+    return function, figures, adapt, restore
 
 
 def place(argument):

@@ -1,3 +1,10 @@
 import numba
+from entrants import with_numba
 
 jit = numba.njit(parallel=True)
+
+
+def kernel(original, arguments):
+    from ports.with_numba import SERIAL  # Not at the top, where start-up would pay for it.
+
+    return None if original.__name__ in SERIAL else with_numba.kernel(original, arguments, jit)

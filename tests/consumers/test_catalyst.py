@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mlir_exports import dumped, exported
+from export_cases import as_mlir, dumped
 from oracle import define, rand
 from program_generator import Generator
 from quantum_oracle import entangle, unitary
@@ -391,7 +391,7 @@ DUMPS = {"host_calls": (host_calls, (rand(3), 4))} | {
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     work = {
-        name: (exported(f, *copy.deepcopy(calls[0])), calls)
+        name: (as_mlir(f, *copy.deepcopy(calls[0])), calls)
         for name, (f, calls, *_) in CASES.items()
     }
     for name, (f, args) in DUMPS.items():

@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from mlir_exports import dumped, exported
+from export_cases import as_mlir, dumped
 from oracle import define, expression, rand
 from program_generator import Generator
 
@@ -47,8 +47,8 @@ def test_a_dump_keeps_what_an_export_drops():
         return np.sin(x)
 
     assert op_names(dumped(wasteful, rand(3)))["stablehlo.tanh"] == 1
-    assert op_names(exported(wasteful, rand(3)))["stablehlo.sine"] == 1
-    assert "tanh" not in exported(wasteful, rand(3))
+    assert op_names(as_mlir(wasteful, rand(3)))["stablehlo.sine"] == 1
+    assert "tanh" not in as_mlir(wasteful, rand(3))
 
 
 def test_a_dump_has_generic_ops_for_what_no_dialect_has():
@@ -76,7 +76,7 @@ def test_every_stage_is_dumped_op_for_op(seed):
         assert (names["scf.for"], names["qiln.check"]) == (nodes["for"], nodes["check"])
 
 
-@pytest.mark.parametrize("text_of", [dumped, exported])
+@pytest.mark.parametrize("text_of", [dumped, as_mlir])
 def test_the_register_passes_through_loops_and_branches(text_of):
     text = text_of(qnode(feed_forward), 0.3, 4)
     assert re.search(r"scf\.for .*!quantum\.reg\) \{", text)
@@ -89,12 +89,12 @@ def test_no_register_is_put_into_twice():
         qp.adjoint(lambda: [qp.CRX(x, [0, 1]), qp.PauliRot(x, "XY", [1, 2])])()
         return qp.probs()
 
-    uses = Counter(re.findall(r"quantum\.insert (%\w+)", exported(qnode(body), 0.3)))
+    uses = Counter(re.findall(r"quantum\.insert (%\w+)", as_mlir(qnode(body), 0.3)))
     assert set(uses.values()) == {1}
 
 
 def test_an_export_is_a_whole_module():
-    text = exported(qnode(feed_forward), 0.3, 4)
+    text = as_mlir(qnode(feed_forward), 0.3, 4)
     heading = r"@jit_feed_forward\(%x\S*: tensor<f64>, %n\S*: tensor<i64>\) -> \(tensor<f64>\)"
     assert re.search(heading + r" attributes \{llvm.emit_c_interface\}", text)
     assert all(part in text for part in ("@setup", "@teardown", "quantum.device shots"))
@@ -103,7 +103,7 @@ def test_an_export_is_a_whole_module():
 
 def test_the_library_is_named_alone_where_lightning_is_missing(monkeypatch):
     monkeypatch.setattr(modules, "find_spec", lambda name: None)
-    assert '["liblightning_qubit_catalyst.' in exported(qnode(feed_forward), 0.3, 4)
+    assert '["liblightning_qubit_catalyst.' in as_mlir(qnode(feed_forward), 0.3, 4)
 
 
 def test_sizes_stay_dynamic_and_checks_become_assertions():
@@ -112,7 +112,7 @@ def test_sizes_stay_dynamic_and_checks_become_assertions():
             raise KeyError(f"not {i}")
         return x[i:] * x[i]
 
-    text = exported(f, rand(3), 1)
+    text = as_mlir(f, rand(3), 1)
     assert "-> (tensor<?xf64>)" in text
     assert "IndexError: index ? is out of bounds for axis 0 with size ? (test_mlir.py" in text
     assert op_names(text)["catalyst.assert"] == 2
@@ -124,7 +124,7 @@ def test_the_users_text_is_escaped():
         return é
 
     f.__name__ = '9"\n'
-    for text in (dumped(f, 1.0), exported(f, 1.0)):
+    for text in (dumped(f, 1.0), as_mlir(f, 1.0)):
         assert text.isascii() and all(line.count('"') % 2 == 0 for line in text.splitlines())
     assert "a \\22b\\22 \\5C {c}\\0A" in text and "@jit__9__(" in text
     assert quoted("é") == '"\\C3\\A9"'
@@ -154,13 +154,13 @@ def test_literals(data, text):
 )
 def test_classical_refusals(code, named):
     with pytest.raises(qiln.CompileError, match=named) as caught:
-        exported(expression("x", code), rand(3))
+        as_mlir(expression("x", code), rand(3))
     assert code in str(caught.value)
 
 
 def test_a_result_that_only_python_can_build_is_refused():
     with pytest.raises(qiln.CompileError, match="list of run-time length"):
-        exported(expression("x", "[each for each in x]"), rand(3))
+        as_mlir(expression("x", "[each for each in x]"), rand(3))
 
 
 def descend(n):
@@ -197,7 +197,7 @@ def nested(n):
 )
 def test_quantum_refusals(f, named):
     with pytest.raises(qiln.CompileError, match=named) as caught:
-        exported(f, 2)
+        as_mlir(f, 2)
     assert caught.value.location.file == __file__
 
 
@@ -209,7 +209,7 @@ def test_postselection_is_forced_only_while_nothing_is_left_to_chance():
         qp.measure(1, postselect=0)
         return qp.probs()
 
-    forced, retried = exported(qnode(lambda: body(False))), exported(qnode(lambda: body(True)))
+    forced, retried = as_mlir(qnode(lambda: body(False))), as_mlir(qnode(lambda: body(True)))
     assert "postselect 0" in forced and "scf.while" not in forced
     assert "postselect 0" not in retried and "scf.while" in retried
 
@@ -225,4 +225,4 @@ def test_a_dump_names_the_gates_that_an_export_rewrites():
     names = op_names(print_mlir(program))
     assert names["quantum.custom"] + names["quantum.paulirot"] == len(gates) == 3
     assert names["qiln.modified"] == 1
-    assert not re.search('"U3"|"SX"|paulirot|qiln', exported(qnode(body), 0.3).split("{'mcmc'")[1])
+    assert not re.search('"U3"|"SX"|paulirot|qiln', as_mlir(qnode(body), 0.3).split("{'mcmc'")[1])
