@@ -17,13 +17,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from export_cases import as_mlir, dumped
-from oracle import define, rand
+from oracle import PASSES, define, rand
 from program_generator import Generator
 from quantum_oracle import entangle, unitary
 
 import qiln
 import qiln as qp
-from qiln.api.pipeline import PASSES
 from qiln.exporters.mlir import print_mlir
 from qiln.ir import tree
 from qiln.ops import UFUNCS

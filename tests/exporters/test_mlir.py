@@ -7,13 +7,12 @@ from collections import Counter
 import numpy as np
 import pytest
 from export_cases import as_mlir, dumped
-from oracle import define, expression, rand
+from oracle import PASSES, define, expression, rand
 from program_generator import Generator
 
 import qiln
 import qiln as qp
 from qiln import ops
-from qiln.api.pipeline import PASSES
 from qiln.exporters.mlir import modules, print_mlir
 from qiln.exporters.mlir.text import dense, quoted
 from qiln.optimize import fuse
