@@ -3,7 +3,7 @@
 from qiln import debug, lax, passes
 from qiln import numpy as numpy
 from qiln.api.callbacks import ShapeDtypeStruct, pure_callback
-from qiln.api.control import cond, for_loop, nounroll, switch, unroll, while_loop
+from qiln.api.control import cond, for_loop, nounroll, prange, switch, unroll, while_loop
 from qiln.api.custom import checkpoint, custom_jvp, custom_vjp
 from qiln.api.derivatives import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
 from qiln.api.jacobians import hessian, jacfwd, jacrev
@@ -93,6 +93,7 @@ __all__ = [
     "nounroll",
     "parse",
     "passes",
+    "prange",
     "probs",
     "prod",
     "pure_callback",

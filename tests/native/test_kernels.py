@@ -88,4 +88,4 @@ def test_kernels_use_the_hosts_vectors():
 def test_equal_kernels_are_compiled_once():
     f = qiln.jit(lambda x, y: (x * 2, y * 2))
     f(rand(3), rand(4))
-    assert f.llvmir.count("define void @kernel") == 1
+    assert f.llvmir.count("define i64 @kernel") == 1

@@ -77,8 +77,8 @@ def test_results_do_not_depend_on_the_number_of_threads(run):
         results = {f(x) for _ in range(200)}
         print(len(os.listdir("/proc/self/task")) - before, *(v.hex() for r in results for v in r))
     """
-    (none, *alone), (four, *shared) = (run(script, QILN_NUM_THREADS=n) for n in ("1", "5"))
-    assert (none, four) == ("0", "4") and alone == shared and len(alone) == 3
+    (ticker, *alone), (pool, *shared) = (run(script, QILN_NUM_THREADS=n) for n in ("1", "5"))
+    assert (ticker, pool) == ("1", "5") and alone == shared and len(alone) == 3
 
 
 def test_a_forked_child_has_threads_of_its_own(run):

@@ -103,6 +103,7 @@ def outcomes(qp, x):
     first = qp.measure(0, reset=True)
     qp.cond(~first, qp.RY)(x[1], 1)
     qp.CRX(x[2], [1, 0])
+    qp.RY(0.4, 0)
     second = qp.measure(0)
     return (
         qp.expval(first + 2 * second),

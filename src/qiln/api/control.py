@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from qiln.trace import active, explicit
 from qiln.trace.objects import Interpreted
-from qiln.trace.sequences import Hint
+from qiln.trace.sequences import Hint, make_range
 from qiln.trace.tracers import implements
 
 Body = Callable[..., Any]
@@ -159,6 +159,15 @@ def nounroll(iterable: Iterable[T]) -> Iterable[T]:
     return iterable
 
 
+def prange(*bounds: int) -> range:
+    """`range`, with your word that no iteration touches an element that another one writes.
+
+    Threads then share the loop even where qiln cannot prove that.
+    """
+    return range(*bounds)
+
+
+implements(prange, always=True)(functools.partial(make_range, is_independent=True))
 for _function, _rolled in ((unroll, False), (nounroll, True)):
     Hint.MAKERS[_function] = _rolled
     implements(_function, always=True)(functools.partial(Hint, rolled=_rolled))

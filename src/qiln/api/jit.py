@@ -19,6 +19,7 @@ import numpy as np
 
 from qiln import native
 from qiln.api import dumps
+from qiln.api.explaining import explained, warn_of_serial_loops
 from qiln.api.inlining import Inlining
 from qiln.api.pipeline import Pipeline, Pipelines, Stage, resolved, stages
 from qiln.api.signature import AbstractedAxes, Signature
@@ -182,6 +183,10 @@ class Compiled(Inlined, Generic[P, R]):
         *_, last = first, *takewhile(lambda stage: not dumps.is_fused(stage), later)
         return dumps.as_mlir(last.program)
 
+    def explain(self) -> str:
+        """What became of each source line in the latest variant, and why that was compiled."""
+        return explained(self._latest_variant().traced, self._executable(), None)
+
     def compile(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Compile the variant for these arguments, and do not run it."""
         __tracebackhide__ = True
@@ -245,6 +250,8 @@ class Compiled(Inlined, Generic[P, R]):
             variant = _Variant(traced, (len(args), tuple(kwargs)))
             self._build(variant, Stage(traced.program), self._variants[1:_MAX_VARIANTS])
             self._warn(traced)
+            if variant.executable:
+                warn_of_serial_loops(variant.executable)
         return variant.entry
 
     def _continue_from(self, stage: Stage) -> None:

@@ -42,8 +42,8 @@ def _is_even(loop: Node) -> bool:
     """Whether every iteration runs the same nodes equally often."""
     return all(
         not isinstance(node.op, ops.Branch | ops.Call)
-        and node.op != ops.Loop(conditional=True)
-        and (node.op != ops.Loop() or loop.uses.issuperset(variables_in(node.sizes)))
+        and node.op.name != "while"
+        and (node.op.name != "for" or loop.uses.issuperset(variables_in(node.sizes)))
         for node in (loop, *loop.regions[0].walk())
     )
 

@@ -80,7 +80,7 @@ def as_job(program: Program) -> Program:
     (_, qubits, shots), found = circuit.operands, list[Var]()
     # A circuit that measures on the way has a loop over its shots around it.
     measures = any(isinstance(node.op, ops.Measure) for node in circuit.regions[0].walk())
-    is_shots = [node.op for node in around] == [ops.Loop()] and measures and size_of(shots) != 0
+    is_shots = [node.op.name for node in around] == ["for"] and measures and size_of(shots) != 0
     if len(paths) > 1 or op.averages or (around and not is_shots):
         problem = "only a program that runs one circuit, once, can be exported"
         raise CompileError(f"{problem}. {_ADVICE}", circuit.location)

@@ -15,7 +15,7 @@ from qiln.ir import BOOL, INT64, Node, Operand, Var, product
 from qiln.native import lanes, numpy_routines
 from qiln.native.frame import CONTEXT, Frame, slots
 from qiln.native.lanes import Lanes
-from qiln.native.records import ARRAY_WORDS, PYTHON_ERROR, array_words
+from qiln.native.records import ARRAY_WORDS, array_words
 from qiln.native.scope import Scope
 from qiln.native.simulator import library as simulator
 
@@ -100,9 +100,7 @@ def host(frame: Frame, scope: Scope, node: Node, op: ops.Host) -> None:
     function = partial(_run_host, node)
     pointers = frame.link(id(function), function), "%record", first
     arguments = *(("ptr", p) for p in pointers), ("i64", str(len(values)))
-    worked = code.call("i64", "qiln.host", CONTEXT, *arguments)
-    with code.rarely(code.let(f"icmp eq i64 {worked}, 0"), rejoin=False):
-        code.do(f"ret i64 {PYTHON_ERROR}")
+    frame.stop_unless(code.call("i64", "qiln.host", CONTEXT, *arguments))
     for value, start in zip(values, starts, strict=False):
         record = code.offset("%record", start)
         for k, size in enumerate(value.shape):

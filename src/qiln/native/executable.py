@@ -57,6 +57,7 @@ class Executable:
         clock.append(time.perf_counter())
         unit = emit(program, llvm.vector_bytes)
         self.raises, self._kept = unit.raises, unit.kept
+        self.kernels, self.loops = unit.kernels, unit.loops
         nodes = list(program.body.walk())
         self.runs_long = any(isinstance(n.op, _LONG) for n in nodes)
         self._sources = unit.sources()

@@ -27,7 +27,7 @@ from qiln.native.engine import Effort, Source
 from qiln.native.heat import queueing_loops
 from qiln.native.kernels import SLOT
 from qiln.native.lanes import Lanes, llvm_type
-from qiln.native.records import array_words, offset_of
+from qiln.native.records import PYTHON_ERROR, array_words, offset_of
 from qiln.native.scope import Array, Scope
 
 CONTEXT: Typed = ("ptr", "%context")
@@ -67,6 +67,10 @@ class Unit:
         self.vector_bytes = vector_bytes
         self.function_numbers = itertools.count()
         self.kernel_names: dict[str, str] = {}
+        self.kernels: dict[Node, tuple[int, bool]] = {}
+        """The width of each kernel's vectors, and whether threads may share it."""
+        self.loops: dict[Node, str | None] = {}
+        """Why each loop that was looked at stays on one thread, or None if it need not."""
         self.cold = queueing_loops(program.body)
         self.strided = ops.strided_values(program)
         self.in_rows = set(program.strided).intersection(program.written) <= set(program.rows)
@@ -183,6 +187,22 @@ class Frame:
             for k, number in enumerate([*map(inner.number, values), *map(inner.size, sizes)]):
                 lanes.store(number, self.code.offset("%outputs", SLOT * k))
             self.code.do(f"ret i64 {len(self.unit.raises)}")
+
+    def stop_unless(self, worked: str) -> None:
+        with self.code.rarely(self.code.let(f"icmp eq i64 {worked}, 0"), rejoin=False):
+            self.code.do(f"ret i64 {PYTHON_ERROR}")
+
+    def pass_on(self, failure: str) -> None:
+        with self.code.rarely(self.code.let(f"icmp ne i64 {failure}, 0"), rejoin=False):
+            self.code.do(f"ret i64 {failure}")
+
+    def poll(self) -> None:
+        """A chance to stop, as `runtime/stopping.py` describes."""
+        code = self.code
+        attention = code.let(f"load volatile i64, ptr {code.symbol('qiln.state')}")
+        with code.rarely(code.let(f"icmp ne i64 {attention}, 0")):
+            stops = code.function("i64", "qiln.stops", [], "memory(inaccessiblemem: readwrite)")
+            self.stop_unless(code.let(f"xor i64 {code.let(f'call i64 {stops}()')}, 1"))
 
     def need_memory(self, scope: Scope, node: Node, var: Operand, obtained: str) -> None:
         failed = self.code.let(f"icmp eq ptr {obtained}, null")

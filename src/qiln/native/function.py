@@ -9,6 +9,7 @@ number of the check that failed, whose values it leaves in place of the results.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from qiln import ops
@@ -26,24 +27,20 @@ from qiln.ir import (
     axis,
     dense_strides,
     linear_offset,
-    product,
     variables_in,
 )
-from qiln.native import arithmetic, calls, lanes
+from qiln.native import arithmetic, calls, lanes, launching
 from qiln.native.code import Typed
 from qiln.native.engine import Effort
 from qiln.native.frame import CONTEXT, Frame, Unit, slots
-from qiln.native.heat import is_hot
-from qiln.native.kernels import PARAMS, SLOT, KernelCode, define_combine, total_dtype
-from qiln.native.lanes import Lanes, Number, llvm_type
-from qiln.native.runtime.threads import CHUNK_WORK, MAX_CHUNKS
-from qiln.native.schedule import Schedule
+from qiln.native.heat import is_brief, is_hot, is_leaf
+from qiln.native.lanes import Lanes, llvm_type
+from qiln.native.runtime.threads import CHUNK_WORK
 from qiln.native.scope import Array, Scope
+from qiln.native.sharing import SharedLoop
 
-_MAX_DEPTH, _STACK_BYTES = 200_000, 1 << 22
-"""How far recursion may go. Threads usually have twice this much stack."""
-_FEW = 8
-"""Fewer elements than this are not worth good code."""
+_MAX_DEPTH = 200_000
+"""How far recursion may go, if the thread's stack lasts."""
 _COMMON = [("ptr", "%context"), ("ptr", "%outputs")]
 
 
@@ -72,6 +69,10 @@ class Function(Frame):
     ) -> None:
         super().__init__(unit, effort)
         self.callees = callees or {}
+        self.is_shared = False
+        """Whether threads share a loop around this code."""
+        self.depth = 0
+        """How many loops are around it."""
 
     def read_params(self, scope: Scope, program: Program) -> None:
         params = program.body.params
@@ -93,24 +94,22 @@ class Function(Frame):
                 strides = self.run_time_strides(scope, param, list(map(self.code.let, refs)))
             scope.bind(param, Array(self.pointer(record, "buffer"), data, strides))
 
-    def region(self, scope: Scope, region: Region) -> None:
+    def region(self, scope: Scope, region: Region) -> Sequence[Operand]:
         for node in region.nodes:
             self.node(scope, node)
+        return region.results
 
     def node(self, scope: Scope, node: Node) -> None:
         match op := node.op:
             case ops.View() | ops.Update():
                 self.index(scope, node)
             case ops.Kernel():
-                self.kernel(scope, node)
-            case ops.Loop() if (
-                self.effort == Effort.QUICK and node not in self.unit.cold and is_hot(node)
-            ):
-                self.outlined(scope, node)
+                launching.kernel(self, scope, node, op)
             case ops.Loop():
-                self.loop(scope, node, op.conditional)
+                self.place_loop(scope, node, op)
             case ops.Branch():
-                self.branch(scope, node)
+                arms = [partial(self.region, region=region) for region in node.regions]
+                self.either(scope, scope.lanes(node.operands[0]), node.results, arms)
             case ops.Check():
                 failed = (~scope.lanes(node.operands[0])).ref
                 self.fail_if(scope, failed, node, op.failure, node.operands[1:], node.sizes)
@@ -215,10 +214,59 @@ class Function(Frame):
         phis = [code.phi(type, [(a, before), (b, cold)]) for (type, a), (_, b) in pairs]
         self.bind_registers(scope, [result], phis)
 
-    def loop(self, scope: Scope, node: Node, conditional: bool) -> None:
-        code, (body,) = self.code, node.regions
+    def place_loop(self, scope: Scope, node: Node, op: ops.Loop) -> None:
+        """Here, in a function that LLVM optimises, or in one that threads share."""
+        is_cold = node in self.unit.cold
+        is_outlined = self.effort == Effort.QUICK and not is_cold and is_hot(node)
+        is_inner = self.effort == Effort.OPTIMISED and is_leaf(node)
+        tries = not (
+            self.is_shared or is_cold or (is_inner and self.depth > 1 and not op.independent)
+        )
+        shared = SharedLoop.of(self, node, op) if tries else None
+        if shared is None:
+            (self.outlined if is_outlined else self.loop)(scope, node)
+        elif not is_inner:
+            shared.emit(scope, shared.work(scope), Effort.OPTIMISED if is_outlined else self.effort)
+        else:
+            # Even the call would be felt by a loop of a few iterations.
+            work = shared.work(scope)
+            arms = (
+                partial(shared.emit, work=work, effort=self.effort),
+                partial(self.loop, node=node),
+            )
+            self.either(scope, work >= 2 * CHUNK_WORK, node.results, arms)
+
+    def either(
+        self,
+        scope: Scope,
+        selector: Lanes,
+        results: Sequence[Var],
+        arms: Sequence[Callable[[Scope], Sequence[Operand] | None]],
+    ) -> None:
+        """Run one arm, as a branch does. Each gives the results' values, or else binds them."""
+        code = self.code
+        labels, after, ends = [code.label() for _ in arms], code.label(), []
+        if selector.dtype == BOOL:
+            code.fork(selector.ref, *labels)
+        else:
+            cases = " ".join(f"i64 {k}, label %{label}" for k, label in enumerate(labels[:-1]))
+            code.do(f"switch {selector}, label %{labels[-1]} [{cases}]")
+        for label, arm in zip(labels, arms, strict=True):
+            code.start(label)
+            inner = scope.nested()
+            ends.append((self.registers(inner, results, arm(inner) or results), code.block))
+            code.jump(after)
+        code.start(after)
+        phis = [
+            code.phi(type, [(registers[k][1], block) for registers, block in ends])
+            for k, (type, _) in enumerate(ends[0][0])
+        ]
+        self.bind_registers(scope, results, phis)
+
+    def loop(self, scope: Scope, node: Node, span: tuple[str, str] | None = None) -> None:
+        code, (body,), conditional = self.code, node.regions, node.op.name == "while"
         counter, *carries = body.params
-        limit = scope.size(node.sizes[0]).ref if node.sizes else None
+        begin, limit = span or ("0", scope.size(node.sizes[0]).ref if node.sizes else None)
 
         def more(refs: list[str]) -> str:
             if limit is None:
@@ -229,82 +277,19 @@ class Function(Frame):
         def iteration(refs: list[str]) -> list[str]:
             inner = scope.nested()
             self.bind_registers(inner, body.params, refs)
+            if not is_brief(node):
+                self.poll()
+            self.depth += 1
             self.region(inner, body)
+            self.depth -= 1
             following = [ref for _, ref in self.registers(inner, carries, body.results)]
             return [code.let(f"add nuw nsw i64 {refs[0]}, 1"), *following]
 
-        initial = [(llvm_type(counter.dtype), "0"), *self.registers(scope, carries, node.operands)]
-        self.bind_registers(scope, node.results, code.loop(initial, more, iteration)[1:])
-
-    def branch(self, scope: Scope, node: Node) -> None:
-        code, selector = self.code, scope.lanes(node.operands[0])
-        labels, after = [code.label() for _ in node.regions], code.label()
-        if selector.dtype == BOOL:
-            code.fork(selector.ref, *labels)
-        else:
-            cases = " ".join(f"i64 {k}, label %{label}" for k, label in enumerate(labels[:-1]))
-            code.do(f"switch {selector}, label %{labels[-1]} [{cases}]")
-        arms = []
-        for label, region in zip(labels, node.regions, strict=True):
-            code.start(label)
-            inner = scope.nested()
-            self.region(inner, region)
-            arms.append((self.registers(inner, node.results, region.results), code.block))
-            code.jump(after)
-        code.start(after)
-        phis = [
-            code.phi(type, [(registers[k][1], block) for registers, block in arms])
-            for k, (type, _) in enumerate(arms[0][0])
+        initial = [
+            (llvm_type(counter.dtype), begin),
+            *self.registers(scope, carries, node.operands),
         ]
-        self.bind_registers(scope, node.results, phis)
-
-    def kernel(self, scope: Scope, node: Node) -> None:
-        assert isinstance(node.op, ops.Kernel)
-        code, partials = self.code, dict[Operand, str]()
-        for output in node.op.each_output(node):
-            if output.target is not None:
-                scope.bind(output.result, scope.array(output.target))
-            elif output.result.shape:
-                self.allocate(scope, node, output.result)
-            else:
-                size = SLOT * MAX_CHUNKS
-                partials[output.result] = self.scratch("%partials", size * len(partials), size)
-
-        schedule = Schedule(node, lambda array: scope.array(array).strides, self.unit.vector_bytes)
-        is_slight = (
-            self.effort == Effort.QUICK and (product(node.op.domain(node)).constant or _FEW) < _FEW
-        )
-        module = self.unit.modules[Effort.QUICK if is_slight else Effort.AS_WRITTEN]
-        kernel = KernelCode(module, schedule)
-        name = self.unit.kernel_names.setdefault(
-            kernel.code.text() + " " * is_slight, f"kernel.{len(self.unit.kernel_names)}"
-        )
-        kernel.code.define("void", name, PARAMS)
-        for k, operand in enumerate(kernel.arguments):
-            slot = self.scratch("%arguments", SLOT * k, SLOT)
-            if operand.shape or operand in partials:
-                pointer = partials.get(operand) or scope.array(operand).data
-                code.do(f"store ptr {pointer}, ptr {slot}")
-            else:
-                lanes.store(scope.number(operand), slot)
-
-        extent = scope.size(schedule.extents[schedule.split]).typed
-        work = self.saturated_product(scope, schedule.cost, node.op.domain(node))
-        arguments, chunks = ("ptr", "%arguments"), "1"
-        if work.constant is not None and work.constant < CHUNK_WORK:
-            code.call("void", name, arguments, ("i64", "0"), extent, ("i64", "0"))
-        else:
-            function = "ptr", code.function("void", name, ["ptr", "i64", "i64", "i64"])
-            chunks = code.call("i64", "qiln.launch", function, arguments, extent, work.typed)
-        for output in schedule.reductions:
-            if place := partials.get(output.result):
-                if chunks != "1":
-                    combine = define_combine(
-                        self.unit.modules[Effort.QUICK], output.kind, total_dtype(output)
-                    )
-                    code.call("void", combine, ("ptr", place), ("i64", chunks))
-                total: Number = lanes.load(code, total_dtype(output), place)
-                scope.bind(output.result, arithmetic.convert(total, output.result.dtype))
+        self.bind_registers(scope, node.results, code.loop(initial, more, iteration)[1:])
 
     def captured(self, scope: Scope, uses: Iterable[Var]) -> list[Var]:
         """With the sizes and the strides of the arrays among them."""
@@ -321,6 +306,10 @@ class Function(Frame):
                 scope.bind(var, Array(next(refs), next(refs), outer.array(var).strides))
             else:
                 self.bind_registers(scope, [var], refs)
+        lengths = {size.atom for var in captured for size in var.shape}
+        for var in filter(lengths.__contains__, captured if self.effort else ()):
+            is_length = self.code.let(f"icmp ult i64 {scope.lanes(var).ref}, {2**62}")
+            self.code.call("void", "llvm.assume", ("i1", is_length))
 
     def passed(self, scope: Scope, captured: Sequence[Var]) -> list[Typed]:
         return [typed for var in captured for typed in self.registers(scope, [var], [var])[:2]]
@@ -342,9 +331,7 @@ class Function(Frame):
         code = self.code
         types = [type for var in node.results for type in self.register_types(var)]
         results = code.reserve(8 * len(types))
-        failure = code.call("i64", name, *_COMMON, ("ptr", results), *arguments)
-        with code.rarely(code.let(f"icmp ne i64 {failure}, 0"), rejoin=False):
-            code.do(f"ret i64 {failure}")
+        self.pass_on(code.call("i64", name, *_COMMON, ("ptr", results), *arguments))
         loads = (f"load {type}, ptr {code.offset(results, 8 * k)}" for k, type in enumerate(types))
         self.bind_registers(scope, node.results, [code.let(load) for load in loads])
 
@@ -354,11 +341,8 @@ class Function(Frame):
         arguments, own = self.passed(scope, captured), Scope(inner.code)
         params = [(type, inner.code.name()) for type, _ in arguments]
         inner.bind_captured(own, scope, captured, (ref for _, ref in params))
-        lengths = {size.atom for var in captured for size in var.shape}
-        for var in filter(lengths.__contains__, captured):
-            is_length = inner.code.let(f"icmp ult i64 {own.lanes(var).ref}, {2**62}")
-            inner.code.call("void", "llvm.assume", ("i1", is_length))
-        inner.node(own, node)
+        inner.is_shared = self.is_shared
+        inner.loop(own, node)
         name = f"loop.{next(self.unit.function_numbers)}"
         inner.finish(own, name, params, node.results, node.results)
         self.invoke(scope, node, name, arguments)
@@ -375,13 +359,15 @@ class Function(Frame):
         inner.bind_registers(own, body.params, rest)
         inner.bind_captured(own, scope, callee.captured, rest)
 
-        used = code.let(f"sub i64 %top, {code.let(f'ptrtoint ptr {code.reserve(8)} to i64')}")
-        tests = f"icmp sgt i64 %depth, {_MAX_DEPTH}", f"icmp sgt i64 {used}, {_STACK_BYTES}"
+        inner.is_shared, inner.depth = self.is_shared, 1
+        here = code.let(f"ptrtoint ptr {code.reserve(8)} to i64")
+        tests = f"icmp sgt i64 %depth, {_MAX_DEPTH}", f"icmp ult i64 {here}, %floor"
         too_deep = code.let(f"or i1 {', '.join(map(code.let, tests))}")
         inner.fail_if(own, too_deep, node, ops.TOO_DEEP, (), ())
+        inner.poll()
         inner.region(own, body)
         inner.finish(
-            own, name, [("i64", "%depth"), ("i64", "%top"), *params], node.results, body.results
+            own, name, [("i64", "%depth"), ("i64", "%floor"), *params], node.results, body.results
         )
         self.call(scope, node, callee)
 
@@ -392,8 +378,8 @@ class Function(Frame):
     def call(self, scope: Scope, node: Node, callee: Callee) -> None:
         code = self.code
         if self.callees:
-            depth, top = code.let("add i64 %depth, 1"), "%top"
+            depth, floor = code.let("add i64 %depth, 1"), "%floor"
         else:
-            depth, top = "0", code.let(f"ptrtoint ptr {code.reserve(8)} to i64")
-        arguments = ("i64", depth), ("i64", top), *self.arguments(scope, callee, node.operands)
+            depth, floor = "0", code.call("i64", "qiln.stack_floor")
+        arguments = ("i64", depth), ("i64", floor), *self.arguments(scope, callee, node.operands)
         self.invoke(scope, node, callee.name, arguments)

@@ -1,9 +1,10 @@
 """A kernel as a function of its own, vectorised here so that LLVM need not optimise it.
 
-    void kernel(ptr arguments, i64 begin, i64 end, i64 chunk)
+    i64 kernel(ptr arguments, i64 begin, i64 end, i64 chunk, i64 resumes)
 
-runs one of its loops from `begin` to `end`, so threads can share the work. A reduction to one
-scalar leaves a partial result for each chunk. Kernels with the same text are compiled once.
+runs one of its loops from `begin` to `end`, so threads can share the work, and returns 0. A
+reduction to one scalar leaves a partial result for each chunk, or adds to it if it `resumes`.
+Kernels with the same text are compiled once.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from qiln.native.scope import Scope
 
 SLOT = 16
 """The bytes that one argument or partial result takes."""
-PARAMS = "ptr %arguments, i64 %begin, i64 %end, i64 %chunk"
+PARAMS = "ptr %arguments, i64 %begin, i64 %end, i64 %chunk, i64 %resumes"
 _BLOCK = 512
 """How many running totals a reduction across rows keeps at a time."""
 
@@ -52,7 +53,7 @@ class KernelCode:
         for position in schedule.dropped:
             scope.bind(position, Lanes.of(self.code, 0, INT64))
         self.kept_loops(scope, 0)
-        self.code.do("ret void")
+        self.code.do("ret i64 0")
 
     def load_arguments(self, scope: Scope) -> None:
         schedule, code = self.schedule, self.code
@@ -149,8 +150,18 @@ class KernelCode:
             if output.result.shape:
                 self.store_total(scope, output, total)
             else:
-                place = self.code.let(f"mul i64 %chunk, {SLOT}")
-                lanes.store(total, self.code.offset(self.arguments[output.result], place))
+                self.store_partial(output, total)
+
+    def store_partial(self, output: ops.Output, total: Number) -> None:
+        code = self.code
+        place = code.offset(self.arguments[output.result], code.let(f"mul i64 %chunk, {SLOT}"))
+        with code.rarely(code.let("icmp ne i64 %resumes, 0"), rejoin=False):
+            earlier = lanes.load(code, total_dtype(output), place)
+            lanes.store(arithmetic.ufunc(output.kind, earlier, total), place)
+            code.jump(after := code.label())
+        lanes.store(total, place)
+        code.jump(after)
+        code.start(after)
 
     def reduce_across_rows(self, scope: Scope, depth: int) -> None:
         """A block of totals stays on the stack, while the rows that add to it pass by."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
@@ -34,6 +35,9 @@ _EXPORTS = (
     "unshare",
     "resize",
     "launch",
+    "share_loop",
+    "stops",
+    "stack_floor",
     "following",
     "matmul",
     "host",
@@ -96,9 +100,18 @@ def _object_code(key: bytes, source: Callable[[], Source]) -> bytes:
 
 def _runtime_source() -> Source:
     from qiln.native import systems  # Needed only when the cache is cold.
-    from qiln.native.runtime import entry, external, memory, objects, products, threads
+    from qiln.native.runtime import (
+        entry,
+        external,
+        loops,
+        memory,
+        objects,
+        products,
+        stopping,
+        threads,
+    )
 
-    modules = [entry, external, memory, objects, products, threads]
+    modules = [entry, external, loops, memory, objects, products, stopping, threads]
     return Source(systems.translate(modules), Effort.OPTIMISED)
 
 
@@ -110,6 +123,7 @@ class Runtime:
         self._state = permanent(words(STATE.pack(threads=usable_cores())))
         self._field("plain_python").value = immortal(plain_python)
         self._field("missing").value = immortal(MISSING)
+        self._prepare_threads()
 
         imports = {name: api(k) for name, k in _NUMPY_API.items()} | {"qiln.state": self._state}
         here = Path(__file__).parent
@@ -120,6 +134,7 @@ class Runtime:
         )
         exports = [f"qiln.{name}" for name in _EXPORTS]
         self.symbols = engine().link_for_good(_object_code(key, _runtime_source), imports, exports)
+        self.symbols["qiln.state"] = self._state
 
         # NumPy's PyDataMem_Handler: a name, a version, a context and four functions.
         functions = words([0, *(self.symbols[f"qiln.{name}"] for name in _HANDLER)])
@@ -142,9 +157,22 @@ class Runtime:
     def _field(self, name: str) -> ctypes.c_int64:
         return ctypes.c_int64.from_address(self._state + offset_of(name))
 
+    def _prepare_threads(self) -> None:
+        c = ctypes.CDLL(None)
+        for name in ("turn_key", "floor_key"):
+            if failure := c.pthread_key_create(ctypes.byref(self._field(name)), None):
+                raise OSError(failure, os.strerror(failure))
+        query = getattr(c, "pthread_getattr_np", 0)
+        self._field("stack_query").value = ctypes.cast(query, ctypes.c_void_p).value or 0
+        self._field("main_thread").value = threading.main_thread().ident or 0
+
     def _forget_threads(self) -> None:
-        for name in ("started", "busy", "claim", "pending", "sleepers"):
+        for name in ("started", "busy", "claim", "pending", "sleepers", "attention", "ticking"):
             self._field(name).value = 0
+        main = self._field("main_thread")
+        if main.value != threading.get_ident():
+            main.value = threading.get_ident()
+            self._field("running").value = self._field("raised").value = 0
 
     @property
     def leaked(self) -> int:

@@ -53,10 +53,22 @@ def array_words(rank: int) -> int:
 
 
 STATE = Record(
-    "threads started busy claim pending sleepers job job_arguments job_extent job_stride "
-    "mutex condition leaked cloned plain_python missing handler stash"
+    "attention main_thread ticking raised turn_key floor_key stack_query threads "
+    "plain_python missing handler mutex condition started leaked running "
+    "busy claim pending sleepers team cloned stash"
 )
-"""The process's one record: the thread pool, spare buffers, and what the entry point needs."""
+"""The process's one record: the thread pool, spare buffers, and what the entry point needs.
+
+Loops read `attention` all the time, so what else is often written lies in other cache lines.
+"""
+Record("ticked:32")
+Record("cancelling:32", 4)
+"""The two halves of `attention`."""
+TEAM = Record("job job_arguments extent stride span first_failure")
+"""The threads on one kernel. A chunk has `stride` iterations, and runs `span` of them at a time."""
+SHARED_LOOP = Record("iterations captured evidence evidence_words verdicts")
+"""Each chunk leaves what it returns among the `verdicts`, and a failure's values in `evidence`."""
+TEAM_WORDS, SHARED_LOOP_WORDS = len(TEAM.names), len(SHARED_LOOP.names)
 BLAS = Record("gemm gemv one zero largest")
 
 TABLE = Record(
@@ -71,7 +83,7 @@ A written parameter and its final value are each other's `partner`.
 """
 STEP_WORDS, PORT_WORDS = len(STEP.names), len(PORT.names)
 PYTHON_ERROR = -1
-"""What a program returns when Python code that it called has set an exception."""
+"""What a program returns when Python code has set an exception, or it has been told to stop."""
 ANY_SIZE, NOT_ONE, SAME_SIZE = -1, -2, -3
 """Codes in a port's `sizes`. `SAME_SIZE - k` asks for the size in word `k` of the inputs."""
 

@@ -55,18 +55,20 @@ class Loop(Op):
     """Runs its region on the carries. The region's first parameter counts iterations from 0.
 
     The node's size, if it has one, limits the iterations. A `conditional` loop also stops when its
-    first carry is false, so one op serves `for`, `while`, and `for` with `break`.
+    first carry is false, so one op serves `for`, `while`, and `for` with `break`. In an
+    `independent` one, the user vouches that no iteration touches an element that another writes.
     """
 
     nested = True
     conditional: bool = False
+    independent: bool = False
 
     @property
     def name(self) -> str:
         return "while" if self.conditional else "for"
 
     def attributes(self) -> dict[str, Any]:
-        return {}
+        return {"independent": True} if self.independent else {}
 
     def verify(self, node: Node) -> None:
         (body,) = node.regions

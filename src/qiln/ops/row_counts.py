@@ -23,7 +23,6 @@ from qiln.ir import (
 from qiln.ops import gates
 from qiln.ops.checks import check
 from qiln.ops.circuits import Gate, Modified
-from qiln.ops.control import Loop
 from qiln.ops.create import size
 from qiln.ops.recursion import outer_calls
 from qiln.ops.terms import Term
@@ -46,7 +45,7 @@ def row_count(nodes: Iterable[Node]) -> Size | None:
         if isinstance(op, Gate) and not has_matrix(op):
             total += len(gates.GATES[op.gate].steps)
             continue
-        if not isinstance(op, Modified) and op != Loop():
+        if not isinstance(op, Modified) and op.name != "for":
             return None
         each = row_count(node.regions[0].nodes)
         if each is None or not node.regions[0].defines.isdisjoint(variables_in([each])):

@@ -156,7 +156,7 @@ class Loop:
         outer.visits[key] = outer.visits.get(key, 0) + 1
         self.memo = outer.memo.inner.setdefault((key, outer.visits[key]), Memo())
         self.unrollable = key if limit is not None and limit.constant is not None else None
-        self.stays_rolled = False
+        self.stays_rolled = self.is_independent = False
         self.outputs: list[Operand] = []
         """What the body yields after its carries, for a subclass's `emit`."""
         self.hints: dict[Place, Any] = {}
@@ -271,7 +271,7 @@ class Loop:
             results.insert(0, Var(FALSE.type))
         region = renaming.region(scope.block.region(params, [*yields, *self.outputs]))
         limit = [] if self.limit is None else [self.limit]
-        op = ops.Loop(self.going is not None)
+        op = ops.Loop(self.going is not None, self.is_independent)
         self.emit(Node(op, initial, results, limit, [region], trace.location))
 
         # Swapped buffers all survive the loop, so whatever they were is up to date in one of them.

@@ -193,6 +193,8 @@ class Loop(Header):
         places = frame.variables | {f"${v.name}": v for v in (*frame.flags, frame.result)}
         loop = flow.Loop(self.key, limit, going if jumps or limit is None else None, body, places)
         loop.stays_rolled = bool(self.rolled) or self.key in self.trace.plan.unbounded
+        loop.is_independent = sequence is not None and sequence.is_independent
+        loop.stays_rolled |= loop.is_independent
         loop.run()
 
     def unroll(

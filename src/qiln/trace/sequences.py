@@ -20,6 +20,7 @@ class Counted(NamedTuple):
     item: Callable[[Size], Any]
     live: RunTimeList | None = None
     """A list whose length at each iteration counts, since the loop may change it."""
+    is_independent: bool = False
 
 
 class Hint:
@@ -39,16 +40,16 @@ class Range(RunTime):
 
     python_type = range
 
-    def __init__(self, start: Any, stop: Any, step: Any) -> None:
+    def __init__(self, start: Any, stop: Any, step: Any, is_independent: bool = False) -> None:
+        self.is_independent = is_independent
         self.start, self.stop, self.step = (integer(as_size(v)) for v in (start, stop, step))
         zero = Failure(ValueError, "range() arg 3 must not be zero")
         require(negation(compare_sizes("equal", as_size(step), 0)), zero)
 
     def counted(self) -> Counted:
         start, step = as_size(self.start), as_size(self.step)
-        return Counted(
-            count(as_size(self.stop - self.start), step), lambda k: integer(start + k * step)
-        )
+        length = count(as_size(self.stop - self.start), step)
+        return Counted(length, lambda k: integer(start + k * step), None, self.is_independent)
 
     def concrete(self) -> range:
         return range(*map(operator.index, (self.start, self.stop, self.step)))
@@ -79,10 +80,10 @@ def count(distance: Size, step: Size) -> Size:
 
 
 @implements(range)
-def _range(*bounds: Any) -> Range:
+def make_range(*bounds: Any, is_independent: bool = False) -> Range:
     range(*[1] * len(bounds))  # Raises Python's own TypeError.
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    return Range(start, stop, step)
+    return Range(start, stop, step, is_independent)
 
 
 def counted(value: Any) -> Counted | None:

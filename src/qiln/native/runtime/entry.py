@@ -26,6 +26,7 @@ from qiln.native.runtime.memory import (
     unshare,
 )
 from qiln.native.runtime.objects import box, equal, may_overlap, unbox
+from qiln.native.runtime.stopping import is_main, unwatch, watch
 
 NO_MATCH = 1
 """No object has this address."""
@@ -160,10 +161,15 @@ def run(table: Word, objects: Word, inputs: Word, outputs: Word) -> Word:
         record.buffer, record.data = context, record.shape
         record.rank, record.itemsize = port.dimensions, port.element_size
 
+    is_watched = table.releases_gil and is_main()
+    if is_watched:
+        watch()
     thread = c.PyEval_SaveThread() if table.releases_gil else 0
     failure = table.main(context, inputs, outputs)
     if thread:
         c.PyEval_RestoreThread(thread)
+    if is_watched and unwatch():
+        failure = PYTHON_ERROR
     if failure:
         close_context(context, 0)
         return 0 if failure == PYTHON_ERROR else fail(table, failure, outputs)

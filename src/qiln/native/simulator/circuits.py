@@ -1,6 +1,7 @@
 """The routines that run a queue, forwards and backwards. `ops/simulation.py` says what they give.
 
-Each gets a run of records, of its operands and then its results, and tells whether memory sufficed.
+Each gets a run of records, of its operands and then its results, and tells whether it finished.
+One that did not has run out of memory, or been told to stop.
 """
 
 from __future__ import annotations
@@ -56,19 +57,20 @@ def open_job(job: Word, state: Word, queue: Word) -> Word:
     return following(lists)
 
 
-def clear_part(data: Word, begin: Word, end: Word, _: Word) -> None:
+def clear_part(data: Word, begin: Word, end: Word, _: Word, __: Word) -> None:
     c.memset(data + SIZE * begin, 0, SIZE * (end - begin))
 
 
-def start(job: Word, initial: Word) -> None:
+def start(job: Word, initial: Word) -> Word:
     """From the state at this address, or else from |0...0>."""
     length = 1 << job.qubits
     job.live = -1 if initial else 0
     if initial:
         c.memcpy(job.psi, initial, SIZE * length)
-    else:
-        launch(clear_part, job.psi, length, 2 * length)
-        put(job.psi, spread(1.0))
+        return 1
+    worked = launch(clear_part, job.psi, length, 2 * length)
+    put(job.psi, spread(1.0))
+    return worked
 
 
 def forward(job: Word, count: Word) -> Word:
@@ -91,8 +93,7 @@ def forward(job: Word, count: Word) -> Word:
 def evolve(queue: Word) -> Word:
     job = stack(JOB_WORDS)
     open_job(job, following(following(following(following(queue)))), queue)
-    start(job, 0)
-    return forward(job, queue.shape[0])
+    return start(job, 0) and forward(job, queue.shape[0])
 
 
 def propagate(state: Word) -> Word:
@@ -140,18 +141,19 @@ def derivative(moved: Word) -> Word:
     job, op, queue, weight = stack(JOB_WORDS), stack(OP_BYTES // 8), following(initial), stack(2)
     tangent, size = open_job(job, final, queue).data, SIZE * final.shape[0]
     job.psi = c.malloc(size * (2 if matrices.shape[0] else 1))
-    worked, spare = job.psi != 0, job.psi + size
-    if not worked:
+    if not job.psi:
         return 0
-    start(job, initial.data if initial.shape[0] else 0)
+    worked, spare = start(job, initial.data if initial.shape[0] else 0), job.psi + size
     if moved.shape[0]:
         c.memcpy(tangent, moved.data, size)
     else:
         c.memset(tangent, 0, size)
     put(weight, 1.0)
     for k in range(queue.shape[0]):
+        if not worked:
+            break
         decode(job, op, k, 0)
-        worked = worked and run_one(job, op, tangent)
+        worked = run_one(job, op, tangent)
         if op.op_form >= WHOLE:
             own = op.halves[0]
             c.memcpy(spare, job.psi, size)
@@ -194,8 +196,7 @@ def undo_matrix(job: Word, position: Word, initial: Word, cotangents: Word) -> W
     if is_unitary(op):
         worked = run_one(job, op, job.psi)
     else:
-        start(job, initial)
-        worked = forward(job, position)
+        worked = start(job, initial) and forward(job, position)
     offsets, size, free = (
         list_offsets(job, op),
         1 << ones(op.flip),

@@ -24,6 +24,7 @@ _ROUTINES = (
 )
 _IMPORTS = (
     "qiln.launch",
+    "qiln.stops",
     "qiln.following",
     *(f"{vector_math.PREFIX}{f}.float64.1" for f in ("sin", "cos")),
 )

@@ -38,11 +38,12 @@ def times_phase(value: Word, count: Word) -> None:
     put(value, signed(number(value), count >> 1))
 
 
-def value_blocks(arguments: Word, begin: Word, end: Word, chunk: Word) -> None:
+def value_blocks(arguments: Word, begin: Word, end: Word, chunk: Word, resumes: Word) -> None:
     a, b = arguments[0], following(arguments[0])
     flips, found, qubits, size = following(b), stack(2), lowest(a.shape[0]), min(a.shape[0], BLOCK)
     signs, sums = following(flips), arguments[1] + 8 * chunk * flips.shape[0]
-    c.memset(sums, 0, 8 * flips.shape[0])
+    if not resumes:
+        c.memset(sums, 0, 8 * flips.shape[0])
     for block in range(end - begin):
         for k in range(flips.shape[0]):
             x, z = index_bits(flips.data[k], qubits), index_bits(signs.data[k], qubits)
@@ -69,10 +70,10 @@ def paulis_values(a: Word) -> Word:
                 found = found + real(sums + 8 * (chunk * count + k))
             put_real(result.data + 8 * k, found)
         c.free(sums)
-    return 1
+    return chunks
 
 
-def sum_blocks(state: Word, begin: Word, end: Word, _: Word) -> None:
+def sum_blocks(state: Word, begin: Word, end: Word, _: Word, __: Word) -> None:
     weights, weight, qubits = following(state), stack(2), lowest(state.shape[0])
     flips, size = following(weights), min(state.shape[0], BLOCK)
     signs = following(flips)
@@ -89,8 +90,7 @@ def sum_blocks(state: Word, begin: Word, end: Word, _: Word) -> None:
 
 def paulis_sum(state: Word) -> Word:
     work = 4 * state.shape[0] * (1 + following(state).shape[0])
-    launch(sum_blocks, state, max(state.shape[0] // BLOCK, 1), work)
-    return 1
+    return launch(sum_blocks, state, max(state.shape[0] // BLOCK, 1), work)
 
 
 def outcome(index: Word, wires: Word, qubits: Word) -> Word:

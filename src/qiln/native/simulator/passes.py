@@ -8,7 +8,8 @@ together, stays in the cache for all the ops, and is copied back. Threads share 
 from __future__ import annotations
 
 from qiln.native.runtime import Word, c, stack
-from qiln.native.runtime.threads import MAX_CHUNKS, launch
+from qiln.native.runtime.stopping import stops
+from qiln.native.runtime.threads import CHUNK_WORK, MAX_CHUNKS, launch
 from qiln.native.simulator import kernels
 from qiln.native.simulator.kernels import GROUP
 from qiln.native.simulator.primitives import (
@@ -40,6 +41,8 @@ BLOCK_BYTES = 1 << 18
 RUN_BITS = 5
 """A block always spans the lowest bits, so that it is copied in runs of whole cache lines."""
 THREADED_QUBITS = 13
+STOPPABLE_QUBITS = 6
+"""Running a smaller state's queue takes about as long as filling it."""
 MAX_CHOSEN, MAX_SKIPPED = 512, 1024
 TABLE_BITS, MAX_TABLES, LEAST_FOR_TABLE = 10, 48, 3
 TABLE_BYTES = OP_BYTES + (NUMBER << TABLE_BITS)
@@ -164,7 +167,7 @@ def is_differentiated(op: Word) -> Word:
     return step
 
 
-def run_pieces(job: Word, begin: Word, end: Word, _: Word) -> None:
+def run_pieces(job: Word, begin: Word, end: Word, _: Word, __: Word) -> None:
     local, share = job.local, (1 << ones(job.outer)) // job.pieces
     buffer = (stack(BLOCK_BYTES // 8 + 8 if job.packed else 1) + 63) & -64
     for block in range((end - begin) * share):
@@ -232,7 +235,7 @@ def run_pass(job: Word, local: Word, packs: Word) -> Word:
         job.sums = c.calloc(job.pieces * count, 2 * MATRIX)
         if not job.sums:
             return 0
-    launch(run_pieces, job, job.pieces, -1)
+    worked = launch(run_pieces, job, job.pieces, job.pieces * CHUNK_WORK)
     for k in range(count):
         op = job.chosen[k]
         job.live |= op.dense
@@ -245,7 +248,7 @@ def run_pass(job: Word, local: Word, packs: Word) -> Word:
             distribute(job, op, sums)
     if job.phi:
         c.free(job.sums)
-    return 1
+    return worked
 
 
 def matrix_entries(op: Word) -> Word:
@@ -349,11 +352,11 @@ def run_small(job: Word, op: Word, end: Word, stride: Word) -> Word:
         elif not op.done:
             apply(op, job.psi, job.phi, every, 0, 0, 0)
         op += stride
-    return 1
+    return job.qubits < STOPPABLE_QUBITS or not stops()
 
 
 def run(job: Word, op: Word, count: Word, stride: Word) -> Word:
-    """Run so many ops, forwards or backwards. Tells whether there was the memory for it."""
+    """Run so many ops, forwards or backwards. Tells whether they finished."""
     end, job.chosen = op + count * stride, stack(MAX_CHOSEN)
     if job.qubits < THREADED_QUBITS:
         job.live = -1

@@ -28,5 +28,5 @@ def stands_for(*functions: Any, always: bool = False) -> Callable[[Function], Fu
 
 
 def may_be_transposed() -> bool:
-    """If so, a linear function must not look at its argument in order to take a shortcut."""
+    """If so, a linear function must take no shortcut that hides its linearity."""
     return current().open_derivatives > 0

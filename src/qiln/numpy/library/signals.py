@@ -38,6 +38,11 @@ def _signals(a: Any, v: Any, mode: str) -> tuple[Any, Any]:
 @stands_for(np.convolve)
 def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     a, v = _signals(a, v, mode)
+    if may_be_transposed():
+        # Picked at run time, both factors would depend on the argument that is linear.
+        if len(a) >= len(v):
+            return _slide(a, v[::-1], mode, False)
+        return _slide(v, a[::-1], mode, False)
     longer, shorter = (a, v) if len(a) >= len(v) else (v, a)
     return _slide(longer, shorter[::-1].copy(), mode, False)
 
