@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from oracle import Corpus, agree, behaves_alike, define, rand, same
+from oracle import Corpus, agree, behaves_alike, define, outcome, rand, same, same_outcome
 
 import qiln
 
@@ -17,7 +17,9 @@ VECTORS = (rand(60_000),), (rand(5),)
 def is_shared(f, args):
     compiled = qiln.jit(f)
     compiled.compile(*args)
-    return "qiln.share_loop" in compiled.llvmir
+    return (
+        "threaded if it is long" in compiled.explain() or "before it starts" in compiled.explain()
+    )
 
 
 @independent.add(*MATRICES)
@@ -241,3 +243,45 @@ def test_a_batch_of_circuits():
         return qiln.expval(qiln.Z(0))
 
     same(qiln.vmap(circuit)(rand(500)), np.cos(rand(500)))
+
+
+@pytest.mark.parametrize(
+    ("statement", "is_kernel"),
+    [
+        ("y[i] = x[i - 1] + 2 * y[i]; s += y[i] * x[i]", True),
+        ("y[len(y) - 1 - i] = x[2 * i]", True),
+        ("y[i] = math.sqrt(x[i] + 0.99) + i / start", True),
+        ("y[i] = math.log(x[i]) if x[i] > 0 else x[i + 1]", True),
+        ("if x[i] > 0: y[i] *= 2; k += 1", True),
+        ("if x[i] > 0.98: raise KeyError\n        y[i] = x[i]", True),
+        ("k += int(x[i] > 0) + 2; s = max(s, x[i] if i != 30 else math.nan)", True),
+        ("y[2 * i] = x[i]; y[2 * i + 1] = y[2 * i] + y[2 * i + 1]", True),
+        ("y[i] = math.sqrt(y[i] + 0.99)", False),
+        ("y[i] = x[int(50 * x[i])]", False),
+        ("k += int(x[i] * 2.0**40)", False),
+    ],
+)
+def test_an_innermost_loop_as_a_kernel_gives_the_same_results_and_errors(statement, is_kernel):
+    f = define(
+        "def f(x, y, start, stop):\n    s, k = 0.5, 3\n    for i in range(start, stop):\n"
+        f"        {statement}\n    return s, k\n"
+    )
+    compiled, x, y = qiln.jit(f), rand(200), rand(150, seed=1)
+    for bounds in [(1, 5), (1, 20), (0, 40), (1, 70), (-30, 30), (3, 150), (100, 2**62), (9, 0)]:
+        got, want = (outcome(each, (x, y, *bounds)) for each in (compiled, f))
+        same_outcome(got, want)
+        assert not isinstance(want, IndexError) or str(want) in str(got)
+    assert ("before it starts" in compiled.explain()) == is_kernel
+
+
+def test_a_kernel_hides_no_overflow():
+    @qiln.jit
+    def f(count, step):
+        total = 0.0
+        for i in range(count):
+            total += i * step
+        return total
+
+    assert f(64, 2**57) == 2016 * 2.0**57
+    with pytest.raises(OverflowError, match="64 "):
+        f(65, 2**57)

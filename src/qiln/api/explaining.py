@@ -29,12 +29,14 @@ def warn_of_serial_loops(executable: native.Executable) -> None:
 
 
 def _kernel(node: Node, lanes: int, is_shared: bool) -> Iterator[tuple[Location, str]]:
+    how = [f"{lanes} elements at a time"] * (lanes > 1) + ["threaded if large"] * is_shared
+    if not isinstance(node.op, ops.Kernel):
+        yield node.location, ", ".join(["a loop whose checks are made before it starts", *how])
+        return
     steps = [step for step in node.regions[0].nodes if not isinstance(step.op, ops.View)]
-    assert isinstance(node.op, ops.Kernel)
     count = len(steps) + sum(kind not in (ops.NEW, ops.INTO) for kind in node.op.outputs)
-    words = [f"{count} operations are fused into one pass" if count > 1 else "one pass"]
-    words += [f"{lanes} elements at a time"] * (lanes > 1) + ["threaded if large"] * is_shared
-    yield node.location, ", ".join(words)
+    what = f"{count} operations are fused into one pass" if count > 1 else "one pass"
+    yield node.location, ", ".join([what, *how])
     for step in steps:
         if step.location != node.location:
             yield step.location, f"fused into the pass of line {node.location.line}"
@@ -53,7 +55,7 @@ def _remarks(traced: Traced, executable: native.Executable) -> Iterator[tuple[Lo
         elif isinstance(node.op, ops.Loop):
             yield node.location, "a loop"
         elif isinstance(node.op, ops.MatMul):
-            yield node.location, "a matrix product in BLAS"
+            yield node.location, "a matrix product, in tiles if it is thin and otherwise in BLAS"
         elif isinstance(node.op, ops.Sort | ops.UfuncLoop):
             yield node.location, "calls NumPy's native routine, without Python"
         elif isinstance(node.op, ops.Routine):

@@ -15,11 +15,14 @@ from qiln.optimize import (
     bufferize,
     circuits,
     eliminate_dead_code,
+    expand_powers,
     expand_products,
     fuse,
     join_shifted_sums,
     lower,
     resolve_platform,
+    scalarize,
+    select_under_masks,
     simplify,
     without_ownership,
 )
@@ -80,7 +83,10 @@ PASSES: dict[str, Function] = {
     "resolve-platform": resolve_platform,
     "simplify": simplify,
     "eliminate-dead-code": eliminate_dead_code,
+    "expand-powers": expand_powers,
+    "select-under-masks": select_under_masks,
     "lower": _lower,
+    "scalarize": scalarize,
     "join-shifted-sums": join_shifted_sums,
     "fuse": fuse,
     "bufferize": lambda program: bufferize(without_ownership(program)),
@@ -98,8 +104,11 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
     return [
         ("circuits", ["apply-transform-sequence"]),
         ("cleaning", ["resolve-platform", *cleaning]),
-        ("lowering", ["lower", *cleaning, "join-shifted-sums"]),
-        ("fusion", ["fuse", "eliminate-dead-code"]),
+        (
+            "lowering",
+            ["expand-powers", "select-under-masks", "lower", *cleaning, "join-shifted-sums"],
+        ),
+        ("fusion", ["scalarize", "fuse", "eliminate-dead-code"]),
         ("bufferization", ["bufferize"]),
     ]
 

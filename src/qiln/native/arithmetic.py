@@ -12,7 +12,7 @@ from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, DType
 from qiln.native import vector_math
 from qiln.native.lanes import Complex, Lanes, Number, join, part_dtype
 
-_C_NAMES = {"power": "pow", "arctan2": "atan2", "absolute": "hypot", "gamma": "tgamma"} | {
+_C_NAMES = {"power": "pow", "arctan2": "atan2", "gamma": "tgamma"} | {
     f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 }
 
@@ -195,6 +195,20 @@ def _complex_power(a: Complex, b: Complex) -> Number:
     return select(is_zero, Complex(of_zero, of_zero), result)
 
 
+def _hypot(a: Lanes, b: Lanes) -> Lanes:
+    """Scaled by a power of two where the squares would leave the range of floats."""
+    a, b, half = _absolute(a), _absolute(b), np.finfo(a.dtype).maxexp // 2
+    larger, far, step = (a > b).choose(a, b), 2.0 ** (half * 3 // 4), 2.0 ** (half * 3 // 2)
+    is_huge, is_tiny = larger > far, larger < 1 / far
+
+    def scale(factor: float) -> Lanes:
+        return is_huge.choose(1 / factor, is_tiny.choose(a.like(factor), 1))
+
+    x, y = a * (there := scale(step)), b * there
+    length = (x * x + y * y).intrinsic("sqrt") * scale(1 / step)
+    return (a.equals(np.inf) | b.equals(np.inf)).choose(np.inf, length)
+
+
 def _bit_count(x: Lanes) -> Lanes:
     count = _absolute(x).intrinsic("ctpop")
     return count.cast("trunc" if x.dtype.itemsize > 1 else "bitcast", np.dtype("u1"))
@@ -222,6 +236,7 @@ _REAL: dict[str, Callable[..., Number]] = {
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
     "fmod": _fmod,
+    "hypot": _hypot,
     "equal": Lanes.equals,
     "not_equal": Lanes.differs,
     **_ORDERS,
@@ -245,6 +260,7 @@ _COMPLEX: dict[str, Callable[..., Number]] = {
     "minimum": lambda a, b: _complex_extreme(a, b, operator.le),
     "equal": lambda a, b: a.real.equals(b.real) & a.imag.equals(b.imag),
     "not_equal": lambda a, b: a.real.differs(b.real) | a.imag.differs(b.imag),
+    "absolute": lambda a: _hypot(a.real, a.imag),
     "real": lambda a: a.real,
     "imag": lambda a: a.imag,
 }
@@ -266,14 +282,12 @@ def ufunc(name: str, *operands: Any) -> Number:
             return _complex_order(first, operands[1], _ORDERS[name])
         if name == "power":
             return _complex_power(*operands)
-        if name != "absolute":
-            return _complex_library(name, first)
-        operands = first.parts
-    elif name in _REAL:
+        return _complex_library(name, first)
+    if name in _REAL:
         return _REAL[name](*operands)
-    elif name in vector_math.FUNCTIONS:
+    if name in vector_math.FUNCTIONS:
         return vector_math.call(name, first)
-    elif first.dtype.kind != "f":
+    if first.dtype.kind != "f":
         return _gcd(*operands) if name == "gcd" else _integer_power(*operands)
     x: Lanes = operands[0]
     return x.call(_C_NAMES.get(name, name) + "f" * (x.dtype != FLOAT64), *operands[1:])

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import BOOL, INT64, Node, Operand, Var, product
-from qiln.native import lanes, numpy_routines
+from qiln.ir import BOOL, INT64, ONE, ZERO, Node, Operand, Type, Var, product
+from qiln.native import lanes, numpy_routines, tiles
 from qiln.native.frame import CONTEXT, Frame, slots
 from qiln.native.lanes import Lanes
 from qiln.native.records import ARRAY_WORDS, array_words
@@ -27,16 +27,28 @@ def _records(frame: Frame, scope: Scope, operands: Sequence[Operand]) -> list[st
 
 def matmul(frame: Frame, scope: Scope, node: Node) -> None:
     frame.allocate(scope, node, node.result)
-    pointers = [frame.link(numpy_routines.blas(node.result.dtype))]
-    pointers += [*_records(frame, scope, node.operands), scope.array(node.result).data]
-    worked = frame.code.call("ptr", "qiln.matmul", CONTEXT, *(("ptr", p) for p in pointers))
+    code, dtype, stacks = frame.code, node.result.dtype, []
+    for operand in node.operands:
+        array, missing = scope.array(operand), 3 - len(operand.shape)
+        stacks.append(Var(Type(dtype, (ONE,) * missing + operand.shape)))
+        scope.bind(stacks[-1], array._replace(strides=(ZERO,) * missing + array.strides))
+    pointers = [frame.link(numpy_routines.blas(dtype)), *_records(frame, scope, stacks)]
+    pointers.append(scope.array(node.result).data)
+    is_tiled = dtype.kind == "f" and ONE not in node.result.shape[-2:]
+    count = 2 * frame.unit.vector_bytes // dtype.itemsize * is_tiled
+    pointers += [
+        code.symbol(tiles.symbol(n, dtype, count)) if count else "null"
+        for n in ("multiply", "pack")
+    ]
+    arguments = CONTEXT, *(("ptr", p) for p in pointers), ("i64", str(count))
+    worked = code.call("ptr", "qiln.matmul", *arguments)
     frame.need_memory(scope, node, node.result, worked)
 
 
 def ufunc_loop(frame: Frame, scope: Scope, node: Node, op: ops.UfuncLoop) -> None:
     operands, (*results, failed) = list(node.operands), node.results
     if op.overwrites:
-        frame.copy(scope, node, results[0], "qiln.clone")
+        frame.copy(scope, node, results[0], "qiln.clone_on_threads")
         operands[0] = results.pop(0)
     for result in results:
         frame.allocate(scope, node, result)
@@ -55,7 +67,7 @@ def sort(frame: Frame, scope: Scope, node: Node, op: ops.Sort) -> None:
     if op.indirect:
         frame.allocate(scope, node, node.result)
         positions = scope.array(node.result).data
-    frame.copy(scope, node, values, "qiln.clone")
+    frame.copy(scope, node, values, "qiln.clone_on_threads")
     pointers = frame.link(numpy_routines.sort(op, source.dtype)), *_records(frame, scope, [values])
     worked = frame.code.call("ptr", "qiln.sort", *(("ptr", p) for p in (*pointers, positions)))
     frame.need_memory(scope, node, node.result, worked)

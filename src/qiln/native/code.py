@@ -69,10 +69,10 @@ class Code:
     def phi(self, type: str, incoming: Sequence[tuple[str, str]]) -> str:
         return self.let(_phi(type, incoming))
 
-    def reserve(self, size: int, name: str = "") -> str:
+    def reserve(self, size: int, name: str = "", align: int = 16) -> str:
         """Bytes on the stack, for as long as the function runs."""
         name = name or self.name()
-        self._stack.append(f"  {name} = alloca [{size} x i8], align 16")
+        self._stack.append(f"  {name} = alloca [{size} x i8], align {align}")
         return name
 
     def offset(self, pointer: str, size: str | int) -> str:

@@ -35,6 +35,7 @@ from qiln.native.records import (
 
 _TAKE_NUMBERS = (Action.ARGUMENT, Action.HAS_LENGTH, Action.SAME_AS, Action.OTHER_THAN)
 _LONG = (
+    ops.Clone,
     ops.Loop,
     ops.Kernel,
     ops.MatMul,

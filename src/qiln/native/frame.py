@@ -219,9 +219,12 @@ class Frame:
                 total = Lanes(self.code, INT64, 1, ref)
         return total
 
-    def allocate(self, scope: Scope, node: Node, var: Var) -> None:
+    def allocate(self, scope: Scope, node: Node, var: Var, like: Operand | None = None) -> None:
+        """In the memory of `like`, if it turns out that nothing else sees that."""
         size = self.saturated_product(scope, var.dtype.itemsize, var.shape)
-        buffer = self.code.call("ptr", "qiln.allocate", CONTEXT, size.typed)
+        old = [("ptr", scope.array(like).buffer), ("ptr", scope.array(like).data)] if like else []
+        routine = "qiln.take_over" if like else "qiln.allocate"
+        buffer = self.code.call("ptr", routine, CONTEXT, size.typed, *old)
         self.need_memory(scope, node, var, buffer)
         self.bind_dense(scope, var, buffer, self.pointer(buffer, "block"))
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from qiln import ops
@@ -33,11 +34,10 @@ from qiln.native import arithmetic, calls, lanes, launching
 from qiln.native.code import Typed
 from qiln.native.engine import Effort
 from qiln.native.frame import CONTEXT, Frame, Unit, slots
-from qiln.native.heat import is_brief, is_hot, is_leaf
+from qiln.native.heat import is_brief
 from qiln.native.lanes import Lanes, llvm_type
-from qiln.native.runtime.threads import CHUNK_WORK
+from qiln.native.placing import place_loop
 from qiln.native.scope import Array, Scope
-from qiln.native.sharing import SharedLoop
 
 _MAX_DEPTH = 200_000
 """How far recursion may go, if the thread's stack lasts."""
@@ -63,16 +63,21 @@ class Callee(NamedTuple):
     captured: list[Var]
 
 
+class Around(NamedTuple):
+    """The loops around some code: how many, if threads share one, and if one is a `prange`."""
+
+    depth: int = 0
+    is_shared: bool = False
+    is_vouched: bool = False
+
+
 class Function(Frame):
     def __init__(
         self, unit: Unit, effort: Effort, callees: dict[int, Callee] | None = None
     ) -> None:
         super().__init__(unit, effort)
         self.callees = callees or {}
-        self.is_shared = False
-        """Whether threads share a loop around this code."""
-        self.depth = 0
-        """How many loops are around it."""
+        self.around = Around()
 
     def read_params(self, scope: Scope, program: Program) -> None:
         params = program.body.params
@@ -95,18 +100,20 @@ class Function(Frame):
             scope.bind(param, Array(self.pointer(record, "buffer"), data, strides))
 
     def region(self, scope: Scope, region: Region) -> Sequence[Operand]:
-        for node in region.nodes:
-            self.node(scope, node)
+        for number, node in enumerate(region.nodes, 1):
+            later = (region.nodes[k] for k in range(number, len(region.nodes)))
+            self.node(scope, node, takewhile(lambda n: isinstance(n.op, ops.Release), later))
         return region.results
 
-    def node(self, scope: Scope, node: Node) -> None:
+    def node(self, scope: Scope, node: Node, releases: Iterable[Node]) -> None:
+        """The `releases` come straight after it."""
         match op := node.op:
             case ops.View() | ops.Update():
                 self.index(scope, node)
             case ops.Kernel():
-                launching.kernel(self, scope, node, op)
+                launching.kernel(self, scope, node, [each.operands[0] for each in releases])
             case ops.Loop():
-                self.place_loop(scope, node, op)
+                place_loop(self, scope, node, op)
             case ops.Branch():
                 arms = [partial(self.region, region=region) for region in node.regions]
                 self.either(scope, scope.lanes(node.operands[0]), node.results, arms)
@@ -114,11 +121,7 @@ class Function(Frame):
                 failed = (~scope.lanes(node.operands[0])).ref
                 self.fail_if(scope, failed, node, op.failure, node.operands[1:], node.sizes)
             case ops.CheckIndex():
-                index, length = scope.lanes(node.operands[0]), scope.size(node.sizes[0])
-                index = (index < 0).choose(index + length, index)
-                outside = index.compare("", "uge", "", length).ref
-                self.fail_if(scope, outside, node, op.failure, node.operands, node.sizes)
-                scope.bind(node.result, index)
+                self.check_index(scope, node, op)
             case ops.Checked():
                 value, overflow = arithmetic.checked(op.function, *map(scope.lanes, node.operands))
                 self.fail_if(scope, overflow.ref, node, op.failure, node.operands, ())
@@ -153,6 +156,18 @@ class Function(Frame):
             case _:
                 scope.compute(node)
 
+    def check_index(self, scope: Scope, node: Node, op: ops.CheckIndex) -> None:
+        """Nothing waits for the test, since a negative index takes the path of a wrong one."""
+        code, index, length = self.code, scope.lanes(node.operands[0]), scope.size(node.sizes[0])
+        before = code.block
+        with code.rarely(index.compare("", "uge", "", length).ref):
+            wrapped = index + length
+            outside = (index >= 0) | (wrapped < 0)
+            self.fail_if(scope, outside.ref, node, op.failure, node.operands, node.sizes)
+            cold = code.block
+        ref = code.phi("i64", [(index.ref, before), (wrapped.ref, cold)])
+        scope.bind(node.result, Lanes(code, INT64, 1, ref))
+
     def index(self, scope: Scope, node: Node) -> None:
         array = scope.array(node.operands[0])
         offset = linear_offset(node.sizes, array.strides)
@@ -177,7 +192,7 @@ class Function(Frame):
             return
         result = node.result
         if isinstance(node.op, ops.Clone):
-            self.copy(scope, node, result, "qiln.clone")
+            self.copy(scope, node, result, "qiln.clone_on_threads")
             return
         references = lanes.load(code, INT64, array.buffer).parts[0]
         if isinstance(node.op, ops.Share):
@@ -214,28 +229,6 @@ class Function(Frame):
         phis = [code.phi(type, [(a, before), (b, cold)]) for (type, a), (_, b) in pairs]
         self.bind_registers(scope, [result], phis)
 
-    def place_loop(self, scope: Scope, node: Node, op: ops.Loop) -> None:
-        """Here, in a function that LLVM optimises, or in one that threads share."""
-        is_cold = node in self.unit.cold
-        is_outlined = self.effort == Effort.QUICK and not is_cold and is_hot(node)
-        is_inner = self.effort == Effort.OPTIMISED and is_leaf(node)
-        tries = not (
-            self.is_shared or is_cold or (is_inner and self.depth > 1 and not op.independent)
-        )
-        shared = SharedLoop.of(self, node, op) if tries else None
-        if shared is None:
-            (self.outlined if is_outlined else self.loop)(scope, node)
-        elif not is_inner:
-            shared.emit(scope, shared.work(scope), Effort.OPTIMISED if is_outlined else self.effort)
-        else:
-            # Even the call would be felt by a loop of a few iterations.
-            work = shared.work(scope)
-            arms = (
-                partial(shared.emit, work=work, effort=self.effort),
-                partial(self.loop, node=node),
-            )
-            self.either(scope, work >= 2 * CHUNK_WORK, node.results, arms)
-
     def either(
         self,
         scope: Scope,
@@ -264,7 +257,8 @@ class Function(Frame):
         self.bind_registers(scope, results, phis)
 
     def loop(self, scope: Scope, node: Node, span: tuple[str, str] | None = None) -> None:
-        code, (body,), conditional = self.code, node.regions, node.op.name == "while"
+        code, (body,), op = self.code, node.regions, node.op
+        assert isinstance(op, ops.Loop)
         counter, *carries = body.params
         begin, limit = span or ("0", scope.size(node.sizes[0]).ref if node.sizes else None)
 
@@ -272,16 +266,17 @@ class Function(Frame):
             if limit is None:
                 return refs[1]
             below = code.let(f"icmp slt i64 {refs[0]}, {limit}")
-            return code.let(f"and i1 {below}, {refs[1]}") if conditional else below
+            return code.let(f"and i1 {below}, {refs[1]}") if op.conditional else below
 
         def iteration(refs: list[str]) -> list[str]:
             inner = scope.nested()
             self.bind_registers(inner, body.params, refs)
+            depth, is_shared, is_vouched = outer = self.around
+            self.around = Around(depth + 1, is_shared, is_vouched or op.independent)
+            self.region(inner, body)
+            self.around = outer
             if not is_brief(node):
                 self.poll()
-            self.depth += 1
-            self.region(inner, body)
-            self.depth -= 1
             following = [ref for _, ref in self.registers(inner, carries, body.results)]
             return [code.let(f"add nuw nsw i64 {refs[0]}, 1"), *following]
 
@@ -341,7 +336,7 @@ class Function(Frame):
         arguments, own = self.passed(scope, captured), Scope(inner.code)
         params = [(type, inner.code.name()) for type, _ in arguments]
         inner.bind_captured(own, scope, captured, (ref for _, ref in params))
-        inner.is_shared = self.is_shared
+        inner.around = self.around._replace(depth=0)
         inner.loop(own, node)
         name = f"loop.{next(self.unit.function_numbers)}"
         inner.finish(own, name, params, node.results, node.results)
@@ -359,7 +354,7 @@ class Function(Frame):
         inner.bind_registers(own, body.params, rest)
         inner.bind_captured(own, scope, callee.captured, rest)
 
-        inner.is_shared, inner.depth = self.is_shared, 1
+        inner.around = self.around._replace(depth=1)
         here = code.let(f"ptrtoint ptr {code.reserve(8)} to i64")
         tests = f"icmp sgt i64 %depth, {_MAX_DEPTH}", f"icmp ult i64 {here}, %floor"
         too_deep = code.let(f"or i1 {', '.join(map(code.let, tests))}")

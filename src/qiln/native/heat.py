@@ -112,7 +112,7 @@ def _call_cost(node: Node) -> tuple[int, Shape]:
     if isinstance(op, ops.Kernel):
         return sum(map(_scalar_cost, node.regions[0].nodes)) + 1, op.domain(node)
     if isinstance(op, ops.MatMul):
-        return 1, (*node.operands[0].shape, node.result.shape[1])
+        return 1, (*node.operands[0].shape, node.result.shape[-1])
     if isinstance(op, ops.Routine):
         return _LIBRARY, next(
             v for v in (*node.results, *node.operands) if v.dtype.kind == "c"

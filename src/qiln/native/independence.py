@@ -46,6 +46,11 @@ class Reduction(NamedTuple):
     kind: str
     check: Node | None = None
 
+    @property
+    def ufunc(self) -> str:
+        """The one that combines its values, once they hold no NaN."""
+        return {"greater": "maximum", "less": "minimum"}.get(self.kind.split("_")[0], self.kind)
+
 
 class Plan(NamedTuple):
     """`reductions` are by carry. The loop is independent if `signs` and one of each set hold."""
@@ -345,6 +350,9 @@ def plan_loop(loop: Node, op: ops.Loop) -> Plan:
         raise Dependent("it may end early")
     if Effect.HOST in body.effects:
         raise Dependent("it calls into Python")
+    labels = {node.op.label for node in body.walk() if isinstance(node.op, ops.Recursion)}
+    if any(isinstance(node.op, ops.Recur) and node.op.label not in labels for node in body.walk()):
+        raise Dependent("it is part of a recursion")
     plan, arrays, extents = Plan({}, frozenset(), set()), [], dict[Atom, Size]()
     for k, carry in enumerate(body.params[1:]):
         chain = _Array(carry, extents) if carry.shape else _Scalar(carry)

@@ -167,7 +167,9 @@ class KernelCode:
         """A block of totals stays on the stack, while the rows that add to it pass by."""
         schedule, code = self.schedule, self.code
         begin, end = self.bounds(scope, len(schedule.loops) - 1)
-        buffers = [code.reserve(_BLOCK * total_dtype(o).itemsize) for o in schedule.reductions]
+        buffers = [
+            code.reserve(_BLOCK * total_dtype(o).itemsize, align=64) for o in schedule.reductions
+        ]
 
         def block(first: str, _: list[str]) -> list[str]:
             start = Lanes(code, INT64, 1, first)
@@ -178,7 +180,7 @@ class KernelCode:
             ]
 
             def clear(counter: str, _: list[str]) -> list[str]:
-                for k, identity in enumerate(self.identities(1)):
+                for k, identity in enumerate(self.identities(schedule.lanes)):
                     lanes.store(identity, self.total_at(k, counter))
                 return []
 
@@ -190,7 +192,7 @@ class KernelCode:
                     self.store_total(inner, output, total)
                 return []
 
-            code.count(*span, 1, (), clear)
+            code.count(*span, schedule.lanes, (), clear)
             self.reduced_loops(scope.nested(), depth, span, [])
             code.count(*span, 1, (), finish)
             return []
@@ -247,7 +249,17 @@ class KernelCode:
 
         half = len(totals) // 2 if width > 1 else len(totals)
         wide: list[str] = []
-        if width > 1:
+        if width > 1 and schedule.overlaps:
+            final = Lanes(code, INT64, 1, end) - width
+            limit = (final < Lanes(code, INT64, 1, begin)).choose(final, final + width).ref
+
+            def clamped(counter: str, refs: list[str]) -> list[str]:
+                return elements(width)(
+                    final.intrinsic("smin", Lanes(code, INT64, 1, counter)).ref, refs
+                )
+
+            begin, wide = code.count(begin, limit, width, totals[half:], clamped)
+        elif width > 1:
             limit = code.let(f"sub i64 {end}, {width - 1}")
             begin, wide = code.count(begin, limit, width, totals[half:], elements(width))
         _, narrow = code.count(begin, end, 1, totals[:half], elements(1))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from qiln import ops
-from qiln.ir import Node, Operand, product
+from qiln.ir import Node, Operand, Size, Var, dense_strides, product
 from qiln.native import arithmetic, lanes
 from qiln.native.engine import Effort
 from qiln.native.frame import Frame
@@ -25,18 +25,39 @@ def _define(frame: Frame, schedule: Schedule, is_slight: bool) -> tuple[str, Ker
     return name, kernel
 
 
-def kernel(frame: Frame, scope: Scope, node: Node, op: ops.Kernel) -> None:
-    code, partials = frame.code, dict[Operand, str]()
+def _can_become(scope: Scope, node: Node, array: Operand, result: Var) -> bool:
+    """Whether the kernel reads each element of the array only where it makes the result's."""
+    (body,), memory = node.regions, scope.array(array)
+    loads = (n for n in body.nodes if isinstance(n.op, ops.View))
+    return (
+        array.type == result.type
+        and result.shape == ops.Kernel.domain(node)
+        and memory.strides == dense_strides(array.shape, array.dtype.itemsize)
+        and all(
+            load.operands == (array,) and load.sizes == tuple(map(Size.of, body.params))
+            for load in loads
+            if scope.array(load.operands[0]).buffer == memory.buffer
+        )
+    )
+
+
+def kernel(frame: Frame, scope: Scope, node: Node, dying: list[Operand]) -> None:
+    """A new array takes the memory of one that is `dying`, which is in the cache, if it can."""
+    code, op, partials, takes_over = frame.code, node.op, dict[Operand, str](), False
+    assert isinstance(op, ops.Kernel)
     for output in op.each_output(node):
         if output.target is not None:
             scope.bind(output.result, scope.array(output.target))
         elif output.result.shape:
-            frame.allocate(scope, node, output.result)
+            old = next((a for a in dying if _can_become(scope, node, a, output.result)), None)
+            frame.allocate(scope, node, output.result, old)
+            takes_over |= old is not None
         else:
             size = SLOT * MAX_CHUNKS
             partials[output.result] = frame.scratch("%partials", size * len(partials), size)
 
     schedule = Schedule(node, lambda array: scope.array(array).strides, frame.unit.vector_bytes)
+    schedule.overlaps &= not takes_over
     is_slight = frame.effort == Effort.QUICK and (product(op.domain(node)).constant or _FEW) < _FEW
     name, kernel = _define(frame, schedule, is_slight)
     for k, operand in enumerate(kernel.arguments):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import importlib
 import os
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from qiln.ir.guards import MISSING
 from qiln.native import cache as disk
-from qiln.native import vector_math
+from qiln.native import tiles, vector_math
 from qiln.native.engine import Effort, Source, engine
 from qiln.native.foreign import immortal, permanent, python_api
 from qiln.native.numpy_routines import api
@@ -31,7 +32,8 @@ _EXPORTS = (
     "enter",
     "allocate",
     "release",
-    "clone",
+    "take_over",
+    "clone_on_threads",
     "unshare",
     "resize",
     "launch",
@@ -100,18 +102,9 @@ def _object_code(key: bytes, source: Callable[[], Source]) -> bytes:
 
 def _runtime_source() -> Source:
     from qiln.native import systems  # Needed only when the cache is cold.
-    from qiln.native.runtime import (
-        entry,
-        external,
-        loops,
-        memory,
-        objects,
-        products,
-        stopping,
-        threads,
-    )
 
-    modules = [entry, external, loops, memory, objects, products, stopping, threads]
+    names = sorted(file.stem for file in Path(__file__).parent.glob("runtime/[a-z]*.py"))
+    modules = [importlib.import_module(f"qiln.native.runtime.{name}") for name in names]
     return Source(systems.translate(modules), Effort.OPTIMISED)
 
 
@@ -128,7 +121,7 @@ class Runtime:
         imports = {name: api(k) for name, k in _NUMPY_API.items()} | {"qiln.state": self._state}
         here = Path(__file__).parent
         files = [*here.glob("runtime/*.py"), here.parent / "ir/guards.py"]
-        files += [here / f"{name}.py" for name in ("systems", "records", "code", "engine")]
+        files += [here / f"{name}.py" for name in ("systems", "records", "code", "engine", "tiles")]
         key = engine().key(
             str(object.__basicsize__), *(file.read_text("utf-8") for file in sorted(files))
         )
@@ -191,10 +184,11 @@ class Runtime:
 
     def address(self, symbol: str) -> int | None:
         """Where one of qiln's own symbols is. Libraries load when they are first asked for."""
-        if symbol not in self.symbols and symbol.startswith(vector_math.PREFIX):
-            text = vector_math.library(symbol)
-            code = _object_code(engine().key(text), lambda: Source(text, Effort.AS_WRITTEN))
-            self.symbols |= engine().link_for_good(code, {}, [symbol])
+        for family in (vector_math, tiles):
+            if symbol not in self.symbols and symbol.startswith(family.PREFIX):
+                source = Source(family.library(symbol), Effort.AS_WRITTEN)
+                code = _object_code(engine().key(source.text), partial(Source, *source))
+                self.symbols |= engine().link_for_good(code, {}, [symbol])
         if symbol not in self.symbols and symbol.startswith(simulator.PREFIX):
             self.symbols |= simulator.load(symbol, self.address)
         return self.symbols.get(symbol)

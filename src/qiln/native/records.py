@@ -69,6 +69,11 @@ TEAM = Record("job job_arguments extent stride span first_failure")
 SHARED_LOOP = Record("iterations captured evidence evidence_words verdicts")
 """Each chunk leaves what it returns among the `verdicts`, and a failure's values in `evidence`."""
 TEAM_WORDS, SHARED_LOOP_WORDS = len(TEAM.names), len(SHARED_LOOP.names)
+COPY = Record("original target target_strides last_axis run_bytes")
+"""The axes after `last_axis` are contiguous on both sides, and make up a run of bytes."""
+PRODUCT = Record("left right product multiply pack lanes parts share cuts_rows")
+"""Each matrix of the product is cut into `parts`, which have a `share` of its rows or columns."""
+COPY_WORDS, PRODUCT_WORDS = len(COPY.names), len(PRODUCT.names)
 BLAS = Record("gemm gemv one zero largest")
 
 TABLE = Record(

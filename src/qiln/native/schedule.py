@@ -20,6 +20,9 @@ from qiln.ir import (
 from qiln.native.arithmetic import has_vector_form
 from qiln.native.lanes import part_dtype
 
+_REPEATABLE = (ops.NEW, ops.INTO, "maximum", "minimum", "bitwise_and", "bitwise_or")
+_COSTLY_REST = 64
+
 
 class Access(NamedTuple):
     """One element of an array, by its offset in bytes."""
@@ -74,6 +77,13 @@ class Schedule:
             max(n.op.cost(n), 1) for n in self.body.nodes if isinstance(n.op, ops.Fusible)
         )
         self.lanes = self._choose_lanes(vector_bytes)
+        loaded = {n.operands[0] for n in self.body.nodes if isinstance(n.op, ops.View)}
+        self.overlaps = (
+            len(self.loops) > 1
+            and self.lanes * self.cost >= _COSTLY_REST
+            and all(o.kind in _REPEATABLE and o.target not in loaded for o in self.outputs)
+        )
+        """Whether a row's last vector goes back over earlier elements, so that none are left."""
 
     def _find_accesses(self, strides: Callable[[Operand], Shape]) -> None:
         position = [Size.of(p) for p in self.body.params]
@@ -140,4 +150,4 @@ class Schedule:
         # Two registers at a time hide the latency of each step.
         lanes = min(2 * vector_bytes // max(part_dtype(dtype).itemsize for dtype in dtypes), 32)
         length = self.extents[self.inner].constant
-        return 1 if length is not None and length < lanes else lanes
+        return lanes if length is None or length >= lanes else (length & -length) or 1

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qiln import ops
-from qiln.ir import BOOL, FLOAT64, INT64, Node, Size, Var
+from qiln.ir import FLOAT64, INT64, Node, Size, Var
 from qiln.native import arithmetic, lanes
 from qiln.native.engine import Effort
 from qiln.native.frame import CONTEXT
 from qiln.native.heat import Estimate, Work
-from qiln.native.independence import LAST, Dependent, Plan, Reduction, plan_loop
+from qiln.native.independence import LAST, Plan, Reduction
 from qiln.native.kernels import SLOT
 from qiln.native.lanes import Lanes, Number
 from qiln.native.records import HEADER_WORDS
-from qiln.native.runtime.threads import CHUNK_WORK, MAX_CHUNKS
+from qiln.native.runtime.threads import MAX_CHUNKS
 from qiln.native.scope import Scope
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _PARAMS = "ptr %context, ptr %outputs, ptr noalias %captured, i64 %begin, i64 %e
 _COUNTS_TWICE = ("add", "multiply", "bitwise_xor")
 
 
-def _combined(function: Function, scope: Scope, how: Reduction, a: Number, b: Number) -> Number:
+def combined(function: Function, scope: Scope, how: Reduction, a: Number, b: Number) -> Number:
     if how.check is not None:
         total, overflow = arithmetic.checked("add", a.parts[0], b.parts[0])
         values = [Var(how.check.result.type) for _ in (a, b)]
@@ -48,25 +48,26 @@ def _combined(function: Function, scope: Scope, how: Reduction, a: Number, b: Nu
     return arithmetic.ufunc(how.kind, a, b)
 
 
+def _order(sizes: Iterable[Size]) -> list[tuple[object, ...]]:
+    return sorted(size.key for size in sizes)
+
+
+def none_negative(scope: Scope, sizes: Iterable[Size]) -> Lanes:
+    values = map(scope.size, sorted(sizes, key=lambda size: size.key))
+    return reduce(operator.or_, values, Lanes.of(scope.code, 0, INT64)) >= 0
+
+
+def is_safe(scope: Scope, plan: Plan) -> Lanes:
+    holds = none_negative(scope, plan.signs)
+    for choice in sorted(plan.choices, key=lambda each: sorted(map(_order, each))):
+        holds &= reduce(operator.or_, (none_negative(scope, p) for p in sorted(choice, key=_order)))
+    return holds
+
+
 class SharedLoop:
     def __init__(self, outer: Function, node: Node, plan: Plan, estimate: Estimate) -> None:
         self.outer, self.node, self.plan, self.estimate = outer, node, plan, estimate
         self.carries = node.regions[0].params[1:]
-
-    @staticmethod
-    def of(outer: Function, node: Node, op: ops.Loop) -> SharedLoop | None:
-        """None if the loop must stay on one thread. The unit is told why."""
-        try:
-            if outer.callees and any(isinstance(n.op, ops.Recur) for n in node.regions[0].walk()):
-                raise Dependent("it is part of a recursion")
-            plan, estimate = plan_loop(node, op), Estimate(node, op)
-        except Dependent as reason:
-            outer.unit.loops[node] = str(reason)
-            return None
-        if not any(estimate.total) and estimate.total[()] < 2 * CHUNK_WORK:
-            return None
-        outer.unit.loops[node] = None
-        return SharedLoop(outer, node, plan, estimate)
 
     def terms(self, scope: Scope, work: Work) -> Iterable[Lanes]:
         yield Lanes.of(scope.code, 0, FLOAT64)
@@ -77,18 +78,8 @@ class SharedLoop:
     def work(self, scope: Scope) -> Lanes:
         """It is 0 where the tests find that iterations may meet."""
 
-        def holds(sizes: Iterable[Size]) -> Lanes:
-            tests = (scope.size(size) >= 0 for size in sorted(sizes, key=lambda size: size.key))
-            return reduce(operator.and_, tests, Lanes.of(scope.code, True, BOOL))
-
-        def order(sizes: Iterable[Size]) -> list[tuple[object, ...]]:
-            return sorted(size.key for size in sizes)
-
-        is_safe = holds(self.plan.signs)
-        for choice in sorted(self.plan.choices, key=lambda each: sorted(map(order, each))):
-            is_safe &= reduce(operator.or_, map(holds, sorted(choice, key=order)))
         total = reduce(operator.add, self.terms(scope, self.estimate.total))
-        return is_safe.choose(_whole(total), 0)
+        return is_safe(scope, self.plan).choose(_whole(total), 0)
 
     def emit(self, scope: Scope, work: Lanes, effort: Effort) -> None:
         outer, node, code = self.outer, self.node, self.outer.code
@@ -127,7 +118,7 @@ class SharedLoop:
         def add(chunk: str, refs: list[str]) -> list[str]:
             part = lanes.load(code, dtype, self.place(scope, partials, k, chunk))
             how, total = self.plan.reductions[k], lanes.named(code, dtype, refs)
-            return [p.ref for p in _combined(self.outer, scope.nested(), how, total, part).parts]
+            return [p.ref for p in combined(self.outer, scope.nested(), how, total, part).parts]
 
         first = lanes.load(code, dtype, self.place(scope, partials, k, "0"))
         return code.count("1", chunks, 1, [part.typed for part in first.parts], add)[1]
@@ -135,7 +126,7 @@ class SharedLoop:
     def define(self, outer: Scope, captured: list[Var], types: list[str], effort: Effort) -> str:
         node, unit = self.node, self.outer.unit
         function = type(self.outer)(unit, effort)
-        function.is_shared, function.depth = not self.plan.choices, self.outer.depth
+        function.around = self.outer.around._replace(is_shared=not self.plan.choices)
         code, scope = function.code, Scope(function.code)
         loads = enumerate(["ptr", *types], 1)
         partials, *refs = (

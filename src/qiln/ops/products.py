@@ -33,7 +33,7 @@ _SMALL_PRODUCT = 512
 
 @dataclass(frozen=True)
 class MatMul(Composite, Linear, Batchable):
-    """`[..., m, k] @ [..., k, n]` with equal leading axes. Only large float matrices stay."""
+    """`[..., m, k] @ [..., k, n]` with equal leading axes. Large floats with one of them stay."""
 
     name = "matmul"
 
@@ -55,15 +55,15 @@ class MatMul(Composite, Linear, Batchable):
         small = m == n == 1 or left.shape[-1] == 1 or (work is not None and work <= _SMALL_PRODUCT)
         if small or left.dtype.kind not in "fc":
             return [multiply_and_sum(builder, left, right)]
-        if not batch:
+        if len(batch) < 2:
             return None
 
-        def one_matrix(position: Shape, result: Operand) -> Sequence[Operand]:
-            index = (*position, *identity_index(2))
-            pair = (view(builder, operand, index, operand.shape[-2:]) for operand in node.operands)
+        def one_stack(position: Shape, result: Operand) -> Sequence[Operand]:
+            index = (*position, *identity_index(3))
+            pair = (view(builder, operand, index, operand.shape[-3:]) for operand in node.operands)
             return [update(builder, result, index, matmul(builder, *pair))]
 
-        return for_each(builder, tuple(batch), [empty(builder, *node.result.type)], one_matrix)
+        return for_each(builder, tuple(batch[:-1]), [empty(builder, *node.result.type)], one_stack)
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
         (left, right), builder = node.operands, cx.builder

@@ -25,10 +25,10 @@ from collections import defaultdict
 from dataclasses import replace
 
 from qiln import ops
-from qiln.ir import INDEX, Builder, Node, Operand, Program, Region, Shape, Size, Var
+from qiln.ir import INDEX, Builder, Cloning, Node, Operand, Program, Region, Shape, Size, Type, Var
 from qiln.ir.sizes import axis, compose, identity_index
 from qiln.optimize.merge import merge_kernels
-from qiln.optimize.overlap import overwritten, undisturbed
+from qiln.optimize.overlap import is_disturbed, overwritten, undisturbed
 
 _CHEAP = 3
 """Work per element, loads included, that is better repeated than stored and loaded again."""
@@ -69,6 +69,7 @@ class _Fusion:
     def __init__(self, region: Region) -> None:
         self.nodes = region.nodes
         self.expressions: dict[Operand, Node] = {}
+        self.owners: dict[Operand, Operand] = {}
         self.weights: dict[Operand, int] = {}
         self.sources: dict[Operand, frozenset[Operand]] = {}
         self.writes: dict[Operand, list[int]] = defaultdict(list)
@@ -81,19 +82,21 @@ class _Fusion:
         for number in reversed(range(len(self.nodes))):
             self.decide(number, self.nodes[number])
 
+    def owner(self, array: Operand) -> Operand:
+        return self.owners.get(array, array)
+
     def survey(self) -> None:
-        owners: dict[Operand, Operand] = {}
         for number, node in enumerate(self.nodes):
             for array in overwritten(node):
-                self.writes[owners.get(array, array)].append(number)
+                self.writes[self.owner(array)].append(number)
             if ops.is_alias(node):
-                owners[node.result] = owners.get(node.operands[0], node.operands[0])
+                self.owners[node.result] = self.owner(node.operands[0])
             if isinstance(node.op, ops.Fusible) and node.result.shape:
                 arrays = {operand for operand in node.operands if operand.shape}
                 self.expressions[node.result] = node
                 weight = node.op.cost(node) + sum(self.weights.get(a, 1) for a in arrays)
                 self.weights[node.result] = min(weight, _CHEAP + 1)
-                self.sources[node.result] = frozenset(owners.get(a, a) for a in arrays).union(
+                self.sources[node.result] = frozenset(map(self.owner, arrays)).union(
                     *(self.sources.get(a, ()) for a in arrays)
                 )
         written = frozenset(self.writes)
@@ -186,11 +189,38 @@ class _Fusion:
         value = node.operands[1]
         if number not in self.staged:
             return [self.kernel(node, value, ops.INTO, node.result)]
+        if parts := self.staged_lines(self.kernel(node, value, ops.INTO, node.result)):
+            return parts
+        if ops.is_whole(node.sizes, value.shape, node.result.shape):
+            return [self.kernel(node, value, ops.NEW, node.result)]
         staging = Var(value.type)
         return [
             self.kernel(node, value, ops.NEW, staging),
             self.kernel(node, staging, ops.INTO, node.result),
         ]
+
+    def staged_lines(self, kernel: Node) -> list[Node]:
+        """The update in place, after copies of the rows and columns that it would disturb."""
+        (target,), (body,), before, nodes = kernel.operands, kernel.regions, [], []
+        domain, inside = dict(zip(body.params, kernel.sizes, strict=False)), body.defines
+        for load in body.nodes:
+            source = load.operands[0] if isinstance(load.op, ops.View) else None
+            if source and source is not target and self.owner(source) is self.owner(target):
+                return []
+            if source is target and is_disturbed(kernel, load):
+                line = [p for p in body.params if p in load.uses]
+                if len(line) == len(body.params) or load.uses & inside != {*line}:
+                    return []
+                if not line:
+                    before.append(load)
+                    continue
+                copy = Var(Type(target.dtype, tuple(domain[p] for p in line)))
+                output = ops.Output(ops.NEW, load.result, copy)
+                made = ops.kernel_node(copy.shape, line, [load], [output], (), kernel.location)
+                before.append(made.replace(regions=[Cloning().region(made.regions[0])]))
+                load = load.replace(operands=[copy], sizes=list(map(Size.of, line)))
+            nodes.append(load)
+        return [*before, kernel.replace(regions=[Region(body.params, nodes, body.results)])]
 
     def kernel(self, node: Node, value: Operand, kind: str, result: Var) -> Node:
         position = [Var(INDEX, "i") for _ in value.shape]

@@ -34,14 +34,16 @@ def updates_in_place(node: Node, target: Operand) -> bool:
         return False
     if not isinstance(node.op, ops.Kernel):
         return True
-    (body,) = node.regions
-    write = next(o.index for o in node.op.each_output(node) if o.target is target)
-    as_axes: dict[Atom, Size] = {p: Size.of(axis(k)) for k, p in enumerate(body.params)}
-    return all(
-        undisturbed(tuple(s.substitute(as_axes) for s in load.sizes), write, len(body.params))
-        for load in body.nodes
-        if target in load.operands
-    )
+    return not any(is_disturbed(node, n) for n in node.regions[0].nodes if target in n.operands)
+
+
+def is_disturbed(kernel: Node, load: Node) -> bool:
+    """Whether a kernel's load from one of its targets may see what another position has written."""
+    assert isinstance(kernel.op, ops.Kernel)
+    position = kernel.regions[0].params
+    write = next(o.index for o in kernel.op.each_output(kernel) if o.target is load.operands[0])
+    as_axes: dict[Atom, Size] = {p: Size.of(axis(k)) for k, p in enumerate(position)}
+    return not undisturbed(tuple(s.substitute(as_axes) for s in load.sizes), write, len(position))
 
 
 def overwritten(node: Node) -> set[Operand]:

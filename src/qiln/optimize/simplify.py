@@ -29,6 +29,7 @@ from qiln.ir import (
     Type,
     Var,
     compose,
+    identity_index,
 )
 from qiln.optimize.rewriter import Rewriter
 
@@ -93,10 +94,7 @@ class _Simplifier(Rewriter):
         if is_single and (only := self.filler(operands[0])):
             return self.filled(node, only)
         if isinstance(op, ops.Reduce) and set(node.result.shape) == {ONE}:
-            total = ops.reduce(
-                self.builder, op.function, operands[0], range(len(operands[0].shape))
-            )
-            return self.filled(node, total)
+            return self.filled(node, self.total(op.function, operands[0]))
         if isinstance(op, ops.SizeOf) and not node.result.shape:
             return [ops.size(self.builder, node.sizes[0])]
         if isinstance(op, ops.Check) and operands[0] == TRUE:
@@ -109,6 +107,14 @@ class _Simplifier(Rewriter):
             if is_all and self.made_by(base, ops.Empty):
                 return self.filled(node, value)
         return None
+
+    def total(self, function: str, source: Operand) -> Operand:
+        """Without axes of length 1, a dot product has the domain of its vectors' other kernels."""
+        shape = tuple(size for size in source.shape if size != ONE) or (ONE,)
+        axes = iter(identity_index(len(shape)))
+        index = tuple(ZERO if size == ONE else next(axes) for size in source.shape)
+        squeezed = ops.view(self.builder, source, index, shape)
+        return ops.reduce(self.builder, function, squeezed, range(len(shape)))
 
     def elementwise(self, node: Node, op: ops.Elementwise) -> Sequence[Operand] | None:
         result, operands = node.result, node.operands

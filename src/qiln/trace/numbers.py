@@ -113,6 +113,8 @@ def _is_zero(value: Operand) -> Operand:
 
 
 def _is_finite(value: Operand) -> Operand:
+    if value.dtype.kind == "c":
+        return all_of([_is_finite(ops.ufunc(current(), part, value)) for part in ("real", "imag")])
     size = ops.ufunc(current(), "absolute", value)
     return ops.ufunc(current(), "less", size, Const(math.inf, size.dtype))
 

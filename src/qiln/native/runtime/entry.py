@@ -215,7 +215,7 @@ def collect(table: Word, context: Word, inputs: Word, outputs: Word) -> Word:
         port = table.outputs + 8 * PORT_WORDS * (count + k)
         record, argument = outputs + port.slot, inputs + port.partner.slot
         if record.data != argument.data:
-            copy_elements(argument.data, strides_of(argument), record)
+            copy_elements(argument.data, strides_of(argument), record, 0)
         release(context, record.buffer)
     return results
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 from qiln.native.records import ARRAY_WORDS
 from qiln.native.runtime import Word, c, int32, stack
 from qiln.native.runtime.memory import clone, strides_of
+from qiln.native.runtime.threads import launch
 
 FE_INVALID = 1
+SORTING = 64
+"""The work of sorting, for each element."""
 
 
 def following(record: Word) -> Word:
@@ -47,20 +50,29 @@ def ufunc_loop(loop: Word, record: Word, count: Word, dimensions: Word) -> Word:
     return int32(c.fetestexcept(FE_INVALID)) != 0
 
 
-def sort(function: Word, values: Word, positions: Word) -> Word:
-    """Sort the rows of `values`, or else those of `positions` by them. Tells if that worked."""
-    length = values.shape[1]
-    for row in range(values.shape[0] if length else 0):
-        start = values.data + row * length * values.itemsize
-        if not positions:
+def sort_rows(arguments: Word, begin: Word, end: Word, _: Word, __: Word) -> None:
+    function, values, length = arguments[0], arguments[1], arguments[1].shape[1]
+    for row in range(end - begin):
+        first = (begin + row) * length
+        start, positions = values.data + first * values.itemsize, arguments[2] + 8 * first
+        if not arguments[2]:
             status = function(start, length, 0)
         else:
             for k in range(length):
-                positions[row * length + k] = k
-            status = function(start, positions + 8 * row * length, length, 0)
+                positions[k] = k
+            status = function(start, positions, length, 0)
         if int32(status) < 0:
-            return 0
-    return 1
+            arguments[3] = 0
+
+
+def sort(function: Word, values: Word, positions: Word) -> Word:
+    """Sort the rows of `values`, or else those of `positions` by them. Tells if that worked."""
+    arguments, count = stack(4), values.shape[0] * values.shape[1]
+    arguments[0], arguments[1], arguments[2], arguments[3] = function, values, positions, 1
+    return (
+        launch(sort_rows, arguments, values.shape[0] if count else 0, SORTING * count)
+        and arguments[3]
+    )
 
 
 def draw(source: Word, words: Word, out: Word, count: Word, bounded: Word) -> None:

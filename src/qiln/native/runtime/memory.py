@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from qiln.ir import MAX_ELEMENTS
-from qiln.native.records import BIN_SHIFT, BINS, HEADER_WORDS
+from qiln.native.records import BIN_SHIFT, BINS, COPY_WORDS, HEADER_WORDS
 from qiln.native.runtime import (
     Word,
     address,
@@ -17,6 +17,7 @@ from qiln.native.runtime import (
     state,
     times,
 )
+from qiln.native.runtime.threads import launch
 
 LARGE = 1 << 16
 """From this many bytes on, a freed buffer is kept for reuse: fresh pages are slow."""
@@ -99,6 +100,14 @@ def allocate(context: Word, size: Word) -> Word:
     return header
 
 
+def take_over(context: Word, size: Word, header: Word, data: Word) -> Word:
+    """One more reference to a buffer that has only one and starts at `data`, or else a new one."""
+    if header.references != 1 or header.block != data:
+        return allocate(context, size)
+    header.references = 2
+    return header
+
+
 def allocate_anew(context: Word, size: Word) -> Word:
     header: Word = take_spare(context, size) if size >= LARGE else 0
     if not header:
@@ -157,12 +166,12 @@ def bytes_of(array: Word) -> Word:
     return size
 
 
-def copy_axis(to: Word, to_strides: Word, source: Word, data: Word, axis: Word) -> None:
-    size, count = source.itemsize, source.shape[axis]
-    step, to_step = strides_of(source)[axis], to_strides[axis]
-    if axis + 1 < source.rank:
+def copy_axis(copy: Word, to: Word, data: Word, axis: Word, count: Word) -> None:
+    source, size = copy.original, copy.run_bytes
+    step, to_step = strides_of(source)[axis], copy.target_strides[axis]
+    if axis < copy.last_axis:
         for k in range(count):
-            copy_axis(to + k * to_step, to_strides, source, data + k * step, axis + 1)
+            copy_axis(copy, to + k * to_step, data + k * step, axis + 1, source.shape[axis + 1])
     elif step == size and to_step == size:
         c.memcpy(to, data, count * size)
     elif size == 8:
@@ -176,14 +185,36 @@ def copy_axis(to: Word, to_strides: Word, source: Word, data: Word, axis: Word) 
             c.memcpy(to + k * to_step, data + k * step, size)
 
 
-def copy_elements(to: Word, to_strides: Word, source: Word) -> None:
-    if source.rank:
-        copy_axis(to, to_strides, source, source.data, 0)
-    else:
+def copy_rows(copy: Word, begin: Word, end: Word, _: Word, __: Word) -> None:
+    data = copy.original.data + begin * strides_of(copy.original)[0]
+    copy_axis(copy, copy.target + begin * copy.target_strides[0], data, 0, end - begin)
+
+
+def copy_elements(to: Word, to_strides: Word, source: Word, shares: Word) -> Word:
+    """Tells whether it finished. Only one that `shares` its work with the threads can stop."""
+    if not source.rank:
         c.memcpy(to, source.data, source.itemsize)
+        return 1
+    copy, axis, size = stack(COPY_WORDS), source.rank - 1, source.itemsize
+    while axis and strides_of(source)[axis] == size and to_strides[axis] == size:
+        axis, size = axis - 1, size * source.shape[axis]
+    copy.original, copy.target, copy.target_strides = source, to, to_strides
+    copy.last_axis, copy.run_bytes = axis, size
+    if shares:
+        return launch(copy_rows, copy, source.shape[0], bytes_of(source) // 4)
+    copy_rows(copy, 0, source.shape[0], 0, 0)
+    return 1
 
 
 def clone(context: Word, array: Word) -> Word:
+    return clone_with(context, array, 0)
+
+
+def clone_on_threads(context: Word, array: Word) -> Word:
+    return clone_with(context, array, 1)
+
+
+def clone_with(context: Word, array: Word, shares: Word) -> Word:
     """Point the record at a new C-ordered copy of its elements. Tells whether that worked."""
     header = allocate(context, bytes_of(array))
     if not header:
@@ -194,8 +225,8 @@ def clone(context: Word, array: Word) -> Word:
     for k in range(array.rank):
         strides[array.rank - 1 - k] = step
         step *= array.shape[array.rank - 1 - k]
-    if step:
-        copy_elements(header.block, strides, array)
+    if step and not copy_elements(header.block, strides, array, shares):
+        return 0
     c.memcpy(strides_of(array), strides, 8 * array.rank)
     array.buffer, array.data = header, header.block
     return 1

@@ -5,8 +5,11 @@ BLAS stores by columns, so it sees each C-ordered matrix as its transpose: C.T =
 
 from __future__ import annotations
 
-from qiln.native.runtime import Word, address, c
+from qiln.native.records import ARRAY_WORDS
+from qiln.native.runtime import Word, address, c, stack, state
 from qiln.native.runtime.memory import bytes_of, clone, release, strides_of
+from qiln.native.runtime.stopping import stops
+from qiln.native.runtime.thin_products import THIN, thin_product
 
 AS_IS, TRANSPOSED = ord("N"), ord("T")
 
@@ -41,12 +44,42 @@ def matrix_by_vector(blas: Word, matrix: Word, axis: Word, x: Word, step: Word, 
     )  # fmt: skip
 
 
-def matmul(context: Word, blas: Word, left: Word, right: Word, result: Word) -> Word:
-    """Fill the C-ordered `result`. Tells whether that worked."""
-    m, k, n = left.shape[0], left.shape[1], right.shape[1]
+def matmul(
+    context: Word,
+    blas: Word,
+    left: Word,
+    right: Word,
+    result: Word,
+    multiply: Word,
+    pack: Word,
+    lanes: Word,
+) -> Word:
+    """Fill the C-ordered `result` from two stacks of matrices. Tells whether that worked."""
+    count, m, k, n = left.shape[0], left.shape[1], left.shape[2], right.shape[2]
     if not bytes_of(left) or not bytes_of(right):
-        c.memset(result, 0, m * n * left.itemsize)
+        c.memset(result, 0, count * m * n * left.itemsize)
         return 1
+    if lanes and min(m, n) > 1 and min(min(m, n), k) <= THIN:
+        return thin_product(left, right, result, multiply, pack, lanes)
+    a, b = stack(ARRAY_WORDS + 4), stack(ARRAY_WORDS + 4)
+    for number in range(count):
+        take_matrix(a, left, number)
+        take_matrix(b, right, number)
+        worked = on_blas(context, blas, a, b, result + number * m * n * left.itemsize)
+        if not worked or (state.attention and stops()):
+            return 0
+    return 1
+
+
+def take_matrix(matrix: Word, matrices: Word, number: Word) -> None:
+    matrix.buffer, matrix.data = matrices.buffer, matrices.data + number * strides_of(matrices)[0]
+    matrix.rank, matrix.itemsize = 2, matrices.itemsize
+    for k in range(2):
+        matrix.shape[k], matrix.shape[k + 2] = matrices.shape[k + 1], strides_of(matrices)[k + 1]
+
+
+def on_blas(context: Word, blas: Word, left: Word, right: Word, result: Word) -> Word:
+    m, k, n = left.shape[0], left.shape[1], right.shape[1]
     if not prepare(context, left) or not prepare(context, right):
         return 0
     left_order = AS_IS if leading(left, 0) else TRANSPOSED
