@@ -77,10 +77,10 @@ def _replacement(builder: Builder, node: Node) -> Sequence[Operand] | None:
         return [ops.update(builder, ops.zeros(builder, dtype, shape), corner, kept)]
     if isinstance(op, ops.Reduce) and not can_reduce(op.function, node.result.dtype):
         return [_reduce_in_loops(builder, node, op)]
-    if isinstance(op, ops.UfuncLoop) and op.ufunc == "numpy.bitwise_count":
+    if op == ops.Ufunc("bitwise_count"):
         # Products of Pauli words count bits.
         count = bit_count(Term(builder, operands[0]).absolute())
-        return [count.astype(node.results[0].dtype).operand, FALSE]
+        return [count.astype(node.result.dtype).operand]
     if isinstance(op, ops.MatMul):
         return [ops.multiply_and_sum(builder, *operands)] if node.result.dtype == BOOL else None
     return op.lower(builder, node) if isinstance(op, ops.Composite) else None
