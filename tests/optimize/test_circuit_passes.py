@@ -220,3 +220,33 @@ def test_passes_by_name_in_a_pipeline():
     )
     f.compile(0.3, 1, 1)
     assert "Hadamard" in f.mlir and "Hadamard" not in f.mlir_opt
+
+
+def nest(modify, x, n):
+    if n > 0:
+        qp.RY(x * n, n)
+        qp.T(n)
+        modify(nest, n)(modify, x, n - 1)
+
+
+@pytest.mark.parametrize("modify", [lambda f, n: qp.ctrl(f, n), lambda f, n: qp.adjoint(f)])
+def test_a_function_that_modifies_itself_is_not_decomposed(modify):
+    plain = node(qp, lambda qp, x, n: (nest(modify, x, n), qp.state())[1])
+    with pytest.raises(qiln.CompileError, match="controls or inverts itself"):
+        qp.passes.decompose({"RY", "RZ", "T", "CNOT"})(plain)(0.7, 3)
+
+
+def test_decomposing_a_recursion_under_a_control():
+    def body(qp, x, n):
+        qp.H(0)
+        qp.ctrl(qp.adjoint(nest), 0)(lambda f, n: f, x, n)
+        return qp.state()
+
+    plain = node(qp, body)
+    close(qp.passes.decompose({"RY", "RZ", "CNOT"})(plain)(0.7, 3), plain(0.7, 3))
+
+
+def test_a_control_may_be_among_the_wires_that_a_gate_leaves_alone():
+    gates = "qp.GlobalPhase(x, wires=[0, i]), qp.I(0), qp.PauliRot(x, 'IX', [0, i])"
+    plain = circuit_of(f"qp.ctrl(lambda: [{gates}], 0)()")
+    close(qp.passes.decompose({"RY", "RZ", "CNOT"})(plain)(0.3, 1, 1), plain(0.3, 1, 1))

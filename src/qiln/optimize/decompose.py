@@ -46,6 +46,8 @@ class _Decomposition:
         self.rules: dict[Kind, list[Parts]] = {}
         self.costs: dict[Kind, float] = {}
         self.best: dict[Kind, Parts] = {}
+        self.functions: dict[int, tuple[int, bool]] = {}
+        """For each recursion, the controls and the direction that its gates are written for."""
 
     def allows(self, kind: Kind, plain: bool = True) -> bool:
         name = shown_name(kind.name, kind.controls, kind.inverse, plain)
@@ -92,6 +94,8 @@ class _Decomposition:
                 if isinstance(op, ops.Gate):
                     self.gate(node, op, controls, inverse)
                     continue
+                if isinstance(op, ops.Call):
+                    self.call(node, op, (len(controls), inverse))
                 if isinstance(op, ops.Modified):
                     half = len(node.operands) // 2
                     own = self.controls(node.operands[:half], node.operands[half:])
@@ -104,6 +108,12 @@ class _Decomposition:
                     )
                 builder.keep(node)
             return block.region(region.params, region.results)
+
+    def call(self, node: Node, op: ops.Call, modifiers: tuple[int, bool]) -> None:
+        if any(isinstance(each.op, ops.Gate) for r in node.regions for each in r.walk()):
+            self.functions[op.label] = modifiers
+        elif not node.regions and self.functions.get(op.label, modifiers) != modifiers:
+            self.refuse("split a function that controls or inverts itself. Write it as a loop")
 
     def refuse(self, message: str) -> Any:
         raise CompileError(f"decompose cannot {message}", self.builder.location)
@@ -145,8 +155,10 @@ class _Decomposition:
         if op.has_masks:
             self.refuse("split or control a PauliRot whose word is known only at run time")
         wires, controls = self.scalars(wires), self.controls(own, values)
-        self.require_apart(outer, [*wires, *(wire for wire, _ in controls)])
-        wires, controls = () if op.gate == _PHASE else wires, [*outer, *controls]
+        wires = () if op.gate in (_PHASE, "Identity") else wires
+        touched = [wire for k, wire in enumerate(wires) if not op.word or op.word[k] != "I"]
+        self.require_apart(outer, [*touched, *(wire for wire, _ in controls)])
+        controls = [*outer, *controls]
         every = [*(wire for wire, _ in controls), *wires]
         kind = kind._replace(wires=len(wires), controls=len(controls))
 
