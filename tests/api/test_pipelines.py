@@ -155,6 +155,8 @@ def test_a_failing_pass_is_named_and_its_input_kept(step, message):
 def test_bad_options():
     with pytest.raises(ValueError, match=r"no pass 'simplfy'. Near matches: simplify"):
         qiln.jit(pipelines=[("p", ["simplfy"])])
+    with pytest.raises(ValueError, match="needs a gate set"):
+        qiln.jit(pipelines=[("p", ["decompose"])])
     with pytest.raises(TypeError, match="a name and a list"):
         qiln.jit(pipelines=["simplify"])
     with pytest.raises(ValueError, match="keep_intermediate"):
@@ -205,3 +207,49 @@ def test_a_program_is_a_function():
     pair = qiln.jit(qiln.capture(np.add, abstracted_axes={0: "n"})(x, x))
     with pytest.raises(ValueError, match=r"must have the shape \(6,\), not \(2,\)"):
         pair(x, x[:2])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [
+        ("yield %0, %1", "yield %1, %0", "returns"),
+        ("returns (%0, %1)", "returns (%1, %0)", "returns"),
+        ("(python %x, python %y)", "(python %y, python %x)", "arguments"),
+    ],
+)
+def test_an_edit_that_the_caller_would_ignore_is_refused(old, new, line):
+    def pair(x, y):
+        return np.sin(x), np.cos(y)
+
+    f = qiln.jit(pair)
+    f(0.0, 0.0)
+    text = qiln.debug.get_compilation_stage(f, 0)
+    with pytest.raises(qiln.CompileError, match=f"`{line}` must name"):
+        qiln.debug.replace_ir(f, 0, text.replace(old, new))
+    edit = [lambda program: qiln.parse(str(program).replace(old, new))]
+    with pytest.raises(qiln.CompileError, match=f"broke the program: `{line}`"):
+        qiln.jit(pair, pipelines=[("edit", edit)])(0.0, 0.0)
+    qiln.debug.replace_ir(f, 0, text.replace("%0, %1", "%1, %0"))
+    assert f(0.0, 0.0) == (1, 0)
+
+
+def test_going_on_from_the_required_pipeline_again_and_again():
+    f, x = qiln.jit(wasteful, pipelines=[], keep_intermediate=3), rand(3)
+    f(x)
+    for old, new in (("sin", "cos"), ("cos", "exp")):
+        text = qiln.debug.get_compilation_stage(f, "required")
+        qiln.debug.replace_ir(f, "required", text.replace(f"= {old}", f"= {new}"))
+        same(f(x), 2 * getattr(np, new)(x))
+
+
+def test_the_stages_of_a_method():
+    class Wave:
+        @qiln.jit
+        def at(self, x):
+            return np.sin(x)
+
+    wave = Wave()
+    assert wave.at(0.0) == 0
+    text = qiln.debug.get_compilation_stage(wave.at, 0)
+    qiln.debug.replace_ir(wave.at, 0, text.replace("= sin", "= cos"))
+    assert wave.at(0.0) == 1

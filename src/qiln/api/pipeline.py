@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from qiln import native, ops
-from qiln.ir import Cloning, CompileError, Node, Program, Region, VerifyError, verify
+from qiln.ir import Cloning, CompileError, Node, Operand, Program, Region, VerifyError, tree, verify
 from qiln.optimize import (
     bufferize,
     circuits,
@@ -143,6 +144,8 @@ def _passes(given: Any) -> Iterator[Pass]:
             advice = (
                 f"Near matches: {', '.join(near)}" if near else f"There are: {', '.join(PASSES)}"
             )
+            if name == "decompose":
+                advice = "It needs a gate set: put qiln.passes.decompose(gate_set) on the QNode"
             raise ValueError(f"there is no pass {spelled.strip()!r}. {advice}")
         yield Pass(name, PASSES[name])
 
@@ -156,6 +159,12 @@ def resolved(pipelines: Pipelines | None) -> tuple[Pipeline, ...]:
             case _:
                 raise TypeError(f"a pipeline is a name and a list of passes, not {entry!r}")
     return tuple(found)
+
+
+def circuit_passes(pipelines: Sequence[Pipeline]) -> list[list[str]]:
+    """Those that the pipelines name while there are still gates, for `with_passes_applied`."""
+    names = (each.name for _, passes in pipelines for each in passes if not each.is_users)
+    return [[name] for name in takewhile("lower".__ne__, names) if name in _CIRCUIT_PASSES]
 
 
 class Stage(NamedTuple):
@@ -184,6 +193,20 @@ def require_same_interface(old: Program, new: Program) -> None:
     kinds = [[(r.dtype, len(r.shape)) for r in each.body.results] for each in (old, new)]
     if kinds[0] != kinds[1]:
         raise VerifyError("the results have other dtypes or ranks")
+    if not _names_the_same(old.arguments, new.arguments, new.body.params):
+        raise VerifyError("`arguments` must name the parameters in the same order as before")
+    if not _names_the_same(old.returns, new.returns, new.body.results):
+        raise VerifyError("`returns` must name the yielded values in the same order as before")
+
+
+def _names_the_same(old: Any, new: Any, operands: Sequence[Operand]) -> bool:
+    """The caller passes and takes values by position, whatever a program's own trees say."""
+
+    def named(pytree: Any) -> list[Operand]:
+        leaves = tree.leaves(pytree)
+        return [operands[leaf.position] for leaf in leaves if isinstance(leaf, tree.Leaf)]
+
+    return named(old) == named(new)
 
 
 def _run(each: Pass, program: Program, checks: bool) -> Program:
@@ -213,9 +236,11 @@ def stages(
     program, needed = start.program, _NEEDED
     required = Pipeline("required", tuple(Pass(name, PASSES[name]) for name in _REQUIRED))
     for number, (name, passes) in enumerate([*pipelines, *[required] * finishes], 1):
-        is_extra = number > len(pipelines)
-        for step, each in enumerate(() if is_extra and not needed else passes, 1):
-            if is_extra or (number, step) > (start.number, start.step):
+        if number > len(pipelines):
+            # The start may itself be in such a pipeline.
+            number, passes = max(number, start.number + 1), passes if needed else ()
+        for step, each in enumerate(passes, 1):
+            if (number, step) > (start.number, start.step):
                 before, program = program, _run(each, program, checks)
                 needed = _still_needed(needed, each, program is not before)
                 yield Stage(program, number, name, step, each, step == len(passes))

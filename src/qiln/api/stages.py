@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import MethodType
 from typing import Any
 
 from qiln.api.dumps import as_mlir, end_name, stage_name
@@ -11,9 +12,14 @@ from qiln.ir import CompileError, VerifyError
 from qiln.text import parse
 
 
-def _find(function: Any, wanted: str | int) -> Stage:
+def _compiled(given: Any) -> Compiled[..., Any]:
+    function = given.__func__ if isinstance(given, MethodType) else given
     if not isinstance(function, Compiled):
-        raise TypeError(f"expected a function that jit has made, not {function!r}")
+        raise TypeError(f"expected a function that jit has made, not {given!r}")
+    return function
+
+
+def _find(function: Compiled[..., Any], wanted: str | int) -> Stage:
     stages, names = function._latest_stages(), dict[str | int, Stage]()
     for stage in stages:
         names[stage_name(stage)] = stage
@@ -39,14 +45,15 @@ def get_compilation_stage(fn: Any, stage: str | int, format: str = "qiln") -> st
     """
     if format not in ("qiln", "mlir"):
         raise ValueError(f"format must be 'qiln' or 'mlir', not {format!r}")
-    return (str if format == "qiln" else as_mlir)(_find(fn, stage).program)
+    return (str if format == "qiln" else as_mlir)(_find(_compiled(fn), stage).program)
 
 
 def replace_ir(fn: Any, stage: str | int, new_ir: str) -> None:
     """Compile the latest variant again, from this `.qiln` text in place of the stage."""
-    found, program = _find(fn, stage), parse(new_ir)
+    function = _compiled(fn)
+    found, program = _find(function, stage), parse(new_ir)
     try:
         require_same_interface(found.program, program)
     except VerifyError as error:
         raise CompileError(f"the text does not fit the function: {error}") from None
-    fn._continue_from(found._replace(program=program))
+    function._continue_from(found._replace(program=program))
