@@ -161,10 +161,19 @@ def test_untidy_text_reads_as_clean_text():
     assert str(qiln.parse(untidy)) == str(qiln.parse(TEXT.replace("\n", " // so\r"))) == TEXT
 
 
+@pytest.mark.parametrize("half", [".5", "5E-1", "\xa00.5"])
+def test_numbers_as_people_type_them(half):
+    program = qiln.parse(TEXT.replace("sin %x", f"multiply %x, f64({half})"))
+    assert qiln.evaluate(program, np.array([3.0]), 0) == 1.5
+
+
 @pytest.mark.parametrize(
     ("old", "new", "line", "column", "cause"),
     [
         ("qiln 1", "qiln 2", 1, 6, "reads format 1"),
+        ("qiln 1", "module @f {", 1, 1, "this is MLIR"),
+        ("sin %x", "add %x, 1.5", 3, 25, "a constant has a dtype"),
+        ("sin %x", f"add %x, f64({'1' * 10**6}x)", 3, 29, "expected a number"),
         ("sin %x", "sine %x", 3, 17, "no op 'sine'. Near matches: sin"),
         ("sin %x", "sin %w", 3, 21, "%w is not defined"),
         ("sin %x", "sin %x, %x", 3, 3, "sin: it takes 1 operands"),

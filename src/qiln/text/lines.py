@@ -13,9 +13,9 @@ T = TypeVar("T")
 
 MAX_DEPTH = 100
 """Of regions, and of the brackets in one line."""
-_FLOAT = r"(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)"
+_FLOAT = r"(?:(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?\d++)?|nan|inf)"
 _TOKEN = re.compile(
-    rf"""[ \t\f]*(?:(?P<end>//.*|$)
+    rf"""\s*+(?:(?P<end>//.*|$)
     |(?P<string>[fb]?(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"))
     |(?P<number>{_FLOAT}j?(?!\w))
     |(?P<value>%\w+(?:\.\d+)?)

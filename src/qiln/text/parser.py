@@ -76,6 +76,8 @@ class _Parser:
         return self.values[line.of_kind("value", "a value")]
 
     def operand(self, line: Line) -> Operand:
+        if line.kind == "number" or line.token in ("-", "True", "False"):
+            line.fail("a constant has a dtype, as in f64(1.5) or i64(2)")
         return constant(line) if line.token in DTYPES else self.use(line)
 
     def factor(self, line: Line) -> Size:
@@ -233,6 +235,8 @@ class _Parser:
 
     def program(self) -> Program:
         line = self.next_line()
+        if line.token in ("module", "func"):
+            line.fail("this is MLIR, which qiln writes but does not read. Use the .qiln text")
         line.expect("qiln")
         if line.token.isdecimal() and line.token != str(FORMAT_VERSION):
             line.fail(f"this qiln reads format {FORMAT_VERSION}. Upgrade it to read this text")
