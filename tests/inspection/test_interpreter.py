@@ -150,3 +150,34 @@ def test_gate_rules():
     assert "CNOT" not in counts and counts["CZ"] == 2 and counts["Adjoint(CRY)"] == 1
     with pytest.raises(qiln.CompileError, match="Apply the interpreter first"):
         Native()(qiln.grad(lambda x: ladder(x).imag.sum()))(x)
+
+
+def test_a_rule_applies_to_an_op_that_the_caller_has_too():
+    def f(x, n):
+        before, inside = np.sin(x), x
+        for _ in range(n):
+            inside = SineToCosine()(np.sin)(x)
+        return before, inside, SineToCosine()(np.sin)(x), np.sin(x)
+
+    x = rand(3)
+    same(qiln.jit(f)(x, 1), (np.sin(x), np.cos(x), np.cos(x), np.sin(x)))
+
+
+def test_a_rule_for_cnot_serves_a_controlled_x():
+    @qp.qnode(qp.device("default.qubit", wires=2))
+    def circuit():
+        qp.RY(1.0, 1)
+        qp.ctrl(qp.X, 1)(0)
+        qp.ctrl(qp.X, 1, 0)(0)
+        return qp.state()
+
+    same(Native()(circuit)(), circuit())
+    counts = qp.specs(Native()(circuit))().gate_counts
+    assert counts == {"RY": 1, "Hadamard": 2, "CZ": 1, "MultiControlledX": 1}
+
+
+def test_a_rule_need_not_take_wires():
+    counter = Counter()
+    counter.counts = {"CNOT": 0}
+    same(counter(ladder)(rand(3)[:2]), ladder(rand(3)[:2]))
+    assert counter.counts == {"CNOT": 2}

@@ -20,6 +20,7 @@ from qiln.inspection.replay import (
     has_rules,
     results_of,
     rule_for,
+    unshared,
     wanted,
 )
 from qiln.ir import Node, Program
@@ -57,7 +58,8 @@ class _Rewritten(Interpreted):
         for base in reversed(type(interpreter).__mro__[:-1]):
             rules |= dict(outside.attribute(base, "_own_rules").get())
         replay = Replay(Rules(interpreter, rules))
-        result = call(function, args, kwargs)
+        with unshared():
+            result = call(function, args, kwargs)
         replay.finish()
         return result
 
@@ -103,10 +105,10 @@ class Interpreter:
     def register(cls, name: Any) -> Callable[[Rule], Rule]:
         """Decorates the rule for an op or a gate, which gives what the op would.
 
-        An op's rule gets `self` and the operands, and a gate's gets its parameters and `wires=`.
-        Either also gets the attributes for which it has parameters. A rule for "gate" or for "*"
-        serves the gates, or all the ops, that have none of their own, and gets their name first.
-        A rule that returns `NotImplemented` leaves the op as it is.
+        An op's rule gets `self` and the operands, and a gate's gets its parameters. Either also
+        gets the attributes for which it has parameters, such as a gate's `wires`. A rule for "gate"
+        or for "*" serves the gates, or all the ops, that have none of their own, and gets their
+        name first. A rule that returns `NotImplemented` leaves the op as it is.
         """
         if cls is Interpreter:
             raise TypeError("register rules on a subclass of Interpreter")

@@ -7,7 +7,8 @@ such as a count, is carried like any variable of the user's.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ from qiln import ops
 from qiln.api.pipeline import with_passes_applied
 from qiln.api.staging import Span
 from qiln.api.values import conformed, fresh
-from qiln.ir import Block, Cloning, Const, Facts, Node, Op, Operand, Region, Size, Var
+from qiln.ir import TRUE, Block, Cloning, Const, Facts, Node, Op, Operand, Region, Size, Var
+from qiln.ops.gates import CONTROLLED
 from qiln.quantum.circuits import without
 from qiln.quantum.devices import NULL, Device, Run
 from qiln.trace import flow
@@ -39,9 +41,35 @@ def has_rules(kind: type[Op]) -> bool:
     return not (kind.nested or issubclass(kind, (ops.Quantum, ops.Call, ops.Transfer, ops.Release)))
 
 
+@contextmanager
+def unshared() -> Iterator[None]:
+    """Meanwhile no earlier node stands in for an equal one, which would escape its rule."""
+    hidden = []
+    block: Block | None = current().block
+    while block is not None:
+        hidden.append((block, block.known))
+        block.known, block = {}, block.parent
+    try:
+        yield
+    finally:
+        for block, known in hidden:
+            block.known = block.known | known
+
+
+def as_named(rules: Rules, node: Node) -> Node:
+    """`ctrl(X)` as the `CNOT` that it is shown as, if that has a rule."""
+    if isinstance(op := node.op, ops.Gate):
+        params, wires, controls, values = op.parts(node)
+        name = CONTROLLED.get((op.gate, op.controls), "")
+        if name in rules.by_name and all(value == TRUE for value in values):
+            whole = ops.Gate(name, op.wires + op.controls, inverse=op.inverse)
+            return node.replace(op=whole, operands=[*params, *controls, *wires])
+    return node
+
+
 def rule_for(rules: Rules, node: Node) -> tuple[Any, tuple[str, ...]]:
     """The rule, if there is one, and the name if the rule serves many."""
-    op, found = node.op, rules.by_name
+    op, found = as_named(rules, node).op, rules.by_name
     if isinstance(op, ops.Gate):
         name, general = op.gate, found.get(GATE) or found.get(EVERY)
     elif has_rules(type(op)):
@@ -51,12 +79,13 @@ def rule_for(rules: Rules, node: Node) -> tuple[Any, tuple[str, ...]]:
     return (found[name], ()) if name in found else (general, (name,))
 
 
-def wanted(rule: Any, node: Node) -> dict[str, Any]:
+def wanted(rule: Any, node: Node, wires: Any = None) -> dict[str, Any]:
     """The attributes for which the rule has parameters."""
     parameters = inspect.signature(rule).parameters
     takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
-    own = {"word": node.op.word} if isinstance(node.op, ops.Gate) else node.op.attributes()
-    if isinstance(node.op, ops.Constant | ops.Host | ops.Check):
+    op = node.op
+    own = {"word": op.word, "wires": wires} if isinstance(op, ops.Gate) else op.attributes()
+    if isinstance(op, ops.Constant | ops.Host | ops.Check):
         return {}
     return {k: v for k, v in own.items() if k in parameters or (takes_all and v is not None)}
 
@@ -119,7 +148,7 @@ class Replay:
         if not self.matches(node):
             self.copy(node, cloning)
         elif isinstance(op, ops.Gate):
-            self.gate(node, op, cloning)
+            self.gate(cloning.node(node))
         elif not node.regions:
             self.rule(node, cloning)
         elif isinstance(op, ops.Loop):
@@ -151,19 +180,21 @@ class Replay:
             what = f"the result of the rule for {node.op.name}"
             cloning.bind(var, conformed(value, var.type.substitute(cloning.sizes), what))
 
-    def gate(self, node: Node, op: ops.Gate, cloning: Cloning) -> None:
+    def gate(self, node: Node) -> None:
         """The rule gets the bare gate, and what it applies is then controlled and inverted."""
-        (rule, name), span, new = rule_for(self.rules, node), Span(), cloning.node(node)
+        (rule, name), span, new = rule_for(self.rules, node), Span(), as_named(self.rules, node)
+        op = new.op
+        assert isinstance(op, ops.Gate)
         params, wires, controls, values = op.parts(new)
         given: Any = [int(w.value) if isinstance(w, Const) else wrap(w, not w.shape) for w in wires]
         if any(wire.shape for wire in wires):
             given = np.hstack(given)
-        named = wanted(rule, node) | {"wires": given}
+        named = wanted(rule, new, given)
         if (
             call(rule, [self.rules.interpreter, *name, *map(fresh, params)], named)
             is NotImplemented
         ):
-            self.trace.add(new)
+            self.trace.add(node)
         elif op.has_masks:
             self.trace.refuse("no rule can replace a PauliRot whose word is known only at run time")
         elif controls or op.inverse:
