@@ -157,6 +157,17 @@ def test_classical_refusals(code, named):
     assert code in str(caught.value)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float32"])
+def test_every_real_ufunc_has_a_form(dtype):
+    rows = {name: row for name, row in ops.UFUNCS.items() if hasattr(np, name)}
+    calls = [
+        f"np.{name}({'x, ' * row.arity})"
+        for name, row in rows.items()
+        if np.dtype(dtype).kind in row.kinds
+    ]
+    assert "qiln." not in as_mlir(expression("x", ", ".join(calls)), np.ones(3, dtype))
+
+
 def test_a_result_that_only_python_can_build_is_refused():
     with pytest.raises(qiln.CompileError, match="list of run-time length"):
         as_mlir(expression("x", "[each for each in x]"), rand(3))
@@ -187,6 +198,9 @@ def nested(n):
     [
         (qnode(lambda n: feed_forward(0.1, n), mcm_method="tree-traversal"), "exact average"),
         (qnode(outcome_as_a_value, shots=10), "from shot to shot"),
+        (qnode(lambda n: (qp.sample(qp.measure(0)), 2 * n), shots=10), "from shot to shot"),
+        (qnode(lambda n: (qp.sample(qp.measure(0)), n), shots=10), "from shot to shot"),
+        (qnode(lambda n: (qp.sample(qp.measure(0)), 3), shots=10), "from shot to shot"),
         (qnode(inverted_recursion), "adjoint of a recursive"),
         (qnode(nested), "another QNode"),
         (qnode(lambda n: qp.sample(n * qp.X(0) + qp.Z(0)), shots=10), "eigenvectors"),

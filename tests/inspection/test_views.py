@@ -83,3 +83,22 @@ def test_a_circuit_too_large_to_simulate_can_be_counted():
         lambda: (qp.QFT(range(40)), qp.expval(qp.Z(0)))[1], qp.device("default.qubit", 40)
     )
     assert qp.specs(big)().gate_counts == {"Hadamard": 40, "ControlledPhaseShift": 780, "SWAP": 20}
+
+
+def test_the_circuit_passes_of_a_pipeline_show():
+    plain = node(qp, lambda qp: (qp.H(0), qp.H(0), qp.T(0), qp.probs())[-1], 1)
+    early = qiln.jit(plain, pipelines=[("mine", ["cancel-inverses"])])
+    late = qiln.jit(plain, pipelines=[("mine", ["lower", "cancel-inverses"])])
+    assert qp.specs(early)().gate_counts == {"T": 1}
+    assert qp.specs(late)().gate_counts == {"Hadamard": 2, "T": 1}
+    assert [qp.export(f, "qasm3")().count("h q[0]") for f in (early, late)] == [0, 2]
+
+
+def test_the_circuit_of_a_program_is_not_left_out():
+    circuit = node(qp, mixed)
+    program = qiln.capture(circuit)(0.1, 2)
+    compiled = qiln.jit(program)
+    with pytest.raises(TypeError, match="circuits of a Program"):
+        qp.draw(program)
+    with pytest.raises(qiln.CompileError, match="circuits of a Program"):
+        qp.specs(lambda x: (circuit(x, 2), compiled(x, 2)))(0.1)

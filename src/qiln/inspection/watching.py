@@ -5,19 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
 from qiln import ops
 from qiln.api.jit import Compiled, disable_jit
+from qiln.api.pipeline import circuit_passes, with_passes_applied
 from qiln.api.signature import Signature
-from qiln.ir import Node, Operand, Region
+from qiln.api.staging import Span
+from qiln.ir import CompileError, Node, Operand, Program, Region
 from qiln.ops.gates import shown_name
 from qiln.trace import Options
 from qiln.trace.objects import Interpreted, call, held_by
 
 MEASURE = "MidMeasure"
+_UNSEEN = (
+    "the circuits of a Program cannot be drawn or counted. Pass the function that it came from"
+)
 
 
 @dataclass(frozen=True)
@@ -63,10 +69,15 @@ def word_of(flips: int, signs: int) -> dict[int, str]:
     return {wire: letter for wire, letter in letters.items() if letter != "I"}
 
 
+def _is_report(node: Node) -> bool:
+    return isinstance(node.op, ops.Host) and node.op.label == "watch"
+
+
 class Watcher:
     """It keeps the last run of each call of a QNode, which may have one for each shot or path."""
 
-    def __init__(self) -> None:
+    def __init__(self, passes: Sequence[Sequence[str]]) -> None:
+        self.passes = passes
         self.circuits: list[Watched] = []
         self._is_new, self._starts = True, list[int]()
 
@@ -75,7 +86,7 @@ class Watcher:
         return ()
 
     def __call__(self, circuit: Node) -> Node:
-        (body,) = circuit.regions
+        (body,) = with_passes_applied(circuit, self.passes).regions
         start = self.report(circuit, self.begin, circuit.operands[1:])
         body = self.region(body)
         return circuit.replace(regions=[Region((), [start, *body.nodes], body.results)])
@@ -90,7 +101,7 @@ class Watcher:
             {ops.Gate: self.gate, ops.Measure: self.measure, ops.Request: self.final},
         )
         for node in region.nodes:
-            if isinstance(node.op, ops.Host) and node.op.label == "watch":
+            if _is_report(node):
                 continue  # An interpreter has rewritten a circuit that was being watched.
             if node.regions and not node.op.contains:
                 node = node.replace(regions=list(map(self.region, node.regions)))
@@ -148,18 +159,29 @@ class _Unused(Interpreted):
         self.__wrapped__ = function
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
+        span = Span()
         call(held_by(self, "__wrapped__"), args, kwargs)
+        for node in Region((), span.nodes, ()).walk():
+            is_users = isinstance(node.op, ops.Circuit) and node.op.label
+            if is_users and not any(map(_is_report, node.regions[0].nodes)):
+                raise CompileError(_UNSEEN, node.location)
 
 
-def settings_of(function: Callable[..., Any]) -> tuple[Signature, Options]:
-    """Those that `jit` has given it, or else the defaults."""
-    if isinstance(function, Compiled):
-        return function._signature, function._options
-    return Signature(function, None, None, None), Options()
+def settings_of(function: Callable[..., Any]) -> tuple[Signature, Options, list[list[str]]]:
+    """Those that `jit` has given it, with its pipelines' circuit passes, or else the defaults."""
+    inner = function.__func__ if isinstance(function, MethodType) else function
+    signature = Signature(function, None, None, None)
+    if not isinstance(inner, Compiled):
+        return signature, Options(), []
+    passes = circuit_passes(inner._route.pipelines)
+    return inner._signature if inner is function else signature, inner._options, passes
 
 
 def watching(function: Callable[..., Any]) -> Callable[..., list[Watched]]:
-    (signature, options), watcher = settings_of(function), Watcher()
+    if isinstance(function, Program):
+        raise TypeError(_UNSEEN)
+    signature, options, passes = settings_of(function)
+    watcher = Watcher(passes)
     compiled = Compiled(_Unused(function), signature, replace(options, watcher=watcher))
 
     def circuits(*args: Any, **kwargs: Any) -> list[Watched]:
