@@ -14,7 +14,7 @@ import numpy as np
 from qiln.api.dumps import as_mlir
 from qiln.api.jit import jit
 from qiln.api.pipeline import PASSES, Stage, default_pipelines, resolved, stages
-from qiln.api.programs import evaluate
+from qiln.api.programs import evaluate, flat_values
 from qiln.inspection.exporting import FORMATS, export
 from qiln.ir import Program, tree
 from qiln.native import cache
@@ -31,12 +31,15 @@ def _read(name: str) -> Program:
         data = file.read(4 * MAX_CHARACTERS + 1)
     try:
         return parse(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"))
-    except (ParseError, UnicodeError) as error:
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{name}: line {line} is not {error.encoding}. Save it as UTF-8") from None
+    except ParseError as error:
         raise ValueError(f"{name}: {error}") from None
 
 
 def _write(text: str, name: str | None) -> None:
-    if name is None:
+    if name is None or name == "-":
         sys.stdout.write(text)
     else:
         Path(name).write_text(text, "utf-8")
@@ -52,29 +55,45 @@ def _fitted(program: Program, expected: Any, value: Any) -> Any:
             and dtype.kind + array.dtype.kind != "ui"
         ):
             raise TypeError(f"{value!r} does not fit the dtype {dtype}")
-        array = np.array(value, dtype)
-        return array if expected.form == "array" else array[()]
+        fitted = np.array(value, dtype)
+        if dtype.kind in "iu" and not np.array_equal(fitted, array):
+            raise OverflowError(f"{value!r} does not fit the dtype {dtype}")
+        return fitted if expected.form == "array" else fitted[()]
     parts, given = tree.children(expected), tree.children(value)
     if parts is None or given is None or parts.keys() != given.keys():
         return value
-    fitted = [_fitted(program, part, given[key]) for key, part in parts.items()]
-    return tree.assemble(type(expected), list(parts), fitted)
+    values = [_fitted(program, part, given[key]) for key, part in parts.items()]
+    return tree.assemble(type(expected), list(parts), values)
+
+
+class _NonFinite(ast.NodeTransformer):
+    """`run` prints `nan` and `inf`, so it reads them too."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(float(node.id)) if node.id in ("nan", "inf") else node
+
+
+def _value(expected: Any, text: str) -> Any:
+    if isinstance(expected, str) and text == expected:
+        return text
+    try:
+        if text.endswith(".npy"):
+            return np.load(text)
+        return ast.literal_eval(_NonFinite().visit(ast.parse(text.strip(), mode="eval")))
+    except (SyntaxError, ValueError, EOFError):
+        if isinstance(expected, str):
+            return text
+        raise ValueError(f"{text!r} is no Python literal and no .npy file of numbers") from None
 
 
 def _arguments(program: Program, texts: Sequence[str]) -> tuple[Any, dict[str, Any]]:
     positional, keywords = program.arguments
     if len(texts) != (count := len(positional) + len(keywords)):
         raise TypeError(f"the program takes {count} arguments, not {len(texts)}")
-    values = []
-    for expected, text in zip([*positional, *keywords.values()], texts, strict=True):
-        try:
-            value = np.load(text) if text.endswith(".npy") else ast.literal_eval(text)
-        except (SyntaxError, ValueError):
-            if not isinstance(expected, str):
-                raise ValueError(f"{text!r} is no Python literal and no .npy file") from None
-            value = text
-        values.append(_fitted(program, expected, value))
-    return values[: len(positional)], dict(zip(keywords, values[len(positional) :], strict=True))
+    pairs = zip([*positional, *keywords.values()], texts, strict=True)
+    values = [_fitted(program, expected, _value(expected, text)) for expected, text in pairs]
+    count = len(positional)
+    return tuple(values[:count]), dict(zip(keywords, values[count:], strict=True))
 
 
 def _opt(options: argparse.Namespace) -> None:
@@ -97,6 +116,9 @@ def _run(options: argparse.Namespace) -> None:
     )
     if result is not None:
         print(tree.map_leaves(lambda x: x.tolist() if hasattr(x, "tolist") else x, result))
+    values = flat_values(program, args, kwargs)
+    for k in program.written:
+        print(f"{program.body.params[k].name} = {values[k].tolist()}")
 
 
 def _export(options: argparse.Namespace) -> None:
@@ -137,7 +159,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     which.add_argument("--all", action="store_true", help="all the standard pipelines")
     opt.add_argument("--format", choices=("qiln", "mlir"), default="qiln", help="how to print it")
-    run = command(_run, "compile a program, run it, and print its result")
+    run = command(_run, "compile a program, run it, and print its result and writes")
     run.add_argument("--evaluate", action="store_true", help="run it on NumPy, op by op")
     exporting = command(_export, "write a program for another tool")
     exporting.add_argument(

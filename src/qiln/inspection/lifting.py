@@ -1,12 +1,14 @@
 """Turns a program that simulates a circuit into one that asks a machine to run it, for export.
 
-The result returns the circuit's final measurements, in place of what the program makes of them.
+The result returns the circuit's final measurements, in place of the code that simulates them.
+Nothing marks where that code ends, so the program must be a QNode's own, and return nothing else.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 
 from qiln import ops
 from qiln.ir import (
@@ -69,6 +71,31 @@ def _lifted(builder: Builder, region: Region, shots: Operand, found: list[Var]) 
         return block.region(region.params, region.results)
 
 
+def _is_qnode(program: Program, circuit: Node, label: str) -> bool:
+    """A QNode's own circuit is placed at its first line, and another's at the line of the call."""
+    file, first, function = circuit.location
+    places = (node.location for node in program.body.walk())
+    after = takewhile(lambda node: not _holds(node, circuit), reversed(program.body.nodes))
+    return (
+        program.name == label
+        and all(p.line >= first for p in places if (p.file, p.function) == (file, function))
+        and all(node.location == circuit.location for node in after)
+    )
+
+
+def _holds(node: Node, circuit: Node) -> bool:
+    return node is circuit or any(circuit in region.walk() for region in node.regions)
+
+
+def _returns_more(program: Program, circuit: Node) -> bool:
+    requests = [node.op for node in circuit.regions[0].walk() if isinstance(node.op, ops.Request)]
+    leaves = [leaf for leaf in tree.leaves(program.returns) if not isinstance(leaf, str | None)]
+    # A dump has up to three values for each dict of counts.
+    is_flat = all(isinstance(leaf, tree.Leaf) for leaf in leaves)
+    spare = 2 * is_flat * sum(request.kind == "counts" for request in requests)
+    return bool(program.written) or len(leaves) > len(requests) + spare
+
+
 def as_job(program: Program) -> Program:
     paths = list(_paths(program.body))
     if not paths:
@@ -76,13 +103,16 @@ def as_job(program: Program) -> Program:
     *before, circuit = paths[0]
     op = circuit.op
     assert isinstance(op, ops.Circuit)
-    around = [node for node in before if any(circuit in r.walk() for r in node.regions)]
+    around = [node for node in before if _holds(node, circuit)]
     (_, qubits, shots), found = circuit.operands, list[Var]()
     # A circuit that measures on the way has a loop over its shots around it.
     measures = any(isinstance(node.op, ops.Measure) for node in circuit.regions[0].walk())
     is_shots = [node.op.name for node in around] == ["for"] and measures and size_of(shots) != 0
     if len(paths) > 1 or op.averages or (around and not is_shots):
         problem = "only a program that runs one circuit, once, can be exported"
+        raise CompileError(f"{problem}. {_ADVICE}", circuit.location)
+    if not _is_qnode(program, circuit, op.label) or _returns_more(program, circuit):
+        problem = "only the program of a QNode that returns just measurements can be exported"
         raise CompileError(f"{problem}. {_ADVICE}", circuit.location)
     body = _lifted(Builder(), circuit.regions[0], shots, found)
     defined = [var for node in body.nodes for var in node.results]
