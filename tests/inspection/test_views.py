@@ -102,3 +102,16 @@ def test_the_circuit_of_a_program_is_not_left_out():
         qp.draw(program)
     with pytest.raises(qiln.CompileError, match="circuits of a Program"):
         qp.specs(lambda x: (circuit(x, 2), compiled(x, 2)))(0.1)
+
+
+@pytest.mark.parametrize("shots", [None, 3])
+def test_a_qnode_inside_another_keeps_its_own_gates(shots):
+    inner = node(qp, lambda qp, x: (qp.RX(x, 0), qp.expval(qp.Z(0)))[1], 1)
+
+    @qp.qnode(qp.device("default.qubit", wires=2, shots=shots))
+    def outer(x):
+        qp.measure(1)
+        qp.RY(inner(x), 1)
+        return qp.probs(1)
+
+    assert qp.draw(outer)(0.0) == "1: ──┤↗├──RY(1.00)─┤  Probs\n\n0: ──RX(0.00)─┤  <Z>"

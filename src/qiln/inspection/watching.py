@@ -78,18 +78,24 @@ class Watcher:
 
     def __init__(self, passes: Sequence[Sequence[str]]) -> None:
         self.passes = passes
+        self.reset()
+
+    def reset(self) -> None:
         self.circuits: list[Watched] = []
-        self._is_new, self._starts = True, list[int]()
+        self._running: list[Watched] = []
+        self._firsts: dict[int, int] = {}
+        """Where the current call's circuits start, by how many QNodes are around it."""
+        self._starts: list[int] = []
 
     def separate(self) -> Sequence[Any]:
-        self._is_new = True
+        self._firsts[len(self._running)] = len(self.circuits)
         return ()
 
     def __call__(self, circuit: Node) -> Node:
         (body,) = with_passes_applied(circuit, self.passes).regions
         start = self.report(circuit, self.begin, circuit.operands[1:])
-        body = self.region(body)
-        return circuit.replace(regions=[Region((), [start, *body.nodes], body.results)])
+        nodes = [start, *self.region(body).nodes, self.report(circuit, self.end, ())]
+        return circuit.replace(regions=[Region((), nodes, body.results)])
 
     def report(self, node: Node, method: Callable[..., None], operands: Sequence[Operand]) -> Node:
         op = ops.Host("watch", lambda *values: method(node, *values) or ())  # type: ignore[func-returns-value]
@@ -117,8 +123,11 @@ class Watcher:
 
     def begin(self, node: Any, qubits: Any, shots: Any) -> None:
         watched = Watched(node.op.wires or list(map(str, range(qubits))), int(shots) or None)
-        self.circuits[len(self.circuits) - (not self._is_new) :] = [watched]
-        self._is_new = False
+        self.circuits[self._firsts[len(self._running)] :] = [watched]
+        self._running.append(watched)
+
+    def end(self, node: Any) -> None:
+        self._running.pop()
 
     def gate(self, node: Any, *values: Any) -> None:
         op = node.op
@@ -128,23 +137,23 @@ class Watcher:
             wires, word = list(letters := word_of(*wires)), "".join(letters.values())
         pairs = tuple(zip(_flat(controls), _flat(bits), strict=True))
         numbers = tuple(np.array(param)[()] for param in params)
-        self.circuits[-1].operations.append(
+        self._running[-1].operations.append(
             Operation(op.gate, tuple(wires), numbers, pairs, op.inverse, word)
         )
 
     def measure(self, node: Any, wire: Any) -> None:
-        self.circuits[-1].operations.append(
+        self._running[-1].operations.append(
             Operation(MEASURE, (int(wire),), word="0" * node.op.reset)
         )
 
     def final(self, node: Any, *values: Any) -> None:
-        self.circuits[-1].finals.append((node.op.kind, node.op.source, list(map(np.array, values))))
+        self._running[-1].finals.append((node.op.kind, node.op.source, list(map(np.array, values))))
 
     def enter(self, node: Any) -> None:
-        self._starts.append(len(self.circuits[-1].operations))
+        self._starts.append(len(self._running[-1].operations))
 
     def leave(self, node: Any, *values: Any) -> None:
-        flat, start, operations = _flat(values), self._starts.pop(), self.circuits[-1].operations
+        flat, start, operations = _flat(values), self._starts.pop(), self._running[-1].operations
         pairs = tuple(zip(flat[: len(flat) // 2], flat[len(flat) // 2 :], strict=True))
         operations[start:] = [
             replace(each, controls=pairs + each.controls, inverse=each.inverse != node.op.inverse)
@@ -185,7 +194,7 @@ def watching(function: Callable[..., Any]) -> Callable[..., list[Watched]]:
     compiled = Compiled(_Unused(function), signature, replace(options, watcher=watcher))
 
     def circuits(*args: Any, **kwargs: Any) -> list[Watched]:
-        watcher.circuits = []
+        watcher.reset()
         with disable_jit(False):
             compiled(*args, **kwargs)
         if not watcher.circuits:
