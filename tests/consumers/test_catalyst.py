@@ -359,6 +359,16 @@ def shots_with_measurements(x, count):
     return circuit()
 
 
+@case((0.5,))
+def plain_values_of_each_shot(x):
+    @on(1, 4)
+    def circuit():
+        qp.X(0)
+        return qp.measure(0), 2 * x, x, 3
+
+    return *circuit(), circuit()[2].sum()
+
+
 for number in range(int(os.environ.get("CATALYST_PROGRAMS", 5))):
     generator = Generator(random.Random(number))
     # An export cannot return a list of run-time length.

@@ -179,8 +179,9 @@ def descend(n):
         descend(n - 1)
 
 
-def outcome_as_a_value(n):
-    return qp.measure(0)
+def test_plain_values_are_stacked_over_shots_that_measure():
+    text = as_mlir(qnode(lambda x: (qp.measure(0), 2 * x, x, 3), shots=10), 0.5)
+    assert "-> (tensor<10xi1>, tensor<10xf64>, tensor<10xf64>, tensor<10xi64>)" in text
 
 
 def inverted_recursion(n):
@@ -197,10 +198,6 @@ def nested(n):
     ("f", "named"),
     [
         (qnode(lambda n: feed_forward(0.1, n), mcm_method="tree-traversal"), "exact average"),
-        (qnode(outcome_as_a_value, shots=10), "from shot to shot"),
-        (qnode(lambda n: (qp.sample(qp.measure(0)), 2 * n), shots=10), "from shot to shot"),
-        (qnode(lambda n: (qp.sample(qp.measure(0)), n), shots=10), "from shot to shot"),
-        (qnode(lambda n: (qp.sample(qp.measure(0)), 3), shots=10), "from shot to shot"),
         (qnode(inverted_recursion), "adjoint of a recursive"),
         (qnode(nested), "another QNode"),
         (qnode(lambda n: qp.sample(n * qp.X(0) + qp.Z(0)), shots=10), "eigenvectors"),

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from qiln import ops
 from qiln.api.staging import Span
-from qiln.api.values import fresh, operand_of
-from qiln.ir import INT64
+from qiln.api.values import fresh, is_value, operand_of
+from qiln.ir import INT64, Region
 from qiln.quantum.circuits import without
 from qiln.quantum.devices import Run
 from qiln.quantum.execution import EXACT, Execution
@@ -23,15 +24,22 @@ class Export(Execution):
         settings, known = self.settings, len(self.learnt.wires)
         run, span = Run(settings.device, self.learnt.wires, None), Span()
         with run.open():
-            result = map_measurements(self.observed, self.body())
+            result = self.body()
+            nodes = Region((), span.nodes, ()).walk()
+            each_shot = self.shots is not None and any(type(n.op) is ops.Collapse for n in nodes)
+            result = map_measurements(partial(self.observed, each_shot), result)
         self.settle_wires(known)
         span.replace(without(span.nodes, run.withdrawn))
         job = ops.Job(self.name, run.shown_labels, settings.mcm_method in EXACT, settings.passes)
         span.enclose(job, operands_of([run.count, 0 if self.shots is None else self.shots], INT64))
         return result
 
-    def observed(self, leaf: Any) -> Any:
+    def observed(self, each_shot: bool, leaf: Any) -> Any:
         self.collect(leaf, [], None)
+        if each_shot and is_value(leaf):
+            # A plain value is stacked over the shots, as a sample of it is.
+            shots = as_size(self.shots)
+            return fresh(ops.observe(self.trace, "sample", "value", [operand_of(leaf)], shots))
         if isinstance(leaf, Tracer):
             # A view or a size is computed where it is first read, which must be inside the job.
             return fresh(operand_of(leaf))
