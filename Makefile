@@ -1,5 +1,6 @@
 PYTHON ?= python3
-PROGRAMS ?= 2000
+PROGRAMS ?= 20000
+LONG_PROGRAMS ?= 200
 SEED ?= 100
 BIN := .venv/bin
 READY := .venv/.ready
@@ -18,8 +19,9 @@ test-catalyst: $(READY) $(CATALYST)/.ready
 	CATALYST_PYTHON=$(CATALYST)/bin/python $(BIN)/python -m pytest -q tests/consumers
 
 fuzz: $(READY)
-	FUZZ_PROGRAMS=$(PROGRAMS) FUZZ_SEED=$(SEED) \
-		$(BIN)/python -m pytest -q -n auto tests/test_generated_programs.py
+	QILN_DEBUG_ALLOCATOR=1 QILN_CACHE=0 FUZZ_SEED=$(SEED) \
+		FUZZ_PROGRAMS=$(PROGRAMS) FUZZ_LONG_PROGRAMS=$(LONG_PROGRAMS) \
+		$(BIN)/python -m pytest -q -n auto tests/test_small_programs.py tests/test_generated_programs.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

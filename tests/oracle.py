@@ -141,6 +141,10 @@ def outcome(function, args):
         return error
 
 
+def is_stated_difference(got):
+    return isinstance(got, ValueError) and "1 only at run time" in str(got)
+
+
 def same_outcome(got, want):
     if isinstance(want, Exception):
         kind = next(k for k in type(want).__mro__ if k.__module__ == "builtins")

@@ -18,14 +18,27 @@ PROLOGUE = [
 ]
 
 
-class Generator:
+class Templates:
     def __init__(self, random):
         self.random = random
-        self.loops = 0
 
     def pick(self, *options):
         """One of the templates, with each `{kind}` in it filled afresh."""
         return self.random.choice(options).format_map(self)
+
+    def __getitem__(self, kind):
+        return getattr(self, kind)()
+
+    def values(self, shape):
+        return np.random.default_rng(self.random.randrange(2**32)).uniform(-1, 1, shape)
+
+    def source(self):
+        return "\n    ".join([f"def f({self.parameters}):", *self.body()]) + "\n"
+
+
+class Generator(Templates):
+    parameters = "a, b, m, i, j, s"
+    loops = 0
 
     def __getitem__(self, kind):
         names = {"I": INTS, "F": FLOATS, "V": VECTORS, "M": MATRICES, "N": list(NARROW)}
@@ -132,10 +145,9 @@ class Generator:
             lines += ["else:", *self.block(depth - 1, in_loop)]
         return lines
 
-    def source(self):
-        body = self.block(3, False) + self.block(2, False)
-        lines = [f"    {line}" for line in PROLOGUE] + body + [f"    return {EVERYTHING}"]
-        return "\n".join(["def f(a, b, m, i, j, s):", *lines, ""])
+    def body(self):
+        lines = self.block(3, False) + self.block(2, False)
+        return [*PROLOGUE, *(line[4:] for line in lines), f"return {EVERYTHING}"]
 
     def arguments(self):
         random = self.random

@@ -11,18 +11,14 @@ import pytest
 from derivatives import NotSmooth, check_derivatives, check_vmap
 from hypothesis import Phase, given, note, seed, settings
 from hypothesis import strategies as st
-from oracle import PASSES, define, outcome, round_trip, same_outcome
+from oracle import PASSES, define, is_stated_difference, outcome, round_trip, same_outcome
 from program_generator import Generator
 
 import qiln
 from qiln.ir import verify
 
 FIRST_SEED = int(os.environ.get("FUZZ_SEED", 0))
-BATCHES = int(os.environ.get("FUZZ_PROGRAMS", 60)) // 10
-
-
-def is_stated_difference(got):
-    return isinstance(got, ValueError) and "1 only at run time" in str(got)
+BATCHES = int(os.environ.get("FUZZ_LONG_PROGRAMS", 60)) // 10
 
 
 def check(generator):

@@ -1,6 +1,7 @@
 """What only a whole process shows: the disk cache, the thread pool, and memory."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,8 @@ import pytest
 from oracle import rand, same
 
 import qiln
+from qiln.native import cache
+from qiln.native.support import check_support
 
 
 @pytest.fixture
@@ -127,3 +130,143 @@ def test_results_are_ordinary_arrays_that_own_their_memory():
     assert type(result) is np.ndarray and result.flags.owndata and result.base is None
     result.resize(90_000, refcheck=False)
     assert result.sum() == 5000
+
+
+def test_an_entry_that_others_could_have_written_is_not_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("QILN_CACHE_DIR", str(tmp_path / "new"))
+    assert hits(lambda x: x + 2) == 0
+    (entry,) = (tmp_path / "new").iterdir()
+    assert [path.stat().st_mode & 0o777 for path in (entry, entry.parent)] == [0o600, 0o700]
+    entry.chmod(0o666)
+    assert [hits(lambda x: x + 2), hits(lambda x: x + 2)] == [0, 1]
+
+
+def test_the_cache_keeps_what_was_used_last_within_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setenv("QILN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("QILN_CACHE_MB", "0.01")
+    for name in ("notes.txt", "dead.1.2.qilnd"):
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (0, 0))
+    keys = [cache.digest(bytes([k])) for k in range(30)]
+    for k, key in enumerate(keys):
+        cache.write(key, bytes(1000))
+        os.utime(tmp_path / f"{key.hex()}.qilno", (k, k))
+        assert cache.read(keys[0])
+    assert sum(path.stat().st_size for path in cache.entries()) <= 10_000
+    assert cache.read(keys[-1]) and not cache.read(keys[1])
+    assert [path.name for path in tmp_path.glob("*.*") if path.suffix != ".qilno"] == ["notes.txt"]
+
+
+def test_processes_share_a_cache_while_one_is_killed_as_it_writes(run, tmp_path):
+    script = """
+        import signal
+        from qiln.native import cache
+
+        def total(k):
+            return qiln.jit(lambda x: (x * k).sum())(np.ones(4))
+
+        class Dying:
+            def __init__(self, descriptor, mode):
+                os.write(descriptor, b"half")
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        total(0)
+        os.environ["QILN_CACHE_DIR"] = os.environ["SHARED"]
+        for child in range(3):
+            if not os.fork():
+                if not child:
+                    cache.open = Dying
+                os._exit(int([total(k) for k in range(2, 6)] != [8, 12, 16, 20]))
+        print(*sorted(os.wait()[1] for _ in range(3)), total(2), len(cache.entries()))
+    """
+    environ = {"SHARED": str(tmp_path / "shared"), "PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    *statuses, total, entries = run(script, **environ)
+    assert (statuses, total) == (["0", "0", "9"], "8.0") and int(entries) >= 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_hundred_thousand_calls_leak_nothing(run):
+    script = """
+        import contextlib, sys
+
+        @qiln.jit
+        def f(n, i):
+            a = np.sort(np.sin(np.arange(n)))
+            return a[i:], {"item": a[i]}
+
+        def used(calls):
+            for k in range(calls):
+                with contextlib.suppress(IndexError):
+                    f(40, k % 2 * 5000)
+            return int(open("/proc/self/statm").read().split()[1]) * 4096, sys.getallocatedblocks()
+
+        before = used(1000)
+        print(*np.subtract(used(100_000), before))
+    """
+    memory, objects = map(int, run(script))
+    assert memory < 500_000 and objects < 1000
+
+
+def test_ctrl_c_stops_an_endless_loop(run):
+    script = """
+        import signal, threading
+
+        @qiln.jit
+        def spin(x):
+            while x > 0:
+                x = x / 2 + 1
+            return x
+
+        spin(0.0)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            spin(1.0)
+        except KeyboardInterrupt:
+            print("interrupted", spin(-1.0))
+    """
+    assert run(script) == ["interrupted", "-1.0"]
+
+
+@pytest.mark.parametrize(
+    "shape", [(2**32, 2**32), (2**62, 4), (2**61, 1), (3, 2**63 - 1), (2**21, 2**21, 2**22)]
+)
+def test_sizes_cannot_overflow_into_a_small_allocation(shape):
+    for f in (
+        lambda *shape: np.empty(shape),
+        lambda *shape: np.tile(np.ones(2), shape),
+        lambda *shape: np.ones(4).repeat(shape[0]).repeat(shape[1]).repeat(shape[-1]),
+        lambda *shape: np.pad(np.ones((2,) * len(shape)), [(n, n) for n in shape]),
+        lambda *shape: np.broadcast_to(1.0, shape).copy(),
+    ):
+        with pytest.raises((MemoryError, ValueError, OverflowError)):
+            qiln.jit(f)(*shape)
+
+
+@pytest.mark.parametrize("index", ["[len(a) + 0 * n]", "[-len(a) - 1 + 0 * n]"])
+def test_the_debug_allocator_catches_a_stray_read(run, index):
+    script = f"""
+        f = qiln.jit(lambda n: (a := np.cumsum(np.ones(n))){index}, checks=False)
+        f.compile(5)
+        if not os.fork():
+            f(5), f(5)
+            os._exit(0)
+        print(os.WTERMSIG(os.wait()[1]), np.isnan(qiln.jit(lambda n: np.empty(n))(3)).all())
+    """
+    environ = {"QILN_DEBUG_ALLOCATOR": "1", "PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    assert run(script, **environ) == [str(int(signal.SIGSEGV)), "True"]
+
+
+@pytest.mark.parametrize(
+    ("target", "value", "message"),
+    [
+        ("numpy.__version__", "3.0.0", "NumPy 2, not 3.0.0"),
+        ("numpy.__version__", "1.26.4", "NumPy 2.2 or later"),
+        ("llvmlite.__version__", "0.44.0", "llvmlite 0.50 or later"),
+        ("sys.abiflags", "t", "with the GIL"),
+    ],
+)
+def test_an_unsupported_library_is_named(monkeypatch, target, value, message):
+    monkeypatch.setattr(target, value)
+    with pytest.raises(RuntimeError, match=message):
+        check_support()

@@ -1,18 +1,24 @@
 """Object code on disk. A key is a hash of all that went into the code, so no entry goes stale.
 
-The cache is disposable. An entry that is damaged, or a folder that cannot be written, only costs
-a compilation.
+The cache is disposable. An entry that is damaged or that someone else could have written, or a
+folder that cannot be written, only costs a compilation.
 """
 
 from __future__ import annotations
 
 import hashlib
 import os
+import stat
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
 _DIGEST_BYTES = 20
+_USUAL_MEGABYTES = 512
+_SWEEPS = 16
+"""About how often the folder is measured while as many bytes are written as it may hold."""
+_ABANDONED_SECONDS = 3600
 
 
 def digest(data: bytes) -> bytes:
@@ -31,27 +37,60 @@ def folder() -> Path:
     return platformdirs.user_cache_path("qiln")
 
 
+def _limit() -> float:
+    setting = os.environ.get("QILN_CACHE_MB") or str(_USUAL_MEGABYTES)
+    if not setting.replace(".", "", 1).isdecimal():
+        raise ValueError(f"QILN_CACHE_MB must be a number of megabytes, not {setting!r}")
+    return float(setting) * 1e6
+
+
 def entries() -> list[Path]:
     return sorted(folder().glob("*.qilno"))
 
 
 def read(key: bytes) -> bytes | None:
+    path = folder() / f"{key.hex()}.qilno"
     try:
-        entry = (folder() / f"{key.hex()}.qilno").read_bytes()
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                return None
+            entry = file.read()
     except OSError:
         return None
+    with suppress(OSError):
+        os.utime(path)
     checksum, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
     return code if checksum == digest(key + code) else None
 
 
 def write(key: bytes, code: bytes) -> None:
     """Another process sees the whole entry or none of it."""
-    path = folder() / f"{key.hex()}.qilno"
-    draft = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}.draft")
+    path, limit = folder() / f"{key.hex()}.qilno", _limit()
+    draft = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}.qilnd")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft.write_bytes(digest(key + code) + code)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(digest(key + code) + code)
         draft.replace(path)
     except OSError:
         with suppress(OSError):
             draft.unlink()
+    # The key is as good as a random number, and needs no count that processes would have to share.
+    if int.from_bytes(key[:4]) * limit < 2**32 * _SWEEPS * len(code):
+        _sweep(limit * (1 - 2 / _SWEEPS))
+
+
+def _sweep(room: float) -> None:
+    """Keep the entries that were used last, and drop the drafts of processes that died."""
+    found = []
+    with suppress(OSError):
+        for path in folder().glob("*.qiln[od]"):
+            with suppress(OSError):
+                found.append((path.stat(), path))
+    for status, path in sorted(found, key=lambda pair: -pair[0].st_mtime):
+        room -= status.st_size
+        is_old = time.time() - status.st_mtime > _ABANDONED_SECONDS
+        if is_old if path.suffix == ".qilnd" else room < 0:
+            with suppress(OSError):
+                path.unlink()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import os
 import sys
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -45,8 +46,13 @@ class Engine:
         self.llvm: Any = binding
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
-        features = binding.get_host_cpu_features()
-        self.cpu, self.features = binding.get_host_cpu_name(), features.flatten()
+        features, self.cpu = binding.get_host_cpu_features(), binding.get_host_cpu_name()
+        if (chosen := os.environ.get("QILN_CPU", "")) == "baseline":
+            features.clear()
+            self.cpu = "x86-64" if binding.get_process_triple().startswith("x86_64") else "generic"
+        elif chosen:
+            raise ValueError(f"QILN_CPU must be 'baseline' or unset, not {chosen!r}")
+        self.features = features.flatten()
         self.vector_bytes = 64 if features.get("avx512bw") else 32 if features.get("avx2") else 16
         self._identity = (
             f"{_CODE_FORMAT} {llvmlite.__version__} {sys.platform} {self.cpu} {self.features}"

@@ -12,8 +12,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from qiln.ir.guards import MISSING
 from qiln.native import cache as disk
 from qiln.native import tiles, vector_math
@@ -21,8 +19,9 @@ from qiln.native.engine import Effort, Source, engine
 from qiln.native.foreign import immortal, permanent, python_api
 from qiln.native.numpy_routines import api
 from qiln.native.processors import usable_cores
-from qiln.native.records import FIELDS, STATE, offset_of, words
+from qiln.native.records import QUARANTINE, STATE, offset_of, words
 from qiln.native.simulator import library as simulator
+from qiln.native.support import check_support
 
 plain_python: ContextVar[bool] = ContextVar("plain_python", default=False)
 """While it is true, an entry point runs none of its variants."""
@@ -41,6 +40,9 @@ _EXPORTS = (
     "stops",
     "stack_floor",
     "following",
+    "obtain",
+    "obtain_zeros",
+    "discard",
     "matmul",
     "host",
     "ufunc_loop",
@@ -55,41 +57,6 @@ _NUMPY_API = {
     "PyArray_EquivTypes": 182,
 }
 _FASTCALL_WITH_KEYWORDS = 0x82
-
-
-def _check_layouts() -> None:
-    """The runtime reads a few of CPython's and NumPy's structs directly."""
-
-    def field(value: Any, name: str) -> int:
-        kind = ctypes.c_int32 if FIELDS[name][1] == 32 else ctypes.c_int64
-        return kind.from_address(id(value) + offset_of(name)).value
-
-    owner = np.zeros((2, 3))
-    array = owner[:, 1:]
-    names = ("ob_type", "np_data", "np_rank", "np_base", "np_dtype", "np_flags", "np_handler")
-    expected = [
-        id(np.ndarray),
-        array.ctypes.data,
-        2,
-        id(owner),
-        id(array.dtype),
-        array.flags.num,
-        0,
-    ]
-    numbers = (1.5, 1.5 + 2j, np.float32(1.5), np.int8(3), np.complex64(2j), np.True_)
-    if (
-        [field(array, name) for name in names] != expected
-        or "mem_handler"
-        not in repr(ctypes.cast(field(owner, "np_handler"), ctypes.py_object).value)
-        or any(
-            ctypes.string_at(id(x) + offset_of("payload"), len(data)) != data
-            for x in numbers
-            for data in [np.array(x).tobytes()]
-        )
-    ):
-        raise RuntimeError(
-            f"qiln does not support this build of Python with NumPy {np.__version__}"
-        )
 
 
 def _object_code(key: bytes, source: Callable[[], Source]) -> bytes:
@@ -112,11 +79,13 @@ class Runtime:
     """The runtime library, loaded into this process."""
 
     def __init__(self) -> None:
-        _check_layouts()
+        check_support()
         self._state = permanent(words(STATE.pack(threads=usable_cores())))
         self._field("plain_python").value = immortal(plain_python)
         self._field("missing").value = immortal(MISSING)
         self._prepare_threads()
+        if os.environ.get("QILN_DEBUG_ALLOCATOR") == "1":
+            self._guard_blocks()
 
         imports = {name: api(k) for name, k in _NUMPY_API.items()} | {"qiln.state": self._state}
         here = Path(__file__).parent
@@ -158,6 +127,13 @@ class Runtime:
         query = getattr(c, "pthread_getattr_np", 0)
         self._field("stack_query").value = ctypes.cast(query, ctypes.c_void_p).value or 0
         self._field("main_thread").value = threading.main_thread().ident or 0
+
+    def _guard_blocks(self) -> None:
+        import mmap  # Only the debug allocator needs it.
+
+        self._field("quarantine").value = permanent(words([0] * QUARANTINE))
+        self._field("page").value = mmap.PAGESIZE
+        self._field("anonymous").value = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
     def _forget_threads(self) -> None:
         for name in ("started", "busy", "claim", "pending", "sleepers", "attention", "ticking"):

@@ -54,13 +54,15 @@ def array_words(rank: int) -> int:
 
 STATE = Record(
     "attention main_thread ticking raised turn_key floor_key stack_query threads "
-    "plain_python missing handler mutex condition started leaked running "
-    "busy claim pending sleepers team cloned stash"
+    "plain_python missing handler mutex condition quarantine page anonymous "
+    "started leaked running busy claim pending sleepers team cloned stash turns discarded"
 )
 """The process's one record: the thread pool, spare buffers, and what the entry point needs.
 
 Loops read `attention` all the time, so what else is often written lies in other cache lines.
 """
+QUARANTINE = 256
+"""How many freed blocks the debug allocator keeps out of use."""
 Record("ticked:32")
 Record("cancelling:32", 4)
 """The two halves of `attention`."""

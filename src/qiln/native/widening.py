@@ -76,6 +76,7 @@ class _Widening:
         """The values of the kernel, apart from its position."""
         self.bounds: dict[Operand, int] = {}
         self.checks: list[Operand] = []
+        self.read: set[Operand] = set()
 
     def ends(self, size: Size) -> tuple[Size, Size]:
         """The first and the last value of a size that moves in even steps."""
@@ -175,6 +176,7 @@ class _Widening:
             return [operands[0]]
         _require(not any(result.shape for result in node.results))
         if isinstance(op, ops.View):
+            self.read.add(operands[0])
             return [self.load(stores, operands[0], self.within(node.sizes, operands[0].shape))]
         if isinstance(op, ops.CheckIndex):
             self.within((size_of(operands[0]),), node.sizes)
@@ -234,7 +236,7 @@ class _Widening:
                 needed |= node.uses
                 nodes.append(node)
         _require(outputs and len(nodes) <= _MAX_NODES and len(stores) <= _MAX_STORES)
-        _require(not self.checks or needed.isdisjoint(array for array, _ in stores))
+        _require(not self.checks or self.read.isdisjoint(array for array, _ in stores))
         made.signs |= {self.count - LEAST, _MOST - self.count}
         _require(all((size.constant or 0) >= 0 for size in made.signs))
         made.signs = {size for size in made.signs if size.constant is None}

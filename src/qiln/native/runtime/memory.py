@@ -11,20 +11,18 @@ from qiln.native.runtime import (
     atomic_load,
     atomic_replace,
     c,
-    int32,
     lowest,
     stack,
     state,
     times,
 )
+from qiln.native.runtime.blocks import adopt_block, discard, new_buffer, regrow
 from qiln.native.runtime.threads import launch
 
 LARGE = 1 << 16
 """From this many bytes on, a freed buffer is kept for reuse: fresh pages are slow."""
 KEPT_BYTES, KEPT_BUFFERS = 1 << 25, 16
 """How much freed memory waits for a buffer of its size, also from one call to the next."""
-HUGE = 1 << 22
-MADV_HUGEPAGE = 14
 
 
 def open_context(context: Word) -> None:
@@ -40,7 +38,7 @@ def close_context(context: Word, succeeded: Word) -> None:
         while header:
             unlink(header)
             block, header = header.block, header.references
-            c.free(block)
+            discard(block)
     if context.spare:
         free_spares(context, KEPT_BYTES)
         if atomic_replace(address(state.stash), 0, context.spare):
@@ -49,7 +47,7 @@ def close_context(context: Word, succeeded: Word) -> None:
     while context.next != context:
         header = context.next
         unlink(header)
-        c.free(header.block)
+        discard(header.block)
         if succeeded:
             atomic_add(address(state.leaked), 1)
 
@@ -63,7 +61,7 @@ def free_spares(context: Word, room: Word) -> None:
             link, room, count = address(header.next), room - header.capacity, count + 1
         else:
             link[0] = header.next
-            c.free(header.block)
+            discard(header.block)
 
 
 def unlink(header: Word) -> None:
@@ -90,6 +88,8 @@ def allocate(context: Word, size: Word) -> Word:
     """The header of a buffer with one reference, or 0."""
     if size < 0 or size > MAX_ELEMENTS:
         return 0
+    if state.quarantine:
+        return allocate_anew(context, size)
     number = (size >> BIN_SHIFT) + 1
     if number >= BINS:
         return allocate_anew(context, (size + 15) & -16)
@@ -110,25 +110,9 @@ def take_over(context: Word, size: Word, header: Word, data: Word) -> Word:
 
 def allocate_anew(context: Word, size: Word) -> Word:
     header: Word = take_spare(context, size) if size >= LARGE else 0
-    if not header:
-        block = 0
-        if size < 2048:
-            block = c.malloc(size + 8 * HEADER_WORDS)
-        elif int32(c.posix_memalign(address(block), 64, size + 8 * HEADER_WORDS)):
-            return 0
-        if not block:
-            return 0
-        header = adopt_block(block, size)
-    link_buffer(context, header)
-    return header
-
-
-def adopt_block(block: Word, size: Word) -> Word:
-    if size >= HUGE:
-        # Whole pages, since advice for a part would split the mapping, which then cannot grow.
-        c.madvise(block & -4096, (block & 4095) + size + 8 * HEADER_WORDS, MADV_HUGEPAGE)
-    header = block + size
-    header.block, header.capacity = block, size
+    header = header if header else new_buffer(size)
+    if header:
+        link_buffer(context, header)
     return header
 
 
@@ -142,14 +126,14 @@ def release(context: Word, header: Word) -> None:
     header.references -= 1
     if header.references == 0 and header.block:
         number = header.capacity >> BIN_SHIFT
-        if number and number < BINS:
+        if number and number < BINS and not state.quarantine:
             # It stays in the ring, and its count leads to the next in the bin.
             header.references, context.bins[number] = context.bins[number], header
             context.bins[0] |= 1 << number
             return
         unlink(header)
-        if header.capacity < LARGE:
-            c.free(header.block)
+        if header.capacity < LARGE or state.quarantine:
+            discard(header.block)
         else:
             header.next = context.spare
             context.spare = header
@@ -252,8 +236,7 @@ def resize(context: Word, array: Word, size: Word, clears: Word) -> Word:
     if size > header.capacity:
         capacity = (size + 15) & -16
         unlink(header)
-        # A large block is moved by remapping its pages, so growing copies nothing.
-        block = c.realloc(header.block, capacity + 8 * HEADER_WORDS)
+        block = regrow(header.block, capacity + 8 * HEADER_WORDS)
         if block:
             header = adopt_block(block, capacity)
         link_buffer(context, header)
@@ -263,22 +246,3 @@ def resize(context: Word, array: Word, size: Word, clears: Word) -> Word:
     if clears and size > used:
         c.memset(array.data + used, 0, size - used)
     return 1
-
-
-# NumPy frees and resizes the buffers that results take over, through these.
-
-
-def numpy_malloc(_: Word, size: Word) -> Word:
-    return c.malloc(size)
-
-
-def numpy_calloc(_: Word, count: Word, size: Word) -> Word:
-    return c.calloc(count, size)
-
-
-def numpy_realloc(_: Word, block: Word, size: Word) -> Word:
-    return c.realloc(block, size)
-
-
-def numpy_free(_: Word, block: Word, size: Word) -> None:
-    c.free(block)

@@ -7,6 +7,7 @@ One that did not has run out of memory, or been told to stop.
 from __future__ import annotations
 
 from qiln.native.runtime import Word, c, stack
+from qiln.native.runtime.blocks import discard, obtain
 from qiln.native.runtime.external import following
 from qiln.native.runtime.threads import launch
 from qiln.native.simulator import kernels
@@ -75,7 +76,7 @@ def start(job: Word, initial: Word) -> Word:
 
 def forward(job: Word, count: Word) -> Word:
     """Run the first rows of the queue."""
-    ops, done = c.malloc(OP_BYTES * min(count, WINDOW) + 1), 0
+    ops, done = obtain(OP_BYTES * min(count, WINDOW) + 1), 0
     worked = ops != 0
     while worked and done < count:
         size = min(count - done, WINDOW)
@@ -86,7 +87,7 @@ def forward(job: Word, count: Word) -> Word:
                 drop_swaps(ops, size)
             fuse(ops, size)
         worked, done = run(job, ops, size, OP_BYTES), done + size
-    c.free(ops)
+    discard(ops)
     return worked
 
 
@@ -140,7 +141,7 @@ def derivative(moved: Word) -> Word:
     initial = following(final)
     job, op, queue, weight = stack(JOB_WORDS), stack(OP_BYTES // 8), following(initial), stack(2)
     tangent, size = open_job(job, final, queue).data, SIZE * final.shape[0]
-    job.psi = c.malloc(size * (2 if matrices.shape[0] else 1))
+    job.psi = obtain(size * (2 if matrices.shape[0] else 1))
     if not job.psi:
         return 0
     worked, spare = start(job, initial.data if initial.shape[0] else 0), job.psi + size
@@ -165,7 +166,7 @@ def derivative(moved: Word) -> Word:
         worked = worked and run_one(job, op, job.psi)
         if op.rate:
             add_generator(job, op, tangent, angles.data + 8 * k)
-    c.free(job.psi)
+    discard(job.psi)
     return worked
 
 
@@ -212,7 +213,7 @@ def undo_matrix(job: Word, position: Word, initial: Word, cotangents: Word) -> W
         if inverse:
             put(found, conj(number(found)))
         put(cotangents + op.halves[0] - job.matrices + NUMBER * k, number(found))
-    c.free(offsets)
+    discard(offsets)
     worked = worked and offsets and run_one(job, op, phi)
     job.phi, job.live = phi, -1
     return worked
@@ -226,7 +227,7 @@ def pullback(back: Word) -> Word:
     matrices, stop = following(angles), queue.shape[0]
     c.memset(angles.data, 0, 8 * stop)
     c.memset(matrices.data, 0, NUMBER * matrices.shape[0])
-    job.phi, job.gradient, ops = back.data, angles.data, c.malloc(OP_BYTES * min(stop, WINDOW) + 1)
+    job.phi, job.gradient, ops = back.data, angles.data, obtain(OP_BYTES * min(stop, WINDOW) + 1)
     worked = ops != 0
     while worked and stop:
         first = stop
@@ -251,5 +252,5 @@ def pullback(back: Word) -> Word:
                     dagger(op + FUSED + half * MATRIX, op.halves[half])
                     op.halves[half] = op + FUSED + half * MATRIX
         worked, stop = run(job, ops + (stop - first - 1) * OP_BYTES, stop - first, -OP_BYTES), first
-    c.free(ops)
+    discard(ops)
     return worked

@@ -23,9 +23,7 @@ _ROUTINES = (
     *("paulis_values", "paulis_sum", "basis_values", "basis_sum"),
 )
 _IMPORTS = (
-    "qiln.launch",
-    "qiln.stops",
-    "qiln.following",
+    *(f"qiln.{f}" for f in ("launch", "stops", "following", "obtain", "obtain_zeros", "discard")),
     *(f"{vector_math.PREFIX}{f}.float64.1" for f in ("sin", "cos")),
 )
 

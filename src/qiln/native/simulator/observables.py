@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from qiln.native.runtime import Word, c, stack
+from qiln.native.runtime.blocks import discard, obtain
 from qiln.native.runtime.external import following
 from qiln.native.runtime.threads import CHUNK_WORK, MAX_CHUNKS, launch
 from qiln.native.simulator import kernels
@@ -58,7 +59,7 @@ def paulis_values(a: Word) -> Word:
     count, blocks = result.shape[0], max(a.shape[0] // BLOCK, 1)
     work = 4 * a.shape[0] * count
     is_shared = blocks > 1 and work >= 2 * CHUNK_WORK
-    sums = c.malloc(8 * count * MAX_CHUNKS) if is_shared else result.data
+    sums = obtain(8 * count * MAX_CHUNKS) if is_shared else result.data
     if is_shared and not sums:
         return 0
     arguments[0], arguments[1] = a, sums
@@ -69,7 +70,7 @@ def paulis_values(a: Word) -> Word:
             for chunk in range(chunks):
                 found = found + real(sums + 8 * (chunk * count + k))
             put_real(result.data + 8 * k, found)
-        c.free(sums)
+        discard(sums)
     return chunks
 
 

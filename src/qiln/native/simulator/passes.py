@@ -8,6 +8,7 @@ together, stays in the cache for all the ops, and is copied back. Threads share 
 from __future__ import annotations
 
 from qiln.native.runtime import Word, c, stack
+from qiln.native.runtime.blocks import discard, obtain, obtain_zeros
 from qiln.native.runtime.stopping import stops
 from qiln.native.runtime.threads import CHUNK_WORK, MAX_CHUNKS, launch
 from qiln.native.simulator import kernels
@@ -232,7 +233,7 @@ def run_pass(job: Word, local: Word, packs: Word) -> Word:
     )
     job.pieces = min(1 << ones(job.outer), MAX_CHUNKS)
     if job.phi:
-        job.sums = c.calloc(job.pieces * count, 2 * MATRIX)
+        job.sums = obtain_zeros(job.pieces * count, 2 * MATRIX)
         if not job.sums:
             return 0
     worked = launch(run_pieces, job, job.pieces, job.pieces * CHUNK_WORK)
@@ -247,7 +248,7 @@ def run_pass(job: Word, local: Word, packs: Word) -> Word:
                     put(sums + j * NUMBER, number(sums + j * NUMBER) + number(part))
             distribute(job, op, sums)
     if job.phi:
-        c.free(job.sums)
+        discard(job.sums)
     return worked
 
 
@@ -258,7 +259,7 @@ def matrix_entries(op: Word) -> Word:
 def list_offsets(job: Word, op: Word) -> Word:
     """The bytes from the first amplitude of a matrix's group to each, in a new block."""
     count = ones(op.flip)
-    offsets = c.malloc(8 << count)
+    offsets = obtain(8 << count)
     if offsets:
         offsets[0] = 0
         for k in range(count):
@@ -278,7 +279,7 @@ def run_alone(job: Word, op: Word) -> Word:
     if op.op_form < WHOLE:
         return run_pass(job, ((1 << job.qubits) - 1) & ~outer, 0)
     matrix, count, size = op.halves[0], matrix_entries(op), 1 << ones(op.flip)
-    job.offsets, copy = list_offsets(job, op), c.malloc(NUMBER * count if op.inverse else 1)
+    job.offsets, copy = list_offsets(job, op), obtain(NUMBER * count if op.inverse else 1)
     worked = job.offsets and copy
     for k in range(count if worked and op.inverse else 0):
         mirror = k if count == size else k % size * size + k // size
@@ -286,8 +287,8 @@ def run_alone(job: Word, op: Word) -> Word:
     op.halves[0] = copy if op.inverse else matrix
     worked = worked and run_pass(job, ((1 << job.qubits) - 1) & ~outer, 0)
     op.halves[0] = matrix
-    c.free(copy)
-    c.free(job.offsets)
+    discard(copy)
+    discard(job.offsets)
     return worked
 
 
@@ -362,7 +363,7 @@ def run(job: Word, op: Word, count: Word, stride: Word) -> Word:
         job.live = -1
         return run_small(job, op, end, stride)
     width = min(lowest(BLOCK_BYTES // SIZE) - (job.phi != 0), job.qubits - 2)
-    tables = c.malloc(MAX_TABLES * TABLE_BYTES)
+    tables = obtain(MAX_TABLES * TABLE_BYTES)
     worked = tables != 0
     while worked and op != end:
         if op.done:
@@ -374,5 +375,5 @@ def run(job: Word, op: Word, count: Word, stride: Word) -> Word:
             if not job.phi:
                 tabulate(job, tables)
             worked = run_pass(job, local, 1)
-    c.free(tables)
+    discard(tables)
     return worked
