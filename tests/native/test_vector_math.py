@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import qiln
+from qiln.native.vector_math import FUNCTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -22,9 +23,9 @@ def samples(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("function", [np.exp, np.log, np.sin, np.cos, np.tanh])
+@pytest.mark.parametrize("function", [name for name in FUNCTIONS if name != "arctan2"])
 def test_accuracy(function, dtype):
-    x = samples(dtype)
+    x, function = samples(dtype), getattr(np, function)
     got, exact = qiln.jit(lambda x: function(x))(x), function(x.astype(np.longdouble))
     rounded = exact.astype(dtype)
     ordinary = np.isfinite(rounded)
@@ -32,11 +33,39 @@ def test_accuracy(function, dtype):
     ulps = np.abs(got - exact)[ordinary] / np.spacing(np.abs(rounded[ordinary]))
     assert np.nanmax(ulps) <= 4
     assert np.isfinite(got[ordinary]).all()
+    assert (np.signbit(got) == np.signbit(rounded))[ordinary].all()
 
     @qiln.jit
     def one_at_a_time(x):
-        for i in range(len(x)):
-            x[i] = function(x[i])
+        i = 0
+        while i < len(x):
+            x[i], i = function(x[i]), i + 1
 
     one_at_a_time(x)
     np.testing.assert_array_equal(x, got)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_angles_in_every_quadrant(dtype):
+    values = samples(dtype)
+    x = np.concatenate([values[::600], values[-7:], -values[-7:]])
+    got, exact = qiln.jit(lambda x: np.arctan2(x[:, None], x))(x), x.astype(np.longdouble)
+    want = np.arctan2(exact[:, None], exact).astype(dtype)
+    np.testing.assert_array_max_ulp(got, want, 3)
+    assert (np.signbit(got) == np.signbit(want))[~np.isnan(want)].all()
+
+
+def test_values_that_people_compare_exactly():
+    def f(one):
+        angles = np.arctan2(one, one), np.arctan2(0 * one, -one), np.arcsin(one), np.arccos(-one)
+        return (
+            *angles,
+            np.arccos(one),
+            np.cosh(0 * one),
+            np.log2(one * 2.0**-29),
+            4 * np.arctan(one),
+        )
+
+    for one in (np.float64(1), np.float32(1)):
+        assert qiln.jit(f)(one)[4:7] == (0, 1, -29)
+    assert qiln.jit(f)(1.0) == f(1.0)

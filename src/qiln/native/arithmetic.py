@@ -12,7 +12,7 @@ from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, DType
 from qiln.native import vector_math
 from qiln.native.lanes import Complex, Lanes, Number, join, part_dtype
 
-_C_NAMES = {"power": "pow", "arctan2": "atan2", "gamma": "tgamma"} | {
+_C_NAMES = {"power": "pow", "gamma": "tgamma"} | {
     f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 }
 
@@ -286,7 +286,7 @@ def ufunc(name: str, *operands: Any) -> Number:
     if name in _REAL:
         return _REAL[name](*operands)
     if name in vector_math.FUNCTIONS:
-        return vector_math.call(name, first)
+        return vector_math.call(name, *operands)
     if first.dtype.kind != "f":
         return _gcd(*operands) if name == "gcd" else _integer_power(*operands)
     x: Lanes = operands[0]

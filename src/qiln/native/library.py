@@ -67,7 +67,7 @@ def _object_code(key: bytes, source: Callable[[], Source]) -> bytes:
     return code
 
 
-def _runtime_source() -> Source:
+def runtime_source() -> Source:
     from qiln.native import systems  # Needed only when the cache is cold.
 
     names = sorted(file.stem for file in Path(__file__).parent.glob("runtime/[a-z]*.py"))
@@ -95,7 +95,7 @@ class Runtime:
             str(object.__basicsize__), *(file.read_text("utf-8") for file in sorted(files))
         )
         exports = [f"qiln.{name}" for name in _EXPORTS]
-        self.symbols = engine().link_for_good(_object_code(key, _runtime_source), imports, exports)
+        self.symbols = engine().link_for_good(_object_code(key, runtime_source), imports, exports)
         self.symbols["qiln.state"] = self._state
 
         # NumPy's PyDataMem_Handler: a name, a version, a context and four functions.
