@@ -55,7 +55,8 @@ def core(race):
     race.run("start_up", rounds=4)
     race.run("fifty_sizes", rounds=2)
     for task in workloads.ARGUMENTS:
-        race.run(task, peers=[*race.peers, *["numba_prange"] * (task == "stencil")])
+        peers = [*race.peers, *["numba_prange"] * (task == "stencil")]
+        race.run(task, rounds=3 if task == "small" else 1, peers=peers)
     table("", "qiln", *race.peers)
     race.row("start-up", "start_up", "total")
     race.row("`small` on 50 sizes, with compilation", "fifty_sizes", "total")

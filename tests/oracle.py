@@ -142,7 +142,8 @@ def outcome(function, args):
 
 
 def is_stated_difference(got):
-    return isinstance(got, ValueError) and "1 only at run time" in str(got)
+    stated = {ValueError: "1 only at run time", IndexError: "corresponding boolean axis is 0\n"}
+    return type(got) in stated and stated[type(got)] in str(got)
 
 
 def same_outcome(got, want):

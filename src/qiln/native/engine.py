@@ -18,8 +18,8 @@ from qiln.native.processors import usable_cores
 
 _library_numbers = itertools.count()
 _CODE_FORMAT, _LENGTH_BYTES = 2, 8
-_WORTH_A_THREAD = 2000
-"""Characters of text."""
+_WORTH_A_THREAD = 12_000
+"""A `cost` of about five milliseconds."""
 
 
 class Effort(IntEnum):
@@ -34,6 +34,10 @@ class Effort(IntEnum):
 class Source(NamedTuple):
     text: str
     effort: Effort
+
+    @property
+    def cost(self) -> int:
+        return len(self.text) * int(3**self.effort)
 
 
 class Engine:
@@ -113,9 +117,7 @@ class Engine:
     def compile(self, *sources: Source) -> bytes:
         """Object files, each led by its length. Threads share the texts, the dearest first."""
         objects: list[Any] = [None] * len(sources)
-        todo = sorted(
-            range(len(sources)), key=lambda k: len(sources[k].text) * 3 ** sources[k].effort
-        )
+        todo = sorted(range(len(sources)), key=lambda k: sources[k].cost)
 
         def work() -> None:
             while todo:
@@ -128,7 +130,7 @@ class Engine:
                 except Exception as error:
                     objects[k] = error
 
-        count = min(usable_cores(), sum(len(source.text) > _WORTH_A_THREAD for source in sources))
+        count = min(usable_cores(), sum(source.cost > _WORTH_A_THREAD for source in sources))
         helpers = [threading.Thread(target=work) for _ in range(count - 1)]
         for helper in helpers:
             with suppress(RuntimeError):  # No thread can start while Python shuts down.

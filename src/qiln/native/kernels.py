@@ -287,7 +287,7 @@ class _Elements:
         self.counter = Lanes(self.code, INT64, 1, counter)
         self.scope = scope.nested()
         position = self.counter
-        if count > 1:
+        if count > 1 and self.schedule.counts:
             steps = f"<{', '.join(f'i64 {k}' for k in range(count))}>"
             position = position.spread(count) + Lanes(self.code, INT64, count, steps)
         self.scope.bind(self.schedule.inner, position)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from qiln import ops
@@ -76,6 +76,12 @@ class Schedule:
         self.cost = len(self.outputs) + sum(
             max(n.op.cost(n), 1) for n in self.body.nodes if isinstance(n.op, ops.Fusible)
         )
+        self.counts = any(self.inner in used for used in self._computed()) or any(
+            self.step(key) not in (size, -size, 0)
+            for key, (array, _) in self.accesses.items()
+            for size in [array.dtype.itemsize]
+        )
+        """Whether each lane needs its own position."""
         self.lanes = self._choose_lanes(vector_bytes)
         loaded = {n.operands[0] for n in self.body.nodes if isinstance(n.op, ops.View)}
         self.overlaps = (
@@ -111,11 +117,15 @@ class Schedule:
             if abs(offset.coefficient(position).constant or 0) == array.dtype.itemsize
         )
 
+    def _computed(self) -> list[Collection[Operand]]:
+        """What the kernel uses as values, and not only to find elements."""
+        nodes = (n for n in self.body.nodes if not isinstance(n.op, ops.View))
+        return [*(n.uses for n in nodes), self.body.results]
+
     def _can_join(self, outer: Var, inner: Var) -> bool:
         """Whether one counter can run over both axes, because every array is flat across them."""
-        computed = [n.uses for n in self.body.nodes if not isinstance(n.op, ops.View)]
         if (outer in self.reduced) != (inner in self.reduced) or any(
-            outer in used or inner in used for used in (*computed, self.body.results)
+            outer in used or inner in used for used in self._computed()
         ):
             return False
         for _, offset in self.accesses.values():

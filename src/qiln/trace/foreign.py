@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import random
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -33,13 +33,14 @@ _NUMPY_REFUSED = (
 """They use files, or ask about memory, which a compiled function lays out in its own way."""
 _OPERATING_SYSTEM = ("os", "posix", "nt", "io", "_io", "subprocess")
 _REFUSED = (input, open, eval, exec, globals, locals, vars, id, delattr, breakpoint)
+_STANDARD = os.path.dirname(random.__file__) + os.sep
 _ONLY_HOLD = (isinstance, callable, list.append, list.insert)
 
 
 @cache
 def _is_library_file(file: str) -> bool:
     installed = {"site-packages", "dist-packages"}.intersection(Path(file).parts)
-    return bool(installed) or file.startswith((_PACKAGE, sysconfig.get_path("stdlib"), "<frozen"))
+    return bool(installed) or file.startswith((_PACKAGE, _STANDARD, "<frozen"))
 
 
 def _is_user_module(name: str | None, file: str) -> bool:

@@ -38,6 +38,9 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     a, axis = with_axis(a, axis)
     before, size, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     if not np.ndim(repeats):
+        if repeats < 0 and size:
+            raise ValueError("negative dimensions are not allowed")
+        repeats = max(repeats, 0)
         spread = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, size, repeats, *after))
         return spread.copy().reshape((*before, size * repeats, *after))
     counts = np.broadcast_to(repeats, (size,))
