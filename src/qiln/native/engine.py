@@ -64,8 +64,11 @@ class Engine:
         self._linker = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         self._idle: dict[bool, list[Any]] = {True: [], False: []}
         # llvmlite lets one thread at a time into LLVM, which itself asks only that threads share
-        # no context and no target machine. Without this handle, texts are compiled in turn.
-        self._unlocked = getattr(binding.ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+        # no context and no target machine. Without these handles, texts are compiled in turn.
+        self._unlocked, self._unlocked_passes = (
+            getattr(getattr(binding.ffi.lib, name, None), "_cfn", None)
+            for name in ("LLVMPY_TargetMachineEmitToMemory", "LLVMPY_RunNewModulePassManager")
+        )
 
     def key(self, *texts: str) -> bytes:
         return digest("\0".join([self._identity, *texts]).encode())
@@ -88,7 +91,8 @@ class Engine:
             tuning = self.llvm.create_pipeline_tuning_options(speed_level=2)
             tuning.loop_unrolling = tuning.loop_interleaving = tuning.slp_vectorization = False
             builder = self.llvm.create_pass_builder(machine, tuning)
-            builder.getModulePassManager().run(module, builder)
+            passes = builder.getModulePassManager()
+            (self._unlocked_passes or type(passes).run)(passes, module, builder)
         return module
 
     def _emit(self, machine: Any, module: Any) -> bytes:

@@ -41,22 +41,32 @@ def is_hot(loop: Node) -> bool:
 
 
 def queueing_loops(body: Region) -> set[Node]:
-    """The loops of a program that fill a queue once. Simulating its rows takes far longer."""
-    found, rows = set[Node](), set[Operand]()
+    """The loops that fill a queue, or read the derivatives of its rows. Simulating is slower."""
+    found, rows, slopes = set[Node](), set[Operand](), set[Operand]()
 
-    def visit(region: Region) -> None:
+    def backwards(region: Region) -> None:
         for node in reversed(region.nodes):
-            if isinstance(node.op, ops.Evolve) and region is body:
+            if isinstance(node.op, ops.Evolve):
                 rows.add(node.operands[-4])
             for k, result in enumerate(node.results):
                 if result in rows and isinstance(node.op, ops.Loop):
                     found.add(node)
                     rows.update([node.operands[k], node.regions[0].results[k]])
-                    visit(node.regions[0])
                 elif result in rows:
                     rows.update(node.operands[:1])
+            for inner in node.regions:
+                backwards(inner)
 
-    visit(body)
+    backwards(body)
+    for node in body.walk() if rows else ():
+        if isinstance(node.op, ops.Pullback):
+            slopes.add(node.results[2])
+        elif isinstance(node.op, ops.Kernel) and not slopes.isdisjoint(node.uses):
+            slopes.update(result for _, result in ops.targets(node))
+        elif isinstance(node.op, ops.Loop) and not slopes.isdisjoint(node.operands):
+            found.add(node)
+            pairs = zip(node.operands, node.regions[0].params[1:], node.results, strict=True)
+            slopes.update(var for initial, *later in pairs if initial in slopes for var in later)
     return found
 
 

@@ -7,6 +7,7 @@ element that another one writes. What depends on sizes is left as a test for run
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from qiln import ops
@@ -306,6 +307,16 @@ class _Indices:
             tops = self.ends(-below.step, -below.high)
             yield [low + top - 1 for low in self.ends(above.step, above.low) for top in tops]
 
+    def ways(self, a: _Span, b: _Span) -> dict[Proof, Proof]:
+        """What is left for run time of each proof that may hold, with the signs that it needs."""
+        found = {}
+        for proof in self.proofs(a, b):
+            if all(map(_is_likely, proof)):
+                found[frozenset(s for s in proof if s.constant is None)] = a.signs | b.signs
+            if frozenset() in found:
+                break
+        return found
+
 
 def _clashes(a: Sequence[_Span | None], b: Sequence[_Span | None]) -> bool:
     """Whether two accesses with no proof are plainly a fixed distance from each other."""
@@ -317,20 +328,19 @@ def _clashes(a: Sequence[_Span | None], b: Sequence[_Span | None]) -> bool:
 
 def _keep_apart(array: _Array, indices: _Indices, is_vouched: bool, plan: Plan) -> set[Size]:
     """Adds the choices that the array needs to the plan, and gives the signs."""
-    spans = {access: list(map(indices.span, access.where)) for access in array.accesses}
-    pairs = [(a, b) for a in spans if a.writes for b in spans]
+    span, ways = cache(indices.span), cache(indices.ways)
+    accesses = sorted(array.accesses, key=lambda access: not access.writes)
+    pairs = [(a, b) for k, a in enumerate(accesses) if a.writes for b in accesses[k:]]
     signs: set[Size] = set()
     if len(pairs) > _MAX_PAIRS and not is_vouched:
         raise Dependent("it has too many indices to compare")
     for a, b in pairs:
-        found = {
-            frozenset(size for size in proof if size.constant is None): x.signs | y.signs
-            for x, y in zip(spans[a], spans[b], strict=False)
-            if x and y
-            for proof in indices.proofs(x, y)
-            if all(map(_is_likely, proof))
-        }
-        if not found and _clashes(spans[a], spans[b]):
+        found: dict[Proof, Proof] = {}
+        for x, y in zip(map(span, a.where), map(span, b.where), strict=False):
+            found |= ways(x, y) if x and y else {}
+            if frozenset() in found:
+                break
+        if not found and _clashes(*([*map(span, each.where)] for each in (a, b))):
             raise Dependent("an iteration uses elements that another one writes")
         if not found and not is_vouched:
             raise Dependent("an iteration may use elements that another one writes")

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 def place_loop(function: Function, scope: Scope, node: Node, op: ops.Loop) -> None:
     unit, around = function.unit, function.around
-    is_outlined = function.effort == Effort.QUICK and node not in unit.cold and is_hot(node)
+    if node in unit.cold:
+        return function.loop(scope, node)
+    is_outlined = function.effort == Effort.QUICK and is_hot(node)
     plainly = partial(function.outlined if is_outlined else function.loop, node=node)
     is_inner, estimate = is_leaf(node), Estimate(node, op)
     may_widen = is_inner and node.sizes and (node.sizes[0].constant or LEAST) >= LEAST
@@ -35,7 +37,7 @@ def place_loop(function: Function, scope: Scope, node: Node, op: ops.Loop) -> No
         and (any(estimate.total) or estimate.total[()] >= 2 * CHUNK_WORK)
         and (not is_copied or around.depth < 2 or op.independent)
     )
-    if node in unit.cold or not (may_widen or may_share or op.independent):
+    if not (may_widen or may_share or op.independent):
         return plainly(scope)
     try:
         plan = plan_loop(node, op)
