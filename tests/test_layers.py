@@ -20,6 +20,7 @@ ALLOWED = {
     "numpy": CORE | {"trace"},
     "api": CORE | {"transforms", "optimize", "text", "exporters", "native", "trace", "numpy"},
     "quantum": CORE | {"trace", "numpy", "api"},
+    "plugin": CORE | {"trace", "numpy", "api", "quantum"},
     "inspection": CORE
     | {"transforms", "optimize", "text", "exporters", "native", "trace", "numpy", "api", "quantum"},
 }

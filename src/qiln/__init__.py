@@ -2,6 +2,7 @@
 
 from qiln import debug, lax, passes
 from qiln import numpy as numpy
+from qiln import plugin as plugin
 from qiln.api.callbacks import ShapeDtypeStruct, pure_callback
 from qiln.api.control import cond, for_loop, nounroll, prange, switch, unroll, while_loop
 from qiln.api.custom import checkpoint, custom_jvp, custom_vjp

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, ClassVar
@@ -171,6 +171,18 @@ def word(letter: str, wire: Any) -> PauliSum:
     bit = 0 if letter == "I" else np.left_shift(np.int64(1), _TOP_BIT if names else wire)
     masks = (array([bit * (letter in letters)], INT64) for letters in ("XY", "YZ"))
     return _made(np.ones(1, COMPLEX128), next(masks), next(masks), names)
+
+
+def sum_of_words(weights: Any, words: Sequence[Mapping[Any, str]]) -> PauliSum:
+    """Each word has X, Y or Z for some wires, all known now. It costs no code for each word."""
+    labels = dict.fromkeys(wire for each in words for wire in each)
+    names = [wire for wire in labels if not _is_small(wire)]
+    bits = {w: 1 << (int(w) if _is_small(w) else _TOP_BIT - names.index(w)) for w in labels}
+    flips, signs = (
+        np.array([sum(bits[w] for w in each if each[w] in letters) for each in words], INT64)
+        for letters in ("XY", "YZ")
+    )
+    return _made(array(weights, COMPLEX128), flips, signs, names)
 
 
 def as_operator(value: Any, what: str) -> Any:

@@ -30,6 +30,7 @@ from qiln.ir import (
 from qiln.ir.evaluation import Evaluation
 
 if TYPE_CHECKING:
+    from qiln.trace.guests import Guest
     from qiln.trace.outside import Outside
     from qiln.trace.places import Place
     from qiln.trace.storage import State, Storage
@@ -180,6 +181,9 @@ class Trace(Builder):
         """The program's own random generators, by the `id` of what seeds them."""
         self.perturbed: set[Var] = set()
         """The values that open transformations differentiate with respect to."""
+        self.guest: Guest | None = None
+        self.contents: dict[Var, str] = {}
+        """The array parameters, by the names under which a guest has their elements specialised."""
 
     def add(self, node: Node) -> tuple[Var, ...]:
         results = super().add(node)
@@ -236,6 +240,8 @@ class Trace(Builder):
                 loops.add(self.loop_params[var])
             elif (key := self.inputs.get(var)) is not None:
                 keys.add(key)
+            elif var in self.contents and self.guest and self.guest.has_control:
+                keys.add(self.contents[var])
             elif (node := self.definitions.get(var)) is None or Effect.HOST in node.effects:
                 return None
             elif Effect.QUANTUM in node.effects and self.options.exporting:

@@ -18,6 +18,7 @@ import numpy as np
 
 from qiln.ir import CompileError, tree
 from qiln.trace.context import Scope, are_short, current
+from qiln.trace.guests import plugin_of
 from qiln.trace.lists import make_run_time
 from qiln.trace.outside import STATEFUL
 from qiln.trace.places import born
@@ -185,11 +186,13 @@ def _random_states() -> tuple[Any, ...]:
     return random.getstate(), state[1].tobytes(), state[2:]
 
 
-def _refuse_if_unguarded(value: Any) -> None:
+def refuse_if_unguarded(value: Any) -> None:
     """A library reads what it is given with no guards, so that must not hold the user's data."""
     trace, kind = current(), type(value)
     if not trace.outside.holds(value) or isinstance(value, ModuleType | type | FunctionType):
         return
+    if plugin_of(value):
+        return  # Its plugin has guarded all of it.
     holds_arrays = any(
         isinstance(part, np.ndarray) for part in getattr(value, "__dict__", {}).values()
     )
@@ -206,7 +209,7 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     only_holds = isinstance(owner, list | dict) or any(function is each for each in _ONLY_HOLD)
     refuse_if_unrepeatable(function)
     for value in () if only_holds else (function, owner, *values):
-        _refuse_if_unguarded(value)
+        refuse_if_unguarded(value)
         if isinstance(value, BuiltinFunctionType | MethodType):
             refuse_if_unrepeatable(value)
     module = str(getattr(function, "__module__", None)).partition(".")[0]
@@ -222,6 +225,8 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
                 message = f"{name}() cannot take a value that is known only at run time"
                 raise CompileError(message, trace.location) from None
             raise
+    if trace.guest:
+        trace.guest.settle()
     if before != (is_simple or _random_states()):
         _refuse_changing(name)
     return adopt(result, None if is_simple else partial(_refuse_write, name))

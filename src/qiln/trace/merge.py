@@ -33,6 +33,7 @@ from qiln.ir import (
 )
 from qiln.trace.columns import Column, Columns, resolved, signed
 from qiln.trace.context import Memo, Scope, current
+from qiln.trace.guests import plugin_of
 from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.places import DEAD, UNBOUND, Algebraic, Choice, Conflict, Maybe, Place
 from qiln.trace.recipes import Deferred
@@ -184,7 +185,9 @@ class Merge(Columns):
             f"'{name}' {problem}, and the path is known only at run time. Give it the same "
             "structure and rank on all paths, made of numbers and arrays"
         )
-        return self.conflict(Conflict(CompileError(message, self.trace.location), self.unrollable))
+        # A guest's objects have no run-time form, so even a loop that must be specialised unrolls.
+        loop = self.inner.loop if any(map(plugin_of, real)) else self.unrollable
+        return self.conflict(Conflict(CompileError(message, self.trace.location), loop))
 
     def deferred(self, name: str, values: Sequence[Any], made: Deferred) -> Build:
         """Text, say, from the one path that does not raise."""

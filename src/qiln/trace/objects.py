@@ -25,6 +25,7 @@ from qiln.trace.foreign import (
     is_user_class,
     is_user_function,
 )
+from qiln.trace.guests import guest_of
 from qiln.trace.packing import packed_attribute
 from qiln.trace.places import DEAD, UNBOUND, Choice, Member, Place, born
 from qiln.trace.recipes import Text, spelled
@@ -130,6 +131,8 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inner = function.__wrapped__
         plain = isinstance(inner, FunctionType | Interpreted)
         return call(inner if plain else held_by(function, "__wrapped__"), args, kwargs)
+    if not is_user_function(function) and (guest := guest_of(function)):
+        return _with_choices_made(partial(guest.call, function), args, kwargs)
     if isinstance(function, FunctionType) and "dispatch" in vars(function) and args:
         kind = getattr(args[0], "python_type", type(args[0]))  # It is a `singledispatch`.
         return call(vars(function)["dispatch"](kind), args, kwargs)
@@ -165,10 +168,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return dispatch(function, *args, **kwargs)
     values = [*args, *kwargs.values()]
     if not isinstance(owner, list | dict) and any(isinstance(value, Choice) for value in values):
-        count = len(args)
-        return resolved(
-            values, lambda v: call(function, v[:count], dict(zip(kwargs, v[count:], strict=True)))
-        )
+        return _with_choices_made(partial(call, function), args, kwargs)
     if isinstance(owner, str) and function.__name__ == "join":
         args = values = [list(each) if isinstance(each, Iterator) else each for each in args]
     if holds_tracer(values):
@@ -178,6 +178,16 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return Text(function, *args, **kwargs)
     args = [for_library(value) for value in args]
     return call_library(function, args, {k: for_library(v) for k, v in kwargs.items()})
+
+
+def _with_choices_made(
+    action: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    count = len(args)
+    return resolved(
+        [*args, *kwargs.values()],
+        lambda values: action(values[:count], dict(zip(kwargs, values[count:], strict=True))),
+    )
 
 
 def _refuse_if_it_hides_users_code(function: Any) -> None:
@@ -288,6 +298,8 @@ def get_attribute(value: Any, name: str) -> Any:
     outside, kind = current().outside, type(value)
     found: Any = UNBOUND
     if isinstance(value, Tracer):
+        if (guest := current().guest) and not hasattr(value.python_type, name):
+            return guest.get_attribute(value, name)
         return value.python_type if name == "__class__" else value.__getattr__(name)
     if isinstance(value, ModuleType):
         hasattr(value, name)  # A module may add a name when it is first asked for.
@@ -302,6 +314,8 @@ def get_attribute(value: Any, name: str) -> Any:
         if found is UNBOUND:
             raise AttributeError(f"'super' object has no attribute '{name}'")
         return _bound(found, instance, order[0])
+    if guest := guest_of(value):
+        return guest.get_attribute(value, name)
     if isinstance(value, type):
         if is_user_class(value) and not name.startswith("__"):
             found = outside.class_attribute(value.__mro__, name)
@@ -361,6 +375,8 @@ def set_attribute(value: Any, name: str, new: Any) -> None:
         each_object(value, lambda each: set_attribute(each, name, new))
     elif isinstance(value, RunTime | type):
         trace.refuse(f"setting .{name} on an array, a number or a class cannot be compiled")
+    elif guest := guest_of(value):
+        guest.set_attribute(value, name, new)
     elif method := special_method(value, "__setattr__"):
         call(method, [name, new], {})
     elif isinstance(member := trace.outside.class_attribute(kind.__mro__, name), property):

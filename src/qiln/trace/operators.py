@@ -12,6 +12,7 @@ from qiln.ir import INT64, Failure
 from qiln.trace.choices import each_object, resolved, select, subscript
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt, birth_for_writing, call_library, is_user_class
+from qiln.trace.guests import guest_of
 from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.numbers import require, truth
 from qiln.trace.objects import call, class_of, special_method
@@ -68,6 +69,8 @@ def get_item(value: Any, key: Any) -> Any:
     ):
         make_run_time(value)
     key = spelled(key)
+    if guest := guest_of(value):
+        return guest.call(operator.getitem, [value, key], {})
     if type(value) in (list, tuple, dict) and not isinstance(key, slice):
         return value[key]
     return call_library(operator.getitem, [spelled(value), key], {})
@@ -155,6 +158,8 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
             return truth(apply_operator(operator.eq, *operands)) ^ True
     if any(isinstance(operand, Choice) for operand in operands):
         return resolved(operands, lambda each: apply_operator(function, *each))
+    if guest := guest_of(*operands):
+        return guest.call(function, operands, {})
     if not holds_tracer(operands):
         return call_library(function, operands, {})
 

@@ -24,9 +24,11 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import DTYPE_NAMES, INDEX, INT64_MAX, INT64_MIN, Size, Type, Var, identity_index, tree
+from qiln import ops
+from qiln.ir import DTYPE_NAMES, INDEX, INT64_MAX, INT64_MIN, Node, Size, Type, Var, identity_index, tree
 from qiln.ir.guards import MISSING, Action, Input, Layout, Step
 from qiln.trace.context import Trace
+from qiln.trace.guests import guest_of
 from qiln.trace.lists import made
 from qiln.trace.places import UNBOUND, Member, Variable, born
 from qiln.trace.storage import Storage
@@ -186,6 +188,8 @@ class Outside:
             return stand_in
         if kind is np.ndarray:
             stand_in = self._array(source, dynamic, axes or {})
+        elif not isinstance(value, MethodType) and (guest := guest_of(value)):
+            stand_in = guest.admit(source, dynamic, axes or {})
         elif (items := tree.children(value)) is not None:
             return self._container(source, items, dynamic, axes)
         else:
@@ -252,6 +256,9 @@ class Outside:
             original, source = source, self.fetch(Action.CALL, source, _native_copy, source.name)
         rank = source.value.ndim
         names = {k % rank: name for k, name in axes.items() if -rank <= k < rank}
+        contents = f"{source.name}[...]"
+        if contents in trace.plan.static:
+            trace.plan.static.update(f"{source.name}.shape[{k}]" for k in range(rank))
         shape = tuple(self._axis(source, k, names.get(k)) for k in range(rank))
         layout = Layout.C if trace.options.standalone else Layout.of(source.value)
         order = -1 if layout == Layout.FORTRAN else 1
@@ -259,11 +266,22 @@ class Outside:
         trace.inputs[var] = None
         any_size = tuple(range(rank)[::order].index(k) for k in names)
         self.step(Action.PASS, source, Input(np.ndarray, var.dtype, layout, any_size))
+        if contents in trace.plan.static:
+            self._pin(source, var, order < 0)
+        elif not names:
+            trace.contents[var] = contents
         ordered = layout <= Layout.FORTRAN and source.value.flags.forc
         storage = Storage(var, ordered, trace.root)
         storage.read_only = not source.value.flags.writeable
         self.parameters.append(Parameter(source, var, storage, original, order < 0))
         return Array(storage, (identity_index(rank)[::order], shape))
+
+    def _pin(self, source: Source, var: Var, transposed: bool) -> None:
+        """It stays a parameter, so that writes reach it, but its first value is known."""
+        self.guard(source, np.ndarray.tobytes)
+        data = np.array(source.value.T if transposed else source.value, order="C")
+        data.flags.writeable = False
+        self.trace.definitions[var] = Node(ops.Constant(data), (), [var])
 
     def _container(
         self, source: Source, items: dict[Any, Any], dynamic: bool | None, axes: Axes | None

@@ -15,6 +15,7 @@ from qiln.ir.guards import Action, Layout, Step
 from qiln.trace.context import Options, Plan, Retrace, Trace, Unreachable, active
 from qiln.trace.foreign import is_user_class
 from qiln.trace.functions import interpret
+from qiln.trace.guests import plugin_of
 from qiln.trace.objects import call
 from qiln.trace.outside import Axes, History, Outside, Source
 from qiln.trace.recipes import Apply, make
@@ -72,6 +73,8 @@ def trace_call(
             raise
         finally:
             active.reset(token)
+            if trace.guest:
+                trace.guest.close()
 
 
 def users_part(error: Exception) -> TracebackType | None:
@@ -102,7 +105,7 @@ def _attempt(
         trace.location = Location(code.co_filename, code.co_firstlineno, code.co_name)
         outside.home = inner.__globals__
         package = str(inner.__globals__.get("__name__")).partition(".")[0]
-        trace.package = None if package in ("numpy", "qiln") else package
+        trace.package = None if package in ("numpy", "qiln") or plugin_of(inner) else package
     start = trace.location
 
     values = []

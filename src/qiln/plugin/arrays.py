@@ -1,0 +1,140 @@
+"""`pennylane.numpy` and `pennylane.math` on traced values. Both come down to NumPy's functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pennylane as qml
+
+from qiln.api.derivatives import stop_gradient
+from qiln.ir.guards import Action
+from qiln.plugin.crossing import note_tensor, received
+from qiln.plugin.session import session
+from qiln.trace.context import current
+from qiln.trace.objects import Direct, call, is_numerical
+from qiln.trace.outside import Axes, Source
+from qiln.trace.tracers import Array, Tracer, holds_tracer
+
+
+def _plain(tensor: Any) -> Any:
+    return tensor.view(np.ndarray)
+
+
+def _requires_grad(tensor: Any) -> bool:
+    return bool(tensor.requires_grad)
+
+
+def admit_tensor(source: Source, dynamic: bool | None, axes: Axes) -> Array:
+    outside = current().outside
+    outside.step(Action.HAS_TYPE, source, type(source.value))
+    outside.guard(source, _requires_grad)
+    array = outside.admit(outside.fetch(Action.CALL, source, _plain, source.name), dynamic, axes)
+    return note_tensor(array, _requires_grad(source.value))
+
+
+def requires_grad(value: Any) -> bool | None:
+    """None for a computed value, since traced arrays do not hand it on."""
+    trace = current()
+    if isinstance(value, Array):
+        if value.storage in session().trainable:
+            return session().trainable[value.storage]
+        is_input = any(each.storage is value.storage for each in trace.outside.parameters)
+        return None if value.dtype.kind in "fc" and not is_input else False
+    if isinstance(value, Tracer) and not value.weak and value.dtype.kind in "fc":
+        return False if value.read() in trace.inputs else None
+    return False
+
+
+def tensor_attribute(value: Tracer, name: str) -> Any:
+    """What PennyLane's tensors have beyond NumPy's arrays."""
+    if name in ("numpy", "unwrap"):
+        return Direct(lambda: value if value.extents else value.item())
+    if name == "requires_grad" and (answer := requires_grad(value)) is None:
+        current().refuse("requires_grad of a computed value is not known in a compiled function")
+    if name == "requires_grad" and getattr(value, "storage", value) in session().trainable:
+        return answer
+    return value.__getattr__(name)
+
+
+@cache
+def _numpy_functions() -> dict[int, Any]:
+    found = {id(qml.numpy.tensor): np.asarray}
+    for theirs, ours in (
+        (qml.numpy, np),
+        (qml.numpy.linalg, np.linalg),
+        (qml.numpy.fft, np.fft),
+        (qml.numpy.random, np.random),
+    ):
+        for name, function in vars(theirs).items():
+            if callable(function) and name in dir(ours) and not name.startswith("_"):
+                found[id(function)] = getattr(ours, name)
+    return found
+
+
+def numpy_function(function: Any) -> Any:
+    """NumPy's function of the same name, if this is one of `pennylane.numpy`."""
+    return _numpy_functions().get(id(function))
+
+
+def call_numpy(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    kwargs = dict(kwargs)
+    trainable = kwargs.pop("requires_grad", None)
+    result = call(function, args, kwargs)
+    if not isinstance(result, Array):
+        return result
+    shares = any(getattr(each, "storage", None) is result.storage for each in args)
+    if shares and trainable is not None and requires_grad(result) != trainable:
+        result = result.copy()
+    elif shares or (trainable is None and holds_tracer(list(args))):
+        return result
+    return note_tensor(result, trainable is None or bool(trainable))
+
+
+def _scatter(indices: Any, values: Any, shape: Any) -> Any:
+    made = call(np.zeros, [shape, values.dtype], {})
+    made[indices] = values
+    return made
+
+
+_OWN: dict[str, Callable[..., Any]] = {
+    "gather": lambda values, indices: values[call(np.asarray, [indices], {})],
+    "scatter": _scatter,
+    "entr": lambda values: -np.sum(values * np.log(values), axis=-1),
+}
+"""PennyLane's versions of these hand their arguments to NumPy as concrete arrays."""
+
+
+def array_function(original: Callable[..., Any], backend: str, name: str) -> Any:
+    """Takes the place of autoray's look-up of a function."""
+    plain = original(backend, name)
+    if backend not in ("numpy", "builtins", "autograd") or isinstance(plain, type):
+        return plain
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if not holds_tracer((args, kwargs)):
+            return plain(*args, **kwargs)
+        found = _OWN.get(name) or original("numpy", name)
+        if name in _OWN or is_numerical(found):
+            args, kwargs = received((args, kwargs))
+        return call(found, args, kwargs) if is_numerical(found) else found(*args, **kwargs)
+
+    return function if callable(plain) else plain
+
+
+def _norm(tensor: Any, like: Any = None, **options: Any) -> Any:
+    return call(np.linalg.norm, [tensor], options)
+
+
+MATH: dict[Any, Callable[..., Any]] = {
+    qml.math.norm: _norm,
+    qml.math.detach: lambda tensor, like=None: stop_gradient(tensor),
+    qml.math.requires_grad: lambda tensor, interface=None: (
+        current().may_vary(tensor.read()) or bool(requires_grad(tensor))
+        if isinstance(tensor, Tracer)
+        else False
+    ),
+}
+"""The functions of `pennylane.math` that choose by interface, and would choose wrongly."""

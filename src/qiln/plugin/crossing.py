@@ -1,0 +1,144 @@
+"""Values on their way into PennyLane's code, and back out of it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import pennylane as qml
+
+from qiln.ir import tree
+from qiln.ir.guards import Action
+from qiln.plugin.session import session
+from qiln.plugin.snapshots import guard_contents, is_graph
+from qiln.plugin.wires import Wire
+from qiln.quantum.arrays import known
+from qiln.trace.context import current
+from qiln.trace.foreign import adopt, is_user_class, is_user_function, refuse_if_unguarded
+from qiln.trace.guests import plugin_of
+from qiln.trace.lists import RunTimeList
+from qiln.trace.objects import Handle, Inlined, Interpreted, call
+from qiln.trace.outside import Source
+from qiln.trace.places import born
+from qiln.trace.recipes import spelled
+from qiln.trace.sequences import Range
+from qiln.trace.tracers import Array, RunTime, Tracer
+
+
+class Hosted(Interpreted):
+    """A function of the user's that PennyLane holds. Whoever calls it, it is traced."""
+
+    __wrapped__: Any
+
+    def __init__(self, function: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return called_back(lambda *given: call(self.__wrapped__, *given), args, kwargs)
+
+
+def called_back(action: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+    """Run traced code for a caller that may be PennyLane."""
+    if not session().has_control:
+        return action(args, kwargs)
+    with session().control(False):
+        result = action(received(args), received(kwargs))
+    return None if isinstance(result, Handle) else given(result)
+
+
+def admitted(value: Any, name: str) -> Any:
+    """What one of PennyLane's objects holds, as traced code may have it."""
+    trace = current()
+    if isinstance(value, Hosted):
+        return value.__wrapped__
+    if id(value) in trace.births or any(isinstance(v, RunTime) for v in tree.leaves(value)):
+        return received(value)
+    return trace.outside.admit(Source(value, trace.outside.step(Action.CONSTANT, None, value), name))
+
+
+def _is_users_callable(value: Any) -> bool:
+    inner = value.__func__ if isinstance(value, MethodType) else value
+    if isinstance(inner, Interpreted | Inlined | functools.partial) or is_user_function(inner):
+        return not isinstance(inner, Hosted)
+    return callable(value) and is_user_class(type(value)) and not plugin_of(value)
+
+
+def _rebuilt(value: Any, convert: Callable[[Any], Any]) -> Any:
+    items = tree.children(value) or {}
+    parts = list(map(convert, items.values()))
+    if all(new is old for new, old in zip(parts, items.values(), strict=True)):
+        return value
+    return tree.assemble(type(value), list(items), parts)
+
+
+def given(value: Any) -> Any:
+    """As PennyLane should get it: what is known now is plain, and functions stay traced."""
+    if isinstance(value, Tracer):
+        return known(value)
+    if isinstance(value, Range):
+        return value.concrete()
+    if isinstance(value, RunTimeList):
+        value.give_up("handing it to PennyLane")
+    if isinstance(value, Handle):
+        current().refuse(f"PennyLane cannot take this {value!r}, which has been applied already")
+    if _is_users_callable(value):
+        return born(Hosted(value))
+    if isinstance(value, qml.QNode) and not isinstance(value.func, Hosted):
+        other = born(copy.copy(value))
+        other.func = born(Hosted(admitted(value.func, value.__name__)))
+        return other
+    if plugin_of(value):
+        return reclosed(value) if isinstance(value, FunctionType) else value
+    if tree.children(value) is not None:
+        return _rebuilt(value, given)
+    outside = current().outside
+    if outside.holds(value) and (is_graph(value) or hasattr(value, "tocsr")):
+        guard_contents(outside.sources[id(value)])
+    else:
+        refuse_if_unguarded(value)
+    return spelled(value)
+
+
+def reclosed(function: FunctionType) -> FunctionType:
+    """A wrapper that PennyLane made outside, such as `adjoint(f)`, with what it holds guarded."""
+    inner = getattr(function, "__wrapped__", None)
+    wraps_library = plugin_of(inner) and not isinstance(inner, qml.QNode | type)
+    is_plain = wraps_library and not hasattr(inner, "__wrapped__")
+    if not function.__closure__ or id(function) in current().births or is_plain:
+        return function
+    cells = []
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
+        value = cell.cell_contents
+        holds_users = isinstance(value, np.ndarray | qml.QNode | qml.operation.Operator)
+        if holds_users or _is_users_callable(value):
+            cell = CellType(given(admitted(value, f"{function.__name__}.{name}")))
+        elif isinstance(value, FunctionType) and value is not function and plugin_of(value):
+            cell = CellType(reclosed(value))
+        cells.append(cell)
+    code, defaults = function.__code__, function.__defaults__
+    other = FunctionType(code, function.__globals__, function.__name__, defaults, tuple(cells))
+    other.__kwdefaults__ = function.__kwdefaults__
+    return born(functools.update_wrapper(other, function))  # type: ignore[no-any-return]
+
+
+def note_tensor(array: Array, requires_grad: bool) -> Array:
+    session().trainable[array.storage], session().has_tensors = requires_grad, True
+    return array
+
+
+def received(value: Any) -> Any:
+    """As traced code holds it. A tensor becomes an array, and PennyLane's objects get a birth."""
+    trace = current()
+    if isinstance(value, Wire):
+        return value.value
+    if isinstance(value, qml.numpy.tensor):
+        return note_tensor(adopt(value.view(np.ndarray)), bool(value.requires_grad))
+    if isinstance(value, type | RunTime) or id(value) in trace.outside.sources:
+        return value
+    if plugin_of(value) and tree.children(value) is None:
+        return born(value)
+    return adopt(_rebuilt(value, received))

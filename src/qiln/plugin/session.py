@@ -1,0 +1,140 @@
+"""What one trace knows about PennyLane: whose code is running, and which queues are open.
+
+PennyLane's own stack of queues is shared by all threads, so a trace keeps another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, cast
+from weakref import WeakKeyDictionary
+
+import pennylane as qml
+
+from qiln.ir import CompileError
+from qiln.quantum.devices import Run, maybe_running
+from qiln.trace.context import Scope, current
+from qiln.trace.places import born
+from qiln.trace.storage import Storage
+
+
+class Frame(NamedTuple):
+    """An open queue, or None while recording is stopped, and where that began."""
+
+    queue: Any
+    scope: Scope
+    run: Run | None
+
+
+class Stream:
+    """A queue that applies its operators at once, so that run-time loops and branches can stay."""
+
+    def settle(self) -> None:
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        raise NotImplementedError
+
+
+class _Misplaced:
+    """The queue of a QNode that is qiln's own."""
+
+    def append(self, item: Any, **_: Any) -> None:
+        current().refuse(
+            f"{getattr(item, 'name', 'this measurement')} is PennyLane's, but the QNode is qiln's. "
+            "Make the QNode with pennylane.qnode"
+        )
+
+    def remove(self, item: Any) -> None:
+        pass
+
+
+class Session:
+    def __init__(self) -> None:
+        self.trace = current()
+        self.frames: list[Frame] = []
+        self.has_control = False
+        self.compares_wires = True
+        """Otherwise run-time wires count as different, and the circuit checks that as it runs."""
+        self.trainable: WeakKeyDictionary[Storage, bool] = WeakKeyDictionary()
+        """The `requires_grad` of the arrays that stand for PennyLane's tensors."""
+        self.has_tensors = False
+        self.queued = 0
+        self.unfinished = 0
+        """How many of the user's operators are being initialised, and so cannot be applied."""
+        self.sealed: list[Storage] | None = None
+        """The arrays that the operators of the innermost QNode hold."""
+
+    @property
+    def queue(self) -> Any:
+        run = maybe_running()
+        if self.frames and self.frames[-1].run is run:
+            return self.frames[-1].queue
+        return None if run is None else _Misplaced()
+
+    @property
+    def streams(self) -> bool:
+        return isinstance(self.queue, Stream)
+
+    def push(self, queue: Any) -> None:
+        self.frames.append(Frame(queue, self.trace.scope, maybe_running()))
+
+    def pop(self) -> Any:
+        return self.frames.pop().queue
+
+    @contextmanager
+    def recording(self, queue: Any) -> Iterator[None]:
+        self.push(queue)
+        try:
+            yield
+        finally:
+            self.pop()
+
+    @contextmanager
+    def control(self, is_pennylanes: bool, compares_wires: bool = True) -> Iterator[None]:
+        before = self.has_control, self.compares_wires
+        self.has_control, self.compares_wires = is_pennylanes, compares_wires
+        try:
+            yield
+        finally:
+            self.has_control, self.compares_wires = before
+
+    def append(self, item: Any, **notes: Any) -> None:
+        if (queue := self.queue) is None:
+            return
+        is_measurement = isinstance(item, qml.measurements.MeasurementProcess)
+        if self.frames and (is_measurement or not self.streams):
+            message = (
+                "a QNode must take the same final measurements on all paths. Move this out of the "
+                "run-time loop or branch"
+                if is_measurement
+                else "PennyLane must see this circuit as a list of operators, to transform or "
+                "broadcast it, so no operator may depend on a run-time loop or branch"
+            )
+            self.trace.happens_once(
+                self.frames[-1].scope, CompileError(message, self.trace.location)
+            )
+        self.queued += 1
+        queue.append(born(item), **notes)
+
+    def settle(self) -> None:
+        if not self.unfinished and isinstance(queue := self.queue, Stream):
+            queue.settle()
+
+    def run(self, action: Callable[[], Any], compares_wires: bool = True) -> Any:
+        """Run PennyLane's code, and then apply the operators that it has left in the queue."""
+        self.settle()
+        try:
+            with self.control(True, compares_wires):
+                result = action()
+        except BaseException:
+            if isinstance(queue := self.queue, Stream):
+                queue.abandon()
+            raise
+        self.settle()
+        return result
+
+
+def session() -> Session:
+    return cast(Session, current().guest)
