@@ -149,6 +149,15 @@ def test_outcomes_can_be_returned_sampled_and_counted():
     assert single == {0: pairs["00"], 1: pairs["11"]}
 
 
+def test_python_cannot_know_an_outcome_of_tree_traversal():
+    def body(qp):
+        qp.H(0)
+        return {"False": 0.0, "True": 1.0}[str(qp.measure(0))]
+
+    with pytest.raises(qiln.CompileError, match="known only at run time"):
+        node(qiln, body, 1, mcm_method="tree-traversal")()
+
+
 def test_tree_traversal_of_a_loop_with_no_last_branch():
     def body(qp, x, stop):
         count = 1

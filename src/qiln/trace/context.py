@@ -244,8 +244,8 @@ class Trace(Builder):
                 keys.add(self.contents[var])
             elif (node := self.definitions.get(var)) is None or Effect.HOST in node.effects:
                 return None
-            elif Effect.QUANTUM in node.effects and self.options.exporting:
-                return None  # An exported outcome has no random number to be followed back to.
+            elif Effect.QUANTUM in node.effects:
+                return None  # An outcome depends on the gates before it, which it does not use.
             elif node not in nodes:
                 nodes.add(node)
                 todo += node.uses
