@@ -171,7 +171,7 @@ def test_a_kernel_matrix():
 
 
 def test_a_repetition_code():
-    @qml.qnode(qml.device("default.qubit", wires=5))
+    @qml.qnode(qml.device("default.qubit", wires=7))
     def corrected(angle, errors):
         qml.RY(angle, 0)
         qml.CNOT([0, 1])

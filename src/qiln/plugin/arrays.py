@@ -35,6 +35,10 @@ def admit_tensor(source: Source, dynamic: bool | None, axes: Axes) -> Array:
     return note_tensor(array, _requires_grad(source.value))
 
 
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Array) and value.storage in session().trainable
+
+
 def requires_grad(value: Any) -> bool | None:
     """None for a computed value, since traced arrays do not hand it on."""
     trace = current()
@@ -54,7 +58,7 @@ def tensor_attribute(value: Tracer, name: str) -> Any:
         return Direct(lambda: value if value.extents else value.item())
     if name == "requires_grad" and (answer := requires_grad(value)) is None:
         current().refuse("requires_grad of a computed value is not known in a compiled function")
-    if name == "requires_grad" and getattr(value, "storage", value) in session().trainable:
+    if name == "requires_grad" and is_tensor(value):
         return answer
     return value.__getattr__(name)
 
@@ -124,12 +128,17 @@ def array_function(original: Callable[..., Any], backend: str, name: str) -> Any
     return function if callable(plain) else plain
 
 
-def _norm(tensor: Any, like: Any = None, **options: Any) -> Any:
-    return call(np.linalg.norm, [tensor], options)
+def instead_of_scipy(function: Callable[..., Any]) -> Callable[..., Any]:
+    def replacement(plain: Any, tensor: Any, like: Any = None, **options: Any) -> Any:
+        if not holds_tracer(tensor):
+            return plain(tensor, like, **options)
+        with session().control(False):
+            return call(function, [call(np.asarray, [received(tensor)], {})], options)
+
+    return replacement
 
 
 MATH: dict[Any, Callable[..., Any]] = {
-    qml.math.norm: _norm,
     qml.math.detach: lambda tensor, like=None: stop_gradient(tensor),
     qml.math.requires_grad: lambda tensor, interface=None: (
         current().may_vary(tensor.read()) or bool(requires_grad(tensor))

@@ -23,7 +23,7 @@ from qiln.trace.guests import plugin_of
 from qiln.trace.lists import RunTimeList
 from qiln.trace.objects import Handle, Inlined, Interpreted, call
 from qiln.trace.outside import Source
-from qiln.trace.places import born
+from qiln.trace.places import Conflict, born
 from qiln.trace.recipes import spelled
 from qiln.trace.sequences import Range
 from qiln.trace.tracers import Array, RunTime, Tracer
@@ -57,7 +57,9 @@ def admitted(value: Any, name: str) -> Any:
         return value.__wrapped__
     if id(value) in trace.births or any(isinstance(v, RunTime) for v in tree.leaves(value)):
         return received(value)
-    return trace.outside.admit(Source(value, trace.outside.step(Action.CONSTANT, None, value), name))
+    return trace.outside.admit(
+        Source(value, trace.outside.step(Action.CONSTANT, None, value), name)
+    )
 
 
 def _is_users_callable(value: Any) -> bool:
@@ -79,6 +81,8 @@ def given(value: Any) -> Any:
     """As PennyLane should get it: what is known now is plain, and functions stay traced."""
     if isinstance(value, Tracer):
         return known(value)
+    if isinstance(value, Conflict):
+        value.raise_error()
     if isinstance(value, Range):
         return value.concrete()
     if isinstance(value, RunTimeList):

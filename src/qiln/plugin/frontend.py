@@ -17,7 +17,7 @@ import pennylane as qml
 
 from qiln.ir import CompileError, tree
 from qiln.ir.guards import Action
-from qiln.plugin import arrays, internals, ops, qnodes, wires
+from qiln.plugin import arrays, internals, matrices, ops, qnodes, wires
 from qiln.plugin.crossing import admitted, called_back, given, received, reclosed
 from qiln.plugin.gates import NATIVE
 from qiln.plugin.session import Session, session
@@ -87,7 +87,11 @@ class Frontend(Session):
         if isinstance(value, _DERIVATIVES) and name == "forward":
             self.trace.refuse("a compiled gradient keeps no forward value. Use value_and_grad")
         member = inspect.getattr_static(value, name, None)
-        if isinstance(member, property) and is_user_function(member.fget) and not isinstance(value, type):
+        if (
+            isinstance(member, property)
+            and is_user_function(member.fget)
+            and not isinstance(value, type)
+        ):
             return call(member.fget, [value], {})
         if self.trace.outside.holds(value) and not isinstance(value, (*_VALUES, type)):
             is_own = name in getattr(value, "__dict__", ()) and not internals.is_autoray(value)
@@ -217,6 +221,10 @@ def _exit(_: Any, *details: Any) -> None:
     session().pop()
 
 
+def _is_tensor(plain: Any, value: Any, subclass: bool = False) -> bool:
+    return issubclass(value if subclass else type(value), Tracer) or plain(value, subclass)
+
+
 def _call_compiled(_: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return called_back(lambda *arguments: call(function, *arguments), args, kwargs)
 
@@ -230,10 +238,14 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "append": lambda _, manager, item, **notes: session().append(item, **notes),
     "enter": _enter,
     "exit": _exit,
-    "is_abstract": lambda plain, tensor, like=None: isinstance(tensor, Tracer) or plain(tensor, like),
-    "is_tensor": lambda plain, kind, value: isinstance(value, Tracer) or plain(kind, value),
+    "is_abstract": lambda plain, tensor, like=None: (
+        isinstance(tensor, Tracer) or plain(tensor, like)
+    ),
+    "is_tensor": _is_tensor,
     "labels": wires.processed,
     "array_function": arrays.array_function,
+    "norm": arrays.instead_of_scipy(np.linalg.norm),
+    "expm": arrays.instead_of_scipy(matrices.expm),
     "execute": _refuse_execution,
     **dict.fromkeys(("call_qnode", "call_grad", "call_jacobian"), _call_compiled),
 }

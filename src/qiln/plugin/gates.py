@@ -6,7 +6,8 @@ A `CompileError` from here means that the operator is no gate, or none that qiln
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import pennylane as qml
 
 from qiln.api.values import dtype, rank
 from qiln.ops.gates import GATES
+from qiln.plugin import excitations
 from qiln.plugin.crossing import received
 from qiln.plugin.observables import (
     matrix_of,
@@ -30,7 +32,7 @@ from qiln.quantum import OPERATIONS, adjoint, ctrl, measure
 from qiln.quantum.arrays import array
 from qiln.quantum.devices import Run
 from qiln.trace import explicit
-from qiln.trace.context import Signal
+from qiln.trace.context import Signal, Trace
 from qiln.trace.objects import Direct
 from qiln.trace.tracers import Tracer, holds_tracer
 
@@ -59,13 +61,20 @@ def batched(op: Any) -> list[bool]:
     return [found > usual for found, usual in zip(ranks, op.ndim_params, strict=True)]
 
 
+def written(trace: Trace) -> set[Any]:
+    """The variables, members and arrays that the current scope has written to."""
+    return {*trace.scope.journal, *trace.scope.states}
+
+
 class Gates:
     """Those of one circuit."""
 
     def __init__(self, run: Run) -> None:
         self.run, self.trace, self.scope = run, run.trace, run.trace.scope
         self.outcomes: dict[Hashable, Any] = {}
-        self.postselects = False
+        self.measures = self.postselects = False
+        self.bookkeeping: set[Any] = set()
+        """What qiln itself writes to as it decides the outcomes."""
         self.used: list[Any] = []
         """The wires that may have left the state 0."""
 
@@ -93,13 +102,19 @@ class Gates:
             parts = traced_call(method, op)
         elif method := users(op, "compute_decomposition"):
             parts = traced_call(method, *op.data, wires=op.wires, **op.hyperparameters)
-        elif op.has_decomposition:
+        elif op.has_decomposition and not users(op, "compute_matrix"):
             parts = op.decomposition()
         elif op.has_matrix or op.has_sparse_matrix:
             self.matrix(op)
             return
         else:
-            self.trace.refuse(f"{op.name} has no decomposition and no matrix, so qiln cannot run it")
+            self.trace.refuse(
+                f"{op.name} has no decomposition and no matrix, so qiln cannot run it"
+            )
+        period = _period(parts)
+        if period < len(parts):
+            self.repeat(len(parts) // period, lambda: list(map(self.apply, parts[:period])))
+            return
         for part in parts:
             self.apply(part)
 
@@ -139,7 +154,8 @@ class Gates:
     def multiple(self, op: Any) -> None:
         scalar = number(op.scalar)
         if isinstance(scalar, Tracer) or abs(abs(scalar) - 1) > 1e-12:
-            self.observable(op)
+            may_cancel = isinstance(op.base, qml.ops.Sum | qml.Hermitian)
+            (self.observable if may_cancel else self.not_unitary)(op)
             return
         self.apply(op.base)
         self.gate("GlobalPhase", -np.angle(scalar), wires=[])
@@ -167,7 +183,11 @@ class Gates:
         """Exactly, whether or not the terms commute."""
         message = "this exponential is left in the circuit as a gate, but is not unitary"
         factor, found, wires = 1j * number(op.coeff), words_of(op.base), list(op.wires)
-        if isinstance(op.coeff, Tracer) and op.coeff.dtype.kind != "c" and op.base.is_verified_hermitian:
+        if (
+            isinstance(op.coeff, Tracer)
+            and op.coeff.dtype.kind != "c"
+            and op.base.is_verified_hermitian
+        ):
             self.trace.refuse(message)
         if found and all(a.commutes_with(b) for a, b in itertools.combinations(found[1], 2)):
             for weight, word in zip(*found, strict=True):
@@ -208,16 +228,29 @@ class Gates:
 
     def evolve(self, op: Any) -> None:
         options = op.hyperparameters
+        self.rotate(op, observable(options["hamiltonian"]), number(op.data[-1]), options["n"])
+
+    def rotate(self, op: Any, words: Any, time: Any, steps: int = 1) -> None:
+        """By each Pauli word of a sum in turn, as a loop."""
         self.used += wires_of(op)
-        time = received(number(op.data[-1]))
-        OPERATIONS[op.name](observable(options["hamiltonian"]), time, options["n"])
+        OPERATIONS["ApproxTimeEvolution"](words, time, steps)
+
+    def excite(self, op: Any) -> None:
+        if type(op) is qml.UCCSD:
+            self.gate(
+                "BasisState", array(list(op.hyperparameters["init_state"])), wires=wires_of(op)
+            )
+        self.rotate(op, excitations.generators(op), 1.0)
 
     def measure(self, op: Any) -> None:
         self.outcomes[op.hash] = self.collapse(wires_of(op), op.reset, op.postselect)
 
     def collapse(self, wires: Any, reset: bool, postselect: Any) -> Any:
         self.postselects |= postselect is not None
-        return measure(wires, reset, postselect)
+        self.measures, before = True, written(self.trace)
+        outcome = measure(wires, reset, postselect)
+        self.bookkeeping |= written(self.trace) - before
+        return outcome
 
     def value(self, value: Any) -> Any:
         """Of an expression in mid-circuit measurements."""
@@ -228,6 +261,14 @@ class Gates:
     def conditional(self, op: Any) -> None:
         case = self.value(op.meas_val), Direct(lambda: self.apply(op.base))
         explicit.cond([case], Direct(lambda: None), (), {})
+
+
+def _period(parts: Sequence[Any]) -> int:
+    """Trotter steps, for one, are the same objects over and over."""
+    for period in range(1, len(parts) // 2 + 1):
+        if len(parts) % period == 0 and all(map(operator.is_, parts, parts[period:])):
+            return period
+    return len(parts)
 
 
 def _is_unitary(matrix: np.ndarray) -> bool:
@@ -256,6 +297,7 @@ _RULES: dict[type, Rule] = {
     **dict.fromkeys(_NOTHING, lambda gates, op: None),
     **dict.fromkeys((qml.StatePrep, qml.AmplitudeEmbedding), Gates.prepare),
     **dict.fromkeys((qml.BasicEntanglerLayers, qml.StronglyEntanglingLayers), Gates.entangle),
+    **dict.fromkeys(excitations.KINDS, Gates.excite),
     qml.PauliRot: _pauli_rotation,
     qml.AngleEmbedding: _angle_embedding,
     qml.ApproxTimeEvolution: Gates.evolve,

@@ -56,9 +56,11 @@ def _targets() -> dict[str, FunctionType]:
         "enter": AnnotatedQueue.__enter__,
         "exit": AnnotatedQueue.__exit__,
         "is_abstract": qml.math.is_abstract,
-        "is_tensor": type(qml.typing.InterfaceTensor).__instancecheck__,
+        "is_tensor": qml.typing._is_jax,
         "labels": qml.wires._process,
         "array_function": autoray.autoray.get_lib_fn,
+        "norm": qml.math.norm.__wrapped__,
+        "expm": qml.math.expm.__wrapped__,
         "execute": qml.execute,
         "call_qnode": qml.QNode.__call__,
         "call_grad": qml.grad.__call__,
@@ -120,14 +122,14 @@ def is_autoray(function: Any) -> bool:
 
 def shots_of(qnode: Any, kwargs: dict[str, Any]) -> Any:
     """It takes `shots` out of the call's keywords, if that is where they come from."""
-    return qnode._get_shots(kwargs)
+    return qml.measurements.Shots(qnode._get_shots(kwargs))
 
 
 def generator_of(device: Any) -> Any:
     return getattr(device, "_rng", None)
 
 
-def has_channel_free_type(device: Any) -> bool:
+def is_plain_simulator(device: Any) -> bool:
     """A transform such as `add_noise` gives a device of a subclass, with the same name."""
     kind = type(device)
     known = {

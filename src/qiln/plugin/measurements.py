@@ -13,9 +13,11 @@ from qiln import quantum
 from qiln.plugin import internals
 from qiln.plugin.crossing import received
 from qiln.plugin.gates import Gates, batched
-from qiln.plugin.observables import observable
+from qiln.plugin.observables import observable, real
 from qiln.plugin.session import session
 from qiln.plugin.wires import wires_of
+from qiln.quantum.arrays import length
+from qiln.quantum.observables import PauliSum
 
 _STATISTICS: dict[type, Callable[..., Any]] = {
     theirs.ExpectationMP: quantum.expval,
@@ -64,7 +66,11 @@ def _statistic(gates: Gates, measurement: Any) -> Request:
     elif measurement.obs is not None:
         if any(batched(measurement.obs)):
             gates.trace.refuse("an observable with a batch of parameters cannot be compiled")
-        options["op"] = observable(measurement.obs)
+        options["op"] = made = observable(measurement.obs)
+        if isinstance(made, PauliSum) and not isinstance(measurement.obs, qml.ops.Sum):
+            # Of a sum, PennyLane too measures the Hermitian part. Of a word, it gives the rest.
+            weights = made.parts[0]
+            real(weights * (length(weights) == 1), "this observable is not Hermitian")
     elif (values := measurement.eigvals()) is not None:
         options["op"] = quantum.Hermitian(np.diag(received(values)), wires_of(measurement))
     else:

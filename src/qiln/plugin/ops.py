@@ -15,7 +15,7 @@ from qiln import quantum
 from qiln.api import control, derivatives, jacobians
 from qiln.api.values import is_value, rank
 from qiln.ir import tree
-from qiln.plugin.arrays import requires_grad
+from qiln.plugin.arrays import is_tensor, requires_grad
 from qiln.plugin.crossing import given, received
 from qiln.plugin.session import session
 from qiln.plugin.wires import wires_of
@@ -24,7 +24,8 @@ from qiln.trace import explicit
 from qiln.trace.context import current
 from qiln.trace.guests import plugin_of
 from qiln.trace.objects import Direct, Handle, call
-from qiln.trace.places import born
+from qiln.trace.places import Conflict, born
+from qiln.trace.tracers import Tracer
 
 __all__ = [
     "adjoint", "cond", "ctrl", "for_loop", "grad", "jacobian", "jvp", "measure", "value_and_grad",
@@ -58,7 +59,9 @@ def _without_operators(body: Function) -> Function:
     def run(*args: Any, **kwargs: Any) -> Any:
         result = call(body, args, kwargs)
         leaves = list(tree.leaves(result))
-        is_gate = all(isinstance(leaf, qml.operation.Operator | Handle) for leaf in leaves)
+        is_gate = all(
+            isinstance(leaf, qml.operation.Operator | Handle | Conflict) for leaf in leaves
+        )
         return None if is_gate and session().queue is not None else result
 
     return _traced(run)
@@ -91,7 +94,7 @@ def while_loop(cond_fn: Function, allow_array_resizing: Any = "auto") -> Functio
 class _Cond(control.Cond):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         _dequeue((args, kwargs))
-        is_known = not any(hasattr(predicate, "extents") for predicate, _ in self._cases)
+        is_known = not any(isinstance(predicate, Tracer) for predicate, _ in self._cases)
         wrap = (lambda body: body) if is_known else _without_operators
         cases = [(predicate, wrap(body)) for predicate, body in self._cases]
         return explicit.cond(cases, wrap(self._default), args, kwargs)
@@ -119,33 +122,36 @@ def cond(
     return _traced(decorate) if true_fn is None else decorate(true_fn)
 
 
+def _labels(wires: Any) -> Any:
+    return wires_of(wires, "labels") if isinstance(wires, qml.wires.Wires) else wires
+
+
 def measure(wires: Any, reset: bool = False, postselect: Any = None) -> Any:
     state = session()
     if not state.streams:
         return _pennylanes(qml.measure, wires, reset=reset, postselect=postselect)
     state.settle()
-    wires = wires_of(wires, "labels") if isinstance(wires, qml.wires.Wires) else wires
-    return state.queue.gates.collapse(wires, reset, postselect)
+    return state.queue.gates.collapse(_labels(wires), reset, postselect)
 
 
-def _keeps_loops(target: Any) -> bool:
-    """qiln's own modifiers take a whole function, with its loops and branches."""
-    is_function = callable(target) and not (plugin_of(target) and not isinstance(target, Applied))
-    return session().streams and (is_function or isinstance(target, Applied))
+def _modified(target: Any, ours: Function, theirs: Function) -> Any:
+    """qiln's own modifiers keep a function's loops and branches, but work only in a stream."""
+    if isinstance(target, Applied):
+        return ours(target)
+    if not callable(target) or plugin_of(target):
+        return theirs(target)
 
-
-def _modified(modified: Any) -> Any:
     def run(*args: Any, **kwargs: Any) -> Any:
+        if not session().streams:
+            return call(theirs(target), args, kwargs)
         _dequeue((args, kwargs))
-        return modified(*args, **kwargs)
+        return ours(target)(*args, **kwargs)
 
-    return modified if isinstance(modified, Applied) else _traced(run)
+    return _traced(run)
 
 
 def adjoint(fn: Any, lazy: bool = True) -> Any:
-    if not _keeps_loops(fn):
-        return _pennylanes(qml.adjoint, fn, lazy)
-    return _modified(quantum.adjoint(fn))
+    return _modified(fn, quantum.adjoint, lambda each: _pennylanes(qml.adjoint, each, lazy))
 
 
 def ctrl(
@@ -155,11 +161,12 @@ def ctrl(
     work_wires: Any = None,
     work_wire_type: str = "borrowed",
 ) -> Any:
-    if not _keeps_loops(op):
-        options = control, control_values, work_wires, work_wire_type
-        return _pennylanes(qml.ctrl, op, *options, compares_wires=False)
-    control = wires_of(control, "labels") if isinstance(control, qml.wires.Wires) else control
-    return _modified(quantum.ctrl(op, control, control_values))
+    options = control, control_values, work_wires, work_wire_type
+    return _modified(
+        op,
+        lambda each: quantum.ctrl(each, _labels(control), control_values),
+        lambda each: _pennylanes(qml.ctrl, each, *options, compares_wires=False),
+    )
 
 
 def _require_exact(method: Any, h: Any) -> None:
@@ -175,7 +182,7 @@ def _positions(argnums: Any, args: Sequence[Any]) -> int | tuple[int, ...]:
         return 0
     flags = list(map(requires_grad, args))
     found = tuple(k for k, flag in enumerate(flags) if flag is not False)
-    is_frozen = bool(args) and getattr(args[0], "storage", args) in session().trainable.keys()  # noqa: SIM118
+    is_frozen = bool(args) and is_tensor(args[0])
     if (None in flags and len(found) > 1) or (not found and is_frozen):
         current().refuse(
             "which arguments are trainable is not clear here, since requires_grad is not handed "

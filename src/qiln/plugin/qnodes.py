@@ -27,8 +27,16 @@ from qiln.quantum.devices import NULL, SIMULATORS, this_run
 from qiln.trace.context import Retrace, current
 from qiln.trace.foreign import adopt
 from qiln.trace.objects import Direct, call
+from qiln.trace.tracers import Tracer
 
-_EXACT_METHODS = ("best", "backprop", "adjoint", "device", "parameter-shift", qml.gradients.param_shift)
+_EXACT_METHODS = (
+    "best",
+    "backprop",
+    "adjoint",
+    "device",
+    "parameter-shift",
+    qml.gradients.param_shift,
+)
 _SMALL_STEP = 1e-6
 """Up to this step, all schemes of finite differences agree."""
 
@@ -38,6 +46,8 @@ class _Learnt:
     """What earlier traces of this call have shown."""
 
     needs_tape: bool = False
+    prefers_tape: bool | None = None
+    """So that its effects happen once. False if it uses outcomes as PennyLane's tapes cannot."""
     returns_values: bool = False
 
 
@@ -56,8 +66,8 @@ def make_device(name: Any, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = given((args, kwargs))
     if args:
         kwargs["wires"], args = args[0], args[1:]
-    if hasattr(wires := kwargs.get("wires"), "extents"):
-        kwargs["wires"] = list(map(int, wires)) if wires.extents else int(wires)
+    if isinstance(wires := kwargs.get("wires"), Tracer):
+        kwargs["wires"] = wires.concrete("the wires of a device")
     options = {} if name == NULL else {"seed": None}
     device = received(session().run(lambda: qml.device(name, *args, **kwargs, **options)))
     current().plan.notes[make_device, id(device)] = quantum.device(name, seed=seed).seeds
@@ -80,19 +90,26 @@ def _sealing() -> Iterator[None]:
 class Call:
     def __init__(self, qnode: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.qnode, self.trace, self.name = qnode, current(), getattr(qnode, "__name__", "circuit")
-        if not internals.has_channel_free_type(device := qnode.device):
+        if not internals.is_plain_simulator(device := qnode.device):
             is_changed = device.name in (*SIMULATORS, NULL)
             refuse_device(f"{device.name!r}{f' ({type(device).__name__})' * is_changed}")
         kwargs, function = dict(kwargs), admitted(qnode.func, self.name)
         self.shots = session().run(lambda: internals.shots_of(qnode, kwargs))
-        self.shots = session().run(lambda: qml.measurements.Shots(self.shots))
-        self.body = lambda: call(function, args, kwargs)
+        self.body: Callable[[], Any] = lambda: call(function, args, kwargs)
         key = Call, self.name, self.trace.location, self.trace.path
         self.learnt: _Learnt = self.trace.plan.notes.setdefault(key, _Learnt())
 
     def result(self) -> Any:
         if self.learnt.needs_tape or self.qnode.compile_pipeline:
             return self.taped()
+        if self.shots.has_partitioned_shots and self.learnt.prefers_tape is None:
+            self.learnt.prefers_tape = True
+        if self.learnt.prefers_tape:
+            try:
+                return self.taped()
+            except Exception:
+                self.learnt.prefers_tape = False
+                raise Retrace from None
         try:
             return _for_each_count(self.shots, self.streamed)
         except gates.Broadcast:
@@ -109,7 +126,12 @@ class Call:
         if method in _EXACT_METHODS or str(method).endswith("hadamard"):
             return method if shots is not None and method in ("backprop", "adjoint") else "best"
         is_fine = options.keys() <= {"h", "strategy", "approx_order"}
-        if method == "finite-diff" and shots is None and is_fine and options.get("h", 0) <= _SMALL_STEP:
+        if (
+            method == "finite-diff"
+            and shots is None
+            and is_fine
+            and options.get("h", 0) <= _SMALL_STEP
+        ):
             return "finite-diff"
         self.trace.refuse(
             f"qiln cannot reproduce the estimate of diff_method={method!r} with these settings. "
@@ -167,6 +189,9 @@ class Call:
             if len(measurements) < len(leaves) and not self.learnt.returns_values:
                 self.learnt.returns_values = True
                 raise Retrace
+            if self.learnt.prefers_tape is None and circuit.repeats_effects:
+                self.learnt.prefers_tape = True
+                raise Retrace
             self.require_all_shots(measurements, circuit.gates.postselects)
             requests = [request(circuit.gates, leaf) for leaf in leaves]
             finds_wires = run.device.count is None and any(map(takes_all_wires, measurements))
@@ -196,6 +221,8 @@ class Call:
             fits = isinstance(parts, list | tuple) and len(parts) == len(leaves)
             return _shaped_like([returned], parts) if fits else result
 
+        if self.qnode.compile_pipeline.is_informative:
+            return result
         return tuple(map(shaped, result)) if self.shots.has_partitioned_shots else shaped(result)
 
     def transformed(self, tape: Any, transforms: Sequence[Any]) -> Any:
@@ -204,7 +231,7 @@ class Call:
             return _for_each_count(tape.shots, lambda shots: self.broadcast(tape, shots))
         first, *rest = transforms
         function = first.tape_transform
-        if function is None or first.is_informative or first.is_final_transform:
+        if function is None or (first.is_final_transform and not first.is_informative):
             name = getattr(function, "__name__", first.pass_name)
             self.trace.refuse(
                 f"the transform {name} cannot be compiled. Apply it outside the compiled function, "
@@ -213,7 +240,9 @@ class Call:
         with session().control(False):
             args, kwargs = admitted((first.args, first.kwargs), function.__name__)
             tapes, finish = call(function, [tape, *args], kwargs)
-            return call(finish, [tuple(self.transformed(each, rest) for each in tapes)], {})
+            if not first.is_informative:
+                tapes = tuple(self.transformed(each, rest) for each in tapes)
+            return call(finish, [tapes], {})
 
     def broadcast(self, tape: Any, shots: Any) -> Any:
         """Parameters with an axis too many make a batch of circuits."""
@@ -248,8 +277,8 @@ class Call:
 
     def run_tape(self, tape: Any, operations: Sequence[Any], shots: Any) -> Any:
         measurements, wires = tape.measurements, self.qnode.device.wires
-        if wires is None:
-            wires = session().run(lambda: internals.wire_order(tape))
+        if wires is None and any(map(takes_all_wires, measurements)):
+            wires = session().run(lambda: _wire_order(tape))
 
         def run(group: Sequence[Any]) -> list[Any]:
             def body() -> list[Request]:
@@ -264,6 +293,20 @@ class Call:
         together = iter(run([each for each in measurements if not rotates(each)]))
         results = [run([each])[0] if rotates(each) else next(together) for each in measurements]
         return results[0] if len(results) == 1 else tuple(results)
+
+
+def _wire_order(tape: Any) -> list[Any]:
+    """PennyLane takes it after its device has decomposed the operators that it lacks."""
+    order, seen = internals.wire_order(tape), set[Any]()
+    for op in () if order == list(range(len(order))) else tape.operations:
+        base = op.base if isinstance(op, qml.ops.Controlled) else op
+        stays = type(base) in gates.NATIVE or isinstance(op, qml.operation.StatePrepBase)
+        if not stays and len(set(op.wires) - seen) > 1:
+            current().refuse(
+                f"the order of the wires of {op.name} is unclear. Give the device wires"
+            )
+        seen.update(op.wires)
+    return order
 
 
 def _for_each_count(shots: Any, run: Callable[[Any], Any]) -> Any:

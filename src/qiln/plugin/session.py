@@ -18,6 +18,8 @@ from qiln.trace.context import Scope, current
 from qiln.trace.places import born
 from qiln.trace.storage import Storage
 
+_UNSEEN = "PennyLane records this function, and cannot see qiln's gates or modifiers. Use its own"
+
 
 class Frame(NamedTuple):
     """An open queue, or None while recording is stopped, and where that began."""
@@ -25,6 +27,8 @@ class Frame(NamedTuple):
     queue: Any
     scope: Scope
     run: Run | None
+    emitted: int
+    modifiers: int
 
 
 class Stream:
@@ -78,10 +82,15 @@ class Session:
         return isinstance(self.queue, Stream)
 
     def push(self, queue: Any) -> None:
-        self.frames.append(Frame(queue, self.trace.scope, maybe_running()))
+        run = maybe_running()
+        counts = (len(run.emitted), len(run.modifiers)) if run else (0, 0)
+        self.frames.append(Frame(queue, self.trace.scope, run, *counts))
 
     def pop(self) -> Any:
-        return self.frames.pop().queue
+        queue, _, run, emitted, _ = self.frames.pop()
+        if run and len(run.emitted) > emitted and not isinstance(queue, Stream | None):
+            self.trace.refuse(_UNSEEN)
+        return queue
 
     @contextmanager
     def recording(self, queue: Any) -> Iterator[None]:
@@ -103,20 +112,25 @@ class Session:
     def append(self, item: Any, **notes: Any) -> None:
         if (queue := self.queue) is None:
             return
-        is_measurement = isinstance(item, qml.measurements.MeasurementProcess)
-        if self.frames and (is_measurement or not self.streams):
-            message = (
-                "a QNode must take the same final measurements on all paths. Move this out of the "
-                "run-time loop or branch"
-                if is_measurement
-                else "PennyLane must see this circuit as a list of operators, to transform or "
-                "broadcast it, so no operator may depend on a run-time loop or branch"
-            )
-            self.trace.happens_once(
-                self.frames[-1].scope, CompileError(message, self.trace.location)
-            )
+        if isinstance(queue, _Misplaced):
+            queue.append(item)
+        trace, frame, message = self.trace, self.frames[-1], ""
+        if isinstance(item, qml.measurements.MeasurementProcess):
+            message = "a QNode must take the same final measurements on all paths"
+        elif not self.streams:
+            message = "PennyLane must see these operators as a list, to transform or broadcast them"
+            if frame.run and len(frame.run.modifiers) > frame.modifiers:
+                trace.refuse(_UNSEEN)
+        elif (
+            trace.outside.holds(item)
+            or trace.births.get(id(item), (0, trace.scope))[1] is not trace.scope
+        ):
+            message = "one operator is queued only once"
+        if message:
+            advice = "so this cannot depend on a run-time loop or branch"
+            trace.happens_once(frame.scope, CompileError(f"{message}, {advice}", trace.location))
         self.queued += 1
-        queue.append(born(item), **notes)
+        queue.append(item if trace.outside.holds(item) else born(item), **notes)
 
     def settle(self) -> None:
         if not self.unfinished and isinstance(queue := self.queue, Stream):

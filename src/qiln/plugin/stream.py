@@ -14,13 +14,14 @@ from typing import Any
 import pennylane as qml
 
 from qiln.api.staging import Span
-from qiln.ir import CompileError, Op, Region
+from qiln.ir import CompileError, Effect, Op, Region
 from qiln.plugin import gates
 from qiln.plugin.session import Stream
 from qiln.plugin.wires import wires_of
 from qiln.quantum.devices import Run
 from qiln.quantum.operations import emit
 from qiln.trace.context import Scope
+from qiln.trace.storage import Storage
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Circuit(Stream):
         self.run, self.trace, self.gates, self.span = run, run.trace, gates.Gates(run), Span()
         self.entries: dict[int, _Entry] = {}
         self.pending: list[_Entry] = []
+        self.written = gates.written(self.trace)
 
     def append(self, item: Any, **notes: Any) -> None:
         if id(item) not in self.entries:
@@ -46,7 +48,7 @@ class Circuit(Stream):
     def remove(self, item: Any) -> None:
         if (entry := self.entries.get(id(item))) is None:
             return
-        if entry.error is None:
+        if entry.error is None and _is_operator(item):
             message = (
                 f"{item.name} was applied outside this run-time loop or branch, so it cannot "
                 "become part of another operator here. Make it here, or outside the QNode"
@@ -79,10 +81,10 @@ class Circuit(Stream):
             self.trace.refuse(f"{entry.item.name} was made by code that qiln cannot follow")
         try:
             gates.apply(self.gates, entry.item)
-        except (CompileError, ValueError, TypeError) as error:
+        except Exception as error:
             entry.error = error
             if getattr(error, "location", None) is None:
-                error.location = self.trace.location  # type: ignore[union-attr]
+                error.location = self.trace.location  # type: ignore[attr-defined]
             # They mark its place. One alone would be replaced by an `adjoint` around it.
             for _ in range(2):
                 emit(run, "Identity", [], [])
@@ -94,6 +96,17 @@ class Circuit(Stream):
         for entry in self.entries.values():
             if entry.scope is self.gates.scope or not present.isdisjoint(map(id, entry.gates)):
                 yield entry
+
+    @property
+    def repeats_effects(self) -> bool:
+        """Whether it measures midway, and so runs many times, and also acts on the outside."""
+        scope, own = self.gates.scope, self.gates.bookkeeping
+        if not self.gates.measures:
+            return False
+        new = gates.written(self.trace) - self.written - own
+        births = (each.scope if isinstance(each, Storage) else each.birth for each in new)
+        prints = any(Effect.HOST in node.effects for node in self.span.nodes)
+        return prints or any(not birth.within(scope) for birth in births)
 
     def close(self) -> list[Any]:
         """Gives the operators and measurements that are left."""

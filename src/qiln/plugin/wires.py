@@ -34,7 +34,7 @@ class Wire:
 def processed(original: Callable[[Any], Any], wires: Any) -> Any:
     """Takes the place of PennyLane's conversion of any wires to a tuple of labels."""
     if isinstance(wires, Tracer | Wire):
-        wires = list(wires) if isinstance(wires, Tracer) and wires.extents else [wires]  # type: ignore[call-overload]
+        wires = list(wires) if isinstance(wires, Tracer) and wires.extents else [wires]
     labels = getattr(wires, "labels", wires)
     if not isinstance(labels, list | tuple) or not has_run_time_wires(labels):
         return original(wires)

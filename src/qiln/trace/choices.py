@@ -20,7 +20,7 @@ from qiln.trace.context import current
 from qiln.trace.foreign import is_user_class
 from qiln.trace.merge import identity
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, require
-from qiln.trace.places import DEAD, Choice, Variable, read
+from qiln.trace.places import DEAD, Choice, Conflict, Variable, read
 from qiln.trace.tracers import (
     Array,
     Tracer,
@@ -115,6 +115,8 @@ def _branch(choice: Choice, key: Callable[[Any], Hashable], action: Callable[[An
 
     selector = select(choice.index, [DEAD if each is None else numbers[each] for each in keys])
     flow.branch(as_operand(selector, INT64), [partial(arm, group) for group in numbers])
+    if isinstance(result.value, Conflict) and result.value.selector is not None:
+        return result.value  # A guest's gates, which differ, and are seldom looked at again.
     return read(result)
 
 

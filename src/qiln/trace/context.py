@@ -23,6 +23,7 @@ from qiln.ir import (
     Node,
     Operand,
     Region,
+    Renaming,
     Size,
     Var,
     is_inexact,
@@ -78,6 +79,8 @@ class Plan:
     """The expressions that make run-time lists, each with the template of their items."""
     rigid: dict[Hashable, CompileError] = field(default_factory=dict)
     """Those that turned out not to be able to, and why."""
+    writing: set[Hashable] = field(default_factory=set)
+    """Loops that turned out to write to an array whose elements a guest needed."""
     notes: dict[Hashable, Any] = field(default_factory=dict)
     """For the layers above."""
 
@@ -128,6 +131,8 @@ class Scope:
         """A loop's number of iterations, if that is constant and it may be unrolled unasked."""
         self.states: WeakKeyDictionary[Storage, State] = WeakKeyDictionary()
         self.carries: dict[Storage, tuple[Operand, Var]] = {}
+        self.assumed: set[Var] = set()
+        """The carried arrays that were taken to stay as they entered the loop."""
         self.journal: dict[Place, Any] = {}
         self.finals: dict[Place, Any] = {}
 
@@ -230,17 +235,27 @@ class Trace(Builder):
             self.plan.exact_views = True
             raise Retrace
 
+    def _on_entry(self, var: Var) -> Operand | None:
+        """What an array was before the loop that carries it, unless that loop is known to write."""
+        scope = self.loop_params.get(var)
+        if scope is None or scope.loop in self.plan.writing:
+            return None
+        return next((before for before, param in scope.carries.values() if param is var), None)
+
     def _origins(self, operand: Operand) -> tuple[set[Node], set[str], set[Scope]] | None:
         """The nodes, inputs and loops that a value comes from. None if it depends on array data."""
         nodes: set[Node] = set()
         keys, loops, todo = set(), set(), [operand] if isinstance(operand, Var) else []
+        for_guest = self.guest is not None and self.guest.has_control
         while todo:
             var = todo.pop()
-            if var in self.loop_params:
+            if for_guest and (before := self._on_entry(var)) is not None:
+                todo += [before] if isinstance(before, Var) else []
+            elif var in self.loop_params:
                 loops.add(self.loop_params[var])
             elif (key := self.inputs.get(var)) is not None:
                 keys.add(key)
-            elif var in self.contents and self.guest and self.guest.has_control:
+            elif for_guest and var in self.contents:
                 keys.add(self.contents[var])
             elif (node := self.definitions.get(var)) is None or Effect.HOST in node.effects:
                 return None
@@ -268,6 +283,15 @@ class Trace(Builder):
             raise Retrace
         order = {node: k for k, node in enumerate(self.definitions.values() if nodes else ())}
         region = Region((), sorted(nodes, key=order.__getitem__), [operand])
+        if carried := region.uses & self.loop_params.keys():
+            renaming = Renaming()
+            for var in carried:
+                first: Operand = var
+                while isinstance(first, Var) and (before := self._on_entry(first)) is not None:
+                    self.loop_params[first].assumed.add(first)
+                    first = before
+                renaming.bind(var, first)
+            region = renaming.region(region)
         with np.errstate(all="ignore"):
             return Evaluation().run(region, ())[0]
 

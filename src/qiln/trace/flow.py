@@ -25,7 +25,7 @@ from qiln.ir import (
     Var,
 )
 from qiln.trace.columns import Holder
-from qiln.trace.context import Memo, Scope, Unreachable, current
+from qiln.trace.context import Memo, Retrace, Scope, Unreachable, current
 from qiln.trace.merge import Build, Merge
 from qiln.trace.places import DEAD, Conflict, Maybe, Member, Place, Variable, undo
 from qiln.trace.storage import State, Storage, settle
@@ -254,6 +254,9 @@ class Loop:
 
         renaming, written = Renaming(), {}
         for storage, (before, param) in scope.carries.items():
+            if param in scope.assumed and (ends.get(storage, param) is not param or storage.links):
+                trace.plan.writing.add(self.key)
+                raise Retrace
             if ends.get(storage, param) is param:
                 renaming.bind(param, before)
             else:

@@ -13,6 +13,7 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from qiln.trace.context import current
+from qiln.trace.places import Conflict
 
 if TYPE_CHECKING:
     from qiln.trace.outside import Axes, Source
@@ -70,6 +71,9 @@ def plugin_of(value: Any) -> Plugin | None:
 
 
 def guest_of(*values: Any) -> Guest | None:
+    for value in values:
+        if isinstance(value, Conflict):
+            value.raise_error()
     if (plugin := next(filter(None, map(plugin_of, values)), None)) is None:
         return None
     trace = current()

@@ -185,9 +185,11 @@ class Merge(Columns):
             f"'{name}' {problem}, and the path is known only at run time. Give it the same "
             "structure and rank on all paths, made of numbers and arrays"
         )
-        # A guest's objects have no run-time form, so even a loop that must be specialised unrolls.
-        loop = self.inner.loop if any(map(plugin_of, real)) else self.unrollable
-        return self.conflict(Conflict(CompileError(message, self.trace.location), loop))
+        error = CompileError(message, self.trace.location)
+        if any(map(plugin_of, real)):
+            # These have no run-time form, so the path is specialised on, if it can be.
+            return self.conflict(Conflict(error, self.inner.loop, self.inner.selector))
+        return self.conflict(Conflict(error, self.unrollable))
 
     def deferred(self, name: str, values: Sequence[Any], made: Deferred) -> Build:
         """Text, say, from the one path that does not raise."""

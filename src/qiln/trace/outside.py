@@ -25,7 +25,18 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import DTYPE_NAMES, INDEX, INT64_MAX, INT64_MIN, Node, Size, Type, Var, identity_index, tree
+from qiln.ir import (
+    DTYPE_NAMES,
+    INDEX,
+    INT64_MAX,
+    INT64_MIN,
+    Node,
+    Size,
+    Type,
+    Var,
+    identity_index,
+    tree,
+)
 from qiln.ir.guards import MISSING, Action, Input, Layout, Step
 from qiln.trace.context import Trace
 from qiln.trace.guests import guest_of

@@ -48,15 +48,19 @@ class Maybe:
 class Conflict:
     """Values with no common form. That is an error only if the variable is read.
 
-    `loop` names a loop that would not have the conflict if it were unrolled.
+    `loop` names a loop that would not have the conflict if it were unrolled, and `selector` is that
+    of a branch that is worth removing for it.
     """
 
     error: CompileError
     loop: Hashable | None = None
+    selector: Operand | None = None
 
     def raise_error(self) -> None:
         if self.loop is not None:
             current().unroll(self.loop, self.error)
+        if self.selector is not None:
+            current().concrete(self.selector, self.error)
         raise self.error
 
 

@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 from qiln import ops
 from qiln.ir import INT64, INT64_MAX, INT64_MIN, tree
 from qiln.ir.guards import Action
+from qiln.trace.guests import plugin_of
 from qiln.trace.lists import RunTimeList
 from qiln.trace.merge import describe, window_numbers
 from qiln.trace.objects import Interpreted
@@ -106,7 +107,7 @@ class Results(Recipes):
         if id(value) not in self.trace.births and not isinstance(value, Interpreted | RunTime):
             return value
         plain = hasattr(value, "__dict__") and not hasattr(type(value), "__slots__")
-        if not plain or isinstance(value, (*STATEFUL, Interpreted, RunTime)):
+        if not plain or plugin_of(value) or isinstance(value, (*STATEFUL, Interpreted, RunTime)):
             self.trace.refuse(
                 f"{describe(value)} cannot leave a compiled function. Return arrays and "
                 "numbers, in tuples, lists, dicts or objects of your own"

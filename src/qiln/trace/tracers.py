@@ -39,7 +39,7 @@ from qiln.ir import (
     size_of,
     tree,
 )
-from qiln.trace.context import current
+from qiln.trace.context import active, current
 from qiln.trace.storage import READ_ONLY, Storage
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
@@ -169,7 +169,10 @@ class Tracer(RunTime):
         return dispatch(function, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        kind = self.python_type
+        kind, trace = self.python_type, active.get()
+        is_guests = trace is not None and trace.guest is not None and trace.guest.has_control
+        if is_guests and self.weak and name in ATTRIBUTES and not hasattr(kind, name):
+            return Scalar(self.read(), False).__getattr__(name)  # It takes any tracer for an array.
         if name.startswith("__") or not hasattr(kind, name):
             raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
         if name in ATTRIBUTES:

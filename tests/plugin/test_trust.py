@@ -1,0 +1,236 @@
+"""Nothing is served stale, what cannot be compiled is refused, and PennyLane is left as it was."""
+
+import threading
+
+import numpy as np
+import pennylane as qml
+import pytest
+from pennylane import numpy as pnp
+from pennylane_oracle import agree, close, node
+
+import qiln
+from qiln.plugin import internals
+
+SCALE = 1.0
+
+
+def rotation(x):
+    qml.RX(x, 0)
+    return qml.expval(qml.Z(0))
+
+
+class Scaled(qml.operation.Operation):
+    @staticmethod
+    def compute_decomposition(angle, wires):
+        return [qml.RX(SCALE * angle, wires)]
+
+
+def test_changes_outside_are_seen(monkeypatch):
+    matrix, bits = np.diag([1.0, 2.0]), np.array([1, 0, 0, 0])
+    observable, gate = qml.Hermitian(matrix, 0), qml.RY(0.2, 0)
+
+    def body(x):
+        qml.UCCSD([x], range(4), s_wires=[[0, 1, 2]], init_state=bits)
+        qml.FlipSign(bits, range(4))
+        qml.apply(gate)
+        Scaled(x, wires=0)
+        return qml.expval(observable)
+
+    circuit = node(body, 4)
+    compiled, seen = agree(circuit, 0.5), set()
+    for change in (
+        lambda: matrix.__setitem__((0, 0), -3),
+        lambda: bits.__setitem__(0, 0),
+        lambda: setattr(gate, "data", (1.2,)),
+        lambda: monkeypatch.setitem(globals(), "SCALE", 2.0),
+        lambda: circuit.compile_pipeline.add_transform(qml.noise.insert, qml.RY, 0.3),
+        lambda: setattr(circuit, "func", rotation),
+    ):
+        change()
+        close(compiled(0.5), circuit(0.5))
+        seen.add(float(compiled(0.5)))
+    assert len(seen) == 6
+
+
+def test_an_array_that_pennylane_reads_may_change_in_a_loop():
+    @node
+    def circuit(order):
+        qml.X(0)
+        qml.Permute(order, range(3))
+        return qml.probs()
+
+    def total(order):
+        found = np.zeros(8)
+        for _ in range(3):
+            found += circuit(order)
+            order[:] = np.roll(order, 1)
+        return found
+
+    compiled = agree(total, np.array([0, 1, 2]))
+    close(compiled(np.array([1, 0, 2])), total(np.array([1, 0, 2])))
+
+
+def test_the_users_effects_happen_on_each_call(capsys):
+    def layer(x):
+        print("layer")
+        qml.RX(x, 0)
+
+    def body(x):
+        qml.layer(layer, 2, [x, x])
+        return qml.probs(0)
+
+    compiled = qiln.jit(node(body))
+    compiled(0.1), compiled(0.2)
+    assert capsys.readouterr().out == "layer\n" * 4
+
+
+def test_effects_happen_once_though_the_circuit_runs_for_each_outcome():
+    def body(random, calls):
+        calls[0] += 1
+        qml.RX(random.random(), 0)
+        qml.cond(qml.measure(0), qml.X)(1)
+        return qml.expval(qml.Z(1))
+
+    def with_random(seed):
+        return circuit(np.random.default_rng(seed), np.zeros(1))
+
+    circuit = node(body)
+    agree(with_random, 5)
+    calls = np.zeros(1)
+    qiln.jit(circuit)(np.random.default_rng(), calls)
+    assert calls[0] == 1
+
+
+def test_a_modified_function_that_pennylane_records():
+    def turn(x):
+        qml.RX(x, 0)
+        qml.S(0)
+
+    def gates(x):
+        qml.prod(qml.adjoint(turn))(x)
+        qml.QubitUnitary(qml.matrix(qml.ctrl(turn, 1), wire_order=[0, 1])(x), [1, 0])
+
+    agree(node(lambda x: (gates(x), qml.state())[1]), 0.5)
+
+
+def with_gates(gates, **options):
+    def body(x):
+        gates(x)
+        return qml.expval(qml.Z(0))
+
+    return node(body, **options)
+
+
+def overwrite(x):
+    angles = np.full(2, x)
+    qml.AngleEmbedding(angles, [0, 1])
+    angles += 1
+
+
+def non_unitary_in_a_loop(x):
+    for _ in range(int(4 * x)):
+        qml.adjoint(lambda: qml.X(0) + qml.Z(0))()
+
+
+def control_on_one_path(x):
+    gate = qml.X(0)
+    if qml.measure(1):
+        qml.ctrl(gate, 2)
+
+
+def postselected(x):
+    qml.H(0)
+    qml.measure(0, postselect=1)
+    return qml.sample(wires=0)
+
+
+NOISY = qml.noise.insert(qml.device("default.qubit", wires=1), qml.RX, 0.1)
+REFUSED = {
+    "'default.mixed'": qml.QNode(rotation, qml.device("default.mixed", wires=1)),
+    "'default.clifford'": lambda x: qml.device("default.clifford", wires=1),
+    r"'default.qubit' \(Transformed": qml.QNode(rotation, NOISY),
+    "BitFlip is a noise channel": with_gates(lambda x: qml.BitFlip(0.1, 0)),
+    "not known to be unitary": with_gates(non_unitary_in_a_loop),
+    "holds this array": with_gates(overwrite),
+    "applied outside this run-time loop or branch": with_gates(control_on_one_path),
+    "cannot see qiln's gates": with_gates(lambda x: qml.prod(lambda: qiln.X(0))()),
+    "cannot leave a compiled function": lambda x: qml.RX(x, 0),
+    "Give it a seed": with_gates(lambda x: qml.RandomLayers([[x]], [0, 1], seed=None)),
+    "transform param_shift": qml.gradients.param_shift(node(rotation)),
+    "ClassicalShadowMP": node(lambda x: qml.classical_shadow([0]), shots=5),
+    "fill-shots": node(postselected, shots=5),
+    "not Hermitian": node(lambda x: qml.expval(qml.X(0) @ qml.Z(0))),
+    "diff_method='spsa'": qml.grad(node(rotation, diff_method="spsa")),
+    "method= and h=": qml.grad(node(rotation), method="fd"),
+    "AdamOptimizer": lambda x: qml.AdamOptimizer().step(node(rotation), x),
+    "new value on each call": lambda x: pnp.random.random(),
+    "run PennyLane's device once": lambda x: qml.execute([], qml.device("default.qubit")),
+    "the QNode is qiln's": qiln.QNode(rotation, qiln.device("default.qubit", wires=1)),
+}
+
+
+@pytest.mark.parametrize("words", REFUSED)
+def test_refusals(words):
+    with pytest.raises(qiln.CompileError, match=words):
+        qiln.jit(REFUSED[words])(0.5)
+    assert not internals._originals
+    assert not qml.QueuingManager.recording()
+
+
+def test_autograd_cannot_differentiate_compiled_code():
+    compiled, x = qiln.jit(node(rotation)), pnp.array(0.5)
+    with pytest.raises(qiln.CompileError, match="grad_fn"):
+        qml.grad(compiled)(x)
+    optimizer, gradient = qml.GradientDescentOptimizer(0.1), qiln.jit(qml.grad(node(rotation)))
+    close(optimizer.step(compiled, x, grad_fn=gradient), optimizer.step(node(rotation), x))
+
+
+def test_errors_keep_their_class_and_show_the_line():
+    with pytest.raises(ValueError, match="wrong number of wires") as caught:
+        qiln.jit(with_gates(lambda x: qml.CNOT([0])))(0.5)
+    assert "qml.CNOT([0])" in str(caught.value.location)
+    with pytest.raises(ValueError, match="wire 1 is used twice"):
+        qiln.jit(with_gates(lambda wire: qml.CNOT([wire, 1])))(1)
+
+
+def test_another_version_is_refused(monkeypatch):
+    monkeypatch.setattr(qml, "__version__", "0.46.0")
+    with pytest.raises(qiln.CompileError, match=r"PennyLane 0\.45, but this is 0\.46\.0"):
+        qiln.jit(node(rotation))(0.5)
+
+
+def test_another_thread_is_not_affected_and_does_not_interfere():
+    """The trace waits inside its QNode while another thread runs PennyLane, and holds a queue."""
+    paused, resumed, finished, found = threading.Event(), threading.Event(), threading.Event(), {}
+
+    theirs = node(rotation)
+
+    def other():
+        paused.wait(60)
+        found["active"] = qml.compiler.active() or qml.QueuingManager.recording()
+        qml.X(0)
+        found["gradient"] = qml.grad(theirs)(pnp.array(0.3))
+        with qml.queuing.AnnotatedQueue() as queue:
+            resumed.set()
+            finished.wait(60)
+            qml.Y(0)
+        found["queue"] = queue.queue
+
+    wait = threading.Barrier(1, action=lambda: paused.set() or resumed.wait(60)).wait
+
+    def body(x):
+        qml.RX(x, 0)
+        wait()
+        qml.adjoint(qml.QFT)([0, 1])
+        return qml.probs()
+
+    thread = threading.Thread(target=other)
+    thread.start()
+    try:
+        got = qiln.jit(node(body))(0.5)
+    finally:
+        finished.set()
+        thread.join()
+    close(got, node(body)(0.5))
+    close(found.pop("gradient"), -np.sin(0.3))
+    assert found == {"active": False, "queue": [qml.Y(0)]}
