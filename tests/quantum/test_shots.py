@@ -158,6 +158,15 @@ def test_python_cannot_know_an_outcome_of_tree_traversal():
         node(qiln, body, 1, mcm_method="tree-traversal")()
 
 
+def test_an_error_under_tree_traversal_is_the_one_that_is_raised():
+    def body(qp):
+        qp.measure(0)
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        node(qiln, body, 1, mcm_method="tree-traversal")()
+
+
 def test_tree_traversal_of_a_loop_with_no_last_branch():
     def body(qp, x, stop):
         count = 1

@@ -203,7 +203,10 @@ class Loop:
             finals = run_in(scope, iteration)
             following, next_builds = self.merged(scope, self.hints if finals is None else finals)
             if following.signature == merge.signature:
+                is_entered = self.limit is None and (self.going is None or self.going.value is True)
                 self.close(scope, [counter, *params], merge, following, next_builds, going)
+                if finals is None and is_entered:
+                    raise Unreachable
                 return
             merge, builds = following, next_builds
         trace.refuse("the types of this loop's variables change with every iteration")
