@@ -115,11 +115,13 @@ CASES = {
     "layers": lambda x: (
         qml.BasicEntanglerLayers(x.reshape(2, 2), [3, 1], rotation=qml.RY),
         qml.StronglyEntanglingLayers(np.ones((2, 3, 3)) * x[0], range(3), imprimitive=qml.CZ),
+        qml.TTN(ALL, 2, lambda w, wires: qml.CRY(w[0], wires), 1, x[:3].reshape(3, 1)),
         qml.RandomLayers(x.reshape(2, 2), ALL, seed=3),
         qml.SimplifiedTwoDesign(x[:2], x[2:].reshape(1, 1, 2), [0, 1]),
     ),
     "states": lambda x: (
         qml.StatePrep(x / np.linalg.norm(x), [0, 1]),
+        qml.MottonenStatePreparation(np.array([0, 0, 1j * np.cos(x[0]), np.sin(x[0])]), [1, 2]),
         qml.adjoint(qml.AmplitudeEmbedding)(x[:3], [2, 3], pad_with=0.5),
     ),
     "chemistry": lambda x: (
@@ -171,6 +173,16 @@ def test_operators(name):
     compiled = agree(circuit, FIRST)
     close(compiled(SECOND), circuit(SECOND))
     assert compiled.stats.compiles == 1
+
+
+def test_a_matrix_that_pennylane_must_know():
+    def gates(x):
+        turn = np.array([[np.cos(x[0]), -np.sin(x[0])], [np.sin(x[0]), np.cos(x[0])]])
+        qml.BasisRotation([0, 1], turn)
+        qml.BasisRotation([2, 3], turn[::-1])
+
+    circuit = on_a_general_state(gates)
+    close(agree(circuit, FIRST)(SECOND), circuit(SECOND))
 
 
 def test_observables():

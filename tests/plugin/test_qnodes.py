@@ -278,6 +278,21 @@ def test_transforms_are_honoured(name):
     assert compiled.stats.compiles == 1
 
 
+def test_a_transform_sees_which_parameters_are_trainable():
+    def body(data, weights):
+        qml.RX(data[0], 0)
+        qml.RY(2 * weights, 0)
+        return qml.expval(qml.Z(0))
+
+    agree(qml.batch_params(node(body)), X, pnp.array(Y, requires_grad=True))
+
+
+def test_a_transform_of_a_compiled_qnode_in_compiled_code():
+    inner = qiln.jit(node(redundant))
+    got = qiln.jit(lambda x: scale_rotations(inner, 2)(x))(X)
+    close(got, scale_rotations(node(redundant), 2)(X))
+
+
 def test_a_qnode_of_a_method():
     class Model:
         def __init__(self):

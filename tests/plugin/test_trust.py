@@ -70,6 +70,12 @@ def test_an_array_that_pennylane_reads_may_change_in_a_loop():
     close(compiled(np.array([1, 0, 2])), total(np.array([1, 0, 2])))
 
 
+def test_a_captured_program_is_not_fixed_to_an_arrays_elements():
+    circuit = node(lambda order: (qml.Permute(order, range(3)), qml.probs())[1])
+    with pytest.raises(qiln.CompileError, match="known only at run time"):
+        qiln.capture(circuit)(np.array([1, 0, 2]))
+
+
 def test_the_users_effects_happen_on_each_call(capsys):
     def layer(x):
         print("layer")
@@ -175,6 +181,23 @@ def test_refusals(words):
         qiln.jit(REFUSED[words])(0.5)
     assert not internals._originals
     assert not qml.QueuingManager.recording()
+
+
+def test_compiled_gates_are_not_lost_to_a_plain_qnode():
+    @qiln.jit
+    def gates(x):
+        qml.RX(x, 0)
+
+    gates(0.5)
+    with pytest.raises(qiln.CompileError, match="Compile the QNode"):
+        with_gates(gates)(0.5)
+    close(qiln.jit(with_gates(gates))(0.5), np.cos(0.5))
+
+
+def test_a_function_without_source():
+    names = {"qml": qml, "H": qml.Z(0) + qml.Y(0)}
+    exec("def body(x):\n    qml.RX(x, 0)\n    return qml.expval(x * H)", names)
+    agree(node(names["body"]), 0.5)
 
 
 def test_autograd_cannot_differentiate_compiled_code():

@@ -10,6 +10,7 @@ import numpy as np
 import pennylane as qml
 
 from qiln.api.derivatives import stop_gradient
+from qiln.ir import Var
 from qiln.ir.guards import Action
 from qiln.plugin.crossing import note_tensor, received
 from qiln.plugin.session import session
@@ -49,6 +50,22 @@ def requires_grad(value: Any) -> bool | None:
         return None if value.dtype.kind in "fc" and not is_input else False
     if isinstance(value, Tracer) and not value.weak and value.dtype.kind in "fc":
         return False if value.read() in trace.inputs else None
+    return False
+
+
+def is_trained(value: Any) -> bool:
+    """Whether a gate's parameter comes from a trainable tensor, or is being differentiated."""
+    if not isinstance(value, Tracer) or value.dtype.kind not in "fc":
+        return False
+    trace, seen, todo = current(), set[Any](), [value.read()]
+    while todo:
+        if (var := todo.pop()) in session().trainable_values or var in trace.perturbed:
+            return True
+        if isinstance(var, Var) and var not in seen:
+            seen.add(var)
+            todo += trace.definitions[var].uses if var in trace.definitions else ()
+            if scope := trace.loop_params.get(var):
+                todo += [before for before, param in scope.carries.values() if param is var]
     return False
 
 
@@ -140,10 +157,6 @@ def instead_of_scipy(function: Callable[..., Any]) -> Callable[..., Any]:
 
 MATH: dict[Any, Callable[..., Any]] = {
     qml.math.detach: lambda tensor, like=None: stop_gradient(tensor),
-    qml.math.requires_grad: lambda tensor, interface=None: (
-        current().may_vary(tensor.read()) or bool(requires_grad(tensor))
-        if isinstance(tensor, Tracer)
-        else False
-    ),
+    qml.math.requires_grad: lambda tensor, interface=None: is_trained(tensor),
 }
 """The functions of `pennylane.math` that choose by interface, and would choose wrongly."""

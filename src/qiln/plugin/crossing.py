@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from qiln.trace.context import current
 from qiln.trace.foreign import adopt, is_user_class, is_user_function, refuse_if_unguarded
 from qiln.trace.guests import plugin_of
 from qiln.trace.lists import RunTimeList
-from qiln.trace.objects import Handle, Inlined, Interpreted, call
+from qiln.trace.objects import Handle, Inlined, Interpreted, call, held_by
 from qiln.trace.outside import Source
 from qiln.trace.places import Conflict, born
 from qiln.trace.recipes import spelled
@@ -37,6 +38,14 @@ class Hosted(Interpreted):
     def __init__(self, function: Any) -> None:
         functools.update_wrapper(self, function, updated=())
 
+    @property
+    def __code__(self) -> Any:
+        """The tensor networks count a block's arguments."""
+        parameters = inspect.signature(self.__wrapped__).parameters.values()
+        return SimpleNamespace(
+            co_argcount=sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
+        )
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return called_back(lambda *given: call(self.__wrapped__, *given), args, kwargs)
 
@@ -44,7 +53,7 @@ class Hosted(Interpreted):
 def called_back(action: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
     """Run traced code for a caller that may be PennyLane."""
     if not session().has_control:
-        return action(args, kwargs)
+        return action(received(args), received(kwargs))
     with session().control(False):
         result = action(received(args), received(kwargs))
     return None if isinstance(result, Handle) else given(result)
@@ -89,6 +98,8 @@ def given(value: Any) -> Any:
         value.give_up("handing it to PennyLane")
     if isinstance(value, Handle):
         current().refuse(f"PennyLane cannot take this {value!r}, which has been applied already")
+    if isinstance(value, Inlined) and isinstance(value.__wrapped__, qml.QNode):
+        return given(held_by(value, "__wrapped__"))
     if _is_users_callable(value):
         return born(Hosted(value))
     if isinstance(value, qml.QNode) and not isinstance(value.func, Hosted):
@@ -130,7 +141,10 @@ def reclosed(function: FunctionType) -> FunctionType:
 
 
 def note_tensor(array: Array, requires_grad: bool) -> Array:
-    session().trainable[array.storage], session().has_tensors = requires_grad, True
+    state, storage = session(), array.storage
+    state.trainable[storage], state.has_tensors = requires_grad, True
+    if requires_grad:
+        state.trainable_values.add(storage.scope.states[storage].value)
     return array
 
 

@@ -5,6 +5,7 @@ A `CompileError` from here means that the operator is no gate, or none that qiln
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -117,6 +118,14 @@ class Gates:
             return
         for part in parts:
             self.apply(part)
+
+    def specialise(self, op: Any) -> None:
+        """PennyLane's decomposition of an abstract real matrix has the wrong determinant."""
+        (matrix,) = op.data
+        if isinstance(matrix, Tracer):
+            op = copy.copy(op)
+            op.data = (matrix.concrete(op.name),)
+        self.decompose(op)
 
     def matrix(self, op: Any) -> None:
         matrix = array(received(matrix_of(op)))
@@ -298,6 +307,7 @@ _RULES: dict[type, Rule] = {
     **dict.fromkeys((qml.StatePrep, qml.AmplitudeEmbedding), Gates.prepare),
     **dict.fromkeys((qml.BasicEntanglerLayers, qml.StronglyEntanglingLayers), Gates.entangle),
     **dict.fromkeys(excitations.KINDS, Gates.excite),
+    qml.BasisRotation: Gates.specialise,
     qml.PauliRot: _pauli_rotation,
     qml.AngleEmbedding: _angle_embedding,
     qml.ApproxTimeEvolution: Gates.evolve,

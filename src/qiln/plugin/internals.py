@@ -116,6 +116,11 @@ def restore() -> None:
             function.__kwdefaults__ = original.__kwdefaults__
 
 
+def records_in_this_thread(_: Any = None) -> bool:
+    """Whether the caller of a compiled function is in a queue of PennyLane's own."""
+    return bool(QueuingManager._active_contexts) and bool(AnnotatedQueue._lock._is_owned())
+
+
 def is_autoray(function: Any) -> bool:
     return str(getattr(function, "__module__", None)).startswith("autoray")
 

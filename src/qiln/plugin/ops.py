@@ -24,7 +24,7 @@ from qiln.trace import explicit
 from qiln.trace.context import current
 from qiln.trace.guests import plugin_of
 from qiln.trace.objects import Direct, Handle, call
-from qiln.trace.places import Conflict, born
+from qiln.trace.places import born
 from qiln.trace.tracers import Tracer
 
 __all__ = [
@@ -59,9 +59,7 @@ def _without_operators(body: Function) -> Function:
     def run(*args: Any, **kwargs: Any) -> Any:
         result = call(body, args, kwargs)
         leaves = list(tree.leaves(result))
-        is_gate = all(
-            isinstance(leaf, qml.operation.Operator | Handle | Conflict) for leaf in leaves
-        )
+        is_gate = all(isinstance(leaf, qml.operation.Operator | Handle) for leaf in leaves)
         return None if is_gate and session().queue is not None else result
 
     return _traced(run)

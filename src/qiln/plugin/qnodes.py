@@ -19,6 +19,7 @@ from qiln.api.stacking import Stacking, row_of
 from qiln.ir import Failure, Size, tree
 from qiln.numpy.operands import require_equal
 from qiln.plugin import gates, internals
+from qiln.plugin.arrays import is_trained
 from qiln.plugin.crossing import admitted, given, received
 from qiln.plugin.measurements import Request, is_measurement, request, rotates, takes_all_wires
 from qiln.plugin.session import session
@@ -214,6 +215,8 @@ class Call:
                 raise TypeError(
                     f"the QNode {self.name} must return just its measurements, in their order"
                 )
+            parameters = enumerate(tape.get_parameters(trainable_only=False))
+            tape.trainable_params = [k for k, each in parameters if is_trained(each)]
             result = self.transformed(received(tape), list(self.qnode.compile_pipeline))
 
         def shaped(result: Any) -> Any:

@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 
 import pennylane as qml
 
-from qiln.ir import CompileError
+from qiln.ir import CompileError, Operand
+from qiln.plugin import internals
 from qiln.quantum.devices import Run, maybe_running
 from qiln.trace.context import Scope, current
 from qiln.trace.places import born
@@ -63,6 +64,7 @@ class Session:
         """Otherwise run-time wires count as different, and the circuit checks that as it runs."""
         self.trainable: WeakKeyDictionary[Storage, bool] = WeakKeyDictionary()
         """The `requires_grad` of the arrays that stand for PennyLane's tensors."""
+        self.trainable_values: set[Operand | None] = set()
         self.has_tensors = False
         self.queued = 0
         self.unfinished = 0
@@ -111,6 +113,8 @@ class Session:
 
     def append(self, item: Any, **notes: Any) -> None:
         if (queue := self.queue) is None:
+            if not self.frames:
+                self._require_no_outer_queue()
             return
         if isinstance(queue, _Misplaced):
             queue.append(item)
@@ -131,6 +135,17 @@ class Session:
             trace.happens_once(frame.scope, CompileError(f"{message}, {advice}", trace.location))
         self.queued += 1
         queue.append(item if trace.outside.holds(item) else born(item), **notes)
+
+    def _require_no_outer_queue(self) -> None:
+        """The plain function would put this operator in the caller's circuit."""
+        outside, records = self.trace.outside, internals.records_in_this_thread
+        if records():
+            self.trace.refuse(
+                "a compiled function cannot add gates to a QNode that is not compiled. "
+                "Compile the QNode"
+            )
+        if not outside.holds(records):
+            outside.guard(outside.source_of(records, "PennyLane's queue"), records)
 
     def settle(self) -> None:
         if not self.unfinished and isinstance(queue := self.queue, Stream):

@@ -15,6 +15,7 @@ from typing import Any
 from qiln.ir import CompileError, Location, tree
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt, watching
+from qiln.trace.guests import plugin_of
 from qiln.trace.objects import Interpreted, call, get_attribute, is_outside
 from qiln.trace.places import UNBOUND
 from qiln.trace.source import find_source, nested_code
@@ -120,7 +121,8 @@ def _stand_in(value: Any) -> Any:
         return value
     if tree.children(value) is not None:
         return _converted(value, _stand_in)
-    needs_proxy = callable(value) or isinstance(value, ModuleType) or is_outside(value)
+    is_unguarded = is_outside(value) and not plugin_of(value)
+    needs_proxy = callable(value) or isinstance(value, ModuleType) or is_unguarded
     return _Proxy(value) if needs_proxy else value
 
 

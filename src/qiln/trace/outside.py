@@ -279,7 +279,7 @@ class Outside:
         self.step(Action.PASS, source, Input(np.ndarray, var.dtype, layout, any_size))
         if contents in trace.plan.static:
             self._pin(source, var, order < 0)
-        elif not names:
+        elif not (names or trace.options.standalone):
             trace.contents[var] = contents
         ordered = layout <= Layout.FORTRAN and source.value.flags.forc
         storage = Storage(var, ordered, trace.root)
