@@ -55,6 +55,13 @@ x = qml.numpy.array([0.3, 0.5])
 compiled = qml.qjit(circuit, compiler="qiln")
 assert all(np.isclose(compiled(x, count), circuit(x, count)) for count in (2, 3))
 assert compiled.stats.compiles == 1
+assert qml.draw(compiled)(x, 1) == qml.draw(circuit)(x, 1)
+nested = qml.qjit(lambda x: qml.qjit(circuit, compiler="qiln")(x, 2), compiler="qiln")
+assert np.isclose(nested(x), circuit(x, 2))
+try:
+    qml.compile(compiled)
+except qml.exceptions.TransformError:
+    print("refused,", end=" ")
 
 
 @qml.qjit(compiler="qiln", static_argnums=1)
@@ -85,7 +92,7 @@ def test_qjit_without_jax(tmp_path):
     (metadata / "entry_points.txt").write_text("\n".join(lines))
     (packages / "library.py").write_text(LIBRARY)
     (tmp_path / "program.py").write_text(PROGRAM + "print('agreed')")
-    assert run([tmp_path / "program.py"], packages) == "agreed\n"
+    assert run([tmp_path / "program.py"], packages) == "refused, agreed\n"
 
 
 def test_importing_qiln_imports_no_pennylane():

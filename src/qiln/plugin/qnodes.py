@@ -97,7 +97,8 @@ class Call:
         kwargs, function = dict(kwargs), admitted(qnode.func, self.name)
         self.shots = session().run(lambda: internals.shots_of(qnode, kwargs))
         self.body: Callable[[], Any] = lambda: call(function, args, kwargs)
-        key = Call, self.name, self.trace.location, self.trace.path
+        code = getattr(function, "node", getattr(function, "__code__", self.name))
+        key = Call, code, self.trace.location, self.trace.path
         self.learnt: _Learnt = self.trace.plan.notes.setdefault(key, _Learnt())
 
     def result(self) -> Any:
