@@ -1,4 +1,4 @@
-"""Rewrites the lists in `numpy.md` and `circuits.md` from the compiler's own tables."""
+"""Rewrites the lists in `numpy.md`, `circuits.md` and `api.md` from the compiler's own tables."""
 
 import inspect
 import math
@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+import qiln
 from qiln.numpy import generators
 from qiln.quantum import OPERATIONS
 from qiln.trace.tracers import ATTRIBUTES, FUNCTIONS
 
 PAGE = Path(__file__).with_name("numpy.md")
 CIRCUITS = PAGE.with_name("circuits.md")
+API = PAGE.with_name("api.md")
 MARK = "<!-- list_functions.py writes all that follows. -->\n"
 
 
@@ -74,6 +76,17 @@ def circuits_page():
     return CIRCUITS.read_text().partition(MARK)[0] + MARK + table
 
 
+def api_page():
+    text = API.read_text().partition(MARK)[0] + MARK
+    for module in (qiln, qiln.lax, qiln.debug, qiln.passes):
+        text += f"\n## `{module.__name__}`\n\n| name | what it is |\n|---|---|\n"
+        for name in sorted(set(module.__all__) - set(OPERATIONS), key=lambda n: (n.lower(), n)):
+            summary = inspect.getdoc(getattr(module, name)).partition("\n")[0].replace("|", "\\|")
+            text += f"| `{name}` | {summary} |\n"
+    return text
+
+
 if __name__ == "__main__":
+    API.write_text(api_page())
     CIRCUITS.write_text(circuits_page())
     PAGE.write_text(page())

@@ -24,6 +24,7 @@ def test_the_lists_of_functions_are_current():
     names = runpy.run_path(str(ROOT / "docs" / "list_functions.py"))
     listed = names["PAGE"].read_text()
     assert names["circuits_page"]() == names["CIRCUITS"].read_text()
+    assert names["api_page"]() == names["API"].read_text()
     # Each release of NumPy adds and drops a few functions, and those are left to it.
     assert names["page"]().partition("### Left")[0] == listed.partition("### Left")[0]
 
