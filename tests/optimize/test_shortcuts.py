@@ -127,3 +127,12 @@ def test_the_last_vector_of_a_row(width):
 
     a = (rand(4, width + 1) * 100).astype(np.int8)
     agree(f, (a, np.zeros_like(a)))
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 4), (70, 3, 130), (129, 64, 5)])
+def test_transposes_in_strips(shape):
+    def f(a, b):
+        b[:, 0] += np.exp(a[:, 1].T)
+        return a.T * b, a.transpose(0, 2, 1).copy(), a.transpose(2, 0, 1) + 1
+
+    agree(f, (rand(*shape), rand(*shape[::-1], seed=1)))

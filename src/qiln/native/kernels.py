@@ -25,6 +25,7 @@ from qiln.native.scope import Scope
 SLOT = 16
 """The bytes that one argument or partial result takes."""
 PARAMS = "ptr %arguments, i64 %begin, i64 %end, i64 %chunk, i64 %resumes"
+_STRIP = 64
 _BLOCK = 512
 """How many running totals a reduction across rows keeps at a time."""
 
@@ -104,7 +105,9 @@ class KernelCode:
     def kept_loops(self, scope: Scope, depth: int) -> Sequence[Typed]:
         schedule = self.schedule
         position, last = schedule.loops[depth], len(schedule.loops) - 1
-        if depth < last and position not in schedule.reduced:
+        if depth == last - 1 and schedule.is_tiled:
+            self.strips(scope, depth)
+        elif depth < last and position not in schedule.reduced:
             self.each(scope, depth, (), lambda inner, _: self.kept_loops(inner, depth + 1))
         elif not schedule.reductions:
             self.row(scope, *self.bounds(scope, last), [])
@@ -113,6 +116,20 @@ class KernelCode:
         else:
             self.reduce_across_rows(scope, depth)
         return ()
+
+    def strips(self, scope: Scope, depth: int) -> None:
+        begin, end = self.bounds(scope, depth + 1)
+
+        def strip(first: str, _: list[str]) -> list[str]:
+            span = self.block(first, _STRIP, end)
+            self.each(scope.nested(), depth, (), lambda inner, _: self.row(inner, *span, []))
+            return []
+
+        self.code.count(begin, end, _STRIP, (), strip)
+
+    def block(self, first: str, length: int, end: str) -> tuple[str, str]:
+        start, stop = (Lanes(self.code, INT64, 1, ref) for ref in (first, end))
+        return first, (start + length).intrinsic("smin", stop).ref
 
     def reduced_loops(
         self, scope: Scope, depth: int, span: tuple[str, str] | None, totals: list[Typed]
@@ -173,7 +190,7 @@ class KernelCode:
 
         def block(first: str, _: list[str]) -> list[str]:
             start = Lanes(code, INT64, 1, first)
-            span = first, (start + _BLOCK).intrinsic("smin", Lanes(code, INT64, 1, end)).ref
+            span = self.block(first, _BLOCK, end)
             self.totals = [
                 code.offset(buffer, (start * -total_dtype(o).itemsize).ref)
                 for o, buffer in zip(schedule.reductions, buffers, strict=True)

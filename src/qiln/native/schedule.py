@@ -68,6 +68,10 @@ class Schedule:
             self.accesses[key] = Access(array, offset.substitute(zeros))
 
         self.inner = self.loops[-1]
+        across = next(filter(self._is_transposed, self.loops[:-1] * (not self.reductions)), None)
+        self.is_tiled = across is not None
+        """Whether the last two loops take a strip at a time, so that both reuse cache lines."""
+        self.loops.sort(key=lambda p: (p is self.inner, p is across))
         self.split = next((p for p in self.loops if p not in self.reduced), self.loops[0])
         self.varying = {self.inner}
         for step in self.body.nodes:
@@ -115,6 +119,14 @@ class Schedule:
             1 + (key in stores)
             for key, (array, offset) in self.accesses.items()
             if abs(offset.coefficient(position).constant or 0) == array.dtype.itemsize
+        )
+
+    def _is_transposed(self, position: Var) -> bool:
+        """Whether an array is in memory order along this axis, and far from it along the inner."""
+        return any(
+            offset.coefficient(position) == array.dtype.itemsize
+            and offset.coefficient(self.inner).constant is None
+            for array, offset in self.accesses.values()
         )
 
     def _computed(self) -> list[Collection[Operand]]:
