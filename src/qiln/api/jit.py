@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import gc
-import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -18,13 +16,14 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, ParamSpec,
 import numpy as np
 
 from qiln import native
-from qiln.api import dumps
+from qiln.api import dumps, recompiles
+from qiln.api.compiling import compiling, lock
 from qiln.api.explaining import explained, warn_of_serial_loops
 from qiln.api.inlining import Inlining
 from qiln.api.pipeline import Pipeline, Pipelines, Stage, resolved, stages
 from qiln.api.signature import AbstractedAxes, Signature
 from qiln.ir import CompileError, PerformanceWarning, Program
-from qiln.trace import History, Inlined, Options, Traced, active, trace_call, users_part
+from qiln.trace import History, Inlined, Limits, Options, Traced, active, trace_call, users_part
 from qiln.trace.objects import call
 from qiln.trace.places import born
 
@@ -37,7 +36,6 @@ _STOPPED = (
     "target='mlir' stops before native code, so this function cannot run. "
     "Use f.compile(*args), and then read f.mlir or f.mlir_opt"
 )
-_compiling = threading.RLock()
 _disabled: ContextVar[bool] = ContextVar("disabled", default=False)
 
 
@@ -48,18 +46,6 @@ def _setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Compiling makes many objects and few cycles. Looking for those would take a quarter of it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager
@@ -114,7 +100,6 @@ class _Variant:
     """`entry` is what the entry point holds, once there is machine code."""
 
     traced: Traced
-    arity: tuple[int, tuple[str, ...]]
     stages: list[Stage] = field(default_factory=list)
     executable: native.Executable | None = None
     entry: Any = None
@@ -127,7 +112,11 @@ class Compiled(Inlined, Generic[P, R]):
     """What `jit` returns. A call runs machine code, which first finds the variant that applies."""
 
     # Held in a slot, the native entry point is called with no Python frame in between.
-    __slots__ = ("__call__", "__dict__", "__weakref__")
+    # The other slots keep `functools.wraps` from handing this function's state on.
+    __slots__ = (
+        "__call__", "__dict__", "__weakref__", "_entries", "_generation", "_history", "_latest",
+        "_options", "_recompile_reason", "_route", "_signature", "_warned", "stats",
+    )  # fmt: skip
     __name__: str
 
     if TYPE_CHECKING:
@@ -146,11 +135,15 @@ class Compiled(Inlined, Generic[P, R]):
             born(self)
         self.stats = Stats()
         self._signature, self._options, self._history = signature, options, History()
-        self._variants: list[Any] = [self._miss]
+        self._entries: list[Any] = []
+        self._generation = 0
+        """How often the entries have changed."""
+        self._recompile_reason: str | None = None
+        """Why the latest variant was needed, if it is not the first."""
         self._warned: set[str] = set()
         self._route = route
         self._latest: _Variant | None = None
-        self.__call__ = self._miss  # type: ignore[method-assign]
+        self.__call__ = functools.partial(self._miss, 0)  # type: ignore[method-assign]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -164,12 +157,14 @@ class Compiled(Inlined, Generic[P, R]):
     @property
     def llvmir(self) -> str:
         """The latest variant as LLVM IR."""
-        return self._executable().llvmir
+        with lock:
+            return self._executable().llvmir
 
     @property
     def asm(self) -> str:
         """The latest variant as assembly."""
-        return self._executable().asm
+        with lock:
+            return self._executable().asm
 
     @property
     def mlir(self) -> str:
@@ -211,19 +206,30 @@ class Compiled(Inlined, Generic[P, R]):
             raise CompileError(_STOPPED)
         return executable
 
-    def _miss(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _publish(self, entries: list[Any]) -> None:
+        """A call that is under way keeps the list that it started with."""
+        self._entries, self._generation = entries, self._generation + 1
+        miss = functools.partial(self._miss, self._generation)
+        self.__call__ = native.runtime().entry_point([miss, *entries])  # type: ignore[method-assign]
+
+    def _miss(self, generation: int, /, *args: Any, **kwargs: Any) -> Any:
+        """None of that generation's entries applies. Another thread may have added one since."""
         __tracebackhide__ = True
         if active.get() is not None:
             return call(self, args, kwargs)
         if _disabled.get():
             return self._run_plainly(args, kwargs)
         try:
-            variant = self._compile(args, kwargs)
+            with lock:
+                variant = self._compile(args, kwargs) if generation == self._generation else None
         except Exception as error:
             raise error.with_traceback(users_part(error))  # noqa: B904
         if variant is None:
+            return self(*args, **kwargs)
+        if variant.entry is None:
             raise CompileError(_STOPPED)
-        return native.runtime().entry_point([self._unstable, variant])(*args, **kwargs)
+        unstable = functools.partial(self._unstable, variant.entry)
+        return native.runtime().entry_point([unstable, variant.entry])(*args, **kwargs)
 
     def _run_plainly(self, args: Any, kwargs: Any) -> Any:
         if isinstance(self.__wrapped__, Inlining):
@@ -231,36 +237,45 @@ class Compiled(Inlined, Generic[P, R]):
                 return self(*args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 
-    def _unstable(self, /, *args: Any, **kwargs: Any) -> NoReturn:
-        del self._variants[1]
+    def _unstable(self, entry: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
+        with lock:
+            self._publish([other for other in self._entries if other is not entry])
         raise CompileError(
             "something that this function reads from outside is different each time it is read, "
             "so no compiled code can stand for it. Read it before the call, and pass it in"
         )
 
-    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = self._signature.arguments(args, kwargs)
-        with _compiling, _without_collections():
+    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
+        arguments, limits = self._signature.arguments(args, kwargs), self._options.limits
+        with compiling(limits):
             start = time.perf_counter()
             with tracing():
                 traced = trace_call(
                     self.__wrapped__, arguments, list(kwargs), self._options, self._history
                 )
             self.stats.times["trace"] += time.perf_counter() - start
-            variant = _Variant(traced, (len(args), tuple(kwargs)))
-            self._build(variant, Stage(traced.program), self._variants[1:_MAX_VARIANTS])
+            reason = recompiles.reason(self._latest.traced, traced) if self._latest else None
+            if self.stats.compiles >= limits.compiles:
+                raise CompileError(
+                    f"{traced.program.name} has been compiled {self.stats.compiles} times, and "
+                    f"would be again: {reason}. Keep that the same between calls, "
+                    f"{limits.advice('compiles')}"
+                )
+            variant = _Variant(traced)
+            self._build(variant, Stage(traced.program), self._entries[: _MAX_VARIANTS - 1])
+            self._recompile_reason = reason
             self._warn(traced)
             if variant.executable:
                 warn_of_serial_loops(variant.executable)
-        return variant.entry
+        return variant
 
     def _continue_from(self, stage: Stage) -> None:
         """Put another program in the place of one of the latest variant's stages."""
-        with _compiling:
+        with compiling(self._options.limits):
             old = self._latest_variant()
             earlier = [s for s in old.stages if (s.number, s.step) < (stage.number, stage.step)]
-            others = [entry for entry in self._variants[1:] if entry is not old.entry]
-            self._build(_Variant(old.traced, old.arity, earlier), stage, others)
+            others = [entry for entry in self._entries if entry is not old.entry]
+            self._build(_Variant(old.traced, earlier), stage, others)
 
     def _build(self, variant: _Variant, first: Stage, others: list[Any]) -> None:
         (pipelines, keeps, is_native), traced, stats = self._route, variant.traced, self.stats
@@ -277,11 +292,10 @@ class Compiled(Inlined, Generic[P, R]):
             if dump:
                 dump.write(f"{stage.number + 1}_Native.ll", executable.llvmir)
             table = native.Table(
-                executable, traced.steps, variant.arity, traced.finish, traced.passed, _overlap
+                executable, traced.steps, traced.arity, traced.finish, traced.passed, _overlap
             )
             variant.entry = table.address, table
-            self._variants[1:] = [variant.entry, *others]
-            self.__call__ = native.runtime().entry_point(self._variants)  # type: ignore[method-assign]
+            self._publish([variant.entry, *others])
             stats.disk_hits += executable.from_disk
             for phase, seconds in executable.times.items():
                 stats.times[phase] += seconds
@@ -296,10 +310,10 @@ class Compiled(Inlined, Generic[P, R]):
                 warnings.warn_explicit(message, PerformanceWarning, file, line)
                 self._warned.add(name)
         if stats.compiles == _MANY_COMPILES:
-            cause = "its static arguments, dtypes, layouts or what it reads keep changing"
-            if traced.specialised:
-                cause = f"Python needs the value of {', '.join(traced.specialised)}"
-            message = f"{traced.program.name} has been compiled {stats.compiles} times: {cause}"
+            message = (
+                f"{traced.program.name} has been compiled {stats.compiles} times, most recently "
+                f"because {self._recompile_reason}"
+            )
             warnings.warn(message, PerformanceWarning, stacklevel=4)
 
 
@@ -320,6 +334,7 @@ def jit(  # type: ignore[misc]
     autograph: bool = True,
     checks: bool = True,
     seed: int | None = None,
+    limits: Mapping[str, int] | None = None,
     keep_intermediate: bool | int | str | None = False,
     pipelines: Pipelines | None = None,
     target: str = "binary",
@@ -336,6 +351,8 @@ def jit(  # type: ignore[misc]
         checks: False drops the checks on indices and on the overflow of Python's ints.
         seed: Makes the sequence of calls reproducible, where they sample circuits or draw from
             `np.random.default_rng()`. Each call still gets fresh numbers.
+        limits: Other values for some of the limits on "operations" traced, iterations to
+            "unroll", "depth" of nesting and "compiles".
         keep_intermediate: Writes the program to a folder after each "pipeline" (1 or True), each
             pass that "changed" it (2), or each "pass" (3).
         pipelines: Pairs of a name and a list of passes, in place of `default_pipelines()`. A pass
@@ -349,13 +366,13 @@ def jit(  # type: ignore[misc]
         raise ValueError(f"target must be 'binary' or 'mlir', not {target!r}")
     chosen = _USUAL.pipelines if pipelines is None else resolved(pipelines)
     route = Route(chosen, dumps.LEVELS[keep_intermediate], target == "binary")
+    bounds = Limits.of(limits)
 
     def decorate(given: Callable[P, R] | Program) -> Compiled[P, R]:
         function: Any = Inlining(given) if isinstance(given, Program) else given
         signature = Signature(function, static_argnums, static_argnames, abstracted_axes)
         seeds = None if seed is None else np.random.default_rng(seed)
-        return Compiled(
-            function, signature, Options(dynamic, autograph, checks, seeds=seeds), route
-        )
+        options = Options(dynamic, autograph, checks, seeds=seeds, limits=bounds)
+        return Compiled(function, signature, options, route)
 
     return decorate if function is None else decorate(function)

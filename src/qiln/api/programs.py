@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from qiln import ops
+from qiln.api.compiling import compiling
 from qiln.api.inlining import parameters
 from qiln.api.jit import tracing
 from qiln.api.signature import AbstractedAxes, Signature
 from qiln.ir import Node, Program
 from qiln.ir.evaluation import Evaluation
 from qiln.optimize import drop_bookkeeping
-from qiln.trace import History, Options, trace_call, users_part
+from qiln.trace import History, Limits, Options, trace_call, users_part
 from qiln.trace.recipes import in_form, make
 from qiln.transforms.evaluate import evaluate_flat
 
@@ -30,13 +31,15 @@ def capture(
     static_argnames: str | Iterable[str] | None = None,
     autograph: bool = True,
     checks: bool = True,
+    limits: Mapping[str, int] | None = None,
 ) -> Callable[..., Program]:
     """`capture(f)(*args)` is the `Program` that `f` traces to. The options are those of `jit`.
 
     A program stands alone: what `f` reads from globals and closures is baked into it.
     """
     signature = Signature(function, static_argnums, static_argnames, abstracted_axes)
-    return capturing(function, signature, Options(dynamic, autograph, checks, standalone=True))
+    options = Options(dynamic, autograph, checks, standalone=True, limits=Limits.of(limits))
+    return capturing(function, signature, options)
 
 
 def capturing(
@@ -46,7 +49,7 @@ def capturing(
     def captured(*args: Any, **kwargs: Any) -> Program:
         arguments = signature.arguments(args, kwargs)
         try:
-            with tracing():
+            with compiling(options.limits), tracing():
                 traced = trace_call(function, arguments, list(kwargs), options, History())
         except Exception as error:
             raise error.with_traceback(users_part(error))  # noqa: B904

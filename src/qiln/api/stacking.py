@@ -13,7 +13,6 @@ from qiln.api.values import fresh, operand_of, values_in, with_values
 from qiln.ir import FALSE, Builder, Failure, Node, Size, identity_index
 from qiln.trace import flow
 from qiln.trace.context import Unroll, current
-from qiln.trace.loops import MAX_UNROLLED
 from qiln.trace.numbers import require
 from qiln.trace.objects import call
 from qiln.trace.places import DEAD, Place
@@ -75,8 +74,10 @@ class Stacking(flow.Loop):
                 raise
         error = trace.plan.unrolled[self.key]
         count = int(trace.concrete(ops.size(trace, self.count), error))
-        if not 0 < count <= MAX_UNROLLED:
+        if count <= 0:
             raise error
+        if count > trace.options.limits.unroll:
+            trace.too_many_iterations(error)
         rows = []
         for k in range(count):
             result = self.step(Size.of(k))

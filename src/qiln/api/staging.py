@@ -28,6 +28,8 @@ Rule = Callable[..., Any]
 
 
 class Transformation(Interpreted):
+    __wrapped__: Any
+
     def __init__(self, rule: Rule, function: Any, options: Any) -> None:
         functools.update_wrapper(self, function, updated=())
         self._rule, self._options = rule, options
@@ -40,6 +42,13 @@ class _Transformed(Compiled[..., Any]):
     """It has no plain form, so it compiles even under `disable_jit`."""
 
     __slots__ = ()
+
+    def __init__(self, transformation: Transformation) -> None:
+        inner = transformation.__wrapped__
+        options = (
+            Options(limits=inner._options.limits) if isinstance(inner, Compiled) else Options()
+        )
+        super().__init__(transformation, Signature(transformation, None, None, None), options)
 
     def _run_plainly(self, args: Any, kwargs: Any) -> Any:
         with disable_jit(False):
@@ -72,19 +81,15 @@ def transformed(rule: Rule, function: Any, options: Any = None) -> Callable[...,
     key = *map(id, parts), rule, repr(options)
     if (
         len(parts) == 1
-        and isinstance(function, FunctionType | Compiled | Interpreted)
+        and isinstance(function, FunctionType | Compiled | Interpreted | functools.partial)
         and not tree.is_record(type(function))
     ):
         kept = vars(function).setdefault("__transformed__", _Kept())
     else:
         kept = _recent
-        while len(kept) > _MAX_RECENT:
-            del kept[next(iter(kept))]
-    if key not in kept:
-        kept[key] = _Transformed(
-            transformation, Signature(transformation, None, None, None), Options()
-        )
-    compiled: _Transformed = kept[key]
+        for oldest in list(kept)[:-_MAX_RECENT]:
+            kept.pop(oldest, None)
+    compiled: _Transformed = kept.get(key) or kept.setdefault(key, _Transformed(transformation))
     return compiled
 
 

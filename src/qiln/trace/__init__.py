@@ -2,6 +2,7 @@
 
 from qiln.trace import containers  # noqa: F401
 from qiln.trace.context import Options, active
+from qiln.trace.limits import Limits
 from qiln.trace.objects import Inlined
 from qiln.trace.outside import History
 from qiln.trace.program import Argument, Traced, trace_call, users_part
@@ -10,6 +11,7 @@ __all__ = [
     "Argument",
     "History",
     "Inlined",
+    "Limits",
     "Options",
     "Traced",
     "active",

@@ -29,6 +29,7 @@ from qiln.ir import (
     is_inexact,
 )
 from qiln.ir.evaluation import Evaluation
+from qiln.trace.limits import Limits
 
 if TYPE_CHECKING:
     from qiln.trace.guests import Guest
@@ -98,6 +99,7 @@ class Options:
     """Gets each circuit once its passes have run, and adds what will report its gates."""
     exporting: bool = False
     """Circuits are for another machine, so they keep their measurements and shots."""
+    limits: Limits = field(default_factory=Limits)
 
 
 class Memo:
@@ -127,6 +129,7 @@ class Scope:
         if parent and memo is not None:
             self.lineage += (loop, parent.visits.get(loop))
         self.start = Var(INDEX).key
+        self.depth: int = parent.depth + 1 if parent else 0
         self.count: int | None = None
         """A loop's number of iterations, if that is constant and it may be unrolled unasked."""
         self.states: WeakKeyDictionary[Storage, State] = WeakKeyDictionary()
@@ -189,8 +192,43 @@ class Trace(Builder):
         self.guest: Guest | None = None
         self.contents: dict[Var, str] = {}
         """The array parameters, by the names under which a guest has their elements specialised."""
+        self.token = object()
+        """Its traced values hold this, and so can tell whether they have outlived it."""
+        self.allowance = options.limits.operations
+
+    def spend(self) -> None:
+        """Count one statement or op."""
+        self.allowance -= 1
+        if self.allowance < 0:
+            limits = self.options.limits
+            self.refuse(
+                f"tracing this function takes more than {limits.operations} operations. Loop over "
+                f"ranges and arrays, which are not unrolled, {limits.advice('operations')}"
+            )
+
+    def too_deep(self) -> CompileError:
+        limits = self.options.limits
+        return CompileError(
+            f"the calls, loops and branches nest more than {limits.depth} deep, or deeper than "
+            "Python's stack allows while compiling. Write a recursion as a loop and a long chain "
+            f"of elif as a table, {limits.advice('depth')}",
+            self.location,
+        )
+
+    def require_room(self) -> None:
+        """A call, a loop or a branch is about to be entered."""
+        if len(self.path) + self.scope.depth > self.options.limits.depth:
+            raise RecursionError
+
+    def too_many_iterations(self, reason: CompileError | None) -> NoReturn:
+        limits = self.options.limits
+        self.refuse(
+            f"this loop would be unrolled more than {limits.unroll} times. Let it stay a loop, "
+            f"{limits.advice('unroll')}.{f' It is unrolled because {reason}' if reason else ''}"
+        )
 
     def add(self, node: Node) -> tuple[Var, ...]:
+        self.spend()
         results = super().add(node)
         if results is node.results:
             self.definitions.update(dict.fromkeys(results, node))

@@ -11,7 +11,6 @@ from qiln.ir import BOOL, INT64, Const, Failure, Size, tree
 from qiln.trace import flow
 from qiln.trace.builtins import truth
 from qiln.trace.context import Unroll, current
-from qiln.trace.loops import MAX_UNROLLED
 from qiln.trace.numbers import compare_sizes, require
 from qiln.trace.objects import Handle, call
 from qiln.trace.places import DEAD, Variable, read
@@ -92,12 +91,13 @@ def loop(
             if signal.key != key:
                 raise
     error = trace.plan.unrolled[key]
-    count = MAX_UNROLLED + 1 if limit is None else trace.concrete(ops.size(trace, limit), error)
+    most = trace.options.limits.unroll
+    count = most + 1 if limit is None else trace.concrete(ops.size(trace, limit), error)
     for k in range(count):
-        if k == MAX_UNROLLED:
-            raise error
         if not trace.concrete(as_operand(going.value, BOOL), error):
             break
+        if k == most or (limit is not None and count > most):
+            trace.too_many_iterations(error)
         iteration(Size.of(k))
     return values()
 

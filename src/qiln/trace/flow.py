@@ -44,6 +44,7 @@ def run_in(scope: Scope, body: Callable[[], None]) -> dict[Place, Any] | None:
     location, finished = trace.location, False
     try:
         with trace.at(scope):
+            trace.require_room()
             try:
                 body()
                 finished = True

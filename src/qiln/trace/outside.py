@@ -120,6 +120,8 @@ class Outside:
     def __init__(self, trace: Trace, history: History, is_user_class: Callable[[type], bool]):
         self.trace, self.history, self.is_user_class = trace, history, is_user_class
         self.steps: list[Step] = []
+        self.subjects: list[str] = []
+        """What each step looks at, as the user would spell it."""
         self.parameters: list[Parameter] = []
         self.sizes: list[Var] = []
         self.sources: dict[int, Source] = {}
@@ -140,6 +142,7 @@ class Outside:
 
     def step(self, action: Action, source: Source | None, operand: Any) -> int:
         self.steps.append(Step(action, source.step if source else 0, operand))
+        self.subjects.append(source.name if source else "something that it reads")
         return len(self.steps) - 1
 
     def fetch(self, action: Action, source: Source, operand: Any, name: str) -> Source:

@@ -19,7 +19,6 @@ from qiln.trace.guests import plugin_of
 from qiln.trace.objects import call
 from qiln.trace.outside import Axes, History, Outside, Source
 from qiln.trace.recipes import Apply, make
-from qiln.trace.recursion import MAX_DEPTH
 from qiln.trace.results import Results, write
 from qiln.trace.tracers import Array, Scalar
 
@@ -33,7 +32,10 @@ class Argument(NamedTuple):
 
 @dataclass(frozen=True)
 class Traced:
-    """`finish` is None if the program's results need no more than a tuple around them."""
+    """`finish` is None if the program's results need no more than a tuple around them.
+
+    `subjects` says what each step looks at, and `arity` how the arguments were passed.
+    """
 
     program: Program
     steps: list[Step]
@@ -42,6 +44,8 @@ class Traced:
     bookkeeping: set[Var]
     specialised: list[str]
     fallbacks: dict[str, Location]
+    subjects: list[str]
+    arity: tuple[int, tuple[str, ...]]
 
 
 def trace_call(
@@ -61,12 +65,8 @@ def trace_call(
         except Retrace:
             continue
         except RecursionError:
-            message = (
-                f"the calls nest more than {MAX_DEPTH} deep, or deeper than Python's stack allows "
-                "while compiling. Write the recursion as a loop"
-            )
             reasons = (plan.unrolled[key] for key in plan.recursive if key in plan.unrolled)
-            raise next(reasons, CompileError(message, trace.location)) from None
+            raise next(reasons, trace.too_deep()) from None
         except Exception as error:
             if getattr(error, "location", None) is None:
                 error.location = trace.location  # type: ignore[attr-defined]
@@ -190,6 +190,8 @@ def _attempt(
         trace.bookkeeping,
         sorted(trace.plan.static),
         trace.fallbacks,
+        outside.subjects,
+        (count, tuple(keywords)),
     )
 
 

@@ -18,7 +18,7 @@ from qiln.trace.places import DEAD, Conflict, Place
 from qiln.trace.storage import State, Storage
 from qiln.trace.tracers import Array
 
-MAX_DEPTH = 48
+_MAX_INLINED_DEPTH = 24
 _MAX_INLINED = 100
 """How often a function may call itself on compile-time values before it becomes a run-time one."""
 _MAX_TRACES = 40
@@ -36,14 +36,13 @@ def enter(key: Hashable, parent: object, arguments: tuple[Any, ...], body: Body)
     plan, outer = trace.plan, trace.running.get((key, id(parent)))
     if isinstance(outer, Recursion):
         return outer.recur(arguments)
-    if len(trace.path) > MAX_DEPTH:
-        raise plan.unrolled.get(key) or RecursionError
+    trace.require_room()
     if outer is not None and key not in plan.unrolled and key not in plan.recursive:
         trace.inlined[key] += 1
         if (
             outer is not trace.scope
             or trace.inlined[key] > _MAX_INLINED
-            or len(trace.path) > MAX_DEPTH // 2
+            or len(trace.path) > _MAX_INLINED_DEPTH
         ):
             plan.recursive.add(key)
             raise Retrace

@@ -151,6 +151,7 @@ class Frame(Comprehension):
     def block(self, statements: Sequence[ast.stmt]) -> None:
         for k, node in enumerate(statements):
             self.go_to(node)
+            self.trace.spend()
             if not isinstance(node, ast.If):
                 self.statement(node)
             elif self.conditional(node, () if self.is_deep else statements[k + 1 :]):
