@@ -105,6 +105,11 @@ def _asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None 
     return array(a, dtype, copy=copy, order=order or "K")
 
 
+@implements(np.from_dlpack)
+def _from_dlpack(x: Any, /, *, copy: bool | None = None) -> Array:
+    return array(x, copy=copy)
+
+
 @implements(np.copy)
 def _copy(a: Any, order: str = "K") -> Array:
     return array(a, order=order)

@@ -17,13 +17,14 @@ from typing import Any, NoReturn, TypeGuard
 import numpy as np
 
 from qiln.ir import CompileError, tree
+from qiln.trace.array_likes import offers_array
 from qiln.trace.context import Scope, are_short, current
 from qiln.trace.guests import plugin_of
 from qiln.trace.lists import make_run_time
 from qiln.trace.outside import STATEFUL
 from qiln.trace.places import born
 from qiln.trace.recipes import Text
-from qiln.trace.tracers import Array, RunTime, Scalar, constant_array, holds_tracer
+from qiln.trace.tracers import Array, RunTime, Scalar, Tracer, constant_array, holds_tracer
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _CHANGING = ("random.", "_random.", "numpy.random.", "time.", "datetime.", "secrets.", "uuid.")
@@ -78,6 +79,9 @@ def is_user_class(kind: type) -> bool:
 
 def adopt(value: Any, sealed: Callable[[], object] | None = None) -> Any:
     """A library's result as the trace holds it: arrays are traced, and containers have a birth."""
+    if isinstance(value, Tracer):
+        value.require_live()
+        return value
     if type(value) is np.ndarray:
         array = constant_array(value)
         array.storage.sealed = sealed
@@ -193,6 +197,12 @@ def refuse_if_unguarded(value: Any) -> None:
         return
     if plugin_of(value):
         return  # Its plugin has guarded all of it.
+    if offers_array(kind):
+        name = trace.outside.sources[id(value)].name
+        trace.refuse(
+            f"{name} is a {kind.__name__} that is used by a library, where qiln cannot see what "
+            f"is read from it. Use np.asarray({name})"
+        )
     holds_arrays = any(
         isinstance(part, np.ndarray) for part in getattr(value, "__dict__", {}).values()
     )

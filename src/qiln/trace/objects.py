@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -16,6 +17,7 @@ from typing import Any, cast
 import numpy as np
 
 from qiln.ir import tree
+from qiln.trace.array_likes import is_converted_by, is_numpys, offers_array
 from qiln.trace.choices import each_kind, each_object, resolved, select, shared_class
 from qiln.trace.context import current
 from qiln.trace.foreign import (
@@ -163,6 +165,9 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     owner = getattr(function, "__self__", None)
     if isinstance(owner, RunTime | BaseException):
         return function(*args, **kwargs)
+    if is_numpys(function):
+        args = [with_arrays(function, value) for value in args]
+        kwargs = {name: with_arrays(function, value) for name, value in kwargs.items()}
     known = isinstance(function, Hashable) and function in FUNCTIONS
     if known and function in ALWAYS:
         return dispatch(function, *args, **kwargs)
@@ -188,6 +193,25 @@ def _with_choices_made(
         [*args, *kwargs.values()],
         lambda values: action(values[:count], dict(zip(kwargs, values[count:], strict=True))),
     )
+
+
+def with_arrays(function: Callable[..., Any], value: Any) -> Any:
+    """An argument of a NumPy function, with an array for each object that NumPy would convert."""
+    trace, kind = current(), type(value)
+    if kind is list or kind is tuple:
+        parts = [with_arrays(function, part) for part in value]
+        return value if all(map(operator.is_, parts, value)) else kind(parts)
+    if not offers_array(kind) or not (is_outside(value) or is_user_class(kind)):
+        return value
+    if not is_converted_by(function, kind):
+        name = trace.outside.sources[id(value)].name if is_outside(value) else "this"
+        trace.refuse(
+            f"{name} is a {kind.__name__}, to which NumPy would leave {function.__name__}. "
+            "Use np.asarray of it"
+        )
+    if method := special_method(value, "__array__"):
+        return call(method, [], {})
+    return trace.outside.array_of(value) if is_outside(value) else value
 
 
 def _refuse_if_it_hides_users_code(function: Any) -> None:

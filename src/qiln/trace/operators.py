@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import INT64, Failure
+from qiln.trace.array_likes import offers_array
 from qiln.trace.choices import each_object, resolved, select, subscript
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt, birth_for_writing, call_library, is_user_class
 from qiln.trace.guests import guest_of
 from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.numbers import require, truth
-from qiln.trace.objects import call, class_of, special_method
+from qiln.trace.objects import call, class_of, special_method, with_arrays
 from qiln.trace.places import UNBOUND, Algebraic, Choice, Member, Place
 from qiln.trace.recipes import Text, spelled
 from qiln.trace.tracers import (
     FUNCTIONS,
+    Array,
     RunTime,
     Tracer,
     as_operand,
@@ -119,6 +121,11 @@ def _item(container: Any, key: Any) -> Place:
 _REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
+def _defines(value: Any, *operators: str) -> bool:
+    methods = (f"__{name}__" for name in operators)
+    return any(getattr(type(value), m, None) is not getattr(object, m, None) for m in methods)
+
+
 def _is_numbers(value: Any) -> bool:
     return isinstance(value, tuple) and all(is_number(part) or _is_numbers(part) for part in value)
 
@@ -164,6 +171,10 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
         return call_library(function, operands, {})
 
     left, right = operands[0], operands[-1]
+    if isinstance(left, Array) and offers_array(type(right)):
+        return function(left, with_arrays(function, right))
+    if isinstance(right, Array) and offers_array(type(left)) and not _defines(left, name, plain):
+        return getattr(operator, f"__{plain}__")(with_arrays(function, left), right)
     if isinstance(left, str | Text) and (
         plain == "mod" or (plain == "add" and isinstance(right, str | Text))
     ):

@@ -20,7 +20,7 @@ from collections.abc import (
 from dataclasses import dataclass
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from qiln.ir import (
     INDEX,
     INT64_MAX,
     INT64_MIN,
+    CompileError,
     Node,
     Size,
     Type,
@@ -38,6 +39,7 @@ from qiln.ir import (
     tree,
 )
 from qiln.ir.guards import MISSING, Action, Input, Layout, Step
+from qiln.trace.array_likes import converted, offers_array, stands_for_array
 from qiln.trace.context import Trace
 from qiln.trace.guests import guest_of
 from qiln.trace.lists import made
@@ -77,6 +79,10 @@ class Parameter:
     original: Source | None = None
     """The array that the parameter is an aligned, native copy of."""
     transposed: bool = False
+
+
+class UnsupportedInput(CompileError, TypeError):
+    """An argument, or something else from outside, is of a kind that cannot be compiled."""
 
 
 class History:
@@ -186,7 +192,7 @@ class Outside:
             self.step(Action.IS, source, MISSING)
             return UNBOUND
         if isinstance(value, Tracer):
-            self.trace.refuse(f"{source.name} is a traced value that outlived its compiled call")
+            raise value.escaped(source.name)
         if is_number(value):
             return self._number(source, dynamic)
         if isinstance(value, _BY_VALUE):
@@ -204,6 +210,8 @@ class Outside:
             stand_in = self._array(source, dynamic, axes or {})
         elif not isinstance(value, MethodType) and (guest := guest_of(value)):
             stand_in = guest.admit(source, dynamic, axes or {})
+        elif stands_for_array(kind):
+            stand_in = self.admit(self._converted(source), dynamic, axes)
         elif (items := tree.children(value)) is not None:
             return self._container(source, items, dynamic, axes)
         else:
@@ -211,12 +219,43 @@ class Outside:
         self._remember(source, stand_in)
         return stand_in
 
+    def _unsupported(self, source: Source, what: str, advice: str) -> NoReturn:
+        message = f"{source.name} is {what}, which cannot be compiled. {advice}"
+        raise UnsupportedInput(message, self.trace.location)
+
+    def _require_dtype(self, source: Source, form: str) -> None:
+        if (dtype := source.value.dtype.newbyteorder("=")) not in DTYPE_NAMES:
+            self._unsupported(
+                source,
+                f"{form} of dtype {dtype}",
+                "Use bool, an integer of up to 64 bits, float32, float64, complex64 or complex128",
+            )
+
+    def _converted(self, source: Source) -> Source:
+        self.step(Action.HAS_TYPE, source, type(source.value))
+        array = converted(source.value)
+        return Source(array, self.step(Action.CALL, source, converted), source.name)
+
+    def array_of(self, value: Any) -> Array:
+        """The array that an outside object offers. It may be a copy, so nothing writes to it."""
+        source = self.sources[id(value)]
+        if any(owner is source for owner, *_ in self.written.values()):
+            self.trace.refuse(f"{source.name} is changed before it becomes an array")
+        if (id(value), converted) not in self._reads:
+            array = self._reads[id(value), converted] = self.admit(self._converted(source))
+            message = f"this writes to the array of {source.name}. Pass np.asarray of it instead"
+            array.storage.sealed = partial(self.trace.refuse, message)
+        found: Array = self._reads[id(value), converted]
+        return found
+
     def _remember(self, source: Source, stand_in: Any) -> None:
         self._admitted[id(source.value)] = source, stand_in
         self.sources.setdefault(id(stand_in), source)
 
     def _number(self, source: Source, dynamic: bool | None) -> Any:
         value, trace = source.value, self.trace
+        if dynamic and isinstance(value, np.generic):
+            self._require_dtype(source, "a number")
         fits = type(value) is not int or INT64_MIN <= value <= INT64_MAX
         if dynamic is None:
             dynamic = self.history.varies(source.name, value) and fits
@@ -259,8 +298,7 @@ class Outside:
     def _array(self, source: Source, dynamic: bool | None, axes: Axes) -> Array:
         trace, original = self.trace, None
         dtype = source.value.dtype.newbyteorder("=")
-        if dtype not in DTYPE_NAMES:
-            trace.refuse(f"{source.name} is an array of {dtype}, a dtype that cannot be compiled")
+        self._require_dtype(source, "an array")
         if trace.options.standalone and not dynamic:
             with trace.at(trace.root):
                 array = constant_array(source.value)
@@ -330,10 +368,7 @@ class Outside:
             fetch = partial(self.fetch, Action.ATTRIBUTE, source, name=name)
             return MethodType(self.admit(fetch("__func__")), self.admit(fetch("__self__")))
         if isinstance(value, np.ndarray | np.generic):
-            self.trace.refuse(
-                f"{name} is a {type(value).__name__}, which cannot be compiled. "
-                "Pass a plain array of numbers"
-            )
+            self._unsupported(source, f"a {type(value).__name__}", "Pass a plain array of numbers")
         if (convert := FUNCTIONS.get((type(value), "outside"))) is not None:
             return convert(source)
         if isinstance(value, set):
@@ -344,7 +379,8 @@ class Outside:
                 f"{name} is a {type(value).__name__} from outside the function, and qiln cannot "
                 "follow changes to one. Use a list, a dict or an array"
             )
-        if self.is_user_class(type(value)) and not isinstance(value, FunctionType | ModuleType):
+        is_replaceable = self.is_user_class(type(value)) or offers_array(type(value))
+        if is_replaceable and not isinstance(value, FunctionType | ModuleType):
             self.step(Action.HAS_TYPE, source, type(value))
             self.by_type.append(source)
             return value

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinMethodType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from qiln.ir import (
     Const,
     DType,
     Failure,
+    Location,
     Operand,
     Shape,
     Size,
@@ -105,6 +106,32 @@ class Tracer(RunTime):
     """Whether it stands for one of Python's own numbers."""
     __array_priority__ = 1000
 
+    _token: object
+    _made_at: Location
+
+    def _note_birth(self) -> None:
+        trace = current()
+        self._token, self._made_at = trace.token, trace.location
+
+    @property
+    def is_live(self) -> bool:
+        trace = active.get()
+        return trace is not None and trace.token is self._token
+
+    def require_live(self) -> None:
+        if not self.is_live:
+            raise self.escaped("this")
+
+    def escaped(self, name: str) -> CompileError:
+        trace = active.get()
+        use = "" if trace is None else "\nand is used at"
+        return CompileError(
+            f"{name} is a traced value that outlived its compiled call, where it stood for data "
+            "that did not exist yet. Return it, or hand it out with qiln.debug.callback. "
+            f"It was made at\n{self._made_at}{use}",
+            None if trace is None else trace.location,
+        )
+
     def read(self) -> Operand:
         raise NotImplementedError
 
@@ -113,6 +140,7 @@ class Tracer(RunTime):
         raise NotImplementedError
 
     def concrete(self, purpose: str) -> Any:
+        self.require_live()
         trace = current()
         message = (
             f"{purpose} needs a value that is known only at run time. Pass what it depends on as a "
@@ -127,7 +155,7 @@ class Tracer(RunTime):
         return value
 
     def __bool__(self) -> bool:
-        truth = FUNCTIONS[bool](self)
+        truth = self._apply(bool, self)
         return bool(truth.concrete("this truth test") if isinstance(truth, Tracer) else truth)
 
     def __index__(self) -> int:
@@ -155,17 +183,25 @@ class Tracer(RunTime):
         return format(self)
 
     def __repr__(self) -> str:
+        if not self.is_live:
+            return f"<traced value from {self._made_at.file}, line {self._made_at.line}>"
         return repr(self.concrete("formatting as text"))
+
+    def _apply(self, function: Any, *operands: Any) -> Any:
+        self.require_live()
+        return FUNCTIONS[function](*operands)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(self.concrete("a library that takes NumPy arrays"), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        self.require_live()
         if method == "__call__":
             return dispatch(ufunc, *args, **kwargs)
         return dispatch(getattr(np.ufunc, method), ufunc, *args, **kwargs)
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        self.require_live()
         return dispatch(function, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -175,6 +211,7 @@ class Tracer(RunTime):
             return Scalar(self.read(), False).__getattr__(name)  # It takes any tracer for an array.
         if name.startswith("__") or not hasattr(kind, name):
             raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
+        self.require_live()
         if name in ATTRIBUTES:
             return ATTRIBUTES[name](self)
         if not callable(method := getattr(kind, name)):
@@ -184,19 +221,24 @@ class Tracer(RunTime):
     def __getitem__(self, key: Any) -> Any:
         if self.weak:
             raise TypeError(f"'{self.python_type.__name__}' object is not subscriptable")
-        return FUNCTIONS[operator.getitem](self, key)
+        return self._apply(operator.getitem, self, key)
 
     def __copy__(self) -> Any:
-        return FUNCTIONS[np.copy](self) if isinstance(self, Array) else self
+        return self._apply(np.copy, self) if isinstance(self, Array) else self
 
     def __deepcopy__(self, _: Any) -> Any:
         return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        self.require_live()
+        current().refuse("a value that is known only at run time cannot be pickled")
 
 
 class Scalar(Tracer):
     """A Python number or a NumPy scalar. A Python int is kept as a size until it is needed."""
 
     def __init__(self, value: Operand | Size, weak: bool) -> None:
+        self._note_birth()
         self.content, self.weak = value, weak
         self.dtype = INT64 if isinstance(value, Size) else value.dtype
 
@@ -221,6 +263,7 @@ class Array(Tracer):
         flattened: bool = False,
         read_only: bool = False,
     ) -> None:
+        self._note_birth()
         self.storage, self.flattened, self.read_only = storage, flattened, read_only
         self.dtype, shape = storage.type
         self.position, self.extents = window or (identity_index(len(shape)), shape)
@@ -276,16 +319,16 @@ class Array(Tracer):
         self.replace_contents(ops.update(trace, contents, self.position, value))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        FUNCTIONS[operator.setitem](self, key, value)
+        self._apply(operator.setitem, self, key, value)
 
     def __len__(self) -> int:
-        return operator.index(FUNCTIONS[len](self))
+        return operator.index(self._apply(len, self))
 
     def __iter__(self) -> Iterator[Any]:
         return (self[k] for k in range(len(self)))
 
     def __contains__(self, value: Any) -> bool:
-        return bool(FUNCTIONS[operator.contains](self, value))
+        return bool(self._apply(operator.contains, self, value))
 
 
 class Method(RunTime):
@@ -302,7 +345,11 @@ class Method(RunTime):
 
 def _add_operators() -> None:
     def method(function: Any, reflected: bool = False) -> Callable[..., Any]:
-        return lambda *operands: FUNCTIONS[function](*(operands[::-1] if reflected else operands))
+        def apply(*operands: Any) -> Any:
+            operands[0].require_live()
+            return FUNCTIONS[function](*(operands[::-1] if reflected else operands))
+
+        return apply
 
     for name in "eq ne lt le gt ge neg pos abs invert".split():  # noqa: SIM905
         setattr(Tracer, f"__{name}__", method(getattr(operator, name)))
