@@ -99,3 +99,8 @@ def test_a_batch_of_pullbacks():
     x = rand(3, 2)
     _, pullbacks = qiln.vmap(lambda row: qiln.vjp(np.sin, row))(x)
     same(qiln.vmap(lambda pullback, c: pullback(c)[0])(pullbacks, x), x * np.cos(x))
+
+
+def test_each_element_gets_a_fresh_generator_of_its_own():
+    draws = qiln.vmap(lambda x: x + np.random.default_rng().random())(np.zeros(5))
+    assert len(set(draws)) == 5

@@ -65,7 +65,7 @@ def map_over(builder: Builder, count: Size, body: Region) -> list[Operand]:
 
 
 def _keeps_its_turn(node: Node) -> bool:
-    return isinstance(node.op, ops.Host) and not node.results
+    return isinstance(node.op, ops.Host) and (not node.results or node.op.label == "seed")
 
 
 def _mentions(variables: Sequence[Operand], sizes: set[Var]) -> bool:
