@@ -1,6 +1,9 @@
 """Every test run has its own disk cache, and seeded property tests."""
 
 import os
+import subprocess
+import sys
+import textwrap
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -24,3 +27,18 @@ def no_buffer_leaks(private_cache):
     before = native.runtime().leaked
     yield
     assert native.runtime().leaked == before
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Runs text as the `__main__` of a new process, and gives what it prints."""
+
+    def run(text, *args):
+        (path := tmp_path / "script.py").write_text(textwrap.dedent(text))
+        done = subprocess.run(
+            [sys.executable, path, *args], capture_output=True, text=True, timeout=900
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run

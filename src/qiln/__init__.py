@@ -9,6 +9,7 @@ from qiln.api.custom import checkpoint, custom_jvp, custom_vjp
 from qiln.api.derivatives import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
 from qiln.api.jacobians import hessian, jacfwd, jacrev
 from qiln.api.jit import disable_jit, jit
+from qiln.api.pickles import _unpickle as _unpickle  # Pickles name it.
 from qiln.api.pipeline import default_pipelines
 from qiln.api.programs import capture, evaluate
 from qiln.api.refs import new_ref

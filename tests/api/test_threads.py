@@ -125,3 +125,20 @@ def test_a_dropped_function_frees_its_machine_code(make):
     del f, scale
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_what_changes_between_a_trace_and_its_call_is_traced_again():
+    settings = {"mode": "a"}
+
+    def meddling(program):
+        settings["mode"] = next(modes, settings["mode"])
+        return program
+
+    def compiled():
+        return qiln.jit(lambda: len(settings["mode"]), pipelines=[("meddle", [meddling])])
+
+    modes = iter(["bb"])
+    assert compiled()() == 2
+    modes = ("c" * k for k in range(99))
+    with pytest.raises(qiln.CompileError, match="different each time it is read"):
+        compiled()()

@@ -11,6 +11,7 @@ from typing import Any
 
 from qiln import ops
 from qiln.api.linear import filled, slots, tangents_for
+from qiln.api.pickles import Portable, Saved
 from qiln.api.staging import Span, marked, splice, stand_in
 from qiln.api.values import (
     at,
@@ -35,7 +36,7 @@ from qiln.trace.tracers import Array
 Function = Callable[..., Any]
 
 
-class _Wrapper(Interpreted):
+class _Wrapper(Interpreted, Portable):
     __wrapped__: Function
     __name__ = "function"
 
@@ -45,6 +46,9 @@ class _Wrapper(Interpreted):
         functools.update_wrapper(self, fun, updated=())
         if active.get() is not None:
             born(self)
+
+    def _saved(self) -> Saved:
+        return {}, (self.__wrapped__,)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -61,7 +65,7 @@ class _Wrapper(Interpreted):
         raise NotImplementedError
 
 
-class _Checkpointed(_Wrapper):
+class _Checkpointed(_Wrapper, kind="checkpoint"):
     def _trace(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         span, result = Span(), call(function, args, kwargs)
         span.enclose(ops.Checkpoint(), [Const(0, INT64)])
@@ -127,6 +131,13 @@ class _Custom(_Wrapper):
         names = list(inspect.signature(fun).parameters) if nondiff_argnames else []
         self._nondiff = sorted({*nondiff_argnums, *map(names.index, nondiff_argnames)})
         self._rules: tuple[Any, ...] = ()
+
+    def _saved(self) -> Saved:
+        return {"nondiff_argnums": self._nondiff}, (self.__wrapped__, self._rules)
+
+    def _restore(self, *held: Any, **settings: Any) -> None:
+        super()._restore(held[0], **settings)
+        self._rules = held[1]
 
     def _positional(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         written = isinstance(function, FunctionType | MethodType | Interpreted | Inlined)
@@ -242,7 +253,7 @@ def _no_symbolic_zeros(asked: bool) -> None:
 
 
 @aware
-class custom_jvp(_Custom):
+class custom_jvp(_Custom, kind="custom_jvp"):
     """A function whose derivative is the rule given to `defjvp`, in forward and reverse mode."""
 
     @aware
@@ -287,7 +298,7 @@ class custom_jvp(_Custom):
 
 
 @aware
-class custom_vjp(_Custom):
+class custom_vjp(_Custom, kind="custom_vjp"):
     """A function whose derivative, in reverse mode only, is the pair of rules given to `defvjp`."""
 
     @aware

@@ -10,7 +10,7 @@ import numpy as np
 
 from qiln import ops, transforms
 from qiln.api.linear import LinearMap, filled, refuse_custom_vjp, slots, tangents_for
-from qiln.api.staging import Recording, stand_in, transformed
+from qiln.api.staging import Recording, pickled_as, stand_in, transformed
 from qiln.api.values import (
     dtype,
     fresh,
@@ -106,6 +106,7 @@ def without_aux(result: Any, has_aux: bool) -> tuple[Any, tuple[Any, ...]]:
     return result[0], (result[1],)
 
 
+@pickled_as("grad", Wanted)
 def _gradient(function: Any, wanted: Wanted, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     recording = wanted.record(function, args, kwargs)
     value, aux = without_aux(recording.result, wanted.has_aux)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
+from qiln.api.pickles import Portable, Saved, makes, record
 from qiln.api.values import conformed, dtype, fresh, is_array, is_value, rank, type_text
 from qiln.ir import Cloning, Node, Program, Var, tree
 from qiln.ir.objects import named
 from qiln.numpy.operands import shape_of
 from qiln.optimize import without_ownership
+from qiln.text import parse
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt
 from qiln.trace.objects import Interpreted
@@ -80,9 +83,16 @@ class _Relabelling(Cloning):
         return super().node(node)
 
 
-class Inlining(Interpreted):
+makes("program")(parse)
+copyreg.pickle(Program, lambda program: record("program", str(program)))
+
+
+class Inlining(Interpreted, Portable, kind="inlined program"):
     def __init__(self, program: Program) -> None:
         self.__name__, self.program = program.name, without_ownership(program)
+
+    def _saved(self) -> Saved:
+        return {"program": self.program}, ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         program, trace = self.program, current()

@@ -8,7 +8,7 @@ from typing import Any
 from qiln import ops, transforms
 from qiln.api.derivatives import Argnums, Function, Wanted, without_aux
 from qiln.api.linear import LinearMap, refuse_custom_vjp
-from qiln.api.staging import Recording, splice, transformed
+from qiln.api.staging import Recording, pickled_as, splice, transformed
 from qiln.api.values import fresh, operand_of, values_in, with_values
 from qiln.ir import (
     INDEX,
@@ -58,6 +58,7 @@ def _assembled(
     return (jacobian, *aux) if aux else jacobian
 
 
+@pickled_as("jacrev", Wanted)
 def _reverse(function: Any, wanted: Wanted, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace, recording = current(), wanted.record(function, args, kwargs)
     output, aux = without_aux(recording.result, wanted.has_aux)
@@ -84,6 +85,7 @@ def _reverse(function: Any, wanted: Wanted, args: Sequence[Any], kwargs: dict[st
     return _assembled(wanted, recording, output, blocks, aux)
 
 
+@pickled_as("jacfwd", Wanted)
 def _forward(function: Any, wanted: Wanted, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace, recording = current(), wanted.record(function, args, kwargs)
     output, aux = without_aux(recording.result, wanted.has_aux)

@@ -11,15 +11,27 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Self,
+    TypeVar,
+    overload,
+)
 
 import numpy as np
 
 from qiln import native
 from qiln.api import dumps, recompiles
 from qiln.api.compiling import compiling, lock
+from qiln.api.copies import anatomy_of
 from qiln.api.explaining import explained, warn_of_serial_loops
 from qiln.api.inlining import Inlining
+from qiln.api.pickles import Portable, Saved
 from qiln.api.pipeline import Pipeline, Pipelines, Stage, resolved, stages
 from qiln.api.signature import AbstractedAxes, Signature
 from qiln.ir import CompileError, PerformanceWarning, Program
@@ -28,10 +40,12 @@ from qiln.trace.objects import call
 from qiln.trace.places import born
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 
 _MANY_COMPILES = 16
 _MAX_VARIANTS = 256
+_MAX_TRIES = 5
 _STOPPED = (
     "target='mlir' stops before native code, so this function cannot run. "
     "Use f.compile(*args), and then read f.mlir or f.mlir_opt"
@@ -87,12 +101,20 @@ def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
     return False
 
 
+def _unmatched(*args: Any, **kwargs: Any) -> Any:
+    return _unmatched
+
+
 class Route(NamedTuple):
     """What happens to a traced program. `keeps` is the level of its dump."""
 
     pipelines: tuple[Pipeline, ...] = resolved(None)
     keeps: int = 0
     is_native: bool = True
+
+
+def _spelled(pipelines: Iterable[Pipeline]) -> Pipelines:
+    return [(name, [p.function if p.is_users else p.name for p in ps]) for name, ps in pipelines]
 
 
 @dataclass
@@ -108,14 +130,15 @@ class _Variant:
 _USUAL = Route()
 
 
-class Compiled(Inlined, Generic[P, R]):
+class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
     """What `jit` returns. A call runs machine code, which first finds the variant that applies."""
 
     # Held in a slot, the native entry point is called with no Python frame in between.
     # The other slots keep `functools.wraps` from handing this function's state on.
     __slots__ = (
-        "__call__", "__dict__", "__weakref__", "_entries", "_generation", "_history", "_latest",
-        "_options", "_recompile_reason", "_route", "_signature", "_warned", "stats",
+        "__call__", "__dict__", "__weakref__", "_entries", "_generation", "_history", "_inherited",
+        "_is_copy", "_latest", "_options", "_recompile_reason", "_route", "_signature", "_warned",
+        "stats",
     )  # fmt: skip
     __name__: str
 
@@ -141,18 +164,50 @@ class Compiled(Inlined, Generic[P, R]):
         self._recompile_reason: str | None = None
         """Why the latest variant was needed, if it is not the first."""
         self._warned: set[str] = set()
-        self._route = route
+        self._route, self._is_copy = route, False
+        self._inherited: set[native.Executable] = set()
+        """What it has in common with other copies of an unpickled function."""
         self._latest: _Variant | None = None
         self.__call__ = functools.partial(self._miss, 0)  # type: ignore[method-assign]
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Compiled[Concatenate[Any, Q], R], instance: object, owner: type | None = None
+    ) -> Callable[Q, R]: ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"<compiled {self.__wrapped__!r}>"
 
-    def __deepcopy__(self, memo: Any) -> Compiled[P, R]:
-        return self
+    def _saved(self) -> Saved:
+        options, (pipelines, keeps, is_native) = self._options, self._route
+        settings = self._signature.settings | {
+            "dynamic": options.dynamic,
+            "autograph": options.autograph,
+            "checks": options.checks,
+            "limits": options.limits.chosen,
+            "keep_intermediate": keeps,
+            "target": "binary" if is_native else "mlir",
+        }
+        passes = None if pipelines is _USUAL.pipelines else _spelled(pipelines)
+        return settings, (self.__wrapped__, options.seeds, passes, self._attributes())
+
+    def _attributes(self) -> dict[str, Any]:
+        """Those that its user may have set."""
+        own = ("__name__", "__qualname__", "__doc__")
+        return {k: v for k, v in vars(self).items() if k in own or not k.startswith("_")}
+
+    def _restore(self, *held: Any, **settings: Any) -> None:
+        function, seeds, pipelines, attributes = held
+        like = jit(function, seed=seeds, pipelines=pipelines, **settings)
+        Compiled.__init__(self, function, like._signature, like._options, like._route)
+        vars(self).update(attributes)
+
+    def _arrived(self) -> None:
+        self._is_copy = self._route == _USUAL
 
     @property
     def llvmir(self) -> str:
@@ -219,31 +274,55 @@ class Compiled(Inlined, Generic[P, R]):
             return call(self, args, kwargs)
         if _disabled.get():
             return self._run_plainly(args, kwargs)
-        try:
+        # Another thread may also change what the function reads, between its trace and its call.
+        for _ in range(_MAX_TRIES):
+            try:
+                with lock:
+                    is_news = generation != self._generation or self._inherit(args, kwargs)
+                    variant = None if is_news else self._compile(args, kwargs)
+            except Exception as error:
+                raise error.with_traceback(users_part(error))  # noqa: B904
+            if variant is None:
+                return self(*args, **kwargs)
+            if variant.entry is None:
+                raise CompileError(_STOPPED)
+            result = native.runtime().entry_point([_unmatched, variant.entry])(*args, **kwargs)
+            if result is not _unmatched:
+                return result
             with lock:
-                variant = self._compile(args, kwargs) if generation == self._generation else None
-        except Exception as error:
-            raise error.with_traceback(users_part(error))  # noqa: B904
-        if variant is None:
-            return self(*args, **kwargs)
-        if variant.entry is None:
-            raise CompileError(_STOPPED)
-        unstable = functools.partial(self._unstable, variant.entry)
-        return native.runtime().entry_point([unstable, variant.entry])(*args, **kwargs)
+                self._publish([other for other in self._entries if other is not variant.entry])
+                generation = self._generation
+        raise CompileError(
+            "something that this function reads from outside is different each time it is read, "
+            "so no compiled code can stand for it. Read it before the call, and pass it in"
+        )
+
+    def _inherit(self, args: Any, kwargs: Any) -> bool:
+        """Take the variants that other copies have compiled, and say whether there were any."""
+        if not self._is_copy or (anatomy := anatomy_of(self, args, kwargs)) is None:
+            return False
+        self._history, before = anatomy.family.history, self._generation
+        for traced, (kept, executable) in anatomy.inherited():
+            if executable not in self._inherited:
+                self._inherited.add(executable)
+                self._latest = _Variant(traced, kept, executable)
+                self._enter(self._latest, self._entries)
+        return self._generation != before
+
+    def _enter(self, variant: _Variant, others: list[Any]) -> None:
+        traced, executable = variant.traced, variant.executable
+        assert executable is not None
+        table = native.Table(
+            executable, traced.steps, traced.arity, traced.finish, traced.passed, _overlap
+        )
+        variant.entry = table.address, table
+        self._publish([variant.entry, *others[: _MAX_VARIANTS - 1]])
 
     def _run_plainly(self, args: Any, kwargs: Any) -> Any:
         if isinstance(self.__wrapped__, Inlining):
             with disable_jit(False):
                 return self(*args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
-
-    def _unstable(self, entry: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
-        with lock:
-            self._publish([other for other in self._entries if other is not entry])
-        raise CompileError(
-            "something that this function reads from outside is different each time it is read, "
-            "so no compiled code can stand for it. Read it before the call, and pass it in"
-        )
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
         arguments, limits = self._signature.arguments(args, kwargs), self._options.limits
@@ -262,8 +341,12 @@ class Compiled(Inlined, Generic[P, R]):
                     f"{limits.advice('compiles')}"
                 )
             variant = _Variant(traced)
-            self._build(variant, Stage(traced.program), self._entries[: _MAX_VARIANTS - 1])
+            self._build(variant, Stage(traced.program), self._entries)
             self._recompile_reason = reason
+            anatomy = anatomy_of(self, args, kwargs) if self._is_copy else None
+            if anatomy and variant.executable:
+                self._inherited.add(variant.executable)
+                anatomy.share(traced, (variant.stages, variant.executable))
             self._warn(traced)
             if variant.executable:
                 warn_of_serial_loops(variant.executable)
@@ -291,11 +374,7 @@ class Compiled(Inlined, Generic[P, R]):
             variant.executable = executable = native.Executable(stage.program)
             if dump:
                 dump.write(f"{stage.number + 1}_Native.ll", executable.llvmir)
-            table = native.Table(
-                executable, traced.steps, traced.arity, traced.finish, traced.passed, _overlap
-            )
-            variant.entry = table.address, table
-            self._publish([variant.entry, *others])
+            self._enter(variant, others)
             stats.disk_hits += executable.from_disk
             for phase, seconds in executable.times.items():
                 stats.times[phase] += seconds

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from qiln import ops, transforms
+from qiln.api.pickles import refusal
 from qiln.api.staging import Recording, splice, transformed
 from qiln.api.values import (
     at,
@@ -159,6 +161,15 @@ class LinearFunction(Interpreted):
     def __call__(self, *args: Any) -> Any:
         run = self._direction.compiled if active.get() is None else None
         return run(self._residuals, *args) if run else self._direction.apply(self._residuals, args)
+
+    def __reduce__(self) -> NoReturn:
+        raise refusal("a linear function cannot be pickled. Pickle a function that calls vjp")
+
+    def __copy__(self) -> LinearFunction:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LinearFunction:
+        return type(self)(copy.deepcopy(self._residuals, memo))
 
     def __repr__(self) -> str:
         return f"<linear function with {len(self._residuals)} residuals>"

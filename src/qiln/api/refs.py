@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from qiln.api.lending import require_not_lent
+from qiln.api.pickles import makes, record
 
 __traced__ = True
 
 
+@makes("ref")
 class Ref:
     """A mutable cell. Indexing reads a copy, and assigning to an index writes in place."""
 
@@ -43,6 +45,9 @@ class Ref:
     @property
     def size(self) -> Any:
         return self._value.size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return record("ref", self._value)
 
     def __repr__(self) -> str:
         return f"Ref({self._value!r})"

@@ -55,6 +55,15 @@ class Signature:
         if self._numbers or self._names:
             self._check_static()
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options of `jit` that make this signature."""
+        return {
+            "static_argnums": sorted(self._numbers),
+            "static_argnames": sorted(self._names),
+            "abstracted_axes": self._axes[0] if self._for_all else self._axes,
+        }
+
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
         try:

@@ -13,12 +13,13 @@ from typing import Any
 
 from qiln import ops
 from qiln.api.jit import Compiled, disable_jit
+from qiln.api.pickles import Portable, Saved, refusal
 from qiln.api.signature import Signature
 from qiln.api.values import is_value, operand_of, with_values
 from qiln.ir import Cloning, Node, Op, Operand, Region, Var, is_inexact, tree
 from qiln.numpy.operands import is_ordered, new_array
-from qiln.trace import Options, active
-from qiln.trace.context import current
+from qiln.trace import Limits, Options, active
+from qiln.trace.context import Stream, current
 from qiln.trace.objects import Interpreted, call, held_by
 from qiln.trace.places import born
 from qiln.trace.tracers import Array, Scalar, is_weak
@@ -27,7 +28,20 @@ Rule = Callable[..., Any]
 """Gets the function, the transformation's options, and then the call's args and kwargs."""
 
 
-class Transformation(Interpreted):
+_RULES: dict[str, tuple[Rule, Any]] = {}
+
+
+def pickled_as(name: str, options: Any = None) -> Callable[[Rule], Rule]:
+    """Gives a rule its name in pickles. Its options are None, or a named tuple of that class."""
+
+    def register(rule: Rule) -> Rule:
+        _RULES[name] = rule, options
+        return rule
+
+    return register
+
+
+class Transformation(Interpreted, Portable, kind="transformation"):
     __wrapped__: Any
 
     def __init__(self, rule: Rule, function: Any, options: Any) -> None:
@@ -37,29 +51,47 @@ class Transformation(Interpreted):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._rule(held_by(self, "__wrapped__"), self._options, args, kwargs)
 
+    def _saved(self) -> Saved:
+        for name, (rule, options) in _RULES.items():
+            if rule is self._rule:
+                given = self._options._asdict() if options else {}
+                return {"rule": name, **given}, (self.__wrapped__,)
+        raise refusal(f"this transformation of {self.__wrapped__!r} cannot be pickled")
 
-class _Transformed(Compiled[..., Any]):
+    def _restore(self, *held: Any, **settings: Any) -> None:
+        rule, options = _RULES[settings.pop("rule")]
+        Transformation.__init__(self, rule, held[0], options and options(**settings))
+
+
+class Transformed(Compiled[..., Any], kind="transformed"):
     """It has no plain form, so it compiles even under `disable_jit`."""
 
     __slots__ = ()
 
-    def __init__(self, transformation: Transformation) -> None:
+    def __init__(self, transformation: Transformation, seeds: Stream | None = None) -> None:
         inner = transformation.__wrapped__
-        options = (
-            Options(limits=inner._options.limits) if isinstance(inner, Compiled) else Options()
-        )
-        super().__init__(transformation, Signature(transformation, None, None, None), options)
+        limits = inner._options.limits if isinstance(inner, Compiled) else Limits()
+        signature = Signature(transformation, None, None, None)
+        super().__init__(transformation, signature, Options(seeds=seeds, limits=limits))
+        self._is_copy = getattr(inner, "_is_copy", False)
+
+    def _saved(self) -> Saved:
+        return {"streams": self._options.seeds is not None}, (self.__wrapped__, self._attributes())
+
+    def _restore(self, *held: Any, **settings: Any) -> None:
+        Transformed.__init__(self, held[0], Stream() if settings["streams"] else None)
+        vars(self).update(held[1])
 
     def _run_plainly(self, args: Any, kwargs: Any) -> Any:
         with disable_jit(False):
             return self(*args, **kwargs)
 
 
-class _Kept(dict[Any, _Transformed]):
+class _Kept(dict[Any, Transformed]):
     """A function's transformations. They go when it does, and are not pickled with it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Kept, ()
+        return dict, ()
 
 
 _recent, _MAX_RECENT = _Kept(), 16
@@ -89,7 +121,7 @@ def transformed(rule: Rule, function: Any, options: Any = None) -> Callable[...,
         kept = _recent
         for oldest in list(kept)[:-_MAX_RECENT]:
             kept.pop(oldest, None)
-    compiled: _Transformed = kept.get(key) or kept.setdefault(key, _Transformed(transformation))
+    compiled: Transformed = kept.get(key) or kept.setdefault(key, Transformed(transformation))
     return compiled
 
 

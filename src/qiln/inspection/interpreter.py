@@ -10,8 +10,9 @@ import numpy as np
 
 from qiln import ops
 from qiln.api.inlining import Inlining
+from qiln.api.pickles import Portable, Saved
 from qiln.api.programs import evaluate_with
-from qiln.api.staging import transformed
+from qiln.api.staging import pickled_as, transformed
 from qiln.inspection.replay import (
     EVERY,
     GATE,
@@ -41,16 +42,20 @@ def _rules(kind: type) -> tuple[tuple[str, Any], ...]:
     return tuple(found.items())
 
 
+@pickled_as("interpreted")
 def _rewritten(function: Any, _: None, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-class _Rewritten(Interpreted):
+class _Rewritten(Interpreted, Portable, kind="interpreted"):
     """The function's nodes, with the rules' own in place of those that they match."""
 
     def __init__(self, interpreter: Interpreter, function: Any) -> None:
         self.interpreter, self.__wrapped__ = interpreter, function
         self.__name__ = getattr(function, "__name__", "function")
+
+    def _saved(self) -> Saved:
+        return {}, (self.interpreter, self.__wrapped__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         interpreter, function = (held_by(self, name) for name in ("interpreter", "__wrapped__"))

@@ -21,7 +21,7 @@ from qiln.numpy.operands import (
     value_of,
 )
 from qiln.trace.builtins import to_float
-from qiln.trace.context import current
+from qiln.trace.context import Stream, current
 from qiln.trace.numbers import compare_sizes, require
 from qiln.trace.outside import Source
 from qiln.trace.places import Variable, born
@@ -146,11 +146,15 @@ def _default_rng(seed: Any = None) -> Generator:
         if not all(isinstance(part, int | np.integer) for part in np.ravel(seed).tolist()):
             current().refuse("default_rng compiles with no seed, or with integers for one")
         return Generator(_seeded(seed))
-    return _seeded_by(
-        Call(_seeded, [seed], {})
-        if seed is not None
-        else Call(partial(_drawn, current().options.seeds), [], {})
-    )
+    return _seeded_by(_drawing(None) if seed is None else Call(_seeded, [seed], {}))
+
+
+def _drawing(seeds: np.random.Generator | None) -> Call:
+    """The call that draws a state from these seeds, or else from those of `jit`."""
+    trace, own = current(), current().options.seeds
+    if isinstance(wanted := seeds or own, np.random.Generator) and wanted not in trace.seeds:
+        trace.seeds.append(wanted)
+    return Call(partial(_drawn, own if isinstance(own, Stream) else wanted), [], {})
 
 
 def _seeded_by(call: Call) -> Generator:
@@ -159,7 +163,7 @@ def _seeded_by(call: Call) -> Generator:
 
 
 @named("fresh_generator")
-def _drawn(seeds: np.random.Generator | None) -> tuple[Any, ...]:
+def _drawn(seeds: np.random.Generator | Stream | None) -> tuple[Any, ...]:
     """A random state of PCG64, whose increment must be odd."""
     words = np.frombuffer(os.urandom(32) if seeds is None else seeds.bytes(32), UINT64)
     return words[0], words[1], words[2] | np.uint64(1), words[3], np.uint64(0), np.uint64(0)
@@ -170,10 +174,9 @@ def program_generator(seeds: np.random.Generator | Generator | None = None) -> G
     trace = current()
     if isinstance(seeds, Generator):
         return seeds
-    seeds = seeds or trace.options.seeds
     if id(seeds) not in trace.generators:
         with trace.at(trace.root):
-            trace.generators[id(seeds)] = _seeded_by(Call(partial(_drawn, seeds), [], {})), seeds
+            trace.generators[id(seeds)] = _seeded_by(_drawing(seeds)), seeds
     generator: Generator = trace.generators[id(seeds)][0]
     return generator
 

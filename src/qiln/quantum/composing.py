@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from qiln.api.pickles import record
 from qiln.quantum.arrays import traced
 from qiln.quantum.devices import this_run
 from qiln.quantum.observables import as_operator, binary
@@ -27,6 +28,9 @@ class _Template(Interpreted):
 
     def __repr__(self) -> str:
         return f"qiln.{self.__name__}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return record("public", "qiln", self.__name__)
 
 
 def template(function: Callable[..., None]) -> _Template:

@@ -15,6 +15,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.api.conditionals import run as run_with
+from qiln.api.pickles import Portable, Saved
 from qiln.api.values import dtype, is_value, rank
 from qiln.ir import INT64, CompileError, Location, Node, Op, Operand, Size
 from qiln.ops.gates import MAX_QUBITS
@@ -40,7 +41,7 @@ class At(NamedTuple):
     positions: Any
 
 
-class Device:
+class Device(Portable, kind="device"):
     """`count` is None until a circuit shows its wires. `labels` is None if they are 0, 1, 2, ..."""
 
     def __init__(self, name: str, wires: Any, shots: Any, seed: Any, c_dtype: Any) -> None:
@@ -61,6 +62,14 @@ class Device:
             len(labels),
             None if labels == tuple(range(len(labels))) else labels,
         )
+
+    def _saved(self) -> Saved:
+        wires, c_dtype = self.labels or self.count, self.c_dtype.name
+        settings = {"name": self.name, "wires": wires, "shots": self.shots, "c_dtype": c_dtype}
+        return settings, (self.seeds,)
+
+    def _restore(self, *held: Any, **settings: Any) -> None:
+        super()._restore(seed=held[0], **settings)
 
     @property
     def wires(self) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from qiln import ops
+from qiln.api.pickles import Portable, Saved
 from qiln.api.staging import Span
 from qiln.ir import INT64, Effect, Operand
 from qiln.quantum.devices import Run, this_run
@@ -49,12 +50,20 @@ def _position(operand: Operand) -> Any:
     return wrap(operand, weak=not operand.shape)
 
 
-class _Modified(Interpreted):
+class _Modified(Interpreted, Portable, kind="modified gates"):
+    __wrapped__: Any
+
     def __init__(self, name: str, function: Any, control: Any = (), values: Any = None) -> None:
         functools.update_wrapper(self, function, updated=())
         self._name, self._control, self._values = name, control, values
         if active.get() is not None:
             born(self)
+
+    def _saved(self) -> Saved:
+        return {"name": self._name}, (self.__wrapped__, self._control, self._values)
+
+    def _restore(self, *held: Any, **settings: Any) -> None:
+        super()._restore(settings["name"], *held)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Applied:
         run = this_run(self._name)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from qiln.api.pickles import makes, record
 from qiln.api.values import is_value, rank, shape_text
 from qiln.ir import COMPLEX128, INT64
 from qiln.quantum.arrays import array, first_bit, insist, known, length, traced
@@ -74,6 +75,7 @@ class Operator(Algebraic):
         return pauli_product(self, other)
 
 
+@makes("pauli sum")
 @dataclass(frozen=True, eq=False)
 class PauliSum(Operator):
     """Each word has a mask of its wires with X or Y, and one of those with Y or Z.
@@ -86,6 +88,9 @@ class PauliSum(Operator):
     flips: Any
     signs: Any
     names: tuple[Hashable, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return record("pauli sum", self.weights, self.flips, self.signs, self.names)
 
     def paulis(self) -> PauliSum:
         return self
@@ -268,12 +273,16 @@ def dot(coeffs: Any, ops: Sequence[Any]) -> PauliSum:
     return Hamiltonian(coeffs, ops)
 
 
+@makes("dense observable")
 @dataclass(frozen=True, eq=False)
 class Dense(Operator):
     """A Hermitian matrix, or the projector on the basis state whose bits are a vector."""
 
     data: Any
     wires: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return record("dense observable", self.data, self.wires)
 
     def paulis(self) -> PauliSum:
         data, wires = known(self.data), list(listed(self.wires))

@@ -12,6 +12,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.api.conditionals import run as run_with
+from qiln.api.pickles import record
 from qiln.api.values import dtype, is_value, rank, shape_text
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Op, Operand
 from qiln.ops.gates import ALIASES, GATES
@@ -148,6 +149,9 @@ class GateType(Interpreted):
 
     def __repr__(self) -> str:
         return f"qiln.{self.name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return record("public", "qiln", self.name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -6,9 +6,10 @@ import copy
 import functools
 from collections.abc import Callable, Mapping
 from types import MethodType
-from typing import Any
+from typing import Any, Self
 
-from qiln.api.staging import transformed
+from qiln.api.pickles import Portable, Saved
+from qiln.api.staging import pickled_as, transformed
 from qiln.quantum.devices import Device
 from qiln.quantum.execution import Execution, Settings
 from qiln.quantum.jobs import Export
@@ -24,12 +25,13 @@ _MCM_METHODS = (None, "one-shot", "single-branch-statistics", "tree-traversal", 
 _FROM_DEVICE: Any = object()
 
 
+@pickled_as("qnode")
 def _called(qnode: QNode, _: None, args: Any, kwargs: Any) -> Any:
     return call(qnode, args, kwargs)
 
 
 @aware
-class QNode(Interpreted):
+class QNode(Interpreted, Portable, kind="qnode"):
     """A quantum function on a device. Called outside a compiled function, it compiles.
 
     Args:
@@ -41,6 +43,8 @@ class QNode(Interpreted):
         gradient_kwargs: `{"h": step}` for finite differences.
         interface: Taken for PennyLane's sake. Arguments and results are always NumPy's.
     """
+
+    __slots__ = ("_settings",)  # `functools.wraps` does not hand a slot on.
 
     def __init__(
         self,
@@ -72,6 +76,25 @@ class QNode(Interpreted):
         self.func, self._settings = func, Settings(device, shots, diff_method, mcm_method, step)
         if active.get() is not None:
             born(self)
+
+    def _saved(self) -> Saved:
+        device, shots, diff_method, mcm_method, step, passes = self._settings
+        settings = {"shots": shots, "diff_method": diff_method, "mcm_method": mcm_method}
+        return settings | {"gradient_kwargs": {"h": step}, "passes": passes}, (self.func, device)
+
+    def _restore(self, *held: Any, **settings: Any) -> None:
+        passes = settings.pop("passes")
+        super()._restore(*held, **settings)
+        self._settings = self._settings._replace(passes=passes)
+
+    def _arrived(self) -> None:
+        self._is_copy = True
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update((k, v) for k, v in vars(self).items() if k != "__transformed__")
+        other._settings = self._settings
+        return other
 
     @property
     def device(self) -> Device:

@@ -85,6 +85,7 @@ class _Closure(Recipe):
 class Callbacks(Recipes):
     def __init__(self) -> None:
         super().__init__()
+        self.trace.calls_back = True
         self.closures: dict[Function, _Closure] = {}
 
     def original(self, value: Any) -> Any:

@@ -86,6 +86,15 @@ class Plan:
     """For the layers above."""
 
 
+class Stream:
+    """Seeds that the caller sets for each call. They stand in for those of devices too."""
+
+    source: ContextVar[np.random.Generator] = ContextVar("stream")
+
+    def bytes(self, length: int) -> bytes:
+        return self.source.get().bytes(length)
+
+
 @dataclass(frozen=True)
 class Options:
     dynamic: bool = True
@@ -93,7 +102,7 @@ class Options:
     checks: bool = True
     standalone: bool = False
     """The program will run without guards, so all that it reads from outside is baked in."""
-    seeds: np.random.Generator | None = None
+    seeds: np.random.Generator | Stream | None = None
     """Where the program's own random numbers start from, at each call."""
     watcher: Any = None
     """Gets each circuit once its passes have run, and adds what will report its gates."""
@@ -194,6 +203,9 @@ class Trace(Builder):
         """The array parameters, by the names under which a guest has their elements specialised."""
         self.token = object()
         """Its traced values hold this, and so can tell whether they have outlived it."""
+        self.seeds: list[np.random.Generator] = []
+        """The seeds of `jit` and of devices that the program draws from."""
+        self.calls_back = False
         self.allowance = options.limits.operations
 
     def spend(self) -> None:

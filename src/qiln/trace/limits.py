@@ -25,6 +25,11 @@ class Limits(NamedTuple):
                 raise ValueError(f"limits[{name!r}] must be a positive int, not {value!r}")
         return Limits(**given or {})
 
+    @property
+    def chosen(self) -> dict[str, int]:
+        """Those that differ from the defaults."""
+        return {k: v for k, v in self._asdict().items() if v != self._field_defaults[k]}
+
     def advice(self, name: str) -> str:
         """The end of the message for a limit that has been reached."""
         return (

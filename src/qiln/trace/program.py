@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from qiln.ir import CompileError, Location, Program, Region, Var, VerifyError, tree, verify
 from qiln.ir.guards import Action, Layout, Step
-from qiln.trace.context import Options, Plan, Retrace, Trace, Unreachable, active
+from qiln.trace.context import Options, Plan, Retrace, Stream, Trace, Unreachable, active
 from qiln.trace.foreign import is_user_class
 from qiln.trace.functions import interpret
 from qiln.trace.guests import plugin_of
@@ -35,6 +35,8 @@ class Traced:
     """`finish` is None if the program's results need no more than a tuple around them.
 
     `subjects` says what each step looks at, and `arity` how the arguments were passed.
+    `changed` names what it writes to outside itself, and `seeds` are the generators that it draws
+    from. It `is_tied` if it uses objects at run time that no step names.
     """
 
     program: Program
@@ -46,6 +48,9 @@ class Traced:
     fallbacks: dict[str, Location]
     subjects: list[str]
     arity: tuple[int, tuple[str, ...]]
+    changed: list[str]
+    seeds: list[Any]
+    is_tied: bool
 
 
 def trace_call(
@@ -192,7 +197,15 @@ def _attempt(
         trace.fallbacks,
         outside.subjects,
         (count, tuple(keywords)),
+        [_changed(*change[:3]) for change in changes]
+        + [outside.parameters[k].source.name for k in written],
+        trace.seeds,
+        trace.calls_back or bool(trace.seeds and not isinstance(trace.options.seeds, Stream)),
     )
+
+
+def _changed(source: Source, action: Action | None, key: Any) -> str:
+    return key if source.name == "globals" and action == Action.ITEM else source.name
 
 
 def _all_results(forms: Sequence[str]) -> tuple[tree.Leaf, ...]:

@@ -7,27 +7,60 @@ import ast
 import copy
 import linecache
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from qiln.trace.desugar import without_match
 
 FunctionNode = ast.FunctionDef | ast.Lambda
-_Found = tuple[FunctionNode, str | None]
-"""A function, and the name of the innermost class around it."""
+
+
+class Text(NamedTuple):
+    """Source that starts on `line` of its file, inside the class `owner` if there is one."""
+
+    text: str
+    line: int
+    module: ast.Module
+    owner: str | None
+    imports: tuple[str, ...]
+
+    def covers(self, line: int) -> bool:
+        return 0 <= line - self.line <= self.text.count("\n")
+
+
+class Found(NamedTuple):
+    """A function to trace and as it is `written`, with the text that it is in.
+
+    `owner` is the innermost class around it, and `imports` are those that it was compiled with.
+    """
+
+    node: FunctionNode
+    written: FunctionNode
+    text: str
+    line: int
+    owner: str | None
+    imports: tuple[str, ...]
+
+
+arrived: dict[Any, Text] = {}
+"""The source that has come in pickles. It serves any equal code: cloudpickle drops file names."""
 
 
 def find_source(function: FunctionType) -> FunctionNode | None:
     """None if there is no source, or if the file has changed since the function was compiled."""
-    code = function.__code__
+    found = find(function.__code__, function.__globals__)
+    return None if found is None else found.node
+
+
+def find(code: CodeType, names: dict[str, Any] | None = None) -> Found | None:
     for _ in range(2):
-        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-        if (node := _match(code, text)) is not None:
-            return node
+        if found := _in_file(code, "".join(linecache.getlines(code.co_filename, names))):
+            return found
         linecache.checkcache(code.co_filename)
-    return None
+    texts = (text for text in list(arrived.values()) if text.covers(code.co_firstlineno))
+    return next(filter(None, (_match(code, text) for text in texts)), None)
 
 
 def _statements(node: ast.AST) -> Iterator[ast.AST]:
@@ -38,52 +71,74 @@ def _statements(node: ast.AST) -> Iterator[ast.AST]:
             yield from _statements(child)
 
 
-def _candidates(node: ast.AST, line: int, owner: str | None) -> Iterator[_Found]:
+def first_line(node: ast.AST) -> int:
+    return min(getattr(n, "lineno", 0) for n in (node, *getattr(node, "decorator_list", ())))
+
+
+def _candidates(
+    node: ast.AST, line: int, owner: str | None
+) -> Iterator[tuple[FunctionNode, str | None]]:
+    """The functions that start on the line, with or without their decorators."""
     for child in ast.iter_child_nodes(node):
-        first = min(getattr(n, "lineno", 0) for n in (child, *getattr(child, "decorator_list", ())))
+        first = first_line(child)
         if first <= line <= (getattr(child, "end_lineno", None) or line):
-            if isinstance(child, FunctionNode) and first == line:
+            if isinstance(child, FunctionNode) and line in (first, child.lineno):
                 yield child, owner
             inner = child.name if isinstance(child, ast.ClassDef) else owner
             yield from _candidates(child, line, inner)
 
 
 @lru_cache(maxsize=16)
-def _parse(text: str) -> ast.Module | None:
+def _parse(text: str) -> Text | None:
+    text = text.removeprefix("\ufeff")
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(text.removeprefix("\ufeff"))
+            module = ast.parse(text)
     except (SyntaxError, ValueError):
         return None
-
-
-@lru_cache(maxsize=1024)
-def _match(code: CodeType, text: str) -> FunctionNode | None:
-    module = _parse(text)
-    if module is None:
-        return None
     # Python compiles a method call differently if it saw the object's name being imported.
-    imported = [
+    imported = tuple(
         (alias.asname or alias.name).partition(".")[0]
         for statement in _statements(module)
         if isinstance(statement, ast.Import | ast.ImportFrom)
         for alias in statement.names
         if alias.name != "*"
-    ]
-    for node, owner in _candidates(module, code.co_firstlineno, None):
+    )
+    return Text(text, 1, module, None, imported)
+
+
+@lru_cache(maxsize=1024)
+def _in_file(code: CodeType, text: str) -> Found | None:
+    """A function keeps its nodes, by which a trace knows it, when its file's parse is dropped."""
+    whole = _parse(text)
+    return None if whole is None else _match(code, whole)
+
+
+@lru_cache(maxsize=1024)
+def _match(code: CodeType, text: Text) -> Found | None:
+    flags = code.co_flags & __future__.annotations.compiler_flag
+    for node, owner in _candidates(text.module, code.co_firstlineno, text.owner):
         if getattr(node, "name", "<lambda>") == code.co_name:
-            for imports in (imported, []):
-                compiled = _compile(node, owner, code, imports)
+            for imports in (text.imports, ()):
+                compiled = compile_alone(
+                    node, owner, code.co_filename, code.co_freevars, imports, flags
+                )
                 if compiled is not None and _same_code(compiled, code):
-                    return without_match(_mangled(node, owner))
+                    traced = without_match(_mangled(node, owner))
+                    return Found(traced, node, text.text, text.line, owner, imports)
     return None
 
 
-def _compile(
-    node: FunctionNode, owner: str | None, like: CodeType, imports: list[str]
+def compile_alone(
+    node: FunctionNode,
+    owner: str | None,
+    file: str,
+    closure: Sequence[str],
+    imports: Sequence[str],
+    flags: int,
 ) -> CodeType | None:
-    """Compile the node alone, in surroundings that give its names the meaning that they had."""
-    free = [name for name in like.co_freevars if name != "__class__"]
+    """Compile the node in surroundings that give its names the meaning that they had."""
+    free = [name for name in closure if name != "__class__"]
     lines = [f"import {name}" for name in imports]
     lines += [f"class {owner}:" if owner else "if True:", f" def outer({', '.join(free)}): pass"]
     module = ast.parse("\n".join(lines))
@@ -99,14 +154,13 @@ def _compile(
     for statement in body:
         ast.copy_location(statement, node)
     module.body[-1].body[0].body = body  # type: ignore[attr-defined]
-    flags = like.co_flags & __future__.annotations.compiler_flag
     try:
         with warnings.catch_warnings(action="ignore"):
-            code: CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
+            code: CodeType = compile(module, file, "exec", flags, dont_inherit=True)
     except SyntaxError:
         return None
     while not (
-        code.co_name == like.co_name
+        code.co_name == getattr(node, "name", "<lambda>")
         and code.co_firstlineno == node.lineno
         and code.co_qualname != "outer"
     ):

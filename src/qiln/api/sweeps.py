@@ -1,0 +1,208 @@
+"""`vmap` on an executor: the batch is cut into parts, and each part is a task.
+
+The cut depends on the size of the batch alone, and each part has its own stream of random numbers.
+So the result does not depend on the number of workers, nor on which of them runs a part.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from qiln.api.batches import NO_AXIS, Axes, in_order, inconsistent, mapped_axes, vectorized
+from qiln.api.compiling import compiling
+from qiln.api.jit import Compiled, tracing
+from qiln.api.pickles import Portable, Saved
+from qiln.api.progress import Progress
+from qiln.api.signature import Signature
+from qiln.api.staging import Transformation, Transformed, pickled_as
+from qiln.api.values import is_value, with_values
+from qiln.ir import CompileError, tree
+from qiln.trace import Argument, History, active, trace_call, users_part
+from qiln.trace.array_likes import converted, stands_for_array
+from qiln.trace.context import Stream, current
+from qiln.trace.objects import Interpreted
+
+_MAX_PARTS = 256
+_SEED_BYTES = 32
+
+
+@pickled_as("part of a sweep", Axes)
+def _part(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    count, *rest = args
+    return vectorized(function, axes._replace(axis_size=count), rest, kwargs)
+
+
+def _cuts(count: int) -> list[tuple[int, int]]:
+    """An axis of size 1 has a variant of its own, so all parts have that size or none has."""
+    parts = count if count <= _MAX_PARTS else min(_MAX_PARTS, count // 2)
+    return list(itertools.pairwise(count * k // parts for k in range(parts + 1)))
+
+
+class _Job(Portable, kind="sweep"):
+    """What all parts share. `given` is `(args, kwargs)`, with zeros for the values that are cut."""
+
+    def __init__(self, function: Transformed, given: Any, *, is_cut: list[bool]) -> None:
+        self.function, self.given, self.is_cut = function, given, is_cut
+
+    def _saved(self) -> Saved:
+        return {"is_cut": self.is_cut}, (self.function, self.given)
+
+    def run(self, count: int, slices: list[Any], seeds: np.random.SeedSequence) -> Any:
+        rest, values = iter(slices), filter(is_value, tree.leaves(self.given))
+        pairs = zip(values, self.is_cut, strict=True)
+        args, kwargs = with_values(self.given, (next(rest) if cut else v for v, cut in pairs))
+        token = Stream.source.set(np.random.default_rng(seeds))
+        try:
+            return self.function(count, *args, **kwargs)
+        finally:
+            Stream.source.reset(token)
+
+
+class _Parcel:
+    """A job that is pickled once for all parts, if at all, and unpickled once by each worker."""
+
+    def __init__(self, job: _Job | None, data: bytes = b"") -> None:
+        self.job, self.data = job, data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import pickle
+
+        self.data = self.data or pickle.dumps(self.job, pickle.HIGHEST_PROTOCOL)
+        return _Parcel, (None, self.data)
+
+
+@functools.lru_cache(maxsize=1)
+def _opened(data: bytes) -> _Job:
+    import pickle
+
+    job: _Job = pickle.loads(data)
+    return job
+
+
+def _delivered(parcel: _Parcel) -> _Parcel:
+    return parcel
+
+
+def _run_part(parcel: _Parcel, *part: Any) -> Any:
+    return (parcel.job or _opened(parcel.data)).run(*part)
+
+
+class Sweep(Interpreted):
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], axes: Axes, executor: Any) -> None:
+        if not callable(function):
+            raise TypeError(f"expected a function to transform, not {type(function).__name__}")
+        if not callable(getattr(executor, "submit", None)):
+            raise TypeError(
+                "executor must be a concurrent.futures executor or a Dask client, "
+                f"not {type(executor).__name__}"
+            )
+        functools.update_wrapper(self, function, updated=())
+        self._axes, self._executor = axes, executor
+        rule = Transformation(_part, function, axes._replace(axis_size=None))
+        self._part = Transformed(rule, Stream())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if active.get() is not None:
+            current().refuse(
+                "a vmap with an executor cannot be compiled or transformed. Make it the outermost, "
+                "as in vmap(grad(f), executor=...)"
+            )
+        args, kwargs = given = tree.map_leaves(_as_numpy, (args, kwargs))
+        found = list(mapped_axes(self._axes, args, kwargs))
+        count = self._count(found)
+        entropy = self._rehearse(count, args, kwargs)
+        blanks = with_values(given, (v if axis is None else 0 for _, axis, v in found))
+        job = _Job(self._part, blanks, is_cut=[axis is not None for _, axis, _ in found])
+
+        def part(number: int, start: int, stop: int) -> tuple[Any, ...]:
+            cut = ((v, axis % v.ndim) for _, axis, v in found if axis is not None)
+            slices = [v[(*[slice(None)] * axis, slice(start, stop))] for v, axis in cut]
+            return stop - start, slices, np.random.SeedSequence(entropy, spawn_key=(number,))
+
+        if not count:
+            return job.run(*part(0, 0, 0))
+        results = self._gather(job, [part(k, *cut) for k, cut in enumerate(_cuts(count))], count)
+        return with_values(results[0], self._joined(results))
+
+    def _count(self, found: Sequence[tuple[str, int | None, Any]]) -> int:
+        sizes = [(name, value.shape[axis]) for name, axis, value in found if axis is not None]
+        if self._axes.axis_size is not None:
+            sizes.insert(0, ("axis_size", operator.index(self._axes.axis_size)))
+        if not sizes:
+            raise ValueError(NO_AXIS)
+        (first, count), *others = sizes
+        if count < 0:
+            raise ValueError(f"vmap has a negative axis_size, {count}")
+        for name, size in others:
+            if size != count:
+                raise ValueError(inconsistent(first, name).format(count, size))
+        return int(count)
+
+    def _rehearse(self, count: int, args: Any, kwargs: Any) -> int:
+        """Trace the call here, to refuse what workers cannot do. Gives the seed of this call."""
+        part, function = self._part, self.__wrapped__
+        arguments = [Argument("axis_size", count)]
+        arguments += Signature(function, None, None, None).arguments(args, kwargs)
+        try:
+            with compiling(part._options.limits), tracing():
+                traced = trace_call(
+                    part.__wrapped__, arguments, list(kwargs), part._options, History()
+                )
+        except Exception as error:
+            raise error.with_traceback(users_part(error))  # noqa: B904
+        if traced.changed:
+            raise CompileError(
+                f"this function changes {traced.changed[0]}, and on an executor it would change a "
+                "copy. Return the new value. For random numbers, call np.random.default_rng inside"
+            )
+        sources = [*traced.seeds, *_seeds_of(function)]
+        drawn = b"".join(source.bytes(_SEED_BYTES) for source in sources)
+        return int.from_bytes(drawn or os.urandom(_SEED_BYTES))
+
+    def _gather(self, job: _Job, parts: list[tuple[Any, ...]], count: int) -> list[Any]:
+        submit, parcel = self._executor.submit, _Parcel(job)
+        if hasattr(self._executor, "scheduler_info"):
+            # Dask gets the job once. Unlike scattered data, a task's result outlives its worker.
+            submit = functools.partial(submit, pure=False)
+            parcel = submit(_delivered, parcel)
+        futures, results = [], []
+        try:
+            for part in parts:
+                futures.append(submit(_run_part, parcel, *part))
+            with Progress(getattr(self, "__name__", "vmap"), count, sys.stderr) as progress:
+                for future, (size, *_) in zip(futures, parts, strict=True):
+                    results.append(future.result())
+                    progress.advance(size)
+        finally:
+            for future in reversed(futures[len(results) :]):
+                future.cancel()
+        return results
+
+    def _joined(self, results: list[Any]) -> Iterator[Any]:
+        columns = zip(*(filter(is_value, tree.leaves(each)) for each in results), strict=True)
+        found = in_order(self._axes.out_axes, results[0], "out_axes")
+        for (_, axis, first), column in zip(found, columns, strict=True):
+            yield first if axis is None else np.concatenate(column, axis)
+
+
+def _seeds_of(function: Any) -> Iterator[np.random.Generator]:
+    """Those that `jit` has given to the function, or to one that it transforms."""
+    while function is not None:
+        seeds = function._options.seeds if isinstance(function, Compiled) else None
+        if isinstance(seeds, np.random.Generator):
+            yield seeds
+        function = getattr(function, "__wrapped__", None)
+
+
+def _as_numpy(value: Any) -> Any:
+    return converted(value) if stands_for_array(type(value)) else value
