@@ -6,7 +6,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 CATALYST := .bench/consumer
 
-.PHONY: demo test test-catalyst fuzz lint bench
+.PHONY: demo test test-catalyst test-install fuzz lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,10 @@ test: $(READY)
 # Catalyst pins its own JAX, so it has an environment of its own.
 test-catalyst: $(READY) $(CATALYST)/.ready
 	CATALYST_PYTHON=$(CATALYST)/bin/python $(BIN)/python -m pytest -q tests/consumers
+
+# Installs qiln outside the checkout, from its wheel and from git, and runs the demo.
+test-install:
+	PYTHON=$(PYTHON) .ci/install
 
 fuzz: $(READY)
 	QILN_DEBUG_ALLOCATOR=1 QILN_CACHE=0 FUZZ_SEED=$(SEED) \
