@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -169,6 +170,9 @@ class Trace(Builder):
         self.options, self.plan = options, plan
         self.root = self.scope = Scope(None, self.block)
         self.definitions: dict[Var, Node] = {}
+        self._turns: dict[Node, int] = {}
+        """Orders the nodes as the program does."""
+        self._clock = itertools.count()
         self.inputs: dict[Var, str | None] = {}
         """The program's parameters and sizes. Those that can be specialised have a name."""
         self.loop_params: dict[Var, Scope] = {}
@@ -243,13 +247,16 @@ class Trace(Builder):
         self.spend()
         results = super().add(node)
         if results is node.results:
-            self.definitions.update(dict.fromkeys(results, node))
+            self.define(node)
         return results
 
     def keep(self, node: Node) -> None:
         super().keep(node)
+        self.define(node)
+
+    def define(self, node: Node) -> None:
+        self._turns[node] = next(self._clock)
         for result in node.results:
-            self.definitions.pop(result, None)  # Their order is the program's.
             self.definitions[result] = node
 
     @contextmanager
@@ -331,8 +338,7 @@ class Trace(Builder):
         if keys:
             self.plan.static |= keys
             raise Retrace
-        order = {node: k for k, node in enumerate(self.definitions.values() if nodes else ())}
-        region = Region((), sorted(nodes, key=order.__getitem__), [operand])
+        region = Region((), sorted(nodes, key=self._turns.__getitem__), [operand])
         if carried := region.uses & self.loop_params.keys():
             renaming = Renaming()
             for var in carried:

@@ -333,7 +333,7 @@ class Outside:
         self.guard(source, np.ndarray.tobytes)
         data = np.array(source.value.T if transposed else source.value, order="C")
         data.flags.writeable = False
-        self.trace.definitions[var] = Node(ops.Constant(data), (), [var])
+        self.trace.define(Node(ops.Constant(data), (), [var]))
 
     def _container(
         self, source: Source, items: dict[Any, Any], dynamic: bool | None, axes: Axes | None
