@@ -27,7 +27,7 @@ from weakref import WeakSet
 
 import cloudpickle
 
-from qiln.api.pickles import MAIN, Portable, is_importable, is_named, makes, record, refusal
+from qiln.api.pickles import MAIN, Portable, is_importable, is_named, makes, record
 from qiln.trace.excerpts import Excerpt, code_of, excerpt_of
 from qiln.trace.foreign import is_own_file
 
@@ -149,7 +149,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return *value._blank(), self.state(value)
         if _is_qilns(value):
             if id(value) not in _public_names():
-                raise refusal(
+                raise pickle.PicklingError(
                     f"this function reads {value.__name__}, which qiln has made and cannot pickle. "
                     "Make it inside the function"
                 )

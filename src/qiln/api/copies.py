@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pickle import PicklingError, dumps
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -101,8 +102,6 @@ class Anatomy:
 
     def described(self, part: Any) -> tuple[Any, ...]:
         """What a trace may know of the part without a guard, with the numbers of other parts."""
-        from pickle import dumps
-
         if isinstance(part, FunctionType):
             if _lasts(part):
                 return (part,)
@@ -159,8 +158,6 @@ class Anatomy:
 
 
 def anatomy_of(function: Portable, *arguments: Any) -> Anatomy | None:
-    from pickle import PicklingError
-
     try:
         return Anatomy(function, arguments)
     except PicklingError:

@@ -28,7 +28,6 @@ import numpy as np
 from qiln import native
 from qiln.api import dumps, recompiles
 from qiln.api.compiling import compiling, lock
-from qiln.api.copies import anatomy_of
 from qiln.api.explaining import explained, warn_of_serial_loops
 from qiln.api.inlining import Inlining
 from qiln.api.pickles import Portable, Saved
@@ -38,6 +37,9 @@ from qiln.ir import CompileError, PerformanceWarning, Program
 from qiln.trace import History, Inlined, Limits, Options, Traced, active, trace_call, users_part
 from qiln.trace.objects import call
 from qiln.trace.places import born
+
+if TYPE_CHECKING:
+    from qiln.api.copies import Anatomy
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -297,9 +299,16 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
             "so no compiled code can stand for it. Read it before the call, and pass it in"
         )
 
+    def _anatomy(self, args: Any, kwargs: Any) -> Anatomy | None:
+        if not self._is_copy:
+            return None
+        from qiln.api.copies import anatomy_of  # Only a process that unpickles needs it.
+
+        return anatomy_of(self, args, kwargs)
+
     def _inherit(self, args: Any, kwargs: Any) -> bool:
         """Take the variants that other copies have compiled, and say whether there were any."""
-        if not self._is_copy or (anatomy := anatomy_of(self, args, kwargs)) is None:
+        if (anatomy := self._anatomy(args, kwargs)) is None:
             return False
         self._history, before = anatomy.family.history, self._generation
         for traced, (kept, executable) in anatomy.inherited():
@@ -343,8 +352,7 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
             variant = _Variant(traced)
             self._build(variant, Stage(traced.program), self._entries)
             self._recompile_reason = reason
-            anatomy = anatomy_of(self, args, kwargs) if self._is_copy else None
-            if anatomy and variant.executable:
+            if variant.executable and (anatomy := self._anatomy(args, kwargs)):
                 self._inherited.add(variant.executable)
                 anatomy.share(traced, (variant.stages, variant.executable))
             self._warn(traced)

@@ -6,10 +6,10 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pickle import PicklingError
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from qiln import ops, transforms
-from qiln.api.pickles import refusal
 from qiln.api.staging import Recording, splice, transformed
 from qiln.api.values import (
     at,
@@ -163,7 +163,7 @@ class LinearFunction(Interpreted):
         return run(self._residuals, *args) if run else self._direction.apply(self._residuals, args)
 
     def __reduce__(self) -> NoReturn:
-        raise refusal("a linear function cannot be pickled. Pickle a function that calls vjp")
+        raise PicklingError("a linear function cannot be pickled. Pickle a function that calls vjp")
 
     def __copy__(self) -> LinearFunction:
         return self

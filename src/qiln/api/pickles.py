@@ -17,6 +17,7 @@ import copy
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from pickle import PicklingError, UnpicklingError
 from typing import Any, ClassVar, Self, SupportsIndex, TypeVar
 
 VERSION = 1
@@ -45,16 +46,8 @@ def record(kind: str, *fields: Any) -> tuple[Any, ...]:
     return _unpickle, (VERSION, kind, *fields)
 
 
-def refusal(message: str) -> Exception:
-    from pickle import PicklingError
-
-    return PicklingError(message)
-
-
 def _unpickle(version: int, kind: str, *fields: Any) -> Any:
     if version > VERSION:
-        from pickle import UnpicklingError
-
         raise UnpicklingError(
             f"this pickle has format {version}, and this qiln reads formats up to {VERSION}. "
             "Install the release of qiln that wrote it, or a later one"
@@ -112,7 +105,7 @@ class Portable:
 
     def _blank(self) -> tuple[Any, ...]:
         if _CLASSES.get(getattr(self, "_kind", "")) is not type(self):
-            raise refusal(f"a {type(self).__name__} cannot be pickled")
+            raise PicklingError(f"a {type(self).__name__} cannot be pickled")
         return record("blank", self._kind)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from pickle import PicklingError
 from types import FunctionType, MethodType
 from typing import Any
 
 from qiln import ops
 from qiln.api.jit import Compiled, disable_jit
-from qiln.api.pickles import Portable, Saved, refusal
+from qiln.api.pickles import Portable, Saved
 from qiln.api.signature import Signature
 from qiln.api.values import is_value, operand_of, with_values
 from qiln.ir import Cloning, Node, Op, Operand, Region, Var, is_inexact, tree
@@ -56,7 +57,7 @@ class Transformation(Interpreted, Portable, kind="transformation"):
             if rule is self._rule:
                 given = self._options._asdict() if options else {}
                 return {"rule": name, **given}, (self.__wrapped__,)
-        raise refusal(f"this transformation of {self.__wrapped__!r} cannot be pickled")
+        raise PicklingError(f"this transformation of {self.__wrapped__!r} cannot be pickled")
 
     def _restore(self, *held: Any, **settings: Any) -> None:
         rule, options = _RULES[settings.pop("rule")]

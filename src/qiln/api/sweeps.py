@@ -10,6 +10,7 @@ import functools
 import itertools
 import operator
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -73,16 +74,12 @@ class _Parcel:
         self.job, self.data = job, data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        import pickle
-
         self.data = self.data or pickle.dumps(self.job, pickle.HIGHEST_PROTOCOL)
         return _Parcel, (None, self.data)
 
 
 @functools.lru_cache(maxsize=1)
 def _opened(data: bytes) -> _Job:
-    import pickle
-
     job: _Job = pickle.loads(data)
     return job
 

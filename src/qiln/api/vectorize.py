@@ -7,7 +7,6 @@ from typing import Any
 
 from qiln.api.batches import Axes, vectorized
 from qiln.api.staging import transformed
-from qiln.api.sweeps import Sweep
 from qiln.api.values import is_leaf
 from qiln.ir import tree
 from qiln.trace.merge import describe
@@ -42,4 +41,8 @@ def vmap(
                 f"vmap in_axes and out_axes must hold ints and None, not {describe(leaf)}"
             )
     axes = Axes(in_axes, out_axes, axis_size)
-    return transformed(vectorized, fun, axes) if executor is None else Sweep(fun, axes, executor)
+    if executor is None:
+        return transformed(vectorized, fun, axes)
+    from qiln.api.sweeps import Sweep  # Few programs need it, and all would wait for it.
+
+    return Sweep(fun, axes, executor)
