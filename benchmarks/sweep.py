@@ -1,6 +1,6 @@
 """Times a sweep of long single-threaded calls on one Dask worker process and on two.
 
-python benchmarks/sweep.py [--calls 32] [--steps 20000000] [--repeats 3] [--executor dask|processes]
+python benchmarks/sweep.py [--calls 32] [--steps 10000000] [--repeats 3] [--executor dask|processes]
 """
 
 import argparse
@@ -52,7 +52,7 @@ def main():
     executors = {"dask": dask, "processes": processes}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--calls", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=20_000_000)
+    parser.add_argument("--steps", type=int, default=10_000_000)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--executor", choices=executors, default="dask")
     options = parser.parse_args()
