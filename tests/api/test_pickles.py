@@ -333,3 +333,21 @@ def test_copies_share_code_for_the_functions_that_they_are_passed():
     (first, g), (second, h) = (again(task(gain), cloudpickle) for gain in (2.0, 3.0))
     assert [first(g, 1.0), second(h, 1.0), second.stats.compiles] == [1, 2, 0]
     assert [first(h, 1.0), second(g, 1.0)] == [2, 1]
+
+
+def test_a_pennylane_program():
+    qml = pytest.importorskip("pennylane")
+    from qiln.plugin.compiler import qjit
+
+    def program(offset):
+        @qml.qnode(qml.device("default.qubit", wires=1))
+        def circuit(a):
+            qml.RX(a + offset[0] if a > 0 else 0.0, 0)
+            return qml.expval(qml.Z(0))
+
+        return qjit(circuit)
+
+    for offset in (0.25, 0.5):
+        f = program([offset])
+        assert type(again(f)) is type(f)
+        same(again(f)(1.0), np.cos(1 + offset))

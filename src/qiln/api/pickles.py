@@ -29,6 +29,8 @@ Saved = tuple[dict[str, Any], tuple[Any, ...]]
 
 _MAKERS: dict[str, Callable[..., Any]] = {}
 _CLASSES: dict[str, type[Portable]] = {}
+_HOMES = {"pennylane qjit": "qiln.plugin.internals"}
+"""The modules of the kinds that `import qiln` does not bring."""
 
 
 def makes(kind: str) -> Callable[[Maker], Maker]:
@@ -62,6 +64,8 @@ _unpickle.__module__ = "qiln"
 
 @makes("blank")
 def _blank(kind: str) -> Portable:
+    if kind in _HOMES:
+        import_module(_HOMES[kind])
     return object.__new__(_CLASSES[kind])
 
 

@@ -36,7 +36,7 @@ _traces = 0
 _originals: dict[FunctionType, FunctionType] = {}
 
 
-class QJIT(Compiled[..., Any]):
+class QJIT(Compiled[..., Any], kind="pennylane qjit"):
     """PennyLane knows a compiled function by this name: to draw it, and not to transform it."""
 
     __slots__ = ()

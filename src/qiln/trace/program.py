@@ -200,7 +200,9 @@ def _attempt(
         [_changed(*change[:3]) for change in changes]
         + [outside.parameters[k].source.name for k in written],
         trace.seeds,
-        trace.calls_back or bool(trace.seeds and not isinstance(trace.options.seeds, Stream)),
+        trace.calls_back
+        or trace.guest is not None
+        or bool(trace.seeds and not isinstance(trace.options.seeds, Stream)),
     )
 
 
