@@ -65,7 +65,13 @@ def scanned(x):
     return qiln.lax.scan(lambda i, _: (i + 1, x + len("a" * i)), 0, None, length=12)[1]
 
 
-@pytest.mark.parametrize("f", [explicit, scanned])
+def plain(x):
+    for i in range(12):
+        x += len("a" * i)
+    return x
+
+
+@pytest.mark.parametrize("f", [plain, explicit, scanned])
 def test_unroll(f):
     with refusal("unroll", 11):
         qiln.jit(f, limits={"unroll": 11})(1.0)

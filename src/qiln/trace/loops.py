@@ -27,7 +27,6 @@ from qiln.trace.tracers import Tracer, as_operand, as_size, integer, is_number, 
 if TYPE_CHECKING:
     from qiln.trace.statements import Frame
 
-MAX_UNROLLED = 20_000
 _LONG_LIST = 32
 """A list of more numbers than this becomes a table."""
 
@@ -201,7 +200,7 @@ class Loop(Header):
         self, items: Iterator[Any] | None, going: Variable, error: CompileError | None
     ) -> None:
         frame, trace = self.frame, self.trace
-        for _ in range(MAX_UNROLLED):
+        for _ in range(trace.options.limits.unroll + 1):
             if items is None and isinstance(going.value, Tracer) and error is not None:
                 going.value = bool(trace.concrete(as_operand(going.value, BOOL), error))
             item = None if items is None or going.value is False else next(items, UNBOUND)
@@ -214,5 +213,4 @@ class Loop(Header):
 
             fork(going.value, once, lambda: None)
         frame.go_to(self.node)
-        reason = f" It is unrolled because {error}" if error else ""
-        trace.refuse(f"this loop would be unrolled more than {MAX_UNROLLED} times.{reason}")
+        trace.too_many_iterations(error)
