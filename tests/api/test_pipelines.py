@@ -83,12 +83,12 @@ def test_levels_and_cache_hits(monkeypatch, tmp_path):
         assert kept.llvmir == plain.llvmir == Path("wasteful/6_Native.ll").read_text()
         assert kept.stats.disk_hits == 1
         found[level] = [name for name in files() if "/" in name]
-    assert len(found[3]) == 11 and not found[True] and len(files()) == 6
+    assert len(found[3]) == 14 and not found[True] and len(files()) == 6
     assert (
         found["changed"]
         == [
             "2_cleaning/3_EliminateDeadCodePass.qiln",
-            "4_fusion/1_FusePass.qiln",
+            "4_fusion/2_FusePass.qiln",
             "5_bufferization/1_BufferizePass.qiln",
         ][: len(found["changed"])]
         and len(found["changed"]) > 1

@@ -70,9 +70,7 @@ def explained(traced: Traced, executable: native.Executable, cause: str | None) 
     for location, remark in _remarks(traced, executable):
         remarks[location][remark] = None
     name, file = traced.program.name, None
-    lines = [
-        f"{name} was compiled again because {cause}." if cause else f"{name} was compiled once."
-    ]
+    lines = [f"{name} was compiled again: {cause}." if cause else f"{name} was compiled once."]
     if traced.specialised:
         lines.append(f"It is specialised on the value of {', '.join(traced.specialised)}.")
     for location in sorted(remarks):

@@ -60,7 +60,8 @@ def parameters(program: Program, args: Any, kwargs: Any) -> list[Any]:
                     f"argument {param.name} must be {wanted} of {param.dtype}, "
                     f"not {type_text(value)}"
                 )
-            found[leaf.position] = value
+            if found.setdefault(leaf.position, value) is not value:
+                raise ValueError(f"the program takes one array twice, as {param.name}")
     for k, param in enumerate(params):
         if k not in found:
             raise TypeError(

@@ -212,6 +212,11 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
         self._is_copy = self._route == _USUAL
 
     @property
+    def user_function(self) -> Any:
+        """What PennyLane draws."""
+        return self.__wrapped__
+
+    @property
     def llvmir(self) -> str:
         """The latest variant as LLVM IR."""
         with lock:
@@ -237,7 +242,7 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
 
     def explain(self) -> str:
         """What became of each source line in the latest variant, and why that was compiled."""
-        return explained(self._latest_variant().traced, self._executable(), None)
+        return explained(self._latest_variant().traced, self._executable(), self._recompile_reason)
 
     def compile(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Compile the variant for these arguments, and do not run it."""
@@ -402,6 +407,10 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
                 f"because {self._recompile_reason}"
             )
             warnings.warn(message, PerformanceWarning, stacklevel=4)
+
+
+# By this name PennyLane refuses to transform a compiled function, where it would else do nothing.
+Compiled.__name__ = "QJIT"
 
 
 @overload

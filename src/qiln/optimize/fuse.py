@@ -91,16 +91,18 @@ class _Fusion:
                 self.writes[self.owner(array)].append(number)
             if ops.is_alias(node):
                 self.owners[node.result] = self.owner(node.operands[0])
+        for node in self.nodes:
             if isinstance(node.op, ops.Fusible) and node.result.shape:
                 arrays = {operand for operand in node.operands if operand.shape}
                 self.expressions[node.result] = node
                 weight = node.op.cost(node) + sum(self.weights.get(a, 1) for a in arrays)
                 self.weights[node.result] = min(weight, _CHEAP + 1)
-                self.sources[node.result] = frozenset(map(self.owner, arrays)).union(
-                    *(self.sources.get(a, ()) for a in arrays)
-                )
-        written = frozenset(self.writes)
-        self.sources = {value: found & written for value, found in self.sources.items()}
+                written = frozenset(filter(self.writes.__contains__, map(self.owner, arrays)))
+                sources = written.union(*(self.sources.get(a, ()) for a in arrays))
+                if len(sources) > _MAX_DEPTH and not isinstance(node.op, ops.View):
+                    self.stored.add(node.result)
+                    sources = frozenset()
+                self.sources[node.result] = sources
 
     def decide(self, number: int, node: Node) -> None:
         if (value := _streamed(node)) is not None:

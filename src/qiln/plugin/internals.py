@@ -17,7 +17,6 @@ import autoray
 import pennylane as qml
 from pennylane.queuing import AnnotatedQueue, QueuingManager
 
-from qiln.api.jit import Compiled
 from qiln.ir import CompileError
 from qiln.trace import active
 from qiln.trace.tracers import Array, Scalar
@@ -34,16 +33,6 @@ DEVICE_STATE = ("_wires", "_rng")
 _lock = threading.Lock()
 _traces = 0
 _originals: dict[FunctionType, FunctionType] = {}
-
-
-class QJIT(Compiled[..., Any], kind="pennylane qjit"):
-    """PennyLane knows a compiled function by this name: to draw it, and not to transform it."""
-
-    __slots__ = ()
-
-    @property
-    def user_function(self) -> Any:
-        return self.__wrapped__
 
 
 def require_supported() -> None:
