@@ -8,6 +8,8 @@ import pytest
 from oracle import Corpus, agree, behaves_alike, define, outcome, rand, same, same_outcome
 
 import qiln
+from qiln import ops
+from qiln.api.pipeline import optimize
 
 independent, dependent = Corpus(), Corpus()
 MATRICES = (rand(300, 200),), (rand(3, 2),), (rand(0, 2),)
@@ -214,6 +216,49 @@ def test_prange_vouches_for_indices_that_depend_on_data():
     assert "for<independent=True>" in str(qiln.parse(str(qiln.capture(permuted)(x, order))))
     gradient = qiln.grad(lambda x: permuted(x, order).sum())(x)
     same(gradient, np.cos(x) * np.roll(x, 1) + np.roll(np.sin(x), -1))
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "window[mine] = k",
+        "window[mine] += labels[mine]",
+        "np.copyto(window, labels + 1, where=mine)",
+        "np.add(window, 1, out=window, where=mine)",
+        "window[0, :3][mine[0, :3]] = 7",
+        "window.T[mine.T] = k",
+    ],
+)
+def test_prange_stores_nothing_that_a_mask_leaves_to_other_iterations(statement):
+    f = define(
+        "def f(out, starts, labels):\n    for k in qiln.prange(len(starts)):\n"
+        "        window = out[starts[k] : starts[k] + len(labels)]\n"
+        f"        mine = labels == k\n        {statement}\n"
+    )
+    labels = np.arange(20_000).reshape(100, 200) % 64
+    args = np.zeros((101, 200)), np.ones(64, int), labels
+    agree(f, *[args] * 30)
+    assert is_shared(f, args)
+    nodes = list(optimize(qiln.capture(f)(*args)).body.walk())
+    (branch,) = (
+        n for n in nodes if isinstance(n.op, ops.Branch) and any(r.shape for r in n.results)
+    )
+    stores = [n for n in nodes if ops.targets(n) and n.results[0].type == branch.result.type]
+    assert stores and set(stores) <= set(branch.regions[0].nodes)
+
+
+def test_prange_adds_nothing_between_shifted_windows():
+    def f(out, starts, x):
+        for k in qiln.prange(len(starts)):
+            row, added = out[starts[k]], x[k, :5]
+            row[:5] += added
+            row[10:15] += added
+            row[20:25] += added
+
+    args = np.zeros((3, 25)), np.array([2, 0]), rand(2, 5)
+    agree(f, args, dynamic=False)
+    program = optimize(qiln.capture(f, dynamic=False)(*args))
+    assert not any(isinstance(node.op, ops.Select) for node in program.body.walk())
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ becomes
     %0: f64[%n + %m] = empty
     %1: f64[%n + %m] = update %0[$0], %a
     %c: f64[%n + %m] = update %1[$0 + %n], %b
+
+No pipeline goes without this pass, so it also runs `masked_stores.py`, which `prange` relies on.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ from collections.abc import Sequence
 
 from qiln import ops
 from qiln.ir import INT64, Const, Effect, Node, Operand, Program
+from qiln.optimize.masked_stores import narrow_masked_stores
 from qiln.optimize.rewriter import Rewriter
 
 
@@ -78,4 +81,4 @@ def lower(program: Program) -> Program:
         program = lowering.program(program)
         if not lowering.changed:
             break
-    return program
+    return narrow_masked_stores(program)

@@ -35,6 +35,7 @@ from qiln.ir import (
     product,
 )
 from qiln.optimize.dead_code import eliminate_dead_code
+from qiln.optimize.masked_stores import is_vouched
 
 _LEAST_TERMS = 3
 
@@ -59,7 +60,8 @@ def _join(region: Region) -> Region:
             builder.location = node.location
             ops.define(builder, node.result, _one_pass(builder, terms))
         else:
-            regions = tuple(map(_join, node.regions))
+            # The edges add zeros outside the windows, where another iteration may be writing.
+            regions = node.regions if is_vouched(node) else tuple(map(_join, node.regions))
             builder.block.nodes.append(
                 node if regions == node.regions else node.replace(regions=regions)
             )
