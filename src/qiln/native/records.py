@@ -111,7 +111,7 @@ class Boxing(IntEnum):
     PYTHON = 3
 
 
-# CPython's and NumPy's own structs, whose layouts `library.py` checks against live objects.
+# CPython's and NumPy's own structs, whose layouts `support.py` checks against live objects.
 Record("ob_type payload:0", object.__basicsize__ - 8)
 Record(
     "np_data np_rank:32 np_shape np_strides np_base np_dtype np_flags:32 "
