@@ -165,3 +165,41 @@ def test_changed_lists_and_methods_are_never_stale(monkeypatch):
     monkeypatch.setattr(Shift, "__call__", lambda self, out, source: out.fill(self.amount))
     run(out)
     same(out, np.full(2, 100.0))
+
+
+class Backwards:
+    def __init__(self, *items):
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, k):
+        return self.items[k]
+
+    def __iter__(self):
+        return iter(self.items[::-1])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{1: 5, 0: 7}, {0: 3, 1: 9, 2: 4}],
+        [{1, 4}, {2, 3, 7}],
+        [[6, 5], {8: 1, 9: 2, 4: 3}],
+        [Backwards(1, 2), Backwards(3, 4, 5)],
+    ],
+)
+def test_a_picked_container_is_iterated_in_its_own_way(rows):
+    def digits(k):
+        total = 0
+        for item in rows[k]:
+            total = 10 * total + item
+        return total
+
+    def unpacked(k):
+        first, second = rows[k]
+        return first, second
+
+    agree(digits, (0,), (1,))
+    behaves_alike(unpacked, (0,), (1,))

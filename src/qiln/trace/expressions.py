@@ -19,7 +19,7 @@ from qiln.trace.lists import RunTimeList, made, repeated
 from qiln.trace.liveness import targets
 from qiln.trace.numbers import compare_sizes, require
 from qiln.trace.objects import call, get_attribute, set_attribute
-from qiln.trace.operators import apply_operator, get_item, iterate, set_item
+from qiln.trace.operators import apply_operator, by_position, get_item, iterate, set_item
 from qiln.trace.places import DEAD, Choice, Place, Variable, born, read
 from qiln.trace.sequences import counted
 from qiln.trace.source import FunctionNode
@@ -153,7 +153,7 @@ class Expressions(Names):
                     self.test(test), lambda: self.evaluate(body), lambda: self.evaluate(orelse)
                 )
             case ast.Call():
-                return self.call(node)
+                return self.call(node, self.evaluate(node.func))
             case ast.NamedExpr():
                 value = self.evaluate(node.value)
                 self.assign(node.target, value)
@@ -289,8 +289,7 @@ class Expressions(Names):
         self.go_to(node)
         return args, kwargs
 
-    def call(self, node: ast.Call) -> Any:
-        function = self.evaluate(node.func)
+    def call(self, node: ast.Call, function: Any) -> Any:
         if is_fold(function, node):
             items, *rest = node.args
             assert isinstance(items, ast.GeneratorExp)
@@ -325,7 +324,7 @@ class Expressions(Names):
 
 
 def _unpack(parts: Sequence[ast.expr], value: Any) -> list[Any]:
-    count = len(parts)
+    count, value = len(parts), by_position(value)
     star = next((k for k, part in enumerate(parts) if isinstance(part, ast.Starred)), None)
     if isinstance(value, Array | RunTimeList | Choice) and star is None:
         failure = Failure(ValueError, f"expected {count} values to unpack, but got {{0}}")

@@ -19,7 +19,7 @@ from qiln.trace.lists import RunTimeList
 from qiln.trace.liveness import breaks
 from qiln.trace.numbers import compare_sizes
 from qiln.trace.objects import call
-from qiln.trace.operators import get_item, iterate
+from qiln.trace.operators import by_position, get_item, iterate
 from qiln.trace.places import DEAD, UNBOUND, Choice, Variable
 from qiln.trace.sequences import ADAPTERS, Counted, Hint, counted
 from qiln.trace.tracers import Tracer, as_operand, as_size, integer, is_number, wrap
@@ -60,16 +60,16 @@ class Header:
 
     def sequence(self, node: ast.expr) -> Any:
         """The items. In a loop's header, `enumerate`, `zip` and `reversed` keep them `Counted`."""
-        frame, function = self.names, None
-        if isinstance(node, ast.Call) and isinstance(
-            getattr(node.func, "value", node.func), ast.Name
+        frame = self.names
+        function = frame.evaluate(node.func) if isinstance(node, ast.Call) else None
+        if (
+            not isinstance(node, ast.Call)
+            or not any(function is f for f in (*ADAPTERS, *Hint.MAKERS))
+            or any(isinstance(argument, ast.Starred) for argument in node.args)
         ):
-            plain = not any(isinstance(argument, ast.Starred) for argument in node.args)
-            function = frame.evaluate(node.func) if plain else None
-        if not isinstance(node, ast.Call) or not any(
-            function is f for f in (*ADAPTERS, *Hint.MAKERS)
-        ):
-            items = frame.evaluate(node)
+            items = by_position(
+                frame.call(node, function) if isinstance(node, ast.Call) else frame.evaluate(node)
+            )
             if isinstance(items, Choice):
                 return Counted(as_size(call(len, [items], {})), partial(_item_of_choice, items))
             self.rolled = items.rolled if isinstance(items, Hint) else self.rolled

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, MappingView, Set
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from qiln.trace.choices import each_object, resolved, select, subscript
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt, birth_for_writing, call_library, is_user_class
 from qiln.trace.guests import guest_of
-from qiln.trace.lists import RunTimeList, make_run_time
+from qiln.trace.lists import RunTimeList, made, make_run_time
 from qiln.trace.numbers import require, truth
 from qiln.trace.objects import call, class_of, special_method, with_arrays
 from qiln.trace.places import UNBOUND, Algebraic, Choice, Member, Place
@@ -187,6 +187,20 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
     if name == "iadd" and type(left) is list and isinstance(right, RunTimeList):
         make_run_time(left)
     return call_library(function, list(map(spelled, operands)), {})
+
+
+def by_position(value: Any) -> Any:
+    """A choice is iterated over by indexing it. That must give a dict's keys, not its values."""
+    if not isinstance(value, Choice):
+        return value
+    if any(special_method(option, "__iter__") for option in value.items):
+        trace = current()
+        return each_object(value, lambda o: made(list(iterate(o)), trace.site(trace.location)))
+    options = (
+        tuple(iterate(o)) if isinstance(o, Mapping | MappingView | Set) else by_position(o)
+        for o in value.items
+    )
+    return Choice(value.index, tuple(options))
 
 
 def iterate(value: Any) -> Iterator[Any]:
