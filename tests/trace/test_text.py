@@ -82,3 +82,11 @@ def test_exceptions_hold_real_values():
     with pytest.raises(KeyError) as caught:
         f(np.array([0.25, 0.1]), 9)
     assert caught.value.args == ("vanished", 0.0625)
+
+
+def test_text_inside_a_container_is_compared_by_value():
+    def f(n):
+        found = "3" in [str(n)], [f"{n}"] == ["3"], [str(n)].count("3"), len({str(n), "3"})
+        return *found, {("3", 1): 5}.get((str(n), 1), 0)
+
+    agree(f, (3,), (4,), compiles=2)

@@ -239,6 +239,13 @@ class Text(Deferred):
             self.call.run(*(trace.concrete(operand, error) for operand in self.call.operands))
         )
 
+    def __eq__(self, other: object) -> bool:
+        """Python's containers compare and hash their items themselves."""
+        return str(self) == str(other) if isinstance(other, str | Text) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
