@@ -236,3 +236,13 @@ def test_single_dispatch_is_followed():
 
     scale.register(int, lambda x: -x)
     agree(lambda x, n: (scale(x), scale(n)), (rand(3), 1), (rand(4), 2))
+
+
+def test_a_set_from_outside_is_a_set_and_no_change_to_it_is_lost():
+    def united(members):
+        members |= {2}
+
+    agree(lambda members, n: (isinstance(members, set), n in members), ({1, 5}, 5), ({1, 5}, 2))
+    for change in (united, lambda members: members.add(2)):
+        with pytest.raises(qiln.CompileError, match="a change to the set members"):
+            qiln.jit(change)({1})

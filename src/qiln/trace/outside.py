@@ -134,6 +134,8 @@ class Outside:
         """By the `id` of what the traced code holds: the object itself, or its stand-in."""
         self.copies: list[tuple[Any, dict[Any, Any]]] = []
         """The stand-ins of mutable containers, each with the children that it started with."""
+        self.sets: list[tuple[Source, set[Any]]] = []
+        """The stand-ins of sets, which must end as they started."""
         self.written: dict[Hashable, tuple[Source, Action, Any, Any]] = {}
         self.packs: dict[Hashable, Any] = {}
         self.generators: list[tuple[Source, Variable, Any]] = []
@@ -373,7 +375,10 @@ class Outside:
             return convert(source)
         if isinstance(value, set):
             self.guard(source, frozenset)
-            return frozenset(value)
+            with self.trace.at(self.trace.root):
+                stand_in = born(set(value))
+            self.sets.append((source, stand_in))
+            return stand_in
         if isinstance(value, STATEFUL) and not self.is_user_class(type(value)):
             self.trace.refuse(
                 f"{name} is a {type(value).__name__} from outside the function, and qiln cannot "

@@ -163,6 +163,9 @@ class Results(Recipes):
     def changes(self) -> list[tuple[Source, Action | None, Any, Any]]:
         """The function's writes to outside objects, other than to the elements of arrays."""
         found: list[tuple[Source, Action | None, Any, Any]] = list(self.outside.written.values())
+        for source, members in self.outside.sets:
+            if members != source.value:
+                self.trace.refuse(f"a change to the set {source.name} cannot be compiled")
         for copy, before in self.outside.copies:
             if isinstance(copy, RunTimeList):
                 found.append((self.outside.sources[id(copy)], None, None, copy.copy()))
