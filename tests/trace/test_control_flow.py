@@ -1,7 +1,7 @@
 """Python's own control flow on run-time values."""
 
 import math
-from collections import namedtuple
+from collections import deque, namedtuple
 from dataclasses import dataclass
 
 import numpy as np
@@ -306,3 +306,32 @@ def test_without_autograph_loops_unroll_and_run_time_conditions_are_refused():
     assert not any(isinstance(node.op, ops.Loop) for node in program.body.walk())
     with pytest.raises(qiln.CompileError, match="autograph is off"):
         qiln.jit(lambda x: 1 if x > 0 else 2, autograph=False)(1.0)
+
+
+def test_the_function_in_a_loop_header_is_evaluated_once():
+    def f(n):
+        makers, order = [range, range], [0, 1, 0]
+        for k in makers[order.pop()](2):
+            n += k
+        return n, order
+
+    agree(f, (1,))
+
+
+def test_a_sequence_pattern_takes_any_sequence_but_text():
+    def size(subject):
+        match subject:
+            case [_, _]:
+                return 2
+        return -1
+
+    agree(lambda n: [size(s) for s in (deque([n, 2]), (n, n), "ab", np.ones(2), n)], (1,))
+
+
+def test_is_does_not_guess_which_view_a_path_took():
+    def f(x, drop):
+        y = x[1:] if drop else x
+        return y is x
+
+    with pytest.raises(qiln.CompileError, match="one object is known only at run time"):
+        qiln.jit(f)(rand(3), False)

@@ -72,7 +72,11 @@ def identical(a: Any, b: Any) -> Any:
     for flag, other in ((a, b), (b, a)):
         if isinstance(flag, Tracer) and flag.python_type is bool and type(other) is bool:
             return apply_operator(operator.eq, flag, other)
-    linked = isinstance(a, Array) and isinstance(b, Array) and b.storage in a.storage.links
+    linked = (
+        isinstance(a, Array)
+        and isinstance(b, Array)
+        and (a.is_merged or b.is_merged if a.storage is b.storage else b.storage in a.storage.links)
+    )
     if linked or (
         is_number(a)
         and is_number(b)

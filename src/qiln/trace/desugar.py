@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -89,6 +90,10 @@ def _call(function: Any, *args: ast.expr) -> ast.expr:
     return ast.Call(ast.Constant(function), list(args), [])
 
 
+def _is_sequence(kind: type) -> bool:
+    return issubclass(kind, Sequence) and not issubclass(kind, str | bytes | bytearray)
+
+
 def _condition(pattern: ast.pattern, subject: ast.expr) -> ast.expr:
     """Raises `NotImplementedError` for the patterns that stay refused."""
     match pattern:
@@ -111,7 +116,7 @@ def _condition(pattern: ast.pattern, subject: ast.expr) -> ast.expr:
             parts = (
                 ast.Subscript(subject, ast.Constant(k), ast.Load()) for k in range(len(patterns))
             )
-            is_sequence = _call(isinstance, subject, ast.Constant((tuple, list, range)))  # type: ignore[arg-type]
+            is_sequence = _call(_is_sequence, _call(type, subject))
             return ast.BoolOp(ast.And(), [is_sequence, length, *map(_condition, patterns, parts)])
     raise NotImplementedError
 

@@ -385,7 +385,9 @@ class Merge(Columns):
                 for k in range(0, len(numbers), rank + 1)
             )
             window = position, resolved(extents)
-            return Array(holder.storage if holder else storage, window, flattened, read_only)
+            merged = Array(holder.storage if holder else storage, window, flattened, read_only)
+            merged.is_merged = True
+            return merged
 
         return build
 

@@ -255,6 +255,8 @@ class Array(Tracer):
     """A window on a storage. If `flattened`, the index is into the storage as one vector."""
 
     __hash__ = None  # type: ignore[assignment]
+    is_merged = False
+    """Whether it stands for one of several arrays, by the path taken."""
 
     def __init__(
         self,
