@@ -112,7 +112,9 @@ np.negative.at(v, [0, 0, 1]); np.hypot.at(m, (slice(2), [0, 0]), 3); v.sort(); m
 m.T[0].sort(); np.put(m, [0, -1, 4], [1, 2]); np.put_along_axis(m, m.argmax(1)[:, None], 0, 1)
 np.copyto(m, v, where=m > 0); np.putmask(m, m > 0, v)
 np.fill_diagonal(m, n); m.flat[::4] = 0; np.modf(v * 9, v, m[0])
-np.einsum("ij->j", m, out=v)
+np.einsum("ij->j", m, out=v); m.astype(float, order="C", copy=False)[0] = 5; np.ix_(v)[0][0] = 7
+return np.sum(abs(m), 0, out=np.zeros(len(v), int)); v[0] = np.sum((m // 1).flat == 0)
+np.cumsum(np.full(len(v), 2**62), out=v); return (m // 1).flat != 0
 """)
 
 
@@ -186,3 +188,20 @@ def test_a_dtype_that_depends_on_the_data_is_never_passed_off_as_another():
 def test_what_cannot_be_left_to_numpy_is_refused(source, words):
     with pytest.raises(qiln.CompileError, match=words):
         qiln.jit(expression("v", source))(rand(3))
+
+
+def test_flat_sees_writes_ahead_of_it_and_does_not_start_again():
+    def total(m):
+        result = 0.0
+        for value in m.flat:
+            result += value
+            m[-1, -1] += 1
+        return result
+
+    def resumed(m):
+        elements = m.flat
+        return next(iter(elements)), list(elements)
+
+    behaves_alike(total, (rand(2, 3),), (rand(3, 2).T,))
+    with pytest.raises(qiln.CompileError, match="flat iterator"):
+        qiln.jit(resumed)(rand(2, 2))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -86,7 +87,9 @@ def _rows_as_lists(array: Any) -> list[Any]:
 
 def _astype(value: Tracer, dtype: Any, order: str = "K", *, copy: bool = True) -> Any:
     result = creation.astype(value, dtype, copy=copy)
-    return result if order == "K" else creation.array(result, order=order)
+    if order == "K":
+        return result
+    return (FUNCTIONS[np.asarray] if result is value else creation.array)(result, order=order)
 
 
 def _bit_length(number: int) -> int:
@@ -101,8 +104,10 @@ class Flat(RunTime):
 
     python_type = np.flatiter
 
+    __hash__ = None  # type: ignore[assignment]
+
     def __init__(self, array: Array) -> None:
-        self._array = array
+        self._array, self._birth, self._is_used = array, current().scope, False
 
     def __getitem__(self, key: Any) -> Any:
         return shapes.flat_copy(self._array)[key].copy()
@@ -111,7 +116,18 @@ class Flat(RunTime):
         FUNCTIONS[np.put](self._array, FUNCTIONS[np.arange](self._array.size)[key], value)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(shapes.flat_copy(self._array))
+        """Each element is read when its turn comes, since the loop may write to later ones."""
+        trace, array = current(), as_array(self._array)
+        if self._is_used or any(scope.loop for scope in trace.since(self._birth)):
+            trace.refuse("going on with a .flat iterator cannot be compiled. Use .ravel()")
+        self._is_used = True
+        return (array[index] for index in np.ndindex(*map(operator.index, array.shape)))
+
+    def __eq__(self, other: object) -> Any:
+        return shapes.flat_copy(self._array) == other
+
+    def __ne__(self, other: object) -> Any:
+        return shapes.flat_copy(self._array) != other
 
 
 def _fill(array: Array, value: Any) -> None:

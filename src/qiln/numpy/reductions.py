@@ -44,10 +44,13 @@ from qiln.trace.tracers import (
 _LOGICAL = {f"logical_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")}
 
 
-def _reduction(ufunc: np.ufunc, array: Array, dtype: Any) -> tuple[str, DType]:
+def _reduction(ufunc: np.ufunc, array: Array, dtype: Any, out: Any) -> tuple[str, DType]:
     """The IR's function, and the dtype that NumPy works in."""
     if ufunc.__name__ in _LOGICAL:
         return _LOGICAL[ufunc.__name__], BOOL
+    if dtype is None and out is not None:
+        given = out.dtype, array.dtype, None
+        dtype = ufunc.resolve_dtypes(given, reduction=True, casting="unsafe")[0]
     return ufunc.__name__, supported(ufunc.accumulate(np.zeros(1, array.dtype), dtype=dtype).dtype)
 
 
@@ -84,9 +87,7 @@ def reduce(
 ) -> Any:
     array = as_array(array)
     axes = several_axes(axis if array.extents else None, len(array.extents))
-    name, dtype = _reduction(
-        ufunc, array, out.dtype if dtype is None and out is not None else dtype
-    )
+    name, dtype = _reduction(ufunc, array, dtype, out)
     if name not in ops.REDUCERS:
         if len(axes) != 1 or where is not True:
             raise Unsupported
@@ -221,7 +222,7 @@ def _accumulate(
     ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None
 ) -> Any:
     array = flat_copy(as_array(array)) if axis is None else as_array(array)
-    name, dtype = _reduction(ufunc, array, dtype)
+    name, dtype = _reduction(ufunc, array, dtype, out)
     row = ops.UFUNCS.get(name)
     along = one_axis(axis or 0, len(array.extents))
     if row is None or name == "power" or dtype.kind not in row.kinds:

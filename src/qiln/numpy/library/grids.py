@@ -77,9 +77,8 @@ def _ogrid(key: Any) -> Any:
 @stands_for(np.ix_)
 def _ix(*args: Any) -> tuple[Any, ...]:
     vectors = [np.asarray(each) for each in args]
-    return tuple(
-        _grids(tuple([np.flatnonzero(v) if v.dtype == bool else v for v in vectors]), True)
-    )
+    vectors = [np.flatnonzero(v) if v.dtype == bool else v for v in vectors]
+    return tuple([along(vector, k, len(args)) for k, vector in enumerate(vectors)])
 
 
 @stands_for(np.logspace)
