@@ -21,6 +21,15 @@ class Explanation(str):
         return str(self)
 
 
+def warn_of_fallbacks(traced: Traced, warned: set[str]) -> None:
+    """Once for each function. Their names are added to `warned`."""
+    for name, (file, line, _) in traced.fallbacks.items():
+        if name not in warned:
+            message = f"{name} has no native form here, so it is called in NumPy at run time"
+            warnings.warn_explicit(message, PerformanceWarning, file, line)
+            warned.add(name)
+
+
 def warn_of_serial_loops(executable: native.Executable) -> None:
     for loop, reason in executable.loops.items():
         if reason and isinstance(loop.op, ops.Loop) and loop.op.independent:

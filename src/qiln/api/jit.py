@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -28,12 +27,12 @@ import numpy as np
 from qiln import native
 from qiln.api import dumps, recompiles
 from qiln.api.compiling import compiling, lock
-from qiln.api.explaining import explained, warn_of_serial_loops
+from qiln.api.explaining import explained, warn_of_fallbacks, warn_of_serial_loops
 from qiln.api.inlining import Inlining
 from qiln.api.pickles import Portable, Saved
 from qiln.api.pipeline import Pipeline, Pipelines, Stage, resolved, stages
 from qiln.api.signature import AbstractedAxes, Signature
-from qiln.ir import CompileError, PerformanceWarning, Program
+from qiln.ir import CompileError, Program
 from qiln.trace import History, Inlined, Limits, Options, Traced, active, trace_call, users_part
 from qiln.trace.objects import call
 from qiln.trace.places import born
@@ -45,7 +44,6 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 
-_MANY_COMPILES = 16
 _MAX_VARIANTS = 256
 _MAX_TRIES = 5
 _STOPPED = (
@@ -360,7 +358,8 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
             if variant.executable and (anatomy := self._anatomy(args, kwargs)):
                 self._inherited.add(variant.executable)
                 anatomy.share(traced, (variant.stages, variant.executable))
-            self._warn(traced)
+            warn_of_fallbacks(traced, self._warned)
+            recompiles.warn_if_many(traced.program.name, self.stats.compiles, reason)
             if variant.executable:
                 warn_of_serial_loops(variant.executable)
         return variant
@@ -393,20 +392,6 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
                 stats.times[phase] += seconds
         self._latest = variant
         stats.compiles += 1
-
-    def _warn(self, traced: Traced) -> None:
-        stats = self.stats
-        for name, (file, line, _) in traced.fallbacks.items():
-            if name not in self._warned:
-                message = f"{name} has no native form here, so it is called in NumPy at run time"
-                warnings.warn_explicit(message, PerformanceWarning, file, line)
-                self._warned.add(name)
-        if stats.compiles == _MANY_COMPILES:
-            message = (
-                f"{traced.program.name} has been compiled {stats.compiles} times, most recently "
-                f"because {self._recompile_reason}"
-            )
-            warnings.warn(message, PerformanceWarning, stacklevel=4)
 
 
 # By this name PennyLane refuses to transform a compiled function, where it would else do nothing.

@@ -7,14 +7,16 @@ first step in which they part names the cause.
 from __future__ import annotations
 
 import reprlib
+import warnings
 from typing import Any
 
 import numpy as np
 
-from qiln.ir import Shape
+from qiln.ir import PerformanceWarning, Shape
 from qiln.ir.guards import MISSING, Action, Input, Layout, Step
 from qiln.trace import Traced
 
+_MANY = 16
 _LAYOUTS = {
     Layout.C: "C-ordered",
     Layout.FORTRAN: "Fortran-ordered",
@@ -23,6 +25,12 @@ _LAYOUTS = {
 }
 _FETCHES = (Action.CONSTANT, Action.GLOBAL, Action.CALL)
 """Each trace makes their operands anew."""
+
+
+def warn_if_many(name: str, compiles: int, cause: str | None) -> None:
+    if compiles == _MANY:
+        message = f"{name} has been compiled {compiles} times, most recently because {cause}"
+        warnings.warn(message, PerformanceWarning, stacklevel=4)
 
 
 def reason(old: Traced, new: Traced) -> str:
