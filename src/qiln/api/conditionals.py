@@ -26,13 +26,12 @@ from qiln.api.values import (
 )
 from qiln.ir import BOOL, INDEX, INT64, Const, Location, Operand, Var, tree
 from qiln.numpy.operands import shape_of
-from qiln.trace import active, flow
+from qiln.trace import active, flow, statements
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
 from qiln.trace.objects import Direct, Handle, aware, call
 from qiln.trace.places import DEAD, Variable, read
-from qiln.trace.statements import Function as Interpreted
 from qiln.trace.tracers import as_operand, is_weak
 
 Function = Callable[..., Any]
@@ -71,7 +70,7 @@ def ordered_like(template: Any, value: Any) -> Any:
 
 def _source(function: Any) -> str:
     function = inspect.unwrap(getattr(function, "func", getattr(function, "__func__", function)))
-    if isinstance(function, Interpreted):
+    if isinstance(function, statements.Function):
         file = function.real.__code__.co_filename
         return f"\n{Location(file, function.node.lineno, function.__name__)}"
     code = getattr(function, "__code__", None)

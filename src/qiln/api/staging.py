@@ -46,6 +46,8 @@ class Transformation(Interpreted, Portable, kind="transformation"):
     __wrapped__: Any
 
     def __init__(self, rule: Rule, function: Any, options: Any) -> None:
+        if not callable(function):
+            raise TypeError(f"expected a function to transform, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._rule, self._options = rule, options
 
@@ -101,8 +103,6 @@ _recent, _MAX_RECENT = _Kept(), 16
 
 def transformed(rule: Rule, function: Any, options: Any = None) -> Callable[..., Any]:
     """Outside a trace the result compiles. `grad(f)(x)` in a loop does so only once."""
-    if not callable(function):
-        raise TypeError(f"expected a function to transform, not {type(function).__name__}")
     transformation = Transformation(rule, function, options)
     if active.get() is not None:
         born(transformation)

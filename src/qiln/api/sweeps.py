@@ -96,8 +96,7 @@ class Sweep(Interpreted):
     __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any], axes: Axes, executor: Any) -> None:
-        if not callable(function):
-            raise TypeError(f"expected a function to transform, not {type(function).__name__}")
+        rule = Transformation(_part, function, axes._replace(axis_size=None))
         if not callable(getattr(executor, "submit", None)):
             raise TypeError(
                 "executor must be a concurrent.futures executor or a Dask client, "
@@ -105,7 +104,6 @@ class Sweep(Interpreted):
             )
         functools.update_wrapper(self, function, updated=())
         self._axes, self._executor = axes, executor
-        rule = Transformation(_part, function, axes._replace(axis_size=None))
         self._part = Transformed(rule, Stream())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -31,7 +31,8 @@ from qiln.trace.places import DEAD, Conflict, Maybe, Member, Place, Variable, un
 from qiln.trace.storage import State, Storage, settle
 from qiln.trace.tracers import as_operand
 
-_MAX_TRACES = 40
+MAX_TRACES = 40
+"""How often a body is traced before its types are taken never to settle."""
 
 
 def raise_at_run_time(error: BaseException) -> None:
@@ -190,7 +191,7 @@ class Loop:
     def run(self) -> None:
         trace = self.trace
         merge, builds = self.merged(self.new_scope(), None)
-        for _ in range(_MAX_TRACES):
+        for _ in range(MAX_TRACES):
             scope, counter = self.new_scope(), Var(INDEX, "i")
             params: list[Var] = []
             going: list[Operand] = []

@@ -46,6 +46,7 @@ from qiln.trace.lists import made
 from qiln.trace.places import UNBOUND, Member, Variable, born
 from qiln.trace.storage import Storage
 from qiln.trace.tracers import (
+    DTYPE_ADVICE,
     FUNCTIONS,
     Array,
     Scalar,
@@ -227,11 +228,7 @@ class Outside:
 
     def _require_dtype(self, source: Source, form: str) -> None:
         if (dtype := source.value.dtype.newbyteorder("=")) not in DTYPE_NAMES:
-            self._unsupported(
-                source,
-                f"{form} of dtype {dtype}",
-                "Use bool, an integer of up to 64 bits, float32, float64, complex64 or complex128",
-            )
+            self._unsupported(source, f"{form} of dtype {dtype}", DTYPE_ADVICE)
 
     def _converted(self, source: Source) -> Source:
         self.step(Action.HAS_TYPE, source, type(source.value))

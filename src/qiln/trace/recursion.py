@@ -21,7 +21,6 @@ from qiln.trace.tracers import Array
 _MAX_INLINED_DEPTH = 24
 _MAX_INLINED = 100
 """How often a function may call itself on compile-time values before it becomes a run-time one."""
-_MAX_TRACES = 40
 Body = Callable[[tuple[Any, ...]], Any]
 
 
@@ -108,7 +107,7 @@ class Recursion:
         return self.merged(self.entry, [self.outer, self.trace.scope], [first, now])
 
     def run(self) -> Any:
-        for _ in range(_MAX_TRACES):
+        for _ in range(flow.MAX_TRACES):
             self.scope = Scope(self.outer, Block(self.outer.block), loop=self.key, memo=Memo())
             if self.entry.merge is None:
                 self.entry.merge, self.entry.build = self.entering(self.arguments)

@@ -49,6 +49,7 @@ ALWAYS: set[Any] = set()
 """The functions that are replaced whatever their arguments."""
 ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}
 PYTHON_DTYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64, complex: COMPLEX128}
+DTYPE_ADVICE = "Use bool, an integer of up to 64 bits, float32, float64, complex64 or complex128"
 _CANONICAL = {dtype: np.dtype(dtype.name) for dtype in DTYPE_NAMES}
 _PYTHON_TYPES = {dtype: kind for kind, dtype in PYTHON_DTYPES.items()}
 
@@ -370,10 +371,7 @@ _add_operators()
 def supported(dtype: Any) -> DType:
     native: DType = np.dtype(dtype).newbyteorder("=")
     if native not in _CANONICAL:
-        current().refuse(
-            f"the dtype {native} cannot be compiled. Use bool, an integer of up to 64 bits, "
-            "float32, float64, complex64 or complex128"
-        )
+        current().refuse(f"the dtype {native} cannot be compiled. {DTYPE_ADVICE}")
     return _CANONICAL[native]
 
 

@@ -175,6 +175,44 @@ def _dstack(tup: Any) -> Any:
     return np.concatenate([_atleast_3d(each) for each in tup], axis=2)
 
 
+@stands_for("stack a list")
+def _stack(items: Any) -> Any:
+    if not items:
+        raise ValueError("this list is empty, so its array would have another rank. Test for that")
+    first = np.array(items[0])
+    result = np.empty((len(items), *first.shape), first.dtype)
+    for k, item in enumerate(items):
+        if np.shape(item) != first.shape:
+            raise ValueError("the items of the list have an inhomogeneous shape")
+        result[k] = item
+    return result
+
+
+@stands_for("concatenate a list")
+def _concatenate(items: Any, axis: Any, rank: int) -> Any:
+    if not items:
+        raise ValueError("need at least one array to concatenate")
+
+    def rows(item: Any) -> Any:
+        item = np.array(item, ndmin=rank)
+        return item.flatten() if axis is None else np.moveaxis(item, axis, 0)
+
+    first = rows(items[0])
+    result, end = (
+        np.empty((sum(len(rows(item)) for item in items), *first.shape[1:]), first.dtype),
+        0,
+    )
+    for item in items:
+        part = rows(item)
+        if part.shape[1:] != first.shape[1:]:
+            raise ValueError(
+                "all the input array dimensions except for the concatenation axis must match"
+            )
+        result[end : end + len(part)] = part
+        end += len(part)
+    return np.moveaxis(result, 0, axis or 0)
+
+
 @stands_for(np.block)
 def _block(arrays: Any) -> Any:
     if not all(type(row) is list and not any(type(a) is list for a in row) for row in arrays):

@@ -1,4 +1,4 @@
-"""The methods of ufuncs whose operands must be combined in order, and run-time lists as arrays."""
+"""The methods of ufuncs whose operands must be combined in order."""
 
 from __future__ import annotations
 
@@ -41,41 +41,3 @@ def _at(ufunc: Any, array: Any, key: Any, *operands: Any) -> None:
     for k, place in enumerate(np.ravel(places)):
         index = np.unravel_index(place, array.shape)
         array[index] = ufunc(array[index], *[each[k] for each in values]).astype(array.dtype)
-
-
-@stands_for("stack a list")
-def _stack(items: Any) -> Any:
-    if not items:
-        raise ValueError("this list is empty, so its array would have another rank. Test for that")
-    first = np.array(items[0])
-    result = np.empty((len(items), *first.shape), first.dtype)
-    for k, item in enumerate(items):
-        if np.shape(item) != first.shape:
-            raise ValueError("the items of the list have an inhomogeneous shape")
-        result[k] = item
-    return result
-
-
-@stands_for("concatenate a list")
-def _concatenate(items: Any, axis: Any, rank: int) -> Any:
-    if not items:
-        raise ValueError("need at least one array to concatenate")
-
-    def rows(item: Any) -> Any:
-        item = np.array(item, ndmin=rank)
-        return item.flatten() if axis is None else np.moveaxis(item, axis, 0)
-
-    first = rows(items[0])
-    result, end = (
-        np.empty((sum(len(rows(item)) for item in items), *first.shape[1:]), first.dtype),
-        0,
-    )
-    for item in items:
-        part = rows(item)
-        if part.shape[1:] != first.shape[1:]:
-            raise ValueError(
-                "all the input array dimensions except for the concatenation axis must match"
-            )
-        result[end : end + len(part)] = part
-        end += len(part)
-    return np.moveaxis(result, 0, axis or 0)
