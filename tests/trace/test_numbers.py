@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from oracle import expression, outcome
+from oracle import agree, expression, outcome
 
 import qiln
 
@@ -98,3 +98,28 @@ def test_without_checks_ints_wrap_and_indices_are_not_tested():
 def test_no_silent_wrong_number(f, args, error):
     with pytest.raises(error):
         qiln.jit(f)(*args)
+
+
+def test_a_subclass_on_the_right_is_asked_first():
+    class Base:
+        def __add__(self, other):
+            return 1
+
+        def __radd__(self, other):
+            return 2
+
+        __lt__, __gt__ = __add__, __radd__
+
+    class Heir(Base):
+        pass
+
+    class Own(Base):
+        def __radd__(self, other):
+            return 3
+
+    def f(n):
+        total = Base()
+        total += Own()
+        return total, Base() + Own(), Base() + Heir(), Own() + Own(), Base() < Heir(), n
+
+    agree(f, (1,))

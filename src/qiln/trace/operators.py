@@ -126,6 +126,14 @@ def _defines(value: Any, *operators: str) -> bool:
     return any(getattr(type(value), m, None) is not getattr(object, m, None) for m in methods)
 
 
+def _right_goes_first(name: str, left: type, right: type) -> bool:
+    """A subclass is asked before its base: in a comparison, or if it has a method of its own."""
+    if left is right or left not in right.__mro__:
+        return False
+    base, own = (getattr(kind, f"__r{name}__", None) for kind in (left, right))
+    return name in _REFLECTED or own is not base
+
+
 def _is_numbers(value: Any) -> bool:
     return isinstance(value, tuple) and all(is_number(part) or _is_numbers(part) for part in value)
 
@@ -156,7 +164,8 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
     if any(is_user_class(class_of(operand)) for operand in operands):
         attempts = [(name, operands), (plain, operands)]
         if len(operands) == 2:
-            attempts.append((_REFLECTED.get(plain, f"r{plain}"), operands[::-1]))
+            place = 1 if _right_goes_first(plain, *map(class_of, operands)) else 2
+            attempts.insert(place, (_REFLECTED.get(plain, f"r{plain}"), operands[::-1]))
         for attempt, (first, *rest) in attempts[name == plain :]:
             method = special_method(first, f"__{attempt}__")
             if method and (result := call(method, rest, {})) is not NotImplemented:
