@@ -1,6 +1,8 @@
 """Nothing is served stale, what cannot be compiled is refused, and PennyLane is left as it was."""
 
 import threading
+from dataclasses import dataclass
+from types import ModuleType
 
 import numpy as np
 import pennylane as qml
@@ -50,6 +52,64 @@ def test_changes_outside_are_seen(monkeypatch):
         close(compiled(0.5), circuit(0.5))
         seen.add(float(compiled(0.5)))
     assert len(seen) == 6
+
+
+@dataclass(slots=True)
+class Settings:
+    gain: float = 1.0
+
+
+CONFIG = ModuleType("config")
+CONFIG.offset = 0.0
+
+
+class Tuned(qml.operation.Operation):
+    _factor, shift = 1.0, 0.0
+
+    def __init__(self, angle, wires):
+        self.scale, self.table, self.settings = 1.0, np.ones(2), Settings()
+        super().__init__(angle, wires=wires)
+
+    def decomposition(self):
+        factor = self.scale * self._factor * self.table[0] * self.settings.gain
+        return [qml.RX(factor * self.data[0] + self.shift + CONFIG.offset, self.wires)]
+
+
+@pytest.mark.parametrize("is_transformed", [False, True])
+def test_changes_to_a_users_operator_are_seen(monkeypatch, is_transformed):
+    gate = Tuned(0.1, 0)
+    circuit = node(lambda: (qml.apply(gate), qml.expval(qml.Y(0)))[1])
+    if is_transformed:
+        circuit = qml.transforms.decompose(circuit, gate_set={"RX"})
+    compiled, seen = agree(circuit), set()
+    assert compiled() and compiled.stats.compiles == 1
+    for change in (
+        lambda: setattr(gate, "scale", 2.0),
+        lambda: gate.table.fill(1.2),
+        lambda: setattr(gate.settings, "gain", 1.5),
+        lambda: setattr(gate, "shift", 0.2),
+        lambda: monkeypatch.setattr(Tuned, "_factor", 1.5),
+        lambda: monkeypatch.setattr(CONFIG, "offset", 0.1),
+    ):
+        change()
+        close(compiled(), circuit())
+        seen.add(float(compiled()))
+    assert len(seen) == 6
+
+
+def test_changes_to_pennylanes_other_objects_are_seen():
+    lattice = qml.spin.Lattice([2], [[1]], custom_edges=[[(0, 1), ("XX", 0.5)]])
+    molecule = qml.qchem.Molecule(["H", "H"], np.array([[0, 0, -0.66], [0, 0, 0.66]]))
+
+    def both():
+        return qml.matrix(qml.spin.spin_hamiltonian(lattice)), qml.qchem.scf(molecule)()[0]
+
+    compiled = agree(both)
+    assert compiled() and compiled.stats.compiles == 1
+    lattice.edges.append((0, 1, ("ZZ", 1.0)))
+    close(compiled(), both())
+    molecule.coordinates[0, 2] = -1
+    close(compiled(), both())
 
 
 def test_an_array_that_pennylane_reads_may_change_in_a_loop():

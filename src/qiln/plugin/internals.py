@@ -29,6 +29,10 @@ QNODE_STATE = (
     *("device", "diff_method", "execute_kwargs", "gradient_kwargs", "_shots", "_compile_pipeline"),
 )
 DEVICE_STATE = ("_wires", "_rng")
+CACHES = frozenset(
+    ("_batch_size", "_ndim_params", "_pauli_rep", "_hash", "_overlapping_ops", "mo_coefficients")
+)
+"""What PennyLane sets on an object as it uses it."""
 
 _lock = threading.Lock()
 _traces = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,12 @@ import pennylane as qml
 from qiln.plugin import internals
 from qiln.trace.context import current
 from qiln.trace.foreign import is_user_class, is_user_function
+from qiln.trace.guests import plugin_of
 from qiln.trace.outside import Source
 from qiln.trace.source import nested_code
 
 _ABSENT = object()
+_FIXED = qml.wires.Wires | qml.measurements.Shots
 
 
 def _names(code: Any) -> set[str]:
@@ -57,22 +59,25 @@ class Snapshot:
                 self.members.append((names, key, names[key]))
                 self._visit(names[key])
 
+    def _note_all(self, holder: Any) -> None:
+        self.containers.append((holder, items := _items(holder)))
+        for part in items:
+            self._visit(part)
+
     def _visit(self, value: Any) -> None:
         if id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, np.ndarray):
             self.arrays.append((value, value.tobytes()))
-        elif isinstance(value, list | tuple | dict):
-            if not isinstance(value, tuple):
-                self.containers.append((value, _items(value)))
-            for part in _items(value):
+        elif isinstance(value, tuple):
+            for part in value:
                 self._visit(part)
-        elif isinstance(value, qml.operation.Operator):
-            is_users = is_user_class(type(value))
-            if is_users or value.data or value.hyperparameters or value.arithmetic_depth:
+        elif isinstance(value, list | set | dict):
+            self._note_all(value)
+        elif isinstance(value, qml.operation.Operator) and not is_user_class(type(value)):
+            if value.data or value.hyperparameters or value.arithmetic_depth:
                 self._note(vars(value), internals.STATE)
-            self._visit(type(value))
         elif isinstance(value, qml.QNode):
             self.members.append((vars(value), "func", value.func))
             self._note(vars(value), internals.QNODE_STATE)
@@ -92,6 +97,9 @@ class Snapshot:
             self.graphs.append((value, _graph_text(value)))
         elif type(value).__module__.startswith("scipy.sparse"):
             self._note(vars(value), ("data", "indices", "indptr"))
+        elif _is_record(value):
+            self._note_all(value)
+            self._visit(type(value))
         else:
             self._visit_code(value)
 
@@ -99,18 +107,45 @@ class Snapshot:
         """PennyLane calls the methods of a user's operator by itself."""
         if isinstance(value, type):
             for base in filter(is_user_class, value.__mro__):
-                self._note(vars(base), [name for name in vars(base) if name[0] != "_"])
+                self._note_all(base)
         elif isinstance(value, staticmethod | classmethod | property):
             self._visit(value.fget if isinstance(value, property) else value.__func__)
         elif isinstance(value, FunctionType) and is_user_function(value):
-            self._note(value.__globals__, _names(value.__code__))
+            names = _names(value.__code__)
+            self._note(value.__globals__, names)
+            for found in map(value.__globals__.get, names):
+                if isinstance(found, ModuleType):
+                    self._note(vars(found), names)
+            self._visit(value.__defaults__)
             for cell in value.__closure__ or ():
                 self.cells.append((cell, cell.cell_contents))
                 self._visit(cell.cell_contents)
 
 
+def _is_record(value: Any) -> bool:
+    """Whether it is an object such as a user's operator or a molecule, with state in attributes."""
+    if isinstance(value, type | _FIXED):
+        return False
+    is_pennylanes = plugin_of(value) is not None and not callable(value)
+    return is_pennylanes or isinstance(value, SimpleNamespace) or is_user_class(type(value))
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    """Those of a class or an object, slots included, but not Python's own or caches."""
+    state: Any = vars(holder) if isinstance(holder, type) else object.__getstate__(holder)
+    return {
+        name: value
+        for part in filter(None, state if isinstance(state, tuple) else [state])
+        for name, value in part.items()
+        if not name.endswith("__") and name not in internals.CACHES
+    }
+
+
 def _items(holder: Any) -> list[Any]:
-    return [*holder, *holder.values()] if isinstance(holder, dict) else list(holder)
+    if isinstance(holder, list | set):
+        return list(holder)
+    named = holder if isinstance(holder, dict) else _attributes(holder)
+    return [*named, *named.values()]
 
 
 def _are_same(first: list[Any], second: list[Any]) -> bool:
