@@ -207,3 +207,12 @@ def test_observables():
     compiled = agree(node(circuit, 4), FIRST)
     close(compiled(SECOND), node(circuit, 4)(SECOND))
     assert compiled.stats.compiles == 1
+
+
+@pytest.mark.parametrize("exponent", [np.uint8(2), np.int8(-128), np.True_])
+def test_a_power_whose_exponent_has_no_negative_in_its_dtype(exponent):
+    def circuit(exponents):
+        qml.pow(qml.RX(0.3, 0), exponents[0])
+        return qml.expval(qml.Y(0))
+
+    agree(node(circuit), np.array([exponent]))

@@ -35,7 +35,7 @@ from qiln.quantum.devices import Run
 from qiln.trace import explicit
 from qiln.trace.context import Signal, Trace
 from qiln.trace.objects import Direct
-from qiln.trace.tracers import Tracer, holds_tracer
+from qiln.trace.tracers import Tracer, as_size, holds_tracer, integer
 
 _WITH_ARRAYS = ("QubitUnitary", "DiagonalQubitUnitary", "StatePrep", "PauliRot")
 NATIVE = {getattr(qml, name): OPERATIONS[name] for name in GATES if name not in _WITH_ARRAYS}
@@ -183,6 +183,7 @@ class Gates:
             is_known = op.has_matrix and not holds_tracer(list(op.data))
             (self.matrix if is_known and not isinstance(z, Tracer) else self.decompose)(op)
             return
+        z = integer(as_size(z))  # In a narrower dtype, its negative may wrap round.
         forwards = Direct(lambda: self.apply(op.base))
         for count, body in ((z, forwards), (-z, adjoint(forwards))):
             if isinstance(count, Tracer) or count > 0:
