@@ -193,3 +193,55 @@ def test_a_loop_stores_no_invariant_and_under_checkpoint_only_its_carries():
     assert stored(loop, x, w, n, lambda x, w: x * np.cos(w)) < 3 * len(x)
     assert stored(loop, x, w, n, step) > 3 * n * len(x)
     assert stored(loop, x, w, n, qiln.checkpoint(step)) < (n + 3) * len(x)
+
+
+def scattered(x, order):
+    out = np.zeros_like(x)
+    for i in qiln.prange(len(x)):
+        out[order[i]] = np.sin(x[i])
+    return out
+
+
+def scattered_on_one_path(x, order):
+    out = np.zeros_like(x)
+    for i in qiln.prange(len(x)):
+        if x[i] > 0.5:
+            out[order[i]] = np.sin(np.exp(x[i]))
+    return out
+
+
+def summed_up(x, order):
+    total = 0.0
+    for i in qiln.prange(len(x)):
+        total += x[order[i]]
+    return total
+
+
+def with_gates(x, order):
+    def circuit():
+        for i in qiln.prange(len(x)):
+            if x[i] > 0.5:
+                qiln.RX(x[order[i]], 0)
+        return qiln.probs()
+
+    return qiln.QNode(circuit, qiln.device("default.qubit", wires=1))()
+
+
+@pytest.mark.parametrize(
+    ("function", "transformation", "count"),
+    [
+        (scattered, "grad", 1),
+        (scattered, "vmap", 1),
+        (scattered_on_one_path, "grad", 0),
+        (summed_up, "vmap", 0),
+        (with_gates, "grad", 0),
+    ],
+)
+def test_a_prange_loop_stays_one_only_while_it_is_independent(function, transformation, count):
+    def transformed(x, order):
+        if transformation == "vmap":
+            return qiln.vmap(lambda row: function(row, order))(x)
+        return qiln.grad(lambda row: np.sum(function(row, order) ** 2))(x[0])
+
+    program = qiln.capture(transformed)(rand(3, 4), np.array([2, 0, 3, 1]))
+    assert sum(getattr(node.op, "independent", False) for node in program.body.walk()) == count

@@ -33,6 +33,7 @@ from qiln.ops.control import (
     branch,
     for_each,
     for_range,
+    in_order,
     instantiate,
     verify_binding,
 )
@@ -141,9 +142,9 @@ __all__ = [
     "Values", "View", "accumulate", "branch", "cast", "check", "check_count", "check_index",
     "checked", "checked_cast", "checkpointed", "combined", "concatenate", "constant", "convert",
     "copy", "define", "emit_several", "empty", "evolve", "flip", "for_each", "for_range", "full",
-    "gates", "gather", "generator_words", "has_matrix", "host", "identity", "instantiate",
-    "is_alias", "is_whole", "keeps_order", "kernel_node", "make_op", "matmul", "multiply_and_sum",
-    "nonzero", "observe", "outer_calls", "reduce", "reshape", "row_count", "scatter", "select",
-    "set_generator_words", "size", "strided_values", "table", "targets", "ufunc", "uncast",
-    "update", "values", "verify_binding", "view", "without", "zeros",
+    "gates", "gather", "generator_words", "has_matrix", "host", "identity", "in_order",
+    "instantiate", "is_alias", "is_whole", "keeps_order", "kernel_node", "make_op", "matmul",
+    "multiply_and_sum", "nonzero", "observe", "outer_calls", "reduce", "reshape", "row_count",
+    "scatter", "select", "set_generator_words", "size", "strided_values", "table", "targets",
+    "ufunc", "uncast", "update", "values", "verify_binding", "view", "without", "zeros",
 ]  # fmt: skip

@@ -3,7 +3,7 @@
 Sizes that differ between iterations or branches are ordinary integer results, which the types of
 later results mention:
 
-    %m: i64, %y: f64[%m] = loop [%steps] %n, %x
+    %m: i64, %y: f64[%m] = for [%steps] %n, %x
       (%i: i64, %k: i64, %a: f64[%k]) {
         ...
         yield %doubled_k, %doubled_a
@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -131,6 +131,13 @@ class Scoped(Op):
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         return cx.run(node.regions[0], [])
+
+
+def in_order(node: Node) -> Node:
+    """For a node whose iterations, if it is a loop, have come to depend on one another."""
+    if isinstance(node.op, Loop) and node.op.independent:
+        return node.replace(op=replace(node.op, independent=False))
+    return node
 
 
 def for_range(

@@ -42,7 +42,7 @@ from qiln.ops import gates
 from qiln.ops.base import Composite
 from qiln.ops.checks import check
 from qiln.ops.circuits import Gate, Measure, Modified, Queue, Request
-from qiln.ops.control import Branch, Loop, Scoped
+from qiln.ops.control import Branch, Loop, Scoped, in_order
 from qiln.ops.create import constant, define, size
 from qiln.ops.elementwise import UFUNCS, convert, copy, full, select, ufunc
 from qiln.ops.growing import Growing
@@ -297,7 +297,7 @@ class _Queueing:
                 regions.append(block.region(params, [*region.results, *self.carried()]))
         self.functions, operands = functions, [*node.operands, *([] if is_branch else operands)]
         builder.keep(
-            node.replace(
+            in_order(node).replace(
                 operands=operands, results=[*node.results, *self.renewed()], regions=regions
             )
         )

@@ -217,6 +217,8 @@ class _Batching:
             self.passed(node.operands, positions),
             self.widened(node.results, positions),
         )
+        if not all(node.results[k].shape for k in positions):
+            node = ops.in_order(node)  # A total is now an array that every iteration writes.
         self.builder.keep(node.replace(operands=initial, results=results, regions=[region]))
 
     def in_a_loop(self, region: Region, start: int) -> int:

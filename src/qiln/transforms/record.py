@@ -208,6 +208,8 @@ class Recorder:
             region = block.region(params, yields)
         results = [*(node.results[k] for k in positions), *self.renewed(stores)]
         results += [site.count] if site and site.count else []
+        if any(frame is None or store is not frame.table for store in stores):
+            node = ops.in_order(node)  # Each iteration takes the next free rows of the others.
         builder.keep(node.replace(operands=initial, results=results, regions=[region]))
         if site and site.rows:
             self.finish(site.rows)

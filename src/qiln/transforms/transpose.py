@@ -8,7 +8,6 @@ a branch or a function uses go in and come out with it.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from qiln import ops
@@ -92,7 +91,7 @@ class _Transposition(Accumulators):
         if isinstance(op, ops.Branch):
             self.branch(node, captured)
         elif isinstance(op, ops.Loop):
-            self.loop(node, op, captured)
+            self.loop(node, captured)
         else:
             self.call(node, op.label, captured)
 
@@ -142,12 +141,12 @@ class _Transposition(Accumulators):
         self.totals.update(zip(captured, values[len(own) :], strict=True))
         self.give(own, values[: len(own)])
 
-    def loop(self, node: Node, op: ops.Loop, captured: list[Operand]) -> None:
+    def loop(self, node: Node, captured: list[Operand]) -> None:
         (body,) = node.regions
         carries = ops.Carries(_inexact(body.params), body.params) + ops.Carries(captured)
         function = _Function(carries, carries, captured)
         # Iterations that read one element now add to it, so they are no longer independent.
-        plain = node.replace(op=replace(op, independent=False))
+        plain = ops.in_order(node)
         self.run(plain, function, (), self.body(body, function, [Var(INDEX, "i")], node.sizes[0]))
 
     def call(self, node: Node, label: int, captured: list[Operand]) -> None:
