@@ -25,7 +25,7 @@ from qiln.exporters.partial import (
 from qiln.exporters.readout import MAX_MATRIX_WIRES, Request
 from qiln.ir import BOOL, INT64, CompileError, Failure
 from qiln.ops import synthesis
-from qiln.ops.gates import GATES
+from qiln.ops.gates import GATES, letters_of
 from qiln.ops.queueing import NOT_FIRST, OVERLAP
 from qiln.ops.synthesis import Instruction
 
@@ -117,7 +117,7 @@ class Emitter(Partial):
     def gate(self, op: ops.Gate, params: Sequence[Any], wires: list[Any]) -> None:
         word, inverse = op.word, op.inverse != self.inverse
         if op.has_masks:
-            letters = synthesis.letters_of(*map(int, wires))
+            letters = letters_of(*map(int, wires))
             wires, word = list(map(np.int64, letters)), "".join(letters.values())
         if not all(is_late(param) or np.isfinite(param).all() for param in params):
             self.refuse(f"{op.gate} of a number that is not finite")

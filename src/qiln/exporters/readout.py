@@ -101,7 +101,7 @@ class Readout:
         totals: dict[tuple[int, int], float] = {}
         for weight, x, z in zip(weights.tolist(), flips.tolist(), signs.tolist(), strict=True):
             totals[x, z] = totals.get((x, z), 0.0) + weight
-        words = [(total, synthesis.letters_of(*masks)) for masks, total in totals.items() if total]
+        words = [(total, gates.letters_of(*masks)) for masks, total in totals.items() if total]
         letters = {pair for _, word in words for pair in word.items()}
         wires = sorted({wire for wire, _ in letters})
         if len(letters) > len(wires):

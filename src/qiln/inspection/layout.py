@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln.inspection.watching import MEASURE, Operation, Watched, word_of
-from qiln.ops.gates import CONTROLLED
+from qiln.inspection.watching import MEASURE, Operation, Watched
+from qiln.ops.gates import CONTROLLED, letters_of
 
 ON, OFF = "●", "○"
 _BARE = {whole: key for key, whole in reversed(CONTROLLED.items())}
@@ -49,7 +49,7 @@ def _symbol(operation: Operation, wires: Sequence[int], decimals: int | None) ->
 def _final(kind: str, source: str, data: Sequence[Any]) -> Symbol:
     wires, name = data[-1].tolist(), {"matrix": "𝓗", "value": "MCM"}.get(source, "")  # noqa: RUF001
     if source == "paulis":
-        words = list(map(word_of, data[1].tolist(), data[2].tolist()))
+        words = list(map(letters_of, data[1].tolist(), data[2].tolist()))
         is_word = len(words) == 1 and data[0][0] == 1
         wires = [wire for word in words for wire in word] or [0]
         name = "@".join(words[0].values()) or "I" if is_word else "𝓗"  # noqa: RUF001

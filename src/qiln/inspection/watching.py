@@ -16,7 +16,7 @@ from qiln.api.pipeline import circuit_passes, with_passes_applied
 from qiln.api.signature import Signature
 from qiln.api.staging import Span
 from qiln.ir import CompileError, Node, Operand, Program, Region
-from qiln.ops.gates import shown_name
+from qiln.ops.gates import letters_of, shown_name
 from qiln.trace import Options
 from qiln.trace.objects import Interpreted, call, held_by
 
@@ -61,12 +61,6 @@ class Watched:
 
 def _flat(values: Sequence[Any]) -> list[Any]:
     return [each for value in values for each in np.ravel(value).tolist()]
-
-
-def word_of(flips: int, signs: int) -> dict[int, str]:
-    """The letters of a Pauli word, by wire."""
-    letters = {k: "IXZY"[(flips >> k & 1) + 2 * (signs >> k & 1)] for k in range(63)}
-    return {wire: letter for wire, letter in letters.items() if letter != "I"}
 
 
 def _is_report(node: Node) -> bool:
@@ -134,7 +128,7 @@ class Watcher:
         params, wires, controls, bits = op.parts(node.replace(operands=values))
         wires, word = _flat(wires), op.word or ""
         if op.has_masks:
-            wires, word = list(letters := word_of(*wires)), "".join(letters.values())
+            wires, word = list(letters := letters_of(*wires)), "".join(letters.values())
         pairs = tuple(zip(_flat(controls), _flat(bits), strict=True))
         numbers = tuple(np.array(param)[()] for param in params)
         self._running[-1].operations.append(

@@ -166,3 +166,10 @@ def shown_name(gate: str, controls: int, inverse: bool, all_ones: bool = True) -
         special = {"PauliX": "MultiControlledX", "QubitUnitary": "ControlledQubitUnitary"}
         name = special.get(gate, f"C({gate})")
     return f"Adjoint({name or gate})" if inverse else name or gate
+
+
+def letters_of(flips: int, signs: int) -> dict[int, str]:
+    """The wires and letters of the Pauli word with these masks."""
+    wires = range((flips | signs).bit_length())
+    letters = {wire: "IXZY"[(flips >> wire & 1) + 2 * (signs >> wire & 1)] for wire in wires}
+    return {wire: letter for wire, letter in letters.items() if letter != "I"}

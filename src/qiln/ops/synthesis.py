@@ -72,13 +72,6 @@ def to_z(letter: str, wire: Any) -> list[Instruction]:
     return {"X": [_on("h", wire)], "Y": [_on("rx", wire, math.pi / 2)]}.get(letter, [])
 
 
-def letters_of(flips: int, signs: int) -> dict[int, str]:
-    """The wires and letters of the Pauli word with these masks."""
-    wires = range((flips | signs).bit_length())
-    letters = {wire: "IXZY"[(flips >> wire & 1) + 2 * (signs >> wire & 1)] for wire in wires}
-    return {wire: letter for wire, letter in letters.items() if letter != "I"}
-
-
 # The table of gates
 
 
