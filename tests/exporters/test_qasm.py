@@ -7,42 +7,17 @@ import pytest
 import qiskit.qasm3
 from export_cases import (
     ARGUMENTS,
-    FEED_FORWARD,
-    MEASURED,
-    RAISING,
-    REFUSED,
-    SHOTS,
     UNITARY,
     WIRES,
-    assert_statistics,
     circuit,
-    evaluated,
-    exact_average,
     exact_state,
-    example,
-    examples,
     exported,
-    results_of,
 )
-from qiskit_aer import AerSimulator
+from export_runners import AER
 
 import qiln as qp
 
 FORMAT = "qasm3"
-AER = AerSimulator(method="statevector", seed_simulator=1, max_parallel_threads=1)
-
-
-def run(text, shots=SHOTS):
-    """For each shot, each register's bits by their numbers."""
-    loaded = qiskit.qasm3.loads(text)
-    names = [register.name for register in reversed(loaded.cregs)]
-    return [
-        {
-            n: dict(enumerate(map(int, bits[::-1])))
-            for n, bits in zip(names, row.split(), strict=True)
-        }
-        for row in AER.run(loaded, shots=shots, memory=True).result().get_memory()
-    ]
 
 
 def text_of(statements, *args, **options):
@@ -57,71 +32,6 @@ def test_states_agree_in_phase_too(statements):
     np.testing.assert_allclose(
         state.reshape((2,) * WIRES).T.ravel(), exact_state(statements), atol=1e-9
     )
-
-
-@pytest.mark.parametrize("statements", FEED_FORWARD)
-def test_feed_forward(statements):
-    f = circuit(statements, wires=3, mcm_method="tree-traversal")
-    text = exported(f, FORMAT, *ARGUMENTS)
-    assert_statistics(text, run(text), [exact_average(statements)])
-
-
-@pytest.mark.parametrize("results", MEASURED)
-def test_final_measurements(results):
-    f = circuit("scramble() | m, n = coin(4), coin(5)", results, mcm_method="tree-traversal")
-    text = exported(f, FORMAT, *ARGUMENTS)
-    assert_statistics(text, run(text), evaluated(f, *ARGUMENTS))
-
-
-def test_examples():
-    for f, arguments, exact in examples():
-        text = exported(f, FORMAT, *arguments)
-        assert_statistics(text, run(text), [exact])
-
-
-def test_phase_estimation_of_shor():
-    text = exported(example("shor")["estimate_phase"], FORMAT, 2, 3, 2)
-    assert_statistics(text, shots := run(text), [0.25])
-    assert set(next(results_of(text, shots))[1]) == {0, 0.5}
-
-
-@pytest.mark.parametrize(("statements", "result", "named"), REFUSED)
-def test_refusals_name_the_cause_and_its_line(statements, result, named):
-    with pytest.raises(qp.CompileError, match=named) as caught:
-        exported(circuit(statements, result), FORMAT, *ARGUMENTS)
-    assert type(caught.value) is qp.CompileError and caught.value.location.line > 0
-
-
-def test_only_one_circuit_and_nothing_after_it():
-    f = circuit("qp.RX(x[0], 0)", "qp.expval(qp.Z(0))")
-    for function, named in (
-        (lambda *args: (f(*args), f(*args)), "more than one"),
-        (lambda *args: np.cos(f(*args)), "cos of a circuit's result"),
-        (lambda *args: 1 if f(*args) > 0 else 0, "of a circuit's result"),
-        (lambda x, u, k: x * k, "no QNode"),
-        (qp.grad(f), "gradient"),
-        (qp.value_and_grad(f), "gradient"),
-    ):
-        with pytest.raises(qp.CompileError, match=named):
-            exported(function, FORMAT, *ARGUMENTS)
-
-
-@pytest.mark.parametrize(("statements", "error", "message"), RAISING)
-def test_what_the_call_would_raise(statements, error, message):
-    with pytest.raises(error, match=message):
-        exported(circuit(statements), FORMAT, *ARGUMENTS)
-
-
-def test_names_and_labels_stay_in_their_comments():
-    labels = ["if", "a\nx q[0];\r", '*/ "é\u2028']
-
-    def gate():
-        qp.X(labels[1])
-        return qp.probs()
-
-    gate.__name__ = "gate\nmeasure"
-    text = exported(qp.QNode(gate, qp.device("default.qubit", wires=labels)), FORMAT)
-    assert text.isascii() and run(text, 1)[0]["final"] == {0: 0, 1: 1, 2: 0}
 
 
 def test_text():

@@ -4,53 +4,24 @@ import re
 import subprocess
 import sys
 
-import llvmlite.binding
 import numpy as np
 import pytest
-import qirrunner
 from export_cases import (
     ARGUMENTS,
-    FEED_FORWARD,
-    MEASURED,
-    RAISING,
-    REFUSED,
-    SHOTS,
     UNITARY,
     WIRES,
     assert_statistics,
     circuit,
-    evaluated,
-    exact_average,
     exact_state,
-    example,
-    examples,
     exported,
     lines_of,
     results_of,
 )
+from export_runners import output_of, run_qir
 
 import qiln as qp
 
 FORMAT = "qir"
-
-
-def output_of(text, shots):
-    llvmlite.binding.parse_assembly(text).verify()
-    handler = qirrunner.OutputHandler()
-    qirrunner.run_bytes(text.encode(), shots=shots, rng_seed=1, output_fn=handler.handle)
-    return handler.get_output()
-
-
-def run(text, shots=SHOTS):
-    """For each shot, each array's entries by their numbers."""
-    found = []
-    for shot in output_of(text, shots).split("START")[1:]:
-        found.append({})
-        for value, name, k in re.findall(r"OUTPUT\t\w+\t(\S+)\t(\w+)\[(\d+)\]", shot):
-            number = {"true": "1", "false": "0"}.get(value, value)
-            is_whole = number.lstrip("-").isdecimal()
-            found[-1].setdefault(name, {})[int(k)] = int(number) if is_whole else float(number)
-    return found
 
 
 def text_of(statements, *args, **options):
@@ -68,71 +39,6 @@ def test_states_agree_but_for_a_global_phase(statements):
     np.testing.assert_allclose(state * np.vdot(state, want), want, atol=1e-9)
 
 
-@pytest.mark.parametrize("statements", FEED_FORWARD)
-def test_feed_forward(statements):
-    f = circuit(statements, wires=3, mcm_method="tree-traversal")
-    text = exported(f, FORMAT, *ARGUMENTS)
-    assert_statistics(text, run(text), [exact_average(statements)])
-
-
-@pytest.mark.parametrize("results", MEASURED)
-def test_final_measurements(results):
-    f = circuit("scramble() | m, n = coin(4), coin(5)", results, mcm_method="tree-traversal")
-    text = exported(f, FORMAT, *ARGUMENTS)
-    assert_statistics(text, run(text), evaluated(f, *ARGUMENTS))
-
-
-def test_examples():
-    for f, arguments, exact in examples():
-        text = exported(f, FORMAT, *arguments)
-        assert_statistics(text, run(text), [exact])
-
-
-def test_phase_estimation_of_shor():
-    text = exported(example("shor")["estimate_phase"], FORMAT, 2, 3, 2)
-    assert_statistics(text, shots := run(text), [0.25])
-    assert set(next(results_of(text, shots))[1]) == {0, 0.5}
-
-
-@pytest.mark.parametrize(("statements", "result", "named"), REFUSED)
-def test_refusals_name_the_cause_and_its_line(statements, result, named):
-    with pytest.raises(qp.CompileError, match=named) as caught:
-        exported(circuit(statements, result), FORMAT, *ARGUMENTS)
-    assert type(caught.value) is qp.CompileError and caught.value.location.line > 0
-
-
-def test_only_one_circuit_and_nothing_after_it():
-    f = circuit("qp.RX(x[0], 0)", "qp.expval(qp.Z(0))")
-    for function, named in (
-        (lambda *args: (f(*args), f(*args)), "more than one"),
-        (lambda *args: np.cos(f(*args)), "cos of a circuit's result"),
-        (lambda *args: 1 if f(*args) > 0 else 0, "of a circuit's result"),
-        (lambda x, u, k: x * k, "no QNode"),
-        (qp.grad(f), "gradient"),
-        (qp.value_and_grad(f), "gradient"),
-    ):
-        with pytest.raises(qp.CompileError, match=named):
-            exported(function, FORMAT, *ARGUMENTS)
-
-
-@pytest.mark.parametrize(("statements", "error", "message"), RAISING)
-def test_what_the_call_would_raise(statements, error, message):
-    with pytest.raises(error, match=message):
-        exported(circuit(statements), FORMAT, *ARGUMENTS)
-
-
-def test_names_and_labels_stay_in_their_comments():
-    labels = ["if", "a\nx q[0];\r", '*/ "é\u2028']
-
-    def gate():
-        qp.X(labels[1])
-        return qp.probs()
-
-    gate.__name__ = "gate\nmeasure"
-    text = exported(qp.QNode(gate, qp.device("default.qubit", wires=labels)), FORMAT)
-    assert text.isascii() and run(text, 1)[0]["final"] == {0: 0, 1: 1, 2: 0}
-
-
 def test_loops_keep_their_wires_and_angles():
     text = text_of(
         "a = x[0] | for i in range(k * 10**9): | >a = np.cos(a); qp.RX(a + x[i % 3], i % 2)"
@@ -143,7 +49,7 @@ def test_loops_keep_their_wires_and_angles():
 
 def test_a_count_of_tries_is_an_output():
     text = text_of("n = 1 | while coin(0, np.pi / 2): | >n += 1", "n")
-    assert_statistics(text, run(text), [2])
+    assert_statistics(text, run_qir(text), [2])
 
 
 ARITHMETIC = lines_of("""
@@ -174,13 +80,13 @@ def test_arithmetic_on_outcomes_is_numpys(dtype):
     text = exported(f, FORMAT, pairs, *ARGUMENTS[1:])
     with np.errstate(all="ignore"):
         wanted = eval(results, {"np": np, "a": pairs[0], "b": pairs[1]})
-    for (_, got), want in zip(results_of(text, run(text, 1)), wanted, strict=True):
+    for (_, got), want in zip(results_of(text, run_qir(text, 1)), wanted, strict=True):
         np.testing.assert_allclose(got[0], want, rtol=1e-6 if dtype == "float32" else 1e-14)
 
 
 def test_arithmetic_on_pythons_integers():
     text = text_of("qp.X(0) | n = 4 + qp.measure(0)", "3**n, n**3, n << 7, n * n - 2 * n")
-    assert [got[0] for _, got in results_of(text, run(text, 1))] == [243, 125, 640, 15]
+    assert [got[0] for _, got in results_of(text, run_qir(text, 1))] == [243, 125, 640, 15]
 
 
 @pytest.mark.parametrize(
