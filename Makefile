@@ -11,8 +11,9 @@ CATALYST := .bench/consumer
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
+# Many tests start a Python of their own, which is slow without bytecode.
 test: $(READY)
-	$(BIN)/python -m pytest -q -n auto
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto
 
 # Catalyst pins its own JAX, so it has an environment of its own.
 test-catalyst: $(READY) $(CATALYST)/.ready

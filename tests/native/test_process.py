@@ -187,7 +187,7 @@ def test_processes_share_a_cache_while_one_is_killed_as_it_writes(run, tmp_path)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_hundred_thousand_calls_leak_nothing(run):
     script = """
-        import contextlib, sys
+        import contextlib, gc, sys
 
         @qiln.jit
         def f(n, i):
@@ -198,6 +198,7 @@ def test_a_hundred_thousand_calls_leak_nothing(run):
             for k in range(calls):
                 with contextlib.suppress(IndexError):
                     f(40, k % 2 * 5000)
+            gc.collect()
             return int(open("/proc/self/statm").read().split()[1]) * 4096, sys.getallocatedblocks()
 
         before = used(1000)

@@ -57,6 +57,7 @@ v[n:]; v[-n:]; v[:-n:-1]; v[::n]; m - m[:1]; m / m[:, -1:]; v * v[n % 3 : n % 3 
 m[m > 0]; m[m[:, 0] > 0]; m[:, v > 0]; m[[0, -1]]; m[:, [1, 0]]; m[np.arange(2), np.arange(2)]
 m[[[0], [1]], [0, 1]]; m[None][0, :, [0, 1]]; m[None, [0, 1], 1:]; v[[]]; v[np.array(1)]; v[0][()]
 m.T[1:][v[1:] > 0]
+np.from_dlpack(m) * 2
 """
 SOURCES = listed(EXPRESSIONS)
 

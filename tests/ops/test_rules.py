@@ -172,7 +172,7 @@ def test_every_op_is_tried():
     assert set(_RULES) <= {getattr(op, "ufunc", "").rpartition(".")[2] for op in used}
 
 
-@pytest.mark.parametrize("zeros", itertools.product([0.0, 2.0], repeat=3))
+@pytest.mark.parametrize("zeros", list(itertools.product([0.0, 2.0], repeat=3)))
 def test_products_with_zeros(zeros):
     x = np.array([*zeros, 3.0])
     same(qiln.grad(np.prod)(x), np.array([np.prod(np.delete(x, k)) for k in range(4)]))
