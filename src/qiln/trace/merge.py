@@ -19,7 +19,6 @@ from qiln.ir import (
     FALSE,
     INT64,
     TRUE,
-    CompileError,
     Const,
     DType,
     Operand,
@@ -36,6 +35,7 @@ from qiln.trace.context import Memo, Scope, current
 from qiln.trace.guests import plugin_of
 from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.places import DEAD, UNBOUND, Algebraic, Choice, Conflict, Maybe, Place
+from qiln.trace.python.joins import join_in_python, no_common_form, was_carried_in_python
 from qiln.trace.recipes import Deferred
 from qiln.trace.tracers import (
     Array,
@@ -148,6 +148,8 @@ class Merge(Columns):
                 return self.conflict(value)
         if any(value is UNBOUND or isinstance(value, Maybe) for value in real):
             return self.maybe(name, values, hint)
+        if (build := join_in_python(self, name, values, hint)) is not None:
+            return build
         if all(isinstance(v, Array) and len(v.extents) == len(real[0].extents) for v in real):
             return self.array(name, [None if v is DEAD else v for v in values], hint)
         if all(is_number(v) or (isinstance(v, Array) and not v.extents) for v in real):
@@ -185,7 +187,7 @@ class Merge(Columns):
             f"'{name}' {problem}, and the path is known only at run time. Give it the same "
             "structure and rank on all paths, made of numbers and arrays"
         )
-        error = CompileError(message, self.trace.location)
+        error = no_common_form(self, name, message)
         if any(map(plugin_of, real)):
             # These have no run-time form, so the path is specialised on, if it can be.
             return self.conflict(Conflict(error, self.inner.loop, self.inner.selector))
@@ -218,6 +220,8 @@ class Merge(Columns):
         """Whether any part of the value was a carry."""
         if self.memo is None:
             return False
+        if was_carried_in_python(self, hint):
+            return True
         if isinstance(hint, Scalar):
             return self.was_carried(hint.content)
         if isinstance(hint, RunTimeList):
