@@ -152,6 +152,10 @@ class Storage:
     def _stand_in(self, value: Operand | None) -> list[Operand]:
         return [ops.empty(current(), *self.type) if value is None else value]
 
+    def store(self, position: Shape, value: Operand) -> bool:
+        """Write a window without making a new value. Only memory that Python shares can."""
+        return False
+
     def write(self, value: Operand) -> None:
         """Replace the value, which the caller has just read."""
         trace = current()

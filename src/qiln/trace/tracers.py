@@ -315,6 +315,8 @@ class Array(Tracer):
 
     def write(self, value: Operand) -> None:
         """`value` has this array's dtype and shape."""
+        if not self.read_only and not self.flattened and self.storage.store(self.position, value):
+            return
         trace, contents = current(), self.contents()
         self.storage.prepare_write()
         if not contents.shape:
