@@ -4,7 +4,7 @@ which is one making of a list, and widens it until it covers all that the list i
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -58,6 +58,14 @@ def joined(a: Any, b: Any) -> Any:
         parts = list(map(joined, a, b))
         return None if None in parts else tree.assemble(type(a), (), parts)
     return None
+
+
+def items_from(template: Any, columns: Sequence[Sequence[Any]]) -> Iterable[Any]:
+    """At run time, a list's items from the values of each field."""
+    if not isinstance(template, tuple | list):
+        return columns[0] if columns else ()
+    rows = map(iter, zip(*columns, strict=True))
+    return (tree.map_leaves(lambda _, row=row: next(row), template) for row in rows)  # type: ignore[misc]
 
 
 class Derived(NamedTuple):

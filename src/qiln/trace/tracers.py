@@ -98,6 +98,10 @@ class RunTime:
 
     python_type: Any
 
+    def for_python(self) -> Any:
+        """What to hand to Python. A value whose type depends on the path gives a `Choice`."""
+        return self
+
 
 class Tracer(RunTime):
     dtype: DType
