@@ -21,6 +21,7 @@ from qiln.trace.context import current
 from qiln.trace.lists import RunTimeList
 from qiln.trace.places import DEAD, Choice, born
 from qiln.trace.sequences import Range
+from qiln.trace.templates import items_from
 from qiln.trace.tracers import Array, RunTime, Tracer
 
 
@@ -84,10 +85,7 @@ def _list(empty: Any, template: Any, *tables: Any) -> Any:
                     for start, *shape in rows.tolist()
                 ]
             )
-    if not isinstance(template, tuple | list):
-        return empty(*columns)
-    rows = map(iter, zip(*columns, strict=True))
-    return empty(tree.map_leaves(lambda _, row=row: next(row), template) for row in rows)  # type: ignore[misc]
+    return empty(items_from(template, columns))
 
 
 class Recipes:
@@ -107,6 +105,8 @@ class Recipes:
         return [self.leaf(ops.size(self.trace, size), "python") for size in sizes]
 
     def recipe(self, value: Any) -> Any:
+        if isinstance(value, RunTime):
+            value = value.for_python()
         if isinstance(value, Tracer):
             form = "array" if isinstance(value, Array) else "python" if value.weak else "scalar"
             return self.leaf(value.read(), form)

@@ -21,7 +21,7 @@ from qiln.trace.merge import describe, window_numbers
 from qiln.trace.objects import Interpreted
 from qiln.trace.outside import STATEFUL, Source
 from qiln.trace.packing import Pack
-from qiln.trace.places import UNBOUND
+from qiln.trace.places import UNBOUND, Choice
 from qiln.trace.recipes import Apply, Pick, Recipe, Recipes, make
 from qiln.trace.storage import Storage, any_of
 from qiln.trace.tracers import Array, RunTime, Scalar, as_operand, dtype_of, is_number, is_weak
@@ -82,9 +82,9 @@ class Results(Recipes):
 
     def survey(self, values: Sequence[Any]) -> None:
         """Count the different arrays that show each storage."""
-        for array in {
-            id(v): v for v in tree.leaves(tuple(values)) if isinstance(v, Array)
-        }.values():
+        leaves = list(tree.leaves(tuple(values)))
+        leaves += tree.leaves([v.items for v in leaves if isinstance(v, Choice)])
+        for array in {id(v): v for v in leaves if isinstance(v, Array)}.values():
             self._sharing[array.storage] = self._sharing.get(array.storage, 0) + 1
 
     def recipe(self, value: Any) -> Any:
@@ -93,6 +93,8 @@ class Results(Recipes):
         return self._recipes[id(value)][1]
 
     def _recipe(self, value: Any) -> Any:
+        if isinstance(value, RunTime):
+            value = value.for_python()
         if not self.trace.options.standalone:
             if (source := self.outside.sources.get(id(value))) is not None:
                 originals = (p.original for p in self.outside.parameters if p.source is source)
