@@ -28,7 +28,7 @@ def test_text_shows_sizes_regions_and_lines():
     f = define("def f(x, k):\n    for _ in range(k):\n        x = np.append(x, -x)\n    return x\n")
     text = str(qiln.capture(f, abstracted_axes={0: "n"})(np.ones(3), 2))
     assert text.split("source")[0] == textwrap.dedent("""\
-        qiln 1
+        qiln 2
         program "f" [%n](%x: f64[%n], %k: i64) {
           %size: i64, %x.1: f64[%size] = for [max(%k, 0)] %n, %x  @0:2
             (%i: i64, %size.1: i64, %x.2: f64[%size.1]) {

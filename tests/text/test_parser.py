@@ -142,7 +142,31 @@ def test_text_of_format_1_opens_whole():
     same(qiln.jit(programs["hosts"])(rand(4), 3), hosts(rand(4), 3))
 
 
-TEXT = """qiln 1
+@pytest.mark.parametrize("name", ["grow", "fused", "circuit", "hosts"])
+def test_format_1_migrates_with_nothing_but_its_number_changed(name):
+    text = (Path(__file__).parent / "format_1" / f"{name}.qiln").read_text("utf-8")
+    assert text.startswith("qiln 1\n")
+    assert str(qiln.parse(text)) == text.replace("qiln 1", "qiln 2", 1)
+
+
+def test_format_1_may_have_declared_the_name_object():
+    text = TEXT.replace("qiln 2", "qiln 1").replace("returns %z", "returns (%z, object)")
+    program = qiln.parse(text + 'declare object "object" "builtins" "object"\n')
+    assert qiln.evaluate(program, np.zeros(2), 0) == (0, object)
+
+
+def test_text_of_format_2_opens_whole():
+    """These files must never change."""
+    folder = Path(__file__).parent / "format_2"
+    for path in (folder / "objects.qiln", folder / "bufferized.qiln"):
+        text = path.read_text("utf-8")
+        assert str(program := qiln.parse(text)) == text
+        home, log = np.arange(3.0), {}
+        assert qiln.evaluate(program, home, log, 3) == (0, log)
+        assert log == {0: 0.0, 1: 1.0, 2: 2.0} and home.tolist() == [0.0, -1.0, -2.0]
+
+
+TEXT = """qiln 2
 program "f" [%n](%x: f64[%n], %k: i64) {
   %y: f64[%n] = sin %x  @0:2
   %z: f64 = reduce<function='add', axes=(0,)> %y
@@ -170,8 +194,8 @@ def test_numbers_as_people_type_them(half):
 @pytest.mark.parametrize(
     ("old", "new", "line", "column", "cause"),
     [
-        ("qiln 1", "qiln 2", 1, 6, "reads format 1"),
-        ("qiln 1", "module @f {", 1, 1, "this is MLIR"),
+        ("qiln 2", "qiln 3", 1, 6, "reads formats 1 to 2"),
+        ("qiln 2", "module @f {", 1, 1, "this is MLIR"),
         ("sin %x", "add %x, 1.5", 3, 25, "a constant has a dtype"),
         ("sin %x", f"add %x, f64({'1' * 10**6}x)", 3, 29, "expected a number"),
         ("sin %x", "sine %x", 3, 17, "no op 'sine'. Near matches: sin"),

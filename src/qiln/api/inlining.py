@@ -12,7 +12,7 @@ import numpy as np
 from qiln import ops
 from qiln.api.pickles import Portable, Saved, makes, record
 from qiln.api.values import conformed, dtype, fresh, is_array, is_value, rank, type_text
-from qiln.ir import Cloning, Node, Program, Var, tree
+from qiln.ir import Cloning, Node, Program, Var, is_object, tree
 from qiln.ir.objects import named
 from qiln.numpy.operands import shape_of
 from qiln.optimize import without_ownership
@@ -52,7 +52,7 @@ def parameters(program: Program, args: Any, kwargs: Any) -> list[Any]:
                 wants_array,
                 len(param.shape),
             )
-            if not (
+            if not is_object(param) and not (
                 fits and np.can_cast(dtype(value), param.dtype, "no" if wants_array else "safe")
             ):
                 wanted = f"a {len(param.shape)}-dimensional array" if wants_array else "a scalar"
@@ -101,7 +101,9 @@ class Inlining(Interpreted, Portable, kind="inlined program"):
         labels = [node.op.label for node in body.walk() if isinstance(node.op, ops.Recursion)]
         cloning = _Relabelling()
         for param, value in zip(body.params, values, strict=True):
-            for size, extent in zip(param.shape, shape_of(value), strict=True):
+            for size, extent in zip(
+                param.shape, shape_of(value) if param.shape else (), strict=True
+            ):
                 if (
                     isinstance(size.atom, Var)
                     and size.atom in program.sizes

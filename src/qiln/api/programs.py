@@ -13,7 +13,7 @@ from qiln.api.compiling import compiling
 from qiln.api.inlining import parameters
 from qiln.api.jit import tracing
 from qiln.api.signature import AbstractedAxes, Signature
-from qiln.ir import Node, Program
+from qiln.ir import Node, Program, is_object
 from qiln.ir.evaluation import Evaluation
 from qiln.optimize import drop_bookkeeping
 from qiln.trace import History, Limits, Options, trace_call, users_part
@@ -66,7 +66,7 @@ def capturing(
 def flat_values(program: Program, args: Any, kwargs: Any) -> list[Any]:
     pairs = zip(program.body.params, parameters(program, args, kwargs), strict=True)
     return [
-        value if isinstance(value, np.ndarray) else param.dtype.type(value)
+        value if isinstance(value, np.ndarray) or is_object(param) else param.dtype.type(value)
         for param, value in pairs
     ]
 
@@ -80,13 +80,16 @@ def evaluate_with(evaluation: Evaluation, program: Program, args: Any, kwargs: A
     if not isinstance(program, Program):
         raise TypeError(f"expected a Program, as capture and parse give, not {program!r}")
     params, found = program.body.params, flat_values(program, args, kwargs)
+    arrays = {k: value for k, value in enumerate(found) if isinstance(value, np.ndarray)}
     for k in program.written:
-        if any(j != k and np.shares_memory(found[k], other) for j, other in enumerate(found)):
+        if any(j != k and np.shares_memory(found[k], other) for j, other in arrays.items()):
             raise ValueError(f"argument {params[k].name} is written, and overlaps another")
 
-    flat = [value if param.shape else value[()] for param, value in zip(params, found, strict=True)]
-    values = [np.array(value) for value in evaluate_flat(program, flat, evaluation)]
+    flat = [v if p.shape or is_object(p) else v[()] for p, v in zip(params, found, strict=True)]
+    pairs = zip(program.body.results, evaluate_flat(program, flat, evaluation), strict=True)
+    values = [value if is_object(result) else np.array(value) for result, value in pairs]
     for k, final in zip(reversed(program.written), reversed(values), strict=False):
         found[k][...] = final
 
-    return make(program.returns, list(map(in_form, values, program.forms)), {})
+    formed = zip(values, program.forms, strict=False)
+    return make(program.returns, [v if f == "object" else in_form(v, f) for v, f in formed], {})

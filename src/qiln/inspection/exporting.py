@@ -8,6 +8,7 @@ from typing import Any
 
 from qiln.api.pipeline import PASSES
 from qiln.api.programs import capturing, flat_values
+from qiln.exporters.objects import without_objects
 from qiln.inspection.lifting import as_job
 from qiln.inspection.watching import settings_of
 from qiln.ir import Program
@@ -17,6 +18,7 @@ FORMATS = ("mlir", "qasm3", "qir")
 
 
 def exported(program: Program, format: str, values: Callable[[], Sequence[Any]]) -> str:
+    program = without_objects(program)
     # Each exporter is slow to import, and few programs need one.
     if format == "mlir":
         from qiln.exporters.mlir import export_mlir

@@ -24,7 +24,7 @@ from qiln.inspection.replay import (
     unshared,
     wanted,
 )
-from qiln.ir import Node, Program
+from qiln.ir import Node, Program, is_object
 from qiln.ir.evaluation import Evaluation
 from qiln.ops.gates import ALIASES, GATES
 from qiln.trace import active
@@ -78,16 +78,20 @@ class _Evaluation(Evaluation):
         interpreter, (rule, name) = self.rules.interpreter, rule_for(self.rules, node)
         if rule is None:
             return super().results(node, operands)
+        pairs = zip(node.operands, operands, strict=True)
         given = rule(
             interpreter,
             *name,
-            *(np.array(o) if np.ndim(o) else o for o in operands),
+            *(np.array(value) if operand.shape else value for operand, value in pairs),
             **wanted(rule, node),
         )
         if given is NotImplemented:
             return super().results(node, operands)
         found = []
         for var, value in zip(node.results, results_of(node, given), strict=True):
+            if is_object(var):
+                found.append(value)
+                continue
             what, array = f"the result of the rule for {node.op.name}", np.asarray(value)
             if not np.can_cast(array.dtype, var.dtype, "same_kind"):
                 raise TypeError(f"{what} must have the dtype {var.dtype}, not {array.dtype}")

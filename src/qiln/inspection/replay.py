@@ -38,7 +38,8 @@ class Rules(NamedTuple):
 
 def has_rules(kind: type[Op]) -> bool:
     """Those that have regions, or that keep a circuit's or a buffer's books, can have none."""
-    return not (kind.nested or issubclass(kind, (ops.Quantum, ops.Call, ops.Transfer, ops.Release)))
+    bookkeeping = ops.Quantum, ops.Call, ops.Transfer, ops.Release, ops.Access
+    return not (kind.nested or issubclass(kind, bookkeeping))
 
 
 @contextmanager

@@ -31,6 +31,7 @@ from qiln.ir.values import (
     INT64_MAX,
     INT64_MIN,
     MAX_ELEMENTS,
+    OBJECT,
     TRUE,
     UINT64,
     Const,
@@ -39,16 +40,17 @@ from qiln.ir.values import (
     Type,
     Var,
     is_inexact,
+    is_object,
     size_of,
 )
 from qiln.ir.verifier import verify
 
 __all__ = [
     "BOOL", "COMPLEX128", "DTYPE_NAMES", "FALSE", "FLOAT64", "INDEX", "INT64", "INT64_MAX",
-    "INT64_MIN", "MAX_ELEMENTS", "ONE", "TRUE", "UINT64", "ZERO", "Atom", "Block", "Builder",
-    "Cloning", "CompileError", "Const", "DType", "Effect", "Evaluator", "Facts", "Failure",
-    "Location", "Node", "Op", "Operand", "PerformanceWarning", "Program", "Region", "Renaming",
-    "Shape", "Size", "Type", "Var", "VerifyError", "axis", "compose", "dense_strides",
-    "identity_index", "is_affine", "is_inexact", "linear_offset", "product", "require", "shifted",
-    "size_of", "variables_in", "verify",
+    "INT64_MIN", "MAX_ELEMENTS", "OBJECT", "ONE", "TRUE", "UINT64", "ZERO", "Atom", "Block",
+    "Builder", "Cloning", "CompileError", "Const", "DType", "Effect", "Evaluator", "Facts",
+    "Failure", "Location", "Node", "Op", "Operand", "PerformanceWarning", "Program", "Region",
+    "Renaming", "Shape", "Size", "Type", "Var", "VerifyError", "axis", "compose", "dense_strides",
+    "identity_index", "is_affine", "is_inexact", "is_object", "linear_offset", "product", "require",
+    "shifted", "size_of", "variables_in", "verify",
 ]  # fmt: skip

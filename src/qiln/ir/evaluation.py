@@ -8,7 +8,7 @@ from typing import Any
 
 from qiln.ir.nodes import Node, Region
 from qiln.ir.sizes import Shape, Size
-from qiln.ir.values import Const, Var
+from qiln.ir.values import Const, Var, is_object
 
 
 class Evaluation:
@@ -39,5 +39,5 @@ class Evaluation:
             operands = [o.value if isinstance(o, Const) else values[o] for o in node.operands]
             results = self.results(node, operands)
             for var, value in zip(node.results, results, strict=True):
-                values[var] = value if var.shape else var.dtype.type(value[()])
+                values[var] = value if var.shape or is_object(var) else var.dtype.type(value[()])
         return [o.value if isinstance(o, Const) else values[o] for o in region.results]

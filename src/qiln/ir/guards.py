@@ -57,7 +57,8 @@ class Input(NamedTuple):
     """What an object must be to become a parameter.
 
     `kind` is its exact class. An array's axis whose size is no constant in the parameter's type may
-    have size 1 only if it is listed in `any_size`.
+    have size 1 only if it is listed in `any_size`. With the dtype `OBJECT`, the kind `object`
+    stands for any class, and only `MISSING` does not pass.
     """
 
     kind: type

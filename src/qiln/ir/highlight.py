@@ -11,7 +11,7 @@ _PARTS = {
     r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""": "color:#b35c00",
     r"%\w+(?:\.\d+)?|\$\d+": "color:#2b7bba",
     r"@\d+(?::\d+)?": "color:#888",
-    rf"\b(?:{'|'.join(DTYPE_NAMES.values())})\b": "color:#2e8b57",
+    rf"\b(?:{'|'.join(DTYPE_NAMES.values())}|object)\b": "color:#2e8b57",
     r"(?<== )[a-z]\w*|^ *[a-z]\w*": "font-weight:bold",
 }
 _PATTERN = re.compile("|".join(f"({part})" for part in (*_PARTS, "[<>&]")), re.MULTILINE)

@@ -24,6 +24,12 @@ class Effect(Flag):
     MEMORY = auto()
     HOST = auto()
     QUANTUM = auto()
+    IMPURE = auto()
+    """It must run exactly once, so no transformation may repeat or drop it."""
+    READS = auto()
+    """It reads an array that Python shares. This alone does not keep an unused node."""
+    WRITES = auto()
+    """It may write to any array that Python shares."""
 
 
 class Evaluator(Protocol):
@@ -48,6 +54,8 @@ class Op:
     """Whether the node has regions."""
     indexed: ClassVar[bool] = False
     """Whether the node's sizes are an index into its first operand."""
+    takes_objects: ClassVar[bool] = False
+    """Whether its operands and results may be Python objects."""
 
     @property
     def name(self) -> str:

@@ -20,10 +20,11 @@ from qiln.ir.errors import NOWHERE, Failure
 from qiln.ir.nodes import Node, Program, Region, variables_in
 from qiln.ir.objects import FIXED, Declaration, declaration, fixed_name
 from qiln.ir.sizes import Atom, Size
-from qiln.ir.values import DTYPE_NAMES, INDEX, Const, Operand, Var
+from qiln.ir.values import DTYPE_NAMES, INDEX, OBJECT, Const, Operand, Var, is_object
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FORMS = ("array", "scalar", "python")
+"""Those of numbers and arrays. An object has only the form "object", which is never spelled."""
 RESERVED = frozenset(
     (*FORMS, *DTYPE_NAMES.values(), "numpy", "dtype", "partial", "method", "f", "b"),
 ) | {"None", "True", "False", "Ellipsis", "nan", "inf", "nanj", "infj"}
@@ -40,6 +41,8 @@ def print_node(node: Node) -> str:
 
 
 def plain_form(operand: Operand) -> str:
+    if is_object(operand):
+        return "object"
     return "array" if operand.shape else "scalar"
 
 
@@ -107,7 +110,7 @@ class _Printer:
             return self.failure(value)
         if isinstance(value, np.generic) and value.dtype in DTYPE_NAMES:
             return f"numpy {Const(value, value.dtype)!r}"
-        if isinstance(value, np.dtype) and value in DTYPE_NAMES:
+        if isinstance(value, np.dtype) and (value in DTYPE_NAMES or value == OBJECT):
             return call("dtype", value.name)
         if kind in (slice, range):
             return call(kind.__name__, value.start, value.stop, value.step)

@@ -71,7 +71,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 class Leaf:
     """Stands for one of a program's parameters or results in a pytree.
 
-    `form` is how Python holds the value: `"array"`, a NumPy `"scalar"` or a `"python"` number.
+    `form` is how Python holds the value: `"array"`, a NumPy `"scalar"`, a `"python"` number, or
+    the `"object"` itself.
     """
 
     def __init__(self, position: int, form: str) -> None:

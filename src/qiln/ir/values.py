@@ -17,11 +17,14 @@ INT64: DType = np.dtype(np.int64)
 UINT64: DType = np.dtype(np.uint64)
 FLOAT64: DType = np.dtype(np.float64)
 COMPLEX128: DType = np.dtype(np.complex128)
+OBJECT: DType = np.dtype(object)
+"""A reference to a Python object. Only scalars have this dtype, and it has no literals."""
 
 DTYPE_NAMES: dict[DType, str] = {BOOL: "bool"} | {
     np.dtype(code): f"{code[0]}{8 * int(code[1:])}"
     for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8", "c8", "c16")
 }
+"""The native dtypes."""
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 MAX_ELEMENTS = 2**47
@@ -93,3 +96,7 @@ def size_of(operand: Operand) -> Size:
 def is_inexact(operand: Operand) -> bool:
     """Only real and complex values have derivatives."""
     return operand.dtype.kind in "fc"
+
+
+def is_object(operand: Operand) -> bool:
+    return operand.dtype.kind == "O"

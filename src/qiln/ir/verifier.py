@@ -8,7 +8,7 @@ from qiln.ir.errors import VerifyError
 from qiln.ir.nodes import Op, Program, Region, require
 from qiln.ir.printer import print_node
 from qiln.ir.sizes import Axis, Size
-from qiln.ir.values import DTYPE_NAMES, INDEX, Operand, Var
+from qiln.ir.values import DTYPE_NAMES, INDEX, Operand, Var, is_object
 
 _MISFIT = "its operands, sizes, attributes or results are not those that it needs"
 
@@ -26,9 +26,11 @@ def verify(program: Program) -> None:
     require(len(program.forms) == count, "every result has a form")
     for form, result in zip(program.forms, body.results, strict=False):
         require(form == "array" or not result.shape, "an array is returned as one")
+        require((form == "object") == is_object(result), "only an object is returned as one")
     finals = body.results[count:]
     for position, final in zip(program.written, finals, strict=True):
         require(final.type == body.params[position].type, "a written parameter keeps its type")
+        require(not is_object(final), "an object is no written parameter")
 
 
 class _Verifier:
@@ -54,7 +56,10 @@ class _Verifier:
     def define(self, variables: Iterable[Var]) -> None:
         for var in variables:
             require(var not in self.defined, f"{var} is defined twice")
-            require(var.dtype in DTYPE_NAMES, f"{var.dtype} is not a dtype of the IR")
+            if is_object(var):
+                require(not var.shape, "there are no arrays of objects")
+            else:
+                require(var.dtype in DTYPE_NAMES, f"{var.dtype} is not a dtype of the IR")
             self.use_sizes(var.shape, axes_allowed=False)
             self.defined.add(var)
             self.visible.add(var)
@@ -71,6 +76,8 @@ class _Verifier:
                 self.use_sizes(node.sizes, axes_allowed=True)
                 self.define(node.results)
                 require(node.op.nested == bool(node.regions), "the number of regions is wrong")
+                has_objects = any(map(is_object, (*node.operands, *node.results)))
+                require(node.op.takes_objects or not has_objects, "it takes and gives no objects")
                 node.op.verify(node)
                 require(node.op.belongs(self.open), "it is outside the op that gives it a meaning")
             except (VerifyError, ValueError, LookupError, TypeError, AttributeError) as error:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import Atom, Operand, Program, tree
+from qiln.ir import Atom, Operand, Program, is_object, tree
 from qiln.ir.guards import Action, Input, Step
 from qiln.native import cache
 from qiln.native.engine import engine
@@ -193,7 +193,9 @@ class Table:
         for k, (param, step, slot) in enumerate(zip(params, steps, slots(params), strict=False)):
             wanted: Input = step.operand
             form = Form.NUMPY_SCALAR
-            if not issubclass(wanted.kind, np.generic):
+            if is_object(param):
+                form = Form.OBJECT
+            elif not issubclass(wanted.kind, np.generic):
                 is_array = issubclass(wanted.kind, np.ndarray)
                 form = Form.ARRAY if is_array else _PYTHON_FORMS[param.dtype.kind]
             sizes = []
@@ -228,7 +230,7 @@ class Table:
             if k < len(forms):
                 form = Form.ARRAY if forms[k] == "array" else Form.NUMPY_SCALAR
                 form = _PYTHON_FORMS[result.dtype.kind] if forms[k] == "python" else form
-                packed += _port(result, form, slot)
+                packed += _port(result, Form.OBJECT if is_object(result) else form, slot)
             else:
                 param = program.written[k - len(forms)]
                 partner = ctypes.addressof(self._inputs) + 8 * PORT_WORDS * param

@@ -17,6 +17,7 @@ from qiln import ops
 from qiln.ir import (
     BOOL,
     INT64,
+    OBJECT,
     ZERO,
     Atom,
     Node,
@@ -27,10 +28,11 @@ from qiln.ir import (
     Var,
     axis,
     dense_strides,
+    is_object,
     linear_offset,
     variables_in,
 )
-from qiln.native import arithmetic, calls, lanes, launching
+from qiln.native import arithmetic, calls, homes, hosts, lanes, launching
 from qiln.native.code import Typed
 from qiln.native.engine import Effort
 from qiln.native.frame import CONTEXT, Frame, Unit, slots
@@ -83,6 +85,9 @@ class Function(Frame):
         params = program.body.params
         for k, (param, slot) in enumerate(zip(params, slots(params), strict=False)):
             record, rank = self.code.offset("%inputs", slot), len(param.shape)
+            if is_object(param):
+                self.bind_box(scope, param, self.field(record, "shape"))
+                continue
             data = self.pointer(record, "data")
             if not rank:
                 scope.bind(param, lanes.load(self.code, param.dtype, data))
@@ -126,6 +131,8 @@ class Function(Frame):
                 value, overflow = arithmetic.checked(op.function, *map(scope.lanes, node.operands))
                 self.fail_if(scope, overflow.ref, node, op.failure, node.operands, ())
                 scope.bind(node.result, value)
+            case ops.Empty() if is_object(node.result):
+                self.bind_box(scope, node.result, "%context")
             case ops.Empty():
                 self.allocate(scope, node, node.result)
             case ops.Resize():
@@ -146,11 +153,17 @@ class Function(Frame):
             case ops.Routine():
                 calls.routine(self, scope, node, op)
             case ops.Host():
-                calls.host(self, scope, node, op)
+                hosts.host(self, scope, node, op)
+            case ops.Load():
+                homes.load(self, scope, node, op)
+            case ops.Store():
+                homes.store(self, scope, node, op)
             case ops.Recursion():
                 self.recursion(scope, node, op.label)
             case ops.Recur():
                 self.call(scope, node, self.callees[op.label])
+            case ops.Share() | ops.Release() if is_object(node.operands[0]):
+                self.count_box(scope, node)
             case ops.Transfer() | ops.Release():
                 self.ownership(scope, node)
             case _:
@@ -183,6 +196,20 @@ class Function(Frame):
             )
         else:
             scope.bind(node.result, lanes.load(self.code, node.result.dtype, pointer))
+
+    def bind_box(self, scope: Scope, var: Var, pointer: str) -> None:
+        """An object's register has the address of its box, as `runtime/boxes.py` describes."""
+        address = self.code.let(f"ptrtoint ptr {pointer} to i64")
+        scope.bind(var, Lanes(self.code, OBJECT, 1, address))
+
+    def count_box(self, scope: Scope, node: Node) -> None:
+        code, box = self.code, scope.lanes(node.operands[0])
+        if isinstance(node.op, ops.Release):
+            code.call("void", "qiln.release_box", CONTEXT, box.typed)
+            return
+        count = code.let(f"inttoptr {box} to ptr")
+        lanes.store(lanes.load(code, INT64, count).parts[0] + 1, count)
+        scope.bind(node.result, box)
 
     def ownership(self, scope: Scope, node: Node) -> None:
         code, (source,) = self.code, node.operands

@@ -25,6 +25,8 @@ def _cover(node: Node) -> int:
         return _LIBRARY
     if isinstance(op, ops.Loop):
         return 0 if is_hot(node) else _LIBRARY
+    if isinstance(op, ops.Store) and node.operands[1].shape:
+        return _KERNEL
     return _KERNEL * isinstance(op, ops.Kernel)
 
 

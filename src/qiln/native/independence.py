@@ -23,6 +23,7 @@ from qiln.ir import (
     Size,
     Var,
     axis,
+    is_object,
     size_of,
 )
 
@@ -360,6 +361,14 @@ def plan_loop(loop: Node, op: ops.Loop) -> Plan:
         raise Dependent("it may end early")
     if Effect.HOST in body.effects:
         raise Dependent("it calls into Python")
+    if Effect.WRITES in body.effects:
+        raise Dependent("it writes to an array that Python can see")
+    # Each object that the body makes or shares is released in it, or else becomes a carry.
+    released = (node.operands[0] for node in body.walk() if isinstance(node.op, ops.Release))
+    if Effect.MEMORY in body.effects and any(map(is_object, released)):
+        raise Dependent("it handles Python objects")
+    if any(map(is_object, body.params)):
+        raise Dependent("it carries a Python object")
     labels = {node.op.label for node in body.walk() if isinstance(node.op, ops.Recursion)}
     if any(isinstance(node.op, ops.Recur) and node.op.label not in labels for node in body.walk()):
         raise Dependent("it is part of a recursion")

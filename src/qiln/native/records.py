@@ -39,8 +39,11 @@ def offset_of(field: str) -> int:
 
 HEADER = Record("references block capacity previous next")
 """Lies behind a buffer's bytes, which start at `block`. A caller's array has no `block`."""
-CONTEXT = Record("references block capacity previous next spare bins:0")
+CONTEXT = Record("references block capacity previous next spare boxes dead vacant bins:0")
 """One call. It heads the ring of its buffers, and is itself the header of all read-only data."""
+BOX = Record("references held older behind")
+"""A counted reference to a Python object, as `runtime/boxes.py` describes."""
+BOX_WORDS = len(BOX.names)
 ARRAY = Record("buffer data rank itemsize shape:0")
 """The strides follow the shape. A scalar has rank 0, and its bytes where a shape would be."""
 BINS, BIN_SHIFT = 16, 7
@@ -88,6 +91,8 @@ PORT = Record("slot form dimensions element_size dtype kind layout sizes partner
 
 A written parameter and its final value are each other's `partner`.
 """
+HOST_CALL = Record("function operand_ports operand_count value_ports value_count conform blame")
+"""A host op. `conform` and `blame` are Python functions, for unusual results and for errors."""
 STEP_WORDS, PORT_WORDS = len(STEP.names), len(PORT.names)
 PYTHON_ERROR = -1
 """What a program returns when Python code has set an exception, or it has been told to stop."""
@@ -102,6 +107,8 @@ class Form(IntEnum):
     INT = 3
     FLOAT = 4
     COMPLEX = 5
+    UNSIGNED = 6
+    OBJECT = 7
 
 
 class Boxing(IntEnum):
@@ -118,4 +125,6 @@ Record(
     "np_weak np_info np_handler",
     object.__basicsize__,
 )
+Record("np_scalar_type np_letters:32 np_dtype_flags np_itemsize", object.__basicsize__)
+"""A dtype. The bytes of `np_letters` are its kind, its type and its byte order."""
 Record("four_bytes:32")

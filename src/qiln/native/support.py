@@ -59,9 +59,13 @@ def _check_layouts() -> None:
         array.flags.num,
         0,
     ]
+    swapped = np.dtype(">c8")
     numbers = (1.5, 1.5 + 2j, np.float32(1.5), np.int8(3), np.complex64(2j), np.True_)
     if (
         [field(array, name) for name in names] != expected
+        or field(swapped, "np_letters").to_bytes(4, "little")[:3] != b"cF>"
+        or field(swapped, "np_itemsize") != swapped.itemsize
+        or field(swapped, "np_scalar_type") != id(np.complex64)
         or lengths != [*array.shape, *array.strides]
         or "mem_handler"
         not in repr(ctypes.cast(field(owner, "np_handler"), ctypes.py_object).value)

@@ -65,12 +65,10 @@ from qiln.ops.elementwise import (
 from qiln.ops.external import (
     GENERATOR_WORDS,
     Draw,
-    Host,
     Sort,
     UfuncLoop,
     emit_several,
     generator_words,
-    host,
     set_generator_words,
 )
 from qiln.ops.growing import Growing
@@ -94,6 +92,7 @@ from qiln.ops.memory import Clone, Own, Release, Share, Transfer
 from qiln.ops.partials import PARTIALS
 from qiln.ops.platforms import CPU, Platform
 from qiln.ops.products import MatMul, matmul, multiply_and_sum
+from qiln.ops.python import Host, host
 from qiln.ops.queueing import Circuit
 from qiln.ops.recursion import TOO_DEEP, Call, Recur, Recursion, outer_calls
 from qiln.ops.reductions import (
@@ -107,6 +106,7 @@ from qiln.ops.reductions import (
     without,
 )
 from qiln.ops.row_counts import check_count, has_matrix, row_count
+from qiln.ops.shared import HOME_CHANGED, READ_ONLY, Access, Load, Store, load, store
 from qiln.ops.simulation import (
     BASIS,
     PAULIS,
@@ -123,28 +123,38 @@ from qiln.ops.simulation import (
     evolve,
     values,
 )
-from qiln.ops.storage import is_alias, keeps_order, strided_values, targets, uncast
+from qiln.ops.storage import (
+    is_alias,
+    is_counted,
+    keeps_order,
+    loaded_arrays,
+    strided_values,
+    targets,
+    uncast,
+)
 from qiln.ops.table import make_op, table
 from qiln.ops.terms import Term
 
 __all__ = [
-    "BASIS", "CPU", "GENERATOR_WORDS", "INTO", "NEW", "NO_FORWARD_MODE", "PARTIALS", "PAULIS",
-    "PYTHON_INTEGER", "REDUCERS", "TOO_DEEP", "UFUNCS", "Accumulate", "Barrier", "Batch",
-    "Batchable", "Bilinear", "Branch", "Call", "Carries", "Cast", "Check", "CheckIndex", "Checked",
-    "Checkpoint", "Circuit", "Clone", "Collapse", "Combined", "Composite", "Concatenate",
-    "Constant", "Convert", "Copy", "Cotangents", "Custom", "CustomLinear", "Derivative",
-    "Differentiable", "Draw", "Elements", "Elementwise", "Empty", "Evolve", "Factors", "Forbidden",
-    "Fusible", "Gate", "Gather", "Growing", "Host", "Job", "Kernel", "Linear", "Loop", "MatMul",
-    "Measure", "Modified", "Nonzero", "Observe", "Output", "Own", "Parts", "Platform", "Propagate",
-    "Pullback", "Quantum", "Queue", "Recur", "Recursion", "Reduce", "Release", "Request", "Reshape",
-    "Resize", "Routine", "Scatter", "Scoped", "Select", "Share", "Simulator", "SizeOf", "Sort",
-    "StopGradient", "Tangent", "Tangents", "Term", "Transfer", "Ufunc", "UfuncLoop", "Update",
-    "Values", "View", "accumulate", "branch", "cast", "check", "check_count", "check_index",
-    "checked", "checked_cast", "checkpointed", "combined", "concatenate", "constant", "convert",
-    "copy", "define", "emit_several", "empty", "evolve", "flip", "for_each", "for_range", "full",
-    "gates", "gather", "generator_words", "has_matrix", "host", "identity", "in_order",
-    "instantiate", "is_alias", "is_whole", "keeps_order", "kernel_node", "make_op", "matmul",
-    "multiply_and_sum", "nonzero", "observe", "outer_calls", "reduce", "reshape", "row_count",
-    "scatter", "select", "set_generator_words", "size", "strided_values", "table", "targets",
-    "ufunc", "uncast", "update", "values", "verify_binding", "view", "without", "zeros",
+    "BASIS", "CPU", "GENERATOR_WORDS", "HOME_CHANGED", "INTO", "NEW", "NO_FORWARD_MODE", "PARTIALS",
+    "PAULIS", "PYTHON_INTEGER", "READ_ONLY", "REDUCERS", "TOO_DEEP", "UFUNCS", "Access",
+    "Accumulate", "Barrier", "Batch", "Batchable", "Bilinear", "Branch", "Call", "Carries", "Cast",
+    "Check", "CheckIndex", "Checked", "Checkpoint", "Circuit", "Clone", "Collapse", "Combined",
+    "Composite", "Concatenate", "Constant", "Convert", "Copy", "Cotangents", "Custom",
+    "CustomLinear", "Derivative", "Differentiable", "Draw", "Elements", "Elementwise", "Empty",
+    "Evolve", "Factors", "Forbidden", "Fusible", "Gate", "Gather", "Growing", "Host", "Job",
+    "Kernel", "Linear", "Load", "Loop", "MatMul", "Measure", "Modified", "Nonzero", "Observe",
+    "Output", "Own", "Parts", "Platform", "Propagate", "Pullback", "Quantum", "Queue", "Recur",
+    "Recursion", "Reduce", "Release", "Request", "Reshape", "Resize", "Routine", "Scatter",
+    "Scoped", "Select", "Share", "Simulator", "SizeOf", "Sort", "StopGradient", "Store", "Tangent",
+    "Tangents", "Term", "Transfer", "Ufunc", "UfuncLoop", "Update", "Values", "View", "accumulate",
+    "branch", "cast", "check", "check_count", "check_index", "checked", "checked_cast",
+    "checkpointed", "combined", "concatenate", "constant", "convert", "copy", "define",
+    "emit_several", "empty", "evolve", "flip", "for_each", "for_range", "full", "gates", "gather",
+    "generator_words", "has_matrix", "host", "identity", "in_order", "instantiate", "is_alias",
+    "is_counted", "is_whole", "keeps_order", "kernel_node", "load", "loaded_arrays", "make_op",
+    "matmul", "multiply_and_sum", "nonzero", "observe", "outer_calls", "reduce", "reshape",
+    "row_count", "scatter", "select", "set_generator_words", "size", "store", "strided_values",
+    "table", "targets", "ufunc", "uncast", "update", "values", "verify_binding", "view", "without",
+    "zeros",
 ]  # fmt: skip

@@ -59,7 +59,7 @@ class Loop(Op):
     `independent` one, the user vouches that no iteration touches an element that another writes.
     """
 
-    nested = True
+    nested = takes_objects = True
     conditional: bool = False
     independent: bool = False
 
@@ -98,7 +98,7 @@ class Branch(Op):
     """
 
     name = "branch"
-    nested = True
+    nested = takes_objects = True
 
     def verify(self, node: Node) -> None:
         (selector,) = node.operands
@@ -122,7 +122,7 @@ class Branch(Op):
 class Scoped(Op):
     """An op that runs its one region once, and gives what that yields."""
 
-    nested = True
+    nested = takes_objects = True
 
     def verify(self, node: Node) -> None:
         (body,) = node.regions

@@ -10,6 +10,7 @@ import numpy as np
 
 from qiln.ir import (
     INT64,
+    OBJECT,
     Builder,
     Const,
     DType,
@@ -23,6 +24,7 @@ from qiln.ir import (
     Var,
     compose,
     identity_index,
+    is_object,
     require,
 )
 from qiln.ops.base import Batch, Batchable, Elements, Fusible
@@ -56,17 +58,21 @@ class SizeOf(Fusible, Batchable):
 
 @dataclass(frozen=True)
 class Empty(Op):
-    """An array whose elements are unspecified until they are updated."""
+    """An array whose elements are unspecified until they are updated. As an object it is None."""
 
     name = "empty"
+    takes_objects = True
 
     def shareable(self, node: Node) -> bool:
         return False
 
     def verify(self, node: Node) -> None:
-        require(not node.operands and node.result.shape, "it makes an array from no operands")
+        require(not node.operands, "it takes no operands")
+        require(node.result.shape or is_object(node.result), "it makes an array or an object")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        if is_object(node.result):
+            return [None]
         return [np.zeros(cx.shape(node.result.shape), node.result.dtype)]
 
 
@@ -100,7 +106,9 @@ def size(builder: Builder, value: Size, shape: Shape = ()) -> Operand:
 
 
 def empty(builder: Builder, dtype: DType, shape: Shape) -> Operand:
-    return builder.emit(Empty(), (), Type(dtype, shape)) if shape else Const(0, dtype)
+    if shape or dtype == OBJECT:
+        return builder.emit(Empty(), (), Type(dtype, shape))
+    return Const(0, dtype)
 
 
 def constant(builder: Builder, array: np.ndarray) -> Operand:

@@ -31,6 +31,7 @@ class StopGradient(Composite, Differentiable, Batchable):
     """Its operand, with a derivative of zero."""
 
     name = "stop_gradient"
+    takes_objects = True
 
     def verify(self, node: Node) -> None:
         require([o.type for o in node.operands] == [node.result.type], "it passes a value on")
@@ -76,7 +77,7 @@ class Custom(Composite):
     """
 
     name = "custom"
-    nested = True
+    nested = takes_objects = True
     label: str
 
     def verify(self, node: Node) -> None:
@@ -126,6 +127,7 @@ class Forbidden(Composite):
     """Does nothing, but it is an error to differentiate anything that its operands depend on."""
 
     name = "forbidden"
+    takes_objects = True
     effects = Effect.RAISES
     reason: str
 

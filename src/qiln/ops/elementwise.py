@@ -24,6 +24,7 @@ from qiln.ir import (
     Shape,
     Type,
     identity_index,
+    is_object,
     require,
 )
 from qiln.ops.base import (
@@ -236,6 +237,7 @@ class Copy(Elementwise):
     """The operand's values in a place of their own. A scalar fills the result."""
 
     name = "copy"
+    takes_objects = True
 
     def cost(self, node: Node) -> int:
         return 0
@@ -250,6 +252,9 @@ class Copy(Elementwise):
 
     def apply(self, dtype: DType, *values: Any) -> Any:
         return np.array(values[0])
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return values if is_object(node.result) else super().evaluate(cx, node, *values)
 
     def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
         return cx.at(node.operands[0], position)

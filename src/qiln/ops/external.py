@@ -1,8 +1,8 @@
-"""Ops whose work is done by other code: Python itself, or NumPy's compiled routines."""
+"""Ops whose work is done by NumPy's compiled routines."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -15,14 +15,11 @@ from qiln.ir import (
     INT64,
     UINT64,
     Builder,
-    DType,
-    Effect,
     Evaluator,
     Node,
     Op,
     Operand,
     Shape,
-    Size,
     Type,
     Var,
     identity_index,
@@ -32,38 +29,6 @@ from qiln.ops.base import Batch, Batchable, Cotangents, Differentiable, Linear, 
 from qiln.ops.indexing import gather, reshape
 from qiln.ops.linear_algebra import LAPACK, lapack_jvp
 from qiln.ops.partials import PARTIALS, chain_rule
-
-
-@dataclass(frozen=True, eq=False)
-class Host(Op):
-    """Calls a Python function of the operands, which gives a sequence of arrays or scalars.
-
-    Each of those is a result, led by one result for each of its sizes.
-    """
-
-    name = "host"
-    effects = Effect.HOST | Effect.RAISES
-    label: str
-    function: Callable[..., Sequence[Any]]
-
-    __hash__ = object.__hash__
-    __eq__ = object.__eq__
-
-    def shareable(self, node: Node) -> bool:
-        return False
-
-    @staticmethod
-    def values(node: Node) -> list[Var]:
-        sizes = {size.atom for result in node.results for size in result.shape}
-        return [result for result in node.results if result not in sizes]
-
-    def verify(self, node: Node) -> None:
-        spelled = [part for v in self.values(node) for part in (*(s.atom for s in v.shape), v)]
-        require(spelled == list(node.results), "each value follows its sizes")
-
-    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        results = map(np.asarray, self.function(*values))
-        return [part for value in results for part in (*map(np.int64, value.shape), value)]
 
 
 @dataclass(frozen=True)
@@ -202,28 +167,6 @@ class Draw(Op):
         size = cx.shape(node.results[-1].shape)
         drawn = getattr(generator, self.method)(*bounds, size=size, **options)
         return [*generator_words(generator), drawn]
-
-
-def _with_sizes(kinds: Sequence[tuple[DType, int]]) -> Iterator[Var]:
-    for dtype, rank in kinds:
-        sizes = [Var(INDEX, "size") for _ in range(rank)]
-        yield from (*sizes, Var(Type(dtype, tuple(map(Size.of, sizes)))))
-
-
-def host(
-    builder: Builder,
-    label: str,
-    function: Callable[..., Sequence[Any]],
-    operands: Sequence[Operand],
-    kinds: Sequence[tuple[DType, int]] = (),
-) -> list[Var]:
-    """`kinds` has the dtype and the rank of each value that the function gives."""
-    node = Node(Host(label, function), operands, list(_with_sizes(kinds)), location=builder.here())
-    builder.add(node)
-    for result in node.results:
-        for size in result.shape:
-            builder.facts.assume_extent(size)
-    return Host.values(node)
 
 
 def emit_several(

@@ -2,6 +2,7 @@
 
 After it, every array is either *counted* (it holds one reference to its buffer, and exactly one
 node consumes it) or *borrowed* (a view, a constant, or a parameter that is only read).
+Python objects are counted in the same way.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qiln.ir import Effect, Evaluator, Node, Op, require
+from qiln.ir import Effect, Evaluator, Node, Op, is_object, require
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Transfer(Op):
 
     def verify(self, node: Node) -> None:
         (source,) = node.operands
-        require(source.shape and source.type == node.result.type, "it passes an array on")
+        require(source.shape or is_object(source), "it passes an array or an object on")
+        require(source.type == node.result.type, "it keeps the type")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         return values
@@ -35,6 +37,7 @@ class Share(Transfer):
     """A new counted reference to the operand's buffer."""
 
     name = "share"
+    takes_objects = True
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,10 @@ class Clone(Transfer):
 
 @dataclass(frozen=True)
 class Release(Op):
-    """Consumes a counted array."""
+    """Consumes a counted array or object."""
 
     name = "release"
+    takes_objects = True
     effects = Effect.MEMORY
 
     def shareable(self, node: Node) -> bool:
@@ -63,7 +67,8 @@ class Release(Op):
 
     def verify(self, node: Node) -> None:
         (source,) = node.operands
-        require(source.shape and not node.results, "it takes an array and gives nothing")
+        require(source.shape or is_object(source), "it takes an array or an object")
+        require(not node.results, "it gives nothing")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         return []

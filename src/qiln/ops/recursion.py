@@ -25,6 +25,7 @@ class Call(Op):
     """What both ops share. The operands are the arguments of the function with this label."""
 
     effects = Effect.RAISES
+    takes_objects = True
     label: int
 
     def shareable(self, node: Node) -> bool:

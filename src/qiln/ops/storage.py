@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from qiln.ir import Node, Operand, Program, Var, dense_strides, linear_offset
+from qiln.ir import Effect, Node, Operand, Program, Var, dense_strides, is_object, linear_offset
 from qiln.ir.sizes import axis
 from qiln.ops.arrange import Resize
 from qiln.ops.control import Branch, Loop
@@ -12,12 +12,28 @@ from qiln.ops.indexing import Cast, Reshape, Update, View
 from qiln.ops.kernel import Kernel
 from qiln.ops.memory import Own, Share
 from qiln.ops.recursion import Recur, Recursion
+from qiln.ops.shared import Load
 from qiln.ops.simulation import Routine
 
 
 def is_alias(node: Node) -> bool:
     """Whether the result is another way to see the operand's memory."""
     return isinstance(node.op, View | Reshape) and bool(node.result.shape)
+
+
+def is_counted(operand: Operand) -> bool:
+    """Whether values of its type have a reference count: arrays and objects."""
+    return bool(operand.shape) or is_object(operand)
+
+
+def loaded_arrays(program: Program) -> set[Operand]:
+    """The arrays that may lie in memory which Python shares: loads, and their aliases."""
+    found: set[Operand] = set()
+    for node in program.body.walk() if Effect.READS in program.body.effects else ():
+        is_load = isinstance(node.op, Load) and node.result.shape
+        if is_load or (is_alias(node) and node.operands[0] in found):
+            found.add(node.result)
+    return found
 
 
 def uncast(value: Operand, definitions: Mapping[Operand, Node]) -> Operand:

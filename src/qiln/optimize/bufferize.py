@@ -14,6 +14,9 @@ time. A loop takes ownership of the carries that it writes once, before it start
         %3: f64[%n] = update %a[%i], f64(0.0)
         yield %3
       }
+
+Python objects are counted like arrays. A loaded array is borrowed from its home, as a view is from
+its source, but it can never be shared: Python may write to it.
 """
 
 from __future__ import annotations
@@ -22,12 +25,14 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from qiln import ops
-from qiln.ir import Location, Node, Op, Operand, Program, Region, Renaming, Var
+from qiln.ir import Location, Node, Op, Operand, Program, Region, Renaming, Var, is_object
 from qiln.ir.errors import NOWHERE
 from qiln.optimize.overlap import updates_in_place
+from qiln.optimize.snapshots import snapshot_loads
 
 
 def bufferize(program: Program) -> Program:
+    program = snapshot_loads(program, ops.Clone())
     body = program.body
     ownership = _Ownership(program)
     donated = [body.params[k] for k in program.written if body.params[k].shape]
@@ -69,7 +74,12 @@ class _Ownership:
         for node in program.body.walk():
             if ops.is_alias(node):
                 self.add_alias(node)
-        self.unshared = self.scattered | self.rows
+            elif isinstance(node.op, ops.Load) and node.result.shape:
+                self.owners[node.result] = self.owner(node.operands[0])
+                if node.op.strided:
+                    self.scattered.add(node.result)
+        loaded = {alias for alias, owner in self.owners.items() if is_object(owner)}
+        self.unshared = self.scattered | self.rows | loaded
 
     def add_alias(self, node: Node) -> None:
         (source,), result = node.operands, node.result
@@ -92,8 +102,8 @@ class _Ownership:
         return array not in self.scattered and array not in self.strided
 
     def arrays(self, operands: Iterable[Operand]) -> set[Var]:
-        """The owners of the arrays among `operands`."""
-        return {self.owner(operand) for operand in operands if operand.shape}
+        """The owners of the arrays and objects among `operands`."""
+        return {self.owner(operand) for operand in operands if ops.is_counted(operand)}
 
     def region(self, region: Region, held: Sequence[Var], exclusive: Collection[int]) -> Region:
         """`held` are the counted arrays that it starts with. It must yield `exclusive` unshared."""
@@ -149,7 +159,7 @@ class _Walk:
         """Counted arrays for a node to consume. It also reads the arrays in `still_read`."""
         ownership, results = self.ownership, list(operands)
         # Aliases go first, so that their owner can still be handed over itself.
-        order = [k for k, operand in enumerate(operands) if operand.shape]
+        order = [k for k, operand in enumerate(operands) if ops.is_counted(operand)]
         order.sort(key=lambda k: operands[k] not in ownership.owners)
         for step, k in enumerate(order):
             operand, owner = operands[k], ownership.owner(operands[k])
@@ -171,6 +181,7 @@ class _Walk:
     def visit(self, number: int, node: Node) -> None:
         ownership, op = self.ownership, node.op
         self.location = node.location
+        borrows = ops.is_alias(node) or isinstance(op, ops.Constant | ops.Load)
         if isinstance(op, ops.Loop):
             node = self.loop(number, node)
         elif isinstance(op, ops.Branch):
@@ -180,12 +191,14 @@ class _Walk:
         elif isinstance(op, ops.Reshape) and node.result not in ownership.owners:
             self.reshape_clone(number, node)
             return
-        elif not ops.is_alias(node) and not isinstance(op, ops.Constant):
+        elif isinstance(op, ops.Copy) and is_object(node.result):
+            node = node.replace(op=ops.Share())
+        elif not borrows:
             node = self.update(number, self.in_c_order(node))
             ownership.exclusive.update(node.results)
         self.nodes.append(node)
-        if not ops.is_alias(node) and not isinstance(op, ops.Constant):
-            self.held.update((result, None) for result in node.results if result.shape)
+        if not borrows:
+            self.held.update((result, None) for result in node.results if ops.is_counted(result))
         self.release_dead(number)
 
     def in_c_order(self, node: Node) -> Node:
@@ -234,7 +247,7 @@ class _Walk:
         written = [k for k, carry in enumerate(carries) if carry in ownership.written]
         initial = self.hand_over(number, node.operands, written, ownership.arrays(body.uses))
         ownership.exclusive.update(carries[k] for k in written)
-        body = ownership.region(body, [carry for carry in carries if carry.shape], written)
+        body = ownership.region(body, list(filter(ops.is_counted, carries)), written)
         ownership.exclusive.update(node.results[k] for k in written)
         return node.replace(operands=initial, regions=[body])
 
@@ -243,7 +256,9 @@ class _Walk:
         ownership = self.ownership
         captured = ownership.arrays(var for region in node.regions for var in region.uses)
         arguments = self.hand_over(number, node.operands, (), captured)
-        bodies = [ownership.region(r, [p for p in r.params if p.shape], ()) for r in node.regions]
+        bodies = [
+            ownership.region(r, list(filter(ops.is_counted, r.params)), ()) for r in node.regions
+        ]
         return node.replace(operands=arguments, regions=bodies)
 
     def branch(self, number: int, node: Node) -> Node:

@@ -1,6 +1,7 @@
 """Removes the nodes, carries, branch results and kernel outputs that nothing depends on.
 
-A node stays if it has an effect. So does a loop with no limit, since it may never end.
+A node stays if it has an effect other than a read. So does a loop with no limit, since it may
+never end.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from qiln import ops
-from qiln.ir import Node, Operand, Program, Region, Size, Var
+from qiln.ir import Effect, Node, Operand, Program, Region, Size, Var
 from qiln.optimize.simplify import keep_results
 
 _OPEN = (ops.Loop, ops.Branch, ops.Recursion, ops.Kernel, ops.Scoped)
@@ -54,7 +55,7 @@ class _Marking:
             for inner in node.regions if isinstance(node.op, _OPEN) else ():
                 self.index(inner, node)
             effects = node.op.effects if isinstance(node.op, _OPEN) else node.effects
-            if effects or endless or self.pinned(node):
+            if (effects and effects != Effect.READS) or endless or self.pinned(node):
                 self.keep(node)
 
     def need(self, operands: Iterable[Operand]) -> None:

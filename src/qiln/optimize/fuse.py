@@ -22,6 +22,7 @@ work, or when that would move a read past a write to its source.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Set
 from dataclasses import replace
 
 from qiln import ops
@@ -29,6 +30,7 @@ from qiln.ir import INDEX, Builder, Cloning, Node, Operand, Program, Region, Sha
 from qiln.ir.sizes import axis, compose, identity_index
 from qiln.optimize.merge import merge_kernels
 from qiln.optimize.overlap import is_disturbed, overwritten, undisturbed
+from qiln.optimize.snapshots import may_write_shared, snapshot_loads
 
 _CHEAP = 3
 """Work per element, loads included, that is better repeated than stored and loaded again."""
@@ -41,15 +43,16 @@ Demand = tuple[int, Shape | None]
 
 
 def fuse(program: Program) -> Program:
-    return replace(program, body=_fuse_region(program.body))
+    program = snapshot_loads(program, ops.Copy())
+    return replace(program, body=_fuse_region(program.body, ops.loaded_arrays(program)))
 
 
-def _fuse_region(region: Region) -> Region:
-    fusion = _Fusion(region)
+def _fuse_region(region: Region, loaded: Set[Operand]) -> Region:
+    fusion = _Fusion(region, loaded)
     nodes: list[Node] = []
     for number, node in enumerate(region.nodes):
         nodes += fusion.replacement(number, node)
-    return Region(region.params, merge_kernels(nodes), region.results)
+    return Region(region.params, merge_kernels(nodes, loaded), region.results)
 
 
 def _is_array_expression(node: Node) -> bool:
@@ -66,8 +69,8 @@ def _streamed(node: Node) -> Operand | None:
 class _Fusion:
     """Decides, for one region, which array expressions are stored and which are inlined."""
 
-    def __init__(self, region: Region) -> None:
-        self.nodes = region.nodes
+    def __init__(self, region: Region, loaded: Set[Operand]) -> None:
+        self.nodes, self.loaded = region.nodes, loaded
         self.expressions: dict[Operand, Node] = {}
         self.owners: dict[Operand, Operand] = {}
         self.weights: dict[Operand, int] = {}
@@ -91,6 +94,10 @@ class _Fusion:
                 self.writes[self.owner(array)].append(number)
             if ops.is_alias(node):
                 self.owners[node.result] = self.owner(node.operands[0])
+        if self.loaded and (shared := [k for k, n in enumerate(self.nodes) if may_write_shared(n)]):
+            # Any two homes may share memory, so each such write is one to every loaded array.
+            for array in self.loaded & {o for node in self.nodes for o in node.operands}:
+                self.writes[array] += shared
         for node in self.nodes:
             if isinstance(node.op, ops.Fusible) and node.result.shape:
                 arrays = {operand for operand in node.operands if operand.shape}
@@ -181,7 +188,7 @@ class _Fusion:
 
     def replacement(self, number: int, node: Node) -> list[Node]:
         if isinstance(node.op, ops.Loop | ops.Branch | ops.Recursion):
-            return [node.replace(regions=[_fuse_region(region) for region in node.regions])]
+            return [node.replace(regions=[_fuse_region(r, self.loaded) for r in node.regions])]
         if number not in self.domains:
             return [] if _is_array_expression(node) and node.result not in self.stored else [node]
         if isinstance(node.op, ops.Reduce):

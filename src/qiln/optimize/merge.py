@@ -6,19 +6,21 @@ earlier had just stored, it takes the value directly, and the store often become
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import replace
 
 from qiln import ops
 from qiln.ir import Builder, Node, Operand, Renaming, Size, compose
 from qiln.optimize.overlap import overwritten, updates_in_place
+from qiln.optimize.snapshots import may_write_shared
 
 _LOOK_BACK = 24
 _MAX_NODES = 160
 _MAX_OUTPUTS = 6
 
 
-def merge_kernels(nodes: list[Node]) -> list[Node]:
+def merge_kernels(nodes: list[Node], loaded: Set[Operand]) -> list[Node]:
+    """`loaded` are the arrays in memory that Python shares."""
     done: list[Node] = []
     owners: dict[Operand, Operand] = {}
 
@@ -42,6 +44,8 @@ def merge_kernels(nodes: list[Node]) -> list[Node]:
                 else:
                     used |= earlier.uses
                     written |= owning(overwritten(earlier))
+                    if loaded and may_write_shared(earlier):
+                        written |= loaded
         done.append(node)
     return done
 

@@ -32,10 +32,11 @@ from qiln.ir import (
     identity_index,
 )
 from qiln.optimize.rewriter import Rewriter
+from qiln.optimize.snapshots import snapshot_loads
 
 
 def simplify(program: Program) -> Program:
-    return _Simplifier().program(program)
+    return _Simplifier().program(snapshot_loads(program, ops.Copy()))
 
 
 class _Simplifier(Rewriter):

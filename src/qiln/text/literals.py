@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import BOOL, DTYPE_NAMES, Const, Failure, tree
+from qiln.ir import BOOL, DTYPE_NAMES, OBJECT, Const, Failure, tree
 from qiln.ir.objects import FIXED, Declaration, is_exception_class, kind_of
 from qiln.ir.printer import FORMS
 from qiln.text.lines import Line
@@ -19,7 +19,7 @@ from qiln.text.lines import Line
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _WORDS = {"None": None, "True": True, "False": False, "Ellipsis": ...}
 _MAKERS: dict[str, Callable[..., Any]] = {
-    "dtype": {dtype.name: dtype for dtype in DTYPE_NAMES}.__getitem__,
+    "dtype": {dtype.name: dtype for dtype in (*DTYPE_NAMES, OBJECT)}.__getitem__,
     "partial": partial,
     "method": lambda text, name: {"format": str(text).format, "join": str(text).join}[name],
     "slice": slice,

@@ -13,6 +13,7 @@ from qiln import ops
 from qiln.ir import (
     INDEX,
     INT64_MAX,
+    OBJECT,
     Location,
     Node,
     Op,
@@ -33,6 +34,12 @@ from qiln.text.lines import MAX_DEPTH, Line, ParseError
 from qiln.text.literals import DTYPES, Literals, array, constant, quoted
 
 MAX_CHARACTERS = 1 << 26
+_VERSIONS = ("1", str(FORMAT_VERSION))
+"""Format 2 added objects, `load`, `store` and some attributes of `host`, whose defaults mean what
+format 1 meant. It reserves no new word, so older text migrates by being read as it is.
+"""
+_TYPES = DTYPES | {"object": OBJECT}
+_FORMS = (*FORMS, "object")
 _MAX_RANK, _MAX_TERMS, _MAX_FACTORS, _MAX_FLIPS = 64, 1000, 64, 6
 
 
@@ -130,9 +137,9 @@ class _Parser:
     def definition(self, line: Line) -> Var:
         start, name = line.start, line.of_kind("value", "a value")
         line.expect(":")
-        if line.token not in DTYPES:
-            line.unexpected(f"one of the dtypes {', '.join(DTYPES)}")
-        dtype, shape = DTYPES[line.take()], self.sizes(line)
+        if line.token not in _TYPES:
+            line.unexpected(f"one of the dtypes {', '.join(_TYPES)}")
+        dtype, shape = _TYPES[line.take()], self.sizes(line)
         lengths = (size.constant or 0 for size in shape)
         if len(shape) > _MAX_RANK or not all(0 <= length <= INT64_MAX for length in lengths):
             line.fail("no array has this shape", start)
@@ -238,8 +245,10 @@ class _Parser:
         if line.token in ("module", "func"):
             line.fail("this is MLIR, which qiln writes but does not read. Use the .qiln text")
         line.expect("qiln")
-        if line.token.isdecimal() and line.token != str(FORMAT_VERSION):
-            line.fail(f"this qiln reads format {FORMAT_VERSION}. Upgrade it to read this text")
+        if line.token.isdecimal() and line.token not in _VERSIONS:
+            line.fail(
+                f"this qiln reads formats 1 to {FORMAT_VERSION}. Upgrade it to read this text"
+            )
         line.integer()
         line.finish()
         head = self.next_line()
@@ -283,8 +292,8 @@ class _Parser:
                 found[key] = self.pytree(line, *own)
                 if not isinstance(found[key], kinds[key]):
                     line.fail(f"expected a {kinds[key].__name__}", start)
-                if key == "forms" and not all(form in FORMS for form in found[key]):
-                    line.fail(f"a form is one of {FORMS}", start)
+                if key == "forms" and not all(form in _FORMS for form in found[key]):
+                    line.fail(f"a form is one of {_FORMS}", start)
             else:
                 line.unexpected("'writes', 'layout', or one line each of " + ", ".join(kinds))
             line.finish()

@@ -6,7 +6,14 @@ Reverse mode is `jvp`, then `split` into a known and a linear part, then `transp
 from qiln.transforms.batch import map_over
 from qiln.transforms.dataflow import depending_on
 from qiln.transforms.forward import jvp
-from qiln.transforms.split import UNREPEATABLE, Split, require_linear, split, without_prints
+from qiln.transforms.split import (
+    UNREPEATABLE,
+    Split,
+    has_state,
+    require_linear,
+    split,
+    without_prints,
+)
 from qiln.transforms.stack import stack
 from qiln.transforms.transpose import transpose
 
@@ -14,6 +21,7 @@ __all__ = [
     "UNREPEATABLE",
     "Split",
     "depending_on",
+    "has_state",
     "jvp",
     "map_over",
     "require_linear",

@@ -9,7 +9,7 @@
 What does not depend on the counter runs once. A loop or a branch stays one if all of the batch
 takes the same path. Otherwise it runs in a loop over the batch, so a path that an element does not
 take has no effects, raises nothing and leaks no NaN. So do ops with no batching rule, and each run
-of nodes that passes on arrays whose sizes differ across the batch.
+of nodes that passes on Python objects, or arrays whose sizes differ across the batch.
 """
 
 from __future__ import annotations
@@ -34,11 +34,15 @@ from qiln.ir import (
     axis,
     identity_index,
     is_affine,
+    is_object,
     shifted,
     variables_in,
 )
 from qiln.ir.sizes import Clamp, Compound
 from qiln.transforms.stack import stack
+
+_IN_ORDER = Effect.QUANTUM | Effect.IMPURE | Effect.WRITES
+"""With any of these effects, each element of the batch runs whole, in its turn."""
 
 
 class _Ragged(Exception):
@@ -48,7 +52,7 @@ class _Ragged(Exception):
 def map_over(builder: Builder, count: Size, body: Region) -> list[Operand]:
     """What the body yields for each value of its one parameter, stacked."""
     loop = Node(ops.Loop(), (), (), [count], [body], builder.here())
-    if Effect.QUANTUM not in body.effects and not any(map(_keeps_its_turn, body.walk())):
+    if not body.effects & _IN_ORDER and not any(map(_keeps_its_turn, body.walk())):
         scratch = Builder()
         scratch.location = builder.here()
         batching = _Batching(scratch, count, body.params[0])
@@ -230,6 +234,7 @@ class _Batching:
             fresh = [result for node in nodes[stop:last] for result in node.results]
             defined.update(fresh)
             ragged.update(var for var in fresh if _mentions([var], defined | self.varying))
+            ragged.update(filter(is_object, fresh))
             stop = last
             for k, node in enumerate(nodes[stop:], stop):
                 if not ragged.isdisjoint(node.uses) or _mentions(node.results, defined):

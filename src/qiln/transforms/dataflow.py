@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from qiln import ops
 from qiln.ir import COMPLEX128, FLOAT64, Node, Operand, Region, Type, Var, is_inexact, variables_in
@@ -53,9 +53,9 @@ class Dataflow:
             for region in node.regions if isinstance(op, (*CONTROL, ops.Scoped)) else ():
                 yield from self._edges(region.nodes)
 
-    def after(self, values: Iterable[Operand]) -> set[Var]:
-        """These values, and all that they flow into."""
-        return _closure(values, self._targets)
+    def after(self, values: Iterable[Operand], barriers: Container[Var] = ()) -> set[Var]:
+        """These values, and all that they flow into without reaching one of the `barriers`."""
+        return _closure(values, self._targets, barriers)
 
     def before(self, values: Iterable[Operand]) -> set[Var]:
         return _closure(values, self._sources)
@@ -93,12 +93,14 @@ def _through_gates(circuit: Region) -> Iterator[tuple[Operand, Var]]:
             yield from ((angles if r.dtype == FLOAT64 else matrices, r) for r in node.results)
 
 
-def _closure(values: Iterable[Operand], edges: dict[Var, list[Var]]) -> set[Var]:
+def _closure(
+    values: Iterable[Operand], edges: dict[Var, list[Var]], barriers: Container[Var] = ()
+) -> set[Var]:
     found = {value for value in values if isinstance(value, Var)}
     todo = list(found)
     while todo:
         for var in edges.get(todo.pop(), ()):
-            if var not in found:
+            if var not in found and var not in barriers:
                 found.add(var)
                 todo.append(var)
     return found

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import Program, Var
+from qiln.ir import Program, Var, is_object
 from qiln.ir.evaluation import Evaluation
 
 
@@ -17,6 +17,8 @@ def evaluate_flat(
     """What the body yields for these parameters, which have the right dtypes and ranks."""
     evaluation = evaluation or Evaluation()
     for param, argument in zip(program.body.params, arguments, strict=True):
+        if is_object(param):
+            continue
         for size, length in zip(param.shape, np.shape(argument), strict=True):
             if isinstance(size.atom, Var) and size.atom in program.sizes:
                 evaluation.values.setdefault(size.atom, np.int64(length))

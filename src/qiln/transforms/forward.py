@@ -27,10 +27,20 @@ def jvp(
     """Emit the nodes with their tangents, given those of `seeds`. Gives those of the outputs."""
     flow = Dataflow(nodes, derivatives=True)
     varied = flow.after(seeds)
+    active, calls = varied & flow.before(outputs), []
     for node in Region((), nodes, ()).walk():
         if isinstance(node.op, ops.Forbidden) and not varied.isdisjoint(node.operands):
             raise CompileError(node.op.reason, node.location)
-    forward = _Forward(builder, varied & flow.before(outputs), seeds)
+        if isinstance(node.op, ops.Host) and not active.isdisjoint(node.results):
+            calls.append(node)
+    if calls:
+        # Blame the call where the derivative enters Python. In a loop, an earlier one may be
+        # active only because of what this one did in the iteration before.
+        outside = flow.after(seeds, {result for call in calls for result in call.results})
+        for call in calls:
+            if not outside.isdisjoint(call.operands):
+                raise _no_derivative(call)
+    forward = _Forward(builder, active, seeds)
     forward.nodes(nodes)
     return [forward.tangents.get(output) for output in outputs]
 

@@ -18,6 +18,7 @@ from qiln.ir import (
     BOOL,
     INDEX,
     Builder,
+    CompileError,
     Node,
     Region,
     Shape,
@@ -28,6 +29,7 @@ from qiln.ir import (
     dense_strides,
     identity_index,
     is_inexact,
+    is_object,
     linear_offset,
     variables_in,
 )
@@ -242,6 +244,13 @@ class _Prelude:
             frame.exports[var] = carries, exported
             self.residuals.homes.update(dict.fromkeys(exported, frame.parent))
             ops.define(self.builder, var, exported[-1])
+        elif is_object(var):
+            node = self.residuals.definitions.get(var)
+            raise CompileError(
+                "a derivative rule uses a Python object that is made in a loop, and only numbers "
+                "and arrays can be saved for each iteration. Make the object before the loop",
+                node.location if node else None,
+            )
         elif all(map(self.residuals.is_stable, sizes)):
             frame.columns[var] = len(frame.table.arrays)
             # Sizes are checked where they are used, which may be after the table is made.

@@ -17,6 +17,7 @@ from qiln.ir import (
     Builder,
     Cloning,
     CompileError,
+    Effect,
     Failure,
     Node,
     Operand,
@@ -25,12 +26,14 @@ from qiln.ir import (
     Var,
     identity_index,
     is_inexact,
+    is_object,
 )
 from qiln.transforms.dataflow import CONTROL, Dataflow, picked, positions_in
 from qiln.transforms.record import Recorder, Site
 from qiln.transforms.residuals import Frame, Residuals, Store
 
 UNREPEATABLE = Failure(ValueError, "a size was {0}, but is {1} when a derivative computes it again")
+_STATE = Effect.IMPURE | Effect.READS | Effect.WRITES
 
 
 class Split(NamedTuple):
@@ -96,16 +99,30 @@ def _check(nodes: Sequence[Node], linear: set[Var]) -> None:
                 raise CompileError(message, node.location)
 
 
+def has_state(nodes: Sequence[Node]) -> bool:
+    """Whether the nodes see or change Python's state, so that they must not run a second time."""
+    return any(node.effects & _STATE for node in nodes if node.effects)
+
+
 def without_prints(nodes: Sequence[Node]) -> list[Node]:
     """For code that runs a second time, when its effects have already happened."""
     kept = []
     for node in nodes:
+        if not node.regions and has_state([node]):
+            what = getattr(node.op, "label", "an access to an array that Python can see")
+            message = f"{what} must run exactly once, but this derivative would run it again"
+            raise CompileError(f"{message}. Use reverse mode", node.location)
         if node.effects and node.regions and not isinstance(node.op, ops.CustomLinear):
             quiet = [Region(r.params, without_prints(r.nodes), r.results) for r in node.regions]
             kept.append(node.replace(regions=quiet))
         elif node.results or not isinstance(node.op, ops.Host):
             kept.append(node)
     return kept
+
+
+def _can_run_again(node: Node) -> bool:
+    """Python's state may have changed by then, and no table can hold an object until then."""
+    return not (has_state([node]) or ops.outer_calls(node) or any(map(is_object, node.uses)))
 
 
 class _Function(NamedTuple):
@@ -136,7 +153,7 @@ class _Planner:
             if self.wanted.isdisjoint(node.results):
                 continue
             builder.location = node.location
-            if isinstance(node.op, ops.Checkpoint) and not ops.outer_calls(node):
+            if isinstance(node.op, ops.Checkpoint) and _can_run_again(node):
                 self.checkpoint(builder, node)
             elif isinstance(node.op, ops.Branch):
                 self.branch(builder, frame, node)

@@ -9,6 +9,7 @@ from qiln.ir import (
     INT64,
     ZERO,
     Builder,
+    CompileError,
     Const,
     Failure,
     Node,
@@ -17,6 +18,7 @@ from qiln.ir import (
     Type,
     Var,
     identity_index,
+    is_object,
 )
 
 _RAGGED = Failure(
@@ -32,6 +34,10 @@ def stack(builder: Builder, loop: Node) -> list[Operand]:
     """
     (body,), (count,), kept = loop.regions, loop.sizes, len(loop.results)
     counter, values, inside = body.params[0], body.results[kept:], body.defines
+    if any(map(is_object, values)):
+        raise CompileError(
+            "Python objects cannot be stacked. Give numbers or arrays", loop.location
+        )
     carries = ops.Carries([Var(Type(v.dtype, (count, *v.shape))) for v in values], inside)
     initial = []
     for value in values:

@@ -40,6 +40,7 @@ from qiln.ir import (
     Program,
     Region,
     Var,
+    is_object,
     variables_in,
 )
 
@@ -167,7 +168,8 @@ class Function:
                 return self.adjoint(node, self.register)
             if (results := self.register.write(node)) is not None:
                 return results
-        if len(node.results) == 1 and (result := write_array_op(out, node)) is not None:
+        is_native = len(node.results) == 1 and not is_object(node.result)
+        if is_native and (result := write_array_op(out, node)) is not None:
             return [result]
         if out.exporting:
             dtypes = listed(dict.fromkeys(operand.dtype for operand in node.operands))

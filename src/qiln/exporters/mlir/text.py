@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln.ir import INT64, Const, DType, Operand, Type, Var
+from qiln.ir import INT64, OBJECT, Const, DType, Operand, Type, Var
 
 _LISTED = 256
 """A literal array with more elements is written as its bytes."""
@@ -38,6 +38,8 @@ def type_text(kind: Kind) -> str:
         return kind
     if isinstance(kind, Type):
         return tensor_text(kind) if kind.shape else type_text(kind.dtype)
+    if kind == OBJECT:
+        return "!qiln.object"
     bits = 8 * kind.itemsize
     return {"b": "i1", "f": f"f{bits}", "c": f"complex<f{bits // 2}>"}.get(kind.kind, f"i{bits}")
 

@@ -17,6 +17,7 @@ from qiln.native.records import (
     Form,
 )
 from qiln.native.runtime import Word, address, c, int32, stack, state
+from qiln.native.runtime.boxes import close_boxes
 from qiln.native.runtime.memory import (
     close_context,
     copy_elements,
@@ -170,11 +171,12 @@ def run(table: Word, objects: Word, inputs: Word, outputs: Word) -> Word:
         c.PyEval_RestoreThread(thread)
     if is_watched and unwatch():
         failure = PYTHON_ERROR
-    if failure:
-        close_context(context, 0)
-        return 0 if failure == PYTHON_ERROR else fail(table, failure, outputs)
-    results = collect(table, context, inputs, outputs)
+    results = 0 if failure else collect(table, context, inputs, outputs)
     close_context(context, results)
+    if context.boxes:
+        close_boxes(context, results)
+    if failure:
+        return 0 if failure == PYTHON_ERROR else fail(table, failure, outputs)
     return finish(table, results, objects) if results else 0
 
 

@@ -1,10 +1,10 @@
-"""Calls out to Python and to NumPy. Each gets a run of records: operands, then results."""
+"""Calls out to NumPy. Each gets a run of records: operands, then results."""
 
 from __future__ import annotations
 
 from qiln.native.records import ARRAY_WORDS
 from qiln.native.runtime import Word, c, int32, stack
-from qiln.native.runtime.memory import clone, strides_of
+from qiln.native.runtime.memory import strides_of
 from qiln.native.runtime.threads import launch
 
 FE_INVALID = 1
@@ -14,25 +14,6 @@ SORTING = 64
 
 def following(record: Word) -> Word:
     return record + 8 * (ARRAY_WORDS + 2 * max(record.rank, 1))
-
-
-def host(context: Word, function: Word, records: Word, results: Word, count: Word) -> Word:
-    """The function gets the address of the records. Tells whether no exception is set."""
-    lock = int32(c.PyGILState_Ensure())
-    place = c.PyLong_FromVoidPtr(records)
-    kept: Word = c.PyObject_CallOneArg(function, place) if place else 0
-    worked = kept != 0
-    if kept and int32(c.PyObject_IsInstance(kept, c.PyExc_BaseException[0])):
-        c.PyErr_SetObject(kept.ob_type, kept)
-        worked = 0
-    for _ in range(count if worked else 0):
-        if worked and results.rank and not clone(context, results):
-            worked = c.PyErr_NoMemory()
-        results = following(results)
-    c.Py_DecRef(kept)
-    c.Py_DecRef(place)
-    c.PyGILState_Release(lock)
-    return worked
 
 
 def ufunc_loop(loop: Word, record: Word, count: Word, dimensions: Word) -> Word:

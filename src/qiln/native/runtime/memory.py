@@ -28,6 +28,7 @@ KEPT_BYTES, KEPT_BUFFERS = 1 << 25, 16
 def open_context(context: Word) -> None:
     context.references, context.block, context.spare = 1 << 62, 0, 0
     context.previous, context.next = context, context
+    context.boxes, context.dead, context.vacant = 0, 0, 0
     c.memset(context.bins, 0, 8 * BINS)
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from qiln.ir.guards import Layout
 from qiln.native.records import ANY_SIZE, NOT_ONE, SAME_SIZE, Form
 from qiln.native.runtime import Word, address, c, int32, state
+from qiln.native.runtime.boxes import IMMORTAL, object_in, release_box
 from qiln.native.runtime.memory import bytes_of, release, strides_of, unlink, unshare
 
 C_ORDER, FORTRAN_ORDER, OWNS_DATA, ALIGNED, WRITEABLE = 0x1, 0x2, 0x4, 0x100, 0x400
+BIG_ENDIAN = ord(">")
 
 
 def layout_of(array: Word, itemsize: Word) -> Word:
@@ -16,11 +18,28 @@ def layout_of(array: Word, itemsize: Word) -> Word:
     return Layout.ROWS if array.np_strides[array.np_rank - 1] == itemsize else Layout.STRIDED
 
 
+def is_array_of(value: Word, dtype: Word, rank: Word) -> Word:
+    """Whether it is an ndarray of this rank and this native dtype. Needs no GIL."""
+    is_exact = value.ob_type == c.PyArray_Type
+    if not is_exact and not int32(c.PyType_IsSubtype(value.ob_type, c.PyArray_Type)):
+        return 0
+    own = value.np_dtype
+    same_kind = (own.np_letters ^ dtype.np_letters) & 255 == 0
+    is_native = own.np_letters >> 16 & 255 != BIG_ENDIAN
+    return (
+        value.np_rank == rank and same_kind and is_native and own.np_itemsize == dtype.np_itemsize
+    )
+
+
 def unbox(value: Word, port: Word, inputs: Word) -> Word:
     """Fill in the port's record. Tells whether the object fits the port."""
+    record = inputs + port.slot
+    if port.form == Form.OBJECT:
+        record.shape.references, record.shape.held = IMMORTAL, value
+        is_any = port.kind == c.PyBaseObject_Type
+        return value != state.missing if is_any else value.ob_type == port.kind
     if value.ob_type != port.kind:
         return 0
-    record = inputs + port.slot
     record.rank, record.itemsize, record.data = port.dimensions, port.element_size, value.payload
     if port.form == Form.INT or port.form == Form.BOOL:
         overflow = 0
@@ -67,6 +86,14 @@ def box(context: Word, port: Word, record: Word) -> Word:
     """A new object, or 0 with an exception set. It consumes the record's reference."""
     if port.form == Form.ARRAY:
         return box_array(context, port, record)
+    value = scalar_object(port, record)
+    if port.form == Form.OBJECT:
+        release_box(context, record.data[0])
+    return value
+
+
+def scalar_object(port: Word, record: Word) -> Word:
+    """A new reference to a number or an object, or 0 with an exception set."""
     if port.form == Form.NUMPY_SCALAR:
         return c.PyArray_Scalar(record.data, port.dtype, 0)
     if port.form == Form.BOOL:
@@ -75,6 +102,11 @@ def box(context: Word, port: Word, record: Word) -> Word:
         return c.PyLong_FromLongLong(record.data[0])
     if port.form == Form.FLOAT:
         return c.PyFloat_FromDouble(record.data[0])
+    if port.form == Form.OBJECT:
+        c.Py_IncRef(object_in(record.data[0]))
+        return object_in(record.data[0])
+    if port.form == Form.UNSIGNED:
+        return c.PyLong_FromUnsignedLongLong(record.data[0])
     return c.PyComplex_FromDoubles(record.data[0], record.data[1])
 
 
