@@ -7,35 +7,92 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+from qiln.api import signals, turns
 from qiln.trace import Limits
 
 _FRAMES_PER_LEVEL = 30
 _MOST_FRAMES = 15_000
 """More could overflow the C stack."""
 
-lock = threading.RLock()
 
-# A child would otherwise inherit this lock, and LLVM's, from a thread that it does not have.
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+class _Settings:
+    """Python's own, which the first compilation changes and the last to end puts back.
+
+    Compiling makes many objects and few cycles. Looking for those would take a quarter of it.
+    """
+
+    def __init__(self) -> None:
+        self.threads: list[int] = []
+        """That of each compilation under way."""
+        self.collects, self.frames, self.room = True, 0, 0
+
+    @contextmanager
+    def changed(self, depth: int) -> Iterator[None]:
+        frames = sys.getrecursionlimit()
+        before = gc.isenabled(), frames
+        self.threads.append(threading.get_ident())
+        try:
+            if len(self.threads) == 1:
+                self.collects, self.frames = before
+            self.room = max(frames, min(frames + _FRAMES_PER_LEVEL * depth, _MOST_FRAMES))
+            gc.disable()
+            sys.setrecursionlimit(self.room)
+            yield
+        finally:
+            # A handler that compiles from here on must find either all of them changed, or none.
+            with signals.deferred():
+                self.threads.remove(threading.get_ident())
+                if not self.threads:
+                    self.restore()
+
+    def restore(self) -> None:
+        if self.collects:
+            gc.enable()
+        if sys.getrecursionlimit() == self.room:
+            sys.setrecursionlimit(self.frames)
+
+    def forget_other_threads(self) -> None:
+        ours = [thread for thread in self.threads if thread == threading.get_ident()]
+        if self.threads and not ours:
+            self.restore()
+        self.threads = ours
+
+
+_settings = _Settings()
 
 
 @contextmanager
 def compiling(limits: Limits) -> Iterator[None]:
-    """Takes the lock, and makes room on Python's stack for a program that nests to its limit.
+    """Takes a turn, and makes room on Python's stack for a program that nests to its limit."""
+    with turns.turn(), signals.diverted(), _settings.changed(limits.depth):
+        yield
 
-    Compiling makes many objects and few cycles. Looking for those would take a quarter of it.
-    """
-    with lock:
-        collects, frames = gc.isenabled(), sys.getrecursionlimit()
-        room = max(frames, min(frames + _FRAMES_PER_LEVEL * limits.depth, _MOST_FRAMES))
-        try:
-            gc.disable()
-            sys.setrecursionlimit(room)
-            yield
-        finally:
-            if collects:
-                gc.enable()
-            if sys.getrecursionlimit() == room:
-                sys.setrecursionlimit(frames)
+
+@contextmanager
+def using_llvm() -> Iterator[None]:
+    """Neither another thread nor a signal handler gets to compile meanwhile."""
+    with turns.turn(), signals.diverted(), signals.deferred(), turns.llvm_turn():
+        yield
+
+
+# A child would otherwise inherit LLVM's locks from a thread that it does not have.
+_forks: dict[int, ExitStack] = {}
+
+
+def _before_fork() -> None:
+    _forks.setdefault(threading.get_ident(), ExitStack()).enter_context(turns.llvm_turn())
+
+
+def _after_fork() -> None:
+    _forks.pop(threading.get_ident(), ExitStack()).close()
+
+
+def _in_child() -> None:
+    _after_fork()
+    turns.forget_other_threads()
+    _settings.forget_other_threads()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

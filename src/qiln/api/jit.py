@@ -6,7 +6,6 @@ import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from types import MethodType
@@ -26,12 +25,14 @@ import numpy as np
 
 from qiln import native
 from qiln.api import dumps, recompiles
-from qiln.api.compiling import compiling, lock
+from qiln.api.bystanders import disabled, is_part_of_trace, outside_any_trace, setting
+from qiln.api.compiling import compiling, using_llvm
 from qiln.api.explaining import explained, warn_of_fallbacks, warn_of_serial_loops
 from qiln.api.inlining import Inlining
 from qiln.api.pickles import Portable, Saved
 from qiln.api.pipeline import Pipeline, Pipelines, Stage, resolved, stages
 from qiln.api.signature import AbstractedAxes, Signature
+from qiln.api.turns import turn
 from qiln.ir import CompileError, Program
 from qiln.trace import History, Inlined, Limits, Options, Traced, active, trace_call, users_part
 from qiln.trace.objects import call
@@ -50,28 +51,18 @@ _STOPPED = (
     "target='mlir' stops before native code, so this function cannot run. "
     "Use f.compile(*args), and then read f.mlir or f.mlir_opt"
 )
-_disabled: ContextVar[bool] = ContextVar("disabled", default=False)
-
-
-@contextmanager
-def _setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 @contextmanager
 def disable_jit(disable: bool = True) -> Iterator[None]:
     """Run compiled functions as plain Python, in this thread, for a while."""
-    with _setting(_disabled, disable), _setting(native.plain_python, disable):
+    with setting(disabled, disable), setting(native.plain_python, disable):
         yield
 
 
 def tracing() -> Any:
     """While this is entered, a compiled function that is called joins the trace."""
-    return _setting(native.plain_python, True)
+    return setting(native.plain_python, True)
 
 
 @dataclass
@@ -125,6 +116,8 @@ class _Variant:
     stages: list[Stage] = field(default_factory=list)
     executable: native.Executable | None = None
     entry: Any = None
+    number: int = 0
+    """How many its function had compiled, with this one."""
 
 
 _USUAL = Route()
@@ -217,14 +210,16 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
     @property
     def llvmir(self) -> str:
         """The latest variant as LLVM IR."""
-        with lock:
-            return self._executable().llvmir
+        executable = self._executable()
+        with using_llvm():
+            return executable.llvmir
 
     @property
     def asm(self) -> str:
         """The latest variant as assembly."""
-        with lock:
-            return self._executable().asm
+        executable = self._executable()
+        with using_llvm():
+            return executable.asm
 
     @property
     def mlir(self) -> str:
@@ -246,7 +241,7 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
         """Compile the variant for these arguments, and do not run it."""
         __tracebackhide__ = True
         try:
-            self._compile(args, kwargs)
+            self._warn(self._compile(args, kwargs))
         except Exception as error:
             raise error.with_traceback(users_part(error))  # noqa: B904
 
@@ -254,7 +249,7 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
         if self._latest is None:
             if self._signature.needs_arguments:
                 raise ValueError("nothing has been compiled yet: call the function first")
-            self._compile((), {})
+            self._warn(self._compile((), {}))
         assert self._latest is not None
         return self._latest
 
@@ -268,33 +263,38 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
 
     def _publish(self, entries: list[Any]) -> None:
         """A call that is under way keeps the list that it started with."""
-        self._entries, self._generation = entries, self._generation + 1
-        miss = functools.partial(self._miss, self._generation)
-        self.__call__ = native.runtime().entry_point([miss, *entries])  # type: ignore[method-assign]
+        with using_llvm():
+            self._entries, self._generation = entries, self._generation + 1
+            miss = functools.partial(self._miss, self._generation)
+            self.__call__ = native.runtime().entry_point([miss, *entries])  # type: ignore[method-assign]
 
     def _miss(self, generation: int, /, *args: Any, **kwargs: Any) -> Any:
         """None of that generation's entries applies. Another thread may have added one since."""
         __tracebackhide__ = True
-        if active.get() is not None:
+        if is_part_of_trace():
             return call(self, args, kwargs)
-        if _disabled.get():
+        if active.get() is not None or native.plain_python.get() != disabled.get():
+            with outside_any_trace():
+                return self(*args, **kwargs)
+        if disabled.get():
             return self._run_plainly(args, kwargs)
         # Another thread may also change what the function reads, between its trace and its call.
         for _ in range(_MAX_TRIES):
             try:
-                with lock:
+                with turn():
                     is_news = generation != self._generation or self._inherit(args, kwargs)
                     variant = None if is_news else self._compile(args, kwargs)
             except Exception as error:
                 raise error.with_traceback(users_part(error))  # noqa: B904
             if variant is None:
                 return self(*args, **kwargs)
+            self._warn(variant)
             if variant.entry is None:
                 raise CompileError(_STOPPED)
             result = native.runtime().entry_point([_unmatched, variant.entry])(*args, **kwargs)
             if result is not _unmatched:
                 return result
-            with lock:
+            with turn():
                 self._publish([other for other in self._entries if other is not variant.entry])
                 generation = self._generation
         raise CompileError(
@@ -318,16 +318,17 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
             if executable not in self._inherited:
                 self._inherited.add(executable)
                 self._latest = _Variant(traced, kept, executable)
-                self._enter(self._latest, self._entries)
+                self._enter(self._latest)
         return self._generation != before
 
-    def _enter(self, variant: _Variant, others: list[Any]) -> None:
+    def _enter(self, variant: _Variant, replaced: Any = None) -> None:
         traced, executable = variant.traced, variant.executable
         assert executable is not None
         table = native.Table(
             executable, traced.steps, traced.arity, traced.finish, traced.passed, _overlap
         )
         variant.entry = table.address, table
+        others = [entry for entry in self._entries if entry is not replaced]
         self._publish([variant.entry, *others[: _MAX_VARIANTS - 1]])
 
     def _run_plainly(self, args: Any, kwargs: Any) -> Any:
@@ -353,26 +354,28 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
                     f"{limits.advice('compiles')}"
                 )
             variant = _Variant(traced)
-            self._build(variant, Stage(traced.program), self._entries)
-            self._recompile_reason = reason
+            self._build(variant, Stage(traced.program))
+            self._recompile_reason, variant.number = reason, self.stats.compiles
             if variant.executable and (anatomy := self._anatomy(args, kwargs)):
                 self._inherited.add(variant.executable)
                 anatomy.share(traced, (variant.stages, variant.executable))
-            warn_of_fallbacks(traced, self._warned)
-            recompiles.warn_if_many(traced.program.name, self.stats.compiles, reason)
-            if variant.executable:
-                warn_of_serial_loops(variant.executable)
         return variant
+
+    def _warn(self, variant: _Variant) -> None:
+        """Not while compiling, since a warning runs the user's code, which may do anything."""
+        warn_of_fallbacks(variant.traced, self._warned)
+        recompiles.warn_if_many(variant.traced.program.name, variant.number, self._recompile_reason)
+        if variant.executable:
+            warn_of_serial_loops(variant.executable)
 
     def _continue_from(self, stage: Stage) -> None:
         """Put another program in the place of one of the latest variant's stages."""
         with compiling(self._options.limits):
             old = self._latest_variant()
             earlier = [s for s in old.stages if (s.number, s.step) < (stage.number, stage.step)]
-            others = [entry for entry in self._entries if entry is not old.entry]
-            self._build(_Variant(old.traced, earlier), stage, others)
+            self._build(_Variant(old.traced, earlier), stage, old.entry)
 
-    def _build(self, variant: _Variant, first: Stage, others: list[Any]) -> None:
+    def _build(self, variant: _Variant, first: Stage, replaced: Any = None) -> None:
         (pipelines, keeps, is_native), traced, stats = self._route, variant.traced, self.stats
         dump = dumps.Dump(traced.program.name, keeps) if keeps else None
         start, later = time.perf_counter(), stages(first, pipelines, is_native, bool(keeps))
@@ -383,10 +386,11 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
                 dump.add(stage)
         stats.times["optimize"] += time.perf_counter() - start
         if is_native:
-            variant.executable = executable = native.Executable(stage.program)
-            if dump:
-                dump.write(f"{stage.number + 1}_Native.ll", executable.llvmir)
-            self._enter(variant, others)
+            with using_llvm():
+                variant.executable = executable = native.Executable(stage.program)
+                if dump:
+                    dump.write(f"{stage.number + 1}_Native.ll", executable.llvmir)
+                self._enter(variant, replaced)
             stats.disk_hits += executable.from_disk
             for phase, seconds in executable.times.items():
                 stats.times[phase] += seconds

@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import linecache
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, NamedTuple
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def is_own_frame(frame: FrameType) -> bool:
+    """Whether it runs qiln's code."""
+    return frame.f_code.co_filename.startswith(_PACKAGE)
 
 
 class Location(NamedTuple):

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from functools import partial
-from pathlib import Path
 from types import TracebackType
 
 import numpy as np
 
 from qiln import ops
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, UINT64, Location, Node, Operand, Type, Var
-from qiln.ir.errors import NOWHERE
+from qiln.ir.errors import NOWHERE, is_own_frame
 from qiln.ir.printer import plain_form
 from qiln.native import arithmetic, lanes
 from qiln.native.calls import records
@@ -20,7 +18,6 @@ from qiln.native.frame import CONTEXT, Frame, slots
 from qiln.native.records import HOST_CALL, PORT, Form, words
 from qiln.native.scope import Scope
 
-_PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
 _FORMS = {"array": Form.ARRAY, "scalar": Form.NUMPY_SCALAR, "object": Form.OBJECT}
 _NUMBERS: dict[np.dtype, tuple[Form, type | None]] = {
     BOOL: (Form.BOOL, bool),
@@ -52,7 +49,7 @@ def _value_port(value: Var) -> list[int]:
 
 def _with_line(location: Location, traceback: TracebackType | None) -> TracebackType | None:
     """The traceback from the user's line on, without qiln's own frames in between."""
-    while traceback and traceback.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+    while traceback and is_own_frame(traceback.tb_frame):
         traceback = traceback.tb_next
     if location == NOWHERE or (line := location.traceback()) is None:
         return traceback
