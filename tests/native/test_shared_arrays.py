@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from native.hand_built import ANY, build, every_way, natively, unoptimised
+from native.hand_built import ANY, build, evaluated, every_way, natively, unoptimised
 from oracle import rand, same
 
 from qiln import native, ops
@@ -279,6 +279,143 @@ def test_a_loop_that_only_reads_is_vectorised_and_threaded(strided):
     same(natively(program)(home, len(home)), (want,))
 
 
+def copying(b, source, target, n):
+    def step(i):
+        element = ops.view(b, ops.load(b, source, array(n), True), (i,))
+        ops.store(b, target, (i,), ops.ufunc(b, "add", element, NINE), False)
+        return []
+
+    return ops.for_range(b, Size.of(n), [], step)
+
+
+def halving(b, home, counts, n):
+    """Reads and writes one home in a branch, and writes another after it."""
+
+    def step(i, total):
+        element = ops.view(b, ops.load(b, home, array(n), False), (i,))
+
+        def halve():
+            ops.store(b, home, (i,), ops.ufunc(b, "divide", element, Const(2, FLOAT64)), False)
+            return []
+
+        ops.branch(b, ops.ufunc(b, "greater", element, Const(0, FLOAT64)), halve, list)
+        after = ops.view(b, ops.load(b, home, array(n), False), (i,))
+        seen = ops.view(b, ops.load(b, counts, array(n), False), (i,))
+        ops.store(b, counts, (i,), ops.ufunc(b, "add", seen, after), False)
+        return [ops.ufunc(b, "add", total, after)]
+
+    return ops.for_range(b, Size.of(n), [Const(0, FLOAT64)], step)
+
+
+@pytest.mark.parametrize("body", [copying, halving])
+def test_a_loop_that_stores_elements_is_vectorised_and_threaded(body):
+    executable = native.Executable(optimize(build(body, ANY, ANY, INDEX)))
+    loops = [how for node, how in executable.kernels.items() if isinstance(node.op, ops.Loop)]
+    assert [is_shared for _, is_shared in loops] == [True]
+    assert body is copying or loops[0][0] > 1
+    assert not any(isinstance(n.op, ops.Clone | ops.Own) for n in executable.program.body.walk())
+
+
+@every_way
+@pytest.mark.parametrize("shift", [0, 1, 39, 40])
+def test_a_loop_sees_its_own_stores_through_any_home(run, shift):
+    ours, theirs = rand(80), rand(80)
+    run(build(copying, ANY, ANY, INDEX))(ours[:40], ours[shift : shift + 40], 40)
+    for i in range(40):
+        theirs[shift + i] = theirs[i] + 9
+    same(ours, theirs)
+
+    (got,) = run(build(halving, ANY, ANY, INDEX))(ours[:40], ours[shift : shift + 40], 40)
+    want = 0.0
+    for i in range(40):
+        theirs[i] /= 2 if theirs[i] > 0 else 1
+        want += theirs[i]
+        theirs[shift + i] += theirs[i]
+    same((got, ours), (want, theirs))
+
+
+@pytest.mark.parametrize("run", [natively, unoptimised, evaluated])
+def test_the_stores_before_an_error_have_happened(run):
+    def body(b, home, n):
+        def step(i):
+            x = ops.load(b, home, array(100), False)
+            j = ops.check_index(b, ops.size(b, i + 1), Size.of(100), 0)
+            ops.store(b, home, (i,), ops.view(b, x, (j,)), False)
+            return []
+
+        return ops.for_range(b, Size.of(n), [], step)
+
+    with pytest.raises(IndexError):
+        run(build(body, ANY, INDEX))(home := np.arange(100.0), 200)
+    same(home, np.minimum(np.arange(1.0, 101), 99))
+
+
+@every_way
+def test_a_loop_that_does_not_run_needs_no_home(run):
+    run(build(copying, ANY, ANY, INDEX))(None, None, 0)
+
+
+WINDOWS = {
+    "whole": ((A0, A1), (6, 5), np.s_[:, :]),
+    "rows": ((A0 + 1, A1), (5, 5), np.s_[1:, :]),
+    "first rows": ((A0, A1), (5, 5), np.s_[:5, :]),
+    "corner": ((A0 + 1, A1 + 1), (5, 4), np.s_[1:, 1:]),
+    "other corner": ((A0, A1), (5, 4), np.s_[:5, :4]),
+    "upside down": ((5 - A0, A1), (6, 5), np.s_[::-1, :]),
+    "mirrored": ((A0, 4 - A1), (6, 5), np.s_[:, ::-1]),
+}
+
+
+@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize(
+    ("target", "source"),
+    [(a, b) for a in WINDOWS for b in WINDOWS if WINDOWS[a][1] == WINDOWS[b][1]],
+)
+def test_a_computed_value_is_stored_as_if_it_were_whole_first(target, source, strided):
+    (to, shape, ours), (index, _, theirs) = WINDOWS[target], WINDOWS[source]
+
+    def body(b, first, second):
+        x = ops.view(b, ops.load(b, first, array(6, 5), strided), index, array(*shape).shape)
+        ops.store(b, second, to, ops.ufunc(b, "exp", x), strided)
+        return []
+
+    f = natively(build(body, ANY, ANY))
+    for offset in (0, 1, 5, 30):
+        got, want = rand(60), rand(60)
+        homes = [
+            [m[k : k + 30].reshape((6, 5), order="CF"[strided]) for k in (0, offset)]
+            for m in (got, want)
+        ]
+        f(*homes[0])
+        homes[1][1][ours] = np.exp(homes[1][0][theirs])
+        same(got, want)
+
+
+def test_a_computed_value_goes_straight_into_its_home(script):
+    """The process never needs room for a second array."""
+    out = script(
+        f"""
+        import resource, sys
+        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        import numpy as np
+        from native.hand_built import ANY, build, natively
+        from qiln import ops
+        from qiln.ir import FLOAT64, Size, Type, identity_index
+
+        def body(b, home):
+            x = ops.load(b, home, Type(FLOAT64, (Size.of(1 << 24),)), False)
+            ops.store(b, home, identity_index(1), ops.ufunc(b, "add", x, x), False)
+            return []
+
+        f, home = natively(build(body, ANY)), np.ones(1 << 24)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        f(home)
+        print(home.min(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.1 * before)
+        """
+    )
+    assert out == "2.0 True\n"
+
+
 def test_loads_are_not_merged_but_unused_ones_go():
     def body(b, home):
         ops.load(b, home, array(4), False)
@@ -294,7 +431,7 @@ def test_the_debug_allocator_finds_no_fault(script, monkeypatch):
         f"""
         import pytest
         files = [{folder!r} + name for name in ("/test_objects.py", "/test_shared_arrays.py")]
-        chosen = "natively and (leak or recurs or loaded or home or view or unusual)"
+        chosen = "natively and (leak or recurs or loaded or home or view or unusual) or whole_first"
         raise SystemExit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", chosen, *files]))
         """
     )

@@ -44,6 +44,7 @@ _LONG = (
     ops.UfuncLoop,
     ops.Draw,
     ops.Routine,
+    ops.Store,
 )
 _PYTHON_FORMS = {"b": Form.BOOL, "i": Form.INT, "f": Form.FLOAT, "c": Form.COMPLEX}
 

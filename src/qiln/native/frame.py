@@ -72,6 +72,7 @@ class Unit:
         self.loops: dict[Node, str | None] = {}
         """Why each loop that was looked at stays on one thread, or None if it need not."""
         self.cold = queueing_loops(program.body)
+        self.loaded = ops.loaded_arrays(program)
         self.strided = ops.strided_values(program)
         self.in_rows = set(program.strided).intersection(program.written) <= set(program.rows)
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import takewhile
 from typing import NamedTuple
 
 from qiln import ops
@@ -55,6 +54,16 @@ def emit(program: Program, vector_bytes: int) -> Unit:
         function.write_record(scope, result, function.code.offset("%outputs", slot))
     function.define("main", "ptr %context, ptr noalias %inputs, ptr noalias %outputs")
     return function.unit
+
+
+def _released(nodes: Iterator[Node]) -> tuple[list[Operand], Node | None]:
+    """What the first of the nodes release, and the node after those."""
+    released: list[Operand] = []
+    for node in nodes:
+        if not isinstance(node.op, ops.Release):
+            return released, node
+        released += node.operands
+    return released, None
 
 
 class Callee(NamedTuple):
@@ -107,16 +116,25 @@ class Function(Frame):
     def region(self, scope: Scope, region: Region) -> Sequence[Operand]:
         for number, node in enumerate(region.nodes, 1):
             later = (region.nodes[k] for k in range(number, len(region.nodes)))
-            self.node(scope, node, takewhile(lambda n: isinstance(n.op, ops.Release), later))
+            self.node(scope, node, later)
         return region.results
 
-    def node(self, scope: Scope, node: Node, releases: Iterable[Node]) -> None:
-        """The `releases` come straight after it."""
+    def kernel(self, scope: Scope, node: Node, later: Iterator[Node]) -> None:
+        dying, following = _released(later)
+        placed = None
+        if following and isinstance(following.op, ops.Store):
+            value, is_alone = following.operands[1], len(following.uses & {*node.results}) == 1
+            if is_alone and value in _released(later)[0]:
+                placed = homes.place_for_store(self, scope, node, following)
+        launching.kernel(self, scope, node, dying, placed)
+
+    def node(self, scope: Scope, node: Node, later: Iterator[Node]) -> None:
+        """`later` has the rest of its region."""
         match op := node.op:
             case ops.View() | ops.Update():
                 self.index(scope, node)
             case ops.Kernel():
-                launching.kernel(self, scope, node, [each.operands[0] for each in releases])
+                self.kernel(scope, node, later)
             case ops.Loop():
                 place_loop(self, scope, node, op)
             case ops.Branch():
@@ -154,10 +172,14 @@ class Function(Frame):
                 calls.routine(self, scope, node, op)
             case ops.Host():
                 hosts.host(self, scope, node, op)
+            case ops.Probe():
+                homes.probe(self, scope, node, op)
+            case ops.Borrow():
+                homes.borrow(self, scope, node, op)
             case ops.Load():
                 homes.load(self, scope, node, op)
             case ops.Store():
-                homes.store(self, scope, node, op)
+                homes.store(self, scope, node)
             case ops.Recursion():
                 self.recursion(scope, node, op.label)
             case ops.Recur():

@@ -41,13 +41,20 @@ def _can_become(scope: Scope, node: Node, array: Operand, result: Var) -> bool:
     )
 
 
-def kernel(frame: Frame, scope: Scope, node: Node, dying: list[Operand]) -> None:
-    """A new array takes the memory of one that is `dying`, which is in the cache, if it can."""
+def kernel(
+    frame: Frame, scope: Scope, node: Node, dying: list[Operand], placed: Operand | None = None
+) -> None:
+    """A new array takes the memory of one that is `dying`, which is in the cache, if it can.
+
+    The result that is `placed` has its memory already, which the kernel may also read.
+    """
     code, op, partials, takes_over = frame.code, node.op, dict[Operand, str](), False
     assert isinstance(op, ops.Kernel)
     for output in op.each_output(node):
         if output.target is not None:
             scope.bind(output.result, scope.array(output.target))
+        elif output.result is placed:
+            takes_over = True
         elif output.result.shape:
             old = next((a for a in dying if _can_become(scope, node, a, output.result)), None)
             frame.allocate(scope, node, output.result, old)

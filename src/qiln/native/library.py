@@ -47,6 +47,8 @@ _EXPORTS = (
     "host",
     "release_box",
     "home_in",
+    "probe",
+    "disturbs",
     "store_array",
     "ufunc_loop",
     "sort",

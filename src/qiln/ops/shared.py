@@ -17,6 +17,9 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import (
+    BOOL,
+    DTYPE_NAMES,
+    INDEX,
     Builder,
     DType,
     Effect,
@@ -42,7 +45,7 @@ READ_ONLY = Failure(ValueError, "assignment destination is read-only")
 
 @dataclass(frozen=True)
 class Access(Op):
-    """What both ops share. The home is aligned, and C-contiguous unless it is `strided`."""
+    """What these ops share. The home is aligned, and C-contiguous unless it is `strided`."""
 
     takes_objects = True
     strided: bool
@@ -104,6 +107,54 @@ class Store(Access):
             raise HOME_CHANGED.exception((), node.location)
         np.asarray(home)[index] = value
         return []
+
+
+@dataclass(frozen=True)
+class Probe(Access):
+    """Whether the first operand is a home of this dtype that overlaps none of the other operands.
+
+    One more result for each axis gives its shape, or zeros if the answer is no.
+    """
+
+    name = "probe"
+    effects = Effect.READS
+    dtype: np.dtype
+    writes: bool
+
+    def verify(self, node: Node) -> None:
+        fits, *sizes = node.results
+        require(node.operands and all(map(is_object, node.operands)), "it takes objects")
+        require(self.dtype in DTYPE_NAMES, "a home has a native dtype")
+        require(fits.type == Type(BOOL), "the first result is a flag")
+        require(all(size.type == INDEX for size in sizes), "the other results are sizes")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        (home, *others), rank = values, len(node.results) - 1
+        fits = (
+            self.fits(home, self.dtype, rank)
+            and (home.flags.writeable or not self.writes)
+            and not any(isinstance(o, np.ndarray) and np.may_share_memory(home, o) for o in others)
+        )
+        return [np.bool_(fits), *map(np.int64, home.shape if fits else [0] * rank)]
+
+
+@dataclass(frozen=True)
+class Borrow(Access):
+    """A load whose updates may happen in the home's own memory, as `optimize/borrowing.py` needs.
+
+    A probe must have found the home writeable, and a store of the final value must follow.
+    """
+
+    name = "borrow"
+    effects = Effect.READS | Effect.WRITES
+
+    def verify(self, node: Node) -> None:
+        (home,) = node.operands
+        require(is_object(home) and node.result.shape, "it takes an object and gives an array")
+        require(not self.strided, "the home is contiguous")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return Load(self.strided).evaluate(cx, node, *values)
 
 
 def load(builder: Builder, home: Operand, type: Type, strided: bool) -> Var:

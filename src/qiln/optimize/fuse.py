@@ -121,8 +121,18 @@ class _Fusion:
                     self.staged.add(number)
         elif isinstance(node.op, ops.Fusible) and node.result.shape:
             self.decide_expression(number, node, node.op)
+        elif isinstance(node.op, ops.Store) and self.is_computed(node.operands[1]):
+            # Its kernel comes just before it, where the back end can write into the home at once.
+            self.domains[number] = shape = node.operands[1].shape
+            self.demands[node.operands[1]].add((number, identity_index(len(shape))))
         else:
             self.stored |= node.uses
+
+    def is_computed(self, value: Operand) -> bool:
+        """Whether it is an array expression, other than a view of what is in memory anyway."""
+        while value in self.expressions and ops.is_alias(self.expressions[value]):
+            value = self.expressions[value].operands[0]
+        return value in self.expressions
 
     def decide_expression(self, number: int, node: Node, op: ops.Fusible) -> None:
         result = node.result
@@ -193,6 +203,10 @@ class _Fusion:
             return [] if _is_array_expression(node) and node.result not in self.stored else [node]
         if isinstance(node.op, ops.Reduce):
             return [self.kernel(node, node.operands[0], node.op.function, node.result)]
+        if isinstance(node.op, ops.Store):
+            (home, value), computed = node.operands, Var(node.operands[1].type)
+            kernel = self.kernel(node, value, ops.NEW, computed)
+            return [kernel, node.replace(operands=[home, computed])]
         if not isinstance(node.op, ops.Update):
             return [self.kernel(node, node.result, ops.NEW, node.result)]
         value = node.operands[1]

@@ -8,7 +8,8 @@ becomes
     %1: f64[%n + %m] = update %0[$0], %a
     %c: f64[%n + %m] = update %1[$0 + %n], %b
 
-No pipeline goes without this pass, so it also runs `masked_stores.py`, which `prange` relies on.
+No pipeline goes without this pass, so it also runs `masked_stores.py`, which `prange` relies on,
+and `borrowing.py`.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from collections.abc import Sequence
 
 from qiln import ops
 from qiln.ir import INT64, Const, Effect, Node, Operand, Program
+from qiln.optimize.borrowing import borrow_homes
 from qiln.optimize.masked_stores import narrow_masked_stores
 from qiln.optimize.rewriter import Rewriter
 
@@ -81,4 +83,4 @@ def lower(program: Program) -> Program:
         program = lowering.program(program)
         if not lowering.changed:
             break
-    return narrow_masked_stores(program)
+    return borrow_homes(narrow_masked_stores(program))

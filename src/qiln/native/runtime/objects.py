@@ -18,10 +18,14 @@ def layout_of(array: Word, itemsize: Word) -> Word:
     return Layout.ROWS if array.np_strides[array.np_rank - 1] == itemsize else Layout.STRIDED
 
 
+def is_array(value: Word) -> Word:
+    kind = value.ob_type
+    return kind == c.PyArray_Type or int32(c.PyType_IsSubtype(kind, c.PyArray_Type))
+
+
 def is_array_of(value: Word, dtype: Word, rank: Word) -> Word:
     """Whether it is an ndarray of this rank and this native dtype. Needs no GIL."""
-    is_exact = value.ob_type == c.PyArray_Type
-    if not is_exact and not int32(c.PyType_IsSubtype(value.ob_type, c.PyArray_Type)):
+    if not is_array(value):
         return 0
     own = value.np_dtype
     same_kind = (own.np_letters ^ dtype.np_letters) & 255 == 0

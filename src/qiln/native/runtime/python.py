@@ -1,13 +1,13 @@
-"""Calls out to Python, and the arrays that are shared with it."""
+"""Calls out to Python."""
 
 from __future__ import annotations
 
 from qiln.native.records import PORT_WORDS, Form
 from qiln.native.runtime import Word, address, c, int32, stack
-from qiln.native.runtime.boxes import empty_dead_boxes, new_box, object_in
+from qiln.native.runtime.boxes import empty_dead_boxes, new_box
 from qiln.native.runtime.external import following
-from qiln.native.runtime.memory import bytes_of, clone, copy_elements, release, strides_of
-from qiln.native.runtime.objects import is_array_of, may_overlap, scalar_object
+from qiln.native.runtime.memory import bytes_of, clone, copy_elements, strides_of
+from qiln.native.runtime.objects import is_array_of, scalar_object
 
 MAY_BORROW_SLOT = -(1 << 63)
 """`PY_VECTORCALL_ARGUMENTS_OFFSET`: a bound method may put its `self` before the arguments."""
@@ -106,21 +106,3 @@ def add_frame(call: Word) -> None:
         longer, traceback = traceback, longer
     c.Py_DecRef(longer)
     c.PyErr_Restore(kind, error, traceback)
-
-
-def home_in(box: Word, dtype: Word, rank: Word, flags: Word) -> Word:
-    """The ndarray in the box, or 0 unless it has this dtype, this rank and all these flags."""
-    home = object_in(box)
-    return home if is_array_of(home, dtype, rank) and home.np_flags & flags == flags else 0
-
-
-def store_array(context: Word, window: Word, value: Word) -> Word:
-    """Copy the value into the window, which it may overlap. Tells whether there was the memory."""
-    is_staged = may_overlap(window, value)
-    if is_staged and not clone(context, value):
-        return 0
-    if bytes_of(value):
-        copy_elements(window.data, strides_of(window), value, 0)
-    if is_staged:
-        release(context, value.buffer)
-    return 1
