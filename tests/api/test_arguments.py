@@ -1,10 +1,11 @@
 """What may be passed to a compiled function besides plain arrays, and what is refused."""
 
 import types
+import warnings
 
 import numpy as np
 import pytest
-from oracle import agree, rand, same
+from oracle import agree, behaves_alike, rand, same
 
 import qiln
 
@@ -14,23 +15,23 @@ def norm(x):
 
 
 @pytest.mark.parametrize(
-    ("argument", "words"),
+    "argument",
     [
-        (np.array(["a"]), "values is an array of dtype <U1"),
-        (np.array([1, None]), "values is an array of dtype object"),
-        (np.zeros(2, "i4,f8"), "values is an array of dtype"),
-        (np.array(["2020"], "M8[Y]"), "values is an array of dtype datetime64"),
-        (np.ma.array([1.0, 2.0], mask=[0, 1]), "values is a MaskedArray"),
-        (np.float16(1), "values is a number of dtype float16"),
-        ({"a": [np.ones(2, np.float16)]}, r"values\['a'\]\[0\] is an array of dtype float16"),
+        np.array(["a"]),
+        np.array([1, None]),
+        np.zeros(2, "i4,f8"),
+        np.array(["2020"], "M8[Y]"),
+        np.ma.array([1.0, 2.0], mask=[0, 1]),
+        np.float16(1),
+        [np.ones(2, np.float16)],
     ],
 )
-def test_unsupported_arguments_are_refused_by_name(argument, words):
-    f = qiln.jit(lambda values: np.sum(values))
-    assert f(np.ones(2)) == 2
-    with pytest.raises(TypeError, match=words) as caught:
-        f(argument)
-    assert isinstance(caught.value, qiln.CompileError)
+def test_python_handles_the_arguments_that_have_no_native_form(argument):
+    f = behaves_alike(lambda values: np.sum(values), (np.ones(2),), (argument,))
+    with warnings.catch_warnings(action="error"):
+        assert f(np.ones(3)) == 3
+    with pytest.raises(TypeError, match=r"values(\[0\])? is a.* cannot be captured"):
+        qiln.capture(lambda values: np.sum(values))(argument)
 
 
 @pytest.mark.parametrize(("argument", "name"), [(2**70, "values"), ([1, -(2**64)], r"values\[1\]")])
@@ -109,21 +110,21 @@ def test_a_captured_object_is_converted_at_each_call():
 @pytest.mark.parametrize(
     "f", [lambda x: np.sum(x), lambda x: x.sum(), lambda x: x * 2.0, lambda x: x * np.ones(2)]
 )
-def test_a_librarys_own_meanings_are_refused_and_never_replaced(f):
+def test_a_librarys_own_meanings_are_kept(f):
     own = eval(compile("lambda *_, **__: 'its own'", types.__file__, "eval"), vars(types))
     x = of_a_library(sum=own, __mul__=own)(rand(2))
     assert f(x) == "its own"
-    with pytest.raises(qiln.CompileError, match=r"x is a Foreign.*np\.asarray"):
-        qiln.jit(f)(x)
+    assert qiln.jit(f)(x) == "its own"
     same(qiln.jit(lambda x: f(np.asarray(x)))(x), f(x.data))
 
 
-def test_a_write_to_what_may_be_a_copy_is_refused():
+def test_a_write_to_the_array_that_an_object_offers_reaches_it():
     def f(x):
         np.asarray(x)[0] = 1
+        return np.asarray(x).sum()
 
-    with pytest.raises(qiln.CompileError, match="writes to the array of x"):
-        qiln.jit(f)(of_a_library()(rand(2)))
+    assert qiln.jit(f)(x := of_a_library()(np.zeros(2))) == 1
+    assert x.data.tolist() == [1, 0]
 
 
 def test_arrays_of_the_array_api_are_arrays():

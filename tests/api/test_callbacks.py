@@ -105,21 +105,18 @@ def test_a_derivative_prints_as_often_as_the_function(transform, capfd):
     assert capfd.readouterr().out == "step 0 of 2\nstep 1 of 2\n"
 
 
-def test_writes_that_would_be_lost_are_refused():
-    def to_list(x):
-        log = []
-        qiln.debug.callback(lambda v: log.append(v), x)
-
-    def to_variable(x):
-        last = 0.0
+@both_ways
+def test_a_callback_writes_to_the_functions_own_variables(run):
+    def f(x):
+        log, last, seen = [], 0.0, np.zeros(2)
 
         def keep(v):
             nonlocal last
-            last = v
+            last, seen[1] = v, seen[0] + v
 
-        qiln.debug.callback(keep, x)
-        return last
+        seen[0] = 3
+        qiln.debug.callback(lambda v: log.append(v), x)
+        qiln.debug.callback(keep, 2 * x)
+        return log, last, seen.sum()
 
-    for f in (to_list, to_variable):
-        with pytest.raises(qiln.CompileError, match="would be lost"):
-            qiln.jit(f)(1.0)
+    assert run(f)(1.0) == ([1.0], 2.0, 8.0)

@@ -97,10 +97,9 @@ def test_a_preserving_while_loop_refuses_to_resize(body):
         f(rand(3))
 
 
-def test_branches_of_different_rank_are_refused():
+def test_branches_of_different_rank():
     f = qiln.jit(lambda x: qiln.cond(x[0] > 0, lambda: x, lambda: x[0])())
-    with pytest.raises(qiln.CompileError, match="1-dimensional array on one path and a number"):
-        f(rand(3))
+    assert (f(np.ones(2)).tolist(), f(-np.ones(2)).tolist()) == ([1, 1], -1)
 
 
 def test_a_body_must_return_its_carries():

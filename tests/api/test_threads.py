@@ -337,14 +337,14 @@ def by_weak_reference(function):
 )
 def test_threads_and_finalizers_are_no_part_of_a_compilation(monkeypatch, phase, way):
     calls = Calls()
-    compile_with(monkeypatch, phase, partial(way, calls))
+    compile_with(monkeypatch, phase, partial(way, calls.transforming))
     calls.check()
 
 
 def test_a_context_that_outlives_its_trace(monkeypatch):
     calls, contexts = Calls(), []
     compile_with(monkeypatch, "tracing", lambda: contexts.append(contextvars.copy_context()))
-    contexts[0].run(calls)
+    contexts[0].run(calls.transforming)
     calls.check()
 
 

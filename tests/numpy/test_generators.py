@@ -47,6 +47,19 @@ def test_bad_parameters():
     behaves_alike(f, (1, 1.0, 3), (-1, 1.0, 3), (1, -1.0, 3), (1, 1.0, 0))
 
 
-def test_other_methods_are_refused():
-    with pytest.raises(qiln.CompileError, match=r"Generator\.shuffle"):
-        qiln.jit(lambda x: np.random.default_rng(0).shuffle(x))(rand(3))
+def test_other_methods_draw_from_the_same_stream_in_python():
+    def draw(rng, x):
+        first = rng.random()
+        rng.shuffle(x)
+        return first, rng.gamma(2.0, size=2), rng.random(2, np.float32), rng.normal(), x[0]
+
+    def seeded(seed, x):
+        return draw(np.random.default_rng(seed), x)
+
+    with pytest.warns(qiln.PerformanceWarning, match=r"Generator\."):
+        same(qiln.jit(seeded)(1, rand(5)), seeded(1, rand(5)))
+    for bits in (np.random.PCG64, np.random.MT19937):
+        ours, theirs = (np.random.Generator(bits(1)) for _ in range(2))
+        same(
+            (qiln.jit(draw)(ours, rand(5)), ours.random()), (draw(theirs, rand(5)), theirs.random())
+        )

@@ -220,7 +220,6 @@ REFUSED = {
     "holds this array": with_gates(overwrite),
     "applied outside this run-time loop or branch": with_gates(control_on_one_path),
     "cannot see qiln's gates": with_gates(lambda x: qml.prod(lambda: qiln.X(0))()),
-    "cannot leave a compiled function": lambda x: qml.RX(x, 0),
     "Give it a seed": with_gates(lambda x: qml.RandomLayers([[x]], [0, 1], seed=None)),
     "transform param_shift": qml.gradients.param_shift(node(rotation)),
     "ClassicalShadowMP": node(lambda x: qml.classical_shadow([0]), shots=5),
@@ -229,7 +228,6 @@ REFUSED = {
     "diff_method='spsa'": qml.grad(node(rotation, diff_method="spsa")),
     "method= and h=": qml.grad(node(rotation), method="fd"),
     "AdamOptimizer": lambda x: qml.AdamOptimizer().step(node(rotation), x),
-    "new value on each call": lambda x: pnp.random.random(),
     "run PennyLane's device once": lambda x: qml.execute([], qml.device("default.qubit")),
     "the QNode is qiln's": qiln.QNode(rotation, qiln.device("default.qubit", wires=1)),
 }
@@ -260,10 +258,16 @@ def test_a_function_without_source():
     agree(node(names["body"]), 0.5)
 
 
-def test_autograd_cannot_differentiate_compiled_code():
+def test_an_operator_may_be_returned_and_a_random_number_is_fresh():
+    assert qml.equal(qiln.jit(lambda x: qml.RX(x, 0))(0.5), qml.RX(0.5, 0))
+    draw = qiln.jit(lambda: pnp.random.random())
+    assert draw() != draw()
+
+
+def test_autograd_differentiates_the_plain_function():
     compiled, x = qiln.jit(node(rotation)), pnp.array(0.5)
-    with pytest.raises(qiln.CompileError, match="grad_fn"):
-        qml.grad(compiled)(x)
+    with pytest.warns(qiln.PerformanceWarning, match="Autograd"):
+        close(qml.grad(compiled)(x), qml.grad(node(rotation))(x))
     optimizer, gradient = qml.GradientDescentOptimizer(0.1), qiln.jit(qml.grad(node(rotation)))
     close(optimizer.step(compiled, x, grad_fn=gradient), optimizer.step(node(rotation), x))
 

@@ -8,18 +8,21 @@ import pytest
 from oracle import rand
 
 import qiln
+from qiln.trace.objects import Direct
 
 
 @pytest.fixture(scope="module", params=["x * 2", "x.sum()", "len(x) + 1"])
 def escaped(request):
-    kept = queue.SimpleQueue()
+    """Only code that runs while compiling is given traced values, as a pass or a rule may be."""
+    kept = []
+    keep = Direct(kept.append)
     makers = {
-        "x * 2": lambda x: kept.put(x * 2),
-        "x.sum()": lambda x: kept.put(x.sum()),
-        "len(x) + 1": lambda x: kept.put(len(x) + 1),
+        "x * 2": lambda x: keep(x * 2),
+        "x.sum()": lambda x: keep(x.sum()),
+        "len(x) + 1": lambda x: keep(len(x) + 1),
     }
     qiln.jit(makers[request.param])(rand(3))
-    return kept.get_nowait(), f"kept.put({request.param})"
+    return kept[0], f"keep({request.param})"
 
 
 def says_where(caught, line):
@@ -51,12 +54,16 @@ def test_a_traced_value_cannot_outlive_its_call(escaped, use):
 
 
 def test_it_cannot_enter_another_call(escaped):
-    (value, line), kept = escaped, queue.SimpleQueue()
-    kept.put(value)
-    for f in (lambda x: x + value, lambda x: x + kept.get()):
-        with pytest.raises(qiln.CompileError) as caught:
-            qiln.jit(f)(rand(3))
-        assert says_where(caught, line) and "lambda x: x + value" in str(caught.value)
+    value, line = escaped
+    with pytest.raises(qiln.CompileError) as caught:
+        qiln.jit(lambda x: x + value)(rand(3))
+    assert says_where(caught, line) and "lambda x: x + value" in str(caught.value)
+
+
+def test_a_library_gets_real_values():
+    kept = queue.SimpleQueue()
+    qiln.jit(lambda x: kept.put((x * 2, x.sum(), len(x) + 1)))(np.ones(2))
+    assert list(map(type, kept.get())) == [np.ndarray, np.float64, int]
 
 
 def test_a_debugger_can_show_it(escaped):

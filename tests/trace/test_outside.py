@@ -196,9 +196,8 @@ def test_misaligned_arrays():
 @pytest.mark.parametrize(
     "value", [np.ma.array([1.0]), np.array(["a"]), np.ones(2, np.float16), iter([])]
 )
-def test_unsupported_arguments_are_refused_by_name(value):
-    with pytest.raises(qiln.CompileError, match=r"^payload is a"):
-        qiln.jit(lambda payload: payload)(value)
+def test_an_argument_of_any_other_type_is_an_object(value):
+    assert qiln.jit(lambda payload: payload)(value) is value
 
 
 def test_a_name_that_is_defined_later(monkeypatch):
@@ -214,19 +213,22 @@ def test_what_a_library_reads_or_keeps_is_never_stale():
     space, polynomial = types.SimpleNamespace(a=1), np.poly1d([1.0, 2.0])
     buffer = functools.lru_cache(lambda n: np.zeros(n))
 
-    def writes(x):
+    @qiln.jit
+    def f(x):
         buffer(3)[0] += x
+        return copy.copy(space).a, polynomial(2.0)
 
-    for f in (lambda x: x + copy.copy(space).a, lambda x: x + polynomial(2.0), writes):
-        with pytest.raises(qiln.CompileError, match=r"used by a library|may keep it"):
-            qiln.jit(f)(1.0)
+    assert f(1.0) == (1, 4)
+    space.a, polynomial.coeffs[0] = 5, 3
+    assert (f(1.0), buffer(3)[0]) == ((5, 8), 2)
 
 
-def test_a_function_that_a_library_wraps_is_refused():
+def test_a_function_that_a_library_wraps_is_never_stale(monkeypatch):
     scaled = np.vectorize(lambda a: a * GAIN)
-    for f in (lambda x: x + scaled(2.0), lambda x: scaled(x)):
-        with pytest.raises(qiln.CompileError, match="wrapped by a library"):
-            qiln.jit(f)(rand(3))
+    f = qiln.jit(lambda x: scaled(x) + scaled(2.0))
+    for gain in (2.0, 5.0):
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        same(f(rand(3)), gain * (rand(3) + 2))
 
 
 def test_single_dispatch_is_followed():
@@ -244,5 +246,5 @@ def test_a_set_from_outside_is_a_set_and_no_change_to_it_is_lost():
 
     agree(lambda members, n: (isinstance(members, set), n in members), ({1, 5}, 5), ({1, 5}, 2))
     for change in (united, lambda members: members.add(2)):
-        with pytest.raises(qiln.CompileError, match="a change to the set members"):
-            qiln.jit(change)({1})
+        qiln.jit(change)(members := {1})
+        assert members == {1, 2}

@@ -77,10 +77,12 @@ def test_explicit_loops_need_no_source():
     assert compiled.stats.compiles == 1
 
 
-def test_control_flow_without_source_is_refused_with_the_reason():
-    f = without_source("def f(x):\n    return 1 if x[0] > 0 else 2")["f"]
+def test_control_flow_without_source_runs_in_python_and_says_why():
+    f = without_source("def f(x):\n    return 2 * x[0] if x[0] > 0 else 2")["f"]
+    with pytest.warns(qiln.PerformanceWarning, match="source of f is not available"):
+        assert qiln.jit(f)(np.ones(3) * 3) == 6
     with pytest.raises(qiln.CompileError, match="source of f is not available"):
-        qiln.jit(f)(rand(3))
+        qiln.grad(f)(rand(3))
 
 
 def test_a_notebook_cell():

@@ -13,13 +13,15 @@ from qiln.ir import tree
 from qiln.ir.objects import named
 from qiln.numpy.operands import new_shape
 from qiln.trace import active
-from qiln.trace.callbacks import Callbacks
 from qiln.trace.context import current
-from qiln.trace.desugar import CALLBACK_TAKERS
 from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
 from qiln.trace.objects import aware
-from qiln.trace.recipes import Call
+from qiln.trace.python.calls import Touches
+from qiln.trace.python.escape import Handover
+from qiln.trace.python.thunks import Invoke
+from qiln.trace.python.values import BoundMethod, Object, holds_opaque
+from qiln.trace.recipes import Apply, Call, Invocation, nothing
 from qiln.trace.tracers import Tracer, integer, is_weak, supported
 
 Function = Callable[..., Any]
@@ -37,13 +39,22 @@ class ShapeDtypeStruct:
 
 
 def _require_callable(callback: Any) -> None:
-    if not callable(callback):
+    if not (callable(callback) or isinstance(callback, Object | BoundMethod)):
         raise TypeError(f"the callback must be callable, but is {describe(callback)}")
 
 
-def _call(run: Function, callback: Function, *args: Any) -> Call:
-    recipes = Callbacks()
-    return Call(run, (recipes.original(callback), *args), {}, recipes)
+def _recipe(run: Function, callback: Function, *args: Any) -> tuple[Handover, Any]:
+    """The callback gets copies of its arguments, and is not called again later."""
+    handover = Handover(copies=True, kept=False)
+    return handover, Apply(run, handover.shared(callback), *map(handover.recipe, args))
+
+
+def _portable(label: str, handover: Handover, made: Apply, collect: Any, kinds: Any) -> Any:
+    """As an op whose text spells the whole call."""
+    arguments = (*made.args[:-1], handover.complete(made.args[-1])), dict[str, Any]()
+    function = Invocation(made.function, arguments, handover.forms, collect)
+    current().calls_back = True
+    return ops.host(current(), label, function, handover.operands, kinds)
 
 
 @named("callback")
@@ -60,8 +71,12 @@ def callback(callback: Function, *args: Any, ordered: bool = False, **kwargs: An
     _require_callable(callback)
     if active.get() is None:
         _apply(callback, *tree.map_leaves(_copied, (args, kwargs)))
+        return
+    trace, (handover, made) = current(), _recipe(_apply, callback, args, kwargs)
+    if trace.options.standalone:
+        _portable("debug.callback", handover, made, nothing, ())
     else:
-        _call(_apply, callback, args, kwargs).emit("debug.callback")
+        trace.python.emit("debug.callback", handover, Invoke(*made.args), [], Touches.ANYTHING)
 
 
 def _copied(leaf: Any) -> Any:
@@ -78,6 +93,8 @@ def debug_print(fmt: str, *args: Any, ordered: bool = False, **kwargs: Any) -> N
     """Print `fmt.format(*args, **kwargs)` at run time."""
     if active.get() is None:
         _print(fmt, *args, **kwargs)
+    elif holds_opaque((args, *kwargs.values())):
+        current().python.operate("debug.print", _apply, [_print, (fmt, *args), kwargs], None, True)
     else:
         Call(_print, (fmt, *args), kwargs).emit("debug.print")
 
@@ -143,12 +160,8 @@ def pure_callback(
         values = (array[()] for array in arrays)
         return tree.map_leaves(lambda x: x and next(values), wanted)
     sizes = list(map(new_shape, shapes))
-    call = _call(_checked, callback, args, kwargs, template, shapes)
-    results = call.emit(
-        "pure_callback", tuple, [(supported(x.dtype), len(x.shape)) for x in leaves]
-    )
+    handover, made = _recipe(_checked, callback, args, kwargs, template, shapes)
+    kinds = [(supported(x.dtype), len(x.shape)) for x in leaves]
+    results = _portable("pure_callback", handover, made, tuple, kinds)
     values = (fresh(ops.cast(current(), *pair)) for pair in zip(results, sizes, strict=True))
     return adopt(tree.map_leaves(lambda x: x and next(values), wanted))
-
-
-CALLBACK_TAKERS += [callback, pure_callback]

@@ -29,7 +29,7 @@ import cloudpickle
 
 from qiln.api.pickles import MAIN, Portable, is_importable, is_named, makes, record
 from qiln.trace.excerpts import Excerpt, code_of, excerpt_of
-from qiln.trace.foreign import is_own_file
+from qiln.trace.libraries import is_own_file
 
 _PROTOCOL = 5
 _ROOT, _LOADER = -1, -2

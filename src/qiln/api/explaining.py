@@ -23,9 +23,10 @@ class Explanation(str):
 
 def warn_of_fallbacks(traced: Traced, warned: set[str]) -> None:
     """Once for each function. Their names are added to `warned`."""
-    for name, (file, line, _) in traced.fallbacks.items():
+    for name, ((file, line, _), runs_in, reason) in traced.fallbacks.items():
         if name not in warned:
-            message = f"{name} has no native form here, so it is called in NumPy at run time"
+            message = f"{name} has no native form here, so it is called in {runs_in} at run time"
+            message += f": {reason}" if reason else ""
             warnings.warn_explicit(message, PerformanceWarning, file, line)
             warned.add(name)
 
@@ -52,8 +53,9 @@ def _kernel(node: Node, lanes: int, is_shared: bool) -> Iterator[tuple[Location,
 
 
 def _remarks(traced: Traced, executable: native.Executable) -> Iterator[tuple[Location, str]]:
-    for name, location in traced.fallbacks.items():
-        yield location, f"{name} is sent to NumPy at run time"
+    for name, (location, runs_in, why) in traced.fallbacks.items():
+        yield location, f"{name} is sent to {runs_in} at run time" + f": {why}" * bool(why)
+    announced = {(name, each.location) for name, each in traced.fallbacks.items()}
     for node in executable.program.body.walk():
         if node in executable.kernels:
             yield from _kernel(node, *executable.kernels[node])
@@ -69,7 +71,7 @@ def _remarks(traced: Traced, executable: native.Executable) -> Iterator[tuple[Lo
             yield node.location, "calls NumPy's native routine, without Python"
         elif isinstance(node.op, ops.Routine):
             yield node.location, "runs in the simulator"
-        elif isinstance(node.op, ops.Host) and node.location not in traced.fallbacks.values():
+        elif isinstance(node.op, ops.Host) and (node.op.label, node.location) not in announced:
             yield node.location, f"calls into Python for {node.op.label}"
 
 

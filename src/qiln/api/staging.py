@@ -13,13 +13,14 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from qiln import ops
+from qiln.api.bystanders import is_part_of_trace
 from qiln.api.jit import Compiled, disable_jit
 from qiln.api.pickles import Portable, Saved
 from qiln.api.signature import Signature
 from qiln.api.values import is_value, operand_of, with_values
 from qiln.ir import Cloning, Node, Op, Operand, Region, Var, is_inexact, tree
 from qiln.numpy.operands import is_ordered, new_array
-from qiln.trace import Limits, Options, active
+from qiln.trace import Limits, Options
 from qiln.trace.context import Stream, current
 from qiln.trace.objects import Interpreted, call, held_by
 from qiln.trace.places import born
@@ -104,7 +105,7 @@ _recent, _MAX_RECENT = _Kept(), 16
 def transformed(rule: Rule, function: Any, options: Any = None) -> Callable[..., Any]:
     """Outside a trace the result compiles. `grad(f)(x)` in a loop does so only once."""
     transformation = Transformation(rule, function, options)
-    if active.get() is not None:
+    if is_part_of_trace():
         born(transformation)
         return transformation
     # A bound method is made anew each time, and `functools.wraps` hands attributes on.
@@ -207,7 +208,8 @@ class Recording(Span):
         for leaf, before, copy, var in self._arrays:
             changed = copy.storage.read() is not var
             shared = before in used or storages.count(leaf.storage) > 1
-            if (changed and shared) or leaf.storage.read() is not before:
+            is_moved = leaf.storage.home is None and leaf.storage.read() is not before
+            if (changed and shared) or is_moved:
                 trace.refuse(
                     "an array that is differentiated is also reached by another name, and the "
                     "function writes to it. Pass a copy"

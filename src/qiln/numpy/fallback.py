@@ -1,7 +1,7 @@
 """Functions with no native form are called in NumPy itself, at run time.
 
 The program must know each result's dtype and rank. They are learnt by calling the function on small
-samples, and checked on every real call.
+samples, and checked on every real call. Where samples cannot tell, the result is an object.
 """
 
 from __future__ import annotations
@@ -17,13 +17,16 @@ from qiln import ops
 from qiln.ir import DTYPE_NAMES, INDEX, TRUE, CompileError, Const, Operand, Size, tree
 from qiln.ir.objects import named
 from qiln.numpy.operands import new_array
-from qiln.trace.context import current
-from qiln.trace.foreign import adopt, refuse_if_unrepeatable
-from qiln.trace.objects import Interpreted
+from qiln.trace.context import Fallback, current
+from qiln.trace.foreign import adopt
+from qiln.trace.purity import is_numerical
+from qiln.trace.python.values import is_known
 from qiln.trace.recipes import Call
 from qiln.trace.tracers import Array, Unsupported, implements, is_number, is_weak, wrap
 
 _SAMPLE_SIZES = (4, 6, 12, 2)
+_TYPED_BY_DATA = ("roots", "real_if_close", "poly", "sqrtm", "logm", "fractional_matrix_power")
+_TYPED_BY_DATA += ("eig", "eigvals", "squeeze", "min_scalar_type", "polyroots")  # type: ignore[assignment]
 
 
 def _sample(operand: Operand, length: int, known: dict[Any, int]) -> Any:
@@ -86,31 +89,28 @@ def _collect(name: str, kinds: list[Any], result: Any) -> Sequence[Any]:
 @implements(Unsupported)
 def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace = current()
-    refuse_if_unrepeatable(function)
-    if any(
-        isinstance(value, Interpreted) or hasattr(value, "__code__")
-        for value in tree.leaves((args, kwargs))
-    ):
-        trace.refuse(f"{name} cannot be compiled with a function for an argument. Write a loop")
-    call, problem = Call(function, args, kwargs), None
-    for trial in _trials(call):
-        samples, result = trial
-        if not isinstance(result, Exception):
-            break
-        problem = problem or result
-    else:
-        reason = (
-            "it writes to an argument"
-            if "read-only" in str(problem)
-            else f"it fails on sample data: {problem}"
-        )
-        trace.refuse(f"{name} has no native form, and cannot be left to NumPy, since {reason}")
-    leaves = list(tree.leaves(result))
-    kinds = list(map(_kind, leaves))
-    if None in kinds:
-        trace.refuse(f"{name} has no native form, and gives something other than arrays of numbers")
+    values = list(tree.leaves((args, kwargs)))
+    is_typed = function.__name__ not in _TYPED_BY_DATA and "scimath" not in name
+    takes_code = any(callable(value) and not isinstance(value, type | np.ufunc) for value in values)
+    if not is_numerical(function) or takes_code or not is_known(values):
+        return trace.python.call(function, args, kwargs)
+    call = Call(function, args, kwargs)
+    if not name.startswith(("numpy", "ndarray")) and all(map(trace.is_constant, call.operands)):
+        error = CompileError(f"{name} needs its arguments", trace.location)
+        return adopt(call.run(*(np.array(trace.concrete(o, error)) for o in call.operands)))
+    trials = (trial for trial in _trials(call) if not isinstance(trial[1], Exception))
+    samples, result = next(trials, (None, None)) if is_typed or trace.needs_native else (None, None)
+    kinds = list(map(_kind, tree.leaves(result)))
+    is_view = samples and any(
+        np.may_share_memory(leaf, sample)
+        for leaf in tree.leaves(result)
+        for sample in samples
+        if isinstance(leaf, np.ndarray)
+    )
+    if samples is None or None in kinds or (is_view and not trace.needs_native):
+        return trace.python.call(function, args, kwargs)
 
-    trace.fallbacks.setdefault(name, trace.location)
+    trace.fallbacks.setdefault(name, Fallback(trace.location, "NumPy"))
     results = iter(
         call.emit(name, partial(_collect, name, kinds), [kind[:2] for kind in kinds if kind])
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import BOOL, FLOAT64, INT64, UINT64, Failure, Type, product
+from qiln.ir import BOOL, FLOAT64, INT64, UINT64, Failure, Type, Var, product
 from qiln.ir.guards import Action
 from qiln.ir.objects import named
 from qiln.numpy.operands import (
@@ -23,12 +23,14 @@ from qiln.numpy.operands import (
 from qiln.trace.builtins import to_float
 from qiln.trace.context import Stream, current
 from qiln.trace.numbers import compare_sizes, require
-from qiln.trace.outside import Source
 from qiln.trace.places import Variable, born
+from qiln.trace.python import sync
+from qiln.trace.python.values import BoundMethod, Shareable
 from qiln.trace.recipes import Call
+from qiln.trace.steps import Source
 from qiln.trace.tracers import (
     FUNCTIONS,
-    RunTime,
+    Scalar,
     as_operand,
     as_size,
     holds_tracer,
@@ -37,7 +39,7 @@ from qiln.trace.tracers import (
 )
 
 
-class Generator(RunTime):
+class Generator(Shareable):
     python_type = np.random.Generator
 
     def __init__(self, words: tuple[Any, ...]) -> None:
@@ -47,7 +49,14 @@ class Generator(RunTime):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.random.Generator, name):
             raise AttributeError(f"'Generator' object has no attribute '{name}'")
-        current().refuse(f"Generator.{name} cannot be compiled. Use {', '.join(METHODS)}")
+        if callable(getattr(np.random.Generator, name)):
+            return BoundMethod(self, name)
+        return current().python.operate(f"the attribute {name}", getattr, [self, name])
+
+    def share(self) -> None:
+        python = current().python
+        self.home = python.access("making a generator", _from_words, [self.words.value]).operand
+        python.sync.generators.append(sync.Generator(self.home, self.words))
 
     def _draw(self, method: str, size: Any, *parameters: Any, bounds: tuple[Any, ...] = ()) -> Any:
         trace, shapes = current(), [shape_of(value_of(value)) for value in parameters]
@@ -116,7 +125,7 @@ METHODS = sorted(
 
 def _require_dtype(dtype: Any, only: np.dtype[Any]) -> None:
     if np.dtype(dtype) != only:
-        current().refuse(f"random numbers compile as {only} only. Draw those, and use astype")
+        current().refuse(f"random numbers are native as {only} only. Draw those, and use astype")
 
 
 def _require_all(condition: Any, failure: Failure) -> None:
@@ -144,7 +153,7 @@ def _default_rng(seed: Any = None) -> Generator:
         return seed
     if seed is not None and not holds_tracer(seed):
         if not all(isinstance(part, int | np.integer) for part in np.ravel(seed).tolist()):
-            current().refuse("default_rng compiles with no seed, or with integers for one")
+            current().refuse("default_rng is native with no seed, or with integers for one")
         return Generator(_seeded(seed))
     return _seeded_by(_drawing(None) if seed is None else Call(_seeded, [seed], {}))
 
@@ -181,20 +190,38 @@ def program_generator(seeds: np.random.Generator | Generator | None = None) -> G
     return generator
 
 
-def _words(generator: Any) -> tuple[Any, ...] | None:
-    is_default = type(getattr(generator, "bit_generator", None)) is np.random.PCG64
-    return ops.generator_words(generator) if is_default else None
+def _from_words(words: tuple[Any, ...]) -> np.random.Generator:
+    generator = np.random.default_rng(0)
+    ops.set_generator_words(generator, words)
+    return generator
 
 
-def _from_outside(source: Source) -> Generator:
-    trace = current()
-    state = trace.outside.fetch(Action.CALL, source, _words, f"{source.name}_state")
-    if state.value is None:
-        trace.refuse(f"{source.name} must come from np.random.default_rng to be compiled")
+def _from_outside(source: Source) -> Generator | None:
+    """The program takes its state, and its lock, as it starts. None if it is not a PCG64."""
+    trace, outside = current(), current().outside
+    outside.step(Action.HAS_TYPE, source, np.random.Generator)
+    bits = outside.fetch(Action.ATTRIBUTE, source, "bit_generator", source.name)
+    outside.step(Action.HAS_TYPE, bits, type(bits.value))
+    known = [each for each in trace.python.sync.generators if each.source is not None]
+    if trace.options.standalone:
+        trace.forbid(f"a captured program cannot change {source.name}. Pass a seed")
+    twin = next((each for each in known if each.source and each.source.value is bits.value), None)
+    if type(bits.value) is not np.random.PCG64:
+        return None
+    for each in known:
+        assert each.source is not None
+        outside.step(Action.SAME_AS if each is twin else Action.OTHER_THAN, bits, each.source.step)
     with trace.at(trace.root):
-        generator = Generator(trace.outside.admit(state, dynamic=True))
-    trace.outside.generators.append((source, generator.words, generator.words.value))
-    trace.outside.by_type.append(source)
+        words = [Var(Type(UINT64), "word") for _ in range(ops.GENERATOR_WORDS)]
+        trace.inputs.update(dict.fromkeys(words))
+        generator = Generator(first := tuple(Scalar(word, weak=False) for word in words))
+    generator.home = outside.reference(source)
+    if twin is None:
+        trace.python.sync.generators.append(
+            sync.Generator(generator.home, generator.words, bits, first)
+        )
+    else:
+        generator.words = twin.words
     return generator
 
 

@@ -15,8 +15,10 @@ from qiln.ir.guards import Action
 from qiln.plugin.crossing import note_tensor, received
 from qiln.plugin.session import session
 from qiln.trace.context import current
-from qiln.trace.objects import Direct, call, is_numerical
-from qiln.trace.outside import Axes, Source
+from qiln.trace.inputs import Axes
+from qiln.trace.objects import Direct, call
+from qiln.trace.purity import is_numerical
+from qiln.trace.steps import Source
 from qiln.trace.tracers import Array, Tracer, holds_tracer
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import enum
 import functools
 import inspect
 from collections.abc import Callable
@@ -19,14 +20,17 @@ from qiln.plugin.snapshots import guard_contents, is_graph
 from qiln.plugin.wires import Wire
 from qiln.quantum.arrays import known
 from qiln.trace.context import current
-from qiln.trace.foreign import adopt, is_user_class, is_user_function, refuse_if_unguarded
+from qiln.trace.foreign import adopt
 from qiln.trace.guests import plugin_of
+from qiln.trace.libraries import is_user_class, is_user_function
 from qiln.trace.lists import RunTimeList
 from qiln.trace.objects import Handle, Inlined, Interpreted, call, held_by
-from qiln.trace.outside import Source
 from qiln.trace.places import Conflict, born
+from qiln.trace.python import conversions
+from qiln.trace.python.values import Object, is_code, is_opaque
 from qiln.trace.recipes import spelled
 from qiln.trace.sequences import Range
+from qiln.trace.steps import Source
 from qiln.trace.tracers import Array, RunTime, Tracer
 
 
@@ -90,6 +94,8 @@ def given(value: Any) -> Any:
     """As PennyLane should get it: what is known now is plain, and functions stay traced."""
     if isinstance(value, Tracer):
         return known(value)
+    if isinstance(value, Object):
+        return conversions.real(value)
     if isinstance(value, Conflict):
         value.raise_error()
     if isinstance(value, Range):
@@ -112,10 +118,21 @@ def given(value: Any) -> Any:
         return _rebuilt(value, given)
     outside = current().outside
     if outside.holds(value) and (is_graph(value) or hasattr(value, "tocsr")):
+        outside.pin(value)
         guard_contents(outside.sources[id(value)])
-    else:
-        refuse_if_unguarded(value)
+    elif outside.holds(value) and not is_code(value) and not isinstance(value, enum.Enum):
+        _guard_for_pennylane(outside.sources[id(value)])
     return spelled(value)
+
+
+def _guard_for_pennylane(source: Source) -> None:
+    """PennyLane reads what it is given with no guards, so that must not hold the user's data."""
+    trace, value = current(), source.value
+    if is_opaque(value) or is_user_class(type(value)):
+        trace.refuse(
+            f"{source.name} is a {type(value).__name__} that is used by PennyLane, where qiln "
+            "cannot see what is read from it. Pass its numbers and arrays instead"
+        )
 
 
 def reclosed(function: FunctionType) -> FunctionType:

@@ -23,10 +23,12 @@ from qiln.plugin.gates import NATIVE
 from qiln.plugin.session import Session, session
 from qiln.plugin.snapshots import guard_contents
 from qiln.trace.context import current
-from qiln.trace.foreign import is_user_class, is_user_function, watching
+from qiln.trace.foreign import watching
+from qiln.trace.inputs import Axes
+from qiln.trace.libraries import is_user_class, is_user_function
 from qiln.trace.objects import call
-from qiln.trace.outside import Axes, Source
 from qiln.trace.places import born
+from qiln.trace.steps import Source
 from qiln.trace.tracers import Array, Tracer, dtype_of, is_number
 
 _REPLACED: dict[Any, Callable[..., Any]] = {

@@ -13,7 +13,7 @@ from qiln.plugin.wires import has_run_time_wires, wires_of
 from qiln.quantum import observables
 from qiln.quantum.arrays import array, insist
 from qiln.trace.context import current
-from qiln.trace.foreign import is_user_function
+from qiln.trace.libraries import is_user_function
 from qiln.trace.objects import call
 from qiln.trace.tracers import Tracer
 

@@ -11,10 +11,10 @@ import pennylane as qml
 
 from qiln.plugin import internals
 from qiln.trace.context import current
-from qiln.trace.foreign import is_user_class, is_user_function
 from qiln.trace.guests import plugin_of
-from qiln.trace.outside import Source
+from qiln.trace.libraries import is_user_class, is_user_function
 from qiln.trace.source import nested_code
+from qiln.trace.steps import Source
 
 _ABSENT = object()
 _FIXED = qml.wires.Wires | qml.measurements.Shots

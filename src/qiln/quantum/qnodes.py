@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any, Self
 
+from qiln.api.bystanders import is_part_of_trace
 from qiln.api.pickles import Portable, Saved
 from qiln.api.staging import pickled_as, transformed
 from qiln.quantum.devices import Device
@@ -45,6 +46,7 @@ class QNode(Interpreted, Portable, kind="qnode"):
     """
 
     __slots__ = ("_settings",)  # `functools.wraps` does not hand a slot on.
+    applies_gates = True
 
     def __init__(
         self,
@@ -108,7 +110,7 @@ class QNode(Interpreted, Portable, kind="qnode"):
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if active.get() is None:
+        if not is_part_of_trace():
             return transformed(_called, self)(*args, **kwargs)
         function = held_by(self, "func")
         name = getattr(self, "__name__", "circuit")

@@ -10,6 +10,7 @@ from qiln.trace.context import current
 from qiln.trace.foreign import call_library
 from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.objects import for_library
+from qiln.trace.python.values import holds_opaque
 from qiln.trace.sequences import Range
 from qiln.trace.tracers import FUNCTIONS, Array, holds_tracer, implements
 
@@ -37,10 +38,11 @@ _copy(deque)
 
 @implements(sorted)
 def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
-    if key is None:
+    if key is None and not holds_opaque(items):
         items = items if isinstance(items, RunTimeList) else as_run_time_list(items)
     if not isinstance(items, RunTimeList):
-        return call_library(sorted, [items], {"key": for_library(key), "reverse": reverse})
+        options = {"key": for_library(key, compares=True), "reverse": reverse}
+        return call_library(sorted, [items], options)
     result = FUNCTIONS[list](items)
     result.sort(key=key, reverse=reverse)
     return result

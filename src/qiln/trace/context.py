@@ -9,13 +9,14 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from qiln.ir import (
     INDEX,
+    TRUE,
     Block,
     Builder,
     CompileError,
@@ -36,11 +37,13 @@ if TYPE_CHECKING:
     from qiln.trace.guests import Guest
     from qiln.trace.outside import Outside
     from qiln.trace.places import Place
+    from qiln.trace.python.calls import Python
     from qiln.trace.storage import State, Storage
 
 
 _SHORT = 8
 _CAPTURED_ORDER = 2
+_OUTSIDE = Effect.HOST | Effect.READS
 
 
 class Signal(BaseException):
@@ -85,6 +88,18 @@ class Plan:
     """Loops that turned out to write to an array whose elements a guest needed."""
     notes: dict[Hashable, Any] = field(default_factory=dict)
     """For the layers above."""
+    in_python: dict[Hashable, str] = field(default_factory=dict)
+    """The code and the objects that are left to Python, with the reason for a warning to give."""
+    preloaded: list[Callable[[Outside], None]] = field(default_factory=list)
+    """Reads of outside objects to make at the start, so that calls into Python know of them."""
+
+
+class Fallback(NamedTuple):
+    """Something that runs in "NumPy" or in "Python"."""
+
+    location: Location
+    runs_in: str
+    reason: str = ""
 
 
 class Stream:
@@ -139,6 +154,7 @@ class Scope:
         if parent and memo is not None:
             self.lineage += (loop, parent.visits.get(loop))
         self.start = Var(INDEX).key
+        self.clock: int = current().clock if parent else 0
         self.depth: int = parent.depth + 1 if parent else 0
         self.count: int | None = None
         """A loop's number of iterations, if that is constant and it may be unrolled unasked."""
@@ -162,8 +178,11 @@ class Scope:
 
 class Trace(Builder):
     outside: Outside
+    python: Python
     interpret: Callable[[Any, Sequence[Any], dict[str, Any]], Any]
     """Runs a Python function of the user's."""
+    outline: Callable[..., tuple[Any, Any]]
+    """Has Python run a statement or an expression."""
 
     def __init__(self, options: Options, plan: Plan) -> None:
         super().__init__()
@@ -191,8 +210,20 @@ class Trace(Builder):
         self.inlined: Counter[Hashable] = Counter()
         self.labels = -1
         self.has_copied_views = False
-        self.fallbacks: dict[str, Location] = {}
-        """The functions that the program calls in NumPy."""
+        self.has_sure_overlap = False
+        """Whether an array is a copy of what NumPy is sure to give as a view."""
+        self.fallbacks: dict[str, Fallback] = {}
+        """What the program leaves to NumPy or to Python, by name."""
+        self.origins: dict[int, Hashable] = {}
+        """The key in `Plan.in_python` that would have Python make each object, by its `id`."""
+        self.pending: dict[Hashable, str] = {}
+        """What this attempt has found must be left to Python. With any, it is not the last."""
+        self.remedies: list[Hashable | None] = []
+        """The keys of the statements and expressions being run. None outside them can help."""
+        self.circuits = 0
+        """How many QNodes are open. Python could not apply their gates."""
+        self.suspects: list[tuple[Exception, CompileError | None]] = []
+        """The exceptions met so far. One that may be the compiler's own has an error beside it."""
         self.order = _CAPTURED_ORDER if options.standalone else 0
         """How often the code that is being traced may come to be differentiated."""
         self.open_derivatives = 0
@@ -212,12 +243,54 @@ class Trace(Builder):
         self.calls_back = False
         self.allowance = options.limits.operations
 
+    @property
+    def clock(self) -> int:
+        """Counts the statements and the ops so far."""
+        return self.options.limits.operations - self.allowance
+
+    @property
+    def needs_native(self) -> bool:
+        """Whether a derivative, a circuit or an export may have to see through this code."""
+        return bool(self.order or self.circuits)
+
+    @property
+    def is_isolated(self) -> bool:
+        """Whether this code may be left out or run again, as a custom derivative's rule may."""
+        return bool(self.order) and any(scope.selector is TRUE for scope in self.scope.chain())
+
+    def leave_to_python(self, key: Hashable, reason: str = "") -> bool:
+        """Plan that for the next attempt. Tells whether that is news."""
+        if key in self.plan.in_python:
+            return False
+        self.pending.setdefault(key, reason)
+        return True
+
+    def offer_remedies(self, error: CompileError, *first: Hashable) -> None:
+        """Note what could run in Python instead, from the inside out, unless that is known."""
+        if not hasattr(error, "remedies"):
+            around = itertools.takewhile(lambda key: key is not None, reversed(self.remedies))
+            error.remedies = () if self.circuits else (*first, *around)  # type: ignore[attr-defined]
+
+    @contextmanager
+    def boundary(self, is_circuit: bool = False) -> Iterator[None]:
+        """Inside a transformation or an explicit form. To run it in Python would not help."""
+        self.remedies.append(None)
+        self.circuits += is_circuit
+        try:
+            yield
+        except CompileError as error:
+            self.offer_remedies(error)
+            raise
+        finally:
+            self.remedies.pop()
+            self.circuits -= is_circuit
+
     def spend(self) -> None:
         """Count one statement or op."""
         self.allowance -= 1
         if self.allowance < 0:
             limits = self.options.limits
-            self.refuse(
+            self.forbid(
                 f"tracing this function takes more than {limits.operations} operations. Loop over "
                 f"ranges and arrays, which are not unrolled, {limits.advice('operations')}"
             )
@@ -238,13 +311,20 @@ class Trace(Builder):
 
     def too_many_iterations(self, reason: CompileError | None) -> NoReturn:
         limits = self.options.limits
-        self.refuse(
+        error = CompileError(
             f"this loop would be unrolled more than {limits.unroll} times. Let it stay a loop, "
-            f"{limits.advice('unroll')}.{f' It is unrolled because {reason}' if reason else ''}"
+            f"{limits.advice('unroll')}.{f' It is unrolled because {reason}' if reason else ''}",
+            self.location,
         )
+        is_chosen = "unroll" in limits.chosen
+        if reason is not None or is_chosen:
+            error.remedies = () if is_chosen else getattr(reason, "remedies", ())  # type: ignore[attr-defined]
+        raise error
 
     def add(self, node: Node) -> tuple[Var, ...]:
         self.spend()
+        if Effect.RAISES in node.effects:
+            self.python.sync.before_failure(node)
         results = super().add(node)
         if results is node.results:
             self.define(node)
@@ -274,9 +354,16 @@ class Trace(Builder):
         return all(leaf.key < scope.start or leaf in self.inputs for leaf in size.leaves)
 
     def refuse(self, message: str) -> NoReturn:
+        """This has no native form. The code around it will run in Python, if that can help."""
         raise CompileError(message, self.location)
 
+    def forbid(self, message: str) -> NoReturn:
+        """This is an error, whatever runs it."""
+        with self.boundary():
+            self.refuse(message)
+
     def unroll(self, key: Hashable, error: CompileError) -> NoReturn:
+        self.offer_remedies(error)
         self.plan.unrolled[key] = error
         raise Unroll(key) if any(s.loop == key for s in self.scope.chain()) else Retrace
 
@@ -314,7 +401,7 @@ class Trace(Builder):
                 keys.add(key)
             elif for_guest and var in self.contents:
                 keys.add(self.contents[var])
-            elif (node := self.definitions.get(var)) is None or Effect.HOST in node.effects:
+            elif (node := self.definitions.get(var)) is None or node.effects & _OUTSIDE:
                 return None
             elif Effect.QUANTUM in node.effects:
                 return None  # An outcome depends on the gates before it, which it does not use.
@@ -329,7 +416,7 @@ class Trace(Builder):
             raise error
         nodes, keys, loops = origins
         if is_inexact(operand) and any(not self.perturbed.isdisjoint(n.results) for n in nodes):
-            self.refuse(f"{error.args[0]}. Its derivative would otherwise be lost")
+            self.forbid(f"{error.args[0]}. Its derivative would otherwise be lost")
         for scope in reversed(list(self.scope.chain())):
             if scope in loops:
                 self.unroll(scope.loop, error)
@@ -372,6 +459,19 @@ class Trace(Builder):
         """Whether unrolling a few iterations is all that it takes to know a value."""
         origins = self._origins(operand)
         return origins is not None and not origins[1] and are_short(origins[2])
+
+    def differs_by_iteration(self, operand: Operand) -> bool:
+        """Whether knowing a value would take data, or unrolling more than a few iterations."""
+        origins = self._origins(operand)
+        return origins is None or not are_short(origins[2])
+
+    def is_constant(self, operand: Operand) -> bool:
+        origins = self._origins(operand)
+        return origins is not None and not origins[1] and not origins[2]
+
+    def born_since(self, count: int) -> Iterator[int]:
+        """The `id`s of the objects that have been made since there were so many, latest first."""
+        return itertools.islice(reversed(self.births), len(self.births) - count)
 
     def since(self, birth: Scope) -> list[Scope]:
         """The run-time loops and branches between a scope and here, from the inside out."""

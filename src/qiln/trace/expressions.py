@@ -9,21 +9,26 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
-from qiln.ir import BOOL, Failure, Location
+from qiln.ir import BOOL, CompileError, Failure, Location
 from qiln.trace import flow
 from qiln.trace.builtins import contains, identical, logical_not, truth
 from qiln.trace.context import current
-from qiln.trace.desugar import deferred, fold, is_fold, takes_callback
-from qiln.trace.foreign import is_own_file
+from qiln.trace.desugar import fold, is_fold
+from qiln.trace.foreign import is_key_known
+from qiln.trace.libraries import is_own_file, is_user_class
 from qiln.trace.lists import RunTimeList, made, repeated
 from qiln.trace.liveness import targets
 from qiln.trace.numbers import compare_sizes, require
-from qiln.trace.objects import call, get_attribute, set_attribute
+from qiln.trace.objects import call, get_attribute, get_method, needs_python, set_attribute
 from qiln.trace.operators import apply_operator, by_position, get_item, iterate, set_item
 from qiln.trace.places import DEAD, Choice, Place, Variable, born, read
+from qiln.trace.python import conversions
+from qiln.trace.python.cells import Cell
+from qiln.trace.python.values import Object, Shareable, parts_of
 from qiln.trace.sequences import counted
 from qiln.trace.source import FunctionNode
-from qiln.trace.tracers import Array, Scalar, Tracer, as_operand, as_size
+from qiln.trace.storage import next_serial
+from qiln.trace.tracers import Array, RunTime, Scalar, Tracer, as_operand, as_size
 
 BINARY: dict[type, str] = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
@@ -55,7 +60,7 @@ def fork(condition: Any, if_true: Callable[[], None], if_false: Callable[[], Non
     elif trace.options.autograph:
         flow.branch(as_operand(condition, BOOL), [if_true, if_false])
     else:
-        trace.refuse(
+        trace.forbid(
             "this condition is known only at run time, and autograph is off. "
             "Use qiln.cond or qiln.while_loop"
         )
@@ -74,11 +79,25 @@ class Names:
         self, function: FunctionType, name: str, variables: Sequence[str], parent: Names | None
     ) -> None:
         self.function, self.name, self.parent = function, name, parent
-        self.variables = {name: Variable(name) for name in variables}
+        self.trace = trace = current()
+        self.variables = {
+            name: Cell.or_variable(self, name) if trace.plan.in_python else Variable(name)
+            for name in variables
+        }
         self.globals: set[str] = set()
-        self.trace = current()
         self.is_users = not is_own_file(function.__code__.co_filename)
         """qiln's own functions keep the line of the user's call."""
+        trace.python.globals.setdefault(function.__code__.co_filename, function.__globals__)
+
+    def may_rebind(self, name: str) -> bool:
+        """Whether a variable may yet get another value."""
+        return True
+
+    def bind(self, name: str, value: Any) -> None:
+        place = self.place(name)
+        if self.trace.python.count and name in self.variables:
+            self.trace.python.lifetimes.hold(self, place.birth, name, value)
+        (place.bind if isinstance(place, Cell) else place.assign)(value)
 
     def place(self, name: str) -> Place:
         if name in self.variables:
@@ -109,6 +128,9 @@ class Expressions(Names):
     def comprehension_scope(self, variables: Sequence[str]) -> Expressions:
         raise NotImplementedError
 
+    def outline(self, node: ast.expr, reason: str) -> Any:
+        raise NotImplementedError
+
     def each(self, nodes: Sequence[ast.expr]) -> list[Any]:
         values: list[Any] = []
         for node in nodes:
@@ -131,29 +153,16 @@ class Expressions(Names):
                 )
             case ast.Attribute():
                 return get_attribute(self.evaluate(node.value), node.attr)
-            case ast.Subscript():
-                value, key = self.evaluate(node.value), self.evaluate(node.slice)
-                self.go_to(node)
-                item = get_item(value, key)
-                return self.made(item, node) if isinstance(key, slice) else item
             case ast.Slice():
                 return slice(*map(self.evaluate, (node.lower, node.upper, node.step)))
-            case ast.BinOp():
-                return self.binary(node)
             case ast.UnaryOp(op=ast.Not()):
                 return logical_not(self.test(node.operand))
-            case ast.UnaryOp():
-                return apply_operator(_OTHERS[type(node.op)], self.evaluate(node.operand))
             case ast.BoolOp():
                 return self.connect(node.op, node.values, self.evaluate)
-            case ast.Compare():
-                return self.compare(node, self.evaluate(node.left), 0)
             case ast.IfExp(test, body, orelse):
                 return choose(
                     self.test(test), lambda: self.evaluate(body), lambda: self.evaluate(orelse)
                 )
-            case ast.Call():
-                return self.call(node, self.evaluate(node.func))
             case ast.NamedExpr():
                 value = self.evaluate(node.value)
                 self.assign(node.target, value)
@@ -167,7 +176,76 @@ class Expressions(Names):
                 if node.conversion in _CONVERSIONS:
                     value = call(_CONVERSIONS[node.conversion], [value], {})
                 return call(format, [value, self.evaluate(node.format_spec) or ""], {})
+        return self.making(node, self.make)
+
+    def make(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Subscript():
+                value, key = self.evaluate(node.value), self.evaluate(node.slice)
+                self.go_to(node)
+                item = get_item(value, key)
+                return self.made(item, node) if isinstance(key, slice) else item
+            case ast.BinOp():
+                return self.binary(node)
+            case ast.UnaryOp():
+                return apply_operator(_OTHERS[type(node.op)], self.evaluate(node.operand))
+            case ast.Compare():
+                return self.compare(node, self.evaluate(node.left), 0)
+            case ast.Call():
+                return self.call(node, self.callee(node.func))
         return self.collection(node)
+
+    def making(self, node: Any, make: Callable[[Any], Any]) -> Any:
+        """Run an expression that may make an array or an object, and that Python could run too."""
+        trace = self.trace
+        if not self.is_users:
+            return make(node)
+        key, planned = ("expression", node, trace.path), trace.plan.in_python
+        if planned and key in planned and not isinstance(node, ast.Call | ast.AugAssign):
+            return self.outline(node, planned[key])
+        serial, births = next_serial(), len(trace.births)
+        trace.remedies.append(key)
+        try:
+            value = make(node)
+        except CompileError as error:
+            trace.offer_remedies(error)
+            raise
+        finally:
+            trace.remedies.pop()
+        is_plain = isinstance(value, Scalar) or (
+            not isinstance(value, Array | tuple) and id(value) not in trace.births
+        )
+        return value if is_plain else self.noted(value, key, serial, births)
+
+    def noted(self, value: Any, key: tuple[Any, ...], serial: int, births: int) -> Any:
+        """Note the origin of what is new. If that is known to reach Python, hand it over now.
+
+        Arrays, lists and dicts are made natively and then shared. Python makes all else itself.
+        """
+        trace, shared, is_shareable = self.trace, ("shared", *key[1:]), False
+        if isinstance(value, tuple):
+            for part in value:
+                if isinstance(part, Array):
+                    self.noted(part, key, serial, births)
+        elif isinstance(value, Array):
+            storage = value.storage
+            is_new = storage.serial > serial and storage.scope is trace.scope and not storage.home
+            if is_new and not (isinstance(storage.origin, tuple) and storage.origin[0] == "shared"):
+                is_shareable = not storage.sealed and not storage.relatives(trace.scope)
+                storage.origin = shared if is_shareable else storage.origin or key
+        elif id(value) not in trace.origins and id(value) in trace.born_since(births):
+            is_shareable = type(value) in (list, dict) or isinstance(value, RunTimeList)
+            is_shareable |= isinstance(value, Shareable) and trace.scope is trace.root
+            is_shareable &= id(value) not in trace.frozen
+            trace.origins[id(value)] = shared if is_shareable else key
+        return (
+            trace.python.share(value) if is_shareable and shared in trace.plan.in_python else value
+        )
+
+    def callee(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Attribute):
+            return get_method(self.evaluate(node.value), node.attr)
+        return self.evaluate(node)
 
     def binary(self, node: ast.BinOp) -> Any:
         # A long sum nests to the left, deeper than Python could recurse.
@@ -210,12 +288,12 @@ class Expressions(Names):
             case ast.List():
                 return self.made(self.each(node.elts), node)
             case ast.Set():
-                return born(set(self.each(node.elts)))
+                return self.set_of(self.each(node.elts))
             case ast.Dict():
                 result = born({})
                 for key, value in zip(node.keys, node.values, strict=True):
                     if key is None:
-                        result.update(self.evaluate(value))
+                        result.update(self.mapping(value))
                     else:
                         name = self.evaluate(key)
                         set_item(result, name, self.evaluate(value))
@@ -230,8 +308,20 @@ class Expressions(Names):
             case ast.ListComp():
                 return self.fold(list, node, self.made([], node))
             case ast.SetComp():
-                return born(set(self.generate(node.generators, node.elt)))
-        self.trace.refuse(f"`{ast.unparse(node)}` cannot be compiled")
+                return self.set_of(list(self.generate(node.generators, node.elt)))
+        self.trace.refuse(f"`{ast.unparse(node)}` has no native form")
+
+    def set_of(self, members: list[Any]) -> Any:
+        if not all(map(is_key_known, members)):
+            self.trace.refuse("the members of this set are known only at run time")
+        return born(set(members))
+
+    def mapping(self, node: ast.expr) -> Any:
+        """What follows `**`."""
+        value = self.evaluate(node)
+        if needs_python(value, "keys", "__getitem__") or is_user_class(type(value)):
+            self.trace.refuse("only Python knows the keys of this mapping")
+        return value
 
     def generate(self, clauses: Sequence[ast.comprehension], element: ast.expr) -> Iterator[Any]:
         inner = self.comprehension_scope([n for clause in clauses for n in targets(clause.target)])
@@ -266,11 +356,8 @@ class Expressions(Names):
     def compare(self, node: ast.Compare, left: Any, k: int) -> Any:
         op, right = node.ops[k], self.evaluate(node.comparators[k])
         if isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn):
-            result = (
-                identical(left, right)
-                if isinstance(op, ast.Is | ast.IsNot)
-                else contains(right, left)
-            )
+            is_identity = isinstance(op, ast.Is | ast.IsNot)
+            result = _identical(left, right) if is_identity else _contains(right, left)
             result = logical_not(result) if isinstance(op, ast.IsNot | ast.NotIn) else result
         else:
             result = apply_operator(_OTHERS[type(op)], left, right)
@@ -281,8 +368,10 @@ class Expressions(Names):
     def arguments(self, node: ast.Call) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = self.each(node.args), dict[str, Any]()
         for keyword in node.keywords:
-            value = self.evaluate(keyword.value)
-            named = value if keyword.arg is None else {keyword.arg: value}
+            if keyword.arg is None:
+                named = self.mapping(keyword.value)
+            else:
+                named = {keyword.arg: self.evaluate(keyword.value)}
             if repeated := kwargs.keys() & named.keys():
                 raise TypeError(f"got multiple values for keyword argument {repeated.pop()!r}")
             kwargs.update(named)
@@ -290,18 +379,24 @@ class Expressions(Names):
         return args, kwargs
 
     def call(self, node: ast.Call, function: Any) -> Any:
-        if is_fold(function, node):
+        planned, key = self.trace.plan.in_python, ("expression", node, self.trace.path)
+        is_pythons = bool(planned) and key in planned
+        if is_pythons and (function is super or _has_star(node)):
+            return self.outline(node, planned[key])
+        if is_fold(function, node) and not is_pythons:
             items, *rest = node.args
             assert isinstance(items, ast.GeneratorExp)
             extra: Any = tuple(self.each([*rest, *(keyword.value for keyword in node.keywords)]))
             if function is sum or function is list:
                 extra = extra[0] if extra else 0 if function is sum else self.made([], items)
             return self.fold(function, items, extra)
-        args, kwargs = self.arguments(deferred(node) if takes_callback(function) else node)
+        args, kwargs = self.arguments(node)
         if function is super and not args:
             names = "__class__", self.function.__code__.co_varnames[0]
             args = [read(self.place(name), _undefined) for name in names]
         location = self.trace.location
+        if is_pythons:
+            return self.trace.python.call(function, args, kwargs, planned[key])
         result = call(function, args, kwargs)
         self.trace.location = location
         makes_list = (
@@ -313,7 +408,7 @@ class Expressions(Names):
     def assign(self, target: ast.expr, value: Any) -> None:
         match target:
             case ast.Name():
-                self.place(target.id).assign(value)
+                self.bind(target.id, value)
             case ast.Attribute():
                 set_attribute(self.evaluate(target.value), target.attr, value)
             case ast.Subscript():
@@ -323,9 +418,35 @@ class Expressions(Names):
                     self.assign(part.value if isinstance(part, ast.Starred) else part, item)
 
 
+def _has_star(node: ast.Call) -> bool:
+    named = all(keyword.arg for keyword in node.keywords)
+    return not named or any(isinstance(argument, ast.Starred) for argument in node.args)
+
+
+def _may_be_object(value: Any) -> bool:
+    return isinstance(value, Object) or (
+        isinstance(value, Choice) and any(map(_may_be_object, value.items))
+    )
+
+
+def _identical(a: Any, b: Any) -> Any:
+    if not (_may_be_object(a) or _may_be_object(b)):
+        return identical(a, b)
+    return current().python.access("`is`", operator.is_, [a, b], bool)
+
+
+def _contains(container: Any, item: Any) -> Any:
+    is_native = isinstance(container, RunTime | list | tuple | dict | set | frozenset | range | str)
+    if is_native and not isinstance(container, Object) and any(map(_may_be_object, parts_of(item))):
+        return current().python.operate("`in`", operator.contains, [container, item], bool, True)
+    return contains(container, item)
+
+
 def _unpack(parts: Sequence[ast.expr], value: Any) -> list[Any]:
     count, value = len(parts), by_position(value)
     star = next((k for k, part in enumerate(parts) if isinstance(part, ast.Starred)), None)
+    if needs_python(value, "__iter__"):
+        return conversions.unpack(value, count, star)
     if isinstance(value, Array | RunTimeList | Choice) and star is None:
         failure = Failure(ValueError, f"expected {count} values to unpack, but got {{0}}")
         length = as_size(call(len, [value], {}))

@@ -1,116 +1,82 @@
-"""Tells the user's code from libraries, and calls the latter while tracing."""
+"""Calls of code that is not traced. What is known to be pure runs now, and all else at run time."""
 
 from __future__ import annotations
 
-import os
-import random
-import sys
+import operator
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import (
+    Iterator,
+    MutableMapping,
+    MutableSequence,
+    MutableSet,
+    Sequence,
+)
 from contextlib import contextmanager
-from enum import Enum
-from functools import cache, partial
-from pathlib import Path
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any, NoReturn, TypeGuard
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from qiln.ir import CompileError, tree
-from qiln.trace.array_likes import offers_array
-from qiln.trace.context import Scope, are_short, current
-from qiln.trace.guests import plugin_of
+from qiln.trace.context import Retrace, Scope, are_short, current
+from qiln.trace.libraries import is_own, is_user_class
 from qiln.trace.lists import make_run_time
-from qiln.trace.outside import STATEFUL
 from qiln.trace.places import born
-from qiln.trace.recipes import Text
-from qiln.trace.tracers import Array, RunTime, Scalar, Tracer, constant_array, holds_tracer
+from qiln.trace.purity import CONTAINERS, VIEWS, Purity, is_freezable, purity_of
+from qiln.trace.python.reach import MUTATORS
+from qiln.trace.python.values import has_own_operators, is_known, is_opaque, parts_of
+from qiln.trace.tracers import RunTime, Tracer, constant_array, holds_tracer
 
-_PACKAGE = str(Path(__file__).parent.parent)
-_CHANGING = ("random.", "_random.", "numpy.random.", "time.", "datetime.", "secrets.", "uuid.")
-_NUMPY_REFUSED = (
-    *("load", "loadtxt", "genfromtxt", "fromfile", "memmap", "save", "savetxt", "savez"),
-    *("savez_compressed", "fromregex", "shares_memory", "may_share_memory", "isfortran"),
-)
-"""They use files, or ask about memory, which a compiled function lays out in its own way."""
-_OPERATING_SYSTEM = ("os", "posix", "nt", "io", "_io", "subprocess")
-_REFUSED = (input, open, eval, exec, globals, locals, vars, id, delattr, breakpoint)
-_STANDARD = os.path.dirname(random.__file__) + os.sep
-_ONLY_HOLD = (isinstance, callable, list.append, list.insert)
+__all__ = ["is_user_class"]
+
+STATEFUL = (MutableSequence, MutableMapping, MutableSet, Iterator)
+_ON_ITEMS = (operator.getitem, operator.setitem, operator.delitem, operator.contains)
+_ON_SEQUENCES = (operator.add, operator.iadd, operator.mul, operator.imul, operator.or_)
+_IN_PLACE = MUTATORS | {"iadd", "imul", "ior", "iand", "isub", "ixor", "setitem", "delitem"}
 
 
-@cache
-def _is_library_file(file: str) -> bool:
-    installed = {"site-packages", "dist-packages"}.intersection(Path(file).parts)
-    return bool(installed) or file.startswith((_PACKAGE, _STANDARD, "<frozen"))
-
-
-def _is_user_module(name: str | None, file: str) -> bool:
-    """An installed package is a library, unless the compiled function comes from it."""
-    package = (name or "").partition(".")[0]
-    return not _is_library_file(file) or package == current().package
-
-
-def is_own_file(file: str) -> bool:
-    return file.startswith(_PACKAGE)
-
-
-def _is_written_to_be_traced(module: str) -> bool:
-    return module.startswith("qiln.numpy.library.") or "__traced__" in getattr(
-        sys.modules.get(module), "__dict__", ()
-    )
-
-
-def is_user_function(value: Any) -> TypeGuard[FunctionType]:
-    """Those of `qiln.numpy.library` count, and those of a module that sets `__traced__`."""
-    if not isinstance(value, FunctionType):
-        return False
-    module = str(value.__globals__.get("__name__"))
-    return _is_written_to_be_traced(module) or _is_user_module(module, value.__code__.co_filename)
-
-
-def is_user_class(kind: type) -> bool:
-    name, immutable = kind.__module__, kind.__flags__ & 1 << 8
-    if immutable or name.partition(".")[0] in sys.stdlib_module_names or issubclass(kind, Enum):
-        return False
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return _is_written_to_be_traced(name) or _is_user_module(name, file)
-
-
-def adopt(value: Any, sealed: Callable[[], object] | None = None) -> Any:
+def adopt(value: Any) -> Any:
     """A library's result as the trace holds it: arrays are traced, and containers have a birth."""
     if isinstance(value, Tracer):
         value.require_live()
         return value
     if type(value) is np.ndarray:
-        array = constant_array(value)
-        array.storage.sealed = sealed
-        return array
+        return constant_array(value)
     if isinstance(value, np.ndarray):
-        current().refuse(f"a {type(value).__name__} cannot be compiled. Use a plain array")
+        current().refuse(f"a {type(value).__name__} has no native form")
     if id(value) in current().births or id(value) in current().outside.sources:
         return value
     items = tree.children(value)
     if items is not None:
-        parts = [adopt(part, sealed) for part in items.values()]
+        parts = list(map(adopt, items.values()))
         if any(new is not old for new, old in zip(parts, items.values(), strict=True)):
             value = tree.assemble(type(value), list(items), parts)
         return value if isinstance(value, tuple) else born(value)
-    namespace = type(value).__name__ == "SimpleNamespace"
-    return born(value) if namespace or isinstance(value, STATEFUL) else value
+    return born(value) if isinstance(value, (SimpleNamespace, *STATEFUL, *VIEWS)) else value
 
 
 def birth_for_writing(value: Any) -> Scope:
     trace = current()
     name = type(value).__name__
     if id(value) not in trace.births:
-        trace.refuse(f"this {name} comes from a library, so a write to it cannot be compiled")
+        trace.refuse(f"this {name} comes from a library, so a write to it has no native form")
     if id(value) in trace.frozen:
         trace.refuse(
             f"this {name} may be one of several, or lies in a list that grows at run time, so it "
             "cannot be changed in place. Build a new one"
         )
+    trace.outside.is_modified |= id(value) in trace.outside.sources
     return trace.births[id(value)][1]
+
+
+def move_to_python(value: Any) -> None:
+    """Start again with this container or iterator in Python. Returns if it cannot."""
+    trace = current()
+    source = trace.outside.sources.get(id(value))
+    key = trace.origins.get(id(value)) if source is None else trace.outside.key_of(source)
+    may_move = not trace.options.standalone if source else not trace.needs_native
+    if key is not None and may_move and trace.leave_to_python(key):
+        raise Retrace
 
 
 def _contents(value: Any) -> Any:
@@ -138,12 +104,16 @@ def watching(values: Sequence[Any]) -> Iterator[None]:
     def happens_once(value: Any, birth: Scope) -> None:
         if not are_short(trace.since(birth)):
             make_run_time(value)
+            if not isinstance(value, list | deque):
+                move_to_python(value)
         message = (
             f"this changes a {type(value).__name__} in a run-time loop or branch. Use a list or "
             "an array instead, or make the loop's bounds static"
         )
         reason = trace.plan.rigid.get(trace.sites.get(id(value)))
-        trace.happens_once(birth, reason or CompileError(message, trace.location))
+        trace.happens_once(
+            birth, CompileError(reason.args[0] if reason else message, trace.location)
+        )
 
     for value in values:
         birth = trace.births.get(id(value), (None, None))[1]
@@ -162,85 +132,108 @@ def watching(values: Sequence[Any]) -> Iterator[None]:
             happens_once(value, birth_for_writing(value))
 
 
-def refuse_if_unrepeatable(function: Any) -> None:
-    owner = getattr(function, "__self__", None)
-    home = owner if isinstance(owner, type) else function if owner is None else type(owner)
-    module = owner.__name__ if isinstance(owner, ModuleType) else getattr(home, "__module__", None)
-    name = getattr(function, "__name__", type(function).__name__)
-    if f"{module}.".startswith(_CHANGING):
-        _refuse_changing(name)
-    if (
-        (module == "numpy" and name in _NUMPY_REFUSED)
-        or module in _OPERATING_SYSTEM
-        or any(function is each for each in _REFUSED)
-    ):
-        current().refuse(f"{name}() cannot be compiled. Call it outside the compiled function")
+def is_key_known(key: Any) -> bool:
+    """Whether a dict or a set can take it while compiling, without unrolling a long loop."""
+    trace = current()
+    if not is_known(key):
+        return False
+    operands = [operand for part in parts_of(key) for operand in _operands(part)]
+    return trace.needs_native or not any(map(trace.differs_by_iteration, operands))
 
 
-def _refuse_changing(name: str) -> NoReturn:
-    current().refuse(
-        f"{name}() gives a new value on each call, which compiled code cannot repeat. Call it "
-        "outside and pass its result in, or draw from a np.random.default_rng generator"
-    )
+def _operands(value: Any) -> list[Any]:
+    if isinstance(value, Tracer):
+        return [] if value.extents else [value.read()]
+    return list(value.call.operands) if "call" in getattr(value, "__dict__", ()) else []
 
 
-def _random_states() -> tuple[Any, ...]:
-    """Python's and NumPy's global generators."""
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
+def _takes_now(purity: Purity, subject: Any, values: Sequence[Any], has_key: bool) -> bool:
+    """Whether the pure function can have these arguments while compiling."""
+    if has_key and values and not is_key_known(values[0]):
+        return False
+    if purity is Purity.HOLDS:
+        return True
+    if purity is Purity.ITERATES:
+        return not any(is_opaque(v) or _is_users_object(v) for v in values[has_key:])
+    return is_known((subject, *values), reads_attributes=purity is Purity.COPIES)
 
 
-def refuse_if_unguarded(value: Any) -> None:
-    """A library reads what it is given with no guards, so that must not hold the user's data."""
-    trace, kind = current(), type(value)
-    if not trace.outside.holds(value) or isinstance(value, ModuleType | type | FunctionType):
-        return
-    if plugin_of(value):
-        return  # Its plugin has guarded all of it.
-    if offers_array(kind):
-        name = trace.outside.sources[id(value)].name
-        trace.refuse(
-            f"{name} is a {kind.__name__} that is used by a library, where qiln cannot see what "
-            f"is read from it. Use np.asarray({name})"
-        )
-    holds_arrays = any(
-        isinstance(part, np.ndarray) for part in getattr(value, "__dict__", {}).values()
-    )
-    if is_user_class(kind) or holds_arrays or kind.__name__.endswith("Namespace"):
-        trace.refuse(
-            f"{trace.outside.sources[id(value)].name} is used by a library, where qiln cannot see "
-            "what is read from it. Use its attributes instead"
-        )
+def _is_users_object(value: Any) -> bool:
+    kind = type(value)
+    return is_user_class(kind) and not callable(value) and has_own_operators(kind)
+
+
+def _checked(items: Iterator[Any]) -> Iterator[Any]:
+    for item in items:
+        if not is_known(item):
+            current().refuse("this compares objects that only Python can")
+        yield item
 
 
 def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace, owner = current(), getattr(function, "__self__", None)
-    name, values = getattr(function, "__name__", type(function).__name__), [*args, *kwargs.values()]
-    only_holds = isinstance(owner, list | dict) or any(function is each for each in _ONLY_HOLD)
-    refuse_if_unrepeatable(function)
-    for value in () if only_holds else (function, owner, *values):
-        refuse_if_unguarded(value)
-        if isinstance(value, BuiltinFunctionType | MethodType):
-            refuse_if_unrepeatable(value)
-    module = str(getattr(function, "__module__", None)).partition(".")[0]
-    is_simple = only_holds or module in ("builtins", "_operator", "math", "numpy", "qiln")
-    before = is_simple or _random_states()
+    if is_own(getattr(function, "__func__", function)):
+        with trace.boundary():
+            return _run(function, owner, args, kwargs)
+    owns = id(owner) in trace.births and isinstance(owner, (*CONTAINERS, *VIEWS, Iterator))
+    purity, subject, rest = purity_of(function, owns), owner if owns else None, args
+    name = getattr(function, "__name__", "")
+    if not owns and args and type(args[0]) in (*CONTAINERS, tuple):
+        subject, rest = args[0], args[1:]
+        is_search = function is operator.contains and not isinstance(subject, dict)
+        moves_items = any(function is f for f in (*_ON_ITEMS, *_ON_SEQUENCES)) and not is_search
+        purity = Purity.ITERATES if moves_items and not isinstance(subject, set) else purity
+    if name in _IN_PLACE and id(subject) in trace.outside.sources:
+        move_to_python(subject)
+    if name in ("sort", "sorted") and kwargs.get("key") is not None and purity:
+        purity = Purity.ITERATES
+    is_keyed = isinstance(subject, dict | set) and name in _KEYED
+    if function is operator.setitem:
+        rest = rest[:1]
+    if purity is None or not _takes_now(purity, subject, [*rest, *kwargs.values()], is_keyed):
+        return trace.python.call(function, args, kwargs)
+
+    given = list(args)
+    if purity is Purity.COMPARES:
+        given = [_checked(value) if isinstance(value, Iterator) else value for value in args]
+    result = _run(function, owner, given, kwargs, args)
+    if purity is Purity.COPIES:
+        for part in parts_of(result) if tree.children(result) else [result]:
+            if is_user_class(type(part)) and not isinstance(part, tuple):
+                born(part)
+    elif purity is Purity.COMPARES and not is_keyed and not _can_hold(result):
+        return trace.python.call(function, args, kwargs)
+    for made in (result, subject) if purity is Purity.ITERATES else ():
+        if isinstance(made, dict) and name != "getitem" and not is_known(tuple(made)):
+            trace.refuse("only Python can hash these keys")
+    return result
+
+
+_KEYED = ("getitem", "setitem", "delitem", "contains", "get", "pop", "setdefault", "add", "discard")
+
+
+def _can_hold(result: Any) -> bool:
+    trace = current()
+    return all(
+        is_freezable(part) or not is_opaque(part) or id(part) in trace.outside.sources
+        for part in parts_of(result)
+    )
+
+
+def _run(
+    function: Any, owner: Any, args: Sequence[Any], kwargs: dict[str, Any], held: Sequence[Any] = ()
+) -> Any:
+    trace, values = current(), [*(held or args), *kwargs.values()]
     with watching([owner, *values]):
         try:
             result = function(*args, **kwargs)
-        except (TypeError, AttributeError) as error:
-            if holds_tracer(values) and any(
-                k.__name__ in str(error) for k in (Scalar, Array, Text)
-            ):
-                message = f"{name}() cannot take a value that is known only at run time"
-                raise CompileError(message, trace.location) from None
+        except CompileError:
+            raise
+        except Exception as error:
+            is_traced = holds_tracer(values) and not is_own(function)
+            if not (is_traced and isinstance(error, TypeError | AttributeError)):
+                trace.suspects.append((error, None))
             raise
     if trace.guest:
         trace.guest.settle()
-    if before != (is_simple or _random_states()):
-        _refuse_changing(name)
-    return adopt(result, None if is_simple else partial(_refuse_write, name))
-
-
-def _refuse_write(name: str) -> NoReturn:
-    current().refuse(f"this array comes from {name}(), which may keep it. Write to a copy")
+    return adopt(result)

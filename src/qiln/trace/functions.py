@@ -17,7 +17,8 @@ from qiln.trace.context import current
 from qiln.trace.foreign import adopt, watching
 from qiln.trace.guests import plugin_of
 from qiln.trace.objects import Interpreted, call, get_attribute, is_outside
-from qiln.trace.places import UNBOUND
+from qiln.trace.places import UNBOUND, Choice
+from qiln.trace.python.values import is_opaque
 from qiln.trace.source import find_source, nested_code
 from qiln.trace.statements import Function
 from qiln.trace.tracers import Tracer
@@ -57,6 +58,8 @@ def _run_without_source(
     names: dict[str, Any] = {"__builtins__": vars(builtins)}
     for owner, instruction in _instructions(code):
         name = instruction.argval
+        if instruction.opname in ("PUSH_EXC_INFO", "IMPORT_NAME"):
+            trace.refuse(f"its try, with or import cannot be compiled. {why}")
         if instruction.opname == "LOAD_GLOBAL":
             value = outside.global_of(function, name).get()
             if value is not UNBOUND:
@@ -85,6 +88,8 @@ def _run_without_source(
 
 class _Proxy(Interpreted):
     """Sends the attribute reads and calls of code without source through the interpreter."""
+
+    is_users = True
 
     def __init__(self, target: Any) -> None:
         self._target = target
@@ -115,6 +120,8 @@ def _converted(value: Any, convert: Any) -> Any:
 
 
 def _stand_in(value: Any) -> Any:
+    if is_opaque(value) or isinstance(value, Choice):
+        current().refuse("code without source cannot be traced on objects that only Python knows")
     if isinstance(value, Tracer | _Proxy) or (
         isinstance(value, type) and issubclass(value, BaseException)
     ):
@@ -138,6 +145,8 @@ def _real(value: Any) -> Any:
 
 class _Native(Interpreted):
     """A function that code without source has defined, and so already sees only stand-ins."""
+
+    is_users = True
 
     def __init__(self, function: FunctionType) -> None:
         self._function = function

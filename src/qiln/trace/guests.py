@@ -16,7 +16,8 @@ from qiln.trace.context import current
 from qiln.trace.places import Conflict
 
 if TYPE_CHECKING:
-    from qiln.trace.outside import Axes, Source
+    from qiln.trace.inputs import Axes
+    from qiln.trace.steps import Source
 
 
 class Guest(Protocol):

@@ -6,14 +6,28 @@ A variable that nothing reads again need not come out of a branch or go round a 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+import enum
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from qiln.trace.source import FunctionNode
 
 Names = frozenset[str]
 _NONE: Names = frozenset()
-_DEFERRED = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+DEFERRED = (*_DEFINITIONS, ast.Lambda, ast.GeneratorExp)
+"""Their code may run after the statement that they are in."""
+_SEE_FRAME = ("locals", "eval", "exec", "vars", "dir", "breakpoint")
+
+
+class Jump(enum.Enum):
+    """How a statement ends."""
+
+    NONE = 0
+    CONTINUE = 1
+    BREAK = 2
+    RETURN = 3
 
 
 def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
@@ -21,13 +35,32 @@ def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
         if not (isinstance(node, ast.comprehension) and child is node.target):
             yield child
-            if not isinstance(child, ast.FunctionDef | ast.Lambda | ast.ClassDef):
+            if not isinstance(child, (*_DEFINITIONS, ast.Lambda)):
                 yield from _own_nodes(child)
 
 
 def _read(*nodes: ast.AST | None) -> Names:
-    names = (n for node in nodes if node for n in ast.walk(node) if isinstance(n, ast.Name))
-    return frozenset(name.id for name in names if not isinstance(name.ctx, ast.Store))
+    parts = [part for node in nodes if node for part in ast.walk(node)]
+    names = [n for n in parts if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Store)]
+    updated = (targets(part.target) for part in parts if isinstance(part, ast.AugAssign))
+    return frozenset(name.id for name in names).union(*updated)
+
+
+def _bindings(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    for node in nodes:
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            yield node.id
+        elif isinstance(node, ast.alias):
+            yield (node.asname or node.name).partition(".")[0]
+        elif isinstance(node, (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)):
+            yield from [node.name] if node.name else ()
+        elif isinstance(node, ast.MatchMapping) and node.rest:
+            yield node.rest
+
+
+def bound_names(node: ast.AST) -> Names:
+    """The variables that a statement or an expression may assign to or delete."""
+    return frozenset(_bindings(_own_nodes(ast.Module([node], []))))  # type: ignore[list-item]
 
 
 def targets(node: ast.AST) -> Names:
@@ -46,14 +79,27 @@ def always_jumps(statements: Sequence[ast.stmt]) -> bool:
     return isinstance(last, ast.Return | ast.Break | ast.Continue | ast.Raise)
 
 
+def jumps(node: ast.AST) -> set[Jump]:
+    """The ways in which it may leave the code around it."""
+    kinds = {ast.Return: Jump.RETURN, ast.Break: Jump.BREAK, ast.Continue: Jump.CONTINUE}
+    if isinstance(node, (*_DEFINITIONS, ast.expr)):
+        return set()
+    if type(node) in kinds:
+        return {kinds[type(node)]}
+    if isinstance(node, ast.For | ast.While):
+        inner = set[Jump]().union(*map(jumps, node.body)) & {Jump.RETURN}
+        return inner.union(*map(jumps, node.orelse))
+    return set[Jump]().union(*map(jumps, ast.iter_child_nodes(node)))
+
+
 def breaks(statements: Sequence[ast.stmt]) -> bool:
     """Whether a `break` here would leave the loop that these statements are the body of."""
-    return any(
-        isinstance(s, ast.Break)
-        or breaks(getattr(s, "orelse", ()))
-        or (isinstance(s, ast.If | ast.With) and breaks(s.body))
-        for s in statements
-    )
+    return any(Jump.BREAK in jumps(statement) for statement in statements)
+
+
+def _sees_frame(node: ast.AST) -> bool:
+    name = getattr(node.func, "id", None) if isinstance(node, ast.Call) else None
+    return name in _SEE_FRAME and (name in ("eval", "exec") or not node.args)  # type: ignore[attr-defined]
 
 
 class Liveness:
@@ -66,19 +112,24 @@ class Liveness:
         nodes = list(_own_nodes(ast.Module(self.body, [])))
         self.is_generator = any(isinstance(n, ast.Yield | ast.YieldFrom) for n in nodes)
         self.globals = {name for n in nodes if isinstance(n, ast.Global) for name in n.names}
-        self.locals = {a.arg for a in ast.iter_child_nodes(node.args) if isinstance(a, ast.arg)}
-        self.captured: set[str] = set()
-        for n in nodes:
-            if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load):
-                self.locals.add(n.id)
-            elif isinstance(n, ast.FunctionDef):
-                self.locals.add(n.name)
-            elif isinstance(n, ast.alias):
-                self.locals.add((n.asname or n.name).partition(".")[0])
-            if isinstance(n, _DEFERRED):
-                self.captured.update(name.id for name in ast.walk(n) if isinstance(name, ast.Name))
+        self.sees_frame = any(map(_sees_frame, nodes))
+        params = [a.arg for a in ast.iter_child_nodes(node.args) if isinstance(a, ast.arg)]
+        bindings = Counter([*params, *_bindings(nodes)])
+        self.locals = set(bindings)
+        inner = [part for n in nodes if isinstance(n, DEFERRED) for part in ast.walk(n)]
+        self.captured = {part.id for part in inner if isinstance(part, ast.Name)}
+        self.rebound = {name for name, count in bindings.items() if count > 1}.union(
+            *(
+                bound_names(n)
+                for n in nodes
+                if self.captured and isinstance(n, ast.For | ast.While)
+            ),
+            *(part.names for part in inner if isinstance(part, ast.Nonlocal)),
+        )
+        """The captured variables that may be assigned more than once are among these."""
         self.locals -= self.globals
         self.locals.difference_update(*(n.names for n in nodes if isinstance(n, ast.Nonlocal)))
+        self.before: dict[ast.stmt, Names] = {}
         self.after: dict[ast.stmt, Names] = {}
         self.around: dict[ast.stmt, Names] = {}
         """For a loop, what is live as an iteration ends, by whatever way."""
@@ -88,15 +139,13 @@ class Liveness:
     def _block(self, statements: Sequence[ast.stmt], live: Names, around: Names) -> Names:
         for statement in reversed(statements):
             self.after[statement] = live
-            live = self._before(statement, live, around)
+            live = self.before[statement] = self._before(statement, live, around)
         return live
 
     def _before(self, node: ast.stmt, live: Names, around: Names) -> Names:
         match node:
             case ast.Assign():
                 return live.difference(*map(targets, node.targets)) | _read(node)
-            case ast.AugAssign():
-                return live | _read(node) | targets(node.target)
             case ast.AnnAssign(value=ast.expr()):
                 return live - targets(node.target) | _read(node.target, node.value)
             case ast.Return() | ast.Raise():
@@ -107,7 +156,10 @@ class Liveness:
                 arms = (self._block(arm, live, around) for arm in (node.body, node.orelse))
                 return _read(node.test).union(*arms)
             case ast.With():
-                return _read(*node.items) | self._block(node.body, live, around)
+                # A context manager may swallow an exception, and so skip any assignment.
+                return live | _read(*node.items) | self._block(node.body, live, around)
+            case ast.Try() | ast.TryStar() | ast.Match():
+                return live | around | _read(node)
             case ast.For() | ast.While():
                 return self._loop(node, live, around)
         return live | _read(node)

@@ -5,23 +5,26 @@ from __future__ import annotations
 import ast
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from qiln.ir import BOOL, INT64, ZERO, CompileError, Size
+from qiln.ir import BOOL, INT64, TRUE, ZERO, CompileError, Node, Size, tree
 from qiln.trace import flow
 from qiln.trace.builtins import logical_not
 from qiln.trace.choices import select
 from qiln.trace.context import Retrace, Unroll
 from qiln.trace.expressions import Expressions, fork
+from qiln.trace.foreign import move_to_python
 from qiln.trace.lists import RunTimeList
-from qiln.trace.liveness import breaks
+from qiln.trace.liveness import Jump, breaks, jumps
 from qiln.trace.numbers import compare_sizes
 from qiln.trace.objects import call
-from qiln.trace.operators import by_position, get_item, iterate
+from qiln.trace.operators import by_position, get_item, iterator_of
 from qiln.trace.places import DEAD, UNBOUND, Choice, Variable
-from qiln.trace.sequences import ADAPTERS, Counted, Hint, counted
+from qiln.trace.python import conversions
+from qiln.trace.python.values import Object, is_opaque
+from qiln.trace.sequences import ADAPTERS, Counted, Hint, Pulled, counted
 from qiln.trace.tracers import Tracer, as_operand, as_size, integer, is_number, wrap
 
 if TYPE_CHECKING:
@@ -37,6 +40,31 @@ def _spelled_out(items: Any) -> Any:
     if items.live is not None:
         iter(items.live)  # Python's own list can follow changes made while it is iterated over.
     return map(items.item, map(Size.of, range(operator.index(integer(items.length)))))
+
+
+def _pulled(items: Any, iterator: Object) -> Pulled:
+    def pull(k: Size) -> tuple[Any, Callable[[], Any]]:
+        more, item = conversions.advance(iterator)
+        native = items.item if isinstance(items, Object) else None
+        return more, (lambda: item) if native is None else partial(native, k)
+
+    return Pulled(pull)
+
+
+class _WhileLoop(flow.Loop):
+    """One with no way out waits for another thread, so what it reads must come from Python."""
+
+    clock = 0
+
+    def emit(self, node: Node) -> None:
+        trace, outside = self.trace, self.trace.outside
+        if node.regions[0].results[0] == TRUE and not trace.needs_native:
+            for slot in outside.used_since(self.clock):
+                trace.leave_to_python(slot.volatile_key)
+            for source in outside.stand_ins():
+                if any(type(leaf) is bool for leaf in tree.leaves(source.value)):
+                    trace.leave_to_python(outside.key_of(source))
+        super().emit(node)
 
 
 def _item_of_choice(sequences: Choice, index: Size) -> Any:
@@ -61,15 +89,18 @@ class Header:
     def sequence(self, node: ast.expr) -> Any:
         """The items. In a loop's header, `enumerate`, `zip` and `reversed` keep them `Counted`."""
         frame = self.names
-        function = frame.evaluate(node.func) if isinstance(node, ast.Call) else None
+        planned = self.trace.plan.in_python
+        is_call = (
+            isinstance(node, ast.Call) and ("expression", node, self.trace.path) not in planned
+        )
+        function = frame.callee(node.func) if is_call and isinstance(node, ast.Call) else None
         if (
             not isinstance(node, ast.Call)
             or not any(function is f for f in (*ADAPTERS, *Hint.MAKERS))
             or any(isinstance(argument, ast.Starred) for argument in node.args)
         ):
-            items = by_position(
-                frame.call(node, function) if isinstance(node, ast.Call) else frame.evaluate(node)
-            )
+            make = partial(frame.call, function=function)
+            items = by_position(frame.making(node, make) if is_call else frame.evaluate(node))
             if isinstance(items, Choice):
                 return Counted(as_size(call(len, [items], {})), partial(_item_of_choice, items))
             self.rolled = items.rolled if isinstance(items, Hint) else self.rolled
@@ -83,7 +114,15 @@ class Header:
         sequences = [self.counted(value) for value in args[:count]]
         if function in ADAPTERS and sequences and None not in sequences:
             return ADAPTERS[function](*sequences, *args[count:], **kwargs)
-        return call(function, list(map(_spelled_out, args)), kwargs)
+        if function is enumerate and args and is_opaque(args[0]):
+            return _pulled(args[0], iterator_of(args[0])).enumerated(*args[1:], **kwargs)
+        if any(isinstance(each, Pulled) for each in args) or (
+            any(map(is_opaque, args)) and any(isinstance(each, Counted) for each in args)
+        ):
+            self.trace.leave_to_python(("expression", node, self.trace.path))
+            raise Retrace
+        spelled = list(map(_spelled_out, args))
+        return frame.making(node, lambda _: call(function, spelled, kwargs))
 
     def counted(self, items: Any) -> Counted | None:
         if type(items) in (list, tuple) and items and self.key not in self.trace.plan.unrolled:
@@ -97,11 +136,14 @@ class Loop(Header):
     def __init__(self, frame: Frame, node: ast.For | ast.While) -> None:
         super().__init__(frame, node)
         self.frame, self.node = frame, node
+        self.clock, self.births = self.trace.clock, len(self.trace.births)
 
     def run(self) -> None:
         frame, node = self.frame, self.node
         items = self.sequence(node.iter) if isinstance(node, ast.For) else None
         going = Variable("going", frame.test(node.test) if isinstance(node, ast.While) else True)
+        for slot in self.trace.outside.used_since(self.clock) if items is None else ():
+            slot.is_polled = True
         outer, frame.around = frame.around, frame.liveness.around[node]
         frame.go_to(node)
         try:
@@ -129,6 +171,15 @@ class Loop(Header):
         trace, node, sequence = self.trace, self.node, self.counted(items)
         if going.value is False or (sequence is not None and sequence.length == 0):
             return
+        if sequence is None and isinstance(node, ast.For):
+            iterator = items if isinstance(items, Pulled) else iterator_of(items)
+            if isinstance(iterator, Pulled | Object):
+                self.pull(
+                    iterator if isinstance(iterator, Pulled) else _pulled(items, iterator), going
+                )
+            else:
+                self.unroll(iterator, going, trace.plan.unrolled.get(self.key), items)
+            return
         varies = sequence is not None and sequence.length.constant is None
         if varies and self.key not in trace.plan.unbounded:
             trace.plan.unbounded.add(self.key)
@@ -138,9 +189,10 @@ class Loop(Header):
             message = (
                 "unroll() needs to know the number of iterations, which is known only at run time"
             )
-            trace.plan.unrolled.setdefault(self.key, CompileError(message, trace.location))
-        rolls = isinstance(node, ast.While) or sequence is not None
-        if rolls and trace.options.autograph and self.key not in trace.plan.unrolled:
+            with trace.boundary():
+                trace.offer_remedies(asked := CompileError(message, trace.location))
+            trace.plan.unrolled.setdefault(self.key, asked)
+        if trace.options.autograph and self.key not in trace.plan.unrolled:
             try:
                 self.roll(sequence, going)
                 return
@@ -149,10 +201,39 @@ class Loop(Header):
                     raise
         error = trace.plan.unrolled.get(self.key)
         if error and sequence is not None and sequence.live is None:
-            trace.concrete(as_operand(integer(sequence.length), INT64), error)
-        self.unroll(
-            iterate(_spelled_out(items)) if isinstance(node, ast.For) else None, going, error
-        )
+            count = trace.concrete(as_operand(integer(sequence.length), INT64), error)
+            if count > trace.options.limits.unroll and not self.may_stop:
+                trace.too_many_iterations(error)
+        self.unroll(iterator_of(_spelled_out(items)) if sequence else None, going, error)
+
+    def pull(self, items: Pulled, going: Variable) -> None:
+        """A loop over an iterator of Python's."""
+        if error := self.trace.plan.unrolled.get(self.key):
+            raise error
+
+        def body(counter: Size) -> None:
+            self.frame.set_flags(False, False, False)
+            self.frame.go_to(self.node)
+            more, item = items.pull(counter)
+            flow.branch(
+                as_operand(more, BOOL),
+                [lambda: self.iteration(item(), going), lambda: going.assign(False)],
+            )
+
+        loop = flow.Loop(self.key, None, going, body, self.places)
+        try:
+            loop.run()
+        except Unroll as signal:
+            raise self.trace.plan.unrolled[self.key] if signal.key == self.key else signal from None
+
+    @property
+    def may_stop(self) -> bool:
+        return any(jumps(statement) - {Jump.CONTINUE} for statement in self.node.body)
+
+    @property
+    def places(self) -> dict[str, Variable]:
+        frame = self.frame
+        return frame.variables | {f"${v.name}": v for v in (*frame.flags, frame.result)}
 
     def iteration(self, item: Any, going: Variable) -> None:
         frame, node = self.frame, self.node
@@ -188,29 +269,58 @@ class Loop(Header):
 
         if live is not None:
             going.assign(has_item(ZERO))
-        jumps = any(isinstance(n, ast.Return | ast.Break) for s in node.body for n in ast.walk(s))
-        places = frame.variables | {f"${v.name}": v for v in (*frame.flags, frame.result)}
-        loop = flow.Loop(self.key, limit, going if jumps or limit is None else None, body, places)
+        kind = flow.Loop if sequence else _WhileLoop
+        loop = kind(
+            self.key, limit, going if self.may_stop or limit is None else None, body, self.places
+        )
+        if isinstance(loop, _WhileLoop):
+            loop.clock = self.clock
         loop.stays_rolled = bool(self.rolled) or self.key in self.trace.plan.unbounded
         loop.is_independent = sequence is not None and sequence.is_independent
         loop.stays_rolled |= loop.is_independent
         loop.run()
 
     def unroll(
-        self, items: Iterator[Any] | None, going: Variable, error: CompileError | None
+        self,
+        items: Iterator[Any] | None,
+        going: Variable,
+        error: CompileError | None,
+        source: Any = None,
     ) -> None:
-        frame, trace = self.frame, self.trace
-        for _ in range(trace.options.limits.unroll + 1):
-            if items is None and isinstance(going.value, Tracer) and error is not None:
-                going.value = bool(trace.concrete(as_operand(going.value, BOOL), error))
-            item = None if items is None or going.value is False else next(items, UNBOUND)
-            if going.value is False or item is UNBOUND:
-                return
+        frame, trace, ended = self.frame, self.trace, list[None]()
 
-            def once(item: Any = item) -> None:
+        def once() -> None:
+            # Taking an item may have effects, so that too happens only if the loop goes on.
+            if (item := None if items is None else next(items, UNBOUND)) is UNBOUND:
+                ended.append(None)
+            else:
                 frame.set_flags(False, False, False)
                 self.iteration(item, going)
 
+        for _ in range(trace.options.limits.unroll + 1):
+            if isinstance(going.value, Tracer):
+                if items is None and error is not None:
+                    going.value = bool(trace.concrete(as_operand(going.value, BOOL), error))
+                elif isinstance(source, Iterator):
+                    self.stop_at_run_time(source)
+            if going.value is False:
+                return
             fork(going.value, once, lambda: None)
+            if ended:
+                return
         frame.go_to(self.node)
         trace.too_many_iterations(error)
+
+    def stop_at_run_time(self, iterator: Iterator[Any]) -> None:
+        """Tracing takes all the items, which is wrong if anything else can see the iterator."""
+        trace = self.trace
+        fresh = set(trace.born_since(self.births))
+        header = ast.walk(self.node.iter) if isinstance(self.node, ast.For) else ()
+        places = [self.frame.variables.get(n.id) for n in header if isinstance(n, ast.Name)]
+        seen = [iterator, *(place.value for place in places if place is not None)]
+        for each in seen:
+            if isinstance(each, Iterator) and id(each) not in fresh:
+                move_to_python(each)
+                trace.refuse("this loop may leave an iterator half used")
+        if isinstance(iterator, itertools.count | itertools.cycle | itertools.repeat):
+            move_to_python(iterator)

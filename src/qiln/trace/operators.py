@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import INT64, Failure
-from qiln.trace.array_likes import offers_array
+from qiln.trace.array_likes import is_converted_by, offers_array
 from qiln.trace.choices import each_object, resolved, select, subscript
-from qiln.trace.context import current
-from qiln.trace.foreign import adopt, birth_for_writing, call_library, is_user_class
+from qiln.trace.context import are_short, current
+from qiln.trace.foreign import adopt, birth_for_writing, call_library, is_key_known, move_to_python
 from qiln.trace.guests import guest_of
+from qiln.trace.libraries import is_user_class
 from qiln.trace.lists import RunTimeList, made, make_run_time
 from qiln.trace.numbers import require, truth
-from qiln.trace.objects import call, class_of, special_method, with_arrays
+from qiln.trace.objects import call, class_of, needs_python, special_method, with_arrays
 from qiln.trace.places import UNBOUND, Algebraic, Choice, Member, Place
+from qiln.trace.python import conversions
+from qiln.trace.python.values import Object, holds_opaque, is_opaque
 from qiln.trace.recipes import Text, spelled
 from qiln.trace.tracers import (
     FUNCTIONS,
@@ -56,6 +59,10 @@ def get_item(value: Any, key: Any) -> Any:
         return call(method, [key], {})
     if isinstance(value, Choice) or isinstance(key, Choice):
         return resolved([value, key], lambda pair: get_item(*pair))
+    if isinstance(value, list | tuple | str | RunTimeList):
+        key = conversions.index(key)
+    if not isinstance(key, Tracer | int) and holds_opaque(key):
+        return current().python.operate("indexing", operator.getitem, [value, key])
     if isinstance(value, RunTime) and not isinstance(value, Text):
         return value[key]  # type: ignore[index]
     if (implementation := FUNCTIONS.get((id(value), "item"))) is not None:
@@ -73,7 +80,9 @@ def get_item(value: Any, key: Any) -> Any:
     key = spelled(key)
     if guest := guest_of(value):
         return guest.call(operator.getitem, [value, key], {})
-    if type(value) in (list, tuple, dict) and not isinstance(key, slice):
+    if type(value) in (list, tuple) and type(key) is int and -len(value) <= key < len(value):
+        return value[key]
+    if type(value) is dict and type(key) is str and key in value:
         return value[key]
     return call_library(operator.getitem, [spelled(value), key], {})
 
@@ -84,7 +93,10 @@ def set_item(value: Any, key: Any, new: Any) -> None:
     elif isinstance(value, Choice) or isinstance(key, Choice):
         resolved([value, key], lambda pair: set_item(pair[0], pair[1], new))
     elif isinstance(value, RunTime):
-        value[key] = new  # type: ignore[index]
+        _set_run_time_item(value, key, new)
+    elif isinstance(key, Object) or (type(value) is dict and not is_key_known(key)):
+        move_to_python(value)
+        current().python.operate("setting an item", operator.setitem, [value, key, new], None)
     elif type(value) is dict or (type(value) is list and not isinstance(key, slice)):
         if type(value) is list and _stays_unknown(key):
             make_run_time(value)
@@ -99,11 +111,25 @@ def set_item(value: Any, key: Any, new: Any) -> None:
         call_library(operator.setitem, [value, key, new], {})
 
 
+def _set_run_time_item(value: Any, key: Any, new: Any) -> None:
+    if not isinstance(key, Tracer | int) and holds_opaque(key):
+        current().python.operate("setting an item", operator.setitem, [value, key, new], None)
+        return
+    if isinstance(value, Array) and not isinstance(new, Tracer) and holds_opaque(new):
+        is_array_like = offers_array(type(new)) and current().needs_native
+        new = with_arrays(np.asarray, new) if is_array_like else conversions.stored(new, value[key])
+    value[key] = new
+
+
 def _item(container: Any, key: Any) -> Place:
     if isinstance(container, list):
         key = range(len(container))[key]
     elif isinstance(key, Tracer):
         key = key.concrete("a dict key")
+    if isinstance(container, dict) and key not in container:
+        is_outside = id(container) in current().outside.sources
+        if is_outside or not are_short(current().since(birth_for_writing(container))):
+            move_to_python(container)
 
     def get() -> Any:
         return container[key] if isinstance(container, list) else container.get(key, UNBOUND)
@@ -147,12 +173,47 @@ def _compare_sequences(function: Callable[..., Any], left: Any, right: Any) -> A
     return result
 
 
+def _apply_to_numbers(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    try:
+        return function(*operands)
+    except Exception as error:
+        if error.__traceback__ and error.__traceback__.tb_next is None:
+            current().suspects.append((error, None))  # The operator itself has raised it.
+        raise
+
+
+def _is_converted(function: Callable[..., Any], value: Any) -> bool:
+    return offers_array(type(value)) and is_converted_by(function, type(value))
+
+
+def _made_real(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Python would hide the other operand from its derivative, or from the circuit."""
+    trace = current()
+    other = next((each for each in operands if not isinstance(each, Object)), None)
+    is_needed = isinstance(other, Tracer) and (trace.circuits or trace.may_vary(other.read()))
+    if not (is_needed or isinstance(other, Algebraic)):
+        return operands
+    return tuple(conversions.real(o, other) if isinstance(o, Object) else o for o in operands)
+
+
+def _in_python(function: Callable[..., Any], operands: tuple[Any, ...], in_place: bool) -> Any:
+    if in_place and isinstance(operands[0], Array):
+        return conversions.update(function, *operands)
+    if in_place and type(operands[0]) in (list, dict, set):
+        move_to_python(operands[0])
+    copies = not in_place and not any(type(each) in (list, dict) for each in operands)
+    label = f"{function.__name__.strip('_')}() of an object"
+    return current().python.operate(label, function, operands, copies=copies)
+
+
 def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
     """One of the functions of `operator`."""
     if all(isinstance(operand, Tracer) or is_weak(operand) for operand in operands):
-        return function(*operands)
+        return _apply_to_numbers(function, operands)
     name = function.__name__.rstrip("_")
     plain = name[1:] if name[0] == "i" and name != "invert" else name
+    if any(isinstance(operand, Object) for operand in operands) and current().needs_native:
+        operands = _made_real(operands)
     if isinstance(operands[0], Algebraic):
         return function(*operands)
     if (
@@ -167,6 +228,8 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
             place = 1 if _right_goes_first(plain, *map(class_of, operands)) else 2
             attempts.insert(place, (_REFLECTED.get(plain, f"r{plain}"), operands[::-1]))
         for attempt, (first, *rest) in attempts[name == plain :]:
+            if needs_python(first, f"__{attempt}__"):
+                return _in_python(function, operands, name != plain)
             method = special_method(first, f"__{attempt}__")
             if method and (result := call(method, rest, {})) is not NotImplemented:
                 return result
@@ -176,14 +239,20 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
         return resolved(operands, lambda each: apply_operator(function, *each))
     if guest := guest_of(*operands):
         return guest.call(function, operands, {})
+    left, right = operands[0], operands[-1]
+    if isinstance(left, Array) and _is_converted(function, right):
+        return function(left, with_arrays(function, right))
+    if (
+        isinstance(right, Array)
+        and _is_converted(function, left)
+        and not _defines(left, name, plain)
+    ):
+        return getattr(operator, f"__{plain}__")(with_arrays(function, left), right)
+    computes = isinstance(left, Tracer | str | Text) or isinstance(right, Array)
+    if holds_opaque(operands) if computes else any(map(is_opaque, operands)):
+        return _in_python(function, operands, name != plain)
     if not holds_tracer(operands):
         return call_library(function, operands, {})
-
-    left, right = operands[0], operands[-1]
-    if isinstance(left, Array) and offers_array(type(right)):
-        return function(left, with_arrays(function, right))
-    if isinstance(right, Array) and offers_array(type(left)) and not _defines(left, name, plain):
-        return getattr(operator, f"__{plain}__")(with_arrays(function, left), right)
     if isinstance(left, str | Text) and (
         plain == "mod" or (plain == "add" and isinstance(right, str | Text))
     ):
@@ -212,11 +281,22 @@ def by_position(value: Any) -> Any:
     return Choice(value.index, tuple(options))
 
 
-def iterate(value: Any) -> Iterator[Any]:
+def iterator_of(value: Any) -> Any:
+    """An iterator that runs while compiling, or else one of Python's as an `Object`."""
     value = spelled(value)
     if method := special_method(value, "__iter__"):
         value = call(method, [], {})
-    if method := special_method(value, "__next__"):
-        current().refuse(f"iterating over a {type(value).__name__} cannot be compiled. Use a list")
-    iterator: Iterator[Any] = call_library(iter, [value], {})
+    is_users = is_user_class(type(value)) and not isinstance(value, tuple) and not guest_of(value)
+    if is_users or (is_opaque(value) and not isinstance(value, Object)):
+        return current().python.operate("iter() of an object", iter, [value])
+    if isinstance(value, Object):
+        return value
+    iterator = call_library(iter, [value], {})
     return map(adopt, iterator) if isinstance(value, Iterator) else iterator
+
+
+def iterate(value: Any) -> Iterator[Any]:
+    iterator: Iterator[Any] = iterator_of(value)
+    if isinstance(iterator, Object):
+        current().refuse("only Python knows how many items this has")
+    return iterator

@@ -4,23 +4,35 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, TracebackType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from qiln.ir import CompileError, Location, Program, Region, Var, VerifyError, tree, verify
 from qiln.ir.guards import Action, Layout, Step
-from qiln.trace.context import Options, Plan, Retrace, Stream, Trace, Unreachable, active
-from qiln.trace.foreign import is_user_class
+from qiln.trace import faults, flow
+from qiln.trace.context import Fallback, Options, Plan, Retrace, Stream, Trace, Unreachable, active
 from qiln.trace.functions import interpret
 from qiln.trace.guests import plugin_of
+from qiln.trace.inputs import Axes, History
 from qiln.trace.objects import call
-from qiln.trace.outside import Axes, History, Outside, Source
+from qiln.trace.outside import Outside
+from qiln.trace.python.calls import Python
+from qiln.trace.python.mirror import write
+from qiln.trace.python.outline import outline
+from qiln.trace.python.shared import INPUTS
+from qiln.trace.python.values import Object
 from qiln.trace.recipes import Apply, make
-from qiln.trace.results import Results, write
+from qiln.trace.results import Results
+from qiln.trace.steps import Source
 from qiln.trace.tracers import Array, Scalar
+
+_WHOLE = "the whole function"
+_MAX_REMEDIES = 60
+"""After so many attempts that each left something more to Python, all of it is."""
 
 
 class Argument(NamedTuple):
@@ -45,7 +57,7 @@ class Traced:
     finish: Callable[[Sequence[Any]], Any] | None
     bookkeeping: set[Var]
     specialised: list[str]
-    fallbacks: dict[str, Location]
+    fallbacks: dict[str, Fallback]
     subjects: list[str]
     arity: tuple[int, tuple[str, ...]]
     changed: list[str]
@@ -61,25 +73,51 @@ def trace_call(
     history: History,
 ) -> Traced:
     """`keywords` name the last of the arguments."""
-    plan = Plan()
+    plan, rounds = Plan(in_python=dict.fromkeys(history.in_python, "")), 0
     while True:
         trace = Trace(options, plan)
         token = active.set(trace)
         try:
-            return _attempt(trace, function, arguments, keywords, history)
+            if (traced := _attempt(trace, function, arguments, keywords, history)) is not None:
+                return traced
         except Retrace:
-            continue
+            pass
         except RecursionError:
             reasons = (plan.unrolled[key] for key in plan.recursive if key in plan.unrolled)
-            raise next(reasons, trace.too_deep()) from None
+            if (reason := next(reasons, None)) is None or not _remedy(trace, reason):
+                raise reason or trace.too_deep() from None
         except Exception as error:
-            if getattr(error, "location", None) is None:
-                error.location = trace.location  # type: ignore[attr-defined]
-            raise
+            if not trace.pending and not _remedy(trace, faults.doubt_about(error) or error):
+                if getattr(error, "location", None) is None:
+                    error.location = trace.location  # type: ignore[attr-defined]
+                raise
         finally:
             active.reset(token)
             if trace.guest:
                 trace.guest.close()
+        if trace.pending:
+            # What was learnt about code that Python now runs may no longer hold.
+            rounds, left = rounds + 1, plan.in_python | trace.pending
+            plan = Plan(in_python=left | ({_WHOLE: ""} if rounds > _MAX_REMEDIES else {}))
+
+
+def _remedy(trace: Trace, error: Exception) -> bool:
+    """Leave the innermost code around the error to Python that is not there yet."""
+    if not isinstance(error, CompileError) or trace.options.exporting:
+        return False
+    keys: tuple[Hashable, ...] = getattr(error, "remedies", (_WHOLE,))
+    reason = _reason(error.args[0])
+    return any(
+        trace.leave_to_python(key, reason)
+        for key in keys
+        if key != _WHOLE or not trace.options.standalone
+    )
+
+
+def _reason(message: str) -> str:
+    """A refusal without its advice, which is about how to get it compiled."""
+    first, *others = message.split(". ")
+    return ". ".join([first, *(each for each in others if each.startswith("The source of"))])
 
 
 def users_part(error: Exception) -> TracebackType | None:
@@ -89,6 +127,10 @@ def users_part(error: Exception) -> TracebackType | None:
         return error.__traceback__
     error.__suppress_context__ = True
     return location.traceback()
+
+
+def _kind(value: Any) -> tuple[Any, ...]:
+    return type(value), str(getattr(value, "dtype", None)) if type(value) is np.ndarray else None
 
 
 def _is_writeable(array: Any) -> bool:
@@ -101,14 +143,16 @@ def _attempt(
     arguments: Sequence[Argument],
     keywords: Sequence[str],
     history: History,
-) -> Traced:
-    trace.interpret = interpret
-    outside = trace.outside = Outside(trace, history, is_user_class)
+) -> Traced | None:
+    """None if it has found more to leave to Python."""
+    trace.interpret, trace.outline, trace.remedies = interpret, outline, [_WHOLE]
+    outside = trace.outside = Outside(trace, history)
+    trace.python = python = Python()
     inner = inspect.unwrap(getattr(function, "func", getattr(function, "__func__", function)))
     if isinstance(inner, FunctionType):
         code = inner.__code__
         trace.location = Location(code.co_filename, code.co_firstlineno, code.co_name)
-        outside.home = inner.__globals__
+        outside.home = python.globals[code.co_filename] = inner.__globals__
         package = str(inner.__globals__.get("__name__")).partition(".")[0]
         trace.package = None if package in ("numpy", "qiln") or plugin_of(inner) else package
     start = trace.location
@@ -116,27 +160,39 @@ def _attempt(
     values = []
     for k, (name, value, static, axes) in enumerate(arguments):
         source = Source(value, outside.step(Action.ARGUMENT, None, k), name)
-        values.append(outside.admit(source, not static, axes))
+        if _WHOLE in trace.plan.in_python:
+            outside.guard(source, _kind)  # Other calls may yet be native.
+            values.append(Object(outside.reference(source)))
+        else:
+            values.append(outside.admit(source, not static, axes))
     signature = _signature(outside, values, keywords)
     if not isinstance(function, FunctionType):
         function = outside.admit(
             Source(function, outside.step(Action.CONSTANT, None, function), "function")
         )
-    count, result = len(values) - len(keywords), None
-    with suppress(Unreachable):
-        result = call(function, values[:count], dict(zip(keywords, values[count:], strict=True)))
+    for load in trace.plan.preloaded:
+        load(outside)
+    count = len(values) - len(keywords)
+    result = _run(trace, function, values[:count], dict(zip(keywords, values[count:], strict=True)))
 
     trace.location = start
-    results = Results()
-    changes = results.changes()
+    python.lifetimes.end(trace)
+    python.sync.review()
+    results, changes = Results(), outside.changes()
     if changes and trace.options.standalone:
         trace.refuse(f"a captured program cannot change {changes[0][0].name}. Return the new value")
-    results.survey([result, *(change[-1] for change in changes)])
+    if trace.pending:
+        return None
+    results.survey([result, *(change.value for change in changes)])
     returns = results.recipe(result)
     writes = [
-        Apply(write, results.pass_in(s), how, key, results.recipe(v)) for s, how, key, v in changes
+        Apply(write, results.pass_in(source), action, key, results.change(action, value))
+        for source, action, key, value in changes
     ]
-    for source in {id(change[0]): change[0] for change in changes}.values():
+    returns = results.complete(returns)
+    python.sync.finish()
+    touched = [*(change.source for change in changes), *outside.in_python]
+    for source in {id(source): source for source in touched}.values():
         for other in outside.by_type:
             if other is not source and type(other.value) is type(source.value):
                 outside.step(Action.OTHER_THAN, source, other.step)
@@ -155,7 +211,11 @@ def _attempt(
                 writes.append(Apply(write, pair[0], Action.ITEM, ..., pair[1]))
 
     for pack, *_ in outside.packs.values():
+        if INPUTS in trace.plan.in_python:
+            pack.give_up()
         pack.protect([outside.parameters[k].source for k in written])
+    if trace.pending:
+        return None
 
     layouts = [step.operand.layout for step in outside.steps if step.action == Action.PASS]
     is_plain = _is_plain(returns, len(results.operands))
@@ -180,6 +240,10 @@ def _attempt(
             "outside it. It got there through an object that qiln cannot follow"
         )
         raise CompileError(message, start) from error
+    faults.require_no_doubts(program.body)
+    if not trace.fallbacks:
+        for label, location in list(python.unannounced.items())[:1]:
+            trace.fallbacks[label] = Fallback(location, "Python")
 
     def finish(values: Sequence[Any]) -> Any:
         made: dict[int, Any] = {}
@@ -198,12 +262,36 @@ def _attempt(
         outside.subjects,
         (count, tuple(keywords)),
         [_changed(*change[:3]) for change in changes]
+        + outside.changed_in_python
+        + [each.source.name for each in python.sync.generators if each.source]
         + [outside.parameters[k].source.name for k in written],
         trace.seeds,
         trace.calls_back
         or trace.guest is not None
         or bool(trace.seeds and not isinstance(trace.options.seeds, Stream)),
     )
+
+
+def _run(trace: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An exception is raised now, unless something must happen before it."""
+    try:
+        if _WHOLE in trace.plan.in_python:
+            return trace.python.call(function, args, kwargs, trace.plan.in_python[_WHOLE])
+        return call(function, args, kwargs)
+    except Unreachable:
+        return None
+    except (CompileError, RecursionError):
+        raise
+    except Exception as error:
+        outside = trace.outside
+        is_written = any(p.storage and p.storage.read() is not p.var for p in outside.parameters)
+        has_effects = is_written or bool(outside.changes() or trace.python.sync.generators)
+        has_effects |= any(node.effects for node in trace.block.nodes)
+        is_noted = any(error is each for each, _ in trace.suspects)
+        if trace.options.standalone or faults.doubt_about(error) or not (has_effects and is_noted):
+            raise
+        flow.raise_at_run_time(error)
+        return None
 
 
 def _changed(source: Source, action: Action | None, key: Any) -> str:

@@ -139,10 +139,7 @@ class Recipes:
         trace = self.trace
         mutable = id(value) in trace.births or any(s.value is value for s in trace.outside.by_type)
         if mutable:
-            trace.refuse(
-                f"a {type(value).__name__} cannot be handed to Python at run time. "
-                "Pass its numbers and arrays instead"
-            )
+            trace.refuse(f"a {type(value).__name__} may change before Python reads it")
         return value
 
 
@@ -170,7 +167,7 @@ class Invocation:
 
 
 @named("nothing")
-def _nothing(result: Any) -> Sequence[Any]:
+def nothing(result: Any) -> Sequence[Any]:
     return ()
 
 
@@ -196,7 +193,7 @@ class Call:
     def emit(
         self,
         label: str,
-        collect: Callable[[Any], Sequence[Any]] = _nothing,
+        collect: Callable[[Any], Sequence[Any]] = nothing,
         kinds: Sequence[tuple[DType, int]] = (),
     ) -> list[Var]:
         """`collect` turns the call's result into values of these dtypes and ranks."""
@@ -205,6 +202,8 @@ class Call:
 
 
 def in_form(value: Any, form: str) -> Any:
+    if form == "object":
+        return value
     value = np.asarray(value)
     return value if form == "array" else value[()] if form == "scalar" else value.item()
 

@@ -7,50 +7,24 @@ result. Their values are the program's results, followed by objects passed on fr
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from qiln import ops
-from qiln.ir import INT64, INT64_MAX, INT64_MIN, tree
-from qiln.ir.guards import Action
+from qiln.ir import INT64_MAX, INT64_MIN, tree
+from qiln.ir.guards import MISSING, Action
 from qiln.trace.guests import plugin_of
+from qiln.trace.libraries import is_user_class
 from qiln.trace.lists import RunTimeList
-from qiln.trace.merge import describe, window_numbers
-from qiln.trace.objects import Interpreted
-from qiln.trace.outside import STATEFUL, Source
 from qiln.trace.packing import Pack
 from qiln.trace.places import UNBOUND, Choice
-from qiln.trace.recipes import Apply, Pick, Recipe, Recipes, make
+from qiln.trace.python.escape import Handover
+from qiln.trace.python.thunks import Literal
+from qiln.trace.recipes import Apply, Pick, Recipe, make
+from qiln.trace.steps import Source
 from qiln.trace.storage import Storage, any_of
 from qiln.trace.tracers import Array, RunTime, Scalar, as_operand, dtype_of, is_number, is_weak
-
-
-def _window(base: Any, numbers: list[int], rank: int, flattened: bool, read_only: bool) -> Any:
-    """A view. `numbers` are its shape, then for each axis of the base a start and the steps."""
-    base, shape = base.reshape(-1) if flattened else base, tuple(numbers[:rank])
-    rows = np.array(numbers[rank:], INT64).reshape(base.ndim, rank + 1)
-    if shape == base.shape and not read_only and (rows == np.eye(rank, rank + 1, 1)).all():
-        return base
-    first = base[(*(slice(start, None) for start in rows[:, 0]), ...)]
-    strides = np.array(base.strides, INT64) @ rows[:, 1:]
-    return as_strided(first, shape, strides.tolist(), writeable=not read_only)
-
-
-def write(owner: Any, action: Action | None, key: Any, value: Any) -> None:
-    """Change one member of an outside object, or with no `action` all its contents."""
-    if action == Action.ATTRIBUTE:
-        object.__setattr__(owner, key, value)
-    elif action == Action.ITEM:
-        owner[key] = value
-    elif action == Action.CALL:
-        key(owner, value)
-    elif isinstance(owner, dict):
-        owner.clear()
-        owner.update(value)
-    else:
-        owner[:] = value
 
 
 class Instance(Recipe):
@@ -65,15 +39,23 @@ class Instance(Recipe):
         return instance
 
 
-class Results(Recipes):
+class Results(Handover):
+    """Nothing runs after it, so what the function has made need not be Python's from the start."""
+
+    outlasts_assignments = False
+
     def __init__(self) -> None:
         super().__init__()
-        self.outside = self.trace.outside
         self.passed: list[int] = []
         """The steps whose objects follow the results, last first."""
-        self._recipes: dict[int, tuple[Any, Any]] = {}
         self._bases: dict[Storage, Any] = {}
         self._sharing: dict[Storage, int] = {}
+
+    def change(self, action: Action | None, value: Any) -> Any:
+        """What a `Change` writes."""
+        if value is UNBOUND:
+            return Literal(MISSING)
+        return self.fresh(value) if action is None else self.recipe(value)
 
     def pass_in(self, source: Source) -> tree.Leaf:
         if source.step not in self.passed:
@@ -87,40 +69,36 @@ class Results(Recipes):
         for array in {id(v): v for v in leaves if isinstance(v, Array)}.values():
             self._sharing[array.storage] = self._sharing.get(array.storage, 0) + 1
 
-    def recipe(self, value: Any) -> Any:
-        if id(value) not in self._recipes:
-            self._recipes[id(value)] = value, self._recipe(value)
-        return self._recipes[id(value)][1]
-
     def _recipe(self, value: Any) -> Any:
         if isinstance(value, RunTime):
             value = value.for_python()
-        if not self.trace.options.standalone:
-            if (source := self.outside.sources.get(id(value))) is not None:
-                originals = (p.original for p in self.outside.parameters if p.source is source)
-                return self.pass_in(next(originals, None) or source)
-            if isinstance(value, Array):
-                return self.array(value)
+        source = None if self.trace.options.standalone else self.outside.sources.get(id(value))
+        if source is not None:
+            originals = (p.original for p in self.outside.parameters if p.source is source)
+            return self.pass_in(next(originals, None) or source)
+        if isinstance(value, Array) and self.trace.options.standalone:
+            return self.leaf(value.read(), "array")
         if is_number(value) and (type(value) is not int or INT64_MIN <= value <= INT64_MAX):
             value = Scalar(as_operand(value, dtype_of(value)), is_weak(value))
-        return super().recipe(value)
+        if isinstance(value, RunTimeList) or tree.children(value) is not None:
+            return self.fresh(value)
+        return super()._recipe(value)
 
     def other(self, value: Any) -> Any:
-        if id(value) not in self.trace.births and not isinstance(value, Interpreted | RunTime):
-            return value
-        plain = hasattr(value, "__dict__") and not hasattr(type(value), "__slots__")
-        if not plain or plugin_of(value) or isinstance(value, (*STATEFUL, Interpreted, RunTime)):
-            self.trace.refuse(
-                f"{describe(value)} cannot leave a compiled function. Return arrays and "
-                "numbers, in tuples, lists, dicts or objects of your own"
-            )
-        instance = Instance(type(value))
-        self._recipes[id(value)] = value, instance
+        kind = type(value)
+        is_users = is_user_class(kind) and all(map(is_user_class, kind.__mro__[:-1]))
+        is_plain = (is_users or kind is SimpleNamespace) and not hasattr(kind, "__slots__")
+        if id(value) not in self.trace.births or not is_plain or plugin_of(value):
+            return super().other(value)
+        instance = Instance(kind)
+        self._recipes[id(value), self.copies] = value, instance
         instance.attributes.update({k: self.recipe(v) for k, v in vars(value).items()})
         return instance
 
     def array(self, array: Array) -> Any:
         storage = array.storage
+        if storage.home is not None:
+            return super().array(array)
         if isinstance(pack := getattr(storage.sealed, "__self__", None), Pack):
             pack.give_up()  # The caller must get the object's own array.
         if any(link.overlap for link in storage.links.values()):
@@ -129,12 +107,7 @@ class Results(Recipes):
         related = any(other in self._sharing for other in storage.links)
         if not (known or related or self._sharing.get(storage, 0) > 1):
             return self.leaf(array.read(), "array")
-        base = self.base(storage)
-        if array.is_whole and not array.read_only:
-            return base
-        sizes = (*array.extents, *window_numbers(array.position, len(array.extents)))
-        options = len(array.extents), array.flattened, array.read_only
-        return Apply(_window, base, self.sizes(sizes), *options)
+        return self.view(array, self.base(storage))
 
     def parameter(self, storage: Storage) -> Any:
         for parameter in self.outside.parameters:
@@ -162,27 +135,9 @@ class Results(Recipes):
             self._bases[storage] = recipe
         return self._bases[storage]
 
-    def changes(self) -> list[tuple[Source, Action | None, Any, Any]]:
-        """The function's writes to outside objects, other than to the elements of arrays."""
-        found: list[tuple[Source, Action | None, Any, Any]] = list(self.outside.written.values())
-        for source, members in self.outside.sets:
-            if members != source.value:
-                self.trace.refuse(f"a change to the set {source.name} cannot be compiled")
-        for copy, before in self.outside.copies:
-            if isinstance(copy, RunTimeList):
-                found.append((self.outside.sources[id(copy)], None, None, copy.copy()))
-                continue
-            source, now = self.outside.sources[id(copy)], tree.children(copy) or {}
-            if list(now) == list(before) or tree.is_record(type(copy)):
-                action = Action.ATTRIBUTE if tree.is_record(type(copy)) else Action.ITEM
-                found += [
-                    (source, action, k, v)
-                    for k, v in now.items()
-                    if v is not before.get(k, UNBOUND)
-                ]
-            else:
-                found.append((source, None, None, type(copy)(copy)))
-        for source, words, before in self.outside.generators:
-            if words.value is not before:
-                found.append((source, Action.CALL, ops.set_generator_words, words.value))
-        return found
+
+class Snapshot(Results):
+    """The same for a `host` op, which publishes writes in case the function fails."""
+
+    def pass_in(self, source: Source) -> tree.Leaf:
+        return self.leaf(self.outside.reference(source), "object")

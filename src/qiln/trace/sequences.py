@@ -23,6 +23,19 @@ class Counted(NamedTuple):
     is_independent: bool = False
 
 
+class Pulled(NamedTuple):
+    """An iterator of Python's. `pull` gives whether there is a next item, and that item."""
+
+    pull: Callable[[Size], tuple[Any, Callable[[], Any]]]
+
+    def enumerated(self, start: Any = 0) -> Pulled:
+        def pull(k: Size) -> tuple[Any, Callable[[], Any]]:
+            more, item = self.pull(k)
+            return more, lambda: (start + integer(k), item())
+
+        return Pulled(pull)
+
+
 class Hint:
     """What `unroll` and `nounroll` give while tracing."""
 

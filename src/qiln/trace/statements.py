@@ -7,9 +7,11 @@ branch on those flags.
 from __future__ import annotations
 
 import ast
+import enum
 import importlib
 import inspect
 import operator
+import sys
 from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
@@ -17,15 +19,17 @@ from typing import Any
 import numpy as np
 
 from qiln.ir.objects import named
-from qiln.trace import recursion
+from qiln.trace import faults, recursion
 from qiln.trace.builtins import logical_not
 from qiln.trace.context import Unreachable, current
 from qiln.trace.expressions import BINARY, Expressions, fork
-from qiln.trace.liveness import Names, always_jumps, analyse
+from qiln.trace.libraries import is_user_class
+from qiln.trace.liveness import Jump, Names, always_jumps, analyse, jumps
 from qiln.trace.loops import Header, Loop
 from qiln.trace.objects import Interpreted, call, get_attribute, set_attribute
 from qiln.trace.operators import apply_operator, get_item, set_item
 from qiln.trace.places import DEAD, UNBOUND, Algebraic, Variable, born, read
+from qiln.trace.python.values import Object, is_opaque, parts_of
 from qiln.trace.recipes import Call
 from qiln.trace.sequences import Hint
 from qiln.trace.source import FunctionNode
@@ -41,6 +45,8 @@ def _nothing() -> None:
 
 class Function(Interpreted):
     """A function with its source. One defined while tracing has its maker as `parent`."""
+
+    is_users = True
 
     def __init__(
         self,
@@ -80,7 +86,9 @@ class Function(Interpreted):
         if self.node.args.kwarg:
             born(bound.arguments[self.node.args.kwarg.arg])
         if analyse(self.node).is_generator:
-            trace.refuse(f"{self.__name__} is a generator, which cannot be compiled. Return a list")
+            trace.refuse(f"{self.__name__} is a generator")
+        if analyse(self.node).sees_frame:
+            trace.refuse(f"{self.__name__} looks at its own variables")
         location, path = trace.location, trace.path
         trace.path = (*path, location)
         try:
@@ -94,8 +102,9 @@ class Function(Interpreted):
     def _run(self, arguments: tuple[Any, ...]) -> Any:
         frame = Frame(self.real, self.node, self.parent)
         for name, value in zip(self.__signature__.parameters, arguments, strict=True):
-            frame.variables[name].value = value
+            frame.bind(name, value)
         frame.block(frame.liveness.body)
+        frame.trace.python.lifetimes.end(frame)
         return read(frame.result)
 
 
@@ -112,6 +121,10 @@ class Comprehension(Expressions):
         header = Header(self, loop)
         sequence = header.sequence(items)
         return sequence if header.rolled is None else Hint(sequence, header.rolled)
+
+    def outline(self, node: ast.expr, reason: str) -> Any:
+        self.go_to(node)
+        return self.trace.outline(self, node, reason, None, None)[0]
 
     def comprehension_scope(self, variables: Sequence[str]) -> Expressions:
         return Comprehension(self.function, self.name, variables, self)
@@ -131,6 +144,9 @@ class Frame(Comprehension):
             Variable(name, False) for name in ("skipping", "leaving", "returned")
         )
         self.around: Names = frozenset()
+
+    def may_rebind(self, name: str) -> bool:
+        return name in self.liveness.rebound or self.variables[name].value is UNBOUND
 
     def set_flags(self, *values: Any) -> None:
         for flag, value in zip(self.flags, values, strict=False):
@@ -152,15 +168,56 @@ class Frame(Comprehension):
         for k, node in enumerate(statements):
             self.go_to(node)
             self.trace.spend()
-            if not isinstance(node, ast.If):
-                self.statement(node)
-            elif self.conditional(node, () if self.is_deep else statements[k + 1 :]):
+            if self.step(node, statements[k + 1 :] if isinstance(node, ast.If) else ()):
                 return
             if self.skipping.value is not False:
                 rest = statements[k + 1 :]
                 for part in [[each] for each in rest] if self.is_deep or not rest else [rest]:
                     self.unless_skipping(part)
                 return
+
+    def step(self, node: ast.stmt, rest: Sequence[ast.stmt]) -> bool:
+        """Run a statement. Tells whether that ran the rest of its block too."""
+        trace = self.trace
+        key, planned = ("statement", node, trace.path), trace.plan.in_python
+        is_users = self.is_users
+        trace.remedies += [key] * is_users
+        try:
+            if planned and key in planned:
+                self.in_python(node, planned[key])
+            elif isinstance(node, ast.If):
+                return self.conditional(node, () if self.is_deep else rest)
+            else:
+                self.statement(node)
+            return False
+        except Exception as error:
+            faults.examine(error)
+            raise
+        finally:
+            if is_users:
+                trace.remedies.pop()
+
+    def in_python(self, node: ast.stmt, reason: str) -> None:
+        liveness = self.liveness
+        later = liveness.after[node] | self.around | liveness.captured
+        before = liveness.before[node] | liveness.captured
+        value, jump = self.trace.outline(self, node, reason, before, later)
+
+        def leave(way: Jump) -> None:
+            if way is Jump.RETURN:
+                self.result.assign(value)
+            self.set_flags(*[True] * way.value)
+
+        def choose(ways: list[Jump]) -> None:
+            if len(ways) == 1:
+                leave(ways[0])
+            else:
+                fork(jump == ways[0].value, lambda: leave(ways[0]), lambda: choose(ways[1:]))
+
+        ways = sorted(jumps(node), key=lambda way: way.value)
+        if isinstance(node, ast.Raise):
+            raise Unreachable
+        choose(ways if ways and always_jumps([node]) else [Jump.NONE, *ways])
 
     @property
     def is_deep(self) -> bool:
@@ -184,14 +241,16 @@ class Frame(Comprehension):
 
     def conditional(self, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
         """Tells whether it ran the rest of the block too, as it does if just one arm goes on."""
-        condition, arms, last = self.test(node.test), [node.body, node.orelse], node
+        condition, arms = self.test(node.test), [node.body, node.orelse]
+        last: ast.stmt = node
         if not isinstance(condition, Tracer):
             self.block(arms[not condition])
             return False
-        jumps = list(map(always_jumps, arms))
-        absorbs = bool(rest) and jumps[0] != jumps[1]
+        leaves = list(map(always_jumps, arms))
+        absorbs = bool(rest) and leaves[0] != leaves[1]
         if absorbs:
-            arms[jumps[0]], last = [*arms[jumps[0]], *rest], rest[-1]  # type: ignore[assignment]
+            other = 1 if leaves[0] else 0
+            arms[other], last = [*arms[other], *rest], rest[-1]
         self.go_to(node)
         fork(condition, lambda: self.arm(arms[0], last), lambda: self.arm(arms[1], last))
         return absorbs
@@ -220,7 +279,7 @@ class Frame(Comprehension):
                 self.set_flags(True, True)
             case ast.Continue():
                 self.set_flags(True)
-            case ast.Raise(exc=ast.expr() as error):
+            case ast.Raise(exc=ast.expr() as error, cause=None):
                 self.raise_error(error)
             case ast.Assert():
                 self.assertion(node)
@@ -228,7 +287,7 @@ class Frame(Comprehension):
                 decorators, function = self.each(node.decorator_list), self.closure(node)
                 for decorator in reversed(decorators):
                     function = call(decorator, [function], {})
-                self.place(node.name).assign(function)
+                self.bind(node.name, function)
             case ast.Delete():
                 for target in node.targets:
                     self.delete(target)
@@ -239,15 +298,15 @@ class Frame(Comprehension):
             case ast.Pass() | ast.Global() | ast.Nonlocal():
                 pass
             case _:
-                keyword = ast.unparse(node).split(maxsplit=1)[0].rstrip(":")
-                self.trace.refuse(
-                    f"this `{keyword}` statement cannot be compiled. Move it outside the function"
-                )
+                self.in_python(node, "")
 
     def is_harmless(self, item: ast.withitem) -> bool:
         """Compiled code gives no floating-point warnings, so there are none to silence."""
         call_node = item.context_expr
         if item.optional_vars or not isinstance(call_node, ast.Call):
+            return False
+        # Any other expression is left for Python to evaluate, once.
+        if ast.unparse(call_node.func).rpartition(".")[2] != "errstate":
             return False
         if self.evaluate(call_node.func) is not np.errstate:
             return False
@@ -259,7 +318,7 @@ class Frame(Comprehension):
         def updated(old: Any) -> Any:
             value = self.evaluate(node.value)
             self.go_to(node)
-            return apply_operator(function, old, value)
+            return self.making(node, lambda _: apply_operator(function, old, value))
 
         if isinstance(target, ast.Name):
             self.assign(target, updated(self.evaluate(target)))
@@ -277,31 +336,57 @@ class Frame(Comprehension):
         elif isinstance(target, ast.Subscript):
             call(operator.delitem, [self.evaluate(target.value), self.evaluate(target.slice)], {})
         else:
-            self.trace.refuse(f"`del {ast.unparse(target)}` cannot be compiled")
+            self.trace.refuse(f"`del {ast.unparse(target)}` has no native form")
 
     def import_names(self, node: ast.Import | ast.ImportFrom) -> None:
         names = self.function.__globals__
+        wanted = [a.name for a in node.names] if isinstance(node, ast.Import) else [node.module]
+        is_loaded = getattr(node, "level", 0) or all(name in sys.modules for name in wanted)
+        if (
+            not is_loaded
+            and self.trace.scope is not self.trace.root
+            and not self.trace.needs_native
+        ):
+            self.trace.refuse("importing a module runs its code")
         for alias in node.names:
             if isinstance(node, ast.ImportFrom):
                 module = __import__(node.module or "", names, None, [alias.name], node.level)
                 value = get_attribute(module, alias.name)
             else:
                 value = (importlib.import_module if alias.asname else __import__)(alias.name)
-            self.place((alias.asname or alias.name).partition(".")[0]).assign(value)
+            self.bind((alias.asname or alias.name).partition(".")[0], value)
 
     def raise_error(self, node: ast.expr) -> None:
         location, error = self.trace.location, self.evaluate(node)
         self.trace.location = location
-        if isinstance(error, BaseException) and holds_tracer((error.args, vars(error))):
+        if isinstance(error, type) and issubclass(error, BaseException):
+            error = call(error, (), {})
+        parts = (
+            list(parts_of((error.args, *vars(error).values()))) if self._made(error) else [error]
+        )
+        if any(isinstance(p, Object) or is_opaque(p) or _is_instance(p) for p in parts):
+            self.trace.refuse("this exception holds an object")
+        if isinstance(error, BaseException) and (
+            holds_tracer(parts) or not isinstance(error, Exception)
+        ):
             Call(_raise, [type(error), error.args, dict(vars(error))], {}).emit("raise")
             raise Unreachable
+        if isinstance(error, Exception):
+            self.trace.suspects.append((error, None))
         raise error
+
+    def _made(self, error: Any) -> bool:
+        return isinstance(error, BaseException) and id(error) in self.trace.births
 
     def assertion(self, node: ast.Assert) -> None:
         error = ast.Call(ast.Constant(AssertionError), [node.msg] if node.msg else [], [])  # type: ignore[arg-type]
         if __debug__:
             fails = logical_not(self.test(node.test))
             fork(fails, lambda: self.raise_error(ast.copy_location(error, node)), _nothing)
+
+
+def _is_instance(value: Any) -> bool:
+    return is_user_class(type(value)) and not isinstance(value, tuple | enum.Enum)
 
 
 @named("throw")

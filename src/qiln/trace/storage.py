@@ -9,23 +9,35 @@ set. Nothing is emitted for a storage that is never read again.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
 from qiln import ops
-from qiln.ir import FALSE, TRUE, CompileError, Failure, Operand, Shape, Type, Var
+from qiln.ir import FALSE, TRUE, CompileError, Failure, Operand, Shape, Type, Var, identity_index
 from qiln.trace.context import Scope, Trace, current
+
+if TYPE_CHECKING:
+    from qiln.trace.python.shared import Home
 
 _serials = itertools.count()
 READ_ONLY = "assignment destination is read-only"
-_UNKNOWN_OVERLAP = Failure(
-    CompileError,
+_UNKNOWN_OVERLAP = (
     "an array was written that may share memory with another in a way that is known only at run "
     "time: through a reshape, .real, .imag, a growing list, a custom derivative or a variable "
-    "whose dtype changes. Call .copy() on it, or write through the original array",
+    "whose dtype changes. Call .copy() on it, or write through the original array"
 )
+
+
+def next_serial() -> int:
+    """Storages that are made from now on have a higher one."""
+    return next(_serials)
+
+
+def named_origin(name: str) -> Hashable:
+    """The origin of an array that a join gives to a variable of this name."""
+    return "array", name
 
 
 class Link(NamedTuple):
@@ -62,12 +74,26 @@ class Storage:
         self.carried_by: object = None
         self.sealed: Callable[[], object] | None = None
         """Set if it is a copy of what the user would write to. A write calls it, and it raises."""
+        self.home: Home | None = None
+        """Set if Python can see it. Its elements are then there, and it has no state."""
+        name = value.name if isinstance(value, Var) else ""
+        self.origin: Hashable | None = named_origin(name) if name else None
+        """The key in `Plan.in_python` that would give it a home."""
+
+    @staticmethod
+    def of(home: Home) -> Storage:
+        storage = Storage(Var(home.type), not home.strided, home.scope)
+        storage.home = home
+        return storage
 
     def link(self, other: Storage, link: Link) -> None:
         self.links[other] = other.links[self] = link
 
     def overlaps(self, source: Storage, flag: Operand) -> None:
         """Note that NumPy's array would share memory with the source, if the flag is set."""
+        if source.home is not None:
+            current().refuse("this view of an array that Python can see has no native form")
+        current().has_sure_overlap |= flag == TRUE
         for other in (source, *source.relatives(current().scope)):
             if other is not self:
                 link = self.links.get(other, Link())
@@ -87,7 +113,7 @@ class Storage:
                 "this array was made in another compiled call, or in a run-time loop or branch "
                 "that it left through an object that qiln cannot follow"
             )
-        return self._value(trace, trace.scope)
+        return self._value(trace, trace.scope) if self.home is None else self.home.load()
 
     def _value(self, trace: Trace, scope: Scope) -> Operand:
         state = scope.states.get(self, State())
@@ -113,8 +139,10 @@ class Storage:
             link = self.links[writer]
             if link.overlap:
                 trace.needs_exact_views()
+                if trace.has_sure_overlap and not trace.needs_native:
+                    trace.refuse(_UNKNOWN_OVERLAP)
                 apart = ops.ufunc(trace, "invert", any_of(trace, link.overlap))
-                ops.check(trace, apart, _UNKNOWN_OVERLAP)
+                ops.check(trace, apart, Failure(CompileError, _UNKNOWN_OVERLAP))
             if link.same:
                 cases.append((any_of(trace, link.same), writer.read()))
 
@@ -154,11 +182,18 @@ class Storage:
 
     def store(self, position: Shape, value: Operand) -> bool:
         """Write a window without making a new value. Only memory that Python shares can."""
-        return False
+        if self.home is None or (value.shape and not self.type.shape):
+            return False
+        if self.sealed is not None:
+            self.sealed()
+        self.home.store(position, value)
+        return True
 
     def write(self, value: Operand) -> None:
         """Replace the value, which the caller has just read."""
         trace = current()
+        if self.store(identity_index(len(value.shape)), value):
+            return
         if self.sealed is not None:
             self.sealed()
         if self.read_only:

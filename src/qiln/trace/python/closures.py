@@ -1,0 +1,197 @@
+"""Real functions for code that the trace holds as syntax: nested ones, and outlined statements.
+
+A variable that such code uses gets a cell with its present value. If the code may run after the
+variable has been assigned again, the variable lives in one cell from the start (`cells.py`).
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import copy
+from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
+from types import CellType, CodeType, FunctionType
+from typing import TYPE_CHECKING, Any
+
+from qiln.ir.objects import named
+from qiln.trace.expressions import Names
+from qiln.trace.places import DEAD, UNBOUND, Maybe, Variable
+from qiln.trace.python.cells import Cell
+from qiln.trace.python.reach import uses_of
+from qiln.trace.python.thunks import Literal
+from qiln.trace.recipes import Apply
+from qiln.trace.source import FunctionNode, nested_code
+from qiln.trace.statements import Function
+
+if TYPE_CHECKING:
+    from qiln.trace.python.escape import Handover
+
+_LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
+
+
+class _Compilable(ast.NodeTransformer):
+    """Desugaring puts any object in a constant. Each becomes a variable, named in `constants`."""
+
+    def __init__(self, first: str | None) -> None:
+        self.first, self.constants = first, dict[str, Any]()
+
+    def visit_Constant(self, node: ast.Constant) -> ast.expr:
+        if type(node.value) in _LITERALS:
+            return node
+        name = f"_qiln_constant_{len(self.constants)}"
+        self.constants[name] = node.value
+        return ast.copy_location(ast.Name(name, ast.Load()), node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        """`super()` finds its arguments in the method's own frame, which this code is not."""
+        if self.first and getattr(node.func, "id", None) == "super" and not node.args:
+            node.args = [ast.Name(name, ast.Load()) for name in ("__class__", self.first)]
+        return self.generic_visit(node)
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
+        first, self.first = self.first, None
+        self.generic_visit(node)
+        self.first = first
+        return node
+
+
+@lru_cache(maxsize=1024)
+def compiled(
+    node: FunctionNode, host: CodeType, file: str, around: tuple[str, ...]
+) -> tuple[CodeType, dict[str, Any]]:
+    """The code of a function inside `host`, where these variables are, and its own constants."""
+    is_method = "__class__" in host.co_freevars and host.co_argcount
+    rewriter = _Compilable(host.co_varnames[0] if is_method else None)
+    node = rewriter.visit(copy.deepcopy(node))
+    module = ast.parse(f"def outer({', '.join([*around, *rewriter.constants])}): pass")
+    statement = ast.Expr(node) if isinstance(node, ast.Lambda) else node
+    module.body[0].body = [ast.copy_location(statement, node)]  # type: ignore[attr-defined]
+    flags = host.co_flags & __future__.annotations.compiler_flag
+    code = compile(ast.fix_missing_locations(module), file, "exec", flags, dont_inherit=True)
+    (outer,) = nested_code(code)
+    return nested_code(outer)[-1], rewriter.constants
+
+
+def owners(scope: Names | None) -> dict[str, Names]:
+    """The scope that has each variable that is in sight."""
+
+    def chain(scope: Names | None) -> Iterator[Names]:
+        if scope is not None:
+            yield from chain(scope.parent)
+            yield scope
+
+    found: dict[str, Names] = {}
+    for each in chain(scope):
+        found = {name: owner for name, owner in found.items() if name not in each.globals}
+        found.update(dict.fromkeys(filter(str.isidentifier, each.variables), each))
+    return found
+
+
+@named("new_cell")
+def _new_cell() -> CellType:
+    return CellType()
+
+
+@named("fill_cell")
+def _fill(cell: CellType, bound: bool, value: Any) -> None:
+    if bound:
+        cell.cell_contents = value
+
+
+class _Definition:
+    """Makes a function from its cells and defaults."""
+
+    def __init__(self, code: CodeType, names: dict[str, Any]) -> None:
+        self.code, self.names = code, names
+
+    def __call__(self, cells: tuple[CellType, ...], defaults: Any, keywords: Any) -> FunctionType:
+        function = FunctionType(self.code, self.names, None, defaults or None, cells)
+        function.__kwdefaults__ = keywords or None
+        return function
+
+
+class Closures:
+    """The functions and cells of one handover."""
+
+    def __init__(self, handover: Handover) -> None:
+        self.handover, self.trace = handover, handover.trace
+        self.cells: dict[Variable, Any] = {}
+        self._functions: dict[Function, Any] = {}
+
+    def function(self, function: Function) -> Any:
+        if function not in self._functions:
+            code, constants = self.code(function.node, function.real, function.parent)
+            given = [
+                p for p in function.__signature__.parameters.values() if p.default is not p.empty
+            ]
+            shared = self.handover.shared
+            defaults = tuple(shared(p.default) for p in given if p.kind != p.KEYWORD_ONLY)
+            keywords = {p.name: shared(p.default) for p in given if p.kind == p.KEYWORD_ONLY}
+            kept = code.co_freevars if self.handover.kept else ()
+            made, fresh = self.closure(
+                code, constants, function.real, function.parent, kept, uses_of(code).cells
+            )
+            made.args = made.args[0], defaults, keywords
+            # A variable may hold the function itself, so the cells are filled afterwards.
+            self._functions[function] = made
+            self.fill(fresh)
+        return self._functions[function]
+
+    def code(
+        self, node: FunctionNode, real: FunctionType, scope: Names | None
+    ) -> tuple[CodeType, dict[str, Any]]:
+        host = real.__code__
+        around = {*owners(scope), *host.co_freevars}.difference(scope.globals if scope else ())
+        return compiled(node, host, host.co_filename, tuple(sorted(around)))
+
+    def closure(
+        self,
+        code: CodeType,
+        constants: dict[str, Any],
+        real: FunctionType,
+        scope: Names | None,
+        kept: Collection[str],
+        assigned: Collection[str],
+    ) -> tuple[Apply, list[Variable]]:
+        """Code that may run later uses the variables in `kept`, and assigns to those in `assigned`.
+
+        Also gives the variables whose cells are still empty.
+        """
+        visible, cells, fresh = owners(scope), list[Any](), list[Variable]()
+        real_cells = dict(zip(real.__code__.co_freevars, real.__closure__ or (), strict=True))
+        for name in code.co_freevars:
+            if name in constants:
+                cells.append(Literal(CellType(constants[name])))
+            elif name not in visible:
+                cells.append(Literal(real_cells[name]))
+            else:
+                variable = visible[name].variables[name]
+                if variable not in self.cells and not isinstance(variable, Cell):
+                    fresh.append(variable)
+                cells.append(self._cell(visible[name], variable, name in kept, name in assigned))
+        used = {n: c for n, c in real_cells.items() if n in code.co_freevars and n not in visible}
+        self.handover.reach.add_code(code, real.__globals__, used)
+        return Apply(_Definition(code, real.__globals__), tuple(cells), (), {}), fresh
+
+    def _cell(self, scope: Names, variable: Variable, is_kept: bool, is_assigned: bool) -> Any:
+        name = variable.name
+        if self.handover.outlasts_assignments:
+            if is_assigned:
+                self.trace.leave_to_python(Cell.key(scope, name, is_volatile=True))
+            elif is_kept and not isinstance(variable, Cell) and scope.may_rebind(name):
+                self.trace.leave_to_python(Cell.key(scope, name, is_volatile=False))
+        if variable not in self.cells:
+            own = variable.cell if isinstance(variable, Cell) else None
+            self.cells[variable] = Apply(_new_cell) if own is None else self.handover.recipe(own)
+        return self.cells[variable]
+
+    def fill(self, variables: Sequence[Variable]) -> None:
+        handover = self.handover
+        for variable in variables:
+            value, bound = variable.value, True
+            if isinstance(value, Maybe):
+                value, bound = value.value, handover.leaf(value.bound, "python")  # type: ignore[assignment]
+            if value is not UNBOUND and value is not DEAD:
+                recipe = handover.shared(value)
+                handover.steps.append(Apply(_fill, self.cells[variable], bound, recipe))

@@ -1,0 +1,188 @@
+"""Hands traced values to Python with their identity, so that each side sees the other's writes.
+
+Something that the function made exists only in the trace. If Python is to have it, the plan notes
+the expression that made it, and the trace starts again. That expression then makes a real object.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from types import BuiltinMethodType, MethodType, MethodWrapperType
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from qiln.ir import INT64, tree
+from qiln.ir.objects import named
+from qiln.trace.guests import plugin_of
+from qiln.trace.libraries import is_own, is_user_class
+from qiln.trace.lists import RunTimeList
+from qiln.trace.merge import describe, window_numbers
+from qiln.trace.objects import Callback, get_attribute
+from qiln.trace.places import Choice, Conflict
+from qiln.trace.python.closures import Closures
+from qiln.trace.python.reach import MUTATORS
+from qiln.trace.python.thunks import Literal
+from qiln.trace.python.values import BoundMethod, Object, Shareable
+from qiln.trace.recipes import Apply, Deferred, Recipe, Recipes
+from qiln.trace.sequences import Hint, Range
+from qiln.trace.statements import Function
+from qiln.trace.steps import Source
+from qiln.trace.tracers import Array, Method, RunTime, Tracer
+
+_WRITTEN_LATER = (
+    "Python may keep this array, and a derivative would have to pass through its memory. "
+    "Give Python a copy of it"
+)
+
+
+def _window(base: Any, numbers: list[int], rank: int, flattened: bool, read_only: bool) -> Any:
+    """A view. `numbers` are its shape, then for each axis of the base a start and the steps."""
+    base, shape = base.reshape(-1) if flattened else base, tuple(numbers[:rank])
+    rows = np.array(numbers[rank:], INT64).reshape(base.ndim, rank + 1)
+    if shape == base.shape and not read_only and (rows == np.eye(rank, rank + 1, 1)).all():
+        return base
+    first = base[(*(slice(start, None) for start in rows[:, 0]), ...)]
+    strides = np.array(base.strides, INT64) @ rows[:, 1:]
+    return as_strided(first, shape, strides.tolist(), writeable=not read_only)
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array
+
+
+@named("last")
+def _last(*values: Any) -> Any:
+    return values[-1]
+
+
+class Handover(Recipes):
+    """With `copies`, the callee only reads, and gets copies of arrays, lists and dicts.
+
+    Unless functions are `kept`, they are called only before the program goes on.
+    """
+
+    outlasts_assignments = True
+    """Whether the program may go on to assign to the variables that Python gets."""
+
+    def __init__(self, copies: bool = False, kept: bool = True) -> None:
+        super().__init__()
+        self.outside, self.reach = self.trace.outside, self.trace.python.reach
+        self.copies, self.kept = copies, kept
+        self.gives = False
+        """Whether a library gets the objects, and may change them at will."""
+        self.may_write = True
+        self.steps: list[Any] = []
+        """What must be done before the recipes are complete."""
+        self.closures = Closures(self)
+        self._recipes: dict[tuple[int, bool], tuple[Any, Any]] = {}
+
+    def complete(self, recipe: Any) -> Any:
+        return Apply(_last, *self.steps, recipe) if self.steps else recipe
+
+    def recipe(self, value: Any) -> Any:
+        key = id(value), self.copies
+        if key not in self._recipes:
+            self._recipes[key] = value, self._recipe(value)
+        return self._recipes[key][1]
+
+    def shared(self, value: Any) -> Any:
+        """The recipe for something that code holds, which is no mere reader."""
+        before, self.copies, self.gives = (self.copies, self.gives), False, False
+        try:
+            return self.recipe(value)
+        finally:
+            self.copies, self.gives = before
+
+    def _recipe(self, value: Any) -> Any:
+        if isinstance(value, Conflict):
+            value.raise_error()
+        if isinstance(value, RunTime):
+            value = value.for_python()
+        if isinstance(value, Array):
+            return self.array(value)
+        is_plain = type(value) in (list, dict) or isinstance(value, RunTimeList)
+        if not (self.copies and is_plain) and (source := self.outside.sources.get(id(value))):
+            return self.outside_object(source)
+        if isinstance(value, Object):
+            return self.leaf(value.operand, "object")
+        if isinstance(value, Tracer | Choice | Range | Deferred | Recipe | tuple | slice):
+            return super().recipe(value)
+        return super().recipe(value) if self.copies and is_plain else self.other(value)
+
+    def outside_object(self, source: Source) -> Any:
+        value = source.value
+        (self.reach.give if self.gives and not self.copies else self.reach.add)(value)
+        if self.outside.is_pinned(source):
+            return Literal(value) if tree.children(value) is not None else value
+        return self.leaf(self.outside.reference(source), "object")
+
+    def other(self, value: Any) -> Any:
+        trace, owner = self.trace, getattr(value, "__self__", None)
+        if isinstance(value, Shareable) and value.home is not None:
+            return self.leaf(value.home, "object")
+        if isinstance(value, Function):
+            return self.closures.function(value)
+        if isinstance(value, Callback | Hint):
+            return self.recipe(value.function if isinstance(value, Callback) else value.items)
+        if isinstance(value, MethodType):
+            return Apply(MethodType, self.shared(value.__func__), self.shared(owner))
+        if isinstance(value, BoundMethod):
+            self.reach.name(value.name)
+            return Apply(getattr, self.shared(value.owner), value.name)
+        if isinstance(value, Method):
+            return Apply(getattr, self.recipe(owner), value.parts[0].rpartition(".")[2])
+        is_known = id(owner) in trace.births or id(owner) in self.outside.sources
+        if isinstance(value, BuiltinMethodType | MethodWrapperType) and is_known:
+            self.reach.mutates |= value.__name__ in MUTATORS
+            return Apply(getattr, self.shared(owner), value.__name__)
+        if isinstance(value, partial):
+            inner, args, given = (get_attribute(value, n) for n in ("func", "args", "keywords"))
+            pairs = {name: self.shared(part) for name, part in given.items()}
+            return Apply(_partial, self.shared(inner), self.shared(args), pairs)
+        if id(value) in trace.births or isinstance(value, RunTime):
+            return self.escape(value, trace.origins.get(id(value)))
+        if tree.children(value) is not None:
+            return super().recipe(value)  # The interpreter made it to hold arguments.
+        if is_own(value) and not callable(value) and not is_user_class(type(value)):
+            return self.escape(value, None)
+        self.reach.add(value)
+        return value
+
+    def escape(self, value: Any, origin: Any) -> None:
+        """Until the trace starts again, None stands in for the value."""
+        trace = self.trace
+        if origin is None or plugin_of(value) or not trace.leave_to_python(origin):
+            trace.refuse(f"Python would need {describe(value)} that only compiled code has")
+
+    def array(self, array: Array) -> Any:
+        trace, storage = self.trace, array.storage
+        if self.copies:
+            return self.leaf(array.read(), "array")
+        if storage.home is not None:
+            return self.view(array, self.leaf(storage.home.operand, "object"))
+        if trace.options.standalone or trace.is_isolated or trace.may_vary(array.read()):
+            # Memory hides a value from its derivative, so Python gets a copy that must stay equal.
+            storage.sealed = storage.sealed or partial(trace.refuse, _WRITTEN_LATER)
+            copy = self.leaf(array.read(), "array")
+            return Apply(_read_only, copy) if self.may_write else copy
+        return self.escape(array, storage.origin)
+
+    def view(self, array: Array, base: Any) -> Any:
+        if array.is_whole and not array.read_only:
+            return base
+        sizes = (*array.extents, *window_numbers(array.position, len(array.extents)))
+        options = len(array.extents), array.flattened, array.read_only
+        return Apply(_window, base, self.sizes(sizes), *options)
+
+    def fresh(self, value: Any) -> Any:
+        """A list or a dict that nothing else refers to yet."""
+        return super().recipe(value)
+
+
+@named("apply_partly")
+def _partial(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    return partial(function, *args, **keywords)

@@ -1,0 +1,129 @@
+"""Runs a statement or an expression that has no native form in Python, at its place.
+
+It becomes a function whose variables are cells. What it assigns comes back as objects, and a
+`break`, a `continue` or a `return` in it comes back as a number.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+from functools import lru_cache
+from types import CellType
+from typing import Any
+
+from qiln.ir import BOOL
+from qiln.trace.expressions import Expressions
+from qiln.trace.liveness import DEFERRED, Jump, bound_names, targets
+from qiln.trace.places import DEAD, UNBOUND, Maybe
+from qiln.trace.python.cells import Cell
+from qiln.trace.python.closures import owners
+from qiln.trace.python.escape import Handover
+from qiln.trace.python.thunks import Invoke
+from qiln.trace.recipes import Apply
+from qiln.trace.tracers import as_operand
+
+_WRAPPER = """
+def statement():
+    for _qiln_once in (0,):
+        BODY
+        return NONE
+    else:
+        return CONTINUE
+    return BREAK
+"""
+
+
+class _OwnScope(ast.NodeTransformer):
+    """The wrapper declares the variables, and Python does not let those be annotated."""
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+        plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
+        return ast.copy_location(plain, node)
+
+    def visit_Global(self, node: ast.stmt) -> ast.stmt:
+        return ast.copy_location(ast.Pass(), node)
+
+    def visit_FunctionDef(self, node: ast.stmt) -> ast.stmt:
+        return node
+
+    visit_Nonlocal = visit_Global
+    visit_ClassDef = visit_AsyncFunctionDef = visit_FunctionDef
+
+
+@lru_cache(maxsize=1024)
+def _wrapped(node: ast.stmt | ast.expr, name: str, globals: frozenset[str]) -> ast.FunctionDef:
+    function = ast.parse(_WRAPPER).body[0]
+    assert isinstance(function, ast.FunctionDef)
+    for part in ast.walk(function):
+        ast.copy_location(part, node)
+        if isinstance(part, ast.Return):
+            part.value = ast.copy_location(ast.Constant(Jump[part.value.id]), node)  # type: ignore[union-attr,arg-type]
+    own = _OwnScope().visit(copy.deepcopy(node))
+    body = own if isinstance(own, ast.stmt) else ast.copy_location(ast.Return(own), node)
+    function.body[0].body[0] = body  # type: ignore[attr-defined]
+    for kind, names in ((ast.Nonlocal, bound_names(node) - globals), (ast.Global, globals)):
+        function.body[:0] = [ast.copy_location(kind(sorted(names)), node)] * bool(names)
+    function.name = name if name.isidentifier() else "statement"
+    return function
+
+
+def _jump(result: Any) -> int:
+    return result.value if isinstance(result, Jump) else Jump.RETURN.value
+
+
+def _is_bound(cell: CellType) -> bool:
+    return cell != CellType()
+
+
+def _contents(cell: CellType) -> Any:
+    return cell.cell_contents if _is_bound(cell) else None
+
+
+def _label(node: ast.stmt | ast.expr) -> str:
+    first, *rest = ast.unparse(node).split("\n")
+    text = first.rstrip(":") if rest else first
+    return f"`{text if len(text) < 60 else text[:56] + ' ...'}`"
+
+
+def outline(
+    scope: Expressions,
+    node: ast.stmt | ast.expr,
+    reason: str,
+    before: frozenset[str] | None = None,
+    after: frozenset[str] | None = None,
+) -> tuple[Any, Any]:
+    """Gives the value and the number of its `Jump`. `before` and `after` are the live names."""
+    trace, visible, handover = scope.trace, owners(scope), Handover()
+    if trace.circuits:
+        trace.refuse(f"{_label(node)} cannot be compiled in a circuit. Move it outside")
+
+    def is_live(name: str, live: frozenset[str] | None) -> bool:
+        return live is None or name in live or visible[name] is not scope
+
+    closures, assigned = handover.closures, sorted(bound_names(node) & visible.keys())
+    wrapper = _wrapped(node, scope.name, frozenset(scope.globals))
+    code, constants = closures.code(wrapper, scope.function, scope)
+    nested = [n for part in ast.walk(node) if isinstance(part, DEFERRED) for n in ast.walk(part)]
+    kept = {n.id for n in nested if isinstance(n, ast.Name)}
+    rebound = {name for n in nested if isinstance(n, ast.Nonlocal) for name in n.names}
+    function, fresh = closures.closure(code, constants, scope.function, scope, kept, rebound)
+    closures.fill([variable for variable in fresh if is_live(variable.name, before)])
+
+    call = Invoke(function, (), {})
+    results: list[tuple[Any, Any]] = [(call, object), (Apply(_jump, call), int)]
+    variables = [visible[name].variables[name] for name in assigned if is_live(name, after)]
+    for variable in variables:
+        cell = closures.cells[variable]
+        results += [(Apply(_contents, cell), object), (Apply(_is_bound, cell), bool)]
+    trace.python.announce(_label(node), reason)
+    value, jump, *rest = trace.python.emit(_label(node), handover, call, results)
+
+    sure = frozenset().union(*map(targets, node.targets if isinstance(node, ast.Assign) else ()))
+    unbinds = any(isinstance(n, ast.Delete | ast.ExceptHandler) for n in ast.walk(node))
+    for variable, new, bound in zip(variables, rest[::2], rest[1::2], strict=True):
+        old = new if isinstance(variable, Cell) and variable.is_volatile else variable.value
+        was_bound = not (old is UNBOUND or old is DEAD or isinstance(old, Maybe) or unbinds)
+        is_bound = variable.name in sure or (was_bound and is_live(variable.name, before))
+        variable.assign(new if is_bound else Maybe(as_operand(bound, BOOL), new))
+    return value, jump

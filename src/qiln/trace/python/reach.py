@@ -1,0 +1,193 @@
+"""What Python code can get at from the objects that it is given, and what it may change there.
+
+This is a forecast from the objects as they are while compiling. What it says may change is read
+from Python each time. The rest is read once, and checked after each call, so a wrong forecast never
+gives a wrong result.
+"""
+
+from __future__ import annotations
+
+import dis
+import gc
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qiln.trace.guests import plugin_of
+from qiln.trace.libraries import is_own, is_user_class, is_user_function
+from qiln.trace.purity import CONTAINERS, is_constant, is_reporter
+from qiln.trace.source import nested_code
+
+_MOST_OBJECTS, _MOST_ITEMS = 20_000, 200
+MUTATORS = frozenset(
+    """add append appendleft clear discard extend heappop heappush insert insort pop popitem popleft
+    remove reverse setdefault shuffle sort update""".split()  # noqa: SIM905
+)
+
+
+class Uses(NamedTuple):
+    """What some code names, and what it assigns to. It `mutates` if it may change a container."""
+
+    names: frozenset[str]
+    attributes: frozenset[str]
+    globals: frozenset[str]
+    cells: frozenset[str]
+    mutates: bool
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in nested_code(code):
+        yield from _instructions(inner)
+
+
+@lru_cache(maxsize=1024)
+def uses_of(code: CodeType) -> Uses:
+    instructions = list(_instructions(code))
+
+    def written(target: str) -> frozenset[str]:
+        opcodes = f"STORE_{target}", f"DELETE_{target}"
+        return frozenset(i.argval for i in instructions if i.opname in opcodes)
+
+    names = frozenset(i.argval for i in instructions if isinstance(i.argval, str))
+    in_place = any(i.opname == "BINARY_OP" and i.argrepr in ("+=", "|=") for i in instructions)
+    return Uses(
+        names,
+        names if names & {"setattr", "__dict__", "vars"} else written("ATTR"),
+        names if "globals" in names else written("GLOBAL"),
+        written("DEREF").intersection(code.co_freevars),
+        bool(written("SUBSCR") or written("SLICE") or names & MUTATORS or in_place),
+    )
+
+
+class Reach:
+    def __init__(self) -> None:
+        self.objects: dict[int, Any] = {}
+        self.given: set[int] = set()
+        """The objects that a library gets as they are, and may do anything to."""
+        self.attributes: set[str] = set()
+        self.variables: set[tuple[int, str]] = set()
+        """The globals and cells that may be assigned, by the `id` of their dict or cell."""
+        self.mutates = False
+        self.sees_arrays = False
+        """Whether it may get at an array from outside."""
+        self.sees_plugin = False
+        self._names: set[str] = set()
+        self._members: dict[str, list[Any]] = {}
+        """The methods and the members of modules that no code has named so far."""
+        self._todo: list[Any] = []
+
+    def may_assign(self, owner: Any, name: str) -> bool:
+        if (id(owner), name) in self.variables or id(owner) in self.given:
+            return True
+        if isinstance(owner, dict | CellType) or id(owner) not in self.objects:
+            return False
+        is_librarys = not is_user_class(owner if isinstance(owner, type) else type(owner))
+        is_plain = type(owner).__name__.endswith("Namespace") or isinstance(owner, ModuleType)
+        return name in self.attributes or (is_librarys and not is_plain and not callable(owner))
+
+    def may_change(self, container: Any) -> bool:
+        if type(container) not in CONTAINERS:
+            fields = getattr(container, "__dataclass_fields__", ())
+            return any(self.may_assign(container, name) for name in fields)
+        return id(container) in self.given or (self.mutates and id(container) in self.objects)
+
+    def give(self, value: Any) -> None:
+        self.given.add(id(value))
+        if is_user_class(type(value)):
+            self._name({name for base in type(value).__mro__ for name in vars(base)})
+        self.add(value)
+
+    def add(self, value: Any) -> None:
+        self._todo.append(value)
+        while self._todo:
+            value = self._todo.pop()
+            if id(value) in self.objects or is_constant(value):
+                continue
+            if len(self.objects) > _MOST_OBJECTS:
+                self.sees_arrays = True
+                self._todo.clear()
+                return
+            self.objects[id(value)] = value
+            self._visit(value)
+
+    def name(self, method: str) -> None:
+        self._name({method})
+        self.add(None)
+
+    def add_code(self, code: CodeType, names: dict[str, Any], cells: dict[str, CellType]) -> None:
+        self._code(code, names, cells)
+        self.add(None)
+
+    def _code(self, code: CodeType, names: dict[str, Any], cells: dict[str, CellType]) -> None:
+        uses = uses_of(code)
+        self.attributes |= uses.attributes
+        self.mutates |= uses.mutates
+        self.variables.update((id(names), name) for name in uses.globals)
+        self.variables.update((id(cells[n]), "cell_contents") for n in uses.cells if n in cells)
+        self._todo += [*cells.values(), *(names[name] for name in uses.names if name in names)]
+        self._name(uses.names)
+
+    def _name(self, names: set[str] | frozenset[str]) -> None:
+        self._names |= names - {"__init__"}
+        for name in self._names & self._members.keys():
+            self._todo += self._members.pop(name)
+
+    def _offer(self, members: Any) -> None:
+        """A method is reached once some code names it, or at once if Python calls it unasked."""
+        for name, member in list(members.items()):
+            is_implicit = name.endswith("__") and name != "__init__" and callable(member)
+            if name in self._names or is_implicit:
+                self._todo.append(member)
+            else:
+                self._members.setdefault(name, []).append(member)
+
+    def _visit(self, value: Any) -> None:
+        self.sees_plugin |= plugin_of(value) is not None
+        if isinstance(value, np.ndarray):
+            self.sees_arrays = True
+        elif is_user_function(value):
+            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            self._code(value.__code__, value.__globals__, dict(cells))
+            self._todo += [value.__defaults__, value.__kwdefaults__]
+        elif isinstance(value, FunctionType):
+            self._todo += [*(value.__closure__ or ()), getattr(value, "__wrapped__", None)]
+        elif isinstance(value, ModuleType):
+            self.sees_plugin |= value.__name__.startswith("pennylane")
+            self._offer({k: v for k, v in vars(value).items() if _is_users(v)})
+        elif isinstance(value, type):
+            for base in filter(is_user_class, value.__mro__):
+                self.objects[id(base)] = base
+                self._offer(vars(base))
+        elif isinstance(value, CellType):
+            with suppress(ValueError):
+                self._todo.append(value.cell_contents)
+        elif isinstance(value, MethodType):
+            self._todo += [value.__func__, value.__self__]
+        elif isinstance(value, BuiltinMethodType):
+            self.mutates |= value.__name__ in MUTATORS
+            self._todo += [] if isinstance(value.__self__, ModuleType) else [value.__self__]
+        elif is_own(value) and not is_user_class(type(value)):
+            self._todo.append(getattr(value, "__wrapped__", None))
+        elif not is_reporter(type(value)):
+            self._visit_object(value)
+
+    def _visit_object(self, value: Any) -> None:
+        kind = type(value)
+        if kind is dict and "__builtins__" in value:
+            return  # A module's globals, which a generator or a frame holds.
+        held = gc.get_referents(value)
+        self._todo += [kind, *held[:_MOST_ITEMS], *held[_MOST_ITEMS:][-_MOST_ITEMS:]]
+        # A library's object may come to hold an array by the next call.
+        is_plain = kind in CONTAINERS or isinstance(value, tuple | property) or callable(value)
+        self.sees_arrays |= not (is_plain or is_user_class(kind))
+
+
+def _is_users(value: Any) -> bool:
+    if isinstance(value, type):
+        return is_user_class(value)
+    return is_user_function(value) or type(value) in CONTAINERS or is_user_class(type(value))

@@ -1,0 +1,134 @@
+"""Turns recipes into the Python function that a `host` op calls.
+
+Following a recipe at each call would take several microseconds, so it is compiled to straight-line
+code. That code holds only generated names: the user's objects and strings are default arguments.
+It claims the user's file, line and globals, which is what a warning or a log record then shows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any
+
+from qiln.ir import Location, tree
+from qiln.trace.recipes import Apply, Pick, Recipe, make
+from qiln.trace.source import nested_code
+
+_NO_COLUMNS = bytes([0x80 | 13 << 3 | 7, 0])
+"""An entry of a line table: eight code units, on the same line."""
+
+
+class Invoke(Recipe):
+    """A call whose function may itself be a recipe."""
+
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, tuple(args), kwargs
+
+    def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
+        function, args, kwargs = make((self.function, self.args, self.kwargs), values, made)
+        return function(*args, **kwargs)
+
+
+class Literal(Recipe):
+    """This very object, even if it is a container."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
+        return self.value
+
+
+class Item(Recipe):
+    def __init__(self, items: Any, index: int) -> None:
+        self.items, self.index = items, index
+
+    def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
+        return make(self.items, values, made)[self.index]
+
+
+class _Irregular(Exception):
+    """Part of the recipe has no straight-line form."""
+
+
+def _is_made(recipe: Any) -> bool:
+    return isinstance(recipe, Recipe) or tree.children(recipe) is not None
+
+
+def _follow(recipes: Literal, *values: Any) -> Any:
+    return make(recipes.value, values, {})[-1]
+
+
+class _Writer:
+    def __init__(self, count: int) -> None:
+        self.params = [f"v{k}" for k in range(count)]
+        self.constants: list[Any] = []
+        self.lines: list[str] = []
+        self.names: dict[int, str] = {}
+
+    def constant(self, value: Any) -> str:
+        self.constants.append(value)
+        return f"c{len(self.constants) - 1}"
+
+    def name(self, recipe: Any) -> str:
+        if isinstance(recipe, tree.Leaf):
+            return self.params[recipe.position]
+        if isinstance(recipe, Literal):
+            return self.constant(recipe.value)
+        if not _is_made(recipe):
+            return self.constant(recipe)
+        if id(recipe) not in self.names:
+            text = self.expression(recipe)
+            self.names[id(recipe)] = f"t{len(self.names)}"
+            self.lines.append(f"{self.names[id(recipe)]} = {text}")
+        return self.names[id(recipe)]
+
+    def listed(self, recipes: Sequence[Any]) -> str:
+        return "".join(f"{self.name(recipe)}, " for recipe in recipes)
+
+    def mapping(self, recipes: dict[Any, Any]) -> str:
+        pairs = (f"{self.constant(key)}: {self.name(part)}" for key, part in recipes.items())
+        return f"{{{', '.join(pairs)}}}"
+
+    def expression(self, recipe: Any) -> str:
+        if isinstance(recipe, Invoke):
+            function, args = self.name(recipe.function), self.listed(recipe.args)
+            named = f"**{self.mapping(recipe.kwargs)}" if recipe.kwargs else ""
+            return f"{function}({args}{named})"
+        if type(recipe) is Apply:
+            return f"{self.constant(recipe.function)}({self.listed(recipe.args)})"
+        if isinstance(recipe, Item):
+            return f"{self.name(recipe.items)}[{recipe.index}]"
+        if type(recipe) in (tuple, list):
+            return ("({})" if type(recipe) is tuple else "[{}]").format(self.listed(recipe))
+        if type(recipe) is dict:
+            return self.mapping(recipe)
+        if isinstance(recipe, Pick) and not any(map(_is_made, recipe.options)):
+            return f"({self.listed(recipe.options)})[{self.name(recipe.index)}]"
+        raise _Irregular
+
+
+@lru_cache(maxsize=1024)
+def _code(text: str) -> CodeType:
+    (code,) = nested_code(compile(text, "<thunk>", "exec", dont_inherit=True))
+    return code.replace(co_linetable=_NO_COLUMNS * (len(code.co_code) // 16 + 1))
+
+
+def thunk(
+    count: int, steps: Sequence[Any], results: Sequence[Any], at: Location, names: dict[str, Any]
+) -> Callable[..., Sequence[Any]]:
+    """A function of `count` values that makes the `steps` in order, and gives the `results`."""
+    writer = _Writer(count)
+    try:
+        writer.listed(steps)
+        writer.lines.append(f"return ({writer.listed(results)})")
+    except _Irregular:
+        writer = _Writer(count)
+        given = [writer.constant(Literal([*steps, list(results)])), *writer.params]
+        writer.lines.append(f"return {writer.constant(_follow)}({', '.join(given)})")
+    params = [*writer.params, *(f"c{k}" for k in range(len(writer.constants)))]
+    code = _code(f"def run({', '.join(params)}): {'; '.join(writer.lines)}")
+    code = code.replace(co_filename=at.file, co_firstlineno=at.line, co_name=at.function)
+    return FunctionType(code, names, at.function, tuple(writer.constants))
