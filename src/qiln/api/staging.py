@@ -22,8 +22,11 @@ from qiln.ir import Cloning, Node, Op, Operand, Region, Var, is_inexact, tree
 from qiln.numpy.operands import is_ordered, new_array
 from qiln.trace import Limits, Options
 from qiln.trace.context import Stream, current
+from qiln.trace.foreign import adopt
 from qiln.trace.objects import Interpreted, call, held_by
 from qiln.trace.places import born
+from qiln.trace.python import conversions
+from qiln.trace.python.values import Object
 from qiln.trace.tracers import Array, Scalar, is_weak
 
 Rule = Callable[..., Any]
@@ -169,6 +172,10 @@ class Span:
         self.replace([Node(op, operands, results, (), [region], current().location)])
 
 
+def _as_real(leaf: Any) -> Any:
+    return conversions.real(leaf) if isinstance(leaf, Object) else leaf
+
+
 class Recording(Span):
     """A call whose arguments at `positions` are differentiated. `variables` are their leaves."""
 
@@ -192,6 +199,8 @@ class Recording(Span):
         trace.order, trace.open_derivatives = trace.order + 1, trace.open_derivatives + 1
         try:
             self.result = call(function, list(given.values()), kwargs)
+            if any(isinstance(leaf, Object) for leaf in tree.leaves(self.result)):
+                self.result = adopt(tree.map_leaves(_as_real, self.result))
         finally:
             trace.order, trace.open_derivatives = trace.order - 1, trace.open_derivatives - 1
             trace.perturbed.difference_update(self.variables)

@@ -16,7 +16,6 @@ import pennylane as qml
 from qiln.ir import tree
 from qiln.ir.guards import Action
 from qiln.plugin.session import session
-from qiln.plugin.snapshots import guard_contents, is_graph
 from qiln.plugin.wires import Wire
 from qiln.quantum.arrays import known
 from qiln.trace.context import current
@@ -26,7 +25,6 @@ from qiln.trace.libraries import is_user_class, is_user_function
 from qiln.trace.lists import RunTimeList
 from qiln.trace.objects import Handle, Inlined, Interpreted, call, held_by
 from qiln.trace.places import Conflict, born
-from qiln.trace.python import conversions
 from qiln.trace.python.values import Object, is_code, is_opaque
 from qiln.trace.recipes import spelled
 from qiln.trace.sequences import Range
@@ -95,7 +93,7 @@ def given(value: Any) -> Any:
     if isinstance(value, Tracer):
         return known(value)
     if isinstance(value, Object):
-        return conversions.real(value)
+        current().refuse("PennyLane cannot take an object that Python makes only at run time")
     if isinstance(value, Conflict):
         value.raise_error()
     if isinstance(value, Range):
@@ -117,10 +115,7 @@ def given(value: Any) -> Any:
     if tree.children(value) is not None:
         return _rebuilt(value, given)
     outside = current().outside
-    if outside.holds(value) and (is_graph(value) or hasattr(value, "tocsr")):
-        outside.pin(value)
-        guard_contents(outside.sources[id(value)])
-    elif outside.holds(value) and not is_code(value) and not isinstance(value, enum.Enum):
+    if outside.holds(value) and not is_code(value) and not isinstance(value, enum.Enum):
         _guard_for_pennylane(outside.sources[id(value)])
     return spelled(value)
 

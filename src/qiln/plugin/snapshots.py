@@ -13,6 +13,7 @@ from qiln.plugin import internals
 from qiln.trace.context import current
 from qiln.trace.guests import plugin_of
 from qiln.trace.libraries import is_user_class, is_user_function
+from qiln.trace.passive import is_graph, snapshot
 from qiln.trace.source import nested_code
 from qiln.trace.steps import Source
 
@@ -22,14 +23,6 @@ _FIXED = qml.wires.Wires | qml.measurements.Shots
 
 def _names(code: Any) -> set[str]:
     return set(code.co_names).union(*map(_names, nested_code(code)))
-
-
-def _graph_text(graph: Any) -> str:
-    return repr((list(graph.nodes(data=True)), list(graph.edges(data=True))))
-
-
-def is_graph(value: Any) -> bool:
-    return any(base.__module__.startswith("networkx.") for base in type(value).__mro__)
 
 
 class Snapshot:
@@ -50,7 +43,7 @@ class Snapshot:
             and all(cell.cell_contents is value for cell, value in self.cells)
             and all(_are_same(_items(holder), items) for holder, items in self.containers)
             and all(array.tobytes() == data for array, data in self.arrays)
-            and all(_graph_text(graph) == text for graph, text in self.graphs)
+            and all(snapshot(graph) == text for graph, text in self.graphs)
         )
 
     def _note(self, names: Any, keys: Any) -> None:
@@ -94,7 +87,7 @@ class Snapshot:
         elif isinstance(value, qml.tape.QuantumScript):
             self._visit((value.operations, value.measurements))
         elif is_graph(value):
-            self.graphs.append((value, _graph_text(value)))
+            self.graphs.append((value, snapshot(value)))
         elif type(value).__module__.startswith("scipy.sparse"):
             self._note(vars(value), ("data", "indices", "indptr"))
         elif _is_record(value):
@@ -153,6 +146,6 @@ def _are_same(first: list[Any], second: list[Any]) -> bool:
 
 
 def guard_contents(source: Source) -> None:
-    snapshot = Snapshot(source.value)
-    if snapshot.members or snapshot.containers or snapshot.arrays or snapshot.graphs:
-        current().outside.guard(source, snapshot)
+    state = Snapshot(source.value)
+    if state.members or state.containers or state.arrays or state.graphs:
+        current().outside.guard(source, state)

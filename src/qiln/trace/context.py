@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 
 
 _SHORT = 8
+_MOST_SPECIALISATIONS = 256
+"""After so many variants, Python runs the code that needs a value instead."""
 _CAPTURED_ORDER = 2
 _OUTSIDE = Effect.HOST | Effect.READS
 
@@ -256,7 +258,7 @@ class Trace(Builder):
     @property
     def is_isolated(self) -> bool:
         """Whether this code may be left out or run again, as a custom derivative's rule may."""
-        return bool(self.order) and any(scope.selector is TRUE for scope in self.scope.chain())
+        return any(scope.selector is TRUE for scope in self.scope.chain())
 
     def leave_to_python(self, key: Hashable, reason: str = "") -> bool:
         """Plan that for the next attempt. Tells whether that is news."""
@@ -420,7 +422,12 @@ class Trace(Builder):
         for scope in reversed(list(self.scope.chain())):
             if scope in loops:
                 self.unroll(scope.loop, error)
-        if loops or not keys.isdisjoint(self.plan.static):
+        is_endless = self.outside.history.specialisations >= _MOST_SPECIALISATIONS
+        if (
+            loops
+            or not keys.isdisjoint(self.plan.static)
+            or (keys and is_endless and not self.needs_native)
+        ):
             raise error
         if keys:
             self.plan.static |= keys

@@ -12,6 +12,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,12 +21,15 @@ import numpy as np
 from qiln.ir import CompileError, tree
 from qiln.trace.context import Retrace, Scope, are_short, current
 from qiln.trace.libraries import is_own, is_user_class
-from qiln.trace.lists import make_run_time
+from qiln.trace.lists import RunTimeList, make_run_time
+from qiln.trace.passive import is_passive, is_passive_call
 from qiln.trace.places import born
 from qiln.trace.purity import CONTAINERS, VIEWS, Purity, is_freezable, purity_of
 from qiln.trace.python.reach import MUTATORS
 from qiln.trace.python.values import has_own_operators, is_known, is_opaque, parts_of
-from qiln.trace.tracers import RunTime, Tracer, constant_array, holds_tracer
+from qiln.trace.recipes import Deferred
+from qiln.trace.sequences import Range
+from qiln.trace.tracers import Array, RunTime, Tracer, constant_array, holds_tracer
 
 __all__ = ["is_user_class"]
 
@@ -52,7 +56,8 @@ def adopt(value: Any) -> Any:
         if any(new is not old for new, old in zip(parts, items.values(), strict=True)):
             value = tree.assemble(type(value), list(items), parts)
         return value if isinstance(value, tuple) else born(value)
-    return born(value) if isinstance(value, (SimpleNamespace, *STATEFUL, *VIEWS)) else value
+    is_mutable = isinstance(value, (SimpleNamespace, *STATEFUL, *VIEWS)) or is_passive(value)
+    return born(value) if is_mutable else value
 
 
 def birth_for_writing(value: Any) -> Scope:
@@ -144,7 +149,7 @@ def is_key_known(key: Any) -> bool:
 def _operands(value: Any) -> list[Any]:
     if isinstance(value, Tracer):
         return [] if value.extents else [value.read()]
-    return list(value.call.operands) if "call" in getattr(value, "__dict__", ()) else []
+    return list(value.call.operands) if isinstance(value, Deferred) else []
 
 
 def _takes_now(purity: Purity, subject: Any, values: Sequence[Any], has_key: bool) -> bool:
@@ -178,6 +183,10 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     owns = id(owner) in trace.births and isinstance(owner, (*CONTAINERS, *VIEWS, Iterator))
     purity, subject, rest = purity_of(function, owns), owner if owns else None, args
     name = getattr(function, "__name__", "")
+    if purity is None and is_passive_call(function):
+        return _call_passive(function, owner, args, kwargs)
+    if name in _IN_PLACE and args and is_passive(args[0]):
+        return trace.python.call(function, args, kwargs)
     if not owns and args and type(args[0]) in (*CONTAINERS, tuple):
         subject, rest = args[0], args[1:]
         is_search = function is operator.contains and not isinstance(subject, dict)
@@ -197,6 +206,8 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     if purity is Purity.COMPARES:
         given = [_checked(value) if isinstance(value, Iterator) else value for value in args]
     result = _run(function, owner, given, kwargs, args)
+    if function is operator.getitem:
+        part_of(args[0], result)
     if purity is Purity.COPIES:
         for part in parts_of(result) if tree.children(result) else [result]:
             if is_user_class(type(part)) and not isinstance(part, tuple):
@@ -207,6 +218,35 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         if isinstance(made, dict) and name != "getitem" and not is_known(tuple(made)):
             trace.refuse("only Python can hash these keys")
     return result
+
+
+def _call_passive(function: Any, owner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    trace, values = current(), [*args, *kwargs.values()]
+    tracers = [part for part in parts_of(values) if isinstance(part, RunTime)]
+    is_fixed = all(isinstance(t, Tracer) and trace.is_constant(t.read()) for t in tracers)
+    if (
+        not is_fixed
+        or not is_known(values)
+        or any(callable(v) and not is_passive(v) and not isinstance(v, type) for v in values)
+    ):
+        return trace.python.call(function, args, kwargs)
+    args, kwargs = tree.map_leaves(_as_constant, (tuple(args), kwargs))
+    return part_of(owner, _run(function, owner, args, kwargs))
+
+
+def _as_constant(value: Any) -> Any:
+    return value.concrete("this call") if isinstance(value, Tracer) else value
+
+
+def part_of(owner: Any, value: Any) -> Any:
+    """What a passive object gives may be a part of it, which the trace then must not change."""
+    trace = current()
+    for part in parts_of(value) if is_passive(owner) else ():
+        if isinstance(part, Array):
+            part.storage.sealed = partial(trace.refuse, f"this array is a {type(owner).__name__}'s")
+        elif id(part) in trace.births and not isinstance(part, Iterator):
+            trace.frozen.add(id(part))
+    return value
 
 
 _KEYED = ("getitem", "setitem", "delitem", "contains", "get", "pop", "setdefault", "add", "discard")
@@ -231,8 +271,13 @@ def _run(
             raise
         except Exception as error:
             is_traced = holds_tracer(values) and not is_own(function)
-            if not (is_traced and isinstance(error, TypeError | AttributeError)):
-                trace.suspects.append((error, None))
+            is_operator = getattr(function, "__module__", None) == "_operator"
+            if is_traced and isinstance(error, TypeError | AttributeError):
+                if not is_operator or any(
+                    isinstance(v, Deferred | RunTimeList | Range) for v in values
+                ):
+                    trace.refuse("it cannot take a value that is known only at run time")
+            trace.suspects.append((error, None))
             raise
     if trace.guest:
         trace.guest.settle()

@@ -58,8 +58,8 @@ def _run_without_source(
     names: dict[str, Any] = {"__builtins__": vars(builtins)}
     for owner, instruction in _instructions(code):
         name = instruction.argval
-        if instruction.opname in ("PUSH_EXC_INFO", "IMPORT_NAME"):
-            trace.refuse(f"its try, with or import cannot be compiled. {why}")
+        if instruction.opname in ("PUSH_EXC_INFO", "IMPORT_NAME", "LOAD_BUILD_CLASS"):
+            trace.refuse(f"its try, with, import or class cannot be compiled. {why}")
         if instruction.opname == "LOAD_GLOBAL":
             value = outside.global_of(function, name).get()
             if value is not UNBOUND:

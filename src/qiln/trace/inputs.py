@@ -30,10 +30,11 @@ from qiln.ir import (
 )
 from qiln.ir.guards import MISSING, Action, Input, Layout
 from qiln.trace.array_likes import converted, stands_for_array
-from qiln.trace.context import Trace
+from qiln.trace.context import Retrace, Trace
 from qiln.trace.guests import guest_of
 from qiln.trace.libraries import is_user_class
 from qiln.trace.lists import RunTimeList, made
+from qiln.trace.passive import is_passive
 from qiln.trace.places import UNBOUND, born
 from qiln.trace.purity import is_constant
 from qiln.trace.python.shared import INPUTS, Home
@@ -54,6 +55,7 @@ from qiln.trace.tracers import (
 )
 
 Axes = Mapping[int, str]
+_LONG = 200
 _BY_VALUE = (str, bytes, range, slice)
 
 
@@ -66,6 +68,8 @@ class History:
 
     def __init__(self) -> None:
         self._seen: dict[str, str | None] = {}
+        self.specialisations = 0
+        """How many variants have been compiled for the value of an input."""
         self.in_python: set[Hashable] = set()
         """What calls have shown must be left to Python."""
 
@@ -148,6 +152,19 @@ class Inputs(Steps):
         """In the plan if the object is to have no stand-in."""
         return "outside", source.name
 
+    def read_key(self, source: Source) -> Hashable:
+        """In the plan if a long list is read. One that is only appended to needs no stand-in."""
+        return "read", source.name
+
+    def note_read(self, source: Source) -> None:
+        is_on_trial = self.key_of(source) not in self.trace.plan.in_python
+        if (
+            type(source.value) is list
+            and is_on_trial
+            and self.trace.leave_to_python(self.read_key(source))
+        ):
+            raise Retrace
+
     def stand_ins(self) -> Iterator[Source]:
         yield from (self.sources[id(copy)] for copy, _ in self.copies)
         yield from (source for source, _ in self.sets)
@@ -205,6 +222,8 @@ class Inputs(Steps):
         value, plan = source.value, self.trace.plan
         if plan.in_python and self.key_of(source) in plan.in_python:
             return True
+        if type(value) is list and len(value) > _LONG and not self.trace.options.standalone:
+            return self.read_key(source) not in plan.in_python
         if type(value) is np.ndarray:
             is_copied = INPUTS in plan.in_python and _needs_copy(value)
             return not self._has_dtype(source, "an array") or is_copied
@@ -386,7 +405,7 @@ class Inputs(Steps):
             self.sets.append((source, stand_in))
             self.by_type.append(source)
             return stand_in
-        if is_user_class(type(value)) or is_opaque(value):
+        if is_user_class(type(value)) or is_opaque(value) or is_passive(value):
             self.step(Action.HAS_TYPE, source, type(value))
             self.by_type.append(source)
             return value

@@ -31,10 +31,11 @@ from qiln.ir.guards import Action
 from qiln.trace.array_likes import is_converted_by, is_numpys, offers_array
 from qiln.trace.choices import each_kind, each_object, resolved, select, shared_class
 from qiln.trace.context import current
-from qiln.trace.foreign import adopt, birth_for_writing, call_library
+from qiln.trace.foreign import adopt, birth_for_writing, call_library, part_of
 from qiln.trace.guests import guest_of
 from qiln.trace.libraries import is_own, is_user_class, is_user_function
 from qiln.trace.packing import packed_attribute
+from qiln.trace.passive import is_passive
 from qiln.trace.places import DEAD, UNBOUND, Choice, Member, Place, born
 from qiln.trace.purity import (
     CALLS_FIRST,
@@ -48,6 +49,7 @@ from qiln.trace.python import conversions
 from qiln.trace.python.values import (
     BoundMethod,
     Object,
+    Shareable,
     holds_opaque,
     is_code,
     is_generated,
@@ -193,6 +195,8 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         is_compilable = hasattr(function, "__wrapped__") and not isinstance(function, type)
         if is_compilable and not trace.needs_native and _has_object([*args, *kwargs.values()]):
             return trace.python.call(function, args, kwargs, "its arguments are Python's objects")
+        if trace.circuits and not is_compilable:
+            args, kwargs = conversions.for_gate(args, kwargs)
         with trace.boundary(getattr(function, "applies_gates", False)):
             return function(*args, **kwargs)
     if isinstance(function, Object):
@@ -217,6 +221,8 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         plain = isinstance(inner, FunctionType | Interpreted)
         return call(inner if plain else held_by(function, "__wrapped__"), args, kwargs)
     if not is_user_function(function) and (guest := guest_of(function)):
+        if trace.circuits:
+            args, kwargs = conversions.for_gate(args, kwargs)
         with trace.boundary(is_circuit=True):
             return _with_choices_made(partial(guest.call, function), args, kwargs)
     if isinstance(function, FunctionType) and "dispatch" in vars(function) and args:
@@ -294,6 +300,8 @@ def _call_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     if known or isinstance(owner, RunTime | BaseException | str):
         if _takes_python(function, values):
             return trace.python.call(function, args, kwargs)
+        if isinstance(owner, Shareable) and not _accepts(function, args, kwargs):
+            return trace.python.call(function, args, kwargs)
         if isinstance(owner, RunTime | BaseException):
             return function(*args, **kwargs)
     if known and function in ALWAYS:
@@ -318,7 +326,7 @@ def _call_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     purity = purity_of(function, owns=id(owner) in trace.births)
     is_ours = is_own(function.__func__ if isinstance(function, MethodType) else function)
     if purity is None and not is_ours:
-        return trace.python.call(function, args, kwargs)
+        return call_library(function, args, kwargs)
     if purity in (Purity.ITERATES, Purity.COMPARES) and not kwargs.keys() - {"key", "strict"}:
         args = [_iterable(function, value) for value in args]
     if args and any(function is each for each in CALLS_FIRST):
@@ -334,6 +342,14 @@ def _call_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     return call_library(
         function, list(map(spelled, args)), {k: spelled(v) for k, v in kwargs.items()}
     )
+
+
+def _accepts(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def _traced(value: Any) -> Any:
@@ -542,6 +558,8 @@ def get_attribute(value: Any, name: str) -> Any:
         return _bound(found, None, value) if is_user_class(value) else found
     if is_opaque(value):
         return _attribute_of_library(value, name)
+    if is_passive(value):
+        return part_of(value, adopt(getattr(value, name)))
     if isinstance(value, enum.Enum) and name in ("name", "value"):
         return outside.attribute(value, f"_{name}_").get()
     if not is_user_class(kind):
@@ -688,6 +706,8 @@ def _assign_plainly(value: Any, name: str, new: Any) -> None:
 
 def _is_set_in_python(value: Any, name: str) -> bool:
     kind = type(value)
+    if is_passive(value):
+        return True
     if is_opaque(value):
         is_plain = _inherits(kind, "__setattr__")
         return not (is_plain and _is_stored(value, name))

@@ -84,7 +84,7 @@ class Outside(Inputs):
         self.changed_in_python: list[str] = []
         self.packs: dict[Hashable, Any] = {}
         self.converted: list[Source] = []
-        """The objects that are turned into arrays as the call starts."""
+        """The objects that are read whole as the call starts, as to make an array of one."""
         self.home: dict[str, Any] | None = None
         """The globals of the function that is being compiled."""
         self._reads: dict[Hashable, Any] = {}

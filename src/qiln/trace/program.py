@@ -79,6 +79,7 @@ def trace_call(
         token = active.set(trace)
         try:
             if (traced := _attempt(trace, function, arguments, keywords, history)) is not None:
+                history.specialisations += bool(traced.specialised)
                 return traced
         except Retrace:
             pass
@@ -241,6 +242,9 @@ def _attempt(
         )
         raise CompileError(message, start) from error
     faults.require_no_doubts(program.body)
+    for name, (location, runs_in, _) in trace.fallbacks.items():
+        if trace.options.exporting and runs_in == "Python":
+            raise CompileError(f"cannot export {name}, which runs in Python", location)
     if not trace.fallbacks:
         for label, location in list(python.unannounced.items())[:1]:
             trace.fallbacks[label] = Fallback(location, "Python")

@@ -180,6 +180,8 @@ def _essence(value: Any) -> Any:
         names = value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
         counts = value.co_argcount, value.co_kwonlyargcount, value.co_posonlyargcount
         return value.co_code, names, counts, [_essence(c) for c in value.co_consts]
+    if isinstance(value, str) and ".<locals>." in value:
+        return value.rpartition(".")[2]  # A class's qualified name says where it was compiled.
     return value if isinstance(value, frozenset) else repr(value)
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import enum
+import logging
 import warnings
 from collections.abc import Sequence
-from types import BuiltinMethodType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,8 @@ class Touches(enum.Enum):
 def name_of(function: Any) -> str:
     if isinstance(function, Object):
         return "a callable object"
+    if isinstance(function, Interpreted):
+        return str(getattr(function, "__name__", "a function"))
     owner = getattr(function, "__self__", None)
     name = getattr(function, "__name__", None) or type(function).__name__
     if isinstance(function, MethodType | BuiltinMethodType) and not isinstance(owner, ModuleType):
@@ -67,6 +70,11 @@ def name_of(function: Any) -> str:
 def _is_native_method(method: MethodType) -> bool:
     inner = method.__func__
     return isinstance(method.__self__, RunTime) and is_own(inner) and not is_user_function(inner)
+
+
+def _makes_instances(kind: Any) -> bool:
+    is_plain = isinstance(kind, type) and type(kind).__call__ is type.__call__
+    return is_plain and kind not in (type, reversed) and not isinstance(kind.__new__, FunctionType)
 
 
 def _are_clean(values: Sequence[Any]) -> bool:
@@ -209,6 +217,8 @@ class Python:
             return self.call_method(function.__self__, function.__name__, args, kwargs)
         if bar := bar_of_range(function):
             return self.call(bar, [make_range(*args)], kwargs, reason)
+        if getattr(function, "__module__", None) == "logging":
+            self.reach.add(logging.root)
         reads = not isinstance(function, Object) and only_reads(function)
         is_ufunc = isinstance(function, np.ufunc) and is_numerical(function)
         handover = Handover(
@@ -241,7 +251,10 @@ class Python:
             )
             bar.kind, bar.item = function, items.item
             return bar
-        return self._invoke(label, handover, callee, args, kwargs, kind, reads, isolated)
+        made = self._invoke(label, handover, callee, args, kwargs, kind, reads, isolated)
+        if isinstance(made, Object) and _makes_instances(function):
+            made.kind = function
+        return made
 
     def call_method(
         self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
@@ -253,6 +266,7 @@ class Python:
         if kind is list and name == "append" and len(args) == 1 and not kwargs:
             if source := self.trace.outside.sources.get(id(owner)):
                 self.trace.outside.changed_in_python.append(source.name)
+            owner = Object(owner.operand, list) if isinstance(owner, Object) else owner  # No read.
             return self.access(label, list.append, [owner, *args], result=None)
         reads = kind is not None and is_reporter(kind)
         handover = Handover(copies=reads)

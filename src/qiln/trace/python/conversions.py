@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from qiln import ops
-from qiln.ir import FLOAT64, CompileError, DType
+from qiln.ir import FLOAT64, CompileError, DType, tree
 from qiln.trace.context import current
 from qiln.trace.python.values import Object
 from qiln.trace.storage import Storage
@@ -83,6 +83,20 @@ def real(value: Any, like: Any = None) -> Any:
         narrow = like.dtype.kind == "f" and like.dtype != FLOAT64
         return Array(Storage(ops.convert(current(), made.read(), like.dtype))) if narrow else made
     return wrap(made.read(), weak=True)
+
+
+def for_gate(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Objects among a gate's arguments are taken for wires if they are so named, or for angles."""
+    if not current().python.count:
+        return args, kwargs
+
+    def converted(name: str, value: Any) -> Any:
+        convert = index if "wire" in name or name == "control" else real
+        if not any(isinstance(leaf, Object) for leaf in tree.leaves(value)):
+            return value
+        return tree.map_leaves(lambda x: convert(x) if isinstance(x, Object) else x, value)
+
+    return [converted("", value) for value in args], {k: converted(k, v) for k, v in kwargs.items()}
 
 
 def _unpacked(value: Any, before: int, after: int | None) -> list[Any]:

@@ -104,6 +104,8 @@ class Handover(Recipes):
             value = value.for_python()
         if isinstance(value, Array):
             return self.array(value)
+        if isinstance(value, Object) and id(value) in self.outside.sources:
+            self.outside.note_read(self.outside.sources[id(value)])
         is_plain = type(value) in (list, dict) or isinstance(value, RunTimeList)
         if not (self.copies and is_plain) and (source := self.outside.sources.get(id(value))):
             return self.outside_object(source)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dis
 import gc
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -173,6 +174,10 @@ class Reach:
             self._todo += [] if isinstance(value.__self__, ModuleType) else [value.__self__]
         elif is_own(value) and not is_user_class(type(value)):
             self._todo.append(getattr(value, "__wrapped__", None))
+        elif isinstance(value, logging.Logger):
+            handlers = [*value.handlers, *value.filters]
+            self._todo += [value.parent, *filter(_is_users, handlers)]
+            self._name({"emit", "filter", "format", "handle"})
         elif not is_reporter(type(value)):
             self._visit_object(value)
 

@@ -22,6 +22,7 @@ from qiln.ir import Size, Var, tree
 from qiln.trace.context import current
 from qiln.trace.guests import plugin_of
 from qiln.trace.libraries import is_own, is_user_class, is_user_function
+from qiln.trace.passive import is_passive
 from qiln.trace.places import DEAD, Choice, born
 from qiln.trace.purity import CONTAINERS, VIEWS, is_constant
 from qiln.trace.tracers import RunTime
@@ -101,7 +102,7 @@ def is_opaque(value: Any) -> bool:
         return False
     if type(value) in (list, dict):
         return False  # The interpreter made it. One from outside has a stand-in.
-    return not is_user_class(type(value)) and not plugin_of(value)
+    return not (is_user_class(type(value)) or plugin_of(value) or is_passive(value))
 
 
 def parts_of(value: Any) -> Iterator[Any]:
