@@ -9,6 +9,7 @@ import numpy as _numpy
 
 from qiln.numpy import (  # noqa: F401
     contractions,
+    draws,
     fallback,
     generators,
     indexing,

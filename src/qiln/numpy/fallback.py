@@ -68,7 +68,13 @@ def _trials(call: Call) -> Iterator[tuple[list[Any], Any]]:
         yield samples, result
 
 
-def _kind(value: Any) -> tuple[Any, ...] | None:
+def first_sample(call: Call) -> tuple[list[Any] | None, Any]:
+    """Arguments on which the call succeeds, and its result."""
+    trials = (trial for trial in _trials(call) if not isinstance(trial[1], Exception))
+    return next(trials, (None, None))
+
+
+def kind_of(value: Any) -> tuple[Any, ...] | None:
     if not (type(value) is np.ndarray or is_number(value)):
         return None
     dtype = np.asarray(value).dtype
@@ -76,9 +82,9 @@ def _kind(value: Any) -> tuple[Any, ...] | None:
 
 
 @named("checked_results")
-def _collect(name: str, kinds: list[Any], result: Any) -> Sequence[Any]:
+def checked_results(name: str, kinds: list[Any], result: Any) -> Sequence[Any]:
     values = list(tree.leaves(result))
-    if list(map(_kind, values)) != kinds:
+    if list(map(kind_of, values)) != kinds:
         raise CompileError(
             f"the dtype, rank or number of the results of {name} depends on its data. "
             "Call it outside the compiled function"
@@ -98,9 +104,8 @@ def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[st
     if not name.startswith(("numpy", "ndarray")) and all(map(trace.is_constant, call.operands)):
         error = CompileError(f"{name} needs its arguments", trace.location)
         return adopt(call.run(*(np.array(trace.concrete(o, error)) for o in call.operands)))
-    trials = (trial for trial in _trials(call) if not isinstance(trial[1], Exception))
-    samples, result = next(trials, (None, None)) if is_typed or trace.needs_native else (None, None)
-    kinds = list(map(_kind, tree.leaves(result)))
+    samples, result = first_sample(call) if is_typed or trace.needs_native else (None, None)
+    kinds = list(map(kind_of, tree.leaves(result)))
     is_view = samples and any(
         np.may_share_memory(leaf, sample)
         for leaf in tree.leaves(result)
@@ -112,7 +117,7 @@ def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[st
 
     trace.fallbacks.setdefault(name, Fallback(trace.location, "NumPy"))
     results = iter(
-        call.emit(name, partial(_collect, name, kinds), [kind[:2] for kind in kinds if kind])
+        call.emit(name, partial(checked_results, name, kinds), [kind[:2] for kind in kinds if kind])
     )
     arrays = [value for value in tree.leaves((args, kwargs)) if isinstance(value, Array)]
 

@@ -34,6 +34,7 @@ from qiln.trace.tracers import Array, RunTime, Tracer, constant_array, holds_tra
 __all__ = ["is_user_class"]
 
 STATEFUL = (MutableSequence, MutableMapping, MutableSet, Iterator)
+_UNFAITHFUL = (Deferred, RunTimeList, Range)
 _ON_ITEMS = (operator.getitem, operator.setitem, operator.delitem, operator.contains)
 _ON_SEQUENCES = (operator.add, operator.iadd, operator.mul, operator.imul, operator.or_)
 _IN_PLACE = MUTATORS | {"iadd", "imul", "ior", "iand", "isub", "ixor", "setitem", "delitem"}
@@ -271,12 +272,11 @@ def _run(
             raise
         except Exception as error:
             is_traced = holds_tracer(values) and not is_own(function)
+            # An operator takes a traced number or array as it would the real one.
             is_operator = getattr(function, "__module__", None) == "_operator"
-            if is_traced and isinstance(error, TypeError | AttributeError):
-                if not is_operator or any(
-                    isinstance(v, Deferred | RunTimeList | Range) for v in values
-                ):
-                    trace.refuse("it cannot take a value that is known only at run time")
+            is_faithful = is_operator and not any(isinstance(v, _UNFAITHFUL) for v in values)
+            if is_traced and not is_faithful and isinstance(error, TypeError | AttributeError):
+                trace.refuse("it cannot take a value that is known only at run time")
             trace.suspects.append((error, None))
             raise
     if trace.guest:

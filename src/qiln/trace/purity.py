@@ -16,7 +16,6 @@ import heapq
 import itertools
 import math
 import operator
-import random
 import re
 import sys
 import time
@@ -107,7 +106,7 @@ _IMPURE_NAMES = frozenset(
 """They use files or settings, or ask about memory, which compiled code lays out in its own way."""
 _DENSITIES = ("pdf", "logpdf", "pmf", "logpmf", "cdf", "logcdf", "sf", "logsf", "ppf", "isf")
 
-_FLOATS = [float, time.time, time.perf_counter, time.monotonic, time.process_time, random.random]
+_FLOATS = [float, time.time, time.perf_counter, time.monotonic, time.process_time]
 _FLOATS += [
     getattr(math, name)
     for name in "acos asin atan atan2 cos exp fabs fsum hypot log log10 log2 sin sqrt tan tanh".split()  # noqa: E501, SIM905
@@ -217,10 +216,8 @@ def bar_of_range(function: Any) -> Any:
 
 def is_isolated(function: Any) -> bool:
     """Whether no other call can learn from its arguments, nor it from theirs."""
-    owner, module = getattr(function, "__self__", None), getattr(function, "__module__", None)
-    if isinstance(owner, random.Random | np.random.RandomState) or is_progress_bar(function):
-        return True
-    is_report = function is print or function is warnings.warn
+    module = getattr(function, "__module__", None)
+    is_report = function is print or function is warnings.warn or is_progress_bar(function)
     return is_report or (module in ("logging", "time") and is_standard_module(module))
 
 

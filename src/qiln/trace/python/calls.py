@@ -6,7 +6,7 @@ import ast
 import enum
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -40,6 +40,10 @@ from qiln.trace.tracers import PYTHON_DTYPES, Array, RunTime, as_operand, intege
 
 Result = tuple[Any, Any]
 """A recipe, and what it gives: `object`, a class of Python's numbers, or a dtype and a rank."""
+
+
+DRAWS: dict[type | None, Callable[..., Any]] = {}
+"""By the class of a random generator, what tries to give one of its draws a native type."""
 
 
 class Touches(enum.Enum):
@@ -142,16 +146,17 @@ class Python:
             results.append((handover.leaf(as_operand(self.token.value, FLOAT64), "python"), float))
         syncs = touches is not Touches.NOTHING and not trace.options.standalone
         if syncs:
-            first, (last, more) = sync.before(handover), sync.after(handover)
-            steps, results = [*first, action, *(r for r, _ in results), *last], results + more
-        clobbers = touches is Touches.ANYTHING
+            first, (last, changed) = sync.before(handover), sync.after(handover)
+            steps = [*first, action, *(recipe for recipe, _ in results), *last]
+            results.append((changed, bool))
+        clobbers = touches is Touches.ANYTHING or (syncs and bool(sync.generators))
         variables = self.host(label, handover, steps, results, clobbers)
         values = [
             Object(var) if var.dtype == OBJECT else wrap(var, not isinstance(kind, tuple))
             for var, (_, kind) in zip(variables, results, strict=True)
         ]
         if clobbers:
-            sync.clobbers = True
+            sync.clobbers |= touches is Touches.ANYTHING
             self.memory.clobber()
         for value in values:
             if isinstance(value, Object):
@@ -159,7 +164,7 @@ class Python:
         if takes_token:
             self.token.assign(values.pop(count))
         if syncs:
-            sync.resume(values[count:])
+            sync.resume(values[-1])
         return values[:count]
 
     def announce(self, label: str, reason: str = "") -> None:
@@ -215,6 +220,11 @@ class Python:
             return self.call_method(function.owner, function.name, args, kwargs)
         if isinstance(function, MethodType) and _is_native_method(function):
             return self.call_method(function.__self__, function.__name__, args, kwargs)
+        if (
+            isinstance(function, MethodType | BuiltinMethodType)
+            and type(function.__self__) in DRAWS
+        ):
+            return self.call_method(function.__self__, function.__name__, args, kwargs)
         if bar := bar_of_range(function):
             return self.call(bar, [make_range(*args)], kwargs, reason)
         if getattr(function, "__module__", None) == "logging":
@@ -268,11 +278,14 @@ class Python:
                 self.trace.outside.changed_in_python.append(source.name)
             owner = Object(owner.operand, list) if isinstance(owner, Object) else owner  # No read.
             return self.access(label, list.append, [owner, *args], result=None)
+        if kind in DRAWS and (drawn := DRAWS[kind](owner, name, args, kwargs, label)) is not None:
+            self.announce(label)
+            return drawn
         reads = kind is not None and is_reporter(kind)
         handover = Handover(copies=reads)
         handover.gives = True
         callee = Apply(getattr, handover.recipe(owner), name)
-        isolated = reads or kind is np.random.Generator
+        isolated = reads or kind in DRAWS
         self.reach.name(name)
         self.announce(label)
         return self._invoke(label, handover, callee, args, kwargs, None, reads, isolated)

@@ -40,6 +40,8 @@ def _assigned(shape: tuple[int, ...], dtype: DType, value: Any) -> Any:
 
 
 def _element(shape: tuple[()], dtype: DType, value: Any) -> Any:
+    if type(value) is float and dtype is FLOAT64:
+        return value
     array = np.empty(1, dtype)
     array[0] = value
     return array[0]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
 from collections.abc import Callable, Sequence
+from functools import cache
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +14,7 @@ import numpy as np
 from qiln import ops
 from qiln.ir import CompileError
 from qiln.ir.guards import MISSING, Action
-
-Getter = Callable[[Any, Any, Any], Any]
+from qiln.trace.source import nested_code
 
 
 class Watch(NamedTuple):
@@ -21,7 +23,7 @@ class Watch(NamedTuple):
     `demote` has the function compiled again, to read it from Python each time.
     """
 
-    get: Getter | None
+    get: Callable[[Any, Any, Any], Any] | None
     key: Any
     name: str
     demote: Callable[[], None]
@@ -34,9 +36,8 @@ class Contents:
         self.items = list(container)
 
     def get(self, container: Any, key: Any, default: Any) -> Contents:
-        is_same = len(container) == len(self.items) and all(
-            map(operator.is_, container, self.items)
-        )
+        is_same = len(container) == len(self.items)
+        is_same = is_same and all(map(operator.is_, container, self.items))
         return self if is_same else Contents(container)
 
 
@@ -52,6 +53,15 @@ def write(owner: Any, action: Action | None, key: Any, value: Any) -> None:
         owner[key] = value
 
 
+@cache
+def _comparison(count: int) -> CodeType:
+    """It runs after each call into Python, where a loop would take three times as long."""
+    params = "".join(f", get{k}, owner{k}, key{k}" for k in range(count))
+    tests = (f"get{k}(owner{k}, key{k}, missing) is not expected[{k}]" for k in range(count))
+    text = f"def has_changed(expected, missing{params}): return {' or '.join(tests) or False}"
+    return nested_code(compile(text, "<mirror>", "exec"))[0]
+
+
 class Mirror:
     """What compiled code takes the outside to hold, and the locks of its generators."""
 
@@ -59,12 +69,14 @@ class Mirror:
         self, watches: Sequence[Watch], owners: Sequence[Any], generators: Sequence[Any]
     ) -> None:
         self.held: list[Any] = []
-        self.slots: dict[tuple[int, Any], list[Any]] = {}
-        for watch, owner in zip(watches, owners, strict=True):
-            get, key = watch.get, watch.key
-            get = get or Contents(owner).get
-            self.slots[id(owner), key] = [get, owner, key, get(owner, key, MISSING), watch]
-        self.watched = list(self.slots.values())
+        self.watches = watches
+        self.reads = [
+            (watch.get or Contents(owner).get, owner, watch.key)
+            for watch, owner in zip(watches, owners, strict=True)
+        ]
+        self.expected = [get(owner, key, MISSING) for get, owner, key in self.reads]
+        given = self.expected, MISSING, *(part for read in self.reads for part in read)
+        self.has_changed = FunctionType(_comparison(len(watches)), {}, None, given)
         # One order for all threads, so that two that share several generators do not deadlock.
         self.locks = sorted((each.bit_generator.lock for each in generators), key=id)
         self.acquire()
@@ -80,44 +92,52 @@ class Mirror:
 
     __del__ = release
 
-    def publish(self, owner: Any, action: Action | None, key: Any, value: Any) -> None:
-        write(owner, action, key, value)
-        if slot := self.slots.get((id(owner), key)):
-            slot[3] = value
+    def _now(self, number: int) -> Any:
+        get, owner, key = self.reads[number]
+        return get(owner, key, MISSING)
 
-    def has_changed(self) -> bool:
-        for get, owner, key, expected, _ in self.watched:
-            if get(owner, key, MISSING) is not expected:
-                return True
-        return False
-
-    def reread(self, owner: Any, key: Any, old: Any) -> Any:
-        """A number, if it still has the type that it was compiled for."""
-        slot = self.slots.get((id(owner), key))
-        if slot is None or type(now := slot[0](owner, key, MISSING)) is not type(old):
+    def reread(self, number: int, old: Any) -> Any:
+        """A number, if it has changed and still has the type that it was compiled for."""
+        now = self._now(number)
+        if now is self.expected[number] or type(now) is not type(old):
             return old
-        if now is slot[3]:
-            return old
-        slot[3] = now
+        self.expected[number] = now
         return now
 
-    def check(self) -> None:
-        for slot in self.watched:
-            get, owner, key, expected, watch = slot
-            now = slot[3] = get(owner, key, MISSING)
-            is_plain = type(now) is type(expected) and isinstance(
-                now, int | float | str | np.number
-            )
-            if now is not expected and not (is_plain and now == expected):
+    def check(self, reread: Sequence[int]) -> None:
+        """Another thread may change a number again at once. It is then read after the next call."""
+        for number, watch in enumerate(self.watches):
+            now, expected = self._now(number), self.expected[number]
+            is_alike = type(now) is type(expected)
+            if now is expected or (is_alike and number in reread):
+                continue
+            if not (
+                is_alike and isinstance(now, int | float | str | np.number) and now == expected
+            ):
                 watch.demote()
                 raise CompileError(
                     f"{watch.name} was changed during this call, by code that qiln could not see "
                     "while compiling. The next call will read it from Python each time"
                 )
+            self.expected[number] = now
 
 
 def begin(watches: Sequence[Watch], *objects: Any) -> tuple[Any, ...]:
     """The objects are the owner of each watch, and then the generators. Also gives their words."""
     generators = objects[len(watches) :]
     mirror = Mirror(watches, objects[: len(watches)], generators)
-    return mirror, *(word for each in generators for word in ops.generator_words(each))
+    words = (word for each in generators for word in ops.generator_words(each))
+    return mirror, mirror.expected, mirror.has_changed, *words
+
+
+def state_arrays(generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Views of a PCG64's four words, and of its flag and its 32 spare bits."""
+    address: Any = generator.bit_generator.ctypes.state_address
+    inner = ctypes.c_uint64.from_address(address).value
+    words, spare = (
+        np.asarray((kind * count).from_address(place))
+        for kind, count, place in ((ctypes.c_uint64, 4, inner), (ctypes.c_uint32, 2, address + 8))
+    )
+    if [*words, *spare] != list(ops.generator_words(generator)):
+        raise RuntimeError(f"qiln does not support the random generator of NumPy {np.__version__}")
+    return words, spare

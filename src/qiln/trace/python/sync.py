@@ -7,13 +7,16 @@ all that the function reads from outside is checked, and numbers that have chang
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from types import CellType
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from qiln import ops
-from qiln.ir import OBJECT, UINT64, Block, Const, Node, Operand, Type, Var, tree
+from qiln.ir import OBJECT, UINT64, Block, Const, Node, Operand, Size, Type, Var, tree
 from qiln.ir.guards import MISSING, Action
 from qiln.trace.context import Retrace, Scope, current
 from qiln.trace.outside import Change, Slot
@@ -21,26 +24,52 @@ from qiln.trace.places import UNBOUND, Variable
 from qiln.trace.python import mirror
 from qiln.trace.python.escape import Handover
 from qiln.trace.python.mirror import Mirror, Watch
-from qiln.trace.python.shared import INPUTS
+from qiln.trace.python.shared import INPUTS, Home
 from qiln.trace.python.thunks import Invoke, Item, Literal
 from qiln.trace.recipes import Apply
 from qiln.trace.results import Snapshot
 from qiln.trace.steps import Source
 from qiln.trace.tracers import Scalar, as_operand, dtype_of, is_number, is_weak, wrap
 
-_WORDS = [(UINT64, 0)] * ops.GENERATOR_WORDS
+_CHECKING = "checking outside objects"
+_STATE = Type(UINT64, (Size.of(4),)), Type(np.dtype(np.uint32), (Size.of(2),))
 
 
-class Generator(NamedTuple):
+class Generator:
     """A random generator of Python's, whose state the program holds in `words`.
 
     One from outside has a `source`, and the words that it starts with.
     """
 
-    home: Var
-    words: Variable
-    source: Source | None = None
-    first: tuple[Scalar, ...] = ()
+    def __init__(
+        self, home: Var, words: Variable, source: Source | None = None, first: Any = ()
+    ) -> None:
+        self.home, self.words, self.source, self.first = home, words, source, first
+
+    @cached_property
+    def _places(self) -> list[tuple[Home, Size]]:
+        """Python's own copy of each word. To set them through Python would take microseconds."""
+        trace, handover = current(), Handover()
+        with trace.at(trace.root):
+            made = Apply(mirror.state_arrays, handover.leaf(self.home, "object"))
+            results = [(Item(made, k), object) for k in range(len(_STATE))]
+            arrays = trace.python.host("sharing a generator", handover, [], results)
+            homes = [Home(array, type, False) for array, type in zip(arrays, _STATE, strict=True)]
+        return [
+            (home, Size.of(k)) for home in homes for k in range(home.type.shape[0].constant or 0)
+        ]
+
+    def store(self) -> None:
+        trace = current()
+        for (home, index), word in zip(self._places, self.words.value, strict=True):
+            value = ops.convert(trace, as_operand(word, UINT64), home.type.dtype)
+            ops.store(trace, home.operand, (index,), value, strided=False)
+
+    def load(self) -> None:
+        trace = current()
+        arrays = {home: ops.load(trace, home.operand, home.type, False) for home, _ in self._places}
+        words = (ops.view(trace, arrays[home], (index,)) for home, index in self._places)
+        self.words.assign(tuple(wrap(ops.convert(trace, word, UINT64)) for word in words))
 
 
 def _cell_contents(cell: CellType, name: str, default: Any) -> Any:
@@ -60,16 +89,15 @@ def _getter(owner: Any, action: Action) -> Any:
     return getattr if action == Action.ATTRIBUTE else dict.get
 
 
-def _value_recipe(handover: Handover, value: Any) -> Any:
-    return Literal(MISSING) if value is UNBOUND else handover.shared(value)
-
-
 class Sync:
     def __init__(self) -> None:
         self.trace = current()
         self.outside, self.plan = self.trace.outside, self.trace.plan
-        self.mirror = Var(Type(OBJECT), "mirror")
-        self.trace.inputs[self.mirror] = None
+        self.mirror, self.expected, self.has_changed = (
+            Var(Type(OBJECT), name) for name in ("mirror", "expected", "has_changed")
+        )
+        self.trace.inputs.update(dict.fromkeys([self.mirror, self.expected, self.has_changed]))
+        self._watched: dict[Hashable, tuple[Source, Watch]] = {}
         self.generators: list[Generator] = []
         self.mark: int | None = None
         """The trace's clock at the earliest point that may follow a call into Python."""
@@ -85,56 +113,78 @@ class Sync:
         loops = [scope.clock for scope in trace.scope.chain() if scope.loop is not None]
         self.mark = min([trace.clock, *loops, *([] if self.mark is None else [self.mark])])
         outside.has_synced = True
-        state, steps = handover.leaf(self.mirror, "object"), list[Any]()
+        steps = list[Any]()
         may_write, handover.may_write = handover.may_write, False
-        for change in outside.changes():
-            source, action, key, value = change
+        for source, action, key, value in outside.changes():
             outside.published.add((id(source.value), key))
             if action is None or type(source.value) is list:
                 trace.leave_to_python(outside.key_of(source))
+                continue
+            owner, number = self._owner(handover, source), self._number(source, action, key)
+            if value is UNBOUND:
+                steps.append(Apply(mirror.write, owner, action, key, recipe := Literal(MISSING)))
             else:
-                parts = self._owner(handover, source), action, key, _value_recipe(handover, value)
-                steps.append(Apply(Mirror.publish, state, *parts))
+                put = object.__setattr__ if action == Action.ATTRIBUTE else operator.setitem
+                steps.append(Apply(put, owner, key, recipe := handover.shared(value)))
+            expected = handover.leaf(self.expected, "object")
+            steps.append(Apply(operator.setitem, expected, number, recipe))
         handover.may_write = may_write
-        steps += self._generator_steps(handover, self.generators)
-        return steps + [Apply(Mirror.release, state)] * bool(self.generators)
-
-    def after(self, handover: Handover) -> tuple[list[Any], list[tuple[Any, Any]]]:
-        """The steps that follow the call, and the results that `resume` needs."""
-        state = handover.leaf(self.mirror, "object")
-        results: list[tuple[Any, Any]] = []
         for generator in self.generators:
-            words = Apply(ops.generator_words, handover.leaf(generator.home, "object"))
-            results += [(Item(words, k), kind) for k, kind in enumerate(_WORDS)]
-        steps = [Apply(Mirror.acquire, state)] * bool(self.generators)
-        return steps, [(Apply(Mirror.has_changed, state), bool), *results]
+            generator.store()
+        return steps + self._locking(handover, Mirror.release)
 
-    def resume(self, results: Sequence[Any]) -> None:
-        changed, *words = results
-        trace, count = self.trace, ops.GENERATOR_WORDS
-        for k, generator in enumerate(self.generators):
-            generator.words.assign(tuple(words[count * k : count * (k + 1)]))
+    def _locking(self, handover: Handover, method: Any) -> list[Any]:
+        is_locked = any(each.source for each in self.generators)
+        return [Apply(method, handover.leaf(self.mirror, "object"))] if is_locked else []
+
+    def after(self, handover: Handover) -> tuple[list[Any], Any]:
+        """The steps that follow the call, and the recipe for what `resume` needs."""
+        changed = Invoke(handover.leaf(self.has_changed, "object"), (), {})
+        return self._locking(handover, Mirror.acquire), changed
+
+    def resume(self, changed: Any) -> None:
+        trace = self.trace
+        for generator in self.generators:
+            generator.load()
         slots = [slot for slot in self.outside.slots.values() if self._is_reread(slot)]
         olds = [slot.peek() for slot in slots]
         operands = [as_operand(old, dtype_of(old)) for old in olds]
 
         def reread() -> list[Operand]:
-            handover = Handover()
+            handover, numbers = Handover(), list(map(self._number_of, slots))
             state = handover.leaf(self.mirror, "object")
-            results = []
-            for slot, old in zip(slots, olds, strict=True):
-                owner = self._owner(handover, self.outside.source_of(slot.owner, slot.name))
-                recipe = Apply(Mirror.reread, state, owner, slot.key, handover.recipe(old))
-                results.append((recipe, (dtype_of(old), 0)))
-            steps = [*(recipe for recipe, _ in results), Apply(Mirror.check, state)]
-            return list(
-                trace.python.host("reading outside objects again", handover, steps, results)
-            )
+            results = [
+                (Apply(Mirror.reread, state, number, handover.recipe(old)), (dtype_of(old), 0))
+                for number, old in zip(numbers, olds, strict=True)
+            ]
+            steps = [*(made for made, _ in results), Apply(Mirror.check, state, Literal(numbers))]
+            return list(trace.python.host(_CHECKING, handover, steps, results))
 
         news = ops.branch(trace, changed.read(), reread, lambda: operands)
         for slot, old, new in zip(slots, olds, news, strict=True):
             self._reread.add(slot)
             slot.replace(wrap(new, is_weak(old)))
+
+    def _watch(self, source: Source, get: Any, key: Any, name: str, remedy: Hashable) -> int:
+        """The number of a watch, which is made if it is new."""
+        if (identity := (id(source.value), key)) not in self._watched:
+            demote = partial(self.outside.history.leave_to_python, remedy)
+            self._watched[identity] = source, Watch(get, key, name, demote)
+        return list(self._watched).index(identity)
+
+    def _number_of(self, slot: Slot) -> int:
+        source, get = (
+            self.outside.source_of(slot.owner, slot.name),
+            _getter(slot.owner, slot.action),
+        )
+        return self._watch(source, get, slot.key, slot.name, slot.volatile_key)
+
+    def _number(self, source: Source, action: Action, key: Any) -> int:
+        if slot := self.outside.slots.get((id(source.value), key)):
+            return self._number_of(slot)
+        name = source.name + tree.path_step(type(source.value), key)
+        get = _getter(source.value, action)
+        return self._watch(source, get, key, name, self.outside.key_of(source))
 
     def _is_reread(self, slot: Slot) -> bool:
         """Other members are taken to stay the same. An int or a bool may shape the program."""
@@ -174,7 +224,7 @@ class Sync:
         is_check = isinstance(op, ops.Check | ops.CheckIndex)
         if not (is_check or isinstance(op, ops.Host | ops.Loop | ops.Recursion)):
             return
-        if self.mirror in node.operands:
+        if self.has_changed in node.operands or self.mirror in node.operands:
             return
         changes, generators = self._unpublished()
         if not changes and not generators:
@@ -261,6 +311,7 @@ class Sync:
     def finish(self) -> None:
         """Make the mirror as the program starts, and let go of the generators as it ends."""
         trace = self.trace
+        self._is_busy = True
         if self.generators:
             handover = Handover()
             steps = self._generator_steps(handover, self.generators)
@@ -272,40 +323,27 @@ class Sync:
         self.outside.step(
             Action.HAS_LENGTH, self.outside.source_of(learnt, "qiln's plan"), len(learnt)
         )
-        handover, watches, owners = Handover(), [], []
-        for source, watch in self._watches() if self.mark is not None else ():
-            watches.append(watch)
-            owners.append(self._owner(handover, source))
+        if self.mark is not None:
+            self._watch_what_is_read(self.mark)
+        handover, watches = Handover(), [watch for _, watch in self._watched.values()]
+        owners = [self._owner(handover, source) for source, _ in self._watched.values()]
         locked = [each for each in self.generators if each.source is not None]
         homes = [handover.leaf(each.home, "object") for each in locked]
         made = Invoke(mirror.begin, [Literal(watches), *owners, *homes], {})
-        variables = [self.mirror, *(as_operand(w, UINT64) for each in locked for w in each.first)]
+        variables = [self.mirror, self.expected, self.has_changed]
+        variables += [word.content for each in locked for word in each.first]
         results = [(Item(made, k), (var.dtype, 0)) for k, var in enumerate(variables)]
-        self._is_busy = True
         trace.python.host("reading outside objects", handover, [], results)
         trace.block.nodes.insert(0, trace.block.nodes.pop().replace(results=variables))
 
-    def _watches(self) -> list[tuple[Source, Watch]]:
-        outside, found = self.outside, []
-        assert self.mark is not None
-
-        def watch(source: Source, get: Any, key: Any, name: str, remedy: Hashable) -> None:
-            demote = partial(outside.history.leave_to_python, remedy)
-            found.append((source, Watch(get, key, name, demote)))
-
+    def _watch_what_is_read(self, mark: int) -> None:
+        outside = self.outside
         for slot in outside.slots.values():
-            if slot.is_data and (slot.used_at >= self.mark or slot.is_written):
-                source, get = (
-                    outside.source_of(slot.owner, slot.name),
-                    _getter(slot.owner, slot.action),
-                )
-                watch(source, get, slot.key, slot.name, slot.volatile_key)
+            if slot.is_data and slot.used_at >= mark:
+                self._number_of(slot)
         for source in outside.stand_ins():
-            kind, remedy = type(source.value), outside.key_of(source)
-            if kind is dict or tree.is_record(kind):
-                get = dict.get if kind is dict else getattr
-                for key in tree.children(source.value) or ():
-                    watch(source, get, key, source.name + tree.path_step(kind, key), remedy)
-            if not tree.is_record(kind):
-                watch(source, None, MISSING, source.name, remedy)
-        return found
+            is_record = tree.is_record(kind := type(source.value))
+            for key in (tree.children(source.value) or ()) if kind is dict or is_record else ():
+                self._number(source, Action.ATTRIBUTE if is_record else Action.ITEM, key)
+            if not is_record:
+                self._watch(source, None, MISSING, source.name, outside.key_of(source))
