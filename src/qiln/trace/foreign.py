@@ -188,7 +188,7 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         return _call_passive(function, owner, args, kwargs)
     if name in _IN_PLACE and args and is_passive(args[0]):
         return trace.python.call(function, args, kwargs)
-    if not owns and args and type(args[0]) in (*CONTAINERS, tuple):
+    if not owns and args and type(args[0]) in (*CONTAINERS, tuple) and not is_opaque(args[0]):
         subject, rest = args[0], args[1:]
         is_search = function is operator.contains and not isinstance(subject, dict)
         moves_items = any(function is f for f in (*_ON_ITEMS, *_ON_SEQUENCES)) and not is_search

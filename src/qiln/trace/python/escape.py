@@ -6,6 +6,7 @@ the expression that made it, and the trace starts again. That expression then ma
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from functools import partial
 from types import BuiltinMethodType, MethodType, MethodWrapperType
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from qiln.ir import INT64, tree
+from qiln.ir import INT64, Size, tree
 from qiln.ir.objects import named
 from qiln.trace.guests import plugin_of
 from qiln.trace.libraries import is_own, is_user_class
@@ -176,9 +177,29 @@ class Handover(Recipes):
     def view(self, array: Array, base: Any) -> Any:
         if array.is_whole and not array.read_only:
             return base
+        if (key := self._subscript(array)) is not None:
+            return Apply(operator.getitem, base, key)
         sizes = (*array.extents, *window_numbers(array.position, len(array.extents)))
         options = len(array.extents), array.flattened, array.read_only
         return Apply(_window, base, self.sizes(sizes), *options)
+
+    def _subscript(self, array: Array) -> tuple[Any, ...] | None:
+        """The integers and slices that give the view, if any do. They are much quicker."""
+        rank, rows, taken = len(array.extents), list[tuple[Size, ...]](), 0
+        for size in array.position:
+            start, *steps = window_numbers((size,), rank)
+            used = [k for k, step in enumerate(steps) if step != 0]
+            if used and (used != [taken] or (steps[taken].constant or 0) < 1):
+                return None
+            if used:
+                rows.append((start, start + steps[taken] * array.extents[taken], steps[taken]))
+                taken += 1
+            else:
+                rows.append((start,))
+        if taken < rank or array.flattened or array.read_only:
+            return None
+        parts = map(self.sizes, rows)
+        return *(Apply(slice, *part) if part[1:] else part[0] for part in parts), ...
 
     def fresh(self, value: Any) -> Any:
         """A list or a dict that nothing else refers to yet."""
