@@ -20,17 +20,18 @@ def rand(*shape, seed=0):
     return np.random.default_rng(seed).uniform(-1, 1, shape)
 
 
-def same(got, want, rtol=1e-9):
-    """Equal in structure, dtype, shape and value."""
+def same(got, want, rtol=1e-9, exact=False):
+    """Equal in structure, dtype, shape and value. If `exact`, a float is no `np.float64`."""
     if isinstance(want, dict):
         assert got.keys() == want.keys()
         for key in want:
-            same(got[key], want[key], rtol)
+            same(got[key], want[key], rtol, exact)
     elif isinstance(want, (tuple, list)):
         assert type(got) is type(want) and len(got) == len(want)
         for g, w in zip(got, want, strict=True):
-            same(g, w, rtol)
+            same(g, w, rtol, exact)
     elif isinstance(want, (np.ndarray, np.generic, int, float, complex)):
+        assert not exact or type(got) is type(want), f"{got!r} is not of the type of {want!r}"
         got, want = np.asarray(got), np.asarray(want)
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
         if want.dtype.kind in "fc":
@@ -62,8 +63,8 @@ def agree(f, *calls, compiles=1, native=True, **options):
             action="error" if native else "ignore", category=qiln.PerformanceWarning
         ):
             got = compiled(*ours)
-        same(got, f(*theirs))
-        same(ours, theirs)
+        same(got, f(*theirs), exact=True)
+        same(ours, theirs, exact=True)
     assert compiled.asm
     again = copy.deepcopy(calls[0])
     assert not runs_python_from(f.__code__.co_filename, lambda: compiled(*again))
@@ -146,14 +147,14 @@ def is_stated_difference(got):
     return type(got) in stated and stated[type(got)] in str(got)
 
 
-def same_outcome(got, want):
+def same_outcome(got, want, rtol=1e-9):
     if isinstance(want, Exception):
         kind = next(k for k in type(want).__mro__ if k.__module__ == "builtins")
         assert isinstance(got, kind), f"expected {want!r}, got {got!r}"
     elif isinstance(got, Exception):
         raise got
     else:
-        same(got, want)
+        same(got, want, rtol, exact=True)
 
 
 def behaves_alike(f, *calls, compile=qiln.jit):

@@ -10,7 +10,7 @@ import warnings
 import numpy as np
 import pennylane
 import pytest
-from oracle import define, is_stated_difference, outcome, same, same_outcome
+from oracle import define, is_stated_difference, outcome, same_outcome
 from quantum_oracle import close, node
 from small_programs import Arrays, Circuits, Loops
 
@@ -41,14 +41,8 @@ def check_program(generator, f):
     for attempt in range(3 + (generator.random.random() < 0.3)):
         args = generator.arguments(attempt)
         got, want = outcome(compiled, args), outcome(f, args)
-        if isinstance(got, Exception) or isinstance(want, Exception):
-            if not is_stated_difference(got):
-                same_outcome(got, want)
-        elif np.ndim(want[0]) == 0 or isinstance(want[0], tuple):
-            # A variable whose type depends on the path is promoted.
-            same((np.float64(got[0]), got[1]), (np.float64(want[0]), want[1]), rtol=1e-7)
-        else:
-            same(got, want, rtol=1e-7)
+        if not is_stated_difference(got):
+            same_outcome(got, want, rtol=1e-7)
 
 
 def check_slope(total, gradient, args, count):

@@ -236,7 +236,7 @@ def test_a_conflict_matters_only_if_the_variable_is_read():
         if x.sum() > 0:
             result = x
         else:
-            result = "negative"
+            result = iter(x)
         return result if reads else 0
 
     compiled = qiln.jit(f, static_argnums=1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from qiln.api.stacking import Stacking, row_of
 from qiln.api.staging import pickled_as
-from qiln.api.values import at, is_leaf, is_value, matched, rank, type_text, with_values
+from qiln.api.values import at, is_leaf, is_value, matched, rank, type_text, unified, with_values
 from qiln.ir import Failure, Size, tree
 from qiln.numpy.operands import new_shape, require_equal
 from qiln.trace.foreign import adopt
@@ -88,6 +88,7 @@ def mapped_axes(
 
 @pickled_as("vmap", Axes)
 def vectorized(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = list(map(unified, args)), {name: unified(v) for name, v in kwargs.items()}
     given = {"args": tuple(args), "kwargs": dict(kwargs)}
     found = mapped_axes(axes, args, kwargs)
     mapped = {name: np.moveaxis(v, axis, 0) for name, axis, v in found if axis is not None}

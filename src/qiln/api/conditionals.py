@@ -23,6 +23,7 @@ from qiln.api.values import (
     require_shape,
     shape_text,
     type_text,
+    unified,
 )
 from qiln.ir import BOOL, INDEX, INT64, Const, Location, Operand, Var, tree
 from qiln.numpy.operands import shape_of
@@ -39,8 +40,10 @@ _NO_OPERAND: Any = object()
 
 
 def run(function: Function, *args: Any) -> Any:
-    """Call one of the user's functions, in a trace or outside one."""
-    return function(*args) if active.get() is None else call(function, args, {})
+    """Call one of the user's functions, in a trace or outside one. Types promote, as in JAX."""
+    if active.get() is None:
+        return function(*args)
+    return unified(call(function, list(map(unified, args)), {}))
 
 
 def differences(first: Any, second: Any) -> Iterator[tuple[str, str, str]]:
@@ -126,7 +129,7 @@ def _choose(
         flow.branch(
             selector, [partial(lambda label: merged.assign(arm(label)), each) for each in branches]
         )
-        return read(merged)
+        return unified(read(merged))
 
 
 def _operands(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
@@ -169,6 +172,7 @@ def cond(
     branches = {"true_fun": true_fun, "false_fun": false_fun}
     _require_callables("cond", branches)
     operands = _operands(operands, operand)
+    pred = unified(pred)
     _scalar(pred, "the predicate of cond", "biuf", "a boolean or a real number")
     choice = int(not pred) if active.get() is None else as_operand(pred, BOOL)
     return _choose("cond", choice, branches, operands)
@@ -190,6 +194,7 @@ def switch(
     named = {f"branch {k}": function for k, function in enumerate(branches)}
     _require_callables("switch", named)
     operands = _operands(operands, operand)
+    index = unified(index)
     _scalar(index, "the index of switch", "iu", "an integer")
     if not named:
         raise ValueError("switch needs branches, but their sequence is empty")
@@ -225,6 +230,7 @@ def platform_dependent(
 @aware
 def select(pred: Any, on_true: Any, on_false: Any) -> Any:
     """`np.where` without broadcasting or promotion. `pred` may be a scalar."""
+    pred, on_true, on_false = unified((pred, on_true, on_false))
     for value in (pred, on_true, on_false):
         if not is_value(value):
             raise TypeError(f"select takes numbers and arrays, not {describe(value)}")

@@ -21,6 +21,7 @@ from qiln.api.values import (
     matched,
     operand_of,
     type_of,
+    unified,
     values_in,
     with_values,
 )
@@ -155,7 +156,7 @@ class _Custom(_Wrapper):
             raise AttributeError(
                 f"{name} has no derivative rule yet. Give it one with defjvp or defvjp"
             )
-        args = self._positional(function, args, kwargs)
+        args = list(map(unified, self._positional(function, args, kwargs)))
         varied = [k for k in range(len(args)) if k not in self._nondiff]
         primals = tuple(args[k] for k in varied)
         leaves = values_in(primals, f"an argument of {name}")
@@ -165,7 +166,7 @@ class _Custom(_Wrapper):
         outputs: list[Any] = []
 
         def body() -> list[Operand]:
-            outputs.append(call(function, args, {}))
+            outputs.append(unified(call(function, args, {})))
             return list(map(operand_of, values_in(outputs[0], f"the result of {name}")))
 
         # A derivative takes the rule in place of the body, and so never looks inside it.
@@ -216,7 +217,7 @@ class _Custom(_Wrapper):
         def body() -> list[Operand]:
             value, derivative = self._apply(rules, args, primals, tangents)
             found = []
-            for path, wanted, given in matched(output, value):
+            for path, wanted, given in matched(output, unified(value)):
                 if is_value(wanted) != is_value(given) or not (is_leaf(wanted) and is_leaf(given)):
                     raise TypeError(
                         f"the rule of {name} must give a result like the function's, but{at(path)} "

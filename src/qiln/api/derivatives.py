@@ -20,6 +20,7 @@ from qiln.api.values import (
     rank,
     shape_text,
     type_of,
+    unified,
     values_in,
     with_values,
 )
@@ -59,6 +60,7 @@ class Wanted(NamedTuple):
         positions = [k % len(args) for k in numbers]
         if len(set(positions)) < len(positions):
             raise ValueError(f"argnums={self.argnums} names an argument twice")
+        args = [unified(arg) if k in positions else arg for k, arg in enumerate(args)]
         kinds = "c" if self.holomorphic else "f" if self.name == "jacfwd" else "fc"
         for leaf in _leaves(self.name, [args[k] for k in positions]):
             if not (self.allow_int and dtype(leaf).kind in "biu"):
@@ -93,6 +95,7 @@ def _leaves(name: str, primals: Sequence[Any]) -> list[Any]:
 
 
 def _record_all(name: str, function: Any, primals: Sequence[Any]) -> Recording:
+    primals = unified(tuple(primals))
     _leaves(name, primals)
     return Recording(function, primals, {}, range(len(primals)))
 
@@ -155,7 +158,7 @@ def value_and_grad(
 
 
 def _jvp(function: Any, has_aux: bool, args: Sequence[Any], _: Any) -> Any:
-    primals, tangents = map(tuple, args)
+    primals, tangents = unified(tuple(map(tuple, args)))
     given = tangents_for(slots(primals), tangents, "tangent", Cloning(), exact=True)
     recording, builder = _record_all("jvp", function, primals), Builder()
     output, aux = without_aux(recording.result, has_aux)
@@ -238,4 +241,5 @@ def stop_gradient(x: Any) -> Any:
         operand = operand_of(value)
         return stand_in(value, current().emit(ops.StopGradient(), [operand], operand.type))
 
+    x = unified(x)
     return with_values(x, map(stopped, values_in(x, "the argument of stop_gradient")))

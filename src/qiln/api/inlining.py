@@ -11,17 +11,18 @@ import numpy as np
 
 from qiln import ops
 from qiln.api.pickles import Portable, Saved, makes, record
-from qiln.api.values import conformed, dtype, fresh, is_array, is_value, rank, type_text
+from qiln.api.values import conformed, dtype, fresh, is_array, is_value, rank, type_text, unified
 from qiln.ir import Cloning, Node, Program, Var, is_object, tree
 from qiln.ir.objects import named
 from qiln.numpy.operands import shape_of
 from qiln.optimize import without_ownership
 from qiln.text import parse
+from qiln.trace.choices import select
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt
 from qiln.trace.objects import Interpreted
-from qiln.trace.recipes import Deferred, Invocation, Recipe
-from qiln.trace.tracers import wrap
+from qiln.trace.recipes import Deferred, Invocation, Pick, Recipe
+from qiln.trace.tracers import as_size, wrap
 
 
 def _match(expected: Any, value: Any, path: str) -> Iterator[tuple[tree.Leaf, Any]]:
@@ -97,7 +98,7 @@ class Inlining(Interpreted, Portable, kind="inlined program"):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         program, trace = self.program, current()
-        body, values = program.body, parameters(program, args, kwargs)
+        body, values = program.body, parameters(program, *unified((args, kwargs)))
         labels = [node.op.label for node in body.walk() if isinstance(node.op, ops.Recursion)]
         cloning = _Relabelling()
         for param, value in zip(body.params, values, strict=True):
@@ -128,6 +129,9 @@ class Inlining(Interpreted, Portable, kind="inlined program"):
         ]
 
         def made(part: Any) -> Any:
+            if isinstance(part, Pick):
+                options = [tree.map_leaves(made, option) for option in part.options]
+                return select(as_size(results[part.index.position]), options)
             if isinstance(part, Recipe):
                 return Deferred(Invocation(_same, ((part,), {}), program.forms), *results)
             return results[part.position] if isinstance(part, tree.Leaf) else part

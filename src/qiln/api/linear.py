@@ -21,6 +21,7 @@ from qiln.api.values import (
     matched,
     operand_of,
     type_of,
+    unified,
     values_in,
 )
 from qiln.ir import Builder, Cloning, Node, Operand, Region, Var, is_inexact, tree, variables_in
@@ -48,7 +49,7 @@ def tangents_for(
 ) -> list[Operand]:
     """The operands for the inexact slots. What is given for the others is not looked at."""
     found = []
-    for path, slot, value in matched(template, given):
+    for path, slot, value in matched(template, unified(given)):
         if not is_leaf(slot) or not is_leaf(value):
             raise TypeError(
                 f"the {what} must have the tree structure of the primal, but{at(path)} it has "

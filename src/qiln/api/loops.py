@@ -22,6 +22,7 @@ from qiln.api.values import (
     rank,
     require_shape,
     type_text,
+    unified,
     with_values,
 )
 from qiln.ir import Failure, Size, tree
@@ -80,15 +81,20 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
 
     with reporting():
         if active.get() is not None:
-            return explicit.loop(None, Direct(holds), Direct(step), (init_val,), resizes=True)[0]
+            return _traced_loop(None, Direct(holds), step, init_val)
         while holds(init_val):
             init_val = step(init_val)
         return init_val
 
 
+def _traced_loop(bounds: Any, condition: Any, step: Function, initial: Any) -> Any:
+    (result,) = explicit.loop(bounds, condition, Direct(step), (unified(initial),), resizes=True)
+    return unified(result)
+
+
 def _snapshot(carry: Any) -> Any:
     """The body may change its containers in place."""
-    return tree.map_leaves(lambda leaf: leaf, carry)
+    return tree.map_leaves(lambda leaf: leaf, unified(carry))
 
 
 @aware
@@ -109,9 +115,7 @@ def fori_loop(
 
     with reporting():
         if active.get() is not None:
-            return explicit.loop((lower, upper, 1), None, Direct(step), (init_val,), resizes=True)[
-                0
-            ]
+            return _traced_loop((lower, upper, 1), None, step, init_val)
         for i in range(lower, upper):
             init_val = step(i, init_val)
         return init_val
@@ -135,6 +139,7 @@ def scan(
     `unroll` is taken for JAX's sake, and changes nothing.
     """
     _require_callable("scan", f)
+    init, xs = unified(init), unified(xs)
     arrays = [leaf for leaf in tree.leaves(xs) if leaf is not None]
     for leaf in arrays:
         if not is_array(leaf) or not rank(leaf):
@@ -190,4 +195,6 @@ def _traced_scan(
         return y
 
     ys = Stacking(count, body, {carry.name: carry}, batched=False).stacked()
-    return read(carry), with_values(ys, (y[::order] for y in tree.leaves(ys) if is_value(y)))
+    return unified(read(carry)), with_values(
+        ys, (y[::order] for y in tree.leaves(ys) if is_value(y))
+    )

@@ -24,6 +24,7 @@ from qiln.optimize import (
     resolve_platform,
     scalarize,
     select_under_masks,
+    settle_flags,
     simplify,
     without_ownership,
 )
@@ -84,6 +85,7 @@ PASSES: dict[str, Function] = {
     "resolve-platform": resolve_platform,
     "simplify": simplify,
     "eliminate-dead-code": eliminate_dead_code,
+    "settle-flags": settle_flags,
     "expand-powers": expand_powers,
     "select-under-masks": select_under_masks,
     "lower": _lower,
@@ -109,7 +111,7 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
             "lowering",
             ["expand-powers", "select-under-masks", "lower", *cleaning, "join-shifted-sums"],
         ),
-        ("fusion", ["scalarize", "fuse", "eliminate-dead-code"]),
+        ("fusion", ["settle-flags", "scalarize", "fuse", "eliminate-dead-code"]),
         ("bufferization", ["bufferize"]),
     ]
 

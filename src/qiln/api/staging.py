@@ -17,7 +17,7 @@ from qiln.api.bystanders import is_part_of_trace
 from qiln.api.jit import Compiled, disable_jit
 from qiln.api.pickles import Portable, Saved
 from qiln.api.signature import Signature
-from qiln.api.values import is_value, operand_of, with_values
+from qiln.api.values import is_value, operand_of, unified, with_values
 from qiln.ir import Cloning, Node, Op, Operand, Region, Var, is_inexact, tree
 from qiln.numpy.operands import is_ordered, new_array
 from qiln.trace import Limits, Options
@@ -198,7 +198,7 @@ class Recording(Span):
         trace.perturbed.update(self.variables)
         trace.order, trace.open_derivatives = trace.order + 1, trace.open_derivatives + 1
         try:
-            self.result = call(function, list(given.values()), kwargs)
+            self.result = unified(call(function, list(given.values()), kwargs))
             if any(isinstance(leaf, Object) for leaf in tree.leaves(self.result)):
                 self.result = adopt(tree.map_leaves(_as_real, self.result))
         finally:

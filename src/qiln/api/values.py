@@ -25,6 +25,7 @@ from qiln.trace.tracers import (
     is_weak,
     wrap,
 )
+from qiln.trace.values.splitting import promoted
 
 
 def is_array(leaf: Any) -> bool:
@@ -57,6 +58,12 @@ def type_text(value: Any) -> str:
     if not is_value(value):
         return describe(value)
     return f"{dtype(value)}[{shape_text(value)[1:-1].rstrip(',')}]"
+
+
+def unified(structure: Any) -> Any:
+    """The tree with its unions promoted, for what needs one type for each number and array."""
+    made = promoted(structure)
+    return made if made is structure else adopt(made)
 
 
 def values_in(structure: Any, what: str) -> list[Any]:

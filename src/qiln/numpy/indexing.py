@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,10 +55,13 @@ from qiln.trace.tracers import (
     as_size,
     dtype_of,
     implements,
+    integer,
     is_number,
     is_weak,
     wrap,
 )
+from qiln.trace.values.mixed import Mixed, each_case
+from qiln.trace.values.splitting import each_type, unions_in
 
 _BAD_INDEX = (
     "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or boolean "
@@ -169,6 +173,8 @@ def _flatnonzero(a: Any) -> Array:
 def _part(part: Any) -> Any:
     if part is None or part is Ellipsis or isinstance(part, slice):
         return part
+    if isinstance(part, Mixed):
+        return integer(as_size(each_case(_part, part)))
     if isinstance(part, list | tuple | range | Range | RunTimeList):
         part = as_array(part, INT64 if isinstance(part, list | tuple) and not part else None)
     elif not is_number(part) and not isinstance(part, Array):
@@ -269,10 +275,19 @@ def select(array: Array, key: Any) -> Selection:
     )
 
 
+def _needs_split(key: Any) -> bool:
+    """A number of several types is an index in each of them, or else an error."""
+    parts = key if isinstance(key, tuple) else (key,)
+    bounds = [(p.start, p.stop, p.step) if isinstance(p, slice) else (p,) for p in parts]
+    return bool(unions_in([each for part in bounds for each in part if not is_number(each)]))
+
+
 @implements(operator.getitem)
 def getitem(value: Any, key: Any) -> Any:
     if not isinstance(value, Tracer):
         return value[key]
+    if _needs_split(key):
+        return each_type(key, partial(getitem, value))
     array = as_array(value)
     chosen = select(array, key)
     if chosen.gathered:
@@ -289,6 +304,8 @@ def _assignable(value: Any, dtype: DType) -> Any:
     """NumPy assigns a scalar as Python would convert it, and so refuses some."""
     if not is_number(value):
         return as_array(value, dtype)
+    if isinstance(value, Mixed):
+        return each_case(lambda each: wrap(as_operand(_assignable(each, dtype), dtype)), value)
     if dtype.kind in "iuf" and is_weak(value) and dtype_of(value).kind == "c":
         float(1j)  # type: ignore[arg-type]  # Raises Python's own TypeError.
     checked = dtype.kind in ("iu" if is_weak(value) else "i") and dtype_of(value).kind != "c"
@@ -307,6 +324,9 @@ def _is_full_mask(array: Array, key: Any) -> bool:
 def setitem(array: Any, key: Any, value: Any) -> None:
     if not isinstance(array, Array):
         set_item(array, key, value)
+        return
+    if _needs_split(key) or (not is_number(value) and unions_in(value)):
+        each_type((key, value), lambda each: setitem(array, *each))
         return
     trace, value = current(), _assignable(value, array.dtype)
     if _is_full_mask(array, key) and not shape_of(value):

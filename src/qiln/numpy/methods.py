@@ -31,6 +31,7 @@ from qiln.trace.tracers import (
     is_weak,
     wrap,
 )
+from qiln.trace.values.mixed import by_case
 
 _AS_FUNCTIONS = (
     "all any argmax argmin argsort choose clip cumprod cumsum diagonal dot max mean min nonzero "
@@ -38,6 +39,7 @@ _AS_FUNCTIONS = (
 )
 
 
+@by_case
 def _part(name: str, value: Any) -> Any:
     trace, value = current(), value if isinstance(value, Tracer) else as_array(value)
     if value.dtype.kind != "c":

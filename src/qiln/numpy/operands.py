@@ -34,7 +34,6 @@ from qiln.trace.numbers import all_of, compare_sizes, require
 from qiln.trace.places import Choice
 from qiln.trace.sequences import Range
 from qiln.trace.storage import Storage, any_of
-from qiln.trace.templates import Field
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
@@ -47,6 +46,7 @@ from qiln.trace.tracers import (
     is_number,
     supported,
 )
+from qiln.trace.values.splitting import each_type, promoted
 
 _RUN_TIME_ONE = (
     ". A size that is 1 only at run time does not broadcast in compiled code: "
@@ -70,9 +70,13 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
     if isinstance(value, Tracer):
         return new_array(as_operand(value, value.dtype if dtype is None else dtype))
     if isinstance(value, Choice):
-        return as_array(each_object(value, as_array))
+        if isinstance(merged := promoted(each_object(value, as_array)), Choice):
+            current().refuse("the rank of this array is known only at run time")
+        return as_array(merged)
     if isinstance(value, RunTimeList):
-        if isinstance(value.template, Field) and value.template.shape is None:
+        if value.is_mixed:
+            return as_array(each_type(value, as_array))
+        if value.holds_numbers:
             return new_array(ops.copy(current(), value.table(0).read()))
         return FUNCTIONS["stack a list"](value) if value.template else as_array([], dtype)
     if isinstance(value, Range):

@@ -14,6 +14,7 @@ from qiln.trace.builtins import to_float, to_int
 from qiln.trace.context import current
 from qiln.trace.numbers import require
 from qiln.trace.tracers import FUNCTIONS, as_operand, as_size, dtype_of, implements, integer, wrap
+from qiln.trace.values.mixed import by_case
 
 _NAMES = {
     **{name: name for name in "sqrt cbrt log2 log10 log1p sin cos tan tanh fabs".split()},  # noqa: SIM905
@@ -87,6 +88,7 @@ def _hypot(*coordinates: Any) -> Any:
     return total
 
 
+@by_case
 def _rounded(ufunc: np.ufunc, x: Any, /) -> Any:
     return to_int(x if dtype_of(x).kind in "biu" else ufunc(to_float(x)))
 

@@ -29,13 +29,17 @@ from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
     Tracer,
+    as_size,
     common_dtype,
     dtype_of,
     implements,
+    is_number,
     is_weak,
     supported,
     wrap,
 )
+from qiln.trace.values.mixed import Mixed, cases_of, each_case
+from qiln.trace.values.splitting import each_type, unions_in
 
 
 def op(name: str, first: Operand, *others: Operand | float) -> Operand:
@@ -94,6 +98,8 @@ def _power(x: Operand, exponent: Operand) -> Operand:
             negative = ops.reduce(current(), "bitwise_or", negative, range(len(negative.shape)))
         message = "Integers to negative integer powers are not allowed."
         require(negation(negative), Failure(ValueError, message))
+        if not isinstance(exponent, Const) and not exponent.shape:
+            exponent = op("maximum", exponent, 0)  # The check may apply to one member of a union.
     known = exponent.value if isinstance(exponent, Const) else None
     if known == 2:
         return op("multiply", x, x)
@@ -184,7 +190,9 @@ def _descriptor(name: str, value: Any, others: list[Any]) -> Any:
     if name in COMPARISONS and all(dtype_of(other).kind in "iu" for other in others):
         # Python's ints compare by value, even where they do not fit the other side's dtype.
         limits = np.iinfo(next(dtype_of(other) for other in others if other is not value))
-        if isinstance(value, Tracer) or not limits.min <= value <= limits.max:
+        is_traced = isinstance(value, Tracer)
+        low, high = current().facts.range(as_size(value)) if is_traced else (value, value)
+        if low < limits.min or high > limits.max:
             return dtype
     return type(dtype.type(0).item())
 
@@ -221,6 +229,15 @@ def _compute(
     ]
 
 
+def _has_one_loop(ufunc: np.ufunc, args: Sequence[Any], dtype: Any) -> bool:
+    """Whether NumPy picks the same dtypes for all members of the unions among the operands."""
+    values = list(map(value_of, args[: ufunc.nin]))
+    try:
+        return len({tuple(resolve(ufunc, each, dtype)) for _, each in cases_of(values)}) == 1
+    except TypeError:
+        return False
+
+
 def apply(
     ufunc: np.ufunc,
     *args: Any,
@@ -232,12 +249,19 @@ def apply(
     name = ufunc.__name__
     if not ufunc.nin <= len(args) <= ufunc.nargs:
         raise TypeError(f"{name}() takes {ufunc.nin} arguments, but {len(args)} were given")
+    mixed = [value for value in args if isinstance(value, Mixed)]
+    options = {"out": out, "where": where, "dtype": dtype, "casting": casting}
+    if mixed and all(map(is_number, args)) and out is None and where is True:
+        return each_case(partial(apply, ufunc, **options), *args)
+    others = [value for value in args if not isinstance(value, Tracer)]
+    if unions_in((others, out, where)) or (mixed and not _has_one_loop(ufunc, args, dtype)):
+        return each_type((args, options), lambda each: apply(ufunc, *each[0], **each[1]))
     values = [value_of(value) for value in args[: ufunc.nin]]
     outs = args[ufunc.nin :] or (out if isinstance(out, tuple) else (out,))
     outs = (*outs, *[None] * ufunc.nout)[: ufunc.nout]
     if not all(out is None or isinstance(out, Array) for out in outs):
         raise TypeError("return arrays must be of ArrayType")
-    dtypes = resolve(ufunc, values, dtype, outs, casting)
+    dtypes = resolve(ufunc, next(cases_of(values))[1], dtype, outs, casting)
     mask = [] if where is True else [value_of(where)]
     shape = broadcast_shape([shape_of(value) for value in (*values, *mask)])
     for out in (out for out in outs if out is not None):

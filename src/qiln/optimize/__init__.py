@@ -2,6 +2,7 @@
 
 from qiln.optimize.bufferize import bufferize
 from qiln.optimize.dead_code import drop_bookkeeping, eliminate_dead_code
+from qiln.optimize.flags import settle_flags
 from qiln.optimize.fuse import fuse
 from qiln.optimize.lower import expand_products, lower, resolve_platform, without_ownership
 from qiln.optimize.masks import select_under_masks
@@ -22,6 +23,7 @@ __all__ = [
     "resolve_platform",
     "scalarize",
     "select_under_masks",
+    "settle_flags",
     "simplify",
     "without_ownership",
 ]

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Const, Failure, tree
+from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Const, DType, Failure, Operand, tree
 from qiln.ir.guards import Action
 from qiln.trace import flow, numbers
 from qiln.trace.choices import each_kind, each_object, resolved, select, shared_class
 from qiln.trace.context import current
 from qiln.trace.foreign import call_library
 from qiln.trace.lists import RunTimeList
-from qiln.trace.numbers import negation, only_element, require
+from qiln.trace.numbers import negation, require
 from qiln.trace.objects import call, get_attribute, set_attribute, special_method
 from qiln.trace.operators import apply_operator
 from qiln.trace.places import DEAD, Choice, Variable
@@ -38,6 +38,8 @@ from qiln.trace.tracers import (
     is_weak,
     wrap,
 )
+from qiln.trace.values.mixed import Mixed, by_case, each_case, either
+from qiln.trace.values.splitting import as_choice
 
 _NOTHING: Any = object()
 
@@ -65,12 +67,14 @@ def identical(a: Any, b: Any) -> Any:
         return True
     if isinstance(a, Choice) or isinstance(b, Choice):
         return resolved([a, b], lambda pair: identical(*pair))
+    if is_number(a) and is_number(b) and (isinstance(a, Mixed) or isinstance(b, Mixed)):
+        return each_case(identical, a, b)
     sources = [trace.outside.sources.get(id(value)) for value in (a, b)]
     if sources[0] and sources[1]:
         trace.outside.step(Action.OTHER_THAN, sources[0], sources[1].step)
         return False
     for flag, other in ((a, b), (b, a)):
-        if isinstance(flag, Tracer) and flag.python_type is bool and type(other) is bool:
+        if isinstance(flag, Tracer) and type(other) is bool and flag.python_type is bool:
             return apply_operator(operator.eq, flag, other)
     linked = (
         isinstance(a, Array)
@@ -99,6 +103,8 @@ def contains(container: Any, item: Any) -> Any:
     item = spelled(item)
     if isinstance(container, Array):
         return FUNCTIONS[operator.contains](container, item)
+    if isinstance(item, Mixed) and isinstance(container, range | Range):
+        return each_object(as_choice(item), partial(contains, container))
     if (
         isinstance(item, Tracer)
         and isinstance(container, range | Range)
@@ -122,6 +128,8 @@ def _holds(items: Any, wanted: Any) -> bool:
 
 
 def python_type(value: Any) -> Any:
+    if isinstance(value, Mixed):
+        return Choice(value.tag(), tuple(type(kind.sample) for kind in value.kinds))
     if isinstance(value, Choice):
         return shared_class(value) or each_kind(value, python_type)
     return value.python_type if isinstance(value, RunTime) else type(value)
@@ -134,6 +142,10 @@ def _type(value: Any, /) -> Any:
 
 @implements(isinstance, always=True)
 def _isinstance(value: Any, kinds: Any) -> Any:
+    if isinstance(kinds, Choice):
+        return each_object(kinds, partial(_isinstance, value))
+    if isinstance(value, Mixed):
+        return each_case(partial(_isinstance, kinds=kinds), value)
     if isinstance(value, Choice) and not shared_class(value):
         return each_kind(value, lambda each: _isinstance(each, kinds))
     return (
@@ -143,8 +155,14 @@ def _isinstance(value: Any, kinds: Any) -> Any:
     )
 
 
+def _has_several_types(value: Any) -> bool:
+    return isinstance(value, Mixed) or (isinstance(value, Choice) and not shared_class(value))
+
+
 @implements(getattr, always=True)
 def _getattr(value: Any, name: str, default: Any = _NOTHING) -> Any:
+    if default is not _NOTHING and _has_several_types(value):
+        return each_kind(as_choice(value), lambda each: _getattr(each, name, default))
     try:
         return get_attribute(value, name)
     except AttributeError:
@@ -154,7 +172,9 @@ def _getattr(value: Any, name: str, default: Any = _NOTHING) -> Any:
 
 
 @implements(hasattr, always=True)
-def _hasattr(value: Any, name: str) -> bool:
+def _hasattr(value: Any, name: str) -> Any:
+    if _has_several_types(value):
+        return each_kind(as_choice(value), lambda each: _hasattr(each, name))
     if isinstance(value, Tracer):
         return hasattr(value.python_type, name)
     return _getattr(value, name, DEAD) is not DEAD
@@ -184,21 +204,23 @@ def _len(value: Any) -> Any:
     return len(value)
 
 
-def _python_number(value: Any, kind: type) -> Any:
-    """The operand that `int`, `float` or `complex` converts."""
+def _python_number(value: Any, kind: type, dtype: DType) -> Operand:
+    """The operand that `int` or `float` converts."""
     if value.extents:
         raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
-    if value.python_type is complex and kind is not complex:
+    if value.python_type is complex:
         kind(1j)  # Raises Python's own TypeError.
-    return only_element(value, Failure(TypeError, ""))
+    return as_operand(value, dtype)
 
 
 @implements(int)
+@by_case
 def to_int(value: Any) -> Any:
-    trace, operand = current(), _python_number(value, int)
-    if value.dtype.kind in "biu":
+    if not isinstance(value, Tracer):
+        return int(value)
+    if value.dtype.kind in "biu" and not value.extents:
         return integer(as_size(value))
-    real = ops.convert(trace, operand, FLOAT64)
+    trace, real = current(), _python_number(value, int, FLOAT64)
     not_nan = ops.ufunc(trace, "equal", real, real)
     require(not_nan, Failure(ValueError, "cannot convert float NaN to integer"))
     above = ops.ufunc(trace, "greater_equal", real, Const(-(2.0**63), FLOAT64))
@@ -209,14 +231,17 @@ def to_int(value: Any) -> Any:
 
 
 @implements(float)
+@by_case
 def to_float(value: Any) -> Any:
     if not isinstance(value, Tracer):
         return float(value)
-    return wrap(ops.convert(current(), _python_number(value, float), FLOAT64), weak=True)
+    return wrap(_python_number(value, float, FLOAT64), weak=True)
 
 
 @implements(complex)
 def _complex(real: Any = 0.0, imag: Any = 0.0) -> Any:
+    if isinstance(real, Mixed) or isinstance(imag, Mixed):
+        return each_case(_complex, real, imag)
     trace = current()
     if all(np.dtype(python_type(part)).kind != "c" for part in (real, imag)):
         parts = (as_operand(to_float(part), FLOAT64) for part in (real, imag))
@@ -227,14 +252,15 @@ def _complex(real: Any = 0.0, imag: Any = 0.0) -> Any:
 
 @implements(round)
 def _round(value: Any, ndigits: Any = None) -> Any:
+    if isinstance(value, Mixed):
+        return each_object(as_choice(value), lambda each: call(round, [each, ndigits], {}))
     if getattr(value, "python_type", None) in (complex, np.ndarray):
         raise TypeError(f"type {value.python_type.__name__} doesn't define __round__ method")
     if ndigits is None:
         return to_int(value if value.dtype.kind in "biu" else np.rint(value))
     if not isinstance(value, Tracer) or value.weak:
         # Python rounds the exact decimal expansion, which no short formula reproduces.
-        call = Call(round, [value, ndigits], {})
-        (result,) = call.emit("round", single, [(dtype_of(value), 0)])
+        (result,) = Call(round, [value, ndigits], {}).emit("round", single, [(dtype_of(value), 0)])
         return wrap(result, is_weak(value))
     return np.round(value, ndigits)
 
@@ -302,8 +328,10 @@ implements(max, always=True)(partial(_extreme, operator.gt))
 
 @implements(sum, always=True)
 def _sum(items: Any, /, start: Any = 0) -> Any:
-    if isinstance(items, Array) and len(items.extents) == 1 and items.dtype.itemsize == 8:
-        return apply_operator(operator.add, start, np.sum(items))
+    is_vector = isinstance(items, Array) and len(items.extents) == 1
+    if is_vector and items.dtype.itemsize == 8 and is_number(start):
+        is_empty = numbers.compare_sizes("equal", items.extents[0], 0)
+        return either(is_empty, start, apply_operator(operator.add, start, np.sum(items)))
     return current().interpret(_total, [items, start], {})
 
 

@@ -1,4 +1,4 @@
-"""One of several objects, picked at run time, as `stages[i]` is.
+"""One of several objects, picked at run time, as `stages[i]` is, or `best` if it may be None.
 
 Whatever is done with it is done for each kind of object in a branch. Objects of one class are one
 kind: their methods are traced once, and their attributes become tables.
@@ -14,23 +14,23 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import INT64, ZERO, Failure, Size, tree
+from qiln.ir import BOOL, INT64, ZERO, DType, Failure, Size, tree
 from qiln.trace import flow
 from qiln.trace.context import current
 from qiln.trace.foreign import is_user_class
 from qiln.trace.merge import identity
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, require
-from qiln.trace.places import DEAD, Choice, Conflict, Variable, read
+from qiln.trace.places import DEAD, Choice, Conflict, Variable, narrowed, read
 from qiln.trace.tracers import (
     Array,
     Tracer,
     as_operand,
     as_size,
-    common_dtype,
+    integer,
     is_number,
-    is_weak,
     wrap,
 )
+from qiln.trace.values.mixed import assembled, flag_of, in_order, kinds_of, layout, mix, payload_of
 
 
 def subscript(items: Sequence[Any], index: Any) -> Any:
@@ -62,21 +62,38 @@ def select(index: Size, items: Sequence[Any]) -> Any:
         )
         return tree.assemble(type(real[0]), (), list(parts))
     choice = Choice(index, tuple(items))
-    return (
-        each_object(choice, lambda item: item)
-        if all(isinstance(i, Array) for i in real)
-        else choice
-    )
+    if all(isinstance(i, Array) for i in real) or any(isinstance(i, Choice) for i in real):
+        return each_object(choice, lambda item: item)
+    return choice
 
 
 def _table(index: Size, numbers: Sequence[Any]) -> Any:
-    trace, dtype = current(), common_dtype(*numbers)
-    known = [0 if isinstance(number, Tracer) else number for number in numbers]
+    """Numbers of several types give a union, with a table for each flag and payload."""
+    kinds = in_order([kind for number in numbers for kind in kinds_of(number)])
+    if 1 < len(kinds) == len(numbers):
+        return mix([(partial(compare_sizes, "equal", index, k), n) for k, n in enumerate(numbers)])
+    flags = [
+        as_operand(_look_up(index, [wrap(flag_of(n, kind)) for n in numbers], BOOL), BOOL)
+        for kind in kinds[:-1]
+    ]
+    payloads = {
+        dtype: _look_up(index, [payload_of(number, kinds, dtype) for number in numbers], dtype)
+        for dtype in layout(kinds)
+    }
+    return assembled(kinds, flags, payloads)
+
+
+def _look_up(index: Size, numbers: Sequence[Any], dtype: DType) -> Any:
+    """None stands for an entry that is never used."""
+    trace, used = current(), [number for number in numbers if number is not None]
+    if len(set(map(identity, used))) == 1:
+        return used[0]
+    known = [0 if number is None or isinstance(number, Tracer) else number for number in numbers]
     table = ops.constant(trace, np.array(known, dtype))
     for k, number in enumerate(numbers):
         if isinstance(number, Tracer):
             table = ops.update(trace, table, (Size.of(k),), as_operand(number, dtype))
-    return wrap(ops.view(trace, table, (index,)), all(map(is_weak, numbers)))
+    return wrap(ops.view(trace, table, (index,)))
 
 
 def _kind(item: Any) -> Any:
@@ -113,7 +130,11 @@ def _branch(choice: Choice, key: Callable[[Any], Hashable], action: Callable[[An
         else:
             result.assign(action(select(choice.index, members)))
 
-    selector = select(choice.index, [DEAD if each is None else numbers[each] for each in keys])
+    arms = [DEAD if each is None else numbers[each] for each in keys]
+    is_direct = all(number is DEAD or number == k for k, number in enumerate(arms))
+    selector = (
+        integer(choice.index) if is_direct and len(numbers) > 1 else select(choice.index, arms)
+    )
     flow.branch(as_operand(selector, INT64), [partial(arm, group) for group in numbers])
     if isinstance(result.value, Conflict) and result.value.selector is not None:
         return result.value  # A guest's gates, which differ, and are seldom looked at again.
@@ -135,4 +156,6 @@ def resolved(values: Sequence[Any], action: Callable[[list[Any]], Any]) -> Any:
     if k is None:
         return action(list(values))
     before, after = values[:k], values[k + 1 :]
-    return each_object(values[k], lambda item: resolved([*before, item, *after], action))
+    return each_object(
+        values[k], lambda item: resolved([*before, item, *map(narrowed, after)], action)
+    )

@@ -75,6 +75,8 @@ class Columns:
         self.scopes, self.inner, self.outer, self.memo = scopes, inner, inner.parent, memo
         self.columns: dict[Hashable, Column] = {}
         self.holders: dict[Column, Holder] = {}
+        self.tags: list[Column] = []
+        """The columns that say which member a union holds."""
         self.signature: list[Any] = []
         self._links: list[tuple[Holder, Holder | Storage, list[Column | None]]] = []
 

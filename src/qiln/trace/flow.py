@@ -30,6 +30,7 @@ from qiln.trace.merge import Build, Merge
 from qiln.trace.places import DEAD, Conflict, Maybe, Member, Place, Variable, undo
 from qiln.trace.storage import State, Storage, settle
 from qiln.trace.tracers import as_operand
+from qiln.trace.values.conditions import assume_arms, assume_value
 
 MAX_TRACES = 40
 """How often a body is traced before its types are taken never to settle."""
@@ -86,6 +87,8 @@ def branch(selector: Operand, arms: Sequence[Callable[[], None]]) -> None:
         arms[number if 0 <= number < len(arms) else -1]()
         return
     scopes = [Scope(outer, Block(outer.block), selector=selector) for _ in arms]
+    for number, scope in enumerate(scopes):
+        assume_arms(scope, selector, [number], len(arms))
     finals = [run_in(scope, arm) for scope, arm in zip(scopes, arms, strict=True)]
 
     merge, builds = Merge(scopes, scopes[0]), {}
@@ -108,6 +111,9 @@ def branch(selector: Operand, arms: Sequence[Callable[[], None]]) -> None:
     trace.add(Node(ops.Branch(), [selector], results, (), regions, trace.location))
     if all(final is None for final in finals):
         raise Unreachable
+    if None in finals:
+        finished = [number for number, final in enumerate(finals) if final is not None]
+        assume_arms(outer, selector, finished, len(arms))
     _resume(dict(zip(changed, written, strict=True)), stale)
     _assign(builds)
 
@@ -205,13 +211,19 @@ class Loop:
             finals = run_in(scope, iteration)
             following, next_builds = self.merged(scope, self.hints if finals is None else finals)
             if following.signature == merge.signature:
-                is_entered = self.limit is None and (self.going is None or self.going.value is True)
+                always_raises = finals is None and self.limit is None and self.is_entered
                 self.close(scope, [counter, *params], merge, following, next_builds, going)
-                if finals is None and is_entered:
+                if always_raises:
                     raise Unreachable
                 return
             merge, builds = following, next_builds
         trace.refuse("the types of this loop's variables change with every iteration")
+
+    @property
+    def is_entered(self) -> bool:
+        """Whether the body is sure to run at least once."""
+        has_room = self.limit is None or self.trace.facts.nonnegative(self.limit - 1)
+        return has_room and (self.going is None or self.going.value is True)
 
     def emit(self, node: Node) -> None:
         self.trace.add(node)
@@ -256,6 +268,10 @@ class Loop:
         with trace.at(scope):
             ends = {storage: storage.read() for storage in changed}
         results = merge.instantiate()
+        if self.is_entered:
+            for tag in merge.tags:
+                if isinstance(last := yields[tag.number], Const):
+                    assume_value(tag.var, last.value)
 
         renaming, written = Renaming(), {}
         for storage, (before, param) in scope.carries.items():

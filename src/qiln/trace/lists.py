@@ -4,8 +4,9 @@ A list starts as Python's own. If it turns out to change in a run-time loop or b
 starts again, and the expression that made it makes a `RunTimeList` instead. If that is then asked
 for what it cannot do, the trace starts once more with Python's list, and unrolls.
 
-The items are numbers, arrays or tuples of them, all alike. Each leaf has a *table* with a row per
-item, which doubles when it is full. An array's row holds its shape and its place in a *heap*.
+The items are numbers, arrays, None or tuples of them. Each leaf has a *table* with a row per item,
+which doubles when it is full. An array's row holds its shape and its place in a *heap*. Items of
+several types have the tables of each, and one of tags.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from qiln.ir import (
     TRUE,
     ZERO,
     CompileError,
+    DType,
     Failure,
     Operand,
     Shape,
@@ -36,9 +38,20 @@ from qiln.ir import (
 )
 from qiln.trace.context import Retrace, Scope, current
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, require
-from qiln.trace.places import Variable, born
-from qiln.trace.storage import Link
-from qiln.trace.templates import Derived, Field, cover, give_up, template_of
+from qiln.trace.places import DEAD, Choice, Variable, born
+from qiln.trace.storage import Link, any_of
+from qiln.trace.templates import (
+    Derived,
+    Field,
+    Tag,
+    cover,
+    dtypes_present,
+    give_up,
+    number_kinds,
+    put_together,
+    taken_apart,
+    template_of,
+)
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
@@ -49,6 +62,7 @@ from qiln.trace.tracers import (
     is_number,
     wrap,
 )
+from qiln.trace.values.mixed import layout
 
 
 def make_run_time(*values: Any) -> None:
@@ -86,12 +100,16 @@ def made(value: Any, site: Hashable) -> Any:
 def repeated(item: Any, count: Any, site: Hashable) -> Any:
     """`[item] * count`, or None if Python must do it."""
     trace = current()
-    if site in trace.plan.rigid or not is_number(item):
+    if site in trace.plan.rigid or not (is_number(item) or item is None):
         return None
     cover(site, [template_of(item)])
     result, length = RunTimeList(site, list), trace.facts.clamp(as_size(count))
-    table = FUNCTIONS[np.full](integer(length), item, result.fields[0].dtype)
-    result.restore((0, integer(length), table))
+    tables = []
+    for field, leaf in zip(result.fields, taken_apart(result.template, item), strict=True):
+        shape = (integer(length), 1 + len(field.shape)) if field.shape else integer(length)
+        dtype = INT64 if field.shape else field.dtype
+        tables.append(FUNCTIONS[np.full](shape, 0 if leaf is DEAD else leaf, dtype))
+    result.restore((0, integer(length), *tables, *result.state[2 + len(tables) :]))
     return result
 
 
@@ -150,6 +168,37 @@ class RunTimeList(RunTime):
             (row + as_size(self._first.value), *rest), (self.length, *table.extents[1:])
         )
 
+    @property
+    def holds_numbers(self) -> bool:
+        return bool(number_kinds(self.template))
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the dtype of NumPy's array of it depends on which items it has."""
+        tags = [field for field in self.fields if isinstance(field, Tag)]
+        return any(len(layout(tag.kinds)) != 1 for tag in tags)
+
+    def dtypes_present(self) -> dict[DType, Operand]:
+        if any(isinstance(field, Tag) and field.has_none for field in self.fields):
+            self.give_up("making an array of items that may be None")
+        found: dict[DType, list[Operand]] = {}
+        for dtype, flag in dtypes_present(self.template, map(self.table, range(len(self.fields)))):
+            found.setdefault(dtype, []).append(flag)
+        return {dtype: any_of(current(), flags) for dtype, flags in found.items()}
+
+    def numbers(self, dtype: DType) -> Array:
+        """The array of a list of numbers, in a dtype that those it has now promote to."""
+        trace, kinds = current(), number_kinds(self.template)
+        payloads = {each: self.table(k) for k, each in enumerate(layout(kinds))}
+        held = layout(kinds).get(dtype, ())
+        result = as_operand(payloads[dtype if held else kinds[0].dtype], dtype)
+        for k, kind in enumerate(kinds):
+            if kind not in held and np.can_cast(kind.dtype, dtype):
+                picked = as_operand(np.equal(self.table(len(payloads)), k), BOOL)
+                result = ops.select(trace, picked, as_operand(payloads[kind.dtype], dtype), result)
+        array: Array = wrap(ops.copy(trace, result))
+        return array
+
     def heap(self, k: int) -> Array:
         heap: Array = self._heaps[k][0].value
         return heap
@@ -187,23 +236,26 @@ class RunTimeList(RunTime):
             _inherit(array, self.heap(k))
             array.storage.sealed = lambda: self.give_up("writing to an item")
             leaves.append(array)
-        rest = iter(leaves)
-        return _frozen(tree.map_leaves(lambda _: next(rest), self.template))
+        return _frozen(put_together(self.template, iter(leaves)))
 
     def _store(self, row: Size, item: Any, grows: bool) -> None:
         trace = current()
         self._will_change()
         if cover(self.site, [template_of(item)]) or self.template != trace.plan.growing[self.site]:
             raise Retrace
-        for k, (field, leaf) in enumerate(
-            zip(self.fields, tree.leaves(_frozen(item)), strict=True)
-        ):
-            table, value = self._tables[k].value.read(), as_operand(leaf, field.dtype)
+        leaves = taken_apart(self.template, _frozen(item))
+        for k, (field, leaf) in enumerate(zip(self.fields, leaves, strict=True)):
+            table = self._tables[k].value.read()
             table = _reserved(table, row + 1) if grows else table
             if field.shape is None:
+                value = as_operand(0 if leaf is DEAD else leaf, field.dtype)
                 table = ops.update(trace, table, (row,), value)
             else:
-                for n, size in enumerate((self._put_on_heap(k, value, leaf), *value.shape)):
+                numbers = [ZERO] * (1 + len(field.shape))
+                if leaf is not DEAD:
+                    value = as_operand(leaf, field.dtype)
+                    numbers = [self._put_on_heap(k, value, leaf), *value.shape]
+                for n, size in enumerate(numbers):
                     table = ops.update(trace, table, (row, Size.of(n)), ops.size(trace, size))
             self._tables[k].assign(wrap(table))
 
@@ -348,16 +400,18 @@ class RunTimeList(RunTime):
         self._reorder(slice(None, None, -1))
 
     def sort(self, *, key: Any = None, reverse: bool = False) -> None:
-        if key is not None or self._heaps or any(field.dtype.kind == "c" for field in self.fields):
+        is_complex = any(field.dtype.kind == "c" for field in self.fields)
+        if key is not None or self._heaps or is_complex or self.is_mixed:
             self.give_up("this sort")
-        for k in range(len(self.fields)):
+        keys = [k for k, field in enumerate(self.fields) if not isinstance(field, Tag)]
+        for k in keys:
             unordered = Failure(
                 CompileError, "a list that holds a NaN cannot be sorted. Use np.sort"
             )
             require(as_operand(~np.isnan(self.table(k)).any(), BOOL), unordered)
         step = slice(None, None, -1 if reverse else 1)
         self._reorder(step)
-        for k in reversed(range(len(self.fields))):
+        for k in reversed(keys):
             self._reorder(np.argsort(self.table(k), kind="stable"))
         self._reorder(step)
 
@@ -392,6 +446,8 @@ class RunTimeList(RunTime):
 
 def _frozen(item: Any) -> Any:
     """A table holds copies of the lists in an item, so those must not change any more."""
+    if isinstance(item, Choice):
+        _frozen(item.items)
     if isinstance(item, tuple | list):
         current().frozen.update([id(born(item))] if isinstance(item, list) else ())
         for part in item:

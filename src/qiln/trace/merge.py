@@ -4,10 +4,12 @@ loop and the end of its body. What is the same on all paths stays, and the rest 
 
 from __future__ import annotations
 
-import math
+import operator
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -20,7 +22,6 @@ from qiln.ir import (
     INT64,
     TRUE,
     Const,
-    DType,
     Operand,
     Shape,
     Size,
@@ -37,22 +38,33 @@ from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.places import DEAD, UNBOUND, Algebraic, Choice, Conflict, Maybe, Place
 from qiln.trace.python.joins import join_in_python, no_common_form, was_carried_in_python
 from qiln.trace.recipes import Deferred
+from qiln.trace.sequences import Range
 from qiln.trace.tracers import (
     Array,
+    Method,
     RunTime,
     Scalar,
     as_operand,
     as_size,
-    common_dtype,
     dtype_of,
     is_number,
-    is_weak,
     wrap,
+)
+from qiln.trace.values.mixed import (
+    Mixed,
+    assembled,
+    flag_of,
+    in_order,
+    kinds_of,
+    layout,
+    payload_of,
 )
 
 Build = Callable[[], Any]
 """Makes a merged value, once the columns have their variables."""
 _PLAIN = (str, bytes, range, frozenset, type(None), np.dtype)
+_MAX_KINDS, _MAX_STRUCTURES = 6, 4
+"""How many types of number, and how many other traced members, a union may have."""
 
 
 class _Form(Enum):
@@ -63,6 +75,13 @@ class _Form(Enum):
     """Their ranks differ, so each is seen as one vector."""
     COPIED = 2
     """It holds only what the arrays show. Being cheaper, it is tried before `FLATTENED`."""
+
+
+@dataclass(frozen=True)
+class _Object:
+    """Names a member of a union that is one and the same object on all paths."""
+
+    identity: Hashable
 
 
 def describe(value: Any) -> str:
@@ -85,12 +104,16 @@ def describe(value: Any) -> str:
 
 def _parts(value: Any) -> tuple[Any, ...] | None:
     """What an immutable object is made of."""
-    if isinstance(value, slice):
+    if isinstance(value, slice | Range):
         return value.start, value.stop, value.step
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
+    if isinstance(value, Method):
+        return value.parts[0], value.__self__
     if isinstance(value, Choice):
         return Scalar(value.index, weak=True), *value.items
+    if isinstance(value, Mixed):
+        return str(value.kinds), *map(wrap, value.flags), *value.payloads.values()
     if isinstance(value, Maybe):
         return Scalar(value.bound, weak=True), value.value
     return value if isinstance(value, tuple) else None
@@ -99,7 +122,24 @@ def _parts(value: Any) -> tuple[Any, ...] | None:
 def _is_opaque(value: Any) -> bool:
     """Whether it is an object that a run-time choice can stand for. Containers merge instead."""
     is_container = isinstance(value, tuple | list | dict)
-    return not (is_number(value) or is_container or isinstance(value, RunTime))
+    is_traced = isinstance(value, RunTime) and not isinstance(value, Method | Range)
+    return not (is_number(value) or is_container or is_traced)
+
+
+def _options(value: Any) -> Sequence[Any]:
+    return value.items if isinstance(value, Choice) else [value]
+
+
+def _structure(value: Any) -> Hashable | None:
+    """Equal for values that can share one member of a union."""
+    if is_number(value):
+        return "number"
+    if isinstance(value, Array):
+        return value.dtype, len(value.extents)
+    if type(value) in (list, deque, RunTimeList):
+        return "list"
+    items = tree.children(value)
+    return None if items is None else (type(value), *items)
 
 
 def _joins(value: Any) -> bool:
@@ -108,14 +148,14 @@ def _joins(value: Any) -> bool:
 
 def identity(value: Any) -> Any:
     """Equal for values that cannot be told apart."""
-    if isinstance(value, Scalar):
+    if isinstance(value, Scalar) and not isinstance(value, Mixed):
         return value.weak, as_size(value) if value.dtype == INT64 else value.content
     if isinstance(value, Array):
         return value.storage.serial, value.position, value.extents, value.flattened, value.read_only
-    if is_number(value):
-        return type(value), repr(value)
     if (parts := _parts(value)) is not None:
         return type(value), *map(identity, parts)
+    if is_number(value):
+        return type(value), repr(value)
     return (type(value), value) if isinstance(value, _PLAIN) else id(value)
 
 
@@ -124,6 +164,7 @@ class Merge(Columns):
         super().__init__(scopes, inner, memo)
         self.unrollable: Hashable | None = None
         """The loop, if unrolling it can resolve a conflict."""
+        self.has_choices = False
         self.claims: Counter[int] = Counter()
         """How many merged containers each original has gone into, by its `id`."""
 
@@ -148,13 +189,21 @@ class Merge(Columns):
                 return self.conflict(value)
         if any(value is UNBOUND or isinstance(value, Maybe) for value in real):
             return self.maybe(name, values, hint)
+        if any(map(operator.is_not, values, live := self.narrowed(values))):
+            return self.value(name, live, hint)
         if (build := join_in_python(self, name, values, hint)) is not None:
             return build
-        if all(isinstance(v, Array) and len(v.extents) == len(real[0].extents) for v in real):
+        if any(isinstance(v, Choice) for v in real) or (
+            isinstance(hint, Choice) and self.loosened(hint)
+        ):
+            return self.union(name, values, hint) or self.mismatch(name, real)
+        if all(isinstance(v, Array) and _structure(v) == _structure(real[0]) for v in real):
             return self.array(name, [None if v is DEAD else v for v in values], hint)
-        if all(is_number(v) or (isinstance(v, Array) and not v.extents) for v in real):
+        if all(map(is_number, real)):
             carried = isinstance(hint, Scalar) and self.loosened(hint)
-            return self.number(name, values, hint if carried else DEAD)
+            return self.numbers(name, values, hint if carried else DEAD) or self.mismatch(
+                name, real
+            )
         if len(real) == 1 and isinstance(real[0], Deferred):
             return self.deferred(name, values, real[0])
         model = next((v for v in real if isinstance(v, Algebraic) and tree.children(v)), None)
@@ -175,10 +224,19 @@ class Merge(Columns):
             make_run_time(*real)
             if all(isinstance(v, RunTimeList) for v in real):
                 return self.run_time_list(name, values, hint)
-        options = [item for v in real for item in (v.items if isinstance(v, Choice) else [v])]
-        if all(item is DEAD or (_is_opaque(item) and self.is_outer(item)) for item in options):
-            return self.choice(name, values, hint)
+        return self.union(name, values, hint) or self.mismatch(name, real)
 
+    def narrowed(self, values: Sequence[Any]) -> Sequence[Any]:
+        """Each union without the members that its path rules out."""
+        found = list(values)
+        for k, value in enumerate(values):
+            if isinstance(value, Choice | Mixed):
+                with self.trace.at(self.scopes[k]):
+                    found[k] = value.narrowed()
+        return found
+
+    def mismatch(self, name: str, real: Sequence[Any]) -> Build:
+        real = [item for value in real for item in _options(value) if item is not DEAD]
         first, *others = dict.fromkeys(map(describe, real))
         problem = f"is {first} that depends on the path taken"
         if others:
@@ -222,7 +280,7 @@ class Merge(Columns):
             return False
         if was_carried_in_python(self, hint):
             return True
-        if isinstance(hint, Scalar):
+        if isinstance(hint, Scalar) and not isinstance(hint, Mixed):
             return self.was_carried(hint.content)
         if isinstance(hint, RunTimeList):
             return self.loosened(hint.first_state)
@@ -237,7 +295,7 @@ class Merge(Columns):
         if isinstance(value, Array):
             older = all(trace.is_older(size, inner) for size in (*value.extents, *value.position))
             return older and self.outer.within(value.storage.scope)
-        if isinstance(value, Scalar):
+        if isinstance(value, Scalar) and not isinstance(value, Mixed):
             return isinstance(value.content, Const) or trace.is_older(Size.of(value.content), inner)
         if id(value) in trace.births:
             return self.outer.within(trace.births[id(value)][1])
@@ -306,38 +364,118 @@ class Merge(Columns):
 
         return build
 
-    def choice(self, name: str, values: Sequence[Any], hint: Any) -> Build:
-        def options(value: Any) -> Sequence[Any]:
-            return value.items if isinstance(value, Choice) else [value]
+    def members(self, value: Any) -> list[Hashable | None]:
+        """For each option, what names its member in a union. None if no union can hold it."""
+        options = _options(value)
+        structures = Counter(_structure(item) for item in options if item is not DEAD)
 
-        earlier = (
-            hint.items if isinstance(hint, Choice) and all(map(self.is_outer, hint.items)) else ()
+        def member(item: Any) -> Hashable | None:
+            structure = _structure(item)
+            if (_is_opaque(item) or structures[structure] > 1) and self.is_outer(item):
+                return _Object(identity(item))
+            if isinstance(item, Deferred) and self.memo is None:
+                return id(item)
+            return structure if structures[structure] == 1 else None
+
+        return [DEAD if item is DEAD else member(item) for item in options]
+
+    def union(self, name: str, values: Sequence[Any], hint: Any) -> Build | None:
+        """A tag, and a join for each member over the paths that may hold it."""
+        carried = hint if self.loosened(hint) else DEAD
+        *paths, earlier = (
+            dict(zip(self.members(v), _options(v), strict=True)) for v in (*values, carried)
         )
-        found = (item for group in (earlier, *map(options, values)) for item in group)
-        items = {identity(item): item for item in found if item is not DEAD}
-        numbers = {key: k for k, key in enumerate(items)}
+        earlier.pop(None, None)  # An object that an earlier trace of the loop made.
+        keys = list({key: None for each in (earlier, *paths) for key in each if key is not DEAD})
+        objects = {key for key in keys if isinstance(key, _Object)}
+        is_plain = len(keys) == 1 and not any(isinstance(v, Choice) for v in (*values, carried))
+        if None in keys or is_plain or len(keys) - len(objects) > _MAX_STRUCTURES:
+            return None
+        if len(keys) == 1:
+            (key,) = keys
+            return self.value(name, [path.get(key, DEAD) for path in paths], earlier.get(key, DEAD))
+        self.has_choices |= len(objects) < len(keys)
+        tag = self.tag(name, values, keys, hint)
+        self.signature.append((Choice, keys, tag.number))
+        builds: list[Build] = []
+        for key in keys:
+            found = [path.get(key, DEAD) for path in paths]
+            if key in objects:
+                kept = next(item for item in (*found, earlier.get(key, DEAD)) if item is not DEAD)
+                builds.append(partial(lambda item: item, kept))
+            else:
+                builds.append(self.value(name, found, earlier.get(key, DEAD)))
+
+        def build() -> Any:
+            items = tuple(each() for each in builds)
+            conflicts = (item for item in items if isinstance(item, Conflict))
+            return next(conflicts, None) or Choice(Size.of(tag.var), items)
+
+        return build
+
+    def tag(self, name: str, values: Sequence[Any], keys: list[Any], hint: Any) -> Column:
+        """Unions that change together share their tag, so a test of one narrows them all."""
+        numbers = {key: k for k, key in enumerate(keys)}
+        tables = [tuple(map(numbers.get, self.members(value))) for value in values]
+        *indices, hinted = (v.index if isinstance(v, Choice) else None for v in (*values, hint))
 
         def emit(path: int) -> Operand:
-            table = [numbers.get(identity(item), 0) for item in options(values[path])]
-            if not isinstance(values[path], Choice):
-                return Const(table[0], INT64)
-            return ops.view(
-                self.trace, ops.constant(self.trace, np.array(table)), (values[path].index,)
-            )
+            table, index = tables[path], indices[path]
+            if index is None:
+                return Const(table[0] or 0, INT64)
+            if all(number in (k, None) for k, number in enumerate(table)):
+                return ops.size(self.trace, index)
+            known = ops.constant(self.trace, np.array([number or 0 for number in table]))
+            return ops.view(self.trace, known, (index,))
 
-        column = self.column(object(), Column(name, INT64, emit))
-        self.signature.append((Choice, list(items), column.number))
-        return lambda: Choice(Size.of(column.var), tuple(items.values()))
+        column = self.column((Choice, *tables, *indices, hinted), Column(name, INT64, emit))
+        self.tags.append(column)
+        return column
+
+    def numbers(self, name: str, values: Sequence[Any], hint: Any) -> Build | None:
+        """Numbers of several types join flag by flag and payload by payload."""
+        kinds = in_order([k for v in (*values, hint) if v is not DEAD for k in kinds_of(v)])
+        if len(kinds) == 1:
+            return self.number(name, values, hint)
+        if len(kinds) > _MAX_KINDS:
+            return None
+        self.signature.append((Mixed, kinds))
+
+        def parts(part: Callable[[Any], Any]) -> list[Any]:
+            found = []
+            for scope, value in zip(self.scopes, values, strict=True):
+                with self.trace.at(scope):
+                    each = None if value is DEAD else part(value)
+                found.append(DEAD if each is None else each)
+            return found
+
+        flags, payloads = [], {}
+        hints = hint.payloads if isinstance(hint, Mixed) else {}
+        if isinstance(hint, Scalar) and not hints:
+            hints = {hint.dtype: Scalar(hint.content, weak=False)}
+        for dtype in layout(kinds):
+            held = parts(partial(payload_of, kinds=kinds, dtype=dtype))
+            if all(each is DEAD for each in held):
+                held[0] = dtype.type(0)
+            payloads[dtype] = self.value(name, held, hints.get(dtype, DEAD))
+        earlier = dict(zip(hint.kinds, hint.flags, strict=False)) if isinstance(hint, Mixed) else {}
+        for kind in kinds[:-1]:
+            found = parts(partial(flag_of, kind=kind))
+            key = Mixed, *found, earlier.get(kind)
+            emit = partial(lambda found, path: FALSE if found[path] is DEAD else found[path], found)
+            flags.append(self.column(key, Column(f"{name}_is_{kind.name}", BOOL, emit)))
+        self.tags += flags
+        self.signature.append([flag.number for flag in flags])
+        return lambda: assembled(
+            kinds, [flag.var for flag in flags], {dtype: b() for dtype, b in payloads.items()}
+        )
 
     def number(self, name: str, values: Sequence[Any], hint: Any) -> Build:
         def emit(path: int) -> Operand:
             return as_operand(0 if values[path] is DEAD else values[path], dtype)
 
-        real = [value for value in (*values, hint) if value is not DEAD]
-        weak, dtype = all(map(is_weak, real)), common_dtype(*real)
-        if not all(_fits(value, dtype) for value in real):
-            dtype = np.result_type(dtype, *map(dtype_of, real))
-        if all(dtype_of(v) == INT64 and not isinstance(v, Array) for v in real):
+        dtype, weak, _ = next(kinds_of(v)[0] for v in (*values, hint) if v is not DEAD)
+        if dtype == INT64:
             *sizes, hinted = (None if v is DEAD else as_size(v) for v in (*values, hint))
             column = self.size_column(name, sizes, hinted)
         else:
@@ -349,10 +487,10 @@ class Merge(Columns):
     def array(self, name: str, arrays: Sequence[Array | None], hint: Any) -> Build:
         real = [array for array in arrays if array is not None]
         rank = len(real[0].extents)
-        hint = hint if isinstance(hint, Array) and len(hint.extents) == rank else None
+        hint = hint if _structure(hint) == _structure(real[0]) else None
         held = hint is not None and self.memo is not None and hint.storage.carried_by is self.memo
         samples = [*real, hint] if held else real
-        dtype, form = common_dtype(*samples), _form(samples)
+        dtype, form = real[0].dtype, _form(samples)
         flattened = form is _Form.FLATTENED or (form is _Form.AS_THEY_ARE and real[0].flattened)
 
         rows = [None if array is None else _sizes(array, form) for array in arrays]
@@ -373,10 +511,7 @@ class Merge(Columns):
         storage, holder = real[0].storage, None
         stays = self.outer.within(storage.scope) and all(a.storage is storage for a in real)
         if held or not stays or form is not _Form.AS_THEY_ARE:
-            copied = [
-                form is _Form.COPIED and a is not None and not (a.is_whole and a.dtype == dtype)
-                for a in arrays
-            ]
+            copied = [form is _Form.COPIED and a is not None and not a.is_whole for a in arrays]
             holder = self.holder(name, arrays, copied, dtype, base, hint.storage if held else None)
         read_only = any(array.read_only for array in samples)
         source = f"#{holder.column.number}" if holder else storage.serial
@@ -396,18 +531,10 @@ class Merge(Columns):
         return build
 
 
-def _fits(number: Any, dtype: DType) -> bool:
-    """A Python constant, such as -1 beside a `uint8`, may not."""
-    if type(number) not in (int, float) or dtype.kind == "b" or not math.isfinite(number):
-        return True
-    limits = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(dtype)
-    return bool(float(limits.min) <= number <= float(limits.max))
-
-
 def _form(arrays: Sequence[Array]) -> _Form:
-    if len({(a.dtype, a.flattened, len(a.storage.type.shape)) for a in arrays}) == 1:
+    if len({(a.flattened, len(a.storage.type.shape)) for a in arrays}) == 1:
         return _Form.AS_THEY_ARE
-    can_flatten = all(a.dtype == arrays[0].dtype and a.storage.type.shape for a in arrays)
+    can_flatten = all(a.storage.type.shape for a in arrays)
     trace = current()
     if can_flatten and trace.plan.exact_views:
         return _Form.FLATTENED

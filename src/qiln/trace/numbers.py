@@ -37,12 +37,15 @@ from qiln.trace.tracers import (
     as_operand,
     as_size,
     dtype_of,
+    holds_tracer,
     implements,
     integer,
     is_number,
     is_weak,
     wrap,
 )
+from qiln.trace.values.mixed import Mixed, each_case, either
+from qiln.trace.values.signs import may_be_complex, never_negative
 
 UFUNC_NAMES: dict[Any, str] = {
     operator.add: "add", operator.sub: "subtract", operator.mul: "multiply",
@@ -179,21 +182,57 @@ def _integer_operator(name: str, *values: Any) -> Any:
         case "power" if b.constant in (1, 2):
             return _polynomial("multiply", a, a if b.constant == 2 else b)
         case "power":
-            zero = [compare_sizes("equal", a, 0), compare_sizes("less", b, 0)]
-            require(negation(all_of(zero)), _ZERO_TO_NEGATIVE)
-            message = (
-                "{0} ** {1} is a float, but a power of ints with a run-time exponent is compiled "
-                "as an int. Make the base a float"
-            )
-            require(compare_sizes("less", Size.of(-1), b), Failure(ValueError, message), (), [a, b])
+            return _integer_power(a, b)
         case "left_shift" | "right_shift":
             negative = Failure(ValueError, "negative shift count {0}")
             require(compare_sizes("less", Size.of(-1), b), negative, sizes=[b])
-    emit = ops.checked if name in ("power", "left_shift") and trace.options.checks else ops.ufunc
+    emit = ops.checked if name == "left_shift" and trace.options.checks else ops.ufunc
     return wrap(emit(trace, name, ops.size(trace, a), ops.size(trace, b)), weak=True)
 
 
-def _float_power(base: Operand, exponent: Operand) -> Operand:
+def _integer_power(base: Size, exponent: Size) -> Any:
+    """An int, or a float if the exponent is negative."""
+    trace, negative = current(), compare_sizes("less", exponent, 0)
+    whole = fraction = None
+    if negative != FALSE:
+        require(negation(all_of([compare_sizes("equal", base, 0), negative])), _ZERO_TO_NEGATIVE)
+        reals = (as_operand(integer(size), FLOAT64) for size in (base, exponent))
+        fraction = wrap(ops.ufunc(trace, "power", *reals), weak=True)
+    if negative != TRUE:
+        emit = ops.checked if trace.options.checks else ops.ufunc
+        operands = ops.size(trace, base), ops.size(trace, trace.facts.clamp(exponent))
+        whole = wrap(emit(trace, "power", *operands), weak=True)
+    return either(negative, fraction, whole)
+
+
+def _is_imaginary(base: Operand, exponent: Operand) -> Operand:
+    """Whether Python's power of these floats is complex."""
+    trace, is_whole = current(), isinstance(exponent, Const) and exponent.value.real % 1 == 0
+    if base.dtype != FLOAT64 or is_whole or never_negative(base):
+        return FALSE
+    fraction = ops.ufunc(trace, "less", ops.ufunc(trace, "floor", exponent), exponent)
+    imaginary = all_of(
+        [ops.ufunc(trace, "less", base, Const(0, FLOAT64)), _is_finite(base), fraction]
+    )
+    if may_be_complex():
+        return imaginary
+    message = "{0} ** {1} is complex, but a real number is needed. Make the base complex"
+    require(negation(imaginary), Failure(ValueError, message), [base, exponent])
+    return FALSE
+
+
+def _complex_power(base: Operand, exponent: Operand, imaginary: Operand) -> Any:
+    """It is costly, so it is computed only where it is used."""
+    trace = current()
+
+    def power() -> list[Operand]:
+        operands = (ops.convert(trace, each, COMPLEX128) for each in (base, exponent))
+        return [ops.ufunc(trace, "power", *operands)]
+
+    return wrap(ops.branch(trace, imaginary, power, lambda: [Const(0, COMPLEX128)])[0], weak=True)
+
+
+def _float_power(base: Operand, exponent: Operand) -> Any:
     trace = current()
     known = exponent.value if isinstance(exponent, Const) else None
     zero = Const(0, base.dtype)
@@ -209,18 +248,18 @@ def _float_power(base: Operand, exponent: Operand) -> Operand:
         require(
             negation(all_of([_is_zero(base), negative, _is_finite(exponent)])), _ZERO_TO_NEGATIVE
         )
-    if base.dtype == FLOAT64 and (known is None or not float(known).is_integer()):
-        fraction = ops.ufunc(trace, "less", ops.ufunc(trace, "floor", exponent), exponent)
-        imaginary = all_of([ops.ufunc(trace, "less", base, zero), _is_finite(base), fraction])
-        message = "{0} ** {1} is complex, but was compiled as a float. Make the base complex"
-        require(negation(imaginary), Failure(ValueError, message), [base, exponent])
+    imaginary = _is_imaginary(base, exponent)
     square = known == 2
     result = ops.ufunc(trace, "multiply" if square else "power", base, base if square else exponent)
     if trace.options.checks and (known is None or not 0 <= known.real <= 1):
-        overflow = all_of([_is_finite(base), _is_finite(exponent), negation(_is_finite(result))])
+        finite = [_is_finite(base), _is_finite(exponent), negation(imaginary)]
+        overflow = all_of([*finite, negation(_is_finite(result))])
         failure = Failure(OverflowError, "{0} ** {1}: numerical result out of range")
         require(negation(overflow), failure, [base, exponent])
-    return result
+    value = wrap(result, weak=True)
+    if imaginary == FALSE:
+        return value
+    return either(imaginary, _complex_power(base, exponent, imaginary), value)
 
 
 def _compare_int_with_float(name: str, whole: Operand, real: Operand) -> Operand:
@@ -234,11 +273,6 @@ def _compare_int_with_float(name: str, whole: Operand, real: Operand) -> Operand
     return ops.select(trace, tie, exact, ops.ufunc(trace, name, rounded, real))
 
 
-def _is_negated(exponent: Size) -> bool:
-    """Whether it is written like `-k`. Such a power of ints is a float, even where `k` is 0."""
-    return bool(exponent.terms) and all(factor < 0 for _, factor in exponent.terms)
-
-
 def _python_operator(function: Any, *values: Any) -> Any:
     trace, name = current(), UFUNC_NAMES[function]
     kinds = [v.python_type if isinstance(v, Tracer) else type(v) for v in values]
@@ -248,8 +282,7 @@ def _python_operator(function: Any, *values: Any) -> Any:
     dtype: DType = np.result_type(*map(dtype_of, values))
     if dtype == BOOL and type(sample) is bool:
         return wrap(ops.ufunc(trace, name, *(as_operand(v, BOOL) for v in values)), weak=True)
-    to_fraction = name == "power" and dtype.kind in "bi" and _is_negated(as_size(values[1]))
-    if dtype.kind in "bi" and name != "divide" and not to_fraction:
+    if dtype.kind in "bi" and name != "divide":
         return _integer_operator(name, *values)
 
     if name in COMPARISONS and dtype == FLOAT64 and int in kinds:
@@ -264,12 +297,17 @@ def _python_operator(function: Any, *values: Any) -> Any:
     if name in ("divide", "floor_divide", "remainder"):
         _nonzero(operands[1], "modulo by zero" if name == "remainder" else "division by zero")
     if name == "power":
-        return wrap(_float_power(*operands), weak=True)
+        return _float_power(*operands)
     return wrap(operands[0] if name == "positive" else ops.ufunc(trace, name, *operands), weak=True)
 
 
 def _operator(function: Any, *values: Any) -> Any:
     values = tuple(v.value if isinstance(v, IntEnum) else v for v in values)
+    is_mixed = any(isinstance(v, Mixed) for v in values)
+    if is_mixed and all(map(is_number, values)):
+        # Only Python compares an int with a float exactly.
+        same_bits = UFUNC_NAMES[function] not in COMPARISONS
+        return each_case(partial(_on_members, function), *values, same_bits=same_bits)
     if all(map(is_weak, values)):
         if function is operator.invert and values[0].dtype == BOOL and current().negates_bools:
             return _python_operator(operator.xor, values[0], True)
@@ -278,6 +316,8 @@ def _operator(function: Any, *values: Any) -> Any:
     scalars_only = not any(isinstance(v, Array) for v in values)
     if any(sequences) and scalars_only and (function is operator.mul or any(map(is_weak, values))):
         return NotImplemented  # Python's own sequence rules apply.
+    if is_mixed and any(sequences):
+        return FUNCTIONS["each type"](values, lambda each: _on_members(function, *each))
     if all(
         is_number(v) or isinstance(v, RunTime | np.ndarray | list | tuple | range) for v in values
     ):
@@ -287,6 +327,13 @@ def _operator(function: Any, *values: Any) -> Any:
             "an array can be compared only with numbers and arrays. For None, use `is`"
         )
     return NotImplemented
+
+
+def _on_members(function: Any, *values: Any) -> Any:
+    if isinstance(values[0], np.generic) and holds_tracer(values):
+        return _operator(function, *values)  # NumPy's scalar would pass itself on as an array.
+    with np.errstate(all="ignore"):
+        return function(*values)
 
 
 def _in_place(name: str, target: Array, other: Any) -> Any:
@@ -314,6 +361,8 @@ def only_element(value: Tracer, failure: Failure) -> Operand:
 def truth(value: Any) -> Any:
     if not isinstance(value, Tracer):
         return bool(value)
+    if isinstance(value, Mixed):
+        return wrap(as_operand(value, BOOL), weak=True)
     if value.weak and value.dtype == INT64:
         return _integer_operator("not_equal", value, 0)
     message = (

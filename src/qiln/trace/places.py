@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
-from qiln.ir import CompileError, Failure, Operand, Size
+from qiln import ops
+from qiln.ir import INT64, CompileError, Const, Failure, Operand, Size, Var, size_of
 from qiln.trace.context import Scope, current
-from qiln.trace.numbers import require
-from qiln.trace.tracers import RunTime
+from qiln.trace.numbers import compare_sizes, require
+from qiln.trace.tracers import FUNCTIONS, Array, RunTime
+from qiln.trace.values.conditions import Conditions
+from qiln.trace.values.nesting import mapped
+
+_MAX_NARROWED = 16
+"""A longer choice is a table of objects, which tests of type do not tell apart."""
 
 
 class Algebraic:
@@ -65,15 +73,58 @@ class Conflict:
 
 
 class Choice(RunTime):
-    """`items[index]`, for objects. Those that the index never picks are `DEAD`."""
+    """`items[index]`: a union, unless it is of numbers alone. Items never picked are `DEAD`.
+
+    The items may be traced values. Such a one means something only where the index picks it.
+    """
 
     def __init__(self, index: Size, items: tuple[Any, ...]) -> None:
         self.index, self.items = index, items
 
-    def _refuse(self, *args: Any) -> NoReturn:
+    def narrowed(self) -> Any:
+        index, items = self.index.atom, self.items
+        if isinstance(index, Var) and len(items) <= _MAX_NARROWED:
+            conditions = Conditions()
+            items = tuple(
+                item if item is DEAD or conditions.allow({index: k}) else DEAD
+                for k, item in enumerate(items)
+            )
+        live = [item for item in items if item is not DEAD]
+        if len(live) == 1:
+            return narrowed(live[0])
+        is_same = not live or all(map(operator.is_, items, self.items))
+        return self if is_same else Choice(self.index, items)
+
+    def readable(self) -> Choice:
+        """The same, but every item may be read, whichever is picked."""
+        items = (mapped(partial(self._emptied, k), item) for k, item in enumerate(self.items))
+        return Choice(self.index, tuple(items))
+
+    def _emptied(self, number: int, value: Any) -> Any:
+        """A view lies within its storage only where it is picked. Elsewhere it gets no rows."""
+        if not isinstance(value, Array) or value.is_whole or not value.extents:
+            return value
+        trace, picked = current(), compare_sizes("equal", self.index, number)
+        rows = size_of(
+            ops.select(trace, picked, ops.size(trace, value.extents[0]), Const(0, INT64))
+        )
+        trace.facts.assume_extent(rows)
+        window = value.position, (rows, *value.extents[1:])
+        return Array(value.storage, window, value.flattened, value.read_only)
+
+    def for_python(self) -> Any:
+        return FUNCTIONS["union for Python"](self)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         current().refuse("this needs to know which object a run-time index or branch picks")
 
     __bool__ = __eq__ = __hash__ = __iter__ = __len__ = __repr__ = __call__ = _refuse
+    __index__ = __float__ = __array__ = __getitem__ = __neg__ = __lt__ = __gt__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = __le__ = __ge__ = _refuse
+
+
+def narrowed(value: Any) -> Any:
+    return value.narrowed() if isinstance(value, RunTime) else value
 
 
 class Place:
@@ -159,4 +210,4 @@ def read(place: Place, unbound: Callable[[str], Exception] = NameError) -> Any:
         value.raise_error()
     if value is UNBOUND or value is DEAD:
         raise unbound(place.name)
-    return value
+    return narrowed(value)

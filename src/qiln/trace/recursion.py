@@ -146,10 +146,8 @@ class Recursion:
         shown = {s: None for s in sources if s is not None and self.outer.within(s.scope)}
         assert self.entry.merge is not None
         if merge.signature != self.entry.merge.signature or not shown.keys() <= self.shown.keys():
-            if (
-                any(part is Conflict for part in merge.signature)
-                and self.key not in self.trace.plan.peeled
-            ):
+            differs = merge.has_choices or any(part is Conflict for part in merge.signature)
+            if differs and self.key not in self.trace.plan.peeled:
                 self.trace.plan.peeled.add(self.key)
                 raise Retrace
             self.entry.merge, self.entry.build = merge, build

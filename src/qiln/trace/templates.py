@@ -4,15 +4,23 @@ which is one making of a list, and widens it until it covers all that the list i
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import reduce
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from qiln.ir import CompileError, DType, tree
+from qiln import ops
+from qiln.ir import BOOL, INT64, CompileError, Const, DType, Operand, Size, size_of, tree
 from qiln.ir.objects import named
 from qiln.trace.context import Retrace, current
-from qiln.trace.tracers import Array, dtype_of, is_number, is_weak
+from qiln.trace.numbers import compare_sizes
+from qiln.trace.places import DEAD, Choice
+from qiln.trace.tracers import Array, as_operand, is_number, wrap
+from qiln.trace.values.mixed import Kind, assembled, flag_of, in_order, kinds_of, layout, payload_of
+
+TAG = np.dtype(np.int8)
+_MAX_MEMBERS = 6
 
 
 @named("field")
@@ -29,10 +37,75 @@ class Field:
         return isinstance(other, Field) and vars(self) == vars(other)
 
 
+@named("tag")
+class Tag(Field):
+    """Ends a tuple of templates to make it a union, and says which member each item is.
+
+    Numbers have `kinds`, and the templates are their payloads. Otherwise the templates are the
+    members, and the number after theirs stands for None. Rows that do not use the tag hold -1.
+    """
+
+    def __init__(self, kinds: Sequence[tuple[DType, bool]] = (), has_none: bool = False) -> None:
+        super().__init__(TAG, False, None)
+        self.kinds, self.has_none = tuple(Kind(*kind) for kind in kinds), has_none
+
+    def spelling(self) -> tuple[Any, ...]:
+        return tuple(kind[:2] for kind in self.kinds), self.has_none
+
+
+def tag_of(template: Any) -> Tag | None:
+    is_union = type(template) is tuple and isinstance(template[-1], Tag)
+    return template[-1] if is_union else None
+
+
+def number_kinds(template: Any) -> tuple[Kind, ...]:
+    """Empty unless it is the template of a number."""
+    if isinstance(template, Field):
+        return () if template.shape else (Kind(template.dtype, template.weak),)
+    return tag.kinds if (tag := tag_of(template)) else ()
+
+
+def _numbers(kinds: Sequence[Kind]) -> Any:
+    kinds = in_order(kinds)
+    if len(kinds) > _MAX_MEMBERS or any(kind.literal for kind in kinds):
+        return None
+    if len(kinds) == 1:
+        return Field(kinds[0].dtype, kinds[0].weak, None)
+    payloads = (Field(dtype, False, None) for dtype in layout(kinds))
+    return *payloads, Tag([kind[:2] for kind in kinds])
+
+
+def _structure(template: Any) -> Hashable:
+    """Equal for templates that join without another tag."""
+    if number_kinds(template):
+        return "number"
+    if isinstance(template, Field):
+        return template.dtype, len(template.shape or ())
+    return type(template), len(template)
+
+
+def _members(template: Any) -> tuple[Sequence[Any], bool]:
+    """The members of a union, and whether None is one too. Any other template is its only one."""
+    tag = tag_of(template)
+    return (template[:-1], tag.has_none) if tag and not tag.kinds else ([template], False)
+
+
+def _may_be_absent(field: Field) -> Field:
+    """The array of a member that an item is not has no rows."""
+    return Field(field.dtype, False, (None, *field.shape[1:])) if field.shape else field
+
+
 def template_of(item: Any) -> Any:
     """The item with a `Field` for each leaf. None if no run-time list can hold it."""
     if is_number(item):
-        return Field(dtype_of(item), is_weak(item), None)
+        return _numbers(kinds_of(item))
+    if item is None:
+        return (Tag(has_none=True),)
+    if isinstance(item, Choice):
+        parts = [template_of(each) for each in item.items if each is not DEAD]
+        if None in parts or len(set(map(_structure, parts))) < len(parts):
+            return None
+        return reduce(lambda a, b: a and joined(a, b), parts)
     births = current().births
     if (
         type(item) is list
@@ -49,23 +122,122 @@ def template_of(item: Any) -> Any:
 
 def joined(a: Any, b: Any) -> Any:
     """The template that covers both, or None."""
-    if isinstance(a, Field) and isinstance(b, Field) and len(a.shape or ()) == len(b.shape or ()):
-        shape = a.shape and tuple(
-            m if m == n else None for m, n in zip(a.shape, b.shape or (), strict=True)
-        )
-        return Field(np.result_type(a.dtype, b.dtype), a.weak and b.weak, shape)
-    if isinstance(a, tuple | list) and type(a) is type(b) and len(a) == len(b):
-        parts = list(map(joined, a, b))
-        return None if None in parts else tree.assemble(type(a), (), parts)
-    return None
+    if a is None or b is None:
+        return None
+    (ours, we_have_none), (theirs, they_have_none) = _members(a), _members(b)
+    members = {_structure(member): member for member in ours}
+    for member in theirs:
+        known = members.get(key := _structure(member))
+        members[key] = member if known is None else _joined_alike(known, member)
+    if None in members.values() or len(members) > _MAX_MEMBERS:
+        return None
+    if len(members) == 1 and not (we_have_none or they_have_none):
+        return members.popitem()[1]
+    templates = tree.map_leaves(_may_be_absent, tuple(members.values()))
+    return *templates, Tag(has_none=we_have_none or they_have_none)
+
+
+def _joined_alike(a: Any, b: Any) -> Any:
+    if kinds := number_kinds(a):
+        return _numbers(kinds + number_kinds(b))
+    if isinstance(a, Field):
+        sizes = zip(a.shape or (), b.shape, strict=True)
+        return Field(a.dtype, False, tuple(m if m == n else None for m, n in sizes))
+    parts = list(map(joined, a, b))
+    return None if None in parts else tree.assemble(type(a), (), parts)
+
+
+def _tag(conditions: Sequence[tuple[int, Operand]]) -> Any:
+    """The number whose condition holds, or else the last."""
+    tag: Operand = Const(conditions[-1][0], TAG)
+    for number, condition in conditions[:-1]:
+        tag = ops.select(current(), condition, Const(number, TAG), tag)
+    return wrap(tag)
+
+
+def taken_apart(template: Any, item: Any) -> list[Any]:
+    """An item's value for each field. `DEAD` stands for one that is never read."""
+    tag = tag_of(template)
+    if item is DEAD:
+        return [TAG.type(-1) if isinstance(f, Tag) else DEAD for f in tree.leaves(template)]
+    if isinstance(template, Field):
+        return [item]
+    if tag is None:
+        return [leaf for pair in zip(template, item, strict=True) for leaf in taken_apart(*pair)]
+    if tag.kinds:
+        payloads = (payload_of(item, tag.kinds, dtype) for dtype in layout(tag.kinds))
+        cases = [(tag.kinds.index(kind), flag_of(item, kind)) for kind in kinds_of(item)]
+        return [*(DEAD if payload is None else payload for payload in payloads), _tag(cases)]
+    choice = item.readable() if isinstance(item, Choice) else Choice(Size.of(0), (item,))
+    structures, cases = list(map(_structure, template[:-1])), []
+    held = [DEAD] * (len(structures) + 1)
+    for k, each in enumerate(choice.items):
+        if each is not DEAD:
+            number = -1 if each is None else structures.index(_structure(template_of(each)))
+            held[number] = each
+            cases.append((number % len(held), compare_sizes("equal", choice.index, k)))
+    leaves = (taken_apart(*pair) for pair in zip(template[:-1], held, strict=False))
+    return [*(leaf for each in leaves for leaf in each), _tag(cases)]
+
+
+def put_together(template: Any, leaves: Iterator[Any]) -> Any:
+    """The inverse of `taken_apart`."""
+    if isinstance(template, Field):
+        return next(leaves)
+    parts, tag = [put_together(part, leaves) for part in template], tag_of(template)
+    if tag is None:
+        return tree.assemble(type(template), (), parts)
+    trace, number = current(), parts.pop().read()
+    if not tag.kinds:
+        index = size_of(ops.convert(trace, number, INT64))
+        return Choice(index, (*parts, *[None] * tag.has_none)).narrowed()
+    flags = [ops.ufunc(trace, "equal", number, Const(k, TAG)) for k in range(len(tag.kinds) - 1)]
+    return assembled(tag.kinds, flags, dict(zip(layout(tag.kinds), parts, strict=True)))
+
+
+def dtypes_present(template: Any, tables: Iterator[Array]) -> Iterator[tuple[DType, Operand]]:
+    """For each dtype of the leaves, whether some item has it. `tables` are those of the fields."""
+    if isinstance(template, Field):
+        next(tables)
+        yield template.dtype, Const(True, BOOL)
+        return
+    tag = tag_of(template)
+    found = [list(dtypes_present(part, tables)) for part in (template[:-1] if tag else template)]
+    if tag is None:
+        yield from (pair for each in found for pair in each)
+        return
+    numbers, trace = next(tables), current()
+    members = [[(kind.dtype, Const(True, BOOL))] for kind in tag.kinds] or found
+    for k, pairs in enumerate(members):
+        occurs = as_operand(np.any(np.equal(numbers, k)), BOOL)
+        yield from ((d, ops.ufunc(trace, "bitwise_and", occurs, flag)) for d, flag in pairs)
 
 
 def items_from(template: Any, columns: Sequence[Sequence[Any]]) -> Iterable[Any]:
     """At run time, a list's items from the values of each field."""
     if not isinstance(template, tuple | list):
         return columns[0] if columns else ()
-    rows = map(iter, zip(*columns, strict=True))
-    return (tree.map_leaves(lambda _, row=row: next(row), template) for row in rows)  # type: ignore[misc]
+    tag = tag_of(template)
+    if tag and tag.kinds and len(used := set(columns[-1])) == 1:
+        # Most lists of numbers end with items of one type.
+        kind = tag.kinds[used.pop()]
+        payloads = columns[list(layout(tag.kinds)).index(kind.dtype)]
+        return [payload.item() for payload in payloads] if kind.weak else payloads
+    return (_item(template, iter(row)) for row in zip(*columns, strict=True))
+
+
+def _item(template: Any, row: Iterator[Any]) -> Any:
+    if isinstance(template, Field):
+        return next(row)
+    parts, tag = [_item(part, row) for part in template], tag_of(template)
+    if tag is None:
+        return tree.assemble(type(template), (), parts)
+    number = parts.pop()
+    if not tag.kinds:
+        return [*parts, None][number]
+    kind = tag.kinds[number]
+    payload = parts[list(layout(tag.kinds)).index(kind.dtype)]
+    return payload.item() if kind.weak else payload
 
 
 class Derived(NamedTuple):
@@ -92,8 +264,8 @@ def cover(site: Hashable, templates: Sequence[Any]) -> bool:
         if (wide := template if wide is None else joined(wide, template)) is None:
             give_up(
                 site,
-                "a list that changes at run time must hold numbers, arrays or tuples of them, "
-                "all of one structure and rank",
+                "a list that changes at run time must hold numbers, arrays, None or tuples of "
+                "them, in a few structures at most",
             )
     growing[site] = wide
     return bool(wide != before)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from types import BuiltinMethodType
 from typing import Any, NoReturn, TypeVar
 
@@ -52,6 +53,8 @@ PYTHON_DTYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64, comp
 DTYPE_ADVICE = "Use bool, an integer of up to 64 bits, float32, float64, complex64 or complex128"
 _CANONICAL = {dtype: np.dtype(dtype.name) for dtype in DTYPE_NAMES}
 _PYTHON_TYPES = {dtype: kind for kind, dtype in PYTHON_DTYPES.items()}
+_TAKE_UNIONS = ("builtins.", "collections.", "_heapq.", "math.", "qiln.")
+"""The implementations for these modules tell the members of a union apart themselves."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -82,6 +85,19 @@ def invoke(
     kwargs: dict[str, Any],
 ) -> Any:
     """What qiln lacks, be it a function or one of its arguments, is left to NumPy at run time."""
+    attempt = partial(_invoke, name, function, implementation)
+    if name.startswith(_TAKE_UNIONS) and implementation is not None:
+        return attempt(args, kwargs)
+    return FUNCTIONS["call with each type"](attempt, function, args, kwargs)
+
+
+def _invoke(
+    name: str,
+    function: Any,
+    implementation: Callable[..., Any] | None,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
     try:
         if implementation is not None:
             return implementation(*args, **kwargs)
@@ -100,6 +116,10 @@ class RunTime:
 
     def for_python(self) -> Any:
         """What to hand to Python. A value whose type depends on the path gives a `Choice`."""
+        return self
+
+    def narrowed(self) -> Any:
+        """A union without the members that the branches around the current point rule out."""
         return self
 
 
@@ -139,6 +159,33 @@ class Tracer(RunTime):
 
     def read(self) -> Operand:
         raise NotImplementedError
+
+    def converted(self, dtype: DType) -> Operand:
+        return ops.convert(current(), self.read(), dtype)
+
+    def to_operand(self, dtype: DType) -> Operand:
+        """As in NumPy, a Python int must fit the dtype."""
+        narrows = self.weak and self.dtype == INT64 and dtype.kind in "iu" and dtype != INT64
+        if narrows and (trace := current()).options.checks:
+            limits, (least, most) = np.iinfo(dtype), trace.facts.range(self.to_size())
+            if least < limits.min or most > limits.max:
+                operand = self.read()
+                low, high = (Const(min(int(b), INT64_MAX), INT64) for b in (limits.min, limits.max))
+                above = ops.ufunc(trace, "greater_equal", operand, low)
+                below = ops.ufunc(trace, "less_equal", operand, high)
+                failure = Failure(OverflowError, f"Python integer {{0}} out of bounds for {dtype}")
+                ops.check(trace, ops.ufunc(trace, "bitwise_and", above, below), failure, [operand])
+        return self.converted(dtype)
+
+    def to_size(self) -> Size:
+        if self.extents or self.dtype.kind not in "biu":
+            return Size.of(operator.index(self))
+        trace, operand = current(), self.read()
+        if self.dtype == UINT64:
+            fits = ops.ufunc(trace, "less_equal", operand, Const(INT64_MAX, UINT64))
+            failure = Failure(OverflowError, "{0} does not fit in a signed 64-bit integer")
+            ops.check(trace, fits, failure, [operand])
+        return size_of(self.converted(INT64))
 
     @property
     def python_type(self) -> type:
@@ -250,6 +297,9 @@ class Scalar(Tracer):
     def read(self) -> Operand:
         content = self.content
         return ops.size(current(), content) if isinstance(content, Size) else content
+
+    def to_size(self) -> Size:
+        return self.content if isinstance(self.content, Size) else super().to_size()
 
     @property
     def python_type(self) -> type:
@@ -422,39 +472,22 @@ def common_dtype(*values: Any) -> DType:
 
 def as_size(value: Any) -> Size:
     """What `operator.index` gives."""
-    if not isinstance(value, Tracer) or value.extents or value.dtype.kind not in "biu":
-        number = operator.index(value)
-        if not INT64_MIN <= number <= INT64_MAX:
-            raise OverflowError(f"{number} does not fit in a 64-bit integer")
-        return Size.of(number)
-    if isinstance(value, Scalar) and isinstance(value.content, Size):
-        return value.content
-    trace, operand = current(), value.read()
-    if value.dtype == UINT64:
-        fits = ops.ufunc(trace, "less_equal", operand, Const(INT64_MAX, UINT64))
-        failure = Failure(OverflowError, "{0} does not fit in a signed 64-bit integer")
-        ops.check(trace, fits, failure, [operand])
-    return size_of(ops.convert(trace, operand, INT64))
+    if isinstance(value, Tracer):
+        return value.to_size()
+    number = operator.index(value)
+    if not INT64_MIN <= number <= INT64_MAX:
+        raise OverflowError(f"{number} does not fit in a 64-bit integer")
+    return Size.of(number)
 
 
 def as_operand(value: Any, dtype: DType) -> Operand:
     """A number or traced array in a dtype. As in NumPy, a Python int must fit it."""
-    trace = current()
-    if not isinstance(value, Tracer):
-        if type(value) in PYTHON_DTYPES and dtype.kind != "b":
-            with np.errstate(all="ignore"):
-                return Const(np.array(value, dtype)[()], dtype)
-        return ops.convert(trace, Const(value, dtype_of(value)), dtype)
-    operand = value.read()
-    narrows = value.weak and value.dtype == INT64 and dtype.kind in "iu" and dtype != INT64
-    if narrows and trace.options.checks:
-        limits = np.iinfo(dtype)
-        low, high = (Const(min(int(b), INT64_MAX), INT64) for b in (limits.min, limits.max))
-        above = ops.ufunc(trace, "greater_equal", operand, low)
-        below = ops.ufunc(trace, "less_equal", operand, high)
-        failure = Failure(OverflowError, f"Python integer {{0}} out of bounds for {dtype}")
-        ops.check(trace, ops.ufunc(trace, "bitwise_and", above, below), failure, [operand])
-    return ops.convert(trace, operand, dtype)
+    if isinstance(value, Tracer):
+        return value.to_operand(dtype)
+    if type(value) in PYTHON_DTYPES and dtype.kind != "b":
+        with np.errstate(all="ignore"):
+            return Const(np.array(value, dtype)[()], dtype)
+    return ops.convert(current(), Const(value, dtype_of(value)), dtype)
 
 
 def holds_tracer(value: Any) -> bool:

@@ -87,10 +87,12 @@ def _eigvalsh(a: Any, UPLO: str = "L") -> Any:
 
 
 def _general(name: str, a: Any) -> tuple[Any, ...]:
-    """NumPy's results are real if they can be. Here they have the promoted type, complex."""
     if not np.isfinite(a).all():
         raise LinAlgError("Array must not contain infs or NaNs")
-    return _run(name, "Eigenvalues did not converge", _matrices(a))
+    results = _run(name, "Eigenvalues did not converge", _matrices(a))
+    if not np.iscomplexobj(a) and (results[0].imag == 0).all():
+        return tuple([each.real.copy() for each in results])
+    return results
 
 
 @stands_for(np.linalg.eig)

@@ -1,0 +1,1 @@
+"""Values whose type depends on the path taken."""
