@@ -29,7 +29,6 @@ from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
     Tracer,
-    as_size,
     common_dtype,
     dtype_of,
     implements,
@@ -38,7 +37,7 @@ from qiln.trace.tracers import (
     supported,
     wrap,
 )
-from qiln.trace.values.mixed import Mixed, cases_of, each_case
+from qiln.trace.values.mixed import Mixed, bounds_of, cases_of, each_case
 from qiln.trace.values.splitting import each_type, unions_in
 
 
@@ -177,7 +176,7 @@ def _compare_mixed(name: str, a: Operand, b: Operand) -> Operand:
     )
 
 
-def _descriptor(name: str, value: Any, others: list[Any]) -> Any:
+def _descriptor(name: str, value: Any, others: Sequence[Any]) -> Any:
     """What stands for a value in `resolve_dtypes`: a Python number's class, or else the dtype."""
     dtype = dtype_of(value)
     if (
@@ -190,8 +189,7 @@ def _descriptor(name: str, value: Any, others: list[Any]) -> Any:
     if name in COMPARISONS and all(dtype_of(other).kind in "iu" for other in others):
         # Python's ints compare by value, even where they do not fit the other side's dtype.
         limits = np.iinfo(next(dtype_of(other) for other in others if other is not value))
-        is_traced = isinstance(value, Tracer)
-        low, high = current().facts.range(as_size(value)) if is_traced else (value, value)
+        low, high = bounds_of(value) if isinstance(value, Tracer) else (value, value)
         if low < limits.min or high > limits.max:
             return dtype
     return type(dtype.type(0).item())
@@ -199,7 +197,7 @@ def _descriptor(name: str, value: Any, others: list[Any]) -> Any:
 
 def resolve(
     ufunc: np.ufunc,
-    values: list[Any],
+    values: Sequence[Any],
     dtype: Any = None,
     outs: Sequence[Any] = (),
     casting: Any = "same_kind",
@@ -233,7 +231,7 @@ def _has_one_loop(ufunc: np.ufunc, args: Sequence[Any], dtype: Any) -> bool:
     """Whether NumPy picks the same dtypes for all members of the unions among the operands."""
     values = list(map(value_of, args[: ufunc.nin]))
     try:
-        return len({tuple(resolve(ufunc, each, dtype)) for _, each in cases_of(values)}) == 1
+        return len({tuple(resolve(ufunc, case.operands, dtype)) for case in cases_of(values)}) == 1
     except TypeError:
         return False
 
@@ -261,7 +259,7 @@ def apply(
     outs = (*outs, *[None] * ufunc.nout)[: ufunc.nout]
     if not all(out is None or isinstance(out, Array) for out in outs):
         raise TypeError("return arrays must be of ArrayType")
-    dtypes = resolve(ufunc, next(cases_of(values))[1], dtype, outs, casting)
+    dtypes = resolve(ufunc, next(cases_of(values)).operands, dtype, outs, casting)
     mask = [] if where is True else [value_of(where)]
     shape = broadcast_shape([shape_of(value) for value in (*values, *mask)])
     for out in (out for out in outs if out is not None):

@@ -86,15 +86,21 @@ class _Body:
                 return follow(node.operands[position], starts) and follow(yields[0], inner)
             if isinstance(node.op, ops.Branch | ops.Select):
                 return all(follow(each, starts) for each in yields or node.operands[1:])
-            return node.op == ops.Ufunc(_OPERATORS[final]) and follow(node.operands[0], starts)
+            if node.op != ops.Ufunc(_OPERATORS[final]):
+                return False
+            before = reads.copy()
+            if follow(node.operands[0], starts):
+                return True
+            reads.subtract(reads - before)
+            return follow(node.operands[1], starts)
 
         carry = self.carries[k]
         if not follow(self.region.results[k], {carry}):
             return False
-        return all(reads[value] == self.uses[value] for value in (carry, *reads))
+        return all(reads[value] == self.uses[value] for value in (carry, *+reads))
 
     def contest(self, k: int, best: int) -> tuple[str, Operand] | None:
-        """If flag `k` is set to one value just when carry `best` is beaten: the test and the value."""
+        """The test and the flag's new value, if it gets that just when `best` is beaten."""
         found: set[tuple[str, Operand]] = set()
         in_step = {(self.carries[k], self.carries[best])}
 
@@ -110,7 +116,7 @@ class _Body:
                 yields.append((node.operands[i], node.operands[j]))
             elif not isinstance(node.op, ops.Branch):
                 return False
-            elif isinstance(yields[0][0], Const) and (test := self.test(node, *yields)):
+            elif self.invariant(yields[0][0]) is not None and (test := self.test(node, *yields)):
                 found.add((test, yields.pop(0)[0]))
             if all(map(follow, yields)):
                 in_step.add(pair)  # type: ignore[arg-type]
@@ -118,6 +124,11 @@ class _Body:
 
         is_tied = follow((self.region.results[k], self.region.results[best]))
         return found.pop() if is_tied and len(found) == 1 else None
+
+    def contests(self, flags: Sequence[int]) -> dict[int, tuple[int, str, Operand]]:
+        """The flags that follow an extreme, each with that carry, its test and the flag's value."""
+        numbers = [j for j, v in enumerate(self.carries) if not v.shape and v.dtype.kind in "iuf"]
+        return {k: (j, *found) for k in flags for j in numbers if (found := self.contest(k, j))}
 
     def test(self, branch: Node, *yields: tuple[Operand, Operand]) -> str | None:
         """The strict comparison that the first arm's value has won against the second's."""
@@ -143,58 +154,53 @@ class _Body:
 class _Flags(Rewriter):
     def __init__(self) -> None:
         super().__init__()
-        self.contests: dict[int, tuple[int, str, Operand]] = {}
-        """For the loop at hand: the flags that follow an extreme, with its carry, test and value."""
+        self.original: Node | None = None
+        """The loop at hand before its inner loops were rewritten, which hides some patterns."""
 
     def visit(self, node: Node) -> None:
-        # Contests are found before the inner loops are rewritten, which would hide them.
-        outer, self.contests = self.contests, {}
-        if flags := _flags(node):
-            body = _Body(node)
-            numbers = [
-                j for j, v in enumerate(node.results) if not v.shape and v.dtype.kind in "iuf"
-            ]
-            self.contests = {
-                k: (j, *found) for k in flags for j in numbers if (found := body.contest(k, j))
-            }
+        outer, self.original = self.original, node
         super().visit(node)
-        self.contests = outer
+        self.original = outer
 
     def rewrite(self, node: Node) -> Sequence[Operand] | None:
-        if not (flags := _flags(node)):
+        if not (flags := _flags(node)) or self.original is None:
             return None
-        builder, body, known = self.builder, _Body(node), dict[int, Operand]()
+        builder, body, before = self.builder, _Body(node), _Body(self.original)
+        plain = {
+            k: found for k, found in before.contests(flags).items() if isinstance(found[2], Const)
+        }
+        contests, known = body.contests(flags) | plain, dict[int, Operand]()
         neutral, sticky = Renaming(), dict[int, str]()
-        for k in flags:
-            if k in self.contests:
-                continue
+        for k in (k for k in flags if k not in contests):
             if (last := self.last_value(node, body, k)) is not None:
                 count = ops.size(builder, node.sizes[0])
                 runs = ops.ufunc(builder, "greater", count, Const(0, INT64))
                 known[k] = ops.select(builder, runs, last, node.operands[k])
-            elif final := next((each for each in _OPERATORS if body.is_sticky(k, each)), None):
+            elif final := next((each for each in _OPERATORS if before.is_sticky(k, each)), None):
                 neutral.bind(body.carries[k], Const(not final.value, BOOL))
                 sticky[k] = _OPERATORS[final]
         results: list[Operand] = list(self.keep(_reducing(node, neutral, sticky)))
-        for k, (j, test, value) in self.contests.items():
+        for k, (j, test, value) in contests.items():
             moved = ops.ufunc(builder, test, results[j], node.operands[j])
-            known[k] = ops.select(builder, moved, value, node.operands[k])
+            known[k] = ops.select(builder, moved, self.hoisted(body, value), node.operands[k])
         return [known.get(k, result) for k, result in enumerate(results)]
+
+    def hoisted(self, body: _Body, value: Operand) -> Operand:
+        return Cloning().inline(self.builder, Region((), body.invariant(value) or (), [value]))[0]
 
     def last_value(self, loop: Node, body: _Body, k: int) -> Operand | None:
         """What a flag is after any number of iterations but 0, if that is known beforehand."""
-        result, carry = body.region.results[k], body.carries[k]
-        maker, cloning = body.makers.get(result), Cloning([carry], [loop.operands[k]])
+        result = body.region.results[k]
+        if body.invariant(result) is not None:
+            return self.hoisted(body, result)
         # An inner loop's `select runs, value, flag` does nothing more the second time.
-        is_idempotent = maker and isinstance(maker.op, ops.Select) and maker.operands[2] is carry
-        needed = [
-            body.invariant(v) for v in (maker.operands[:2] if maker and is_idempotent else [result])
-        ]
-        if None in needed:
+        node = body.makers.get(result)
+        if node is None or node.op != ops.Select() or node.operands[2] is not body.carries[k]:
             return None
-        nodes = dict.fromkeys(node for nodes in needed for node in nodes or ())
-        tail = [maker] if maker and is_idempotent else []
-        return cloning.inline(self.builder, Region((), [*nodes, *tail], [result]))[0]
+        if any(body.invariant(each) is None for each in node.operands[:2]):
+            return None
+        runs, value = (self.hoisted(body, each) for each in node.operands[:2])
+        return ops.select(self.builder, runs, value, loop.operands[k])
 
 
 def _reducing(loop: Node, neutral: Renaming, sticky: dict[int, str]) -> Node:

@@ -30,7 +30,15 @@ from qiln.trace.tracers import (
     is_number,
     wrap,
 )
-from qiln.trace.values.mixed import assembled, flag_of, in_order, kinds_of, layout, mix, payload_of
+from qiln.trace.values.kinds import in_order, layout
+from qiln.trace.values.mixed import (
+    assembled,
+    bounds_of,
+    flag_of,
+    kinds_of,
+    mix,
+    payload_of,
+)
 
 
 def subscript(items: Sequence[Any], index: Any) -> Any:
@@ -71,7 +79,8 @@ def _table(index: Size, numbers: Sequence[Any]) -> Any:
     """Numbers of several types give a union, with a table for each flag and payload."""
     kinds = in_order([kind for number in numbers for kind in kinds_of(number)])
     if 1 < len(kinds) == len(numbers):
-        return mix([(partial(compare_sizes, "equal", index, k), n) for k, n in enumerate(numbers)])
+        up_to = tuple(compare_sizes("less_equal", index, k) for k in range(len(kinds) - 1))
+        return mix([({up_to: k}, number) for k, number in enumerate(numbers)])
     flags = [
         as_operand(_look_up(index, [wrap(flag_of(n, kind)) for n in numbers], BOOL), BOOL)
         for kind in kinds[:-1]
@@ -80,7 +89,7 @@ def _table(index: Size, numbers: Sequence[Any]) -> Any:
         dtype: _look_up(index, [payload_of(number, kinds, dtype) for number in numbers], dtype)
         for dtype in layout(kinds)
     }
-    return assembled(kinds, flags, payloads)
+    return assembled(kinds, flags, payloads, bounds_of(*numbers))
 
 
 def _look_up(index: Size, numbers: Sequence[Any], dtype: DType) -> Any:

@@ -62,7 +62,7 @@ from qiln.trace.tracers import (
     is_number,
     wrap,
 )
-from qiln.trace.values.mixed import layout
+from qiln.trace.values.kinds import layout
 
 
 def make_run_time(*values: Any) -> None:

@@ -50,13 +50,14 @@ from qiln.trace.tracers import (
     is_number,
     wrap,
 )
+from qiln.trace.values.kinds import PYTHON_INT, in_order, layout
 from qiln.trace.values.mixed import (
+    UNBOUNDED,
     Mixed,
     assembled,
+    bounds_of,
     flag_of,
-    in_order,
     kinds_of,
-    layout,
     payload_of,
 )
 
@@ -113,7 +114,7 @@ def _parts(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, Choice):
         return Scalar(value.index, weak=True), *value.items
     if isinstance(value, Mixed):
-        return str(value.kinds), *map(wrap, value.flags), *value.payloads.values()
+        return str((value.kinds, value.bounds)), *map(wrap, value.flags), *value.payloads.values()
     if isinstance(value, Maybe):
         return Scalar(value.bound, weak=True), value.value
     return value if isinstance(value, tuple) else None
@@ -130,7 +131,7 @@ def _options(value: Any) -> Sequence[Any]:
     return value.items if isinstance(value, Choice) else [value]
 
 
-def _structure(value: Any) -> Hashable | None:
+def _structure(value: Any) -> Any:
     """Equal for values that can share one member of a union."""
     if is_number(value):
         return "number"
@@ -439,7 +440,6 @@ class Merge(Columns):
             return self.number(name, values, hint)
         if len(kinds) > _MAX_KINDS:
             return None
-        self.signature.append((Mixed, kinds))
 
         def parts(part: Callable[[Any], Any]) -> list[Any]:
             found = []
@@ -449,6 +449,16 @@ class Merge(Columns):
                 found.append(DEAD if each is None else each)
             return found
 
+        ints = [
+            b
+            for b in parts(lambda v: bounds_of(v) if PYTHON_INT in kinds_of(v) else None)
+            if b is not DEAD
+        ]
+        ints += [bounds_of(hint)] if hint is not DEAD and PYTHON_INT in kinds_of(hint) else []
+        bounds = (min(ints)[0], max(high for _, high in ints)) if ints else UNBOUNDED
+        if self.memo is not None and len(set(ints)) > 1:
+            bounds = UNBOUNDED  # A loop's bounds would otherwise grow with each trace.
+        self.signature.append((Mixed, kinds, bounds))
         flags, payloads = [], {}
         hints = hint.payloads if isinstance(hint, Mixed) else {}
         if isinstance(hint, Scalar) and not hints:
@@ -458,16 +468,20 @@ class Merge(Columns):
             if all(each is DEAD for each in held):
                 held[0] = dtype.type(0)
             payloads[dtype] = self.value(name, held, hints.get(dtype, DEAD))
-        earlier = dict(zip(hint.kinds, hint.flags, strict=False)) if isinstance(hint, Mixed) else {}
         for kind in kinds[:-1]:
             found = parts(partial(flag_of, kind=kind))
-            key = Mixed, *found, earlier.get(kind)
+            key = Mixed, *found, hint is DEAD or flag_of(hint, kind)
             emit = partial(lambda found, path: FALSE if found[path] is DEAD else found[path], found)
-            flags.append(self.column(key, Column(f"{name}_is_{kind.name}", BOOL, emit)))
+            flags.append(
+                self.column(key, Column(f"{name}_is_{type(kind.sample).__name__}", BOOL, emit))
+            )
         self.tags += flags
         self.signature.append([flag.number for flag in flags])
         return lambda: assembled(
-            kinds, [flag.var for flag in flags], {dtype: b() for dtype, b in payloads.items()}
+            kinds,
+            [flag.var for flag in flags],
+            {dtype: b() for dtype, b in payloads.items()},
+            bounds,
         )
 
     def number(self, name: str, values: Sequence[Any], hint: Any) -> Build:

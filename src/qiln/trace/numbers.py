@@ -45,6 +45,7 @@ from qiln.trace.tracers import (
     wrap,
 )
 from qiln.trace.values.mixed import Mixed, each_case, either
+from qiln.trace.values.sharing import shared_result
 from qiln.trace.values.signs import may_be_complex, never_negative
 
 UFUNC_NAMES: dict[Any, str] = {
@@ -298,6 +299,8 @@ def _python_operator(function: Any, *values: Any) -> Any:
         _nonzero(operands[1], "modulo by zero" if name == "remainder" else "division by zero")
     if name == "power":
         return _float_power(*operands)
+    if all(isinstance(operand, Const) for operand in operands) and name in ("add", "subtract"):
+        return function(*(wrap(operand, weak=True) for operand in operands))  # Members of unions.
     return wrap(operands[0] if name == "positive" else ops.ufunc(trace, name, *operands), weak=True)
 
 
@@ -305,9 +308,8 @@ def _operator(function: Any, *values: Any) -> Any:
     values = tuple(v.value if isinstance(v, IntEnum) else v for v in values)
     is_mixed = any(isinstance(v, Mixed) for v in values)
     if is_mixed and all(map(is_number, values)):
-        # Only Python compares an int with a float exactly.
-        same_bits = UFUNC_NAMES[function] not in COMPARISONS
-        return each_case(partial(_on_members, function), *values, same_bits=same_bits)
+        share = partial(shared_result, UFUNC_NAMES[function], UFUNC_NAMES[function] in COMPARISONS)
+        return each_case(partial(_on_members, function), *values, share=share)
     if all(map(is_weak, values)):
         if function is operator.invert and values[0].dtype == BOOL and current().negates_bools:
             return _python_operator(operator.xor, values[0], True)

@@ -11,13 +11,19 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from qiln import ops
-from qiln.ir import BOOL, INT64, CompileError, Const, DType, Operand, Size, size_of, tree
+from qiln.ir import BOOL, INT64, TRUE, CompileError, Const, DType, Operand, Size, size_of, tree
 from qiln.ir.objects import named
 from qiln.trace.context import Retrace, current
 from qiln.trace.numbers import compare_sizes
 from qiln.trace.places import DEAD, Choice
 from qiln.trace.tracers import Array, as_operand, is_number, wrap
-from qiln.trace.values.mixed import Kind, assembled, flag_of, in_order, kinds_of, layout, payload_of
+from qiln.trace.values.kinds import Kind, in_order, layout
+from qiln.trace.values.mixed import (
+    assembled,
+    kinds_of,
+    payload_of,
+    position_of,
+)
 
 TAG = np.dtype(np.int8)
 _MAX_MEMBERS = 6
@@ -75,7 +81,7 @@ def _numbers(kinds: Sequence[Kind]) -> Any:
     return *payloads, Tag([kind[:2] for kind in kinds])
 
 
-def _structure(template: Any) -> Hashable:
+def _structure(template: Any) -> Any:
     """Equal for templates that join without another tag."""
     if number_kinds(template):
         return "number"
@@ -166,8 +172,8 @@ def taken_apart(template: Any, item: Any) -> list[Any]:
         return [leaf for pair in zip(template, item, strict=True) for leaf in taken_apart(*pair)]
     if tag.kinds:
         payloads = (payload_of(item, tag.kinds, dtype) for dtype in layout(tag.kinds))
-        cases = [(tag.kinds.index(kind), flag_of(item, kind)) for kind in kinds_of(item)]
-        return [*(DEAD if payload is None else payload for payload in payloads), _tag(cases)]
+        position = wrap(position_of(item, tag.kinds, TAG))
+        return [*(DEAD if payload is None else payload for payload in payloads), position]
     choice = item.readable() if isinstance(item, Choice) else Choice(Size.of(0), (item,))
     structures, cases = list(map(_structure, template[:-1])), []
     held = [DEAD] * (len(structures) + 1)
@@ -191,7 +197,8 @@ def put_together(template: Any, leaves: Iterator[Any]) -> Any:
     if not tag.kinds:
         index = size_of(ops.convert(trace, number, INT64))
         return Choice(index, (*parts, *[None] * tag.has_none)).narrowed()
-    flags = [ops.ufunc(trace, "equal", number, Const(k, TAG)) for k in range(len(tag.kinds) - 1)]
+    limits = (Const(k, TAG) for k in range(len(tag.kinds) - 1))
+    flags = [ops.ufunc(trace, "less_equal", number, limit) for limit in limits]
     return assembled(tag.kinds, flags, dict(zip(layout(tag.kinds), parts, strict=True)))
 
 
@@ -199,7 +206,7 @@ def dtypes_present(template: Any, tables: Iterator[Array]) -> Iterator[tuple[DTy
     """For each dtype of the leaves, whether some item has it. `tables` are those of the fields."""
     if isinstance(template, Field):
         next(tables)
-        yield template.dtype, Const(True, BOOL)
+        yield template.dtype, TRUE
         return
     tag = tag_of(template)
     found = [list(dtypes_present(part, tables)) for part in (template[:-1] if tag else template)]
@@ -207,8 +214,9 @@ def dtypes_present(template: Any, tables: Iterator[Array]) -> Iterator[tuple[DTy
         yield from (pair for each in found for pair in each)
         return
     numbers, trace = next(tables), current()
-    members = [[(kind.dtype, Const(True, BOOL))] for kind in tag.kinds] or found
-    for k, pairs in enumerate(members):
+    if tag.kinds:
+        found = [[(kind.dtype, TRUE)] for kind in tag.kinds]
+    for k, pairs in enumerate(found):
         occurs = as_operand(np.any(np.equal(numbers, k)), BOOL)
         yield from ((d, ops.ufunc(trace, "bitwise_and", occurs, flag)) for d, flag in pairs)
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from qiln import ops
@@ -22,11 +23,13 @@ _MAX_STEPS = 200
 _FOLDS: dict[str, Callable[..., Any]] = {
     "equal": operator.eq,
     "not_equal": operator.ne,
+    "less_equal": operator.le,
     "bitwise_xor": operator.xor,
 }
 
 
-class _Taken(NamedTuple):
+@dataclass(frozen=True)
+class _Taken:
     """A `branch` on this selector, with `count` arms, would take one of `arms`."""
 
     selector: Operand
@@ -63,7 +66,9 @@ class Conditions:
     def __init__(self) -> None:
         self.taken = [each for scope in current().scope.chain() for each in _taken.get(scope, ())]
         self.known: dict[Operand, Any] = {}
-        for selector, arms, count in self.taken:
+        for selector, arms, count in map(
+            operator.attrgetter("selector", "arms", "count"), self.taken
+        ):
             if len(arms) == 1 and (selector.dtype == BOOL or count - 1 not in arms):
                 self.known[selector] = 0 in arms if selector.dtype == BOOL else min(arms)
 

@@ -1,6 +1,6 @@
 """A number whose type depends on the path taken, as that of `s = 0` does once `s += x[i]` may run.
 
-It has a flag for each *kind* of number that it may be, and a *payload* for each of their dtypes. A
+It has flags that say which *kind* of number it is, and a *payload* for each of their dtypes. A
 payload also holds the members that would be promoted to it, already converted. So `s + x[i]` reads
 the same float64 payload whether `s` is the int or the float64, and nothing reads the flag.
 
@@ -14,8 +14,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +30,6 @@ from qiln.ir import (
     INT64_MAX,
     INT64_MIN,
     TRUE,
-    CompileError,
     Const,
     DType,
     Failure,
@@ -54,77 +54,23 @@ from qiln.trace.tracers import (
     wrap,
 )
 from qiln.trace.values.conditions import Conditions, assume_value
+from qiln.trace.values.guards import Guard, any_holds, assumption, holds, negated
+from qiln.trace.values.kinds import PYTHON_INT, Kind, in_order, layout
 from qiln.trace.values.signs import avoid_complex
 
-_EXACT = (INT64, FLOAT64)
-Guard = Callable[[], Operand]
-"""Emits the condition of a case. Most are never needed."""
+Bounds = tuple[int, int]
+"""What a Python int lies between. The int in a union is often a small constant, such as 0."""
+UNBOUNDED = INT64_MIN, INT64_MAX
 
 
-class Kind(NamedTuple):
-    """A type of number. A Python int beyond 64 bits has no payload, and is its own `literal`."""
-
-    dtype: DType
-    weak: bool
-    literal: int | None = None
-
-    @property
-    def name(self) -> str:
-        return type(self.sample).__name__
-
-    @property
-    def sample(self) -> Any:
-        one = self.dtype.type(1)
-        return one.item() if self.weak else one
-
-
-def kinds_of(number: Any) -> tuple[Kind, ...]:
-    if isinstance(number, Mixed):
-        return number.kinds
-    if type(number) is int and not INT64_MIN <= number <= INT64_MAX:
-        return (Kind(INT64, True, number),)
-    return (Kind(dtype_of(number), is_weak(number)),)
-
-
-def in_order(kinds: Collection[Kind]) -> tuple[Kind, ...]:
-    """Python's types come first. Sums start as those, so their flags are only ever cleared."""
-    return tuple(sorted(set(kinds), key=lambda k: (not k.weak, k.dtype.num, k.literal or 0)))
-
-
-@cache
-def layout(kinds: tuple[Kind, ...]) -> dict[DType, tuple[Kind, ...]]:
-    """The dtypes of the payloads, each with the members that it holds."""
-    stored = [kind for kind in kinds if kind.literal is None]
-
-    def holds(owner: Kind, kind: Kind) -> bool:
-        if kind.dtype == owner.dtype:
-            return True
-        promotes = np.result_type(owner.sample, kind.sample) == owner.dtype
-        return promotes and (kind.weak or not owner.weak)
-
-    return {
-        dtype: tuple(k for k in stored if any(holds(o, k) for o in stored if o.dtype == dtype))
-        for dtype in dict.fromkeys(kind.dtype for kind in stored)
-    }
-
-
-def _retyped(number: Any, weak: bool) -> Any:
-    """The same bits as Python's number or as NumPy's."""
-    content = number.content if isinstance(number, Scalar) else Const(number, dtype_of(number))
-    if isinstance(content, Size) and content.constant is None:
-        return Scalar(content, weak)
-    return wrap(ops.size(current(), content) if isinstance(content, Size) else content, weak)
-
-
-class _Member(Scalar):
+class Member(Scalar):
     """One member of a union, which knows the payloads that hold it."""
 
-    def __init__(self, kind: Kind, payloads: Mapping[DType, Any]) -> None:
+    def __init__(self, kind: Kind, payloads: Mapping[DType, Any], bounds: Bounds) -> None:
         own = payloads[kind.dtype]
-        super().__init__(
-            own.content if isinstance(own, Scalar) else Const(own, kind.dtype), kind.weak
-        )
-        self.payloads = payloads
+        content = own.content if isinstance(own, Scalar) else Const(own, kind.dtype)
+        super().__init__(content, kind.weak)
+        self.payloads, self.bounds = payloads, bounds
 
     def converted(self, dtype: DType) -> Operand:
         if dtype in self.payloads:
@@ -133,31 +79,32 @@ class _Member(Scalar):
 
 
 class Mixed(Scalar):
-    """At most one of `flags` is set. The last kind has none: it is what remains."""
+    """`flags[k]` says that it is of one of the kinds up to `kinds[k]`. The last needs no flag."""
 
     def __init__(
-        self, kinds: tuple[Kind, ...], flags: Sequence[Operand], payloads: Mapping[DType, Any]
+        self,
+        kinds: tuple[Kind, ...],
+        flags: Sequence[Operand],
+        payloads: Mapping[DType, Any],
+        bounds: Bounds,
     ) -> None:
         self._note_birth()
-        self.kinds, self.flags, self.payloads = kinds, tuple(flags), payloads
+        self.kinds, self.flags, self.payloads, self.bounds = kinds, tuple(flags), payloads, bounds
         self.weak = all(kind.weak for kind in kinds)
         self.dtype = supported(np.result_type(*(kind.sample for kind in kinds)))
-        if not all(self._fits(kind) for kind in kinds if kind.weak):
+        if not all(self._fits(kind) for kind in kinds if kind.weak and not kind.literal):
             self.dtype = np.result_type(*(kind.dtype for kind in kinds))
 
     def _fits(self, kind: Kind) -> bool:
         """Whether the promoted dtype can hold a Python number. A `uint8` cannot hold -1."""
-        if kind.literal is not None or self.dtype in (kind.dtype, BOOL) or kind.dtype.kind in "bc":
-            return True
+        if kind == PYTHON_INT and self.dtype.kind in "iu":
+            limits, (low, high) = np.iinfo(self.dtype), self.bounds
+            return (
+                self.bounds == UNBOUNDED and limits.bits == 64
+            ) or limits.min <= low <= high <= limits.max
         value = self.payloads[kind.dtype]
-        if self.dtype.kind in "iu":
-            low, high = current().facts.range(as_size(value))
-            limits = np.iinfo(self.dtype)
-            return (self.dtype.itemsize == 8 and isinstance(value, Tracer)) or (
-                limits.min <= low and high <= limits.max
-            )
-        is_large = not isinstance(value, Tracer) and math.isfinite(value)
-        return not (is_large and abs(float(value)) > float(np.finfo(self.dtype).max))
+        is_finite = isinstance(value, np.float64) and math.isfinite(value)
+        return not (is_finite and abs(float(value)) > float(np.finfo(self.dtype).max))
 
     @property
     def content(self) -> Operand:  # type: ignore[override]
@@ -167,41 +114,32 @@ class Mixed(Scalar):
         avoid_complex(self.payloads, promotes=True)
         return self.to_operand(self.dtype)
 
-    def flag(self, kind: Kind) -> Operand:
-        if kind not in self.kinds:
-            return FALSE
-        if kind != self.kinds[-1]:
-            return self.flags[self.kinds.index(kind)]
-        return _negated(any_of(current(), self.flags))
-
-    def assumption(self, kind: Kind) -> dict[Operand, bool]:
-        """The flags' values where it is of this kind."""
-        return {flag: each == kind for flag, each in zip(self.flags, self.kinds, strict=False)}
-
     def member(self, kind: Kind) -> Any:
         if kind.literal is not None:
             return kind.literal
         held = layout(self.kinds)
-        return _Member(kind, {d: value for d, value in self.payloads.items() if kind in held[d]})
+        payloads = {dtype: value for dtype, value in self.payloads.items() if kind in held[dtype]}
+        return Member(kind, payloads, self.bounds)
 
     def plain(self, kind: Kind) -> Any:
         """A member on its own, which may be a constant."""
-        return assembled((kind,), (), self.payloads)
+        return assembled((kind,), (), self.payloads, self.bounds)
 
     def narrowed(self) -> Any:
         conditions = Conditions()
-        live = tuple(kind for kind in self.kinds if conditions.allow(self.assumption(kind)))
+        live = tuple(
+            kind
+            for k, kind in enumerate(self.kinds)
+            if (assumed := assumption({self.flags: k})) and conditions.allow(assumed)
+        )
         if len(live) in (0, len(self.kinds)):
             return self
         payloads = {dtype: self.payloads[dtype] for dtype in layout(live)}
-        return assembled(live, [self.flag(kind) for kind in live[:-1]], payloads)
+        return assembled(live, [flag_of(self, kind) for kind in live[:-1]], payloads, self.bounds)
 
     def tag(self) -> Size:
         """The position of its kind."""
-        trace, tag = current(), Const(len(self.flags), INT64)
-        for k, flag in enumerate(self.flags):
-            tag = ops.select(trace, flag, Const(k, INT64), tag)  # type: ignore[assignment]
-        return size_of(tag)
+        return size_of(position_of(self, self.kinds, INT64))
 
     def _whole(self, dtype: DType) -> Any:
         """The payload of this dtype, if it holds every member."""
@@ -209,7 +147,9 @@ class Mixed(Scalar):
 
     def to_operand(self, dtype: DType) -> Operand:
         # A payload of 64 bits is zero only where its member is. A narrower int needs a check.
-        whole = self._whole(self.dtype if dtype == BOOL and self.dtype in _EXACT else dtype)
+        whole = self._whole(
+            self.dtype if dtype == BOOL and self.dtype in (INT64, FLOAT64) else dtype
+        )
         if whole is not None and (dtype.kind not in "iu" or dtype == INT64):
             return as_operand(whole, dtype)
         return as_operand(each_case(lambda member: wrap(as_operand(member, dtype)), self), dtype)
@@ -229,8 +169,7 @@ class Mixed(Scalar):
     def concrete(self, purpose: str) -> Any:
         self.require_live()
         flags = (Scalar(flag, weak=True).concrete(purpose) for flag in self.flags)
-        kind = next((k for k, flag in zip(self.kinds, flags, strict=False) if flag), self.kinds[-1])
-        member = self.plain(kind)
+        member = self.plain(self.kinds[next((k for k, flag in enumerate(flags) if flag), -1)])
         return member.concrete(purpose) if isinstance(member, Tracer) else member
 
     def for_python(self) -> Any:
@@ -248,17 +187,46 @@ class Mixed(Scalar):
         return FUNCTIONS["attribute of a union"](self, name)
 
 
-def _negated(flag: Operand) -> Operand:
-    if isinstance(flag, Const):
-        return FALSE if flag.value else TRUE
-    return ops.ufunc(current(), "invert", flag)
+def kinds_of(number: Any) -> tuple[Kind, ...]:
+    if isinstance(number, Mixed):
+        return number.kinds
+    if type(number) is int and not INT64_MIN <= number <= INT64_MAX:
+        return (Kind(INT64, True, number),)
+    return (Kind(dtype_of(number), is_weak(number)),)
 
 
-def _both(*guards: Guard) -> Operand:
-    first, *others = dict.fromkeys(guard() for guard in guards)
-    for other in others:
-        first = other if first == TRUE else ops.ufunc(current(), "bitwise_and", first, other)
-    return first
+def bounds_of(*numbers: Any) -> Bounds:
+    """Those of the Python ints that these numbers may be."""
+    found = [
+        n.bounds if isinstance(n, Mixed | Member) else current().facts.range(as_size(n))
+        for n in numbers
+        if PYTHON_INT in kinds_of(n)
+    ]
+    low, high = min(found or [UNBOUNDED])[0], max(high for _, high in found or [UNBOUNDED])
+    return max(low, INT64_MIN), min(high, INT64_MAX)
+
+
+def flag_of(number: Any, kind: Kind) -> Operand:
+    """Whether a number is of this kind or an earlier one."""
+    count = sum(own.rank <= kind.rank for own in kinds_of(number))
+    return (FALSE, *(number.flags if isinstance(number, Mixed) else ()), TRUE)[count]
+
+
+def position_of(number: Any, kinds: Sequence[Kind], dtype: DType) -> Operand:
+    """The position of a number's kind among these."""
+    *earlier, last = kinds_of(number)
+    tag: Operand = Const(kinds.index(last), dtype)
+    for kind in reversed(earlier):
+        tag = ops.select(current(), flag_of(number, kind), Const(kinds.index(kind), dtype), tag)
+    return tag
+
+
+def _retyped(number: Any, weak: bool) -> Any:
+    """The same bits as Python's number or as NumPy's."""
+    content = number.content if isinstance(number, Scalar) else Const(number, dtype_of(number))
+    if isinstance(content, Size) and content.constant is None:
+        return Scalar(content, weak)
+    return wrap(ops.size(current(), content) if isinstance(content, Size) else content, weak)
 
 
 def _unchecked(number: Any, dtype: DType) -> Any:
@@ -272,115 +240,126 @@ def _unchecked(number: Any, dtype: DType) -> Any:
 
 
 def _selected(cases: Sequence[tuple[Guard, Any]], dtype: DType) -> Any:
-    """The payload that gives each case its number. The last case needs no condition."""
-    trace, values = current(), [_unchecked(number, dtype) for _, number in cases]
-    keys = [as_size(value) if dtype == INT64 else as_operand(value, dtype) for value in values]
-    result = values[-1]
-    for (guard, _), value, key in zip(cases, values, keys, strict=True):
-        if key != keys[-1]:
-            result = wrap(
-                ops.select(trace, guard(), as_operand(value, dtype), as_operand(result, dtype))
-            )
+    """The payload that gives each case its number."""
+    groups: dict[Any, tuple[Any, list[Guard]]] = {}
+    for guard, number in reversed(cases):
+        value = _unchecked(number, dtype)
+        key = as_size(value) if dtype == INT64 else as_operand(value, dtype)
+        groups.setdefault(key, (value, []))[1].append(guard)
+    (result, others), *rest = groups.values()
+    for value, guards in rest:
+        operands = as_operand(value, dtype), as_operand(result, dtype)
+        result = wrap(ops.select(current(), any_holds(guards, others), *operands))
+        others = [*others, *guards]
     return result
 
 
-def _members(number: Any) -> Iterator[tuple[Kind, Guard, Any]]:
-    for kind in kinds_of(number):
-        if isinstance(number, Mixed):
-            yield kind, partial(number.flag, kind), number.member(kind)
-        else:
-            yield kind, lambda: TRUE, number
-
-
-def flag_of(number: Any, kind: Kind) -> Operand:
-    if isinstance(number, Mixed):
-        return number.flag(kind)
-    return TRUE if kinds_of(number) == (kind,) else FALSE
+def _members(number: Any, guard: Guard) -> Iterator[tuple[Kind, Guard, Any]]:
+    if not isinstance(number, Mixed):
+        yield kinds_of(number)[0], guard, number
+        return
+    for k, kind in enumerate(number.kinds):
+        if guard.get(number.flags, k) == k:
+            yield kind, {**guard, number.flags: k}, number.member(kind)
 
 
 def payload_of(number: Any, kinds: tuple[Kind, ...], dtype: DType) -> Any:
     """What a number puts in one payload of a union of these kinds. None if that is never read."""
     held = layout(kinds)[dtype]
-    cases = [(guard, member) for kind, guard, member in _members(number) if kind in held]
+    cases = [(guard, member) for kind, guard, member in _members(number, {}) if kind in held]
     return _selected(cases, dtype) if cases else None
 
 
 def assembled(
-    kinds: tuple[Kind, ...], flags: Sequence[Operand], payloads: Mapping[DType, Any]
+    kinds: tuple[Kind, ...],
+    flags: Sequence[Operand],
+    payloads: Mapping[DType, Any],
+    bounds: Bounds = UNBOUNDED,
 ) -> Any:
     """The union, or a plain number if there is only one kind."""
     if len(kinds) > 1:
-        return Mixed(kinds, flags, payloads)
+        return Mixed(kinds, flags, payloads, bounds if PYTHON_INT in kinds else UNBOUNDED)
+    if kinds == (PYTHON_INT,) and bounds[0] == bounds[1]:
+        return bounds[0]
     return kinds[0].literal or _retyped(payloads[kinds[0].dtype], kinds[0].weak)
 
 
 def mix(cases: Sequence[tuple[Guard, Any]]) -> Any:
-    """The number of the case whose condition holds. Exactly one does."""
-    members = [
-        (kind, partial(_both, guard, inner) if isinstance(number, Mixed) else guard, member)
-        for guard, number in cases
-        for kind, inner, member in _members(number)
-    ]
-    kinds = in_order([kind for kind, *_ in members])
+    """The number of the case whose guard holds. Exactly one does."""
+    members = [member for guard, number in cases for member in _members(number, guard)]
+    kinds = in_order(kind for kind, *_ in members)
     payloads = {
-        dtype: _selected(
-            [(guard, member) for kind, guard, member in members if kind in held], dtype
-        )
+        dtype: _selected([(guard, each) for kind, guard, each in members if kind in held], dtype)
         for dtype, held in layout(kinds).items()
     }
     flags = [
-        any_of(current(), [guard() for each, guard, _ in members if each == kind])
-        for kind in kinds[:-1]
+        any_holds(
+            [guard for kind, guard, _ in members if kind.rank <= last.rank],
+            [guard for kind, guard, _ in members if kind.rank > last.rank],
+        )
+        for last in kinds[:-1]
     ]
-    return assembled(kinds, flags, payloads)
+    return assembled(kinds, flags, payloads, bounds_of(*(each for *_, each in members)))
 
 
 def either(condition: Operand, if_true: Any, if_false: Any) -> Any:
     """`if_true if condition else if_false`, for numbers."""
     if isinstance(condition, Const):
         return if_true if condition.value else if_false
-    return mix([(lambda: condition, if_true), (partial(_negated, condition), if_false)])
+    return mix([({(condition,): 0}, if_true), ({(condition,): 1}, if_false)])
 
 
-def cases_of(values: Sequence[Any]) -> Iterator[tuple[Guard, list[Any]]]:
-    """Each combination of members that the flags allow, with its condition."""
-    unions = list({id(value): value for value in values if isinstance(value, Mixed)}.values())
-    for kinds in itertools.product(*(union.kinds for union in unions)):
-        pairs = list(zip(unions, kinds, strict=True))
-        assumed = {item for union, kind in pairs for item in union.assumption(kind).items()}
-        if len(dict(assumed)) == len(assumed):
-            members = {id(union): union.member(kind) for union, kind in pairs}
-            guard = partial(_both, *(partial(union.flag, kind) for union, kind in pairs))
-            yield guard, [members.get(id(value), value) for value in values]
+class Case(NamedTuple):
+    """One combination of the members of an operation's unions, and what it gives."""
+
+    guard: Guard
+    operands: Sequence[Any]
+    result: Any = None
 
 
-def speculate(guard: Guard, action: Callable[[], Any]) -> Any:
+def cases_of(values: Sequence[Any]) -> Iterator[Case]:
+    """Those that the flags allow."""
+    tags = list(dict.fromkeys(value.flags for value in values if isinstance(value, Mixed)))
+    for members in itertools.product(*(range(len(flags) + 1) for flags in tags)):
+        if assumption(guard := dict(zip(tags, members, strict=True))):
+            picked = (
+                v.member(v.kinds[guard[v.flags]]) if isinstance(v, Mixed) else v for v in values
+            )
+            yield Case(guard, list(picked))
+
+
+def _speculated(action: Callable[..., Any], case: Case) -> Case:
     """Trace scalar code that runs whether or not the guard holds, but raises only if it does.
 
-    Gives None if the code always raises.
+    The case is left without a result if the code always raises.
     """
     trace, result = current(), None
-    with trace.inside() as block:
+    with trace.inside() as block, suppress(Unreachable):
+        for member in case.operands:
+            is_int = isinstance(member, Member) and member.python_type is int
+            if is_int and isinstance(atom := member.to_size().atom, Var):
+                trace.facts.assume_between(atom, *member.bounds)
         try:
-            result = action()
-        except (CompileError, RecursionError):
-            raise
-        except Unreachable:
-            pass
-        except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
+            result = action(*case.operands)
+        except (ArithmeticError, IndexError, TypeError, ValueError) as error:
             ops.check(trace, FALSE, Failure(type(error), None, error.with_traceback(None)))
+        if type(result) is Scalar and result.python_type is int:
+            # Bounds can be assumed of a variable later on, but not of a polynomial.
+            low, high = bounds = bounds_of(result)
+            payload = wrap(result.read()) if high - low < 2**32 else result
+            result = Member(PYTHON_INT, {INT64: payload}, bounds)
     for node in block.nodes:
         if isinstance(node.op, ops.Check):
-            passes = any_of(trace, [node.operands[0], _negated(guard())])
+            passes = any_of(trace, [node.operands[0], negated(holds(case.guard))])
             trace.add(node.replace(operands=[passes, *node.operands[1:]]))
         elif isinstance(node.op, ops.Checked):
             trace.keep(node.replace(op=ops.Ufunc(node.op.function)))
-            ops.branch(trace, guard(), partial(_check_overflow, node), tuple)
+            ops.branch(trace, holds(case.guard), partial(_check_overflow, node), tuple)
         else:
             trace.keep(node)
     if result is None:
-        assume_value(guard(), False)
-    return result
+        assume_value(holds(case.guard), False)
+    return case._replace(result=result)
 
 
 def _check_overflow(node: Node) -> Sequence[Operand]:
@@ -388,32 +367,24 @@ def _check_overflow(node: Node) -> Sequence[Operand]:
     return ()
 
 
-def each_case(action: Callable[..., Any], *values: Any, same_bits: bool = False) -> Any:
+def each_case(
+    action: Callable[..., Any],
+    *values: Any,
+    share: Callable[[Case, Sequence[Case]], Any] = lambda case, _: case.result,
+) -> Any:
     """`action(*values)` for each member of the unions among them. It gives a number or a tuple.
 
-    With `same_bits`, Python's result is NumPy's if the dtypes agree and Python does not raise.
+    `share` may give a case's number in terms of the other cases' numbers.
     """
     if not any(isinstance(value, Mixed) for value in values):
         return action(*values)
-    done = [
-        (guard, tuple(map(dtype_of, members)) if same_bits else None, result)
-        for guard, members in cases_of(values)
-        if (result := speculate(guard, partial(action, *members))) is not None
-    ]
-    if not done:
+    cases = [_speculated(action, case) for case in cases_of(values)]
+    if not (cases := [case for case in cases if case.result is not None]):
         raise Unreachable
-    if isinstance(done[0][-1], tuple):
-        parts = range(len(done[0][-1]))
-        return tuple(mix([(guard, result[k]) for guard, _, result in done]) for k in parts)
-    numpys = {key: r for _, key, r in done if key and isinstance(r, Scalar) and not r.weak}
-
-    def shared(key: Any, result: Any) -> Any:
-        other = numpys.get(key)
-        if other is None or isinstance(result, Mixed) or dtype_of(result) != other.dtype:
-            return result
-        return Scalar(other.content, is_weak(result))
-
-    return mix([(guard, shared(key, result)) for guard, key, result in done])
+    if isinstance(cases[0].result, tuple):
+        parts = range(len(cases[0].result))
+        return tuple(mix([(case.guard, case.result[k]) for case in cases]) for k in parts)
+    return mix([(case.guard, share(case, cases)) for case in cases])
 
 
 def by_case(action: Callable[..., Any]) -> Callable[..., Any]:

@@ -28,9 +28,10 @@ from qiln.trace.tracers import (
     dtype_of,
     implements,
     is_number,
+    is_weak,
     wrap,
 )
-from qiln.trace.values.mixed import Mixed, each_case
+from qiln.trace.values.mixed import Mixed, each_case, kinds_of
 from qiln.trace.values.nesting import leaves_of, mapped, parts_of, with_parts
 from qiln.trace.values.signs import avoid_complex
 
@@ -122,6 +123,9 @@ def each_type(values: Any, action: Callable[[Any], Any]) -> Any:
         avoid_complex(unions[0].payloads, promotes=False)
 
     def arm(member: Any) -> Any:
+        if is_number(member) and not isinstance(member, Tracer) and not kinds_of(member)[0].literal:
+            # The action was chosen for a traced value, and may not expect a constant.
+            member = Scalar(as_operand(member, dtype_of(member)), is_weak(member))
         return each_type(
             mapped(lambda v: member if v is unions[0] else narrowed(v), values), action
         )
