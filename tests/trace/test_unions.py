@@ -353,6 +353,25 @@ def test_nests_stay_threaded(step, columns):
     assert "on one thread" not in compiled.explain()
 
 
+def test_a_type_that_only_the_first_iteration_sees_is_peeled():
+    def earliest(times):
+        best = math.inf
+        for t in times:
+            best = min(best, t)
+        return best
+
+    def smooth(u, steps):
+        while steps > 0 and u[0] < 50:
+            u, steps = (u[::-1] + u) / 2 + 1, steps - 1
+        return u
+
+    times = 2**60 - np.arange(99)
+    assert "elements at a time" in behaves_alike(earliest, (times,), (times[:0].copy(),)).explain()
+    behaves_alike(smooth, *((np.arange(5), steps) for steps in (0, 1, 3, 99)))
+    (loop,) = (n for n in qiln.capture(smooth)(np.arange(5), 3).body.walk() if n.op.name == "while")
+    assert all(result.dtype != int for result in loop.results if result.shape)
+
+
 def weighted(x):
     total = 0
     for k, v in enumerate(x):

@@ -39,7 +39,7 @@ class Stacking(flow.Loop):
         trace = current()
         super().__init__((trace.location, trace.path), count, None, self.iteration, variables)
         self.count, self.step, self.batched = count, body, batched
-        self.stays_rolled = True
+        self.stays_rolled, self.may_peel = True, False
         self.result: Any = DEAD
         self.varies: list[bool] = []
         """Whether each value of the result may differ between iterations."""

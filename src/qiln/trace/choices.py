@@ -20,7 +20,7 @@ from qiln.trace.context import current
 from qiln.trace.foreign import is_user_class
 from qiln.trace.merge import identity
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, require
-from qiln.trace.places import DEAD, Choice, Conflict, Variable, narrowed, read
+from qiln.trace.places import DEAD, Choice, Conflict, Variable, read
 from qiln.trace.tracers import (
     Array,
     Tracer,
@@ -124,6 +124,8 @@ def shared_class(choice: Choice) -> type | None:
 
 
 def _branch(choice: Choice, key: Callable[[Any], Hashable], action: Callable[[Any], Any]) -> Any:
+    if not isinstance(choice := choice.narrowed(), Choice):
+        return action(choice)
     keys = [None if item is DEAD else key(item) for item in choice.items]
     numbers = {each: k for k, each in enumerate(dict.fromkeys(filter(None, keys)))}
     result = Variable("the result for the object that a run-time index picks", DEAD)
@@ -165,6 +167,4 @@ def resolved(values: Sequence[Any], action: Callable[[list[Any]], Any]) -> Any:
     if k is None:
         return action(list(values))
     before, after = values[:k], values[k + 1 :]
-    return each_object(
-        values[k], lambda item: resolved([*before, item, *map(narrowed, after)], action)
-    )
+    return each_object(values[k], lambda item: resolved([*before, item, *after], action))

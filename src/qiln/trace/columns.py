@@ -77,6 +77,9 @@ class Columns:
         self.holders: dict[Column, Holder] = {}
         self.tags: list[Column] = []
         """The columns that say which member a union holds."""
+        self.fading: list[int] = []
+        """The numbers of the tags of unions with a member that only the first path holds, where
+        that member needs code of its own."""
         self.signature: list[Any] = []
         self._links: list[tuple[Holder, Holder | Storage, list[Column | None]]] = []
 

@@ -14,6 +14,8 @@ from qiln.ir import (
     FALSE,
     INDEX,
     INT64_MAX,
+    TRUE,
+    ZERO,
     Block,
     CompileError,
     Const,
@@ -25,8 +27,9 @@ from qiln.ir import (
     Var,
 )
 from qiln.trace.columns import Holder
-from qiln.trace.context import Memo, Retrace, Scope, Unreachable, current
+from qiln.trace.context import Memo, Retrace, Scope, Unreachable, Unroll, current
 from qiln.trace.merge import Build, Merge
+from qiln.trace.numbers import all_of, compare_sizes
 from qiln.trace.places import DEAD, Conflict, Maybe, Member, Place, Variable, undo
 from qiln.trace.storage import State, Storage, settle
 from qiln.trace.tracers import as_operand
@@ -34,6 +37,7 @@ from qiln.trace.values.conditions import assume_arms, assume_value
 
 MAX_TRACES = 40
 """How often a body is traced before its types are taken never to settle."""
+_MAX_PEELED = 400
 
 
 def raise_at_run_time(error: BaseException) -> None:
@@ -160,6 +164,7 @@ class Loop:
         self.trace = trace = current()
         self.key, self.limit, self.going, self.body = key, limit, going, body
         self.outer = outer = trace.scope
+        self.variables, self.may_peel = variables, True
         self.names = {place: name for name, place in variables.items()}
         outer.visits[key] = outer.visits.get(key, 0) + 1
         self.memo = outer.memo.inner.setdefault((key, outer.visits[key]), Memo())
@@ -195,7 +200,9 @@ class Loop:
         return merge, builds
 
     def run(self) -> None:
-        trace = self.trace
+        trace, peeled = self.trace, ("peeled", self.key)
+        if self.may_peel and peeled in trace.plan.notes:
+            return self.peel()
         merge, builds = self.merged(self.new_scope(), None)
         for _ in range(MAX_TRACES):
             scope, counter = self.new_scope(), Var(INDEX, "i")
@@ -211,13 +218,39 @@ class Loop:
             finals = run_in(scope, iteration)
             following, next_builds = self.merged(scope, self.hints if finals is None else finals)
             if following.signature == merge.signature:
+                if self.may_peel and _is_worth_peeling(
+                    scope, [params[k] for k in following.fading]
+                ):
+                    trace.plan.notes[peeled] = True
+                    return self.peel()
                 always_raises = finals is None and self.limit is None and self.is_entered
                 self.close(scope, [counter, *params], merge, following, next_builds, going)
                 if always_raises:
                     raise Unreachable
-                return
+                return None
             merge, builds = following, next_builds
         trace.refuse("the types of this loop's variables change with every iteration")
+
+    def peel(self) -> None:
+        """Trace the first iteration before the loop, whose carries then each have one type."""
+        trace, limit, going = self.trace, self.limit, self.going
+
+        def iterations() -> None:
+            if going is not None:
+                going.assign(True)
+            self.body(ZERO)
+            count = limit and trace.facts.clamp(limit.unclamped() - 1)
+            rest = Loop(self.key, count, going, lambda k: self.body(k + 1), self.variables)
+            rest.may_peel, rest.stays_rolled = False, self.stays_rolled
+            rest.is_independent = self.is_independent
+            try:
+                rest.run()
+            except Unroll as signal:
+                # The first iteration may be in the program already, so unrolling must start again.
+                raise Retrace if signal.key == self.key else signal from None
+
+        has_room = TRUE if limit is None else compare_sizes("less", ZERO, limit)
+        branch(all_of([has_room, self.condition()]), [iterations, lambda: None])
 
     @property
     def is_entered(self) -> bool:
@@ -312,6 +345,13 @@ class Loop:
                         self.outer.states[storage] = State(moved=True)
                     storage.mark_stale(self.outer, [s for s in after if storage in s.links])
         _assign(builds, self.unrollable)
+
+
+def _is_worth_peeling(body: Scope, tags: Sequence[Var]) -> bool:
+    """Whether a small innermost loop asks for a type that only its first iteration can see."""
+    nodes = list(body.block.region((), ()).walk()) if tags else []
+    is_small = len(nodes) <= _MAX_PEELED and not any(isinstance(n.op, ops.Loop) for n in nodes)
+    return is_small and any(not node.uses.isdisjoint(tags) for node in nodes)
 
 
 def _permuted(entry: Merge, merge: Merge) -> dict[Storage, Holder]:

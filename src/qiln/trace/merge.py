@@ -398,6 +398,8 @@ class Merge(Columns):
         self.has_choices |= len(objects) < len(keys)
         tag = self.tag(name, values, keys, hint)
         self.signature.append((Choice, keys, tag.number))
+        if any(key not in objects and key not in paths[-1] for key in keys):
+            self.fading.append(tag.number)
         builds: list[Build] = []
         for key in keys:
             found = [path.get(key, DEAD) for path in paths]
@@ -476,6 +478,11 @@ class Merge(Columns):
                 self.column(key, Column(f"{name}_is_{type(kind.sample).__name__}", BOOL, emit))
             )
         self.tags += flags
+        lasting = () if values[-1] is DEAD else kinds_of(values[-1])
+        if lasting and set(kinds) - {
+            k for own in lasting for k in layout(kinds).get(own.dtype, ())
+        }:
+            self.fading += [flag.number for flag in flags]
         self.signature.append([flag.number for flag in flags])
         return lambda: assembled(
             kinds,

@@ -33,9 +33,11 @@ from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
     RunTime,
+    Scalar,
     Tracer,
     as_operand,
     as_size,
+    constant_of,
     dtype_of,
     holds_tracer,
     implements,
@@ -304,12 +306,24 @@ def _python_operator(function: Any, *values: Any) -> Any:
     return wrap(operands[0] if name == "positive" else ops.ufunc(trace, name, *operands), weak=True)
 
 
+def _against_infinity(function: Any, values: Sequence[Any]) -> tuple[Any, ...]:
+    """The result, if it compares an int with infinity. A sentinel then never outlives one test."""
+    for k, (whole, other) in enumerate((values, values[::-1])):
+        if isinstance(whole, Scalar) and whole.dtype.kind in "iu" and is_weak(other):
+            known = constant_of(other)
+            if type(known) is float and math.isinf(known):
+                return (function(*(whole.python_type(0), known)[:: -1 if k else 1]),)
+    return ()
+
+
 def _operator(function: Any, *values: Any) -> Any:
     values = tuple(v.value if isinstance(v, IntEnum) else v for v in values)
     is_mixed = any(isinstance(v, Mixed) for v in values)
     if is_mixed and all(map(is_number, values)):
         share = partial(shared_result, UFUNC_NAMES[function], UFUNC_NAMES[function] in COMPARISONS)
         return each_case(partial(_on_members, function), *values, share=share)
+    if UFUNC_NAMES[function] in COMPARISONS and (known := _against_infinity(function, values)):
+        return known[0]
     if all(map(is_weak, values)):
         if function is operator.invert and values[0].dtype == BOOL and current().negates_bools:
             return _python_operator(operator.xor, values[0], True)

@@ -14,7 +14,7 @@ from qiln.ir import TRUE, Block, CompileError, Node, Operand, Renaming, Var, tre
 from qiln.trace import flow
 from qiln.trace.context import Memo, Retrace, Scope, Signal, Unreachable, Unroll, current
 from qiln.trace.merge import Build, Merge
-from qiln.trace.places import DEAD, Conflict, Place
+from qiln.trace.places import DEAD, Choice, Conflict, Place
 from qiln.trace.storage import State, Storage
 from qiln.trace.tracers import Array
 
@@ -170,7 +170,8 @@ class Recursion:
                 if other not in self.storages and not self.is_result(other):
                     other.mark_stale(trace.scope, [storage])
         for holder in self.exit.merge.holders.values() if self.returns_argument else ():
-            for array in tree.leaves(arguments):
+            leaves = list(tree.leaves(arguments))
+            for array in tree.leaves([v.items if isinstance(v, Choice) else v for v in leaves]):
                 if isinstance(array, Array):
                     holder.storage.overlaps(array.storage, TRUE)
         result, *finals = values

@@ -52,7 +52,7 @@ class Tag(Field):
     """
 
     def __init__(self, kinds: Sequence[tuple[DType, bool]] = (), has_none: bool = False) -> None:
-        super().__init__(TAG, False, None)
+        super().__init__(TAG, True, None)
         self.kinds, self.has_none = tuple(Kind(*kind) for kind in kinds), has_none
 
     def spelling(self) -> tuple[Any, ...]:
@@ -223,29 +223,25 @@ def dtypes_present(template: Any, tables: Iterator[Array]) -> Iterator[tuple[DTy
 
 def items_from(template: Any, columns: Sequence[Sequence[Any]]) -> Iterable[Any]:
     """At run time, a list's items from the values of each field."""
-    if not isinstance(template, tuple | list):
-        return columns[0] if columns else ()
-    tag = tag_of(template)
-    if tag and tag.kinds and len(used := set(columns[-1])) == 1:
-        # Most lists of numbers end with items of one type.
-        kind = tag.kinds[used.pop()]
-        payloads = columns[list(layout(tag.kinds)).index(kind.dtype)]
-        return [payload.item() for payload in payloads] if kind.weak else payloads
-    return (_item(template, iter(row)) for row in zip(*columns, strict=True))
+    return _items(template, iter(columns)) if columns else ()
 
 
-def _item(template: Any, row: Iterator[Any]) -> Any:
+def _items(template: Any, columns: Iterator[Sequence[Any]]) -> Sequence[Any]:
     if isinstance(template, Field):
-        return next(row)
-    parts, tag = [_item(part, row) for part in template], tag_of(template)
+        return next(columns)
+    parts, tag = [_items(part, columns) for part in template], tag_of(template)
     if tag is None:
-        return tree.assemble(type(template), (), parts)
-    number = parts.pop()
+        return [tree.assemble(type(template), (), row) for row in zip(*parts, strict=True)]
+    *members, numbers = parts
     if not tag.kinds:
-        return [*parts, None][number]
-    kind = tag.kinds[number]
-    payload = parts[list(layout(tag.kinds)).index(kind.dtype)]
-    return payload.item() if kind.weak else payload
+        return [members[n][k] if 0 <= n < len(members) else None for k, n in enumerate(numbers)]
+    payloads = dict(zip(layout(tag.kinds), members, strict=True))
+    members = [payloads[kind.dtype] for kind in tag.kinds]
+    makers = [type(kind.sample) if kind.weak else None for kind in tag.kinds]
+    return [
+        members[n][k] if (make := makers[n]) is None else make(members[n][k])
+        for k, n in enumerate(numbers)
+    ]
 
 
 class Derived(NamedTuple):

@@ -454,6 +454,14 @@ def is_number(value: Any) -> bool:
     return isinstance(value, Scalar | np.number | np.bool_) or type(value) in PYTHON_DTYPES
 
 
+def constant_of(number: Any) -> Any:
+    """The number if it is known now, or else None."""
+    if not isinstance(number, Tracer):
+        return number
+    content = vars(number).get("content")
+    return content.value.item() if isinstance(content, Const) else None
+
+
 def is_weak(value: Any) -> bool:
     return value.weak if isinstance(value, Tracer) else type(value) in PYTHON_DTYPES
 

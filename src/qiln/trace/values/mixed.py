@@ -179,8 +179,10 @@ class Mixed(Scalar):
         return int(Scalar(self.to_size(), weak=True).concrete("this use as a Python integer"))
 
     def __getattr__(self, name: str) -> Any:
-        guest = current().guest
-        if name.startswith("__") or (guest is not None and guest.has_control):
+        if name.startswith("_"):
+            raise AttributeError(f"a number has no attribute '{name}'")
+        self.require_live()
+        if (guest := current().guest) is not None and guest.has_control:
             return super().__getattr__(name)
         if name in ("real", "imag"):
             return each_case(lambda member: getattr(member, name), self)

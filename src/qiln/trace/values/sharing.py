@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import FLOAT64, Const, DType
-from qiln.trace.tracers import Scalar, dtype_of, is_weak
+from qiln.ir import FLOAT64, DType
+from qiln.trace.tracers import Scalar, constant_of, dtype_of, is_weak
 from qiln.trace.values.kinds import PYTHON_INT
 from qiln.trace.values.mixed import Case, Member, Mixed, bounds_of, kinds_of
 
@@ -54,17 +54,11 @@ def _payload_read(case: Case, other: Case) -> DType | None:
     return dtype if all(b.dtype == dtype and dtype in a.payloads for a, b in pairs) else None
 
 
-def _constant(number: Any) -> Any:
-    if not isinstance(number, Scalar):
-        return number
-    return number.content.value.item() if isinstance(number.content, Const) else None
-
-
 def _size(number: Any) -> float:
     """How large a Python number may be. Only an int or a zero has a limit."""
     if kinds_of(number) == (PYTHON_INT,):
         return max(map(abs, bounds_of(number)))
-    return 0 if _constant(number) == 0 else np.inf
+    return 0 if constant_of(number) == 0 else np.inf
 
 
 def _is_exact(number: Any, dtype: DType) -> bool:
@@ -77,7 +71,7 @@ def _is_exact(number: Any, dtype: DType) -> bool:
     if dtype.kind != "f" or not is_weak(number):
         return False
     return bool(
-        _size(number) <= 2 ** np.finfo(dtype).nmant or _constant(number) in (np.inf, -np.inf)
+        _size(number) <= 2 ** np.finfo(dtype).nmant or constant_of(number) in (np.inf, -np.inf)
     )
 
 
