@@ -93,13 +93,22 @@ def _forward(function: Any, wanted: Wanted, args: Sequence[Any], kwargs: dict[st
     for value in values if wanted.holomorphic else ():
         wanted.require(value, "c", "outputs")
     outputs = list(map(operand_of, values))
-    again = Region((), transforms.without_prints(recording.nodes), outputs)
+    # Code that sees or changes Python's state runs once, and saves residuals as for reverse mode.
+    linear = LinearMap(recording, output) if transforms.has_state(recording.nodes) else None
+    again = Region((), () if linear else transforms.without_prints(recording.nodes), outputs)
     recording.write_back()
+
+    def tangents_of(builder: Builder, var: Var, unit: Operand) -> Sequence[Operand | None]:
+        if linear is None:
+            copy = Cloning().region(again)
+            return transforms.jvp(builder, copy.nodes, {var: unit}, copy.results)
+        given = [unit if s is var else ops.zeros(builder, *s.type) for s in recording.seeds]
+        found = iter(Cloning(linear.region.params, given).inline(builder, linear.region))
+        return [next(found) if is_inexact(o) else None for o in outputs]
 
     def column(var: Var) -> list[Operand]:
         def push_forward(builder: Builder, unit: Operand) -> list[Operand]:
-            copy = Cloning().region(again)
-            tangents = transforms.jvp(builder, copy.nodes, {var: unit}, copy.results)
+            tangents = tangents_of(builder, var, unit)
             refuse_custom_vjp(builder.block.nodes)
             return [
                 ops.checked_cast(builder, t, o.shape, transforms.UNREPEATABLE)

@@ -17,7 +17,7 @@ from qiln import ops
 from qiln.ir import BOOL, INT64, ZERO, DType, Failure, Size, tree
 from qiln.trace import flow
 from qiln.trace.context import current
-from qiln.trace.foreign import is_user_class
+from qiln.trace.libraries import is_user_class
 from qiln.trace.merge import identity
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, require
 from qiln.trace.places import DEAD, Choice, Conflict, Variable, read

@@ -140,29 +140,3 @@ def without_match(node: Node) -> Node:
         return node
     rewritten: Node = _Matches().visit(copy.deepcopy(node))
     return rewritten
-
-
-CALLBACK_TAKERS: list[Any] = []
-"""The functions whose first argument Python calls at run time."""
-
-
-def takes_callback(function: Any) -> bool:
-    return any(function is each for each in CALLBACK_TAKERS)
-
-
-@lru_cache(maxsize=1024)
-def deferred(call: ast.Call) -> ast.Call:
-    """`f(log.append, x)` as `f(lambda *a, **k: log.append(*a, **k), x)`.
-
-    The trace then never reads `log`, whose every change would compile the function again.
-    """
-    root = first = call.args[0] if call.args else None
-    while isinstance(root, ast.Attribute):
-        root = root.value
-    if not (isinstance(first, ast.Attribute) and isinstance(root, ast.Name)):
-        return call
-    text = f"lambda *_args, **_kwargs: {ast.unparse(first)}(*_args, **_kwargs)"
-    wrapper = ast.parse(text, mode="eval").body
-    for node in ast.walk(wrapper):
-        ast.copy_location(node, first)
-    return ast.copy_location(ast.Call(call.func, [wrapper, *call.args[1:]], call.keywords), call)

@@ -14,8 +14,8 @@ from qiln import ops
 from qiln.ir import Size, dense_strides, identity_index, linear_offset, size_of
 from qiln.ir.guards import Action
 from qiln.trace.context import current
-from qiln.trace.outside import Source
 from qiln.trace.places import DEAD
+from qiln.trace.steps import Source
 from qiln.trace.templates import give_up
 from qiln.trace.tracers import Array, wrap
 

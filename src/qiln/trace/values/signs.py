@@ -9,14 +9,12 @@ gradient's output, the trace starts again with an error for negative bases.
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qiln import ops
 from qiln.ir import Const, DType, Node, Operand, Var, size_of
 from qiln.trace.context import Retrace, current
-
-if TYPE_CHECKING:
-    from qiln.trace.outside import Source
+from qiln.trace.steps import Source
 
 _ALWAYS = ("absolute", "sqrt", "exp", "exp2", "hypot", "cosh")
 _IF_ALL = ("add", "multiply", "divide", "minimum")
