@@ -299,7 +299,7 @@ def test_a_batch_of_circuits():
         ("y[i] = math.log(x[i]) if x[i] > 0 else x[i + 1]", True),
         ("if x[i] > 0: y[i] *= 2; k += 1", True),
         ("if x[i] > 0.98: raise KeyError\n        y[i] = x[i]", True),
-        ("k += int(x[i] > 0) + 2; s = max(s, x[i] if i != 30 else math.nan)", True),
+        ("k += int(x[i] > 0) + 2; s = max(s, x[i] if i != 30 else np.float64(np.nan))", True),
         ("y[2 * i] = x[i]; y[2 * i + 1] = y[2 * i] + y[2 * i + 1]", True),
         ("y[i] = math.sqrt(y[i] + 0.99)", False),
         ("y[i] = x[int(50 * x[i])]", False),

@@ -236,14 +236,12 @@ def test_a_conflict_matters_only_if_the_variable_is_read():
         if x.sum() > 0:
             result = x
         else:
-            result = iter(x)
-        return result if reads else 0
+            result = lambda: x  # noqa: E731
+        return (result() if callable(result) else result) if reads else 0
 
-    compiled = qiln.jit(f, static_argnums=1)
-    assert compiled(rand(3), False) == 0
-    with pytest.raises(qiln.CompileError, match=r"(?s)'result'.*test_control_flow\.py") as caught:
-        compiled(rand(3), True)
-    assert [entry.name for entry in caught.traceback][1:] == ["_miss", "f"]
+    agree(f, (rand(3), False), static_argnums=1)
+    with pytest.warns(qiln.PerformanceWarning):
+        same(qiln.jit(f, static_argnums=1)(-np.ones(3), True), -np.ones(3))
 
 
 @pytest.mark.parametrize(

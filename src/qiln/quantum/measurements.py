@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qiln import ops
-from qiln.api.values import is_value
+from qiln.api.values import is_value, unified
 from qiln.ir import BOOL, FLOAT64, INT64, Type, tree
 from qiln.quantum.arrays import array, insist, traced
 from qiln.quantum.devices import Run, listed, this_run
@@ -64,7 +64,7 @@ def _request(kind: str, op: Any, wires: Any, all_outcomes: bool = False) -> Meas
             "wires",
             (array(run_time_range(run.count), INT64) if every else run.vector(wires),),
         )
-    elif is_value(op) or isinstance(op, list | tuple):
+    elif is_value(op := unified(op)) or isinstance(op, list | tuple):
         value = array(op)
         if all_outcomes and value.dtype != BOOL and not value.ndim:
             raise ValueError("all_outcomes needs outcomes themselves, alone or in a list")

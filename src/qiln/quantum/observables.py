@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from qiln.api.pickles import makes, record
-from qiln.api.values import is_value, rank, shape_text
+from qiln.api.values import is_value, rank, shape_text, unified
 from qiln.ir import COMPLEX128, INT64
 from qiln.quantum.arrays import array, first_bit, insist, known, length, traced
 from qiln.quantum.devices import Run, listed, maybe_running
@@ -55,7 +55,7 @@ class Operator(Algebraic):
     __radd__ = __add__
 
     def __sub__(self, other: Any) -> PauliSum:
-        return summed(self, -other)
+        return summed(self, -unified(other))
 
     def __rsub__(self, other: Any) -> PauliSum:
         return summed(-self, other)
@@ -66,7 +66,7 @@ class Operator(Algebraic):
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Any) -> PauliSum:
-        return s_prod(1 / divisor, self)
+        return s_prod(1 / unified(divisor), self)
 
     def __neg__(self) -> PauliSum:
         return s_prod(-1, self)
@@ -212,7 +212,7 @@ def summed(*operators: Any) -> PauliSum:
     """The sum of observables. A number stands for that multiple of the identity."""
     terms = [
         s_prod(o, word("I", 0)) if is_value(o) else o
-        for o in operators
+        for o in map(unified, operators)
         if not (type(o) is int and o == 0)
     ]
     parts, names = _aligned(terms or [s_prod(0, word("I", 0))], "a sum")
@@ -223,6 +223,7 @@ def summed(*operators: Any) -> PauliSum:
 @aware
 def s_prod(scalar: Any, operator: Any) -> PauliSum:
     """A number times an observable."""
+    scalar = unified(scalar)
     if not is_value(scalar) or rank(scalar):
         raise TypeError(
             f"an observable can be multiplied by a number, not by {describe(scalar)}. Use @"

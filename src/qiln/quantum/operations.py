@@ -13,7 +13,7 @@ import numpy as np
 from qiln import ops
 from qiln.api.conditionals import run as run_with
 from qiln.api.pickles import record
-from qiln.api.values import dtype, is_value, rank, shape_text
+from qiln.api.values import dtype, is_value, rank, shape_text, unified
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Op, Operand
 from qiln.ops.gates import ALIASES, GATES
 from qiln.quantum.arrays import array, insist, length, traced
@@ -119,6 +119,7 @@ def emit(
 
 
 def angle(value: Any, what: str) -> Operand:
+    value = unified(value)
     if not is_value(value) or dtype(value).kind == "c":
         raise TypeError(
             f"{what} takes real numbers, not {dtype(value) if is_value(value) else describe(value)}"

@@ -123,7 +123,7 @@ def shifted(
 
     A rotation needs one pair of shifts, and two if it leaves some amplitudes alone.
     """
-    total = [np.zeros_like(value) for value in values]
+    total = [np.zeros_like(value)[()] for value in values]
     for k in range(len(angles)):
         code, fixed = rows[k, 0] % INVERSE, rows[k, 1]
         rate = FREQUENCIES[code]

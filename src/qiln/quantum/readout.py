@@ -16,7 +16,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.api.conditionals import run as call_with
-from qiln.api.values import dtype, fresh, operand_of, rank, values_in, with_values
+from qiln.api.values import dtype, fresh, operand_of, rank, unified, values_in, with_values
 from qiln.ir import COMPLEX128, FLOAT64, INT64, Node, Operand
 from qiln.ir.objects import named
 from qiln.quantum.arrays import array, insist, known, length, traced
@@ -58,9 +58,10 @@ def weighted(result: Any, weight: Any, total: Any = None) -> Any:
         product = np.multiply(value, weight)
         return product.astype(value.dtype) if rank(value) and dtype(value).kind in "fc" else product
 
+    result = unified(result)
     parts = list(map(scaled, values_in(result, "the result of a QNode")))
     if total is not None:
-        parts = list(map(np.add, values_in(total, ""), parts))
+        parts = list(map(np.add, values_in(unified(total), ""), parts))
     return with_values(result, parts)
 
 
