@@ -173,7 +173,7 @@ class Python:
 
     def may_write_arrays(self, home: Home) -> bool:
         """Whether Python's code so far may have put a value that it was given into this array."""
-        return not home.is_input or (self.reach.sees_arrays and self.reach.mutates)
+        return not home.is_input or self.reach.may_write_arrays()
 
     def literal(self, value: Any) -> Any:
         return Literal(value)

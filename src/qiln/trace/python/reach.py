@@ -26,7 +26,12 @@ from qiln.trace.source import nested_code
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 200
 MUTATORS = frozenset(
     """add append appendleft clear discard extend heappop heappush insert insort pop popitem popleft
-    remove reverse setdefault shuffle sort update""".split()  # noqa: SIM905
+    remove reverse setdefault shuffle sort update __setitem__ __delitem__ __iadd__ setitem""".split()  # noqa: SIM905
+)
+
+
+_ARRAY_MUTATORS = frozenset(
+    ["at", "copyto", "fill", "fill_diagonal", "out", "place", "put", "putmask"]
 )
 
 
@@ -55,7 +60,10 @@ def uses_of(code: CodeType) -> Uses:
         return frozenset(i.argval for i in instructions if i.opname in opcodes)
 
     names = frozenset(i.argval for i in instructions if isinstance(i.argval, str))
-    in_place = any(i.opname == "BINARY_OP" and i.argrepr in ("+=", "|=") for i in instructions)
+    keywords = {name for each in code.co_consts if isinstance(each, tuple) for name in each}
+    in_place = not _ARRAY_MUTATORS.isdisjoint(names | keywords) or any(
+        i.opname == "BINARY_OP" and i.argrepr.endswith("=") for i in instructions
+    )
     return Uses(
         names,
         names if names & {"setattr", "__dict__", "vars"} else written("ATTR"),
@@ -90,6 +98,9 @@ class Reach:
         is_librarys = not is_user_class(owner if isinstance(owner, type) else type(owner))
         is_plain = type(owner).__name__.endswith("Namespace") or isinstance(owner, ModuleType)
         return name in self.attributes or (is_librarys and not is_plain and not callable(owner))
+
+    def may_write_arrays(self) -> bool:
+        return self.sees_arrays and (self.mutates or bool(self.given))
 
     def may_change(self, container: Any) -> bool:
         if type(container) not in CONTAINERS:

@@ -1,0 +1,267 @@
+"""Outside state is changed in place and in order, whatever else sees it."""
+
+import contextlib
+import io
+import itertools
+import logging
+import queue
+import threading
+import types
+import warnings
+
+import numpy as np
+import pytest
+from scenarios import Thing, X, in_threads, scenario
+
+import qiln
+
+
+@scenario
+def test_a_generator_keeps_its_progress_after_an_exception(jit):
+    def draw(rng):
+        if rng.random() > 0.5:
+            raise ValueError("rejected")
+
+    rng, f, accepted = np.random.default_rng(0), jit(draw), 0
+    for _ in range(100):
+        try:
+            f(rng)
+            accepted += 1
+        except ValueError:
+            pass
+    return accepted
+
+
+@scenario(compiles=1)
+def test_attributes_keep_their_progress_after_an_exception(jit):
+    class S:
+        def __init__(s):
+            s.n = 0
+            s.u = np.zeros(2)
+
+    s = S()
+
+    @jit
+    def f(s, x, k):
+        for i in range(k):
+            s.n += 1
+            s.u = s.u + x[i]
+
+    with pytest.raises(IndexError):
+        f(s, X, 9)
+    return s.n, s.u
+
+
+@scenario
+def test_writes_before_a_raise_that_always_runs(jit):
+    class S:
+        n = 0
+
+    s = S()
+    out = []
+
+    @jit
+    def f(x):
+        s.n += 1
+        out.append(1)
+        raise ValueError("no")
+
+    for _ in range(3):
+        with pytest.raises(ValueError):
+            f(X)
+    return s.n, out
+
+
+@scenario
+def test_threads_share_a_generator(jit):
+    rng, f, seen = np.random.default_rng(0), jit(lambda rng: rng.random(20_000)[0]), []
+    f(rng)
+    in_threads(lambda: seen.extend([f(rng) for _ in range(200)]))
+    return len(set(seen))
+
+
+@scenario
+def test_threads_append_to_one_list(jit):
+    results, x = [], np.ones(500_000)
+    f = jit(lambda x: results.append(np.sin(x).sum()))
+    in_threads(lambda: [f(x) for _ in range(4)])
+    return len(results)
+
+
+@scenario(compiles=2)
+def test_threads_count_in_one_attribute(jit):
+    ns = types.SimpleNamespace(n=0, t=0.0)
+    q = queue.SimpleQueue()
+
+    @jit
+    def f(k):
+        for i in range(k):
+            ns.n += 1
+            q.put(i)
+
+    f(1)
+    f(1)
+    ts = [threading.Thread(target=f, args=(2000,)) for _ in range(3)]
+    [t.start() for t in ts]
+    [t.join() for t in ts]
+    return q.qsize()
+
+
+@scenario
+def test_compiled_code_sees_a_callbacks_write(jit):
+    rate = Thing(1.0)
+
+    def decay():
+        rate.k *= 0.5
+
+    def f(n):
+        total = 0.0
+        for _ in range(n):
+            total += rate.k
+            qiln.debug.callback(decay)
+        return total
+
+    return jit(f)(4)
+
+
+@scenario(compiles=2)
+def test_a_callback_and_compiled_code_see_each_others_writes(jit):
+    ns = types.SimpleNamespace(t=0.0)
+    seen = []
+    buf = np.zeros(3)
+
+    def cb():
+        seen.append((ns.t, buf.copy()))
+        buf[2] += 1
+
+    @jit
+    def f(n):
+        for i in range(n):
+            ns.t += 0.5
+            buf[0] = i + buf[2]
+            qiln.debug.callback(cb)
+        return buf.sum()
+
+    return f(3), f(2), seen
+
+
+@scenario(compiles=2)
+def test_a_simulation_that_reports_through_a_method(jit):
+    class Sim:
+        def __init__(s):
+            s.u = np.ones(4)
+            s.t = 0.0
+            s.out = io.StringIO()
+            s.dt = 0.1
+
+        def save(s):
+            with contextlib.redirect_stdout(s.out):
+                print(s.t, s.u.sum())
+
+        def run(s, n):
+            for i in range(n):
+                s.u = s.u + s.dt * np.roll(s.u, 1)
+                s.t += s.dt
+                if i % 2:
+                    s.save()
+
+    s = Sim()
+    f = jit(Sim.run)
+    f(s, 4)
+    f(s, 5)
+    return s.u, s.t, len(s.out.getvalue().split())
+
+
+@scenario(compiles=1)
+def test_an_attribute_of_a_class(jit):
+    class C:
+        count = 0
+
+        def __init__(self):
+            C.count += 1
+
+    @jit
+    def f(n):
+        for _ in range(n):
+            C()
+        return C.count
+
+    return f(2), f(3)
+
+
+@scenario(compiles=1)
+def test_appending_does_not_compile_again(jit):
+    log = []
+
+    @jit
+    def f(x):
+        log.append(x.sum())
+        log.append(x * 2)
+
+    for _ in range(3):
+        f(X)
+    return log
+
+
+@scenario(compiles=1)
+def test_a_list_is_appended_to_and_read(jit):
+    log = [1]
+
+    @jit
+    def f(x):
+        log.append(x.sum())
+        return len(log), log[-1]
+
+    return [f(X) for _ in range(3)]
+
+
+@scenario(compiles=1)
+def test_appending_to_a_long_list(jit):
+    log = list(range(200000))
+    f = jit(lambda k: log.append(k))
+    f(1)
+    f(2)
+    return log[-3:]
+
+
+def test_threads_that_take_two_generators_in_either_order():
+    f, pair = (
+        qiln.jit(lambda a, b: a.random(1000)[0] + b.random()),
+        list(map(np.random.default_rng, (1, 2))),
+    )
+    orders = itertools.cycle([1, -1])
+    in_threads(lambda: [f(*pair[:: next(orders)]) for _ in range(200)])
+    for generator, seed in zip(pair, (1, 2), strict=True):
+        assert generator.bit_generator.lock.acquire(blocking=False)
+        generator.bit_generator.lock.release()
+        assert generator.random() in np.random.default_rng(seed).random(801_000)[800:]
+
+
+@scenario(compiles=1)
+def test_a_log_handler_of_the_users_changes_a_variable(jit):
+    count, log = 1, logging.Logger("sim")
+
+    class Counting(logging.Handler):
+        def emit(self, record):
+            nonlocal count
+            count += 1
+
+    log.addHandler(Counting())
+    f = jit(lambda x: log.warning("step") or x * count)
+    return f(1.0), f(1.0)
+
+
+def test_a_change_by_code_that_cannot_be_foreseen_is_never_missed(monkeypatch):
+    state = types.SimpleNamespace(scale=1.0, size=1)
+
+    def hook(*args):
+        state.scale, state.size = state.scale + 1, state.size + (args[0] == "size")
+
+    monkeypatch.setattr(warnings, "showwarning", lambda message, *_: hook(str(message)))
+    f = qiln.jit(lambda what: warnings.warn(what, stacklevel=1) or state.scale * state.size)
+    warnings.simplefilter("always")
+    warnings.simplefilter("ignore", qiln.PerformanceWarning)
+    assert (f("scale"), f("scale")) == (2, 3)
+    with pytest.raises(qiln.CompileError, match=r"state\.size was changed during this call"):
+        f("size")
+    assert f("size") == state.scale * state.size == 15
