@@ -24,6 +24,7 @@ from qiln.trace.operators import apply_operator, by_position, get_item, iterate,
 from qiln.trace.places import DEAD, Choice, Place, Variable, born, read
 from qiln.trace.python import conversions
 from qiln.trace.python.cells import Cell
+from qiln.trace.python.shared import INPUTS
 from qiln.trace.python.values import Object, Shareable, parts_of
 from qiln.trace.sequences import counted
 from qiln.trace.source import FunctionNode
@@ -230,6 +231,7 @@ class Expressions(Names):
         elif isinstance(value, Array):
             storage = value.storage
             is_new = storage.serial > serial and storage.scope is trace.scope and not storage.home
+            is_new &= storage.origin != INPUTS
             if is_new and not (isinstance(storage.origin, tuple) and storage.origin[0] == "shared"):
                 is_shareable = not storage.sealed and not storage.relatives(trace.scope)
                 storage.origin = shared if is_shareable else storage.origin or key

@@ -329,7 +329,9 @@ class Inputs(Steps):
             with trace.at(trace.root):
                 home = Home(self.reference(source), Type(var.dtype, shape), layout != Layout.C)
             home.is_input = trace.python.memory.is_used = True
-            return Array(Storage.of(home))
+            shared = Array(Storage.of(home))
+            shared.storage.origin = INPUTS
+            return shared
         if contents in trace.plan.static:
             self._pin(source, var, order < 0)
         elif not (names or trace.options.standalone):

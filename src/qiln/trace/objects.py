@@ -304,11 +304,12 @@ def _call_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
             return trace.python.call(function, args, kwargs)
         if isinstance(owner, RunTime | BaseException):
             return function(*args, **kwargs)
+    may_be_absent = (function is hasattr and bool(args)) or (function is getattr and len(args) > 2)
+    if may_be_absent and isinstance(args[0], Choice):
+        return each_object(args[0], lambda each: call(function, [each, *args[1:]], kwargs))
     if known and function in ALWAYS:
         count, result = trace.python.count, dispatch(function, *args, **kwargs)
-        if trace.python.count != count and (
-            function is hasattr or (function is getattr and args[2:])
-        ):
+        if may_be_absent and trace.python.count != count:
             trace.refuse("only Python can tell whether it has this attribute")
         return result
     if not isinstance(owner, list | dict) and any(isinstance(value, Choice) for value in values):

@@ -221,6 +221,12 @@ def is_isolated(function: Any) -> bool:
     return is_report or (module in ("logging", "time") and is_standard_module(module))
 
 
+def is_holder(kind: type) -> bool:
+    """Whether it is one of the standard containers, queues or iterators."""
+    is_queue = kind.__module__ in ("queue", "_queue", "weakref", "_weakrefset")
+    return is_queue or issubclass(kind, (*CONTAINERS, Iterator, types.MappingProxyType))
+
+
 def is_reporter(kind: type) -> bool:
     """Whether its methods only report what they are given."""
     classes = _classes("logging", "Logger", "LoggerAdapter") + _classes("tqdm", "tqdm")

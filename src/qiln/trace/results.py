@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import INT64_MAX, INT64_MIN, tree
+from qiln.ir import INT64_MAX, INT64_MIN, Operand, tree
 from qiln.ir.guards import MISSING, Action
 from qiln.trace.guests import plugin_of
 from qiln.trace.libraries import is_user_class
 from qiln.trace.lists import RunTimeList
+from qiln.trace.numbers import all_of
 from qiln.trace.packing import Pack
 from qiln.trace.places import UNBOUND, Choice
 from qiln.trace.python.escape import Handover
@@ -42,7 +43,7 @@ class Instance(Recipe):
 class Results(Handover):
     """Nothing runs after it, so what the function has made need not be Python's from the start."""
 
-    outlasts_assignments = False
+    makes_functions, outlasts_assignments = True, False
 
     def __init__(self) -> None:
         super().__init__()
@@ -121,11 +122,14 @@ class Results(Handover):
         known = {*self._bases, *(parameter.storage for parameter in self.outside.parameters)}
         return [other for other, link in storage.links.items() if link.same and other in known]
 
+    def contents(self, storage: Storage) -> Any:
+        return self.leaf(storage.read(), "array")
+
     def base(self, storage: Storage) -> Any:
         if storage not in self._bases:
             recipe = self.parameter(storage)
             if recipe is None:
-                recipe = self.leaf(storage.read(), "array")
+                recipe = self.contents(storage)
                 for other in self.candidates(storage):
                     flag = self.leaf(any_of(self.trace, storage.links[other].same), "python")
                     known = self.base(other)
@@ -138,6 +142,23 @@ class Results(Handover):
 
 class Snapshot(Results):
     """The same for a `host` op, which publishes writes in case the function fails."""
+
+    def __init__(self, copies_arrays: bool = True) -> None:
+        super().__init__()
+        self.copies_arrays = copies_arrays
+
+    def are_outside(self, values: Sequence[Any]) -> Operand:
+        """Whether each array that may be one from outside turns out to be."""
+        storages = (leaf.storage for leaf in tree.leaves(values) if isinstance(leaf, Array))
+        flags = (
+            [flag for other in self.candidates(storage) for flag in storage.links[other].same]
+            for storage in storages
+        )
+        return all_of([any_of(self.trace, each) for each in flags if each])
+
+    def contents(self, storage: Storage) -> Any:
+        is_outside = any(self.parameter(other) for other in self.candidates(storage))
+        return None if is_outside and not self.copies_arrays else super().contents(storage)
 
     def pass_in(self, source: Source) -> tree.Leaf:
         return self.leaf(self.outside.reference(source), "object")

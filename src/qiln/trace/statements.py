@@ -73,6 +73,12 @@ class Function(Interpreted):
             parameters.append(_Parameter(spec.kwarg.arg, _Parameter.VAR_KEYWORD))
         self.__signature__ = inspect.Signature(parameters)
 
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """Those that the user's code has set on it."""
+        own = ("node", "real", "parent", "__name__", "__qualname__", "__signature__")
+        return {name: value for name, value in vars(self).items() if name not in own}
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 

@@ -10,6 +10,7 @@ import random
 import tempfile
 import time
 import warnings
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ import scipy.integrate
 import scipy.ndimage
 import scipy.optimize
 from oracle import rand
-from scenarios import X, around, scenario
+from scenarios import Thing, X, around, scenario
 from scipy import stats
 from scipy.cluster.hierarchy import DisjointSet
 from tqdm import tqdm, trange
@@ -491,3 +492,41 @@ def test_the_objects_of_a_loop_are_freed_as_it_goes():
 
     assert qiln.jit(f)(1000) is False
     assert (Counted.alive, Counted.most <= 2) == (0, True)
+
+
+@scenario(compiles=1)
+def test_a_nested_function_keeps_its_attributes_and_its_identity(jit):
+    @jit
+    def f(start):
+        def event(t, y):
+            return y[0] - 0.2
+
+        event.terminal, known = True, weakref.WeakSet()
+        known.add(event)
+        end = scipy.integrate.solve_ivp(lambda t, y: -y, (0, 5), start, events=event).t[-1]
+        return end, event in known
+
+    return f(X)
+
+
+@scenario(compiles=1)
+def test_a_view_of_a_captured_array_stays_one(jit):
+    box, log = Thing(np.arange(3.0)), []
+    whole = jit(lambda: log.append(box.k[:2]) or box.k[:])()
+    box.k[0] = 5
+    return log, whole, whole is box.k
+
+
+@scenario(compiles=1)
+def test_a_function_from_a_queue_may_change_anything(jit):
+    jobs, box, numbers, buffer = collections.deque(), Thing(1), [1], np.zeros(2)
+
+    def meddle():
+        box.k, numbers[0], buffer[0] = "text", 2.5, 3
+
+    def f():
+        for job in jobs:
+            job()
+        return box.k, numbers[0], buffer.sum()
+
+    return around(jit(f), lambda: jobs.append(meddle))

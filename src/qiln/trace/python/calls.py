@@ -14,7 +14,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import FLOAT64, OBJECT, Location, Var
-from qiln.trace.context import Fallback, current
+from qiln.trace.context import Fallback, Scope, current
 from qiln.trace.libraries import is_own, is_user_function
 from qiln.trace.objects import Interpreted
 from qiln.trace.places import Variable
@@ -94,6 +94,8 @@ class Python:
         self.lifetimes = Lifetimes()
         self.token = Variable("token", 0.0)
         """Goes through each call under a derivative, which then sees what may depend on what."""
+        self.functions: dict[Any, tuple[Var, Scope]] = {}
+        """The nested functions that have been made real, and where."""
         self.count = 0
         self.globals: dict[str, dict[str, Any]] = {}
         """By file name."""
@@ -160,7 +162,7 @@ class Python:
             self.memory.clobber()
         for value in values:
             if isinstance(value, Object):
-                value.is_clean = is_clean
+                value.is_clean, value.is_fetched = is_clean, handover.fetches
         if takes_token:
             self.token.assign(values.pop(count))
         if syncs:
@@ -216,6 +218,8 @@ class Python:
     def call(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], reason: str = ""
     ) -> Any:
+        if isinstance(function, Object) and function.is_fetched:
+            self.reach.give_up()
         if isinstance(function, BoundMethod):
             return self.call_method(function.owner, function.name, args, kwargs)
         if isinstance(function, MethodType) and _is_native_method(function):

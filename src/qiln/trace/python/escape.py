@@ -23,8 +23,10 @@ from qiln.trace.lists import RunTimeList
 from qiln.trace.merge import describe, window_numbers
 from qiln.trace.objects import Callback, get_attribute
 from qiln.trace.places import Choice, Conflict
+from qiln.trace.purity import is_holder
 from qiln.trace.python.closures import Closures
 from qiln.trace.python.reach import MUTATORS
+from qiln.trace.python.shared import INPUTS
 from qiln.trace.python.thunks import Literal
 from qiln.trace.python.values import BoundMethod, Object, Shareable
 from qiln.trace.recipes import Apply, Deferred, Recipe, Recipes
@@ -66,6 +68,7 @@ class Handover(Recipes):
     Unless functions are `kept`, they are called only before the program goes on.
     """
 
+    makes_functions = False
     outlasts_assignments = True
     """Whether the program may go on to assign to the variables that Python gets."""
 
@@ -76,6 +79,8 @@ class Handover(Recipes):
         self.gives = False
         """Whether a library gets the objects, and may change them at will."""
         self.may_write = True
+        self.fetches = False
+        """Whether it has an outside container, or something that came out of one."""
         self.steps: list[Any] = []
         """What must be done before the recipes are complete."""
         self.closures = Closures(self)
@@ -111,6 +116,7 @@ class Handover(Recipes):
         if not (self.copies and is_plain) and (source := self.outside.sources.get(id(value))):
             return self.outside_object(source)
         if isinstance(value, Object):
+            self.fetches |= value.is_fetched
             return self.leaf(value.operand, "object")
         if isinstance(value, Tracer | Choice | Range | Deferred | Recipe | tuple | slice):
             return super().recipe(value)
@@ -118,6 +124,7 @@ class Handover(Recipes):
 
     def outside_object(self, source: Source) -> Any:
         value = source.value
+        self.fetches |= is_holder(type(value))
         (self.reach.give if self.gives and not self.copies else self.reach.add)(value)
         if self.outside.is_pinned(source):
             return Literal(value) if tree.children(value) is not None else value
@@ -128,7 +135,7 @@ class Handover(Recipes):
         if isinstance(value, Shareable) and value.home is not None:
             return self.leaf(value.home, "object")
         if isinstance(value, Function):
-            return self.closures.function(value)
+            return self.function(value)
         if isinstance(value, Callback | Hint):
             return self.recipe(value.function if isinstance(value, Callback) else value.items)
         if isinstance(value, MethodType):
@@ -155,6 +162,25 @@ class Handover(Recipes):
         self.reach.add(value)
         return value
 
+    def function(self, function: Function) -> Any:
+        """One that Python may keep is made once, so that Python knows it again."""
+        trace = self.trace
+        home, scope = trace.python.functions.get(function, (None, None))
+        if home is not None and scope is not None and trace.scope.within(scope):
+            made = self.leaf(home, "object")
+        elif self.makes_functions or not self.kept or trace.options.standalone:
+            made = self.closures.function(function)
+        else:
+            own = Handover()
+            own.makes_functions = True
+            results = [(own.recipe(function), object)]
+            (home,) = trace.python.host("making a function", own, [], results)
+            trace.python.functions[function], made = (home, trace.scope), self.leaf(home, "object")
+        self._recipes[id(function), self.copies] = function, made
+        for name, value in function.attributes.items():
+            self.steps.append(Apply(setattr, made, name, self.shared(value)))
+        return made
+
     def escape(self, value: Any, origin: Any) -> None:
         """Until the trace starts again, None stands in for the value."""
         trace = self.trace
@@ -175,7 +201,10 @@ class Handover(Recipes):
         return self.escape(array, storage.origin)
 
     def view(self, array: Array, base: Any) -> Any:
-        if array.is_whole and not array.read_only:
+        # An array from outside has one stand-in. Any other on its storage is a view of it.
+        is_view = array.storage.origin == INPUTS and not array.is_merged
+        is_view &= id(array) not in self.outside.sources
+        if array.is_whole and not array.read_only and not is_view:
             return base
         if (key := self._subscript(array)) is not None:
             return Apply(operator.getitem, base, key)

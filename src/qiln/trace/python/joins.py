@@ -82,8 +82,15 @@ def _objects(merge: Columns, name: str, values: Sequence[Any], hint: Any) -> Bui
     kinds = {value.kind if isinstance(value, Object) else None for value in real}
     kind = kinds.pop() if len(kinds) == 1 else None
     column = merge.column(object(), Column(name, OBJECT, emit))
-    merge.signature.append((Object, kind, column.number))
-    return lambda: Object(column.var, kind)
+    is_fetched = any(isinstance(value, Object) and value.is_fetched for value in real)
+    merge.signature.append((Object, kind, is_fetched, column.number))
+
+    def build() -> Object:
+        merged = Object(column.var, kind)
+        merged.is_fetched = is_fetched
+        return merged
+
+    return build
 
 
 def _form(array: Array) -> Hashable:

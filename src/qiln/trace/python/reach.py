@@ -26,13 +26,10 @@ from qiln.trace.source import nested_code
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 200
 MUTATORS = frozenset(
     """add append appendleft clear discard extend heappop heappush insert insort pop popitem popleft
-    remove reverse setdefault shuffle sort update __setitem__ __delitem__ __iadd__ setitem""".split()  # noqa: SIM905
+    remove reverse setdefault setitem shuffle sort update __setitem__ __delitem__
+    __iadd__""".split()  # noqa: SIM905
 )
-
-
-_ARRAY_MUTATORS = frozenset(
-    ["at", "copyto", "fill", "fill_diagonal", "out", "place", "put", "putmask"]
-)
+_ARRAY_MUTATORS = frozenset(["at", "copyto", "fill", "fill_diagonal", "out", "place", "put"])
 
 
 class Uses(NamedTuple):
@@ -61,9 +58,8 @@ def uses_of(code: CodeType) -> Uses:
 
     names = frozenset(i.argval for i in instructions if isinstance(i.argval, str))
     keywords = {name for each in code.co_consts if isinstance(each, tuple) for name in each}
-    in_place = not _ARRAY_MUTATORS.isdisjoint(names | keywords) or any(
-        i.opname == "BINARY_OP" and i.argrepr.endswith("=") for i in instructions
-    )
+    in_place = any(i.opname == "BINARY_OP" and i.argrepr.endswith("=") for i in instructions)
+    in_place |= not _ARRAY_MUTATORS.isdisjoint(names | keywords)
     return Uses(
         names,
         names if names & {"setattr", "__dict__", "vars"} else written("ATTR"),
@@ -85,6 +81,8 @@ class Reach:
         self.sees_arrays = False
         """Whether it may get at an array from outside."""
         self.sees_plugin = False
+        self.is_unbounded = False
+        """Whether it calls what it takes from an outside container, which may be any function."""
         self._names: set[str] = set()
         self._members: dict[str, list[Any]] = {}
         """The methods and the members of modules that no code has named so far."""
@@ -102,7 +100,12 @@ class Reach:
     def may_write_arrays(self) -> bool:
         return self.sees_arrays and (self.mutates or bool(self.given))
 
+    def give_up(self) -> None:
+        self.is_unbounded = self.sees_arrays = self.mutates = True
+
     def may_change(self, container: Any) -> bool:
+        if self.is_unbounded:
+            return True
         if type(container) not in CONTAINERS:
             fields = getattr(container, "__dataclass_fields__", ())
             return any(self.may_assign(container, name) for name in fields)

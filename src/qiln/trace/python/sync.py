@@ -8,7 +8,7 @@ all that the function reads from outside is checked, and numbers that have chang
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from types import CellType
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import OBJECT, UINT64, Block, Const, Node, Operand, Size, Type, Var, tree
+from qiln.ir import OBJECT, UINT64, Block, Const, Node, Op, Operand, Size, Type, Var, tree
 from qiln.ir.guards import MISSING, Action
 from qiln.trace.context import Retrace, Scope, current
 from qiln.trace.outside import Change, Slot
@@ -26,6 +26,7 @@ from qiln.trace.python.escape import Handover
 from qiln.trace.python.mirror import Mirror, Watch
 from qiln.trace.python.shared import INPUTS, Home
 from qiln.trace.python.thunks import Invoke, Item, Literal
+from qiln.trace.python.values import is_code
 from qiln.trace.recipes import Apply
 from qiln.trace.results import Snapshot
 from qiln.trace.steps import Source
@@ -104,6 +105,8 @@ class Sync:
         self.clobbers = False
         self._reread: set[Slot] = set()
         self._is_busy = False
+        self._covers: dict[Op, list[Hashable]] = {}
+        """What each op that publishes writes has in it."""
 
     # Around a call into Python.
 
@@ -227,22 +230,34 @@ class Sync:
         if self.has_changed in node.operands or self.mirror in node.operands:
             return
         changes, generators = self._unpublished()
+        hosts = (n.op for r in node.regions for n in r.walk() if isinstance(n.op, ops.Host))
+        covered = {key for host in hosts for key in self._covers.get(host, ())} if changes else ()
+        changes = [each for each in changes if (id(each.source), each.key) not in covered]
         if not changes and not generators:
             return
         self._is_busy = True
         try:
-            snapshot = Snapshot()
-            publish = partial(self._publish, snapshot, changes, generators)
-            passes = self._passes(node) if is_check else None
-            if passes is None or isinstance(passes, Const):
-                publish()
+            publish = partial(self._publish, changes, generators)
+            if is_check:
+                self._either(self._passes(node), lambda: None, partial(publish, Snapshot))
             else:
-                with trace.at(Scope(trace.scope, Block(trace.block))) as arm:
-                    publish()
-                regions = [Block().region((), ()), arm.block.region((), ())]
-                trace.add(Node(ops.Branch(), [passes], (), (), regions, trace.location))
+                # Buffers that are swapped in each step are the caller's own, and need no copy.
+                by_reference = partial(publish, partial(Snapshot, copies_arrays=False))
+                is_outside = Snapshot().are_outside([change.value for change in changes])
+                self._either(is_outside, by_reference, partial(publish, Snapshot))
         finally:
             self._is_busy = False
+
+    def _either(self, condition: Operand, *arms: Callable[[], None]) -> None:
+        trace, regions = self.trace, []
+        if isinstance(condition, Const):
+            arms[not condition.value]()
+            return
+        for arm in arms:
+            with trace.at(Scope(trace.scope, Block(trace.block))) as scope:
+                arm()
+            regions.append(scope.block.region((), ()))
+        trace.add(Node(ops.Branch(), [condition], (), (), regions, trace.location))
 
     def _passes(self, node: Node) -> Operand:
         if isinstance(node.op, ops.Check):
@@ -265,8 +280,12 @@ class Sync:
         return outside.changes(places), [each for each in moved if each.words in places]
 
     def _publish(
-        self, snapshot: Snapshot, changes: Sequence[Change], generators: Sequence[Generator]
+        self,
+        changes: Sequence[Change],
+        generators: Sequence[Generator],
+        make_snapshot: Callable[[], Snapshot],
     ) -> None:
+        snapshot = make_snapshot()
         snapshot.survey([change.value for change in changes])
         steps = self._generator_steps(snapshot, generators)
         for source, action, key, value in changes:
@@ -276,6 +295,7 @@ class Sync:
             steps.append(Apply(mirror.write, self._owner(snapshot, source), action, key, recipe))
             self.outside.published.add((id(source.value), key))
         self.trace.python.host("updating outside objects", snapshot, steps, [])
+        self._covers[self.trace.block.nodes[-1].op] = [(id(c.source), c.key) for c in changes]
 
     # As the trace ends.
 
@@ -294,8 +314,9 @@ class Sync:
             trace.leave_to_python(INPUTS)
         for slot in outside.slots.values():
             is_used = slot.is_data and (slot.used_at >= self.mark or slot.is_written)
+            is_exposed = reach.is_unbounded and not is_code(slot.peek())
             is_polled = slot.is_polled and not slot.is_written
-            if is_used and (reach.may_assign(slot.owner, slot.key) or is_polled):
+            if is_used and (reach.may_assign(slot.owner, slot.key) or is_polled or is_exposed):
                 trace.leave_to_python(slot.volatile_key)
             elif slot.is_written and slot in self._reread:
                 trace.leave_to_python(slot.written_key)

@@ -58,6 +58,8 @@ class Object(RunTime):
         """For a progress bar, the native items that it passes on."""
         self.may_finalize = False
         """Whether a call has made it, so that something may happen when it is dropped."""
+        self.is_fetched = False
+        """Whether it may have come out of an outside container, and so may be anything."""
         self.is_clean = False
         """Whether it is known to hold nothing that a derivative would have to follow."""
         born(self)
