@@ -240,9 +240,9 @@ class Expressions(Names):
             is_shareable |= isinstance(value, Shareable) and trace.scope is trace.root
             is_shareable &= id(value) not in trace.frozen
             trace.origins[id(value)] = shared if is_shareable else key
-        return (
-            trace.python.share(value) if is_shareable and shared in trace.plan.in_python else value
-        )
+        planned = trace.plan.in_python
+        is_shared = is_shareable and shared in planned
+        return trace.python.share(value, planned[shared]) if is_shared else value
 
     def callee(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Attribute):

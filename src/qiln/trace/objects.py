@@ -295,10 +295,8 @@ def _call_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         kwargs = {name: with_arrays(function, value) for name, value in kwargs.items()}
     values = [*args, *kwargs.values()]
     known = not is_opaque(function) and isinstance(function, Hashable) and function in FUNCTIONS
-    if function is range:
-        args = values = list(map(conversions.index, args))
     if known or isinstance(owner, RunTime | BaseException | str):
-        if _takes_python(function, values):
+        if function is not range and _takes_python(function, values):
             return trace.python.call(function, args, kwargs)
         if isinstance(owner, Shareable) and not _accepts(function, args, kwargs):
             return trace.python.call(function, args, kwargs)

@@ -10,6 +10,7 @@ from qiln.ir import CompileError, Failure, Size
 from qiln.trace.context import current
 from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import compare_sizes, if_negative, negation, require
+from qiln.trace.python import conversions
 from qiln.trace.tracers import Array, RunTime, as_size, implements, integer
 
 
@@ -55,6 +56,7 @@ class Range(RunTime):
 
     def __init__(self, start: Any, stop: Any, step: Any, is_independent: bool = False) -> None:
         self.is_independent = is_independent
+        start, stop, step = map(conversions.index, (start, stop, step))
         self.start, self.stop, self.step = (integer(as_size(v)) for v in (start, stop, step))
         zero = Failure(ValueError, "range() arg 3 must not be zero")
         require(negation(compare_sizes("equal", as_size(step), 0)), zero)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import FLOAT64, OBJECT, Location, Var
+from qiln.ir import FLOAT64, OBJECT, Location, Operand, Var, is_inexact
 from qiln.trace.context import Fallback, Scope, current
 from qiln.trace.libraries import is_own, is_user_function
 from qiln.trace.objects import Interpreted
@@ -30,7 +30,7 @@ from qiln.trace.purity import (
 from qiln.trace.python.escape import Handover
 from qiln.trace.python.lifetimes import Lifetimes
 from qiln.trace.python.reach import Reach
-from qiln.trace.python.shared import Home, Memory
+from qiln.trace.python.shared import Home, Memory, forbid
 from qiln.trace.python.sync import Sync
 from qiln.trace.python.thunks import Invoke, Item, Literal, thunk
 from qiln.trace.python.values import BoundMethod, Object, Shareable, is_opaque, parts_of
@@ -142,7 +142,7 @@ class Python:
         steps, results = [action], list(results)
         if trace.is_isolated:
             touches = Touches.NOTHING
-        is_clean = isolated and not any(map(trace.may_vary, handover.operands))
+        is_clean = isolated and not any(map(self._may_vary, handover.operands))
         takes_token = trace.order and not (isolated and (is_clean or touches is Touches.OBJECTS))
         if takes_token := takes_token and not trace.is_isolated:
             results.append((handover.leaf(as_operand(self.token.value, FLOAT64), "python"), float))
@@ -294,10 +294,14 @@ class Python:
         self.announce(label)
         return self._invoke(label, handover, callee, args, kwargs, None, reads, isolated)
 
+    def caller(self) -> str:
+        """The function of the innermost call that is being made, as the user has written it."""
+        nodes = (key[1] for key in reversed(self.trace.remedies) if isinstance(key, tuple))
+        node = next(nodes, None)
+        return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+
     def _spelling(self, name: str) -> str:
-        """The method as the user has written it, if that is short."""
-        node = self.trace.remedies[-1][1] if isinstance(self.trace.remedies[-1], tuple) else None
-        text = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+        text = self.caller()
         return text if text.endswith(f".{name}") and len(text) < 40 else f"the method {name}"
 
     def _invoke(
@@ -328,9 +332,25 @@ class Python:
             assert isinstance(made, Var)
             return made
         handover = Handover()
-        return self.host("making an object", handover, [], [(handover.recipe(value), object)])[0]
+        return self._boxed(handover, handover.recipe(value))
 
-    def share(self, value: Any) -> Any:
+    def _boxed(self, handover: Handover, recipe: Any) -> Var:
+        """This also serves in a join, where the token can no longer be assigned."""
+        for operand in filter(self._may_vary, handover.operands):
+            names = " or ".join(self.trace.fallbacks) or "an object"
+            forbid(operand, f"{names} has no derivative, and this value is joined with its result")
+        return self.host("making an object", handover, [], [(recipe, object)])[0]
+
+    def _may_vary(self, operand: Operand) -> bool:
+        """A captured program may be differentiated later, in anything."""
+        is_captured = self.trace.options.standalone
+        return is_inexact(operand) if is_captured else self.trace.may_vary(operand)
+
+    def make(self, label: str, handover: Handover, recipe: Any) -> Object:
+        made: Object = self.emit(label, handover, None, [(recipe, object)], Touches.NOTHING)[0]
+        return made
+
+    def share(self, value: Any, callee: str) -> Any:
         """What an expression gives whose result, which it has just made, will reach Python."""
         handover = Handover()
         if isinstance(value, Shareable):
@@ -338,14 +358,11 @@ class Python:
             return value
         if isinstance(value, Array):
             storage = value.storage
-            copy = handover.leaf(storage.read(), "array")
-            (home,) = self.host("making an array", handover, [], [(copy, object)])
+            home = self._boxed(handover, handover.leaf(storage.read(), "array"))
             storage.home, self.memory.is_used = Home(home, storage.type, strided=False), True
             return value
         handover.may_write = False
         recipe, kind = handover.fresh(value), getattr(value, "python_type", type(value))
-        (made,) = self.emit(
-            f"making a {kind.__name__}", handover, None, [(recipe, object)], Touches.NOTHING
-        )
+        made = self.make(f"a {kind.__name__} for {callee or 'Python'}", handover, recipe)
         made.kind = kind
         return made

@@ -173,8 +173,8 @@ class Handover(Recipes):
         else:
             own = Handover()
             own.makes_functions = True
-            results = [(own.recipe(function), object)]
-            (home,) = trace.python.host("making a function", own, [], results)
+            label = trace.python.caller() or function.__name__
+            home = trace.python.make(label, own, own.recipe(function)).operand
             trace.python.functions[function], made = (home, trace.scope), self.leaf(home, "object")
         self._recipes[id(function), self.copies] = function, made
         for name, value in function.attributes.items():
@@ -184,7 +184,9 @@ class Handover(Recipes):
     def escape(self, value: Any, origin: Any) -> None:
         """Until the trace starts again, None stands in for the value."""
         trace = self.trace
-        if origin is None or plugin_of(value) or not trace.leave_to_python(origin):
+        is_shared = isinstance(origin, tuple) and origin[0] == "shared"
+        reason = trace.python.caller() if is_shared else ""
+        if origin is None or plugin_of(value) or not trace.leave_to_python(origin, reason):
             trace.refuse(f"Python would need {describe(value)} that only compiled code has")
 
     def array(self, array: Array) -> Any:

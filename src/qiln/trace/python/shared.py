@@ -55,7 +55,7 @@ class Home:
         scope, epoch = trace.scope, trace.python.memory.epoch()
         token = trace.python.token.value
         if trace.order and isinstance(token, Scalar) and trace.python.may_write_arrays(self):
-            _forbid(token.read())
+            forbid(token.read(), _NO_DERIVATIVE)
         while scope is not self.scope and (epoch is None or trace.is_older(Size.of(epoch), scope)):
             assert scope.parent is not None
             scope = scope.parent
@@ -67,11 +67,12 @@ class Home:
     def store(self, position: Shape, value: Operand) -> None:
         trace = current()
         if trace.order:
-            _forbid(value)
+            forbid(value, _NO_DERIVATIVE)
         ops.store(trace, self.operand, position, value, self.strided)
         trace.python.memory.clobber()
 
 
-def _forbid(value: Operand) -> None:
+def forbid(value: Operand, reason: str) -> None:
+    """Make it an error to differentiate the value."""
     trace = current()
-    trace.add(Node(ops.Forbidden(_NO_DERIVATIVE), [value], (), location=trace.location))
+    trace.add(Node(ops.Forbidden(reason), [value], (), location=trace.location))
