@@ -165,6 +165,15 @@ def behaves_alike(f, *calls, compile=qiln.jit):
     return compiled
 
 
+def agree_in_python(f, *calls):
+    """Like `agree`, with some of the function left to Python, as a warning says."""
+    compiled = qiln.jit(f)
+    with pytest.warns(qiln.PerformanceWarning):
+        for args in calls:
+            ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+            same((compiled(*ours), ours), (f(*theirs), theirs), exact=True)
+
+
 def central_difference(f, x, *rest, step=1e-6):
     """The Jacobian of plain `f` in its first argument, output axes first."""
     x = np.asarray(x, dtype=float)

@@ -1,6 +1,7 @@
 """Reading and writing through every form of index, with bounds known only at run time."""
 
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -109,12 +110,16 @@ def test_results_that_are_views_share_memory():
             assert np.shares_memory(got[k], got[j]) == np.shares_memory(want[k], want[j])
 
 
-def test_a_write_through_a_reshape_that_may_be_a_view_is_refused():
+def test_a_write_through_a_reshape_that_may_be_a_view_reaches_only_a_view():
     def f(m):
         m.reshape(-1)[0] = 9
 
-    with pytest.raises(qiln.CompileError, match="share memory"):
-        qiln.jit(f)(rand(4, 6)[:, ::2])
+    for key in (np.s_[:, ::2], np.s_[:, :3]):
+        ours, theirs = rand(4, 6), rand(4, 6)
+        with warnings.catch_warnings(action="ignore", category=qiln.PerformanceWarning):
+            qiln.jit(f)(ours[key])
+        f(theirs[key])
+        same(ours, theirs)
 
 
 def test_views_that_numpy_makes_read_only_are_so():

@@ -5,6 +5,7 @@ import pytest
 from oracle import (
     agree,
     agree_at_every_stage,
+    agree_in_python,
     behaves_alike,
     define,
     expression,
@@ -170,24 +171,19 @@ def test_a_function_left_to_numpy_raises_its_own_errors():
 def test_a_dtype_that_depends_on_the_data_is_never_passed_off_as_another():
     f = qiln.jit(lambda x: np.real_if_close(x))
     same(f(np.array([1j, 2]) * 0), np.zeros(2))
-    with pytest.raises(qiln.CompileError, match="depends on its data"):
-        f(np.array([1j, 2]))
+    same(f(np.array([1j, 2])), np.array([1j, 2]))
 
 
 @pytest.mark.parametrize(
-    ("source", "words"),
-    [
-        ("np.place(v, v > 0, 1)", "writes to an argument"),
-        ("np.array2string(v)", "other than arrays"),
-        ("np.apply_along_axis(lambda row: row, 0, v)", "function for an argument"),
-        ("np.shares_memory(v, v)", "cannot be compiled"),
-        ("v.ravel('K')", "layout"),
-        ("np.save('out', v)", r"save\(\) cannot be compiled"),
-    ],
+    "source",
+    listed("""
+    np.place(v, v > 0, 1); np.array2string(v); np.apply_along_axis(lambda row: row, 0, v)
+    np.shares_memory(v, v); v.ravel('K'); (np.save('out', v), np.load('out.npy'))
+    """),
 )
-def test_what_cannot_be_left_to_numpy_is_refused(source, words):
-    with pytest.raises(qiln.CompileError, match=words):
-        qiln.jit(expression("v", source))(rand(3))
+def test_what_has_no_fixed_type_of_result_runs_in_python(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    agree_in_python(expression("v", source), (rand(3),), (rand(4),))
 
 
 def test_flat_sees_writes_ahead_of_it_and_does_not_start_again():
@@ -203,5 +199,4 @@ def test_flat_sees_writes_ahead_of_it_and_does_not_start_again():
         return next(iter(elements)), list(elements)
 
     behaves_alike(total, (rand(2, 3),), (rand(3, 2).T,))
-    with pytest.raises(qiln.CompileError, match="flat iterator"):
-        qiln.jit(resumed)(rand(2, 2))
+    agree_in_python(resumed, (rand(2, 2),))

@@ -1,12 +1,22 @@
 """Python's own control flow on run-time values."""
 
 import math
+import time
 from collections import deque, namedtuple
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from oracle import Corpus, agree, agree_at_every_stage, behaves_alike, define, rand, same
+from oracle import (
+    Corpus,
+    agree,
+    agree_at_every_stage,
+    agree_in_python,
+    behaves_alike,
+    define,
+    rand,
+    same,
+)
 
 import qiln
 from qiln import ops
@@ -245,27 +255,32 @@ def test_a_conflict_matters_only_if_the_variable_is_read():
 
 
 @pytest.mark.parametrize(
-    ("body", "words"),
+    "body",
     [
-        ("found = []\nfor v in x:\n  if v > 0:\n    found.append('a')", "must hold numbers"),
-        ("found = set()\nif x[0] > 0:\n  found.add(1)", "changes a set"),
-        ("seen = {}\nif x[0] > 0:\n  seen['k'] = 1", "may not exist"),
-        ("items = iter([1, 2])\nwhile x[0] > 0:\n  x -= next(items)", "changes a list_iterator"),
-        ("a = b = [1]\nif x[0] > 0:\n  a = [2]\na[0] = 5\nreturn b", "one of several"),
-        ("return {'a': 1}['a' * int(x[0])]", "known only at run time"),
-        ("return x + np.random.rand()", "new value on each call"),
-        ("import time\nreturn time.time()", "new value on each call"),
-        ("import random\nreturn x * sum(map(random.gauss, [0], [1]))", "new value on each call"),
-        ("import statistics\nreturn statistics.NormalDist().samples(1)", "new value on each call"),
-        ("open('file')", r"open\(\)"),
-        ("try:\n  x[9]\nexcept IndexError:\n  pass", "`try`"),
-        ("return lambda: x", "cannot leave"),
+        "found = []\nfor v in x:\n  if v > 0:\n    found.append('a')\nreturn found",
+        "found = set()\nif x[0] > 0:\n  found.add(1)\nreturn found",
+        "seen = {}\nif x[0] > 0:\n  seen['k'] = 1\nreturn seen",
+        "items = iter([1, 2])\nwhile x[0] > 0:\n  x -= next(items)\nreturn list(items)",
+        "a = b = [1]\nif x[0] > 0:\n  a = [2]\na[0] = 5\nreturn b",
+        "return {'a': 1, '': 2}['a' * int(x[0])]",
+        "np.random.seed(3)\nreturn x + np.random.rand()",
+        "import random\nrandom.seed(3)\nreturn x * sum(map(random.gauss, [0], [1]))",
+        "import statistics\nreturn statistics.NormalDist(x[0]).samples(1, seed=3)",
+        "try:\n  x[9]\nexcept IndexError:\n  return 1",
+        "found = []\nfor v in x:\n  found = (found, v) if v > 0 else [found]\nreturn found",
     ],
 )
-def test_what_cannot_be_compiled_is_refused_with_its_line(body, words):
+def test_what_has_no_native_form_runs_in_python(body):
     f = define("def f(x):\n" + "".join(f" {line}\n" for line in body.splitlines()))
-    with pytest.raises(qiln.CompileError, match=f'(?s){words}.*File "<test'):
-        qiln.jit(f)(rand(3))
+    agree_in_python(f, (np.array([1.5, -1, 2]),), (np.array([-1.5, 1, 2]),))
+
+
+@pytest.mark.filterwarnings("ignore::qiln.PerformanceWarning")
+def test_clocks_files_and_closures_are_never_frozen():
+    clock = qiln.jit(lambda: time.perf_counter())
+    assert clock() < clock()
+    behaves_alike(lambda x: open("no such file"), (1,))  # noqa: SIM115
+    assert qiln.jit(lambda x: lambda: x)(3)() == 3
 
 
 def test_a_long_run_of_early_returns():
@@ -331,5 +346,4 @@ def test_is_does_not_guess_which_view_a_path_took():
         y = x[1:] if drop else x
         return y is x
 
-    with pytest.raises(qiln.CompileError, match="one object is known only at run time"):
-        qiln.jit(f)(rand(3), False)
+    agree_in_python(f, (rand(3), False), (rand(3), True))
