@@ -147,8 +147,8 @@ def test_bad_input_raises_what_numpy_raises(source):
     listed("""
     np.fft.fft(v); np.fft.irfft2(np.fft.rfft2(m), m.shape); np.partition(v, 1)
     np.polyfit(v, v * v, 1); np.unwrap(v * 9); np.histogram2d(v, v, n); np.pad(v, n, "mean")
-    np.unique(m > 0, axis=0); v.view(np.int64); np.geomspace(1, 9, n); np.fft.fftfreq(len(v), 0.5)
-    np.i0(v[0]); np.array_equiv(v, m); np.trim_zeros(np.round(v))
+    np.unique(m > 0, axis=0); np.geomspace(1, 9, n); np.fft.fftfreq(len(v), 0.5)
+    np.i0(v[0]); np.array_equiv(v, m)
     math.fsum(v); np.partition(v, n); np.quantile(np.arange(n), [0, 1])
     """),
 )
@@ -179,6 +179,7 @@ def test_a_dtype_that_depends_on_the_data_is_never_passed_off_as_another():
     listed("""
     np.place(v, v > 0, 1); np.array2string(v); np.apply_along_axis(lambda row: row, 0, v)
     np.shares_memory(v, v); v.ravel('K'); (np.save('out', v), np.load('out.npy'))
+    v.view(np.int64); np.trim_zeros(np.round(v))
     """),
 )
 def test_what_has_no_fixed_type_of_result_runs_in_python(source, tmp_path, monkeypatch):
