@@ -10,12 +10,14 @@ import numpy as np
 
 from qiln.api.stacking import Stacking, row_of
 from qiln.api.staging import pickled_as
-from qiln.api.values import at, is_leaf, is_value, matched, rank, type_text, unified, with_values
+from qiln.api.values import at, is_leaf, is_value, matched, rank, type_text, unified
 from qiln.ir import Failure, Size, tree
 from qiln.numpy.operands import new_shape, require_equal
 from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
 from qiln.trace.objects import call
+from qiln.trace.python.stacks import rearranged
+from qiln.trace.python.values import Object
 from qiln.trace.tracers import Array
 
 NO_AXIS = "vmap must have at least one argument with an axis to map, or an axis_size"
@@ -36,7 +38,7 @@ def _axes_of(axes: Any, structure: Any, name: str) -> Iterator[tuple[str, int | 
                 f"{describe(axis)} for {describe(part)}"
             )
         for inner, leaf, _ in matched(part, part, path):
-            if is_value(leaf):
+            if is_value(leaf) or (isinstance(leaf, Object) and name == "out_axes"):
                 yield inner, None if axis is None else operator.index(axis), leaf
             elif axis is not None and name == "in_axes" and not isinstance(leaf, str | None):
                 raise TypeError(
@@ -47,7 +49,7 @@ def _axes_of(axes: Any, structure: Any, name: str) -> Iterator[tuple[str, int | 
 def in_order(axes: Any, structure: Any, name: str) -> list[tuple[str, int | None, Any]]:
     """As the values come in the tree, whose dicts may be in another order than those of `axes`."""
     found = {path: axis for path, axis, _ in _axes_of(axes, structure, name)}
-    return [(p, found[p], leaf) for p, leaf, _ in matched(structure, structure) if is_value(leaf)]
+    return [(p, found[p], leaf) for p, leaf, _ in matched(structure, structure) if p in found]
 
 
 def inconsistent(first: str, second: str) -> str:
@@ -108,13 +110,14 @@ def vectorized(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str,
         return call(function, *(element(part, name, counter) for name, part in given.items()))
 
     loop = Stacking(count, body, {}, batched=True)
-    result, moved = loop.stacked(), []
-    for (path, axis, value), varies in zip(
-        in_order(axes.out_axes, result, "out_axes"), loop.varies, strict=True
-    ):
-        if axis is None and varies:
+    result, varies, moved = loop.stacked(), iter(loop.varies), {}
+    for path, axis, value in in_order(axes.out_axes, result, "out_axes"):
+        if isinstance(value, Object):
+            moved[id(value)] = rearranged(value, axis, 1)
+            continue
+        if next(varies) and axis is None:
             raise ValueError(
                 f"vmap has out_axes=None{at(path)}, but that result depends on the batch"
             )
-        moved.append(value[0] if axis is None else np.moveaxis(value, 0, axis))
-    return with_values(result, moved)
+        moved[id(value)] = value[0] if axis is None else np.moveaxis(value, 0, axis)
+    return adopt(tree.map_leaves(lambda leaf: moved.get(id(leaf), leaf), result))

@@ -33,6 +33,8 @@ from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
 from qiln.trace.objects import Direct, Handle, aware, call
 from qiln.trace.places import DEAD, Variable, read
+from qiln.trace.python import conversions
+from qiln.trace.python.values import Object
 from qiln.trace.tracers import as_operand, is_weak
 
 Function = Callable[..., Any]
@@ -49,6 +51,8 @@ def run(function: Function, *args: Any) -> Any:
 def differences(first: Any, second: Any) -> Iterator[tuple[str, str, str]]:
     """Where two trees differ in structure, rank or dtype, and what each has there."""
     for path, a, b in matched(first, second):
+        if isinstance(a, Object) or isinstance(b, Object):
+            continue  # Its type is known only at run time.
         if is_value(a) and is_value(b):
             same = rank(a) == rank(b) and (dtype(a) == dtype(b) or is_weak(a) or is_weak(b))
         else:
@@ -172,7 +176,7 @@ def cond(
     branches = {"true_fun": true_fun, "false_fun": false_fun}
     _require_callables("cond", branches)
     operands = _operands(operands, operand)
-    pred = unified(pred)
+    pred = conversions.truth(unified(pred))
     _scalar(pred, "the predicate of cond", "biuf", "a boolean or a real number")
     choice = int(not pred) if active.get() is None else as_operand(pred, BOOL)
     return _choose("cond", choice, branches, operands)
@@ -194,7 +198,7 @@ def switch(
     named = {f"branch {k}": function for k, function in enumerate(branches)}
     _require_callables("switch", named)
     operands = _operands(operands, operand)
-    index = unified(index)
+    index = conversions.index(unified(index))
     _scalar(index, "the index of switch", "iu", "an integer")
     if not named:
         raise ValueError("switch needs branches, but their sequence is empty")
@@ -230,6 +234,8 @@ def platform_dependent(
 @aware
 def select(pred: Any, on_true: Any, on_false: Any) -> Any:
     """`np.where` without broadcasting or promotion. `pred` may be a scalar."""
+    if any(isinstance(value, Object) for value in (pred, on_true, on_false)):
+        return current().python.call(select, (pred, on_true, on_false), {})
     pred, on_true, on_false = unified((pred, on_true, on_false))
     for value in (pred, on_true, on_false):
         if not is_value(value):

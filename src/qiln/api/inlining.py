@@ -12,7 +12,7 @@ import numpy as np
 from qiln import ops
 from qiln.api.pickles import Portable, Saved, makes, record
 from qiln.api.values import conformed, dtype, fresh, is_array, is_value, rank, type_text, unified
-from qiln.ir import Cloning, Node, Program, Var, is_object, tree
+from qiln.ir import Cloning, Node, Operand, Program, Var, is_object, tree
 from qiln.ir.objects import named
 from qiln.numpy.operands import shape_of
 from qiln.optimize import without_ownership
@@ -21,6 +21,7 @@ from qiln.trace.choices import select
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt
 from qiln.trace.objects import Interpreted
+from qiln.trace.python.values import Object
 from qiln.trace.recipes import Deferred, Invocation, Pick, Recipe
 from qiln.trace.tracers import as_size, wrap
 
@@ -76,6 +77,12 @@ def _same(value: Any) -> Any:
     return value
 
 
+def _result(operand: Operand, form: str) -> Any:
+    if isinstance(operand, Var) and is_object(operand):
+        return Object(operand)
+    return wrap(operand, weak=True) if form == "python" else fresh(operand, form == "array")
+
+
 class _Relabelling(Cloning):
     """The program's recursive functions must not be taken for those around it."""
 
@@ -124,8 +131,7 @@ class Inlining(Interpreted, Portable, kind="inlined program"):
         for k, final in zip(reversed(program.written), reversed(flat), strict=False):
             values[k].write(ops.cast(trace, final, values[k].extents))
         results = [
-            wrap(operand, weak=True) if form == "python" else fresh(operand, form == "array")
-            for operand, form in zip(flat, program.forms, strict=False)
+            _result(operand, form) for operand, form in zip(flat, program.forms, strict=False)
         ]
 
         def made(part: Any) -> Any:

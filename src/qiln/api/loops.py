@@ -29,9 +29,13 @@ from qiln.ir import Failure, Size, tree
 from qiln.numpy.operands import new_shape, require_equal
 from qiln.trace import active, explicit
 from qiln.trace.context import current
+from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
 from qiln.trace.objects import Direct, aware
 from qiln.trace.places import Variable, read
+from qiln.trace.python import conversions
+from qiln.trace.python.stacks import rearranged
+from qiln.trace.python.values import Object
 from qiln.trace.tracers import is_weak
 
 Function = Callable[..., Any]
@@ -48,7 +52,7 @@ def _kept(name: str, before: Any, after: Any) -> Any:
     for path, old, new in differences(before, after):
         misuse(TypeError(f"{rule}, but{at(path)} it takes {old} and gives {new}"))
     for path, old, new in matched(before, after):
-        if not is_array(old):
+        if not is_array(old) or isinstance(new, Object):
             continue
         if active.get() is None:
             differs = old.shape != np.shape(new)
@@ -71,7 +75,7 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
     _require_callable("while_loop", cond_fun, body_fun)
 
     def holds(carry: Any) -> Any:
-        going = run(cond_fun, carry)
+        going = conversions.truth(run(cond_fun, carry))
         if not is_value(going) or rank(going) or dtype(going).kind != "b":
             misuse(TypeError(f"cond_fun must return a boolean scalar, not {type_text(going)}"))
         return going
@@ -106,6 +110,7 @@ def fori_loop(
     `unroll` is taken for JAX's sake, and changes nothing.
     """
     _require_callable("fori_loop", body_fun)
+    lower, upper = conversions.index(lower), conversions.index(upper)
     for bound in (lower, upper):
         if not is_value(bound) or rank(bound) or dtype(bound).kind not in "iu":
             raise TypeError(f"the bounds of fori_loop must be integers, not {type_text(bound)}")
@@ -139,7 +144,11 @@ def scan(
     `unroll` is taken for JAX's sake, and changes nothing.
     """
     _require_callable("scan", f)
-    init, xs = unified(init), unified(xs)
+    if any(isinstance(leaf, Object) for leaf in tree.leaves(xs)):
+        pair = current().python.call(scan, (f, init, xs, length, reverse), {})
+        carry, ys = conversions.unpack(pair, 2, None)
+        return carry, ys
+    init, xs, length = unified(init), unified(xs), conversions.index(length)
     arrays = [leaf for leaf in tree.leaves(xs) if leaf is not None]
     for leaf in arrays:
         if not is_array(leaf) or not rank(leaf):
@@ -195,6 +204,10 @@ def _traced_scan(
         return y
 
     ys = Stacking(count, body, {carry.name: carry}, batched=False).stacked()
-    return unified(read(carry)), with_values(
-        ys, (y[::order] for y in tree.leaves(ys) if is_value(y))
-    )
+
+    def in_order(y: Any) -> Any:
+        return (
+            rearranged(y, 0, order) if isinstance(y, Object) else y[::order] if is_value(y) else y
+        )
+
+    return unified(read(carry)), adopt(tree.map_leaves(in_order, ys))

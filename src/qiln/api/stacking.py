@@ -10,12 +10,14 @@ import numpy as np
 from qiln import ops, transforms
 from qiln.api.staging import splice
 from qiln.api.values import fresh, operand_of, unified, values_in, with_values
-from qiln.ir import FALSE, Builder, Failure, Node, Size, identity_index
+from qiln.ir import FALSE, Builder, Failure, Node, Size, identity_index, tree
 from qiln.trace import flow
 from qiln.trace.context import Unroll, current
 from qiln.trace.numbers import require
 from qiln.trace.objects import call
 from qiln.trace.places import DEAD, Place
+from qiln.trace.python.stacks import Stacks
+from qiln.trace.python.values import Object
 from qiln.trace.tracers import Array, wrap
 
 _NOTHING = Failure(ValueError, "there is nothing to map over, and the function always raises")
@@ -43,11 +45,18 @@ class Stacking(flow.Loop):
         self.result: Any = DEAD
         self.varies: list[bool] = []
         """Whether each value of the result may differ between iterations."""
+        self.objects = Stacks()
+
+    def _values(self, result: Any) -> list[Any]:
+        """The result's numbers and arrays. Its objects go on Python's stacks."""
+        leaves = list(tree.leaves(result))
+        self.objects.push([leaf for leaf in leaves if isinstance(leaf, Object)])
+        return values_in([leaf for leaf in leaves if not isinstance(leaf, Object)], "the result")
 
     def iteration(self, counter: Size) -> None:
         self.result, self.outputs = DEAD, []
         self.result = unified(self.step(counter))
-        self.outputs = list(map(operand_of, values_in(self.result, "the result")))
+        self.outputs = list(map(operand_of, self._values(self.result)))
 
     def emit(self, node: Node) -> None:
         builder, (body,) = Builder(), node.regions
@@ -68,7 +77,7 @@ class Stacking(flow.Loop):
                 self.run()
                 if self.result is DEAD:
                     require(FALSE, _NOTHING)
-                return with_values(self.result, map(fresh, self.stacks))
+                return self.objects.fill(with_values(self.result, map(fresh, self.stacks)))
         except Unroll as signal:
             if signal.key != self.key:
                 raise
@@ -81,6 +90,7 @@ class Stacking(flow.Loop):
         rows = []
         for k in range(count):
             result = unified(self.step(Size.of(k)))
-            rows.append([fresh(operand_of(value)) for value in values_in(result, "the result")])
+            rows.append([fresh(operand_of(value)) for value in self._values(result)])
         self.varies = [True] * len(rows[0])
-        return with_values(result, (call(np.stack, [each], {}) for each in zip(*rows, strict=True)))
+        stacks = (call(np.stack, [each], {}) for each in zip(*rows, strict=True))
+        return self.objects.fill(with_values(result, stacks))

@@ -42,8 +42,8 @@ if TYPE_CHECKING:
 
 
 _SHORT = 8
-_MOST_SPECIALISATIONS = 256
-"""After so many variants, Python runs the code that needs a value instead."""
+_MOST_SPECIALISATIONS, _MOST_FOR_FLOATS = 256, 2
+"""After so many variants, Python runs the code that needs a value instead. Floats seldom recur."""
 _CAPTURED_ORDER = 2
 _OUTSIDE = Effect.HOST | Effect.READS
 
@@ -422,7 +422,9 @@ class Trace(Builder):
         for scope in reversed(list(self.scope.chain())):
             if scope in loops:
                 self.unroll(scope.loop, error)
-        is_endless = self.outside.history.specialisations >= _MOST_SPECIALISATIONS
+        has_float = any(name in keys and is_inexact(var) for var, name in self.inputs.items())
+        most = _MOST_FOR_FLOATS if has_float else _MOST_SPECIALISATIONS
+        is_endless = self.outside.history.specialisations >= most
         if (
             loops
             or not keys.isdisjoint(self.plan.static)

@@ -14,6 +14,7 @@ from qiln.trace.context import Unroll, current
 from qiln.trace.numbers import compare_sizes, require
 from qiln.trace.objects import Handle, call
 from qiln.trace.places import DEAD, Variable, read
+from qiln.trace.python import conversions
 from qiln.trace.sequences import Range
 from qiln.trace.tracers import Array, as_operand, as_size, integer
 
@@ -126,7 +127,7 @@ def switch(
     kwargs: dict[str, Any],
 ) -> Any:
     trace, keys = current(), [key for key, _ in cases]
-    index = integer(as_size(index))
+    index = integer(as_size(conversions.index(index)))
     selector = value = as_operand(index, INT64)
     if isinstance(index, int):
         selector = Const(keys.index(index) if index in keys else -1, INT64)

@@ -31,8 +31,6 @@ from qiln.trace.recipes import Deferred
 from qiln.trace.sequences import Range
 from qiln.trace.tracers import Array, RunTime, Tracer, constant_array, holds_tracer
 
-__all__ = ["is_user_class"]
-
 STATEFUL = (MutableSequence, MutableMapping, MutableSet, Iterator)
 _UNFAITHFUL = (Deferred, RunTimeList, Range)
 _ON_ITEMS = (operator.getitem, operator.setitem, operator.delitem, operator.contains)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import enum
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -19,6 +20,10 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 DEFERRED = (*_DEFINITIONS, ast.Lambda, ast.GeneratorExp)
 """Their code may run after the statement that they are in."""
 _SEE_FRAME = ("locals", "eval", "exec", "vars", "dir", "breakpoint")
+_TAKE_FORMULAS = {"query": r"@(\w+)"} | dict.fromkeys(
+    ("eval", "evaluate", "dmatrix", "ols"), r"\w+"
+)
+"""Functions of pandas, numexpr, patsy and statsmodels, and how their text names a variable."""
 
 
 class Jump(enum.Enum):
@@ -98,8 +103,21 @@ def breaks(statements: Sequence[ast.stmt]) -> bool:
 
 
 def _sees_frame(node: ast.AST) -> bool:
-    name = getattr(node.func, "id", None) if isinstance(node, ast.Call) else None
-    return name in _SEE_FRAME and (name in ("eval", "exec") or not node.args)  # type: ignore[attr-defined]
+    if not isinstance(node, ast.Call):
+        return False
+    if getattr(node.func, "attr", None) in ("_getframe", "currentframe"):
+        return True
+    name = getattr(node.func, "id", None)
+    return name in _SEE_FRAME and (name in ("eval", "exec") or not node.args)
+
+
+def _quoted_names(node: ast.AST) -> list[str]:
+    """The variables that a library would look for in its caller's frame."""
+    if not isinstance(node, ast.Call) or getattr(node.func, "attr", None) not in _TAKE_FORMULAS:
+        return []
+    constants = (getattr(part, "value", None) for each in node.args[:1] for part in ast.walk(each))
+    pattern = _TAKE_FORMULAS[node.func.attr]  # type: ignore[attr-defined]
+    return re.findall(pattern, " ".join(text for text in constants if isinstance(text, str)))
 
 
 class Liveness:
@@ -116,6 +134,7 @@ class Liveness:
         params = [a.arg for a in ast.iter_child_nodes(node.args) if isinstance(a, ast.arg)]
         bindings = Counter([*params, *_bindings(nodes)])
         self.locals = set(bindings)
+        self.quotes_locals = any(name in bindings for n in nodes for name in _quoted_names(n))
         inner = [part for n in nodes if isinstance(n, DEFERRED) for part in ast.walk(n)]
         self.captured = {part.id for part in inner if isinstance(part, ast.Name)}
         self.rebound = {name for name, count in bindings.items() if count > 1}.union(

@@ -21,7 +21,7 @@ from qiln.trace.liveness import Jump, breaks, jumps
 from qiln.trace.numbers import compare_sizes
 from qiln.trace.objects import call
 from qiln.trace.operators import by_position, get_item, iterator_of
-from qiln.trace.places import DEAD, UNBOUND, Choice, Variable
+from qiln.trace.places import DEAD, UNBOUND, Choice, Variable, born
 from qiln.trace.python import conversions
 from qiln.trace.python.values import Object, is_opaque
 from qiln.trace.sequences import ADAPTERS, Counted, Hint, Pulled, counted
@@ -39,7 +39,7 @@ def _spelled_out(items: Any) -> Any:
         return items
     if items.live is not None:
         iter(items.live)  # Python's own list can follow changes made while it is iterated over.
-    return map(items.item, map(Size.of, range(operator.index(integer(items.length)))))
+    return born(map(items.item, map(Size.of, range(operator.index(integer(items.length))))))
 
 
 def _pulled(items: Any, iterator: Object) -> Pulled:

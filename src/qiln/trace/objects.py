@@ -60,6 +60,7 @@ from qiln.trace.python.values import (
 from qiln.trace.recipes import Text, spelled
 from qiln.trace.steps import Source
 from qiln.trace.tracers import ALWAYS, FUNCTIONS, Function, RunTime, Tracer, dispatch, holds_tracer
+from qiln.trace.values.splitting import promoted
 
 
 class Inlined:
@@ -223,13 +224,15 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not is_user_function(function) and (guest := guest_of(function)):
         if trace.circuits:
             args, kwargs = conversions.for_gate(args, kwargs)
+        args, kwargs = list(map(promoted, args)), {k: promoted(v) for k, v in kwargs.items()}
         with trace.boundary(is_circuit=True):
             return _with_choices_made(partial(guest.call, function), args, kwargs)
     if isinstance(function, FunctionType) and "dispatch" in vars(function) and args:
         if isinstance(args[0], Object):  # It is a `singledispatch`.
             return trace.python.call(function, args, kwargs)
-        kind = getattr(args[0], "python_type", type(args[0]))
-        return call(vars(function)["dispatch"](kind), args, kwargs)
+        return resolved(
+            args[:1], lambda first: call(_registered(function, *first), [*first, *args[1:]], kwargs)
+        )
     if isinstance(function, partial):
         inner, first, named = (get_attribute(function, n) for n in ("func", "args", "keywords"))
         return call(inner, (*first, *args), named | kwargs)
@@ -256,6 +259,14 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (result := _call_on_attributes(function, args, kwargs)) is not UNBOUND:
         return result
     return _call_untraced(function, args, kwargs)
+
+
+def _registered(function: FunctionType, value: Any) -> Any:
+    """What a `singledispatch` function has for the value. Later registrations may change that."""
+    outside, kind = current().outside, getattr(value, "python_type", type(value))
+    source = outside.source_of(function, function.__name__)
+    name = f"{source.name}.dispatch({kind.__name__})"
+    return outside.admit(outside.fetch(Action.CALL, source, lambda f: f.dispatch(kind), name))
 
 
 def _has_object(values: list[Any]) -> bool:
@@ -569,7 +580,8 @@ def get_attribute(value: Any, name: str) -> Any:
     if name == "__class__":
         return kind
     member = outside.class_attribute(kind.__mro__, name)
-    if special_method(value, "__getattribute__") or _is_foreign_descriptor(member, value):
+    is_hidden = _has_foreign_setter(kind) or _is_foreign_descriptor(member, value)
+    if is_hidden or special_method(value, "__getattribute__"):
         return _attribute_in_python(value, name)
     if isinstance(member, MemberDescriptorType) or not inspect.isdatadescriptor(member):
         found = _instance_attribute(value, name, member)
@@ -715,5 +727,11 @@ def _is_set_in_python(value: Any, name: str) -> bool:
     member = current().outside.class_attribute(kind.__mro__, name)
     is_plain = isinstance(member, property | MemberDescriptorType | RunTime)
     has_setter = hasattr(type(member), "__set__") and not is_plain
+    return has_setter or _has_foreign_setter(kind)
+
+
+def _has_foreign_setter(kind: type) -> bool:
+    """Whether a library decides where attributes are kept, as `threading.local` does."""
     setter = next(vars(base)["__setattr__"] for base in kind.__mro__ if "__setattr__" in vars(base))
-    return has_setter or (isinstance(setter, FunctionType) and not is_generated(setter))
+    is_usual = any(setter is base.__setattr__ for base in (object, SimpleNamespace, BaseException))
+    return not (is_usual or _is_traced(setter) or _is_generated(setter))

@@ -33,6 +33,7 @@ from qiln.trace.tracers import (
     is_number,
     is_weak,
 )
+from qiln.trace.values.splitting import promoted
 
 
 def _stays_unknown(key: Any) -> bool:
@@ -235,6 +236,8 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
                 return result
         if name == "ne" and special_method(operands[0], "__eq__"):
             return truth(apply_operator(operator.eq, *operands)) ^ True
+    if guest_of(*operands):
+        operands = tuple(map(promoted, operands))
     if any(isinstance(operand, Choice) for operand in operands):
         return resolved(operands, lambda each: apply_operator(function, *each))
     if guest := guest_of(*operands):

@@ -91,9 +91,10 @@ class Function(Interpreted):
         bound.apply_defaults()
         if self.node.args.kwarg:
             born(bound.arguments[self.node.args.kwarg.arg])
-        if analyse(self.node).is_generator:
+        facts = analyse(self.node)
+        if facts.is_generator:
             trace.refuse(f"{self.__name__} is a generator")
-        if analyse(self.node).sees_frame:
+        if facts.sees_frame or (facts.quotes_locals and not trace.needs_native):
             trace.refuse(f"{self.__name__} looks at its own variables")
         location, path = trace.location, trace.path
         trace.path = (*path, location)

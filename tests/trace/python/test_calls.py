@@ -530,3 +530,27 @@ def test_a_function_from_a_queue_may_change_anything(jit):
         return box.k, numbers[0], buffer.sum()
 
     return around(jit(f), lambda: jobs.append(meddle))
+
+
+@scenario(compiles=1)
+def test_a_query_that_names_a_local_variable(jit):
+    table = pd.DataFrame({"a": [1, 2, 3, 4]})
+
+    @jit
+    def f(k):
+        limit = k * 2
+        return len(table.query("a > @limit")), limit
+
+    return f(1), f(0)
+
+
+@scenario
+def test_an_unrolled_enumerate_beside_an_iterator(jit):
+    @jit
+    def f(n):
+        items, m = iter(range(n + 2)), None
+        for _ in enumerate(range(n)):
+            m = m is None
+        return m, next(items)
+
+    return f(2), f(3)

@@ -7,12 +7,13 @@ import functools
 import multiprocessing
 import operator
 import pathlib
+import threading
 import types
 import warnings
 import weakref
 
 import numpy as np
-from scenarios import Thing, around, imported, scenario
+from scenarios import Thing, X, around, imported, scenario
 
 import qiln
 
@@ -266,3 +267,71 @@ def test_numpy_in_a_folder_of_any_name(script, tmp_path):
         print(np.__file__.startswith(sys.argv[1]), f(np.zeros(3)))
     """
     assert script(text, str(target)) == "True 3.0\n"
+
+
+@scenario
+def test_a_later_registration_with_singledispatch(jit):
+    kind = functools.singledispatch(lambda v: 0)
+    f = jit(lambda n: kind(n))
+    return around(functools.partial(f, 1), lambda: kind.register(int, lambda v: 3))
+
+
+@scenario
+def test_a_subclass_of_list_that_calls_its_base(jit):
+    class Doubling(list):
+        def append(self, value):
+            super().append(value * 2)
+
+    return list(jit(lambda items, v: items.append(v) or items)(Doubling([1.0]), 4.0))
+
+
+@scenario
+def test_attributes_that_a_base_class_keeps(jit):
+    class Bunch(dict):
+        __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+    class Local(threading.local):
+        t = 0.0
+
+    @jit
+    def f(state, n):
+        for _ in range(n):
+            state.t += 0.5
+        return state.t
+
+    bunch, local = Bunch(t=0.0), Local()
+    return f(bunch, 2), f(bunch, 3), dict(bunch), vars(bunch), f(local, 2), f(local, 3), local.t
+
+
+@scenario
+def test_a_class_that_counts_its_instances(jit):
+    class Particle:
+        count, known = 0, weakref.WeakSet()
+
+        def __init__(self):
+            Particle.count += 1
+            Particle.known.add(self)
+
+    kept = []
+
+    @jit
+    def f(x):
+        for v in x:
+            if v > 1:
+                kept.append(Particle())
+        return Particle.count, len(Particle.known)
+
+    return f(X), f(X)
+
+
+@scenario(compiles=4)
+def test_objects_sorted_by_a_float_that_changes(jit):
+    things = [Thing(3.0), Thing(1.0), Thing(2.0)]
+
+    @jit
+    def f(step):
+        least = sorted(things, key=operator.attrgetter("k"))[0]
+        least.k += step
+        return least.k
+
+    return [f(0.7) for _ in range(8)]

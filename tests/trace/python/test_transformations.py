@@ -4,6 +4,7 @@ import collections
 import functools
 import io
 import itertools
+import json
 import logging
 import queue
 import random
@@ -21,7 +22,7 @@ import scipy.sparse
 import scipy.special
 from oracle import central_difference, close, rand, same
 from quantum_oracle import node
-from scenarios import X, around, scenario
+from scenarios import X, alike, around, scenario
 from scipy import stats
 
 import qiln
@@ -162,3 +163,39 @@ def test_objects_as_the_bounds_of_explicit_loops(jit):
         return doubled, int(qiln.lax.fori_loop(0, counts[0], lambda i, a: a + i, 0))
 
     return around(functools.partial(jit(f), X), lambda: counts.appendleft(5))
+
+
+def root(x):
+    return scipy.optimize.brentq(lambda t: t * t - x, 0, 9)
+
+
+def test_vmap_stacks_what_python_gives():
+    def f(x):
+        pair = scipy.integrate.quad(lambda t: t * x, 0, 1)
+        return {
+            "root": x * root(x),
+            "pair": pair,
+            "x": x,
+            "row": json.loads("[1]")[0] * np.ones(2, int),
+        }
+
+    with pytest.warns(qiln.PerformanceWarning):
+        got = qiln.vmap(f, out_axes={"root": 0, "pair": 0, "x": 0, "row": 1})(X)
+    alike(got["root"], X**1.5)
+    alike((got["pair"][0], got["x"], got["row"]), (X / 2, X, np.ones((2, 4), int)))
+
+
+@scenario(compiles=1)
+def test_lax_takes_what_python_gives(jit):
+    held = collections.deque([X, 1, True])
+
+    @jit
+    def f(x):
+        scanned = qiln.lax.scan(lambda c, v: (c + root(v), root(c)), 1.0, x, reverse=True)
+        chosen = qiln.lax.cond(held[2], root, lambda v: v, x[0])
+        switched = qiln.lax.switch(held[1], [np.sin, root], x[0])
+        ended = qiln.lax.while_loop(lambda v: root(v) > 1.1, root, x[3])
+        rows = qiln.lax.scan(lambda c, v: (c + v, c), 0.0, held[0])
+        return scanned, chosen, switched, ended, rows, qiln.lax.select(held[2], held[0], -x)
+
+    return f(X)

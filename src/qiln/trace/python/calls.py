@@ -280,6 +280,8 @@ class Python:
         if kind is list and name == "append" and len(args) == 1 and not kwargs:
             if source := self.trace.outside.sources.get(id(owner)):
                 self.trace.outside.changed_in_python.append(source.name)
+            else:
+                self.unannounced.setdefault(label, self.trace.location)
             owner = Object(owner.operand, list) if isinstance(owner, Object) else owner  # No read.
             return self.access(label, list.append, [owner, *args], result=None)
         if kind in DRAWS and (drawn := DRAWS[kind](owner, name, args, kwargs, label)) is not None:

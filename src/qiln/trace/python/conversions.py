@@ -25,6 +25,12 @@ def index(value: Any) -> Any:
     return current().python.operate("an index", operator.index, [value], int, copies=True)
 
 
+def truth(value: Any) -> Any:
+    if not isinstance(value, Object):
+        return value
+    return current().python.operate("a condition", bool, [value], bool, copies=True)
+
+
 def _typed(label: str, function: Callable[..., Any], like: Any, dtype: DType, *values: Any) -> Any:
     """The function gets a shape and the dtype first, and gives an array that has them."""
     trace, shape = current(), like.extents if isinstance(like, Tracer) else ()

@@ -57,6 +57,13 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     return array
 
 
+def _inherited(method: Any) -> Any:
+    """The member of a built-in base class that gave this bound method."""
+    owner = method.__self__
+    members = (vars(base).get(method.__name__) for base in type(owner).__mro__)
+    return next(m for m in members if hasattr(m, "__objclass__") and m.__get__(owner) == method)
+
+
 @named("last")
 def _last(*values: Any) -> Any:
     return values[-1]
@@ -148,6 +155,8 @@ class Handover(Recipes):
         is_known = id(owner) in trace.births or id(owner) in self.outside.sources
         if isinstance(value, BuiltinMethodType | MethodWrapperType) and is_known:
             self.reach.mutates |= value.__name__ in MUTATORS
+            if is_user_class(type(owner)):  # It may come from `super()`, and be overridden.
+                return Apply(_inherited(value).__get__, self.shared(owner))
             return Apply(getattr, self.shared(owner), value.__name__)
         if isinstance(value, partial):
             inner, args, given = (get_attribute(value, n) for n in ("func", "args", "keywords"))
@@ -208,7 +217,7 @@ class Handover(Recipes):
         is_view &= id(array) not in self.outside.sources
         if array.is_whole and not array.read_only and not is_view:
             return base
-        if (key := self._subscript(array)) is not None:
+        if not array.is_merged and (key := self._subscript(array)) is not None:
             return Apply(operator.getitem, base, key)
         sizes = (*array.extents, *window_numbers(array.position, len(array.extents)))
         options = len(array.extents), array.flattened, array.read_only

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dis
 import gc
+import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
@@ -56,6 +57,12 @@ def uses_of(code: CodeType) -> Uses:
         opcodes = f"STORE_{target}", f"DELETE_{target}"
         return frozenset(i.argval for i in instructions if i.opname in opcodes)
 
+    if code.co_name == "__init__":  # What it gives a new object changes nothing that has been read.
+        instructions = [
+            i
+            for last, i in itertools.pairwise(instructions)
+            if not (i.opname == "STORE_ATTR" and last.argval in code.co_varnames[:1])
+        ]
     names = frozenset(i.argval for i in instructions if isinstance(i.argval, str))
     keywords = {name for each in code.co_consts if isinstance(each, tuple) for name in each}
     in_place = any(i.opname == "BINARY_OP" and i.argrepr.endswith("=") for i in instructions)
@@ -148,14 +155,14 @@ class Reach:
         self._name(uses.names)
 
     def _name(self, names: set[str] | frozenset[str]) -> None:
-        self._names |= names - {"__init__"}
+        self._names |= names
         for name in self._names & self._members.keys():
             self._todo += self._members.pop(name)
 
     def _offer(self, members: Any) -> None:
         """A method is reached once some code names it, or at once if Python calls it unasked."""
         for name, member in list(members.items()):
-            is_implicit = name.endswith("__") and name != "__init__" and callable(member)
+            is_implicit = name.endswith("__") and (callable(member) or name == "__new__")
             if name in self._names or is_implicit:
                 self._todo.append(member)
             else:
