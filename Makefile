@@ -26,7 +26,8 @@ test-install:
 fuzz: $(READY)
 	QILN_DEBUG_ALLOCATOR=1 QILN_CACHE=0 FUZZ_SEED=$(SEED) \
 		FUZZ_PROGRAMS=$(PROGRAMS) FUZZ_LONG_PROGRAMS=$(LONG_PROGRAMS) \
-		$(BIN)/python -m pytest -q -n auto tests/test_small_programs.py tests/test_generated_programs.py
+		$(BIN)/python -m pytest -q -n auto tests/test_small_programs.py tests/test_mixed_programs.py \
+		tests/test_generated_programs.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
