@@ -12,10 +12,12 @@ from oracle import (
     Corpus,
     agree,
     agree_at_every_stage,
+    agree_in_python,
     behaves_alike,
     central_difference,
     close,
     define,
+    is_stated_difference,
     listed,
     outcome,
     rand,
@@ -191,6 +193,22 @@ def mixed_run_time_lists(x):
         items.append(v if v > 0 else 1)
         pairs.append((len(items), max(v, 0)))
     return items, pairs, np.array(items), np.array(pairs), sum(items), items[-1], max(items)
+
+
+@programs.add((X - 1,), (NOTHING,))
+def sorted_ints_and_floats(x):
+    return sorted([max(v, 0) for v in x] + [2**60 + 1, 2**60, -3]), max(x, default=None) in (
+        None,
+        2,
+    )
+
+
+@programs.add((X,), (NOTHING,))
+def pythons_complex_takes_a_float64(x):
+    z = 0
+    for v in x:
+        z = z * 1j + v
+    return z, z.conjugate()
 
 
 @programs.add((X, 1), (X, 5))
@@ -401,18 +419,26 @@ def test_lax_promotes_as_jax_does():
     same(qiln.jit(f)(NOTHING, True), (np.float64(0), np.float64(0)), exact=True)
 
 
-def test_singledispatch_is_never_wrong():
+def test_singledispatch_sees_the_type_of_the_path():
     @functools.singledispatch
     def name(value):
         return 0
 
     name.register(int)(lambda value: 1)
-    got = outcome(qiln.jit(lambda x: name(max(x[0], 0))), (-X,))
-    assert isinstance(got, qiln.CompileError) or got[0] == 1
+    behaves_alike(lambda x: (name(max(x[0], 0)), max(x[0], 0).__class__), (-X,), (X,))
+
+
+def test_more_types_than_a_union_holds_go_to_python():
+    def f(x, n):
+        for _ in range(n):
+            x = x[None]
+        return x
+
+    agree_in_python(f, (X, 0), (X, 7))
 
 
 DTYPES = ("?", "u1", "i2", "i4", "i8", "u8", "f4", "f8", "c16")
-LITERALS = ("0", "1", "-3", "200", "0.0", "2.5", "True", "k", "r", "math.inf")
+LITERALS = ("0", "1", "-3", "200", "0.0", "2.5", "True", "2j", "k", "r", "math.inf")
 FORMS = listed("""
     A + B; A + B; A - B; A * B; A / B; A // B; A % B; -A; abs(A); A < B; A == B; min(A, B)
     max(A, B); (A if B else C); (A if c else B); (A or B); A & B; A ** 2; np.add(A, B)
@@ -421,39 +447,56 @@ FORMS = listed("""
 """)
 
 
-def random_program(generator):
+STRUCTURES = listed("""
+    None; 0; 1.5; x[i]; x * 1; x[i:]; x / 2; (i, x[i]); (); np.array(0.5); s; t; s; t; 'a'; x[None]
+    (s if s is not None else 0) + x; (t * 2 if isinstance(t, np.ndarray) else t); s + x[i]
+""")
+STEPS = listed("""
+    s = A; s = A; t = A; s, t = t, s; if x[i] > 1: s = A; if s is None: s = A; if y[i] > 1: break
+    if isinstance(t, np.ndarray) and t.ndim: t *= 2; if y[i] == 1: continue; if y[i] == 3: return s
+""")
+
+
+def mixture_of_numbers(generator):
     def operand(depth):
         if not depth:
             return generator.choice([*"stsst", "x[i]", "y[i]", generator.choice(LITERALS)])
-        parts = (
-            f"({operand(generator.randrange(depth))})" if c in "ABC" else c
-            for c in generator.choice(FORMS)
+        form = generator.choice(FORMS)
+        return "".join(
+            f"({operand(generator.randrange(depth))})" if c in "ABC" else c for c in form
         )
-        return "".join(parts)
 
-    first, second = generator.choices(LITERALS, k=2)
-    return (
-        f"def f(x, y, k, r, c):\n    s, t = {first}, {second}\n    for i in range(len(x)):\n"
-        f"        s = {operand(2)}\n        if x[i] != y[i]:\n            t = {operand(1)}\n"
-        "    return s, t\n"
-    )
+    steps = [f"s = {operand(2)}", f"if x[i] != y[i]: t = {operand(1)}"]
+    return generator.choices(LITERALS, k=2), steps
 
 
-@pytest.mark.parametrize("batch", range(int(os.environ.get("FUZZ_PROGRAMS", 0)) // 200 or 4))
-def test_random_mixtures_of_numbers(batch):
+def mixture_of_structures(generator):
+    steps = [
+        each.replace("A", generator.choice(STRUCTURES)) for each in generator.choices(STEPS, k=4)
+    ]
+    return generator.choices(["None", "0", "x", "y * 1", "()"], k=2), steps
+
+
+@pytest.mark.parametrize("batch", range(int(os.environ.get("FUZZ_PROGRAMS", 0)) // 400 or 2))
+@pytest.mark.parametrize("make", [mixture_of_numbers, mixture_of_structures])
+def test_random_programs(make, batch):
     for number in range(15):
         generator = random.Random(f"{batch} {number}")
-        source, dtypes = random_program(generator), generator.choices(DTYPES, k=2)
-        f = define(source)
+        (first, second), steps = make(generator)
+        source = (
+            f"def f(x, y, k, r, c):\n    s, t = {first}, {second}\n    for i in range(len(x)):\n"
+            + "".join(f"        {step}\n" for step in steps)
+            + "    return s, t\n"
+        )
+        f, dtypes = define(source), generator.choices(DTYPES, k=2)
         compiled = qiln.jit(f)
         for length in (3, 0, 2, 3):
             x, y = (np.array(generator.choices([0, 1, 3, 120], k=length)).astype(d) for d in dtypes)
             args = x, y, generator.randint(-2, 5), generator.choice([0.0, -1.5]), length == 3
-            got, want = outcome(compiled, args), outcome(f, args)
-            if isinstance(got, qiln.CompileError) and "path" in str(got):
-                break  # It has more types than a union holds.
+            got = outcome(compiled, args)
             try:
-                same_outcome(got, want, rtol=1e-6)
+                if not is_stated_difference(got):
+                    same_outcome(got, outcome(f, args), rtol=1e-6)
             except Exception as error:
                 error.add_note(f"{source}{args}")
                 raise

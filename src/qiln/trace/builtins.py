@@ -114,10 +114,11 @@ def contains(container: Any, item: Any) -> Any:
         steps = offset // container.step
         return (offset % container.step == 0) & (steps >= 0) & (steps < _len(container))
     if isinstance(container, list | tuple | set | frozenset | dict):
-        values = (item, *container)
+        options = [v for v in container if v is not None or not is_number(item)]
+        values = (item, *options)
         if all(map(is_number, tree.leaves(values))) and holds_tracer(values):
             matches = [
-                as_operand(truth(apply_operator(operator.eq, item, v)), BOOL) for v in container
+                as_operand(truth(apply_operator(operator.eq, item, v)), BOOL) for v in options
             ]
             return wrap(any_of(current(), matches), weak=True)
     return call_library(operator.contains, [container, item], {})

@@ -49,6 +49,7 @@ from qiln.trace.templates import (
     give_up,
     number_kinds,
     put_together,
+    sort_keys,
     taken_apart,
     template_of,
 )
@@ -400,19 +401,19 @@ class RunTimeList(RunTime):
         self._reorder(slice(None, None, -1))
 
     def sort(self, *, key: Any = None, reverse: bool = False) -> None:
-        is_complex = any(field.dtype.kind == "c" for field in self.fields)
-        if key is not None or self._heaps or is_complex or self.is_mixed:
+        def keys() -> list[Any]:
+            tables = map(self.table, range(len(self.fields)))
+            return sort_keys(self.template, tables) if self.template else []
+
+        if key is not None or any(each is None for each in keys()):
             self.give_up("this sort")
-        keys = [k for k, field in enumerate(self.fields) if not isinstance(field, Tag)]
-        for k in keys:
-            unordered = Failure(
-                CompileError, "a list that holds a NaN cannot be sorted. Use np.sort"
-            )
-            require(as_operand(~np.isnan(self.table(k)).any(), BOOL), unordered)
+        unordered = Failure(CompileError, "a list that holds a NaN cannot be sorted. Use np.sort")
+        for each in keys():
+            require(as_operand(~np.isnan(each).any(), BOOL), unordered)
         step = slice(None, None, -1 if reverse else 1)
         self._reorder(step)
-        for k in reversed(keys):
-            self._reorder(np.argsort(self.table(k), kind="stable"))
+        for k in reversed(range(len(keys()))):
+            self._reorder(np.argsort(keys()[k], kind="stable"))
         self._reorder(step)
 
     def __iadd__(self, other: Any) -> RunTimeList:

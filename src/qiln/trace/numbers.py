@@ -62,6 +62,7 @@ UFUNC_NAMES: dict[Any, str] = {
 }  # fmt: skip
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _ZERO_TO_NEGATIVE = Failure(ZeroDivisionError, "zero cannot be raised to a negative power")
+_OF_COMPLEX = ("add", "subtract", "multiply", "divide", "power", "equal", "not_equal")
 _MAX_TERMS, _MAX_DEGREE = 6, 3
 
 
@@ -316,12 +317,25 @@ def _against_infinity(function: Any, values: Sequence[Any]) -> tuple[Any, ...]:
     return ()
 
 
+def _is_pythons_complex(function: Any, values: Sequence[Any]) -> bool:
+    """A float64 is a float too, so Python's complex on the left never asks NumPy."""
+    if len(values) != 2 or not is_weak(values[0]) or dtype_of(values[0]) != COMPLEX128:
+        return False
+    return (
+        UFUNC_NAMES[function] in _OF_COMPLEX
+        and is_number(values[1])
+        and dtype_of(values[1]) == FLOAT64
+    )
+
+
 def _operator(function: Any, *values: Any) -> Any:
     values = tuple(v.value if isinstance(v, IntEnum) else v for v in values)
     is_mixed = any(isinstance(v, Mixed) for v in values)
     if is_mixed and all(map(is_number, values)):
         share = partial(shared_result, UFUNC_NAMES[function], UFUNC_NAMES[function] in COMPARISONS)
         return each_case(partial(_on_members, function), *values, share=share)
+    if _is_pythons_complex(function, values):
+        values = values[0], wrap(as_operand(values[1], FLOAT64), weak=True)
     if UFUNC_NAMES[function] in COMPARISONS and (known := _against_infinity(function, values)):
         return known[0]
     if all(map(is_weak, values)):

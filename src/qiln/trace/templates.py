@@ -11,7 +11,19 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from qiln import ops
-from qiln.ir import BOOL, INT64, TRUE, CompileError, Const, DType, Operand, Size, size_of, tree
+from qiln.ir import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    TRUE,
+    CompileError,
+    Const,
+    DType,
+    Operand,
+    Size,
+    size_of,
+    tree,
+)
 from qiln.ir.objects import named
 from qiln.trace.context import Retrace, current
 from qiln.trace.numbers import compare_sizes
@@ -219,6 +231,25 @@ def dtypes_present(template: Any, tables: Iterator[Array]) -> Iterator[tuple[DTy
     for k, pairs in enumerate(found):
         occurs = as_operand(np.any(np.equal(numbers, k)), BOOL)
         yield from ((d, ops.ufunc(trace, "bitwise_and", occurs, flag)) for d, flag in pairs)
+
+
+def sort_keys(template: Any, tables: Iterator[Any]) -> list[Any]:
+    """Arrays that order the items, first key first. None is among them if there are no such."""
+    if isinstance(template, Field):
+        table = next(tables)
+        return [None if template.shape or template.dtype.kind == "c" else table]
+    keys, tag = [key for part in template for key in sort_keys(part, tables)], tag_of(template)
+    if tag is None:
+        return keys
+    payloads = dict(zip(layout(tag.kinds), keys, strict=False))
+    if len(payloads) == 1:
+        return keys[:1]
+    if set(payloads) != {INT64, FLOAT64} or layout(tag.kinds)[FLOAT64] != tag.kinds:
+        return [None]
+    # Ints that round to one float64 are told apart by what that leaves out.
+    is_int = keys[-1] < sum(kind.dtype == INT64 for kind in tag.kinds)
+    rest = payloads[INT64] - np.minimum(payloads[FLOAT64], 2.0**63 - 1024).astype(INT64)
+    return [payloads[FLOAT64], np.where(is_int, rest, 0)]
 
 
 def items_from(template: Any, columns: Sequence[Sequence[Any]]) -> Iterable[Any]:
