@@ -342,6 +342,7 @@ REDUCTIONS = {
     "sum": "s += x[i]",
     "conditional sum": "if x[i] > 0:\n            s += x[i]",
     "sum of a choice": "s += x[i] if x[i] > 0 else START",
+    "sum of squares": "s += max(x[i], START) ** 2",
     "maximum": "s = max(s, x[i])",
     "clamp": "x[i] = min(max(x[i], START), 100) * 2",
 }

@@ -18,7 +18,6 @@ from qiln.ir import BOOL, INT64, ZERO, DType, Failure, Size, tree
 from qiln.trace import flow
 from qiln.trace.context import current
 from qiln.trace.libraries import is_user_class
-from qiln.trace.merge import identity
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, require
 from qiln.trace.places import DEAD, Choice, Conflict, Variable, read
 from qiln.trace.tracers import (
@@ -30,6 +29,7 @@ from qiln.trace.tracers import (
     is_number,
     wrap,
 )
+from qiln.trace.values.identity import identity
 from qiln.trace.values.kinds import in_order, layout
 from qiln.trace.values.mixed import (
     assembled,

@@ -7,15 +7,9 @@ from __future__ import annotations
 import operator
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from enum import Enum
-from functools import partial
-from types import MethodType
 from typing import Any
 
-import numpy as np
-
-from qiln import ops
 from qiln.ir import (
     BOOL,
     FALSE,
@@ -38,10 +32,8 @@ from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.places import DEAD, UNBOUND, Algebraic, Choice, Conflict, Maybe, Place
 from qiln.trace.python.joins import join_in_python, no_common_form, was_carried_in_python
 from qiln.trace.recipes import Deferred
-from qiln.trace.sequences import Range
 from qiln.trace.tracers import (
     Array,
-    Method,
     RunTime,
     Scalar,
     as_operand,
@@ -50,22 +42,15 @@ from qiln.trace.tracers import (
     is_number,
     wrap,
 )
-from qiln.trace.values.kinds import PYTHON_INT, in_order, layout
+from qiln.trace.values.identity import PLAIN, components, identity, options_of, structure
+from qiln.trace.values.joins import join_numbers, join_union
 from qiln.trace.values.mixed import (
-    UNBOUNDED,
     Mixed,
-    assembled,
-    bounds_of,
-    flag_of,
     kinds_of,
-    payload_of,
 )
 
 Build = Callable[[], Any]
 """Makes a merged value, once the columns have their variables."""
-_PLAIN = (str, bytes, range, frozenset, type(None), np.dtype)
-_MAX_KINDS, _MAX_STRUCTURES = 6, 4
-"""How many types of number, and how many other traced members, a union may have."""
 
 
 class _Form(Enum):
@@ -76,13 +61,6 @@ class _Form(Enum):
     """Their ranks differ, so each is seen as one vector."""
     COPIED = 2
     """It holds only what the arrays show. Being cheaper, it is tried before `FLATTENED`."""
-
-
-@dataclass(frozen=True)
-class _Object:
-    """Names a member of a union that is one and the same object on all paths."""
-
-    identity: Hashable
 
 
 def describe(value: Any) -> str:
@@ -100,64 +78,11 @@ def describe(value: Any) -> str:
     if items is not None:
         size = f"keys {list(items)}" if isinstance(value, dict) else f"length {len(items)}"
         return f"a {type(value).__name__} with {size}"
-    return repr(value) if isinstance(value, _PLAIN) else f"a {type(value).__name__} object"
-
-
-def _parts(value: Any) -> tuple[Any, ...] | None:
-    """What an immutable object is made of."""
-    if isinstance(value, slice | Range):
-        return value.start, value.stop, value.step
-    if isinstance(value, MethodType):
-        return value.__func__, value.__self__
-    if isinstance(value, Method):
-        return value.parts[0], value.__self__
-    if isinstance(value, Choice):
-        return Scalar(value.index, weak=True), *value.items
-    if isinstance(value, Mixed):
-        return str((value.kinds, value.bounds)), *map(wrap, value.flags), *value.payloads.values()
-    if isinstance(value, Maybe):
-        return Scalar(value.bound, weak=True), value.value
-    return value if isinstance(value, tuple) else None
-
-
-def _is_opaque(value: Any) -> bool:
-    """Whether it is an object that a run-time choice can stand for. Containers merge instead."""
-    is_container = isinstance(value, tuple | list | dict)
-    is_traced = isinstance(value, RunTime) and not isinstance(value, Method | Range)
-    return not (is_number(value) or is_container or is_traced)
-
-
-def _options(value: Any) -> Sequence[Any]:
-    return value.items if isinstance(value, Choice) else [value]
-
-
-def _structure(value: Any) -> Any:
-    """Equal for values that can share one member of a union."""
-    if is_number(value):
-        return "number"
-    if isinstance(value, Array):
-        return value.dtype, len(value.extents)
-    if type(value) in (list, deque, RunTimeList):
-        return "list"
-    items = tree.children(value)
-    return None if items is None else (type(value), *items)
+    return repr(value) if isinstance(value, PLAIN) else f"a {type(value).__name__} object"
 
 
 def _joins(value: Any) -> bool:
     return is_number(value) or (isinstance(value, Algebraic) and not tree.children(value))
-
-
-def identity(value: Any) -> Any:
-    """Equal for values that cannot be told apart."""
-    if isinstance(value, Scalar) and not isinstance(value, Mixed):
-        return value.weak, as_size(value) if value.dtype == INT64 else value.content
-    if isinstance(value, Array):
-        return value.storage.serial, value.position, value.extents, value.flattened, value.read_only
-    if (parts := _parts(value)) is not None:
-        return type(value), *map(identity, parts)
-    if is_number(value):
-        return type(value), repr(value)
-    return (type(value), value) if isinstance(value, _PLAIN) else id(value)
 
 
 class Merge(Columns):
@@ -166,6 +91,7 @@ class Merge(Columns):
         self.unrollable: Hashable | None = None
         """The loop, if unrolling it can resolve a conflict."""
         self.has_choices = False
+        """Whether it has made a union with a traced member that is no number."""
         self.claims: Counter[int] = Counter()
         """How many merged containers each original has gone into, by its `id`."""
 
@@ -197,14 +123,13 @@ class Merge(Columns):
         if any(isinstance(v, Choice) for v in real) or (
             isinstance(hint, Choice) and self.loosened(hint)
         ):
-            return self.union(name, values, hint) or self.mismatch(name, real)
-        if all(isinstance(v, Array) and _structure(v) == _structure(real[0]) for v in real):
+            return join_union(self, name, values, hint) or self.mismatch(name, real)
+        if all(isinstance(v, Array) and structure(v) == structure(real[0]) for v in real):
             return self.array(name, [None if v is DEAD else v for v in values], hint)
         if all(map(is_number, real)):
             carried = isinstance(hint, Scalar) and self.loosened(hint)
-            return self.numbers(name, values, hint if carried else DEAD) or self.mismatch(
-                name, real
-            )
+            build = join_numbers(self, name, values, hint if carried else DEAD)
+            return build or self.mismatch(name, real)
         if len(real) == 1 and isinstance(real[0], Deferred):
             return self.deferred(name, values, real[0])
         model = next((v for v in real if isinstance(v, Algebraic) and tree.children(v)), None)
@@ -225,7 +150,7 @@ class Merge(Columns):
             make_run_time(*real)
             if all(isinstance(v, RunTimeList) for v in real):
                 return self.run_time_list(name, values, hint)
-        return self.union(name, values, hint) or self.mismatch(name, real)
+        return join_union(self, name, values, hint) or self.mismatch(name, real)
 
     def narrowed(self, values: Sequence[Any]) -> Sequence[Any]:
         """Each union without the members that its path rules out."""
@@ -237,7 +162,7 @@ class Merge(Columns):
         return found
 
     def mismatch(self, name: str, real: Sequence[Any]) -> Build:
-        real = [item for value in real for item in _options(value) if item is not DEAD]
+        real = [item for value in real for item in options_of(value) if item is not DEAD]
         first, *others = dict.fromkeys(map(describe, real))
         problem = f"is {first} that depends on the path taken"
         if others:
@@ -288,7 +213,7 @@ class Merge(Columns):
         if isinstance(hint, Array):
             sizes = _sizes(hint, _Form.AS_THEY_ARE)
             return hint.storage.carried_by is self.memo or any(map(self.was_carried, sizes))
-        return any(map(self.loosened, _parts(hint) or (tree.children(hint) or {}).values()))
+        return any(map(self.loosened, components(hint) or (tree.children(hint) or {}).values()))
 
     def is_outer(self, value: Any) -> bool:
         """Whether the value can outlive the scopes as it is."""
@@ -300,7 +225,7 @@ class Merge(Columns):
             return isinstance(value.content, Const) or trace.is_older(Size.of(value.content), inner)
         if id(value) in trace.births:
             return self.outer.within(trace.births[id(value)][1])
-        return all(map(self.is_outer, _parts(value) or ()))
+        return all(map(self.is_outer, components(value) or ()))
 
     def maybe(self, name: str, values: Sequence[Any], hint: Any) -> Build:
         flags = [
@@ -365,133 +290,9 @@ class Merge(Columns):
 
         return build
 
-    def members(self, value: Any) -> list[Hashable | None]:
-        """For each option, what names its member in a union. None if no union can hold it."""
-        options = _options(value)
-        structures = Counter(_structure(item) for item in options if item is not DEAD)
-
-        def member(item: Any) -> Hashable | None:
-            structure = _structure(item)
-            if (_is_opaque(item) or structures[structure] > 1) and self.is_outer(item):
-                return _Object(identity(item))
-            if isinstance(item, Deferred) and self.memo is None:
-                return id(item)
-            return structure if structures[structure] == 1 else None
-
-        return [DEAD if item is DEAD else member(item) for item in options]
-
-    def union(self, name: str, values: Sequence[Any], hint: Any) -> Build | None:
-        """A tag, and a join for each member over the paths that may hold it."""
-        carried = hint if self.loosened(hint) else DEAD
-        *paths, earlier = (
-            dict(zip(self.members(v), _options(v), strict=True)) for v in (*values, carried)
-        )
-        earlier.pop(None, None)  # An object that an earlier trace of the loop made.
-        keys = list({key: None for each in (earlier, *paths) for key in each if key is not DEAD})
-        objects = {key for key in keys if isinstance(key, _Object)}
-        is_plain = len(keys) == 1 and not any(isinstance(v, Choice) for v in (*values, carried))
-        if None in keys or is_plain or len(keys) - len(objects) > _MAX_STRUCTURES:
-            return None
-        if len(keys) == 1:
-            (key,) = keys
-            return self.value(name, [path.get(key, DEAD) for path in paths], earlier.get(key, DEAD))
-        self.has_choices |= len(objects) < len(keys)
-        tag = self.tag(name, values, keys, hint)
-        self.signature.append((Choice, keys, tag.number))
-        if any(key not in objects and key not in paths[-1] for key in keys):
-            self.fading.append(tag.number)
-        builds: list[Build] = []
-        for key in keys:
-            found = [path.get(key, DEAD) for path in paths]
-            if key in objects:
-                kept = next(item for item in (*found, earlier.get(key, DEAD)) if item is not DEAD)
-                builds.append(partial(lambda item: item, kept))
-            else:
-                builds.append(self.value(name, found, earlier.get(key, DEAD)))
-
-        def build() -> Any:
-            items = tuple(each() for each in builds)
-            conflicts = (item for item in items if isinstance(item, Conflict))
-            return next(conflicts, None) or Choice(Size.of(tag.var), items)
-
-        return build
-
-    def tag(self, name: str, values: Sequence[Any], keys: list[Any], hint: Any) -> Column:
-        """Unions that change together share their tag, so a test of one narrows them all."""
-        numbers = {key: k for k, key in enumerate(keys)}
-        tables = [tuple(map(numbers.get, self.members(value))) for value in values]
-        *indices, hinted = (v.index if isinstance(v, Choice) else None for v in (*values, hint))
-
-        def emit(path: int) -> Operand:
-            table, index = tables[path], indices[path]
-            if index is None:
-                return Const(table[0] or 0, INT64)
-            if all(number in (k, None) for k, number in enumerate(table)):
-                return ops.size(self.trace, index)
-            known = ops.constant(self.trace, np.array([number or 0 for number in table]))
-            return ops.view(self.trace, known, (index,))
-
-        column = self.column((Choice, *tables, *indices, hinted), Column(name, INT64, emit))
-        self.tags.append(column)
-        return column
-
-    def numbers(self, name: str, values: Sequence[Any], hint: Any) -> Build | None:
-        """Numbers of several types join flag by flag and payload by payload."""
-        kinds = in_order([k for v in (*values, hint) if v is not DEAD for k in kinds_of(v)])
-        if len(kinds) == 1:
-            return self.number(name, values, hint)
-        if len(kinds) > _MAX_KINDS:
-            return None
-
-        def parts(part: Callable[[Any], Any]) -> list[Any]:
-            found = []
-            for scope, value in zip(self.scopes, values, strict=True):
-                with self.trace.at(scope):
-                    each = None if value is DEAD else part(value)
-                found.append(DEAD if each is None else each)
-            return found
-
-        ints = [
-            b
-            for b in parts(lambda v: bounds_of(v) if PYTHON_INT in kinds_of(v) else None)
-            if b is not DEAD
-        ]
-        ints += [bounds_of(hint)] if hint is not DEAD and PYTHON_INT in kinds_of(hint) else []
-        bounds = (min(ints)[0], max(high for _, high in ints)) if ints else UNBOUNDED
-        if self.memo is not None and len(set(ints)) > 1:
-            bounds = UNBOUNDED  # A loop's bounds would otherwise grow with each trace.
-        self.signature.append((Mixed, kinds, bounds))
-        flags, payloads = [], {}
-        hints = hint.payloads if isinstance(hint, Mixed) else {}
-        if isinstance(hint, Scalar) and not hints:
-            hints = {hint.dtype: Scalar(hint.content, weak=False)}
-        for dtype in layout(kinds):
-            held = parts(partial(payload_of, kinds=kinds, dtype=dtype))
-            if all(each is DEAD for each in held):
-                held[0] = dtype.type(0)
-            payloads[dtype] = self.value(name, held, hints.get(dtype, DEAD))
-        for kind in kinds[:-1]:
-            found = parts(partial(flag_of, kind=kind))
-            key = Mixed, *found, hint is DEAD or flag_of(hint, kind)
-            emit = partial(lambda found, path: FALSE if found[path] is DEAD else found[path], found)
-            flags.append(
-                self.column(key, Column(f"{name}_is_{type(kind.sample).__name__}", BOOL, emit))
-            )
-        self.tags += flags
-        lasting = () if values[-1] is DEAD else kinds_of(values[-1])
-        if lasting and set(kinds) - {
-            k for own in lasting for k in layout(kinds).get(own.dtype, ())
-        }:
-            self.fading += [flag.number for flag in flags]
-        self.signature.append([flag.number for flag in flags])
-        return lambda: assembled(
-            kinds,
-            [flag.var for flag in flags],
-            {dtype: b() for dtype, b in payloads.items()},
-            bounds,
-        )
-
     def number(self, name: str, values: Sequence[Any], hint: Any) -> Build:
+        """Numbers of one type."""
+
         def emit(path: int) -> Operand:
             return as_operand(0 if values[path] is DEAD else values[path], dtype)
 
@@ -508,7 +309,7 @@ class Merge(Columns):
     def array(self, name: str, arrays: Sequence[Array | None], hint: Any) -> Build:
         real = [array for array in arrays if array is not None]
         rank = len(real[0].extents)
-        hint = hint if _structure(hint) == _structure(real[0]) else None
+        hint = hint if structure(hint) == structure(real[0]) else None
         held = hint is not None and self.memo is not None and hint.storage.carried_by is self.memo
         samples = [*real, hint] if held else real
         dtype, form = real[0].dtype, _form(samples)

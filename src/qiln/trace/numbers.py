@@ -298,12 +298,13 @@ def _python_operator(function: Any, *values: Any) -> Any:
             pair = as_operand(whole, INT64), as_operand(real, FLOAT64)
             return wrap(_compare_int_with_float(name, *pair), weak=True)
     operands = [as_operand(v, COMPLEX128 if dtype == COMPLEX128 else FLOAT64) for v in values]
+    if all(isinstance(operand, Const) for operand in operands):
+        # The member of a union may be a constant, and should stay one through a loop.
+        return function(*(wrap(operand, weak=True) for operand in operands))
     if name in ("divide", "floor_divide", "remainder"):
         _nonzero(operands[1], "modulo by zero" if name == "remainder" else "division by zero")
     if name == "power":
         return _float_power(*operands)
-    if all(isinstance(operand, Const) for operand in operands) and name in ("add", "subtract"):
-        return function(*(wrap(operand, weak=True) for operand in operands))  # Members of unions.
     return wrap(operands[0] if name == "positive" else ops.ufunc(trace, name, *operands), weak=True)
 
 

@@ -1,0 +1,72 @@
+"""When the values of two paths are the same, and when they are alike enough to join."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import INT64, tree
+from qiln.trace.lists import RunTimeList
+from qiln.trace.places import Choice, Maybe
+from qiln.trace.sequences import Range
+from qiln.trace.tracers import Array, Method, RunTime, Scalar, as_size, is_number, wrap
+from qiln.trace.values.mixed import Mixed
+
+PLAIN = (str, bytes, range, frozenset, type(None), np.dtype)
+
+
+def components(value: Any) -> tuple[Any, ...] | None:
+    """What an immutable object is made of."""
+    if isinstance(value, slice | Range):
+        return value.start, value.stop, value.step
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, Method):
+        return value.parts[0], value.__self__
+    if isinstance(value, Choice):
+        return Scalar(value.index, weak=True), *value.items
+    if isinstance(value, Mixed):
+        return str((value.kinds, value.bounds)), *map(wrap, value.flags), *value.payloads.values()
+    if isinstance(value, Maybe):
+        return Scalar(value.bound, weak=True), value.value
+    return value if isinstance(value, tuple) else None
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether it is an object that a run-time choice can stand for. Containers merge instead."""
+    is_container = isinstance(value, tuple | list | dict)
+    is_traced = isinstance(value, RunTime) and not isinstance(value, Method | Range)
+    return not (is_number(value) or is_container or is_traced)
+
+
+def options_of(value: Any) -> Sequence[Any]:
+    return value.items if isinstance(value, Choice) else [value]
+
+
+def structure(value: Any) -> Any:
+    """Equal for values that can share one member of a union."""
+    if is_number(value):
+        return "number"
+    if isinstance(value, Array):
+        return value.dtype, len(value.extents)
+    if type(value) in (list, deque, RunTimeList):
+        return "list"
+    items = tree.children(value)
+    return None if items is None else (type(value), *items)
+
+
+def identity(value: Any) -> Any:
+    """Equal for values that cannot be told apart."""
+    if isinstance(value, Scalar) and not isinstance(value, Mixed):
+        return value.weak, as_size(value) if value.dtype == INT64 else value.content
+    if isinstance(value, Array):
+        return value.storage.serial, value.position, value.extents, value.flattened, value.read_only
+    if (parts := components(value)) is not None:
+        return type(value), *map(identity, parts)
+    if is_number(value):
+        return type(value), repr(value)
+    return (type(value), value) if isinstance(value, PLAIN) else id(value)
