@@ -61,6 +61,7 @@ from qiln.trace.tracers import (
     wrap,
 )
 from qiln.trace.values.mixed import Mixed, each_case
+from qiln.trace.values.nesting import parts_of
 from qiln.trace.values.splitting import each_type, unions_in
 
 _BAD_INDEX = (
@@ -277,9 +278,9 @@ def select(array: Array, key: Any) -> Selection:
 
 def _needs_split(key: Any) -> bool:
     """A number of several types is an index in each of them, or else an error."""
-    parts = key if isinstance(key, tuple) else (key,)
-    bounds = [(p.start, p.stop, p.step) if isinstance(p, slice) else (p,) for p in parts]
-    return bool(unions_in([each for part in bounds for each in part if not is_number(each)]))
+    if isinstance(key, tuple | slice):
+        return any(map(_needs_split, parts_of(key)))
+    return not isinstance(key, Tracer | int | None) and bool(unions_in(key))
 
 
 @implements(operator.getitem)
@@ -325,7 +326,7 @@ def setitem(array: Any, key: Any, value: Any) -> None:
     if not isinstance(array, Array):
         set_item(array, key, value)
         return
-    if _needs_split(key) or (not is_number(value) and unions_in(value)):
+    if _needs_split(key) or (not isinstance(value, Tracer) and unions_in(value)):
         each_type((key, value), lambda each: setitem(array, *each))
         return
     trace, value = current(), _assignable(value, array.dtype)

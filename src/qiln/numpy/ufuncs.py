@@ -251,15 +251,18 @@ def apply(
     options = {"out": out, "where": where, "dtype": dtype, "casting": casting}
     if mixed and all(map(is_number, args)) and out is None and where is True:
         return each_case(partial(apply, ufunc, **options), *args)
-    others = [value for value in args if not isinstance(value, Tracer)]
-    if unions_in((others, out, where)) or (mixed and not _has_one_loop(ufunc, args, dtype)):
+    others = [
+        v for v in (*args, out, where) if v is not None and not isinstance(v, Tracer | int | float)
+    ]
+    if (others and unions_in(others)) or (mixed and not _has_one_loop(ufunc, args, dtype)):
         return each_type((args, options), lambda each: apply(ufunc, *each[0], **each[1]))
     values = [value_of(value) for value in args[: ufunc.nin]]
     outs = args[ufunc.nin :] or (out if isinstance(out, tuple) else (out,))
     outs = (*outs, *[None] * ufunc.nout)[: ufunc.nout]
     if not all(out is None or isinstance(out, Array) for out in outs):
         raise TypeError("return arrays must be of ArrayType")
-    dtypes = resolve(ufunc, next(cases_of(values)).operands, dtype, outs, casting)
+    members = next(cases_of(values)).operands if mixed else values
+    dtypes = resolve(ufunc, members, dtype, outs, casting)
     mask = [] if where is True else [value_of(where)]
     shape = broadcast_shape([shape_of(value) for value in (*values, *mask)])
     for out in (out for out in outs if out is not None):

@@ -33,7 +33,6 @@ from qiln.ir import (
     Type,
     Var,
 )
-from qiln.optimize.dead_code import eliminate_dead_code
 from qiln.optimize.rewriter import Rewriter
 
 _OPERATORS = {FALSE: "bitwise_and", TRUE: "bitwise_or"}
@@ -42,9 +41,8 @@ _MIRRORS = {"less": "greater", "greater": "less"}
 
 
 def settle_flags(program: Program) -> Program:
-    if not any(map(_flags, program.body.walk())):
-        return program
-    return eliminate_dead_code(_Flags().program(program))
+    """The carries that it replaces stay, as dead code."""
+    return _Flags().program(program) if any(map(_flags, program.body.walk())) else program
 
 
 def _flags(node: Node) -> list[int]:

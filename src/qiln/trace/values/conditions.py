@@ -74,6 +74,8 @@ class Conditions:
 
     def allow(self, assumption: Assumption) -> bool:
         """False only if the assumption is sure to be wrong here."""
+        if not self.taken:
+            return True
         given = _Folding(self.known)
         if any(given.value(var) not in (None, value) for var, value in assumption.items()):
             return False

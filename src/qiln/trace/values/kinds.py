@@ -34,7 +34,13 @@ PYTHON_INT = Kind(INT64, True)
 
 
 def in_order(kinds: Iterable[Kind]) -> tuple[Kind, ...]:
-    return tuple(sorted(set(kinds), key=lambda kind: kind.rank))
+    distinct = set(kinds)
+    return tuple(sorted(distinct, key=lambda kind: kind.rank) if len(distinct) > 1 else distinct)
+
+
+@cache
+def promotion(kinds: tuple[Kind, ...]) -> DType:
+    return np.result_type(*(kind.sample for kind in kinds))
 
 
 @cache
@@ -45,7 +51,7 @@ def layout(kinds: tuple[Kind, ...]) -> dict[DType, tuple[Kind, ...]]:
     def holds(owner: Kind, kind: Kind) -> bool:
         if kind.dtype == owner.dtype:
             return True
-        promotes = np.result_type(owner.sample, kind.sample) == owner.dtype
+        promotes = promotion((owner, kind)) == owner.dtype
         return promotes and (kind.weak or not owner.weak)
 
     return {

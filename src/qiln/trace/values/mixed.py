@@ -55,7 +55,7 @@ from qiln.trace.tracers import (
 )
 from qiln.trace.values.conditions import Conditions, assume_value
 from qiln.trace.values.guards import Guard, any_holds, assumption, holds, negated
-from qiln.trace.values.kinds import PYTHON_INT, Kind, in_order, layout
+from qiln.trace.values.kinds import PYTHON_INT, Kind, in_order, layout, promotion
 from qiln.trace.values.signs import avoid_complex
 
 Bounds = tuple[int, int]
@@ -91,7 +91,7 @@ class Mixed(Scalar):
         self._note_birth()
         self.kinds, self.flags, self.payloads, self.bounds = kinds, tuple(flags), payloads, bounds
         self.weak = all(kind.weak for kind in kinds)
-        self.dtype = supported(np.result_type(*(kind.sample for kind in kinds)))
+        self.dtype = supported(promotion(kinds))
         if not all(self._fits(kind) for kind in kinds if kind.weak and not kind.literal):
             self.dtype = np.result_type(*(kind.dtype for kind in kinds))
 
