@@ -98,7 +98,8 @@ def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[st
     values = list(tree.leaves((args, kwargs)))
     is_typed = function.__name__ not in _TYPED_BY_DATA and "scimath" not in name
     takes_code = any(callable(value) and not isinstance(value, type | np.ufunc) for value in values)
-    if not is_numerical(function) or takes_code or not is_known(values):
+    writes = any(name.startswith("overwrite") and flag is True for name, flag in kwargs.items())
+    if not is_numerical(function) or takes_code or writes or not is_known(values):
         return trace.python.call(function, args, kwargs)
     call = Call(function, args, kwargs)
     if not name.startswith(("numpy", "ndarray")) and all(map(trace.is_constant, call.operands)):

@@ -25,8 +25,9 @@ from qiln.trace.context import Stream, current
 from qiln.trace.numbers import compare_sizes, require
 from qiln.trace.places import Variable, born
 from qiln.trace.python import sync
+from qiln.trace.python.escape import Handover
 from qiln.trace.python.values import BoundMethod, Shareable
-from qiln.trace.recipes import Call
+from qiln.trace.recipes import Apply, Call
 from qiln.trace.steps import Source
 from qiln.trace.tracers import (
     FUNCTIONS,
@@ -42,8 +43,8 @@ from qiln.trace.tracers import (
 class Generator(Shareable):
     python_type = np.random.Generator
 
-    def __init__(self, words: tuple[Any, ...]) -> None:
-        self.words = Variable("the random generator", words)
+    def __init__(self, words: tuple[Any, ...], seed: Any = None) -> None:
+        self.words, self.seed = Variable("the random generator", words), seed
         born(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -54,8 +55,9 @@ class Generator(Shareable):
         return current().python.operate(f"the attribute {name}", getattr, [self, name])
 
     def share(self) -> None:
-        python = current().python
-        self.home = python.access("making a generator", _from_words, [self.words.value]).operand
+        python, handover = current().python, Handover(copies=True)
+        made = Apply(_from_words, *map(handover.recipe, (self.words.value, self.seed)))
+        self.home = python.make("making a generator", handover, made).operand
         python.sync.generators.append(sync.Generator(self.home, self.words))
 
     def _draw(self, method: str, size: Any, *parameters: Any, bounds: tuple[Any, ...] = ()) -> Any:
@@ -154,8 +156,8 @@ def _default_rng(seed: Any = None) -> Generator:
     if seed is not None and not holds_tracer(seed):
         if not all(isinstance(part, int | np.integer) for part in np.ravel(seed).tolist()):
             current().refuse("default_rng is native with no seed, or with integers for one")
-        return Generator(_seeded(seed))
-    return _seeded_by(_drawing(None) if seed is None else Call(_seeded, [seed], {}))
+        return Generator(_seeded(seed), seed)
+    return _seeded_by(_drawing(None) if seed is None else Call(_seeded, [seed], {}), seed)
 
 
 def _drawing(seeds: np.random.Generator | None) -> Call:
@@ -166,9 +168,9 @@ def _drawing(seeds: np.random.Generator | None) -> Call:
     return Call(partial(_drawn, own if isinstance(own, Stream) else wanted), [], {})
 
 
-def _seeded_by(call: Call) -> Generator:
+def _seeded_by(call: Call, seed: Any = None) -> Generator:
     words = call.emit("seed", tuple, [(UINT64, 0)] * ops.GENERATOR_WORDS)
-    return Generator(tuple(map(wrap, words)))
+    return Generator(tuple(map(wrap, words)), seed)
 
 
 @named("fresh_generator")
@@ -190,8 +192,9 @@ def program_generator(seeds: np.random.Generator | Generator | None = None) -> G
     return generator
 
 
-def _from_words(words: tuple[Any, ...]) -> np.random.Generator:
-    generator = np.random.default_rng(0)
+def _from_words(words: tuple[Any, ...], seed: Any) -> np.random.Generator:
+    """The generators that it spawns depend on its seed, and not on its state."""
+    generator = np.random.default_rng(list(map(int, words)) if seed is None else seed)
     ops.set_generator_words(generator, words)
     return generator
 

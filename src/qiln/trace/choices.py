@@ -7,6 +7,7 @@ kind: their methods are traced once, and their attributes become tables.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -111,7 +112,7 @@ def _kind(item: Any) -> Any:
     if (
         is_user_class(type(item))
         and not isinstance(item, FunctionType | tuple)
-        and not hasattr(item, "_value_")
+        and not isinstance(item, Enum)
     ):
         return type(item)
     return None, identity(item)

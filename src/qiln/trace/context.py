@@ -73,6 +73,7 @@ class Plan:
 
     static: set[str] = field(default_factory=set)
     """The inputs and sizes whose values Python needs."""
+    static_floats: int = 0
     unrolled: dict[Hashable, CompileError] = field(default_factory=dict)
     """Loops that cannot stay loops, each with the error to raise if it cannot unroll either."""
     unbounded: set[Hashable] = field(default_factory=set)
@@ -218,6 +219,8 @@ class Trace(Builder):
         """What the program leaves to NumPy or to Python, by name."""
         self.origins: dict[int, Hashable] = {}
         """The key in `Plan.in_python` that would have Python make each object, by its `id`."""
+        self.may_be_outside: dict[int, Hashable] = {}
+        """That key for each joined container that is an outside one on some path."""
         self.pending: dict[Hashable, str] = {}
         """What this attempt has found must be left to Python. With any, it is not the last."""
         self.remedies: list[Hashable | None] = []
@@ -364,6 +367,12 @@ class Trace(Builder):
         with self.boundary():
             self.refuse(message)
 
+    def give_up(self, message: str) -> NoReturn:
+        """No part of the function can be native, as when an array's shape is changed in place."""
+        error = CompileError(message, self.location)
+        error.remedies = () if None in self.remedies else self.remedies[:1]  # type: ignore[attr-defined]
+        raise error
+
     def unroll(self, key: Hashable, error: CompileError) -> NoReturn:
         self.offer_remedies(error)
         self.plan.unrolled[key] = error
@@ -422,9 +431,10 @@ class Trace(Builder):
         for scope in reversed(list(self.scope.chain())):
             if scope in loops:
                 self.unroll(scope.loop, error)
-        has_float = any(name in keys and is_inexact(var) for var, name in self.inputs.items())
-        most = _MOST_FOR_FLOATS if has_float else _MOST_SPECIALISATIONS
+        floats = {name for var, name in self.inputs.items() if keys and is_inexact(var)}
+        most = _MOST_FOR_FLOATS if keys & floats else _MOST_SPECIALISATIONS
         is_endless = self.outside.history.specialisations >= most
+        is_endless |= bool(keys & floats) and self.plan.static_floats >= _SHORT
         if (
             loops
             or not keys.isdisjoint(self.plan.static)
@@ -433,6 +443,7 @@ class Trace(Builder):
             raise error
         if keys:
             self.plan.static |= keys
+            self.plan.static_floats += len(keys & floats)
             raise Retrace
         region = Region((), sorted(nodes, key=self._turns.__getitem__), [operand])
         if carried := region.uses & self.loop_params.keys():

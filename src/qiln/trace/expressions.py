@@ -234,6 +234,7 @@ class Expressions(Names):
             is_new &= storage.origin != INPUTS
             if is_new and not (isinstance(storage.origin, tuple) and storage.origin[0] == "shared"):
                 is_shareable = not storage.sealed and not storage.relatives(trace.scope)
+                is_shareable &= storage.ordered and value.is_whole  # It must have NumPy's layout.
                 storage.origin = shared if is_shareable else storage.origin or key
         elif id(value) not in trace.origins and id(value) in trace.born_since(births):
             is_shareable = type(value) in (list, dict) or isinstance(value, RunTimeList)

@@ -26,7 +26,7 @@ from qiln.trace.passive import is_passive, is_passive_call
 from qiln.trace.places import born
 from qiln.trace.purity import CONTAINERS, VIEWS, Purity, is_freezable, purity_of
 from qiln.trace.python.reach import MUTATORS
-from qiln.trace.python.values import has_own_operators, is_known, is_opaque, parts_of
+from qiln.trace.python.values import has_own_operators, holds_opaque, is_known, is_opaque, parts_of
 from qiln.trace.recipes import Deferred
 from qiln.trace.sequences import Range
 from qiln.trace.tracers import Array, RunTime, Tracer, constant_array, holds_tracer
@@ -108,7 +108,7 @@ def watching(values: Sequence[Any]) -> Iterator[None]:
     def happens_once(value: Any, birth: Scope) -> None:
         if not are_short(trace.since(birth)):
             make_run_time(value)
-            if not isinstance(value, list | deque):
+            if not isinstance(value, list | deque) or holds_opaque(values):
                 move_to_python(value)
         message = (
             f"this changes a {type(value).__name__} in a run-time loop or branch. Use a list or "
@@ -273,7 +273,8 @@ def _run(
             # An operator takes a traced number or array as it would the real one.
             is_operator = getattr(function, "__module__", None) == "_operator"
             is_faithful = is_operator and not any(isinstance(v, _UNFAITHFUL) for v in values)
-            if is_traced and not is_faithful and isinstance(error, TypeError | AttributeError):
+            is_doubtful = isinstance(error, TypeError | AttributeError) or not trace.needs_native
+            if is_traced and not is_faithful and is_doubtful:
                 trace.refuse("it cannot take a value that is known only at run time")
             trace.suspects.append((error, None))
             raise

@@ -55,7 +55,7 @@ from qiln.trace.tracers import (
 )
 
 Axes = Mapping[int, str]
-_LONG = 200
+_LONG: dict[type, int] = {list: 200, dict: 1000, set: 1000}
 _BY_VALUE = (str, bytes, range, slice)
 
 
@@ -153,16 +153,14 @@ class Inputs(Steps):
         return "outside", source.name
 
     def read_key(self, source: Source) -> Hashable:
-        """In the plan if a long list is read. One that is only appended to needs no stand-in."""
+        """In the plan if a long list is read, or if a derivative or a circuit reads a long dict."""
         return "read", source.name
 
     def note_read(self, source: Source) -> None:
         is_on_trial = self.key_of(source) not in self.trace.plan.in_python
-        if (
-            type(source.value) is list
-            and is_on_trial
-            and self.trace.leave_to_python(self.read_key(source))
-        ):
+        kind = type(source.value)
+        is_needed = kind is list or (kind in _LONG and self.trace.needs_native)
+        if is_needed and is_on_trial and self.trace.leave_to_python(self.read_key(source)):
             raise Retrace
 
     def stand_ins(self) -> Iterator[Source]:
@@ -222,8 +220,10 @@ class Inputs(Steps):
         value, plan = source.value, self.trace.plan
         if plan.in_python and self.key_of(source) in plan.in_python:
             return True
-        if type(value) is list and len(value) > _LONG and not self.trace.options.standalone:
-            return self.read_key(source) not in plan.in_python
+        is_long = type(value) in _LONG and len(value) > _LONG[type(value)]
+        is_long &= not self.trace.options.standalone
+        if is_long and self.read_key(source) not in plan.in_python:
+            return True
         if type(value) is np.ndarray:
             is_copied = INPUTS in plan.in_python and _needs_copy(value)
             return not self._has_dtype(source, "an array") or is_copied

@@ -30,7 +30,12 @@ from qiln.trace.context import Memo, Scope, current
 from qiln.trace.guests import plugin_of
 from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.places import DEAD, UNBOUND, Algebraic, Choice, Conflict, Maybe, Place
-from qiln.trace.python.joins import join_in_python, no_common_form, was_carried_in_python
+from qiln.trace.python.joins import (
+    join_in_python,
+    no_common_form,
+    note_origin,
+    was_carried_in_python,
+)
 from qiln.trace.recipes import Deferred
 from qiln.trace.tracers import (
     Array,
@@ -255,15 +260,16 @@ class Merge(Columns):
             if conflicts := [part for part in parts if isinstance(part, Conflict)]:
                 return conflicts[0]
             merged = tree.assemble(kind, keys, parts)
-            return merged if issubclass(kind, tuple) else self.replacement(merged, values)
+            return merged if issubclass(kind, tuple) else self.replacement(name, merged, values)
 
         self.claims.update({id(value) for value in values})
         return build
 
-    def replacement(self, merged: Any, values: Sequence[Any]) -> Any:
+    def replacement(self, name: str, merged: Any, values: Sequence[Any]) -> Any:
         """A new mutable object, which a write to one of the originals would not reach."""
         trace, originals = self.trace, [value for value in values if value is not DEAD]
         trace.births[id(merged)] = merged, trace.scope
+        note_origin(self, name, merged, originals)
         if type(merged) is list:
             trace.sites[id(merged)] = trace.sites.get(id(originals[0]))
         if any(
@@ -286,7 +292,7 @@ class Merge(Columns):
         def build() -> Any:
             merged = RunTimeList(first.site, first.python_type).restore(state())
             merged.first_state = merged.state
-            return self.replacement(merged, values)
+            return self.replacement(name, merged, values)
 
         return build
 

@@ -240,7 +240,11 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not is_numerical(function.__self__):
             return trace.python.call(function, args, kwargs)
         function, args = getattr(np.ufunc, function.__name__), (function.__self__, *args)
-    if getattr(function, "__objclass__", None) is np.ndarray and args:
+    if (
+        inspect.ismethoddescriptor(function)
+        and getattr(function, "__objclass__", None) is np.ndarray
+        and args
+    ):
         return call(get_attribute(args[0], function.__name__), args[1:], kwargs)
     if is_user_function(function):
         if function.__code__.co_flags & _SUSPENDS:
@@ -570,8 +574,10 @@ def get_attribute(value: Any, name: str) -> Any:
         return _attribute_of_library(value, name)
     if is_passive(value):
         return part_of(value, adopt(getattr(value, name)))
-    if isinstance(value, enum.Enum) and name in ("name", "value"):
-        return outside.attribute(value, f"_{name}_").get()
+    if isinstance(value, enum.Enum):
+        outside.source_of(value, f"{kind.__name__}.{value._name_}")  # However it was looked up.
+        if name in ("name", "value"):
+            return outside.attribute(value, f"_{name}_").get()
     if not is_user_class(kind):
         if is_outside(value) and not callable(getattr(kind, name, None)):
             found = outside.attribute(value, name).get()
@@ -609,6 +615,8 @@ def _is_foreign_descriptor(member: Any, instance: Any) -> bool:
 def _attribute_in_python(value: Any, name: str) -> Any:
     python = current().python
     python.reach.name(name)
+    if name == "__dict__" and not isinstance(value, Object):
+        python.reach.give(value)
     return python.operate(f"the attribute {name}", getattr, [value, name])
 
 
@@ -682,6 +690,8 @@ def _instance_attribute(value: Any, name: str, member: Any) -> Any:
 
 def set_attribute(value: Any, name: str, new: Any) -> None:
     trace, kind = current(), type(value)
+    if isinstance(value, enum.Enum):
+        trace.outside.source_of(value, f"{kind.__name__}.{value._name_}")
     if isinstance(value, ModuleType):
         trace.outside.global_name(vars(value), name, {}).assign(new)
     elif isinstance(value, Choice):
@@ -691,7 +701,7 @@ def set_attribute(value: Any, name: str, new: Any) -> None:
         python.reach.variables.add((id(value), name))
         python.operate(f"setting .{name}", setattr, [value, name, new], result=None)
     elif isinstance(value, RunTime):
-        trace.refuse(f"setting .{name} on an array or a number has no native form")
+        trace.give_up(f"setting .{name} on an array or a number has no native form")
     elif guest := guest_of(value):
         guest.set_attribute(value, name, new)
     elif method := special_method(value, "__setattr__"):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import INT64, Failure
+from qiln.ir import INT64, INT64_MAX, UINT64, Failure
 from qiln.trace.array_likes import is_converted_by, offers_array
 from qiln.trace.choices import each_object, resolved, select, subscript
 from qiln.trace.context import are_short, current
@@ -35,6 +35,8 @@ from qiln.trace.tracers import (
 )
 from qiln.trace.values.splitting import promoted
 
+_FEW_KEYS = 16
+
 
 def _stays_unknown(key: Any) -> bool:
     """Whether an index is a run-time value that a little unrolling would not settle."""
@@ -44,9 +46,14 @@ def _stays_unknown(key: Any) -> bool:
 
 def _look_up(table: dict[Any, Any], key: Tracer) -> Any:
     """A dict of ints at a run-time key."""
-    position = -1
-    for k, known in enumerate(table):
-        position = np.where(key == known, k, position)[()]  # type: ignore[assignment]
+    position: Any = -1
+    if len(table) > _FEW_KEYS and key.dtype != UINT64 and max(map(abs, table)) <= INT64_MAX:
+        known, order = adopt(np.sort(list(table))), adopt(np.argsort(list(table)))
+        place = np.minimum(np.searchsorted(known, key), len(table) - 1)
+        position = np.where(known[place] == key, order[place], position)[()]
+    else:
+        for k, each in enumerate(table):
+            position = np.where(key == each, k, position)[()]
     require(
         as_operand(position >= 0, np.dtype(bool)),
         Failure(KeyError, "{0}"),
@@ -198,13 +205,17 @@ def _made_real(operands: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _in_python(function: Callable[..., Any], operands: tuple[Any, ...], in_place: bool) -> Any:
+    trace = current()
     if in_place and isinstance(operands[0], Array):
-        return conversions.update(function, *operands)
+        for operand in operands[1:] if not isinstance(operands[-1], RunTime) else ():
+            trace.python.reach.add(operand)
+        if trace.needs_native or not trace.python.reach.sees_array_likes:
+            return conversions.update(function, *operands)
     if in_place and type(operands[0]) in (list, dict, set):
         move_to_python(operands[0])
     copies = not in_place and not any(type(each) in (list, dict) for each in operands)
     label = f"{function.__name__.strip('_')}() of an object"
-    return current().python.operate(label, function, operands, copies=copies)
+    return trace.python.operate(label, function, operands, copies=copies)
 
 
 def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:

@@ -52,6 +52,7 @@ class Slot:
         self.identity = id(owner), key
         self.volatile_key, self.written_key = ("volatile", name), ("written", name)
         self.as_read: Variable | None = None
+        self.first: Any = UNBOUND
         self.used_at = -1
         self.is_written = self.written_key in outside.trace.plan.in_python
         self.is_polled = False
@@ -65,9 +66,22 @@ class Slot:
             return self.outside.written[self.identity].value
         return UNBOUND if self.as_read is None else self.as_read.value
 
+    @property
+    def may_be_shared(self) -> bool:
+        """Whether it is the kind of member through which threads talk."""
+        return self.is_written or _is_flag(self.peek())
+
     def replace(self, value: Any) -> None:
         """Python's code may have changed it."""
         (self.member if self.is_written or self.as_read is None else self.as_read).assign(value)
+
+
+def stored_attribute(owner: Any, name: str, default: Any = MISSING) -> Any:
+    """It never calls `__getattr__`, which may have effects."""
+    try:
+        return type(owner).__getattribute__(owner, name)  # type: ignore[call-arg]
+    except AttributeError:
+        return default
 
 
 def _holds(name: str, instance: Any) -> bool:
@@ -117,7 +131,7 @@ class Outside(Inputs):
                 source = fetch()
                 slot.is_data = _may_be_rebound(owner, key, source.value)
                 slot.as_read = Variable(name, self.admit(source))
-                slot.as_read.birth = trace.root
+                slot.as_read.birth, slot.first = trace.root, slot.as_read.value
             return slot.peek()
 
         def put(value: Any) -> None:
@@ -141,11 +155,13 @@ class Outside(Inputs):
     def attribute(self, owner: Any, name: str, label: str = "") -> Place:
         if (slot := self.slots.get((id(owner), name))) is None:
             is_constant = id(owner) not in self.sources
-            source = self.source_of(
-                owner, label or getattr(owner, "__name__", type(owner).__name__)
-            )
+            spelling = label or stored_attribute(owner, "__name__", type(owner).__name__)
+            source = self.source_of(owner, spelling)
             full = label or f"{source.name}.{name}"
             fetch = partial(self.fetch, Action.ATTRIBUTE, source, name, full)
+            if hasattr(type(owner), "__getattr__") and is_user_class(type(owner)):
+                read = partial(stored_attribute, name=name)
+                fetch = partial(self.fetch, Action.CALL, source, read, full)
             slot = self._slot(owner, Action.ATTRIBUTE, name, full, fetch)
 
             def load(outside: Outside) -> None:
@@ -277,4 +293,6 @@ def _may_be_rebound(owner: Any, key: str, value: Any) -> bool:
         return not is_own(owner)
     is_slot = isinstance(getattr(type(owner), key, None), MemberDescriptorType)
     is_stored = is_slot or key in getattr(owner, "__dict__", ())
+    if is_user_function(owner):
+        return is_stored
     return is_stored and not is_code(owner) and not (is_own(owner) and callable(owner))

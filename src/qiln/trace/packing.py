@@ -66,8 +66,11 @@ def packed_attribute(index: Size, items: Sequence[Any], name: str) -> Array | No
     trace, outside = current(), current().outside
     real = [item for item in items if item is not DEAD]
     pack = Pack([real[0] if item is DEAD else item for item in items], name)
-    form = pack.form() if all(map(outside.holds, real)) else None
-    if len(real) < _WORTH_PACKING or form is None or not form[1:] or pack.key in trace.plan.rigid:
+    is_stored = len(real) >= _WORTH_PACKING and not any(
+        hasattr(type(i), "__getattr__") for i in real
+    )
+    form = pack.form() if is_stored and all(map(outside.holds, real)) else None
+    if form is None or not form[1:] or pack.key in trace.plan.rigid:
         return None
     if pack.key not in outside.packs:
         for owner in real:

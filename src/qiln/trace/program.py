@@ -186,10 +186,7 @@ def _attempt(
         return None
     results.survey([result, *(change.value for change in changes)])
     returns = results.recipe(result)
-    writes = [
-        Apply(write, results.pass_in(source), action, key, results.change(action, value))
-        for source, action, key, value in changes
-    ]
+    writes = [python.sync.write(results, results.pass_in(each.source), each) for each in changes]
     returns = results.complete(returns)
     python.sync.finish()
     touched = [*(change.source for change in changes), *outside.in_python]

@@ -235,6 +235,8 @@ def is_reporter(kind: type) -> bool:
 
 def only_reads(function: Any) -> bool:
     """Whether it neither keeps nor changes its arguments, so that copies of them will do."""
+    if function is id or function is operator.is_:
+        return False
     if result_type(function) or any(function is f for f in (print, str, repr, format, ascii)):
         return True
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None)

@@ -6,7 +6,7 @@ have stopped widening. What it writes outside itself goes in and comes out with 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NoReturn
 
 from qiln import ops
@@ -19,14 +19,15 @@ from qiln.trace.storage import State, Storage
 from qiln.trace.tracers import Array
 
 _MAX_INLINED_DEPTH = 24
+_MAX_LEAPS = 4
 _MAX_INLINED = 100
 """How often a function may call itself on compile-time values before it becomes a run-time one."""
 Body = Callable[[tuple[Any, ...]], Any]
 
 
 class _Widen(Signal):
-    def __init__(self, recursion: Recursion) -> None:
-        self.recursion = recursion
+    def __init__(self, recursion: Recursion, places: Sequence[Place] = ()) -> None:
+        self.recursion, self.places = recursion, places
 
 
 def enter(key: Hashable, parent: object, arguments: tuple[Any, ...], body: Body) -> Any:
@@ -45,6 +46,9 @@ def enter(key: Hashable, parent: object, arguments: tuple[Any, ...], body: Body)
         ):
             plan.recursive.add(key)
             raise Retrace
+    is_deep = outer is not None and trace.scope.depth > _MAX_INLINED_DEPTH
+    if is_deep and key in plan.unrolled and not trace.needs_native:
+        raise RecursionError  # Only a run-time condition would end it.
     inlined = key in plan.unrolled or (outer is None and key in plan.peeled)
     recursion = Recursion(key, arguments, body) if key in plan.recursive and not inlined else None
     trace.running[key, id(parent)] = recursion or trace.scope
@@ -63,6 +67,7 @@ class _Side:
         self.memo, self.hint = Memo(), DEAD
         self.merge: Merge | None = None
         self.build: Build = tuple
+        self.leaps = 0
 
     def instantiate(self) -> tuple[list[Var], Any]:
         if self.merge is None:
@@ -101,6 +106,13 @@ class Recursion:
             "the arguments" if side is self.entry else "the result", values, side.hint
         )
 
+    def require_bounded(self, side: _Side, merge: Merge) -> None:
+        """A tree that holds the results of two calls would double with each trace."""
+        if side.merge is not None and len(merge.signature) > 1.5 * len(side.merge.signature):
+            side.leaps += 1
+        if side.leaps > _MAX_LEAPS:
+            self.give_up("its arguments or its result never settle on one type")
+
     def entering(self, arguments: tuple[Any, ...]) -> tuple[Merge, Build]:
         first = (self.arguments, *self.places.values())
         now = (arguments, *(place.get() for place in self.places))
@@ -118,6 +130,7 @@ class Recursion:
             except _Widen as signal:
                 if signal.recursion is not self:
                     raise
+                self.carry(signal.places)
                 continue
             if self.is_stable(finals, results):
                 return self.close(params)
@@ -141,6 +154,10 @@ class Recursion:
         return self.body(arguments)
 
     def recur(self, arguments: tuple[Any, ...]) -> Any:
+        scopes = (scope for scope in self.trace.scope.chain() if scope.within(self.scope))
+        written = [p for scope in scopes for p in scope.journal if self.outer.within(p.birth)]
+        if not self.places.keys() >= set(written):  # No path may have ended yet to show them.
+            raise _Widen(self, written)
         merge, build = self.entering(arguments)
         sources = (holder.source(path) for holder in merge.holders.values() for path in (0, 1))
         shown = {s: None for s in sources if s is not None and self.outer.within(s.scope)}
@@ -150,6 +167,7 @@ class Recursion:
             if differs and self.key not in self.trace.plan.peeled:
                 self.trace.plan.peeled.add(self.key)
                 raise Retrace
+            self.require_bounded(self.entry, merge)
             self.entry.merge, self.entry.build = merge, build
             self.shown |= shown
             raise _Widen(self)
@@ -183,17 +201,24 @@ class Recursion:
         assert self.exit.merge is not None
         return any(holder.storage is storage for holder in self.exit.merge.holders.values())
 
+    def carry(self, places: Collection[Place]) -> bool:
+        """Have these go in and out with each call. Tells whether any is new."""
+        if self.places.keys() >= set(places):
+            return False
+        self.places |= {place: place.get() for place in places}
+        self.entry.merge = self.exit.merge = None
+        return True
+
     def is_stable(self, finals: dict[Place, Any] | None, results: list[Any]) -> bool:
         scope, stable = self.scope, True
-        if finals is not None and not finals.keys() <= self.places.keys():
-            self.places |= {place: place.get() for place in finals}
-            self.entry.merge = self.exit.merge = None
+        if self.carry(finals or ()):
             return False
         self.yields: list[Operand] = []
         if finals is not None:
             merge, build = self.merged(
                 self.exit, [scope], [(*results, *map(finals.get, self.places))]
             )
+            self.require_bounded(self.exit, merge)
             merge.relate()
             self.yields = merge.operands(0)
             assert self.entry.merge is not None

@@ -13,15 +13,13 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import INT64_MAX, INT64_MIN, Operand, tree
-from qiln.ir.guards import MISSING, Action
 from qiln.trace.guests import plugin_of
 from qiln.trace.libraries import is_user_class
 from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import all_of
 from qiln.trace.packing import Pack
-from qiln.trace.places import UNBOUND, Choice
+from qiln.trace.places import Choice
 from qiln.trace.python.escape import Handover
-from qiln.trace.python.thunks import Literal
 from qiln.trace.recipes import Apply, Pick, Recipe, make
 from qiln.trace.steps import Source
 from qiln.trace.storage import Storage, any_of
@@ -52,12 +50,6 @@ class Results(Handover):
         self._bases: dict[Storage, Any] = {}
         self._sharing: dict[Storage, int] = {}
 
-    def change(self, action: Action | None, value: Any) -> Any:
-        """What a `Change` writes."""
-        if value is UNBOUND:
-            return Literal(MISSING)
-        return self.fresh(value) if action is None else self.recipe(value)
-
     def pass_in(self, source: Source) -> tree.Leaf:
         if source.step not in self.passed:
             self.passed.append(source.step)
@@ -81,6 +73,8 @@ class Results(Handover):
             return self.leaf(value.read(), "array")
         if is_number(value) and (type(value) is not int or INT64_MIN <= value <= INT64_MAX):
             value = Scalar(as_operand(value, dtype_of(value)), is_weak(value))
+        if (join := self.trace.may_be_outside.get(id(value))) and not self.trace.options.standalone:
+            self.trace.leave_to_python(join)  # The caller must get the very object.
         if isinstance(value, RunTimeList) or tree.children(value) is not None:
             return self.fresh(value)
         return super()._recipe(value)

@@ -1,5 +1,6 @@
 """A call that is not known to be pure runs on each call and iteration, on the path taken."""
 
+import bisect
 import collections
 import functools
 import io
@@ -16,6 +17,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.integrate
+import scipy.linalg
 import scipy.ndimage
 import scipy.optimize
 from oracle import rand
@@ -554,3 +556,122 @@ def test_an_unrolled_enumerate_beside_an_iterator(jit):
         return m, next(items)
 
     return f(2), f(3)
+
+
+@scenario(compiles=1)
+def test_a_warning_names_the_line_that_its_stacklevel_asks_for(jit):
+    def check(level):
+        warnings.warn("odd", stacklevel=level)
+
+    @jit
+    def f():
+        check(1)
+        check(2)
+        check(3)
+
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            f()
+    return [(each.filename, each.lineno) for each in seen]
+
+
+@scenario(compiles=1)
+def test_a_logger_in_a_loop_sees_each_state(jit):
+    log, stream = logging.Logger("quiet"), io.StringIO()
+    log.addHandler(logging.StreamHandler(stream))
+
+    @jit
+    def f(n):
+        u, history = np.zeros(n), []
+        for i in range(n):
+            u[i] += i
+            history.append(i / 2)
+            log.info("%s %s", u, history)
+        return u, history
+
+    return f(2), f(3), stream.getvalue()
+
+
+@scenario(compiles=1)
+def test_results_of_python_collected_in_a_list(jit):
+    @jit
+    def f(x):
+        k, out = 1.0, []
+        g = lambda t: t * k  # noqa: E731
+        for k in x:
+            out.append(scipy.integrate.quad(g, 0, 1)[0])
+        return out
+
+    return f(X[:2]), f(X[:3]), f(X)
+
+
+@scenario
+def test_the_seed_of_a_generator_reaches_those_that_it_spawns(jit):
+    f = jit(lambda seed: [each.random() for each in np.random.default_rng(seed).spawn(2)])
+    return f(1), f(2), jit(lambda: np.random.default_rng([3, 4]).spawn(1)[0].random())()
+
+
+@scenario
+def test_a_library_overwrites_an_array_in_fortran_order(jit):
+    @jit
+    def f(x):
+        a, b = np.zeros((4, 4), order="F"), np.asfortranarray(np.outer(x, x) + np.eye(4))
+        scipy.linalg.blas.dger(1.0, x, x[::-1], a=a, overwrite_a=1)
+        scipy.linalg.lu_factor(b, overwrite_a=True)
+        return a, b
+
+    return f(X)
+
+
+@scenario
+def test_an_array_whose_shape_is_changed_in_place(jit):
+    def folded(x):
+        y = x * 2
+        y.shape = 2, -1
+        return y.sum(1)
+
+    def grown(x):
+        y = x * 2
+        y.resize(8, refcheck=False)
+        return y + 1
+
+    return jit(folded)(X), jit(grown)(X)
+
+
+@scenario
+def test_a_series_takes_over_an_update(jit):
+    table = pd.DataFrame({"a": X})
+
+    @jit
+    def f(k):
+        x = np.arange(4.0) * k
+        x += table["a"]
+        return type(x), list(x)
+
+    return f(1), f(2)
+
+
+@scenario
+def test_calls_that_cannot_take_a_stand_in(jit):
+    @jit
+    def f(days):
+        a = np.zeros(days)
+        return np.timedelta64(days, "D"), id([a][0]) == id(a)
+
+    return f(2), f(3)
+
+
+@scenario(compiles=1)
+def test_long_containers_compile_as_short_ones_do(jit):
+    table, few = {i: i / 2 for i in range(30_000)}, {3 * i - 9: i / 2 for i in range(40)[::-1]}
+
+    @jit
+    def f(items, n):
+        for i in range(n):
+            items[i] += bisect.bisect(items, i + 0.5) + table[i] + few[3 * i - 9]
+        return items[:n]
+
+    with pytest.raises(KeyError):
+        jit(lambda k: few[k])(-8)
+    return f([float(i) for i in range(1000)], 30)

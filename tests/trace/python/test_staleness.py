@@ -335,3 +335,49 @@ def test_objects_sorted_by_a_float_that_changes(jit):
         return least.k
 
     return [f(0.7) for _ in range(8)]
+
+
+@scenario
+def test_the_attributes_of_an_enums_members(jit):
+    class Element(enum.Enum):
+        H, C = 1, 12
+
+        def __init__(self, mass):
+            self.mass = mass
+
+    f = jit(lambda names: sum(Element[name].mass for name in names))
+    return around(functools.partial(f, "HC"), lambda: setattr(Element.H, "mass", 2))
+
+
+@scenario
+def test_a_default_for_absent_attributes_runs_only_when_asked(jit):
+    asked = []
+
+    class Defaults:
+        def __getattr__(self, name):
+            asked.append(name)
+            return 1.0
+
+    given = Defaults()
+
+    @jit
+    def f(n):
+        for i in range(n):
+            given.a = given.missing + i
+        return given.a
+
+    return f(1), f(3), asked
+
+
+@scenario
+def test_an_outside_list_that_a_branch_has_chosen(jit):
+    numbers = [1, 2.5]
+
+    @jit
+    def f(n):
+        chosen = [0, 0.5]
+        if n > 0:
+            chosen = numbers
+        return chosen
+
+    return f(1) is numbers, f(0)

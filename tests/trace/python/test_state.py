@@ -1,16 +1,20 @@
 """Outside state is changed in place and in order, whatever else sees it."""
 
 import contextlib
+import functools
 import io
 import itertools
 import logging
+import pickle
 import queue
 import threading
+import time
 import types
 import warnings
 
 import numpy as np
 import pytest
+import scipy.integrate
 from scenarios import Thing, X, in_threads, scenario
 
 import qiln
@@ -265,3 +269,62 @@ def test_a_change_by_code_that_cannot_be_foreseen_is_never_missed(monkeypatch):
     with pytest.raises(qiln.CompileError, match=r"state\.size was changed during this call"):
         f("size")
     assert f("size") == state.scale * state.size == 15
+
+
+@scenario
+def test_threads_that_count_under_a_lock_lose_nothing(jit):
+    state, lock = types.SimpleNamespace(n=0), threading.Lock()
+
+    @jit
+    def count(times):
+        for _ in range(times):
+            lock.acquire()
+            state.n += 1
+            lock.release()
+            time.sleep(0)
+
+    in_threads(functools.partial(count, 300))
+    return state.n
+
+
+@scenario
+def test_a_value_that_another_thread_hands_over(jit):
+    state, asked, ready = types.SimpleNamespace(v=None), threading.Event(), threading.Event()
+
+    @jit
+    def f(x):
+        asked.set()
+        ready.wait()
+        return x * state.v
+
+    def answer():
+        asked.wait()
+        state.v = 3
+        ready.set()
+
+    threading.Thread(target=answer).start()
+    return f(2.0)
+
+
+@scenario
+def test_a_function_that_counts_its_calls_by_both_sides(jit):
+    def g(x):
+        g.calls += 1
+        return x
+
+    g.calls = 0
+    f = jit(lambda x: (g(x), scipy.integrate.quad(g, 0, 1)[0], g.calls))
+    return f(1.0), f(2.0)
+
+
+@scenario
+def test_an_object_restored_through_its_dict(jit):
+    @jit
+    def f(thing):
+        saved = pickle.dumps(vars(thing))
+        thing.k += 1
+        with io.BytesIO(saved) as file:
+            thing.__dict__.update(pickle.load(file))
+        return thing.k
+
+    return f(Thing(1)), f(Thing(2))

@@ -443,3 +443,60 @@ def test_a_statement_in_a_circuit_is_refused():
 
     with pytest.raises(qiln.CompileError, match="cannot be compiled in a circuit"):
         circuit(1.0)
+
+
+@scenario(compiles=1)
+def test_an_unbound_variable_in_a_statement_of_pythons(jit):
+    @jit
+    def f(n):
+        with contextlib.nullcontext():
+            if n > 5:
+                late = 1
+            return late
+
+    with pytest.raises(UnboundLocalError, match="'late'"):
+        f(1)
+    return f(6)
+
+
+@scenario
+def test_a_recursion_that_builds_a_tree(jit):
+    def tree(x):
+        return x.sum() if len(x) < 2 else {"l": tree(x[: len(x) // 2]), "r": tree(x[len(x) // 2 :])}
+
+    return jit(tree)(X)
+
+
+@scenario
+def test_a_recursion_whose_end_depends_on_what_it_has_written(jit):
+    @jit
+    def orders(k):
+        found = []
+
+        def extend(path):
+            if len(path) == k:
+                found.append(tuple(path))
+                return
+            for i in range(k):
+                if i not in path:
+                    path.append(i)
+                    extend(path)
+                    path.pop()
+
+        extend([])
+        return found
+
+    @jit
+    def descend(x):
+        depth = 0
+
+        def down():
+            nonlocal depth
+            depth += 1
+            if depth < 40:
+                down()
+
+        down()
+        return x * depth
+
+    return orders(2), orders(3), descend(2.0)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import enum
+import inspect
 import logging
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
@@ -15,7 +17,7 @@ import numpy as np
 from qiln import ops
 from qiln.ir import FLOAT64, OBJECT, Location, Operand, Var, is_inexact
 from qiln.trace.context import Fallback, Scope, current
-from qiln.trace.libraries import is_own, is_user_function
+from qiln.trace.libraries import is_own, is_own_file, is_user_function
 from qiln.trace.objects import Interpreted
 from qiln.trace.places import Variable
 from qiln.trace.purity import (
@@ -79,6 +81,14 @@ def _is_native_method(method: MethodType) -> bool:
 def _makes_instances(kind: Any) -> bool:
     is_plain = isinstance(kind, type) and type(kind).__call__ is type.__call__
     return is_plain and kind not in (type, reversed) and not isinstance(kind.__new__, FunctionType)
+
+
+def _warn(*args: Any, stacklevel: int, **kwargs: Any) -> None:
+    """`stacklevel` counts the frames beyond the compiled function, other than qiln's own."""
+    frames = enumerate(traceback.walk_stack(inspect.currentframe()), 1)
+    levels = [k for k, (frame, _) in frames if not is_own_file(frame.f_code.co_filename)]
+    kwargs["stacklevel"] = levels[: stacklevel + 1][-1]
+    warnings.warn(*args, **kwargs)
 
 
 def _are_clean(values: Sequence[Any]) -> bool:
@@ -233,6 +243,8 @@ class Python:
             return self.call(bar, [make_range(*args)], kwargs, reason)
         if getattr(function, "__module__", None) == "logging":
             self.reach.add(logging.root)
+        if function is warnings.warn and type(kwargs.get("stacklevel")) is int:
+            return self._warn(args, kwargs)
         reads = not isinstance(function, Object) and only_reads(function)
         is_ufunc = isinstance(function, np.ufunc) and is_numerical(function)
         handover = Handover(
@@ -246,6 +258,7 @@ class Python:
         else:
             callee = handover.shared(function)
         handover.gives = not is_users
+        handover.is_for_logger = getattr(function, "__module__", None) == "logging"
         label, kind = name_of(function), None if is_users else result_type(function)
         is_conversion = reads and (
             getattr(function, "__module__", None) == "builtins"
@@ -270,6 +283,18 @@ class Python:
             made.kind = function
         return made
 
+    def _warn(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Inlined calls have no frames, so the warning is given from the line to name."""
+        trace, handover = self.trace, Handover(copies=True)
+        here, level = trace.location, max(kwargs["stacklevel"], 1)
+        lines = [*trace.path[1:], here]
+        trace.location = lines[-min(level, len(lines))]
+        try:
+            named = kwargs | {"stacklevel": max(level - len(lines), 0)}
+            return self._invoke("warnings.warn", handover, _warn, args, named, None, True, True)
+        finally:
+            trace.location = here
+
     def call_method(
         self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
@@ -277,6 +302,8 @@ class Python:
             owner.kind if isinstance(owner, Object) else getattr(owner, "python_type", type(owner))
         )
         label = f"{kind.__name__}.{name}" if kind else self._spelling(name)
+        if isinstance(owner, Array) and name in ("resize", "setflags"):
+            self.trace.give_up(f"{label} changes an array in a way that has no native form")
         if kind is list and name == "append" and len(args) == 1 and not kwargs:
             if source := self.trace.outside.sources.get(id(owner)):
                 self.trace.outside.changed_in_python.append(source.name)
@@ -289,7 +316,10 @@ class Python:
             return drawn
         reads = kind is not None and is_reporter(kind)
         handover = Handover(copies=reads)
-        handover.gives = True
+        handover.gives, handover.is_for_logger = (
+            True,
+            kind is not None and kind.__module__ == "logging",
+        )
         callee = Apply(getattr, handover.recipe(owner), name)
         isolated = reads or kind in DRAWS
         self.reach.name(name)

@@ -90,5 +90,5 @@ class Volatile(Place):
         trace = current()
         owner = trace.python.literal(self.owner) if self.action == Action.ITEM else self.owner
         trace.outside.changed_in_python.append(self.name)
-        values = [owner, self.action, self.key, value]
+        values = [owner, trace.python.literal(self.action), self.key, value]
         trace.python.access(self.name, write, values, result=None)

@@ -7,7 +7,7 @@ the expression that made it, and the trace starts again. That expression then ma
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from types import BuiltinMethodType, MethodType, MethodWrapperType
 from typing import Any
@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from qiln.ir import INT64, Size, tree
 from qiln.ir.objects import named
+from qiln.trace.context import Scope
 from qiln.trace.guests import plugin_of
 from qiln.trace.libraries import is_own, is_user_class
 from qiln.trace.lists import RunTimeList
@@ -60,7 +61,7 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 def _inherited(method: Any) -> Any:
     """The member of a built-in base class that gave this bound method."""
     owner = method.__self__
-    members = (vars(base).get(method.__name__) for base in type(owner).__mro__)
+    members: Iterator[Any] = (vars(base).get(method.__name__) for base in type(owner).__mro__)
     return next(m for m in members if hasattr(m, "__objclass__") and m.__get__(owner) == method)
 
 
@@ -85,7 +86,7 @@ class Handover(Recipes):
         self.copies, self.kept = copies, kept
         self.gives = False
         """Whether a library gets the objects, and may change them at will."""
-        self.may_write = True
+        self.may_write, self.is_for_logger = True, False
         self.fetches = False
         """Whether it has an outside container, or something that came out of one."""
         self.steps: list[Any] = []
@@ -119,6 +120,10 @@ class Handover(Recipes):
             return self.array(value)
         if isinstance(value, Object) and id(value) in self.outside.sources:
             self.outside.note_read(self.outside.sources[id(value)])
+        if isinstance(value, RunTimeList) and self._copy_is_wasteful(
+            self.trace.births[id(value)][1]
+        ):
+            return self.shared(value)
         is_plain = type(value) in (list, dict) or isinstance(value, RunTimeList)
         if not (self.copies and is_plain) and (source := self.outside.sources.get(id(value))):
             return self.outside_object(source)
@@ -128,6 +133,12 @@ class Handover(Recipes):
         if isinstance(value, Tracer | Choice | Range | Deferred | Recipe | tuple | slice):
             return super().recipe(value)
         return super().recipe(value) if self.copies and is_plain else self.other(value)
+
+    def _copy_is_wasteful(self, birth: Scope) -> bool:
+        """Whether each iteration of a loop would copy it for a logger, which seldom looks."""
+        trace = self.trace
+        is_each_time = trace.scope.loop is not None and trace.scope in trace.since(birth)
+        return self.copies and self.is_for_logger and is_each_time and not trace.needs_native
 
     def outside_object(self, source: Source) -> Any:
         value = source.value
@@ -200,7 +211,7 @@ class Handover(Recipes):
 
     def array(self, array: Array) -> Any:
         trace, storage = self.trace, array.storage
-        if self.copies:
+        if self.copies and not (array.extents and self._copy_is_wasteful(storage.scope)):
             return self.leaf(array.read(), "array")
         if storage.home is not None:
             return self.view(array, self.leaf(storage.home.operand, "object"))

@@ -60,6 +60,17 @@ def join_in_python(merge: Columns, name: str, values: Sequence[Any], hint: Any) 
     return _homes(merge, name, values, hint if held else None)
 
 
+def note_origin(merge: Columns, name: str, merged: Any, originals: Sequence[Any]) -> None:
+    """A joined container is a new one. If Python is to have it, the join must be of objects."""
+    trace = merge.trace
+    trace.origins[id(merged)] = key = _key(merge, name)
+    is_outside = (
+        id(v) in trace.outside.sources or id(v) in trace.may_be_outside for v in originals
+    )
+    if any(is_outside) and not trace.needs_native:
+        trace.may_be_outside[id(merged)] = key
+
+
 def was_carried_in_python(merge: Columns, hint: Any) -> bool:
     if isinstance(hint, Array) and hint.storage.home is not None:
         return merge.was_carried(hint.storage.home.operand)

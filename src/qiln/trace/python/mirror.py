@@ -53,6 +53,25 @@ def write(owner: Any, action: Action | None, key: Any, value: Any) -> None:
         owner[key] = value
 
 
+def publish(
+    owner: Any, action: Action, key: Any, value: Any, expected: list[Any], place: int
+) -> None:
+    write(owner, action, key, value)
+    expected[place] = value
+
+
+def update(put: Any, owner: Any, key: Any, number: Any, expected: list[Any], place: int) -> None:
+    """Publish a number if it is new. To write it again would undo what another thread has done."""
+    last = expected[place]
+    if (
+        type(number) is not type(last)
+        or number != last
+        or (not number and str(number) != str(last))
+    ):
+        put(owner, key, number)
+        expected[place] = number
+
+
 @cache
 def _comparison(count: int) -> CodeType:
     """It runs after each call into Python, where a loop would take three times as long."""
@@ -122,10 +141,16 @@ class Mirror:
             self.expected[number] = now
 
 
-def begin(watches: Sequence[Watch], *objects: Any) -> tuple[Any, ...]:
-    """The objects are the owner of each watch, and then the generators. Also gives their words."""
+def begin(watches: Sequence[Watch], numbers: dict[int, Any], *objects: Any) -> tuple[Any, ...]:
+    """The objects are the owner of each watch, and then the generators. Also gives their words.
+
+    `numbers` are what the program starts with for some of the watches.
+    """
     generators = objects[len(watches) :]
     mirror = Mirror(watches, objects[: len(watches)], generators)
+    for place, number in numbers.items():
+        if number != mirror.expected[place]:
+            mirror.expected[place] = number
     words = (word for each in generators for word in ops.generator_words(each))
     return mirror, mirror.expected, mirror.has_changed, *words
 

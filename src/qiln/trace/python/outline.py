@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import copy
+from collections.abc import Callable
 from functools import lru_cache
 from types import CellType
 from typing import Any
@@ -23,6 +24,7 @@ from qiln.trace.python.thunks import Invoke
 from qiln.trace.recipes import Apply
 from qiln.trace.tracers import as_operand
 
+_RETURN, _EMPTY = Jump.RETURN.value, CellType()
 _WRAPPER = """
 def statement():
     for _qiln_once in (0,):
@@ -69,15 +71,32 @@ def _wrapped(node: ast.stmt | ast.expr, name: str, globals: frozenset[str]) -> a
 
 
 def _jump(result: Any) -> int:
-    return result.value if isinstance(result, Jump) else Jump.RETURN.value
+    return result._value_ if type(result) is Jump else _RETURN
 
 
 def _is_bound(cell: CellType) -> bool:
-    return cell != CellType()
+    return _contents(cell, _EMPTY) is not _EMPTY
 
 
-def _contents(cell: CellType) -> Any:
-    return cell.cell_contents if _is_bound(cell) else None
+def _contents(cell: CellType, default: Any = None) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return default
+
+
+def _with_own_variables(function: Callable[[], Any]) -> Any:
+    """The statement's variables are cells, for which Python has another error."""
+    try:
+        return function()
+    except NameError as error:
+        is_own = error.__traceback__ and not error.__traceback__.tb_next.tb_next  # type: ignore[union-attr]
+        if not is_own or error.name not in function.__code__.co_freevars:
+            raise
+        text = (
+            f"cannot access local variable '{error.name}' where it is not associated with a value"
+        )
+        raise UnboundLocalError(text).with_traceback(error.__traceback__) from None
 
 
 def _label(node: ast.stmt | ast.expr) -> str:
@@ -110,7 +129,10 @@ def outline(
     function, fresh = closures.closure(code, constants, scope.function, scope, kept, rebound)
     closures.fill([variable for variable in fresh if is_live(variable.name, before)])
 
-    call = Invoke(function, (), {})
+    unbinds = any(isinstance(n, ast.Delete | ast.ExceptHandler) for n in ast.walk(node))
+    own = (scope.variables[name].value for name in code.co_freevars if name in scope.variables)
+    may_fail = unbinds or any(value is UNBOUND or isinstance(value, Maybe) for value in own)
+    call = Invoke(_with_own_variables, [function], {}) if may_fail else Invoke(function, (), {})
     results: list[tuple[Any, Any]] = [(call, object), (Apply(_jump, call), int)]
     variables = [visible[name].variables[name] for name in assigned if is_live(name, after)]
     for variable in variables:
@@ -120,7 +142,6 @@ def outline(
     value, jump, *rest = trace.python.emit(_label(node), handover, call, results)
 
     sure = frozenset().union(*map(targets, node.targets if isinstance(node, ast.Assign) else ()))
-    unbinds = any(isinstance(n, ast.Delete | ast.ExceptHandler) for n in ast.walk(node))
     for variable, new, bound in zip(variables, rest[::2], rest[1::2], strict=True):
         old = new if isinstance(variable, Cell) and variable.is_volatile else variable.value
         was_bound = not (old is UNBOUND or old is DEAD or isinstance(old, Maybe) or unbinds)

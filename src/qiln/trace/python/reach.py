@@ -30,6 +30,9 @@ MUTATORS = frozenset(
     remove reverse setdefault setitem shuffle sort update __setitem__ __delitem__
     __iadd__""".split()  # noqa: SIM905
 )
+_ALL = frozenset("*")
+_WAITS = ("threading", "_thread", "queue", "_queue", "concurrent", "multiprocessing", "asyncio")
+_ARRAY_LIKES = ("pandas", "xarray", "pint", "astropy", "polars", "dask")
 _ARRAY_MUTATORS = frozenset(["at", "copyto", "fill", "fill_diagonal", "out", "place", "put"])
 
 
@@ -69,8 +72,8 @@ def uses_of(code: CodeType) -> Uses:
     in_place |= not _ARRAY_MUTATORS.isdisjoint(names | keywords)
     return Uses(
         names,
-        names if names & {"setattr", "__dict__", "vars"} else written("ATTR"),
-        names if "globals" in names else written("GLOBAL"),
+        _ALL if names & {"setattr", "__dict__", "vars"} else written("ATTR"),
+        _ALL if "globals" in names else written("GLOBAL"),
         written("DEREF").intersection(code.co_freevars),
         bool(written("SUBSCR") or written("SLICE") or names & MUTATORS or in_place),
     )
@@ -88,6 +91,10 @@ class Reach:
         self.sees_arrays = False
         """Whether it may get at an array from outside."""
         self.sees_plugin = False
+        self.sees_threads = False
+        """Whether it may wait for another thread, which may then have changed anything."""
+        self.sees_array_likes = False
+        """Whether it may give an object that takes over NumPy's operators."""
         self.is_unbounded = False
         """Whether it calls what it takes from an outside container, which may be any function."""
         self._names: set[str] = set()
@@ -96,13 +103,14 @@ class Reach:
         self._todo: list[Any] = []
 
     def may_assign(self, owner: Any, name: str) -> bool:
-        if (id(owner), name) in self.variables or id(owner) in self.given:
+        if {(id(owner), name), (id(owner), "*")} & self.variables or id(owner) in self.given:
             return True
         if isinstance(owner, dict | CellType) or id(owner) not in self.objects:
             return False
         is_librarys = not is_user_class(owner if isinstance(owner, type) else type(owner))
         is_plain = type(owner).__name__.endswith("Namespace") or isinstance(owner, ModuleType)
-        return name in self.attributes or (is_librarys and not is_plain and not callable(owner))
+        is_assigned = name in self.attributes or "*" in self.attributes
+        return is_assigned or (is_librarys and not is_plain and not callable(owner))
 
     def may_write_arrays(self) -> bool:
         return self.sees_arrays and (self.mutates or bool(self.given))
@@ -170,6 +178,8 @@ class Reach:
 
     def _visit(self, value: Any) -> None:
         self.sees_plugin |= plugin_of(value) is not None
+        self.sees_threads |= _package(value) in _WAITS
+        self.sees_array_likes |= _package(value) in _ARRAY_LIKES
         if isinstance(value, np.ndarray):
             self.sees_arrays = True
         elif is_user_function(value):
@@ -211,6 +221,13 @@ class Reach:
         # A library's object may come to hold an array by the next call.
         is_plain = kind in CONTAINERS or isinstance(value, tuple | property) or callable(value)
         self.sees_arrays |= not (is_plain or is_user_class(kind))
+
+
+def _package(value: Any) -> str:
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0]
+    is_named = isinstance(value, type | FunctionType)
+    return str((value if is_named else type(value)).__module__).partition(".")[0]
 
 
 def _is_users(value: Any) -> bool:

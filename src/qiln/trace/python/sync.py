@@ -19,7 +19,7 @@ from qiln import ops
 from qiln.ir import OBJECT, UINT64, Block, Const, Node, Op, Operand, Size, Type, Var, tree
 from qiln.ir.guards import MISSING, Action
 from qiln.trace.context import Retrace, Scope, current
-from qiln.trace.outside import Change, Slot
+from qiln.trace.outside import Change, Slot, stored_attribute
 from qiln.trace.places import UNBOUND, Variable
 from qiln.trace.python import mirror
 from qiln.trace.python.escape import Handover
@@ -87,7 +87,9 @@ def _class_member(kind: type, name: str, default: Any) -> Any:
 def _getter(owner: Any, action: Action) -> Any:
     if isinstance(owner, type | CellType):
         return _class_member if isinstance(owner, type) else _cell_contents
-    return getattr if action == Action.ATTRIBUTE else dict.get
+    if action == Action.ATTRIBUTE:
+        return stored_attribute if hasattr(type(owner), "__getattr__") else getattr
+    return dict.get
 
 
 class Sync:
@@ -103,7 +105,9 @@ class Sync:
         self.mark: int | None = None
         """The trace's clock at the earliest point that may follow a call into Python."""
         self.clobbers = False
-        self._reread: set[Slot] = set()
+        self._reread: dict[Slot, None] = {}
+        self._untracked: set[tuple[int, Any]] = set()
+        """The members that have been published behind the mirror's back."""
         self._is_busy = False
         self._covers: dict[Op, list[Hashable]] = {}
         """What each op that publishes writes has in it."""
@@ -118,23 +122,34 @@ class Sync:
         outside.has_synced = True
         steps = list[Any]()
         may_write, handover.may_write = handover.may_write, False
-        for source, action, key, value in outside.changes():
-            outside.published.add((id(source.value), key))
+        for change in outside.changes():
+            source, action, key, _ = change
             if action is None or type(source.value) is list:
                 trace.leave_to_python(outside.key_of(source))
-                continue
-            owner, number = self._owner(handover, source), self._number(source, action, key)
-            if value is UNBOUND:
-                steps.append(Apply(mirror.write, owner, action, key, recipe := Literal(MISSING)))
             else:
-                put = object.__setattr__ if action == Action.ATTRIBUTE else operator.setitem
-                steps.append(Apply(put, owner, key, recipe := handover.shared(value)))
-            expected = handover.leaf(self.expected, "object")
-            steps.append(Apply(operator.setitem, expected, number, recipe))
+                self._number(source, action, key)
+                steps.append(self.write(handover, self._owner(handover, source), change))
         handover.may_write = may_write
         for generator in self.generators:
             generator.store()
         return steps + self._locking(handover, Mirror.release)
+
+    def write(self, handover: Handover, owner: Any, change: Change) -> Any:
+        """The recipe that makes a change, and tells the mirror if that watches the member."""
+        source, action, key, value = change
+        self.outside.published.add(identity := (id(source.value), key))
+        recipe: Any = Literal(MISSING)
+        if value is not UNBOUND:
+            recipe = handover.fresh(value) if action is None else handover.shared(value)
+        if action is None or identity not in self._watched:
+            self._untracked.add(identity)
+            return Apply(mirror.write, owner, action, key, recipe)
+        is_tracked = is_number(value) and identity not in self._untracked
+        put = object.__setattr__ if action == Action.ATTRIBUTE else operator.setitem
+        place = handover.leaf(self.expected, "object"), self._number(source, action, key)
+        if is_tracked:
+            return Apply(mirror.update, put, owner, key, recipe, *place)
+        return Apply(mirror.publish, owner, action, key, recipe, *place)
 
     def _locking(self, handover: Handover, method: Any) -> list[Any]:
         is_locked = any(each.source for each in self.generators)
@@ -165,7 +180,7 @@ class Sync:
 
         news = ops.branch(trace, changed.read(), reread, lambda: operands)
         for slot, old, new in zip(slots, olds, news, strict=True):
-            self._reread.add(slot)
+            self._reread[slot] = None
             slot.replace(wrap(new, is_weak(old)))
 
     def _watch(self, source: Source, get: Any, key: Any, name: str, remedy: Hashable) -> int:
@@ -288,12 +303,11 @@ class Sync:
         snapshot = make_snapshot()
         snapshot.survey([change.value for change in changes])
         steps = self._generator_steps(snapshot, generators)
-        for source, action, key, value in changes:
+        for change in changes:
+            source, action, *_ = change
             if action is None and not self.outside.keeps_length(source):
                 continue  # The next attempt leaves this container to Python.
-            recipe = snapshot.change(action, value)
-            steps.append(Apply(mirror.write, self._owner(snapshot, source), action, key, recipe))
-            self.outside.published.add((id(source.value), key))
+            steps.append(self.write(snapshot, self._owner(snapshot, source), change))
         self.trace.python.host("updating outside objects", snapshot, steps, [])
         self._covers[self.trace.block.nodes[-1].op] = [(id(c.source), c.key) for c in changes]
 
@@ -316,6 +330,7 @@ class Sync:
             is_used = slot.is_data and (slot.used_at >= self.mark or slot.is_written)
             is_exposed = reach.is_unbounded and not is_code(slot.peek())
             is_polled = slot.is_polled and not slot.is_written
+            is_polled |= reach.sees_threads and slot not in self._reread and slot.may_be_shared
             if is_used and (reach.may_assign(slot.owner, slot.key) or is_polled or is_exposed):
                 trace.leave_to_python(slot.volatile_key)
             elif slot.is_written and slot in self._reread:
@@ -350,7 +365,10 @@ class Sync:
         owners = [self._owner(handover, source) for source, _ in self._watched.values()]
         locked = [each for each in self.generators if each.source is not None]
         homes = [handover.leaf(each.home, "object") for each in locked]
-        made = Invoke(mirror.begin, [Literal(watches), *owners, *homes], {})
+        # Another thread may have changed a number since the guards read it.
+        read = [slot for slot in self._reread if is_number(slot.first)]
+        firsts = {self._number_of(slot): handover.recipe(slot.first) for slot in read}
+        made = Invoke(mirror.begin, [Literal(watches), firsts, *owners, *homes], {})
         variables = [self.mirror, self.expected, self.has_changed]
         variables += [word.content for each in locked for word in each.first]
         results = [(Item(made, k), (var.dtype, 0)) for k, var in enumerate(variables)]

@@ -13,7 +13,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from qiln.ir import Location, tree
-from qiln.trace.recipes import Apply, Pick, Recipe, make
+from qiln.trace.recipes import Apply, Invocation, Pick, Recipe, make
 from qiln.trace.source import nested_code
 
 _NO_COLUMNS = bytes([0x80 | 13 << 3 | 7, 0])
@@ -81,7 +81,7 @@ class _Writer:
             return self.constant(recipe)
         if id(recipe) not in self.names:
             text = self.expression(recipe)
-            self.names[id(recipe)] = f"t{len(self.names)}"
+            self.names[id(recipe)] = f"t{len(self.lines)}"
             self.lines.append(f"{self.names[id(recipe)]} = {text}")
         return self.names[id(recipe)]
 
@@ -92,11 +92,21 @@ class _Writer:
         pairs = (f"{self.constant(key)}: {self.name(part)}" for key, part in recipes.items())
         return f"{{{', '.join(pairs)}}}"
 
+    def inlined(self, call: Invocation, operands: Sequence[Any]) -> str:
+        """Text, say, whose recipe has leaves of its own."""
+        params, outer = list(map(self.name, operands)), (self.params, self.names)
+        self.params, self.names = params, {}
+        text = self.expression(Invoke(call.function, *call.arguments))
+        self.params, self.names = outer
+        return text
+
     def expression(self, recipe: Any) -> str:
         if isinstance(recipe, Invoke):
             function, args = self.name(recipe.function), self.listed(recipe.args)
             named = f"**{self.mapping(recipe.kwargs)}" if recipe.kwargs else ""
             return f"{function}({args}{named})"
+        if type(recipe) is Apply and type(recipe.function) is Invocation:
+            return self.inlined(recipe.function, recipe.args)
         if type(recipe) is Apply:
             return f"{self.constant(recipe.function)}({self.listed(recipe.args)})"
         if isinstance(recipe, Item):
@@ -123,7 +133,8 @@ def thunk(
     writer = _Writer(count)
     try:
         writer.listed(steps)
-        writer.lines.append(f"return ({writer.listed(results)})")
+        returned = writer.listed(results)
+        writer.lines.append(f"return ({returned})")
     except _Irregular:
         writer = _Writer(count)
         given = [writer.constant(Literal([*steps, list(results)])), *writer.params]
