@@ -219,8 +219,6 @@ class Trace(Builder):
         """What the program leaves to NumPy or to Python, by name."""
         self.origins: dict[int, Hashable] = {}
         """The key in `Plan.in_python` that would have Python make each object, by its `id`."""
-        self.may_be_outside: dict[int, Hashable] = {}
-        """That key for each joined container that is an outside one on some path."""
         self.pending: dict[Hashable, str] = {}
         """What this attempt has found must be left to Python. With any, it is not the last."""
         self.remedies: list[Hashable | None] = []

@@ -32,8 +32,8 @@ from qiln.trace.lists import RunTimeList, make_run_time
 from qiln.trace.places import DEAD, UNBOUND, Algebraic, Choice, Conflict, Maybe, Place
 from qiln.trace.python.joins import (
     join_in_python,
+    join_key,
     no_common_form,
-    note_origin,
     was_carried_in_python,
 )
 from qiln.trace.recipes import Deferred
@@ -260,16 +260,32 @@ class Merge(Columns):
             if conflicts := [part for part in parts if isinstance(part, Conflict)]:
                 return conflicts[0]
             merged = tree.assemble(kind, keys, parts)
-            return merged if issubclass(kind, tuple) else self.replacement(name, merged, values)
+            return (
+                merged if issubclass(kind, tuple) else self.replacement(name, merged, values, which)
+            )
 
+        which = self.which_outside(name, values, hint)
         self.claims.update({id(value) for value in values})
         return build
 
-    def replacement(self, name: str, merged: Any, values: Sequence[Any]) -> Any:
+    def which_outside(self, name: str, values: Sequence[Any], hint: Any) -> Build:
+        """Joins the numbers that tell which outside container each value is, if any may be one."""
+        *numbers, hinted = (
+            v if v is DEAD else self.trace.outside.number_of(v) for v in (*values, hint)
+        )
+        if self.trace.needs_native or not any(
+            isinstance(n, Scalar) or n for n in (*numbers, hinted) if n is not DEAD
+        ):
+            return lambda: None
+        return self.value(f"{name}_is_outside", numbers, hinted)
+
+    def replacement(self, name: str, merged: Any, values: Sequence[Any], which: Build) -> Any:
         """A new mutable object, which a write to one of the originals would not reach."""
         trace, originals = self.trace, [value for value in values if value is not DEAD]
         trace.births[id(merged)] = merged, trace.scope
-        note_origin(self, name, merged, originals)
+        trace.origins[id(merged)] = join_key(self, name)
+        if (number := which()) is not None:
+            trace.outside.joined[id(merged)] = number
         if type(merged) is list:
             trace.sites[id(merged)] = trace.sites.get(id(originals[0]))
         if any(
@@ -292,8 +308,9 @@ class Merge(Columns):
         def build() -> Any:
             merged = RunTimeList(first.site, first.python_type).restore(state())
             merged.first_state = merged.state
-            return self.replacement(name, merged, values)
+            return self.replacement(name, merged, values, which)
 
+        which = self.which_outside(name, values, hint)
         return build
 
     def number(self, name: str, values: Sequence[Any], hint: Any) -> Build:

@@ -59,7 +59,16 @@ from qiln.trace.python.values import (
 )
 from qiln.trace.recipes import Text, spelled
 from qiln.trace.steps import Source
-from qiln.trace.tracers import ALWAYS, FUNCTIONS, Function, RunTime, Tracer, dispatch, holds_tracer
+from qiln.trace.tracers import (
+    ALWAYS,
+    FUNCTIONS,
+    Array,
+    Function,
+    RunTime,
+    Tracer,
+    dispatch,
+    holds_tracer,
+)
 from qiln.trace.values.splitting import promoted
 
 
@@ -651,6 +660,8 @@ def get_method(value: Any, name: str) -> Any:
     """An attribute that is about to be called. One of Python's is looked up by the call."""
     if isinstance(value, Object):
         return BoundMethod(value, name)
+    if isinstance(value, Array) and name in ("resize", "setflags"):
+        current().give_up(f"ndarray.{name} changes more than an array's elements")
     if not isinstance(value, RunTime | ModuleType | type) and needs_python(value, name):
         member = inspect.getattr_static(value, name, None)
         is_method = inspect.isroutine(member) and name not in getattr(value, "__dict__", ())

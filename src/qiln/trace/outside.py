@@ -96,6 +96,9 @@ class Outside(Inputs):
         self.published: set[tuple[int, Any]] = set()
         """The members that have been written early, by their owner's `id` and their key."""
         self.changed_in_python: list[str] = []
+        self.joined: dict[int, Any] = {}
+        """What `number_of` gives for each container that a join has made, by its `id`."""
+        self.numbered: list[Source] = []
         self.packs: dict[Hashable, Any] = {}
         self.converted: list[Source] = []
         """The objects that are read whole as the call starts, as to make an array of one."""
@@ -103,6 +106,14 @@ class Outside(Inputs):
         """The globals of the function that is being compiled."""
         self._reads: dict[Hashable, Any] = {}
         self._loads: list[Callable[[Outside], None]] = []
+
+    def number_of(self, container: Any) -> Any:
+        """Which of `numbered` it is, counting from 1, or else 0. It may be a traced number."""
+        if (source := self.sources.get(id(container))) is None:
+            return self.joined.get(id(container), 0)
+        if not any(each is source for each in self.numbered):
+            self.numbered.append(source)
+        return next(k for k, each in enumerate(self.numbered, 1) if each is source)
 
     def array_of(self, value: Any) -> Array:
         """The array that an outside object offers. It may be a copy, so nothing writes to it."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import INT64_MAX, INT64_MIN, Operand, tree
+from qiln.ir import INT64, INT64_MAX, INT64_MIN, Operand, tree
 from qiln.trace.guests import plugin_of
 from qiln.trace.libraries import is_user_class
 from qiln.trace.lists import RunTimeList
@@ -73,8 +73,9 @@ class Results(Handover):
             return self.leaf(value.read(), "array")
         if is_number(value) and (type(value) is not int or INT64_MIN <= value <= INT64_MAX):
             value = Scalar(as_operand(value, dtype_of(value)), is_weak(value))
-        if (join := self.trace.may_be_outside.get(id(value))) and not self.trace.options.standalone:
-            self.trace.leave_to_python(join)  # The caller must get the very object.
+        if (number := self.outside.joined.get(id(value))) is not None:
+            which = self.leaf(as_operand(number, INT64), "python")
+            return Pick(which, [self.fresh(value), *map(self.pass_in, self.outside.numbered)])
         if isinstance(value, RunTimeList) or tree.children(value) is not None:
             return self.fresh(value)
         return super()._recipe(value)

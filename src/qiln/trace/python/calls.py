@@ -302,8 +302,6 @@ class Python:
             owner.kind if isinstance(owner, Object) else getattr(owner, "python_type", type(owner))
         )
         label = f"{kind.__name__}.{name}" if kind else self._spelling(name)
-        if isinstance(owner, Array) and name in ("resize", "setflags"):
-            self.trace.give_up(f"{label} changes an array in a way that has no native form")
         if kind is list and name == "append" and len(args) == 1 and not kwargs:
             if source := self.trace.outside.sources.get(id(owner)):
                 self.trace.outside.changed_in_python.append(source.name)

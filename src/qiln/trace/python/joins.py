@@ -22,7 +22,8 @@ from qiln.trace.tracers import Array
 Build = Callable[[], Any]
 
 
-def _key(merge: Columns, name: str) -> Hashable:
+def join_key(merge: Columns, name: str) -> Hashable:
+    """In the plan if the join is to be of objects."""
     return "join", merge.trace.location, merge.trace.path, name
 
 
@@ -32,10 +33,10 @@ def join_in_python(merge: Columns, name: str, values: Sequence[Any], hint: Any) 
     if not trace.python.count and not trace.plan.in_python:
         return None
     real = [value for value in values if value is not DEAD]
-    if (
-        any(isinstance(v, Object) for v in (*real, hint))
-        or _key(merge, name) in trace.plan.in_python
-    ):
+    if join_key(merge, name) in trace.plan.in_python:
+        trace.python.unannounced.setdefault(f"assigning to {name}", trace.location)
+        return _objects(merge, name, values, hint)
+    if any(isinstance(v, Object) for v in (*real, hint)):
         return _objects(merge, name, values, hint)
     arrays = [value for value in real if isinstance(value, Array)]
     is_shared = any(isinstance(v, Array) and v.storage.home for v in (*arrays, hint))
@@ -60,17 +61,6 @@ def join_in_python(merge: Columns, name: str, values: Sequence[Any], hint: Any) 
     return _homes(merge, name, values, hint if held else None)
 
 
-def note_origin(merge: Columns, name: str, merged: Any, originals: Sequence[Any]) -> None:
-    """A joined container is a new one. If Python is to have it, the join must be of objects."""
-    trace = merge.trace
-    trace.origins[id(merged)] = key = _key(merge, name)
-    is_outside = (
-        id(v) in trace.outside.sources or id(v) in trace.may_be_outside for v in originals
-    )
-    if any(is_outside) and not trace.needs_native:
-        trace.may_be_outside[id(merged)] = key
-
-
 def was_carried_in_python(merge: Columns, hint: Any) -> bool:
     if isinstance(hint, Array) and hint.storage.home is not None:
         return merge.was_carried(hint.storage.home.operand)
@@ -81,7 +71,7 @@ def no_common_form(merge: Columns, name: str, message: str) -> CompileError:
     """What reading a variable raises if its paths give it values that no native type holds."""
     trace = merge.trace
     error = CompileError(message, trace.location)
-    trace.offer_remedies(error, *([] if trace.needs_native else [_key(merge, name)]))
+    trace.offer_remedies(error, *([] if trace.needs_native else [join_key(merge, name)]))
     return error
 
 
