@@ -183,7 +183,7 @@ def power_of_a_negative_float(v):
 @programs.add(*((k,) for k in range(4)))
 def constants_at_a_run_time_index(k):
     table = {0: 1, 1: 2.5, 2: np.uint8(7), 3: 2**62 + 1}
-    return table[k], [1, 2.5, None, "a"][k], (True, 3, 3, 0.5)[k] * 2
+    return table[k], [1, 2.5, None, "a"][k], (True, 3, 3, 0.5)[k] * 2, (-2, np.uint8(k))[k % 2]
 
 
 @programs.add((X,), (-X,), (X - 1,), (NOTHING,))
@@ -412,6 +412,14 @@ def test_a_captured_union_can_be_transformed():
     close(qiln.grad(qiln.jit(program))(X), central_difference(weighted, X))
 
 
+def test_exports_promote():
+    def f(x, c):
+        return sum(v for v in x), x.astype("f4") if c else x
+
+    for exported in (f, qiln.capture(f)(X, True)):
+        assert "-> (tensor<f64>, tensor<?xf64>)" in qiln.export(exported, "mlir")(X, True)
+
+
 def test_lax_promotes_as_jax_does():
     def f(x, c):
         total = lax.fori_loop(0, len(x), lambda i, s: s + x[i], 0)
@@ -436,6 +444,23 @@ def test_more_types_than_a_union_holds_go_to_python():
         return x
 
     agree_in_python(f, (X, 0), (X, 7))
+
+
+def test_text_that_grows_goes_to_python_and_a_few_states_do_not():
+    def tosses(x):
+        text = ""
+        for v in x:
+            text += "H" if v > 1 else "T"
+        return text
+
+    def machine(x):
+        state = "low"
+        for v in x:
+            state = {"low": "mid", "mid": "high", "high": "low"}[state] if v > 0.7 else state
+        return state
+
+    agree_in_python(tosses, (X,), (NOTHING,))
+    agree(machine, (X,), (X[:3].copy(),))
 
 
 DTYPES = ("?", "u1", "i2", "i4", "i8", "u8", "f4", "f8", "c16")

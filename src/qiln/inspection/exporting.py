@@ -10,6 +10,7 @@ from qiln.api.pipeline import PASSES
 from qiln.api.programs import capturing, flat_values
 from qiln.exporters.objects import without_objects
 from qiln.inspection.lifting import as_job
+from qiln.inspection.promotion import with_promoted_results
 from qiln.inspection.watching import settings_of
 from qiln.ir import Program
 from qiln.optimize import resolve_platform, without_ownership
@@ -23,7 +24,7 @@ def exported(program: Program, format: str, values: Callable[[], Sequence[Any]])
     if format == "mlir":
         from qiln.exporters.mlir import export_mlir
 
-        return export_mlir(program)
+        return export_mlir(with_promoted_results(program))
     if format == "qir":
         from qiln.exporters.qir import export_qir
 

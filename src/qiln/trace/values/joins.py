@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 _MAX_KINDS, _MAX_STRUCTURES = 6, 4
 """How many types of number, and how many other traced members, a union may have."""
+_MAX_DISCOVERED = 16
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,9 @@ def join_union(merge: Merge, name: str, values: Sequence[Any], hint: Any) -> Bui
     is_plain = len(keys) == 1 and not any(isinstance(v, Choice) for v in (*values, carried))
     if None in keys or is_plain or len(traced) > _MAX_STRUCTURES:
         return None
+
+    if isinstance(carried, Choice) and len(keys) > max(len(earlier), _MAX_DISCOVERED):
+        return None  # Each trace of the loop finds new ones, as it does for `text += "a"`.
 
     def member(key: Hashable) -> Build:
         *found, hinted = (each.get(key, DEAD) for each in (*paths, earlier))
