@@ -72,6 +72,14 @@ def scaling(entrant):
     return {n: entrant.best(function, lambda n=n: (np.ones(n),)) / n for n in sizes}
 
 
+def python_call(entrant, name):
+    """The seconds for each iteration."""
+    from python_calls import LOOPS
+
+    function, x = entrant.compile(LOOPS[name]), np.ones(20_000)
+    return {"run": entrant.best(lambda x: function(x) or 0, lambda: (x,)) / len(x)}
+
+
 def peak_memory():
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak * (1 if sys.platform == "darwin" else 1024)
@@ -218,6 +226,7 @@ def main(name, task, *details):
     tasks = (
         fifty_sizes,
         scaling,
+        python_call,
         peak_growth,
         kernel,
         growth,

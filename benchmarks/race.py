@@ -14,6 +14,7 @@ import workloads
 from circuits import TASKS
 from kernel_race import kernel_suite, plot
 from kernels import SUITE
+from python_calls import LOOPS
 from roofline import cores
 from runner import HOMES, PEERS, SIMULATORS, Race, versions
 from tables import line, report, seconds, table, times
@@ -33,6 +34,19 @@ def growth(race):
                 f"{figures['memory'] / 1e6:.0f} MB",
             )
             line(*cells)
+
+
+def calls(race):
+    table("each iteration of", "plain Python", "qiln", "more")
+    for name in LOOPS:
+        rounds = [
+            [race.measure(e, f"python_call {name}")["run"] for e in ("numpy", "qiln")]
+            for _ in range(2)
+        ]
+        plain, ours = map(min, zip(*rounds, strict=True))
+        line(f"`{name}`", seconds(plain), seconds(ours), f"{(ours - plain) * 1e6:.2f} µs")
+        if ours - plain > 1e-6:
+            race.problems.append(f"missed: `{name}` costs at most 1 µs more than in plain Python")
 
 
 def from_disk(race):
@@ -161,7 +175,9 @@ def main():
     parser.add_argument(
         "--peers", nargs="+", choices=PEERS | SIMULATORS, default=[*PEERS, *SIMULATORS]
     )
-    parts = {part.__name__: part for part in (core, gradients, circuits, kernel_suite, growth)}
+    parts = {
+        part.__name__: part for part in (core, gradients, circuits, kernel_suite, growth, calls)
+    }
     parser.add_argument("--parts", nargs="+", choices=parts)
     parser.add_argument(
         "--kernels", nargs="+", choices=SUITE, metavar="NAME", help="race only these kernels"

@@ -4,6 +4,7 @@ import ast
 import functools
 import linecache
 import runpy
+import warnings
 
 import numpy as np
 import pytest
@@ -75,6 +76,25 @@ def test_explicit_loops_need_no_source():
     compiled = qiln.jit(f)
     same([compiled(rand(3), n) for n in (2, 5)], [f(rand(3), n) for n in (2, 5)])
     assert compiled.stats.compiles == 1
+
+
+@pytest.mark.parametrize(
+    "expression", ["x + 1 if bag else x", "bag is same", "f'{bag}'", "len(bag) + x", "bag * x"]
+)
+def test_code_without_source_sees_objects_as_they_are(expression):
+    class Bag:
+        def __len__(self):
+            return 0
+
+        def __mul__(self, other):
+            return other + 7
+
+        def __repr__(self):
+            return "a bag"
+
+    f = without_source(f"f = lambda x: {expression}", bag=(bag := Bag()), same=bag)["f"]
+    with warnings.catch_warnings(action="ignore", category=qiln.PerformanceWarning):
+        assert qiln.jit(f)(2) == f(2)
 
 
 def test_control_flow_without_source_runs_in_python_and_says_why():

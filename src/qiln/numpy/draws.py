@@ -54,7 +54,7 @@ def _draw(
     dtype, rank, is_weak = found
     # Of a number, only the size of a Python int could differ from the sample's.
     result = Item(Apply(checked_results, label, [found], action), 0) if rank else action
-    touches = Touches.OBJECTS if isinstance(owner, RunTime) else Touches.NOTHING
+    touches = Touches.GENERATORS if isinstance(owner, RunTime) else Touches.NOTHING
     (made,) = trace.python.emit(label, handover, action, [(result, (dtype, rank))], touches, True)
     if isinstance(sample, np.ndarray):
         return made if rank else new_array(made.read())

@@ -82,6 +82,10 @@ def _run_without_source(
         if why not in error.args[0] and "known only at run time" in error.args[0]:
             error.args = (f"{error.args[0]}. {why}",)
         raise
+    except (TypeError, AttributeError) as error:
+        if not trace.needs_native or _Proxy.__name__ in str(error):  # A stand-in may be the cause.
+            trace.refuse(f"it uses an object in a way that cannot be traced. {why}")
+        raise
     trace.location = before
     return adopt(_real(result))
 
@@ -99,6 +103,15 @@ class _Proxy(Interpreted):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _stand_in(call(self._target, _real(args), _real(kwargs)))
+
+    def __bool__(self) -> bool:
+        return bool(call(bool, [self._target], {}))
+
+    def __format__(self, spec: str) -> str:
+        return str(call(format, [self._target, spec], {}))
+
+    def __repr__(self) -> str:
+        return str(call(repr, [self._target], {}))
 
     def __eq__(self, other: object) -> bool:
         return bool(self._target == _real(other))
@@ -130,7 +143,7 @@ def _stand_in(value: Any) -> Any:
         return _converted(value, _stand_in)
     is_unguarded = is_outside(value) and not plugin_of(value)
     needs_proxy = callable(value) or isinstance(value, ModuleType) or is_unguarded
-    return _Proxy(value) if needs_proxy else value
+    return current().outside.proxies.setdefault(id(value), _Proxy(value)) if needs_proxy else value
 
 
 def _real(value: Any) -> Any:

@@ -99,6 +99,8 @@ class Outside(Inputs):
         self.joined: dict[int, Any] = {}
         """What `number_of` gives for each container that a join has made, by its `id`."""
         self.numbered: list[Source] = []
+        self.proxies: dict[int, Any] = {}
+        """What code without source gets for each object, by its `id`, so that `is` works there."""
         self.packs: dict[Hashable, Any] = {}
         self.converted: list[Source] = []
         """The objects that are read whole as the call starts, as to make an array of one."""

@@ -33,7 +33,7 @@ from qiln.trace.python.escape import Handover
 from qiln.trace.python.lifetimes import Lifetimes
 from qiln.trace.python.reach import Reach
 from qiln.trace.python.shared import Home, Memory, forbid
-from qiln.trace.python.sync import Sync
+from qiln.trace.python.sync import Sync, lock_is_reentrant
 from qiln.trace.python.thunks import Invoke, Item, Literal, thunk
 from qiln.trace.python.values import BoundMethod, Object, Shareable, is_opaque, parts_of
 from qiln.trace.recipes import Apply
@@ -53,9 +53,11 @@ class Touches(enum.Enum):
 
     NOTHING = 0
     """It runs no code that qiln does not know."""
-    OBJECTS = 1
+    GENERATORS = 1
+    """It only draws from a generator whose state the program holds."""
+    OBJECTS = 2
     """It may run a handler of the user's, but leaves arrays alone."""
-    ANYTHING = 2
+    ANYTHING = 3
 
 
 def name_of(function: Any) -> str:
@@ -153,15 +155,20 @@ class Python:
         if trace.is_isolated:
             touches = Touches.NOTHING
         is_clean = isolated and not any(map(self._may_vary, handover.operands))
-        takes_token = trace.order and not (isolated and (is_clean or touches is Touches.OBJECTS))
+        only_reports = touches in (Touches.GENERATORS, Touches.OBJECTS)
+        takes_token = trace.order and not (isolated and (is_clean or only_reports))
         if takes_token := takes_token and not trace.is_isolated:
             results.append((handover.leaf(as_operand(self.token.value, FLOAT64), "python"), float))
         syncs = touches is not Touches.NOTHING and not trace.options.standalone
+        draws = syncs and touches is Touches.GENERATORS and lock_is_reentrant()
+        if draws:  # It keeps the lock, and nothing outside can change.
+            syncs = False
+            sync.store_generators()
         if syncs:
             first, (last, changed) = sync.before(handover), sync.after(handover)
             steps = [*first, action, *(recipe for recipe, _ in results), *last]
             results.append((changed, bool))
-        clobbers = touches is Touches.ANYTHING or (syncs and bool(sync.generators))
+        clobbers = touches is Touches.ANYTHING or draws or (syncs and bool(sync.generators))
         variables = self.host(label, handover, steps, results, clobbers)
         values = [
             Object(var) if var.dtype == OBJECT else wrap(var, not isinstance(kind, tuple))
@@ -177,6 +184,8 @@ class Python:
             self.token.assign(values.pop(count))
         if syncs:
             sync.resume(values[-1])
+        if draws:
+            sync.load_generators()
         return values[:count]
 
     def announce(self, label: str, reason: str = "") -> None:

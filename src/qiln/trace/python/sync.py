@@ -8,8 +8,9 @@ all that the function reads from outside is checked, and numbers that have chang
 from __future__ import annotations
 
 import operator
+import threading
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from types import CellType
 from typing import Any
 
@@ -68,9 +69,16 @@ class Generator:
 
     def load(self) -> None:
         trace = current()
-        arrays = {home: ops.load(trace, home.operand, home.type, False) for home, _ in self._places}
+        homes = dict.fromkeys(home for home, _ in self._places)
+        arrays = {home: ops.load(trace, home.operand, home.type, False) for home in homes}
         words = (ops.view(trace, arrays[home], (index,)) for home, index in self._places)
         self.words.assign(tuple(wrap(ops.convert(trace, word, UINT64)) for word in words))
+
+
+@cache
+def lock_is_reentrant() -> bool:
+    """That of a generator is in recent versions of NumPy."""
+    return isinstance(np.random.PCG64(0).lock, type(threading.RLock()))
 
 
 def _cell_contents(cell: CellType, name: str, default: Any) -> Any:
@@ -130,9 +138,16 @@ class Sync:
                 self._number(source, action, key)
                 steps.append(self.write(handover, self._owner(handover, source), change))
         handover.may_write = may_write
+        self.store_generators()
+        return steps + self._locking(handover, Mirror.release)
+
+    def store_generators(self) -> None:
         for generator in self.generators:
             generator.store()
-        return steps + self._locking(handover, Mirror.release)
+
+    def load_generators(self) -> None:
+        for generator in self.generators:
+            generator.load()
 
     def write(self, handover: Handover, owner: Any, change: Change) -> Any:
         """The recipe that makes a change, and tells the mirror if that watches the member."""
@@ -162,8 +177,7 @@ class Sync:
 
     def resume(self, changed: Any) -> None:
         trace = self.trace
-        for generator in self.generators:
-            generator.load()
+        self.load_generators()
         slots = [slot for slot in self.outside.slots.values() if self._is_reread(slot)]
         olds = [slot.peek() for slot in slots]
         operands = [as_operand(old, dtype_of(old)) for old in olds]
@@ -245,6 +259,8 @@ class Sync:
         if self.has_changed in node.operands or self.mirror in node.operands:
             return
         changes, generators = self._unpublished()
+        if isinstance(op, ops.Host) and op.clobbers:
+            generators = []  # They have just been stored.
         hosts = (n.op for r in node.regions for n in r.walk() if isinstance(n.op, ops.Host))
         covered = {key for host in hosts for key in self._covers.get(host, ())} if changes else ()
         changes = [each for each in changes if (id(each.source), each.key) not in covered]
