@@ -1,6 +1,7 @@
 """Outside state is changed in place and in order, whatever else sees it."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import itertools
@@ -328,3 +329,30 @@ def test_an_object_restored_through_its_dict(jit):
         return thing.k
 
     return f(Thing(1)), f(Thing(2))
+
+
+@scenario
+def test_python_gives_another_type_to_a_number_that_is_read_no_more(jit):
+    state, jobs = types.SimpleNamespace(v=0.5), queue.Queue()
+
+    @jit
+    def f(x):
+        before = state.v * x
+        jobs.get()()
+        return before
+
+    jobs.put(lambda: setattr(state, "v", "done"))
+    return f(2), state.v
+
+
+@scenario
+def test_a_record_that_a_loop_replaces_beside_a_callback(jit):
+    state, seen = types.SimpleNamespace(point=dataclasses.make_dataclass("Point", "x")(1)), []
+
+    @jit
+    def f(n):
+        for k in range(n):
+            qiln.debug.callback(lambda: seen.append(state.point.x))
+            state.point = dataclasses.replace(state.point, x=k + 5)
+
+    return f(3), seen, state.point.x

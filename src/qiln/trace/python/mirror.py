@@ -20,13 +20,14 @@ from qiln.trace.source import nested_code
 class Watch(NamedTuple):
     """Something that compiled code has read: `get(owner, key, MISSING)`, or else its `Contents`.
 
-    `demote` has the function compiled again, to read it from Python each time.
+    `demote` has the function compiled again, to read it from Python each time. It is None if the
+    program has no more use for the value once Python has run.
     """
 
     get: Callable[[Any, Any, Any], Any] | None
     key: Any
     name: str
-    demote: Callable[[], None]
+    demote: Callable[[], None] | None
 
 
 class Contents:
@@ -130,9 +131,10 @@ class Mirror:
             is_alike = type(now) is type(expected)
             if now is expected or (is_alike and number in reread):
                 continue
-            if not (
+            is_equal = (
                 is_alike and isinstance(now, int | float | str | np.number) and now == expected
-            ):
+            )
+            if watch.demote is not None and not is_equal:
                 watch.demote()
                 raise CompileError(
                     f"{watch.name} was changed during this call, by code that qiln could not see "

@@ -396,6 +396,9 @@ class Sync:
         for slot in outside.slots.values():
             if slot.is_data and slot.used_at >= mark:
                 self._number_of(slot)
+            elif slot.identity in self._watched and not slot.is_written:
+                source, watch = self._watched[slot.identity]
+                self._watched[slot.identity] = source, watch._replace(demote=None)
         for source in outside.stand_ins():
             is_record = tree.is_record(kind := type(source.value))
             for key in (tree.children(source.value) or ()) if kind is dict or is_record else ():
