@@ -224,7 +224,7 @@ THEMES = {
         ],
         "place": ["{array}[0]", "{array}[{index}]"],
         "number": ["{view}.sum()", "{view}.max()", "len({array})", "max({view})"],
-        "test": ["a is b", "({array} > 1).any()", "{array}.dtype == float"],
+        "test": ["np.shares_memory(a, b)", "({array} > 1).any()", "{array}.dtype == float"],
         "anything": ["{vector}", "{view}", "{array}.tolist()"],
         "iterable": ["{view}"],
         "simple": [

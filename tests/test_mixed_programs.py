@@ -60,7 +60,7 @@ def contents(thing):
 def facts(roots, given):
     """The type and value of all that can be reached, and which of it is shared, by path.
 
-    Of arrays, only the `given` ones have an identity. The others are known by what they overlap.
+    Arrays are known by what they overlap. The second result has the paths to the `given` ones.
     """
     found, paths, arrays = {}, {}, {}
 
@@ -75,7 +75,7 @@ def facts(roots, given):
             found[path] = f"the same object as {paths[id(thing)]}"
         else:
             found[path] = type(thing).__name__
-            if not isinstance(thing, tuple | np.ndarray) or any(thing is each for each in given):
+            if not isinstance(thing, tuple | np.ndarray):
                 paths[id(thing)] = path
             if isinstance(thing, np.ndarray):
                 shared = [name for name, array in arrays.items() if np.shares_memory(array, thing)]
@@ -85,7 +85,7 @@ def facts(roots, given):
 
     for name, root in roots.items():
         visit(name, root)
-    return found
+    return found, {path for path in arrays if any(arrays[path] is each for each in given)}
 
 
 class World:
@@ -166,12 +166,14 @@ def check(source, calls):
                 break
             same_ending = got.partition("(")[0] == want.partition("(")[0]
             assert same_ending, f"call {number} {got}, but plain Python {want}"
-            want, got = theirs.facts(), ours.facts()
+            (want, given), (got, kept) = theirs.facts(), ours.facts()
             wrong = [
                 f"{path}: wanted {want.get(path)}, got {got.get(path)}"
                 for path in want | got
                 if want.get(path) != got.get(path)
             ]
+            # A view of all of an array may be that array, but the array does not become a view.
+            wrong += [f"{path}: is not the array that was given" for path in given - kept]
             assert not wrong, "\n".join([f"after call {number}", *wrong[:6]])
         for warning in list(caught):
             if "compiling it raised" in str(warning.message):
