@@ -20,6 +20,8 @@ class Facts:
         self._ranges: dict[Atom, tuple[int, int]] = dict(outer._ranges) if outer else {}
         self._equal: dict[Atom, Size] = dict(outer._equal) if outer else {}
         self._nonnegative: set[Size] = set(outer._nonnegative) if outer else set()
+        self._stretching: dict[Size, frozenset[Size]] = outer._stretching if outer else {}
+        """For a size, those that are known to equal it or be 1. It is replaced, never changed."""
 
     def assume_between(self, atom: Atom, low: Size | int, high: Size | int) -> None:
         """Record `low <= atom <= high`. The bounds must be older than the atom."""
@@ -43,6 +45,15 @@ class Facts:
                 if value.substitute(solved) == value:
                     self._equal = {k: v.substitute(solved) for k, v in self._equal.items()} | solved
                     return
+
+    def assume_broadcasts(self, size: Size, target: Size) -> None:
+        """Record that `size` is 1 or equals `target`."""
+        known = self._stretching.get
+        sizes = known(target, frozenset()).union([size], known(size, ()))
+        self._stretching = self._stretching | {target: sizes}
+
+    def broadcasts(self, size: Size, target: Size) -> bool:
+        return self.equal(size, target) or size in self._stretching.get(target, ())
 
     def canonical(self, size: Size) -> Size:
         """One spelling for all sizes known to equal `size`."""
