@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import BOOL, COMPLEX128, FLOAT64, TRUE, Failure, product
+from qiln.ir import BOOL, COMPLEX128, FLOAT64, Failure, product
 from qiln.numpy import creation, shapes
-from qiln.numpy.operands import as_array, is_ordered, new_array
+from qiln.numpy.operands import as_array, is_ordered
 from qiln.numpy.routines import sort
 from qiln.trace.context import current
 from qiln.trace.numbers import only_element
@@ -32,6 +32,7 @@ from qiln.trace.tracers import (
     wrap,
 )
 from qiln.trace.values.mixed import by_case
+from qiln.trace.views import complex_part
 
 _AS_FUNCTIONS = (
     "all any argmax argmin argsort choose clip cumprod cumsum diagonal dot max mean min nonzero "
@@ -54,13 +55,9 @@ def _part(name: str, value: Any) -> Any:
             if value.weak
             else zeros[()]
         )
-    operand = ops.ufunc(trace, name, value.read())
-    if not isinstance(value, Array):
-        return wrap(operand, value.weak)
-    # In NumPy this is a view, so a write to either array must not go unnoticed.
-    result = new_array(operand, ordered=False)
-    result.storage.overlaps(value.storage, TRUE)
-    return result
+    if isinstance(value, Array):
+        return complex_part(name, value)
+    return wrap(ops.ufunc(trace, name, value.read()), value.weak)
 
 
 def _conjugate(value: Tracer) -> Any:

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from qiln import ops
 from qiln.ir import (
     FALSE,
+    INT64,
     ONE,
     TRUE,
     ZERO,
@@ -25,6 +26,7 @@ from qiln.ir import (
     identity_index,
     linear_offset,
     product,
+    size_of,
 )
 from qiln.numpy.operands import (
     as_array,
@@ -39,10 +41,13 @@ from qiln.numpy.operands import (
     sizes_of,
     stretched,
 )
+from qiln.trace.choices import each_object
 from qiln.trace.context import current
 from qiln.trace.lists import RunTimeList
+from qiln.trace.merge import window_numbers
 from qiln.trace.numbers import all_of, compare_sizes, negation, require
-from qiln.trace.storage import any_of
+from qiln.trace.places import Choice
+from qiln.trace.storage import View, any_of
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
@@ -52,6 +57,7 @@ from qiln.trace.tracers import (
     integer,
     supported,
 )
+from qiln.trace.views import standing_for
 
 
 @implements(np.transpose)
@@ -179,13 +185,44 @@ def _runs_on(array: Array, axes: Sequence[int], step: Size) -> Operand:
     return all_of(conditions)
 
 
-def _perhaps_view(array: Array, shape: Shape, is_view: Operand) -> Array:
-    """A copy. Where NumPy would have made a view, a write that could tell them apart is refused."""
-    trace = current()
-    result = new_array(ops.reshape(trace, array.read(), shape))
-    if is_view != FALSE:
-        result.storage.overlaps(array.storage, is_view)
-    return result
+def _innermost_step(array: Array, axes: Sequence[int]) -> Size:
+    """The step along the last of these axes that has several elements."""
+    trace, step = current(), array.offset.coefficient(axis(axes[0]))
+    for k in axes[1:]:
+        own, is_long = (
+            array.offset.coefficient(axis(k)),
+            compare_sizes("less", ONE, array.extents[k]),
+        )
+        options = ops.size(trace, own), ops.size(trace, step)
+        step = own if is_long == TRUE else size_of(ops.select(trace, is_long, *options))
+    return step
+
+
+def _copy(array: Array, shape: Shape) -> Array:
+    return new_array(ops.reshape(current(), array.read(), shape))
+
+
+def _perhaps_view(view: View, shape: Shape) -> Array:
+    """A copy, where only the layout at run time tells whether NumPy's array is one."""
+    return standing_for(_copy(view.source, shape).storage, view)
+
+
+def _view_if(flag: Operand, window: Array, view: View) -> Array:
+    """NumPy's array is this window if the flag is set, and otherwise a copy."""
+    trace, source = current(), view.source
+    if flag in (TRUE, FALSE):
+        return window if flag == TRUE else _copy(source, window.extents)
+    if not trace.plan.exact_views or source.read_only:
+        trace.has_copied_views |= not source.read_only
+        return standing_for(_copy(source, window.extents).storage, view, flag)
+    either = Choice(size_of(ops.convert(trace, flag, INT64)), (None, window))
+    return as_array(
+        each_object(either, lambda w: _copy(source, window.extents) if w is None else w)
+    )
+
+
+def _flat_window(array: Array, offset: Size, shape: Shape) -> Array:
+    return Array(array.storage, ((offset,), shape), True, array.read_only)
 
 
 def _is_fortran(order: str) -> bool:
@@ -213,31 +250,34 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
     if len(sources) < 2 or not targets:
         return array.window(tuple(index.values()), new)
 
+    view = View(array, np.reshape, (new,))
     if not array.storage.ordered:
-        return _perhaps_view(array, new, TRUE)
-    is_view = _runs_on(array, sources, array.offset.coefficient(axis(sources[-1])))
-    if is_view != TRUE:
-        return _perhaps_view(array, new, is_view if len(targets) == 1 else TRUE)
-    flat = Array(array.storage, ((array.offset,), old), True, array.read_only)
-    return flat.window(tuple(index.values()), new)
+        return _perhaps_view(view, new)
+    flat = _flat_window(array, array.offset, old)
+    if _runs_on(array, sources, array.offset.coefficient(axis(sources[-1]))) == TRUE:
+        return flat.window(tuple(index.values()), new)
+    if len(targets) > 1:
+        return _perhaps_view(view, new)  # Some of the axes may run on where all of them do not.
+    step = _innermost_step(array, sources)
+    (start,) = flat.window(tuple((index | {sources[-1]: ZERO}).values()), new).position
+    window = _flat_window(array, start + step * joined, new)
+    return _view_if(_runs_on(array, sources, step), window, view)
 
 
 @implements(np.ravel)
 def ravel(a: Any, order: str = "C") -> Array:
     array = transpose(a) if _is_fortran(order) else as_array(a)
-    rank = len(array.extents)
-    is_view = _runs_on(array, range(rank), ONE) if array.storage.ordered else TRUE
-    if not rank or (is_view == TRUE and array.storage.ordered):
+    rank, view, shape = len(array.extents), View(array, np.ravel), (product(array.extents),)
+    if rank and not array.storage.ordered:
+        return _perhaps_view(view, shape)
+    if (is_view := _runs_on(array, range(rank), ONE)) == TRUE:
         return reshape(array, -1)
-    return _perhaps_view(array, (product(array.extents),), is_view)
+    start = window_numbers((array.offset,), rank)[0]
+    return _view_if(is_view, _flat_window(array, start + Size.of(axis(0)), shape), view)
 
 
 def flat_copy(array: Array) -> Array:
-    return (
-        _perhaps_view(array, (product(array.extents),), FALSE)
-        if array.extents
-        else reshape(np.copy(array), 1)
-    )
+    return _copy(array, (product(array.extents),)) if array.extents else reshape(np.copy(array), 1)
 
 
 @implements(np.concatenate)
@@ -372,12 +412,10 @@ def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
 @implements(np.ascontiguousarray)
 def _ascontiguousarray(a: Any, dtype: Any = None) -> Array:
     array = _at_least(1, FUNCTIONS[np.asarray](a, dtype))
-    is_view = _runs_on(array, range(len(array.extents)), ONE) if array.storage.ordered else TRUE
-    return (
-        array
-        if is_view == TRUE and array.storage.ordered
-        else _perhaps_view(array, array.extents, is_view)
-    )
+    view = View(array, np.ascontiguousarray)
+    if not array.storage.ordered:
+        return _perhaps_view(view, array.extents)
+    return _view_if(_runs_on(array, range(len(array.extents)), ONE), array, view)
 
 
 @implements(np.shape)

@@ -175,6 +175,9 @@ class Columns:
             holder.storage = Storage(holder.column.var, ordered and not any(holder.copied))
             seals = (array.storage.sealed for array in holder.arrays if array is not None)
             holder.storage.sealed = next(filter(None, seals), None)
+            holder.storage.may_be_view = any(
+                array is not None and array.storage.may_be_view for array in holder.arrays
+            )
         for holder, other, flags in self._links:
             link = Link(*((flag.var,) if flag else () for flag in flags))
             holder.storage.link(other if isinstance(other, Storage) else other.storage, link)

@@ -79,7 +79,7 @@ class Plan:
     unbounded: set[Hashable] = field(default_factory=set)
     """Loops whose count is no constant, though an outer loop's first trace may show one."""
     exact_views: bool = False
-    """A variable that holds a row on one path and a vector on another must not be a mere copy."""
+    """A view must not be a mere copy: `.real`, a reshape, or a row that is joined with a vector."""
     recursive: set[Hashable] = field(default_factory=set)
     peeled: set[Hashable] = field(default_factory=set)
     """Recursive functions whose first call is unlike the others, and so is inlined."""
@@ -213,8 +213,6 @@ class Trace(Builder):
         self.inlined: Counter[Hashable] = Counter()
         self.labels = -1
         self.has_copied_views = False
-        self.has_sure_overlap = False
-        """Whether an array is a copy of what NumPy is sure to give as a view."""
         self.fallbacks: dict[str, Fallback] = {}
         """What the program leaves to NumPy or to Python, by name."""
         self.origins: dict[int, Hashable] = {}

@@ -711,6 +711,8 @@ def set_attribute(value: Any, name: str, new: Any) -> None:
         python = trace.python
         python.reach.variables.add((id(value), name))
         python.operate(f"setting .{name}", setattr, [value, name, new], result=None)
+    elif isinstance(value, Array) and name in ("real", "imag") and value.dtype.kind == "c":
+        getattr(value, name)[...] = new
     elif isinstance(value, RunTime):
         trace.give_up(f"setting .{name} on an array or a number has no native form")
     elif guest := guest_of(value):

@@ -22,8 +22,10 @@ from qiln.trace.places import Choice
 from qiln.trace.python.escape import Handover
 from qiln.trace.recipes import Apply, Pick, Recipe, make
 from qiln.trace.steps import Source
-from qiln.trace.storage import Storage, any_of
+from qiln.trace.storage import Storage, any_of, refuse_views
 from qiln.trace.tracers import Array, RunTime, Scalar, as_operand, dtype_of, is_number, is_weak
+
+_SHARES_BY_LAYOUT = "this result may be a view of an array that the caller has too"
 
 
 class Instance(Recipe):
@@ -97,13 +99,37 @@ class Results(Handover):
             return super().array(array)
         if isinstance(pack := getattr(storage.sealed, "__self__", None), Pack):
             pack.give_up()  # The caller must get the object's own array.
-        if any(link.overlap for link in storage.links.values()):
+        if storage.view is None and any(link.overlap for link in storage.links.values()):
             self.trace.needs_exact_views()
         known = self.candidates(storage) or storage in self._bases or self.parameter(storage)
+        known = known or self.is_seen_view(storage)
         related = any(other in self._sharing for other in storage.links)
         if not (known or related or self._sharing.get(storage, 0) > 1):
             return self.leaf(array.read(), "array")
         return self.view(array, self.base(storage))
+
+    def is_seen_view(self, storage: Storage) -> bool:
+        """Whether NumPy's array may be a view of memory that the caller gets in another way too."""
+        seen = {*self._sharing, *self._bases, *(each.storage for each in self.outside.parameters)}
+        others = (other for other, link in storage.links.items() if link.overlap)
+        return storage.may_be_view and not seen.isdisjoint(others)
+
+    def as_numpy_makes_it(self, storage: Storage) -> Any:
+        """Has NumPy make the view again, from its source."""
+        storage.read()  # This meets any write that the two do not both show.
+        if storage.view is None:
+            refuse_views(_SHARES_BY_LAYOUT, storage)
+        source, function, shapes = storage.view
+        # The program's own arrays are in C order, which NumPy's need not be.
+        if function not in (np.real, np.imag) and not self.is_laid_out(source.storage):
+            refuse_views(_SHARES_BY_LAYOUT, storage)
+        return Apply(function, self.recipe(source), *map(self.sizes, shapes))
+
+    def is_laid_out(self, storage: Storage) -> bool:
+        """Whether its recipe gives an array with NumPy's layout."""
+        if storage.view is None:
+            return storage.ordered or self.parameter(storage) is not None
+        return self.is_laid_out(storage.view.source.storage)
 
     def parameter(self, storage: Storage) -> Any:
         for parameter in self.outside.parameters:
@@ -123,7 +149,9 @@ class Results(Handover):
     def base(self, storage: Storage) -> Any:
         if storage not in self._bases:
             recipe = self.parameter(storage)
-            if recipe is None:
+            if recipe is None and self.is_seen_view(storage):
+                recipe = self.as_numpy_makes_it(storage)
+            elif recipe is None:
                 recipe = self.contents(storage)
                 for other in self.candidates(storage):
                     flag = self.leaf(any_of(self.trace, storage.links[other].same), "python")

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 from qiln import ops
@@ -20,13 +20,14 @@ from qiln.trace.context import Scope, Trace, current
 
 if TYPE_CHECKING:
     from qiln.trace.python.shared import Home
+    from qiln.trace.tracers import Array
 
 _serials = itertools.count()
 READ_ONLY = "assignment destination is read-only"
 _UNKNOWN_OVERLAP = (
     "an array was written that may share memory with another in a way that is known only at run "
-    "time: through a reshape, .real, .imag, a growing list, a custom derivative or a variable "
-    "whose dtype changes. Call .copy() on it, or write through the original array"
+    "time: through a reshape, .real, .imag, a growing list or a custom derivative. "
+    "Call .copy() on it, or write through the original array"
 )
 
 
@@ -48,6 +49,14 @@ class Link(NamedTuple):
 
     def blurred(self) -> Link:
         return Link((), self.same + self.overlap)
+
+
+class View(NamedTuple):
+    """How NumPy makes a view that no window expresses: `function(source, *shapes)`."""
+
+    source: Array
+    function: Callable[..., Any]
+    shapes: tuple[Shape, ...] = ()
 
 
 class State(NamedTuple):
@@ -76,6 +85,9 @@ class Storage:
         """Set if it is a copy of what the user would write to. A write calls it, and it raises."""
         self.home: Home | None = None
         """Set if Python can see it. Its elements are then there, and it has no state."""
+        self.view: View | None = None
+        self.may_be_view = False
+        """Whether it has a `view`, or is joined from a storage that has."""
         name = value.name if isinstance(value, Var) else ""
         self.origin: Hashable | None = named_origin(name) if name else None
         """The key in `Plan.in_python` that would give it a home."""
@@ -93,7 +105,6 @@ class Storage:
         """Note that NumPy's array would share memory with the source, if the flag is set."""
         if source.home is not None:
             current().refuse("this view of an array that Python can see has no native form")
-        current().has_sure_overlap |= flag == TRUE
         for other in (source, *source.relatives(current().scope)):
             if other is not self:
                 link = self.links.get(other, Link())
@@ -139,8 +150,8 @@ class Storage:
             link = self.links[writer]
             if link.overlap:
                 trace.needs_exact_views()
-                if trace.has_sure_overlap and not trace.needs_native:
-                    trace.refuse(_UNKNOWN_OVERLAP)
+                if not trace.needs_native:
+                    refuse_views(_UNKNOWN_OVERLAP, self, writer)
                 apart = ops.ufunc(trace, "invert", any_of(trace, link.overlap))
                 ops.check(trace, apart, Failure(CompileError, _UNKNOWN_OVERLAP))
             if link.same:
@@ -212,6 +223,14 @@ class Storage:
     def mark_stale(self, scope: Scope, writers: Sequence[Storage]) -> None:
         state = scope.states.get(self, State())
         scope.states[self] = state._replace(stale=tuple(dict.fromkeys([*state.stale, *writers])))
+
+
+def refuse_views(message: str, *storages: Storage) -> NoReturn:
+    """Have Python make the views among these storages, or else run the code around this point."""
+    trace = current()
+    error = CompileError(message, trace.location)
+    trace.offer_remedies(error, *(each.origin for each in storages if each.view and each.origin))
+    raise error
 
 
 def respelled(value: Operand, shape: Shape) -> Operand:

@@ -171,6 +171,8 @@ def _cond(x: Any) -> Any:
 @stands_for(np.linalg.matrix_power)
 def _matrix_power(a: Any, n: Any) -> Any:
     a = _matrices(a)
+    if n == 1:
+        return a
     if a.dtype.kind not in "fc" and n < 0:
         raise LinAlgError("a negative power of an integer matrix cannot be compiled. Use floats")
     square = _inv(a) if a.dtype.kind in "fc" and n < 0 else a.copy()

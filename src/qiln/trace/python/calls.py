@@ -38,7 +38,7 @@ from qiln.trace.python.thunks import Invoke, Item, Literal, thunk
 from qiln.trace.python.values import BoundMethod, Object, Shareable, is_opaque, parts_of
 from qiln.trace.recipes import Apply
 from qiln.trace.sequences import Range, counted, make_range
-from qiln.trace.tracers import PYTHON_DTYPES, Array, RunTime, as_operand, integer, wrap
+from qiln.trace.tracers import PYTHON_DTYPES, Array, Method, RunTime, as_operand, integer, wrap
 
 Result = tuple[Any, Any]
 """A recipe, and what it gives: `object`, a class of Python's numbers, or a dtype and a rank."""
@@ -63,6 +63,8 @@ class Touches(enum.Enum):
 def name_of(function: Any) -> str:
     if isinstance(function, Object):
         return "a callable object"
+    if isinstance(function, Method):
+        return function.parts[0]
     if isinstance(function, Interpreted):
         return str(getattr(function, "__name__", "a function"))
     owner = getattr(function, "__self__", None)

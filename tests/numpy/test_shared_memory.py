@@ -1,0 +1,137 @@
+"""Views that depend on the dtype or the layout share memory exactly where NumPy's do."""
+
+import itertools
+import warnings
+
+import numpy as np
+import pytest
+from oracle import central_difference, close, define, rand, same
+from scenarios import Thing
+
+import qiln
+from qiln.ir import tree
+
+
+def observed(f, args):
+    """The result, the arguments afterwards, and which of all those arrays share memory."""
+    result = f(*args)
+    arrays = [leaf for leaf in tree.leaves((args, result)) if isinstance(leaf, np.ndarray)]
+    return result, args, [np.shares_memory(*pair) for pair in itertools.combinations(arrays, 2)]
+
+
+def check(body, *makers, native=True):
+    f = define("def f(a, n):\n    " + body.replace("; ", "\n    ").replace(" | ", "; ") + "\n")
+    compiled = qiln.jit(f)
+    for make, n in itertools.product(makers, (1, 2, 4)):
+        action = "error" if native else "ignore"
+        with warnings.catch_warnings(action=action, category=qiln.PerformanceWarning):
+            same(observed(compiled, (make(), n)), observed(f, (make(), n)), exact=True)
+
+
+def matrix():
+    return rand(4, 4)
+
+
+def complex_matrix():
+    return rand(4, 4) + 1j * rand(4, 4, seed=1)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return a.real**2 + a.imag**2",
+        "return a.real, a.imag[1:], np.real(a.T)",
+        "b = 2 * a; return b, b.imag",
+        "b = 2 * a; return b.real, b.real[n:], b.imag",
+        "r = a.real; r[0] = 5; a.imag[1, 2] = np.inf; return r",
+        "r = a.imag; a *= 1j; return r + 0",
+        "a.real = n; a[1:].imag = a.real[0] * 2",
+        "r, s = a.real, a[::-1].real; r[r > 0] = 0; s += 1; return r.sum()",
+        "r = a.real; for i in range(n): r[i] += a[i - 1].imag | a[i] *= 1j; return r.sum()",
+        "b = a.copy(); if n > 1: b.imag[...] = 0; return b",
+        "b = np.array(a[0, 0]); b.real[...] = n; return b",
+        "return a.real.reshape(-1)",
+    ],
+)
+def test_the_parts_of_a_complex_array(body):
+    check(body, complex_matrix, lambda: complex_matrix().astype(np.complex64).T)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return a[:, :n].reshape(-1), a[:n].T.ravel(), np.ascontiguousarray(a[:, :n])",
+        "return a[:, :n].reshape(2, -1)",
+        "b = a + 1; return b[:, :n].ravel(), b",
+        "r = a[:, :n].reshape(-1); r[1] = 5; return r",
+        "r = a[:, ::n].reshape(-1); a += 1; return r + 0",
+        "r = a[:n].T.ravel(); for i in range(len(r)): r[i] = a[0, 0] + i",
+        "r = np.ascontiguousarray(a[:, :n]); r[0] = 5; return r",
+        "r = a[:, :n].ravel(); if n > 1: r = r[::-1]; return r",
+    ],
+)
+def test_a_reshape_that_is_a_view_for_some_sizes(body):
+    check(body, matrix)
+
+
+LAYOUTS = lambda: rand(8, 4)[::2], lambda: rand(4, 8)[:, ::2], lambda: matrix().T
+
+
+def test_a_reshape_of_a_strided_argument_is_returned_as_numpy_makes_it():
+    check("return a.reshape(-1), a.ravel()[1:], a.reshape(-1).sum()", *LAYOUTS)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r = a.reshape(-1); r[0] = 5; return a.sum()",
+        "r = a.reshape(2, -1); a[0] = 5; return r + 0",
+        "b = 2 * a; return b, b.reshape(-1)",
+    ],
+)
+def test_python_makes_a_view_whose_layout_is_unknown(body):
+    check(body, *LAYOUTS, native=False)
+
+
+@pytest.mark.parametrize(
+    "body", ["return a.real if n > 1 else a.imag", "r = a.real if n > 1 else a.imag; r[0] = 5"]
+)
+def test_a_part_that_a_branch_chooses(body):
+    check(body, complex_matrix, native=False)
+
+
+def test_a_view_that_is_stored_outside():
+    state = Thing(None)
+
+    def keep(z):
+        state.k = z.imag
+
+    qiln.jit(keep)(z := complex_matrix())
+    assert np.shares_memory(state.k, z)
+
+
+def test_a_part_of_a_read_only_array_cannot_be_written():
+    def clear(z):
+        z.real[0] = 0
+
+    (z := complex_matrix()).flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        qiln.jit(clear)(z)
+
+
+def test_derivatives_follow_writes_through_views():
+    def f(x, n):
+        z, y = x * (1 + 2j), x + 1
+        z.imag[0] = x[1] ** 2
+        y[:, :n].reshape(-1)[1] = 0
+        return np.sum(abs(z) * y)
+
+    for n in (2, 4):
+        close(qiln.grad(f)(matrix(), n), central_difference(f, matrix(), n))
+
+
+def test_the_first_power_of_a_matrix_is_the_matrix():
+    check("return np.linalg.matrix_power(a, n)", matrix, *LAYOUTS)
+    check("b = np.linalg.matrix_power(a, n); b[0] = 0; return b", matrix)
+    power, a = qiln.jit(lambda a, n: np.linalg.matrix_power(a, n)), matrix()
+    assert power(a, 1) is a
