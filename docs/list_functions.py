@@ -44,7 +44,7 @@ def page():
         "Native attributes and methods of arrays": set(ATTRIBUTES) & set(dir(np.ndarray)),
         "Native methods of `np.random.default_rng()`": generators.METHODS,
         "Native in `math`": native(math, dir(math)),
-        "Left to NumPy, or refused": [
+        "Left to NumPy or to Python": [
             *others(np, np.__all__),
             *(f"linalg.{name}" for name in others(np.linalg, np.linalg.__all__)),
             "fft.*",
