@@ -1,4 +1,4 @@
-"""Nothing is served stale, what cannot be compiled is refused, and PennyLane is left as it was."""
+"""Nothing is served stale, what cannot be compiled says so, and PennyLane is left as it was."""
 
 import threading
 from dataclasses import dataclass
@@ -211,26 +211,42 @@ def postselected(x):
 
 
 NOISY = qml.noise.insert(qml.device("default.qubit", wires=1), qml.RX, 0.1)
-REFUSED = {
+LEFT_TO_PENNYLANE = {
     "'default.mixed'": qml.QNode(rotation, qml.device("default.mixed", wires=1)),
-    "'default.clifford'": lambda x: qml.device("default.clifford", wires=1),
+    "'default.qutrit'": lambda x: len(qml.device("default.qutrit", wires=1).wires),
     r"'default.qubit' \(Transformed": qml.QNode(rotation, NOISY),
-    "BitFlip is a noise channel": with_gates(lambda x: qml.BitFlip(0.1, 0)),
-    "not known to be unitary": with_gates(non_unitary_in_a_loop),
     "holds this array": with_gates(overwrite),
+    "draw its gates": with_gates(lambda x: qml.RandomLayers([[x]], [1, 2], seed=None)),
+    "transform param_shift": lambda x: qml.gradients.param_shift(node(rotation))(pnp.array(x)),
+    "ClassicalShadowMP": lambda x: node(lambda: qml.classical_shadow([0]), shots=5)().shape,
+    "drops the shots": lambda x: node(postselected, shots=50)(x).mean(),
+    "AdamOptimizer": lambda x: qml.AdamOptimizer().step(node(rotation), pnp.array(x)),
+    "runs its devices": lambda x: qml.execute(
+        [qml.tape.make_qscript(rotation)(x)], qml.device("default.qubit")
+    ),
+}
+REFUSED = {
+    "'default.mixed'": qiln.grad(qml.QNode(rotation, qml.device("default.mixed", wires=1))),
+    "BitFlip is a noise channel": qiln.grad(with_gates(lambda x: qml.BitFlip(0.1, 0))),
+    "not known to be unitary": with_gates(non_unitary_in_a_loop),
     "applied outside this run-time loop or branch": with_gates(control_on_one_path),
     "cannot see qiln's gates": with_gates(lambda x: qml.prod(lambda: qiln.X(0))()),
-    "Give it a seed": with_gates(lambda x: qml.RandomLayers([[x]], [0, 1], seed=None)),
-    "transform param_shift": qml.gradients.param_shift(node(rotation)),
-    "ClassicalShadowMP": node(lambda x: qml.classical_shadow([0]), shots=5),
-    "fill-shots": node(postselected, shots=5),
     "not Hermitian": node(lambda x: qml.expval(qml.X(0) @ qml.Z(0))),
     "diff_method='spsa'": qml.grad(node(rotation, diff_method="spsa")),
     "method= and h=": qml.grad(node(rotation), method="fd"),
-    "AdamOptimizer": lambda x: qml.AdamOptimizer().step(node(rotation), x),
-    "run PennyLane's device once": lambda x: qml.execute([], qml.device("default.qubit")),
     "the QNode is qiln's": qiln.QNode(rotation, qiln.device("default.qubit", wires=1)),
 }
+
+
+@pytest.mark.parametrize("words", LEFT_TO_PENNYLANE)
+def test_what_only_pennylane_can_run(words):
+    function = LEFT_TO_PENNYLANE[words]
+    compiled = qiln.jit(function)
+    with pytest.warns(qiln.PerformanceWarning, match=words):
+        close(compiled(0.5), function(0.5))
+    close(compiled(0.7), function(0.7))
+    assert not internals._originals
+    assert not qml.QueuingManager.recording()
 
 
 @pytest.mark.parametrize("words", REFUSED)
@@ -239,6 +255,20 @@ def test_refusals(words):
         qiln.jit(REFUSED[words])(0.5)
     assert not internals._originals
     assert not qml.QueuingManager.recording()
+
+
+def test_python_gets_a_tensor_that_is_still_trainable():
+    circuit, optimizer = node(rotation), qml.GradientDescentOptimizer(0.1)
+
+    def guarded(x):
+        try:
+            return qml.grad(circuit)(2 * x)
+        finally:
+            pass
+
+    for function in (guarded, lambda x: optimizer.step(circuit, x)):
+        with pytest.warns(qiln.PerformanceWarning):
+            close(qiln.jit(function)(pnp.array(0.3)), function(pnp.array(0.3)))
 
 
 def test_compiled_gates_are_not_lost_to_a_plain_qnode():

@@ -46,11 +46,11 @@ _VALUES = (qml.operation.Operator, qml.measurements.MeasurementProcess, qml.wire
 
 
 def _refuse_execution(*_: Any, **__: Any) -> NoReturn:
-    current().refuse("this would run PennyLane's device once, while compiling. Call a QNode")
+    current().leave_to_plugin("only PennyLane runs its devices. Call a QNode")
 
 
 def _refuse_write() -> NoReturn:
-    current().refuse(
+    current().leave_to_plugin(
         "an operator of this QNode holds this array, and PennyLane would run it with the new "
         "elements. Write to a copy"
     )
@@ -142,12 +142,14 @@ class Frontend(Session):
         modules = [f"{getattr(each, '__module__', '')}." for each in bases]
         name = getattr(home, "__name__", "this")
         if any(each.startswith("pennylane.optimize.") for each in modules):
-            self.trace.refuse(
+            self.trace.leave_to_plugin(
                 f"{name} cannot be compiled. Write the update in NumPy, or step outside with "
                 "grad_fn=qjit(grad(cost))"
             )
         if any(each.startswith("pennylane.numpy.random.") for each in modules):
-            self.trace.refuse(f"{name} cannot be compiled. Pass a np.random.default_rng generator")
+            self.trace.leave_to_plugin(
+                f"{name} cannot be compiled. Pass a np.random.default_rng generator"
+            )
         if isinstance(owner, qml.devices.Device) and function.__name__.startswith(
             ("execute", "compute")
         ):

@@ -98,7 +98,7 @@ class Gates:
 
     def decompose(self, op: Any) -> None:
         if op.hyperparameters.get("seed", 0) is None:
-            self.trace.refuse(f"{op.name} would draw its gates only once. Give it a seed")
+            self.trace.leave_to_plugin(f"{op.name} would draw its gates only once. Give it a seed")
         if method := users(op, "decomposition"):
             parts = traced_call(method, op)
         elif method := users(op, "compute_decomposition"):
@@ -147,7 +147,9 @@ class Gates:
         self.matrix(op)
 
     def channel(self, op: Any) -> None:
-        self.trace.refuse(f"{op.name} is a noise channel, and qiln simulates only pure states")
+        self.trace.leave_to_plugin(
+            f"{op.name} is a noise channel, and qiln simulates only pure states"
+        )
 
     def adjoint(self, op: Any) -> None:
         adjoint(Direct(lambda: self.apply(op.base)))()

@@ -65,7 +65,9 @@ def _statistic(gates: Gates, measurement: Any) -> Request:
         options["wires"] = wires_of(measurement)
     elif measurement.obs is not None:
         if any(batched(measurement.obs)):
-            gates.trace.refuse("an observable with a batch of parameters cannot be compiled")
+            gates.trace.leave_to_plugin(
+                "an observable with a batch of parameters cannot be compiled"
+            )
         options["op"] = made = observable(measurement.obs)
         if isinstance(made, PauliSum) and not isinstance(measurement.obs, qml.ops.Sum):
             # Of a sum, PennyLane too measures the Hermitian part. Of a word, it gives the rest.
@@ -102,7 +104,7 @@ def _request(gates: Gates, measurement: Any) -> Request:
         theirs.VnEntropyMP: lambda matrix: _entropy(matrix, measurement.log_base),
     }
     if kind not in finishes:
-        gates.trace.refuse(f"the measurement {kind.__name__} cannot be compiled")
+        gates.trace.leave_to_plugin(f"the measurement {kind.__name__} cannot be compiled")
     return Request(quantum.density_matrix(wires_of(measurement)), finishes[kind])
 
 

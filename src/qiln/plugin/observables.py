@@ -61,7 +61,9 @@ def words_of(op: Any) -> tuple[list[Any], list[Any]] | None:
         return None
     weights = list(map(number, sentence.values()))
     if any(map(rank, weights)):
-        current().refuse("an observable with a batch of coefficients cannot be compiled. Use vmap")
+        current().leave_to_plugin(
+            "an observable with a batch of coefficients cannot be compiled. Use vmap"
+        )
     return weights, list(sentence)
 
 

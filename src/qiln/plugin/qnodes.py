@@ -53,7 +53,7 @@ class _Learnt:
 
 
 def refuse_device(name: str) -> NoReturn:
-    current().refuse(
+    current().leave_to_plugin(
         f"the device {name} cannot be compiled, since qiln would have to put its own noiseless "
         f"simulator in its place. Use {' or '.join(map(repr, SIMULATORS))}"
     )
@@ -172,7 +172,7 @@ class Call:
         sampled = qml.measurements.SampleMP | qml.measurements.CountsMP
         fills = self.qnode.execute_kwargs["postselect_mode"] == "fill-shots"
         if postselects and not fills and any(isinstance(each, sampled) for each in items):
-            self.trace.refuse(
+            self.trace.leave_to_plugin(
                 "PennyLane drops the shots that fail a postselection, but qiln repeats them. "
                 "Pass postselect_mode='fill-shots' to the QNode"
             )
@@ -237,7 +237,7 @@ class Call:
         function = first.tape_transform
         if function is None or (first.is_final_transform and not first.is_informative):
             name = getattr(function, "__name__", first.pass_name)
-            self.trace.refuse(
+            self.trace.leave_to_plugin(
                 f"the transform {name} cannot be compiled. Apply it outside the compiled function, "
                 "or take derivatives with pennylane.grad or pennylane.jacobian"
             )
@@ -306,7 +306,7 @@ def _wire_order(tape: Any) -> list[Any]:
         base = op.base if isinstance(op, qml.ops.Controlled) else op
         stays = type(base) in gates.NATIVE or isinstance(op, qml.operation.StatePrepBase)
         if not stays and len(set(op.wires) - seen) > 1:
-            current().refuse(
+            current().leave_to_plugin(
                 f"the order of the wires of {op.name} is unclear. Give the device wires"
             )
         seen.update(op.wires)

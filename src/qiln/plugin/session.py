@@ -83,6 +83,10 @@ class Session:
     def streams(self) -> bool:
         return isinstance(self.queue, Stream)
 
+    @property
+    def has_own_arrays(self) -> bool:
+        return bool(self.trainable)
+
     def push(self, queue: Any) -> None:
         run = maybe_running()
         counts = (len(run.emitted), len(run.modifiers)) if run else (0, 0)

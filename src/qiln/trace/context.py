@@ -45,6 +45,8 @@ _SHORT = 8
 _MOST_SPECIALISATIONS, _MOST_FOR_FLOATS = 256, 2
 """After so many variants, Python runs the code that needs a value instead. Floats seldom recur."""
 _CAPTURED_ORDER = 2
+PLUGIN_CALL = "a call of a plugin's library"
+"""In `Trace.remedies`, before the boundary that such a call sets."""
 _OUTSIDE = Effect.HOST | Effect.READS
 
 
@@ -273,9 +275,10 @@ class Trace(Builder):
             error.remedies = () if self.circuits else (*first, *around)  # type: ignore[attr-defined]
 
     @contextmanager
-    def boundary(self, is_circuit: bool = False) -> Iterator[None]:
+    def boundary(self, is_circuit: bool = False, is_plugin: bool = False) -> Iterator[None]:
         """Inside a transformation or an explicit form. To run it in Python would not help."""
-        self.remedies.append(None)
+        count = len(self.remedies)
+        self.remedies += [PLUGIN_CALL, None] if is_plugin else [None]
         self.circuits += is_circuit
         try:
             yield
@@ -283,7 +286,7 @@ class Trace(Builder):
             self.offer_remedies(error)
             raise
         finally:
-            self.remedies.pop()
+            del self.remedies[count:]
             self.circuits -= is_circuit
 
     def spend(self) -> None:
@@ -362,6 +365,15 @@ class Trace(Builder):
         """This is an error, whatever runs it."""
         with self.boundary():
             self.refuse(message)
+
+    def leave_to_plugin(self, message: str) -> NoReturn:
+        """qiln cannot do this, but the plugin's library can if Python makes the outermost call."""
+        error, outer = CompileError(message, self.location), self.remedies
+        outer = list(itertools.takewhile(lambda key: key is not None, outer))
+        is_possible = not self.order and (outer[-1] is PLUGIN_CALL or None not in self.remedies)
+        keys = [key for key in reversed(outer) if key is not PLUGIN_CALL and is_possible]
+        error.remedies = tuple(keys)  # type: ignore[attr-defined]
+        raise error
 
     def give_up(self, message: str) -> NoReturn:
         """No part of the function can be native, as when an array's shape is changed in place."""

@@ -24,6 +24,10 @@ class Guest(Protocol):
     has_control: bool
     """Whether the library's own code is running, and not the user's."""
 
+    @property
+    def has_own_arrays(self) -> bool:
+        """Whether a traced array stands for one of the library's, which Python would not get."""
+
     def admit(self, source: Source, dynamic: bool | None, axes: Axes) -> Any:
         """What the traced code gets for an outside object, which this guards."""
 

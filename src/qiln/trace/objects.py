@@ -234,7 +234,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if trace.circuits:
             args, kwargs = conversions.for_gate(args, kwargs)
         args, kwargs = list(map(promoted, args)), {k: promoted(v) for k, v in kwargs.items()}
-        with trace.boundary(is_circuit=True):
+        with trace.boundary(is_circuit=True, is_plugin=True):
             return _with_choices_made(partial(guest.call, function), args, kwargs)
     if isinstance(function, FunctionType) and "dispatch" in vars(function) and args:
         if isinstance(args[0], Object):  # It is a `singledispatch`.

@@ -107,7 +107,9 @@ def _remedy(trace: Trace, error: Exception) -> bool:
     if not isinstance(error, CompileError) or trace.options.exporting:
         return False
     keys: tuple[Hashable, ...] = getattr(error, "remedies", (_WHOLE,))
-    reason = _reason(error.args[0])
+    # If Python has been given a part already, the cause of that is what the user needs to know.
+    earlier = filter(None, (trace.plan.in_python.get(key) for key in keys))
+    reason = next(earlier, None) or _reason(error.args[0])
     return any(
         trace.leave_to_python(key, reason)
         for key in keys

@@ -152,6 +152,9 @@ class Python:
         trace, sync, count = self.trace, self.sync, len(results)
         if trace.circuits and self.reach.sees_plugin:
             trace.refuse(f"{label} would run in Python, where the circuit cannot see its gates")
+        is_outermost = None not in trace.remedies and not trace.options.standalone
+        if self.reach.sees_plugin and is_outermost and trace.guest and trace.guest.has_own_arrays:
+            trace.give_up(f"{label} needs PennyLane's tensors, with their requires_grad")
         self.count += 1
         steps, results = [action], list(results)
         if trace.is_isolated:
