@@ -277,7 +277,7 @@ class Trace(Builder):
     @contextmanager
     def boundary(self, is_circuit: bool = False, is_plugin: bool = False) -> Iterator[None]:
         """Inside a transformation or an explicit form. To run it in Python would not help."""
-        count = len(self.remedies)
+        count, self.outside.history.is_transformed = len(self.remedies), True
         self.remedies += [PLUGIN_CALL, None] if is_plugin else [None]
         self.circuits += is_circuit
         try:

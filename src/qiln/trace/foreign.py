@@ -100,6 +100,14 @@ def _identities(contents: Any) -> list[int]:
     return list(map(id, parts))
 
 
+def _are_for_python(values: Sequence[Any]) -> bool:
+    """Whether a list of these had better be Python's than have its loop unrolled for each size."""
+    history = current().outside.history
+    has_text = any(isinstance(part, str | Deferred) for part in parts_of(values))
+    is_recurring = history.specialisations > 0 and not history.is_transformed
+    return holds_opaque(values) or (has_text and is_recurring)
+
+
 @contextmanager
 def watching(values: Sequence[Any]) -> Iterator[None]:
     """Makes sure that a change to these objects is not inside run-time control flow."""
@@ -108,7 +116,7 @@ def watching(values: Sequence[Any]) -> Iterator[None]:
     def happens_once(value: Any, birth: Scope) -> None:
         if not are_short(trace.since(birth)):
             make_run_time(value)
-            if not isinstance(value, list | deque) or holds_opaque(values):
+            if not isinstance(value, list | deque) or _are_for_python(values):
                 move_to_python(value)
         message = (
             f"this changes a {type(value).__name__} in a run-time loop or branch. Use a list or "

@@ -56,6 +56,7 @@ from qiln.trace.tracers import (
 
 Axes = Mapping[int, str]
 _LONG: dict[type, int] = {list: 200, dict: 1000, set: 1000}
+_MOST_TEXTS = 32
 _BY_VALUE = (str, bytes, range, slice)
 
 
@@ -72,6 +73,16 @@ class History:
         """How many variants have been compiled for the value of an input."""
         self.in_python: set[Hashable] = set()
         """What calls have shown must be left to Python."""
+        self.is_transformed = False
+        """Whether it has a transformation or a circuit, which could not take Python's objects."""
+        self._texts: dict[str, set[Any]] = {}
+
+    def has_many(self, name: str, text: str | bytes) -> bool:
+        """Whether a string is new so often, as a file's name may be, that it had better be data."""
+        seen = self._texts.setdefault(name, set())
+        if len(seen) <= _MOST_TEXTS:
+            seen.add(text)
+        return len(seen) > _MOST_TEXTS and not self.is_transformed
 
     def leave_to_python(self, key: Hashable) -> None:
         self.in_python.add(key)
@@ -178,6 +189,12 @@ class Inputs(Steps):
                 raise value.escaped(source.name)
         if is_number(value) and self._has_dtype(source, "a number"):
             return self._number(source, dynamic)
+        if (
+            kind in (str, bytes)
+            and dynamic is not False
+            and self.history.has_many(source.name, value)
+        ):
+            return self._in_python(source, dynamic)
         if type(value) in _BY_VALUE or type(value) is np.str_:
             self.step(Action.EQUALS, source, value)
             return value

@@ -31,7 +31,7 @@ from qiln.ir.guards import Action
 from qiln.trace.array_likes import is_converted_by, is_numpys, offers_array
 from qiln.trace.choices import each_kind, each_object, resolved, select, shared_class
 from qiln.trace.context import current
-from qiln.trace.foreign import adopt, birth_for_writing, call_library, part_of
+from qiln.trace.foreign import adopt, birth_for_writing, call_library, is_key_known, part_of
 from qiln.trace.guests import guest_of
 from qiln.trace.libraries import is_own, is_user_class, is_user_function
 from qiln.trace.packing import packed_attribute
@@ -552,6 +552,8 @@ def get_attribute(value: Any, name: str) -> Any:
         return value.python_type if name == "__class__" else value.__getattr__(name)
     if isinstance(value, Object):
         return _attribute_in_python(value, name)
+    if isinstance(value, Text) and callable(getattr(str, name, None)) and not is_key_known(value):
+        return BoundMethod(value, name)
     if isinstance(value, ModuleType):
         hasattr(value, name)  # A module may add a name when it is first asked for.
         found = outside.global_name(vars(value), name, {}).get()

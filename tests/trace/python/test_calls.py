@@ -675,3 +675,21 @@ def test_long_containers_compile_as_short_ones_do(jit):
     with pytest.raises(KeyError):
         jit(lambda k: few[k])(-8)
     return f([float(i) for i in range(1000)], 30)
+
+
+@scenario(compiles=33)
+def test_a_name_that_is_new_in_each_call(jit):
+    f = jit(lambda name, x: (name.upper(), x * len(name)))
+    return [f(f"run {k}", 2.0) for k in range(50)]
+
+
+@scenario(compiles=2)
+def test_a_list_of_labels_stops_compiling_for_each_size(jit):
+    @jit
+    def f(x):
+        labels = []
+        for i, v in enumerate(x):
+            labels.append(f"p{i}".upper() if v > 1 else None)
+        return labels
+
+    return [f(np.linspace(0, 2, n)) for n in range(2, 7)]
