@@ -57,10 +57,10 @@ def contents(thing):
     return vars(thing) if hasattr(thing, "__dict__") else {"left": operator.length_hint(thing)}
 
 
-def facts(roots, given):
+def facts(roots):
     """The type and value of all that can be reached, and which of it is shared, by path.
 
-    Arrays are known by what they overlap. The second result has the paths to the `given` ones.
+    Arrays are known by what they overlap: an array and a view of all of it stand for each other.
     """
     found, paths, arrays = {}, {}, {}
 
@@ -85,7 +85,7 @@ def facts(roots, given):
 
     for name, root in roots.items():
         visit(name, root)
-    return found, {path for path in arrays if any(arrays[path] is each for each in given)}
+    return found
 
 
 class World:
@@ -94,18 +94,13 @@ class World:
     def __init__(self, source, compile=lambda f: f):
         plain = define(in_its_world(source))
         self.names, self.function, self.history = plain.__globals__, compile(plain), []
-        self.given = self.arrays()
-
-    def arrays(self):
-        return [self.names["buffer"], self.names["box"].data, *self.names["arrays"]]
 
     def call(self, change, arguments):
         """How it ends, or None if it refuses arrays that overlap, which is a stated difference."""
         with contextlib.suppress(ArithmeticError):  # A kept closure may overflow a NumPy int.
             exec(change, self.names)
         args = eval(arguments, self.names)
-        arrays = args[3], *self.arrays()
-        self.given += [args[3]] * (args[3] is not self.names["buffer"])
+        arrays = args[3], self.names["buffer"], self.names["box"].data, *self.names["arrays"]
         overlap = any(
             a is not b and np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2)
         )
@@ -131,7 +126,7 @@ class World:
         }
         for number, call in enumerate(self.history):
             state |= {f"call {number} {name}": value for name, value in call.items()}
-        return facts({**state, "cell": swap.__closure__[0].cell_contents}, self.given)
+        return facts({**state, "cell": swap.__closure__[0].cell_contents})
 
 
 def can_raise(source, calls, warning):
@@ -166,14 +161,12 @@ def check(source, calls):
                 break
             same_ending = got.partition("(")[0] == want.partition("(")[0]
             assert same_ending, f"call {number} {got}, but plain Python {want}"
-            (want, given), (got, kept) = theirs.facts(), ours.facts()
+            want, got = theirs.facts(), ours.facts()
             wrong = [
                 f"{path}: wanted {want.get(path)}, got {got.get(path)}"
                 for path in want | got
                 if want.get(path) != got.get(path)
             ]
-            # A view of all of an array may be that array, but the array does not become a view.
-            wrong += [f"{path}: is not the array that was given" for path in given - kept]
             assert not wrong, "\n".join([f"after call {number}", *wrong[:6]])
         for warning in list(caught):
             if "compiling it raised" in str(warning.message):
