@@ -296,7 +296,7 @@ def test_deep_nests_are_not_traced_exponentially_often():
     body = f"{' ' * (depth + 1)}total += x[i0] * tick(); x = x * 0.5"
     f = define("\n".join(["def f(x, n, tick):", " total = 0", *lines, body, " return total"]))
 
-    class Tick(qiln.trace.objects.Interpreted):
+    class Tick(qiln.trace.protocols.Interpreted):
         __module__ = "builtins"
 
         def __call__(self):

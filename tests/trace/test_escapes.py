@@ -8,7 +8,7 @@ import pytest
 from oracle import rand
 
 import qiln
-from qiln.trace.objects import Direct
+from qiln.trace.protocols import Direct
 
 
 @pytest.fixture(scope="module", params=["x * 2", "x.sum()", "len(x) + 1"])

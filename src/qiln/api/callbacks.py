@@ -16,7 +16,7 @@ from qiln.trace import active
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
-from qiln.trace.objects import aware
+from qiln.trace.protocols import aware
 from qiln.trace.python.calls import Touches
 from qiln.trace.python.escape import Handover
 from qiln.trace.python.thunks import Invoke

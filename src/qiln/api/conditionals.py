@@ -31,8 +31,9 @@ from qiln.trace import active, flow, statements
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
-from qiln.trace.objects import Direct, Handle, aware, call
+from qiln.trace.objects import call
 from qiln.trace.places import DEAD, Variable, read
+from qiln.trace.protocols import Direct, Handle, aware
 from qiln.trace.python import conversions
 from qiln.trace.python.values import Object
 from qiln.trace.tracers import as_operand, is_weak

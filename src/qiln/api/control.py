@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from qiln.trace import active, explicit
-from qiln.trace.objects import Interpreted
+from qiln.trace.protocols import Interpreted
 from qiln.trace.sequences import Hint, make_range
 from qiln.trace.tracers import implements
 

@@ -30,8 +30,9 @@ from qiln.trace import active, flow
 from qiln.trace.context import Scope, Unreachable, current
 from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
-from qiln.trace.objects import Inlined, Interpreted, aware, call, held_by
+from qiln.trace.objects import call
 from qiln.trace.places import born
+from qiln.trace.protocols import Inlined, Interpreted, aware, held_by
 from qiln.trace.tracers import Array
 
 Function = Callable[..., Any]

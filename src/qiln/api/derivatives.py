@@ -28,7 +28,8 @@ from qiln.ir import Builder, Cloning, is_inexact, tree
 from qiln.trace import active
 from qiln.trace.context import current
 from qiln.trace.merge import describe
-from qiln.trace.objects import aware, call
+from qiln.trace.objects import call
+from qiln.trace.protocols import aware
 from qiln.trace.tracers import Tracer
 
 Function = Callable[..., Any]

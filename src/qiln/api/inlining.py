@@ -20,7 +20,7 @@ from qiln.text import parse
 from qiln.trace.choices import select
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt
-from qiln.trace.objects import Interpreted
+from qiln.trace.protocols import Interpreted
 from qiln.trace.python.values import Object
 from qiln.trace.recipes import Deferred, Invocation, Pick, Recipe
 from qiln.trace.tracers import as_size, wrap

@@ -25,7 +25,7 @@ from qiln.ir import (
     product,
 )
 from qiln.trace.context import current
-from qiln.trace.objects import aware
+from qiln.trace.protocols import aware
 
 
 def _over_basis(

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, NoReturn
 
 from qiln.trace.context import Signal
-from qiln.trace.objects import aware
+from qiln.trace.protocols import aware
 
 _lent: ContextVar[tuple[Any, ...]] = ContextVar("lent", default=())
 

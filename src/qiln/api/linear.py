@@ -29,7 +29,7 @@ from qiln.trace import active
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
-from qiln.trace.objects import Interpreted
+from qiln.trace.protocols import Interpreted
 
 
 class Slot:

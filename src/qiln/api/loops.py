@@ -31,8 +31,8 @@ from qiln.trace import active, explicit
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
-from qiln.trace.objects import Direct, aware
 from qiln.trace.places import Variable, read
+from qiln.trace.protocols import Direct, aware
 from qiln.trace.python import conversions
 from qiln.trace.python.stacks import rearranged
 from qiln.trace.python.values import Object

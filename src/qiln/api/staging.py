@@ -23,8 +23,9 @@ from qiln.numpy.operands import is_ordered, new_array
 from qiln.trace import Limits, Options
 from qiln.trace.context import Stream, current
 from qiln.trace.foreign import adopt
-from qiln.trace.objects import Interpreted, call, held_by
+from qiln.trace.objects import call
 from qiln.trace.places import born
+from qiln.trace.protocols import Interpreted, held_by
 from qiln.trace.python import conversions
 from qiln.trace.python.values import Object
 from qiln.trace.tracers import Array, Scalar, is_weak

@@ -29,7 +29,7 @@ from qiln.ir import CompileError, tree
 from qiln.trace import Argument, History, active, trace_call, users_part
 from qiln.trace.array_likes import converted, stands_for_array
 from qiln.trace.context import Stream, current
-from qiln.trace.objects import Interpreted
+from qiln.trace.protocols import Interpreted
 
 _MAX_PARTS = 256
 _SEED_BYTES = 32

@@ -10,7 +10,7 @@ from qiln.api.staging import transformed
 from qiln.api.values import is_leaf
 from qiln.ir import tree
 from qiln.trace.merge import describe
-from qiln.trace.objects import aware
+from qiln.trace.protocols import aware
 
 
 @aware

@@ -29,8 +29,9 @@ from qiln.ir.evaluation import Evaluation
 from qiln.ops.gates import ALIASES, GATES
 from qiln.trace import active
 from qiln.trace.context import current
-from qiln.trace.objects import Interpreted, aware, call, held_by
+from qiln.trace.objects import call
 from qiln.trace.places import born
+from qiln.trace.protocols import Interpreted, aware, held_by
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 

@@ -18,7 +18,8 @@ from qiln.api.staging import Span
 from qiln.ir import CompileError, Node, Operand, Program, Region
 from qiln.ops.gates import letters_of, shown_name
 from qiln.trace import Options
-from qiln.trace.objects import Interpreted, call, held_by
+from qiln.trace.objects import call
+from qiln.trace.protocols import Interpreted, held_by
 
 MEASURE = "MidMeasure"
 _UNSEEN = (

@@ -16,7 +16,8 @@ from qiln.plugin.crossing import note_tensor, received
 from qiln.plugin.session import session
 from qiln.trace.context import current
 from qiln.trace.inputs import Axes
-from qiln.trace.objects import Direct, call
+from qiln.trace.objects import call
+from qiln.trace.protocols import Direct
 from qiln.trace.purity import is_numerical
 from qiln.trace.steps import Source
 from qiln.trace.tracers import Array, Tracer, holds_tracer

@@ -23,8 +23,9 @@ from qiln.trace.foreign import adopt
 from qiln.trace.guests import plugin_of
 from qiln.trace.libraries import is_user_class, is_user_function
 from qiln.trace.lists import RunTimeList
-from qiln.trace.objects import Handle, Inlined, Interpreted, call, held_by
+from qiln.trace.objects import call
 from qiln.trace.places import Conflict, born
+from qiln.trace.protocols import Handle, Inlined, Interpreted, held_by
 from qiln.trace.python.values import Object, is_code, is_opaque
 from qiln.trace.recipes import spelled
 from qiln.trace.sequences import Range

@@ -34,7 +34,7 @@ from qiln.quantum.arrays import array
 from qiln.quantum.devices import Run
 from qiln.trace import explicit
 from qiln.trace.context import Signal, Trace
-from qiln.trace.objects import Direct
+from qiln.trace.protocols import Direct
 from qiln.trace.tracers import Tracer, as_size, holds_tracer, integer
 
 _WITH_ARRAYS = ("QubitUnitary", "DiagonalQubitUnitary", "StatePrep", "PauliRot")

@@ -23,8 +23,9 @@ from qiln.quantum.operations import Applied
 from qiln.trace import explicit
 from qiln.trace.context import current
 from qiln.trace.guests import plugin_of
-from qiln.trace.objects import Direct, Handle, call
+from qiln.trace.objects import call
 from qiln.trace.places import born
+from qiln.trace.protocols import Direct, Handle
 from qiln.trace.tracers import Tracer
 
 __all__ = [

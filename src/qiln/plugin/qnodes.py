@@ -27,7 +27,8 @@ from qiln.plugin.stream import Circuit, has_standard_wires
 from qiln.quantum.devices import NULL, SIMULATORS, this_run
 from qiln.trace.context import Retrace, current
 from qiln.trace.foreign import adopt
-from qiln.trace.objects import Direct, call
+from qiln.trace.objects import call
+from qiln.trace.protocols import Direct
 from qiln.trace.tracers import Tracer
 
 _EXACT_METHODS = (

@@ -11,7 +11,8 @@ from qiln.quantum.arrays import traced
 from qiln.quantum.devices import this_run
 from qiln.quantum.observables import as_operator, binary
 from qiln.quantum.operations import Applied, angle, emit
-from qiln.trace.objects import Interpreted, aware, call
+from qiln.trace.objects import call
+from qiln.trace.protocols import Interpreted, aware
 
 TEMPLATES: dict[str, Any] = {}
 

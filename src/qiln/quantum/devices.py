@@ -24,8 +24,8 @@ from qiln.trace import active
 from qiln.trace.choices import each_object
 from qiln.trace.context import Scope, current
 from qiln.trace.lists import RunTimeList
-from qiln.trace.objects import aware
 from qiln.trace.places import Choice
+from qiln.trace.protocols import aware
 from qiln.trace.sequences import Range
 from qiln.trace.tracers import Array, Tracer, as_size, integer
 

@@ -35,7 +35,7 @@ from qiln.quantum.readout import (
 )
 from qiln.quantum.sampling import Sampler
 from qiln.trace.context import Retrace, current
-from qiln.trace.objects import Direct, Handle
+from qiln.trace.protocols import Direct, Handle
 from qiln.trace.tracers import Tracer, as_size, integer
 
 EXACT = ("tree-traversal", "deferred")

@@ -13,7 +13,9 @@ from qiln.quantum.arrays import array, insist, traced
 from qiln.quantum.devices import Run, listed, this_run
 from qiln.quantum.observables import Dense, as_operator, run_time_range
 from qiln.quantum.operations import operands_of
-from qiln.trace.objects import aware, call, get_attribute
+from qiln.trace.attributes import get_attribute
+from qiln.trace.objects import call
+from qiln.trace.protocols import aware
 from qiln.trace.tracers import Scalar, wrap
 
 

@@ -15,8 +15,9 @@ from qiln.quantum.devices import Run, this_run
 from qiln.quantum.operations import Applied, as_gate, control_values, operands_of
 from qiln.trace import active
 from qiln.trace.merge import describe
-from qiln.trace.objects import Interpreted, aware, call, held_by
+from qiln.trace.objects import call
 from qiln.trace.places import born
+from qiln.trace.protocols import Interpreted, aware, held_by
 from qiln.trace.tracers import wrap
 
 

@@ -18,8 +18,8 @@ from qiln.quantum.arrays import array, first_bit, insist, known, length, traced
 from qiln.quantum.devices import Run, listed, maybe_running
 from qiln.trace.choices import each_object
 from qiln.trace.merge import describe
-from qiln.trace.objects import aware
 from qiln.trace.places import Algebraic, Choice
+from qiln.trace.protocols import aware
 from qiln.trace.sequences import Range
 from qiln.trace.tracers import Tracer, integer
 

@@ -20,7 +20,7 @@ from qiln.quantum.arrays import array, insist, length, traced
 from qiln.quantum.devices import Run, count_of, listed, maybe_running, this_run
 from qiln.quantum.observables import Operator, PauliSum, pauli_product, square, word
 from qiln.trace.merge import describe
-from qiln.trace.objects import Handle, Interpreted, aware
+from qiln.trace.protocols import Handle, Interpreted, aware
 from qiln.trace.tracers import as_operand
 
 _LETTERS = {"PauliX": "X", "PauliY": "Y", "PauliZ": "Z", "Hadamard": "H", "Identity": "I"}

@@ -9,7 +9,7 @@ from typing import Any
 from qiln.ops.gates import ALIASES, GATES
 from qiln.quantum.qnodes import QNode, changed
 from qiln.trace.merge import describe
-from qiln.trace.objects import Direct, aware
+from qiln.trace.protocols import Direct, aware
 
 _NAMES = (*GATES, "MultiControlledX", "ControlledQubitUnitary")
 

@@ -17,8 +17,9 @@ from qiln.quantum.jobs import Export
 from qiln.trace import active
 from qiln.trace.context import current
 from qiln.trace.merge import describe
-from qiln.trace.objects import Direct, Interpreted, aware, call, held_by
+from qiln.trace.objects import call
 from qiln.trace.places import born
+from qiln.trace.protocols import Direct, Interpreted, aware, held_by
 
 Function = Callable[..., Any]
 _DIFF_METHODS = ("best", "adjoint", "backprop", "parameter-shift", "finite-diff", None)

@@ -25,7 +25,7 @@ from qiln.quantum.measurements import Measurement
 from qiln.quantum.observables import run_time_range
 from qiln.quantum.operations import operands_of
 from qiln.trace.context import current
-from qiln.trace.objects import aware
+from qiln.trace.protocols import aware
 from qiln.trace.recipes import Deferred
 from qiln.trace.tracers import as_size
 

@@ -12,14 +12,16 @@ from qiln import ops
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Const, DType, Failure, Operand, tree
 from qiln.ir.guards import Action
 from qiln.trace import flow, numbers
+from qiln.trace.attributes import get_attribute, set_attribute
 from qiln.trace.choices import each_kind, each_object, resolved, select, shared_class
 from qiln.trace.context import current
 from qiln.trace.foreign import call_library
 from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import negation, require
-from qiln.trace.objects import call, get_attribute, set_attribute, special_method
+from qiln.trace.objects import call
 from qiln.trace.operators import apply_operator
 from qiln.trace.places import DEAD, Choice, Variable
+from qiln.trace.protocols import special_method
 from qiln.trace.recipes import Call, Text, single, spelled
 from qiln.trace.sequences import Range
 from qiln.trace.storage import any_of

@@ -184,6 +184,8 @@ class Scope:
 class Trace(Builder):
     outside: Outside
     python: Python
+    call: Callable[[Any, Sequence[Any], dict[str, Any]], Any]
+    """Calls anything. Attributes need it for properties, and it needs attributes."""
     interpret: Callable[[Any, Sequence[Any], dict[str, Any]], Any]
     """Runs a Python function of the user's."""
     outline: Callable[..., tuple[Any, Any]]

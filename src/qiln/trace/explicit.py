@@ -12,8 +12,9 @@ from qiln.trace import flow
 from qiln.trace.builtins import truth
 from qiln.trace.context import Unroll, current
 from qiln.trace.numbers import compare_sizes, require
-from qiln.trace.objects import Handle, call
+from qiln.trace.objects import call
 from qiln.trace.places import DEAD, Variable, read
+from qiln.trace.protocols import Handle
 from qiln.trace.python import conversions
 from qiln.trace.sequences import Range
 from qiln.trace.tracers import Array, as_operand, as_size, integer

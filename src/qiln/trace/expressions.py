@@ -11,6 +11,7 @@ from typing import Any
 
 from qiln.ir import BOOL, CompileError, Failure, Location
 from qiln.trace import flow
+from qiln.trace.attributes import get_attribute, get_method, set_attribute
 from qiln.trace.builtins import contains, identical, logical_not, truth
 from qiln.trace.context import current
 from qiln.trace.desugar import fold, is_fold
@@ -19,9 +20,10 @@ from qiln.trace.libraries import is_own_file, is_user_class
 from qiln.trace.lists import RunTimeList, made, repeated
 from qiln.trace.liveness import targets
 from qiln.trace.numbers import compare_sizes, require
-from qiln.trace.objects import call, get_attribute, get_method, needs_python, set_attribute
+from qiln.trace.objects import call
 from qiln.trace.operators import apply_operator, by_position, get_item, iterate, set_item
 from qiln.trace.places import DEAD, Choice, Place, Variable, born, read
+from qiln.trace.protocols import needs_python
 from qiln.trace.python import conversions
 from qiln.trace.python.cells import Cell
 from qiln.trace.python.shared import INPUTS

@@ -13,11 +13,13 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from qiln.ir import CompileError, Location, tree
+from qiln.trace.attributes import get_attribute
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt, watching
 from qiln.trace.guests import plugin_of
-from qiln.trace.objects import Interpreted, call, get_attribute, is_outside
+from qiln.trace.objects import call
 from qiln.trace.places import UNBOUND, Choice
+from qiln.trace.protocols import Interpreted, is_outside
 from qiln.trace.python.values import is_opaque
 from qiln.trace.source import find_source, nested_code
 from qiln.trace.statements import Function

@@ -1,4 +1,4 @@
-"""Python's calls and attributes.
+"""Calls of functions and classes.
 
 The user's own functions are interpreted, so that all they read is guarded and all they write is
 journalled. Of other functions, the pure ones run while compiling, and the rest at run time.
@@ -16,33 +16,39 @@ from functools import partial
 from types import (
     BuiltinMethodType,
     FunctionType,
-    MemberDescriptorType,
     MethodType,
     MethodWrapperType,
-    ModuleType,
-    SimpleNamespace,
 )
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from qiln.ir import tree
 from qiln.ir.guards import Action
 from qiln.trace.array_likes import is_converted_by, is_numpys, offers_array
-from qiln.trace.choices import each_kind, each_object, resolved, select, shared_class
+from qiln.trace.attributes import assign_plainly, get_attribute
+from qiln.trace.choices import each_kind, each_object, resolved, shared_class
 from qiln.trace.context import current
-from qiln.trace.foreign import adopt, birth_for_writing, call_library, is_key_known, part_of
+from qiln.trace.foreign import adopt, call_library
 from qiln.trace.guests import guest_of
 from qiln.trace.libraries import is_own, is_user_class, is_user_function
-from qiln.trace.packing import packed_attribute
-from qiln.trace.passive import is_passive
-from qiln.trace.places import DEAD, UNBOUND, Choice, Member, Place, born
+from qiln.trace.places import UNBOUND, Choice, born
+from qiln.trace.protocols import (
+    AWARE,
+    Inlined,
+    Interpreted,
+    class_of,
+    held_by,
+    is_generated_method,
+    is_outside,
+    needs_python,
+    special_method,
+)
 from qiln.trace.purity import (
     CALLS_FIRST,
     Purity,
     is_constant,
     is_numerical,
-    is_scipy_distribution,
     purity_of,
 )
 from qiln.trace.python import conversions
@@ -51,8 +57,6 @@ from qiln.trace.python.values import (
     Object,
     Shareable,
     holds_opaque,
-    is_code,
-    is_generated,
     is_known,
     is_opaque,
     parts_of,
@@ -62,137 +66,11 @@ from qiln.trace.steps import Source
 from qiln.trace.tracers import (
     ALWAYS,
     FUNCTIONS,
-    Array,
-    Function,
     RunTime,
-    Tracer,
     dispatch,
     holds_tracer,
 )
 from qiln.trace.values.splitting import promoted
-
-
-class Inlined:
-    """A wrapper that is traced as its `__wrapped__` function."""
-
-    __slots__ = ()
-    __wrapped__: Callable[..., Any]
-
-
-class Interpreted:
-    """A callable that runs in the interpreter, whoever calls it."""
-
-    is_users = False
-    """Whether it stands for the user's own code, which Python could run instead."""
-    applies_gates = False
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
-
-class Handle:
-    """What applying a gate gives. It counts as None where a function should return that."""
-
-
-class Direct(Interpreted):
-    """One of qiln's own closures, where a function of the user's is expected."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
-
-
-_AWARE: dict[int, Any] = {}
-
-
-def aware(function: Function) -> Function:
-    """Marks a function or class of qiln's that takes traced values and functions as they are."""
-    _AWARE[id(function)] = function
-    return function
-
-
-def held_by(wrapper: Any, name: str) -> Any:
-    """What one of qiln's wrappers holds. One that the trace did not make holds outside objects."""
-    trace = current()
-    if id(wrapper) in trace.births:
-        return getattr(wrapper, name)
-    return trace.outside.attribute(wrapper, name).get()
-
-
-def is_outside(value: Any) -> bool:
-    return current().outside.holds(value)
-
-
-def class_of(value: Any) -> type:
-    return (shared_class(value) if isinstance(value, Choice) else None) or type(value)
-
-
-class Super:
-    def __init__(self, start: type, instance: Any) -> None:
-        self.start, self.instance = start, instance
-
-
-FUNCTIONS[super] = Super
-ALWAYS.add(super)
-
-
-_IN_PYTHON: dict[str, tuple[Callable[..., Any], Any]] = {
-    "__bool__": (bool, bool),
-    "__len__": (len, int),
-    "__contains__": (operator.contains, bool),
-    "__str__": (str, object),
-    "__repr__": (repr, object),
-    "__format__": (format, object),
-    "__getitem__": (operator.getitem, object),
-    "__setitem__": (operator.setitem, None),
-    "__iter__": (iter, object),
-}
-"""The function that has Python call each special method, and what that gives."""
-
-
-def needs_python(value: Any, *names: str) -> bool:
-    """Whether only Python can call these methods of the value. A user's class may inherit them."""
-    kind = class_of(value)
-    if not is_user_class(kind):
-        return is_opaque(value)
-    if issubclass(kind, tuple | enum.Enum | BaseException) or guest_of(value):
-        return False
-    for name in names:
-        member = current().outside.class_attribute(kind.__mro__[:-1], name)
-        if not (member is UNBOUND or member is None or _is_traced(member) or _is_generated(member)):
-            return True
-    return False
-
-
-def _is_traced(member: Any) -> bool:
-    is_users = is_user_function(member) and not is_generated(member)
-    return is_users or isinstance(member, Inlined) or id(member) in _AWARE
-
-
-def _is_generated(member: Any) -> bool:
-    return isinstance(member, FunctionType) and is_generated(member)
-
-
-def special_method(value: Any, name: str) -> Any:
-    """The method of that name, bound, if the user's class defines it or only Python can call it."""
-    if name in _IN_PYTHON and not isinstance(value, Tracer) and needs_python(value, name):
-        function, result = _IN_PYTHON[name]
-        copies = name not in ("__getitem__", "__setitem__")
-        label, python = f"{name.strip('_')}() of an object", current().python
-        return _Operation(
-            lambda *args: python.operate(label, function, [value, *args], result, copies)
-        )
-    if not is_user_class(class_of(value)):
-        return None
-    method = current().outside.class_attribute(class_of(value).__mro__, name)
-    return MethodType(cast(Any, method), value) if _is_traced(method) else None
-
-
-class _Operation(Direct):
-    is_users = True
-
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -201,7 +79,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace = current()
     if isinstance(function, Interpreted) and function.is_users:
         return function(*args, **kwargs)
-    if isinstance(function, Interpreted) or id(function) in _AWARE:
+    if isinstance(function, Interpreted) or id(function) in AWARE:
         is_compilable = hasattr(function, "__wrapped__") and not isinstance(function, type)
         if is_compilable and not trace.needs_native and _has_object([*args, *kwargs.values()]):
             return trace.python.call(function, args, kwargs, "its arguments are Python's objects")
@@ -221,7 +99,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if (
             isinstance(inner, Interpreted | Inlined)
             or is_user_function(inner)
-            or id(inner) in _AWARE
+            or id(inner) in AWARE
         ):
             return call(inner, (owner, *args), kwargs)
         if isinstance(owner, RunTime) and not is_own(inner):
@@ -295,7 +173,7 @@ def _call_on_attributes(function: Any, args: Sequence[Any], kwargs: dict[str, An
     if function is object.__init__ and len(args) == 1:
         return None
     if function is object.__setattr__ and not isinstance(args[0], Choice):
-        return _assign_plainly(*args)
+        return assign_plainly(*args)
     if function is dataclasses.replace and tree.is_record(kind := class_of(args[0])):
         fields = kind.__dataclass_fields__.values()  # type: ignore[attr-defined]
         if all(field.init and field in dataclasses.fields(kind) for field in fields):
@@ -455,7 +333,7 @@ class Callback(Interpreted):
 
 
 def _own_new(kind: type) -> Any:
-    return None if _is_generated(kind.__new__) else kind.__new__
+    return None if is_generated_method(kind.__new__) else kind.__new__
 
 
 def _construct(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -507,256 +385,3 @@ def _default(kind: type, field: dataclasses.Field[Any]) -> Any:
     outside = current().outside
     step = outside.step(Action.CONSTANT, None, field.default)
     return outside.admit(Source(field.default, step, f"{kind.__name__}.{field.name}"))
-
-
-def _bound(member: Any, instance: Any, kind: type) -> Any:
-    """What a class's member gives when it is read through an instance, or through None."""
-    if isinstance(member, property) and instance is not None:
-        return call(member.fget, [instance], {})
-    if isinstance(member, staticmethod | classmethod):
-        function = member.__func__
-        return MethodType(function, kind) if isinstance(member, classmethod) else function
-    if isinstance(member, RunTime) or not hasattr(type(member), "__get__"):
-        return member
-    if is_user_class(type(member)) or not (callable(member) or isinstance(instance, tuple | None)):
-        current().refuse(f"a {type(member).__name__} has no native form")
-    return member.__get__(instance, kind)
-
-
-def _own_attribute(value: Any, name: str) -> Place:
-    trace = current()
-    if is_outside(value):
-        return trace.outside.attribute(value, name)
-
-    def get() -> Any:
-        if isinstance(getattr(type(value), name, None), MemberDescriptorType):
-            return getattr(value, name, UNBOUND)
-        return getattr(value, "__dict__", {}).get(name, UNBOUND)
-
-    def put(new: Any) -> None:
-        if new is UNBOUND:
-            object.__delattr__(value, name)
-        else:
-            object.__setattr__(value, name, new)
-
-    birth = trace.births.get(id(value), (value, trace.root))[1]
-    return Member((id(value), name), f"{type(value).__name__}.{name}", birth, get, put)
-
-
-def get_attribute(value: Any, name: str) -> Any:
-    outside, kind = current().outside, type(value)
-    found: Any = UNBOUND
-    if isinstance(value, Tracer):
-        if (guest := current().guest) and not hasattr(value.python_type, name):
-            return guest.get_attribute(value, name)
-        return value.python_type if name == "__class__" else value.__getattr__(name)
-    if isinstance(value, Object):
-        return _attribute_in_python(value, name)
-    if isinstance(value, Text) and callable(getattr(str, name, None)) and not is_key_known(value):
-        return BoundMethod(value, name)
-    if isinstance(value, ModuleType):
-        hasattr(value, name)  # A module may add a name when it is first asked for.
-        found = outside.global_name(vars(value), name, {}).get()
-        return adopt(getattr(value, name)) if found is UNBOUND else found
-    if isinstance(value, Choice):
-        return _attribute_of_choice(value, name)
-    if isinstance(value, Super):
-        instance = None if isinstance(value.instance, type) else value.instance
-        order = (value.instance if instance is None else class_of(instance)).__mro__
-        found = outside.class_attribute(order[order.index(value.start) + 1 :], name)
-        if found is UNBOUND:
-            raise AttributeError(f"'super' object has no attribute '{name}'")
-        return _bound(found, instance, order[0])
-    if guest := guest_of(value):
-        return guest.get_attribute(value, name)
-    if isinstance(value, type):
-        if is_user_class(value) and not name.startswith("__"):
-            found = outside.class_attribute(value.__mro__, name)
-        if issubclass(value, enum.Enum) and name in value.__members__:
-            return outside.admit(outside.source_of(value[name], f"{value.__name__}.{name}"))
-        if (
-            found is UNBOUND
-            and not is_code(found := getattr(value, name))
-            and not is_constant(found)
-        ):
-            return outside.attribute(value, name).get()
-        return _bound(found, None, value) if is_user_class(value) else found
-    if is_opaque(value):
-        return _attribute_of_library(value, name)
-    if is_passive(value):
-        return part_of(value, adopt(getattr(value, name)))
-    if isinstance(value, enum.Enum):
-        outside.source_of(value, f"{kind.__name__}.{value._name_}")  # However it was looked up.
-        if name in ("name", "value"):
-            return outside.attribute(value, f"_{name}_").get()
-    if not is_user_class(kind):
-        if is_outside(value) and not callable(getattr(kind, name, None)):
-            found = outside.attribute(value, name).get()
-        return adopt(getattr(value, name)) if found is UNBOUND else found
-
-    if name == "__class__":
-        return kind
-    member = outside.class_attribute(kind.__mro__, name)
-    is_hidden = _has_foreign_setter(kind) or _is_foreign_descriptor(member, value)
-    if is_hidden or special_method(value, "__getattribute__"):
-        return _attribute_in_python(value, name)
-    if isinstance(member, MemberDescriptorType) or not inspect.isdatadescriptor(member):
-        found = _instance_attribute(value, name, member)
-    if found is not UNBOUND:
-        return found
-    if member is not UNBOUND and not isinstance(member, MemberDescriptorType):
-        return _bound(member, value, kind)
-    if method := special_method(value, "__getattr__"):
-        return call(method, [name], {})
-    if needs_python(value, "__getattr__"):
-        return _attribute_in_python(value, name)
-    raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
-
-
-def _is_foreign_descriptor(member: Any, instance: Any) -> bool:
-    """Whether reading it runs code that is not traced, as a `cached_property` does at first."""
-    if not hasattr(type(member), "__get__") or isinstance(member, RunTime) or callable(member):
-        return False
-    plain = (property, staticmethod, classmethod, MemberDescriptorType)
-    if isinstance(member, plain) or isinstance(instance, tuple):
-        return False
-    return getattr(member, "attrname", None) not in getattr(instance, "__dict__", ())
-
-
-def _attribute_in_python(value: Any, name: str) -> Any:
-    python = current().python
-    python.reach.name(name)
-    if name == "__dict__" and not isinstance(value, Object):
-        python.reach.give(value)
-    return python.operate(f"the attribute {name}", getattr, [value, name])
-
-
-def _inherits(kind: type, name: str) -> bool:
-    """Whether the class has the usual form of this special method."""
-    return any(getattr(kind, name) is getattr(base, name) for base in (object, SimpleNamespace))
-
-
-def _is_stored(value: Any, name: str) -> bool:
-    """Whether an attribute of a library's object is plain data, which no code computes."""
-    kind, member = type(value), inspect.getattr_static(type(value), name, UNBOUND)
-    is_plain = _inherits(kind, "__getattribute__")
-    return is_plain and hasattr(value, "__dict__") and not hasattr(type(member), "__get__")
-
-
-def _attribute_of_library(value: Any, name: str) -> Any:
-    trace, outside = current(), current().outside
-    if is_scipy_distribution(value) and is_numerical(method := getattr(value, name, None)):
-        if is_outside(value):
-            outside.pin(value)
-        return method
-    is_data = _is_stored(value, name) and (
-        name in vars(value) or (id(value), name) in outside.written
-    )
-    # A derivative or a circuit needs the type, so there a property is read as the call starts.
-    is_data |= trace.needs_native and not callable(getattr(type(value), name, None))
-    found = outside.attribute(value, name).get() if is_data else UNBOUND
-    return _attribute_in_python(value, name) if found is UNBOUND else found
-
-
-def get_method(value: Any, name: str) -> Any:
-    """An attribute that is about to be called. One of Python's is looked up by the call."""
-    if isinstance(value, Object):
-        return BoundMethod(value, name)
-    if isinstance(value, Array) and name in ("resize", "setflags"):
-        current().give_up(f"ndarray.{name} changes more than an array's elements")
-    if not isinstance(value, RunTime | ModuleType | type) and needs_python(value, name):
-        member = inspect.getattr_static(value, name, None)
-        is_method = inspect.isroutine(member) and name not in getattr(value, "__dict__", ())
-        is_method &= not isinstance(member, staticmethod | classmethod) or is_opaque(value)
-        if is_method and not (is_scipy_distribution(value) and is_numerical(getattr(value, name))):
-            return BoundMethod(value, name)
-    return get_attribute(value, name)
-
-
-def _attribute_of_choice(choice: Choice, name: str) -> Any:
-    if (kind := shared_class(choice)) is None:
-        return each_kind(choice, lambda each: get_attribute(each, name))
-    member = current().outside.class_attribute(kind.__mro__, name)
-    items = [item for item in choice.items if item is not DEAD]
-    if isinstance(member, property) or (
-        isinstance(member, FunctionType | Inlined)
-        and all(_instance_attribute(item, name, member) is UNBOUND for item in items)
-    ):
-        return _bound(member, choice, kind)
-    if (array := packed_attribute(choice.index, choice.items, name)) is not None:
-        return array
-    if member is UNBOUND and any(_instance_attribute(i, name, member) is UNBOUND for i in items):
-        return each_object(choice, lambda each: get_attribute(each, name))
-    return select(choice.index, [i if i is DEAD else get_attribute(i, name) for i in choice.items])
-
-
-def _instance_attribute(value: Any, name: str, member: Any) -> Any:
-    outside = current().outside
-    held = isinstance(member, MemberDescriptorType) or name in getattr(value, "__dict__", ())
-    if held or not is_outside(value) or (id(value), name) in outside.written:
-        return _own_attribute(value, name).get()
-    if not callable(member) and not name.startswith("__") and outside.is_volatile(value, name):
-        return _attribute_in_python(value, name)
-    outside.guard_absent(value, name)
-    return UNBOUND
-
-
-def set_attribute(value: Any, name: str, new: Any) -> None:
-    trace, kind = current(), type(value)
-    if isinstance(value, enum.Enum):
-        trace.outside.source_of(value, f"{kind.__name__}.{value._name_}")
-    if isinstance(value, ModuleType):
-        trace.outside.global_name(vars(value), name, {}).assign(new)
-    elif isinstance(value, Choice):
-        each_object(value, lambda each: set_attribute(each, name, new))
-    elif isinstance(value, Object | type) or _is_set_in_python(value, name):
-        python = trace.python
-        python.reach.variables.add((id(value), name))
-        python.operate(f"setting .{name}", setattr, [value, name, new], result=None)
-    elif isinstance(value, Array) and name in ("real", "imag") and value.dtype.kind == "c":
-        getattr(value, name)[...] = new
-    elif isinstance(value, RunTime):
-        trace.give_up(f"setting .{name} on an array or a number has no native form")
-    elif guest := guest_of(value):
-        guest.set_attribute(value, name, new)
-    elif method := special_method(value, "__setattr__"):
-        call(method, [name, new], {})
-    elif isinstance(member := trace.outside.class_attribute(kind.__mro__, name), property):
-        if member.fset is None:
-            raise AttributeError(f"property '{name}' of '{kind.__name__}' object has no setter")
-        call(member.fset, [value, new], {})
-    else:
-        frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
-        if frozen or not (hasattr(value, "__dict__") or isinstance(member, MemberDescriptorType)):
-            raise AttributeError(f"cannot assign to '{name}' of a '{kind.__name__}' object")
-        _assign_plainly(value, name, new)
-
-
-def _assign_plainly(value: Any, name: str, new: Any) -> None:
-    if not is_outside(value):
-        trace = current()
-        birth_for_writing(value)
-        trace.python.lifetimes.hold(trace, trace.root, (id(value), name), new)
-    _own_attribute(value, name).assign(new)
-
-
-def _is_set_in_python(value: Any, name: str) -> bool:
-    kind = type(value)
-    if is_passive(value):
-        return True
-    if is_opaque(value):
-        is_plain = _inherits(kind, "__setattr__")
-        return not (is_plain and _is_stored(value, name))
-    if not is_user_class(kind) or guest_of(value) or special_method(value, "__setattr__"):
-        return False
-    member = current().outside.class_attribute(kind.__mro__, name)
-    is_plain = isinstance(member, property | MemberDescriptorType | RunTime)
-    has_setter = hasattr(type(member), "__set__") and not is_plain
-    return has_setter or _has_foreign_setter(kind)
-
-
-def _has_foreign_setter(kind: type) -> bool:
-    """Whether a library decides where attributes are kept, as `threading.local` does."""
-    setter = next(vars(base)["__setattr__"] for base in kind.__mro__ if "__setattr__" in vars(base))
-    is_usual = any(setter is base.__setattr__ for base in (object, SimpleNamespace, BaseException))
-    return not (is_usual or _is_traced(setter) or _is_generated(setter))

@@ -17,8 +17,9 @@ from qiln.trace.guests import guest_of
 from qiln.trace.libraries import is_user_class
 from qiln.trace.lists import RunTimeList, made, make_run_time
 from qiln.trace.numbers import require, truth
-from qiln.trace.objects import call, class_of, needs_python, special_method, with_arrays
+from qiln.trace.objects import call, with_arrays
 from qiln.trace.places import UNBOUND, Algebraic, Choice, Member, Place
+from qiln.trace.protocols import class_of, needs_python, special_method
 from qiln.trace.python import conversions
 from qiln.trace.python.values import Object, holds_opaque, is_opaque
 from qiln.trace.recipes import Text, spelled

@@ -149,6 +149,7 @@ def _attempt(
 ) -> Traced | None:
     """None if it has found more to leave to Python."""
     trace.interpret, trace.outline, trace.remedies = interpret, outline, [_WHOLE]
+    trace.call = call
     outside = trace.outside = Outside(trace, history)
     trace.python = python = Python()
     inner = inspect.unwrap(getattr(function, "func", getattr(function, "__func__", function)))

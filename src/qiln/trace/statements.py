@@ -20,15 +20,17 @@ import numpy as np
 
 from qiln.ir.objects import named
 from qiln.trace import faults, recursion
+from qiln.trace.attributes import get_attribute, set_attribute
 from qiln.trace.builtins import logical_not
 from qiln.trace.context import Unreachable, current
 from qiln.trace.expressions import BINARY, Expressions, fork
 from qiln.trace.libraries import is_user_class
 from qiln.trace.liveness import Jump, Names, always_jumps, analyse, jumps
 from qiln.trace.loops import Header, Loop
-from qiln.trace.objects import Interpreted, call, get_attribute, set_attribute
+from qiln.trace.objects import call
 from qiln.trace.operators import apply_operator, get_item, set_item
 from qiln.trace.places import DEAD, UNBOUND, Algebraic, Variable, born, read
+from qiln.trace.protocols import Interpreted
 from qiln.trace.python.values import Object, is_opaque, parts_of
 from qiln.trace.recipes import Call
 from qiln.trace.sequences import Hint

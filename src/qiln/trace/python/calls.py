@@ -18,8 +18,8 @@ from qiln import ops
 from qiln.ir import FLOAT64, OBJECT, Location, Operand, Var, is_inexact
 from qiln.trace.context import Fallback, Scope, current
 from qiln.trace.libraries import is_own, is_own_file, is_user_function
-from qiln.trace.objects import Interpreted
 from qiln.trace.places import Variable
+from qiln.trace.protocols import Interpreted
 from qiln.trace.purity import (
     bar_of_range,
     is_isolated,

@@ -17,12 +17,13 @@ from numpy.lib.stride_tricks import as_strided
 
 from qiln.ir import INT64, Size, tree
 from qiln.ir.objects import named
+from qiln.trace.attributes import get_attribute
 from qiln.trace.context import Scope
 from qiln.trace.guests import plugin_of
 from qiln.trace.libraries import is_own, is_user_class
 from qiln.trace.lists import RunTimeList
 from qiln.trace.merge import describe, window_numbers
-from qiln.trace.objects import Callback, get_attribute
+from qiln.trace.objects import Callback
 from qiln.trace.places import Choice, Conflict
 from qiln.trace.purity import is_holder
 from qiln.trace.python.closures import Closures
