@@ -117,12 +117,8 @@ def needs_python(value: Any, *names: str) -> bool:
         return False
     for name in names:
         member = current().outside.class_attribute(kind.__mro__[:-1], name)
-        if not (
-            member is UNBOUND
-            or member is None
-            or is_traced_method(member)
-            or is_generated_method(member)
-        ):
+        is_known = is_traced_method(member) or is_generated_method(member)
+        if not (member is UNBOUND or member is None or is_known):
             return True
     return False
 
