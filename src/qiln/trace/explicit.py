@@ -46,7 +46,8 @@ def _preserve(before: Any, after: Any) -> None:
             if trace.facts.equal(a, b):
                 continue
             varies = not trace.is_older(b, trace.scope) or not a.leaves.isdisjoint(b.leaves)
-            if varies or trace.facts.different(a, b):
+            # A broadcast keeps the size, unless that is 1 at run time.
+            if (varies and not trace.facts.broadcasts(a, b)) or trace.facts.different(a, b):
                 trace.refuse(f"the loop's body changes the size of a carried array. {_ADVICE}")
             message = (
                 f"the loop's body changes a carried array's size from {{0}} to {{1}}. {_ADVICE}"

@@ -24,8 +24,9 @@ from qiln.trace.python.calls import Python
 from qiln.trace.python.mirror import write
 from qiln.trace.python.outline import outline
 from qiln.trace.python.shared import INPUTS
+from qiln.trace.python.thunks import finisher
 from qiln.trace.python.values import Object
-from qiln.trace.recipes import Apply, make
+from qiln.trace.recipes import Apply
 from qiln.trace.results import Results
 from qiln.trace.steps import Source
 from qiln.trace.tracers import Array, Scalar
@@ -249,17 +250,11 @@ def _attempt(
         for label, location in list(python.unannounced.items())[:1]:
             trace.fallbacks[label] = Fallback(location, "Python")
 
-    def finish(values: Sequence[Any]) -> Any:
-        made: dict[int, Any] = {}
-        for change in writes:
-            change.make(values, made)
-        return make(returns, values, made)
-
     return Traced(
         program,
         outside.steps,
         results.passed[::-1],
-        None if is_plain and not writes else finish,
+        None if is_plain and not writes else finisher(writes, returns),
         trace.bookkeeping,
         sorted(trace.plan.static),
         trace.fallbacks,

@@ -63,7 +63,7 @@ def _follow(recipes: Literal, *values: Any) -> Any:
 
 class _Writer:
     def __init__(self, count: int) -> None:
-        self.params = [f"v{k}" for k in range(count)]
+        self.params: Any = [f"v{k}" for k in range(count)]
         self.constants: list[Any] = []
         self.lines: list[str] = []
         self.names: dict[int, str] = {}
@@ -124,6 +124,25 @@ class _Writer:
 def _code(text: str) -> CodeType:
     (code,) = nested_code(compile(text, "<thunk>", "exec", dont_inherit=True))
     return code.replace(co_linetable=_NO_COLUMNS * (len(code.co_code) // 16 + 1))
+
+
+class _Items:
+    def __getitem__(self, position: int) -> str:
+        return f"values[{position}]"
+
+
+def finisher(steps: Sequence[Any], result: Any) -> Callable[[Sequence[Any]], Any]:
+    """A function of one sequence of values, which makes the `steps` and gives the `result`."""
+    writer = _Writer(0)
+    writer.params = _Items()
+    try:
+        writer.listed(steps)
+        returned = writer.name(result)
+    except _Irregular:
+        return lambda values: make([*steps, result], values, {})[-1]
+    params = ", ".join(["values", *(f"c{k}" for k in range(len(writer.constants)))])
+    code = _code(f"def finish({params}): {'; '.join([*writer.lines, f'return {returned}'])}")
+    return FunctionType(code, {}, None, tuple(writer.constants))
 
 
 def thunk(
