@@ -61,9 +61,20 @@ def _follow(recipes: Literal, *values: Any) -> Any:
     return make(recipes.value, values, {})[-1]
 
 
+def _params(count: int) -> list[str]:
+    return [f"v{k}" for k in range(count)]
+
+
+class _Items:
+    def __getitem__(self, position: int) -> str:
+        return f"values[{position}]"
+
+
 class _Writer:
-    def __init__(self, count: int) -> None:
-        self.params: Any = [f"v{k}" for k in range(count)]
+    """With no `count`, the leaves are the items of one parameter."""
+
+    def __init__(self, count: int | None) -> None:
+        self.params: list[str] | _Items = _Items() if count is None else _params(count)
         self.constants: list[Any] = []
         self.lines: list[str] = []
         self.names: dict[int, str] = {}
@@ -126,15 +137,9 @@ def _code(text: str) -> CodeType:
     return code.replace(co_linetable=_NO_COLUMNS * (len(code.co_code) // 16 + 1))
 
 
-class _Items:
-    def __getitem__(self, position: int) -> str:
-        return f"values[{position}]"
-
-
 def finisher(steps: Sequence[Any], result: Any) -> Callable[[Sequence[Any]], Any]:
     """A function of one sequence of values, which makes the `steps` and gives the `result`."""
-    writer = _Writer(0)
-    writer.params = _Items()
+    writer = _Writer(None)
     try:
         writer.listed(steps)
         returned = writer.name(result)
@@ -156,9 +161,9 @@ def thunk(
         writer.lines.append(f"return ({returned})")
     except _Irregular:
         writer = _Writer(count)
-        given = [writer.constant(Literal([*steps, list(results)])), *writer.params]
+        given = [writer.constant(Literal([*steps, list(results)])), *_params(count)]
         writer.lines.append(f"return {writer.constant(_follow)}({', '.join(given)})")
-    params = [*writer.params, *(f"c{k}" for k in range(len(writer.constants)))]
+    params = [*_params(count), *(f"c{k}" for k in range(len(writer.constants)))]
     code = _code(f"def run({', '.join(params)}): {'; '.join(writer.lines)}")
     code = code.replace(co_filename=at.file, co_firstlineno=at.line, co_name=at.function)
     return FunctionType(code, names, at.function, tuple(writer.constants))
