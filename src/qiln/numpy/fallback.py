@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import DTYPE_NAMES, INDEX, TRUE, CompileError, Const, Operand, Size, tree
+from qiln.ir import DTYPE_NAMES, INDEX, TRUE, ZERO, CompileError, Const, Operand, Size, tree
 from qiln.ir.objects import named
 from qiln.numpy.operands import new_array
-from qiln.trace.context import Fallback, current
+from qiln.trace.context import Fallback, Unreachable, current
+from qiln.trace.flow import raise_at_run_time
 from qiln.trace.foreign import adopt
 from qiln.trace.purity import is_numerical
 from qiln.trace.python.values import is_known
@@ -74,6 +75,11 @@ def first_sample(call: Call) -> tuple[list[Any] | None, Any]:
     return next(trials, (None, None))
 
 
+def _is_of_empty_list(value: Any) -> bool:
+    is_empty = isinstance(value, Array) and value.extents == (ZERO,)
+    return is_empty and bool(current().plan.splits_empty_lists)
+
+
 def kind_of(value: Any) -> tuple[Any, ...] | None:
     if not (type(value) is np.ndarray or is_number(value)):
         return None
@@ -81,14 +87,18 @@ def kind_of(value: Any) -> tuple[Any, ...] | None:
     return (dtype, np.ndim(value), is_weak(value)) if dtype in DTYPE_NAMES else None
 
 
+def _typed_by_data(name: str) -> CompileError:
+    return CompileError(
+        f"the dtype, rank or number of the results of {name} depends on its data. "
+        "Call it outside the compiled function"
+    )
+
+
 @named("checked_results")
 def checked_results(name: str, kinds: list[Any], result: Any) -> Sequence[Any]:
     values = list(tree.leaves(result))
     if list(map(kind_of, values)) != kinds:
-        raise CompileError(
-            f"the dtype, rank or number of the results of {name} depends on its data. "
-            "Call it outside the compiled function"
-        )
+        raise _typed_by_data(name)
     return values
 
 
@@ -106,6 +116,11 @@ def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[st
         error = CompileError(f"{name} needs its arguments", trace.location)
         return adopt(call.run(*(np.array(trace.concrete(o, error)) for o in call.operands)))
     samples, result = first_sample(call) if is_typed or trace.needs_native else (None, None)
+    if is_typed and samples is None and any(map(_is_of_empty_list, values)):
+        # NumPy rejects it. Sharing the arrays with Python would slow the path with items too.
+        call.emit(name)
+        raise_at_run_time(_typed_by_data(name))
+        raise Unreachable
     kinds = list(map(kind_of, tree.leaves(result)))
     is_view = samples and any(
         np.may_share_memory(leaf, sample)

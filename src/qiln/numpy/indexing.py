@@ -379,7 +379,8 @@ def _same_view(a: Array, b: Array) -> bool:
 
 @implements(np.take)
 def _take(a: Any, indices: Any, axis: Any = None) -> Any:
-    array, indices = as_array(a), value_of(indices)
+    array = as_array(a)
+    indices = _part(indices) if isinstance(indices, list | tuple) else value_of(indices)
     array, axis = (flat_copy(array), 0) if axis is None else (array, axis)
     axis = one_axis(axis, len(array.extents))
     positions = (

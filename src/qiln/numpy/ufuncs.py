@@ -37,6 +37,7 @@ from qiln.trace.tracers import (
     supported,
     wrap,
 )
+from qiln.trace.values.empty_lists import empty_or_not, may_be_empty
 from qiln.trace.values.mixed import Mixed, bounds_of, cases_of, each_case
 from qiln.trace.values.splitting import each_type, unions_in
 
@@ -254,6 +255,8 @@ def apply(
     others = [
         v for v in (*args, out, where) if v is not None and not isinstance(v, Tracer | int | float)
     ]
+    if others and (items := may_be_empty(others)) is not None:
+        return empty_or_not(items, (args, options), lambda each: apply(ufunc, *each[0], **each[1]))
     if (others and unions_in(others)) or (mixed and not _has_one_loop(ufunc, args, dtype)):
         return each_type((args, options), lambda each: apply(ufunc, *each[0], **each[1]))
     values = [value_of(value) for value in args[: ufunc.nin]]

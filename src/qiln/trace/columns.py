@@ -111,6 +111,14 @@ class Columns:
                 return candidate
         return self.size_column("size", sizes, hint)
 
+    def extent(self, sizes: Sequence[Size | None], hint: Size | None) -> Size | Column:
+        """A path without the array allocates a placeholder, whose size must not be negative."""
+        size = self.size(sizes, hint)
+        absent = (scope for scope, own in zip(self.scopes, sizes, strict=True) if own is None)
+        if isinstance(size, Column) or all(s.block.facts.nonnegative(size) for s in absent):
+            return size
+        return self.size_column("size", sizes, None)
+
     def holder(
         self,
         name: str,

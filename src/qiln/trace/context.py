@@ -82,6 +82,8 @@ class Plan:
     """Loops whose count is no constant, though an outer loop's first trace may show one."""
     exact_views: bool = False
     """A view must not be a mere copy: `.real`, a reshape, or a row that is joined with a vector."""
+    splits_empty_lists: bool | None = None
+    """Whether NumPy's array of a list may be a union with the empty one. None until one is made."""
     recursive: set[Hashable] = field(default_factory=set)
     peeled: set[Hashable] = field(default_factory=set)
     """Recursive functions whose first call is unlike the others, and so is inlined."""

@@ -341,13 +341,13 @@ class Merge(Columns):
         rows = [None if array is None else _sizes(array, form) for array in arrays]
         width = len(_sizes(real[0], form))
         hints = () if hint is None else _sizes(hint, form)
+        split = len(_layout(real[0], form)[0])
         parts = [
-            self.size(
+            (self.extent if k < split + rank else self.size)(
                 [row[k] if row else None for row in rows], hints[k] if len(hints) == width else None
             )
             for k in range(width)
         ]
-        split = len(_layout(real[0], form)[0])
         base, extents, index = parts[:split], parts[split : split + rank], parts[split + rank :]
         for part in (*base, *extents):
             if isinstance(part, Column):

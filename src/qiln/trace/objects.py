@@ -70,6 +70,7 @@ from qiln.trace.tracers import (
     dispatch,
     holds_tracer,
 )
+from qiln.trace.values.empty_lists import keep_item_types
 from qiln.trace.values.splitting import promoted
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -85,6 +86,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return trace.python.call(function, args, kwargs, "its arguments are Python's objects")
         if trace.circuits and not is_compilable:
             args, kwargs = conversions.for_gate(args, kwargs)
+        keep_item_types()
         with trace.boundary(getattr(function, "applies_gates", False)):
             return function(*args, **kwargs)
     if isinstance(function, Object):
@@ -111,6 +113,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not is_user_function(function) and (guest := guest_of(function)):
         if trace.circuits:
             args, kwargs = conversions.for_gate(args, kwargs)
+        keep_item_types()
         args, kwargs = list(map(promoted, args)), {k: promoted(v) for k, v in kwargs.items()}
         with trace.boundary(is_circuit=True, is_plugin=True):
             return _with_choices_made(partial(guest.call, function), args, kwargs)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from qiln.ir import CompileError
-from qiln.numpy.library.grids import along
+from qiln.numpy.library.grids import along, as_integers
 from qiln.numpy.library.registry import stands_for
 from qiln.trace.tracers import Unsupported
 
@@ -43,7 +43,7 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
         repeats = max(repeats, 0)
         spread = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, size, repeats, *after))
         return spread.copy().reshape((*before, size * repeats, *after))
-    counts = np.broadcast_to(repeats, (size,))
+    counts = np.broadcast_to(as_integers(repeats), (size,))
     if np.any(counts < 0):
         raise ValueError("repeats may not contain negative values.")
     sources, end = np.empty(counts.sum(), np.int64), 0

@@ -16,6 +16,14 @@ def along(vector: Any, axis: int, rank: int) -> Any:
     return vector[(None,) * axis + (slice(None),) + (None,) * (rank - axis - 1)]
 
 
+def as_integers(values: Any) -> Any:
+    """An array of indices or counts. An empty list is one, though its own array is of floats."""
+    array = np.asarray(values)
+    if isinstance(values, (list, tuple)) and array.dtype.kind == "f" and not array.size:
+        return array.astype(np.intp)
+    return array
+
+
 def _grids(vectors: Any, sparse: bool) -> list[Any]:
     shape, found = tuple([len(vector) for vector in vectors]), []
     for k, vector in enumerate(vectors):
@@ -76,7 +84,7 @@ def _ogrid(key: Any) -> Any:
 
 @stands_for(np.ix_)
 def _ix(*args: Any) -> tuple[Any, ...]:
-    vectors = [np.asarray(each) for each in args]
+    vectors = [as_integers(each) for each in args]
     vectors = [np.flatnonzero(v) if v.dtype == bool else v for v in vectors]
     return tuple([along(vector, k, len(args)) for k, vector in enumerate(vectors)])
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qiln.numpy.library.arranging import with_axis
-from qiln.numpy.library.grids import along
+from qiln.numpy.library.grids import along, as_integers
 from qiln.numpy.library.registry import stands_for
 from qiln.trace.tracers import Unsupported
 
@@ -220,7 +220,7 @@ def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
 
 @stands_for(np.bincount)
 def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
-    x = np.asarray(x)
+    x = as_integers(x)
     if x.ndim != 1 or x.dtype.kind not in "biu":
         raise Unsupported
     x = x.astype(np.int64)

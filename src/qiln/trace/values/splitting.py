@@ -31,6 +31,7 @@ from qiln.trace.tracers import (
     is_weak,
     wrap,
 )
+from qiln.trace.values.empty_lists import empty_or_not, may_be_empty
 from qiln.trace.values.mixed import Mixed, each_case, kinds_of
 from qiln.trace.values.nesting import leaves_of, mapped, parts_of, with_parts
 from qiln.trace.values.signs import avoid_complex
@@ -139,6 +140,8 @@ def _call(
 ) -> Any:
     """Most of NumPy cannot tell a float from a float64, so such a union needs no branch."""
     values = tuple(args), kwargs
+    if (items := may_be_empty(values)) is not None:
+        return empty_or_not(items, values, lambda each: _call(attempt, function, *each))
     unions, is_native = unions_in(values), function in FUNCTIONS
     if not unions or (is_native and isinstance(function, np.ufunc) and not function.signature):
         return attempt(args, kwargs)

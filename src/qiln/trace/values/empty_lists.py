@@ -1,0 +1,60 @@
+"""To NumPy an empty list is a float64 vector, whatever items the list might have held.
+
+So a call that takes a run-time list branches on whether it is empty, and its result may be a union.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from qiln import ops
+from qiln.ir import FLOAT64, INT64, ZERO, size_of
+from qiln.trace.choices import each_object
+from qiln.trace.context import Retrace, current
+from qiln.trace.lists import RunTimeList
+from qiln.trace.numbers import compare_sizes
+from qiln.trace.places import Choice, born
+from qiln.trace.templates import number_kinds
+from qiln.trace.values.nesting import leaves_of, mapped
+
+
+def _changes_type_if_empty(value: Any) -> bool:
+    if not isinstance(value, RunTimeList) or not value.template:
+        return False
+    kinds = number_kinds(value.template)
+    if kinds and all(kind.dtype == FLOAT64 for kind in kinds):
+        return False
+    return not current().facts.nonnegative(value.length - 1)
+
+
+def may_be_empty(values: Any) -> RunTimeList | None:
+    """The first list in this tree that needs the branch. A derivative or a circuit has one type."""
+    found = next(filter(_changes_type_if_empty, leaves_of(values)), None)
+    if found is None or current().needs_native or current().plan.splits_empty_lists is False:
+        return None
+    return found  # type: ignore[no-any-return]
+
+
+def keep_item_types() -> None:
+    """A transformation follows. It would promote such a union, and so turn ints into floats."""
+    if (plan := current().plan).splits_empty_lists:
+        plan.splits_empty_lists = False
+        raise Retrace
+
+
+def empty_or_not(items: RunTimeList, values: Any, action: Callable[[Any], Any]) -> Any:
+    """`action(values)`, where Python's own empty list stands for `items` if they are none."""
+    trace = current()
+    trace.plan.splits_empty_lists = True
+
+    def arm(is_filled: bool) -> Any:
+        if not is_filled:
+            return action(mapped(lambda value: born([]) if value is items else value, values))
+        trace.facts.assume_extent(items.length - 1)
+        return action(values)
+
+    if items.length == ZERO:
+        return arm(False)
+    is_filled = compare_sizes("less", ZERO, items.length)
+    return each_object(Choice(size_of(ops.convert(trace, is_filled, INT64)), (False, True)), arm)
