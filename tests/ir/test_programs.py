@@ -22,6 +22,7 @@ from qiln.ir import (
     VerifyError,
     verify,
 )
+from qiln.ir.errors import on_one_line
 
 
 def test_text_shows_sizes_regions_and_lines():
@@ -89,3 +90,9 @@ def test_the_verifier_names_the_broken_rule(rule):
     verify(Program("f", (N, M), Region([X, Y], [], [X]), forms=("array",)))
     with pytest.raises(VerifyError, match=rule):
         verify(Program("f", (N, M), Region([X, Y], BROKEN[rule], [X])))
+
+
+def test_a_line_table_ends_where_its_code_does():
+    code = on_one_line(compile("a = 1\nb = a / 0", "<text>", "exec"))
+    assert {line for *_, line in code.co_lines()} == {1}
+    assert max(end for _, end, _ in code.co_lines()) == len(code.co_code)

@@ -6,7 +6,7 @@ import linecache
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -31,17 +31,21 @@ class Location(NamedTuple):
 
     def traceback(self) -> TracebackType | None:
         """A one-frame traceback that points here, so that debuggers and notebooks show the line."""
-        code = compile("1 / 0", self.file, "eval").replace(
-            co_name=self.function,
-            co_firstlineno=self.line,
-            # One entry for eight code units: on the first line, with no columns.
-            co_linetable=bytes([0x80 | 13 << 3 | 7, 0]),
-        )
+        code = on_one_line(compile("1 / 0", self.file, "eval"))
+        code = code.replace(co_name=self.function, co_firstlineno=self.line)
         try:
             eval(code, {})
         except ZeroDivisionError as error:
             return error.__traceback__ and error.__traceback__.tb_next
         return None
+
+
+def on_one_line(code: CodeType) -> CodeType:
+    """The code with each instruction on its first line, with no columns.
+
+    The table must be no longer than the code, or CPython 3.11 overruns a buffer under a profiler.
+    """
+    return code.replace(co_linetable=bytes([0x80 | 13 << 3, 0]) * (len(code.co_code) // 2))
 
 
 NOWHERE = Location("<unknown>", 0, "<unknown>")

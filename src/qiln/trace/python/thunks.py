@@ -13,11 +13,9 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from qiln.ir import Location, tree
+from qiln.ir.errors import on_one_line
 from qiln.trace.recipes import Apply, Invocation, Pick, Recipe, make
 from qiln.trace.source import nested_code
-
-_NO_COLUMNS = bytes([0x80 | 13 << 3 | 7, 0])
-"""An entry of a line table: eight code units, on the same line."""
 
 
 class Invoke(Recipe):
@@ -134,7 +132,7 @@ class _Writer:
 @lru_cache(maxsize=1024)
 def _code(text: str) -> CodeType:
     (code,) = nested_code(compile(text, "<thunk>", "exec", dont_inherit=True))
-    return code.replace(co_linetable=_NO_COLUMNS * (len(code.co_code) // 16 + 1))
+    return on_one_line(code)
 
 
 def finisher(steps: Sequence[Any], result: Any) -> Callable[[Sequence[Any]], Any]:
