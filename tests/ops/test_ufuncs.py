@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from oracle import define
+from oracle import agree_in_python, define
 
 import qiln
 from qiln.ir import DTYPE_NAMES, tree
@@ -109,6 +109,5 @@ def test_negative_integer_powers_raise():
         f(np.arange(3), np.array([1, -1, 2]))
 
 
-def test_half_precision_is_refused():
-    with pytest.raises(qiln.CompileError, match="float16"):
-        qiln.jit(lambda x: np.sin(x))(np.arange(3, dtype=np.int8))
+def test_half_precision_is_left_to_python():
+    agree_in_python(lambda x: np.sin(x), (np.arange(3, dtype=np.int8),))

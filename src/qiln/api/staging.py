@@ -21,7 +21,7 @@ from qiln.api.values import is_value, operand_of, unified, with_values
 from qiln.ir import Cloning, Node, Op, Operand, Region, Var, is_inexact, tree
 from qiln.numpy.operands import is_ordered, new_array
 from qiln.trace import Limits, Options
-from qiln.trace.context import Stream, current
+from qiln.trace.context import Stream, active, current
 from qiln.trace.foreign import adopt
 from qiln.trace.objects import call
 from qiln.trace.places import born
@@ -57,6 +57,8 @@ class Transformation(Interpreted, Portable, kind="transformation"):
         self._rule, self._options = rule, options
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if active.get() is None:  # Compiled code has left the call to Python.
+            return transformed(self._rule, self.__wrapped__, self._options)(*args, **kwargs)
         return self._rule(held_by(self, "__wrapped__"), self._options, args, kwargs)
 
     def _saved(self) -> Saved:

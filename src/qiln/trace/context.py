@@ -209,6 +209,8 @@ class Trace(Builder):
         self.frozen: set[int] = set()
         """Those that may be one another at run time, and so must not change."""
         self.bookkeeping: set[Var] = set()
+        self.transformation: Any = None
+        """What is being compiled, if that is no Python function, which Python could run instead."""
         self.package: str | None = None
         """The package that the function comes from."""
         self.sites: dict[int, Hashable] = {}

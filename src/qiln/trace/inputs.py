@@ -243,6 +243,7 @@ class Inputs(Steps):
             return True
         if type(value) is np.ndarray:
             is_copied = INPUTS in plan.in_python and _needs_copy(value)
+            is_copied &= self.trace.transformation is None
             return not self._has_dtype(source, "an array") or is_copied
         if isinstance(value, np.ndarray | np.generic):
             return not stands_for_array(type(value)) and not guest_of(value)
@@ -341,7 +342,7 @@ class Inputs(Steps):
         trace.inputs[var] = None
         any_size = tuple(range(rank)[::order].index(k) for k in names)
         self.step(Action.PASS, source, Input(np.ndarray, var.dtype, layout, any_size))
-        if INPUTS in trace.plan.in_python:
+        if INPUTS in trace.plan.in_python and original is None:
             self.parameters.append(Parameter(source, var, transposed=order < 0))
             with trace.at(trace.root):
                 home = Home(self.reference(source), Type(var.dtype, shape), layout != Layout.C)

@@ -82,7 +82,8 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
     if isinstance(function, Interpreted) or id(function) in AWARE:
         is_compilable = hasattr(function, "__wrapped__") and not isinstance(function, type)
-        if is_compilable and not trace.needs_native and _has_object([*args, *kwargs.values()]):
+        may_wait = is_compilable and not trace.needs_native and function is not trace.transformation
+        if may_wait and _has_object([*args, *kwargs.values()]):
             return trace.python.call(function, args, kwargs, "its arguments are Python's objects")
         if trace.circuits and not is_compilable:
             args, kwargs = conversions.for_gate(args, kwargs)

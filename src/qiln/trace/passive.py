@@ -36,6 +36,9 @@ def snapshot(value: Any) -> Any:
     """All that is in it, without what it only caches."""
     if is_graph(value):
         return repr((value.graph, list(value.nodes(data=True)), list(value.edges(data=True))))
+    if hasattr(value, "tocoo"):
+        entries = value.tocoo()
+        return value.format, value.shape, pickle.dumps((entries.data, entries.coords))
     is_frozen_distribution = hasattr(value, "dist") and hasattr(value, "kwds")
     return pickle.dumps(
         (value.dist.name, value.args, value.kwds) if is_frozen_distribution else value

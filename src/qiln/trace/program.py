@@ -20,6 +20,7 @@ from qiln.trace.guests import plugin_of
 from qiln.trace.inputs import Axes, History
 from qiln.trace.objects import call
 from qiln.trace.outside import Outside
+from qiln.trace.protocols import Interpreted
 from qiln.trace.python.calls import Python
 from qiln.trace.python.mirror import write
 from qiln.trace.python.outline import outline
@@ -150,7 +151,7 @@ def _attempt(
 ) -> Traced | None:
     """None if it has found more to leave to Python."""
     trace.interpret, trace.outline, trace.remedies = interpret, outline, [_WHOLE]
-    trace.call = call
+    trace.call, trace.transformation = call, function if isinstance(function, Interpreted) else None
     outside = trace.outside = Outside(trace, history)
     trace.python = python = Python()
     inner = inspect.unwrap(getattr(function, "func", getattr(function, "__func__", function)))

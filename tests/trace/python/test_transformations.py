@@ -9,6 +9,7 @@ import logging
 import queue
 import random
 import time
+import warnings
 
 import networkx as nx
 import numpy as np
@@ -199,3 +200,12 @@ def test_lax_takes_what_python_gives(jit):
         return scanned, chosen, switched, ended, rows, qiln.lax.select(held[2], held[0], -x)
 
     return f(X)
+
+
+def test_a_transformation_takes_arguments_that_only_python_can_hold():
+    names, masked = np.array(["ab", "c"]), np.ma.masked_less(X, 1)
+    slope = qiln.grad(lambda x, names: x * len(names[0]))
+    with warnings.catch_warnings(action="ignore", category=qiln.PerformanceWarning):
+        assert slope(1.0, names) == qiln.jit(lambda x, names: slope(x, names))(1.0, names) == 2
+        alike(qiln.vmap(lambda x, m: x * m.sum(), (0, None))(X, masked), X * masked.sum())
+        assert qiln.grad(lambda x, items: x * sum(items))(1.0, [0.5] * 300) == 150
