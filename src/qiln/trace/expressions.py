@@ -27,6 +27,7 @@ from qiln.trace.protocols import needs_python
 from qiln.trace.python import conversions
 from qiln.trace.python.cells import Cell
 from qiln.trace.python.shared import INPUTS
+from qiln.trace.python.unbound import unbound_local
 from qiln.trace.python.values import Object, Shareable, parts_of
 from qiln.trace.sequences import counted
 from qiln.trace.source import FunctionNode
@@ -44,11 +45,6 @@ _OTHERS: dict[type, Callable[..., Any]] = {
     ast.Gt: operator.gt, ast.GtE: operator.ge,
 }  # fmt: skip
 _CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
-
-
-def _unbound_local(name: str) -> Exception:
-    text = f"cannot access local variable '{name}' where it is not associated with a value"
-    return UnboundLocalError(text)
 
 
 def _undefined(name: str) -> Exception:
@@ -152,7 +148,7 @@ class Expressions(Names):
             case ast.Name():
                 self.go_to(node)
                 return read(
-                    self.place(node.id), _unbound_local if node.id in self.variables else _undefined
+                    self.place(node.id), unbound_local if node.id in self.variables else _undefined
                 )
             case ast.Attribute():
                 return get_attribute(self.evaluate(node.value), node.attr)

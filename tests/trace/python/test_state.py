@@ -1,5 +1,6 @@
 """Outside state is changed in place and in order, whatever else sees it."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -356,3 +357,48 @@ def test_a_record_that_a_loop_replaces_beside_a_callback(jit):
             state.point = dataclasses.replace(state.point, x=k + 5)
 
     return f(3), seen, state.point.x
+
+
+@scenario
+def test_a_shared_array_that_a_loop_may_replace(jit):
+    buffer, limits = np.arange(3.0), collections.deque([np.ones(2)])
+
+    @jit
+    def f(n):
+        b = buffer
+        limits.append(buffer)
+        for i in range(n):
+            if i > 5:
+                return None
+            b = b * 2
+        return b
+
+    return f(0) is buffer, f(2), f(9)
+
+
+@scenario
+def test_a_function_from_a_queue_that_is_read_from_python(jit):
+    state, jobs = types.SimpleNamespace(v=1, jobs=None), queue.Queue()
+    state.jobs = jobs
+
+    @jit
+    def f():
+        before = state.v
+        state.jobs.get()()
+        return before, state.v
+
+    jobs.put(lambda: setattr(state, "v", "new"))
+    return f()
+
+
+@scenario
+def test_a_call_into_python_beside_an_attribute_of_several_types(jit):
+    state, items = types.SimpleNamespace(best=None), itertools.count()
+
+    @jit
+    def f(x):
+        if x > 0:
+            state.best = [x, 1] if x > 1 else x
+        return list(itertools.islice(items, 2)), next(items)
+
+    return f(0.0), f(0.5), f(2.0), state.best

@@ -500,3 +500,18 @@ def test_a_recursion_whose_end_depends_on_what_it_has_written(jit):
         return x * depth
 
     return orders(2), orders(3), descend(2.0)
+
+
+@scenario(compiles=1)
+def test_an_unbound_variable_is_caught_by_its_own_class(jit):
+    @jit
+    def f(n):
+        try:
+            if n > 5:
+                late = 1
+            late += 1
+        except UnboundLocalError:
+            return "unbound"
+        return late
+
+    return f(1), f(6)

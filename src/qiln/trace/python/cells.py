@@ -78,7 +78,14 @@ class Volatile(Place):
         self.owner, self.action, self.key, self.builtins = owner, action, key, builtins
 
     def get(self) -> Any:
+        value = self._read()
+        value.is_fetched = True  # Python may have put anything there.
+        return value
+
+    def _read(self) -> Any:
         python, owner = current().python, self.owner
+        held = getattr(owner, "__dict__", {}) if self.action == Action.ATTRIBUTE else owner
+        python.reach.add(owner if isinstance(owner, CellType) else held.get(self.key))
         if self.action == Action.ITEM:
             names = [python.literal(owner), self.key, python.literal(self.builtins)]
             return python.access(self.name, _read_global, names)

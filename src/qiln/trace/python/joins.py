@@ -45,12 +45,14 @@ def join_in_python(merge: Columns, name: str, values: Sequence[Any], hint: Any) 
     for scope, array in zip(merge.scopes, values, strict=True):
         if not isinstance(array, Array) or array.storage.home is not None:
             continue
-        if (origin := array.storage.origin) != named_origin(name):
-            with trace.at(scope):
-                if trace.perturbed and trace.may_vary(array.storage.read()):
-                    trace.refuse(f"a derivative would pass through '{name}', which Python can see")
-            if origin is None or not trace.leave_to_python(origin):
-                trace.refuse(f"'{name}' may be an array that Python can see, or one that it cannot")
+        if (origin := array.storage.origin) == named_origin(name):
+            trace.leave_to_python(origin)  # An inner join made it, and must share its arrays.
+            continue
+        with trace.at(scope):
+            if trace.perturbed and trace.may_vary(array.storage.read()):
+                trace.refuse(f"a derivative would pass through '{name}', which Python can see")
+        if origin is None or not trace.leave_to_python(origin):
+            trace.refuse(f"'{name}' may be an array that Python can see, or one that it cannot")
     if len(arrays) < len(real) or not all(array.storage.home for array in arrays):
         return None
     first, held = arrays[0].storage, was_carried_in_python(merge, hint)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Callable
 from functools import lru_cache
 from types import CellType
 from typing import Any
@@ -21,6 +20,7 @@ from qiln.trace.python.cells import Cell
 from qiln.trace.python.closures import owners
 from qiln.trace.python.escape import Handover
 from qiln.trace.python.thunks import Invoke
+from qiln.trace.python.unbound import CheckedReads
 from qiln.trace.recipes import Apply
 from qiln.trace.tracers import as_operand
 
@@ -54,14 +54,20 @@ class _OwnScope(ast.NodeTransformer):
 
 
 @lru_cache(maxsize=1024)
-def _wrapped(node: ast.stmt | ast.expr, name: str, globals: frozenset[str]) -> ast.FunctionDef:
+def _wrapped(
+    node: ast.stmt | ast.expr,
+    name: str,
+    globals: frozenset[str],
+    variables: frozenset[str],
+    unsure: frozenset[str],
+) -> ast.FunctionDef:
     function = ast.parse(_WRAPPER).body[0]
     assert isinstance(function, ast.FunctionDef)
     for part in ast.walk(function):
         ast.copy_location(part, node)
         if isinstance(part, ast.Return):
             part.value = ast.copy_location(ast.Constant(Jump[part.value.id]), node)  # type: ignore[union-attr,arg-type]
-    own = _OwnScope().visit(copy.deepcopy(node))
+    own = CheckedReads(variables, unsure).visit(_OwnScope().visit(copy.deepcopy(node)))
     body = own if isinstance(own, ast.stmt) else ast.copy_location(ast.Return(own), node)
     function.body[0].body[0] = body  # type: ignore[attr-defined]
     for kind, names in ((ast.Nonlocal, bound_names(node) - globals), (ast.Global, globals)):
@@ -83,20 +89,6 @@ def _contents(cell: CellType, default: Any = None) -> Any:
         return cell.cell_contents
     except ValueError:
         return default
-
-
-def _with_own_variables(function: Callable[[], Any]) -> Any:
-    """The statement's variables are cells, for which Python has another error."""
-    try:
-        return function()
-    except NameError as error:
-        is_own = error.__traceback__ and not error.__traceback__.tb_next.tb_next  # type: ignore[union-attr]
-        if not is_own or error.name not in function.__code__.co_freevars:
-            raise
-        text = (
-            f"cannot access local variable '{error.name}' where it is not associated with a value"
-        )
-        raise UnboundLocalError(text).with_traceback(error.__traceback__) from None
 
 
 def _label(node: ast.stmt | ast.expr) -> str:
@@ -121,7 +113,11 @@ def outline(
         return live is None or name in live or visible[name] is not scope
 
     closures, assigned = handover.closures, sorted(bound_names(node) & visible.keys())
-    wrapper = _wrapped(node, scope.name, frozenset(scope.globals))
+    own = {
+        name: v.value for name, v in scope.variables.items() if not getattr(v, "is_volatile", False)
+    }
+    unsure = frozenset(name for name, v in own.items() if v is UNBOUND or isinstance(v, Maybe))
+    wrapper = _wrapped(node, scope.name, frozenset(scope.globals), frozenset(own), unsure)
     code, constants = closures.code(wrapper, scope.function, scope)
     nested = [n for part in ast.walk(node) if isinstance(part, DEFERRED) for n in ast.walk(part)]
     kept = {n.id for n in nested if isinstance(n, ast.Name)}
@@ -130,9 +126,7 @@ def outline(
     closures.fill([variable for variable in fresh if is_live(variable.name, before)])
 
     unbinds = any(isinstance(n, ast.Delete | ast.ExceptHandler) for n in ast.walk(node))
-    own = (scope.variables[name].value for name in code.co_freevars if name in scope.variables)
-    may_fail = unbinds or any(value is UNBOUND or isinstance(value, Maybe) for value in own)
-    call = Invoke(_with_own_variables, [function], {}) if may_fail else Invoke(function, (), {})
+    call = Invoke(function, (), {})
     results: list[tuple[Any, Any]] = [(call, object), (Apply(_jump, call), int)]
     variables = [visible[name].variables[name] for name in assigned if is_live(name, after)]
     for variable in variables:

@@ -25,7 +25,10 @@ class Invoke(Recipe):
         self.function, self.args, self.kwargs = function, tuple(args), kwargs
 
     def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
-        function, args, kwargs = make((self.function, self.args, self.kwargs), values, made)
+        # `made` goes by `id`, so it must never be given a temporary.
+        function, args, kwargs = (
+            make(p, values, made) for p in (self.function, self.args, self.kwargs)
+        )
         return function(*args, **kwargs)
 
 
