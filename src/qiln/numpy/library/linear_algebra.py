@@ -22,8 +22,6 @@ def _matrices(a: Any, square: bool = True) -> Any:
         )
     if square and a.shape[-1] != a.shape[-2]:
         raise LinAlgError("Last 2 dimensions of the array must be square")
-    if not square and a.shape[-1] * a.shape[-2] == 0:
-        raise LinAlgError("this factorisation cannot be compiled for an empty matrix")
     return a
 
 
@@ -137,18 +135,27 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Any, ...]:
     if a.ndim != 2 or columns.ndim != 2 or len(a) != len(b):
         raise LinAlgError("Incompatible dimensions")
     cutoff = np.finfo(float).eps * max(a.shape) if rcond is None else rcond
+    count = columns.shape[1]
+    if b.ndim == 2:
+        # LAPACK needs a right-hand side, so a column of zeros stands in for none.
+        columns = np.zeros((len(b), max(count, 1)), b.dtype)
+        columns[:, :count] = b
     x, residuals, rank, values, failed = lapack("lstsq", a, columns, cutoff, p=min(a.shape))
     if failed:
         raise LinAlgError("SVD did not converge in Linear Least Squares")
-    residuals = residuals[: len(residuals) if rank == a.shape[1] and len(a) > a.shape[1] else 0]
+    x = np.where(len(a) > 0, x[:, :count], 0)  # Without equations, LAPACK leaves it unset.
+    residuals = residuals[: count if rank == a.shape[1] and len(a) > a.shape[1] else 0]
     x, residuals, values = _narrowed([x[:, 0] if b.ndim == 1 else x, residuals, values], a, b)
     return x, residuals, rank, values
 
 
 @stands_for(np.linalg.pinv)
 def _pinv(a: Any, rcond: Any = 1e-15) -> Any:
+    a = _matrices(a, square=False)
+    if a.dtype.kind not in "fc" and a.shape[-1] * a.shape[-2] == 0:
+        return a.mT.copy()  # NumPy keeps the dtype of an empty matrix.
     u, values, vh = _svd(np.conjugate(a), full_matrices=False)
-    large = values > rcond * values.max(axis=-1, keepdims=True)
+    large = values > rcond * values.max(axis=-1, keepdims=True, initial=0)
     return vh.mT @ (np.where(large, 1 / np.where(large, values, 1), 0)[..., None] * u.mT)
 
 
@@ -158,13 +165,16 @@ def _matrix_rank(A: Any, tol: Any = None) -> Any:
         raise Unsupported
     values = _svdvals(A)
     if tol is None:
-        tol = values.max(axis=-1, keepdims=True) * (max(A.shape[-2:]) * np.finfo(values.dtype).eps)
+        largest = values.max(axis=-1, keepdims=True, initial=0)
+        tol = largest * (max(A.shape[-2:]) * np.finfo(values.dtype).eps)
     return np.count_nonzero(values > tol, axis=-1)
 
 
 @stands_for(np.linalg.cond)
 def _cond(x: Any) -> Any:
     values = _svdvals(x)
+    if values.shape[-1] == 0:
+        raise LinAlgError("cond is not defined on empty arrays")
     return np.where(values[..., -1] == 0, np.inf, values[..., 0] / values[..., -1])[()]
 
 
