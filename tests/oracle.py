@@ -142,11 +142,6 @@ def outcome(function, args):
         return error
 
 
-def is_stated_difference(got):
-    stated = {ValueError: "1 only at run time", IndexError: "corresponding boolean axis is 0\n"}
-    return type(got) in stated and stated[type(got)] in str(got)
-
-
 def same_outcome(got, want, rtol=1e-9):
     if isinstance(want, Exception):
         kind = next(k for k in type(want).__mro__ if k.__module__ == "builtins")

@@ -11,7 +11,7 @@ import pytest
 from derivatives import NotSmooth, check_derivatives, check_vmap
 from hypothesis import Phase, given, note, seed, settings
 from hypothesis import strategies as st
-from oracle import PASSES, define, is_stated_difference, outcome, round_trip, same_outcome
+from oracle import PASSES, define, outcome, round_trip, same_outcome
 from program_generator import Generator
 
 import qiln
@@ -35,9 +35,7 @@ def check(generator):
     for args in calls:
         want = outcome(f, args)
         for runner in runners:
-            got = outcome(runner, args)
-            if not is_stated_difference(got):
-                same_outcome(got, want)
+            same_outcome(outcome(runner, args), want)
     assert compiled.stats.compiles == 1
 
 
@@ -51,12 +49,8 @@ def check_transformations(generator):
         return sum([np.sin(value).sum() for value in values[3:11]]) + sum(log) + box["sum"]
 
     def runs(args):
-        plain = outcome(f, args)
-        return not isinstance(plain, Exception) and not is_stated_difference(
-            outcome(compiled, args)
-        )
+        return not isinstance(outcome(f, args), Exception)
 
-    compiled = qiln.jit(f)
     if not runs(args):
         return
     note(args)

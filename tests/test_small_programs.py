@@ -10,7 +10,7 @@ import warnings
 import numpy as np
 import pennylane
 import pytest
-from oracle import define, is_stated_difference, outcome, same_outcome
+from oracle import define, outcome, same_outcome
 from quantum_oracle import close, node
 from small_programs import Arrays, Circuits, Loops
 
@@ -41,8 +41,7 @@ def check_program(generator, f):
     for attempt in range(3 + (generator.random.random() < 0.3)):
         args = generator.arguments(attempt)
         got, want = outcome(compiled, args), outcome(f, args)
-        if not is_stated_difference(got):
-            same_outcome(got, want, rtol=1e-7)
+        same_outcome(got, want, rtol=1e-7)
 
 
 def check_slope(total, gradient, args, count):
@@ -57,10 +56,9 @@ def check_slope(total, gradient, args, count):
     left, middle, right = at(-1e-6), at(0), at(1e-6)
     if abs(left + right - 2 * middle) < 1e-9 and abs(middle) < 1e3:
         got = outcome(gradient, args)
-        if not is_stated_difference(got):
-            assert not isinstance(got, Exception), got
-            slope = sum(np.sum(g * d) for g, d in zip(got[0], directions, strict=True))
-            np.testing.assert_allclose(slope, (right - left) / 2e-6, rtol=1e-4, atol=1e-3)
+        assert not isinstance(got, Exception), got
+        slope = sum(np.sum(g * d) for g, d in zip(got[0], directions, strict=True))
+        np.testing.assert_allclose(slope, (right - left) / 2e-6, rtol=1e-4, atol=1e-3)
 
 
 def check_gradient(generator, f):

@@ -17,7 +17,6 @@ from oracle import (
     central_difference,
     close,
     define,
-    is_stated_difference,
     listed,
     outcome,
     rand,
@@ -521,8 +520,7 @@ def test_random_programs(make, batch):
             args = x, y, generator.randint(-2, 5), generator.choice([0.0, -1.5]), length == 3
             got = outcome(compiled, args)
             try:
-                if not is_stated_difference(got):
-                    same_outcome(got, outcome(f, args), rtol=1e-6)
+                same_outcome(got, outcome(f, args), rtol=1e-6)
             except Exception as error:
                 error.add_note(f"{source}{args}")
                 raise

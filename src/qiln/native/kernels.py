@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import COMPLEX128, FLOAT64, INT64, ZERO, DType, Operand, Size, Var
+from qiln.ir import COMPLEX128, FLOAT64, INT64, ZERO, DType, Operand, Size, Var, product
+from qiln.ir.sizes import Quotient
 from qiln.native import arithmetic, lanes
 from qiln.native.code import Code, Module, Typed
 from qiln.native.lanes import Lanes, Number
@@ -78,6 +79,10 @@ class KernelCode:
                 else:
                     self.arguments[operand] = lanes.load(code, operand.dtype, slot)
                     scope.bind(operand, self.arguments[operand])
+        for monomial, _ in (term for size in sizes for term in size.terms):
+            fixed = tuple(atom for atom in monomial if inside.isdisjoint(Size.of(atom).leaves))
+            if any(isinstance(atom, Quotient) for atom in fixed):
+                scope.size(Size({fixed: 1}))  # Once, and not in each row.
 
     def bounds(self, scope: Scope, depth: int) -> tuple[str, str]:
         if self.schedule.loops[depth] is self.schedule.split:
@@ -225,6 +230,22 @@ class KernelCode:
         pointer = self.code.offset(self.arguments[array], scope.size(offset).ref)
         lanes.store(arithmetic.convert(total, array.dtype), pointer)
 
+    def stretched_step(self, moving: Size) -> Size | None:
+        """The bytes between the elements of a row, if they are even and have stretch factors."""
+        schedule = self.schedule
+        if not schedule.assumed or schedule.usual(moving) == moving:
+            return None
+        step = moving.coefficient(schedule.inner)
+        is_even = moving == step * Size.of(schedule.inner)
+        return step if is_even and schedule.varying.isdisjoint(step.leaves) else None
+
+    def vector_limit(self, scope: Scope, begin: str, limit: str) -> str:
+        """Where the vector loop ends, which is at once if an axis stretches."""
+        if not self.schedule.assumed:
+            return limit
+        is_usual = scope.size(product(map(Size.of, self.schedule.assumed))) > 0
+        return is_usual.choose(*(Lanes(self.code, INT64, 1, ref) for ref in (limit, begin))).ref
+
     def row(self, scope: Scope, begin: str, end: str, totals: list[Typed]) -> list[Typed]:
         """The innermost loop: whole vectors, then the elements that are left."""
         schedule, code, width = self.schedule, self.code, self.schedule.lanes
@@ -239,6 +260,8 @@ class KernelCode:
             }
             start = code.offset(self.arguments[array], scope.size(Size(fixed)).ref)
             starts[key], moving[key] = code.offset(start, offset.offset), Size(terms) - Size(fixed)
+            if (step := self.stretched_step(moving[key])) is not None:
+                scope.size(step)  # Once, and not for each element.
 
         moving: dict[Var, Size] = {}
         # An empty row must load nothing, since its arrays may have no elements.
@@ -269,6 +292,7 @@ class KernelCode:
         if width > 1 and schedule.overlaps:
             final = Lanes(code, INT64, 1, end) - width
             limit = (final < Lanes(code, INT64, 1, begin)).choose(final, final + width).ref
+            limit = self.vector_limit(scope, begin, limit)
 
             def clamped(counter: str, refs: list[str]) -> list[str]:
                 return elements(width)(
@@ -277,7 +301,7 @@ class KernelCode:
 
             begin, wide = code.count(begin, limit, width, totals[half:], clamped)
         elif width > 1:
-            limit = code.let(f"sub i64 {end}, {width - 1}")
+            limit = self.vector_limit(scope, begin, code.let(f"sub i64 {end}, {width - 1}"))
             begin, wide = code.count(begin, limit, width, totals[half:], elements(width))
         _, narrow = code.count(begin, end, 1, totals[:half], elements(1))
         code.jump(after)
@@ -337,7 +361,7 @@ class _Elements:
         dtype, count = self.schedule.accesses[key].array.dtype, self.count
         step = (self.schedule.step(key) or ZERO).constant
         if count > 1 and step not in (dtype.itemsize, -dtype.itemsize):
-            offsets = self.scope.size(self.moving[key]).spread(count)
+            offsets = self.scope.size(self.schedule.usual(self.moving[key])).spread(count)
             if value is None:
                 return lanes.gather(dtype, self.starts[key], offsets)
             lanes.scatter(value, self.starts[key], offsets)
@@ -350,6 +374,8 @@ class _Elements:
 
         if count > 1 and step is not None:
             offset = (self.counter + (count - 1) if backward else self.counter) * step
+        elif (stretched := self.kernel.stretched_step(self.moving[key])) is not None:
+            offset = self.counter * self.scope.size(stretched)
         else:
             offset = self.scope.size(self.moving[key])
         pointer = self.code.offset(self.starts[key], offset.ref)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from qiln import ops
 from qiln.ir import Node, Operand, Size, Var, dense_strides, product
 from qiln.native import arithmetic, lanes
@@ -63,7 +65,9 @@ def kernel(
             size = SLOT * MAX_CHUNKS
             partials[output.result] = frame.scratch("%partials", size * len(partials), size)
 
-    schedule = Schedule(node, lambda array: scope.array(array).strides, frame.unit.vector_bytes)
+    plan = partial(Schedule, node, lambda a: scope.array(a).strides, frame.unit.vector_bytes)
+    if (schedule := plan()).divides and schedule.lanes == 1:
+        schedule = plan(joins_stretched=False)  # Every element would pay for a division.
     schedule.overlaps &= not takes_over
     is_slight = frame.effort == Effort.QUICK and (product(op.domain(node)).constant or _FEW) < _FEW
     name, kernel = _define(frame, schedule, is_slight)

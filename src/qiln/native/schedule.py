@@ -17,6 +17,7 @@ from qiln.ir import (
     compose,
     linear_offset,
 )
+from qiln.ir.stretching import stretch_factors, without_factors
 from qiln.native.arithmetic import has_vector_form
 from qiln.native.lanes import part_dtype
 
@@ -37,9 +38,18 @@ class Schedule:
     `loops` lists their counters from the outermost in, and `extents` says how far each runs.
     Threads share the loop `split`. The positions in `dropped` stay at 0.
     `accesses` has an entry for each load and each stored result.
+
+    The loops are chosen for the usual case, in which no axis stretches at run time. Vectors run
+    only if the stretch factors in `assumed` are 1, and else the scalar loop takes every element.
     """
 
-    def __init__(self, node: Node, strides: Callable[[Operand], Shape], vector_bytes: int) -> None:
+    def __init__(
+        self,
+        node: Node,
+        strides: Callable[[Operand], Shape],
+        vector_bytes: int,
+        joins_stretched: bool = True,
+    ) -> None:
         assert isinstance(node.op, ops.Kernel)
         (self.body,) = node.regions
         self.outputs = list(node.op.each_output(node))
@@ -48,6 +58,16 @@ class Schedule:
         self.reduced = {self.body.params[k] for k in node.op.axes}
         self.accesses: dict[Var, Access] = {}
         self._find_accesses(strides)
+        inside = self.body.defines
+        self.factors = [
+            factor
+            for factor in dict.fromkeys(
+                factor for _, offset in self.accesses.values() for factor in stretch_factors(offset)
+            )
+            if inside.isdisjoint(Size.of(factor).leaves)
+        ]
+        self.divides = False
+        """Whether the scalar loop divides its counter, to find its place along two joined axes."""
 
         self.loops = [p for p, extent in self.extents.items() if extent != 1]
         if self.reduced and self.reduced.isdisjoint(self.loops):
@@ -59,9 +79,8 @@ class Schedule:
         inner = max(reversed(self.loops), key=lambda p: (self.extents[p] != 1, self._votes(p)))
         self.loops.sort(key=lambda p: (p is inner, p in self.reduced))
         for outer, following in list(zip(self.loops, self.loops[1:], strict=False)):
-            if self._can_join(outer, following):
-                self.loops.remove(outer)
-                self.extents[following] *= self.extents[outer]
+            if self._can_join(outer, following, self.usual if joins_stretched else Size.of):
+                self._join(outer, following)
         self.dropped = [p for p in self.body.params if p not in self.loops]
         zeros: dict[Atom, Size] = dict.fromkeys(self.dropped, ZERO)
         for key, (array, offset) in self.accesses.items():
@@ -77,6 +96,15 @@ class Schedule:
         for step in self.body.nodes:
             if not self.varying.isdisjoint(step.uses):
                 self.varying.add(step.result)
+        self.assumed = [
+            factor
+            for factor in self.factors
+            if any(
+                factor in monomial and not self.varying.isdisjoint(Size({monomial: 1}).leaves)
+                for _, offset in self.accesses.values()
+                for monomial, _ in offset.terms
+            )
+        ]
         self.cost = len(self.outputs) + sum(
             max(n.op.cost(n), 1) for n in self.body.nodes if isinstance(n.op, ops.Fusible)
         )
@@ -112,20 +140,24 @@ class Schedule:
                 index = position if output.kind == ops.NEW else kept
                 add(output.result, output.result, tuple(index))
 
+    def usual(self, offset: Size) -> Size:
+        """The offset if no axis stretches."""
+        return without_factors(offset, lambda f, _: f in self.factors) if self.factors else offset
+
     def _votes(self, position: Var) -> int:
         """How many arrays are walked in memory order along this axis. Stores count double."""
         stores = {o.result for o in self.outputs} - {o.result for o in self.reductions}
         return sum(
             1 + (key in stores)
             for key, (array, offset) in self.accesses.items()
-            if abs(offset.coefficient(position).constant or 0) == array.dtype.itemsize
+            if abs(self.usual(offset).coefficient(position).constant or 0) == array.dtype.itemsize
         )
 
     def _is_transposed(self, position: Var) -> bool:
         """Whether an array is in memory order along this axis, and far from it along the inner."""
         return any(
-            offset.coefficient(position) == array.dtype.itemsize
-            and offset.coefficient(self.inner).constant is None
+            self.usual(offset).coefficient(position) == array.dtype.itemsize
+            and self.usual(offset).coefficient(self.inner).constant is None
             for array, offset in self.accesses.values()
         )
 
@@ -134,22 +166,34 @@ class Schedule:
         nodes = (n for n in self.body.nodes if not isinstance(n.op, ops.View))
         return [*(n.uses for n in nodes), self.body.results]
 
-    def _can_join(self, outer: Var, inner: Var) -> bool:
+    def _can_join(self, outer: Var, inner: Var, seen: Callable[[Size], Size]) -> bool:
         """Whether one counter can run over both axes, because every array is flat across them."""
         if (outer in self.reduced) != (inner in self.reduced) or any(
             outer in used or inner in used for used in self._computed()
         ):
             return False
-        for _, offset in self.accesses.values():
+        for offset in (seen(access.offset) for access in self.accesses.values()):
             step = offset.coefficient(inner)
             rest = offset - step * (Size.of(outer) * self.extents[inner] + Size.of(inner))
             if not (rest.leaves | step.leaves).isdisjoint([outer, inner]):
                 return False
         return True
 
+    def _join(self, outer: Var, inner: Var) -> None:
+        counter, length = Size.of(inner), self.extents[inner]
+        row = counter // length
+        for key, (array, offset) in self.accesses.items():
+            # A stretched array is not flat, so it needs both positions. Where it is, they cancel.
+            if self.usual(offset) != offset:
+                offset = offset.substitute({outer: row, inner: counter - row * length})
+                self.accesses[key] = Access(array, offset)
+                self.divides = True
+        self.loops.remove(outer)
+        self.extents[inner] *= self.extents[outer]
+
     def step(self, key: Var) -> Size | None:
         """The bytes from one element of an access to the next, if they are always the same."""
-        offset = self.accesses[key].offset
+        offset = self.usual(self.accesses[key].offset)
         step = offset.coefficient(self.inner)
         rest = offset - step * Size.of(self.inner)
         return step if self.varying.isdisjoint(rest.leaves | step.leaves) else None

@@ -6,8 +6,9 @@ from collections import ChainMap
 from typing import Any, NamedTuple
 
 from qiln import ops
-from qiln.ir import INT64, Atom, Const, Node, Operand, Shape, Size, Var
+from qiln.ir import INT64, ZERO, Const, Node, Operand, Shape, Size, Var
 from qiln.ir.sizes import Clamp, Compound
+from qiln.ir.stretching import is_stretch_factor
 from qiln.native import arithmetic
 from qiln.native.code import Code
 from qiln.native.lanes import Lanes, Number, literal, spread
@@ -65,9 +66,19 @@ class Scope:
 
     def _compute(self, size: Size) -> Lanes:
         if isinstance(atom := size.atom, Compound):
+            if is_stretch_factor(atom):
+                moves = _apply("not_equal", self.size(atom.parts[0]), self.size(ZERO))
+                return arithmetic.convert(moves, INT64).parts[0]
             parts = [self.size(part) for part in atom.parts]
             if isinstance(atom, Clamp):
                 return parts[0].intrinsic("smax", 0)
+            terms = atom.parts[1].terms
+            if len(terms) == 2 and all(
+                c == 1 and len(m) == 1 and is_stretch_factor(m[0]) for m, c in terms
+            ):
+                # The common length of two sizes divides by 0, 1 or 2, which a shift does faster.
+                halved = _apply("right_shift", parts[0], parts[1] - 1).parts[0]
+                return (parts[1] > 0).choose(halved, 0)
             return _apply("floor_divide", *parts).parts[0]
         *others, (monomial, coefficient) = size.terms
         if others:
@@ -75,8 +86,9 @@ class Scope:
         elif coefficient != 1:
             halves = Size({monomial: 1}), Size.of(coefficient)
         else:
-            last: Atom = monomial[-1]
-            halves = Size({monomial[:-1]: 1}), Size.of(last)
+            # The youngest value goes last, so that a loop can reuse the product of the others.
+            k = max(range(len(monomial)), key=lambda k: (not is_stretch_factor(monomial[k]), k))
+            halves = Size({monomial[:k] + monomial[k + 1 :]: 1}), Size.of(monomial[k])
         return _apply("add" if others else "multiply", *map(self.size, halves)).parts[0]
 
     def compute(self, node: Node) -> None:

@@ -23,6 +23,7 @@ from qiln.ir import (
     Size,
     axis,
     compose,
+    identity_index,
     product,
     size_of,
 )
@@ -34,7 +35,6 @@ from qiln.numpy.operands import (
     new_array,
     one_axis,
     require_broadcasts,
-    require_equal,
     shape_of,
     spread,
     value_of,
@@ -47,6 +47,7 @@ from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, negation, require
 from qiln.trace.operators import set_item
 from qiln.trace.sequences import Range, count
+from qiln.trace.storage import any_of
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
@@ -214,7 +215,9 @@ def _check_mask(mask: Array, sizes: Shape, first: int) -> None:
             f"boolean index did not match indexed array along axis {k}; size of axis is {{0}} "
             "but size of corresponding boolean axis is {1}"
         )
-        require_equal([pair], Failure(IndexError, message), pair)
+        # NumPy lets an empty axis of a mask stand for an axis of any length.
+        cases = [compare_sizes("equal", pair[1], size) for size in (pair[0], ZERO)]
+        require(any_of(current(), cases), Failure(IndexError, message), sizes=pair)
 
 
 def select(array: Array, key: Any) -> Selection:
@@ -332,6 +335,8 @@ def setitem(array: Any, key: Any, value: Any) -> None:
     trace, value = current(), _assignable(value, array.dtype)
     if _is_full_mask(array, key) and not shape_of(value):
         _check_mask(key, array.extents, 0)
+        if not all(map(trace.facts.equal, key.extents, array.extents)):
+            array = array.window(identity_index(len(key.extents)), key.extents)
         mask, filler = elements(key, BOOL, array.extents), as_operand(value, array.dtype)
         array.write(ops.select(trace, mask, filler, array.read()))
         return

@@ -25,15 +25,17 @@ from qiln.ir import (
     dense_strides,
     identity_index,
     product,
+    size_of,
 )
-from qiln.ir.sizes import Axis
+from qiln.ir.sizes import Axis, Compound
+from qiln.ir.stretching import common_length, members, misfits, stretch_factor, stretch_factors
 from qiln.trace.choices import each_object
 from qiln.trace.context import current
 from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import all_of, compare_sizes, require
 from qiln.trace.places import Choice
 from qiln.trace.sequences import Range
-from qiln.trace.storage import Storage, any_of
+from qiln.trace.storage import Storage
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
@@ -48,9 +50,10 @@ from qiln.trace.tracers import (
 )
 from qiln.trace.values.splitting import each_type, promoted
 
-_RUN_TIME_ONE = (
-    ". A size that is 1 only at run time does not broadcast in compiled code: "
-    "index that axis, or give the array an axis of length 1 with None"
+_MAX_ATOMS = 64
+_CAPTURED_ONE = (
+    ". An argument's axis of length 1 broadcasts in a captured program only if it had that length "
+    "at the capture, or is named in abstracted_axes"
 )
 
 
@@ -131,38 +134,99 @@ def require_equal(
 
 
 def _is_thin(size: Size) -> bool:
-    """Whether the size is at most 1, as that of `x[:1]` is. No other size stretches."""
+    """Whether the size is at most 1, as that of `x[:1]` is."""
     return current().facts.nonnegative(1 - size)
 
 
+def _may_be_one(size: Size) -> bool:
+    """An argument's unnamed axis is never 1, since that length gets a variant of its own."""
+    trace = current()
+
+    def skips_one(size: Size) -> bool:
+        # A sum is not 1 if each of its terms is 0 or at least 2.
+        return all(
+            trace.facts.nonnegative(Size({monomial: coefficient}))
+            and (coefficient > 1 or any(map(is_unnamed_axis, monomial)))
+            for monomial, coefficient in size.terms
+        )
+
+    def is_unnamed_axis(atom: Any) -> bool:
+        return trace.inputs.get(atom) is not None and atom in trace.outside.sizes
+
+    if size.constant is not None:
+        return size == ONE
+    spellings = {size, trace.facts.canonical(size)}
+    return not any(map(skips_one, spellings)) and not trace.facts.different(size, ONE)
+
+
 def _require_fit(
-    pairs: Sequence[tuple[Size, Size]], failure: Failure, shown: Sequence[Size]
+    pairs: Sequence[tuple[Size, Size]], kind: type[Exception], message: str, shown: Sequence[Size]
 ) -> None:
-    """The first size of each pair equals the second, or stretches to it."""
-    trace, equal = current(), []
+    """The first size of each pair equals the second, or is 1."""
+    trace, equal, stretching, conditions = current(), [], [], []
+    facts, wrong = trace.facts, set[Size]()
     for size, target in pairs:
-        if _is_thin(size):
-            cases = [compare_sizes("equal", size, other) for other in (ONE, target)]
-            require(any_of(trace, cases), failure, sizes=shown)
-        else:
+        if facts.broadcasts(size, target):
+            continue
+        # Two sizes that broadcast to each other are equal.
+        if not _may_be_one(size) or facts.broadcasts(target, size):
             equal.append((target, size))
-    require_equal(equal, failure, shown)
+            conditions.append(compare_sizes("equal", target, size))
+        else:
+            stretching.append((size, target))
+            wrong |= misfits(size, target)
+    if wrong:
+        # As one size, the test adds no more ops to a loop than that of two equal sizes.
+        count = ops.size(trace, sum(wrong, ZERO))
+        conditions.append(ops.ufunc(trace, "equal", count, Const(0, count.dtype)))
+    hint = _CAPTURED_ONE if equal and trace.options.standalone else ""
+    require(all_of(conditions), Failure(kind, message, if_one=hint), sizes=shown)
+    for pair in equal:
+        facts.assume_equal(*pair)
+    for pair in stretching:
+        facts.assume_broadcasts(*pair)
 
 
-def broadcast_shape(shapes: Sequence[Shape], kind: type[Exception] = ValueError) -> Shape:
+def _atoms(size: Size) -> int:
+    atoms = [atom for monomial, _ in size.terms for atom in monomial]
+    return sum(sum(map(_atoms, a.parts)) if isinstance(a, Compound) else 1 for a in atoms)
+
+
+def _common_size(sizes: Sequence[Size], target: Size | None) -> Size:
+    """What these sizes broadcast to, if they do."""
+    trace, facts = current(), current().facts
+    if len(sizes) == 1:
+        return sizes[0]
+    if certain := [size for size in sizes if not _may_be_one(size)]:
+        return min(certain, key=lambda size: size.constant is None)
+    for size in sizes:
+        if all(facts.broadcasts(other, size) for other in sizes):
+            return size
+    if target is not None:
+        return target
+    common = common_length(set[Size]().union(*map(members, sizes)))
+    if _atoms(common) > _MAX_ATOMS:
+        # Slicing and broadcasting in turn would triple the spelling each time, so it gets a name.
+        common = size_of(ops.size(trace, common))
+    return common
+
+
+def broadcast_shape(
+    shapes: Sequence[Shape], kind: type[Exception] = ValueError, into: Shape = ()
+) -> Shape:
+    """A result that must then fit `into` a shape takes its sizes, where those are simpler."""
     result: list[Size] = []
     pairs = []
     for k in range(-max(map(len, shapes), default=0), 0):
-        sizes = [shape[k] for shape in shapes if len(shape) >= -k and shape[k] != 1] or [ONE]
-        if len(set(sizes)) > 1:
-            sizes.sort(key=lambda size: (_is_thin(size), size.constant is None))
-        result.append(sizes[0])
-        pairs += [(size, sizes[0]) for size in sizes if size != sizes[0]]
+        sizes = list(dict.fromkeys(s[k] for s in shapes if len(s) >= -k and s[k] != 1)) or [ONE]
+        result.append(common := _common_size(sizes, into[k] if len(into) >= -k else None))
+        pairs += [(size, common) for size in sizes if size != common]
     if pairs:
         texts = " ".join(shape_texts(*shapes))
         message = f"operands could not be broadcast together with shapes {texts}"
-        shown = [size for shape in shapes for size in shape]
-        _require_fit(pairs, Failure(kind, message, if_one=_RUN_TIME_ONE), shown)
+        _require_fit(pairs, kind, message, [size for shape in shapes for size in shape])
+        for _, common in pairs:
+            current().facts.assume_extent(common)
     return tuple(result)
 
 
@@ -173,24 +237,41 @@ def require_broadcasts(shape: Shape, target: Shape) -> None:
     if pairs:
         message = "could not broadcast input array from shape {} into shape {}"
         message = message.format(*shape_texts(shape, target))
-        _require_fit(pairs, Failure(ValueError, message, if_one=_RUN_TIME_ONE), [*shape, *target])
+        _require_fit(pairs, ValueError, message, [*shape, *target])
+
+
+def _step(size: Size, target: Size) -> Size:
+    """How far the index into an axis moves for each position along the one it broadcasts to."""
+    if size == target:
+        return ONE
+    if _is_thin(size):
+        return ZERO
+    is_same = current().facts.equal(size, target) or not _may_be_one(size)
+    return ONE if is_same else stretch_factor(size)
+
+
+def _stretching_index(extents: Shape, shape: Shape) -> Shape:
+    axes, skipped = identity_index(len(shape)), len(shape) - len(extents)
+    return tuple(
+        ZERO if k < 0 else axes[k] * _step(size, shape[k])
+        for k, size in enumerate(extents, skipped)
+    )
 
 
 def stretched(array: Array, shape: Shape) -> Array:
     """A view in a shape that the array is known to broadcast to."""
-    axes, skipped = identity_index(len(shape)), len(shape) - len(array.extents)
-    index = tuple(
-        ZERO if k < 0 or (size != shape[k] and _is_thin(size)) else axes[k]
-        for k, size in enumerate(array.extents, skipped)
-    )
-    return array.window(index, shape)
+    return array.window(_stretching_index(array.extents, shape), shape)
 
 
 def elements(value: Any, dtype: DType, shape: Shape) -> Operand:
     """An operand for an elementwise op of this shape. A scalar stays one."""
     if not shape_of(value):
         return as_operand(value, dtype)
-    return as_operand(stretched(value, shape), dtype)
+    index = _stretching_index(value.extents, shape)
+    if any(map(stretch_factors, index)):
+        # As a view of its own, the stretching has a cheap transpose.
+        value = new_array(value.read())
+    return as_operand(value.window(index, shape), dtype)
 
 
 def spread(value: Any, dtype: DType, shape: Shape) -> Operand:

@@ -69,6 +69,8 @@ def lapack(name: str, *arrays: Any, overwrites: bool = False, **known: Any) -> t
         core = [
             sizes.setdefault(axis, size) for axis, size in zip(axes, array.extents[k:], strict=True)
         ]
+        for pair in zip(core, array.extents[k:], strict=True):
+            current().facts.assume_equal(*pair)  # The caller has checked. Core axes never stretch.
         operands.append(elements(array, supported(char), (*batch, *core)))
     order = dict.fromkeys(axis for axes in (*inputs, *outputs) for axis in axes)
     cores = [tuple(sizes[axis] for axis in axes) for axes in outputs]

@@ -267,7 +267,8 @@ def apply(
     members = next(cases_of(values)).operands if mixed else values
     dtypes = resolve(ufunc, members, dtype, outs, casting)
     mask = [] if where is True else [value_of(where)]
-    shape = broadcast_shape([shape_of(value) for value in (*values, *mask)])
+    shapes = [shape_of(value) for value in (*values, *mask)]
+    shape = broadcast_shape(shapes, into=shape_of(outs[0]))
     for out in (out for out in outs if out is not None):
         if len(shape) > len(out.extents):
             raise ValueError("non-broadcastable output operand: it has too few dimensions")

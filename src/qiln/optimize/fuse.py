@@ -28,6 +28,7 @@ from dataclasses import replace
 from qiln import ops
 from qiln.ir import INDEX, Builder, Cloning, Node, Operand, Program, Region, Shape, Size, Type, Var
 from qiln.ir.sizes import axis, compose, identity_index
+from qiln.ir.stretching import within_domain
 from qiln.optimize.merge import merge_kernels
 from qiln.optimize.overlap import is_disturbed, overwritten, undisturbed
 from qiln.optimize.snapshots import may_write_shared, snapshot_loads
@@ -64,6 +65,13 @@ def _streamed(node: Node) -> Operand | None:
     if isinstance(node.op, ops.Reduce | ops.Update) and node.operands[-1].shape:
         return node.operands[-1]
     return None
+
+
+def _read(inner: Shape | None, index: Shape | None, domain: Shape) -> Shape | None:
+    """Where a kernel reads an operand of the value that it reads at `index`."""
+    if inner is None or index is None:
+        return None
+    return within_domain(compose(inner, index), identity_index(len(domain)), domain)
 
 
 class _Fusion:
@@ -149,8 +157,7 @@ class _Fusion:
                 inner = op.reads(node, k)
                 self.depths[operand] = max(self.depths[operand], depth)
                 self.demands[operand].update(
-                    (root, None if inner is None or index is None else compose(inner, index))
-                    for root, index in demands
+                    (root, _read(inner, index, self.domains[root])) for root, index in demands
                 )
 
     def must_store(self, number: int, value: Var) -> bool:
@@ -190,7 +197,7 @@ class _Fusion:
                 assert isinstance(node.op, ops.Fusible)
                 for k, source in enumerate(node.operands):
                     inner = node.op.reads(node, k)
-                    read = source, None if inner is None or index is None else compose(inner, index)
+                    read = source, _read(inner, index, value.shape)
                     if read not in seen:
                         seen.add(read)
                         todo.append(read)
@@ -247,8 +254,8 @@ class _Fusion:
 
     def kernel(self, node: Node, value: Operand, kind: str, result: Var) -> Node:
         position = [Var(INDEX, "i") for _ in value.shape]
-        body = _Body(self, node)
-        element = body.at(value, tuple(map(Size.of, position)))
+        body = _Body(self, node, tuple(map(Size.of, position)), value.shape)
+        element = body.at(value, body.position)
         output = ops.Output(kind, element, result)
         if kind == ops.INTO:
             output = replace(output, target=node.operands[0], index=node.sizes)
@@ -260,9 +267,9 @@ class _Fusion:
 class _Body:
     """Builds one kernel's scalar region."""
 
-    def __init__(self, fusion: _Fusion, root: Node) -> None:
+    def __init__(self, fusion: _Fusion, root: Node, position: Shape, domain: Shape) -> None:
         self.fusion = fusion
-        self.root = root
+        self.root, self.position, self.domain = root, position, domain
         self.builder = Builder()
         self.builder.location = root.location
         self.elements: dict[tuple[Operand, Shape], Operand] = {}
@@ -270,6 +277,7 @@ class _Body:
     def at(self, operand: Operand, position: Shape) -> Operand:
         if not operand.shape:
             return operand
+        position = within_domain(position, self.position, self.domain)
         if (operand, position) not in self.elements:
             self.elements[operand, position] = self.compute(operand, position)
         return self.elements[operand, position]

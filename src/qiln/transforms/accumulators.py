@@ -27,6 +27,7 @@ from qiln.ir import (
     is_affine,
     product,
 )
+from qiln.ir.stretching import members, stretch_factor
 
 
 def _is_injective(index: Shape, window: Shape) -> bool:
@@ -55,6 +56,37 @@ def _inverse(index: Shape, window: Shape, array: Shape) -> Shape | None:
         elif size != 0 or length != 1:
             return None
     return tuple(inverse)
+
+
+def _stretched_axes(index: Shape, array: Shape, rank: int) -> dict[int, int]:
+    """For a window that only broadcasts: its axes that may stretch at run time, by the array's."""
+    found, axes = {}, identity_index(rank)
+    for k, (size, length) in enumerate(zip(index, array, strict=True)):
+        if size == 0 or size in axes:
+            continue
+        shown = [j for j, each in enumerate(axes) if size == each * stretch_factor(length)]
+        if not shown or sum(axis(shown[0]) in other.leaves for other in index) > 1:
+            return {}
+        found[k] = shown[0]
+    return found
+
+
+def _unstretched(builder: Builder, cotangent: Operand, k: int, length: Size) -> Operand:
+    """The transpose of stretching axis `k` from this length to that of the cotangent."""
+    shape, index = cotangent.shape, list(identity_index(len(cotangent.shape)))
+    own = (*shape[:k], length, *shape[k + 1 :])
+
+    def summed() -> list[Operand]:
+        if members(length) <= members(shape[k]) or builder.facts.broadcasts(length, shape[k]):
+            total = ops.reduce(builder, "add", cotangent, [k])  # Here the length is 1.
+            return [(ops.reshape if total.shape else ops.full)(builder, total, own)]
+        # The window may be a slice of a broadcast, and so be shorter than the array.
+        index[k] *= stretch_factor(length)
+        zeros = ops.zeros(builder, cotangent.dtype, own)
+        return [ops.scatter(builder, zeros, tuple(index), cotangent, (), "add")]
+
+    same = ops.ufunc(builder, "equal", ops.size(builder, length), ops.size(builder, shape[k]))
+    return ops.branch(builder, same, lambda: [ops.cast(builder, cotangent, own)], summed)[0]
 
 
 class Accumulators:
@@ -153,6 +185,8 @@ class Accumulators:
         repeats = [k for k in range(len(window)) if axis(k) not in used]
         if repeats and not indices:
             self._add_repeated(operand, index, cotangent, repeats)
+        elif not indices and (axes := _stretched_axes(index, operand.shape, len(window))):
+            self._add_stretched(operand, index, cotangent, axes)
         elif indices or not is_affine(index) or not _is_injective(index, window):
             self.put(
                 operand, ops.scatter(builder, self.dense(operand), index, cotangent, indices, "add")
@@ -169,6 +203,16 @@ class Accumulators:
                     builder, "add", ops.view(builder, total, index, window), cotangent
                 )
             self.put(operand, ops.update(builder, self.dense(operand), index, cotangent))
+
+    def _add_stretched(
+        self, operand: Operand, index: Shape, cotangent: Operand, axes: Mapping[int, int]
+    ) -> None:
+        """Give the cotangent the operand's own lengths first, which it usually has already."""
+        plain = list(index)
+        for k, j in axes.items():
+            cotangent = _unstretched(self.builder, cotangent, j, operand.shape[k])
+            plain[k] = Size.of(axis(j))
+        self.add_at(operand, tuple(plain), cotangent)
 
     def _add_repeated(
         self, operand: Operand, index: Shape, cotangent: Operand, repeats: Sequence[int]
