@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from oracle import central_difference, close, define, rand, same
+from oracle import agree, central_difference, close, define, rand, same
 from scenarios import Thing
 
 import qiln
@@ -135,3 +135,72 @@ def test_the_first_power_of_a_matrix_is_the_matrix():
     check("b = np.linalg.matrix_power(a, n); b[0] = 0; return b", matrix)
     power, a = qiln.jit(lambda a, n: np.linalg.matrix_power(a, n)), matrix()
     assert power(a, 1) is a
+
+
+EACH = "for i in range(n):"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"o = []; {EACH} o.append(a); return o",
+        f"o = [a]; {EACH} a = a / 2 | o.append(a); return a, o, np.array(o)",
+        f"o = []; {EACH} o.append(a) | a = a / 2; return o, a",
+        f"o = []; {EACH} a = a + 1 if i % 2 else a | o.append((i, a)); return o",
+        f"o = [a + 1]; {EACH} o.append(o[-1] * 2); return o, o[1:], o[0]",
+        f"o, p = [], []; {EACH} b = a * i | o.append(b) | p.append(b); return o, p",
+        f"o, b = [], a + 1; {EACH} o.append(b); return o",
+        f"o, b = [], a + 1; {EACH} o.append(a[i]) | o.append(b[::-2, i]); o.reverse(); return o, b",
+        f"o, b = [], a + 1; {EACH} o.append(b) | a, b = b, a; return o, a",
+        f"o = []; {EACH} o.append(a if i else None); return o",
+    ],
+)
+def test_an_array_in_a_list_that_grows(body):
+    check(body, matrix, LAYOUTS[1], LAYOUTS[2])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"o = []; {EACH} o.append(a); a[0] = 9; return o[0][0], o",
+        f"o = []; {EACH} o.append(a[i]); o[0][0] = 9",
+        f"o = []; {EACH} o.append(a[i].real); return o",
+    ],
+)
+def test_python_holds_a_list_whose_arrays_must_be_views(body):
+    check(body, complex_matrix, native=False)
+
+
+def test_an_array_that_comes_out_of_a_list():
+    body = f"o = [a]; {EACH} o.append(o[-1] + 1 if i else o[0]); return o[1], o[-1], o[-1]"
+    check(body, matrix, LAYOUTS[1])
+    check(body, LAYOUTS[2], native=False)
+    check(f"o = []; {EACH} o.append(a[i]); return o[-1]", matrix, native=False)
+
+
+def test_a_list_that_a_recursion_fills():
+    def f(a, n):
+        found = []
+
+        def visit(x, depth):
+            if depth:
+                found.append(x)
+                visit(x + 1, depth - 1)
+
+        visit(a, n)
+        return found
+
+    agree(f, (matrix(), 3))
+    assert qiln.jit(f)(a := matrix(), 3)[0] is a
+
+
+def test_a_list_holds_the_very_arrays():
+    def descend(x, steps):
+        history = [x]
+        for _ in range(steps):
+            x = x / 2
+            history.append(x)
+        return x, history
+
+    last, history = qiln.jit(descend)(first := matrix(), 3)
+    assert history[0] is first and history[-1] is last

@@ -41,6 +41,18 @@ def test_what_numpy_makes_of_it(item, use):
         same_outcome(outcome(compiled, args), outcome(f, args))
 
 
+def test_a_list_that_starts_with_an_item_and_may_lose_it():
+    def f(n):
+        kept, sizes = [7], [0]
+        for i in range(n):
+            sizes.append(np.array(kept).dtype == np.int64)
+            if i:
+                kept.clear()
+        return np.array(kept), np.array(sizes)
+
+    agree(f, (0,), (1,), (4,))
+
+
 def test_a_transformation_gets_the_type_of_the_items():
     def f(x):
         found = [i for i in range(len(x)) if x[i] > 1]

@@ -13,6 +13,7 @@ from qiln.numpy import (  # noqa: F401
     fallback,
     generators,
     indexing,
+    joining,
     library,
     methods,
     products,

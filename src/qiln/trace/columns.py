@@ -12,6 +12,7 @@ from typing import Any
 
 from qiln import ops
 from qiln.ir import BOOL, INT64, ZERO, DType, Operand, Size, Type, Var, size_of
+from qiln.trace.aliases import number_of, set_number
 from qiln.trace.context import Memo, Scope, current
 from qiln.trace.storage import Link, Storage, any_of, respelled
 from qiln.trace.tracers import Array, as_operand
@@ -37,6 +38,7 @@ class Holder:
     column: Column
     arrays: Sequence[Array | None]
     copied: Sequence[bool]
+    number: Column | None = None
     storage: Storage = field(init=False)
 
     def source(self, path: int) -> Storage | None:
@@ -142,7 +144,15 @@ class Columns:
         column = self.column(key, Column(name, dtype, emit, shape))
         storages = [hint, *(array.storage for array in arrays if array is not None)]
         self.signature.append(any(storage and storage.sealed for storage in storages))
-        return self.holders.setdefault(column, Holder(column, arrays, copied))
+        holder = self.holders.setdefault(column, Holder(column, arrays, copied))
+        if self.trace.plan.numbers_storages and not self.trace.needs_native:
+            numbers = [
+                ZERO if is_copy else number_of(holder.source(path), self.scopes[path])
+                for path, is_copy in enumerate(copied)
+            ]
+            new = Column("number", INT64, lambda path: ops.size(self.trace, numbers[path]))
+            holder.number = self.column((key, "number"), new)
+        return holder
 
     def relate(self) -> None:
         """Add the flags that say which storages are one, once all the holders are there."""
@@ -183,9 +193,11 @@ class Columns:
             holder.storage = Storage(holder.column.var, ordered and not any(holder.copied))
             seals = (array.storage.sealed for array in holder.arrays if array is not None)
             holder.storage.sealed = next(filter(None, seals), None)
-            holder.storage.may_be_view = any(
-                array is not None and array.storage.may_be_view for array in holder.arrays
-            )
+            sources = [array.storage for array in holder.arrays if array is not None]
+            holder.storage.may_be_view = any(source.may_be_view for source in sources)
+            holder.storage.may_be_item = any(source.may_be_item for source in sources)
+            if holder.number is not None:
+                set_number(holder.storage, Size.of(holder.number.var))
         for holder, other, flags in self._links:
             link = Link(*((flag.var,) if flag else () for flag in flags))
             holder.storage.link(other if isinstance(other, Storage) else other.storage, link)

@@ -36,7 +36,7 @@ from qiln.trace.limits import Limits
 if TYPE_CHECKING:
     from qiln.trace.guests import Guest
     from qiln.trace.outside import Outside
-    from qiln.trace.places import Place
+    from qiln.trace.places import Place, Variable
     from qiln.trace.python.calls import Python
     from qiln.trace.storage import State, Storage
 
@@ -82,6 +82,8 @@ class Plan:
     """Loops whose count is no constant, though an outer loop's first trace may show one."""
     exact_views: bool = False
     """A view must not be a mere copy: `.real`, a reshape, or a row that is joined with a vector."""
+    numbers_storages: bool = False
+    """A result comes out of a run-time list, and may share memory with another array."""
     splits_empty_lists: bool | None = None
     """Whether NumPy's array of a list may be a union with the empty one. None until one is made."""
     recursive: set[Hashable] = field(default_factory=set)
@@ -99,6 +101,19 @@ class Plan:
     """The code and the objects that are left to Python, with the reason for a warning to give."""
     preloaded: list[Callable[[Outside], None]] = field(default_factory=list)
     """Reads of outside objects to make at the start, so that calls into Python know of them."""
+
+
+@dataclass
+class Listed:
+    """What kinds of array have been put in run-time lists."""
+
+    latest: Variable | None = None
+    """The latest number that a storage has been given."""
+    repeats: bool = False
+    items: bool = False
+    """Whether an array that came out of a list has been."""
+    windows: bool = False
+    """Whether a part of a lasting storage has been."""
 
 
 class Fallback(NamedTuple):
@@ -221,6 +236,7 @@ class Trace(Builder):
         self.inlined: Counter[Hashable] = Counter()
         self.labels = -1
         self.has_copied_views = False
+        self.listed = Listed()
         self.fallbacks: dict[str, Fallback] = {}
         """What the program leaves to NumPy or to Python, by name."""
         self.origins: dict[int, Hashable] = {}

@@ -21,7 +21,6 @@ from qiln import ops
 from qiln.ir import (
     BOOL,
     INT64,
-    TRUE,
     ZERO,
     CompileError,
     DType,
@@ -36,6 +35,7 @@ from qiln.ir import (
     size_of,
     tree,
 )
+from qiln.trace.aliases import link_to_heap, recall, remembered, row_width
 from qiln.trace.context import Retrace, Scope, current
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, require
 from qiln.trace.places import DEAD, Choice, Variable, born
@@ -107,7 +107,7 @@ def repeated(item: Any, count: Any, site: Hashable) -> Any:
     result, length = RunTimeList(site, list), trace.facts.clamp(as_size(count))
     tables = []
     for field, leaf in zip(result.fields, taken_apart(result.template, item), strict=True):
-        shape = (integer(length), 1 + len(field.shape)) if field.shape else integer(length)
+        shape = (integer(length), row_width(len(field.shape))) if field.shape else integer(length)
         dtype = INT64 if field.shape else field.dtype
         tables.append(FUNCTIONS[np.full](shape, 0 if leaf is DEAD else leaf, dtype))
     result.restore((0, integer(length), *tables, *result.state[2 + len(tables) :]))
@@ -129,12 +129,13 @@ class RunTimeList(RunTime):
             table = ops.empty(trace, field.dtype, (ZERO,))
             if field.shape is not None:
                 self._heaps[k] = Variable("list", wrap(table)), Variable("list", 0)
-                table = ops.empty(trace, INT64, (ZERO, Size.of(1 + len(field.shape))))
+                table = ops.empty(trace, INT64, (ZERO, Size.of(row_width(len(field.shape)))))
             self._tables.append(Variable("list", wrap(table)))
         heaps = (place for pair in self._heaps.values() for place in pair)
         self._places = [self._first, self._end, *self._tables, *heaps]
         self.first_state: tuple[Any, ...] = ()
         """Where it stands for several lists, the state that their merge gave it."""
+        self._filled_in: Scope | None = None
         born(self)
 
     @property
@@ -146,6 +147,7 @@ class RunTimeList(RunTime):
         return tuple(scope.finals.get(place, place.value) for place in self._places)
 
     def restore(self, state: Sequence[Any]) -> RunTimeList:
+        self._filled_in = None
         for place, value in zip(self._places, state, strict=True):
             place.assign(value)
         return self
@@ -153,6 +155,14 @@ class RunTimeList(RunTime):
     @property
     def length(self) -> Size:
         return as_size(self._end.value) - as_size(self._first.value)
+
+    @property
+    def is_filled(self) -> bool:
+        """Whether it surely has an item. In a later loop, an earlier iteration may remove that."""
+        trace, scope = current(), self._filled_in
+        if scope is None or not trace.scope.within(scope):
+            return False
+        return all(inner.loop is None for inner in trace.since(scope))
 
     def assume_length(self, length: Size) -> None:
         self._end.assign(integer(as_size(self._first.value) + length))
@@ -204,6 +214,10 @@ class RunTimeList(RunTime):
         heap: Array = self._heaps[k][0].value
         return heap
 
+    @property
+    def heaps(self) -> list[Array]:
+        return list(map(self.heap, self._heaps))
+
     def _will_change(self) -> None:
         if id(self) in current().frozen:
             self.give_up("changing one of several lists that a variable may hold")
@@ -223,7 +237,7 @@ class RunTimeList(RunTime):
             if field.shape is None:
                 leaves.append(wrap(ops.view(trace, table, (row,)), field.weak))
                 continue
-            start, *sizes = self._numbers(k, row)
+            start, sizes, alias = self._numbers(k, row)
             shape = tuple(
                 s if n is None else Size.of(n) for s, n in zip(sizes, field.shape, strict=True)
             )
@@ -235,6 +249,8 @@ class RunTimeList(RunTime):
                 ordered=False,
             )
             _inherit(array, self.heap(k))
+            array.storage.may_be_item = True
+            recall(array, alias)
             array.storage.sealed = lambda: self.give_up("writing to an item")
             leaves.append(array)
         return _frozen(put_together(self.template, iter(leaves)))
@@ -252,10 +268,10 @@ class RunTimeList(RunTime):
                 value = as_operand(0 if leaf is DEAD else leaf, field.dtype)
                 table = ops.update(trace, table, (row,), value)
             else:
-                numbers = [ZERO] * (1 + len(field.shape))
+                numbers = [ZERO] * row_width(len(field.shape))
                 if leaf is not DEAD:
                     value = as_operand(leaf, field.dtype)
-                    numbers = [self._put_on_heap(k, value, leaf), *value.shape]
+                    numbers = [self._put_on_heap(k, value, leaf), *value.shape, *remembered(leaf)]
                 for n, size in enumerate(numbers):
                     table = ops.update(trace, table, (row, Size.of(n)), ops.size(trace, size))
             self._tables[k].assign(wrap(table))
@@ -267,9 +283,8 @@ class RunTimeList(RunTime):
         larger = wrap(
             ops.update(trace, _reserved(heap.value.read(), start + product(shape)), (index,), value)
         )
-        # Python's list holds the array itself, so a later write to that must not go unnoticed.
         _inherit(larger, heap.value)
-        larger.storage.overlaps(array.storage, TRUE)
+        link_to_heap(array, larger.storage)
         heap.assign(larger)
         used.assign(integer(start + product(shape)))
         return start
@@ -312,6 +327,8 @@ class RunTimeList(RunTime):
         end = as_size(self._end.value)
         self._store(end, item, grows=True)
         self._end.assign(integer(end + 1))
+        if self._filled_in is None or not current().scope.within(self._filled_in):
+            self._filled_in = current().scope
 
     def extend(self, items: Any) -> None:
         if isinstance(items, RunTime):
@@ -322,6 +339,7 @@ class RunTimeList(RunTime):
 
     def pop(self, index: Any = -1) -> Any:
         self._will_change()
+        self._filled_in = None
         row = self._row(index, "pop from an empty list, or pop index out of range")
         item = self._load(row)
         if isinstance(index, int) and index == 0:
@@ -339,7 +357,7 @@ class RunTimeList(RunTime):
         """Free the arrays of the last item, if they lie at the top of their heaps."""
         trace = current()
         for k, (_, used) in self._heaps.items():
-            start, *shape = self._numbers(k, row)
+            start, shape, _ = self._numbers(k, row)
             on_top = compare_sizes("equal", start + product(shape), as_size(used.value))
             used.assign(
                 wrap(
@@ -350,11 +368,12 @@ class RunTimeList(RunTime):
                 )
             )
 
-    def _numbers(self, k: int, row: Size) -> list[Size]:
-        """An array's place in its heap, and its shape."""
-        table = self._tables[k].value.read()
-        places = map(Size.of, range(1 + len(self.fields[k].shape or ())))
-        return [size_of(ops.view(current(), table, (row, place))) for place in places]
+    def _numbers(self, k: int, row: Size) -> tuple[Size, list[Size], list[Size]]:
+        """An array's place in its heap, its shape, and what is remembered of its memory."""
+        table, rank = self._tables[k].value.read(), len(self.fields[k].shape or ())
+        places = map(Size.of, range(row_width(rank)))
+        start, *rest = (size_of(ops.view(current(), table, (row, place))) for place in places)
+        return start, rest[:rank], rest[rank:]
 
     def remove(self, item: Any) -> None:
         self.pop(self.index(item))
@@ -386,6 +405,7 @@ class RunTimeList(RunTime):
 
     def clear(self) -> None:
         self._will_change()
+        self._filled_in = None
         for place in (self._first, self._end, *(used for _, used in self._heaps.values())):
             place.assign(0)
 
@@ -469,6 +489,7 @@ def _extend(target: Any, items: Any) -> None:
 
 
 def _inherit(array: Array, heap: Array) -> None:
+    array.storage.may_be_view = heap.storage.may_be_view
     for other in heap.storage.relatives(current().scope):
         if flags := heap.storage.links[other].overlap:
             array.storage.link(other, Link(overlap=flags))

@@ -77,12 +77,14 @@ def _list(empty: Any, template: Any, *tables: Any) -> Any:
     for field, table in zip(tree.leaves(template), tables, strict=False):
         if field.shape is None:
             columns.append(table.tolist() if field.weak else list(table))
+        elif isinstance(table, list):
+            columns.append(table)
         else:
             rows, heap = table
             columns.append(
                 [
                     heap[start:].flat[: math.prod(shape)].reshape(shape)
-                    for start, *shape in rows.tolist()
+                    for start, *shape in rows[:, : 1 + len(field.shape)].tolist()
                 ]
             )
     return empty(items_from(template, columns))
@@ -127,13 +129,13 @@ class Recipes:
             tables: list[Any] = []
             for k, field in enumerate(value.fields):
                 table = self.leaf(value.table(k).read(), "array")
-                tables.append(
-                    table
-                    if field.shape is None
-                    else (table, self.leaf(value.heap(k).read(), "array"))
-                )
+                tables.append(table if field.shape is None else self.items(table, value.heap(k)))
             return Apply(partial(_list, value.python_type, value.template), *tables)
         return self.other(value)
+
+    def items(self, rows: tree.Leaf, heap: Array) -> Any:
+        """The arrays of one field of a run-time list."""
+        return rows, self.leaf(heap.read(), "array")
 
     def other(self, value: Any) -> Any:
         trace = self.trace

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from qiln import ops
 from qiln.ir import TRUE, Block, CompileError, Node, Operand, Renaming, Var, tree
 from qiln.trace import flow
+from qiln.trace.aliases import number_arguments
 from qiln.trace.context import Memo, Retrace, Scope, Signal, Unreachable, Unroll, current
 from qiln.trace.merge import Build, Merge
 from qiln.trace.places import DEAD, Choice, Conflict, Place
@@ -119,6 +120,7 @@ class Recursion:
         return self.merged(self.entry, [self.outer, self.trace.scope], [first, now])
 
     def run(self) -> Any:
+        number_arguments(self.arguments)
         for _ in range(flow.MAX_TRACES):
             self.scope = Scope(self.outer, Block(self.outer.block), loop=self.key, memo=Memo())
             if self.entry.merge is None:
@@ -154,6 +156,7 @@ class Recursion:
         return self.body(arguments)
 
     def recur(self, arguments: tuple[Any, ...]) -> Any:
+        number_arguments(arguments)
         scopes = (scope for scope in self.trace.scope.chain() if scope.within(self.scope))
         written = [p for scope in scopes for p in scope.journal if self.outer.within(p.birth)]
         if not self.places.keys() >= set(written):  # No path may have ended yet to show them.

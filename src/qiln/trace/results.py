@@ -7,12 +7,15 @@ result. Their values are the program's results, followed by objects passed on fr
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from qiln.ir import INT64, INT64_MAX, INT64_MIN, Operand, tree
+from qiln.ir import INT64, INT64_MAX, INT64_MIN, ZERO, Operand, tree
+from qiln.trace.aliases import first_owners, items_of, number_of, owned
+from qiln.trace.context import Retrace
 from qiln.trace.guests import plugin_of
 from qiln.trace.libraries import is_user_class
 from qiln.trace.lists import RunTimeList
@@ -51,6 +54,7 @@ class Results(Handover):
         """The steps whose objects follow the results, last first."""
         self._bases: dict[Storage, Any] = {}
         self._sharing: dict[Storage, int] = {}
+        self._heaps: list[Storage] = []
 
     def pass_in(self, source: Source) -> tree.Leaf:
         if source.step not in self.passed:
@@ -61,6 +65,8 @@ class Results(Handover):
         """Count the different arrays that show each storage."""
         leaves = list(tree.leaves(tuple(values)))
         leaves += tree.leaves([v.items for v in leaves if isinstance(v, Choice)])
+        lists = {id(v): v for v in leaves if isinstance(v, RunTimeList)}.values()
+        self._heaps += [heap.storage for each in lists for heap in each.heaps]
         for array in {id(v): v for v in leaves if isinstance(v, Array)}.values():
             self._sharing[array.storage] = self._sharing.get(array.storage, 0) + 1
 
@@ -101,18 +107,51 @@ class Results(Handover):
             pack.give_up()  # The caller must get the object's own array.
         if storage.view is None and any(link.overlap for link in storage.links.values()):
             self.trace.needs_exact_views()
+        if storage.may_be_item:
+            self.number_if_shared(storage)
         known = self.candidates(storage) or storage in self._bases or self.parameter(storage)
-        known = known or self.is_seen_view(storage)
+        known = known or self.is_seen_view(storage) or number_of(storage) != ZERO
         related = any(other in self._sharing for other in storage.links)
         if not (known or related or self._sharing.get(storage, 0) > 1):
             return self.leaf(array.read(), "array")
         return self.view(array, self.base(storage))
 
+    def is_seen(self, storage: Storage, *others: Storage) -> bool:
+        """Whether NumPy's array may overlap memory that the caller gets in another way too."""
+        parameters = (each.storage for each in self.outside.parameters)
+        seen = {*self._sharing, *self._bases, *parameters, *others}
+        return any(link.overlap and other in seen for other, link in storage.links.items())
+
     def is_seen_view(self, storage: Storage) -> bool:
-        """Whether NumPy's array may be a view of memory that the caller gets in another way too."""
-        seen = {*self._sharing, *self._bases, *(each.storage for each in self.outside.parameters)}
-        others = (other for other, link in storage.links.items() if link.overlap)
-        return storage.may_be_view and not seen.isdisjoint(others)
+        return storage.may_be_view and self.is_seen(storage)
+
+    def number_if_shared(self, storage: Storage) -> None:
+        """It is a list's heap, or an item. Start again if its copies would hide an alias."""
+        trace, items = self.trace, sum(each.may_be_item for each in self._sharing)
+        was_read = storage.may_be_item or trace.listed.items
+        if was_read and trace.listed.windows and self.is_seen(storage):
+            refuse_views(_SHARES_BY_LAYOUT)  # An item that is read does not recall its window.
+        is_shared = self.is_seen(storage, *self._heaps) or len(set(self._heaps)) < len(self._heaps)
+        is_shared |= trace.listed.repeats or items + bool(self._heaps) > 1
+        if is_shared and not (trace.plan.numbers_storages or trace.options.standalone):
+            trace.plan.numbers_storages = True
+            raise Retrace
+
+    @cached_property
+    def owners(self) -> Any:
+        """The recipe for `aliases.Owners`, which start with the arrays from outside."""
+        storages = [p.storage for p in self.outside.parameters if p.storage and p.storage.number]
+        pairs = [(*self.sizes((number_of(each),)), self.parameter(each)) for each in storages]
+        return Apply(first_owners, pairs)
+
+    def items(self, rows: tree.Leaf, heap: Array) -> Any:
+        if self.is_seen_view(heap.storage):
+            refuse_views(_SHARES_BY_LAYOUT)
+        self.number_if_shared(heap.storage)
+        if not self.trace.plan.numbers_storages:
+            return super().items(rows, heap)
+        results = [self.base(each) for each in self._sharing if each.number and not each.home]
+        return Apply(items_of, self.owners, rows, self.leaf(heap.read(), "array"), *results)
 
     def as_numpy_makes_it(self, storage: Storage) -> Any:
         """Has NumPy make the view again, from its source."""
@@ -159,6 +198,8 @@ class Results(Handover):
                     if len(other.type.shape) != len(storage.type.shape):
                         known = Apply(np.reshape, known, self.sizes(storage.type.shape))
                     recipe = Pick(flag, [recipe, known])
+            if (number := number_of(storage)) != ZERO and self.parameter(storage) is None:
+                recipe = Apply(owned, self.owners, *self.sizes((number,)), recipe)
             self._bases[storage] = recipe
         return self._bases[storage]
 

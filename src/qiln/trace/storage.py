@@ -19,6 +19,7 @@ from qiln.ir import FALSE, TRUE, CompileError, Failure, Operand, Shape, Type, Va
 from qiln.trace.context import Scope, Trace, current
 
 if TYPE_CHECKING:
+    from qiln.trace.places import Variable
     from qiln.trace.python.shared import Home
     from qiln.trace.tracers import Array
 
@@ -85,6 +86,10 @@ class Storage:
         """Set if it is a copy of what the user would write to. A write calls it, and it raises."""
         self.home: Home | None = None
         """Set if Python can see it. Its elements are then there, and it has no state."""
+        self.number: Variable | None = None
+        """What run-time lists know it by."""
+        self.may_be_item = False
+        """Whether it is read from such a list, or is joined from a storage that is."""
         self.view: View | None = None
         self.may_be_view = False
         """Whether it has a `view`, or is joined from a storage that has."""

@@ -20,7 +20,7 @@ from qiln.trace.values.nesting import leaves_of, mapped
 
 
 def _changes_type_if_empty(value: Any) -> bool:
-    if not isinstance(value, RunTimeList) or not value.template:
+    if not isinstance(value, RunTimeList) or not value.template or value.is_filled:
         return False
     kinds = number_kinds(value.template)
     if kinds and all(kind.dtype == FLOAT64 for kind in kinds):

@@ -1,0 +1,99 @@
+"""Functions that join arrays into a new one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import (
+    Failure,
+)
+from qiln.numpy.operands import (
+    as_array,
+    is_ordered,
+    new_array,
+    one_axis,
+    require_equal,
+)
+from qiln.numpy.shapes import at_least, expand_dims, flat_copy, moveaxis, transpose
+from qiln.trace.context import current
+from qiln.trace.lists import RunTimeList
+from qiln.trace.tracers import (
+    FUNCTIONS,
+    Array,
+    as_operand,
+    implements,
+    supported,
+)
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
+    if isinstance(arrays, RunTimeList) and dtype is None:
+        return as_array(FUNCTIONS["concatenate a list"](arrays, axis, 0))
+    trace, parts = current(), [as_array(part) for part in arrays]
+    if not parts:
+        raise ValueError("need at least one array to concatenate")
+    if axis is None:
+        parts, axis = list(map(flat_copy, parts)), 0
+    first = parts[0].extents
+    if not first:
+        raise ValueError("zero-dimensional arrays cannot be concatenated")
+    if any(len(part.extents) != len(first) for part in parts):
+        raise ValueError("all the input arrays must have same number of dimensions")
+    axis = one_axis(axis, len(first))
+    dtype = supported(np.result_type(*(part.dtype for part in parts)) if dtype is None else dtype)
+    pieces = []
+    for number, part in enumerate(parts):
+        if not np.can_cast(part.dtype, dtype, "same_kind"):
+            raise TypeError(f"Cannot cast array data from {part.dtype!r} to {dtype!r}")
+        for k in range(len(first)):
+            message = (
+                "all the input array dimensions except for the concatenation axis must match "
+                f"exactly, but along dimension {k}, the array at index 0 has size {{0}} and the "
+                f"array at index {number} has size {{1}}"
+            )
+            pair = first[k], part.extents[k]
+            require_equal([pair] * (k != axis), Failure(ValueError, message), pair)
+        shape = (*first[:axis], part.extents[axis], *first[axis + 1 :])
+        pieces.append(ops.cast(trace, as_operand(part, dtype), shape))
+    return new_array(ops.concatenate(trace, pieces, axis), is_ordered(*parts))
+
+
+@implements(np.stack)
+def _stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Array:
+    if isinstance(arrays, RunTimeList | Array) and dtype is None:
+        return new_array(moveaxis(arrays, 0, axis).read(), ordered=axis == 0)
+    return concatenate([expand_dims(part, axis) for part in arrays], axis, dtype=dtype)
+
+
+@implements(np.vstack)
+def _vstack(tup: Any) -> Array:
+    if isinstance(tup, RunTimeList):
+        return as_array(FUNCTIONS["concatenate a list"](tup, 0, 2))
+    return concatenate([at_least(2, part) for part in tup])
+
+
+@implements(np.hstack)
+def _hstack(tup: Any) -> Array:
+    if isinstance(tup, RunTimeList) and tup.fields:
+        return as_array(
+            FUNCTIONS["concatenate a list"](tup, int(len(tup.fields[0].shape or ()) > 1), 1)
+        )
+    parts = [at_least(1, part) for part in tup]
+    return concatenate(parts, int(bool(parts) and len(parts[0].extents) > 1))
+
+
+@implements(np.column_stack)
+def _column_stack(tup: Any) -> Array:
+    if isinstance(tup, RunTimeList) and tup.fields and len(tup.fields[0].shape or ()) < 2:
+        return new_array(transpose(_vstack(tup)).read())
+    parts = [as_array(part) for part in tup]
+    return concatenate([p if p.extents[1:] else transpose(at_least(2, p)) for p in parts], 1)
+
+
+@implements(np.append)
+def _append(arr: Any, values: Any, axis: Any = None) -> Array:
+    return concatenate([arr, values], axis)
