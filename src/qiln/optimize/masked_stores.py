@@ -11,7 +11,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from qiln import ops
-from qiln.ir import Node, Operand, Program, Shape, compose
+from qiln.ir import Node, Operand, Program, Shape, compose, identity_index
+from qiln.ir.stretching import within_domain
 from qiln.optimize.rewriter import Rewriter
 
 
@@ -43,10 +44,16 @@ class _Narrowing(Rewriter):
         if not value.shape or value not in made or not isinstance(made[value].op, ops.Select):
             return None
         mask, _, otherwise = made[value].operands
-        old = made.get(ops.uncast(otherwise, made))
-        if old is None or not isinstance(old.op, ops.View) or old.sizes != update.sizes:
+        if ops.uncast(otherwise, made) is base:
             return None
-        return mask if ops.uncast(old.operands[0], made) is base else None
+        # The old elements may have been broadcast, which changes nothing within the window.
+        position = index = identity_index(len(value.shape))
+        while (old := ops.uncast(otherwise, made)) is not base:
+            if old not in made or not isinstance(made[old].op, ops.View):
+                return None
+            otherwise, index = made[old].operands[0], compose(made[old].sizes, index)
+        index = within_domain(index, position, update.operands[1].shape)
+        return mask if index == update.sizes else None
 
     def rewrite(self, node: Node) -> Sequence[Operand] | None:
         is_store = self.is_shared and isinstance(node.op, ops.Update)
