@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from enum import Flag, auto
+from functools import cache
 from typing import Any, ClassVar, Protocol
 
 from qiln.ir.errors import NOWHERE, Location, VerifyError
@@ -30,6 +31,13 @@ class Effect(Flag):
     """It reads an array that Python shares. This alone does not keep an unused node."""
     WRITES = auto()
     """It may write to any array that Python shares."""
+
+    __hash__ = object.__hash__  # Each combination is one object, and an enum's own hash is slow.
+
+
+@cache
+def _with_inner(own: Effect, inner: Effect, contained: Effect = Effect.NONE) -> Effect:
+    return own | (inner & ~contained)
 
 
 class Evaluator(Protocol):
@@ -115,7 +123,7 @@ class Node:
         self.location = location
         self.effects: Effect = op.effects
         for region in regions:
-            self.effects |= region.effects & ~op.contains
+            self.effects = _with_inner(self.effects, region.effects, op.contains)
         self._uses: frozenset[Var] | None = None
 
     @property
@@ -154,7 +162,7 @@ class Region:
         self.results = tuple(results)
         self.effects = Effect.NONE
         for effects in {node.effects for node in nodes}:
-            self.effects |= effects
+            self.effects = _with_inner(self.effects, effects)
         self._uses: frozenset[Var] | None = None
 
     @property

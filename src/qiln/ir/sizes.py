@@ -138,20 +138,34 @@ class Size:
         return isinstance(other, int) and self.constant == other
 
     def __add__(self, other: Size | int) -> Size:
-        other = Size.of(other)
-        if not other.terms or not self.terms:
-            return self if self.terms else other
-        if other.constant is not None:
-            *rest, (last, offset) = self.terms
-            rest, offset = (self.terms, other.constant) if last else (rest, offset + other.constant)  # type: ignore[assignment]
-            return _new(Size)._fill((*rest, ((), offset)) if offset else tuple(rest))
-        total = dict(self.terms)
+        return self._plus(other, 1)
+
+    def __sub__(self, other: Size | int) -> Size:
+        return self._plus(other, -1)
+
+    def _plus(self, other: Size | int, sign: int) -> Size:
+        """Compiling does more of this than of anything else, so constants take a short way."""
+        number = other.constant if type(other) is Size else other if type(other) is int else None
+        terms = self.terms
+        if number is not None:
+            if not number:
+                return self
+            if terms and not terms[-1][0]:
+                terms, number = terms[:-1], terms[-1][1] + sign * number
+            else:
+                number *= sign
+            return _new(Size)._fill((*terms, ((), number)) if number else terms)
+        if type(other) is not Size:
+            return self._plus(Size.of(other), sign)
+        if not terms:
+            return other if sign > 0 else -other
+        total = dict(terms)
         for monomial, coefficient in other.terms:
-            total[monomial] = total.get(monomial, 0) + coefficient
+            total[monomial] = total.get(monomial, 0) + sign * coefficient
         return Size(total)
 
     def __mul__(self, other: Size | int) -> Size:
-        other = Size.of(other)
+        other = other if type(other) is Size else Size.of(other)
         if other.constant == 1 or self.constant == 1:
             return self if other.constant == 1 else other
         size, factor = (other, self.constant) if other.constant is None else (self, other.constant)
@@ -170,9 +184,6 @@ class Size:
 
     def __neg__(self) -> Size:
         return _new(Size)._fill(tuple([(monomial, -c) for monomial, c in self.terms]))
-
-    def __sub__(self, other: Size | int) -> Size:
-        return self + -other
 
     def __rsub__(self, other: int) -> Size:
         return -self + other

@@ -41,25 +41,27 @@ class _Verifier:
 
     def use(self, operands: Iterable[Operand]) -> None:
         for operand in operands:
-            if isinstance(operand, Var):
-                require(operand in self.visible, f"{operand} is used outside its scope")
+            if isinstance(operand, Var) and operand not in self.visible:
+                raise VerifyError(f"{operand} is used outside its scope")
 
     def use_sizes(self, sizes: Iterable[Size], axes_allowed: bool) -> None:
         for size in sizes:
             for leaf in size.leaves:
                 if isinstance(leaf, Var):
                     self.use([leaf])
-                    require(leaf.type == INDEX, f"{leaf} is in a size, but is no i64 scalar")
+                    if leaf.type != INDEX:
+                        raise VerifyError(f"{leaf} is in a size, but is no i64 scalar")
                 else:
                     require(axes_allowed and isinstance(leaf, Axis), "a type mentions an axis")
 
     def define(self, variables: Iterable[Var]) -> None:
         for var in variables:
-            require(var not in self.defined, f"{var} is defined twice")
+            if var in self.defined:
+                raise VerifyError(f"{var} is defined twice")
             if is_object(var):
                 require(not var.shape, "there are no arrays of objects")
-            else:
-                require(var.dtype in DTYPE_NAMES, f"{var.dtype} is not a dtype of the IR")
+            elif var.dtype not in DTYPE_NAMES:  # Spelling a dtype takes longer than all the tests.
+                raise VerifyError(f"{var.dtype} is not a dtype of the IR")
             self.use_sizes(var.shape, axes_allowed=False)
             self.defined.add(var)
             self.visible.add(var)

@@ -23,6 +23,7 @@ from qiln.ir import (
     Operand,
     Shape,
     Type,
+    VerifyError,
     identity_index,
     is_object,
     require,
@@ -159,7 +160,8 @@ class Ufunc(Elementwise):
         row, dtype = UFUNCS[self.function], node.operands[0].dtype
         require(len(node.operands) == row.arity, f"it takes {row.arity} operands")
         require(all(o.dtype == dtype for o in node.operands), "operands have one dtype")
-        require(dtype.kind in row.kinds, f"it is not defined for {dtype}")
+        if dtype.kind not in row.kinds:
+            raise VerifyError(f"it is not defined for {dtype}")
         require(node.result.dtype == row.result_dtype(dtype), "the result's dtype is wrong")
 
     def apply(self, dtype: DType, *values: Any) -> Any:

@@ -19,6 +19,8 @@ _NONE: Names = frozenset()
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 DEFERRED = (*_DEFINITIONS, ast.Lambda, ast.GeneratorExp)
 """Their code may run after the statement that they are in."""
+_SCOPES, _LEAVES = (*_DEFINITIONS, ast.Lambda), (ast.Name, ast.Constant)
+_NAMED = (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)
 _SEE_FRAME = ("locals", "eval", "exec", "vars", "dir", "breakpoint")
 _TAKE_FORMULAS = {"query": r"@(\w+)"} | dict.fromkeys(
     ("eval", "evaluate", "dmatrix", "ols"), r"\w+"
@@ -35,29 +37,55 @@ class Jump(enum.Enum):
     RETURN = 3
 
 
-def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """The nodes below, except those that bind names in another scope."""
-    for child in ast.iter_child_nodes(node):
-        if not (isinstance(node, ast.comprehension) and child is node.target):
-            yield child
-            if not isinstance(child, (*_DEFINITIONS, ast.Lambda)):
-                yield from _own_nodes(child)
+def _children(node: ast.AST) -> list[ast.AST]:
+    """As `ast.iter_child_nodes` but quicker, and without operators and contexts."""
+    found: list[ast.AST] = []
+    for name in () if isinstance(node, _LEAVES) else node._fields:
+        value = getattr(node, name, None)
+        if type(value) is list:
+            found += [item for item in value if isinstance(item, ast.AST)]
+        elif isinstance(value, ast.AST) and value._fields:
+            found.append(value)
+    return found
+
+
+def _walk(*roots: ast.AST | None) -> list[ast.AST]:
+    nodes = [root for root in roots if root]
+    for node in nodes:
+        nodes += _children(node)
+    return nodes
+
+
+def _own_nodes(*roots: ast.AST) -> list[ast.AST]:
+    """These nodes and those below, except the ones that bind names in another scope."""
+    nodes = list(roots)
+    for node in nodes:
+        if isinstance(node, ast.comprehension):
+            nodes += [node.iter, *node.ifs]
+        elif not isinstance(node, _SCOPES):
+            nodes += _children(node)
+    return nodes
 
 
 def _read(*nodes: ast.AST | None) -> Names:
-    parts = [part for node in nodes if node for part in ast.walk(node)]
-    names = [n for n in parts if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Store)]
-    updated = (targets(part.target) for part in parts if isinstance(part, ast.AugAssign))
-    return frozenset(name.id for name in names).union(*updated)
+    names = set[str]()
+    for part in _walk(*nodes):
+        if type(part) is ast.Name:
+            if type(part.ctx) is not ast.Store:
+                names.add(part.id)
+        elif type(part) is ast.AugAssign:
+            names |= targets(part.target)
+    return frozenset(names)
 
 
 def _bindings(nodes: Iterable[ast.AST]) -> Iterator[str]:
     for node in nodes:
-        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-            yield node.id
+        if type(node) is ast.Name:
+            if type(node.ctx) is not ast.Load:
+                yield node.id
         elif isinstance(node, ast.alias):
             yield (node.asname or node.name).partition(".")[0]
-        elif isinstance(node, (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)):
+        elif isinstance(node, _NAMED):
             yield from [node.name] if node.name else ()
         elif isinstance(node, ast.MatchMapping) and node.rest:
             yield node.rest
@@ -65,7 +93,7 @@ def _bindings(nodes: Iterable[ast.AST]) -> Iterator[str]:
 
 def bound_names(node: ast.AST) -> Names:
     """The variables that a statement or an expression may assign to or delete."""
-    return frozenset(_bindings(_own_nodes(ast.Module([node], []))))  # type: ignore[list-item]
+    return frozenset(_bindings(_own_nodes(node)))
 
 
 def targets(node: ast.AST) -> Names:
@@ -102,18 +130,16 @@ def breaks(statements: Sequence[ast.stmt]) -> bool:
     return any(Jump.BREAK in jumps(statement) for statement in statements)
 
 
-def _sees_frame(node: ast.AST) -> bool:
-    if not isinstance(node, ast.Call):
-        return False
+def _sees_frame(node: ast.Call) -> bool:
     if getattr(node.func, "attr", None) in ("_getframe", "currentframe"):
         return True
     name = getattr(node.func, "id", None)
     return name in _SEE_FRAME and (name in ("eval", "exec") or not node.args)
 
 
-def _quoted_names(node: ast.AST) -> list[str]:
+def _quoted_names(node: ast.Call) -> list[str]:
     """The variables that a library would look for in its caller's frame."""
-    if not isinstance(node, ast.Call) or getattr(node.func, "attr", None) not in _TAKE_FORMULAS:
+    if getattr(node.func, "attr", None) not in _TAKE_FORMULAS:
         return []
     constants = (getattr(part, "value", None) for each in node.args[:1] for part in ast.walk(each))
     pattern = _TAKE_FORMULAS[node.func.attr]  # type: ignore[attr-defined]
@@ -127,15 +153,16 @@ class Liveness:
         last = ast.Return(node.body if isinstance(node, ast.Lambda) else None)
         ast.copy_location(last, node.body if isinstance(node, ast.Lambda) else node.body[-1])
         self.body: list[ast.stmt] = [last] if isinstance(node, ast.Lambda) else [*node.body, last]
-        nodes = list(_own_nodes(ast.Module(self.body, [])))
-        self.is_generator = any(isinstance(n, ast.Yield | ast.YieldFrom) for n in nodes)
+        nodes = _own_nodes(*self.body)
+        calls = [node for node in nodes if type(node) is ast.Call]
+        self.is_generator = any(type(n) in (ast.Yield, ast.YieldFrom) for n in nodes)
         self.globals = {name for n in nodes if isinstance(n, ast.Global) for name in n.names}
-        self.sees_frame = any(map(_sees_frame, nodes))
+        self.sees_frame = any(map(_sees_frame, calls))
         params = [a.arg for a in ast.iter_child_nodes(node.args) if isinstance(a, ast.arg)]
         bindings = Counter([*params, *_bindings(nodes)])
         self.locals = set(bindings)
-        self.quotes_locals = any(name in bindings for n in nodes for name in _quoted_names(n))
-        inner = [part for n in nodes if isinstance(n, DEFERRED) for part in ast.walk(n)]
+        self.quotes_locals = any(name in bindings for n in calls for name in _quoted_names(n))
+        inner = _walk(*[node for node in nodes if isinstance(node, DEFERRED)])
         self.captured = {part.id for part in inner if isinstance(part, ast.Name)}
         self.rebound = {name for name, count in bindings.items() if count > 1}.union(
             *(

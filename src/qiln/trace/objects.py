@@ -16,8 +16,10 @@ from functools import partial
 from types import (
     BuiltinMethodType,
     FunctionType,
+    MethodDescriptorType,
     MethodType,
     MethodWrapperType,
+    WrapperDescriptorType,
 )
 from typing import Any
 
@@ -132,7 +134,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return trace.python.call(function, args, kwargs)
         function, args = getattr(np.ufunc, function.__name__), (function.__self__, *args)
     if (
-        inspect.ismethoddescriptor(function)
+        isinstance(function, MethodDescriptorType | WrapperDescriptorType)
         and getattr(function, "__objclass__", None) is np.ndarray
         and args
     ):

@@ -124,7 +124,8 @@ def _match(code: CodeType, text: Text) -> Found | None:
                     node, owner, code.co_filename, code.co_freevars, imports, flags
                 )
                 if compiled is not None and _same_code(compiled, code):
-                    traced = without_match(_mangled(node, owner))
+                    traced = _mangled(node, owner)
+                    traced = without_match(traced) if "match" in text.text else traced
                     return Found(traced, node, text.text, text.line, owner, imports)
     return None
 
