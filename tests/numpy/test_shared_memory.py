@@ -194,6 +194,21 @@ def test_a_list_that_a_recursion_fills():
     assert qiln.jit(f)(a := matrix(), 3)[0] is a
 
 
+def test_views_in_an_object_that_the_function_makes():
+    def f(z):
+        w = 2 * z
+        return Thing((w, Thing(w.real), w[1:]))
+
+    whole, real, rest = qiln.jit(f)(complex_matrix()).k
+    assert np.shares_memory(whole, real.k) and np.shares_memory(whole, rest)
+
+
+def test_a_read_only_view_in_a_list_stays_so():
+    f = qiln.jit(lambda a, n: [np.broadcast_to(a[i], (2, 4)) for i in range(n)])
+    first, _ = f(a := matrix(), 2)
+    assert np.shares_memory(first, a) and not first.flags.writeable
+
+
 def test_a_list_holds_the_very_arrays():
     def descend(x, steps):
         history = [x]

@@ -16,7 +16,6 @@ from numpy.lib.stride_tricks import as_strided
 
 from qiln import ops
 from qiln.ir import (
-    ONE,
     TRUE,
     ZERO,
     Operand,
@@ -34,6 +33,8 @@ from qiln.trace.python.shared import INPUTS
 from qiln.trace.storage import Storage, any_of
 from qiln.trace.tracers import Array, as_size, integer
 
+_WINDOW, _WHOLE, _READ_ONLY = range(3)
+"""How an item shows its storage."""
 Owners = dict[Any, np.ndarray]
 """At run time, the caller's array for each number."""
 
@@ -73,7 +74,7 @@ def link_to_heap(array: Array, heap: Storage) -> None:
     is_lasting = storage.scope is not trace.scope or storage.scope is trace.root or storage.links
     trace.listed.repeats |= storage in heap.links or storage.may_be_item
     trace.listed.items |= storage.may_be_item
-    trace.listed.windows |= bool(is_lasting) and not array.is_whole
+    trace.listed.windows |= bool(is_lasting) and (array.read_only or not array.is_whole)
     # No number leads from `z.real` to `z`.
     heap.may_be_view |= storage.may_be_view and any(s.origin == INPUTS for s in storage.links)
     heap.overlaps(storage, TRUE)
@@ -105,19 +106,22 @@ def number_arguments(arguments: Any) -> None:
 
 
 def remembered(array: Array) -> list[Size]:
-    """The number of its storage, whether it is all of that, and its start and steps there."""
+    """The number of its storage, how it shows that, and its start and steps there."""
     if not current().plan.numbers_storages:
         return []
     axes = identity_index(len(array.extents))
     steps = [array.offset.coefficient(axis(k)) for k in range(len(axes))]
     start = array.offset - linear_offset(axes, steps)
-    return [give_number(array.storage), ONE if array.is_whole else ZERO, start, *steps]
+    form = _READ_ONLY if array.read_only else _WHOLE if array.is_whole else _WINDOW
+    return [give_number(array.storage), Size.of(form), start, *steps]
 
 
 def recall(item: Array, numbers: Sequence[Size]) -> None:
     """An item that is all of a storage has that storage's number."""
     if numbers:
-        set_number(item.storage, _either(compare_sizes("equal", numbers[1], 1), numbers[0], ZERO))
+        set_number(
+            item.storage, _either(compare_sizes("equal", numbers[1], _WHOLE), numbers[0], ZERO)
+        )
 
 
 def first_owners(pairs: Sequence[tuple[int, np.ndarray]]) -> Owners:
@@ -136,13 +140,15 @@ def items_of(owners: Owners, rows: np.ndarray, heap: np.ndarray, *others: Any) -
     """The arrays of one field. The `others` are results, which are among the owners by now."""
     rank, items = (rows.shape[1] - 4) // 2, []
     for place, *rest in rows.tolist():
-        shape, (number, is_whole, start, *steps) = tuple(rest[:rank]), rest[rank:]
-        key = number if is_whole else (number, shape, start, *steps)
+        shape, (number, form, start, *steps) = tuple(rest[:rank]), rest[rank:]
+        key = number if form == _WHOLE else (number, form, shape, start, *steps)
         if (item := owners.get(key)) is None or item.shape != shape:
             if number in owners and 0 not in shape:
                 item = _window(owners[number], shape, start, steps)
             else:
                 item = heap[place : place + math.prod(shape)].reshape(shape).copy()
+            if form == _READ_ONLY:
+                item.flags.writeable = False
             if number:
                 owners.setdefault(key, item)
         items.append(item)

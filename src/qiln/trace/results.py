@@ -63,12 +63,32 @@ class Results(Handover):
 
     def survey(self, values: Sequence[Any]) -> None:
         """Count the different arrays that show each storage."""
-        leaves = list(tree.leaves(tuple(values)))
-        leaves += tree.leaves([v.items for v in leaves if isinstance(v, Choice)])
-        lists = {id(v): v for v in leaves if isinstance(v, RunTimeList)}.values()
+        leaves = self._leaves(values)
+        lists = (leaf for leaf in leaves if isinstance(leaf, RunTimeList))
         self._heaps += [heap.storage for each in lists for heap in each.heaps]
-        for array in {id(v): v for v in leaves if isinstance(v, Array)}.values():
+        for array in (leaf for leaf in leaves if isinstance(leaf, Array)):
             self._sharing[array.storage] = self._sharing.get(array.storage, 0) + 1
+
+    def _leaves(self, values: Sequence[Any]) -> list[Any]:
+        """Those of containers, of unions, and of the objects that the function has made."""
+        found, todo = dict[int, Any](), [tuple(values)]
+        while todo:
+            for leaf in tree.leaves(todo.pop()):
+                if id(leaf) not in found and isinstance(leaf, Choice):
+                    todo.append(leaf.items)
+                elif id(leaf) not in found and self._is_instance(leaf):
+                    todo.append(tuple(vars(leaf).values()))
+                found[id(leaf)] = leaf
+        return list(found.values())
+
+    def _is_instance(self, value: Any) -> bool:
+        """Whether the function has made it, and its attributes are all that there is to it."""
+        if id(value) not in self.trace.births:
+            return False
+        kind = type(value)
+        is_users = is_user_class(kind) and all(map(is_user_class, kind.__mro__[:-1]))
+        is_plain = (is_users or kind is SimpleNamespace) and not hasattr(kind, "__slots__")
+        return is_plain and not plugin_of(value)
 
     def _recipe(self, value: Any) -> Any:
         if isinstance(value, RunTime):
@@ -89,12 +109,9 @@ class Results(Handover):
         return super()._recipe(value)
 
     def other(self, value: Any) -> Any:
-        kind = type(value)
-        is_users = is_user_class(kind) and all(map(is_user_class, kind.__mro__[:-1]))
-        is_plain = (is_users or kind is SimpleNamespace) and not hasattr(kind, "__slots__")
-        if id(value) not in self.trace.births or not is_plain or plugin_of(value):
+        if not self._is_instance(value):
             return super().other(value)
-        instance = Instance(kind)
+        instance = Instance(type(value))
         self._recipes[id(value), self.copies] = value, instance
         instance.attributes.update({k: self.recipe(v) for k, v in vars(value).items()})
         return instance
