@@ -114,6 +114,14 @@ def views_and_updates(m, v, picks):
     return out, *views, *products, *reduced, np.concatenate([v, m[0]])
 
 
+@case(*[(rand(4, 3), j, k) for j, k in [(4, 4), (1, 3), (3, 1), (1, 0), (2, 3)]])
+def sizes_that_stretch(m, j, k):
+    def total(m):
+        return (np.sin(m[:j]) * m[:k]).sum()
+
+    return m[:j] - m[:k], qiln.grad(total)(m)
+
+
 @case((0.5,))
 def static_shapes(x):
     m = np.arange(12).reshape(3, 4) * x
