@@ -67,3 +67,15 @@ def test_an_array_of_one_branch_may_have_a_size_that_is_negative_in_the_other():
         return np.zeros(n - 1) if n > 0 else None
 
     agree(f, (3,), (0,), (-2,))
+
+
+def test_a_list_in_a_loop_that_a_later_call_leaves_empty():
+    def f(x, k):
+        for _ in range(len(x)):
+            rows = np.array([x * c for c in range(k)])
+        return rows
+
+    compiled = qiln.jit(f)
+    for k in (2, 1, 3, 0, -1, 2):
+        np.testing.assert_array_equal(compiled(np.ones(2), k), f(np.ones(2), k), strict=True)
+    assert compiled.stats.compiles == 2

@@ -47,6 +47,8 @@ class Steps:
         self.parameters: list[Parameter] = []
         self.sources: dict[int, Source] = {}
         """By the `id` of what the traced code holds: the object itself, or its stand-in."""
+        self.bounded: set[tuple[Any, int]] = set()
+        """The int parameters that are guarded to be at least some number."""
         self._pinned: set[int] = set()
         self._references: dict[int, Var] = {}
 

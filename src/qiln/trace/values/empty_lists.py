@@ -6,10 +6,11 @@ So a call that takes a run-time list branches on whether it is empty, and its re
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from qiln import ops
-from qiln.ir import FLOAT64, INT64, ZERO, size_of
+from qiln.ir import FLOAT64, INT64, ZERO, Size, size_of
 from qiln.trace.choices import each_object
 from qiln.trace.context import Retrace, current
 from qiln.trace.lists import RunTimeList
@@ -25,7 +26,26 @@ def _changes_type_if_empty(value: Any) -> bool:
     kinds = number_kinds(value.template)
     if kinds and all(kind.dtype == FLOAT64 for kind in kinds):
         return False
-    return not current().facts.nonnegative(value.length - 1)
+    return not (current().facts.nonnegative(value.length - 1) or _is_guarded(value.length))
+
+
+def _reaches(least: int, number: Any) -> bool:
+    return bool(number >= least)
+
+
+def _is_guarded(length: Size) -> bool:
+    """In a loop a union would spread, so a length that an int argument gives is guarded instead."""
+    trace, plain = current(), length.unclamped()
+    if trace.options.standalone or all(scope.loop is None for scope in trace.scope.chain()):
+        return False
+    var, least = (plain - plain.offset).atom, 1 - plain.offset
+    for parameter in trace.outside.parameters:
+        if parameter.var is var and _reaches(least, parameter.source.value):
+            if (var, least) not in trace.outside.bounded:
+                trace.outside.bounded.add((var, least))
+                trace.outside.guard(parameter.source, partial(_reaches, least))
+            return True
+    return False
 
 
 def may_be_empty(values: Any) -> RunTimeList | None:
