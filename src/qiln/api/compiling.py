@@ -6,12 +6,14 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 from qiln.api import signals, turns
 from qiln.trace import Limits
 
+T = TypeVar("T")
 _FRAMES_PER_LEVEL = 30
 _MOST_FRAMES = 15_000
 """More could overflow the C stack."""
@@ -68,6 +70,18 @@ def compiling(limits: Limits) -> Iterator[None]:
     """Takes a turn, and makes room on Python's stack for a program that nests to its limit."""
     with turns.turn(), signals.diverted(), _settings.changed(limits.depth):
         yield
+
+
+def on_one_stack(function: Callable[..., T], *args: Any) -> T:
+    """CPython keeps frames in chunks of 16 kB, and maps and unmaps one at each call that crosses.
+
+    The tracer does so thousands of times. This function's large frame gets a chunk of twice its
+    size, and the calls below it use the rest.
+    """
+    return function(*args)
+
+
+on_one_stack.__code__ = on_one_stack.__code__.replace(co_stacksize=1 << 14)
 
 
 @contextmanager

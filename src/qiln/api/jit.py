@@ -26,7 +26,7 @@ import numpy as np
 from qiln import native
 from qiln.api import dumps, recompiles
 from qiln.api.bystanders import disabled, is_part_of_trace, outside_any_trace, setting
-from qiln.api.compiling import compiling, using_llvm
+from qiln.api.compiling import compiling, on_one_stack, using_llvm
 from qiln.api.explaining import explained, warn_of_fallbacks, warn_of_serial_loops
 from qiln.api.inlining import Inlining
 from qiln.api.pickles import Portable, Saved
@@ -342,8 +342,13 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
         with compiling(limits):
             start = time.perf_counter()
             with tracing():
-                traced = trace_call(
-                    self.__wrapped__, arguments, list(kwargs), self._options, self._history
+                traced = on_one_stack(
+                    trace_call,
+                    self.__wrapped__,
+                    arguments,
+                    list(kwargs),
+                    self._options,
+                    self._history,
                 )
             self.stats.times["trace"] += time.perf_counter() - start
             reason = recompiles.reason(self._latest.traced, traced) if self._latest else None
@@ -354,7 +359,7 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
                     f"{limits.advice('compiles')}"
                 )
             variant = _Variant(traced)
-            self._build(variant, Stage(traced.program))
+            on_one_stack(self._build, variant, Stage(traced.program))
             self._recompile_reason, variant.number = reason, self.stats.compiles
             if variant.executable and (anatomy := self._anatomy(args, kwargs)):
                 self._inherited.add(variant.executable)
