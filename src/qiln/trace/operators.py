@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, MappingView, Set
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -34,9 +35,11 @@ from qiln.trace.tracers import (
     is_number,
     is_weak,
 )
+from qiln.trace.values.mixed import kinds_of
 from qiln.trace.values.splitting import promoted
 
 _FEW_KEYS = 16
+_NO_SUCH_ITEM = "list assignment index out of range"
 
 
 def _stays_unknown(key: Any) -> bool:
@@ -132,7 +135,10 @@ def _set_run_time_item(value: Any, key: Any, new: Any) -> None:
 
 def _item(container: Any, key: Any) -> Place:
     if isinstance(container, list):
-        key = range(len(container))[key]
+        if not -len(container) <= (key := operator.index(key)) < len(container):
+            current().suspects.append((error := IndexError(_NO_SUCH_ITEM), None))
+            raise error
+        key %= len(container)
     elif isinstance(key, Tracer):
         key = key.concrete("a dict key")
     if isinstance(container, dict) and key not in container:
@@ -186,9 +192,25 @@ def _apply_to_numbers(function: Callable[..., Any], operands: tuple[Any, ...]) -
     try:
         return function(*operands)
     except Exception as error:
-        if error.__traceback__ and error.__traceback__.tb_next is None:
+        is_direct = error.__traceback__ and error.__traceback__.tb_next is None
+        if is_direct or _raises_on_samples(function, operands, type(error)):
             current().suspects.append((error, None))  # The operator itself has raised it.
         raise
+
+
+def _raises_on_samples(function: Callable[..., Any], operands: Sequence[Any], kind: type) -> bool:
+    """Whether plain numbers of these types give such an error too, as NumPy's bools do in `-`."""
+    if not all(map(is_number, operands)):
+        return False
+    options = [[k.sample for k in kinds_of(v)] if isinstance(v, Tracer) else [v] for v in operands]
+    for samples in itertools.product(*options):
+        try:
+            with np.errstate(all="ignore"):
+                function(*samples)
+        except (TypeError, ArithmeticError) as error:
+            if type(error) is kind:
+                return True
+    return False
 
 
 def _is_converted(function: Callable[..., Any], value: Any) -> bool:

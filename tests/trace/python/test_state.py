@@ -402,3 +402,34 @@ def test_a_call_into_python_beside_an_attribute_of_several_types(jit):
         return list(itertools.islice(items, 2)), next(items)
 
     return f(0.0), f(0.5), f(2.0), state.best
+
+
+@scenario
+def test_a_statement_of_pythons_calls_a_function_from_a_queue(jit):
+    state, jobs = types.SimpleNamespace(v=1), queue.Queue()
+
+    @jit
+    def f():
+        before = state.v
+        with contextlib.nullcontext():
+            jobs.get()()
+        return before, state.v
+
+    jobs.put(lambda: setattr(state, "v", "new"))
+    return f()
+
+
+@scenario
+def test_errors_on_a_path_that_is_not_taken_are_the_programs_own(jit):
+    @jit
+    def f(flag, small, n):
+        items = [n]
+        if n == 1:
+            return flag - flag
+        if n == 2:
+            return small + -2
+        if n == 3:
+            items[1] = 0
+        return items
+
+    return f(np.True_, np.uint8(1), 0)

@@ -91,6 +91,18 @@ def _contents(cell: CellType, default: Any = None) -> Any:
         return default
 
 
+def _calls_a_value(node: ast.stmt | ast.expr) -> bool:
+    """Whether it calls what it has just fetched, as from a queue, which may be any function."""
+    defined = {n.name for n in ast.walk(node) if isinstance(n, ast.FunctionDef | ast.ClassDef)}
+    variables = bound_names(node) - defined
+    return any(
+        isinstance(callee, ast.Subscript)
+        or getattr(getattr(callee, "func", None), "attr", "").startswith(("get", "pop"))
+        or getattr(callee, "id", None) in variables
+        for callee in (part.func for part in ast.walk(node) if isinstance(part, ast.Call))
+    )
+
+
 def _label(node: ast.stmt | ast.expr) -> str:
     first, *rest = ast.unparse(node).split("\n")
     text = first.rstrip(":") if rest else first
@@ -126,6 +138,8 @@ def outline(
     closures.fill([variable for variable in fresh if is_live(variable.name, before)])
 
     unbinds = any(isinstance(n, ast.Delete | ast.ExceptHandler) for n in ast.walk(node))
+    if _calls_a_value(node):
+        handover.reach.give_up()
     call = Invoke(function, (), {})
     results: list[tuple[Any, Any]] = [(call, object), (Apply(_jump, call), int)]
     variables = [visible[name].variables[name] for name in assigned if is_live(name, after)]
