@@ -12,6 +12,8 @@ import sys
 import threading
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
+from typing import get_type_hints
 
 import cloudpickle
 import numpy as np
@@ -351,3 +353,30 @@ def test_a_pennylane_program():
         f = program([offset])
         assert type(again(f)) is type(f)
         same(again(f)(1.0), np.cos(1 + offset))
+
+
+def test_wrappers_have_the_annotations_of_their_function():
+    def f(x: float) -> np.float64:
+        return x
+
+    device, sweep = qiln.device("default.qubit", wires=1), SimpleNamespace(submit=print)
+    wrappers = [qiln.jit(f), qiln.grad(f), qiln.QNode(f, device), qiln.custom_jvp(f)]
+    for wrapper in [*wrappers, *map(again, wrappers), qiln.vmap(f, executor=sweep)]:
+        assert wrapper.__annotations__ == get_type_hints(wrapper) == f.__annotations__
+        assert inspect.signature(wrapper) == inspect.signature(f)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_annotations_that_name_what_does_not_exist_yet():
+    def f(n: Later, *, step: int = 1) -> Later:  # noqa: F821
+        return 0 if n <= 0 else n + f(n - step)
+
+    compiled = qiln.jit(f, static_argnames="step")
+    copied = again(compiled)
+    assert compiled(4) == copied(4) == 10
+    assert copied.__annotations__ == {"n": "Later", "step": "int", "return": "Later"}
+
+    class Later:
+        pass
+
+    assert compiled.__annotations__ == {"n": Later, "step": int, "return": Later}

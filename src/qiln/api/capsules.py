@@ -28,6 +28,7 @@ from weakref import WeakSet
 import cloudpickle
 
 from qiln.api.pickles import MAIN, Portable, is_importable, is_named, makes, record
+from qiln.ir.annotations import with_readable_annotations
 from qiln.trace.excerpts import Excerpt, code_of, excerpt_of
 from qiln.trace.libraries import is_own_file
 
@@ -154,6 +155,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
                     "Make it inside the function"
                 )
             return record("public", *_public_names()[id(value)])
+        if isinstance(value, FunctionType) and not is_importable(value):
+            value = with_readable_annotations(value)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
             maker, args, state, _, _, setter = reduced

@@ -20,6 +20,8 @@ from importlib import import_module
 from pickle import PicklingError, UnpicklingError
 from typing import Any, ClassVar, Self, SupportsIndex, TypeVar
 
+from qiln.ir.annotations import forward_annotations
+
 VERSION = 1
 MAIN = ("__main__", "__mp_main__")
 
@@ -94,6 +96,7 @@ class Portable:
 
     def __init_subclass__(cls, kind: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
+        forward_annotations(cls)
         if kind is not None:
             cls._kind, _CLASSES[kind] = kind, cls
 
@@ -136,3 +139,6 @@ class Portable:
         else:
             other._restore(*copy.deepcopy(held, memo), **settings)
         return other
+
+
+forward_annotations(Portable)

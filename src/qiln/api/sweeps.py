@@ -26,6 +26,7 @@ from qiln.api.signature import Signature
 from qiln.api.staging import Transformation, Transformed, pickled_as
 from qiln.api.values import is_value, with_values
 from qiln.ir import CompileError, tree
+from qiln.ir.annotations import forward_annotations
 from qiln.trace import Argument, History, active, trace_call, users_part
 from qiln.trace.array_likes import converted, stands_for_array
 from qiln.trace.context import Stream, current
@@ -188,6 +189,9 @@ class Sweep(Interpreted):
         found = in_order(self._axes.out_axes, results[0], "out_axes")
         for (_, axis, first), column in zip(found, columns, strict=True):
             yield first if axis is None else np.concatenate(column, axis)
+
+
+forward_annotations(Sweep)
 
 
 def _seeds_of(function: Any) -> Iterator[np.random.Generator]:

@@ -6,7 +6,6 @@ such as a count, is carried like any variable of the user's.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -19,6 +18,7 @@ from qiln.api.pipeline import with_passes_applied
 from qiln.api.staging import Span
 from qiln.api.values import conformed, fresh
 from qiln.ir import TRUE, Block, Cloning, Const, Facts, Node, Op, Operand, Region, Size, Var
+from qiln.ir.annotations import signature_of
 from qiln.ops.gates import CONTROLLED
 from qiln.quantum.circuits import without
 from qiln.quantum.devices import NULL, Device, Run
@@ -82,7 +82,7 @@ def rule_for(rules: Rules, node: Node) -> tuple[Any, tuple[str, ...]]:
 
 def wanted(rule: Any, node: Node, wires: Any = None) -> dict[str, Any]:
     """The attributes for which the rule has parameters."""
-    parameters = inspect.signature(rule).parameters
+    parameters = signature_of(rule).parameters
     takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
     op = node.op
     own = {"word": op.word, "wires": wires} if isinstance(op, ops.Gate) else op.attributes()

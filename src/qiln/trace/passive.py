@@ -6,11 +6,11 @@ though, so there a call on constants runs while compiling, and an outside object
 
 from __future__ import annotations
 
-import inspect
 import pickle
 from types import FunctionType, MethodType
 from typing import Any
 
+from qiln.ir.annotations import signature_of
 from qiln.trace.context import current
 from qiln.trace.libraries import is_user_class, is_user_function
 from qiln.trace.purity import is_scipy_distribution
@@ -59,9 +59,7 @@ def is_passive(value: Any) -> bool:
 
 def _takes_seed(function: Any) -> bool:
     try:
-        return not {"seed", "rng", "random_state"}.isdisjoint(
-            inspect.signature(function).parameters
-        )
+        return not {"seed", "rng", "random_state"}.isdisjoint(signature_of(function).parameters)
     except ValueError:
         return True
 
