@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import enum
 import functools
-import inspect
 from collections.abc import Callable
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 import pennylane as qml
 
 from qiln.ir import tree
+from qiln.ir.annotations import signature_of
 from qiln.ir.guards import Action
 from qiln.plugin.session import session
 from qiln.plugin.wires import Wire
@@ -44,7 +44,7 @@ class Hosted(Interpreted):
     @property
     def __code__(self) -> Any:
         """The tensor networks count a block's arguments."""
-        parameters = inspect.signature(self.__wrapped__).parameters.values()
+        parameters = signature_of(self.__wrapped__).parameters.values()
         return SimpleNamespace(
             co_argcount=sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
         )

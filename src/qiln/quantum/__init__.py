@@ -1,6 +1,6 @@
 """Circuits, with PennyLane's names. `qiln` itself exports all of these."""
 
-from qiln.quantum import operations, templates
+from qiln.quantum import logic, operations, templates  # noqa: F401  `logic` registers a rule.
 from qiln.quantum.devices import device
 from qiln.quantum.measurements import (
     counts,

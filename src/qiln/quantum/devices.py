@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -163,6 +163,8 @@ class Run:
         self.modifiers: list[str] = []
         self.outcomes: Any = None
         """Decides the outcomes of mid-circuit measurements."""
+        self.is_logical: Callable[[], bool] = lambda: False
+        """Whether `&`, `|`, `^` and `~` take numbers that come from outcomes as truth values."""
         self.finished: list[Scope] = []
         """Where final measurements have been taken."""
         self.late: list[tuple[Op, Location]] = []
