@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
+
 from qiln.api import signals, turns
 from qiln.trace import Limits
 
@@ -67,8 +69,16 @@ _settings = _Settings()
 
 @contextmanager
 def compiling(limits: Limits) -> Iterator[None]:
-    """Takes a turn, and makes room on Python's stack for a program that nests to its limit."""
-    with turns.turn(), signals.diverted(), _settings.changed(limits.depth):
+    """Takes a turn, and makes room on Python's stack for a program that nests to its limit.
+
+    What is computed while compiling must not depend on the caller's error state.
+    """
+    with (
+        turns.turn(),
+        signals.diverted(),
+        _settings.changed(limits.depth),
+        np.errstate(all="ignore"),
+    ):
         yield
 
 

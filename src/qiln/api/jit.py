@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -33,10 +34,12 @@ from qiln.api.pickles import Portable, Saved
 from qiln.api.pipeline import Pipeline, Pipelines, Stage, resolved, stages
 from qiln.api.signature import AbstractedAxes, Signature
 from qiln.api.turns import turn
-from qiln.ir import CompileError, Program
+from qiln.ir import CompileError, PerformanceWarning, Program
 from qiln.trace import History, Inlined, Limits, Options, Traced, active, trace_call, users_part
+from qiln.trace.errstate import inner_modes
 from qiln.trace.objects import call
 from qiln.trace.places import born
+from qiln.trace.protocols import Interpreted
 
 if TYPE_CHECKING:
     from qiln.api.copies import Anatomy
@@ -50,6 +53,10 @@ _MAX_TRIES = 5
 _STOPPED = (
     "target='mlir' stops before native code, so this function cannot run. "
     "Use f.compile(*args), and then read f.mlir or f.mlir_opt"
+)
+_STRICT = (
+    "np.errstate or np.seterr asks for floating-point errors, which machine code does not report, "
+    "so this call runs {}"
 )
 
 
@@ -118,6 +125,8 @@ class _Variant:
     entry: Any = None
     number: int = 0
     """How many its function had compiled, with this one."""
+    is_strict: bool = False
+    """Whether it is for calls under a strict `np.errstate`, as `trace/errstate.py` describes."""
 
 
 _USUAL = Route()
@@ -278,6 +287,14 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
                 return self(*args, **kwargs)
         if disabled.get():
             return self._run_plainly(args, kwargs)
+        if native.is_strict():
+            is_plain = self._has_plain_form()
+            if _STRICT not in self._warned:
+                how = "as plain Python" if is_plain else "each NumPy operation in NumPy too"
+                warnings.warn(_STRICT.format(how), PerformanceWarning, stacklevel=2)
+                self._warned.add(_STRICT)
+            if is_plain:
+                return self.__wrapped__(*args, **kwargs)
         # Another thread may also change what the function reads, between its trace and its call.
         for _ in range(_MAX_TRIES):
             try:
@@ -302,6 +319,11 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
             "so no compiled code can stand for it. Read it before the call, and pass it in"
         )
 
+    def _has_plain_form(self) -> bool:
+        """Whether Python gives the same, with no compiler. It would not follow a seed."""
+        is_ours = isinstance(self.__wrapped__, Interpreted) or self._options.seeds is not None
+        return self._route.is_native and not is_ours
+
     def _anatomy(self, args: Any, kwargs: Any) -> Anatomy | None:
         if not self._is_copy:
             return None
@@ -325,7 +347,13 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
         traced, executable = variant.traced, variant.executable
         assert executable is not None
         table = native.Table(
-            executable, traced.steps, traced.arity, traced.finish, traced.passed, _overlap
+            executable,
+            traced.steps,
+            traced.arity,
+            traced.finish,
+            traced.passed,
+            _overlap,
+            variant.is_strict,
         )
         variant.entry = table.address, table
         others = [entry for entry in self._entries if entry is not replaced]
@@ -339,9 +367,10 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
         arguments, limits = self._signature.arguments(args, kwargs), self._options.limits
+        is_strict = native.is_strict() and not self._has_plain_form()
         with compiling(limits):
             start = time.perf_counter()
-            with tracing():
+            with tracing(), setting(inner_modes, () if is_strict else None):
                 traced = on_one_stack(
                     trace_call,
                     self.__wrapped__,
@@ -352,16 +381,18 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
                 )
             self.stats.times["trace"] += time.perf_counter() - start
             reason = recompiles.reason(self._latest.traced, traced) if self._latest else None
+            if self._latest and self._latest.is_strict != is_strict:
+                reason = "it was called under another np.errstate"
             if self.stats.compiles >= limits.compiles:
                 raise CompileError(
                     f"{traced.program.name} has been compiled {self.stats.compiles} times, and "
                     f"would be again: {reason}. Keep that the same between calls, "
                     f"{limits.advice('compiles')}"
                 )
-            variant = _Variant(traced)
+            variant = _Variant(traced, is_strict=is_strict)
             on_one_stack(self._build, variant, Stage(traced.program))
             self._recompile_reason, variant.number = reason, self.stats.compiles
-            if variant.executable and (anatomy := self._anatomy(args, kwargs)):
+            if variant.executable and not is_strict and (anatomy := self._anatomy(args, kwargs)):
                 self._inherited.add(variant.executable)
                 anatomy.share(traced, (variant.stages, variant.executable))
         return variant
@@ -378,7 +409,7 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
         with compiling(self._options.limits):
             old = self._latest_variant()
             earlier = [s for s in old.stages if (s.number, s.step) < (stage.number, stage.step)]
-            self._build(_Variant(old.traced, earlier), stage, old.entry)
+            self._build(_Variant(old.traced, earlier, is_strict=old.is_strict), stage, old.entry)
 
     def _build(self, variant: _Variant, first: Stage, replaced: Any = None) -> None:
         (pipelines, keeps, is_native), traced, stats = self._route, variant.traced, self.stats

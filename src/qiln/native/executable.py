@@ -117,6 +117,7 @@ class Table:
     `finish` makes the call's result from a tuple of the program's results and the objects of the
     steps in `passed`. Without it, the program must return None, one value or a flat tuple.
     `overlap` gets two arguments that may share memory, and says whether the variant must give way.
+    It serves only the calls whose error state is as `strict` as it is.
     """
 
     def __init__(
@@ -127,6 +128,7 @@ class Table:
         finish: Callable[[tuple[Any, ...]], Any] | None,
         passed: Sequence[int],
         overlap: Callable[[Any, Any], bool],
+        strict: bool = False,
     ) -> None:
         program = self._program = executable.program
         params, results, forms = program.body.params, program.body.results, program.forms
@@ -161,6 +163,7 @@ class Table:
                 fail=self._object(partial(_exception, executable.raises)),
                 overlap=self._object(overlap),
                 releases_gil=executable.runs_long,
+                strict=strict,
             )
         )
 

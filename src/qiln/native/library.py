@@ -14,7 +14,7 @@ from typing import Any
 
 from qiln.ir.guards import MISSING
 from qiln.native import cache as disk
-from qiln.native import tiles, vector_math
+from qiln.native import errstate, tiles, vector_math
 from qiln.native.engine import Effort, Source, engine
 from qiln.native.foreign import immortal, permanent, python_api
 from qiln.native.numpy_routines import api
@@ -87,6 +87,7 @@ class Runtime:
         check_support()
         self._state = permanent(words(STATE.pack(threads=usable_cores())))
         self._field("plain_python").value = immortal(plain_python)
+        self._field("errstate").value = immortal(errstate.VARIABLE)
         self._field("missing").value = immortal(MISSING)
         self._prepare_threads()
         if os.environ.get("QILN_DEBUG_ALLOCATOR") == "1":

@@ -57,7 +57,7 @@ def array_words(rank: int) -> int:
 
 STATE = Record(
     "attention main_thread ticking raised turn_key floor_key stack_query threads "
-    "plain_python missing handler mutex condition quarantine page anonymous "
+    "plain_python errstate missing handler mutex condition quarantine page anonymous "
     "started leaked running busy claim pending sleepers team cloned stash turns discarded"
 )
 """The process's one record: the thread pool, spare buffers, and what the entry point needs.
@@ -83,7 +83,8 @@ BLAS = Record("gemm gemv one zero largest")
 
 TABLE = Record(
     "main positional keywords steps step_count inputs input_count input_words outputs "
-    "output_count output_words boxing finish passed passed_count fail overlap releases_gil"
+    "output_count output_words boxing finish passed passed_count fail overlap releases_gil "
+    "strict"
 )
 STEP = Record("action source operand first_dict second_dict")
 PORT = Record("slot form dimensions element_size dtype kind layout sizes partner origin")
@@ -127,4 +128,5 @@ Record(
 )
 Record("np_scalar_type np_letters:32 np_dtype_flags np_itemsize", object.__basicsize__)
 """A dtype. The bytes of `np_letters` are its kind, its type and its byte order."""
+Record("np_error_modes:32")
 Record("four_bytes:32")

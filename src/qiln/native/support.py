@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from qiln.native.foreign import word_at
+from qiln.native import errstate
+from qiln.native.foreign import python_api, word_at
 from qiln.native.records import FIELDS, offset_of
 
 _LEAST = {"NumPy": (2, 2), "llvmlite": (0, 50)}
@@ -35,6 +36,13 @@ def check_support() -> None:
     if missing := [need for need, is_met in needs.items() if not is_met]:
         raise RuntimeError(f"qiln needs {' and '.join(missing)}")
     _check_layouts()
+
+
+def _error_modes(**modes: Any) -> int:
+    get = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    with np.errstate(**modes):
+        struct = get(errstate.VARIABLE.get(), b"numpy.ufunc.extobj")
+        return ctypes.c_int32.from_address(struct + offset_of("np_error_modes")).value
 
 
 def _check_layouts() -> None:
@@ -66,6 +74,7 @@ def _check_layouts() -> None:
         or field(swapped, "np_letters").to_bytes(4, "little")[:3] != b"cF>"
         or field(swapped, "np_itemsize") != swapped.itemsize
         or field(swapped, "np_scalar_type") != id(np.complex64)
+        or _error_modes(divide="ignore", over="warn", under="raise", invalid="log") != 0o5210
         or lengths != [*array.shape, *array.strides]
         or "mem_handler"
         not in repr(ctypes.cast(field(owner, "np_handler"), ctypes.py_object).value)

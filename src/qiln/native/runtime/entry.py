@@ -7,6 +7,7 @@ what to call when no variant applies, and then a pair for each variant, led by i
 from __future__ import annotations
 
 from qiln.ir.guards import Action
+from qiln.native.errstate import STRICT_BITS
 from qiln.native.records import (
     CONTEXT_WORDS,
     HEADER_WORDS,
@@ -34,16 +35,23 @@ NO_MATCH = 1
 
 
 def enter(variants: Word, arguments: Word, count: Word, keywords: Word) -> Word:
-    plain = 0
+    plain, capsule = 0, 0
     if int32(c.PyContextVar_Get(state.plain_python, 0, address(plain))):
         return 0
     c.Py_DecRef(plain)
+    if int32(c.PyContextVar_Get(state.errstate, 0, address(capsule))):
+        return 0
+    modes = c.PyCapsule_GetPointer(capsule, c.PyCapsule_GetName(capsule)).np_error_modes
+    strict = modes & STRICT_BITS != 0
+    c.Py_DecRef(capsule)
     if plain == c._Py_FalseStruct:
         for k in range(c.PyList_Size(variants) - 1):
             variant = c.PyList_GetItem(variants, k + 1)
             c.Py_IncRef(variant)
             table = c.PyLong_AsVoidPtr(c.PyTuple_GetItem(variant, 0))
-            result = attempt(table, arguments, count, keywords)
+            result = NO_MATCH
+            if table.strict == strict:
+                result = attempt(table, arguments, count, keywords)
             c.Py_DecRef(variant)
             if result != NO_MATCH:
                 return result
