@@ -1,5 +1,7 @@
 """`for_loop`, `while_loop`, `cond` and `switch`. The oracle is their own eager form."""
 
+import warnings
+
 import numpy as np
 import pytest
 from oracle import Corpus, agree_at_every_stage, rand, same
@@ -71,9 +73,66 @@ def loop_that_indexes_a_list(x):
     return qiln.for_loop(0, 3, 1)(lambda i, a: a * [2, 3, 4][i])(x)
 
 
+@corpus.add((rand(3), 5), (rand(4), 0))
+def forms_defined_in_a_python_loop(x, n):
+    for i in range(n):
+
+        @qiln.cond(i % 2 == 0)
+        def term():
+            return x * i
+
+        @term.otherwise
+        def term():
+            return -x
+
+        @qiln.switch(i)
+        def shift():
+            return 1.0
+
+        @shift.branch(2)
+        def shift():
+            return 0.5 * i
+
+        @qiln.for_loop(0, i, 1)
+        def repeat(j, a):
+            return a * 0.5 + j + shift()
+
+        @qiln.while_loop(lambda k, _: k < 2)
+        def twice(k, a):
+            return k + 1, repeat(a)
+
+        x = twice(0, term())[1]
+    return x
+
+
 @corpus.each
 def test_agrees_with_the_eager_form(f, calls, options):
     agree_at_every_stage(f, *calls, **options)
+
+
+def test_forms_made_outside_read_what_they_hold_at_each_call():
+    class Gain:
+        factor = np.ones(2)
+
+        def __call__(self, *args):
+            return args[-1] * self.factor
+
+    gain, flag, index = Gain(), np.array(True), np.array(0)
+    forms = [
+        qiln.for_loop(0, 2, 1)(gain.__call__),
+        qiln.while_loop(lambda a: a[0] < 9)(lambda a: gain(a) + 1),
+        qiln.cond(flag, gain, np.negative),
+        qiln.switch(index)(np.negative).branch(1)(gain),
+    ]
+
+    def f(x):
+        return [form(x) for form in forms]
+
+    compiled = qiln.jit(f)
+    for k in range(3):
+        with warnings.catch_warnings(action="error"):
+            same(compiled(np.ones(2)), f(np.ones(2)))
+        gain.factor, flag[...], index[...] = np.array([2.0, k]), k, k + 1
 
 
 def test_eager_forms_are_plain_python():

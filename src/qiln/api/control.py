@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from qiln.trace import active, explicit
-from qiln.trace.protocols import Interpreted
+from qiln.trace.places import born
+from qiln.trace.protocols import Interpreted, held_by
 from qiln.trace.sequences import Hint, make_range
 from qiln.trace.tracers import implements
 
@@ -20,13 +21,21 @@ def _resizes(allow_array_resizing: bool, experimental_preserve_dimensions: bool)
     return allow_array_resizing or not experimental_preserve_dimensions
 
 
+def _noted(made: T) -> T:
+    """One that a trace makes belongs to its branch or iteration. Any other is read under guards."""
+    if active.get() is not None:
+        born(made)
+    return made
+
+
 def _loop(
     bounds: tuple[Any, Any, Any] | None, condition: Body | None, resizes: bool
 ) -> Callable[[Body], Body]:
     def decorate(body: Body) -> Body:
         def loop(*initial: Any) -> Any:
             if active.get() is not None:
-                carries = explicit.loop(bounds, condition, body, initial, resizes)
+                limits, holds, step = held_by(loop, "_parts")
+                carries = explicit.loop(limits, holds, step, initial, resizes)
             else:
                 carries = initial
                 for index in range(*bounds) if bounds else iter(tuple, None):
@@ -36,7 +45,8 @@ def _loop(
                     carries = explicit.as_carries(result, len(initial))
             return carries[0] if len(carries) == 1 else carries or None
 
-        return functools.update_wrapper(loop, body, updated=())
+        vars(loop)["_parts"] = bounds, condition, body
+        return _noted(functools.update_wrapper(loop, body, updated=()))
 
     return decorate
 
@@ -78,6 +88,7 @@ class _Choice(Interpreted):
     def __init__(self, default: Body) -> None:
         self._cases: list[tuple[Any, Body]] = []
         self._default = default
+        _noted(self)
 
     def _adder(self, key: Any) -> Callable[[Body], Any]:
         def add(body: Body) -> Any:
@@ -99,7 +110,7 @@ class Cond(_Choice):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active.get() is not None:
-            return explicit.cond(self._cases, self._default, args, kwargs)
+            return explicit.cond(held_by(self, "_cases"), held_by(self, "_default"), args, kwargs)
         return next((body for pred, body in self._cases if pred), self._default)(*args, **kwargs)
 
 
@@ -117,7 +128,8 @@ class Switch(_Choice):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active.get() is not None:
-            return explicit.switch(self._index, self._cases, self._default, args, kwargs)
+            index, cases, default = (held_by(self, n) for n in ("_index", "_cases", "_default"))
+            return explicit.switch(index, cases, default, args, kwargs)
         return dict(self._cases).get(operator.index(self._index), self._default)(*args, **kwargs)
 
 

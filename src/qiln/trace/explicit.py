@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -128,7 +129,7 @@ def switch(
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> Any:
-    trace, keys = current(), [key for key, _ in cases]
+    trace, keys = current(), [operator.index(key) for key, _ in cases]
     index = integer(as_size(conversions.index(index)))
     selector = value = as_operand(index, INT64)
     if isinstance(index, int):
