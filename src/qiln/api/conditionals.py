@@ -13,6 +13,7 @@ from qiln import ops
 from qiln.api.lending import misuse, reporting, require_not_lent
 from qiln.api.refs import Ref, second_handle
 from qiln.api.values import (
+    as_arrays,
     at,
     dtype,
     is_leaf,
@@ -51,7 +52,7 @@ def run(function: Function, *args: Any) -> Any:
 
 def differences(first: Any, second: Any) -> Iterator[tuple[str, str, str]]:
     """Where two trees differ in structure, rank or dtype, and what each has there."""
-    for path, a, b in matched(first, second):
+    for path, a, b in matched(as_arrays(first), as_arrays(second)):
         if isinstance(a, Object) or isinstance(b, Object):
             continue  # Its type is known only at run time.
         if is_value(a) and is_value(b):
@@ -177,7 +178,7 @@ def cond(
     branches = {"true_fun": true_fun, "false_fun": false_fun}
     _require_callables("cond", branches)
     operands = _operands(operands, operand)
-    pred = conversions.truth(unified(pred))
+    pred = conversions.truth(as_arrays(unified(pred)))
     _scalar(pred, "the predicate of cond", "biuf", "a boolean or a real number")
     choice = int(not pred) if active.get() is None else as_operand(pred, BOOL)
     return _choose("cond", choice, branches, operands)
@@ -199,7 +200,7 @@ def switch(
     named = {f"branch {k}": function for k, function in enumerate(branches)}
     _require_callables("switch", named)
     operands = _operands(operands, operand)
-    index = conversions.index(unified(index))
+    index = conversions.index(as_arrays(unified(index)))
     _scalar(index, "the index of switch", "iu", "an integer")
     if not named:
         raise ValueError("switch needs branches, but their sequence is empty")
@@ -237,7 +238,7 @@ def select(pred: Any, on_true: Any, on_false: Any) -> Any:
     """`np.where` without broadcasting or promotion. `pred` may be a scalar."""
     if any(isinstance(value, Object) for value in (pred, on_true, on_false)):
         return current().python.call(select, (pred, on_true, on_false), {})
-    pred, on_true, on_false = unified((pred, on_true, on_false))
+    pred, on_true, on_false = as_arrays(unified((pred, on_true, on_false)))
     for value in (pred, on_true, on_false):
         if not is_value(value):
             raise TypeError(f"select takes numbers and arrays, not {describe(value)}")

@@ -14,6 +14,7 @@ from qiln.api.lending import misuse, reporting
 from qiln.api.stacking import Stacking, row_of
 from qiln.api.staging import transformed
 from qiln.api.values import (
+    as_arrays,
     at,
     dtype,
     is_array,
@@ -51,7 +52,7 @@ def _kept(name: str, before: Any, after: Any) -> Any:
     rule = f"the body of {name} must keep the type of its carry"
     for path, old, new in differences(before, after):
         misuse(TypeError(f"{rule}, but{at(path)} it takes {old} and gives {new}"))
-    for path, old, new in matched(before, after):
+    for path, old, new in matched(as_arrays(before), after):
         if not is_array(old) or isinstance(new, Object):
             continue
         if active.get() is None:
@@ -75,7 +76,7 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
     _require_callable("while_loop", cond_fun, body_fun)
 
     def holds(carry: Any) -> Any:
-        going = conversions.truth(run(cond_fun, carry))
+        going = conversions.truth(as_arrays(run(cond_fun, carry)))
         if not is_value(going) or rank(going) or dtype(going).kind != "b":
             misuse(TypeError(f"cond_fun must return a boolean scalar, not {type_text(going)}"))
         return going
@@ -110,7 +111,7 @@ def fori_loop(
     `unroll` is taken for JAX's sake, and changes nothing.
     """
     _require_callable("fori_loop", body_fun)
-    lower, upper = conversions.index(lower), conversions.index(upper)
+    lower, upper = map(conversions.index, as_arrays((lower, upper)))
     for bound in (lower, upper):
         if not is_value(bound) or rank(bound) or dtype(bound).kind not in "iu":
             raise TypeError(f"the bounds of fori_loop must be integers, not {type_text(bound)}")
@@ -148,7 +149,7 @@ def scan(
         pair = current().python.call(scan, (f, init, xs, length, reverse), {})
         carry, ys = conversions.unpack(pair, 2, None)
         return carry, ys
-    init, xs, length = unified(init), unified(xs), conversions.index(length)
+    init, xs, length = unified(init), as_arrays(unified(xs)), conversions.index(length)
     arrays = [leaf for leaf in tree.leaves(xs) if leaf is not None]
     for leaf in arrays:
         if not is_array(leaf) or not rank(leaf):
@@ -163,7 +164,7 @@ def scan(
         before, result = _snapshot(carry), run(f, carry, with_values(xs, rows))
         if not isinstance(result, tuple | list) or len(result) != 2:
             misuse(TypeError(f"the body of scan must return a pair, not {describe(result)}"))
-        return _kept("scan", before, result[0]), result[1]
+        return _kept("scan", before, result[0]), as_arrays(result[1])
 
     with reporting():
         if active.get() is not None:

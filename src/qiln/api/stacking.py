@@ -9,7 +9,7 @@ import numpy as np
 
 from qiln import ops, transforms
 from qiln.api.staging import splice
-from qiln.api.values import fresh, operand_of, unified, values_in, with_values
+from qiln.api.values import as_arrays, fresh, operand_of, unified, values_in, with_values
 from qiln.ir import FALSE, Builder, Failure, Node, Size, identity_index, tree
 from qiln.trace import flow
 from qiln.trace.context import Unroll, current
@@ -55,7 +55,7 @@ class Stacking(flow.Loop):
 
     def iteration(self, counter: Size) -> None:
         self.result, self.outputs = DEAD, []
-        self.result = unified(self.step(counter))
+        self.result = as_arrays(unified(self.step(counter)))
         self.outputs = list(map(operand_of, self._values(self.result)))
 
     def emit(self, node: Node) -> None:
@@ -89,7 +89,7 @@ class Stacking(flow.Loop):
             trace.too_many_iterations(error)
         rows = []
         for k in range(count):
-            result = unified(self.step(Size.of(k)))
+            result = as_arrays(unified(self.step(Size.of(k))))
             rows.append([fresh(operand_of(value)) for value in self._values(result)])
         self.varies = [True] * len(rows[0])
         stacks = (call(np.stack, [each], {}) for each in zip(*rows, strict=True))

@@ -12,12 +12,14 @@ from pickle import PicklingError
 from types import FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from qiln import ops
 from qiln.api.bystanders import is_part_of_trace
 from qiln.api.jit import Compiled, disable_jit
 from qiln.api.pickles import Portable, Saved
 from qiln.api.signature import Signature
-from qiln.api.values import is_value, operand_of, unified, with_values
+from qiln.api.values import as_arrays, is_value, operand_of, unified, with_values
 from qiln.ir import Cloning, Node, Op, Operand, Region, Var, is_inexact, tree
 from qiln.numpy.operands import is_ordered, new_array
 from qiln.trace import Limits, Options
@@ -175,16 +177,47 @@ class Span:
         self.replace([Node(op, operands, results, (), [region], current().location)])
 
 
-def _as_real(leaf: Any) -> Any:
-    return conversions.real(leaf) if isinstance(leaf, Object) else leaf
+def _zero(_: Any) -> float:
+    return 0.0
+
+
+def _spread(value: Any, derivative: Any) -> Any:
+    """A derivative of one number, for each element of what Python has made."""
+
+    def repeated(leaf: Any) -> Any:
+        shape = np.shape(leaf)
+        return tree.map_leaves(lambda d: np.full((*shape, *np.shape(d)), d)[()], derivative)
+
+    return tree.map_leaves(repeated, value)
 
 
 class Recording(Span):
-    """A call whose arguments at `positions` are differentiated. `variables` are their leaves."""
+    """A call whose arguments at `positions` are differentiated. `variables` are their leaves.
+
+    An object of Python's in the result is taken for a real number. With `any_shape`, a zero that
+    depends on it stands in for it instead. Its derivative is zero, or else an error, in any shape.
+    """
 
     def __init__(
-        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], positions: Sequence[int]
+        self,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        positions: Sequence[int],
+        any_shape: bool = False,
     ) -> None:
+        self._objects: dict[int, Object] = {}
+        """By the `id` of the zero that stands in for each."""
+
+        def number(leaf: Any) -> Any:
+            if not isinstance(leaf, Object):
+                return leaf
+            if not any_shape:
+                return conversions.real(leaf)
+            zero = trace.python.operate("a result", _zero, [leaf], float, copies=True)
+            self._objects[id(zero)] = leaf
+            return zero
+
         trace, self.inputs = current(), tuple(args[k] for k in positions)
         self.leaves = list(filter(is_value, tree.leaves(self.inputs)))
         self.variables = list(map(marked, self.leaves))
@@ -201,9 +234,9 @@ class Recording(Span):
         trace.perturbed.update(self.variables)
         trace.order, trace.open_derivatives = trace.order + 1, trace.open_derivatives + 1
         try:
-            self.result = unified(call(function, list(given.values()), kwargs))
+            self.result = as_arrays(unified(call(function, list(given.values()), kwargs)))
             if any(isinstance(leaf, Object) for leaf in tree.leaves(self.result)):
-                self.result = adopt(tree.map_leaves(_as_real, self.result))
+                self.result = adopt(tree.map_leaves(number, self.result))
         finally:
             trace.order, trace.open_derivatives = trace.order - 1, trace.open_derivatives - 1
             trace.perturbed.difference_update(self.variables)
@@ -211,6 +244,24 @@ class Recording(Span):
     @property
     def seeds(self) -> list[Var]:
         return list(filter(is_inexact, self.variables))
+
+    def with_objects(self, part: Any) -> Any:
+        """A part of the result as the function gave it."""
+        if not self._objects:
+            return part
+        return adopt(tree.map_leaves(lambda leaf: self._objects.get(id(leaf), leaf), part))
+
+    def spread(self, output: Any, derivative: Any) -> Any:
+        """The derivative, whose tree starts as that of `output`, with the axes of the objects."""
+        if not self._objects:
+            return derivative
+        if (items := tree.children(output)) is not None:
+            parts = map(self.spread, items.values(), (tree.children(derivative) or {}).values())
+            return adopt(tree.assemble(type(output), list(items), list(parts)))
+        if id(output) not in self._objects:
+            return derivative
+        values = [self._objects[id(output)], derivative]
+        return current().python.operate("a result", _spread, values, copies=True)
 
     def write_back(self) -> None:
         """The function has written to stand-ins. Give the arguments what a plain call would."""

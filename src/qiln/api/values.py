@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from qiln import ops
 from qiln.ir import DType, Failure, Operand, Shape, Type, tree
 from qiln.numpy.operands import new_array, require_equal, shape_of, shape_texts
 from qiln.trace import active
+from qiln.trace.array_likes import converted, offers_array
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
+from qiln.trace.objects import with_arrays
 from qiln.trace.tracers import (
     PYTHON_DTYPES,
     Array,
@@ -64,6 +67,15 @@ def unified(structure: Any) -> Any:
     """The tree with its unions promoted, for what needs one type for each number and array."""
     made = promoted(structure)
     return made if made is structure else adopt(made)
+
+
+def as_arrays(structure: Any) -> Any:
+    """The tree with an array for each leaf that offers one, as another library's array does."""
+    if not any(offers_array(type(leaf)) for leaf in tree.leaves(structure)):
+        return structure
+    if active.get() is not None:
+        return adopt(tree.map_leaves(partial(with_arrays, np.asarray), structure))
+    return tree.map_leaves(lambda x: converted(x) if offers_array(type(x)) else x, structure)
 
 
 def values_in(structure: Any, what: str) -> list[Any]:

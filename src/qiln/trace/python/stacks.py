@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import tree
+from qiln.trace.array_likes import converted, offers_array
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt
 from qiln.trace.python.escape import Handover
@@ -21,15 +22,22 @@ from qiln.trace.recipes import Apply
 
 
 def _is_stacked(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | np.generic | int | float | complex)
+    return isinstance(leaf, np.ndarray | np.generic | int | float | complex) or offers_array(
+        type(leaf)
+    )
 
 
 def _map(function: Callable[[Any], Any], value: Any) -> Any:
     return tree.map_leaves(lambda leaf: function(leaf) if _is_stacked(leaf) else leaf, value)
 
 
+def _copied(leaf: Any) -> np.ndarray:
+    """Later iterations may write to an array."""
+    return np.array(converted(leaf) if offers_array(type(leaf)) else leaf)
+
+
 def _push(rows: list[Any], *objects: Any) -> None:
-    rows.append(_map(np.array, objects))  # Later iterations may write to an array.
+    rows.append(_map(_copied, objects))
 
 
 def _stack(rows: list[Any], position: int) -> Any:
