@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from qiln.ir.annotations import signature_of
 from qiln.trace import Argument
 
 AxisNames = Mapping[int, str] | Sequence[str | None] | None
@@ -67,7 +68,7 @@ class Signature:
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
         try:
-            return inspect.signature(self._function).parameters
+            return signature_of(self._function).parameters
         except ValueError:
             return inspect.signature(lambda *args, **kwargs: None).parameters
 

@@ -127,6 +127,8 @@ class _Printer:
             return self.object(value)
         if kind is dict:
             return "{" + ", ".join(f"{each(k)}: {each(part)}" for k, part in items.items()) + "}"
+        if kind in tree.DICTS:
+            return call(kind.__name__, items)
         if kind in (list, tuple):
             inner = ", ".join(map(each, value))
             return f"[{inner}]" if kind is list else f"({inner}{',' * (len(value) == 1)})"

@@ -1,12 +1,17 @@
 """Pytrees: the nesting of a program's arguments and results.
 
-A container is a tuple, list, dict, named tuple or dataclass instance. Everything else is a leaf.
+A container is a tuple, list, dict, frozendict, named tuple or dataclass instance. Everything else
+is a leaf.
 """
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+DICTS: tuple[Any, ...] = (dict, *filter(None, [getattr(builtins, "frozendict", None)]))
+"""Python 3.15 has two."""
 
 
 def is_named_tuple(kind: type) -> bool:
@@ -22,7 +27,7 @@ def children(value: Any) -> dict[Any, Any] | None:
     kind = type(value)
     if kind is tuple or kind is list or is_named_tuple(kind):
         return dict(enumerate(value))
-    if kind is dict:
+    if kind in DICTS:
         return dict(value)
     if is_record(kind):
         names = [*kind.__dataclass_fields__, *getattr(value, "__dict__", ())]
@@ -33,8 +38,8 @@ def children(value: Any) -> dict[Any, Any] | None:
 
 def assemble(kind: type, keys: Sequence[Any], values: Sequence[Any]) -> Any:
     """The inverse of `children`. No constructor of the user's runs."""
-    if kind is dict:
-        return dict(zip(keys, values, strict=True))
+    if kind in DICTS:
+        return kind(zip(keys, values, strict=True))
     if kind is list:
         return list(values)
     if issubclass(kind, tuple):

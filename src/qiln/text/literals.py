@@ -24,6 +24,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "method": lambda text, name: {"format": str(text).format, "join": str(text).join}[name],
     "slice": slice,
     "range": range,
+    **{kind.__name__: kind for kind in tree.DICTS[1:]},
 }
 ReadLeaf = Callable[[Line, str | None], tree.Leaf]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -28,6 +27,7 @@ raise EMPTY('{function.__name__}() iterable argument is empty')"""
         for function, symbol in ((min, "<"), (max, ">"))
     },
 }
+_MATCHES_AS_SEQUENCE = 1 << 5
 _ERRORS: dict[str, Any] = {"EMPTY": ValueError, "STOP": StopIteration}
 _EXTRAS: dict[Any, list[str | None]] = {
     sum: [None, "start"],
@@ -55,18 +55,30 @@ def _placed(node: Node, like: ast.AST) -> Node:
 
 
 @lru_cache(maxsize=1024)
+def unstarred(
+    node: ast.ListComp | ast.SetComp | ast.GeneratorExp,
+) -> tuple[list[ast.comprehension], ast.expr]:
+    """Its clauses and its element. `[*a for a in b]` is `[each for a in b for each in a]`."""
+    if not isinstance(node.elt, ast.Starred):
+        return node.generators, node.elt
+    target, element = (_placed(ast.Name("_qiln_each", c), node) for c in (ast.Store(), ast.Load()))
+    return [*node.generators, ast.comprehension(target, node.elt.value, [], 0)], element
+
+
+@lru_cache(maxsize=1024)
 def fold(function: Any, node: ast.ListComp | ast.GeneratorExp) -> ast.FunctionDef:
     """`function(node)` as a function of the first clause's items, and a start or `(default,)`."""
+    clauses, element = unstarred(node)
 
     class Filler(ast.NodeTransformer):
         def visit_Name(self, name: ast.Name) -> ast.expr:
             if name.id in _ERRORS:
                 return ast.Constant(_ERRORS[name.id])
-            return node.elt if name.id == "ELEMENT" else ast.Name(f"_qiln_{name.id}", name.ctx)
+            return element if name.id == "ELEMENT" else ast.Name(f"_qiln_{name.id}", name.ctx)
 
         def visit_While(self, loop: ast.While) -> ast.stmt:
             body = [self.visit(statement) for statement in loop.body]
-            for k, clause in reversed(list(enumerate(node.generators))):
+            for k, clause in reversed(list(enumerate(clauses))):
                 for condition in reversed(clause.ifs):
                     body = [ast.If(condition, body, [])]
                 items = clause.iter if k else ast.Name("_qiln_items_", ast.Load())
@@ -91,7 +103,8 @@ def _call(function: Any, *args: ast.expr) -> ast.expr:
 
 
 def _is_sequence(kind: type) -> bool:
-    return issubclass(kind, Sequence) and not issubclass(kind, str | bytes | bytearray)
+    """CPython goes by this flag, which arrays have in newer versions of NumPy."""
+    return bool(kind.__flags__ & _MATCHES_AS_SEQUENCE)
 
 
 def _condition(pattern: ast.pattern, subject: ast.expr) -> ast.expr:

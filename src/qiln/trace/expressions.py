@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
-from qiln.ir import BOOL, CompileError, Failure, Location
+from qiln.ir import BOOL, CompileError, Failure, Location, tree
 from qiln.trace import flow
 from qiln.trace.attributes import get_attribute, get_method, set_attribute
-from qiln.trace.builtins import contains, identical, logical_not, truth
+from qiln.trace.builtins import contains, identical, logical_not, python_type, truth
 from qiln.trace.context import current
-from qiln.trace.desugar import fold, is_fold
+from qiln.trace.desugar import fold, is_fold, unstarred
 from qiln.trace.foreign import is_key_known
 from qiln.trace.libraries import is_own_file, is_user_class
 from qiln.trace.lists import RunTimeList, made, repeated
@@ -235,7 +235,7 @@ class Expressions(Names):
                 is_shareable &= storage.ordered and value.is_whole  # It must have NumPy's layout.
                 storage.origin = shared if is_shareable else storage.origin or key
         elif id(value) not in trace.origins and id(value) in trace.born_since(births):
-            is_shareable = type(value) in (list, dict) or isinstance(value, RunTimeList)
+            is_shareable = type(value) in (list, *tree.DICTS) or isinstance(value, RunTimeList)
             is_shareable |= isinstance(value, Shareable) and trace.scope is trace.root
             is_shareable &= id(value) not in trace.frozen
             trace.origins[id(value)] = shared if is_shareable else key
@@ -274,11 +274,11 @@ class Expressions(Names):
 
     def fold(self, function: Any, node: ast.ListComp | ast.GeneratorExp, start: Any) -> Any:
         """A comprehension, or a generator and its consumer, as a loop that can stay one."""
-        first = node.generators[0]
+        (first, *others), _ = unstarred(node)
         items = self.header(first.iter, node)
         result = self.closure(fold(function, node))(items, start)
         sequence = counted(items) if function is list and isinstance(result, RunTimeList) else None
-        if sequence and sequence.live is None and len(node.generators) == 1 and not first.ifs:
+        if sequence and sequence.live is None and not others and not first.ifs:
             result.assume_length(sequence.length)
         return result
 
@@ -294,10 +294,15 @@ class Expressions(Names):
                 result = born({})
                 for key, value in zip(node.keys, node.values, strict=True):
                     if key is None:
-                        result.update(self.mapping(value))
+                        result.update(self.mapping(self.evaluate(value)))
                     else:
                         name = self.evaluate(key)
                         set_item(result, name, self.evaluate(value))
+                return result
+            case ast.DictComp(value=None):
+                result = born({})
+                for each in self.generate(node.generators, node.key):
+                    result.update(self.mapping(each))
                 return result
             case ast.DictComp():
                 result = born({})
@@ -305,11 +310,11 @@ class Expressions(Names):
                     set_item(result, name, item)
                 return result
             case ast.GeneratorExp():
-                return born(self.generate(node.generators, node.elt))
+                return born(self.generate(*unstarred(node)))
             case ast.ListComp():
                 return self.fold(list, node, self.made([], node))
             case ast.SetComp():
-                return self.set_of(list(self.generate(node.generators, node.elt)))
+                return self.set_of(list(self.generate(*unstarred(node))))
         self.trace.refuse(f"`{ast.unparse(node)}` has no native form")
 
     def set_of(self, members: list[Any]) -> Any:
@@ -317,11 +322,14 @@ class Expressions(Names):
             self.trace.refuse("the members of this set are known only at run time")
         return born(set(members))
 
-    def mapping(self, node: ast.expr) -> Any:
+    def mapping(self, value: Any) -> Any:
         """What follows `**`."""
-        value = self.evaluate(node)
         if needs_python(value, "keys", "__getitem__") or is_user_class(type(value)):
             self.trace.refuse("only Python knows the keys of this mapping")
+        if not hasattr(getattr(value, "python_type", value), "keys") and not isinstance(
+            value, Choice
+        ):
+            raise TypeError(f"'{python_type(value).__name__}' object is not a mapping")
         return value
 
     def generate(self, clauses: Sequence[ast.comprehension], element: ast.expr) -> Iterator[Any]:
@@ -370,7 +378,7 @@ class Expressions(Names):
         args, kwargs = self.each(node.args), dict[str, Any]()
         for keyword in node.keywords:
             if keyword.arg is None:
-                named = self.mapping(keyword.value)
+                named = self.mapping(self.evaluate(keyword.value))
             else:
                 named = {keyword.arg: self.evaluate(keyword.value)}
             if repeated := kwargs.keys() & named.keys():

@@ -196,14 +196,14 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         return trace.python.call(function, args, kwargs)
     if not owns and args and type(args[0]) in (*CONTAINERS, tuple) and not is_opaque(args[0]):
         subject, rest = args[0], args[1:]
-        is_search = function is operator.contains and not isinstance(subject, dict)
+        is_search = function is operator.contains and not isinstance(subject, tree.DICTS)
         moves_items = any(function is f for f in (*_ON_ITEMS, *_ON_SEQUENCES)) and not is_search
         purity = Purity.ITERATES if moves_items and not isinstance(subject, set) else purity
     if name in _IN_PLACE and id(subject) in trace.outside.sources:
         move_to_python(subject)
     if name in ("sort", "sorted") and kwargs.get("key") is not None and purity:
         purity = Purity.ITERATES
-    is_keyed = isinstance(subject, dict | set) and name in _KEYED
+    is_keyed = isinstance(subject, (set, *tree.DICTS)) and name in _KEYED
     if function is operator.setitem:
         rest = rest[:1]
     if purity is None or not _takes_now(purity, subject, [*rest, *kwargs.values()], is_keyed):
@@ -222,7 +222,7 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     elif purity is Purity.COMPARES and not is_keyed and not _can_hold(result):
         return trace.python.call(function, args, kwargs)
     for made in (result, subject) if purity is Purity.ITERATES else ():
-        if isinstance(made, dict) and name != "getitem" and not is_known(tuple(made)):
+        if isinstance(made, tree.DICTS) and name != "getitem" and not is_known(tuple(made)):
             trace.refuse("only Python can hash these keys")
     return result
 

@@ -11,13 +11,15 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from typing import Any
 
 from qiln.trace.source import FunctionNode
 
 Names = frozenset[str]
 _NONE: Names = frozenset()
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-DEFERRED = (*_DEFINITIONS, ast.Lambda, ast.GeneratorExp)
+_TYPE_ALIAS: Any = getattr(ast, "TypeAlias", ast.Lambda)  # Since Python 3.12.
+DEFERRED = (*_DEFINITIONS, ast.Lambda, ast.GeneratorExp, _TYPE_ALIAS)
 """Their code may run after the statement that they are in."""
 _SCOPES, _LEAVES = (*_DEFINITIONS, ast.Lambda), (ast.Name, ast.Constant)
 _NAMED = (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)
@@ -103,6 +105,12 @@ def targets(node: ast.AST) -> Names:
     if isinstance(node, ast.Starred):
         return targets(node.value)
     return frozenset([node.id]) if isinstance(node, ast.Name) else _NONE
+
+
+def uses_type_parameters(node: ast.FunctionDef) -> bool:
+    """Whether its body reads any of those in `def f[T](...)`."""
+    names = {each.name for each in getattr(node, "type_params", ())}
+    return bool(names and names & _read(*node.body))
 
 
 def always_jumps(statements: Sequence[ast.stmt]) -> bool:
@@ -194,6 +202,8 @@ class Liveness:
                 return live.difference(*map(targets, node.targets)) | _read(node)
             case ast.AnnAssign(value=ast.expr()):
                 return live - targets(node.target) | _read(node.target, node.value)
+            case ast.FunctionDef():
+                return live - {node.name} | _read(node)
             case ast.Return() | ast.Raise():
                 return _read(node)
             case ast.Break() | ast.Continue():

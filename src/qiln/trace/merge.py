@@ -81,7 +81,7 @@ def describe(value: Any) -> str:
         )
     items = tree.children(value)
     if items is not None:
-        size = f"keys {list(items)}" if isinstance(value, dict) else f"length {len(items)}"
+        size = f"keys {list(items)}" if isinstance(value, tree.DICTS) else f"length {len(items)}"
         return f"a {type(value).__name__} with {size}"
     return repr(value) if isinstance(value, PLAIN) else f"a {type(value).__name__} object"
 

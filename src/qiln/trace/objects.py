@@ -26,6 +26,7 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import tree
+from qiln.ir.annotations import signature_of
 from qiln.ir.guards import Action
 from qiln.trace.array_likes import is_converted_by, is_numpys, offers_array
 from qiln.trace.attributes import assign_plainly, get_attribute
@@ -48,6 +49,7 @@ from qiln.trace.protocols import (
 )
 from qiln.trace.purity import (
     CALLS_FIRST,
+    PLACEHOLDER,
     Purity,
     is_constant,
     is_numerical,
@@ -128,7 +130,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         )
     if isinstance(function, partial):
         inner, first, named = (get_attribute(function, n) for n in ("func", "args", "keywords"))
-        return call(inner, (*first, *args), named | kwargs)
+        return call(inner, _filled(first, args), named | kwargs)
     if isinstance(function, BuiltinMethodType) and isinstance(function.__self__, np.ufunc):
         if not is_numerical(function.__self__):
             return trace.python.call(function, args, kwargs)
@@ -156,6 +158,17 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (result := _call_on_attributes(function, args, kwargs)) is not UNBOUND:
         return result
     return _call_untraced(function, args, kwargs)
+
+
+def _filled(first: Sequence[Any], args: Sequence[Any]) -> tuple[Any, ...]:
+    """The positional arguments of a `partial`. A call's own go to its placeholders first."""
+    if (count := sum(each is PLACEHOLDER for each in first)) > len(args):
+        raise TypeError(
+            f"missing positional arguments in 'partial' call; expected at least {count}, "
+            f"got {len(args)}"
+        )
+    rest = iter(args)
+    return *(next(rest) if each is PLACEHOLDER else each for each in first), *rest
 
 
 def _registered(function: FunctionType, value: Any) -> Any:
@@ -218,7 +231,8 @@ def _call_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         if may_be_absent and trace.python.count != count:
             trace.refuse("only Python can tell whether it has this attribute")
         return result
-    if not isinstance(owner, list | dict) and any(isinstance(value, Choice) for value in values):
+    is_container = isinstance(owner, (list, *tree.DICTS))
+    if not is_container and any(isinstance(value, Choice) for value in values):
         return _with_choices_made(partial(call, function), args, kwargs)
     if isinstance(owner, str) and function.__name__ == "join":
         args = values = [list(each) if isinstance(each, Iterator) else each for each in args]
@@ -242,7 +256,7 @@ def _call_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         kwargs = kwargs | {"key": for_library(kwargs["key"], compares=True)}
     takes_any = purity in (Purity.HOLDS, Purity.ITERATES) or is_ours
     given = [v for v in (*args, *kwargs.values()) if not isinstance(v, Callback | type)]
-    if not takes_any and not isinstance(owner, list | dict) and any(map(callable, given)):
+    if not takes_any and not is_container and any(map(callable, given)):
         return trace.python.call(function, args, kwargs)
     if is_ours:
         args, kwargs = list(map(_traced, args)), {k: _traced(v) for k, v in kwargs.items()}
@@ -253,7 +267,7 @@ def _call_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 def _accepts(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     try:
-        inspect.signature(function).bind(*args, **kwargs)
+        signature_of(function).bind(*args, **kwargs)
     except TypeError:
         return False
     return True
@@ -363,7 +377,7 @@ def _construct(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if method := special_method(instance, "__init__"):
         call(method, args, kwargs)
     elif dataclasses.is_dataclass(kind):
-        given = inspect.signature(kind).bind(*args, **kwargs).arguments
+        given = signature_of(kind).bind(*args, **kwargs).arguments
         for field in dataclasses.fields(kind):
             if field.name in given:
                 object.__setattr__(instance, field.name, given.pop(field.name))
@@ -372,7 +386,7 @@ def _construct(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             elif field.default is not dataclasses.MISSING:
                 object.__setattr__(instance, field.name, _default(kind, field))
         if method := special_method(instance, "__post_init__"):
-            parameters = inspect.signature(kind).parameters.values()
+            parameters = signature_of(kind).parameters.values()
             fields = {field.name for field in dataclasses.fields(kind)}
             call(
                 method,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import INT64, INT64_MAX, UINT64, Failure
+from qiln.ir import INT64, INT64_MAX, UINT64, Failure, tree
 from qiln.trace.array_likes import is_converted_by, offers_array
 from qiln.trace.choices import each_object, resolved, select, subscript
 from qiln.trace.context import are_short, current
@@ -81,7 +81,8 @@ def get_item(value: Any, key: Any) -> Any:
         return implementation(key)
     if isinstance(value, list | tuple | str) and _stays_unknown(key):
         return subscript(value, key)
-    if type(value) is dict and _stays_unknown(key) and all(type(each) is int for each in value):
+    is_dict = type(value) in tree.DICTS
+    if is_dict and _stays_unknown(key) and all(type(each) is int for each in value):
         return _look_up(value, key)
     if (
         type(value) is list
@@ -94,7 +95,7 @@ def get_item(value: Any, key: Any) -> Any:
         return guest.call(operator.getitem, [value, key], {})
     if type(value) in (list, tuple) and type(key) is int and -len(value) <= key < len(value):
         return value[key]
-    if type(value) is dict and type(key) is str and key in value:
+    if is_dict and type(key) is str and key in value:
         return value[key]
     return call_library(operator.getitem, [spelled(value), key], {})
 

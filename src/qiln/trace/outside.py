@@ -16,7 +16,8 @@ from qiln.ir import (
 )
 from qiln.ir.guards import MISSING, Action
 from qiln.trace.array_likes import converted
-from qiln.trace.context import Trace
+from qiln.trace.context import Retrace, Trace
+from qiln.trace.imports import is_lazy, is_loaded, may_import_now, resolve
 from qiln.trace.inputs import History, Inputs
 from qiln.trace.libraries import is_own, is_user_class, is_user_function, is_user_module
 from qiln.trace.lists import RunTimeList
@@ -192,6 +193,14 @@ class Outside(Inputs):
                 value = names.get(name, builtins.get(name, MISSING))
                 return Source(value, self.step(Action.GLOBAL, None, (name, names, builtins)), label)
 
+            if is_lazy(lazy := names.get(name)):
+                if not (is_loaded(lazy) or may_import_now()):
+                    # Python imports it if this path is taken. The next call then compiles again.
+                    self._reads[id(lazy)] = self.step(Action.IS, fetch(), lazy)
+                    return Volatile(label, names, Action.ITEM, name, builtins)
+                resolve(names, name)
+                if id(lazy) in self._reads:
+                    raise Retrace
             slot = self._slot(names, Action.ITEM, name, label, fetch)
             self._loads.append(lambda each: each.preload(each.global_name(names, name, builtins)))
         return self._place(slot, builtins)

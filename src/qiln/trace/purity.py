@@ -43,18 +43,23 @@ class Purity(enum.Enum):
     """It also reads the attributes of objects."""
 
 
+PLACEHOLDER = getattr(functools, "Placeholder", object())
+"""Since Python 3.14. Before that it is an object that no program has."""
+
+
 def _all_of(module: Any) -> list[Any]:
     return [value for name, value in vars(module).items() if name[0] != "_" and callable(value)]
 
 
 _HOLDS = [callable, isinstance, issubclass, slice, staticmethod, classmethod, functools.partial]
 _HOLDS += [itertools.repeat, types.SimpleNamespace, dataclasses.fields, dataclasses.is_dataclass]
-_ITERATES = [dict, enumerate, filter, iter, len, list, map, next, reversed, tuple, zip]
+_ITERATES = [*tree.DICTS, enumerate, filter, iter, len, list, map, next, reversed, tuple, zip]
 _ITERATES += [collections.deque, collections.OrderedDict, collections.defaultdict, functools.reduce]
 _ITERATES += [
     getattr(itertools, name)
-    for name in """chain combinations combinations_with_replacement cycle islice pairwise
+    for name in """batched chain combinations combinations_with_replacement cycle islice pairwise
     permutations product starmap tee zip_longest""".split()  # noqa: SIM905
+    if hasattr(itertools, name)
 ]
 _COMPARES = [abs, ascii, bin, bool, bytes, chr, complex, divmod, float, format, frozenset, hash]
 _COMPARES += [hex, int, oct, ord, pow, range, repr, round, set, sorted, str, collections.Counter]
@@ -73,8 +78,8 @@ CALLS_FIRST = (map, filter, functools.reduce, collections.defaultdict, itertools
 CALLS_FIRST += (itertools.takewhile, itertools.dropwhile, itertools.filterfalse)  # type: ignore[assignment]
 """The pure functions whose first argument is a function. Others take one as `key`."""
 
-CONTAINERS = (list, dict, set, collections.deque)
-CONTAINERS += (collections.OrderedDict, collections.defaultdict, collections.Counter)  # type: ignore[assignment]
+CONTAINERS: tuple[type, ...] = (list, *tree.DICTS, set, collections.deque)
+CONTAINERS += (collections.OrderedDict, collections.defaultdict, collections.Counter)
 VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _METHODS = {
     **dict.fromkeys(("append", "appendleft", "insert", "clear", "copy", "reverse"), Purity.HOLDS),
@@ -88,7 +93,7 @@ _CONSTANTS = frozenset({
     object, type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes,
     range, re.Pattern, datetime.timedelta, datetime.date, np.finfo, np.iinfo, dataclasses.Field,
     types.GenericAlias, types.UnionType, type(np.s_), type(np.r_), type(np.c_), type(np.mgrid),
-    type(np.ogrid), operator.attrgetter, operator.itemgetter,
+    type(np.ogrid), operator.attrgetter, operator.itemgetter, type(PLACEHOLDER),
 })  # fmt: skip
 _PURE_MODULES = ("cmath", "fractions", "statistics", "textwrap", "colorsys", "unicodedata")
 _NUMERICAL = ("numpy.", "scipy.special.", "scipy.linalg.", "scipy.fft.", "scipy.constants.")
@@ -147,8 +152,8 @@ def is_numerical(function: Any) -> bool:
         return False
     if getattr(function, "__objclass__", None) is not None:
         module = f"{function.__objclass__.__module__}."
-    if module in ("math.", "cmath."):
-        return is_standard_module(module[:-1])
+    if module in ("math.", "math.integer.", "cmath."):
+        return is_standard_module(package_of(module))
     return module.startswith(_NUMERICAL) and not module.startswith(_IMPURE_MODULES)
 
 
@@ -159,7 +164,7 @@ def purity_of(function: Any, owns: bool) -> Purity | None:
     found: Purity | None = None if owns else _lookup(function)
     if found:
         return found
-    if owns or isinstance(owner, tuple) or kind in (list, dict, tuple):
+    if owns or isinstance(owner, tuple) or kind in (list, tuple, *tree.DICTS):
         holds_members = isinstance(owner, set | collections.Counter)
         return Purity.COMPARES if holds_members else _METHODS.get(name, Purity.COMPARES)
     if isinstance(owner, type) and name in ("fromkeys", "from_iterable", "_make"):

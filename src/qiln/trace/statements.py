@@ -24,8 +24,9 @@ from qiln.trace.attributes import get_attribute, set_attribute
 from qiln.trace.builtins import logical_not
 from qiln.trace.context import Unreachable, current
 from qiln.trace.expressions import BINARY, Expressions, fork
+from qiln.trace.imports import may_import_now
 from qiln.trace.libraries import is_user_class
-from qiln.trace.liveness import Jump, Names, always_jumps, analyse, jumps
+from qiln.trace.liveness import Jump, Names, always_jumps, analyse, jumps, uses_type_parameters
 from qiln.trace.loops import Header, Loop
 from qiln.trace.objects import call
 from qiln.trace.operators import apply_operator, get_item, set_item
@@ -292,8 +293,10 @@ class Frame(Comprehension):
                 self.raise_error(error)
             case ast.Assert():
                 self.assertion(node)
-            case ast.FunctionDef():
+            case ast.FunctionDef() if not uses_type_parameters(node):
                 decorators, function = self.each(node.decorator_list), self.closure(node)
+                if getattr(node, "type_params", ()):  # Only Python can make those.
+                    self.trace.origins[id(function)] = "statement", node, self.trace.path
                 for decorator in reversed(decorators):
                     function = call(decorator, [function], {})
                 self.bind(node.name, function)
@@ -351,11 +354,7 @@ class Frame(Comprehension):
         names = self.function.__globals__
         wanted = [a.name for a in node.names] if isinstance(node, ast.Import) else [node.module]
         is_loaded = getattr(node, "level", 0) or all(name in sys.modules for name in wanted)
-        if (
-            not is_loaded
-            and self.trace.scope is not self.trace.root
-            and not self.trace.needs_native
-        ):
+        if not is_loaded and not may_import_now():
             self.trace.refuse("importing a module runs its code")
         for alias in node.names:
             if isinstance(node, ast.ImportFrom):

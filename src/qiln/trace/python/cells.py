@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from qiln.ir.guards import MISSING, Action
 from qiln.trace.context import current
+from qiln.trace.imports import is_lazy, resolve
 from qiln.trace.places import UNBOUND, Place, Variable
 from qiln.trace.python.mirror import write
 
@@ -25,7 +26,7 @@ def _read_cell(cell: CellType, name: str) -> Any:
 def _read_global(names: dict[str, Any], name: str, builtins: dict[str, Any]) -> Any:
     if (value := names.get(name, builtins.get(name, MISSING))) is MISSING:
         raise NameError(f"name '{name}' is not defined")
-    return value
+    return resolve(names, name) if is_lazy(value) else value
 
 
 def _write_cell(cell: CellType, *value: Any) -> None:

@@ -9,6 +9,7 @@ import __future__
 
 import ast
 import copy
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from qiln.trace.python.escape import Handover
 
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
+_ANNOTATE = "def __annotate__(_qiln_format, /):\n if _qiln_format > 2: raise NotImplementedError"
 
 
 class _Compilable(ast.NodeTransformer):
@@ -71,6 +73,36 @@ def compiled(
     code = compile(ast.fix_missing_locations(module), file, "exec", flags, dont_inherit=True)
     (outer,) = nested_code(code)
     return nested_code(outer)[-1], rewriter.constants
+
+
+@lru_cache(maxsize=1024)
+def _annotator(node: FunctionNode, are_text: bool) -> ast.FunctionDef | None:
+    """A function that gives the node's annotations, by the protocol of `__annotate__`."""
+    spec = node.args
+    params = [*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg]
+    given = {a.arg: a.annotation for a in params if a} | {"return": getattr(node, "returns", None)}
+    table = ast.Dict([], [])
+    for name, value in given.items():
+        if value is not None:
+            if isinstance(value, ast.Starred) and not are_text:
+                value = ast.Subscript(ast.Tuple([value], ast.Load()), ast.Constant(0), ast.Load())
+            table.keys.append(ast.Constant(name))
+            table.values.append(ast.Constant(ast.unparse(value)) if are_text else value)
+    if not table.keys:
+        return None
+    function = ast.parse(_ANNOTATE).body[0]
+    assert isinstance(function, ast.FunctionDef)
+    for part in ast.walk(function):
+        ast.copy_location(part, node)
+    function.body.append(ast.copy_location(ast.Return(table), node))
+    return function
+
+
+def _annotate(function: Any, annotator: FunctionType) -> None:
+    if sys.version_info >= (3, 14):
+        function.__annotate__ = annotator
+    else:
+        function.__annotations__ = annotator(1)
 
 
 def owners(scope: Names | None) -> dict[str, Names]:
@@ -136,6 +168,10 @@ class Closures:
             # A variable may hold the function itself, so the cells are filled afterwards.
             self._functions[function] = made
             self.fill(fresh)
+            are_text = function.real.__code__.co_flags & __future__.annotations.compiler_flag
+            if node := _annotator(function.node, bool(are_text)):
+                annotator = self.function(Function(node, function.real, (), {}, function.parent))
+                self.handover.steps.append(Apply(_annotate, made, annotator))
         return self._functions[function]
 
     def code(

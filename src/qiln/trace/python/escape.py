@@ -125,7 +125,7 @@ class Handover(Recipes):
             self.trace.births[id(value)][1]
         ):
             return self.shared(value)
-        is_plain = type(value) in (list, dict) or isinstance(value, RunTimeList)
+        is_plain = type(value) in (list, *tree.DICTS) or isinstance(value, RunTimeList)
         if not (self.copies and is_plain) and (source := self.outside.sources.get(id(value))):
             return self.outside_object(source)
         if isinstance(value, Object):
@@ -186,6 +186,8 @@ class Handover(Recipes):
     def function(self, function: Function) -> Any:
         """One that Python may keep is made once, so that Python knows it again."""
         trace = self.trace
+        if getattr(function.node, "type_params", ()):
+            return self.escape(function, trace.origins.get(id(function)))
         home, scope = trace.python.functions.get(function, (None, None))
         if home is not None and scope is not None and trace.scope.within(scope):
             made = self.leaf(home, "object")

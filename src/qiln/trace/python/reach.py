@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dis
 import gc
+import heapq
 import itertools
 import logging
 from collections.abc import Iterator
@@ -26,10 +27,10 @@ from qiln.trace.source import nested_code
 
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 200
 MUTATORS = frozenset(
-    """add append appendleft clear discard extend heappop heappush insert insort pop popitem popleft
+    """add append appendleft clear discard extend insert insort pop popitem popleft
     remove reverse setdefault setitem shuffle sort update __setitem__ __delitem__
     __iadd__""".split()  # noqa: SIM905
-)
+).union(name for name in heapq.__all__ if name.startswith("heap"))
 _ALL = frozenset("*")
 _WAITS = ("threading", "_thread", "queue", "_queue", "concurrent", "multiprocessing", "asyncio")
 _ARRAY_LIKES = ("pandas", "xarray", "pint", "astropy", "polars", "dask")
@@ -52,6 +53,11 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
         yield from _instructions(inner)
 
 
+def _top(load: dis.Instruction) -> Any:
+    """The name that it leaves on top of the stack. Since Python 3.13 it may handle two."""
+    return load.argval[-1] if "FAST" in load.opname and type(load.argval) is tuple else load.argval
+
+
 @lru_cache(maxsize=1024)
 def uses_of(code: CodeType) -> Uses:
     instructions = list(_instructions(code))
@@ -64,7 +70,7 @@ def uses_of(code: CodeType) -> Uses:
         instructions = [
             i
             for last, i in itertools.pairwise(instructions)
-            if not (i.opname == "STORE_ATTR" and last.argval in code.co_varnames[:1])
+            if not (i.opname == "STORE_ATTR" and _top(last) in code.co_varnames[:1])
         ]
     names = frozenset(i.argval for i in instructions if isinstance(i.argval, str))
     keywords = {name for each in code.co_consts if isinstance(each, tuple) for name in each}

@@ -102,7 +102,7 @@ def is_opaque(value: Any) -> bool:
         return False
     if id(value) in current().births or is_code(value) or is_own(value):
         return False
-    if type(value) in (list, dict):
+    if type(value) is list or type(value) in tree.DICTS:
         return False  # The interpreter made it. One from outside has a stand-in.
     return not (is_user_class(type(value)) or plugin_of(value) or is_passive(value))
 
@@ -119,7 +119,7 @@ def parts_of(value: Any) -> Iterator[Any]:
         parts = value
     elif not isinstance(value, RunTime) and (type(value) is list or id(value) in current().births):
         if type(value) in CONTAINERS or isinstance(value, VIEWS):
-            parts = [*value, *value.values()] if isinstance(value, dict) else value
+            parts = [*value, *value.values()] if isinstance(value, tree.DICTS) else value
         elif tree.is_record(type(value)) or type(value) is SimpleNamespace:
             parts = (tree.children(value) or vars(value)).values()
     for part in parts:

@@ -38,7 +38,7 @@ def components(value: Any) -> tuple[Any, ...] | None:
 
 def is_opaque(value: Any) -> bool:
     """Whether it is an object that a run-time choice can stand for. Containers merge instead."""
-    is_container = isinstance(value, tuple | list | dict)
+    is_container = isinstance(value, (tuple, list, *tree.DICTS))
     is_traced = isinstance(value, RunTime) and not isinstance(value, Method | Range)
     return not (is_number(value) or is_container or is_traced)
 

@@ -11,7 +11,7 @@ from qiln.ir import tree
 def parts_of(value: Any) -> Sequence[Any]:
     if type(value) is slice:
         return value.start, value.stop, value.step
-    if type(value) is dict:
+    if type(value) in tree.DICTS:
         return list(value.values())
     return value if type(value) is list or isinstance(value, tuple) else ()
 
