@@ -5,8 +5,12 @@ SEED ?= 100
 BIN := .venv/bin
 READY := .venv/.ready
 CATALYST := .bench/consumer
+NEWEST := .bench/newest
+# The tests of the language, of NumPy and of the API, less those that need JAX or PennyLane.
+NEWEST_TESTS = $(shell grep -rLE --include='test_*.py' '^(import|from) (jax|pennylane)' \
+	tests/trace tests/numpy tests/api | sort)
 
-.PHONY: demo test test-catalyst test-install fuzz lint bench
+.PHONY: demo test test-newest test-catalyst test-install fuzz lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -14,6 +18,10 @@ demo: $(READY)
 # Many tests start a Python of their own, which is slow without bytecode.
 test: $(READY)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto
+
+# On the newest Python and NumPy. NEWEST_PYTHON= names an interpreter of your own.
+test-newest: $(NEWEST)/.ready
+	PYTHONDONTWRITEBYTECODE= $(NEWEST)/env/bin/python -m pytest -q -n auto $(NEWEST_TESTS)
 
 # Catalyst pins its own JAX, so it has an environment of its own.
 test-catalyst: $(READY) $(CATALYST)/.ready
@@ -24,10 +32,10 @@ test-install:
 	PYTHON=$(PYTHON) .ci/install
 
 fuzz: $(READY)
-	QILN_DEBUG_ALLOCATOR=1 QILN_CACHE=0 FUZZ_SEED=$(SEED) \
+	QILN_DEBUG_ALLOCATOR=1 QILN_CACHE=0 FUZZ_SEED=$(SEED) FUZZ_EDGES=39 \
 		FUZZ_PROGRAMS=$(PROGRAMS) FUZZ_LONG_PROGRAMS=$(LONG_PROGRAMS) \
 		$(BIN)/python -m pytest -q -n auto tests/test_small_programs.py tests/test_mixed_programs.py \
-		tests/test_generated_programs.py
+		tests/test_generated_programs.py tests/numpy/test_edges.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -41,6 +49,10 @@ $(READY): pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "qiln needs Python 3.11+")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
+
+$(NEWEST)/.ready: pyproject.toml .ci/newest
+	.ci/newest $(NEWEST)
 	touch $@
 
 $(CATALYST)/.ready:

@@ -13,7 +13,6 @@ import warnings
 
 import networkx as nx
 import numpy as np
-import pennylane
 import pytest
 import scipy.integrate
 import scipy.interpolate
@@ -105,7 +104,7 @@ def test_constants_from_libraries_are_known_to_a_derivative():
 
 
 def test_a_circuit_over_a_graph_follows_it():
-    graph = nx.path_graph(3)
+    pennylane, graph = pytest.importorskip("pennylane"), nx.path_graph(3)
 
     def body(qp, x):
         for wire in graph.nodes:
