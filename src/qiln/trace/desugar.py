@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 Node = TypeVar("Node", bound=ast.AST)
 
 _FOLDS: dict[Any, str] = {
+    None: "LOOP: ELEMENT",
     list: "LOOP: total_.append(ELEMENT)\nreturn total_",
     sum: "LOOP: total_ = total_ + ELEMENT\nreturn total_",
     next: "LOOP: return ELEMENT\nif total_: return total_[0]\nraise STOP",
@@ -94,7 +95,7 @@ def fold(function: Any, node: ast.ListComp | ast.GeneratorExp) -> ast.FunctionDe
     template.body = [Filler().visit(statement) for statement in template.body]
     assigned = [n.target.id for n in ast.walk(node) if isinstance(n, ast.NamedExpr)]
     template.body.insert(0, ast.Nonlocal(assigned))
-    template.name = "<listcomp>" if function is list else "<genexpr>"
+    template.name = "<listcomp>" if function in (list, None) else "<genexpr>"
     return _placed(template, node)
 
 

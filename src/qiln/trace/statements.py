@@ -267,6 +267,8 @@ class Frame(Comprehension):
 
     def statement(self, node: ast.stmt) -> None:
         match node:
+            case ast.Expr(ast.ListComp() as gates) if self.trace.circuits:
+                self.fold(None, gates, None)  # No list of gates is made, so the loop can stay.
             case ast.Expr():
                 value = self.evaluate(node.value)
                 if isinstance(value, Algebraic) and not isinstance(node.value, ast.Name):
