@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from qiln.ir import BOOL, CompileError, Failure, Location, tree
-from qiln.trace import flow
+from qiln.trace import errstate, flow
 from qiln.trace.attributes import get_attribute, get_method, set_attribute
 from qiln.trace.builtins import contains, identical, logical_not, python_type, truth
 from qiln.trace.context import current
@@ -267,6 +267,8 @@ class Expressions(Names):
                 if result is not None:
                     return result
         function = getattr(operator, f"__{BINARY[type(node.op)]}__")
+        if self.is_users:
+            errstate.repeat_operator(function, left, right)
         return self.made(apply_operator(function, left, right), node)
 
     def made(self, value: Any, node: ast.expr) -> Any:
@@ -406,6 +408,8 @@ class Expressions(Names):
         location = self.trace.location
         if is_pythons:
             return self.trace.python.call(function, args, kwargs, planned[key])
+        if self.is_users:
+            errstate.repeat_call(function, args, kwargs)
         result = call(function, args, kwargs)
         self.trace.location = location
         makes_list = (

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from qiln.ir.objects import named
-from qiln.trace import faults, recursion
+from qiln.trace import errstate, faults, recursion
 from qiln.trace.attributes import get_attribute, set_attribute
 from qiln.trace.builtins import logical_not
 from qiln.trace.context import Unreachable, current
@@ -308,7 +308,9 @@ class Frame(Comprehension):
             case ast.Import() | ast.ImportFrom():
                 self.import_names(node)
             case ast.With(items) if all(self.is_harmless(item) for item in items):
-                self.block(node.body)
+                calls: Any = (item.context_expr for item in items)
+                with errstate.within(self.arguments(each)[1] for each in calls):
+                    self.block(node.body)
             case ast.Pass() | ast.Global() | ast.Nonlocal():
                 pass
             case _:
@@ -332,6 +334,8 @@ class Frame(Comprehension):
         def updated(old: Any) -> Any:
             value = self.evaluate(node.value)
             self.go_to(node)
+            if self.is_users:
+                errstate.repeat_operator(function, old, value)
             return self.making(node, lambda _: apply_operator(function, old, value))
 
         if isinstance(target, ast.Name):
