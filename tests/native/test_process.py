@@ -1,17 +1,21 @@
 """What only a whole process shows: the disk cache, the thread pool, and memory."""
 
 import os
+import platform
+import shutil
 import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
 from oracle import rand, same
 
 import qiln
-from qiln.native import cache
+from qiln.native import cache, library, prebuilt
+from qiln.native.processors import quotas
 from qiln.native.support import check_support
 
 
@@ -176,6 +180,7 @@ def test_processes_share_a_cache_while_one_is_killed_as_it_writes(run, tmp_path)
             if not os.fork():
                 if not child:
                     cache.open = Dying
+                    total(9)  # The others may already have written all the rest.
                 os._exit(int([total(k) for k in range(2, 6)] != [8, 12, 16, 20]))
         print(*sorted(os.wait()[1] for _ in range(3)), total(2), len(cache.entries()))
     """
@@ -271,3 +276,159 @@ def test_an_unsupported_library_is_named(monkeypatch, target, value, message):
     monkeypatch.setattr(target, value)
     with pytest.raises(RuntimeError, match=message):
         check_support()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_a_forked_child_reads_its_own_number_of_threads(run):
+    script = """
+        f, x = qiln.jit(lambda x: np.cos(x).sum()), np.zeros(1_000_000)
+        f(x)
+        for setting in ("4", "1", "many"):
+            if not os.fork():
+                os.environ["QILN_NUM_THREADS"] = setting
+                try:
+                    print(f(x) == len(x) and len(os.listdir("/proc/self/task")), flush=True)
+                except ValueError:
+                    print("refused", flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    environ = {"QILN_NUM_THREADS": "2", "PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    assert run(script, **environ) == ["5", "2", "refused"]  # One of them is the ticker.
+
+
+@pytest.mark.parametrize(
+    ("groups", "root", "kind", "want"),
+    [
+        ("0::/a/b", "/", "cgroup2 none rw", [1.5, 4]),
+        ("3:cpuset:/\n2:cpu,cpuacct:/a/b\n0::/", "/", "cgroup none rw,cpu,cpuacct", [1.5, 4]),
+        ("2:cpu:/docker/x/a/b", "/docker/x", "cgroup none rw,cpu", [1.5, 4]),
+        ("2:cpu:/elsewhere/a", "/docker/x", "cgroup none rw,cpu", [4]),
+        ("2:cpu:/a/b", "/", "cgroup none rw,cpuset", []),
+    ],
+)
+def test_the_quotas_of_nested_control_groups(tmp_path, groups, root, kind, want):
+    (tmp_path / "cgroup").write_text(groups + "\n")
+    mount = str(tmp_path / "the mount").replace(" ", r"\040")
+    (tmp_path / "mountinfo").write_text(
+        f"1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 0:9 {root} {mount} rw shared:4 - {kind}\n"
+    )
+    for name, quota in {"": 400, "a": 150, "a/b": None}.items():
+        (folder := tmp_path / "the mount" / name).mkdir()
+        if "cgroup2" in kind:
+            (folder / "cpu.max").write_text(f"{quota or 'max'} 100\n")
+        else:
+            (folder / "cpu.cfs_quota_us").write_text(f"{quota or -1}\n")
+            (folder / "cpu.cfs_period_us").write_text("100\n")
+    assert list(quotas(tmp_path)) == want and not list(quotas(tmp_path / "absent"))
+
+
+@pytest.mark.parametrize("home", ["unknown", "unwritable"])
+def test_without_a_home_the_cache_is_a_private_temporary_folder(home, tmp_path, monkeypatch):
+    for name in ("QILN_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", lambda user: {}[user])
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    if home == "unwritable":
+        monkeypatch.setenv("HOME", os.devnull)
+    assert [hits(lambda x: x + 1), hits(lambda x: x + 1)] == [0, 1]
+    (folder,) = tmp_path.iterdir()
+    folder.chmod(0o777)
+    assert hits(lambda x: x + 1) == 0 and not cache.entries()
+
+
+def test_the_runtime_is_built_again_when_its_text_changes_and_only_then(run, tmp_path):
+    script = """
+        from qiln.native import engine
+
+        compile, built = engine.Engine.compile, []
+        engine.Engine.compile = lambda *args: built.append(args) or compile(*args)
+        qiln.native.runtime()
+        print(len(built), qiln.__file__.startswith(os.environ["PYTHONPATH"]))
+    """
+    copy = shutil.copytree(Path(qiln.__file__).parent, tmp_path / "moved" / "qiln")
+    prebuilt.object_code("runtime", library.runtime_source)
+    assert run(script, PYTHONPATH=str(copy.parent)) == ["0", "True"]
+    (file,) = (p for p in copy.rglob("*.py") if "\nMAX_ELEMENTS = " in p.read_text())
+    with file.open("a") as text:
+        text.write("MAX_ELEMENTS //= 2\n")
+    assert run(script, PYTHONPATH=str(copy.parent)) == ["1", "True"]
+
+
+def test_small_threads_compile_and_run_circuits_and_products(run):
+    script = """
+        import sys, threading
+
+        sys.stderr = open(os.devnull, "w")  # The simulator may have to be built.
+        matrix = np.linalg.qr(np.random.default_rng(0).normal(size=(512, 512)))[0]
+
+        @qiln.qnode(qiln.device("default.qubit", wires=17))
+        def circuit(angle):
+            for wire in range(17):
+                qiln.RX(angle, wire)
+                qiln.CZ([wire, (wire + 5) % 17])
+            return qiln.expval(qiln.Z(0))
+
+        @qiln.qnode(qiln.device("default.qubit", wires=12))
+        def wide(matrix):
+            qiln.QubitUnitary(matrix, range(9))
+            return qiln.probs(wires=range(9))
+
+        def work():
+            thin = qiln.jit(lambda a: a @ a.T)(matrix[:20])
+            print(np.isclose(circuit(0.3), np.cos(0.3)), np.allclose(thin, np.eye(20)))
+            print(np.allclose(wide(matrix), matrix[:, 0] ** 2), threading.stack_size())
+
+        threading.stack_size(128 * 1024)
+        threading.Thread(target=work).start()
+    """
+    assert run(script, QILN_CACHE="0") == ["True", "True", "True", "131072"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
+def test_lapack_without_memory_is_a_memory_error_on_any_thread(run):
+    script = """
+        import resource
+
+        @qiln.jit
+        def each(a, n):
+            out = np.zeros(n)
+            for i in qiln.prange(n):
+                out[i] = np.linalg.slogdet(a[i])[1]
+            return out
+
+        one = qiln.jit(lambda a: np.linalg.slogdet(a)[1])
+        small, large = (np.broadcast_to(np.arange(n) + 1.0, (8, n, n)) for n in (200, 2**14))
+        one(small[0]), each(small, 8)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, used + 2**29))
+        for f, *args in [(np.linalg.slogdet, large[0]), (one, large[0]), (each, large, 8)]:
+            try:
+                print(f(*args))
+            except MemoryError as error:
+                print("workspace" in str(error))
+    """
+    plain, *compiled = run(script, QILN_NUM_THREADS="3")
+    assert compiled == ["True", "True"] or plain != "False"  # Older NumPy does not report it.
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc for its heap's size")
+def test_dropped_functions_leave_nothing_behind(run):
+    script = """
+        import ctypes, gc
+
+        class Heap(ctypes.Structure):
+            _fields_ = [("words", ctypes.c_int * 10)]
+
+        def used(count):
+            for _ in range(count):
+                assert qiln.jit(lambda x: x + 1)(1.0) == kept(1.0)
+            gc.collect()
+            return info().words[7]
+
+        info, kept = ctypes.CDLL(None).mallinfo, qiln.jit(lambda x: x * 2)
+        info.restype = Heap
+        before = used(64)
+        print((used(128) - before) // 128)
+    """
+    assert int(*run(script)) < 1000

@@ -34,7 +34,27 @@ def folder() -> Path:
         return Path(chosen)
     import platformdirs  # Slow to import.
 
-    return platformdirs.user_cache_path("qiln")
+    with suppress(OSError, RuntimeError, KeyError):  # A service's account may have no home.
+        if (usual := platformdirs.user_cache_path("qiln")).is_absolute():
+            usual.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return usual
+    return _temporary_folder()
+
+
+def _temporary_folder() -> Path:
+    """One that only this user controls, or else a path below which nothing can exist."""
+    import tempfile
+
+    with suppress(OSError):
+        path = Path(tempfile.gettempdir(), f"qiln-{os.geteuid()}")
+        path.mkdir(mode=0o700, exist_ok=True)
+        if stat.S_ISDIR((status := path.lstat()).st_mode) and _is_private(status):
+            return path
+    return Path(os.devnull)
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _limit() -> float:
@@ -52,8 +72,7 @@ def read(key: bytes) -> bytes | None:
     path = folder() / f"{key.hex()}.qilno"
     try:
         with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            if not _is_private(os.fstat(file.fileno())):
                 return None
             entry = file.read()
     except OSError:

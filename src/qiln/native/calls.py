@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from qiln import ops
-from qiln.ir import BOOL, INT64, ONE, ZERO, Node, Operand, Type, Var, product
+from qiln.ir import BOOL, ONE, ZERO, Failure, Node, Operand, Type, Var, product
 from qiln.native import lanes, numpy_routines, tiles
 from qiln.native.frame import CONTEXT, Frame, slots
 from qiln.native.lanes import Lanes
@@ -51,8 +51,11 @@ def ufunc_loop(frame: Frame, scope: Scope, node: Node, op: ops.UfuncLoop) -> Non
     arrays = [*operands, *results]
     loop, first = frame.link(numpy_routines.ufunc_loop(op)), records(frame, scope, arrays)[0]
     arguments = ("ptr", loop), ("ptr", first), ("i64", str(len(arrays))), ("ptr", "%arguments")
-    signalled = frame.code.call("i64", "qiln.ufunc_loop", *arguments)
-    scope.bind(failed, Lanes(frame.code, INT64, 1, signalled).cast("trunc", BOOL))
+    code = frame.code
+    outcome = code.call("i64", "qiln.ufunc_loop", *arguments)
+    no_memory = Failure(MemoryError, f"Unable to allocate the workspace of {op.function.__name__}")
+    frame.fail_if(scope, code.let(f"icmp eq i64 {outcome}, 0"), node, no_memory, (), ())
+    scope.bind(failed, Lanes(code, BOOL, 1, code.let(f"icmp eq i64 {outcome}, 2")))
 
 
 def sort(frame: Frame, scope: Scope, node: Node, op: ops.Sort) -> None:

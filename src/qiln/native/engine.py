@@ -7,19 +7,24 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from qiln.native.cache import digest
 from qiln.native.processors import usable_cores
 
 _library_numbers = itertools.count()
-_CODE_FORMAT, _LENGTH_BYTES = 2, 8
+_LENGTH_BYTES = 8
 _WORTH_A_THREAD = 12_000
 """A `cost` of about five milliseconds."""
+_STACK_BYTES = 8 << 20
+"""For a thread that runs LLVM, which recurses deeply."""
+_LIBRARIES_PER_LINKER = 32
+"""A linker takes 115 kB, and keeps 10 kB of each library that it has ever loaded."""
 
 
 class Effort(IntEnum):
@@ -40,6 +45,21 @@ class Source(NamedTuple):
         return len(self.text) * int(3**self.effort)
 
 
+def _started(work: Callable[[], None], count: int) -> list[threading.Thread]:
+    """As many of so many threads as can start. None can while Python shuts down."""
+    threads: list[threading.Thread] = []
+    if count:
+        users = threading.stack_size(_STACK_BYTES)
+        try:
+            with suppress(RuntimeError):
+                for _ in range(count):
+                    (thread := threading.Thread(target=work)).start()
+                    threads.append(thread)
+        finally:
+            threading.stack_size(users)
+    return threads
+
+
 class Engine:
     """The code generator for this machine's processor."""
 
@@ -58,10 +78,10 @@ class Engine:
             raise ValueError(f"QILN_CPU must be 'baseline' or unset, not {chosen!r}")
         self.features = features.flatten()
         self.vector_bytes = 64 if features.get("avx512bw") else 32 if features.get("avx2") else 16
-        self._identity = (
-            f"{_CODE_FORMAT} {llvmlite.__version__} {sys.platform} {self.cpu} {self.features}"
-        )
-        self._linker = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        # This file has the options of the code generator, and the format of its output.
+        own = digest(Path(__file__).read_bytes()).hex()
+        self._identity = f"{own} {llvmlite.__version__} {sys.platform} {self.cpu} {self.features}"
+        self._linker: Any = None
         self._idle: dict[bool, list[Any]] = {True: [], False: []}
         # llvmlite lets one thread at a time into LLVM, which itself asks only that threads share
         # no context and no target machine. Without these handles, texts are compiled in turn.
@@ -72,6 +92,9 @@ class Engine:
 
     def key(self, *texts: str) -> bytes:
         return digest("\0".join([self._identity, *texts]).encode())
+
+    def source_key(self, *sources: Source) -> bytes:
+        return self.key(*(f"{effort} {text}" for text, effort in sources))
 
     def _machine(self, effort: Effort) -> Any:
         """One that no other thread has. `_generate` gives it back."""
@@ -108,7 +131,7 @@ class Engine:
         ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
         return code
 
-    def _generate(self, source: Source, form: str = "object") -> Any:
+    def _generate(self, source: Source, form: str) -> Any:
         machine = self._machine(source.effort)
         module = self._module(source, machine)
         if form == "object":
@@ -118,8 +141,8 @@ class Engine:
         self._idle[source.effort == Effort.QUICK].append(machine)
         return made
 
-    def compile(self, *sources: Source) -> bytes:
-        """Object files, each led by its length. Threads share the texts, the dearest first."""
+    def _generate_all(self, sources: Sequence[Source], form: str) -> list[Any]:
+        """Threads share the texts, the dearest first."""
         objects: list[Any] = [None] * len(sources)
         todo = sorted(range(len(sources)), key=lambda k: sources[k].cost)
 
@@ -130,25 +153,30 @@ class Engine:
                 except IndexError:
                     return
                 try:
-                    objects[k] = self._generate(sources[k])
+                    objects[k] = self._generate(sources[k], form)
                 except Exception as error:
                     objects[k] = error
 
         count = min(usable_cores(), sum(source.cost > _WORTH_A_THREAD for source in sources))
-        helpers = [threading.Thread(target=work) for _ in range(count - 1)]
+        # Any other thread than the main one may have too small a stack to take part.
+        takes_part = threading.get_ident() == threading.main_thread().ident
+        helpers = _started(work, max(count, 1) - takes_part)
+        if takes_part or not helpers:
+            work()
         for helper in helpers:
-            with suppress(RuntimeError):  # No thread can start while Python shuts down.
-                helper.start()
-        work()
-        for helper in filter(threading.Thread.is_alive, helpers):
             helper.join()
         for failure in (each for each in objects if isinstance(each, Exception)):
             raise failure
+        return objects
+
+    def compile(self, *sources: Source) -> bytes:
+        """Object files, each led by its length."""
+        objects = self._generate_all(sources, "object")
         return b"".join(len(code).to_bytes(_LENGTH_BYTES) + code for code in objects)
 
     def text(self, sources: Sequence[Source], form: str) -> str:
         """As "assembly", or as "llvm" after the optimiser."""
-        return "\n".join(self._generate(source, form) for source in sources)
+        return "\n".join(self._generate_all(sources, form))
 
     def link(self, code: bytes, imports: Mapping[str, int], exports: Iterable[str]) -> Any:
         """Load object code, for as long as the result lives. That maps names to addresses."""
@@ -161,7 +189,10 @@ class Engine:
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        return builder.link(self._linker, f"qiln{next(_library_numbers)}")
+        if (number := next(_library_numbers)) % _LIBRARIES_PER_LINKER == 0 or self._linker is None:
+            # The libraries of the old one share its ownership, so it goes with the last of them.
+            self._linker = self.llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        return builder.link(self._linker, f"qiln{number}")
 
     def link_for_good(
         self, code: bytes, imports: Mapping[str, int], exports: Iterable[str]

@@ -65,7 +65,7 @@ class Executable:
         self._sources = unit.sources()
         clock.append(time.perf_counter())
 
-        key = llvm.key(*(f"{effort} {text}" for text, effort in self._sources))
+        key = llvm.source_key(*self._sources)
         code = cache.read(key) if cache.reuses_programs() else None
         self.from_disk = code is not None
         if code is None:

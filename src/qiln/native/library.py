@@ -9,15 +9,14 @@ import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from qiln.ir.guards import MISSING
-from qiln.native import cache as disk
 from qiln.native import errstate, tiles, vector_math
 from qiln.native.engine import Effort, Source, engine
 from qiln.native.foreign import immortal, permanent, python_api
 from qiln.native.numpy_routines import api
+from qiln.native.prebuilt import object_code
 from qiln.native.processors import usable_cores
 from qiln.native.records import QUARANTINE, STATE, offset_of, words
 from qiln.native.simulator import library as simulator
@@ -43,6 +42,7 @@ _EXPORTS = (
     "obtain",
     "obtain_zeros",
     "discard",
+    "scratch",
     "matmul",
     "host",
     "release_box",
@@ -64,20 +64,19 @@ _NUMPY_API = {
 _FASTCALL_WITH_KEYWORDS = 0x82
 
 
-def _object_code(key: bytes, source: Callable[[], Source]) -> bytes:
-    code = disk.read(key)
-    if code is None:
-        code = engine().compile(source())
-        disk.write(key, code)
-    return code
-
-
 def runtime_source() -> Source:
-    from qiln.native import systems  # Needed only when the cache is cold.
+    import pkgutil  # These are needed only when the cache is cold.
 
-    names = sorted(file.stem for file in Path(__file__).parent.glob("runtime/[a-z]*.py"))
-    modules = [importlib.import_module(f"qiln.native.runtime.{name}") for name in names]
+    from qiln.native import systems
+
+    package = importlib.import_module("qiln.native.runtime")
+    names = sorted(module.name for module in pkgutil.iter_modules(package.__path__))
+    modules = [importlib.import_module(f"{package.__name__}.{name}") for name in names]
     return Source(systems.translate(modules), Effort.OPTIMISED)
+
+
+def _family_source(family: Any, symbol: str) -> Source:
+    return Source(family.library(symbol), Effort.AS_WRITTEN)
 
 
 class Runtime:
@@ -89,19 +88,16 @@ class Runtime:
         self._field("plain_python").value = immortal(plain_python)
         self._field("errstate").value = immortal(errstate.VARIABLE)
         self._field("missing").value = immortal(MISSING)
+        self._field("count_cores").value = immortal(usable_cores)
         self._prepare_threads()
         if os.environ.get("QILN_DEBUG_ALLOCATOR") == "1":
             self._guard_blocks()
 
         imports = {name: api(k) for name, k in _NUMPY_API.items()} | {"qiln.state": self._state}
-        here = Path(__file__).parent
-        files = [*here.glob("runtime/*.py"), here.parent / "ir/guards.py"]
-        files += [here / f"{name}.py" for name in ("systems", "records", "code", "engine", "tiles")]
-        key = engine().key(
-            str(object.__basicsize__), *(file.read_text("utf-8") for file in sorted(files))
-        )
         exports = [f"qiln.{name}" for name in _EXPORTS]
-        self.symbols = engine().link_for_good(_object_code(key, runtime_source), imports, exports)
+        self.symbols = engine().link_for_good(
+            object_code("runtime", runtime_source), imports, exports
+        )
         self.symbols["qiln.state"] = self._state
 
         # NumPy's PyDataMem_Handler: a name, a version, a context and four functions.
@@ -127,11 +123,13 @@ class Runtime:
 
     def _prepare_threads(self) -> None:
         c = ctypes.CDLL(None)
-        for name in ("turn_key", "floor_key"):
-            if failure := c.pthread_key_create(ctypes.byref(self._field(name)), None):
+        for name, destructor in (("turn_key", None), ("floor_key", None), ("scratch_key", c.free)):
+            if failure := c.pthread_key_create(ctypes.byref(self._field(name)), destructor):
                 raise OSError(failure, os.strerror(failure))
         query = getattr(c, "pthread_getattr_np", 0)
         self._field("stack_query").value = ctypes.cast(query, ctypes.c_void_p).value or 0
+        errno = getattr(c, "__errno_location", None) or c["__error"]
+        self._field("errno_query").value = ctypes.cast(errno, ctypes.c_void_p).value or 0
         self._field("main_thread").value = threading.main_thread().ident or 0
 
     def _guard_blocks(self) -> None:
@@ -144,6 +142,8 @@ class Runtime:
     def _forget_threads(self) -> None:
         for name in ("started", "busy", "claim", "pending", "sleepers", "attention", "ticking"):
             self._field(name).value = 0
+        # The next call counts them, so that a worker can first set its environment or affinity.
+        self._field("threads").value = 0
         main = self._field("main_thread")
         if main.value != threading.get_ident():
             main.value = threading.get_ident()
@@ -168,8 +168,7 @@ class Runtime:
         """Where one of qiln's own symbols is. Libraries load when they are first asked for."""
         for family in (vector_math, tiles):
             if symbol not in self.symbols and symbol.startswith(family.PREFIX):
-                source = Source(family.library(symbol), Effort.AS_WRITTEN)
-                code = _object_code(engine().key(source.text), partial(Source, *source))
+                code = object_code(symbol, partial(_family_source, family, symbol))
                 self.symbols |= engine().link_for_good(code, {}, [symbol])
         if symbol not in self.symbols and symbol.startswith(simulator.PREFIX):
             self.symbols |= simulator.load(symbol, self.address)

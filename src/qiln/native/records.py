@@ -58,6 +58,7 @@ def array_words(rank: int) -> int:
 STATE = Record(
     "attention main_thread ticking raised turn_key floor_key stack_query threads "
     "plain_python errstate missing handler mutex condition quarantine page anonymous "
+    "count_cores scratch_key errno_query "
     "started leaked running busy claim pending sleepers team cloned stash turns discarded"
 )
 """The process's one record: the thread pool, spare buffers, and what the entry point needs.

@@ -75,6 +75,20 @@ def regrow(block: Word, size: Word) -> Word:
     return moved
 
 
+def scratch(size: Word) -> Word:
+    """Aligned bytes that are this thread's until it next asks, or 0. Its stack may be small."""
+    block = c.pthread_getspecific(state.scratch_key)
+    if not block or block[0] < size:
+        larger = c.malloc(size + 72)
+        if not larger or int32(c.pthread_setspecific(state.scratch_key, larger)):
+            c.free(larger)
+            return 0
+        c.free(block)
+        block = larger
+        block[0] = size
+    return (block + 71) & -64
+
+
 def new_buffer(size: Word) -> Word:
     """The header of a new block, or 0."""
     block = 0

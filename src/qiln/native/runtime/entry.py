@@ -32,6 +32,7 @@ from qiln.native.runtime.stopping import is_main, unwatch, watch
 
 NO_MATCH = 1
 """No object has this address."""
+STACK_WORDS = 512
 
 
 def enter(variants: Word, arguments: Word, count: Word, keywords: Word) -> Word:
@@ -44,6 +45,8 @@ def enter(variants: Word, arguments: Word, count: Word, keywords: Word) -> Word:
     modes = c.PyCapsule_GetPointer(capsule, c.PyCapsule_GetName(capsule)).np_error_modes
     strict = modes & STRICT_BITS != 0
     c.Py_DecRef(capsule)
+    if not state.threads and not count_threads():
+        return 0
     if plain == c._Py_FalseStruct:
         for k in range(c.PyList_Size(variants) - 1):
             variant = c.PyList_GetItem(variants, k + 1)
@@ -58,6 +61,15 @@ def enter(variants: Word, arguments: Word, count: Word, keywords: Word) -> Word:
     return c.PyObject_Vectorcall(c.PyList_GetItem(variants, 0), arguments, count, keywords)
 
 
+def count_threads() -> Word:
+    """In a forked child. 0 with an exception set."""
+    number = c.PyObject_CallNoArgs(state.count_cores)
+    if number:
+        state.threads = c.PyLong_AsLongLong(number)
+        c.Py_DecRef(number)
+    return number
+
+
 def attempt(table: Word, arguments: Word, count: Word, keywords: Word) -> Word:
     if count != table.positional:
         return NO_MATCH
@@ -68,7 +80,7 @@ def attempt(table: Word, arguments: Word, count: Word, keywords: Word) -> Word:
         return NO_MATCH
 
     size = table.step_count + table.input_words + table.output_words
-    objects = stack(size) if size < 2048 else c.malloc(8 * size)
+    objects = stack(size) if size < STACK_WORDS else c.malloc(8 * size)
     if not objects:
         return c.PyErr_NoMemory()
     inputs = objects + 8 * table.step_count
@@ -84,7 +96,7 @@ def attempt(table: Word, arguments: Word, count: Word, keywords: Word) -> Word:
         result = run(table, objects, inputs, inputs + 8 * table.input_words)
     for k in range(done):
         c.Py_DecRef(objects[k])
-    if size >= 2048:
+    if size >= STACK_WORDS:
         c.free(objects)
     return result
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from errno import ENOMEM
+
 from qiln.native.records import ARRAY_WORDS
-from qiln.native.runtime import Word, c, int32, stack
+from qiln.native.runtime import Word, c, int32, stack, state
 from qiln.native.runtime.memory import strides_of
 from qiln.native.runtime.threads import launch
 
@@ -17,7 +19,10 @@ def following(record: Word) -> Word:
 
 
 def ufunc_loop(loop: Word, record: Word, count: Word, dimensions: Word) -> Word:
-    """`loop` holds a function and its data. Tells whether it signalled an invalid operation."""
+    """`loop` holds a function and its data.
+
+    Gives 0 if it has run out of memory, 2 if it has signalled an invalid operation, and else 1.
+    """
     pointers, steps, used = stack(count), stack(4 * count), count
     for k in range(count):
         pointers[k], steps[k] = record.data, strides_of(record)[0]
@@ -25,10 +30,33 @@ def ufunc_loop(loop: Word, record: Word, count: Word, dimensions: Word) -> Word:
             steps[used] = strides_of(record)[axis + 1]
             used += 1
         record = following(record)
+    errno = state.errno_query()
+    errno.four_bytes = 0
+    outcome = run_loop(loop, pointers, dimensions, steps, count)
+    if errno.four_bytes != ENOMEM:
+        return outcome
+    # `malloc` may have found memory elsewhere. If not, NumPy has set an exception, but a thread of
+    # the pool has dropped that with its Python state. It tries again with a state that lasts.
+    has_state = c.PyGILState_GetThisThreadState()
+    lock = int32(c.PyGILState_Ensure())
+    if not has_state:
+        thread = c.PyEval_SaveThread()
+        outcome = run_loop(loop, pointers, dimensions, steps, count)
+        c.PyEval_RestoreThread(thread)
+    if int32(c.PyErr_ExceptionMatches(c.PyExc_MemoryError[0])):
+        c.PyErr_Clear()
+        outcome = 0
+    c.PyGILState_Release(lock)
+    return outcome
+
+
+def run_loop(loop: Word, pointers: Word, dimensions: Word, steps: Word, count: Word) -> Word:
+    moving = stack(count)  # NumPy's wrappers of LAPACK advance them.
+    c.memcpy(moving, pointers, 8 * count)
     c.feclearexcept(FE_INVALID)
     if dimensions[0]:
-        loop[0](pointers, dimensions, steps, loop[1])
-    return int32(c.fetestexcept(FE_INVALID)) != 0
+        loop[0](moving, dimensions, steps, loop[1])
+    return 2 if int32(c.fetestexcept(FE_INVALID)) else 1
 
 
 def sort_rows(arguments: Word, begin: Word, end: Word, _: Word, __: Word) -> None:

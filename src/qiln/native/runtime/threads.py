@@ -32,10 +32,12 @@ LOCK_BYTES = 128
 
 
 def launch(kernel: Word, arguments: Word, extent: Word, work: Word) -> Word:
-    """Run a kernel over `range(extent)`. Returns the number of chunks, or 0 if it must stop."""
+    """Run a kernel over `range(extent)`. Returns the number of chunks, or 0 if it must stop.
+
+    A kernel returns 0 unless it has failed.
+    """
     if extent < 2 or (work >= 0 and work < 2 * CHUNK_WORK):
-        kernel(arguments, 0, extent, 0, 0)
-        return not (state.attention and stops())
+        return not (kernel(arguments, 0, extent, 0, 0) or (state.attention and stops()))
     team, work = stack(TEAM_WORDS), INT64_MAX if work < 0 else work
     chunks = divide(team, kernel, arguments, extent, work)
     team.span = SPAN_WORK // (work // extent + 1) + 1

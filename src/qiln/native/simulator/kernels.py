@@ -6,7 +6,7 @@ steps from one subset of those bits to the next, so one loop serves any wires an
 
 from __future__ import annotations
 
-from qiln.native.runtime import Word, stack
+from qiln.native.runtime import Word
 from qiln.native.simulator.primitives import (
     MATRIX,
     NUMBER,
@@ -182,10 +182,14 @@ def add_flipped(
             return
 
 
-def multiply(data: Word, matrix: Word, offsets: Word, size: Word, free: Word, value: Word) -> None:
-    """By a square matrix, whose rows stand for the amplitudes at these offsets."""
+def multiply(
+    data: Word, matrix: Word, offsets: Word, size: Word, free: Word, value: Word, before: Word
+) -> None:
+    """By a square matrix, whose rows stand for the amplitudes at these offsets.
+
+    `before` has room for a wave of each.
+    """
     free, data, i = free * SIZE & -STEP, data + value * SIZE, 0
-    before = stack(size * STEP // 8)
     while True:
         for k in range(size):
             put(before + k * STEP, wave(data + i + offsets[k]))

@@ -8,7 +8,7 @@ together, stays in the cache for all the ops, and is copied back. Threads share 
 from __future__ import annotations
 
 from qiln.native.runtime import Word, c, stack
-from qiln.native.runtime.blocks import discard, obtain, obtain_zeros
+from qiln.native.runtime.blocks import discard, obtain, obtain_zeros, scratch
 from qiln.native.runtime.stopping import stops
 from qiln.native.runtime.threads import CHUNK_WORK, MAX_CHUNKS, launch
 from qiln.native.simulator import kernels
@@ -135,7 +135,7 @@ def apply_table(op: Word, data: Word, local: Word, base: Word) -> None:
             return
 
 
-def apply_matrix(job: Word, op: Word, data: Word, local: Word, base: Word) -> None:
+def apply_matrix(job: Word, op: Word, data: Word, local: Word, base: Word, room: Word) -> None:
     free, size, kind = local & ~op.mask, 1 << ones(op.flip), op.op_form - WHOLE
     if (op.bits ^ base) & op.mask & ~local:
         return
@@ -145,7 +145,7 @@ def apply_matrix(job: Word, op: Word, data: Word, local: Word, base: Word) -> No
         kernel(data, op.halves[0], job.offsets, size, free, op.bits & local, shape)
     else:
         kernel = wide(kernels.multiply) if fits(free, 0) else kernels.multiply
-        kernel(data, op.halves[0], job.offsets, size, free, op.bits & local)
+        kernel(data, op.halves[0], job.offsets, size, free, op.bits & local, room)
 
 
 def copy_block(buffer: Word, data: Word, local: Word, out: Word) -> None:
@@ -168,9 +168,15 @@ def is_differentiated(op: Word) -> Word:
     return step
 
 
-def run_pieces(job: Word, begin: Word, end: Word, _: Word, __: Word) -> None:
+def run_pieces(job: Word, begin: Word, end: Word, _: Word, __: Word) -> Word:
+    """1 if it has run out of memory. A matrix has a pass to itself, which is never packed."""
     local, share = job.local, (1 << ones(job.outer)) // job.pieces
-    buffer = (stack(BLOCK_BYTES // 8 + 8 if job.packed else 1) + 63) & -64
+    room = BLOCK_BYTES if job.packed else 0
+    if job.chosen[0].op_form == WHOLE:
+        room = SIZE * (LANES + 1) << ones(job.chosen[0].flip)
+    buffer = scratch(room)
+    if not buffer:
+        return 1
     for block in range((end - begin) * share):
         base = deposit(begin * share + block, job.outer)
         psi, phi = job.psi + SIZE * base, job.phi and job.phi + SIZE * base
@@ -186,7 +192,7 @@ def run_pieces(job: Word, begin: Word, end: Word, _: Word, __: Word) -> None:
             if op.op_form == TABLE:
                 apply_table(op, data, local, base)
             elif op.op_form >= WHOLE:
-                apply_matrix(job, op, data, local, base)
+                apply_matrix(job, op, data, local, base, buffer)
             else:
                 apply(
                     op,
@@ -201,11 +207,12 @@ def run_pieces(job: Word, begin: Word, end: Word, _: Word, __: Word) -> None:
             copy_block(data, psi, local, 1)
             if phi:
                 copy_block(back, phi, local, 1)
+    return 0
 
 
 def distribute(job: Word, op: Word, sums: Word) -> None:
     """Turn an op's `|psi><phi|` into the derivatives of its steps, from the last to the first."""
-    step, scratch = op.latest, stack(MATRIX // 8)
+    step, inverse = op.latest, stack(MATRIX // 8)
     while step:
         for half in range(2 if op.selector else 1):
             both = sums + half * MATRIX
@@ -218,9 +225,9 @@ def distribute(job: Word, op: Word, sums: Word) -> None:
                 trace = trace + number(k + 3 * NUMBER) * number(both + 3 * NUMBER)
                 put_real(place, real(place) + signed(trace, step.rate < 0))
             if step.earlier:
-                dagger(scratch, step.own)
+                dagger(inverse, step.own)
                 product(both, both, step.own)
-                product(both, scratch, both)
+                product(both, inverse, both)
         step = step.earlier
 
 

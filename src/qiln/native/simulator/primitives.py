@@ -41,7 +41,7 @@ JOB = Record(
 """`psi` is the state, and `phi` the one that an adjoint sweep takes back with it.
 
 Amplitudes are zero unless their index lies in `live`. A pass runs the `chosen` ops on each block.
-The blocks span the `local` bits, and are copied to the stack if `packed`.
+The blocks span the `local` bits, and are copied to the thread's scratch memory if `packed`.
 """
 JOB_WORDS = len(JOB.names)
 
