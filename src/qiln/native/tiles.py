@@ -87,16 +87,20 @@ def _multiply(code: Code, dtype: DType, count: int) -> str:
             for factor, ref in zip(factors, refs, strict=True)
         ]
 
-    before, resumed, begin = code.block, code.label(), code.label()
-    code.fork(adds.differs(0).ref, resumed, begin)
+    # Each panel is summed from zero. Running on from the last one's totals, the rounding errors
+    # of a long axis would grow with its whole length.
+    sums = code.count("0", "%depth", 1, [zero.typed] * ROWS, add)[1]
+    before, resumed, done = code.block, code.label(), code.label()
+    code.fork(adds.differs(0).ref, resumed, done)
     code.start(resumed)
     load = f"llvm.masked.load.{zero.suffix}.p0"
     old = [code.call(zero.type, load, ("ptr", place), mask(), zero.typed) for place in places()]
-    code.jump(begin)
-    code.start(begin)
-    starts = [(zero.type, code.phi(zero.type, [(zero.ref, before), (o, resumed)])) for o in old]
+    added = [code.let(f"fadd {zero.type} {a}, {b}") for a, b in zip(sums, old, strict=True)]
+    code.jump(done)
+    code.start(done)
     totals = [
-        Lanes(code, dtype, count, ref) for ref in code.count("0", "%depth", 1, starts, add)[1]
+        Lanes(code, dtype, count, code.phi(zero.type, [(a, before), (b, resumed)]))
+        for a, b in zip(sums, added, strict=True)
     ]
     with code.rarely((columns < count).ref, rejoin=False):
         store = f"llvm.masked.store.{zero.suffix}.p0"

@@ -8,20 +8,22 @@ from __future__ import annotations
 
 from qiln.native.records import PRODUCT_WORDS
 from qiln.native.runtime import Word, stack, state, times
+from qiln.native.runtime.blocks import scratch
 from qiln.native.runtime.memory import strides_of
 from qiln.native.runtime.threads import CHUNK_WORK, launch
 from qiln.native.tiles import ROWS
 
 THIN = 128
-PANEL_BYTES, LEAST_DEPTH = 1 << 16, 128
-"""The right matrix is packed so much at a time, in panels of at least so many rows."""
+PANEL_BYTES, COLUMN_BYTES = 1 << 16, 1 << 10
+"""The right matrix is packed so much at a time, with so much of each column."""
+CALL_WORK = 128
 LEAST_SHARE = 8 * ROWS
 
 
 def multiply_block(job: Word, panels: Word, out: Word, a: Word, b: Word, m: Word, n: Word) -> None:
     a_steps, b_steps, size = strides_of(job.left), strides_of(job.right), job.left.itemsize
     k, step, lanes = job.left.shape[2], job.right.shape[2] * size, job.lanes
-    deepest = min(k, max(LEAST_DEPTH, PANEL_BYTES // (size * ((n + lanes - 1) & -lanes))))
+    deepest = min(k, COLUMN_BYTES // size)
     widest, first = PANEL_BYTES // (size * deepest) & -lanes, 0
     while first < n:
         width, done = min(widest, n - first), 0
@@ -45,8 +47,10 @@ def multiply_block(job: Word, panels: Word, out: Word, a: Word, b: Word, m: Word
         first += width
 
 
-def multiply_parts(job: Word, begin: Word, end: Word, _: Word, __: Word) -> None:
-    left, right, panels = job.left, job.right, (stack(PANEL_BYTES // 8 + 8) + 63) & -64
+def multiply_parts(job: Word, begin: Word, end: Word, _: Word, __: Word) -> Word:
+    left, right, panels = job.left, job.right, scratch(PANEL_BYTES)
+    if not panels:
+        return 1
     for number in range(end - begin):
         matrix, first = (begin + number) // job.parts, (begin + number) % job.parts * job.share
         m, n, size = left.shape[1], right.shape[2], left.itemsize
@@ -65,6 +69,7 @@ def multiply_parts(job: Word, begin: Word, end: Word, _: Word, __: Word) -> None
                 min(job.share, n - first),
             )
         multiply_block(job, panels, out, a, b, m, n)
+    return 0
 
 
 def thin_product(
@@ -80,4 +85,4 @@ def thin_product(
     share = max((length - 1) // max(parts, 1) + 1, LEAST_SHARE if m > n else 2 * lanes)
     job.share = (share + unit - 1) // unit * unit
     job.parts = (length - 1) // job.share + 1
-    return launch(multiply_parts, job, count * job.parts, times(work + LEAST_DEPTH, count))
+    return launch(multiply_parts, job, count * job.parts, times(work + CALL_WORK, count))
