@@ -81,7 +81,8 @@ def kernel(
     extent = scope.size(schedule.extents[schedule.split]).typed
     work = frame.saturated_product(scope, schedule.cost, op.domain(node))
     arguments, zero, chunks = ("ptr", "%arguments"), ("i64", "0"), "1"
-    if work.constant is not None and work.constant < CHUNK_WORK:
+    is_serial = schedule.in_order and schedule.split in schedule.reduced
+    if is_serial or (work.constant is not None and work.constant < CHUNK_WORK):
         code.call("i64", name, arguments, zero, extent, zero, zero)
     else:
         function = "ptr", code.function("i64", name, ["ptr", *["i64"] * 4])

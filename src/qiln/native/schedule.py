@@ -56,6 +56,8 @@ class Schedule:
         self.reductions = [o for o in self.outputs if o.kind not in (ops.NEW, ops.INTO)]
         self.extents = dict(zip(self.body.params, node.op.domain(node), strict=True))
         self.reduced = {self.body.params[k] for k in node.op.axes}
+        self.in_order = any(ops.depends_on_order(o.kind, o.result.dtype) for o in self.reductions)
+        """Whether each total takes its elements one by one, with the last axis moving fastest."""
         self.accesses: dict[Var, Access] = {}
         self._find_accesses(strides)
         inside = self.body.defines
@@ -76,7 +78,9 @@ class Schedule:
             # Chunks may share a reduced loop only if each has a partial result of its own.
             self.loops.insert(0, next(p for p in self.extents if p not in self.reduced))
         self.loops = self.loops or [self.body.params[-1]]
-        inner = max(reversed(self.loops), key=lambda p: (self.extents[p] != 1, self._votes(p)))
+        slower = [p for p in self.loops if p in self.reduced][:-1] if self.in_order else []
+        free = [p for p in reversed(self.loops) if p not in slower]
+        inner = max(free, key=lambda p: (self.extents[p] != 1, self._votes(p)))
         self.loops.sort(key=lambda p: (p is inner, p in self.reduced))
         for outer, following in list(zip(self.loops, self.loops[1:], strict=False)):
             if self._can_join(outer, following, self.usual if joins_stretched else Size.of):
@@ -199,6 +203,8 @@ class Schedule:
         return step if self.varying.isdisjoint(rest.leaves | step.leaves) else None
 
     def _choose_lanes(self, vector_bytes: int) -> int:
+        if self.in_order and self.inner in self.reduced:
+            return 1
         steps = [n for n in self.body.nodes if n.result in self.varying]
         for n in steps:
             if isinstance(n.op, ops.Ufunc) and not has_vector_form(

@@ -27,7 +27,15 @@ from qiln.ops.elementwise import UFUNCS, copy, ufunc
 from qiln.ops.indexing import update, view
 
 REDUCERS = ("add", "multiply", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor")
-"""The ufuncs whose operands may be combined in any order."""
+"""The ufuncs whose operands may be combined in any order, unless `depends_on_order`."""
+
+
+def depends_on_order(function: str, dtype: DType) -> bool:
+    """A part of a float product may overflow where the whole does not, and 0 * inf is NaN.
+
+    Among complex numbers, the extreme is the first one with a NaN in either part.
+    """
+    return (dtype.kind, function) == ("f", "multiply") or (dtype.kind == "c" and function != "add")
 
 
 def identity(function: str, dtype: DType) -> Const:
@@ -57,7 +65,7 @@ def without(shape: Shape, axes: Sequence[int]) -> Shape:
 
 @dataclass(frozen=True)
 class Reduce(Linear, Batchable):
-    """Combines the elements along `axes` with one of `REDUCERS`, in any order."""
+    """Combines the elements along `axes` with one of `REDUCERS`."""
 
     name = "reduce"
     function: str

@@ -89,7 +89,9 @@ class _Selection(Rewriter):
         op, builder = node.op, self.builder
         if isinstance(op, ops.Reduce) and len(node.operands[0].shape) == 1:
             (values,), found = node.operands, self.masks(node.operands[0], {})
-            if len(found) == 1 and (mask := found.pop()):
+            # Multiplying a complex infinity by one gives a NaN.
+            has_identity = op.function != "multiply" or values.dtype.kind != "c"
+            if has_identity and len(found) == 1 and (mask := found.pop()):
                 nothing = ops.identity(op.function, values.dtype)
                 chosen = ops.select(builder, mask, self.everywhere(values, mask.shape), nothing)
                 return [ops.reduce(builder, op.function, chosen, range(len(mask.shape)))]
