@@ -169,6 +169,9 @@ class Partial(Evaluation):
             return operands[0]
         if isinstance(op, ops.Select) and not is_late(operands[0]):
             return operands[1 if operands[0] else 2]
+        if op == ops.Ufunc("ratio") and any(map(is_late, operands)):
+            reals = (self.apply(ops.Convert(), dtype, each) for each in operands)
+            return self.ufunc("divide", dtype, *reals)
         if any(map(is_late, operands)):
             return self.scalar(op, dtype, operands)
         return dtype.type(op.apply(dtype, *operands)[()])

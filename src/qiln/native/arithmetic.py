@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, DType
+from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, UINT64, DType
 from qiln.native import vector_math
 from qiln.native.lanes import Complex, Lanes, Number, join, part_dtype
 
@@ -140,6 +140,47 @@ def _integer_power(base: Lanes, exponent: Lanes) -> Lanes:
     return _repeat([exponent, base, base.like(1)], step)[2]
 
 
+def _leading_zeros(x: Lanes) -> Lanes:
+    count = x.code.call(x.type, f"llvm.ctlz.{x.suffix}", x.typed, ("i1", "false"))
+    return Lanes(x.code, x.dtype, x.count, count)
+
+
+def _long_division(a: Lanes, b: Lanes) -> Lanes:
+    """The magnitude of a quotient of integers, rounded only once."""
+    sizes = [_convert(_absolute(x), UINT64) for x in (a, b)]
+    shifts = [_leading_zeros(x | 1) for x in sizes]
+    top, bottom = ((x << shift) >> 1 for x, shift in zip(sizes, shifts, strict=True))
+
+    def step(_: str, refs: list[str]) -> list[str]:
+        bits, rest = (Lanes(a.code, UINT64, a.count, ref) for ref in refs)
+        fits = rest >= bottom
+        return [
+            ((bits << 1) | _convert(fits, UINT64)).ref,
+            (fits.choose(rest - bottom, rest) << 1).ref,
+        ]
+
+    # That is at least two bits more than a float holds. The last also tells of any remainder.
+    _, refs = a.code.count("0", "56", 1, [top.like(0).typed, top.typed], step)
+    bits, rest = (Lanes(a.code, UINT64, a.count, ref) for ref in refs)
+    scale = ((shifts[1] - shifts[0] + (1023 - 55)) << 52).cast("bitcast", FLOAT64)
+    return _convert(bits | _convert(rest.differs(0), UINT64), FLOAT64) * scale
+
+
+def _ratio(a: Lanes, b: Lanes) -> Lanes:
+    """Python's division of ints, which is that of floats while both convert exactly."""
+    code, quotient = a.code, _convert(a, FLOAT64) / _convert(b, FLOAT64)
+    large = _convert((a + 2**53) | (b + 2**53), UINT64) >= 2**54
+    found = large.ref
+    if a.count > 1:
+        found = code.call("i1", f"llvm.vector.reduce.or.{large.suffix}", large.typed)
+    before = code.block
+    with code.rarely(found):
+        exact = large.choose(_long_division(a, b).intrinsic("copysign", quotient), quotient)
+        cold = code.block
+    merged = code.phi(quotient.type, [(quotient.ref, before), (exact.ref, cold)])
+    return Lanes(code, FLOAT64, a.count, merged)
+
+
 def _complex_multiply(a: Complex, b: Complex) -> Complex:
     return Complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
 
@@ -153,7 +194,9 @@ def _complex_divide(a: Complex, b: Complex) -> Number:
     scale = ratio.like(1) / (large + small * ratio)
     imag = flat.choose(y - x * ratio, x * ratio - y)
     by_zero = Complex(a.real / _absolute(large), a.imag / _absolute(large))
-    return select(large.equals(0), by_zero, Complex((x + y * ratio) * scale, imag * scale))
+    return select(
+        large.equals(0) & small.equals(0), by_zero, Complex((x + y * ratio) * scale, imag * scale)
+    )
 
 
 def _complex_order(a: Complex, b: Complex, compare: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
@@ -187,7 +230,9 @@ def _complex_power(a: Complex, b: Complex) -> Number:
         return [rest >> 1, started | odd, *squared.parts, *select(odd, product, total).parts]
 
     count = _convert(small_integer.choose(size, 0), INT64)
-    exact = Complex(*_repeat([count, small_integer.like(False), *a.parts, *one.parts], step)[4:])
+    # NumPy starts from one, which turns an infinity into NaN, but for the first three powers.
+    from_one = (b.real < 0) | (b.real > 3)
+    exact = Complex(*_repeat([count, from_one, *a.parts, *one.parts], step)[4:])
     result = select(b.real < 0, _complex_divide(one, exact), exact)
     result = select(small_integer, result, _complex_library("power", a, b))
     of_zero = (b.real > 0).choose(0, a.real.like(np.nan))
@@ -236,6 +281,7 @@ _REAL: dict[str, Callable[..., Number]] = {
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
     "fmod": _fmod,
+    "ratio": _ratio,
     "hypot": _hypot,
     "equal": Lanes.equals,
     "not_equal": Lanes.differs,

@@ -56,7 +56,8 @@ class Row(NamedTuple):
             return np.dtype(f"f{dtype.itemsize // 2}")
         if self.result == "complex":
             return np.dtype(f"c{dtype.itemsize * 2}")
-        return {"bool": BOOL, "byte": np.dtype(np.uint8)}.get(self.result, dtype)
+        fixed = {"bool": BOOL, "byte": np.dtype(np.uint8), "double": np.dtype(np.float64)}
+        return fixed.get(self.result, dtype)
 
 
 def _rows(names: str, kinds: str, cost: int = 1, result: str = "same") -> dict[str, Row]:
@@ -103,6 +104,8 @@ UFUNCS: dict[str, Row] = {
     **_rows("real imag", "c", 0, "real"),
     **{name: _from_math(getattr(math, name)) for name in ("erf", "erfc", "gamma", "lgamma")},
     "complex": Row(_complex, 2, "f", 0, "complex"),
+    # Python's division of ints, which rounds only once.
+    "ratio": Row(np.vectorize(lambda a, b: int(a) / int(b or 1), [float]), 2, "i", 6, "double"),
 }
 
 

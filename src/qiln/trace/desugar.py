@@ -7,12 +7,16 @@ import copy
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from qiln.trace import sums
+
 Node = TypeVar("Node", bound=ast.AST)
 
 _FOLDS: dict[Any, str] = {
     None: "LOOP: ELEMENT",
     list: "LOOP: total_.append(ELEMENT)\nreturn total_",
-    sum: "LOOP: total_ = total_ + ELEMENT\nreturn total_",
+    sum: "total_ = total_, 0.0, 0.0\nLOOP: total_ = ADD(total_, ELEMENT)\nreturn SETTLE(total_)"
+    if sums.IS_COMPENSATED
+    else "LOOP: total_ = total_ + ELEMENT\nreturn total_",
     next: "LOOP: return ELEMENT\nif total_: return total_[0]\nraise STOP",
     any: "LOOP:\n if ELEMENT: return True\nreturn False",
     all: "LOOP:\n if not ELEMENT: return False\nreturn True",
@@ -29,7 +33,8 @@ raise EMPTY('{function.__name__}() iterable argument is empty')"""
     },
 }
 _MATCHES_AS_SEQUENCE = 1 << 5
-_ERRORS: dict[str, Any] = {"EMPTY": ValueError, "STOP": StopIteration}
+_CONSTANTS: dict[str, Any] = {"EMPTY": ValueError, "STOP": StopIteration}
+_CONSTANTS |= {"ADD": sums.with_term, "SETTLE": sums.settled}
 _EXTRAS: dict[Any, list[str | None]] = {
     sum: [None, "start"],
     next: [None],
@@ -73,8 +78,8 @@ def fold(function: Any, node: ast.ListComp | ast.GeneratorExp) -> ast.FunctionDe
 
     class Filler(ast.NodeTransformer):
         def visit_Name(self, name: ast.Name) -> ast.expr:
-            if name.id in _ERRORS:
-                return ast.Constant(_ERRORS[name.id])
+            if name.id in _CONSTANTS:
+                return ast.Constant(_CONSTANTS[name.id])
             return element if name.id == "ELEMENT" else ast.Name(f"_qiln_{name.id}", name.ctx)
 
         def visit_While(self, loop: ast.While) -> ast.stmt:

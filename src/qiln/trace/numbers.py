@@ -18,6 +18,7 @@ from qiln.ir import (
     FALSE,
     FLOAT64,
     INT64,
+    INT64_MAX,
     INT64_MIN,
     TRUE,
     Const,
@@ -28,6 +29,7 @@ from qiln.ir import (
     Var,
     size_of,
 )
+from qiln.trace.complexes import FOLLOWS_C99, c99_arithmetic, complex_square
 from qiln.trace.context import Unreachable, current
 from qiln.trace.tracers import (
     FUNCTIONS,
@@ -253,11 +255,17 @@ def _float_power(base: Operand, exponent: Operand) -> Any:
             negation(all_of([_is_zero(base), negative, _is_finite(exponent)])), _ZERO_TO_NEGATIVE
         )
     imaginary = _is_imaginary(base, exponent)
-    square = known == 2
-    result = ops.ufunc(trace, "multiply" if square else "power", base, base if square else exponent)
+    is_complex = base.dtype == COMPLEX128
+    if known != 2:
+        result = ops.ufunc(trace, "power", base, exponent)
+    else:
+        result = complex_square(base) if is_complex else ops.ufunc(trace, "multiply", base, base)
     if trace.options.checks and (known is None or not 0 <= known.real <= 1):
-        finite = [_is_finite(base), _is_finite(exponent), negation(imaginary)]
-        overflow = all_of([*finite, negation(_is_finite(result))])
+        if is_complex and known == 2:
+            overflow = as_operand(np.isinf(wrap(result)), BOOL)
+        else:
+            finite = [_is_finite(base), _is_finite(exponent), negation(imaginary)]
+            overflow = all_of([*finite, negation(_is_finite(result))])
         failure = Failure(OverflowError, "{0} ** {1}: numerical result out of range")
         require(negation(overflow), failure, [base, exponent])
     value = wrap(result, weak=True)
@@ -277,6 +285,19 @@ def _compare_int_with_float(name: str, whole: Operand, real: Operand) -> Operand
     return ops.select(trace, tie, exact, ops.ufunc(trace, name, rounded, real))
 
 
+def _may_round(whole: Any) -> bool:
+    """Whether an int may be too large for a float to hold exactly."""
+    return max(map(abs, current().facts.range(as_size(whole)))) > 2**53
+
+
+def _needs_long_division(a: Any, b: Any) -> bool:
+    """Dividing by a power of two is exact. An int beyond 64 bits can only go through a float."""
+    known = [abs(number) for number in (a, b) if type(number) is int]
+    if max(known, default=0) > INT64_MAX or (type(b) is int and b.bit_count() == 1):
+        return False
+    return _may_round(a) or _may_round(b)
+
+
 def _python_operator(function: Any, *values: Any) -> Any:
     trace, name = current(), UFUNC_NAMES[function]
     kinds = [v.python_type if isinstance(v, Tracer) else type(v) for v in values]
@@ -291,7 +312,7 @@ def _python_operator(function: Any, *values: Any) -> Any:
 
     if name in COMPARISONS and dtype == FLOAT64 and int in kinds:
         whole, real = values[:: 1 if kinds[0] is int else -1]
-        if max(map(abs, trace.facts.range(as_size(whole)))) > 2**53:
+        if _may_round(whole):
             swapped = {"less": "greater", "greater": "less"}.get(name.partition("_")[0])
             if kinds[0] is not int and swapped:
                 name = swapped + "_equal" * name.endswith("_equal")
@@ -300,11 +321,16 @@ def _python_operator(function: Any, *values: Any) -> Any:
     operands = [as_operand(v, COMPLEX128 if dtype == COMPLEX128 else FLOAT64) for v in values]
     if all(isinstance(operand, Const) for operand in operands):
         # The member of a union may be a constant, and should stay one through a loop.
-        return function(*(wrap(operand, weak=True) for operand in operands))
+        own = (as_operand(v, dtype_of(v)) if isinstance(v, Tracer) else v for v in values)
+        return function(*(wrap(v, weak=True) if isinstance(v, Const) else v for v in own))
     if name in ("divide", "floor_divide", "remainder"):
         _nonzero(operands[1], "modulo by zero" if name == "remainder" else "division by zero")
     if name == "power":
         return _float_power(*operands)
+    if dtype == INT64 and _needs_long_division(*values):
+        return wrap(ops.ufunc(trace, "ratio", *(as_operand(v, INT64) for v in values)), weak=True)
+    if dtype == COMPLEX128 and FOLLOWS_C99 and name in _OF_COMPLEX[:4]:
+        return wrap(c99_arithmetic(name, *values), weak=True)
     return wrap(operands[0] if name == "positive" else ops.ufunc(trace, name, *operands), weak=True)
 
 
@@ -339,10 +365,18 @@ def _operator(function: Any, *values: Any) -> Any:
         values = values[0], wrap(as_operand(values[1], FLOAT64), weak=True)
     if UFUNC_NAMES[function] in COMPARISONS and (known := _against_infinity(function, values)):
         return known[0]
+    is_logic = function in (operator.invert, operator.and_, operator.or_, operator.xor)
+    if is_logic and current().negates_bools:
+        found = FUNCTIONS["logic on outcomes"](function, values)
+        if found is not NotImplemented:
+            return found
     if all(map(is_weak, values)):
-        if function is operator.invert and values[0].dtype == BOOL and current().negates_bools:
-            return _python_operator(operator.xor, values[0], True)
         return _python_operator(function, *values)
+    if function is operator.pow and isinstance(values[0], Array) and values[0].dtype.kind == "c":
+        # NumPy's operator takes these shortcuts, which differ from `np.power` at infinity.
+        shortcuts = {(int, -1): np.reciprocal, (float, 0.5): np.sqrt}
+        if type(values[1]) in (int, float) and (key := (type(values[1]), values[1])) in shortcuts:
+            return FUNCTIONS[shortcuts[key]](values[0])
     sequences = [isinstance(v, list | tuple) for v in values]
     scalars_only = not any(isinstance(v, Array) for v in values)
     if any(sequences) and scalars_only and (function is operator.mul or any(map(is_weak, values))):

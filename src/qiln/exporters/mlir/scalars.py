@@ -239,6 +239,7 @@ _FORMULAS: dict[str, Callable[..., Scalar]] = {
     "right_shift": lambda a, b: _shift(a, b, "shrsi" if a.kind == "i" else "shrui"),
     "power": _power,
     "gcd": _gcd,
+    "ratio": lambda a, b: a.astype(np.dtype(float)).divide(b.astype(np.dtype(float))),
     "complex": _complex,
     "sinh": lambda a: _hyperbolic(a, "sinh", "cosh"),
     "cosh": lambda a: _hyperbolic(a, "cosh", "sinh"),

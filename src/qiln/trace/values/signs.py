@@ -17,7 +17,7 @@ from qiln.trace.context import Retrace, current
 from qiln.trace.steps import Source
 
 _ALWAYS = ("absolute", "sqrt", "exp", "exp2", "hypot", "cosh")
-_IF_ALL = ("add", "multiply", "divide", "minimum")
+_IF_ALL = ("add", "multiply", "divide", "ratio", "minimum")
 _MAX_STEPS = 100
 _MADE, _GUARDED, _REAL = (("complex powers", name) for name in ("made", "guarded", "real"))
 
