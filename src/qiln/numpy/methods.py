@@ -23,6 +23,7 @@ from qiln.trace.tracers import (
     Method,
     RunTime,
     Tracer,
+    Unsupported,
     as_operand,
     as_size,
     dispatch,
@@ -133,6 +134,12 @@ def _fill(array: Array, value: Any) -> None:
     array[...] = value
 
 
+def _sort(array: Array, axis: Any = -1, kind: Any = None, **options: Any) -> None:
+    if options.keys() - {"stable", "descending"}:
+        raise Unsupported
+    _fill(array, sort(array, axis, kind, **options))
+
+
 def _reshape(array: Tracer, *shape: Any, order: str = "C") -> Array:
     return shapes.reshape(array, shape[0] if len(shape) == 1 else shape, order)
 
@@ -145,9 +152,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _AS_FUNCTIONS.split()},
     "astype": _astype,
     "compress": lambda a, condition, axis=None: np.compress(condition, a, axis),
-    "sort": lambda a, axis=-1, kind=None, *, stable=None: _fill(
-        a, sort(a, axis, kind, stable=stable)
-    ),
+    "sort": _sort,
     "bit_length": lambda a: current().interpret(_bit_length, [a], {}),
     "is_integer": lambda a: FUNCTIONS[bool](np.isfinite(a) & (np.floor(a) == a)),
     "conj": _conjugate,

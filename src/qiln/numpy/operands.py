@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from qiln import ops
 from qiln.ir import (
     FLOAT64,
+    INT64,
     MAX_ELEMENTS,
     ONE,
     ZERO,
@@ -45,9 +46,11 @@ from qiln.trace.tracers import (
     constant_array,
     dtype_of,
     holds_tracer,
+    integer,
     is_number,
     supported,
 )
+from qiln.trace.values.mixed import Mixed, each_case
 from qiln.trace.values.splitting import each_type, promoted
 
 _MAX_ATOMS = 64
@@ -324,6 +327,19 @@ def new_shape(shape: Any) -> Shape:
     for size in sizes:
         facts.assume_extent(size)
     return tuple(sizes)
+
+
+def as_count(value: Any) -> Any:
+    """NumPy's integers as Python's, or in an array as int64. Anything else stays as it is."""
+    if type(value) in (tuple, list):
+        return type(value)(map(as_count, value))
+    if isinstance(value, Mixed):
+        return each_case(as_count, value)
+    if not isinstance(value, Tracer | np.integer | np.ndarray) or value.dtype.kind not in "iu":
+        return value
+    if is_number(value) or not value.ndim:
+        return integer(as_size(value))
+    return value if value.dtype == INT64 else new_array(as_operand(as_array(value), INT64))
 
 
 def one_axis(axis: Any, rank: int) -> int:

@@ -48,8 +48,12 @@ def _product(name: str, a: Array, b: Array, out: Any) -> Any:
     if left is not a or right is not b:
         key = (slice(None) if left is a else 0, slice(None) if right is b else 0)
         result = result[(..., *key) if batch else key]
-    if out is not None and not np.can_cast(
-        dtype, (out := out[0] if isinstance(out, tuple) else out).dtype, "same_kind"
+    if (
+        out is not None
+        and out is not ...
+        and not np.can_cast(
+            dtype, (out := out[0] if isinstance(out, tuple) else out).dtype, "same_kind"
+        )
     ):
         raise TypeError(f"Cannot cast {name} output from {dtype!r} to {out.dtype!r}")
     return deliver(result, out)

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import BOOL, FLOAT64, ONE, DType, Failure, product
+from qiln.ir import BOOL, FLOAT64, ONE, Const, DType, Failure, Operand, identity_index, product
 from qiln.numpy.creation import positions
 from qiln.numpy.operands import (
     as_array,
+    as_count,
     is_ordered,
     new_array,
     one_axis,
@@ -37,18 +38,21 @@ from qiln.trace.tracers import (
     dispatch,
     implements,
     integer,
+    is_weak,
     supported,
     wrap,
 )
 
 _LOGICAL = {f"logical_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")}
+_OUTER_IS_WEAK = np.add.outer(np.float32(1), 1.0).dtype == np.float32
+"""From NumPy 2.6 on, Python's numbers give way in `ufunc.outer` as in a call."""
 
 
 def _reduction(ufunc: np.ufunc, array: Array, dtype: Any, out: Any) -> tuple[str, DType]:
     """The IR's function, and the dtype that NumPy works in."""
     if ufunc.__name__ in _LOGICAL:
         return _LOGICAL[ufunc.__name__], BOOL
-    if dtype is None and out is not None:
+    if dtype is None and isinstance(out, Array):
         given = out.dtype, array.dtype, None
         dtype = ufunc.resolve_dtypes(given, reduction=True, casting="unsafe")[0]
     return ufunc.__name__, supported(ufunc.accumulate(np.zeros(1, array.dtype), dtype=dtype).dtype)
@@ -57,6 +61,10 @@ def _reduction(ufunc: np.ufunc, array: Array, dtype: Any, out: Any) -> tuple[str
 def deliver(result: Any, out: Any) -> Any:
     if out is None:
         return result
+    if out is ...:
+        return as_array(result)
+    if not isinstance(out, Array):
+        raise Unsupported
     if len(shape_of(result)) != len(out.extents):
         raise ValueError("output parameter has the wrong number of dimensions")
     pairs = list(zip(shape_of(result), out.extents, strict=True))
@@ -72,6 +80,16 @@ def _kept(result: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
 def _require_elements(array: Array, axes: tuple[int, ...], message: str) -> None:
     some = [compare_sizes("less_equal", ONE, array.extents[k]) for k in axes]
     require(all_of(some), Failure(ValueError, message))
+
+
+def _started(values: Operand, axes: tuple[int, ...], initial: Operand) -> Operand:
+    """The factors of a product, after its initial value. Ones fill the rest of the new places."""
+    trace, index = current(), identity_index(len(values.shape))
+    shape = tuple(size + (k in axes) for k, size in enumerate(values.shape))
+    grown = ops.full(trace, Const(1, values.dtype), shape)
+    corner = tuple(ONE if k in axes else size for k, size in enumerate(shape))
+    grown = ops.update(trace, grown, index, ops.full(trace, initial, corner))
+    return ops.update(trace, grown, tuple(at + (k in axes) for k, at in enumerate(index)), values)
 
 
 @implements(np.ufunc.reduce)
@@ -99,6 +117,10 @@ def reduce(
             raise ValueError(f"reduction operation '{name}' needs 'initial' to use a where mask")
         message = f"zero-size array to reduction operation {name} which has no identity"
         _require_elements(array, axes, message)
+    is_product = name == "multiply" and dtype.kind in "fc"
+    is_rare = initial is not None or where is not True
+    if is_product and is_rare and dtype.kind == "c" and not current().needs_native:
+        raise Unsupported  # Multiplying a complex infinity by a spare one gives a NaN.
     values = as_operand(array, dtype)
     if where is not True:
         mask = value_of(where)
@@ -106,8 +128,10 @@ def reduce(
         values = ops.select(
             current(), spread(mask, BOOL, values.shape), values, ops.identity(name, dtype)
         )
+    if is_product and initial is not None and axes:
+        values = _started(values, axes, as_operand(initial, dtype))
     total = ops.reduce(current(), name, values, axes)
-    if initial is not None:
+    if initial is not None and not (is_product and axes):
         total = ops.ufunc(current(), name, as_operand(initial, dtype), total)
     return deliver(_kept(wrap(total, ordered=is_ordered(array)), axes, keepdims), out)
 
@@ -174,7 +198,7 @@ def _var(
     gap = array - _mean(array, axis, dtype, keepdims=True)
     squares = gap.real * gap.real + gap.imag * gap.imag if gap.dtype.kind == "c" else gap * gap
     total = reduce(np.add, squares, axis, dtype, keepdims=keepdims)
-    return deliver(_divided(total, FUNCTIONS[max](_count(array, axis) - ddof, 0)), out)
+    return deliver(_divided(total, FUNCTIONS[max](_count(array, axis) - as_count(ddof), 0)), out)
 
 
 @implements(np.std)
@@ -243,8 +267,8 @@ FUNCTIONS[np.cumsum], FUNCTIONS[np.cumprod] = (
 
 @implements(np.ufunc.outer)
 def outer(ufunc: np.ufunc, a: Any, b: Any, /) -> Any:
-    b = as_array(b)
-    return dispatch(ufunc, as_array(a)[(..., *[None] * len(b.extents))], b)
+    a, b = (value if _OUTER_IS_WEAK and is_weak(value) else as_array(value) for value in (a, b))
+    return dispatch(ufunc, a if is_weak(a) else a[(..., *[None] * len(shape_of(b)))], b)
 
 
 @implements(np.diff)

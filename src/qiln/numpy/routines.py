@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from qiln.numpy.operands import as_array, broadcast_shape, elements, new_array, 
 from qiln.numpy.shapes import flat_copy, swapaxes
 from qiln.trace.context import current
 from qiln.trace.tracers import Array, Unsupported, as_operand, as_size, implements, supported, wrap
+
+_SORTS_DOWN = np.lib.NumpyVersion(np.__version__) >= "2.5.0"
 
 
 def ufunc_loop(
@@ -96,9 +99,28 @@ def as_factors(a: Any, q: Any, r: Any) -> tuple[Array, ...]:
     return tuple(new_array(ops.reshape(trace, x, (*batch, *x.shape[1:]))) for x in results)
 
 
-def _sorted(indirect: bool, a: Any, axis: Any, kind: str | None, stable: bool | None) -> Array:
-    if kind not in (None, "quicksort", "stable", "mergesort"):
+def _reversed(a: Any) -> Any:
+    """Values that sort the other way round, but for NaNs, which stay last."""
+    return -a if a.dtype.kind in "fc" else ~a
+
+
+def _sorted(
+    indirect: bool,
+    a: Any,
+    axis: Any = -1,
+    kind: str | None = None,
+    *,
+    stable: bool | None = None,
+    descending: Any = None,
+) -> Any:
+    is_known = kind in (None, "quicksort", "stable", "mergesort")
+    if not is_known or (kind and (stable, descending) != (None, None)):
         raise Unsupported
+    if descending is not None and (not _SORTS_DOWN or (descending and indirect and not stable)):
+        raise Unsupported  # The order of ties is then NumPy's to choose.
+    if descending:
+        found = _sorted(indirect, _reversed(as_array(a)), axis, stable=stable)
+        return found if indirect else _reversed(found)
     trace, array = current(), flat_copy(as_array(a)) if axis is None else as_array(a)
     axis = one_axis(axis or 0, len(array.extents))
     array = swapaxes(array, axis, -1)
@@ -109,13 +131,5 @@ def _sorted(indirect: bool, a: Any, axis: Any, kind: str | None, stable: bool | 
     return new_array(swapaxes(new_array(ops.reshape(trace, result, shape)), axis, -1).read())
 
 
-@implements(np.sort)
-def sort(a: Any, axis: Any = -1, kind: str | None = None, *, stable: bool | None = None) -> Array:
-    return _sorted(False, a, axis, kind, stable)
-
-
-@implements(np.argsort)
-def _argsort(
-    a: Any, axis: Any = -1, kind: str | None = None, *, stable: bool | None = None
-) -> Array:
-    return _sorted(True, a, axis, kind, stable)
+sort = implements(np.sort)(partial(_sorted, False))
+implements(np.argsort)(partial(_sorted, True))

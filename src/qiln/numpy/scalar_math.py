@@ -10,7 +10,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import BOOL, Failure
-from qiln.trace.builtins import to_float, to_int
+from qiln.trace.builtins import python_type, to_float, to_int
 from qiln.trace.context import current
 from qiln.trace.numbers import require
 from qiln.trace.tracers import FUNCTIONS, as_operand, as_size, dtype_of, implements, integer, wrap
@@ -76,6 +76,7 @@ def _log(x: Any, base: Any = None, /) -> Any:
 
 @implements(math.pow)
 def _pow(x: Any, y: Any, /) -> Any:
+    x, y = to_float(x), to_float(y)
     require(as_operand(np.not_equal(x, 0) | ~np.less(y, 0) | np.isinf(y), BOOL), _DOMAIN)
     return _apply("power", x, y)
 
@@ -90,7 +91,11 @@ def _hypot(*coordinates: Any) -> Any:
 
 @by_case
 def _rounded(ufunc: np.ufunc, x: Any, /) -> Any:
-    return to_int(x if dtype_of(x).kind in "biu" else ufunc(to_float(x)))
+    """A type without a method of its own, as NumPy's integers are, goes through a float."""
+    has_method = hasattr(kind := python_type(x), f"__{ufunc.__name__}__")
+    if ufunc is np.trunc and not has_method:
+        raise TypeError(f"type {kind.__name__} doesn't define __trunc__ method")
+    return to_int(x if has_method and dtype_of(x).kind in "biu" else ufunc(to_float(x)))
 
 
 for _name in ("floor", "ceil", "trunc"):

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import BOOL, INT64, UINT64, Const, DType, Failure, Operand, Shape
+from qiln.ir import BOOL, FALSE, INT64, UINT64, ZERO, Const, DType, Failure, Operand, Shape
 from qiln.numpy.operands import (
+    as_array,
     broadcast_shape,
     elements,
     is_ordered,
@@ -24,7 +25,7 @@ from qiln.numpy.operands import (
 )
 from qiln.numpy.routines import ufunc_loop
 from qiln.trace.context import current
-from qiln.trace.numbers import COMPARISONS, negation, require
+from qiln.trace.numbers import COMPARISONS, all_of, compare_sizes, negation, require
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
@@ -81,9 +82,17 @@ def _isinf(x: Operand) -> Operand:
 
 def _sign(x: Operand) -> Operand:
     if x.dtype.kind == "c":
-        size = op("absolute", x)
-        unit = op("complex", *(op("divide", op(part, x), size) for part in ("real", "imag")))
-        return _select(op("equal", x, 0), Const(0, x.dtype), unit)
+        # An infinite part alone sets the direction. Two of them give none.
+        parts = op("real", x), op("imag", x)
+        far = [_isinf(part) for part in parts]
+        lone, size = op("bitwise_xor", *far), op("absolute", x)
+        unit = [
+            _select(
+                lone, _select(is_far, _sign(part), Const(0, size.dtype)), op("divide", part, size)
+            )
+            for part, is_far in zip(parts, far, strict=True)
+        ]
+        return _select(op("equal", x, 0), Const(0, x.dtype), op("complex", *unit))
     above, below = (_convert(op(name, x, 0), x.dtype) for name in ("greater", "less"))
     sign = op("subtract", above, below)
     return _select(_isnan(x), x, sign) if x.dtype.kind == "f" else sign
@@ -96,6 +105,9 @@ def _power(x: Operand, exponent: Operand) -> Operand:
             negative = Const(exponent.value < 0, BOOL)
         elif negative.shape:
             negative = ops.reduce(current(), "bitwise_or", negative, range(len(negative.shape)))
+        if x.shape and negative != FALSE:
+            some = [compare_sizes("less", ZERO, size) for size in x.shape]
+            negative = all_of([negative, *some])
         message = "Integers to negative integer powers are not allowed."
         require(negation(negative), Failure(ValueError, message))
         if not isinstance(exponent, Const) and not exponent.shape:
@@ -109,6 +121,13 @@ def _power(x: Operand, exponent: Operand) -> Operand:
     if x.shape and x.dtype.kind == "f" and known in (0.5, -1):
         return op("sqrt", x) if known == 0.5 else op("divide", Const(1, x.dtype), x)
     return op("power", x, exponent)
+
+
+def _reciprocal(x: Operand) -> Operand:
+    result = op("divide", Const(1, x.dtype), x)
+    if x.dtype.kind != "c":
+        return result
+    return _select(op("equal", x, 0), Const(complex(math.nan, math.nan), x.dtype), result)
 
 
 def _ignoring_nan(name: str, a: Operand, b: Operand) -> Operand:
@@ -139,7 +158,7 @@ def _heaviside(x: Operand, at_zero: Operand) -> Operand:
 COMPOSED: dict[str, Callable[..., Operand]] = {
     "positive": _same,
     "square": lambda x: op("multiply", x, x),
-    "reciprocal": lambda x: op("divide", Const(1, x.dtype), x),
+    "reciprocal": _reciprocal,
     "fabs": partial(op, "absolute"),
     "sign": _sign,
     "signbit": lambda x: op("less", op("copysign", Const(1, x.dtype), x), 0),
@@ -248,6 +267,9 @@ def apply(
     name = ufunc.__name__
     if not ufunc.nin <= len(args) <= ufunc.nargs:
         raise TypeError(f"{name}() takes {ufunc.nin} arguments, but {len(args)} were given")
+    if out is ...:
+        results = apply(ufunc, *args, where=where, dtype=dtype, casting=casting)
+        return tuple(map(as_array, results)) if ufunc.nout > 1 else as_array(results)
     mixed = [value for value in args if isinstance(value, Mixed)]
     options = {"out": out, "where": where, "dtype": dtype, "casting": casting}
     if mixed and all(map(is_number, args)) and out is None and where is True:
@@ -300,6 +322,16 @@ for _ufunc in vars(np).values():
         FUNCTIONS[_ufunc] = partial(apply, _ufunc)
 
 
+_WHERE_WRAPS = np.lib.NumpyVersion(np.__version__) < "2.5.0"
+"""Whether `np.where` takes a Python int that does not fit the other case's dtype."""
+
+
+def _wrapped(number: Any, dtype: DType) -> Any:
+    if isinstance(number, Tracer):
+        return wrap(number.converted(dtype))
+    return np.array(number).astype(dtype)[()]
+
+
 @implements(np.where)
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
     if x is None and y is None:
@@ -308,6 +340,8 @@ def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
         raise ValueError("either both or neither of x and y should be given")
     condition, x, y = values = [value_of(value) for value in (condition, x, y)]
     dtype, shape = common_dtype(x, y), broadcast_shape([shape_of(value) for value in values])
+    if _WHERE_WRAPS and dtype.kind in "iu":
+        x, y = (_wrapped(value, dtype) if is_weak(value) else value for value in (x, y))
     cases = elements(x, dtype, shape), elements(y, dtype, shape)
     return new_array(_select(elements(condition, BOOL, shape), *cases), is_ordered(*values))
 
@@ -346,6 +380,9 @@ def _round(a: Any, decimals: int = 0) -> Any:
     a, decimals = value_of(a), int(decimals)
     if dtype_of(a).kind in "iu" and decimals >= 0:
         return apply(np.positive, a)
+    if dtype_of(a).kind == "c":
+        parts = (_round(part(a), decimals) for part in (np.real, np.imag))
+        return wrap(op("complex", *(part.read() for part in parts)), ordered=is_ordered(a))
     scale = 10.0 ** abs(decimals)
     if not decimals:
         return apply(np.rint, a)
@@ -356,7 +393,8 @@ def _round(a: Any, decimals: int = 0) -> Any:
 
 @implements(np.isclose)
 def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    a, b = value_of(a), apply(np.multiply, b, 1.0) if not is_weak(b) else b * 1.0
+    a, b = value_of(a), value_of(b)
+    b = b if dtype_of(b).kind in "fc" and not isinstance(b, Mixed) else b * 1.0
     close = (np.abs(np.subtract(a, b)) <= atol + rtol * abs(b)) & np.isfinite(b) | np.equal(a, b)
     return close | np.isnan(a) & np.isnan(b) if equal_nan else close
 

@@ -32,6 +32,7 @@ from qiln.trace.tracers import (
     Tracer,
     as_operand,
     as_size,
+    common_dtype,
     dtype_of,
     holds_tracer,
     implements,
@@ -272,18 +273,7 @@ def _round(value: Any, ndigits: Any = None) -> Any:
 def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
     if mod is None:
         return apply_operator(operator.pow, base, exp)
-    return current().interpret(_modular_power, [integer(as_size(v)) for v in (base, exp, mod)], {})
-
-
-def _modular_power(base: int, exponent: int, modulus: int) -> int:
-    if exponent < 0 or not modulus:
-        raise ValueError("pow() with a modulus compiles for an exponent >= 0 and a modulus != 0")
-    result, base = 1 % modulus, base % modulus
-    while exponent:
-        if exponent & 1:
-            result = result * base % modulus
-        base, exponent = base * base % modulus, exponent >> 1
-    return result
+    return FUNCTIONS["modular power"](base, exp, mod)
 
 
 def _total(items: Any, start: Any) -> Any:
@@ -332,7 +322,9 @@ implements(max, always=True)(partial(_extreme, operator.gt))
 @implements(sum, always=True)
 def _sum(items: Any, /, start: Any = 0) -> Any:
     is_vector = isinstance(items, Array) and len(items.extents) == 1
-    if is_vector and items.dtype.itemsize == 8 and is_number(start):
+    # NumPy's own sum works in the same dtype as Python's loop only if neither promotes.
+    is_wide = is_vector and items.dtype.itemsize == 8 and is_number(start)
+    if is_wide and not isinstance(start, Mixed) and common_dtype(start, items) == items.dtype:
         is_empty = numbers.compare_sizes("equal", items.extents[0], 0)
         return either(is_empty, start, apply_operator(operator.add, start, np.sum(items)))
     return current().interpret(_total, [items, start], {})

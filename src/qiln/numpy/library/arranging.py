@@ -143,6 +143,8 @@ def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]
     if np.ndim(indices_or_sections):
         cuts = (0, *indices_or_sections, None)
     else:
+        if indices_or_sections <= 0:
+            raise ValueError("number sections must be larger than 0.")
         each, extra = divmod(ary.shape[axis], indices_or_sections)
         cuts = tuple([k * each + min(k, extra) for k in tuple(range(indices_or_sections + 1))])
     return [ary[at_axis(axis, slice(start, stop))] for start, stop in pairwise(cuts)]
@@ -275,7 +277,7 @@ def _put(a: Any, ind: Any, v: Any) -> None:
     places, values = np.ravel(ind), np.ravel(v)
     if np.any((places >= a.size) | (places < -a.size)):
         raise IndexError(f"an index is out of bounds for axis 0 with size {a.size}")
-    if len(values):
+    if len(values) and len(places):
         a[np.unravel_index(places % a.size, a.shape)] = values[np.arange(len(places)) % len(values)]
 
 

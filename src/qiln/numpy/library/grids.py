@@ -63,11 +63,20 @@ def _ticks(part: slice) -> Any:
     return np.arange(math.ceil((part.stop - start) / step)) * float(step) + start
 
 
+def _is_backwards(part: slice) -> Any:
+    start, step = 0 if part.start is None else part.start, 1 if part.step is None else part.step
+    return not isinstance(step, complex) and (float(part.stop) - float(start)) / step <= -1
+
+
 def _grid(key: Any, sparse: bool) -> Any:
     if isinstance(key, slice):
         return _ticks(key)
     vectors = [_ticks(part) for part in key]
-    dtype = np.result_type(*vectors)
+    bounds = [bound for part in key for bound in (part.start, part.stop, part.step)]
+    # An imaginary step is a count of points.
+    dtype = np.result_type(0, *[abs(bound) for bound in bounds if bound is not None])
+    if not sparse and any(_is_backwards(part) for part in key):
+        raise ValueError("negative dimensions are not allowed")
     grids = _grids(tuple([vector.astype(dtype) for vector in vectors]), sparse)
     return tuple(grids) if sparse else np.stack(grids)
 

@@ -6,8 +6,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from qiln.numpy.operands import as_count
 from qiln.trace.context import current
-from qiln.trace.tracers import Function, Unsupported, implements
+from qiln.trace.tracers import Function, Unsupported, implements, is_number
+
+_COUNTS = {"M", "N", "n", "k", "num", "reps", "repeats", "shift", "pad_width", "minlength", "ddof"}
+_COUNTS |= {"shape", "dimensions", "indices_or_sections"}
+"""NumPy's names for the parameters that count or place things. They arrive as Python's ints, since
+arithmetic on a small or unsigned NumPy integer would wrap."""
+_COUNTS_OR_ARRAYS = {"bins", "obj"}
 
 
 def stands_for(*functions: Any, always: bool = False) -> Callable[[Function], Function]:
@@ -16,10 +23,13 @@ def stands_for(*functions: Any, always: bool = False) -> Callable[[Function], Fu
     def register(implementation: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:
             try:
-                inspect.signature(implementation).bind(*args, **kwargs)
+                bound = inspect.signature(implementation).bind(*args, **kwargs)
             except TypeError:
                 raise Unsupported from None
-            return current().interpret(implementation, args, kwargs)
+            for name, value in bound.arguments.items():
+                if name in _COUNTS or (name in _COUNTS_OR_ARRAYS and is_number(value)):
+                    bound.arguments[name] = as_count(value)
+            return current().interpret(implementation, bound.args, bound.kwargs)
 
         implements(*functions, always=always)(run)
         return implementation

@@ -10,7 +10,7 @@ from qiln.numpy.library.registry import stands_for
 from qiln.trace.tracers import Unsupported
 
 
-def _before(a: Any, b: Any) -> Any:
+def sorts_before(a: Any, b: Any) -> Any:
     """The order of a sort, in which NaNs come last."""
     return (a < b) | ((b != b) & (a == a))
 
@@ -19,7 +19,7 @@ def _search(a: Any, value: Any, left: bool) -> Any:
     low, high = 0, len(a)
     while low < high:
         middle = low + ((high - low) >> 1)
-        if _before(a[middle], value) if left else not _before(value, a[middle]):
+        if sorts_before(a[middle], value) if left else not sorts_before(value, a[middle]):
             low = middle + 1
         else:
             high = middle
@@ -43,10 +43,15 @@ def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any
 @stands_for(np.digitize)
 def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     bins, side = np.asarray(bins), "left" if right else "right"
-    if np.all(bins[:-1] <= bins[1:]):
-        return _searchsorted(bins, x, side)
-    if not np.all(bins[:-1] >= bins[1:]):
+    if "c" in bins.dtype.kind + np.asarray(x).dtype.kind or bins.ndim != 1:
+        raise Unsupported
+    # The first change sets the direction. A NaN breaks neither.
+    changes = np.flatnonzero(bins[1:] != bins[:-1])
+    rises = not len(changes) or bins[changes[0]] < bins[changes[0] + 1]
+    if np.any(bins[:-1] > bins[1:]) if rises else np.any(bins[:-1] < bins[1:]):
         raise ValueError("bins must be monotonically increasing or decreasing")
+    if rises:
+        return _searchsorted(bins, x, side)
     return len(bins) - _searchsorted(bins[::-1], x, side)
 
 
@@ -61,7 +66,7 @@ def _unique(
     order = np.argsort(flat, kind="stable") if return_index or return_inverse else None
     values = np.sort(flat) if order is None else flat[order]
     is_new = np.ones(len(flat), bool)
-    is_new[1:] = _before(values[:-1], values[1:])
+    is_new[1:] = sorts_before(values[:-1], values[1:])
     starts = np.flatnonzero(is_new)
     results: tuple[Any, ...] = (values[starts],)
     if order is not None and return_index:

@@ -9,6 +9,7 @@ import numpy as np
 from qiln.numpy.library.arranging import with_axis
 from qiln.numpy.library.grids import along, as_integers
 from qiln.numpy.library.registry import stands_for
+from qiln.numpy.library.searching import sorts_before
 from qiln.trace.tracers import Unsupported
 
 
@@ -53,6 +54,8 @@ def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 @stands_for(np.nanvar)
 def _nanvar(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    if np.asarray(a).dtype.kind not in "fc":
+        return np.var(a, axis, ddof=ddof, keepdims=keepdims)
     gaps = np.abs(np.where(np.isnan(a), 0, a - _nanmean(a, axis, keepdims=True)))
     freedom = _present(a, axis, keepdims) - ddof
     return _ratio(
@@ -113,9 +116,15 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     if weights.ndim != a.ndim:
         if not isinstance(axis, int) or weights.ndim != 1:
             raise Unsupported
+        if len(weights) != a.shape[axis]:
+            raise ValueError("Shape of weights must be consistent with shape of a along the axis.")
         weights = along(weights, axis % a.ndim, a.ndim)
+    elif weights.shape != a.shape:
+        if axis is None:
+            raise TypeError("Axis must be specified when shapes of a and weights differ.")
+        raise ValueError("Shape of weights must be consistent with shape of a along the axis.")
     dtype = np.result_type(a, weights, *(() if a.dtype.kind in "fc" else (np.float64,)))
-    total = np.sum(np.broadcast_to(weights, a.shape), axis, dtype, keepdims=keepdims)
+    total = np.sum(weights, axis, dtype, keepdims=keepdims)
     if np.any(total == 0):
         raise ZeroDivisionError("Weights sum to zero, can't be normalized")
     return np.sum(np.multiply(a, weights, dtype=dtype), axis, keepdims=keepdims) / total
@@ -130,27 +139,29 @@ def _quantiles(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> An
     if q is not None and not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
         raise ValueError("Quantiles must be in the range [0, 1], and percentiles in [0, 100]")
     values, k = with_axis(a, axis)
-    values = np.sort(np.moveaxis(values if values.dtype.kind == "f" else values * 1.0, k, -1))
+    if q is not None and not skips_nan and values.shape[k] == 0:
+        raise IndexError("index -1 is out of bounds for axis 0 with size 0")
+    values = np.sort(np.moveaxis(values, k, -1))
     count = np.asarray(_present(values, -1, True))
-    # The extra NaN is what an empty row gives.
-    padded = np.concatenate([values, np.full(count.shape, np.nan, values.dtype)], -1)
-    place = (count - 1) * np.atleast_1d(0.5 if q is None else q).astype(float)
-    usable = count > 0 if skips_nan else (count > 0) & (count == values.shape[-1])
-    low, high = (
-        np.take_along_axis(padded, np.where(usable, rounded(place), -1).astype(int), -1)
-        for rounded in (np.floor, np.ceil)
-    )
-    share = (place - np.floor(place)).astype(
-        values.dtype
-        if q is None
-        else np.result_type(values, q if np.isscalar(q) else np.asarray(q))
-    )
+    # The extra element is there for an empty row to read.
+    padded = np.concatenate([values, np.zeros(count.shape, values.dtype)], -1)
+    fractions = np.atleast_1d(0.5 if q is None else q)
+    last = np.maximum(count - 1, 0)
+    place = (last.astype(fractions.dtype) if fractions.dtype.kind == "f" else last) * fractions
+    below = np.minimum(place.astype(int), last)
+    low, high = (np.take_along_axis(padded, at, -1) for at in (below, np.minimum(below + 1, last)))
     if q is None:
-        result = np.where(share > 0, (low + high) / 2, low)
+        result = np.where(place > below, (low * 1.0 + high) / 2, low)
+    elif fractions.dtype.kind != "f":
+        result = low
     else:
+        dtype = np.result_type(values, q if np.isscalar(q) else fractions)
+        gap, share = high - low, place - below
         result = np.where(
-            share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share)
+            share < 0.5, low + gap * share.astype(dtype), high - gap * (1 - share).astype(dtype)
         )
+    usable = count > 0 if skips_nan else (count > 0) & (count == values.shape[-1])
+    result = np.where(usable, result, np.nan)
     if keepdims:
         result = np.expand_dims(result, tuple(range(np.ndim(a))) if axis is None else k)
     return np.moveaxis(result, -1, 0).copy() if np.ndim(q) else result[..., 0].copy()[()]
@@ -168,10 +179,7 @@ def _nanmedian(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 @stands_for(np.quantile)
 def _quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    result = _quantiles(a, q, axis, keepdims, False)
-    if np.size(a) == 0:
-        raise IndexError("index -1 is out of bounds for axis 0 with size 0")
-    return result
+    return _quantiles(a, q, axis, keepdims, False)
 
 
 @stands_for(np.nanquantile)
@@ -221,7 +229,11 @@ def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
 @stands_for(np.bincount)
 def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     x = as_integers(x)
-    if x.ndim != 1 or x.dtype.kind not in "biu":
+    if (
+        x.ndim != 1
+        or x.dtype.kind not in "biu"
+        or (weights is not None and np.iscomplexobj(weights))
+    ):
         raise Unsupported
     x = x.astype(np.int64)
     if x.min(initial=0) < 0 or minlength < 0:
@@ -244,14 +256,17 @@ def _even_edges(a: Any, bins: Any, limits: Any) -> Any:
         raise ValueError(f"the range of [{low}, {high}] is not finite and increasing")
     margin = 0.5 if low == high else 0.0
     dtype = np.result_type(low, high, a, 1.0)
-    return np.linspace(low - margin, high + margin, bins + 1).astype(dtype)
+    edges = np.linspace(low - margin, high + margin, bins + 1).astype(dtype)
+    if np.any(edges[:-1] >= edges[1:]):
+        raise ValueError(f"Too many bins for data range. Cannot create {bins} finite-sized bins.")
+    return edges
 
 
 @stands_for(np.histogram)
 def _histogram(
     a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Any:
-    if isinstance(bins, str):
+    if isinstance(bins, str) or np.iscomplexobj(a):
         raise Unsupported
     a = np.ravel(a)
     edges = np.array(bins) if np.ndim(bins) else _even_edges(a, bins, range)
@@ -260,15 +275,23 @@ def _histogram(
     amounts = np.ones(len(a), int) if weights is None else np.ravel(weights)
     if len(amounts) != len(a):
         raise ValueError("weights should have the same shape as a.")
-    totals = np.zeros(len(edges) - 1, amounts.dtype)
+    # Floats add up in double precision, and so do all weights if the bins are even.
+    is_double = weights is not None and (amounts.dtype.kind in "fc" or not np.ndim(bins))
+    dtype = np.result_type(amounts, np.float64) if is_double else amounts.dtype
+    totals = np.zeros(max(len(edges) - 1, 0), dtype)
     last = len(totals) - 1
     for k, value in enumerate(a):
-        if last < 0 or not edges[0] <= value <= edges[-1]:
+        if last < 0:
             continue
         if np.ndim(bins):
+            if sorts_before(value, edges[0]) or sorts_before(edges[-1], value):
+                continue
             place = min(np.searchsorted(edges, value, "right") - 1, last)
         else:
+            if not edges[0] <= value <= edges[-1]:
+                continue
             place = min(int((value - edges[0]) / (edges[-1] - edges[0]) * len(totals)), last)
             place += int(place < last and value >= edges[place + 1]) - int(value < edges[place])
         totals[place] += 1 if weights is None else amounts[k]
+    totals = totals.astype(amounts.dtype, copy=False)
     return totals / np.diff(edges).astype(float) / totals.sum() if density else totals, edges

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from qiln.numpy.library.registry import stands_for
 
 
@@ -15,14 +17,60 @@ def _require_natural(*numbers: Any) -> None:
 
 
 @stands_for(math.isqrt)
-def _isqrt(n: Any, /) -> int:
-    _require_natural(n)
-    root = int(math.sqrt(n))
-    while root and root > n // root:
+def _isqrt(value: Any, /) -> int:
+    _require_natural(value)
+    root = int(math.sqrt(value))
+    while root and root > value // root:
         root -= 1
-    while root + 1 <= n // (root + 1):
+    while root + 1 <= value // (root + 1):
         root += 1
     return root
+
+
+def _times(a: Any, b: Any, modulus: Any) -> Any:
+    """A number that is congruent to `a * b`, and at most about half the modulus in size.
+
+    Half of `b` is taken at a time, so that floats can tell the quotient. The products then wrap,
+    but the remainder is right, since it fits.
+    """
+    total = np.int64(0)
+    for half in (b >> 32, b & 0xFFFFFFFF):
+        quotient = np.rint((total * 2.0**32 + a * 1.0 * half) / modulus).astype(np.int64)
+        total = (total << 32) + a * half - quotient * modulus
+    return total
+
+
+def _inverse(number: Any, modulus: Any) -> Any:
+    """Euclid's algorithm, in which each remainder is congruent to its factor times the number."""
+    before, rest, earlier, factor = modulus, number % modulus, np.int64(0), np.int64(1)
+    while rest:
+        before, rest, earlier, factor = (
+            rest,
+            before % rest,
+            factor,
+            earlier - before // rest * factor,
+        )
+    if before != 1 and before != -1:
+        raise ValueError("base is not invertible for the given modulus")
+    return earlier * before
+
+
+@stands_for("modular power")
+def _modular_power(base: Any, exponent: Any, mod: Any) -> int:
+    if not (isinstance(base, int) and isinstance(exponent, int) and isinstance(mod, int)):
+        if type(base) is complex or type(exponent) is complex or type(mod) is complex:
+            raise ValueError("complex modulo")
+        raise TypeError("pow() 3rd argument not allowed unless all arguments are integers")
+    if not mod:
+        raise ValueError("pow() 3rd argument cannot be 0")
+    total, square, modulus = np.int64(1), np.int64(base), np.int64(mod)
+    square = _inverse(square, modulus) if exponent < 0 else square % modulus
+    bits = np.abs(np.int64(exponent)).astype(np.uint64)
+    while bits:
+        if bits & 1:
+            total = _times(square, total, modulus)
+        square, bits = _times(square, square, modulus), bits >> 1
+    return int(total % modulus)
 
 
 @stands_for(math.perm, math.factorial)
@@ -39,7 +87,7 @@ def _comb(n: Any, k: Any, /) -> int:
     for step in range(1, min(k, n - k) + 1):
         # Dividing first keeps every product as small as the result.
         shared = math.gcd(total, step)
-        total = total // shared * ((int(n) - step + 1) // (step // shared))
+        total = total // shared * ((n - step + 1) // (step // shared))
     return total
 
 
