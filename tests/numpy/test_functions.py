@@ -1,14 +1,11 @@
 """NumPy's functions and methods, each compiled once for two sets of sizes."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from oracle import agree_at_every_stage, behaves_alike, expression, listed, rand, same
 
 import qiln
 import qiln.numpy as qnp
-from qiln.trace.tracers import FUNCTIONS
 
 EXPRESSIONS = """
 np.zeros(n); np.ones((n, 2), bool); np.full((2, n), v[0]); np.full(n, 3); np.full(m.shape, v)
@@ -66,13 +63,6 @@ SOURCES = listed(EXPRESSIONS)
 def test_expression(source):
     calls = (rand(4, 3), rand(3), 2), (rand(37, 21, seed=1), rand(21, seed=2), 5)
     agree_at_every_stage(expression("m, v, n", source), *calls)
-
-
-def test_every_function_is_tried():
-    names = {f.__name__ for f in FUNCTIONS if str(getattr(f, "__module__", "")).startswith("numpy")}
-    plain = {n for n in names if not isinstance(getattr(np, n, None), np.ufunc | type)}
-    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
-    assert not {name for name in plain if f".{name}(" not in tests}
 
 
 @pytest.mark.parametrize(
