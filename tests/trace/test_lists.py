@@ -1,10 +1,13 @@
 """Lists that change at run time, and comprehensions."""
 
 import heapq
+import warnings
 from collections import deque, namedtuple
 
 import numpy as np
-from oracle import Corpus, agree_at_every_stage, agree_in_python, behaves_alike, rand
+from oracle import Corpus, agree_at_every_stage, agree_in_python, behaves_alike, rand, same
+
+import qiln
 
 corpus = Corpus()
 VECTORS = (rand(9),), (rand(40, seed=1),)
@@ -236,3 +239,25 @@ def test_a_write_to_an_array_that_a_list_holds_is_never_lost():
         return history[0]
 
     agree_in_python(f, (np.zeros(2), 1), (np.zeros(2), 3))
+
+
+def test_a_long_list_of_numbers_is_one_table():
+    def reads(items, k):
+        total = sum(v * v for v in items if v > 0)
+        return total, items[k], max(items), len(items), np.array(items)[::500], items[:2]
+
+    def writes(items, k):
+        for i in range(1, len(items)):
+            items[i] += items[i - 1]
+        items[k] = None
+
+    floats, ints = rand(30_000).tolist(), list(range(1500))
+    compiled = qiln.jit(reads)
+    with warnings.catch_warnings(action="error"):
+        for items in (floats, floats[:2000], ints):
+            same(compiled(items, -3), reads(items, -3), exact=True)
+        assert compiled.stats.compiles == 2
+        ours = list(ints)
+        qiln.jit(writes)(ours, 5)
+    writes(ints, 5)
+    assert ours == ints

@@ -248,7 +248,7 @@ def set_attribute(value: Any, name: str, new: Any) -> None:
     if isinstance(value, enum.Enum):
         trace.outside.source_of(value, f"{kind.__name__}.{value._name_}")
     if isinstance(value, ModuleType):
-        trace.outside.global_name(vars(value), name, {}).assign(new)
+        trace.outside.assign(trace.outside.global_name(vars(value), name, {}), new)
     elif isinstance(value, Choice):
         each_object(value, lambda each: set_attribute(each, name, new))
     elif isinstance(value, Object | type) or _is_set_in_python(value, name):
@@ -279,7 +279,7 @@ def assign_plainly(value: Any, name: str, new: Any) -> None:
         trace = current()
         birth_for_writing(value)
         trace.python.lifetimes.hold(trace, trace.root, (id(value), name), new)
-    _own_attribute(value, name).assign(new)
+    current().outside.assign(_own_attribute(value, name), new)
 
 
 def _is_set_in_python(value: Any, name: str) -> bool:

@@ -96,7 +96,10 @@ class Names:
         place = self.place(name)
         if self.trace.python.count and name in self.variables:
             self.trace.python.lifetimes.hold(self, place.birth, name, value)
-        (place.bind if isinstance(place, Cell) else place.assign)(value)
+        if isinstance(place, Cell):
+            place.bind(value)
+        else:
+            self.trace.outside.assign(place, value)
 
     def place(self, name: str) -> Place:
         if name in self.variables:

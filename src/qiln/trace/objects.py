@@ -85,6 +85,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(function, Interpreted) and function.is_users:
         return function(*args, **kwargs)
     if isinstance(function, Interpreted) or id(function) in AWARE:
+        _spell_out_tables(args, kwargs)
         is_compilable = hasattr(function, "__wrapped__") and not isinstance(function, type)
         may_wait = is_compilable and not trace.needs_native and function is not trace.transformation
         if may_wait and _has_object([*args, *kwargs.values()]):
@@ -116,6 +117,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         plain = isinstance(inner, FunctionType | Interpreted)
         return call(inner if plain else held_by(function, "__wrapped__"), args, kwargs)
     if not is_user_function(function) and (guest := guest_of(function)):
+        _spell_out_tables(args, kwargs)
         if trace.circuits:
             args, kwargs = conversions.for_gate(args, kwargs)
         keep_item_types()
@@ -158,6 +160,14 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (result := _call_on_attributes(function, args, kwargs)) is not UNBOUND:
         return result
     return _call_untraced(function, args, kwargs)
+
+
+def _spell_out_tables(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Transformations and circuits take a list as a tree, with a leaf for each item."""
+    tables = current().outside.tables
+    for part in parts_of([*args, *kwargs.values()]) if tables else ():
+        if id(part) in tables:
+            part.give_up("a transformation")
 
 
 def _filled(first: Sequence[Any], args: Sequence[Any]) -> tuple[Any, ...]:

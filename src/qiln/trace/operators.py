@@ -119,7 +119,7 @@ def set_item(value: Any, key: Any, new: Any) -> None:
                 Choice(position, tuple(range(len(value)))), lambda k: set_item(value, k, new)
             )
         else:
-            _item(value, spelled(key)).assign(new)
+            current().outside.assign(_item(value, spelled(key)), new)
     else:
         call_library(operator.setitem, [value, key, new], {})
 

@@ -6,6 +6,7 @@ keeps the writes aside, for the program to apply.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from types import CellType, MemberDescriptorType, ModuleType
@@ -18,15 +19,18 @@ from qiln.ir.guards import MISSING, Action
 from qiln.trace.array_likes import converted
 from qiln.trace.context import Retrace, Trace
 from qiln.trace.imports import is_lazy, is_loaded, may_import_now, resolve
-from qiln.trace.inputs import History, Inputs
+from qiln.trace.inputs import Axes, History, Inputs
 from qiln.trace.libraries import is_own, is_user_class, is_user_function, is_user_module
 from qiln.trace.lists import RunTimeList
+from qiln.trace.long_lists import as_table
 from qiln.trace.places import UNBOUND, Member, Place, Variable
 from qiln.trace.python.cells import Volatile
 from qiln.trace.python.values import is_code
 from qiln.trace.steps import Source
 from qiln.trace.tracers import (
     Array,
+    as_size,
+    is_number,
 )
 
 
@@ -107,8 +111,47 @@ class Outside(Inputs):
         """The objects that are read whole as the call starts, as to make an array of one."""
         self.home: dict[str, Any] | None = None
         """The globals of the function that is being compiled."""
+        self.tables: dict[int, tuple[Any, ...]] = {}
+        """The state that the stand-in of each long list starts in, by its `id`."""
+        self.is_adding = False
+        """Whether the assignment that is being traced adds to its target."""
+        self.counters: dict[Hashable, bool] = {}
+        """For each member that is assigned, whether it has only been added to."""
         self._reads: dict[Hashable, Any] = {}
         self._loads: list[Callable[[Outside], None]] = []
+
+    def _container(
+        self, source: Source, items: dict[Any, Any], dynamic: bool | None, axes: Axes | None
+    ) -> Any:
+        if dynamic is False or (table := as_table(source)) is None:
+            return super()._container(source, items, dynamic, axes)
+        self.tables[id(table)], self.is_modified = table.state, True
+        self.copies.append((table, {}))
+        self.by_type.append(source)
+        self._remember(source, table)
+        return table
+
+    def assign(self, place: Place, value: Any) -> None:
+        """An assignment in the user's code, to what may be a member of an outside object."""
+        if isinstance(place, Member):
+            self.counters[place.identity] = self.is_adding and self.counters.get(
+                place.identity, True
+            )
+        place.assign(value)
+
+    def counter_start(self, change: Change) -> Any:
+        """What the member held as the call began, if it is a number that has only been added to."""
+        source, action, key, value = change
+        identity: Hashable
+        if (slot := self.slots.get((id(source.value), key))) is not None:
+            identity, first = slot.identity, slot.first
+        else:
+            copy = self._admitted.get(id(source.value), (None, None))[1]
+            first = next((was.get(key) for each, was in self.copies if each is copy), None)
+            identity = (id(copy), key) if action == Action.ATTRIBUTE else (id(copy), "item", key)
+        return (
+            first if self.counters.get(identity) and all(map(is_number, (first, value))) else None
+        )
 
     def number_of(self, container: Any) -> Any:
         """Which of `numbered` it is, counting from 1, or else 0. It may be a traced number."""
@@ -272,6 +315,8 @@ class Outside(Inputs):
     def keeps_length(self, source: Source) -> bool:
         """Whether it is a list of which only items have been replaced."""
         copy = self._admitted[id(source.value)][1]
+        if id(copy) in self.tables:
+            return bool(copy.length == as_size(self.tables[id(copy)][1]))
         length = copy.length.constant if isinstance(copy, RunTimeList) else len(copy)
         return type(source.value) is list and length == len(source.value)
 
@@ -283,6 +328,10 @@ class Outside(Inputs):
         for copy, before in self.copies:
             source = self.sources[id(copy)]
             if isinstance(copy, RunTimeList):
+                if id(copy) in self.tables and all(
+                    map(operator.is_, copy.state, self.tables[id(copy)])
+                ):
+                    continue
                 if places is None or any(place.birth is self.trace.root for place in places):
                     found.append(Change(source, None, None, copy))
                 continue

@@ -12,7 +12,8 @@ import importlib
 import inspect
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -32,6 +33,7 @@ from qiln.trace.objects import call
 from qiln.trace.operators import apply_operator, get_item, set_item
 from qiln.trace.places import DEAD, UNBOUND, Algebraic, Variable, born, read
 from qiln.trace.protocols import Interpreted
+from qiln.trace.python.counters import is_increment
 from qiln.trace.python.values import Object, is_opaque, parts_of
 from qiln.trace.recipes import Call
 from qiln.trace.sequences import Hint
@@ -276,7 +278,7 @@ class Frame(Comprehension):
             case ast.Assign():
                 value = self.evaluate(node.value)
                 for target in node.targets:
-                    self.assign(target, value)
+                    self.store(node, partial(self.assign, target, value))
             case ast.AnnAssign():
                 if node.value:
                     self.assign(node.target, self.evaluate(node.value))
@@ -339,13 +341,22 @@ class Frame(Comprehension):
             return self.making(node, lambda _: apply_operator(function, old, value))
 
         if isinstance(target, ast.Name):
-            self.assign(target, updated(self.evaluate(target)))
+            self.store(node, partial(self.assign, target, updated(self.evaluate(target))))
         elif isinstance(target, ast.Attribute):
             owner = self.evaluate(target.value)
-            set_attribute(owner, target.attr, updated(get_attribute(owner, target.attr)))
+            value = updated(get_attribute(owner, target.attr))
+            self.store(node, partial(set_attribute, owner, target.attr, value))
         else:
             owner, key = self.evaluate(target.value), self.evaluate(target.slice)
-            set_item(owner, key, updated(get_item(owner, key)))
+            self.store(node, partial(set_item, owner, key, updated(get_item(owner, key))))
+
+    def store(self, node: ast.stmt, write: Callable[[], None]) -> None:
+        outside = self.trace.outside
+        outside.is_adding = is_increment(node)
+        try:
+            write()
+        finally:
+            outside.is_adding = False
 
     def delete(self, target: ast.expr) -> None:
         if isinstance(target, ast.Name) and target.id in self.variables:

@@ -433,3 +433,54 @@ def test_errors_on_a_path_that_is_not_taken_are_the_programs_own(jit):
         return items
 
     return f(np.True_, np.uint8(1), 0)
+
+
+@dataclasses.dataclass
+class Tally:
+    calls: int = 0
+
+
+@pytest.mark.parametrize("between", ["nothing", "a loop", "Python"])
+def test_threads_that_count_with_no_lock_lose_nothing(between):
+    state, tally, table, calls = types.SimpleNamespace(n=0, t=0.0), Tally(), {"n": 0}, 0
+
+    def f(x):
+        nonlocal calls
+        state.n += 1
+        state.t = state.t - 0.5
+        calls += 1
+        if between == "Python":
+            time.sleep(0)
+        else:
+            tally.calls += 1
+            table["n"] += 1
+        for i in range(len(x) if between == "a loop" else 0):
+            x[int(x[i])] = 0
+        state.n += 2
+        return np.sin(x).sum()
+
+    compiled = qiln.jit(f)
+    with warnings.catch_warnings(action="ignore"):
+        in_threads(lambda: [compiled(np.zeros(3000)) for _ in range(300)])
+    assert (state.n, state.t, calls) == (3600, -600, 1200)
+    assert tally.calls == table["n"] == (0 if between == "Python" else 1200)
+
+
+@scenario(compiles=3)
+def test_an_error_leaves_the_writes_to_an_array_that_replaced_an_attribute(jit):
+    state, seen = types.SimpleNamespace(a=np.zeros(1), b=np.zeros(1)), []
+
+    @jit
+    def fill(steps, n):
+        state.b = b = np.ones(4)
+        for step in range(steps):
+            state.a = np.zeros(3)
+            for i in range(n + step):
+                b[i] += 1
+                state.a[i] = step + i + 1
+
+    for steps, n in ((2, 1), (3, 2), (1, 9)):
+        with contextlib.suppress(IndexError):
+            fill(steps, n)
+        seen += [state.a.copy(), state.b.copy()]
+    return seen

@@ -14,6 +14,7 @@ import numpy as np
 from qiln import ops
 from qiln.ir import CompileError
 from qiln.ir.guards import MISSING, Action
+from qiln.trace.python.counters import advance
 from qiln.trace.source import nested_code
 
 
@@ -61,7 +62,9 @@ def publish(
     expected[place] = value
 
 
-def update(put: Any, owner: Any, key: Any, number: Any, expected: list[Any], place: int) -> None:
+def update(
+    owner: Any, action: Action, key: Any, number: Any, expected: list[Any], place: int, adds: bool
+) -> None:
     """Publish a number if it is new. To write it again would undo what another thread has done."""
     last = expected[place]
     if (
@@ -69,7 +72,10 @@ def update(put: Any, owner: Any, key: Any, number: Any, expected: list[Any], pla
         or number != last
         or (not number and str(number) != str(last))
     ):
-        put(owner, key, number)
+        if adds:
+            advance(owner, action, key, number, last)
+        else:
+            write(owner, action, key, number)
         expected[place] = number
 
 

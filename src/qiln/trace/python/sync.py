@@ -7,7 +7,6 @@ all that the function reads from outside is checked, and numbers that have chang
 
 from __future__ import annotations
 
-import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, cached_property, partial
@@ -22,16 +21,16 @@ from qiln.ir.guards import MISSING, Action
 from qiln.trace.context import Retrace, Scope, current
 from qiln.trace.outside import Change, Slot, stored_attribute
 from qiln.trace.places import UNBOUND, Variable
-from qiln.trace.python import mirror
+from qiln.trace.python import counters, mirror
 from qiln.trace.python.escape import Handover
 from qiln.trace.python.mirror import Mirror, Watch
 from qiln.trace.python.shared import INPUTS, Home
 from qiln.trace.python.thunks import Invoke, Item, Literal
-from qiln.trace.python.values import is_code
+from qiln.trace.python.values import is_code, parts_of
 from qiln.trace.recipes import Apply
 from qiln.trace.results import Snapshot
 from qiln.trace.steps import Source
-from qiln.trace.tracers import Scalar, as_operand, dtype_of, is_number, is_weak, wrap
+from qiln.trace.tracers import Array, Scalar, as_operand, dtype_of, is_number, is_weak, wrap
 
 _CHECKING = "checking outside objects"
 _STATE = Type(UINT64, (Size.of(4),)), Type(np.dtype(np.uint32), (Size.of(2),))
@@ -108,6 +107,11 @@ class Sync:
             Var(Type(OBJECT), name) for name in ("mirror", "expected", "has_changed")
         )
         self.trace.inputs.update(dict.fromkeys([self.mirror, self.expected, self.has_changed]))
+        self._bases, self._has_bases = Var(Type(OBJECT), "counters"), False
+        """What the call has written to each counter so far."""
+        self._counts_early = False
+        """Whether a counter is published on a path that goes on."""
+        self.trace.inputs[self._bases] = None
         self._watched: dict[Hashable, tuple[Source, Watch]] = {}
         self.generators: list[Generator] = []
         self.mark: int | None = None
@@ -152,18 +156,27 @@ class Sync:
     def write(self, handover: Handover, owner: Any, change: Change) -> Any:
         """The recipe that makes a change, and tells the mirror if that watches the member."""
         source, action, key, value = change
-        self.outside.published.add(identity := (id(source.value), key))
+        identity = id(source.value), key
+        first = self.outside.counter_start(change)
+        self.outside.published.add(identity)
         recipe: Any = Literal(MISSING)
         if value is not UNBOUND:
             recipe = handover.fresh(value) if action is None else handover.shared(value)
         if action is None or identity not in self._watched:
             self._untracked.add(identity)
+            if first is not None and self.mark is None:
+                given = owner, action, key, recipe, handover.shared(first)
+                if not (self._counts_early or isinstance(handover, Snapshot)):
+                    return Apply(counters.advance, *given)
+                self._has_bases = True
+                return Apply(counters.publish, *given, handover.leaf(self._bases, "object"))
             return Apply(mirror.write, owner, action, key, recipe)
         is_tracked = is_number(value) and identity not in self._untracked
-        put = object.__setattr__ if action == Action.ATTRIBUTE else operator.setitem
         place = handover.leaf(self.expected, "object"), self._number(source, action, key)
         if is_tracked:
-            return Apply(mirror.update, put, owner, key, recipe, *place)
+            slot = self.outside.slots.get(identity)
+            adds = first is not None and slot is not None and self._is_reread(slot)
+            return Apply(mirror.update, owner, action, key, recipe, *place, adds)
         return Apply(mirror.publish, owner, action, key, recipe, *place)
 
     def _locking(self, handover: Handover, method: Any) -> list[Any]:
@@ -225,7 +238,8 @@ class Sync:
             return False
         if isinstance(value, Scalar):
             return value.for_python() is value
-        return isinstance(value, float) and slot.name not in self.plan.static
+        varies = isinstance(value, float) or self.outside.counters.get(slot.identity, False)
+        return varies and slot.name not in self.plan.static
 
     def _owner(self, handover: Handover, source: Source) -> Any:
         if self.outside.is_pinned(source):
@@ -261,6 +275,8 @@ class Sync:
         changes, generators = self._unpublished()
         if isinstance(op, ops.Host) and op.clobbers:
             generators = []  # They have just been stored.
+        if not is_check and self._share_written_arrays(node, changes):
+            return
         hosts = (n.op for r in node.regions for n in r.walk() if isinstance(n.op, ops.Host))
         covered = {key for host in hosts for key in self._covers.get(host, ())} if changes else ()
         changes = [each for each in changes if (id(each.source), each.key) not in covered]
@@ -272,12 +288,27 @@ class Sync:
             if is_check:
                 self._either(self._passes(node), lambda: None, partial(publish, Snapshot))
             else:
+                starts = map(self.outside.counter_start, changes)
+                self._counts_early |= any(start is not None for start in starts)
                 # Buffers that are swapped in each step are the caller's own, and need no copy.
                 by_reference = partial(publish, partial(Snapshot, copies_arrays=False))
                 is_outside = Snapshot().are_outside([change.value for change in changes])
                 self._either(is_outside, by_reference, partial(publish, Snapshot))
         finally:
             self._is_busy = False
+
+    def _share_written_arrays(self, node: Node, changes: Sequence[Change]) -> bool:
+        """A copy made before a loop would miss its writes, so such an array must be Python's."""
+        trace, found = self.trace, False
+        values = [change.value for change in changes]
+        for array in (
+            () if trace.needs_native else (v for v in parts_of(values) if isinstance(v, Array))
+        ):
+            storage = array.storage
+            is_own = storage.home is None and storage.origin not in (None, INPUTS)
+            if is_own and storage.read() in node.operands:
+                found |= trace.leave_to_python(storage.origin)
+        return found
 
     def _either(self, condition: Operand, *arms: Callable[[], None]) -> None:
         trace, regions = self.trace, []
@@ -364,6 +395,13 @@ class Sync:
         """Make the mirror as the program starts, and let go of the generators as it ends."""
         trace = self.trace
         self._is_busy = True
+        if self._has_bases:
+            if self.mark is None and not self._counts_early:
+                trace.python.box(None)
+            else:
+                bases = Apply(dict) if self.mark is None else False
+                trace.python.host("reading outside objects", Handover(), [], [(bases, object)])
+            trace.block.nodes.insert(0, trace.block.nodes.pop().replace(results=[self._bases]))
         if self.generators:
             handover = Handover()
             steps = self._generator_steps(handover, self.generators)
