@@ -1,6 +1,8 @@
 """`vmap` on an executor, and compiled functions on other processes."""
 
+import asyncio
 import io
+import pickle
 import sys
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ import pytest
 from oracle import rand, same
 
 import qiln
+from qiln.api import tasks
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +131,61 @@ def test_an_error_is_raised_and_cancels_the_rest():
     assert [future.cancelled() for future in executor.futures] == [False, False, True, True]
 
 
+def test_the_error_state_reaches_the_workers(pool):
+    sweep = qiln.vmap(lambda x: np.log(x), executor=pool)
+    with (
+        pytest.warns(qiln.PerformanceWarning),
+        np.errstate(divide="raise"),
+        pytest.raises(FloatingPointError),
+    ):
+        sweep(np.arange(3.0))
+
+
+class Remote(Executor):
+    """Each task is pickled, and runs with the memory of the next of several workers."""
+
+    def __init__(self, workers, monkeypatch):
+        self.memories, self.patch, self.sizes = [(b"", None)] * workers, monkeypatch.setattr, []
+
+    def submit(self, *task):
+        self.sizes.append(len(data := pickle.dumps(task)))
+        function, *args = pickle.loads(data)
+        worker, future = len(self.sizes) % len(self.memories), Future()
+        self.patch(tasks, "_latest", self.memories[worker])
+        self.patch(tasks.os, "getpid", lambda: worker)
+        future.set_result(function(*args))
+        self.memories[worker] = tasks._latest
+        return future
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_a_large_job_is_sent_about_once_to_each_worker(workers, monkeypatch):
+    table, executor = rand(20_000), Remote(workers, monkeypatch)
+    sweep = qiln.vmap(lambda i: table[i], executor=executor)
+    for _ in range(2):
+        same(sweep(np.arange(300)), table[:300])
+        assert workers <= sum(size > table.nbytes for size in executor.sizes) <= 2 * workers
+        executor.sizes.clear()
+        table += 1
+
+
+def test_an_asynchronous_client_gives_an_awaitable(tmp_path):
+    distributed, table = pytest.importorskip("distributed"), rand(5)
+
+    async def main():
+        options = {"processes": False, "protocol": "tcp://", "local_directory": tmp_path}
+        options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+        options |= {"host": "127.0.0.1", "dashboard_address": None, "asynchronous": True}
+        async with distributed.Client(n_workers=1, **options) as client:
+            sweep = qiln.vmap(lambda i: table[i], executor=client)
+            same(await sweep(np.arange(5)), table)
+            same(await sweep(np.arange(0)), table[:0])
+            with pytest.raises(IndexError, match="index 7"):
+                await sweep(np.array([1, 7, 9]))
+
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_progress_shows_only_on_a_terminal(is_terminal, pool, monkeypatch):
     stream = io.StringIO()
@@ -206,6 +264,8 @@ def test_process_pools_and_joblib(script):
             assert np.allclose(list(pool.map(exact, angles)), np.cos(angles))
             assert np.allclose(qiln.vmap(qiln.grad(exact), executor=pool)(angles), -np.sin(angles))
             assert (qiln.vmap(sampled, executor=pool)(angles) == on_one_thread()).all()
+            large = np.arange(1e5)
+            assert (qiln.vmap(lambda i: large[i], executor=pool)(np.arange(99)) == large[:99]).all()
             apply = qiln.vmap(lambda g, x: g(x), (None, 0), executor=pool)
             assert np.allclose(apply(lambda x: x + 1 if x else x, angles), angles + 1)
         with multiprocessing.get_context("fork").Pool(2) as pool:
@@ -258,6 +318,9 @@ def test_a_dask_cluster(script, tmp_path):
             assert np.allclose(blocks.map_blocks(qiln.vmap(f)).compute(), wanted)
             assert np.allclose(blocks.map_blocks(qiln.vmap(exact)).compute(), np.cos(angles))
             assert np.allclose(qiln.vmap(f, executor=client.get_executor())(angles), wanted)
+            large = np.arange(1e5)
+            sweep = qiln.vmap(lambda i: large[i], executor=client.get_executor())
+            assert (sweep(np.arange(9)) == large[:9]).all()
 
             marker = os.path.join(sys.argv[1], "killed")
 

@@ -420,15 +420,20 @@ def test_dropped_functions_leave_nothing_behind(run):
         class Heap(ctypes.Structure):
             _fields_ = [("words", ctypes.c_int * 10)]
 
+        def power(x):
+            for _ in range(int(x)):
+                x = x * 0.5 + 1.5
+            return x
+
         def used(count):
             for _ in range(count):
-                assert qiln.jit(lambda x: x + 1)(1.0) == kept(1.0)
+                assert qiln.jit(power)(1.0) == kept(1.0)
             gc.collect()
             return info().words[7]
 
         info, kept = ctypes.CDLL(None).mallinfo, qiln.jit(lambda x: x * 2)
         info.restype = Heap
-        before = used(64)
-        print((used(128) - before) // 128)
+        before = used(32)
+        print((used(64) - before) // 64)
     """
-    assert int(*run(script)) < 1000
+    assert int(*run(script, QILN_CACHE="0")) < 3000

@@ -31,7 +31,7 @@ Saved = tuple[dict[str, Any], tuple[Any, ...]]
 
 _MAKERS: dict[str, Callable[..., Any]] = {}
 _CLASSES: dict[str, type[Portable]] = {}
-_HOMES = {"pennylane qjit": "qiln.plugin.internals"}
+_HOMES = {"pennylane qjit": "qiln.plugin.internals", "sweep": "qiln.api.sweeps"}
 """The modules of the kinds that `import qiln` does not bring."""
 
 

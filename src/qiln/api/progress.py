@@ -14,7 +14,7 @@ class Progress:
 
     def __init__(self, name: str, total: int, stream: TextIO | None) -> None:
         self.name, self.total, self.done = name[:24], total, 0
-        self.stream = stream if stream is not None and stream.isatty() else None
+        self.stream = stream if stream is not None and total and stream.isatty() else None
         self.start = self.shown = time.monotonic()
 
     def __enter__(self) -> Self:

@@ -10,13 +10,14 @@ import functools
 import itertools
 import operator
 import os
-import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from qiln.api import tasks
 from qiln.api.batches import NO_AXIS, Axes, in_order, inconsistent, mapped_axes, vectorized
 from qiln.api.compiling import compiling
 from qiln.api.jit import Compiled, tracing
@@ -57,40 +58,16 @@ class _Job(Portable, kind="sweep"):
     def _saved(self) -> Saved:
         return {"is_cut": self.is_cut}, (self.function, self.given)
 
-    def run(self, count: int, slices: list[Any], seeds: np.random.SeedSequence) -> Any:
+    def run(self, count: int, slices: list[Any], seeds: np.random.SeedSequence, modes: Any) -> Any:
         rest, values = iter(slices), filter(is_value, tree.leaves(self.given))
         pairs = zip(values, self.is_cut, strict=True)
         args, kwargs = with_values(self.given, (next(rest) if cut else v for v, cut in pairs))
         token = Stream.source.set(np.random.default_rng(seeds))
         try:
-            return self.function(count, *args, **kwargs)
+            with np.errstate(**modes):
+                return self.function(count, *args, **kwargs)
         finally:
             Stream.source.reset(token)
-
-
-class _Parcel:
-    """A job that is pickled once for all parts, if at all, and unpickled once by each worker."""
-
-    def __init__(self, job: _Job | None, data: bytes = b"") -> None:
-        self.job, self.data = job, data
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self.data = self.data or pickle.dumps(self.job, pickle.HIGHEST_PROTOCOL)
-        return _Parcel, (None, self.data)
-
-
-@functools.lru_cache(maxsize=1)
-def _opened(data: bytes) -> _Job:
-    job: _Job = pickle.loads(data)
-    return job
-
-
-def _delivered(parcel: _Parcel) -> _Parcel:
-    return parcel
-
-
-def _run_part(parcel: _Parcel, *part: Any) -> Any:
-    return (parcel.job or _opened(parcel.data)).run(*part)
 
 
 class Sweep(Interpreted):
@@ -119,16 +96,19 @@ class Sweep(Interpreted):
         entropy = self._rehearse(count, args, kwargs)
         blanks = with_values(given, (v if axis is None else 0 for _, axis, v in found))
         job = _Job(self._part, blanks, is_cut=[axis is not None for _, axis, _ in found])
+        modes: dict[str, Any] = dict(np.geterr())  # A worker does not inherit the error state.
+        if not {"call", "log"}.isdisjoint(modes.values()):
+            modes["call"] = np.geterrcall()
 
         def part(number: int, start: int, stop: int) -> tuple[Any, ...]:
             cut = ((v, axis % v.ndim) for _, axis, v in found if axis is not None)
             slices = [v[(*[slice(None)] * axis, slice(start, stop))] for v, axis in cut]
-            return stop - start, slices, np.random.SeedSequence(entropy, spawn_key=(number,))
+            return stop - start, slices, np.random.SeedSequence(entropy, spawn_key=(number,)), modes
 
-        if not count:
-            return job.run(*part(0, 0, 0))
-        results = self._gather(job, [part(k, *cut) for k, cut in enumerate(_cuts(count))], count)
-        return with_values(results[0], self._joined(results))
+        parts = [part(k, *cut) for k, cut in enumerate(_cuts(count) if count else [(0, 0)])]
+        if tasks.is_dask(self._executor) and self._executor.asynchronous:
+            return self._await(job, parts)
+        return self._gather(job, parts) if count else job.run(*parts[0])
 
     def _count(self, found: Sequence[tuple[str, int | None, Any]]) -> int:
         sizes = [(name, value.shape[axis]) for name, axis, value in found if axis is not None]
@@ -165,24 +145,26 @@ class Sweep(Interpreted):
         drawn = b"".join(source.bytes(_SEED_BYTES) for source in sources)
         return int.from_bytes(drawn or os.urandom(_SEED_BYTES))
 
-    def _gather(self, job: _Job, parts: list[tuple[Any, ...]], count: int) -> list[Any]:
-        submit, parcel = self._executor.submit, _Parcel(job)
-        if hasattr(self._executor, "scheduler_info"):
-            # Dask gets the job once. Unlike scattered data, a task's result outlives its worker.
-            submit = functools.partial(submit, pure=False)
-            parcel = submit(_delivered, parcel)
-        futures, results = [], []
-        try:
-            for part in parts:
-                futures.append(submit(_run_part, parcel, *part))
-            with Progress(getattr(self, "__name__", "vmap"), count, sys.stderr) as progress:
-                for future, (size, *_) in zip(futures, parts, strict=True):
-                    results.append(future.result())
-                    progress.advance(size)
-        finally:
-            for future in reversed(futures[len(results) :]):
-                future.cancel()
-        return results
+    def _gather(self, job: _Job, parts: list[tasks.Part]) -> Any:
+        with self._collecting(parts) as (results, take):
+            tasks.take_results(self._executor, job, parts, take)
+        return with_values(results[0], self._joined(results))
+
+    async def _await(self, job: _Job, parts: list[tasks.Part]) -> Any:
+        with self._collecting(parts) as (results, take):
+            await tasks.await_results(self._executor, job, parts, take)
+        return with_values(results[0], self._joined(results))
+
+    @contextmanager
+    def _collecting(self, parts: list[tasks.Part]) -> Iterator[tuple[list[Any], Any]]:
+        results, sizes = list[Any](), [size for size, *_ in parts]
+
+        def take(result: Any) -> None:
+            progress.advance(sizes[len(results)])
+            results.append(result)
+
+        with Progress(getattr(self, "__name__", "vmap"), sum(sizes), sys.stderr) as progress:
+            yield results, take
 
     def _joined(self, results: list[Any]) -> Iterator[Any]:
         columns = zip(*(filter(is_value, tree.leaves(each)) for each in results), strict=True)

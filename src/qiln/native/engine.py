@@ -116,6 +116,9 @@ class Engine:
             builder = self.llvm.create_pass_builder(machine, tuning)
             passes = builder.getModulePassManager()
             (self._unlocked_passes or type(passes).run)(passes, module, builder)
+            # Left to itself, llvmlite never frees a pass manager, which holds 75 kB.
+            self.llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
+            passes.detach()
         return module
 
     def _emit(self, machine: Any, module: Any) -> bytes:
