@@ -22,6 +22,8 @@ _LAYOUTS = {
     Layout.FORTRAN: "Fortran-ordered",
     Layout.ROWS: "a window with contiguous rows",
     Layout.STRIDED: "strided",
+    Layout.IRREGULAR_ROWS: "permuted or broadcast, with contiguous rows",
+    Layout.IRREGULAR: "permuted or broadcast",
 }
 _FETCHES = (Action.CONSTANT, Action.GLOBAL, Action.CALL)
 """Each trace makes their operands anew."""

@@ -21,10 +21,11 @@ from qiln.api.pickles import Portable, Saved
 from qiln.api.signature import Signature
 from qiln.api.values import as_arrays, is_value, operand_of, unified, with_values
 from qiln.ir import Cloning, Node, Op, Operand, Region, Var, is_inexact, tree
-from qiln.numpy.operands import is_ordered, new_array
+from qiln.numpy.operands import new_array
 from qiln.trace import Limits, Options
 from qiln.trace.context import Stream, active, current
 from qiln.trace.foreign import adopt
+from qiln.trace.layouts import is_c_ordered, laid_out
 from qiln.trace.objects import call
 from qiln.trace.places import born
 from qiln.trace.protocols import Interpreted, held_by
@@ -137,9 +138,9 @@ def transformed(rule: Rule, function: Any, options: Any = None) -> Callable[...,
 
 def stand_in(like: Any, var: Operand) -> Any:
     """The operand, held as `like` is."""
-    return (
-        new_array(var, is_ordered(like)) if isinstance(like, Array) else Scalar(var, is_weak(like))
-    )
+    if not isinstance(like, Array):
+        return Scalar(var, is_weak(like))
+    return new_array(var) if is_c_ordered(like) else laid_out(var, None)
 
 
 def marked(value: Any) -> Var:

@@ -45,12 +45,32 @@ class Layout(IntEnum):
     """The parameter is the array's transpose, which is C-ordered."""
     ROWS = 2
     STRIDED = 3
+    IRREGULAR_ROWS = 4
+    IRREGULAR = 5
+    """Some axis does not step over all the later ones: it is permuted, broadcast or overlapping."""
+
+    @property
+    def is_irregular(self) -> bool:
+        return self >= Layout.IRREGULAR_ROWS
 
     @staticmethod
     def of(array: np.ndarray) -> Layout:
         if array.flags.c_contiguous or array.flags.f_contiguous:
             return Layout.C if array.flags.c_contiguous else Layout.FORTRAN
-        return Layout.ROWS if array.strides[-1] == array.itemsize else Layout.STRIDED
+        has_rows = array.strides[-1] == array.itemsize
+        if is_nested(array):
+            return Layout.ROWS if has_rows else Layout.STRIDED
+        return Layout.IRREGULAR_ROWS if has_rows else Layout.IRREGULAR
+
+
+def is_nested(array: np.ndarray) -> bool:
+    """Whether each axis steps over all the later ones."""
+    span = array.itemsize
+    for size, stride in zip(array.shape[::-1], map(abs, array.strides[::-1]), strict=True):
+        if size > 1 and stride < span:
+            return False
+        span += (size - 1) * stride
+    return True
 
 
 class Input(NamedTuple):
@@ -65,6 +85,8 @@ class Input(NamedTuple):
     dtype: DType
     layout: Layout = Layout.C
     any_size: tuple[int, ...] = ()
+    original: int | None = None
+    """The step that fetched the array of which this one is a native copy."""
 
 
 class Step(NamedTuple):

@@ -223,7 +223,7 @@ class Table:
                 layout=wanted.layout,
                 sizes=self._words(sizes),
                 partner=partner,
-                origin=step.source,
+                origin=step.source if wanted.original is None else wanted.original,
             )
         self._inputs[:] = list[Any](packed)
 

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import DTYPE_NAMES, FLOAT64, INT64, ZERO, Failure, Shape, Size, identity_index
+from qiln.ir import DTYPE_NAMES, FLOAT64, INT64, ZERO, Failure, Operand, Shape, Size, identity_index
 from qiln.numpy.operands import (
     as_array,
-    is_ordered,
     new_array,
     new_shape,
     require_broadcasts,
@@ -20,9 +19,12 @@ from qiln.numpy.operands import (
     spread,
     value_of,
 )
+from qiln.numpy.shapes import contiguous, settled_order
 from qiln.trace.builtins import to_float, to_int
 from qiln.trace.context import current
+from qiln.trace.layouts import laid_like, laid_out
 from qiln.trace.numbers import compare_sizes, require
+from qiln.trace.places import Choice
 from qiln.trace.sequences import Range
 from qiln.trace.tracers import (
     FUNCTIONS,
@@ -31,78 +33,131 @@ from qiln.trace.tracers import (
     as_operand,
     as_size,
     dtype_of,
+    holds_tracer,
     implements,
+    is_number,
     supported,
     wrap,
 )
 
+_UNSPECIFIED = object()
 
-def _filled(shape: Shape, value: Any, dtype: Any, ordered: bool) -> Array:
-    """With None for a value, the elements are unspecified."""
-    if value is None:
-        return new_array(ops.empty(current(), supported(dtype), shape), ordered)
+
+def _in_order(operand: Operand, order: str, like: Array | None = None) -> Array:
+    """A new array in the order "C" or "F", or with "K" in that of another."""
+    if order == "K" and like is not None and len(like.extents) == len(operand.shape):
+        return as_array(laid_like(operand, like, rule=np.empty_like))
+    if order != "F" or len(operand.shape) < 2:
+        return new_array(operand)
+    current().plan.lays_out = True
+    return laid_out(operand, tuple(reversed(range(len(operand.shape)))))
+
+
+def _filled(shape: Shape, value: Any, dtype: Any) -> Operand:
+    dtype = supported(dtype)
+    if value is _UNSPECIFIED:
+        return ops.empty(current(), dtype, shape)
+    if not holds_tracer(value) and not is_number(value):
+        # None and text are converted one by one, so an array without elements takes anything.
+        try:
+            value = np.full(np.shape(value), value, dtype)
+        except (TypeError, ValueError):
+            raise Unsupported from None
     value = value_of(value)
     require_broadcasts(shape_of(value), shape)
-    operand = spread(value, supported(dtype), shape)
-    return new_array(ops.copy(current(), operand) if shape_of(value) else operand, ordered)
+    operand = spread(value, dtype, shape)
+    return ops.copy(current(), operand) if shape_of(value) else operand
 
 
-def _make(value: Any, shape: Any, dtype: Any = None, order: str = "C") -> Array:
-    return _filled(new_shape(shape), value, dtype, order == "C")
+def _make(value: Any, shape: Any, dtype: Any = None, order: Any = "C") -> Array:
+    if (order := settled_order(None, order, "C")) not in ("C", "F"):
+        raise ValueError("only 'C' or 'F' order is permitted")
+    return _in_order(_filled(new_shape(shape), value, dtype), order)
 
 
 def _make_like(
-    value: Any, a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
+    value: Any, a: Any, dtype: Any = None, order: Any = "K", *, shape: Any = None
 ) -> Array:
     a = as_array(a)
-    extents = a.extents if shape is None else new_shape(shape)
-    ordered = order == "C" or (order != "F" and is_ordered(a))
-    return _filled(extents, value, a.dtype if dtype is None else dtype, ordered)
+    extents, order = a.extents if shape is None else new_shape(shape), settled_order(a, order, "K")
+    return _in_order(_filled(extents, value, a.dtype if dtype is None else dtype), order, a)
 
 
-for _name, _value in {"zeros": 0, "ones": 1, "empty": None}.items():
+for _name, _value in {"zeros": 0, "ones": 1, "empty": _UNSPECIFIED}.items():
     implements(getattr(np, _name), always=True)(partial(_make, _value))
     implements(getattr(np, f"{_name}_like"), always=True)(partial(_make_like, _value))
-implements(np.ndarray, always=True)(lambda shape, dtype=None: _make(None, shape, dtype))
+implements(np.ndarray, always=True)(lambda shape, dtype=None: _make(_UNSPECIFIED, shape, dtype))
 
 
 @implements(np.full, always=True)
-def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Array:
-    value = value_of(fill_value)
-    return _make(value, shape, dtype_of(value) if dtype is None else dtype, order)
+def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Array:
+    if dtype is None:
+        dtype = dtype_of(fill_value := value_of(fill_value))
+    return _make(fill_value, shape, dtype, order)
 
 
 @implements(np.full_like, always=True)
 def _full_like(
-    a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
+    a: Any, fill_value: Any, dtype: Any = None, order: Any = "K", *, shape: Any = None
 ) -> Array:
     return _make_like(fill_value, a, dtype, order, shape=shape)
 
 
 @implements(np.array)
 def array(
-    object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0
+    object: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = "K", ndmin: int = 0
 ) -> Array:
     wanted = None if dtype is None else supported(dtype)
-    source = as_array(object, wanted)
-    wanted = source.dtype if wanted is None else wanted
-    in_order = order in "KA" or (order == "C" and source.is_whole and source.storage.ordered)
-    if source is object and not copy and not in_order:
-        current().refuse("whether this makes a copy depends on the layout. Use .copy()")
-    if wanted != source.dtype or (copy and source is object):
-        if copy is False:
-            raise ValueError("Unable to avoid copy while creating an array as requested.")
-        ordered = order == "C" or (order != "F" and is_ordered(source))
-        source = new_array(ops.copy(current(), as_operand(source, wanted)), ordered)
-    missing = ndmin - len(source.extents)
-    return source[(None,) * missing] if missing > 0 else source
+    result = source = as_array(object, wanted)
+    if source.storage.is_swapped and dtype is not None and not copy:
+        current().refuse("whether this makes a copy depends on the array's byte order")
+    is_new, converts = source is not object, wanted is not None and wanted != source.dtype
+    order = settled_order(source if copy and not converts else None, order, "K").replace("A", "K")
+    if converts or (copy and not is_new):
+        operand = ops.copy(
+            current(), as_operand(source, source.dtype if wanted is None else wanted)
+        )
+        result = _in_order(operand, order, source)
+    elif order != "K":
+        result = contiguous(source, order)
+    if copy is False and (result is not source or (is_new and not isinstance(object, Choice))):
+        if result.storage.may_be_view or result.is_merged:
+            current().refuse("whether this makes a copy depends on the layout. Use copy=None")
+        raise ValueError("Unable to avoid copy while creating an array as requested.")
+    missing = ndmin - len(result.extents)
+    return result[(None,) * missing] if missing > 0 else result
 
 
 @implements(np.asarray, np.asanyarray)
 def _asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Array:
-    if order == "C" and shape_of(a) and not copy:
-        return as_array(FUNCTIONS[np.ascontiguousarray](a, dtype))
-    return array(a, dtype, copy=copy, order=order or "K")
+    return array(a, dtype, copy=copy, order=order)
+
+
+@implements(np.ascontiguousarray)
+def _ascontiguousarray(a: Any, dtype: Any = None) -> Array:
+    return array(a, dtype, copy=None, order="C", ndmin=1)
+
+
+@implements(np.asfortranarray)
+def _asfortranarray(a: Any, dtype: Any = None) -> Array:
+    return array(a, dtype, copy=None, order="F", ndmin=1)
+
+
+@implements(np.require)
+def _require(a: Any, dtype: Any = None, requirements: Any = None) -> Array:
+    np.require(0, None, requirements)  # Raises NumPy's own errors.
+    letters = {each[0].upper() for each in requirements or ()}
+    result = array(a, dtype, copy=None, order=min(letters & {"C", "F"}, default="K"))
+    storage, parameters = result.storage, current().outside.parameters
+    is_copied = any(each.storage is storage and each.original for each in parameters)
+    is_unsure = is_copied or storage.links or storage.home or storage.sealed
+    if "O" in letters or (letters & {"W", "A"} and is_unsure):
+        current().refuse("whether this makes a copy depends on the array's flags")
+    if "W" not in letters:
+        return result
+    storage.write_refused = True
+    order = min(letters & {"C", "F"}, default="A")
+    return array(result, order=order) if result.read_only or storage.read_only else result
 
 
 @implements(np.from_dlpack)
@@ -111,7 +166,7 @@ def _from_dlpack(x: Any, /, *, copy: bool | None = None) -> Array:
 
 
 @implements(np.copy)
-def _copy(a: Any, order: str = "K") -> Array:
+def _copy(a: Any, order: Any = "K") -> Array:
     return array(a, order=order)
 
 

@@ -16,14 +16,14 @@ import numpy as np
 from qiln import ops
 from qiln.ir import DTYPE_NAMES, INDEX, TRUE, ZERO, CompileError, Const, Operand, Size, tree
 from qiln.ir.objects import named
-from qiln.numpy.operands import new_array
 from qiln.trace.context import Fallback, Unreachable, current
 from qiln.trace.flow import raise_at_run_time
 from qiln.trace.foreign import adopt
+from qiln.trace.layouts import laid_out, stride_ranks
 from qiln.trace.purity import is_numerical
 from qiln.trace.python.values import is_known
 from qiln.trace.recipes import Call
-from qiln.trace.tracers import Array, Unsupported, implements, is_number, is_weak, wrap
+from qiln.trace.tracers import Array, Unsupported, implements, is_number, is_weak, order_of, wrap
 
 _SAMPLE_SIZES = (4, 6, 12, 2)
 _TYPED_BY_DATA = ("roots", "real_if_close", "poly", "sqrtm", "logm", "fractional_matrix_power")
@@ -136,11 +136,12 @@ def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[st
         call.emit(name, partial(checked_results, name, kinds), [kind[:2] for kind in kinds if kind])
     )
     arrays = [value for value in tree.leaves((args, kwargs)) if isinstance(value, Array)]
+    are_known = all(stride_ranks(array) is not None for array in arrays)
 
     def traced(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray):
             return wrap(next(results), is_weak(leaf))
-        array = new_array(next(results), leaf.flags.c_contiguous)
+        array = laid_out(next(results), order_of(leaf) if are_known else None)
         if any(np.may_share_memory(leaf, sample) for sample in samples):
             for source in arrays:
                 array.storage.overlaps(source.storage, TRUE)

@@ -31,7 +31,6 @@ from qiln.numpy.operands import (
     as_array,
     broadcast_shape,
     elements,
-    is_ordered,
     new_array,
     one_axis,
     require_broadcasts,
@@ -43,11 +42,12 @@ from qiln.numpy.shapes import flat_copy
 from qiln.numpy.ufuncs import op, resolve
 from qiln.trace.builtins import to_int
 from qiln.trace.context import current
+from qiln.trace.layouts import chosen_order, in_c_order, is_c_ordered, laid_like, laid_out
 from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, negation, require
 from qiln.trace.operators import set_item
 from qiln.trace.sequences import Range, count
-from qiln.trace.storage import any_of
+from qiln.trace.storage import Order, any_of
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
@@ -205,8 +205,8 @@ class Selection:
     shape: Shape
     gathered: list[Operand]
     is_view: bool
-    leads: bool
-    """Whether the axes of the positions come first."""
+    parts: list[Any]
+    """Those of the key."""
 
 
 def _check_mask(mask: Array, sizes: Shape, first: int) -> None:
@@ -274,9 +274,30 @@ def select(array: Array, key: Any) -> Selection:
         else:
             index.append(place)
     is_copy = any(isinstance(part, Array) for part in parts)
-    return Selection(
-        tuple(index), shape, gathered, bool(shape or ellipses) and not is_copy, at == 0
+    return Selection(tuple(index), shape, gathered, bool(shape or ellipses) and not is_copy, parts)
+
+
+def _order_of_gathered(array: Array, chosen: Selection) -> Order | None:
+    """NumPy puts the positions' axes outermost, wherever they stand in the result."""
+    first, *others = parts = chosen.parts
+    leads = isinstance(first, Array) and all(
+        isinstance(part, slice | Tracer | int) for part in others
     )
+    if len(chosen.shape) < 2 or (leads and all(map(is_c_ordered, (array, *parts)))):
+        return tuple(range(len(chosen.shape)))
+
+    def picked(source: np.ndarray, *samples: np.ndarray) -> np.ndarray:
+        key: list[Any] = []
+        for part, zeros in zip(parts, samples, strict=True):
+            if isinstance(part, Array) and part.dtype == BOOL:
+                key += [np.zeros(2, np.intp)] * len(part.extents)
+            elif part is None or part is Ellipsis:
+                key.append(part)
+            else:
+                key.append(slice(None) if isinstance(part, slice) else zeros)
+        return source[tuple(key)]
+
+    return chosen_order(picked, array, *parts)
 
 
 def _needs_split(key: Any) -> bool:
@@ -297,11 +318,9 @@ def getitem(value: Any, key: Any) -> Any:
     if chosen.gathered:
         index = compose(array.position, chosen.index)
         result = ops.gather(current(), array.contents(), index, chosen.gathered)
-        return new_array(
-            result, ordered=len(chosen.gathered) == 1 and chosen.leads and is_ordered(array)
-        )
+        return laid_out(result, _order_of_gathered(array, chosen))
     window = array.window(chosen.index, chosen.shape)
-    return window if chosen.is_view else wrap(ops.copy(current(), window.read()))
+    return window if chosen.is_view else laid_like(ops.copy(current(), window.read()), window)
 
 
 def _assignable(value: Any, dtype: DType) -> Any:
@@ -391,4 +410,4 @@ def _take(a: Any, indices: Any, axis: Any = None) -> Any:
     positions = (
         new_array(as_operand(indices, INT64)) if dtype_of(indices) == BOOL else as_array(indices)
     )
-    return array[(*[slice(None)] * axis, positions)]
+    return in_c_order(array[(*[slice(None)] * axis, positions)])

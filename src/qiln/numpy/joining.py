@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,13 @@ from qiln.ir import (
 )
 from qiln.numpy.operands import (
     as_array,
-    is_ordered,
     new_array,
     one_axis,
     require_equal,
 )
 from qiln.numpy.shapes import at_least, expand_dims, flat_copy, moveaxis, transpose
 from qiln.trace.context import current
+from qiln.trace.layouts import laid_like
 from qiln.trace.lists import RunTimeList
 from qiln.trace.tracers import (
     FUNCTIONS,
@@ -59,13 +60,24 @@ def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
             require_equal([pair] * (k != axis), Failure(ValueError, message), pair)
         shape = (*first[:axis], part.extents[axis], *first[axis + 1 :])
         pieces.append(ops.cast(trace, as_operand(part, dtype), shape))
-    return new_array(ops.concatenate(trace, pieces, axis), is_ordered(*parts))
+    joined = ops.concatenate(trace, pieces, axis)
+    return as_array(laid_like(joined, *parts, rule=partial(_joined_samples, axis)))
+
+
+def _joined_samples(axis: int, *samples: np.ndarray) -> np.ndarray:
+    """An axis that is short in one array is so in all of them, at run time."""
+    key = [
+        slice(None if k == axis else n) for k, n in enumerate(np.min([s.shape for s in samples], 0))
+    ]
+    return np.concatenate([each[tuple(key)] for each in samples], axis)
 
 
 @implements(np.stack)
 def _stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Array:
     if isinstance(arrays, RunTimeList | Array) and dtype is None:
-        return new_array(moveaxis(arrays, 0, axis).read(), ordered=axis == 0)
+        rows = as_array(arrays)
+        stacked = moveaxis(rows, 0, axis).read()
+        return as_array(laid_like(stacked, rows, rule=partial(np.stack, axis=axis)))
     return concatenate([expand_dims(part, axis) for part in arrays], axis, dtype=dtype)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from qiln import ops
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, Failure, product
 from qiln.numpy import creation, shapes
-from qiln.numpy.operands import as_array, is_ordered
+from qiln.numpy.operands import as_array, shape_of
 from qiln.numpy.routines import sort
 from qiln.trace.context import current
 from qiln.trace.numbers import only_element
@@ -64,7 +64,8 @@ def _part(name: str, value: Any) -> Any:
 def _conjugate(value: Tracer) -> Any:
     if value.dtype.kind != "c":
         return _part("real", value)
-    return wrap(dispatch(np.conjugate, value).read(), value.weak, is_ordered(value))
+    result = dispatch(np.conjugate, value)
+    return wrap(result.read(), weak=True) if value.weak else result
 
 
 def _item(value: Tracer) -> Any:
@@ -86,10 +87,10 @@ def _rows_as_lists(array: Any) -> list[Any]:
 
 
 def _astype(value: Tracer, dtype: Any, order: str = "K", *, copy: bool = True) -> Any:
-    result = creation.astype(value, dtype, copy=copy)
-    if order == "K":
-        return result
-    return (FUNCTIONS[np.asarray] if result is value else creation.array)(result, order=order)
+    if not isinstance(value, Array):
+        return creation.astype(value, dtype)
+    order = shapes.settled_order(value, order, "K")
+    return creation.array(value, np.dtype(dtype), copy=copy or None, order=order)
 
 
 def _bit_length(number: int) -> int:
@@ -130,14 +131,20 @@ class Flat(RunTime):
         return shapes.flat_copy(self._array) != other
 
 
-def _fill(array: Array, value: Any) -> None:
+def _assign(array: Array, value: Any) -> None:
     array[...] = value
 
 
 def _sort(array: Array, axis: Any = -1, kind: Any = None, **options: Any) -> None:
     if options.keys() - {"stable", "descending"}:
         raise Unsupported
-    _fill(array, sort(array, axis, kind, **options))
+    _assign(array, sort(array, axis, kind, **options))
+
+
+def _fill(array: Array, value: Any) -> None:
+    if shape_of(value) or isinstance(value, list | tuple):
+        raise ValueError("setting an array element with a sequence.")
+    _assign(array, value)
 
 
 def _reshape(array: Tracer, *shape: Any, order: str = "C") -> Array:
@@ -157,11 +164,11 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "is_integer": lambda a: FUNCTIONS[bool](np.isfinite(a) & (np.floor(a) == a)),
     "conj": _conjugate,
     "conjugate": _conjugate,
-    "copy": lambda a, order="C": creation.array(a, order=order) if isinstance(a, Array) else a,
-    "fill": _fill,
-    "flatten": lambda a, order="C": shapes.flat_copy(
-        shapes.ravel(a, order) if order != "C" else as_array(a)
+    "copy": lambda a, order="C": (
+        creation.array(a, order=order or "C") if isinstance(a, Array) else a
     ),
+    "fill": _fill,
+    "flatten": lambda a, order="C": shapes.flat_copy(shapes.in_order(as_array(a), order)),
     "item": _item,
     "reshape": _reshape,
     "tolist": _tolist,

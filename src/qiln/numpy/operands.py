@@ -22,13 +22,11 @@ from qiln.ir import (
     Operand,
     Shape,
     Size,
-    axis,
-    dense_strides,
     identity_index,
     product,
     size_of,
 )
-from qiln.ir.sizes import Axis, Compound
+from qiln.ir.sizes import Compound
 from qiln.ir.stretching import common_length, members, misfits, stretch_factor, stretch_factors
 from qiln.trace.choices import each_object
 from qiln.trace.context import current
@@ -60,8 +58,9 @@ _CAPTURED_ONE = (
 )
 
 
-def new_array(operand: Operand, ordered: bool = True) -> Array:
-    return Array(Storage(operand, ordered or len(operand.shape) < 2))
+def new_array(operand: Operand) -> Array:
+    """It is in C order. `trace/layouts.py` makes the others."""
+    return Array(Storage(operand))
 
 
 def value_of(value: Any) -> Any:
@@ -141,7 +140,7 @@ def _is_thin(size: Size) -> bool:
     return current().facts.nonnegative(1 - size)
 
 
-def _may_be_one(size: Size) -> bool:
+def may_be_one(size: Size) -> bool:
     """An argument's unnamed axis is never 1, since that length gets a variant of its own."""
     trace = current()
 
@@ -172,7 +171,7 @@ def _require_fit(
         if facts.broadcasts(size, target):
             continue
         # Two sizes that broadcast to each other are equal.
-        if not _may_be_one(size) or facts.broadcasts(target, size):
+        if not may_be_one(size) or facts.broadcasts(target, size):
             equal.append((target, size))
             conditions.append(compare_sizes("equal", target, size))
         else:
@@ -200,7 +199,7 @@ def _common_size(sizes: Sequence[Size], target: Size | None) -> Size:
     trace, facts = current(), current().facts
     if len(sizes) == 1:
         return sizes[0]
-    if certain := [size for size in sizes if not _may_be_one(size)]:
+    if certain := [size for size in sizes if not may_be_one(size)]:
         return min(certain, key=lambda size: size.constant is None)
     for size in sizes:
         if all(facts.broadcasts(other, size) for other in sizes):
@@ -249,7 +248,7 @@ def _step(size: Size, target: Size) -> Size:
         return ONE
     if _is_thin(size):
         return ZERO
-    is_same = current().facts.equal(size, target) or not _may_be_one(size)
+    is_same = current().facts.equal(size, target) or not may_be_one(size)
     return ONE if is_same else stretch_factor(size)
 
 
@@ -280,24 +279,6 @@ def elements(value: Any, dtype: DType, shape: Shape) -> Operand:
 def spread(value: Any, dtype: DType, shape: Shape) -> Operand:
     operand = elements(value, dtype, shape)
     return operand if operand.shape else ops.full(current(), operand, shape)
-
-
-def is_ordered(*values: Any) -> bool:
-    """Whether NumPy would lay out an elementwise result of these in C order."""
-    for value in values:
-        if isinstance(value, Array) and len(value.extents) > 1:
-            if value.flattened:
-                steps = [value.position[0].coefficient(axis(k)) for k in range(len(value.extents))]
-                if tuple(steps) != dense_strides(value.extents):
-                    return False
-            order = [
-                number
-                for size in value.position
-                for number in sorted(leaf.number for leaf in size.leaves if isinstance(leaf, Axis))
-            ]
-            if order != sorted(order) or not value.storage.ordered:
-                return False
-    return True
 
 
 def sizes_of(shape: Any) -> list[Size]:

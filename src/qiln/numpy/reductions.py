@@ -10,11 +10,10 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import BOOL, FLOAT64, ONE, Const, DType, Failure, Operand, identity_index, product
-from qiln.numpy.creation import positions
+from qiln.numpy.creation import astype, positions
 from qiln.numpy.operands import (
     as_array,
     as_count,
-    is_ordered,
     new_array,
     one_axis,
     require_broadcasts,
@@ -29,6 +28,7 @@ from qiln.numpy.ufuncs import apply
 from qiln.numpy.ufuncs import where as choose
 from qiln.trace.builtins import contains
 from qiln.trace.context import current
+from qiln.trace.layouts import laid_like
 from qiln.trace.numbers import all_of, compare_sizes, require
 from qiln.trace.tracers import (
     FUNCTIONS,
@@ -40,7 +40,6 @@ from qiln.trace.tracers import (
     integer,
     is_weak,
     supported,
-    wrap,
 )
 
 _LOGICAL = {f"logical_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")}
@@ -133,7 +132,8 @@ def reduce(
     total = ops.reduce(current(), name, values, axes)
     if initial is not None and not (is_product and axes):
         total = ops.ufunc(current(), name, as_operand(initial, dtype), total)
-    return deliver(_kept(wrap(total, ordered=is_ordered(array)), axes, keepdims), out)
+    result = laid_like(total, array, rule=partial(np.add.reduce, axis=axes))
+    return deliver(_kept(result, axes, keepdims), out)
 
 
 def _total(ufunc: np.ufunc, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -156,7 +156,7 @@ FUNCTIONS[np.any], FUNCTIONS[np.all] = (
 
 @implements(np.count_nonzero)
 def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return reduce(np.add, new_array(as_operand(as_array(a), BOOL)), axis, keepdims=keepdims)
+    return reduce(np.add, astype(as_array(a), BOOL, copy=False), axis, keepdims=keepdims)
 
 
 @implements(operator.contains)
@@ -172,7 +172,7 @@ def _count(array: Array, axis: Any) -> Any:
 
 def _divided(total: Any, count: Any) -> Any:
     """The quotient in the total's dtype."""
-    return wrap(as_operand(apply(np.divide, total, count), total.dtype), ordered=is_ordered(total))
+    return laid_like(as_operand(apply(np.divide, total, count), total.dtype), total)
 
 
 @implements(np.mean)
@@ -252,7 +252,7 @@ def _accumulate(
     if row is None or name == "power" or dtype.kind not in row.kinds:
         return deliver(FUNCTIONS["accumulate in order"](ufunc, array.astype(dtype), along), out)
     result = ops.accumulate(current(), name, as_operand(array, dtype), along)
-    return deliver(new_array(result, is_ordered(array)), out)
+    return deliver(laid_like(result, array), out)
 
 
 def _running(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:

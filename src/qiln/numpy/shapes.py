@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -30,6 +29,7 @@ from qiln.ir import (
 )
 from qiln.numpy.operands import (
     as_array,
+    may_be_one,
     new_array,
     new_shape,
     one_axis,
@@ -42,14 +42,17 @@ from qiln.numpy.operands import (
 )
 from qiln.trace.choices import each_object
 from qiln.trace.context import current
+from qiln.trace.layouts import chosen_order, elementwise, is_c_ordered, long_axes, memory_order
 from qiln.trace.merge import window_numbers
 from qiln.trace.numbers import all_of, compare_sizes, negation, require
 from qiln.trace.places import Choice
+from qiln.trace.python.shared import INPUTS
 from qiln.trace.storage import View, any_of
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
     as_size,
+    holds_tracer,
     implements,
     integer,
 )
@@ -172,9 +175,12 @@ def _runs_on(array: Array, axes: Sequence[int], step: Size) -> Operand:
     """Whether these axes lie in memory as one axis with this step would."""
     offset, conditions = array.offset, []
     for k in reversed(axes):
+        # Whether an empty array is a view makes no difference.
+        own, length = offset.coefficient(axis(k)), array.extents[k]
+        is_gap = step == 1 and not may_be_one(own)
         cases = (
-            compare_sizes("equal", offset.coefficient(axis(k)), step),
-            compare_sizes("less_equal", array.extents[k], 1),
+            FALSE if is_gap else compare_sizes("equal", own, step),
+            compare_sizes("less_equal", length, 1) if may_be_one(length) else FALSE,
         )
         conditions.append(any_of(current(), cases))
         step *= array.extents[k]
@@ -221,16 +227,59 @@ def _flat_window(array: Array, offset: Size, shape: Shape) -> Array:
     return Array(array.storage, ((offset,), shape), True, array.read_only)
 
 
-def _is_fortran(order: str) -> bool:
-    if order not in ("C", "F"):
-        current().refuse(f"the order {order!r} depends on the layout in memory. Use 'C' or 'F'")
-    return order == "F"
+def _refuse_order(order: str) -> NoReturn:
+    current().refuse(f"the order {order!r} depends on the layout in memory. Use 'C' or 'F'")
+
+
+def _is_contiguous(array: Array) -> Operand | None:
+    """NumPy's `flags.c_contiguous`, or None if only NumPy can tell."""
+    storage, rank = array.storage, len(array.extents)
+    if storage.ordered or not rank:
+        return _runs_on(array, range(rank), ONE)
+    is_strided_argument = storage.origin == INPUTS and storage.home is None
+    return FALSE if is_strided_argument and (array.is_whole or transpose(array).is_whole) else None
+
+
+def _is_only_fortran(array: Array) -> bool:
+    """Whether it is contiguous in Fortran order, and not in C order too."""
+    if is_c_ordered(array):
+        return False
+    if (order := memory_order(array)) is None:
+        _refuse_order("A")
+    if (long := [k for k in order if k in long_axes(array)]) == sorted(long):
+        return False
+    flag = _is_contiguous(transpose(array))
+    if flag != FALSE and (flag != TRUE or sum(not may_be_one(n) for n in array.extents) < 2):
+        _refuse_order("A")
+    return flag == TRUE
+
+
+def settled_order(array: Array | None, order: Any, default: str) -> str:
+    """The letter that an `order` argument means. With an array, "A" is one of "C" and "F"."""
+    np.ravel(0, order)  # Raises NumPy's own errors.
+    letter = (
+        default if order is None else (order.decode() if type(order) is bytes else order).upper()
+    )
+    return "CF"[_is_only_fortran(array)] if letter == "A" and array is not None else letter
+
+
+def in_order(array: Array, order: Any) -> Array:
+    """A view whose C order is this order of the array."""
+    if (order := settled_order(array, order, "C")) != "K":
+        return array if order == "C" else transpose(array)
+    if is_c_ordered(array):
+        return array
+    if memory_order(array) is None:
+        _refuse_order("K")
+    return transpose(array, chosen_order(elementwise, array))
 
 
 @implements(np.reshape)
 def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
     array, facts = as_array(a), current().facts
-    if _is_fortran(order):
+    if (order := settled_order(array, order, "C")) == "K":
+        raise ValueError("order 'K' is not permitted for reshaping")
+    if order == "F":
         return transpose(reshape(transpose(array), sizes_of(shape)[::-1]))
     new, old = _resolved(array.extents, shape), array.extents
     sources, targets = ([k for k, size in enumerate(s) if size != 1] for s in (old, new))
@@ -262,12 +311,12 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
 
 @implements(np.ravel)
 def ravel(a: Any, order: str = "C") -> Array:
-    array = transpose(a) if _is_fortran(order) else as_array(a)
+    array = in_order(as_array(a), order)
     rank, view, shape = len(array.extents), View(array, np.ravel), (product(array.extents),)
-    if rank and not array.storage.ordered:
+    if (is_view := _is_contiguous(array)) is None:
         return _perhaps_view(view, shape)
-    if (is_view := _runs_on(array, range(rank), ONE)) == TRUE:
-        return reshape(array, -1)
+    if is_view in (TRUE, FALSE):
+        return reshape(array, -1) if is_view == TRUE else flat_copy(array)
     start = window_numbers((array.offset,), rank)[0]
     return _view_if(is_view, _flat_window(array, start + Size.of(axis(0)), shape), view)
 
@@ -335,13 +384,16 @@ def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
     return view
 
 
-@implements(np.ascontiguousarray)
-def _ascontiguousarray(a: Any, dtype: Any = None) -> Array:
-    array = at_least(1, FUNCTIONS[np.asarray](a, dtype))
-    view = View(array, np.ascontiguousarray)
-    if not array.storage.ordered:
-        return _perhaps_view(view, array.extents)
-    return _view_if(_runs_on(array, range(len(array.extents)), ONE), array, view)
+def contiguous(array: Array, order: str) -> Array:
+    """The array itself if it is contiguous in this order, "C" or "F", and otherwise such a copy."""
+    source = array if order == "C" else transpose(array)
+    view = View(source, np.ascontiguousarray)
+    if (flag := _is_contiguous(source)) == TRUE:
+        return array
+    made = _perhaps_view(view, source.extents) if flag is None else _view_if(flag, source, view)
+    if order == "F" and len(array.extents) > 1:
+        current().plan.lays_out = True
+    return made if order == "C" else transpose(made)
 
 
 @implements(np.shape)
@@ -357,4 +409,6 @@ def _ndim(a: Any) -> int:
 @implements(np.size)
 def _size(a: Any, axis: Any = None) -> Any:
     extents = as_array(a).extents
-    return integer(product(extents) if axis is None else extents[operator.index(axis)])
+    if not holds_tracer(axis):
+        np.size(np.empty((0,) * len(extents)), axis)  # Only newer versions take several axes.
+    return integer(product(extents[k] for k in several_axes(axis, len(extents))))

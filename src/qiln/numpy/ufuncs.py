@@ -16,8 +16,6 @@ from qiln.numpy.operands import (
     as_array,
     broadcast_shape,
     elements,
-    is_ordered,
-    new_array,
     require_broadcasts,
     shape_of,
     spread,
@@ -25,6 +23,7 @@ from qiln.numpy.operands import (
 )
 from qiln.numpy.routines import ufunc_loop
 from qiln.trace.context import current
+from qiln.trace.layouts import laid_like
 from qiln.trace.numbers import COMPARISONS, all_of, compare_sizes, negation, require
 from qiln.trace.tracers import (
     FUNCTIONS,
@@ -36,7 +35,6 @@ from qiln.trace.tracers import (
     is_number,
     is_weak,
     supported,
-    wrap,
 )
 from qiln.trace.values.empty_lists import empty_or_not, may_be_empty
 from qiln.trace.values.mixed import Mixed, bounds_of, cases_of, each_case
@@ -313,7 +311,7 @@ def apply(
             out.write(
                 _select(elements(mask[0], BOOL, shape), result, out.read()) if mask else result
             )
-        delivered.append(wrap(result, ordered=is_ordered(*values)) if out is None else out)
+        delivered.append(laid_like(result, *values, *mask) if out is None else out)
     return tuple(delivered) if ufunc.nout > 1 else delivered[0]
 
 
@@ -343,7 +341,7 @@ def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
     if _WHERE_WRAPS and dtype.kind in "iu":
         x, y = (_wrapped(value, dtype) if is_weak(value) else value for value in (x, y))
     cases = elements(x, dtype, shape), elements(y, dtype, shape)
-    return new_array(_select(elements(condition, BOOL, shape), *cases), is_ordered(*values))
+    return as_array(laid_like(_select(elements(condition, BOOL, shape), *cases), *values))
 
 
 @implements(np.clip)
@@ -388,7 +386,7 @@ def _round(a: Any, decimals: int = 0) -> Any:
         return apply(np.rint, a)
     there, back = (np.multiply, np.divide)[:: 1 if decimals > 0 else -1]
     rounded = apply(back, apply(np.rint, apply(there, a, scale)), scale)
-    return wrap(spread(rounded, dtype_of(a), shape_of(a)), ordered=is_ordered(a))
+    return laid_like(spread(rounded, dtype_of(a), shape_of(a)), a)
 
 
 @implements(np.isclose)

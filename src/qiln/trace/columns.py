@@ -14,7 +14,7 @@ from qiln import ops
 from qiln.ir import BOOL, INT64, ZERO, DType, Operand, Size, Type, Var, size_of
 from qiln.trace.aliases import number_of, set_number
 from qiln.trace.context import Memo, Scope, current
-from qiln.trace.storage import Link, Storage, any_of, respelled
+from qiln.trace.storage import Link, Order, Storage, any_of, respelled
 from qiln.trace.tracers import Array, as_operand
 
 
@@ -38,6 +38,8 @@ class Holder:
     column: Column
     arrays: Sequence[Array | None]
     copied: Sequence[bool]
+    ordered: bool
+    order: Order | None
     number: Column | None = None
     storage: Storage = field(init=False)
 
@@ -144,7 +146,11 @@ class Columns:
         column = self.column(key, Column(name, dtype, emit, shape))
         storages = [hint, *(array.storage for array in arrays if array is not None)]
         self.signature.append(any(storage and storage.sealed for storage in storages))
-        holder = self.holders.setdefault(column, Holder(column, arrays, copied))
+        ordered = not any(copied) and all(storage.ordered for storage in storages if storage)
+        orders = {storage.order for storage in storages if storage}
+        order = None if any(copied) or len(orders) > 1 else orders.pop()
+        self.signature.append((ordered, order))
+        holder = self.holders.setdefault(column, Holder(column, arrays, copied, ordered, order))
         if self.trace.plan.numbers_storages and not self.trace.needs_native:
             numbers = [
                 ZERO if is_copy else number_of(holder.source(path), self.scopes[path])
@@ -189,12 +195,14 @@ class Columns:
             if column.is_extent:
                 self.trace.facts.assume_extent(Size.of(column.var))
         for holder in self.holders.values():
-            ordered = all(a.storage.ordered for a in holder.arrays if a is not None)
-            holder.storage = Storage(holder.column.var, ordered and not any(holder.copied))
+            holder.storage = Storage(holder.column.var, holder.ordered)
+            if holder.storage.order is None:
+                holder.storage.order = holder.order
             seals = (array.storage.sealed for array in holder.arrays if array is not None)
             holder.storage.sealed = next(filter(None, seals), None)
             sources = [array.storage for array in holder.arrays if array is not None]
             holder.storage.may_be_view = any(source.may_be_view for source in sources)
+            holder.storage.is_swapped = any(source.is_swapped for source in sources)
             holder.storage.may_be_item = any(source.may_be_item for source in sources)
             if holder.number is not None:
                 set_number(holder.storage, Size.of(holder.number.var))

@@ -82,6 +82,8 @@ class Plan:
     """Loops whose count is no constant, though an outer loop's first trace may show one."""
     exact_views: bool = False
     """A view must not be a mere copy: `.real`, a reshape, or a row that is joined with a vector."""
+    lays_out: bool = False
+    """New arrays have NumPy's order in memory, even where that is not C order."""
     numbers_storages: bool = False
     """A result comes out of a run-time list, and may share memory with another array."""
     splits_empty_lists: bool | None = None
@@ -235,7 +237,7 @@ class Trace(Builder):
         self.running: dict[Hashable, Any] = {}
         self.inlined: Counter[Hashable] = Counter()
         self.labels = -1
-        self.has_copied_views = False
+        self.has_copied_views = self.has_deferred_layouts = False
         self.listed = Listed()
         self.fallbacks: dict[str, Fallback] = {}
         """What the program leaves to NumPy or to Python, by name."""
@@ -416,8 +418,15 @@ class Trace(Builder):
 
     def needs_exact_views(self) -> None:
         """The difference between a copy and a view is about to matter."""
+        self.needs_layouts()
         if self.has_copied_views:
             self.plan.exact_views = True
+            raise Retrace
+
+    def needs_layouts(self) -> None:
+        """The order of an array in memory is about to matter."""
+        if self.has_deferred_layouts:
+            self.plan.lays_out = True
             raise Retrace
 
     def _on_entry(self, var: Var) -> Operand | None:

@@ -34,13 +34,14 @@ from qiln.trace.context import Retrace, Trace
 from qiln.trace.guests import guest_of
 from qiln.trace.libraries import is_user_class
 from qiln.trace.lists import RunTimeList, made
+from qiln.trace.overlap import is_unsafe
 from qiln.trace.passive import is_passive
 from qiln.trace.places import UNBOUND, born
 from qiln.trace.purity import is_constant
 from qiln.trace.python.shared import INPUTS, Home
 from qiln.trace.python.values import Object, has_own_operators, is_code, is_opaque
 from qiln.trace.steps import Parameter, Source, Steps
-from qiln.trace.storage import Storage
+from qiln.trace.storage import Order, Storage
 from qiln.trace.tracers import (
     DTYPE_ADVICE,
     FUNCTIONS,
@@ -51,6 +52,7 @@ from qiln.trace.tracers import (
     dtype_of,
     is_number,
     is_weak,
+    order_of,
     supported,
 )
 
@@ -100,7 +102,7 @@ def _needs_copy(array: np.ndarray) -> bool:
 def _native_copy(array: Any) -> np.ndarray | None:
     if type(array) is not np.ndarray or not _needs_copy(array):
         return None
-    copy = np.array(array, array.dtype.newbyteorder("="), order="C")
+    copy = array.astype(array.dtype.newbyteorder("="))
     copy.flags.writeable = array.flags.writeable
     return copy
 
@@ -133,6 +135,14 @@ def _has_simple_keys(container: Any) -> bool:
 
 def _dtype_and_alignment(array: np.ndarray) -> tuple[Any, ...]:
     return array.dtype.kind, array.dtype in DTYPE_NAMES, array.flags.aligned
+
+
+def _form_of_original(array: np.ndarray) -> tuple[Any, ...]:
+    return array.dtype.isnative, array.flags.forc
+
+
+def _moving_axes(array: np.ndarray) -> Order:
+    return tuple(k for k in order_of(array) if array.strides[k] or array.shape[k] < 2)
 
 
 def _as_text(value: Any) -> tuple[type, str]:
@@ -242,7 +252,7 @@ class Inputs(Steps):
         if is_long and self.read_key(source) not in plan.in_python:
             return True
         if type(value) is np.ndarray:
-            is_copied = INPUTS in plan.in_python and _needs_copy(value)
+            is_copied = INPUTS in plan.in_python and (_needs_copy(value) or is_unsafe(value))
             is_copied &= self.trace.transformation is None
             return not self._has_dtype(source, "an array") or is_copied
         if isinstance(value, np.ndarray | np.generic):
@@ -329,6 +339,7 @@ class Inputs(Steps):
             array.storage.read_only = True
             return array
         if _needs_copy(source.value):
+            self.guard(source, _form_of_original)
             original, source = source, self.fetch(Action.CALL, source, _native_copy, source.name)
         rank = source.value.ndim
         names = {k % rank: name for k, name in axes.items() if -rank <= k < rank}
@@ -341,21 +352,34 @@ class Inputs(Steps):
         var = Var(Type(supported(dtype), shape[::order]), source.name)
         trace.inputs[var] = None
         any_size = tuple(range(rank)[::order].index(k) for k in names)
-        self.step(Action.PASS, source, Input(np.ndarray, var.dtype, layout, any_size))
+        self.step(
+            Action.PASS,
+            source,
+            Input(np.ndarray, var.dtype, layout, any_size, original and original.step),
+        )
+        in_memory = tuple(range(rank))
+        if layout.is_irregular:
+            self.guard(source, _moving_axes)
+            in_memory = _moving_axes(source.value)
+        trace.plan.lays_out |= layout == Layout.FORTRAN
         if INPUTS in trace.plan.in_python and original is None:
             self.parameters.append(Parameter(source, var, transposed=order < 0))
             with trace.at(trace.root):
                 home = Home(self.reference(source), Type(var.dtype, shape), layout != Layout.C)
+            if layout.is_irregular:
+                self.guard(source, is_unsafe)
             home.is_input = trace.python.memory.is_used = True
             shared = Array(Storage.of(home))
-            shared.storage.origin = INPUTS
+            shared.storage.origin, shared.storage.order = INPUTS, in_memory[::order]
             return shared
         if contents in trace.plan.static:
             self._pin(source, var, order < 0)
         elif not (names or trace.options.standalone):
             trace.contents[var] = contents
-        ordered = layout <= Layout.FORTRAN and source.value.flags.forc
+        ordered = layout <= Layout.FORTRAN and (original or source).value.flags.forc
         storage = Storage(var, ordered, trace.root)
+        storage.order = in_memory
+        storage.is_swapped = original is not None and not original.value.dtype.isnative
         storage.read_only, storage.origin = not source.value.flags.writeable, INPUTS
         self.parameters.append(Parameter(source, var, storage, original, order < 0))
         return Array(storage, (identity_index(rank)[::order], shape))

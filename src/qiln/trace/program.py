@@ -20,6 +20,7 @@ from qiln.trace.guests import plugin_of
 from qiln.trace.inputs import Axes, History
 from qiln.trace.objects import call
 from qiln.trace.outside import Outside
+from qiln.trace.overlap import refuse_self_overlap
 from qiln.trace.protocols import Interpreted
 from qiln.trace.python.calls import Python
 from qiln.trace.python.mirror import write
@@ -207,6 +208,7 @@ def _attempt(
         if storage.write_refused:
             outside.guard(parameter.source, _is_writeable)
         if (final := storage.read()) is not parameter.var:
+            refuse_self_overlap(outside, parameter)
             written.append(k)
             finals.append(final)
             if parameter.original is not None:
@@ -230,7 +232,9 @@ def _attempt(
         signature,
         returns if is_plain or trace.options.standalone else _all_results(results.forms),
         tuple(k for k, layout in enumerate(layouts) if layout >= Layout.ROWS),
-        tuple(k for k, layout in enumerate(layouts) if layout == Layout.ROWS),
+        tuple(
+            k for k, layout in enumerate(layouts) if layout in (Layout.ROWS, Layout.IRREGULAR_ROWS)
+        ),
         tuple(results.forms),
     )
     try:

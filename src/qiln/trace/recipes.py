@@ -18,6 +18,7 @@ from qiln import ops
 from qiln.ir import CompileError, DType, Operand, Shape, Var, tree
 from qiln.ir.objects import named
 from qiln.trace.context import current
+from qiln.trace.layouts import memory_order, transposed
 from qiln.trace.lists import RunTimeList
 from qiln.trace.places import DEAD, Choice, born
 from qiln.trace.sequences import Range
@@ -90,6 +91,11 @@ def _list(empty: Any, template: Any, *tables: Any) -> Any:
     return empty(items_from(template, columns))
 
 
+@named("with_axes")
+def _with_axes(array: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    return array.transpose(axes)
+
+
 class Recipes:
     """Writes recipes, and collects the operands that they need."""
 
@@ -106,12 +112,21 @@ class Recipes:
     def sizes(self, sizes: Shape) -> list[tree.Leaf]:
         return [self.leaf(ops.size(self.trace, size), "python") for size in sizes]
 
+    def copy_of(self, array: Array) -> Any:
+        """It has the array's order in memory. A captured program promises no order."""
+        order = None if self.trace.options.standalone else memory_order(array)
+        if order is None or order == tuple(sorted(order)):
+            return self.leaf(array.read(), "array")
+        dense = self.leaf(transposed(array.read(), order), "array")
+        return Apply(_with_axes, dense, tuple(map(order.index, sorted(order))))
+
     def recipe(self, value: Any) -> Any:
         if isinstance(value, RunTime):
             value = value.for_python()
+        if isinstance(value, Array):
+            return self.copy_of(value)
         if isinstance(value, Tracer):
-            form = "array" if isinstance(value, Array) else "python" if value.weak else "scalar"
-            return self.leaf(value.read(), form)
+            return self.leaf(value.read(), "python" if value.weak else "scalar")
         if (items := tree.children(value)) is not None:
             return tree.assemble(type(value), list(items), list(map(self.recipe, items.values())))
         if isinstance(value, Recipe):

@@ -22,7 +22,7 @@ from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import all_of
 from qiln.trace.packing import Pack
 from qiln.trace.places import Choice
-from qiln.trace.python.escape import Handover
+from qiln.trace.python.escape import Handover, read_only
 from qiln.trace.recipes import Apply, Pick, Recipe, make
 from qiln.trace.steps import Source
 from qiln.trace.storage import Storage, any_of, refuse_views
@@ -130,7 +130,7 @@ class Results(Handover):
         known = known or self.is_seen_view(storage) or number_of(storage) != ZERO
         related = any(other in self._sharing for other in storage.links)
         if not (known or related or self._sharing.get(storage, 0) > 1):
-            return self.leaf(array.read(), "array")
+            return Apply(read_only, self.copy_of(array)) if array.read_only else self.copy_of(array)
         return self.view(array, self.base(storage))
 
     def is_seen(self, storage: Storage, *others: Storage) -> bool:
@@ -200,7 +200,7 @@ class Results(Handover):
         return [other for other, link in storage.links.items() if link.same and other in known]
 
     def contents(self, storage: Storage) -> Any:
-        return self.leaf(storage.read(), "array")
+        return self.copy_of(Array(storage))
 
     def base(self, storage: Storage) -> Any:
         if storage not in self._bases:

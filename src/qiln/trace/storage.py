@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from qiln.trace.python.shared import Home
     from qiln.trace.tracers import Array
 
+Order = tuple[int, ...]
+"""An array's axes, from the outermost in memory to the innermost."""
 _serials = itertools.count()
 READ_ONLY = "assignment destination is read-only"
 _UNKNOWN_OVERLAP = (
@@ -70,17 +72,22 @@ class State(NamedTuple):
 
 
 class Storage:
-    """`ordered` says that NumPy would hold the elements in C order too."""
+    """`ordered` says that NumPy would hold the elements in C order too, with no gaps."""
 
     def __init__(self, value: Operand, ordered: bool = True, scope: Scope | None = None) -> None:
         self.type: Type = value.type
-        self.ordered = ordered
+        self.ordered, rank = ordered, len(value.shape)
+        self.order: Order | None = tuple(range(rank)) if ordered or rank < 2 else None
+        """That of NumPy's array, if it is known. It leaves out the axes that are broadcast."""
+        self.is_swapped = False
+        """Whether NumPy's array may have the other byte order."""
         self.scope = scope or current().scope
         self.scope.states[self] = State(value)
         self.serial = next(_serials)
         self.links: WeakKeyDictionary[Storage, Link] = WeakKeyDictionary()
         self.read_only = False
         self.write_refused = False
+        """Whether the program depends on its being read-only or not, which must then be guarded."""
         self.carried_by: object = None
         self.sealed: Callable[[], object] | None = None
         """Set if it is a copy of what the user would write to. A write calls it, and it raises."""
@@ -195,6 +202,10 @@ class Storage:
 
     def _stand_in(self, value: Operand | None) -> list[Operand]:
         return [ops.empty(current(), *self.type) if value is None else value]
+
+    def load(self, position: Shape, extents: Shape) -> Operand | None:
+        """A window, if that is cheaper to read by itself than from the whole value."""
+        return None
 
     def store(self, position: Shape, value: Operand) -> bool:
         """Write a window without making a new value. Only memory that Python shares can."""

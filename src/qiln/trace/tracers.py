@@ -7,7 +7,7 @@ They hold no arithmetic of their own. Each operator, method and NumPy function i
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import BuiltinMethodType
 from typing import Any, NoReturn, TypeVar
@@ -42,7 +42,7 @@ from qiln.ir import (
     tree,
 )
 from qiln.trace.context import active, current
-from qiln.trace.storage import READ_ONLY, Storage
+from qiln.trace.storage import READ_ONLY, Order, Storage
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 """What to call in place of a function when an argument is traced."""
@@ -357,6 +357,8 @@ class Array(Tracer):
         self.storage.write(ops.reshape(current(), value, self.storage.type.shape))
 
     def read(self) -> Operand:
+        if not self.flattened and (part := self.storage.load(self.position, self.extents)):
+            return part
         trace, contents = current(), self.contents()
         if not contents.shape:
             return ops.full(trace, contents, self.extents)
@@ -447,7 +449,26 @@ def integer(size: Size) -> Any:
 
 def constant_array(array: np.ndarray) -> Array:
     supported(array.dtype)
-    return Array(Storage(ops.constant(current(), array), array.flags.c_contiguous))
+    dense = array.transpose(order := order_of(array))
+    return permuted(Storage(ops.constant(current(), dense), dense.flags.c_contiguous), order)
+
+
+def sorted_axes(strides: Mapping[int, int], rank: int) -> Order:
+    """The axes by falling stride. Those without one keep their places."""
+    rest = iter(sorted(strides, key=lambda k: -strides[k]))
+    return tuple(next(rest) if k in strides else k for k in range(rank))
+
+
+def order_of(array: np.ndarray) -> Order:
+    strides = {k: abs(step) for k, step in enumerate(array.strides) if step and array.shape[k] > 1}
+    return sorted_axes(strides, array.ndim)
+
+
+def permuted(storage: Storage, order: Order) -> Array:
+    """The array whose axes, taken in this order, are the storage's."""
+    shape, axes = storage.type.shape, identity_index(len(order))
+    extents = tuple(shape[order.index(k)] for k in range(len(order)))
+    return Array(storage, (tuple(axes[k] for k in order), extents))
 
 
 def is_number(value: Any) -> bool:

@@ -157,8 +157,11 @@ def apart(table: Word, objects: Word, inputs: Word) -> Word:
             other = table.inputs + 8 * PORT_WORDS * j
             if i == j or other.form != Form.ARRAY:
                 continue
-            if may_overlap(inputs + port.slot, inputs + other.slot):
-                pair[0], pair[1] = objects[port.origin], objects[other.origin]
+            pair[0], pair[1] = objects[port.origin], objects[other.origin]
+            mine, theirs = inputs + port.slot, inputs + other.slot
+            # The native copy of a byte-swapped array does not show what that array overlaps.
+            is_copy = pair[0].np_data != mine.data or pair[1].np_data != theirs.data
+            if is_copy or may_overlap(mine, theirs):
                 verdict = c.PyObject_Vectorcall(table.overlap, pair, 2, 0)
                 c.Py_DecRef(verdict)
                 if verdict != c._Py_FalseStruct:

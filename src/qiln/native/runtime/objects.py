@@ -15,7 +15,17 @@ BIG_ENDIAN = ord(">")
 def layout_of(array: Word, itemsize: Word) -> Word:
     if array.np_flags & (C_ORDER | FORTRAN_ORDER):
         return Layout.C if array.np_flags & C_ORDER else Layout.FORTRAN
-    return Layout.ROWS if array.np_strides[array.np_rank - 1] == itemsize else Layout.STRIDED
+    has_rows, span = array.np_strides[array.np_rank - 1] == itemsize, itemsize
+    for k in range(array.np_rank):
+        size, stride = (
+            array.np_shape[array.np_rank - 1 - k],
+            array.np_strides[array.np_rank - 1 - k],
+        )
+        stride = max(stride, 0 - stride)
+        if size > 1 and stride < span:
+            return Layout.IRREGULAR_ROWS if has_rows else Layout.IRREGULAR
+        span += (size - 1) * stride
+    return Layout.ROWS if has_rows else Layout.STRIDED
 
 
 def is_array(value: Word) -> Word:

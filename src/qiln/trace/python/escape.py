@@ -54,7 +54,7 @@ def _window(base: Any, numbers: list[int], rank: int, flattened: bool, read_only
     return as_strided(first, shape, strides.tolist(), writeable=not read_only)
 
 
-def _read_only(array: np.ndarray) -> np.ndarray:
+def read_only(array: np.ndarray) -> np.ndarray:
     array.flags.writeable = False
     return array
 
@@ -215,14 +215,14 @@ class Handover(Recipes):
     def array(self, array: Array) -> Any:
         trace, storage = self.trace, array.storage
         if self.copies and not (array.extents and self._copy_is_wasteful(storage.scope)):
-            return self.leaf(array.read(), "array")
+            return self.copy_of(array)
         if storage.home is not None:
             return self.view(array, self.leaf(storage.home.operand, "object"))
         if trace.options.standalone or trace.is_isolated or trace.may_vary(array.read()):
             # Memory hides a value from its derivative, so Python gets a copy that must stay equal.
             storage.sealed = storage.sealed or partial(trace.refuse, _WRITTEN_LATER)
-            copy = self.leaf(array.read(), "array")
-            return Apply(_read_only, copy) if self.may_write else copy
+            copy = self.copy_of(array)
+            return Apply(read_only, copy) if self.may_write else copy
         return self.escape(array, storage.origin)
 
     def view(self, array: Array, base: Any) -> Any:

@@ -1,0 +1,150 @@
+"""Gives new arrays the order in memory that NumPy gives them.
+
+A storage is always in C order, so an array in another order is a transposing window on one.
+NumPy itself chooses the order: a *rule* is run on *samples*, which are tiny arrays whose axes lie
+in memory as the operands' do.
+
+Most programs never show the order of `x.T * 2`, and a loop that carries arrays of two orders is
+slower. So such a result is first traced in C order, as a storage whose layout is not known. If that
+may show, the trace starts again with `Plan.lays_out`. A Fortran argument sets that from the start.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import Operand, Size, axis, identity_index
+from qiln.ir.sizes import Axis
+from qiln.ir.stretching import without_factors
+from qiln.trace.context import current
+from qiln.trace.storage import Order, Storage
+from qiln.trace.tracers import Array, order_of, permuted, sorted_axes, wrap
+
+Rule = Callable[..., Any]
+"""Makes a new array from samples, in the order that NumPy's result would have."""
+_Step = tuple[int, Size]
+"""The outermost axis of the storage that a step moves along, and how far it moves there."""
+
+
+def is_c_ordered(value: Any) -> bool:
+    """A quick test for the usual case. False means only that the axes need a closer look."""
+    if not isinstance(value, Array) or len(value.extents) < 2:
+        return True
+    storage, moving = value.storage, []
+    if value.flattened or storage.order != tuple(range(len(value.position))):
+        return False
+    for size in value.position:
+        axes = [leaf.number for leaf in size.leaves if isinstance(leaf, Axis)]
+        if len(axes) > 1:
+            return False
+        moving += [k for k in axes if value.extents[k] != 1]
+    return moving == [k for k, size in enumerate(value.extents) if size != 1]
+
+
+def long_axes(array: Array) -> list[int]:
+    """Those that may have several elements. The others have no place in the order."""
+    return [k for k, size in enumerate(array.extents) if not current().facts.nonnegative(1 - size)]
+
+
+def _covers(step: _Step, other: _Step) -> bool:
+    """Whether the first step is sure to be no shorter in memory."""
+    if step[0] != other[0]:
+        return step[0] < other[0]
+    # A reshape multiplies each step by the lengths of the axes inside it.
+    (atoms, count), (factors, least) = step[1].terms[0], other[1].terms[0]
+    return abs(count) >= abs(least) and all(atoms.count(a) >= factors.count(a) for a in factors)
+
+
+def stride_ranks(array: Array) -> dict[int, int] | None:
+    """For each long axis that is not broadcast, how many have a shorter stride. None if unknown."""
+    order, steps = (0,) if array.flattened else array.storage.order, dict[int, _Step]()
+    index = array.position if order is None else [array.position[j] for j in order]
+    for k in long_axes(array):
+        moves = (without_factors(size.coefficient(axis(k)), lambda *_: True) for size in index)
+        if step := next((pair for pair in enumerate(moves) if pair[1] != 0), None):
+            steps[k] = step
+    pairs = [(a, b) for a in steps.values() for b in steps.values()]
+    if len(steps) > 1 and (
+        order is None or not all(_covers(*p) or _covers(*p[::-1]) for p in pairs)
+    ):
+        return None
+    return {k: sum(not _covers(b, a) for b in steps.values()) for k, a in steps.items()}
+
+
+def sample(value: Any, guess: Any = None) -> np.ndarray | None:
+    """Zeros, two along each long axis. Where the order is unknown, it is the `guess` if any."""
+    if not isinstance(value, Array):
+        return np.zeros((), np.intp)
+    long, rank = long_axes(value), len(value.extents)
+    shape = [2 if k in long else 1 for k in range(rank)]
+    if (ranks := stride_ranks(value)) is None:
+        return None if guess is None else np.zeros(shape, np.intp, guess)
+    memory = np.zeros(2 ** len(long) * 2, np.intp)
+    strides = [memory.itemsize << ranks[k] if k in ranks else 0 for k in range(rank)]
+    return np.ndarray(shape, np.intp, memory, 0, strides)
+
+
+def chosen_order(rule: Rule, *values: Any) -> Order | None:
+    """None if it depends on a layout that is unknown."""
+    samples = [sample(value) for value in values]
+    guesses = "CF" if any(each is None for each in samples) else "C"
+    orders = {
+        order_of(
+            rule(*(sample(v, g) if s is None else s for v, s in zip(values, samples, strict=True)))
+        )
+        for g in guesses
+    }
+    return orders.pop() if len(orders) == 1 else None
+
+
+def transposed(operand: Operand, order: Order) -> Operand:
+    index = tuple(identity_index(len(order))[order.index(k)] for k in range(len(order)))
+    return ops.view(current(), operand, index, tuple(operand.shape[k] for k in order))
+
+
+def laid_out(operand: Operand, order: Order | None) -> Array:
+    """A new array whose axes lie in memory in this order."""
+    trace, long = current(), [k for k in order or () if operand.shape[k] != 1]
+    if len(operand.shape) < 2 or (order is not None and long == sorted(long)):
+        return Array(Storage(operand))
+    if order is None or not trace.plan.lays_out:
+        trace.has_deferred_layouts |= order is not None
+        return Array(Storage(operand, ordered=False))
+    return permuted(Storage(ops.copy(trace, transposed(operand, order))), order)
+
+
+def elementwise(*samples: np.ndarray) -> Any:
+    """The rule of ufuncs, and of all else that lets NumPy's iterator allocate its result."""
+    return np.nditer([*samples, None]).operands[-1]
+
+
+def laid_like(operand: Operand, *values: Any, rule: Rule = elementwise) -> Any:
+    """A scalar, or a new array that the rule makes from these values. C order must give C order."""
+    if len(operand.shape) < 2 or all(map(is_c_ordered, values)):
+        return wrap(operand)
+    order = chosen_order(rule, *values)
+    # A ufunc's `out` or `where` may add leading axes.
+    extra = len(operand.shape) - len(order or ())
+    return laid_out(operand, order and (*range(extra), *(k + extra for k in order)))
+
+
+def in_c_order(value: Any) -> Any:
+    """A new result, in C order whatever its operands were in."""
+    if not isinstance(value, Array) or (value.is_whole and value.storage.ordered):
+        return value
+    return Array(Storage(ops.copy(current(), value.read())))
+
+
+def memory_order(array: Array) -> Order | None:
+    """The axes from the outermost in, for one who sees them. A broadcast axis keeps its place."""
+    rank = len(array.extents)
+    if is_c_ordered(array):
+        return tuple(range(rank))
+    if (ranks := stride_ranks(array)) is None:
+        current().needs_layouts()
+        return None
+    return sorted_axes(ranks, rank)
