@@ -178,7 +178,7 @@ def test_a_dtype_that_depends_on_the_data_is_never_passed_off_as_another():
     "source",
     listed("""
     np.place(v, v > 0, 1); np.array2string(v); np.apply_along_axis(lambda row: row, 0, v)
-    np.shares_memory(v, v); v.ravel('K'); (np.save('out', v), np.load('out.npy'))
+    np.shares_memory(v, v); v.tobytes(); (np.save('out', v), np.load('out.npy'))
     v.view(np.int64); np.trim_zeros(np.round(v))
     """),
 )

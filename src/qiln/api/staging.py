@@ -25,7 +25,7 @@ from qiln.numpy.operands import new_array
 from qiln.trace import Limits, Options
 from qiln.trace.context import Stream, active, current
 from qiln.trace.foreign import adopt
-from qiln.trace.layouts import is_c_ordered, laid_out
+from qiln.trace.layouts import held_in_c_order, is_c_ordered, known_order
 from qiln.trace.objects import call
 from qiln.trace.places import born
 from qiln.trace.protocols import Interpreted, held_by
@@ -140,7 +140,7 @@ def stand_in(like: Any, var: Operand) -> Any:
     """The operand, held as `like` is."""
     if not isinstance(like, Array):
         return Scalar(var, is_weak(like))
-    return new_array(var) if is_c_ordered(like) else laid_out(var, None)
+    return new_array(var) if is_c_ordered(like) else held_in_c_order(var, known_order(like))
 
 
 def marked(value: Any) -> Var:

@@ -16,6 +16,7 @@ from qiln.numpy import (  # noqa: F401
     joining,
     library,
     methods,
+    orders,
     products,
     scalar_math,
 )

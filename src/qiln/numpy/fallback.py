@@ -19,7 +19,7 @@ from qiln.ir.objects import named
 from qiln.trace.context import Fallback, Unreachable, current
 from qiln.trace.flow import raise_at_run_time
 from qiln.trace.foreign import adopt
-from qiln.trace.layouts import laid_out, stride_ranks
+from qiln.trace.layouts import known_order, laid_out
 from qiln.trace.purity import is_numerical
 from qiln.trace.python.values import is_known
 from qiln.trace.recipes import Call
@@ -136,7 +136,7 @@ def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[st
         call.emit(name, partial(checked_results, name, kinds), [kind[:2] for kind in kinds if kind])
     )
     arrays = [value for value in tree.leaves((args, kwargs)) if isinstance(value, Array)]
-    are_known = all(stride_ranks(array) is not None for array in arrays)
+    are_known = all(known_order(array) is not None for array in arrays)
 
     def traced(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray):

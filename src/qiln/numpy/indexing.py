@@ -42,7 +42,7 @@ from qiln.numpy.shapes import flat_copy
 from qiln.numpy.ufuncs import op, resolve
 from qiln.trace.builtins import to_int
 from qiln.trace.context import current
-from qiln.trace.layouts import chosen_order, in_c_order, is_c_ordered, laid_like, laid_out
+from qiln.trace.layouts import chosen_order, is_c_ordered, laid_like, laid_out
 from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, negation, require
 from qiln.trace.operators import set_item
@@ -286,15 +286,15 @@ def _order_of_gathered(array: Array, chosen: Selection) -> Order | None:
     if len(chosen.shape) < 2 or (leads and all(map(is_c_ordered, (array, *parts)))):
         return tuple(range(len(chosen.shape)))
 
-    def picked(source: np.ndarray, *samples: np.ndarray) -> np.ndarray:
+    def picked(source: np.ndarray, *samples: np.ndarray) -> Any:
         key: list[Any] = []
-        for part, zeros in zip(parts, samples, strict=True):
+        for part, ones in zip(parts, samples, strict=True):
             if isinstance(part, Array) and part.dtype == BOOL:
                 key += [np.zeros(2, np.intp)] * len(part.extents)
             elif part is None or part is Ellipsis:
                 key.append(part)
             else:
-                key.append(slice(None) if isinstance(part, slice) else zeros)
+                key.append(slice(None) if isinstance(part, slice) else np.zeros_like(ones))
         return source[tuple(key)]
 
     return chosen_order(picked, array, *parts)
@@ -410,4 +410,4 @@ def _take(a: Any, indices: Any, axis: Any = None) -> Any:
     positions = (
         new_array(as_operand(indices, INT64)) if dtype_of(indices) == BOOL else as_array(indices)
     )
-    return in_c_order(array[(*[slice(None)] * axis, positions)])
+    return array[(*[slice(None)] * axis, positions)]

@@ -29,6 +29,7 @@ from qiln.ir import (
 )
 from qiln.numpy.operands import (
     as_array,
+    broadcast_shape,
     may_be_one,
     new_array,
     new_shape,
@@ -47,7 +48,7 @@ from qiln.trace.merge import window_numbers
 from qiln.trace.numbers import all_of, compare_sizes, negation, require
 from qiln.trace.places import Choice
 from qiln.trace.python.shared import INPUTS
-from qiln.trace.storage import View, any_of
+from qiln.trace.storage import Storage, View, any_of, refuse_views
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
@@ -132,6 +133,27 @@ def _broadcast_to(array: Any, shape: Any) -> Array:
     view = stretched(array, target)
     view.read_only = True
     return view
+
+
+def _broadcast_for_writing(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    return np.broadcast_arrays(array, np.broadcast_to(0, shape))[0]
+
+
+@implements(np.broadcast_arrays)
+def _broadcast_arrays(*args: Any) -> tuple[Array, ...]:
+    """NumPy lets these views be written, which only its own can."""
+    arrays, facts = list(map(as_array, args)), current().facts
+    shape = broadcast_shape([array.extents for array in arrays])
+
+    def broadcast(array: Array) -> Array:
+        if len(array.extents) == len(shape) and all(map(facts.equal, array.extents, shape)):
+            return array
+        storage = Storage(stretched(array, shape).read(), ordered=False)
+        message = "a write to a broadcast array cannot be compiled. Call .copy() on it"
+        storage.sealed = partial(refuse_views, message, storage)
+        return standing_for(storage, View(array, _broadcast_for_writing, (shape,)))
+
+    return tuple(map(broadcast, arrays))
 
 
 @implements(np.flip)
@@ -228,10 +250,11 @@ def _flat_window(array: Array, offset: Size, shape: Shape) -> Array:
 
 
 def _refuse_order(order: str) -> NoReturn:
+    current().needs_layouts()
     current().refuse(f"the order {order!r} depends on the layout in memory. Use 'C' or 'F'")
 
 
-def _is_contiguous(array: Array) -> Operand | None:
+def is_contiguous(array: Array) -> Operand | None:
     """NumPy's `flags.c_contiguous`, or None if only NumPy can tell."""
     storage, rank = array.storage, len(array.extents)
     if storage.ordered or not rank:
@@ -248,7 +271,7 @@ def _is_only_fortran(array: Array) -> bool:
         _refuse_order("A")
     if (long := [k for k in order if k in long_axes(array)]) == sorted(long):
         return False
-    flag = _is_contiguous(transpose(array))
+    flag = is_contiguous(transpose(array))
     if flag != FALSE and (flag != TRUE or sum(not may_be_one(n) for n in array.extents) < 2):
         _refuse_order("A")
     return flag == TRUE
@@ -313,7 +336,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
 def ravel(a: Any, order: str = "C") -> Array:
     array = in_order(as_array(a), order)
     rank, view, shape = len(array.extents), View(array, np.ravel), (product(array.extents),)
-    if (is_view := _is_contiguous(array)) is None:
+    if (is_view := is_contiguous(array)) is None:
         return _perhaps_view(view, shape)
     if is_view in (TRUE, FALSE):
         return reshape(array, -1) if is_view == TRUE else flat_copy(array)
@@ -388,7 +411,7 @@ def contiguous(array: Array, order: str) -> Array:
     """The array itself if it is contiguous in this order, "C" or "F", and otherwise such a copy."""
     source = array if order == "C" else transpose(array)
     view = View(source, np.ascontiguousarray)
-    if (flag := _is_contiguous(source)) == TRUE:
+    if (flag := is_contiguous(source)) == TRUE:
         return array
     made = _perhaps_view(view, source.extents) if flag is None else _view_if(flag, source, view)
     if order == "F" and len(array.extents) > 1:

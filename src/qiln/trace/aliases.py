@@ -27,14 +27,15 @@ from qiln.ir import (
     tree,
 )
 from qiln.trace.context import Scope, current
+from qiln.trace.layouts import copied
 from qiln.trace.numbers import compare_sizes
 from qiln.trace.places import Variable
 from qiln.trace.python.shared import INPUTS
-from qiln.trace.storage import Storage, any_of
+from qiln.trace.storage import Order, Storage, any_of
 from qiln.trace.tracers import Array, as_size, integer
 
-_WINDOW, _WHOLE, _READ_ONLY = range(3)
-"""How an item shows its storage."""
+_WINDOW, _WHOLE, _READ_ONLY, _TRANSPOSE = range(4)
+"""How an item shows its storage. The transpose, a Fortran array, goes by the negated number."""
 Owners = dict[Any, np.ndarray]
 """At run time, the caller's array for each number."""
 
@@ -68,6 +69,15 @@ def row_width(rank: int) -> int:
     return 1 + rank + (3 + rank) * current().plan.numbers_storages
 
 
+def _is_transpose(array: Array) -> bool:
+    shape = array.storage.type.shape
+    return (
+        not array.flattened
+        and array.position[::-1] == identity_index(len(shape))
+        and array.extents[::-1] == shape
+    )
+
+
 def link_to_heap(array: Array, heap: Storage) -> None:
     """Python's list holds the array itself, so a later write to that must not go unnoticed."""
     trace, storage = current(), array.storage
@@ -75,6 +85,8 @@ def link_to_heap(array: Array, heap: Storage) -> None:
     trace.listed.repeats |= storage in heap.links or storage.may_be_item
     trace.listed.items |= storage.may_be_item
     trace.listed.windows |= bool(is_lasting) and (array.read_only or not array.is_whole)
+    is_permuted = set(array.position) == set(identity_index(len(array.extents)))
+    trace.listed.permutations |= is_permuted and not array.is_whole and not _is_transpose(array)
     # No number leads from `z.real` to `z`.
     heap.may_be_view |= storage.may_be_view and any(s.origin == INPUTS for s in storage.links)
     heap.overlaps(storage, TRUE)
@@ -113,15 +125,16 @@ def remembered(array: Array) -> list[Size]:
     steps = [array.offset.coefficient(axis(k)) for k in range(len(axes))]
     start = array.offset - linear_offset(axes, steps)
     form = _READ_ONLY if array.read_only else _WHOLE if array.is_whole else _WINDOW
+    form = _TRANSPOSE if form == _WINDOW and _is_transpose(array) else form
     return [give_number(array.storage), Size.of(form), start, *steps]
 
 
 def recall(item: Array, numbers: Sequence[Size]) -> None:
     """An item that is all of a storage has that storage's number."""
     if numbers:
-        set_number(
-            item.storage, _either(compare_sizes("equal", numbers[1], _WHOLE), numbers[0], ZERO)
-        )
+        number, form = numbers[:2]
+        other = _either(compare_sizes("equal", form, _TRANSPOSE), -number, ZERO)
+        set_number(item.storage, _either(compare_sizes("equal", form, _WHOLE), number, other))
 
 
 def first_owners(pairs: Sequence[tuple[int, np.ndarray]]) -> Owners:
@@ -136,17 +149,20 @@ def owned(owners: Owners, number: int, array: np.ndarray | None) -> np.ndarray |
     return owner if owner.shape == array.shape else owner.reshape(array.shape)
 
 
-def items_of(owners: Owners, rows: np.ndarray, heap: np.ndarray, *others: Any) -> list[np.ndarray]:
+def items_of(
+    owners: Owners, rows: np.ndarray, heap: np.ndarray, order: Order | None, *others: Any
+) -> list[np.ndarray]:
     """The arrays of one field. The `others` are results, which are among the owners by now."""
     rank, items = (rows.shape[1] - 4) // 2, []
     for place, *rest in rows.tolist():
         shape, (number, form, start, *steps) = tuple(rest[:rank]), rest[rank:]
-        key = number if form == _WHOLE else (number, form, shape, start, *steps)
+        window = number, form, shape, start, *steps
+        key = number if form == _WHOLE else -number if form == _TRANSPOSE else window
         if (item := owners.get(key)) is None or item.shape != shape:
             if number in owners and 0 not in shape:
                 item = _window(owners[number], shape, start, steps)
             else:
-                item = heap[place : place + math.prod(shape)].reshape(shape).copy()
+                item = copied(heap[place : place + math.prod(shape)].reshape(shape), order)
             if form == _READ_ONLY:
                 item.flags.writeable = False
             if number:

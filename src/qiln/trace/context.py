@@ -116,6 +116,8 @@ class Listed:
     """Whether an array that came out of a list has been."""
     windows: bool = False
     """Whether a part of a lasting storage has been."""
+    permutations: bool = False
+    """Whether all of a storage has been, in another order than C's or Fortran's."""
 
 
 class Fallback(NamedTuple):
@@ -440,7 +442,8 @@ class Trace(Builder):
         """The nodes, inputs and loops that a value comes from. None if it depends on array data."""
         nodes: set[Node] = set()
         keys, loops, todo = set(), set(), [operand] if isinstance(operand, Var) else []
-        for_guest = self.guest is not None and self.guest.has_control
+        # Python cannot stand in for a part of a circuit, so there an array's elements count too.
+        for_guest = self.circuits > 0 or (self.guest is not None and self.guest.has_control)
         while todo:
             var = todo.pop()
             if for_guest and (before := self._on_entry(var)) is not None:

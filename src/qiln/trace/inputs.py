@@ -259,7 +259,7 @@ class Inputs(Steps):
             return not stands_for_array(type(value)) and not guest_of(value)
         if type(value) is set and list(value.copy()) != list(value):
             return True  # No copy has its order.
-        return type(value) in (dict, set, frozenset) and not _has_simple_keys(value)
+        return type(value) in (*tree.DICTS, set, frozenset) and not _has_simple_keys(value)
 
     def _in_python(self, source: Source, dynamic: bool | None) -> Object:
         trace, kind = self.trace, type(source.value)
@@ -355,7 +355,7 @@ class Inputs(Steps):
         self.step(
             Action.PASS,
             source,
-            Input(np.ndarray, var.dtype, layout, any_size, original and original.step),
+            Input(np.ndarray, var.dtype, layout, any_size, original.step if original else None),
         )
         in_memory = tuple(range(rank))
         if layout.is_irregular:
@@ -398,7 +398,7 @@ class Inputs(Steps):
         self.step(Action.HAS_TYPE, source, kind)
         if isinstance(source.value, list | tuple):
             self.step(Action.HAS_LENGTH, source, len(items))
-        elif kind is dict:
+        elif kind in tree.DICTS:
             self._guard_members(source)
         else:
             self.guard(source, _fields)

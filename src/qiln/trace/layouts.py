@@ -5,8 +5,9 @@ NumPy itself chooses the order: a *rule* is run on *samples*, which are tiny arr
 in memory as the operands' do.
 
 Most programs never show the order of `x.T * 2`, and a loop that carries arrays of two orders is
-slower. So such a result is first traced in C order, as a storage whose layout is not known. If that
-may show, the trace starts again with `Plan.lays_out`. A Fortran argument sets that from the start.
+slower. So such a result is first held in C order, and its storage only notes NumPy's. Where that is
+not enough, as for a write through a reshape, the trace starts again with `Plan.lays_out`. A Fortran
+argument or `order="F"` sets that from the start.
 """
 
 from __future__ import annotations
@@ -76,29 +77,25 @@ def stride_ranks(array: Array) -> dict[int, int] | None:
 
 
 def sample(value: Any, guess: Any = None) -> np.ndarray | None:
-    """Zeros, two along each long axis. Where the order is unknown, it is the `guess` if any."""
+    """Ones, two along each long axis. Where the order is unknown, it is the `guess` if any."""
     if not isinstance(value, Array):
-        return np.zeros((), np.intp)
+        return np.ones((), np.intp)
     long, rank = long_axes(value), len(value.extents)
     shape = [2 if k in long else 1 for k in range(rank)]
     if (ranks := stride_ranks(value)) is None:
-        return None if guess is None else np.zeros(shape, np.intp, guess)
-    memory = np.zeros(2 ** len(long) * 2, np.intp)
+        return None if guess is None else np.ones(shape, value.dtype, guess)
+    memory = np.ones(2 ** len(long) * 2, value.dtype)
     strides = [memory.itemsize << ranks[k] if k in ranks else 0 for k in range(rank)]
-    return np.ndarray(shape, np.intp, memory, 0, strides)
+    return np.ndarray(shape, value.dtype, memory, 0, strides)
 
 
 def chosen_order(rule: Rule, *values: Any) -> Order | None:
     """None if it depends on a layout that is unknown."""
-    samples = [sample(value) for value in values]
-    guesses = "CF" if any(each is None for each in samples) else "C"
-    orders = {
-        order_of(
-            rule(*(sample(v, g) if s is None else s for v, s in zip(values, samples, strict=True)))
-        )
-        for g in guesses
-    }
-    return orders.pop() if len(orders) == 1 else None
+    samples = list(map(sample, values))
+    if all(each is not None for each in samples):
+        return order_of(rule(*samples))
+    first, second = (order_of(rule(*(sample(v, guess) for v in values))) for guess in "CF")
+    return first if first == second else None
 
 
 def transposed(operand: Operand, order: Order) -> Operand:
@@ -113,8 +110,15 @@ def laid_out(operand: Operand, order: Order | None) -> Array:
         return Array(Storage(operand))
     if order is None or not trace.plan.lays_out:
         trace.has_deferred_layouts |= order is not None
-        return Array(Storage(operand, ordered=False))
+        return held_in_c_order(operand, order)
     return permuted(Storage(ops.copy(trace, transposed(operand, order))), order)
+
+
+def held_in_c_order(operand: Operand, order: Order | None) -> Array:
+    """An array that NumPy has in this order, though perhaps with gaps."""
+    storage = Storage(operand, ordered=False)
+    storage.order = order if storage.order is None else storage.order
+    return Array(storage)
 
 
 def elementwise(*samples: np.ndarray) -> Any:
@@ -132,19 +136,26 @@ def laid_like(operand: Operand, *values: Any, rule: Rule = elementwise) -> Any:
     return laid_out(operand, order and (*range(extra), *(k + extra for k in order)))
 
 
-def in_c_order(value: Any) -> Any:
-    """A new result, in C order whatever its operands were in."""
-    if not isinstance(value, Array) or (value.is_whole and value.storage.ordered):
-        return value
-    return Array(Storage(ops.copy(current(), value.read())))
+def known_order(array: Array) -> Order | None:
+    """The axes from the outermost in. One that is broadcast keeps its place."""
+    if is_c_ordered(array):
+        return tuple(range(len(array.extents)))
+    ranks = stride_ranks(array)
+    return None if ranks is None else sorted_axes(ranks, len(array.extents))
 
 
 def memory_order(array: Array) -> Order | None:
-    """The axes from the outermost in, for one who sees them. A broadcast axis keeps its place."""
-    rank = len(array.extents)
-    if is_c_ordered(array):
-        return tuple(range(rank))
-    if (ranks := stride_ranks(array)) is None:
+    """The same for one who sees it, and so is worth another trace."""
+    if (order := known_order(array)) is None:
         current().needs_layouts()
-        return None
-    return sorted_axes(ranks, rank)
+    return order
+
+
+def is_broadcast(array: Array) -> bool:
+    ranks = stride_ranks(array) if array.read_only else None
+    return ranks is not None and len(ranks) < len(long_axes(array))
+
+
+def copied(array: np.ndarray, order: Order | None) -> np.ndarray:
+    """At run time, a copy in this order, or in C order if there is none."""
+    return array.transpose(order).copy().transpose(np.argsort(order)) if order else array.copy()

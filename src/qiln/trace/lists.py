@@ -37,6 +37,7 @@ from qiln.ir import (
 )
 from qiln.trace.aliases import link_to_heap, recall, remembered, row_width
 from qiln.trace.context import Retrace, Scope, current
+from qiln.trace.layouts import held_in_c_order
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, require
 from qiln.trace.places import DEAD, Choice, Variable, born
 from qiln.trace.storage import Link, any_of
@@ -244,10 +245,9 @@ class RunTimeList(RunTime):
             for size in shape:
                 trace.facts.assume_extent(size)
             index = start + linear_offset(identity_index(len(shape)), dense_strides(shape))
-            array = wrap(
-                ops.copy(trace, ops.view(trace, self.heap(k).read(), (index,), shape)),
-                ordered=False,
-            )
+            elements = ops.copy(trace, ops.view(trace, self.heap(k).read(), (index,), shape))
+            order = tuple(range(len(shape))) if field.order == () else field.order
+            array = held_in_c_order(elements, order)
             _inherit(array, self.heap(k))
             array.storage.may_be_item = True
             recall(array, alias)

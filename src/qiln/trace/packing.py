@@ -16,8 +16,9 @@ from qiln.ir.guards import Action
 from qiln.trace.context import current
 from qiln.trace.places import DEAD
 from qiln.trace.steps import Source
+from qiln.trace.storage import Storage
 from qiln.trace.templates import give_up
-from qiln.trace.tracers import Array, wrap
+from qiln.trace.tracers import Array
 
 _WORTH_PACKING = 4
 
@@ -85,6 +86,6 @@ def packed_attribute(index: Size, items: Sequence[Any], name: str) -> Array | No
     for size in shape:
         trace.facts.assume_extent(size)
     place = start + linear_offset(identity_index(len(shape)), dense_strides(shape))
-    array: Array = wrap(ops.view(trace, data.read(), (place,), shape), ordered=False)
+    array = Array(Storage(ops.view(trace, data.read(), (place,), shape), ordered=False))
     array.storage.sealed = pack.give_up
     return array

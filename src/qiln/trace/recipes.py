@@ -18,10 +18,11 @@ from qiln import ops
 from qiln.ir import CompileError, DType, Operand, Shape, Var, tree
 from qiln.ir.objects import named
 from qiln.trace.context import current
-from qiln.trace.layouts import memory_order, transposed
+from qiln.trace.layouts import copied, memory_order, transposed
 from qiln.trace.lists import RunTimeList
 from qiln.trace.places import DEAD, Choice, born
 from qiln.trace.sequences import Range
+from qiln.trace.storage import Order
 from qiln.trace.templates import items_from
 from qiln.trace.tracers import Array, RunTime, Tracer
 
@@ -84,7 +85,7 @@ def _list(empty: Any, template: Any, *tables: Any) -> Any:
             rows, heap = table
             columns.append(
                 [
-                    heap[start:].flat[: math.prod(shape)].reshape(shape)
+                    copied(heap[start : start + math.prod(shape)].reshape(shape), field.order)
                     for start, *shape in rows[:, : 1 + len(field.shape)].tolist()
                 ]
             )
@@ -144,11 +145,13 @@ class Recipes:
             tables: list[Any] = []
             for k, field in enumerate(value.fields):
                 table = self.leaf(value.table(k).read(), "array")
-                tables.append(table if field.shape is None else self.items(table, value.heap(k)))
+                tables.append(
+                    table if field.shape is None else self.items(table, value.heap(k), field.order)
+                )
             return Apply(partial(_list, value.python_type, value.template), *tables)
         return self.other(value)
 
-    def items(self, rows: tree.Leaf, heap: Array) -> Any:
+    def items(self, rows: tree.Leaf, heap: Array, order: Order | None) -> Any:
         """The arrays of one field of a run-time list."""
         return rows, self.leaf(heap.read(), "array")
 

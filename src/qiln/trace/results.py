@@ -17,6 +17,7 @@ from qiln.ir import INT64, INT64_MAX, INT64_MIN, ZERO, Operand, tree
 from qiln.trace.aliases import first_owners, items_of, number_of, owned
 from qiln.trace.context import Retrace
 from qiln.trace.guests import plugin_of
+from qiln.trace.layouts import is_broadcast
 from qiln.trace.libraries import is_user_class
 from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import all_of
@@ -25,7 +26,7 @@ from qiln.trace.places import Choice
 from qiln.trace.python.escape import Handover, read_only
 from qiln.trace.recipes import Apply, Pick, Recipe, make
 from qiln.trace.steps import Source
-from qiln.trace.storage import Storage, any_of, refuse_views
+from qiln.trace.storage import Order, Storage, any_of, refuse_views
 from qiln.trace.tracers import Array, RunTime, Scalar, as_operand, dtype_of, is_number, is_weak
 
 _SHARES_BY_LAYOUT = "this result may be a view of an array that the caller has too"
@@ -129,7 +130,7 @@ class Results(Handover):
         known = self.candidates(storage) or storage in self._bases or self.parameter(storage)
         known = known or self.is_seen_view(storage) or number_of(storage) != ZERO
         related = any(other in self._sharing for other in storage.links)
-        if not (known or related or self._sharing.get(storage, 0) > 1):
+        if not (known or related or self._sharing.get(storage, 0) > 1 or is_broadcast(array)):
             return Apply(read_only, self.copy_of(array)) if array.read_only else self.copy_of(array)
         return self.view(array, self.base(storage))
 
@@ -146,7 +147,8 @@ class Results(Handover):
         """It is a list's heap, or an item. Start again if its copies would hide an alias."""
         trace, items = self.trace, sum(each.may_be_item for each in self._sharing)
         was_read = storage.may_be_item or trace.listed.items
-        if was_read and trace.listed.windows and self.is_seen(storage):
+        is_listed_too = trace.listed.permutations and bool(self._heaps) + items > 1
+        if was_read and (is_listed_too or (trace.listed.windows and self.is_seen(storage))):
             refuse_views(_SHARES_BY_LAYOUT)  # An item that is read does not recall its window.
         is_shared = self.is_seen(storage, *self._heaps) or len(set(self._heaps)) < len(self._heaps)
         is_shared |= trace.listed.repeats or items + bool(self._heaps) > 1
@@ -161,14 +163,14 @@ class Results(Handover):
         pairs = [(*self.sizes((number_of(each),)), self.parameter(each)) for each in storages]
         return Apply(first_owners, pairs)
 
-    def items(self, rows: tree.Leaf, heap: Array) -> Any:
+    def items(self, rows: tree.Leaf, heap: Array, order: Order | None) -> Any:
         if self.is_seen_view(heap.storage):
             refuse_views(_SHARES_BY_LAYOUT)
         self.number_if_shared(heap.storage)
         if not self.trace.plan.numbers_storages:
-            return super().items(rows, heap)
+            return super().items(rows, heap, order)
         results = [self.base(each) for each in self._sharing if each.number and not each.home]
-        return Apply(items_of, self.owners, rows, self.leaf(heap.read(), "array"), *results)
+        return Apply(items_of, self.owners, rows, self.leaf(heap.read(), "array"), order, *results)
 
     def as_numpy_makes_it(self, storage: Storage) -> Any:
         """Has NumPy make the view again, from its source."""

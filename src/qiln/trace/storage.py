@@ -244,6 +244,7 @@ class Storage:
 def refuse_views(message: str, *storages: Storage) -> NoReturn:
     """Have Python make the views among these storages, or else run the code around this point."""
     trace = current()
+    trace.needs_layouts()
     error = CompileError(message, trace.location)
     trace.offer_remedies(error, *(each.origin for each in storages if each.view and each.origin))
     raise error

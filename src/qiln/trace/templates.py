@@ -26,8 +26,10 @@ from qiln.ir import (
 )
 from qiln.ir.objects import named
 from qiln.trace.context import Retrace, current
+from qiln.trace.layouts import known_order
 from qiln.trace.numbers import compare_sizes
 from qiln.trace.places import DEAD, Choice
+from qiln.trace.storage import Order
 from qiln.trace.tracers import Array, as_operand, is_number, wrap
 from qiln.trace.values.kinds import Kind, in_order, layout
 from qiln.trace.values.mixed import (
@@ -43,13 +45,22 @@ _MAX_MEMBERS = 6
 
 @named("field")
 class Field:
-    """One leaf of the items. An array's `shape` has None where the sizes vary."""
+    """One leaf of the items. An array's `shape` has None where the sizes vary.
 
-    def __init__(self, dtype: DType, weak: bool, shape: tuple[int | None, ...] | None) -> None:
-        self.dtype, self.weak, self.shape = dtype, weak, shape
+    Its `order` in memory is empty for C order, and None if that varies.
+    """
+
+    def __init__(
+        self,
+        dtype: DType,
+        weak: bool,
+        shape: tuple[int | None, ...] | None,
+        order: Order | None = (),
+    ) -> None:
+        self.dtype, self.weak, self.shape, self.order = dtype, weak, shape, order
 
     def spelling(self) -> tuple[Any, ...]:
-        return self.dtype, self.weak, self.shape
+        return self.dtype, self.weak, self.shape, *[self.order] * bool(self.order)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Field) and vars(self) == vars(other)
@@ -110,7 +121,9 @@ def _members(template: Any) -> tuple[Sequence[Any], bool]:
 
 def _may_be_absent(field: Field) -> Field:
     """The array of a member that an item is not has no rows."""
-    return Field(field.dtype, False, (None, *field.shape[1:])) if field.shape else field
+    return (
+        Field(field.dtype, False, (None, *field.shape[1:]), field.order) if field.shape else field
+    )
 
 
 def template_of(item: Any) -> Any:
@@ -131,7 +144,8 @@ def template_of(item: Any) -> Any:
     ):
         return None  # An earlier line of the loop may change it in the next iteration.
     if isinstance(item, Array) and item.extents:
-        return Field(item.dtype, False, tuple(size.constant for size in item.extents))
+        order, shape = known_order(item), tuple(size.constant for size in item.extents)
+        return Field(item.dtype, False, shape, () if order == tuple(range(len(shape))) else order)
     if (isinstance(item, tuple) or type(item) is list) and item:
         parts = list(map(template_of, item))
         return None if None in parts else tree.assemble(type(item), (), parts)
@@ -160,7 +174,8 @@ def _joined_alike(a: Any, b: Any) -> Any:
         return _numbers(kinds + number_kinds(b))
     if isinstance(a, Field):
         sizes = zip(a.shape or (), b.shape, strict=True)
-        return Field(a.dtype, False, tuple(m if m == n else None for m, n in sizes))
+        shape = tuple(m if m == n else None for m, n in sizes)
+        return Field(a.dtype, False, shape, a.order if a.order == b.order else None)
     parts = list(map(joined, a, b))
     return None if None in parts else tree.assemble(type(a), (), parts)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from types import BuiltinMethodType
 from typing import Any, NoReturn, TypeVar
@@ -98,15 +99,20 @@ def _invoke(
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> Any:
-    try:
+    with suppress(Unsupported):
         if implementation is not None:
-            return implementation(*args, **kwargs)
-    except Unsupported:
-        pass
+            return call_checked(implementation, args, kwargs)
+    return FUNCTIONS[Unsupported](name, function, args, kwargs)
+
+
+def call_checked(implementation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Raises `Unsupported` if it does not take these arguments."""
+    try:
+        return implementation(*args, **kwargs)
     except TypeError as error:
         if error.__traceback__ is None or error.__traceback__.tb_next is not None:
             raise
-    return FUNCTIONS[Unsupported](name, function, args, kwargs)
+    raise Unsupported
 
 
 class RunTime:
@@ -433,10 +439,10 @@ def supported(dtype: Any) -> DType:
     return _CANONICAL[native]
 
 
-def wrap(operand: Operand, weak: bool = False, ordered: bool = True) -> Any:
+def wrap(operand: Operand, weak: bool = False) -> Any:
     """A new array, or a scalar."""
     if operand.shape:
-        return Array(Storage(operand, ordered))
+        return Array(Storage(operand))
     if isinstance(operand, Const):
         return operand.value.item() if weak else operand.value
     return Scalar(operand, weak)

@@ -14,6 +14,7 @@ import numpy as np
 from qiln import ops
 from qiln.ir import TRUE, Operand, Shape, Type, Var
 from qiln.trace.context import Scope, current
+from qiln.trace.layouts import known_order
 from qiln.trace.storage import Storage, View
 from qiln.trace.tracers import Array
 
@@ -33,6 +34,7 @@ def complex_part(name: str, source: Array) -> Array:
         storage: Storage = _Part(name, source, value.type)
     else:
         storage, trace.has_copied_views = Storage(value, ordered=False), True
+    storage.order = known_order(source)
     part = standing_for(storage, View(source, getattr(np, name)))
     part.read_only = source.read_only
     return part

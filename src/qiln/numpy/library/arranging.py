@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from qiln.ir import CompileError
 from qiln.numpy.library.grids import along, as_integers
@@ -132,9 +132,12 @@ def _flipud(m: Any) -> Any:
 
 @stands_for(np.rot90)
 def _rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
-    for _ in range(k % 4):
-        m = np.swapaxes(np.flip(m, axes[1]), axes[0], axes[1])
-    return m[...]
+    first, second = normalize_axis_tuple(axes, np.ndim(m))
+    if k % 4 == 1:
+        return np.swapaxes(np.flip(m, second), first, second)
+    if k % 4 == 3:
+        return np.swapaxes(np.flip(m, first), first, second)
+    return np.flip(m, (first, second)) if k % 4 else np.asarray(m)[...]
 
 
 @stands_for(np.array_split)
@@ -221,12 +224,6 @@ def _block(arrays: Any) -> Any:
         raise Unsupported
     rows = [np.concatenate([np.atleast_2d(a) for a in row], axis=-1) for row in arrays]
     return np.concatenate(rows, axis=-2)
-
-
-@stands_for(np.broadcast_arrays)
-def _broadcast_arrays(*args: Any) -> tuple[Any, ...]:
-    shape = sum([np.zeros(np.shape(each), bool) for each in args], np.False_).shape
-    return tuple([np.broadcast_to(each, shape) for each in args])
 
 
 @stands_for(np.delete)

@@ -1,0 +1,120 @@
+"""The order in memory of the results of composite functions.
+
+These are built from other steps than NumPy takes, which would leave another order. So each gets a
+rule that says what NumPy's result has, and its own is then laid out like that.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import FALSE, TRUE, tree
+from qiln.numpy import contractions, joining, library, products  # noqa: F401
+from qiln.numpy.shapes import is_contiguous, transpose
+from qiln.trace.context import current
+from qiln.trace.layouts import chosen_order, is_c_ordered, known_order, laid_out
+from qiln.trace.lists import RunTimeList
+from qiln.trace.storage import Order, next_serial
+from qiln.trace.tracers import FUNCTIONS, Array, Tracer, call_checked, is_number, order_of
+
+_Rule = Callable[..., Order | None]
+"""Gets NumPy's function, qiln's result, and the arguments. None means that only a call can tell."""
+
+
+def _c(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order:
+    return tuple(range(len(result.extents)))
+
+
+def _fortran_if_operand_is(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order | None:
+    array, in_c = next(iter([*args, *kwargs.values()])), _c(function, result)
+    if is_c_ordered(array):
+        return in_c
+    if known_order(array) not in (None, in_c[::-1]):
+        return in_c
+    flag = is_contiguous(transpose(array))
+    return in_c[::-1] if flag == TRUE else in_c if flag == FALSE else None
+
+
+def _delete(function: Any, result: Array, arr: Any, obj: Any, axis: Any = None) -> Order | None:
+    is_one_run = isinstance(obj, slice) or is_number(obj) or (type(obj) is list and len(obj) == 1)
+    return _fortran_if_operand_is(function, result, arr) if is_one_run else known_order(result)
+
+
+def _on_samples(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order | None:
+    """Where NumPy's function rejects the samples, the result stays as it is."""
+    arrays = [leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, Array)]
+
+    def call(*samples: np.ndarray) -> Any:
+        rest = iter(samples)
+
+        def stand_in(leaf: Any) -> Any:
+            if isinstance(leaf, Array):
+                return next(rest)
+            if isinstance(leaf, Tracer):
+                return leaf.python_type(2 if leaf.dtype.kind in "iu" else 1)
+            return leaf
+
+        given, options = tree.map_leaves(stand_in, (args, kwargs))
+        return function(*given, **options)
+
+    is_sampled = not any(isinstance(leaf, RunTimeList) for leaf in tree.leaves((args, kwargs)))
+    with suppress(ValueError, IndexError, TypeError), warnings.catch_warnings(action="ignore"):
+        if is_sampled and len((order := chosen_order(call, *arrays)) or ()) == len(result.extents):
+            return order
+    return known_order(result)
+
+
+def _unless_all_c(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order | None:
+    is_usual = all(map(is_c_ordered, tree.leaves((args, kwargs))))
+    return (_c if is_usual else _on_samples)(function, result, *args, **kwargs)
+
+
+def _concatenated_list(function: Any, result: Array, items: Any, *_: Any) -> Order | None:
+    order = next((field.order for field in items.fields if field.shape), ())
+    return order if order is None or len(order) == len(result.extents) else _c(function, result)
+
+
+def _stacked_list(
+    function: Any, result: Array, items: Any, axis: Any = 0, **_: Any
+) -> Order | None:
+    if not isinstance(items, RunTimeList) or len(items.fields) != 1 or not items.fields[0].order:
+        return known_order(result)
+    place = int(axis) % len(result.extents)
+    item = np.empty((2,) * (len(result.extents) - 1)).transpose(np.argsort(items.fields[0].order))
+    return order_of(np.stack([item, item], place))
+
+
+def _in_order(function: Any, rule: _Rule, implementation: Any, /, *args: Any, **kwargs: Any) -> Any:
+    serial, result = next_serial(), call_checked(implementation, args, kwargs)
+    if not isinstance(result, Array) or len(result.extents) < 2:
+        return result
+    if any(storage.serial < serial for storage in (result.storage, *result.storage.links)):
+        return result  # It is `out`, or a view.
+    order = rule(function, result, *args, **kwargs)
+    if order == known_order(result):
+        return result
+    return laid_out(ops.copy(current(), result.read()), order)
+
+
+_RULES: dict[_Rule, tuple[Any, ...]] = {
+    _c: (np.choose, np.compress, np.dot, np.inner, np.repeat, np.select, np.take, np.tensordot),
+    _fortran_if_operand_is: (np.insert, np.pad),
+    _delete: (np.delete,),
+    _on_samples: (np.argwhere, np.einsum, np.nanpercentile, np.nanquantile),
+    _unless_all_c: (
+        *(np.matmul, np.matvec, np.vecdot, np.vecmat, np.linalg.vecdot),
+        *(np.average, np.median, np.nanmedian, np.polyval, np.sort, np.tile),
+        *(np.ufunc.reduce, np.ufunc.accumulate),
+    ),
+    _concatenated_list: ("concatenate a list",),
+    _stacked_list: (np.stack,),
+}
+for _rule, _functions in _RULES.items():
+    FUNCTIONS.update({f: partial(_in_order, f, _rule, FUNCTIONS[f]) for f in _functions})

@@ -1,0 +1,157 @@
+"""Results have NumPy's order in memory, and so are views or copies where NumPy's are."""
+
+import warnings
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import as_strided, sliding_window_view
+from oracle import agree, define, expression, listed, rand, same
+
+import qiln
+from qiln.ir import tree
+
+CUBES = {
+    "C": lambda: rand(4, 4, 4),
+    "Fortran": lambda: rand(4, 4, 4).T,
+    "permuted": lambda: rand(4, 4, 4).transpose(1, 2, 0),
+    "strided": lambda: rand(4, 4, 8)[..., ::2],
+}
+GROUPS = {
+    "elementwise": """
+        t + 1; t.T * 2; t + t.T; t * t[0, 0]; np.where(t > 0, t, 0); t[:, ::k] - 1; (t * 1j).imag
+        t.sum(1); t.T.max(0); np.cumsum(t, 1); t.argmax(1); np.subtract.reduce(t, 1); (t * 2).T
+    """,
+    "copies": """
+        t.copy(); np.copy(t); t.copy('A'); t.copy('F'); t.astype('f4'); np.array(t, order='f')
+        np.asfortranarray(t); np.ascontiguousarray(t); np.require(t, None, ['F', 'W'])
+        np.zeros((k, 3), order='F'); np.ones_like(t); np.ones_like(t, shape=(2, 3)); t.ravel('K')
+        t.flatten('A'); (t.T * 2).ravel('K'); t.reshape(8, 8, order='A') + 0
+        np.broadcast_to(t[0] * 2, (k, 4, 4)); np.broadcast_to(t[0, 0], (k, 4)).copy('K')
+    """,
+    "composite": """
+        t[:, i]; t[i]; t[:, i, i]; np.take(t, i, 1); np.concatenate([t, t], 1); np.stack([t, t], 1)
+        np.delete(t, 1, 1); np.repeat(t, [1, 2, 1, 1], 1); np.pad(t, 1); np.sort(t, 1); t @ t
+        np.einsum('bij,bkj->bki', t, t); np.rot90(t * 2); np.argwhere(t > 0); np.polyval(i, t)
+        [t * n for n in range(k)]; np.stack([t * n for n in range(k)], 1)
+    """,
+}
+
+
+def observed(f, *args):
+    """The result and the arguments, and each array's axes by stride, aliases and writeability."""
+    result = f(*args)
+    given = [arg for arg in args if isinstance(arg, np.ndarray)]
+    forms = [
+        (
+            sorted((k for k in range(a.ndim) if a.strides[k]), key=lambda k: -abs(a.strides[k])),
+            [np.shares_memory(a, arg) for arg in given],
+            a.flags.writeable,
+        )
+        for a in tree.leaves(result)
+        if isinstance(a, np.ndarray)
+    ]
+    return result, args, forms
+
+
+def check(f, *makers, native=True):
+    compiled = qiln.jit(f)
+    for make in makers:
+        with warnings.catch_warnings(action="error" if native else "ignore"):
+            same(observed(compiled, *make()), observed(f, *make()), exact=True)
+
+
+def program(body):
+    return define("def f(t, k):\n    " + body.replace("; ", "\n    ").replace(" | ", "; ") + "\n")
+
+
+@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("cube", CUBES)
+def test_order_of_results(group, cube):
+    f = expression("t, i, k", ", ".join(listed(GROUPS[group])))
+    check(f, lambda: (CUBES[cube](), np.array([2, 0, 1]), 2))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "u = t.T * 2; u.reshape(-1)[1] = 9; u.ravel('K')[2] = 8; u.T.reshape(-1)[3] = 7; return u",
+        "u = np.asfortranarray(t); u[0, 1] = 9; return u",
+        "u = t.copy('F'); np.require(u, requirements='F')[0] = 9; u.ravel()[1] = 8; return u",
+        "u = t.copy(); for _ in range(k): u = t.T * 2; return u",
+        "for _ in range(k): t = t.T * 2; return t.copy('F'), t",
+        "o = [t + 1]; for _ in range(k): o.append(o[-1] * 2); return o, o[-1] + 1",
+    ],
+)
+def test_what_depends_on_the_order(body):
+    check(
+        program(body), *(lambda c=c, k=k: (CUBES[c](), k) for c in list(CUBES)[:2] for k in (0, 3))
+    )
+
+
+def test_python_sees_the_order():
+    body = (
+        "u = t.T * 2; return u.strides, u.flags.f_contiguous, np.isfortran(t + 1), u.tobytes('A')"
+    )
+    check(program(body), *(lambda c=c: (CUBES[c](), 0) for c in list(CUBES)[:3]), native=False)
+
+
+def test_each_order_of_a_strided_argument_has_its_variant():
+    orders = (0, 1, 2), (0, 2, 1), (1, 0, 2), (2, 1, 0), (0, 1, 2)
+    makers = (lambda o=o: (rand(6, 6, 6)[1:, 1:, 1:].transpose(o), 0) for o in orders)
+    check(program("return t + 1, t.flatten('K')"), *makers)
+
+
+def test_a_transposed_temporary_costs_no_copy():
+    def f(a, b):
+        return np.sum(a.T * 2 + b.T)
+
+    text = str(qiln.capture(f)(rand(3, 4), rand(3, 4)))
+    assert "copy" not in text
+    agree(f, (rand(3, 4), rand(3, 4)))
+
+
+def test_none_and_text_fill_an_array_as_in_numpy():
+    def fill(a):
+        b, c = a.copy(), a.copy()
+        b.fill(None)
+        c[0], c[1:] = None, "2.5"
+        return np.full_like(a, None), np.full(3, None, a.dtype), np.full_like(a, "1.5"), b, c
+
+    agree(fill, (rand(12),))
+    with pytest.raises(TypeError), warnings.catch_warnings(action="ignore"):
+        qiln.jit(lambda a: np.full_like(a, None))(np.arange(3))
+
+
+def shift(p, q):
+    p[1] = 9
+    return q[0]
+
+
+def misaligned(count):
+    return np.zeros(8 * count + 1, np.uint8)[1:].view(float)
+
+
+@pytest.mark.parametrize("make", [lambda n: np.zeros(n, ">f8"), misaligned])
+def test_overlap_of_arguments_that_are_copied(make):
+    f, a = qiln.jit(shift), make(4)
+    assert f(make(4), make(3)) == 0
+    with pytest.raises(ValueError, match="overlap"):
+        f(a, a[1:])
+    assert f(a[:2], a[2:]) == 0 and a[1] == 9
+    with pytest.raises(ValueError, match="overlap"):
+        f(a.view(np.uint8), a)
+
+
+def test_an_argument_that_overlaps_itself():
+    def increment(a):
+        a += 1
+        return a.sum()
+
+    f, line = qiln.jit(increment), np.zeros(9)
+    assert f(np.zeros((4, 6))[:, :3]) == f(np.zeros((3, 8))[:, ::2].T) == 12
+    assert f(as_strided(line, (3, 2), (16, 24))) == 6  # Its axes interleave, but never meet.
+    windows = sliding_window_view(line, 3, writeable=True)
+    for a in windows, as_strided(line, (3, 2), (0, 8)), as_strided(line, (3,), (0,)):
+        assert qiln.jit(np.sum)(a) == a.sum()
+        with pytest.raises(ValueError, match="overlap"):
+            f(a)
