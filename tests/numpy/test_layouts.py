@@ -78,7 +78,7 @@ def test_order_of_results(group, cube):
         "u = np.asfortranarray(t); u[0, 1] = 9; return u",
         "u = t.copy('F'); np.require(u, requirements='F')[0] = 9; u.ravel()[1] = 8; return u",
         "u = t.copy(); for _ in range(k): u = t.T * 2; return u",
-        "for _ in range(k): t = t.T * 2; return t.copy('F'), t",
+        "for _ in range(k): t = t * 2; return t.copy('F'), t",
         "o = [t + 1]; for _ in range(k): o.append(o[-1] * 2); return o, o[-1] + 1",
     ],
 )

@@ -43,7 +43,7 @@ from qiln.numpy.operands import (
 )
 from qiln.trace.choices import each_object
 from qiln.trace.context import current
-from qiln.trace.layouts import chosen_order, elementwise, is_c_ordered, long_axes, memory_order
+from qiln.trace.layouts import chosen_order, elementwise, is_c_ordered, known_order, long_axes
 from qiln.trace.merge import window_numbers
 from qiln.trace.numbers import all_of, compare_sizes, negation, require
 from qiln.trace.places import Choice
@@ -267,7 +267,7 @@ def _is_only_fortran(array: Array) -> bool:
     """Whether it is contiguous in Fortran order, and not in C order too."""
     if is_c_ordered(array):
         return False
-    if (order := memory_order(array)) is None:
+    if (order := known_order(array)) is None:
         _refuse_order("A")
     if (long := [k for k in order if k in long_axes(array)]) == sorted(long):
         return False
@@ -292,7 +292,7 @@ def in_order(array: Array, order: Any) -> Array:
         return array if order == "C" else transpose(array)
     if is_c_ordered(array):
         return array
-    if memory_order(array) is None:
+    if known_order(array) is None:
         _refuse_order("K")
     return transpose(array, chosen_order(elementwise, array))
 

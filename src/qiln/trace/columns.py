@@ -14,6 +14,7 @@ from qiln import ops
 from qiln.ir import BOOL, INT64, ZERO, DType, Operand, Size, Type, Var, size_of
 from qiln.trace.aliases import number_of, set_number
 from qiln.trace.context import Memo, Scope, current
+from qiln.trace.layouts import code_of
 from qiln.trace.storage import Link, Order, Storage, any_of, respelled
 from qiln.trace.tracers import Array, as_operand
 
@@ -41,6 +42,7 @@ class Holder:
     ordered: bool
     order: Order | None
     number: Column | None = None
+    order_code: Column | None = None
     storage: Storage = field(init=False)
 
     def source(self, path: int) -> Storage | None:
@@ -149,8 +151,12 @@ class Columns:
         ordered = not any(copied) and all(storage.ordered for storage in storages if storage)
         orders = {storage.order for storage in storages if storage}
         order = None if any(copied) or len(orders) > 1 else orders.pop()
-        self.signature.append((ordered, order))
         holder = self.holders.setdefault(column, Holder(column, arrays, copied, ordered, order))
+        if order is None and not any(copied) and not self.trace.needs_native:
+            codes = [ZERO if array is None else code_of(array.storage) for array in arrays]
+            new = Column("order", INT64, lambda path: ops.size(self.trace, codes[path]))
+            holder.order_code = self.column((key, "order"), new)
+        self.signature.append((ordered, order, holder.order_code is None))
         if self.trace.plan.numbers_storages and not self.trace.needs_native:
             numbers = [
                 ZERO if is_copy else number_of(holder.source(path), self.scopes[path])
@@ -204,6 +210,8 @@ class Columns:
             holder.storage.may_be_view = any(source.may_be_view for source in sources)
             holder.storage.is_swapped = any(source.is_swapped for source in sources)
             holder.storage.may_be_item = any(source.may_be_item for source in sources)
+            if holder.order_code is not None:
+                holder.storage.order_code = Size.of(holder.order_code.var)
             if holder.number is not None:
                 set_number(holder.storage, Size.of(holder.number.var))
         for holder, other, flags in self._links:

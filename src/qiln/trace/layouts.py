@@ -27,6 +27,8 @@ from qiln.trace.tracers import Array, order_of, permuted, sorted_axes, wrap
 
 Rule = Callable[..., Any]
 """Makes a new array from samples, in the order that NumPy's result would have."""
+_BASE = 15
+"""Fourteen such digits fit in an integer."""
 _Step = tuple[int, Size]
 """The outermost axis of the storage that a step moves along, and how far it moves there."""
 
@@ -144,16 +146,28 @@ def known_order(array: Array) -> Order | None:
     return None if ranks is None else sorted_axes(ranks, len(array.extents))
 
 
-def memory_order(array: Array) -> Order | None:
-    """The same for one who sees it, and so is worth another trace."""
-    if (order := known_order(array)) is None:
-        current().needs_layouts()
-    return order
+def code_of(storage: Storage) -> Size:
+    """Its order as a number for a join to carry, with a digit for each axis. 0 means C order."""
+    order = storage.order
+    if order is None or len(order) != len(storage.type.shape) or len(order) > _BASE - 1:
+        return storage.order_code
+    return Size.of(
+        0 if order == tuple(sorted(order)) else sum(k * _BASE**n for n, k in enumerate(order))
+    )
 
 
-def is_broadcast(array: Array) -> bool:
-    ranks = stride_ranks(array) if array.read_only else None
-    return ranks is not None and len(ranks) < len(long_axes(array))
+def in_coded_order(array: np.ndarray, code: int) -> np.ndarray:
+    order = tuple(code // _BASE**n % _BASE for n in range(array.ndim))
+    return copied(array, order) if code else array
+
+
+def needs_strides(array: Array) -> bool:
+    """Whether no copy can have its layout: it is broadcast, or its steps depend on the path."""
+    if is_c_ordered(array):
+        return False
+    if (ranks := stride_ranks(array)) is None:
+        return array.is_merged and array.storage.order is not None
+    return array.read_only and len(ranks) < len(long_axes(array))
 
 
 def copied(array: np.ndarray, order: Order | None) -> np.ndarray:

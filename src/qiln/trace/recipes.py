@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import CompileError, DType, Operand, Shape, Var, tree
+from qiln.ir import ZERO, CompileError, DType, Operand, Shape, Var, tree
 from qiln.ir.objects import named
 from qiln.trace.context import current
-from qiln.trace.layouts import copied, memory_order, transposed
+from qiln.trace.layouts import copied, in_coded_order, known_order, transposed
 from qiln.trace.lists import RunTimeList
 from qiln.trace.places import DEAD, Choice, born
 from qiln.trace.sequences import Range
@@ -115,7 +115,10 @@ class Recipes:
 
     def copy_of(self, array: Array) -> Any:
         """It has the array's order in memory. A captured program promises no order."""
-        order = None if self.trace.options.standalone else memory_order(array)
+        order = None if self.trace.options.standalone else known_order(array)
+        if order is None and array.is_whole and array.storage.order_code != ZERO:
+            code = self.sizes((array.storage.order_code,))
+            return Apply(in_coded_order, self.leaf(array.read(), "array"), *code)
         if order is None or order == tuple(sorted(order)):
             return self.leaf(array.read(), "array")
         dense = self.leaf(transposed(array.read(), order), "array")

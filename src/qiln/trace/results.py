@@ -17,7 +17,7 @@ from qiln.ir import INT64, INT64_MAX, INT64_MIN, ZERO, Operand, tree
 from qiln.trace.aliases import first_owners, items_of, number_of, owned
 from qiln.trace.context import Retrace
 from qiln.trace.guests import plugin_of
-from qiln.trace.layouts import is_broadcast
+from qiln.trace.layouts import needs_strides
 from qiln.trace.libraries import is_user_class
 from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import all_of
@@ -130,7 +130,7 @@ class Results(Handover):
         known = self.candidates(storage) or storage in self._bases or self.parameter(storage)
         known = known or self.is_seen_view(storage) or number_of(storage) != ZERO
         related = any(other in self._sharing for other in storage.links)
-        if not (known or related or self._sharing.get(storage, 0) > 1 or is_broadcast(array)):
+        if not (known or related or self._sharing.get(storage, 0) > 1 or needs_strides(array)):
             return Apply(read_only, self.copy_of(array)) if array.read_only else self.copy_of(array)
         return self.view(array, self.base(storage))
 

@@ -15,7 +15,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 from qiln import ops
-from qiln.ir import FALSE, TRUE, CompileError, Failure, Operand, Shape, Type, Var, identity_index
+from qiln.ir import (
+    FALSE,
+    TRUE,
+    ZERO,
+    CompileError,
+    Failure,
+    Operand,
+    Shape,
+    Type,
+    Var,
+    identity_index,
+)
 from qiln.trace.context import Scope, Trace, current
 
 if TYPE_CHECKING:
@@ -79,6 +90,8 @@ class Storage:
         self.ordered, rank = ordered, len(value.shape)
         self.order: Order | None = tuple(range(rank)) if ordered or rank < 2 else None
         """That of NumPy's array, if it is known. It leaves out the axes that are broadcast."""
+        self.order_code = ZERO
+        """If the order depends on the path, what `layouts.code_of` gives on each."""
         self.is_swapped = False
         """Whether NumPy's array may have the other byte order."""
         self.scope = scope or current().scope
