@@ -14,7 +14,6 @@ from qiln.numpy.creation import astype, positions
 from qiln.numpy.operands import (
     as_array,
     as_count,
-    new_array,
     one_axis,
     require_broadcasts,
     require_equal,

@@ -35,6 +35,7 @@ from qiln.trace.tracers import (
     is_number,
     is_weak,
     supported,
+    wrap,
 )
 from qiln.trace.values.empty_lists import empty_or_not, may_be_empty
 from qiln.trace.values.mixed import Mixed, bounds_of, cases_of, each_case
@@ -380,7 +381,7 @@ def _round(a: Any, decimals: int = 0) -> Any:
         return apply(np.positive, a)
     if dtype_of(a).kind == "c":
         parts = (_round(part(a), decimals) for part in (np.real, np.imag))
-        return wrap(op("complex", *(part.read() for part in parts)), ordered=is_ordered(a))
+        return laid_like(op("complex", *(part.read() for part in parts)), a)
     scale = 10.0 ** abs(decimals)
     if not decimals:
         return apply(np.rint, a)
