@@ -41,7 +41,7 @@ def test_text():
         'OPENQASM 3.0;\ninclude "stdgates.inc";\n'
         "// 'f', exported by qiln, for 10 shots\n"
         "// result 0: sample of 1.0 * (-1) ** (final[1])\n"
-        "qubit[2] q;\nbit[1] mid;\nbit[2] final;\n"
+        "qubit[2] q;\nbit[1] mid;\nbit[2] final;\nreset q;\n"
         "h q[0];\nmid[0] = measure q[0];\n"
         "while (!mid[0]) {\n  h q[0];\n  mid[0] = measure q[0];\n}\n"
         "for int i0 in [0:99] {\n  crx(0.0 + 0.5 * i0) q[0], q[1];\n}\n"

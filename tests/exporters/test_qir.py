@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import llvmlite.binding
 import numpy as np
 import pytest
 from export_cases import (
@@ -118,3 +119,57 @@ def test_late_errors_stop_the_machine(statements, message, tmp_path):
 def test_what_only_openqasm_can_express(statements, named):
     with pytest.raises(qp.CompileError, match=named):
         text_of(statements)
+
+
+@pytest.mark.parametrize(
+    ("statements", "profile", "capabilities"),
+    [
+        ("qp.H(0)", "base_profile", {}),
+        ("for i in range(k + 1): | >qp.RX(x[i], i)", "base_profile", {}),
+        ("qp.measure(0)", "adaptive_profile", {}),
+        ("if coin(0): | >qp.X(1)", "adaptive_profile", {}),
+        (
+            "qp.RX(x[0] if coin(0) ^ coin(1) else 0.5, 1)",
+            "adaptive_profile",
+            {"int_computations": '!{!"i64"}', "float_computations": '!{!"double"}'},
+        ),
+        (
+            "for i in range(k * 10**9): | >qp.H(0)",
+            "adaptive_profile",
+            {"int_computations": '!{!"i64"}', "backwards_branching": "i2 1"},
+        ),
+        (
+            "while coin(0): | >qp.H(1)",
+            "adaptive_profile",
+            {"int_computations": '!{!"i64"}', "backwards_branching": "i2 2"},
+        ),
+        ("qp.RX(np.cos(x[0] * coin(0)), 1)", "custom", {}),
+        ("if coin(0): | >raise ValueError", "custom", {}),
+    ],
+)
+def test_the_narrowest_profile_is_declared_with_its_capabilities(statements, profile, capabilities):
+    text = text_of(statements)
+    assert f'"qir_profiles"="{profile}"' in text
+    flags = re.findall(r'^!\d+ = !{i32 \d, !"(\w+)", (.*)}$', text, re.MULTILINE)
+    assert dict(flags[4:]) == capabilities
+    llvmlite.binding.parse_assembly(text).verify()
+
+
+def test_the_base_profile_has_its_four_blocks():
+    text = text_of("qp.H(0) | qp.CNOT([0, 1])", "qp.sample()", wires=2, shots=5)
+    blocks = llvmlite.binding.parse_assembly(text).get_function("main").blocks
+    assert [re.findall(r"@__quantum__\w+?__([a-z]+)", str(block)) for block in blocks] == [
+        ["initialize"],
+        ["h", "cnot"],
+        ["mz", "mz"],
+        ["array", "result", "result"],
+    ]
+
+
+def test_a_shot_has_one_output_and_mixed_types_are_a_tuple():
+    text = text_of("qp.X(0) | m = qp.measure(0)", "m + 1, m * 0.5, qp.probs(wires=0)")
+    rows = [line.split("\t")[1:] for line in output_of(text, 1).splitlines() if "OUTPUT" in line]
+    assert [" ".join(row) for row in rows] == [
+        *("TUPLE 3 output", "ARRAY 1 mid", "RESULT 1 mid[0]", "ARRAY 1 final", "RESULT 1 final[0]"),
+        *("TUPLE 2 value", "INT 2 value[0]", "DOUBLE 0.5 value[1]"),
+    ]

@@ -341,6 +341,7 @@ class _Qasm(Exporter):
             f"qubit[{self.qubits}] q;",
             *["qubit scratch;"] * bool(sizes["carried"]),
             *(f"bit[{sizes[name]}] {name};" for name in ("carried", "mid", "final") if sizes[name]),
+            "reset q;",  # The language leaves a new qubit's state undefined.
             *printer.lines,
             *(f"final[{wire}] = measure q[{wire}];" for wire in readout.wires),
         ]

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ from qiln.exporters.partial import (
     shape_of,
 )
 from qiln.exporters.qir_arithmetic import Arithmetic, Register, Scaled, spelled, type_of, typed
+from qiln.exporters.qir_profiles import BASE, COUNTED_LOOP, CUSTOM, OPEN_LOOP, PROFILES, profile_of
 from qiln.exporters.readout import Readout
 from qiln.ir import (
     BOOL,
@@ -64,34 +66,37 @@ _GATES = {
     ("x", 2): "ccx__body",
 }
 """By name and number of controls."""
-_FLAGS = (
-    'i32 1, !"qir_major_version", i32 2',
-    'i32 7, !"qir_minor_version", i32 0',
-    'i32 1, !"dynamic_qubit_management", i1 false',
-    'i32 1, !"dynamic_result_management", i1 false',
-)
+_SHORT_GATES = 2000
+"""So short a circuit is unrolled, if it then fits a narrower profile."""
+_RESULT_ACCESS = {"mz__body(ptr, ptr": " writeonly", "read_result(ptr": " readonly"}
 
 
 def export_qir(program: Program, values: Sequence[Any]) -> str:
     """The circuit that the program runs for these flat arguments, without its global phase.
 
-    Qubit `w` is the device's wire number `w`. Each shot records up to three arrays. In `final`,
-    the result labelled `final[w]` is the final measurement of wire `w`. `mid` has the mid-circuit
-    measurements in the order of the text, and one in a loop that is kept leaves only its last
-    outcome. `value` has the numbers that the QNode computes from outcomes and returns. Comments
-    give each of the function's results as a formula in these labels.
+    Qubit `w` is the device's wire number `w`. Each shot records up to three groups, in a tuple
+    if there are several. In `final`, the result labelled `final[w]` is the final measurement of
+    wire `w`. `mid` has the mid-circuit measurements in the order of the text, and one in a loop
+    that is kept leaves only its last outcome. `value` has the numbers that the QNode computes from
+    outcomes and returns. Comments give each of the function's results as a formula in these labels.
 
     A check that depends on an outcome or on a kept loop's counter calls `__quantum__rt__fail`.
     """
     try:
-        return _Qir(program, keeps_loops=True).export(values)
+        text = (kept := _Qir(program, keeps_loops=True)).export(values)
     except Inexpressible as error:
-        failure = CompileError(error.args[0], error.location)
-    try:
-        # What a kept loop gives is late, but may have to be known further on.
-        return _Qir(program, keeps_loops=False).export(values)
-    except CompileError:
-        raise failure from None
+        try:
+            # What a kept loop gives is late, but may have to be known further on.
+            return _Qir(program, keeps_loops=False).export(values)
+        except CompileError:
+            raise CompileError(error.args[0], error.location) from None
+    if kept.profile != BASE and kept.has_loops:
+        # Unrolling may also meet the error that the kept loop's check gives at run time.
+        with suppress(Exception):
+            other = (unrolled := _Short(program, keeps_loops=False)).export(values)
+            is_narrower = PROFILES.index(unrolled.profile) < PROFILES.index(kept.profile)
+            return other if is_narrower and unrolled.bits == kept.bits else text
+    return text
 
 
 class _Qir(Arithmetic):
@@ -99,7 +104,7 @@ class _Qir(Arithmetic):
 
     def __init__(self, program: Program, keeps_loops: bool) -> None:
         super().__init__(program, keeps_loops)
-        self.label = "entry"
+        self.label, self.profile, self.has_loops = "entry", CUSTOM, False
 
     def snapshot(self) -> Callable[[], None]:
         forget, label = super().snapshot(), self.label
@@ -209,8 +214,10 @@ class _Qir(Arithmetic):
         """The test follows the body, so the loop's results are what the body yields."""
         assert isinstance(node.op, ops.Loop)
         initial, varying, entry = flattened(carries), set[int](), self.label
+        kind = OPEN_LOOP if node.op.conditional or is_late(count) else COUNTED_LOOP
+        self.has_loops = True
         while True:
-            restore, used, head = self.snapshot(), self.used, self.fresh("loop")
+            restore, used, head = self.snapshot(), self.used, self.fresh(kind)
             self.block.append(f"  br label %{head}")
             self.start(head)
             top, counter, current = len(self.block), Register(self.fresh("%i"), INT64), initial[:]
@@ -304,11 +311,18 @@ class _Qir(Arithmetic):
 
     # The text
 
-    def record(self, label: str, entries: Sequence[tuple[int, str, str]]) -> None:
-        if entries:
-            self.perform("rt__array_record_output", f"i64 {len(entries)}", self.string(label))
-        for k, kind, argument in entries:
-            self.perform(f"rt__{kind}_record_output", argument, self.string(f"{label}[{k}]"))
+    def record(self, groups: dict[str, list[tuple[int, str, str]]]) -> None:
+        """A shot has one output, and only a tuple may hold items of different types."""
+        groups = {label: entries for label, entries in groups.items() if entries}
+        if len(groups) != 1:
+            self.perform("rt__tuple_record_output", f"i64 {len(groups)}", self.string("output"))
+        for label, entries in groups.items():
+            container = "array" if len({kind for _, kind, _ in entries}) == 1 else "tuple"
+            self.perform(
+                f"rt__{container}_record_output", f"i64 {len(entries)}", self.string(label)
+            )
+            for k, kind, argument in entries:
+                self.perform(f"rt__{kind}_record_output", argument, self.string(f"{label}[{k}]"))
 
     def text(self, readout: Readout) -> str:
         values: list[tuple[int, str, str]] = []
@@ -326,19 +340,25 @@ class _Qir(Arithmetic):
 
         legend = readout.legend(recorded)
         finals = {wire: self.pointer(self.bits + k) for k, wire in enumerate(readout.wires)}
+        measuring = len(self.block)
         for wire, result in finals.items():
             self.perform("qis__mz__body", self.pointer(wire), result)
-        self.record("mid", [(k, "result", self.pointer(k)) for k in range(self.bits)])
-        self.record("final", [(wire, "result", result) for wire, result in finals.items()])
-        self.record("value", values)
+        recording = len(self.block)
+        mid = [(k, "result", self.pointer(k)) for k in range(self.bits)]
+        final = [(wire, "result", result) for wire, result in finals.items()]
+        self.record({"mid": mid, "final": final, "value": values})
+        self.profile, flags = profile_of(self.block)
+        if self.profile == BASE:
+            # That profile asks for four blocks, each with its own kind of call.
+            for place, label in ((recording, "output"), (measuring, "measurements"), (0, "body")):
+                self.block[place:place] = [f"  br label %{label}", f"{label}:"]
         start = self.calling("void", "__quantum__rt__initialize", "ptr null")
         body = "\n".join(["entry:", f"  {start}", *self.block, "  ret i64 0"])
         # Attempts that were given up have left declarations that nothing uses.
         used = [self.declarations[name] for name in dict.fromkeys(re.findall(r"@[\w.]+", body))]
-        is_final = re.compile(r"declare .*__(mz|reset)__body")
         attributes = {
             "output_labeling_schema": "labeled",
-            "qir_profiles": "custom",
+            "qir_profiles": self.profile,
             "required_num_qubits": self.qubits,
             "required_num_results": self.bits + len(finals),
         }
@@ -347,12 +367,19 @@ class _Qir(Arithmetic):
             [f"; {line}" for line in (*self.heading(), *legend)],
             [line for line in used if line.startswith("@")],
             ["define i64 @main() #0 {", body, "}"],
-            [line + " #1" * bool(is_final.match(line)) for line in used if line[0] != "@"],
+            [_with_attributes(line) for line in used if line[0] != "@"],
             [f'attributes #0 = {{ "entry_point" {pairs} }}', 'attributes #1 = { "irreversible" }'],
-            [f"!llvm.module.flags = !{{{', '.join(f'!{k}' for k in range(len(_FLAGS)))}}}"],
-            [f"!{k} = !{{{flag}}}" for k, flag in enumerate(_FLAGS)],
+            [f"!llvm.module.flags = !{{{', '.join(f'!{k}' for k in range(len(flags)))}}}"],
+            [f"!{k} = !{{{flag}}}" for k, flag in enumerate(flags)],
         ]
         return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
+
+
+class _Short(_Qir):
+    def write(self, instruction: Instruction) -> None:
+        if self.gates > _SHORT_GATES:
+            self.refuse("so many gates in a short text")
+        super().write(instruction)
 
 
 class _Unshown:
@@ -363,6 +390,12 @@ class _Unshown:
 
     def __repr__(self) -> str:
         return "?"
+
+
+def _with_attributes(declaration: str) -> str:
+    for start, access in _RESULT_ACCESS.items():
+        declaration = declaration.replace(start, start + access)
+    return declaration + " #1" * bool(re.search(r"__(mz|reset)__body", declaration))
 
 
 def _message(error: BaseException) -> str:
