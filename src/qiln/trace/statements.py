@@ -32,13 +32,13 @@ from qiln.trace.loops import Header, Loop
 from qiln.trace.objects import call
 from qiln.trace.operators import apply_operator, get_item, set_item
 from qiln.trace.places import DEAD, UNBOUND, Algebraic, Variable, born, read
-from qiln.trace.protocols import Interpreted
-from qiln.trace.python.counters import is_increment
+from qiln.trace.protocols import Interpreted, needs_python
+from qiln.trace.python.counters import add_to_item, is_increment
 from qiln.trace.python.values import Object, is_opaque, parts_of
 from qiln.trace.recipes import Call
 from qiln.trace.sequences import Hint
 from qiln.trace.source import FunctionNode
-from qiln.trace.tracers import Tracer, holds_tracer
+from qiln.trace.tracers import Tracer, holds_tracer, is_number
 
 _MAX_NESTING = 10
 _Parameter = inspect.Parameter
@@ -348,7 +348,24 @@ class Frame(Comprehension):
             self.store(node, partial(set_attribute, owner, target.attr, value))
         else:
             owner, key = self.evaluate(target.value), self.evaluate(target.slice)
+            if (
+                needs_python(owner, "__setitem__")
+                and (number := self.plain_addend(node)) is not None
+            ):
+                self.trace.python.operate(
+                    "adding to an item", add_to_item, [owner, key, number], None
+                )
+                return
             self.store(node, partial(set_item, owner, key, updated(get_item(owner, key))))
+
+    def plain_addend(self, node: ast.AugAssign) -> Any:
+        """The number that it adds, if evaluating that early can make no difference."""
+        if not isinstance(node.op, ast.Add):
+            return None
+        variable = self.variables.get(getattr(node.value, "id", ""))
+        value = node.value.value if isinstance(node.value, ast.Constant) else None
+        value = variable.value if type(variable) is Variable else value
+        return value if is_number(value) else None
 
     def store(self, node: ast.stmt, write: Callable[[], None]) -> None:
         outside = self.trace.outside

@@ -444,14 +444,17 @@ class Tally:
 def test_threads_that_count_with_no_lock_lose_nothing(between):
     state, tally, table, calls = types.SimpleNamespace(n=0, t=0.0), Tally(), {"n": 0}, 0
 
+    row, counter = [0], collections.Counter()
+
     def f(x):
         nonlocal calls
         state.n += 1
         state.t = state.t - 0.5
         calls += 1
         if between == "Python":
-            time.sleep(0)
+            counter["n"] += 1
         else:
+            row[0] += 1
             tally.calls += 1
             table["n"] += 1
         for i in range(len(x) if between == "a loop" else 0):
@@ -463,7 +466,8 @@ def test_threads_that_count_with_no_lock_lose_nothing(between):
     with warnings.catch_warnings(action="ignore"):
         in_threads(lambda: [compiled(np.zeros(3000)) for _ in range(300)])
     assert (state.n, state.t, calls) == (3600, -600, 1200)
-    assert tally.calls == table["n"] == (0 if between == "Python" else 1200)
+    assert tally.calls == table["n"] == row[0] == 1200 - counter["n"]
+    assert counter["n"] == (1200 if between == "Python" else 0)
 
 
 @scenario(compiles=3)

@@ -28,10 +28,16 @@ def is_increment(node: ast.stmt) -> bool:
     return False
 
 
+def add_to_item(owner: Any, key: Any, number: Any) -> None:
+    """For a container of Python's. Other threads would run between a separate read and write."""
+    owner[key] += number
+
+
 def advance(owner: Any, action: Action, key: Any, number: Any, base: Any) -> None:
     """Make the member `number`, plus whatever others have added since it was `base`."""
-    members = owner if action == Action.ITEM else getattr(owner, "__dict__", None)
-    if type(members) is dict and key in members:
+    members: Any = owner if action == Action.ITEM else getattr(owner, "__dict__", None)
+    is_item = type(members) is list and key < len(members)
+    if is_item or (type(members) is dict and key in members):
         kind = type(base)
         # No call lies between the read and the write, so no other thread runs there.
         now = members[key]
