@@ -115,6 +115,8 @@ class Outside(Inputs):
         """The state that the stand-in of each long list starts in, by its `id`."""
         self.is_adding = False
         """Whether the assignment that is being traced adds to its target."""
+        self.last_read: tuple[Any, Hashable] = None, None
+        """The value that was last read from Python's side of a member, and when that was."""
         self.counters: dict[Hashable, bool] = {}
         """For each member that is assigned, whether it has only been added to."""
         self._reads: dict[Hashable, Any] = {}

@@ -440,7 +440,7 @@ class Tally:
     calls: int = 0
 
 
-@pytest.mark.parametrize("between", ["nothing", "a loop", "Python"])
+@pytest.mark.parametrize("between", ["nothing", "a loop", "Python", "a writer"])
 def test_threads_that_count_with_no_lock_lose_nothing(between):
     state, tally, table, calls = types.SimpleNamespace(n=0, t=0.0), Tally(), {"n": 0}, 0
 
@@ -451,7 +451,12 @@ def test_threads_that_count_with_no_lock_lose_nothing(between):
         state.n += 1
         state.t = state.t - 0.5
         calls += 1
-        if between == "Python":
+        if between == "a writer":
+            try:
+                x[0] = 0
+            except IndexError:
+                state.n = calls = 0
+        if between in ("Python", "a writer"):
             counter["n"] += 1
         else:
             row[0] += 1
@@ -467,7 +472,7 @@ def test_threads_that_count_with_no_lock_lose_nothing(between):
         in_threads(lambda: [compiled(np.zeros(3000)) for _ in range(300)])
     assert (state.n, state.t, calls) == (3600, -600, 1200)
     assert tally.calls == table["n"] == row[0] == 1200 - counter["n"]
-    assert counter["n"] == (1200 if between == "Python" else 0)
+    assert counter["n"] == (1200 if between in ("Python", "a writer") else 0)
 
 
 @scenario(compiles=3)

@@ -10,6 +10,7 @@ from qiln.ir.guards import MISSING, Action
 from qiln.trace.context import current
 from qiln.trace.imports import is_lazy, resolve
 from qiln.trace.places import UNBOUND, Place, Variable
+from qiln.trace.python.counters import advance
 from qiln.trace.python.mirror import write
 
 if TYPE_CHECKING:
@@ -81,6 +82,8 @@ class Volatile(Place):
     def get(self) -> Any:
         value = self._read()
         value.is_fetched = True  # Python may have put anything there.
+        trace = current()
+        trace.outside.last_read = value, (self.name, trace.scope, trace.python.count)
         return value
 
     def _read(self) -> Any:
@@ -99,4 +102,9 @@ class Volatile(Place):
         owner = trace.python.literal(self.owner) if self.action == Action.ITEM else self.owner
         trace.outside.changed_in_python.append(self.name)
         values = [owner, trace.python.literal(self.action), self.key, value]
-        trace.python.access(self.name, write, values, result=None)
+        base, when = trace.outside.last_read
+        # The addition is then the only Python that has run since the read.
+        if trace.outside.is_adding and when == (self.name, trace.scope, trace.python.count - 1):
+            trace.python.access(self.name, advance, [*values, base], result=None)
+        else:
+            trace.python.access(self.name, write, values, result=None)

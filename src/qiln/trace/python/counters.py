@@ -12,6 +12,8 @@ import threading
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from qiln.ir.guards import Action
 
 _lock = threading.Lock()
@@ -35,10 +37,10 @@ def add_to_item(owner: Any, key: Any, number: Any) -> None:
 
 def advance(owner: Any, action: Action, key: Any, number: Any, base: Any) -> None:
     """Make the member `number`, plus whatever others have added since it was `base`."""
+    kind = type(base) if isinstance(base, int | float | complex | np.number) else None
     members: Any = owner if action == Action.ITEM else getattr(owner, "__dict__", None)
     is_item = type(members) is list and key < len(members)
     if is_item or (type(members) is dict and key in members):
-        kind = type(base)
         # No call lies between the read and the write, so no other thread runs there.
         now = members[key]
         is_moved = now.__class__ is kind and now != base and base == base
@@ -48,7 +50,7 @@ def advance(owner: Any, action: Action, key: Any, number: Any, base: Any) -> Non
     else:
         with _lock:  # A cell or a slot. This keeps out only other compiled calls.
             now = getattr(owner, key, None)
-            is_moved = type(now) is type(base) and now != base and base == base
+            is_moved = type(now) is kind and now != base and base == base
             object.__setattr__(owner, key, now + (number - base) if is_moved else number)
 
 
