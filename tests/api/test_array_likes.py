@@ -73,3 +73,19 @@ def test_a_python_loop_carries_one():
         assert list(map(type, compiled(n))) == list(map(type, f(n)))
         same(as_numpy(compiled(n)), as_numpy(f(n)))
     assert compiled.stats.compiles == 1
+
+
+def test_a_derivative_of_one_has_its_shape():
+    def f(x):
+        return {"constant": jnp.ones((2, 3), np.float32), "square": x * x}, jnp.arange(2)
+
+    x = XS.astype(float)
+    for jacobian in (qiln.jacfwd, qiln.jacrev):
+        found, aux = jacobian(f, has_aux=True)(x)
+        same(found, {"constant": np.zeros((2, 3, 4)), "square": np.diag(2 * x)})
+        assert isinstance(aux, jax.Array) and aux.tolist() == [0, 1]
+        with pytest.raises(qiln.CompileError, match=r"jax\.numpy\.sin"):
+            jacobian(lambda x: jnp.sin(x))(x)
+    _, tangent, _ = qiln.jvp(f, (x,), (np.ones(4),), has_aux=True)
+    same(tangent, {"constant": np.zeros((2, 3)), "square": 2 * x})
+    same(qiln.hessian(lambda x: jnp.ones(2))(x), np.zeros((2, 4, 4)))

@@ -47,7 +47,9 @@ def test_ufunc(name, kind):
     check_vmap(lambda *args: f(*args) + 0, calls, [0])
 
 
-@pytest.mark.parametrize("name", [name for name, row in ops.UFUNCS.items() if "i" in row.kinds])
+@pytest.mark.parametrize(
+    "name", [name for name, row in ops.UFUNCS.items() if "i" in row.kinds and hasattr(np, name)]
+)
 def test_ufunc_on_a_batch_of_integers(name):
     names = "xy"[: ops.UFUNCS[name].arity]
     f = expression(", ".join(names), f"np.{name}({', '.join(names)})")
@@ -83,7 +85,7 @@ np.linalg.slogdet(square(m * 1j + v)); np.linalg.cholesky(square(m)); np.linalg.
 np.linalg.cholesky(square(m * 1j + v), upper=True); np.linalg.eigvalsh(m[:3] * 1j + v, "U")
 rebuilt(*np.linalg.eigh(m[:3])); rebuilt(*np.linalg.eigh(m[:3] * 1j + v, "U"))
 np.sum(np.linalg.eigvals(m[:3]) ** 3).real; np.sum(np.abs(np.linalg.eig(m[:3])[0]))
-np.linalg.svdvals(m)
+np.linalg.svdvals(m); np.linalg.pinv(m.T * 1j + v[:, None]); np.linalg.norm(ground(m[:3] + v) - v)
 np.linalg.svd(m)[1]; polar(*np.linalg.svd(m[:3])); polar(*np.linalg.svd(m, False))
 polar(*np.linalg.svd(m.T * 1j + v[:, None], False)); np.linalg.lstsq(m, m[:, 0] ** 2)
 np.linalg.lstsq(m.T, v)[0]; (np.linalg.norm(m), np.linalg.norm(v, 3), np.linalg.norm(m, 2))
@@ -99,6 +101,8 @@ def square(m):
     return m[:3] * 0.3 + 2 * np.eye(3)
 def rebuilt(values, vectors):
     return (vectors * np.exp(values)) @ vectors.conj().T
+def ground(a):
+    return np.sqrt(np.linalg.eigh(a)[1][:, 0] ** 2 + 1)
 def polar(u, s, vh):
     return (u * s**2) @ vh, u @ vh
 def nested(v, n):
@@ -156,9 +160,8 @@ def test_every_op_is_tried():
         )
 
     programs = [qiln.capture(case(source))(*CALLS[0]) for source in CASES]
-    programs += [
-        qiln.capture(twice(case(s)))(*CALLS[0]) for s in CASES if "shrunk" in s or "point" in s
-    ]
+    second_order = [s for s in CASES if "shrunk" in s or "point" in s or "ground" in s]
+    programs += [qiln.capture(twice(case(source)))(*CALLS[0]) for source in second_order]
     circuit = qiln.QNode(measured, qiln.device("default.qubit", 2), mcm_method="tree-traversal")
     programs += [qiln.capture(each(circuit))(0.3) for each in (qiln.jit, qiln.grad, qiln.jacfwd)]
     programs += [qiln.capture(qiln.QNode(measured, circuit.device))(0.3)]
@@ -195,7 +198,7 @@ def test_determinant_of_a_singular_matrix():
         ("np.power(0.0, x)", 2.0, 0, 0),
         ("np.logaddexp(x, 1.0)", 1.0, 0.5, 0.25),
         ("np.logaddexp(x, -np.inf)", 1.0, 1, 0),
-        ("np.sqrt(np.maximum(x, 0.0))", -1.0, 0, None),
+        ("np.sqrt(np.maximum(x, 0.0))", -1.0, 0, 0),
         ("np.maximum(x, 1.0)", 1.0, 0.5, 0),
         ("np.array([x, 1.0]).max()", 1.0, 0.5, 0),
         ("np.hypot(x, 0.0)", 0.0, 0, None),

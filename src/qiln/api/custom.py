@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, MethodType
@@ -26,6 +25,7 @@ from qiln.api.values import (
     with_values,
 )
 from qiln.ir import INT64, TRUE, Block, Cloning, Const, Node, Operand, Region, Var, is_inexact, tree
+from qiln.ir.annotations import signature_of
 from qiln.trace import active, flow
 from qiln.trace.context import Scope, Unreachable, current
 from qiln.trace.foreign import adopt
@@ -130,7 +130,7 @@ class _Custom(_Wrapper):
         nondiff_argnames: Sequence[str] = (),
     ) -> None:
         super().__init__(fun)
-        names = list(inspect.signature(fun).parameters) if nondiff_argnames else []
+        names = list(signature_of(fun).parameters) if nondiff_argnames else []
         self._nondiff = sorted({*nondiff_argnums, *map(names.index, nondiff_argnames)})
         self._rules: tuple[Any, ...] = ()
 
@@ -143,7 +143,7 @@ class _Custom(_Wrapper):
 
     def _positional(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         written = isinstance(function, FunctionType | MethodType | Interpreted | Inlined)
-        bound = inspect.signature(function if written else lambda *args: None).bind(*args, **kwargs)
+        bound = signature_of(function if written else lambda *args: None).bind(*args, **kwargs)
         bound.apply_defaults()
         if not kwargs.keys().isdisjoint(bound.kwargs):
             raise TypeError(

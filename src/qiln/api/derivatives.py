@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qiln import ops, transforms
-from qiln.api.linear import LinearMap, filled, refuse_custom_vjp, slots, tangents_for
+from qiln.api.linear import (
+    LinearMap,
+    filled,
+    refuse_custom_vjp,
+    require_fixed_integers,
+    slots,
+    tangents_for,
+)
 from qiln.api.staging import Recording, pickled_as, stand_in, transformed
 from qiln.api.values import (
     dtype,
@@ -24,7 +31,7 @@ from qiln.api.values import (
     values_in,
     with_values,
 )
-from qiln.ir import Builder, Cloning, is_inexact, tree
+from qiln.ir import Builder, Cloning, Operand, is_inexact, tree
 from qiln.trace import active
 from qiln.trace.context import current
 from qiln.trace.merge import describe
@@ -66,7 +73,7 @@ class Wanted(NamedTuple):
         for leaf in _leaves(self.name, [args[k] for k in positions]):
             if not (self.allow_int and dtype(leaf).kind in "biu"):
                 self.require(leaf, kinds, "inputs")
-        return Recording(function, args, kwargs, positions)
+        return Recording(function, args, kwargs, positions, self.name in ("jacfwd", "jacrev"))
 
     def require(self, leaf: Any, kinds: str, side: str) -> None:
         if dtype(leaf).kind in kinds:
@@ -98,7 +105,7 @@ def _leaves(name: str, primals: Sequence[Any]) -> list[Any]:
 def _record_all(name: str, function: Any, primals: Sequence[Any]) -> Recording:
     primals = unified(tuple(primals))
     _leaves(name, primals)
-    return Recording(function, primals, {}, range(len(primals)))
+    return Recording(function, primals, {}, range(len(primals)), any_shape=name == "jvp")
 
 
 def without_aux(result: Any, has_aux: bool) -> tuple[Any, tuple[Any, ...]]:
@@ -161,15 +168,22 @@ def value_and_grad(
 def _jvp(function: Any, has_aux: bool, args: Sequence[Any], _: Any) -> Any:
     primals, tangents = unified(tuple(map(tuple, args)))
     given = tangents_for(slots(primals), tangents, "tangent", Cloning(), exact=True)
+    require_fixed_integers(slots(primals), tangents)
     recording, builder = _record_all("jvp", function, primals), Builder()
     output, aux = without_aux(recording.result, has_aux)
     outputs = [o for o in map(operand_of, values_in(output, "the result")) if is_inexact(o)]
-    seeds = dict(zip(recording.seeds, given, strict=True))
-    found = transforms.jvp(builder, recording.nodes, seeds, outputs)
+
+    def push_forward(builder: Builder, seeds: Sequence[Operand]) -> Sequence[ops.Tangent]:
+        paired = dict(zip(recording.seeds, seeds, strict=True))
+        return transforms.jvp(builder, recording.nodes, paired, outputs)
+
+    builder.location = current().location
+    found = transforms.keeping_structural_zeros(builder, given, push_forward)
     refuse_custom_vjp(builder.block.nodes)
     recording.replace(builder.block.nodes)
     recording.write_back()
-    return output, filled(slots(output), found, Cloning()), *aux
+    tangent = recording.spread(output, filled(slots(output), found, Cloning()))
+    return recording.with_objects(output), tangent, *recording.with_objects(aux)
 
 
 @aware
@@ -190,8 +204,11 @@ def _linearized(function: Any, options: tuple[str, bool], args: Sequence[Any], _
         recording = _record_all(name, function, args)
     finally:
         current().order -= 1
+    if recording.variables and not recording.seeds:
+        Wanted(name).require(recording.variables[0], "fc", "inputs")
     output, aux = without_aux(recording.result, has_aux)
     linear = LinearMap(recording, output)
+    linear.mark_integers(recording, output)
     recording.write_back()
     return output, linear.function(transposed=name == "vjp"), *aux
 

@@ -12,6 +12,7 @@ from qiln.api.staging import Recording, pickled_as, splice, transformed
 from qiln.api.values import fresh, operand_of, values_in, with_values
 from qiln.ir import (
     INDEX,
+    TRUE,
     Builder,
     Cloning,
     Const,
@@ -33,16 +34,24 @@ def _over_basis(
 ) -> list[Operand]:
     """The derivative for each unit array of this type. The results have its shape in front."""
     builder, counter = Builder(), Var(INDEX, "direction")
-    builder.location = current().location
+    builder.location, zero = current().location, Const(0, like.dtype)
+
+    def along(is_one: Operand) -> list[Operand]:
+        def from_one(inner: Builder, seeds: Sequence[Operand]) -> Sequence[Operand]:
+            # The unit array's zeros are structural: one output has no part in another's row.
+            unit = ops.select(inner, is_one, seeds[0], zero) if like.shape else seeds[0]
+            return derivative(inner, unit)
+
+        found = transforms.keeping_structural_zeros(builder, [Const(1, like.dtype)], from_one)
+        return list(filter(None, found))
+
     if not like.shape:
-        results = list(derivative(builder, Const(1, like.dtype)))
+        results = along(TRUE)
     else:
         with builder.inside() as block:
             place = linear_offset(identity_index(len(like.shape)), dense_strides(like.shape))
             is_one = ops.ufunc(builder, "equal", ops.size(builder, place, like.shape), counter)
-            body = block.region(
-                [counter], derivative(builder, ops.convert(builder, is_one, like.dtype))
-            )
+            body = block.region([counter], along(is_one))
         rows = transforms.map_over(builder, product(like.shape), body)
         results = [ops.reshape(builder, each, (*like.shape, *each.shape[1:])) for each in rows]
     splice(builder.block.nodes)
@@ -54,8 +63,8 @@ def _assembled(
 ) -> Any:
     """`blocks` has a row for each output, with a block for each input."""
     rows = (wanted.by_argnums(with_values(recording.inputs, map(fresh, row))) for row in blocks)
-    jacobian = with_values(output, rows)
-    return (jacobian, *aux) if aux else jacobian
+    jacobian = recording.spread(output, with_values(output, rows))
+    return (jacobian, *recording.with_objects(aux)) if aux else jacobian
 
 
 @pickled_as("jacrev", Wanted)

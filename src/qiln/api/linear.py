@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pickle import PicklingError
@@ -24,7 +25,20 @@ from qiln.api.values import (
     unified,
     values_in,
 )
-from qiln.ir import Builder, Cloning, Node, Operand, Region, Var, is_inexact, tree, variables_in
+from qiln.ir import (
+    FLOAT64,
+    Builder,
+    Cloning,
+    Const,
+    Failure,
+    Node,
+    Operand,
+    Region,
+    Var,
+    is_inexact,
+    tree,
+    variables_in,
+)
 from qiln.trace import active
 from qiln.trace.context import current
 from qiln.trace.foreign import adopt
@@ -38,6 +52,8 @@ class Slot:
     def __init__(self, value: Any) -> None:
         self.type, self.is_array = type_of(value), is_array(value)
         self.is_inexact = self.type.dtype.kind in "fc"
+        self.is_undefined = False
+        """Whether it is an integer for which a derivative of zero would be wrong."""
 
 
 def slots(structure: Any) -> Any:
@@ -61,6 +77,19 @@ def tangents_for(
     return found
 
 
+def require_fixed_integers(template: Any, tangents: Any) -> None:
+    """An integer has no derivative, so a tangent other than zero would be dropped."""
+    for path, slot, value in matched(template, unified(tangents)):
+        if slot and not slot.is_inexact and is_value(value):
+            text = (
+                f"the tangent{at(path)} must be zero or None, since its primal has the dtype "
+                f"{slot.type.dtype}. To differentiate by it, use floats, such as 1.0 for 1"
+            )
+            is_zero = ops.Term(current(), operand_of(value)).equal(0)
+            failure = Failure(TypeError, text.replace("{", "{{").replace("}", "}}"))
+            is_zero.reduce("bitwise_and", *range(len(is_zero.shape))).require(failure)
+
+
 def filled(template: Any, operands: Sequence[Operand | None], cloning: Cloning) -> Any:
     """The tree with these operands in its inexact slots, and zeros in the others."""
     rest: Iterator[Operand | None] = iter(operands)
@@ -69,6 +98,8 @@ def filled(template: Any, operands: Sequence[Operand | None], cloning: Cloning) 
         if slot is None:
             return None
         type, operand = slot.type.substitute(cloning.sizes), next(rest) if slot.is_inexact else None
+        if slot.is_undefined:
+            operand = ops.full(current(), Const(math.nan, FLOAT64), type.shape)
         return fresh(operand or ops.zeros(current(), *type), slot.is_array)
 
     return adopt(tree.map_leaves(fill, template))
@@ -77,6 +108,16 @@ def filled(template: Any, operands: Sequence[Operand | None], cloning: Cloning) 
 def refuse_custom_vjp(nodes: Sequence[Node]) -> None:
     if any(isinstance(node.op, ops.CustomLinear) for node in Region((), nodes, ()).walk()):
         raise TypeError(ops.NO_FORWARD_MODE)
+
+
+def _spliced(
+    given: Sequence[Operand], derivative: Callable[[Builder, Sequence[Operand]], Sequence[Operand]]
+) -> list[Operand | None]:
+    builder = Builder()
+    builder.location = current().location
+    results = transforms.keeping_structural_zeros(builder, given, derivative)
+    splice(builder.block.nodes)
+    return results
 
 
 class LinearMap:
@@ -98,18 +139,30 @@ class LinearMap:
         needed = self.region.uses.union(*map(variables_in, shapes))
         self.residuals = sorted(needed, key=lambda var: (bool(var.shape), var.key))
 
+    def mark_integers(self, recording: Recording, output: Any) -> None:
+        """Integers that only count or index get cotangents of zero. Other ones get NaN."""
+        outputs = list(map(operand_of, values_in(output, "the result")))
+        used = transforms.computed_with(recording.nodes, recording.variables, outputs)
+        places = filter(None, tree.leaves(self.inputs))
+        for slot, var in zip(places, recording.variables, strict=True):
+            slot.is_undefined = var in used
+
     def forward(self, cloning: Cloning, tangents: Sequence[Any]) -> Any:
         refuse_custom_vjp(self.region.nodes)
-        cloning.bind_all(
-            self.region.params, tangents_for(self.inputs, tuple(tangents), "tangent", cloning)
-        )
-        return filled(self.output, cloning.inline(current(), self.region), cloning)
+        given = tangents_for(self.inputs, tuple(tangents), "tangent", cloning)
+        require_fixed_integers(self.inputs, tuple(tangents))
+
+        def push_forward(builder: Builder, seeds: Sequence[Operand]) -> Sequence[Operand]:
+            cloning.bind_all(self.region.params, seeds)
+            return cloning.inline(builder, self.region)
+
+        return filled(self.output, _spliced(given, push_forward), cloning)
 
     def backward(self, cloning: Cloning, cotangent: Any) -> Any:
-        builder, given = Builder(), tangents_for(self.output, cotangent, "cotangent", cloning)
-        results = transforms.transpose(builder, cloning.region(self.region), given)
-        splice(builder.block.nodes)
-        return filled(self.inputs, results, cloning)
+        given = tangents_for(self.output, cotangent, "cotangent", cloning)
+        region = cloning.region(self.region)
+        found = _spliced(given, lambda builder, seeds: transforms.transpose(builder, region, seeds))
+        return filled(self.inputs, found, cloning)
 
     def function(self, transposed: bool) -> LinearFunction:
         # The map is part of the class, so that the tree's only leaves are the residuals.

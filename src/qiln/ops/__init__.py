@@ -87,7 +87,7 @@ from qiln.ops.indexing import (
 )
 from qiln.ops.jobs import Collapse, Job, Observe, observe
 from qiln.ops.kernel import INTO, NEW, Kernel, Output, kernel_node
-from qiln.ops.linear_algebra import Factors
+from qiln.ops.linear_algebra import Factors, Pseudoinverse, Resolvent
 from qiln.ops.memory import Clone, Own, Release, Share, Transfer
 from qiln.ops.partials import PARTIALS
 from qiln.ops.platforms import CPU, Platform
@@ -124,6 +124,8 @@ from qiln.ops.simulation import (
     evolve,
     values,
 )
+from qiln.ops.singular import Kink, Magnitude
+from qiln.ops.sparsity import IsStructuralZero, MaskProduct, is_structural_zero, negative_zero
 from qiln.ops.storage import (
     is_alias,
     is_counted,
@@ -192,11 +194,15 @@ __all__ = [
     "Gather",
     "Growing",
     "Host",
+    "IsStructuralZero",
     "Job",
     "Kernel",
+    "Kink",
     "Linear",
     "Load",
     "Loop",
+    "Magnitude",
+    "MaskProduct",
     "MatMul",
     "Measure",
     "Modified",
@@ -208,6 +214,7 @@ __all__ = [
     "Platform",
     "Probe",
     "Propagate",
+    "Pseudoinverse",
     "Pullback",
     "Quantum",
     "Queue",
@@ -218,6 +225,7 @@ __all__ = [
     "Request",
     "Reshape",
     "Resize",
+    "Resolvent",
     "Routine",
     "Scatter",
     "Scoped",
@@ -270,6 +278,7 @@ __all__ = [
     "instantiate",
     "is_alias",
     "is_counted",
+    "is_structural_zero",
     "is_whole",
     "keeps_order",
     "kernel_node",
@@ -278,6 +287,7 @@ __all__ = [
     "make_op",
     "matmul",
     "multiply_and_sum",
+    "negative_zero",
     "nonzero",
     "observe",
     "outer_calls",

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from qiln.ir import (
     COMPLEX128,
     INT64,
@@ -28,7 +30,7 @@ from qiln.ir import (
     is_inexact,
     require,
 )
-from qiln.ops.base import Composite, Differentiable, Tangent, Tangents
+from qiln.ops.base import Composite, Cotangents, Differentiable, Linear, Tangent, Tangents
 
 if TYPE_CHECKING:
     from qiln.ops.terms import Term
@@ -37,6 +39,8 @@ LAPACK = "numpy.linalg._umath_linalg"
 Results = Sequence["Term | None"] | None
 
 _ILL_CONDITIONED = 1e6
+_RESOLUTION = 1e-13
+"""Eigenvalues that are closer than this part of the largest differ only by rounding."""
 _NOT_SQUARE = Failure(
     CompileError,
     "the full singular vectors of a matrix that is not square have no derivative. "
@@ -133,21 +137,29 @@ def _cholesky(upper: bool, call: _Call) -> Results:
     return [change.H if upper else change]
 
 
+def _noise(values: Term) -> Term:
+    """For each eigenvalue or singular value, the size of LAPACK's error in it."""
+    return (values.absolute().reduce("maximum", 1) * _RESOLUTION).repeated([1], values.shape)
+
+
 def _inverse_gaps(values: Term, like: Term) -> Term:
-    """`1 / (values[j] - values[i])` at `[i, j]`, and zeros on the diagonal."""
-    on_diagonal = like.offsets().equal(0)
+    """`1 / (values[j] - values[i])` at `[i, j]`, zeros on the diagonal, and NaN where they repeat.
+
+    The quotient of two rounding errors would be finite and wrong.
+    """
     gaps = values.by_column(like) - values.by_row(like)
-    return on_diagonal.where(0, 1 / on_diagonal.where(1, gaps))
+    repeats = gaps.absolute().less_equal(_noise(values).by_row(like))
+    return like.offsets().equal(0).where(0, 1 / repeats.where(math.nan, gaps))
 
 
 def _eigh(suffix: str, call: _Call) -> Results:
-    a = call.a
+    a, upper = call.a, suffix == "up"
     w, v = a.lapack(f"eigh_{suffix}", call.sizes, [a.shape[2:], a.shape[1:]])
-    turned = _mirrored(call.da, suffix == "up") @ v
+    turned = _mirrored(call.da, upper) @ v
     values = (v.conjugate() * turned).sum(1).real
     if not any(call.wanted[1:]):
         return [values]
-    return [values, v @ (_inverse_gaps(w, v) * (v.H @ turned))]
+    return [values, turned.resolved(_mirrored(a, upper), w, v)]
 
 
 def _eig(call: _Call) -> Results:
@@ -173,15 +185,22 @@ def _svd(call: _Call) -> Results:
     inner = u.H @ da @ v
     if not (call.wanted[0] or call.wanted[2]):
         return [None, inner.diagonal().real, None]
-    gaps, rows, columns = _inverse_gaps(s * s, inner), s.by_row(inner), s.by_column(inner)
-    inverse = s.equal(0).where(0, 1 / s.nonzero())
+    rows, columns = s.by_row(inner), s.by_column(inner)
+    gaps = _inverse_gaps(s, inner) / (rows + columns).nonzero()
+    inverse = 1 / s.less_equal(_noise(s)).where(math.nan, s)
     left = gaps * (inner * columns + (inner * columns).H)
     right = gaps * (rows * inner + (rows * inner).H)
     if inner.dtype.kind == "c":
         turn = (inner - inner.H) * (0.5 * inverse).by_row(inner)
         left = left + inner.offsets().equal(0).where(turn, 0)
-    du = u @ left + (da @ v - u @ inner) * inverse.by_column(u)
-    dv = v @ right + (da.H @ u - v @ inner.H) * inverse.by_column(v)
+
+    def beyond(basis: Term, moved: Term, within: Term) -> Term:
+        """The change out of the basis's span. A square basis has none, even at a value of zero."""
+        is_square = basis.size(basis.shape[1]).equal(basis.size(basis.shape[2]))
+        return is_square.where(0, (moved - basis @ within) * inverse.by_column(basis))
+
+    du = u @ left + beyond(u, da @ v, inner)
+    dv = v @ right + beyond(v, da.H @ u, inner.H)
     return [du, inner.diagonal().real, dv.H]
 
 
@@ -200,7 +219,7 @@ def _lstsq(call: _Call) -> Results:
     x, _, rank, values = call.results
     u, s, vh = _thin_svd(a, (*a.shape[1:], values.shape[1]))
     kept = s.size(identity_index(2)[1], s.shape).less(rank.repeated([1], s.shape))
-    pseudo = (vh * kept.where(1 / s.nonzero(), 0).by_row(vh)).H @ u.H
+    pseudo = ((vh * kept.where(1 / s, 0).by_row(vh)).H @ u.H).as_pseudoinverse_of(a)
     rest, moved, turned = b - a @ x, db - da @ x, da.H @ (pseudo.H @ x)
     dx = pseudo @ (moved + pseudo.H @ (da.H @ rest) - a @ turned) + turned
     squares = 2 * (rest.conjugate() * moved).sum(1).real
@@ -233,23 +252,89 @@ def lapack_jvp(
 
 
 @dataclass(frozen=True)
-class Factors(Composite, Differentiable):
-    """Of the operands `a, q, r` it gives the last two, which are the reduced QR factors of `a`.
+class Resolvent(Composite, Linear):
+    """Of the operands `a, w, v, b`, it gives `pinv(w[j] - a) @ b[:, j]` in each column `j`.
 
-    LAPACK gets them by way of reflectors, which have no derivative. This op has theirs.
+    `w, v` is the eigendecomposition of the Hermitian `a`. The derivative of a column needs only its
+    own eigenvector, so a simple one is smooth to every order beside eigenvalues that repeat.
     """
 
-    name = "factors"
+    name = "resolvent"
+
+    def verify(self, node: Node) -> None:
+        a, w, v, b = node.operands
+        require(a.type == v.type == b.type == node.result.type, "the matrices have one type")
+        require(len(a.shape) == 3 and w.shape == a.shape[:2], "it takes stacks with their values")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        _, w, v, b = values
+        gaps, noise = w[:, None] - w[..., None], np.abs(w).max(1, initial=0) * _RESOLUTION
+        inverse = 1 / np.where(np.abs(gaps) <= noise[:, None, None], np.nan, gaps)
+        return [v @ (np.where(np.eye(w.shape[1]), 0, inverse) * (v.conj().mT @ b))]
+
+    def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
+        from qiln.ops.terms import Term  # Terms emit this op.
+
+        _, w, v, b = (Term(builder, operand) for operand in node.operands)
+        return [(v @ (_inverse_gaps(w, v) * (v.H @ b))).operand]
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        (a, w, v, b), x = map(cx.term, node.operands), cx.term(node.result)
+        pairs = zip(tangents, node.operands, strict=True)
+        da, dw, dv, db = (cx.term(cx.dense(tangent, operand)) for tangent, operand in pairs)
+        if not any(tangents[:3]):
+            return [db.resolved(a, w, v).operand]
+
+        def dots(first: Term, second: Term) -> Term:
+            return (first.conjugate() * second).sum(1).by_column(v)
+
+        moved = db + da @ x - x * dw.by_column(x) - dv * dots(v, b)
+        return [(moved.resolved(a, w, v) - v * dots(dv, x)).operand]
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return not any(linear[:3])
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        known, cotangent = map(cx.term, node.operands[:3]), cx.term(cotangents[0])
+        cx.add(node.operands[3], cotangent.conjugate().resolved(*known).conjugate().operand)
+
+
+@dataclass(frozen=True)
+class _Given(Composite, Differentiable):
+    """Its operands after the first, with their derivatives as functions of that one."""
 
     def verify(self, node: Node) -> None:
         given = [operand.type for operand in node.operands[1:]]
-        require(given == [result.type for result in node.results], "it passes two factors on")
+        require(given == [result.type for result in node.results], "it passes values on")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         return values[1:]
 
     def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
         return node.operands[1:]
+
+
+@dataclass(frozen=True)
+class Pseudoinverse(_Given):
+    """`p` of the operands `a, p`. It is smooth where singular values repeat."""
+
+    name = "pseudoinverse"
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        a, p = cx.term(node.operands[0]), cx.term(node.result)
+        da = cx.term(cx.dense(tangents[0], a.operand))
+        left, right = p @ p.H @ da.H, da.H @ p.H @ p
+        return [(left + right - (left @ a + p @ da) @ p - p @ (a @ right)).operand]
+
+
+@dataclass(frozen=True)
+class Factors(_Given):
+    """`q, r` of the operands `a, q, r`, which are the reduced QR factors of `a`.
+
+    LAPACK gets them by way of reflectors, which have no derivative.
+    """
+
+    name = "factors"
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
         da, (q, r) = cx.term(cx.dense(tangents[0], node.operands[0])), map(cx.term, node.results)

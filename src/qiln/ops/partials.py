@@ -39,7 +39,7 @@ def _digamma(x: Term) -> Term:
 
 def _absolute(t: Term, r: Term, x: Term) -> Term:
     if x.dtype.kind == "c":
-        return (t * (x.conjugate() / r.nonzero())).real
+        return (t * (x.conjugate() / r.nonzero()).kink(r)).real
     return x.greater_equal(0).where(t, -t)
 
 
@@ -54,6 +54,19 @@ def _base(t: Term, r: Term, x: Term, y: Term) -> Term:
     if y.constant is not None and y.constant != 0:
         return t * (y * x.power(y.constant - 1))
     return t * (y * x.equal(0).bitwise_and(y.equal(0)).where(1, x).power(y - 1))
+
+
+def _exponent(t: Term, r: Term, x: Term, y: Term) -> Term:
+    """At a base of zero, `r * log(x)` tends to 0 for y > 0, and so does its own slope for y > 1."""
+    if x.constant:
+        return t * (r * x.log())
+    slope = r * x.equal(0).bitwise_and(y.real.greater(0)).where(1, x).log()
+    return t * slope.kink(y.real.greater(1).where(1, x))
+
+
+def _leg(t: Term, r: Term, x: Term) -> Term:
+    """A hypotenuse has slope 0 at zero, and no curvature."""
+    return t * (x / r.nonzero()).kink(r)
 
 
 def _times(slope: Rule) -> tuple[Rule]:
@@ -89,7 +102,7 @@ PARTIALS: dict[str, tuple[Rule, ...]] = {
     "negative": (_negated,),
     "multiply": (lambda t, r, x, y: t * y, lambda t, r, x, y: x * t),
     "divide": (lambda t, r, x, y: t / y, lambda t, r, x, y: t * (-r / y)),
-    "power": (_base, lambda t, r, x, y: t * (r * x.nonzero().log())),
+    "power": (_base, _exponent),
     "absolute": (_absolute,),
     **dict.fromkeys(("maximum", "minimum"), (_extreme, lambda t, r, x, y: _extreme(t, r, y, x))),
     "remainder": (_same, lambda t, r, x, y: t * -x.floor_divide(y)),
@@ -125,7 +138,7 @@ PARTIALS: dict[str, tuple[Rule, ...]] = {
         lambda t, r, y, x: t * (x / (x * x + y * y)),
         lambda t, r, y, x: t * (-y / (x * x + y * y)),
     ),
-    "hypot": (lambda t, r, x, y: t * (x / r.nonzero()), lambda t, r, x, y: t * (y / r.nonzero())),
+    "hypot": (lambda t, r, x, y: _leg(t, r, x), lambda t, r, x, y: _leg(t, r, y)),
     "erf": _times(lambda r, x: _ERF * (-x * x).exp()),
     "erfc": _times(lambda r, x: -_ERF * (-x * x).exp()),
     "gamma": _times(lambda r, x: r * _digamma(x)),

@@ -31,9 +31,10 @@ from qiln.ops.differentiation import StopGradient
 from qiln.ops.elementwise import UFUNCS, convert, full, select, ufunc, zeros
 from qiln.ops.external import UfuncLoop, emit_several
 from qiln.ops.indexing import cast, reshape, view
-from qiln.ops.linear_algebra import LAPACK
+from qiln.ops.linear_algebra import LAPACK, Pseudoinverse, Resolvent
 from qiln.ops.products import matmul, transposed
 from qiln.ops.reductions import accumulate, flip, reduce, without
+from qiln.ops.singular import Kink
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Term, Any], Term]:
@@ -157,6 +158,10 @@ class Term:
         """With no derivative."""
         return self.of(self.builder.emit(StopGradient(), [self.operand], self.operand.type))
 
+    def kink(self, source: Term) -> Term:
+        """With a derivative of NaN where `source` is zero."""
+        return self.of(self.builder.emit(Kink(), [self.operand, source.operand], self.operand.type))
+
     def size(self, value: Size, shape: Shape = ()) -> Term:
         return self.of(size(self.builder, value, shape))
 
@@ -191,6 +196,15 @@ class Term:
         """Each element's row minus its column."""
         _, row, column = identity_index(3)
         return self.size(row - column, self.shape)
+
+    def resolved(self, a: Term, values: Term, vectors: Term) -> Term:
+        """Column `j` times the pseudoinverse of `values[j] - a`, where `a` is Hermitian."""
+        operands = [term.operand for term in (a, values, vectors, self)]
+        return self.of(self.builder.emit(Resolvent(), operands, self.operand.type))
+
+    def as_pseudoinverse_of(self, a: Term) -> Term:
+        operands = a.operand, self.fixed().operand
+        return self.of(self.builder.emit(Pseudoinverse(), operands, self.operand.type))
 
     def lapack(self, name: str, sizes: Shape, cores: Sequence[Shape], *others: Term) -> list[Term]:
         """`sizes` are the loop's dimensions, and `cores` the results' shapes, without the stack."""

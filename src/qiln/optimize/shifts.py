@@ -92,11 +92,8 @@ def _added(node: Node, made: dict[Operand, Node], uses: Counter[Operand]) -> Ope
     if not isinstance(node.op, ops.Update) or not node.operands[1].shape:
         return None
     base, value = node.operands
-    if (
-        base in made
-        and made[base].op == ops.Copy()
-        and made[base].operands[0] == Const(0, base.dtype)
-    ):
+    filler = made[base].operands[0] if base in made and made[base].op == ops.Copy() else None
+    if isinstance(filler, Const) and filler.value == 0:
         return value if is_inexact(value) else None
     total = made.get(value)
     if total is None or total.op != ops.Ufunc("add") or uses[value] > 1 or not is_inexact(value):
@@ -174,4 +171,4 @@ def _part(
     nearest = builder.emit(ops.Gather(), [value], Type(value.dtype, shape), index)
     distance = ops.size(builder, moved, shape)
     inside = ops.ufunc(builder, "equal", distance, Const(0, distance.dtype))
-    return ops.select(builder, inside, nearest, Const(0, value.dtype))
+    return ops.select(builder, inside, nearest, ops.negative_zero(value.dtype))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from qiln import ops
 from qiln.ir import COMPLEX128, FLOAT64, Node, Operand, Region, Type, Var, is_inexact, variables_in
@@ -19,7 +19,9 @@ class Dataflow:
         self._functions: dict[int, Node] = {}
         self._targets: dict[Var, list[Var]] = defaultdict(list)
         self._sources: dict[Var, list[Var]] = defaultdict(list)
-        for source, target in self._edges(nodes):
+        self.crossings: list[tuple[Operand, Var]] = []
+        """Each value that enters or leaves a region, with the variable that receives it."""
+        for source, target in (*self._edges(nodes), *self.crossings):
             if isinstance(source, Var) and (
                 not derivatives or (is_inexact(source) and is_inexact(target))
             ):
@@ -27,6 +29,7 @@ class Dataflow:
                 self._sources[target].append(source)
 
     def _edges(self, nodes: Sequence[Node]) -> Iterator[tuple[Operand, Var]]:
+        cross = self.crossings.extend
         for node in nodes:
             op = node.op
             if isinstance(op, ops.Recursion):
@@ -34,31 +37,39 @@ class Dataflow:
             if isinstance(op, ops.Loop):
                 (body,) = node.regions
                 carries = body.params[1:]
-                yield from zip((*node.operands, *body.results), carries * 2, strict=True)
-                yield from zip(carries, node.results, strict=True)
+                cross(zip((*node.operands, *body.results), carries * 2, strict=True))
+                cross(zip(carries, node.results, strict=True))
             elif isinstance(op, ops.Branch):
                 for arm in node.regions:
-                    yield from zip(arm.results, node.results, strict=True)
+                    cross(zip(arm.results, node.results, strict=True))
             elif isinstance(op, ops.Scoped) and not isinstance(op, ops.Job):
                 yield from zip(node.regions[0].results, node.results, strict=True)
                 yield from _through_gates(node.regions[0]) if isinstance(op, ops.Circuit) else ()
             elif isinstance(op, ops.Call) and op.label in self._functions:
                 function = self._functions[op.label]
                 (body,) = function.regions
-                yield from zip(node.operands, body.params, strict=True)
+                cross(zip(node.operands, body.params, strict=True))
                 given = body.results if node is function else function.results
-                yield from zip(given, node.results, strict=True)
+                cross(zip(given, node.results, strict=True))
             elif not (self.derivatives and isinstance(op, ops.Differentiable) and op.is_flat):
                 yield from ((use, result) for use in node.uses for result in node.results)
             for region in node.regions if isinstance(op, (*CONTROL, ops.Scoped)) else ():
                 yield from self._edges(region.nodes)
 
-    def after(self, values: Iterable[Operand], barriers: Container[Var] = ()) -> set[Var]:
-        """These values, and all that they flow into without reaching one of the `barriers`."""
-        return _closure(values, self._targets, barriers)
+    def after(
+        self,
+        values: Iterable[Operand],
+        barriers: Container[Var] = (),
+        needs: Mapping[Var, Sequence[Operand]] | None = None,
+    ) -> set[Var]:
+        """These values, and all that they flow into without reaching one of the `barriers`.
 
-    def before(self, values: Iterable[Operand]) -> set[Var]:
-        return _closure(values, self._sources)
+        A value in `needs` is reached only once all of those that it lists are.
+        """
+        return _closure(values, self._targets, barriers, needs or {})
+
+    def before(self, values: Iterable[Operand], barriers: Container[Var] = ()) -> set[Var]:
+        return _closure(values, self._sources, barriers, {})
 
 
 def depending_on(nodes: Sequence[Node], values: Iterable[Var]) -> set[Var]:
@@ -80,6 +91,24 @@ def depending_on(nodes: Sequence[Node], values: Iterable[Var]) -> set[Var]:
         found |= steered
 
 
+def computed_with(
+    nodes: Sequence[Node], inputs: Iterable[Var], outputs: Sequence[Operand]
+) -> set[Var]:
+    """The integers among the inputs that enter the outputs as numbers, not as counts or indices."""
+    integers = [var for var in inputs if not is_inexact(var)]
+    if not integers:
+        return set()
+    numbers = Dataflow(nodes, derivatives=True).before(outputs)
+    converted = [
+        node.operands[0]
+        for node in Region((), nodes, ()).walk()
+        if isinstance(node.op, ops.Convert)
+        and node.result in numbers
+        and not is_inexact(node.operands[0])
+    ]
+    return Dataflow(nodes).before(converted).intersection(integers)
+
+
 def _through_gates(circuit: Region) -> Iterator[tuple[Operand, Var]]:
     """A gate's parameters reach the circuit's queue, and its measurements, wherever those are."""
     angles, matrices = Var(Type(FLOAT64)), Var(Type(COMPLEX128))
@@ -94,13 +123,16 @@ def _through_gates(circuit: Region) -> Iterator[tuple[Operand, Var]]:
 
 
 def _closure(
-    values: Iterable[Operand], edges: dict[Var, list[Var]], barriers: Container[Var] = ()
+    values: Iterable[Operand],
+    edges: dict[Var, list[Var]],
+    barriers: Container[Var],
+    needs: Mapping[Var, Sequence[Operand]],
 ) -> set[Var]:
     found = {value for value in values if isinstance(value, Var)}
     todo = list(found)
     while todo:
         for var in edges.get(todo.pop(), ()):
-            if var not in found and var not in barriers:
+            if var not in found and var not in barriers and found.issuperset(needs.get(var, ())):
                 found.add(var)
                 todo.append(var)
     return found

@@ -13,9 +13,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from qiln import ops
-from qiln.ir import Builder, Cloning, CompileError, Node, Operand, Region, Var, is_inexact
+from qiln.ir import Builder, Cloning, CompileError, Const, Node, Operand, Region, Var, is_inexact
 from qiln.ops import Tangent
 from qiln.transforms.dataflow import CONTROL, Dataflow, picked, positions_in
+from qiln.transforms.removable import Roots
 
 
 def jvp(
@@ -40,7 +41,7 @@ def jvp(
         for call in calls:
             if not outside.isdisjoint(call.operands):
                 raise _no_derivative(call)
-    forward = _Forward(builder, active, seeds)
+    forward = _Forward(builder, active, seeds, Roots(nodes, flow))
     forward.nodes(nodes)
     return [forward.tangents.get(output) for output in outputs]
 
@@ -64,8 +65,10 @@ def _tangent_of(var: Operand) -> Var:
 
 
 class _Forward:
-    def __init__(self, builder: Builder, active: set[Var], seeds: Mapping[Var, Operand]) -> None:
-        self.builder, self.active = builder, active
+    def __init__(
+        self, builder: Builder, active: set[Var], seeds: Mapping[Var, Operand], roots: Roots
+    ) -> None:
+        self.builder, self.active, self.roots = builder, active, roots
         self.tangents: dict[Operand, Operand] = dict(seeds.items())
         self.functions: dict[int, tuple[list[int], list[int]]] = {}
         """The positions of the parameters and results that have tangents, by label."""
@@ -110,7 +113,7 @@ class _Forward:
             raise TypeError(ops.NO_FORWARD_MODE)
         place = len(builder.block.nodes)
         if isinstance(op, ops.Differentiable):
-            found = op.jvp(self, node, *given)
+            found = self.of_square(node) or op.jvp(self, node, *given)
         if found is not None:
             builder.keep(node)
             builder.block.nodes.insert(place, builder.block.nodes.pop())
@@ -120,10 +123,24 @@ class _Forward:
             raise _no_derivative(node)
         for result, tangent in zip(node.results, found, strict=True):
             if tangent and result in self.active:
+                if same := self.roots.cancels(builder, node):
+                    tangent = ops.select(builder, same, Const(0, result.dtype), tangent)
                 spread = tangent.shape == result.shape
                 self.tangents[result] = (
                     tangent if spread else ops.full(builder, tangent, result.shape)
                 )
+
+    def of_square(self, node: Node) -> list[Tangent] | None:
+        """The tangent of an even power of a root, which does not pass through that root."""
+        if not self.roots.roots:
+            return None
+        scratch = Builder()
+        scratch.location = node.location
+        if (smooth := self.roots.smooth_form(scratch, node)) is None:
+            return None
+        region = scratch.block.region((), [smooth])
+        seeds = {use: self.tangents[use] for use in region.uses if use in self.tangents}
+        return jvp(self.builder, region.nodes, seeds, region.results)
 
     def lowered(self, node: Node, op: ops.Composite) -> list[Tangent]:
         scratch = Builder()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from qiln import ops
 from qiln.ir import (
+    FALSE,
     INDEX,
     Builder,
     Cloning,
@@ -71,11 +72,22 @@ def require_linear(nodes: Sequence[Node], params: Sequence[Var]) -> None:
 
 
 def _opened(nodes: Sequence[Node], linear: set[Var]) -> list[Node]:
-    """A function with a custom rule that is applied to a tangent is transposed by its body."""
+    """The nodes, with those that act on a tangent but are not plainly linear made so.
+
+    A function with a custom rule is transposed by its body. An inner derivative's tests for
+    structural zeros are dropped, since the transposed code gets tests of its own.
+    """
     builder = Builder()
     for node in nodes:
-        if isinstance(node.op, ops.Custom) and not linear.isdisjoint(node.uses):
-            _define(builder, node.results, range(len(node.results)), node.op.lower(builder, node))
+        op, results = node.op, node.results
+        hides = isinstance(op, ops.Custom | ops.MaskProduct | ops.IsStructuralZero)
+        if hides and not linear.isdisjoint(node.uses):
+            values: Sequence[Operand] = node.operands[:1]
+            if isinstance(op, ops.Custom):
+                values = op.lower(builder, node)
+            elif isinstance(op, ops.IsStructuralZero):
+                values = [ops.full(builder, FALSE, node.result.shape)]
+            _define(builder, results, range(len(results)), values)
             continue
         if isinstance(node.op, CONTROL):
             inside = [_opened(region.nodes, linear) for region in node.regions]

@@ -9,9 +9,16 @@ from numpy.linalg import LinAlgError
 
 from qiln.numpy.library.registry import stands_for
 from qiln.numpy.routines import as_factors, lapack, without_derivative
+from qiln.numpy.singular import as_pseudoinverse, magnitude, without_derivative_at_zeros
 from qiln.trace.tracers import Unsupported
 
 _RESULTS: Any = np.linalg._linalg
+_VERSION = tuple(map(int, np.__version__.split(".")[:2]))
+_ALWAYS_COMPLEX = _VERSION >= (2, 5)
+"""Whether `eig` gives complex arrays even if all the eigenvalues are real."""
+_CROSS_IN_PLANE = _VERSION < (2, 5)
+_NEGLIGIBLE = 1e-12
+"""A cutoff below this drops only singular values that stand for zeros."""
 
 
 def _matrices(a: Any, square: bool = True) -> Any:
@@ -74,9 +81,23 @@ def _symmetric(name: str, a: Any, triangle: str) -> tuple[Any, ...]:
     return _run(name + suffix, "Eigenvalues did not converge", _matrices(a))
 
 
+def _guarded(vectors: Any, values: Any) -> Any:
+    """In single precision, columns whose values differ only by rounding have no derivative.
+
+    The rules of LAPACK's routines do the same for double precision, which is all that they see.
+    """
+    if values.dtype.char not in "fF":
+        return vectors
+    noise = 4 * np.finfo(values.dtype).eps * np.abs(values).max(-1, keepdims=True, initial=0)
+    is_near = np.abs(values[..., None] - values[..., None, :]) <= noise[..., None]
+    source = np.where(is_near.sum(-1) > 1, values - values, 1)
+    return without_derivative_at_zeros(vectors, source[..., None, :])
+
+
 @stands_for(np.linalg.eigh)
 def _eigh(a: Any, UPLO: str = "L") -> Any:
-    return _RESULTS.EighResult(*_symmetric("eigh", a, UPLO))
+    values, vectors = _symmetric("eigh", a, UPLO)
+    return _RESULTS.EighResult(values, _guarded(vectors, values))
 
 
 @stands_for(np.linalg.eigvalsh)
@@ -87,8 +108,9 @@ def _eigvalsh(a: Any, UPLO: str = "L") -> Any:
 def _general(name: str, a: Any) -> tuple[Any, ...]:
     if not np.isfinite(a).all():
         raise LinAlgError("Array must not contain infs or NaNs")
-    results = _run(name, "Eigenvalues did not converge", _matrices(a))
-    if not np.iscomplexobj(a) and (results[0].imag == 0).all():
+    values, *vectors = _run(name, "Eigenvalues did not converge", _matrices(a))
+    results = (values, *[_guarded(each, values) for each in vectors])
+    if not _ALWAYS_COMPLEX and not np.iscomplexobj(a) and (results[0].imag == 0).all():
         return tuple([each.real.copy() for each in results])
     return results
 
@@ -108,7 +130,12 @@ def _svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     a = _matrices(a, square=False)
     name = ("svd_f" if full_matrices else "svd_s") if compute_uv else "svd"
     results = _run(name, "SVD did not converge", a, p=min(a.shape[-2:]))
-    return _RESULTS.SVDResult(*results) if compute_uv else results[0]
+    if not compute_uv:
+        return results[0]
+    u, values, vh = results
+    if not full_matrices:
+        u, vh = _guarded(u, values), _guarded(vh.mT, values).mT
+    return _RESULTS.SVDResult(u, values, vh)
 
 
 @stands_for(np.linalg.svdvals)
@@ -144,19 +171,27 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Any, ...]:
     if failed:
         raise LinAlgError("SVD did not converge in Linear Least Squares")
     x = np.where(len(a) > 0, x[:, :count], 0)  # Without equations, LAPACK leaves it unset.
+    if rcond is not None and cutoff > _NEGLIGIBLE and rank < len(values):
+        x = (_pinv(a, cutoff) @ columns[:, :count]).astype(x.dtype)  # LAPACK's rule drops nothing.
     residuals = residuals[: count if rank == a.shape[1] and len(a) > a.shape[1] else 0]
     x, residuals, values = _narrowed([x[:, 0] if b.ndim == 1 else x, residuals, values], a, b)
     return x, residuals, rank, values
 
 
 @stands_for(np.linalg.pinv)
-def _pinv(a: Any, rcond: Any = 1e-15) -> Any:
-    a = _matrices(a, square=False)
-    if a.dtype.kind not in "fc" and a.shape[-1] * a.shape[-2] == 0:
+def _pinv(a: Any, rcond: Any = None) -> Any:
+    a, rcond = _matrices(a, square=False), 1e-15 if rcond is None else rcond
+    if np.ndim(rcond):
+        raise Unsupported
+    if _VERSION < (2, 6) and a.dtype.kind not in "fc" and a.shape[-1] * a.shape[-2] == 0:
         return a.mT.copy()  # NumPy keeps the dtype of an empty matrix.
     u, values, vh = _svd(np.conjugate(a), full_matrices=False)
-    large = values > rcond * values.max(axis=-1, keepdims=True, initial=0)
-    return vh.mT @ (np.where(large, 1 / np.where(large, values, 1), 0)[..., None] * u.mT)
+    largest = values.max(axis=-1, keepdims=True, initial=0)
+    large = values > rcond * largest
+    inverse = vh.mT @ (np.where(large, 1 / values, 0)[..., None] * u.mT)
+    if rcond > _NEGLIGIBLE and (~large & (values > _NEGLIGIBLE * largest)).any():
+        return inverse  # What was cut off still turns the singular vectors that stay.
+    return as_pseudoinverse(a, inverse)
 
 
 @stands_for(np.linalg.matrix_rank)
@@ -183,21 +218,35 @@ def _matrix_power(a: Any, n: Any) -> Any:
     a = _matrices(a)
     if n == 1:
         return a
-    if a.dtype.kind not in "fc" and n < 0:
-        raise LinAlgError("a negative power of an integer matrix cannot be compiled. Use floats")
-    square = _inv(a) if a.dtype.kind in "fc" and n < 0 else a.copy()
-    result, n = np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype), a.shape).copy(), abs(n)
-    while n:
+    if n == 0:
+        return np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype), a.shape).copy()
+    return _power(_inv(a), -n) if n < 0 else _power(a.copy(), n)
+
+
+def _power(square: Any, n: Any) -> Any:
+    """No product with the identity, which would spread an infinity as NaNs."""
+    while not n & 1:
+        square, n = square @ square, n >> 1
+    result = square.copy()
+    while n > 1:
+        square, n = square @ square, n >> 1
         if n & 1:
             result = result @ square
-        n >>= 1
-        if n:
-            square = square @ square
     return result
 
 
 @stands_for(np.linalg.multi_dot)
 def _multi_dot(arrays: Any) -> Any:
+    if len(arrays) < 2:
+        raise ValueError("Expecting at least two arrays.")
+    if len(arrays) == 3 and np.ndim(arrays[1]) == 2:
+        # Of the two orders, the one with fewer multiplications.
+        first, middle, last = [np.asarray(each) for each in arrays]
+        rows = len(first) if first.ndim == 2 else 1
+        columns = last.shape[1] if last.ndim == 2 else 1
+        m, n = middle.shape
+        if rows * n * (m + columns) >= m * columns * (rows + n):
+            return np.dot(first, np.dot(middle, last))
     result = arrays[0]
     for array in arrays[1:]:
         result = np.dot(result, array)
@@ -215,7 +264,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
         or (len(axes) == 1 and ord == 2)
     ):
         squares = x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
-        return np.sqrt(squares.sum(axes, keepdims=keepdims))
+        return magnitude(squares.sum(axes, keepdims=keepdims))
     if len(axes) == 1 and not isinstance(ord, str):
         return _vector_norm(np.abs(x), ord, axes, keepdims)
     if len(axes) != 2 or ord not in (1, -1, 2, -2, np.inf, -np.inf, "nuc"):
@@ -229,17 +278,41 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
         if ord > 0
         else sizes.min(-1)
     )
+    result = _flat_at_zero(result, result)
     return np.expand_dims(result, axes) if keepdims else result
 
 
+def _flat_at_zero(norm: Any, total: Any) -> Any:
+    """Every norm has slope 0 where it is zero, which is where `total` is."""
+    return np.where(total == 0, magnitude(total), norm)[()]
+
+
 def _vector_norm(sizes: Any, ord: Any, axes: Any, keepdims: bool) -> Any:
+    if ord == 0:
+        return (sizes != 0).sum(axes, sizes.dtype, keepdims=keepdims)
     if ord == np.inf:
-        return sizes.max(axes, keepdims=keepdims, initial=0)
-    if ord == -np.inf:
-        return sizes.min(axes, keepdims=keepdims)
-    if ord == 0 or ord == 1:
-        return (sizes if ord else sizes != 0).sum(axes, sizes.dtype, keepdims=keepdims)
-    return (sizes**ord).sum(axes, keepdims=keepdims) ** (1 / ord)
+        norm = total = sizes.max(axes, keepdims=keepdims, initial=0)
+    elif ord == -np.inf:
+        norm = total = sizes.min(axes, keepdims=keepdims)
+    elif ord == 1:
+        norm = total = sizes.sum(axes, keepdims=keepdims)
+    else:
+        total = (sizes**ord).sum(axes, keepdims=keepdims)
+        norm = total ** (1 / ord)
+    return norm if ord < 0 else _flat_at_zero(norm, total)
+
+
+@stands_for(np.linalg.vector_norm)
+def _any_vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    x = np.asarray(x)
+    if ord == 2:
+        return _norm(x, None, axis, keepdims)
+    return _vector_norm(np.abs(x if x.dtype.kind in "fc" else x * 1.0), ord, axis, keepdims)
+
+
+@stands_for(np.linalg.matrix_norm)
+def _matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+    return _norm(x, ord, (-2, -1), keepdims)
 
 
 @stands_for(np.kron)
@@ -250,12 +323,20 @@ def _kron(a: Any, b: Any) -> Any:
     return blocks.reshape(tuple([m * n for m, n in zip(a.shape, b.shape, strict=True)]))[()]
 
 
+def _in_space(vectors: Any) -> Any:
+    if _CROSS_IN_PLANE and vectors.shape[-1] == 2:
+        return np.concatenate([vectors, np.zeros_like(vectors[..., :1])], axis=-1)
+    if vectors.shape[-1] != 3:
+        raise ValueError("incompatible dimensions for cross product")
+    return vectors
+
+
 @stands_for(np.cross)
 def _cross(a: Any, b: Any) -> Any:
     a, b = np.asarray(a), np.asarray(b)
-    if a.shape[-1] != 3 or b.shape[-1] != 3:
-        raise ValueError("np.cross compiles for vectors of length 3 only")
-    pairs = (1, 2), (2, 0), (0, 1)
+    if _CROSS_IN_PLANE and a.shape[-1] == 2 and b.shape[-1] == 2:
+        return np.asarray(a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0])
+    a, b, pairs = _in_space(a), _in_space(b), ((1, 2), (2, 0), (0, 1))
     return np.stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in pairs], axis=-1)
 
 
