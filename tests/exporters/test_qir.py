@@ -129,7 +129,7 @@ def test_what_only_openqasm_can_express(statements, named):
         ("qp.measure(0)", "adaptive_profile", {}),
         ("if coin(0): | >qp.X(1)", "adaptive_profile", {}),
         (
-            "qp.RX(x[0] if coin(0) ^ coin(1) else 0.5, 1)",
+            "qp.RX(x[coin(0) + coin(0)] + 0.5 * (2 * coin(0) - coin(1)), 1)",
             "adaptive_profile",
             {"int_computations": '!{!"i64"}', "float_computations": '!{!"double"}'},
         ),

@@ -267,7 +267,9 @@ class _Qir(Arithmetic):
             (index,), length = operands, self.number(node.sizes[0])
             wrapped = self.ufunc("add", INT64, index, length)
             result = self.where(self.ufunc("less", INT64, index, 0), wrapped, index)
-            self.require(self.binary("icmp ult", result, length), op.failure, [index, length])
+            known = getattr(result, "values", None)
+            if not known or is_late(length) or min(known) < 0 or max(known) >= length:
+                self.require(self.binary("icmp ult", result, length), op.failure, [index, length])
             return [result]
         shapes = [self.shape(var.shape) for var in node.results]
         if any(0 in shape_of(value) for value in operands) or any(0 in shape for shape in shapes):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from qiln import ops
 from qiln.exporters.partial import Inexpressible, Late
 from qiln.exporters.walk import Exporter
-from qiln.ir import BOOL, DType, Program
+from qiln.ir import BOOL, INT64, DType, Program
 
 _INSTRUCTIONS = {
     # For booleans, signed and unsigned integers, and floats.
@@ -38,12 +39,20 @@ _INTRINSICS = {
     "absolute": "fabs",
     "power": "pow",
 }
+_EXACT = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+_COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+_FEW = 32
 
 
 @dataclass(frozen=True)
 class Register(Late):
     name: str
     dtype: DType
+    values: frozenset[int] | None = field(default=None, compare=False)
+    """All that an int64 can be, if that is little, as for a sum of outcomes.
+
+    Such a number needs no overflow check, table or conversion, which no profile of QIR has.
+    """
 
     def __mul__(self, factor: float) -> Scaled:
         return Scaled(self, factor)
@@ -58,6 +67,18 @@ class Scaled:
 
     def __mul__(self, factor: float) -> Scaled:
         return Scaled(self.register, self.factor * factor)
+
+
+def _values(value: Any) -> frozenset[int] | None:
+    if value.dtype != INT64:
+        return None
+    return value.values if isinstance(value, Register) else frozenset({int(value)})
+
+
+def _outcomes(function: Any, left: Any, right: Any) -> frozenset[int] | None:
+    """All that a function of two int64s can give, if that is little and fits."""
+    found = frozenset(function(a, b) for a in _values(left) or () for b in _values(right) or ())
+    return found if 0 < len(found) <= _FEW and max(abs(int(k)) for k in found) < 2**63 else None
 
 
 def type_of(dtype: DType) -> str:
@@ -117,13 +138,20 @@ class Arithmetic(Exporter):
 
     def scalar(self, op: ops.Elementwise, dtype: DType, operands: Sequence[Any]) -> Any:
         if isinstance(op, ops.Select):
-            return self.assign(dtype, f"select {', '.join(map(typed, operands))}")
+            chosen = self.assign(dtype, f"select {', '.join(map(typed, operands))}")
+            one, other = map(_values, operands[1:])
+            either = one | other if one and other else frozenset()
+            return replace(chosen, values=either) if 0 < len(either) <= _FEW else chosen
         if isinstance(op, ops.Convert):
             return self.converted(operands[0], dtype)
         source = operands[0].dtype
         type, kind = type_of(source), "biuf".find(source.kind)
+        verdicts = _outcomes(getattr(np, op.name), *operands) if op.name in _COMPARISONS else None
+        if verdicts and len(verdicts) == 1:
+            return np.bool_(*verdicts)
         if instruction := _INSTRUCTIONS.get(op.name, [None] * 4)[kind]:
-            return self.binary(instruction, *operands)
+            values = _outcomes(_EXACT[op.name], *operands) if op.name in _EXACT else None
+            return replace(self.binary(instruction, *operands), values=values)
         if source.kind == "f" and op.name in _INTRINSICS:
             name = f"llvm.{_INTRINSICS[op.name]}.f{8 * source.itemsize}"
             return self.assign(dtype, self.calling(type, name, *map(typed, operands)))
@@ -134,7 +162,11 @@ class Arithmetic(Exporter):
         if dtype == BOOL:
             return self.ufunc("not_equal", source, value, 0)
         if type_of(source) == type_of(dtype):
-            return Register(value.name, dtype)
+            return value if source == dtype else Register(value.name, dtype)
+        if dtype.kind == "f" and source == BOOL:
+            return self.where(value, dtype.type(1), dtype.type(0))
+        if dtype.kind == "f" and value.values:
+            return self.selected(value, {k: dtype.type(k) for k in sorted(value.values)})
         grows = source == BOOL or dtype.itemsize > source.itemsize
         if source.kind == "f":
             sizing = "fpext" if grows else "fptrunc"
@@ -143,7 +175,16 @@ class Arithmetic(Exporter):
             instruction = "sitofp" if source.kind == "i" else "uitofp"
         else:
             instruction = ("sext" if source.kind == "i" else "zext") if grows else "trunc"
-        return self.assign(dtype, f"{instruction} {typed(value)} to {type_of(dtype)}")
+        result = self.assign(dtype, f"{instruction} {typed(value)} to {type_of(dtype)}")
+        return replace(result, values=frozenset({0, 1})) if source == BOOL else result
+
+    def selected(self, key: Register, options: dict[int, Any]) -> Any:
+        """The option for the key, which must be one of them."""
+        self.spend(len(options))
+        (_, found), *others = options.items()
+        for k, option in others:
+            found = self.where(self.ufunc("equal", key.dtype, key, k), option, found)
+        return found
 
     def composed(self, name: str, dtype: DType, left: Any, right: Any = None) -> Any:
         zero, kind = dtype.type(0), dtype.kind
@@ -206,6 +247,8 @@ class Arithmetic(Exporter):
     def checked(self, function: str, left: Any, right: Any) -> tuple[Any, Any]:
         """Arithmetic on Python's ints, and whether the result fits."""
         dtype = left.dtype
+        if function in _EXACT and _outcomes(_EXACT[function], left, right):
+            return self.ufunc(function, dtype, left, right), np.True_
         if function == "left_shift":
             result = self.ufunc(function, dtype, left, right)
             back = self.ufunc("right_shift", dtype, result, right)
@@ -238,13 +281,11 @@ class Arithmetic(Exporter):
         if not isinstance(index, Register):
             return vector[index]
         if vector.dtype == object:
-            self.spend(len(vector))
-            found = vector[0]
-            for k in range(1, len(vector)):
-                found = self.where(self.ufunc("equal", index.dtype, index, k), vector[k], found)
-            return found
+            return self.selected(index, dict(enumerate(vector)))
         if vector.dtype == index.dtype and np.array_equal(vector, np.arange(len(vector))):
             return index
+        if places := [k for k in sorted(_values(index) or ()) if 0 <= k < len(vector)]:
+            return self.selected(index, {k: vector[k] for k in places})
         type = type_of(vector.dtype)
         table = self.constant(f"[{len(vector)} x {type}] [{', '.join(map(typed, vector))}]")
         place = self.assign(index.dtype, f"getelementptr {type}, ptr {table}, {typed(index)}")
