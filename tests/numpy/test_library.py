@@ -179,7 +179,7 @@ def test_a_dtype_that_depends_on_the_data_is_never_passed_off_as_another():
     listed("""
     np.place(v, v > 0, 1); np.array2string(v); np.apply_along_axis(lambda row: row, 0, v)
     np.shares_memory(v, v); v.tobytes(); (np.save('out', v), np.load('out.npy'))
-    v.view(np.int64); np.trim_zeros(np.round(v))
+    v.view(np.float16); np.trim_zeros(np.round(v))
     """),
 )
 def test_what_has_no_fixed_type_of_result_runs_in_python(source, tmp_path, monkeypatch):

@@ -219,3 +219,59 @@ def test_a_list_holds_the_very_arrays():
 
     last, history = qiln.jit(descend)(first := matrix(), 3)
     assert history[0] is first and history[-1] is last
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a.view(np.uint64)[:] ^= np.uint64(2**63); return a.view(np.int64)[n:], a.view()",
+        "v = a.view(np.int64); for i in range(n): v[i, 1] += 1 | a[i] *= 2; return v.sum()",
+        "b = a.view(np.uint8); b[1, 8 * n - 1] ^= 128; b[:, n] = 7; b[0, 1:n] = 1; return b + 0, b",
+        "z = a.view(complex); z[1:] *= 1j; z[0, 1] = n; return z, abs(z), (z + 1).view(np.int32) + 0",
+        "z = a * (1 + 2j); v = z.view(float); v[1, ::n] = 0; v[0, n] = 1; return z, v",
+        "b = (a > 0).view(np.uint8); return b.sum(), b.view(bool), a[0, 0].view(np.int64)",
+        "b = (9 * a).astype(np.int16); w = b.view(np.int64); w[1:] = w[:-1]; return b, w + 1",
+    ],
+)
+def test_a_view_as_another_dtype(body):
+    check(body, matrix)
+
+
+def test_a_view_of_the_same_width_takes_any_layout():
+    check("v = a.view(np.int64); v[0] >>= n; return v, v + 1", *LAYOUTS)
+
+
+def test_a_view_that_numpy_rejects():
+    f = qiln.jit(lambda a: a.view(complex).sum())
+    for a in rand(2, 3), matrix().T, rand(4, 8)[:, ::2]:
+        with (
+            pytest.raises(ValueError, match=r"divisor|contiguous"),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            f(a)
+
+
+def test_derivatives_pass_through_a_view_only_as_complex_parts():
+    def f(x):
+        z = (x * x).view(complex)
+        z[0] *= 1j
+        return np.sum(np.sin((z * z).view(float)))
+
+    close(qiln.grad(f)(matrix()), central_difference(f, matrix()))
+    with pytest.raises(qiln.CompileError, match="no derivative"):
+        qiln.grad(lambda x: (x.view(np.int64) + 0).view(float).sum())(matrix())
+
+
+def test_broadcast_arrays_can_be_written():
+    check("x, y = np.broadcast_arrays(a, a[0]); x[0, 0] = 5; return x, y", matrix, native=False)
+
+
+def halved(a, n):
+    return a if n < 2 else halved(a[1:], n // 2) if n < 4 else halved(a + 1, n // 2)
+
+
+def test_a_recursion_returns_its_argument():
+    compiled = qiln.jit(halved)
+    for n in (1, 2, 4):
+        same(observed(compiled, (matrix(), n)), observed(halved, (matrix(), n)), exact=True)
+    assert compiled(a := matrix(), 1) is a and compiled.stats.compiles == 1

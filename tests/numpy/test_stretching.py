@@ -207,3 +207,17 @@ def test_an_empty_mask_fits_any_array(text):
     shapes = [(4, 4), (0, 0), (0, 4), (4, 0), (3, 0), (0, 3), (3, 4)]
     calls = [(X[:4], rand(4, 4), rand(shape[0]) > 0, rand(*shape) > 0) for shape in shapes]
     behaves_alike(f, *calls)
+
+
+def test_a_gradient_has_no_stretching_until_an_argument_needs_it():
+    def f(u, v):
+        v = v.copy()
+        v[1:-1] = u[2:] * u[:-2]
+        return np.sum(np.sin(v))
+
+    gradient = qiln.jit(qiln.grad(f))
+    for m, n, compiles in (9, 9, 1), (3, 3, 1), (20, 20, 1), (3, 9, 2), (3, 5, 2), (7, 7, 2):
+        u, v = rand(m), rand(n, seed=1)
+        close(gradient(u, v), central_difference(f, u, v))
+        assert gradient.stats.compiles == compiles
+        assert compiles > 1 or "divsi" not in gradient.mlir

@@ -98,6 +98,8 @@ class Scope:
             value: Number = self.size(node.sizes[0])
         elif isinstance(op, ops.Ufunc):
             value = _apply(op.function, *operands)
+        elif isinstance(op, ops.Bitcast):
+            value = operands[0].parts[0].cast("bitcast", node.result.dtype)
         elif isinstance(op, ops.Select):
             condition, if_true, if_false = _aligned(operands)
             value = arithmetic.select(condition.parts[0], if_true, if_false)

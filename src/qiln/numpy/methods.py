@@ -11,7 +11,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, Failure, product
-from qiln.numpy import creation, shapes
+from qiln.numpy import bits, creation, shapes
 from qiln.numpy.operands import as_array, shape_of
 from qiln.numpy.routines import sort
 from qiln.trace.context import current
@@ -173,6 +173,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "reshape": _reshape,
     "tolist": _tolist,
     "transpose": _transpose,
+    "view": bits.view,
 }
 
 

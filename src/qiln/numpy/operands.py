@@ -29,7 +29,7 @@ from qiln.ir import (
 from qiln.ir.sizes import Compound
 from qiln.ir.stretching import common_length, members, misfits, stretch_factor, stretch_factors
 from qiln.trace.choices import each_object
-from qiln.trace.context import current
+from qiln.trace.context import Retrace, current
 from qiln.trace.lists import RunTimeList
 from qiln.trace.numbers import all_of, compare_sizes, require
 from qiln.trace.places import Choice
@@ -177,6 +177,10 @@ def _require_fit(
         else:
             stretching.append((size, target))
             wrong |= misfits(size, target)
+    # Stretching costs a forward pass nothing, but its transpose is a sum.
+    is_costly = trace.open_derivatives and not trace.options.standalone
+    if is_costly and sum(trace.outside.tie({size, *members(to)}) for size, to in stretching):
+        raise Retrace
     if wrong:
         # As one size, the test adds no more ops to a loop than that of two equal sizes.
         count = ops.size(trace, sum(wrong, ZERO))

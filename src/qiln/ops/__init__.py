@@ -14,6 +14,7 @@ from qiln.ops.base import (
     Tangent,
     Tangents,
 )
+from qiln.ops.bits import Bitcast, bitcast
 from qiln.ops.carries import Carries
 from qiln.ops.checks import (
     PYTHON_INTEGER,
@@ -159,6 +160,7 @@ __all__ = [
     "Batch",
     "Batchable",
     "Bilinear",
+    "Bitcast",
     "Borrow",
     "Branch",
     "Call",
@@ -246,6 +248,7 @@ __all__ = [
     "Values",
     "View",
     "accumulate",
+    "bitcast",
     "branch",
     "cast",
     "check",

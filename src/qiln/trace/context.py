@@ -84,6 +84,8 @@ class Plan:
     """A view must not be a mere copy: `.real`, a reshape, or a row that is joined with a vector."""
     lays_out: bool = False
     """New arrays have NumPy's order in memory, even where that is not C order."""
+    tied: dict[str, str] = field(default_factory=dict)
+    """Axes of inputs that are guarded to be of one length. Those of a group have the same value."""
     numbers_storages: bool = False
     """A result comes out of a run-time list, and may share memory with another array."""
     splits_empty_lists: bool | None = None
@@ -188,6 +190,8 @@ class Scope:
         self.carries: dict[Storage, tuple[Operand, Var]] = {}
         self.assumed: set[Var] = set()
         """The carried arrays that were taken to stay as they entered the loop."""
+        self.writes_parts = False
+        """Whether a write inside it rewrites the neighbours of its element, in a wider dtype."""
         self.journal: dict[Place, Any] = {}
         self.finals: dict[Place, Any] = {}
 

@@ -7,7 +7,7 @@ guarded. What can have no stand-in becomes an `Object`.
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from functools import partial
 from types import BuiltinMethodType, MethodType
 from typing import Any
@@ -167,6 +167,7 @@ class Inputs(Steps):
         self._is_late = False
         """Whether a number or a generator was first read after a call into Python."""
         self._admitted: dict[int, tuple[Source, Any]] = {}
+        self._tied: dict[str | None, Size] = {}
         self._named: dict[str, tuple[Size, int, str]] = {}
 
     def key_of(self, source: Source) -> Hashable:
@@ -320,14 +321,37 @@ class Inputs(Steps):
                     f"and {source.name} has size {length}"
                 )
             return size
+        if (group := trace.plan.tied.get(key)) in self._tied:
+            return self._tied[group]
         var = Var(INDEX, name or f"{source.name}_{number}")
         self.sizes.append(var)
         trace.inputs[var] = None if name else key
         for scope in trace.scope.chain():
             scope.block.facts.assume_extent(Size.of(var))
+        if group is not None:
+            self._tied[group] = Size.of(var)
         if name:
             self._named[name] = Size.of(var), length, source.name
         return Size.of(var)
+
+    def tie(self, sizes: Collection[Size]) -> bool:
+        """Plan to guard that the axes which these sizes come from are equal, if they are now.
+
+        That is for slices that cut as much off each, as `u[1:-1]` and `v[2:]` do. Those differ
+        only where one is stretched, which is rare and may compile again. Tells whether it is news.
+        """
+        trace, plain = self.trace, [size.unclamped() for size in sizes]
+        axes = [(size - size.offset).atom for size in plain]
+        if len({size.offset for size in plain}) > 1 or not all(a in self.sizes for a in axes):
+            return False
+        keys, lengths = {trace.inputs[a] for a in self.sizes if a in axes}, self.numbers()
+        if None in keys or len({lengths[a] for a in axes}) > 1:
+            return False
+        tied = trace.plan.tied
+        groups = {tied.get(key, key) for key in keys if key}
+        members = {*filter(None, keys), *(key for key in tied if tied[key] in groups)}
+        tied.update(dict.fromkeys(members, min(groups)))
+        return len(groups) > 1
 
     def _array(self, source: Source, dynamic: bool | None, axes: Axes) -> Array:
         trace, original = self.trace, None

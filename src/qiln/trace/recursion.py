@@ -195,6 +195,7 @@ class Recursion:
             for array in tree.leaves([v.items if isinstance(v, Choice) else v for v in leaves]):
                 if isinstance(array, Array):
                     holder.storage.overlaps(array.storage, TRUE)
+                    holder.storage.may_be_item = True  # Only its number can tell which it is.
         result, *finals = values
         for place, value in zip(self.places, finals, strict=True):
             place.assign(value)

@@ -28,6 +28,7 @@ from qiln.trace.recipes import Apply, Pick, Recipe, make
 from qiln.trace.steps import Source
 from qiln.trace.storage import Order, Storage, any_of, refuse_views
 from qiln.trace.tracers import Array, RunTime, Scalar, as_operand, dtype_of, is_number, is_weak
+from qiln.trace.views import Derived
 
 _SHARES_BY_LAYOUT = "this result may be a view of an array that the caller has too"
 
@@ -179,7 +180,11 @@ class Results(Handover):
             refuse_views(_SHARES_BY_LAYOUT, storage)
         source, function, shapes = storage.view
         # The program's own arrays are in C order, which NumPy's need not be.
-        if function not in (np.real, np.imag) and not self.is_laid_out(source.storage):
+        if (
+            function not in (np.real, np.imag)
+            and not isinstance(storage, Derived)
+            and not self.is_laid_out(source.storage)
+        ):
             refuse_views(_SHARES_BY_LAYOUT, storage)
         return Apply(function, self.recipe(source), *map(self.sizes, shapes))
 

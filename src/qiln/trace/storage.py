@@ -109,7 +109,7 @@ class Storage:
         self.number: Variable | None = None
         """What run-time lists know it by."""
         self.may_be_item = False
-        """Whether it is read from such a list, or is joined from a storage that is."""
+        """Whether it comes out of such a list or a recursion, or is joined from one that does."""
         self.view: View | None = None
         self.may_be_view = False
         """Whether it has a `view`, or is joined from a storage that has."""

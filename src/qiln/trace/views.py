@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qiln import ops
-from qiln.ir import TRUE, Operand, Shape, Type, Var
+from qiln.ir import TRUE, Operand, Shape, Type, Var, identity_index
 from qiln.trace.context import Scope, current
 from qiln.trace.layouts import known_order
 from qiln.trace.storage import Storage, View
@@ -40,22 +40,35 @@ def complex_part(name: str, source: Array) -> Array:
     return part
 
 
-class _Part(Storage):
-    """One half of each element of a complex array. Reads and writes go through to that array."""
+class Derived(Storage):
+    """It has no value of its own. Its `load` and `store` go through to another array."""
 
-    def __init__(self, name: str, source: Array, type: Type) -> None:
+    def __init__(self, source: Array, type: Type) -> None:
         super().__init__(Var(type), ordered=False)
-        self._name, self._source = name, source
+        self.source = source
 
     def read(self) -> Operand:
-        return ops.ufunc(current(), self._name, self._source.read())
+        value = self.load(identity_index(len(self.type.shape)), self.type.shape)
+        assert value is not None
+        return value
+
+    def mark_stale(self, scope: Scope, writers: Sequence[Storage]) -> None:
+        """There is nothing to go stale."""
+
+
+class _Part(Derived):
+    """One half of each element of a complex array."""
+
+    def __init__(self, name: str, source: Array, type: Type) -> None:
+        super().__init__(source, type)
+        self._name = name
+
+    def load(self, position: Shape, extents: Shape) -> Operand:
+        return ops.ufunc(current(), self._name, self.source.window(position, extents).read())
 
     def store(self, position: Shape, value: Operand) -> bool:
-        trace, window = current(), self._source.window(position, value.shape)
+        trace, window = current(), self.source.window(position, value.shape)
         parts = {name: ops.ufunc(trace, name, window.read()) for name in ("real", "imag")}
         parts[self._name] = value
         window.write(ops.ufunc(trace, "complex", *parts.values()))
         return True
-
-    def mark_stale(self, scope: Scope, writers: Sequence[Storage]) -> None:
-        """It has no value of its own to go stale."""

@@ -171,6 +171,8 @@ def _elementwise(out: Writer, node: Node, op: ops.Elementwise) -> Value | None:
     type, operands = node.result.type, node.operands
     if isinstance(op, ops.Ufunc) and not has_formula(op.function, operands[0].dtype):
         return None
+    if isinstance(op, ops.Bitcast):
+        return None
     if isinstance(op, ops.Copy):
         if type.shape and not operands[0].shape:
             return _filled(out, operands[0], type.shape)
