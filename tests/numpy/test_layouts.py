@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
-from oracle import agree, define, expression, listed, rand, same
+from oracle import agree, behaves_alike, define, expression, listed, rand, same
 
 import qiln
 from qiln.ir import tree
@@ -120,6 +120,23 @@ def test_none_and_text_fill_an_array_as_in_numpy():
     agree(fill, (rand(12),))
     with pytest.raises(TypeError), warnings.catch_warnings(action="ignore"):
         qiln.jit(lambda a: np.full_like(a, None))(np.arange(3))
+
+
+@pytest.mark.parametrize("call", ["np.copyto(t, None)", "t.fill(t[0])", "t.fill('x')"])
+def test_what_cannot_fill_an_array(call):
+    behaves_alike(program(call), (rand(3, 3), 0))
+
+
+@pytest.mark.parametrize(
+    "body", ["np.asarray(t, float)[0] = 9", "np.asarray(t, t.dtype)[0] = 9", "t.ravel()[1] = 9"]
+)
+def test_views_of_a_byte_swapped_argument(body):
+    check(
+        program(body),
+        lambda: (rand(4).astype(">f8"), 0),
+        lambda: (rand(8).astype(">f8")[::2], 0),
+        native=False,
+    )
 
 
 def shift(p, q):

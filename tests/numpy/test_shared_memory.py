@@ -226,8 +226,8 @@ def test_a_list_holds_the_very_arrays():
     [
         "a.view(np.uint64)[:] ^= np.uint64(2**63); return a.view(np.int64)[n:], a.view()",
         "v = a.view(np.int64); for i in range(n): v[i, 1] += 1 | a[i] *= 2; return v.sum()",
-        "b = a.view(np.uint8); b[1, 8 * n - 1] ^= 128; b[:, n] = 7; b[0, 1:n] = 1; return b + 0, b",
-        "z = a.view(complex); z[1:] *= 1j; z[0, 1] = n; return z, abs(z), (z + 1).view(np.int32) + 0",
+        "b = a.view(np.uint8); b[1, 8 * n - 1] ^= 128; b[:, n] = 7; b[0, :n] = 1; return +b, b",
+        "z = a.view(complex); z[1:] *= 1j; z[0, 1] = n; return z, (z + 1).view('i4') + 0",
         "z = a * (1 + 2j); v = z.view(float); v[1, ::n] = 0; v[0, n] = 1; return z, v",
         "b = (a > 0).view(np.uint8); return b.sum(), b.view(bool), a[0, 0].view(np.int64)",
         "b = (9 * a).astype(np.int16); w = b.view(np.int64); w[1:] = w[:-1]; return b, w + 1",

@@ -9,7 +9,18 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import DTYPE_NAMES, FLOAT64, INT64, ZERO, Failure, Operand, Shape, Size, identity_index
+from qiln.ir import (
+    DTYPE_NAMES,
+    FLOAT64,
+    INT64,
+    TRUE,
+    ZERO,
+    Failure,
+    Operand,
+    Shape,
+    Size,
+    identity_index,
+)
 from qiln.numpy.operands import (
     as_array,
     new_array,
@@ -109,8 +120,6 @@ def array(
 ) -> Array:
     wanted = None if dtype is None else supported(dtype)
     result = source = as_array(object, wanted)
-    if source.storage.is_swapped and dtype is not None and not copy:
-        current().refuse("whether this makes a copy depends on the array's byte order")
     is_new, converts = source is not object, wanted is not None and wanted != source.dtype
     order = settled_order(source if copy and not converts else None, order, "K").replace("A", "K")
     if converts or (copy and not is_new):
@@ -118,6 +127,11 @@ def array(
             current(), as_operand(source, source.dtype if wanted is None else wanted)
         )
         result = _in_order(operand, order, source)
+    elif source.storage.is_swapped and dtype is not None:
+        # The program's dtypes do not say which byte order was asked for.
+        result = _in_order(ops.copy(current(), source.read()), order, source)
+        result.storage.overlaps(source.storage, TRUE)
+        result.storage.may_be_view = True
     elif order != "K":
         result = contiguous(source, order)
     if copy is False and (result is not source or (is_new and not isinstance(object, Choice))):

@@ -143,7 +143,7 @@ def _sort(array: Array, axis: Any = -1, kind: Any = None, **options: Any) -> Non
 
 def _fill(array: Array, value: Any) -> None:
     if shape_of(value) or isinstance(value, list | tuple):
-        raise ValueError("setting an array element with a sequence.")
+        raise Unsupported  # What NumPy makes of a sequence depends on the dtype.
     _assign(array, value)
 
 

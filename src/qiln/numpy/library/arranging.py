@@ -312,7 +312,9 @@ def _fromiter(iter: Any, dtype: Any) -> Any:
 
 @stands_for(np.copyto)
 def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
-    if not np.can_cast(np.result_type(src, dst), dst.dtype, "same_kind"):
+    if not np.can_cast(
+        np.result_type(src if np.isscalar(src) else np.asarray(src), dst), dst.dtype, "same_kind"
+    ):
         raise TypeError(f"Cannot cast to {dst.dtype} according to the rule 'same_kind'")
     dst[...] = src if where is True else np.where(where, src, dst)
 
