@@ -124,3 +124,19 @@ def test_circuits_and_seeds():
         for function in (circuit, qiln.jit(draw, seed=3)):
             with pytest.raises(FloatingPointError, match="invalid value"):
                 function(-2.0)
+
+
+def test_custom_rules_stay_linear():
+    double = qiln.custom_jvp(lambda x: 2 * x)
+    double.defjvp(lambda xs, tangents: (2 * xs[0], 3 * tangents[0]))
+    with np.errstate(all="raise"):
+        same(qiln.grad(lambda x: double(x).sum())(np.ones(2)), np.full(2, 3.0))
+
+
+def test_what_pennylane_can_only_compile_stays_compiled():
+    qml = pytest.importorskip("pennylane")
+    compiled = qiln.jit(lambda x: qml.value_and_grad(lambda y: np.log(y))(x))
+    with np.errstate(divide="raise"):
+        assert compiled(1.0) == (0, 1)
+        with pytest.raises(FloatingPointError):
+            compiled(0.0)

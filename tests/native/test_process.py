@@ -379,10 +379,10 @@ def test_small_threads_compile_and_run_circuits_and_products(run):
             print(np.isclose(circuit(0.3), np.cos(0.3)), np.allclose(thin, np.eye(20)))
             print(np.allclose(wide(matrix), matrix[:, 0] ** 2), threading.stack_size())
 
-        threading.stack_size(128 * 1024)
+        threading.stack_size(64 * 1024)
         threading.Thread(target=work).start()
     """
-    assert run(script, QILN_CACHE="0") == ["True", "True", "True", "131072"]
+    assert run(script, QILN_CACHE="0") == ["True", "True", "True", "65536"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")

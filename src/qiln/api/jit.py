@@ -6,7 +6,7 @@ import functools
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from types import MethodType
@@ -288,7 +288,7 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
         if disabled.get():
             return self._run_plainly(args, kwargs)
         if native.is_strict():
-            is_plain = self._has_plain_form()
+            is_plain = self._is_plain_python(args, kwargs)
             if _STRICT not in self._warned:
                 how = "as plain Python" if is_plain else "each NumPy operation in NumPy too"
                 warnings.warn(_STRICT.format(how), PerformanceWarning, stacklevel=2)
@@ -319,10 +319,18 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
             "so no compiled code can stand for it. Read it before the call, and pass it in"
         )
 
-    def _has_plain_form(self) -> bool:
-        """Whether Python gives the same, with no compiler. It would not follow a seed."""
+    @property
+    def _needs_compiler(self) -> bool:
+        """As far as is known. Python alone follows no seed, and lacks some of PennyLane's forms."""
         is_ours = isinstance(self.__wrapped__, Interpreted) or self._options.seeds is not None
-        return self._route.is_native and not is_ours
+        return is_ours or self._history.is_transformed or not self._route.is_native
+
+    def _is_plain_python(self, args: Any, kwargs: Any) -> bool:
+        if not (self._needs_compiler or self._latest or _STRICT in self._warned):
+            # Only a trace shows what the function uses. Python will meet any error again.
+            with suppress(Exception), compiling(self._options.limits):
+                self._trace(args, kwargs, is_strict=False)
+        return not self._needs_compiler
 
     def _anatomy(self, args: Any, kwargs: Any) -> Anatomy | None:
         if not self._is_copy:
@@ -365,21 +373,20 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
                 return self(*args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_strict: bool) -> Traced:
+        start, arguments = time.perf_counter(), self._signature.arguments(args, kwargs)
+        with tracing(), setting(inner_modes, () if is_strict else None):
+            traced = on_one_stack(
+                trace_call, self.__wrapped__, arguments, list(kwargs), self._options, self._history
+            )
+        self.stats.times["trace"] += time.perf_counter() - start
+        return traced
+
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
-        arguments, limits = self._signature.arguments(args, kwargs), self._options.limits
-        is_strict = native.is_strict() and not self._has_plain_form()
+        limits = self._options.limits
+        is_strict = native.is_strict() and self._needs_compiler
         with compiling(limits):
-            start = time.perf_counter()
-            with tracing(), setting(inner_modes, () if is_strict else None):
-                traced = on_one_stack(
-                    trace_call,
-                    self.__wrapped__,
-                    arguments,
-                    list(kwargs),
-                    self._options,
-                    self._history,
-                )
-            self.stats.times["trace"] += time.perf_counter() - start
+            traced = self._trace(args, kwargs, is_strict)
             reason = recompiles.reason(self._latest.traced, traced) if self._latest else None
             if self._latest and self._latest.is_strict != is_strict:
                 reason = "it was called under another np.errstate"

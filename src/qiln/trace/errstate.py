@@ -71,7 +71,11 @@ def _is_data(leaf: Any) -> bool:
 
 
 def _repeat(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    if not current().options.standalone and all(map(_is_data, tree.leaves((tuple(args), kwargs)))):
+    trace = current()
+    # A custom derivative's rule must stay linear in its tangents, and may run any number of times.
+    if trace.options.standalone or trace.is_isolated:
+        return
+    if all(map(_is_data, tree.leaves((tuple(args), kwargs)))):
         Call(_run, (inner_modes.get(), function, tuple(args), kwargs), {}).emit("np.errstate")
 
 
