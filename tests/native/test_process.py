@@ -377,12 +377,13 @@ def test_small_threads_compile_and_run_circuits_and_products(run):
         def work():
             thin = qiln.jit(lambda a: a @ a.T)(matrix[:20])
             print(np.isclose(circuit(0.3), np.cos(0.3)), np.allclose(thin, np.eye(20)))
-            print(np.allclose(wide(matrix), matrix[:, 0] ** 2), threading.stack_size())
+            print(np.allclose(wide(matrix), matrix[:, 0] ** 2), threading.stack_size() == size)
 
-        threading.stack_size(64 * 1024)
+        # Later versions of Python keep much of a stack in reserve.
+        threading.stack_size(size := (64 if sys.version_info < (3, 14) else 128) * 1024)
         threading.Thread(target=work).start()
     """
-    assert run(script, QILN_CACHE="0") == ["True", "True", "True", "65536"]
+    assert run(script, QILN_CACHE="0") == ["True"] * 4
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
