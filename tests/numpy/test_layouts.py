@@ -110,6 +110,16 @@ def test_a_transposed_temporary_costs_no_copy():
     agree(f, (rand(3, 4), rand(3, 4)))
 
 
+def test_a_gradient_follows_the_order_of_its_argument():
+    gradient = qiln.grad(lambda a: a.ravel("K") @ np.arange(6))
+    same(gradient(rand(2, 3)), np.arange(6.0).reshape(2, 3))
+    same(gradient(rand(3, 2).T), np.arange(6.0).reshape(3, 2).T)
+
+
+def test_size_along_several_axes():
+    behaves_alike(lambda t: (np.size(t, (0, -1)), np.size(t, 1)), (rand(2, 3, 4),))
+
+
 def test_none_and_text_fill_an_array_as_in_numpy():
     def fill(a):
         b, c = a.copy(), a.copy()

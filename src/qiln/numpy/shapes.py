@@ -286,9 +286,17 @@ def settled_order(array: Array | None, order: Any, default: str) -> str:
     return "CF"[_is_only_fortran(array)] if letter == "A" and array is not None else letter
 
 
+def _reading_order(array: Array, order: Any) -> str:
+    """For an order that decides values. A captured program takes arguments of any layout."""
+    letter = settled_order(None, order, "C")
+    if letter in "AK" and len(array.extents) > 1 and current().options.standalone:
+        _refuse_order(letter)
+    return settled_order(array, letter, "C")
+
+
 def in_order(array: Array, order: Any) -> Array:
     """A view whose C order is this order of the array."""
-    if (order := settled_order(array, order, "C")) != "K":
+    if (order := _reading_order(array, order)) != "K":
         return array if order == "C" else transpose(array)
     if is_c_ordered(array):
         return array
@@ -300,7 +308,7 @@ def in_order(array: Array, order: Any) -> Array:
 @implements(np.reshape)
 def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
     array, facts = as_array(a), current().facts
-    if (order := settled_order(array, order, "C")) == "K":
+    if (order := _reading_order(array, order)) == "K":
         raise ValueError("order 'K' is not permitted for reshaping")
     if order == "F":
         return transpose(reshape(transpose(array), sizes_of(shape)[::-1]))

@@ -100,9 +100,25 @@ def chosen_order(rule: Rule, *values: Any) -> Order | None:
     return first if first == second else None
 
 
-def transposed(operand: Operand, order: Order) -> Operand:
+def _transposed(operand: Operand, order: Order) -> Operand:
     index = tuple(identity_index(len(order))[order.index(k)] for k in range(len(order)))
-    return ops.view(current(), operand, index, tuple(operand.shape[k] for k in order))
+    view = ops.view(current(), operand, index, tuple(operand.shape[k] for k in order))
+    # A bare view would have the operand stored in its own order first.
+    return ops.copy(current(), view)
+
+
+def in_memory(array: Array, order: Order) -> Operand:
+    """The array with its axes in this order, which may be just its storage."""
+    whole = permuted(array.storage, order) if len(array.position) == len(order) else None
+    is_same = whole is not None and (whole.position, whole.extents) == (
+        array.position,
+        array.extents,
+    )
+    return (
+        array.storage.read()
+        if is_same and not array.flattened
+        else _transposed(array.read(), order)
+    )
 
 
 def laid_out(operand: Operand, order: Order | None) -> Array:
@@ -113,7 +129,7 @@ def laid_out(operand: Operand, order: Order | None) -> Array:
     if order is None or not trace.plan.lays_out:
         trace.has_deferred_layouts |= order is not None
         return held_in_c_order(operand, order)
-    return permuted(Storage(ops.copy(trace, transposed(operand, order))), order)
+    return permuted(Storage(_transposed(operand, order)), order)
 
 
 def held_in_c_order(operand: Operand, order: Order | None) -> Array:

@@ -18,7 +18,7 @@ from qiln import ops
 from qiln.ir import ZERO, CompileError, DType, Operand, Shape, Var, tree
 from qiln.ir.objects import named
 from qiln.trace.context import current
-from qiln.trace.layouts import copied, in_coded_order, known_order, transposed
+from qiln.trace.layouts import copied, in_coded_order, in_memory, known_order
 from qiln.trace.lists import RunTimeList
 from qiln.trace.places import DEAD, Choice, born
 from qiln.trace.sequences import Range
@@ -121,7 +121,7 @@ class Recipes:
             return Apply(in_coded_order, self.leaf(array.read(), "array"), *code)
         if order is None or order == tuple(sorted(order)):
             return self.leaf(array.read(), "array")
-        dense = self.leaf(transposed(array.read(), order), "array")
+        dense = self.leaf(in_memory(array, order), "array")
         return Apply(_with_axes, dense, tuple(map(order.index, sorted(order))))
 
     def recipe(self, value: Any) -> Any:
