@@ -153,6 +153,7 @@ EACH = "for i in range(n):"
         f"o, b = [], a + 1; {EACH} o.append(a[i]) | o.append(b[::-2, i]); o.reverse(); return o, b",
         f"o, b = [], a + 1; {EACH} o.append(b) | a, b = b, a; return o, a",
         f"o = []; {EACH} o.append(a if i else None); return o",
+        f"o, b = [], a + 1; {EACH} o.append(b[i : i + 2]); return o",
     ],
 )
 def test_an_array_in_a_list_that_grows(body):

@@ -111,6 +111,7 @@ _RULES: dict[_Rule, tuple[Any, ...]] = {
     _unless_all_c: (
         *(np.matmul, np.matvec, np.vecdot, np.vecmat, np.linalg.vecdot),
         *(np.average, np.median, np.nanmedian, np.polyval, np.sort, np.tile),
+        *(np.linalg.norm, np.linalg.vector_norm),
         *(np.ufunc.reduce, np.ufunc.accumulate),
     ),
     _concatenated_list: ("concatenate a list",),

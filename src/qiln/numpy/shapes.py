@@ -226,9 +226,10 @@ def _copy(array: Array, shape: Shape) -> Array:
     return new_array(ops.reshape(current(), array.read(), shape))
 
 
-def _perhaps_view(view: View, shape: Shape) -> Array:
+def _perhaps_view(view: View, shape: Shape, keeps_order: bool = False) -> Array:
     """A copy, where only the layout at run time tells whether NumPy's array is one."""
-    return standing_for(_copy(view.source, shape).storage, view)
+    is_c = not keeps_order or is_c_ordered(view.source)
+    return standing_for(Storage(ops.reshape(current(), view.source.read(), shape), is_c), view)
 
 
 def _view_if(flag: Operand, window: Array, view: View) -> Array:
@@ -328,12 +329,13 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
 
     view = View(array, np.reshape, (new,))
     if not array.storage.ordered:
-        return _perhaps_view(view, new)
+        return _perhaps_view(view, new, keeps_order=len(targets) > 1)
     flat = _flat_window(array, array.offset, old)
     if _runs_on(array, sources, array.offset.coefficient(axis(sources[-1]))) == TRUE:
         return flat.window(tuple(index.values()), new)
     if len(targets) > 1:
-        return _perhaps_view(view, new)  # Some of the axes may run on where all of them do not.
+        # Some of the axes may run on where all of them do not.
+        return _perhaps_view(view, new, keeps_order=True)
     step = _innermost_step(array, sources)
     (start,) = flat.window(tuple((index | {sources[-1]: ZERO}).values()), new).position
     window = _flat_window(array, start + step * joined, new)

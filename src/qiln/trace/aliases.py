@@ -85,6 +85,8 @@ def link_to_heap(array: Array, heap: Storage) -> None:
     trace.listed.repeats |= storage in heap.links or storage.may_be_item
     trace.listed.items |= storage.may_be_item
     trace.listed.windows |= bool(is_lasting) and (array.read_only or not array.is_whole)
+    if storage.scope is trace.root and not array.is_whole and not _is_transpose(array):
+        trace.listed.bases[storage] = None
     is_permuted = set(array.position) == set(identity_index(len(array.extents)))
     trace.listed.permutations |= is_permuted and not array.is_whole and not _is_transpose(array)
     # No number leads from `z.real` to `z`.

@@ -118,6 +118,8 @@ class Listed:
     """Whether an array that came out of a list has been."""
     windows: bool = False
     """Whether a part of a lasting storage has been."""
+    bases: dict[Storage, None] = field(default_factory=dict)
+    """The storages from outside all loops and branches of which a part has been."""
     permutations: bool = False
     """Whether all of a storage has been, in another order than C's or Fortran's."""
 

@@ -170,7 +170,11 @@ class Results(Handover):
         self.number_if_shared(heap.storage)
         if not self.trace.plan.numbers_storages:
             return super().items(rows, heap, order)
-        results = [self.base(each) for each in self._sharing if each.number and not each.home]
+        # Parts of one array may overlap, so they need that array even if it is no result.
+        bases = (each for each in self.trace.listed.bases if each in heap.storage.links)
+        results = [
+            self.base(each) for each in (*self._sharing, *bases) if each.number and not each.home
+        ]
         return Apply(items_of, self.owners, rows, self.leaf(heap.read(), "array"), order, *results)
 
     def as_numpy_makes_it(self, storage: Storage) -> Any:
