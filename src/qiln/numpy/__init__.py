@@ -19,6 +19,7 @@ from qiln.numpy import (  # noqa: F401
     orders,
     products,
     scalar_math,
+    windows,
 )
 
 if TYPE_CHECKING:
