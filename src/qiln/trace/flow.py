@@ -328,7 +328,7 @@ class Loop:
             results.insert(0, Var(FALSE.type))
         region = renaming.region(scope.block.region(params, [*yields, *self.outputs]))
         limit = [] if self.limit is None else [self.limit]
-        op = ops.Loop(self.going is not None, self.is_independent)
+        op = ops.Loop(self.going is not None, self.is_independent and not scope.writes_parts)
         self.emit(Node(op, initial, results, limit, [region], trace.location))
 
         # Swapped buffers all survive the loop, so whatever they were is up to date in one of them.
