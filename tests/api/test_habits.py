@@ -32,7 +32,8 @@ def test_it_keeps_its_name_docstring_and_signature(wrap):
     assert inspect.getsource(f) == inspect.getsource(rosenbrock)
     assert typing.get_type_hints(f) == typing.get_type_hints(rosenbrock)
     text = pydoc.plain(pydoc.render_doc(f))
-    assert "A curved valley." in text and "rosenbrock(x: numpy.ndarray" in text
+    heading = pydoc.plaintext.document(rosenbrock).partition("\n")[0]
+    assert "A curved valley." in text and "ndarray" in heading and heading in text
 
 
 def test_it_keeps_its_static_types(tmp_path):
