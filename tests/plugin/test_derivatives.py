@@ -3,6 +3,7 @@
 import numpy as np
 import pennylane as qml
 import pytest
+from oracle import central_difference
 from pennylane import numpy as pnp
 from pennylane_oracle import agree, close, node
 
@@ -112,3 +113,85 @@ def test_pennylane_math():
     compiled = agree(function, X.numpy())
     close(compiled(np.arange(4.0) / 4), function(np.arange(4.0) / 4))
     assert compiled.stats.compiles == 1
+
+
+def two_orders(function, x):
+    """The gradient is PennyLane's by differences, and the Hessian is that of the gradient."""
+    gradient = qiln.grad(function)
+    close(gradient(x), central_difference(function, x), 1e-6)
+    close(qiln.jacfwd(gradient)(x), central_difference(gradient, x), 1e-6)
+
+
+def test_an_evolution_is_smooth_in_its_couplings():
+    ring = qml.sum(*[qml.Z(k) @ qml.Z((k + 1) % 3) for k in range(3)])
+    field = qml.sum(*map(qml.X, range(3)))
+
+    @node
+    def circuit(c):
+        qml.RY(0.3, 0)
+        qml.evolve(c[0] * ring + c[1] * field, 0.8)
+        return qml.expval(qml.Z(0) @ qml.Z(1))
+
+    for point in ([0.4, 0.9], [0.0, 0.0]):
+        two_orders(circuit, np.array(point))
+
+
+def test_an_exponential_that_is_measured_need_not_be_unitary():
+    circuit = node(lambda c: qml.expval(qml.exp(c[0] * qml.X(0) + c[1] * qml.Z(0), 1.0)))
+    agree(circuit, np.array([0.4, 0.9]))
+
+
+def test_an_entropy_is_smooth_where_eigenvalues_repeat():
+    @node
+    def circuit(x):
+        qml.RY(np.pi / 2 + x[0], 0)
+        qml.CNOT([0, 1])
+        qml.CRX(x[1], [1, 0])
+        return qml.vn_entropy([0, 2], log_base=2)
+
+    for point in ([0.4, 0.9], [0.0, 0.0]):
+        two_orders(circuit, np.array(point))
+
+
+@pytest.mark.filterwarnings("error::qiln.PerformanceWarning")
+def test_metrics_include_the_classical_jacobian():
+    @node
+    def circuit(a, data, b):
+        qml.RX(data, 0)
+        qml.RY(a**2, 0)
+        qml.CRY(2 * b[1], [0, 1])
+        qml.RX(b[0] * a, 1)
+        return qml.probs()
+
+    def both(*args):
+        fisher = qml.gradients.quantum_fisher(circuit)(*args)
+        return fisher, qml.adjoint_metric_tensor(qml.transforms.merge_rotations(circuit))(*args)
+
+    compiled = agree(both, pnp.array(0.5), 0.3, X[:2].copy())
+    others = pnp.array(0.1), 0.7, X[2:].copy()
+    close(compiled(*others), both(*others))
+    assert compiled.stats.compiles == 1
+
+
+@pytest.mark.filterwarnings("error::qiln.PerformanceWarning")
+def test_a_metric_of_weights_that_a_loop_carries():
+    def descend(w, steps):
+        for _ in range(steps):
+            w = w - qml.adjoint_metric_tensor(pair)(w, np.ones(2))[0]
+        return w
+
+    agree(descend, X, 3)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        qml.metric_tensor,
+        qml.gradients.classical_fisher,
+        lambda circuit: qml.adjoint_metric_tensor(circuit, hybrid=False),
+    ],
+)
+def test_the_other_metrics_are_pennylanes(transform):
+    circuit = node(lambda w: (qml.RX(2 * w[1], 0), qml.RY(w[0], 0), qml.probs(0))[2])
+    with pytest.warns(qiln.PerformanceWarning):
+        agree(transform(circuit), X)

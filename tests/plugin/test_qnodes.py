@@ -316,3 +316,90 @@ def test_inspection_sees_the_circuit():
 
     assert qiln.specs(node(body, 4))(X).gate_counts == {"RY": 3, "CNOT": 3}
     assert "cx q[2], q[3];" in qiln.export(node(body, 4), "qasm3")(X)
+
+
+@pytest.mark.filterwarnings("error::qiln.PerformanceWarning")
+@pytest.mark.parametrize("wires", [4, None])
+def test_snapshots(wires):
+    def body(x):
+        qml.H(0)
+        qml.Snapshot()
+        for wire in (2, 1):
+            qml.RY(x, wire)
+            qml.Snapshot("again", qml.expval(qml.X(wire)))
+        qml.Snapshot(measurement=qml.counts(qml.X(0)), shots=7)
+        qml.CNOT([2, 0])
+        return qml.probs()
+
+    circuit = node(body, wires)
+    close(agree(qml.snapshots(circuit), 0.3)(0.8), qml.snapshots(circuit)(0.8))
+
+
+def test_snapshots_that_only_pennylane_can_take():
+    def within():
+        qml.adjoint(lambda: (qml.S(0), qml.Snapshot(), qml.H(0)))()
+        return qml.probs(0)
+
+    def midway():
+        qml.measure(0)
+        qml.Snapshot(measurement=qml.probs(0))
+        return qml.probs(0)
+
+    for body in (within, midway):
+        with pytest.warns(qiln.PerformanceWarning, match="snapshot"):
+            agree(qml.snapshots(node(body)))
+
+
+@pytest.mark.filterwarnings("error::qiln.PerformanceWarning")
+def test_comprehensions_of_gates_and_the_bits_of_an_int():
+    def body(number, occupied):
+        qml.BasisEmbedding(qml.math.int_to_binary(number, 3), range(3))
+        [qml.RX(0.3, wire) for wire in np.nonzero(occupied)[0]]
+        return qml.probs()
+
+    def kept(occupied):
+        gates = [qml.RX(0.3, wire) for wire in np.flatnonzero(occupied)]
+        return [qml.expval(qml.Y(gate.wires)) for gate in gates]
+
+    compiled = agree(node(body), 6, np.array([1, 1, 0]))
+    close(compiled(3, np.array([0, 0, 1])), node(body)(3, np.array([0, 0, 1])))
+    assert compiled.stats.compiles == 1
+    close(agree(node(kept), np.array([1, 1, 0]))(np.array([0, 0, 1])), [-np.sin(0.3)])
+
+
+@pytest.mark.filterwarnings("error::qiln.PerformanceWarning")
+def test_a_batch_of_times():
+    h = 0.5 * qml.X(0) @ qml.X(1) + 0.3 * qml.Z(0)
+
+    def body(times):
+        qml.evolve(h, times)
+        qml.adjoint(qml.evolve(0.2 * qml.Y(0), times))
+        qml.ApproxTimeEvolution(h, times, 2)
+        qml.TrotterProduct(h, 2 * times)
+        return qml.expval(qml.Z(0))
+
+    close(agree(node(body), X)(Y), node(body)(Y))
+
+
+def test_clifford_and_t_gates_for_an_argument():
+    def body(x):
+        qml.RX(x[0], 0)
+        qml.PhaseShift(x[1], 0)
+        return qml.state()
+
+    circuit = qml.clifford_t_decomposition(node(body, 1), epsilon=0.05)
+    close(agree(circuit, X)(Y), circuit(Y))
+
+
+@pytest.mark.filterwarnings("error::qiln.PerformanceWarning")
+def test_a_templates_function_reads_an_outside_array():
+    table = np.array([0.1, 0.5])
+
+    def body():
+        qml.QuantumMonteCarlo(np.full(2, 0.5), lambda k: table[k], [0, 1], [2])
+        return qml.probs()
+
+    compiled = agree(node(body))
+    table[0] = 0.8
+    close(compiled(), node(body)())
+    assert compiled.stats.compiles == 1

@@ -204,12 +204,6 @@ def control_on_one_path(x):
         qml.ctrl(gate, 2)
 
 
-def postselected(x):
-    qml.H(0)
-    qml.measure(0, postselect=1)
-    return qml.sample(wires=0)
-
-
 NOISY = qml.noise.insert(qml.device("default.qubit", wires=1), qml.RX, 0.1)
 LEFT_TO_PENNYLANE = {
     "'default.mixed'": qml.QNode(rotation, qml.device("default.mixed", wires=1)),
@@ -219,7 +213,6 @@ LEFT_TO_PENNYLANE = {
     "draw its gates": with_gates(lambda x: qml.RandomLayers([[x]], [1, 2], seed=None)),
     "transform param_shift": lambda x: qml.gradients.param_shift(node(rotation))(pnp.array(x)),
     "ClassicalShadowMP": lambda x: node(lambda: qml.classical_shadow([0]), shots=5)().shape,
-    "drops the shots": lambda x: node(postselected, shots=50)(x).mean(),
     "AdamOptimizer": lambda x: qml.AdamOptimizer().step(node(rotation), pnp.array(x)),
     "runs its devices": lambda x: qml.execute(
         [qml.tape.make_qscript(rotation)(x)], qml.device("default.qubit")

@@ -236,3 +236,14 @@ def test_bad_circuits(wires, a, b, error, message):
 
     with pytest.raises(error, match=message):
         qiln.qjit(node(qiln, body, wires))(a, b)
+
+
+def test_a_repeated_word_evolves_once_and_a_comprehension_applies_gates():
+    def body(qp, occupied):
+        [qp.H(wire) for wire in np.nonzero(occupied)[0]]
+        words = [qp.X(0), qp.Z(0) @ qp.Y(1), qp.X(0), qp.Z(1)]
+        qp.ApproxTimeEvolution(qp.Hamiltonian([0.3, 0.5, 0.4, 0.2], words), 0.7, 2)
+        return qp.state()
+
+    occupied = np.array([0, 1, 1, 0])
+    close(node(qiln, body)(occupied), node(pennylane, body)(occupied))

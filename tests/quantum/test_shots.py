@@ -1,5 +1,7 @@
 """Shots, mid-circuit measurements, and the derivatives of both."""
 
+import pickle
+
 import numpy as np
 import pennylane
 import pytest
@@ -7,6 +9,7 @@ from oracle import central_difference, rand
 from quantum_oracle import close, entangle, node, unitary
 
 import qiln
+from qiln.ops.grouping import grouped
 
 SHOTS = 20_000
 HERMITIAN, UNITARY = np.array([[1, 2j], [-2j, 3]]), unitary(4)
@@ -293,3 +296,49 @@ def test_a_device_that_is_seeded_in_the_function_repeats_itself():
         return qiln.QNode(lambda: (qiln.H(0), qiln.sample())[1], device)()
 
     assert (flips(3) == flips(3)).all() and (flips(3) != flips(4)).any()
+
+
+def test_words_are_grouped_as_in_pennylane():
+    random = np.random.default_rng(0)
+    compiled = qiln.jit(grouped)
+    for letters in random.integers(4, size=(10, 12, 4)):
+        words = [
+            pennylane.pauli.string_to_pauli_word("".join("IXZY"[k] for k in row)) for row in letters
+        ]
+        masks = (letters & 1) @ (1 << np.arange(4)), (letters >> 1) @ (1 << np.arange(4))
+        for groups in (grouped(*masks)[0], compiled(*masks)[0]):
+            found = {tuple(np.flatnonzero(groups == k)) for k in groups}
+            assert found == set(pennylane.pauli.compute_partition_indices(words))
+
+
+def test_every_group_shares_its_shots_though_its_words_are_run_time_values():
+    def body(qp, total, wire):
+        bell(qp)
+        words = qp.Z(0), qp.X(0), qp.X(wire), qp.Z(wire)
+        return qp.expval(total), qp.sample(), *map(qp.sample, words)
+
+    total = qiln.Z(0) - qiln.Z(1) + qiln.X(0) - qiln.X(1) + 2
+    mean, bits, z0, x0, x1, z1 = sampled(body, 2, 40)(total, 1)
+    close((mean, z0, x0, z0), (2.0, z1, x1, 1 - 2 * bits[:, 0]))
+    assert (z0 != x0).any()
+
+
+def test_shots_that_fail_a_postselection_can_be_dropped():
+    def body(qp):
+        bell(qp)
+        qp.measure(0, postselect=1)
+        return qp.measure(1), qp.sample(wires=1)
+
+    circuit = node(qiln, body, 2, shots=(400, 100), postselect_mode="hw-like")
+    results = qiln.jit(pickle.loads(pickle.dumps(circuit)), seed=0)()
+    for (outcomes, samples), half in zip(results, (200, 50), strict=True):
+        assert abs(len(samples) - half) < 25 and outcomes.tolist() == [True] * len(samples)
+
+
+def test_tilde_negates_a_computed_bit_and_other_integers_keep_their_bits():
+    def body(qp):
+        qp.X(0)
+        a, b = qp.measure(0), qp.measure(1)
+        return ~((a + b) % 2), ~(a * b), (2 * a + b) & 2, 7 & ~(2 * a + b)
+
+    assert node(qiln, body, 2)() == (False, True, 2, 5)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,17 +10,17 @@ import numpy as np
 import pennylane as qml
 
 from qiln.api.derivatives import stop_gradient
-from qiln.ir import Var
+from qiln.ir import Operand, Var, tree
 from qiln.ir.guards import Action
 from qiln.plugin.crossing import note_tensor, received
 from qiln.plugin.session import session
-from qiln.trace.context import current
+from qiln.trace.context import Scope, current
 from qiln.trace.inputs import Axes
 from qiln.trace.objects import call
 from qiln.trace.protocols import Direct
 from qiln.trace.purity import is_numerical
 from qiln.trace.steps import Source
-from qiln.trace.tracers import Array, Tracer, holds_tracer
+from qiln.trace.tracers import Array, Scalar, Tracer, holds_tracer
 
 
 def _plain(tensor: Any) -> Any:
@@ -69,7 +69,23 @@ def is_trained(value: Any) -> bool:
             todo += trace.definitions[var].uses if var in trace.definitions else ()
             if scope := trace.loop_params.get(var):
                 todo += [before for before, param in scope.carries.values() if param is var]
+                todo += _first_values(scope, var)
     return False
+
+
+def _first_values(loop: Scope, param: Var) -> Iterator[Operand]:
+    """What the variable that a loop carries in this parameter held before the loop."""
+    for place, before in loop.journal.items():
+        entry = loop.memo.entries.get(place, loop.memo.entries.get(place.name))
+        for new, old in zip(tree.leaves(entry), tree.leaves(before), strict=False):
+            if isinstance(new, Array) and new.storage in loop.states:
+                is_it = loop.states[new.storage].value is param
+            else:
+                is_it = isinstance(new, Scalar) and new.content is param
+            if is_it and isinstance(old, Tracer):
+                with current().at(loop.parent or loop):
+                    found = old.read()
+                yield found
 
 
 def tensor_attribute(value: Tracer, name: str) -> Any:
@@ -156,6 +172,21 @@ def instead_of_scipy(function: Callable[..., Any]) -> Callable[..., Any]:
             return call(function, [call(np.asarray, [received(tensor)], {})], options)
 
     return replacement
+
+
+def set_index(plain: Any, array: Any, idx: Any, val: Any, like: Any = None) -> Any:
+    """A plain array cannot hold a traced value, but PennyLane goes on with the one it gets back."""
+    if not holds_tracer((array, idx, val)):
+        return plain(array, idx, val, like)
+    array, idx, val = received((array, idx, val))
+    array[idx] = val
+    return array
+
+
+def int_to_binary(integer: Any, width: Any) -> Any:
+    """PennyLane's takes all but a real int for an array."""
+    shifts = call(np.arange, [width - 1, -1, -1], {})
+    return call(np.asarray, [integer], {})[..., None] >> shifts & 1
 
 
 MATH: dict[Any, Callable[..., Any]] = {

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import inspect
 import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
@@ -29,11 +31,12 @@ from qiln.trace.libraries import is_user_class, is_user_function
 from qiln.trace.objects import call
 from qiln.trace.places import born
 from qiln.trace.steps import Source
-from qiln.trace.tracers import Array, Tracer, dtype_of, is_number
+from qiln.trace.tracers import Array, Scalar, Tracer, dtype_of, is_number
 
 _REPLACED: dict[Any, Callable[..., Any]] = {
     **{getattr(qml, name): getattr(ops, name) for name in ops.__all__},
     **arrays.MATH,
+    qml.math.int_to_binary: arrays.int_to_binary,
     qml.device: qnodes.make_device,
     qml.compiler.active: lambda: True,
     qml.compiler.active_compiler: lambda: "qiln",
@@ -43,6 +46,8 @@ _ONLY_HOLD_WIRES = {*NATIVE, qml.PauliRot, qml.QubitUnitary, qml.probs, qml.samp
 """These compare wires only to see that they differ."""
 _VALUES = (qml.operation.Operator, qml.measurements.MeasurementProcess, qml.wires.Wires, qml.QNode)
 """Their methods change nothing in them but caches."""
+_ABOUT_TRACERS = re.compile(rf"\b({Scalar.__name__}|{Array.__name__}(Type)?|[Ii]nterface numpy)\b")
+"""What PennyLane's errors say when the fault is qiln's stand-ins, and not the user's."""
 
 
 def _refuse_execution(*_: Any, **__: Any) -> NoReturn:
@@ -189,13 +194,26 @@ class Frontend(Session):
         if isinstance(owner, qml.QNode):
             function = MethodType(function.__func__, given(owner))
         with watching([each for each in (owner, *values) if not isinstance(each, _VALUES)]):
-            result = self.run(lambda: function(*args, **kwargs), compares)
+            try:
+                result = self.run(lambda: function(*args, **kwargs), compares)
+            except (TypeError, AttributeError, ValueError) as error:
+                self._make_plain(values, error)
+                raise
         if self.sealed is not None and self.queued > queued:
             for value in values:
                 if isinstance(value, Array) and value.storage.sealed is None:
                     value.storage.sealed = _refuse_write
                     self.sealed.append(value.storage)
         return received(result)
+
+    def _make_plain(self, values: Sequence[Any], error: Exception) -> None:
+        """PennyLane may have failed only because a traced number is no real int or float."""
+        for value in () if isinstance(error, ValueError) else tree.leaves(values):
+            if isinstance(value, Tracer) and value.weak and value.dtype.kind in "bi":
+                with suppress(CompileError):
+                    value.concrete("PennyLane")
+        if _ABOUT_TRACERS.search(str(error)):
+            self.trace.leave_to_plugin("PennyLane needs real arrays or tensors here")
 
 
 def _control_flow(made: Any, maker: str, *names: str) -> Any:
@@ -245,6 +263,7 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "is_abstract": lambda plain, tensor, like=None: (
         isinstance(tensor, Tracer) or plain(tensor, like)
     ),
+    "set_index": arrays.set_index,
     "is_tensor": _is_tensor,
     "labels": wires.processed,
     "array_function": arrays.array_function,

@@ -14,10 +14,13 @@ from typing import Any
 import numpy as np
 import pennylane as qml
 
+from qiln.api.staging import Span
 from qiln.api.values import dtype, rank
+from qiln.ops import Check
 from qiln.ops.gates import GATES
-from qiln.plugin import excitations
+from qiln.plugin import excitations, matrices
 from qiln.plugin.crossing import received
+from qiln.plugin.effects import Changes
 from qiln.plugin.observables import (
     matrix_of,
     number,
@@ -32,15 +35,18 @@ from qiln.plugin.wires import has_run_time_wires, wires_of
 from qiln.quantum import OPERATIONS, adjoint, ctrl, measure
 from qiln.quantum.arrays import array
 from qiln.quantum.devices import Run
+from qiln.quantum.templates import rotate_by_terms
 from qiln.trace import explicit
-from qiln.trace.context import Signal, Trace
+from qiln.trace.context import Signal
+from qiln.trace.objects import call
 from qiln.trace.protocols import Direct
 from qiln.trace.tracers import Tracer, as_size, holds_tracer, integer
 
 _WITH_ARRAYS = ("QubitUnitary", "DiagonalQubitUnitary", "StatePrep", "PauliRot")
 NATIVE = {getattr(qml, name): OPERATIONS[name] for name in GATES if name not in _WITH_ARRAYS}
 """The operators that take only angles and wires, and are gates of qiln's."""
-_NOTHING = (qml.Barrier, qml.WireCut, qml.Snapshot)
+_NOTHING = (qml.Barrier, qml.WireCut)
+_NOT_UNITARY = "this exponential is left in the circuit as a gate, but is not unitary"
 _SMALL = 3
 """A sum on up to so many wires is tried as a gate."""
 
@@ -56,15 +62,21 @@ def batched(op: Any) -> list[bool]:
     ranks = [2 if hasattr(each, "tocsr") else rank(each) for each in op.data]
     if not any(ranks) or getattr(op, "is_sparse", False):
         return [False] * len(ranks)
+    if isinstance(op, qml.ops.Evolution):
+        return [ranks[0] > 0]
     if isinstance(op, qml.ops.SymbolicOp) and len(op.data) >= len(op.base.data):
         own = len(op.data) - len(op.base.data)
         return [each > 0 for each in ranks[:own]] + batched(op.base)
     return [found > usual for found, usual in zip(ranks, op.ndim_params, strict=True)]
 
 
-def written(trace: Trace) -> set[Any]:
-    """The variables, members and arrays that the current scope has written to."""
-    return {*trace.scope.journal, *trace.scope.states}
+def parts_of(op: Any) -> Sequence[Any] | None:
+    """Its decomposition, unless it has none or its author has given it a matrix instead."""
+    if method := users(op, "decomposition"):
+        return traced_call(method, op)  # type: ignore[no-any-return]
+    if method := users(op, "compute_decomposition"):
+        return traced_call(method, *op.data, wires=op.wires, **op.hyperparameters)  # type: ignore[no-any-return]
+    return op.decomposition() if op.has_decomposition and not users(op, "compute_matrix") else None
 
 
 class Gates:
@@ -73,7 +85,7 @@ class Gates:
     def __init__(self, run: Run) -> None:
         self.run, self.trace, self.scope = run, run.trace, run.trace.scope
         self.outcomes: dict[Hashable, Any] = {}
-        self.measures = self.postselects = False
+        self.measures = self.has_snapshot = False
         self.bookkeeping: set[Any] = set()
         """What qiln itself writes to as it decides the outcomes."""
         self.used: list[Any] = []
@@ -99,19 +111,13 @@ class Gates:
     def decompose(self, op: Any) -> None:
         if op.hyperparameters.get("seed", 0) is None:
             self.trace.leave_to_plugin(f"{op.name} would draw its gates only once. Give it a seed")
-        if method := users(op, "decomposition"):
-            parts = traced_call(method, op)
-        elif method := users(op, "compute_decomposition"):
-            parts = traced_call(method, *op.data, wires=op.wires, **op.hyperparameters)
-        elif op.has_decomposition and not users(op, "compute_matrix"):
-            parts = op.decomposition()
-        elif op.has_matrix or op.has_sparse_matrix:
+        if (parts := parts_of(op)) is None:
+            if not (op.has_matrix or op.has_sparse_matrix):
+                self.trace.refuse(
+                    f"{op.name} has no decomposition and no matrix, so qiln cannot run it"
+                )
             self.matrix(op)
             return
-        else:
-            self.trace.refuse(
-                f"{op.name} has no decomposition and no matrix, so qiln cannot run it"
-            )
         period = _period(parts)
         if period < len(parts):
             self.repeat(len(parts) // period, lambda: list(map(self.apply, parts[:period])))
@@ -193,7 +199,13 @@ class Gates:
 
     def exponential(self, op: Any) -> None:
         """Exactly, whether or not the terms commute."""
-        message = "this exponential is left in the circuit as a gate, but is not unitary"
+        span = Span()
+        self.exponentiate(op, _NOT_UNITARY)
+        # If it is measured after all, it need not be unitary, so those checks go with its gates.
+        checks = (node.op for node in span.nodes if isinstance(node.op, Check))
+        self.run.emitted += [each for each in checks if each.failure.template == _NOT_UNITARY]
+
+    def exponentiate(self, op: Any, message: str) -> None:
         factor, found, wires = 1j * number(op.coeff), words_of(op.base), list(op.wires)
         if (
             isinstance(op.coeff, Tracer)
@@ -213,6 +225,13 @@ class Gates:
         if isinstance(matrix, Tracer) or not np.allclose(matrix, matrix.conj().T):
             matrix, factor = factor * matrix, 1
             real(1j * np.abs(matrix - matrix.conj().T).max(), message)
+        if isinstance(matrix, Tracer) and self.trace.order:
+            # Eigenvectors have no derivative where eigenvalues repeat, but the exponential has.
+            with session().control(False):
+                self.gate(
+                    "QubitUnitary", call(matrices.expm, [np.multiply(-1j, matrix)], {}), wires=wires
+                )
+            return
         values, vectors = np.linalg.eigh(matrix)
         self.gate("QubitUnitary", vectors.conj().T, wires=wires)
         self.gate("DiagonalQubitUnitary", np.exp(-1j * real(factor, message) * values), wires=wires)
@@ -240,12 +259,14 @@ class Gates:
 
     def evolve(self, op: Any) -> None:
         options = op.hyperparameters
+        if any(map(rank, op.data)):
+            raise Broadcast
         self.rotate(op, observable(options["hamiltonian"]), number(op.data[-1]), options["n"])
 
     def rotate(self, op: Any, words: Any, time: Any, steps: int = 1) -> None:
         """By each Pauli word of a sum in turn, as a loop."""
         self.used += wires_of(op)
-        OPERATIONS["ApproxTimeEvolution"](words, time, steps)
+        call(rotate_by_terms, [words, time, steps], {})
 
     def excite(self, op: Any) -> None:
         if type(op) is qml.UCCSD:
@@ -258,17 +279,22 @@ class Gates:
         self.outcomes[op.hash] = self.collapse(wires_of(op), op.reset, op.postselect)
 
     def collapse(self, wires: Any, reset: bool, postselect: Any) -> Any:
-        self.postselects |= postselect is not None
-        self.measures, before = True, written(self.trace)
+        self.measures, changes = True, Changes()
         outcome = measure(wires, reset, postselect)
-        self.bookkeeping |= written(self.trace) - before
+        self.bookkeeping |= changes.written()
         return outcome
 
     def value(self, value: Any) -> Any:
         """Of an expression in mid-circuit measurements."""
         if not isinstance(value, qml.ops.MeasurementValue):
             return value
-        return value.processing_fn(*(self.outcomes[each.hash] for each in value.measurements))
+        outcomes = [self.outcomes[each.hash] for each in value.measurements]
+        if not value.has_processing:
+            return outcomes[0]
+        return value.processing_fn(*(each + 0 for each in outcomes))  # They are ints to PennyLane.
+
+    def snapshot(self, op: Any) -> None:
+        self.has_snapshot = True
 
     def conditional(self, op: Any) -> None:
         case = self.value(op.meas_val), Direct(lambda: self.apply(op.base))
@@ -310,6 +336,7 @@ _RULES: dict[type, Rule] = {
     **dict.fromkeys((qml.StatePrep, qml.AmplitudeEmbedding), Gates.prepare),
     **dict.fromkeys((qml.BasicEntanglerLayers, qml.StronglyEntanglingLayers), Gates.entangle),
     **dict.fromkeys(excitations.KINDS, Gates.excite),
+    qml.Snapshot: Gates.snapshot,
     qml.BasisRotation: Gates.specialise,
     qml.PauliRot: _pauli_rotation,
     qml.AngleEmbedding: _angle_embedding,

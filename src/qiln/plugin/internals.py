@@ -60,6 +60,7 @@ def _targets() -> dict[str, FunctionType]:
         "enter": AnnotatedQueue.__enter__,
         "exit": AnnotatedQueue.__exit__,
         "is_abstract": qml.math.is_abstract,
+        "set_index": inspect.unwrap(qml.math.set_index),
         "is_tensor": qml.typing._is_jax,
         "labels": qml.wires._process,
         "array_function": autoray.autoray.get_lib_fn,
@@ -136,6 +137,13 @@ def shots_of(qnode: Any, kwargs: dict[str, Any]) -> Any:
 
 def generator_of(device: Any) -> Any:
     return getattr(device, "_rng", None)
+
+
+def snapshots_of(device: Any) -> dict[Any, Any] | None:
+    """Where the device is to put them, while `pennylane.snapshots` has it run a QNode."""
+    debugger = getattr(device, "_debugger", None)
+    is_taking = debugger is not None and debugger.active and device.name != "null.qubit"
+    return device._debugger.snapshots if is_taking else None
 
 
 def is_plain_simulator(device: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What `pennylane.math` takes from SciPy. It is traced like the user's own code."""
+"""The matrix functions that PennyLane needs. They are traced like the user's own code."""
 
 from __future__ import annotations
 
@@ -25,3 +25,11 @@ def expm(matrix: Any) -> Any:
     for _ in range(squarings):
         result = result @ result
     return result
+
+
+def fubini_study(state: Any, jacobian: Any) -> Any:
+    """The metric in the parameters, which are the Jacobian's axes after its first."""
+    columns = jacobian.reshape(len(state), -1)
+    overlaps = state.conj() @ columns
+    metric = columns.conj().T @ columns - np.outer(overlaps.conj(), overlaps)
+    return metric.real.reshape(jacobian.shape[1:] * 2)[()]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +14,18 @@ from pennylane import measurements as theirs
 from qiln import quantum
 from qiln.plugin import internals
 from qiln.plugin.crossing import received
+from qiln.plugin.entropies import entropy
 from qiln.plugin.gates import Gates, batched
-from qiln.plugin.observables import observable, real
+from qiln.plugin.observables import matrix_of, observable, real
 from qiln.plugin.session import session
 from qiln.plugin.wires import wires_of
-from qiln.quantum.arrays import length
-from qiln.quantum.observables import PauliSum
+from qiln.quantum.arrays import array, length
+from qiln.quantum.observables import PauliSum, summed
+from qiln.trace.objects import call
+from qiln.trace.tracers import holds_tracer
 
+_MOST_DIAGONALISED = 8
+"""An observable on more wires is estimated from its Pauli words."""
 _STATISTICS: dict[type, Callable[..., Any]] = {
     theirs.ExpectationMP: quantum.expval,
     theirs.VarianceMP: quantum.var,
@@ -49,12 +56,32 @@ def takes_all_wires(measurement: Any) -> bool:
 
 
 def _entropy(matrix: Any, base: Any) -> Any:
-    values = np.linalg.eigvalsh(matrix)
-    values = np.where(values > 0, values, 1.0)
-    return -np.sum(values * np.log(values)) / (np.log(base) if base else 1)
+    return call(entropy, [matrix], {}) / (np.log(base) if base else 1)
 
 
-def _statistic(gates: Gates, measurement: Any) -> Request:
+def _estimated_apart(op: Any, is_alone: bool) -> list[Any]:
+    """The parts of an observable that PennyLane gives shots of their own.
+
+    The words of a sum are grouped. Anything else is sampled in its own eigenbasis, though a
+    multiple or a product of sums is first multiplied out if other things are measured too.
+    """
+    words = op.pauli_rep
+    if isinstance(op, qml.ops.Sum) and not (words and isinstance(op, qml.ops.LinearCombination)):
+        others = [each for each in op.operands if len(each.pauli_rep or ()) != 1]
+        if others:
+            plain = [observable(each) for each in op.operands if len(each.pauli_rep or ()) == 1]
+            parts = [part for each in others for part in _estimated_apart(each, False)]
+            # With a further term, even a single word shares no shots with other measurements.
+            return [*parts, summed(*plain, 0.0)] if plain else parts
+    is_spread = isinstance(op, qml.ops.Sum) or (op.arithmetic_depth > 1 and words and not is_alone)
+    is_fixed = not holds_tracer([*op.data, *wires_of(op)]) and len(op.wires) <= _MOST_DIAGONALISED
+    if is_spread or not is_fixed or isinstance(op, qml.Projector) or len(words or ()) == 1:
+        return [observable(op)]
+    matrix = array(received(matrix_of(op)))
+    return [quantum.Hermitian((matrix + matrix.conj().T) / 2, wires_of(op))]
+
+
+def _statistic(gates: Gates, measurement: Any, is_sampled: bool, is_alone: bool) -> Request:
     kind, value = type(measurement), measurement.mv
     options = {"all_outcomes": measurement.all_outcomes} if kind is theirs.CountsMP else {}
     if value is not None:
@@ -73,6 +100,9 @@ def _statistic(gates: Gates, measurement: Any) -> Request:
             # Of a sum, PennyLane too measures the Hermitian part. Of a word, it gives the rest.
             weights = made.parts[0]
             real(weights * (length(weights) == 1), "this observable is not Hermitian")
+        if is_sampled and kind is theirs.ExpectationMP:
+            parts = tuple(map(quantum.expval, _estimated_apart(measurement.obs, is_alone)))
+            return Request(parts, partial(reduce, operator.add))
     elif (values := measurement.eigvals()) is not None:
         options["op"] = quantum.Hermitian(np.diag(received(values)), wires_of(measurement))
     else:
@@ -85,8 +115,6 @@ def _statistic(gates: Gates, measurement: Any) -> Request:
 
 def _request(gates: Gates, measurement: Any) -> Request:
     kind = type(measurement)
-    if kind in _STATISTICS:
-        return _statistic(gates, measurement)
     if kind is theirs.StateMP:
         return Request(quantum.state())
     if kind is theirs.MutualInfoMP:
@@ -108,11 +136,13 @@ def _request(gates: Gates, measurement: Any) -> Request:
     return Request(quantum.density_matrix(wires_of(measurement)), finishes[kind])
 
 
-def request(gates: Gates, value: Any) -> Request:
+def request(gates: Gates, value: Any, is_sampled: bool, is_alone: bool) -> Request:
     """For one leaf of what a QNode returns, which may also be a plain value."""
     if isinstance(value, qml.operation.Operator | qml.ops.MeasurementValue):
         raise TypeError(f"a QNode returns measurements and values, not {value.name}")
     if not is_measurement(value):
         return Request(value)
     with session().recording(None), session().control(True):
+        if type(value) in _STATISTICS:
+            return _statistic(gates, value, is_sampled, is_alone)
         return _request(gates, value)

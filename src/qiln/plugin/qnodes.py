@@ -9,23 +9,25 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NoReturn
 
 import numpy as np
 import pennylane as qml
 
 from qiln import quantum
-from qiln.api.stacking import Stacking, row_of
-from qiln.ir import Failure, Size, tree
-from qiln.numpy.operands import require_equal
-from qiln.plugin import gates, internals
+from qiln.ir import CompileError, tree
+from qiln.plugin import batches, gates, internals
 from qiln.plugin.arrays import is_trained
 from qiln.plugin.crossing import admitted, given, received
+from qiln.plugin.effects import Changes, rehearse
 from qiln.plugin.measurements import Request, is_measurement, request, rotates, takes_all_wires
 from qiln.plugin.session import session
 from qiln.plugin.stream import Circuit, has_standard_wires
+from qiln.plugin.transforms import is_metric, metric, take_snapshots, transformed
 from qiln.quantum.devices import NULL, SIMULATORS, this_run
-from qiln.trace.context import Retrace, current
+from qiln.quantum.qnodes import changed
+from qiln.trace.context import Retrace, Scope, current
 from qiln.trace.foreign import adopt
 from qiln.trace.objects import call
 from qiln.trace.protocols import Direct
@@ -43,14 +45,30 @@ _SMALL_STEP = 1e-6
 """Up to this step, all schemes of finite differences agree."""
 
 
+class _Way(Enum):
+    """How the function's Python is run."""
+
+    STREAM = auto()
+    """With the circuit, since nothing has shown a difference from PennyLane so far."""
+    TAPE = auto()
+    """Once, before the circuit, so that its effects are not repeated."""
+    REHEARSAL = auto()
+    """With the circuit but to no effect, and then once without it."""
+    PYTHON = auto()
+    """With the circuit. It uses outcomes as PennyLane cannot, so they are Python's bools."""
+
+
 @dataclass
 class _Learnt:
     """What earlier traces of this call have shown."""
 
+    way: _Way = _Way.STREAM
     needs_tape: bool = False
-    prefers_tape: bool | None = None
-    """So that its effects happen once. False if it uses outcomes as PennyLane's tapes cannot."""
+    has_no_tape: bool = False
+    hides_batch: bool = False
     returns_values: bool = False
+    plan: Any = None
+    """The unrolled loops and static inputs from before another way was tried."""
 
 
 def refuse_device(name: str) -> NoReturn:
@@ -97,33 +115,71 @@ class Call:
             refuse_device(f"{device.name!r}{f' ({type(device).__name__})' * is_changed}")
         kwargs, function = dict(kwargs), admitted(qnode.func, self.name)
         self.shots = session().run(lambda: internals.shots_of(qnode, kwargs))
-        self.body: Callable[[], Any] = lambda: call(function, args, kwargs)
+        self.args = args
+        self.body: Callable[..., Any] = lambda args=args: call(function, args, kwargs)
+        self.diff_method = qnode.diff_method
+        self.is_repeated = False
+        """Whether the runs of the circuit have effects that could not be taken back."""
         code = getattr(function, "node", getattr(function, "__code__", self.name))
         key = Call, code, self.trace.location, self.trace.path
         self.learnt: _Learnt = self.trace.plan.notes.setdefault(key, _Learnt())
 
     def result(self) -> Any:
-        if self.learnt.needs_tape or self.qnode.compile_pipeline:
+        learnt = self.learnt
+        if self.qnode.device.tracker.active:
+            self.leave_if_possible("a tracker counts only the circuits that PennyLane runs")
+        if learnt.needs_tape or self.qnode.compile_pipeline:
             return self.taped()
-        if self.shots.has_partitioned_shots and self.learnt.prefers_tape is None:
-            self.learnt.prefers_tape = True
-        if self.learnt.prefers_tape:
+        if learnt.way is _Way.TAPE:
             try:
                 return self.taped()
             except Exception:
-                self.learnt.prefers_tape = False
-                raise Retrace from None
+                learnt.has_no_tape = True
+                self.switch(_Way.REHEARSAL)
         try:
-            return _for_each_count(self.shots, self.streamed)
+            result = self.streamed()
         except gates.Broadcast:
             self.use_tape()
+        if learnt.way is _Way.REHEARSAL and not rehearse(self.body):
+            self.switch(_Way.PYTHON)
+        if self.is_repeated and not learnt.has_no_tape:
+            self.switch(_Way.TAPE)
+        if self.is_repeated:
+            self.trace.leave_to_plugin(
+                "this QNode calls Python or writes to an array, which would happen again for each "
+                "shot or path. Do that outside, and pass the results"
+            )
+        return result
+
+    def leave_if_possible(self, reason: str) -> None:
+        try:
+            self.trace.leave_to_plugin(reason)
+        except CompileError as error:
+            options = self.trace.options
+            if getattr(error, "remedies", ()) and not (options.exporting or options.watcher):
+                raise
+
+    def switch(self, way: _Way) -> NoReturn:
+        """Start again, without the unrolling and specialising that a failed way has asked for."""
+        learnt, plan = self.learnt, self.trace.plan
+        learnt.way, learnt.plan = way, learnt.plan or (plan.unrolled, plan.static)
+        plan.unrolled, plan.static = (each.copy() for each in learnt.plan)
+        raise Retrace
+
+    def is_logical(self, is_sure: bool) -> bool:
+        """Only a tape can show whether what a loop carries comes from outcomes."""
+        if not is_sure and not self.learnt.has_no_tape and self.learnt.way is not _Way.PYTHON:
+            self.switch(_Way.TAPE)
+        if self.learnt.way is _Way.STREAM:
+            self.switch(_Way.REHEARSAL)
+        return self.learnt.way is _Way.REHEARSAL and is_sure
 
     def use_tape(self) -> NoReturn:
         self.learnt.needs_tape = True
         raise Retrace
 
     def differentiation(self, shots: Any) -> str | None:
-        method, options = self.qnode.diff_method, self.qnode.gradient_kwargs
+        method, options = self.diff_method, self.qnode.gradient_kwargs
         if method is None or not self.trace.open_derivatives:
             return method and "best"
         if method in _EXACT_METHODS or str(method).endswith("hadamard"):
@@ -141,8 +197,8 @@ class Call:
             "Use 'best'"
         )
 
-    def execute(self, wires: Any, shots: Any, body: Callable[[], list[Request]]) -> list[Any]:
-        """The result of each request that the body makes."""
+    def execute(self, wires: Any, shots: Any, body: Callable[[], list[Request]]) -> list[list[Any]]:
+        """For each count of shots, the result of each request that the body makes."""
         theirs, trace, requests = self.qnode.device, self.trace, list[Request]()
         device = quantum.device(
             theirs.name,
@@ -167,22 +223,20 @@ class Call:
         node = quantum.QNode(
             named, device, diff_method=self.differentiation(shots), shots=shots, mcm_method=method
         )
-        return [each.finish(result) for result, each in zip(node(), requests, strict=False)]
+        drops = self.qnode.execute_kwargs["postselect_mode"] != "fill-shots"
+        found = changed(node, drops_shots=drops, samples_apart=True)()
+        return [
+            [each.finish(result) for result, each in zip(results, requests, strict=False)]
+            for results in (found if isinstance(shots, tuple) else [found])
+        ]
 
-    def require_all_shots(self, items: Sequence[Any], postselects: bool) -> None:
-        sampled = qml.measurements.SampleMP | qml.measurements.CountsMP
-        fills = self.qnode.execute_kwargs["postselect_mode"] == "fill-shots"
-        if postselects and not fills and any(isinstance(each, sampled) for each in items):
-            self.trace.leave_to_plugin(
-                "PennyLane drops the shots that fail a postselection, but qiln repeats them. "
-                "Pass postselect_mode='fill-shots' to the QNode"
-            )
-
-    def streamed(self, shots: Any) -> Any:
+    def streamed(self) -> Any:
         returned: list[Any] = []
+        shots, outer = self.shots, self.trace.scope
 
         def body() -> list[Request]:
-            circuit = Circuit(run := this_run(self.name))
+            circuit, changes = Circuit(run := this_run(self.name)), Changes()
+            run.is_logical = self.is_logical
             with _sealing(), session().recording(circuit):
                 returned[:] = [self.body()]
                 items, leaves = circuit.close(), list(tree.leaves(returned[0]))
@@ -192,11 +246,8 @@ class Call:
             if len(measurements) < len(leaves) and not self.learnt.returns_values:
                 self.learnt.returns_values = True
                 raise Retrace
-            if self.learnt.prefers_tape is None and circuit.repeats_effects:
-                self.learnt.prefers_tape = True
-                raise Retrace
-            self.require_all_shots(measurements, circuit.gates.postselects)
-            requests = [request(circuit.gates, leaf) for leaf in leaves]
+            requests = _requests(circuit.gates, leaves, shots)
+            self.limit_effects(circuit.gates, changes, outer)
             finds_wires = run.device.count is None and any(map(takes_all_wires, measurements))
             if (finds_wires and not has_standard_wires(run, items)) or (
                 len(leaves) > 1 and any(map(rotates, measurements))
@@ -204,81 +255,82 @@ class Call:
                 self.use_tape()
             return requests
 
-        return _shaped_like(returned, self.execute(self.qnode.device.wires, shots, body))
+        counts = tuple(shots) if shots.has_partitioned_shots else shots.total_shots
+        found = self.execute(self.qnode.device.wires, counts, body)
+        results = tuple(_shaped_like(returned, each) for each in found)
+        return results if shots.has_partitioned_shots else results[0]
 
-    def taped(self) -> Any:
+    def limit_effects(self, applied: gates.Gates, changes: Changes, outer: Scope) -> None:
+        """The function has just been traced in a circuit, which may run many times."""
+        way, written = self.learnt.way, changes.written() - applied.bookkeeping
+        if way is _Way.PYTHON or (way is _Way.STREAM and not applied.measures):
+            return
+        if changes.scope is outer:
+            # No loop is around it, so what it writes cannot be told from what it has made.
+            runs_again = self.shots.total_shots not in (None, 1)
+            if way is _Way.STREAM and runs_again:
+                self.switch(_Way.TAPE)
+            self.is_repeated = way is _Way.REHEARSAL
+        elif way is _Way.REHEARSAL:
+            self.is_repeated |= not changes.take_back(written, applied.run)
+        elif written or changes.calls:
+            self.switch(_Way.TAPE)
+
+    def record(self, args: Sequence[Any]) -> tuple[Any, Any]:
+        """The function's tape for these arguments, and what it returns."""
         queue = qml.queuing.AnnotatedQueue()
         with _sealing(), session().recording(queue):
-            returned = self.body()
-        leaves = list(tree.leaves(returned))
+            returned = self.body(args)
+        tape = session().run(lambda: qml.tape.QuantumScript.from_queue(queue, self.shots))
+        if list(map(id, tree.leaves(returned))) != list(map(id, tape.measurements)):
+            raise TypeError(
+                f"the QNode {self.name} must return just its measurements, in their order"
+            )
+        parameters = enumerate(tape.get_parameters(trainable_only=False))
+        tape.trainable_params = [k for k, each in parameters if is_trained(each)]
+        return received(tape), returned
+
+    def taped(self) -> Any:
+        transforms = self.qnode.compile_pipeline
         with session().recording(None):
-            tape = session().run(lambda: qml.tape.QuantumScript.from_queue(queue, self.shots))
-            if list(map(id, leaves)) != list(map(id, tape.measurements)):
-                raise TypeError(
-                    f"the QNode {self.name} must return just its measurements, in their order"
-                )
-            parameters = enumerate(tape.get_parameters(trainable_only=False))
-            tape.trainable_params = [k for k, each in parameters if is_trained(each)]
-            result = self.transformed(received(tape), list(self.qnode.compile_pipeline))
+            tape, returned = self.record(self.args)
+            if is_metric(steps := list(transforms)):
+                self.diff_method = "best"
+                return metric(tape, steps, self.args, lambda args: self.record(args)[0], self.run)
+            result = transformed(tape, steps, self.run)
+        count = len(tape.measurements)
 
         def shaped(result: Any) -> Any:
-            parts = [result] if len(leaves) == 1 else result
-            fits = isinstance(parts, list | tuple) and len(parts) == len(leaves)
+            parts = [result] if count == 1 else result
+            fits = isinstance(parts, list | tuple) and len(parts) == count
             return _shaped_like([returned], parts) if fits else result
 
-        if self.qnode.compile_pipeline.is_informative:
+        if transforms.is_informative:
             return result
         return tuple(map(shaped, result)) if self.shots.has_partitioned_shots else shaped(result)
 
-    def transformed(self, tape: Any, transforms: Sequence[Any]) -> Any:
+    def run(self, tape: Any) -> Any:
         """PennyLane's result for a tape: one for each measurement, and each count of shots."""
-        if not transforms:
+
+        def plainly(tape: Any) -> Any:
             return _for_each_count(tape.shots, lambda shots: self.broadcast(tape, shots))
-        first, *rest = transforms
-        function = first.tape_transform
-        if function is None or (first.is_final_transform and not first.is_informative):
-            name = getattr(function, "__name__", first.pass_name)
-            self.trace.leave_to_plugin(
-                f"the transform {name} cannot be compiled. Apply it outside the compiled function, "
-                "or take derivatives with pennylane.grad or pennylane.jacobian"
-            )
-        with session().control(False):
-            args, kwargs = admitted((first.args, first.kwargs), function.__name__)
-            tapes, finish = call(function, [tape, *args], kwargs)
-            if not first.is_informative:
-                tapes = tuple(self.transformed(each, rest) for each in tapes)
-            return call(finish, [tapes], {})
+
+        if (snapshots := internals.snapshots_of(self.qnode.device)) is not None:
+            tape = take_snapshots(tape, snapshots, plainly)
+        return plainly(tape)
 
     def broadcast(self, tape: Any, shots: Any) -> Any:
-        """Parameters with an axis too many make a batch of circuits."""
-        with session().control(True):
-            flags = list(map(gates.batched, tape.operations))
-        arrays = {
-            (k, j): received(op.data[j])
-            for k, op in enumerate(tape.operations)
-            for j, flag in enumerate(flags[k])
-            if flag
-        }
-        if not arrays:
-            return self.run_tape(tape, tape.operations, shots)
-        count, *others = (each.extents[0] for each in arrays.values())
-        failure = Failure(ValueError, "batches of {0} and {1} parameters cannot be broadcast")
-        for other in others:
-            require_equal([(count, other)], failure, [count, other])
-
-        def one(counter: Size) -> Any:
-            operations = list(tape.operations)
-            for k in {k for k, _ in arrays}:
-                op = operations[k]
-                data = [
-                    row_of(arrays[k, j], counter) if flag else op.data[j]
-                    for j, flag in enumerate(flags[k])
-                ]
-                with session().control(True):
-                    operations[k] = qml.ops.functions.bind_new_parameters(op, data)
-            return self.run_tape(tape, operations, shots)
-
-        return Stacking(count, one, {}, batched=True).stacked()
+        operations = tape.operations
+        if self.learnt.hides_batch:
+            with session().control(True):
+                operations = [each for op in operations for each in batches.uncovered(op)]
+        try:
+            return batches.broadcast(operations, lambda rows: self.run_tape(tape, rows, shots))
+        except gates.Broadcast:
+            if self.learnt.hides_batch:
+                self.trace.leave_to_plugin("this batch of parameters cannot be compiled. Use vmap")
+            self.learnt.hides_batch = True
+            raise Retrace from None
 
     def run_tape(self, tape: Any, operations: Sequence[Any], shots: Any) -> Any:
         measurements, wires = tape.measurements, self.qnode.device.wires
@@ -290,14 +342,20 @@ class Call:
                 applied = gates.Gates(this_run(self.name))
                 for op in operations:
                     gates.apply(applied, op)
-                self.require_all_shots(group, applied.postselects)
-                return [request(applied, each) for each in group]
+                if applied.has_snapshot and internals.snapshots_of(self.qnode.device) is not None:
+                    self.trace.leave_to_plugin("a snapshot within an operator cannot be compiled")
+                return _requests(applied, group, shots)
 
-            return self.execute(wires, shots, body) if group else []
+            return self.execute(wires, shots, body)[0] if group else []
 
         together = iter(run([each for each in measurements if not rotates(each)]))
         results = [run([each])[0] if rotates(each) else next(together) for each in measurements]
         return results[0] if len(results) == 1 else tuple(results)
+
+
+def _requests(applied: gates.Gates, leaves: Sequence[Any], shots: Any) -> list[Request]:
+    is_sampled = isinstance(shots, Tracer) or bool(shots)
+    return [request(applied, leaf, is_sampled, len(leaves) == 1) for leaf in leaves]
 
 
 def _wire_order(tape: Any) -> list[Any]:

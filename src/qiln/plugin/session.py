@@ -15,7 +15,7 @@ import pennylane as qml
 from qiln.ir import CompileError, Operand
 from qiln.plugin import internals
 from qiln.quantum.devices import Run, maybe_running
-from qiln.trace.context import Scope, current
+from qiln.trace.context import Scope, Signal, current
 from qiln.trace.places import born
 from qiln.trace.storage import Storage
 
@@ -40,6 +40,16 @@ class Stream:
 
     def abandon(self) -> None:
         raise NotImplementedError
+
+
+class Discarded:
+    """The queue of a function that is run only for its effects."""
+
+    def remove(self, item: Any) -> None:
+        pass
+
+    def update_info(self, item: Any, **_: Any) -> None:
+        pass
 
 
 class _Misplaced:
@@ -120,6 +130,8 @@ class Session:
             if not self.frames:
                 self._require_no_outer_queue()
             return
+        if isinstance(queue, Discarded):
+            return
         if isinstance(queue, _Misplaced):
             queue.append(item)
         trace, frame, message = self.trace, self.frames[-1], ""
@@ -161,9 +173,12 @@ class Session:
         try:
             with self.control(True, compares_wires):
                 result = action()
-        except BaseException:
+        except BaseException as error:
             if isinstance(queue := self.queue, Stream):
                 queue.abandon()
+            # NumPy wraps whatever a traced value raises as it is stored in a plain array.
+            if type(error) is ValueError and isinstance(error.__cause__, Signal | CompileError):
+                raise error.__cause__ from None
             raise
         self.settle()
         return result

@@ -34,6 +34,8 @@ class Snapshot:
         self.containers: list[tuple[Any, list[Any]]] = []
         self.arrays: list[tuple[np.ndarray, bytes]] = []
         self.graphs: list[tuple[Any, str]] = []
+        self.devices: list[tuple[Any, bool]] = []
+        """With whether a tracker is on."""
         self._seen: dict[int, Any] = {}
         self._visit(value)
 
@@ -43,6 +45,7 @@ class Snapshot:
             and all(cell.cell_contents is value for cell, value in self.cells)
             and all(_are_same(_items(holder), items) for holder, items in self.containers)
             and all(array.tobytes() == data for array, data in self.arrays)
+            and all(device.tracker.active == active for device, active in self.devices)
             and all(snapshot(graph) == text for graph, text in self.graphs)
         )
 
@@ -76,6 +79,7 @@ class Snapshot:
             self._note(vars(value), internals.QNODE_STATE)
         elif isinstance(value, qml.devices.Device):
             self._note(vars(value), internals.DEVICE_STATE)
+            self.devices.append((value, value.tracker.active))
         elif isinstance(value, qml.CompilePipeline):
             self._visit(internals.transforms_of(value))
         elif isinstance(value, qml.transforms.core.BoundTransform):

@@ -14,14 +14,13 @@ from typing import Any
 import pennylane as qml
 
 from qiln.api.staging import Span
-from qiln.ir import CompileError, Effect, Op, Region
+from qiln.ir import CompileError, Op, Region
 from qiln.plugin import gates
 from qiln.plugin.session import Stream
 from qiln.plugin.wires import wires_of
 from qiln.quantum.devices import Run
 from qiln.quantum.operations import emit
 from qiln.trace.context import Scope
-from qiln.trace.storage import Storage
 
 
 @dataclass
@@ -38,7 +37,6 @@ class Circuit(Stream):
         self.run, self.trace, self.gates, self.span = run, run.trace, gates.Gates(run), Span()
         self.entries: dict[int, _Entry] = {}
         self.pending: list[_Entry] = []
-        self.written = gates.written(self.trace)
 
     def append(self, item: Any, **notes: Any) -> None:
         if id(item) not in self.entries:
@@ -96,17 +94,6 @@ class Circuit(Stream):
         for entry in self.entries.values():
             if entry.scope is self.gates.scope or not present.isdisjoint(map(id, entry.gates)):
                 yield entry
-
-    @property
-    def repeats_effects(self) -> bool:
-        """Whether it measures midway, and so runs many times, and also acts on the outside."""
-        scope, own = self.gates.scope, self.gates.bookkeeping
-        if not self.gates.measures:
-            return False
-        new = gates.written(self.trace) - self.written - own
-        births = (each.scope if isinstance(each, Storage) else each.birth for each in new)
-        prints = any(Effect.HOST in node.effects for node in self.span.nodes)
-        return prints or any(not birth.within(scope) for birth in births)
 
     def close(self) -> list[Any]:
         """Gives the operators and measurements that are left."""

@@ -31,11 +31,32 @@ def wires_of(mask: Any, count: Any) -> Any:
     return np.flatnonzero(mask >> np.arange(count) & 1)
 
 
-def sum_of_samples(weights: Any, values: Any, random: Any, shots: Any) -> Any:
-    """Each word of a sum gets shots of its own."""
-    total = np.zeros(shots)
-    for k in range(len(weights)):
-        total += np.where(2 * random.random(shots) - 1 < values[k], weights[k], -weights[k])
+def signs_of(index: Any, mask: Any, count: Any) -> Any:
+    """For each basis state, -1 if an odd number of the mask's wires hold 1, and else 1."""
+    bits = 0
+    for wire in range(count):  # The first wire is a mask's lowest bit, and an index's highest.
+        bits = 2 * bits + int(mask >> wire & 1)
+    return 1.0 - 2.0 * (np.bitwise_count(index & bits) & 1)
+
+
+def samples_of_groups(draw: Any, flips: Any, signs: Any, shots: Any) -> Any:
+    """A row of basis states for each basis."""
+    table = np.empty((len(flips), shots), np.int64)
+    for group in range(len(flips)):
+        table[group] = draw(flips[group], signs[group])
+    return table
+
+
+def sum_of_samples(
+    draw: Any, weights: Any, masks: Any, grouping: Any, shots: Any, count: Any
+) -> Any:
+    """Each group of a sum's words gets shots of its own."""
+    total, (groups, flips, signs) = np.zeros(shots), grouping
+    for group in range(len(flips)):
+        index = draw(flips[group], signs[group])
+        for k in range(len(weights)):
+            if groups[k] == group:
+                total += weights[k] * signs_of(index, masks[k], count)
     return total
 
 

@@ -31,7 +31,7 @@ from qiln.trace.tracers import integer
 def without(nodes: Sequence[Node], withdrawn: set[int]) -> list[Node]:
     kept = []
     for node in nodes:
-        if node.regions and Effect.QUANTUM in node.effects:
+        if node.regions and node.effects & (Effect.QUANTUM | Effect.HOST):
             regions = [
                 Region(r.params, without(r.nodes, withdrawn), r.results) for r in node.regions
             ]

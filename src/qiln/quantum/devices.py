@@ -163,8 +163,8 @@ class Run:
         self.modifiers: list[str] = []
         self.outcomes: Any = None
         """Decides the outcomes of mid-circuit measurements."""
-        self.is_logical: Callable[[], bool] = lambda: False
-        """Whether `&`, `|`, `^` and `~` take numbers that come from outcomes as truth values."""
+        self.is_logical: Callable[[bool], bool] = lambda is_sure: False
+        """Whether `~&|^` take truth values. Asked of numbers that come from outcomes, or may."""
         self.finished: list[Scope] = []
         """Where final measurements have been taken."""
         self.late: list[tuple[Op, Location]] = []

@@ -6,8 +6,10 @@ measurements shows only while it is traced, and the trace then starts again.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 from qiln import ops
@@ -15,7 +17,7 @@ from qiln.api.conditionals import run as call_with
 from qiln.api.custom import checkpoint, custom_jvp
 from qiln.api.derivatives import jvp
 from qiln.api.stacking import Stacking
-from qiln.api.values import fresh, operand_of, values_in, with_values
+from qiln.api.values import fresh, is_value, operand_of, values_in, with_values
 from qiln.ir import Node, Operand, Var
 from qiln.numpy.generators import Generator, program_generator
 from qiln.quantum import paths
@@ -48,6 +50,10 @@ class Settings(NamedTuple):
     mcm_method: str | None
     step: Any
     passes: tuple[tuple[str, ...], ...] = ()
+    drops_shots: bool = False
+    """Otherwise a shot that fails a postselection is repeated."""
+    samples_apart: bool = False
+    """Whether measurements of wires get other shots than Pauli words do."""
 
 
 @dataclass
@@ -65,12 +71,11 @@ class Execution:
         self.learnt = self.trace.plan.notes.setdefault(
             (Execution, name, self.trace.location, self.trace.path), _Learnt()
         )
-        self.shots = settings.shots
-        if isinstance(self.shots, list | tuple):
-            raise TypeError("shots must be one number. Call the QNode once for each")
-        if self.shots is not None:
-            self.shots = integer(as_size(self.shots))
-            insist(self.shots >= 1, ValueError, "shots must be at least 1, not {0}", self.shots)
+        self.is_vector = isinstance(settings.shots, list | tuple)
+        self.counts = list(map(_checked, settings.shots if self.is_vector else [settings.shots]))
+        if not self.counts or (self.is_vector and any(each is None for each in self.counts)):
+            raise ValueError("a shot vector must hold one or more numbers")
+        self.shots = reduce(operator.add, self.counts)
 
     @property
     def random(self) -> Generator:
@@ -85,45 +90,58 @@ class Execution:
         return 0.2 if self.shots is not None else 0.02 if is_single else 1e-5
 
     def result(self) -> Any:
+        results = self.results()
+        return tuple(results) if self.is_vector else results[0]
+
+    def results(self) -> list[Any]:
+        """One for each count of shots."""
         location = self.trace.location
         if watcher := self.trace.options.watcher:
             ops.host(self.trace, "next circuit", watcher.separate, [])
         if not self.learnt.measures:
-            tallies = self.once(None, self.shots)
+            tallies = self.once(None, self.counts)
         elif self.shots is not None:
-            tallies = self.shot_by_shot()
+            tallies = list(map(self.shot_by_shot, self.counts))
         elif self.settings.mcm_method in EXACT:
-            tallies = call_with(
-                paths.traverse,
-                checkpoint(Direct(lambda path: self.once(path, None))),
-                self.trace.open_derivatives,
-            )
+            once = checkpoint(Direct(lambda path: self.once(path, [None])[0]))
+            tallies = [call_with(paths.traverse, once, self.trace.open_derivatives)]
         else:
-            tallies = self.one_path(None)
+            tallies = [self.one_path(None)]
         self.trace.location = location
-        return _each_tally(result_of, tallies)
+        return [_each_tally(result_of, each) for each in tallies]
 
     def one_path(self, shots: Any) -> Any:
-        once = Direct(lambda outcomes: self.once(outcomes, shots))
+        once = Direct(lambda outcomes: self.once(outcomes, [shots])[0])
         return call_with(paths.sample_path, once, self.random, self.learnt.postselects)
 
-    def shot_by_shot(self) -> Any:
-        self.random  # noqa: B018  It must exist before the loop.
-        stacked = Stacking(
-            as_size(self.shots), lambda _: self.one_path(1), {}, batched=False
-        ).stacked()
+    def shot_by_shot(self, shots: Any) -> Any:
+        random = self.random  # It must exist before the loop.
+        drops = self.settings.drops_shots and self.learnt.postselects
+
+        def shot(_: Any) -> Any:
+            if not drops:
+                return self.one_path(1), ()
+            once = Direct(lambda outcomes: self.once(outcomes, [1])[0])
+            return call_with(paths.try_path, once, random)
+
+        stacked, passed = Stacking(as_size(shots), shot, {}, batched=False).stacked()
+
+        def kept(rows: Any) -> Any:
+            return rows[passed] if drops and is_value(rows) else rows
 
         def joined(tally: Tally) -> Tally:
             rest = tally.width, tally.all_outcomes
             width, outcomes = with_values(rest, (each[0] for each in values_in(rest, "")))
             if self.settings.device.name == NULL and tally.kind not in SAMPLED:
                 return replace(tally, data=tally.data[0])
-            return averaged(Tally(tally.kind, tally.data[:, 0], width, outcomes))
+            return averaged(Tally(tally.kind, kept(tally.data[:, 0]), width, outcomes))
 
-        return _each_tally(joined, stacked)
+        return map_measurements(
+            lambda leaf: joined(leaf) if isinstance(leaf, Tally) else kept(leaf), stacked, Tally
+        )
 
-    def once(self, outcomes: Any, shots: Any) -> Any:
-        """Run the circuit, and give its result with a tally for each measurement."""
+    def once(self, outcomes: Any, counts: Sequence[Any]) -> list[Any]:
+        """Run the circuit. For each count of shots, give its result with tallies in it."""
         learnt, trace = self.learnt, self.trace
 
         def deciding(postselects: bool) -> Any:
@@ -157,18 +175,21 @@ class Execution:
         self.settle_wires(known)
         if result is None:
             raise TypeError(f"the QNode {self.name} returns nothing. Return a measurement")
-        if run.simulator is None:
-            tallies = idle(run, requests, shots)
-        elif outcomes is None:
-            tallies = self.differentiable(run, queue, requests, varied)
-        else:
-            tallies = self.read(
-                run, final_state(run, queue, initial), requests, shots, self.random_if(shots)
+
+        def with_tallies(shots: Any) -> Any:
+            if run.simulator is None:
+                tallies = idle(run, requests, shots)
+            elif outcomes is None:
+                tallies = self.differentiable(run, queue, requests, varied, shots)
+            else:
+                state = final_state(run, queue, initial)
+                tallies = self.read(run, state, requests, shots, self.random_if(shots))
+            rest = iter(tallies)
+            return map_measurements(
+                lambda leaf: traced(next(rest)) if isinstance(leaf, Measurement) else leaf, result
             )
-        rest = iter(tallies)
-        return map_measurements(
-            lambda leaf: traced(next(rest)) if isinstance(leaf, Measurement) else leaf, result
-        )
+
+        return list(map(with_tallies, counts))
 
     def settle_wires(self, known: int) -> None:
         """A device that lists no wires must have them all before its circuit starts."""
@@ -209,20 +230,21 @@ class Execution:
     ) -> list[Tally]:
         if shots is None:
             return [Tally(request.kind, moments(run, state, request)) for request in requests]
-        return Sampler(run, state, shots, random).tallies(requests)
+        return Sampler(run, state, shots, random, self.settings.samples_apart).tallies(requests)
 
     def differentiable(
-        self, run: Run, queue: Sequence[Var], requests: Sequence[Measurement], varied: list[int]
+        self,
+        run: Run,
+        queue: Sequence[Var],
+        requests: Sequence[Measurement],
+        varied: list[int],
+        shots: Any,
     ) -> list[Tally]:
         """The tallies of a circuit that has no mid-circuit measurement, by the chosen method.
 
         `varied` are the positions of the requests' values that may have derivatives.
         """
-        method, shots, (rows, angles, matrices, lists) = (
-            self.settings.diff_method,
-            self.shots,
-            queue,
-        )
+        method, (rows, angles, matrices, lists) = self.settings.diff_method, queue
         method = ("adjoint" if shots is None else "parameter-shift") if method == "best" else method
         shifts = method in ("parameter-shift", "finite-diff") and self.trace.order > 0
         if method is None:
@@ -258,16 +280,16 @@ class Execution:
 
         if not shifts:
             return tallies(angles, requests, self.random_if(shots))
-        # All shifted circuits take the same random numbers, which adds no bias and less noise.
-        words = None if shots is None else self.random.spawned()
+        # A custom rule cannot advance a generator, so each shifted circuit derives its own.
+        words = () if shots is None else self.random.spawned()
         leaves = values_in(tuple(requests), "")
 
-        def plain(angles: Any, coefficients: Sequence[Any]) -> list[Any]:
+        def plain(angles: Any, coefficients: Sequence[Any], words: Any) -> list[Any]:
             given = dict(enumerate(leaves)) | dict(zip(varied, coefficients, strict=True))
             found = tallies(
                 operand_of(angles),
                 with_values(tuple(requests), given.values()),
-                words and Generator(words),
+                Generator(words) if words else None,
             )
             return traced([tally.data for tally in found])  # type: ignore[no-any-return]
 
@@ -276,16 +298,19 @@ class Execution:
                 function(*primals),
                 self.step if method == "finite-diff" else None,
             )
-            at, is_state = (
-                Direct(lambda other: function(other, primals[1])),
-                any(r.kind == "state" for r in requests),
-            )
-            change = call_with(
-                paths.shifted, at, values, fresh(rows), primals[0], tangents[0], step, is_state
-            )
+
+            def at(other: Any, number: Any) -> Any:
+                own: Any = words and call_with(paths.stream, primals[2], number)
+                return function(other, primals[1], own)
+
+            is_state = any(request.kind == "state" for request in requests)
+            parts = fresh(rows), primals[0], tangents[0]
+            change = call_with(paths.shifted, Direct(at), values, *parts, step, is_state)
             if varied:
                 by_coefficients = jvp(
-                    Direct(lambda each: plain(primals[0], each)), primals[1:], tangents[1:]
+                    Direct(lambda each: plain(primals[0], each, primals[2])),
+                    primals[1:2],
+                    tangents[1:2],
                 )[1]
                 change = weighted(by_coefficients, 1, change)
             return values, change
@@ -293,8 +318,15 @@ class Execution:
         function = custom_jvp(Direct(plain))
         function.__name__ = self.name
         function.defjvp(Direct(rule))
-        found = function(fresh(angles), tuple(leaves[k] for k in varied))
+        found = function(fresh(angles), tuple(leaves[k] for k in varied), words)
         return [Tally(request.kind, data) for request, data in zip(requests, found, strict=True)]
+
+
+def _checked(shots: Any) -> Any:
+    if shots is not None:
+        shots = integer(as_size(shots))
+        insist(shots >= 1, ValueError, "shots must be at least 1, not {0}", shots)
+    return shots
 
 
 def _each_tally(function: Callable[[Tally], Any], result: Any) -> Any:

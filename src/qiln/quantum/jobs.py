@@ -14,19 +14,25 @@ from qiln.quantum.devices import Run
 from qiln.quantum.execution import EXACT, Execution
 from qiln.quantum.measurements import Measurement, map_measurements
 from qiln.quantum.operations import operands_of
+from qiln.quantum.readout import SAMPLED
 from qiln.trace.tracers import Tracer, as_size
 
 
 class Export(Execution):
-    def result(self) -> Any:
+    def results(self) -> list[Any]:
+        return list(map(self.job, self.counts))
+
+    def job(self, shots: Any) -> Any:
+        self.shots = shots
         if self.trace.open_derivatives:
             self.trace.refuse("the gradient of a circuit cannot be exported. Export the circuit")
         settings, known = self.settings, len(self.learnt.wires)
         run, span = Run(settings.device, self.learnt.wires, None), Span()
         with run.open():
             result = self.body()
-            nodes = Region((), span.nodes, ()).walk()
-            each_shot = self.shots is not None and any(type(n.op) is ops.Collapse for n in nodes)
+            nodes = [n for n in Region((), span.nodes, ()).walk() if type(n.op) is ops.Collapse]
+            each_shot = shots is not None and bool(nodes)
+            self.drops = each_shot and settings.drops_shots and any(n.operands[1:] for n in nodes)
             result = map_measurements(partial(self.observed, each_shot), result)
         self.settle_wires(known)
         span.replace(without(span.nodes, run.withdrawn))
@@ -45,6 +51,11 @@ class Export(Execution):
             return fresh(operand_of(leaf))
         if not isinstance(leaf, Measurement):
             return leaf
+        if self.drops and leaf.kind in SAMPLED:
+            self.trace.refuse(
+                "an export cannot drop the shots that fail a postselection. "
+                "Pass postselect_mode='fill-shots' to the QNode"
+            )
         data, shots = (
             list(map(operand_of, leaf.data)),
             as_size(0 if self.shots is None else self.shots),

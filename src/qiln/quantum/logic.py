@@ -11,25 +11,22 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from qiln.ir import BOOL, Effect, Var
+from qiln import ops
+from qiln.ir import BOOL, INDEX, Effect, Var
 from qiln.quantum.devices import maybe_running
 from qiln.trace.context import current
 from qiln.trace.tracers import Scalar, as_size, dtype_of, implements, is_number, is_weak
 
 
-def comes_from_outcomes(value: Any) -> bool:
-    """Whether it is computed from the result of a measurement, or of a loop or branch with one."""
+def _sources(values: Sequence[Any]) -> set[Var]:
+    """All that these numbers are computed from."""
     trace, seen = current(), set[Var]()
-    todo = [value.read()] if isinstance(value, Scalar) else []
+    todo = [value.read() for value in values if isinstance(value, Scalar)]
     while todo:
-        if not isinstance(var := todo.pop(), Var) or var in seen:
-            continue
-        seen.add(var)
-        if (node := trace.definitions.get(var)) is not None:
-            if Effect.QUANTUM in node.effects:
-                return True
-            todo += node.uses
-    return False
+        if isinstance(var := todo.pop(), Var) and var not in seen:
+            seen.add(var)
+            todo += trace.definitions[var].uses if var in trace.definitions else ()
+    return seen
 
 
 @implements("logic on outcomes")
@@ -40,12 +37,21 @@ def _logic(function: Any, values: Sequence[Any]) -> Any:
         return NotImplemented
     if all(dtype_of(value) == BOOL for value in values):
         return values[0] ^ True if negates and is_weak(values[0]) else NotImplemented
-    if not any(map(comes_from_outcomes, values)):
+    trace, sources = run.trace, _sources(values)
+    nodes = list(filter(None, map(trace.definitions.get, sources)))
+    is_sure = any(Effect.QUANTUM in node.effects for node in nodes)
+    loops = trace.loop_params
+    if not is_sure and not any(var in loops and var in loops[var].memo.params for var in sources):
         return NotImplemented
-    if run.is_logical():
+    if run.is_logical(is_sure):
         return function(*(value != 0 for value in values))
-    if negates and values[0].dtype.kind in "iu":
-        least, most = run.trace.facts.range(as_size(values[0]))
+    if is_sure and negates and values[0].dtype.kind in "iu":
+        for node in nodes:
+            if isinstance(node.op, ops.Convert) and (
+                node.operands[0].dtype == BOOL and node.result.type == INDEX
+            ):
+                trace.facts.assume_between(node.result, 0, 1)
+        least, most = trace.facts.range(as_size(values[0]))
         if least >= 0 and most <= 1:
             return values[0] == 0
     return NotImplemented

@@ -35,8 +35,8 @@ _BIASED = (
 class Sampled:
     """Draws outcomes. While nothing has been left to chance, a postselected one can be forced."""
 
-    def __init__(self, random: Any) -> None:
-        self.random, self.certain, self.valid = random, True, True
+    def __init__(self, random: Any, may_force: bool = True) -> None:
+        self.random, self.certain, self.valid = random, may_force, True
 
     def threshold(self, wanted: Any) -> Any:
         if wanted is not None and self.certain:
@@ -62,6 +62,12 @@ def sample_path(run: Any, random: Any, postselects: bool) -> Any:
         if outcomes.valid:
             return result
     raise ValueError(f"{_NEVER}, or too close to it: no run in {MAX_TRIES} had it")
+
+
+def try_path(run: Any, random: Any) -> tuple[Any, Any]:
+    """The result of one run, and whether it passed its postselections."""
+    outcomes = Sampled(random, False)
+    return run(outcomes), outcomes.valid
 
 
 class Replayed:
@@ -116,12 +122,20 @@ def traverse(run: Any, order: int) -> Any:
 _FOUR_TERMS = np.array([1 / math.sin(math.pi / 8) ** 2, -1 / math.sin(3 * math.pi / 8) ** 2]) / 16
 
 
+def stream(words: Any, number: Any) -> Any:
+    """The words of a generator, moved to an unrelated point of its sequence for each number."""
+    mixed = (words[0] + np.uint64(number + 1)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
+    return mixed ^ mixed >> np.uint64(32), words[1] + mixed, *words[2:]
+
+
 def shifted(
     f: Any, values: Any, rows: Any, angles: Any, moved: Any, step: Any, is_state: bool
 ) -> Any:
     """The derivative of `f`, a list of arrays, by parameter shifts or by steps of this size.
 
-    A rotation needs one pair of shifts, and two if it leaves some amplitudes alone.
+    A rotation needs one pair of shifts, and two if it leaves some amplitudes alone. `f` gets
+    the angles, and a number that is different for each shifted circuit.
     """
     total = [np.zeros_like(value)[()] for value in values]
     for k in range(len(angles)):
@@ -139,5 +153,5 @@ def shifted(
             sign, other = 1 - j % 2 * 2, angles.copy()
             other[k] += sign * ((0.5 + j // 2) * math.pi if step is None else step)
             factor = 0.5 / step if step is not None else 0.5 if pairs == 1 else _FOUR_TERMS[j // 2]
-            total = weighted(f(other), sign * factor * moved[k], total)
+            total = weighted(f(other, 4 * k + j), sign * factor * moved[k], total)
     return total

@@ -24,6 +24,7 @@ from qiln.trace.protocols import Direct, Interpreted, aware, held_by
 Function = Callable[..., Any]
 _DIFF_METHODS = ("best", "adjoint", "backprop", "parameter-shift", "finite-diff", None)
 _MCM_METHODS = (None, "one-shot", "single-branch-statistics", "tree-traversal", "deferred")
+_POSTSELECT_MODES = (None, "fill-shots", "hw-like")
 _FROM_DEVICE: Any = object()
 
 
@@ -41,7 +42,9 @@ class QNode(Interpreted, Portable, kind="qnode"):
             without shots and the second with them. "backprop" is another name for "adjoint".
         mcm_method: "tree-traversal", or "deferred", gives the exact average over all outcomes of
             mid-circuit measurements. Otherwise each shot, or each call without shots, samples them.
-        shots: In place of the device's.
+        postselect_mode: "hw-like" drops the shots that fail a postselection. Otherwise they are
+            repeated.
+        shots: In place of the device's. Several numbers give a tuple with a result for each.
         gradient_kwargs: `{"h": step}` for finite differences.
         interface: Taken for PennyLane's sake. Arguments and results are always NumPy's.
     """
@@ -58,6 +61,7 @@ class QNode(Interpreted, Portable, kind="qnode"):
         *,
         shots: Any = _FROM_DEVICE,
         mcm_method: str | None = None,
+        postselect_mode: str | None = None,
         gradient_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         if not callable(func) or not isinstance(device, Device):
@@ -67,6 +71,7 @@ class QNode(Interpreted, Portable, kind="qnode"):
         for value, name, known in (
             (diff_method, "diff_method", _DIFF_METHODS),
             (mcm_method, "mcm_method", _MCM_METHODS),
+            (postselect_mode, "postselect_mode", _POSTSELECT_MODES),
         ):
             if value not in known:
                 raise ValueError(f"{name} must be one of {list(known)}, not {value!r}")
@@ -76,13 +81,15 @@ class QNode(Interpreted, Portable, kind="qnode"):
             raise ValueError(f"gradient_kwargs takes only 'h', not {list(options)}")
         functools.update_wrapper(self, func, updated=())
         shots = device.shots if shots is _FROM_DEVICE else shots
-        self.func, self._settings = func, Settings(device, shots, diff_method, mcm_method, step)
+        self.func, drops = func, postselect_mode == "hw-like"
+        self._settings = Settings(device, shots, diff_method, mcm_method, step, drops_shots=drops)
         if active.get() is not None:
             born(self)
 
     def _saved(self) -> Saved:
-        device, shots, diff_method, mcm_method, step, passes = self._settings
+        device, shots, diff_method, mcm_method, step, passes, drops, _ = self._settings
         settings = {"shots": shots, "diff_method": diff_method, "mcm_method": mcm_method}
+        settings |= {"postselect_mode": "hw-like"} if drops else {}
         return settings | {"gradient_kwargs": {"h": step}, "passes": passes}, (self.func, device)
 
     def _restore(self, *held: Any, **settings: Any) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,29 +12,33 @@ import numpy as np
 from qiln.api.conditionals import run as call_with
 from qiln.api.values import fresh
 from qiln.ir import Operand
+from qiln.ops.grouping import grouped
 from qiln.quantum import bases
-from qiln.quantum.arrays import known, length, traced
+from qiln.quantum.arrays import array, known, length, traced
 from qiln.quantum.circuits import after
 from qiln.quantum.devices import Run
 from qiln.quantum.measurements import Measurement
 from qiln.quantum.readout import (
+    SAMPLED,
     Tally,
     bits_at,
     forbid,
     moments,
     numbers_of,
-    pauli_values,
     tally_of_values,
 )
-from qiln.trace.expressions import choose
-from qiln.trace.tracers import Tracer
+from qiln.trace.protocols import Direct
+from qiln.trace.tracers import Tracer, holds_tracer
 
 _NOT_SMOOTH = "samples have no derivative with respect to the state that they are drawn from"
 
 
 class Sampler:
-    def __init__(self, run: Run, state: Operand, shots: Any, random: Any) -> None:
+    """With `apart`, measurements of wires share no shots with words, as on PennyLane's devices."""
+
+    def __init__(self, run: Run, state: Operand, shots: Any, random: Any, apart: bool) -> None:
         self.run, self.state, self.shots, self.random = run, state, shots, random
+        self.apart = apart
 
     def draw(self, rotate: Any = None, *args: Any) -> Any:
         """The numbers of basis states, after the gates of `rotate`."""
@@ -54,19 +60,43 @@ class Sampler:
         )
 
     def tallies(self, requests: Sequence[Measurement]) -> list[Tally]:
-        """The first that agree on the basis of every wire share their samples."""
-        words, members = [_word(request) for request in requests], []
-        flips, signs = np.int64(0), np.int64(0)
-        for x, z in (word or (0, 0) for word in words):
-            agrees = ((x ^ flips) | (z ^ signs)) & (x | z) & (flips | signs) == 0
-            members.append(agrees)
-            flips, signs = flips | x * agrees, signs | z * agrees
-        shared = self.in_basis(flips, signs) if any(words) else None
-        tallies = []
-        for request, word, member in zip(requests, words, members, strict=True):
-            index = word and choose(member, lambda: shared, lambda word=word: self.in_basis(*word))  # type: ignore[misc]
-            tallies.append(self.tally(request, index))
-        return tallies
+        words = {each: word for each in requests if (word := _word(each))}
+        plain = [each for each in requests if _is_of_wires(each)]
+        if plain and words and not self.apart:
+            used = reduce(operator.or_, (_mask(known(each.data[-1])) for each in plain))
+            words |= dict.fromkeys(plain, (np.int64(0), used))
+            plain = []
+        indices = dict(zip(words, self.shared(list(words.values())), strict=True))
+        if self.apart:
+            indices |= {each: self.draw() for each in plain if each.source == "projector"}
+        if plain := [each for each in plain if each not in indices]:
+            indices |= dict.fromkeys(plain, self.draw())
+        return [self.tally(request, indices.get(request)) for request in requests]
+
+    def shared(self, words: Sequence[tuple[Any, Any]]) -> list[Any]:
+        """The basis states for each word."""
+        if len(words) < 2:
+            return [self.in_basis(*word) for word in words]
+        groups, flips, signs = _grouped(*(array(list(each)) for each in zip(*words, strict=True)))
+        if not isinstance(groups, Tracer) and len(flips) == 1:
+            return [self.in_basis(flips[0], signs[0])] * len(words)
+        masks = traced((flips, signs))
+        table = call_with(bases.samples_of_groups, Direct(self.in_basis), *masks, self.shots)
+        return [table[groups[k]] for k in range(len(words))]
+
+    def of_sum(self, request: Measurement) -> Any:
+        """Samples of a sum, word by word. None unless they will do for its eigenvalues."""
+        weights, flips, signs = map(known, request.data)
+        is_mean = request.kind == "expval"
+        if not is_mean and (request.all_outcomes or holds_tracer([flips, signs])):
+            return None
+        grouping = _grouped(flips, signs)
+        if not is_mean and len(grouping[1]) > 1:
+            return None
+        parts = traced((weights, flips | signs, grouping))
+        draw, count = Direct(self.in_basis), self.run.count
+        total = call_with(bases.sum_of_samples, draw, *parts, self.shots, count)
+        return np.round(total, _DIGITS) + 0.0 if request.kind in SAMPLED else total
 
     def tally(self, request: Measurement, index: Any) -> Tally:
         kind, source, data, count = (
@@ -92,16 +122,10 @@ class Sampler:
                 (0, 1),
             )
         elif index is not None:
-            wires = call_with(bases.wires_of, data[1][0] | data[2][0], count)
-            samples = data[0][0] * (1 - np.sum(bits_at(index, wires, count), axis=1) % 2 * 2)
+            samples = data[0][0] * call_with(bases.signs_of, index, data[1][0] | data[2][0], count)
             possible = -data[0][0], data[0][0]
-        elif kind == "expval" and source == "paulis":
-            values = pauli_values(self.state, *data[1:])
-            forbid(_NOT_SMOOTH, values)
-            samples, possible = (
-                call_with(bases.sum_of_samples, traced(data[0]), values, self.random, self.shots),
-                (0, 0),
-            )
+        elif source == "paulis" and (samples := self.of_sum(request)) is not None:
+            possible = 0, 0
         else:
             matrix, wires = (
                 traced(tuple(data))
@@ -119,11 +143,24 @@ _DIGITS = 12
 """Eigenvalues that differ only by rounding are one outcome."""
 
 
+def _grouped(flips: Any, signs: Any) -> Any:
+    if holds_tracer([flips, signs]):
+        return call_with(grouped, *traced((flips, signs)))
+    return grouped(flips, signs)
+
+
+def _mask(positions: Any) -> Any:
+    return np.bitwise_or.reduce(np.left_shift(1, positions))
+
+
+def _is_of_wires(request: Measurement) -> bool:
+    is_exact = request.kind in ("state", "density_matrix")
+    return request.source in ("wires", "projector") and not is_exact
+
+
 def _word(request: Measurement) -> tuple[Any, Any] | None:
-    """The masks of the basis that it is measured in, if that is one of X, Y and Z on each wire."""
+    """The masks of its observable, if that is one Pauli word."""
     data = list(map(known, request.data))
-    if request.source in ("wires", "projector") and request.kind not in ("state", "density_matrix"):
-        return np.int64(0), np.bitwise_or.reduce(np.left_shift(1, data[-1]))
     is_word = (
         request.source == "paulis" and isinstance(length(data[0]), int) and length(data[0]) == 1
     )

@@ -13,7 +13,7 @@ from qiln.quantum.modifiers import ctrl
 from qiln.quantum.operations import GATE_TYPES
 
 __traced__ = True
-__all__ = ["TEMPLATES"]
+__all__ = ["TEMPLATES", "rotate_by_terms"]
 
 H, X, RX, CNOT = (GATE_TYPES[name] for name in ("H", "X", "RX", "CNOT"))
 ROT, SWAP, PHASE = (GATE_TYPES[name] for name in ("Rot", "SWAP", "ControlledPhaseShift"))
@@ -153,9 +153,24 @@ def GroverOperator(wires: Any, work_wires: Any = None) -> None:
 
 @template
 def ApproxTimeEvolution(hamiltonian: Any, time: Any, n: Any) -> None:
-    """`n` Trotter steps. As in PennyLane, multiples of the identity are left out."""
+    """`n` Trotter steps. As in PennyLane, a word that is repeated acts once, at its first place."""
     weights, flips, signs = terms_of(hamiltonian)
+    totals, kept = np.zeros(len(weights)), flips | signs != 0
+    for k in range(len(weights)):
+        first = np.argmax((flips == flips[k]) & (signs == signs[k]))
+        totals[first] += weights[k]
+        kept[k] &= first == k
+    _rotate(totals, flips, signs, kept, time, n)
+
+
+def rotate_by_terms(words: Any, time: Any, n: Any) -> None:
+    """The same, but by each term in its turn."""
+    weights, flips, signs = terms_of(words)
+    _rotate(weights, flips, signs, flips | signs != 0, time, n)
+
+
+def _rotate(weights: Any, flips: Any, signs: Any, kept: Any, time: Any, n: Any) -> None:
     for _ in range(n):
         for k in range(len(weights)):
-            if flips[k] | signs[k]:
+            if kept[k]:
                 rotate_by_word(2 * time * weights[k] / n, flips[k], signs[k])

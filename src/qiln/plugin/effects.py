@@ -1,0 +1,78 @@
+"""Makes a QNode's Python act once for each call, though its circuit runs for each shot or path.
+
+Where the operators cannot go on a tape, because a random number chooses them, each run takes back
+what it has assigned. All runs then see the same numbers. A *rehearsal* at the end runs the function
+once more for its effects, with PennyLane's own outcomes and no circuit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from qiln.api.staging import Span
+from qiln.ir import Effect, Op, Region
+from qiln.plugin.session import Discarded, session
+from qiln.quantum.devices import Run
+from qiln.trace.context import current
+from qiln.trace.places import Place
+from qiln.trace.storage import Storage
+
+_PRINTS = ("print", "debug.print")
+_REPEATABLE = ("updating outside objects", "raise", "round")
+"""The labels of the calls that qiln itself makes, and that do no harm when they are repeated."""
+
+
+class Changes:
+    """What the current scope does from now on."""
+
+    def __init__(self) -> None:
+        self.scope, self.span = current().scope, Span()
+        self.before = self._state()
+
+    def _state(self) -> dict[Any, Any]:
+        return {place: place.get() for place in self.scope.journal} | dict(self.scope.states)
+
+    def written(self) -> set[Place | Storage]:
+        """The variables, members and arrays from outside the scope that have new values."""
+        return {
+            each
+            for each, value in self._state().items()
+            if (each not in self.before or self.before[each] is not value)
+            and not (each.scope if isinstance(each, Storage) else each.birth).within(self.scope)
+        }
+
+    @property
+    def calls(self) -> list[Op]:
+        """The calls into Python, and the writes to arrays that it shares."""
+        nodes = Region((), self.span.nodes, ()).walk()
+        found = (n.op for n in nodes if not n.regions and n.effects & (Effect.HOST | Effect.WRITES))
+        return [op for op in found if getattr(op, "label", None) not in _REPEATABLE]
+
+    def take_back(self, written: set[Any], run: Run) -> bool:
+        """Drop the prints and restore these places, if that undoes all. Tells whether it does."""
+        calls = self.calls
+        if any(getattr(op, "label", None) not in _PRINTS for op in calls):
+            return False
+        if any(isinstance(each, Storage) for each in written):
+            return False
+        run.withdrawn.update(map(id, calls))
+        for place in written:
+            place.assign(self.before.get(place, self.scope.journal[place]))
+        return True
+
+
+def rehearse(body: Callable[[], Any]) -> bool:
+    """Tells whether PennyLane could run the function, whose outcomes have no values there."""
+    suspects = current().suspects
+    known = len(suspects)
+    try:
+        with session().control(False), session().recording(Discarded()):
+            body()
+    except Exception:
+        return False
+    # In a run-time loop or branch an error is put off. Those that the user raises are no obstacle.
+    return not any(
+        doubt or isinstance(error, TypeError) or "MeasurementValue" in str(error)
+        for error, doubt in suspects[known:]
+    )
