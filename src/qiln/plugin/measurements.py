@@ -100,7 +100,7 @@ def _statistic(gates: Gates, measurement: Any, is_sampled: bool, is_alone: bool)
             # Of a sum, PennyLane too measures the Hermitian part. Of a word, it gives the rest.
             weights = made.parts[0]
             real(weights * (length(weights) == 1), "this observable is not Hermitian")
-        if is_sampled and kind is theirs.ExpectationMP:
+        if is_sampled and kind is theirs.ExpectationMP and not gates.trace.options.exporting:
             parts = tuple(map(quantum.expval, _estimated_apart(measurement.obs, is_alone)))
             return Request(parts, partial(reduce, operator.add))
     elif (values := measurement.eigvals()) is not None:
