@@ -64,6 +64,7 @@ np.append(a, x); np.append(m, w, 0); np.insert(a, k, x); np.insert(m, k, a, 0); 
 np.delete(a, i); np.split(a, [k]); np.array_split(m, n); np.hsplit(m, [k]); np.vsplit(m, 1)
 np.r_[a, x, b]; np.c_[a, b]; np.array(m); np.array([x, y]); np.array(m, order="C"); np.asarray(m)
 np.asarray(m, order="F"); np.asanyarray(m); np.ascontiguousarray(m); np.from_dlpack(m); np.copy(m)
+np.concatenate([a, 2.5, p], axis=None); np.append(a, 2.5)
 np.asfortranarray(m); np.require(m, None, "F"); m.view(f"u{min(m.itemsize, 8)}")
 m.copy(); m.copy("F"); m.astype(complex); np.astype(m, bool); m.astype(m.dtype, copy=False)
 np.fromiter(a, a.dtype); np.zeros((n, k), a.dtype); np.ones((n, k), a.dtype, "F"); np.full(n, x)

@@ -242,6 +242,20 @@ def test_a_view_of_the_same_width_takes_any_layout():
     check("v = a.view(np.int64); v[0] >>= n; return v, v + 1", *LAYOUTS)
 
 
+def test_threads_do_not_share_the_bytes_of_one_element():
+    def f(a, order):
+        b = a.view(np.uint8)
+        for i in qiln.prange(len(b)):
+            b[order[i]] = i % 251 + 1
+
+    order = np.random.default_rng(0).permutation(800_000)
+    ours, theirs = np.zeros(100_000, np.int64), np.empty(800_000, np.uint8)
+    theirs[order] = np.arange(800_000) % 251 + 1
+    (compiled := qiln.jit(f))(ours, order)
+    assert "threaded" not in compiled.explain()
+    same(ours.view(np.uint8), theirs)
+
+
 def test_a_view_that_numpy_rejects():
     f = qiln.jit(lambda a: a.view(complex).sum())
     for a in rand(2, 3), matrix().T, rand(4, 8)[:, ::2]:

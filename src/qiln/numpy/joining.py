@@ -9,6 +9,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import (
+    INT64,
     Failure,
 )
 from qiln.numpy.operands import (
@@ -16,6 +17,7 @@ from qiln.numpy.operands import (
     new_array,
     one_axis,
     require_equal,
+    value_of,
 )
 from qiln.numpy.shapes import at_least, expand_dims, flat_copy, moveaxis, transpose
 from qiln.trace.context import current
@@ -24,8 +26,11 @@ from qiln.trace.lists import RunTimeList
 from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
+    Unsupported,
     as_operand,
+    common_dtype,
     implements,
+    is_weak,
     supported,
 )
 
@@ -34,7 +39,13 @@ from qiln.trace.tracers import (
 def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
     if isinstance(arrays, RunTimeList) and dtype is None:
         return as_array(FUNCTIONS["concatenate a list"](arrays, axis, 0))
-    trace, parts = current(), [as_array(part) for part in arrays]
+    trace, values = current(), list(map(value_of, arrays))
+    if axis is None and dtype is None and any(map(is_weak, values)):
+        dtype = common_dtype(*values)  # Python's numbers give way, as they do in a ufunc.
+        if dtype.kind in "iu" and dtype != INT64:
+            raise Unsupported  # Whether an int that does not fit wraps depends on NumPy's version.
+        values = [as_array(value, dtype) if is_weak(value) else value for value in values]
+    parts = list(map(as_array, values))
     if not parts:
         raise ValueError("need at least one array to concatenate")
     if axis is None:
@@ -108,4 +119,4 @@ def _column_stack(tup: Any) -> Array:
 
 @implements(np.append)
 def _append(arr: Any, values: Any, axis: Any = None) -> Array:
-    return concatenate([arr, values], axis)
+    return concatenate([as_array(arr), as_array(values)], axis)

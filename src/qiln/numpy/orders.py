@@ -47,6 +47,13 @@ def _delete(function: Any, result: Array, arr: Any, obj: Any, axis: Any = None) 
     return _fortran_if_operand_is(function, result, arr) if is_one_run else known_order(result)
 
 
+def _product(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order | None:
+    """With a scalar it is a plain multiplication, unless BLAS does it."""
+    has_scalar = any(is_number(x) or (isinstance(x, Array) and not x.extents) for x in args[:2])
+    is_blas = result.dtype.kind in "fc" and len(result.extents) == 2
+    return known_order(result) if has_scalar and not is_blas else _c(function, result)
+
+
 def _on_samples(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order | None:
     """Where NumPy's function rejects the samples, the result stays as it is."""
     arrays = [leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, Array)]
@@ -104,9 +111,10 @@ def _in_order(function: Any, rule: _Rule, implementation: Any, /, *args: Any, **
 
 
 _RULES: dict[_Rule, tuple[Any, ...]] = {
-    _c: (np.choose, np.compress, np.dot, np.inner, np.repeat, np.select, np.take, np.tensordot),
+    _c: (np.choose, np.compress, np.repeat, np.select, np.take, np.tensordot),
     _fortran_if_operand_is: (np.insert, np.pad),
     _delete: (np.delete,),
+    _product: (np.dot, np.inner),
     _on_samples: (np.argwhere, np.einsum, np.nanpercentile, np.nanquantile),
     _unless_all_c: (
         *(np.matmul, np.matvec, np.vecdot, np.vecmat, np.linalg.vecdot),
