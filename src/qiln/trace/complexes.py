@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from qiln import ops
-from qiln.ir import BOOL, COMPLEX128, FLOAT64, Const, Operand
+from qiln.ir import BOOL, COMPLEX128, FLOAT64, Const, Failure, Operand
 from qiln.trace.context import current
 from qiln.trace.tracers import Scalar, as_operand, dtype_of
 
-FOLLOWS_C99 = sys.version_info >= (3, 14)
+_FOLLOWS_C99 = sys.version_info >= (3, 14)
 
 
 def _parts(number: Operand) -> list[Any]:
@@ -45,53 +46,76 @@ def _product(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any]:
     return overflows, np.inf * (a * c - b * d), np.inf * (a * d + b * c)
 
 
-def _quotient(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any]:
+def _quotient(is_real: bool, a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any]:
     (top, p, q), (bottom, r, s) = _direction(a, b), _direction(c, d)
     is_huge = top & np.isfinite(c) & np.isfinite(d)
     is_tiny = bottom & np.isfinite(a) & np.isfinite(b)
-    real = np.where(is_huge, np.inf * (p * c + q * d), 0.0 * (a * r + b * s))
-    imag = np.where(is_huge, np.inf * (q * c - p * d), 0.0 * (b * r - a * s))
-    return is_huge | is_tiny, real[()], imag[()]
+    tiny = (a * r, -a * s) if is_real else (a * r + b * s, b * r - a * s)
+    real = np.where(is_huge, np.inf * (p * c + q * d), 0.0 * tiny[0])
+    imag = np.where(is_huge, np.inf * (q * c - p * d), 0.0 * tiny[1])
+    return is_tiny if is_real else is_huge | is_tiny, real[()], imag[()]
 
 
-def _recovered(name: str, recover: Callable[..., Any], left: Operand, right: Operand) -> Operand:
-    trace = current()
-    result = ops.ufunc(trace, name, left, right)
-    real, imag = _parts(result)
+def _recovered(result: Operand, recover: Callable[..., Any], *operands: Operand) -> Operand:
+    if not _FOLLOWS_C99:
+        return result
+    trace, (real, imag) = current(), _parts(result)
 
     def again() -> list[Operand]:
-        applies, *parts = recover(*_parts(left), *_parts(right))
+        applies, *parts = recover(*(part for operand in operands for part in _parts(operand)))
         return [ops.select(trace, applies.read(), _joined(*parts), result)]
 
     return ops.branch(trace, (np.isnan(real) & np.isnan(imag)).read(), again, lambda: [result])[0]
 
 
+def _times(left: Operand, right: Operand) -> Operand:
+    return _recovered(ops.ufunc(current(), "multiply", left, right), _product, left, right)
+
+
+def _divided(top: Operand, bottom: Operand, is_real: bool) -> Operand:
+    """Smith's method. NumPy multiplies by a reciprocal instead, so its `z / z` need not be 1."""
+    (a, b), (c, d) = _parts(top), _parts(bottom)
+    flat = abs(c) >= abs(d)
+
+    def pick(first: Any, second: Any) -> Any:
+        return np.where(flat, first, second)[()]
+
+    large, small = pick(c, d), pick(d, c)
+    ratio = small / large
+    if is_real:
+        real, imag = pick(a, a * ratio), -pick(a * ratio, a)
+    else:
+        real, imag = pick(a + b * ratio, a * ratio + b), pick(b - a * ratio, b * ratio - a)
+    scale = large + small * ratio
+    return _recovered(_joined(real / scale, imag / scale), partial(_quotient, is_real), top, bottom)
+
+
 def complex_square(number: Operand) -> Operand:
-    """Python's `z ** 2` is `(1 + 0j) * (z * z)`, in which the one matters only at infinity."""
+    """Python's `z ** 2` is `(1 + 0j) * (z * z)`, where the one matters only at 0 and infinity."""
     trace = current()
 
-    def times(left: Operand, right: Operand) -> Operand:
-        if FOLLOWS_C99:
-            return _recovered("multiply", _product, left, right)
-        return ops.ufunc(trace, "multiply", left, right)
-
     def again() -> list[Operand]:
-        return [times(Const(1, COMPLEX128), times(number, number))]
+        result = _times(Const(1, COMPLEX128), _times(number, number))
+        if trace.options.checks:
+            fits = as_operand(~np.isinf(Scalar(result, weak=False)), BOOL)
+            failure = Failure(OverflowError, "{0} ** 2: numerical result out of range")
+            ops.check(trace, fits, failure, [number])
+        return [result]
 
     square = ops.ufunc(trace, "multiply", number, number)
-    is_finite = as_operand(np.isfinite(Scalar(square, weak=False)), BOOL)
-    return ops.branch(trace, is_finite, lambda: [square], again)[0]
+    real, imag = _parts(square)
+    size = abs(real * imag)
+    return ops.branch(trace, ((size > 0) & (size < np.inf)).read(), lambda: [square], again)[0]
 
 
-def c99_arithmetic(name: str, left: Any, right: Any) -> Operand:
+def complex_arithmetic(name: str, left: Any, right: Any) -> Operand:
     """`add`, `subtract`, `multiply` or `divide` of Python's numbers, of which one is complex."""
     pair = as_operand(left, COMPLEX128), as_operand(right, COMPLEX128)
-    is_real = [dtype_of(value) != COMPLEX128 for value in (left, right)]
+    is_real = [_FOLLOWS_C99 and dtype_of(value) != COMPLEX128 for value in (left, right)]
     if name == "divide" and not is_real[1]:
-        return _recovered(name, _quotient, *pair)
+        return _divided(*pair, is_real[0])
     if not any(is_real):
-        is_sum = name in ("add", "subtract")
-        return ops.ufunc(current(), name, *pair) if is_sum else _recovered(name, _product, *pair)
+        return _times(*pair) if name == "multiply" else ops.ufunc(current(), name, *pair)
     real = Scalar(as_operand(left if is_real[0] else right, FLOAT64), weak=False)
     (x, y), function = _parts(pair[is_real[0]]), getattr(np, name)
     if name in ("multiply", "divide"):

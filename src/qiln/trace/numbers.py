@@ -29,7 +29,7 @@ from qiln.ir import (
     Var,
     size_of,
 )
-from qiln.trace.complexes import FOLLOWS_C99, c99_arithmetic, complex_square
+from qiln.trace.complexes import complex_arithmetic, complex_square
 from qiln.trace.context import Unreachable, current
 from qiln.trace.tracers import (
     FUNCTIONS,
@@ -66,6 +66,12 @@ COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_e
 _ZERO_TO_NEGATIVE = Failure(ZeroDivisionError, "zero cannot be raised to a negative power")
 _OF_COMPLEX = ("add", "subtract", "multiply", "divide", "power", "equal", "not_equal")
 _MAX_TERMS, _MAX_DEGREE = 6, 3
+_POWER_SHORTCUTS: dict[tuple[str, type, float], np.ufunc] = {
+    ("c", int, -1): np.reciprocal,
+    ("c", float, 0.5): np.sqrt,
+    ("b", int, 2): np.square,
+}
+"""Those of an array's `**` that differ from `np.power`, at infinity or in their dtype."""
 
 
 def compare_sizes(name: str, a: Size, b: Size | int) -> Operand:
@@ -255,17 +261,13 @@ def _float_power(base: Operand, exponent: Operand) -> Any:
             negation(all_of([_is_zero(base), negative, _is_finite(exponent)])), _ZERO_TO_NEGATIVE
         )
     imaginary = _is_imaginary(base, exponent)
-    is_complex = base.dtype == COMPLEX128
-    if known != 2:
-        result = ops.ufunc(trace, "power", base, exponent)
-    else:
-        result = complex_square(base) if is_complex else ops.ufunc(trace, "multiply", base, base)
+    square = known == 2
+    if square and base.dtype == COMPLEX128:
+        return wrap(complex_square(base), weak=True)
+    result = ops.ufunc(trace, "multiply" if square else "power", base, base if square else exponent)
     if trace.options.checks and (known is None or not 0 <= known.real <= 1):
-        if is_complex and known == 2:
-            overflow = as_operand(np.isinf(wrap(result)), BOOL)
-        else:
-            finite = [_is_finite(base), _is_finite(exponent), negation(imaginary)]
-            overflow = all_of([*finite, negation(_is_finite(result))])
+        finite = [_is_finite(base), _is_finite(exponent), negation(imaginary)]
+        overflow = all_of([*finite, negation(_is_finite(result))])
         failure = Failure(OverflowError, "{0} ** {1}: numerical result out of range")
         require(negation(overflow), failure, [base, exponent])
     value = wrap(result, weak=True)
@@ -329,8 +331,8 @@ def _python_operator(function: Any, *values: Any) -> Any:
         return _float_power(*operands)
     if dtype == INT64 and _needs_long_division(*values):
         return wrap(ops.ufunc(trace, "ratio", *(as_operand(v, INT64) for v in values)), weak=True)
-    if dtype == COMPLEX128 and FOLLOWS_C99 and name in _OF_COMPLEX[:4]:
-        return wrap(c99_arithmetic(name, *values), weak=True)
+    if dtype == COMPLEX128 and name in _OF_COMPLEX[:4]:
+        return wrap(complex_arithmetic(name, *values), weak=True)
     return wrap(operands[0] if name == "positive" else ops.ufunc(trace, name, *operands), weak=True)
 
 
@@ -372,11 +374,14 @@ def _operator(function: Any, *values: Any) -> Any:
             return found
     if all(map(is_weak, values)):
         return _python_operator(function, *values)
-    if function is operator.pow and isinstance(values[0], Array) and values[0].dtype.kind == "c":
-        # NumPy's operator takes these shortcuts, which differ from `np.power` at infinity.
-        shortcuts = {(int, -1): np.reciprocal, (float, 0.5): np.sqrt}
-        if type(values[1]) in (int, float) and (key := (type(values[1]), values[1])) in shortcuts:
-            return FUNCTIONS[shortcuts[key]](values[0])
+    if (
+        function is operator.pow
+        and isinstance(values[0], Array)
+        and type(values[1]) in (int, float)
+    ):
+        key = values[0].dtype.kind, type(values[1]), values[1]
+        if key in _POWER_SHORTCUTS:
+            return FUNCTIONS[_POWER_SHORTCUTS[key]](values[0])
     sequences = [isinstance(v, list | tuple) for v in values]
     scalars_only = not any(isinstance(v, Array) for v in values)
     if any(sequences) and scalars_only and (function is operator.mul or any(map(is_weak, values))):
