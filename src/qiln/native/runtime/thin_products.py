@@ -14,7 +14,7 @@ from qiln.native.runtime.threads import CHUNK_WORK, launch
 from qiln.native.tiles import ROWS
 
 THIN = 128
-PANEL_BYTES, COLUMN_BYTES = 1 << 16, 1 << 10
+PANEL_BYTES, COLUMN_BYTES = 1 << 16, 1 << 11
 """The right matrix is packed so much at a time, with so much of each column."""
 CALL_WORK = 128
 LEAST_SHARE = 8 * ROWS
