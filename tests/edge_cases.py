@@ -53,8 +53,9 @@ a.tolist(); np.shape(m); np.ndim(m); np.size(m); np.size(m, 1); np.transpose(m);
 np.swapaxes(m, 0, 1); m.swapaxes(0, 0); np.moveaxis(m, 0, 1); np.reshape(m, -1); m.reshape(k, -1)
 m.reshape(m.shape[::-1], order="F"); np.ravel(m); m.ravel("F"); m.flatten(); np.squeeze(m[None], 0)
 m.squeeze(); np.expand_dims(m, 1); np.atleast_1d(x); np.atleast_2d(a); np.atleast_3d(m); np.flip(m)
-np.fliplr(m); np.flipud(m); np.rot90(m, k); np.roll(m, k); np.roll(m, n, 1); np.tile(m, k)
-np.tile(a, (k, n)); np.repeat(m, k, 0); a.repeat(n); np.pad(m, k); np.pad(a, (k, n), "reflect")
+np.fliplr(m); np.flipud(m); np.rot90(m, k); np.roll(m, k); np.roll(m, n, 1); np.tile(m, 1)
+np.tile(m, k + 2); np.tile(a, (int(k), int(n)))
+np.repeat(m, k, 0); a.repeat(n); np.pad(m, k); np.pad(a, (k, n), "reflect")
 np.pad(m, n, "wrap"); np.pad(a, k, constant_values=x); np.broadcast_to(a, (k, len(a)))
 np.broadcast_arrays(m, a); np.lib.stride_tricks.sliding_window_view(a, k); np.diagonal(m)
 m.diagonal(k); np.diag(a, k); np.diag(m); np.tril(m, k); np.triu(m); np.concatenate([m, w])
@@ -78,6 +79,11 @@ np.outer(a, b); np.kron(m, a); np.vander(a, n); np.searchsorted(np.sort(a), b)
 np.sort(a).searchsorted(x, "right"); np.digitize(a, np.sort(b)); np.isin(m, b); np.lexsort((a, b))
 np.argsort(m, 0, stable=True); a.argsort(kind="stable"); np.sort(a, stable=True); x in a
 np.isin(a, [-1, 300]); np.bincount(i); np.bincount(a.astype(bool), minlength=n)
+np.append(a, 2); np.r_[a, 300]; np.insert(a, 0, -1); m.fill(-1)
+np.copyto(m, 300); np.putmask(a, b != 0, 2.5); np.pad(a, 1, constant_values=-1); np.outer(a, 2)
+np.searchsorted(np.sort(a), 300); np.select([a != 0], [b], 300); np.choose(i % 2, [a[i], 2.5])
+np.full_like(m, -1); np.stack([x, 2]); np.isclose(a, 1); np.where(a, b, None); np.sum(x); np.prod(x)
+np.positive(m[..., None] * a); np.prod(m[..., None] * a, (0, 2)); np.cumprod(m[None].T, 1)
 """)
 
 # Which of two equal zeros comes first, or is the larger, differs between NumPy's own builds.
@@ -90,7 +96,8 @@ m.sort(); a[np.argsort(a)]; np.unique(m); np.unique(a, True, True, True); np.uni
 np.intersect1d(a, b); np.setdiff1d(a, b); np.median(a); np.median(m, 0); np.nanmedian(a)
 np.quantile(a, 1); np.quantile(a, 0); np.quantile(a, 0.5); np.quantile(m, [0.0, 0.3, 1.0], 1)
 np.quantile(a, [0, 1]); np.percentile(a, 100); np.percentile(m, [25, 50], 0); np.percentile(a, n)
-np.nanquantile(a * 1.0, 1); np.nanquantile(m, [0.5, 1.0], 1); np.nanpercentile(a, 50)
+np.nanquantile(a * 1.0, 1); np.nanquantile(m, np.float32([0.5, 1]), 1)
+np.nanpercentile(a, 50)
 min(a); max(p, q)
 np.histogram(a, n); np.histogram(a, np.sort(b)); np.histogram(a, 3, (k, n))
 """)
@@ -104,7 +111,8 @@ np.sum(a); m.sum(0); np.sum(m, 1, keepdims=True); np.add.reduce(m, None); np.nan
 sum(a, 0.0); sum(a, p); sum(m); sum([p, q, p]); np.mean(m, 0); a.mean(); np.nanmean(m, 1); np.var(a)
 m.var(0, ddof=k); np.std(m, 1); a.std(ddof=n); np.nanvar(a, ddof=k); np.nanstd(m, 0); np.average(m)
 np.average(m, 1, a); np.trace(m); m.trace(k); np.cov(m); np.cov(a, b, ddof=k); np.corrcoef(a, b)
-np.matmul(m, w.T); m @ a; a @ b; np.dot(m, s); m.dot(2); np.inner(m, w); np.vdot(m, w)
+np.matmul(m, w.T); m @ a; a @ b; np.dot(m, s); a.dot(2); m.dot(s); np.inner(m, w)
+np.vdot(m, w)
 np.vecdot(m, a); np.matvec(m, a); np.vecmat(a, s); np.tensordot(m, w); np.einsum("ij,kj", m, w)
 np.einsum("ij->j", m); np.einsum("ij->ji", m); np.einsum("ii->i", s); np.einsum("ij,j->ij", m, a)
 np.cross(a, b); np.convolve(a, b); np.convolve(a, b[:2], "same"); np.correlate(a, b, "full")
@@ -115,6 +123,7 @@ np.hamming(n); np.blackman(n); np.bincount(i, a[i]); np.histogram(np.arange(len(
 np.histogram(i, [0, 1, 9], weights=np.isfinite(a) * 0.5); np.histogram(a, 2, (-3, 3), True)
 np.linalg.norm(a); np.linalg.norm(m); np.linalg.norm(m, 1); np.linalg.norm(m, np.inf, 1)
 np.linalg.norm(a, k); np.linalg.vecdot(a, b); np.linalg.multi_dot([m, s, a])
+np.linalg.vector_norm(m, ord=k); np.linalg.matrix_norm(m)
 np.linalg.matrix_power(s, k); np.nanmedian(m, 1); math.lgamma(x)
 """)
 
@@ -127,12 +136,6 @@ np.linalg.lstsq(s, a); np.linalg.pinv(m); np.linalg.matrix_rank(m); np.linalg.co
 np.linalg.norm(m, 2); np.linalg.matrix_power(s, -1)
 """)
 
-# Not yet right.
-PENDING = listed("""
-np.cross(a, b); np.linalg.multi_dot([m, s, a]); np.linalg.matrix_power(s, k); np.linalg.eig(s)
-np.linalg.matrix_power(s, -1); np.linalg.eigvals(s)
-""")
-
 # Kinds of dtype, or empty operands, on which NumPy's own result is an accident.
 EXCUSED = {
     # Its arithmetic on an unsigned count wraps, or it rejects one.
@@ -141,13 +144,18 @@ EXCUSED = {
         np.tril(m, k); np.tri(n, k=k); np.tril_indices(n, k); np.triu_indices(n, k); np.pad(m, k)
         np.pad(a, (k, n), "reflect"); np.pad(m, n, "wrap"); np.pad(a, k, constant_values=x)
         np.arange(k, n); np.arange(n, k, -1); np.mgrid[k:n, :n]; np.ogrid[:n, k:n]
+        np.cov(a, b, ddof=k); np.diag_indices(n)
         """),
         ("u",),
     ),
+    # It casts a float that is out of range.
+    "np.around(a, -1)": ("u",),
+    "np.histogram(np.arange(len(a)), 3, weights=a)": ("u",),
     # Its scalars order complex NaNs differently from its arrays.
     "x < q": ("c",),
     # The result has another dtype or rank.
     **dict.fromkeys(
-        ["np.bincount(i, a[i])", "np.cov(m)", "np.nanquantile(m, [0.5, 1.0], 1)"], ("empty",)
+        ["np.bincount(i, a[i])", "np.cov(m)", "np.nanquantile(m, np.float32([0.5, 1]), 1)"],
+        ("empty",),
     ),
 }

@@ -31,7 +31,14 @@ def test_products_multiply_in_order():
         for value in x:
             total *= value
         masked = np.prod(x[x != 2]), np.prod(x, where=x != 2), np.prod(x, initial=start)
-        along = m.prod(), m.prod(0), m.prod(1), np.multiply.reduce(m, 1, initial=start)
+        along = (
+            m.prod(),
+            m.T.prod(),
+            (m.T * 1).prod(),
+            m.prod(0),
+            m.prod(1),
+            np.multiply.reduce(m, 1, initial=start),
+        )
         return total, x.prod(), math.prod(x), np.cumprod(x)[-1], np.nanprod(x), masked, along
 
     with_zero, balanced = -np.arange(300_000.0), np.tile([1e200, 1e-200], 150_000)
@@ -119,15 +126,13 @@ def test_pow_with_a_modulus():
 
 def test_pythons_complex_numbers_at_infinity():
     def f(z, w, x):
-        return z * x, x * z, z + x, x + z, x - z, z - x, z * 2, z * w, z / (x or 2.0)
+        quotients = z / (x or 2.0), z / (w or 49j), x / (w or 1j)
+        return z * x, x * z, z + x, x + z, x - z, z - x, z * 2, z * w, quotients
 
-    parts = [-0.0, 2.0, -inf, nan]
+    parts = [-0.0, 49.0, -inf, nan]
     numbers = [complex(*pair) for pair in itertools.product(parts, repeat=2)]
     alike_to_the_bit(f, itertools.product(numbers, numbers, parts))
-    divided = qiln.jit(lambda z, w: z / w)
-    for z, w in itertools.product(numbers, filter(None, numbers)):
-        got, want = divided(z, w), z / w
-        np.testing.assert_array_equal([got.real, got.imag], [want.real, want.imag])
+    alike_to_the_bit(lambda z: z**2, [(z,) for z in (*numbers, 1e200 + 0j, 1e200 + 1e200j)])
 
 
 def test_where_treats_an_int_that_does_not_fit_as_numpy_does():

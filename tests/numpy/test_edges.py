@@ -15,7 +15,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from edge_cases import EXACT, EXCUSED, FACTORED, PENDING, SUMMED, TIED
+from edge_cases import EXACT, EXCUSED, FACTORED, SUMMED, TIED
 from oracle import expression
 
 import qiln
@@ -24,7 +24,6 @@ from qiln.trace.tracers import ATTRIBUTES, FUNCTIONS
 
 CASES = [*EXACT, *TIED, *SUMMED, *FACTORED]
 TRIES, SEED = int(os.environ.get("FUZZ_EDGES", 1)), os.environ.get("FUZZ_SEED", "0")
-ASPECTS = os.environ.get("EDGE_ASPECTS", "value").split(",")
 SHAPES = {
     "C": [(3, 3)] * 12 + [(4, 2)] * 12 + [(2, 5), (3, 70), (0, 3), (3, 0), (0, 0)],
     "F": [(3, 3)] * 4 + [(4, 2), (3, 70)],
@@ -99,6 +98,9 @@ def outcome(function, args):
     args = [arg.copy("K") if isinstance(arg, np.ndarray) else arg for arg in args]
     try:
         with warnings.catch_warnings(action="ignore"):
+            # A fault in the compiler leaves the code to Python, which would hide it here.
+            fault = "(?s).*compiling it raised (?!OverflowError)"
+            warnings.filterwarnings("error", fault, qiln.PerformanceWarning)
             return function(*args), args
     except Exception as error:
         return error, args
@@ -106,7 +108,7 @@ def outcome(function, args):
 
 def same_numbers(got, want, source, precision):
     if want.dtype.kind not in "fc":
-        return np.array_equal(got, want)
+        return repr(got.tolist()) == repr(want.tolist())
     # A result in double precision may have passed through its operands' single precision.
     eps = max(np.finfo(each).eps for each in (want.dtype, precision) if each.kind in "fc")
     is_sum, size = source in SUMMED or source in FACTORED, np.abs(want.astype(complex))
@@ -217,10 +219,10 @@ def faults(source, dtype, form):
     return found
 
 
-@pytest.mark.parametrize("source", [case for case in CASES if case not in PENDING])
+@pytest.mark.parametrize("source", CASES)
 def test_function(source):
-    found = [faults(source, *variant) for variant in itertools.islice(variants(source), TRIES)]
-    found = [text for each in found for aspect, text in each.items() if aspect in ASPECTS]
+    tried = itertools.islice(variants(source), TRIES)
+    found = [text for variant in tried for text in faults(source, *variant).values()]
     assert not found, "\n\n".join(found)
 
 

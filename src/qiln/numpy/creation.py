@@ -22,6 +22,7 @@ from qiln.ir import (
     identity_index,
 )
 from qiln.numpy.operands import (
+    NUMPY_VERSION,
     as_array,
     new_array,
     new_shape,
@@ -46,6 +47,7 @@ from qiln.trace.tracers import (
     dtype_of,
     holds_tracer,
     implements,
+    integer,
     is_number,
     supported,
     wrap,
@@ -244,7 +246,9 @@ def _linspace(
         raise Unsupported
     negative = Failure(ValueError, "Number of samples, {0}, must be non-negative.")
     require(compare_sizes("less_equal", ZERO, count), negative, sizes=[count])
-    span, gaps = np.subtract(stop * 1.0, start * 1.0), num - 1 if endpoint else num
+    span, gaps = np.subtract(stop * 1.0, start * 1.0), integer(count - bool(endpoint))
+    if NUMPY_VERSION >= (2, 6):
+        span = np.where(np.isinf(start) & np.equal(start, stop), 0, span)[()]
     index = positions(new_shape(count), 0)
     step = span / np.maximum(gaps, 1).astype(span.dtype)
     result = index.astype(span.dtype) * step + start

@@ -51,6 +51,7 @@ from qiln.trace.tracers import (
 from qiln.trace.values.mixed import Mixed, each_case
 from qiln.trace.values.splitting import each_type, promoted
 
+NUMPY_VERSION = tuple(map(int, np.__version__.split(".")[:2]))
 _MAX_ATOMS = 64
 _CAPTURED_ONE = (
     ". An argument's axis of length 1 broadcasts in a captured program only if it had that length "

@@ -12,6 +12,7 @@ from qiln import ops
 from qiln.ir import BOOL, FLOAT64, ONE, Const, DType, Failure, Operand, identity_index, product
 from qiln.numpy.creation import astype, positions
 from qiln.numpy.operands import (
+    NUMPY_VERSION,
     as_array,
     as_count,
     one_axis,
@@ -22,12 +23,13 @@ from qiln.numpy.operands import (
     spread,
     value_of,
 )
-from qiln.numpy.shapes import diagonal, flat_copy, with_unit_axes
+from qiln.numpy.shapes import diagonal, flat_copy, transpose, with_unit_axes
+from qiln.numpy.singular import magnitude
 from qiln.numpy.ufuncs import apply
 from qiln.numpy.ufuncs import where as choose
 from qiln.trace.builtins import contains
 from qiln.trace.context import current
-from qiln.trace.layouts import laid_like
+from qiln.trace.layouts import known_order, laid_like
 from qiln.trace.numbers import all_of, compare_sizes, require
 from qiln.trace.tracers import (
     FUNCTIONS,
@@ -39,11 +41,10 @@ from qiln.trace.tracers import (
     integer,
     is_weak,
     supported,
+    wrap,
 )
 
 _LOGICAL = {f"logical_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")}
-_OUTER_IS_WEAK = np.add.outer(np.float32(1), 1.0).dtype == np.float32
-"""From NumPy 2.6 on, Python's numbers give way in `ufunc.outer` as in a call."""
 
 
 def _reduction(ufunc: np.ufunc, array: Array, dtype: Any, out: Any) -> tuple[str, DType]:
@@ -78,6 +79,16 @@ def _kept(result: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
 def _require_elements(array: Array, axes: tuple[int, ...], message: str) -> None:
     some = [compare_sizes("less_equal", ONE, array.extents[k]) for k in axes]
     require(all_of(some), Failure(ValueError, message))
+
+
+def _in_memory_order(values: Operand, array: Array, axes: tuple[int, ...]) -> Operand:
+    """The reduced axes change places, so that their elements come in the order that NumPy takes."""
+    if (order := known_order(array)) is None:
+        current().needs_layouts()
+        return values
+    reduced = iter(k for k in order if k in axes)
+    moved = [next(reduced) if k in axes else k for k in range(len(order))]
+    return transpose(wrap(values), moved).read()
 
 
 def _started(values: Operand, axes: tuple[int, ...], initial: Operand) -> Operand:
@@ -126,6 +137,10 @@ def reduce(
         values = ops.select(
             current(), spread(mask, BOOL, values.shape), values, ops.identity(name, dtype)
         )
+    if len(axes) > 1 and ops.depends_on_order(name, dtype):
+        values = _in_memory_order(values, array, axes)
+    if not axes and initial is None and name in ("add", "multiply") and dtype.kind in "fc":
+        initial = ufunc.identity  # It changes the sign of a zero, or a complex infinity.
     if is_product and initial is not None and axes:
         values = _started(values, axes, as_operand(initial, dtype))
     total = ops.reduce(current(), name, values, axes)
@@ -209,7 +224,10 @@ def _std(
     ddof: Any = 0,
     keepdims: bool = False,
 ) -> Any:
-    return deliver(apply(np.sqrt, _var(a, axis, dtype, None, ddof, keepdims)), out)
+    variance = _var(a, axis, dtype, None, ddof, keepdims)
+    if variance.dtype.kind != "f":
+        return deliver(apply(np.sqrt, variance), out)
+    return deliver(laid_like(as_operand(magnitude(variance), variance.dtype), variance), out)
 
 
 def _position(
@@ -266,7 +284,8 @@ FUNCTIONS[np.cumsum], FUNCTIONS[np.cumprod] = (
 
 @implements(np.ufunc.outer)
 def outer(ufunc: np.ufunc, a: Any, b: Any, /) -> Any:
-    a, b = (value if _OUTER_IS_WEAK and is_weak(value) else as_array(value) for value in (a, b))
+    stays_weak = NUMPY_VERSION >= (2, 6)
+    a, b = (value if stays_weak and is_weak(value) else as_array(value) for value in (a, b))
     return dispatch(ufunc, a if is_weak(a) else a[(..., *[None] * len(shape_of(b)))], b)
 
 

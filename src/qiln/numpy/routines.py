@@ -10,12 +10,17 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import BOOL, INT64, ONE, ZERO, Operand, Shape, Type, identity_index, product
-from qiln.numpy.operands import as_array, broadcast_shape, elements, new_array, one_axis
+from qiln.numpy.operands import (
+    NUMPY_VERSION,
+    as_array,
+    broadcast_shape,
+    elements,
+    new_array,
+    one_axis,
+)
 from qiln.numpy.shapes import flat_copy, swapaxes
 from qiln.trace.context import current
 from qiln.trace.tracers import Array, Unsupported, as_operand, as_size, implements, supported, wrap
-
-_SORTS_DOWN = np.lib.NumpyVersion(np.__version__) >= "2.5.0"
 
 
 def ufunc_loop(
@@ -116,7 +121,9 @@ def _sorted(
     is_known = kind in (None, "quicksort", "stable", "mergesort")
     if not is_known or (kind and (stable, descending) != (None, None)):
         raise Unsupported
-    if descending is not None and (not _SORTS_DOWN or (descending and indirect and not stable)):
+    if descending is not None and (
+        NUMPY_VERSION < (2, 5) or (descending and indirect and not stable)
+    ):
         raise Unsupported  # The order of ties is then NumPy's to choose.
     if descending:
         found = _sorted(indirect, _reversed(as_array(a)), axis, stable=stable)

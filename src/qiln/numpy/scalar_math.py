@@ -106,5 +106,7 @@ for _name in ("floor", "ceil", "trunc"):
 def _gcd(*integers: Any) -> Any:
     total = 0
     for value in integers:
+        if python_type(value) is np.bool_:
+            raise TypeError("'numpy.bool' object cannot be interpreted as an integer")
         total = integer(as_size(np.gcd(total, abs(integer(as_size(value))))))
     return total

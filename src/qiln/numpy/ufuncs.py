@@ -13,6 +13,7 @@ import numpy as np
 from qiln import ops
 from qiln.ir import BOOL, FALSE, INT64, UINT64, ZERO, Const, DType, Failure, Operand, Shape
 from qiln.numpy.operands import (
+    NUMPY_VERSION,
     as_array,
     broadcast_shape,
     elements,
@@ -29,6 +30,7 @@ from qiln.trace.tracers import (
     FUNCTIONS,
     Array,
     Tracer,
+    Unsupported,
     common_dtype,
     dtype_of,
     implements,
@@ -321,10 +323,6 @@ for _ufunc in vars(np).values():
         FUNCTIONS[_ufunc] = partial(apply, _ufunc)
 
 
-_WHERE_WRAPS = np.lib.NumpyVersion(np.__version__) < "2.5.0"
-"""Whether `np.where` takes a Python int that does not fit the other case's dtype."""
-
-
 def _wrapped(number: Any, dtype: DType) -> Any:
     if isinstance(number, Tracer):
         return wrap(number.converted(dtype))
@@ -332,14 +330,15 @@ def _wrapped(number: Any, dtype: DType) -> Any:
 
 
 @implements(np.where)
-def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
-    if x is None and y is None:
+def where(condition: Any, /, *choices: Any) -> Any:
+    if not choices:
         return np.nonzero(condition)
-    if x is None or y is None:
-        raise ValueError("either both or neither of x and y should be given")
-    condition, x, y = values = [value_of(value) for value in (condition, x, y)]
+    if len(choices) != 2 or any(choice is None for choice in choices):
+        raise Unsupported
+    condition, x, y = values = [value_of(value) for value in (condition, *choices)]
     dtype, shape = common_dtype(x, y), broadcast_shape([shape_of(value) for value in values])
-    if _WHERE_WRAPS and dtype.kind in "iu":
+    if NUMPY_VERSION < (2, 5) and dtype.kind in "iu":
+        # A Python int need not fit the dtype.
         x, y = (_wrapped(value, dtype) if is_weak(value) else value for value in (x, y))
     cases = elements(x, dtype, shape), elements(y, dtype, shape)
     return as_array(laid_like(_select(elements(condition, BOOL, shape), *cases), *values))
@@ -379,6 +378,8 @@ def _round(a: Any, decimals: int = 0) -> Any:
     a, decimals = value_of(a), int(decimals)
     if dtype_of(a).kind in "iu" and decimals >= 0:
         return apply(np.positive, a)
+    if dtype_of(a) == BOOL:
+        raise Unsupported
     if dtype_of(a).kind == "c":
         parts = (_round(part(a), decimals) for part in (np.real, np.imag))
         return laid_like(op("complex", *(part.read() for part in parts)), a)

@@ -341,7 +341,7 @@ def _extract(condition: Any, arr: Any) -> Any:
 
 @stands_for(np.select)
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
-    result = np.asarray(default, np.result_type(*choicelist, default))
+    result = np.asarray(default).astype(np.result_type(*choicelist, default))
     for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
         result = np.where(condition, choice, result)
     return result

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from qiln.numpy.library.registry import stands_for
+from qiln.numpy.operands import NUMPY_VERSION
 from qiln.numpy.routines import as_factors, lapack, without_derivative
 from qiln.numpy.singular import as_pseudoinverse, magnitude, without_derivative_at_zeros
 from qiln.trace.tracers import Unsupported
 
 _RESULTS: Any = np.linalg._linalg
-_VERSION = tuple(map(int, np.__version__.split(".")[:2]))
-_ALWAYS_COMPLEX = _VERSION >= (2, 5)
+_ALWAYS_COMPLEX = NUMPY_VERSION >= (2, 5)
 """Whether `eig` gives complex arrays even if all the eigenvalues are real."""
-_CROSS_IN_PLANE = _VERSION < (2, 5)
+_CROSS_IN_PLANE = NUMPY_VERSION < (2, 5)
 _NEGLIGIBLE = 1e-12
 """A cutoff below this drops only singular values that stand for zeros."""
 
@@ -183,7 +183,7 @@ def _pinv(a: Any, rcond: Any = None) -> Any:
     a, rcond = _matrices(a, square=False), 1e-15 if rcond is None else rcond
     if np.ndim(rcond):
         raise Unsupported
-    if _VERSION < (2, 6) and a.dtype.kind not in "fc" and a.shape[-1] * a.shape[-2] == 0:
+    if NUMPY_VERSION < (2, 6) and a.dtype.kind not in "fc" and a.shape[-1] * a.shape[-2] == 0:
         return a.mT.copy()  # NumPy keeps the dtype of an empty matrix.
     u, values, vh = _svd(np.conjugate(a), full_matrices=False)
     largest = values.max(axis=-1, keepdims=True, initial=0)
@@ -219,7 +219,9 @@ def _matrix_power(a: Any, n: Any) -> Any:
     if n == 1:
         return a
     if n == 0:
-        return np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype), a.shape).copy()
+        result = np.empty_like(a)
+        result[...] = np.eye(a.shape[-1], dtype=a.dtype)
+        return result
     return _power(_inv(a), -n) if n < 0 else _power(a.copy(), n)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qiln.numpy.library.registry import stands_for
+from qiln.numpy.operands import NUMPY_VERSION
 from qiln.trace.tracers import Unsupported
 
 
@@ -45,10 +46,15 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     bins, side = np.asarray(bins), "left" if right else "right"
     if "c" in bins.dtype.kind + np.asarray(x).dtype.kind or bins.ndim != 1:
         raise Unsupported
-    # The first change sets the direction. A NaN breaks neither.
-    changes = np.flatnonzero(bins[1:] != bins[:-1])
-    rises = not len(changes) or bins[changes[0]] < bins[changes[0] + 1]
-    if np.any(bins[:-1] > bins[1:]) if rises else np.any(bins[:-1] < bins[1:]):
+    if NUMPY_VERSION >= (2, 6):
+        rises: Any = np.all(bins[:-1] <= bins[1:])
+        is_broken: Any = not rises and not np.all(bins[:-1] >= bins[1:])
+    else:
+        # The first change sets the direction. A NaN breaks neither.
+        changes = np.flatnonzero(bins[1:] != bins[:-1])
+        rises = not len(changes) or bins[changes[0]] < bins[changes[0] + 1]
+        is_broken = np.any(bins[:-1] > bins[1:]) if rises else np.any(bins[:-1] < bins[1:])
+    if is_broken:
         raise ValueError("bins must be monotonically increasing or decreasing")
     if rises:
         return _searchsorted(bins, x, side)
@@ -96,8 +102,12 @@ def _union1d(ar1: Any, ar2: Any) -> Any:
 
 @stands_for(np.intersect1d)
 def _intersect1d(ar1: Any, ar2: Any) -> Any:
+    ar1, ar2 = np.asarray(ar1), np.asarray(ar2)
+    dtype = np.result_type(ar1, ar2)
+    if "f" not in ar1.dtype.kind + ar2.dtype.kind and dtype.kind == "f":
+        raise Unsupported  # Whether int64 and uint64 meet exactly depends on NumPy's version.
     values = _unique(ar1)
-    return values[_isin(values, ar2)].astype(np.result_type(values, np.asarray(ar2)))
+    return values[_isin(values, ar2)].astype(dtype)
 
 
 @stands_for(np.setdiff1d)

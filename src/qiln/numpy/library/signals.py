@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from qiln.numpy.library.registry import may_be_transposed, stands_for
+from qiln.numpy.operands import NUMPY_VERSION
 from qiln.trace.tracers import Unsupported
 
 
@@ -60,8 +61,10 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     x, xp, fp = np.asarray(x, float), np.asarray(xp, float), np.asarray(fp)
     if fp.dtype.kind == "c" or xp.ndim != 1 or fp.ndim != 1:
         raise Unsupported
-    if len(xp) != len(fp) or len(xp) == 0:
+    if len(xp) != len(fp) or (len(xp) == 0 and (x.size or NUMPY_VERSION < (2, 5))):
         raise ValueError("fp and xp are empty, or are not of the same length.")
+    if len(xp) == 0:
+        return x.copy()[()]
     fp = fp.astype(float)
     low = np.clip(np.searchsorted(xp, x, "right") - 1, 0, len(xp) - 1)
     high = np.minimum(low + 1, len(xp) - 1)
@@ -88,7 +91,7 @@ def _derivative(f: Any, axis: int, step: Any) -> Any:
 
 @stands_for(np.gradient)
 def _gradient(f: Any, *varargs: Any, axis: Any = None) -> Any:
-    if any(np.ndim(step) for step in varargs):
+    if any(np.ndim(step) for step in varargs) or np.asarray(f).dtype == bool:
         raise Unsupported
     f = np.asarray(f)
     f = f if f.dtype.kind in "fc" else f.astype(float)

@@ -10,6 +10,7 @@ from qiln.numpy.library.arranging import with_axis
 from qiln.numpy.library.grids import along, as_integers
 from qiln.numpy.library.registry import stands_for
 from qiln.numpy.library.searching import sorts_before
+from qiln.numpy.singular import magnitude
 from qiln.trace.tracers import Unsupported
 
 
@@ -65,14 +66,16 @@ def _nanvar(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) 
 
 @stands_for(np.nanstd)
 def _nanstd(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
-    return np.sqrt(_nanvar(a, axis, ddof=ddof, keepdims=keepdims))
+    return magnitude(_nanvar(a, axis, ddof=ddof, keepdims=keepdims))
 
 
 def _nan_extreme(reduce: Any, filler: float, a: Any, axis: Any, keepdims: bool) -> Any:
+    if np.iscomplexobj(a):
+        raise Unsupported
     best = reduce(_without_nan(a, filler), axis, keepdims=keepdims)
     return (
         np.where(_present(a, axis, keepdims) > 0, best, np.nan)[()]
-        if best.dtype.kind in "fc"
+        if best.dtype.kind == "f"
         else best
     )
 
@@ -134,7 +137,7 @@ def _quantiles(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> An
     """With None for `q`, the median, which is the mean of the middle two."""
     if isinstance(axis, tuple) or np.ndim(q) > 1 or np.asarray(a).dtype.kind not in "iuf":
         raise Unsupported
-    if q is not None and np.result_type(np.asarray(q), np.asarray(a)).kind != "f":
+    if q is not None and "f" not in np.asarray(q).dtype.kind + np.asarray(a).dtype.kind:
         raise Unsupported
     if q is not None and not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
         raise ValueError("Quantiles must be in the range [0, 1], and percentiles in [0, 100]")

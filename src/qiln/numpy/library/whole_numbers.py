@@ -12,6 +12,8 @@ from qiln.numpy.library.registry import stands_for
 
 def _require_natural(*numbers: Any) -> None:
     for number in numbers:
+        if isinstance(number, np.bool_):
+            raise TypeError("the argument cannot be interpreted as an integer")
         if number >> 0 < 0:
             raise ValueError(f"the argument must be a non-negative integer, not {number}")
 
