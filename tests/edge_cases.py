@@ -107,6 +107,7 @@ if np.lib.NumpyVersion(np.__version__) >= "2.5.0":
 
 # These add, in any order. They are tried without the values that would overflow or cancel in some.
 SUMMED = listed("""
+m.dot(2)
 np.sum(a); m.sum(0); np.sum(m, 1, keepdims=True); np.add.reduce(m, None); np.nansum(m, 0); sum(a)
 sum(a, 0.0); sum(a, p); sum(m); sum([p, q, p]); np.mean(m, 0); a.mean(); np.nanmean(m, 1); np.var(a)
 m.var(0, ddof=k); np.std(m, 1); a.std(ddof=n); np.nanvar(a, ddof=k); np.nanstd(m, 0); np.average(m)
