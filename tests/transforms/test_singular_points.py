@@ -269,6 +269,33 @@ def test_a_custom_rule_for_unused_elements():
     assert qiln.grad(program("np.where(x > 0, root(x), 0).sum()"))(MIXED).tolist() == [0, 0, 0.25]
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])
+def test_products_skip_the_unused_terms(dtype):
+    """Each output has its own missing rows, and the products are large enough for BLAS."""
+
+    def f(w, data, seen):
+        once, again = data @ w, (w.mT @ data.mT).mT
+        return np.where(seen, once + again, 0).real.sum()
+
+    data, seen = rand(2, 40, 30).astype(dtype), rand(2, 40, 20, seed=1) > -0.9
+    seen[:, 3], seen[0, 7, 2:], seen[0, 7, :2] = False, False, True
+    want = 2 * data.mT @ seen
+    data[:, 3], data[0, 7, 5], want[0, 5, :2] = np.nan, np.inf, np.inf
+    got = qiln.grad(f)(np.ones((2, 30, 20), dtype), data, seen)
+    np.testing.assert_allclose(got[..., 2:], want[..., 2:], atol=1e-4, equal_nan=False)
+    assert np.array_equal(np.isfinite(got), np.isfinite(want))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])
+def test_unused_rows_pass_through_products(dtype):
+    def f(x, w, seen):
+        return np.where(seen, np.cos(np.sqrt(x) @ w + (w.T @ np.sqrt(x).T).T), 0).real.sum()
+
+    x, w, seen = np.zeros((40, 30), dtype), -np.ones((30, 20), dtype), np.arange(40)[:, None] < 7
+    got = qiln.grad(f)(x, w, seen)
+    assert np.isnan(got[:7]).all() and not got[7:].any()
+
+
 def test_a_batch_of_gradients_with_missing_data():
     f = program("np.where(SEEN, (DATA @ x) ** 2, 0).sum()")
     batch = rand(4, 3)

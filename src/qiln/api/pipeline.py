@@ -37,7 +37,7 @@ def _lower(program: Program) -> Program:
     program = lower(program)
     products = (node for node in program.body.walk() if isinstance(node.op, ops.MatMul))
     has_blas = all(native.blas(node.result.dtype) for node in products)
-    return program if has_blas else expand_products(program)
+    return program if has_blas else lower(expand_products(program))
 
 
 def _decompose(body: Region, *names: str) -> Region:

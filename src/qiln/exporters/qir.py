@@ -292,7 +292,7 @@ class _Qir(Arithmetic):
         builder.location = node.location
         results = op.lower(builder, node) if isinstance(op, ops.Composite) else None
         if results is None and isinstance(op, ops.MatMul):
-            results = [ops.multiply_and_sum(builder, *node.operands)]
+            results = [op.as_sum(builder, *node.operands)]
         if results is None:
             raise Inexpressible(f"{op.name} of values that depend on a measurement")
         return self.walk(builder.block.region((), results))

@@ -20,6 +20,8 @@ def records(frame: Frame, scope: Scope, operands: Sequence[Operand]) -> list[str
 
 
 def matmul(frame: Frame, scope: Scope, node: Node) -> None:
+    op = node.op
+    assert isinstance(op, ops.MatMul)
     frame.allocate(scope, node, node.result)
     code, dtype, stacks = frame.code, node.result.dtype, []
     for operand in node.operands:
@@ -37,6 +39,11 @@ def matmul(frame: Frame, scope: Scope, node: Node) -> None:
     arguments = CONTEXT, *(("ptr", p) for p in pointers), ("i64", str(count))
     worked = code.call("ptr", "qiln.matmul", *arguments)
     frame.need_memory(scope, node, node.result, worked)
+    if op.sparse is not None:
+        options = op.sparse, lanes.part_dtype(dtype).itemsize, int(op.encodes)
+        numbers = [("i64", str(option)) for option in options]
+        worked = code.call("ptr", "qiln.mend_product", *arguments[:5], *numbers)
+        frame.need_memory(scope, node, node.result, worked)
 
 
 def ufunc_loop(frame: Frame, scope: Scope, node: Node, op: ops.UfuncLoop) -> None:

@@ -44,6 +44,7 @@ _EXPORTS = (
     "discard",
     "scratch",
     "matmul",
+    "mend_product",
     "host",
     "release_box",
     "home_in",

@@ -70,6 +70,7 @@ QUARANTINE = 256
 Record("ticked:32")
 Record("cancelling:32", 4)
 """The two halves of `attention`."""
+Record("half_word:32")
 TEAM = Record("job job_arguments extent stride span first_failure")
 """The threads on one kernel. A chunk has `stride` iterations, and runs `span` of them at a time."""
 SHARED_LOOP = Record("iterations captured evidence evidence_words verdicts")

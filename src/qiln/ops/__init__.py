@@ -92,7 +92,7 @@ from qiln.ops.linear_algebra import Factors, Pseudoinverse, Resolvent
 from qiln.ops.memory import Clone, Own, Release, Share, Transfer
 from qiln.ops.partials import PARTIALS
 from qiln.ops.platforms import CPU, Platform
-from qiln.ops.products import MatMul, matmul, multiply_and_sum
+from qiln.ops.products import MatMul, matmul
 from qiln.ops.python import Host, host
 from qiln.ops.queueing import Circuit
 from qiln.ops.recursion import TOO_DEEP, Call, Recur, Recursion, outer_calls
@@ -126,7 +126,7 @@ from qiln.ops.simulation import (
     values,
 )
 from qiln.ops.singular import Kink, Magnitude
-from qiln.ops.sparsity import IsStructuralZero, MaskProduct, is_structural_zero, negative_zero
+from qiln.ops.sparsity import IsStructuralZero, is_structural_zero, negative_zero
 from qiln.ops.storage import (
     is_alias,
     is_counted,
@@ -204,7 +204,6 @@ __all__ = [
     "Load",
     "Loop",
     "Magnitude",
-    "MaskProduct",
     "MatMul",
     "Measure",
     "Modified",
@@ -289,7 +288,6 @@ __all__ = [
     "loaded_arrays",
     "make_op",
     "matmul",
-    "multiply_and_sum",
     "negative_zero",
     "nonzero",
     "observe",

@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from qiln.ir import (
+    BOOL,
     ZERO,
     Builder,
+    Const,
     Evaluator,
     Node,
     Operand,
     Shape,
     Type,
     identity_index,
+    is_inexact,
     product,
     require,
 )
 from qiln.ops.base import Batch, Batchable, Composite, Cotangents, Linear, Tangent, Tangents
 from qiln.ops.control import for_each
 from qiln.ops.create import empty
-from qiln.ops.elementwise import ufunc
+from qiln.ops.elementwise import select, ufunc
 from qiln.ops.indexing import reshape, update, view
 from qiln.ops.reductions import reduce
+from qiln.ops.sparsity import IsStructuralZero, is_structural_zero, negative_zero
 
 _SMALL_PRODUCT = 512
 """Up to this many multiplications, a call to BLAS costs more than it saves."""
@@ -33,9 +37,45 @@ _SMALL_PRODUCT = 512
 
 @dataclass(frozen=True)
 class MatMul(Composite, Linear, Batchable):
-    """`[..., m, k] @ [..., k, n]` with equal leading axes. Large floats with one of them stay."""
+    """`[..., m, k] @ [..., k, n]` with equal leading axes. Large floats with one of them stay.
+
+    The structural zeros of the operand at position `sparse` add nothing, whatever they meet. If it
+    `encodes`, a whole row or column of them gives structural zeros, and all other zeros are +0.0.
+    """
 
     name = "matmul"
+    sparse: int | None = None
+    encodes: bool = False
+
+    def attributes(self) -> dict[str, Any]:
+        return {} if self.sparse is None else super().attributes()
+
+    def emit(self, builder: Builder, left: Operand, right: Operand) -> Operand:
+        return builder.emit(self, [left, right], _product_type(left, right))
+
+    def as_sum(self, builder: Builder, left: Operand, right: Operand) -> Operand:
+        """The product as fusible ops."""
+        shape = (*left.shape, right.shape[-1])
+        *batch, i, k, j = identity_index(len(shape))
+        pair = (
+            view(builder, left, (*batch, i, k), shape),
+            view(builder, right, (*batch, k, j), shape),
+        )
+        terms, inner, zero = (
+            ufunc(builder, "multiply", *pair),
+            [len(shape) - 2],
+            Const(0, left.dtype),
+        )
+        if self.sparse is None:
+            return reduce(builder, "add", terms, inner)
+        is_zero = is_structural_zero(builder, pair[self.sparse])
+        total = reduce(builder, "add", select(builder, is_zero, zero, terms), inner)
+        if not self.encodes:
+            return total
+        all_zero = reduce(builder, "bitwise_and", is_zero, inner)
+        return select(
+            builder, all_zero, negative_zero(zero.dtype), ufunc(builder, "add", total, zero)
+        )
 
     def verify(self, node: Node) -> None:
         left, right = node.operands
@@ -44,9 +84,19 @@ class MatMul(Composite, Linear, Batchable):
         require(left.shape[:-2] == right.shape[:-2], "the leading axes agree")
         require(left.shape[-1] == right.shape[-2], "the inner axes agree")
         require(node.result.type == _product_type(left, right), "the result's type is wrong")
+        is_possible = self.sparse in (0, 1) and is_inexact(left)
+        require(self.sparse is None or is_possible, "only an inexact operand can be sparse")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        return [np.matmul(*values)]
+        result = np.matmul(*values)
+        if self.sparse is None:
+            return [result]
+        pair = values[0][..., None], values[1][..., None, :, :]
+        is_zero = IsStructuralZero().apply(BOOL, pair[self.sparse])
+        if np.isnan(result).any():
+            result = np.where(is_zero, 0, pair[0] * pair[1]).sum(-2)
+        zero = negative_zero(result.dtype).value
+        return [np.where(is_zero.all(-2), zero, result + 0) if self.encodes else result]
 
     def lower(self, builder: Builder, node: Node) -> Sequence[Operand] | None:
         left, right = node.operands
@@ -54,19 +104,21 @@ class MatMul(Composite, Linear, Batchable):
         work = product([m, n, left.shape[-1]]).constant
         small = m == n == 1 or left.shape[-1] == 1 or (work is not None and work <= _SMALL_PRODUCT)
         if small or left.dtype.kind not in "fc":
-            return [multiply_and_sum(builder, left, right)]
+            return [self.as_sum(builder, left, right)]
         if len(batch) < 2:
             return None
 
         def one_stack(position: Shape, result: Operand) -> Sequence[Operand]:
             index = (*position, *identity_index(3))
-            pair = (view(builder, operand, index, operand.shape[-3:]) for operand in node.operands)
-            return [update(builder, result, index, matmul(builder, *pair))]
+            a, b = (view(builder, operand, index, operand.shape[-3:]) for operand in node.operands)
+            return [update(builder, result, index, self.emit(builder, a, b))]
 
         return for_each(builder, tuple(batch[:-1]), [empty(builder, *node.result.type)], one_stack)
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
         (left, right), builder = node.operands, cx.builder
+        if self.sparse is not None:
+            tangents = _sparse_tangents(cx, node, self.sparse, tangents)
         pairs = (tangents[0], right), (left, tangents[1])
         first, *others = (matmul(builder, a, b) for a, b in pairs if a and b)
         return [ufunc(builder, "add", first, *others) if others else first]
@@ -84,14 +136,27 @@ class MatMul(Composite, Linear, Batchable):
     def batch(self, cx: Batch, node: Node) -> Operand:
         (left, right), builder = node.operands, cx.builder
         if len(left.shape) > 2 or all(map(cx.is_batched, node.operands)):
-            return matmul(builder, cx.stacked(left), cx.stacked(right))
+            return self.emit(builder, cx.stacked(left), cx.stacked(right))
         if cx.is_batched(left):
-            return _rows_times(builder, cx.stacked(left), right)
-        swapped = (transposed(builder, operand) for operand in (cx.stacked(right), left))
-        return transposed(builder, _rows_times(builder, *swapped))
+            return _rows_times(builder, cx.stacked(left), right, self)
+        stack, matrix = (transposed(builder, operand) for operand in (cx.stacked(right), left))
+        swapped = self if self.sparse is None else replace(self, sparse=1 - self.sparse)
+        return transposed(builder, _rows_times(builder, stack, matrix, swapped))
 
 
-def _rows_times(builder: Builder, stack: Operand, matrix: Operand) -> Operand:
+def _sparse_tangents(
+    cx: Tangents, node: Node, k: int, tangents: Sequence[Tangent]
+) -> tuple[Tangent, ...]:
+    """The sparse factor's zeros are constant. A whole row or column of them also leaves a part of
+    the other factor unused."""
+    mask = cx.term(is_structural_zero(cx.builder, node.operands[k]))
+    rank, other = len(mask.shape), node.operands[1 - k]
+    unused = mask.reduce("bitwise_and", rank - 2 + k).repeated([rank - 1 - k], other.shape)
+    pairs = zip((unused, mask) if k else (mask, unused), tangents, strict=True)
+    return tuple(tangent and zero.where(0, cx.term(tangent)).operand for zero, tangent in pairs)
+
+
+def _rows_times(builder: Builder, stack: Operand, matrix: Operand, op: MatMul) -> Operand:
     """A stack of matrices times one matrix, as a single product."""
     count, rows, inner = stack.shape
     if rows == 1:
@@ -99,7 +164,7 @@ def _rows_times(builder: Builder, stack: Operand, matrix: Operand) -> Operand:
         flat = view(builder, stack, (batch, ZERO, column), (count, inner))
     else:
         flat = reshape(builder, stack, (count * rows, inner))
-    return reshape(builder, matmul(builder, flat, matrix), (count, rows, matrix.shape[1]))
+    return reshape(builder, op.emit(builder, flat, matrix), (count, rows, matrix.shape[1]))
 
 
 def transposed(builder: Builder, matrices: Operand) -> Operand:
@@ -111,13 +176,5 @@ def _product_type(left: Operand, right: Operand) -> Type:
     return Type(left.dtype, (*left.shape[:-1], right.shape[-1]))
 
 
-def multiply_and_sum(builder: Builder, left: Operand, right: Operand) -> Operand:
-    """The product as fusible ops."""
-    shape = (*left.shape, right.shape[-1])
-    *batch, i, k, j = identity_index(len(shape))
-    pair = view(builder, left, (*batch, i, k), shape), view(builder, right, (*batch, k, j), shape)
-    return reduce(builder, "add", ufunc(builder, "multiply", *pair), [len(shape) - 2])
-
-
 def matmul(builder: Builder, left: Operand, right: Operand) -> Operand:
-    return builder.emit(MatMul(), [left, right], _product_type(left, right))
+    return MatMul().emit(builder, left, right)

@@ -35,7 +35,7 @@ class _Lowering(Rewriter):
 class _Expansion(Rewriter):
     def rewrite(self, node: Node) -> Sequence[Operand] | None:
         if isinstance(node.op, ops.MatMul):
-            return [ops.multiply_and_sum(self.builder, *node.operands)]
+            return [node.op.as_sum(self.builder, *node.operands)]
         return None
 
 

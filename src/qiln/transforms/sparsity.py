@@ -240,16 +240,16 @@ class _Masking:
     def mixing(self, node: Node) -> None:
         builder, op, result = self.builder, node.op, node.results[0]
         k = next(k for k, operand in enumerate(node.operands) if operand in self.analysis.linear)
+        if isinstance(op, ops.MatMul) and node.operands[k] in self.analysis.encoded:
+            builder.keep(node.replace(op=ops.MatMul(k, result in self.analysis.encoded)))
+            return
         value, mask = self.again(node, node.operands), self.opened(node.operands[k])[1]
         if mask.shape and isinstance(op, ops.Reduce):
             mask = ops.reduce(builder, "bitwise_and", mask, op.axes)
         elif mask.shape:
-            axes = [1]  # A system's right-hand sides are the columns of a stack of matrices.
-            if isinstance(op, ops.MatMul):
-                value = builder.emit(ops.MaskProduct(k), [value, *node.operands, mask], value.type)
-                axes = [len(mask.shape) - 1 - k]
-            whole = ops.Term(builder, mask).reduce("bitwise_and", *axes)
-            mask = whole.repeated(axes, result.shape).operand
+            # A system's right-hand sides are the columns of a stack of matrices.
+            whole = ops.Term(builder, mask).reduce("bitwise_and", 1)
+            mask = whole.repeated([1], result.shape).operand
         self.close(result, value, mask)
 
     def control(self, node: Node) -> None:

@@ -79,15 +79,11 @@ def _opened(nodes: Sequence[Node], linear: set[Var]) -> list[Node]:
     """
     builder = Builder()
     for node in nodes:
-        op, results = node.op, node.results
-        hides = isinstance(op, ops.Custom | ops.MaskProduct | ops.IsStructuralZero)
-        if hides and not linear.isdisjoint(node.uses):
-            values: Sequence[Operand] = node.operands[:1]
-            if isinstance(op, ops.Custom):
-                values = op.lower(builder, node)
-            elif isinstance(op, ops.IsStructuralZero):
-                values = [ops.full(builder, FALSE, node.result.shape)]
-            _define(builder, results, range(len(results)), values)
+        if isinstance(node.op, ops.Custom) and not linear.isdisjoint(node.uses):
+            _define(builder, node.results, range(len(node.results)), node.op.lower(builder, node))
+            continue
+        if isinstance(node.op, ops.IsStructuralZero) and node.operands[0] in linear:
+            ops.define(builder, node.result, ops.full(builder, FALSE, node.result.shape))
             continue
         if isinstance(node.op, CONTROL):
             inside = [_opened(region.nodes, linear) for region in node.regions]

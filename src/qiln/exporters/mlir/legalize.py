@@ -82,7 +82,9 @@ def _replacement(builder: Builder, node: Node) -> Sequence[Operand] | None:
         count = bit_count(Term(builder, operands[0]).absolute())
         return [count.astype(node.result.dtype).operand]
     if isinstance(op, ops.MatMul):
-        return [ops.multiply_and_sum(builder, *operands)] if node.result.dtype == BOOL else None
+        if node.result.dtype != BOOL and op.sparse is None:
+            return None
+        return [op.as_sum(builder, *operands)]
     return op.lower(builder, node) if isinstance(op, ops.Composite) else None
 
 

@@ -1,0 +1,136 @@
+"""Structural zeros in matrix products, which BLAS knows nothing of.
+
+This runs after the product. It is here and not in each program, so that it costs no compile time.
+"""
+
+from __future__ import annotations
+
+from qiln.native.records import ARRAY_WORDS
+from qiln.native.runtime import Word, c, stack
+from qiln.native.runtime.memory import allocate, clone, release, strides_of
+from qiln.native.runtime.products import on_blas, take_matrix
+
+SINGLE_EXPONENT, DOUBLE_EXPONENT = 0x7F800000, 0x7FF00000
+"""In the highest 32 bits of a number. They are all set in an infinity or a NaN."""
+
+
+def mend_product(
+    context: Word,
+    blas: Word,
+    left: Word,
+    right: Word,
+    result: Word,
+    side: Word,
+    part: Word,
+    encodes: Word,
+) -> Word:
+    """`side` is the factor with structural zeros, and `part` the bytes of a real number.
+
+    Tells whether that worked. For the right factor it works on the transposes.
+    """
+    m, n, size = left.shape[1], right.shape[2], left.itemsize
+    sparse, other = stack(ARRAY_WORDS + 4), stack(ARRAY_WORDS + 4)
+    steps, zero = stack(2), stack(2)
+    steps[side], steps[1 - side] = n * size, size
+    zero[0] = 1 << 63 if part == 8 else 1 << 63 | 1 << 31
+    zero[1] = zero[0]
+    for number in range(left.shape[0] if m and n else 0):
+        product = result + number * m * n * size
+        take_matrix(sparse, right if side else left, number)
+        take_matrix(other, left if side else right, number)
+        if side:
+            swap_axes(sparse)
+            swap_axes(other)
+        # What is not finite in the other factor spoils every row of the product, so one tells.
+        first = sparse.shape[0] if is_finite(product, other.shape[1], steps[1], part) else 0
+        while first < sparse.shape[0]:
+            stop = first + 1
+            while stop < sparse.shape[0] and same_zeros(sparse, first, stop, zero):
+                stop += 1
+            if not multiply_rows(context, blas, sparse, other, first, stop, zero, product, steps):
+                return 0
+            first = stop
+        if encodes:
+            clear_signs_of_zeros(product, m * n * size // part, part)
+            pass_rows_of_zeros(sparse, product, other.shape[1], steps, zero)
+    return 1
+
+
+def clear_signs_of_zeros(numbers: Word, count: Word, part: Word) -> None:
+    for k in range(count if part == 8 else 0):
+        numbers[k] = 0 if numbers[k] == 1 << 63 else numbers[k]
+    for k in range(count if part == 4 else 0):
+        number = numbers + 4 * k
+        number.half_word = number.half_word if number.half_word & 0x7FFFFFFF else 0
+
+
+def pass_rows_of_zeros(sparse: Word, product: Word, n: Word, steps: Word, zero: Word) -> None:
+    for i in range(sparse.shape[0]):
+        k = 0
+        while k < sparse.shape[1] and is_zero_at(sparse, i, k, zero):
+            k += 1
+        for j in range(n if k == sparse.shape[1] else 0):
+            c.memcpy(product + i * steps[0] + j * steps[1], zero, sparse.itemsize)
+
+
+def is_finite(numbers: Word, count: Word, step: Word, part: Word) -> Word:
+    exponent = DOUBLE_EXPONENT if part == 8 else SINGLE_EXPONENT
+    for k in range(count):
+        if (numbers + k * step + part - 4).half_word & exponent == exponent:
+            return 0
+    return 1
+
+
+def swap_axes(matrix: Word) -> None:
+    strides = strides_of(matrix)
+    matrix.shape[0], matrix.shape[1] = matrix.shape[1], matrix.shape[0]
+    strides[0], strides[1] = strides[1], strides[0]
+
+
+def is_zero_at(matrix: Word, row: Word, column: Word, zero: Word) -> Word:
+    element = matrix.data + row * strides_of(matrix)[0] + column * strides_of(matrix)[1]
+    if matrix.itemsize == 4:
+        return element.half_word == zero.half_word
+    return element[0] == zero[0] and element[matrix.itemsize // 8 - 1] == zero[0]
+
+
+def same_zeros(matrix: Word, first: Word, second: Word, zero: Word) -> Word:
+    for column in range(matrix.shape[1]):
+        if is_zero_at(matrix, first, column, zero) != is_zero_at(matrix, second, column, zero):
+            return 0
+    return 1
+
+
+def multiply_rows(
+    context: Word,
+    blas: Word,
+    sparse: Word,
+    other: Word,
+    first: Word,
+    stop: Word,
+    zero: Word,
+    product: Word,
+    steps: Word,
+) -> Word:
+    """Rows with their zeros in the same columns, times the other factor without those rows."""
+    rows, kept = stack(ARRAY_WORDS + 4), stack(ARRAY_WORDS + 4)
+    c.memcpy(rows, sparse, 8 * (ARRAY_WORDS + 4))
+    c.memcpy(kept, other, 8 * (ARRAY_WORDS + 4))
+    rows.data, rows.shape[0] = rows.data + first * strides_of(rows)[0], stop - first
+    size, n = other.itemsize, other.shape[1]
+    found = allocate(context, (stop - first) * n * size)
+    if not found or not clone(context, kept):
+        return 0
+    for k in range(kept.shape[0]):
+        if is_zero_at(rows, 0, k, zero):
+            c.memset(kept.data + k * n * size, 0, n * size)
+    copy = kept.buffer
+    if not on_blas(context, blas, rows, kept, found.block):
+        return 0
+    for i in range(stop - first):
+        for j in range(n):
+            place = product + (first + i) * steps[0] + j * steps[1]
+            c.memcpy(place, found.block + (i * n + j) * size, size)
+    release(context, copy)
+    release(context, found)
+    return 1
