@@ -162,3 +162,9 @@ def test_a_write_to_an_argument_that_was_returned_is_never_lost():
 
     with pytest.raises(qiln.CompileError, match="custom derivative"):
         qiln.grad(f)(rand(2))
+
+
+def test_a_returned_argument_is_that_array():
+    identity, x = qiln.custom_jvp(lambda a: a), np.ones(3)
+    identity.defjvp(lambda primals, tangents: (*primals, *tangents))
+    assert qiln.jit(lambda a: identity(a))(x) is x

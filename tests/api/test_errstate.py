@@ -140,3 +140,9 @@ def test_what_pennylane_can_only_compile_stays_compiled():
         assert compiled(1.0) == (0, 1)
         with pytest.raises(FloatingPointError):
             compiled(0.0)
+
+
+def test_a_transpose_under_a_strict_state():
+    with np.errstate(all="raise"):
+        (got,) = qiln.linear_transpose(lambda x: x[::-1] / 2, np.ones(2))(np.array([2.0, 4]))
+    assert got.tolist() == [2, 1]

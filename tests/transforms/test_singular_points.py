@@ -123,11 +123,11 @@ norm(pairs(x), axis=-1).sum(); np.sqrt((pairs(x) ** 2).sum(-1)).sum(); by_loops(
 ((np.hypot(x.reshape(-1, 1) - x, x[:, None] - x) - PUSH) ** 2).sum()
 """)
 SQUARES = listed("""
-norm(x) ** 2; norm(x) * norm(x); np.exp(-((norm(x) / 0.7) ** 2)); -0.5 * norm(x) * norm(x) + x[0]
-np.square(np.abs(x + 1j * x[::-1])).sum(); (np.hypot(x, 2 * x[0]) ** 2).sum()
-math.hypot(x[0], x[1], x[2]) ** 2; (norm(x) ** 6 + 1) * x[0]; norm(norm(x * PUSH, axis=1)) ** 2
-(np.abs(x) ** 2).sum(); math.dist((x[0], x[1]), (x[2], 0.0)) ** 2; np.linalg.vector_norm(x) ** 2
-np.linalg.matrix_norm(x * PUSH) ** 2
+np.std(x) ** 2; np.nanstd(x) ** 2; norm(x) ** 2; norm(x) * norm(x); np.exp(-((norm(x) / 0.7) ** 2))
+-0.5 * norm(x) * norm(x) + x[0]; np.square(np.abs(x + 1j * x[::-1])).sum()
+(np.hypot(x, 2 * x[0]) ** 2).sum(); math.hypot(x[0], x[1], x[2]) ** 2; (norm(x) ** 6 + 1) * x[0]
+norm(norm(x * PUSH, axis=1)) ** 2; (np.abs(x) ** 2).sum(); math.dist((x[0], x[1]), (x[2], 0.0)) ** 2
+np.linalg.vector_norm(x) ** 2; np.linalg.matrix_norm(x * PUSH) ** 2
 """)
 MATRICES = listed("""
 weighed(eigh(moved([-2.0, 1, 1], x))[1][:, 0]); weighed(eigh(turned([1.0, 1, 3], x))[1][:, 2])
@@ -231,8 +231,9 @@ def test_each_ufunc_at_zeros_and_ties(name):
 @pytest.mark.parametrize(
     "source",
     listed("""
-norm(x); np.hypot(x[0], x[1]); norm(x, 1); norm(x, 3); norm(x, np.inf); norm(x * 1j)
-norm(x * PUSH, 2); norm(x * PUSH, "nuc"); norm(x * PUSH, 1); norm(x * PUSH, axis=0).sum()
+norm(x); np.std(x); np.nanstd(x); np.hypot(x[0], x[1]); norm(x, 1); norm(x, 3); norm(x, np.inf)
+norm(x * 1j); norm(x * PUSH, 2); norm(x * PUSH, "nuc"); norm(x * PUSH, 1)
+norm(x * PUSH, axis=0).sum()
 """),
 )
 def test_slope_zero_at_zero(source):

@@ -157,7 +157,10 @@ class _Custom(_Wrapper):
             raise AttributeError(
                 f"{name} has no derivative rule yet. Give it one with defjvp or defvjp"
             )
-        args = list(map(unified, self._positional(function, args, kwargs)))
+        args = self._positional(function, args, kwargs)
+        if not trace.order:
+            return call(function, args, {})  # No derivative can reach it, so it is a plain call.
+        args = list(map(unified, args))
         varied = [k for k in range(len(args)) if k not in self._nondiff]
         primals = tuple(args[k] for k in varied)
         leaves = values_in(primals, f"an argument of {name}")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qiln import ops, transforms
+from qiln.api.bystanders import setting
 from qiln.api.linear import (
     LinearMap,
     filled,
@@ -34,6 +35,7 @@ from qiln.api.values import (
 from qiln.ir import Builder, Cloning, Operand, is_inexact, tree
 from qiln.trace import active
 from qiln.trace.context import current
+from qiln.trace.errstate import inner_modes
 from qiln.trace.merge import describe
 from qiln.trace.objects import call
 from qiln.trace.protocols import aware
@@ -231,7 +233,8 @@ def _transposed(function: Any, _: None, args: Sequence[Any], __: Any) -> Any:
     for leaf in leaves:
         Wanted("linear_transpose").require(leaf, "fc", "inputs")
     zeros = [fresh(ops.zeros(trace, *type_of(leaf)), is_array(leaf)) for leaf in leaves]
-    recording = Recording(function, with_values(tuple(args), zeros), {}, range(len(args)))
+    with setting(inner_modes, None):  # The zeros are not values, so they raise no NumPy error.
+        recording = Recording(function, with_values(tuple(args), zeros), {}, range(len(args)))
     transforms.require_linear(recording.nodes, recording.seeds)
     return LinearMap(recording, recording.result).function(transposed=True)
 

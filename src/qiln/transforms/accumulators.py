@@ -46,6 +46,13 @@ def _is_injective(index: Shape, window: Shape) -> bool:
     return not open_axes
 
 
+def _are_apart(first: tuple[Shape, Shape], second: tuple[Shape, Shape]) -> bool:
+    """Whether two windows, each an index and a shape, lie in different rows of some axis."""
+    moving = {axis(k) for k in range(len(first[1]))}
+    pairs = zip(first[0], second[0], strict=True)
+    return any((a - b).constant and moving.isdisjoint(a.leaves) for a, b in pairs)
+
+
 def _inverse(index: Shape, window: Shape, array: Shape) -> Shape | None:
     """For a window that only reorders an array's axes, the index that restores them."""
     inverse = [ZERO] * len(window)
@@ -196,13 +203,16 @@ class Accumulators:
             self.add(operand, spread(builder, cotangent, inverse, operand.shape))
         else:
             array = ops.uncast(operand, self.aliases)
-            if self.uncleared.get(array) == (index, window):
+            pending = self.uncleared.get(array)
+            waits = pending is not None and _are_apart(pending, (index, window))
+            if waits or pending == (index, window):
                 del self.uncleared[array]
-            elif total := self.get(operand):
-                cotangent = ops.ufunc(
-                    builder, "add", ops.view(builder, total, index, window), cotangent
-                )
+            if pending != (index, window) and (total := self.get(operand)):
+                old = ops.view(builder, total, index, window)
+                cotangent = ops.ufunc(builder, "add", old, cotangent)
             self.put(operand, ops.update(builder, self.dense(operand), index, cotangent))
+            if pending and waits:
+                self.uncleared[array] = pending
 
     def _add_stretched(
         self, operand: Operand, index: Shape, cotangent: Operand, axes: Mapping[int, int]
