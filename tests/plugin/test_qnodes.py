@@ -403,3 +403,16 @@ def test_a_templates_function_reads_an_outside_array():
     table[0] = 0.8
     close(compiled(), node(body)())
     assert compiled.stats.compiles == 1
+
+
+def test_a_barrier_gives_a_device_no_wire():
+    agree(node(lambda: (qml.RX(0.3, 2), qml.Barrier([1]), qml.H(0), qml.state())[3], None))
+
+
+def test_a_template_that_needs_a_real_int():
+    compiled = agree(node(lambda k: (qml.Adder(k, range(2)), qml.probs())[1]), 3)
+    close(compiled(1), np.eye(8)[2])
+
+
+def test_probs_lists_the_branches_of_a_measurement():
+    agree(node(lambda: (qml.RX(0.4, 0), qml.probs(op=~qml.measure(0)))[1]))

@@ -213,6 +213,10 @@ LEFT_TO_PENNYLANE = {
     "draw its gates": with_gates(lambda x: qml.RandomLayers([[x]], [1, 2], seed=None)),
     "transform param_shift": lambda x: qml.gradients.param_shift(node(rotation))(pnp.array(x)),
     "ClassicalShadowMP": lambda x: node(lambda: qml.classical_shadow([0]), shots=5)().shape,
+    "Projector is left": with_gates(lambda x: (qml.RX(x, 0), qml.Projector([1], 0))),
+    "all_outcomes": lambda x: node(
+        lambda: qml.counts(2 * qml.measure(0), all_outcomes=True), shots=5
+    )(),
     "AdamOptimizer": lambda x: qml.AdamOptimizer().step(node(rotation), pnp.array(x)),
     "runs its devices": lambda x: qml.execute(
         [qml.tape.make_qscript(rotation)(x)], qml.device("default.qubit")

@@ -247,3 +247,13 @@ def test_a_repeated_word_evolves_once_and_a_comprehension_applies_gates():
 
     occupied = np.array([0, 1, 1, 0])
     close(node(qiln, body)(occupied), node(pennylane, body)(occupied))
+
+
+def test_a_device_without_wires_orders_them_as_the_finished_circuit_uses_them():
+    def body(qp):
+        early = qp.Z("measured")
+        qp.ctrl(qp.RX(0.3, "target"), "control", 0)
+        qp.adjoint(lambda: (qp.RY(0.5, "later"), qp.RY(0.9, "sooner")))()
+        return qp.expval(early), qp.probs(["control", "later"]), qp.state()
+
+    close(node(qiln, body, None)(), node(pennylane, body, None)())

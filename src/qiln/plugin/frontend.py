@@ -208,7 +208,7 @@ class Frontend(Session):
 
     def _make_plain(self, values: Sequence[Any], error: Exception) -> None:
         """PennyLane may have failed only because a traced number is no real int or float."""
-        for value in () if isinstance(error, ValueError) else tree.leaves(values):
+        for value in tree.leaves(values):
             if isinstance(value, Tracer) and value.weak and value.dtype.kind in "bi":
                 with suppress(CompileError):
                     value.concrete("PennyLane")

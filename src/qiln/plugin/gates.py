@@ -152,6 +152,11 @@ class Gates:
             self.not_unitary(op)
         self.matrix(op)
 
+    def project(self, op: Any) -> None:
+        self.trace.leave_to_plugin(
+            "this Projector is left in the circuit as a gate. Use measure with postselect"
+        )
+
     def channel(self, op: Any) -> None:
         self.trace.leave_to_plugin(
             f"{op.name} is a noise channel, and qiln simulates only pure states"
@@ -199,6 +204,8 @@ class Gates:
 
     def exponential(self, op: Any) -> None:
         """Exactly, whether or not the terms commute."""
+        if any(batched(op.base)):
+            raise Broadcast
         span = Span()
         self.exponentiate(op, _NOT_UNITARY)
         # If it is measured after all, it need not be unitary, so those checks go with its gates.
@@ -353,7 +360,8 @@ _FAMILIES: list[tuple[Any, Rule]] = [
     (qml.ops.Exp, Gates.exponential),
     (qml.ops.Prod, Gates.product),
     (qml.ops.SProd, Gates.multiple),
-    ((qml.ops.Sum, qml.Hermitian, qml.Projector, qml.SparseHamiltonian), Gates.observable),
+    (qml.Projector, Gates.project),
+    ((qml.ops.Sum, qml.Hermitian, qml.SparseHamiltonian), Gates.observable),
 ]
 
 

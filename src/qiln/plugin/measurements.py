@@ -12,6 +12,8 @@ import pennylane as qml
 from pennylane import measurements as theirs
 
 from qiln import quantum
+from qiln.api.values import dtype
+from qiln.ir import BOOL, Effect, Var
 from qiln.plugin import internals
 from qiln.plugin.crossing import received
 from qiln.plugin.entropies import entropy
@@ -22,7 +24,7 @@ from qiln.plugin.wires import wires_of
 from qiln.quantum.arrays import array, length
 from qiln.quantum.observables import PauliSum, summed
 from qiln.trace.objects import call
-from qiln.trace.tracers import holds_tracer
+from qiln.trace.tracers import Scalar, holds_tracer
 
 _MOST_DIAGONALISED = 8
 """An observable on more wires is estimated from its Pauli words."""
@@ -81,11 +83,25 @@ def _estimated_apart(op: Any, is_alone: bool) -> list[Any]:
     return [quantum.Hermitian((matrix + matrix.conj().T) / 2, wires_of(op))]
 
 
+def _outcome(gates: Gates, value: Any) -> Any:
+    """`probs` lists the branches of a measurement, whatever is then computed from it."""
+    if isinstance(value, qml.ops.MeasurementValue) and len(value.measurements) == 1:
+        return gates.outcomes[value.measurements[0].hash]
+    operand = value.read() if isinstance(value, Scalar) else None
+    node = gates.trace.definitions.get(operand) if isinstance(operand, Var) else None
+    if node is not None and Effect.QUANTUM not in node.effects:
+        gates.run.is_logical(False)  # Only a tape shows which measurement it is of.
+    return gates.value(value)
+
+
 def _statistic(gates: Gates, measurement: Any, is_sampled: bool, is_alone: bool) -> Request:
     kind, value = type(measurement), measurement.mv
     options = {"all_outcomes": measurement.all_outcomes} if kind is theirs.CountsMP else {}
     if value is not None:
-        options["op"] = list(map(gates.value, value)) if type(value) is list else gates.value(value)
+        get = partial(_outcome if kind is theirs.ProbabilityMP else Gates.value, gates)
+        options["op"] = found = list(map(get, value)) if type(value) is list else get(value)
+        if options.get("all_outcomes") and type(found) is not list and dtype(found) != BOOL:
+            gates.trace.leave_to_plugin("all_outcomes of a computed value cannot be compiled")
     elif rotates(measurement):
         for gate in measurement.diagonalizing_gates():
             gates.apply(gate)
@@ -108,8 +124,8 @@ def _statistic(gates: Gates, measurement: Any, is_sampled: bool, is_alone: bool)
     else:
         options["wires"] = wires_of(measurement)
     made = _STATISTICS[kind](**options)
-    if kind is theirs.SampleMP and (dtype := internals.sample_dtype(measurement)) is not None:
-        return Request(made, lambda samples: samples.astype(dtype))
+    if kind is theirs.SampleMP and (wanted := internals.sample_dtype(measurement)) is not None:
+        return Request(made, lambda samples: samples.astype(wanted))
     return Request(made)
 
 

@@ -360,7 +360,11 @@ def _requests(applied: gates.Gates, leaves: Sequence[Any], shots: Any) -> list[R
 
 def _wire_order(tape: Any) -> list[Any]:
     """PennyLane takes it after its device has decomposed the operators that it lacks."""
+    vanishing = qml.Barrier | qml.WireCut
+    tape = tape.copy(operations=[op for op in tape.operations if not isinstance(op, vanishing)])
     order, seen = internals.wire_order(tape), set[Any]()
+    if not order:
+        current().leave_to_plugin("this circuit has no wires")
     for op in () if order == list(range(len(order))) else tape.operations:
         base = op.base if isinstance(op, qml.ops.Controlled) else op
         stays = type(base) in gates.NATIVE or isinstance(op, qml.operation.StatePrepBase)

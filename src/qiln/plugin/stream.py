@@ -115,4 +115,4 @@ def _is_operator(item: Any) -> bool:
 def has_standard_wires(run: Run, items: Sequence[Any]) -> bool:
     """Whether a device without wires has found just those that PennyLane would, in its order."""
     used = {wire for item in items if _is_operator(item) for wire in wires_of(item)}
-    return used == set(run.found) == set(range(len(used)))
+    return bool(used) and used == set(run.found) == set(range(len(used)))

@@ -158,6 +158,8 @@ class Run:
         if device.name != NULL and shifts is not None:
             self.simulator = ops.Simulator(device.c_dtype.name, shifts)
         self.emitted: list[Op] = []
+        self.uses: list[list[Any]] = []
+        """On a device that lists no wires, the positions of each operation, in circuit order."""
         self.withdrawn: set[int] = set()
         """The `id`s of the gates that turned out to be parts of observables or of other gates."""
         self.modifiers: list[str] = []
@@ -267,7 +269,13 @@ class Run:
         wires = listed(wires)
         if isinstance(wires, Array) and self.device.count is not None:
             return [self._run_time_positions(wires.astype(INT64))]
-        return [self.position(wire) for wire in wires]
+        found = [self.position(wire) for wire in wires]
+        self.note_use(found)
+        return found
+
+    def note_use(self, positions: Sequence[Any]) -> None:
+        if self.device.count is None:
+            self.uses.append([each for each in positions if isinstance(each, int)])
 
     def vector(self, wires: Any) -> Any:
         """The positions of different wires, as one array."""

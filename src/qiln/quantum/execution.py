@@ -172,7 +172,7 @@ class Execution:
         averages = learnt.measures and self.shots is None and settings.mcm_method in EXACT
         op = ops.Circuit(self.name, run.simulator, run.shown_labels, averages, settings.passes)
         result, queue, initial = record(run, op, self.shots, body)
-        self.settle_wires(known)
+        self.settle_wires(run, known)
         if result is None:
             raise TypeError(f"the QNode {self.name} returns nothing. Return a measurement")
 
@@ -191,10 +191,12 @@ class Execution:
 
         return list(map(with_tallies, counts))
 
-    def settle_wires(self, known: int) -> None:
+    def settle_wires(self, run: Run, known: int) -> None:
         """A device that lists no wires must have them all before its circuit starts."""
         wires: list[Any] = self.learnt.wires
         if len(wires) > known:
+            order = [*(k for each in run.uses for k in each), *range(len(wires))]
+            wires[:] = [wires[k] for k in dict.fromkeys(order)]
             if set(wires) == set(range(len(wires))):
                 wires.sort()
             raise Retrace

@@ -34,7 +34,7 @@ class Export(Execution):
             each_shot = shots is not None and bool(nodes)
             self.drops = each_shot and settings.drops_shots and any(n.operands[1:] for n in nodes)
             result = map_measurements(partial(self.observed, each_shot), result)
-        self.settle_wires(known)
+        self.settle_wires(run, known)
         span.replace(without(span.nodes, run.withdrawn))
         job = ops.Job(self.name, run.shown_labels, settings.mcm_method in EXACT, settings.passes)
         span.enclose(job, operands_of([run.count, 0 if self.shots is None else self.shots], INT64))

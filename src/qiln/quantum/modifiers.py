@@ -26,10 +26,13 @@ def _modify(
 ) -> None:
     inverse, span = name == "adjoint", Span()
     run.modifiers.append(name)
+    first_use = len(run.uses)
     try:
         body()
     finally:
         run.modifiers.pop()
+    if inverse:
+        run.uses[first_use:] = reversed(run.uses[first_use:])
     quantum = [node for node in span.nodes if Effect.QUANTUM in node.effects]
     if len(quantum) == 1 and isinstance(op := quantum[0].op, ops.Gate):
         params, wires, earlier, bits = op.parts(quantum[0])
@@ -84,7 +87,11 @@ def _applied(run: Run, name: str, body: Callable[[], Any], control: Any, values:
 def _of(name: str, target: Any, control: Any = (), values: Any = None) -> Any:
     if isinstance(target := as_gate(target), Applied):
         target.withdraw()
+        controls = len(target.run.uses)
         made = _applied(target.run, name, target.again, control, values)
+        if target.uses:  # The controls come before the wires that they control.
+            uses, made.uses = target.run.uses, range(target.uses.start, made.uses.stop)
+            uses[target.uses.start][:0] = uses[controls]
         if name == "adjoint" and target.value:
             made.value = lambda: target.paulis().conjugated()
         return made

@@ -131,6 +131,7 @@ class PauliSum(Operator):
                 k for k in labels if _is_small(k) and (isinstance(used, Tracer) or used >> k & 1)
             ]
             places |= {k: run.position(k) for k in numbers}
+            run.note_use(sorted(places.values()))
             beyond = used & ~sum(1 << k for k in numbers)
             run.require_on_device(beyond == 0, "{1}", first_bit(beyond))
             masks = [_moved(mask, places) for mask in masks]

@@ -31,11 +31,17 @@ class Applied(Operator, Handle):
     """Gates that have been applied. `again` applies them once more."""
 
     def __init__(
-        self, name: str, again: Callable[[], Any], value: Callable[[], PauliSum] | None = None
+        self,
+        name: str,
+        again: Callable[[], Any],
+        value: Callable[[], PauliSum] | None = None,
+        first_use: int | None = None,
     ) -> None:
         self.name, self.again, self.value, self.run = name, again, value, this_run(name)
         start = len(self.run.emitted)
+        first = len(self.run.uses) if first_use is None else first_use
         again()
+        self.uses = range(first, len(self.run.uses))
         self.gates: list[Op] = self.run.emitted[start:]
         self.scope = self.run.trace.scope
 
@@ -57,6 +63,8 @@ class Applied(Operator, Handle):
         if self.value is None:
             raise TypeError(f"{self.name} is not an observable")
         self.withdraw(on_every_path=True)
+        for uses in self.run.uses[self.uses.start : self.uses.stop]:
+            uses.clear()
         return self.value()
 
     def __matmul__(self, other: Any) -> Any:
@@ -183,9 +191,10 @@ class GateType(Interpreted):
         if letter and maybe_running() is None:
             return value()
         run = this_run(self.name)
-        positions = run.positions(wires)
+        first_use, positions = len(run.uses), run.positions(wires)
         run.require_distinct(positions)
-        return Applied(self.name, self.prepared(run, positions, *values), value if letter else None)
+        again = self.prepared(run, positions, *values)
+        return Applied(self.name, again, value if letter else None, first_use)
 
     def prepared(self, run: Run, positions: list[Any], *values: Any) -> Callable[[], None]:
         """Check the parameters, and give the function that emits the gate."""
