@@ -120,14 +120,16 @@ np.sqrt(x[:, None] * PUSH**2).sum(1)[2]; (np.sqrt(x)[:, None] @ PUSH[:1])[2].sum
 np.abs(np.log(x + 0j))[2]; solve(PUSH, np.sqrt(x * PUSH**2))[0, 2]; skipping(x); replacing(x)
 dropped(x); last(x, len(x)); not_taken(x); np.sum(np.sqrt(x), where=x > 1); potential(x)
 norm(pairs(x), axis=-1).sum(); np.sqrt((pairs(x) ** 2).sum(-1)).sum(); by_loops(x)
+np.exp(-np.sqrt((x[:, None] / 2 - x[None] / 2) ** 2)).sum()
 ((np.hypot(x.reshape(-1, 1) - x, x[:, None] - x) - PUSH) ** 2).sum()
 """)
 SQUARES = listed("""
-np.std(x) ** 2; np.nanstd(x) ** 2; norm(x) ** 2; norm(x) * norm(x); np.exp(-((norm(x) / 0.7) ** 2))
--0.5 * norm(x) * norm(x) + x[0]; np.square(np.abs(x + 1j * x[::-1])).sum()
-(np.hypot(x, 2 * x[0]) ** 2).sum(); math.hypot(x[0], x[1], x[2]) ** 2; (norm(x) ** 6 + 1) * x[0]
-norm(norm(x * PUSH, axis=1)) ** 2; (np.abs(x) ** 2).sum(); math.dist((x[0], x[1]), (x[2], 0.0)) ** 2
-np.linalg.vector_norm(x) ** 2; np.linalg.matrix_norm(x * PUSH) ** 2
+np.std(x) ** 2; np.nanstd(x) ** 2; norm(x) ** 2; norm(x) * norm(x); norm(x) ** 4 + x[0]
+np.exp(-((norm(x) / 0.7) ** 2)); -0.5 * norm(x) * norm(x) + x[0]
+np.square(np.abs(x + 1j * x[::-1])).sum(); (np.hypot(x, 2 * x[0]) ** 2).sum()
+math.hypot(x[0], x[1], x[2]) ** 2; (norm(x) ** 6 + 1) * x[0]; norm(norm(x * PUSH, axis=1)) ** 2
+(np.abs(x) ** 2).sum(); math.dist((x[0], x[1]), (x[2], 0.0)) ** 2; np.linalg.vector_norm(x) ** 2
+np.linalg.matrix_norm(x * PUSH) ** 2
 """)
 MATRICES = listed("""
 weighed(eigh(moved([-2.0, 1, 1], x))[1][:, 0]); weighed(eigh(turned([1.0, 1, 3], x))[1][:, 2])
@@ -145,6 +147,8 @@ weighed(eig(moved([-2.0, 1, 1], x) + np.triu(PUSH, 1) * x[2] * 1j)[1][:, 0]); np
 """)
 NOT_FOUND = listed("""
 rebuilt(*eigh(turned([1.0, 1, 3], x))); np.cos(np.sqrt(x @ x))
+eig(np.array([[0, 1], [x[0] - 1, x[1] - 2]]))[0].prod().real
+(eig(moved([1.0, 1, 3], x) + np.eye(3, k=1))[0] ** 2).sum().real
 np.float64(rebuilt(*eigh(turned([1.0, 1, 3], x).astype("f"))))
 """)
 
@@ -250,6 +254,19 @@ np.where(x < 1, np.cos(np.sqrt(x)), 0).sum(); np.cos(put(np.sqrt(x), 2, 1.0)).su
 )
 def test_a_zero_that_is_computed_does_not_hide_an_infinite_slope(source):
     assert np.isnan(qiln.grad(program(source))(ORIGIN)[0])
+
+
+@pytest.mark.parametrize(
+    ("source", "x", "slope"),
+    [
+        ("np.log(1 / (1 + np.exp(-x)))", np.float32(-60), 1),
+        ("np.arcsinh(np.exp(x))", 400.0, 1),
+        ("np.arctan2(x * 1e160, 1e160)", 1.0, 0.5),
+        ("qiln.grad(lambda x: np.log(np.cosh(x)))(x)", 400.0, 0),
+    ],
+)
+def test_a_rule_does_not_overflow_before_its_function(source, x, slope):
+    assert qiln.grad(expression("x", source))(x) == pytest.approx(slope, abs=1e-6)
 
 
 def test_a_true_infinity_stays():

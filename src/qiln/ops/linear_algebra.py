@@ -164,7 +164,16 @@ def _eigh(suffix: str, call: _Call) -> Results:
 
 def _eig(call: _Call) -> Results:
     w, v = call.a.lapack("eig", call.sizes, [call.a.shape[2:], call.a.shape[1:]])
-    inner = _solve(v, call.da @ v)
+    # Eigenvalues that rounding cannot tell apart, and whose vectors are nearly parallel, come from
+    # a Jordan block. The vectors are then no basis, and no eigenvalue's derivative can be trusted.
+    condition = _inverse(v).absolute().reduce("maximum", 2)
+    gaps = (w.by_column(v) - w.by_row(v)).absolute()
+    nearest = v.offsets().equal(0).where(math.inf, gaps).reduce("minimum", 2)
+    is_blurred = nearest.less_equal(condition * _noise(w))
+    defective = is_blurred.bitwise_and(condition.greater(_ILL_CONDITIONED)).reduce("bitwise_or", 1)
+    inner = _solve(v, call.da @ v) * defective.where(gaps.like(math.nan), 1).repeated(
+        [1, 2], v.shape
+    )
     if not any(call.wanted[1:]):
         return [inner.diagonal()]
     # LAPACK gives each vector length 1, and makes its largest element real.

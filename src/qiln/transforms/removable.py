@@ -27,6 +27,7 @@ from qiln.ir import (
     Operand,
     Region,
     Shape,
+    Size,
     Var,
     compose,
     identity_index,
@@ -55,6 +56,8 @@ class Roots:
         """Which region defines each value. A square is not followed out of a loop's body."""
         self.roots: list[Node] = []
         self.powers: list[Node] = []
+        self.squares: set[Operand] = set()
+        """The values that have a smooth form, and so are no multiples of a root."""
         top = Region((), nodes, ())
         for home, region in enumerate([top, *(r for node in top.walk() for r in node.regions)]):
             for node in region.nodes:
@@ -67,8 +70,12 @@ class Roots:
         """For an even power of a root: the same value, computed without that root."""
         if not self.roots or node.op.name not in ("multiply", "power"):
             return None
-        first, second = node.operands
-        home = self.homes[node.result]
+        found = self._smooth_form(builder, node)
+        self.squares.update(node.results if found else ())
+        return found
+
+    def _smooth_form(self, builder: Builder, node: Node) -> Operand | None:
+        (first, second), home = node.operands, self.homes[node.result]
         if node.op.name == "power":
             half = second.value.real / 2 if isinstance(second, Const) else 0
             square = self._square(builder, first, home) if half > 0 and half % 1 == 0 else None
@@ -81,7 +88,7 @@ class Roots:
 
     def _square(self, builder: Builder, x: Operand, home: int, depth: int = _DEPTH) -> Term | None:
         """`x * x` without a root, if `x` is a multiple of one."""
-        if not depth or self.homes.get(x) != home or x.dtype.kind != "f":
+        if not depth or self.homes.get(x) != home or x in self.squares or x.dtype.kind != "f":
             return None
         node = self.definitions[x]
         name, terms = node.op.name, [Term(builder, operand) for operand in node.operands]
@@ -135,18 +142,33 @@ class Roots:
         """For a difference under a root: where it subtracts an element from itself."""
         if node.op.name != "subtract" or node.result not in self._under_a_root:
             return None
-        (array, first), (other, second) = map(self._window, node.operands)
-        if array is not other:
-            return None
-        gaps = [a - b for a, b in zip(first, second, strict=True) if a != b]
-        if any(gap.constant for gap in gaps):
+        whole = identity_index(len(node.result.shape))
+        gaps = self._gaps(node.operands[0], whole, node.operands[1], whole)
+        if gaps is None or any(gap.constant for gap in gaps):
             return None
         sizes = [Term(builder, ops.size(builder, g, node.result.shape)) for g in gaps or [ZERO]]
         return reduce(lambda a, b: a.bitwise_and(b), [size.equal(0) for size in sizes]).operand
 
-    def _window(self, value: Operand) -> tuple[Operand, Shape]:
-        """The array that a value shows, and the index that it has there."""
-        index = identity_index(len(value.shape))
+    def _gaps(
+        self, a: Operand, i: Shape, b: Operand, j: Shape, depth: int = 2
+    ) -> list[Size] | None:
+        """Differences of indices that, where all are zero, make `a[i]` and `b[j]` one number."""
+        (a, i), (b, j) = self._window(a, i[: len(a.shape)]), self._window(b, j[: len(b.shape)])
+        if a == b:
+            return [p - q for p, q in zip(i, j, strict=True) if p != q]
+        left, right, found = self.definitions.get(a), self.definitions.get(b), []
+        if not (
+            depth and left and right and left.op == right.op and isinstance(left.op, ops.Ufunc)
+        ):
+            return None
+        for p, q in zip(left.operands, right.operands, strict=True):
+            if (gaps := self._gaps(p, i, q, j, depth - 1)) is None:
+                return None
+            found += gaps
+        return found
+
+    def _window(self, value: Operand, index: Shape) -> tuple[Operand, Shape]:
+        """The array that an element of a value comes from, and its index there."""
         while (node := self.definitions.get(value)) and isinstance(node.op, _KEEP_VALUES):
             (source,) = node.operands
             if isinstance(node.op, ops.View):
