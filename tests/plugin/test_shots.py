@@ -139,6 +139,23 @@ def test_a_branch_on_pythons_random_numbers_is_drawn_once_too(capsys):
         assert run(qiln.jit) == run(lambda circuit: circuit)
 
 
+def test_random_gates_that_only_pennylane_can_arrange():
+    def in_cond(rng):
+        qml.H(0)
+        qml.cond(qml.measure(0), lambda: qml.RX(rng.random(), 1))()
+        return transformed(rng)
+
+    def transformed(rng):
+        if rng.random() < 0.5:
+            X(1)
+        return qml.expval(Z(1))
+
+    for circuit in (node(in_cond), qml.transforms.cancel_inverses(node(transformed))):
+        ours, theirs = np.random.default_rng(1), np.random.default_rng(1)
+        with pytest.warns(qiln.PerformanceWarning):
+            close(draws(qiln.jit(circuit), ours, count=6), draws(circuit, theirs, count=6))
+
+
 def test_logic_on_computed_outcomes():
     def body():
         qml.RY(1.1, 0)
@@ -175,6 +192,23 @@ def test_outcomes_that_python_uses_keep_their_bits():
         return qml.expval(syndrome ^ 6)
 
     assert qiln.jit(node(body))() == 5
+
+
+@pytest.mark.parametrize("use", ["return", "angle", "branch"])
+def test_a_function_that_pennylane_cannot_run_acts_for_each_shot(use, capsys):
+    def body(rounds):
+        print("shot")
+        X(0)
+        outcome = qml.measure(0)
+        if use == "angle":
+            qml.RX(np.pi * outcome, 1)
+        for _ in range(rounds if use == "branch" else 0):
+            if outcome:
+                X(1)
+        return 2 * outcome - 3 & -1 if use == "return" else qml.sample(Z(1))
+
+    assert qiln.jit(node(body, shots=3))(1).tolist() == [-1] * 3
+    assert capsys.readouterr().out == "shot\n" * 3
 
 
 def test_a_tracker_counts_executions():

@@ -14,7 +14,7 @@ from qiln.api.staging import Span
 from qiln.ir import Effect, Op, Region
 from qiln.plugin.session import Discarded, session
 from qiln.quantum.devices import Run
-from qiln.trace.context import current
+from qiln.trace.context import Unreachable, current
 from qiln.trace.places import Place
 from qiln.trace.storage import Storage
 
@@ -62,17 +62,30 @@ class Changes:
         return True
 
 
-def rehearse(body: Callable[[], Any]) -> bool:
-    """Tells whether PennyLane could run the function, whose outcomes have no values there."""
+def attempt(action: Callable[[], Any]) -> list[Any]:
+    """Its result in a list, which is empty if it needs outcomes that have values."""
     suspects = current().suspects
     known = len(suspects)
+
+    def has_failed() -> bool:
+        """In a run-time loop or branch an error is put off. The user's own are no obstacle."""
+        return any(
+            doubt or isinstance(error, TypeError) or "MeasurementValue" in str(error)
+            for error, doubt in suspects[known:]
+        )
+
     try:
-        with session().control(False), session().recording(Discarded()):
-            body()
+        result = action()
     except Exception:
-        return False
-    # In a run-time loop or branch an error is put off. Those that the user raises are no obstacle.
-    return not any(
-        doubt or isinstance(error, TypeError) or "MeasurementValue" in str(error)
-        for error, doubt in suspects[known:]
-    )
+        return []
+    except Unreachable:
+        if has_failed():
+            return []
+        raise
+    return [] if has_failed() else [result]
+
+
+def rehearse(body: Callable[[], Any]) -> bool:
+    """Tells whether PennyLane could run the function."""
+    with session().control(False), session().recording(Discarded()):
+        return bool(attempt(body))

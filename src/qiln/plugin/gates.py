@@ -86,6 +86,8 @@ class Gates:
         self.run, self.trace, self.scope = run, run.trace, run.trace.scope
         self.outcomes: dict[Hashable, Any] = {}
         self.measures = self.has_snapshot = False
+        self.writes_in_cond = False
+        """Whether a `cond` after a measurement has effects. PennyLane runs all its branches."""
         self.bookkeeping: set[Any] = set()
         """What qiln itself writes to as it decides the outcomes."""
         self.used: list[Any] = []

@@ -17,6 +17,7 @@ from qiln.api.values import is_value, rank
 from qiln.ir import tree
 from qiln.plugin.arrays import is_tensor, requires_grad
 from qiln.plugin.crossing import given, received
+from qiln.plugin.effects import Changes
 from qiln.plugin.session import session
 from qiln.plugin.wires import wires_of
 from qiln.quantum.operations import Applied
@@ -60,7 +61,7 @@ def _without_operators(body: Function) -> Function:
     def run(*args: Any, **kwargs: Any) -> Any:
         result = call(body, args, kwargs)
         leaves = list(tree.leaves(result))
-        is_gate = all(isinstance(leaf, qml.operation.Operator | Handle) for leaf in leaves)
+        is_gate = all(isinstance(leaf, qml.operation.Operator | Handle | None) for leaf in leaves)
         return None if is_gate and session().queue is not None else result
 
     return _traced(run)
@@ -96,7 +97,12 @@ class _Cond(control.Cond):
         is_known = not any(isinstance(predicate, Tracer) for predicate, _ in self._cases)
         wrap = (lambda body: body) if is_known else _without_operators
         cases = [(predicate, wrap(body)) for predicate, body in self._cases]
-        return explicit.cond(cases, wrap(self._default), args, kwargs)
+        gates = session().queue.gates if session().streams and not is_known else None
+        changes = Changes() if gates and gates.measures else None
+        result = explicit.cond(cases, wrap(self._default), args, kwargs)
+        if gates and changes:
+            gates.writes_in_cond |= bool(changes.written() - gates.bookkeeping)
+        return result
 
     def else_if(self, pred: Any) -> Any:
         return _traced(super().else_if(pred))

@@ -20,9 +20,9 @@ from qiln.ir import CompileError, tree
 from qiln.plugin import batches, gates, internals
 from qiln.plugin.arrays import is_trained
 from qiln.plugin.crossing import admitted, given, received
-from qiln.plugin.effects import Changes, rehearse
+from qiln.plugin.effects import Changes, attempt, rehearse
 from qiln.plugin.measurements import Request, is_measurement, request, rotates, takes_all_wires
-from qiln.plugin.session import session
+from qiln.plugin.session import NEEDS_LIST, session
 from qiln.plugin.stream import Circuit, has_standard_wires
 from qiln.plugin.transforms import is_metric, metric, take_snapshots, transformed
 from qiln.quantum.devices import NULL, SIMULATORS, this_run
@@ -129,13 +129,17 @@ class Call:
         if self.qnode.device.tracker.active:
             self.leave_if_possible("a tracker counts only the circuits that PennyLane runs")
         if learnt.needs_tape or self.qnode.compile_pipeline:
-            return self.taped()
-        if learnt.way is _Way.TAPE:
             try:
                 return self.taped()
-            except Exception:
-                learnt.has_no_tape = True
-                self.switch(_Way.REHEARSAL)
+            except CompileError as error:
+                if error.args[0].startswith(NEEDS_LIST):
+                    self.leave_if_possible(error.args[0])
+                raise
+        if learnt.way is _Way.TAPE:
+            if found := attempt(self.taped):
+                return found[0]
+            learnt.has_no_tape = True
+            self.switch(_Way.REHEARSAL)
         try:
             result = self.streamed()
         except gates.Broadcast:
@@ -245,7 +249,7 @@ class Call:
             measurements = list(filter(is_measurement, leaves))
             if len(measurements) < len(leaves) and not self.learnt.returns_values:
                 self.learnt.returns_values = True
-                raise Retrace
+                self.switch(_Way.PYTHON)
             requests = _requests(circuit.gates, leaves, shots)
             self.limit_effects(circuit.gates, changes, outer)
             finds_wires = run.device.count is None and any(map(takes_all_wires, measurements))
@@ -272,7 +276,9 @@ class Call:
                 self.switch(_Way.TAPE)
             self.is_repeated = way is _Way.REHEARSAL
         elif way is _Way.REHEARSAL:
-            self.is_repeated |= not changes.take_back(written, applied.run)
+            self.is_repeated |= applied.writes_in_cond or not changes.take_back(
+                written, applied.run
+            )
         elif written or changes.calls:
             self.switch(_Way.TAPE)
 

@@ -19,6 +19,7 @@ from qiln.trace.context import Scope, Signal, current
 from qiln.trace.places import born
 from qiln.trace.storage import Storage
 
+NEEDS_LIST = "PennyLane must see these operators as a list, to transform or broadcast them"
 _UNSEEN = "PennyLane records this function, and cannot see qiln's gates or modifiers. Use its own"
 
 
@@ -44,6 +45,10 @@ class Stream:
 
 class Discarded:
     """The queue of a function that is run only for its effects."""
+
+    def append(self, item: Any) -> None:
+        if any(isinstance(each, qml.ops.MeasurementValue) for each in getattr(item, "data", ())):
+            raise TypeError("PennyLane takes no outcome as a parameter")
 
     def remove(self, item: Any) -> None:
         pass
@@ -131,6 +136,7 @@ class Session:
                 self._require_no_outer_queue()
             return
         if isinstance(queue, Discarded):
+            queue.append(item)
             return
         if isinstance(queue, _Misplaced):
             queue.append(item)
@@ -138,7 +144,7 @@ class Session:
         if isinstance(item, qml.measurements.MeasurementProcess):
             message = "a QNode must take the same final measurements on all paths"
         elif not self.streams:
-            message = "PennyLane must see these operators as a list, to transform or broadcast them"
+            message = NEEDS_LIST
             if frame.run and len(frame.run.modifiers) > frame.modifiers:
                 trace.refuse(_UNSEEN)
         elif (
