@@ -3,6 +3,7 @@
 import asyncio
 import io
 import pickle
+import random
 import sys
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
@@ -89,7 +90,14 @@ def clears(x):
 
 
 @pytest.mark.parametrize(
-    ("f", "name"), [(counts, "COUNT"), (clears, "x"), (lambda x: RANDOM.random(), "RANDOM")]
+    ("f", "name"),
+    [
+        (counts, "COUNT"),
+        (clears, "x"),
+        (lambda x: RANDOM.random(), "RANDOM"),
+        (lambda x: np.random.rand(), "the generator of RandomState.rand"),
+        (lambda x: random.gauss(0, 1), "the generator of Random.gauss"),
+    ],
 )
 def test_writes_that_would_be_lost_are_refused(f, name, pool):
     with pytest.raises(qiln.CompileError, match=f"changes {name}, and on an executor"):

@@ -351,6 +351,16 @@ def shots(x, wire):
     return *shared(), *(on(3, SHOTS, k)(single)(each) for k, each in enumerate(direct, 1))
 
 
+@case((0.9,), tolerance=1e-9, summary=lambda mean, a, b, c, d: (mean, a - b, c - d))
+@on(2, 50)
+def groups_of_words_share_shots(x):
+    qp.Hadamard(0)
+    qp.CNOT([0, 1])
+    total = qp.Z(0) - qp.Z(1) + x * (qp.X(0) - qp.X(1)) + qp.Y(0) @ qp.Y(1) + 3
+    words = qp.Z(0), qp.Z(0) @ qp.I(1), qp.X(0), qp.X(0) @ qp.I(1)
+    return qp.expval(total), *[qp.sample(word) for word in words]
+
+
 @case((1.2, SHOTS), tolerance=0.12, summary=moments)
 def shots_with_measurements(x, count):
     @on(3, count)

@@ -31,6 +31,7 @@ from qiln.ir import (
     size_of,
 )
 from qiln.ops import Term
+from qiln.ops.grouping import grouped
 
 SAMPLED = ("sample", "counts")
 _PAULIS = np.array([[[1, 0], [0, 1]], [[1, 0], [0, -1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]]])
@@ -60,6 +61,12 @@ def _numbers(bits: Term) -> Term:
     *_, last = identity_index(len(bits.shape))
     places = bits.size(bits.shape[-1] - 1 - last, bits.shape)
     return bits.astype(INT64).left_shift(places).sum(len(bits.shape) - 1)
+
+
+def _signs(bits: Term, mask: Term, weight: Term) -> Term:
+    """For each shot, the weight, negated if an odd number of the mask's wires hold 1."""
+    chosen = mask.right_shift(bits.size(_COLUMN, bits.shape))
+    return bits.bitwise_and(chosen).sum(1).bitwise_and(1).equal(0).where(weight, -weight)
 
 
 def _totals(places: Term, weights: Term, shape: Shape) -> Term:
@@ -224,17 +231,50 @@ class Readout:
         self.gates.rotate(flips, signs, back=True)
         return bits
 
+    def draw_groups(self, flips: Any, signs: Any) -> tuple[Any, list[Term]]:
+        """The group of each of these known words, and the bits of each group."""
+        groups, *bases = grouped(flips, signs)
+        term = self.gates.term
+        return groups, [
+            self.draw(term(number(x)), term(number(z))) for x, z in zip(*bases, strict=True)
+        ]
+
+    def mean_of_sum(self, weights: Term, flips: Term, signs: Term) -> Term:
+        """Catalyst would give each word shots of its own, which only run-time words get here."""
+        xs, zs = (self.builder.known(mask.operand) for mask in (flips, signs))
+        if xs is None or zs is None or len(grouped(xs, zs)[1]) == len(xs):
+            return self.of_sum("expval", weights, flips, signs)
+        groups, draws = self.draw_groups(xs, zs)
+        means = (
+            mean(_signs(draws[group], flips.of(number(mask)), weights.view([Size.of(k)], ())))
+            for k, (group, mask) in enumerate(zip(groups, xs | zs, strict=True))
+        )
+        return reduce(Term.__add__, means)
+
     def shared_samples(self, requests: Sequence[Node]) -> dict[Node, Term]:
-        """Bits for each that has a word. The first that agree on every wire's basis share them."""
+        """Bits for each that has a word, grouped as qiln does if the words are known now.
+
+        Otherwise only the first that agree on every wire's basis share them.
+        """
         words = {node: word for node in requests if (word := self.word(node))}
         if len(words) == 1:
             op, wires = observed(node := next(iter(words))), node.operands[-1]
             is_direct = op.kind == "expval" if op.source == "paulis" else op.source == "wires"
             if is_direct and wires.shape[0].constant:
                 return {}
+        plain = [node for node in words if observed(node).source != "paulis"]
+        if plain:
+            used = reduce(lambda a, b: a.bitwise_or(b), (words[node][1] for node in plain))
+            words = {node: word for node, word in words.items() if node not in plain}
+            words |= dict.fromkeys(plain, (self.gates.term(number(0)), used))
+        masks = [[self.builder.known(mask.operand) for mask in word] for word in words.values()]
+        if words and not any(mask is None for word in masks for mask in word):
+            groups, draws = self.draw_groups(*np.array(masks).T)
+            return {node: draws[group] for node, group in zip(words, groups, strict=True)}
         flips = signs = self.gates.term(number(0))
         agreement = {}
-        for node, (x, z) in words.items():
+        for node in dict.fromkeys([*plain, *words]):
+            x, z = words[node]
             differs = x.bitwise_xor(flips).bitwise_or(z.bitwise_xor(signs))
             both = x.bitwise_or(z).bitwise_and(flips.bitwise_or(signs))
             agrees = agreement[node] = differs.bitwise_and(both).equal(0)
@@ -267,7 +307,7 @@ class Readout:
             bits = self.columns(bits, data[0])
             return _frequencies(bits, shape) if op.kind == "probs" else bits
         if bits is None and op.kind == "expval" and op.source == "paulis":
-            return self.of_sum(op.kind, *data)
+            return self.mean_of_sum(*data)
         if bits is None:
             samples = self.eigenvalues(op, data)
         elif op.source == "projector":
@@ -275,8 +315,7 @@ class Readout:
             samples = found.equal(_numbers(data[0])).astype(FLOAT64)
         else:
             weight, flips, signs = (each.view([ZERO], ()) for each in data)
-            chosen = flips.bitwise_or(signs).right_shift(bits.size(_COLUMN, bits.shape))
-            samples = bits.bitwise_and(chosen).sum(1).bitwise_and(1).equal(0).where(weight, -weight)
+            samples = _signs(bits, flips.bitwise_or(signs), weight)
         return (
             samples if op.kind in SAMPLED else (mean if op.kind == "expval" else variance)(samples)
         )

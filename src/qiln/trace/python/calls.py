@@ -323,6 +323,8 @@ class Python:
                 self.unannounced.setdefault(label, self.trace.location)
             owner = Object(owner.operand, list) if isinstance(owner, Object) else owner  # No read.
             return self.access(label, list.append, [owner, *args], result=None)
+        if kind in DRAWS and not isinstance(owner, RunTime):
+            self.trace.outside.changed_in_python.append(f"the generator of {label}")
         if kind in DRAWS and (drawn := DRAWS[kind](owner, name, args, kwargs, label)) is not None:
             self.announce(label)
             return drawn
