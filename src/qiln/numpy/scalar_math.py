@@ -108,5 +108,5 @@ def _gcd(*integers: Any) -> Any:
     for value in integers:
         if python_type(value) is np.bool_:
             raise TypeError("'numpy.bool' object cannot be interpreted as an integer")
-        total = integer(as_size(np.gcd(total, abs(integer(as_size(value))))))
-    return total
+        total = integer(as_size(np.gcd(total, integer(as_size(value)))))
+    return abs(total)  # Only 2**63 comes out negative, and then raises.

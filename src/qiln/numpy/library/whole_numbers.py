@@ -95,10 +95,10 @@ def _comb(n: Any, k: Any, /) -> int:
 
 @stands_for(math.lcm)
 def _lcm(*integers: Any) -> int:
-    total = 1
+    # The gcd rejects what is no integer. A zero must come before any overflow.
+    total = math.gcd(1, *integers) * all(value != 0 for value in integers)
     for value in integers:
-        shared = math.gcd(total, value)
-        total = total // shared * abs(int(value)) if shared else 0
+        total = abs(total // math.gcd(total, value) * int(value)) if total else 0
     return total
 
 
