@@ -94,13 +94,13 @@ def operands(source, names, dtype, form):
             yield sample(2, len(pairs), 0, a=pairs[:, 0].copy(), b=pairs[:, 1].copy())
 
 
-def outcome(function, args):
+def outcome(function, args, is_valid=False):
     args = [arg.copy("K") if isinstance(arg, np.ndarray) else arg for arg in args]
     try:
         with warnings.catch_warnings(action="ignore"):
-            # A fault in the compiler leaves the code to Python, which would hide it here.
-            fault = "(?s).*compiling it raised (?!OverflowError)"
-            warnings.filterwarnings("error", fault, qiln.PerformanceWarning)
+            if is_valid:
+                # A fault in the compiler leaves the code to Python, which would hide it here.
+                warnings.filterwarnings("error", "(?s).*compiling it raised")
             return function(*args), args
     except Exception as error:
         return error, args
@@ -210,7 +210,8 @@ def faults(source, dtype, form):
     plain = expression(", ".join(names), source)
     compiled = qiln.jit(plain)
     for args in operands(source, names, dtype, form):
-        (want, theirs), (got, ours) = outcome(plain, args), outcome(compiled, args)
+        want, theirs = outcome(plain, args)
+        got, ours = outcome(compiled, args, not isinstance(want, Exception))
         aspects = set(differences(got, want, ours, theirs, source, dtype))
         if not isinstance(got, Exception):
             aspects.update(differences(ours, theirs, [], [], source, dtype))

@@ -124,9 +124,14 @@ def _power(x: Operand, exponent: Operand) -> Operand:
     return op("power", x, exponent)
 
 
+with np.errstate(all="ignore"):
+    _RECIPROCAL_DIVIDES = bool(np.isinf(np.reciprocal(0j)))
+    """Older versions of NumPy give NaN for both parts of the reciprocal of zero."""
+
+
 def _reciprocal(x: Operand) -> Operand:
     result = op("divide", Const(1, x.dtype), x)
-    if x.dtype.kind != "c":
+    if x.dtype.kind != "c" or _RECIPROCAL_DIVIDES:
         return result
     return _select(op("equal", x, 0), Const(complex(math.nan, math.nan), x.dtype), result)
 
