@@ -23,7 +23,7 @@ from qiln.ir import DTYPE_NAMES
 from qiln.trace.tracers import ATTRIBUTES, FUNCTIONS
 
 CASES = [*EXACT, *TIED, *SUMMED, *FACTORED]
-TRIES, SEED = int(os.environ.get("FUZZ_EDGES", 1)), os.environ.get("FUZZ_SEED", "0")
+TRIES, SEED = int(os.environ.get("FUZZ_EDGES", 2)), os.environ.get("FUZZ_SEED", "0")
 SHAPES = {
     "C": [(3, 3)] * 12 + [(4, 2)] * 12 + [(2, 5), (3, 70), (0, 3), (3, 0), (0, 0)],
     "F": [(3, 3)] * 4 + [(4, 2), (3, 70)],
