@@ -133,6 +133,8 @@ def test_pythons_complex_numbers_at_infinity():
     numbers = [complex(*pair) for pair in itertools.product(parts, repeat=2)]
     alike_to_the_bit(f, itertools.product(numbers, numbers, parts))
     alike_to_the_bit(lambda z: z**2, [(z,) for z in (*numbers, 1e200 + 0j, 1e200 + 1e200j)])
+    huge = [complex(part, part) for part in (1.7e308, 2.0**1023, inf)]
+    alike_to_the_bit(lambda z: abs(z), [(z,) for z in (*huge, 3 + 4j, complex(nan, inf))])
 
 
 def test_where_treats_an_int_that_does_not_fit_as_numpy_does():

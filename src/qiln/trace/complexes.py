@@ -108,6 +108,19 @@ def complex_square(number: Operand) -> Operand:
     return ops.branch(trace, ((size > 0) & (size < np.inf)).read(), lambda: [square], again)[0]
 
 
+def check_magnitude(number: Operand) -> None:
+    """Python's `abs` raises if finite parts have no finite length. Their sum then overflows too."""
+    trace, (real, imag) = current(), _parts(number)
+
+    def check() -> list[Operand]:
+        is_finite = np.isfinite(real) & np.isfinite(imag)
+        fits = as_operand(~is_finite | np.isfinite(np.hypot(real, imag)), BOOL)
+        ops.check(trace, fits, Failure(OverflowError, "absolute value too large"))
+        return []
+
+    ops.branch(trace, (abs(real) + abs(imag) < np.inf).read(), list, check)
+
+
 def complex_arithmetic(name: str, left: Any, right: Any) -> Operand:
     """`add`, `subtract`, `multiply` or `divide` of Python's numbers, of which one is complex."""
     pair = as_operand(left, COMPLEX128), as_operand(right, COMPLEX128)

@@ -29,7 +29,7 @@ from qiln.ir import (
     Var,
     size_of,
 )
-from qiln.trace.complexes import complex_arithmetic, complex_square
+from qiln.trace.complexes import check_magnitude, complex_arithmetic, complex_square
 from qiln.trace.context import Unreachable, current
 from qiln.trace.tracers import (
     FUNCTIONS,
@@ -331,6 +331,8 @@ def _python_operator(function: Any, *values: Any) -> Any:
         return _float_power(*operands)
     if dtype == INT64 and _needs_long_division(*values):
         return wrap(ops.ufunc(trace, "ratio", *(as_operand(v, INT64) for v in values)), weak=True)
+    if dtype == COMPLEX128 and name == "absolute" and trace.options.checks:
+        check_magnitude(operands[0])
     if dtype == COMPLEX128 and name in _OF_COMPLEX[:4]:
         return wrap(complex_arithmetic(name, *values), weak=True)
     return wrap(operands[0] if name == "positive" else ops.ufunc(trace, name, *operands), weak=True)
