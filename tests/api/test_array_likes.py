@@ -89,3 +89,16 @@ def test_a_derivative_of_one_has_its_shape():
     _, tangent, _ = qiln.jvp(f, (x,), (np.ones(4),), has_aux=True)
     same(tangent, {"constant": np.zeros((2, 3)), "square": 2 * x})
     same(qiln.hessian(lambda x: jnp.ones(2))(x), np.zeros((2, 4, 4)))
+
+
+@pytest.mark.filterwarnings("ignore::qiln.PerformanceWarning")
+@pytest.mark.parametrize("other", [np.negative, np.cumsum, abs, np.transpose])
+def test_a_switch_between_bare_functions_of_two_libraries(other):
+    def f(k, x):
+        return lax.switch(k, [jnp.cos, other], x)
+
+    compiled, x = qiln.jit(f), np.array([1.0, -2.0])
+    for k in (0, 1):
+        got, want = compiled(k, x), f(k, x)
+        assert type(got) is type(want)
+        same(np.asarray(got), np.asarray(want))

@@ -438,3 +438,36 @@ def test_dropped_functions_leave_nothing_behind(run):
         print((used(64) - before) // 64)
     """
     assert int(*run(script, QILN_CACHE="0")) < 3000
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Python itself needs a larger stack")
+def test_a_circuit_on_the_smallest_thread(run):
+    script = """
+        import sys, threading
+
+        sys.stderr = open(os.devnull, "w")  # The simulator may have to be built.
+
+        @qiln.qnode(qiln.device("default.qubit", wires=2))
+        def circuit(angle):
+            qiln.Hadamard(1)
+            qiln.RX(angle, 0)
+            return qiln.expval(qiln.Z(0))
+
+        threading.stack_size(32768)
+        threading.Thread(target=lambda: print(np.isclose(circuit(0.3), np.cos(0.3)))).start()
+    """
+    assert run(script) == ["True"]
+
+
+def test_compiling_near_the_recursion_limit_prints_nothing(run):
+    script = """
+        def down(depth, f):
+            return down(depth - 1, f) if depth else f(np.ones(3))
+
+        for depth in range(975, 990):
+            try:
+                print(down(depth, qiln.jit(lambda x: x * depth))[0] == depth)
+            except RecursionError:
+                pass
+    """
+    assert set(run(script, QILN_CACHE="0")) == {"True"}

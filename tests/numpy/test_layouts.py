@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
-from oracle import agree, behaves_alike, define, expression, listed, rand, same
+from oracle import agree, agree_in_python, behaves_alike, define, expression, listed, rand, same
 
 import qiln
 from qiln.ir import tree
@@ -182,3 +182,76 @@ def test_an_argument_that_overlaps_itself():
         assert qiln.jit(np.sum)(a) == a.sum()
         with pytest.raises(ValueError, match="overlap"):
             f(a)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return t.dtype.str, t.dtype.isnative",
+        "return t.copy().view(np.uint8)",
+        "return t.copy().tobytes()",
+        "return t.copy()",
+        "return t.T.flatten()",
+        "return np.zeros_like(t)",
+        "return t[[1, 0]]",
+        "return np.sort(t)[::2]",
+        "return repr(t.copy())",
+        "return [t.copy() for _ in range(k)]",
+        "u = t * 2; for _ in range(k): u = t.copy(); return u",
+        "u = np.roll(t, 1); u += 1; t[0] = 5; return u, t[1:]",
+        "return (t + 1).astype('>f4'), np.zeros(k, '>i4')",
+    ],
+)
+def test_byte_order_shows_as_in_numpy(body):
+    makers = (lambda d=d: (np.arange(6).reshape(2, 3).astype(d), 2) for d in (">i2", "<i2"))
+    check(program(body), *makers, native=False)
+
+
+def test_arithmetic_on_a_byte_swapped_argument_is_native():
+    body = (
+        "u = t.copy(); o = np.zeros(3); for i in range(k): o[i] = u[i, 0]; t[0] += 1; "
+        "return o, u * 2, -t, t @ t, t.sum(0), t.max(0), t.cumsum(1), t.mean(0), t.dot(t), t[1:], "
+        "np.linalg.norm(t, axis=0), np.median(t), t.astype(float), np.add.reduce(t), np.sort(t + 1)"
+    )
+    check(program(body), lambda: (np.arange(9).reshape(3, 3).astype(">f8"), 2))
+    same(qiln.grad(lambda x: x.copy() @ np.ones(2, x.dtype))(np.ones(2, ">f8")), np.ones(2))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: rand(4, 4, 4).transpose(1, 2, 0),
+        lambda: rand(4, 4, 8)[..., ::2].T,
+        lambda: rand(4, 4, 4).T,
+        lambda: np.broadcast_to(rand(4, 4).T[:, None], (4, 4, 4)),
+    ],
+    ids=["permuted", "strided Fortran", "Fortran", "broadcast"],
+)
+def test_order_of_less_common_results(make):
+    for text in (
+        "np.round(t, 1), t.round(), np.around(t * 1j, 1), t.imag, np.imag(t), np.nan_to_num(t), "
+        "np.nancumsum(t, 1), np.nansum(t, 0), np.angle(t), np.linalg.matrix_power(t, 0), "
+        "np.linalg.matrix_power(t[0], 0)",
+        "np.round(t.astype(int), -1), np.round(t.astype(int), 1)",
+        "(t * 2).reshape(2, 2, 2, 2, 4), (t * 2).reshape(8, 8)",
+    ):
+        check(expression("t", text), lambda: (make(),))
+
+
+def test_squeeze_of_sizes_that_data_decides():
+    def matches(x):
+        found = np.argwhere(x > 1).squeeze()
+        return found, found.ndim, found + 1
+
+    def through_view(x, n, m):
+        part = x[:n, :m].squeeze()
+        part[...] = 7
+        return part.shape, part.sum()
+
+    agree(matches, *((np.array(x),) for x in ([1.0, 2], [2.0, 2], [0.0, 0])))
+    agree(through_view, *((rand(3, 3), n, m) for n in (0, 1, 2) for m in (1, 3)))
+    agree_in_python(
+        lambda x, n: x[:n, :n, : n + 1].squeeze(), *((rand(3, 3, 3), n) for n in (1, 2))
+    )
+    gradient = qiln.grad(lambda x: np.sum(x[x > 1].squeeze() ** 2))
+    same([gradient(np.array([x, 2.0])) for x in (0, 3)], [np.array([0.0, 4]), np.array([6.0, 4])])

@@ -53,6 +53,8 @@ class _Settings:
 
     def restore(self) -> None:
         if self.collects:
+            # It is due anyway, and llvmlite's finalisers need the room on the stack.
+            gc.collect(0)
             gc.enable()
         if sys.getrecursionlimit() == self.room:
             sys.setrecursionlimit(self.frames)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,9 @@ from qiln.api.values import (
 from qiln.ir import BOOL, INDEX, INT64, Const, Location, Operand, Var, tree
 from qiln.numpy.operands import shape_of
 from qiln.trace import active, flow, statements
+from qiln.trace.array_likes import is_numpys
 from qiln.trace.context import current
+from qiln.trace.expressions import noted
 from qiln.trace.foreign import adopt
 from qiln.trace.merge import describe
 from qiln.trace.objects import call
@@ -37,6 +40,7 @@ from qiln.trace.places import DEAD, Variable, read
 from qiln.trace.protocols import Direct, Handle, aware
 from qiln.trace.python import conversions
 from qiln.trace.python.values import Object
+from qiln.trace.storage import next_serial
 from qiln.trace.tracers import as_operand, is_weak
 
 Function = Callable[..., Any]
@@ -47,7 +51,19 @@ def run(function: Function, *args: Any) -> Any:
     """Call one of the user's functions, in a trace or outside one. Types promote, as in JAX."""
     if active.get() is None:
         return function(*args)
-    return unified(call(function, list(map(unified, args)), {}))
+    values = list(map(unified, args))
+    if not (isinstance(function, partial | BuiltinFunctionType) or is_numpys(function)):
+        return unified(call(function, values, {}))
+    # No expression of the user's makes this result, and Python may yet need it.
+    trace = current()
+    key, serial, births = (
+        ("expression", trace.location, trace.path),
+        next_serial(),
+        len(trace.births),
+    )
+    if key in trace.plan.in_python:
+        return trace.python.call(function, values, {})
+    return unified(noted(call(function, values, {}), key, serial, births))
 
 
 def differences(first: Any, second: Any) -> Iterator[tuple[str, str, str]]:

@@ -14,6 +14,7 @@ from qiln.ir import BOOL, COMPLEX128, FLOAT64, Failure, product
 from qiln.numpy import bits, creation, shapes
 from qiln.numpy.operands import as_array, shape_of
 from qiln.numpy.routines import sort
+from qiln.trace.byte_order import show_byte_order
 from qiln.trace.context import current
 from qiln.trace.numbers import only_element
 from qiln.trace.tracers import (
@@ -177,6 +178,11 @@ _METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _dtype(value: Tracer) -> np.dtype[Any]:
+    show_byte_order(value)
+    return value.dtype
+
+
 def _bound(name: str, value: Tracer) -> Callable[..., Any]:
     method = _METHODS[name]
     return Method(
@@ -186,7 +192,7 @@ def _bound(name: str, value: Tracer) -> Callable[..., Any]:
 
 ATTRIBUTES.update({name: partial(_bound, name) for name in _METHODS})
 ATTRIBUTES.update(
-    dtype=lambda a: a.dtype,
+    dtype=_dtype,
     flat=Flat,
     itemsize=lambda a: a.dtype.itemsize,
     nbytes=lambda a: integer(product(a.extents) * a.dtype.itemsize),

@@ -16,13 +16,21 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import FALSE, TRUE, tree
-from qiln.numpy import contractions, joining, library, products  # noqa: F401
+from qiln.numpy import contractions, joining, library, methods, products  # noqa: F401
 from qiln.numpy.shapes import is_contiguous, transpose
 from qiln.trace.context import current
 from qiln.trace.layouts import chosen_order, is_c_ordered, known_order, laid_out
 from qiln.trace.lists import RunTimeList
 from qiln.trace.storage import Order, next_serial
-from qiln.trace.tracers import FUNCTIONS, Array, Tracer, call_checked, is_number, order_of
+from qiln.trace.tracers import (
+    ATTRIBUTES,
+    FUNCTIONS,
+    Array,
+    Tracer,
+    call_checked,
+    is_number,
+    order_of,
+)
 
 _Rule = Callable[..., Order | None]
 """Gets NumPy's function, qiln's result, and the arguments. None means that only a call can tell."""
@@ -39,6 +47,8 @@ def _fortran_if_operand_is(function: Any, result: Array, *args: Any, **kwargs: A
     if known_order(array) not in (None, in_c[::-1]):
         return in_c
     flag = is_contiguous(transpose(array))
+    if flag is None:
+        current().needs_layouts()
     return in_c[::-1] if flag == TRUE else in_c if flag == FALSE else None
 
 
@@ -52,6 +62,12 @@ def _product(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order |
     has_scalar = any(is_number(x) or (isinstance(x, Array) and not x.extents) for x in args[:2])
     is_blas = result.dtype.kind in "fc" and len(result.extents) == 2
     return known_order(result) if has_scalar and not is_blas else _c(function, result)
+
+
+def _round(function: Any, result: Array, a: Any, decimals: Any = 0) -> Order | None:
+    is_scaled = int(decimals) != 0 if result.dtype.kind == "f" else int(decimals) < 0
+    is_scaled &= result.dtype.kind != "c"
+    return (_fortran_if_operand_is if is_scaled else _unless_all_c)(function, result, a, decimals)
 
 
 def _on_samples(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order | None:
@@ -107,18 +123,22 @@ def _in_order(function: Any, rule: _Rule, implementation: Any, /, *args: Any, **
     order = rule(function, result, *args, **kwargs)
     if order == known_order(result):
         return result
-    return laid_out(ops.copy(current(), result.read()), order)
+    copy = laid_out(ops.copy(current(), result.read()), order)
+    copy.read_only = result.read_only
+    return copy
 
 
 _RULES: dict[_Rule, tuple[Any, ...]] = {
     _c: (np.choose, np.compress, np.repeat, np.select, np.take, np.tensordot),
-    _fortran_if_operand_is: (np.insert, np.pad),
+    _fortran_if_operand_is: (np.imag, np.insert, np.pad),
+    _round: (np.round, np.around),
     _delete: (np.delete,),
     _product: (np.dot, np.inner),
     _on_samples: (np.argwhere, np.einsum, np.nanpercentile, np.nanquantile),
     _unless_all_c: (
         *(np.matmul, np.matvec, np.vecdot, np.vecmat, np.linalg.vecdot),
         *(np.average, np.median, np.nanmedian, np.polyval, np.sort, np.tile),
+        *(np.angle, np.nan_to_num, np.nancumsum, np.nancumprod, np.nansum, np.nanprod),
         *(np.linalg.norm, np.linalg.vector_norm),
         *(np.ufunc.reduce, np.ufunc.accumulate),
     ),
@@ -127,3 +147,4 @@ _RULES: dict[_Rule, tuple[Any, ...]] = {
 }
 for _rule, _functions in _RULES.items():
     FUNCTIONS.update({f: partial(_in_order, f, _rule, FUNCTIONS[f]) for f in _functions})
+ATTRIBUTES["imag"] = FUNCTIONS[np.imag]

@@ -45,6 +45,7 @@ def _product(name: str, a: Array, b: Array, out: Any) -> Any:
         elements(right, dtype, (*batch, inner, columns)),
     )
     result: Any = new_array(ops.matmul(current(), *pair))
+    result.storage.is_swapped = False
     if left is not a or right is not b:
         key = (slice(None) if left is a else 0, slice(None) if right is b else 0)
         result = result[(..., *key) if batch else key]

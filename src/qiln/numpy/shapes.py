@@ -55,6 +55,8 @@ from qiln.trace.tracers import (
 )
 from qiln.trace.views import standing_for
 
+_MOST_UNSURE_AXES = 2
+
 
 @implements(np.transpose)
 def transpose(a: Any, axes: Any = None) -> Array:
@@ -99,22 +101,37 @@ def expand_dims(a: Any, axis: Any) -> Array:
 
 
 @implements(np.squeeze)
-def _squeeze(a: Any, axis: Any = None) -> Array:
+def _squeeze(a: Any, axis: Any = None) -> Any:
     array = as_array(a)
     rank = len(array.extents)
     if axis is None:
         axes = tuple(k for k, size in enumerate(array.extents) if size == 1)
-        # The rank of the result must not depend on run-time sizes.
-        kept = [compare_sizes("equal", size, 1) for size in ops.without(array.extents, axes)]
-        message = "squeeze met a size that is 1 only at run time. Name the axes to squeeze"
-        require(
-            negation(any_of(current(), kept)),
-            Failure(ValueError, message),
+        unsure = [k for k in range(rank) if k not in axes and may_be_one(array.extents[k])]
+        trace = current()
+        if len(unsure) > _MOST_UNSURE_AXES and not trace.needs_native:
+            trace.refuse("the rank that squeeze gives depends on too many sizes. Name the axes")
+        if len(unsure) > _MOST_UNSURE_AXES or trace.options.standalone or trace.circuits:
+            # Here a value has one rank, and Python cannot step in.
+            ones = [compare_sizes("equal", array.extents[k], 1) for k in unsure]
+            message = "squeeze met a size that is 1 only at run time. Name the axes to squeeze"
+            require(negation(any_of(trace, ones)), Failure(ValueError, message))
+            unsure = []
+        return _squeezed(array, axes, unsure)
+    axes = several_axes(axis, rank)
+    message = "cannot select an axis to squeeze out which has size not equal to one"
+    require_equal([(array.extents[k], ONE) for k in axes], Failure(ValueError, message))
+    return _squeezed(array, axes, ())
+
+
+def _squeezed(array: Array, axes: Sequence[int], unsure: Sequence[int]) -> Any:
+    """Without these axes. Each `unsure` one goes if its size is 1, which gives a union of ranks."""
+    if unsure:
+        is_one = ops.convert(current(), compare_sizes("equal", array.extents[unsure[0]], 1), INT64)
+        return each_object(
+            Choice(size_of(is_one), (False, True)),
+            lambda goes: _squeezed(array, (*axes, unsure[0]) if goes else axes, unsure[1:]),
         )
-    else:
-        axes = several_axes(axis, rank)
-        message = "cannot select an axis to squeeze out which has size not equal to one"
-        require_equal([(array.extents[k], ONE) for k in axes], Failure(ValueError, message))
+    rank = len(array.extents)
     rest = iter(identity_index(rank))
     index = tuple(ZERO if k in axes else next(rest) for k in range(rank))
     return array.window(index, ops.without(array.extents, axes))

@@ -320,6 +320,8 @@ def apply(
                 _select(elements(mask[0], BOOL, shape), result, out.read()) if mask else result
             )
         delivered.append(laid_like(result, *values, *mask) if out is None else out)
+        if out is None and shape:
+            delivered[-1].storage.is_swapped = False
     return tuple(delivered) if ufunc.nout > 1 else delivered[0]
 
 

@@ -35,8 +35,9 @@ class Core(NamedTuple):
     def series(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The constant part, and the factors of the cosine and the sine."""
         sine = self.generator / (self.frequency or 1)
-        cosine = -sine @ sine
-        return (_I - cosine) @ self.matrix, cosine @ self.matrix, sine @ self.matrix
+        # `dot` suits a small thread, whereas `@` takes 20 kB of the stack.
+        cosine = -sine.dot(sine)
+        return (_I - cosine).dot(self.matrix), cosine.dot(self.matrix), sine.dot(self.matrix)
 
     def at(self, angle: float) -> np.ndarray:
         (constant, cosine, sine), phase = self.series, self.frequency * angle

@@ -39,7 +39,7 @@ def is_own_inverse(name: str) -> bool:
     core = _core(name)
     is_fixed = core is not None and not core.frequency
     return name == "ECR" or bool(
-        core and is_fixed and np.allclose(core.matrix @ core.matrix, np.eye(2))
+        core and is_fixed and np.allclose(core.matrix.dot(core.matrix), np.eye(2))
     )
 
 

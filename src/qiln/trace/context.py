@@ -246,6 +246,10 @@ class Trace(Builder):
         self.inlined: Counter[Hashable] = Counter()
         self.labels = -1
         self.has_copied_views = self.has_deferred_layouts = False
+        self.swapped: set[np.dtype[Any]] = set()
+        """The native dtypes of the byte-swapped inputs that Python could take instead."""
+        self.is_in_numpy = False
+        """With such inputs, whether the implementation of a NumPy function is running."""
         self.listed = Listed()
         self.fallbacks: dict[str, Fallback] = {}
         """What the program leaves to NumPy or to Python, by name."""

@@ -217,34 +217,7 @@ class Expressions(Names):
         is_plain = isinstance(value, Scalar) or (
             not isinstance(value, Array | tuple) and id(value) not in trace.births
         )
-        return value if is_plain else self.noted(value, key, serial, births)
-
-    def noted(self, value: Any, key: tuple[Any, ...], serial: int, births: int) -> Any:
-        """Note the origin of what is new. If that is known to reach Python, hand it over now.
-
-        Arrays, lists and dicts are made natively and then shared. Python makes all else itself.
-        """
-        trace, shared, is_shareable = self.trace, ("shared", *key[1:]), False
-        if isinstance(value, tuple):
-            for part in value:
-                if isinstance(part, Array):
-                    self.noted(part, key, serial, births)
-        elif isinstance(value, Array):
-            storage = value.storage
-            is_new = storage.serial > serial and storage.scope is trace.scope and not storage.home
-            is_new &= storage.origin != INPUTS
-            if is_new and not (isinstance(storage.origin, tuple) and storage.origin[0] == "shared"):
-                is_shareable = not storage.sealed and not storage.relatives(trace.scope)
-                is_shareable &= storage.ordered and value.is_whole  # It must have NumPy's layout.
-                storage.origin = shared if is_shareable else storage.origin or key
-        elif id(value) not in trace.origins and id(value) in trace.born_since(births):
-            is_shareable = type(value) in (list, *tree.DICTS) or isinstance(value, RunTimeList)
-            is_shareable |= isinstance(value, Shareable) and trace.scope is trace.root
-            is_shareable &= id(value) not in trace.frozen
-            trace.origins[id(value)] = shared if is_shareable else key
-        planned = trace.plan.in_python
-        is_shared = is_shareable and shared in planned
-        return trace.python.share(value, planned[shared]) if is_shared else value
+        return value if is_plain else noted(value, key, serial, births)
 
     def callee(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Attribute):
@@ -477,3 +450,31 @@ def _unpack(parts: Sequence[ast.expr], value: Any) -> list[Any]:
         return items
     stop = len(items) - (count - star - 1)
     return [*items[:star], born(items[star:stop]), *items[stop:]]
+
+
+def noted(value: Any, key: tuple[Any, ...], serial: int, births: int) -> Any:
+    """Note the origin of what is new. If that is known to reach Python, hand it over now.
+
+    Arrays, lists and dicts are made natively and then shared. Python makes all else itself.
+    """
+    trace, shared, is_shareable = current(), ("shared", *key[1:]), False
+    if isinstance(value, tuple):
+        for part in value:
+            if isinstance(part, Array):
+                noted(part, key, serial, births)
+    elif isinstance(value, Array):
+        storage = value.storage
+        is_new = storage.serial > serial and storage.scope is trace.scope and not storage.home
+        is_new &= storage.origin != INPUTS
+        if is_new and not (isinstance(storage.origin, tuple) and storage.origin[0] == "shared"):
+            is_shareable = not storage.sealed and not storage.relatives(trace.scope)
+            is_shareable &= storage.ordered and value.is_whole  # It must have NumPy's layout.
+            storage.origin = shared if is_shareable else storage.origin or key
+    elif id(value) not in trace.origins and id(value) in trace.born_since(births):
+        is_shareable = type(value) in (list, *tree.DICTS) or isinstance(value, RunTimeList)
+        is_shareable |= isinstance(value, Shareable) and trace.scope is trace.root
+        is_shareable &= id(value) not in trace.frozen
+        trace.origins[id(value)] = shared if is_shareable else key
+    planned = trace.plan.in_python
+    is_shared = is_shareable and shared in planned
+    return trace.python.share(value, planned[shared]) if is_shared else value

@@ -404,6 +404,8 @@ class Inputs(Steps):
         storage = Storage(var, ordered, trace.root)
         storage.order = in_memory
         storage.is_swapped = original is not None and not original.value.dtype.isnative
+        if storage.is_swapped and trace.transformation is None and not trace.options.standalone:
+            trace.swapped.add(var.dtype)
         storage.read_only, storage.origin = not source.value.flags.writeable, INPUTS
         self.parameters.append(Parameter(source, var, storage, original, order < 0))
         return Array(storage, (identity_index(rank)[::order], shape))

@@ -17,6 +17,7 @@ import numpy as np
 from qiln import ops
 from qiln.ir import ZERO, CompileError, DType, Operand, Shape, Var, tree
 from qiln.ir.objects import named
+from qiln.trace.byte_order import show_byte_order
 from qiln.trace.context import current
 from qiln.trace.layouts import copied, in_coded_order, in_memory, known_order
 from qiln.trace.lists import RunTimeList
@@ -115,6 +116,7 @@ class Recipes:
 
     def copy_of(self, array: Array) -> Any:
         """It has the array's order in memory. A captured program promises no order."""
+        show_byte_order(array)
         order = None if self.trace.options.standalone else known_order(array)
         if order is None and array.is_whole and array.storage.order_code != ZERO:
             code = self.sizes((array.storage.order_code,))
@@ -145,6 +147,8 @@ class Recipes:
             call = value.call
             return Apply(call.run, *map(self.leaf, call.operands, call.forms))
         if isinstance(value, RunTimeList):
+            for heap in value.heaps:
+                show_byte_order(heap)
             tables: list[Any] = []
             for k, field in enumerate(value.fields):
                 table = self.leaf(value.table(k).read(), "array")

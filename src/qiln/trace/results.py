@@ -130,6 +130,7 @@ class Results(Handover):
             self.number_if_shared(storage)
         known = self.candidates(storage) or storage in self._bases or self.parameter(storage)
         known = known or self.is_seen_view(storage) or number_of(storage) != ZERO
+        known = known or self.has_views_order(storage)
         related = any(other in self._sharing for other in storage.links)
         if not (known or related or self._sharing.get(storage, 0) > 1 or needs_strides(array)):
             return Apply(read_only, self.copy_of(array)) if array.read_only else self.copy_of(array)
@@ -143,6 +144,14 @@ class Results(Handover):
 
     def is_seen_view(self, storage: Storage) -> bool:
         return storage.may_be_view and self.is_seen(storage)
+
+    def has_views_order(self, storage: Storage) -> bool:
+        """Whether it is a reshape whose order NumPy alone can tell, by making it again."""
+        view = storage.view
+        if view is None or view.function is not np.reshape or storage.order is not None:
+            return False
+        self.trace.needs_layouts()
+        return self.is_laid_out(view.source.storage)
 
     def number_if_shared(self, storage: Storage) -> None:
         """It is a list's heap, or an item. Start again if its copies would hide an alias."""
@@ -216,7 +225,7 @@ class Results(Handover):
     def base(self, storage: Storage) -> Any:
         if storage not in self._bases:
             recipe = self.parameter(storage)
-            if recipe is None and self.is_seen_view(storage):
+            if recipe is None and (self.is_seen_view(storage) or self.has_views_order(storage)):
                 recipe = self.as_numpy_makes_it(storage)
             elif recipe is None:
                 recipe = self.contents(storage)

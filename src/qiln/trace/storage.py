@@ -92,7 +92,7 @@ class Storage:
         """That of NumPy's array, if it is known. It leaves out the axes that are broadcast."""
         self.order_code = ZERO
         """If the order depends on the path, what `layouts.code_of` gives on each."""
-        self.is_swapped = False
+        self.is_swapped = value.dtype in current().swapped
         """Whether NumPy's array may have the other byte order."""
         self.scope = scope or current().scope
         self.scope.states[self] = State(value)

@@ -101,6 +101,8 @@ def _invoke(
 ) -> Any:
     with suppress(Unsupported):
         if implementation is not None:
+            if current().swapped and name.startswith(("numpy", "ndarray")):
+                return FUNCTIONS["note the byte order"](function, implementation, args, kwargs)
             return call_checked(implementation, args, kwargs)
     return FUNCTIONS[Unsupported](name, function, args, kwargs)
 
@@ -436,6 +438,8 @@ def supported(dtype: Any) -> DType:
     native: DType = np.dtype(dtype).newbyteorder("=")
     if native not in _CANONICAL:
         current().refuse(f"the dtype {native} cannot be compiled. {DTYPE_ADVICE}")
+    if not np.dtype(dtype).isnative and not current().needs_native:
+        current().refuse(f"the byte order of the dtype {np.dtype(dtype)} cannot be compiled")
     return _CANONICAL[native]
 
 

@@ -18,6 +18,7 @@ from numpy.lib.stride_tricks import as_strided
 from qiln.ir import INT64, Size, tree
 from qiln.ir.objects import named
 from qiln.trace.attributes import get_attribute
+from qiln.trace.byte_order import show_byte_order
 from qiln.trace.context import Scope
 from qiln.trace.guests import plugin_of
 from qiln.trace.libraries import is_own, is_user_class
@@ -214,6 +215,7 @@ class Handover(Recipes):
 
     def array(self, array: Array) -> Any:
         trace, storage = self.trace, array.storage
+        show_byte_order(array)
         if self.copies and not (array.extents and self._copy_is_wasteful(storage.scope)):
             return self.copy_of(array)
         if storage.home is not None:
