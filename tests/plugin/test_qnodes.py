@@ -351,6 +351,16 @@ def test_snapshots_that_only_pennylane_can_take():
 
 
 @pytest.mark.filterwarnings("error::qiln.PerformanceWarning")
+def test_a_conditional_expression_chooses_a_gate():
+    def body(angles):
+        [qml.RX(a, 0) if a > 0.5 else qml.H(0) for a in angles]
+        qml.RY(0.2, 0) if angles[0] > 1 else qml.T(0) if angles[0] > 0 else None
+        return qml.probs()
+
+    agree(node(body), np.array([0.3, 0.7]))
+
+
+@pytest.mark.filterwarnings("error::qiln.PerformanceWarning")
 def test_comprehensions_of_gates_and_the_bits_of_an_int():
     def body(number, occupied):
         qml.BasisEmbedding(qml.math.int_to_binary(number, 3), range(3))

@@ -1,4 +1,4 @@
-"""Syntax that the interpreter runs as simpler syntax: `match`, and comprehensions as loops."""
+"""Syntax that the interpreter runs as simpler syntax, such as `match` and comprehensions."""
 
 from __future__ import annotations
 
@@ -98,6 +98,7 @@ def fold(function: Any, node: ast.ListComp | ast.GeneratorExp) -> ast.FunctionDe
     for child in ast.walk(template):
         ast.copy_location(child, node)
     template.body = [Filler().visit(statement) for statement in template.body]
+    template = simplified(template) if function is None else template
     assigned = [n.target.id for n in ast.walk(node) if isinstance(n, ast.NamedExpr)]
     template.body.insert(0, ast.Nonlocal(assigned))
     template.name = "<listcomp>" if function in (list, None) else "<genexpr>"
@@ -140,7 +141,18 @@ def _condition(pattern: ast.pattern, subject: ast.expr) -> ast.expr:
     raise NotImplementedError
 
 
-class _Matches(ast.NodeTransformer):
+def _is_discarded_choice(node: ast.AST) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.IfExp)
+
+
+class _Simplifier(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        """`a if c else b` for its effects is an `if`, whose arms need have no value in common."""
+        if not isinstance(choice := node.value, ast.IfExp):
+            return node
+        first, second = (self.visit_Expr(ast.Expr(arm)) for arm in (choice.body, choice.orelse))
+        return _placed(ast.If(choice.test, [first], [second]), choice)
+
     def visit_Match(self, node: ast.Match) -> Any:
         self.generic_visit(node)
         name, rest = f"_qiln_subject_{node.lineno}", list[ast.stmt]()
@@ -154,8 +166,10 @@ class _Matches(ast.NodeTransformer):
         return [_placed(ast.Assign([ast.Name(name, ast.Store())], node.subject), node), *rest]
 
 
-def without_match(node: Node) -> Node:
-    if not any(isinstance(child, ast.Match) for child in ast.walk(node)):
+def simplified(node: Node) -> Node:
+    if not any(
+        isinstance(child, ast.Match) or _is_discarded_choice(child) for child in ast.walk(node)
+    ):
         return node
-    rewritten: Node = _Matches().visit(copy.deepcopy(node))
+    rewritten: Node = _Simplifier().visit(copy.deepcopy(node))
     return rewritten

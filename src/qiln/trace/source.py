@@ -12,7 +12,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from qiln.trace.desugar import without_match
+from qiln.trace.desugar import simplified
 
 FunctionNode = ast.FunctionDef | ast.Lambda
 
@@ -125,7 +125,7 @@ def _match(code: CodeType, text: Text) -> Found | None:
                 )
                 if compiled is not None and _same_code(compiled, code):
                     traced = _mangled(node, owner)
-                    traced = without_match(traced) if "match" in text.text else traced
+                    traced = simplified(traced)
                     return Found(traced, node, text.text, text.line, owner, imports)
     return None
 
