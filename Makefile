@@ -25,7 +25,7 @@ test-newest: $(NEWEST)/.ready
 
 # Catalyst pins its own JAX, so it has an environment of its own.
 test-catalyst: $(READY) $(CATALYST)/.ready
-	CATALYST_PYTHON=$(CATALYST)/bin/python $(BIN)/python -m pytest -q tests/consumers
+	CATALYST_PYTHON=$(CATALYST)/bin/python $(BIN)/python -m pytest -q tests/exporters/mlir/test_catalyst.py
 
 # Installs qiln outside the checkout, from its wheel and from git, and runs the demo.
 test-install:

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 import qiln
-from qiln.numpy import generators
+from qiln.numpy.functions import generators
 from qiln.quantum import OPERATIONS
-from qiln.trace.tracers import ATTRIBUTES, FUNCTIONS
+from qiln.trace.core.tracers import ATTRIBUTES, FUNCTIONS
 
 PAGE = Path(__file__).with_name("numpy.md")
 CIRCUITS = PAGE.with_name("circuits.md")

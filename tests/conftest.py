@@ -8,7 +8,7 @@ import textwrap
 import pytest
 from hypothesis import HealthCheck, settings
 
-from qiln import native
+from qiln.native.cpu.loader import runtime
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -24,9 +24,9 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_buffer_leaks(private_cache):
     """A program that returns normally has released or handed over every buffer."""
-    before = native.runtime().leaked
+    before = runtime().leaked
     yield
-    assert native.runtime().leaked == before
+    assert runtime().leaked == before
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from oracle import define, rand
 from quantum_oracle import unitary
 
 import qiln as qp
-from qiln.exporters.mlir import print_mlir
-from qiln.ops.gates import GATES
+from qiln.exporters.mlir.modules import print_mlir
+from qiln.ops.quantum.gates import GATES
 
 WIRES, SHOTS = 6, 1000
 ARGUMENTS = rand(3), unitary(4), 2

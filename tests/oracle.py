@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import qiln
-from qiln.api.pipeline import resolved
+from qiln.api.jit.pipeline import resolved
 from qiln.ir import tree, verify
 
 PASSES = [each.function for pipeline in resolved(None) for each in pipeline.passes]

@@ -1,45 +1,100 @@
-"""A folder imports only from the folders above it."""
+"""The shape of the source: small folders, used through their `__init__`, and imports one way."""
 
 import ast
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 import qiln
 
+ROOT = Path(qiln.__file__).parent
+FILES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in sorted(ROOT.rglob("*.py"))
+}
+PACKAGES = [name for name, path in FILES.items() if path.name == "__init__.py"]
+
 CORE = {"ir", "ops"}
+MIDDLE = CORE | {"analysis"}
+FRONT = CORE | {"trace", "numpy"}
+BELOW_API = FRONT | MIDDLE | {"transforms", "optimize", "text", "exporters", "native", "simulators"}
 ALLOWED = {
     "ir": set(),
     "ops": {"ir"},
-    "transforms": CORE,
-    "optimize": CORE,
+    "analysis": CORE,
+    "transforms": MIDDLE,
+    "optimize": MIDDLE,
     "text": CORE,
-    "exporters": CORE | {"optimize"},
-    "native": CORE,
+    "exporters": MIDDLE | {"optimize"},
+    "native": MIDDLE | {"simulators"},
+    "simulators": CORE | {"native"},
     "trace": CORE,
     "numpy": CORE | {"trace"},
-    "api": CORE | {"transforms", "optimize", "text", "exporters", "native", "trace", "numpy"},
-    "quantum": CORE | {"trace", "numpy", "api"},
-    "plugin": CORE | {"trace", "numpy", "api", "quantum"},
-    "inspection": CORE
-    | {"transforms", "optimize", "text", "exporters", "native", "trace", "numpy", "api", "quantum"},
+    "api": BELOW_API,
+    "quantum": FRONT | {"api"},
+    "interop": FRONT | {"api", "quantum"},
+    "inspection": BELOW_API | {"api", "quantum"},
 }
-ROOT = Path(qiln.__file__).parent
 
 
-def imported_folders(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+@cache
+def imports(module):
+    """Each module and name that it imports from qiln, also in functions and for typing alone."""
+    found = []
+    for node in ast.walk(ast.parse(FILES[module].read_text("utf-8"))):
         if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
+            found += [alias.name.rpartition(".")[::2] for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            continue
-        yield from (name.split(".")[1] for name in names if name.startswith("qiln."))
+            assert not node.level, f"{module} has a relative import"
+            found += [(node.module, alias.name) for alias in node.names]
+    return [(source, name) for source, name in found if source.split(".")[0] == "qiln"]
 
 
-@pytest.mark.parametrize("folder", sorted(path.parent.name for path in ROOT.glob("*/__init__.py")))
-def test_imports_go_one_way(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        assert set(imported_folders(path)) <= ALLOWED[folder] | {folder}, path
+def is_neighbour(module, other):
+    return FILES[module].parent == FILES[other].parent
+
+
+def needed(module):
+    """The files that it imports. A name from another folder comes by way of its `__init__`."""
+    for source, name in imports(module):
+        inner = f"{source}.{name}"
+        is_direct = inner in PACKAGES or (inner in FILES and is_neighbour(module, inner))
+        yield inner if is_direct else source
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_a_folder_has_at_most_twenty_files(package):
+    assert len(list(FILES[package].parent.glob("*.py"))) <= 20
+
+
+@pytest.mark.parametrize("layer", [name[5:] for name in PACKAGES if name.count(".") == 1])
+def test_imports_go_down_the_layers(layer):
+    for module in (name for name in FILES if f"{name}.".startswith(f"qiln.{layer}.")):
+        layers = {other.split(".")[1] for other in needed(module)}
+        assert layers <= ALLOWED[layer] | {layer}, module
+
+
+def offered(package):
+    """The names that its `__init__` binds."""
+    for node in ast.walk(ast.parse(FILES[package].read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                yield from offered(node.module) if alias.name == "*" else [alias.name]
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+
+
+def test_a_package_is_used_through_what_it_offers():
+    offers = {package: {*offered(package), "*"} for package in PACKAGES if package != "qiln"}
+    intrusions = [
+        f"{module} takes {name} from {source}"
+        for module in FILES
+        for source, name in imports(module)
+        if not is_neighbour(module, source)
+        and f"{source}.{name}" not in PACKAGES
+        and name not in offers.get(source, ())
+    ]
+    assert not intrusions

@@ -1,19 +1,37 @@
 """A just-in-time compiler for plain Python and NumPy, compiled once for every array size."""
 
 from qiln import debug, lax, passes
+from qiln import interop as interop
 from qiln import numpy as numpy
-from qiln import plugin as plugin
-from qiln.api.callbacks import ShapeDtypeStruct, pure_callback
-from qiln.api.control import cond, for_loop, nounroll, prange, switch, unroll, while_loop
-from qiln.api.custom import checkpoint, custom_jvp, custom_vjp
-from qiln.api.derivatives import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
-from qiln.api.jacobians import hessian, jacfwd, jacrev
-from qiln.api.jit import disable_jit, jit
-from qiln.api.pickles import _unpickle as _unpickle  # Pickles name it.
-from qiln.api.pipeline import default_pipelines
-from qiln.api.programs import capture, evaluate
-from qiln.api.refs import new_ref
-from qiln.api.vectorize import vmap
+from qiln.api.autodiff import (
+    checkpoint,
+    custom_jvp,
+    custom_vjp,
+    grad,
+    hessian,
+    jacfwd,
+    jacrev,
+    jvp,
+    linear_transpose,
+    linearize,
+    value_and_grad,
+    vjp,
+)
+from qiln.api.control import (
+    ShapeDtypeStruct,
+    cond,
+    for_loop,
+    nounroll,
+    prange,
+    pure_callback,
+    switch,
+    unroll,
+    while_loop,
+)
+from qiln.api.jit import capture, default_pipelines, disable_jit, evaluate, jit
+from qiln.api.lax import new_ref
+from qiln.api.pickling import _unpickle as _unpickle  # Pickles name it.
+from qiln.api.vmap import vmap
 from qiln.inspection import Interpreter, draw, draw_mpl, export, specs
 from qiln.ir import CompileError, PerformanceWarning, Program
 from qiln.quantum import OPERATIONS as _OPERATIONS
@@ -38,9 +56,9 @@ from qiln.quantum import (
     sample,
     set_shots,
     state,
-    sum,
     var,
 )
+from qiln.quantum import summed as sum
 from qiln.text import ParseError, parse
 
 __version__ = "0.1.0"

@@ -2,6 +2,6 @@
 
 import sys
 
-from qiln.inspection.command import main
+from qiln.inspection import main
 
 sys.exit(main())

@@ -1,8 +1,7 @@
 """JAX's functional control flow. Outside a compiled function, each is plain Python."""
 
-from qiln.api.conditionals import cond, platform_dependent, select, switch
-from qiln.api.derivatives import stop_gradient
-from qiln.api.loops import fori_loop, scan, while_loop
+from qiln.api.autodiff import stop_gradient
+from qiln.api.lax import cond, fori_loop, platform_dependent, scan, select, switch, while_loop
 
 __all__ = [
     "cond",

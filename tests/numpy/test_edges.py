@@ -20,7 +20,7 @@ from oracle import expression
 
 import qiln
 from qiln.ir import DTYPE_NAMES
-from qiln.trace.tracers import ATTRIBUTES, FUNCTIONS
+from qiln.trace.core.tracers import ATTRIBUTES, FUNCTIONS
 
 CASES = [*EXACT, *TIED, *SUMMED, *FACTORED]
 TRIES, SEED = int(os.environ.get("FUZZ_EDGES", 2)), os.environ.get("FUZZ_SEED", "0")

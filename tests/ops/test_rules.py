@@ -11,7 +11,7 @@ from oracle import define, expression, listed, rand, same
 import qiln
 from qiln import ops
 from qiln.ir import Op
-from qiln.ops.linear_algebra import _RULES
+from qiln.ops.array.lapack_rules import _RULES
 
 FRONT_ENDS = {
     "complex": "np.array([complex(a, b) for a, b in zip(x, y)])",

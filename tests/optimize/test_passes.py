@@ -7,8 +7,9 @@ import pytest
 from oracle import agree, define, expression, rand
 
 import qiln
-from qiln import native, ops
-from qiln.api.pipeline import optimize
+from qiln import ops
+from qiln.api.jit.pipeline import optimize
+from qiln.native.cpu.loader import runtime
 
 
 def optimized(f, *args):
@@ -81,9 +82,9 @@ def test_no_loop_copies_a_whole_array_in_each_iteration(statement):
     f = define(
         f"def f(m, w, z, p):\n q = [p]\n for i in range(len(m)):\n  {statement}\n return q[-1]"
     )
-    m, before = rand(500, 3), native.runtime().cloned
+    m, before = rand(500, 3), runtime().cloned
     agree(f, (m, m + 1, rand(500) * 1j, rand(3)))
-    assert native.runtime().cloned - before < 20 * m.nbytes
+    assert runtime().cloned - before < 20 * m.nbytes
 
 
 def test_unused_work_is_dropped_but_its_checks_stay():

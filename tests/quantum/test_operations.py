@@ -10,7 +10,7 @@ from oracle import central_difference, define, listed, rand
 from quantum_oracle import close, entangle, node, unitary
 
 import qiln
-from qiln.ops.gates import GATES
+from qiln.ops.quantum.gates import GATES
 
 ARGUMENTS = rand(3), unitary(4), 2
 

@@ -11,15 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from qiln.api.dumps import as_mlir
-from qiln.api.jit import jit
-from qiln.api.pipeline import PASSES, Stage, default_pipelines, resolved, stages
-from qiln.api.programs import evaluate, flat_values
+from qiln.api.jit import (
+    PASSES,
+    Stage,
+    as_mlir,
+    default_pipelines,
+    evaluate,
+    flat_values,
+    jit,
+    resolved,
+    stages,
+)
 from qiln.inspection.exporting import FORMATS, export
 from qiln.ir import Program, tree
-from qiln.native import cache
-from qiln.text import ParseError, parse
-from qiln.text.parser import MAX_CHARACTERS
+from qiln.native.llvm import cache
+from qiln.text import MAX_CHARACTERS, ParseError, parse
 
 _ARGUMENTS = (
     "one for each of the program's: a Python literal such as 3 or '[1, 2.5]', or a .npy file"

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from qiln.api.pipeline import PASSES
-from qiln.api.programs import capturing, flat_values
-from qiln.exporters.objects import without_objects
+from qiln.api.jit import PASSES, capturing, flat_values
+from qiln.exporters.core import without_objects
 from qiln.inspection.lifting import as_job
 from qiln.inspection.promotion import with_promoted_results
 from qiln.inspection.watching import settings_of

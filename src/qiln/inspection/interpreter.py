@@ -9,10 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from qiln import ops
-from qiln.api.inlining import Inlining
-from qiln.api.pickles import Portable, Saved
-from qiln.api.programs import evaluate_with
-from qiln.api.staging import pickled_as, transformed
+from qiln.api.jit import Inlining, evaluate_with, pickled_as, transformed
+from qiln.api.pickling import Portable, Saved
 from qiln.inspection.replay import (
     EVERY,
     GATE,
@@ -24,14 +22,11 @@ from qiln.inspection.replay import (
     unshared,
     wanted,
 )
-from qiln.ir import Node, Program, is_object
-from qiln.ir.evaluation import Evaluation
-from qiln.ops.gates import ALIASES, GATES
-from qiln.trace import active
-from qiln.trace.context import current
-from qiln.trace.objects import call
-from qiln.trace.places import born
-from qiln.trace.protocols import Interpreted, aware, held_by
+from qiln.ir import Evaluation, Node, Program, is_object
+from qiln.ops import ALIASES, GATES
+from qiln.trace.calls import Interpreted, aware, call, held_by
+from qiln.trace.core import active, current
+from qiln.trace.values import born
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 

@@ -24,12 +24,12 @@ from qiln.ir import (
     Region,
     Var,
     VerifyError,
+    plain_form,
     size_of,
     tree,
     verify,
 )
-from qiln.ir.printer import plain_form
-from qiln.optimize import eliminate_dead_code
+from qiln.optimize.core import eliminate_dead_code
 
 _ADVICE = "Export the function itself"
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import Builder, DType, Operand, Program, Region, tree
-from qiln.trace.recipes import Pick
+from qiln.trace.values import Pick
 
 
 def with_promoted_results(program: Program) -> Program:

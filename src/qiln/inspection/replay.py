@@ -14,19 +14,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qiln import ops
-from qiln.api.pipeline import with_passes_applied
-from qiln.api.staging import Span
-from qiln.api.values import conformed, fresh
-from qiln.ir import TRUE, Block, Cloning, Const, Facts, Node, Op, Operand, Region, Size, Var
-from qiln.ir.annotations import signature_of
-from qiln.ops.gates import CONTROLLED
-from qiln.quantum.circuits import without
-from qiln.quantum.devices import NULL, Device, Run
-from qiln.trace import flow
-from qiln.trace.context import Scope, Unroll, current
-from qiln.trace.objects import call
-from qiln.trace.places import DEAD, Variable, read
-from qiln.trace.tracers import as_operand, wrap
+from qiln.api.jit import Span, conformed, fresh, with_passes_applied
+from qiln.ir import (
+    TRUE,
+    Block,
+    Cloning,
+    Const,
+    Facts,
+    Node,
+    Op,
+    Operand,
+    Region,
+    Size,
+    Var,
+    signature_of,
+)
+from qiln.ops import CONTROLLED
+from qiln.quantum import NULL, Device, Run, without
+from qiln.trace.calls import call
+from qiln.trace.control import flow
+from qiln.trace.core import Scope, Unroll, as_operand, current, wrap
+from qiln.trace.values import DEAD, Variable, read
 
 EVERY, GATE = "*", "gate"
 

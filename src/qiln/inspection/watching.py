@@ -11,15 +11,11 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.api.jit import Compiled, disable_jit
-from qiln.api.pipeline import circuit_passes, with_passes_applied
-from qiln.api.signature import Signature
-from qiln.api.staging import Span
+from qiln.api.jit import Compiled, Signature, Span, circuit_passes, disable_jit, with_passes_applied
 from qiln.ir import CompileError, Node, Operand, Program, Region
-from qiln.ops.gates import letters_of, shown_name
-from qiln.trace import Options
-from qiln.trace.objects import call
-from qiln.trace.protocols import Interpreted, held_by
+from qiln.ops import letters_of, shown_name
+from qiln.trace.calls import Interpreted, call, held_by
+from qiln.trace.core import Options
 
 MEASURE = "MidMeasure"
 _UNSEEN = (

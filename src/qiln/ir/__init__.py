@@ -1,14 +1,32 @@
 """The intermediate representation: immutable SSA with nested regions and symbolic sizes."""
 
+from qiln.ir import tree
+from qiln.ir.annotations import forward_annotations, signature_of, with_readable_annotations
 from qiln.ir.builder import Block, Builder
-from qiln.ir.errors import CompileError, Failure, Location, PerformanceWarning, VerifyError
+from qiln.ir.call_guards import MISSING, Action, Input, Layout, Step, is_nested
+from qiln.ir.errors import (
+    NOWHERE,
+    CompileError,
+    Failure,
+    Location,
+    PerformanceWarning,
+    VerifyError,
+    is_own_frame,
+    on_one_line,
+)
+from qiln.ir.evaluation import Evaluation
 from qiln.ir.facts import Facts
 from qiln.ir.nodes import Effect, Evaluator, Node, Op, Program, Region, require, variables_in
-from qiln.ir.rewrite import Cloning, Renaming
+from qiln.ir.printer import FORMAT_VERSION, FORMS, plain_form
+from qiln.ir.renaming import Cloning, Renaming
 from qiln.ir.sizes import (
     ONE,
     ZERO,
     Atom,
+    Axis,
+    Clamp,
+    Compound,
+    Quotient,
     Shape,
     Size,
     axis,
@@ -20,6 +38,17 @@ from qiln.ir.sizes import (
     product,
     shifted,
 )
+from qiln.ir.stretching import (
+    common_length,
+    is_stretch_factor,
+    members,
+    misfits,
+    stretch_factor,
+    stretch_factors,
+    within_domain,
+    without_factors,
+)
+from qiln.ir.symbols import FIXED, Declaration, is_exception_class, kind_of, named
 from qiln.ir.values import (
     BOOL,
     COMPLEX128,
@@ -44,13 +73,3 @@ from qiln.ir.values import (
     size_of,
 )
 from qiln.ir.verifier import verify
-
-__all__ = [
-    "BOOL", "COMPLEX128", "DTYPE_NAMES", "FALSE", "FLOAT64", "INDEX", "INT64", "INT64_MAX",
-    "INT64_MIN", "MAX_ELEMENTS", "OBJECT", "ONE", "TRUE", "UINT64", "ZERO", "Atom", "Block",
-    "Builder", "Cloning", "CompileError", "Const", "DType", "Effect", "Evaluator", "Facts",
-    "Failure", "Location", "Node", "Op", "Operand", "PerformanceWarning", "Program", "Region",
-    "Renaming", "Shape", "Size", "Type", "Var", "VerifyError", "axis", "compose", "dense_strides",
-    "identity_index", "is_affine", "is_inexact", "is_object", "linear_offset", "product", "require",
-    "shifted", "size_of", "variables_in", "verify",
-]  # fmt: skip

@@ -18,8 +18,8 @@ import numpy as np
 from qiln.ir import tree
 from qiln.ir.errors import NOWHERE, Failure
 from qiln.ir.nodes import Node, Program, Region, variables_in
-from qiln.ir.objects import FIXED, Declaration, declaration, fixed_name
 from qiln.ir.sizes import Atom, Size
+from qiln.ir.symbols import FIXED, Declaration, declaration, fixed_name
 from qiln.ir.values import DTYPE_NAMES, INDEX, OBJECT, Const, Operand, Var, is_object
 
 FORMAT_VERSION = 2

@@ -7,23 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as _numpy
 
-from qiln.numpy import (  # noqa: F401
+from qiln.numpy import library, orders
+from qiln.numpy.base import fallback, windows
+from qiln.numpy.functions import (
     contractions,
     draws,
-    fallback,
     generators,
-    indexing,
     joining,
-    library,
+    matrix_products,
     methods,
-    orders,
-    products,
     scalar_math,
-    windows,
+    subscripts,
 )
 
 if TYPE_CHECKING:
-    from numpy import *  # noqa: F403
+    from numpy import *
 else:
     __all__ = _numpy.__all__
 

@@ -16,21 +16,28 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import FALSE, TRUE, tree
-from qiln.numpy import contractions, joining, library, methods, products  # noqa: F401
-from qiln.numpy.shapes import is_contiguous, transpose
-from qiln.trace.context import current
-from qiln.trace.layouts import chosen_order, is_c_ordered, known_order, laid_out
-from qiln.trace.lists import RunTimeList
-from qiln.trace.storage import Order, next_serial
-from qiln.trace.tracers import (
+from qiln.numpy import library  # noqa: F401
+from qiln.numpy.functions import (
+    is_contiguous,
+    transpose,
+)
+from qiln.trace.core import (
     ATTRIBUTES,
     FUNCTIONS,
     Array,
+    Order,
     Tracer,
     call_checked,
+    chosen_order,
+    current,
+    is_c_ordered,
     is_number,
+    known_order,
+    laid_out,
+    next_serial,
     order_of,
 )
+from qiln.trace.values import RunTimeList
 
 _Rule = Callable[..., Order | None]
 """Gets NumPy's function, qiln's result, and the arguments. None means that only a call can tell."""

@@ -9,9 +9,8 @@ from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from qiln.ir import Op
-from qiln.ops.checks import PYTHON_INTEGER, Checked
-from qiln.ops.control import Loop
-from qiln.ops.elementwise import UFUNCS, Ufunc
+from qiln.ops.array import PYTHON_INTEGER, UFUNCS, Checked, Ufunc
+from qiln.ops.core import Loop
 
 
 def _subclasses(kind: type[Op]) -> set[type[Op]]:

@@ -8,8 +8,8 @@ becomes
     %1: f64[%n + %m] = update %0[$0], %a
     %c: f64[%n + %m] = update %1[$0 + %n], %b
 
-No pipeline goes without this pass, so it also runs `masked_stores.py`, which `prange` relies on,
-and `borrowing.py`.
+No pipeline goes without this pass, so it also runs `optimize/array/masked_stores.py`, which
+`prange` relies on, and `optimize/memory/borrowing.py`.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from collections.abc import Sequence
 
 from qiln import ops
 from qiln.ir import INT64, Const, Effect, Node, Operand, Program
-from qiln.optimize.borrowing import borrow_homes
-from qiln.optimize.masked_stores import narrow_masked_stores
-from qiln.optimize.rewriter import Rewriter
+from qiln.optimize.array import narrow_masked_stores
+from qiln.optimize.core import Rewriter
+from qiln.optimize.memory import borrow_homes
 
 
 class _Lowering(Rewriter):

@@ -1,7 +1,14 @@
 """Circuits, with PennyLane's names. `qiln` itself exports all of these."""
 
-from qiln.quantum import logic, operations, templates  # noqa: F401  `logic` registers a rule.
-from qiln.quantum.devices import device
+from qiln.quantum import logic, observables, operations, templates  # `logic` registers a rule.
+from qiln.quantum.circuit_passes import (
+    cancel_inverses,
+    combine_global_phases,
+    decompose,
+    merge_rotations,
+)
+from qiln.quantum.devices import NULL, SIMULATORS, Device, Run, device, maybe_running, this_run
+from qiln.quantum.known_arrays import array, insist, known, length
 from qiln.quantum.measurements import (
     counts,
     density_matrix,
@@ -13,16 +20,20 @@ from qiln.quantum.measurements import (
     var,
 )
 from qiln.quantum.modifiers import adjoint, apply, ctrl
-from qiln.quantum.observables import Hamiltonian, Hermitian, Projector, dot, s_prod
-from qiln.quantum.observables import summed as sum
-from qiln.quantum.operations import prod
-from qiln.quantum.qnodes import QNode, qnode, set_shots
+from qiln.quantum.observables import (
+    Hamiltonian,
+    Hermitian,
+    PauliSum,
+    Projector,
+    dot,
+    s_prod,
+    sum_of_words,
+    summed,
+)
+from qiln.quantum.operations import Applied, emit, prod
+from qiln.quantum.qnodes import QNode, changed, qnode, set_shots
+from qiln.quantum.templates import rotate_by_terms
+from qiln.quantum.tracing import without
 
 OPERATIONS = operations.GATE_TYPES | templates.TEMPLATES
 """The gates and the templates, by name."""
-
-__all__ = [
-    "OPERATIONS", "Hamiltonian", "Hermitian", "Projector", "QNode", "adjoint", "apply", "counts",
-    "ctrl", "density_matrix", "device", "dot", "expval", "measure", "probs", "prod", "qnode",
-    "s_prod", "sample", "set_shots", "state", "sum", "var",
-]  # fmt: skip

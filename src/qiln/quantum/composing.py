@@ -6,13 +6,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from qiln.api.pickles import record
-from qiln.quantum.arrays import traced
+from qiln.api.pickling import record
 from qiln.quantum.devices import this_run
+from qiln.quantum.known_arrays import traced
 from qiln.quantum.observables import as_operator, binary
 from qiln.quantum.operations import Applied, angle, emit
-from qiln.trace.objects import call
-from qiln.trace.protocols import Interpreted, aware
+from qiln.trace.calls import Interpreted, aware, call
 
 TEMPLATES: dict[str, Any] = {}
 

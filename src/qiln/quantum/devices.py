@@ -14,20 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qiln import ops
-from qiln.api.conditionals import run as run_with
-from qiln.api.pickles import Portable, Saved
-from qiln.api.values import dtype, is_value, rank
+from qiln.api.jit import dtype, is_value, rank
+from qiln.api.lax import run as run_with
+from qiln.api.pickling import Portable, Saved
 from qiln.ir import INT64, CompileError, Location, Node, Op, Operand, Size
-from qiln.ops.gates import MAX_QUBITS
-from qiln.quantum.arrays import array, insist, known, length, literal
-from qiln.trace import active
-from qiln.trace.choices import each_object
-from qiln.trace.context import Scope, current
-from qiln.trace.lists import RunTimeList
-from qiln.trace.places import Choice
-from qiln.trace.protocols import aware
-from qiln.trace.sequences import Range
-from qiln.trace.tracers import Array, Tracer, as_size, integer
+from qiln.ops import MAX_QUBITS
+from qiln.quantum.known_arrays import array, insist, known, length, literal
+from qiln.trace.calls import aware
+from qiln.trace.control import each_object
+from qiln.trace.core import Array, Scope, Tracer, active, as_size, current, integer
+from qiln.trace.values import Choice, Range, RunTimeList
 
 SIMULATORS = ("default.qubit", "lightning.qubit")
 NULL = "null.qubit"

@@ -13,17 +13,15 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from qiln import ops
-from qiln.api.conditionals import run as call_with
-from qiln.api.custom import checkpoint, custom_jvp
-from qiln.api.derivatives import jvp
-from qiln.api.stacking import Stacking
-from qiln.api.values import fresh, is_value, operand_of, values_in, with_values
+from qiln.api.autodiff import checkpoint, custom_jvp, jvp
+from qiln.api.jit import fresh, is_value, operand_of, values_in, with_values
+from qiln.api.lax import Stacking
+from qiln.api.lax import run as call_with
 from qiln.ir import Node, Operand, Var
-from qiln.numpy.generators import Generator, program_generator
+from qiln.numpy.functions import Generator, program_generator
 from qiln.quantum import paths
-from qiln.quantum.arrays import insist, traced
-from qiln.quantum.circuits import final_state, record
 from qiln.quantum.devices import NULL, Device, Run
+from qiln.quantum.known_arrays import insist, traced
 from qiln.quantum.measurements import Measurement, map_measurements
 from qiln.quantum.readout import (
     SAMPLED,
@@ -36,9 +34,9 @@ from qiln.quantum.readout import (
     weighted,
 )
 from qiln.quantum.sampling import Sampler
-from qiln.trace.context import Retrace, current
-from qiln.trace.protocols import Direct, Handle
-from qiln.trace.tracers import Tracer, as_size, integer
+from qiln.quantum.tracing import final_state, record
+from qiln.trace.calls import Direct, Handle
+from qiln.trace.core import Retrace, Tracer, as_size, current, integer
 
 EXACT = ("tree-traversal", "deferred")
 

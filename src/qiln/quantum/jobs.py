@@ -6,16 +6,15 @@ from functools import partial
 from typing import Any
 
 from qiln import ops
-from qiln.api.staging import Span
-from qiln.api.values import fresh, is_value, operand_of
+from qiln.api.jit import Span, fresh, is_value, operand_of
 from qiln.ir import INT64, Region
-from qiln.quantum.circuits import without
 from qiln.quantum.devices import Run
 from qiln.quantum.execution import EXACT, Execution
 from qiln.quantum.measurements import Measurement, map_measurements
 from qiln.quantum.operations import operands_of
 from qiln.quantum.readout import SAMPLED
-from qiln.trace.tracers import Tracer, as_size
+from qiln.quantum.tracing import without
+from qiln.trace.core import Tracer, as_size
 
 
 class Export(Execution):

@@ -14,8 +14,7 @@ from typing import Any
 from qiln import ops
 from qiln.ir import BOOL, INDEX, Effect, Var
 from qiln.quantum.devices import maybe_running
-from qiln.trace.context import current
-from qiln.trace.tracers import Scalar, as_size, dtype_of, implements, is_number, is_weak
+from qiln.trace.core import Scalar, as_size, current, dtype_of, implements, is_number, is_weak
 
 
 def _sources(values: Sequence[Any]) -> set[Var]:

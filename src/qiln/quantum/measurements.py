@@ -7,16 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from qiln import ops
-from qiln.api.values import is_value, unified
+from qiln.api.jit import is_value, unified
 from qiln.ir import BOOL, FLOAT64, INT64, Type, tree
-from qiln.quantum.arrays import array, insist, traced
 from qiln.quantum.devices import Run, listed, this_run
+from qiln.quantum.known_arrays import array, insist, traced
 from qiln.quantum.observables import Dense, as_operator, run_time_range
 from qiln.quantum.operations import operands_of
-from qiln.trace.attributes import get_attribute
-from qiln.trace.objects import call
-from qiln.trace.protocols import aware
-from qiln.trace.tracers import Scalar, wrap
+from qiln.trace.calls import aware, call, get_attribute
+from qiln.trace.core import Scalar, wrap
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,17 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from qiln import ops
-from qiln.api.pickles import Portable, Saved
-from qiln.api.staging import Span
+from qiln.api.jit import Span
+from qiln.api.pickling import Portable, Saved
 from qiln.ir import INT64, Effect, Operand
 from qiln.quantum.devices import Run, this_run
 from qiln.quantum.operations import Applied, as_gate, control_values, operands_of
-from qiln.trace import active
-from qiln.trace.merge import describe
-from qiln.trace.objects import call
-from qiln.trace.places import born
-from qiln.trace.protocols import Interpreted, aware, held_by
-from qiln.trace.tracers import wrap
+from qiln.trace.calls import Interpreted, aware, call, held_by
+from qiln.trace.control import describe
+from qiln.trace.core import active, wrap
+from qiln.trace.values import born
 
 
 def _modify(

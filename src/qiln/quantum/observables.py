@@ -11,17 +11,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from qiln.api.pickles import makes, record
-from qiln.api.values import is_value, rank, shape_text, unified
+from qiln.api.jit import is_value, rank, shape_text, unified
+from qiln.api.pickling import makes, record
 from qiln.ir import COMPLEX128, INT64
-from qiln.quantum.arrays import array, first_bit, insist, known, length, traced
 from qiln.quantum.devices import Run, listed, maybe_running
-from qiln.trace.choices import each_object
-from qiln.trace.merge import describe
-from qiln.trace.places import Algebraic, Choice
-from qiln.trace.protocols import aware
-from qiln.trace.sequences import Range
-from qiln.trace.tracers import Tracer, integer
+from qiln.quantum.known_arrays import array, first_bit, insist, known, length, traced
+from qiln.trace.calls import aware
+from qiln.trace.control import describe, each_object
+from qiln.trace.core import Tracer, integer
+from qiln.trace.values import Algebraic, Choice, Range
 
 _TOP_BIT, _MAX_NAMES = 62, 31
 _POWERS_OF_I = np.array([1, 1j, -1, -1j])

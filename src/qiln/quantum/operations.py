@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.api.conditionals import run as run_with
-from qiln.api.pickles import record
-from qiln.api.values import dtype, is_value, rank, shape_text, unified
+from qiln.api.jit import dtype, is_value, rank, shape_text, unified
+from qiln.api.lax import run as run_with
+from qiln.api.pickling import record
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Op, Operand
-from qiln.ops.gates import ALIASES, GATES
-from qiln.quantum.arrays import array, insist, length, traced
+from qiln.ops import ALIASES, GATES
 from qiln.quantum.devices import Run, count_of, listed, maybe_running, this_run
+from qiln.quantum.known_arrays import array, insist, length, traced
 from qiln.quantum.observables import Operator, PauliSum, pauli_product, square, word
-from qiln.trace.merge import describe
-from qiln.trace.protocols import Handle, Interpreted, aware
-from qiln.trace.tracers import as_operand
+from qiln.trace.calls import Handle, Interpreted, aware
+from qiln.trace.control import describe
+from qiln.trace.core import as_operand
 
 _LETTERS = {"PauliX": "X", "PauliY": "Y", "PauliZ": "Z", "Hadamard": "H", "Identity": "I"}
 _MAX_MATRIX_WIRES = 12

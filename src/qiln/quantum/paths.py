@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ops.gates import FREQUENCIES, INVERSE, PAULI
+from qiln.ops import FREQUENCIES, INVERSE, PAULI
 from qiln.quantum.readout import forbid, weighted
 
 __traced__ = True

@@ -8,18 +8,15 @@ from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any, Self
 
-from qiln.api.bystanders import is_part_of_trace
-from qiln.api.pickles import Portable, Saved
-from qiln.api.staging import pickled_as, transformed
+from qiln.api.jit import is_part_of_trace, pickled_as, transformed
+from qiln.api.pickling import Portable, Saved
 from qiln.quantum.devices import Device
 from qiln.quantum.execution import Execution, Settings
 from qiln.quantum.jobs import Export
-from qiln.trace import active
-from qiln.trace.context import current
-from qiln.trace.merge import describe
-from qiln.trace.objects import call
-from qiln.trace.places import born
-from qiln.trace.protocols import Direct, Interpreted, aware, held_by
+from qiln.trace.calls import Direct, Interpreted, aware, call, held_by
+from qiln.trace.control import describe
+from qiln.trace.core import active, current
+from qiln.trace.values import born
 
 Function = Callable[..., Any]
 _DIFF_METHODS = ("best", "adjoint", "backprop", "parameter-shift", "finite-diff", None)

@@ -15,19 +15,17 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.api.conditionals import run as call_with
-from qiln.api.values import dtype, fresh, operand_of, rank, unified, values_in, with_values
-from qiln.ir import COMPLEX128, FLOAT64, INT64, Node, Operand
-from qiln.ir.objects import named
-from qiln.quantum.arrays import array, insist, known, length, traced
+from qiln.api.jit import dtype, fresh, operand_of, rank, unified, values_in, with_values
+from qiln.api.lax import run as call_with
+from qiln.ir import COMPLEX128, FLOAT64, INT64, Node, Operand, named
 from qiln.quantum.devices import Run
+from qiln.quantum.known_arrays import array, insist, known, length, traced
 from qiln.quantum.measurements import Measurement
 from qiln.quantum.observables import run_time_range
 from qiln.quantum.operations import operands_of
-from qiln.trace.context import current
-from qiln.trace.protocols import aware
-from qiln.trace.recipes import Deferred
-from qiln.trace.tracers import as_size
+from qiln.trace.calls import aware
+from qiln.trace.core import as_size, current
+from qiln.trace.values import Deferred
 
 SAMPLED = ("sample", "counts")
 

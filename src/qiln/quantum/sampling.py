@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from qiln.api.conditionals import run as call_with
-from qiln.api.values import fresh
+from qiln.api.jit import fresh
+from qiln.api.lax import run as call_with
 from qiln.ir import Operand
-from qiln.ops.grouping import grouped
-from qiln.quantum import bases
-from qiln.quantum.arrays import array, known, length, traced
-from qiln.quantum.circuits import after
+from qiln.ops import grouped
+from qiln.quantum import sampling_loops
 from qiln.quantum.devices import Run
+from qiln.quantum.known_arrays import array, known, length, traced
 from qiln.quantum.measurements import Measurement
 from qiln.quantum.readout import (
     SAMPLED,
@@ -27,8 +26,9 @@ from qiln.quantum.readout import (
     numbers_of,
     tally_of_values,
 )
-from qiln.trace.protocols import Direct
-from qiln.trace.tracers import Tracer, holds_tracer
+from qiln.quantum.tracing import after
+from qiln.trace.calls import Direct
+from qiln.trace.core import Tracer, holds_tracer
 
 _NOT_SMOOTH = "samples have no derivative with respect to the state that they are drawn from"
 
@@ -56,7 +56,9 @@ class Sampler:
     def in_basis(self, flips: Any, signs: Any) -> Any:
         is_plain = not isinstance(flips, Tracer) and not flips
         return (
-            self.draw() if is_plain else self.draw(bases.rotate_to_z, flips, signs, self.run.count)
+            self.draw()
+            if is_plain
+            else self.draw(sampling_loops.rotate_to_z, flips, signs, self.run.count)
         )
 
     def tallies(self, requests: Sequence[Measurement]) -> list[Tally]:
@@ -81,7 +83,9 @@ class Sampler:
         if not isinstance(groups, Tracer) and len(flips) == 1:
             return [self.in_basis(flips[0], signs[0])] * len(words)
         masks = traced((flips, signs))
-        table = call_with(bases.samples_of_groups, Direct(self.in_basis), *masks, self.shots)
+        table = call_with(
+            sampling_loops.samples_of_groups, Direct(self.in_basis), *masks, self.shots
+        )
         return [table[groups[k]] for k in range(len(words))]
 
     def of_sum(self, request: Measurement) -> Any:
@@ -95,7 +99,7 @@ class Sampler:
             return None
         parts = traced((weights, flips | signs, grouping))
         draw, count = Direct(self.in_basis), self.run.count
-        total = call_with(bases.sum_of_samples, draw, *parts, self.shots, count)
+        total = call_with(sampling_loops.sum_of_samples, draw, *parts, self.shots, count)
         return np.round(total, _DIGITS) + 0.0 if request.kind in SAMPLED else total
 
     def tally(self, request: Measurement, index: Any) -> Tally:
@@ -122,7 +126,9 @@ class Sampler:
                 (0, 1),
             )
         elif index is not None:
-            samples = data[0][0] * call_with(bases.signs_of, index, data[1][0] | data[2][0], count)
+            samples = data[0][0] * call_with(
+                sampling_loops.signs_of, index, data[1][0] | data[2][0], count
+            )
             possible = -data[0][0], data[0][0]
         elif source == "paulis" and (samples := self.of_sum(request)) is not None:
             possible = 0, 0
@@ -130,11 +136,11 @@ class Sampler:
             matrix, wires = (
                 traced(tuple(data))
                 if source == "matrix"
-                else call_with(bases.matrix_of, *traced(data), count)
+                else call_with(sampling_loops.matrix_of, *traced(data), count)
             )
             values, vectors = np.linalg.eigh(matrix)
             possible = np.round(values, _DIGITS) + 0.0
-            index = self.draw(bases.rotate_by, vectors.conj().T, wires)
+            index = self.draw(sampling_loops.rotate_by, vectors.conj().T, wires)
             samples = possible[numbers_of(bits_at(index, wires, count))]
         return Tally(kind, samples, None, request.all_outcomes and possible)
 

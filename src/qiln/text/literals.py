@@ -11,9 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import BOOL, DTYPE_NAMES, OBJECT, Const, Failure, tree
-from qiln.ir.objects import FIXED, Declaration, is_exception_class, kind_of
-from qiln.ir.printer import FORMS
+from qiln.ir import (
+    BOOL,
+    DTYPE_NAMES,
+    FIXED,
+    FORMS,
+    OBJECT,
+    Const,
+    Declaration,
+    Failure,
+    is_exception_class,
+    kind_of,
+    tree,
+)
 from qiln.text.lines import Line
 
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}

@@ -11,8 +11,11 @@ from typing import Any
 
 from qiln import ops
 from qiln.ir import (
+    FORMAT_VERSION,
+    FORMS,
     INDEX,
     INT64_MAX,
+    NOWHERE,
     OBJECT,
     Location,
     Node,
@@ -25,11 +28,10 @@ from qiln.ir import (
     Var,
     VerifyError,
     axis,
+    plain_form,
     tree,
     verify,
 )
-from qiln.ir.errors import NOWHERE
-from qiln.ir.printer import FORMAT_VERSION, FORMS, plain_form
 from qiln.text.lines import MAX_DEPTH, Line, ParseError
 from qiln.text.literals import DTYPES, Literals, array, constant, quoted
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 
-from qiln import ops
+from qiln import analysis, ops
 from qiln.ir import (
     INT64,
     ZERO,
@@ -25,9 +25,10 @@ from qiln.ir import (
     compose,
     identity_index,
     is_affine,
+    members,
     product,
+    stretch_factor,
 )
-from qiln.ir.stretching import members, stretch_factor
 
 
 def _is_injective(index: Shape, window: Shape) -> bool:
@@ -175,7 +176,7 @@ class Accumulators:
     def add_around(self, operand: Operand, index: Shape, window: Shape, cotangent: Operand) -> None:
         if operand not in self.linear or ops.is_whole(index, window, operand.shape):
             return
-        array = ops.uncast(operand, self.aliases)
+        array = analysis.uncast(operand, self.aliases)
         if array in self.aliases or array in self.totals:
             self.add(operand, self._cleared(cotangent, index, window))
         else:
@@ -202,7 +203,7 @@ class Accumulators:
             spread = ops.view if window else lambda b, value, _, shape: ops.full(b, value, shape)
             self.add(operand, spread(builder, cotangent, inverse, operand.shape))
         else:
-            array = ops.uncast(operand, self.aliases)
+            array = analysis.uncast(operand, self.aliases)
             pending = self.uncleared.get(array)
             waits = pending is not None and _are_apart(pending, (index, window))
             if waits or pending == (index, window):

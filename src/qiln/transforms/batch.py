@@ -21,7 +21,9 @@ from qiln.ir import (
     INT64,
     Atom,
     Builder,
+    Clamp,
     Cloning,
+    Compound,
     Const,
     Effect,
     Node,
@@ -38,8 +40,7 @@ from qiln.ir import (
     shifted,
     variables_in,
 )
-from qiln.ir.sizes import Clamp, Compound
-from qiln.transforms.stack import stack
+from qiln.transforms.stacked_loops import stack
 
 _IN_ORDER = Effect.QUANTUM | Effect.IMPURE | Effect.WRITES
 """With any of these effects, each element of the batch runs whole, in its turn."""

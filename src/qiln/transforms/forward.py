@@ -13,9 +13,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from qiln import ops
+from qiln.analysis import CONTROL, Dataflow, picked, positions_in
 from qiln.ir import Builder, Cloning, CompileError, Const, Node, Operand, Region, Var, is_inexact
 from qiln.ops import Tangent
-from qiln.transforms.dataflow import CONTROL, Dataflow, picked, positions_in
 from qiln.transforms.removable import Roots
 
 

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from functools import cached_property, reduce
 
 from qiln import ops
+from qiln.analysis import Dataflow
 from qiln.ir import (
     ONE,
     ZERO,
@@ -33,7 +34,6 @@ from qiln.ir import (
     identity_index,
 )
 from qiln.ops import Term
-from qiln.transforms.dataflow import Dataflow
 
 _DEPTH = 5
 """How many scalings and views may lie between a root and its square."""

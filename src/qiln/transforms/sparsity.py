@@ -23,19 +23,9 @@ from functools import partial, reduce
 import numpy as np
 
 from qiln import ops
-from qiln.ir import (
-    FALSE,
-    TRUE,
-    Builder,
-    Const,
-    Node,
-    Operand,
-    Region,
-    Var,
-    is_inexact,
-)
+from qiln.analysis import CONTROL, Dataflow
+from qiln.ir import FALSE, TRUE, Builder, Const, Node, Operand, Region, Var, is_inexact
 from qiln.ops import Tangent
-from qiln.transforms.dataflow import CONTROL, Dataflow
 
 _MOVES = (
     ops.View | ops.Gather | ops.Reshape | ops.Copy | ops.Update | ops.Concatenate | ops.Resize

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from qiln import ops
+from qiln.analysis import CONTROL, Dataflow, picked, positions_in
 from qiln.ir import (
     FALSE,
     INDEX,
@@ -29,8 +30,7 @@ from qiln.ir import (
     is_inexact,
     is_object,
 )
-from qiln.transforms.dataflow import CONTROL, Dataflow, picked, positions_in
-from qiln.transforms.record import Recorder, Site
+from qiln.transforms.recording import Recorder, Site
 from qiln.transforms.residuals import Frame, Residuals, Store
 
 UNREPEATABLE = Failure(ValueError, "a size was {0}, but is {1} when a derivative computes it again")

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from qiln import ops
+from qiln.analysis import CONTROL
 from qiln.ir import INDEX, Builder, Node, Operand, Region, Size, Var, is_inexact, variables_in
 from qiln.transforms.accumulators import Accumulators
-from qiln.transforms.dataflow import CONTROL
 
 
 def transpose(

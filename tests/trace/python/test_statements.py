@@ -11,7 +11,7 @@ from oracle import same
 from scenarios import X, scenario
 
 import qiln
-from qiln.trace.tracers import FUNCTIONS
+from qiln.trace.core.tracers import FUNCTIONS
 
 
 @scenario(compiles=1)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from qiln import ops
-from qiln.exporters.mlir.arrays import as_slice, can_reduce
+from qiln.exporters.mlir.array_ops import as_slice, can_reduce
 from qiln.ir import (
     BOOL,
     FALSE,
@@ -28,7 +28,7 @@ from qiln.ir import (
     size_of,
 )
 from qiln.ops import Term
-from qiln.optimize.rewriter import Rewriter
+from qiln.optimize.core import Rewriter
 
 _RAISED = Failure(Exception, "the function raised an exception that holds run-time values")
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from qiln.exporters.mlir.functions import Function
-from qiln.exporters.mlir.jobs import expand_jobs
+from qiln.exporters.mlir.catalyst_jobs import expand_jobs
 from qiln.exporters.mlir.legalize import legalize
-from qiln.exporters.mlir.text import Writer, identifier, quoted
+from qiln.exporters.mlir.regions import Function
+from qiln.exporters.mlir.syntax import Writer, identifier, quoted
 from qiln.ir import CompileError, Program, Region, tree
-from qiln.optimize import eliminate_dead_code, resolve_platform, simplify
+from qiln.optimize import resolve_platform
+from qiln.optimize.core import eliminate_dead_code, simplify
 
 _LIBRARY = f"liblightning_qubit_catalyst.{'dylib' if sys.platform == 'darwin' else 'so'}"
 _HOOKS = {"setup": "quantum.init", "teardown": "quantum.finalize"}

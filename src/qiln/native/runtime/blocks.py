@@ -7,8 +7,17 @@ a while after they are freed.
 
 from __future__ import annotations
 
-from qiln.native.records import HEADER_WORDS, QUARANTINE
-from qiln.native.runtime import Word, address, atomic_add, atomic_replace, c, int32, state
+from qiln.native.abi import (
+    HEADER_WORDS,
+    QUARANTINE,
+    Word,
+    address,
+    atomic_add,
+    atomic_replace,
+    c,
+    int32,
+    state,
+)
 
 HUGE = 1 << 22
 MADV_HUGEPAGE, READ_WRITE = 14, 3

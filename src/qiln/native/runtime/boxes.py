@@ -10,8 +10,7 @@ lies in its record, and never dies.
 
 from __future__ import annotations
 
-from qiln.native.records import BOX_WORDS
-from qiln.native.runtime import Word, address, atomic_add, c, state
+from qiln.native.abi import BOX_WORDS, Word, address, atomic_add, c, state
 from qiln.native.runtime.blocks import discard, obtain
 
 IMMORTAL = 1 << 62

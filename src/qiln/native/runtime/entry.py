@@ -6,20 +6,26 @@ what to call when no variant applies, and then a pair for each variant, led by i
 
 from __future__ import annotations
 
-from qiln.ir.guards import Action
-from qiln.native.errstate import STRICT_BITS
-from qiln.native.records import (
+from qiln.ir import Action
+from qiln.native.abi import (
     CONTEXT_WORDS,
     HEADER_WORDS,
     PORT_WORDS,
     PYTHON_ERROR,
     STEP_WORDS,
+    STRICT_BITS,
     Boxing,
     Form,
+    Word,
+    address,
+    c,
+    int32,
+    stack,
+    state,
 )
-from qiln.native.runtime import Word, address, c, int32, stack, state
 from qiln.native.runtime.boxes import close_boxes
-from qiln.native.runtime.memory import (
+from qiln.native.runtime.boxing import box, equal, may_overlap, unbox
+from qiln.native.runtime.buffers import (
     close_context,
     copy_elements,
     open_context,
@@ -27,7 +33,6 @@ from qiln.native.runtime.memory import (
     strides_of,
     unshare,
 )
-from qiln.native.runtime.objects import box, equal, may_overlap, unbox
 from qiln.native.runtime.stopping import is_main, unwatch, watch
 
 NO_MATCH = 1

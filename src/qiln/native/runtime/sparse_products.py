@@ -5,10 +5,9 @@ This runs after the product. It is here and not in each program, so that it cost
 
 from __future__ import annotations
 
-from qiln.native.records import ARRAY_WORDS
-from qiln.native.runtime import Word, c, stack
-from qiln.native.runtime.memory import allocate, clone, release, strides_of
-from qiln.native.runtime.products import on_blas, take_matrix
+from qiln.native.abi import ARRAY_WORDS, Word, c, stack
+from qiln.native.runtime.blas_products import on_blas, take_matrix
+from qiln.native.runtime.buffers import allocate, clone, release, strides_of
 
 SINGLE_EXPONENT, DOUBLE_EXPONENT = 0x7F800000, 0x7FF00000
 """In the highest 32 bits of a number. They are all set in an infinity or a NaN."""

@@ -7,7 +7,7 @@ handler of ours is installed, so every signal means what it means to Python.
 
 from __future__ import annotations
 
-from qiln.native.runtime import Word, address, atomic_load, atomic_replace, c, int32, stack, state
+from qiln.native.abi import Word, address, atomic_load, atomic_replace, c, int32, stack, state
 
 TICK_MICROSECONDS, IDLE_TICKS = 100_000, 10
 STACK_MARGIN = 1 << 18

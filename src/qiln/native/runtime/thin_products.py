@@ -6,12 +6,11 @@ spinning after each call, on the cores that the kernels in between need.
 
 from __future__ import annotations
 
-from qiln.native.records import PRODUCT_WORDS
-from qiln.native.runtime import Word, stack, state, times
+from qiln.native.abi import PRODUCT_WORDS, Word, stack, state, times
+from qiln.native.llvm import ROWS
 from qiln.native.runtime.blocks import scratch
-from qiln.native.runtime.memory import strides_of
+from qiln.native.runtime.buffers import strides_of
 from qiln.native.runtime.threads import CHUNK_WORK, launch
-from qiln.native.tiles import ROWS
 
 THIN = 128
 PANEL_BYTES, COLUMN_BYTES = 1 << 16, 1 << 11

@@ -7,8 +7,8 @@ the workers from its high end, so repeated kernels meet the same data in the sam
 from __future__ import annotations
 
 from qiln.ir import INT64_MAX
-from qiln.native.records import TEAM_WORDS
-from qiln.native.runtime import (
+from qiln.native.abi import (
+    TEAM_WORDS,
     Word,
     address,
     atomic_add,

@@ -1,6 +1,6 @@
 """NumPy's composite functions, in plain Python and NumPy. They are traced like users' code."""
 
-from qiln.numpy.library import (  # noqa: F401
+from qiln.numpy.library import (
     arranging,
     grids,
     linear_algebra,

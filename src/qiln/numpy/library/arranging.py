@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from qiln.ir import CompileError
 from qiln.numpy.library.grids import along, as_integers
 from qiln.numpy.library.registry import stands_for
-from qiln.trace.tracers import Unsupported
+from qiln.trace.core import Unsupported
 
 
 def at_axis(axis: int, key: Any) -> tuple[Any, ...]:

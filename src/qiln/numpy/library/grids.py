@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qiln.numpy.library.registry import stands_for
-from qiln.trace.tracers import Unsupported
+from qiln.trace.core import Unsupported
 
 
 def along(vector: Any, axis: int, rank: int) -> Any:

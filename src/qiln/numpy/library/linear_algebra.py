@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
+from qiln.numpy.base import NUMPY_VERSION, as_pseudoinverse, magnitude, without_derivative_at_zeros
+from qiln.numpy.functions import as_factors, lapack, without_derivative
 from qiln.numpy.library.registry import stands_for
-from qiln.numpy.operands import NUMPY_VERSION
-from qiln.numpy.routines import as_factors, lapack, without_derivative
-from qiln.numpy.singular import as_pseudoinverse, magnitude, without_derivative_at_zeros
-from qiln.trace.tracers import Unsupported
+from qiln.trace.core import Unsupported
 
 _RESULTS: Any = np.linalg._linalg
 _ALWAYS_COMPLEX = NUMPY_VERSION >= (2, 5)

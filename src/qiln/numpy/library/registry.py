@@ -6,9 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from qiln.numpy.operands import as_count
-from qiln.trace.context import current
-from qiln.trace.tracers import Function, Unsupported, implements, is_number
+from qiln.numpy.base import as_count
+from qiln.trace.core import Function, Unsupported, current, implements, is_number
 
 _COUNTS = {"M", "N", "n", "k", "num", "reps", "repeats", "shift", "pad_width", "minlength", "ddof"}
 _COUNTS |= {"shape", "dimensions", "indices_or_sections"}

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from qiln.numpy.base import NUMPY_VERSION
 from qiln.numpy.library.registry import stands_for
-from qiln.numpy.operands import NUMPY_VERSION
-from qiln.trace.tracers import Unsupported
+from qiln.trace.core import Unsupported
 
 
 def sorts_before(a: Any, b: Any) -> Any:

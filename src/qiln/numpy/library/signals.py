@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from qiln.numpy.base import NUMPY_VERSION
 from qiln.numpy.library.registry import may_be_transposed, stands_for
-from qiln.numpy.operands import NUMPY_VERSION
-from qiln.trace.tracers import Unsupported
+from qiln.trace.core import Unsupported
 
 
 def _slide(a: Any, weights: Any, mode: str, late: bool) -> Any:

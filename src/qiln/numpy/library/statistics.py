@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from qiln.numpy.base import magnitude
 from qiln.numpy.library.arranging import with_axis
 from qiln.numpy.library.grids import along, as_integers
 from qiln.numpy.library.registry import stands_for
 from qiln.numpy.library.searching import sorts_before
-from qiln.numpy.singular import magnitude
-from qiln.trace.tracers import Unsupported
+from qiln.trace.core import Unsupported
 
 
 def _without_nan(a: Any, filler: Any) -> Any:

@@ -1,7 +1,8 @@
 """Real functions for code that the trace holds as syntax: nested ones, and outlined statements.
 
 A variable that such code uses gets a cell with its present value. If the code may run after the
-variable has been assigned again, the variable lives in one cell from the start (`cells.py`).
+variable has been assigned again, the variable lives in one cell from the start
+(`trace/values/cells.py`).
 """
 
 from __future__ import annotations
@@ -15,15 +16,12 @@ from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from qiln.ir.objects import named
-from qiln.trace.expressions import Names
-from qiln.trace.places import DEAD, UNBOUND, Maybe, Variable
-from qiln.trace.python.cells import Cell
-from qiln.trace.python.reach import uses_of
+from qiln.ir import named
+from qiln.trace.calls import uses_of
+from qiln.trace.interpreter import Function, Names
 from qiln.trace.python.thunks import Literal
-from qiln.trace.recipes import Apply
-from qiln.trace.source import FunctionNode, nested_code
-from qiln.trace.statements import Function
+from qiln.trace.syntax import FunctionNode, nested_code
+from qiln.trace.values import DEAD, UNBOUND, Apply, Cell, Maybe, Variable
 
 if TYPE_CHECKING:
     from qiln.trace.python.escape import Handover

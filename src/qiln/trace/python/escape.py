@@ -15,28 +15,40 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from qiln.ir import INT64, Size, tree
-from qiln.ir.objects import named
-from qiln.trace.attributes import get_attribute
-from qiln.trace.byte_order import show_byte_order
-from qiln.trace.context import Scope
-from qiln.trace.guests import plugin_of
-from qiln.trace.libraries import is_own, is_user_class
-from qiln.trace.lists import RunTimeList
-from qiln.trace.merge import describe, window_numbers
-from qiln.trace.objects import Callback
-from qiln.trace.places import Choice, Conflict
-from qiln.trace.purity import is_holder
+from qiln.ir import INT64, Size, named, tree
+from qiln.trace.calls import MUTATORS, Callback, get_attribute
+from qiln.trace.control import describe, window_numbers
+from qiln.trace.core import (
+    Array,
+    Method,
+    RunTime,
+    Scope,
+    Source,
+    Tracer,
+    is_holder,
+    is_own,
+    is_user_class,
+)
+from qiln.trace.interpreter import Function
 from qiln.trace.python.closures import Closures
-from qiln.trace.python.reach import MUTATORS
-from qiln.trace.python.shared import INPUTS
 from qiln.trace.python.thunks import Literal
-from qiln.trace.python.values import BoundMethod, Object, Shareable
-from qiln.trace.recipes import Apply, Deferred, Recipe, Recipes
-from qiln.trace.sequences import Hint, Range
-from qiln.trace.statements import Function
-from qiln.trace.steps import Source
-from qiln.trace.tracers import Array, Method, RunTime, Tracer
+from qiln.trace.values import (
+    INPUTS,
+    Apply,
+    BoundMethod,
+    Choice,
+    Conflict,
+    Deferred,
+    Hint,
+    Object,
+    Range,
+    Recipe,
+    Recipes,
+    RunTimeList,
+    Shareable,
+    plugin_of,
+    show_byte_order,
+)
 
 _WRITTEN_LATER = (
     "Python may keep this array, and a derivative would have to pass through its memory. "

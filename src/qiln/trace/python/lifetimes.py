@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from qiln.trace.context import Scope, current
-from qiln.trace.places import Variable
-from qiln.trace.python.values import Object
+from qiln.trace.core import Scope, current
+from qiln.trace.values import Object, Variable
 
 
 def _nothing(*objects: Any) -> None:

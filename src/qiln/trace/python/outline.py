@@ -13,16 +13,13 @@ from types import CellType
 from typing import Any
 
 from qiln.ir import BOOL
-from qiln.trace.expressions import Expressions
-from qiln.trace.liveness import DEFERRED, Jump, bound_names, targets
-from qiln.trace.places import DEAD, UNBOUND, Maybe
-from qiln.trace.python.cells import Cell
+from qiln.trace.core import as_operand
+from qiln.trace.interpreter import CheckedReads, Expressions
 from qiln.trace.python.closures import owners
 from qiln.trace.python.escape import Handover
 from qiln.trace.python.thunks import Invoke
-from qiln.trace.python.unbound import CheckedReads
-from qiln.trace.recipes import Apply
-from qiln.trace.tracers import as_operand
+from qiln.trace.syntax import DEFERRED, Jump, bound_names, targets
+from qiln.trace.values import DEAD, UNBOUND, Apply, Cell, Maybe
 
 _RETURN, _EMPTY = Jump.RETURN.value, CellType()
 _WRAPPER = """

@@ -13,12 +13,10 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import tree
-from qiln.trace.array_likes import converted, offers_array
-from qiln.trace.context import current
-from qiln.trace.foreign import adopt
+from qiln.trace.calls import adopt
+from qiln.trace.core import converted, current, offers_array
 from qiln.trace.python.escape import Handover
-from qiln.trace.python.values import Object
-from qiln.trace.recipes import Apply
+from qiln.trace.values import Apply, Object
 
 
 def _is_stacked(leaf: Any) -> bool:

@@ -16,21 +16,51 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import OBJECT, UINT64, Block, Const, Node, Op, Operand, Size, Type, Var, tree
-from qiln.ir.guards import MISSING, Action
-from qiln.trace.context import Retrace, Scope, current
+from qiln.ir import (
+    MISSING,
+    OBJECT,
+    UINT64,
+    Action,
+    Block,
+    Const,
+    Node,
+    Op,
+    Operand,
+    Size,
+    Type,
+    Var,
+    tree,
+)
+from qiln.trace.core import (
+    Array,
+    Retrace,
+    Scalar,
+    Scope,
+    Source,
+    as_operand,
+    current,
+    dtype_of,
+    is_number,
+    is_weak,
+    wrap,
+)
 from qiln.trace.outside import Change, Slot, stored_attribute
-from qiln.trace.places import UNBOUND, Variable
-from qiln.trace.python import counters, mirror
 from qiln.trace.python.escape import Handover
-from qiln.trace.python.mirror import Mirror, Watch
-from qiln.trace.python.shared import INPUTS, Home
+from qiln.trace.python.results import Snapshot
 from qiln.trace.python.thunks import Invoke, Item, Literal
-from qiln.trace.python.values import is_code, parts_of
-from qiln.trace.recipes import Apply
-from qiln.trace.results import Snapshot
-from qiln.trace.steps import Source
-from qiln.trace.tracers import Array, Scalar, as_operand, dtype_of, is_number, is_weak, wrap
+from qiln.trace.values import (
+    INPUTS,
+    UNBOUND,
+    Apply,
+    Home,
+    Mirror,
+    Variable,
+    Watch,
+    counters,
+    is_code,
+    mirror,
+    parts_of,
+)
 
 _CHECKING = "checking outside objects"
 _STATE = Type(UINT64, (Size.of(4),)), Type(np.dtype(np.uint32), (Size.of(2),))

@@ -12,10 +12,9 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
-from qiln.ir import Location, tree
-from qiln.ir.errors import on_one_line
-from qiln.trace.recipes import Apply, Invocation, Pick, Recipe, make
-from qiln.trace.source import nested_code
+from qiln.ir import Location, on_one_line, tree
+from qiln.trace.syntax import nested_code
+from qiln.trace.values import Apply, Invocation, Pick, Recipe, make
 
 
 class Invoke(Recipe):

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import INT64, tree
-from qiln.trace.lists import RunTimeList
-from qiln.trace.places import Choice, Maybe
-from qiln.trace.sequences import Range
-from qiln.trace.tracers import Array, Method, RunTime, Scalar, as_size, is_number, wrap
-from qiln.trace.values.mixed import Mixed
+from qiln.trace.core import Array, Method, RunTime, Scalar, as_size, is_number, wrap
+from qiln.trace.numbers import Mixed
+from qiln.trace.values.iterables import Range
+from qiln.trace.values.journal import Choice, Maybe
+from qiln.trace.values.lists import RunTimeList
 
 PLAIN = (str, bytes, range, frozenset, type(None), np.dtype)
 
@@ -36,7 +36,7 @@ def components(value: Any) -> tuple[Any, ...] | None:
     return value if isinstance(value, tuple) else None
 
 
-def is_opaque(value: Any) -> bool:
+def is_atomic(value: Any) -> bool:
     """Whether it is an object that a run-time choice can stand for. Containers merge instead."""
     is_container = isinstance(value, (tuple, list, *tree.DICTS))
     is_traced = isinstance(value, RunTime) and not isinstance(value, Method | Range)

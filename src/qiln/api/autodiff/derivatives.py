@@ -1,0 +1,265 @@
+"""`grad` and its relatives. They have JAX's signatures, and its convention for complex numbers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qiln import ops, transforms
+from qiln.api.autodiff.linear import (
+    LinearMap,
+    filled,
+    refuse_custom_vjp,
+    require_fixed_integers,
+    slots,
+    tangents_for,
+)
+from qiln.api.jit import (
+    Recording,
+    dtype,
+    fresh,
+    is_array,
+    is_value,
+    operand_of,
+    pickled_as,
+    rank,
+    setting,
+    shape_text,
+    stand_in,
+    transformed,
+    type_of,
+    unified,
+    values_in,
+    with_values,
+)
+from qiln.ir import Builder, Cloning, Operand, is_inexact, tree
+from qiln.trace.calls import aware, call, inner_modes
+from qiln.trace.control import describe
+from qiln.trace.core import Tracer, active, current
+
+Function = Callable[..., Any]
+Argnums = int | Sequence[int]
+
+
+class Wanted(NamedTuple):
+    """The options of a derivative, and the name of the function that asks for it."""
+
+    name: str
+    argnums: int | tuple[int, ...] = 0
+    has_aux: bool = False
+    holomorphic: bool = False
+    allow_int: bool = False
+
+    @staticmethod
+    def of(name: str, argnums: Argnums, *flags: bool) -> Wanted:
+        if isinstance(argnums, Sequence):
+            return Wanted(name, tuple(map(operator.index, argnums)), *map(bool, flags))
+        return Wanted(name, operator.index(argnums), *map(bool, flags))
+
+    def record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Recording:
+        numbers = self.argnums if isinstance(self.argnums, tuple) else (self.argnums,)
+        if not all(-len(args) <= k < len(args) for k in numbers):
+            raise TypeError(
+                f"differentiating with respect to argnums={self.argnums} needs more than the "
+                f"{len(args)} positional arguments that were passed"
+            )
+        positions = [k % len(args) for k in numbers]
+        if len(set(positions)) < len(positions):
+            raise ValueError(f"argnums={self.argnums} names an argument twice")
+        args = [unified(arg) if k in positions else arg for k, arg in enumerate(args)]
+        kinds = "c" if self.holomorphic else "f" if self.name == "jacfwd" else "fc"
+        for leaf in _leaves(self.name, [args[k] for k in positions]):
+            if not (self.allow_int and dtype(leaf).kind in "biu"):
+                self.require(leaf, kinds, "inputs")
+        return Recording(function, args, kwargs, positions, self.name in ("jacfwd", "jacrev"))
+
+    def require(self, leaf: Any, kinds: str, side: str) -> None:
+        if dtype(leaf).kind in kinds:
+            return
+        words = {"c": "complex-", "f": "real-", "fc": "real- or complex-"}[kinds]
+        advice = "Use floats, such as 1.0 for 1"
+        if dtype(leaf).kind in "fc":
+            advice = (
+                "Pass holomorphic=True for a holomorphic function of complex inputs and outputs"
+            )
+        raise TypeError(
+            f"{self.name} requires {words}valued {side}, but got {dtype(leaf)}. {advice}"
+        )
+
+    def by_argnums(self, derivatives: tuple[Any, ...]) -> Any:
+        return derivatives if isinstance(self.argnums, tuple) else derivatives[0]
+
+
+def _leaves(name: str, primals: Sequence[Any]) -> list[Any]:
+    for leaf in tree.leaves(tuple(primals)):
+        if not is_value(leaf) and leaf is not None and not isinstance(leaf, str):
+            raise TypeError(
+                f"{name} differentiates numbers and arrays, in tuples, lists, dicts, named tuples "
+                f"and dataclasses, but got {describe(leaf)}"
+            )
+    return list(filter(is_value, tree.leaves(tuple(primals))))
+
+
+def _record_all(name: str, function: Any, primals: Sequence[Any]) -> Recording:
+    primals = unified(tuple(primals))
+    _leaves(name, primals)
+    return Recording(function, primals, {}, range(len(primals)), any_shape=name == "jvp")
+
+
+def without_aux(result: Any, has_aux: bool) -> tuple[Any, tuple[Any, ...]]:
+    """The output, and a tuple of the auxiliary data if there is any."""
+    if not has_aux:
+        return result, ()
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"with has_aux, the function must return a pair, not {describe(result)}")
+    return result[0], (result[1],)
+
+
+@pickled_as("grad", Wanted)
+def _gradient(function: Any, wanted: Wanted, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    recording = wanted.record(function, args, kwargs)
+    value, aux = without_aux(recording.result, wanted.has_aux)
+    if not is_value(value) or rank(value):
+        found = f"had shape {shape_text(value)}" if is_value(value) else f"was {describe(value)}"
+        raise TypeError(f"Gradient only defined for scalar-output functions. Output {found}")
+    wanted.require(value, "c" if wanted.holomorphic else "f", "outputs")
+    linear = LinearMap(recording, value)
+    recording.write_back()
+    gradient = wanted.by_argnums(linear.backward(Cloning(), 1.0))
+    if wanted.name == "grad":
+        return (gradient, *aux) if aux else gradient
+    return (value, *aux) if aux else value, gradient
+
+
+@aware
+def grad(
+    fun: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> Function:
+    """The gradient of a function with a scalar result, by reverse mode.
+
+    Args:
+        argnums: The position of the argument to differentiate by, or a sequence of them.
+        has_aux: The function returns its scalar and other data. So then does the gradient.
+        holomorphic: The function is a holomorphic one from complex numbers to a complex number.
+        allow_int: Integer inputs get zeros, and not an error.
+    """
+    return transformed(_gradient, fun, Wanted.of("grad", argnums, has_aux, holomorphic, allow_int))
+
+
+@aware
+def value_and_grad(
+    fun: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> Function:
+    """Like `grad`, but gives the pair of the function's result and its gradient."""
+    wanted = Wanted.of("value_and_grad", argnums, has_aux, holomorphic, allow_int)
+    return transformed(_gradient, fun, wanted)
+
+
+def _jvp(function: Any, has_aux: bool, args: Sequence[Any], _: Any) -> Any:
+    primals, tangents = unified(tuple(map(tuple, args)))
+    given = tangents_for(slots(primals), tangents, "tangent", Cloning(), exact=True)
+    require_fixed_integers(slots(primals), tangents)
+    recording, builder = _record_all("jvp", function, primals), Builder()
+    output, aux = without_aux(recording.result, has_aux)
+    outputs = [o for o in map(operand_of, values_in(output, "the result")) if is_inexact(o)]
+
+    def push_forward(builder: Builder, seeds: Sequence[Operand]) -> Sequence[ops.Tangent]:
+        paired = dict(zip(recording.seeds, seeds, strict=True))
+        return transforms.jvp(builder, recording.nodes, paired, outputs)
+
+    builder.location = current().location
+    found = transforms.keeping_structural_zeros(builder, given, push_forward)
+    refuse_custom_vjp(builder.block.nodes)
+    recording.replace(builder.block.nodes)
+    recording.write_back()
+    tangent = recording.spread(output, filled(slots(output), found, Cloning()))
+    return recording.with_objects(output), tangent, *recording.with_objects(aux)
+
+
+@aware
+def jvp(
+    fun: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> Any:
+    """`fun(*primals)` and its derivative in the direction `tangents`, by forward mode."""
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError("the primals and the tangents of jvp must be tuples or lists")
+    return transformed(_jvp, fun, bool(has_aux))(primals, tangents)
+
+
+def _linearized(function: Any, options: tuple[str, bool], args: Sequence[Any], _: Any) -> Any:
+    name, has_aux = options
+    # The linear function may be differentiated later, and custom rules must reach that far.
+    current().order += 1
+    try:
+        recording = _record_all(name, function, args)
+    finally:
+        current().order -= 1
+    if recording.variables and not recording.seeds:
+        Wanted(name).require(recording.variables[0], "fc", "inputs")
+    output, aux = without_aux(recording.result, has_aux)
+    linear = LinearMap(recording, output)
+    linear.mark_integers(recording, output)
+    recording.write_back()
+    return output, linear.function(transposed=name == "vjp"), *aux
+
+
+@aware
+def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> Any:
+    """`fun(*primals)`, and its derivative there as a linear function of the tangents."""
+    return transformed(_linearized, fun, ("linearize", bool(has_aux)))(*primals)
+
+
+@aware
+def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> Any:
+    """`fun(*primals)`, and a function from its cotangent to the tuple of those of the primals."""
+    return transformed(_linearized, fun, ("vjp", bool(has_aux)))(*primals)
+
+
+def _transposed(function: Any, _: None, args: Sequence[Any], __: Any) -> Any:
+    trace = current()
+    leaves = _leaves("linear_transpose", args)
+    for leaf in leaves:
+        Wanted("linear_transpose").require(leaf, "fc", "inputs")
+    zeros = [fresh(ops.zeros(trace, *type_of(leaf)), is_array(leaf)) for leaf in leaves]
+    with setting(inner_modes, None):  # The zeros are not values, so they raise no NumPy error.
+        recording = Recording(function, with_values(tuple(args), zeros), {}, range(len(args)))
+    transforms.require_linear(recording.nodes, recording.seeds)
+    return LinearMap(recording, recording.result).function(transposed=True)
+
+
+@aware
+def linear_transpose(fun: Function, *primals: Any) -> Function:
+    """The transpose of a linear function. Only the shapes and dtypes of `primals` matter."""
+
+    def example(leaf: Any) -> Any:
+        described = not is_value(leaf) and hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+        zeros = np.zeros if active.get() is None else lambda *args: call(np.zeros, args, {})
+        return zeros(leaf.shape, leaf.dtype) if described else leaf
+
+    transpose: Function = transformed(_transposed, fun)(*tree.map_leaves(example, primals))
+    return transpose
+
+
+@aware
+def stop_gradient(x: Any) -> Any:
+    """A copy of a tree of numbers and arrays, with a derivative of zero."""
+
+    def stopped(value: Any) -> Any:
+        if not isinstance(value, Tracer):
+            return value.copy() if is_array(value) else value
+        operand = operand_of(value)
+        return stand_in(value, current().emit(ops.StopGradient(), [operand], operand.type))
+
+    x = unified(x)
+    return with_values(x, map(stopped, values_in(x, "the argument of stop_gradient")))

@@ -1,0 +1,229 @@
+"""The linear functions that `linearize`, `vjp` and `linear_transpose` give."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pickle import PicklingError
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from qiln import analysis, ops, transforms
+from qiln.api.jit import (
+    Recording,
+    at,
+    conformed,
+    fresh,
+    is_array,
+    is_leaf,
+    is_value,
+    matched,
+    operand_of,
+    splice,
+    transformed,
+    type_of,
+    unified,
+    values_in,
+)
+from qiln.ir import (
+    FLOAT64,
+    Builder,
+    Cloning,
+    Const,
+    Failure,
+    Node,
+    Operand,
+    Region,
+    Var,
+    is_inexact,
+    tree,
+    variables_in,
+)
+from qiln.trace.calls import Interpreted, adopt
+from qiln.trace.control import describe
+from qiln.trace.core import active, current
+
+
+class Slot:
+    """The place of a number or an array in a tree."""
+
+    def __init__(self, value: Any) -> None:
+        self.type, self.is_array = type_of(value), is_array(value)
+        self.is_inexact = self.type.dtype.kind in "fc"
+        self.is_undefined = False
+        """Whether it is an integer for which a derivative of zero would be wrong."""
+
+
+def slots(structure: Any) -> Any:
+    return tree.map_leaves(lambda leaf: Slot(leaf) if is_value(leaf) else None, structure)
+
+
+def tangents_for(
+    template: Any, given: Any, what: str, cloning: Cloning, exact: bool = False
+) -> list[Operand]:
+    """The operands for the inexact slots. What is given for the others is not looked at."""
+    found = []
+    for path, slot, value in matched(template, unified(given)):
+        if not is_leaf(slot) or not is_leaf(value):
+            raise TypeError(
+                f"the {what} must have the tree structure of the primal, but{at(path)} it has "
+                f"{describe(value)} for {'a leaf' if is_leaf(slot) else describe(slot)}"
+            )
+        if slot and slot.is_inexact:
+            type = slot.type.substitute(cloning.sizes)
+            found.append(conformed(value, type, f"the {what}{at(path)}", exact))
+    return found
+
+
+def require_fixed_integers(template: Any, tangents: Any) -> None:
+    """An integer has no derivative, so a tangent other than zero would be dropped."""
+    for path, slot, value in matched(template, unified(tangents)):
+        if slot and not slot.is_inexact and is_value(value):
+            text = (
+                f"the tangent{at(path)} must be zero or None, since its primal has the dtype "
+                f"{slot.type.dtype}. To differentiate by it, use floats, such as 1.0 for 1"
+            )
+            is_zero = ops.Term(current(), operand_of(value)).equal(0)
+            failure = Failure(TypeError, text.replace("{", "{{").replace("}", "}}"))
+            is_zero.reduce("bitwise_and", *range(len(is_zero.shape))).require(failure)
+
+
+def filled(template: Any, operands: Sequence[Operand | None], cloning: Cloning) -> Any:
+    """The tree with these operands in its inexact slots, and zeros in the others."""
+    rest: Iterator[Operand | None] = iter(operands)
+
+    def fill(slot: Slot | None) -> Any:
+        if slot is None:
+            return None
+        type, operand = slot.type.substitute(cloning.sizes), next(rest) if slot.is_inexact else None
+        if slot.is_undefined:
+            operand = ops.full(current(), Const(math.nan, FLOAT64), type.shape)
+        return fresh(operand or ops.zeros(current(), *type), slot.is_array)
+
+    return adopt(tree.map_leaves(fill, template))
+
+
+def refuse_custom_vjp(nodes: Sequence[Node]) -> None:
+    if any(isinstance(node.op, ops.CustomLinear) for node in Region((), nodes, ()).walk()):
+        raise TypeError(ops.NO_FORWARD_MODE)
+
+
+def _spliced(
+    given: Sequence[Operand], derivative: Callable[[Builder, Sequence[Operand]], Sequence[Operand]]
+) -> list[Operand | None]:
+    builder = Builder()
+    builder.location = current().location
+    results = transforms.keeping_structural_zeros(builder, given, derivative)
+    splice(builder.block.nodes)
+    return results
+
+
+class LinearMap:
+    """The derivative of a recorded call. Making it leaves the call saving its residuals."""
+
+    def __init__(self, recording: Recording, output: Any) -> None:
+        outputs = [o for o in map(operand_of, values_in(output, "the result")) if is_inexact(o)]
+        nodes, builder, seeds = recording.nodes, Builder(), recording.seeds
+        params = [Var(var.type, "tangent") for var in seeds]
+        tangents = transforms.jvp(builder, nodes, dict(zip(seeds, params, strict=True)), outputs)
+        results = [t or ops.zeros(builder, *o.type) for t, o in zip(tangents, outputs, strict=True)]
+        known, self.region = transforms.split(
+            builder.block.nodes, params, results, Region((), nodes, ()).defines
+        )
+        recording.replace(known)
+        self.inputs, self.output = slots(recording.inputs), slots(output)
+        shapes = [slot.type.shape for slot in tree.leaves((self.inputs, self.output)) if slot]
+        shapes += [var.shape for var in self.region.uses]
+        needed = self.region.uses.union(*map(variables_in, shapes))
+        self.residuals = sorted(needed, key=lambda var: (bool(var.shape), var.key))
+
+    def mark_integers(self, recording: Recording, output: Any) -> None:
+        """Integers that only count or index get cotangents of zero. Other ones get NaN."""
+        outputs = list(map(operand_of, values_in(output, "the result")))
+        used = analysis.computed_with(recording.nodes, recording.variables, outputs)
+        places = filter(None, tree.leaves(self.inputs))
+        for slot, var in zip(places, recording.variables, strict=True):
+            slot.is_undefined = var in used
+
+    def forward(self, cloning: Cloning, tangents: Sequence[Any]) -> Any:
+        refuse_custom_vjp(self.region.nodes)
+        given = tangents_for(self.inputs, tuple(tangents), "tangent", cloning)
+        require_fixed_integers(self.inputs, tuple(tangents))
+
+        def push_forward(builder: Builder, seeds: Sequence[Operand]) -> Sequence[Operand]:
+            cloning.bind_all(self.region.params, seeds)
+            return cloning.inline(builder, self.region)
+
+        return filled(self.output, _spliced(given, push_forward), cloning)
+
+    def backward(self, cloning: Cloning, cotangent: Any) -> Any:
+        given = tangents_for(self.output, cotangent, "cotangent", cloning)
+        region = cloning.region(self.region)
+        found = _spliced(given, lambda builder, seeds: transforms.transpose(builder, region, seeds))
+        return filled(self.inputs, found, cloning)
+
+    def function(self, transposed: bool) -> LinearFunction:
+        # The map is part of the class, so that the tree's only leaves are the residuals.
+        kind = type(
+            "LinearFunction", (LinearFunction,), {"_direction": _Direction(self, transposed)}
+        )
+        made: LinearFunction = kind(tuple(map(fresh, self.residuals)))
+        return made
+
+
+class _Direction:
+    def __init__(self, map: LinearMap, transposed: bool) -> None:
+        self.map, self.transposed = map, transposed
+
+    @cached_property
+    def compiled(self) -> Any:
+        def linear_function(residuals: Any, *args: Any) -> Any:
+            """Names the compiled function and its arguments."""
+
+        return transformed(lambda _, __, args, ___: self.apply(args[0], args[1:]), linear_function)
+
+    def apply(self, residuals: Sequence[Any], args: Sequence[Any]) -> Any:
+        cloning = Cloning()
+        for var, value in zip(self.map.residuals, residuals, strict=True):
+            type = var.type.substitute(cloning.sizes)
+            cloning.bind(
+                var, conformed(value, type, "a residual of this linear function", exact=True)
+            )
+        if not self.transposed:
+            return self.map.forward(cloning, args)
+        if len(args) != 1:
+            raise TypeError(
+                f"a transposed function takes one cotangent, not {len(args)}. If the original "
+                "returns a tuple, pass a tuple"
+            )
+        return self.map.backward(cloning, args[0])
+
+
+@dataclass(frozen=True, eq=False)
+class LinearFunction(Interpreted):
+    """A pytree of its residuals, so it can enter and leave compiled functions."""
+
+    _residuals: tuple[Any, ...]
+
+    if TYPE_CHECKING:
+
+        @property
+        def _direction(self) -> _Direction: ...
+
+    def __call__(self, *args: Any) -> Any:
+        run = self._direction.compiled if active.get() is None else None
+        return run(self._residuals, *args) if run else self._direction.apply(self._residuals, args)
+
+    def __reduce__(self) -> NoReturn:
+        raise PicklingError("a linear function cannot be pickled. Pickle a function that calls vjp")
+
+    def __copy__(self) -> LinearFunction:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LinearFunction:
+        return type(self)(copy.deepcopy(self._residuals, memo))
+
+    def __repr__(self) -> str:
+        return f"<linear function with {len(self._residuals)} residuals>"

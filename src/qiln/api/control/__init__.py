@@ -1,0 +1,5 @@
+"""Control flow as functions, and callbacks."""
+
+from qiln.api.control import forms
+from qiln.api.control.callbacks import ShapeDtypeStruct, callback, debug_print, pure_callback
+from qiln.api.control.forms import cond, for_loop, nounroll, prange, switch, unroll, while_loop

@@ -1,0 +1,160 @@
+"""Calls back into Python from compiled code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.api.jit import at, fresh, is_leaf, matched
+from qiln.ir import named, tree
+from qiln.numpy.base import new_shape
+from qiln.trace.calls import adopt, aware
+from qiln.trace.control import describe
+from qiln.trace.core import Tracer, active, current, integer, is_weak, supported
+from qiln.trace.python import Handover, Invoke, Touches
+from qiln.trace.values import Apply, BoundMethod, Call, Invocation, Object, holds_opaque, nothing
+
+Function = Callable[..., Any]
+
+
+@aware
+class ShapeDtypeStruct:
+    """Describes an array. In a compiled function its sizes may be run-time values."""
+
+    def __init__(self, shape: Sequence[Any], dtype: Any) -> None:
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+
+    def __repr__(self) -> str:
+        return f"ShapeDtypeStruct(shape={self.shape}, dtype={self.dtype})"
+
+
+def _require_callable(callback: Any) -> None:
+    if not (callable(callback) or isinstance(callback, Object | BoundMethod)):
+        raise TypeError(f"the callback must be callable, but is {describe(callback)}")
+
+
+def _recipe(run: Function, callback: Function, *args: Any) -> tuple[Handover, Any]:
+    """The callback gets copies of its arguments, and is not called again later."""
+    handover = Handover(copies=True, kept=False)
+    return handover, Apply(run, handover.shared(callback), *map(handover.recipe, args))
+
+
+def _portable(label: str, handover: Handover, made: Apply, collect: Any, kinds: Any) -> Any:
+    """As an op whose text spells the whole call."""
+    arguments = (*made.args[:-1], handover.complete(made.args[-1])), dict[str, Any]()
+    function = Invocation(made.function, arguments, handover.forms, collect)
+    current().calls_back = True
+    return ops.host(current(), label, function, handover.operands, kinds)
+
+
+@named("callback")
+def _apply(callback: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return callback(*args, **kwargs)
+
+
+@aware
+def callback(callback: Function, *args: Any, ordered: bool = False, **kwargs: Any) -> None:
+    """Call a Python function with copies of run-time values, for its effects.
+
+    Calls happen in the program's order, so `ordered` changes nothing.
+    """
+    _require_callable(callback)
+    if active.get() is None:
+        _apply(callback, *tree.map_leaves(_copied, (args, kwargs)))
+        return
+    trace, (handover, made) = current(), _recipe(_apply, callback, args, kwargs)
+    if trace.options.standalone:
+        _portable("debug.callback", handover, made, nothing, ())
+    else:
+        trace.python.emit("debug.callback", handover, Invoke(*made.args), [], Touches.ANYTHING)
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+@named("print_formatted")
+def _print(fmt: str, /, *args: Any, **kwargs: Any) -> None:
+    print(fmt.format(*args, **kwargs))
+
+
+@aware
+def debug_print(fmt: str, *args: Any, ordered: bool = False, **kwargs: Any) -> None:
+    """Print `fmt.format(*args, **kwargs)` at run time."""
+    if active.get() is None:
+        _print(fmt, *args, **kwargs)
+    elif holds_opaque((args, *kwargs.values())):
+        current().python.operate("debug.print", _apply, [_print, (fmt, *args), kwargs], None, True)
+    else:
+        Call(_print, (fmt, *args), kwargs).emit("debug.print")
+
+
+@named("checked_callback")
+def _checked(
+    callback: Function, args: Any, kwargs: Any, template: Any, shapes: Sequence[Any]
+) -> list[np.ndarray]:
+    """The callback's results, if they are what `template` has dtypes for."""
+    result, found = _apply(callback, args, kwargs), list[np.ndarray]()
+    if isinstance(template, tuple | list) and isinstance(result, tuple | list):
+        template, result = tuple(template), tuple(result)
+    for path, dtype, value in matched(template, result):
+        if dtype is None:
+            continue
+        if not is_leaf(dtype):
+            raise RuntimeError(
+                f"the callback gave {describe(value)} for {describe(dtype)}{at(path)}"
+            )
+        weak = is_weak(value) and np.can_cast(type(value), dtype, "same_kind")
+        array, shape = np.array(value, dtype if weak else None), tuple(shapes[len(found)])
+        if (array.dtype, array.shape) != (dtype, shape):
+            raise RuntimeError(
+                f"the callback must give {dtype} with shape {shape}{at(path)}, but gave "
+                f"{array.dtype} with shape {array.shape}"
+            )
+        found.append(array)
+    return found
+
+
+def _description(leaf: Any) -> ShapeDtypeStruct:
+    if isinstance(leaf, Tracer):
+        return ShapeDtypeStruct([integer(size) for size in leaf.extents], leaf.dtype)
+    leaf = np.asarray(leaf) if is_weak(leaf) else leaf
+    if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        raise TypeError(
+            f"result_shape_dtypes must have shapes and dtypes, but holds {describe(leaf)}"
+        )
+    return ShapeDtypeStruct(leaf.shape, leaf.dtype)
+
+
+@aware
+def pure_callback(
+    callback: Function,
+    result_shape_dtypes: Any,
+    *args: Any,
+    vmap_method: str | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Call a Python function at run time, for its results.
+
+    `result_shape_dtypes` is a tree of arrays or `ShapeDtypeStruct`s that describes them. The
+    function may be called again by a derivative. `vmap` calls it for each element, whatever the
+    `vmap_method`.
+    """
+    _require_callable(callback)
+    wanted = tree.map_leaves(lambda x: x if x is None else _description(x), result_shape_dtypes)
+    leaves = list(filter(None, tree.leaves(wanted)))
+    template, shapes = tree.map_leaves(lambda x: x and x.dtype, wanted), [x.shape for x in leaves]
+    if active.get() is None:
+        args, kwargs = tree.map_leaves(_copied, (args, kwargs))
+        arrays = _checked(callback, args, kwargs, template, shapes)
+        values = (array[()] for array in arrays)
+        return tree.map_leaves(lambda x: x and next(values), wanted)
+    sizes = list(map(new_shape, shapes))
+    handover, made = _recipe(_checked, callback, args, kwargs, template, shapes)
+    kinds = [(supported(x.dtype), len(x.shape)) for x in leaves]
+    results = _portable("pure_callback", handover, made, tuple, kinds)
+    values = (fresh(ops.cast(current(), *pair)) for pair in zip(results, sizes, strict=True))
+    return adopt(tree.map_leaves(lambda x: x and next(values), wanted))

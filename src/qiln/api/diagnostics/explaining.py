@@ -1,0 +1,93 @@
+"""What the compiler did with each line of a function, in plain words."""
+
+from __future__ import annotations
+
+import linecache
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+
+from qiln import ops
+from qiln.ir import Location, Node, PerformanceWarning
+from qiln.native.cpu import Executable
+from qiln.trace import Traced
+
+
+class Explanation(str):
+    """Text that a prompt or a notebook shows without quotes."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def warn_of_fallbacks(traced: Traced, warned: set[str]) -> None:
+    """Once for each function. Their names are added to `warned`."""
+    for name, ((file, line, _), runs_in, reason) in traced.fallbacks.items():
+        if name not in warned:
+            message = f"{name} has no native form here, so it is called in {runs_in} at run time"
+            message += f": {reason}" if reason else ""
+            warnings.warn_explicit(message, PerformanceWarning, file, line)
+            warned.add(name)
+
+
+def warn_of_serial_loops(executable: Executable) -> None:
+    for loop, reason in executable.loops.items():
+        if reason and isinstance(loop.op, ops.Loop) and loop.op.independent:
+            message = f"this prange loop runs on one thread, because {reason}"
+            warnings.warn_explicit(message, PerformanceWarning, *loop.location[:2])
+
+
+def _kernel(node: Node, lanes: int, is_shared: bool) -> Iterator[tuple[Location, str]]:
+    how = [f"{lanes} elements at a time"] * (lanes > 1) + ["threaded if large"] * is_shared
+    if not isinstance(node.op, ops.Kernel):
+        yield node.location, ", ".join(["a loop whose checks are made before it starts", *how])
+        return
+    steps = [step for step in node.regions[0].nodes if not isinstance(step.op, ops.View)]
+    count = len(steps) + sum(kind not in (ops.NEW, ops.INTO) for kind in node.op.outputs)
+    what = f"{count} operations are fused into one pass" if count > 1 else "one pass"
+    yield node.location, ", ".join([what, *how])
+    for step in steps:
+        if step.location != node.location:
+            yield step.location, f"fused into the pass of line {node.location.line}"
+
+
+def _remarks(traced: Traced, executable: Executable) -> Iterator[tuple[Location, str]]:
+    for name, (location, runs_in, why) in traced.fallbacks.items():
+        yield location, f"{name} is sent to {runs_in} at run time" + f": {why}" * bool(why)
+    announced = {(name, each.location) for name, each in traced.fallbacks.items()}
+    for node in executable.program.body.walk():
+        if node in executable.kernels:
+            yield from _kernel(node, *executable.kernels[node])
+        elif reason := executable.loops.get(node):
+            yield node.location, f"a loop on one thread, because {reason}"
+        elif node in executable.loops:
+            yield node.location, "a loop, threaded if it is long and its iterations stay apart"
+        elif isinstance(node.op, ops.Loop):
+            yield node.location, "a loop"
+        elif isinstance(node.op, ops.MatMul):
+            yield node.location, "a matrix product, in tiles if it is thin and otherwise in BLAS"
+        elif isinstance(node.op, ops.Sort | ops.UfuncLoop):
+            yield node.location, "calls NumPy's native routine, without Python"
+        elif isinstance(node.op, ops.Routine):
+            yield node.location, "runs in the simulator"
+        elif isinstance(node.op, ops.Host) and (node.op.label, node.location) not in announced:
+            yield node.location, f"calls into Python for {node.op.label}"
+
+
+def explained(traced: Traced, executable: Executable, cause: str | None) -> Explanation:
+    """`cause` says why the variants before this one did not serve."""
+    remarks: dict[Location, dict[str, None]] = defaultdict(dict)
+    for location, remark in _remarks(traced, executable):
+        remarks[location][remark] = None
+    name, file = traced.program.name, None
+    lines = [f"{name} was compiled again: {cause}." if cause else f"{name} was compiled once."]
+    if traced.specialised:
+        lines.append(f"It is specialised on the value of {', '.join(traced.specialised)}.")
+    for location in sorted(remarks):
+        lines += ["", location.file] * (location.file != file)
+        file = location.file
+        lines.append(f"{location.line:5}  {linecache.getline(file, location.line).strip()}")
+        lines += [f"         - {remark}" for remark in remarks[location]]
+    return Explanation("\n".join(lines))

@@ -1,0 +1,156 @@
+"""The numbers and arrays in a pytree, for the functions that take and give whole trees."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import DType, Failure, Operand, Shape, Type, tree
+from qiln.numpy.base import new_array, require_equal, shape_of, shape_texts
+from qiln.trace.calls import adopt, with_arrays
+from qiln.trace.control import describe, promoted
+from qiln.trace.core import (
+    PYTHON_DTYPES,
+    Array,
+    RunTime,
+    Tracer,
+    active,
+    as_operand,
+    converted,
+    current,
+    dtype_of,
+    is_number,
+    is_weak,
+    offers_array,
+    wrap,
+)
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Array | np.ndarray)
+
+
+def is_value(leaf: Any) -> bool:
+    return is_number(leaf) or is_array(leaf)
+
+
+def dtype(value: Any) -> DType:
+    found: DType = value.dtype if hasattr(value, "dtype") else PYTHON_DTYPES[type(value)]
+    return found
+
+
+def rank(value: Any) -> int:
+    return len(value.extents) if isinstance(value, Tracer) else int(np.ndim(value))
+
+
+def shape_text(value: Any) -> str:
+    """With the sizes of the call that is being compiled, and `?` for those not yet known."""
+    if not isinstance(value, Tracer):
+        return str(np.shape(value))
+    known = current().outside.numbers()
+    sizes = [s.evaluate(known.get) if s.leaves <= known.keys() else "?" for s in value.extents]
+    return f"({', '.join(map(str, sizes))}{',' * (len(sizes) == 1)})"
+
+
+def type_text(value: Any) -> str:
+    if not is_value(value):
+        return describe(value)
+    return f"{dtype(value)}[{shape_text(value)[1:-1].rstrip(',')}]"
+
+
+def unified(structure: Any) -> Any:
+    """The tree with its unions promoted, for what needs one type for each number and array."""
+    made = promoted(structure)
+    return made if made is structure else adopt(made)
+
+
+def as_arrays(structure: Any) -> Any:
+    """The tree with an array for each leaf that offers one, as another library's array does."""
+    if not any(offers_array(type(leaf)) for leaf in tree.leaves(structure)):
+        return structure
+    if active.get() is not None:
+        return adopt(tree.map_leaves(partial(with_arrays, np.asarray), structure))
+    return tree.map_leaves(lambda x: converted(x) if offers_array(type(x)) else x, structure)
+
+
+def values_in(structure: Any, what: str) -> list[Any]:
+    """Anything else in the tree must be known now."""
+    for leaf in tree.leaves(structure):
+        if isinstance(leaf, RunTime) and not is_value(leaf):
+            current().refuse(f"{what} holds {describe(leaf)}. Make it an array with np.array")
+    return list(filter(is_value, tree.leaves(structure)))
+
+
+def with_values(structure: Any, values: Iterable[Any]) -> Any:
+    """A new tree like this one, with other numbers and arrays."""
+    rest = iter(values)
+    made = tree.map_leaves(lambda leaf: next(rest) if is_value(leaf) else leaf, structure)
+    return made if active.get() is None else adopt(made)
+
+
+def operand_of(value: Any) -> Operand:
+    return as_operand(value, dtype_of(value))
+
+
+def type_of(value: Any) -> Type:
+    return Type(dtype_of(value), shape_of(value))
+
+
+def fresh(operand: Operand, array: bool = False) -> Any:
+    """A result that shares no memory. Without axes it is a NumPy scalar, unless `array`."""
+    for size in operand.shape:
+        current().facts.assume_extent(size)
+    return new_array(operand) if array else wrap(operand)
+
+
+def matched(first: Any, second: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each leaf of `first`, with its path and what `second` has there.
+
+    Where the containers differ, they are given in place of their leaves.
+    """
+    ours, theirs = tree.children(first), tree.children(second)
+    if (
+        ours is None
+        or theirs is None
+        or type(first) is not type(second)
+        or ours.keys() != theirs.keys()
+    ):
+        yield path, first, second
+        return
+    for key, child in ours.items():
+        yield from matched(child, theirs[key], path + tree.path_step(type(first), key))
+
+
+def is_leaf(value: Any) -> bool:
+    return tree.children(value) is None
+
+
+def at(path: str) -> str:
+    return f" at {path}" if path else ""
+
+
+def conformed(value: Any, type: Type, what: str, exact: bool = False) -> Operand:
+    """The value as an operand of this type. Unless `exact`, its dtype may be a lesser kind."""
+    if not is_value(value):
+        raise TypeError(f"{what} must be a number or an array, not {describe(value)}")
+    fits = np.can_cast(dtype(value), type.dtype, "same_kind")
+    if not fits or (exact and not is_weak(value) and dtype(value) != type.dtype):
+        raise TypeError(f"{what} must have the dtype {type.dtype}, not {dtype(value)}")
+    require_shape(value, type.shape, what, ValueError)
+    return ops.cast(current(), as_operand(value, type.dtype), type.shape)
+
+
+def require_shape(value: Any, shape: Shape, what: str, error: type[Exception]) -> None:
+    actual = shape_of(value)
+    if len(actual) != len(shape):
+        raise error(
+            f"{what} must have {len(shape)} dimensions, but has the shape {shape_text(value)}"
+        )
+    wanted, found = shape_texts(shape, actual, separator=", ")
+    text = what.replace("{", "{{").replace("}", "}}")
+    failure = Failure(error, f"{text} must have the shape {wanted}, not {found}")
+    require_equal(list(zip(shape, actual, strict=True)), failure, [*shape, *actual])

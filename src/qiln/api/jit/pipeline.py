@@ -1,0 +1,257 @@
+"""The passes between a traced program and the native back end, by name and in pipelines."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from qiln import ops
+from qiln.ir import Cloning, CompileError, Node, Operand, Program, Region, VerifyError, tree, verify
+from qiln.native.abi import blas
+from qiln.optimize import expand_products, lower, resolve_platform, without_ownership
+from qiln.optimize.array import (
+    expand_powers,
+    fuse,
+    join_shifted_sums,
+    scalarize,
+    select_under_masks,
+)
+from qiln.optimize.circuits import peephole
+from qiln.optimize.core import eliminate_dead_code, simplify
+from qiln.optimize.loops import settle_flags
+from qiln.optimize.memory import bufferize
+
+Function = Callable[[Program], Program]
+Pipelines = Sequence[tuple[str, Sequence[str | Function]]]
+
+
+def _lower(program: Program) -> Program:
+    program = lower(program)
+    products = (node for node in program.body.walk() if isinstance(node.op, ops.MatMul))
+    has_blas = all(blas(node.result.dtype) for node in products)
+    return program if has_blas else lower(expand_products(program))
+
+
+def _decompose(body: Region, *names: str) -> Region:
+    from qiln.optimize.synthesis import decompose  # Few programs need its tables.
+
+    return decompose(body, *names)
+
+
+_CIRCUIT_PASSES: dict[str, Callable[..., Region]] = {
+    "cancel-inverses": peephole.cancel_inverses,
+    "merge-rotations": peephole.merge_rotations,
+    "combine-global-phases": peephole.combine_global_phases,
+    "decompose": _decompose,
+}
+
+
+def with_passes_applied(node: Node, passes: Sequence[Sequence[str]] | None = None) -> Node:
+    """A circuit after these passes, or else after its own."""
+    op, (body,) = node.op, node.regions
+    assert isinstance(op, ops.Circuit | ops.Job)
+    for name, *arguments in op.passes if passes is None else passes:
+        if name not in _CIRCUIT_PASSES:
+            raise CompileError(f"there is no circuit pass {name!r}", node.location)
+        body = _CIRCUIT_PASSES[name](body, *arguments)
+    return node.replace(op=replace(op, passes=()) if passes is None else op, regions=[body])
+
+
+def _on_circuits(passes: Sequence[Sequence[str]] | None, program: Program) -> Program:
+    def changed(region: Region) -> Region:
+        nodes = [
+            n.replace(regions=list(map(changed, n.regions))) if n.regions else n
+            for n in region.nodes
+        ]
+        nodes = [with_passes_applied(n, passes) if n.op.contains else n for n in nodes]
+        return Region(region.params, nodes, region.results)
+
+    found = (node.op for node in program.body.walk() if node.op.contains)
+    needed = any(passes or getattr(op, "passes", ()) for op in found)
+    return replace(program, body=changed(program.body)) if needed else program
+
+
+PASSES: dict[str, Function] = {
+    "apply-transform-sequence": partial(_on_circuits, None),
+    **{name: partial(_on_circuits, [[name]]) for name in _CIRCUIT_PASSES if name != "decompose"},
+    "resolve-platform": resolve_platform,
+    "simplify": simplify,
+    "eliminate-dead-code": eliminate_dead_code,
+    "settle-flags": settle_flags,
+    "expand-powers": expand_powers,
+    "select-under-masks": select_under_masks,
+    "lower": _lower,
+    "scalarize": scalarize,
+    "join-shifted-sums": join_shifted_sums,
+    "fuse": fuse,
+    "bufferize": lambda program: bufferize(without_ownership(program)),
+    "drop-ownership": without_ownership,
+}
+_ALIASES = {"canonicalize": "simplify", "cse": "simplify", "dce": "eliminate-dead-code"}
+_NEEDED: Sequence[str] = ("resolve-platform", "lower", "fuse", "bufferize")
+"""The back end takes what has been through these, in this order."""
+_REQUIRED = ("drop-ownership", *_NEEDED[:3], "eliminate-dead-code", "bufferize")
+
+
+def default_pipelines() -> list[tuple[str, list[str | Function]]]:
+    """The standard `pipelines` of `jit`, as a new list."""
+    cleaning: list[str | Function] = ["simplify", "eliminate-dead-code"]
+    return [
+        ("circuits", ["apply-transform-sequence"]),
+        ("cleaning", ["resolve-platform", *cleaning]),
+        (
+            "lowering",
+            ["expand-powers", "select-under-masks", "lower", *cleaning, "join-shifted-sums"],
+        ),
+        ("fusion", ["settle-flags", "scalarize", "fuse", "eliminate-dead-code"]),
+        ("bufferization", ["bufferize"]),
+    ]
+
+
+class Pass(NamedTuple):
+    name: str
+    function: Function
+    is_users: bool = False
+
+    @property
+    def title(self) -> str:
+        words = re.findall(r"[^\W_]+", self.name)
+        return "".join(word[0].upper() + word[1:] for word in words).removesuffix("Pass") + "Pass"
+
+
+class Pipeline(NamedTuple):
+    name: str
+    passes: tuple[Pass, ...]
+
+
+def _passes(given: Any) -> Iterator[Pass]:
+    if callable(given):
+        name = getattr(getattr(given, "func", given), "__name__", type(given).__name__)
+        yield Pass(name, given, is_users=True)
+        return
+    if not isinstance(given, str):
+        raise TypeError(f"a pass is a name or a function from Program to Program, not {given!r}")
+    for spelled in re.sub(r"(builtin\.module|func\.func)\(|\)", "", given).split(","):
+        name = spelled.strip().replace("_", "-")
+        if (name := _ALIASES.get(name, name)) not in PASSES:
+            near = get_close_matches(name[:99], PASSES)
+            advice = (
+                f"Near matches: {', '.join(near)}" if near else f"There are: {', '.join(PASSES)}"
+            )
+            if name == "decompose":
+                advice = "It needs a gate set: put qiln.passes.decompose(gate_set) on the QNode"
+            raise ValueError(f"there is no pass {spelled.strip()!r}. {advice}")
+        yield Pass(name, PASSES[name])
+
+
+def resolved(pipelines: Pipelines | None) -> tuple[Pipeline, ...]:
+    found = []
+    for entry in default_pipelines() if pipelines is None else pipelines:
+        match entry:
+            case (str(name), [*passes]):
+                found.append(Pipeline(name, tuple(p for each in passes for p in _passes(each))))
+            case _:
+                raise TypeError(f"a pipeline is a name and a list of passes, not {entry!r}")
+    return tuple(found)
+
+
+def circuit_passes(pipelines: Sequence[Pipeline]) -> list[list[str]]:
+    """Those that the pipelines name while there are still gates, for `with_passes_applied`."""
+    names = (each.name for _, passes in pipelines for each in passes if not each.is_users)
+    return [[name] for name in takewhile("lower".__ne__, names) if name in _CIRCUIT_PASSES]
+
+
+class Stage(NamedTuple):
+    """The program after pass number `step` of pipeline `number`, which both count from 1."""
+
+    program: Program
+    number: int = 0
+    pipeline: str = ""
+    step: int = 0
+    last: Pass | None = None
+    is_end: bool = False
+
+
+def require_same_interface(old: Program, new: Program) -> None:
+    """The code around the program relies on all of this."""
+    if (old.written, old.strided, old.rows, old.forms) != (
+        new.written,
+        new.strided,
+        new.rows,
+        new.forms,
+    ):
+        raise VerifyError("the number, forms, layouts or writes of parameters and results differ")
+    sizes = Cloning(old.sizes[: len(new.sizes)], new.sizes[: len(old.sizes)]).sizes
+    if [p.type.substitute(sizes) for p in old.body.params] != [p.type for p in new.body.params]:
+        raise VerifyError("the parameters have other types")
+    kinds = [[(r.dtype, len(r.shape)) for r in each.body.results] for each in (old, new)]
+    if kinds[0] != kinds[1]:
+        raise VerifyError("the results have other dtypes or ranks")
+    if not _names_the_same(old.arguments, new.arguments, new.body.params):
+        raise VerifyError("`arguments` must name the parameters in the same order as before")
+    if not _names_the_same(old.returns, new.returns, new.body.results):
+        raise VerifyError("`returns` must name the yielded values in the same order as before")
+
+
+def _names_the_same(old: Any, new: Any, operands: Sequence[Operand]) -> bool:
+    """The caller passes and takes values by position, whatever a program's own trees say."""
+
+    def named(pytree: Any) -> list[Operand]:
+        leaves = tree.leaves(pytree)
+        return [operands[leaf.position] for leaf in leaves if isinstance(leaf, tree.Leaf)]
+
+    return named(old) == named(new)
+
+
+def _run(each: Pass, program: Program, checks: bool) -> Program:
+    try:
+        result = each.function(program)
+    except Exception as error:
+        if isinstance(error, CompileError | NotImplementedError) and not each.is_users:
+            raise
+        raise CompileError(
+            f"the pass {each.name} failed: {type(error).__name__}: {error}"
+        ) from error
+    if not isinstance(result, Program):
+        raise CompileError(f"the pass {each.name} gave {type(result).__name__}, not a Program")
+    try:
+        if result is not program and (checks or each.is_users):
+            verify(result)
+            require_same_interface(program, result)
+    except VerifyError as error:
+        raise CompileError(f"the pass {each.name} broke the program: {error}") from None
+    return result
+
+
+def stages(
+    start: Stage, pipelines: Sequence[Pipeline], finishes: bool, checks: bool = False
+) -> Iterator[Stage]:
+    """Those after the start. If it `finishes`, one more pipeline does what the others left out."""
+    program, needed = start.program, _NEEDED
+    required = Pipeline("required", tuple(Pass(name, PASSES[name]) for name in _REQUIRED))
+    for number, (name, passes) in enumerate([*pipelines, *[required] * finishes], 1):
+        if number > len(pipelines):
+            # The start may itself be in such a pipeline.
+            number, passes = max(number, start.number + 1), passes if needed else ()
+        for step, each in enumerate(passes, 1):
+            if (number, step) > (start.number, start.step):
+                before, program = program, _run(each, program, checks)
+                needed = _still_needed(needed, each, program is not before)
+                yield Stage(program, number, name, step, each, step == len(passes))
+
+
+def _still_needed(needed: Sequence[str], each: Pass, has_changed: bool) -> Sequence[str]:
+    if not each.is_users and needed and each.name == needed[0]:
+        return needed[1:]
+    keeps = "fuse" in needed or (needed and each.function is eliminate_dead_code)
+    return needed if not has_changed or (keeps and not each.is_users) else _NEEDED
+
+
+def optimize(program: Program) -> Program:
+    *_, last = stages(Stage(program), resolved(None), finishes=True)
+    return last.program

@@ -1,0 +1,96 @@
+"""`capture` turns a call into a program, and `evaluate` runs one on NumPy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.api.jit.compiled import tracing
+from qiln.api.jit.compiling import compiling
+from qiln.api.jit.inlining import parameters
+from qiln.api.jit.signature import AbstractedAxes, Signature
+from qiln.ir import Evaluation, Node, Program, is_object
+from qiln.optimize.core import drop_bookkeeping
+from qiln.trace import trace_call, users_part
+from qiln.trace.core import Limits, Options
+from qiln.trace.outside import History
+from qiln.trace.values import in_form, make
+from qiln.transforms import evaluate_flat
+
+
+def capture(
+    function: Callable[..., Any],
+    /,
+    *,
+    dynamic: bool = True,
+    abstracted_axes: AbstractedAxes = None,
+    static_argnums: int | Iterable[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+    autograph: bool = True,
+    checks: bool = True,
+    limits: Mapping[str, int] | None = None,
+) -> Callable[..., Program]:
+    """`capture(f)(*args)` is the `Program` that `f` traces to. The options are those of `jit`.
+
+    A program stands alone: what `f` reads from globals and closures is baked into it.
+    """
+    signature = Signature(function, static_argnums, static_argnames, abstracted_axes)
+    options = Options(dynamic, autograph, checks, standalone=True, limits=Limits.of(limits))
+    return capturing(function, signature, options)
+
+
+def capturing(
+    function: Callable[..., Any], signature: Signature, options: Options
+) -> Callable[..., Program]:
+    @functools.wraps(function, updated=())
+    def captured(*args: Any, **kwargs: Any) -> Program:
+        arguments = signature.arguments(args, kwargs)
+        try:
+            with compiling(options.limits), tracing():
+                traced = trace_call(function, arguments, list(kwargs), options, History())
+        except Exception as error:
+            raise error.with_traceback(users_part(error))  # noqa: B904
+
+        def is_bookkeeping(node: Node) -> bool:
+            spelling = isinstance(node.op, ops.SizeOf | ops.View | ops.Empty | ops.Constant)
+            return spelling or not traced.bookkeeping.isdisjoint(node.results)
+
+        return drop_bookkeeping(traced.program, is_bookkeeping)
+
+    return captured
+
+
+def flat_values(program: Program, args: Any, kwargs: Any) -> list[Any]:
+    pairs = zip(program.body.params, parameters(program, args, kwargs), strict=True)
+    return [
+        value if isinstance(value, np.ndarray) or is_object(param) else param.dtype.type(value)
+        for param, value in pairs
+    ]
+
+
+def evaluate(program: Program, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a program op by op on NumPy, at any size. It may write to its arguments."""
+    return evaluate_with(Evaluation(), program, args, kwargs)
+
+
+def evaluate_with(evaluation: Evaluation, program: Program, args: Any, kwargs: Any) -> Any:
+    if not isinstance(program, Program):
+        raise TypeError(f"expected a Program, as capture and parse give, not {program!r}")
+    params, found = program.body.params, flat_values(program, args, kwargs)
+    arrays = {k: value for k, value in enumerate(found) if isinstance(value, np.ndarray)}
+    for k in program.written:
+        if any(j != k and np.shares_memory(found[k], other) for j, other in arrays.items()):
+            raise ValueError(f"argument {params[k].name} is written, and overlaps another")
+
+    flat = [v if p.shape or is_object(p) else v[()] for p, v in zip(params, found, strict=True)]
+    pairs = zip(program.body.results, evaluate_flat(program, flat, evaluation), strict=True)
+    values = [value if is_object(result) else np.array(value) for result, value in pairs]
+    for k, final in zip(reversed(program.written), reversed(values), strict=False):
+        found[k][...] = final
+
+    formed = zip(values, program.forms, strict=False)
+    return make(program.returns, [v if f == "object" else in_form(v, f) for v, f in formed], {})

@@ -1,0 +1,210 @@
+"""`while_loop`, `fori_loop` and `scan` of `lax`. A carry keeps its structure and its types."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qiln.api.jit import (
+    as_arrays,
+    at,
+    dtype,
+    is_array,
+    is_value,
+    matched,
+    rank,
+    require_shape,
+    transformed,
+    type_text,
+    unified,
+    with_values,
+)
+from qiln.api.lax.conditionals import differences, ordered_like, run
+from qiln.api.lax.lending import misuse, reporting
+from qiln.api.lax.stacking import Stacking, row_of
+from qiln.ir import Failure, Size, tree
+from qiln.numpy.base import new_shape, require_equal
+from qiln.trace.calls import Direct, adopt, aware
+from qiln.trace.control import describe
+from qiln.trace.core import active, current, is_weak
+from qiln.trace.interpreter import explicit
+from qiln.trace.python import rearranged
+from qiln.trace.values import Object, Variable, conversions, read
+
+Function = Callable[..., Any]
+
+
+def _require_callable(name: str, *functions: Any) -> None:
+    if not all(map(callable, functions)):
+        raise TypeError(f"the functions given to {name} must be callable")
+
+
+def _kept(name: str, before: Any, after: Any) -> Any:
+    """The next carry, once it is known to have the type of the last."""
+    rule = f"the body of {name} must keep the type of its carry"
+    for path, old, new in differences(before, after):
+        misuse(TypeError(f"{rule}, but{at(path)} it takes {old} and gives {new}"))
+    for path, old, new in matched(as_arrays(before), after):
+        if not is_array(old) or isinstance(new, Object):
+            continue
+        if active.get() is None:
+            differs = old.shape != np.shape(new)
+        else:
+            differs = any(map(current().facts.different, old.extents, getattr(new, "extents", ())))
+        if differs:
+            misuse(
+                TypeError(
+                    f"{rule}, but{at(path)} it takes {type_text(old)} and gives {type_text(new)}"
+                )
+            )
+        if active.get() is not None:
+            require_shape(new, old.extents, f"the next carry{at(path)} of {name}", TypeError)
+    return after if active.get() is None else ordered_like(before, after)
+
+
+@aware
+def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
+    """Replace the value with `body_fun(value)` as long as `cond_fun(value)` is true."""
+    _require_callable("while_loop", cond_fun, body_fun)
+
+    def holds(carry: Any) -> Any:
+        going = conversions.truth(as_arrays(run(cond_fun, carry)))
+        if not is_value(going) or rank(going) or dtype(going).kind != "b":
+            misuse(TypeError(f"cond_fun must return a boolean scalar, not {type_text(going)}"))
+        return going
+
+    def step(carry: Any) -> Any:
+        return _kept("while_loop", _snapshot(carry), run(body_fun, carry))
+
+    with reporting():
+        if active.get() is not None:
+            return _traced_loop(None, Direct(holds), step, init_val)
+        while holds(init_val):
+            init_val = step(init_val)
+        return init_val
+
+
+def _traced_loop(bounds: Any, condition: Any, step: Function, initial: Any) -> Any:
+    (result,) = explicit.loop(bounds, condition, Direct(step), (unified(initial),), resizes=True)
+    return unified(result)
+
+
+def _snapshot(carry: Any) -> Any:
+    """The body may change its containers in place."""
+    return tree.map_leaves(lambda leaf: leaf, unified(carry))
+
+
+@aware
+def fori_loop(
+    lower: Any, upper: Any, body_fun: Function, init_val: Any, *, unroll: Any = None
+) -> Any:
+    """Replace the value with `body_fun(i, value)` for each `i` in `range(lower, upper)`.
+
+    `unroll` is taken for JAX's sake, and changes nothing.
+    """
+    _require_callable("fori_loop", body_fun)
+    lower, upper = map(conversions.index, as_arrays((lower, upper)))
+    for bound in (lower, upper):
+        if not is_value(bound) or rank(bound) or dtype(bound).kind not in "iu":
+            raise TypeError(f"the bounds of fori_loop must be integers, not {type_text(bound)}")
+
+    def step(i: Any, carry: Any) -> Any:
+        return _kept("fori_loop", _snapshot(carry), run(body_fun, i, carry))
+
+    with reporting():
+        if active.get() is not None:
+            return _traced_loop((lower, upper, 1), None, step, init_val)
+        for i in range(lower, upper):
+            init_val = step(i, init_val)
+        return init_val
+
+
+_UNEQUAL = "scan got values with different leading axis sizes: {0} and {1}"
+
+
+@aware
+def scan(
+    f: Function,
+    init: Any,
+    xs: Any = None,
+    length: Any = None,
+    reverse: bool = False,
+    unroll: Any = 1,
+) -> tuple[Any, Any]:
+    """Run `carry, y = f(carry, x)` for each `x` along the first axis of `xs`.
+
+    Gives the last carry and the stacked `y`s. `length` is needed only if there are no `xs`.
+    `unroll` is taken for JAX's sake, and changes nothing.
+    """
+    _require_callable("scan", f)
+    if any(isinstance(leaf, Object) for leaf in tree.leaves(xs)):
+        pair = current().python.call(scan, (f, init, xs, length, reverse), {})
+        carry, ys = conversions.unpack(pair, 2, None)
+        return carry, ys
+    init, xs, length = unified(init), as_arrays(unified(xs)), conversions.index(length)
+    arrays = [leaf for leaf in tree.leaves(xs) if leaf is not None]
+    for leaf in arrays:
+        if not is_array(leaf) or not rank(leaf):
+            raise ValueError(
+                f"scan got a value with no leading axis to scan over: {type_text(leaf)}"
+            )
+    if not arrays and length is None:
+        raise ValueError("scan got no values to scan over, and no length")
+    order = -1 if reverse else 1
+
+    def step(carry: Any, rows: list[Any]) -> tuple[Any, Any]:
+        before, result = _snapshot(carry), run(f, carry, with_values(xs, rows))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            misuse(TypeError(f"the body of scan must return a pair, not {describe(result)}"))
+        return _kept("scan", before, result[0]), as_arrays(result[1])
+
+    with reporting():
+        if active.get() is not None:
+            return _traced_scan(step, init, [a[::order] for a in arrays], length, order)
+        count, *others = [*([] if length is None else [operator.index(length)]), *map(len, arrays)]
+        for other in set(others) - {count}:
+            raise ValueError(_UNEQUAL.format(count, other))
+        if count <= 0:  # Only a trace can tell the types of what is never computed.
+            return transformed(_empty_scan, f, count)(init, xs)  # type: ignore[no-any-return]
+        rows = []
+        for k in range(count)[::order]:
+            init, y = step(init, [array[k] for array in arrays])
+            rows.append([copy.copy(leaf) for leaf in tree.leaves(y) if is_value(leaf)])
+        return init, with_values(y, (_stacked(each[::order]) for each in zip(*rows, strict=True)))
+
+
+def _stacked(values: Any) -> Any:
+    kinds = {value if is_weak(value) else value.dtype for value in values}
+    return np.array(values, np.result_type(*kinds))
+
+
+def _empty_scan(f: Function, length: int, args: Any, _: Any) -> Any:
+    return scan(f, args[0], args[1], length)
+
+
+def _traced_scan(
+    step: Function, init: Any, arrays: list[Any], length: Any, order: int
+) -> tuple[Any, Any]:
+    sizes: list[Size] = [] if length is None else [*new_shape([length])]
+    count, *others = sizes + [array.extents[0] for array in arrays]
+    for other in others:
+        require_equal([(count, other)], Failure(ValueError, _UNEQUAL), [count, other])
+    carry = Variable("the carry", init)
+
+    def body(counter: Size) -> Any:
+        following, y = step(read(carry), [row_of(array, counter) for array in arrays])
+        carry.assign(following)
+        return y
+
+    ys = Stacking(count, body, {carry.name: carry}, batched=False).stacked()
+
+    def in_order(y: Any) -> Any:
+        return (
+            rearranged(y, 0, order) if isinstance(y, Object) else y[::order] if is_value(y) else y
+        )
+
+    return unified(read(carry)), adopt(tree.map_leaves(in_order, ys))

@@ -1,0 +1,93 @@
+"""The traced loop behind `vmap` and `scan`, which stacks what each iteration gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from qiln import analysis, ops, transforms
+from qiln.api.jit import as_arrays, fresh, operand_of, splice, unified, values_in, with_values
+from qiln.ir import FALSE, Builder, Failure, Node, Size, identity_index, tree
+from qiln.trace.calls import call
+from qiln.trace.control import flow
+from qiln.trace.core import Array, Unroll, current, wrap
+from qiln.trace.numbers import require
+from qiln.trace.python import Stacks
+from qiln.trace.values import DEAD, Object, Place
+
+_NOTHING = Failure(ValueError, "there is nothing to map over, and the function always raises")
+
+
+def row_of(array: Array, counter: Size) -> Any:
+    row = array.window((counter, *identity_index(len(array.extents) - 1)), array.extents[1:])
+    return row if row.extents else wrap(row.read())
+
+
+class Stacking(flow.Loop):
+    """With `batched`, a body that writes nothing outside itself becomes array ops."""
+
+    def __init__(
+        self,
+        count: Size,
+        body: Callable[[Size], Any],
+        variables: Mapping[str, Place],
+        batched: bool,
+    ) -> None:
+        trace = current()
+        super().__init__((trace.location, trace.path), count, None, self.iteration, variables)
+        self.count, self.step, self.batched = count, body, batched
+        self.stays_rolled, self.may_peel = True, False
+        self.result: Any = DEAD
+        self.varies: list[bool] = []
+        """Whether each value of the result may differ between iterations."""
+        self.objects = Stacks()
+
+    def _values(self, result: Any) -> list[Any]:
+        """The result's numbers and arrays. Its objects go on Python's stacks."""
+        leaves = list(tree.leaves(result))
+        self.objects.push([leaf for leaf in leaves if isinstance(leaf, Object)])
+        return values_in([leaf for leaf in leaves if not isinstance(leaf, Object)], "the result")
+
+    def iteration(self, counter: Size) -> None:
+        self.result, self.outputs = DEAD, []
+        self.result = as_arrays(unified(self.step(counter)))
+        self.outputs = list(map(operand_of, self._values(self.result)))
+
+    def emit(self, node: Node) -> None:
+        builder, (body,) = Builder(), node.regions
+        builder.location = node.location
+        if self.batched and not node.results:
+            self.stacks = transforms.map_over(builder, self.count, body)
+        else:
+            self.stacks = transforms.stack(builder, node)
+        varying = analysis.depending_on(body.nodes, body.params) if self.batched else set()
+        self.varies = [output in varying for output in body.results[len(node.results) :]]
+        splice(builder.block.nodes)
+
+    def stacked(self) -> Any:
+        """The body's result, with a first axis on each of its numbers and arrays."""
+        trace = self.trace
+        try:
+            if self.key not in trace.plan.unrolled:
+                self.run()
+                if self.result is DEAD:
+                    require(FALSE, _NOTHING)
+                return self.objects.fill(with_values(self.result, map(fresh, self.stacks)))
+        except Unroll as signal:
+            if signal.key != self.key:
+                raise
+        error = trace.plan.unrolled[self.key]
+        count = int(trace.concrete(ops.size(trace, self.count), error))
+        if count <= 0:
+            raise error
+        if count > trace.options.limits.unroll:
+            trace.too_many_iterations(error)
+        rows = []
+        for k in range(count):
+            result = as_arrays(unified(self.step(Size.of(k))))
+            rows.append([fresh(operand_of(value)) for value in self._values(result)])
+        self.varies = [True] * len(rows[0])
+        stacks = (call(np.stack, [each], {}) for each in zip(*rows, strict=True))
+        return self.objects.fill(with_values(result, stacks))

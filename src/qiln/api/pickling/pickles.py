@@ -1,0 +1,147 @@
+"""The format of qiln's pickles, which every later release must open.
+
+A pickle names one thing of qiln's: `qiln._unpickle(version, kind, *fields)`. No class of qiln's is
+named, and no layout. An object is a kind with two sorts of field. Its `settings` are by name, and
+compiled code takes them for granted. What it `held` is by position, and guards watch that.
+
+A function comes in two steps, since what it reads may lead back to it: first a "blank" of its kind,
+and then its state, which `api/pickling/capsules.py` describes. Machine code is never part of it.
+
+To change a kind's fields, raise `VERSION` and go on reading the old ones.
+`tests/api/pickling/pickles_1/` holds pickles that must always open.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pickle import PicklingError, UnpicklingError
+from typing import Any, ClassVar, Self, SupportsIndex, TypeVar
+
+from qiln.ir import forward_annotations
+
+VERSION = 1
+MAIN = ("__main__", "__mp_main__")
+
+Maker = TypeVar("Maker", bound=Callable[..., Any])
+Saved = tuple[dict[str, Any], tuple[Any, ...]]
+"""The settings, and what is held."""
+
+_MAKERS: dict[str, Callable[..., Any]] = {}
+_CLASSES: dict[str, type[Portable]] = {}
+_HOMES = {
+    "pennylane qjit": "qiln.interop.pennylane.core.internals",
+    "sweep": "qiln.api.vmap.sweeps",
+}
+"""The modules of the kinds that `import qiln` does not bring."""
+
+
+def makes(kind: str) -> Callable[[Maker], Maker]:
+    """Registers the function that makes this kind from its fields."""
+
+    def register(maker: Maker) -> Maker:
+        _MAKERS[kind] = maker
+        return maker
+
+    return register
+
+
+def record(kind: str, *fields: Any) -> tuple[Any, ...]:
+    """What `__reduce__` gives for one of the kinds."""
+    return _unpickle, (VERSION, kind, *fields)
+
+
+def _unpickle(version: int, kind: str, *fields: Any) -> Any:
+    if version > VERSION:
+        raise UnpicklingError(
+            f"this pickle has format {version}, and this qiln reads formats up to {VERSION}. "
+            "Install the release of qiln that wrote it, or a later one"
+        )
+    if kind not in _MAKERS:
+        import_module("qiln.api.pickling.capsules")
+    return _MAKERS[kind](*fields)
+
+
+_unpickle.__module__ = "qiln"
+
+
+@makes("blank")
+def _blank(kind: str) -> Portable:
+    if kind in _HOMES:
+        import_module(_HOMES[kind])
+    return object.__new__(_CLASSES[kind])
+
+
+@makes("public")
+def _public(module: str, name: str) -> Any:
+    return getattr(import_module(module), name)
+
+
+def is_named(value: Any) -> bool:
+    """Whether its module holds it under its own name."""
+    found: Any = sys.modules.get(getattr(value, "__module__", None) or "")
+    for part in getattr(value, "__qualname__", "<locals>").split("."):
+        found = getattr(found, part, None)
+    return found is value
+
+
+def is_importable(value: Any) -> bool:
+    return is_named(value) and value.__module__ not in MAIN
+
+
+class Portable:
+    """One of qiln's functions. `class C(Portable, kind="c")` puts a class in the format."""
+
+    __slots__ = ()
+    _kind: ClassVar[str]
+
+    def __init_subclass__(cls, kind: str | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        forward_annotations(cls)
+        if kind is not None:
+            cls._kind, _CLASSES[kind] = kind, cls
+
+    def _saved(self) -> Saved:
+        raise NotImplementedError
+
+    def _restore(self, *held: Any, **settings: Any) -> None:
+        """Fill a blank. Unless a class says otherwise, its fields are its own arguments."""
+        type(self).__init__(self, *held, **settings)
+
+    def _arrived(self) -> None:
+        """It has been restored from a pickle."""
+
+    def _blank(self) -> tuple[Any, ...]:
+        if _CLASSES.get(getattr(self, "_kind", "")) is not type(self):
+            raise PicklingError(f"a {type(self).__name__} cannot be pickled")
+        return record("blank", self._kind)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        from qiln.api.pickling.capsules import state_of  # It imports cloudpickle.
+
+        if is_importable(self):
+            return self.__qualname__  # type: ignore[attr-defined]
+        return *self._blank(), state_of(self)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        from qiln.api.pickling.capsules import restore
+
+        restore(self, state)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Like a function, it is its own copy. A method is bound to the copy of its object."""
+        settings, held = self._saved()
+        other = memo[id(self)] = object.__new__(type(self))
+        if not held or copy.deepcopy(held[0], memo) is held[0]:
+            other = memo[id(self)] = self
+        else:
+            other._restore(*copy.deepcopy(held, memo), **settings)
+        return other
+
+
+forward_annotations(Portable)

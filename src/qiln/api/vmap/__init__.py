@@ -1,0 +1,3 @@
+"""`vmap`, in this process or on an executor."""
+
+from qiln.api.vmap.mapping import vmap

@@ -1,0 +1,121 @@
+"""The rule of `vmap`. It means a loop over the batch, and is traced as one."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qiln.api.jit import at, is_leaf, is_value, matched, pickled_as, rank, type_text, unified
+from qiln.api.lax import Stacking, row_of
+from qiln.ir import Failure, Size, tree
+from qiln.numpy.base import new_shape, require_equal
+from qiln.trace.calls import adopt, call
+from qiln.trace.control import describe
+from qiln.trace.core import Array
+from qiln.trace.python import rearranged
+from qiln.trace.values import Object
+
+NO_AXIS = "vmap must have at least one argument with an axis to map, or an axis_size"
+
+
+class Axes(NamedTuple):
+    in_axes: Any
+    out_axes: Any
+    axis_size: Any
+
+
+def _axes_of(axes: Any, structure: Any, name: str) -> Iterator[tuple[str, int | None, Any]]:
+    """Each number and array with its path and its axis. One axis may stand for a whole subtree."""
+    for path, axis, part in matched(axes, structure):
+        if not is_leaf(axis):
+            raise ValueError(
+                f"vmap {name} must be a tree prefix of the values, but{at(path)} it has "
+                f"{describe(axis)} for {describe(part)}"
+            )
+        for inner, leaf, _ in matched(part, part, path):
+            if is_value(leaf) or (isinstance(leaf, Object) and name == "out_axes"):
+                yield inner, None if axis is None else operator.index(axis), leaf
+            elif axis is not None and name == "in_axes" and not isinstance(leaf, str | None):
+                raise TypeError(
+                    f"vmap cannot map over {describe(leaf)}{at(inner)}. Give it the axis None"
+                )
+
+
+def in_order(axes: Any, structure: Any, name: str) -> list[tuple[str, int | None, Any]]:
+    """As the values come in the tree, whose dicts may be in another order than those of `axes`."""
+    found = {path: axis for path, axis, _ in _axes_of(axes, structure, name)}
+    return [(p, found[p], leaf) for p, leaf, _ in matched(structure, structure) if p in found]
+
+
+def inconsistent(first: str, second: str) -> str:
+    """A template for the two sizes."""
+    a, b = (text.replace("{", "{{").replace("}", "}}") for text in (first, second))
+    return f"vmap got inconsistent sizes for the axes to map: {a} has {{0}}, and {b} has {{1}}"
+
+
+def _batch_size(mapped: Sequence[tuple[str, Array]], given: Any) -> Size:
+    sizes = [] if given is None else [("axis_size", new_shape([given])[0])]
+    sizes += [(name, array.extents[0]) for name, array in mapped]
+    if not sizes:
+        raise ValueError(NO_AXIS)
+    first, count = sizes[0]
+    for name, size in sizes[1:]:
+        failure = Failure(ValueError, inconsistent(first, name))
+        require_equal([(count, size)], failure, [count, size])
+    return count
+
+
+def mapped_axes(
+    axes: Axes, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Iterator[tuple[str, int | None, Any]]:
+    """Each number and array in a call, with its name and the axis to map."""
+    if isinstance(axes.in_axes, tuple) and len(axes.in_axes) != len(args):
+        raise ValueError(
+            f"vmap in_axes must have one entry for each of the {len(args)} positional arguments, "
+            f"but has {len(axes.in_axes)}"
+        )
+    for name, in_axes, part in (("args", axes.in_axes, tuple(args)), ("kwargs", 0, dict(kwargs))):
+        for path, axis, value in in_order(in_axes, part, "in_axes"):
+            if axis is not None and not -rank(value) <= axis < rank(value):
+                raise ValueError(
+                    f"vmap cannot map axis {axis} of {name}{path}, which is {type_text(value)}"
+                )
+            yield name + path, axis, value
+
+
+@pickled_as("vmap", Axes)
+def vectorized(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = list(map(unified, args)), {name: unified(v) for name, v in kwargs.items()}
+    given = {"args": tuple(args), "kwargs": dict(kwargs)}
+    found = mapped_axes(axes, args, kwargs)
+    mapped = {name: np.moveaxis(v, axis, 0) for name, axis, v in found if axis is not None}
+    count = _batch_size(list(mapped.items()), axes.axis_size)
+
+    def element(part: Any, path: str, counter: Size) -> Any:
+        if not any(key == path or key.startswith((f"{path}[", f"{path}.")) for key in mapped):
+            return part
+        items = tree.children(part)
+        if items is None:
+            return row_of(mapped[path], counter)
+        kind = type(part)
+        parts = [element(v, path + tree.path_step(kind, k), counter) for k, v in items.items()]
+        return adopt(tree.assemble(kind, list(items), parts))
+
+    def body(counter: Size) -> Any:
+        return call(function, *(element(part, name, counter) for name, part in given.items()))
+
+    loop = Stacking(count, body, {}, batched=True)
+    result, varies, moved = loop.stacked(), iter(loop.varies), {}
+    for path, axis, value in in_order(axes.out_axes, result, "out_axes"):
+        if isinstance(value, Object):
+            moved[id(value)] = rearranged(value, axis, 1)
+            continue
+        if next(varies) and axis is None:
+            raise ValueError(
+                f"vmap has out_axes=None{at(path)}, but that result depends on the batch"
+            )
+        moved[id(value)] = value[0] if axis is None else np.moveaxis(value, 0, axis)
+    return adopt(tree.map_leaves(lambda leaf: moved.get(id(leaf), leaf), result))

@@ -1,0 +1,47 @@
+"""`vmap`, in this process or on an executor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from qiln.api.jit import is_leaf, transformed
+from qiln.api.vmap.batches import Axes, vectorized
+from qiln.ir import tree
+from qiln.trace.calls import aware
+from qiln.trace.control import describe
+
+
+@aware
+def vmap(
+    fun: Callable[..., Any],
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    *,
+    axis_size: Any = None,
+    executor: Any = None,
+) -> Callable[..., Any]:
+    """A function that maps `fun` over an axis of its arguments, and stacks the results.
+
+    Args:
+        in_axes: The axis to map, or None to pass an argument whole. It may be a tuple with an entry
+            for each positional argument, and an entry may be a tree. Keyword arguments use axis 0.
+        out_axes: Where the batch goes in each result. None is for a result that does not vary.
+        axis_size: The size of the batch, which is needed only if nothing is mapped.
+        executor: A `concurrent.futures` executor or a Dask client, over which to spread the batch.
+            The function then may write to nothing outside itself.
+    """
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    if not isinstance(in_axes, tuple) and not is_leaf(in_axes):
+        raise TypeError("vmap in_axes must be an int, None, or a tuple with an entry per argument")
+    for leaf in tree.leaves((in_axes, out_axes)):
+        if leaf is not None and (isinstance(leaf, bool) or not hasattr(leaf, "__index__")):
+            raise TypeError(
+                f"vmap in_axes and out_axes must hold ints and None, not {describe(leaf)}"
+            )
+    axes = Axes(in_axes, out_axes, axis_size)
+    if executor is None:
+        return transformed(vectorized, fun, axes)
+    from qiln.api.vmap.sweeps import Sweep  # Few programs need it, and all would wait for it.
+
+    return Sweep(fun, axes, executor)

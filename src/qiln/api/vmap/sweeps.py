@@ -1,0 +1,194 @@
+"""`vmap` on an executor: the batch is cut into parts, and each part is a task.
+
+The cut depends on the size of the batch alone, and each part has its own stream of random numbers.
+So the result does not depend on the number of workers, nor on which of them runs a part.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from qiln.api.jit import (
+    Compiled,
+    Signature,
+    Transformation,
+    Transformed,
+    compiling,
+    is_value,
+    pickled_as,
+    tracing,
+    with_values,
+)
+from qiln.api.pickling import Portable, Saved
+from qiln.api.vmap import tasks
+from qiln.api.vmap.batches import NO_AXIS, Axes, in_order, inconsistent, mapped_axes, vectorized
+from qiln.api.vmap.progress import Progress
+from qiln.ir import CompileError, forward_annotations, tree
+from qiln.trace import Argument, trace_call, users_part
+from qiln.trace.calls import Interpreted
+from qiln.trace.core import Stream, active, converted, current, stands_for_array
+from qiln.trace.outside import History
+
+_MAX_PARTS = 256
+_SEED_BYTES = 32
+
+
+@pickled_as("part of a sweep", Axes)
+def _part(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    count, *rest = args
+    return vectorized(function, axes._replace(axis_size=count), rest, kwargs)
+
+
+def _cuts(count: int) -> list[tuple[int, int]]:
+    """An axis of size 1 has a variant of its own, so all parts have that size or none has."""
+    parts = count if count <= _MAX_PARTS else min(_MAX_PARTS, count // 2)
+    return list(itertools.pairwise(count * k // parts for k in range(parts + 1)))
+
+
+class _Job(Portable, kind="sweep"):
+    """What all parts share. `given` is `(args, kwargs)`, with zeros for the values that are cut."""
+
+    def __init__(self, function: Transformed, given: Any, *, is_cut: list[bool]) -> None:
+        self.function, self.given, self.is_cut = function, given, is_cut
+
+    def _saved(self) -> Saved:
+        return {"is_cut": self.is_cut}, (self.function, self.given)
+
+    def run(self, count: int, slices: list[Any], seeds: np.random.SeedSequence, modes: Any) -> Any:
+        rest, values = iter(slices), filter(is_value, tree.leaves(self.given))
+        pairs = zip(values, self.is_cut, strict=True)
+        args, kwargs = with_values(self.given, (next(rest) if cut else v for v, cut in pairs))
+        token = Stream.source.set(np.random.default_rng(seeds))
+        try:
+            with np.errstate(**modes):
+                return self.function(count, *args, **kwargs)
+        finally:
+            Stream.source.reset(token)
+
+
+class Sweep(Interpreted):
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], axes: Axes, executor: Any) -> None:
+        rule = Transformation(_part, function, axes._replace(axis_size=None))
+        if not callable(getattr(executor, "submit", None)):
+            raise TypeError(
+                "executor must be a concurrent.futures executor or a Dask client, "
+                f"not {type(executor).__name__}"
+            )
+        functools.update_wrapper(self, function, updated=())
+        self._axes, self._executor = axes, executor
+        self._part = Transformed(rule, Stream())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if active.get() is not None:
+            current().refuse(
+                "a vmap with an executor cannot be compiled or transformed. Make it the outermost, "
+                "as in vmap(grad(f), executor=...)"
+            )
+        args, kwargs = given = tree.map_leaves(_as_numpy, (args, kwargs))
+        found = list(mapped_axes(self._axes, args, kwargs))
+        count = self._count(found)
+        entropy = self._rehearse(count, args, kwargs)
+        blanks = with_values(given, (v if axis is None else 0 for _, axis, v in found))
+        job = _Job(self._part, blanks, is_cut=[axis is not None for _, axis, _ in found])
+        modes: dict[str, Any] = dict(np.geterr())  # A worker does not inherit the error state.
+        if not {"call", "log"}.isdisjoint(modes.values()):
+            modes["call"] = np.geterrcall()
+
+        def part(number: int, start: int, stop: int) -> tuple[Any, ...]:
+            cut = ((v, axis % v.ndim) for _, axis, v in found if axis is not None)
+            slices = [v[(*[slice(None)] * axis, slice(start, stop))] for v, axis in cut]
+            return stop - start, slices, np.random.SeedSequence(entropy, spawn_key=(number,)), modes
+
+        parts = [part(k, *cut) for k, cut in enumerate(_cuts(count) if count else [(0, 0)])]
+        if tasks.is_dask(self._executor) and self._executor.asynchronous:
+            return self._await(job, parts)
+        return self._gather(job, parts) if count else job.run(*parts[0])
+
+    def _count(self, found: Sequence[tuple[str, int | None, Any]]) -> int:
+        sizes = [(name, value.shape[axis]) for name, axis, value in found if axis is not None]
+        if self._axes.axis_size is not None:
+            sizes.insert(0, ("axis_size", operator.index(self._axes.axis_size)))
+        if not sizes:
+            raise ValueError(NO_AXIS)
+        (first, count), *others = sizes
+        if count < 0:
+            raise ValueError(f"vmap has a negative axis_size, {count}")
+        for name, size in others:
+            if size != count:
+                raise ValueError(inconsistent(first, name).format(count, size))
+        return int(count)
+
+    def _rehearse(self, count: int, args: Any, kwargs: Any) -> int:
+        """Trace the call here, to refuse what workers cannot do. Gives the seed of this call."""
+        part, function = self._part, self.__wrapped__
+        arguments = [Argument("axis_size", count)]
+        arguments += Signature(function, None, None, None).arguments(args, kwargs)
+        try:
+            with compiling(part._options.limits), tracing():
+                traced = trace_call(
+                    part.__wrapped__, arguments, list(kwargs), part._options, History()
+                )
+        except Exception as error:
+            raise error.with_traceback(users_part(error))  # noqa: B904
+        if traced.changed:
+            raise CompileError(
+                f"this function changes {traced.changed[0]}, and on an executor it would change a "
+                "copy. Return the new value. For random numbers, call np.random.default_rng inside"
+            )
+        sources = [*traced.seeds, *_seeds_of(function)]
+        drawn = b"".join(source.bytes(_SEED_BYTES) for source in sources)
+        return int.from_bytes(drawn or os.urandom(_SEED_BYTES))
+
+    def _gather(self, job: _Job, parts: list[tasks.Part]) -> Any:
+        with self._collecting(parts) as (results, take):
+            tasks.take_results(self._executor, job, parts, take)
+        return with_values(results[0], self._joined(results))
+
+    async def _await(self, job: _Job, parts: list[tasks.Part]) -> Any:
+        with self._collecting(parts) as (results, take):
+            await tasks.await_results(self._executor, job, parts, take)
+        return with_values(results[0], self._joined(results))
+
+    @contextmanager
+    def _collecting(self, parts: list[tasks.Part]) -> Iterator[tuple[list[Any], Any]]:
+        results, sizes = list[Any](), [size for size, *_ in parts]
+
+        def take(result: Any) -> None:
+            progress.advance(sizes[len(results)])
+            results.append(result)
+
+        with Progress(getattr(self, "__name__", "vmap"), sum(sizes), sys.stderr) as progress:
+            yield results, take
+
+    def _joined(self, results: list[Any]) -> Iterator[Any]:
+        columns = zip(*(filter(is_value, tree.leaves(each)) for each in results), strict=True)
+        found = in_order(self._axes.out_axes, results[0], "out_axes")
+        for (_, axis, first), column in zip(found, columns, strict=True):
+            yield first if axis is None else np.concatenate(column, axis)
+
+
+forward_annotations(Sweep)
+
+
+def _seeds_of(function: Any) -> Iterator[np.random.Generator]:
+    """Those that `jit` has given to the function, or to one that it transforms."""
+    while function is not None:
+        seeds = function._options.seeds if isinstance(function, Compiled) else None
+        if isinstance(seeds, np.random.Generator):
+            yield seeds
+        function = getattr(function, "__wrapped__", None)
+
+
+def _as_numpy(value: Any) -> Any:
+    return converted(value) if stands_for_array(type(value)) else value

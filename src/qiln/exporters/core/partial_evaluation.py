@@ -1,0 +1,250 @@
+"""Evaluates what is known at export, and leaves the rest to the machine that runs the text.
+
+A value is NumPy's own, or a `Late` scalar that only that machine will know, or an object array
+of both kinds of scalar. Every shape is known. A format says what a late scalar is, and how to
+compute with one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any, ClassVar
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import (
+    INT64,
+    NOWHERE,
+    Atom,
+    Clamp,
+    CompileError,
+    Const,
+    DType,
+    Effect,
+    Evaluation,
+    Node,
+    Operand,
+    Quotient,
+    Size,
+    Var,
+)
+
+MAX_UNROLLED = 100_000
+"""How many iterations of loops, and cases of late values, an export may write out one by one."""
+
+Action = Callable[..., list[Any]]
+
+
+class Late:
+    """A scalar that depends on an outcome, or on the iteration of a loop that is kept."""
+
+    def __int__(self) -> int:
+        raise Inexpressible("the size of an array depends on a measurement")
+
+
+class Inexpressible(CompileError):
+    """The format cannot say this of a late value. Unrolling a loop may make the value known."""
+
+
+class Raised(Exception):
+    """The program raises its `error` if it gets here."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def is_late(value: Any) -> bool:
+    return isinstance(value, Late) or value.dtype == object
+
+
+def scalars(value: Any) -> list[Any]:
+    return list(value.flat) if isinstance(value, np.ndarray) else [value]
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    return () if isinstance(value, Late) else value.shape
+
+
+def boxed(parts: Sequence[Any], shape: tuple[int, ...]) -> Any:
+    """An object array, whose known scalars keep their dtypes."""
+    return np.fromiter(parts, object, len(parts)).reshape(shape) if shape else parts[0]
+
+
+def assembled(parts: Sequence[Any], shape: tuple[int, ...]) -> Any:
+    if not shape or any(isinstance(part, Late) for part in parts):
+        return boxed(parts, shape)
+    return np.array(parts).reshape(shape)
+
+
+def flattened(values: Sequence[Any]) -> list[Any]:
+    return [part for value in values for part in scalars(value)]
+
+
+def refilled(values: Sequence[Any], parts: Sequence[Any]) -> list[Any]:
+    """Values of the same shapes, with other scalars. This undoes `flattened`."""
+    rest = iter(parts)
+    return [
+        assembled([next(rest) for _ in own], shape_of(value)) if (own := scalars(value)) else value
+        for value in values
+    ]
+
+
+def same(left: Any, right: Any) -> bool:
+    """Whether two scalars are surely equal, bit for bit."""
+    if isinstance(left, Late) or isinstance(right, Late):
+        return left is right or (type(left) is type(right) and bool(left == right))
+    return bool(left.tobytes() == right.tobytes())
+
+
+def require_shapes(*paths: Sequence[Any]) -> None:
+    if len({tuple(map(shape_of, values)) for values in paths}) > 1:
+        raise Inexpressible("the size of an array depends on a measurement")
+
+
+def merged(paths: Sequence[Sequence[Any]], join: Callable[..., Any]) -> list[Any]:
+    """The values after paths meet. `join` gets a scalar from each path, unless all are the same."""
+    require_shapes(*paths)
+
+    def scalar(first: Any, *others: Any) -> Any:
+        return first if all(same(first, other) for other in others) else join(first, *others)
+
+    return [
+        values[0]
+        if all(value is values[0] for value in values)
+        else refilled(values[:1], list(map(scalar, *map(scalars, values))))[0]
+        for values in zip(*paths, strict=True)
+    ]
+
+
+class Partial(Evaluation):
+    """Runs the nodes that have no regions and no quantum effect."""
+
+    format: ClassVar[str]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.location, self.unrolled = NOWHERE, 0
+
+    def scalar(self, op: ops.Elementwise, dtype: DType, operands: Sequence[Any]) -> Any:
+        """An op on scalars, of which some are late."""
+        raise NotImplementedError
+
+    def cases(self, values: Sequence[Any], action: Action) -> list[Any]:
+        """Run the action for each case of what the values may be, and merge what it gives."""
+        raise NotImplementedError
+
+    def other(self, node: Node, operands: Sequence[Any]) -> list[Any]:
+        """A node with late inputs that does more than move or combine elements."""
+        raise NotImplementedError
+
+    @contextmanager
+    def setting(self, **changes: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in changes}
+        vars(self).update(changes)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def spend(self, count: int) -> None:
+        self.foresee(count)
+        self.unrolled += count
+
+    def foresee(self, count: int) -> None:
+        if self.unrolled + count > MAX_UNROLLED:
+            raise CompileError(
+                f"{self.format} cannot keep this as it is, and writing it out takes more than the "
+                f"limit of {MAX_UNROLLED:,} iterations and cases. Use fewer iterations, or let "
+                "less depend on a loop's counter or on many outcomes at once",
+                self.location,
+            )
+
+    def read(self, operands: Sequence[Operand]) -> list[Any]:
+        return [o.value if isinstance(o, Const) else self.values[o] for o in operands]
+
+    def evaluated(self, node: Node) -> list[Any]:
+        """The results by NumPy's rule, when every input is known."""
+        try:
+            results = node.op.evaluate(self, node, *self.read(node.operands))
+        except Exception as error:
+            if Effect.RAISES in node.effects and not isinstance(error, Inexpressible):
+                raise Raised(error) from None
+            raise
+        pairs = zip(node.results, results, strict=True)
+        return [value if var.shape else var.dtype.type(value[()]) for var, value in pairs]
+
+    def apply(self, op: ops.Elementwise, dtype: DType, *operands: Any) -> Any:
+        if isinstance(op, ops.Copy):
+            return operands[0]
+        if isinstance(op, ops.Select) and not is_late(operands[0]):
+            return operands[1 if operands[0] else 2]
+        if op == ops.Ufunc("ratio") and any(map(is_late, operands)):
+            reals = (self.apply(ops.Convert(), dtype, each) for each in operands)
+            return self.ufunc("divide", dtype, *reals)
+        if any(map(is_late, operands)):
+            return self.scalar(op, dtype, operands)
+        return dtype.type(op.apply(dtype, *operands)[()])
+
+    def ufunc(self, name: str, dtype: DType, *operands: Any) -> Any:
+        """A ufunc of scalars of this dtype. Python's numbers take it."""
+        typed = [each if isinstance(each, Late) else dtype.type(each) for each in operands]
+        return self.apply(ops.Ufunc(name), ops.UFUNCS[name].result_dtype(dtype), *typed)
+
+    def number(self, size: Size, axes: Mapping[Atom, Any] | None = None) -> Any:
+        """A size that may be late, at a position along the axes that it mentions."""
+
+        def factor(atom: Atom) -> Any:
+            if isinstance(atom, Clamp):
+                return self.ufunc("maximum", INT64, self.number(atom.parts[0], axes), 0)
+            if isinstance(atom, Quotient):
+                parts = (self.number(part, axes) for part in atom.parts)
+                return self.ufunc("floor_divide", INT64, *parts)
+            return self.values[atom] if isinstance(atom, Var) else (axes or {})[atom]
+
+        terms = []
+        for monomial, coefficient in size.terms:
+            factors = [*map(factor, monomial), *[np.int64(coefficient)] * (coefficient != 1)]
+            terms.append(self.folded("multiply", INT64, factors))
+        return self.folded("add", INT64, terms)
+
+    def folded(self, name: str, dtype: DType, parts: Sequence[Any]) -> Any:
+        if not parts:
+            return ops.identity(name, dtype).value
+        return reduce(lambda total, part: self.ufunc(name, dtype, total, part), parts)
+
+    def computed(self, node: Node, late: Sequence[Var]) -> list[Any]:
+        """The results of a node of whose inputs these are late."""
+        op, operands = node.op, self.read(node.operands)
+        if isinstance(op, ops.Check) and not is_late(operands[0]) and operands[0]:
+            return []
+        if isinstance(op, ops.SizeOf) and not node.result.shape:
+            return [self.number(node.sizes[0])]
+        sizes = [*node.sizes, *(size for v in (*node.operands, *node.results) for size in v.shape)]
+        if any(var in size.leaves for size in sizes for var in late):
+            return self.other(node, operands)
+        if isinstance(op, ops.Elementwise):
+            shape, dtype = self.shape(node.result.shape), node.result.dtype
+            count = int(np.prod(shape))
+            columns = [scalars(each) if shape_of(each) else [each] * count for each in operands]
+            parts = [self.apply(op, dtype, *row) for row in zip(*columns, strict=True)]
+            return [assembled(parts, shape) if parts else np.zeros(shape, dtype)]
+        if isinstance(op, ops.Reduce):
+            shape, dtype = self.shape(node.result.shape), node.result.dtype
+            rows = np.moveaxis(operands[0], op.axes, range(-len(op.axes), 0))
+            parts = [self.folded(op.function, dtype, scalars(rows[k])) for k in np.ndindex(shape)]
+            return [assembled(parts, shape)]
+        if isinstance(op, ops.Gather) and not any(map(is_late, operands[1:])):
+            return [self.moved(node, operands)]
+        if isinstance(op, ops.View | ops.Update | ops.Reshape | ops.Concatenate):
+            objects = [v if is_late(v) else boxed(scalars(v), v.shape) for v in operands]
+            return [self.moved(node, objects)]
+        return self.other(node, operands)
+
+    def moved(self, node: Node, operands: Sequence[Any]) -> Any:
+        """NumPy moves objects as it does numbers."""
+        (result,) = node.op.evaluate(self, node, *operands)
+        parts, shape = scalars(result), shape_of(result)
+        return assembled(parts, shape) if parts else np.zeros(shape, node.result.dtype)

@@ -1,0 +1,334 @@
+"""Writes each gate with those that Lightning has, on single wires.
+
+    gate<gate='CNOT', wires=2, controls=1> i64(0), i64(1), i64(2), %value
+
+becomes a `PauliX` on wire 1 with two controls. A vector of wires whose length is known only at run
+time becomes a branch with an arm for each length that the device allows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from qiln import ops
+from qiln.exporters.mlir.legalize import bit_count
+from qiln.ir import (
+    FLOAT64,
+    INT64,
+    TRUE,
+    Builder,
+    CompileError,
+    Const,
+    Evaluation,
+    Node,
+    Operand,
+    Region,
+    Size,
+    Var,
+    VerifyError,
+    identity_index,
+    size_of,
+)
+from qiln.ops import GATES, MAX_QUBITS, Parts, Term
+
+_FIXED = (
+    "CNOT",
+    "CY",
+    "CZ",
+    "CRX",
+    "CRY",
+    "CRZ",
+    "CRot",
+    "CSWAP",
+    "ControlledPhaseShift",
+    "Toffoli",
+)
+"""Lightning has these, but takes no further controls on them."""
+_BY_STEPS = ("U1", "U2", "U3", "CH", "CCZ", "ECR")
+_CORES = {**{name: f"Pauli{name}" for name in "XYZ"}, "H": "Hadamard", "phase": "PhaseShift"}
+_SWAPS = {"ISWAP": math.pi, "SISWAP": math.pi / 2}
+"""Each is an `IsingXY` of this angle."""
+_MAX_MATRIX_WIRES = 12
+
+
+class Knowing(Builder):
+    """A builder that can tell which of its values are the same on every run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.definitions: dict[Operand, Node] = {}
+        self._known: dict[Var, Any] = {}
+
+    def add(self, node: Node) -> tuple[Var, ...]:
+        self.definitions.update(dict.fromkeys(node.results, node))
+        return super().add(node)
+
+    def keep(self, node: Node) -> None:
+        self.definitions.update(dict.fromkeys(node.results, node))
+        super().keep(node)
+
+    def known(self, operand: Operand) -> Any:
+        """The operand's value in NumPy, or None."""
+        if isinstance(operand, Const):
+            return operand.value
+        if operand not in self._known:
+            self._known[operand] = self._evaluated(operand)
+        return self._known[operand]
+
+    def _evaluated(self, var: Var) -> Any:
+        node = self.definitions.get(var)
+        if node is None or node.effects or node.regions:
+            return None
+        if any(self.known(each) is None for each in node.uses):
+            return None
+        evaluation = Evaluation()
+        evaluation.values = {each: self.known(each) for each in node.uses}
+        # An index may be out of range after a check that always fails.
+        with np.errstate(all="ignore"), suppress(IndexError, ValueError, VerifyError):
+            return evaluation.run(Region((), [node], [var]), [])[0]
+        return None
+
+    def folded(self, operand: Operand) -> Operand:
+        """A literal, if the value is known and its type says how large it is."""
+        value = self.known(operand)
+        fits = value is not None and np.shape(value) == operand.shape
+        return ops.constant(self, np.asarray(value)) if fits else operand
+
+    def refuse(self, message: str) -> NoReturn:
+        raise CompileError(f"cannot export to MLIR: {message}", self.location)
+
+
+def number(value: int) -> Const:
+    return Const(value, INT64)
+
+
+class Gates:
+    """Emits gates on a device with `count` qubits."""
+
+    def __init__(self, builder: Knowing, count: Operand) -> None:
+        self.builder, self.count = builder, count
+
+    def term(self, operand: Operand) -> Term:
+        return Term(self.builder, operand)
+
+    def mask(self, wires: Sequence[Operand]) -> Term:
+        total = self.term(number(0))
+        for wire in wires:
+            bits = total.like(1).left_shift(self.term(wire))
+            total = total.bitwise_or(bits.reduce("bitwise_or", *range(len(wire.shape))))
+        return total
+
+    def when(self, condition: Term, *arms: Callable[[], object]) -> None:
+        """Emit the first arm's gates where the condition holds, and else the second's, if any."""
+
+        def arm(k: int) -> list[Operand]:
+            for emit in arms[k : k + 1]:
+                emit()
+            return []
+
+        known = self.builder.known(condition.operand)
+        if known is None:
+            ops.branch(self.builder, condition.operand, partial(arm, 0), partial(arm, 1))
+        else:
+            arm(0 if known else 1)
+
+    def on_each(self, mask: Term, emit: Callable[[Operand], object]) -> None:
+        """Emit gates for each wire of a mask."""
+
+        def step(k: Size) -> list[Operand]:
+            wire = mask.size(k)
+            self.when(mask.right_shift(wire).bitwise_and(1).equal(1), lambda: emit(wire.operand))
+            return []
+
+        known = self.builder.known(mask.operand)
+        if known is None:
+            ops.for_range(self.builder, size_of(self.count), [], step)
+        for k in range(0 if known is None else MAX_QUBITS):
+            if known >> k & 1:
+                emit(number(k))
+
+    def put(self, name: str, parts: Parts, inverse: bool = False) -> None:
+        op = ops.Gate(name, len(parts.wires), len(parts.controls), inverse)
+        operands = [*parts.params, *parts.wires, *parts.controls]
+        values = [value if isinstance(value, Const) else TRUE for value in parts.values]
+        # Catalyst's adjoint of a loop loses control values that the loop computes.
+        pairs = zip(parts.controls, parts.values, strict=True)
+        varying = [(wire, value) for wire, value in pairs if not isinstance(value, Const)]
+        for wire, value in varying:
+            self.flip_unless(value, wire)
+        self.builder.add(Node(op, [*operands, *values], (), location=self.builder.location))
+        for wire, value in varying:
+            self.flip_unless(value, wire)
+
+    def flip_unless(self, value: Operand, wire: Operand) -> None:
+        self.when(self.term(value).invert(), partial(self.plain, "PauliX", wire))
+
+    def plain(self, name: str, *wires: Operand, inverse: bool = False) -> None:
+        self.put(name, Parts((), wires, (), ()), inverse)
+
+    def rotate(self, flips: Term, signs: Term, back: bool = False) -> None:
+        """Turn each X and Y of a Pauli word into Z, or back."""
+        steps = [
+            (flips.bitwise_and(signs), partial(self.plain, "S", inverse=not back)),
+            (flips, partial(self.plain, "Hadamard")),
+        ]
+        for mask, emit in steps[::-1] if back else steps:
+            self.on_each(mask, emit)
+
+    @contextmanager
+    def parity(self, mask: Term) -> Iterator[Operand]:
+        """One wire of the mask, which for a while holds the parity of them all."""
+        lowest = mask.bitwise_and(-mask)
+        target = bit_count(lowest - 1).operand
+        self.on_each(mask - lowest, lambda wire: self.plain("CNOT", wire, target))
+        yield target
+        self.on_each(mask - lowest, lambda wire: self.plain("CNOT", wire, target))
+
+    def gate(self, op: ops.Gate, parts: Parts, is_first: bool = False) -> None:
+        """`is_first` says that all wires are still in |0>."""
+        builder, wires = self.builder, parts.wires
+        if op.gate == "Identity":
+            return
+        if op.gate == "GlobalPhase":
+            parts = parts._replace(wires=())
+        elif op.gate == "MultiRZ" and any(w.shape and w.shape[0].constant is None for w in wires):
+            op = replace(op, gate="PauliRot")
+            parts = parts._replace(wires=(number(0), self.mask(wires).operand))
+        vectors = (operand for part in parts[1:] for operand in part if operand.shape)
+        length = next((v.shape[0] for v in vectors if v.shape[0].constant is None), None)
+        if length is None:
+            single = [[each for o in part for each in self.elements(o)] for part in parts[1:]]
+            self.on_single_wires(op, Parts(parts.params, *single), is_first)
+            return
+        limit = builder.known(self.count)
+        if limit is None:
+            builder.refuse(
+                f"the gate {op.gate} has a run-time number of wires on a device with a run-time "
+                "number of qubits. Fix one of the two"
+            )
+
+        def with_length(k: int) -> list[Operand]:
+            sized = (
+                [ops.cast(builder, o, (Size.of(k),)) if o.shape == (length,) else o for o in part]
+                for part in parts[1:]
+            )
+            self.gate(op, Parts(parts.params, *sized), is_first)
+            return []
+
+        arms = (partial(with_length, k) for k in range(limit + 1))
+        ops.branch(builder, ops.size(builder, length), *arms)
+
+    def elements(self, operand: Operand) -> list[Operand]:
+        builder = self.builder
+        places = (
+            [(Size.of(k),) for k in range(operand.shape[0].constant or 0)]
+            if operand.shape
+            else [()]
+        )
+        return [builder.folded(ops.view(builder, operand, place)) for place in places]
+
+    def on_single_wires(self, op: ops.Gate, parts: Parts, is_first: bool) -> None:
+        name, inverse = op.gate, op.inverse
+        if name == "PauliRot" or (name == "MultiRZ" and not parts.wires):
+            flips, signs = self.masks(op, parts.wires)
+            self.pauli_rotation(flips, signs, parts, inverse)
+        elif parts.params and parts.params[0].shape:
+            self.matrix(op, parts, is_first)
+        elif name == "GlobalPhase" and parts.controls:
+            self.controlled_phase(parts, inverse)
+        elif name == "SX":
+            self.plain("Hadamard", *parts.wires)
+            self.put("S", parts, inverse)
+            self.plain("Hadamard", *parts.wires)
+        elif name in _SWAPS:
+            self.put("IsingXY", parts._replace(params=[Const(_SWAPS[name], FLOAT64)]), inverse)
+        elif name in _BY_STEPS or (name in _FIXED and parts.controls):
+            for step in GATES[name].steps[:: -1 if inverse else 1]:
+                self.step(step, parts, inverse)
+        else:
+            self.put(name, parts, inverse)
+
+    def controlled_phase(self, parts: Parts, inverse: bool) -> None:
+        """Catalyst cannot compile a `gphase` that has several controls."""
+        (wire, *controls), (value, *values) = parts.controls, parts.values
+        self.flip_unless(value, wire)
+        self.put("PhaseShift", Parts(parts.params, [wire], controls, values), not inverse)
+        self.flip_unless(value, wire)
+
+    def masks(self, op: ops.Gate, wires: Sequence[Operand]) -> list[Term]:
+        """The flips and signs of a `PauliRot`."""
+        if op.has_masks:
+            return list(map(self.term, wires))
+        pairs = list(zip([w for o in wires for w in self.elements(o)], op.word or "", strict=False))
+        return [self.mask([w for w, letter in pairs if letter in both]) for both in ("XY", "YZ")]
+
+    def step(self, step: ops.gates.Step, parts: Parts, inverse: bool) -> None:
+        own, targets = parts.wires[: step.controls], parts.wires[step.controls :]
+        angle = Const(step.scale, FLOAT64) if step.param is None else parts.params[step.param]
+        name = "SWAP" if step.pattern == "01" else _CORES.get(step.core, step.core)
+        op = ops.Gate(name, 0, inverse=inverse)
+        if step.core == "pauli":
+            op = replace(op, gate="PauliRot", word=step.pattern)
+        inner = Parts(
+            [angle] * len(GATES[op.gate].params),
+            targets[: len(step.pattern or "")],
+            [*parts.controls, *own],
+            [*parts.values, *[TRUE] * len(own)],
+        )
+        self.on_single_wires(op, inner, False)
+
+    def pauli_rotation(self, flips: Term, signs: Term, parts: Parts, inverse: bool) -> None:
+        """Lightning's own takes no controls, and no word that is known only at run time."""
+        mask = flips.bitwise_or(signs)
+
+        def phase() -> None:
+            half = (self.term(parts.params[0]) / 2).operand
+            self.gate(ops.Gate("GlobalPhase", 0, inverse=inverse), parts._replace(params=[half]))
+
+        def turn() -> None:
+            if self.builder.known(mask.operand) is not None:
+                wires: list[Operand] = []
+                self.on_each(mask, wires.append)
+                self.put("MultiRZ", parts._replace(wires=wires), inverse)
+                return
+            with self.parity(mask) as target:
+                self.put("RZ", parts._replace(wires=[target]), inverse)
+
+        self.rotate(flips, signs)
+        self.when(mask.equal(0), phase, turn)
+        self.rotate(flips, signs, back=True)
+
+    def matrix(self, op: ops.Gate, parts: Parts, is_first: bool) -> None:
+        side, (row, column) = Size.of(1 << len(parts.wires)), identity_index(2)
+        data = self.term(parts.params[0]).cast((side,) * len(parts.params[0].shape))
+        if (
+            op.gate == "StatePrep"
+            and is_first
+            and parts.wires
+            and not (parts.controls or op.inverse)
+        ):
+            # Lightning's own also clears all the other wires.
+            self.put("StatePrep", parts._replace(params=[data.operand]))
+            return
+        if not parts.wires:
+            entry = data.view([Size.of(0)] * len(data.shape), ())
+            angle = -entry.imag.arctan2(entry.real)
+            self.gate(replace(op, gate="GlobalPhase"), parts._replace(params=[angle.operand]))
+            return
+        if op.gate != "QubitUnitary":
+            if len(parts.wires) > _MAX_MATRIX_WIRES:
+                self.builder.refuse(
+                    f"the gate {op.gate} needs a matrix on {len(parts.wires)} wires. Catalyst "
+                    "takes a state as a vector only in a circuit's first gate, and a diagonal never"
+                )
+            place = column if op.gate == "StatePrep" else row - column
+            filled = data.size(place, (side, side)).equal(0)
+            data = filled.where(data.view([row], (side, side)), 0)
+        self.put("QubitUnitary", parts._replace(params=[data.operand]), op.inverse)

@@ -1,0 +1,291 @@
+"""LLVM instructions for the scalar ops, with NumPy's meaning."""
+
+from __future__ import annotations
+
+import operator
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.exporters.core import Exporter, Inexpressible, Late
+from qiln.ir import BOOL, INT64, DType, Program
+
+_INSTRUCTIONS = {
+    # For booleans, signed and unsigned integers, and floats.
+    "add": ("or", "add", "add", "fadd"),
+    "subtract": (None, "sub", "sub", "fsub"),
+    "multiply": ("and", "mul", "mul", "fmul"),
+    "divide": (None, None, None, "fdiv"),
+    "fmod": (None, None, None, "frem"),
+    "equal": ("icmp eq", "icmp eq", "icmp eq", "fcmp oeq"),
+    "not_equal": ("icmp ne", "icmp ne", "icmp ne", "fcmp une"),
+    "less": ("icmp ult", "icmp slt", "icmp ult", "fcmp olt"),
+    "less_equal": ("icmp ule", "icmp sle", "icmp ule", "fcmp ole"),
+    "greater": ("icmp ugt", "icmp sgt", "icmp ugt", "fcmp ogt"),
+    "greater_equal": ("icmp uge", "icmp sge", "icmp uge", "fcmp oge"),
+    **{f"bitwise_{name}": (name, name, name, None) for name in ("and", "or", "xor")},
+}
+_SAME_NAME = (
+    "sqrt sin cos tan sinh cosh tanh exp exp2 log log2 log10 floor ceil trunc rint copysign"
+)
+_INTRINSICS = {
+    **{name: name for name in _SAME_NAME.split()},
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2")},
+    "absolute": "fabs",
+    "power": "pow",
+}
+_EXACT = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+_COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+_FEW = 32
+
+
+@dataclass(frozen=True)
+class Register(Late):
+    name: str
+    dtype: DType
+    values: frozenset[int] | None = field(default=None, compare=False)
+    """All that an int64 can be, if that is little, as for a sum of outcomes.
+
+    Such a number needs no overflow check, table or conversion, which no profile of QIR has.
+    """
+
+    def __mul__(self, factor: float) -> Scaled:
+        return Scaled(self, factor)
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """An angle while a gate is being decomposed. The product is computed where it is used."""
+
+    register: Register
+    factor: float
+
+    def __mul__(self, factor: float) -> Scaled:
+        return Scaled(self.register, self.factor * factor)
+
+
+def _values(value: Any) -> frozenset[int] | None:
+    if value.dtype != INT64:
+        return None
+    return value.values if isinstance(value, Register) else frozenset({int(value)})
+
+
+def _outcomes(function: Any, left: Any, right: Any) -> frozenset[int] | None:
+    """All that a function of two int64s can give, if that is little and fits."""
+    found = frozenset(function(a, b) for a in _values(left) or () for b in _values(right) or ())
+    return found if 0 < len(found) <= _FEW and max(abs(int(k)) for k in found) < 2**63 else None
+
+
+def type_of(dtype: DType) -> str:
+    if dtype.kind == "c":
+        raise Inexpressible("a complex number depends on a measurement")
+    if dtype.kind == "f":
+        return "double" if dtype.itemsize == 8 else "float"
+    return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
+
+
+def spelled(value: Any) -> str:
+    if isinstance(value, Register):
+        return value.name
+    if value.dtype.kind != "f":
+        return str(value.item()).lower()
+    text = repr(float(value))
+    # LLVM reads a decimal number only if it has a point.
+    return text if "." in text else f"0x{struct.pack('>d', value).hex().upper()}"
+
+
+def typed(value: Any) -> str:
+    return f"{type_of(value.dtype)} {spelled(value)}"
+
+
+class Arithmetic(Exporter):
+    """The block is a list of lines."""
+
+    computes = True
+
+    def __init__(self, program: Program, keeps_loops: bool) -> None:
+        super().__init__(program, keeps_loops)
+        self.serial = 0
+        self.constants: dict[str, str] = {}
+        self.declarations: dict[str, str] = {}
+
+    def fresh(self, stem: str) -> str:
+        self.serial += 1
+        return f"{stem}{self.serial}"
+
+    def assign(self, dtype: DType, text: str) -> Register:
+        register = Register(self.fresh("%v"), dtype)
+        self.block.append(f"  {register.name} = {text}")
+        return register
+
+    def calling(self, result: str, name: str, *arguments: str) -> str:
+        """The text of a call, whose arguments have their types."""
+        types = ", ".join(argument.split()[0] for argument in arguments)
+        self.declarations.setdefault(f"@{name}", f"declare {result} @{name}({types})")
+        return f"call {result} @{name}({', '.join(arguments)})"
+
+    def binary(self, instruction: str, left: Any, right: Any) -> Register:
+        dtype = BOOL if "cmp" in instruction else left.dtype
+        return self.assign(dtype, f"{instruction} {typed(left)}, {spelled(right)}")
+
+    def where(self, condition: Any, if_true: Any, if_false: Any) -> Any:
+        return self.apply(ops.Select(), if_true.dtype, condition, if_true, if_false)
+
+    def scalar(self, op: ops.Elementwise, dtype: DType, operands: Sequence[Any]) -> Any:
+        if isinstance(op, ops.Select):
+            chosen = self.assign(dtype, f"select {', '.join(map(typed, operands))}")
+            one, other = map(_values, operands[1:])
+            either = one | other if one and other else frozenset()
+            return replace(chosen, values=either) if 0 < len(either) <= _FEW else chosen
+        if isinstance(op, ops.Convert):
+            return self.converted(operands[0], dtype)
+        source = operands[0].dtype
+        type, kind = type_of(source), "biuf".find(source.kind)
+        verdicts = _outcomes(getattr(np, op.name), *operands) if op.name in _COMPARISONS else None
+        if verdicts and len(verdicts) == 1:
+            return np.bool_(*verdicts)
+        if instruction := _INSTRUCTIONS.get(op.name, [None] * 4)[kind]:
+            values = _outcomes(_EXACT[op.name], *operands) if op.name in _EXACT else None
+            return replace(self.binary(instruction, *operands), values=values)
+        if source.kind == "f" and op.name in _INTRINSICS:
+            name = f"llvm.{_INTRINSICS[op.name]}.f{8 * source.itemsize}"
+            return self.assign(dtype, self.calling(type, name, *map(typed, operands)))
+        return self.composed(op.name, source, *operands)
+
+    def converted(self, value: Register, dtype: DType) -> Any:
+        source = value.dtype
+        if dtype == BOOL:
+            return self.ufunc("not_equal", source, value, 0)
+        if type_of(source) == type_of(dtype):
+            return value if source == dtype else Register(value.name, dtype)
+        if dtype.kind == "f" and source == BOOL:
+            return self.where(value, dtype.type(1), dtype.type(0))
+        if dtype.kind == "f" and value.values:
+            return self.selected(value, {k: dtype.type(k) for k in sorted(value.values)})
+        grows = source == BOOL or dtype.itemsize > source.itemsize
+        if source.kind == "f":
+            sizing = "fpext" if grows else "fptrunc"
+            instruction = {"f": sizing, "i": "fptosi", "u": "fptoui"}[dtype.kind]
+        elif dtype.kind == "f":
+            instruction = "sitofp" if source.kind == "i" else "uitofp"
+        else:
+            instruction = ("sext" if source.kind == "i" else "zext") if grows else "trunc"
+        result = self.assign(dtype, f"{instruction} {typed(value)} to {type_of(dtype)}")
+        return replace(result, values=frozenset({0, 1})) if source == BOOL else result
+
+    def selected(self, key: Register, options: dict[int, Any]) -> Any:
+        """The option for the key, which must be one of them."""
+        self.spend(len(options))
+        (_, found), *others = options.items()
+        for k, option in others:
+            found = self.where(self.ufunc("equal", key.dtype, key, k), option, found)
+        return found
+
+    def composed(self, name: str, dtype: DType, left: Any, right: Any = None) -> Any:
+        zero, kind = dtype.type(0), dtype.kind
+
+        def of(function: str, *operands: Any) -> Any:
+            return self.ufunc(function, dtype, *operands)
+
+        if name == "invert":
+            return of("bitwise_xor", left, ~zero)
+        if name == "negative":
+            return of("subtract", -zero, left)
+        if name == "absolute":
+            return (
+                self.where(of("less", left, 0), of("negative", left), left) if kind == "i" else left
+            )
+        if name in ("maximum", "minimum"):
+            wins = of("greater" if name == "maximum" else "less", left, right)
+            if kind == "f":
+                wins = self.ufunc("bitwise_or", BOOL, wins, of("not_equal", left, left))
+            return self.where(wins, left, right)
+        if name in ("left_shift", "right_shift"):
+            width = dtype.type(8 * dtype.itemsize)
+            fits = self.binary("icmp ult", right, width)
+            if name == "right_shift" and kind == "i":
+                return self.binary("ashr", left, self.where(fits, right, width - 1))
+            shifted = self.binary("shl" if name == "left_shift" else "lshr", left, right)
+            return self.where(fits, shifted, zero)
+        if name in ("floor_divide", "remainder"):
+            return self.divided(dtype, left, right)[name == "remainder"]
+        if name == "power" and not isinstance(right, Late) and 0 <= right <= 64:
+            return self.folded("multiply", dtype, [left] * int(right))
+        raise Inexpressible(f"{name} of {dtype} values that depend on a measurement")
+
+    def divided(self, dtype: DType, left: Any, right: Any) -> tuple[Any, Any]:
+        """The floor of the quotient, and the remainder."""
+
+        def of(function: str, *operands: Any) -> Any:
+            return self.ufunc(function, dtype, *operands)
+
+        if dtype.kind == "f":
+            rest = of("fmod", left, right)
+            whole = of("rint", of("divide", of("subtract", left, rest), right))
+            whole = self.where(of("equal", right, 0), of("divide", left, right), whole)
+        else:
+            # Dividing by 0, or the least integer by -1, would stop the machine.
+            sign, one = "s" if dtype.kind == "i" else "u", dtype.type(1)
+            is_odd = of("equal", of("absolute", right), 1)
+            is_odd = self.ufunc("bitwise_or", BOOL, is_odd, of("equal", right, 0))
+            divisor = self.where(is_odd, one, right)
+            whole = self.binary(f"{sign}div", left, divisor)
+            if isinstance(is_odd, Late) or is_odd:
+                whole = self.where(is_odd, of("multiply", left, right), whole)
+            rest = self.binary(f"{sign}rem", left, divisor)
+        rounded_up = self.where(of("less", right, 0), of("greater", rest, 0), of("less", rest, 0))
+        return (
+            self.where(rounded_up, of("subtract", whole, 1), whole),
+            self.where(rounded_up, of("add", rest, right), rest),
+        )
+
+    def checked(self, function: str, left: Any, right: Any) -> tuple[Any, Any]:
+        """Arithmetic on Python's ints, and whether the result fits."""
+        dtype = left.dtype
+        if function in _EXACT and _outcomes(_EXACT[function], left, right):
+            return self.ufunc(function, dtype, left, right), np.True_
+        if function == "left_shift":
+            result = self.ufunc(function, dtype, left, right)
+            back = self.ufunc("right_shift", dtype, result, right)
+            return result, self.ufunc("equal", dtype, back, left)
+        if function == "power":
+            if not isinstance(left, Late) and abs(int(left)) > 1:
+                powers = [p for k in range(64) if -(2**63) <= (p := int(left) ** k) < 2**63]
+                fits = self.ufunc("less", dtype, right, len(powers))
+                return self.lookup(np.array(powers), self.where(fits, right, dtype.type(0))), fits
+            if isinstance(right, Late) or right > 64:
+                raise Inexpressible("a power of integers whose exponent depends on a measurement")
+            result, fits = dtype.type(1), np.True_
+            for _ in range(right):
+                result, step_fits = self.checked("multiply", result, left)
+                fits = self.ufunc("bitwise_and", BOOL, fits, step_fits)
+            return result, fits
+        name = f"llvm.s{function[:3]}.with.overflow.i64"
+        pair = self.assign(dtype, self.calling("{ i64, i1 }", name, typed(left), typed(right)))
+        result = self.assign(dtype, f"extractvalue {{ i64, i1 }} {pair.name}, 0")
+        overflows = self.assign(BOOL, f"extractvalue {{ i64, i1 }} {pair.name}, 1")
+        return result, self.ufunc("invert", BOOL, overflows)
+
+    def constant(self, definition: str) -> str:
+        """The name of a global."""
+        name = self.constants.setdefault(definition, f"@c{len(self.constants)}")
+        self.declarations[name] = f"{name} = internal constant {definition}"
+        return name
+
+    def lookup(self, vector: np.ndarray, index: Any) -> Any:
+        if not isinstance(index, Register):
+            return vector[index]
+        if vector.dtype == object:
+            return self.selected(index, dict(enumerate(vector)))
+        if vector.dtype == index.dtype and np.array_equal(vector, np.arange(len(vector))):
+            return index
+        if places := [k for k in sorted(_values(index) or ()) if 0 <= k < len(vector)]:
+            return self.selected(index, {k: vector[k] for k in places})
+        type = type_of(vector.dtype)
+        table = self.constant(f"[{len(vector)} x {type}] [{', '.join(map(typed, vector))}]")
+        place = self.assign(index.dtype, f"getelementptr {type}, ptr {table}, {typed(index)}")
+        return self.assign(vector.dtype, f"load {type}, ptr {place.name}")

@@ -1,0 +1,3 @@
+"""Other libraries' programs and objects."""
+
+from qiln.interop import pennylane

@@ -1,0 +1,407 @@
+"""Runs one of PennyLane's QNodes as one of qiln's.
+
+Its operators usually stream into the circuit. Where PennyLane must see all of them first, as a
+transform does, they go on a tape, for which the loops around them are unrolled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NoReturn
+
+import numpy as np
+import pennylane as qml
+
+from qiln import quantum
+from qiln.interop.pennylane.circuits import applying, broadcasting
+from qiln.interop.pennylane.circuits.final_measurements import (
+    Request,
+    is_measurement,
+    request,
+    rotates,
+    takes_all_wires,
+)
+from qiln.interop.pennylane.circuits.stream import Circuit, has_standard_wires
+from qiln.interop.pennylane.circuits.tape_transforms import (
+    is_metric,
+    metric,
+    take_snapshots,
+    transformed,
+)
+from qiln.interop.pennylane.core import (
+    NEEDS_LIST,
+    Changes,
+    admitted,
+    attempt,
+    given,
+    internals,
+    is_trained,
+    received,
+    rehearse,
+    session,
+)
+from qiln.ir import CompileError, tree
+from qiln.quantum import NULL, SIMULATORS, changed, this_run
+from qiln.trace.calls import Direct, adopt, call
+from qiln.trace.core import Retrace, Scope, Tracer, current
+
+_EXACT_METHODS = (
+    "best",
+    "backprop",
+    "adjoint",
+    "device",
+    "parameter-shift",
+    qml.gradients.param_shift,
+)
+_SMALL_STEP = 1e-6
+"""Up to this step, all schemes of finite differences agree."""
+
+
+class _Way(Enum):
+    """How the function's Python is run."""
+
+    STREAM = auto()
+    """With the circuit, since nothing has shown a difference from PennyLane so far."""
+    TAPE = auto()
+    """Once, before the circuit, so that its effects are not repeated."""
+    REHEARSAL = auto()
+    """With the circuit but to no effect, and then once without it."""
+    PYTHON = auto()
+    """With the circuit. It uses outcomes as PennyLane cannot, so they are Python's bools."""
+
+
+@dataclass
+class _Learnt:
+    """What earlier traces of this call have shown."""
+
+    way: _Way = _Way.STREAM
+    needs_tape: bool = False
+    has_no_tape: bool = False
+    hides_batch: bool = False
+    returns_values: bool = False
+    plan: Any = None
+    """The unrolled loops and static inputs from before another way was tried."""
+
+
+def refuse_device(name: str) -> NoReturn:
+    current().leave_to_plugin(
+        f"the device {name} cannot be compiled, since qiln would have to put its own noiseless "
+        f"simulator in its place. Use {' or '.join(map(repr, SIMULATORS))}"
+    )
+
+
+def make_device(name: Any, *args: Any, **kwargs: Any) -> Any:
+    """`pennylane.device` in a compiled function. No other plugin gets to connect to anything."""
+    if name not in (*SIMULATORS, NULL):
+        refuse_device(repr(name))
+    seed = kwargs.pop("seed", None)
+    args, kwargs = given((args, kwargs))
+    if args:
+        kwargs["wires"], args = args[0], args[1:]
+    if isinstance(wires := kwargs.get("wires"), Tracer):
+        kwargs["wires"] = wires.concrete("the wires of a device")
+    options = {} if name == NULL else {"seed": None}
+    device = received(session().run(lambda: qml.device(name, *args, **kwargs, **options)))
+    current().plan.notes[make_device, id(device)] = quantum.device(name, seed=seed).seeds
+    return device
+
+
+@contextmanager
+def _sealing() -> Iterator[None]:
+    state = session()
+    outer, state.sealed = state.sealed, []
+    try:
+        with state.control(False):
+            yield
+    finally:
+        for storage in state.sealed:
+            storage.sealed = None
+        state.sealed = outer
+
+
+class Call:
+    def __init__(self, qnode: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.qnode, self.trace, self.name = qnode, current(), getattr(qnode, "__name__", "circuit")
+        if not internals.is_plain_simulator(device := qnode.device):
+            is_changed = device.name in (*SIMULATORS, NULL)
+            refuse_device(f"{device.name!r}{f' ({type(device).__name__})' * is_changed}")
+        kwargs, function = dict(kwargs), admitted(qnode.func, self.name)
+        self.shots = session().run(lambda: internals.shots_of(qnode, kwargs))
+        self.args = args
+        self.body: Callable[..., Any] = lambda args=args: call(function, args, kwargs)
+        self.diff_method = qnode.diff_method
+        self.is_repeated = False
+        """Whether the runs of the circuit have effects that could not be taken back."""
+        code = getattr(function, "node", getattr(function, "__code__", self.name))
+        key = Call, code, self.trace.location, self.trace.path
+        self.learnt: _Learnt = self.trace.plan.notes.setdefault(key, _Learnt())
+
+    def result(self) -> Any:
+        learnt = self.learnt
+        if self.qnode.device.tracker.active:
+            self.leave_if_possible("a tracker counts only the circuits that PennyLane runs")
+        if learnt.needs_tape or self.qnode.compile_pipeline:
+            try:
+                return self.taped()
+            except CompileError as error:
+                if error.args[0].startswith(NEEDS_LIST):
+                    self.leave_if_possible(error.args[0])
+                raise
+        if learnt.way is _Way.TAPE:
+            if found := attempt(self.taped):
+                return found[0]
+            learnt.has_no_tape = True
+            self.switch(_Way.REHEARSAL)
+        try:
+            result = self.streamed()
+        except applying.Broadcast:
+            self.use_tape()
+        if learnt.way is _Way.REHEARSAL and not rehearse(self.body):
+            self.switch(_Way.PYTHON)
+        if self.is_repeated and not learnt.has_no_tape:
+            self.switch(_Way.TAPE)
+        if self.is_repeated:
+            self.trace.leave_to_plugin(
+                "this QNode calls Python or writes to an array, which would happen again for each "
+                "shot or path. Do that outside, and pass the results"
+            )
+        return result
+
+    def leave_if_possible(self, reason: str) -> None:
+        try:
+            self.trace.leave_to_plugin(reason)
+        except CompileError as error:
+            options = self.trace.options
+            if getattr(error, "remedies", ()) and not (options.exporting or options.watcher):
+                raise
+
+    def switch(self, way: _Way) -> NoReturn:
+        """Start again, without the unrolling and specialising that a failed way has asked for."""
+        learnt, plan = self.learnt, self.trace.plan
+        learnt.way, learnt.plan = way, learnt.plan or (plan.unrolled, plan.static)
+        plan.unrolled, plan.static = (each.copy() for each in learnt.plan)
+        raise Retrace
+
+    def is_logical(self, is_sure: bool) -> bool:
+        """Only a tape can show whether what a loop carries comes from outcomes."""
+        if not is_sure and not self.learnt.has_no_tape and self.learnt.way is not _Way.PYTHON:
+            self.switch(_Way.TAPE)
+        if self.learnt.way is _Way.STREAM:
+            self.switch(_Way.REHEARSAL)
+        return self.learnt.way is _Way.REHEARSAL and is_sure
+
+    def use_tape(self) -> NoReturn:
+        self.learnt.needs_tape = True
+        raise Retrace
+
+    def differentiation(self, shots: Any) -> str | None:
+        method, options = self.diff_method, self.qnode.gradient_kwargs
+        if method is None or not self.trace.open_derivatives:
+            return method and "best"
+        if method in _EXACT_METHODS or str(method).endswith("hadamard"):
+            return method if shots is not None and method in ("backprop", "adjoint") else "best"
+        is_fine = options.keys() <= {"h", "strategy", "approx_order"}
+        if (
+            method == "finite-diff"
+            and shots is None
+            and is_fine
+            and options.get("h", 0) <= _SMALL_STEP
+        ):
+            return "finite-diff"
+        self.trace.refuse(
+            f"qiln cannot reproduce the estimate of diff_method={method!r} with these settings. "
+            "Use 'best'"
+        )
+
+    def execute(self, wires: Any, shots: Any, body: Callable[[], list[Request]]) -> list[list[Any]]:
+        """For each count of shots, the result of each request that the body makes."""
+        theirs, trace, requests = self.qnode.device, self.trace, list[Request]()
+        device = quantum.device(
+            theirs.name,
+            None if wires is None else list(wires),
+            c_dtype=getattr(theirs, "c_dtype", np.complex128),
+        )
+        if id(theirs) in trace.births:
+            device.seeds = trace.plan.notes.get((make_device, id(theirs)))
+        elif trace.options.seeds is None and not trace.options.standalone:
+            device.seeds = internals.generator_of(theirs)
+
+        def function() -> Any:
+            requests[:] = body()
+            return tuple(each.measurements for each in requests)
+
+        # PennyLane's default is the exact average, but it has no way to return an outcome itself.
+        method = self.qnode.execute_kwargs["mcm_method"]
+        if method in (None, "device") and not self.learnt.returns_values:
+            method = "tree-traversal"
+        named = Direct(function)
+        named.__name__ = self.name  # type: ignore[attr-defined]
+        node = quantum.QNode(
+            named, device, diff_method=self.differentiation(shots), shots=shots, mcm_method=method
+        )
+        drops = self.qnode.execute_kwargs["postselect_mode"] != "fill-shots"
+        found = changed(node, drops_shots=drops, samples_apart=True)()
+        return [
+            [each.finish(result) for result, each in zip(results, requests, strict=False)]
+            for results in (found if isinstance(shots, tuple) else [found])
+        ]
+
+    def streamed(self) -> Any:
+        returned: list[Any] = []
+        shots, outer = self.shots, self.trace.scope
+
+        def body() -> list[Request]:
+            circuit, changes = Circuit(run := this_run(self.name)), Changes()
+            run.is_logical = self.is_logical
+            with _sealing(), session().recording(circuit):
+                returned[:] = [self.body()]
+                items, leaves = circuit.close(), list(tree.leaves(returned[0]))
+            if returned[0] is None:
+                raise TypeError(f"the QNode {self.name} returns nothing. Return a measurement")
+            measurements = list(filter(is_measurement, leaves))
+            if len(measurements) < len(leaves) and not self.learnt.returns_values:
+                self.learnt.returns_values = True
+                self.switch(_Way.PYTHON)
+            requests = _requests(circuit.gates, leaves, shots)
+            self.limit_effects(circuit.gates, changes, outer)
+            finds_wires = run.device.count is None and any(map(takes_all_wires, measurements))
+            if (finds_wires and not has_standard_wires(run, items)) or (
+                len(leaves) > 1 and any(map(rotates, measurements))
+            ):
+                self.use_tape()
+            return requests
+
+        counts = tuple(shots) if shots.has_partitioned_shots else shots.total_shots
+        found = self.execute(self.qnode.device.wires, counts, body)
+        results = tuple(_shaped_like(returned, each) for each in found)
+        return results if shots.has_partitioned_shots else results[0]
+
+    def limit_effects(self, applied: applying.Gates, changes: Changes, outer: Scope) -> None:
+        """The function has just been traced in a circuit, which may run many times."""
+        way, written = self.learnt.way, changes.written() - applied.bookkeeping
+        if way is _Way.PYTHON or (way is _Way.STREAM and not applied.measures):
+            return
+        if changes.scope is outer:
+            # No loop is around it, so what it writes cannot be told from what it has made.
+            runs_again = self.shots.total_shots not in (None, 1)
+            if way is _Way.STREAM and runs_again:
+                self.switch(_Way.TAPE)
+            self.is_repeated = way is _Way.REHEARSAL
+        elif way is _Way.REHEARSAL:
+            self.is_repeated |= applied.writes_in_cond or not changes.take_back(
+                written, applied.run
+            )
+        elif written or changes.calls:
+            self.switch(_Way.TAPE)
+
+    def record(self, args: Sequence[Any]) -> tuple[Any, Any]:
+        """The function's tape for these arguments, and what it returns."""
+        queue = qml.queuing.AnnotatedQueue()
+        with _sealing(), session().recording(queue):
+            returned = self.body(args)
+        tape = session().run(lambda: qml.tape.QuantumScript.from_queue(queue, self.shots))
+        if list(map(id, tree.leaves(returned))) != list(map(id, tape.measurements)):
+            raise TypeError(
+                f"the QNode {self.name} must return just its measurements, in their order"
+            )
+        parameters = enumerate(tape.get_parameters(trainable_only=False))
+        tape.trainable_params = [k for k, each in parameters if is_trained(each)]
+        return received(tape), returned
+
+    def taped(self) -> Any:
+        transforms = self.qnode.compile_pipeline
+        with session().recording(None):
+            tape, returned = self.record(self.args)
+            if is_metric(steps := list(transforms)):
+                self.diff_method = "best"
+                return metric(tape, steps, self.args, lambda args: self.record(args)[0], self.run)
+            result = transformed(tape, steps, self.run)
+        count = len(tape.measurements)
+
+        def shaped(result: Any) -> Any:
+            parts = [result] if count == 1 else result
+            fits = isinstance(parts, list | tuple) and len(parts) == count
+            return _shaped_like([returned], parts) if fits else result
+
+        if transforms.is_informative:
+            return result
+        return tuple(map(shaped, result)) if self.shots.has_partitioned_shots else shaped(result)
+
+    def run(self, tape: Any) -> Any:
+        """PennyLane's result for a tape: one for each measurement, and each count of shots."""
+
+        def plainly(tape: Any) -> Any:
+            return _for_each_count(tape.shots, lambda shots: self.broadcast(tape, shots))
+
+        if (snapshots := internals.snapshots_of(self.qnode.device)) is not None:
+            tape = take_snapshots(tape, snapshots, plainly)
+        return plainly(tape)
+
+    def broadcast(self, tape: Any, shots: Any) -> Any:
+        operations = tape.operations
+        if self.learnt.hides_batch:
+            with session().control(True):
+                operations = [each for op in operations for each in broadcasting.uncovered(op)]
+        try:
+            return broadcasting.broadcast(operations, lambda rows: self.run_tape(tape, rows, shots))
+        except applying.Broadcast:
+            if self.learnt.hides_batch:
+                self.trace.leave_to_plugin("this batch of parameters cannot be compiled. Use vmap")
+            self.learnt.hides_batch = True
+            raise Retrace from None
+
+    def run_tape(self, tape: Any, operations: Sequence[Any], shots: Any) -> Any:
+        measurements, wires = tape.measurements, self.qnode.device.wires
+        if wires is None and any(map(takes_all_wires, measurements)):
+            wires = session().run(lambda: _wire_order(tape))
+
+        def run(group: Sequence[Any]) -> list[Any]:
+            def body() -> list[Request]:
+                applied = applying.Gates(this_run(self.name))
+                for op in operations:
+                    applying.apply(applied, op)
+                if applied.has_snapshot and internals.snapshots_of(self.qnode.device) is not None:
+                    self.trace.leave_to_plugin("a snapshot within an operator cannot be compiled")
+                return _requests(applied, group, shots)
+
+            return self.execute(wires, shots, body)[0] if group else []
+
+        together = iter(run([each for each in measurements if not rotates(each)]))
+        results = [run([each])[0] if rotates(each) else next(together) for each in measurements]
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def _requests(applied: applying.Gates, leaves: Sequence[Any], shots: Any) -> list[Request]:
+    is_sampled = isinstance(shots, Tracer) or bool(shots)
+    return [request(applied, leaf, is_sampled, len(leaves) == 1) for leaf in leaves]
+
+
+def _wire_order(tape: Any) -> list[Any]:
+    """PennyLane takes it after its device has decomposed the operators that it lacks."""
+    vanishing = qml.Barrier | qml.WireCut
+    tape = tape.copy(operations=[op for op in tape.operations if not isinstance(op, vanishing)])
+    order, seen = internals.wire_order(tape), set[Any]()
+    if not order:
+        current().leave_to_plugin("this circuit has no wires")
+    for op in () if order == list(range(len(order))) else tape.operations:
+        base = op.base if isinstance(op, qml.ops.Controlled) else op
+        stays = type(base) in applying.NATIVE or isinstance(op, qml.operation.StatePrepBase)
+        if not stays and len(set(op.wires) - seen) > 1:
+            current().leave_to_plugin(
+                f"the order of the wires of {op.name} is unclear. Give the device wires"
+            )
+        seen.update(op.wires)
+    return order
+
+
+def _for_each_count(shots: Any, run: Callable[[Any], Any]) -> Any:
+    return tuple(map(run, shots)) if shots.has_partitioned_shots else run(shots.total_shots)
+
+
+def _shaped_like(returned: list[Any], results: Sequence[Any]) -> Any:
+    """`returned` holds the tree that the quantum function gave."""
+    rest = iter(results)
+    return adopt(tree.map_leaves(lambda _: next(rest), returned[0]))

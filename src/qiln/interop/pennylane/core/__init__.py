@@ -1,0 +1,11 @@
+"""A trace's dealings with PennyLane: its queues, and the values that cross between the two."""
+
+from qiln.interop.pennylane.core import autoray_arrays, internals, matrices, wires
+from qiln.interop.pennylane.core.autoray_arrays import is_tensor, is_trained, requires_grad
+from qiln.interop.pennylane.core.crossing import admitted, called_back, given, received, reclosed
+from qiln.interop.pennylane.core.effects import Changes, attempt, rehearse
+from qiln.interop.pennylane.core.entropies import entropy
+from qiln.interop.pennylane.core.matrices import fubini_study
+from qiln.interop.pennylane.core.object_guards import guard_contents
+from qiln.interop.pennylane.core.session import NEEDS_LIST, Session, Stream, session
+from qiln.interop.pennylane.core.wires import has_run_time_wires, wires_of

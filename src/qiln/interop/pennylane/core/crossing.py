@@ -1,0 +1,173 @@
+"""Values on their way into PennyLane's code, and back out of it."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import functools
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pennylane as qml
+
+from qiln.interop.pennylane.core.session import session
+from qiln.interop.pennylane.core.wires import Wire
+from qiln.ir import Action, signature_of, tree
+from qiln.quantum import known
+from qiln.trace.calls import Handle, Inlined, Interpreted, adopt, call, held_by
+from qiln.trace.core import Array, RunTime, Source, Tracer, current, is_user_class, is_user_function
+from qiln.trace.values import (
+    Conflict,
+    Object,
+    Range,
+    RunTimeList,
+    born,
+    is_code,
+    is_opaque,
+    plugin_of,
+    spelled,
+)
+
+
+class Hosted(Interpreted):
+    """A function of the user's that PennyLane holds. Whoever calls it, it is traced."""
+
+    __wrapped__: Any
+
+    def __init__(self, function: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+
+    @property
+    def __code__(self) -> Any:
+        """The tensor networks count a block's arguments."""
+        parameters = signature_of(self.__wrapped__).parameters.values()
+        return SimpleNamespace(
+            co_argcount=sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return called_back(lambda *given: call(self.__wrapped__, *given), args, kwargs)
+
+
+def called_back(action: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+    """Run traced code for a caller that may be PennyLane."""
+    if not session().has_control:
+        return action(received(args), received(kwargs))
+    with session().control(False):
+        result = action(received(args), received(kwargs))
+    return None if isinstance(result, Handle) else given(result)
+
+
+def admitted(value: Any, name: str) -> Any:
+    """What one of PennyLane's objects holds, as traced code may have it."""
+    trace = current()
+    if isinstance(value, Hosted):
+        return value.__wrapped__
+    if id(value) in trace.births or any(isinstance(v, RunTime) for v in tree.leaves(value)):
+        return received(value)
+    return trace.outside.admit(
+        Source(value, trace.outside.step(Action.CONSTANT, None, value), name)
+    )
+
+
+def _is_users_callable(value: Any) -> bool:
+    inner = value.__func__ if isinstance(value, MethodType) else value
+    if isinstance(inner, Interpreted | Inlined | functools.partial) or is_user_function(inner):
+        return not isinstance(inner, Hosted)
+    return callable(value) and is_user_class(type(value)) and not plugin_of(value)
+
+
+def _rebuilt(value: Any, convert: Callable[[Any], Any]) -> Any:
+    items = tree.children(value) or {}
+    parts = list(map(convert, items.values()))
+    if all(new is old for new, old in zip(parts, items.values(), strict=True)):
+        return value
+    return tree.assemble(type(value), list(items), parts)
+
+
+def given(value: Any) -> Any:
+    """As PennyLane should get it: what is known now is plain, and functions stay traced."""
+    if isinstance(value, Tracer):
+        return known(value)
+    if isinstance(value, Object):
+        current().refuse("PennyLane cannot take an object that Python makes only at run time")
+    if isinstance(value, Conflict):
+        value.raise_error()
+    if isinstance(value, Range):
+        return value.concrete()
+    if isinstance(value, RunTimeList):
+        value.give_up("handing it to PennyLane")
+    if isinstance(value, Handle):
+        current().refuse(f"PennyLane cannot take this {value!r}, which has been applied already")
+    if isinstance(value, Inlined) and isinstance(value.__wrapped__, qml.QNode):
+        return given(held_by(value, "__wrapped__"))
+    if _is_users_callable(value):
+        return born(Hosted(value))
+    if isinstance(value, qml.QNode) and not isinstance(value.func, Hosted):
+        other = born(copy.copy(value))
+        other.func = born(Hosted(admitted(value.func, value.__name__)))
+        return other
+    if plugin_of(value):
+        return reclosed(value) if isinstance(value, FunctionType) else value
+    if tree.children(value) is not None:
+        return _rebuilt(value, given)
+    outside = current().outside
+    if outside.holds(value) and not is_code(value) and not isinstance(value, enum.Enum):
+        _guard_for_pennylane(outside.sources[id(value)])
+    return spelled(value)
+
+
+def _guard_for_pennylane(source: Source) -> None:
+    """PennyLane reads what it is given with no guards, so that must not hold the user's data."""
+    trace, value = current(), source.value
+    if is_opaque(value) or is_user_class(type(value)):
+        trace.refuse(
+            f"{source.name} is a {type(value).__name__} that is used by PennyLane, where qiln "
+            "cannot see what is read from it. Pass its numbers and arrays instead"
+        )
+
+
+def reclosed(function: FunctionType) -> FunctionType:
+    """A wrapper that PennyLane made outside, such as `adjoint(f)`, with what it holds guarded."""
+    inner = getattr(function, "__wrapped__", None)
+    wraps_library = plugin_of(inner) and not isinstance(inner, qml.QNode | type)
+    is_plain = wraps_library and not hasattr(inner, "__wrapped__")
+    if not function.__closure__ or id(function) in current().births or is_plain:
+        return function
+    cells = []
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
+        value = cell.cell_contents
+        holds_users = isinstance(value, np.ndarray | qml.QNode | qml.operation.Operator)
+        if holds_users or _is_users_callable(value):
+            cell = CellType(given(admitted(value, f"{function.__name__}.{name}")))
+        elif isinstance(value, FunctionType) and value is not function and plugin_of(value):
+            cell = CellType(reclosed(value))
+        cells.append(cell)
+    code, defaults = function.__code__, function.__defaults__
+    other = FunctionType(code, function.__globals__, function.__name__, defaults, tuple(cells))
+    other.__kwdefaults__ = function.__kwdefaults__
+    return born(functools.update_wrapper(other, function))  # type: ignore[no-any-return]
+
+
+def note_tensor(array: Array, requires_grad: bool) -> Array:
+    state, storage = session(), array.storage
+    state.trainable[storage], state.has_tensors = requires_grad, True
+    if requires_grad:
+        state.trainable_values.add(storage.scope.states[storage].value)
+    return array
+
+
+def received(value: Any) -> Any:
+    """As traced code holds it. A tensor becomes an array, and PennyLane's objects get a birth."""
+    trace = current()
+    if isinstance(value, Wire):
+        return value.value
+    if isinstance(value, qml.numpy.tensor):
+        return note_tensor(adopt(value.view(np.ndarray)), bool(value.requires_grad))
+    if isinstance(value, type | RunTime) or id(value) in trace.outside.sources:
+        return value
+    if plugin_of(value) and tree.children(value) is None:
+        return born(value)
+    return adopt(_rebuilt(value, received))

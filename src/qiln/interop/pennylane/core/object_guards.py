@@ -1,0 +1,152 @@
+"""Guards for PennyLane's objects from outside, which its code reads where no trace can see."""
+
+from __future__ import annotations
+
+import operator
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pennylane as qml
+
+from qiln.interop.pennylane.core import internals
+from qiln.trace.core import Source, current, is_graph, is_user_class, is_user_function, snapshot
+from qiln.trace.syntax import nested_code
+from qiln.trace.values import plugin_of
+
+_ABSENT = object()
+_FIXED = qml.wires.Wires | qml.measurements.Shots
+
+
+def _names(code: Any) -> set[str]:
+    return set(code.co_names).union(*map(_names, nested_code(code)))
+
+
+class Snapshot:
+    """All that can change within an object. Calling it tells whether that is still the same."""
+
+    def __init__(self, value: Any) -> None:
+        self.members: list[tuple[Any, str, Any]] = []
+        self.cells: list[tuple[CellType, Any]] = []
+        self.containers: list[tuple[Any, list[Any]]] = []
+        self.arrays: list[tuple[np.ndarray, bytes]] = []
+        self.graphs: list[tuple[Any, str]] = []
+        self.devices: list[tuple[Any, bool]] = []
+        """With whether a tracker is on."""
+        self._seen: dict[int, Any] = {}
+        self._visit(value)
+
+    def __call__(self, _: Any) -> bool:
+        return (
+            all(names.get(key, _ABSENT) is value for names, key, value in self.members)
+            and all(cell.cell_contents is value for cell, value in self.cells)
+            and all(_are_same(_items(holder), items) for holder, items in self.containers)
+            and all(array.tobytes() == data for array, data in self.arrays)
+            and all(device.tracker.active == active for device, active in self.devices)
+            and all(snapshot(graph) == text for graph, text in self.graphs)
+        )
+
+    def _note(self, names: Any, keys: Any) -> None:
+        for key in keys:
+            if key in names:
+                self.members.append((names, key, names[key]))
+                self._visit(names[key])
+
+    def _note_all(self, holder: Any) -> None:
+        self.containers.append((holder, items := _items(holder)))
+        for part in items:
+            self._visit(part)
+
+    def _visit(self, value: Any) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, np.ndarray):
+            self.arrays.append((value, value.tobytes()))
+        elif isinstance(value, tuple):
+            for part in value:
+                self._visit(part)
+        elif isinstance(value, list | set | dict):
+            self._note_all(value)
+        elif isinstance(value, qml.operation.Operator) and not is_user_class(type(value)):
+            if value.data or value.hyperparameters or value.arithmetic_depth:
+                self._note(vars(value), internals.STATE)
+        elif isinstance(value, qml.QNode):
+            self.members.append((vars(value), "func", value.func))
+            self._note(vars(value), internals.QNODE_STATE)
+        elif isinstance(value, qml.devices.Device):
+            self._note(vars(value), internals.DEVICE_STATE)
+            self.devices.append((value, value.tracker.active))
+        elif isinstance(value, qml.CompilePipeline):
+            self._visit(internals.transforms_of(value))
+        elif isinstance(value, qml.transforms.core.BoundTransform):
+            self._visit((value.tape_transform, value.args, value.kwargs))
+        elif isinstance(value, qml.transforms.core.Transform):
+            self._visit(value.tape_transform)
+        elif isinstance(value, qml.measurements.MeasurementProcess):
+            self._visit(value.obs)
+        elif isinstance(value, qml.tape.QuantumScript):
+            self._visit((value.operations, value.measurements))
+        elif is_graph(value):
+            self.graphs.append((value, snapshot(value)))
+        elif type(value).__module__.startswith("scipy.sparse"):
+            self._note(vars(value), ("data", "indices", "indptr"))
+        elif _is_record(value):
+            self._note_all(value)
+            self._visit(type(value))
+        else:
+            self._visit_code(value)
+
+    def _visit_code(self, value: Any) -> None:
+        """PennyLane calls the methods of a user's operator by itself."""
+        if isinstance(value, type):
+            for base in filter(is_user_class, value.__mro__):
+                self._note_all(base)
+        elif isinstance(value, staticmethod | classmethod | property):
+            self._visit(value.fget if isinstance(value, property) else value.__func__)
+        elif isinstance(value, FunctionType) and is_user_function(value):
+            names = _names(value.__code__)
+            self._note(value.__globals__, names)
+            for found in map(value.__globals__.get, names):
+                if isinstance(found, ModuleType):
+                    self._note(vars(found), names)
+            self._visit(value.__defaults__)
+            for cell in value.__closure__ or ():
+                self.cells.append((cell, cell.cell_contents))
+                self._visit(cell.cell_contents)
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it is an object such as a user's operator or a molecule, with state in attributes."""
+    if isinstance(value, type | _FIXED):
+        return False
+    is_pennylanes = plugin_of(value) is not None and not callable(value)
+    return is_pennylanes or isinstance(value, SimpleNamespace) or is_user_class(type(value))
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    """Those of a class or an object, slots included, but not Python's own or caches."""
+    state: Any = vars(holder) if isinstance(holder, type) else object.__getstate__(holder)
+    return {
+        name: value
+        for part in filter(None, state if isinstance(state, tuple) else [state])
+        for name, value in part.items()
+        if not name.endswith("__") and name not in internals.CACHES
+    }
+
+
+def _items(holder: Any) -> list[Any]:
+    if isinstance(holder, list | set):
+        return list(holder)
+    named = holder if isinstance(holder, dict) else _attributes(holder)
+    return [*named, *named.values()]
+
+
+def _are_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def guard_contents(source: Source) -> None:
+    state = Snapshot(source.value)
+    if state.members or state.containers or state.arrays or state.graphs:
+        current().outside.guard(source, state)

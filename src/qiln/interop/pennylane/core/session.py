@@ -1,0 +1,193 @@
+"""What one trace knows about PennyLane: whose code is running, and which queues are open.
+
+PennyLane's own stack of queues is shared by all threads, so a trace keeps another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, cast
+from weakref import WeakKeyDictionary
+
+import pennylane as qml
+
+from qiln.interop.pennylane.core import internals
+from qiln.ir import CompileError, Operand
+from qiln.quantum import Run, maybe_running
+from qiln.trace.core import Scope, Signal, Storage, current
+from qiln.trace.values import born
+
+NEEDS_LIST = "PennyLane must see these operators as a list, to transform or broadcast them"
+_UNSEEN = "PennyLane records this function, and cannot see qiln's gates or modifiers. Use its own"
+
+
+class Frame(NamedTuple):
+    """An open queue, or None while recording is stopped, and where that began."""
+
+    queue: Any
+    scope: Scope
+    run: Run | None
+    emitted: int
+    modifiers: int
+
+
+class Stream:
+    """A queue that applies its operators at once, so that run-time loops and branches can stay."""
+
+    def settle(self) -> None:
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        raise NotImplementedError
+
+
+class Discarded:
+    """The queue of a function that is run only for its effects."""
+
+    def append(self, item: Any) -> None:
+        if any(isinstance(each, qml.ops.MeasurementValue) for each in getattr(item, "data", ())):
+            raise TypeError("PennyLane takes no outcome as a parameter")
+
+    def remove(self, item: Any) -> None:
+        pass
+
+    def update_info(self, item: Any, **_: Any) -> None:
+        pass
+
+
+class _Misplaced:
+    """The queue of a QNode that is qiln's own."""
+
+    def append(self, item: Any, **_: Any) -> None:
+        current().refuse(
+            f"{getattr(item, 'name', 'this measurement')} is PennyLane's, but the QNode is qiln's. "
+            "Make the QNode with pennylane.qnode"
+        )
+
+    def remove(self, item: Any) -> None:
+        pass
+
+
+class Session:
+    def __init__(self) -> None:
+        self.trace = current()
+        self.frames: list[Frame] = []
+        self.has_control = False
+        self.compares_wires = True
+        """Otherwise run-time wires count as different, and the circuit checks that as it runs."""
+        self.trainable: WeakKeyDictionary[Storage, bool] = WeakKeyDictionary()
+        """The `requires_grad` of the arrays that stand for PennyLane's tensors."""
+        self.trainable_values: set[Operand | None] = set()
+        self.has_tensors = False
+        self.queued = 0
+        self.unfinished = 0
+        """How many of the user's operators are being initialised, and so cannot be applied."""
+        self.sealed: list[Storage] | None = None
+        """The arrays that the operators of the innermost QNode hold."""
+
+    @property
+    def queue(self) -> Any:
+        run = maybe_running()
+        if self.frames and self.frames[-1].run is run:
+            return self.frames[-1].queue
+        return None if run is None else _Misplaced()
+
+    @property
+    def streams(self) -> bool:
+        return isinstance(self.queue, Stream)
+
+    @property
+    def has_own_arrays(self) -> bool:
+        return bool(self.trainable)
+
+    def push(self, queue: Any) -> None:
+        run = maybe_running()
+        counts = (len(run.emitted), len(run.modifiers)) if run else (0, 0)
+        self.frames.append(Frame(queue, self.trace.scope, run, *counts))
+
+    def pop(self) -> Any:
+        queue, _, run, emitted, _ = self.frames.pop()
+        if run and len(run.emitted) > emitted and not isinstance(queue, Stream | None):
+            self.trace.refuse(_UNSEEN)
+        return queue
+
+    @contextmanager
+    def recording(self, queue: Any) -> Iterator[None]:
+        self.push(queue)
+        try:
+            yield
+        finally:
+            self.pop()
+
+    @contextmanager
+    def control(self, is_pennylanes: bool, compares_wires: bool = True) -> Iterator[None]:
+        before = self.has_control, self.compares_wires
+        self.has_control, self.compares_wires = is_pennylanes, compares_wires
+        try:
+            yield
+        finally:
+            self.has_control, self.compares_wires = before
+
+    def append(self, item: Any, **notes: Any) -> None:
+        if (queue := self.queue) is None:
+            if not self.frames:
+                self._require_no_outer_queue()
+            return
+        if isinstance(queue, Discarded):
+            queue.append(item)
+            return
+        if isinstance(queue, _Misplaced):
+            queue.append(item)
+        trace, frame, message = self.trace, self.frames[-1], ""
+        if isinstance(item, qml.measurements.MeasurementProcess):
+            message = "a QNode must take the same final measurements on all paths"
+        elif not self.streams:
+            message = NEEDS_LIST
+            if frame.run and len(frame.run.modifiers) > frame.modifiers:
+                trace.refuse(_UNSEEN)
+        elif (
+            trace.outside.holds(item)
+            or trace.births.get(id(item), (0, trace.scope))[1] is not trace.scope
+        ):
+            message = "one operator is queued only once"
+        if message:
+            advice = "so this cannot depend on a run-time loop or branch"
+            trace.happens_once(frame.scope, CompileError(f"{message}, {advice}", trace.location))
+        self.queued += 1
+        queue.append(item if trace.outside.holds(item) else born(item), **notes)
+
+    def _require_no_outer_queue(self) -> None:
+        """The plain function would put this operator in the caller's circuit."""
+        outside, records = self.trace.outside, internals.records_in_this_thread
+        if records():
+            self.trace.refuse(
+                "a compiled function cannot add gates to a QNode that is not compiled. "
+                "Compile the QNode"
+            )
+        if not outside.holds(records):
+            outside.guard(outside.source_of(records, "PennyLane's queue"), records)
+
+    def settle(self) -> None:
+        if not self.unfinished and isinstance(queue := self.queue, Stream):
+            queue.settle()
+
+    def run(self, action: Callable[[], Any], compares_wires: bool = True) -> Any:
+        """Run PennyLane's code, and then apply the operators that it has left in the queue."""
+        self.settle()
+        try:
+            with self.control(True, compares_wires):
+                result = action()
+        except BaseException as error:
+            if isinstance(queue := self.queue, Stream):
+                queue.abandon()
+            # NumPy wraps whatever a traced value raises as it is stored in a plain array.
+            if type(error) is ValueError and isinstance(error.__cause__, Signal | CompileError):
+                raise error.__cause__ from None
+            raise
+        self.settle()
+        return result
+
+
+def session() -> Session:
+    return cast(Session, current().guest)

@@ -1,0 +1,268 @@
+"""The entry point `qiln.ops`: PennyLane's control flow, measurements and derivatives in a trace.
+
+The signatures are PennyLane's. The interpreter comes here directly, and PennyLane itself when an
+installed library calls it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pennylane as qml
+
+from qiln import quantum
+from qiln.api.autodiff import derivatives, jacobians
+from qiln.api.control import forms
+from qiln.api.jit import is_value, rank
+from qiln.interop.pennylane.core import (
+    Changes,
+    given,
+    is_tensor,
+    received,
+    requires_grad,
+    session,
+    wires_of,
+)
+from qiln.ir import tree
+from qiln.quantum import Applied
+from qiln.trace.calls import Direct, Handle, call
+from qiln.trace.core import Tracer, current
+from qiln.trace.interpreter import explicit
+from qiln.trace.values import born, plugin_of
+
+__all__ = [
+    "adjoint", "cond", "ctrl", "for_loop", "grad", "jacobian", "jvp", "measure", "value_and_grad",
+    "vjp", "while_loop",
+]  # fmt: skip
+
+Function = Callable[..., Any]
+
+
+def _traced(function: Function) -> Function:
+    return born(Direct(function))  # type: ignore[no-any-return]
+
+
+def _pennylanes(function: Any, *args: Any, compares_wires: bool = True, **kwargs: Any) -> Any:
+    """What PennyLane does when no compiler is active."""
+    args, kwargs = given((args, kwargs))
+    return received(session().run(lambda: function(*args, **kwargs), compares_wires))
+
+
+def _dequeue(values: Any) -> None:
+    """An operator that is passed to a function of gates is that function's to apply."""
+    for leaf in tree.leaves(values):
+        if isinstance(leaf, qml.operation.Operator):
+            qml.QueuingManager.remove(leaf)
+    session().settle()
+
+
+def _without_operators(body: Function) -> Function:
+    """A body that ends with a gate returns it, but has no result."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = call(body, args, kwargs)
+        leaves = list(tree.leaves(result))
+        is_gate = all(isinstance(leaf, qml.operation.Operator | Handle | None) for leaf in leaves)
+        return None if is_gate and session().queue is not None else result
+
+    return _traced(run)
+
+
+def _loop(bounds: Any, condition: Function | None, resizes: Any) -> Function:
+    def decorate(body: Function) -> Function:
+        def loop(*initial: Any) -> Any:
+            session().settle()
+            step = body if initial else _without_operators(body)
+            carries = explicit.loop(bounds, condition, step, received(initial), bool(resizes))
+            return carries[0] if len(carries) == 1 else carries or None
+
+        return _traced(loop)
+
+    return _traced(decorate)
+
+
+def for_loop(
+    start: Any, stop: Any = None, step: Any = 1, *, allow_array_resizing: Any = "auto"
+) -> Function:
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    return _loop(bounds, None, allow_array_resizing)
+
+
+def while_loop(cond_fn: Function, allow_array_resizing: Any = "auto") -> Function:
+    return _loop(None, cond_fn, allow_array_resizing)
+
+
+class _Cond(forms.Cond):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        _dequeue((args, kwargs))
+        is_known = not any(isinstance(predicate, Tracer) for predicate, _ in self._cases)
+        wrap = (lambda body: body) if is_known else _without_operators
+        cases = [(predicate, wrap(body)) for predicate, body in self._cases]
+        gates = session().queue.gates if session().streams and not is_known else None
+        changes = Changes() if gates and gates.measures else None
+        result = explicit.cond(cases, wrap(self._default), args, kwargs)
+        if gates and changes:
+            gates.writes_in_cond |= bool(changes.written() - gates.bookkeeping)
+        return result
+
+    def else_if(self, pred: Any) -> Any:
+        return _traced(super().else_if(pred))
+
+
+def cond(
+    condition: Any,
+    true_fn: Function | None = None,
+    false_fn: Function | None = None,
+    elifs: Sequence[Any] = (),
+) -> Any:
+    if isinstance(condition, qml.ops.MeasurementValue):
+        return _pennylanes(qml.cond, condition, true_fn, false_fn, elifs)
+    pairs = [elifs] if len(elifs) == 2 and callable(elifs[1]) else elifs
+
+    def decorate(body: Function) -> Any:
+        choice = born(_Cond(false_fn or _traced(lambda *args, **kwargs: None)))
+        for predicate, each in [(condition, body), *pairs]:
+            choice.else_if(predicate)(each)
+        return choice
+
+    return _traced(decorate) if true_fn is None else decorate(true_fn)
+
+
+def _labels(wires: Any) -> Any:
+    return wires_of(wires, "labels") if isinstance(wires, qml.wires.Wires) else wires
+
+
+def measure(wires: Any, reset: bool = False, postselect: Any = None) -> Any:
+    state = session()
+    if not state.streams:
+        return _pennylanes(qml.measure, wires, reset=reset, postselect=postselect)
+    state.settle()
+    return state.queue.gates.collapse(_labels(wires), reset, postselect)
+
+
+def _modified(target: Any, ours: Function, theirs: Function) -> Any:
+    """qiln's own modifiers keep a function's loops and branches, but work only in a stream."""
+    if isinstance(target, Applied):
+        return ours(target)
+    if not callable(target) or plugin_of(target):
+        return theirs(target)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not session().streams:
+            return call(theirs(target), args, kwargs)
+        _dequeue((args, kwargs))
+        return ours(target)(*args, **kwargs)
+
+    return _traced(run)
+
+
+def adjoint(fn: Any, lazy: bool = True) -> Any:
+    return _modified(fn, quantum.adjoint, lambda each: _pennylanes(qml.adjoint, each, lazy))
+
+
+def ctrl(
+    op: Any,
+    control: Any,
+    control_values: Any = None,
+    work_wires: Any = None,
+    work_wire_type: str = "borrowed",
+) -> Any:
+    options = control, control_values, work_wires, work_wire_type
+    return _modified(
+        op,
+        lambda each: quantum.ctrl(each, _labels(control), control_values),
+        lambda each: _pennylanes(qml.ctrl, each, *options, compares_wires=False),
+    )
+
+
+def _require_exact(method: Any, h: Any) -> None:
+    if method not in (None, "auto") or h is not None:
+        current().refuse("qiln differentiates exactly. Leave out method= and h=")
+
+
+def _positions(argnums: Any, args: Sequence[Any]) -> int | tuple[int, ...]:
+    """PennyLane takes the trainable tensors. Where there are none, a compiler takes the first."""
+    if argnums is not None:
+        return tuple(argnums) if isinstance(argnums, Sequence) else argnums
+    if not session().has_tensors:
+        return 0
+    flags = list(map(requires_grad, args))
+    found = tuple(k for k, flag in enumerate(flags) if flag is not False)
+    is_frozen = bool(args) and is_tensor(args[0])
+    if (None in flags and len(found) > 1) or (not found and is_frozen):
+        current().refuse(
+            "which arguments are trainable is not clear here, since requires_grad is not handed "
+            "on to computed values. Pass argnums="
+        )
+    return found if len(found) > 1 else found[0] if found else 0
+
+
+def _scalar(function: Function) -> Function:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = call(function, args, kwargs)
+        return result.reshape(())[()] if is_value(result) and rank(result) else result
+
+    return _traced(run)
+
+
+def _derivative(transformation: Any, function: Any, argnums: Any, method: Any, h: Any) -> Function:
+    _require_exact(method, h)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return transformation(function, _positions(argnums, args))(*received(args), **kwargs)
+
+    return _traced(run)
+
+
+def grad(func: Function, argnums: Any = None, h: Any = None, method: Any = None) -> Function:
+    return _derivative(derivatives.grad, _scalar(func), argnums, method, h)
+
+
+def value_and_grad(func: Function, argnums: Any = 0, method: Any = None, h: Any = None) -> Function:
+    return _derivative(derivatives.value_and_grad, func, argnums, method, h)
+
+
+def jacobian(func: Function, argnums: Any = None, method: Any = None, h: Any = None) -> Function:
+    return _derivative(jacobians.jacrev, func, argnums, method, h)
+
+
+def _partial(function: Function, params: Sequence[Any], argnums: Any) -> tuple[Function, Any]:
+    """The function of the chosen parameters alone, and those."""
+    positions = list(argnums) if isinstance(argnums, Sequence) else [argnums or 0]
+
+    def run(*chosen: Any) -> Any:
+        args = dict(enumerate(params)) | dict(zip(positions, chosen, strict=True))
+        return call(function, list(args.values()), {})
+
+    return _traced(run), tuple(params[k] for k in positions)
+
+
+def jvp(
+    f: Function,
+    params: Sequence[Any],
+    tangents: Sequence[Any],
+    method: Any = None,
+    h: Any = None,
+    argnums: Any = None,
+) -> Any:
+    _require_exact(method, h)
+    return derivatives.jvp(*_partial(f, params, argnums), tuple(tangents))
+
+
+def vjp(
+    f: Function,
+    params: Sequence[Any],
+    cotangents: Any,
+    method: Any = None,
+    h: Any = None,
+    argnums: Any = None,
+) -> Any:
+    _require_exact(method, h)
+    function, primals = _partial(f, params, argnums)
+    result, pull_back = derivatives.vjp(function, *primals)
+    leaves = iter(tree.leaves(cotangents))
+    if len(list(tree.leaves(result))) != len(list(tree.leaves(cotangents))):
+        raise ValueError("vjp needs one cotangent for each result of the function")
+    found = call(pull_back, [tree.map_leaves(lambda _: next(leaves), result)], {})
+    return result, found if isinstance(argnums, Sequence) else found[0]

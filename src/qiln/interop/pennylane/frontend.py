@@ -1,0 +1,299 @@
+"""Decides what each call, attribute and outside object of PennyLane's means in a trace.
+
+Operators, measurements and QNodes are PennyLane's own objects, made by its own code, with traced
+values in them. Only control flow, derivatives, array functions and execution are replaced.
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from types import FunctionType, MethodType
+from typing import Any, NoReturn
+
+import numpy as np
+import pennylane as qml
+
+from qiln.interop.pennylane import entry_ops
+from qiln.interop.pennylane.circuits import NATIVE, qnode_calls
+from qiln.interop.pennylane.core import (
+    Session,
+    admitted,
+    autoray_arrays,
+    called_back,
+    given,
+    guard_contents,
+    internals,
+    matrices,
+    received,
+    reclosed,
+    session,
+    wires,
+)
+from qiln.ir import Action, CompileError, tree
+from qiln.trace.calls import call, watching
+from qiln.trace.core import (
+    Array,
+    Scalar,
+    Source,
+    Tracer,
+    current,
+    dtype_of,
+    is_number,
+    is_user_class,
+    is_user_function,
+)
+from qiln.trace.outside import Axes
+from qiln.trace.values import born
+
+_REPLACED: dict[Any, Callable[..., Any]] = {
+    **{getattr(qml, name): getattr(entry_ops, name) for name in entry_ops.__all__},
+    **autoray_arrays.MATH,
+    qml.math.int_to_binary: autoray_arrays.int_to_binary,
+    qml.device: qnode_calls.make_device,
+    qml.compiler.active: lambda: True,
+    qml.compiler.active_compiler: lambda: "qiln",
+}
+_DERIVATIVES = (qml.grad, qml.jacobian, qml.value_and_grad)
+_ONLY_HOLD_WIRES = {*NATIVE, qml.PauliRot, qml.QubitUnitary, qml.probs, qml.sample, qml.counts}
+"""These compare wires only to see that they differ."""
+_VALUES = (qml.operation.Operator, qml.measurements.MeasurementProcess, qml.wires.Wires, qml.QNode)
+"""Their methods change nothing in them but caches."""
+_ABOUT_TRACERS = re.compile(rf"\b({Scalar.__name__}|{Array.__name__}(Type)?|[Ii]nterface numpy)\b")
+"""What PennyLane's errors say when the fault is qiln's stand-ins, and not the user's."""
+
+
+def _refuse_execution(*_: Any, **__: Any) -> NoReturn:
+    current().leave_to_plugin("only PennyLane runs its devices. Call a QNode")
+
+
+def _refuse_write() -> NoReturn:
+    current().leave_to_plugin(
+        "an operator of this QNode holds this array, and PennyLane would run it with the new "
+        "elements. Write to a copy"
+    )
+
+
+def _as_array(value: Any) -> Any:
+    """PennyLane would hand a list of run-time numbers to NumPy."""
+    leaves = list(tree.leaves(value)) if isinstance(value, list | tuple) else []
+    if all(is_number(leaf) or isinstance(leaf, Array) for leaf in leaves) and any(
+        isinstance(leaf, Tracer) and dtype_of(leaf).kind in "fc" for leaf in leaves
+    ):
+        return call(np.asarray, [value], {})
+    return value
+
+
+class Frontend(Session):
+    def close(self) -> None:
+        internals.restore()
+
+    def admit(self, source: Source, dynamic: bool | None, axes: Axes) -> Any:
+        value = source.value
+        if isinstance(value, qml.numpy.tensor):
+            return autoray_arrays.admit_tensor(source, dynamic, axes)
+        if type(value).__module__.startswith("autograd.") and not callable(value):
+            self.trace.refuse(
+                f"Autograd cannot follow {source.name} into compiled code. Compile the derivative, "
+                "as in qjit(grad(cost)), and give that to an optimizer as grad_fn"
+            )
+        self.trace.outside.step(Action.IS, source, value)
+        guard_contents(source)
+        return value
+
+    def get_attribute(self, value: Any, name: str) -> Any:
+        if isinstance(value, Tracer):
+            return autoray_arrays.tensor_attribute(value, name)
+        if isinstance(value, _DERIVATIVES) and name == "forward":
+            self.trace.refuse("a compiled gradient keeps no forward value. Use value_and_grad")
+        member = inspect.getattr_static(value, name, None)
+        if (
+            isinstance(member, property)
+            and is_user_function(member.fget)
+            and not isinstance(value, type)
+        ):
+            return call(member.fget, [value], {})
+        if self.trace.outside.holds(value) and not isinstance(value, (*_VALUES, type)):
+            is_own = name in getattr(value, "__dict__", ()) and not internals.is_autoray(value)
+            if is_own:
+                return self.trace.outside.attribute(value, name).get()
+        return received(self.run(lambda: getattr(value, name)))
+
+    def set_attribute(self, value: Any, name: str, new: Any) -> None:
+        trace = self.trace
+        error = CompileError(
+            f"setting .{name} on PennyLane's {type(value).__name__} cannot be compiled. "
+            "Make a new one",
+            trace.location,
+        )
+        is_applied = self.streams and self.queue.has_applied(value)
+        if id(value) not in trace.births or is_applied:
+            raise error
+        trace.happens_once(trace.births[id(value)][1], error)
+        setattr(value, name, given(new))
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        owner = function.__self__ if isinstance(function, MethodType) else None
+        if isinstance(function, qml.QNode):
+            self.settle()
+            return qnode_calls.Call(function, args, kwargs).result()
+        if isinstance(function, _DERIVATIVES):
+            inner, options = internals.derivative_options(function)
+            made = getattr(entry_ops, type(function).__name__)(
+                admitted(inner, "function"), **options
+            )
+            return made(*args, **kwargs)
+        if found := internals.control_flow(function):
+            return _control_flow(function, *found)(*args, **kwargs)
+        if isinstance(function, FunctionType | type) and function in _REPLACED:
+            return _REPLACED[function](*args, **kwargs)
+        if (plain := autoray_arrays.numpy_function(function)) is not None:
+            return autoray_arrays.call_numpy(plain, args, kwargs)
+        if isinstance(function, type) and issubclass(function, BaseException):
+            return function(*args, **kwargs)
+        if isinstance(function, type) and is_user_class(function):
+            return self._construct(function, args, kwargs)
+        self._refuse_if_unrepeatable(function, owner)
+        return self._call_library(function, owner, args, kwargs)
+
+    def _refuse_if_unrepeatable(self, function: Any, owner: Any) -> None:
+        home = function if owner is None else type(owner)
+        bases = home.__mro__ if isinstance(home, type) else [home]
+        modules = [f"{getattr(each, '__module__', '')}." for each in bases]
+        name = getattr(home, "__name__", "this")
+        if any(each.startswith("pennylane.optimize.") for each in modules):
+            self.trace.leave_to_plugin(
+                f"{name} cannot be compiled. Write the update in NumPy, or step outside with "
+                "grad_fn=qjit(grad(cost))"
+            )
+        if any(each.startswith("pennylane.numpy.random.") for each in modules):
+            self.trace.leave_to_plugin(
+                f"{name} cannot be compiled. Pass a np.random.default_rng generator"
+            )
+        if isinstance(owner, qml.devices.Device) and function.__name__.startswith(
+            ("execute", "compute")
+        ):
+            _refuse_execution()
+
+    def _construct(self, kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A user's subclass. It is applied once it is whole."""
+        initialise = kind.__init__  # type: ignore[misc]
+        if not self.trace.outside.holds(kind):
+            guard_contents(self.trace.outside.source_of(kind, kind.__name__))
+        if not is_user_function(initialise):
+            return self._call_library(kind, None, args, kwargs)
+        instance = born(object.__new__(kind))
+        self.settle()
+        self.unfinished += 1
+        try:
+            call(initialise, [instance, *args], kwargs)
+        finally:
+            self.unfinished -= 1
+        self.settle()
+        return instance
+
+    def _call_library(
+        self, function: Any, owner: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        values, queued = [*args, *kwargs.values()], self.queued
+        makes = owner if getattr(function, "__name__", "") == "__init__" else function
+        if isinstance(makes, qml.operation.Operator) or (
+            isinstance(makes, type) and issubclass(makes, qml.operation.Operator)
+        ):
+            args, kwargs = list(map(_as_array, args)), {k: _as_array(v) for k, v in kwargs.items()}
+        if function is qml.math.set_index:
+            return call(operator.setitem, args, {}) or args[0]
+        args, kwargs = given((tuple(args), kwargs))
+        compares = not (isinstance(function, FunctionType | type) and function in _ONLY_HOLD_WIRES)
+        function = reclosed(function) if isinstance(function, FunctionType) else function
+        if isinstance(owner, qml.QNode):
+            function = MethodType(function.__func__, given(owner))
+        with watching([each for each in (owner, *values) if not isinstance(each, _VALUES)]):
+            try:
+                result = self.run(lambda: function(*args, **kwargs), compares)
+            except (TypeError, AttributeError, ValueError) as error:
+                self._make_plain(values, error)
+                raise
+        if self.sealed is not None and self.queued > queued:
+            for value in values:
+                if isinstance(value, Array) and value.storage.sealed is None:
+                    value.storage.sealed = _refuse_write
+                    self.sealed.append(value.storage)
+        return received(result)
+
+    def _make_plain(self, values: Sequence[Any], error: Exception) -> None:
+        """PennyLane may have failed only because a traced number is no real int or float."""
+        for value in tree.leaves(values):
+            if isinstance(value, Tracer) and value.weak and value.dtype.kind in "bi":
+                with suppress(CompileError):
+                    value.concrete("PennyLane")
+        if _ABOUT_TRACERS.search(str(error)):
+            self.trace.leave_to_plugin("PennyLane needs real arrays or tensors here")
+
+
+def _control_flow(made: Any, maker: str, *names: str) -> Any:
+    """A loop or a branch that was made outside."""
+    outside = current().outside
+    *parts, last = (
+        outside.attribute(made, n).get() if outside.holds(made) else admitted(getattr(made, n), n)
+        for n in names
+    )
+    if maker != "cond":
+        return getattr(entry_ops, maker)(*parts)(last)
+    (predicate, body), *others = zip(*parts, strict=True)
+    return entry_ops.cond(predicate, body, last, others)
+
+
+def _stop_recording(_: Any, manager: Any) -> Iterator[None]:
+    with session().recording(None):
+        yield
+
+
+def _enter(_: Any, queue: Any) -> Any:
+    session().push(queue)
+    return queue
+
+
+def _exit(_: Any, *details: Any) -> None:
+    session().pop()
+
+
+def _is_tensor(plain: Any, value: Any, subclass: bool = False) -> bool:
+    return issubclass(value if subclass else type(value), Tracer) or plain(value, subclass)
+
+
+def _call_compiled(_: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return called_back(lambda *arguments: call(function, *arguments), args, kwargs)
+
+
+_REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "push": lambda _, manager, queue: session().push(queue),
+    "pop": lambda _, manager: session().pop(),
+    "recording": lambda _, manager: session().queue is not None,
+    "active_context": lambda _, manager: session().queue,
+    "stop_recording": _stop_recording,
+    "append": lambda _, manager, item, **notes: session().append(item, **notes),
+    "enter": _enter,
+    "exit": _exit,
+    "is_abstract": lambda plain, tensor, like=None: (
+        isinstance(tensor, Tracer) or plain(tensor, like)
+    ),
+    "set_index": autoray_arrays.set_index,
+    "is_tensor": _is_tensor,
+    "labels": wires.processed,
+    "array_function": autoray_arrays.array_function,
+    "norm": autoray_arrays.instead_of_scipy(np.linalg.norm),
+    "expm": autoray_arrays.instead_of_scipy(matrices.expm),
+    "execute": _refuse_execution,
+    **dict.fromkeys(("call_qnode", "call_grad", "call_jacobian"), _call_compiled),
+}
+
+
+def start() -> Frontend:
+    internals.require_supported()
+    frontend = Frontend()
+    internals.divert(_REPLACEMENTS)
+    return frontend

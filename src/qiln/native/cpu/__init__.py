@@ -1,0 +1,4 @@
+"""From a bufferized program to machine code for this processor."""
+
+from qiln.native.cpu.executable import Executable, Table
+from qiln.native.cpu.loader import plain_python, runtime

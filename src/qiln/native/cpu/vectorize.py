@@ -1,0 +1,254 @@
+"""An innermost loop with independent iterations as a kernel, which has vectors and no checks.
+
+Tests before it starts show that every index stays inside its array. Branches become selects. The
+loop itself remains, for few iterations and for those that fail: it alone raises the errors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial, reduce
+
+from qiln import ops
+from qiln.analysis import LAST, Plan
+from qiln.ir import (
+    BOOL,
+    FALSE,
+    TRUE,
+    ZERO,
+    Atom,
+    Builder,
+    Const,
+    Node,
+    Operand,
+    Renaming,
+    Shape,
+    Size,
+    Type,
+    Var,
+    axis,
+    size_of,
+)
+
+LEAST, _MOST, _SMALL = 16, 1 << 40, 1 << 22
+"""The counts that a kernel takes, and the steps that cannot make one of them overflow."""
+_MAX_NODES, _MAX_STORES = 200, 8
+
+Stores = dict[tuple[Operand, Shape], Operand]
+
+
+class _Unfit(Exception):
+    pass
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _Unfit
+
+
+@dataclass
+class Widened:
+    """The kernel may run once `prelude` has, if the `signs`, `conditions` and `sums` all hold.
+
+    `totals` are its results for the scalar carries. If `passed` is false, the loop must run after
+    all, and then stores the same values again until it fails.
+    """
+
+    prelude: list[Node] = field(default_factory=list)
+    signs: set[Size] = field(default_factory=set)
+    conditions: list[Operand] = field(default_factory=list)
+    sums: dict[tuple[str, Size, Size], None] = field(default_factory=dict)
+    """Checked arithmetic that must not overflow."""
+    totals: dict[int, Var] = field(default_factory=dict)
+    passed: Operand = TRUE
+    kernel: Node = field(init=False)
+
+
+class _Widening:
+    def __init__(self, loop: Node, may_rewrite: bool) -> None:
+        self.counter, self.count = loop.regions[0].params[0], loop.sizes[0]
+        self.may_rewrite = may_rewrite
+        self.made, self.builder, self.renaming = Widened(), Builder(), Renaming()
+        self.builder.location = loop.location
+        self.meanings: dict[Atom, Size] = {}
+        self.inside: set[Atom | Operand] = set()
+        """The values of the kernel, apart from its position."""
+        self.bounds: dict[Operand, int] = {}
+        self.checks: list[Operand] = []
+        self.read: set[Operand] = set()
+
+    def ends(self, size: Size) -> tuple[Size, Size]:
+        """The first and the last value of a size that moves in even steps."""
+        step = size.coefficient(self.counter)
+        first = size - step * Size.of(self.counter)
+        _require(self.inside.isdisjoint(size.leaves))
+        _require(self.counter not in first.leaves | step.leaves)
+        self.made.signs.update([_SMALL - step, _SMALL + step])
+        return first, first + step * (self.count - 1)
+
+    def within(self, index: Shape, shape: Shape) -> Shape:
+        index = tuple(size.substitute(self.meanings) for size in index)
+        for size, length in zip(index, shape, strict=True):
+            length = length.substitute(self.meanings)
+            _require(self.ends(length) == (length, length))
+            self.made.signs.update(s for end in self.ends(size) for s in (end, length - 1 - end))
+        return index
+
+    def emit(self, node: Node) -> Operand:
+        if isinstance(node.op, ops.View) or not {self.counter, *self.inside}.isdisjoint(node.uses):
+            (result,) = self.builder.add(node)
+            self.inside.add(result)
+            return result
+        self.made.prelude.append(node)
+        return node.result
+
+    def op(self, op: ops.Fusible, type: Type, *operands: Operand, sizes: Shape = ()) -> Operand:
+        return self.emit(Node(op, operands, [Var(type)], sizes, (), self.builder.location))
+
+    def logic(self, function: str, *operands: Operand) -> Operand:
+        return self.op(ops.Ufunc(function), Type(BOOL), *operands)
+
+    def load(self, stores: Stores, array: Operand, index: Shape) -> Operand:
+        if (array, index) in stores:
+            return stores[array, index]
+        self.keep_apart(stores, array, index)
+        return self.op(ops.View(), Type(array.dtype), array, sizes=index)
+
+    def keep_apart(self, stores: Stores, array: Operand, index: Shape) -> None:
+        for target, other in stores:
+            if target is array and other != index:
+                _require(any((a - b).constant for a, b in zip(index, other, strict=True)))
+
+    def bound(self, value: Operand) -> int:
+        return abs(int(value.value)) if isinstance(value, Const) else self.bounds.get(value, _MOST)
+
+    def checked(self, node: Node, function: str) -> Operand:
+        result = self.emit(node.replace(op=ops.Ufunc(function)))
+        if function in ("add", "subtract") and sum(map(self.bound, node.operands)) < _SMALL:
+            self.bounds[result] = sum(map(self.bound, node.operands))
+            return result
+        _require(function in ("add", "subtract", "multiply"))
+        a, b = (size_of(operand).substitute(self.meanings) for operand in node.operands)
+        self.ends(a * b if function == "multiply" else ZERO)
+        pairs = zip(self.ends(a), self.ends(b), strict=True)
+        self.made.sums.update(((function, *pair), None) for pair in pairs)
+        return result
+
+    def branch(self, node: Node, stores: Stores, taken: Operand) -> list[Operand]:
+        selector, arms = self.renaming.operand(node.operands[0]), [dict(stores), dict(stores)]
+        _require(selector.dtype == BOOL)
+        paths = selector, self.logic("invert", selector)
+        yields = [
+            self.nodes(region.nodes, region.results, arm, self.logic("bitwise_and", taken, path))
+            for region, arm, path in zip(node.regions, arms, paths, strict=True)
+        ]
+
+        def choose(a: Operand, b: Operand) -> Operand:
+            chosen = a if a is b else self.op(ops.Select(), a.type, selector, a, b)
+            if a.dtype.kind == "i" and not a.shape:
+                self.bounds[chosen] = max(self.bound(a), self.bound(b))
+            return chosen
+
+        for key in arms[0] | arms[1]:
+            _require(self.may_rewrite or all(key in arm for arm in arms))
+            stores[key] = choose(*(self.load(arm, *key) for arm in arms))
+        return list(map(choose, *yields))
+
+    def nodes(
+        self, nodes: Sequence[Node], results: Sequence[Operand], stores: Stores, taken: Operand
+    ) -> Sequence[Operand]:
+        for old in nodes:
+            self.builder.location = old.location
+            if isinstance(old.op, ops.Branch):
+                values = self.branch(old, stores, taken)
+            else:
+                values = self.node(self.renaming.node(old), stores, taken)
+            self.renaming.bind_all(old.results, values)
+        return self.renaming.operands(results)
+
+    def node(self, node: Node, stores: Stores, taken: Operand) -> list[Operand]:
+        op, operands = node.op, node.operands
+        if isinstance(op, ops.Update):
+            index = self.within(node.sizes, operands[0].shape)
+            self.keep_apart(stores, operands[0], index)
+            stores[operands[0], index] = operands[1]
+            return [operands[0]]
+        _require(not any(result.shape for result in node.results))
+        if isinstance(op, ops.View):
+            self.read.add(operands[0])
+            return [self.load(stores, operands[0], self.within(node.sizes, operands[0].shape))]
+        if isinstance(op, ops.CheckIndex):
+            self.within((size_of(operands[0]),), node.sizes)
+            return [operands[0]]
+        if isinstance(op, ops.Check) and (operands[0] in self.inside or operands[0] == FALSE):
+            self.checks.append(self.logic("bitwise_or", self.logic("invert", taken), operands[0]))
+            return []
+        if isinstance(op, ops.Check):
+            self.made.conditions.append(operands[0])
+            return []
+        if isinstance(op, ops.Checked):
+            return [self.checked(node, op.function)]
+        _require(isinstance(op, ops.Elementwise | ops.SizeOf))
+        if isinstance(op, ops.SizeOf):
+            size = node.sizes[0].substitute(self.meanings)
+            if size.constant is not None:
+                return [Const(size.constant, node.result.dtype)]
+            result = self.emit(node.replace(sizes=[size]))
+            assert isinstance(result, Var)
+            self.meanings[result] = size
+            if len(size.terms) <= 2 and isinstance(rest := (size - size.offset).atom, Var):
+                self.bounds[result] = self.bound(rest) + abs(size.offset)
+            return [result]
+        result = self.emit(node)
+        if isinstance(op, ops.Convert) and operands[0].dtype.kind in "biu":
+            self.bounds[result] = 1 << 8 * operands[0].dtype.itemsize
+        return [result]
+
+    def kernel(self, loop: Node, plan: Plan) -> Widened:
+        (body,), made, stores = loop.regions, self.made, Stores()
+        kinds = {k: how.ufunc for k, how in plan.reductions.items()}
+        for k, (carry, initial) in enumerate(zip(body.params[1:], loop.operands, strict=True)):
+            _require(kinds.get(k) != LAST)
+            self.renaming.bind(
+                carry, initial if carry.shape else ops.identity(kinds[k], carry.dtype)
+            )
+        yields = self.nodes(body.nodes, body.results, stores, TRUE)
+        along: dict[Atom, Size] = {self.counter: Size.of(axis(0))}
+        outputs = [
+            ops.Output(
+                ops.INTO, value, Var(array.type), array, tuple(s.substitute(along) for s in index)
+            )
+            for (array, index), value in stores.items()
+        ]
+        for k, kind in kinds.items():
+            _require(not plan.reductions[k].check or self.bound(yields[k]) < _SMALL)
+            made.totals[k] = Var(yields[k].type)
+            outputs.append(ops.Output(kind, yields[k], made.totals[k]))
+        if self.checks:
+            made.passed = passed = Var(Type(BOOL))
+            every = reduce(partial(self.logic, "bitwise_and"), self.checks)
+            outputs.append(ops.Output("bitwise_and", every, passed))
+
+        needed, nodes = {output.value for output in outputs}, []
+        for node in reversed(self.builder.block.nodes):
+            if node.result in needed:
+                needed |= node.uses
+                nodes.append(node)
+        _require(outputs and len(nodes) <= _MAX_NODES and len(stores) <= _MAX_STORES)
+        _require(not self.checks or self.read.isdisjoint(array for array, _ in stores))
+        made.signs |= {self.count - LEAST, _MOST - self.count}
+        _require(all((size.constant or 0) >= 0 for size in made.signs))
+        made.signs = {size for size in made.signs if size.constant is None}
+        made.kernel = ops.kernel_node(
+            loop.sizes, [self.counter], nodes[::-1], outputs, (0,), loop.location
+        )
+        return made
+
+
+def widen(loop: Node, plan: Plan, may_rewrite: bool) -> Widened | None:
+    """If it `may_rewrite`, an element that a branch leaves alone may get its own value again."""
+    try:
+        return _Widening(loop, may_rewrite).kernel(loop, plan)
+    except _Unfit:
+        return None

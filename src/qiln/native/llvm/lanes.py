@@ -1,0 +1,263 @@
+"""Numbers in registers. One class serves scalars and vectors, so each formula is written once."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import BOOL, DType
+from qiln.native.llvm.llvm_text import Code, Typed
+
+
+@cache
+def llvm_type(dtype: DType, count: int = 1) -> str:
+    if dtype.kind == "f":
+        element = "double" if dtype.itemsize == 8 else "float"
+    else:
+        element = "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
+    return element if count == 1 else f"<{count} x {element}>"
+
+
+def part_dtype(dtype: DType) -> DType:
+    """The dtype of a complex number's parts. Any other dtype is its own."""
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
+def _literal(value: Any, dtype: DType) -> str:
+    if dtype.kind == "f":
+        return "0x" + struct.pack(">d", float(dtype.type(value))).hex()
+    if dtype == BOOL:
+        return "true" if value else "false"
+    half = 1 << (8 * dtype.itemsize - 1)
+    return str((int(value) + half) % (2 * half) - half)
+
+
+class Lanes:
+    """`count` booleans, integers or floats. Operators emit code. Python numbers are literals."""
+
+    __slots__ = ("code", "constant", "count", "dtype", "ref")
+
+    def __init__(self, code: Code, dtype: DType, count: int, ref: str, constant: Any = None):
+        self.code, self.dtype, self.count, self.ref = code, dtype, count, ref
+        self.constant = constant
+
+    @staticmethod
+    def of(code: Code, value: Any, dtype: DType, count: int = 1) -> Lanes:
+        text = _literal(value, dtype)
+        ref = text if count == 1 else f"splat ({llvm_type(dtype)} {text})"
+        return Lanes(code, dtype, count, ref, value)
+
+    @property
+    def type(self) -> str:
+        return llvm_type(self.dtype, self.count)
+
+    @property
+    def typed(self) -> Typed:
+        return self.type, self.ref
+
+    @property
+    def parts(self) -> tuple[Lanes, ...]:
+        return (self,)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+    def like(self, other: Lanes | float) -> Lanes:
+        if isinstance(other, Lanes):
+            return other
+        return Lanes.of(self.code, other, self.dtype, self.count)
+
+    def let(self, instruction: str, dtype: DType | None = None) -> Lanes:
+        dtype = self.dtype if dtype is None else dtype
+        return Lanes(self.code, dtype, self.count, self.code.let(instruction))
+
+    def pick(self, floating: str, signed: str, unsigned: str = "") -> str:
+        return {"f": floating, "i": signed}.get(self.dtype.kind, unsigned or signed)
+
+    def binary(self, instruction: str, other: Lanes | float) -> Lanes:
+        return self.let(f"{instruction} {self}, {self.like(other).ref}")
+
+    def compare(self, floating: str, signed: str, unsigned: str, other: Lanes | float) -> Lanes:
+        instruction = self.pick(f"fcmp {floating}", f"icmp {signed}", f"icmp {unsigned}")
+        return self.let(f"{instruction} {self}, {self.like(other).ref}", BOOL)
+
+    def __add__(self, other: Lanes | float) -> Lanes:
+        return self.binary("or" if self.dtype == BOOL else self.pick("fadd", "add"), other)
+
+    def __sub__(self, other: Lanes | float) -> Lanes:
+        return self.binary(self.pick("fsub", "sub"), other)
+
+    def __mul__(self, other: Lanes | float) -> Lanes:
+        return self.binary(self.pick("fmul", "mul"), other)
+
+    def __truediv__(self, other: Lanes | float) -> Lanes:
+        """The machine's division, which truncates integers."""
+        return self.binary(self.pick("fdiv", "sdiv", "udiv"), other)
+
+    def __mod__(self, other: Lanes | float) -> Lanes:
+        """The machine's remainder, which has the dividend's sign."""
+        return self.binary(self.pick("frem", "srem", "urem"), other)
+
+    def __and__(self, other: Lanes | int) -> Lanes:
+        return self.binary("and", other)
+
+    def __or__(self, other: Lanes | int) -> Lanes:
+        return self.binary("or", other)
+
+    def __xor__(self, other: Lanes | int) -> Lanes:
+        return self.binary("xor", other)
+
+    def __lshift__(self, other: Lanes | int) -> Lanes:
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: Lanes | int) -> Lanes:
+        return self.binary("ashr" if self.dtype.kind == "i" else "lshr", other)
+
+    def __invert__(self) -> Lanes:
+        return self ^ -1
+
+    def __neg__(self) -> Lanes:
+        return self.let(f"fneg {self}") if self.dtype.kind == "f" else self.like(0) - self
+
+    def __lt__(self, other: Lanes | float) -> Lanes:
+        return self.compare("olt", "slt", "ult", other)
+
+    def __le__(self, other: Lanes | float) -> Lanes:
+        return self.compare("ole", "sle", "ule", other)
+
+    def __gt__(self, other: Lanes | float) -> Lanes:
+        return self.compare("ogt", "sgt", "ugt", other)
+
+    def __ge__(self, other: Lanes | float) -> Lanes:
+        return self.compare("oge", "sge", "uge", other)
+
+    def equals(self, other: Lanes | float) -> Lanes:
+        return self.compare("oeq", "eq", "eq", other)
+
+    def differs(self, other: Lanes | float) -> Lanes:
+        return self.compare("une", "ne", "ne", other)
+
+    def is_nan(self) -> Lanes:
+        return self.differs(self)
+
+    def choose(self, if_true: Lanes | float, if_false: Lanes | float) -> Lanes:
+        model = if_true if isinstance(if_true, Lanes) else if_false
+        assert isinstance(model, Lanes)
+        return model.let(f"select {self}, {model.like(if_true)}, {model.like(if_false)}")
+
+    def cast(self, instruction: str, dtype: DType) -> Lanes:
+        return self.let(f"{instruction} {self} to {llvm_type(dtype, self.count)}", dtype)
+
+    @property
+    def suffix(self) -> str:
+        """How the names of LLVM's intrinsics spell this type."""
+        element = f"f{8 * self.dtype.itemsize}" if self.dtype.kind == "f" else llvm_type(self.dtype)
+        return element if self.count == 1 else f"v{self.count}{element}"
+
+    def call(self, name: str, *others: Lanes | float) -> Lanes:
+        """A pure function from values of this type to one."""
+        arguments = [self.typed, *(self.like(other).typed for other in others)]
+        ref = self.code.call(self.type, name, *arguments, pure=True)
+        return Lanes(self.code, self.dtype, self.count, ref)
+
+    def intrinsic(self, name: str, *others: Lanes | float) -> Lanes:
+        return self.call(f"llvm.{name}.{self.suffix}", *others)
+
+    def shuffle(self, order: Sequence[int], other: Lanes | None = None) -> Lanes:
+        """Lanes of this value and `other`, by number."""
+        if len(order) == 1:
+            ref = self.code.let(f"extractelement {self}, i32 {order[0]}")
+        else:
+            mask = f"<{len(order)} x i32> <{', '.join(f'i32 {k}' for k in order)}>"
+            ref = self.code.let(f"shufflevector {self}, {other or f'{self.type} poison'}, {mask}")
+        return Lanes(self.code, self.dtype, len(order), ref)
+
+    def spread(self, count: int) -> Lanes:
+        """This value with `count` lanes. A scalar is repeated."""
+        if count == self.count:
+            return self
+        if self.constant is not None:
+            return Lanes.of(self.code, self.constant, self.dtype, count)
+        first = self.code.let(f"insertelement {llvm_type(self.dtype, count)} poison, {self}, i32 0")
+        return Lanes(self.code, self.dtype, count, first).shuffle([0] * count)
+
+
+@dataclass(frozen=True)
+class Complex:
+    """Complex numbers, with the real and the imaginary parts in separate registers."""
+
+    real: Lanes
+    imag: Lanes
+
+    @property
+    def parts(self) -> tuple[Lanes, ...]:
+        return self.real, self.imag
+
+
+Number = Lanes | Complex
+
+
+def join(parts: Sequence[Lanes]) -> Number:
+    return parts[0] if len(parts) == 1 else Complex(*parts)
+
+
+def spread(number: Number, count: int) -> Number:
+    return join([part.spread(count) for part in number.parts])
+
+
+def literal(code: Code, value: Any, dtype: DType) -> Number:
+    parts = (value.real, value.imag) if dtype.kind == "c" else (value,)
+    return join([Lanes.of(code, part, part_dtype(dtype)) for part in parts])
+
+
+def named(code: Code, dtype: DType, refs: Sequence[str], count: int = 1) -> Number:
+    return join([Lanes(code, part_dtype(dtype), count, ref) for ref in refs])
+
+
+_BYTE = np.dtype(np.uint8)
+
+
+def load(code: Code, dtype: DType, pointer: str, count: int = 1) -> Number:
+    """Neighbouring elements."""
+    stored = _BYTE if dtype == BOOL else part_dtype(dtype)
+    if dtype.kind == "c":
+        count *= 2
+    ref = code.let(f"load {llvm_type(stored, count)}, ptr {pointer}, align {stored.itemsize}")
+    value = Lanes(code, stored, count, ref)
+    if dtype.kind == "c":
+        return Complex(value.shuffle(range(0, count, 2)), value.shuffle(range(1, count, 2)))
+    return value.differs(0) if dtype == BOOL else value
+
+
+def store(number: Number, pointer: str) -> None:
+    value = number.parts[0]
+    if isinstance(number, Complex) and value.count == 1:
+        store(number.imag, value.code.offset(pointer, value.dtype.itemsize))
+    elif isinstance(number, Complex):
+        order = [k + half for k in range(value.count) for half in (0, value.count)]
+        value = value.shuffle(order, number.imag)
+    elif value.dtype == BOOL:
+        value = value.cast("zext", _BYTE)
+    value.code.do(f"store {value}, ptr {pointer}, align {value.dtype.itemsize}")
+
+
+def gather(dtype: DType, pointer: str, offsets: Lanes) -> Number:
+    """Elements at byte offsets. Separate loads are as quick as the processors' own gathers."""
+    code, count = offsets.code, offsets.count
+    vectors = [Lanes(code, part_dtype(dtype), count, "poison")] * (1 + (dtype.kind == "c"))
+    for lane in range(count):
+        element = load(code, dtype, code.offset(pointer, offsets.shuffle([lane]).ref))
+        pairs = zip(vectors, element.parts, strict=True)
+        vectors = [v.let(f"insertelement {v}, {part}, i32 {lane}") for v, part in pairs]
+    return join(vectors)
+
+
+def scatter(number: Number, pointer: str, offsets: Lanes) -> None:
+    for lane in range(offsets.count):
+        element = join([part.shuffle([lane]) for part in number.parts])
+        store(element, offsets.code.offset(pointer, offsets.shuffle([lane]).ref))

@@ -1,0 +1,125 @@
+"""The innermost steps of a real matrix product, built once for each dtype and vector width.
+
+    pack(panel, right, i64 row_step, i64 column_step, i64 depth, i64 columns)
+
+copies so many columns of the right matrix together, as rows of two registers.
+
+    multiply(product, i64 step, left, i64 row_step, i64 column_step, panel, i64 depth, i64 rows,
+             i64 columns, i64 adds)
+
+then keeps a tile of the product in registers while the panel passes by. Steps are in bytes.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qiln.ir import INT64, DType
+from qiln.native.llvm import lanes
+from qiln.native.llvm.lanes import Lanes
+from qiln.native.llvm.llvm_text import Code, Module
+
+PREFIX = "qiln.tiles."
+ROWS = 6
+"""With two registers for each, they leave room for the factors among sixteen."""
+
+
+def symbol(name: str, dtype: DType, count: int) -> str:
+    return f"{PREFIX}{name}.{dtype.name}.{count}"
+
+
+def _words(code: Code, names: str) -> list[Lanes]:
+    return [Lanes(code, INT64, 1, f"%{name}") for name in names.split()]
+
+
+def _positions(code: Code, count: int) -> Lanes:
+    return Lanes(code, INT64, count, f"<{', '.join(f'i64 {k}' for k in range(count))}>")
+
+
+def _pack(code: Code, dtype: DType, count: int) -> str:
+    row_step, column_step, columns = _words(code, "row_step column_step columns")
+    # Past the last column, that one is repeated.
+    taken = _positions(code, count).intrinsic("smin", (columns - 1).spread(count))
+    offsets, labels = taken * column_step.spread(count), (code.label(), code.label())
+    code.fork((columns.equals(count) & column_step.equals(dtype.itemsize)).ref, *labels)
+    for label in labels:
+
+        def copy(counter: str, _: list[str], is_whole: bool = label == labels[0]) -> list[str]:
+            k = Lanes(code, INT64, 1, counter)
+            at = code.offset("%right", (k * row_step).ref)
+            row = (
+                lanes.load(code, dtype, at, count) if is_whole else lanes.gather(dtype, at, offsets)
+            )
+            lanes.store(row, code.offset("%panel", (k * (count * dtype.itemsize)).ref))
+            return []
+
+        code.start(label)
+        code.count("0", "%depth", 1, (), copy)
+        code.do("ret void")
+    return "ptr %panel, ptr %right, i64 %row_step, i64 %column_step, i64 %depth, i64 %columns"
+
+
+def _multiply(code: Code, dtype: DType, count: int) -> str:
+    step, row_step, column_step = _words(code, "step row_step column_step")
+    rows, columns, adds = _words(code, "rows columns adds")
+    # Past the last row, that one is computed again.
+    numbers = [(rows - 1).intrinsic("smin", k) for k in range(ROWS)]
+    lefts = [code.offset("%left", (number * row_step).ref) for number in numbers]
+    zero = Lanes.of(code, 0, dtype, count)
+
+    def places() -> list[str]:
+        return [code.offset("%product", (number * step).ref) for number in numbers]
+
+    def mask() -> tuple[str, str]:
+        return (_positions(code, count) < columns.spread(count)).typed
+
+    def add(counter: str, refs: list[str]) -> list[str]:
+        k = Lanes(code, INT64, 1, counter)
+        row = lanes.load(
+            code, dtype, code.offset("%panel", (k * (count * dtype.itemsize)).ref), count
+        )
+        along = (k * column_step).ref
+        factors = (lanes.load(code, dtype, code.offset(left, along)).parts[0] for left in lefts)
+        return [
+            factor.spread(count)
+            .intrinsic("fmuladd", row.parts[0], Lanes(code, dtype, count, ref))
+            .ref
+            for factor, ref in zip(factors, refs, strict=True)
+        ]
+
+    # Each panel is summed from zero. Running on from the last one's totals, the rounding errors
+    # of a long axis would grow with its whole length.
+    sums = code.count("0", "%depth", 1, [zero.typed] * ROWS, add)[1]
+    before, resumed, done = code.block, code.label(), code.label()
+    code.fork(adds.differs(0).ref, resumed, done)
+    code.start(resumed)
+    load = f"llvm.masked.load.{zero.suffix}.p0"
+    old = [code.call(zero.type, load, ("ptr", place), mask(), zero.typed) for place in places()]
+    added = [code.let(f"fadd {zero.type} {a}, {b}") for a, b in zip(sums, old, strict=True)]
+    code.jump(done)
+    code.start(done)
+    totals = [
+        Lanes(code, dtype, count, code.phi(zero.type, [(a, before), (b, resumed)]))
+        for a, b in zip(sums, added, strict=True)
+    ]
+    with code.rarely((columns < count).ref, rejoin=False):
+        store = f"llvm.masked.store.{zero.suffix}.p0"
+        for total, place in zip(totals, places(), strict=True):
+            code.call("void", store, total.typed, ("ptr", place), mask())
+        code.do("ret void")
+    for total, place in zip(totals, places(), strict=True):
+        lanes.store(total, place)
+    code.do("ret void")
+    return (
+        "ptr %product, i64 %step, ptr %left, i64 %row_step, i64 %column_step, ptr %panel, "
+        "i64 %depth, i64 %rows, i64 %columns, i64 %adds"
+    )
+
+
+def library(wanted: str) -> str:
+    """The module that defines a `symbol`."""
+    name, dtype, count = wanted.removeprefix(PREFIX).split(".")
+    code = Code(Module())
+    params = {"pack": _pack, "multiply": _multiply}[name](code, np.dtype(dtype), int(count))
+    code.define("void", wanted, params)
+    return str(code.module)

@@ -1,0 +1,104 @@
+"""Matrix products on BLAS, through its Fortran interface, which is the same for every dtype.
+
+BLAS stores by columns, so it sees each C-ordered matrix as its transpose: C.T = B.T @ A.T.
+"""
+
+from __future__ import annotations
+
+from qiln.native.abi import ARRAY_WORDS, Word, address, c, stack, state
+from qiln.native.runtime.buffers import bytes_of, clone, release, strides_of
+from qiln.native.runtime.stopping import stops
+from qiln.native.runtime.thin_products import THIN, thin_product
+
+AS_IS, TRANSPOSED = ord("N"), ord("T")
+
+
+def leading(matrix: Word, axis: Word) -> Word:
+    """The elements between steps along `axis`, if BLAS can walk the other axis. Otherwise 0."""
+    strides, size, length = strides_of(matrix), matrix.itemsize, matrix.shape[1 - axis]
+    if length > 1 and strides[1 - axis] != size:
+        return 0
+    if matrix.shape[axis] == 1:
+        return length
+    step = strides[axis] // size
+    return step if step >= length and strides[axis] % size == 0 else 0
+
+
+def prepare(context: Word, matrix: Word) -> Word:
+    """Take a reference to the matrix, or to a copy in a layout that BLAS knows."""
+    if leading(matrix, 0) or leading(matrix, 1):
+        matrix.buffer.references += 1
+        return 1
+    return clone(context, matrix)
+
+
+def matrix_by_vector(blas: Word, matrix: Word, axis: Word, x: Word, step: Word, y: Word) -> None:
+    """Sum over `axis` of the matrix times `x`, whose elements are `step` apart."""
+    major = 0 if leading(matrix, 0) else 1
+    order = AS_IS if major == axis else TRANSPOSED
+    lead, unit = leading(matrix, major), 1
+    blas.gemv(
+        address(order), address(matrix.shape[1 - major]), address(matrix.shape[major]), blas.one,
+        matrix.data, address(lead), x, address(step), blas.zero, y, address(unit), 1,
+    )  # fmt: skip
+
+
+def matmul(
+    context: Word,
+    blas: Word,
+    left: Word,
+    right: Word,
+    result: Word,
+    multiply: Word,
+    pack: Word,
+    lanes: Word,
+) -> Word:
+    """Fill the C-ordered `result` from two stacks of matrices. Tells whether that worked."""
+    count, m, k, n = left.shape[0], left.shape[1], left.shape[2], right.shape[2]
+    if not bytes_of(left) or not bytes_of(right):
+        c.memset(result, 0, count * m * n * left.itemsize)
+        return 1
+    if lanes and min(m, n) > 1 and min(min(m, n), k) <= THIN:
+        return thin_product(left, right, result, multiply, pack, lanes)
+    a, b = stack(ARRAY_WORDS + 4), stack(ARRAY_WORDS + 4)
+    for number in range(count):
+        take_matrix(a, left, number)
+        take_matrix(b, right, number)
+        worked = on_blas(context, blas, a, b, result + number * m * n * left.itemsize)
+        if not worked or (state.attention and stops()):
+            return 0
+    return 1
+
+
+def take_matrix(matrix: Word, matrices: Word, number: Word) -> None:
+    matrix.buffer, matrix.data = matrices.buffer, matrices.data + number * strides_of(matrices)[0]
+    matrix.rank, matrix.itemsize = 2, matrices.itemsize
+    for k in range(2):
+        matrix.shape[k], matrix.shape[k + 2] = matrices.shape[k + 1], strides_of(matrices)[k + 1]
+
+
+def on_blas(context: Word, blas: Word, left: Word, right: Word, result: Word) -> Word:
+    m, k, n = left.shape[0], left.shape[1], right.shape[1]
+    if not prepare(context, left) or not prepare(context, right):
+        return 0
+    left_order = AS_IS if leading(left, 0) else TRANSPOSED
+    right_order = AS_IS if leading(right, 0) else TRANSPOSED
+    left_lead = leading(left, left_order == TRANSPOSED)
+    right_lead = leading(right, right_order == TRANSPOSED)
+    if max(max(max(m, n), k), max(left_lead, right_lead)) > blas.largest:
+        return 0
+    if n == 1:
+        step = right_lead if right_order == AS_IS else 1
+        matrix_by_vector(blas, left, 1, right.data, step, result)
+    elif m == 1:
+        step = 1 if left_order == AS_IS else left_lead
+        matrix_by_vector(blas, right, 0, left.data, step, result)
+    else:
+        blas.gemm(
+            address(right_order), address(left_order), address(n), address(m), address(k),
+            blas.one, right.data, address(right_lead), left.data, address(left_lead),
+            blas.zero, result, address(n), 1, 1,
+        )  # fmt: skip
+    release(context, left.buffer)
+    release(context, right.buffer)
+    return 1

@@ -1,0 +1,290 @@
+"""Functions that make new arrays. They are traced even with constant sizes, so they can fuse."""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import (
+    DTYPE_NAMES,
+    FLOAT64,
+    INT64,
+    TRUE,
+    ZERO,
+    Failure,
+    Operand,
+    Shape,
+    Size,
+    identity_index,
+)
+from qiln.numpy.base import (
+    NUMPY_VERSION,
+    as_array,
+    new_array,
+    new_shape,
+    require_broadcasts,
+    shape_of,
+    spread,
+    value_of,
+)
+from qiln.numpy.functions.shapes import contiguous, settled_order
+from qiln.trace.calls import to_float, to_int
+from qiln.trace.core import (
+    FUNCTIONS,
+    Array,
+    Unsupported,
+    as_operand,
+    as_size,
+    current,
+    dtype_of,
+    holds_tracer,
+    implements,
+    integer,
+    is_number,
+    laid_like,
+    laid_out,
+    supported,
+    wrap,
+)
+from qiln.trace.numbers import compare_sizes, require
+from qiln.trace.values import Choice, Range
+
+_UNSPECIFIED = object()
+
+
+def _in_order(operand: Operand, order: str, like: Array | None = None) -> Array:
+    """A new array in the order "C" or "F", or with "K" in that of another."""
+    if order == "K" and like is not None and len(like.extents) == len(operand.shape):
+        return as_array(laid_like(operand, like, rule=np.empty_like))
+    if order != "F" or len(operand.shape) < 2:
+        return new_array(operand)
+    current().plan.lays_out = True
+    return laid_out(operand, tuple(reversed(range(len(operand.shape)))))
+
+
+def _filled(shape: Shape, value: Any, dtype: Any) -> Operand:
+    dtype = supported(dtype)
+    if value is _UNSPECIFIED:
+        return ops.empty(current(), dtype, shape)
+    if not holds_tracer(value) and not is_number(value):
+        # None and text are converted one by one, so an array without elements takes anything.
+        try:
+            value = np.full(np.shape(value), value, dtype)
+        except (TypeError, ValueError):
+            raise Unsupported from None
+    value = value_of(value)
+    require_broadcasts(shape_of(value), shape)
+    operand = spread(value, dtype, shape)
+    return ops.copy(current(), operand) if shape_of(value) else operand
+
+
+def _make(value: Any, shape: Any, dtype: Any = None, order: Any = "C") -> Array:
+    if (order := settled_order(None, order, "C")) not in ("C", "F"):
+        raise ValueError("only 'C' or 'F' order is permitted")
+    return _in_order(_filled(new_shape(shape), value, dtype), order)
+
+
+def _make_like(
+    value: Any, a: Any, dtype: Any = None, order: Any = "K", *, shape: Any = None
+) -> Array:
+    a = as_array(a)
+    extents, order = a.extents if shape is None else new_shape(shape), settled_order(a, order, "K")
+    return _in_order(_filled(extents, value, a.dtype if dtype is None else dtype), order, a)
+
+
+for _name, _value in {"zeros": 0, "ones": 1, "empty": _UNSPECIFIED}.items():
+    implements(getattr(np, _name), always=True)(partial(_make, _value))
+    implements(getattr(np, f"{_name}_like"), always=True)(partial(_make_like, _value))
+implements(np.ndarray, always=True)(lambda shape, dtype=None: _make(_UNSPECIFIED, shape, dtype))
+
+
+@implements(np.full, always=True)
+def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Array:
+    if dtype is None:
+        dtype = dtype_of(fill_value := value_of(fill_value))
+    return _make(fill_value, shape, dtype, order)
+
+
+@implements(np.full_like, always=True)
+def _full_like(
+    a: Any, fill_value: Any, dtype: Any = None, order: Any = "K", *, shape: Any = None
+) -> Array:
+    return _make_like(fill_value, a, dtype, order, shape=shape)
+
+
+@implements(np.array)
+def array(
+    object: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = "K", ndmin: int = 0
+) -> Array:
+    wanted = None if dtype is None else supported(dtype)
+    result = source = as_array(object, wanted)
+    is_new, converts = source is not object, wanted is not None and wanted != source.dtype
+    order = settled_order(source if copy and not converts else None, order, "K").replace("A", "K")
+    if converts or (copy and not is_new):
+        operand = ops.copy(
+            current(), as_operand(source, source.dtype if wanted is None else wanted)
+        )
+        result = _in_order(operand, order, source)
+    elif source.storage.is_swapped and dtype is not None:
+        # The program's dtypes do not say which byte order was asked for.
+        result = _in_order(ops.copy(current(), source.read()), order, source)
+        result.storage.overlaps(source.storage, TRUE)
+        result.storage.may_be_view = True
+    elif order != "K":
+        result = contiguous(source, order)
+    if copy is False and (result is not source or (is_new and not isinstance(object, Choice))):
+        if result.storage.may_be_view or result.is_merged:
+            current().refuse("whether this makes a copy depends on the layout. Use copy=None")
+        raise ValueError("Unable to avoid copy while creating an array as requested.")
+    missing = ndmin - len(result.extents)
+    return result[(None,) * missing] if missing > 0 else result
+
+
+@implements(np.asarray, np.asanyarray)
+def _asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Array:
+    return array(a, dtype, copy=copy, order=order)
+
+
+@implements(np.ascontiguousarray)
+def _ascontiguousarray(a: Any, dtype: Any = None) -> Array:
+    return array(a, dtype, copy=None, order="C", ndmin=1)
+
+
+@implements(np.asfortranarray)
+def _asfortranarray(a: Any, dtype: Any = None) -> Array:
+    return array(a, dtype, copy=None, order="F", ndmin=1)
+
+
+@implements(np.require)
+def _require(a: Any, dtype: Any = None, requirements: Any = None) -> Array:
+    np.require(0, None, requirements)  # Raises NumPy's own errors.
+    letters = {each[0].upper() for each in requirements or ()}
+    result = array(a, dtype, copy=None, order=min(letters & {"C", "F"}, default="K"))
+    storage, parameters = result.storage, current().outside.parameters
+    is_copied = any(each.storage is storage and each.original for each in parameters)
+    is_unsure = is_copied or storage.links or storage.home or storage.sealed
+    if "O" in letters or (letters & {"W", "A"} and is_unsure):
+        current().refuse("whether this makes a copy depends on the array's flags")
+    if "W" not in letters:
+        return result
+    storage.write_refused = True
+    order = min(letters & {"C", "F"}, default="A")
+    return array(result, order=order) if result.read_only or storage.read_only else result
+
+
+@implements(np.from_dlpack)
+def _from_dlpack(x: Any, /, *, copy: bool | None = None) -> Array:
+    return array(x, copy=copy)
+
+
+@implements(np.copy)
+def _copy(a: Any, order: Any = "K") -> Array:
+    return array(a, order=order)
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
+    if isinstance(x, Array):
+        return array(x, supported(dtype), copy=copy or None)
+    return wrap(as_operand(x, supported(dtype)))
+
+
+def _scalar_type(dtype: np.dtype[Any], value: Any, /) -> Any:
+    value = value_of(value)
+    if not shape_of(value):
+        weak_float = dtype.kind in "iu" and value.weak and value.dtype == FLOAT64
+        return wrap(as_operand(to_int(value) if weak_float else value, dtype))
+    return array(value, dtype, copy=None)
+
+
+FUNCTIONS.update({dtype.type: partial(_scalar_type, dtype) for dtype in DTYPE_NAMES})
+
+
+def positions(shape: Shape, axis: int) -> Array:
+    """Each element's index along one axis."""
+    return new_array(ops.size(current(), identity_index(len(shape))[axis], shape))
+
+
+@implements(np.arange, always=True)
+def _arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None) -> Array:
+    start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
+    bounds = [value_of(bound) for bound in (start, stop, 1 if step is None else step)]
+    natural = np.result_type(*map(dtype_of, bounds), INT64)
+    wanted = natural if dtype is None else supported(dtype)
+    if natural == INT64:
+        zero = Failure(ZeroDivisionError, "division by zero")
+        require(as_operand(FUNCTIONS[bool](bounds[2]), np.dtype(bool)), zero)
+        return array(as_array(Range(*bounds)), wanted, copy=None)
+    if natural.kind != "f" or wanted.kind != "f":
+        raise Unsupported
+    start, stop, step = bounds
+    count = as_size(_whole(np.ceil(to_float(stop - start) / to_float(step))))
+    first, second = (wrap(as_operand(value, wanted)) for value in (start, start + step))
+    steps = astype(positions(new_shape(current().facts.clamp(count)), 0), wanted)
+    return first + steps * (second - first)  # type: ignore[no-any-return]
+
+
+def _whole(value: Any) -> Any:
+    return to_int(value) if hasattr(value, "read") else int(value)
+
+
+@implements(np.linspace, always=True)
+def _linspace(
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+) -> Any:
+    start, stop, count = value_of(start), value_of(stop), as_size(num)
+    if shape_of(start) or shape_of(stop):
+        raise Unsupported
+    negative = Failure(ValueError, "Number of samples, {0}, must be non-negative.")
+    require(compare_sizes("less_equal", ZERO, count), negative, sizes=[count])
+    span, gaps = np.subtract(stop * 1.0, start * 1.0), integer(count - bool(endpoint))
+    if NUMPY_VERSION >= (2, 6):
+        span = np.where(np.isinf(start) & np.equal(start, stop), 0, span)[()]
+    index = positions(new_shape(count), 0)
+    step = span / np.maximum(gaps, 1).astype(span.dtype)
+    result = index.astype(span.dtype) * step + start
+    if endpoint:
+        result = np.where((index == gaps) & (gaps > 0), stop, result)
+    if dtype is not None:
+        result = astype(np.floor(result) if supported(dtype).kind in "iu" else result, dtype)
+    return (result, np.where(gaps > 0, step, np.nan)[()]) if retstep else result
+
+
+def _above_diagonal(rows: Any, columns: Any) -> Array:
+    shape = new_shape([rows, rows if columns is None else columns])
+    row, column = identity_index(2)
+    return new_array(ops.size(current(), column - row, shape))
+
+
+@implements(np.eye, always=True)
+def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
+    return astype(operator.eq(_above_diagonal(N, M), k), dtype, copy=False)
+
+
+@implements(np.identity, always=True)
+def _identity(n: Any, dtype: Any = None) -> Any:
+    return _eye(n, dtype=dtype)
+
+
+@implements(np.tri, always=True)
+def _tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
+    return astype(operator.le(_above_diagonal(N, M), k), dtype, copy=False)
+
+
+def _triangle(keeps: Any, m: Any, k: Any = 0) -> Any:
+    m = as_array(m)
+    rows, columns = (m.extents * 2)[-2:] if m.extents else (Size.of(0),) * 2
+    return np.where(keeps(_above_diagonal(rows, columns), k), m, m.dtype.type(0))
+
+
+FUNCTIONS[np.tril] = partial(_triangle, operator.le)
+FUNCTIONS[np.triu] = partial(_triangle, operator.ge)

@@ -1,0 +1,59 @@
+"""Random draws that are left to Python still give native numbers and arrays.
+
+A draw cannot be tried on the user's generator, so its type is learnt on a spare one.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln.numpy.base import checked_results, first_sample, kind_of, new_array
+from qiln.trace.core import RunTime, Tracer, current, wrap
+from qiln.trace.python import DRAWS, Handover, Invoke, Item, Touches
+from qiln.trace.values import Apply, Call, is_known, parts_of
+
+_NOT_DRAWS = ("shuffle", "seed", "spawn", "bytes", "get_state", "set_state")
+_OF_PYTHON = ("random", "uniform", "gauss", "randint", "randrange")
+"""With the methods whose names end in `variate`. What the others give depends on their data."""
+_SPARES: dict[type, Any] = {
+    np.random.Generator: np.random.default_rng,
+    np.random.RandomState: np.random.RandomState,
+    random.Random: random.Random,
+}
+
+
+def _draw(
+    kind: type, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], label: str
+) -> Any:
+    """None if only an object can hold the result."""
+    trace, values = current(), [*args, *kwargs.values()]
+    is_draw = name not in _NOT_DRAWS and "out" not in kwargs
+    if kind is random.Random:
+        is_draw = name in _OF_PYTHON or name.endswith("variate")
+    parts = [part for part in parts_of(values) if isinstance(part, RunTime)]
+    is_typed = all(isinstance(part, Tracer) and part.for_python() is part for part in parts)
+    if not (is_draw and is_typed and is_known(values)):
+        return None
+    _, sample = first_sample(Call(getattr(_SPARES[kind](0), name), args, kwargs))
+    if (found := kind_of(sample)) is None:
+        return None
+    handover = Handover(copies=True)
+    method = Apply(getattr, handover.recipe(owner), name)
+    named = {key: handover.recipe(value) for key, value in kwargs.items()}
+    action = Invoke(method, list(map(handover.recipe, args)), named)
+    dtype, rank, is_weak = found
+    # Of a number, only the size of a Python int could differ from the sample's.
+    result = Item(Apply(checked_results, label, [found], action), 0) if rank else action
+    touches = Touches.GENERATORS if isinstance(owner, RunTime) else Touches.NOTHING
+    (made,) = trace.python.emit(label, handover, action, [(result, (dtype, rank))], touches, True)
+    if isinstance(sample, np.ndarray):
+        return made if rank else new_array(made.read())
+    return wrap(made.read(), is_weak)
+
+
+DRAWS.update({kind: partial(_draw, kind) for kind in _SPARES})

@@ -1,0 +1,227 @@
+"""`np.random.default_rng`. A compiled generator gives the very numbers that NumPy's does."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import BOOL, FLOAT64, INT64, UINT64, Action, Failure, Type, Var, named, product
+from qiln.numpy.base import (
+    broadcast_shape,
+    new_array,
+    new_shape,
+    require_broadcasts,
+    shape_of,
+    value_of,
+)
+from qiln.trace.calls import to_float
+from qiln.trace.core import (
+    FUNCTIONS,
+    Scalar,
+    Source,
+    Stream,
+    as_operand,
+    as_size,
+    current,
+    holds_tracer,
+    implements,
+    wrap,
+)
+from qiln.trace.numbers import compare_sizes, require
+from qiln.trace.python import Handover, sync
+from qiln.trace.values import Apply, BoundMethod, Call, Shareable, Variable, born
+
+
+class Generator(Shareable):
+    python_type = np.random.Generator
+
+    def __init__(self, words: tuple[Any, ...], seed: Any = None) -> None:
+        self.words, self.seed = Variable("the random generator", words), seed
+        born(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.random.Generator, name):
+            raise AttributeError(f"'Generator' object has no attribute '{name}'")
+        if callable(getattr(np.random.Generator, name)):
+            return BoundMethod(self, name)
+        return current().python.operate(f"the attribute {name}", getattr, [self, name])
+
+    def share(self) -> None:
+        python, handover = current().python, Handover(copies=True)
+        made = Apply(_from_words, *map(handover.recipe, (self.words.value, self.seed)))
+        self.home = python.make("making a generator", handover, made).operand
+        python.sync.generators.append(sync.Generator(self.home, self.words))
+
+    def _draw(self, method: str, size: Any, *parameters: Any, bounds: tuple[Any, ...] = ()) -> Any:
+        trace, shapes = current(), [shape_of(value_of(value)) for value in parameters]
+        shape = broadcast_shape(shapes) if size is None else new_shape(size)
+        for each in shapes:
+            require_broadcasts(each, shape)
+        values = Type(INT64 if bounds else FLOAT64, (product(shape),) if shape else ())
+        operands = [*(as_operand(word, UINT64) for word in self.words.value), *bounds]
+        types = [*[Type(UINT64)] * ops.GENERATOR_WORDS, values]
+        *words, drawn = ops.emit_several(trace, ops.Draw(method), operands, types)
+        self.words.assign(tuple(map(wrap, words)))
+        if size is None and not shape:
+            return wrap(drawn, weak=not bounds)
+        return new_array(ops.reshape(trace, drawn, shape))
+
+    def spawned(self) -> tuple[Any, ...]:
+        """The words of another generator, which this one seeds."""
+        low, high = (self.integers(2**63 - 1).astype(UINT64) for _ in range(2))
+        return low, high, *self.words.value[2:]
+
+    def random(self, size: Any = None, dtype: Any = FLOAT64) -> Any:
+        _require_dtype(dtype, FLOAT64)
+        return self._draw("random", size)
+
+    def standard_normal(self, size: Any = None, dtype: Any = FLOAT64) -> Any:
+        _require_dtype(dtype, FLOAT64)
+        return self._draw("standard_normal", size)
+
+    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
+        low, span = _real(low), _real(high) - _real(low)
+        _require_all(
+            np.isfinite(span), Failure(OverflowError, "high - low range exceeds valid bounds")
+        )
+        _require_all(span >= 0, Failure(ValueError, "high - low < 0"))
+        return low + span * self._draw("random", size, span)
+
+    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+        return _real(loc) + _scale(scale) * self._draw("standard_normal", size, loc, scale)
+
+    def exponential(self, scale: Any = 1.0, size: Any = None) -> Any:
+        return _scale(scale) * self._draw("standard_exponential", size, scale)
+
+    def integers(
+        self,
+        low: Any,
+        high: Any = None,
+        size: Any = None,
+        dtype: Any = INT64,
+        endpoint: bool = False,
+    ) -> Any:
+        trace = current()
+        _require_dtype(dtype, INT64)
+        if any(shape_of(value_of(bound)) for bound in (low, high) if bound is not None):
+            trace.refuse("Generator.integers cannot be compiled with arrays for bounds")
+        least, most = (as_size(bound) for bound in ((0, low) if high is None else (low, high)))
+        failure = Failure(ValueError, "low > high" if endpoint else "low >= high")
+        require(compare_sizes("less_equal" if endpoint else "less", least, most), failure)
+        bounds = ops.size(trace, least), ops.size(trace, most - (not endpoint))
+        return self._draw("integers", size, bounds=bounds)
+
+
+METHODS = sorted(
+    name for name in vars(Generator) if hasattr(np.random.Generator, name) and name[0] != "_"
+)
+
+
+def _require_dtype(dtype: Any, only: np.dtype[Any]) -> None:
+    if np.dtype(dtype) != only:
+        current().refuse(f"random numbers are native as {only} only. Draw those, and use astype")
+
+
+def _require_all(condition: Any, failure: Failure) -> None:
+    require(as_operand(np.all(condition), BOOL), failure)
+
+
+def _real(value: Any) -> Any:
+    value = value_of(value)
+    return value.astype(FLOAT64) if shape_of(value) else to_float(value)
+
+
+def _scale(value: Any) -> Any:
+    _require_all(np.logical_not(_real(value) < 0), Failure(ValueError, "scale < 0"))
+    return _real(value)
+
+
+@named("seeded_generator")
+def _seeded(seed: Any) -> tuple[Any, ...]:
+    return ops.generator_words(np.random.default_rng(seed))
+
+
+@implements(np.random.default_rng, always=True)
+def _default_rng(seed: Any = None) -> Generator:
+    if isinstance(seed, Generator):
+        return seed
+    if seed is not None and not holds_tracer(seed):
+        if not all(isinstance(part, int | np.integer) for part in np.ravel(seed).tolist()):
+            current().refuse("default_rng is native with no seed, or with integers for one")
+        return Generator(_seeded(seed), seed)
+    return _seeded_by(_drawing(None) if seed is None else Call(_seeded, [seed], {}), seed)
+
+
+def _drawing(seeds: np.random.Generator | None) -> Call:
+    """The call that draws a state from these seeds, or else from those of `jit`."""
+    trace, own = current(), current().options.seeds
+    if isinstance(wanted := seeds or own, np.random.Generator) and wanted not in trace.seeds:
+        trace.seeds.append(wanted)
+    return Call(partial(_drawn, own if isinstance(own, Stream) else wanted), [], {})
+
+
+def _seeded_by(call: Call, seed: Any = None) -> Generator:
+    words = call.emit("seed", tuple, [(UINT64, 0)] * ops.GENERATOR_WORDS)
+    return Generator(tuple(map(wrap, words)), seed)
+
+
+@named("fresh_generator")
+def _drawn(seeds: np.random.Generator | Stream | None) -> tuple[Any, ...]:
+    """A random state of PCG64, whose increment must be odd."""
+    words = np.frombuffer(os.urandom(32) if seeds is None else seeds.bytes(32), UINT64)
+    return words[0], words[1], words[2] | np.uint64(1), words[3], np.uint64(0), np.uint64(0)
+
+
+def program_generator(seeds: np.random.Generator | Generator | None = None) -> Generator:
+    """One that is seeded once for each call of the program: from these seeds, or those of `jit`."""
+    trace = current()
+    if isinstance(seeds, Generator):
+        return seeds
+    if id(seeds) not in trace.generators:
+        with trace.at(trace.root):
+            trace.generators[id(seeds)] = _seeded_by(_drawing(seeds)), seeds
+    generator: Generator = trace.generators[id(seeds)][0]
+    return generator
+
+
+def _from_words(words: tuple[Any, ...], seed: Any) -> np.random.Generator:
+    """The generators that it spawns depend on its seed, and not on its state."""
+    generator = np.random.default_rng(list(map(int, words)) if seed is None else seed)
+    ops.set_generator_words(generator, words)
+    return generator
+
+
+def _from_outside(source: Source) -> Generator | None:
+    """The program takes its state, and its lock, as it starts. None if it is not a PCG64."""
+    trace, outside = current(), current().outside
+    outside.step(Action.HAS_TYPE, source, np.random.Generator)
+    bits = outside.fetch(Action.ATTRIBUTE, source, "bit_generator", source.name)
+    outside.step(Action.HAS_TYPE, bits, type(bits.value))
+    known = [each for each in trace.python.sync.generators if each.source is not None]
+    if trace.options.standalone:
+        trace.forbid(f"a captured program cannot change {source.name}. Pass a seed")
+    twin = next((each for each in known if each.source and each.source.value is bits.value), None)
+    if type(bits.value) is not np.random.PCG64:
+        return None
+    for each in known:
+        assert each.source is not None
+        outside.step(Action.SAME_AS if each is twin else Action.OTHER_THAN, bits, each.source.step)
+    with trace.at(trace.root):
+        words = [Var(Type(UINT64), "word") for _ in range(ops.GENERATOR_WORDS)]
+        trace.inputs.update(dict.fromkeys(words))
+        generator = Generator(first := tuple(Scalar(word, weak=False) for word in words))
+    generator.home = outside.reference(source)
+    if twin is None:
+        trace.python.sync.generators.append(
+            sync.Generator(generator.home, generator.words, bits, first)
+        )
+    else:
+        generator.words = twin.words
+    return generator
+
+
+FUNCTIONS[np.random.Generator, "outside"] = _from_outside

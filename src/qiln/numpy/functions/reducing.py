@@ -1,0 +1,302 @@
+"""Reductions and running totals, as functions and as methods of ufuncs."""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import BOOL, FLOAT64, ONE, Const, DType, Failure, Operand, identity_index, product
+from qiln.numpy.base import (
+    NUMPY_VERSION,
+    as_array,
+    as_count,
+    magnitude,
+    one_axis,
+    require_broadcasts,
+    require_equal,
+    several_axes,
+    shape_of,
+    spread,
+    value_of,
+)
+from qiln.numpy.functions.creation import astype, positions
+from qiln.numpy.functions.shapes import diagonal, flat_copy, transpose, with_unit_axes
+from qiln.numpy.functions.ufuncs import apply
+from qiln.numpy.functions.ufuncs import where as choose
+from qiln.trace.calls import contains
+from qiln.trace.core import (
+    FUNCTIONS,
+    Array,
+    Unsupported,
+    as_operand,
+    current,
+    dispatch,
+    implements,
+    integer,
+    is_weak,
+    known_order,
+    laid_like,
+    supported,
+    wrap,
+)
+from qiln.trace.numbers import all_of, compare_sizes, require
+
+_LOGICAL = {f"logical_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")}
+
+
+def _reduction(ufunc: np.ufunc, array: Array, dtype: Any, out: Any) -> tuple[str, DType]:
+    """The IR's function, and the dtype that NumPy works in."""
+    if ufunc.__name__ in _LOGICAL:
+        return _LOGICAL[ufunc.__name__], BOOL
+    if dtype is None and isinstance(out, Array):
+        given = out.dtype, array.dtype, None
+        dtype = ufunc.resolve_dtypes(given, reduction=True, casting="unsafe")[0]
+    return ufunc.__name__, supported(ufunc.accumulate(np.zeros(1, array.dtype), dtype=dtype).dtype)
+
+
+def deliver(result: Any, out: Any) -> Any:
+    if out is None:
+        return result
+    if out is ...:
+        return as_array(result)
+    if not isinstance(out, Array):
+        raise Unsupported
+    if len(shape_of(result)) != len(out.extents):
+        raise ValueError("output parameter has the wrong number of dimensions")
+    pairs = list(zip(shape_of(result), out.extents, strict=True))
+    require_equal(pairs, Failure(ValueError, "output parameter has the wrong shape"))
+    out.write(spread(result, out.dtype, out.extents))
+    return out
+
+
+def _kept(result: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    return with_unit_axes(as_array(result), axes) if keepdims and axes else result
+
+
+def _require_elements(array: Array, axes: tuple[int, ...], message: str) -> None:
+    some = [compare_sizes("less_equal", ONE, array.extents[k]) for k in axes]
+    require(all_of(some), Failure(ValueError, message))
+
+
+def _in_memory_order(values: Operand, array: Array, axes: tuple[int, ...]) -> Operand:
+    """The reduced axes change places, so that their elements come in the order that NumPy takes."""
+    if (order := known_order(array)) is None:
+        current().needs_layouts()
+        return values
+    reduced = iter(k for k in order if k in axes)
+    moved = [next(reduced) if k in axes else k for k in range(len(order))]
+    return transpose(wrap(values), moved).read()
+
+
+def _started(values: Operand, axes: tuple[int, ...], initial: Operand) -> Operand:
+    """The factors of a product, after its initial value. Ones fill the rest of the new places."""
+    trace, index = current(), identity_index(len(values.shape))
+    shape = tuple(size + (k in axes) for k, size in enumerate(values.shape))
+    grown = ops.full(trace, Const(1, values.dtype), shape)
+    corner = tuple(ONE if k in axes else size for k, size in enumerate(shape))
+    grown = ops.update(trace, grown, index, ops.full(trace, initial, corner))
+    return ops.update(trace, grown, tuple(at + (k in axes) for k, at in enumerate(index)), values)
+
+
+@implements(np.ufunc.reduce)
+def reduce(
+    ufunc: np.ufunc,
+    array: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    array = as_array(array)
+    axes = several_axes(axis if array.extents else None, len(array.extents))
+    name, dtype = _reduction(ufunc, array, dtype, out)
+    if name not in ops.REDUCERS:
+        if len(axes) != 1 or where is not True:
+            raise Unsupported
+        start = ufunc.identity if initial is None else initial
+        total = FUNCTIONS["reduce in order"](ufunc, array.astype(dtype), axes[0], start)
+        return deliver(_kept(total, axes, keepdims), out)
+    if ufunc.identity is None and initial is None:
+        if where is not True:
+            raise ValueError(f"reduction operation '{name}' needs 'initial' to use a where mask")
+        message = f"zero-size array to reduction operation {name} which has no identity"
+        _require_elements(array, axes, message)
+    is_product = name == "multiply" and dtype.kind in "fc"
+    is_rare = initial is not None or where is not True
+    if is_product and is_rare and dtype.kind == "c" and not current().needs_native:
+        raise Unsupported  # Multiplying a complex infinity by a spare one gives a NaN.
+    values = as_operand(array, dtype)
+    if where is not True:
+        mask = value_of(where)
+        require_broadcasts(shape_of(mask), array.extents)
+        values = ops.select(
+            current(), spread(mask, BOOL, values.shape), values, ops.identity(name, dtype)
+        )
+    if len(axes) > 1 and ops.depends_on_order(name, dtype):
+        values = _in_memory_order(values, array, axes)
+    if not axes and initial is None and name in ("add", "multiply") and dtype.kind in "fc":
+        initial = ufunc.identity  # It changes the sign of a zero, or a complex infinity.
+    if is_product and initial is not None and axes:
+        values = _started(values, axes, as_operand(initial, dtype))
+    total = ops.reduce(current(), name, values, axes)
+    if initial is not None and not (is_product and axes):
+        total = ops.ufunc(current(), name, as_operand(initial, dtype), total)
+    result = laid_like(total, array, rule=partial(np.add.reduce, axis=axes))
+    return deliver(_kept(result, axes, keepdims), out)
+
+
+def _total(ufunc: np.ufunc, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return dispatch(np.ufunc.reduce, ufunc, a, axis, *args, **kwargs)
+
+
+def _extreme(ufunc: np.ufunc, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """These take no dtype."""
+    return dispatch(np.ufunc.reduce, ufunc, a, axis, *(args and (None, *args)), **kwargs)
+
+
+FUNCTIONS[np.sum], FUNCTIONS[np.prod] = partial(_total, np.add), partial(_total, np.multiply)
+implements(np.max, np.amax)(partial(_extreme, np.maximum))
+implements(np.min, np.amin)(partial(_extreme, np.minimum))
+FUNCTIONS[np.any], FUNCTIONS[np.all] = (
+    partial(_extreme, np.logical_or),
+    partial(_extreme, np.logical_and),
+)
+
+
+@implements(np.count_nonzero)
+def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return reduce(np.add, astype(as_array(a), BOOL, copy=False), axis, keepdims=keepdims)
+
+
+@implements(operator.contains)
+def _contains(array: Any, value: Any) -> Any:
+    if not isinstance(array, Array):
+        return contains(array, value)
+    return FUNCTIONS[bool](reduce(np.logical_or, apply(np.equal, array, value), None))
+
+
+def _count(array: Array, axis: Any) -> Any:
+    return integer(product(array.extents[k] for k in several_axes(axis, len(array.extents))))
+
+
+def _divided(total: Any, count: Any) -> Any:
+    """The quotient in the total's dtype."""
+    return laid_like(as_operand(apply(np.divide, total, count), total.dtype), total)
+
+
+@implements(np.mean)
+def _mean(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+) -> Any:
+    array = as_array(a)
+    dtype = FLOAT64 if dtype is None and array.dtype.kind in "biu" else dtype
+    total = reduce(np.add, array, axis, dtype, keepdims=keepdims)
+    return deliver(_divided(total, _count(array, axis)), out)
+
+
+@implements(np.var)
+def _var(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+) -> Any:
+    array = as_array(a)
+    gap = array - _mean(array, axis, dtype, keepdims=True)
+    squares = gap.real * gap.real + gap.imag * gap.imag if gap.dtype.kind == "c" else gap * gap
+    total = reduce(np.add, squares, axis, dtype, keepdims=keepdims)
+    return deliver(_divided(total, FUNCTIONS[max](_count(array, axis) - as_count(ddof), 0)), out)
+
+
+@implements(np.std)
+def _std(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+) -> Any:
+    variance = _var(a, axis, dtype, None, ddof, keepdims)
+    if variance.dtype.kind != "f":
+        return deliver(apply(np.sqrt, variance), out)
+    return deliver(laid_like(as_operand(magnitude(variance), variance.dtype), variance), out)
+
+
+def _position(
+    ufunc: np.ufunc, a: Any, axis: Any = None, out: Any = None, *, keepdims: bool = False
+) -> Any:
+    """The first element that equals the extreme, or else the first NaN."""
+    array = as_array(a)
+    axes = several_axes(axis if axis is None else operator.index(axis), len(array.extents))
+    array, along = (flat_copy(array), 0) if axis is None else (array, axes[0])
+    _require_elements(
+        array, (along,), f"attempt to get arg{ufunc.__name__[:3]} of an empty sequence"
+    )
+    found = apply(np.equal, array, reduce(ufunc, array, along, keepdims=True)) | apply(
+        np.isnan, array
+    )
+    candidates = choose(found, positions(array.extents, along), integer(array.extents[along] - 1))
+    return deliver(_kept(reduce(np.minimum, candidates, along), axes, keepdims), out)
+
+
+FUNCTIONS[np.argmax], FUNCTIONS[np.argmin] = (
+    partial(_position, np.maximum),
+    partial(_position, np.minimum),
+)
+
+
+@implements(np.trace)
+def _trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None) -> Any:
+    return reduce(np.add, diagonal(a, offset, axis1, axis2), -1, dtype)
+
+
+@implements(np.ufunc.accumulate)
+def _accumulate(
+    ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None
+) -> Any:
+    array = flat_copy(as_array(array)) if axis is None else as_array(array)
+    name, dtype = _reduction(ufunc, array, dtype, out)
+    row = ops.UFUNCS.get(name)
+    along = one_axis(axis or 0, len(array.extents))
+    if row is None or name == "power" or dtype.kind not in row.kinds:
+        return deliver(FUNCTIONS["accumulate in order"](ufunc, array.astype(dtype), along), out)
+    result = ops.accumulate(current(), name, as_operand(array, dtype), along)
+    return deliver(laid_like(result, array), out)
+
+
+def _running(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+    return _accumulate(ufunc, a, axis, dtype, out)
+
+
+FUNCTIONS[np.cumsum], FUNCTIONS[np.cumprod] = (
+    partial(_running, np.add),
+    partial(_running, np.multiply),
+)
+
+
+@implements(np.ufunc.outer)
+def outer(ufunc: np.ufunc, a: Any, b: Any, /) -> Any:
+    stays_weak = NUMPY_VERSION >= (2, 6)
+    a, b = (value if stays_weak and is_weak(value) else as_array(value) for value in (a, b))
+    return dispatch(ufunc, a if is_weak(a) else a[(..., *[None] * len(shape_of(b)))], b)
+
+
+@implements(np.diff)
+def _diff(a: Any, n: Any = 1, axis: Any = -1) -> Any:
+    array, n = as_array(a), operator.index(n)
+    if n < 0:
+        raise ValueError(f"order must be non-negative but got {n}")
+    before = (slice(None),) * one_axis(axis, len(array.extents))
+    for _ in range(n):
+        ufunc = np.not_equal if array.dtype == BOOL else np.subtract
+        array = apply(ufunc, array[(*before, slice(1, None))], array[(*before, slice(-1))])
+    return array

@@ -1,0 +1,143 @@
+"""The functions that run on NumPy's own compiled routines: ufunc loops, LAPACK and sorts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import BOOL, INT64, ONE, ZERO, Operand, Shape, Type, identity_index, product
+from qiln.numpy.base import NUMPY_VERSION, as_array, broadcast_shape, elements, new_array, one_axis
+from qiln.numpy.functions.shapes import flat_copy, swapaxes
+from qiln.trace.core import (
+    Array,
+    Unsupported,
+    as_operand,
+    as_size,
+    current,
+    implements,
+    supported,
+    wrap,
+)
+
+
+def ufunc_loop(
+    op: ops.UfuncLoop,
+    operands: Sequence[Operand],
+    batch: Shape,
+    cores: Sequence[Shape],
+    sizes: Shape = (),
+) -> tuple[list[Operand], Operand]:
+    """Each operand's shape starts with `batch`. `cores` are the rest of each result's."""
+    trace, count = current(), product(batch)
+
+    def rows(operand: Operand) -> Operand:
+        if operand.shape and batch:
+            return ops.reshape(trace, operand, (count, *operand.shape[len(batch) :]))
+        if operand.shape:
+            index = identity_index(len(operand.shape) + 1)[1:]
+            return ops.view(trace, operand, index, (ONE, *operand.shape))
+        return ops.full(trace, operand, (count,))
+
+    def restored(result: Operand) -> Operand:
+        if batch:
+            return ops.reshape(trace, result, (*batch, *result.shape[1:]))
+        return ops.view(
+            trace, result, (ZERO, *identity_index(len(result.shape) - 1)), result.shape[1:]
+        )
+
+    inputs = list(map(rows, operands))
+    dtypes = map(supported, op.types.partition("->")[2])
+    types = [Type(dtype, (count, *core)) for dtype, core in zip(dtypes, cores, strict=True)]
+    types = [*(each.type for each in inputs[: op.overwrites]), *types, Type(BOOL)]
+    *results, failed = ops.emit_several(trace, op, inputs, types, (count, *sizes))
+    return list(map(restored, results)), failed
+
+
+def lapack(name: str, *arrays: Any, overwrites: bool = False, **known: Any) -> tuple[Any, ...]:
+    """One of the ufuncs behind `np.linalg`, in double precision. It ends with whether that failed.
+
+    The sizes of core axes come from the arrays, or else from `known`.
+    """
+    op = ops.UfuncLoop(f"numpy.linalg._umath_linalg.{name}", "", overwrites)
+    inputs, outputs = (
+        [[axis for axis in group.split(",") if axis] for group in side[1:-1].split("),(")]
+        for side in op.function.signature.replace(" ", "").split("->")
+    )
+    given = list(map(as_array, arrays))
+    first = "D" if any(array.dtype.kind == "c" for array in given) else "d"
+    types = next(types for types in op.function.types if types[0] == first)
+    splits = [len(array.extents) - len(axes) for array, axes in zip(given, inputs, strict=True)]
+    batch = broadcast_shape([array.extents[:k] for array, k in zip(given, splits, strict=True)])
+    sizes = {name: as_size(size) for name, size in known.items()}
+    operands = []
+    for array, axes, k, char in zip(given, inputs, splits, types, strict=False):
+        core = [
+            sizes.setdefault(axis, size) for axis, size in zip(axes, array.extents[k:], strict=True)
+        ]
+        for pair in zip(core, array.extents[k:], strict=True):
+            current().facts.assume_equal(*pair)  # The caller has checked. Core axes never stretch.
+        operands.append(elements(array, supported(char), (*batch, *core)))
+    order = dict.fromkeys(axis for axes in (*inputs, *outputs) for axis in axes)
+    cores = [tuple(sizes[axis] for axis in axes) for axes in outputs]
+    op = ops.UfuncLoop(op.ufunc, types, overwrites)
+    results, failed = ufunc_loop(op, operands, batch, cores, tuple(sizes[axis] for axis in order))
+    return *map(wrap, results), wrap(failed, weak=True)
+
+
+def without_derivative(a: Any) -> Array:
+    operand = as_array(a).read()
+    return new_array(current().emit(ops.StopGradient(), [operand], operand.type))
+
+
+def as_factors(a: Any, q: Any, r: Any) -> tuple[Array, ...]:
+    """`q` and `r`, with the derivatives that they have as the QR factors of `a`."""
+    trace, (*batch, m, n), inner = current(), a.extents, q.extents[-1]
+    cores = (m, n), (m, inner), (inner, n)
+    stacks = [
+        ops.reshape(trace, elements(x, q.dtype, (*batch, *core)), (product(batch), *core))
+        for x, core in zip((a, q, r), cores, strict=True)
+    ]
+    results = ops.emit_several(trace, ops.Factors(), stacks, [each.type for each in stacks[1:]])
+    return tuple(new_array(ops.reshape(trace, x, (*batch, *x.shape[1:]))) for x in results)
+
+
+def _reversed(a: Any) -> Any:
+    """Values that sort the other way round, but for NaNs, which stay last."""
+    return -a if a.dtype.kind in "fc" else ~a
+
+
+def _sorted(
+    indirect: bool,
+    a: Any,
+    axis: Any = -1,
+    kind: str | None = None,
+    *,
+    stable: bool | None = None,
+    descending: Any = None,
+) -> Any:
+    is_known = kind in (None, "quicksort", "stable", "mergesort")
+    if not is_known or (kind and (stable, descending) != (None, None)):
+        raise Unsupported
+    if descending is not None and (
+        NUMPY_VERSION < (2, 5) or (descending and indirect and not stable)
+    ):
+        raise Unsupported  # The order of ties is then NumPy's to choose.
+    if descending:
+        found = _sorted(indirect, _reversed(as_array(a)), axis, stable=stable)
+        return found if indirect else _reversed(found)
+    trace, array = current(), flat_copy(as_array(a)) if axis is None else as_array(a)
+    axis = one_axis(axis or 0, len(array.extents))
+    array = swapaxes(array, axis, -1)
+    shape = array.extents
+    rows = ops.reshape(trace, as_operand(array, array.dtype), (product(shape[:-1]), shape[-1]))
+    op = ops.Sort(bool(stable) or kind in ("stable", "mergesort"), indirect)
+    result = trace.emit(op, [rows], Type(INT64 if indirect else array.dtype, rows.shape))
+    return new_array(swapaxes(new_array(ops.reshape(trace, result, shape)), axis, -1).read())
+
+
+sort = implements(np.sort)(partial(_sorted, False))
+implements(np.argsort)(partial(_sorted, True))

@@ -1,0 +1,416 @@
+"""Functions that rearrange elements. Those that give a view in NumPy give one here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import (
+    FALSE,
+    INT64,
+    ONE,
+    TRUE,
+    ZERO,
+    Failure,
+    Operand,
+    Shape,
+    Size,
+    axis,
+    dense_strides,
+    identity_index,
+    linear_offset,
+    product,
+    size_of,
+)
+from qiln.numpy.base import (
+    as_array,
+    may_be_one,
+    new_array,
+    new_shape,
+    one_axis,
+    require_equal,
+    several_axes,
+    shape_texts,
+    sizes_of,
+)
+from qiln.trace.control import each_object, window_numbers
+from qiln.trace.core import (
+    FUNCTIONS,
+    Array,
+    Storage,
+    View,
+    any_of,
+    as_size,
+    chosen_order,
+    current,
+    elementwise,
+    holds_tracer,
+    implements,
+    integer,
+    is_c_ordered,
+    known_order,
+    long_axes,
+    standing_for,
+)
+from qiln.trace.numbers import all_of, compare_sizes, negation, require
+from qiln.trace.values import INPUTS, Choice
+
+_MOST_UNSURE_AXES = 2
+
+
+@implements(np.transpose)
+def transpose(a: Any, axes: Any = None) -> Array:
+    a = as_array(a)
+    rank = len(a.extents)
+    order = tuple(reversed(range(rank))) if axes is None else several_axes(axes, rank)
+    if len(order) != rank:
+        raise ValueError("axes don't match array")
+    index = tuple(identity_index(rank)[order.index(k)] for k in range(rank))
+    return a.window(index, tuple(a.extents[k] for k in order))  # type: ignore[no-any-return]
+
+
+@implements(np.swapaxes)
+def swapaxes(a: Any, axis1: Any, axis2: Any) -> Array:
+    a = as_array(a)
+    order = list(range(len(a.extents)))
+    first, second = one_axis(axis1, len(order)), one_axis(axis2, len(order))
+    order[first], order[second] = second, first
+    return transpose(a, order)
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Any, source: Any, destination: Any) -> Array:
+    a = as_array(a)
+    sources, places = (several_axes(axes, len(a.extents)) for axes in (source, destination))
+    order = [k for k in range(len(a.extents)) if k not in sources]
+    for place, k in sorted(zip(places, sources, strict=True)):
+        order.insert(place, k)
+    return transpose(a, order)
+
+
+def with_unit_axes(a: Array, axes: Sequence[int]) -> Array:
+    rank, sizes = len(a.extents) + len(axes), iter(a.extents)
+    shape = tuple(ONE if k in axes else next(sizes) for k in range(rank))
+    return a.window(ops.without(identity_index(rank), axes), shape)
+
+
+@implements(np.expand_dims)
+def expand_dims(a: Any, axis: Any) -> Array:
+    a, count = as_array(a), len(axis) if isinstance(axis, tuple | list) else 1
+    return with_unit_axes(a, several_axes(axis, len(a.extents) + count))
+
+
+@implements(np.squeeze)
+def _squeeze(a: Any, axis: Any = None) -> Any:
+    array = as_array(a)
+    rank = len(array.extents)
+    if axis is None:
+        axes = tuple(k for k, size in enumerate(array.extents) if size == 1)
+        unsure = [k for k in range(rank) if k not in axes and may_be_one(array.extents[k])]
+        trace = current()
+        if len(unsure) > _MOST_UNSURE_AXES and not trace.needs_native:
+            trace.refuse("the rank that squeeze gives depends on too many sizes. Name the axes")
+        if len(unsure) > _MOST_UNSURE_AXES or trace.options.standalone or trace.circuits:
+            # Here a value has one rank, and Python cannot step in.
+            ones = [compare_sizes("equal", array.extents[k], 1) for k in unsure]
+            message = "squeeze met a size that is 1 only at run time. Name the axes to squeeze"
+            require(negation(any_of(trace, ones)), Failure(ValueError, message))
+            unsure = []
+        return _squeezed(array, axes, unsure)
+    axes = several_axes(axis, rank)
+    message = "cannot select an axis to squeeze out which has size not equal to one"
+    require_equal([(array.extents[k], ONE) for k in axes], Failure(ValueError, message))
+    return _squeezed(array, axes, ())
+
+
+def _squeezed(array: Array, axes: Sequence[int], unsure: Sequence[int]) -> Any:
+    """Without these axes. Each `unsure` one goes if its size is 1, which gives a union of ranks."""
+    if unsure:
+        is_one = ops.convert(current(), compare_sizes("equal", array.extents[unsure[0]], 1), INT64)
+        return each_object(
+            Choice(size_of(is_one), (False, True)),
+            lambda goes: _squeezed(array, (*axes, unsure[0]) if goes else axes, unsure[1:]),
+        )
+    rank = len(array.extents)
+    rest = iter(identity_index(rank))
+    index = tuple(ZERO if k in axes else next(rest) for k in range(rank))
+    return array.window(index, ops.without(array.extents, axes))
+
+
+@implements(np.flip)
+def _flip(m: Any, axis: Any = None) -> Any:
+    m = as_array(m)
+    axes = several_axes(axis, len(m.extents))
+    return m[tuple(slice(None, None, -1 if k in axes else 1) for k in range(len(m.extents)))]
+
+
+def _resolved(old: Shape, shape: Any) -> Shape:
+    sizes, total = sizes_of(shape), product(old)
+    if sizes.count(Size.of(-1)) > 1:
+        raise ValueError("can only specify one unknown dimension")
+    (text,) = shape_texts(tuple(sizes))
+    failure = Failure(
+        ValueError, f"cannot reshape array of size {{{len(sizes)}}} into shape {text}"
+    )
+    shown, known = [*sizes, total], [size for size in sizes if size != -1]
+    least = len(known) < len(sizes)
+    require(
+        all_of([compare_sizes("less_equal", Size.of(int(least)), s) for s in known]),
+        failure,
+        (),
+        shown,
+    )
+    spare = list(old)
+    for size in list(known):
+        if size in spare:
+            spare.remove(size)
+            known.remove(size)
+    if any(size.constant is None for size in known):
+        new_shape(known)  # Their product must not wrap around.
+    sizes = [product(spare) // product(known) if size == -1 else size for size in sizes]
+    require_equal([(product(sizes), total)], failure, shown)
+    for size in sizes:
+        current().facts.assume_extent(size)
+    return tuple(sizes)
+
+
+def _runs_on(array: Array, axes: Sequence[int], step: Size) -> Operand:
+    """Whether these axes lie in memory as one axis with this step would."""
+    offset, conditions = array.offset, []
+    for k in reversed(axes):
+        # Whether an empty array is a view makes no difference.
+        own, length = offset.coefficient(axis(k)), array.extents[k]
+        is_gap = step == 1 and not may_be_one(own)
+        cases = (
+            FALSE if is_gap else compare_sizes("equal", own, step),
+            compare_sizes("less_equal", length, 1) if may_be_one(length) else FALSE,
+        )
+        conditions.append(any_of(current(), cases))
+        step *= array.extents[k]
+    return all_of(conditions)
+
+
+def _innermost_step(array: Array, axes: Sequence[int]) -> Size:
+    """The step along the last of these axes that has several elements."""
+    trace, step = current(), array.offset.coefficient(axis(axes[0]))
+    for k in axes[1:]:
+        own, is_long = (
+            array.offset.coefficient(axis(k)),
+            compare_sizes("less", ONE, array.extents[k]),
+        )
+        options = ops.size(trace, own), ops.size(trace, step)
+        step = own if is_long == TRUE else size_of(ops.select(trace, is_long, *options))
+    return step
+
+
+def _copy(array: Array, shape: Shape) -> Array:
+    return new_array(ops.reshape(current(), array.read(), shape))
+
+
+def _perhaps_view(view: View, shape: Shape, keeps_order: bool = False) -> Array:
+    """A copy, where only the layout at run time tells whether NumPy's array is one."""
+    is_c = not keeps_order or is_c_ordered(view.source)
+    return standing_for(Storage(ops.reshape(current(), view.source.read(), shape), is_c), view)
+
+
+def _view_if(flag: Operand, window: Array, view: View) -> Array:
+    """NumPy's array is this window if the flag is set, and otherwise a copy."""
+    trace, source = current(), view.source
+    if flag in (TRUE, FALSE):
+        return window if flag == TRUE else _copy(source, window.extents)
+    if not trace.plan.exact_views or source.read_only:
+        trace.has_copied_views |= not source.read_only
+        return standing_for(_copy(source, window.extents).storage, view, flag)
+    either = Choice(size_of(ops.convert(trace, flag, INT64)), (None, window))
+    return as_array(
+        each_object(either, lambda w: _copy(source, window.extents) if w is None else w)
+    )
+
+
+def _flat_window(array: Array, offset: Size, shape: Shape) -> Array:
+    return Array(array.storage, ((offset,), shape), True, array.read_only)
+
+
+def _refuse_order(order: str) -> NoReturn:
+    current().needs_layouts()
+    current().refuse(f"the order {order!r} depends on the layout in memory. Use 'C' or 'F'")
+
+
+def is_contiguous(array: Array) -> Operand | None:
+    """NumPy's `flags.c_contiguous`, or None if only NumPy can tell."""
+    storage, rank = array.storage, len(array.extents)
+    if storage.ordered or not rank:
+        return _runs_on(array, range(rank), ONE)
+    is_strided_argument = storage.origin == INPUTS and storage.home is None
+    return FALSE if is_strided_argument and (array.is_whole or transpose(array).is_whole) else None
+
+
+def _is_only_fortran(array: Array) -> bool:
+    """Whether it is contiguous in Fortran order, and not in C order too."""
+    if is_c_ordered(array):
+        return False
+    if (order := known_order(array)) is None:
+        _refuse_order("A")
+    if (long := [k for k in order if k in long_axes(array)]) == sorted(long):
+        return False
+    flag = is_contiguous(transpose(array))
+    if flag != FALSE and (flag != TRUE or sum(not may_be_one(n) for n in array.extents) < 2):
+        _refuse_order("A")
+    return flag == TRUE
+
+
+def settled_order(array: Array | None, order: Any, default: str) -> str:
+    """The letter that an `order` argument means. With an array, "A" is one of "C" and "F"."""
+    np.ravel(0, order)  # Raises NumPy's own errors.
+    letter = (
+        default if order is None else (order.decode() if type(order) is bytes else order).upper()
+    )
+    return "CF"[_is_only_fortran(array)] if letter == "A" and array is not None else letter
+
+
+def _reading_order(array: Array, order: Any) -> str:
+    """For an order that decides values. A captured program takes arguments of any layout."""
+    letter = settled_order(None, order, "C")
+    if letter in "AK" and len(array.extents) > 1 and current().options.standalone:
+        _refuse_order(letter)
+    return settled_order(array, letter, "C")
+
+
+def in_order(array: Array, order: Any) -> Array:
+    """A view whose C order is this order of the array."""
+    if (order := _reading_order(array, order)) != "K":
+        return array if order == "C" else transpose(array)
+    if is_c_ordered(array):
+        return array
+    if known_order(array) is None:
+        _refuse_order("K")
+    return transpose(array, chosen_order(elementwise, array))
+
+
+@implements(np.reshape)
+def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
+    array, facts = as_array(a), current().facts
+    if (order := _reading_order(array, order)) == "K":
+        raise ValueError("order 'K' is not permitted for reshaping")
+    if order == "F":
+        return transpose(reshape(transpose(array), sizes_of(shape)[::-1]))
+    new, old = _resolved(array.extents, shape), array.extents
+    sources, targets = ([k for k, size in enumerate(s) if size != 1] for s in (old, new))
+    index = dict.fromkeys(range(len(old)), ZERO)
+    for end in (0, -1):
+        while sources and targets and facts.equal(old[sources[end]], new[targets[end]]):
+            index[sources.pop(end)] = Size.of(axis(targets.pop(end)))
+    joined = linear_offset(
+        (Size.of(axis(k)) for k in targets), dense_strides(tuple(new[k] for k in targets))
+    )
+    if sources:
+        index[sources[-1]] = joined
+    if len(sources) < 2 or not targets:
+        return array.window(tuple(index.values()), new)
+
+    view = View(array, np.reshape, (new,))
+    if not array.storage.ordered:
+        return _perhaps_view(view, new, keeps_order=len(targets) > 1)
+    flat = _flat_window(array, array.offset, old)
+    if _runs_on(array, sources, array.offset.coefficient(axis(sources[-1]))) == TRUE:
+        return flat.window(tuple(index.values()), new)
+    if len(targets) > 1:
+        # Some of the axes may run on where all of them do not.
+        return _perhaps_view(view, new, keeps_order=True)
+    step = _innermost_step(array, sources)
+    (start,) = flat.window(tuple((index | {sources[-1]: ZERO}).values()), new).position
+    window = _flat_window(array, start + step * joined, new)
+    return _view_if(_runs_on(array, sources, step), window, view)
+
+
+@implements(np.ravel)
+def ravel(a: Any, order: str = "C") -> Array:
+    array = in_order(as_array(a), order)
+    rank, view, shape = len(array.extents), View(array, np.ravel), (product(array.extents),)
+    if (is_view := is_contiguous(array)) is None:
+        return _perhaps_view(view, shape)
+    if is_view in (TRUE, FALSE):
+        return reshape(array, -1) if is_view == TRUE else flat_copy(array)
+    start = window_numbers((array.offset,), rank)[0]
+    return _view_if(is_view, _flat_window(array, start + Size.of(axis(0)), shape), view)
+
+
+def flat_copy(array: Array) -> Array:
+    return _copy(array, (product(array.extents),)) if array.extents else reshape(np.copy(array), 1)
+
+
+def at_least(rank: int, a: Any, /) -> Array:
+    array = as_array(a)
+    return (
+        with_unit_axes(array, range(rank - len(array.extents)))
+        if len(array.extents) < rank
+        else array
+    )
+
+
+FUNCTIONS[np.atleast_1d], FUNCTIONS[np.atleast_2d] = partial(at_least, 1), partial(at_least, 2)
+
+
+@implements(np.diagonal)
+def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Array:
+    array, facts, offset = as_array(a), current().facts, as_size(offset)
+    rank = len(array.extents)
+    if rank < 2:
+        raise ValueError("diag requires an array of at least two dimensions")
+    axes = several_axes((axis1, axis2), rank)
+    starts = dict(zip(axes, (facts.clamp(-offset), facts.clamp(offset)), strict=True))
+    length = facts.clamp(facts.minimum(*(array.extents[k] - starts[k] for k in axes)))
+    *others, along = identity_index(rank - 1)
+    rest = iter(others)
+    index = tuple(starts[k] + along if k in axes else next(rest) for k in range(rank))
+    view = array.window(index, (*ops.without(array.extents, axes), length))
+    view.read_only = True
+    return view
+
+
+@implements(np.diag)
+def _diag(v: Any, k: Any = 0) -> Array:
+    array = as_array(v)
+    if len(array.extents) == 2:
+        return diagonal(array, k)
+    if len(array.extents) != 1:
+        raise ValueError("Input must be 1- or 2-d.")
+    size = integer(array.extents[0]) + abs(k)
+    result: Array = FUNCTIONS[np.zeros]((size, size), array.dtype)
+    line = diagonal(result, k)
+    result.window(line.position, array.extents).write(array.read())
+    return result
+
+
+def contiguous(array: Array, order: str) -> Array:
+    """The array itself if it is contiguous in this order, "C" or "F", and otherwise such a copy."""
+    source = array if order == "C" else transpose(array)
+    view = View(source, np.ascontiguousarray)
+    if (flag := is_contiguous(source)) == TRUE:
+        return array
+    made = _perhaps_view(view, source.extents) if flag is None else _view_if(flag, source, view)
+    if order == "F" and len(array.extents) > 1:
+        current().plan.lays_out = True
+    return made if order == "C" else transpose(made)
+
+
+@implements(np.shape)
+def shape(a: Any) -> tuple[Any, ...]:
+    return tuple(map(integer, as_array(a).extents))
+
+
+@implements(np.ndim)
+def _ndim(a: Any) -> int:
+    return len(as_array(a).extents)
+
+
+@implements(np.size)
+def _size(a: Any, axis: Any = None) -> Any:
+    extents = as_array(a).extents
+    if not holds_tracer(axis):
+        np.size(np.empty((0,) * len(extents)), axis)  # Only newer versions take several axes.
+    return integer(product(extents[k] for k in several_axes(axis, len(extents))))

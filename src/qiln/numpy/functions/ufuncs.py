@@ -1,0 +1,419 @@
+"""NumPy's ufuncs. NumPy itself picks the dtypes. Those that the IR lacks are composed."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import BOOL, FALSE, INT64, UINT64, ZERO, Const, DType, Failure, Operand, Shape
+from qiln.numpy.base import (
+    NUMPY_VERSION,
+    as_array,
+    broadcast_shape,
+    elements,
+    require_broadcasts,
+    shape_of,
+    spread,
+    value_of,
+)
+from qiln.numpy.functions.routines import ufunc_loop
+from qiln.trace.control import each_type, empty_or_not, may_be_empty, unions_in
+from qiln.trace.core import (
+    FUNCTIONS,
+    Array,
+    Tracer,
+    Unsupported,
+    common_dtype,
+    current,
+    dtype_of,
+    implements,
+    is_number,
+    is_weak,
+    laid_like,
+    supported,
+    wrap,
+)
+from qiln.trace.numbers import (
+    COMPARISONS,
+    Mixed,
+    all_of,
+    bounds_of,
+    cases_of,
+    compare_sizes,
+    each_case,
+    negation,
+    require,
+)
+
+
+def op(name: str, first: Operand, *others: Operand | float) -> Operand:
+    operands = [o if hasattr(o, "type") else Const(o, first.dtype) for o in others]
+    return ops.ufunc(current(), name, first, *operands)  # type: ignore[arg-type]
+
+
+def _convert(x: Operand, dtype: DType) -> Operand:
+    return ops.convert(current(), x, dtype)
+
+
+def _select(condition: Operand, if_true: Operand, if_false: Operand) -> Operand:
+    return ops.select(current(), condition, if_true, if_false)
+
+
+def _same(x: Operand) -> Operand:
+    return ops.copy(current(), x)
+
+
+def _by_parts(name: str, x: Operand) -> Operand:
+    if x.dtype.kind == "c":
+        return op("complex", op(name, op("real", x)), op(name, op("imag", x)))
+    return op(name, x) if x.dtype.kind == "f" else _same(x)
+
+
+def _either_part(test: Callable[[Operand], Operand], x: Operand) -> Operand:
+    if x.dtype.kind == "c":
+        return op("bitwise_or", test(op("real", x)), test(op("imag", x)))
+    return test(x) if x.dtype.kind == "f" else op("not_equal", x, x)
+
+
+def _isnan(x: Operand) -> Operand:
+    return op("not_equal", x, x)
+
+
+def _isinf(x: Operand) -> Operand:
+    return _either_part(lambda part: op("equal", op("absolute", part), math.inf), x)
+
+
+def _sign(x: Operand) -> Operand:
+    if x.dtype.kind == "c":
+        # An infinite part alone sets the direction. Two of them give none.
+        parts = op("real", x), op("imag", x)
+        far = [_isinf(part) for part in parts]
+        lone, size = op("bitwise_xor", *far), op("absolute", x)
+        unit = [
+            _select(
+                lone, _select(is_far, _sign(part), Const(0, size.dtype)), op("divide", part, size)
+            )
+            for part, is_far in zip(parts, far, strict=True)
+        ]
+        return _select(op("equal", x, 0), Const(0, x.dtype), op("complex", *unit))
+    above, below = (_convert(op(name, x, 0), x.dtype) for name in ("greater", "less"))
+    sign = op("subtract", above, below)
+    return _select(_isnan(x), x, sign) if x.dtype.kind == "f" else sign
+
+
+def _power(x: Operand, exponent: Operand) -> Operand:
+    if exponent.dtype.kind == "i":
+        negative = _convert(op("less", exponent, 0), BOOL)
+        if isinstance(exponent, Const):
+            negative = Const(exponent.value < 0, BOOL)
+        elif negative.shape:
+            negative = ops.reduce(current(), "bitwise_or", negative, range(len(negative.shape)))
+        if x.shape and negative != FALSE:
+            some = [compare_sizes("less", ZERO, size) for size in x.shape]
+            negative = all_of([negative, *some])
+        message = "Integers to negative integer powers are not allowed."
+        require(negation(negative), Failure(ValueError, message))
+        if not isinstance(exponent, Const) and not exponent.shape:
+            exponent = op("maximum", exponent, 0)  # The check may apply to one member of a union.
+    known = exponent.value if isinstance(exponent, Const) else None
+    if known == 2:
+        return op("multiply", x, x)
+    if known in (3, 4) and x.dtype.kind != "c":
+        square = op("multiply", x, x)
+        return op("multiply", square, x if known == 3 else square)
+    if x.shape and x.dtype.kind == "f" and known in (0.5, -1):
+        return op("sqrt", x) if known == 0.5 else op("divide", Const(1, x.dtype), x)
+    return op("power", x, exponent)
+
+
+with np.errstate(all="ignore"):
+    _RECIPROCAL_DIVIDES = bool(np.isinf(np.reciprocal(0j)))
+    """Older versions of NumPy give NaN for both parts of the reciprocal of zero."""
+
+
+def _reciprocal(x: Operand) -> Operand:
+    result = op("divide", Const(1, x.dtype), x)
+    if x.dtype.kind != "c" or _RECIPROCAL_DIVIDES:
+        return result
+    return _select(op("equal", x, 0), Const(complex(math.nan, math.nan), x.dtype), result)
+
+
+def _ignoring_nan(name: str, a: Operand, b: Operand) -> Operand:
+    return _select(_isnan(b), a, _select(_isnan(a), b, op(name, a, b)))
+
+
+def _logical(name: str, *operands: Operand) -> Operand:
+    return op(name, *(_convert(x, BOOL) for x in operands))
+
+
+def _logaddexp(a: Operand, b: Operand) -> Operand:
+    """Each side of the comparison is the whole function, so a tie has the right derivatives."""
+    first = op("greater_equal", a, b)
+    high, low = _select(first, a, b), _select(first, b, a)
+    same_infinity = op("bitwise_and", op("equal", a, b), _isinf(a))
+    gap = _select(same_infinity, Const(0, a.dtype), op("subtract", low, high))
+    return op("add", high, op("log1p", op("exp", gap)))
+
+
+def _lcm(a: Operand, b: Operand) -> Operand:
+    return op("multiply", op("floor_divide", op("absolute", a), op("gcd", a, b)), op("absolute", b))
+
+
+def _heaviside(x: Operand, at_zero: Operand) -> Operand:
+    return _select(op("equal", x, 0), at_zero, op("maximum", _sign(x), 0))
+
+
+COMPOSED: dict[str, Callable[..., Operand]] = {
+    "positive": _same,
+    "square": lambda x: op("multiply", x, x),
+    "reciprocal": _reciprocal,
+    "fabs": partial(op, "absolute"),
+    "sign": _sign,
+    "signbit": lambda x: op("less", op("copysign", Const(1, x.dtype), x), 0),
+    "heaviside": _heaviside,
+    "power": _power,
+    "float_power": _power,
+    "conjugate": lambda x: (
+        op("complex", op("real", x), op("negative", op("imag", x)))
+        if x.dtype.kind == "c"
+        else _same(x)
+    ),
+    "isnan": _isnan,
+    "isinf": _isinf,
+    "isfinite": lambda x: op("invert", op("bitwise_or", _isnan(x), _isinf(x))),
+    "fmax": partial(_ignoring_nan, "maximum"),
+    "fmin": partial(_ignoring_nan, "minimum"),
+    "logaddexp": _logaddexp,
+    "lcm": _lcm,
+    "logical_and": partial(_logical, "bitwise_and"),
+    "logical_or": partial(_logical, "bitwise_or"),
+    "logical_xor": partial(_logical, "bitwise_xor"),
+    "logical_not": partial(_logical, "invert"),
+    **{name: partial(_by_parts, name) for name in ("floor", "ceil", "trunc", "rint")},
+    **dict.fromkeys(("deg2rad", "radians"), lambda x: op("multiply", x, math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), lambda x: op("multiply", x, 180 / math.pi)),
+}
+
+
+def _compare_mixed(name: str, a: Operand, b: Operand) -> Operand:
+    """An int64 with a uint64, which have no common dtype."""
+    signed, signs = (a, (-1, 0)) if a.dtype == INT64 else (b, (0, -1))
+    if_negative = Const(getattr(np, name)(*signs), BOOL)
+    return _select(
+        op("less", signed, 0), if_negative, op(name, _convert(a, UINT64), _convert(b, UINT64))
+    )
+
+
+def _descriptor(name: str, value: Any, others: Sequence[Any]) -> Any:
+    """What stands for a value in `resolve_dtypes`: a Python number's class, or else the dtype."""
+    dtype = dtype_of(value)
+    if (
+        not is_weak(value)
+        or dtype == BOOL
+        or name.startswith("logical")
+        or all(map(is_weak, others))
+    ):
+        return dtype
+    if name in COMPARISONS and all(dtype_of(other).kind in "iu" for other in others):
+        # Python's ints compare by value, even where they do not fit the other side's dtype.
+        limits = np.iinfo(next(dtype_of(other) for other in others if other is not value))
+        low, high = bounds_of(value) if isinstance(value, Tracer) else (value, value)
+        if low < limits.min or high > limits.max:
+            return dtype
+    return type(dtype.type(0).item())
+
+
+def resolve(
+    ufunc: np.ufunc,
+    values: Sequence[Any],
+    dtype: Any = None,
+    outs: Sequence[Any] = (),
+    casting: Any = "same_kind",
+) -> list[DType]:
+    """The dtypes of the loop that NumPy would run: the operands', then the results'."""
+    wanted = [None if out is None else out.dtype for out in outs or [None] * ufunc.nout]
+    given = (*(_descriptor(ufunc.__name__, value, values) for value in values), *wanted)
+    signature = (*[None] * ufunc.nin, *[None if dtype is None else np.dtype(dtype)] * ufunc.nout)
+    return list(map(supported, ufunc.resolve_dtypes(given, signature=signature, casting=casting)))
+
+
+def _compute(
+    name: str, operands: list[Operand], results: list[DType], shape: Shape
+) -> list[Operand]:
+    dtypes = [operand.dtype for operand in operands]
+    if name in COMPARISONS and dtypes[0] != dtypes[1]:
+        return [_compare_mixed(name, *operands)]
+    if name == "divmod":
+        return [op(part, *operands) for part in ("floor_divide", "remainder")]
+    if name in COMPOSED and (name != "reciprocal" or dtypes[0].kind in "fc"):
+        return [COMPOSED[name](*operands)]
+    if name in ops.UFUNCS and dtypes[0].kind in ops.UFUNCS[name].kinds:
+        return [op(name, *operands)]
+    types = "->".join("".join(dtype.char for dtype in side) for side in (dtypes, results))
+    return ufunc_loop(ops.UfuncLoop(f"numpy.{name}", types), operands, shape, [()] * len(results))[
+        0
+    ]
+
+
+def _has_one_loop(ufunc: np.ufunc, args: Sequence[Any], dtype: Any) -> bool:
+    """Whether NumPy picks the same dtypes for all members of the unions among the operands."""
+    values = list(map(value_of, args[: ufunc.nin]))
+    try:
+        return len({tuple(resolve(ufunc, case.operands, dtype)) for case in cases_of(values)}) == 1
+    except TypeError:
+        return False
+
+
+def apply(
+    ufunc: np.ufunc,
+    *args: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
+) -> Any:
+    name = ufunc.__name__
+    if not ufunc.nin <= len(args) <= ufunc.nargs:
+        raise TypeError(f"{name}() takes {ufunc.nin} arguments, but {len(args)} were given")
+    if out is ...:
+        results = apply(ufunc, *args, where=where, dtype=dtype, casting=casting)
+        return tuple(map(as_array, results)) if ufunc.nout > 1 else as_array(results)
+    mixed = [value for value in args if isinstance(value, Mixed)]
+    options = {"out": out, "where": where, "dtype": dtype, "casting": casting}
+    if mixed and all(map(is_number, args)) and out is None and where is True:
+        return each_case(partial(apply, ufunc, **options), *args)
+    others = [
+        v for v in (*args, out, where) if v is not None and not isinstance(v, Tracer | int | float)
+    ]
+    if others and (items := may_be_empty(others)) is not None:
+        return empty_or_not(items, (args, options), lambda each: apply(ufunc, *each[0], **each[1]))
+    if (others and unions_in(others)) or (mixed and not _has_one_loop(ufunc, args, dtype)):
+        return each_type((args, options), lambda each: apply(ufunc, *each[0], **each[1]))
+    values = [value_of(value) for value in args[: ufunc.nin]]
+    outs = args[ufunc.nin :] or (out if isinstance(out, tuple) else (out,))
+    outs = (*outs, *[None] * ufunc.nout)[: ufunc.nout]
+    if not all(out is None or isinstance(out, Array) for out in outs):
+        raise TypeError("return arrays must be of ArrayType")
+    members = next(cases_of(values)).operands if mixed else values
+    dtypes = resolve(ufunc, members, dtype, outs, casting)
+    mask = [] if where is True else [value_of(where)]
+    shapes = [shape_of(value) for value in (*values, *mask)]
+    shape = broadcast_shape(shapes, into=shape_of(outs[0]))
+    for out in (out for out in outs if out is not None):
+        if len(shape) > len(out.extents):
+            raise ValueError("non-broadcastable output operand: it has too few dimensions")
+        require_broadcasts(shape, out.extents)
+        shape = out.extents
+
+    operands = [elements(value, dtype, shape) for value, dtype in zip(values, dtypes, strict=False)]
+    if mask and current().order:
+        # NumPy never looks at the other elements, so no NaN of theirs may reach a derivative.
+        chosen = elements(mask[0], BOOL, shape)
+        operands = [
+            o if isinstance(o, Const) else _select(chosen, o, Const(1, o.dtype)) for o in operands
+        ]
+    results = _compute(name, operands, dtypes[ufunc.nin :], shape)
+    delivered = []
+    for result, dtype, out in zip(results, dtypes[ufunc.nin :], outs, strict=True):
+        result = _convert(_convert(result, dtype), dtype if out is None else out.dtype)
+        result = result if result.shape == shape else ops.full(current(), result, shape)
+        if out is not None:
+            out.write(
+                _select(elements(mask[0], BOOL, shape), result, out.read()) if mask else result
+            )
+        delivered.append(laid_like(result, *values, *mask) if out is None else out)
+        if out is None and shape:
+            delivered[-1].storage.is_swapped = False
+    return tuple(delivered) if ufunc.nout > 1 else delivered[0]
+
+
+for _ufunc in vars(np).values():
+    if isinstance(_ufunc, np.ufunc) and _ufunc.signature is None and _ufunc is not np.isnat:
+        FUNCTIONS[_ufunc] = partial(apply, _ufunc)
+
+
+def _wrapped(number: Any, dtype: DType) -> Any:
+    if isinstance(number, Tracer):
+        return wrap(number.converted(dtype))
+    return np.array(number).astype(dtype)[()]
+
+
+@implements(np.where)
+def where(condition: Any, /, *choices: Any) -> Any:
+    if not choices:
+        return np.nonzero(condition)
+    if len(choices) != 2 or any(choice is None for choice in choices):
+        raise Unsupported
+    condition, x, y = values = [value_of(value) for value in (condition, *choices)]
+    dtype, shape = common_dtype(x, y), broadcast_shape([shape_of(value) for value in values])
+    if NUMPY_VERSION < (2, 5) and dtype.kind in "iu":
+        # A Python int need not fit the dtype.
+        x, y = (_wrapped(value, dtype) if is_weak(value) else value for value in (x, y))
+    cases = elements(x, dtype, shape), elements(y, dtype, shape)
+    return as_array(laid_like(_select(elements(condition, BOOL, shape), *cases), *values))
+
+
+@implements(np.clip)
+def _clip(
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Any:
+    a = value_of(a)
+    bounds = {
+        np.maximum: min if a_min is None else a_min,
+        np.minimum: max if a_max is None else a_max,
+    }
+    for ufunc, bound in bounds.items():
+        if is_weak(bound) and dtype_of(bound) == INT64 and dtype_of(a).kind in "iu":
+            # A bound beyond the dtype's range has no effect.
+            limits = np.iinfo(dtype_of(a))
+            limit = (
+                int(limits.min) if ufunc is np.maximum else int(np.minimum(limits.max, 2**63 - 1))
+            )
+            bound = FUNCTIONS[builtins.max if ufunc is np.maximum else builtins.min](bound, limit)
+        a = a if bound is None else apply(ufunc, a, bound)
+    if dtype_of(a) == BOOL and out is None:
+        return a
+    return apply(np.positive, a, out=out)
+
+
+@implements(np.round, np.around)
+def _round(a: Any, decimals: int = 0) -> Any:
+    a, decimals = value_of(a), int(decimals)
+    if dtype_of(a).kind in "iu" and decimals >= 0:
+        return apply(np.positive, a)
+    if dtype_of(a) == BOOL:
+        raise Unsupported
+    if dtype_of(a).kind == "c":
+        parts = (_round(part(a), decimals) for part in (np.real, np.imag))
+        return laid_like(op("complex", *(part.read() for part in parts)), a)
+    scale = 10.0 ** abs(decimals)
+    if not decimals:
+        return apply(np.rint, a)
+    there, back = (np.multiply, np.divide)[:: 1 if decimals > 0 else -1]
+    rounded = apply(back, apply(np.rint, apply(there, a, scale)), scale)
+    return laid_like(spread(rounded, dtype_of(a), shape_of(a)), a)
+
+
+@implements(np.isclose)
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    a, b = value_of(a), value_of(b)
+    b = b if dtype_of(b).kind in "fc" and not isinstance(b, Mixed) else b * 1.0
+    close = (np.abs(np.subtract(a, b)) <= atol + rtol * abs(b)) & np.isfinite(b) | np.equal(a, b)
+    return close | np.isnan(a) & np.isnan(b) if equal_nan else close
+
+
+@implements(np.allclose)
+def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    return FUNCTIONS[bool](np.all(_isclose(a, b, rtol, atol, equal_nan)))

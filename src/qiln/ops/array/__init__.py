@@ -1,0 +1,91 @@
+"""The ops on numbers and arrays."""
+
+from qiln.ops.array.arrange import (
+    Concatenate,
+    Nonzero,
+    Resize,
+    Scatter,
+    concatenate,
+    nonzero,
+    scatter,
+)
+from qiln.ops.array.bitcast import Bitcast, bitcast
+from qiln.ops.array.carries import Carries
+from qiln.ops.array.checks import (
+    PYTHON_INTEGER,
+    Check,
+    Checked,
+    CheckIndex,
+    check,
+    check_index,
+    checked,
+    checked_cast,
+)
+from qiln.ops.array.create import Constant, Empty, SizeOf, constant, define, empty, size
+from qiln.ops.array.differentiation import (
+    NO_FORWARD_MODE,
+    Barrier,
+    Checkpoint,
+    Custom,
+    CustomLinear,
+    Forbidden,
+    StopGradient,
+    checkpointed,
+)
+from qiln.ops.array.elementwise import (
+    UFUNCS,
+    Convert,
+    Copy,
+    Elementwise,
+    Select,
+    Ufunc,
+    convert,
+    copy,
+    full,
+    select,
+    ufunc,
+    zeros,
+)
+from qiln.ops.array.external import (
+    GENERATOR_WORDS,
+    Draw,
+    Sort,
+    UfuncLoop,
+    emit_several,
+    generator_words,
+    set_generator_words,
+)
+from qiln.ops.array.growing import Growing
+from qiln.ops.array.indexing import (
+    Cast,
+    Gather,
+    Reshape,
+    Update,
+    View,
+    cast,
+    evaluate_index,
+    gather,
+    is_whole,
+    reshape,
+    update,
+    verify_index,
+    view,
+)
+from qiln.ops.array.kernel import INTO, NEW, Kernel, Output, kernel_node
+from qiln.ops.array.lapack_rules import Factors, Resolvent
+from qiln.ops.array.partials import PARTIALS
+from qiln.ops.array.products import MatMul, matmul
+from qiln.ops.array.reductions import (
+    REDUCERS,
+    Accumulate,
+    Reduce,
+    accumulate,
+    depends_on_order,
+    flip,
+    identity,
+    reduce,
+    without,
+)
+from qiln.ops.array.singular import Kink, Magnitude
+from qiln.ops.array.structural_zeros import IsStructuralZero, is_structural_zero, negative_zero
+from qiln.ops.array.terms import Term

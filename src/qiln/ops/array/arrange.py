@@ -1,0 +1,241 @@
+"""Ops that move elements to places that an index alone cannot describe."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import (
+    BOOL,
+    INT64,
+    ZERO,
+    Builder,
+    Const,
+    Evaluator,
+    Node,
+    Operand,
+    Shape,
+    Size,
+    Type,
+    compose,
+    identity_index,
+    require,
+    size_of,
+)
+from qiln.ops.array.create import empty, size
+from qiln.ops.array.elementwise import UFUNCS, convert, ufunc, zeros
+from qiln.ops.array.indexing import Gather, evaluate_index, update, verify_index, view
+from qiln.ops.array.reductions import reduce, without
+from qiln.ops.core import (
+    Batch,
+    Batchable,
+    Composite,
+    Cotangents,
+    Linear,
+    Tangent,
+    Tangents,
+    for_each,
+    for_range,
+)
+
+
+@dataclass(frozen=True)
+class Concatenate(Composite, Linear, Batchable):
+    """The operands one after another along `axis`."""
+
+    name = "concatenate"
+    axis: int
+
+    def verify(self, node: Node) -> None:
+        result = node.result
+        others = {(o.dtype, without(o.shape, [self.axis])) for o in (*node.operands, result)}
+        require(len(others) == 1, "the operands agree in dtype and in all other axes")
+        total = sum((operand.shape[self.axis] for operand in node.operands), ZERO)
+        require(result.shape[self.axis] == total, "the lengths add up")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return [np.concatenate(values, self.axis)]
+
+    def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
+        result = empty(builder, *node.result.type)
+        index = list(identity_index(len(result.shape)))
+        for piece in node.operands:
+            result = update(builder, result, tuple(index), piece)
+            index[self.axis] += piece.shape[self.axis]
+        return [result]
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        index = list(identity_index(len(node.result.shape)))
+        for piece in node.operands:
+            cx.add(piece, view(cx.builder, cotangents[0], tuple(index), piece.shape))
+            index[self.axis] += piece.shape[self.axis]
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        return concatenate(cx.builder, [cx.stacked(o) for o in node.operands], self.axis + 1)
+
+
+@dataclass(frozen=True)
+class Nonzero(Composite):
+    """The positions where a vector is true. The result's length must be their count."""
+
+    name = "nonzero"
+
+    def verify(self, node: Node) -> None:
+        (mask,) = node.operands
+        require(mask.dtype == BOOL and len(mask.shape) == 1, "it takes a boolean vector")
+        require(node.result.dtype == INT64 and len(node.result.shape) == 1, "it gives positions")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return [np.flatnonzero(values[0]).reshape(cx.shape(node.result.shape))]
+
+    def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
+        (mask,), (count,) = node.operands, node.result.shape
+
+        # Every position is stored, and only a true one is kept: no branch to mispredict. The spare
+        # slot takes the rest, even if another thread changes the mask after it was counted.
+        def step(i: Size, found: Operand, positions: Operand) -> Sequence[Operand]:
+            slot = builder.facts.minimum(size_of(found), count)
+            positions = update(builder, positions, (slot,), size(builder, i))
+            kept = convert(builder, view(builder, mask, (i,)), INT64)
+            return ufunc(builder, "add", found, kept), positions
+
+        initial = [Const(0, INT64), empty(builder, INT64, (count + 1,))]
+        _, positions = for_range(builder, mask.shape[0], initial, step)
+        return [view(builder, positions, identity_index(1), (count,))]
+
+
+@dataclass(frozen=True)
+class Scatter(Composite, Linear, Batchable):
+    """The inverse of `gather`: operands are the base, the values, and the integer arrays.
+
+    Elements are written in C order, so the last of several for one place stays. With a `function`,
+    each is instead combined with what is there, as by `ufunc.at`.
+    """
+
+    name = "scatter"
+    indexed = True
+    function: str | None = None
+
+    def shareable(self, node: Node) -> bool:
+        return False
+
+    def verify(self, node: Node) -> None:
+        base, values, *indices = node.operands
+        require(len(node.sizes) == len(base.shape), "one index per axis")
+        require(base.type == node.result.type and base.dtype == values.dtype, "it keeps the type")
+        require(all(i.type == (INT64, values.shape) for i in indices), "indices fit the values")
+        verify_index(node.sizes, len(values.shape) + len(indices))
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        result = np.array(values[0])
+        index = evaluate_index(cx, node.sizes, node.operands[1].shape, values[2:])
+        if self.function is None:
+            result[tuple(np.ravel(i) for i in index)] = np.ravel(values[1])
+        else:
+            function: Any = UFUNCS[self.function].function
+            function.at(result, index, values[1])
+        return [result]
+
+    def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
+        base, values = node.operands[:2]
+
+        def write(position: Shape, array: Operand) -> Sequence[Operand]:
+            target = self._target(builder, node, position)
+            value = view(builder, values, position)
+            if self.function is not None:
+                value = ufunc(builder, self.function, view(builder, array, target), value)
+            return [update(builder, array, target, value)]
+
+        return for_each(builder, values.shape, [base], write)
+
+    @staticmethod
+    def _target(builder: Builder, node: Node, position: Shape) -> Shape:
+        gathered = [size_of(view(builder, index, position)) for index in node.operands[2:]]
+        return compose(node.sizes, [*position, *gathered])
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        return super().jvp(cx, node, *tangents) if self.is_linear(node, ()) else None
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return self.function in (None, "add")
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (base, values, *indices), builder = node.operands, cx.builder
+
+        def take_back(step: Shape, rest: Operand, taken: Operand) -> Sequence[Operand]:
+            position = tuple(n - 1 - i for n, i in zip(values.shape, step, strict=True))
+            target = self._target(builder, node, position)
+            taken = update(builder, taken, position, view(builder, rest, target))
+            return update(builder, rest, target, zeros(builder, rest.dtype, ())), taken
+
+        if self.function is None:
+            # Backwards, the write that stayed comes first, and leaves nothing for the others.
+            initial = [cotangents[0], empty(builder, *values.type)]
+            rest, taken = for_each(builder, values.shape, initial, take_back)
+        else:
+            rest = cotangents[0]
+            taken = builder.emit(Gather(), [rest, *indices], values.type, node.sizes)
+        cx.add(base, rest)
+        cx.add(values, taken)
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        base, values = map(cx.stacked, node.operands[:2])
+        index, indices = cx.index(node.sizes, node.operands[1].shape, node.operands[2:])
+        index = (*identity_index(1), *index)
+        return scatter(cx.builder, base, index, values, indices, self.function)
+
+
+@dataclass(frozen=True)
+class Resize(Linear):
+    """The operand with a first axis of another length, in its own memory if that has the room.
+
+    New rows are zero if `clears`, and otherwise unspecified.
+    """
+
+    name = "resize"
+    clears: bool = False
+
+    def shareable(self, node: Node) -> bool:
+        return False
+
+    def verify(self, node: Node) -> None:
+        (source,), result = node.operands, node.result
+        require(source.shape and source.dtype == result.dtype, "it keeps an array's dtype")
+        require(result.shape and source.shape[1:] == result.shape[1:], "it keeps the rows' shape")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        result = np.zeros(cx.shape(node.result.shape), node.result.dtype)
+        result[: len(values[0])] = values[0][: len(result)]
+        return [result]
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (source,) = node.operands
+        cx.add(source, cx.builder.emit(Resize(clears=True), cotangents, source.type))
+
+
+def concatenate(builder: Builder, pieces: Sequence[Operand], axis: int) -> Operand:
+    shape = list(pieces[0].shape)
+    shape[axis] = sum((piece.shape[axis] for piece in pieces), ZERO)
+    return builder.emit(Concatenate(axis), pieces, Type(pieces[0].dtype, tuple(shape)))
+
+
+def nonzero(builder: Builder, mask: Operand) -> Operand:
+    """Count, then collect. Equal masks share the count, and so the size."""
+    count = size_of(reduce(builder, "add", convert(builder, mask, INT64), [0]))
+    if count.atom is not None:
+        builder.facts.assume_between(count.atom, 0, mask.shape[0])
+    return builder.emit(Nonzero(), [mask], Type(INT64, (count,)))
+
+
+def scatter(
+    builder: Builder,
+    base: Operand,
+    index: Shape,
+    values: Operand,
+    indices: Sequence[Operand],
+    function: str | None = None,
+) -> Operand:
+    return builder.emit(Scatter(function), [base, values, *indices], base.type, index)

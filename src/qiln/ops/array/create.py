@@ -1,0 +1,126 @@
+"""Ops that make values out of nothing but sizes and literals."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import (
+    INT64,
+    OBJECT,
+    Builder,
+    Const,
+    DType,
+    Evaluator,
+    Node,
+    Op,
+    Operand,
+    Shape,
+    Size,
+    Type,
+    Var,
+    compose,
+    identity_index,
+    is_object,
+    require,
+)
+from qiln.ops.array.elementwise import Copy
+from qiln.ops.array.indexing import Cast, evaluate_index, verify_index
+from qiln.ops.core import Batch, Batchable, Elements, Fusible
+
+
+@dataclass(frozen=True)
+class SizeOf(Fusible, Batchable):
+    """The node's one size as a value. `size [2*$0] : i64[n]` is `2 * arange(n)`."""
+
+    name = "size"
+
+    def shareable(self, node: Node) -> bool:
+        return not node.result.shape
+
+    def verify(self, node: Node) -> None:
+        require(not node.operands and len(node.sizes) == 1, "it takes one size and no operand")
+        require(node.result.dtype == INT64, "a size is an i64")
+        verify_index(node.sizes, len(node.result.shape))
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return [np.array(evaluate_index(cx, node.sizes, node.result.shape)[0], INT64)]
+
+    def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
+        return size(cx.builder, compose(node.sizes, position)[0])
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        return cx.evaluate(node.sizes[0], node.result.shape)
+
+
+@dataclass(frozen=True)
+class Empty(Op):
+    """An array whose elements are unspecified until they are updated. As an object it is None."""
+
+    name = "empty"
+    takes_objects = True
+
+    def shareable(self, node: Node) -> bool:
+        return False
+
+    def verify(self, node: Node) -> None:
+        require(not node.operands, "it takes no operands")
+        require(node.result.shape or is_object(node.result), "it makes an array or an object")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        if is_object(node.result):
+            return [None]
+        return [np.zeros(cx.shape(node.result.shape), node.result.dtype)]
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    """A literal array. `data` is C-ordered and read-only."""
+
+    name = "constant"
+    data: np.ndarray
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+    def attributes(self) -> dict[str, Any]:
+        return {"data": self.data.tolist()}
+
+    def verify(self, node: Node) -> None:
+        require(node.result.type == (self.data.dtype, self.data.shape), "the type is the data's")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return [self.data]
+
+
+def size(builder: Builder, value: Size, shape: Shape = ()) -> Operand:
+    if not shape:
+        if value.constant is not None:
+            return Const((value.constant + 2**63) % 2**64 - 2**63, INT64)
+        if isinstance(value.atom, Var):
+            return value.atom
+    return builder.emit(SizeOf(), (), Type(INT64, shape), [value])
+
+
+def empty(builder: Builder, dtype: DType, shape: Shape) -> Operand:
+    if shape or dtype == OBJECT:
+        return builder.emit(Empty(), (), Type(dtype, shape))
+    return Const(0, dtype)
+
+
+def constant(builder: Builder, array: np.ndarray) -> Operand:
+    dtype = array.dtype.newbyteorder("=")
+    if not array.ndim:
+        return Const(array[()], dtype)
+    data = np.array(array, dtype, order="C")
+    data.flags.writeable = False
+    return builder.emit(Constant(data), (), Type(dtype, tuple(map(Size.of, data.shape))))
+
+
+def define(builder: Builder, var: Var, value: Operand) -> None:
+    """Give a value to a variable that other nodes already use."""
+    op = Cast() if var.shape else Copy()
+    builder.keep(Node(op, [value], [var], identity_index(len(var.shape)), (), builder.here()))

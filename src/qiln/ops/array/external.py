@@ -1,0 +1,175 @@
+"""Ops whose work is done by NumPy's compiled routines."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import (
+    BOOL,
+    INDEX,
+    INT64,
+    UINT64,
+    Builder,
+    Evaluator,
+    Node,
+    Op,
+    Operand,
+    Shape,
+    Type,
+    Var,
+    identity_index,
+    require,
+)
+from qiln.ops.array.indexing import gather, reshape
+from qiln.ops.array.lapack_rules import LAPACK, lapack_jvp
+from qiln.ops.array.partials import PARTIALS, chain_rule
+from qiln.ops.core import Batch, Batchable, Cotangents, Differentiable, Linear, Tangent, Tangents
+
+
+@dataclass(frozen=True)
+class UfuncLoop(Linear):
+    """The inner loop of one of NumPy's ufuncs, along the first axis of all operands and results.
+
+    The node's sizes are the loop's dimensions. The last result tells whether it signalled an
+    invalid operation, which is how NumPy's wrappers of LAPACK report failure. If it `overwrites`
+    its first operand, the first result is what that has become.
+    """
+
+    name = "ufunc_loop"
+    ufunc: str
+    types: str
+    overwrites: bool = False
+
+    def shareable(self, node: Node) -> bool:
+        return not self.overwrites
+
+    @property
+    def function(self) -> Any:
+        module, _, name = self.ufunc.rpartition(".")
+        return getattr(import_module(module), name)
+
+    def verify(self, node: Node) -> None:
+        *results, failed = node.results[self.overwrites :]
+        arrays = (*node.operands, *results)
+        require(failed.type == Type(BOOL), "the last result is a flag")
+        require(all(a.shape[:1] == node.sizes[:1] for a in arrays), "all share their first axis")
+        dtypes = [np.dtype(char) for char in self.types.replace("->", "")]
+        require(dtypes == [array.dtype for array in arrays], "the dtypes are the loop's")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        signals: list[str] = []
+        inputs = [np.array(value) for value in values]
+        with np.errstate(invalid="call", call=lambda kind, _: signals.append(kind)):
+            results = self.function(*inputs, signature=self.types)
+        results = results if isinstance(results, tuple) else (results,)
+        return [*inputs[: self.overwrites], *results, np.bool_(bool(signals))]
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        module, _, name = self.ufunc.rpartition(".")
+        found: Sequence[Tangent] | None = None
+        if module == LAPACK:
+            found = lapack_jvp(cx, name, node, tangents)
+        elif name in PARTIALS:
+            found = [chain_rule(cx, name, node.operands, node.results[0], tangents)]
+        return None if found is None else [*found, *[None] * (len(node.results) - len(found))]
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return self.ufunc in (f"{LAPACK}.solve", f"{LAPACK}.solve1") and not linear[0]
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        matrix, right = node.operands
+        operands = cx.term(matrix).T.operand, cotangents[0]
+        types = [result.type for result in node.results]
+        cx.add(right, emit_several(cx.builder, self, operands, types, node.sizes)[0])
+
+
+@dataclass(frozen=True)
+class Sort(Differentiable, Batchable):
+    """Sorts each row of a matrix as NumPy does. If `indirect`, it gives positions instead."""
+
+    name = "sort"
+    stable: bool
+    indirect: bool
+
+    def verify(self, node: Node) -> None:
+        (source,) = node.operands
+        require(len(source.shape) == 2, "it takes a matrix")
+        wanted = (INT64 if self.indirect else source.dtype, source.shape)
+        require(node.result.type == wanted, "the result's type is wrong")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return [(np.argsort if self.indirect else np.sort)(values[0], stable=self.stable)]
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        (source,), (row, _, column) = node.operands, identity_index(3)
+        order = cx.builder.emit(
+            Sort(stable=True, indirect=True), [source], Type(INT64, source.shape)
+        )
+        return [gather(cx.builder, cx.dense(tangents[0], source), (row, column), [order])]
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        rows, length = node.result.shape
+        source = reshape(cx.builder, cx.stacked(node.operands[0]), (cx.size * rows, length))
+        result = cx.builder.emit(self, [source], Type(node.result.dtype, source.shape))
+        return reshape(cx.builder, result, (cx.size, rows, length))
+
+
+GENERATOR_WORDS = 6
+"""PCG64's state and increment, low halves first, a flag for 32 spare bits, and those bits."""
+
+
+def generator_words(generator: np.random.Generator) -> tuple[np.uint64, ...]:
+    state: Any = generator.bit_generator.state
+    halves = (divmod(state["state"][name], 2**64)[::-1] for name in ("state", "inc"))
+    words = [*next(halves), *next(halves), state["has_uint32"], state["uinteger"]]
+    return tuple(map(np.uint64, words))
+
+
+def set_generator_words(generator: np.random.Generator, words: Sequence[Any]) -> None:
+    low, high, step_low, step_high, has_spare, spare = map(int, words)
+    generator.bit_generator.state = {
+        "bit_generator": "PCG64",
+        "state": {"state": high << 64 | low, "inc": step_high << 64 | step_low},
+        "has_uint32": has_spare,
+        "uinteger": spare,
+    }
+
+
+@dataclass(frozen=True)
+class Draw(Op):
+    """NumPy's own stream of random numbers, from one of the methods of its `Generator`.
+
+    The first operands and results are the generator's words. `integers` also takes its least and
+    its greatest value. The last result is a scalar or a vector.
+    """
+
+    name = "draw"
+    method: str
+
+    def verify(self, node: Node) -> None:
+        *words, values = node.results
+        bounds = [INDEX] * 2 * (self.method == "integers")
+        state = [Type(UINT64)] * GENERATOR_WORDS
+        require([word.type for word in words] == state, "it gives the generator's words")
+        require([o.type for o in node.operands] == state + bounds, "it takes words and bounds")
+        require(len(values.shape) < 2, "it gives a scalar or a vector")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        generator = np.random.Generator(np.random.PCG64(0))
+        set_generator_words(generator, values[:GENERATOR_WORDS])
+        bounds = values[GENERATOR_WORDS:]
+        options = {"endpoint": True} if bounds else {}
+        size = cx.shape(node.results[-1].shape)
+        drawn = getattr(generator, self.method)(*bounds, size=size, **options)
+        return [*generator_words(generator), drawn]
+
+
+def emit_several(
+    builder: Builder, op: Op, operands: Sequence[Operand], types: Sequence[Type], sizes: Shape = ()
+) -> tuple[Var, ...]:
+    return builder.add(Node(op, operands, list(map(Var, types)), sizes, (), builder.here()))

@@ -1,0 +1,61 @@
+"""Arrays that grow together along their first axis, as loops and branches carry them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from qiln.ir import INDEX, INT64, Builder, Const, Operand, Shape, Size, Type, Var, size_of
+from qiln.ops.array.arrange import Resize
+from qiln.ops.array.create import empty, size
+from qiln.ops.array.elementwise import select, ufunc
+from qiln.ops.array.indexing import update
+
+_NONE = Const(0, INT64)
+
+
+class Growing(NamedTuple):
+    """Each array has `capacity` rows, of which the first `used` are filled."""
+
+    used: Operand
+    capacity: Operand
+    arrays: tuple[Operand, ...]
+
+    @staticmethod
+    def start(builder: Builder, rows: Sequence[Type], capacity: Operand = _NONE) -> Growing:
+        arrays = (empty(builder, dtype, (size_of(capacity), *shape)) for dtype, shape in rows)
+        return Growing(_NONE, capacity, tuple(arrays))
+
+    @property
+    def values(self) -> list[Operand]:
+        return [self.used, self.capacity, *self.arrays]
+
+    def _types(self, capacity: Operand) -> list[Type]:
+        return [Type(a.dtype, (size_of(capacity), *a.shape[1:])) for a in self.arrays]
+
+    def renewed(self) -> tuple[Growing, list[Var]]:
+        """With new variables for its `values`, as parameters or results."""
+        used, capacity = Var(INDEX, "used"), Var(INDEX, "capacity")
+        arrays = [Var(type, "saved") for type in self._types(capacity)]
+        return Growing(used, capacity, tuple(arrays)), [used, capacity, *arrays]
+
+    def extended(self, builder: Builder, amount: Size) -> Growing:
+        """With more rows in use. The capacity at least doubles when it is too small."""
+        needed = size(builder, size_of(self.used) + amount)
+        if self.capacity == _NONE:
+            rows = [Type(array.dtype, array.shape[1:]) for array in self.arrays]
+            return Growing.start(builder, rows, needed)._replace(used=needed)
+        room = (size_of(self.capacity) - size_of(needed)).constant
+        if room is not None and room >= 0:
+            return self._replace(used=needed)
+        doubled = ufunc(builder, "maximum", needed, size(builder, 2 * size_of(self.capacity)))
+        capacity = select(
+            builder, ufunc(builder, "greater", needed, self.capacity), doubled, self.capacity
+        )
+        pairs = zip(self.arrays, self._types(capacity), strict=True)
+        return Growing(needed, capacity, tuple(builder.emit(Resize(), [a], t) for a, t in pairs))
+
+    def written(self, builder: Builder, number: int, index: Shape, value: Operand) -> Growing:
+        arrays = list(self.arrays)
+        arrays[number] = update(builder, arrays[number], index, value)
+        return self._replace(arrays=tuple(arrays))

@@ -1,0 +1,264 @@
+"""Reading and writing through an index.
+
+An index has one size per axis of the indexed array, written in the axes `$0`, `$1`, ... of the
+window that it opens. One form covers elements, slices, transposes, broadcasts and diagonals:
+
+    view %a[%i, %j]        : f64            a[i, j]
+    view %a[$1 + 1, 2*$0]  : f64[m, n]      a[1:, ::2].T
+    view %v[$1]            : f64[n, m]      broadcast_to(v, (n, m))
+
+The index of a view or an update is affine in those axes. An index never leaves its array.
+The front end checks that before it emits one of these ops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import (
+    INT64,
+    Atom,
+    Axis,
+    Builder,
+    Evaluator,
+    Node,
+    Operand,
+    Shape,
+    Size,
+    Type,
+    compose,
+    identity_index,
+    is_affine,
+    require,
+    size_of,
+)
+from qiln.ops.array.elementwise import copy
+from qiln.ops.core import Batch, Batchable, Cotangents, Elements, Fusible, Linear, batched_type
+
+
+def verify_index(index: Shape, axes: int) -> None:
+    numbers = [leaf.number for size in index for leaf in size.leaves if isinstance(leaf, Axis)]
+    require(
+        all(number < axes for number in numbers), "the index mentions an axis that is not there"
+    )
+
+
+def evaluate_index(
+    cx: Evaluator, index: Shape, window: Shape, gathered: Sequence[Any] = ()
+) -> tuple[Any, ...]:
+    """The index as NumPy integer arrays of the window's shape."""
+    shape = cx.shape(window)
+    grids = [*np.indices(shape, sparse=True), *gathered]
+
+    def value_of(leaf: Atom) -> Any:
+        return grids[leaf.number] if isinstance(leaf, Axis) else cx.size(Size.of(leaf))
+
+    numbers = tuple(size.evaluate(value_of) for size in index)
+    return tuple(np.broadcast_to(n, shape) for n in numbers) if shape else numbers
+
+
+def _within(index: tuple[Any, ...]) -> tuple[Any, ...]:
+    # NumPy would wrap a negative index around, and hide the fault from a test.
+    require(not any(np.any(i < 0) for i in index), "an index is negative")
+    return index
+
+
+@dataclass(frozen=True)
+class View(Fusible, Linear, Batchable):
+    """The window that the node's index opens on its operand."""
+
+    name = "view"
+    indexed = True
+
+    def cost(self, node: Node) -> int:
+        return 0
+
+    def verify(self, node: Node) -> None:
+        (source,) = node.operands
+        require(source.shape and len(node.sizes) == len(source.shape), "one index per axis")
+        require(source.dtype == node.result.dtype, "a view keeps the dtype")
+        verify_index(node.sizes, len(node.result.shape))
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return [values[0][_within(evaluate_index(cx, node.sizes, node.result.shape))]]
+
+    def reads(self, node: Node, operand: int) -> Shape | None:
+        return node.sizes
+
+    def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
+        return cx.at(node.operands[0], compose(node.sizes, position))
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        cx.add_at(node.operands[0], node.sizes, cotangents[0])
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        window = _batched_read(cx, node)
+        # A number that was read stays as it is when its array is written.
+        return window if node.result.shape else copy(cx.builder, window)
+
+
+@dataclass(frozen=True)
+class Gather(Fusible, Linear, Batchable):
+    """A view whose index also depends on data.
+
+    Operands after the first are integer arrays of the result's shape. In a result of rank r, the
+    index calls their elements `$r`, `$r+1`, and so on.
+    """
+
+    name = "gather"
+    indexed = True
+
+    def cost(self, node: Node) -> int:
+        return 4
+
+    def verify(self, node: Node) -> None:
+        source, *indices = node.operands
+        require(len(node.sizes) == len(source.shape), "one index per axis")
+        require(source.dtype == node.result.dtype, "a gather keeps the dtype")
+        require(
+            all(i.type == (INT64, node.result.shape) for i in indices), "indices fit the result"
+        )
+        verify_index(node.sizes, len(node.result.shape) + len(indices))
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return [values[0][_within(evaluate_index(cx, node.sizes, node.result.shape, values[1:]))]]
+
+    def reads(self, node: Node, operand: int) -> Shape | None:
+        return identity_index(len(node.result.shape)) if operand else None
+
+    def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
+        gathered = [size_of(cx.at(index, position)) for index in node.operands[1:]]
+        return cx.at(node.operands[0], compose(node.sizes, [*position, *gathered]))
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        cx.add_at(node.operands[0], node.sizes, cotangents[0], node.operands[1:])
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        return _batched_read(cx, node)
+
+
+def _batched_read(cx: Batch, node: Node) -> Operand:
+    source, type = node.operands[0], batched_type(cx, node)
+    index, indices = cx.index(node.sizes, node.result.shape, node.operands[1:])
+    if cx.is_batched(source):
+        source, index = cx.stacked(source), (*identity_index(1), *index)
+    op = Gather() if indices or not is_affine(index) else View()
+    return cx.builder.emit(op, [source, *indices], type, index)
+
+
+@dataclass(frozen=True)
+class Update(Linear, Batchable):
+    """The first operand with a window replaced by the second, whose shape is the window's."""
+
+    name = "update"
+    indexed = True
+
+    def shareable(self, node: Node) -> bool:
+        return False
+
+    def verify(self, node: Node) -> None:
+        base, value = node.operands
+        require(base.shape and len(node.sizes) == len(base.shape), "one index per axis")
+        require(base.type == node.result.type, "an update keeps the type")
+        require(base.dtype == value.dtype, "the value has the array's dtype")
+        verify_index(node.sizes, len(value.shape))
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        result = np.array(values[0])
+        result[_within(evaluate_index(cx, node.sizes, node.operands[1].shape))] = values[1]
+        return [result]
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (base, value), (cotangent,) = node.operands, cotangents
+        # As a view, the window would keep the whole array from being written in place.
+        window = copy(cx.builder, view(cx.builder, cotangent, node.sizes, value.shape))
+        cx.add_around(base, node.sizes, value.shape, cotangent)
+        cx.add(value, window)
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        base, value = map(cx.stacked, node.operands)
+        index, indices = cx.index(node.sizes, node.operands[1].shape, ())
+        return cx.write(base, (*identity_index(1), *index), value, indices)
+
+
+@dataclass(frozen=True)
+class Reshape(Linear, Batchable):
+    """The same elements in C order, in the result's shape."""
+
+    name = "reshape"
+
+    def verify(self, node: Node) -> None:
+        (source,) = node.operands
+        require(source.shape and node.result.shape, "it takes and gives arrays")
+        require(source.dtype == node.result.dtype, "a reshape keeps the dtype")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return [values[0].reshape(cx.shape(node.result.shape))]
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (source,) = node.operands
+        cx.add(source, reshape(cx.builder, cotangents[0], source.shape))
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        return reshape(cx.builder, cx.stacked(node.operands[0]), batched_type(cx, node).shape)
+
+
+def is_whole(index: Shape, window: Shape, array: Shape) -> bool:
+    """Whether the index shows all of the array, as it is."""
+    return window == array and index == identity_index(len(array))
+
+
+def view(builder: Builder, source: Operand, index: Shape, shape: Shape = ()) -> Operand:
+    if not source.shape or is_whole(index, shape, source.shape):
+        return source
+    return builder.emit(View(), [source], Type(source.dtype, shape), index)
+
+
+@dataclass(frozen=True)
+class Cast(View):
+    """The operand under another spelling of its shape. An earlier check has shown them equal."""
+
+    name = "cast"
+    indexed = True
+
+    def verify(self, node: Node) -> None:
+        super().verify(node)
+        require(node.sizes == identity_index(len(node.result.shape)), "a cast moves no element")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        require(values[0].shape == cx.shape(node.result.shape), "a cast changed the shape")
+        return values
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (source,) = node.operands
+        cx.add(source, cast(cx.builder, cotangents[0], source.shape))
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        source, type = cx.stacked(node.operands[0]), batched_type(cx, node)
+        return cx.builder.emit(self, [source], type, identity_index(len(type.shape)))
+
+
+def cast(builder: Builder, source: Operand, shape: Shape) -> Operand:
+    if source.shape == shape:
+        return source
+    return builder.emit(Cast(), [source], Type(source.dtype, shape), identity_index(len(shape)))
+
+
+def gather(builder: Builder, source: Operand, index: Shape, indices: Sequence[Operand]) -> Operand:
+    return builder.emit(Gather(), [source, *indices], Type(source.dtype, indices[0].shape), index)
+
+
+def update(builder: Builder, base: Operand, index: Shape, value: Operand) -> Operand:
+    if not base.shape:
+        return value
+    return builder.emit(Update(), [base, value], base.type, index)
+
+
+def reshape(builder: Builder, source: Operand, shape: Shape) -> Operand:
+    if source.shape == shape:
+        return source
+    return builder.emit(Reshape(), [source], Type(source.dtype, shape))

@@ -1,0 +1,175 @@
+"""The derivative of each ufunc, and the transpose of each linear one.
+
+A derivative has one rule per operand, which gets that operand's tangent `t`, the result `r`, and
+then all the operands. Complex transposes do not conjugate, as in JAX.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from qiln.ir import Operand
+from qiln.ops.core import Tangent, Tangents
+
+if TYPE_CHECKING:
+    from qiln.ops.array.terms import Term
+
+Rule = Callable[..., "Term"]
+
+_SERIES = (-1 / 12, 1 / 120, -1 / 252, 1 / 240, -1 / 132, 691 / 32760, -1 / 12)
+"""Digamma's asymptotic series in 1/x², which is exact to rounding from `_SHIFT` on."""
+_SHIFT = 10
+
+
+def _digamma(x: Term) -> Term:
+    reflected = x.less(0.5)
+    z = reflected.where(1 - x, x)
+    far = z + _SHIFT
+    inverse_square = 1 / (far * far)
+    total = inverse_square * _SERIES[-1]
+    for coefficient in _SERIES[-2::-1]:
+        total = inverse_square * (total + coefficient)
+    total = total + far.log() - 0.5 / far
+    for k in range(_SHIFT):
+        total = total - 1 / (z + k)
+    return reflected.where(total - math.pi / (math.pi * reflected.where(x, 0.25)).tan(), total)
+
+
+def _absolute(t: Term, r: Term, x: Term) -> Term:
+    if x.dtype.kind == "c":
+        return (t * (x.conjugate() / r.nonzero()).kink(r)).real
+    return x.greater_equal(0).where(t, -t)
+
+
+def _extreme(t: Term, r: Term, x: Term, other: Term) -> Term:
+    """Operands that tie share the derivative."""
+    return x.equal(r).where(t * other.equal(r).where(r.like(0.5), 1), 0)
+
+
+def _base(t: Term, r: Term, x: Term, y: Term) -> Term:
+    if y.constant == 2:
+        return t * (2 * x)
+    if y.constant is not None and y.constant != 0:
+        return t * (y * x.power(y.constant - 1))
+    return t * (y * x.equal(0).bitwise_and(y.equal(0)).where(1, x).power(y - 1))
+
+
+def _exponent(t: Term, r: Term, x: Term, y: Term) -> Term:
+    """At a base of zero, `r * log(x)` tends to 0 for y > 0, and so does its own slope for y > 1."""
+    if x.constant:
+        return t * (r * x.log())
+    slope = r * x.equal(0).bitwise_and(y.real.greater(0)).where(1, x).log()
+    return t * slope.kink(y.real.greater(1).where(1, x))
+
+
+def _leg(t: Term, r: Term, x: Term) -> Term:
+    """A hypotenuse has slope 0 at zero, and no curvature."""
+    return t * (x / r.nonzero()).kink(r)
+
+
+def _times(slope: Rule) -> tuple[Rule]:
+    return (lambda t, r, x: t * slope(r, x),)
+
+
+def _over(slope: Rule) -> tuple[Rule]:
+    return (lambda t, r, x: t / slope(r, x),)
+
+
+def _same(t: Term, *_: Term) -> Term:
+    return t
+
+
+def _negated(t: Term, *_: Term) -> Term:
+    return -t
+
+
+def _real(t: Term, *_: Term) -> Term:
+    return t.real
+
+
+def _as_real_part(t: Term, *_: Term) -> Term:
+    return t.complex(0)
+
+
+_ERF = 2 / math.sqrt(math.pi)
+
+PARTIALS: dict[str, tuple[Rule, ...]] = {
+    **dict.fromkeys(("floor", "ceil", "trunc", "rint", "floor_divide", "spacing"), ()),
+    "add": (_same, _same),
+    "subtract": (_same, _negated),
+    "negative": (_negated,),
+    "multiply": (lambda t, r, x, y: t * y, lambda t, r, x, y: x * t),
+    # Two factors, since r / y may underflow where the whole product does not.
+    "divide": (lambda t, r, x, y: t / y, lambda t, r, x, y: t * (1 / y) * -r),
+    "power": (_base, _exponent),
+    "absolute": (_absolute,),
+    **dict.fromkeys(("maximum", "minimum"), (_extreme, lambda t, r, x, y: _extreme(t, r, y, x))),
+    "remainder": (_same, lambda t, r, x, y: t * -x.floor_divide(y)),
+    "fmod": (_same, lambda t, r, x, y: t * ((r - x) / y).rint()),
+    "copysign": (lambda t, r, x, y: t * (x.like(1).copysign(x) * x.like(1).copysign(y)),),
+    "nextafter": (_same,),
+    "modf": (_same,),
+    "frexp": (lambda t, r, x: t * x.equal(0).where(1, r / x.nonzero()),),
+    "ldexp": (lambda t, r, x, n: t * n.astype(x.dtype).exp2(),),
+    "sqrt": _over(lambda r, x: 2 * r),
+    "cbrt": _over(lambda r, x: 3 * r * r),
+    "exp": _times(lambda r, x: r),
+    "exp2": _times(lambda r, x: r * math.log(2)),
+    "expm1": _times(lambda r, x: x.exp()),
+    "log": _over(lambda r, x: x),
+    "log2": _over(lambda r, x: x * math.log(2)),
+    "log10": _over(lambda r, x: x * math.log(10)),
+    "log1p": _over(lambda r, x: x + 1),
+    "logaddexp2": (lambda t, r, x, y: t * (x - r).exp2(), lambda t, r, x, y: t * (y - r).exp2()),
+    "sin": _times(lambda r, x: x.cos()),
+    "cos": _times(lambda r, x: -x.sin()),
+    "tan": _times(lambda r, x: 1 + r * r),
+    "sinh": _times(lambda r, x: x.cosh()),
+    "cosh": _times(lambda r, x: x.sinh()),
+    "tanh": _times(lambda r, x: (1 - r) * (1 + r)),
+    "arcsin": _over(lambda r, x: ((1 - x) * (1 + x)).sqrt()),
+    "arccos": _over(lambda r, x: -((1 - x) * (1 + x)).sqrt()),
+    "arctan": _over(lambda r, x: 1 + x * x),
+    "arcsinh": _over(lambda r, x: (1 + x * x).sqrt() if x.dtype.kind == "c" else x.hypot(1)),
+    "arccosh": _over(lambda r, x: (x - 1).sqrt() * (x + 1).sqrt()),
+    "arctanh": _over(lambda r, x: (1 - x) * (1 + x)),
+    "arctan2": (
+        lambda t, r, y, x: t * (x / x.hypot(y) / x.hypot(y)),
+        lambda t, r, y, x: t * (-y / x.hypot(y) / x.hypot(y)),
+    ),
+    "hypot": (lambda t, r, x, y: _leg(t, r, x), lambda t, r, x, y: _leg(t, r, y)),
+    "erf": _times(lambda r, x: _ERF * (-x * x).exp()),
+    "erfc": _times(lambda r, x: -_ERF * (-x * x).exp()),
+    "gamma": _times(lambda r, x: r * _digamma(x)),
+    "lgamma": _times(lambda r, x: _digamma(x)),
+    "real": (_real,),
+    "imag": (lambda t, r, x: t.imag,),
+    "complex": (_as_real_part, lambda t, r, x, y: t.like(0).complex(t)),
+}
+
+TRANSPOSES: dict[str, tuple[Rule, ...]] = {
+    "add": (_same, _same),
+    "subtract": (_same, _negated),
+    "negative": (_negated,),
+    "multiply": (lambda c, x, y: c * y, lambda c, x, y: x * c),
+    "divide": (lambda c, x, y: c / y,),
+    "real": (_as_real_part,),
+    "imag": (lambda c, x: c.like(0).complex(-c),),
+    "complex": (_real, lambda c, x, y: -c.imag),
+}
+"""These rules get the cotangent `c`, and then the operands."""
+
+
+def chain_rule(
+    cx: Tangents,
+    name: str,
+    operands: Sequence[Operand],
+    result: Operand,
+    tangents: Sequence[Tangent],
+) -> Tangent:
+    values = [cx.term(value) for value in (result, *operands)]
+    pairs = zip(PARTIALS[name], tangents, strict=False)
+    parts = [rule(cx.term(tangent), *values) for rule, tangent in pairs if tangent]
+    return sum(parts[1:], parts[0]).operand if parts else None

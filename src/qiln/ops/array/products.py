@@ -1,0 +1,188 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import (
+    BOOL,
+    ZERO,
+    Builder,
+    Const,
+    Evaluator,
+    Node,
+    Operand,
+    Shape,
+    Type,
+    identity_index,
+    is_inexact,
+    product,
+    require,
+)
+from qiln.ops.array.create import empty
+from qiln.ops.array.elementwise import select, ufunc
+from qiln.ops.array.indexing import reshape, update, view
+from qiln.ops.array.reductions import reduce
+from qiln.ops.array.structural_zeros import IsStructuralZero, is_structural_zero, negative_zero
+from qiln.ops.core import (
+    Batch,
+    Batchable,
+    Composite,
+    Cotangents,
+    Linear,
+    Tangent,
+    Tangents,
+    for_each,
+)
+
+_SMALL_PRODUCT = 512
+"""Up to this many multiplications, a call to BLAS costs more than it saves."""
+
+
+@dataclass(frozen=True)
+class MatMul(Composite, Linear, Batchable):
+    """`[..., m, k] @ [..., k, n]` with equal leading axes. Large floats with one of them stay.
+
+    The structural zeros of the operand at position `sparse` add nothing, whatever they meet. If it
+    `encodes`, a whole row or column of them gives structural zeros, and all other zeros are +0.0.
+    """
+
+    name = "matmul"
+    sparse: int | None = None
+    encodes: bool = False
+
+    def attributes(self) -> dict[str, Any]:
+        return {} if self.sparse is None else super().attributes()
+
+    def emit(self, builder: Builder, left: Operand, right: Operand) -> Operand:
+        return builder.emit(self, [left, right], _product_type(left, right))
+
+    def as_sum(self, builder: Builder, left: Operand, right: Operand) -> Operand:
+        """The product as fusible ops."""
+        shape = (*left.shape, right.shape[-1])
+        *batch, i, k, j = identity_index(len(shape))
+        pair = (
+            view(builder, left, (*batch, i, k), shape),
+            view(builder, right, (*batch, k, j), shape),
+        )
+        terms, inner, zero = (
+            ufunc(builder, "multiply", *pair),
+            [len(shape) - 2],
+            Const(0, left.dtype),
+        )
+        if self.sparse is None:
+            return reduce(builder, "add", terms, inner)
+        is_zero = is_structural_zero(builder, pair[self.sparse])
+        total = reduce(builder, "add", select(builder, is_zero, zero, terms), inner)
+        if not self.encodes:
+            return total
+        all_zero = reduce(builder, "bitwise_and", is_zero, inner)
+        return select(
+            builder, all_zero, negative_zero(zero.dtype), ufunc(builder, "add", total, zero)
+        )
+
+    def verify(self, node: Node) -> None:
+        left, right = node.operands
+        require(len(left.shape) == len(right.shape) >= 2, "operands are matrices of one rank")
+        require(left.dtype == right.dtype, "operands have one dtype")
+        require(left.shape[:-2] == right.shape[:-2], "the leading axes agree")
+        require(left.shape[-1] == right.shape[-2], "the inner axes agree")
+        require(node.result.type == _product_type(left, right), "the result's type is wrong")
+        is_possible = self.sparse in (0, 1) and is_inexact(left)
+        require(self.sparse is None or is_possible, "only an inexact operand can be sparse")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        result = np.matmul(*values)
+        if self.sparse is None:
+            return [result]
+        pair = values[0][..., None], values[1][..., None, :, :]
+        is_zero = IsStructuralZero().apply(BOOL, pair[self.sparse])
+        if np.isnan(result).any():
+            result = np.where(is_zero, 0, pair[0] * pair[1]).sum(-2)
+        zero = negative_zero(result.dtype).value
+        return [np.where(is_zero.all(-2), zero, result + 0) if self.encodes else result]
+
+    def lower(self, builder: Builder, node: Node) -> Sequence[Operand] | None:
+        left, right = node.operands
+        *batch, m, n = node.result.shape
+        work = product([m, n, left.shape[-1]]).constant
+        small = m == n == 1 or left.shape[-1] == 1 or (work is not None and work <= _SMALL_PRODUCT)
+        if small or left.dtype.kind not in "fc":
+            return [self.as_sum(builder, left, right)]
+        if len(batch) < 2:
+            return None
+
+        def one_stack(position: Shape, result: Operand) -> Sequence[Operand]:
+            index = (*position, *identity_index(3))
+            a, b = (view(builder, operand, index, operand.shape[-3:]) for operand in node.operands)
+            return [update(builder, result, index, self.emit(builder, a, b))]
+
+        return for_each(builder, tuple(batch[:-1]), [empty(builder, *node.result.type)], one_stack)
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        (left, right), builder = node.operands, cx.builder
+        if self.sparse is not None:
+            tangents = _sparse_tangents(cx, node, self.sparse, tangents)
+        pairs = (tangents[0], right), (left, tangents[1])
+        first, *others = (matmul(builder, a, b) for a, b in pairs if a and b)
+        return [ufunc(builder, "add", first, *others) if others else first]
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return not all(linear)
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (left, right), cotangent = node.operands, cx.term(cotangents[0])
+        if cx.is_linear(left):
+            cx.add(left, (cotangent @ cx.term(right).T).operand)
+        else:
+            cx.add(right, (cx.term(left).T @ cotangent).operand)
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        (left, right), builder = node.operands, cx.builder
+        if len(left.shape) > 2 or all(map(cx.is_batched, node.operands)):
+            return self.emit(builder, cx.stacked(left), cx.stacked(right))
+        if cx.is_batched(left):
+            return _rows_times(builder, cx.stacked(left), right, self)
+        stack, matrix = (transposed(builder, operand) for operand in (cx.stacked(right), left))
+        swapped = self if self.sparse is None else replace(self, sparse=1 - self.sparse)
+        return transposed(builder, _rows_times(builder, stack, matrix, swapped))
+
+
+def _sparse_tangents(
+    cx: Tangents, node: Node, k: int, tangents: Sequence[Tangent]
+) -> tuple[Tangent, ...]:
+    """The sparse factor's zeros are constant. A whole row or column of them also leaves a part of
+    the other factor unused."""
+    mask = cx.term(is_structural_zero(cx.builder, node.operands[k]))
+    rank, other = len(mask.shape), node.operands[1 - k]
+    unused = mask.reduce("bitwise_and", rank - 2 + k).repeated([rank - 1 - k], other.shape)
+    pairs = zip((unused, mask) if k else (mask, unused), tangents, strict=True)
+    return tuple(tangent and zero.where(0, cx.term(tangent)).operand for zero, tangent in pairs)
+
+
+def _rows_times(builder: Builder, stack: Operand, matrix: Operand, op: MatMul) -> Operand:
+    """A stack of matrices times one matrix, as a single product."""
+    count, rows, inner = stack.shape
+    if rows == 1:
+        batch, column = identity_index(2)
+        flat = view(builder, stack, (batch, ZERO, column), (count, inner))
+    else:
+        flat = reshape(builder, stack, (count * rows, inner))
+    return reshape(builder, op.emit(builder, flat, matrix), (count, rows, matrix.shape[1]))
+
+
+def transposed(builder: Builder, matrices: Operand) -> Operand:
+    (*batch, i, j), (*lead, m, n) = identity_index(len(matrices.shape)), matrices.shape
+    return view(builder, matrices, (*batch, j, i), (*lead, n, m))
+
+
+def _product_type(left: Operand, right: Operand) -> Type:
+    return Type(left.dtype, (*left.shape[:-1], right.shape[-1]))
+
+
+def matmul(builder: Builder, left: Operand, right: Operand) -> Operand:
+    return MatMul().emit(builder, left, right)

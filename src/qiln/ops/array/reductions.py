@@ -1,0 +1,175 @@
+"""Reductions along axes, and running ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import (
+    ONE,
+    Builder,
+    Const,
+    DType,
+    Evaluator,
+    Node,
+    Operand,
+    Shape,
+    Type,
+    identity_index,
+    require,
+)
+from qiln.ops.array.elementwise import UFUNCS, copy, ufunc
+from qiln.ops.array.indexing import update, view
+from qiln.ops.core import (
+    Batch,
+    Batchable,
+    Composite,
+    Cotangents,
+    Linear,
+    Tangent,
+    Tangents,
+    for_each,
+)
+
+REDUCERS = ("add", "multiply", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor")
+"""The ufuncs whose operands may be combined in any order, unless `depends_on_order`."""
+
+
+def depends_on_order(function: str, dtype: DType) -> bool:
+    """A part of a float product may overflow where the whole does not, and 0 * inf is NaN.
+
+    Among complex numbers, the extreme is the first one with a NaN in either part.
+    """
+    return (dtype.kind, function) == ("f", "multiply") or (dtype.kind == "c" and function != "add")
+
+
+def identity(function: str, dtype: DType) -> Const:
+    """The value that reducing nothing gives."""
+    if function in ("maximum", "minimum"):
+        high = function == "minimum"
+        if dtype.kind in "fc":
+            bound = np.inf if high else -np.inf
+            return Const(complex(bound, bound) if dtype.kind == "c" else bound, dtype)
+        if dtype.kind == "b":
+            return Const(high, dtype)
+        return Const(np.iinfo(dtype).max if high else np.iinfo(dtype).min, dtype)
+    if function == "bitwise_and":
+        return Const(~dtype.type(0), dtype)
+    return Const(function == "multiply", dtype)
+
+
+def reduce_values(function: str, values: Any, axes: tuple[int, ...]) -> Any:
+    reducer: Any = UFUNCS[function].function
+    start = identity(function, values.dtype).value
+    return reducer.reduce(values, axes, dtype=values.dtype, initial=start)
+
+
+def without(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(size for k, size in enumerate(shape) if k not in axes)
+
+
+@dataclass(frozen=True)
+class Reduce(Linear, Batchable):
+    """Combines the elements along `axes` with one of `REDUCERS`."""
+
+    name = "reduce"
+    function: str
+    axes: tuple[int, ...]
+
+    def verify(self, node: Node) -> None:
+        (source,) = node.operands
+        require(self.function in REDUCERS, "the function is no reducer")
+        require(source.dtype.kind in UFUNCS[self.function].kinds, "the dtype does not fit")
+        require(self.axes and set(self.axes) <= set(range(len(source.shape))), "no such axis")
+        require(node.result.type == (source.dtype, without(source.shape, self.axes)), "wrong type")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return [reduce_values(self.function, values[0], self.axes)]
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        if self.function == "add":
+            return super().jvp(cx, node, *tangents)
+        (source,) = node.operands
+        x, tangent = cx.term(source), cx.term(cx.dense(tangents[0], source))
+        if self.function == "multiply":
+            return [(tangent * x.product_of_others(self.axes)).sum(*self.axes).operand]
+        # Elements that tie for the extreme share its derivative.
+        tied = x.equal(cx.term(node.result).repeated(self.axes, source.shape))
+        count = tied.astype(source.dtype).sum(*self.axes)
+        return [(tied.where(tangent, 0).sum(*self.axes) / count.nonzero()).operand]
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return self.function == "add"
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        (source,) = node.operands
+        cx.add(source, cx.term(cotangents[0]).repeated(self.axes, source.shape).operand)
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        axes = [k + 1 for k in self.axes]
+        return reduce(cx.builder, self.function, cx.stacked(node.operands[0]), axes)
+
+
+@dataclass(frozen=True)
+class Accumulate(Composite, Linear, Batchable):
+    """`ufunc.accumulate`: the running combination along one axis, in order."""
+
+    name = "accumulate"
+    function: str
+    axis: int
+
+    def verify(self, node: Node) -> None:
+        (source,) = node.operands
+        require(UFUNCS[self.function].arity == 2, "the function takes two operands")
+        require(0 <= self.axis < len(source.shape), "no such axis")
+        require(node.result.type == source.type, "it keeps the type")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        function: Any = UFUNCS[self.function].function
+        return [function.accumulate(values[0], self.axis, dtype=values[0].dtype)]
+
+    def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
+        (source,), k = node.operands, self.axis
+
+        def step(before: Shape, running: Operand) -> Sequence[Operand]:
+            here = (*before[:k], before[k] + ONE, *before[k + 1 :])
+            pair = view(builder, running, before), view(builder, running, here)
+            return [update(builder, running, here, ufunc(builder, self.function, *pair))]
+
+        steps = (*source.shape[:k], source.shape[k] - 1, *source.shape[k + 1 :])
+        return for_each(builder, steps, [copy(builder, source)], step)
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        return super().jvp(cx, node, *tangents) if self.function == "add" else None
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return self.function == "add"
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        totals = accumulate(
+            cx.builder, "add", flip(cx.builder, cotangents[0], self.axis), self.axis
+        )
+        cx.add(node.operands[0], flip(cx.builder, totals, self.axis))
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        return accumulate(cx.builder, self.function, cx.stacked(node.operands[0]), self.axis + 1)
+
+
+def flip(builder: Builder, source: Operand, axis: int) -> Operand:
+    index = list(identity_index(len(source.shape)))
+    index[axis] = source.shape[axis] - 1 - index[axis]
+    return view(builder, source, tuple(index), source.shape)
+
+
+def reduce(builder: Builder, function: str, source: Operand, axes: Sequence[int]) -> Operand:
+    if not axes:
+        return copy(builder, source)
+    type = Type(source.dtype, without(source.shape, axes))
+    return builder.emit(Reduce(function, tuple(sorted(axes))), [source], type)
+
+
+def accumulate(builder: Builder, function: str, source: Operand, axis: int) -> Operand:
+    return builder.emit(Accumulate(function, axis), [source], source.type)

@@ -1,0 +1,27 @@
+"""What an op may define, and the ops that have regions."""
+
+from qiln.ops.core.control_flow import (
+    Branch,
+    Loop,
+    Scoped,
+    branch,
+    for_each,
+    for_range,
+    in_order,
+    verify_binding,
+)
+from qiln.ops.core.platforms import CPU, Platform
+from qiln.ops.core.recursion import TOO_DEEP, Call, Recur, Recursion, outer_calls
+from qiln.ops.core.rules import (
+    Batch,
+    Batchable,
+    Composite,
+    Cotangents,
+    Differentiable,
+    Elements,
+    Fusible,
+    Linear,
+    Tangent,
+    Tangents,
+    batched_type,
+)

@@ -1,0 +1,74 @@
+"""A function that calls itself. It is defined where it is first called, and may use outer values.
+
+%r: i64 = recursion<label=0> %n
+  (%k: i64) {
+    ...
+    %a: i64 = recur<label=0> %smaller
+    ...
+  }
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qiln.ir import Effect, Evaluator, Failure, Node, Op
+from qiln.ops.core.control_flow import verify_binding
+
+TOO_DEEP = Failure(RecursionError, "maximum recursion depth exceeded")
+
+
+@dataclass(frozen=True)
+class Call(Op):
+    """What both ops share. The operands are the arguments of the function with this label."""
+
+    effects = Effect.RAISES
+    takes_objects = True
+    label: int
+
+    def shareable(self, node: Node) -> bool:
+        return False
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return cx.call(self.label, node.regions, values)
+
+
+@dataclass(frozen=True)
+class Recursion(Call):
+    """Defines the function as its region, and calls it."""
+
+    name = "recursion"
+    nested = True
+
+    def verify(self, node: Node) -> None:
+        (body,) = node.regions
+        verify_binding(body.params, node.operands, "arguments")
+        verify_binding(node.results, body.results, "yielded values")
+        for inner in body.walk():
+            if inner.op == Recur(self.label):
+                verify_binding(body.params, inner.operands, "arguments of a recursive call")
+                verify_binding(node.results, inner.results, "results of a recursive call")
+
+
+@dataclass(frozen=True)
+class Recur(Call):
+    """Calls the `recursion` around it that has its label."""
+
+    name = "recur"
+
+    def belongs(self, around: Sequence[Op]) -> bool:
+        return Recursion(self.label) in around
+
+    def verify(self, node: Node) -> None:
+        """The `recursion` checks its types."""
+
+
+def outer_calls(node: Node) -> set[int]:
+    """The labels of the functions around a node that it calls."""
+    if isinstance(node.op, Recur):
+        return {node.op.label}
+    inside = (inner for region in node.regions for inner in region.nodes if inner.effects)
+    labels = set[int]().union(*map(outer_calls, inside))
+    return labels - {node.op.label} if isinstance(node.op, Recursion) else labels

@@ -1,0 +1,15 @@
+"""The ops that own memory, share it with Python, or call Python."""
+
+from qiln.ops.memory.host import Host, host
+from qiln.ops.memory.ownership import Clone, Own, Release, Share, Transfer
+from qiln.ops.memory.shared_arrays import (
+    HOME_CHANGED,
+    READ_ONLY,
+    Access,
+    Borrow,
+    Load,
+    Probe,
+    Store,
+    load,
+    store,
+)

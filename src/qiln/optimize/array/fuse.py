@@ -1,0 +1,316 @@
+"""Turns array expressions into kernels, so that their temporaries never exist.
+
+    %1: f64[%n] = sin %x
+    %2: f64[%n] = multiply %1, %x
+    %3: f64 = reduce<function='add', axes=(0,)> %2
+
+becomes
+
+    %3: f64 = kernel<outputs=('add',), axes=(0,)> [%n]
+      (%i: i64) {
+        %0: f64 = view %x[%i]
+        %1: f64 = sin %0
+        %2: f64 = multiply %1, %0
+        yield %2
+      }
+
+Each reduction and array update starts a kernel, and pulls in the expression that feeds it. A value
+gets a kernel of its own when something needs it in memory, when pulling it in would repeat costly
+work, or when that would move a read past a write to its source.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Set
+from dataclasses import replace
+
+from qiln import analysis, ops
+from qiln.analysis import is_disturbed, overwritten, undisturbed
+from qiln.ir import (
+    INDEX,
+    Builder,
+    Cloning,
+    Node,
+    Operand,
+    Program,
+    Region,
+    Shape,
+    Size,
+    Type,
+    Var,
+    axis,
+    compose,
+    identity_index,
+    within_domain,
+)
+from qiln.optimize.array.merge_kernels import merge_kernels
+from qiln.optimize.core import may_write_shared, snapshot_loads
+
+_CHEAP = 3
+"""Work per element, loads included, that is better repeated than stored and loaded again."""
+_MAX_REPEATS = 32
+_MAX_DEPTH = 80
+_MAX_READS = 2000
+
+Demand = tuple[int, Shape | None]
+"""The kernel that reads a value, by the number of its root node, and the index that it reads."""
+
+
+def fuse(program: Program) -> Program:
+    program = snapshot_loads(program, ops.Copy())
+    return replace(program, body=_fuse_region(program.body, analysis.loaded_arrays(program)))
+
+
+def _fuse_region(region: Region, loaded: Set[Operand]) -> Region:
+    fusion = _Fusion(region, loaded)
+    nodes: list[Node] = []
+    for number, node in enumerate(region.nodes):
+        nodes += fusion.replacement(number, node)
+    return Region(region.params, merge_kernels(nodes, loaded), region.results)
+
+
+def _is_array_expression(node: Node) -> bool:
+    return isinstance(node.op, ops.Fusible) and bool(node.result.shape)
+
+
+def _streamed(node: Node) -> Operand | None:
+    """The operand that a reduction or an array update takes one element at a time."""
+    if isinstance(node.op, ops.Reduce | ops.Update) and node.operands[-1].shape:
+        return node.operands[-1]
+    return None
+
+
+def _read(inner: Shape | None, index: Shape | None, domain: Shape) -> Shape | None:
+    """Where a kernel reads an operand of the value that it reads at `index`."""
+    if inner is None or index is None:
+        return None
+    return within_domain(compose(inner, index), identity_index(len(domain)), domain)
+
+
+class _Fusion:
+    """Decides, for one region, which array expressions are stored and which are inlined."""
+
+    def __init__(self, region: Region, loaded: Set[Operand]) -> None:
+        self.nodes, self.loaded = region.nodes, loaded
+        self.expressions: dict[Operand, Node] = {}
+        self.owners: dict[Operand, Operand] = {}
+        self.weights: dict[Operand, int] = {}
+        self.sources: dict[Operand, frozenset[Operand]] = {}
+        self.writes: dict[Operand, list[int]] = defaultdict(list)
+        self.stored: set[Operand] = set(region.results)
+        self.staged: set[int] = set()
+        self.demands: dict[Operand, set[Demand]] = defaultdict(set)
+        self.depths: dict[Operand, int] = defaultdict(int)
+        self.domains: dict[int, Shape] = {}
+        self.survey()
+        for number in reversed(range(len(self.nodes))):
+            self.decide(number, self.nodes[number])
+
+    def owner(self, array: Operand) -> Operand:
+        return self.owners.get(array, array)
+
+    def survey(self) -> None:
+        for number, node in enumerate(self.nodes):
+            for array in overwritten(node):
+                self.writes[self.owner(array)].append(number)
+            if analysis.is_alias(node):
+                self.owners[node.result] = self.owner(node.operands[0])
+        if self.loaded and (shared := [k for k, n in enumerate(self.nodes) if may_write_shared(n)]):
+            # Any two homes may share memory, so each such write is one to every loaded array.
+            for array in self.loaded & {o for node in self.nodes for o in node.operands}:
+                self.writes[array] += shared
+        for node in self.nodes:
+            if isinstance(node.op, ops.Fusible) and node.result.shape:
+                arrays = {operand for operand in node.operands if operand.shape}
+                self.expressions[node.result] = node
+                weight = node.op.cost(node) + sum(self.weights.get(a, 1) for a in arrays)
+                self.weights[node.result] = min(weight, _CHEAP + 1)
+                written = frozenset(filter(self.writes.__contains__, map(self.owner, arrays)))
+                sources = written.union(*(self.sources.get(a, ()) for a in arrays))
+                if len(sources) > _MAX_DEPTH and not isinstance(node.op, ops.View):
+                    self.stored.add(node.result)
+                    sources = frozenset()
+                self.sources[node.result] = sources
+
+    def decide(self, number: int, node: Node) -> None:
+        if (value := _streamed(node)) is not None:
+            self.domains[number] = value.shape
+            self.demands[value].add((number, identity_index(len(value.shape))))
+            if isinstance(node.op, ops.Update):
+                self.stored.add(node.operands[0])
+                if self.disturbed(node):
+                    self.staged.add(number)
+        elif isinstance(node.op, ops.Fusible) and node.result.shape:
+            self.decide_expression(number, node, node.op)
+        elif isinstance(node.op, ops.Store) and self.is_computed(node.operands[1]):
+            # Its kernel comes just before it, where the back end can write into the home at once.
+            self.domains[number] = shape = node.operands[1].shape
+            self.demands[node.operands[1]].add((number, identity_index(len(shape))))
+        else:
+            self.stored |= node.uses
+
+    def is_computed(self, value: Operand) -> bool:
+        """Whether it is an array expression, other than a view of what is in memory anyway."""
+        while value in self.expressions and analysis.is_alias(self.expressions[value]):
+            value = self.expressions[value].operands[0]
+        return value in self.expressions
+
+    def decide_expression(self, number: int, node: Node, op: ops.Fusible) -> None:
+        result = node.result
+        demands, depth = self.demands[result], self.depths[result] + 1
+        if isinstance(op, ops.View):
+            if result in self.stored:
+                self.stored.add(node.operands[0])
+        elif result in self.stored or depth > _MAX_DEPTH or self.must_store(number, result):
+            self.stored.add(result)
+            self.domains[number] = result.shape
+            demands, depth = {(number, identity_index(len(result.shape)))}, 0
+        for k, operand in enumerate(node.operands):
+            if operand in self.expressions:
+                inner = op.reads(node, k)
+                self.depths[operand] = max(self.depths[operand], depth)
+                self.demands[operand].update(
+                    (root, _read(inner, index, self.domains[root])) for root, index in demands
+                )
+
+    def must_store(self, number: int, value: Var) -> bool:
+        demands = self.demands[value]
+        last = max((root for root, _ in demands), default=number)
+        if any(number < at < last for source in self.sources[value] for at in self.writes[source]):
+            return True
+        if self.weights[value] <= _CHEAP:
+            return len(demands) > (2 * _CHEAP if self.weights[value] == _CHEAP else _MAX_REPEATS)
+        return len(demands) > 1 or any(self.repeats(*demand) for demand in demands)
+
+    def repeats(self, root: int, index: Shape | None) -> bool:
+        """Whether a kernel reads the same element at several positions."""
+        if index is None:
+            return True
+        used = frozenset().union(*(size.leaves for size in index))
+        return any(size != 1 and axis(k) not in used for k, size in enumerate(self.domains[root]))
+
+    def disturbed(self, update: Node) -> bool:
+        """Whether the update's value reads elements that the update may already have replaced."""
+        base, value = analysis.uncast(update.operands[0], self.expressions), update.operands[1]
+        rank = len(value.shape)
+        todo: list[tuple[Operand, Shape | None]] = [(value, identity_index(rank))]
+        seen = set(todo)
+        while todo and len(seen) < _MAX_READS:
+            operand, index = todo.pop()
+            if analysis.uncast(operand, self.expressions) is base:
+                if index is None or not undisturbed(index, update.sizes, rank):
+                    return True
+            elif operand in self.stored:
+                if base in self.sources.get(operand, ()) and analysis.is_alias(
+                    self.expressions[operand]
+                ):
+                    return True
+            elif base in self.sources.get(operand, ()):
+                node = self.expressions[operand]
+                assert isinstance(node.op, ops.Fusible)
+                for k, source in enumerate(node.operands):
+                    inner = node.op.reads(node, k)
+                    read = source, _read(inner, index, value.shape)
+                    if read not in seen:
+                        seen.add(read)
+                        todo.append(read)
+        return bool(todo)
+
+    def replacement(self, number: int, node: Node) -> list[Node]:
+        if isinstance(node.op, ops.Loop | ops.Branch | ops.Recursion):
+            return [node.replace(regions=[_fuse_region(r, self.loaded) for r in node.regions])]
+        if number not in self.domains:
+            return [] if _is_array_expression(node) and node.result not in self.stored else [node]
+        if isinstance(node.op, ops.Reduce):
+            return [self.kernel(node, node.operands[0], node.op.function, node.result)]
+        if isinstance(node.op, ops.Store):
+            (home, value), computed = node.operands, Var(node.operands[1].type)
+            kernel = self.kernel(node, value, ops.NEW, computed)
+            return [kernel, node.replace(operands=[home, computed])]
+        if not isinstance(node.op, ops.Update):
+            return [self.kernel(node, node.result, ops.NEW, node.result)]
+        value = node.operands[1]
+        if number not in self.staged:
+            return [self.kernel(node, value, ops.INTO, node.result)]
+        if parts := self.staged_lines(self.kernel(node, value, ops.INTO, node.result)):
+            return parts
+        if ops.is_whole(node.sizes, value.shape, node.result.shape):
+            return [self.kernel(node, value, ops.NEW, node.result)]
+        staging = Var(value.type)
+        return [
+            self.kernel(node, value, ops.NEW, staging),
+            self.kernel(node, staging, ops.INTO, node.result),
+        ]
+
+    def staged_lines(self, kernel: Node) -> list[Node]:
+        """The update in place, after copies of the rows and columns that it would disturb."""
+        (target,), (body,), before, nodes = kernel.operands, kernel.regions, [], []
+        domain, inside = dict(zip(body.params, kernel.sizes, strict=False)), body.defines
+        for load in body.nodes:
+            source = load.operands[0] if isinstance(load.op, ops.View) else None
+            if source and source is not target and self.owner(source) is self.owner(target):
+                return []
+            if source is target and is_disturbed(kernel, load):
+                line = [p for p in body.params if p in load.uses]
+                if len(line) == len(body.params) or load.uses & inside != {*line}:
+                    return []
+                if not line:
+                    before.append(load)
+                    continue
+                copy = Var(Type(target.dtype, tuple(domain[p] for p in line)))
+                output = ops.Output(ops.NEW, load.result, copy)
+                made = ops.kernel_node(copy.shape, line, [load], [output], (), kernel.location)
+                before.append(made.replace(regions=[Cloning().region(made.regions[0])]))
+                load = load.replace(operands=[copy], sizes=list(map(Size.of, line)))
+            nodes.append(load)
+        return [*before, kernel.replace(regions=[Region(body.params, nodes, body.results)])]
+
+    def kernel(self, node: Node, value: Operand, kind: str, result: Var) -> Node:
+        position = [Var(INDEX, "i") for _ in value.shape]
+        body = _Body(self, node, tuple(map(Size.of, position)), value.shape)
+        element = body.at(value, body.position)
+        output = ops.Output(kind, element, result)
+        if kind == ops.INTO:
+            output = replace(output, target=node.operands[0], index=node.sizes)
+        axes = node.op.axes if isinstance(node.op, ops.Reduce) else ()
+        nodes = body.builder.block.nodes
+        return ops.kernel_node(value.shape, position, nodes, [output], axes, node.location)
+
+
+class _Body:
+    """Builds one kernel's scalar region."""
+
+    def __init__(self, fusion: _Fusion, root: Node, position: Shape, domain: Shape) -> None:
+        self.fusion = fusion
+        self.root, self.position, self.domain = root, position, domain
+        self.builder = Builder()
+        self.builder.location = root.location
+        self.elements: dict[tuple[Operand, Shape], Operand] = {}
+
+    def at(self, operand: Operand, position: Shape) -> Operand:
+        if not operand.shape:
+            return operand
+        position = within_domain(position, self.position, self.domain)
+        if (operand, position) not in self.elements:
+            self.elements[operand, position] = self.compute(operand, position)
+        return self.elements[operand, position]
+
+    def compute(self, operand: Operand, position: Shape) -> Operand:
+        fusion = self.fusion
+        if isinstance(self.root.op, ops.Update):
+            # Under another spelling, the array would seem to be needed as it was.
+            base = self.root.operands[0]
+            if analysis.uncast(operand, fusion.expressions) is analysis.uncast(
+                base, fusion.expressions
+            ):
+                return ops.view(self.builder, base, position)
+        node = fusion.expressions.get(operand)
+        stored = operand in fusion.stored and node is not self.root
+        if node is None or (stored and not analysis.is_alias(node)):
+            return ops.view(self.builder, operand, position)
+        assert isinstance(node.op, ops.Fusible)
+        outer, self.builder.location = self.builder.location, node.location
+        element = node.op.element(self, node, position)
+        self.builder.location = outer
+        return element

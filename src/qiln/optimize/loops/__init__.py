@@ -1,0 +1,3 @@
+"""Passes on loops."""
+
+from qiln.optimize.loops.flags import settle_flags

@@ -1,0 +1,275 @@
+"""Decides who owns each array's memory, so that updates happen in place and nothing leaks.
+
+An array is *counted* if it holds a reference to its buffer, and *borrowed* otherwise. An update, a
+loop and a `yield` consume a counted array. At its last use an array is simply handed over, and
+otherwise this pass first adds a `share` or a `clone`. A counted array that nothing consumes gets a
+`release` after its last use, where a use of one of its views counts.
+
+An update needs the only reference. Where that is not known statically, `own` tests the count at run
+time. A loop takes ownership of the carries that it writes once, before it starts:
+
+    %1: f64[%n] = clone %x
+    %2: f64[%n] = for [%n] %1
+      (%i: i64, %a: f64[%n]) {
+        %3: f64[%n] = update %a[%i], f64(0.0)
+        yield %3
+      }
+
+Python objects are counted like arrays. A loaded array is borrowed from its home, as a view is from
+its source, but it can never be shared: Python may write to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from qiln import analysis, ops
+from qiln.analysis import updates_in_place
+from qiln.ir import NOWHERE, Location, Node, Op, Operand, Program, Region, Renaming, Var, is_object
+from qiln.optimize.core import snapshot_loads
+
+
+def bufferize(program: Program) -> Program:
+    program = snapshot_loads(program, ops.Clone())
+    body = program.body
+    ownership = _Ownership(program)
+    donated = [body.params[k] for k in program.written if body.params[k].shape]
+    ownership.exclusive.update(donated)
+    return replace(program, body=ownership.region(body, donated, ()))
+
+
+def _find_written(region: Region, written: set[Operand]) -> None:
+    """Add the values whose memory some later update would like to reuse."""
+    for node in reversed(region.nodes):
+        written.update(node.operands[k] for k, _ in analysis.targets(node))
+        if analysis.is_alias(node) and node.result in written:
+            written.add(node.operands[0])
+        elif isinstance(node.op, ops.Branch):
+            for arm in node.regions:
+                pairs = zip(arm.results, node.results, strict=True)
+                written.update(value for value, result in pairs if result in written)
+                _find_written(arm, written)
+        elif isinstance(node.op, ops.Recursion):
+            _find_written(node.regions[0], written)
+        elif isinstance(node.op, ops.Loop):
+            _find_written(node.regions[0], written)
+            pairs = zip(node.operands, node.regions[0].params[1:], strict=True)
+            written.update(initial for initial, param in pairs if param in written)
+
+
+class _Ownership:
+    def __init__(self, program: Program) -> None:
+        self.owners: dict[Operand, Var] = {}
+        self.exclusive: set[Operand] = set()
+        self.strided: set[Operand] = set(analysis.strided_values(program))
+        self.scattered: set[Operand] = {program.body.params[k] for k in program.strided}
+        """Borrowed arrays that are not C-ordered. No other node may take over their layout."""
+        self.scattered -= self.strided
+        self.rows: set[Operand] = set()
+        """Views of lower rank. Sharing one would make the next write copy all of its owner."""
+        self.written: set[Operand] = set()
+        _find_written(program.body, self.written)
+        for node in program.body.walk():
+            if analysis.is_alias(node):
+                self.add_alias(node)
+            elif isinstance(node.op, ops.Load) and node.result.shape:
+                self.owners[node.result] = self.owner(node.operands[0])
+                if node.op.strided:
+                    self.scattered.add(node.result)
+        loaded = {alias for alias, owner in self.owners.items() if is_object(owner)}
+        self.unshared = self.scattered | self.rows | loaded
+
+    def add_alias(self, node: Node) -> None:
+        (source,), result = node.operands, node.result
+        if isinstance(node.op, ops.Reshape) and not self.is_dense(source):
+            return  # It will be a reshape of a clone.
+        self.owners[result] = self.owner(source)
+        if source in self.rows or (
+            isinstance(node.op, ops.View) and len(result.shape) < len(source.shape)
+        ):
+            self.rows.add(result)
+        passes_on = result in self.strided
+        if not passes_on and not (self.is_dense(source) and analysis.keeps_order(node)):
+            self.scattered.add(result)
+
+    def owner(self, array: Operand) -> Var:
+        assert isinstance(array, Var)
+        return self.owners.get(array, array)
+
+    def is_dense(self, array: Operand) -> bool:
+        return array not in self.scattered and array not in self.strided
+
+    def arrays(self, operands: Iterable[Operand]) -> set[Var]:
+        """The owners of the arrays and objects among `operands`."""
+        return {self.owner(operand) for operand in operands if analysis.is_counted(operand)}
+
+    def region(self, region: Region, held: Sequence[Var], exclusive: Collection[int]) -> Region:
+        """`held` are the counted arrays that it starts with. It must yield `exclusive` unshared."""
+        walk = _Walk(self, region, held)
+        for number, node in enumerate(region.nodes):
+            walk.visit(number, node)
+        results = walk.hand_over(len(region.nodes), region.results, exclusive, frozenset())
+        walk.release_dead(len(region.nodes))
+        return Region(region.params, walk.nodes, results)
+
+
+class _Walk:
+    """The state of one region's rewriting: which counted arrays are still held."""
+
+    def __init__(self, ownership: _Ownership, region: Region, held: Sequence[Var]) -> None:
+        self.ownership = ownership
+        self.nodes: list[Node] = []
+        self.held = dict.fromkeys(held)
+        self.location: Location = region.nodes[0].location if region.nodes else NOWHERE
+        self.last_use: dict[Var, int] = {}
+        uses = [*(node.uses for node in region.nodes), region.results]
+        for number, used in enumerate(uses):
+            self.last_use.update(dict.fromkeys(ownership.arrays(used), number))
+        self.release_dead(-1)
+
+    def emit(self, op: Op, operand: Operand) -> Var:
+        result = Var(operand.type)
+        self.nodes.append(Node(op, [operand], [result], location=self.location))
+        if isinstance(op, ops.Share):
+            self.ownership.exclusive.discard(self.ownership.owner(operand))
+        else:
+            self.ownership.exclusive.add(result)
+        return result
+
+    def dies(self, array: Var, number: int) -> bool:
+        return array in self.held and self.last_use.get(array, -1) <= number
+
+    def release(self, array: Var) -> None:
+        del self.held[array]
+        self.nodes.append(Node(ops.Release(), [array], (), location=self.location))
+
+    def release_dead(self, number: int) -> None:
+        for array in [array for array in self.held if self.dies(array, number)]:
+            self.release(array)
+
+    def hand_over(
+        self,
+        number: int,
+        operands: Sequence[Operand],
+        exclusive: Collection[int],
+        still_read: Collection[Var],
+    ) -> list[Operand]:
+        """Counted arrays for a node to consume. It also reads the arrays in `still_read`."""
+        ownership, results = self.ownership, list(operands)
+        # Aliases go first, so that their owner can still be handed over itself.
+        order = [k for k, operand in enumerate(operands) if analysis.is_counted(operand)]
+        order.sort(key=lambda k: operands[k] not in ownership.owners)
+        for step, k in enumerate(order):
+            operand, owner = operands[k], ownership.owner(operands[k])
+            needed = ownership.arrays(operands[j] for j in order[step + 1 :])
+            last = self.dies(owner, number) and owner not in still_read and owner not in needed
+            if last and operand is owner:
+                del self.held[owner]
+            elif operand in ownership.unshared or (k in exclusive and not last):
+                results[k] = self.emit(ops.Clone(), operand)
+            else:
+                results[k] = self.emit(ops.Share(), operand)
+                if last:
+                    self.release(owner)
+        for k in order:
+            if k in exclusive and results[k] not in ownership.exclusive:
+                results[k] = self.emit(ops.Own(), results[k])
+        return results
+
+    def visit(self, number: int, node: Node) -> None:
+        ownership, op = self.ownership, node.op
+        self.location = node.location
+        borrows = analysis.is_alias(node) or isinstance(op, ops.Constant | ops.Load)
+        if isinstance(op, ops.Loop):
+            node = self.loop(number, node)
+        elif isinstance(op, ops.Branch):
+            node = self.branch(number, node)
+        elif isinstance(op, ops.Call):
+            node = self.call(number, node)
+        elif isinstance(op, ops.Reshape) and node.result not in ownership.owners:
+            self.reshape_clone(number, node)
+            return
+        elif isinstance(op, ops.Copy) and is_object(node.result):
+            node = node.replace(op=ops.Share())
+        elif not borrows:
+            node = self.update(number, self.in_c_order(node))
+            ownership.exclusive.update(node.results)
+        self.nodes.append(node)
+        if not borrows:
+            self.held.update(
+                (result, None) for result in node.results if analysis.is_counted(result)
+            )
+        self.release_dead(number)
+
+    def in_c_order(self, node: Node) -> Node:
+        """The simulator takes no strides."""
+        if not isinstance(node.op, ops.Routine):
+            return node
+        clones = {
+            o: self.emit(ops.Clone(), o) for o in node.operands if not self.ownership.is_dense(o)
+        }
+        self.held.update(dict.fromkeys(clones.values()))
+        return node.replace(operands=[clones.get(operand, operand) for operand in node.operands])
+
+    def reshape_clone(self, number: int, node: Node) -> None:
+        clone = self.emit(ops.Clone(), node.operands[0])
+        alias = Var(node.result.type)
+        self.nodes.append(node.replace(operands=[clone], results=[alias]))
+        self.nodes.append(Node(ops.Share(), [alias], node.results, location=self.location))
+        self.held.update({clone: None, node.result: None})
+        self.release_dead(number)
+
+    def update(self, number: int, node: Node) -> Node:
+        count = len(analysis.targets(node))
+        if not count:
+            return node
+        ownership, targets = self.ownership, node.operands[:count]
+        reads = {*node.operands[count:], *(v for region in node.regions for v in region.uses)}
+        # A target that the node reads through an alias, or at other positions, must stay intact.
+        intact = {
+            ownership.owner(target)
+            for target in targets
+            if not updates_in_place(node, target)
+            or any(v.shape and v is not target and ownership.owner(v) is ownership.owner(target)
+                   for v in reads)
+        }  # fmt: skip
+        new = self.hand_over(number, targets, range(count), intact)
+        renaming = Renaming()
+        for old, now in zip(targets, new, strict=True):
+            if isinstance(old, Var) and ownership.owner(old) not in intact:
+                renaming.bind(old, now)  # The old name may have been consumed.
+        regions = [renaming.region(region) for region in node.regions]
+        return node.replace(operands=[*new, *node.operands[count:]], regions=regions)
+
+    def loop(self, number: int, node: Node) -> Node:
+        ownership, (body,) = self.ownership, node.regions
+        carries = body.params[1:]
+        written = [k for k, carry in enumerate(carries) if carry in ownership.written]
+        initial = self.hand_over(number, node.operands, written, ownership.arrays(body.uses))
+        ownership.exclusive.update(carries[k] for k in written)
+        body = ownership.region(body, list(filter(analysis.is_counted, carries)), written)
+        ownership.exclusive.update(node.results[k] for k in written)
+        return node.replace(operands=initial, regions=[body])
+
+    def call(self, number: int, node: Node) -> Node:
+        """The function owns its arguments, and its caller the results."""
+        ownership = self.ownership
+        captured = ownership.arrays(var for region in node.regions for var in region.uses)
+        arguments = self.hand_over(number, node.operands, (), captured)
+        bodies = [
+            ownership.region(r, list(filter(analysis.is_counted, r.params)), ())
+            for r in node.regions
+        ]
+        return node.replace(operands=arguments, regions=bodies)
+
+    def branch(self, number: int, node: Node) -> Node:
+        ownership = self.ownership
+        moved = [array for array in self.held if self.dies(array, number)]
+        for array in moved:
+            del self.held[array]
+        arms = [ownership.region(region, moved, ()) for region in node.regions]
+        for k, result in enumerate(node.results):
+            if all(arm.results[k] in ownership.exclusive for arm in arms):
+                ownership.exclusive.add(result)
+        return node.replace(regions=arms)

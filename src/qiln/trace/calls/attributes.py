@@ -1,0 +1,306 @@
+"""Reads and writes attributes by Python's rules. Those of outside objects are guarded."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import inspect
+from types import (
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+from qiln.trace.calls.foreign import adopt, birth_for_writing, is_key_known, part_of
+from qiln.trace.calls.protocols import (
+    Inlined,
+    Super,
+    class_of,
+    is_generated_method,
+    is_outside,
+    is_traced_method,
+    needs_python,
+    special_method,
+)
+from qiln.trace.control import each_kind, each_object, select, shared_class
+from qiln.trace.core import (
+    Array,
+    RunTime,
+    Tracer,
+    current,
+    is_constant,
+    is_numerical,
+    is_passive,
+    is_scipy_distribution,
+    is_user_class,
+)
+from qiln.trace.outside import packed_attribute
+from qiln.trace.values import (
+    DEAD,
+    UNBOUND,
+    BoundMethod,
+    Choice,
+    Member,
+    Object,
+    Place,
+    Text,
+    guest_of,
+    is_code,
+    is_opaque,
+)
+
+
+def _bound(member: Any, instance: Any, kind: type) -> Any:
+    """What a class's member gives when it is read through an instance, or through None."""
+    if isinstance(member, property) and instance is not None:
+        return current().call(member.fget, [instance], {})
+    if isinstance(member, staticmethod | classmethod):
+        function = member.__func__
+        return MethodType(function, kind) if isinstance(member, classmethod) else function
+    if isinstance(member, RunTime) or not hasattr(type(member), "__get__"):
+        return member
+    if is_user_class(type(member)) or not (callable(member) or isinstance(instance, tuple | None)):
+        current().refuse(f"a {type(member).__name__} has no native form")
+    return member.__get__(instance, kind)
+
+
+def _own_attribute(value: Any, name: str) -> Place:
+    trace = current()
+    if is_outside(value):
+        return trace.outside.attribute(value, name)
+
+    def get() -> Any:
+        if isinstance(getattr(type(value), name, None), MemberDescriptorType):
+            return getattr(value, name, UNBOUND)
+        return getattr(value, "__dict__", {}).get(name, UNBOUND)
+
+    def put(new: Any) -> None:
+        if new is UNBOUND:
+            object.__delattr__(value, name)
+        else:
+            object.__setattr__(value, name, new)
+
+    birth = trace.births.get(id(value), (value, trace.root))[1]
+    return Member((id(value), name), f"{type(value).__name__}.{name}", birth, get, put)
+
+
+def get_attribute(value: Any, name: str) -> Any:
+    outside, kind = current().outside, type(value)
+    found: Any = UNBOUND
+    if isinstance(value, Tracer):
+        if (guest := current().guest) and not hasattr(value.python_type, name):
+            return guest.get_attribute(value, name)
+        return value.python_type if name == "__class__" else value.__getattr__(name)
+    if isinstance(value, Object):
+        return _attribute_in_python(value, name)
+    if isinstance(value, Text) and callable(getattr(str, name, None)) and not is_key_known(value):
+        return BoundMethod(value, name)
+    if isinstance(value, ModuleType):
+        hasattr(value, name)  # A module may add a name when it is first asked for.
+        found = outside.global_name(vars(value), name, {}).get()
+        return adopt(getattr(value, name)) if found is UNBOUND else found
+    if isinstance(value, Choice):
+        return _attribute_of_choice(value, name)
+    if isinstance(value, Super):
+        instance = None if isinstance(value.instance, type) else value.instance
+        order = (value.instance if instance is None else class_of(instance)).__mro__
+        found = outside.class_attribute(order[order.index(value.start) + 1 :], name)
+        if found is UNBOUND:
+            raise AttributeError(f"'super' object has no attribute '{name}'")
+        return _bound(found, instance, order[0])
+    if guest := guest_of(value):
+        return guest.get_attribute(value, name)
+    if isinstance(value, type):
+        if is_user_class(value) and not name.startswith("__"):
+            found = outside.class_attribute(value.__mro__, name)
+        if issubclass(value, enum.Enum) and name in value.__members__:
+            return outside.admit(outside.source_of(value[name], f"{value.__name__}.{name}"))
+        if (
+            found is UNBOUND
+            and not is_code(found := getattr(value, name))
+            and not is_constant(found)
+        ):
+            return outside.attribute(value, name).get()
+        return _bound(found, None, value) if is_user_class(value) else found
+    if is_opaque(value):
+        return _attribute_of_library(value, name)
+    if is_passive(value):
+        return part_of(value, adopt(getattr(value, name)))
+    if isinstance(value, enum.Enum):
+        outside.source_of(value, f"{kind.__name__}.{value._name_}")  # However it was looked up.
+        if name in ("name", "value"):
+            return outside.attribute(value, f"_{name}_").get()
+    if not is_user_class(kind):
+        if is_outside(value) and not callable(getattr(kind, name, None)):
+            found = outside.attribute(value, name).get()
+        return adopt(getattr(value, name)) if found is UNBOUND else found
+
+    if name == "__class__":
+        return kind
+    member = outside.class_attribute(kind.__mro__, name)
+    is_hidden = _has_foreign_setter(kind) or _is_foreign_descriptor(member, value)
+    if is_hidden or special_method(value, "__getattribute__"):
+        return _attribute_in_python(value, name)
+    if isinstance(member, MemberDescriptorType) or not inspect.isdatadescriptor(member):
+        found = _instance_attribute(value, name, member)
+    if found is not UNBOUND:
+        return found
+    if member is not UNBOUND and not isinstance(member, MemberDescriptorType):
+        return _bound(member, value, kind)
+    if method := special_method(value, "__getattr__"):
+        return current().call(method, [name], {})
+    if needs_python(value, "__getattr__"):
+        return _attribute_in_python(value, name)
+    raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
+
+
+def _is_foreign_descriptor(member: Any, instance: Any) -> bool:
+    """Whether reading it runs code that is not traced, as a `cached_property` does at first."""
+    if not hasattr(type(member), "__get__") or isinstance(member, RunTime) or callable(member):
+        return False
+    plain = (property, staticmethod, classmethod, MemberDescriptorType)
+    if isinstance(member, plain) or isinstance(instance, tuple):
+        return False
+    return getattr(member, "attrname", None) not in getattr(instance, "__dict__", ())
+
+
+def _attribute_in_python(value: Any, name: str) -> Any:
+    python = current().python
+    python.reach.name(name)
+    if name == "__dict__" and not isinstance(value, Object):
+        python.reach.give(value)
+    return python.operate(f"the attribute {name}", getattr, [value, name])
+
+
+def _inherits(kind: type, name: str) -> bool:
+    """Whether the class has the usual form of this special method."""
+    return any(getattr(kind, name) is getattr(base, name) for base in (object, SimpleNamespace))
+
+
+def _is_stored(value: Any, name: str) -> bool:
+    """Whether an attribute of a library's object is plain data, which no code computes."""
+    kind, member = type(value), inspect.getattr_static(type(value), name, UNBOUND)
+    is_plain = _inherits(kind, "__getattribute__")
+    return is_plain and hasattr(value, "__dict__") and not hasattr(type(member), "__get__")
+
+
+def _attribute_of_library(value: Any, name: str) -> Any:
+    trace, outside = current(), current().outside
+    if is_scipy_distribution(value) and is_numerical(method := getattr(value, name, None)):
+        if is_outside(value):
+            outside.pin(value)
+        return method
+    is_data = _is_stored(value, name) and (
+        name in vars(value) or (id(value), name) in outside.written
+    )
+    # A derivative or a circuit needs the type, so there a property is read as the call starts.
+    is_data |= trace.needs_native and not callable(getattr(type(value), name, None))
+    found = outside.attribute(value, name).get() if is_data else UNBOUND
+    return _attribute_in_python(value, name) if found is UNBOUND else found
+
+
+def get_method(value: Any, name: str) -> Any:
+    """An attribute that is about to be called. One of Python's is looked up by the call."""
+    if isinstance(value, Object):
+        return BoundMethod(value, name)
+    if isinstance(value, Array) and name in ("resize", "setflags"):
+        current().give_up(f"ndarray.{name} changes more than an array's elements")
+    if not isinstance(value, RunTime | ModuleType | type) and needs_python(value, name):
+        member = inspect.getattr_static(value, name, None)
+        is_method = inspect.isroutine(member) and name not in getattr(value, "__dict__", ())
+        is_method &= not isinstance(member, staticmethod | classmethod) or is_opaque(value)
+        if is_method and not (is_scipy_distribution(value) and is_numerical(getattr(value, name))):
+            return BoundMethod(value, name)
+    return get_attribute(value, name)
+
+
+def _attribute_of_choice(choice: Choice, name: str) -> Any:
+    if (kind := shared_class(choice)) is None:
+        return each_kind(choice, lambda each: get_attribute(each, name))
+    member = current().outside.class_attribute(kind.__mro__, name)
+    items = [item for item in choice.items if item is not DEAD]
+    if isinstance(member, property) or (
+        isinstance(member, FunctionType | Inlined)
+        and all(_instance_attribute(item, name, member) is UNBOUND for item in items)
+    ):
+        return _bound(member, choice, kind)
+    if (array := packed_attribute(choice.index, choice.items, name)) is not None:
+        return array
+    if member is UNBOUND and any(_instance_attribute(i, name, member) is UNBOUND for i in items):
+        return each_object(choice, lambda each: get_attribute(each, name))
+    return select(choice.index, [i if i is DEAD else get_attribute(i, name) for i in choice.items])
+
+
+def _instance_attribute(value: Any, name: str, member: Any) -> Any:
+    outside = current().outside
+    held = isinstance(member, MemberDescriptorType) or name in getattr(value, "__dict__", ())
+    if held or not is_outside(value) or (id(value), name) in outside.written:
+        return _own_attribute(value, name).get()
+    if not callable(member) and not name.startswith("__") and outside.is_volatile(value, name):
+        return _attribute_in_python(value, name)
+    outside.guard_absent(value, name)
+    return UNBOUND
+
+
+def set_attribute(value: Any, name: str, new: Any) -> None:
+    trace, kind = current(), type(value)
+    if isinstance(value, enum.Enum):
+        trace.outside.source_of(value, f"{kind.__name__}.{value._name_}")
+    if isinstance(value, ModuleType):
+        trace.outside.assign(trace.outside.global_name(vars(value), name, {}), new)
+    elif isinstance(value, Choice):
+        each_object(value, lambda each: set_attribute(each, name, new))
+    elif isinstance(value, Object | type) or _is_set_in_python(value, name):
+        python = trace.python
+        python.reach.variables.add((id(value), name))
+        python.operate(f"setting .{name}", setattr, [value, name, new], result=None)
+    elif isinstance(value, Array) and name in ("real", "imag") and value.dtype.kind == "c":
+        getattr(value, name)[...] = new
+    elif isinstance(value, RunTime):
+        trace.give_up(f"setting .{name} on an array or a number has no native form")
+    elif guest := guest_of(value):
+        guest.set_attribute(value, name, new)
+    elif method := special_method(value, "__setattr__"):
+        current().call(method, [name, new], {})
+    elif isinstance(member := trace.outside.class_attribute(kind.__mro__, name), property):
+        if member.fset is None:
+            raise AttributeError(f"property '{name}' of '{kind.__name__}' object has no setter")
+        current().call(member.fset, [value, new], {})
+    else:
+        frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
+        if frozen or not (hasattr(value, "__dict__") or isinstance(member, MemberDescriptorType)):
+            raise AttributeError(f"cannot assign to '{name}' of a '{kind.__name__}' object")
+        assign_plainly(value, name, new)
+
+
+def assign_plainly(value: Any, name: str, new: Any) -> None:
+    if not is_outside(value):
+        trace = current()
+        birth_for_writing(value)
+        trace.python.lifetimes.hold(trace, trace.root, (id(value), name), new)
+    current().outside.assign(_own_attribute(value, name), new)
+
+
+def _is_set_in_python(value: Any, name: str) -> bool:
+    kind = type(value)
+    if is_passive(value):
+        return True
+    if is_opaque(value):
+        is_plain = _inherits(kind, "__setattr__")
+        return not (is_plain and _is_stored(value, name))
+    if not is_user_class(kind) or guest_of(value) or special_method(value, "__setattr__"):
+        return False
+    member = current().outside.class_attribute(kind.__mro__, name)
+    is_plain = isinstance(member, property | MemberDescriptorType | RunTime)
+    has_setter = hasattr(type(member), "__set__") and not is_plain
+    return has_setter or _has_foreign_setter(kind)
+
+
+def _has_foreign_setter(kind: type) -> bool:
+    """Whether a library decides where attributes are kept, as `threading.local` does."""
+    setter = next(vars(base)["__setattr__"] for base in kind.__mro__ if "__setattr__" in vars(base))
+    is_usual = any(setter is base.__setattr__ for base in (object, SimpleNamespace, BaseException))
+    return not (is_usual or is_traced_method(setter) or is_generated_method(setter))

@@ -1,0 +1,370 @@
+"""Python's built-in functions, and its `is`, `in` and `not`, on traced values."""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Action, Const, DType, Failure, Operand, tree
+from qiln.trace.calls.attributes import get_attribute, set_attribute
+from qiln.trace.calls.dispatch import call
+from qiln.trace.calls.foreign import call_library
+from qiln.trace.calls.operators import apply_operator
+from qiln.trace.calls.protocols import special_method
+from qiln.trace.control import (
+    as_choice,
+    each_kind,
+    each_object,
+    flow,
+    resolved,
+    select,
+    shared_class,
+)
+from qiln.trace.core import (
+    FUNCTIONS,
+    Array,
+    RunTime,
+    Tracer,
+    any_of,
+    as_operand,
+    as_size,
+    common_dtype,
+    current,
+    dtype_of,
+    holds_tracer,
+    implements,
+    integer,
+    is_number,
+    is_weak,
+    wrap,
+)
+from qiln.trace.numbers import Mixed, arithmetic, by_case, each_case, either, negation, require
+from qiln.trace.values import (
+    DEAD,
+    Call,
+    Choice,
+    Range,
+    RunTimeList,
+    Text,
+    Variable,
+    single,
+    spelled,
+)
+
+_NOTHING: Any = object()
+
+
+def truth(value: Any) -> Any:
+    if method := special_method(value, "__bool__") or special_method(value, "__len__"):
+        value = call(method, [], {})
+    if isinstance(value, Choice):
+        return each_object(value, truth)
+    return arithmetic.truth(
+        integer(value.length) if isinstance(value, RunTimeList) else spelled(value)
+    )
+
+
+implements(bool, always=True)(lambda value=False: truth(value))
+
+
+def logical_not(condition: Any) -> Any:
+    return wrap(negation(as_operand(condition, BOOL)), weak=True)
+
+
+def identical(a: Any, b: Any) -> Any:
+    trace = current()
+    if a is b:
+        return True
+    if isinstance(a, Choice) or isinstance(b, Choice):
+        return resolved([a, b], lambda pair: identical(*pair))
+    if is_number(a) and is_number(b) and (isinstance(a, Mixed) or isinstance(b, Mixed)):
+        return each_case(identical, a, b)
+    sources = [trace.outside.sources.get(id(value)) for value in (a, b)]
+    if sources[0] and sources[1]:
+        trace.outside.step(Action.OTHER_THAN, sources[0], sources[1].step)
+        return False
+    for flag, other in ((a, b), (b, a)):
+        if isinstance(flag, Tracer) and type(other) is bool and flag.python_type is bool:
+            return apply_operator(operator.eq, flag, other)
+    linked = (
+        isinstance(a, Array)
+        and isinstance(b, Array)
+        and (a.is_merged or b.is_merged if a.storage is b.storage else b.storage in a.storage.links)
+    )
+    if linked or (
+        is_number(a)
+        and is_number(b)
+        and python_type(a) is python_type(b)
+        and any(isinstance(v, Tracer) for v in (a, b))
+    ):
+        trace.refuse("whether these are one object is known only at run time. Compare their values")
+    if id(a) in trace.frozen and id(b) in trace.frozen:
+        trace.refuse("whether these are one object is known only at run time")
+    return False
+
+
+def contains(container: Any, item: Any) -> Any:
+    if method := special_method(container, "__contains__"):
+        return truth(call(method, [item], {}))
+    if isinstance(container, Choice) or isinstance(item, Choice):
+        return resolved([container, item], lambda pair: contains(*pair))
+    if isinstance(container, RunTimeList):
+        return current().interpret(_holds, [container, item], {})
+    item = spelled(item)
+    if isinstance(container, Array):
+        return FUNCTIONS[operator.contains](container, item)
+    if isinstance(item, Mixed) and isinstance(container, range | Range):
+        return each_object(as_choice(item), partial(contains, container))
+    if (
+        isinstance(item, Tracer)
+        and isinstance(container, range | Range)
+        and item.dtype.kind in "iu"
+    ):
+        offset = integer(as_size(item)) - container.start
+        steps = offset // container.step
+        return (offset % container.step == 0) & (steps >= 0) & (steps < _len(container))
+    if isinstance(container, list | tuple | set | frozenset | dict):
+        options = [v for v in container if v is not None or not is_number(item)]
+        values = (item, *options)
+        if all(map(is_number, tree.leaves(values))) and holds_tracer(values):
+            matches = [
+                as_operand(truth(apply_operator(operator.eq, item, v)), BOOL) for v in options
+            ]
+            return wrap(any_of(current(), matches), weak=True)
+    return call_library(operator.contains, [container, item], {})
+
+
+def _holds(items: Any, wanted: Any) -> bool:
+    return any(item == wanted for item in items)
+
+
+def python_type(value: Any) -> Any:
+    if isinstance(value, Mixed):
+        return Choice(value.tag(), tuple(type(kind.sample) for kind in value.kinds))
+    if isinstance(value, Choice):
+        return shared_class(value) or each_kind(value, python_type)
+    return value.python_type if isinstance(value, RunTime) else type(value)
+
+
+@implements(type, always=True)
+def _type(value: Any, /) -> Any:
+    return python_type(value)
+
+
+@implements(isinstance, always=True)
+def _isinstance(value: Any, kinds: Any) -> Any:
+    if isinstance(kinds, Choice):
+        return each_object(kinds, partial(_isinstance, value))
+    if isinstance(value, Mixed):
+        return each_case(partial(_isinstance, kinds=kinds), value)
+    if isinstance(value, Choice) and not shared_class(value):
+        return each_kind(value, lambda each: _isinstance(each, kinds))
+    return (
+        issubclass(python_type(value), kinds)
+        if isinstance(value, RunTime)
+        else isinstance(value, kinds)
+    )
+
+
+def _has_several_types(value: Any) -> bool:
+    return isinstance(value, Mixed) or (isinstance(value, Choice) and not shared_class(value))
+
+
+@implements(getattr, always=True)
+def _getattr(value: Any, name: str, default: Any = _NOTHING) -> Any:
+    if default is not _NOTHING and _has_several_types(value):
+        return each_kind(as_choice(value), lambda each: _getattr(each, name, default))
+    try:
+        return get_attribute(value, name)
+    except AttributeError:
+        if default is _NOTHING:
+            raise
+        return default
+
+
+@implements(hasattr, always=True)
+def _hasattr(value: Any, name: str) -> Any:
+    if _has_several_types(value):
+        return each_kind(as_choice(value), lambda each: _hasattr(each, name))
+    if isinstance(value, Tracer):
+        return hasattr(value.python_type, name)
+    return _getattr(value, name, DEAD) is not DEAD
+
+
+implements(setattr, always=True)(set_attribute)
+
+
+@implements(len, always=True)
+def _len(value: Any) -> Any:
+    if method := special_method(value, "__len__"):
+        return call(method, [], {})
+    if isinstance(value, Choice):
+        if all(item is DEAD or type(item) in (list, tuple, str, dict) for item in value.items):
+            return select(
+                value.index, [item if item is DEAD else len(item) for item in value.items]
+            )
+        return each_object(value, _len)
+    if isinstance(value, Range | RunTimeList):
+        return integer((value.counted() if isinstance(value, Range) else value).length)
+    if isinstance(value, Text):
+        return len(str(value))
+    if isinstance(value, Tracer):
+        if not value.extents:
+            raise TypeError("len() of unsized object")
+        return integer(value.extents[0])
+    return len(value)
+
+
+def _python_number(value: Any, kind: type, dtype: DType) -> Operand:
+    """The operand that `int` or `float` converts."""
+    if value.extents:
+        raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
+    if value.python_type is complex:
+        kind(1j)  # Raises Python's own TypeError.
+    return as_operand(value, dtype)
+
+
+@implements(int)
+@by_case
+def to_int(value: Any) -> Any:
+    if not isinstance(value, Tracer):
+        return int(value)
+    if value.dtype.kind in "biu" and not value.extents:
+        return integer(as_size(value))
+    trace, real = current(), _python_number(value, int, FLOAT64)
+    not_nan = ops.ufunc(trace, "equal", real, real)
+    require(not_nan, Failure(ValueError, "cannot convert float NaN to integer"))
+    above = ops.ufunc(trace, "greater_equal", real, Const(-(2.0**63), FLOAT64))
+    below = ops.ufunc(trace, "less", real, Const(2.0**63, FLOAT64))
+    failure = Failure(OverflowError, "cannot convert {0} to a 64-bit integer")
+    require(arithmetic.all_of([above, below]), failure, [real])
+    return wrap(ops.convert(trace, real, INT64), weak=True)
+
+
+@implements(float)
+@by_case
+def to_float(value: Any) -> Any:
+    if not isinstance(value, Tracer):
+        return float(value)
+    return wrap(_python_number(value, float, FLOAT64), weak=True)
+
+
+@implements(complex)
+def _complex(real: Any = 0.0, imag: Any = 0.0) -> Any:
+    if isinstance(real, Mixed) or isinstance(imag, Mixed):
+        return each_case(_complex, real, imag)
+    trace = current()
+    if all(np.dtype(python_type(part)).kind != "c" for part in (real, imag)):
+        parts = (as_operand(to_float(part), FLOAT64) for part in (real, imag))
+        return wrap(ops.ufunc(trace, "complex", *parts), weak=True)
+    real, imag = (wrap(as_operand(part, COMPLEX128), weak=True) for part in (real, imag))
+    return _complex(real.real - imag.imag, real.imag + imag.real)
+
+
+@implements(round)
+def _round(value: Any, ndigits: Any = None) -> Any:
+    if isinstance(value, Mixed):
+        return each_object(as_choice(value), lambda each: call(round, [each, ndigits], {}))
+    if getattr(value, "python_type", None) in (complex, np.ndarray):
+        raise TypeError(f"type {value.python_type.__name__} doesn't define __round__ method")
+    if ndigits is None:
+        return to_int(value if value.dtype.kind in "biu" else np.rint(value))
+    if not isinstance(value, Tracer) or value.weak:
+        # Python rounds the exact decimal expansion, which no short formula reproduces.
+        (result,) = Call(round, [value, ndigits], {}).emit("round", single, [(dtype_of(value), 0)])
+        return wrap(result, is_weak(value))
+    return np.round(value, ndigits)
+
+
+@implements(pow)
+def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return apply_operator(operator.pow, base, exp)
+    return FUNCTIONS["modular power"](base, exp, mod)
+
+
+def _total(items: Any, start: Any) -> Any:
+    return sum((item for item in items), start)
+
+
+def _any(items: Any) -> bool:
+    return any(item for item in items)
+
+
+def _all(items: Any) -> bool:
+    return all(item for item in items)
+
+
+def _best(items: Any, key: Any, least: bool, default: tuple[Any, ...]) -> Any:
+    seen = False
+    for item in items:
+        score = item if key is None else key(item)
+        if not seen or (score < top if least else score > top):  # type: ignore[has-type]  # noqa: F821
+            best, top = item, score  # noqa: F841
+        seen = True
+    if seen:
+        return best
+    if default:
+        return default[0]
+    raise ValueError("min() or max() of an empty sequence")
+
+
+def _extreme(beats: Any, *values: Any, key: Any = None, default: Any = _NOTHING) -> Any:
+    items = values[0] if len(values) == 1 else values
+    if key is None and isinstance(items, tuple) and items and all(map(is_number, items)):
+        best = Variable("the result", items[0])
+        for item in items[1:]:
+            wins = as_operand(apply_operator(beats, item, best.value), BOOL)
+            flow.branch(wins, [partial(best.assign, item), lambda: None])
+        return best.value
+    return current().interpret(
+        _best, [items, key, beats is operator.lt, () if default is _NOTHING else (default,)], {}
+    )
+
+
+implements(min, always=True)(partial(_extreme, operator.lt))
+implements(max, always=True)(partial(_extreme, operator.gt))
+
+
+@implements(sum, always=True)
+def _sum(items: Any, /, start: Any = 0) -> Any:
+    is_vector = isinstance(items, Array) and len(items.extents) == 1
+    # NumPy's own sum works in the same dtype as Python's loop only if neither promotes.
+    is_wide = is_vector and items.dtype.itemsize == 8 and is_number(start)
+    if is_wide and not isinstance(start, Mixed) and common_dtype(start, items) == items.dtype:
+        is_empty = arithmetic.compare_sizes("equal", items.extents[0], 0)
+        return either(is_empty, start, apply_operator(operator.add, start, np.sum(items)))
+    return current().interpret(_total, [items, start], {})
+
+
+implements(any, always=True)(lambda items, /: current().interpret(_any, [items], {}))
+implements(all, always=True)(lambda items, /: current().interpret(_all, [items], {}))
+
+
+@implements(print, always=True)
+def _print(*values: Any, **options: Any) -> None:
+    texts = [_text(str, value) if special_method(value, "__str__") else value for value in values]
+    Call(print, texts, options).emit("print")
+
+
+def _text(function: Any, value: Any = "", *args: Any) -> Any:
+    """`str`, `repr` or `format`."""
+    names = (
+        {format: "__format__", str: "__str__"}.get(function, ""),
+        "__str__" * (function is format),
+        "__repr__",
+    )
+    for name in filter(None, names):
+        if method := special_method(value, name):
+            return call(method, args if name == "__format__" else (), {})
+    if holds_tracer((value, args)):
+        return Text(function, value, *args)
+    return call_library(function, [value, *args], {})
+
+
+for _function in (str, repr, format):
+    implements(_function, always=True)(partial(_text, _function))

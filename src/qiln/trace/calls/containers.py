@@ -1,0 +1,97 @@
+"""The standard library on run-time lists."""
+
+from __future__ import annotations
+
+import heapq
+from collections import deque
+from typing import Any
+
+from qiln.trace.calls.dispatch import for_library
+from qiln.trace.calls.foreign import call_library
+from qiln.trace.core import FUNCTIONS, Array, current, holds_tracer, implements
+from qiln.trace.values import Range, RunTimeList, holds_opaque, make_run_time
+
+
+def _listed(items: Any) -> list[Any]:
+    return [item for item in items]  # noqa: C416
+
+
+def _copy(kind: type) -> None:
+    def copy(*args: Any, **kwargs: Any) -> Any:
+        if kind is list and len(args) == 1 and isinstance(args[0], Array | Range):
+            return current().interpret(_listed, args, kwargs)
+        if len(args) != 1 or kwargs or not isinstance(args[0], RunTimeList):
+            return call_library(kind, args, kwargs)
+        result = args[0].copy()
+        result.python_type = kind
+        return result
+
+    FUNCTIONS[kind] = copy
+
+
+_copy(list)
+_copy(deque)
+
+
+@implements(sorted)
+def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
+    if key is None and not holds_opaque(items):
+        items = items if isinstance(items, RunTimeList) else as_run_time_list(items)
+    if not isinstance(items, RunTimeList):
+        options = {"key": for_library(key, compares=True), "reverse": reverse}
+        return call_library(sorted, [items], options)
+    result = FUNCTIONS[list](items)
+    result.sort(key=key, reverse=reverse)
+    return result
+
+
+def as_run_time_list(items: Any) -> Any:
+    trace = current()
+    site = trace.site(trace.location)
+    if site in trace.plan.rigid:
+        return items
+    trace.plan.growing.setdefault(site, None)
+    result = RunTimeList(site, list)
+    result.extend(items)
+    return result
+
+
+def _push(heap: Any, item: Any) -> None:
+    heap.append(item)
+    place = len(heap) - 1
+    while place > 0 and item < heap[(place - 1) // 2]:
+        heap[place] = heap[(place - 1) // 2]
+        place = (place - 1) // 2
+    heap[place] = item
+
+
+def _pop(heap: Any) -> Any:
+    """The hole sinks to a leaf and the last item rises from there, which is `heapq`'s order too."""
+    least, last = heap[0], heap.pop()
+    if heap:
+        place = 0
+        while (child := 2 * place + 1) < len(heap):
+            if child + 1 < len(heap) and not heap[child] < heap[child + 1]:
+                child += 1
+            heap[place] = heap[child]
+            place = child
+        while place > 0 and last < heap[(place - 1) // 2]:
+            heap[place] = heap[(place - 1) // 2]
+            place = (place - 1) // 2
+        heap[place] = last
+    return least
+
+
+def _on_heap(function: Any, own: Any) -> None:
+    def run(heap: Any, *args: Any) -> Any:
+        if holds_tracer((heap, args)):
+            make_run_time(heap)
+        if isinstance(heap, RunTimeList):
+            return current().interpret(own, [heap, *args], {})
+        return call_library(function, [heap, *args], {})
+
+    FUNCTIONS[function] = run
+
+
+_on_heap(heapq.heappush, _push)
+_on_heap(heapq.heappop, _pop)

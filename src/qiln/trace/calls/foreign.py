@@ -1,0 +1,313 @@
+"""Calls of code that is not traced. What is known to be pure runs now, and all else at run time."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import (
+    Iterator,
+    MutableMapping,
+    MutableSequence,
+    MutableSet,
+    Sequence,
+)
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import CompileError, tree
+from qiln.trace.calls.reach import MUTATORS
+from qiln.trace.core import (
+    CONTAINERS,
+    VIEWS,
+    Array,
+    Purity,
+    Retrace,
+    RunTime,
+    Scope,
+    Tracer,
+    are_short,
+    constant_array,
+    current,
+    holds_tracer,
+    is_freezable,
+    is_own,
+    is_passive,
+    is_passive_call,
+    is_user_class,
+    purity_of,
+)
+from qiln.trace.values import (
+    Deferred,
+    Range,
+    RunTimeList,
+    born,
+    has_own_operators,
+    holds_opaque,
+    is_known,
+    is_opaque,
+    make_run_time,
+    parts_of,
+)
+
+STATEFUL = (MutableSequence, MutableMapping, MutableSet, Iterator)
+_UNFAITHFUL = (Deferred, RunTimeList, Range)
+_ON_ITEMS = (operator.getitem, operator.setitem, operator.delitem, operator.contains)
+_ON_SEQUENCES = (operator.add, operator.iadd, operator.mul, operator.imul, operator.or_)
+_IN_PLACE = MUTATORS | {"iadd", "imul", "ior", "iand", "isub", "ixor", "setitem", "delitem"}
+
+
+def adopt(value: Any) -> Any:
+    """A library's result as the trace holds it: arrays are traced, and containers have a birth."""
+    if isinstance(value, Tracer):
+        value.require_live()
+        return value
+    if type(value) is np.ndarray:
+        return constant_array(value)
+    if isinstance(value, np.ndarray):
+        current().refuse(f"a {type(value).__name__} has no native form")
+    if id(value) in current().births or id(value) in current().outside.sources:
+        return value
+    items = tree.children(value)
+    if items is not None:
+        parts = list(map(adopt, items.values()))
+        if any(new is not old for new, old in zip(parts, items.values(), strict=True)):
+            value = tree.assemble(type(value), list(items), parts)
+        return value if isinstance(value, tuple) else born(value)
+    is_mutable = isinstance(value, (SimpleNamespace, *STATEFUL, *VIEWS)) or is_passive(value)
+    return born(value) if is_mutable else value
+
+
+def birth_for_writing(value: Any) -> Scope:
+    trace = current()
+    name = type(value).__name__
+    if id(value) not in trace.births:
+        trace.refuse(f"this {name} comes from a library, so a write to it has no native form")
+    if id(value) in trace.frozen:
+        trace.refuse(
+            f"this {name} may be one of several, or lies in a list that grows at run time, so it "
+            "cannot be changed in place. Build a new one"
+        )
+    trace.outside.is_modified |= id(value) in trace.outside.sources
+    return trace.births[id(value)][1]
+
+
+def move_to_python(value: Any) -> None:
+    """Start again with this container or iterator in Python. Returns if it cannot."""
+    trace = current()
+    source = trace.outside.sources.get(id(value))
+    key = trace.origins.get(id(value)) if source is None else trace.outside.key_of(source)
+    may_move = not trace.options.standalone if source else not trace.needs_native
+    if key is not None and may_move and trace.leave_to_python(key):
+        raise Retrace
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, list | deque | set):
+        return list(value)
+    return dict(value) if isinstance(value, dict) else dict(getattr(value, "__dict__", {}))
+
+
+def _restore(value: Any, contents: Any) -> None:
+    target = value if isinstance(value, list | deque | set | dict) else vars(value)
+    target.clear()
+    (target.extend if isinstance(target, list | deque) else target.update)(contents)
+
+
+def _identities(contents: Any) -> list[int]:
+    parts = [*contents, *contents.values()] if isinstance(contents, dict) else contents
+    return list(map(id, parts))
+
+
+def _are_for_python(values: Sequence[Any]) -> bool:
+    """Whether a list of these had better be Python's than have its loop unrolled for each size."""
+    history = current().outside.history
+    has_text = any(isinstance(part, str | Deferred) for part in parts_of(values))
+    is_recurring = history.specialisations > 0 and not history.is_transformed
+    return holds_opaque(values) or (has_text and is_recurring)
+
+
+@contextmanager
+def watching(values: Sequence[Any]) -> Iterator[None]:
+    """Makes sure that a change to these objects is not inside run-time control flow."""
+    trace, watched = current(), []
+
+    def happens_once(value: Any, birth: Scope) -> None:
+        if not are_short(trace.since(birth)):
+            make_run_time(value)
+            if not isinstance(value, list | deque) or _are_for_python(values):
+                move_to_python(value)
+        message = (
+            f"this changes a {type(value).__name__} in a run-time loop or branch. Use a list or "
+            "an array instead, or make the loop's bounds static"
+        )
+        reason = trace.plan.rigid.get(trace.sites.get(id(value)))
+        trace.happens_once(
+            birth, CompileError(reason.args[0] if reason else message, trace.location)
+        )
+
+    for value in values:
+        birth = trace.births.get(id(value), (None, None))[1]
+        if birth is None or (birth is trace.scope and id(value) not in trace.frozen):
+            continue
+        if isinstance(value, RunTime):
+            continue
+        if isinstance(value, STATEFUL) and type(value) not in (list, deque, dict, set):
+            happens_once(value, birth)
+        else:
+            watched.append((value, _contents(value)))
+    yield
+    for value, before in watched:
+        if _identities(before) != _identities(_contents(value)):
+            _restore(value, before)
+            happens_once(value, birth_for_writing(value))
+
+
+def is_key_known(key: Any) -> bool:
+    """Whether a dict or a set can take it while compiling, without unrolling a long loop."""
+    trace = current()
+    if not is_known(key):
+        return False
+    operands = [operand for part in parts_of(key) for operand in _operands(part)]
+    return trace.needs_native or not any(map(trace.differs_by_iteration, operands))
+
+
+def _operands(value: Any) -> list[Any]:
+    if isinstance(value, Tracer):
+        return [] if value.extents else [value.read()]
+    return list(value.call.operands) if isinstance(value, Deferred) else []
+
+
+def _takes_now(purity: Purity, subject: Any, values: Sequence[Any], has_key: bool) -> bool:
+    """Whether the pure function can have these arguments while compiling."""
+    if has_key and values and not is_key_known(values[0]):
+        return False
+    if purity is Purity.HOLDS:
+        return True
+    if purity is Purity.ITERATES:
+        return not any(is_opaque(v) or _is_users_object(v) for v in values[has_key:])
+    return is_known((subject, *values), reads_attributes=purity is Purity.COPIES)
+
+
+def _is_users_object(value: Any) -> bool:
+    kind = type(value)
+    return is_user_class(kind) and not callable(value) and has_own_operators(kind)
+
+
+def _checked(items: Iterator[Any]) -> Iterator[Any]:
+    for item in items:
+        if not is_known(item):
+            current().refuse("this compares objects that only Python can")
+        yield item
+
+
+def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    trace, owner = current(), getattr(function, "__self__", None)
+    if is_own(getattr(function, "__func__", function)):
+        with trace.boundary():
+            return _run(function, owner, args, kwargs)
+    owns = id(owner) in trace.births and isinstance(owner, (*CONTAINERS, *VIEWS, Iterator))
+    purity, subject, rest = purity_of(function, owns), owner if owns else None, args
+    name = getattr(function, "__name__", "")
+    if purity is None and is_passive_call(function):
+        return _call_passive(function, owner, args, kwargs)
+    if name in _IN_PLACE and args and is_passive(args[0]):
+        return trace.python.call(function, args, kwargs)
+    if not owns and args and type(args[0]) in (*CONTAINERS, tuple) and not is_opaque(args[0]):
+        subject, rest = args[0], args[1:]
+        is_search = function is operator.contains and not isinstance(subject, tree.DICTS)
+        moves_items = any(function is f for f in (*_ON_ITEMS, *_ON_SEQUENCES)) and not is_search
+        purity = Purity.ITERATES if moves_items and not isinstance(subject, set) else purity
+    if name in _IN_PLACE and id(subject) in trace.outside.sources:
+        move_to_python(subject)
+    if name in ("sort", "sorted") and kwargs.get("key") is not None and purity:
+        purity = Purity.ITERATES
+    is_keyed = isinstance(subject, (set, *tree.DICTS)) and name in _KEYED
+    if function is operator.setitem:
+        rest = rest[:1]
+    if purity is None or not _takes_now(purity, subject, [*rest, *kwargs.values()], is_keyed):
+        return trace.python.call(function, args, kwargs)
+
+    given = list(args)
+    if purity is Purity.COMPARES:
+        given = [_checked(value) if isinstance(value, Iterator) else value for value in args]
+    result = _run(function, owner, given, kwargs, args)
+    if function is operator.getitem:
+        part_of(args[0], result)
+    if purity is Purity.COPIES:
+        for part in parts_of(result) if tree.children(result) else [result]:
+            if is_user_class(type(part)) and not isinstance(part, tuple):
+                born(part)
+    elif purity is Purity.COMPARES and not is_keyed and not _can_hold(result):
+        return trace.python.call(function, args, kwargs)
+    for made in (result, subject) if purity is Purity.ITERATES else ():
+        if isinstance(made, tree.DICTS) and name != "getitem" and not is_known(tuple(made)):
+            trace.refuse("only Python can hash these keys")
+    return result
+
+
+def _call_passive(function: Any, owner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    trace, values = current(), [*args, *kwargs.values()]
+    tracers = [part for part in parts_of(values) if isinstance(part, RunTime)]
+    is_fixed = all(isinstance(t, Tracer) and trace.is_constant(t.read()) for t in tracers)
+    if (
+        not is_fixed
+        or not is_known(values)
+        or any(callable(v) and not is_passive(v) and not isinstance(v, type) for v in values)
+    ):
+        return trace.python.call(function, args, kwargs)
+    args, kwargs = tree.map_leaves(_as_constant, (tuple(args), kwargs))
+    return part_of(owner, _run(function, owner, args, kwargs))
+
+
+def _as_constant(value: Any) -> Any:
+    return value.concrete("this call") if isinstance(value, Tracer) else value
+
+
+def part_of(owner: Any, value: Any) -> Any:
+    """What a passive object gives may be a part of it, which the trace then must not change."""
+    trace = current()
+    for part in parts_of(value) if is_passive(owner) else ():
+        if isinstance(part, Array):
+            part.storage.sealed = partial(trace.refuse, f"this array is a {type(owner).__name__}'s")
+        elif id(part) in trace.births and not isinstance(part, Iterator):
+            trace.frozen.add(id(part))
+    return value
+
+
+_KEYED = ("getitem", "setitem", "delitem", "contains", "get", "pop", "setdefault", "add", "discard")
+
+
+def _can_hold(result: Any) -> bool:
+    trace = current()
+    return all(
+        is_freezable(part) or not is_opaque(part) or id(part) in trace.outside.sources
+        for part in parts_of(result)
+    )
+
+
+def _run(
+    function: Any, owner: Any, args: Sequence[Any], kwargs: dict[str, Any], held: Sequence[Any] = ()
+) -> Any:
+    trace, values = current(), [*(held or args), *kwargs.values()]
+    with watching([owner, *values]):
+        try:
+            result = function(*args, **kwargs)
+        except CompileError:
+            raise
+        except Exception as error:
+            is_traced = holds_tracer(values) and not is_own(function)
+            # An operator takes a traced number or array as it would the real one.
+            is_operator = getattr(function, "__module__", None) == "_operator"
+            is_faithful = is_operator and not any(isinstance(v, _UNFAITHFUL) for v in values)
+            is_doubtful = isinstance(error, TypeError | AttributeError) or not trace.needs_native
+            if is_traced and not is_faithful and is_doubtful:
+                trace.refuse("it cannot take a value that is known only at run time")
+            trace.suspects.append((error, None))
+            raise
+    if trace.guest:
+        trace.guest.settle()
+    return adopt(result)

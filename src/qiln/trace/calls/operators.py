@@ -1,0 +1,357 @@
+"""Subscripts, operators and iteration, on any mix of Python's objects and traced values."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import INT64, INT64_MAX, UINT64, Failure, tree
+from qiln.trace.calls.dispatch import call, with_arrays
+from qiln.trace.calls.foreign import (
+    adopt,
+    birth_for_writing,
+    call_library,
+    is_key_known,
+    move_to_python,
+)
+from qiln.trace.calls.protocols import class_of, needs_python, special_method
+from qiln.trace.control import each_object, promoted, resolved, select, subscript
+from qiln.trace.core import (
+    FUNCTIONS,
+    Array,
+    RunTime,
+    Tracer,
+    are_short,
+    as_operand,
+    as_size,
+    current,
+    holds_tracer,
+    is_converted_by,
+    is_number,
+    is_user_class,
+    is_weak,
+    offers_array,
+)
+from qiln.trace.numbers import kinds_of, require, truth
+from qiln.trace.values import (
+    UNBOUND,
+    Algebraic,
+    Choice,
+    Member,
+    Object,
+    Place,
+    RunTimeList,
+    Text,
+    conversions,
+    guest_of,
+    holds_opaque,
+    is_opaque,
+    made,
+    make_run_time,
+    spelled,
+)
+
+_FEW_KEYS = 16
+_NO_SUCH_ITEM = "list assignment index out of range"
+
+
+def _stays_unknown(key: Any) -> bool:
+    """Whether an index is a run-time value that a little unrolling would not settle."""
+    is_integer = isinstance(key, Tracer) and not key.extents and key.dtype.kind in "biu"
+    return is_integer and not current().is_cheap_to_know(key.read())
+
+
+def _look_up(table: dict[Any, Any], key: Tracer) -> Any:
+    """A dict of ints at a run-time key."""
+    position: Any = -1
+    if len(table) > _FEW_KEYS and key.dtype != UINT64 and max(map(abs, table)) <= INT64_MAX:
+        known, order = adopt(np.sort(list(table))), adopt(np.argsort(list(table)))
+        place = np.minimum(np.searchsorted(known, key), len(table) - 1)
+        position = np.where(known[place] == key, order[place], position)[()]
+    else:
+        for k, each in enumerate(table):
+            position = np.where(key == each, k, position)[()]
+    require(
+        as_operand(position >= 0, np.dtype(bool)),
+        Failure(KeyError, "{0}"),
+        [as_operand(key, INT64)],
+    )
+    return select(as_size(position), list(table.values()))
+
+
+def get_item(value: Any, key: Any) -> Any:
+    if method := special_method(value, "__getitem__"):
+        return call(method, [key], {})
+    if isinstance(value, Choice) or isinstance(key, Choice):
+        return resolved([value, key], lambda pair: get_item(*pair))
+    if isinstance(value, list | tuple | str | RunTimeList):
+        key = conversions.index(key)
+    if not isinstance(key, Tracer | int) and holds_opaque(key):
+        return current().python.operate("indexing", operator.getitem, [value, key])
+    if isinstance(value, RunTime) and not isinstance(value, Text):
+        return value[key]  # type: ignore[index]
+    if (implementation := FUNCTIONS.get((id(value), "item"))) is not None:
+        return implementation(key)
+    if isinstance(value, list | tuple | str) and _stays_unknown(key):
+        return subscript(value, key)
+    is_dict = type(value) in tree.DICTS
+    if is_dict and _stays_unknown(key) and all(type(each) is int for each in value):
+        return _look_up(value, key)
+    if (
+        type(value) is list
+        and isinstance(key, slice)
+        and any(map(_stays_unknown, (key.start, key.stop)))
+    ):
+        make_run_time(value)
+    key = spelled(key)
+    if guest := guest_of(value):
+        return guest.call(operator.getitem, [value, key], {})
+    if type(value) in (list, tuple) and type(key) is int and -len(value) <= key < len(value):
+        return value[key]
+    if is_dict and type(key) is str and key in value:
+        return value[key]
+    return call_library(operator.getitem, [spelled(value), key], {})
+
+
+def set_item(value: Any, key: Any, new: Any) -> None:
+    if method := special_method(value, "__setitem__"):
+        call(method, [key, new], {})
+    elif isinstance(value, Choice) or isinstance(key, Choice):
+        resolved([value, key], lambda pair: set_item(pair[0], pair[1], new))
+    elif isinstance(value, RunTime):
+        _set_run_time_item(value, key, new)
+    elif isinstance(key, Object) or (type(value) is dict and not is_key_known(key)):
+        move_to_python(value)
+        current().python.operate("setting an item", operator.setitem, [value, key, new], None)
+    elif type(value) is dict or (type(value) is list and not isinstance(key, slice)):
+        if type(value) is list and _stays_unknown(key):
+            make_run_time(value)
+            # Its items cannot lie in a table, so each is written in a branch of its own.
+            position = as_size(subscript(range(len(value)), key))
+            each_object(
+                Choice(position, tuple(range(len(value)))), lambda k: set_item(value, k, new)
+            )
+        else:
+            current().outside.assign(_item(value, spelled(key)), new)
+    else:
+        call_library(operator.setitem, [value, key, new], {})
+
+
+def _set_run_time_item(value: Any, key: Any, new: Any) -> None:
+    if not isinstance(key, Tracer | int) and holds_opaque(key):
+        current().python.operate("setting an item", operator.setitem, [value, key, new], None)
+        return
+    if isinstance(value, Array) and not isinstance(new, Tracer) and holds_opaque(new):
+        is_array_like = offers_array(type(new)) and current().needs_native
+        new = with_arrays(np.asarray, new) if is_array_like else conversions.stored(new, value[key])
+    value[key] = new
+
+
+def _item(container: Any, key: Any) -> Place:
+    if isinstance(container, list):
+        if not -len(container) <= (key := operator.index(key)) < len(container):
+            current().suspects.append((error := IndexError(_NO_SUCH_ITEM), None))
+            raise error
+        key %= len(container)
+    elif isinstance(key, Tracer):
+        key = key.concrete("a dict key")
+    if isinstance(container, dict) and key not in container:
+        is_outside = id(container) in current().outside.sources
+        if is_outside or not are_short(current().since(birth_for_writing(container))):
+            move_to_python(container)
+
+    def get() -> Any:
+        return container[key] if isinstance(container, list) else container.get(key, UNBOUND)
+
+    def put(new: Any) -> None:
+        if new is UNBOUND:
+            del container[key]
+        else:
+            container[key] = new
+
+    name = f"{type(container).__name__}[{key!r}]"
+    return Member((id(container), "item", key), name, birth_for_writing(container), get, put)
+
+
+_REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+
+
+def _defines(value: Any, *operators: str) -> bool:
+    methods = (f"__{name}__" for name in operators)
+    return any(getattr(type(value), m, None) is not getattr(object, m, None) for m in methods)
+
+
+def _right_goes_first(name: str, left: type, right: type) -> bool:
+    """A subclass is asked before its base: in a comparison, or if it has a method of its own."""
+    if left is right or left not in right.__mro__:
+        return False
+    base, own = (getattr(kind, f"__r{name}__", None) for kind in (left, right))
+    return name in _REFLECTED or own is not base
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, tuple) and all(is_number(part) or _is_numbers(part) for part in value)
+
+
+def _compare_sequences(function: Callable[..., Any], left: Any, right: Any) -> Any:
+    """Tuples of numbers, by their first difference."""
+    result = function(len(left), len(right))
+    for a, b in reversed(list(zip(left, right, strict=False))):
+        same, decision = (truth(apply_operator(f, a, b)) for f in (operator.eq, function))
+        result = (same & result) | ((same ^ True) & decision)
+    return result
+
+
+def _apply_to_numbers(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    try:
+        return function(*operands)
+    except Exception as error:
+        is_direct = error.__traceback__ and error.__traceback__.tb_next is None
+        if is_direct or _raises_on_samples(function, operands, type(error)):
+            current().suspects.append((error, None))  # The operator itself has raised it.
+        raise
+
+
+def _raises_on_samples(function: Callable[..., Any], operands: Sequence[Any], kind: type) -> bool:
+    """Whether plain numbers of these types give such an error too, as NumPy's bools do in `-`."""
+    if not all(map(is_number, operands)):
+        return False
+    options = [[k.sample for k in kinds_of(v)] if isinstance(v, Tracer) else [v] for v in operands]
+    for samples in itertools.product(*options):
+        try:
+            with np.errstate(all="ignore"):
+                function(*samples)
+        except (TypeError, ArithmeticError) as error:
+            if type(error) is kind:
+                return True
+    return False
+
+
+def _is_converted(function: Callable[..., Any], value: Any) -> bool:
+    return offers_array(type(value)) and is_converted_by(function, type(value))
+
+
+def _made_real(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Python would hide the other operand from its derivative, or from the circuit."""
+    trace = current()
+    other = next((each for each in operands if not isinstance(each, Object)), None)
+    is_needed = isinstance(other, Tracer) and (trace.circuits or trace.may_vary(other.read()))
+    if not (is_needed or isinstance(other, Algebraic)):
+        return operands
+    return tuple(conversions.real(o, other) if isinstance(o, Object) else o for o in operands)
+
+
+def _in_python(function: Callable[..., Any], operands: tuple[Any, ...], in_place: bool) -> Any:
+    trace = current()
+    if in_place and isinstance(operands[0], Array):
+        for operand in operands[1:] if not isinstance(operands[-1], RunTime) else ():
+            trace.python.reach.add(operand)
+        if trace.needs_native or not trace.python.reach.sees_array_likes:
+            return conversions.update(function, *operands)
+    if in_place and type(operands[0]) in (list, dict, set):
+        move_to_python(operands[0])
+    copies = not in_place and not any(type(each) in (list, dict) for each in operands)
+    label = f"{function.__name__.strip('_')}() of an object"
+    return trace.python.operate(label, function, operands, copies=copies)
+
+
+def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
+    """One of the functions of `operator`."""
+    if all(isinstance(operand, Tracer) or is_weak(operand) for operand in operands):
+        return _apply_to_numbers(function, operands)
+    name = function.__name__.rstrip("_")
+    plain = name[1:] if name[0] == "i" and name != "invert" else name
+    if any(isinstance(operand, Object) for operand in operands) and current().needs_native:
+        operands = _made_real(operands)
+    if isinstance(operands[0], Algebraic):
+        return function(*operands)
+    if (
+        isinstance(operands[-1], Algebraic)
+        and is_number(operands[0])
+        and hasattr(operands[-1], f"__r{plain}__")
+    ):
+        return getattr(operands[-1], f"__r{plain}__")(operands[0])
+    if any(is_user_class(class_of(operand)) for operand in operands):
+        attempts = [(name, operands), (plain, operands)]
+        if len(operands) == 2:
+            place = 1 if _right_goes_first(plain, *map(class_of, operands)) else 2
+            attempts.insert(place, (_REFLECTED.get(plain, f"r{plain}"), operands[::-1]))
+        for attempt, (first, *rest) in attempts[name == plain :]:
+            if needs_python(first, f"__{attempt}__"):
+                return _in_python(function, operands, name != plain)
+            method = special_method(first, f"__{attempt}__")
+            if method and (result := call(method, rest, {})) is not NotImplemented:
+                return result
+        if name == "ne" and special_method(operands[0], "__eq__"):
+            return truth(apply_operator(operator.eq, *operands)) ^ True
+    if guest_of(*operands):
+        operands = tuple(map(promoted, operands))
+    if any(isinstance(operand, Choice) for operand in operands):
+        return resolved(operands, lambda each: apply_operator(function, *each))
+    if guest := guest_of(*operands):
+        return guest.call(function, operands, {})
+    left, right = operands[0], operands[-1]
+    if isinstance(left, Array) and _is_converted(function, right):
+        return function(left, with_arrays(function, right))
+    if (
+        isinstance(right, Array)
+        and _is_converted(function, left)
+        and not _defines(left, name, plain)
+    ):
+        return getattr(operator, f"__{plain}__")(with_arrays(function, left), right)
+    computes = isinstance(left, Tracer | str | Text) or isinstance(right, Array)
+    if holds_opaque(operands) if computes else any(map(is_opaque, operands)):
+        return _in_python(function, operands, name != plain)
+    if not holds_tracer(operands):
+        return call_library(function, operands, {})
+    if isinstance(left, str | Text) and (
+        plain == "mod" or (plain == "add" and isinstance(right, str | Text))
+    ):
+        return Text(function, left, right)
+    if isinstance(left, np.generic) and isinstance(right, Tracer):
+        # NumPy's scalars would otherwise pass themselves on as arrays.
+        return FUNCTIONS[getattr(operator, f"__{plain}__")](*operands)
+    if name in _REFLECTED and _is_numbers(left) and _is_numbers(right):
+        return _compare_sequences(function, left, right)
+    if name == "iadd" and type(left) is list and isinstance(right, RunTimeList):
+        make_run_time(left)
+    return call_library(function, list(map(spelled, operands)), {})
+
+
+def by_position(value: Any) -> Any:
+    """A choice is iterated over by indexing it. That must give a dict's keys, not its values."""
+    if not isinstance(value, Choice):
+        return value
+    if any(special_method(option, "__iter__") for option in value.items):
+        trace = current()
+        return each_object(value, lambda o: made(list(iterate(o)), trace.site(trace.location)))
+    options = (
+        tuple(iterate(o)) if isinstance(o, Mapping | MappingView | Set) else by_position(o)
+        for o in value.items
+    )
+    return Choice(value.index, tuple(options))
+
+
+def iterator_of(value: Any) -> Any:
+    """An iterator that runs while compiling, or else one of Python's as an `Object`."""
+    value = spelled(value)
+    if method := special_method(value, "__iter__"):
+        value = call(method, [], {})
+    is_users = is_user_class(type(value)) and not isinstance(value, tuple) and not guest_of(value)
+    if is_users or (is_opaque(value) and not isinstance(value, Object)):
+        return current().python.operate("iter() of an object", iter, [value])
+    if isinstance(value, Object):
+        return value
+    iterator = call_library(iter, [value], {})
+    return map(adopt, iterator) if isinstance(value, Iterator) else iterator
+
+
+def iterate(value: Any) -> Iterator[Any]:
+    iterator: Iterator[Any] = iterator_of(value)
+    if isinstance(iterator, Object):
+        current().refuse("only Python knows how many items this has")
+    return iterator

@@ -1,0 +1,147 @@
+"""The kinds of callable that the tracer knows, and the lookup of special methods."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Callable
+from types import (
+    FunctionType,
+    MethodType,
+)
+from typing import Any, cast
+
+from qiln.trace.control import shared_class
+from qiln.trace.core import (
+    ALWAYS,
+    FUNCTIONS,
+    Function,
+    Tracer,
+    current,
+    is_user_class,
+    is_user_function,
+)
+from qiln.trace.values import UNBOUND, Choice, guest_of, is_generated, is_opaque
+
+
+class Inlined:
+    """A wrapper that is traced as its `__wrapped__` function."""
+
+    __slots__ = ()
+    __wrapped__: Callable[..., Any]
+
+
+class Interpreted:
+    """A callable that runs in the interpreter, whoever calls it."""
+
+    is_users = False
+    """Whether it stands for the user's own code, which Python could run instead."""
+    applies_gates = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class Handle:
+    """What applying a gate gives. It counts as None where a function should return that."""
+
+
+class Direct(Interpreted):
+    """One of qiln's own closures, where a function of the user's is expected."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+AWARE: dict[int, Any] = {}
+
+
+def aware(function: Function) -> Function:
+    """Marks a function or class of qiln's that takes traced values and functions as they are."""
+    AWARE[id(function)] = function
+    return function
+
+
+def held_by(wrapper: Any, name: str) -> Any:
+    """What one of qiln's wrappers holds. One that the trace did not make holds outside objects."""
+    trace = current()
+    if id(wrapper) in trace.births:
+        return getattr(wrapper, name)
+    return trace.outside.attribute(wrapper, name).get()
+
+
+def is_outside(value: Any) -> bool:
+    return current().outside.holds(value)
+
+
+def class_of(value: Any) -> type:
+    return (shared_class(value) if isinstance(value, Choice) else None) or type(value)
+
+
+class Super:
+    def __init__(self, start: type, instance: Any) -> None:
+        self.start, self.instance = start, instance
+
+
+FUNCTIONS[super] = Super
+ALWAYS.add(super)
+
+
+_IN_PYTHON: dict[str, tuple[Callable[..., Any], Any]] = {
+    "__bool__": (bool, bool),
+    "__len__": (len, int),
+    "__contains__": (operator.contains, bool),
+    "__str__": (str, object),
+    "__repr__": (repr, object),
+    "__format__": (format, object),
+    "__getitem__": (operator.getitem, object),
+    "__setitem__": (operator.setitem, None),
+    "__iter__": (iter, object),
+}
+"""The function that has Python call each special method, and what that gives."""
+
+
+def needs_python(value: Any, *names: str) -> bool:
+    """Whether only Python can call these methods of the value. A user's class may inherit them."""
+    kind = class_of(value)
+    if not is_user_class(kind):
+        return is_opaque(value)
+    if issubclass(kind, tuple | enum.Enum | BaseException) or guest_of(value):
+        return False
+    for name in names:
+        member = current().outside.class_attribute(kind.__mro__[:-1], name)
+        is_known = is_traced_method(member) or is_generated_method(member)
+        if not (member is UNBOUND or member is None or is_known):
+            return True
+    return False
+
+
+def is_traced_method(member: Any) -> bool:
+    is_users = is_user_function(member) and not is_generated(member)
+    return is_users or isinstance(member, Inlined) or id(member) in AWARE
+
+
+def is_generated_method(member: Any) -> bool:
+    return isinstance(member, FunctionType) and is_generated(member)
+
+
+def special_method(value: Any, name: str) -> Any:
+    """The method of that name, bound, if the user's class defines it or only Python can call it."""
+    if name in _IN_PYTHON and not isinstance(value, Tracer) and needs_python(value, name):
+        function, result = _IN_PYTHON[name]
+        copies = name not in ("__getitem__", "__setitem__")
+        label, python = f"{name.strip('_')}() of an object", current().python
+        return _Operation(
+            lambda *args: python.operate(label, function, [value, *args], result, copies)
+        )
+    if not is_user_class(class_of(value)):
+        return None
+    method = current().outside.class_attribute(class_of(value).__mro__, name)
+    return MethodType(cast(Any, method), value) if is_traced_method(method) else None
+
+
+class _Operation(Direct):
+    is_users = True

@@ -1,0 +1,77 @@
+"""To NumPy an empty list is a float64 vector, whatever items the list might have held.
+
+So a call that takes a run-time list branches on whether it is empty, and its result may be a union.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from qiln import ops
+from qiln.ir import FLOAT64, INT64, ZERO, Size, size_of
+from qiln.trace.control.choices import each_object
+from qiln.trace.core import Retrace, current
+from qiln.trace.numbers import compare_sizes, leaves_of, mapped
+from qiln.trace.values import Choice, RunTimeList, born, number_kinds
+
+
+def _changes_type_if_empty(value: Any) -> bool:
+    if not isinstance(value, RunTimeList) or not value.template or value.is_filled:
+        return False
+    kinds = number_kinds(value.template)
+    if kinds and all(kind.dtype == FLOAT64 for kind in kinds):
+        return False
+    return not (current().facts.nonnegative(value.length - 1) or _is_guarded(value.length))
+
+
+def _reaches(least: int, number: Any) -> bool:
+    return bool(number >= least)
+
+
+def _is_guarded(length: Size) -> bool:
+    """In a loop a union would spread, so a length that an int argument gives is guarded instead."""
+    trace, plain = current(), length.unclamped()
+    if trace.options.standalone or all(scope.loop is None for scope in trace.scope.chain()):
+        return False
+    var, least = (plain - plain.offset).atom, 1 - plain.offset
+    for parameter in trace.outside.parameters:
+        if parameter.var is var and _reaches(least, parameter.source.value):
+            if (var, least) not in trace.outside.bounded:
+                trace.outside.bounded.add((var, least))
+                trace.outside.guard(parameter.source, partial(_reaches, least))
+            return True
+    return False
+
+
+def may_be_empty(values: Any) -> RunTimeList | None:
+    """The first list in this tree that needs the branch. A derivative or a circuit has one type."""
+    found = next(filter(_changes_type_if_empty, leaves_of(values)), None)
+    if found is None or current().needs_native or current().plan.splits_empty_lists is False:
+        return None
+    return found  # type: ignore[no-any-return]
+
+
+def keep_item_types() -> None:
+    """A transformation follows. It would promote such a union, and so turn ints into floats."""
+    if (plan := current().plan).splits_empty_lists:
+        plan.splits_empty_lists = False
+        raise Retrace
+
+
+def empty_or_not(items: RunTimeList, values: Any, action: Callable[[Any], Any]) -> Any:
+    """`action(values)`, where Python's own empty list stands for `items` if they are none."""
+    trace = current()
+    trace.plan.splits_empty_lists = True
+
+    def arm(is_filled: bool) -> Any:
+        if not is_filled:
+            return action(mapped(lambda value: born([]) if value is items else value, values))
+        trace.facts.assume_extent(items.length - 1)
+        return action(values)
+
+    if items.length == ZERO:
+        return arm(False)
+    is_filled = compare_sizes("less", ZERO, items.length)
+    return each_object(Choice(size_of(ops.convert(trace, is_filled, INT64)), (False, True)), arm)

@@ -1,0 +1,142 @@
+"""Joins of values that live in Python, for `Merge`.
+
+If one path has an object, or the paths have no native type in common, all give objects. If one has
+an array that Python shares, all must, and the join is of their homes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from qiln import ops
+from qiln.ir import OBJECT, CompileError, Operand, Size, Type, axis, identity_index, linear_offset
+from qiln.trace.control.slots import Column, Columns, resolved, signed
+from qiln.trace.core import Array, Storage, named_origin
+from qiln.trace.values import DEAD, Home, Object
+
+Build = Callable[[], Any]
+
+
+def join_key(merge: Columns, name: str) -> Hashable:
+    """In the plan if the join is to be of objects."""
+    return "join", merge.trace.location, merge.trace.path, name
+
+
+def join_in_python(merge: Columns, name: str, values: Sequence[Any], hint: Any) -> Build | None:
+    """How to build the joined value, or None if it is native."""
+    trace = merge.trace
+    if not trace.python.count and not trace.plan.in_python:
+        return None
+    real = [value for value in values if value is not DEAD]
+    if join_key(merge, name) in trace.plan.in_python:
+        trace.python.unannounced.setdefault(f"assigning to {name}", trace.location)
+        return _objects(merge, name, values, hint)
+    if any(isinstance(v, Object) for v in (*real, hint)):
+        return _objects(merge, name, values, hint)
+    arrays = [value for value in real if isinstance(value, Array)]
+    is_shared = any(isinstance(v, Array) and v.storage.home for v in (*arrays, hint))
+    if not arrays or not (is_shared or named_origin(name) in trace.plan.in_python):
+        return None
+    for scope, array in zip(merge.scopes, values, strict=True):
+        if not isinstance(array, Array) or array.storage.home is not None:
+            continue
+        if (origin := array.storage.origin) == named_origin(name):
+            trace.leave_to_python(origin)  # An inner join made it, and must share its arrays.
+            continue
+        with trace.at(scope):
+            if trace.perturbed and trace.may_vary(array.storage.read()):
+                trace.refuse(f"a derivative would pass through '{name}', which Python can see")
+        if origin is None or not trace.leave_to_python(origin):
+            trace.refuse(f"'{name}' may be an array that Python can see, or one that it cannot")
+    if len(arrays) < len(real) or not all(array.storage.home for array in arrays):
+        return None
+    first, held = arrays[0].storage, was_carried_in_python(merge, hint)
+    if not held and merge.outer.within(first.scope) and all(a.storage is first for a in arrays):
+        return None
+    if len({_form(array) for array in ([*arrays, hint] if held else arrays)}) > 1:
+        return _objects(merge, name, values, hint)
+    return _homes(merge, name, values, hint if held else None)
+
+
+def was_carried_in_python(merge: Columns, hint: Any) -> bool:
+    if isinstance(hint, Array) and hint.storage.home is not None:
+        return merge.was_carried(hint.storage.home.operand)
+    return isinstance(hint, Object) and merge.was_carried(hint.operand)
+
+
+def no_common_form(merge: Columns, name: str, message: str) -> CompileError:
+    """What reading a variable raises if its paths give it values that no native type holds."""
+    trace = merge.trace
+    error = CompileError(message, trace.location)
+    trace.offer_remedies(error, *([] if trace.needs_native else [join_key(merge, name)]))
+    return error
+
+
+def _objects(merge: Columns, name: str, values: Sequence[Any], hint: Any) -> Build:
+    def emit(path: int) -> Operand:
+        return merge.trace.python.box(None if values[path] is DEAD else values[path])
+
+    real = [value for value in (*values, hint) if value is not DEAD]
+    kinds = {value.kind if isinstance(value, Object) else None for value in real}
+    kind = kinds.pop() if len(kinds) == 1 else None
+    column = merge.column(object(), Column(name, OBJECT, emit))
+    is_fetched = any(isinstance(value, Object) and value.is_fetched for value in real)
+    merge.signature.append((Object, kind, is_fetched, column.number))
+
+    def build() -> Object:
+        merged = Object(column.var, kind)
+        merged.is_fetched = is_fetched
+        return merged
+
+    return build
+
+
+def _form(array: Array) -> Hashable:
+    return array.dtype, len(array.extents), array.flattened, len(array.storage.type.shape)
+
+
+def _sizes(array: Array) -> list[Size]:
+    """The home's shape, the window's, and for each index a start and the steps."""
+    axes, found = identity_index(len(array.extents)), [*array.storage.type.shape, *array.extents]
+    for size in array.position:
+        steps = [size.coefficient(axis(k)) for k in range(len(axes))]
+        found += [size - linear_offset(axes, steps), *steps]
+    return found
+
+
+def _homes(merge: Columns, name: str, values: Sequence[Any], hint: Array | None) -> Build:
+    arrays = [value for value in (*values, hint) if isinstance(value, Array)]
+    first, homes = arrays[0], [array.storage.home for array in arrays if array.storage.home]
+    rows = [None if value is DEAD else _sizes(value) for value in values]
+    hints = _sizes(hint) if hint is not None else [None] * len(_sizes(first))
+    parts = [merge.size([row and row[k] for row in rows], h) for k, h in enumerate(hints)]  # type: ignore[misc]
+    split, rank = len(first.storage.type.shape), len(first.extents)
+    for part in parts[: split + rank]:
+        if isinstance(part, Column):
+            part.is_extent = True
+
+    def emit(path: int) -> Operand:
+        if values[path] is DEAD:
+            return ops.empty(merge.trace, OBJECT, ())
+        home: Operand = values[path].storage.home.operand
+        return home
+
+    column = merge.column(object(), Column(name, OBJECT, emit))
+    strided, read_only = any(h.strided for h in homes), any(a.read_only for a in arrays)
+    merge.signature.append((Home, _form(first), strided, read_only, column.number, signed(parts)))
+
+    def build() -> Array:
+        sizes, axes = resolved(parts), identity_index(rank)
+        home = Home(column.var, Type(first.dtype, sizes[:split]), strided)
+        index = sizes[split + rank :]
+        position = tuple(
+            index[k] + linear_offset(axes, index[k + 1 : k + 1 + rank])
+            for k in range(0, len(index), rank + 1)
+        )
+        window = position, sizes[split : split + rank]
+        merged = Array(Storage.of(home), window, first.flattened, read_only)
+        merged.is_merged = True
+        return merged
+
+    return build

@@ -1,0 +1,220 @@
+"""Hands unions to code that takes one type: by a branch for each member, or by promoting them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, CompileError, DType, Size, size_of, tree
+from qiln.trace.control.choices import each_object, select
+from qiln.trace.control.empty_lists import empty_or_not, may_be_empty
+from qiln.trace.control.flow import raise_at_run_time
+from qiln.trace.control.merge import describe
+from qiln.trace.core import (
+    FUNCTIONS,
+    Array,
+    Scalar,
+    Storage,
+    Tracer,
+    Unreachable,
+    as_operand,
+    common_dtype,
+    current,
+    dtype_of,
+    implements,
+    is_number,
+    is_weak,
+    wrap,
+)
+from qiln.trace.numbers import (
+    Mixed,
+    avoid_complex,
+    each_case,
+    kinds_of,
+    leaves_of,
+    mapped,
+    parts_of,
+    with_parts,
+)
+from qiln.trace.values import DEAD, Choice, RunTimeList, narrowed
+
+_MAX_CASES = 16
+"""How many copies of one call its unions may ask for."""
+_WIDE = (BOOL, INT64, FLOAT64, COMPLEX128)
+"""Beside these dtypes, Python's number and NumPy's of the same dtype promote alike."""
+
+
+def as_choice(union: Mixed | Choice) -> Choice:
+    if isinstance(union, Choice):
+        return union
+    return Choice(union.tag(), tuple(map(union.plain, union.kinds)))
+
+
+def unions_in(value: Any) -> list[Any]:
+    return [
+        leaf
+        for leaf in leaves_of(value)
+        if isinstance(leaf, Mixed | Choice) or (isinstance(leaf, RunTimeList) and leaf.is_mixed)
+    ]
+
+
+def _count(unions: Sequence[Any]) -> int:
+    """How many combinations they have. Those with one tag change together."""
+    counts = {u.flags: len(u.kinds) for u in unions if isinstance(u, Mixed)}
+    return math.prod(counts.values())
+
+
+def _as_one_array(value: Any) -> Any:
+    """NumPy's array of each list of numbers, which has few dtypes however many unions it holds."""
+    if _count(unions_in(value)) == 1 or not parts_of(value):
+        return value
+    if not isinstance(value, tuple | list) or not all(map(is_number, leaves_of(value))):
+        return with_parts(value, list(map(_as_one_array, parts_of(value))))
+    sample = np.False_
+    for leaf in leaves_of(value):
+        sample = each_case(_stacked_zero, sample, leaf)
+    return each_type(sample, lambda zero: FUNCTIONS[np.array](value, zero.dtype))
+
+
+def _stacked_zero(*numbers: Any) -> Any:
+    return np.result_type(*(getattr(n, "dtype", type(n)) for n in numbers)).type(0)
+
+
+def _stacked_sample(items: RunTimeList) -> Any:
+    """A zero of the dtype that NumPy finds for the items that the list has now."""
+    present = items.dtypes_present()
+    subsets = itertools.product(*([(), (dtype,)] for dtype in present))
+    dtypes = [np.result_type(*(sum(subset, ()) or present)) for subset in subsets]
+    index = Size.of(0)
+    for flag in present.values():
+        index = 2 * index + size_of(ops.convert(current(), flag, INT64))
+    return select(index, [dtype.type(0) for dtype in dtypes])
+
+
+def _in_dtype(items: RunTimeList, dtype: DType) -> Any:
+    if items.holds_numbers:
+        return items.numbers(dtype)
+    return current().interpret(_converted_items, [items, dtype], {})
+
+
+def _converted_items(items: Any, dtype: DType) -> list[Any]:
+    return [np.array(item, dtype) for item in items]
+
+
+@implements("each type")
+def each_type(values: Any, action: Callable[[Any], Any]) -> Any:
+    """`action(values)`, with each union in that tree replaced by one member in a branch."""
+    unions = unions_in(values)
+    if not unions:
+        return action(values)
+    if items := next(([u] for u in unions if isinstance(u, RunTimeList)), None):
+
+        def convert(zero: Any) -> Any:
+            uniform = _in_dtype(items[0], zero.dtype)
+            return each_type(mapped(lambda v: uniform if v is items[0] else v, values), action)
+
+        return each_type(_stacked_sample(items[0]), convert)
+    if _count(unions) > _MAX_CASES:
+        values = type(values)(map(_as_one_array, values))
+        if _count(unions := unions_in(values)) > _MAX_CASES:
+            if not current().order:
+                current().refuse("too many of these numbers have a type that depends on the path")
+            return each_type(mapped(_promoted_number, values), action)
+        return each_type(values, action)
+
+    if isinstance(unions[0], Mixed):
+        avoid_complex(unions[0].payloads, promotes=False)
+
+    def arm(member: Any) -> Any:
+        if is_number(member) and not isinstance(member, Tracer) and not kinds_of(member)[0].literal:
+            # The action was chosen for a traced value, and may not expect a constant.
+            member = Scalar(as_operand(member, dtype_of(member)), is_weak(member))
+        return each_type(
+            mapped(lambda v: member if v is unions[0] else narrowed(v), values), action
+        )
+
+    return each_object(as_choice(unions[0]), arm)
+
+
+@implements("call with each type")
+def _call(
+    attempt: Callable[..., Any], function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Most of NumPy cannot tell a float from a float64, so such a union needs no branch."""
+    values = tuple(args), kwargs
+    if (items := may_be_empty(values)) is not None:
+        return empty_or_not(items, values, lambda each: _call(attempt, function, *each))
+    unions, is_native = unions_in(values), function in FUNCTIONS
+    if not unions or (is_native and isinstance(function, np.ufunc) and not function.signature):
+        return attempt(args, kwargs)
+    dtypes = (leaf.dtype for leaf in leaves_of(values) if isinstance(leaf, Tracer | np.generic))
+    is_alike = all(isinstance(u, Mixed) and len(u.payloads) == 1 for u in unions)
+    if is_alike and is_native and function is not np.result_type and set(dtypes) <= set(_WIDE):
+        return attempt(args, kwargs)
+    return each_type(values, lambda each: attempt(*each))
+
+
+@implements("attribute of a union")
+def _attribute(number: Mixed, name: str) -> Any:
+    if not any(hasattr(kind.sample, name) for kind in number.kinds):
+        getattr(number.kinds[-1].sample, name)  # Raises Python's own AttributeError.
+    return each_object(
+        as_choice(number),
+        lambda n: n.__getattr__(name) if isinstance(n, Tracer) else getattr(n, name),
+    )
+
+
+def _promoted_number(value: Any) -> Any:
+    return Scalar(value.read(), value.weak) if isinstance(value, Mixed) else value
+
+
+def promoted(value: Any) -> Any:
+    """The tree with one type for each union of numbers and arrays, as NumPy would stack them."""
+    leaves = tree.leaves(value)
+    if not any(isinstance(leaf, Mixed | Choice) for leaf in leaves):
+        return value
+    return tree.map_leaves(_promoted, value)
+
+
+def _promoted(value: Any) -> Any:
+    if not isinstance(value := narrowed(value), Choice):
+        return _promoted_number(value)
+    items = [item for item in value.items if item is not DEAD]
+    if not all(is_number(item) or isinstance(item, Array) for item in items):
+        return value
+    # A sum of arrays that starts at 0 is an array unless it is empty, so the highest rank counts.
+    widest = max(items, key=_rank)
+    dtype = common_dtype(*(item for item in items if _rank(item) == _rank(widest)))
+    avoid_complex(list(map(dtype_of, items)), promotes=True)
+    is_array = bool(_rank(widest)) or not any(map(is_number, items))
+
+    def convert(item: Any) -> Any:
+        if _rank(item) != _rank(widest):
+            message = (
+                f"this is {describe(item)} on the path taken, where {describe(widest)} is needed"
+            )
+            raise_at_run_time(CompileError(message, current().location))
+            raise Unreachable
+        if is_array and item.dtype == dtype:
+            return item
+        operand = as_operand(item, dtype)
+        return Array(Storage(operand)) if is_array else wrap(operand)
+
+    return each_object(value, convert)
+
+
+def _rank(value: Any) -> int:
+    return len(value.extents) if isinstance(value, Tracer) else 0
+
+
+@implements("union for Python")
+def _for_python(union: Mixed | Choice) -> Any:
+    """Every member is read, whichever is picked. An exported function has one type instead."""
+    if current().options.exporting and not isinstance(union := _promoted(union), Choice):
+        return union
+    return as_choice(union).readable()

@@ -1,0 +1,252 @@
+"""What is known about other code: which calls may run while compiling, and what the others touch.
+
+A function that is in none of these tables is called at run time, and may do anything.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import copy
+import dataclasses
+import datetime
+import enum
+import functools
+import heapq
+import itertools
+import math
+import operator
+import re
+import sys
+import time
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import tree
+from qiln.trace.core.libraries import is_standard_module, package_of
+
+
+class Purity(enum.Enum):
+    """How far a pure function looks into its arguments."""
+
+    HOLDS = 0
+    """It only keeps them, or asks for their class."""
+    ITERATES = 1
+    """It takes their items, and only keeps those."""
+    COMPARES = 2
+    """It computes with all that is in them."""
+    COPIES = 3
+    """It also reads the attributes of objects."""
+
+
+PLACEHOLDER = getattr(functools, "Placeholder", object())
+"""Since Python 3.14. Before that it is an object that no program has."""
+
+
+def _all_of(module: Any) -> list[Any]:
+    return [value for name, value in vars(module).items() if name[0] != "_" and callable(value)]
+
+
+_HOLDS = [callable, isinstance, issubclass, slice, staticmethod, classmethod, functools.partial]
+_HOLDS += [itertools.repeat, types.SimpleNamespace, dataclasses.fields, dataclasses.is_dataclass]
+_ITERATES = [*tree.DICTS, enumerate, filter, iter, len, list, map, next, reversed, tuple, zip]
+_ITERATES += [collections.deque, collections.OrderedDict, collections.defaultdict, functools.reduce]
+_ITERATES += [
+    getattr(itertools, name)
+    for name in """batched chain combinations combinations_with_replacement cycle islice pairwise
+    permutations product starmap tee zip_longest""".split()  # noqa: SIM905
+    if hasattr(itertools, name)
+]
+_COMPARES = [abs, ascii, bin, bool, bytes, chr, complex, divmod, float, format, frozenset, hash]
+_COMPARES += [hex, int, oct, ord, pow, range, repr, round, set, sorted, str, collections.Counter]
+_COMPARES += [*_all_of(math), *_all_of(operator), *_all_of(itertools), *_all_of(heapq)]
+_COMPARES += [*_all_of(bisect), re.compile, datetime.timedelta]
+_COPIES = [copy.copy, copy.deepcopy, dataclasses.asdict, dataclasses.astuple]
+_PURE: dict[Any, Purity] = {
+    **dict.fromkeys(_COMPARES, Purity.COMPARES),
+    **dict.fromkeys(_ITERATES, Purity.ITERATES),
+    **dict.fromkeys(_HOLDS, Purity.HOLDS),
+    **dict.fromkeys(_COPIES, Purity.COPIES),
+}
+del _PURE[operator.call]
+
+CALLS_FIRST = (map, filter, functools.reduce, collections.defaultdict, itertools.starmap)
+CALLS_FIRST += (itertools.takewhile, itertools.dropwhile, itertools.filterfalse)  # type: ignore[assignment]
+"""The pure functions whose first argument is a function. Others take one as `key`."""
+
+CONTAINERS: tuple[type, ...] = (list, *tree.DICTS, set, collections.deque)
+CONTAINERS += (collections.OrderedDict, collections.defaultdict, collections.Counter)
+VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+_METHODS = {
+    **dict.fromkeys(("append", "appendleft", "insert", "clear", "copy", "reverse"), Purity.HOLDS),
+    **dict.fromkeys(("keys", "values", "items", "popleft", "popitem", "rotate"), Purity.HOLDS),
+    **dict.fromkeys(("pop", "get", "setdefault", "_replace", "_asdict"), Purity.HOLDS),
+    **dict.fromkeys(("extend", "extendleft", "update", "_make", "from_iterable"), Purity.ITERATES),
+}
+"""Those of sequences and dicts, which also hash keys."""
+
+_CONSTANTS = frozenset({
+    object, type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes,
+    range, re.Pattern, datetime.timedelta, datetime.date, np.finfo, np.iinfo, dataclasses.Field,
+    types.GenericAlias, types.UnionType, type(np.s_), type(np.r_), type(np.c_), type(np.mgrid),
+    type(np.ogrid), operator.attrgetter, operator.itemgetter, type(PLACEHOLDER),
+})  # fmt: skip
+_PURE_MODULES = ("cmath", "fractions", "statistics", "textwrap", "colorsys", "unicodedata")
+_NUMERICAL = ("numpy.", "scipy.special.", "scipy.linalg.", "scipy.fft.", "scipy.constants.")
+_NUMERICAL += ("scipy.spatial.distance.", "scipy.signal.windows.")  # type: ignore[assignment]
+_IMPURE_MODULES = ("numpy.random.", "numpy.testing.", "numpy.ctypeslib.", "numpy.matlib.")
+_IMPURE_MODULES += ("numpy.lib.format.", "numpy.lib.npyio.", "numpy.ma.")  # type: ignore[assignment]
+_SAVES = ("save", "savetxt", "savez", "savez_compressed", "tofile", "dump")
+_IMPURE_NAMES = frozenset(
+    """array2string array_repr array_str as_strided datetime64 errstate fromfile frombuffer
+    fromregex genfromtxt get_printoptions getbufsize geterr geterrcall info isfortran load loadtxt
+    may_share_memory memmap nditer printoptions resize set_printoptions setbufsize seterr seterrcall
+    setflags set_workers set_backend set_global_backend shares_memory show_config show_runtime test
+    clarkson_woodruff_transform""".split()  # noqa: SIM905
+).union(_SAVES)
+"""They use files or settings, or ask about memory, which compiled code lays out in its own way."""
+_DENSITIES = ("pdf", "logpdf", "pmf", "logpmf", "cdf", "logcdf", "sf", "logsf", "ppf", "isf")
+
+_FLOATS = [float, time.time, time.perf_counter, time.monotonic, time.process_time]
+_FLOATS += [
+    getattr(math, name)
+    for name in "acos asin atan atan2 cos exp fabs fsum hypot log log10 log2 sin sqrt tan tanh".split()  # noqa: E501, SIM905
+]
+RESULT_TYPES: dict[Any, type] = {
+    **dict.fromkeys(_FLOATS, float),
+    **dict.fromkeys([len, id, hash, ord, operator.index, time.perf_counter_ns, time.time_ns], int),
+    **dict.fromkeys([bool, callable, hasattr, isinstance, issubclass, operator.contains], bool),
+    **dict.fromkeys([operator.is_, math.isnan, math.isinf, math.isfinite, math.isclose], bool),
+    int: int,
+    complex: complex,
+}
+"""What these give is native again, whatever they are given."""
+
+
+def is_constant(value: Any) -> bool:
+    """Whether it is immutable and holds no other objects."""
+    kind = type(value)
+    if kind in _CONSTANTS or isinstance(value, np.dtype | np.number | np.bool_ | np.str_):
+        return True
+    return kind.__module__ == "fractions" and is_standard_module("fractions")
+
+
+def is_scipy_distribution(value: Any) -> bool:
+    """One of those that `scipy.stats` itself holds. Unlike a frozen one, it has no parameters."""
+    name = getattr(value, "name", None) if package_of(type(value).__module__) == "scipy" else None
+    return isinstance(name, str) and getattr(sys.modules.get("scipy.stats"), name, None) is value
+
+
+def is_numerical(function: Any) -> bool:
+    """Whether it is a pure function of numbers and arrays, so that samples show what it gives."""
+    if isinstance(function, np.ufunc):
+        return not all("O" in loop for loop in function.types)  # `frompyfunc` wraps any function.
+    name, module = getattr(function, "__name__", None), f"{getattr(function, '__module__', None)}."
+    if isinstance(function, types.MethodType):
+        return name in _DENSITIES and is_scipy_distribution(function.__self__)
+    if name is None or name in _IMPURE_NAMES or isinstance(function, type | np.vectorize):
+        return False
+    if getattr(function, "__objclass__", None) is not None:
+        module = f"{function.__objclass__.__module__}."
+    if module in ("math.", "math.integer.", "cmath."):
+        return is_standard_module(package_of(module))
+    return module.startswith(_NUMERICAL) and not module.startswith(_IMPURE_MODULES)
+
+
+def purity_of(function: Any, owns: bool) -> Purity | None:
+    """`owns` says that it is a method of something that the trace has made."""
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    kind = getattr(function, "__objclass__", None)
+    found: Purity | None = None if owns else _lookup(function)
+    if found:
+        return found
+    if owns or isinstance(owner, tuple) or kind in (list, tuple, *tree.DICTS):
+        holds_members = isinstance(owner, set | collections.Counter)
+        return Purity.COMPARES if holds_members else _METHODS.get(name, Purity.COMPARES)
+    if isinstance(owner, type) and name in ("fromkeys", "from_iterable", "_make"):
+        return Purity.ITERATES if is_standard_module(owner.__module__) or name == "_make" else None
+    if owner is not None and not isinstance(owner, types.ModuleType):
+        is_plain = is_constant(owner) or isinstance(owner, frozenset | slice) or owner in (int, str)
+        is_pure = (is_plain and name not in _IMPURE_NAMES) or is_numerical(function)
+        return Purity.COMPARES if is_pure else None
+    module = getattr(function, "__module__", None)
+    if isinstance(function, type) and tree.is_named_tuple(function):
+        return Purity.HOLDS
+    if isinstance(function, type) and module == "numpy":
+        return None if name in _IMPURE_NAMES else Purity.COMPARES
+    is_standard = module in _PURE_MODULES and is_standard_module(module)
+    if is_standard or kind in (str, int, float, set) or is_numerical(function):
+        return Purity.COMPARES
+    return None
+
+
+def _lookup(function: Any, table: dict[Any, Any] = _PURE) -> Any:
+    """Other callables may run any code to be hashed."""
+    is_simple = isinstance(function, types.BuiltinFunctionType | types.FunctionType | type)
+    return table.get(function) if is_simple else None
+
+
+def result_type(function: Any) -> type | None:
+    found: type | None = _lookup(function, RESULT_TYPES)
+    return found
+
+
+def is_freezable(value: Any) -> bool:
+    """Whether a trace can hold this result of a pure call, and give each run a fresh one."""
+    if isinstance(value, np.ndarray):
+        return type(value) is np.ndarray and value.dtype.kind in "biufc"
+    held = (tuple, frozenset, slice, Iterator, functools.partial, types.SimpleNamespace, *VIEWS)
+    return is_constant(value) or type(value) in CONTAINERS or isinstance(value, held)
+
+
+def _classes(module: str, *names: str) -> tuple[type, ...]:
+    found = (getattr(sys.modules.get(module), name, None) for name in names)
+    return tuple(each for each in found if isinstance(each, type))
+
+
+def is_progress_bar(function: Any) -> bool:
+    return isinstance(function, type) and issubclass(function, _classes("tqdm", "tqdm"))
+
+
+def bar_of_range(function: Any) -> Any:
+    """For one of tqdm's `trange`s, the class of the bar that it makes."""
+    is_trange = getattr(function, "__name__", None) == "trange"
+    bar = getattr(function, "__globals__", {}).get("tqdm") if is_trange else None
+    return bar if is_progress_bar(bar) else None
+
+
+def is_isolated(function: Any) -> bool:
+    """Whether no other call can learn from its arguments, nor it from theirs."""
+    module = getattr(function, "__module__", None)
+    is_report = function is print or function is warnings.warn or is_progress_bar(function)
+    return is_report or (module in ("logging", "time") and is_standard_module(module))
+
+
+def is_holder(kind: type) -> bool:
+    """Whether it is one of the standard containers, queues or iterators."""
+    is_queue = kind.__module__ in ("queue", "_queue", "weakref", "_weakrefset")
+    return is_queue or issubclass(kind, (*CONTAINERS, Iterator, types.MappingProxyType))
+
+
+def is_reporter(kind: type) -> bool:
+    """Whether its methods only report what they are given."""
+    classes = _classes("logging", "Logger", "LoggerAdapter") + _classes("tqdm", "tqdm")
+    return issubclass(kind, classes)
+
+
+def only_reads(function: Any) -> bool:
+    """Whether it neither keeps nor changes its arguments, so that copies of them will do."""
+    if function is id or function is operator.is_:
+        return False
+    if result_type(function) or any(function is f for f in (print, str, repr, format, ascii)):
+        return True
+    name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None)
+    if isinstance(getattr(function, "__self__", None), str) or function is warnings.warn:
+        return True
+    if module == "numpy":
+        return name in _SAVES
+    return module in ("logging", "time") and is_standard_module(module)

@@ -1,0 +1,107 @@
+"""The steps that fetch and test what a function uses from outside, as each call starts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import INDEX, MISSING, OBJECT, Action, Input, Step, Type, Var
+from qiln.trace.core.context import Trace
+from qiln.trace.core.storage import Storage
+
+
+@dataclass(frozen=True)
+class Source:
+    """An outside object, the step that fetches it, and how the user would spell it."""
+
+    value: Any
+    step: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Parameter:
+    source: Source
+    var: Var
+    storage: Storage | None = None
+    original: Source | None = None
+    """The array that the parameter is an aligned, native copy of."""
+    transposed: bool = False
+
+
+class Steps:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.steps: list[Step] = []
+        self.subjects: list[str] = []
+        """What each step looks at, as the user would spell it."""
+        self.parameters: list[Parameter] = []
+        self.sources: dict[int, Source] = {}
+        """By the `id` of what the traced code holds: the object itself, or its stand-in."""
+        self.bounded: set[tuple[Any, int]] = set()
+        """The int parameters that are guarded to be at least some number."""
+        self._pinned: set[int] = set()
+        self._references: dict[int, Var] = {}
+
+    def step(self, action: Action, source: Source | None, operand: Any) -> int:
+        self.steps.append(Step(action, source.step if source else 0, operand))
+        self.subjects.append(source.name if source else "something that it reads")
+        if action in (Action.IS, Action.CONSTANT):
+            self._pinned.add(source.step if source else len(self.steps) - 1)
+        return len(self.steps) - 1
+
+    def fetch(self, action: Action, source: Source, operand: Any, name: str) -> Source:
+        try:
+            if action == Action.ATTRIBUTE:
+                value = getattr(source.value, operand)
+            else:
+                value = operand(source.value) if action == Action.CALL else source.value[operand]
+        except (AttributeError, LookupError, ValueError):
+            value = MISSING
+        return Source(value, self.step(action, source, operand), name)
+
+    def guard(self, source: Source, view: Callable[[Any], Any]) -> None:
+        seen = self.fetch(Action.CALL, source, view, source.name)
+        self.step(Action.EQUALS, seen, seen.value)
+
+    def numbers(self) -> dict[Any, int]:
+        """The sizes and the integers that this call's parameters have."""
+        found: dict[Any, int] = {}
+        for parameter in self.parameters:
+            var, value = parameter.var, parameter.source.value
+            if var.dtype == OBJECT:
+                continue
+            lengths = np.shape(value)[:: -1 if parameter.transposed else 1]
+            found.update(zip((size.atom for size in var.shape), lengths, strict=True))
+            found.update({var: int(value)} if var.type == INDEX else {})
+        return found
+
+    def holds(self, value: Any) -> bool:
+        """Whether this is an outside object itself, and no stand-in."""
+        return id(value) in self.sources and self.sources[id(value)].value is value
+
+    def source_of(self, value: Any, name: str) -> Source:
+        """How to reach an outside object. One that came by no step is a constant."""
+        if id(value) not in self.sources:
+            self.sources[id(value)] = Source(value, self.step(Action.CONSTANT, None, value), name)
+        return self.sources[id(value)]
+
+    def is_pinned(self, source: Source) -> bool:
+        """Whether it is this very object in every call."""
+        return source.step in self._pinned or self.trace.options.standalone
+
+    def pin(self, value: Any) -> None:
+        if not self.is_pinned(source := self.sources[id(value)]):
+            self.step(Action.IS, source, source.value)
+
+    def reference(self, source: Source) -> Var:
+        """The object as a parameter."""
+        if source.step not in self._references:
+            var = self._references[source.step] = Var(Type(OBJECT), source.name)
+            self.trace.inputs[var] = None
+            self.step(Action.PASS, source, Input(object, OBJECT))
+            self.parameters.append(Parameter(source, var))
+        return self._references[source.step]

@@ -1,0 +1,302 @@
+"""The memory behind traced arrays. A write gives its storage a new SSA value.
+
+After `a, b = b, a` in a loop, which memory a name means is known only at run time. Such a name gets
+a storage of its own, *linked* by run-time flags to each storage that it may be. A write makes the
+linked storages *stale*, and reading a stale one first takes over the writer's value if the flag is
+set. Nothing is emitted for a storage that is never read again.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from weakref import WeakKeyDictionary
+
+from qiln import ops
+from qiln.ir import (
+    FALSE,
+    TRUE,
+    ZERO,
+    CompileError,
+    Failure,
+    Operand,
+    Shape,
+    Type,
+    Var,
+    identity_index,
+)
+from qiln.trace.core.context import Scope, Trace, current
+
+if TYPE_CHECKING:
+    from qiln.trace.core.tracers import Array
+    from qiln.trace.values.homes import Home
+    from qiln.trace.values.journal import Variable
+
+Order = tuple[int, ...]
+"""An array's axes, from the outermost in memory to the innermost."""
+_serials = itertools.count()
+READ_ONLY = "assignment destination is read-only"
+_UNKNOWN_OVERLAP = (
+    "an array was written that may share memory with another in a way that is known only at run "
+    "time: through a reshape, .real, .imag, a growing list or a custom derivative. "
+    "Call .copy() on it, or write through the original array"
+)
+
+
+def next_serial() -> int:
+    """Storages that are made from now on have a higher one."""
+    return next(_serials)
+
+
+def named_origin(name: str) -> Hashable:
+    """The origin of an array that a join gives to a variable of this name."""
+    return "array", name
+
+
+class Link(NamedTuple):
+    """Two storages are one if a flag in `same` is set. With one in `overlap`, they share a part."""
+
+    same: tuple[Operand, ...] = ()
+    overlap: tuple[Operand, ...] = ()
+
+    def blurred(self) -> Link:
+        return Link((), self.same + self.overlap)
+
+
+class View(NamedTuple):
+    """How NumPy makes a view that no window expresses: `function(source, *shapes)`."""
+
+    source: Array
+    function: Callable[..., Any]
+    shapes: tuple[Shape, ...] = ()
+
+
+class State(NamedTuple):
+    """A storage in one scope. With no `value`, it has that of the scope around."""
+
+    value: Operand | None = None
+    stale: tuple[Storage, ...] = ()
+    moved: bool = False
+    """One of the storages in `stale` is sure to be this one, so its own value is not needed."""
+
+
+class Storage:
+    """`ordered` says that NumPy would hold the elements in C order too, with no gaps."""
+
+    def __init__(self, value: Operand, ordered: bool = True, scope: Scope | None = None) -> None:
+        self.type: Type = value.type
+        self.ordered, rank = ordered, len(value.shape)
+        self.order: Order | None = tuple(range(rank)) if ordered or rank < 2 else None
+        """That of NumPy's array, if it is known. It leaves out the axes that are broadcast."""
+        self.order_code = ZERO
+        """If the order depends on the path, what `layouts.code_of` gives on each."""
+        self.is_swapped = value.dtype in current().swapped
+        """Whether NumPy's array may have the other byte order."""
+        self.scope = scope or current().scope
+        self.scope.states[self] = State(value)
+        self.serial = next(_serials)
+        self.links: WeakKeyDictionary[Storage, Link] = WeakKeyDictionary()
+        self.read_only = False
+        self.write_refused = False
+        """Whether the program depends on its being read-only or not, which must then be guarded."""
+        self.carried_by: object = None
+        self.sealed: Callable[[], object] | None = None
+        """Set if it is a copy of what the user would write to. A write calls it, and it raises."""
+        self.home: Home | None = None
+        """Set if Python can see it. Its elements are then there, and it has no state."""
+        self.number: Variable | None = None
+        """What run-time lists know it by."""
+        self.may_be_item = False
+        """Whether it comes out of such a list or a recursion, or is joined from one that does."""
+        self.view: View | None = None
+        self.may_be_view = False
+        """Whether it has a `view`, or is joined from a storage that has."""
+        name = value.name if isinstance(value, Var) else ""
+        self.origin: Hashable | None = named_origin(name) if name else None
+        """The key in `Plan.in_python` that would give it a home."""
+
+    @staticmethod
+    def of(home: Home) -> Storage:
+        storage = Storage(Var(home.type), not home.strided, home.scope)
+        storage.home = home
+        return storage
+
+    def link(self, other: Storage, link: Link) -> None:
+        self.links[other] = other.links[self] = link
+
+    def overlaps(self, source: Storage, flag: Operand) -> None:
+        """Note that NumPy's array would share memory with the source, if the flag is set."""
+        if source.home is not None:
+            current().refuse("this view of an array that Python can see has no native form")
+        for other in (source, *source.relatives(current().scope)):
+            if other is not self:
+                link = self.links.get(other, Link())
+                self.link(other, link._replace(overlap=(*link.overlap, flag)))
+
+    def relation(self, other: Storage) -> Link:
+        return Link((TRUE,)) if other is self else self.links.get(other, Link())
+
+    def relatives(self, scope: Scope) -> list[Storage]:
+        """The linked storages that exist in a scope."""
+        return [other for other in self.links if scope.within(other.scope)]
+
+    def read(self) -> Operand:
+        trace = current()
+        if not trace.scope.within(self.scope):
+            trace.refuse(
+                "this array was made in another compiled call, or in a run-time loop or branch "
+                "that it left through an object that qiln cannot follow"
+            )
+        return self._value(trace, trace.scope) if self.home is None else self.home.load()
+
+    def _value(self, trace: Trace, scope: Scope) -> Operand:
+        state = scope.states.get(self, State())
+        value = state.value
+        if value is None and not state.moved:
+            assert scope.parent is not None
+            value = self._value(trace, scope.parent)
+            if scope.loop is not None:
+                if self not in scope.carries:
+                    scope.carries[self] = value, Var(self.type)
+                    trace.loop_params[scope.carries[self][1]] = scope
+                value = scope.carries[self][1]
+        if state.stale:
+            with trace.at(scope):
+                value = self._catch_up(trace, value, state.stale)
+            scope.states[self] = State(value)
+        assert value is not None
+        return value
+
+    def _catch_up(self, trace: Trace, own: Operand | None, writers: Sequence[Storage]) -> Operand:
+        cases = []
+        for writer in writers:
+            link = self.links[writer]
+            if link.overlap:
+                trace.needs_exact_views()
+                if not trace.needs_native:
+                    refuse_views(_UNKNOWN_OVERLAP, self, writer)
+                apart = ops.ufunc(trace, "invert", any_of(trace, link.overlap))
+                ops.check(trace, apart, Failure(CompileError, _UNKNOWN_OVERLAP))
+            if link.same:
+                cases.append((any_of(trace, link.same), writer.read()))
+
+        def pick(k: int) -> list[Operand]:
+            def theirs() -> list[Operand]:
+                return [respelled(cases[k][1], self.type.shape)]
+
+            if own is None and k == len(cases) - 1:
+                return theirs()
+            if own is not None and k == len(cases):
+                return [own]
+            results = ops.branch(trace, cases[k][0], theirs, partial(pick, k + 1))
+            trace.bookkeeping.update(results)
+            return list(results)
+
+        return pick(0)[0]
+
+    def prepare_write(self) -> None:
+        """In a loop, let the storages that a branch chose this one from give up their memory.
+
+        Otherwise each iteration would copy the array in order to write to it.
+        """
+        trace = current()
+        scope = trace.scope
+        if self.scope is not scope or self.carried_by or not any(s.loop for s in scope.chain()):
+            return
+        for other in self.relatives(scope):
+            flags, stale = self.links[other].same, scope.states.get(other, State()).stale
+            if flags and not other.read_only and not other.sealed and self not in stale:
+                arms = partial(other._stand_in, None), partial(other._stand_in, other.read())
+                (value,) = ops.branch(trace, any_of(trace, flags), *arms)
+                trace.bookkeeping.add(value)
+                scope.states[other] = State(value, (self,))
+
+    def _stand_in(self, value: Operand | None) -> list[Operand]:
+        return [ops.empty(current(), *self.type) if value is None else value]
+
+    def load(self, position: Shape, extents: Shape) -> Operand | None:
+        """A window, if that is cheaper to read by itself than from the whole value."""
+        return None
+
+    def store(self, position: Shape, value: Operand) -> bool:
+        """Write a window without making a new value. Only memory that Python shares can."""
+        if self.home is None or (value.shape and not self.type.shape):
+            return False
+        if self.sealed is not None:
+            self.sealed()
+        self.home.store(position, value)
+        return True
+
+    def write(self, value: Operand) -> None:
+        """Replace the value, which the caller has just read."""
+        trace = current()
+        if self.store(identity_index(len(value.shape)), value):
+            return
+        if self.sealed is not None:
+            self.sealed()
+        if self.read_only:
+            self.write_refused = True
+            raise ValueError(READ_ONLY)
+        states = trace.scope.states
+        states[self] = State(value)
+        for other in self.relatives(trace.scope):
+            if other.read_only and self.links[other].same:
+                other.write_refused = True
+                allowed = ops.ufunc(trace, "invert", any_of(trace, self.links[other].same))
+                ops.check(trace, allowed, Failure(ValueError, READ_ONLY))
+            if not other.read_only or self.links[other].overlap:
+                other.mark_stale(trace.scope, [self])
+
+    def mark_stale(self, scope: Scope, writers: Sequence[Storage]) -> None:
+        state = scope.states.get(self, State())
+        scope.states[self] = state._replace(stale=tuple(dict.fromkeys([*state.stale, *writers])))
+
+
+def refuse_views(message: str, *storages: Storage) -> NoReturn:
+    """Have Python make the views among these storages, or else run the code around this point."""
+    trace = current()
+    trace.needs_layouts()
+    error = CompileError(message, trace.location)
+    trace.offer_remedies(error, *(each.origin for each in storages if each.view and each.origin))
+    raise error
+
+
+def respelled(value: Operand, shape: Shape) -> Operand:
+    """A storage's value as that of one that it is linked to, which may be it flattened."""
+    change = ops.cast if len(value.shape) == len(shape) else ops.reshape
+    return change(current(), value, shape)
+
+
+def any_of(trace: Trace, flags: Sequence[Operand]) -> Operand:
+    total: Operand = FALSE
+    if TRUE in flags:
+        return TRUE
+    for flag in (flag for flag in flags if flag != FALSE):
+        total = flag if total == FALSE else ops.ufunc(trace, "bitwise_or", total, flag)
+    return total
+
+
+def settle(
+    scopes: Sequence[Scope], lasting: Sequence[Storage] = ()
+) -> tuple[list[Storage], dict[Storage, list[Storage]]]:
+    """What becomes of the outer storages when a loop body, or the arms of a branch, end.
+
+    Gives those that must be yielded, and those that can stay stale, with their writers. A writer
+    must outlive the scopes: it is an outer storage, or one of the `lasting`.
+    """
+    outer = scopes[0].parent
+    assert outer is not None
+    yielded: dict[Storage, None] = {}
+    stale: dict[Storage, list[Storage]] = {}
+    for scope in scopes:
+        for storage, state in list(scope.states.items()):
+            if not outer.within(storage.scope):
+                continue
+            lasts = all(outer.within(w.scope) or w in lasting for w in state.stale)
+            if state.value is None and not state.moved and storage not in scope.carries and lasts:
+                stale.setdefault(storage, []).extend(state.stale)
+            else:
+                yielded[storage] = None
+    return list(yielded), {s: writers for s, writers in stale.items() if s not in yielded}

@@ -1,0 +1,536 @@
+"""The stand-ins for numbers and arrays that are known only at run time.
+
+They hold no arithmetic of their own. Each operator, method and NumPy function is looked up in
+`FUNCTIONS` or `ATTRIBUTES`, which `qiln.numpy` and `trace/numbers/arithmetic.py` fill.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from types import BuiltinMethodType
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import (
+    BOOL,
+    COMPLEX128,
+    DTYPE_NAMES,
+    FLOAT64,
+    INT64,
+    INT64_MAX,
+    INT64_MIN,
+    UINT64,
+    ZERO,
+    CompileError,
+    Const,
+    DType,
+    Failure,
+    Location,
+    Operand,
+    Shape,
+    Size,
+    compose,
+    dense_strides,
+    identity_index,
+    linear_offset,
+    product,
+    size_of,
+    tree,
+)
+from qiln.trace.core.context import active, current
+from qiln.trace.core.storage import READ_ONLY, Order, Storage
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+"""What to call in place of a function when an argument is traced."""
+ALWAYS: set[Any] = set()
+"""The functions that are replaced whatever their arguments."""
+ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}
+PYTHON_DTYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64, complex: COMPLEX128}
+DTYPE_ADVICE = "Use bool, an integer of up to 64 bits, float32, float64, complex64 or complex128"
+_CANONICAL = {dtype: np.dtype(dtype.name) for dtype in DTYPE_NAMES}
+_PYTHON_TYPES = {dtype: kind for kind, dtype in PYTHON_DTYPES.items()}
+_TAKE_UNIONS = ("builtins.", "collections.", "_heapq.", "math.", "qiln.")
+"""The implementations for these modules tell the members of a union apart themselves."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def implements(*functions: Any, always: bool = False) -> Callable[[Function], Function]:
+    def register(implementation: Function) -> Function:
+        FUNCTIONS.update(dict.fromkeys(functions, implementation))
+        ALWAYS.update(functions if always else ())
+        return implementation
+
+    return register
+
+
+def dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}"
+    return invoke(name, function, FUNCTIONS.get(function), args, kwargs)
+
+
+class Unsupported(Exception):
+    """An implementation has no native form for these arguments. It has written nothing yet."""
+
+
+def invoke(
+    name: str,
+    function: Any,
+    implementation: Callable[..., Any] | None,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    """What qiln lacks, be it a function or one of its arguments, is left to NumPy at run time."""
+    attempt = partial(_invoke, name, function, implementation)
+    if name.startswith(_TAKE_UNIONS) and implementation is not None:
+        return attempt(args, kwargs)
+    return FUNCTIONS["call with each type"](attempt, function, args, kwargs)
+
+
+def _invoke(
+    name: str,
+    function: Any,
+    implementation: Callable[..., Any] | None,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    with suppress(Unsupported):
+        if implementation is not None:
+            if current().swapped and name.startswith(("numpy", "ndarray")):
+                return FUNCTIONS["note the byte order"](function, implementation, args, kwargs)
+            return call_checked(implementation, args, kwargs)
+    return FUNCTIONS[Unsupported](name, function, args, kwargs)
+
+
+def call_checked(implementation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Raises `Unsupported` if it does not take these arguments."""
+    try:
+        return implementation(*args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise
+    raise Unsupported
+
+
+class RunTime:
+    """Stands for a value that is known only at run time."""
+
+    python_type: Any
+
+    def for_python(self) -> Any:
+        """What to hand to Python. A value whose type depends on the path gives a `Choice`."""
+        return self
+
+    def narrowed(self) -> Any:
+        """A union without the members that the branches around the current point rule out."""
+        return self
+
+
+class Tracer(RunTime):
+    dtype: DType
+    extents: Shape = ()
+    """The shape, as sizes."""
+    weak = False
+    """Whether it stands for one of Python's own numbers."""
+    __array_priority__ = 1000
+
+    _token: object
+    _made_at: Location
+
+    def _note_birth(self) -> None:
+        trace = current()
+        self._token, self._made_at = trace.token, trace.location
+
+    @property
+    def is_live(self) -> bool:
+        trace = active.get()
+        return trace is not None and trace.token is self._token
+
+    def require_live(self) -> None:
+        if not self.is_live:
+            raise self.escaped("this")
+
+    def escaped(self, name: str) -> CompileError:
+        trace = active.get()
+        use = "" if trace is None else "\nand is used at"
+        return CompileError(
+            f"{name} is a traced value that outlived its compiled call, where it stood for data "
+            "that did not exist yet. Return it, or hand it out with qiln.debug.callback. "
+            f"It was made at\n{self._made_at}{use}",
+            None if trace is None else trace.location,
+        )
+
+    def read(self) -> Operand:
+        raise NotImplementedError
+
+    def converted(self, dtype: DType) -> Operand:
+        return ops.convert(current(), self.read(), dtype)
+
+    def to_operand(self, dtype: DType) -> Operand:
+        """As in NumPy, a Python int must fit the dtype."""
+        narrows = self.weak and self.dtype == INT64 and dtype.kind in "iu" and dtype != INT64
+        if narrows and (trace := current()).options.checks:
+            limits, (least, most) = np.iinfo(dtype), trace.facts.range(self.to_size())
+            if least < limits.min or most > limits.max:
+                operand = self.read()
+                low, high = (Const(min(int(b), INT64_MAX), INT64) for b in (limits.min, limits.max))
+                above = ops.ufunc(trace, "greater_equal", operand, low)
+                below = ops.ufunc(trace, "less_equal", operand, high)
+                failure = Failure(OverflowError, f"Python integer {{0}} out of bounds for {dtype}")
+                ops.check(trace, ops.ufunc(trace, "bitwise_and", above, below), failure, [operand])
+        return self.converted(dtype)
+
+    def to_size(self) -> Size:
+        if self.extents or self.dtype.kind not in "biu":
+            return Size.of(operator.index(self))
+        trace, operand = current(), self.read()
+        if self.dtype == UINT64:
+            fits = ops.ufunc(trace, "less_equal", operand, Const(INT64_MAX, UINT64))
+            failure = Failure(OverflowError, "{0} does not fit in a signed 64-bit integer")
+            ops.check(trace, fits, failure, [operand])
+        return size_of(self.converted(INT64))
+
+    @property
+    def python_type(self) -> type:
+        raise NotImplementedError
+
+    def concrete(self, purpose: str) -> Any:
+        self.require_live()
+        trace = current()
+        message = (
+            f"{purpose} needs a value that is known only at run time. Pass what it depends on as a "
+            "static argument, or use NumPy operations on it"
+        )
+        value = trace.concrete(self.read(), CompileError(message, trace.location))
+        if self.weak:
+            return value.item()
+        if isinstance(self, Array):
+            value = np.array(value)
+            value.flags.writeable = False
+        return value
+
+    def __bool__(self) -> bool:
+        truth = self._apply(bool, self)
+        return bool(truth.concrete("this truth test") if isinstance(truth, Tracer) else truth)
+
+    def __index__(self) -> int:
+        if self.extents or self.dtype.kind not in "biu":
+            name = self.python_type.__name__
+            raise TypeError(f"'{name}' object cannot be interpreted as an integer")
+        return int(self.concrete("this use as a Python integer"))
+
+    def __int__(self) -> int:
+        return int(self.concrete("this conversion to int"))
+
+    def __float__(self) -> float:
+        return float(self.concrete("this conversion to float"))
+
+    def __complex__(self) -> complex:
+        return complex(self.concrete("this conversion to complex"))
+
+    def __hash__(self) -> int:
+        return hash(self.concrete("a dict key or set member"))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.concrete("formatting as text"), spec)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __repr__(self) -> str:
+        if not self.is_live:
+            return f"<traced value from {self._made_at.file}, line {self._made_at.line}>"
+        return repr(self.concrete("formatting as text"))
+
+    def _apply(self, function: Any, *operands: Any) -> Any:
+        self.require_live()
+        return FUNCTIONS[function](*operands)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.concrete("a library that takes NumPy arrays"), dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        self.require_live()
+        if method == "__call__":
+            return dispatch(ufunc, *args, **kwargs)
+        return dispatch(getattr(np.ufunc, method), ufunc, *args, **kwargs)
+
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        self.require_live()
+        return dispatch(function, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        kind, trace = self.python_type, active.get()
+        is_guests = trace is not None and trace.guest is not None and trace.guest.has_control
+        if is_guests and self.weak and name in ATTRIBUTES and not hasattr(kind, name):
+            return Scalar(self.read(), False).__getattr__(name)  # It takes any tracer for an array.
+        if name.startswith("__") or not hasattr(kind, name):
+            raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
+        self.require_live()
+        if name in ATTRIBUTES:
+            return ATTRIBUTES[name](self)
+        if not callable(method := getattr(kind, name)):
+            current().refuse(f"{kind.__name__}.{name} cannot be compiled")
+        return Method(f"{kind.__name__}.{name}", method, None, self)
+
+    def __getitem__(self, key: Any) -> Any:
+        if self.weak:
+            raise TypeError(f"'{self.python_type.__name__}' object is not subscriptable")
+        return self._apply(operator.getitem, self, key)
+
+    def __copy__(self) -> Any:
+        return self._apply(np.copy, self) if isinstance(self, Array) else self
+
+    def __deepcopy__(self, _: Any) -> Any:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        self.require_live()
+        current().refuse("a value that is known only at run time cannot be pickled")
+
+
+class Scalar(Tracer):
+    """A Python number or a NumPy scalar. A Python int is kept as a size until it is needed."""
+
+    def __init__(self, value: Operand | Size, weak: bool) -> None:
+        self._note_birth()
+        self.content, self.weak = value, weak
+        self.dtype = INT64 if isinstance(value, Size) else value.dtype
+
+    def read(self) -> Operand:
+        content = self.content
+        return ops.size(current(), content) if isinstance(content, Size) else content
+
+    def to_size(self) -> Size:
+        return self.content if isinstance(self.content, Size) else super().to_size()
+
+    @property
+    def python_type(self) -> type:
+        return _PYTHON_TYPES[self.dtype] if self.weak else self.dtype.type
+
+
+class Array(Tracer):
+    """A window on a storage. If `flattened`, the index is into the storage as one vector."""
+
+    __hash__ = None  # type: ignore[assignment]
+    is_merged = False
+    """Whether it stands for one of several arrays, by the path taken."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        window: tuple[Shape, Shape] | None = None,
+        flattened: bool = False,
+        read_only: bool = False,
+    ) -> None:
+        self._note_birth()
+        self.storage, self.flattened, self.read_only = storage, flattened, read_only
+        self.dtype, shape = storage.type
+        self.position, self.extents = window or (identity_index(len(shape)), shape)
+
+    @property
+    def python_type(self) -> type:
+        return np.ndarray
+
+    @property
+    def is_whole(self) -> bool:
+        shape = self.storage.type.shape
+        return not self.flattened and ops.is_whole(self.position, self.extents, shape)
+
+    @property
+    def offset(self) -> Size:
+        """Where element `($0, $1, ...)` lies in the flattened storage."""
+        if self.flattened:
+            return self.position[0]
+        return linear_offset(self.position, dense_strides(self.storage.type.shape))
+
+    def window(self, position: Shape, extents: Shape) -> Array:
+        """A view, given by an index into this array."""
+        index = compose(self.position, position)
+        return Array(self.storage, (index, extents), self.flattened, self.read_only)
+
+    def contents(self) -> Operand:
+        """The value that `position` indexes."""
+        value = self.storage.read()
+        return ops.reshape(current(), value, (product(value.shape),)) if self.flattened else value
+
+    def replace_contents(self, value: Operand) -> None:
+        if self.read_only:
+            raise ValueError(READ_ONLY)
+        self.storage.write(ops.reshape(current(), value, self.storage.type.shape))
+
+    def read(self) -> Operand:
+        if not self.flattened and (part := self.storage.load(self.position, self.extents)):
+            return part
+        trace, contents = current(), self.contents()
+        if not contents.shape:
+            return ops.full(trace, contents, self.extents)
+        respelled = self.position == identity_index(len(self.extents)) and all(
+            map(trace.facts.equal, self.extents, contents.shape)
+        )
+        if respelled:
+            return ops.cast(trace, contents, self.extents)
+        return ops.view(trace, contents, self.position, self.extents)
+
+    def write(self, value: Operand) -> None:
+        """`value` has this array's dtype and shape."""
+        if not self.read_only and not self.flattened and self.storage.store(self.position, value):
+            return
+        trace, contents = current(), self.contents()
+        self.storage.prepare_write()
+        if not contents.shape:
+            value = ops.view(trace, value, (ZERO,) * len(value.shape))
+        self.replace_contents(ops.update(trace, contents, self.position, value))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._apply(operator.setitem, self, key, value)
+
+    def __len__(self) -> int:
+        return operator.index(self._apply(len, self))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[k] for k in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(self._apply(operator.contains, self, value))
+
+
+class Method(RunTime):
+    """A traced value's method, bound."""
+
+    python_type = BuiltinMethodType
+
+    def __init__(self, name: str, method: Any, implementation: Any, value: Tracer) -> None:
+        self.parts, self.__self__ = (name, method, implementation), value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return invoke(*self.parts, (self.__self__, *args), kwargs)
+
+
+def _add_operators() -> None:
+    def method(function: Any, reflected: bool = False) -> Callable[..., Any]:
+        def apply(*operands: Any) -> Any:
+            operands[0].require_live()
+            return FUNCTIONS[function](*(operands[::-1] if reflected else operands))
+
+        return apply
+
+    for name in "eq ne lt le gt ge neg pos abs invert".split():  # noqa: SIM905
+        setattr(Tracer, f"__{name}__", method(getattr(operator, name)))
+    for name in ("divmod", "rdivmod"):
+        setattr(Tracer, f"__{name}__", method(divmod, reflected=name[0] == "r"))
+    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
+        function = getattr(operator, f"__{name}__")
+        setattr(Tracer, f"__{name}__", method(function))
+        setattr(Tracer, f"__r{name}__", method(function, reflected=True))
+        setattr(Array, f"__i{name}__", method(getattr(operator, f"i{name}")))
+
+
+_add_operators()
+
+
+def supported(dtype: Any) -> DType:
+    native: DType = np.dtype(dtype).newbyteorder("=")
+    if native not in _CANONICAL:
+        current().refuse(f"the dtype {native} cannot be compiled. {DTYPE_ADVICE}")
+    if not np.dtype(dtype).isnative and not current().needs_native:
+        current().refuse(f"the byte order of the dtype {np.dtype(dtype)} cannot be compiled")
+    return _CANONICAL[native]
+
+
+def wrap(operand: Operand, weak: bool = False) -> Any:
+    """A new array, or a scalar."""
+    if operand.shape:
+        return Array(Storage(operand))
+    if isinstance(operand, Const):
+        return operand.value.item() if weak else operand.value
+    return Scalar(operand, weak)
+
+
+def integer(size: Size) -> Any:
+    """A size as a Python int."""
+    return Scalar(size, weak=True) if size.constant is None else size.constant
+
+
+def constant_array(array: np.ndarray) -> Array:
+    supported(array.dtype)
+    dense = array.transpose(order := order_of(array))
+    return permuted(Storage(ops.constant(current(), dense), dense.flags.c_contiguous), order)
+
+
+def sorted_axes(strides: Mapping[int, int], rank: int) -> Order:
+    """The axes by falling stride. Those without one keep their places."""
+    rest = iter(sorted(strides, key=lambda k: -strides[k]))
+    return tuple(next(rest) if k in strides else k for k in range(rank))
+
+
+def order_of(array: np.ndarray) -> Order:
+    strides = {k: abs(step) for k, step in enumerate(array.strides) if step and array.shape[k] > 1}
+    return sorted_axes(strides, array.ndim)
+
+
+def permuted(storage: Storage, order: Order) -> Array:
+    """The array whose axes, taken in this order, are the storage's."""
+    shape, axes = storage.type.shape, identity_index(len(order))
+    extents = tuple(shape[order.index(k)] for k in range(len(order)))
+    return Array(storage, (tuple(axes[k] for k in order), extents))
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Scalar | np.number | np.bool_) or type(value) in PYTHON_DTYPES
+
+
+def constant_of(number: Any) -> Any:
+    """The number if it is known now, or else None."""
+    if not isinstance(number, Tracer):
+        return number
+    content = vars(number).get("content")
+    return content.value.item() if isinstance(content, Const) else None
+
+
+def is_weak(value: Any) -> bool:
+    return value.weak if isinstance(value, Tracer) else type(value) in PYTHON_DTYPES
+
+
+def dtype_of(value: Any) -> DType:
+    if isinstance(value, Tracer):
+        return value.dtype
+    return PYTHON_DTYPES[type(value)] if is_weak(value) else supported(value.dtype)
+
+
+def common_dtype(*values: Any) -> DType:
+    """NumPy's promotion, in which Python's own numbers give way."""
+    samples = (dtype_of(v).type(0).item() if is_weak(v) else dtype_of(v) for v in values)
+    return supported(np.result_type(*samples))
+
+
+def as_size(value: Any) -> Size:
+    """What `operator.index` gives."""
+    if isinstance(value, Tracer):
+        return value.to_size()
+    number = operator.index(value)
+    if not INT64_MIN <= number <= INT64_MAX:
+        raise OverflowError(f"{number} does not fit in a 64-bit integer")
+    return Size.of(number)
+
+
+def as_operand(value: Any, dtype: DType) -> Operand:
+    """A number or traced array in a dtype. As in NumPy, a Python int must fit it."""
+    if isinstance(value, Tracer):
+        return value.to_operand(dtype)
+    if type(value) in PYTHON_DTYPES and dtype.kind != "b":
+        with np.errstate(all="ignore"):
+            return Const(np.array(value, dtype)[()], dtype)
+    return ops.convert(current(), Const(value, dtype_of(value)), dtype)
+
+
+def holds_tracer(value: Any) -> bool:
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    items = tree.children(value)
+    return isinstance(value, RunTime) if items is None else any(map(holds_tracer, items.values()))

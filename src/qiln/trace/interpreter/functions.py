@@ -1,0 +1,171 @@
+"""Runs one of the user's Python functions in a trace, with or without its source.
+
+Without source, Python runs the function itself, on stand-ins for its globals and cells. Control
+flow on traced values is then out of reach, and so are writes to anything but arrays and locals.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+from collections.abc import Iterator, Sequence
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from qiln.ir import CompileError, Location, tree
+from qiln.trace.calls import Interpreted, adopt, call, get_attribute, is_outside, watching
+from qiln.trace.core import Tracer, current
+from qiln.trace.interpreter.statements import Function
+from qiln.trace.syntax import find_source, nested_code
+from qiln.trace.values import UNBOUND, Choice, is_opaque, plugin_of
+
+_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR")
+
+
+def interpret(function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    outside = current().outside
+    outside.attribute(function, "__code__").get()
+    defaults, named = (
+        getattr(function, name) and outside.attribute(function, name).get()
+        for name in ("__defaults__", "__kwdefaults__")
+    )
+    node = find_source(function)
+    if node is None:
+        return _run_without_source(function, defaults, named, args, kwargs)
+    return Function(node, function, defaults or (), named or {})(*args, **kwargs)
+
+
+def _instructions(code: CodeType) -> Iterator[tuple[CodeType, dis.Instruction]]:
+    yield from ((code, instruction) for instruction in dis.get_instructions(code))
+    for inner in nested_code(code):
+        yield from _instructions(inner)
+
+
+def _run_without_source(
+    function: FunctionType, defaults: Any, named: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    trace, code = current(), function.__code__
+    outside, before = trace.outside, trace.location
+    trace.location = Location(code.co_filename, code.co_firstlineno, code.co_name)
+    why = (
+        f"The source of {code.co_name} is not available, or has changed since it was imported, so "
+        "Python's own control flow and assignments in it cannot be converted"
+    )
+    names: dict[str, Any] = {"__builtins__": vars(builtins)}
+    for owner, instruction in _instructions(code):
+        name = instruction.argval
+        if instruction.opname in ("PUSH_EXC_INFO", "IMPORT_NAME", "LOAD_BUILD_CLASS"):
+            trace.refuse(f"its try, with, import or class cannot be compiled. {why}")
+        if instruction.opname == "LOAD_GLOBAL":
+            value = outside.global_of(function, name).get()
+            if value is not UNBOUND:
+                names[name] = _stand_in(value)
+        elif instruction.opname in _WRITES or (
+            instruction.opname == "STORE_DEREF" and name in owner.co_freevars
+        ):
+            trace.refuse(f"the assignment to '{name}' cannot be compiled. {why}")
+    cells = []
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        value = outside.attribute(cell, "cell_contents", name).get()
+        cells.append(CellType() if value is UNBOUND else CellType(_stand_in(value)))
+    twin = FunctionType(code, names, code.co_name, _stand_in(defaults), tuple(cells))
+    twin.__kwdefaults__ = _stand_in(named)
+    reachable = [*args, *kwargs.values(), *names.values()]
+    try:
+        with watching(reachable):
+            result = twin(*_stand_in(tuple(args)), **_stand_in(kwargs))
+    except CompileError as error:
+        if why not in error.args[0] and "known only at run time" in error.args[0]:
+            error.args = (f"{error.args[0]}. {why}",)
+        raise
+    except (TypeError, AttributeError) as error:
+        if not trace.needs_native or _Proxy.__name__ in str(error):  # A stand-in may be the cause.
+            trace.refuse(f"it uses an object in a way that cannot be traced. {why}")
+        raise
+    trace.location = before
+    return adopt(_real(result))
+
+
+class _Proxy(Interpreted):
+    """Sends the attribute reads and calls of code without source through the interpreter."""
+
+    is_users = True
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+
+    def __getattr__(self, name: str) -> Any:
+        return _stand_in(get_attribute(self._target, name))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _stand_in(call(self._target, _real(args), _real(kwargs)))
+
+    def __bool__(self) -> bool:
+        return bool(call(bool, [self._target], {}))
+
+    def __format__(self, spec: str) -> str:
+        return str(call(format, [self._target, spec], {}))
+
+    def __repr__(self) -> str:
+        return str(call(repr, [self._target], {}))
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._target == _real(other))
+
+    def __hash__(self) -> int:
+        return hash(self._target)
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return bool(call(isinstance, [_real(value), self._target], {}))
+
+
+def _converted(value: Any, convert: Any) -> Any:
+    """Containers are rebuilt only if they must be, so that writes to the others still land."""
+    items = tree.children(value) or {}
+    parts = [convert(part) for part in items.values()]
+    if all(new is old for new, old in zip(parts, items.values(), strict=True)):
+        return value
+    return tree.assemble(type(value), list(items), parts)
+
+
+def _stand_in(value: Any) -> Any:
+    if is_opaque(value) or isinstance(value, Choice):
+        current().refuse("code without source cannot be traced on objects that only Python knows")
+    if isinstance(value, Tracer | _Proxy) or (
+        isinstance(value, type) and issubclass(value, BaseException)
+    ):
+        return value
+    if tree.children(value) is not None:
+        return _converted(value, _stand_in)
+    is_unguarded = is_outside(value) and not plugin_of(value)
+    needs_proxy = callable(value) or isinstance(value, ModuleType) or is_unguarded
+    return current().outside.proxies.setdefault(id(value), _Proxy(value)) if needs_proxy else value
+
+
+def _real(value: Any) -> Any:
+    if (
+        isinstance(value, FunctionType)
+        and value.__globals__.keys() >= {"__builtins__"}
+        and "__name__" not in value.__globals__
+    ):
+        return _Native(value)
+    return value._target if isinstance(value, _Proxy) else _converted(value, _real)
+
+
+class _Native(Interpreted):
+    """A function that code without source has defined, and so already sees only stand-ins."""
+
+    is_users = True
+
+    def __init__(self, function: FunctionType) -> None:
+        self._function = function
+        for cell in function.__closure__ or ():
+            try:
+                adopt(cell.cell_contents)
+            except ValueError:
+                continue
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trace = current()
+        with watching([value for value, _ in trace.births.values()]):
+            return adopt(_real(self._function(*_stand_in(args), **_stand_in(kwargs))))

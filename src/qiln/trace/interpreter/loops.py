@@ -1,0 +1,332 @@
+"""Python's `for` and `while`. A loop stays a loop, unless Python must see each iteration."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from qiln.ir import BOOL, INT64, TRUE, ZERO, CompileError, Node, Size, tree
+from qiln.trace.calls import by_position, call, get_item, iterator_of, logical_not, move_to_python
+from qiln.trace.control import flow, select
+from qiln.trace.core import Retrace, Tracer, Unroll, as_operand, as_size, integer, is_number, wrap
+from qiln.trace.interpreter.expressions import Expressions, fork
+from qiln.trace.numbers import compare_sizes
+from qiln.trace.syntax import Jump, breaks, jumps
+from qiln.trace.values import (
+    ADAPTERS,
+    DEAD,
+    UNBOUND,
+    Choice,
+    Counted,
+    Hint,
+    Object,
+    Pulled,
+    RunTimeList,
+    Variable,
+    born,
+    conversions,
+    counted,
+    is_opaque,
+)
+
+if TYPE_CHECKING:
+    from qiln.trace.interpreter.statements import Frame
+
+_LONG_LIST = 32
+"""A list of more numbers than this becomes a table."""
+
+
+def _spelled_out(items: Any) -> Any:
+    if not isinstance(items, Counted):
+        return items
+    if items.live is not None:
+        iter(items.live)  # Python's own list can follow changes made while it is iterated over.
+    return born(map(items.item, map(Size.of, range(operator.index(integer(items.length))))))
+
+
+def _pulled(items: Any, iterator: Object) -> Pulled:
+    def pull(k: Size) -> tuple[Any, Callable[[], Any]]:
+        more, item = conversions.advance(iterator)
+        native = items.item if isinstance(items, Object) else None
+        return more, (lambda: item) if native is None else partial(native, k)
+
+    return Pulled(pull)
+
+
+class _WhileLoop(flow.Loop):
+    """One with no way out waits for another thread, so what it reads must come from Python."""
+
+    clock = 0
+
+    def emit(self, node: Node) -> None:
+        trace, outside = self.trace, self.trace.outside
+        if node.regions[0].results[0] == TRUE and not trace.needs_native:
+            for slot in outside.used_since(self.clock):
+                trace.leave_to_python(slot.volatile_key)
+            for source in outside.stand_ins():
+                if any(type(leaf) is bool for leaf in tree.leaves(source.value)):
+                    trace.leave_to_python(outside.key_of(source))
+        super().emit(node)
+
+
+def _item_of_choice(sequences: Choice, index: Size) -> Any:
+    """Lists of numbers, such as the rows of an adjacency list, become one table."""
+    rows = [() if row is DEAD else row for row in sequences.items]
+    if not all(isinstance(row, list | tuple) for row in rows):
+        return get_item(sequences, integer(index))
+    starts = list(itertools.accumulate(map(len, rows), initial=0))
+    items = [item for row in rows for item in row] or [0]
+    return select(as_size(select(sequences.index, starts)) + index, items)
+
+
+class Header:
+    """The expression that a loop takes its items from."""
+
+    def __init__(self, names: Expressions, loop: ast.AST) -> None:
+        self.names, self.trace = names, names.trace
+        self.key = loop, self.trace.path
+        self.rolled: bool | None = None
+        """What `unroll` or `nounroll` asks for."""
+
+    def sequence(self, node: ast.expr) -> Any:
+        """The items. In a loop's header, `enumerate`, `zip` and `reversed` keep them `Counted`."""
+        frame = self.names
+        planned = self.trace.plan.in_python
+        is_call = (
+            isinstance(node, ast.Call) and ("expression", node, self.trace.path) not in planned
+        )
+        function = frame.callee(node.func) if is_call and isinstance(node, ast.Call) else None
+        if (
+            not isinstance(node, ast.Call)
+            or not any(function is f for f in (*ADAPTERS, *Hint.MAKERS))
+            or any(isinstance(argument, ast.Starred) for argument in node.args)
+        ):
+            make = partial(frame.call, function=function)
+            items = by_position(frame.making(node, make) if is_call else frame.evaluate(node))
+            if isinstance(items, Choice):
+                return Counted(as_size(call(len, [items], {})), partial(_item_of_choice, items))
+            self.rolled = items.rolled if isinstance(items, Hint) else self.rolled
+            return items.items if isinstance(items, Hint) else items
+        if function in Hint.MAKERS and len(node.args) == 1:
+            self.rolled = Hint.MAKERS[function]
+            return self.sequence(node.args[0])
+        args = [self.sequence(argument) for argument in node.args]
+        kwargs = frame.arguments(ast.copy_location(ast.Call(node.func, [], node.keywords), node))[1]
+        count = 1 if function is enumerate else len(args)
+        sequences = [self.counted(value) for value in args[:count]]
+        if function in ADAPTERS and sequences and None not in sequences:
+            return ADAPTERS[function](*sequences, *args[count:], **kwargs)
+        if function is enumerate and args and is_opaque(args[0]):
+            return _pulled(args[0], iterator_of(args[0])).enumerated(*args[1:], **kwargs)
+        if any(isinstance(each, Pulled) for each in args) or (
+            any(map(is_opaque, args)) and any(isinstance(each, Counted) for each in args)
+        ):
+            self.trace.leave_to_python(("expression", node, self.trace.path))
+            raise Retrace
+        spelled = list(map(_spelled_out, args))
+        return frame.making(node, lambda _: call(function, spelled, kwargs))
+
+    def counted(self, items: Any) -> Counted | None:
+        if type(items) in (list, tuple) and items and self.key not in self.trace.plan.unrolled:
+            is_table = len(items) > _LONG_LIST and all(map(is_number, items))
+            if self.rolled or (is_table and len(set(map(type, items))) == 1):
+                return Counted(Size.of(len(items)), lambda k: select(k, items))
+        return counted(items)
+
+
+class Loop(Header):
+    def __init__(self, frame: Frame, node: ast.For | ast.While) -> None:
+        super().__init__(frame, node)
+        self.frame, self.node = frame, node
+        self.clock, self.births = self.trace.clock, len(self.trace.births)
+
+    def run(self) -> None:
+        frame, node = self.frame, self.node
+        items = self.sequence(node.iter) if isinstance(node, ast.For) else None
+        going = Variable("going", frame.test(node.test) if isinstance(node, ast.While) else True)
+        for slot in self.trace.outside.used_since(self.clock) if items is None else ():
+            slot.is_polled = True
+        outer, frame.around = frame.around, frame.liveness.around[node]
+        frame.go_to(node)
+        try:
+            self.repeat(items, going)
+        finally:
+            frame.around = outer
+        endless = isinstance(node, ast.While) and getattr(node.test, "value", None) in (True, 1)
+        if endless and not breaks(node.body) and frame.returned.value is not False:
+            frame.set_flags(True, True, True)
+            return
+
+        def ended_early() -> None:
+            frame.set_flags(frame.returned.value, frame.returned.value)
+
+        def ran_out() -> None:
+            frame.set_flags(False, False, False)
+            frame.arm(node.orelse, node)
+
+        if node.orelse:
+            fork(frame.leaving.value, ended_early, ran_out)
+        else:
+            ended_early()
+
+    def repeat(self, items: Any, going: Variable) -> None:
+        trace, node, sequence = self.trace, self.node, self.counted(items)
+        if going.value is False or (sequence is not None and sequence.length == 0):
+            return
+        if sequence is None and isinstance(node, ast.For):
+            iterator = items if isinstance(items, Pulled) else iterator_of(items)
+            if isinstance(iterator, Pulled | Object):
+                self.pull(
+                    iterator if isinstance(iterator, Pulled) else _pulled(items, iterator), going
+                )
+            else:
+                self.unroll(iterator, going, trace.plan.unrolled.get(self.key), items)
+            return
+        varies = sequence is not None and sequence.length.constant is None
+        if varies and self.key not in trace.plan.unbounded:
+            trace.plan.unbounded.add(self.key)
+            if trace.plan.unrolled.pop(self.key, None):
+                raise Retrace  # It may have been unrolled only because it seemed short.
+        if self.rolled is False:
+            message = (
+                "unroll() needs to know the number of iterations, which is known only at run time"
+            )
+            with trace.boundary():
+                trace.offer_remedies(asked := CompileError(message, trace.location))
+            trace.plan.unrolled.setdefault(self.key, asked)
+        if trace.options.autograph and self.key not in trace.plan.unrolled:
+            try:
+                self.roll(sequence, going)
+                return
+            except Unroll as signal:
+                if signal.key != self.key:
+                    raise
+        error = trace.plan.unrolled.get(self.key)
+        if error and sequence is not None and sequence.live is None:
+            count = trace.concrete(as_operand(integer(sequence.length), INT64), error)
+            if count > trace.options.limits.unroll and not self.may_stop:
+                trace.too_many_iterations(error)
+        self.unroll(iterator_of(_spelled_out(items)) if sequence else None, going, error)
+
+    def pull(self, items: Pulled, going: Variable) -> None:
+        """A loop over an iterator of Python's."""
+        if error := self.trace.plan.unrolled.get(self.key):
+            raise error
+
+        def body(counter: Size) -> None:
+            self.frame.set_flags(False, False, False)
+            self.frame.go_to(self.node)
+            more, item = items.pull(counter)
+            flow.branch(
+                as_operand(more, BOOL),
+                [lambda: self.iteration(item(), going), lambda: going.assign(False)],
+            )
+
+        loop = flow.Loop(self.key, None, going, body, self.places)
+        try:
+            loop.run()
+        except Unroll as signal:
+            raise self.trace.plan.unrolled[self.key] if signal.key == self.key else signal from None
+
+    @property
+    def may_stop(self) -> bool:
+        return any(jumps(statement) - {Jump.CONTINUE} for statement in self.node.body)
+
+    @property
+    def places(self) -> dict[str, Variable]:
+        frame = self.frame
+        return frame.variables | {f"${v.name}": v for v in (*frame.flags, frame.result)}
+
+    def iteration(self, item: Any, going: Variable) -> None:
+        frame, node = self.frame, self.node
+        frame.go_to(node)
+        if isinstance(node, ast.For):
+            frame.assign(node.target, item)
+        frame.block(node.body)
+        frame.set_flags(False)
+        if isinstance(node, ast.For):
+            going.assign(logical_not(frame.leaving.value))
+        else:
+            fork(
+                frame.leaving.value,
+                lambda: going.assign(False),
+                lambda: going.assign(frame.test(node.test)),
+            )
+        frame.forget(frame.around)
+
+    def roll(self, sequence: Counted | None, going: Variable) -> None:
+        frame, node = self.frame, self.node
+        live: RunTimeList | None = None if sequence is None else sequence.live
+        limit = None if sequence is None or live is not None else sequence.length
+
+        def has_item(index: Size) -> Any:
+            return live is None or wrap(compare_sizes("less", index, live.length), weak=True)
+
+        def body(counter: Size) -> None:
+            frame.set_flags(False, False, False)
+            frame.go_to(node)
+            self.iteration(sequence and sequence.item(counter), going)
+            if live is not None:
+                going.assign(going.value & has_item(counter + 1))
+
+        if live is not None:
+            going.assign(has_item(ZERO))
+        kind = flow.Loop if sequence else _WhileLoop
+        loop = kind(
+            self.key, limit, going if self.may_stop or limit is None else None, body, self.places
+        )
+        if isinstance(loop, _WhileLoop):
+            loop.clock = self.clock
+        loop.stays_rolled = bool(self.rolled) or self.key in self.trace.plan.unbounded
+        loop.is_independent = sequence is not None and sequence.is_independent
+        loop.stays_rolled |= loop.is_independent
+        loop.run()
+
+    def unroll(
+        self,
+        items: Iterator[Any] | None,
+        going: Variable,
+        error: CompileError | None,
+        source: Any = None,
+    ) -> None:
+        frame, trace, ended = self.frame, self.trace, list[None]()
+
+        def once() -> None:
+            # Taking an item may have effects, so that too happens only if the loop goes on.
+            if (item := None if items is None else next(items, UNBOUND)) is UNBOUND:
+                ended.append(None)
+            else:
+                frame.set_flags(False, False, False)
+                self.iteration(item, going)
+
+        for _ in range(trace.options.limits.unroll + 1):
+            if isinstance(going.value, Tracer):
+                if items is None and error is not None:
+                    going.value = bool(trace.concrete(as_operand(going.value, BOOL), error))
+                elif isinstance(source, Iterator):
+                    self.stop_at_run_time(source)
+            if going.value is False:
+                return
+            fork(going.value, once, lambda: None)
+            if ended:
+                return
+        frame.go_to(self.node)
+        trace.too_many_iterations(error)
+
+    def stop_at_run_time(self, iterator: Iterator[Any]) -> None:
+        """Tracing takes all the items, which is wrong if anything else can see the iterator."""
+        trace = self.trace
+        fresh = set(trace.born_since(self.births))
+        header = ast.walk(self.node.iter) if isinstance(self.node, ast.For) else ()
+        places = [self.frame.variables.get(n.id) for n in header if isinstance(n, ast.Name)]
+        seen = [iterator, *(place.value for place in places if place is not None)]
+        for each in seen:
+            if isinstance(each, Iterator) and id(each) not in fresh:
+                move_to_python(each)
+                trace.refuse("this loop may leave an iterator half used")
+        if isinstance(iterator, itertools.count | itertools.cycle | itertools.repeat):
+            move_to_python(iterator)

@@ -1,0 +1,33 @@
+"""Arithmetic on traced numbers, and unions of numbers whose type depends on the path taken."""
+
+from qiln.trace.numbers import arithmetic
+from qiln.trace.numbers.arithmetic import (
+    COMPARISONS,
+    all_of,
+    compare_sizes,
+    if_negative,
+    negation,
+    only_element,
+    require,
+    truth,
+)
+from qiln.trace.numbers.conditions import Conditions, assume_arms, assume_value
+from qiln.trace.numbers.kinds import PYTHON_INT, Kind, in_order, layout
+from qiln.trace.numbers.mixed import (
+    UNBOUNDED,
+    Bounds,
+    Mixed,
+    assembled,
+    bounds_of,
+    by_case,
+    cases_of,
+    each_case,
+    either,
+    flag_of,
+    kinds_of,
+    mix,
+    payload_of,
+    position_of,
+)
+from qiln.trace.numbers.nesting import leaves_of, mapped, parts_of, with_parts
+from qiln.trace.numbers.signs import avoid_complex

@@ -1,0 +1,453 @@
+"""The operators on traced values. Python's numbers keep Python's rules, and all else NumPy's."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import (
+    BOOL,
+    COMPLEX128,
+    FALSE,
+    FLOAT64,
+    INT64,
+    INT64_MAX,
+    INT64_MIN,
+    TRUE,
+    Const,
+    DType,
+    Failure,
+    Operand,
+    Size,
+    Var,
+    size_of,
+)
+from qiln.trace.core import (
+    FUNCTIONS,
+    Array,
+    RunTime,
+    Scalar,
+    Tracer,
+    Unreachable,
+    as_operand,
+    as_size,
+    constant_of,
+    current,
+    dtype_of,
+    holds_tracer,
+    implements,
+    integer,
+    is_number,
+    is_weak,
+    wrap,
+)
+from qiln.trace.numbers.common_cases import shared_result
+from qiln.trace.numbers.complexes import check_magnitude, complex_arithmetic, complex_square
+from qiln.trace.numbers.mixed import Mixed, each_case, either
+from qiln.trace.numbers.signs import may_be_complex, never_negative
+
+UFUNC_NAMES: dict[Any, str] = {
+    operator.add: "add", operator.sub: "subtract", operator.mul: "multiply",
+    operator.truediv: "divide", operator.floordiv: "floor_divide", operator.mod: "remainder",
+    operator.pow: "power", operator.matmul: "matmul", operator.and_: "bitwise_and",
+    operator.or_: "bitwise_or", operator.xor: "bitwise_xor", operator.lshift: "left_shift",
+    operator.rshift: "right_shift", operator.eq: "equal", operator.ne: "not_equal",
+    operator.lt: "less", operator.le: "less_equal", operator.gt: "greater",
+    operator.ge: "greater_equal", operator.neg: "negative", operator.pos: "positive",
+    operator.abs: "absolute", operator.invert: "invert", divmod: "divmod",
+}  # fmt: skip
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_ZERO_TO_NEGATIVE = Failure(ZeroDivisionError, "zero cannot be raised to a negative power")
+_OF_COMPLEX = ("add", "subtract", "multiply", "divide", "power", "equal", "not_equal")
+_MAX_TERMS, _MAX_DEGREE = 6, 3
+_POWER_SHORTCUTS: dict[tuple[str, type, float], np.ufunc] = {
+    ("c", int, -1): np.reciprocal,
+    ("c", float, 0.5): np.sqrt,
+    ("b", int, 2): np.square,
+}
+"""Those of an array's `**` that differ from `np.power`, at infinity or in their dtype."""
+
+
+def compare_sizes(name: str, a: Size, b: Size | int) -> Operand:
+    """`equal`, `less` or `less_equal`, as a literal if the facts decide it."""
+    trace, b = current(), Size.of(b)
+    facts = trace.facts
+    if name == "equal":
+        holds, fails = facts.equal(a, b), a != b and facts.different(a, b)
+    else:
+        room = b - a - (name == "less")
+        holds, fails = facts.nonnegative(room), facts.nonnegative(-room - 1)
+    if holds or fails:
+        return TRUE if holds else FALSE
+    return ops.ufunc(trace, name, ops.size(trace, a), ops.size(trace, b))
+
+
+def all_of(conditions: Sequence[Operand]) -> Operand:
+    total: Operand = TRUE
+    for condition in conditions:
+        if FALSE in (total, condition):
+            return FALSE
+        if condition != TRUE:
+            both = (total, condition)
+            total = condition if total == TRUE else ops.ufunc(current(), "bitwise_and", *both)
+    return total
+
+
+def negation(condition: Operand) -> Operand:
+    if isinstance(condition, Const):
+        return FALSE if condition.value else TRUE
+    return ops.ufunc(current(), "invert", condition)
+
+
+def require(
+    condition: Operand,
+    failure: Failure,
+    values: Sequence[Operand] = (),
+    sizes: Sequence[Size] = (),
+) -> None:
+    """Raise at run time unless the condition holds. If it never does, the trace ends here too."""
+    ops.check(current(), condition, failure, values, sizes)
+    if condition == FALSE:
+        raise Unreachable
+
+
+def _nonzero(divisor: Operand, message: str) -> None:
+    require(negation(_is_zero(divisor)), Failure(ZeroDivisionError, message))
+
+
+def _is_zero(value: Operand) -> Operand:
+    if isinstance(value, Const):
+        return FALSE if value.value else TRUE
+    return ops.ufunc(current(), "equal", value, Const(0, value.dtype))
+
+
+def _is_finite(value: Operand) -> Operand:
+    if value.dtype.kind == "c":
+        return all_of([_is_finite(ops.ufunc(current(), part, value)) for part in ("real", "imag")])
+    size = ops.ufunc(current(), "absolute", value)
+    return ops.ufunc(current(), "less", size, Const(math.inf, size.dtype))
+
+
+def _polynomial(name: str, a: Size, b: Size) -> Any:
+    """Sums and products stay polynomials, so that sizes spelled differently are still equal."""
+    trace = current()
+    size = a + b if name == "add" else a - b if name == "subtract" else a * b
+    value = None
+    if not trace.facts.fits(size) and trace.options.checks:
+        value = ops.checked(trace, name, ops.size(trace, a), ops.size(trace, b))
+    simple = len(size.terms) <= _MAX_TERMS and all(
+        len(monomial) <= _MAX_DEGREE and abs(factor) < 2**31 for monomial, factor in size.terms
+    )
+    if simple and not (size.constant is not None and value is not None):
+        return integer(size)
+    if value is None:
+        value = ops.ufunc(trace, name, ops.size(trace, a), ops.size(trace, b))
+    return wrap(value, weak=True)
+
+
+def _integer_division(name: str, a: Size, b: Size) -> Any:
+    trace = current()
+    message = "integer modulo by zero" if name == "remainder" else "integer division by zero"
+    require(negation(compare_sizes("equal", b, 0)), Failure(ZeroDivisionError, message))
+    if name == "floor_divide":
+        lowest = [compare_sizes("equal", b, -1)]
+        lowest += [compare_sizes("equal", a, INT64_MIN)] if lowest != [FALSE] else []
+        overflow = Failure(OverflowError, "{0} // -1 does not fit in a 64-bit integer")
+        require(negation(all_of(lowest)), overflow, sizes=[a])
+        if trace.facts.fits(a) and (b.constant or 0) > 0:
+            return integer(a // b)
+    result = ops.ufunc(trace, name, ops.size(trace, a), ops.size(trace, b))
+    if name == "remainder" and isinstance(result, Var) and trace.facts.nonnegative(b):
+        trace.facts.assume_between(result, 0, b - 1)
+    return wrap(result, weak=True)
+
+
+def _integer_operator(name: str, *values: Any) -> Any:
+    trace = current()
+    a, b = as_size(values[0]), as_size(values[-1])
+    match name:
+        case "add" | "subtract" | "multiply":
+            return _polynomial(name, a, b)
+        case "positive":
+            return integer(a)
+        case "negative":
+            return _polynomial("subtract", Size.of(0), a)
+        case "invert":
+            return integer(-a - 1)
+        case "absolute":
+            opposite = as_operand(_integer_operator("negative", values[0]), INT64)
+            return wrap(ops.ufunc(trace, "maximum", ops.size(trace, a), opposite), weak=True)
+        case "floor_divide" | "remainder":
+            return _integer_division(name, a, b)
+        case "equal" | "less" | "less_equal":
+            return wrap(compare_sizes(name, a, b), weak=True)
+        case "not_equal":
+            return wrap(negation(compare_sizes("equal", a, b)), weak=True)
+        case "greater" | "greater_equal":
+            return wrap(compare_sizes(name.replace("greater", "less"), b, a), weak=True)
+        case "power" if b.constant in (1, 2):
+            return _polynomial("multiply", a, a if b.constant == 2 else b)
+        case "power":
+            return _integer_power(a, b)
+        case "left_shift" | "right_shift":
+            negative = Failure(ValueError, "negative shift count {0}")
+            require(compare_sizes("less", Size.of(-1), b), negative, sizes=[b])
+    emit = ops.checked if name == "left_shift" and trace.options.checks else ops.ufunc
+    return wrap(emit(trace, name, ops.size(trace, a), ops.size(trace, b)), weak=True)
+
+
+def _integer_power(base: Size, exponent: Size) -> Any:
+    """An int, or a float if the exponent is negative."""
+    trace, negative = current(), compare_sizes("less", exponent, 0)
+    whole = fraction = None
+    if negative != FALSE:
+        require(negation(all_of([compare_sizes("equal", base, 0), negative])), _ZERO_TO_NEGATIVE)
+        reals = (as_operand(integer(size), FLOAT64) for size in (base, exponent))
+        fraction = wrap(ops.ufunc(trace, "power", *reals), weak=True)
+    if negative != TRUE:
+        emit = ops.checked if trace.options.checks else ops.ufunc
+        operands = ops.size(trace, base), ops.size(trace, trace.facts.clamp(exponent))
+        whole = wrap(emit(trace, "power", *operands), weak=True)
+    return either(negative, fraction, whole)
+
+
+def _is_imaginary(base: Operand, exponent: Operand) -> Operand:
+    """Whether Python's power of these floats is complex."""
+    trace, is_whole = current(), isinstance(exponent, Const) and exponent.value.real % 1 == 0
+    if base.dtype != FLOAT64 or is_whole or never_negative(base):
+        return FALSE
+    fraction = ops.ufunc(trace, "less", ops.ufunc(trace, "floor", exponent), exponent)
+    imaginary = all_of(
+        [ops.ufunc(trace, "less", base, Const(0, FLOAT64)), _is_finite(base), fraction]
+    )
+    if may_be_complex():
+        return imaginary
+    message = "{0} ** {1} is complex, but a real number is needed. Make the base complex"
+    require(negation(imaginary), Failure(ValueError, message), [base, exponent])
+    return FALSE
+
+
+def _complex_power(base: Operand, exponent: Operand, imaginary: Operand) -> Any:
+    """It is costly, so it is computed only where it is used."""
+    trace = current()
+
+    def power() -> list[Operand]:
+        operands = (ops.convert(trace, each, COMPLEX128) for each in (base, exponent))
+        return [ops.ufunc(trace, "power", *operands)]
+
+    return wrap(ops.branch(trace, imaginary, power, lambda: [Const(0, COMPLEX128)])[0], weak=True)
+
+
+def _float_power(base: Operand, exponent: Operand) -> Any:
+    trace = current()
+    known = exponent.value if isinstance(exponent, Const) else None
+    zero = Const(0, base.dtype)
+    if known is None or known.real < 0 or known.imag:
+        negative = ops.ufunc(trace, "less", exponent, zero)
+        if base.dtype == COMPLEX128:
+            negative = ops.ufunc(
+                trace,
+                "bitwise_or",
+                negative,
+                negation(_is_zero(ops.ufunc(trace, "imag", exponent))),
+            )
+        require(
+            negation(all_of([_is_zero(base), negative, _is_finite(exponent)])), _ZERO_TO_NEGATIVE
+        )
+    imaginary = _is_imaginary(base, exponent)
+    square = known == 2
+    if square and base.dtype == COMPLEX128:
+        return wrap(complex_square(base), weak=True)
+    result = ops.ufunc(trace, "multiply" if square else "power", base, base if square else exponent)
+    if trace.options.checks and (known is None or not 0 <= known.real <= 1):
+        finite = [_is_finite(base), _is_finite(exponent), negation(imaginary)]
+        overflow = all_of([*finite, negation(_is_finite(result))])
+        failure = Failure(OverflowError, "{0} ** {1}: numerical result out of range")
+        require(negation(overflow), failure, [base, exponent])
+    value = wrap(result, weak=True)
+    if imaginary == FALSE:
+        return value
+    return either(imaginary, _complex_power(base, exponent, imaginary), value)
+
+
+def _compare_int_with_float(name: str, whole: Operand, real: Operand) -> Operand:
+    """Python compares exactly. Where the int rounds to the float, the ints decide."""
+    trace = current()
+    rounded = ops.convert(trace, whole, FLOAT64)
+    small = ops.ufunc(trace, "less", real, Const(2.0**63, FLOAT64))
+    exact = ops.ufunc(trace, name, whole, ops.convert(trace, real, INT64))
+    exact = ops.select(trace, small, exact, Const(getattr(np, name)(0, 1), BOOL))
+    tie = ops.ufunc(trace, "equal", rounded, real)
+    return ops.select(trace, tie, exact, ops.ufunc(trace, name, rounded, real))
+
+
+def _may_round(whole: Any) -> bool:
+    """Whether an int may be too large for a float to hold exactly."""
+    return max(map(abs, current().facts.range(as_size(whole)))) > 2**53
+
+
+def _needs_long_division(a: Any, b: Any) -> bool:
+    """Dividing by a power of two is exact. An int beyond 64 bits can only go through a float."""
+    known = [abs(number) for number in (a, b) if type(number) is int]
+    if max(known, default=0) > INT64_MAX or (type(b) is int and b.bit_count() == 1):
+        return False
+    return _may_round(a) or _may_round(b)
+
+
+def _python_operator(function: Any, *values: Any) -> Any:
+    trace, name = current(), UFUNC_NAMES[function]
+    kinds = [v.python_type if isinstance(v, Tracer) else type(v) for v in values]
+    sample = function(*(kind(1) for kind in kinds))  # Raises Python's own TypeError.
+    if function is divmod:
+        return tuple(_python_operator(f, *values) for f in (operator.floordiv, operator.mod))
+    dtype: DType = np.result_type(*map(dtype_of, values))
+    if dtype == BOOL and type(sample) is bool:
+        return wrap(ops.ufunc(trace, name, *(as_operand(v, BOOL) for v in values)), weak=True)
+    if dtype.kind in "bi" and name != "divide":
+        return _integer_operator(name, *values)
+
+    if name in COMPARISONS and dtype == FLOAT64 and int in kinds:
+        whole, real = values[:: 1 if kinds[0] is int else -1]
+        if _may_round(whole):
+            swapped = {"less": "greater", "greater": "less"}.get(name.partition("_")[0])
+            if kinds[0] is not int and swapped:
+                name = swapped + "_equal" * name.endswith("_equal")
+            pair = as_operand(whole, INT64), as_operand(real, FLOAT64)
+            return wrap(_compare_int_with_float(name, *pair), weak=True)
+    operands = [as_operand(v, COMPLEX128 if dtype == COMPLEX128 else FLOAT64) for v in values]
+    if all(isinstance(operand, Const) for operand in operands):
+        # The member of a union may be a constant, and should stay one through a loop.
+        own = (as_operand(v, dtype_of(v)) if isinstance(v, Tracer) else v for v in values)
+        return function(*(wrap(v, weak=True) if isinstance(v, Const) else v for v in own))
+    if name in ("divide", "floor_divide", "remainder"):
+        _nonzero(operands[1], "modulo by zero" if name == "remainder" else "division by zero")
+    if name == "power":
+        return _float_power(*operands)
+    if dtype == INT64 and _needs_long_division(*values):
+        return wrap(ops.ufunc(trace, "ratio", *(as_operand(v, INT64) for v in values)), weak=True)
+    if dtype == COMPLEX128 and name == "absolute" and trace.options.checks:
+        check_magnitude(operands[0])
+    if dtype == COMPLEX128 and name in _OF_COMPLEX[:4]:
+        return wrap(complex_arithmetic(name, *values), weak=True)
+    return wrap(operands[0] if name == "positive" else ops.ufunc(trace, name, *operands), weak=True)
+
+
+def _against_infinity(function: Any, values: Sequence[Any]) -> tuple[Any, ...]:
+    """The result, if it compares an int with infinity. A sentinel then never outlives one test."""
+    for k, (whole, other) in enumerate((values, values[::-1])):
+        if isinstance(whole, Scalar) and whole.dtype.kind in "iu" and is_weak(other):
+            known = constant_of(other)
+            if type(known) is float and math.isinf(known):
+                return (function(*(whole.python_type(0), known)[:: -1 if k else 1]),)
+    return ()
+
+
+def _is_pythons_complex(function: Any, values: Sequence[Any]) -> bool:
+    """A float64 is a float too, so Python's complex on the left never asks NumPy."""
+    if len(values) != 2 or not is_weak(values[0]) or dtype_of(values[0]) != COMPLEX128:
+        return False
+    return (
+        UFUNC_NAMES[function] in _OF_COMPLEX
+        and is_number(values[1])
+        and dtype_of(values[1]) == FLOAT64
+    )
+
+
+def _operator(function: Any, *values: Any) -> Any:
+    values = tuple(v.value if isinstance(v, IntEnum) else v for v in values)
+    is_mixed = any(isinstance(v, Mixed) for v in values)
+    if is_mixed and all(map(is_number, values)):
+        share = partial(shared_result, UFUNC_NAMES[function], UFUNC_NAMES[function] in COMPARISONS)
+        return each_case(partial(_on_members, function), *values, share=share)
+    if _is_pythons_complex(function, values):
+        values = values[0], wrap(as_operand(values[1], FLOAT64), weak=True)
+    if UFUNC_NAMES[function] in COMPARISONS and (known := _against_infinity(function, values)):
+        return known[0]
+    is_logic = function in (operator.invert, operator.and_, operator.or_, operator.xor)
+    if is_logic and current().negates_bools:
+        found = FUNCTIONS["logic on outcomes"](function, values)
+        if found is not NotImplemented:
+            return found
+    if all(map(is_weak, values)):
+        return _python_operator(function, *values)
+    if (
+        function is operator.pow
+        and isinstance(values[0], Array)
+        and type(values[1]) in (int, float)
+    ):
+        key = values[0].dtype.kind, type(values[1]), values[1]
+        if key in _POWER_SHORTCUTS:
+            return FUNCTIONS[_POWER_SHORTCUTS[key]](values[0])
+    sequences = [isinstance(v, list | tuple) for v in values]
+    scalars_only = not any(isinstance(v, Array) for v in values)
+    if any(sequences) and scalars_only and (function is operator.mul or any(map(is_weak, values))):
+        return NotImplemented  # Python's own sequence rules apply.
+    if is_mixed and any(sequences):
+        return FUNCTIONS["each type"](values, lambda each: _on_members(function, *each))
+    if all(
+        is_number(v) or isinstance(v, RunTime | np.ndarray | list | tuple | range) for v in values
+    ):
+        return FUNCTIONS[getattr(np, UFUNC_NAMES[function])](*values)
+    if function in (operator.eq, operator.ne) and not scalars_only:
+        current().refuse(
+            "an array can be compared only with numbers and arrays. For None, use `is`"
+        )
+    return NotImplemented
+
+
+def _on_members(function: Any, *values: Any) -> Any:
+    if isinstance(values[0], np.generic) and holds_tracer(values):
+        return _operator(function, *values)  # NumPy's scalar would pass itself on as an array.
+    with np.errstate(all="ignore"):
+        return function(*values)
+
+
+def _in_place(name: str, target: Array, other: Any) -> Any:
+    return FUNCTIONS[getattr(np, name)](target, other, out=target)
+
+
+def _register() -> None:
+    for function, name in UFUNC_NAMES.items():
+        FUNCTIONS[function] = partial(_operator, function)
+        if in_place := getattr(operator, f"i{function.__name__.strip('_')}", None):
+            FUNCTIONS[in_place] = partial(_in_place, name)
+    FUNCTIONS[abs] = FUNCTIONS[operator.abs]
+
+
+_register()
+
+
+def only_element(value: Tracer, failure: Failure) -> Operand:
+    """The element of an array that must have just one."""
+    require(all_of([compare_sizes("equal", size, 1) for size in value.extents]), failure)
+    return ops.view(current(), value.read(), (Size.of(0),) * len(value.extents))
+
+
+@implements(bool, operator.truth)
+def truth(value: Any) -> Any:
+    if not isinstance(value, Tracer):
+        return bool(value)
+    if isinstance(value, Mixed):
+        return wrap(as_operand(value, BOOL), weak=True)
+    if value.weak and value.dtype == INT64:
+        return _integer_operator("not_equal", value, 0)
+    message = (
+        "The truth value of an array that does not have exactly one element is ambiguous. "
+        "Use a.any() or a.all()"
+    )
+    element = only_element(value, Failure(ValueError, message))
+    return wrap(ops.convert(current(), element, BOOL), weak=True)
+
+
+def if_negative(size: Size, then: Size, otherwise: Size) -> Size:
+    trace, negative = current(), compare_sizes("less", size, 0)
+    if isinstance(known := wrap(negative, weak=True), bool):
+        return then if known else otherwise
+    return size_of(ops.select(trace, negative, ops.size(trace, then), ops.size(trace, otherwise)))

@@ -1,0 +1,372 @@
+"""The globals, cells and attributes that a function reads from outside itself, and writes there.
+
+Each read adds the steps that repeat it on every call. The trace never changes an outside object. It
+keeps the writes aside, for the program to apply.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Hashable
+from functools import partial
+from types import CellType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+from qiln.ir import MISSING, Action, tree
+from qiln.trace.core import (
+    Array,
+    Retrace,
+    Source,
+    Trace,
+    as_size,
+    converted,
+    is_lazy,
+    is_loaded,
+    is_number,
+    is_own,
+    is_user_class,
+    is_user_function,
+    is_user_module,
+    may_import_now,
+    resolve,
+)
+from qiln.trace.outside.inputs import Axes, History, Inputs
+from qiln.trace.outside.long_lists import as_table
+from qiln.trace.values import UNBOUND, Member, Place, RunTimeList, Variable, Volatile, is_code
+
+
+class Change(NamedTuple):
+    """A write to a member of an outside object, or with no `action` to all of a container."""
+
+    source: Source
+    action: Action | None
+    key: Any
+    value: Any
+
+
+class Slot:
+    """A global, a cell or an attribute. `used_at` is when the traced code last read it."""
+
+    def __init__(self, outside: Outside, owner: Any, action: Action, key: str, name: str) -> None:
+        self.outside, self.owner, self.action, self.key, self.name = (
+            outside,
+            owner,
+            action,
+            key,
+            name,
+        )
+        self.identity = id(owner), key
+        self.volatile_key, self.written_key = ("volatile", name), ("written", name)
+        self.as_read: Variable | None = None
+        self.first: Any = UNBOUND
+        self.used_at = -1
+        self.is_written = self.written_key in outside.trace.plan.in_python
+        self.is_polled = False
+        """Whether a `while` waits for it, so that another thread may be meant to change it."""
+        self.is_data = True
+        """Otherwise it is part of a library, or of qiln, and is taken not to change in a call."""
+        self.member: Member
+
+    def peek(self) -> Any:
+        if self.identity in self.outside.written:
+            return self.outside.written[self.identity].value
+        return UNBOUND if self.as_read is None else self.as_read.value
+
+    @property
+    def may_be_shared(self) -> bool:
+        """Whether it is the kind of member through which threads talk."""
+        return self.is_written or _is_flag(self.peek())
+
+    def replace(self, value: Any) -> None:
+        """Python's code may have changed it."""
+        (self.member if self.is_written or self.as_read is None else self.as_read).assign(value)
+
+
+def stored_attribute(owner: Any, name: str, default: Any = MISSING) -> Any:
+    """It never calls `__getattr__`, which may have effects."""
+    try:
+        return type(owner).__getattribute__(owner, name)  # type: ignore[call-arg]
+    except AttributeError:
+        return default
+
+
+def _holds(name: str, instance: Any) -> bool:
+    return name in instance.__dict__
+
+
+class Outside(Inputs):
+    def __init__(self, trace: Trace, history: History) -> None:
+        super().__init__(trace, history)
+        self.slots: dict[Hashable, Slot] = {}
+        self.written: dict[Hashable, Change] = {}
+        self.published: set[tuple[int, Any]] = set()
+        """The members that have been written early, by their owner's `id` and their key."""
+        self.changed_in_python: list[str] = []
+        self.joined: dict[int, Any] = {}
+        """What `number_of` gives for each container that a join has made, by its `id`."""
+        self.numbered: list[Source] = []
+        self.proxies: dict[int, Any] = {}
+        """What code without source gets for each object, by its `id`, so that `is` works there."""
+        self.packs: dict[Hashable, Any] = {}
+        self.converted: list[Source] = []
+        """The objects that are read whole as the call starts, as to make an array of one."""
+        self.home: dict[str, Any] | None = None
+        """The globals of the function that is being compiled."""
+        self.tables: dict[int, tuple[Any, ...]] = {}
+        """The state that the stand-in of each long list starts in, by its `id`."""
+        self.is_adding = False
+        """Whether the assignment that is being traced adds to its target."""
+        self.last_read: tuple[Any, Hashable] = None, None
+        """The value that was last read from Python's side of a member, and when that was."""
+        self.counters: dict[Hashable, bool] = {}
+        """For each member that is assigned, whether it has only been added to."""
+        self._reads: dict[Hashable, Any] = {}
+        self._loads: list[Callable[[Outside], None]] = []
+
+    def _container(
+        self, source: Source, items: dict[Any, Any], dynamic: bool | None, axes: Axes | None
+    ) -> Any:
+        if dynamic is False or (table := as_table(source)) is None:
+            return super()._container(source, items, dynamic, axes)
+        self.tables[id(table)], self.is_modified = table.state, True
+        self.copies.append((table, {}))
+        self.by_type.append(source)
+        self._remember(source, table)
+        return table
+
+    def assign(self, place: Place, value: Any) -> None:
+        """An assignment in the user's code, to what may be a member of an outside object."""
+        if isinstance(place, Member):
+            self.counters[place.identity] = self.is_adding and self.counters.get(
+                place.identity, True
+            )
+        place.assign(value)
+
+    def counter_start(self, change: Change) -> Any:
+        """What the member held as the call began, if it is a number that has only been added to."""
+        source, action, key, value = change
+        identity: Hashable
+        if (slot := self.slots.get((id(source.value), key))) is not None:
+            identity, first = slot.identity, slot.first
+        else:
+            copy = self._admitted.get(id(source.value), (None, None))[1]
+            first = next((was.get(key) for each, was in self.copies if each is copy), None)
+            identity = (id(copy), key) if action == Action.ATTRIBUTE else (id(copy), "item", key)
+        return (
+            first if self.counters.get(identity) and all(map(is_number, (first, value))) else None
+        )
+
+    def number_of(self, container: Any) -> Any:
+        """Which of `numbered` it is, counting from 1, or else 0. It may be a traced number."""
+        if (source := self.sources.get(id(container))) is None:
+            return self.joined.get(id(container), 0)
+        if not any(each is source for each in self.numbered):
+            self.numbered.append(source)
+        return next(k for k, each in enumerate(self.numbered, 1) if each is source)
+
+    def array_of(self, value: Any) -> Array:
+        """The array that an outside object offers. It may be a copy, so nothing writes to it."""
+        source = self.sources[id(value)]
+        self.converted.append(source)
+        if any(change.source is source for change in self.written.values()):
+            self.trace.refuse(f"{source.name} is changed before it becomes an array")
+        if (id(value), converted) not in self._reads:
+            array = self._reads[id(value), converted] = self.admit(self._converted(source))
+            message = f"this writes to the array of {source.name}. Pass np.asarray of it instead"
+            array.storage.sealed = partial(self.trace.refuse, message)
+        found: Array = self._reads[id(value), converted]
+        return found
+
+    def _slot(
+        self, owner: Any, action: Action, key: str, name: str, fetch: Callable[[], Source]
+    ) -> Slot:
+        if (slot := self.slots.get((id(owner), key))) is not None:
+            return slot
+        slot = self.slots[id(owner), key] = Slot(self, owner, action, key, name)
+        trace, identity = self.trace, slot.identity
+
+        def get() -> Any:
+            slot.used_at = trace.clock
+            if slot.as_read is None and identity not in self.written:
+                source = fetch()
+                slot.is_data = _may_be_rebound(owner, key, source.value)
+                slot.as_read = Variable(name, self.admit(source))
+                slot.as_read.birth, slot.first = trace.root, slot.as_read.value
+            return slot.peek()
+
+        def put(value: Any) -> None:
+            slot.is_written = True
+            is_restored = slot.as_read is not None and value is slot.as_read.value
+            if is_restored and identity not in self.published:
+                self.written.pop(identity, None)
+            else:
+                label = "globals" if action == Action.ITEM else name
+                self.written[identity] = Change(self.source_of(owner, label), action, key, value)
+
+        slot.member = Member(identity, name, trace.root, get, put)
+        return slot
+
+    def _place(self, slot: Slot, builtins: Any = None) -> Place:
+        if slot.volatile_key in self.trace.plan.in_python:
+            self.trace.python.unannounced.setdefault(slot.name, self.trace.location)
+            return Volatile(slot.name, slot.owner, slot.action, slot.key, builtins)
+        return slot.member
+
+    def attribute(self, owner: Any, name: str, label: str = "") -> Place:
+        if (slot := self.slots.get((id(owner), name))) is None:
+            is_constant = id(owner) not in self.sources
+            spelling = label or stored_attribute(owner, "__name__", type(owner).__name__)
+            source = self.source_of(owner, spelling)
+            full = label or f"{source.name}.{name}"
+            fetch = partial(self.fetch, Action.ATTRIBUTE, source, name, full)
+            if hasattr(type(owner), "__getattr__") and is_user_class(type(owner)):
+                read = partial(stored_attribute, name=name)
+                fetch = partial(self.fetch, Action.CALL, source, read, full)
+            slot = self._slot(owner, Action.ATTRIBUTE, name, full, fetch)
+
+            def load(outside: Outside) -> None:
+                if is_constant or isinstance(owner, CellType) or outside.holds(owner):
+                    outside.preload(outside.attribute(owner, name, label))
+
+            self._loads.append(load)
+        return self._place(slot)
+
+    def global_name(self, names: dict[str, Any], name: str, builtins: dict[str, Any]) -> Place:
+        if (slot := self.slots.get((id(names), name))) is None:
+            label = name if names is self.home else f"{names.get('__name__')}.{name}"
+
+            def fetch() -> Source:
+                value = names.get(name, builtins.get(name, MISSING))
+                return Source(value, self.step(Action.GLOBAL, None, (name, names, builtins)), label)
+
+            if is_lazy(lazy := names.get(name)):
+                if not (is_loaded(lazy) or may_import_now()):
+                    # Python imports it if this path is taken. The next call then compiles again.
+                    self._reads[id(lazy)] = self.step(Action.IS, fetch(), lazy)
+                    return Volatile(label, names, Action.ITEM, name, builtins)
+                resolve(names, name)
+                if id(lazy) in self._reads:
+                    raise Retrace
+            slot = self._slot(names, Action.ITEM, name, label, fetch)
+            self._loads.append(lambda each: each.preload(each.global_name(names, name, builtins)))
+        return self._place(slot, builtins)
+
+    def global_of(self, function: Any, name: str) -> Place:
+        return self.global_name(function.__globals__, name, function.__builtins__)
+
+    def preload(self, place: Place) -> None:
+        if isinstance(place, Member):
+            place.get()
+            self.slots[place.identity].used_at = -1
+
+    def preloads_too_little(self) -> bool:
+        """Whether a number or a generator was first read after a call that should have known of it.
+
+        If so, the next attempt reads all that this one did before it starts.
+        """
+        if not self._is_late or len(self._loads) <= len(self.trace.plan.preloaded):
+            return False
+        self.trace.plan.preloaded = self._loads
+        return True
+
+    def used_since(self, clock: int) -> list[Slot]:
+        """The flags from outside that have been read since then, and never written."""
+        slots = (slot for slot in self.slots.values() if slot.used_at >= clock)
+        return [s for s in slots if s.is_data and not s.is_written and _is_flag(s.peek())]
+
+    def is_volatile(self, owner: Any, name: str) -> bool:
+        """Whether an attribute is read from Python each time."""
+        return isinstance(self.attribute(owner, name), Volatile)
+
+    def guard_absent(self, owner: Any, name: str) -> None:
+        """The instance itself has no attribute of this name."""
+        if hasattr(owner, "__dict__") and (id(owner), name, MISSING) not in self._reads:
+            self._reads[id(owner), name, MISSING] = True
+            self.guard(self.sources[id(owner)], partial(_holds, name))
+        if slot := self.slots.get((id(owner), name)):
+            slot.used_at = self.trace.clock
+
+    def class_attribute(self, classes: tuple[type, ...], name: str) -> Any:
+        """What the first of these classes to have the name holds for it, or `UNBOUND`."""
+        for kind in classes:
+            found = vars(kind).get(name, UNBOUND)
+            if is_user_class(kind):
+                found = self._class_member(kind, name, found)
+            if found is not UNBOUND:
+                return found
+        return UNBOUND
+
+    def _class_member(self, kind: type, name: str, found: Any) -> Any:
+        if found is UNBOUND or hasattr(type(found), "__get__"):
+            if (kind, name) not in self._reads:
+                self._reads[kind, name] = self.admit(self._fetch_member(kind, name))
+            return self._reads[kind, name]
+        if (id(kind), name) not in self.slots:
+            self._loads.append(lambda each: each.preload(each._class_slot(kind, name)))
+        return self._class_slot(kind, name).get()
+
+    def _fetch_member(self, kind: type, name: str) -> Source:
+        members = self.source_of(vars(kind), kind.__name__)
+        return self.fetch(Action.ITEM, members, name, f"{kind.__name__}.{name}")
+
+    def _class_slot(self, kind: type, name: str) -> Place:
+        fetch = partial(self._fetch_member, kind, name)
+        return self._place(
+            self._slot(kind, Action.ATTRIBUTE, name, f"{kind.__name__}.{name}", fetch)
+        )
+
+    def keeps_length(self, source: Source) -> bool:
+        """Whether it is a list of which only items have been replaced."""
+        copy = self._admitted[id(source.value)][1]
+        if id(copy) in self.tables:
+            return bool(copy.length == as_size(self.tables[id(copy)][1]))
+        length = copy.length.constant if isinstance(copy, RunTimeList) else len(copy)
+        return type(source.value) is list and length == len(source.value)
+
+    def changes(self, places: Collection[Place] | None = None) -> list[Change]:
+        """The writes to outside objects, other than to arrays. Or only those to these places."""
+        keys = None if places is None else {p.identity for p in places if isinstance(p, Member)}
+        found = [change for key, change in self.written.items() if keys is None or key in keys]
+        found += [Change(s, None, None, now) for s, now in self.sets if now != s.value]
+        for copy, before in self.copies:
+            source = self.sources[id(copy)]
+            if isinstance(copy, RunTimeList):
+                if id(copy) in self.tables and all(
+                    map(operator.is_, copy.state, self.tables[id(copy)])
+                ):
+                    continue
+                if places is None or any(place.birth is self.trace.root for place in places):
+                    found.append(Change(source, None, None, copy))
+                continue
+            now, is_record = tree.children(copy) or {}, tree.is_record(type(copy))
+            if list(now) != list(before) and not is_record:
+                found.append(Change(source, None, None, copy))
+                continue
+            for key, value in now.items():
+                identity = (id(copy), key) if is_record else (id(copy), "item", key)
+                is_new = value is not before.get(key, UNBOUND)
+                if (is_new or (id(source.value), key) in self.published) and (
+                    keys is None or identity in keys
+                ):
+                    action = Action.ATTRIBUTE if is_record else Action.ITEM
+                    found.append(Change(source, action, key, value))
+        return found
+
+
+def _is_flag(value: Any) -> bool:
+    return value is None or getattr(value, "python_type", type(value)) is bool
+
+
+def _may_be_rebound(owner: Any, key: str, value: Any) -> bool:
+    """Whether it is a plain member of the user's, and not one of a library's or a computed one."""
+    if isinstance(value, ModuleType) or (is_code(value) and not is_user_function(value)):
+        return False
+    if isinstance(owner, dict):
+        return is_user_module(owner)
+    if isinstance(owner, CellType | type):
+        return not is_own(owner)
+    is_slot = isinstance(getattr(type(owner), key, None), MemberDescriptorType)
+    is_stored = is_slot or key in getattr(owner, "__dict__", ())
+    if is_user_function(owner):
+        return is_stored
+    return is_stored and not is_code(owner) and not (is_own(owner) and callable(owner))

@@ -1,0 +1,37 @@
+"""Arguments that overlap themselves, as a writeable sliding window does.
+
+A program takes each element of a parameter to be a place of its own, so it must not write to these.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qiln.ir import Layout, is_nested
+from qiln.trace.core import Parameter, Steps, order_of
+
+_MAX_WORK = 100_000
+
+
+def is_unsafe(array: np.ndarray) -> bool:
+    """Whether it can be written, and two of its elements may share memory."""
+    if array.flags.forc or is_nested(array.transpose(order_of(array))) or not array.flags.writeable:
+        return False
+    # Take the first axis on which two such elements differ. Both can move until one is at 0.
+    rests = (array[(0,) * k] for k in range(array.ndim))
+    try:
+        return any(np.shares_memory(rest[:1], rest[1:], _MAX_WORK) for rest in rests)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def refuse_self_overlap(steps: Steps, parameter: Parameter) -> None:
+    """The program writes to this array."""
+    source = parameter.original or parameter.source
+    if parameter.original or Layout.of(source.value).is_irregular:
+        steps.guard(source, is_unsafe)
+        if is_unsafe(source.value):
+            raise ValueError(
+                f"the elements of {source.name} overlap in memory, and this function writes to it. "
+                "Pass a copy"
+            )

@@ -1,0 +1,433 @@
+"""Emits calls that Python makes at run time, at their place in the program."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import inspect
+import logging
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from qiln import ops
+from qiln.ir import FLOAT64, OBJECT, Location, Operand, Var, is_inexact
+from qiln.trace.calls import Interpreted, Reach
+from qiln.trace.core import (
+    PYTHON_DTYPES,
+    Array,
+    Fallback,
+    Method,
+    RunTime,
+    Scope,
+    as_operand,
+    bar_of_range,
+    current,
+    integer,
+    is_isolated,
+    is_numerical,
+    is_own,
+    is_own_file,
+    is_progress_bar,
+    is_reporter,
+    is_user_function,
+    only_reads,
+    result_type,
+    wrap,
+)
+from qiln.trace.python.escape import Handover
+from qiln.trace.python.lifetimes import Lifetimes
+from qiln.trace.python.sync import Sync, lock_is_reentrant
+from qiln.trace.python.thunks import Invoke, Item, Literal, thunk
+from qiln.trace.values import (
+    Apply,
+    BoundMethod,
+    Home,
+    Memory,
+    Object,
+    Range,
+    Shareable,
+    Variable,
+    counted,
+    forbid,
+    is_opaque,
+    make_range,
+    parts_of,
+)
+
+Result = tuple[Any, Any]
+"""A recipe, and what it gives: `object`, a class of Python's numbers, or a dtype and a rank."""
+
+
+DRAWS: dict[type | None, Callable[..., Any]] = {}
+"""By the class of a random generator, what tries to give one of its draws a native type."""
+
+
+class Touches(enum.Enum):
+    """What a call may get at besides its arguments."""
+
+    NOTHING = 0
+    """It runs no code that qiln does not know."""
+    GENERATORS = 1
+    """It only draws from a generator whose state the program holds."""
+    OBJECTS = 2
+    """It may run a handler of the user's, but leaves arrays alone."""
+    ANYTHING = 3
+
+
+def name_of(function: Any) -> str:
+    if isinstance(function, Object):
+        return "a callable object"
+    if isinstance(function, Method):
+        return function.parts[0]
+    if isinstance(function, Interpreted):
+        return str(getattr(function, "__name__", "a function"))
+    owner = getattr(function, "__self__", None)
+    name = getattr(function, "__name__", None) or type(function).__name__
+    if isinstance(function, MethodType | BuiltinMethodType) and not isinstance(owner, ModuleType):
+        kind = getattr(owner, "python_type", None) or type(owner)
+        return name if owner is None else f"{kind.__name__}.{name}"
+    module = str(getattr(function, "__module__", None) or "builtins").split(".")
+    public = [part for part in module if part[0] != "_" and part != "builtins"]
+    return ".".join([*public[:2], name])
+
+
+def _is_native_method(method: MethodType) -> bool:
+    inner = method.__func__
+    return isinstance(method.__self__, RunTime) and is_own(inner) and not is_user_function(inner)
+
+
+def _makes_instances(kind: Any) -> bool:
+    is_plain = isinstance(kind, type) and type(kind).__call__ is type.__call__
+    return is_plain and kind not in (type, reversed) and not isinstance(kind.__new__, FunctionType)
+
+
+def _warn(*args: Any, stacklevel: int, **kwargs: Any) -> None:
+    """`stacklevel` counts the frames beyond the compiled function, other than qiln's own."""
+    frames = enumerate(traceback.walk_stack(inspect.currentframe()), 1)
+    levels = [k for k, (frame, _) in frames if not is_own_file(frame.f_code.co_filename)]
+    kwargs["stacklevel"] = levels[: stacklevel + 1][-1]
+    warnings.warn(*args, **kwargs)
+
+
+def _are_clean(values: Sequence[Any]) -> bool:
+    return all(p.is_clean if isinstance(p, Object) else not is_opaque(p) for p in parts_of(values))
+
+
+class Python:
+    """One trace's dealings with Python."""
+
+    def __init__(self) -> None:
+        self.trace = current()
+        self.memory, self.reach, self.sync = Memory(), Reach(), Sync()
+        self.lifetimes = Lifetimes()
+        self.token = Variable("token", 0.0)
+        """Goes through each call under a derivative, which then sees what may depend on what."""
+        self.functions: dict[Any, tuple[Var, Scope]] = {}
+        """The nested functions that have been made real, and where."""
+        self.count = 0
+        self.globals: dict[str, dict[str, Any]] = {}
+        """By file name."""
+        self.unannounced: dict[str, Location] = {}
+
+    def host(
+        self,
+        label: str,
+        handover: Handover,
+        steps: Sequence[Any],
+        results: Sequence[Result],
+        clobbers: bool = False,
+    ) -> list[Var]:
+        trace, at = self.trace, self.trace.location
+        trace.calls_back = True
+        steps, recipes = [*handover.steps, *steps], [recipe for recipe, _ in results]
+        names = self.globals.get(at.file) or {}
+        function = thunk(len(handover.operands), steps, recipes, at, names)
+        kinds = [
+            kind if isinstance(kind, tuple) else (PYTHON_DTYPES.get(kind, OBJECT), 0)
+            for _, kind in results
+        ]
+        options: dict[str, Any] = {"forms": handover.forms, "clobbers": clobbers}
+        options["impure"] = not trace.is_isolated
+        return ops.host(trace, label, function, handover.operands, kinds, **options)
+
+    def emit(
+        self,
+        label: str,
+        handover: Handover,
+        action: Any,
+        results: Sequence[Result],
+        touches: Touches = Touches.ANYTHING,
+        isolated: bool = False,
+    ) -> list[Any]:
+        """Do the action, and give traced values for the results.
+
+        What an `isolated` one gives depends on its operands alone, and no later call sees those.
+        """
+        trace, sync, count = self.trace, self.sync, len(results)
+        if trace.circuits and self.reach.sees_plugin:
+            trace.refuse(f"{label} would run in Python, where the circuit cannot see its gates")
+        is_outermost = None not in trace.remedies and not trace.options.standalone
+        if self.reach.sees_plugin and is_outermost and trace.guest and trace.guest.has_own_arrays:
+            trace.give_up(f"{label} needs PennyLane's tensors, with their requires_grad")
+        self.count += 1
+        steps, results = [action], list(results)
+        if trace.is_isolated:
+            touches = Touches.NOTHING
+        is_clean = isolated and not any(map(self._may_vary, handover.operands))
+        only_reports = touches in (Touches.GENERATORS, Touches.OBJECTS)
+        takes_token = trace.order and not (isolated and (is_clean or only_reports))
+        if takes_token := takes_token and not trace.is_isolated:
+            results.append((handover.leaf(as_operand(self.token.value, FLOAT64), "python"), float))
+        syncs = touches is not Touches.NOTHING and not trace.options.standalone
+        draws = syncs and touches is Touches.GENERATORS and lock_is_reentrant()
+        if draws:  # It keeps the lock, and nothing outside can change.
+            syncs = False
+            sync.store_generators()
+        if syncs:
+            first, (last, changed) = sync.before(handover), sync.after(handover)
+            steps = [*first, action, *(recipe for recipe, _ in results), *last]
+            results.append((changed, bool))
+        clobbers = touches is Touches.ANYTHING or draws or (syncs and bool(sync.generators))
+        variables = self.host(label, handover, steps, results, clobbers)
+        values = [
+            Object(var) if var.dtype == OBJECT else wrap(var, not isinstance(kind, tuple))
+            for var, (_, kind) in zip(variables, results, strict=True)
+        ]
+        if clobbers:
+            sync.clobbers |= touches is Touches.ANYTHING
+            self.memory.clobber()
+        for value in values:
+            if isinstance(value, Object):
+                value.is_clean, value.is_fetched = is_clean, handover.fetches
+        if takes_token:
+            self.token.assign(values.pop(count))
+        if syncs:
+            sync.resume(values[-1])
+        if draws:
+            sync.load_generators()
+        return values[:count]
+
+    def announce(self, label: str, reason: str = "") -> None:
+        """Have a warning name it."""
+        self.trace.fallbacks.setdefault(label, Fallback(self.trace.location, "Python", reason))
+
+    def may_write_arrays(self, home: Home) -> bool:
+        """Whether Python's code so far may have put a value that it was given into this array."""
+        return not home.is_input or self.reach.may_write_arrays()
+
+    def literal(self, value: Any) -> Any:
+        return Literal(value)
+
+    def access(self, label: str, function: Any, values: Sequence[Any], result: Any = object) -> Any:
+        """A plain read or write of one of Python's places."""
+        handover = Handover()
+        handover.may_write = False
+        action = Apply(function, *map(handover.recipe, values))
+        results = [] if result is None else [(action, result)]
+        return next(iter(self.emit(label, handover, action, results, Touches.NOTHING)), None)
+
+    def operate(
+        self,
+        label: str,
+        function: Any,
+        values: Sequence[Any],
+        result: Any = object,
+        copies: bool = False,
+    ) -> Any:
+        """An operator or the like, on an object. It has no warning of its own.
+
+        `result` is what it gives, as in `Result`, or a list of those for a tuple, or None.
+        """
+        handover = Handover(copies)
+        action = Apply(function, *map(handover.recipe, values))
+        kind = values[0].kind if isinstance(values[0], Object) else type(values[0])
+        touches = Touches.OBJECTS if kind and is_reporter(kind) else Touches.ANYTHING
+        self.unannounced.setdefault(label, self.trace.location)
+        isolated = touches is Touches.OBJECTS or (copies and _are_clean(values))
+        if isinstance(result, list):
+            items = [(Item(action, k), each) for k, each in enumerate(result)]
+            return self.emit(label, handover, action, items, touches, isolated)
+        results = [] if result is None else [(action, result)]
+        made = next(iter(self.emit(label, handover, action, results, touches, isolated)), None)
+        if function is iter and touches is Touches.OBJECTS and isinstance(made, Object):
+            made.kind = kind  # A progress bar's iterator only reports, too.
+        return made
+
+    def call(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], reason: str = ""
+    ) -> Any:
+        if isinstance(function, Object) and function.is_fetched:
+            self.reach.give_up()
+        if isinstance(function, BoundMethod):
+            return self.call_method(function.owner, function.name, args, kwargs)
+        if isinstance(function, MethodType) and _is_native_method(function):
+            return self.call_method(function.__self__, function.__name__, args, kwargs)
+        if (
+            isinstance(function, MethodType | BuiltinMethodType)
+            and type(function.__self__) in DRAWS
+        ):
+            return self.call_method(function.__self__, function.__name__, args, kwargs)
+        if bar := bar_of_range(function):
+            return self.call(bar, [make_range(*args)], kwargs, reason)
+        if getattr(function, "__module__", None) == "logging":
+            self.reach.add(logging.root)
+        if function is warnings.warn and type(kwargs.get("stacklevel")) is int:
+            return self._warn(args, kwargs)
+        reads = not isinstance(function, Object) and only_reads(function)
+        is_ufunc = isinstance(function, np.ufunc) and is_numerical(function)
+        handover = Handover(
+            reads or (is_ufunc and len(args) == function.nin and "out" not in kwargs)
+        )
+        inner = function.__func__ if isinstance(function, MethodType) else function
+        is_users = is_user_function(inner) or isinstance(inner, Interpreted)
+        if not is_users and inner is not function:
+            handover.gives = True
+            callee = Apply(MethodType, handover.shared(inner), handover.recipe(function.__self__))
+        else:
+            callee = handover.shared(function)
+        handover.gives = not is_users
+        handover.is_for_logger = getattr(function, "__module__", None) == "logging"
+        label, kind = name_of(function), None if is_users else result_type(function)
+        is_conversion = reads and (
+            getattr(function, "__module__", None) == "builtins"
+            or isinstance(getattr(function, "__self__", None), str)
+        )
+        isolated = is_isolated(function) or (is_conversion and _are_clean(args))
+        if function is not print and function is not warnings.warn:
+            if is_conversion:
+                self.unannounced.setdefault(label, self.trace.location)
+            else:
+                self.announce(label, reason)
+        if is_progress_bar(function) and args and (items := counted(args[0])) and not items.live:
+            # Python counts, and the loop takes its items from the sequence itself.
+            handover.copies, numbers = True, Range(0, integer(items.length), 1)
+            bar = self._invoke(
+                label, handover, callee, [numbers, *args[1:]], kwargs, None, True, True
+            )
+            bar.kind, bar.item = function, items.item
+            return bar
+        made = self._invoke(label, handover, callee, args, kwargs, kind, reads, isolated)
+        if isinstance(made, Object) and _makes_instances(function):
+            made.kind = function
+        return made
+
+    def _warn(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Inlined calls have no frames, so the warning is given from the line to name."""
+        trace, handover = self.trace, Handover(copies=True)
+        here, level = trace.location, max(kwargs["stacklevel"], 1)
+        lines = [*trace.path[1:], here]
+        trace.location = lines[-min(level, len(lines))]
+        try:
+            named = kwargs | {"stacklevel": max(level - len(lines), 0)}
+            return self._invoke("warnings.warn", handover, _warn, args, named, None, True, True)
+        finally:
+            trace.location = here
+
+    def call_method(
+        self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        kind = (
+            owner.kind if isinstance(owner, Object) else getattr(owner, "python_type", type(owner))
+        )
+        label = f"{kind.__name__}.{name}" if kind else self._spelling(name)
+        if kind is list and name == "append" and len(args) == 1 and not kwargs:
+            if source := self.trace.outside.sources.get(id(owner)):
+                self.trace.outside.changed_in_python.append(source.name)
+            else:
+                self.unannounced.setdefault(label, self.trace.location)
+            owner = Object(owner.operand, list) if isinstance(owner, Object) else owner  # No read.
+            return self.access(label, list.append, [owner, *args], result=None)
+        if kind in DRAWS and not isinstance(owner, RunTime):
+            self.trace.outside.changed_in_python.append(f"the generator of {label}")
+        if kind in DRAWS and (drawn := DRAWS[kind](owner, name, args, kwargs, label)) is not None:
+            self.announce(label)
+            return drawn
+        reads = kind is not None and is_reporter(kind)
+        handover = Handover(copies=reads)
+        handover.gives, handover.is_for_logger = (
+            True,
+            kind is not None and kind.__module__ == "logging",
+        )
+        callee = Apply(getattr, handover.recipe(owner), name)
+        isolated = reads or kind in DRAWS
+        self.reach.name(name)
+        self.announce(label)
+        return self._invoke(label, handover, callee, args, kwargs, None, reads, isolated)
+
+    def caller(self) -> str:
+        """The function of the innermost call that is being made, as the user has written it."""
+        nodes = (key[1] for key in reversed(self.trace.remedies) if isinstance(key, tuple))
+        node = next(nodes, None)
+        return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+
+    def _spelling(self, name: str) -> str:
+        text = self.caller()
+        return text if text.endswith(f".{name}") and len(text) < 40 else f"the method {name}"
+
+    def _invoke(
+        self,
+        label: str,
+        handover: Handover,
+        callee: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        kind: type | None,
+        reads: bool,
+        isolated: bool,
+    ) -> Any:
+        named = {name: handover.recipe(value) for name, value in kwargs.items()}
+        action = Invoke(callee, list(map(handover.recipe, args)), named)
+        touches = Touches.OBJECTS if reads else Touches.ANYTHING
+        (made,) = self.emit(label, handover, action, [(action, kind or object)], touches, isolated)
+        if isinstance(made, Object):
+            made.may_finalize = not reads
+        return made
+
+    def box(self, value: Any) -> Var:
+        """The value as an object."""
+        if isinstance(value, Object):
+            return value.operand
+        if value is None:
+            made = ops.empty(self.trace, OBJECT, ())
+            assert isinstance(made, Var)
+            return made
+        handover = Handover()
+        return self._boxed(handover, handover.recipe(value))
+
+    def _boxed(self, handover: Handover, recipe: Any) -> Var:
+        """This also serves in a join, where the token can no longer be assigned."""
+        for operand in filter(self._may_vary, handover.operands):
+            names = " or ".join(self.trace.fallbacks) or "an object"
+            forbid(operand, f"{names} has no derivative, and this value is joined with its result")
+        return self.host("making an object", handover, [], [(recipe, object)])[0]
+
+    def _may_vary(self, operand: Operand) -> bool:
+        """A captured program may be differentiated later, in anything."""
+        is_captured = self.trace.options.standalone
+        return is_inexact(operand) if is_captured else self.trace.may_vary(operand)
+
+    def make(self, label: str, handover: Handover, recipe: Any) -> Object:
+        made: Object = self.emit(label, handover, None, [(recipe, object)], Touches.NOTHING)[0]
+        return made
+
+    def share(self, value: Any, callee: str) -> Any:
+        """What an expression gives whose result, which it has just made, will reach Python."""
+        handover = Handover()
+        if isinstance(value, Shareable):
+            value.share()
+            return value
+        if isinstance(value, Array):
+            storage = value.storage
+            home = self._boxed(handover, handover.leaf(storage.read(), "array"))
+            storage.home, self.memory.is_used = Home(home, storage.type, strided=False), True
+            return value
+        handover.may_write = False
+        recipe, kind = handover.fresh(value), getattr(value, "python_type", type(value))
+        made = self.make(f"a {kind.__name__} for {callee or 'Python'}", handover, recipe)
+        made.kind = kind
+        return made

@@ -1,0 +1,284 @@
+"""What a traced function leaves behind, as recipes.
+
+They keep what an IR of values cannot say: that a result is an argument, a view of one, or another
+result. Their values are the program's results, followed by objects passed on from outside.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import INT64, INT64_MAX, INT64_MIN, ZERO, Operand, tree
+from qiln.trace.core import (
+    Array,
+    Derived,
+    Order,
+    Retrace,
+    RunTime,
+    Scalar,
+    Source,
+    Storage,
+    any_of,
+    as_operand,
+    dtype_of,
+    is_number,
+    is_user_class,
+    is_weak,
+    needs_strides,
+    refuse_views,
+)
+from qiln.trace.numbers import all_of
+from qiln.trace.outside import Pack
+from qiln.trace.python.escape import Handover, read_only
+from qiln.trace.values import (
+    Apply,
+    Choice,
+    Pick,
+    Recipe,
+    RunTimeList,
+    first_owners,
+    items_of,
+    make,
+    number_of,
+    owned,
+    plugin_of,
+)
+
+_SHARES_BY_LAYOUT = "this result may be a view of an array that the caller has too"
+
+
+class Instance(Recipe):
+    """An object that the function made. Its attributes may lead back to it."""
+
+    def __init__(self, kind: Any) -> None:
+        self.kind, self.attributes = kind, dict[str, Any]()
+
+    def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
+        instance = made[id(self)] = self.kind.__new__(self.kind)
+        vars(instance).update(make(self.attributes, values, made))
+        return instance
+
+
+class Results(Handover):
+    """Nothing runs after it, so what the function has made need not be Python's from the start."""
+
+    makes_functions, outlasts_assignments = True, False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.passed: list[int] = []
+        """The steps whose objects follow the results, last first."""
+        self._bases: dict[Storage, Any] = {}
+        self._sharing: dict[Storage, int] = {}
+        self._heaps: list[Storage] = []
+
+    def pass_in(self, source: Source) -> tree.Leaf:
+        if source.step not in self.passed:
+            self.passed.append(source.step)
+        return tree.Leaf(-1 - self.passed.index(source.step), "object")
+
+    def survey(self, values: Sequence[Any]) -> None:
+        """Count the different arrays that show each storage."""
+        leaves = self._leaves(values)
+        lists = (leaf for leaf in leaves if isinstance(leaf, RunTimeList))
+        self._heaps += [heap.storage for each in lists for heap in each.heaps]
+        for array in (leaf for leaf in leaves if isinstance(leaf, Array)):
+            self._sharing[array.storage] = self._sharing.get(array.storage, 0) + 1
+
+    def _leaves(self, values: Sequence[Any]) -> list[Any]:
+        """Those of containers, of unions, and of the objects that the function has made."""
+        found, todo = dict[int, Any](), [tuple(values)]
+        while todo:
+            for leaf in tree.leaves(todo.pop()):
+                if id(leaf) not in found and isinstance(leaf, Choice):
+                    todo.append(leaf.items)
+                elif id(leaf) not in found and self._is_instance(leaf):
+                    todo.append(tuple(vars(leaf).values()))
+                found[id(leaf)] = leaf
+        return list(found.values())
+
+    def _is_instance(self, value: Any) -> bool:
+        """Whether the function has made it, and its attributes are all that there is to it."""
+        if id(value) not in self.trace.births:
+            return False
+        kind = type(value)
+        is_users = is_user_class(kind) and all(map(is_user_class, kind.__mro__[:-1]))
+        is_plain = (is_users or kind is SimpleNamespace) and not hasattr(kind, "__slots__")
+        return is_plain and not plugin_of(value)
+
+    def _recipe(self, value: Any) -> Any:
+        if isinstance(value, RunTime):
+            value = value.for_python()
+        source = None if self.trace.options.standalone else self.outside.sources.get(id(value))
+        if source is not None:
+            originals = (p.original for p in self.outside.parameters if p.source is source)
+            return self.pass_in(next(originals, None) or source)
+        if isinstance(value, Array) and self.trace.options.standalone:
+            return self.leaf(value.read(), "array")
+        if is_number(value) and (type(value) is not int or INT64_MIN <= value <= INT64_MAX):
+            value = Scalar(as_operand(value, dtype_of(value)), is_weak(value))
+        if (number := self.outside.joined.get(id(value))) is not None:
+            which = self.leaf(as_operand(number, INT64), "python")
+            return Pick(which, [self.fresh(value), *map(self.pass_in, self.outside.numbered)])
+        if isinstance(value, RunTimeList) or tree.children(value) is not None:
+            return self.fresh(value)
+        return super()._recipe(value)
+
+    def other(self, value: Any) -> Any:
+        if not self._is_instance(value):
+            return super().other(value)
+        instance = Instance(type(value))
+        self._recipes[id(value), self.copies] = value, instance
+        instance.attributes.update({k: self.recipe(v) for k, v in vars(value).items()})
+        return instance
+
+    def array(self, array: Array) -> Any:
+        storage = array.storage
+        if storage.home is not None:
+            return super().array(array)
+        if isinstance(pack := getattr(storage.sealed, "__self__", None), Pack):
+            pack.give_up()  # The caller must get the object's own array.
+        if storage.view is None and any(link.overlap for link in storage.links.values()):
+            self.trace.needs_exact_views()
+        if storage.may_be_item:
+            self.number_if_shared(storage)
+        known = self.candidates(storage) or storage in self._bases or self.parameter(storage)
+        known = known or self.is_seen_view(storage) or number_of(storage) != ZERO
+        known = known or self.has_views_order(storage)
+        related = any(other in self._sharing for other in storage.links)
+        if not (known or related or self._sharing.get(storage, 0) > 1 or needs_strides(array)):
+            return Apply(read_only, self.copy_of(array)) if array.read_only else self.copy_of(array)
+        return self.view(array, self.base(storage))
+
+    def is_seen(self, storage: Storage, *others: Storage) -> bool:
+        """Whether NumPy's array may overlap memory that the caller gets in another way too."""
+        parameters = (each.storage for each in self.outside.parameters)
+        seen = {*self._sharing, *self._bases, *parameters, *others}
+        return any(link.overlap and other in seen for other, link in storage.links.items())
+
+    def is_seen_view(self, storage: Storage) -> bool:
+        return storage.may_be_view and self.is_seen(storage)
+
+    def has_views_order(self, storage: Storage) -> bool:
+        """Whether it is a reshape whose order NumPy alone can tell, by making it again."""
+        view = storage.view
+        if view is None or view.function is not np.reshape or storage.order is not None:
+            return False
+        self.trace.needs_layouts()
+        return self.is_laid_out(view.source.storage)
+
+    def number_if_shared(self, storage: Storage) -> None:
+        """It is a list's heap, or an item. Start again if its copies would hide an alias."""
+        trace, items = self.trace, sum(each.may_be_item for each in self._sharing)
+        was_read = storage.may_be_item or trace.listed.items
+        is_listed_too = trace.listed.permutations and bool(self._heaps) + items > 1
+        if was_read and (is_listed_too or (trace.listed.windows and self.is_seen(storage))):
+            refuse_views(_SHARES_BY_LAYOUT)  # An item that is read does not recall its window.
+        is_shared = self.is_seen(storage, *self._heaps) or len(set(self._heaps)) < len(self._heaps)
+        is_shared |= trace.listed.repeats or items + bool(self._heaps) > 1
+        if is_shared and not (trace.plan.numbers_storages or trace.options.standalone):
+            trace.plan.numbers_storages = True
+            raise Retrace
+
+    @cached_property
+    def owners(self) -> Any:
+        """The recipe for `aliases.Owners`, which start with the arrays from outside."""
+        storages = [p.storage for p in self.outside.parameters if p.storage and p.storage.number]
+        pairs = [(*self.sizes((number_of(each),)), self.parameter(each)) for each in storages]
+        return Apply(first_owners, pairs)
+
+    def items(self, rows: tree.Leaf, heap: Array, order: Order | None) -> Any:
+        if self.is_seen_view(heap.storage):
+            refuse_views(_SHARES_BY_LAYOUT)
+        self.number_if_shared(heap.storage)
+        if not self.trace.plan.numbers_storages:
+            return super().items(rows, heap, order)
+        # Parts of one array may overlap, so they need that array even if it is no result.
+        bases = (each for each in self.trace.listed.bases if each in heap.storage.links)
+        results = [
+            self.base(each) for each in (*self._sharing, *bases) if each.number and not each.home
+        ]
+        return Apply(items_of, self.owners, rows, self.leaf(heap.read(), "array"), order, *results)
+
+    def as_numpy_makes_it(self, storage: Storage) -> Any:
+        """Has NumPy make the view again, from its source."""
+        storage.read()  # This meets any write that the two do not both show.
+        if storage.view is None:
+            refuse_views(_SHARES_BY_LAYOUT, storage)
+        source, function, shapes = storage.view
+        # The program's own arrays are in C order, which NumPy's need not be.
+        if (
+            function not in (np.real, np.imag)
+            and not isinstance(storage, Derived)
+            and not self.is_laid_out(source.storage)
+        ):
+            refuse_views(_SHARES_BY_LAYOUT, storage)
+        return Apply(function, self.recipe(source), *map(self.sizes, shapes))
+
+    def is_laid_out(self, storage: Storage) -> bool:
+        """Whether its recipe gives an array with NumPy's layout."""
+        if storage.view is None:
+            return storage.ordered or self.parameter(storage) is not None
+        return self.is_laid_out(storage.view.source.storage)
+
+    def parameter(self, storage: Storage) -> Any:
+        for parameter in self.outside.parameters:
+            if parameter.storage is storage:
+                passed = self.pass_in(parameter.original or parameter.source)
+                return Apply(np.transpose, passed) if parameter.transposed else passed
+        return None
+
+    def candidates(self, storage: Storage) -> list[Storage]:
+        """The arguments and earlier results that the storage may be."""
+        known = {*self._bases, *(parameter.storage for parameter in self.outside.parameters)}
+        return [other for other, link in storage.links.items() if link.same and other in known]
+
+    def contents(self, storage: Storage) -> Any:
+        return self.copy_of(Array(storage))
+
+    def base(self, storage: Storage) -> Any:
+        if storage not in self._bases:
+            recipe = self.parameter(storage)
+            if recipe is None and (self.is_seen_view(storage) or self.has_views_order(storage)):
+                recipe = self.as_numpy_makes_it(storage)
+            elif recipe is None:
+                recipe = self.contents(storage)
+                for other in self.candidates(storage):
+                    flag = self.leaf(any_of(self.trace, storage.links[other].same), "python")
+                    known = self.base(other)
+                    if len(other.type.shape) != len(storage.type.shape):
+                        known = Apply(np.reshape, known, self.sizes(storage.type.shape))
+                    recipe = Pick(flag, [recipe, known])
+            if (number := number_of(storage)) != ZERO and self.parameter(storage) is None:
+                recipe = Apply(owned, self.owners, *self.sizes((number,)), recipe)
+            self._bases[storage] = recipe
+        return self._bases[storage]
+
+
+class Snapshot(Results):
+    """The same for a `host` op, which publishes writes in case the function fails."""
+
+    def __init__(self, copies_arrays: bool = True) -> None:
+        super().__init__()
+        self.copies_arrays = copies_arrays
+
+    def are_outside(self, values: Sequence[Any]) -> Operand:
+        """Whether each array that may be one from outside turns out to be."""
+        storages = (leaf.storage for leaf in tree.leaves(values) if isinstance(leaf, Array))
+        flags = (
+            [flag for other in self.candidates(storage) for flag in storage.links[other].same]
+            for storage in storages
+        )
+        return all_of([any_of(self.trace, each) for each in flags if each])
+
+    def contents(self, storage: Storage) -> Any:
+        is_outside = any(self.parameter(other) for other in self.candidates(storage))
+        return None if is_outside and not self.copies_arrays else super().contents(storage)
+
+    def pass_in(self, source: Source) -> tree.Leaf:
+        return self.leaf(self.outside.reference(source), "object")

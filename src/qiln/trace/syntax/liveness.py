@@ -1,0 +1,236 @@
+"""Which names a function binds, and which of them may still be read after each statement.
+
+A variable that nothing reads again need not come out of a branch or go round a loop.
+"""
+
+from __future__ import annotations
+
+import ast
+import enum
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from qiln.trace.syntax.source import FunctionNode
+
+Names = frozenset[str]
+_NONE: Names = frozenset()
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_TYPE_ALIAS: Any = getattr(ast, "TypeAlias", ast.Lambda)  # Since Python 3.12.
+DEFERRED = (*_DEFINITIONS, ast.Lambda, ast.GeneratorExp, _TYPE_ALIAS)
+"""Their code may run after the statement that they are in."""
+_SCOPES, _LEAVES = (*_DEFINITIONS, ast.Lambda), (ast.Name, ast.Constant)
+_NAMED = (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)
+_SEE_FRAME = ("locals", "eval", "exec", "vars", "dir", "breakpoint")
+_TAKE_FORMULAS = {"query": r"@(\w+)"} | dict.fromkeys(
+    ("eval", "evaluate", "dmatrix", "ols"), r"\w+"
+)
+"""Functions of pandas, numexpr, patsy and statsmodels, and how their text names a variable."""
+
+
+class Jump(enum.Enum):
+    """How a statement ends."""
+
+    NONE = 0
+    CONTINUE = 1
+    BREAK = 2
+    RETURN = 3
+
+
+def _children(node: ast.AST) -> list[ast.AST]:
+    """As `ast.iter_child_nodes` but quicker, and without operators and contexts."""
+    found: list[ast.AST] = []
+    for name in () if isinstance(node, _LEAVES) else node._fields:
+        value = getattr(node, name, None)
+        if type(value) is list:
+            found += [item for item in value if isinstance(item, ast.AST)]
+        elif isinstance(value, ast.AST) and value._fields:
+            found.append(value)
+    return found
+
+
+def _walk(*roots: ast.AST | None) -> list[ast.AST]:
+    nodes = [root for root in roots if root]
+    for node in nodes:
+        nodes += _children(node)
+    return nodes
+
+
+def _own_nodes(*roots: ast.AST) -> list[ast.AST]:
+    """These nodes and those below, except the ones that bind names in another scope."""
+    nodes = list(roots)
+    for node in nodes:
+        if isinstance(node, ast.comprehension):
+            nodes += [node.iter, *node.ifs]
+        elif not isinstance(node, _SCOPES):
+            nodes += _children(node)
+    return nodes
+
+
+def _read(*nodes: ast.AST | None) -> Names:
+    names = set[str]()
+    for part in _walk(*nodes):
+        if type(part) is ast.Name:
+            if type(part.ctx) is not ast.Store:
+                names.add(part.id)
+        elif type(part) is ast.AugAssign:
+            names |= targets(part.target)
+    return frozenset(names)
+
+
+def _bindings(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    for node in nodes:
+        if type(node) is ast.Name:
+            if type(node.ctx) is not ast.Load:
+                yield node.id
+        elif isinstance(node, ast.alias):
+            yield (node.asname or node.name).partition(".")[0]
+        elif isinstance(node, _NAMED):
+            yield from [node.name] if node.name else ()
+        elif isinstance(node, ast.MatchMapping) and node.rest:
+            yield node.rest
+
+
+def bound_names(node: ast.AST) -> Names:
+    """The variables that a statement or an expression may assign to or delete."""
+    return frozenset(_bindings(_own_nodes(node)))
+
+
+def targets(node: ast.AST) -> Names:
+    """The variables that assigning to `node` is sure to set."""
+    if isinstance(node, ast.Tuple | ast.List):
+        return _NONE.union(*map(targets, node.elts))
+    if isinstance(node, ast.Starred):
+        return targets(node.value)
+    return frozenset([node.id]) if isinstance(node, ast.Name) else _NONE
+
+
+def uses_type_parameters(node: ast.FunctionDef) -> bool:
+    """Whether its body reads any of those in `def f[T](...)`."""
+    names = {each.name for each in getattr(node, "type_params", ())}
+    return bool(names and names & _read(*node.body))
+
+
+def always_jumps(statements: Sequence[ast.stmt]) -> bool:
+    last = statements[-1] if statements else None
+    if isinstance(last, ast.If):
+        return always_jumps(last.body) and always_jumps(last.orelse)
+    return isinstance(last, ast.Return | ast.Break | ast.Continue | ast.Raise)
+
+
+def jumps(node: ast.AST) -> set[Jump]:
+    """The ways in which it may leave the code around it."""
+    kinds = {ast.Return: Jump.RETURN, ast.Break: Jump.BREAK, ast.Continue: Jump.CONTINUE}
+    if isinstance(node, (*_DEFINITIONS, ast.expr)):
+        return set()
+    if type(node) in kinds:
+        return {kinds[type(node)]}
+    if isinstance(node, ast.For | ast.While):
+        inner = set[Jump]().union(*map(jumps, node.body)) & {Jump.RETURN}
+        return inner.union(*map(jumps, node.orelse))
+    return set[Jump]().union(*map(jumps, ast.iter_child_nodes(node)))
+
+
+def breaks(statements: Sequence[ast.stmt]) -> bool:
+    """Whether a `break` here would leave the loop that these statements are the body of."""
+    return any(Jump.BREAK in jumps(statement) for statement in statements)
+
+
+def _sees_frame(node: ast.Call) -> bool:
+    if getattr(node.func, "attr", None) in ("_getframe", "currentframe"):
+        return True
+    name = getattr(node.func, "id", None)
+    return name in _SEE_FRAME and (name in ("eval", "exec") or not node.args)
+
+
+def _quoted_names(node: ast.Call) -> list[str]:
+    """The variables that a library would look for in its caller's frame."""
+    if getattr(node.func, "attr", None) not in _TAKE_FORMULAS:
+        return []
+    constants = (getattr(part, "value", None) for each in node.args[:1] for part in ast.walk(each))
+    pattern = _TAKE_FORMULAS[node.func.attr]  # type: ignore[attr-defined]
+    return re.findall(pattern, " ".join(text for text in constants if isinstance(text, str)))
+
+
+class Liveness:
+    """One function. Its `body` ends in a `return`. `captured` variables are always live."""
+
+    def __init__(self, node: FunctionNode) -> None:
+        last = ast.Return(node.body if isinstance(node, ast.Lambda) else None)
+        ast.copy_location(last, node.body if isinstance(node, ast.Lambda) else node.body[-1])
+        self.body: list[ast.stmt] = [last] if isinstance(node, ast.Lambda) else [*node.body, last]
+        nodes = _own_nodes(*self.body)
+        calls = [node for node in nodes if type(node) is ast.Call]
+        self.is_generator = any(type(n) in (ast.Yield, ast.YieldFrom) for n in nodes)
+        self.globals = {name for n in nodes if isinstance(n, ast.Global) for name in n.names}
+        self.sees_frame = any(map(_sees_frame, calls))
+        params = [a.arg for a in ast.iter_child_nodes(node.args) if isinstance(a, ast.arg)]
+        bindings = Counter([*params, *_bindings(nodes)])
+        self.locals = set(bindings)
+        self.quotes_locals = any(name in bindings for n in calls for name in _quoted_names(n))
+        inner = _walk(*[node for node in nodes if isinstance(node, DEFERRED)])
+        self.captured = {part.id for part in inner if isinstance(part, ast.Name)}
+        self.rebound = {name for name, count in bindings.items() if count > 1}.union(
+            *(
+                bound_names(n)
+                for n in nodes
+                if self.captured and isinstance(n, ast.For | ast.While)
+            ),
+            *(part.names for part in inner if isinstance(part, ast.Nonlocal)),
+        )
+        """The captured variables that may be assigned more than once are among these."""
+        self.locals -= self.globals
+        self.locals.difference_update(*(n.names for n in nodes if isinstance(n, ast.Nonlocal)))
+        self.before: dict[ast.stmt, Names] = {}
+        self.after: dict[ast.stmt, Names] = {}
+        self.around: dict[ast.stmt, Names] = {}
+        """For a loop, what is live as an iteration ends, by whatever way."""
+        self._needs: dict[ast.stmt, Names] = {}
+        self._block(self.body, _NONE, _NONE)
+
+    def _block(self, statements: Sequence[ast.stmt], live: Names, around: Names) -> Names:
+        for statement in reversed(statements):
+            self.after[statement] = live
+            live = self.before[statement] = self._before(statement, live, around)
+        return live
+
+    def _before(self, node: ast.stmt, live: Names, around: Names) -> Names:
+        match node:
+            case ast.Assign():
+                return live.difference(*map(targets, node.targets)) | _read(node)
+            case ast.AnnAssign(value=ast.expr()):
+                return live - targets(node.target) | _read(node.target, node.value)
+            case ast.FunctionDef():
+                return live - {node.name} | _read(node)
+            case ast.Return() | ast.Raise():
+                return _read(node)
+            case ast.Break() | ast.Continue():
+                return around
+            case ast.If():
+                arms = (self._block(arm, live, around) for arm in (node.body, node.orelse))
+                return _read(node.test).union(*arms)
+            case ast.With():
+                # A context manager may swallow an exception, and so skip any assignment.
+                return live | _read(*node.items) | self._block(node.body, live, around)
+            case ast.Try() | ast.TryStar() | ast.Match():
+                return live | around | _read(node)
+            case ast.For() | ast.While():
+                return self._loop(node, live, around)
+        return live | _read(node)
+
+    def _loop(self, node: ast.For | ast.While, live: Names, around: Names) -> Names:
+        if node not in self._needs:
+            needs = self._block(node.body, _NONE, _NONE)
+            if isinstance(node, ast.For):
+                self._needs[node] = needs - targets(node.target) | _read(node.target)
+            else:
+                self._needs[node] = needs | _read(node.test)
+        head = self._needs[node] | live | self._block(node.orelse, live, around)
+        self.around[node] = head
+        self._block(node.body, head, head)
+        return head | _read(node.iter if isinstance(node, ast.For) else None)
+
+
+analyse = lru_cache(maxsize=1024)(Liveness)

@@ -1,0 +1,109 @@
+"""Variables that Python's code can see too, and members of outside objects that it may change."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from types import CellType
+from typing import TYPE_CHECKING, Any
+
+from qiln.ir import MISSING, Action
+from qiln.trace.core import current, is_lazy, resolve
+from qiln.trace.values.counters import advance
+from qiln.trace.values.journal import UNBOUND, Place, Variable
+from qiln.trace.values.mirror import write
+
+if TYPE_CHECKING:
+    from qiln.trace.interpreter.expressions import Names
+
+
+def _read_cell(cell: CellType, name: str) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        raise NameError(f"cannot access variable '{name}' before it has a value") from None
+
+
+def _read_global(names: dict[str, Any], name: str, builtins: dict[str, Any]) -> Any:
+    if (value := names.get(name, builtins.get(name, MISSING))) is MISSING:
+        raise NameError(f"name '{name}' is not defined")
+    return resolve(names, name) if is_lazy(value) else value
+
+
+def _write_cell(cell: CellType, *value: Any) -> None:
+    if value:
+        (cell.cell_contents,) = value
+    else:
+        del cell.cell_contents
+
+
+class Cell(Variable):
+    """Each assignment also goes to a real cell. If Python's code assigns too, so does each read."""
+
+    def __init__(self, name: str, is_volatile: bool) -> None:
+        super().__init__(name)
+        self.is_volatile = is_volatile
+        self.cell = current().python.access(f"the variable {name}", CellType, [])
+
+    @staticmethod
+    def key(scope: Names, name: str, is_volatile: bool) -> Hashable:
+        return "cell", scope.function.__code__, scope.name, name, is_volatile
+
+    @staticmethod
+    def or_variable(scope: Names, name: str) -> Variable:
+        for is_volatile in (True, False):
+            if Cell.key(scope, name, is_volatile) in scope.trace.plan.in_python:
+                return Cell(name, is_volatile)
+        return Variable(name)
+
+    def get(self) -> Any:
+        if not self.is_volatile:
+            return self.value
+        label = f"the variable {self.name}"
+        return current().python.access(label, _read_cell, [self.cell, self.name])
+
+    def bind(self, value: Any) -> None:
+        values = [self.cell] if value is UNBOUND else [self.cell, value]
+        current().python.access(f"the variable {self.name}", _write_cell, values, result=None)
+        self.assign(value)
+
+    def assign(self, value: Any) -> None:
+        if not self.is_volatile:
+            super().assign(value)
+
+
+class Volatile(Place):
+    """A global, a cell or an attribute from outside that is read and written in Python."""
+
+    def __init__(self, name: str, owner: Any, action: Action, key: str, builtins: Any) -> None:
+        self.name, self.birth = name, current().root
+        self.owner, self.action, self.key, self.builtins = owner, action, key, builtins
+
+    def get(self) -> Any:
+        value = self._read()
+        value.is_fetched = True  # Python may have put anything there.
+        trace = current()
+        trace.outside.last_read = value, (self.name, trace.scope, trace.python.count)
+        return value
+
+    def _read(self) -> Any:
+        python, owner = current().python, self.owner
+        held = getattr(owner, "__dict__", {}) if self.action == Action.ATTRIBUTE else owner
+        python.reach.add(owner if isinstance(owner, CellType) else held.get(self.key))
+        if self.action == Action.ITEM:
+            names = [python.literal(owner), self.key, python.literal(self.builtins)]
+            return python.access(self.name, _read_global, names)
+        if isinstance(owner, CellType):
+            return python.access(self.name, _read_cell, [python.literal(owner), self.name])
+        return python.access(self.name, getattr, [owner, self.key])
+
+    def assign(self, value: Any) -> None:
+        trace = current()
+        owner = trace.python.literal(self.owner) if self.action == Action.ITEM else self.owner
+        trace.outside.changed_in_python.append(self.name)
+        values = [owner, trace.python.literal(self.action), self.key, value]
+        base, when = trace.outside.last_read
+        # The addition is then the only Python that has run since the read.
+        if trace.outside.is_adding and when == (self.name, trace.scope, trace.python.count - 1):
+            trace.python.access(self.name, advance, [*values, base], result=None)
+        else:
+            trace.python.access(self.name, write, values, result=None)

@@ -1,0 +1,77 @@
+"""Arrays whose memory Python can see.
+
+Such an array has no SSA value. It lives in an `ndarray`, its home, and each read is a `load` from
+that and each write a `store`. Aliases and Python's own writes then need no analysis.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from qiln import ops
+from qiln.ir import BOOL, FALSE, Node, Operand, Shape, Size, Type, Var
+from qiln.trace.core import Scalar, Scope, current
+from qiln.trace.values.journal import Variable
+
+INPUTS = "the arrays from outside"
+"""In the plan if they are shared. They may overlap, so either all of them are or none."""
+_NO_DERIVATIVE = (
+    "a derivative would pass through an array that Python can see. Give Python a copy of it"
+)
+
+
+class Memory:
+    """Tells whether anything may have written to a shared array between two points.
+
+    The epoch is a value that each possible write replaces. Loops and branches join it like any
+    variable, so a load can be made as far out as the epoch is old.
+    """
+
+    def __init__(self) -> None:
+        self._epoch = Variable("epoch", False)
+        self.is_used = False
+
+    def clobber(self) -> None:
+        if self.is_used:
+            ops.define(current(), var := Var(Type(BOOL)), FALSE)
+            self._epoch.assign(Scalar(var, weak=True))
+
+    def epoch(self) -> Any:
+        # A join reads in the arms of a branch after their writes have been undone.
+        value = current().scope.finals.get(self._epoch, self._epoch.value)
+        return value.read() if isinstance(value, Scalar) else None
+
+
+class Home:
+    def __init__(self, operand: Var, type: Type, strided: bool) -> None:
+        self.operand, self.type, self.strided = operand, type, strided
+        self.is_input = False
+        self.scope = current().scope
+        self._loaded: dict[tuple[Scope, Any], Operand] = {}
+
+    def load(self) -> Operand:
+        trace = current()
+        scope, epoch = trace.scope, trace.python.memory.epoch()
+        token = trace.python.token.value
+        if trace.order and isinstance(token, Scalar) and trace.python.may_write_arrays(self):
+            forbid(token.read(), _NO_DERIVATIVE)
+        while scope is not self.scope and (epoch is None or trace.is_older(Size.of(epoch), scope)):
+            assert scope.parent is not None
+            scope = scope.parent
+        if (scope, epoch) not in self._loaded:
+            with trace.at(scope):
+                self._loaded[scope, epoch] = ops.load(trace, self.operand, self.type, self.strided)
+        return self._loaded[scope, epoch]
+
+    def store(self, position: Shape, value: Operand) -> None:
+        trace = current()
+        if trace.order:
+            forbid(value, _NO_DERIVATIVE)
+        ops.store(trace, self.operand, position, value, self.strided)
+        trace.python.memory.clobber()
+
+
+def forbid(value: Operand, reason: str) -> None:
+    """Make it an error to differentiate the value."""
+    trace = current()
+    trace.add(Node(ops.Forbidden(reason), [value], (), location=trace.location))
