@@ -3,6 +3,7 @@ PROGRAMS ?= 20000
 LONG_PROGRAMS ?= 200
 SEED ?= 100
 BIN := .venv/bin
+INSTALLED := .venv/.installed
 READY := .venv/.ready
 CATALYST := .bench/consumer
 NEWEST := .bench/newest
@@ -12,7 +13,7 @@ NEWEST_TESTS = $(shell grep -rLE --include='test_*.py' '^(import|from) (jax|penn
 
 .PHONY: demo test test-newest test-catalyst test-install fuzz lint bench
 
-demo: $(READY)
+demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 # Many tests start a Python of their own, which is slow without bytecode.
@@ -35,7 +36,8 @@ fuzz: $(READY)
 	QILN_DEBUG_ALLOCATOR=1 QILN_CACHE=0 FUZZ_SEED=$(SEED) FUZZ_EDGES=39 \
 		FUZZ_PROGRAMS=$(PROGRAMS) FUZZ_LONG_PROGRAMS=$(LONG_PROGRAMS) \
 		$(BIN)/python -m pytest -q -n auto tests/test_small_programs.py tests/test_mixed_programs.py \
-		tests/test_generated_programs.py tests/numpy/test_edges.py tests/transforms/test_singular_points.py
+		tests/test_generated_programs.py tests/numpy/test_edges.py \
+		tests/transforms/test_singular_points.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -45,9 +47,14 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/race.py $(ARGS)
 
-$(READY): pyproject.toml
+# qiln with what it needs to run. $(READY) adds the tools and the oracles of the tests.
+$(INSTALLED): pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "qiln needs Python 3.11+")'
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+$(READY): $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@
 
