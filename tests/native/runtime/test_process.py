@@ -165,7 +165,7 @@ def test_the_cache_keeps_what_was_used_last_within_its_limit(tmp_path, monkeypat
 def test_processes_share_a_cache_while_one_is_killed_as_it_writes(run, tmp_path):
     script = """
         import signal
-        from qiln.native import cache
+        from qiln.native.llvm import cache
 
         def total(k):
             return qiln.jit(lambda x: (x * k).sum())(np.ones(4))
@@ -340,15 +340,15 @@ def test_without_a_home_the_cache_is_a_private_temporary_folder(home, tmp_path, 
 
 def test_the_runtime_is_built_again_when_its_text_changes_and_only_then(run, tmp_path):
     script = """
-        from qiln.native import engine
+        from qiln.native.llvm.engine import Engine
 
-        compile, built = engine.Engine.compile, []
-        engine.Engine.compile = lambda *args: built.append(args) or compile(*args)
-        qiln.native.runtime()
+        compile, built = Engine.compile, []
+        Engine.compile = lambda *args: built.append(args) or compile(*args)
+        qiln.native.cpu.runtime()
         print(len(built), qiln.__file__.startswith(os.environ["PYTHONPATH"]))
     """
     copy = shutil.copytree(Path(qiln.__file__).parent, tmp_path / "moved" / "qiln")
-    prebuilt.object_code("runtime", loader.runtime_source)
+    prebuilt.object_code(prebuilt.Library("runtime", loader.runtime_source, ()))
     assert run(script, PYTHONPATH=str(copy.parent)) == ["0", "True"]
     (file,) = (p for p in copy.rglob("*.py") if "\nMAX_ELEMENTS = " in p.read_text())
     with file.open("a") as text:

@@ -168,8 +168,12 @@ class Function(Frame):
                 library_calls.sort(self, scope, node, op)
             case ops.Draw():
                 library_calls.draw(self, scope, node, op)
+            case library_calls.LibraryOp():
+                library_calls.routine(self, scope, node, op.library_call(node))
             case ops.Routine():
-                library_calls.routine(self, scope, node, op)
+                from qiln.simulators.statevector.native import build
+
+                library_calls.routine(self, scope, node, build.call(node, op.symbol, op.in_place))
             case ops.Host():
                 host_ops.host(self, scope, node, op)
             case ops.Probe():

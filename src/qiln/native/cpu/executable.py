@@ -28,6 +28,7 @@ from qiln.native.abi import (
 from qiln.native.cpu.emit import emit
 from qiln.native.cpu.frame import Raise, slots
 from qiln.native.cpu.kernels import SLOT
+from qiln.native.cpu.library_calls import LibraryOp
 from qiln.native.cpu.loader import runtime
 from qiln.native.llvm import cache, engine
 
@@ -42,6 +43,7 @@ _LONG = (
     ops.UfuncLoop,
     ops.Draw,
     ops.Routine,
+    LibraryOp,
     ops.Store,
 )
 _PYTHON_FORMS = {"b": Form.BOOL, "i": Form.INT, "f": Form.FLOAT, "c": Form.COMPLEX}
@@ -72,6 +74,8 @@ class Executable:
                 cache.write(key, code)
         clock.append(time.perf_counter())
 
+        for needed in unit.libraries:
+            library.load(needed)
         imports = unit.imports
         for name in {name for module in unit.modules.values() for name in module.declarations}:
             if address := library.address(name):

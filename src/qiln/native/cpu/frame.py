@@ -25,7 +25,7 @@ from qiln.ir import (
 from qiln.native.abi import PYTHON_ERROR, array_words, offset_of
 from qiln.native.cpu.kernels import SLOT
 from qiln.native.cpu.scope import Array, Scope
-from qiln.native.llvm import Code, Effort, Lanes, Module, Source, Typed, lanes, llvm_type
+from qiln.native.llvm import Code, Effort, Lanes, Library, Module, Source, Typed, lanes, llvm_type
 
 CONTEXT: Typed = ("ptr", "%context")
 _PART_SIZES = 1 << 30, 12_000, 8_000
@@ -61,6 +61,7 @@ class Unit:
         self.imports: dict[str, int] = {}
         self.kept: list[Any] = []
         """The objects that `imports` point into."""
+        self.libraries: list[Library] = []
         self.vector_bytes = vector_bytes
         self.function_numbers = itertools.count()
         self.kernel_names: dict[str, str] = {}

@@ -24,8 +24,16 @@ from qiln.native.abi import (
     python_api,
     words,
 )
-from qiln.native.llvm import Effort, Source, engine, object_code, tiles, usable_cores, vector_math
-from qiln.simulators.statevector.native import build as simulator
+from qiln.native.llvm import (
+    Effort,
+    Library,
+    Source,
+    engine,
+    object_code,
+    tiles,
+    usable_cores,
+    vector_math,
+)
 
 plain_python: ContextVar[bool] = ContextVar("plain_python", default=False)
 """While it is true, an entry point runs none of its variants."""
@@ -101,9 +109,8 @@ class Runtime:
 
         imports = {name: api(k) for name, k in _NUMPY_API.items()} | {"qiln.state": self._state}
         exports = [f"qiln.{name}" for name in _EXPORTS]
-        self.symbols = engine().link_for_good(
-            object_code("runtime", runtime_source), imports, exports
-        )
+        code = object_code(Library("runtime", runtime_source, exports))
+        self.symbols = engine().link_for_good(code, imports, exports)
         self.symbols["qiln.state"] = self._state
 
         # NumPy's PyDataMem_Handler: a name, a version, a context and four functions.
@@ -174,11 +181,15 @@ class Runtime:
         """Where one of qiln's own symbols is. Libraries load when they are first asked for."""
         for family in (vector_math, tiles):
             if symbol not in self.symbols and symbol.startswith(family.PREFIX):
-                code = object_code(symbol, partial(_family_source, family, symbol))
-                self.symbols |= engine().link_for_good(code, {}, [symbol])
-        if symbol not in self.symbols and symbol.startswith(simulator.PREFIX):
-            self.symbols |= simulator.load(symbol, self.address)
+                self.load(Library(symbol, partial(_family_source, family, symbol), [symbol]))
         return self.symbols.get(symbol)
+
+    def load(self, library: Library) -> None:
+        """Add its exports to `symbols`, unless they are there."""
+        if library.exports[0] not in self.symbols:
+            imports = {name: self.address(name) or 0 for name in library.imports}
+            imports |= {name: permanent(data) for name, data in library.data.items()}
+            self.symbols |= engine().link_for_good(object_code(library), imports, library.exports)
 
 
 @cache

@@ -9,13 +9,30 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from qiln.native.llvm import cache as disk
 from qiln.native.llvm.engine import Source, engine
+
+
+class Library(NamedTuple):
+    """Code that is compiled once for each machine, and loaded when a program first calls it.
+
+    `imports` names what it calls of the runtime library and of `vector_math`.
+    `data` has the contents of the other symbols that it reads. `notice` is printed if it has to
+    be compiled.
+    """
+
+    name: str
+    write: Callable[[], Source]
+    exports: Sequence[str]
+    imports: Sequence[str] = ()
+    data: Mapping[str, bytes] = {}
+    notice: str = ""
 
 
 def _stamps(folder: str) -> Iterator[str]:
@@ -35,15 +52,14 @@ def _installation() -> str:
     )
 
 
-def object_code(name: str, write: Callable[[], Source], notice: str = "") -> bytes:
-    """`name` tells the libraries apart. The notice is printed if this one has to be compiled."""
-    shortcut = engine().key(name, ascii(_installation()))
+def object_code(library: Library) -> bytes:
+    shortcut = engine().key(library.name, ascii(_installation()))
     if (key := disk.read(shortcut)) and (code := disk.read(key)):
         return code
-    key = engine().source_key(source := write())
+    key = engine().source_key(source := library.write())
     if (code := disk.read(key)) is None:
-        if notice:
-            print(notice, file=sys.stderr)
+        if library.notice:
+            print(library.notice, file=sys.stderr)
         disk.write(key, code := engine().compile(source))
     disk.write(shortcut, key)
     return code

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
-from qiln.ir import DType
-from qiln.native.abi import permanent
-from qiln.native.llvm import Effort, Source, engine, object_code, vector_math
+from qiln.ir import DType, Node
+from qiln.native.cpu import LibraryCall
+from qiln.native.llvm import Effort, Library, Source, engine, vector_math
 from qiln.ops.quantum import gates
 from qiln.simulators.statevector.native.layout import DIAGONAL, EXCHANGE, GENERAL
 
@@ -54,11 +54,19 @@ def _text(dtype: DType) -> str:
     return compiler.translate([evolution, amplitudes, expectations, blocking, fusion], dialect)
 
 
-def load(wanted: str, address: Callable[[str], int | None]) -> dict[str, int]:
-    """The addresses of all the routines for the dtype of one. `address` finds what they import."""
-    dtype = np.dtype(wanted.removeprefix(PREFIX).partition(".")[0])
-    notice = f"qiln: building the {dtype} simulator for this machine, once"
-    code = object_code(symbol(dtype, ""), lambda: Source(_text(dtype), Effort.OPTIMISED), notice)
-    imports = {name: address(name) or 0 for name in _IMPORTS}
-    imports["qiln.cores"] = permanent(b"".join(map(_core, gates.CORES.values())))
-    return engine().link_for_good(code, imports, [symbol(dtype, name) for name in _ROUTINES])
+@cache
+def _library(dtype: DType) -> Library:
+    return Library(
+        symbol(dtype, ""),
+        lambda: Source(_text(dtype), Effort.OPTIMISED),
+        [symbol(dtype, name) for name in _ROUTINES],
+        _IMPORTS,
+        {"qiln.cores": b"".join(map(_core, gates.CORES.values()))},
+        f"qiln: building the {dtype} simulator for this machine, once",
+    )
+
+
+def call(node: Node, routine: str, in_place: int) -> LibraryCall:
+    """The call of a routine, in the library for the dtype of the node's state."""
+    state = next(v for v in (*node.results, *node.operands) if v.dtype.kind == "c")
+    return LibraryCall(_library(state.dtype), symbol(state.dtype, routine), in_place, state)
