@@ -9,14 +9,10 @@ from qiln.analysis.aliasing import (
     targets,
     uncast,
 )
+from qiln.analysis.carry_chains import LAST, Reduction
 from qiln.analysis.cost import Estimate, Work, is_brief, is_hot, is_leaf, queueing_loops
-from qiln.analysis.dataflow import (
-    CONTROL,
-    Dataflow,
-    computed_with,
-    depending_on,
-    picked,
-    positions_in,
-)
-from qiln.analysis.dependence import LAST, Dependent, Plan, Reduction, plan_loop
+from qiln.analysis.dataflow import Dataflow, computed_with, depending_on, picked, positions_in
+from qiln.analysis.dependence import Plan, plan_loop
+from qiln.analysis.obstacles import Dependent, Obstacle
 from qiln.analysis.overlap import is_disturbed, overwritten, undisturbed, updates_in_place
+from qiln.analysis.ranges import affine_in, window_bounds

@@ -39,7 +39,7 @@ def _work(region: Region) -> int:
 
 def is_hot(loop: Node) -> bool:
     """Only the calls that every iteration makes count."""
-    (body,) = loop.regions
+    body = loop.body
     return sum(map(_cover, body.nodes)) <= _work(body)
 
 
@@ -54,7 +54,8 @@ def queueing_loops(body: Region) -> set[Node]:
             for k, result in enumerate(node.results):
                 if result in rows and isinstance(node.op, ops.Loop):
                     found.add(node)
-                    rows.update([node.operands[k], node.regions[0].results[k]])
+                    carry = ops.boundary(node).carries[k]
+                    rows.update([carry.initial, carry.yielded])
                 elif result in rows:
                     rows.update(node.operands[:1])
             for inner in node.regions:
@@ -68,8 +69,9 @@ def queueing_loops(body: Region) -> set[Node]:
             slopes.update(result for _, result in targets(node))
         elif isinstance(node.op, ops.Loop) and not slopes.isdisjoint(node.operands):
             found.add(node)
-            pairs = zip(node.operands, node.regions[0].params[1:], node.results, strict=True)
-            slopes.update(var for initial, *later in pairs if initial in slopes for var in later)
+            for carry in ops.boundary(node).carries:
+                if carry.initial in slopes:
+                    slopes.update([carry.param, carry.result])
     return found
 
 
@@ -101,7 +103,7 @@ class Estimate:
         if isinstance(op, ops.Loop | ops.Recursion | ops.Branch):
             own, sizes = self.scaled(1, node.sizes[: op.name == "for"])
             if op.name == "for" and (own == 1 or not sizes):
-                self.middles[node.regions[0].params[0]] = (sizes or [Size.of(own)])[0] // 2
+                self.middles[op.boundary(node).counter] = (sizes or [Size.of(own)])[0] // 2
             elif op.name != "for" and not isinstance(op, ops.Branch):
                 own = self.guess
             for inner in (inner for region in node.regions for inner in region.nodes):
@@ -123,7 +125,7 @@ def _call_cost(node: Node) -> tuple[int, Shape]:
     """The cost of each point of a domain, and the domain."""
     op = node.op
     if isinstance(op, ops.Kernel):
-        return sum(map(_scalar_cost, node.regions[0].nodes)) + 1, op.domain(node)
+        return sum(map(_scalar_cost, node.body.nodes)) + 1, op.domain(node)
     if isinstance(op, ops.MatMul):
         return 1, (*node.operands[0].shape, node.result.shape[-1])
     if isinstance(op, ops.Routine):
@@ -138,19 +140,19 @@ def _call_cost(node: Node) -> tuple[int, Shape]:
 def is_leaf(loop: Node) -> bool:
     """Whether it computes with scalars alone, and holds no other loop."""
     return not any(
-        _cover(node) or isinstance(node.op, ops.Loop | ops.Call) for node in loop.regions[0].walk()
+        _cover(node) or isinstance(node.op, ops.Loop | ops.Call) for node in loop.body.walk()
     )
 
 
 def is_brief(loop: Node) -> bool:
     """Whether it ends soon for sure: it is short, or does little for each element of an array."""
-    (body,) = loop.regions
+    body = loop.body
     if not loop.sizes or not is_leaf(loop):
         return False
     cost = sum(map(_scalar_cost, body.walk()))
     if (count := loop.sizes[0].constant) is not None and count * cost < _BRIEF:
         return True
-    counts = {body.params[0]}
+    counts = {ops.boundary(loop).counter}
     for node in body.nodes if cost < _LIBRARY else ():
         sizes = [size_of(node.operands[0])] if isinstance(node.op, ops.CheckIndex) else node.sizes
         moves = any(size.coefficient(c).constant for size in sizes for c in counts)

@@ -4,88 +4,69 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from qiln import ops
-from qiln.ir import COMPLEX128, FLOAT64, Node, Operand, Region, Type, Var, is_inexact, variables_in
+from qiln.ir import COMPLEX128, FLOAT64, Node, Operand, Region, Type, Var, is_inexact, walk
 
-CONTROL = (ops.Loop, ops.Branch, ops.Call)
+T = TypeVar("T")
+_NO_NEEDS: Mapping[Var, Sequence[Operand]] = {}
 
 
 class Dataflow:
-    """With `derivatives`, only the flows that a tangent follows."""
+    """The graph of some nodes. With `derivatives`, only the edges that a tangent follows."""
 
     def __init__(self, nodes: Sequence[Node], derivatives: bool = False) -> None:
         self.derivatives = derivatives
-        self._functions: dict[int, Node] = {}
-        self._targets: dict[Var, list[Var]] = defaultdict(list)
-        self._sources: dict[Var, list[Var]] = defaultdict(list)
+        self._boundaries = ops.Boundaries()
+        self._successors: dict[Operand, list[Var]] = defaultdict(list)
+        self._predecessors: dict[Operand, list[Var]] = defaultdict(list)
         self.crossings: list[tuple[Operand, Var]] = []
-        """Each value that enters or leaves a region, with the variable that receives it."""
+        """Each value that enters or leaves control flow, with the variable that receives it."""
         for source, target in (*self._edges(nodes), *self.crossings):
             if isinstance(source, Var) and (
                 not derivatives or (is_inexact(source) and is_inexact(target))
             ):
-                self._targets[source].append(target)
-                self._sources[target].append(source)
+                self._successors[source].append(target)
+                self._predecessors[target].append(source)
 
     def _edges(self, nodes: Sequence[Node]) -> Iterator[tuple[Operand, Var]]:
-        cross = self.crossings.extend
+        """Those within regions. The others are collected in `crossings` on the way."""
         for node in nodes:
             op = node.op
-            if isinstance(op, ops.Recursion):
-                self._functions[op.label] = node
-            if isinstance(op, ops.Loop):
-                (body,) = node.regions
-                carries = body.params[1:]
-                cross(zip((*node.operands, *body.results), carries * 2, strict=True))
-                cross(zip(carries, node.results, strict=True))
-            elif isinstance(op, ops.Branch):
-                for arm in node.regions:
-                    cross(zip(arm.results, node.results, strict=True))
+            # A call of a function around these nodes yields nothing here, and is like any other op.
+            if isinstance(op, ops.ControlFlow) and (edge := self._boundaries.of(node)).yields:
+                self.crossings += edge.crossings()
             elif isinstance(op, ops.Scoped) and not isinstance(op, ops.Job):
-                yield from zip(node.regions[0].results, node.results, strict=True)
-                yield from _through_gates(node.regions[0]) if isinstance(op, ops.Circuit) else ()
-            elif isinstance(op, ops.Call) and op.label in self._functions:
-                function = self._functions[op.label]
-                (body,) = function.regions
-                cross(zip(node.operands, body.params, strict=True))
-                given = body.results if node is function else function.results
-                cross(zip(given, node.results, strict=True))
+                yield from op.boundary(node).crossings()
+                yield from _through_gates(node.body) if isinstance(op, ops.Circuit) else ()
             elif not (self.derivatives and isinstance(op, ops.Differentiable) and op.is_flat):
                 yield from ((use, result) for use in node.uses for result in node.results)
-            for region in node.regions if isinstance(op, (*CONTROL, ops.Scoped)) else ():
-                yield from self._edges(region.nodes)
+            if node.regions and isinstance(op, ops.ControlFlow | ops.Scoped):
+                for region in node.regions:
+                    yield from self._edges(region.nodes)
 
     def after(
         self,
         values: Iterable[Operand],
         barriers: Container[Var] = (),
-        needs: Mapping[Var, Sequence[Operand]] | None = None,
+        needs: Mapping[Var, Sequence[Operand]] = _NO_NEEDS,
     ) -> set[Var]:
-        """These values, and all that they flow into without reaching one of the `barriers`.
-
-        A value in `needs` is reached only once all of those that it lists are.
-        """
-        return _closure(values, self._targets, barriers, needs or {})
+        """These values, and all that they flow into. `reachable` explains the options."""
+        return reachable(values, self._successors, barriers, needs)
 
     def before(self, values: Iterable[Operand], barriers: Container[Var] = ()) -> set[Var]:
-        return _closure(values, self._sources, barriers, {})
+        """These values, and all that flow into them."""
+        return reachable(values, self._predecessors, barriers)
 
 
 def depending_on(nodes: Sequence[Node], values: Iterable[Var]) -> set[Var]:
     """These values, and all that may change with them, by way of data or of the path taken."""
     flow, found = Dataflow(nodes), set(values)
+    edges = [ops.boundary(n) for n in walk(nodes) if isinstance(n.op, ops.Loop | ops.Branch)]
     while True:
-        found, steered = flow.after(found), set[Var]()
-        for node in Region((), nodes, ()).walk():
-            steering = [
-                *variables_in(node.sizes),
-                *node.operands[: isinstance(node.op, ops.Branch)],
-            ]
-            if isinstance(node.op, ops.Loop) and node.op.conditional:
-                steering.append(node.regions[0].params[1])
-            if isinstance(node.op, CONTROL) and not found.isdisjoint(steering):
-                steered.update(node.results)
+        found = flow.after(found)
+        steered = {r for edge in edges if not found.isdisjoint(edge.steering) for r in edge.results}
         if steered <= found:
             return found
         found |= steered
@@ -101,7 +82,7 @@ def computed_with(
     numbers = Dataflow(nodes, derivatives=True).before(outputs)
     converted = [
         node.operands[0]
-        for node in Region((), nodes, ()).walk()
+        for node in walk(nodes)
         if isinstance(node.op, ops.Convert)
         and node.result in numbers
         and not is_inexact(node.operands[0])
@@ -122,12 +103,16 @@ def _through_gates(circuit: Region) -> Iterator[tuple[Operand, Var]]:
             yield from ((angles if r.dtype == FLOAT64 else matrices, r) for r in node.results)
 
 
-def _closure(
+def reachable(
     values: Iterable[Operand],
-    edges: dict[Var, list[Var]],
-    barriers: Container[Var],
-    needs: Mapping[Var, Sequence[Operand]],
+    edges: Mapping[Operand, Sequence[Var]],
+    barriers: Container[Var] = (),
+    needs: Mapping[Var, Sequence[Operand]] = _NO_NEEDS,
 ) -> set[Var]:
+    """The values, and all that the edges lead to from them without reaching one of the `barriers`.
+
+    A value in `needs` is reached only once all of those that it lists are.
+    """
     found = {value for value in values if isinstance(value, Var)}
     todo = list(found)
     while todo:
@@ -138,7 +123,7 @@ def _closure(
     return found
 
 
-def picked(values: Sequence[Operand], positions: Iterable[int]) -> list[Operand]:
+def picked(values: Sequence[T], positions: Iterable[int]) -> list[T]:
     return [values[k] for k in positions]
 
 

@@ -1,29 +1,28 @@
-"""Whether reading an array can be disturbed by updating it in place."""
+"""Whether an array can be updated in place while it is still being read.
+
+A kernel visits its positions in any order, so `a[1:] = a[:-1]` needs a copy and `a[1] = a[0]`,
+for rows of a matrix, does not.
+"""
 
 from __future__ import annotations
 
 from qiln import ops
 from qiln.analysis.aliasing import is_alias, targets
-from qiln.ir import Atom, Axis, Node, Operand, Shape, Size, axis, compose
-
-
-def _rising(size: Size) -> Size | None:
-    """The size's least value as its axes count up from 0, if it never falls as they do."""
-    axes = [leaf for leaf in size.leaves if isinstance(leaf, Axis)]
-    least = size.substitute({a: Size.of(0) for a in axes})
-    slopes = [size.coefficient(a).constant for a in axes]
-    return least if all(slope is not None and slope > 0 for slope in slopes) else None
+from qiln.analysis.ranges import Ranges
+from qiln.ir import Atom, Node, Operand, Shape, Size, axis, shifted
 
 
 def undisturbed(read: Shape, write: Shape, rank: int) -> bool:
     """Whether no position of a domain reads an element that another position writes."""
     if read == write:
         return True
-    elsewhere = [Size.of(axis(rank + k)) for k in range(rank)]
-    for r, w in zip(compose(read, elsewhere), write, strict=True):
+    # The read gets axes of its own, since it may happen at any other position.
+    ranges = Ranges(dict.fromkeys(map(axis, range(2 * rank))))
+    for r, w in zip(shifted(read, rank), write, strict=True):
         for gap in (r - w, w - r):
-            least = _rising(gap)
-            if least is not None and least.constant is not None and least.constant > 0:
+            assumptions: list[Size] = []
+            least = ranges.bound(gap, assumptions)
+            if least is not None and not assumptions and (least.constant or 0) > 0:
                 return True
     return False
 
@@ -34,13 +33,13 @@ def updates_in_place(node: Node, target: Operand) -> bool:
         return False
     if not isinstance(node.op, ops.Kernel):
         return True
-    return not any(is_disturbed(node, n) for n in node.regions[0].nodes if target in n.operands)
+    return not any(is_disturbed(node, n) for n in node.body.nodes if target in n.operands)
 
 
 def is_disturbed(kernel: Node, load: Node) -> bool:
     """Whether a kernel's load from one of its targets may see what another position has written."""
     assert isinstance(kernel.op, ops.Kernel)
-    position = kernel.regions[0].params
+    position = kernel.body.params
     write = next(o.index for o in kernel.op.each_output(kernel) if o.target is load.operands[0])
     as_axes: dict[Atom, Size] = {p: Size.of(axis(k)) for k, p in enumerate(position)}
     return not undisturbed(tuple(s.substitute(as_axes) for s in load.sizes), write, len(position))
@@ -50,6 +49,7 @@ def overwritten(node: Node) -> set[Operand]:
     """The outer arrays whose memory the node may take over and write."""
     found = {node.operands[k] for k, _ in targets(node)}
     if isinstance(node.op, ops.Loop | ops.Call):
+        # These take over the arrays that are passed in.
         found.update(operand for operand in node.operands if operand.shape)
     elif isinstance(node.op, ops.Branch):
         for region in node.regions:

@@ -16,7 +16,7 @@ from qiln.ir.errors import (
 )
 from qiln.ir.evaluation import Evaluation
 from qiln.ir.facts import Facts
-from qiln.ir.nodes import Effect, Evaluator, Node, Op, Program, Region, require, variables_in
+from qiln.ir.nodes import Effect, Evaluator, Node, Op, Program, Region, require, variables_in, walk
 from qiln.ir.printer import FORMAT_VERSION, FORMS, plain_form
 from qiln.ir.renaming import Cloning, Renaming
 from qiln.ir.sizes import (

@@ -132,6 +132,12 @@ class Node:
         return only
 
     @property
+    def body(self) -> Region:
+        """The region of a node that has exactly one."""
+        (only,) = self.regions
+        return only
+
+    @property
     def uses(self) -> frozenset[Var]:
         """The outer values that the node needs: in operands, sizes, types and regions."""
         if self._uses is None:
@@ -185,10 +191,15 @@ class Region:
 
     def walk(self) -> Iterator[Node]:
         """Every node, nested ones included, in program order."""
-        for node in self.nodes:
-            yield node
-            for region in node.regions:
-                yield from region.walk()
+        return walk(self.nodes)
+
+
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    """These nodes and all nested ones, in program order."""
+    for node in nodes:
+        yield node
+        for region in node.regions:
+            yield from walk(region.nodes)
 
 
 @dataclass(frozen=True, eq=False)

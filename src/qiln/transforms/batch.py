@@ -56,7 +56,7 @@ def map_over(builder: Builder, count: Size, body: Region) -> list[Operand]:
     if not body.effects & _IN_ORDER and not any(map(_keeps_its_turn, body.walk())):
         scratch = Builder()
         scratch.location = builder.here()
-        batching = _Batching(scratch, count, body.params[0])
+        batching = _Batching(scratch, count, ops.boundary(loop).counter)
         try:
             batching.nodes(body)
         except _Ragged:
@@ -158,11 +158,7 @@ class _Batching:
         if isinstance(op, ops.Batchable):
             self.bind(node.result, op.batch(self, node))
             return True
-        steering = {
-            *variables_in(node.sizes),
-            *(node.operands if isinstance(op, ops.Branch) else ()),
-        }
-        if not isinstance(op, ops.Branch | ops.Loop) or not self.varying.isdisjoint(steering):
+        if not isinstance(op, ops.Branch | ops.Loop) or self.among(op.boundary(node).steering):
             return False
         before = set(self.varying), self.loops
         try:
@@ -201,17 +197,16 @@ class _Batching:
         self.builder.keep(node.replace(results=results, regions=arms))
 
     def loop(self, node: Node) -> None:
-        assert isinstance(node.op, ops.Loop)
-        (body,), outer = node.regions, set(self.varying)
+        body, edge, outer = node.body, ops.boundary(node), set(self.varying)
         positions = self.widest.setdefault(node, set())
         positions |= self.among(node.operands)
         self.loops += 1
         while True:
-            if node.op.conditional and 0 in positions:
+            if any(edge.params[k] in edge.controls for k in positions):
                 raise _Ragged
             self.varying = set(outer)
             with self.builder.inside() as block:
-                params = [body.params[0], *self.widened(body.params[1:], positions)]
+                params = [edge.counter, *self.widened(edge.params, positions)]
                 self.nodes(body)
                 if self.among(body.results) <= positions:
                     region = block.region(params, self.passed(body.results, positions))

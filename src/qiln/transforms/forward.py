@@ -13,8 +13,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from qiln import ops
-from qiln.analysis import CONTROL, Dataflow, picked, positions_in
-from qiln.ir import Builder, Cloning, CompileError, Const, Node, Operand, Region, Var, is_inexact
+from qiln.analysis import Dataflow, picked, positions_in
+from qiln.ir import Builder, Cloning, CompileError, Const, Node, Operand, Var, is_inexact, walk
 from qiln.ops import Tangent
 from qiln.transforms.removable import Roots
 
@@ -29,7 +29,7 @@ def jvp(
     flow = Dataflow(nodes, derivatives=True)
     varied = flow.after(seeds)
     active, calls = varied & flow.before(outputs), []
-    for node in Region((), nodes, ()).walk():
+    for node in walk(nodes):
         if isinstance(node.op, ops.Forbidden) and not varied.isdisjoint(node.operands):
             raise CompileError(node.op.reason, node.location)
         if isinstance(node.op, ops.Host) and not active.isdisjoint(node.results):
@@ -70,8 +70,9 @@ class _Forward:
     ) -> None:
         self.builder, self.active, self.roots = builder, active, roots
         self.tangents: dict[Operand, Operand] = dict(seeds.items())
-        self.functions: dict[int, tuple[list[int], list[int]]] = {}
-        """The positions of the parameters and results that have tangents, by label."""
+        self.functions: dict[int, list[int]] = {}
+        """For each recursive function around the node at hand, its results that have tangents."""
+        self.boundaries = ops.Boundaries()
 
     def term(self, operand: Operand) -> ops.Term:
         return ops.Term(self.builder, operand)
@@ -85,10 +86,11 @@ class _Forward:
     def of(self, values: Sequence[Operand], positions: Sequence[int]) -> list[Operand]:
         return [self.dense(self.tangents.get(v), v) for v in picked(values, positions)]
 
-    def extended(self, variables: Sequence[Var], positions: Sequence[int]) -> list[Var]:
+    def fresh(self, variables: Sequence[Var], positions: Sequence[int]) -> list[Var]:
+        """New variables for the tangents of some parameters or results."""
         fresh: dict[Operand, Var] = {v: _tangent_of(v) for v in picked(variables, positions)}
         self.tangents.update(fresh)
-        return [*variables, *fresh.values()]
+        return list(fresh.values())
 
     def nodes(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
@@ -96,7 +98,9 @@ class _Forward:
             calls = bool(self.functions) and not ops.outer_calls(node).isdisjoint(self.functions)
             if not calls and self.active.isdisjoint(node.results):
                 self.builder.keep(node)
-            elif calls or (isinstance(node.op, CONTROL) and not isinstance(node.op, ops.Recur)):
+            elif calls or (
+                isinstance(node.op, ops.ControlFlow) and not isinstance(node.op, ops.Recur)
+            ):
                 self.control(node)
             elif self.tangents.keys().isdisjoint(node.uses):
                 self.builder.keep(node)
@@ -172,27 +176,25 @@ class _Forward:
             self.tangents[result] = ops.cast(self.builder, tangent, result.shape)
 
     def control(self, node: Node) -> None:
-        op, leaving = node.op, positions_in(node.results, self.active)
-        entering: list[int] = []
-        if isinstance(op, ops.Loop):
-            entering = leaving = positions_in(node.regions[0].params[1:], self.active)
-        elif isinstance(op, ops.Recursion):
-            entering = positions_in(node.regions[0].params, self.active)
-            self.functions[op.label] = entering, leaving
-        elif isinstance(op, ops.Recur):
-            entering, leaving = self.functions[op.label]
-        elif not isinstance(op, ops.Branch):
+        """The tangents cross the node's boundary after the values that did before."""
+        op = node.op
+        if not isinstance(op, ops.ControlFlow):
             raise _no_derivative(node)
+        edge = self.boundaries.of(node)
+        entering = positions_in(edge.params, self.active)
+        leaving = positions_in(edge.receivers, self.active)
+        if isinstance(op, ops.Recursion):
+            self.functions[op.label] = leaving
+        elif isinstance(op, ops.Recur):
+            leaving = self.functions[op.label]
         operands, regions = [*node.operands, *self.of(node.operands, entering)], []
         for region in node.regions:
             with self.builder.inside() as block:
-                params = self.extended(
-                    region.params, [k + isinstance(op, ops.Loop) for k in entering]
-                )
+                params = [*region.params, *self.fresh(edge.params, entering)]
                 self.nodes(region.nodes)
                 yields = [*region.results, *self.of(region.results, leaving)]
-            regions.append(Region(params, block.nodes, yields))
+            regions.append(block.region(params, yields))
         if isinstance(op, ops.Recursion):
             del self.functions[op.label]
-        results = self.extended(node.results, leaving)
+        results = [*node.results, *self.fresh(node.results, leaving)]
         self.builder.keep(node.replace(operands=operands, results=results, regions=regions))

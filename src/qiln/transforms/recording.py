@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qiln import ops
-from qiln.analysis import CONTROL, picked
+from qiln.analysis import picked
 from qiln.ir import (
     INDEX,
     INT64,
@@ -148,7 +148,7 @@ class Recorder:
             self.builder.keep(node)
         elif isinstance(node.op, ops.Branch):
             self.branch(node)
-        elif isinstance(node.op, CONTROL):
+        elif isinstance(node.op, ops.ControlFlow):
             stores = self.stores(node)
             own = [store for store in stores if store not in self.state]
             for store in own:
@@ -178,8 +178,8 @@ class Recorder:
         builder.keep(node.replace(results=[*results, *([site.row] if site else [])], regions=arms))
 
     def loop(self, node: Node, stores: list[Store]) -> None:
-        builder, site, (body,) = self.builder, self.sites.get(node), node.regions
-        counter, *carries = body.params
+        builder, site, edge = self.builder, self.sites.get(node), ops.boundary(node)
+        body, counter, carries = node.body, edge.counter, edge.params
         positions, frame = self.known(carries), self.frames.get(body)
         saves, grows = bool(frame and frame.columns), site is not None and site.count is not None
         if site and frame and saves:

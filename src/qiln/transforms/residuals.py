@@ -122,8 +122,8 @@ class Residuals:
         is_arm = node is not None and isinstance(node.op, ops.Branch)
         frame = self.frames[region] = Frame(region, parent, is_arm)
         self.homes.update(dict.fromkeys(region.defines, frame))
-        if node is not None and isinstance(node.op, ops.Loop):
-            self.free[region.params[0]] = 0
+        if node is not None:
+            self.free.update(dict.fromkeys(ops.boundary(node).indices, 0))
         for inner in region.nodes:
             if self.linear.isdisjoint(inner.results):
                 self.definitions.update(dict.fromkeys(inner.results, inner))

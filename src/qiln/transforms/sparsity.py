@@ -23,8 +23,8 @@ from functools import partial, reduce
 import numpy as np
 
 from qiln import ops
-from qiln.analysis import CONTROL, Dataflow
-from qiln.ir import FALSE, TRUE, Builder, Const, Node, Operand, Region, Var, is_inexact
+from qiln.analysis import Dataflow
+from qiln.ir import FALSE, TRUE, Builder, Const, Node, Operand, Var, is_inexact, walk
 from qiln.ops import Tangent
 
 _MOVES = (
@@ -81,8 +81,8 @@ class _Analysis:
         multiplied: list[Operand] = []
         hidden: set[Var] = set()
         sums: dict[Var, list[Operand]] = {}
-        for node in Region((), nodes, ()).walk():
-            if isinstance(node.op, CONTROL):
+        for node in walk(nodes):
+            if isinstance(node.op, ops.ControlFlow):
                 continue
             values = list(filter(is_inexact, node.operands))
             if self.linear.isdisjoint(node.results):
@@ -155,14 +155,14 @@ class _Masking:
         self.builder, self.analysis = builder, analysis
         self.masked: dict[Operand, tuple[Operand, Operand]] = {}
         """A value that is right outside a mask, and that mask, which a chain applies only once."""
-        self.functions: dict[int, Node] = {}
+        self.boundaries = ops.Boundaries()
 
     def nodes(self, nodes: Sequence[Node]) -> None:
         analysis, builder = self.analysis, self.builder
         for node in nodes:
             builder.location = node.location
             role = analysis.roles.get(node, _Role.HIDES)
-            if isinstance(node.op, CONTROL) and analysis.sparse:
+            if isinstance(node.op, ops.ControlFlow) and analysis.sparse:
                 self.control(node)
             elif role is _Role.HIDES or not self.is_affected(node):
                 builder.keep(node)
@@ -243,20 +243,13 @@ class _Masking:
         self.close(result, value, mask)
 
     def control(self, node: Node) -> None:
-        op, builder = node.op, self.builder
-        entering: Sequence[Var] = ()
-        leaving = node.results
-        if isinstance(op, ops.Loop):
-            entering = leaving = node.regions[0].params[1:]
-        elif isinstance(op, ops.Recursion):
-            self.functions[op.label] = node
-        if isinstance(op, ops.Call) and op.label in self.functions:
-            entering = self.functions[op.label].regions[0].params
-        operands, regions = self.handed(node.operands, entering), []
+        builder, edge = self.builder, self.boundaries.of(node)
+        operands, regions = self.handed(node.operands, edge.params), []
         for region in node.regions:
             with builder.inside() as block:
                 self.nodes(region.nodes)
-                regions.append(block.region(region.params, self.handed(region.results, leaving)))
+                yields = self.handed(region.results, edge.receivers)
+                regions.append(block.region(region.params, yields))
         builder.keep(node.replace(operands=operands, regions=regions))
 
     def handed(self, values: Sequence[Operand], receivers: Sequence[Var]) -> list[Operand]:

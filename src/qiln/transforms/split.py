@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from qiln import ops
-from qiln.analysis import CONTROL, Dataflow, picked, positions_in
+from qiln.analysis import Dataflow, picked, positions_in
 from qiln.ir import (
     FALSE,
     INDEX,
@@ -85,7 +85,7 @@ def _opened(nodes: Sequence[Node], linear: set[Var]) -> list[Node]:
         if isinstance(node.op, ops.IsStructuralZero) and node.operands[0] in linear:
             ops.define(builder, node.result, ops.full(builder, FALSE, node.result.shape))
             continue
-        if isinstance(node.op, CONTROL):
+        if isinstance(node.op, ops.ControlFlow):
             inside = [_opened(region.nodes, linear) for region in node.regions]
             pairs = list(zip(node.regions, inside, strict=True))
             if any(list(region.nodes) != new for region, new in pairs):
@@ -96,7 +96,7 @@ def _opened(nodes: Sequence[Node], linear: set[Var]) -> list[Node]:
 
 def _check(nodes: Sequence[Node], linear: set[Var]) -> None:
     for node in nodes:
-        if isinstance(node.op, CONTROL):
+        if isinstance(node.op, ops.ControlFlow):
             for region in node.regions:
                 _check(region.nodes, linear)
         elif not linear.isdisjoint(node.uses):
@@ -210,8 +210,8 @@ class _Planner:
         builder.keep(node.replace(op=ops.Branch(), results=results, regions=arms))
 
     def loop(self, builder: Builder, frame: Frame, node: Node, op: ops.Loop) -> None:
-        site, (body,) = self.site(frame, node), node.regions
-        counter, *params = body.params
+        site, body, edge = self.site(frame, node), node.body, op.boundary(node)
+        counter, params = edge.counter, edge.params
         positions = positions_in(params, self.wanted)
         carries = ops.Carries(picked(params, positions), params)
         variables, inner = carries.variables(), self.residuals.open(body, frame, node)

@@ -32,8 +32,8 @@ def stack(builder: Builder, loop: Node) -> list[Operand]:
 
     Where their sizes are known only inside the body, the first iteration sets them.
     """
-    (body,), (count,), kept = loop.regions, loop.sizes, len(loop.results)
-    counter, values, inside = body.params[0], body.results[kept:], body.defines
+    body, (count,), kept = loop.body, loop.sizes, len(loop.results)
+    counter, values, inside = ops.boundary(loop).counter, body.results[kept:], body.defines
     if any(map(is_object, values)):
         raise CompileError(
             "Python objects cannot be stacked. Give numbers or arrays", loop.location

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from qiln import ops
-from qiln.analysis import CONTROL
 from qiln.ir import INDEX, Builder, Node, Operand, Region, Size, Var, is_inexact, variables_in
 from qiln.transforms.accumulators import Accumulators
 
@@ -79,7 +78,7 @@ class _Transposition(Accumulators):
 
     def node(self, node: Node) -> None:
         op = node.op
-        if not isinstance(op, CONTROL):
+        if not isinstance(op, ops.ControlFlow):
             assert isinstance(op, ops.Linear)
             op.transpose(self, node, *self.finals(node.results))
             return
@@ -92,7 +91,7 @@ class _Transposition(Accumulators):
             self.branch(node, captured)
         elif isinstance(op, ops.Loop):
             self.loop(node, captured)
-        else:
+        elif isinstance(op, ops.Call):
             self.call(node, op.label, captured)
 
     def branch(self, node: Node, captured: list[Operand]) -> None:
@@ -114,21 +113,19 @@ class _Transposition(Accumulators):
         builder.keep(node.replace(results=results, regions=arms))
         self.totals.update(zip(changed, results, strict=True))
 
-    def body(
-        self, region: Region, function: _Function, known: Sequence[Var], count: Size | None = None
-    ) -> Region:
-        """A loop's body, whose counter runs down from `count`, or a function's."""
-        builder, variables = self.builder, function.takes.variables()
+    def body(self, node: Node, function: _Function, known: Var) -> Region:
+        """A function's body, whose first parameter is `known`, or a loop's, with that counter."""
+        builder, region, edge = self.builder, node.body, ops.boundary(node)
+        variables = function.takes.variables()
         values, own = function.takes.unpack(variables), len(_inexact(region.results))
         totals = dict(zip(function.captured, values[own:], strict=True))
         with builder.inside() as block, self.scope(totals, carried=True):
-            if count is not None:
-                ops.define(
-                    builder, region.params[0], ops.size(builder, count - 1 - Size.of(known[0]))
-                )
+            if edge.feeds_back:
+                backwards = edge.extents[0] - 1 - Size.of(known)
+                ops.define(builder, edge.counter, ops.size(builder, backwards))
             self.region(region, values[:own])
-            finals = self.finals([*region.params, *function.captured])
-            return block.region([*known, *variables], function.gives.pack(builder, finals))
+            finals = self.finals([*edge.params, *function.captured])
+            return block.region([known, *variables], function.gives.pack(builder, finals))
 
     def run(
         self, node: Node, function: _Function, known: Sequence[Operand], *regions: Region
@@ -142,21 +139,22 @@ class _Transposition(Accumulators):
         self.give(own, values[: len(own)])
 
     def loop(self, node: Node, captured: list[Operand]) -> None:
-        (body,) = node.regions
-        carries = ops.Carries(_inexact(body.params), body.params) + ops.Carries(captured)
+        params = node.body.params
+        carries = ops.Carries(_inexact(params), params) + ops.Carries(captured)
         function = _Function(carries, carries, captured)
         # Iterations that read one element now add to it, so they are no longer independent.
         plain = ops.in_order(node)
-        self.run(plain, function, (), self.body(body, function, [Var(INDEX, "i")], node.sizes[0]))
+        self.run(plain, function, (), self.body(node, function, Var(INDEX, "i")))
 
     def call(self, node: Node, label: int, captured: list[Operand]) -> None:
         """The first operand is the row of the call's residuals."""
+        row = node.operands[0]
         if not node.regions:
-            self.run(node, self.functions[label], node.operands[:1])
+            self.run(node, self.functions[label], [row])
             return
-        (body,), totals = node.regions, ops.Carries(captured)
+        body, totals = node.body, ops.Carries(captured)
         takes = ops.Carries(_inexact(node.results), node.results) + totals
         gives = ops.Carries(_inexact(body.params), body.params) + totals
         function = self.functions[label] = _Function(takes, gives, captured)
-        self.run(node, function, node.operands[:1], self.body(body, function, body.params[:1]))
+        self.run(node, function, [row], self.body(node, function, body.params[0]))
         del self.functions[label]

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import INDEX, Evaluator, Location, Node, Op, Operand, Region, Shape, Var, require
+from qiln.ir import INDEX, Evaluator, Location, Node, Operand, Region, Shape, Var, require
 from qiln.ops.array.indexing import evaluate_index, verify_index
 from qiln.ops.array.reductions import REDUCERS, reduce_values, without
+from qiln.ops.core import Boundary, RegionOp
 
 NEW, INTO = "new", "into"
 
@@ -27,7 +28,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Kernel(Op):
+class Kernel(RegionOp):
     """Runs its scalar region at every position of a domain, in any order.
 
     The region's parameters are the position, and it yields one scalar for each output. An output is
@@ -36,7 +37,6 @@ class Kernel(Op):
     """
 
     name = "kernel"
-    nested = True
     outputs: tuple[str, ...]
     axes: tuple[int, ...] = ()
 
@@ -45,10 +45,24 @@ class Kernel(Op):
 
     @staticmethod
     def domain(node: Node) -> Shape:
-        return node.sizes[: len(node.regions[0].params)]
+        return node.sizes[: len(node.body.params)]
+
+    def boundary(self, node: Node) -> Boundary:
+        """Each yield is one element of a result. `each_output` tells where that goes."""
+        body = node.body
+        return Boundary(
+            node.results, [body.results], indices=body.params, extents=self.domain(node)
+        )
+
+    def keep_results(self, node: Node, kept: Sequence[int]) -> Node:
+        body = node.body
+        outputs = [output for k, output in enumerate(self.each_output(node)) if k in kept]
+        return kernel_node(
+            self.domain(node), body.params, body.nodes, outputs, self.axes, node.location
+        )
 
     def each_output(self, node: Node) -> Iterator[Output]:
-        (body,) = node.regions
+        body = node.body
         targets, start = iter(node.operands), len(body.params)
         for kind, value, result in zip(self.outputs, body.results, node.results, strict=True):
             if kind == INTO:
@@ -59,8 +73,7 @@ class Kernel(Op):
                 yield Output(kind, value, result)
 
     def verify(self, node: Node) -> None:
-        (body,) = node.regions
-        domain = self.domain(node)
+        body, domain = node.body, self.domain(node)
         require(domain and all(p.type == INDEX for p in body.params), "parameters are positions")
         require(len(node.operands) == self.outputs.count(INTO), "one operand per update")
         require(not body.effects, "the region has no effects")
@@ -78,8 +91,7 @@ class Kernel(Op):
                 require(result.shape == without(domain, self.axes), "a reduction drops its axes")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        (body,) = node.regions
-        domain = self.domain(node)
+        body, domain = node.body, self.domain(node)
         shape = cx.shape(domain)
         arrays = [np.empty(shape, value.dtype) for value in body.results]
         for position in np.ndindex(shape):

@@ -1,5 +1,6 @@
 """What an op may define, and the ops that have regions."""
 
+from qiln.ops.core.boundaries import Boundary, Carry, ControlFlow, RegionOp, boundary
 from qiln.ops.core.control_flow import (
     Branch,
     Loop,
@@ -11,7 +12,7 @@ from qiln.ops.core.control_flow import (
     verify_binding,
 )
 from qiln.ops.core.platforms import CPU, Platform
-from qiln.ops.core.recursion import TOO_DEEP, Call, Recur, Recursion, outer_calls
+from qiln.ops.core.recursion import TOO_DEEP, Boundaries, Call, Recur, Recursion, outer_calls
 from qiln.ops.core.rules import (
     Batch,
     Batchable,

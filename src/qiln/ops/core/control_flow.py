@@ -26,8 +26,8 @@ from qiln.ir import (
     Builder,
     Evaluator,
     Node,
-    Op,
     Operand,
+    Region,
     Shape,
     Size,
     Type,
@@ -35,6 +35,7 @@ from qiln.ir import (
     require,
     size_of,
 )
+from qiln.ops.core.boundaries import Boundary, ControlFlow, RegionOp
 
 
 def instantiate(variables: Sequence[Var], values: Sequence[Operand]) -> list[Type]:
@@ -51,15 +52,14 @@ def verify_binding(variables: Sequence[Var], values: Sequence[Operand], what: st
 
 
 @dataclass(frozen=True)
-class Loop(Op):
+class Loop(ControlFlow):
     """Runs its region on the carries. The region's first parameter counts iterations from 0.
 
     The node's size, if it has one, limits the iterations. A `conditional` loop also stops when its
     first carry is false, so one op serves `for`, `while`, and `for` with `break`. In an
-    `independent` one, the user vouches that no iteration touches an element that another writes.
+    `independent` one, the user declares that no iteration touches an element that another writes.
     """
 
-    nested = takes_objects = True
     conditional: bool = False
     independent: bool = False
 
@@ -70,14 +70,32 @@ class Loop(Op):
     def attributes(self) -> dict[str, Any]:
         return {"independent": True} if self.independent else {}
 
+    def boundary(self, node: Node) -> Boundary:
+        counter, *carries = node.body.params
+        return Boundary(
+            node.results,
+            [node.body.results],
+            node.operands,
+            carries,
+            indices=[counter],
+            extents=node.sizes,
+            controls=carries[:1] if self.conditional else (),
+            feeds_back=True,
+        )
+
+    def keep_results(self, node: Node, kept: Sequence[int]) -> Node:
+        edge, node = self.boundary(node), super().keep_results(node, kept)
+        params = [edge.counter, *(edge.params[k] for k in kept)]
+        body = Region(params, node.body.nodes, node.body.results)
+        return node.replace(operands=[edge.inputs[k] for k in kept], regions=[body])
+
     def verify(self, node: Node) -> None:
-        (body,) = node.regions
-        counter, *carries = body.params
+        counter, *carries = node.body.params
         require(counter.type == INDEX, "the first parameter counts iterations")
         require(len(node.sizes) == 1 or (self.conditional and not node.sizes), "it needs a limit")
         require(not self.conditional or carries[0].type == Type(BOOL), "the condition is boolean")
         verify_binding(carries, node.operands, "initial values")
-        verify_binding(carries, body.results, "yielded values")
+        verify_binding(carries, node.body.results, "yielded values")
         verify_binding(carries, node.results, "results")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
@@ -85,12 +103,12 @@ class Loop(Op):
         for i in range(cx.size(node.sizes[0])) if node.sizes else itertools.count():
             if self.conditional and not carries[0]:
                 break
-            carries = cx.run(node.regions[0], [np.int64(i), *carries])
+            carries = cx.run(node.body, [np.int64(i), *carries])
         return carries
 
 
 @dataclass(frozen=True)
-class Branch(Op):
+class Branch(ControlFlow):
     """Runs one of its regions.
 
     A boolean operand picks the first of two if true. An integer picks the region of that number,
@@ -98,7 +116,6 @@ class Branch(Op):
     """
 
     name = "branch"
-    nested = takes_objects = True
 
     def verify(self, node: Node) -> None:
         (selector,) = node.operands
@@ -119,22 +136,21 @@ class Branch(Op):
 
 
 @dataclass(frozen=True)
-class Scoped(Op):
+class Scoped(RegionOp):
     """An op that runs its one region once, and gives what that yields."""
 
-    nested = takes_objects = True
+    takes_objects = True
 
     def verify(self, node: Node) -> None:
-        (body,) = node.regions
-        require(not body.params, "its region has no parameters")
-        verify_binding(node.results, body.results, "yielded values")
+        require(not node.body.params, "its region has no parameters")
+        verify_binding(node.results, node.body.results, "yielded values")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        return cx.run(node.regions[0], [])
+        return cx.run(node.body, [])
 
 
 def in_order(node: Node) -> Node:
-    """For a node whose iterations, if it is a loop, have come to depend on one another."""
+    """The node, no longer declared parallel. Use it after making iterations depend on others."""
     if isinstance(node.op, Loop) and node.op.independent:
         return node.replace(op=replace(node.op, independent=False))
     return node
@@ -147,9 +163,9 @@ def for_range(
     body: Callable[..., Sequence[Operand]],
 ) -> tuple[Var, ...]:
     """A counted loop whose carries keep their types. `body` gets the counter, then the carries."""
-    params = [Var(INDEX, "i"), *(Var(value.type) for value in initial)]
+    counter, carries = Var(INDEX, "i"), [Var(value.type) for value in initial]
     with builder.inside() as block:
-        region = block.region(params, body(Size.of(params[0]), *params[1:]))
+        region = block.region([counter, *carries], body(Size.of(counter), *carries))
     results = [Var(value.type) for value in initial]
     return builder.add(Node(Loop(), initial, results, [count], [region], builder.here()))
 

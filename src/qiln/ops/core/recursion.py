@@ -15,17 +15,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from qiln.ir import Effect, Evaluator, Failure, Node, Op
+from qiln.ops.core.boundaries import Boundary, ControlFlow
 from qiln.ops.core.control_flow import verify_binding
 
 TOO_DEEP = Failure(RecursionError, "maximum recursion depth exceeded")
 
 
 @dataclass(frozen=True)
-class Call(Op):
+class Call(ControlFlow):
     """What both ops share. The operands are the arguments of the function with this label."""
 
     effects = Effect.RAISES
-    takes_objects = True
     label: int
 
     def shareable(self, node: Node) -> bool:
@@ -40,10 +40,12 @@ class Recursion(Call):
     """Defines the function as its region, and calls it."""
 
     name = "recursion"
-    nested = True
+
+    def boundary(self, node: Node) -> Boundary:
+        return Boundary(node.results, [node.body.results], node.operands, node.body.params)
 
     def verify(self, node: Node) -> None:
-        (body,) = node.regions
+        body = node.body
         verify_binding(body.params, node.operands, "arguments")
         verify_binding(node.results, body.results, "yielded values")
         for inner in body.walk():
@@ -57,12 +59,33 @@ class Recur(Call):
     """Calls the `recursion` around it that has its label."""
 
     name = "recur"
+    nested = False
 
     def belongs(self, around: Sequence[Op]) -> bool:
         return Recursion(self.label) in around
 
     def verify(self, node: Node) -> None:
         """The `recursion` checks its types."""
+
+
+class Boundaries:
+    """Boundaries for nodes that are visited in program order, with each `recur` resolved.
+
+    On its own, a `recur` has no region, so its boundary shows no values crossing.
+    """
+
+    def __init__(self) -> None:
+        self._functions: dict[int, Node] = {}
+
+    def of(self, node: Node) -> Boundary:
+        op = node.op
+        assert isinstance(op, ControlFlow)
+        if isinstance(op, Recursion):
+            self._functions[op.label] = node
+        elif isinstance(op, Recur) and (function := self._functions.get(op.label)):
+            # Every call gives what the outermost one does, so they all need the same results.
+            return Boundary(node.results, [function.results], node.operands, function.body.params)
+        return op.boundary(node)
 
 
 def outer_calls(node: Node) -> set[int]:

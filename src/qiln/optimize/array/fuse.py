@@ -261,7 +261,7 @@ class _Fusion:
                 copy = Var(Type(target.dtype, tuple(domain[p] for p in line)))
                 output = ops.Output(ops.NEW, load.result, copy)
                 made = ops.kernel_node(copy.shape, line, [load], [output], (), kernel.location)
-                before.append(made.replace(regions=[Cloning().region(made.regions[0])]))
+                before.append(made.replace(regions=[Cloning().region(made.body)]))
                 load = load.replace(operands=[copy], sizes=list(map(Size.of, line)))
             nodes.append(load)
         return [*before, kernel.replace(regions=[Region(body.params, nodes, body.results)])]

@@ -21,7 +21,7 @@ def is_vouched(node: Node) -> bool:
 
 
 def narrow_masked_stores(program: Program) -> Program:
-    inside = (n for loop in filter(is_vouched, program.body.walk()) for n in loop.regions[0].walk())
+    inside = (n for loop in filter(is_vouched, program.body.walk()) for n in loop.body.walk())
     if not any(isinstance(node.op, ops.Select) and node.result.shape for node in inside):
         return program
     return _Narrowing().program(program)

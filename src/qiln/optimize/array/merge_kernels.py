@@ -85,7 +85,7 @@ def _merged(first: Node, second: Node) -> Node | None:
         domain, early.params, builder.block.nodes, outputs, axes, second.location
     )
 
-    still_used = {*both.operands, *both.regions[0].uses}
+    still_used = {*both.operands, *both.body.uses}
     still_used.update(*(size.leaves for size in both.sizes))  # type: ignore[arg-type]
     if not still_used.isdisjoint(first.results):
         return None

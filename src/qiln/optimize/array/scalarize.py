@@ -32,7 +32,7 @@ def _computes_few(node: Node) -> bool:
 
 def _is_worth_it(node: Node) -> bool:
     repeats = isinstance(node.op, ops.Loop | ops.Recursion)
-    return repeats and any(map(_computes_few, node.regions[0].walk()))
+    return repeats and any(map(_computes_few, node.body.walk()))
 
 
 def scalarize(program: Program) -> Program:

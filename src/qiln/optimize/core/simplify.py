@@ -25,7 +25,6 @@ from qiln.ir import (
     Node,
     Operand,
     Program,
-    Region,
     Type,
     Var,
     compose,
@@ -41,32 +40,14 @@ def simplify(program: Program) -> Program:
 
 class _Simplifier(Rewriter):
     def visit(self, node: Node) -> None:
-        if isinstance(node.op, ops.Branch) and len(node.regions) > 1:
-            node = self.forward_common_results(node)
-        elif isinstance(node.op, ops.Loop):
-            node = self.forward_constant_carries(node, node.op)
+        if isinstance(op := node.op, ops.Loop | ops.Branch):
+            forwarded = _forwarded(op.boundary(node))
+            for var, value in forwarded.items():
+                self.renaming.bind(var, self.renaming.operand(value))
+            if forwarded:
+                kept = [k for k, result in enumerate(node.results) if result not in forwarded]
+                node = op.keep_results(node, kept)
         super().visit(node)
-
-    def forward_common_results(self, node: Node) -> Node:
-        kept = []
-        for k, result in enumerate(node.results):
-            values = {region.results[k] for region in node.regions}
-            if len(values) == 1:
-                self.renaming.bind(result, self.renaming.operand(values.pop()))
-            else:
-                kept.append(k)
-        return node if len(kept) == len(node.results) else keep_results(node, kept)
-
-    def forward_constant_carries(self, node: Node, loop: ops.Loop) -> Node:
-        (body,) = node.regions
-        kept = []
-        for k, (initial, param) in enumerate(zip(node.operands, body.params[1:], strict=True)):
-            if body.results[k] in (param, initial) and (k or not loop.conditional):
-                self.renaming.bind(param, self.renaming.operand(initial))
-                self.renaming.bind(node.results[k], self.renaming.operand(initial))
-            else:
-                kept.append(k)
-        return node if len(kept) == len(node.results) else keep_results(node, kept)
 
     def made_by(self, operand: Operand, kind: type | UnionType) -> Node | None:
         node = self.definitions.get(operand)
@@ -178,17 +159,14 @@ class _Simplifier(Rewriter):
         return self.rewrite(node) or self.keep(node)
 
 
-def keep_results(node: Node, kept: Sequence[int]) -> Node:
-    """A loop or branch with only these of its results."""
-    loop = isinstance(node.op, ops.Loop)
-    regions = []
-    for region in node.regions:
-        params: list[Var] = (
-            [region.params[0], *(region.params[k + 1] for k in kept)] if loop else []
-        )
-        regions.append(Region(params, region.nodes, [region.results[k] for k in kept]))
-    return node.replace(
-        operands=[node.operands[k] for k in kept] if loop else node.operands,
-        results=[node.results[k] for k in kept],
-        regions=regions,
-    )
+def _forwarded(edge: ops.Boundary) -> dict[Var, Operand]:
+    """The carries that never change, and the results that all arms agree on, with their values."""
+    found: dict[Var, Operand] = {}
+    for initial, param, yielded, result in edge.carries:
+        if yielded in (param, initial) and param not in edge.controls:
+            found[param] = found[result] = initial
+    # A lone arm, as in a checkpoint, may yield values of its own.
+    for k, result in enumerate(edge.results) if len(edge.yields) > 1 else ():
+        if len(values := set(edge.yielded(k))) == 1:
+            found[result] = values.pop()
+    return found

@@ -55,8 +55,7 @@ class _Body:
     """The values inside one loop."""
 
     def __init__(self, loop: Node) -> None:
-        (self.region,) = loop.regions
-        self.carries = self.region.params[1:]
+        self.region, self.carries = loop.body, ops.boundary(loop).params
         self.makers: dict[Operand, Node] = {}
         self.uses = Counter(self.region.results)
         self.inside: set[Operand] = set(self.region.params)
@@ -78,12 +77,16 @@ class _Body:
             if (node := self.makers.get(value)) is None:
                 return False
             position = node.results.index(value)
-            yields = [region.results[position] for region in node.regions]
-            if isinstance(node.op, ops.Loop) and (position or not node.op.conditional):
-                inner = starts | {node.regions[0].params[position + 1]}
-                return follow(node.operands[position], starts) and follow(yields[0], inner)
-            if isinstance(node.op, ops.Branch | ops.Select):
-                return all(follow(each, starts) for each in yields or node.operands[1:])
+            if isinstance(node.op, ops.Loop):
+                edge = ops.boundary(node)
+                initial, param, yielded, _ = edge.carries[position]
+                if param in edge.controls:
+                    return False
+                return follow(initial, starts) and follow(yielded, starts | {param})
+            if isinstance(node.op, ops.Branch):
+                return all(follow(each, starts) for each in ops.boundary(node).yielded(position))
+            if isinstance(node.op, ops.Select):
+                return all(follow(each, starts) for each in node.operands[1:])
             if node.op != ops.Ufunc(_OPERATORS[final]):
                 return False
             before = reads.copy()
@@ -106,14 +109,13 @@ class _Body:
             node = self.makers.get(pair[0])
             if pair in in_step or node is None or node is not self.makers.get(pair[1]):
                 return pair in in_step
-            i, j = map(node.results.index, pair)
-            yields = [(region.results[i], region.results[j]) for region in node.regions]
-            if isinstance(node.op, ops.Loop):
-                params = node.regions[0].params
-                in_step.add((params[i + 1], params[j + 1]))
-                yields.append((node.operands[i], node.operands[j]))
-            elif not isinstance(node.op, ops.Branch):
+            if not isinstance(node.op, ops.Loop | ops.Branch):
                 return False
+            edge, (i, j) = ops.boundary(node), map(node.results.index, pair)
+            yields = [(values[i], values[j]) for values in edge.yields]
+            if edge.feeds_back:
+                in_step.add((edge.params[i], edge.params[j]))
+                yields.append((edge.inputs[i], edge.inputs[j]))
             elif self.invariant(yields[0][0]) is not None and (test := self.test(node, *yields)):
                 found.add((test, yields.pop(0)[0]))
             if all(map(follow, yields)):
@@ -205,9 +207,9 @@ def _reducing(loop: Node, neutral: Renaming, sticky: dict[int, str]) -> Node:
     """The body starts each of these flags at its neutral value, and then combines it."""
     if not sticky:
         return loop
-    (body,) = loop.regions
+    body, carries = loop.body, ops.boundary(loop).params
     nodes, results = list(map(neutral.node, body.nodes)), list(neutral.operands(body.results))
     for k, function in sticky.items():
-        operands, results[k] = [body.params[k + 1], results[k]], (combined := Var(Type(BOOL)))
+        operands, results[k] = [carries[k], results[k]], (combined := Var(Type(BOOL)))
         nodes.append(Node(ops.Ufunc(function), operands, [combined], location=loop.location))
     return loop.replace(regions=[Region(body.params, nodes, results)])

@@ -111,7 +111,7 @@ def _can_borrow(loop: Node) -> bool:
         elif node.regions:
             if not isinstance(op, ops.Loop | ops.Branch):
                 return False
-            handed_over.update(node.operands, *(region.results for region in node.regions))
+            handed_over.update(value for value, _ in op.boundary(node).crossings())
     # A second reference to the carry would make the next update go to a copy.
     return borrowed.isdisjoint(handed_over) and len(kinds) <= _MAX_HOMES
 
@@ -219,7 +219,7 @@ class _Threading:
     def control(self, node: Node) -> None:
         """The loop or the branch also carries the homes that it writes."""
         builder, homes, before = self.builder, _written(node), self.arrays
-        is_loop, regions = isinstance(node.op, ops.Loop), []
+        is_loop, regions = ops.boundary(node).feeds_back, []
         for region in node.regions:
             self.arrays = dict(before)
             with builder.inside() as block:

@@ -46,16 +46,13 @@ def _find_written(region: Region, written: set[Operand]) -> None:
         if analysis.is_alias(node) and node.result in written:
             written.add(node.operands[0])
         elif isinstance(node.op, ops.Branch):
+            edge = ops.boundary(node)
+            written.update([value for value, result in edge.crossings() if result in written])
             for arm in node.regions:
-                pairs = zip(arm.results, node.results, strict=True)
-                written.update(value for value, result in pairs if result in written)
                 _find_written(arm, written)
-        elif isinstance(node.op, ops.Recursion):
-            _find_written(node.regions[0], written)
-        elif isinstance(node.op, ops.Loop):
-            _find_written(node.regions[0], written)
-            pairs = zip(node.operands, node.regions[0].params[1:], strict=True)
-            written.update(initial for initial, param in pairs if param in written)
+        elif isinstance(node.op, ops.Loop | ops.Recursion):
+            _find_written(node.body, written)
+            written.update(c.initial for c in ops.boundary(node).carries if c.param in written)
 
 
 class _Ownership:
@@ -243,8 +240,7 @@ class _Walk:
         return node.replace(operands=[*new, *node.operands[count:]], regions=regions)
 
     def loop(self, number: int, node: Node) -> Node:
-        ownership, (body,) = self.ownership, node.regions
-        carries = body.params[1:]
+        ownership, body, carries = self.ownership, node.body, ops.boundary(node).params
         written = [k for k, carry in enumerate(carries) if carry in ownership.written]
         initial = self.hand_over(number, node.operands, written, ownership.arrays(body.uses))
         ownership.exclusive.update(carries[k] for k in written)
