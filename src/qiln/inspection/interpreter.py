@@ -26,6 +26,7 @@ from qiln.ir import Evaluation, Node, Program, is_object
 from qiln.ops import ALIASES, GATES
 from qiln.trace.calls import Interpreted, aware, call, held_by
 from qiln.trace.core import active, current
+from qiln.trace.outside import Outside
 from qiln.trace.values import born
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -55,7 +56,7 @@ class _Rewritten(Interpreted, Portable, kind="interpreted"):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         interpreter, function = (held_by(self, name) for name in ("interpreter", "__wrapped__"))
-        outside, rules = current().outside, dict[str, Any]()
+        outside, rules = current()[Outside], dict[str, Any]()
         for base in reversed(type(interpreter).__mro__[:-1]):
             rules |= dict(outside.attribute(base, "_own_rules").get())
         replay = Replay(Rules(interpreter, rules))

@@ -9,10 +9,12 @@ from qiln.ir.errors import (
     CompileError,
     Failure,
     Location,
+    OutOfScopeError,
     PerformanceWarning,
     VerifyError,
     is_own_frame,
     on_one_line,
+    warn_caller,
 )
 from qiln.ir.evaluation import Evaluation
 from qiln.ir.facts import Facts

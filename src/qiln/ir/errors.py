@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import linecache
 import os
-from collections.abc import Sequence
+import sys
+import warnings
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
@@ -56,9 +58,27 @@ class CompileError(Exception):
 
     __module__ = "qiln"
 
-    def __init__(self, message: str, location: Location | None = None) -> None:
+    fallback_sites: tuple[Hashable, ...] | None = None
+    """What Python could run instead, from the inside out. None until the tracer has noted it."""
+    causes: tuple[str, ...] = ()
+    """The sentences that `add_cause` has put in the message."""
+
+    def __init__(
+        self, message: str, location: Location | None = None, *, needs_value: bool = False
+    ) -> None:
+        """It `needs_value` if Python has asked for something that is known only at run time."""
         super().__init__(message)
-        self.location = location
+        self.location, self.needs_value = location, needs_value
+
+    def add_cause(self, sentence: str) -> None:
+        if sentence not in self.causes:
+            self.causes += (sentence,)
+            self.args = (f"{self.args[0]}. {sentence}",)
+
+    @property
+    def summary(self) -> str:
+        """The message without its advice, which is about how to get the function compiled."""
+        return ". ".join([self.args[0].partition(". ")[0], *self.causes])
 
     def __str__(self) -> str:
         return f"{self.args[0]}\n{self.location}" if self.location else str(self.args[0])
@@ -70,12 +90,24 @@ class PerformanceWarning(UserWarning):
     __module__ = "qiln"
 
 
+def warn_caller(message: str) -> None:
+    """Give a `PerformanceWarning` that names the line which has called qiln."""
+    frame, level = sys._getframe(), 1
+    while is_own_frame(frame) and frame.f_back is not None:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PerformanceWarning, stacklevel=level)
+
+
 class VerifyError(Exception):
     """A program breaks a rule of the IR, in this node if there is one."""
 
     def __init__(self, rule: str, node: Any = None, where: str = "") -> None:
         super().__init__(rule + where)
         self.rule, self.node = rule, node
+
+
+class OutOfScopeError(VerifyError):
+    """A variable is used where its definition is not in sight."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from qiln.ir.errors import VerifyError
+from qiln.ir.errors import OutOfScopeError, VerifyError
 from qiln.ir.nodes import Op, Program, Region, require
 from qiln.ir.printer import print_node
 from qiln.ir.sizes import Axis, Size
@@ -42,7 +42,7 @@ class _Verifier:
     def use(self, operands: Iterable[Operand]) -> None:
         for operand in operands:
             if isinstance(operand, Var) and operand not in self.visible:
-                raise VerifyError(f"{operand} is used outside its scope")
+                raise OutOfScopeError(f"{operand} is used outside its scope")
 
     def use_sizes(self, sizes: Iterable[Size], axes_allowed: bool) -> None:
         for size in sizes:
@@ -86,6 +86,7 @@ class _Verifier:
                 # All but the first come from a rule that unpacks what is not there.
                 rule = str(error) if isinstance(error, VerifyError) else _MISFIT
                 where = f", in:\n  {print_node(node)}\n{node.location}"
-                raise VerifyError(f"{node.op.name}: {rule}", node, where) from None
+                kind = type(error) if isinstance(error, VerifyError) else VerifyError
+                raise kind(f"{node.op.name}: {rule}", node, where) from None
         self.use(region.results)
         self.visible.difference_update(region.params, *(node.results for node in region.nodes))

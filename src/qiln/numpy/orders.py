@@ -34,6 +34,7 @@ from qiln.trace.core import (
     is_number,
     known_order,
     laid_out,
+    needs_layouts,
     next_serial,
     order_of,
 )
@@ -55,7 +56,7 @@ def _fortran_if_operand_is(function: Any, result: Array, *args: Any, **kwargs: A
         return in_c
     flag = is_contiguous(transpose(array))
     if flag is None:
-        current().needs_layouts()
+        needs_layouts()
     return in_c[::-1] if flag == TRUE else in_c if flag == FALSE else None
 
 

@@ -23,6 +23,7 @@ from qiln.quantum.known_arrays import array, insist, known, length, literal
 from qiln.trace.calls import aware
 from qiln.trace.control import each_object
 from qiln.trace.core import Array, Scope, Tracer, active, as_size, current, integer
+from qiln.trace.numbers import BoolLogic
 from qiln.trace.values import Choice, Range, RunTimeList
 
 SIMULATORS = ("default.qubit", "lightning.qubit")
@@ -175,13 +176,13 @@ class Run:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        trace, token, negates = self.trace, running.set(self), self.trace.negates_bools
+        trace, token, negates = self.trace, running.set(self), self.trace[BoolLogic].negates_bools
         self.finished, self.late = [], []
         try:
             yield
         finally:
             running.reset(token)
-            trace.negates_bools = negates
+            trace[BoolLogic].negates_bools = negates
         for op, location in self.late:
             if id(op) not in self.withdrawn:
                 raise CompileError("this comes after a final measurement. Move it before", location)

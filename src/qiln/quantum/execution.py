@@ -36,7 +36,7 @@ from qiln.quantum.readout import (
 from qiln.quantum.sampling import Sampler
 from qiln.quantum.tracing import final_state, record
 from qiln.trace.calls import Direct, Handle
-from qiln.trace.core import Retrace, Tracer, as_size, current, integer
+from qiln.trace.core import Provenance, Retrace, Tracer, as_size, current, integer
 
 EXACT = ("tree-traversal", "deferred")
 
@@ -63,11 +63,15 @@ class _Learnt:
     wires: list[Hashable] = field(default_factory=list)
 
 
+class _Executions(dict[Hashable, _Learnt]):
+    """What earlier attempts have learnt about each call of a circuit."""
+
+
 class Execution:
     def __init__(self, settings: Settings, name: str, body: Callable[[], Any]) -> None:
         self.settings, self.name, self.body, self.trace = settings, name, body, current()
-        self.learnt = self.trace.plan.notes.setdefault(
-            (Execution, name, self.trace.location, self.trace.path), _Learnt()
+        self.learnt = self.trace.plan[_Executions].setdefault(
+            (name, self.trace.location, self.trace.stack.path), _Learnt()
         )
         self.is_vector = isinstance(settings.shots, list | tuple)
         self.counts = list(map(_checked, settings.shots if self.is_vector else [settings.shots]))
@@ -102,7 +106,7 @@ class Execution:
             tallies = list(map(self.shot_by_shot, self.counts))
         elif self.settings.mcm_method in EXACT:
             once = checkpoint(Direct(lambda path: self.once(path, [None])[0]))
-            tallies = [call_with(paths.traverse, once, self.trace.open_derivatives)]
+            tallies = [call_with(paths.traverse, once, self.trace.derivatives.count)]
         else:
             tallies = [self.one_path(None)]
         self.trace.location = location
@@ -149,7 +153,7 @@ class Execution:
             return outcomes
 
         known = len(learnt.wires)
-        run = Run(self.settings.device, learnt.wires, max(trace.open_derivatives - 1, 0))
+        run = Run(self.settings.device, learnt.wires, max(trace.derivatives.count - 1, 0))
         run.outcomes = deciding
         requests: list[Measurement] = []
         varied: list[int] = []
@@ -160,9 +164,11 @@ class Execution:
             for request in requests:
                 op, data = ops.Request(request.kind, request.source), map(operand_of, request.data)
                 trace.add(Node(op, list(data), (), location=trace.location))
-            leaves = enumerate(values_in(tuple(requests), "") if trace.order else ())
+            leaves = enumerate(values_in(tuple(requests), "") if trace.derivatives.order else ())
             varied.extend(
-                k for k, v in leaves if isinstance(v, Tracer) and trace.may_vary(v.read())
+                k
+                for k, v in leaves
+                if isinstance(v, Tracer) and trace[Provenance].may_vary(v.read())
             )
             return result
 
@@ -246,7 +252,7 @@ class Execution:
         """
         method, (rows, angles, matrices, lists) = self.settings.diff_method, queue
         method = ("adjoint" if shots is None else "parameter-shift") if method == "best" else method
-        shifts = method in ("parameter-shift", "finite-diff") and self.trace.order > 0
+        shifts = method in ("parameter-shift", "finite-diff") and self.trace.derivatives.order > 0
         if method is None:
             forbid("this QNode has diff_method=None, so it has no derivative", angles, matrices)
         elif shots is not None and method in ("adjoint", "backprop"):

@@ -23,7 +23,7 @@ class Export(Execution):
 
     def job(self, shots: Any) -> Any:
         self.shots = shots
-        if self.trace.open_derivatives:
+        if self.trace.derivatives.count:
             self.trace.refuse("the gradient of a circuit cannot be exported. Export the circuit")
         settings, known = self.settings, len(self.learnt.wires)
         run, span = Run(settings.device, self.learnt.wires, None), Span()

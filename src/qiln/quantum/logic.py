@@ -14,7 +14,16 @@ from typing import Any
 from qiln import ops
 from qiln.ir import BOOL, INDEX, Effect, Var
 from qiln.quantum.devices import maybe_running
-from qiln.trace.core import Scalar, as_size, current, dtype_of, implements, is_number, is_weak
+from qiln.trace.core import (
+    Provenance,
+    Scalar,
+    as_size,
+    current,
+    dtype_of,
+    implements,
+    is_number,
+    is_weak,
+)
 
 
 def _sources(values: Sequence[Any]) -> set[Var]:
@@ -39,7 +48,7 @@ def _logic(function: Any, values: Sequence[Any]) -> Any:
     trace, sources = run.trace, _sources(values)
     nodes = list(filter(None, map(trace.definitions.get, sources)))
     is_sure = any(Effect.QUANTUM in node.effects for node in nodes)
-    loops = trace.loop_params
+    loops = trace[Provenance].loop_params
     if not is_sure and not any(var in loops and var in loops[var].memo.params for var in sources):
         return NotImplemented
     if run.is_logical(is_sure):

@@ -15,6 +15,7 @@ from qiln.quantum.observables import Dense, as_operator, run_time_range
 from qiln.quantum.operations import operands_of
 from qiln.trace.calls import aware, call, get_attribute
 from qiln.trace.core import Scalar, wrap
+from qiln.trace.numbers import BoolLogic
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +136,7 @@ def measure(wires: Any, reset: bool = False, postselect: Any = None) -> Any:
         postselect: Keep only the runs of the circuit that have this outcome.
     """
     run = _outside_modifiers("measure")
-    wire, run.trace.negates_bools = run.vector(wires), True
+    wire, run.trace[BoolLogic].negates_bools = run.vector(wires), True
     run.note(ops.Measure())
     insist(wire.shape[0] == 1, ValueError, "measure takes one wire, not {0}", wire.shape[0])
     if postselect is not None:

@@ -43,7 +43,7 @@ class Tally:
 @aware
 def forbid(reason: str, *values: Any) -> None:
     trace = current()
-    if trace.order:
+    if trace.derivatives.order:
         operands = [v if hasattr(v, "type") else operand_of(v) for v in values]
         trace.add(Node(ops.Forbidden(reason), operands, (), location=trace.location))
 

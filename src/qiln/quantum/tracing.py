@@ -50,7 +50,7 @@ def record(
     def close() -> None:
         span.replace(without(span.nodes, run.withdrawn))
         span.enclose(op, numbers)
-        if watcher or (op.passes and trace.open_derivatives):
+        if watcher or (op.passes and trace.derivatives.count):
             # A derivative lowers the circuit at once, so its passes cannot wait.
             node = with_passes_applied(span.nodes[0])
             span.replace([watcher(node) if watcher else node])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, TracebackType
 from typing import Any, NamedTuple
@@ -16,37 +16,56 @@ from qiln.ir import (
     CompileError,
     Layout,
     Location,
+    OutOfScopeError,
     Program,
     Region,
     Step,
     Var,
-    VerifyError,
     tree,
     verify,
 )
 from qiln.trace.calls import Interpreted, call
-from qiln.trace.control import flow
+from qiln.trace.control import flow, recursive_calls
 from qiln.trace.core import (
+    WHOLE_FUNCTION,
     Array,
+    Axes,
     Fallback,
+    History,
     Options,
     Plan,
+    Provenance,
     Retrace,
     Scalar,
     Source,
     Stream,
+    Suspects,
     Trace,
+    TracedPackage,
     Unreachable,
+    Upcalls,
     active,
+    current,
     faults,
+    package_of,
 )
 from qiln.trace.interpreter import interpret
-from qiln.trace.outside import Axes, History, Outside, refuse_self_overlap
-from qiln.trace.python import Python, Results, finisher, outline
-from qiln.trace.values import INPUTS, Apply, Object, plugin_of, write
+from qiln.trace.outside import Outside, Preloads, refuse_self_overlap
+from qiln.trace.python import PythonCalls, Results, Sync, finisher, outline, sync
+from qiln.trace.values import (
+    INPUTS,
+    Apply,
+    Lifetimes,
+    Object,
+    Python,
+    RunningPlugin,
+    plugin_has_control,
+    plugin_spec_of,
+    running_plugin,
+    write,
+)
 
-_WHOLE = "the whole function"
-_MAX_REMEDIES = 60
+_MAX_FALLBACK_ROUNDS = 60
 """After so many attempts that each left something more to Python, all of it is."""
 
 
@@ -88,54 +107,59 @@ def trace_call(
     history: History,
 ) -> Traced:
     """`keywords` name the last of the arguments."""
-    plan, rounds = Plan(in_python=dict.fromkeys(history.in_python, "")), 0
+    plan, rounds = Plan(dict.fromkeys(history.in_python, "")), 0
+    upcalls = Upcalls(
+        call,
+        interpret,
+        outline,
+        before_failure=lambda node: current()[sync.Sync].before_failure(node),
+        has_plugin=lambda: running_plugin() is not None,
+        plugin_has_control=plugin_has_control,
+    )
     while True:
-        trace = Trace(options, plan)
+        trace = Trace(options, plan, history, upcalls)
         token = active.set(trace)
         try:
-            if (traced := _attempt(trace, function, arguments, keywords, history)) is not None:
+            if (traced := _attempt(trace, function, arguments, keywords)) is not None:
                 history.specialisations += bool(traced.specialised)
                 return traced
         except Retrace:
             pass
         except RecursionError:
-            reasons = (plan.unrolled[key] for key in plan.recursive if key in plan.unrolled)
-            if (reason := next(reasons, None)) is None or not _remedy(trace, reason):
-                raise reason or trace.too_deep() from None
+            recursive = plan[recursive_calls.RecursionPlan].recursive
+            reasons = (plan.unrolled[key] for key in recursive if key in plan.unrolled)
+            if (reason := next(reasons, None)) is None or not _fall_back(trace, reason):
+                raise reason or trace.stack.too_deep(trace.location) from None
         except Exception as error:
-            if not trace.pending and not _remedy(trace, faults.doubt_about(error) or error):
+            if not trace.fallback.pending and not _fall_back(
+                trace, faults.doubt_about(error) or error
+            ):
                 if getattr(error, "location", None) is None:
                     error.location = trace.location  # type: ignore[attr-defined]
                 raise
         finally:
             active.reset(token)
-            if trace.guest:
-                trace.guest.close()
-        if trace.pending:
+            if plugin := trace[RunningPlugin].plugin:
+                plugin.close()
+        if trace.fallback.pending:
             # What was learnt about code that Python now runs may no longer hold.
-            rounds, left = rounds + 1, plan.in_python | trace.pending
-            plan = Plan(in_python=left | ({_WHOLE: ""} if rounds > _MAX_REMEDIES else {}))
+            rounds, left = rounds + 1, plan.in_python | trace.fallback.pending
+            plan = Plan(left | ({WHOLE_FUNCTION: ""} if rounds > _MAX_FALLBACK_ROUNDS else {}))
 
 
-def _remedy(trace: Trace, error: Exception) -> bool:
+def _fall_back(trace: Trace, error: Exception) -> bool:
     """Leave the innermost code around the error to Python that is not there yet."""
     if not isinstance(error, CompileError) or trace.options.exporting:
         return False
-    keys: tuple[Hashable, ...] = getattr(error, "remedies", (_WHOLE,))
+    keys = (WHOLE_FUNCTION,) if error.fallback_sites is None else error.fallback_sites
     # If Python has been given a part already, the cause of that is what the user needs to know.
     earlier = filter(None, (trace.plan.in_python.get(key) for key in keys))
-    reason = next(earlier, None) or _reason(error.args[0])
+    reason = next(earlier, None) or error.summary
     return any(
-        trace.leave_to_python(key, reason)
+        trace.fallback.leave_to_python(key, reason)
         for key in keys
-        if key != _WHOLE or not trace.options.standalone
+        if key != WHOLE_FUNCTION or not trace.options.standalone
     )
-
-
-def _reason(message: str) -> str:
-    """A refusal without its advice, which is about how to get it compiled."""
-    first, *others = message.split(". ")
-    return ". ".join([first, *(each for each in others if each.startswith("The source of"))])
 
 
 def users_part(error: Exception) -> TracebackType | None:
@@ -160,26 +184,24 @@ def _attempt(
     function: Callable[..., Any],
     arguments: Sequence[Argument],
     keywords: Sequence[str],
-    history: History,
 ) -> Traced | None:
     """None if it has found more to leave to Python."""
-    trace.interpret, trace.outline, trace.remedies = interpret, outline, [_WHOLE]
-    trace.call, trace.transformation = call, function if isinstance(function, Interpreted) else None
-    outside = trace.outside = Outside(trace, history)
-    trace.python = python = Python()
+    outside = Outside(trace, function if isinstance(function, Interpreted) else None)
+    python = PythonCalls()
     inner = inspect.unwrap(getattr(function, "func", getattr(function, "__func__", function)))
     if isinstance(inner, FunctionType):
         code = inner.__code__
         trace.location = Location(code.co_filename, code.co_firstlineno, code.co_name)
-        outside.home = python.globals[code.co_filename] = inner.__globals__
-        package = str(inner.__globals__.get("__name__")).partition(".")[0]
-        trace.package = None if package in ("numpy", "qiln") or plugin_of(inner) else package
+        outside.own_globals = python.globals[code.co_filename] = inner.__globals__
+        package = package_of(inner.__globals__.get("__name__"))
+        if package not in ("numpy", "qiln") and not plugin_spec_of(inner):
+            trace[TracedPackage].name = package
     start = trace.location
 
     values = []
     for k, (name, value, static, axes) in enumerate(arguments):
         source = Source(value, outside.step(Action.ARGUMENT, None, k), name)
-        if _WHOLE in trace.plan.in_python:
+        if WHOLE_FUNCTION in trace.plan.in_python:
             outside.guard(source, _kind)  # Other calls may yet be native.
             values.append(Object(outside.reference(source)))
         else:
@@ -189,18 +211,18 @@ def _attempt(
         function = outside.admit(
             Source(function, outside.step(Action.CONSTANT, None, function), "function")
         )
-    for load in trace.plan.preloaded:
+    for load in trace.plan[Preloads]:
         load(outside)
     count = len(values) - len(keywords)
     result = _run(trace, function, values[:count], dict(zip(keywords, values[count:], strict=True)))
 
     trace.location = start
-    python.lifetimes.end(trace)
+    trace[Lifetimes].end(trace)
     python.sync.review()
     results, changes = Results(), outside.changes()
     if changes and trace.options.standalone:
         trace.refuse(f"a captured program cannot change {changes[0][0].name}. Return the new value")
-    if trace.pending:
+    if trace.fallback.pending:
         return None
     results.survey([result, *(change.value for change in changes)])
     returns = results.recipe(result)
@@ -231,7 +253,7 @@ def _attempt(
         if INPUTS in trace.plan.in_python:
             pack.give_up()
         pack.protect([outside.parameters[k].source for k in written])
-    if trace.pending:
+    if trace.fallback.pending:
         return None
 
     layouts = [step.operand.layout for step in outside.steps if step.action == Action.PASS]
@@ -251,59 +273,57 @@ def _attempt(
     )
     try:
         verify(program)
-    except VerifyError as error:
-        if "outside its scope" not in str(error):
-            raise
+    except OutOfScopeError as error:
         message = (
             "a value from a run-time loop or branch, or from another compiled call, is used "
             "outside it. It got there through an object that qiln cannot follow"
         )
         raise CompileError(message, start) from error
     faults.require_no_doubts(program.body)
-    for name, (location, runs_in, _) in trace.fallbacks.items():
+    for name, (location, runs_in, _) in trace.fallback.taken.items():
         if trace.options.exporting and runs_in == "Python":
             raise CompileError(f"cannot export {name}, which runs in Python", location)
-    if not trace.fallbacks:
+    if not trace.fallback.taken:
         for label, location in list(python.unannounced.items())[:1]:
-            trace.fallbacks[label] = Fallback(location, "Python")
+            trace.fallback.taken[label] = Fallback(location, "Python")
 
     return Traced(
         program,
         outside.steps,
         results.passed[::-1],
         None if is_plain and not writes else finisher(writes, returns),
-        trace.bookkeeping,
+        trace[Provenance].bookkeeping,
         sorted(trace.plan.static),
-        trace.fallbacks,
+        trace.fallback.taken,
         outside.subjects,
         (count, tuple(keywords)),
         [_changed(*change[:3]) for change in changes]
         + outside.changed_in_python
         + [each.source.name for each in python.sync.generators if each.source]
         + [outside.parameters[k].source.name for k in written],
-        trace.seeds,
-        trace.calls_back
-        or trace.guest is not None
-        or bool(trace.seeds and not isinstance(trace.options.seeds, Stream)),
+        trace[Outside].seeds,
+        trace[Python].calls_back
+        or trace[RunningPlugin].plugin is not None
+        or bool(trace[Outside].seeds and not isinstance(trace.options.seeds, Stream)),
     )
 
 
 def _run(trace: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An exception is raised now, unless something must happen before it."""
     try:
-        if _WHOLE in trace.plan.in_python:
-            return trace.python.call(function, args, kwargs, trace.plan.in_python[_WHOLE])
+        if WHOLE_FUNCTION in trace.plan.in_python:
+            return trace[Python].call(function, args, kwargs, trace.plan.in_python[WHOLE_FUNCTION])
         return call(function, args, kwargs)
     except Unreachable:
         return None
     except (CompileError, RecursionError):
         raise
     except Exception as error:
-        outside = trace.outside
+        outside = trace[Outside]
         is_written = any(p.storage and p.storage.read() is not p.var for p in outside.parameters)
-        has_effects = is_written or bool(outside.changes() or trace.python.sync.generators)
+        has_effects = is_written or bool(outside.changes() or trace[Sync].generators)
         has_effects |= any(node.effects for node in trace.block.nodes)
-        is_noted = any(error is each for each, _ in trace.suspects)
+        is_noted = any(error is each for each, _ in trace[Suspects])
         if trace.options.standalone or faults.doubt_about(error) or not (has_effects and is_noted):
             raise
         flow.raise_at_run_time(error)

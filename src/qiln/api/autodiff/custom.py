@@ -42,8 +42,8 @@ from qiln.ir import (
     tree,
 )
 from qiln.trace.calls import Inlined, Interpreted, adopt, aware, call, held_by
-from qiln.trace.control import describe, flow
-from qiln.trace.core import Array, Scope, Unreachable, active, current
+from qiln.trace.control import Recursions, describe, flow
+from qiln.trace.core import Array, Scope, States, Unreachable, active, current
 from qiln.trace.values import born
 
 Function = Callable[..., Any]
@@ -70,7 +70,7 @@ class _Wrapper(Interpreted, Portable):
         if (trace := active.get()) is None:
             return self.__wrapped__(*args, **kwargs)
         function = held_by(self, "__wrapped__")
-        if not trace.order and not trace.options.standalone:
+        if not trace.derivatives.order and not trace.options.standalone:
             return call(function, args, kwargs)
         return self._trace(function, args, kwargs)
 
@@ -105,9 +105,9 @@ def checkpoint(
 def _isolated(name: str, body: Callable[[], list[Operand]]) -> tuple[Block, list[Operand] | None]:
     """Trace code that may be left out, or run again. It gives None if it always raises."""
     trace, results = current(), []
-    scope = Scope(trace.scope, Block(trace.block), selector=TRUE)
+    scope = Scope(trace.scope, Block(trace.block), selector=TRUE, is_isolated=True)
     finals = flow.run_in(scope, lambda: results.append(body()))
-    if finals or any(trace.scope.within(storage.scope) for storage in scope.states):
+    if finals or any(trace.scope.within(storage.scope) for storage in scope[States]):
         trace.refuse(
             f"{name} has a custom derivative, so neither it nor its rule may write to its "
             "arguments or to anything outside it"
@@ -169,7 +169,7 @@ class _Custom(_Wrapper):
                 f"{name} has no derivative rule yet. Give it one with defjvp or defvjp"
             )
         args = self._positional(function, args, kwargs)
-        if not trace.order:
+        if not trace.derivatives.order:
             return call(function, args, {})  # No derivative can reach it, so it is a plain call.
         args = list(map(unified, args))
         varied = [k for k in range(len(args)) if k not in self._nondiff]
@@ -185,7 +185,11 @@ class _Custom(_Wrapper):
             return list(map(operand_of, values_in(outputs[0], f"the result of {name}")))
 
         # A derivative takes the rule in place of the body, and so never looks inside it.
-        order, running, trace.order = trace.order, trace.running, 0
+        order, running, trace.derivatives.order = (
+            trace.derivatives.order,
+            trace[Recursions].running,
+            0,
+        )
         try:
             block, values = _isolated(name, body)
             if values is None:
@@ -196,11 +200,11 @@ class _Custom(_Wrapper):
                 regions = [block.region((), carries.pack(trace, values))]
             if order:
                 # A rule that calls its own function is no recursion: it ends when the order does.
-                trace.order, trace.running = order - 1, {}
+                trace.derivatives.order, trace[Recursions].running = order - 1, {}
                 tangents = [Var(var.type, "tangent") for var in variables if is_inexact(var)]
                 regions.append(self._rule(rules, args, primals, tangents, outputs[0], carries))
         finally:
-            trace.order, trace.running = order, running
+            trace.derivatives.order, trace[Recursions].running = order, running
         results = carries.variables()
         trace.keep(Node(ops.Custom(name), variables, results, (), regions, trace.location))
         for size in (size for result in results for size in result.shape):

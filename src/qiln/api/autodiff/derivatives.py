@@ -200,11 +200,11 @@ def jvp(
 def _linearized(function: Any, options: tuple[str, bool], args: Sequence[Any], _: Any) -> Any:
     name, has_aux = options
     # The linear function may be differentiated later, and custom rules must reach that far.
-    current().order += 1
+    current().derivatives.order += 1
     try:
         recording = _record_all(name, function, args)
     finally:
-        current().order -= 1
+        current().derivatives.order -= 1
     if recording.variables and not recording.seeds:
         Wanted(name).require(recording.variables[0], "fc", "inputs")
     output, aux = without_aux(recording.result, has_aux)

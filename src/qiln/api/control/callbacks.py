@@ -14,8 +14,17 @@ from qiln.numpy.base import new_shape
 from qiln.trace.calls import adopt, aware
 from qiln.trace.control import describe
 from qiln.trace.core import Tracer, active, current, integer, is_weak, supported
-from qiln.trace.python import Handover, Invoke, Touches
-from qiln.trace.values import Apply, BoundMethod, Call, Invocation, Object, holds_opaque, nothing
+from qiln.trace.python import Handover, Invoke, PythonCalls, Touches
+from qiln.trace.values import (
+    Apply,
+    BoundMethod,
+    Call,
+    Invocation,
+    Object,
+    Python,
+    holds_opaque,
+    nothing,
+)
 
 Function = Callable[..., Any]
 
@@ -46,7 +55,7 @@ def _portable(label: str, handover: Handover, made: Apply, collect: Any, kinds: 
     """As an op whose text spells the whole call."""
     arguments = (*made.args[:-1], handover.complete(made.args[-1])), dict[str, Any]()
     function = Invocation(made.function, arguments, handover.forms, collect)
-    current().calls_back = True
+    current()[Python].calls_back = True
     return ops.host(current(), label, function, handover.operands, kinds)
 
 
@@ -69,7 +78,9 @@ def callback(callback: Function, *args: Any, ordered: bool = False, **kwargs: An
     if trace.options.standalone:
         _portable("debug.callback", handover, made, nothing, ())
     else:
-        trace.python.emit("debug.callback", handover, Invoke(*made.args), [], Touches.ANYTHING)
+        trace[PythonCalls].emit(
+            "debug.callback", handover, Invoke(*made.args), [], Touches.ANYTHING
+        )
 
 
 def _copied(leaf: Any) -> Any:
@@ -87,7 +98,7 @@ def debug_print(fmt: str, *args: Any, ordered: bool = False, **kwargs: Any) -> N
     if active.get() is None:
         _print(fmt, *args, **kwargs)
     elif holds_opaque((args, *kwargs.values())):
-        current().python.operate("debug.print", _apply, [_print, (fmt, *args), kwargs], None, True)
+        current()[Python].operate("debug.print", _apply, [_print, (fmt, *args), kwargs], None, True)
     else:
         Call(_print, (fmt, *args), kwargs).emit("debug.print")
 

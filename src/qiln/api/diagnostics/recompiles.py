@@ -7,12 +7,11 @@ first step in which they part names the cause.
 from __future__ import annotations
 
 import reprlib
-import warnings
 from typing import Any
 
 import numpy as np
 
-from qiln.ir import MISSING, Action, Input, Layout, PerformanceWarning, Shape, Step
+from qiln.ir import MISSING, Action, Input, Layout, Shape, Step, warn_caller
 from qiln.trace import Traced
 
 _MANY = 16
@@ -30,8 +29,7 @@ _FETCHES = (Action.CONSTANT, Action.GLOBAL, Action.CALL)
 
 def warn_if_many(name: str, compiles: int, cause: str | None) -> None:
     if compiles == _MANY:
-        message = f"{name} has been compiled {compiles} times, most recently because {cause}"
-        warnings.warn(message, PerformanceWarning, stacklevel=4)
+        warn_caller(f"{name} has been compiled {compiles} times, most recently because {cause}")
 
 
 def reason(old: Traced, new: Traced) -> str:

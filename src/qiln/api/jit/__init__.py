@@ -1,8 +1,8 @@
 """`jit` and `capture`, and the compiling behind them."""
 
 from qiln.api.jit.bystanders import is_part_of_trace, setting
-from qiln.api.jit.compiled import Compiled, disable_jit, jit, tracing
-from qiln.api.jit.compiling import compiling
+from qiln.api.jit.compiled import Compiled, disable_jit, jit
+from qiln.api.jit.compiling import compiling, trace_afresh
 from qiln.api.jit.dumps import as_mlir
 from qiln.api.jit.inlining import Inlining
 from qiln.api.jit.leaves import (

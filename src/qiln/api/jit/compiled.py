@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -27,19 +26,18 @@ import numpy as np
 from qiln.api.diagnostics import explained, recompiles, warn_of_fallbacks, warn_of_serial_loops
 from qiln.api.jit import dumps
 from qiln.api.jit.bystanders import disabled, is_part_of_trace, outside_any_trace, setting
-from qiln.api.jit.compiling import compiling, on_one_stack, using_llvm
+from qiln.api.jit.compiling import compiling, on_one_stack, run_tracer, using_llvm
 from qiln.api.jit.inlining import Inlining
 from qiln.api.jit.pipeline import Pipeline, Pipelines, Stage, resolved, stages
 from qiln.api.jit.signature import AbstractedAxes, Signature
 from qiln.api.jit.turns import turn
 from qiln.api.pickling import Portable, Saved
-from qiln.ir import CompileError, PerformanceWarning, Program
+from qiln.ir import CompileError, Program, warn_caller
 from qiln.native.abi import has_strict_errstate
 from qiln.native.cpu import Executable, Table, plain_python, runtime
-from qiln.trace import Traced, trace_call, users_part
+from qiln.trace import Traced, users_part
 from qiln.trace.calls import Inlined, Interpreted, call, inner_modes
-from qiln.trace.core import Limits, Options, active
-from qiln.trace.outside import History
+from qiln.trace.core import History, Limits, Options, active
 from qiln.trace.values import born
 
 if TYPE_CHECKING:
@@ -66,11 +64,6 @@ def disable_jit(disable: bool = True) -> Iterator[None]:
     """Run compiled functions as plain Python, in this thread, for a while."""
     with setting(disabled, disable), setting(plain_python, disable):
         yield
-
-
-def tracing() -> Any:
-    """While this is entered, a compiled function that is called joins the trace."""
-    return setting(plain_python, True)
 
 
 @dataclass
@@ -292,7 +285,7 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
             is_plain = self._is_plain_python(args, kwargs)
             if _STRICT not in self._warned:
                 how = "as plain Python" if is_plain else "each NumPy operation in NumPy too"
-                warnings.warn(_STRICT.format(how), PerformanceWarning, stacklevel=2)
+                warn_caller(_STRICT.format(how))
                 self._warned.add(_STRICT)
             if is_plain:
                 return self.__wrapped__(*args, **kwargs)
@@ -376,10 +369,8 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_strict: bool) -> Traced:
         start, arguments = time.perf_counter(), self._signature.arguments(args, kwargs)
-        with tracing(), setting(inner_modes, () if is_strict else None):
-            traced = on_one_stack(
-                trace_call, self.__wrapped__, arguments, list(kwargs), self._options, self._history
-            )
+        with setting(inner_modes, () if is_strict else None):
+            traced = run_tracer(self.__wrapped__, arguments, kwargs, self._options, self._history)
         self.stats.times["trace"] += time.perf_counter() - start
         return traced
 

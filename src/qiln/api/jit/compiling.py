@@ -6,14 +6,17 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 
 from qiln.api.jit import signal_handlers, turns
-from qiln.trace.core import Limits
+from qiln.api.jit.bystanders import setting
+from qiln.native.cpu import plain_python
+from qiln.trace import Argument, Traced, trace_call, users_part
+from qiln.trace.core import History, Limits, Options
 
 T = TypeVar("T")
 _FRAMES_PER_LEVEL = 30
@@ -94,6 +97,31 @@ def on_one_stack(function: Callable[..., T], *args: Any) -> T:
 
 
 on_one_stack.__code__ = on_one_stack.__code__.replace(co_stacksize=1 << 14)
+
+
+def run_tracer(
+    function: Any,
+    arguments: Sequence[Argument],
+    keywords: Iterable[str],
+    options: Options,
+    history: History,
+) -> Traced:
+    """Every trace starts here. The caller has entered `compiling`."""
+    # With this set, a compiled function that is called joins the trace.
+    with setting(plain_python, True):
+        return on_one_stack(trace_call, function, arguments, list(keywords), options, history)
+
+
+def trace_afresh(
+    function: Any, arguments: Sequence[Argument], keywords: Iterable[str], options: Options
+) -> Traced:
+    """A trace that learns nothing from earlier calls, and that no compilation follows."""
+    __tracebackhide__ = True
+    try:
+        with compiling(options.limits):
+            return run_tracer(function, arguments, keywords, options, History())
+    except Exception as error:
+        raise error.with_traceback(users_part(error))  # noqa: B904
 
 
 @contextmanager

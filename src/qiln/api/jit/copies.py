@@ -24,7 +24,7 @@ import numpy as np
 from qiln.api.pickling import Portable, is_importable
 from qiln.ir import Action, Step
 from qiln.trace import Traced
-from qiln.trace.outside import History
+from qiln.trace.core import History
 
 _MAX_FAMILIES, _MAX_VARIANTS = 32, 8
 _MEMBERS = {

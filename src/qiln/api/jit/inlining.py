@@ -26,7 +26,7 @@ from qiln.numpy.base import shape_of
 from qiln.optimize import without_ownership
 from qiln.text import parse
 from qiln.trace.calls import Interpreted, adopt
-from qiln.trace.control import select
+from qiln.trace.control import Recursions, select
 from qiln.trace.core import as_size, current, wrap
 from qiln.trace.values import Deferred, Invocation, Object, Pick, Recipe
 
@@ -93,7 +93,9 @@ class _Relabelling(Cloning):
 
     def node(self, node: Node) -> Node:
         if isinstance(node.op, ops.Call):
-            node = node.replace(op=replace(node.op, label=node.op.label + current().labels + 1))
+            node = node.replace(
+                op=replace(node.op, label=node.op.label + current()[Recursions].labels + 1)
+            )
         return super().node(node)
 
 
@@ -132,7 +134,7 @@ class Inlining(Interpreted, Portable, kind="inlined program"):
             if storages.count(storages[k]) > 1:
                 raise ValueError(f"argument {body.params[k].name} is written, and overlaps another")
         flat = cloning.inline(trace, body)
-        trace.labels += max(labels, default=-1) + 1
+        trace[Recursions].labels += max(labels, default=-1) + 1
         for k, final in zip(reversed(program.written), reversed(flat), strict=False):
             values[k].write(ops.cast(trace, final, values[k].extents))
         results = [

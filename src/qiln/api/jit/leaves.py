@@ -28,6 +28,7 @@ from qiln.trace.core import (
     offers_array,
     wrap,
 )
+from qiln.trace.outside import Outside
 
 
 def is_array(leaf: Any) -> bool:
@@ -51,7 +52,7 @@ def shape_text(value: Any) -> str:
     """With the sizes of the call that is being compiled, and `?` for those not yet known."""
     if not isinstance(value, Tracer):
         return str(np.shape(value))
-    known = current().outside.numbers()
+    known = current()[Outside].numbers()
     sizes = [s.evaluate(known.get) if s.leaves <= known.keys() else "?" for s in value.extents]
     return f"({', '.join(map(str, sizes))}{',' * (len(sizes) == 1)})"
 

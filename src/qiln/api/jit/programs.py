@@ -9,15 +9,12 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.api.jit.compiled import tracing
-from qiln.api.jit.compiling import compiling
+from qiln.api.jit.compiling import trace_afresh
 from qiln.api.jit.inlining import parameters
 from qiln.api.jit.signature import AbstractedAxes, Signature
 from qiln.ir import Evaluation, Node, Program, is_object
 from qiln.optimize.core import drop_bookkeeping
-from qiln.trace import trace_call, users_part
 from qiln.trace.core import Limits, Options
-from qiln.trace.outside import History
 from qiln.trace.values import in_form, make
 from qiln.transforms import evaluate_flat
 
@@ -48,12 +45,7 @@ def capturing(
 ) -> Callable[..., Program]:
     @functools.wraps(function, updated=())
     def captured(*args: Any, **kwargs: Any) -> Program:
-        arguments = signature.arguments(args, kwargs)
-        try:
-            with compiling(options.limits), tracing():
-                traced = trace_call(function, arguments, list(kwargs), options, History())
-        except Exception as error:
-            raise error.with_traceback(users_part(error))  # noqa: B904
+        traced = trace_afresh(function, signature.arguments(args, kwargs), kwargs, options)
 
         def is_bookkeeping(node: Node) -> bool:
             spelling = isinstance(node.op, ops.SizeOf | ops.View | ops.Empty | ops.Constant)

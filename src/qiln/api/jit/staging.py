@@ -36,7 +36,7 @@ from qiln.trace.core import (
     is_weak,
     known_order,
 )
-from qiln.trace.values import Object, born, conversions
+from qiln.trace.values import Object, Python, born, conversions
 
 Rule = Callable[..., Any]
 """Gets the function, the transformation's options, and then the call's args and kwargs."""
@@ -220,7 +220,7 @@ class Recording(Span):
                 return leaf
             if not any_shape:
                 return conversions.real(leaf)
-            zero = trace.python.operate("a result", _zero, [leaf], float, copies=True)
+            zero = trace[Python].operate("a result", _zero, [leaf], float, copies=True)
             self._objects[id(zero)] = leaf
             return zero
 
@@ -237,15 +237,21 @@ class Recording(Span):
             zip(positions, with_values(self.inputs, own), strict=True)
         )
         super().__init__()
-        trace.perturbed.update(self.variables)
-        trace.order, trace.open_derivatives = trace.order + 1, trace.open_derivatives + 1
+        trace.derivatives.perturbed.update(self.variables)
+        trace.derivatives.order, trace.derivatives.count = (
+            trace.derivatives.order + 1,
+            trace.derivatives.count + 1,
+        )
         try:
             self.result = as_arrays(unified(call(function, list(given.values()), kwargs)))
             if any(isinstance(leaf, Object) for leaf in tree.leaves(self.result)):
                 self.result = adopt(tree.map_leaves(number, self.result))
         finally:
-            trace.order, trace.open_derivatives = trace.order - 1, trace.open_derivatives - 1
-            trace.perturbed.difference_update(self.variables)
+            trace.derivatives.order, trace.derivatives.count = (
+                trace.derivatives.order - 1,
+                trace.derivatives.count - 1,
+            )
+            trace.derivatives.perturbed.difference_update(self.variables)
 
     @property
     def seeds(self) -> list[Var]:
@@ -267,7 +273,7 @@ class Recording(Span):
         if id(output) not in self._objects:
             return derivative
         values = [self._objects[id(output)], derivative]
-        return current().python.operate("a result", _spread, values, copies=True)
+        return current()[Python].operate("a result", _spread, values, copies=True)
 
     def write_back(self) -> None:
         """The function has written to stand-ins. Give the arguments what a plain call would."""
@@ -277,7 +283,7 @@ class Recording(Span):
         for leaf, before, copy, var in self._arrays:
             changed = copy.storage.read() is not var
             shared = before in used or storages.count(leaf.storage) > 1
-            is_moved = leaf.storage.home is None and leaf.storage.read() is not before
+            is_moved = leaf.storage.shared is None and leaf.storage.read() is not before
             if (changed and shared) or is_moved:
                 trace.refuse(
                     "an array that is differentiated is also reached by another name, and the "

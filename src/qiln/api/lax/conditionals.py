@@ -33,7 +33,7 @@ from qiln.trace.calls import Direct, Handle, adopt, aware, call
 from qiln.trace.control import describe, flow
 from qiln.trace.core import active, as_operand, current, is_numpys, is_weak, next_serial
 from qiln.trace.interpreter import noted, statements
-from qiln.trace.values import DEAD, Object, Variable, conversions, read
+from qiln.trace.values import DEAD, Object, Objects, Python, Variable, conversions, read
 
 Function = Callable[..., Any]
 _NO_OPERAND: Any = object()
@@ -49,12 +49,12 @@ def run(function: Function, *args: Any) -> Any:
     # No expression of the user's makes this result, and Python may yet need it.
     trace = current()
     key, serial, births = (
-        ("expression", trace.location, trace.path),
+        ("expression", trace.location, trace.stack.path),
         next_serial(),
-        len(trace.births),
+        len(trace[Objects].births),
     )
     if key in trace.plan.in_python:
-        return trace.python.call(function, values, {})
+        return trace[Python].call(function, values, {})
     return unified(noted(call(function, values, {}), key, serial, births))
 
 
@@ -245,7 +245,7 @@ def platform_dependent(
 def select(pred: Any, on_true: Any, on_false: Any) -> Any:
     """`np.where` without broadcasting or promotion. `pred` may be a scalar."""
     if any(isinstance(value, Object) for value in (pred, on_true, on_false)):
-        return current().python.call(select, (pred, on_true, on_false), {})
+        return current()[Python].call(select, (pred, on_true, on_false), {})
     pred, on_true, on_false = as_arrays(unified((pred, on_true, on_false)))
     for value in (pred, on_true, on_false):
         if not is_value(value):

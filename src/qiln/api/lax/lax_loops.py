@@ -33,7 +33,7 @@ from qiln.trace.control import describe
 from qiln.trace.core import active, current, is_weak
 from qiln.trace.interpreter import explicit
 from qiln.trace.python import rearranged
-from qiln.trace.values import Object, Variable, conversions, read
+from qiln.trace.values import Object, Python, Variable, conversions, read
 
 Function = Callable[..., Any]
 
@@ -142,7 +142,7 @@ def scan(
     """
     _require_callable("scan", f)
     if any(isinstance(leaf, Object) for leaf in tree.leaves(xs)):
-        pair = current().python.call(scan, (f, init, xs, length, reverse), {})
+        pair = current()[Python].call(scan, (f, init, xs, length, reverse), {})
         carry, ys = conversions.unpack(pair, 2, None)
         return carry, ys
     init, xs, length = unified(init), as_arrays(unified(xs)), conversions.index(length)

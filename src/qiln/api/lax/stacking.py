@@ -12,7 +12,7 @@ from qiln.api.jit import as_arrays, fresh, operand_of, splice, unified, values_i
 from qiln.ir import FALSE, Builder, Failure, Node, Size, identity_index, tree
 from qiln.trace.calls import call
 from qiln.trace.control import flow
-from qiln.trace.core import Array, Unroll, current, wrap
+from qiln.trace.core import Array, Provenance, Unroll, current, wrap
 from qiln.trace.numbers import require
 from qiln.trace.python import Stacks
 from qiln.trace.values import DEAD, Object, Place
@@ -36,7 +36,7 @@ class Stacking(flow.Loop):
         batched: bool,
     ) -> None:
         trace = current()
-        super().__init__((trace.location, trace.path), count, None, self.iteration, variables)
+        super().__init__((trace.location, trace.stack.path), count, None, self.iteration, variables)
         self.count, self.step, self.batched = count, body, batched
         self.stays_rolled, self.may_peel = True, False
         self.result: Any = DEAD
@@ -79,11 +79,11 @@ class Stacking(flow.Loop):
             if signal.key != self.key:
                 raise
         error = trace.plan.unrolled[self.key]
-        count = int(trace.concrete(ops.size(trace, self.count), error))
+        count = int(trace[Provenance].concrete(ops.size(trace, self.count), error))
         if count <= 0:
             raise error
         if count > trace.options.limits.unroll:
-            trace.too_many_iterations(error)
+            raise trace.stack.too_many_iterations(error, trace.location)
         rows = []
         for k in range(count):
             result = as_arrays(unified(self.step(Size.of(k))))

@@ -28,7 +28,7 @@ from weakref import WeakSet
 import cloudpickle
 
 from qiln.api.pickling.excerpts import Excerpt, code_of, excerpt_of
-from qiln.api.pickling.pickles import MAIN, Portable, is_importable, is_named, makes, record
+from qiln.api.pickling.pickles import MAIN, Restorable, is_importable, is_named, makes, record
 from qiln.ir import with_readable_annotations
 from qiln.trace.core import is_own_file
 
@@ -38,7 +38,7 @@ _ROOT, _LOADER = -1, -2
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, tuple, frozenset})
 _CODE = (
     *(FunctionType, CodeType, CellType, MethodType, ModuleType, partial),
-    *(property, staticmethod, classmethod, Portable, pickle.PickleBuffer),
+    *(property, staticmethod, classmethod, Restorable, pickle.PickleBuffer),
 )
 _PUBLIC_MODULES = ("qiln", "qiln.lax", "qiln.debug", "qiln.passes")
 
@@ -70,7 +70,7 @@ def _public_names() -> dict[int, tuple[str, str]]:
 class _Probe(pickle.Pickler):
     """Finds out what plain `pickle` would meet in an object, and writes nothing."""
 
-    def __init__(self, root: Portable | None) -> None:
+    def __init__(self, root: Restorable | None) -> None:
         super().__init__(self, _PROTOCOL, buffer_callback=lambda _: None)
         self.root, self.classes = root, dict[type, None]()
         self.fails = self.meets_root = self.meets_functions = False
@@ -81,7 +81,7 @@ class _Probe(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if _is_in_main(value):
             self.classes[value] = None
-        elif isinstance(value, Portable):
+        elif isinstance(value, Restorable):
             self.meets_functions = True
             self.meets_root |= value is self.root
         elif isinstance(value, type) and value.__module__ == "builtins":
@@ -107,7 +107,7 @@ class _Probe(pickle.Pickler):
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     """Writes a capsule. Without a `root`, it leaves nothing to the outer stream."""
 
-    def __init__(self, root: Portable | None) -> None:
+    def __init__(self, root: Restorable | None) -> None:
         self.file, self.root, self.loader = io.BytesIO(), root, object()
         super().__init__(self.file, _PROTOCOL)
         self.data: list[Any] = []
@@ -121,7 +121,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump(value)
         return self.file.getvalue()
 
-    def state(self, function: Portable) -> tuple[Any, ...]:
+    def state(self, function: Restorable) -> tuple[Any, ...]:
         return self.loader, *function._saved()
 
     def persistent_id(self, value: Any) -> int | None:
@@ -144,7 +144,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
             return _reduced_code(value)
-        if isinstance(value, Portable):
+        if isinstance(value, Restorable):
             if is_importable(value):
                 return value.__qualname__  # type: ignore[attr-defined]
             return *value._blank(), self.state(value)
@@ -182,10 +182,10 @@ class _Record:
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, capsule: bytes, root: Portable | None, data: Sequence[Any]) -> None:
+    def __init__(self, capsule: bytes, root: Restorable | None, data: Sequence[Any]) -> None:
         super().__init__(io.BytesIO(capsule))
         self.data = {**dict(enumerate(data)), _ROOT: root}
-        self.waiting: dict[int, tuple[Portable, dict[str, Any], tuple[Any, ...]]] = {}
+        self.waiting: dict[int, tuple[Restorable, dict[str, Any], tuple[Any, ...]]] = {}
 
     def persistent_load(self, number: int) -> Any:
         return self if number == _LOADER else self.data[number]
@@ -208,14 +208,14 @@ class _Unpacker(pickle.Unpickler):
         function._arrived()
 
 
-def _class_around(function: Portable) -> Any:
+def _class_around(function: Restorable) -> Any:
     owner: Any = sys.modules.get(function.__module__)
     for name in getattr(function, "__qualname__", "").split(".")[:-1]:
         owner = getattr(owner, name, None)
     return owner
 
 
-def state_of(function: Portable) -> tuple[Any, ...]:
+def state_of(function: Restorable) -> tuple[Any, ...]:
     packer = _Packer(function)
     capsule = packer.packed(packer.state(function))
     if _is_in_main(owner := _class_around(function)):
@@ -229,7 +229,7 @@ def state_of(function: Portable) -> tuple[Any, ...]:
     return classes, tuple(packer.data), capsule
 
 
-def restore(function: Portable, state: tuple[Any, ...]) -> None:
+def restore(function: Restorable, state: tuple[Any, ...]) -> None:
     if isinstance(state[0], _Unpacker):
         state[0].waiting[id(function)] = function, state[1], state[2]
     else:

@@ -18,7 +18,7 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 from pickle import PicklingError, UnpicklingError
-from typing import Any, ClassVar, Self, SupportsIndex, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from qiln.ir import forward_annotations
 
@@ -30,7 +30,7 @@ Saved = tuple[dict[str, Any], tuple[Any, ...]]
 """The settings, and what is held."""
 
 _MAKERS: dict[str, Callable[..., Any]] = {}
-_CLASSES: dict[str, type[Portable]] = {}
+_CLASSES: dict[str, type[Restorable]] = {}
 _HOMES = {
     "pennylane qjit": "qiln.interop.pennylane.core.internals",
     "sweep": "qiln.api.vmap.sweeps",
@@ -68,7 +68,7 @@ _unpickle.__module__ = "qiln"
 
 
 @makes("blank")
-def _blank(kind: str) -> Portable:
+def _blank(kind: str) -> Restorable:
     if kind in _HOMES:
         import_module(_HOMES[kind])
     return object.__new__(_CLASSES[kind])
@@ -91,8 +91,8 @@ def is_importable(value: Any) -> bool:
     return is_named(value) and value.__module__ not in MAIN
 
 
-class Portable:
-    """One of qiln's functions. `class C(Portable, kind="c")` puts a class in the format."""
+class Restorable:
+    """What the format needs from a `Portable`: its kind, its fields, and a way to fill a blank."""
 
     __slots__ = ()
     _kind: ClassVar[str]
@@ -118,18 +118,6 @@ class Portable:
             raise PicklingError(f"a {type(self).__name__} cannot be pickled")
         return record("blank", self._kind)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        from qiln.api.pickling.capsules import state_of  # It imports cloudpickle.
-
-        if is_importable(self):
-            return self.__qualname__  # type: ignore[attr-defined]
-        return *self._blank(), state_of(self)
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        from qiln.api.pickling.capsules import restore
-
-        restore(self, state)
-
     def __copy__(self) -> Self:
         return self
 
@@ -144,4 +132,4 @@ class Portable:
         return other
 
 
-forward_annotations(Portable)
+forward_annotations(Restorable)

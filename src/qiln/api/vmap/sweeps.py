@@ -22,10 +22,9 @@ from qiln.api.jit import (
     Signature,
     Transformation,
     Transformed,
-    compiling,
     is_value,
     pickled_as,
-    tracing,
+    trace_afresh,
     with_values,
 )
 from qiln.api.pickling import Portable, Saved
@@ -33,10 +32,9 @@ from qiln.api.vmap import tasks
 from qiln.api.vmap.batches import NO_AXIS, Axes, in_order, inconsistent, mapped_axes, vectorized
 from qiln.api.vmap.progress import Progress
 from qiln.ir import CompileError, forward_annotations, tree
-from qiln.trace import Argument, trace_call, users_part
+from qiln.trace import Argument
 from qiln.trace.calls import Interpreted
 from qiln.trace.core import Stream, active, converted, current, stands_for_array
-from qiln.trace.outside import History
 
 _MAX_PARTS = 256
 _SEED_BYTES = 32
@@ -134,13 +132,7 @@ class Sweep(Interpreted):
         part, function = self._part, self.__wrapped__
         arguments = [Argument("axis_size", count)]
         arguments += Signature(function, None, None, None).arguments(args, kwargs)
-        try:
-            with compiling(part._options.limits), tracing():
-                traced = trace_call(
-                    part.__wrapped__, arguments, list(kwargs), part._options, History()
-                )
-        except Exception as error:
-            raise error.with_traceback(users_part(error))  # noqa: B904
+        traced = trace_afresh(part.__wrapped__, arguments, kwargs, part._options)
         if traced.changed:
             raise CompileError(
                 f"this function changes {traced.changed[0]}, and on an executor it would change a "

@@ -4,6 +4,7 @@ PennyLane loads it for each `adjoint` or `cond` in any program, so it stays ligh
 """
 
 from qiln.trace.core import active
+from qiln.trace.values import RunningPlugin
 
 __all__ = ["is_tracing"]
 
@@ -11,4 +12,5 @@ __all__ = ["is_tracing"]
 def is_tracing() -> bool:
     """False while PennyLane's own code runs, whose branches for compilers import JAX."""
     trace = active.get()
-    return trace is not None and trace.guest is not None and not trace.guest.has_control
+    plugin = None if trace is None else trace[RunningPlugin].plugin
+    return plugin is not None and not plugin.has_control

@@ -29,7 +29,7 @@ from qiln.quantum import Applied
 from qiln.trace.calls import Direct, Handle, call
 from qiln.trace.core import Tracer, current
 from qiln.trace.interpreter import explicit
-from qiln.trace.values import born, plugin_of
+from qiln.trace.values import born, plugin_spec_of
 
 __all__ = [
     "adjoint", "cond", "ctrl", "for_loop", "grad", "jacobian", "jvp", "measure", "value_and_grad",
@@ -145,7 +145,7 @@ def _modified(target: Any, ours: Function, theirs: Function) -> Any:
     """qiln's own modifiers keep a function's loops and branches, but work only in a stream."""
     if isinstance(target, Applied):
         return ours(target)
-    if not callable(target) or plugin_of(target):
+    if not callable(target) or plugin_spec_of(target):
         return theirs(target)
 
     def run(*args: Any, **kwargs: Any) -> Any:

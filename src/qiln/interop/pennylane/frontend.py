@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 import operator
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from types import FunctionType, MethodType
@@ -37,17 +36,20 @@ from qiln.ir import Action, CompileError, tree
 from qiln.trace.calls import call, watching
 from qiln.trace.core import (
     Array,
+    Axes,
+    Provenance,
     Scalar,
     Source,
     Tracer,
     current,
     dtype_of,
+    faults,
     is_number,
     is_user_class,
     is_user_function,
 )
-from qiln.trace.outside import Axes
-from qiln.trace.values import born
+from qiln.trace.outside import Outside
+from qiln.trace.values import Objects, born
 
 _REPLACED: dict[Any, Callable[..., Any]] = {
     **{getattr(qml, name): getattr(entry_ops, name) for name in entry_ops.__all__},
@@ -62,8 +64,6 @@ _ONLY_HOLD_WIRES = {*NATIVE, qml.PauliRot, qml.QubitUnitary, qml.probs, qml.samp
 """These compare wires only to see that they differ."""
 _VALUES = (qml.operation.Operator, qml.measurements.MeasurementProcess, qml.wires.Wires, qml.QNode)
 """Their methods change nothing in them but caches."""
-_ABOUT_TRACERS = re.compile(rf"\b({Scalar.__name__}|{Array.__name__}(Type)?|[Ii]nterface numpy)\b")
-"""What PennyLane's errors say when the fault is qiln's stand-ins, and not the user's."""
 
 
 def _refuse_execution(*_: Any, **__: Any) -> NoReturn:
@@ -100,7 +100,7 @@ class Frontend(Session):
                 f"Autograd cannot follow {source.name} into compiled code. Compile the derivative, "
                 "as in qjit(grad(cost)), and give that to an optimizer as grad_fn"
             )
-        self.trace.outside.step(Action.IS, source, value)
+        self.trace[Outside].step(Action.IS, source, value)
         guard_contents(source)
         return value
 
@@ -116,10 +116,10 @@ class Frontend(Session):
             and not isinstance(value, type)
         ):
             return call(member.fget, [value], {})
-        if self.trace.outside.holds(value) and not isinstance(value, (*_VALUES, type)):
+        if self.trace[Outside].holds(value) and not isinstance(value, (*_VALUES, type)):
             is_own = name in getattr(value, "__dict__", ()) and not internals.is_autoray(value)
             if is_own:
-                return self.trace.outside.attribute(value, name).get()
+                return self.trace[Outside].attribute(value, name).get()
         return received(self.run(lambda: getattr(value, name)))
 
     def set_attribute(self, value: Any, name: str, new: Any) -> None:
@@ -130,9 +130,9 @@ class Frontend(Session):
             trace.location,
         )
         is_applied = self.streams and self.queue.has_applied(value)
-        if id(value) not in trace.births or is_applied:
+        if id(value) not in trace[Objects].births or is_applied:
             raise error
-        trace.happens_once(trace.births[id(value)][1], error)
+        trace[Provenance].happens_once(trace[Objects].births[id(value)][1], error)
         setattr(value, name, given(new))
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -181,8 +181,8 @@ class Frontend(Session):
     def _construct(self, kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A user's subclass. It is applied once it is whole."""
         initialise = kind.__init__  # type: ignore[misc]
-        if not self.trace.outside.holds(kind):
-            guard_contents(self.trace.outside.source_of(kind, kind.__name__))
+        if not self.trace[Outside].holds(kind):
+            guard_contents(self.trace[Outside].source_of(kind, kind.__name__))
         if not is_user_function(initialise):
             return self._call_library(kind, None, args, kwargs)
         instance = born(object.__new__(kind))
@@ -230,13 +230,25 @@ class Frontend(Session):
             if isinstance(value, Tracer) and value.weak and value.dtype.kind in "bi":
                 with suppress(CompileError):
                     value.concrete("PennyLane")
-        if _ABOUT_TRACERS.search(str(error)):
+        if _blames_tracers(error):
             self.trace.leave_to_plugin("PennyLane needs real arrays or tensors here")
+
+
+def _blames_tracers(error: Exception) -> bool:
+    """Whether PennyLane may have raised this because it got a stand-in, and not a real value."""
+    variables = faults.variables_at(error)
+    kind: type = Tracer
+    if isinstance(error, ValueError):
+        # It takes a traced array for NumPy's, which some of its functions cannot differentiate.
+        if isinstance(interface := variables.get("interface"), str) and interface == "numpy":
+            return True
+        kind = Scalar  # A traced array has its true shape, so a complaint about one is right.
+    return any(issubclass(type(value), kind) for value in variables.values())
 
 
 def _control_flow(made: Any, maker: str, *names: str) -> Any:
     """A loop or a branch that was made outside."""
-    outside = current().outside
+    outside = current()[Outside]
     *parts, last = (
         outside.attribute(made, n).get() if outside.holds(made) else admitted(getattr(made, n), n)
         for n in names

@@ -16,10 +16,11 @@ import numpy as np
 from qiln import ops
 from qiln.ir import DTYPE_NAMES, INDEX, TRUE, ZERO, CompileError, Const, Operand, Size, named, tree
 from qiln.trace.calls import adopt
-from qiln.trace.control import raise_at_run_time
+from qiln.trace.control import EmptyListPlan, raise_at_run_time
 from qiln.trace.core import (
     Array,
     Fallback,
+    Provenance,
     Unreachable,
     Unsupported,
     current,
@@ -32,7 +33,8 @@ from qiln.trace.core import (
     order_of,
     wrap,
 )
-from qiln.trace.values import Call, is_known
+from qiln.trace.outside import Outside
+from qiln.trace.values import Call, Python, is_known
 
 _SAMPLE_SIZES = (4, 6, 12, 2)
 _TYPED_BY_DATA = ("roots", "real_if_close", "poly", "sqrtm", "logm", "fractional_matrix_power")
@@ -66,7 +68,7 @@ def _trials(call: Call) -> Iterator[tuple[list[Any], Any]]:
     """Small samples first, and then ones as large as the real arguments."""
     for length, known in [
         *((size, {}) for size in _SAMPLE_SIZES),
-        (4, current().outside.numbers()),
+        (4, current()[Outside].numbers()),
     ]:
         samples: list[Any] = []
         try:
@@ -86,7 +88,7 @@ def first_sample(call: Call) -> tuple[list[Any] | None, Any]:
 
 def _is_of_empty_list(value: Any) -> bool:
     is_empty = isinstance(value, Array) and value.extents == (ZERO,)
-    return is_empty and bool(current().plan.splits_empty_lists)
+    return is_empty and bool(current().plan[EmptyListPlan].splits)
 
 
 def kind_of(value: Any) -> tuple[Any, ...] | None:
@@ -119,11 +121,15 @@ def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[st
     takes_code = any(callable(value) and not isinstance(value, type | np.ufunc) for value in values)
     writes = any(name.startswith("overwrite") and flag is True for name, flag in kwargs.items())
     if not is_numerical(function) or takes_code or writes or not is_known(values):
-        return trace.python.call(function, args, kwargs)
+        return trace[Python].call(function, args, kwargs)
     call = Call(function, args, kwargs)
-    if not name.startswith(("numpy", "ndarray")) and all(map(trace.is_constant, call.operands)):
+    if not name.startswith(("numpy", "ndarray")) and all(
+        map(trace[Provenance].is_constant, call.operands)
+    ):
         error = CompileError(f"{name} needs its arguments", trace.location)
-        return adopt(call.run(*(np.array(trace.concrete(o, error)) for o in call.operands)))
+        return adopt(
+            call.run(*(np.array(trace[Provenance].concrete(o, error)) for o in call.operands))
+        )
     samples, result = first_sample(call) if is_typed or trace.needs_native else (None, None)
     if is_typed and samples is None and any(map(_is_of_empty_list, values)):
         # NumPy rejects it. Sharing the arrays with Python would slow the path with items too.
@@ -138,9 +144,9 @@ def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[st
         if isinstance(leaf, np.ndarray)
     )
     if samples is None or None in kinds or (is_view and not trace.needs_native):
-        return trace.python.call(function, args, kwargs)
+        return trace[Python].call(function, args, kwargs)
 
-    trace.fallbacks.setdefault(name, Fallback(trace.location, "NumPy"))
+    trace.fallback.taken.setdefault(name, Fallback(trace.location, "NumPy"))
     results = iter(
         call.emit(name, partial(checked_results, name, kinds), [kind[:2] for kind in kinds if kind])
     )

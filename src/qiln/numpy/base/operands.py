@@ -36,6 +36,7 @@ from qiln.trace.control import each_object, each_type, promoted
 from qiln.trace.core import (
     FUNCTIONS,
     Array,
+    Provenance,
     Retrace,
     Storage,
     Tracer,
@@ -50,6 +51,7 @@ from qiln.trace.core import (
     supported,
 )
 from qiln.trace.numbers import Mixed, all_of, compare_sizes, each_case, require
+from qiln.trace.outside import Outside
 from qiln.trace.values import Choice, Range, RunTimeList
 
 NUMPY_VERSION = tuple(map(int, np.__version__.split(".")[:2]))
@@ -85,7 +87,7 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
             return as_array(each_type(value, as_array))
         if value.holds_numbers:
             return new_array(ops.copy(current(), value.table(0).read()))
-        return FUNCTIONS["stack a list"](value) if value.template else as_array([], dtype)
+        return FUNCTIONS["stack a list"](value) if value.item_type else as_array([], dtype)
     if isinstance(value, Range):
         length, start = value.counted().length, as_size(value.start)
         index = start + identity_index(1)[0] * as_size(value.step)
@@ -155,7 +157,7 @@ def may_be_one(size: Size) -> bool:
         )
 
     def is_unnamed_axis(atom: Any) -> bool:
-        return trace.inputs.get(atom) is not None and atom in trace.outside.sizes
+        return trace[Provenance].inputs.get(atom) is not None and atom in trace[Outside].sizes
 
     if size.constant is not None:
         return size == ONE
@@ -180,8 +182,8 @@ def _require_fit(
             stretching.append((size, target))
             wrong |= misfits(size, target)
     # Stretching costs a forward pass nothing, but its transpose is a sum.
-    is_costly = trace.open_derivatives and not trace.options.standalone
-    if is_costly and sum(trace.outside.tie({size, *members(to)}) for size, to in stretching):
+    is_costly = trace.derivatives.count and not trace.options.standalone
+    if is_costly and sum(trace[Outside].tie({size, *members(to)}) for size, to in stretching):
         raise Retrace
     if wrong:
         # As one size, the test adds no more ops to a loop than that of two equal sizes.

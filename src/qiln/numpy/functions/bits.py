@@ -33,7 +33,17 @@ from qiln.ir import (
 from qiln.numpy.base import as_array, require_equal
 from qiln.numpy.functions.shapes import is_contiguous
 from qiln.numpy.functions.ufuncs import op
-from qiln.trace.core import Array, Derived, Tracer, View, current, known_order, standing_for, wrap
+from qiln.trace.core import (
+    Array,
+    Derived,
+    Tracer,
+    View,
+    current,
+    known_order,
+    needs_layouts,
+    standing_for,
+    wrap,
+)
 
 _PARTS = "real", "imag"
 
@@ -161,7 +171,7 @@ def view(value: Tracer, dtype: Any = None) -> Any:
         trace.refuse("a derivative or a captured program cannot follow the bits of a float")
     regroups = wanted.itemsize != array.dtype.itemsize or "c" in kinds
     if regroups and ("b" in kinds or not array.extents or not _has_dense_rows(array)):
-        trace.needs_layouts()
+        needs_layouts()
         trace.refuse("only contiguous rows of numbers can be viewed in another item size")
     result, *rows = array, *array.extents
     if wanted.itemsize > array.dtype.itemsize:

@@ -36,6 +36,7 @@ from qiln.trace.calls import to_float, to_int
 from qiln.trace.core import (
     FUNCTIONS,
     Array,
+    LayoutPlan,
     Unsupported,
     as_operand,
     as_size,
@@ -51,6 +52,7 @@ from qiln.trace.core import (
     wrap,
 )
 from qiln.trace.numbers import compare_sizes, require
+from qiln.trace.outside import Outside
 from qiln.trace.values import Choice, Range
 
 _UNSPECIFIED = object()
@@ -62,7 +64,7 @@ def _in_order(operand: Operand, order: str, like: Array | None = None) -> Array:
         return as_array(laid_like(operand, like, rule=np.empty_like))
     if order != "F" or len(operand.shape) < 2:
         return new_array(operand)
-    current().plan.lays_out = True
+    current().plan[LayoutPlan].lays_out = True
     return laid_out(operand, tuple(reversed(range(len(operand.shape)))))
 
 
@@ -164,9 +166,9 @@ def _require(a: Any, dtype: Any = None, requirements: Any = None) -> Array:
     np.require(0, None, requirements)  # Raises NumPy's own errors.
     letters = {each[0].upper() for each in requirements or ()}
     result = array(a, dtype, copy=None, order=min(letters & {"C", "F"}, default="K"))
-    storage, parameters = result.storage, current().outside.parameters
+    storage, parameters = result.storage, current()[Outside].parameters
     is_copied = any(each.storage is storage and each.original for each in parameters)
-    is_unsure = is_copied or storage.links or storage.home or storage.sealed
+    is_unsure = is_copied or storage.links or storage.shared or storage.sealed
     if "O" in letters or (letters & {"W", "A"} and is_unsure):
         current().refuse("whether this makes a copy depends on the array's flags")
     if "W" not in letters:

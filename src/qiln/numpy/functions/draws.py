@@ -14,7 +14,7 @@ import numpy as np
 
 from qiln.numpy.base import checked_results, first_sample, kind_of, new_array
 from qiln.trace.core import RunTime, Tracer, current, wrap
-from qiln.trace.python import DRAWS, Handover, Invoke, Item, Touches
+from qiln.trace.python import DRAWS, Handover, Invoke, Item, PythonCalls, Touches
 from qiln.trace.values import Apply, Call, is_known, parts_of
 
 _NOT_DRAWS = ("shuffle", "seed", "spawn", "bytes", "get_state", "set_state")
@@ -50,7 +50,9 @@ def _draw(
     # Of a number, only the size of a Python int could differ from the sample's.
     result = Item(Apply(checked_results, label, [found], action), 0) if rank else action
     touches = Touches.GENERATORS if isinstance(owner, RunTime) else Touches.NOTHING
-    (made,) = trace.python.emit(label, handover, action, [(result, (dtype, rank))], touches, True)
+    (made,) = trace[PythonCalls].emit(
+        label, handover, action, [(result, (dtype, rank))], touches, True
+    )
     if isinstance(sample, np.ndarray):
         return made if rank else new_array(made.read())
     return wrap(made.read(), is_weak)

@@ -21,6 +21,7 @@ from qiln.numpy.base import (
 from qiln.trace.calls import to_float
 from qiln.trace.core import (
     FUNCTIONS,
+    Provenance,
     Scalar,
     Source,
     Stream,
@@ -32,8 +33,13 @@ from qiln.trace.core import (
     wrap,
 )
 from qiln.trace.numbers import compare_sizes, require
-from qiln.trace.python import Handover, sync
-from qiln.trace.values import Apply, BoundMethod, Call, Shareable, Variable, born
+from qiln.trace.outside import Outside
+from qiln.trace.python import Handover, PythonCalls, Sync, sync
+from qiln.trace.values import Apply, BoundMethod, Call, Python, Shareable, Variable, born
+
+
+class _SeededGenerators(dict[int, Any]):
+    """The program's own random generators, by the `id` of what seeds them."""
 
 
 class Generator(Shareable):
@@ -48,13 +54,13 @@ class Generator(Shareable):
             raise AttributeError(f"'Generator' object has no attribute '{name}'")
         if callable(getattr(np.random.Generator, name)):
             return BoundMethod(self, name)
-        return current().python.operate(f"the attribute {name}", getattr, [self, name])
+        return current()[Python].operate(f"the attribute {name}", getattr, [self, name])
 
     def share(self) -> None:
-        python, handover = current().python, Handover(copies=True)
+        python, handover = current()[PythonCalls], Handover(copies=True)
         made = Apply(_from_words, *map(handover.recipe, (self.words.value, self.seed)))
-        self.home = python.make("making a generator", handover, made).operand
-        python.sync.generators.append(sync.Generator(self.home, self.words))
+        self.backing = python.make("making a generator", handover, made).operand
+        python.sync.generators.append(sync.Generator(self.backing, self.words))
 
     def _draw(self, method: str, size: Any, *parameters: Any, bounds: tuple[Any, ...] = ()) -> Any:
         trace, shapes = current(), [shape_of(value_of(value)) for value in parameters]
@@ -159,8 +165,11 @@ def _default_rng(seed: Any = None) -> Generator:
 def _drawing(seeds: np.random.Generator | None) -> Call:
     """The call that draws a state from these seeds, or else from those of `jit`."""
     trace, own = current(), current().options.seeds
-    if isinstance(wanted := seeds or own, np.random.Generator) and wanted not in trace.seeds:
-        trace.seeds.append(wanted)
+    if (
+        isinstance(wanted := seeds or own, np.random.Generator)
+        and wanted not in trace[Outside].seeds
+    ):
+        trace[Outside].seeds.append(wanted)
     return Call(partial(_drawn, own if isinstance(own, Stream) else wanted), [], {})
 
 
@@ -181,10 +190,10 @@ def program_generator(seeds: np.random.Generator | Generator | None = None) -> G
     trace = current()
     if isinstance(seeds, Generator):
         return seeds
-    if id(seeds) not in trace.generators:
+    if id(seeds) not in trace[_SeededGenerators]:
         with trace.at(trace.root):
-            trace.generators[id(seeds)] = _seeded_by(_drawing(seeds)), seeds
-    generator: Generator = trace.generators[id(seeds)][0]
+            trace[_SeededGenerators][id(seeds)] = _seeded_by(_drawing(seeds)), seeds
+    generator: Generator = trace[_SeededGenerators][id(seeds)][0]
     return generator
 
 
@@ -197,11 +206,11 @@ def _from_words(words: tuple[Any, ...], seed: Any) -> np.random.Generator:
 
 def _from_outside(source: Source) -> Generator | None:
     """The program takes its state, and its lock, as it starts. None if it is not a PCG64."""
-    trace, outside = current(), current().outside
+    trace, outside = current(), current()[Outside]
     outside.step(Action.HAS_TYPE, source, np.random.Generator)
     bits = outside.fetch(Action.ATTRIBUTE, source, "bit_generator", source.name)
     outside.step(Action.HAS_TYPE, bits, type(bits.value))
-    known = [each for each in trace.python.sync.generators if each.source is not None]
+    known = [each for each in trace[Sync].generators if each.source is not None]
     if trace.options.standalone:
         trace.forbid(f"a captured program cannot change {source.name}. Pass a seed")
     twin = next((each for each in known if each.source and each.source.value is bits.value), None)
@@ -212,12 +221,12 @@ def _from_outside(source: Source) -> Generator | None:
         outside.step(Action.SAME_AS if each is twin else Action.OTHER_THAN, bits, each.source.step)
     with trace.at(trace.root):
         words = [Var(Type(UINT64), "word") for _ in range(ops.GENERATOR_WORDS)]
-        trace.inputs.update(dict.fromkeys(words))
+        trace[Provenance].inputs.update(dict.fromkeys(words))
         generator = Generator(first := tuple(Scalar(word, weak=False) for word in words))
-    generator.home = outside.reference(source)
+    generator.backing = outside.reference(source)
     if twin is None:
-        trace.python.sync.generators.append(
-            sync.Generator(generator.home, generator.words, bits, first)
+        trace[Sync].generators.append(
+            sync.Generator(generator.backing, generator.words, bits, first)
         )
     else:
         generator.words = twin.words

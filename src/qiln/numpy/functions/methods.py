@@ -79,7 +79,9 @@ def _item(value: Tracer) -> Any:
 
 
 def _tolist(value: Any) -> Any:
-    return current().interpret(_rows_as_lists, [value], {}) if value.extents else _item(value)
+    return (
+        current().upcalls.interpret(_rows_as_lists, [value], {}) if value.extents else _item(value)
+    )
 
 
 def _rows_as_lists(array: Any) -> list[Any]:
@@ -160,7 +162,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "astype": _astype,
     "compress": lambda a, condition, axis=None: np.compress(condition, a, axis),
     "sort": _sort,
-    "bit_length": lambda a: current().interpret(_bit_length, [a], {}),
+    "bit_length": lambda a: current().upcalls.interpret(_bit_length, [a], {}),
     "is_integer": lambda a: FUNCTIONS[bool](np.isfinite(a) & (np.floor(a) == a)),
     "conj": _conjugate,
     "conjugate": _conjugate,

@@ -40,6 +40,7 @@ from qiln.trace.core import (
     is_weak,
     known_order,
     laid_like,
+    needs_layouts,
     supported,
     wrap,
 )
@@ -85,7 +86,7 @@ def _require_elements(array: Array, axes: tuple[int, ...], message: str) -> None
 def _in_memory_order(values: Operand, array: Array, axes: tuple[int, ...]) -> Operand:
     """The reduced axes change places, so that their elements come in the order that NumPy takes."""
     if (order := known_order(array)) is None:
-        current().needs_layouts()
+        needs_layouts()
         return values
     reduced = iter(k for k in order if k in axes)
     moved = [next(reduced) if k in axes else k for k in range(len(order))]

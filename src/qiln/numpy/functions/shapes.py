@@ -41,6 +41,8 @@ from qiln.trace.control import each_object, window_numbers
 from qiln.trace.core import (
     FUNCTIONS,
     Array,
+    LayoutPlan,
+    Layouts,
     Storage,
     View,
     any_of,
@@ -54,6 +56,7 @@ from qiln.trace.core import (
     is_c_ordered,
     known_order,
     long_axes,
+    needs_layouts,
     standing_for,
 )
 from qiln.trace.numbers import all_of, compare_sizes, negation, require
@@ -114,7 +117,7 @@ def _squeeze(a: Any, axis: Any = None) -> Any:
         trace = current()
         if len(unsure) > _MOST_UNSURE_AXES and not trace.needs_native:
             trace.refuse("the rank that squeeze gives depends on too many sizes. Name the axes")
-        if len(unsure) > _MOST_UNSURE_AXES or trace.options.standalone or trace.circuits:
+        if len(unsure) > _MOST_UNSURE_AXES or trace.options.standalone or trace.fallback.circuits:
             # Here a value has one rank, and Python cannot step in.
             ones = [compare_sizes("equal", array.extents[k], 1) for k in unsure]
             message = "squeeze met a size that is 1 only at run time. Name the axes to squeeze"
@@ -211,19 +214,19 @@ def _copy(array: Array, shape: Shape) -> Array:
     return new_array(ops.reshape(current(), array.read(), shape))
 
 
-def _perhaps_view(view: View, shape: Shape, keeps_order: bool = False) -> Array:
+def _perhaps_view(view: View[Array], shape: Shape, keeps_order: bool = False) -> Array:
     """A copy, where only the layout at run time tells whether NumPy's array is one."""
     is_c = not keeps_order or is_c_ordered(view.source)
     return standing_for(Storage(ops.reshape(current(), view.source.read(), shape), is_c), view)
 
 
-def _view_if(flag: Operand, window: Array, view: View) -> Array:
+def _view_if(flag: Operand, window: Array, view: View[Array]) -> Array:
     """NumPy's array is this window if the flag is set, and otherwise a copy."""
     trace, source = current(), view.source
     if flag in (TRUE, FALSE):
         return window if flag == TRUE else _copy(source, window.extents)
-    if not trace.plan.exact_views or source.read_only:
-        trace.has_copied_views |= not source.read_only
+    if not trace.plan[LayoutPlan].exact_views or source.read_only:
+        trace[Layouts].has_copied_views |= not source.read_only
         return standing_for(_copy(source, window.extents).storage, view, flag)
     either = Choice(size_of(ops.convert(trace, flag, INT64)), (None, window))
     return as_array(
@@ -236,7 +239,7 @@ def _flat_window(array: Array, offset: Size, shape: Shape) -> Array:
 
 
 def _refuse_order(order: str) -> NoReturn:
-    current().needs_layouts()
+    needs_layouts()
     current().refuse(f"the order {order!r} depends on the layout in memory. Use 'C' or 'F'")
 
 
@@ -245,7 +248,7 @@ def is_contiguous(array: Array) -> Operand | None:
     storage, rank = array.storage, len(array.extents)
     if storage.ordered or not rank:
         return _runs_on(array, range(rank), ONE)
-    is_strided_argument = storage.origin == INPUTS and storage.home is None
+    is_strided_argument = storage.origin == INPUTS and storage.shared is None
     return FALSE if is_strided_argument and (array.is_whole or transpose(array).is_whole) else None
 
 
@@ -394,7 +397,7 @@ def contiguous(array: Array, order: str) -> Array:
         return array
     made = _perhaps_view(view, source.extents) if flag is None else _view_if(flag, source, view)
     if order == "F" and len(array.extents) > 1:
-        current().plan.lays_out = True
+        current().plan[LayoutPlan].lays_out = True
     return made if order == "C" else transpose(made)
 
 

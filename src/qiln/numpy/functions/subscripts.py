@@ -66,10 +66,10 @@ from qiln.trace.numbers import (
     Mixed,
     all_of,
     compare_sizes,
+    direct_parts,
     each_case,
     if_negative,
     negation,
-    parts_of,
     require,
 )
 from qiln.trace.values import Range, RunTimeList, count
@@ -312,7 +312,7 @@ def _order_of_gathered(array: Array, chosen: Selection) -> Order | None:
 def _needs_split(key: Any) -> bool:
     """A number of several types is an index in each of them, or else an error."""
     if isinstance(key, tuple | slice):
-        return any(map(_needs_split, parts_of(key)))
+        return any(map(_needs_split, direct_parts(key)))
     return not isinstance(key, Tracer | int | None) and bool(unions_in(key))
 
 

@@ -312,7 +312,7 @@ def apply(
         shape = out.extents
 
     operands = [elements(value, dtype, shape) for value, dtype in zip(values, dtypes, strict=False)]
-    if mask and current().order:
+    if mask and current().derivatives.order:
         # NumPy never looks at the other elements, so no NaN of theirs may reach a derivative.
         chosen = elements(mask[0], BOOL, shape)
         operands = [

@@ -28,7 +28,7 @@ def stands_for(*functions: Any, always: bool = False) -> Callable[[Function], Fu
             for name, value in bound.arguments.items():
                 if name in _COUNTS or (name in _COUNTS_OR_ARRAYS and is_number(value)):
                     bound.arguments[name] = as_count(value)
-            return current().interpret(implementation, bound.args, bound.kwargs)
+            return current().upcalls.interpret(implementation, bound.args, bound.kwargs)
 
         implements(*functions, always=always)(run)
         return implementation
@@ -38,4 +38,4 @@ def stands_for(*functions: Any, always: bool = False) -> Callable[[Function], Fu
 
 def may_be_transposed() -> bool:
     """If so, a linear function must take no shortcut that hides its linearity."""
-    return current().open_derivatives > 0
+    return current().derivatives.count > 0

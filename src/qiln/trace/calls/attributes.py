@@ -25,6 +25,7 @@ from qiln.trace.calls.protocols import (
     needs_python,
     special_method,
 )
+from qiln.trace.calls.reach import Reach
 from qiln.trace.control import each_kind, each_object, select, shared_class
 from qiln.trace.core import (
     Array,
@@ -33,30 +34,34 @@ from qiln.trace.core import (
     current,
     is_constant,
     is_numerical,
-    is_passive,
     is_scipy_distribution,
     is_user_class,
 )
-from qiln.trace.outside import packed_attribute
+from qiln.trace.outside import Outside, packed_attribute
 from qiln.trace.values import (
     DEAD,
     UNBOUND,
     BoundMethod,
     Choice,
+    Lifetimes,
     Member,
     Object,
+    Objects,
     Place,
+    Python,
+    RunningPlugin,
     Text,
-    guest_of,
     is_code,
     is_opaque,
+    is_passive,
+    plugin_for,
 )
 
 
 def _bound(member: Any, instance: Any, kind: type) -> Any:
     """What a class's member gives when it is read through an instance, or through None."""
     if isinstance(member, property) and instance is not None:
-        return current().call(member.fget, [instance], {})
+        return current().upcalls.call(member.fget, [instance], {})
     if isinstance(member, staticmethod | classmethod):
         function = member.__func__
         return MethodType(function, kind) if isinstance(member, classmethod) else function
@@ -70,7 +75,7 @@ def _bound(member: Any, instance: Any, kind: type) -> Any:
 def _own_attribute(value: Any, name: str) -> Place:
     trace = current()
     if is_outside(value):
-        return trace.outside.attribute(value, name)
+        return trace[Outside].attribute(value, name)
 
     def get() -> Any:
         if isinstance(getattr(type(value), name, None), MemberDescriptorType):
@@ -83,16 +88,16 @@ def _own_attribute(value: Any, name: str) -> Place:
         else:
             object.__setattr__(value, name, new)
 
-    birth = trace.births.get(id(value), (value, trace.root))[1]
+    birth = trace[Objects].births.get(id(value), (value, trace.root))[1]
     return Member((id(value), name), f"{type(value).__name__}.{name}", birth, get, put)
 
 
 def get_attribute(value: Any, name: str) -> Any:
-    outside, kind = current().outside, type(value)
+    outside, kind = current()[Outside], type(value)
     found: Any = UNBOUND
     if isinstance(value, Tracer):
-        if (guest := current().guest) and not hasattr(value.python_type, name):
-            return guest.get_attribute(value, name)
+        if (plugin := current()[RunningPlugin].plugin) and not hasattr(value.python_type, name):
+            return plugin.get_attribute(value, name)
         return value.python_type if name == "__class__" else value.__getattr__(name)
     if isinstance(value, Object):
         return _attribute_in_python(value, name)
@@ -111,8 +116,8 @@ def get_attribute(value: Any, name: str) -> Any:
         if found is UNBOUND:
             raise AttributeError(f"'super' object has no attribute '{name}'")
         return _bound(found, instance, order[0])
-    if guest := guest_of(value):
-        return guest.get_attribute(value, name)
+    if plugin := plugin_for(value):
+        return plugin.get_attribute(value, name)
     if isinstance(value, type):
         if is_user_class(value) and not name.startswith("__"):
             found = outside.class_attribute(value.__mro__, name)
@@ -151,7 +156,7 @@ def get_attribute(value: Any, name: str) -> Any:
     if member is not UNBOUND and not isinstance(member, MemberDescriptorType):
         return _bound(member, value, kind)
     if method := special_method(value, "__getattr__"):
-        return current().call(method, [name], {})
+        return current().upcalls.call(method, [name], {})
     if needs_python(value, "__getattr__"):
         return _attribute_in_python(value, name)
     raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
@@ -168,10 +173,10 @@ def _is_foreign_descriptor(member: Any, instance: Any) -> bool:
 
 
 def _attribute_in_python(value: Any, name: str) -> Any:
-    python = current().python
-    python.reach.name(name)
+    python, reach = current()[Python], current()[Reach]
+    reach.name(name)
     if name == "__dict__" and not isinstance(value, Object):
-        python.reach.give(value)
+        reach.give(value)
     return python.operate(f"the attribute {name}", getattr, [value, name])
 
 
@@ -188,7 +193,7 @@ def _is_stored(value: Any, name: str) -> bool:
 
 
 def _attribute_of_library(value: Any, name: str) -> Any:
-    trace, outside = current(), current().outside
+    trace, outside = current(), current()[Outside]
     if is_scipy_distribution(value) and is_numerical(method := getattr(value, name, None)):
         if is_outside(value):
             outside.pin(value)
@@ -220,7 +225,7 @@ def get_method(value: Any, name: str) -> Any:
 def _attribute_of_choice(choice: Choice, name: str) -> Any:
     if (kind := shared_class(choice)) is None:
         return each_kind(choice, lambda each: get_attribute(each, name))
-    member = current().outside.class_attribute(kind.__mro__, name)
+    member = current()[Outside].class_attribute(kind.__mro__, name)
     items = [item for item in choice.items if item is not DEAD]
     if isinstance(member, property) or (
         isinstance(member, FunctionType | Inlined)
@@ -235,7 +240,7 @@ def _attribute_of_choice(choice: Choice, name: str) -> Any:
 
 
 def _instance_attribute(value: Any, name: str, member: Any) -> Any:
-    outside = current().outside
+    outside = current()[Outside]
     held = isinstance(member, MemberDescriptorType) or name in getattr(value, "__dict__", ())
     if held or not is_outside(value) or (id(value), name) in outside.written:
         return _own_attribute(value, name).get()
@@ -248,27 +253,26 @@ def _instance_attribute(value: Any, name: str, member: Any) -> Any:
 def set_attribute(value: Any, name: str, new: Any) -> None:
     trace, kind = current(), type(value)
     if isinstance(value, enum.Enum):
-        trace.outside.source_of(value, f"{kind.__name__}.{value._name_}")
+        trace[Outside].source_of(value, f"{kind.__name__}.{value._name_}")
     if isinstance(value, ModuleType):
-        trace.outside.assign(trace.outside.global_name(vars(value), name, {}), new)
+        trace[Outside].assign(trace[Outside].global_name(vars(value), name, {}), new)
     elif isinstance(value, Choice):
         each_object(value, lambda each: set_attribute(each, name, new))
     elif isinstance(value, Object | type) or _is_set_in_python(value, name):
-        python = trace.python
-        python.reach.variables.add((id(value), name))
-        python.operate(f"setting .{name}", setattr, [value, name, new], result=None)
+        trace[Reach].variables.add((id(value), name))
+        trace[Python].operate(f"setting .{name}", setattr, [value, name, new], result=None)
     elif isinstance(value, Array) and name in ("real", "imag") and value.dtype.kind == "c":
         getattr(value, name)[...] = new
     elif isinstance(value, RunTime):
         trace.give_up(f"setting .{name} on an array or a number has no native form")
-    elif guest := guest_of(value):
-        guest.set_attribute(value, name, new)
+    elif plugin := plugin_for(value):
+        plugin.set_attribute(value, name, new)
     elif method := special_method(value, "__setattr__"):
-        current().call(method, [name, new], {})
-    elif isinstance(member := trace.outside.class_attribute(kind.__mro__, name), property):
+        current().upcalls.call(method, [name, new], {})
+    elif isinstance(member := trace[Outside].class_attribute(kind.__mro__, name), property):
         if member.fset is None:
             raise AttributeError(f"property '{name}' of '{kind.__name__}' object has no setter")
-        current().call(member.fset, [value, new], {})
+        current().upcalls.call(member.fset, [value, new], {})
     else:
         frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
         if frozen or not (hasattr(value, "__dict__") or isinstance(member, MemberDescriptorType)):
@@ -280,8 +284,8 @@ def assign_plainly(value: Any, name: str, new: Any) -> None:
     if not is_outside(value):
         trace = current()
         birth_for_writing(value)
-        trace.python.lifetimes.hold(trace, trace.root, (id(value), name), new)
-    current().outside.assign(_own_attribute(value, name), new)
+        trace[Lifetimes].hold(trace, trace.root, (id(value), name), new)
+    current()[Outside].assign(_own_attribute(value, name), new)
 
 
 def _is_set_in_python(value: Any, name: str) -> bool:
@@ -291,9 +295,9 @@ def _is_set_in_python(value: Any, name: str) -> bool:
     if is_opaque(value):
         is_plain = _inherits(kind, "__setattr__")
         return not (is_plain and _is_stored(value, name))
-    if not is_user_class(kind) or guest_of(value) or special_method(value, "__setattr__"):
+    if not is_user_class(kind) or plugin_for(value) or special_method(value, "__setattr__"):
         return False
-    member = current().outside.class_attribute(kind.__mro__, name)
+    member = current()[Outside].class_attribute(kind.__mro__, name)
     is_plain = isinstance(member, property | MemberDescriptorType | RunTime)
     has_setter = hasattr(type(member), "__set__") and not is_plain
     return has_setter or _has_foreign_setter(kind)

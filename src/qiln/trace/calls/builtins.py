@@ -43,10 +43,12 @@ from qiln.trace.core import (
     wrap,
 )
 from qiln.trace.numbers import Mixed, arithmetic, by_case, each_case, either, negation, require
+from qiln.trace.outside import Outside
 from qiln.trace.values import (
     DEAD,
     Call,
     Choice,
+    Objects,
     Range,
     RunTimeList,
     Text,
@@ -83,9 +85,9 @@ def identical(a: Any, b: Any) -> Any:
         return resolved([a, b], lambda pair: identical(*pair))
     if is_number(a) and is_number(b) and (isinstance(a, Mixed) or isinstance(b, Mixed)):
         return each_case(identical, a, b)
-    sources = [trace.outside.sources.get(id(value)) for value in (a, b)]
+    sources = [trace[Outside].sources.get(id(value)) for value in (a, b)]
     if sources[0] and sources[1]:
-        trace.outside.step(Action.OTHER_THAN, sources[0], sources[1].step)
+        trace[Outside].step(Action.OTHER_THAN, sources[0], sources[1].step)
         return False
     for flag, other in ((a, b), (b, a)):
         if isinstance(flag, Tracer) and type(other) is bool and flag.python_type is bool:
@@ -101,9 +103,12 @@ def identical(a: Any, b: Any) -> Any:
         and python_type(a) is python_type(b)
         and any(isinstance(v, Tracer) for v in (a, b))
     ):
-        trace.refuse("whether these are one object is known only at run time. Compare their values")
-    if id(a) in trace.frozen and id(b) in trace.frozen:
-        trace.refuse("whether these are one object is known only at run time")
+        trace.refuse(
+            "whether these are one object is known only at run time. Compare their values",
+            needs_value=True,
+        )
+    if id(a) in trace[Objects].frozen and id(b) in trace[Objects].frozen:
+        trace.refuse("whether these are one object is known only at run time", needs_value=True)
     return False
 
 
@@ -113,7 +118,7 @@ def contains(container: Any, item: Any) -> Any:
     if isinstance(container, Choice) or isinstance(item, Choice):
         return resolved([container, item], lambda pair: contains(*pair))
     if isinstance(container, RunTimeList):
-        return current().interpret(_holds, [container, item], {})
+        return current().upcalls.interpret(_holds, [container, item], {})
     item = spelled(item)
     if isinstance(container, Array):
         return FUNCTIONS[operator.contains](container, item)
@@ -321,7 +326,7 @@ def _extreme(beats: Any, *values: Any, key: Any = None, default: Any = _NOTHING)
             wins = as_operand(apply_operator(beats, item, best.value), BOOL)
             flow.branch(wins, [partial(best.assign, item), lambda: None])
         return best.value
-    return current().interpret(
+    return current().upcalls.interpret(
         _best, [items, key, beats is operator.lt, () if default is _NOTHING else (default,)], {}
     )
 
@@ -338,11 +343,11 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
     if is_wide and not isinstance(start, Mixed) and common_dtype(start, items) == items.dtype:
         is_empty = arithmetic.compare_sizes("equal", items.extents[0], 0)
         return either(is_empty, start, apply_operator(operator.add, start, np.sum(items)))
-    return current().interpret(_total, [items, start], {})
+    return current().upcalls.interpret(_total, [items, start], {})
 
 
-implements(any, always=True)(lambda items, /: current().interpret(_any, [items], {}))
-implements(all, always=True)(lambda items, /: current().interpret(_all, [items], {}))
+implements(any, always=True)(lambda items, /: current().upcalls.interpret(_any, [items], {}))
+implements(all, always=True)(lambda items, /: current().upcalls.interpret(_all, [items], {}))
 
 
 @implements(print, always=True)

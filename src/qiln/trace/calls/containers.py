@@ -9,7 +9,7 @@ from typing import Any
 from qiln.trace.calls.dispatch import for_library
 from qiln.trace.calls.foreign import call_library
 from qiln.trace.core import FUNCTIONS, Array, current, holds_tracer, implements
-from qiln.trace.values import Range, RunTimeList, holds_opaque, make_run_time
+from qiln.trace.values import ListPlan, Range, RunTimeList, holds_opaque, make_run_time, new_site
 
 
 def _listed(items: Any) -> list[Any]:
@@ -19,7 +19,7 @@ def _listed(items: Any) -> list[Any]:
 def _copy(kind: type) -> None:
     def copy(*args: Any, **kwargs: Any) -> Any:
         if kind is list and len(args) == 1 and isinstance(args[0], Array | Range):
-            return current().interpret(_listed, args, kwargs)
+            return current().upcalls.interpret(_listed, args, kwargs)
         if len(args) != 1 or kwargs or not isinstance(args[0], RunTimeList):
             return call_library(kind, args, kwargs)
         result = args[0].copy()
@@ -47,10 +47,10 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
 
 def as_run_time_list(items: Any) -> Any:
     trace = current()
-    site = trace.site(trace.location)
-    if site in trace.plan.rigid:
+    site = new_site(trace.location)
+    if site in trace.plan[ListPlan].compile_time:
         return items
-    trace.plan.growing.setdefault(site, None)
+    trace.plan[ListPlan].item_types.setdefault(site, None)
     result = RunTimeList(site, list)
     result.extend(items)
     return result
@@ -87,7 +87,7 @@ def _on_heap(function: Any, own: Any) -> None:
         if holds_tracer((heap, args)):
             make_run_time(heap)
         if isinstance(heap, RunTimeList):
-            return current().interpret(own, [heap, *args], {})
+            return current().upcalls.interpret(own, [heap, *args], {})
         return call_library(function, [heap, *args], {})
 
     FUNCTIONS[function] = run

@@ -68,20 +68,23 @@ from qiln.trace.core import (
     offers_array,
     purity_of,
 )
+from qiln.trace.outside import Outside
 from qiln.trace.values import (
     UNBOUND,
     BoundMethod,
     Choice,
     Object,
+    Objects,
+    Python,
     Shareable,
     Text,
     born,
     conversions,
-    guest_of,
     holds_opaque,
     is_known,
     is_opaque,
     parts_of,
+    plugin_for,
     spelled,
 )
 
@@ -95,18 +98,22 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(function, Interpreted) or id(function) in AWARE:
         _spell_out_tables(args, kwargs)
         is_compilable = hasattr(function, "__wrapped__") and not isinstance(function, type)
-        may_wait = is_compilable and not trace.needs_native and function is not trace.transformation
+        may_wait = (
+            is_compilable
+            and not trace.needs_native
+            and function is not trace[Outside].transformation
+        )
         if may_wait and _has_object([*args, *kwargs.values()]):
-            return trace.python.call(function, args, kwargs, "its arguments are Python's objects")
-        if trace.circuits and not is_compilable:
+            return trace[Python].call(function, args, kwargs, "its arguments are Python's objects")
+        if trace.fallback.circuits and not is_compilable:
             args, kwargs = conversions.for_gate(args, kwargs)
         keep_item_types()
-        with trace.boundary(getattr(function, "applies_gates", False)):
+        with trace.fallback.boundary(getattr(function, "applies_gates", False)):
             return function(*args, **kwargs)
     if isinstance(function, Object):
-        return trace.python.call(function, args, kwargs)
+        return trace[Python].call(function, args, kwargs)
     if isinstance(function, BoundMethod):
-        return trace.python.call_method(function.owner, function.name, args, kwargs)
+        return trace[Python].call_method(function.owner, function.name, args, kwargs)
     if isinstance(function, Choice) and not special_method(function, "__call__"):
         branch = each_object if shared_class(function) else each_kind
         return branch(function, lambda each: call(each, args, kwargs))
@@ -124,17 +131,17 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inner = function.__wrapped__
         plain = isinstance(inner, FunctionType | Interpreted)
         return call(inner if plain else held_by(function, "__wrapped__"), args, kwargs)
-    if not is_user_function(function) and (guest := guest_of(function)):
+    if not is_user_function(function) and (plugin := plugin_for(function)):
         _spell_out_tables(args, kwargs)
-        if trace.circuits:
+        if trace.fallback.circuits:
             args, kwargs = conversions.for_gate(args, kwargs)
         keep_item_types()
         args, kwargs = list(map(promoted, args)), {k: promoted(v) for k, v in kwargs.items()}
-        with trace.boundary(is_circuit=True, is_plugin=True):
-            return _with_choices_made(partial(guest.call, function), args, kwargs)
+        with trace.fallback.boundary(is_circuit=True, is_plugin=True):
+            return _with_choices_made(partial(plugin.call, function), args, kwargs)
     if isinstance(function, FunctionType) and "dispatch" in vars(function) and args:
         if isinstance(args[0], Object):  # It is a `singledispatch`.
-            return trace.python.call(function, args, kwargs)
+            return trace[Python].call(function, args, kwargs)
         return resolved(
             args[:1], lambda first: call(_registered(function, *first), [*first, *args[1:]], kwargs)
         )
@@ -143,7 +150,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return call(inner, _filled(first, args), named | kwargs)
     if isinstance(function, BuiltinMethodType) and isinstance(function.__self__, np.ufunc):
         if not is_numerical(function.__self__):
-            return trace.python.call(function, args, kwargs)
+            return trace[Python].call(function, args, kwargs)
         function, args = getattr(np.ufunc, function.__name__), (function.__self__, *args)
     if (
         isinstance(function, MethodDescriptorType | WrapperDescriptorType)
@@ -153,8 +160,8 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return call(get_attribute(args[0], function.__name__), args[1:], kwargs)
     if is_user_function(function):
         if function.__code__.co_flags & _SUSPENDS:
-            return trace.python.call(function, args, kwargs, "it is a generator")
-        return trace.interpret(function, args, kwargs)
+            return trace[Python].call(function, args, kwargs, "it is a generator")
+        return trace.upcalls.interpret(function, args, kwargs)
     if isinstance(function, type) and is_user_class(function):
         return _construct(function, args, kwargs)
     if isinstance(function, type) and issubclass(function, BaseException):
@@ -172,7 +179,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _spell_out_tables(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Transformations and circuits take a list as a tree, with a leaf for each item."""
-    tables = current().outside.tables
+    tables = current()[Outside].tables
     for part in parts_of([*args, *kwargs.values()]) if tables else ():
         if id(part) in tables:
             part.give_up("a transformation")
@@ -191,7 +198,7 @@ def _filled(first: Sequence[Any], args: Sequence[Any]) -> tuple[Any, ...]:
 
 def _registered(function: FunctionType, value: Any) -> Any:
     """What a `singledispatch` function has for the value. Later registrations may change that."""
-    outside, kind = current().outside, getattr(value, "python_type", type(value))
+    outside, kind = current()[Outside], getattr(value, "python_type", type(value))
     source = outside.source_of(function, function.__name__)
     name = f"{source.name}.dispatch({kind.__name__})"
     return outside.admit(outside.fetch(Action.CALL, source, lambda f: f.dispatch(kind), name))
@@ -236,17 +243,17 @@ def _call_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     known = not is_opaque(function) and isinstance(function, Hashable) and function in FUNCTIONS
     if known or isinstance(owner, RunTime | BaseException | str):
         if function is not range and _takes_python(function, values):
-            return trace.python.call(function, args, kwargs)
+            return trace[Python].call(function, args, kwargs)
         if isinstance(owner, Shareable) and not _accepts(function, args, kwargs):
-            return trace.python.call(function, args, kwargs)
+            return trace[Python].call(function, args, kwargs)
         if isinstance(owner, RunTime | BaseException):
             return function(*args, **kwargs)
     may_be_absent = (function is hasattr and bool(args)) or (function is getattr and len(args) > 2)
     if may_be_absent and isinstance(args[0], Choice):
         return each_object(args[0], lambda each: call(function, [each, *args[1:]], kwargs))
     if known and function in ALWAYS:
-        count, result = trace.python.count, dispatch(function, *args, **kwargs)
-        if may_be_absent and trace.python.count != count:
+        count, result = trace[Python].count, dispatch(function, *args, **kwargs)
+        if may_be_absent and trace[Python].count != count:
             trace.refuse("only Python can tell whether it has this attribute")
         return result
     is_container = isinstance(owner, (list, *tree.DICTS))
@@ -262,7 +269,7 @@ def _call_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     is_cache = trace.needs_native and is_outside(function) and hasattr(function, "cache_info")
     if is_cache and not kwargs and all(map(is_constant, args)):
         return _cached(function, tuple(args))
-    purity = purity_of(function, owns=id(owner) in trace.births)
+    purity = purity_of(function, owns=id(owner) in trace[Objects].births)
     is_ours = is_own(function.__func__ if isinstance(function, MethodType) else function)
     if purity is None and not is_ours:
         return call_library(function, args, kwargs)
@@ -275,7 +282,7 @@ def _call_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     takes_any = purity in (Purity.HOLDS, Purity.ITERATES) or is_ours
     given = [v for v in (*args, *kwargs.values()) if not isinstance(v, Callback | type)]
     if not takes_any and not is_container and any(map(callable, given)):
-        return trace.python.call(function, args, kwargs)
+        return trace[Python].call(function, args, kwargs)
     if is_ours:
         args, kwargs = list(map(_traced, args)), {k: _traced(v) for k, v in kwargs.items()}
     return call_library(
@@ -321,7 +328,7 @@ def _iterable(function: Any, value: Any) -> Any:
 
 def _cached(function: Any, args: tuple[Any, ...]) -> Any:
     """What a cache gives does not depend on when it is asked, so that can be as the call starts."""
-    outside = current().outside
+    outside = current()[Outside]
     name = f"{function.__name__}{args}"
     value, source = function(*args), outside.sources[id(function)]
     return outside.admit(Source(value, outside.step(Action.CALL, source, lambda f: f(*args)), name))
@@ -349,7 +356,7 @@ def with_arrays(function: Callable[..., Any], value: Any) -> Any:
         trace.refuse(f"NumPy leaves {function.__name__} to the {kind.__name__} that it is given")
     if method := special_method(value, "__array__"):
         return call(method, [], {})
-    return trace.outside.array_of(value) if is_outside(value) else value
+    return trace[Outside].array_of(value) if is_outside(value) else value
 
 
 def for_library(value: Any, compares: bool = False) -> Any:
@@ -383,15 +390,15 @@ def _construct(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if tree.is_named_tuple(kind) and not is_user_function(_own_new(kind)):
         return kind(*args, **kwargs)
     if issubclass(kind, enum.Enum) and is_known(args) and len(args) == 1:
-        return trace.outside.admit(
-            trace.outside.source_of(kind(*map(spelled, args)), kind.__name__)
+        return trace[Outside].admit(
+            trace[Outside].source_of(kind(*map(spelled, args)), kind.__name__)
         )
     is_plain = kind.__new__ is object.__new__ and type(kind).__call__ is type.__call__
     if not is_plain or hasattr(kind, "__del__") or inspect.isabstract(kind):
-        return trace.python.call(kind, args, kwargs, "it has its own way to make instances")
+        return trace[Python].call(kind, args, kwargs, "it has its own way to make instances")
     instance: Any = born(object.__new__(kind))
     if needs_python(instance, "__init__"):
-        return trace.python.call(kind, args, kwargs, "a library initialises it")
+        return trace[Python].call(kind, args, kwargs, "a library initialises it")
     if method := special_method(instance, "__init__"):
         call(method, args, kwargs)
     elif dataclasses.is_dataclass(kind):
@@ -420,6 +427,6 @@ def _default(kind: type, field: dataclasses.Field[Any]) -> Any:
     """All instances share it, so it comes from outside."""
     if is_constant(field.default):
         return field.default
-    outside = current().outside
+    outside = current()[Outside]
     step = outside.step(Action.CONSTANT, None, field.default)
     return outside.admit(Source(field.default, step, f"{kind.__name__}.{field.name}"))

@@ -27,7 +27,7 @@ from qiln.trace.core import (
     is_numpys,
     is_weak,
 )
-from qiln.trace.values import Call
+from qiln.trace.values import Call, Python
 
 _STRICT = ("raise", "call", "log", "print")
 _DATA = (Tracer, np.ndarray, np.dtype, str, type)
@@ -79,7 +79,7 @@ def _is_data(leaf: Any) -> bool:
 def _repeat(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     trace = current()
     # A custom derivative's rule must stay linear in its tangents, and may run any number of times.
-    if trace.options.standalone or trace.is_isolated:
+    if trace.options.standalone or trace.scope.is_isolated:
         return
     if all(map(_is_data, tree.leaves((tuple(args), kwargs)))):
         Call(_run, (inner_modes.get(), function, tuple(args), kwargs), {}).emit("np.errstate")
@@ -99,4 +99,4 @@ def _seterr(*args: Any, **kwargs: Any) -> Any:
     trace = current()
     if any(isinstance(mode, str) and mode in _STRICT for mode in (*args, *kwargs.values())):
         trace.give_up("np.seterr changes what all later arithmetic does")
-    return trace.python.call(np.seterr, args, kwargs)
+    return trace[Python].call(np.seterr, args, kwargs)

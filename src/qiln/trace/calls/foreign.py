@@ -24,10 +24,12 @@ from qiln.trace.core import (
     CONTAINERS,
     VIEWS,
     Array,
+    Provenance,
     Purity,
     Retrace,
     RunTime,
     Scope,
+    Suspects,
     Tracer,
     are_short,
     constant_array,
@@ -35,13 +37,15 @@ from qiln.trace.core import (
     holds_tracer,
     is_freezable,
     is_own,
-    is_passive,
-    is_passive_call,
     is_user_class,
     purity_of,
 )
+from qiln.trace.outside import Outside
 from qiln.trace.values import (
     Deferred,
+    ListPlan,
+    Objects,
+    Python,
     Range,
     RunTimeList,
     born,
@@ -49,8 +53,11 @@ from qiln.trace.values import (
     holds_opaque,
     is_known,
     is_opaque,
+    is_passive,
+    is_passive_call,
     make_run_time,
     parts_of,
+    running_plugin,
 )
 
 STATEFUL = (MutableSequence, MutableMapping, MutableSet, Iterator)
@@ -69,7 +76,7 @@ def adopt(value: Any) -> Any:
         return constant_array(value)
     if isinstance(value, np.ndarray):
         current().refuse(f"a {type(value).__name__} has no native form")
-    if id(value) in current().births or id(value) in current().outside.sources:
+    if id(value) in current()[Objects].births or id(value) in current()[Outside].sources:
         return value
     items = tree.children(value)
     if items is not None:
@@ -84,24 +91,24 @@ def adopt(value: Any) -> Any:
 def birth_for_writing(value: Any) -> Scope:
     trace = current()
     name = type(value).__name__
-    if id(value) not in trace.births:
+    if id(value) not in trace[Objects].births:
         trace.refuse(f"this {name} comes from a library, so a write to it has no native form")
-    if id(value) in trace.frozen:
+    if id(value) in trace[Objects].frozen:
         trace.refuse(
             f"this {name} may be one of several, or lies in a list that grows at run time, so it "
             "cannot be changed in place. Build a new one"
         )
-    trace.outside.is_modified |= id(value) in trace.outside.sources
-    return trace.births[id(value)][1]
+    trace[Outside].is_modified |= id(value) in trace[Outside].sources
+    return trace[Objects].births[id(value)][1]
 
 
 def move_to_python(value: Any) -> None:
     """Start again with this container or iterator in Python. Returns if it cannot."""
     trace = current()
-    source = trace.outside.sources.get(id(value))
-    key = trace.origins.get(id(value)) if source is None else trace.outside.key_of(source)
+    source = trace[Outside].sources.get(id(value))
+    key = trace[Objects].origins.get(id(value)) if source is None else trace[Outside].key_of(source)
     may_move = not trace.options.standalone if source else not trace.needs_native
-    if key is not None and may_move and trace.leave_to_python(key):
+    if key is not None and may_move and trace.fallback.leave_to_python(key):
         raise Retrace
 
 
@@ -124,7 +131,7 @@ def _identities(contents: Any) -> list[int]:
 
 def _are_for_python(values: Sequence[Any]) -> bool:
     """Whether a list of these had better be Python's than have its loop unrolled for each size."""
-    history = current().outside.history
+    history = current().history
     has_text = any(isinstance(part, str | Deferred) for part in parts_of(values))
     is_recurring = history.specialisations > 0 and not history.is_transformed
     return holds_opaque(values) or (has_text and is_recurring)
@@ -144,14 +151,14 @@ def watching(values: Sequence[Any]) -> Iterator[None]:
             f"this changes a {type(value).__name__} in a run-time loop or branch. Use a list or "
             "an array instead, or make the loop's bounds static"
         )
-        reason = trace.plan.rigid.get(trace.sites.get(id(value)))
-        trace.happens_once(
+        reason = trace.plan[ListPlan].compile_time.get(trace[Objects].sites.get(id(value)))
+        trace[Provenance].happens_once(
             birth, CompileError(reason.args[0] if reason else message, trace.location)
         )
 
     for value in values:
-        birth = trace.births.get(id(value), (None, None))[1]
-        if birth is None or (birth is trace.scope and id(value) not in trace.frozen):
+        birth = trace[Objects].births.get(id(value), (None, None))[1]
+        if birth is None or (birth is trace.scope and id(value) not in trace[Objects].frozen):
             continue
         if isinstance(value, RunTime):
             continue
@@ -172,7 +179,7 @@ def is_key_known(key: Any) -> bool:
     if not is_known(key):
         return False
     operands = [operand for part in parts_of(key) for operand in _operands(part)]
-    return trace.needs_native or not any(map(trace.differs_by_iteration, operands))
+    return trace.needs_native or not any(map(trace[Provenance].differs_by_iteration, operands))
 
 
 def _operands(value: Any) -> list[Any]:
@@ -207,21 +214,21 @@ def _checked(items: Iterator[Any]) -> Iterator[Any]:
 def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace, owner = current(), getattr(function, "__self__", None)
     if is_own(getattr(function, "__func__", function)):
-        with trace.boundary():
+        with trace.fallback.boundary():
             return _run(function, owner, args, kwargs)
-    owns = id(owner) in trace.births and isinstance(owner, (*CONTAINERS, *VIEWS, Iterator))
+    owns = id(owner) in trace[Objects].births and isinstance(owner, (*CONTAINERS, *VIEWS, Iterator))
     purity, subject, rest = purity_of(function, owns), owner if owns else None, args
     name = getattr(function, "__name__", "")
     if purity is None and is_passive_call(function):
         return _call_passive(function, owner, args, kwargs)
     if name in _IN_PLACE and args and is_passive(args[0]):
-        return trace.python.call(function, args, kwargs)
+        return trace[Python].call(function, args, kwargs)
     if not owns and args and type(args[0]) in (*CONTAINERS, tuple) and not is_opaque(args[0]):
         subject, rest = args[0], args[1:]
         is_search = function is operator.contains and not isinstance(subject, tree.DICTS)
         moves_items = any(function is f for f in (*_ON_ITEMS, *_ON_SEQUENCES)) and not is_search
         purity = Purity.ITERATES if moves_items and not isinstance(subject, set) else purity
-    if name in _IN_PLACE and id(subject) in trace.outside.sources:
+    if name in _IN_PLACE and id(subject) in trace[Outside].sources:
         move_to_python(subject)
     if name in ("sort", "sorted") and kwargs.get("key") is not None and purity:
         purity = Purity.ITERATES
@@ -229,7 +236,7 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     if function is operator.setitem:
         rest = rest[:1]
     if purity is None or not _takes_now(purity, subject, [*rest, *kwargs.values()], is_keyed):
-        return trace.python.call(function, args, kwargs)
+        return trace[Python].call(function, args, kwargs)
 
     given = list(args)
     if purity is Purity.COMPARES:
@@ -242,7 +249,7 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
             if is_user_class(type(part)) and not isinstance(part, tuple):
                 born(part)
     elif purity is Purity.COMPARES and not is_keyed and not _can_hold(result):
-        return trace.python.call(function, args, kwargs)
+        return trace[Python].call(function, args, kwargs)
     for made in (result, subject) if purity is Purity.ITERATES else ():
         if isinstance(made, tree.DICTS) and name != "getitem" and not is_known(tuple(made)):
             trace.refuse("only Python can hash these keys")
@@ -252,13 +259,15 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 def _call_passive(function: Any, owner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace, values = current(), [*args, *kwargs.values()]
     tracers = [part for part in parts_of(values) if isinstance(part, RunTime)]
-    is_fixed = all(isinstance(t, Tracer) and trace.is_constant(t.read()) for t in tracers)
+    is_fixed = all(
+        isinstance(t, Tracer) and trace[Provenance].is_constant(t.read()) for t in tracers
+    )
     if (
         not is_fixed
         or not is_known(values)
         or any(callable(v) and not is_passive(v) and not isinstance(v, type) for v in values)
     ):
-        return trace.python.call(function, args, kwargs)
+        return trace[Python].call(function, args, kwargs)
     args, kwargs = tree.map_leaves(_as_constant, (tuple(args), kwargs))
     return part_of(owner, _run(function, owner, args, kwargs))
 
@@ -273,8 +282,8 @@ def part_of(owner: Any, value: Any) -> Any:
     for part in parts_of(value) if is_passive(owner) else ():
         if isinstance(part, Array):
             part.storage.sealed = partial(trace.refuse, f"this array is a {type(owner).__name__}'s")
-        elif id(part) in trace.births and not isinstance(part, Iterator):
-            trace.frozen.add(id(part))
+        elif id(part) in trace[Objects].births and not isinstance(part, Iterator):
+            trace[Objects].frozen.add(id(part))
     return value
 
 
@@ -284,7 +293,7 @@ _KEYED = ("getitem", "setitem", "delitem", "contains", "get", "pop", "setdefault
 def _can_hold(result: Any) -> bool:
     trace = current()
     return all(
-        is_freezable(part) or not is_opaque(part) or id(part) in trace.outside.sources
+        is_freezable(part) or not is_opaque(part) or id(part) in trace[Outside].sources
         for part in parts_of(result)
     )
 
@@ -305,9 +314,11 @@ def _run(
             is_faithful = is_operator and not any(isinstance(v, _UNFAITHFUL) for v in values)
             is_doubtful = isinstance(error, TypeError | AttributeError) or not trace.needs_native
             if is_traced and not is_faithful and is_doubtful:
-                trace.refuse("it cannot take a value that is known only at run time")
-            trace.suspects.append((error, None))
+                trace.refuse(
+                    "it cannot take a value that is known only at run time", needs_value=True
+                )
+            trace[Suspects].append((error, None))
             raise
-    if trace.guest:
-        trace.guest.settle()
+    if plugin := running_plugin():
+        plugin.settle()
     return adopt(result)

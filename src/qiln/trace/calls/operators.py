@@ -19,11 +19,14 @@ from qiln.trace.calls.foreign import (
     move_to_python,
 )
 from qiln.trace.calls.protocols import class_of, needs_python, special_method
+from qiln.trace.calls.reach import Reach
 from qiln.trace.control import each_object, promoted, resolved, select, subscript
 from qiln.trace.core import (
     FUNCTIONS,
     Array,
+    Provenance,
     RunTime,
+    Suspects,
     Tracer,
     are_short,
     as_operand,
@@ -37,6 +40,7 @@ from qiln.trace.core import (
     offers_array,
 )
 from qiln.trace.numbers import kinds_of, require, truth
+from qiln.trace.outside import Outside
 from qiln.trace.values import (
     UNBOUND,
     Algebraic,
@@ -44,14 +48,16 @@ from qiln.trace.values import (
     Member,
     Object,
     Place,
+    Python,
     RunTimeList,
     Text,
     conversions,
-    guest_of,
     holds_opaque,
     is_opaque,
     made,
     make_run_time,
+    new_site,
+    plugin_for,
     spelled,
 )
 
@@ -62,7 +68,7 @@ _NO_SUCH_ITEM = "list assignment index out of range"
 def _stays_unknown(key: Any) -> bool:
     """Whether an index is a run-time value that a little unrolling would not settle."""
     is_integer = isinstance(key, Tracer) and not key.extents and key.dtype.kind in "biu"
-    return is_integer and not current().is_cheap_to_know(key.read())
+    return is_integer and not current()[Provenance].is_cheap_to_know(key.read())
 
 
 def _look_up(table: dict[Any, Any], key: Tracer) -> Any:
@@ -91,7 +97,7 @@ def get_item(value: Any, key: Any) -> Any:
     if isinstance(value, list | tuple | str | RunTimeList):
         key = conversions.index(key)
     if not isinstance(key, Tracer | int) and holds_opaque(key):
-        return current().python.operate("indexing", operator.getitem, [value, key])
+        return current()[Python].operate("indexing", operator.getitem, [value, key])
     if isinstance(value, RunTime) and not isinstance(value, Text):
         return value[key]  # type: ignore[index]
     if (implementation := FUNCTIONS.get((id(value), "item"))) is not None:
@@ -108,8 +114,8 @@ def get_item(value: Any, key: Any) -> Any:
     ):
         make_run_time(value)
     key = spelled(key)
-    if guest := guest_of(value):
-        return guest.call(operator.getitem, [value, key], {})
+    if plugin := plugin_for(value):
+        return plugin.call(operator.getitem, [value, key], {})
     if type(value) in (list, tuple) and type(key) is int and -len(value) <= key < len(value):
         return value[key]
     if is_dict and type(key) is str and key in value:
@@ -126,7 +132,7 @@ def set_item(value: Any, key: Any, new: Any) -> None:
         _set_run_time_item(value, key, new)
     elif isinstance(key, Object) or (type(value) is dict and not is_key_known(key)):
         move_to_python(value)
-        current().python.operate("setting an item", operator.setitem, [value, key, new], None)
+        current()[Python].operate("setting an item", operator.setitem, [value, key, new], None)
     elif type(value) is dict or (type(value) is list and not isinstance(key, slice)):
         if type(value) is list and _stays_unknown(key):
             make_run_time(value)
@@ -136,14 +142,14 @@ def set_item(value: Any, key: Any, new: Any) -> None:
                 Choice(position, tuple(range(len(value)))), lambda k: set_item(value, k, new)
             )
         else:
-            current().outside.assign(_item(value, spelled(key)), new)
+            current()[Outside].assign(_item(value, spelled(key)), new)
     else:
         call_library(operator.setitem, [value, key, new], {})
 
 
 def _set_run_time_item(value: Any, key: Any, new: Any) -> None:
     if not isinstance(key, Tracer | int) and holds_opaque(key):
-        current().python.operate("setting an item", operator.setitem, [value, key, new], None)
+        current()[Python].operate("setting an item", operator.setitem, [value, key, new], None)
         return
     if isinstance(value, Array) and not isinstance(new, Tracer) and holds_opaque(new):
         is_array_like = offers_array(type(new)) and current().needs_native
@@ -154,13 +160,13 @@ def _set_run_time_item(value: Any, key: Any, new: Any) -> None:
 def _item(container: Any, key: Any) -> Place:
     if isinstance(container, list):
         if not -len(container) <= (key := operator.index(key)) < len(container):
-            current().suspects.append((error := IndexError(_NO_SUCH_ITEM), None))
+            current()[Suspects].append((error := IndexError(_NO_SUCH_ITEM), None))
             raise error
         key %= len(container)
     elif isinstance(key, Tracer):
         key = key.concrete("a dict key")
     if isinstance(container, dict) and key not in container:
-        is_outside = id(container) in current().outside.sources
+        is_outside = id(container) in current()[Outside].sources
         if is_outside or not are_short(current().since(birth_for_writing(container))):
             move_to_python(container)
 
@@ -210,9 +216,9 @@ def _apply_to_numbers(function: Callable[..., Any], operands: tuple[Any, ...]) -
     try:
         return function(*operands)
     except Exception as error:
-        is_direct = error.__traceback__ and error.__traceback__.tb_next is None
-        if is_direct or _raises_on_samples(function, operands, type(error)):
-            current().suspects.append((error, None))  # The operator itself has raised it.
+        are_plain = not any(isinstance(operand, Tracer) for operand in operands)
+        if are_plain or _raises_on_samples(function, operands, type(error)):
+            current()[Suspects].append((error, None))  # The operator itself has raised it.
         raise
 
 
@@ -239,7 +245,9 @@ def _made_real(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     """Python would hide the other operand from its derivative, or from the circuit."""
     trace = current()
     other = next((each for each in operands if not isinstance(each, Object)), None)
-    is_needed = isinstance(other, Tracer) and (trace.circuits or trace.may_vary(other.read()))
+    is_needed = isinstance(other, Tracer) and (
+        trace.fallback.circuits or trace[Provenance].may_vary(other.read())
+    )
     if not (is_needed or isinstance(other, Algebraic)):
         return operands
     return tuple(conversions.real(o, other) if isinstance(o, Object) else o for o in operands)
@@ -249,14 +257,14 @@ def _in_python(function: Callable[..., Any], operands: tuple[Any, ...], in_place
     trace = current()
     if in_place and isinstance(operands[0], Array):
         for operand in operands[1:] if not isinstance(operands[-1], RunTime) else ():
-            trace.python.reach.add(operand)
-        if trace.needs_native or not trace.python.reach.sees_array_likes:
+            trace[Reach].add(operand)
+        if trace.needs_native or not trace[Reach].sees_array_likes:
             return conversions.update(function, *operands)
     if in_place and type(operands[0]) in (list, dict, set):
         move_to_python(operands[0])
     copies = not in_place and not any(type(each) in (list, dict) for each in operands)
     label = f"{function.__name__.strip('_')}() of an object"
-    return trace.python.operate(label, function, operands, copies=copies)
+    return trace[Python].operate(label, function, operands, copies=copies)
 
 
 def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
@@ -288,12 +296,12 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
                 return result
         if name == "ne" and special_method(operands[0], "__eq__"):
             return truth(apply_operator(operator.eq, *operands)) ^ True
-    if guest_of(*operands):
+    if plugin_for(*operands):
         operands = tuple(map(promoted, operands))
     if any(isinstance(operand, Choice) for operand in operands):
         return resolved(operands, lambda each: apply_operator(function, *each))
-    if guest := guest_of(*operands):
-        return guest.call(function, operands, {})
+    if plugin := plugin_for(*operands):
+        return plugin.call(function, operands, {})
     left, right = operands[0], operands[-1]
     if isinstance(left, Array) and _is_converted(function, right):
         return function(left, with_arrays(function, right))
@@ -328,7 +336,7 @@ def by_position(value: Any) -> Any:
         return value
     if any(special_method(option, "__iter__") for option in value.items):
         trace = current()
-        return each_object(value, lambda o: made(list(iterate(o)), trace.site(trace.location)))
+        return each_object(value, lambda o: made(list(iterate(o)), new_site(trace.location)))
     options = (
         tuple(iterate(o)) if isinstance(o, Mapping | MappingView | Set) else by_position(o)
         for o in value.items
@@ -341,9 +349,9 @@ def iterator_of(value: Any) -> Any:
     value = spelled(value)
     if method := special_method(value, "__iter__"):
         value = call(method, [], {})
-    is_users = is_user_class(type(value)) and not isinstance(value, tuple) and not guest_of(value)
+    is_users = is_user_class(type(value)) and not isinstance(value, tuple) and not plugin_for(value)
     if is_users or (is_opaque(value) and not isinstance(value, Object)):
-        return current().python.operate("iter() of an object", iter, [value])
+        return current()[Python].operate("iter() of an object", iter, [value])
     if isinstance(value, Object):
         return value
     iterator = call_library(iter, [value], {})

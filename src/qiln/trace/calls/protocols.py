@@ -21,7 +21,8 @@ from qiln.trace.core import (
     is_user_class,
     is_user_function,
 )
-from qiln.trace.values import UNBOUND, Choice, guest_of, is_generated, is_opaque
+from qiln.trace.outside import Outside
+from qiln.trace.values import UNBOUND, Choice, Objects, Python, is_generated, is_opaque, plugin_for
 
 
 class Inlined:
@@ -68,13 +69,13 @@ def aware(function: Function) -> Function:
 def held_by(wrapper: Any, name: str) -> Any:
     """What one of qiln's wrappers holds. One that the trace did not make holds outside objects."""
     trace = current()
-    if id(wrapper) in trace.births:
+    if id(wrapper) in trace[Objects].births:
         return getattr(wrapper, name)
-    return trace.outside.attribute(wrapper, name).get()
+    return trace[Outside].attribute(wrapper, name).get()
 
 
 def is_outside(value: Any) -> bool:
-    return current().outside.holds(value)
+    return current()[Outside].holds(value)
 
 
 def class_of(value: Any) -> type:
@@ -109,10 +110,10 @@ def needs_python(value: Any, *names: str) -> bool:
     kind = class_of(value)
     if not is_user_class(kind):
         return is_opaque(value)
-    if issubclass(kind, tuple | enum.Enum | BaseException) or guest_of(value):
+    if issubclass(kind, tuple | enum.Enum | BaseException) or plugin_for(value):
         return False
     for name in names:
-        member = current().outside.class_attribute(kind.__mro__[:-1], name)
+        member = current()[Outside].class_attribute(kind.__mro__[:-1], name)
         is_known = is_traced_method(member) or is_generated_method(member)
         if not (member is UNBOUND or member is None or is_known):
             return True
@@ -133,13 +134,13 @@ def special_method(value: Any, name: str) -> Any:
     if name in _IN_PYTHON and not isinstance(value, Tracer) and needs_python(value, name):
         function, result = _IN_PYTHON[name]
         copies = name not in ("__getitem__", "__setitem__")
-        label, python = f"{name.strip('_')}() of an object", current().python
+        label, python = f"{name.strip('_')}() of an object", current()[Python]
         return _Operation(
             lambda *args: python.operate(label, function, [value, *args], result, copies)
         )
     if not is_user_class(class_of(value)):
         return None
-    method = current().outside.class_attribute(class_of(value).__mro__, name)
+    method = current()[Outside].class_attribute(class_of(value).__mro__, name)
     return MethodType(cast(Any, method), value) if is_traced_method(method) else None
 
 

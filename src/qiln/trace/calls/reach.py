@@ -27,9 +27,10 @@ from qiln.trace.core import (
     is_reporter,
     is_user_class,
     is_user_function,
+    package_of,
 )
 from qiln.trace.syntax import nested_code
-from qiln.trace.values import plugin_of
+from qiln.trace.values import plugin_spec_of
 
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 200
 MUTATORS = frozenset(
@@ -189,9 +190,9 @@ class Reach:
                 self._members.setdefault(name, []).append(member)
 
     def _visit(self, value: Any) -> None:
-        self.sees_plugin |= plugin_of(value) is not None
-        self.sees_threads |= _package(value) in _WAITS
-        self.sees_array_likes |= _package(value) in _ARRAY_LIKES
+        self.sees_plugin |= plugin_spec_of(value) is not None
+        self.sees_threads |= _defining_package(value) in _WAITS
+        self.sees_array_likes |= _defining_package(value) in _ARRAY_LIKES
         if isinstance(value, np.ndarray):
             self.sees_arrays = True
         elif is_user_function(value):
@@ -235,11 +236,11 @@ class Reach:
         self.sees_arrays |= not (is_plain or is_user_class(kind))
 
 
-def _package(value: Any) -> str:
+def _defining_package(value: Any) -> str:
     if isinstance(value, ModuleType):
-        return value.__name__.partition(".")[0]
+        return package_of(value.__name__)
     is_named = isinstance(value, type | FunctionType)
-    return str((value if is_named else type(value)).__module__).partition(".")[0]
+    return package_of((value if is_named else type(value)).__module__)
 
 
 def _is_users(value: Any) -> bool:

@@ -9,7 +9,13 @@ from qiln.trace.control.choices import (
     shared_class,
     subscript,
 )
-from qiln.trace.control.empty_lists import empty_or_not, keep_item_types, may_be_empty
+from qiln.trace.control.empty_lists import (
+    EmptyListPlan,
+    empty_or_not,
+    keep_item_types,
+    may_be_empty,
+)
 from qiln.trace.control.flow import raise_at_run_time
 from qiln.trace.control.merge import describe, window_numbers
+from qiln.trace.control.recursive_calls import Recursions
 from qiln.trace.control.splitting import as_choice, each_type, promoted, unions_in

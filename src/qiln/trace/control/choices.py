@@ -152,7 +152,7 @@ def _branch(choice: Choice, key: Callable[[Any], Hashable], action: Callable[[An
     )
     flow.branch(as_operand(selector, INT64), [partial(arm, group) for group in numbers])
     if isinstance(result.value, Conflict) and result.value.selector is not None:
-        return result.value  # A guest's gates, which differ, and are seldom looked at again.
+        return result.value  # A plugin's gates, which differ, and are seldom looked at again.
     return read(result)
 
 

@@ -12,15 +12,20 @@ from typing import Any
 from qiln import ops
 from qiln.ir import FLOAT64, INT64, ZERO, Size, size_of
 from qiln.trace.control.choices import each_object
-from qiln.trace.core import Retrace, current
+from qiln.trace.core import Retrace, Steps, current
 from qiln.trace.numbers import compare_sizes, leaves_of, mapped
 from qiln.trace.values import Choice, RunTimeList, born, number_kinds
 
 
+class EmptyListPlan:
+    splits: bool | None = None
+    """Whether NumPy's array of a list may be a union with the empty one. None until one is made."""
+
+
 def _changes_type_if_empty(value: Any) -> bool:
-    if not isinstance(value, RunTimeList) or not value.template or value.is_filled:
+    if not isinstance(value, RunTimeList) or not value.item_type or value.is_filled:
         return False
-    kinds = number_kinds(value.template)
+    kinds = number_kinds(value.item_type)
     if kinds and all(kind.dtype == FLOAT64 for kind in kinds):
         return False
     return not (current().facts.nonnegative(value.length - 1) or _is_guarded(value.length))
@@ -36,11 +41,11 @@ def _is_guarded(length: Size) -> bool:
     if trace.options.standalone or all(scope.loop is None for scope in trace.scope.chain()):
         return False
     var, least = (plain - plain.offset).atom, 1 - plain.offset
-    for parameter in trace.outside.parameters:
+    for parameter in trace[Steps].parameters:
         if parameter.var is var and _reaches(least, parameter.source.value):
-            if (var, least) not in trace.outside.bounded:
-                trace.outside.bounded.add((var, least))
-                trace.outside.guard(parameter.source, partial(_reaches, least))
+            if (var, least) not in trace[Steps].bounded:
+                trace[Steps].bounded.add((var, least))
+                trace[Steps].guard(parameter.source, partial(_reaches, least))
             return True
     return False
 
@@ -48,22 +53,22 @@ def _is_guarded(length: Size) -> bool:
 def may_be_empty(values: Any) -> RunTimeList | None:
     """The first list in this tree that needs the branch. A derivative or a circuit has one type."""
     found = next(filter(_changes_type_if_empty, leaves_of(values)), None)
-    if found is None or current().needs_native or current().plan.splits_empty_lists is False:
+    if found is None or current().needs_native or current().plan[EmptyListPlan].splits is False:
         return None
     return found  # type: ignore[no-any-return]
 
 
 def keep_item_types() -> None:
     """A transformation follows. It would promote such a union, and so turn ints into floats."""
-    if (plan := current().plan).splits_empty_lists:
-        plan.splits_empty_lists = False
+    if (plan := current().plan)[EmptyListPlan].splits:
+        plan[EmptyListPlan].splits = False
         raise Retrace
 
 
 def empty_or_not(items: RunTimeList, values: Any, action: Callable[[Any], Any]) -> Any:
     """`action(values)`, where Python's own empty list stands for `items` if they are none."""
     trace = current()
-    trace.plan.splits_empty_lists = True
+    trace.plan[EmptyListPlan].splits = True
 
     def arm(is_filled: bool) -> Any:
         if not is_filled:

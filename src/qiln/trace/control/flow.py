@@ -29,10 +29,13 @@ from qiln.ir import (
 from qiln.trace.control.merge import Build, Merge
 from qiln.trace.control.slots import Holder
 from qiln.trace.core import (
+    CarriedArrays,
     Memo,
+    Provenance,
     Retrace,
     Scope,
     State,
+    States,
     Storage,
     Unreachable,
     Unroll,
@@ -58,7 +61,7 @@ def run_in(scope: Scope, body: Callable[[], None]) -> dict[Place, Any] | None:
     location, finished = trace.location, False
     try:
         with trace.at(scope):
-            trace.require_room()
+            trace.stack.require_room(trace.scope.depth)
             try:
                 body()
                 finished = True
@@ -149,9 +152,13 @@ def settled(
 def _resume(values: Mapping[Storage, Operand], stale: Mapping[Storage, list[Storage]]) -> None:
     scope = current().scope
     for storage, value in values.items():
-        scope.states[storage] = State(value)
+        scope[States][storage] = State(value)
     for storage, writers in stale.items():
         storage.mark_stale(scope, writers)
+
+
+class _PeeledLoops(set[Hashable]):
+    """Loops whose first iteration is traced by itself."""
 
 
 class Loop:
@@ -188,6 +195,7 @@ class Loop:
 
     def new_scope(self) -> Scope:
         scope = Scope(self.outer, Block(self.outer.block), loop=self.key, memo=self.memo)
+        scope.clock = self.trace.stack.clock
         scope.count = None if self.stays_rolled or self.limit is None else self.limit.constant
         return scope
 
@@ -208,8 +216,8 @@ class Loop:
         return merge, builds
 
     def run(self) -> None:
-        trace, peeled = self.trace, ("peeled", self.key)
-        if self.may_peel and peeled in trace.plan.notes:
+        trace, peeled = self.trace, self.trace.plan[_PeeledLoops]
+        if self.may_peel and self.key in peeled:
             return self.peel()
         merge, builds = self.merged(self.new_scope(), None)
         for _ in range(MAX_TRACES):
@@ -229,7 +237,7 @@ class Loop:
                 if self.may_peel and _is_worth_peeling(
                     scope, [params[k] for k in following.fading]
                 ):
-                    trace.plan.notes[peeled] = True
+                    peeled.add(self.key)
                     return self.peel()
                 always_raises = finals is None and self.limit is None and self.is_entered
                 self.close(scope, [counter, *params], merge, following, next_builds, going)
@@ -283,7 +291,7 @@ class Loop:
         trace, memo = self.trace, self.memo
         limit = Size.of(INT64_MAX) if self.limit is None else self.limit.unclamped()
         trace.facts.assume_between(counter, 0, limit - 1)
-        trace.loop_params.update(dict.fromkeys([counter, *params], scope))
+        trace[Provenance].loop_params.update(dict.fromkeys([counter, *params], scope))
         for holder in merge.holders.values():
             holder.storage.carried_by = memo
         _assign(builds, self.unrollable)
@@ -315,7 +323,7 @@ class Loop:
                     assume_value(tag.var, last.value)
 
         renaming, written = Renaming(), {}
-        for storage, (before, param) in scope.carries.items():
+        for storage, (before, param) in scope[CarriedArrays].items():
             if param in scope.assumed and (ends.get(storage, param) is not param or storage.links):
                 trace.plan.writing.add(self.key)
                 raise Retrace
@@ -343,14 +351,14 @@ class Loop:
         after = [holder.storage for holder in swapped.values()]
         for storage, writers in stale.items():
             stale[storage] = [w for w in writers if w not in swapped]
-        touched = any(scope.states[storage].value not in params for storage in swapped)
+        touched = any(scope[States][storage].value not in params for storage in swapped)
         _resume(written, stale)
         if touched:
             firsts = [holder.source(0) for holder in swapped.values()]
             for storage in {other: None for s in after for other in s.relatives(self.outer)}:
                 if storage not in after and storage not in changed and not storage.read_only:
                     if storage in firsts:
-                        self.outer.states[storage] = State(moved=True)
+                        self.outer[States][storage] = State(moved=True)
                     storage.mark_stale(self.outer, [s for s in after if storage in s.links])
         _assign(builds, self.unrollable)
 

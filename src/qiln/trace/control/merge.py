@@ -1,12 +1,12 @@
 """Joins the values that several paths leave in one place: the arms of a branch, or the start of a
-loop and the end of its body. What is the same on all paths stays, and the rest goes into columns.
+loop and the end of its body. What is the same on all paths stays, and the rest goes into carries.
 """
 
 from __future__ import annotations
 
 import operator
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from enum import Enum
 from typing import Any
 
@@ -31,14 +31,18 @@ from qiln.trace.control.object_joins import (
     no_common_form,
     was_carried_in_python,
 )
-from qiln.trace.control.slots import Column, Columns, resolved, signed
-from qiln.trace.control.union_joins import join_numbers, join_union
+from qiln.trace.control.slots import Carry, resolved, signed
+from qiln.trace.control.union_joins import Build, Join, join_numbers, join_union
 from qiln.trace.core import (
     Array,
+    LayoutPlan,
+    Layouts,
     Memo,
+    Provenance,
     RunTime,
     Scalar,
     Scope,
+    Steps,
     as_operand,
     as_size,
     current,
@@ -56,18 +60,20 @@ from qiln.trace.values import (
     Conflict,
     Deferred,
     Maybe,
+    Objects,
     Place,
     RunTimeList,
     components,
     identity,
     make_run_time,
     options_of,
-    plugin_of,
+    plugin_spec_of,
     structure,
 )
 
-Build = Callable[[], Any]
-"""Makes a merged value, once the columns have their variables."""
+
+class _Lifted(dict[Hashable, Any]):
+    """What `Merge.lifted` has made of each value in each scope."""
 
 
 class _Form(Enum):
@@ -102,13 +108,11 @@ def _joins(value: Any) -> bool:
     return is_number(value) or (isinstance(value, Algebraic) and not tree.children(value))
 
 
-class Merge(Columns):
+class Merge(Join):
     def __init__(self, scopes: Sequence[Scope], inner: Scope, memo: Memo | None = None) -> None:
         super().__init__(scopes, inner, memo)
         self.unrollable: Hashable | None = None
         """The loop, if unrolling it can resolve a conflict."""
-        self.has_choices = False
-        """Whether it has made a union with a traced member that is no number."""
         self.claims: Counter[int] = Counter()
         """How many merged containers each original has gone into, by its `id`."""
 
@@ -153,7 +157,7 @@ class Merge(Columns):
         if model is not None and any(map(_joins, real)):
             return self.value(name, self.lifted(model, values), hint)
         shapes = [(type(v), None if (c := tree.children(v)) is None else list(c)) for v in real]
-        outside = any(id(v) in self.trace.outside.sources for v in real) and tree.is_record(
+        outside = any(id(v) in self.trace[Steps].sources for v in real) and tree.is_record(
             type(real[0])
         )
         if (
@@ -189,7 +193,7 @@ class Merge(Columns):
             "structure and rank on all paths, made of numbers and arrays"
         )
         error = no_common_form(self, name, message)
-        if any(map(plugin_of, real)):
+        if any(map(plugin_spec_of, real)):
             # These have no run-time form, so the path is specialised on, if it can be.
             return self.conflict(Conflict(error, self.inner.loop, self.inner.selector))
         return self.conflict(Conflict(error, self.unrollable))
@@ -203,7 +207,7 @@ class Merge(Columns):
 
     def lifted(self, model: Algebraic, values: Sequence[Any]) -> list[Any]:
         """A loop settles only if each of its merges starts from the same object."""
-        found, made = list(values), self.trace.plan.notes
+        found, made = list(values), self.trace.plan[_Lifted]
         for k, scope in enumerate(self.scopes):
             if _joins(values[k]):
                 key: Hashable = scope, identity(values[k])
@@ -236,19 +240,24 @@ class Merge(Columns):
         """Whether the value can outlive the scopes as it is."""
         trace, inner = self.trace, self.inner
         if isinstance(value, Array):
-            older = all(trace.is_older(size, inner) for size in (*value.extents, *value.position))
+            older = all(
+                trace[Provenance].is_older(size, inner)
+                for size in (*value.extents, *value.position)
+            )
             return older and self.outer.within(value.storage.scope)
         if isinstance(value, Scalar) and not isinstance(value, Mixed):
-            return isinstance(value.content, Const) or trace.is_older(Size.of(value.content), inner)
-        if id(value) in trace.births:
-            return self.outer.within(trace.births[id(value)][1])
+            return isinstance(value.content, Const) or trace[Provenance].is_older(
+                Size.of(value.content), inner
+            )
+        if id(value) in trace[Objects].births:
+            return self.outer.within(trace[Objects].births[id(value)][1])
         return all(map(self.is_outer, components(value) or ()))
 
     def maybe(self, name: str, values: Sequence[Any], hint: Any) -> Build:
         flags = [
             v.bound if isinstance(v, Maybe) else FALSE if v is UNBOUND else TRUE for v in values
         ]
-        bound = self.column(object(), Column(f"has_{name}", BOOL, flags.__getitem__))
+        bound = self.carry(object(), Carry(f"has_{name}", BOOL, flags.__getitem__))
         self.signature.append((Maybe, bound.number))
         *inner, hint = (
             v.value if isinstance(v, Maybe) else DEAD if v is UNBOUND else v
@@ -283,7 +292,7 @@ class Merge(Columns):
     def which_outside(self, name: str, values: Sequence[Any], hint: Any) -> Build:
         """Joins the numbers that tell which outside container each value is, if any may be one."""
         *numbers, hinted = (
-            v if v is DEAD else self.trace.outside.number_of(v) for v in (*values, hint)
+            v if v is DEAD else self.trace[Steps].number_of(v) for v in (*values, hint)
         )
         if self.trace.needs_native or not any(
             isinstance(n, Scalar) or n for n in (*numbers, hinted) if n is not DEAD
@@ -294,16 +303,17 @@ class Merge(Columns):
     def replacement(self, name: str, merged: Any, values: Sequence[Any], which: Build) -> Any:
         """A new mutable object, which a write to one of the originals would not reach."""
         trace, originals = self.trace, [value for value in values if value is not DEAD]
-        trace.births[id(merged)] = merged, trace.scope
-        trace.origins[id(merged)] = join_key(self, name)
+        trace[Objects].births[id(merged)] = merged, trace.scope
+        trace[Objects].origins[id(merged)] = join_key(self, name)
         if (number := which()) is not None:
-            trace.outside.joined[id(merged)] = number
+            trace[Steps].joined[id(merged)] = number
         if type(merged) is list:
-            trace.sites[id(merged)] = trace.sites.get(id(originals[0]))
+            trace[Objects].sites[id(merged)] = trace[Objects].sites.get(id(originals[0]))
         if any(
-            self.claims[id(v)] > 1 or id(v) in trace.frozen or self.is_outer(v) for v in originals
+            self.claims[id(v)] > 1 or id(v) in trace[Objects].frozen or self.is_outer(v)
+            for v in originals
         ):
-            trace.frozen.update(map(id, [merged, *originals]))
+            trace[Objects].frozen.update(map(id, [merged, *originals]))
         return merged
 
     def run_time_list(self, name: str, values: Sequence[Any], hint: Any) -> Build:
@@ -334,12 +344,12 @@ class Merge(Columns):
         dtype, weak, _ = next(kinds_of(v)[0] for v in (*values, hint) if v is not DEAD)
         if dtype == INT64:
             *sizes, hinted = (None if v is DEAD else as_size(v) for v in (*values, hint))
-            column = self.size_column(name, sizes, hinted)
+            carry = self.size_carry(name, sizes, hinted)
         else:
             key = dtype, *map(identity, (*values, hint))
-            column = self.column(key, Column(name, dtype, emit))
-        self.signature.append((dtype, weak, column.number))
-        return lambda: Scalar(column.var, weak)
+            carry = self.carry(key, Carry(name, dtype, emit))
+        self.signature.append((dtype, weak, carry.number))
+        return lambda: Scalar(carry.var, weak)
 
     def array(self, name: str, arrays: Sequence[Array | None], hint: Any) -> Build:
         real = [array for array in arrays if array is not None]
@@ -362,7 +372,7 @@ class Merge(Columns):
         ]
         base, extents, index = parts[:split], parts[split : split + rank], parts[split + rank :]
         for part in (*base, *extents):
-            if isinstance(part, Column):
+            if isinstance(part, Carry):
                 part.is_extent = True
 
         storage, holder = real[0].storage, None
@@ -371,7 +381,7 @@ class Merge(Columns):
             copied = [form is _Form.COPIED and a is not None and not a.is_whole for a in arrays]
             holder = self.holder(name, arrays, copied, dtype, base, hint.storage if held else None)
         read_only = any(array.read_only for array in samples)
-        source = f"#{holder.column.number}" if holder else storage.serial
+        source = f"#{holder.carry.number}" if holder else storage.serial
         self.signature.append((dtype, flattened, read_only, source, signed(parts)))
 
         def build() -> Array:
@@ -393,9 +403,9 @@ def _form(arrays: Sequence[Array]) -> _Form:
         return _Form.AS_THEY_ARE
     can_flatten = all(a.storage.type.shape for a in arrays)
     trace = current()
-    if can_flatten and trace.plan.exact_views:
+    if can_flatten and trace.plan[LayoutPlan].exact_views:
         return _Form.FLATTENED
-    trace.has_copied_views |= can_flatten
+    trace[Layouts].has_copied_views |= can_flatten
     return _Form.COPIED
 
 

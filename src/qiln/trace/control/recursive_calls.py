@@ -6,6 +6,7 @@ have stopped widening. What it writes outside itself goes in and comes out with 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NoReturn
 
@@ -15,17 +16,20 @@ from qiln.trace.control import flow
 from qiln.trace.control.merge import Build, Merge
 from qiln.trace.core import (
     Array,
+    CarriedArrays,
     Memo,
+    Provenance,
     Retrace,
     Scope,
     Signal,
     State,
+    States,
     Storage,
     Unreachable,
     Unroll,
     current,
 )
-from qiln.trace.values import DEAD, Choice, Conflict, Place, number_arguments
+from qiln.trace.values import DEAD, Choice, Conflict, Journal, Place, number_arguments
 
 _MAX_INLINED_DEPTH = 24
 _MAX_LEAPS = 4
@@ -39,34 +43,56 @@ class _Widen(Signal):
         self.recursion, self.places = recursion, places
 
 
+class RecursionPlan:
+    def __init__(self) -> None:
+        self.recursive: set[Hashable] = set()
+        """The functions that are not inlined into themselves."""
+        self.peeled: set[Hashable] = set()
+        """Those whose first call is unlike the others, and so is inlined."""
+
+
+class Recursions:
+    def __init__(self) -> None:
+        self.running: dict[Hashable, Recursion | Scope | None] = {}
+        """For each function that is being traced, its recursion or the scope that inlines it."""
+        self.inlined: Counter[Hashable] = Counter()
+        """How often each has been inlined into itself."""
+        self.labels = -1
+        """The latest label that a recursion has been given."""
+
+
 def enter(key: Hashable, parent: object, arguments: tuple[Any, ...], body: Body) -> Any:
     """`key` names the function in every trace. Its closures differ in their `parent`."""
     trace = current()
-    plan, outer = trace.plan, trace.running.get((key, id(parent)))
+    plan, outer = trace.plan, trace[Recursions].running.get((key, id(parent)))
     if isinstance(outer, Recursion):
         return outer.recur(arguments)
-    trace.require_room()
-    if outer is not None and key not in plan.unrolled and key not in plan.recursive:
-        trace.inlined[key] += 1
+    trace.stack.require_room(trace.scope.depth)
+    if outer is not None and key not in plan.unrolled and key not in plan[RecursionPlan].recursive:
+        trace[Recursions].inlined[key] += 1
         if (
             outer is not trace.scope
-            or trace.inlined[key] > _MAX_INLINED
-            or len(trace.path) > _MAX_INLINED_DEPTH
+            or trace[Recursions].inlined[key] > _MAX_INLINED
+            or len(trace.stack.path) > _MAX_INLINED_DEPTH
         ):
-            plan.recursive.add(key)
+            plan[RecursionPlan].recursive.add(key)
             raise Retrace
     is_deep = outer is not None and trace.scope.depth > _MAX_INLINED_DEPTH
     if is_deep and key in plan.unrolled and not trace.needs_native:
         raise RecursionError  # Only a run-time condition would end it.
-    inlined = key in plan.unrolled or (outer is None and key in plan.peeled)
-    recursion = Recursion(key, arguments, body) if key in plan.recursive and not inlined else None
-    trace.running[key, id(parent)] = recursion or trace.scope
+    inlined = key in plan.unrolled or (outer is None and key in plan[RecursionPlan].peeled)
+    recursion = (
+        Recursion(key, arguments, body)
+        if key in plan[RecursionPlan].recursive and not inlined
+        else None
+    )
+    trace[Recursions].running[key, id(parent)] = recursion or trace.scope
     try:
         return recursion.run() if recursion else body(arguments)
     except Unroll as signal:
         raise Retrace if signal.key == key else signal from None
     finally:
-        trace.running[key, id(parent)] = outer
+        trace[Recursions].running[key, id(parent)] = outer
 
 
 class _Side:
@@ -95,7 +121,7 @@ class Recursion:
         self.trace = current()
         self.key, self.arguments, self.body = key, arguments, body
         self.outer = self.scope = self.trace.scope
-        self.label = self.trace.labels = self.trace.labels + 1
+        self.label = self.trace[Recursions].labels = self.trace[Recursions].labels + 1
         self.entry, self.exit = _Side(), _Side()
         self.places: dict[Place, Any] = {}
         """What it assigns to outside itself, with the values from before the call."""
@@ -131,6 +157,7 @@ class Recursion:
         number_arguments(self.arguments)
         for _ in range(flow.MAX_TRACES):
             self.scope = Scope(self.outer, Block(self.outer.block), loop=self.key, memo=Memo())
+            self.scope.clock = self.trace.stack.clock
             if self.entry.merge is None:
                 self.entry.merge, self.entry.build = self.entering(self.arguments)
             params: list[Var] = []
@@ -149,7 +176,7 @@ class Recursion:
     def trace_body(self, params: list[Var]) -> Any:
         variables, (arguments, *values) = self.entry.instantiate()
         params += variables
-        self.trace.loop_params.update(dict.fromkeys(variables, self.scope))
+        self.trace[Provenance].loop_params.update(dict.fromkeys(variables, self.scope))
         assert self.entry.merge is not None
         for holder in self.entry.merge.holders.values():
             holder.storage.sealed = lambda: self.give_up(
@@ -166,7 +193,7 @@ class Recursion:
     def recur(self, arguments: tuple[Any, ...]) -> Any:
         number_arguments(arguments)
         scopes = (scope for scope in self.trace.scope.chain() if scope.within(self.scope))
-        written = [p for scope in scopes for p in scope.journal if self.outer.within(p.birth)]
+        written = [p for scope in scopes for p in scope[Journal] if self.outer.within(p.birth)]
         if not self.places.keys() >= set(written):  # No path may have ended yet to show them.
             raise _Widen(self, written)
         merge, build = self.entering(arguments)
@@ -175,8 +202,8 @@ class Recursion:
         assert self.entry.merge is not None
         if merge.signature != self.entry.merge.signature or not shown.keys() <= self.shown.keys():
             differs = merge.has_choices or any(part is Conflict for part in merge.signature)
-            if differs and self.key not in self.trace.plan.peeled:
-                self.trace.plan.peeled.add(self.key)
+            if differs and self.key not in self.trace.plan[RecursionPlan].peeled:
+                self.trace.plan[RecursionPlan].peeled.add(self.key)
                 raise Retrace
             self.require_bounded(self.entry, merge)
             self.entry.merge, self.entry.build = merge, build
@@ -194,7 +221,7 @@ class Recursion:
         if self.exit.merge is None:
             raise Unreachable
         for storage, value in zip(self.storages, written, strict=True):
-            trace.scope.states[storage] = State(value)
+            trace.scope[States][storage] = State(value)
             for other in storage.relatives(trace.scope):
                 if other not in self.storages and not self.is_result(other):
                     other.mark_stale(trace.scope, [storage])
@@ -243,7 +270,7 @@ class Recursion:
             stable = before == (merge.signature, self.returns_argument)
         changed, _ = flow.settled([scope])
         with self.trace.at(scope):
-            written = [s for s in changed if s.read() is not scope.carries[s][1]]
+            written = [s for s in changed if s.read() is not scope[CarriedArrays][s][1]]
             self.yields += [storage.read() for storage in self.storages]
         fresh = [storage for storage in written if storage not in self.storages]
         self.storages += fresh
@@ -252,11 +279,11 @@ class Recursion:
     def close(self, params: list[Var]) -> Any:
         assert self.entry.merge is not None
         operands, renaming = self.entry.merge.operands(0), Renaming()
-        for storage, (before, param) in self.scope.carries.items():
+        for storage, (before, param) in self.scope[CarriedArrays].items():
             if storage not in self.storages:
                 renaming.bind(param, before)
         for storage in self.storages:
-            operands.append(self.scope.carries[storage][0])
-            params.append(self.scope.carries[storage][1])
+            operands.append(self.scope[CarriedArrays][storage][0])
+            params.append(self.scope[CarriedArrays][storage][1])
         region = renaming.region(self.scope.block.region(params, self.yields))
         return self.call(ops.Recursion(self.label), operands, [region], self.arguments)

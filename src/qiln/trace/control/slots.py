@@ -1,6 +1,6 @@
 """The results of a branch, or the carries of a loop, before they have variables.
 
-Each is a *column*, with one value per path. Parts that are equal on every path share a column, so
+Each is a *carry*, with one value per path. Parts that are equal on every path share a carry, so
 sizes that start equal and stay equal are still known to be.
 """
 
@@ -17,6 +17,7 @@ from qiln.trace.core import (
     Link,
     Memo,
     Order,
+    Provenance,
     Scope,
     Storage,
     any_of,
@@ -25,17 +26,17 @@ from qiln.trace.core import (
     current,
     respelled,
 )
-from qiln.trace.values import number_of, set_number
+from qiln.trace.values import AliasPlan, number_of, set_number
 
 
 @dataclass(eq=False)
-class Column:
+class Carry:
     """`emit(k)` gives the value on path `k`, in that path's scope."""
 
     name: str
     dtype: DType
     emit: Callable[[int], Operand]
-    shape: Sequence[Size | Column] = ()
+    shape: Sequence[Size | Carry] = ()
     number: int = 0
     is_extent: bool = False
     var: Var = field(init=False)
@@ -45,13 +46,13 @@ class Column:
 class Holder:
     """A storage that differs between paths. If `copied[k]`, it is a copy of that path's array."""
 
-    column: Column
+    carry: Carry
     arrays: Sequence[Array | None]
     copied: Sequence[bool]
     ordered: bool
     order: Order | None
-    number: Column | None = None
-    order_code: Column | None = None
+    number: Carry | None = None
+    order_code: Carry | None = None
     storage: Storage = field(init=False)
 
     def source(self, path: int) -> Storage | None:
@@ -69,15 +70,15 @@ class Holder:
         return mine.relation(theirs).blurred() if copied else mine.relation(theirs)
 
 
-def resolved(parts: Sequence[Size | Column]) -> tuple[Size, ...]:
+def resolved(parts: Sequence[Size | Carry]) -> tuple[Size, ...]:
     return tuple(part if isinstance(part, Size) else Size.of(part.var) for part in parts)
 
 
-def signed(parts: Sequence[Size | Column]) -> tuple[Any, ...]:
+def signed(parts: Sequence[Size | Carry]) -> tuple[Any, ...]:
     return tuple(part if isinstance(part, Size) else f"#{part.number}" for part in parts)
 
 
-class Columns:
+class CarryTable:
     """`scopes` has one scope for each path. `inner` is the first of them that is being left.
 
     For a loop, `memo` holds the values that its body was last traced with. What was a carry then
@@ -88,51 +89,51 @@ class Columns:
         assert inner.parent is not None
         self.trace = current()
         self.scopes, self.inner, self.outer, self.memo = scopes, inner, inner.parent, memo
-        self.columns: dict[Hashable, Column] = {}
-        self.holders: dict[Column, Holder] = {}
-        self.tags: list[Column] = []
-        """The columns that say which member a union holds."""
+        self.carries: dict[Hashable, Carry] = {}
+        self.holders: dict[Carry, Holder] = {}
+        self.tags: list[Carry] = []
+        """The carries that say which member a union holds."""
         self.fading: list[int] = []
         """The numbers of the tags of unions with a member that only the first path holds, where
         that member needs code of its own."""
         self.signature: list[Any] = []
-        self._links: list[tuple[Holder, Holder | Storage, list[Column | None]]] = []
+        self._links: list[tuple[Holder, Holder | Storage, list[Carry | None]]] = []
 
-    def column(self, key: Hashable, column: Column) -> Column:
-        if key not in self.columns:
-            column.number = len(self.columns)
-            self.columns[key] = column
-        return self.columns[key]
+    def carry(self, key: Hashable, carry: Carry) -> Carry:
+        if key not in self.carries:
+            carry.number = len(self.carries)
+            self.carries[key] = carry
+        return self.carries[key]
 
     def was_carried(self, part: Operand | Size) -> bool:
         atom = part.atom if isinstance(part, Size) else part
         return self.memo is not None and atom in self.memo.params
 
-    def size_column(self, name: str, sizes: Sequence[Size | None], hint: Size | None) -> Column:
+    def size_carry(self, name: str, sizes: Sequence[Size | None], hint: Size | None) -> Carry:
         def emit(path: int) -> Operand:
             return ops.size(self.trace, sizes[path] or ZERO)
 
         pairs = zip(self.scopes, sizes, strict=True)
         key = *(size and scope.block.facts.canonical(size) for scope, size in pairs), hint
-        return self.column(key, Column(name, INT64, emit))
+        return self.carry(key, Carry(name, INT64, emit))
 
-    def size(self, sizes: Sequence[Size | None], hint: Size | None) -> Size | Column:
+    def size(self, sizes: Sequence[Size | None], hint: Size | None) -> Size | Carry:
         hint = hint if hint is not None and self.was_carried(hint) else None
         real = [(scope, s) for scope, s in zip(self.scopes, sizes, strict=True) if s is not None]
         for _, candidate in real if hint is None else ():
-            if self.trace.is_older(candidate, self.inner) and all(
+            if self.trace[Provenance].is_older(candidate, self.inner) and all(
                 scope.block.facts.equal(size, candidate) for scope, size in real
             ):
                 return candidate
-        return self.size_column("size", sizes, hint)
+        return self.size_carry("size", sizes, hint)
 
-    def extent(self, sizes: Sequence[Size | None], hint: Size | None) -> Size | Column:
+    def extent(self, sizes: Sequence[Size | None], hint: Size | None) -> Size | Carry:
         """A path without the array allocates a placeholder, whose size must not be negative."""
         size = self.size(sizes, hint)
         absent = (scope for scope, own in zip(self.scopes, sizes, strict=True) if own is None)
-        if isinstance(size, Column) or all(s.block.facts.nonnegative(size) for s in absent):
+        if isinstance(size, Carry) or all(s.block.facts.nonnegative(size) for s in absent):
             return size
-        return self.size_column("size", sizes, None)
+        return self.size_carry("size", sizes, None)
 
     def holder(
         self,
@@ -140,7 +141,7 @@ class Columns:
         arrays: Sequence[Array | None],
         copied: Sequence[bool],
         dtype: DType,
-        shape: Sequence[Size | Column],
+        shape: Sequence[Size | Carry],
         hint: Storage | None,
     ) -> Holder:
         def emit(path: int) -> Operand:
@@ -154,25 +155,25 @@ class Columns:
         pairs = zip(arrays, copied, strict=True)
         sources = (id(a if a is None or is_copy else a.storage) for a, is_copy in pairs)
         key = "storage", dtype, id(hint), signed(shape), *sources
-        column = self.column(key, Column(name, dtype, emit, shape))
+        carry = self.carry(key, Carry(name, dtype, emit, shape))
         storages = [hint, *(array.storage for array in arrays if array is not None)]
         self.signature.append(any(storage and storage.sealed for storage in storages))
         ordered = not any(copied) and all(storage.ordered for storage in storages if storage)
         orders = {storage.order for storage in storages if storage}
         order = None if any(copied) or len(orders) > 1 else orders.pop()
-        holder = self.holders.setdefault(column, Holder(column, arrays, copied, ordered, order))
+        holder = self.holders.setdefault(carry, Holder(carry, arrays, copied, ordered, order))
         if order is None and not any(copied) and not self.trace.needs_native:
             codes = [ZERO if array is None else code_of(array.storage) for array in arrays]
-            new = Column("order", INT64, lambda path: ops.size(self.trace, codes[path]))
-            holder.order_code = self.column((key, "order"), new)
+            new = Carry("order", INT64, lambda path: ops.size(self.trace, codes[path]))
+            holder.order_code = self.carry((key, "order"), new)
         self.signature.append((ordered, order, holder.order_code is None))
-        if self.trace.plan.numbers_storages and not self.trace.needs_native:
+        if self.trace.plan[AliasPlan].numbers_storages and not self.trace.needs_native:
             numbers = [
                 ZERO if is_copy else number_of(holder.source(path), self.scopes[path])
                 for path, is_copy in enumerate(copied)
             ]
-            new = Column("number", INT64, lambda path: ops.size(self.trace, numbers[path]))
-            holder.number = self.column((key, "number"), new)
+            new = Carry("number", INT64, lambda path: ops.size(self.trace, numbers[path]))
+            holder.number = self.carry((key, "number"), new)
         return holder
 
     def relate(self) -> None:
@@ -191,26 +192,26 @@ class Columns:
 
     def _flag(
         self, holder: Holder, other: Holder | Storage, flags: list[tuple[Operand, ...]], kind: int
-    ) -> Column | None:
+    ) -> Carry | None:
         if not any(flags):
             return None
-        target = other.serial if isinstance(other, Storage) else f"#{other.column.number}"
-        key = "link", holder.column.number, target, kind
+        target = other.serial if isinstance(other, Storage) else f"#{other.carry.number}"
+        key = "link", holder.carry.number, target, kind
         self.signature.append(key)
-        return self.column(key, Column("same", BOOL, lambda k: any_of(self.trace, flags[k])))
+        return self.carry(key, Carry("same", BOOL, lambda k: any_of(self.trace, flags[k])))
 
     def operands(self, path: int) -> list[Operand]:
         with self.trace.at(self.scopes[path]):
-            return [column.emit(path) for column in self.columns.values()]
+            return [carry.emit(path) for carry in self.carries.values()]
 
     def instantiate(self) -> list[Var]:
-        """Give the columns new variables, and the holders new storages, in the current scope."""
-        for column in self.columns.values():
-            column.var = Var(Type(column.dtype, resolved(column.shape)), column.name)
-            if column.is_extent:
-                self.trace.facts.assume_extent(Size.of(column.var))
+        """Give the carries new variables, and the holders new storages, in the current scope."""
+        for carry in self.carries.values():
+            carry.var = Var(Type(carry.dtype, resolved(carry.shape)), carry.name)
+            if carry.is_extent:
+                self.trace.facts.assume_extent(Size.of(carry.var))
         for holder in self.holders.values():
-            holder.storage = Storage(holder.column.var, holder.ordered)
+            holder.storage = Storage(holder.carry.var, holder.ordered)
             if holder.storage.order is None:
                 holder.storage.order = holder.order
             seals = (array.storage.sealed for array in holder.arrays if array is not None)
@@ -226,4 +227,4 @@ class Columns:
         for holder, other, flags in self._links:
             link = Link(*((flag.var,) if flag else () for flag in flags))
             holder.storage.link(other if isinstance(other, Storage) else other.storage, link)
-        return [column.var for column in self.columns.values()]
+        return [carry.var for carry in self.carries.values()]

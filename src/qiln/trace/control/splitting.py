@@ -34,11 +34,11 @@ from qiln.trace.core import (
 from qiln.trace.numbers import (
     Mixed,
     avoid_complex,
+    direct_parts,
     each_case,
     kinds_of,
     leaves_of,
     mapped,
-    parts_of,
     with_parts,
 )
 from qiln.trace.values import DEAD, Choice, RunTimeList, narrowed
@@ -71,10 +71,10 @@ def _count(unions: Sequence[Any]) -> int:
 
 def _as_one_array(value: Any) -> Any:
     """NumPy's array of each list of numbers, which has few dtypes however many unions it holds."""
-    if _count(unions_in(value)) == 1 or not parts_of(value):
+    if _count(unions_in(value)) == 1 or not direct_parts(value):
         return value
     if not isinstance(value, tuple | list) or not all(map(is_number, leaves_of(value))):
-        return with_parts(value, list(map(_as_one_array, parts_of(value))))
+        return with_parts(value, list(map(_as_one_array, direct_parts(value))))
     sample = np.False_
     for leaf in leaves_of(value):
         sample = each_case(_stacked_zero, sample, leaf)
@@ -99,7 +99,7 @@ def _stacked_sample(items: RunTimeList) -> Any:
 def _in_dtype(items: RunTimeList, dtype: DType) -> Any:
     if items.holds_numbers:
         return items.numbers(dtype)
-    return current().interpret(_converted_items, [items, dtype], {})
+    return current().upcalls.interpret(_converted_items, [items, dtype], {})
 
 
 def _converted_items(items: Any, dtype: DType) -> list[Any]:
@@ -122,7 +122,7 @@ def each_type(values: Any, action: Callable[[Any], Any]) -> Any:
     if _count(unions) > _MAX_CASES:
         values = type(values)(map(_as_one_array, values))
         if _count(unions := unions_in(values)) > _MAX_CASES:
-            if not current().order:
+            if not current().derivatives.order:
                 current().refuse("too many of these numbers have a type that depends on the path")
             return each_type(mapped(_promoted_number, values), action)
         return each_type(values, action)

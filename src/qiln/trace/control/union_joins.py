@@ -1,7 +1,7 @@
 """Joins values of different types into a union, for `Merge`.
 
 Each member is joined on its own, over the paths that may hold it. It is `DEAD` on the others, so a
-member that only one path gives, such as the 0 that starts a sum, needs no column.
+member that only one path gives, such as the 0 that starts a sum, needs no carry.
 """
 
 from __future__ import annotations
@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from qiln import ops
 from qiln.ir import BOOL, FALSE, INT64, Const, Operand, Size
-from qiln.trace.control.slots import Column
+from qiln.trace.control.slots import Carry, CarryTable
 from qiln.trace.core import Scalar
 from qiln.trace.numbers import (
     PYTHON_INT,
@@ -43,12 +43,32 @@ from qiln.trace.values import (
     structure,
 )
 
-if TYPE_CHECKING:
-    from qiln.trace.control.merge import Build, Merge
-
 _MAX_KINDS, _MAX_STRUCTURES = 6, 4
 """How many types of number, and how many other traced members, a union may have."""
 _MAX_DISCOVERED = 16
+
+
+Build = Callable[[], Any]
+"""Makes a merged value, once the carries have their variables."""
+
+
+class Join(CarryTable):
+    """What a union needs from `Merge`, which joins each of its members."""
+
+    has_choices = False
+    """Whether it has made a union with a traced member that is no number."""
+
+    def value(self, name: str, values: Sequence[Any], hint: Any = DEAD) -> Build:
+        raise NotImplementedError
+
+    def number(self, name: str, values: Sequence[Any], hint: Any) -> Build:
+        raise NotImplementedError
+
+    def loosened(self, hint: Any) -> bool:
+        raise NotImplementedError
+
+    def is_outer(self, value: Any) -> bool:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -58,7 +78,7 @@ class _Object:
     identity: Hashable
 
 
-def _members(merge: Merge, value: Any) -> list[Hashable | None]:
+def _members(merge: Join, value: Any) -> list[Hashable | None]:
     """For each option, what names its member in a union. None if no union can hold it."""
     options = options_of(value)
     counts = Counter(structure(item) for item in options if item is not DEAD)
@@ -74,7 +94,7 @@ def _members(merge: Merge, value: Any) -> list[Hashable | None]:
     return [DEAD if item is DEAD else member(item) for item in options]
 
 
-def join_union(merge: Merge, name: str, values: Sequence[Any], hint: Any) -> Build | None:
+def join_union(merge: Join, name: str, values: Sequence[Any], hint: Any) -> Build | None:
     """A `Choice`, or None if none can hold the values."""
     carried = hint if merge.loosened(hint) else DEAD
     *paths, earlier = (
@@ -113,7 +133,7 @@ def join_union(merge: Merge, name: str, values: Sequence[Any], hint: Any) -> Bui
     return build
 
 
-def _tag(merge: Merge, name: str, values: Sequence[Any], keys: list[Any], hint: Any) -> Column:
+def _tag(merge: Join, name: str, values: Sequence[Any], keys: list[Any], hint: Any) -> Carry:
     """Unions that change together share their tag, so a test of one narrows them all."""
     numbers = {key: k for k, key in enumerate(keys)}
     tables = [tuple(map(numbers.get, _members(merge, value))) for value in values]
@@ -128,12 +148,12 @@ def _tag(merge: Merge, name: str, values: Sequence[Any], keys: list[Any], hint: 
         known = ops.constant(merge.trace, np.array([number or 0 for number in table]))
         return ops.view(merge.trace, known, (index,))
 
-    column = merge.column((Choice, *tables, *indices, hinted), Column(name, INT64, emit))
-    merge.tags.append(column)
-    return column
+    carry = merge.carry((Choice, *tables, *indices, hinted), Carry(name, INT64, emit))
+    merge.tags.append(carry)
+    return carry
 
 
-def _on_paths(merge: Merge, values: Sequence[Any], part: Callable[[Any], Any]) -> list[Any]:
+def _on_paths(merge: Join, values: Sequence[Any], part: Callable[[Any], Any]) -> list[Any]:
     """A part of each path's number, made in that path's scope. None becomes `DEAD`."""
     found = []
     for scope, value in zip(merge.scopes, values, strict=True):
@@ -143,7 +163,7 @@ def _on_paths(merge: Merge, values: Sequence[Any], part: Callable[[Any], Any]) -
     return found
 
 
-def _bounds(merge: Merge, values: Sequence[Any], hint: Any) -> Bounds:
+def _bounds(merge: Join, values: Sequence[Any], hint: Any) -> Bounds:
     def own(number: Any) -> Bounds | None:
         return bounds_of(number) if PYTHON_INT in kinds_of(number) else None
 
@@ -156,14 +176,14 @@ def _bounds(merge: Merge, values: Sequence[Any], hint: Any) -> Bounds:
     return min(low for low, _ in found), max(high for _, high in found)
 
 
-def _flag(merge: Merge, name: str, values: Sequence[Any], hint: Any, kind: Kind) -> Column:
+def _flag(merge: Join, name: str, values: Sequence[Any], hint: Any, kind: Kind) -> Carry:
     flags = [FALSE if value is DEAD else flag_of(value, kind) for value in values]
     key = Mixed, *flags, hint is DEAD or flag_of(hint, kind)
     title = f"{name}_is_{type(kind.sample).__name__}"
-    return merge.column(key, Column(title, BOOL, flags.__getitem__))
+    return merge.carry(key, Carry(title, BOOL, flags.__getitem__))
 
 
-def join_numbers(merge: Merge, name: str, values: Sequence[Any], hint: Any) -> Build | None:
+def join_numbers(merge: Join, name: str, values: Sequence[Any], hint: Any) -> Build | None:
     """Numbers of several types join flag by flag and payload by payload."""
     kinds = in_order(k for value in (*values, hint) if value is not DEAD for k in kinds_of(value))
     if len(kinds) == 1:

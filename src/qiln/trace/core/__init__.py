@@ -8,22 +8,9 @@ from qiln.trace.core.array_likes import (
     offers_array,
     stands_for_array,
 )
-from qiln.trace.core.context import (
-    Fallback,
-    Memo,
-    Options,
-    Plan,
-    Retrace,
-    Scope,
-    Signal,
-    Stream,
-    Trace,
-    Unreachable,
-    Unroll,
-    active,
-    are_short,
-    current,
-)
+from qiln.trace.core.context import Trace, Upcalls, active, current
+from qiln.trace.core.fallback_sites import WHOLE_FUNCTION, Fallback
+from qiln.trace.core.faults import Suspects
 from qiln.trace.core.imports import is_lazy, is_loaded, may_import_now, resolve
 from qiln.trace.core.layouts import (
     chosen_order,
@@ -41,14 +28,27 @@ from qiln.trace.core.layouts import (
     needs_strides,
 )
 from qiln.trace.core.libraries import (
+    TracedPackage,
     is_own,
     is_own_file,
     is_user_class,
     is_user_function,
     is_user_module,
+    package_of,
 )
 from qiln.trace.core.limits import Limits
-from qiln.trace.core.passive import is_graph, is_passive, is_passive_call, snapshot
+from qiln.trace.core.memory_order import LayoutPlan, Layouts, needs_exact_views, needs_layouts
+from qiln.trace.core.plan import (
+    History,
+    Options,
+    Plan,
+    Retrace,
+    Signal,
+    Stream,
+    Unreachable,
+    Unroll,
+)
+from qiln.trace.core.provenance import Provenance, are_short
 from qiln.trace.core.purity import (
     CALLS_FIRST,
     CONTAINERS,
@@ -68,11 +68,14 @@ from qiln.trace.core.purity import (
     purity_of,
     result_type,
 )
-from qiln.trace.core.steps import Parameter, Source, Steps
+from qiln.trace.core.scopes import Memo, Scope
+from qiln.trace.core.steps import Axes, Parameter, Source, Steps
 from qiln.trace.core.storage import (
+    CarriedArrays,
     Link,
     Order,
     State,
+    States,
     Storage,
     View,
     any_of,

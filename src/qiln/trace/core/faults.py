@@ -10,9 +10,10 @@ from __future__ import annotations
 import dis
 import os
 import traceback
+from typing import Any
 
 from qiln import ops
-from qiln.ir import CompileError, Region, VerifyError
+from qiln.ir import CompileError, Region, VerifyError, is_own_frame
 from qiln.trace.core.context import current
 
 _RAISE = dis.opmap["RAISE_VARARGS"]
@@ -20,7 +21,12 @@ _OF_BAD_ARGUMENTS = (TypeError, ValueError, IndexError, ArithmeticError)
 """What NumPy and Python raise when qiln passes the program's values on to them."""
 
 
-def _is_deliberate(error: Exception) -> bool:
+class Suspects(list[tuple[Exception, CompileError | None]]):
+    """The exceptions met so far. One that may be the compiler's own has an error beside it."""
+
+
+def is_deliberate(error: Exception) -> bool:
+    """Whether a `raise` statement made it, and not an operation that failed."""
     if isinstance(error, AssertionError | VerifyError) or error.__traceback__ is None:
         return False
     last = error.__traceback__
@@ -29,28 +35,34 @@ def _is_deliberate(error: Exception) -> bool:
     return last.tb_frame.f_code.co_code[last.tb_lasti] == _RAISE
 
 
+def variables_at(error: Exception) -> dict[str, Any]:
+    """Those of the function that raised it, which show what it was given. None of qiln's count."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return dict(frames[-1].f_locals) if frames and not is_own_frame(frames[-1]) else {}
+
+
 def examine(error: Exception) -> None:
     """Note an exception as it leaves a statement, unless it has been noted."""
     trace = current()
     if isinstance(error, CompileError):
-        trace.offer_remedies(error)
-    elif not isinstance(error, RecursionError) and all(error is not e for e, _ in trace.suspects):
+        trace.fallback.attach(error)
+    elif not isinstance(error, RecursionError) and all(error is not e for e, _ in trace[Suspects]):
         doubt = None
         is_likely_right = trace.needs_native and isinstance(error, _OF_BAD_ARGUMENTS)
-        if not (_is_deliberate(error) or is_likely_right):
+        if not (is_deliberate(error) or is_likely_right):
             place = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{os.path.basename(place.filename)}, line {place.lineno}"
             doubt = CompileError(f"compiling it raised {error!r} in {where}", trace.location)
-            trace.offer_remedies(doubt)
-        trace.suspects.append((error, doubt))
+            trace.fallback.attach(doubt)
+        trace[Suspects].append((error, doubt))
 
 
 def doubt_about(error: BaseException | None) -> CompileError | None:
-    return next((doubt for each, doubt in current().suspects if each is error), None)
+    return next((doubt for each, doubt in current()[Suspects] if each is error), None)
 
 
 def require_no_doubts(body: Region) -> None:
-    if any(doubt for _, doubt in current().suspects):
+    if any(doubt for _, doubt in current()[Suspects]):
         for node in body.walk():
             if isinstance(node.op, ops.Check) and (doubt := doubt_about(node.op.failure.prototype)):
                 raise doubt

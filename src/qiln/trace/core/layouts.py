@@ -20,6 +20,7 @@ import numpy as np
 from qiln import ops
 from qiln.ir import Axis, Operand, Size, axis, identity_index, without_factors
 from qiln.trace.core.context import current
+from qiln.trace.core.memory_order import LayoutPlan, Layouts
 from qiln.trace.core.storage import Order, Storage
 from qiln.trace.core.tracers import Array, order_of, permuted, sorted_axes, wrap
 
@@ -124,8 +125,8 @@ def laid_out(operand: Operand, order: Order | None) -> Array:
     trace, long = current(), [k for k in order or () if operand.shape[k] != 1]
     if len(operand.shape) < 2 or (order is not None and long == sorted(long)):
         return Array(Storage(operand))
-    if order is None or not trace.plan.lays_out:
-        trace.has_deferred_layouts |= order is not None
+    if order is None or not trace.plan[LayoutPlan].lays_out:
+        trace[Layouts].has_deferred_layouts |= order is not None
         return held_in_c_order(operand, order)
     return permuted(Storage(_transposed(operand, order)), order)
 

@@ -28,6 +28,12 @@ _UNTRACED = frozenset(
 """Large libraries, whose Python leads to little that is native."""
 
 
+class TracedPackage:
+    """The package of the function that is being compiled. It is traced even if it is listed."""
+
+    name: str | None = None
+
+
 def is_own_file(file: str) -> bool:
     return file.startswith(_OWN)
 
@@ -59,7 +65,9 @@ def _is_traced(module: str, file: str) -> bool:
         names = getattr(sys.modules.get(module), "__dict__", ())
         return module.startswith("qiln.numpy.library.") or "__traced__" in names
     package = package_of(module)
-    return package == current().package or not (package in _UNTRACED or _is_standard_file(file))
+    return package == current()[TracedPackage].name or not (
+        package in _UNTRACED or _is_standard_file(file)
+    )
 
 
 def is_user_function(value: Any) -> TypeGuard[FunctionType]:

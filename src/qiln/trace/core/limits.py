@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from qiln.ir import CompileError, Location
+
 
 class Limits(NamedTuple):
     """The field names are those that `jit` takes in `limits`."""
@@ -36,3 +38,41 @@ class Limits(NamedTuple):
             f"or raise the limit with qiln.jit(..., limits={{{name!r}: {2 * getattr(self, name)}}})"
             " on the outermost function"
         )
+
+
+class CallStack:
+    """The inlined calls that are under way, and how much of the limits the trace has used."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.path: tuple[Location, ...] = ()
+        """The calls that lead here."""
+        self.clock = 0
+        """Counts the statements and the ops so far."""
+
+    def require_room(self, open_scopes: int) -> None:
+        """A call, a loop or a branch is about to be entered."""
+        if len(self.path) + open_scopes > self.limits.depth:
+            raise RecursionError
+
+    def too_deep(self, location: Location) -> CompileError:
+        return CompileError(
+            f"the calls, loops and branches nest more than {self.limits.depth} deep, or deeper "
+            "than Python's stack allows while compiling. Write a recursion as a loop and a long "
+            f"chain of elif as a table, {self.limits.advice('depth')}",
+            location,
+        )
+
+    def too_many_iterations(self, reason: CompileError | None, location: Location) -> CompileError:
+        """`reason` is why the loop is unrolled."""
+        limits = self.limits
+        error = CompileError(
+            f"this loop would be unrolled more than {limits.unroll} times. Let it stay a loop, "
+            f"{limits.advice('unroll')}.{f' It is unrolled because {reason}' if reason else ''}",
+            location,
+        )
+        if "unroll" in limits.chosen:
+            error.fallback_sites = ()  # The user has asked for this error.
+        elif reason is not None:
+            error.fallback_sites = reason.fallback_sites or ()
+        return error

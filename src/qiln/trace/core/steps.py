@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,10 @@ import numpy as np
 
 from qiln.ir import INDEX, MISSING, OBJECT, Action, Input, Step, Type, Var
 from qiln.trace.core.context import Trace
+from qiln.trace.core.provenance import Provenance
 from qiln.trace.core.storage import Storage
+
+Axes = Mapping[int, str]
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Parameter:
 
 
 class Steps:
+    """The part of `Outside` that the lower folders need. `trace[Steps]` is `trace[Outside]`."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.steps: list[Step] = []
@@ -43,6 +48,18 @@ class Steps:
         """By the `id` of what the traced code holds: the object itself, or its stand-in."""
         self.bounded: set[tuple[Any, int]] = set()
         """The int parameters that are guarded to be at least some number."""
+        self.by_type: list[Source] = []
+        """The mutable objects that another call may replace with others of their class."""
+        self.changed_in_python: list[str] = []
+        self.joined: dict[int, Any] = {}
+        """What `number_of` gives for each container that a join has made, by its `id`."""
+        self.numbered: list[Source] = []
+        self.is_adding = False
+        """Whether the assignment that is being traced adds to its target."""
+        self.last_read: tuple[Any, Hashable] = None, None
+        """The value that was last read from Python's side of a member, and when that was."""
+        self.converted: list[Source] = []
+        """The objects that are read whole as the call starts, as to make an array of one."""
         self._pinned: set[int] = set()
         self._references: dict[int, Var] = {}
 
@@ -89,6 +106,14 @@ class Steps:
             self.sources[id(value)] = Source(value, self.step(Action.CONSTANT, None, value), name)
         return self.sources[id(value)]
 
+    def number_of(self, container: Any) -> Any:
+        """Which of `numbered` it is, counting from 1, or else 0. It may be a traced number."""
+        if (source := self.sources.get(id(container))) is None:
+            return self.joined.get(id(container), 0)
+        if not any(each is source for each in self.numbered):
+            self.numbered.append(source)
+        return next(k for k, each in enumerate(self.numbered, 1) if each is source)
+
     def is_pinned(self, source: Source) -> bool:
         """Whether it is this very object in every call."""
         return source.step in self._pinned or self.trace.options.standalone
@@ -101,7 +126,7 @@ class Steps:
         """The object as a parameter."""
         if source.step not in self._references:
             var = self._references[source.step] = Var(Type(OBJECT), source.name)
-            self.trace.inputs[var] = None
+            self.trace[Provenance].inputs[var] = None
             self.step(Action.PASS, source, Input(object, OBJECT))
             self.parameters.append(Parameter(source, var))
         return self._references[source.step]

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from qiln import ops
@@ -27,12 +27,10 @@ from qiln.ir import (
     Var,
     identity_index,
 )
-from qiln.trace.core.context import Scope, Trace, current
-
-if TYPE_CHECKING:
-    from qiln.trace.core.tracers import Array
-    from qiln.trace.values.homes import Home
-    from qiln.trace.values.journal import Variable
+from qiln.trace.core.context import Trace, current
+from qiln.trace.core.memory_order import Layouts, needs_exact_views, needs_layouts
+from qiln.trace.core.provenance import Provenance
+from qiln.trace.core.scopes import Scope
 
 Order = tuple[int, ...]
 """An array's axes, from the outermost in memory to the innermost."""
@@ -65,10 +63,33 @@ class Link(NamedTuple):
         return Link((), self.same + self.overlap)
 
 
-class View(NamedTuple):
+class Window(Protocol):
+    """An `Array`, as far as this module knows it."""
+
+    @property
+    def storage(self) -> Storage: ...
+
+
+class SharedMemory(Protocol):
+    """The `ndarray` behind an array that Python can see. `values/shared_arrays.py` has the code."""
+
+    operand: Var
+    type: Type
+    strided: bool
+    scope: Scope
+
+    def load(self) -> Operand: ...
+
+    def store(self, position: Shape, value: Operand) -> None: ...
+
+
+_Source = TypeVar("_Source", bound=Window, covariant=True)
+
+
+class View(NamedTuple, Generic[_Source]):
     """How NumPy makes a view that no window expresses: `function(source, *shapes)`."""
 
-    source: Array
+    source: _Source
     function: Callable[..., Any]
     shapes: tuple[Shape, ...] = ()
 
@@ -92,10 +113,10 @@ class Storage:
         """That of NumPy's array, if it is known. It leaves out the axes that are broadcast."""
         self.order_code = ZERO
         """If the order depends on the path, what `layouts.code_of` gives on each."""
-        self.is_swapped = value.dtype in current().swapped
+        self.is_swapped = value.dtype in current()[Layouts].swapped
         """Whether NumPy's array may have the other byte order."""
         self.scope = scope or current().scope
-        self.scope.states[self] = State(value)
+        self.scope[States][self] = State(value)
         self.serial = next(_serials)
         self.links: WeakKeyDictionary[Storage, Link] = WeakKeyDictionary()
         self.read_only = False
@@ -104,23 +125,21 @@ class Storage:
         self.carried_by: object = None
         self.sealed: Callable[[], object] | None = None
         """Set if it is a copy of what the user would write to. A write calls it, and it raises."""
-        self.home: Home | None = None
+        self.shared: SharedMemory | None = None
         """Set if Python can see it. Its elements are then there, and it has no state."""
-        self.number: Variable | None = None
-        """What run-time lists know it by."""
         self.may_be_item = False
         """Whether it comes out of such a list or a recursion, or is joined from one that does."""
-        self.view: View | None = None
+        self.view: View[Window] | None = None
         self.may_be_view = False
         """Whether it has a `view`, or is joined from a storage that has."""
         name = value.name if isinstance(value, Var) else ""
         self.origin: Hashable | None = named_origin(name) if name else None
-        """The key in `Plan.in_python` that would give it a home."""
+        """The key in `Plan.in_python` that would make it a shared array."""
 
     @staticmethod
-    def of(home: Home) -> Storage:
-        storage = Storage(Var(home.type), not home.strided, home.scope)
-        storage.home = home
+    def of(shared: SharedMemory) -> Storage:
+        storage = Storage(Var(shared.type), not shared.strided, shared.scope)
+        storage.shared = shared
         return storage
 
     def link(self, other: Storage, link: Link) -> None:
@@ -128,7 +147,7 @@ class Storage:
 
     def overlaps(self, source: Storage, flag: Operand) -> None:
         """Note that NumPy's array would share memory with the source, if the flag is set."""
-        if source.home is not None:
+        if source.shared is not None:
             current().refuse("this view of an array that Python can see has no native form")
         for other in (source, *source.relatives(current().scope)):
             if other is not self:
@@ -149,23 +168,24 @@ class Storage:
                 "this array was made in another compiled call, or in a run-time loop or branch "
                 "that it left through an object that qiln cannot follow"
             )
-        return self._value(trace, trace.scope) if self.home is None else self.home.load()
+        return self._value(trace, trace.scope) if self.shared is None else self.shared.load()
 
     def _value(self, trace: Trace, scope: Scope) -> Operand:
-        state = scope.states.get(self, State())
+        state = scope[States].get(self, State())
         value = state.value
         if value is None and not state.moved:
             assert scope.parent is not None
             value = self._value(trace, scope.parent)
             if scope.loop is not None:
-                if self not in scope.carries:
-                    scope.carries[self] = value, Var(self.type)
-                    trace.loop_params[scope.carries[self][1]] = scope
-                value = scope.carries[self][1]
+                if self not in scope[CarriedArrays]:
+                    scope[CarriedArrays][self] = value, (param := Var(self.type))
+                    trace[Provenance].loop_params[param] = scope
+                    trace[Provenance].before_loop[param] = value
+                value = scope[CarriedArrays][self][1]
         if state.stale:
             with trace.at(scope):
                 value = self._catch_up(trace, value, state.stale)
-            scope.states[self] = State(value)
+            scope[States][self] = State(value)
         assert value is not None
         return value
 
@@ -174,7 +194,7 @@ class Storage:
         for writer in writers:
             link = self.links[writer]
             if link.overlap:
-                trace.needs_exact_views()
+                needs_exact_views()
                 if not trace.needs_native:
                     refuse_views(_UNKNOWN_OVERLAP, self, writer)
                 apart = ops.ufunc(trace, "invert", any_of(trace, link.overlap))
@@ -191,7 +211,7 @@ class Storage:
             if own is not None and k == len(cases):
                 return [own]
             results = ops.branch(trace, cases[k][0], theirs, partial(pick, k + 1))
-            trace.bookkeeping.update(results)
+            trace[Provenance].bookkeeping.update(results)
             return list(results)
 
         return pick(0)[0]
@@ -206,12 +226,12 @@ class Storage:
         if self.scope is not scope or self.carried_by or not any(s.loop for s in scope.chain()):
             return
         for other in self.relatives(scope):
-            flags, stale = self.links[other].same, scope.states.get(other, State()).stale
+            flags, stale = self.links[other].same, scope[States].get(other, State()).stale
             if flags and not other.read_only and not other.sealed and self not in stale:
                 arms = partial(other._stand_in, None), partial(other._stand_in, other.read())
                 (value,) = ops.branch(trace, any_of(trace, flags), *arms)
-                trace.bookkeeping.add(value)
-                scope.states[other] = State(value, (self,))
+                trace[Provenance].bookkeeping.add(value)
+                scope[States][other] = State(value, (self,))
 
     def _stand_in(self, value: Operand | None) -> list[Operand]:
         return [ops.empty(current(), *self.type) if value is None else value]
@@ -222,11 +242,11 @@ class Storage:
 
     def store(self, position: Shape, value: Operand) -> bool:
         """Write a window without making a new value. Only memory that Python shares can."""
-        if self.home is None or (value.shape and not self.type.shape):
+        if self.shared is None or (value.shape and not self.type.shape):
             return False
         if self.sealed is not None:
             self.sealed()
-        self.home.store(position, value)
+        self.shared.store(position, value)
         return True
 
     def write(self, value: Operand) -> None:
@@ -239,7 +259,7 @@ class Storage:
         if self.read_only:
             self.write_refused = True
             raise ValueError(READ_ONLY)
-        states = trace.scope.states
+        states = trace.scope[States]
         states[self] = State(value)
         for other in self.relatives(trace.scope):
             if other.read_only and self.links[other].same:
@@ -250,16 +270,24 @@ class Storage:
                 other.mark_stale(trace.scope, [self])
 
     def mark_stale(self, scope: Scope, writers: Sequence[Storage]) -> None:
-        state = scope.states.get(self, State())
-        scope.states[self] = state._replace(stale=tuple(dict.fromkeys([*state.stale, *writers])))
+        state = scope[States].get(self, State())
+        scope[States][self] = state._replace(stale=tuple(dict.fromkeys([*state.stale, *writers])))
+
+
+class States(WeakKeyDictionary[Storage, State]):
+    """The storages that a scope has made or changed."""
+
+
+class CarriedArrays(dict[Storage, tuple[Operand, Var]]):
+    """The outer storages that a loop reads, each with its first value and the loop's parameter."""
 
 
 def refuse_views(message: str, *storages: Storage) -> NoReturn:
     """Have Python make the views among these storages, or else run the code around this point."""
     trace = current()
-    trace.needs_layouts()
+    needs_layouts()
     error = CompileError(message, trace.location)
-    trace.offer_remedies(error, *(each.origin for each in storages if each.view and each.origin))
+    trace.fallback.attach(error, *(each.origin for each in storages if each.view and each.origin))
     raise error
 
 
@@ -291,11 +319,16 @@ def settle(
     yielded: dict[Storage, None] = {}
     stale: dict[Storage, list[Storage]] = {}
     for scope in scopes:
-        for storage, state in list(scope.states.items()):
+        for storage, state in list(scope[States].items()):
             if not outer.within(storage.scope):
                 continue
             lasts = all(outer.within(w.scope) or w in lasting for w in state.stale)
-            if state.value is None and not state.moved and storage not in scope.carries and lasts:
+            if (
+                state.value is None
+                and not state.moved
+                and storage not in scope[CarriedArrays]
+                and lasts
+            ):
                 stale.setdefault(storage, []).extend(state.stale)
             else:
                 yielded[storage] = None

@@ -6,6 +6,7 @@ They hold no arithmetic of their own. Each operator, method and NumPy function i
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -43,6 +44,8 @@ from qiln.ir import (
     tree,
 )
 from qiln.trace.core.context import active, current
+from qiln.trace.core.memory_order import Layouts
+from qiln.trace.core.provenance import Provenance
 from qiln.trace.core.storage import READ_ONLY, Order, Storage
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
@@ -101,7 +104,7 @@ def _invoke(
 ) -> Any:
     with suppress(Unsupported):
         if implementation is not None:
-            if current().swapped and name.startswith(("numpy", "ndarray")):
+            if current()[Layouts].swapped and name.startswith(("numpy", "ndarray")):
                 return FUNCTIONS["note the byte order"](function, implementation, args, kwargs)
             return call_checked(implementation, args, kwargs)
     return FUNCTIONS[Unsupported](name, function, args, kwargs)
@@ -111,10 +114,19 @@ def call_checked(implementation: Any, args: Sequence[Any], kwargs: dict[str, Any
     """Raises `Unsupported` if it does not take these arguments."""
     try:
         return implementation(*args, **kwargs)
-    except TypeError as error:
-        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+    except TypeError:
+        # Binding is slow, so it is tried only once the call has failed.
+        if _takes(implementation, args, kwargs):
             raise
     raise Unsupported
+
+
+def _takes(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 class RunTime:
@@ -206,7 +218,8 @@ class Tracer(RunTime):
             f"{purpose} needs a value that is known only at run time. Pass what it depends on as a "
             "static argument, or use NumPy operations on it"
         )
-        value = trace.concrete(self.read(), CompileError(message, trace.location))
+        error = CompileError(message, trace.location, needs_value=True)
+        value = trace[Provenance].concrete(self.read(), error)
         if self.weak:
             return value.item()
         if isinstance(self, Array):
@@ -266,8 +279,8 @@ class Tracer(RunTime):
 
     def __getattr__(self, name: str) -> Any:
         kind, trace = self.python_type, active.get()
-        is_guests = trace is not None and trace.guest is not None and trace.guest.has_control
-        if is_guests and self.weak and name in ATTRIBUTES and not hasattr(kind, name):
+        for_plugin = trace is not None and trace.upcalls.plugin_has_control()
+        if for_plugin and self.weak and name in ATTRIBUTES and not hasattr(kind, name):
             return Scalar(self.read(), False).__getattr__(name)  # It takes any tracer for an array.
         if name.startswith("__") or not hasattr(kind, name):
             raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
@@ -291,7 +304,9 @@ class Tracer(RunTime):
 
     def __reduce__(self) -> NoReturn:
         self.require_live()
-        current().refuse("a value that is known only at run time cannot be pickled")
+        current().refuse(
+            "a value that is known only at run time cannot be pickled", needs_value=True
+        )
 
 
 class Scalar(Tracer):

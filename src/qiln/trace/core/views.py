@@ -13,13 +13,15 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import TRUE, Operand, Shape, Type, Var, identity_index
-from qiln.trace.core.context import Scope, current
+from qiln.trace.core.context import current
 from qiln.trace.core.layouts import known_order
+from qiln.trace.core.memory_order import LayoutPlan, Layouts
+from qiln.trace.core.scopes import Scope
 from qiln.trace.core.storage import Storage, View
 from qiln.trace.core.tracers import Array
 
 
-def standing_for(storage: Storage, view: View, flag: Operand = TRUE) -> Array:
+def standing_for(storage: Storage, view: View[Array], flag: Operand = TRUE) -> Array:
     """The array of a new storage. In NumPy it would be the view, if the flag is set."""
     storage.overlaps(view.source.storage, flag)
     storage.view, storage.may_be_view = view, True
@@ -30,10 +32,10 @@ def complex_part(name: str, source: Array) -> Array:
     """`source.real` or `source.imag`."""
     trace = current()
     value = ops.ufunc(trace, name, source.read())
-    if trace.plan.exact_views:
+    if trace.plan[LayoutPlan].exact_views:
         storage: Storage = _Part(name, source, value.type)
     else:
-        storage, trace.has_copied_views = Storage(value, ordered=False), True
+        storage, trace[Layouts].has_copied_views = Storage(value, ordered=False), True
     storage.order = known_order(source)
     part = standing_for(storage, View(source, getattr(np, name)))
     part.read_only = source.read_only

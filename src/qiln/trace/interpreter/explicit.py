@@ -11,7 +11,7 @@ from qiln import ops
 from qiln.ir import BOOL, INT64, Const, Failure, Size, tree
 from qiln.trace.calls import Handle, call, truth
 from qiln.trace.control import flow
-from qiln.trace.core import Array, Unroll, as_operand, as_size, current, integer
+from qiln.trace.core import Array, Provenance, Unroll, as_operand, as_size, current, integer
 from qiln.trace.numbers import compare_sizes, require
 from qiln.trace.values import DEAD, Range, Variable, conversions, read
 
@@ -41,7 +41,9 @@ def _preserve(before: Any, after: Any) -> None:
         for a, b in zip(old.extents, new.extents, strict=False):
             if trace.facts.equal(a, b):
                 continue
-            varies = not trace.is_older(b, trace.scope) or not a.leaves.isdisjoint(b.leaves)
+            varies = not trace[Provenance].is_older(b, trace.scope) or not a.leaves.isdisjoint(
+                b.leaves
+            )
             # A broadcast keeps the size, unless that is 1 at run time.
             if (varies and not trace.facts.broadcasts(a, b)) or trace.facts.different(a, b):
                 trace.refuse(f"the loop's body changes the size of a carried array. {_ADVICE}")
@@ -80,7 +82,7 @@ def loop(
         going.assign(holds())
 
     going = Variable("going", holds())
-    key, limit = (trace.location, trace.path), sequence and sequence.length
+    key, limit = (trace.location, trace.stack.path), sequence and sequence.length
     if key not in trace.plan.unrolled:
         try:
             names = {carry.name: carry for carry in carries}
@@ -91,12 +93,12 @@ def loop(
                 raise
     error = trace.plan.unrolled[key]
     most = trace.options.limits.unroll
-    count = most + 1 if limit is None else trace.concrete(ops.size(trace, limit), error)
+    count = most + 1 if limit is None else trace[Provenance].concrete(ops.size(trace, limit), error)
     for k in range(count):
-        if not trace.concrete(as_operand(going.value, BOOL), error):
+        if not trace[Provenance].concrete(as_operand(going.value, BOOL), error):
             break
         if k == most or (limit is not None and count > most):
-            trace.too_many_iterations(error)
+            raise trace.stack.too_many_iterations(error, trace.location)
         iteration(Size.of(k))
     return values()
 

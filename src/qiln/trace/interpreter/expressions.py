@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -44,14 +44,18 @@ from qiln.trace.core import (
 )
 from qiln.trace.interpreter.unbound import unbound_local
 from qiln.trace.numbers import compare_sizes, require
+from qiln.trace.outside import Outside
 from qiln.trace.syntax import FunctionNode, fold, is_fold, targets, unstarred
 from qiln.trace.values import (
     DEAD,
     INPUTS,
     Cell,
     Choice,
+    Lifetimes,
     Object,
+    Objects,
     Place,
+    Python,
     RunTimeList,
     Shareable,
     Variable,
@@ -59,6 +63,7 @@ from qiln.trace.values import (
     conversions,
     counted,
     made,
+    new_site,
     parts_of,
     read,
     repeated,
@@ -110,13 +115,23 @@ class Names:
         self.function, self.name, self.parent = function, name, parent
         self.trace = trace = current()
         self.variables = {
-            name: Cell.or_variable(self, name) if trace.plan.in_python else Variable(name)
+            name: self._cell_or_variable(name) if trace.plan.in_python else Variable(name)
             for name in variables
         }
         self.globals: set[str] = set()
         self.is_users = not is_own_file(function.__code__.co_filename)
         """qiln's own functions keep the line of the user's call."""
-        trace.python.globals.setdefault(function.__code__.co_filename, function.__globals__)
+        trace[Python].globals.setdefault(function.__code__.co_filename, function.__globals__)
+
+    def cell_key(self, name: str, is_volatile: bool) -> Hashable:
+        """In `Plan.in_python` if the variable needs a `Cell`."""
+        return "cell", self.function.__code__, self.name, name, is_volatile
+
+    def _cell_or_variable(self, name: str) -> Variable:
+        for is_volatile in (True, False):
+            if self.cell_key(name, is_volatile) in self.trace.plan.in_python:
+                return Cell(name, is_volatile)
+        return Variable(name)
 
     def may_rebind(self, name: str) -> bool:
         """Whether a variable may yet get another value."""
@@ -124,17 +139,17 @@ class Names:
 
     def bind(self, name: str, value: Any) -> None:
         place = self.place(name)
-        if self.trace.python.count and name in self.variables:
-            self.trace.python.lifetimes.hold(self, place.birth, name, value)
+        if self.trace[Python].count and name in self.variables:
+            self.trace[Lifetimes].hold(self, place.birth, name, value)
         if isinstance(place, Cell):
             place.bind(value)
         else:
-            self.trace.outside.assign(place, value)
+            self.trace[Outside].assign(place, value)
 
     def place(self, name: str) -> Place:
         if name in self.variables:
             return self.variables[name]
-        function, outside = self.function, self.trace.outside
+        function, outside = self.function, self.trace[Outside]
         if name not in self.globals:
             if self.parent is not None:
                 return self.parent.place(name)
@@ -232,20 +247,20 @@ class Expressions(Names):
         trace = self.trace
         if not self.is_users:
             return make(node)
-        key, planned = ("expression", node, trace.path), trace.plan.in_python
+        key, planned = ("expression", node, trace.stack.path), trace.plan.in_python
         if planned and key in planned and not isinstance(node, ast.Call | ast.AugAssign):
             return self.outline(node, planned[key])
-        serial, births = next_serial(), len(trace.births)
-        trace.remedies.append(key)
+        serial, births = next_serial(), len(trace[Objects].births)
+        trace.fallback.sites.append(key)
         try:
             value = make(node)
         except CompileError as error:
-            trace.offer_remedies(error)
+            trace.fallback.attach(error)
             raise
         finally:
-            trace.remedies.pop()
+            trace.fallback.sites.pop()
         is_plain = isinstance(value, Scalar) or (
-            not isinstance(value, Array | tuple) and id(value) not in trace.births
+            not isinstance(value, Array | tuple) and id(value) not in trace[Objects].births
         )
         return value if is_plain else noted(value, key, serial, births)
 
@@ -269,7 +284,7 @@ class Expressions(Names):
     def combine(self, node: ast.BinOp, left: Any, right: Any) -> Any:
         for items, count in ((left, right), (right, left)) if isinstance(node.op, ast.Mult) else ():
             if type(items) is list and len(items) == 1 and isinstance(count, Scalar):
-                result = repeated(items[0], count, self.trace.site(node))
+                result = repeated(items[0], count, new_site(node))
                 if result is not None:
                     return result
         function = getattr(operator, f"__{BINARY[type(node.op)]}__")
@@ -278,7 +293,7 @@ class Expressions(Names):
         return self.made(apply_operator(function, left, right), node)
 
     def made(self, value: Any, node: ast.expr) -> Any:
-        return made(value, self.trace.site(node)) if type(value) in (list, deque) else value
+        return made(value, new_site(node)) if type(value) in (list, deque) else value
 
     def fold(self, function: Any, node: ast.ListComp | ast.GeneratorExp, start: Any) -> Any:
         """A comprehension, or a generator and its consumer, as a loop that can stay one."""
@@ -396,7 +411,7 @@ class Expressions(Names):
         return args, kwargs
 
     def call(self, node: ast.Call, function: Any) -> Any:
-        planned, key = self.trace.plan.in_python, ("expression", node, self.trace.path)
+        planned, key = self.trace.plan.in_python, ("expression", node, self.trace.stack.path)
         is_pythons = bool(planned) and key in planned
         if is_pythons and (function is super or _has_star(node)):
             return self.outline(node, planned[key])
@@ -413,7 +428,7 @@ class Expressions(Names):
             args = [read(self.place(name), _undefined) for name in names]
         location = self.trace.location
         if is_pythons:
-            return self.trace.python.call(function, args, kwargs, planned[key])
+            return self.trace[Python].call(function, args, kwargs, planned[key])
         if self.is_users:
             errstate.repeat_call(function, args, kwargs)
         result = call(function, args, kwargs)
@@ -451,13 +466,13 @@ def _may_be_object(value: Any) -> bool:
 def _identical(a: Any, b: Any) -> Any:
     if not (_may_be_object(a) or _may_be_object(b)):
         return identical(a, b)
-    return current().python.access("`is`", operator.is_, [a, b], bool)
+    return current()[Python].access("`is`", operator.is_, [a, b], bool)
 
 
 def _contains(container: Any, item: Any) -> Any:
     is_native = isinstance(container, RunTime | list | tuple | dict | set | frozenset | range | str)
     if is_native and not isinstance(container, Object) and any(map(_may_be_object, parts_of(item))):
-        return current().python.operate("`in`", operator.contains, [container, item], bool, True)
+        return current()[Python].operate("`in`", operator.contains, [container, item], bool, True)
     return contains(container, item)
 
 
@@ -494,17 +509,17 @@ def noted(value: Any, key: tuple[Any, ...], serial: int, births: int) -> Any:
                 noted(part, key, serial, births)
     elif isinstance(value, Array):
         storage = value.storage
-        is_new = storage.serial > serial and storage.scope is trace.scope and not storage.home
+        is_new = storage.serial > serial and storage.scope is trace.scope and not storage.shared
         is_new &= storage.origin != INPUTS
         if is_new and not (isinstance(storage.origin, tuple) and storage.origin[0] == "shared"):
             is_shareable = not storage.sealed and not storage.relatives(trace.scope)
             is_shareable &= storage.ordered and value.is_whole  # It must have NumPy's layout.
             storage.origin = shared if is_shareable else storage.origin or key
-    elif id(value) not in trace.origins and id(value) in trace.born_since(births):
+    elif id(value) not in trace[Objects].origins and id(value) in trace[Objects].born_since(births):
         is_shareable = type(value) in (list, *tree.DICTS) or isinstance(value, RunTimeList)
         is_shareable |= isinstance(value, Shareable) and trace.scope is trace.root
-        is_shareable &= id(value) not in trace.frozen
-        trace.origins[id(value)] = shared if is_shareable else key
+        is_shareable &= id(value) not in trace[Objects].frozen
+        trace[Objects].origins[id(value)] = shared if is_shareable else key
     planned = trace.plan.in_python
     is_shared = is_shareable and shared in planned
-    return trace.python.share(value, planned[shared]) if is_shared else value
+    return trace[Python].share(value, planned[shared]) if is_shared else value

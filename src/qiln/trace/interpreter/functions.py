@@ -8,22 +8,27 @@ from __future__ import annotations
 
 import builtins
 import dis
+import enum
+import inspect
 from collections.abc import Iterator, Sequence
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
+
+import numpy as np
 
 from qiln.ir import CompileError, Location, tree
 from qiln.trace.calls import Interpreted, adopt, call, get_attribute, is_outside, watching
-from qiln.trace.core import Tracer, current
+from qiln.trace.core import Tracer, current, faults
 from qiln.trace.interpreter.statements import Function
+from qiln.trace.outside import Outside
 from qiln.trace.syntax import find_source, nested_code
-from qiln.trace.values import UNBOUND, Choice, is_opaque, plugin_of
+from qiln.trace.values import UNBOUND, Choice, Objects, is_opaque, plugin_spec_of
 
 _WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR")
 
 
 def interpret(function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    outside = current().outside
+    outside = current()[Outside]
     outside.attribute(function, "__code__").get()
     defaults, named = (
         getattr(function, name) and outside.attribute(function, name).get()
@@ -45,17 +50,23 @@ def _run_without_source(
     function: FunctionType, defaults: Any, named: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     trace, code = current(), function.__code__
-    outside, before = trace.outside, trace.location
+    outside, before = trace[Outside], trace.location
     trace.location = Location(code.co_filename, code.co_firstlineno, code.co_name)
     why = (
         f"The source of {code.co_name} is not available, or has changed since it was imported, so "
         "Python's own control flow and assignments in it cannot be converted"
     )
+
+    def refuse(problem: str) -> NoReturn:
+        error = CompileError(problem, trace.location)
+        error.add_cause(why)
+        raise error
+
     names: dict[str, Any] = {"__builtins__": vars(builtins)}
     for owner, instruction in _instructions(code):
         name = instruction.argval
         if instruction.opname in ("PUSH_EXC_INFO", "IMPORT_NAME", "LOAD_BUILD_CLASS"):
-            trace.refuse(f"its try, with, import or class cannot be compiled. {why}")
+            refuse("its try, with, import or class cannot be compiled")
         if instruction.opname == "LOAD_GLOBAL":
             value = outside.global_of(function, name).get()
             if value is not UNBOUND:
@@ -63,7 +74,7 @@ def _run_without_source(
         elif instruction.opname in _WRITES or (
             instruction.opname == "STORE_DEREF" and name in owner.co_freevars
         ):
-            trace.refuse(f"the assignment to '{name}' cannot be compiled. {why}")
+            refuse(f"the assignment to '{name}' cannot be compiled")
     cells = []
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         value = outside.attribute(cell, "cell_contents", name).get()
@@ -75,12 +86,14 @@ def _run_without_source(
         with watching(reachable):
             result = twin(*_stand_in(tuple(args)), **_stand_in(kwargs))
     except CompileError as error:
-        if why not in error.args[0] and "known only at run time" in error.args[0]:
-            error.args = (f"{error.args[0]}. {why}",)
+        if error.needs_value:
+            error.add_cause(why)
         raise
     except (TypeError, AttributeError) as error:
-        if not trace.needs_native or _Proxy.__name__ in str(error):  # A stand-in may be the cause.
-            trace.refuse(f"it uses an object in a way that cannot be traced. {why}")
+        # A proxy has no operators, so it may be the cause if it stands for something that has.
+        is_suspect = any(proxy._hides_operators for proxy in outside.proxies.values())
+        if not trace.needs_native or (is_suspect and not faults.is_deliberate(error)):
+            refuse("it uses an object in a way that cannot be traced")
         raise
     trace.location = before
     return adopt(_real(result))
@@ -93,6 +106,10 @@ class _Proxy(Interpreted):
 
     def __init__(self, target: Any) -> None:
         self._target = target
+        is_plain_code = isinstance(target, ModuleType | np.ufunc | type) or inspect.isroutine(
+            target
+        )
+        self._hides_operators = isinstance(target, enum.EnumMeta) or not is_plain_code
 
     def __getattr__(self, name: str) -> Any:
         return _stand_in(get_attribute(self._target, name))
@@ -137,9 +154,9 @@ def _stand_in(value: Any) -> Any:
         return value
     if tree.children(value) is not None:
         return _converted(value, _stand_in)
-    is_unguarded = is_outside(value) and not plugin_of(value)
+    is_unguarded = is_outside(value) and not plugin_spec_of(value)
     needs_proxy = callable(value) or isinstance(value, ModuleType) or is_unguarded
-    return current().outside.proxies.setdefault(id(value), _Proxy(value)) if needs_proxy else value
+    return current()[Outside].proxies.setdefault(id(value), _Proxy(value)) if needs_proxy else value
 
 
 def _real(value: Any) -> Any:
@@ -167,5 +184,5 @@ class _Native(Interpreted):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trace = current()
-        with watching([value for value, _ in trace.births.values()]):
+        with watching([value for value, _ in trace[Objects].births.values()]):
             return adopt(_real(self._function(*_stand_in(args), **_stand_in(kwargs))))

@@ -5,16 +5,28 @@ from __future__ import annotations
 import ast
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qiln.ir import BOOL, INT64, TRUE, ZERO, CompileError, Node, Size, tree
 from qiln.trace.calls import by_position, call, get_item, iterator_of, logical_not, move_to_python
 from qiln.trace.control import flow, select
-from qiln.trace.core import Retrace, Tracer, Unroll, as_operand, as_size, integer, is_number, wrap
+from qiln.trace.core import (
+    Provenance,
+    Retrace,
+    Tracer,
+    Unroll,
+    as_operand,
+    as_size,
+    integer,
+    is_number,
+    wrap,
+)
 from qiln.trace.interpreter.expressions import Expressions, fork
+from qiln.trace.interpreter.frame_state import FrameState
 from qiln.trace.numbers import compare_sizes
+from qiln.trace.outside import Outside
 from qiln.trace.syntax import Jump, breaks, jumps
 from qiln.trace.values import (
     ADAPTERS,
@@ -24,6 +36,7 @@ from qiln.trace.values import (
     Counted,
     Hint,
     Object,
+    Objects,
     Pulled,
     RunTimeList,
     Variable,
@@ -32,9 +45,6 @@ from qiln.trace.values import (
     counted,
     is_opaque,
 )
-
-if TYPE_CHECKING:
-    from qiln.trace.interpreter.statements import Frame
 
 _LONG_LIST = 32
 """A list of more numbers than this becomes a table."""
@@ -57,19 +67,23 @@ def _pulled(items: Any, iterator: Object) -> Pulled:
     return Pulled(pull)
 
 
+class _UnboundedLoops(set[Hashable]):
+    """Loops whose count is no constant, though an outer loop's first trace may show one."""
+
+
 class _WhileLoop(flow.Loop):
     """One with no way out waits for another thread, so what it reads must come from Python."""
 
     clock = 0
 
     def emit(self, node: Node) -> None:
-        trace, outside = self.trace, self.trace.outside
+        trace, outside = self.trace, self.trace[Outside]
         if node.regions[0].results[0] == TRUE and not trace.needs_native:
             for slot in outside.used_since(self.clock):
-                trace.leave_to_python(slot.volatile_key)
+                trace.fallback.leave_to_python(slot.volatile_key)
             for source in outside.stand_ins():
                 if any(type(leaf) is bool for leaf in tree.leaves(source.value)):
-                    trace.leave_to_python(outside.key_of(source))
+                    trace.fallback.leave_to_python(outside.key_of(source))
         super().emit(node)
 
 
@@ -88,7 +102,7 @@ class Header:
 
     def __init__(self, names: Expressions, loop: ast.AST) -> None:
         self.names, self.trace = names, names.trace
-        self.key = loop, self.trace.path
+        self.key = loop, self.trace.stack.path
         self.rolled: bool | None = None
         """What `unroll` or `nounroll` asks for."""
 
@@ -97,7 +111,8 @@ class Header:
         frame = self.names
         planned = self.trace.plan.in_python
         is_call = (
-            isinstance(node, ast.Call) and ("expression", node, self.trace.path) not in planned
+            isinstance(node, ast.Call)
+            and ("expression", node, self.trace.stack.path) not in planned
         )
         function = frame.callee(node.func) if is_call and isinstance(node, ast.Call) else None
         if (
@@ -125,7 +140,7 @@ class Header:
         if any(isinstance(each, Pulled) for each in args) or (
             any(map(is_opaque, args)) and any(isinstance(each, Counted) for each in args)
         ):
-            self.trace.leave_to_python(("expression", node, self.trace.path))
+            self.trace.fallback.leave_to_python(("expression", node, self.trace.stack.path))
             raise Retrace
         spelled = list(map(_spelled_out, args))
         return frame.making(node, lambda _: call(function, spelled, kwargs))
@@ -139,16 +154,16 @@ class Header:
 
 
 class Loop(Header):
-    def __init__(self, frame: Frame, node: ast.For | ast.While) -> None:
+    def __init__(self, frame: FrameState, node: ast.For | ast.While) -> None:
         super().__init__(frame, node)
         self.frame, self.node = frame, node
-        self.clock, self.births = self.trace.clock, len(self.trace.births)
+        self.clock, self.births = self.trace.stack.clock, len(self.trace[Objects].births)
 
     def run(self) -> None:
         frame, node = self.frame, self.node
         items = self.sequence(node.iter) if isinstance(node, ast.For) else None
         going = Variable("going", frame.test(node.test) if isinstance(node, ast.While) else True)
-        for slot in self.trace.outside.used_since(self.clock) if items is None else ():
+        for slot in self.trace[Outside].used_since(self.clock) if items is None else ():
             slot.is_polled = True
         outer, frame.around = frame.around, frame.liveness.around[node]
         frame.go_to(node)
@@ -187,16 +202,16 @@ class Loop(Header):
                 self.unroll(iterator, going, trace.plan.unrolled.get(self.key), items)
             return
         varies = sequence is not None and sequence.length.constant is None
-        if varies and self.key not in trace.plan.unbounded:
-            trace.plan.unbounded.add(self.key)
+        if varies and self.key not in trace.plan[_UnboundedLoops]:
+            trace.plan[_UnboundedLoops].add(self.key)
             if trace.plan.unrolled.pop(self.key, None):
                 raise Retrace  # It may have been unrolled only because it seemed short.
         if self.rolled is False:
             message = (
                 "unroll() needs to know the number of iterations, which is known only at run time"
             )
-            with trace.boundary():
-                trace.offer_remedies(asked := CompileError(message, trace.location))
+            with trace.fallback.boundary():
+                trace.fallback.attach(asked := CompileError(message, trace.location))
             trace.plan.unrolled.setdefault(self.key, asked)
         if trace.options.autograph and self.key not in trace.plan.unrolled:
             try:
@@ -207,9 +222,9 @@ class Loop(Header):
                     raise
         error = trace.plan.unrolled.get(self.key)
         if error and sequence is not None and sequence.live is None:
-            count = trace.concrete(as_operand(integer(sequence.length), INT64), error)
+            count = trace[Provenance].concrete(as_operand(integer(sequence.length), INT64), error)
             if count > trace.options.limits.unroll and not self.may_stop:
-                trace.too_many_iterations(error)
+                raise trace.stack.too_many_iterations(error, trace.location)
         self.unroll(iterator_of(_spelled_out(items)) if sequence else None, going, error)
 
     def pull(self, items: Pulled, going: Variable) -> None:
@@ -281,7 +296,7 @@ class Loop(Header):
         )
         if isinstance(loop, _WhileLoop):
             loop.clock = self.clock
-        loop.stays_rolled = bool(self.rolled) or self.key in self.trace.plan.unbounded
+        loop.stays_rolled = bool(self.rolled) or self.key in self.trace.plan[_UnboundedLoops]
         loop.is_independent = sequence is not None and sequence.is_independent
         loop.stays_rolled |= loop.is_independent
         loop.run()
@@ -306,7 +321,9 @@ class Loop(Header):
         for _ in range(trace.options.limits.unroll + 1):
             if isinstance(going.value, Tracer):
                 if items is None and error is not None:
-                    going.value = bool(trace.concrete(as_operand(going.value, BOOL), error))
+                    going.value = bool(
+                        trace[Provenance].concrete(as_operand(going.value, BOOL), error)
+                    )
                 elif isinstance(source, Iterator):
                     self.stop_at_run_time(source)
             if going.value is False:
@@ -315,12 +332,12 @@ class Loop(Header):
             if ended:
                 return
         frame.go_to(self.node)
-        trace.too_many_iterations(error)
+        raise trace.stack.too_many_iterations(error, trace.location)
 
     def stop_at_run_time(self, iterator: Iterator[Any]) -> None:
         """Tracing takes all the items, which is wrong if anything else can see the iterator."""
         trace = self.trace
-        fresh = set(trace.born_since(self.births))
+        fresh = set(trace[Objects].born_since(self.births))
         header = ast.walk(self.node.iter) if isinstance(self.node, ast.For) else ()
         places = [self.frame.variables.get(n.id) for n in header if isinstance(n, ast.Name)]
         seen = [iterator, *(place.value for place in places if place is not None)]

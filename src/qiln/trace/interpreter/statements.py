@@ -34,6 +34,7 @@ from qiln.trace.calls import (
 )
 from qiln.trace.control import recursive_calls
 from qiln.trace.core import (
+    Suspects,
     Tracer,
     Unreachable,
     current,
@@ -44,23 +45,26 @@ from qiln.trace.core import (
     may_import_now,
 )
 from qiln.trace.interpreter.expressions import BINARY, Expressions, fork
+from qiln.trace.interpreter.frame_state import FrameState
 from qiln.trace.interpreter.loops import Header, Loop
+from qiln.trace.outside import Outside
 from qiln.trace.syntax import (
     FunctionNode,
     Jump,
-    Names,
     always_jumps,
     analyse,
     jumps,
     uses_type_parameters,
 )
 from qiln.trace.values import (
-    DEAD,
     UNBOUND,
     Algebraic,
     Call,
     Hint,
+    Lifetimes,
     Object,
+    Objects,
+    Python,
     Variable,
     add_to_item,
     born,
@@ -131,15 +135,15 @@ class Function(Interpreted):
             trace.refuse(f"{self.__name__} is a generator")
         if facts.sees_frame or (facts.quotes_locals and not trace.needs_native):
             trace.refuse(f"{self.__name__} looks at its own variables")
-        location, path = trace.location, trace.path
-        trace.path = (*path, location)
+        location, path = trace.location, trace.stack.path
+        trace.stack.path = (*path, location)
         try:
             key = self.node, id(self.real)
             result = recursive_calls.enter(
                 key, self.parent, tuple(bound.arguments.values()), self._run
             )
         finally:
-            trace.path = path
+            trace.stack.path = path
         trace.location = location
         return result
 
@@ -148,7 +152,7 @@ class Function(Interpreted):
         for name, value in zip(self.__signature__.parameters, arguments, strict=True):
             frame.bind(name, value)
         frame.block(frame.liveness.body)
-        frame.trace.python.lifetimes.end(frame)
+        frame.trace[Lifetimes].end(frame)
         return read(frame.result)
 
 
@@ -168,45 +172,14 @@ class Comprehension(Expressions):
 
     def outline(self, node: ast.expr, reason: str) -> Any:
         self.go_to(node)
-        return self.trace.outline(self, node, reason, None, None)[0]
+        return self.trace.upcalls.outline(self, node, reason, None, None)[0]
 
     def comprehension_scope(self, variables: Sequence[str]) -> Expressions:
         return Comprehension(self.function, self.name, variables, self)
 
 
-class Frame(Comprehension):
+class Frame(FrameState, Comprehension):
     """One call of a function."""
-
-    def __init__(self, real: FunctionType, node: FunctionNode, parent: Expressions | None) -> None:
-        self.liveness = analyse(node)
-        super().__init__(
-            real, getattr(node, "name", "<lambda>"), sorted(self.liveness.locals), parent
-        )
-        self.globals = self.liveness.globals
-        self.result = Variable(f"the result of {self.name}", DEAD)
-        self.flags = self.skipping, self.leaving, self.returned = tuple(
-            Variable(name, False) for name in ("skipping", "leaving", "returned")
-        )
-        self.around: Names = frozenset()
-
-    def may_rebind(self, name: str) -> bool:
-        return name in self.liveness.rebound or self.variables[name].value is UNBOUND
-
-    def set_flags(self, *values: Any) -> None:
-        for flag, value in zip(self.flags, values, strict=False):
-            if flag.value is not value:
-                flag.assign(value)
-
-    def forget(self, live: Names, everything: bool = False) -> None:
-        """Drop the variables that nothing will read, of those that the current scope wrote."""
-        if self.skipping.value is not False:
-            live = self.around if self.skipping.value is True else live | self.around
-        live = frozenset() if self.returned.value is True else live
-        for place in list(self.variables.values() if everything else self.trace.scope.journal):
-            name = place.name
-            own = self.variables.get(name) is place and name not in self.liveness.captured
-            if own and name not in live:
-                place.assign(DEAD)
 
     def block(self, statements: Sequence[ast.stmt]) -> None:
         for k, node in enumerate(statements):
@@ -223,9 +196,9 @@ class Frame(Comprehension):
     def step(self, node: ast.stmt, rest: Sequence[ast.stmt]) -> bool:
         """Run a statement. Tells whether that ran the rest of its block too."""
         trace = self.trace
-        key, planned = ("statement", node, trace.path), trace.plan.in_python
+        key, planned = ("statement", node, trace.stack.path), trace.plan.in_python
         is_users = self.is_users
-        trace.remedies += [key] * is_users
+        trace.fallback.sites += [key] * is_users
         try:
             if planned and key in planned:
                 self.in_python(node, planned[key])
@@ -239,13 +212,13 @@ class Frame(Comprehension):
             raise
         finally:
             if is_users:
-                trace.remedies.pop()
+                trace.fallback.sites.pop()
 
     def in_python(self, node: ast.stmt, reason: str) -> None:
         liveness = self.liveness
         later = liveness.after[node] | self.around | liveness.captured
         before = liveness.before[node] | liveness.captured
-        value, jump = self.trace.outline(self, node, reason, before, later)
+        value, jump = self.trace.upcalls.outline(self, node, reason, before, later)
 
         def leave(way: Jump) -> None:
             if way is Jump.RETURN:
@@ -301,7 +274,7 @@ class Frame(Comprehension):
 
     def statement(self, node: ast.stmt) -> None:
         match node:
-            case ast.Expr(ast.ListComp() as gates) if self.trace.circuits:
+            case ast.Expr(ast.ListComp() as gates) if self.trace.fallback.circuits:
                 self.fold(None, gates, None)  # No list of gates is made, so the loop can stay.
             case ast.Expr():
                 value = self.evaluate(node.value)
@@ -332,7 +305,11 @@ class Frame(Comprehension):
             case ast.FunctionDef() if not uses_type_parameters(node):
                 decorators, function = self.each(node.decorator_list), self.closure(node)
                 if getattr(node, "type_params", ()):  # Only Python can make those.
-                    self.trace.origins[id(function)] = "statement", node, self.trace.path
+                    self.trace[Objects].origins[id(function)] = (
+                        "statement",
+                        node,
+                        self.trace.stack.path,
+                    )
                 for decorator in reversed(decorators):
                     function = call(decorator, [function], {})
                 self.bind(node.name, function)
@@ -384,7 +361,7 @@ class Frame(Comprehension):
                 needs_python(owner, "__setitem__")
                 and (number := self.plain_addend(node)) is not None
             ):
-                self.trace.python.operate(
+                self.trace[Python].operate(
                     "adding to an item", add_to_item, [owner, key, number], None
                 )
                 return
@@ -400,7 +377,7 @@ class Frame(Comprehension):
         return value if is_number(value) else None
 
     def store(self, node: ast.stmt, write: Callable[[], None]) -> None:
-        outside = self.trace.outside
+        outside = self.trace[Outside]
         outside.is_adding = is_increment(node)
         try:
             write()
@@ -446,11 +423,11 @@ class Frame(Comprehension):
             Call(_raise, [type(error), error.args, dict(vars(error))], {}).emit("raise")
             raise Unreachable
         if isinstance(error, Exception):
-            self.trace.suspects.append((error, None))
+            self.trace[Suspects].append((error, None))
         raise error
 
     def _made(self, error: Any) -> bool:
-        return isinstance(error, BaseException) and id(error) in self.trace.births
+        return isinstance(error, BaseException) and id(error) in self.trace[Objects].births
 
     def assertion(self, node: ast.Assert) -> None:
         error = ast.Call(ast.Constant(AssertionError), [node.msg] if node.msg else [], [])  # type: ignore[arg-type]

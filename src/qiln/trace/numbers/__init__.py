@@ -3,6 +3,7 @@
 from qiln.trace.numbers import arithmetic
 from qiln.trace.numbers.arithmetic import (
     COMPARISONS,
+    BoolLogic,
     all_of,
     compare_sizes,
     if_negative,
@@ -29,5 +30,5 @@ from qiln.trace.numbers.mixed import (
     payload_of,
     position_of,
 )
-from qiln.trace.numbers.nesting import leaves_of, mapped, parts_of, with_parts
+from qiln.trace.numbers.nesting import direct_parts, leaves_of, mapped, with_parts
 from qiln.trace.numbers.signs import avoid_complex

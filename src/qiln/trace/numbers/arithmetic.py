@@ -75,6 +75,11 @@ _POWER_SHORTCUTS: dict[tuple[str, type, float], np.ufunc] = {
 """Those of an array's `**` that differ from `np.power`, at infinity or in their dtype."""
 
 
+class BoolLogic:
+    negates_bools = False
+    """Whether `~` means `not` for Python's bools, as it does once a circuit has measured."""
+
+
 def compare_sizes(name: str, a: Size, b: Size | int) -> Operand:
     """`equal`, `less` or `less_equal`, as a literal if the facts decide it."""
     trace, b = current(), Size.of(b)
@@ -371,7 +376,7 @@ def _operator(function: Any, *values: Any) -> Any:
     if UFUNC_NAMES[function] in COMPARISONS and (known := _against_infinity(function, values)):
         return known[0]
     is_logic = function in (operator.invert, operator.and_, operator.or_, operator.xor)
-    if is_logic and current().negates_bools:
+    if is_logic and current()[BoolLogic].negates_bools:
         found = FUNCTIONS["logic on outcomes"](function, values)
         if found is not NotImplemented:
             return found

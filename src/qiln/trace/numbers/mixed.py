@@ -163,8 +163,8 @@ class Mixed(Scalar):
     @property
     def python_type(self) -> type:
         trace = current()
-        if trace.guest is None:
-            trace.refuse("the type of this number is known only at run time")
+        if not trace.upcalls.has_plugin():
+            trace.refuse("the type of this number is known only at run time", needs_value=True)
         return super().python_type
 
     def concrete(self, purpose: str) -> Any:
@@ -183,7 +183,7 @@ class Mixed(Scalar):
         if name.startswith("_"):
             raise AttributeError(f"a number has no attribute '{name}'")
         self.require_live()
-        if (guest := current().guest) is not None and guest.has_control:
+        if current().upcalls.plugin_has_control():
             return super().__getattr__(name)
         if name in ("real", "imag"):
             return each_case(lambda member: getattr(member, name), self)

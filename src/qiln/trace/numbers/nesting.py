@@ -8,7 +8,7 @@ from typing import Any
 from qiln.ir import tree
 
 
-def parts_of(value: Any) -> Sequence[Any]:
+def direct_parts(value: Any) -> Sequence[Any]:
     if type(value) is slice:
         return value.start, value.stop, value.step
     if type(value) in tree.DICTS:
@@ -18,16 +18,16 @@ def parts_of(value: Any) -> Sequence[Any]:
 
 def with_parts(value: Any, parts: Sequence[Any]) -> Any:
     """The value itself if these are its parts, since a list must keep its identity."""
-    if all(new is old for new, old in zip(parts, parts_of(value), strict=True)):
+    if all(new is old for new, old in zip(parts, direct_parts(value), strict=True)):
         return value
     return slice(*parts) if type(value) is slice else tree.assemble(type(value), list(value), parts)
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    parts = parts_of(value)
+    parts = direct_parts(value)
     return with_parts(value, [mapped(function, p) for p in parts]) if parts else function(value)
 
 
 def leaves_of(value: Any) -> list[Any]:
-    parts = parts_of(value)
+    parts = direct_parts(value)
     return [leaf for part in parts for leaf in leaves_of(part)] if parts else [value]

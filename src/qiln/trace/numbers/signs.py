@@ -9,30 +9,42 @@ gradient's output, the trace starts again with an error for negative bases.
 from __future__ import annotations
 
 from collections.abc import Collection
+from enum import Enum, auto
 from typing import Any
 
 from qiln import ops
 from qiln.ir import Const, DType, Node, Operand, Var, size_of
-from qiln.trace.core import Retrace, Source, current
+from qiln.trace.core import Retrace, Source, Steps, current
 
 _ALWAYS = ("absolute", "sqrt", "exp", "exp2", "hypot", "cosh")
 _IF_ALL = ("add", "multiply", "divide", "ratio", "minimum")
 _MAX_STEPS = 100
-_MADE, _GUARDED, _REAL = (("complex powers", name) for name in ("made", "guarded", "real"))
+
+
+class _Powers(Enum):
+    """What earlier attempts have learnt about powers that may be complex."""
+
+    MADE = auto()
+    GUARDED = auto()
+    REAL = auto()
+
+
+class _PowerPlan(set[_Powers]):
+    pass
 
 
 def may_be_complex() -> bool:
     """Tells whether a power that is complex should give that value, and not an error."""
-    notes = current().plan.notes
-    notes[_MADE] = True
-    return _REAL not in notes
+    notes = current().plan[_PowerPlan]
+    notes.add(_Powers.MADE)
+    return _Powers.REAL not in notes
 
 
 def avoid_complex(dtypes: Collection[DType], promotes: bool) -> None:
     """A union of these dtypes is about to be promoted, or else to be split by a branch."""
-    notes, note = current().plan.notes, _REAL if promotes else _GUARDED
-    if _MADE in notes and note not in notes and len({d.kind == "c" for d in dtypes}) > 1:
-        notes[note] = True
+    notes, note = current().plan[_PowerPlan], _Powers.REAL if promotes else _Powers.GUARDED
+    if _Powers.MADE in notes and note not in notes and len({d.kind == "c" for d in dtypes}) > 1:
+        notes.add(note)
         raise Retrace
 
 
@@ -42,7 +54,7 @@ def never_negative(operand: Operand) -> bool:
     if not proof.holds(operand):
         return False
     for source in proof.guarded:
-        proof.trace.outside.guard(source, _is_not_negative)
+        proof.trace[Steps].guard(source, _is_not_negative)
     return True
 
 
@@ -61,9 +73,13 @@ class _Proof:
 
     def guards(self, operand: Operand) -> bool:
         trace = self.trace
-        if _GUARDED not in trace.plan.notes or trace.options.standalone or operand.shape:
+        if (
+            _Powers.GUARDED not in trace.plan[_PowerPlan]
+            or trace.options.standalone
+            or operand.shape
+        ):
             return False
-        inputs = (each.source for each in trace.outside.parameters if each.var is operand)
+        inputs = (each.source for each in trace[Steps].parameters if each.var is operand)
         found = [source for source in inputs if _is_not_negative(source.value)]
         self.guarded += found
         return bool(found)

@@ -7,7 +7,7 @@ guarded. What can have no stand-in becomes an `Object`.
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator
 from functools import partial
 from types import BuiltinMethodType, MethodType
 from typing import Any
@@ -36,8 +36,12 @@ from qiln.trace.core import (
     DTYPE_ADVICE,
     FUNCTIONS,
     Array,
+    Axes,
+    LayoutPlan,
+    Layouts,
     Order,
     Parameter,
+    Provenance,
     Retrace,
     Scalar,
     Source,
@@ -50,7 +54,6 @@ from qiln.trace.core import (
     dtype_of,
     is_constant,
     is_number,
-    is_passive,
     is_user_class,
     is_weak,
     order_of,
@@ -61,20 +64,21 @@ from qiln.trace.outside.self_overlap import is_unsafe
 from qiln.trace.values import (
     INPUTS,
     UNBOUND,
-    Home,
+    Memory,
     Object,
+    Python,
     RunTimeList,
+    SharedArray,
     born,
-    guest_of,
     has_own_operators,
     is_code,
     is_opaque,
+    is_passive,
     made,
+    plugin_for,
 )
 
-Axes = Mapping[int, str]
 _LONG: dict[type, int] = {list: 200, dict: 1000, set: 1000}
-_MOST_TEXTS = 32
 _BY_VALUE = (str, bytes, range, slice)
 
 
@@ -82,33 +86,8 @@ class UnsupportedInput(CompileError, TypeError):
     """An argument, or something else from outside, is of a kind that cannot be compiled."""
 
 
-class History:
-    """An outside number is a constant until it is seen to change, and a parameter from then on."""
-
-    def __init__(self) -> None:
-        self._seen: dict[str, str | None] = {}
-        self.specialisations = 0
-        """How many variants have been compiled for the value of an input."""
-        self.in_python: set[Hashable] = set()
-        """What calls have shown must be left to Python."""
-        self.is_transformed = False
-        """Whether it has a transformation or a circuit, which could not take Python's objects."""
-        self._texts: dict[str, set[Any]] = {}
-
-    def has_many(self, name: str, text: str | bytes) -> bool:
-        """Whether a string is new so often, as a file's name may be, that it had better be data."""
-        seen = self._texts.setdefault(name, set())
-        if len(seen) <= _MOST_TEXTS:
-            seen.add(text)
-        return len(seen) > _MOST_TEXTS and not self.is_transformed
-
-    def leave_to_python(self, key: Hashable) -> None:
-        self.in_python.add(key)
-
-    def varies(self, name: str, value: Any) -> bool:
-        if self._seen.setdefault(name, repr(value)) != repr(value):
-            self._seen[name] = None
-        return self._seen[name] is None
+class _TiedAxes(dict[str, str]):
+    """Axes of inputs that are guarded to be of one length. Those of a group have the same value."""
 
 
 def _needs_copy(array: np.ndarray) -> bool:
@@ -166,9 +145,13 @@ def _as_text(value: Any) -> tuple[type, str]:
 
 
 class Inputs(Steps):
-    def __init__(self, trace: Trace, history: History) -> None:
+    def __init__(self, trace: Trace, transformation: Any) -> None:
         super().__init__(trace)
-        self.history = history
+        self.history = trace.history
+        self.transformation = transformation
+        """What is being compiled, if that is no Python function, which Python could run instead."""
+        self.seeds: list[np.random.Generator] = []
+        """The seeds of `jit` and of devices that the program draws from."""
         self.sizes: list[Var] = []
         self.copies: list[tuple[Any, dict[Any, Any]]] = []
         """The stand-ins of mutable containers, each with the children that it started with."""
@@ -177,8 +160,6 @@ class Inputs(Steps):
         """Whether any of those may have been written."""
         self.in_python: list[Source] = []
         """The containers that have no stand-in."""
-        self.by_type: list[Source] = []
-        """The mutable objects that another call may replace with others of their class."""
         self.has_arrays = self.has_synced = False
         self._is_late = False
         """Whether a number or a generator was first read after a call into Python."""
@@ -198,7 +179,7 @@ class Inputs(Steps):
         is_on_trial = self.key_of(source) not in self.trace.plan.in_python
         kind = type(source.value)
         is_needed = kind is list or (kind in _LONG and self.trace.needs_native)
-        if is_needed and is_on_trial and self.trace.leave_to_python(self.read_key(source)):
+        if is_needed and is_on_trial and self.trace.fallback.leave_to_python(self.read_key(source)):
             raise Retrace
 
     def stand_ins(self) -> Iterator[Source]:
@@ -212,7 +193,7 @@ class Inputs(Steps):
             self.step(Action.IS, source, MISSING)
             return UNBOUND
         if isinstance(value, Tracer):
-            with self.trace.boundary():
+            with self.trace.fallback.boundary():
                 raise value.escaped(source.name)
         if is_number(value) and self._has_dtype(source, "a number"):
             return self._number(source, dynamic)
@@ -239,8 +220,8 @@ class Inputs(Steps):
             stand_in = self._in_python(source, dynamic)
         elif kind is np.ndarray:
             stand_in = self._array(source, dynamic, axes or {})
-        elif not isinstance(value, MethodType) and (guest := guest_of(value)):
-            stand_in = guest.admit(source, dynamic, axes or {})
+        elif not isinstance(value, MethodType) and (plugin := plugin_for(value)):
+            stand_in = plugin.admit(source, dynamic, axes or {})
         elif stands_for_array(kind):
             stand_in = self.admit(self._converted(source), dynamic, axes)
         elif (items := tree.children(value)) is not None:
@@ -270,10 +251,10 @@ class Inputs(Steps):
             return True
         if type(value) is np.ndarray:
             is_copied = INPUTS in plan.in_python and (_needs_copy(value) or is_unsafe(value))
-            is_copied &= self.trace.transformation is None
+            is_copied &= self.transformation is None
             return not self._has_dtype(source, "an array") or is_copied
         if isinstance(value, np.ndarray | np.generic):
-            return not stands_for_array(type(value)) and not guest_of(value)
+            return not stands_for_array(type(value)) and not plugin_for(value)
         if type(value) is set and list(value.copy()) != list(value):
             return True  # No copy has its order.
         return type(value) in (*tree.DICTS, set, frozenset) and not _has_simple_keys(value)
@@ -288,9 +269,9 @@ class Inputs(Steps):
             self.guard(source, _dtype_and_alignment)
         self.in_python.append(source)
         with trace.at(trace.root):
-            trace.python.reach.add(source.value)
+            trace[Python].may_reach(source.value)
             if trace.options.standalone:
-                return Object(trace.python.box(trace.python.literal(source.value)), kind)
+                return Object(trace[Python].box(trace[Python].literal(source.value)), kind)
             return Object(self.reference(source), kind)
 
     def _converted(self, source: Source) -> Source:
@@ -319,7 +300,7 @@ class Inputs(Steps):
                 self.guard(source, _as_text)
             return value
         var = Var(Type(dtype_of(value)), source.name)
-        trace.inputs[var] = source.name
+        trace[Provenance].inputs[var] = source.name
         self.step(Action.PASS, source, Input(type(value), var.dtype))
         self.parameters.append(Parameter(source, var))
         return Scalar(var, is_weak(value))
@@ -337,11 +318,11 @@ class Inputs(Steps):
                     f"and {source.name} has size {length}"
                 )
             return size
-        if (group := trace.plan.tied.get(key)) in self._tied:
+        if (group := trace.plan[_TiedAxes].get(key)) in self._tied:
             return self._tied[group]
         var = Var(INDEX, name or f"{source.name}_{number}")
         self.sizes.append(var)
-        trace.inputs[var] = None if name else key
+        trace[Provenance].inputs[var] = None if name else key
         for scope in trace.scope.chain():
             scope.block.facts.assume_extent(Size.of(var))
         if group is not None:
@@ -360,10 +341,13 @@ class Inputs(Steps):
         axes = [(size - size.offset).atom for size in plain]
         if len({size.offset for size in plain}) > 1 or not all(a in self.sizes for a in axes):
             return False
-        keys, lengths = {trace.inputs[a] for a in self.sizes if a in axes}, self.numbers()
+        keys, lengths = (
+            {trace[Provenance].inputs[a] for a in self.sizes if a in axes},
+            self.numbers(),
+        )
         if None in keys or len({lengths[a] for a in axes}) > 1:
             return False
-        tied = trace.plan.tied
+        tied = trace.plan[_TiedAxes]
         groups = {tied.get(key, key) for key in keys if key}
         members = {*filter(None, keys), *(key for key in tied if tied[key] in groups)}
         tied.update(dict.fromkeys(members, min(groups)))
@@ -390,7 +374,7 @@ class Inputs(Steps):
         layout = Layout.C if trace.options.standalone else Layout.of(source.value)
         order = -1 if layout == Layout.FORTRAN else 1
         var = Var(Type(supported(dtype), shape[::order]), source.name)
-        trace.inputs[var] = None
+        trace[Provenance].inputs[var] = None
         any_size = tuple(range(rank)[::order].index(k) for k in names)
         self.step(
             Action.PASS,
@@ -401,27 +385,29 @@ class Inputs(Steps):
         if layout.is_irregular:
             self.guard(source, _moving_axes)
             in_memory = _moving_axes(source.value)
-        trace.plan.lays_out |= layout == Layout.FORTRAN
+        trace.plan[LayoutPlan].lays_out |= layout == Layout.FORTRAN
         if INPUTS in trace.plan.in_python and original is None:
             self.parameters.append(Parameter(source, var, transposed=order < 0))
             with trace.at(trace.root):
-                home = Home(self.reference(source), Type(var.dtype, shape), layout != Layout.C)
+                backing = SharedArray(
+                    self.reference(source), Type(var.dtype, shape), layout != Layout.C
+                )
             if layout.is_irregular:
                 self.guard(source, is_unsafe)
-            home.is_input = trace.python.memory.is_used = True
-            shared = Array(Storage.of(home))
+            backing.is_input = trace[Memory].is_used = True
+            shared = Array(Storage.of(backing))
             shared.storage.origin, shared.storage.order = INPUTS, in_memory[::order]
             return shared
         if contents in trace.plan.static:
             self._pin(source, var, order < 0)
         elif not (names or trace.options.standalone):
-            trace.contents[var] = contents
+            trace[Provenance].contents[var] = contents
         ordered = layout <= Layout.FORTRAN and (original or source).value.flags.forc
         storage = Storage(var, ordered, trace.root)
         storage.order = in_memory
         storage.is_swapped = original is not None and not original.value.dtype.isnative
-        if storage.is_swapped and trace.transformation is None and not trace.options.standalone:
-            trace.swapped.add(var.dtype)
+        if storage.is_swapped and self.transformation is None and not trace.options.standalone:
+            trace[Layouts].swapped.add(var.dtype)
         storage.read_only, storage.origin = not source.value.flags.writeable, INPUTS
         self.parameters.append(Parameter(source, var, storage, original, order < 0))
         return Array(storage, (identity_index(rank)[::order], shape))

@@ -12,7 +12,8 @@ import numpy as np
 
 from qiln.ir import INT64_MAX, Action
 from qiln.trace.core import Source, current, integer
-from qiln.trace.values import RunTimeList, cover, template_of
+from qiln.trace.outside.inputs import Inputs
+from qiln.trace.values import ListPlan, RunTimeList, cover, item_type_of
 
 _LONG = 1000
 _ITEMS = (bool, int, float, complex, np.int64, np.float32, np.float64, np.complex128)
@@ -28,24 +29,27 @@ def _table(kind: type, items: Any) -> np.ndarray | None:
         return None
 
 
-def as_table(source: Source) -> RunTimeList | None:
+def as_table(outside: Inputs, source: Source) -> RunTimeList | None:
     """The list's stand-in, if it can be a run-time list."""
     trace, items, site = current(), source.value, source.name
     if type(items) is not list or len(items) <= _LONG or (kind := type(items[0])) not in _ITEMS:
         return None
-    if trace.options.standalone or site in trace.plan.rigid or _table(kind, items) is None:
+    if (
+        trace.options.standalone
+        or site in trace.plan[ListPlan].compile_time
+        or _table(kind, items) is None
+    ):
         return None
-    outside = trace.outside
     table = outside.admit(outside.fetch(Action.CALL, source, partial(_table, kind), site), True)
     (length,) = table.extents
     for scope in trace.scope.chain() if length.constant is None else ():
         scope.block.facts.assume_between(length.atom, _LONG, INT64_MAX)
     with trace.at(trace.root):
-        template = template_of(items[0])
-        cover(site, [template])
-        if trace.plan.growing[site] == template:
+        item_type = item_type_of(items[0])
+        cover(site, [item_type])
+        if trace.plan[ListPlan].item_types[site] == item_type:
             return RunTimeList(site, list).restore((0, integer(length), table))
         # The function puts items of other types in it too.
-        cover((site, "as given"), [template])
+        cover((site, "as given"), [item_type])
         plain = RunTimeList((site, "as given"), list).restore((0, integer(length), table))
         return RunTimeList(site, list).__iadd__(plain)

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 from qiln.ir import MISSING, Action, tree
 from qiln.trace.core import (
     Array,
+    Axes,
     Retrace,
     Source,
+    Steps,
     Trace,
     as_size,
     converted,
@@ -30,9 +32,18 @@ from qiln.trace.core import (
     may_import_now,
     resolve,
 )
-from qiln.trace.outside.inputs import Axes, History, Inputs
+from qiln.trace.outside.inputs import Inputs
 from qiln.trace.outside.long_lists import as_table
-from qiln.trace.values import UNBOUND, Member, Place, RunTimeList, Variable, Volatile, is_code
+from qiln.trace.values import (
+    UNBOUND,
+    Member,
+    Place,
+    Python,
+    RunTimeList,
+    Variable,
+    Volatile,
+    is_code,
+)
 
 
 class Change(NamedTuple):
@@ -95,29 +106,20 @@ def _holds(name: str, instance: Any) -> bool:
 
 
 class Outside(Inputs):
-    def __init__(self, trace: Trace, history: History) -> None:
-        super().__init__(trace, history)
+    def __init__(self, trace: Trace, transformation: Any) -> None:
+        super().__init__(trace, transformation)
+        trace[Steps] = trace[Outside] = self
         self.slots: dict[Hashable, Slot] = {}
         self.written: dict[Hashable, Change] = {}
         self.published: set[tuple[int, Any]] = set()
         """The members that have been written early, by their owner's `id` and their key."""
-        self.changed_in_python: list[str] = []
-        self.joined: dict[int, Any] = {}
-        """What `number_of` gives for each container that a join has made, by its `id`."""
-        self.numbered: list[Source] = []
         self.proxies: dict[int, Any] = {}
         """What code without source gets for each object, by its `id`, so that `is` works there."""
         self.packs: dict[Hashable, Any] = {}
-        self.converted: list[Source] = []
-        """The objects that are read whole as the call starts, as to make an array of one."""
-        self.home: dict[str, Any] | None = None
+        self.own_globals: dict[str, Any] | None = None
         """The globals of the function that is being compiled."""
         self.tables: dict[int, tuple[Any, ...]] = {}
         """The state that the stand-in of each long list starts in, by its `id`."""
-        self.is_adding = False
-        """Whether the assignment that is being traced adds to its target."""
-        self.last_read: tuple[Any, Hashable] = None, None
-        """The value that was last read from Python's side of a member, and when that was."""
         self.counters: dict[Hashable, bool] = {}
         """For each member that is assigned, whether it has only been added to."""
         self._reads: dict[Hashable, Any] = {}
@@ -126,7 +128,7 @@ class Outside(Inputs):
     def _container(
         self, source: Source, items: dict[Any, Any], dynamic: bool | None, axes: Axes | None
     ) -> Any:
-        if dynamic is False or (table := as_table(source)) is None:
+        if dynamic is False or (table := as_table(self, source)) is None:
             return super()._container(source, items, dynamic, axes)
         self.tables[id(table)], self.is_modified = table.state, True
         self.copies.append((table, {}))
@@ -156,14 +158,6 @@ class Outside(Inputs):
             first if self.counters.get(identity) and all(map(is_number, (first, value))) else None
         )
 
-    def number_of(self, container: Any) -> Any:
-        """Which of `numbered` it is, counting from 1, or else 0. It may be a traced number."""
-        if (source := self.sources.get(id(container))) is None:
-            return self.joined.get(id(container), 0)
-        if not any(each is source for each in self.numbered):
-            self.numbered.append(source)
-        return next(k for k, each in enumerate(self.numbered, 1) if each is source)
-
     def array_of(self, value: Any) -> Array:
         """The array that an outside object offers. It may be a copy, so nothing writes to it."""
         source = self.sources[id(value)]
@@ -186,7 +180,7 @@ class Outside(Inputs):
         trace, identity = self.trace, slot.identity
 
         def get() -> Any:
-            slot.used_at = trace.clock
+            slot.used_at = trace.stack.clock
             if slot.as_read is None and identity not in self.written:
                 source = fetch()
                 slot.is_data = _may_be_rebound(owner, key, source.value)
@@ -208,7 +202,7 @@ class Outside(Inputs):
 
     def _place(self, slot: Slot, builtins: Any = None) -> Place:
         if slot.volatile_key in self.trace.plan.in_python:
-            self.trace.python.unannounced.setdefault(slot.name, self.trace.location)
+            self.trace[Python].unannounced.setdefault(slot.name, self.trace.location)
             return Volatile(slot.name, slot.owner, slot.action, slot.key, builtins)
         return slot.member
 
@@ -233,7 +227,7 @@ class Outside(Inputs):
 
     def global_name(self, names: dict[str, Any], name: str, builtins: dict[str, Any]) -> Place:
         if (slot := self.slots.get((id(names), name))) is None:
-            label = name if names is self.home else f"{names.get('__name__')}.{name}"
+            label = name if names is self.own_globals else f"{names.get('__name__')}.{name}"
 
             def fetch() -> Source:
                 value = names.get(name, builtins.get(name, MISSING))
@@ -264,9 +258,9 @@ class Outside(Inputs):
 
         If so, the next attempt reads all that this one did before it starts.
         """
-        if not self._is_late or len(self._loads) <= len(self.trace.plan.preloaded):
+        if not self._is_late or len(self._loads) <= len(self.trace.plan[Preloads]):
             return False
-        self.trace.plan.preloaded = self._loads
+        self.trace.plan[Preloads] = Preloads(self._loads)
         return True
 
     def used_since(self, clock: int) -> list[Slot]:
@@ -284,7 +278,7 @@ class Outside(Inputs):
             self._reads[id(owner), name, MISSING] = True
             self.guard(self.sources[id(owner)], partial(_holds, name))
         if slot := self.slots.get((id(owner), name)):
-            slot.used_at = self.trace.clock
+            slot.used_at = self.trace.stack.clock
 
     def class_attribute(self, classes: tuple[type, ...], name: str) -> Any:
         """What the first of these classes to have the name holds for it, or `UNBOUND`."""
@@ -351,6 +345,10 @@ class Outside(Inputs):
                     action = Action.ATTRIBUTE if is_record else Action.ITEM
                     found.append(Change(source, action, key, value))
         return found
+
+
+class Preloads(list[Callable[[Outside], None]]):
+    """Reads of outside objects to make at the start, so that calls into Python know of them."""
 
 
 def _is_flag(value: Any) -> bool:

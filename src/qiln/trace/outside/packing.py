@@ -13,7 +13,8 @@ import numpy as np
 from qiln import ops
 from qiln.ir import Action, Size, dense_strides, identity_index, linear_offset, size_of
 from qiln.trace.core import Array, Source, Storage, current
-from qiln.trace.values import DEAD, give_up
+from qiln.trace.outside.members import Outside
+from qiln.trace.values import DEAD, ListPlan, give_up
 
 _WORTH_PACKING = 4
 
@@ -50,7 +51,7 @@ class Pack:
 
     def protect(self, written: Sequence[Source]) -> None:
         """Make sure that the function writes to none of the arrays, by any name."""
-        outside = current().outside
+        outside = current()[Outside]
         replaced = any((id(owner), self.name) in outside.written for owner in self.owners)
         if replaced or any(self.touches(source.value) for source in written):
             self.give_up()
@@ -59,14 +60,14 @@ class Pack:
 
 
 def packed_attribute(index: Size, items: Sequence[Any], name: str) -> Array | None:
-    trace, outside = current(), current().outside
+    trace, outside = current(), current()[Outside]
     real = [item for item in items if item is not DEAD]
     pack = Pack([real[0] if item is DEAD else item for item in items], name)
     is_stored = len(real) >= _WORTH_PACKING and not any(
         hasattr(type(i), "__getattr__") for i in real
     )
     form = pack.form() if is_stored and all(map(outside.holds, real)) else None
-    if form is None or not form[1:] or pack.key in trace.plan.rigid:
+    if form is None or not form[1:] or pack.key in trace.plan[ListPlan].compile_time:
         return None
     if pack.key not in outside.packs:
         for owner in real:

@@ -14,17 +14,14 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qiln.ir import named
-from qiln.trace.calls import uses_of
+from qiln.trace.calls import Reach, uses_of
 from qiln.trace.interpreter import Function, Names
 from qiln.trace.python.thunks import Literal
 from qiln.trace.syntax import FunctionNode, nested_code
-from qiln.trace.values import DEAD, UNBOUND, Apply, Cell, Maybe, Variable
-
-if TYPE_CHECKING:
-    from qiln.trace.python.escape import Handover
+from qiln.trace.values import DEAD, UNBOUND, Apply, Cell, Maybe, Recipes, Variable
 
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
 _ANNOTATE = "def __annotate__(_qiln_format, /):\n if _qiln_format > 2: raise NotImplementedError"
@@ -141,24 +138,33 @@ class _Definition:
         return function
 
 
-class Closures:
-    """The functions and cells of one handover."""
+class Closures(Recipes):
+    """The part of a `Handover` that makes functions and their cells."""
 
-    def __init__(self, handover: Handover) -> None:
-        self.handover, self.trace = handover, handover.trace
+    outlasts_assignments = True
+    """Whether the program may go on to assign to the variables that Python gets."""
+
+    def __init__(self, kept: bool) -> None:
+        super().__init__()
+        self.kept, self.reach = kept, self.trace[Reach]
+        self.steps: list[Any] = []
+        """What must be done before the recipes are complete."""
         self.cells: dict[Variable, Any] = {}
         self._functions: dict[Function, Any] = {}
 
-    def function(self, function: Function) -> Any:
+    def shared(self, value: Any) -> Any:
+        raise NotImplementedError
+
+    def definition(self, function: Function) -> Any:
         if function not in self._functions:
             code, constants = self.code(function.node, function.real, function.parent)
             given = [
                 p for p in function.__signature__.parameters.values() if p.default is not p.empty
             ]
-            shared = self.handover.shared
+            shared = self.shared
             defaults = tuple(shared(p.default) for p in given if p.kind != p.KEYWORD_ONLY)
             keywords = {p.name: shared(p.default) for p in given if p.kind == p.KEYWORD_ONLY}
-            kept = code.co_freevars if self.handover.kept else ()
+            kept = code.co_freevars if self.kept else ()
             made, fresh = self.closure(
                 code, constants, function.real, function.parent, kept, uses_of(code).cells
             )
@@ -168,8 +174,8 @@ class Closures:
             self.fill(fresh)
             are_text = function.real.__code__.co_flags & __future__.annotations.compiler_flag
             if node := _annotator(function.node, bool(are_text)):
-                annotator = self.function(Function(node, function.real, (), {}, function.parent))
-                self.handover.steps.append(Apply(_annotate, made, annotator))
+                annotator = self.definition(Function(node, function.real, (), {}, function.parent))
+                self.steps.append(Apply(_annotate, made, annotator))
         return self._functions[function]
 
     def code(
@@ -205,27 +211,26 @@ class Closures:
                     fresh.append(variable)
                 cells.append(self._cell(visible[name], variable, name in kept, name in assigned))
         used = {n: c for n, c in real_cells.items() if n in code.co_freevars and n not in visible}
-        self.handover.reach.add_code(code, real.__globals__, used)
+        self.reach.add_code(code, real.__globals__, used)
         return Apply(_Definition(code, real.__globals__), tuple(cells), (), {}), fresh
 
     def _cell(self, scope: Names, variable: Variable, is_kept: bool, is_assigned: bool) -> Any:
         name = variable.name
-        if self.handover.outlasts_assignments:
+        if self.outlasts_assignments:
             if is_assigned:
-                self.trace.leave_to_python(Cell.key(scope, name, is_volatile=True))
+                self.trace.fallback.leave_to_python(scope.cell_key(name, is_volatile=True))
             elif is_kept and not isinstance(variable, Cell) and scope.may_rebind(name):
-                self.trace.leave_to_python(Cell.key(scope, name, is_volatile=False))
+                self.trace.fallback.leave_to_python(scope.cell_key(name, is_volatile=False))
         if variable not in self.cells:
             own = variable.cell if isinstance(variable, Cell) else None
-            self.cells[variable] = Apply(_new_cell) if own is None else self.handover.recipe(own)
+            self.cells[variable] = Apply(_new_cell) if own is None else self.recipe(own)
         return self.cells[variable]
 
     def fill(self, variables: Sequence[Variable]) -> None:
-        handover = self.handover
         for variable in variables:
             value, bound = variable.value, True
             if isinstance(value, Maybe):
-                value, bound = value.value, handover.leaf(value.bound, "python")  # type: ignore[assignment]
+                value, bound = value.value, self.leaf(value.bound, "python")  # type: ignore[assignment]
             if value is not UNBOUND and value is not DEAD:
-                recipe = handover.shared(value)
-                handover.steps.append(Apply(_fill, self.cells[variable], bound, recipe))
+                recipe = self.shared(value)
+                self.steps.append(Apply(_fill, self.cells[variable], bound, recipe))

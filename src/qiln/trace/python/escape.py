@@ -15,12 +15,15 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from qiln.ir import INT64, Size, named, tree
+from qiln import ops
+from qiln.ir import INT64, OBJECT, Size, Var, named, tree
 from qiln.trace.calls import MUTATORS, Callback, get_attribute
 from qiln.trace.control import describe, window_numbers
 from qiln.trace.core import (
+    PYTHON_DTYPES,
     Array,
     Method,
+    Provenance,
     RunTime,
     Scope,
     Source,
@@ -30,8 +33,9 @@ from qiln.trace.core import (
     is_user_class,
 )
 from qiln.trace.interpreter import Function
+from qiln.trace.outside import Outside
 from qiln.trace.python.closures import Closures
-from qiln.trace.python.thunks import Literal
+from qiln.trace.python.thunks import Literal, thunk
 from qiln.trace.values import (
     INPUTS,
     Apply,
@@ -41,12 +45,13 @@ from qiln.trace.values import (
     Deferred,
     Hint,
     Object,
+    Objects,
+    Python,
     Range,
     Recipe,
-    Recipes,
     RunTimeList,
     Shareable,
-    plugin_of,
+    plugin_spec_of,
     show_byte_order,
 )
 
@@ -56,7 +61,9 @@ _WRITTEN_LATER = (
 )
 
 
-def _window(base: Any, numbers: list[int], rank: int, flattened: bool, read_only: bool) -> Any:
+def _strided_view(
+    base: Any, numbers: list[int], rank: int, flattened: bool, read_only: bool
+) -> Any:
     """A view. `numbers` are its shape, then for each axis of the base a start and the steps."""
     base, shape = base.reshape(-1) if flattened else base, tuple(numbers[:rank])
     rows = np.array(numbers[rank:], INT64).reshape(base.ndim, rank + 1)
@@ -84,29 +91,44 @@ def _last(*values: Any) -> Any:
     return values[-1]
 
 
-class Handover(Recipes):
+class Handover(Closures):
     """With `copies`, the callee only reads, and gets copies of arrays, lists and dicts.
 
     Unless functions are `kept`, they are called only before the program goes on.
     """
 
     makes_functions = False
-    outlasts_assignments = True
-    """Whether the program may go on to assign to the variables that Python gets."""
 
     def __init__(self, copies: bool = False, kept: bool = True) -> None:
-        super().__init__()
-        self.outside, self.reach = self.trace.outside, self.trace.python.reach
-        self.copies, self.kept = copies, kept
+        super().__init__(kept)
+        self.outside, self.copies = self.trace[Outside], copies
         self.gives = False
         """Whether a library gets the objects, and may change them at will."""
         self.may_write, self.is_for_logger = True, False
         self.fetches = False
         """Whether it has an outside container, or something that came out of one."""
-        self.steps: list[Any] = []
-        """What must be done before the recipes are complete."""
-        self.closures = Closures(self)
         self._recipes: dict[tuple[int, bool], tuple[Any, Any]] = {}
+
+    def host(
+        self,
+        label: str,
+        steps: Sequence[Any],
+        results: Sequence[tuple[Any, Any]],
+        clobbers: bool = False,
+    ) -> list[Var]:
+        """Emit the node in which Python takes these steps, with all that has been handed over."""
+        trace, at = self.trace, self.trace.location
+        trace[Python].calls_back = True
+        steps, recipes = [*self.steps, *steps], [recipe for recipe, _ in results]
+        names = trace[Python].globals.get(at.file) or {}
+        function = thunk(len(self.operands), steps, recipes, at, names)
+        kinds = [
+            kind if isinstance(kind, tuple) else (PYTHON_DTYPES.get(kind, OBJECT), 0)
+            for _, kind in results
+        ]
+        options: dict[str, Any] = {"forms": self.forms, "clobbers": clobbers}
+        options["impure"] = not trace.scope.is_isolated
+        return ops.host(trace, label, function, self.operands, kinds, **options)
 
     def complete(self, recipe: Any) -> Any:
         return Apply(_last, *self.steps, recipe) if self.steps else recipe
@@ -135,7 +157,7 @@ class Handover(Recipes):
         if isinstance(value, Object) and id(value) in self.outside.sources:
             self.outside.note_read(self.outside.sources[id(value)])
         if isinstance(value, RunTimeList) and self._copy_is_wasteful(
-            self.trace.births[id(value)][1]
+            self.trace[Objects].births[id(value)][1]
         ):
             return self.shared(value)
         is_plain = type(value) in (list, *tree.DICTS) or isinstance(value, RunTimeList)
@@ -164,8 +186,8 @@ class Handover(Recipes):
 
     def other(self, value: Any) -> Any:
         trace, owner = self.trace, getattr(value, "__self__", None)
-        if isinstance(value, Shareable) and value.home is not None:
-            return self.leaf(value.home, "object")
+        if isinstance(value, Shareable) and value.backing is not None:
+            return self.leaf(value.backing, "object")
         if isinstance(value, Function):
             return self.function(value)
         if isinstance(value, Callback | Hint):
@@ -177,7 +199,7 @@ class Handover(Recipes):
             return Apply(getattr, self.shared(value.owner), value.name)
         if isinstance(value, Method):
             return Apply(getattr, self.recipe(owner), value.parts[0].rpartition(".")[2])
-        is_known = id(owner) in trace.births or id(owner) in self.outside.sources
+        is_known = id(owner) in trace[Objects].births or id(owner) in self.outside.sources
         if isinstance(value, BuiltinMethodType | MethodWrapperType) and is_known:
             self.reach.mutates |= value.__name__ in MUTATORS
             if is_user_class(type(owner)):  # It may come from `super()`, and be overridden.
@@ -187,8 +209,8 @@ class Handover(Recipes):
             inner, args, given = (get_attribute(value, n) for n in ("func", "args", "keywords"))
             pairs = {name: self.shared(part) for name, part in given.items()}
             return Apply(_partial, self.shared(inner), self.shared(args), pairs)
-        if id(value) in trace.births or isinstance(value, RunTime):
-            return self.escape(value, trace.origins.get(id(value)))
+        if id(value) in trace[Objects].births or isinstance(value, RunTime):
+            return self.escape(value, trace[Objects].origins.get(id(value)))
         if tree.children(value) is not None:
             return super().recipe(value)  # The interpreter made it to hold arguments.
         if is_own(value) and not callable(value) and not is_user_class(type(value)):
@@ -200,18 +222,14 @@ class Handover(Recipes):
         """One that Python may keep is made once, so that Python knows it again."""
         trace = self.trace
         if getattr(function.node, "type_params", ()):
-            return self.escape(function, trace.origins.get(id(function)))
-        home, scope = trace.python.functions.get(function, (None, None))
-        if home is not None and scope is not None and trace.scope.within(scope):
-            made = self.leaf(home, "object")
+            return self.escape(function, trace[Objects].origins.get(id(function)))
+        real, scope = trace[Python].functions.get(function, (None, None))
+        if real is not None and scope is not None and trace.scope.within(scope):
+            made = self.leaf(real, "object")
         elif self.makes_functions or not self.kept or trace.options.standalone:
-            made = self.closures.function(function)
+            made = self.definition(function)
         else:
-            own = Handover()
-            own.makes_functions = True
-            label = trace.python.caller() or function.__name__
-            home = trace.python.make(label, own, own.recipe(function)).operand
-            trace.python.functions[function], made = (home, trace.scope), self.leaf(home, "object")
+            made = self.leaf(trace[Python].make_function(function), "object")
         self._recipes[id(function), self.copies] = function, made
         for name, value in function.attributes.items():
             self.steps.append(Apply(setattr, made, name, self.shared(value)))
@@ -221,8 +239,12 @@ class Handover(Recipes):
         """Until the trace starts again, None stands in for the value."""
         trace = self.trace
         is_shared = isinstance(origin, tuple) and origin[0] == "shared"
-        reason = trace.python.caller() if is_shared else ""
-        if origin is None or plugin_of(value) or not trace.leave_to_python(origin, reason):
+        reason = trace.fallback.innermost_callee() if is_shared else ""
+        if (
+            origin is None
+            or plugin_spec_of(value)
+            or not trace.fallback.leave_to_python(origin, reason)
+        ):
             trace.refuse(f"Python would need {describe(value)} that only compiled code has")
 
     def array(self, array: Array) -> Any:
@@ -230,9 +252,13 @@ class Handover(Recipes):
         show_byte_order(array)
         if self.copies and not (array.extents and self._copy_is_wasteful(storage.scope)):
             return self.copy_of(array)
-        if storage.home is not None:
-            return self.view(array, self.leaf(storage.home.operand, "object"))
-        if trace.options.standalone or trace.is_isolated or trace.may_vary(array.read()):
+        if storage.shared is not None:
+            return self.view(array, self.leaf(storage.shared.operand, "object"))
+        if (
+            trace.options.standalone
+            or trace.scope.is_isolated
+            or trace[Provenance].may_vary(array.read())
+        ):
             # Memory hides a value from its derivative, so Python gets a copy that must stay equal.
             storage.sealed = storage.sealed or partial(trace.refuse, _WRITTEN_LATER)
             copy = self.copy_of(array)
@@ -249,7 +275,7 @@ class Handover(Recipes):
             return Apply(operator.getitem, base, key)
         sizes = (*array.extents, *window_numbers(array.position, len(array.extents)))
         options = len(array.extents), array.flattened, array.read_only
-        return Apply(_window, base, self.sizes(sizes), *options)
+        return Apply(_strided_view, base, self.sizes(sizes), *options)
 
     def _subscript(self, array: Array) -> tuple[Any, ...] | None:
         """The integers and slices that give the view, if any do. They are much quicker."""

@@ -17,9 +17,10 @@ from qiln.trace.core import as_operand
 from qiln.trace.interpreter import CheckedReads, Expressions
 from qiln.trace.python.closures import owners
 from qiln.trace.python.escape import Handover
+from qiln.trace.python.python_calls import PythonCalls
 from qiln.trace.python.thunks import Invoke
 from qiln.trace.syntax import DEFERRED, Jump, bound_names, targets
-from qiln.trace.values import DEAD, UNBOUND, Apply, Cell, Maybe
+from qiln.trace.values import DEAD, UNBOUND, Apply, Cell, Maybe, cell_contents
 
 _RETURN, _EMPTY = Jump.RETURN.value, CellType()
 _WRAPPER = """
@@ -78,14 +79,7 @@ def _jump(result: Any) -> int:
 
 
 def _is_bound(cell: CellType) -> bool:
-    return _contents(cell, _EMPTY) is not _EMPTY
-
-
-def _contents(cell: CellType, default: Any = None) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return default
+    return cell_contents(cell, _EMPTY) is not _EMPTY
 
 
 def _calls_a_value(node: ast.stmt | ast.expr) -> bool:
@@ -115,24 +109,24 @@ def outline(
 ) -> tuple[Any, Any]:
     """Gives the value and the number of its `Jump`. `before` and `after` are the live names."""
     trace, visible, handover = scope.trace, owners(scope), Handover()
-    if trace.circuits:
+    if trace.fallback.circuits:
         trace.refuse(f"{_label(node)} cannot be compiled in a circuit. Move it outside")
 
     def is_live(name: str, live: frozenset[str] | None) -> bool:
         return live is None or name in live or visible[name] is not scope
 
-    closures, assigned = handover.closures, sorted(bound_names(node) & visible.keys())
+    assigned = sorted(bound_names(node) & visible.keys())
     own = {
         name: v.value for name, v in scope.variables.items() if not getattr(v, "is_volatile", False)
     }
     unsure = frozenset(name for name, v in own.items() if v is UNBOUND or isinstance(v, Maybe))
     wrapper = _wrapped(node, scope.name, frozenset(scope.globals), frozenset(own), unsure)
-    code, constants = closures.code(wrapper, scope.function, scope)
+    code, constants = handover.code(wrapper, scope.function, scope)
     nested = [n for part in ast.walk(node) if isinstance(part, DEFERRED) for n in ast.walk(part)]
     kept = {n.id for n in nested if isinstance(n, ast.Name)}
     rebound = {name for n in nested if isinstance(n, ast.Nonlocal) for name in n.names}
-    function, fresh = closures.closure(code, constants, scope.function, scope, kept, rebound)
-    closures.fill([variable for variable in fresh if is_live(variable.name, before)])
+    function, fresh = handover.closure(code, constants, scope.function, scope, kept, rebound)
+    handover.fill([variable for variable in fresh if is_live(variable.name, before)])
 
     unbinds = any(isinstance(n, ast.Delete | ast.ExceptHandler) for n in ast.walk(node))
     if _calls_a_value(node):
@@ -141,10 +135,10 @@ def outline(
     results: list[tuple[Any, Any]] = [(call, object), (Apply(_jump, call), int)]
     variables = [visible[name].variables[name] for name in assigned if is_live(name, after)]
     for variable in variables:
-        cell = closures.cells[variable]
-        results += [(Apply(_contents, cell), object), (Apply(_is_bound, cell), bool)]
-    trace.python.announce(_label(node), reason)
-    value, jump, *rest = trace.python.emit(_label(node), handover, call, results)
+        cell = handover.cells[variable]
+        results += [(Apply(cell_contents, cell), object), (Apply(_is_bound, cell), bool)]
+    trace[PythonCalls].announce(_label(node), reason)
+    value, jump, *rest = trace[PythonCalls].emit(_label(node), handover, call, results)
 
     sure = frozenset().union(*map(targets, node.targets if isinstance(node, ast.Assign) else ()))
     for variable, new, bound in zip(variables, rest[::2], rest[1::2], strict=True):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import enum
 import inspect
 import logging
@@ -15,18 +14,16 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import FLOAT64, OBJECT, Location, Operand, Var, is_inexact
+from qiln.ir import FLOAT64, OBJECT, Operand, Var, is_inexact
 from qiln.trace.calls import Interpreted, Reach
 from qiln.trace.core import (
-    PYTHON_DTYPES,
     Array,
     Fallback,
     Method,
+    Provenance,
     RunTime,
-    Scope,
     as_operand,
     bar_of_range,
-    current,
     integer,
     is_isolated,
     is_numerical,
@@ -39,24 +36,25 @@ from qiln.trace.core import (
     result_type,
     wrap,
 )
+from qiln.trace.outside import Outside
 from qiln.trace.python.escape import Handover
-from qiln.trace.python.lifetimes import Lifetimes
 from qiln.trace.python.sync import Sync, lock_is_reentrant
-from qiln.trace.python.thunks import Invoke, Item, Literal, thunk
+from qiln.trace.python.thunks import Invoke, Item, Literal
 from qiln.trace.values import (
     Apply,
     BoundMethod,
-    Home,
     Memory,
     Object,
+    Python,
     Range,
     Shareable,
-    Variable,
+    SharedArray,
     counted,
     forbid,
     is_opaque,
     make_range,
     parts_of,
+    running_plugin,
 )
 
 Result = tuple[Any, Any]
@@ -118,42 +116,15 @@ def _are_clean(values: Sequence[Any]) -> bool:
     return all(p.is_clean if isinstance(p, Object) else not is_opaque(p) for p in parts_of(values))
 
 
-class Python:
+class PythonCalls(Python):
     """One trace's dealings with Python."""
 
     def __init__(self) -> None:
-        self.trace = current()
-        self.memory, self.reach, self.sync = Memory(), Reach(), Sync()
-        self.lifetimes = Lifetimes()
-        self.token = Variable("token", 0.0)
-        """Goes through each call under a derivative, which then sees what may depend on what."""
-        self.functions: dict[Any, tuple[Var, Scope]] = {}
-        """The nested functions that have been made real, and where."""
-        self.count = 0
-        self.globals: dict[str, dict[str, Any]] = {}
-        """By file name."""
-        self.unannounced: dict[str, Location] = {}
-
-    def host(
-        self,
-        label: str,
-        handover: Handover,
-        steps: Sequence[Any],
-        results: Sequence[Result],
-        clobbers: bool = False,
-    ) -> list[Var]:
-        trace, at = self.trace, self.trace.location
-        trace.calls_back = True
-        steps, recipes = [*handover.steps, *steps], [recipe for recipe, _ in results]
-        names = self.globals.get(at.file) or {}
-        function = thunk(len(handover.operands), steps, recipes, at, names)
-        kinds = [
-            kind if isinstance(kind, tuple) else (PYTHON_DTYPES.get(kind, OBJECT), 0)
-            for _, kind in results
-        ]
-        options: dict[str, Any] = {"forms": handover.forms, "clobbers": clobbers}
-        options["impure"] = not trace.is_isolated
-        return ops.host(trace, label, function, handover.operands, kinds, **options)
+        super().__init__()
+        trace = self.trace
+        trace[Python] = trace[PythonCalls] = self
+        # These are made now, since their variables belong to the outermost scope.
+        self.memory, self.reach, self.sync = trace[Memory], trace[Reach], trace[Sync]
 
     def emit(
         self,
@@ -169,19 +140,20 @@ class Python:
         What an `isolated` one gives depends on its operands alone, and no later call sees those.
         """
         trace, sync, count = self.trace, self.sync, len(results)
-        if trace.circuits and self.reach.sees_plugin:
+        if trace.fallback.circuits and self.reach.sees_plugin:
             trace.refuse(f"{label} would run in Python, where the circuit cannot see its gates")
-        is_outermost = None not in trace.remedies and not trace.options.standalone
-        if self.reach.sees_plugin and is_outermost and trace.guest and trace.guest.has_own_arrays:
+        is_outermost = not trace.fallback.boundaries and not trace.options.standalone
+        plugin = running_plugin()
+        if self.reach.sees_plugin and is_outermost and plugin and plugin.has_own_arrays:
             trace.give_up(f"{label} needs PennyLane's tensors, with their requires_grad")
         self.count += 1
         steps, results = [action], list(results)
-        if trace.is_isolated:
+        if trace.scope.is_isolated:
             touches = Touches.NOTHING
         is_clean = isolated and not any(map(self._may_vary, handover.operands))
         only_reports = touches in (Touches.GENERATORS, Touches.OBJECTS)
-        takes_token = trace.order and not (isolated and (is_clean or only_reports))
-        if takes_token := takes_token and not trace.is_isolated:
+        takes_token = trace.derivatives.order and not (isolated and (is_clean or only_reports))
+        if takes_token := takes_token and not trace.scope.is_isolated:
             results.append((handover.leaf(as_operand(self.token.value, FLOAT64), "python"), float))
         syncs = touches is not Touches.NOTHING and not trace.options.standalone
         draws = syncs and touches is Touches.GENERATORS and lock_is_reentrant()
@@ -193,7 +165,7 @@ class Python:
             steps = [*first, action, *(recipe for recipe, _ in results), *last]
             results.append((changed, bool))
         clobbers = touches is Touches.ANYTHING or draws or (syncs and bool(sync.generators))
-        variables = self.host(label, handover, steps, results, clobbers)
+        variables = handover.host(label, steps, results, clobbers)
         values = [
             Object(var) if var.dtype == OBJECT else wrap(var, not isinstance(kind, tuple))
             for var, (_, kind) in zip(variables, results, strict=True)
@@ -214,11 +186,14 @@ class Python:
 
     def announce(self, label: str, reason: str = "") -> None:
         """Have a warning name it."""
-        self.trace.fallbacks.setdefault(label, Fallback(self.trace.location, "Python", reason))
+        self.trace.fallback.taken.setdefault(label, Fallback(self.trace.location, "Python", reason))
 
-    def may_write_arrays(self, home: Home) -> bool:
-        """Whether Python's code so far may have put a value that it was given into this array."""
-        return not home.is_input or self.reach.may_write_arrays()
+    def may_reach(self, value: Any) -> None:
+        """Python's code can get at this object from now on."""
+        self.reach.add(value)
+
+    def may_write_arrays(self) -> bool:
+        return self.reach.may_write_arrays()
 
     def literal(self, value: Any) -> Any:
         return Literal(value)
@@ -320,7 +295,7 @@ class Python:
         """Inlined calls have no frames, so the warning is given from the line to name."""
         trace, handover = self.trace, Handover(copies=True)
         here, level = trace.location, max(kwargs["stacklevel"], 1)
-        lines = [*trace.path[1:], here]
+        lines = [*trace.stack.path[1:], here]
         trace.location = lines[-min(level, len(lines))]
         try:
             named = kwargs | {"stacklevel": max(level - len(lines), 0)}
@@ -336,14 +311,14 @@ class Python:
         )
         label = f"{kind.__name__}.{name}" if kind else self._spelling(name)
         if kind is list and name == "append" and len(args) == 1 and not kwargs:
-            if source := self.trace.outside.sources.get(id(owner)):
-                self.trace.outside.changed_in_python.append(source.name)
+            if source := self.trace[Outside].sources.get(id(owner)):
+                self.trace[Outside].changed_in_python.append(source.name)
             else:
                 self.unannounced.setdefault(label, self.trace.location)
             owner = Object(owner.operand, list) if isinstance(owner, Object) else owner  # No read.
             return self.access(label, list.append, [owner, *args], result=None)
         if kind in DRAWS and not isinstance(owner, RunTime):
-            self.trace.outside.changed_in_python.append(f"the generator of {label}")
+            self.trace[Outside].changed_in_python.append(f"the generator of {label}")
         if kind in DRAWS and (drawn := DRAWS[kind](owner, name, args, kwargs, label)) is not None:
             self.announce(label)
             return drawn
@@ -359,14 +334,8 @@ class Python:
         self.announce(label)
         return self._invoke(label, handover, callee, args, kwargs, None, reads, isolated)
 
-    def caller(self) -> str:
-        """The function of the innermost call that is being made, as the user has written it."""
-        nodes = (key[1] for key in reversed(self.trace.remedies) if isinstance(key, tuple))
-        node = next(nodes, None)
-        return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
-
     def _spelling(self, name: str) -> str:
-        text = self.caller()
+        text = self.trace.fallback.innermost_callee()
         return text if text.endswith(f".{name}") and len(text) < 40 else f"the method {name}"
 
     def _invoke(
@@ -402,17 +371,26 @@ class Python:
     def _boxed(self, handover: Handover, recipe: Any) -> Var:
         """This also serves in a join, where the token can no longer be assigned."""
         for operand in filter(self._may_vary, handover.operands):
-            names = " or ".join(self.trace.fallbacks) or "an object"
+            names = " or ".join(self.trace.fallback.taken) or "an object"
             forbid(operand, f"{names} has no derivative, and this value is joined with its result")
-        return self.host("making an object", handover, [], [(recipe, object)])[0]
+        return handover.host("making an object", [], [(recipe, object)])[0]
 
     def _may_vary(self, operand: Operand) -> bool:
         """A captured program may be differentiated later, in anything."""
         is_captured = self.trace.options.standalone
-        return is_inexact(operand) if is_captured else self.trace.may_vary(operand)
+        return is_inexact(operand) if is_captured else self.trace[Provenance].may_vary(operand)
 
     def make(self, label: str, handover: Handover, recipe: Any) -> Object:
         made: Object = self.emit(label, handover, None, [(recipe, object)], Touches.NOTHING)[0]
+        return made
+
+    def make_function(self, function: Any) -> Var:
+        """A real function for a nested one."""
+        handover = Handover()
+        handover.makes_functions = True
+        label = self.trace.fallback.innermost_callee() or function.__name__
+        made = self.make(label, handover, handover.recipe(function)).operand
+        self.functions[function] = made, self.trace.scope
         return made
 
     def share(self, value: Any, callee: str) -> Any:
@@ -423,8 +401,11 @@ class Python:
             return value
         if isinstance(value, Array):
             storage = value.storage
-            home = self._boxed(handover, handover.leaf(storage.read(), "array"))
-            storage.home, self.memory.is_used = Home(home, storage.type, strided=False), True
+            backing = self._boxed(handover, handover.leaf(storage.read(), "array"))
+            storage.shared, self.memory.is_used = (
+                SharedArray(backing, storage.type, strided=False),
+                True,
+            )
             return value
         handover.may_write = False
         recipe, kind = handover.fresh(value), getattr(value, "python_type", type(value))

@@ -29,6 +29,8 @@ from qiln.trace.core import (
     is_number,
     is_user_class,
     is_weak,
+    needs_exact_views,
+    needs_layouts,
     needs_strides,
     refuse_views,
 )
@@ -36,8 +38,11 @@ from qiln.trace.numbers import all_of
 from qiln.trace.outside import Pack
 from qiln.trace.python.escape import Handover, read_only
 from qiln.trace.values import (
+    AliasPlan,
     Apply,
     Choice,
+    Listed,
+    Objects,
     Pick,
     Recipe,
     RunTimeList,
@@ -46,7 +51,7 @@ from qiln.trace.values import (
     make,
     number_of,
     owned,
-    plugin_of,
+    plugin_spec_of,
 )
 
 _SHARES_BY_LAYOUT = "this result may be a view of an array that the caller has too"
@@ -104,12 +109,12 @@ class Results(Handover):
 
     def _is_instance(self, value: Any) -> bool:
         """Whether the function has made it, and its attributes are all that there is to it."""
-        if id(value) not in self.trace.births:
+        if id(value) not in self.trace[Objects].births:
             return False
         kind = type(value)
         is_users = is_user_class(kind) and all(map(is_user_class, kind.__mro__[:-1]))
         is_plain = (is_users or kind is SimpleNamespace) and not hasattr(kind, "__slots__")
-        return is_plain and not plugin_of(value)
+        return is_plain and not plugin_spec_of(value)
 
     def _recipe(self, value: Any) -> Any:
         if isinstance(value, RunTime):
@@ -139,12 +144,12 @@ class Results(Handover):
 
     def array(self, array: Array) -> Any:
         storage = array.storage
-        if storage.home is not None:
+        if storage.shared is not None:
             return super().array(array)
         if isinstance(pack := getattr(storage.sealed, "__self__", None), Pack):
             pack.give_up()  # The caller must get the object's own array.
         if storage.view is None and any(link.overlap for link in storage.links.values()):
-            self.trace.needs_exact_views()
+            needs_exact_views()
         if storage.may_be_item:
             self.number_if_shared(storage)
         known = self.candidates(storage) or storage in self._bases or self.parameter(storage)
@@ -169,26 +174,29 @@ class Results(Handover):
         view = storage.view
         if view is None or view.function is not np.reshape or storage.order is not None:
             return False
-        self.trace.needs_layouts()
+        needs_layouts()
         return self.is_laid_out(view.source.storage)
 
     def number_if_shared(self, storage: Storage) -> None:
         """It is a list's heap, or an item. Start again if its copies would hide an alias."""
         trace, items = self.trace, sum(each.may_be_item for each in self._sharing)
-        was_read = storage.may_be_item or trace.listed.items
-        is_listed_too = trace.listed.permutations and bool(self._heaps) + items > 1
-        if was_read and (is_listed_too or (trace.listed.windows and self.is_seen(storage))):
+        was_read = storage.may_be_item or trace[Listed].items
+        is_listed_too = trace[Listed].permutations and bool(self._heaps) + items > 1
+        if was_read and (is_listed_too or (trace[Listed].windows and self.is_seen(storage))):
             refuse_views(_SHARES_BY_LAYOUT)  # An item that is read does not recall its window.
         is_shared = self.is_seen(storage, *self._heaps) or len(set(self._heaps)) < len(self._heaps)
-        is_shared |= trace.listed.repeats or items + bool(self._heaps) > 1
-        if is_shared and not (trace.plan.numbers_storages or trace.options.standalone):
-            trace.plan.numbers_storages = True
+        is_shared |= trace[Listed].repeats or items + bool(self._heaps) > 1
+        if is_shared and not (trace.plan[AliasPlan].numbers_storages or trace.options.standalone):
+            trace.plan[AliasPlan].numbers_storages = True
             raise Retrace
 
     @cached_property
     def owners(self) -> Any:
         """The recipe for `aliases.Owners`, which start with the arrays from outside."""
-        storages = [p.storage for p in self.outside.parameters if p.storage and p.storage.number]
+        numbers = self.trace[Listed].numbers
+        storages = [
+            p.storage for p in self.outside.parameters if p.storage and p.storage in numbers
+        ]
         pairs = [(*self.sizes((number_of(each),)), self.parameter(each)) for each in storages]
         return Apply(first_owners, pairs)
 
@@ -196,12 +204,14 @@ class Results(Handover):
         if self.is_seen_view(heap.storage):
             refuse_views(_SHARES_BY_LAYOUT)
         self.number_if_shared(heap.storage)
-        if not self.trace.plan.numbers_storages:
+        if not self.trace.plan[AliasPlan].numbers_storages:
             return super().items(rows, heap, order)
         # Parts of one array may overlap, so they need that array even if it is no result.
-        bases = (each for each in self.trace.listed.bases if each in heap.storage.links)
+        bases = (each for each in self.trace[Listed].bases if each in heap.storage.links)
         results = [
-            self.base(each) for each in (*self._sharing, *bases) if each.number and not each.home
+            self.base(each)
+            for each in (*self._sharing, *bases)
+            if each in self.trace[Listed].numbers and not each.shared
         ]
         return Apply(items_of, self.owners, rows, self.leaf(heap.read(), "array"), order, *results)
 

@@ -16,7 +16,7 @@ from qiln.ir import tree
 from qiln.trace.calls import adopt
 from qiln.trace.core import converted, current, offers_array
 from qiln.trace.python.escape import Handover
-from qiln.trace.values import Apply, Object
+from qiln.trace.values import Apply, Object, Python
 
 
 def _is_stacked(leaf: Any) -> bool:
@@ -54,7 +54,7 @@ def rearranged(stack: Object, axis: int | None, step: int) -> Any:
     """With the iterations in this direction along this axis, or with no `axis` the first alone."""
     if (axis, step) == (0, 1):
         return stack
-    return current().python.operate("stacking", _map, [partial(_rearrange, axis, step), stack])
+    return current()[Python].operate("stacking", _map, [partial(_rearrange, axis, step), stack])
 
 
 class Stacks:
@@ -67,10 +67,10 @@ class Stacks:
     def push(self, objects: Sequence[Object]) -> None:
         if not objects:
             return
-        python = self.trace.python
+        python = self.trace[Python]
         if self.rows is None:
             with self.trace.at(self.scope):
-                (rows,) = python.host("making a list", Handover(), [], [(Apply(list), object)])
+                (rows,) = Handover().host("making a list", [], [(Apply(list), object)])
                 self.rows = Object(rows, list)
         python.access("stacking", _push, [self.rows, *objects], result=None)
 
@@ -81,6 +81,6 @@ class Stacks:
         def stack(leaf: Any) -> Any:
             if not isinstance(leaf, Object):
                 return leaf
-            return self.trace.python.access("stacking", _stack, [self.rows, next(positions)])
+            return self.trace[Python].access("stacking", _stack, [self.rows, next(positions)])
 
         return result if self.rows is None else adopt(tree.map_leaves(stack, result))

@@ -31,8 +31,10 @@ from qiln.ir import (
     Var,
     tree,
 )
+from qiln.trace.calls import Reach
 from qiln.trace.core import (
     Array,
+    Provenance,
     Retrace,
     Scalar,
     Scope,
@@ -44,7 +46,7 @@ from qiln.trace.core import (
     is_weak,
     wrap,
 )
-from qiln.trace.outside import Change, Slot, stored_attribute
+from qiln.trace.outside import Change, Outside, Slot, stored_attribute
 from qiln.trace.python.escape import Handover
 from qiln.trace.python.results import Snapshot
 from qiln.trace.python.thunks import Invoke, Item, Literal
@@ -52,10 +54,13 @@ from qiln.trace.values import (
     INPUTS,
     UNBOUND,
     Apply,
-    Home,
+    Journal,
     Mirror,
+    Python,
+    SharedArray,
     Variable,
     Watch,
+    cell_contents,
     counters,
     is_code,
     mirror,
@@ -73,34 +78,40 @@ class Generator:
     """
 
     def __init__(
-        self, home: Var, words: Variable, source: Source | None = None, first: Any = ()
+        self, backing: Var, words: Variable, source: Source | None = None, first: Any = ()
     ) -> None:
-        self.home, self.words, self.source, self.first = home, words, source, first
+        self.backing, self.words, self.source, self.first = backing, words, source, first
 
     @cached_property
-    def _places(self) -> list[tuple[Home, Size]]:
+    def _places(self) -> list[tuple[SharedArray, Size]]:
         """Python's own copy of each word. To set them through Python would take microseconds."""
         trace, handover = current(), Handover()
         with trace.at(trace.root):
-            made = Apply(mirror.state_arrays, handover.leaf(self.home, "object"))
+            made = Apply(mirror.state_arrays, handover.leaf(self.backing, "object"))
             results = [(Item(made, k), object) for k in range(len(_STATE))]
-            arrays = trace.python.host("sharing a generator", handover, [], results)
-            homes = [Home(array, type, False) for array, type in zip(arrays, _STATE, strict=True)]
+            arrays = handover.host("sharing a generator", [], results)
+            backings = [
+                SharedArray(array, type, False) for array, type in zip(arrays, _STATE, strict=True)
+            ]
         return [
-            (home, Size.of(k)) for home in homes for k in range(home.type.shape[0].constant or 0)
+            (backing, Size.of(k))
+            for backing in backings
+            for k in range(backing.type.shape[0].constant or 0)
         ]
 
     def store(self) -> None:
         trace = current()
-        for (home, index), word in zip(self._places, self.words.value, strict=True):
-            value = ops.convert(trace, as_operand(word, UINT64), home.type.dtype)
-            ops.store(trace, home.operand, (index,), value, strided=False)
+        for (backing, index), word in zip(self._places, self.words.value, strict=True):
+            value = ops.convert(trace, as_operand(word, UINT64), backing.type.dtype)
+            ops.store(trace, backing.operand, (index,), value, strided=False)
 
     def load(self) -> None:
         trace = current()
-        homes = dict.fromkeys(home for home, _ in self._places)
-        arrays = {home: ops.load(trace, home.operand, home.type, False) for home in homes}
-        words = (ops.view(trace, arrays[home], (index,)) for home, index in self._places)
+        backings = dict.fromkeys(backing for backing, _ in self._places)
+        arrays = {
+            backing: ops.load(trace, backing.operand, backing.type, False) for backing in backings
+        }
+        words = (ops.view(trace, arrays[backing], (index,)) for backing, index in self._places)
         self.words.assign(tuple(wrap(ops.convert(trace, word, UINT64)) for word in words))
 
 
@@ -110,11 +121,8 @@ def lock_is_reentrant() -> bool:
     return isinstance(np.random.PCG64(0).lock, type(threading.RLock()))
 
 
-def _cell_contents(cell: CellType, name: str, default: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return default
+def _cell_member(cell: CellType, name: str, default: Any) -> Any:
+    return cell_contents(cell, default)
 
 
 def _class_member(kind: type, name: str, default: Any) -> Any:
@@ -123,7 +131,7 @@ def _class_member(kind: type, name: str, default: Any) -> Any:
 
 def _getter(owner: Any, action: Action) -> Any:
     if isinstance(owner, type | CellType):
-        return _class_member if isinstance(owner, type) else _cell_contents
+        return _class_member if isinstance(owner, type) else _cell_member
     if action == Action.ATTRIBUTE:
         return stored_attribute if hasattr(type(owner), "__getattr__") else getattr
     return dict.get
@@ -132,16 +140,18 @@ def _getter(owner: Any, action: Action) -> Any:
 class Sync:
     def __init__(self) -> None:
         self.trace = current()
-        self.outside, self.plan = self.trace.outside, self.trace.plan
+        self.outside, self.plan = self.trace[Outside], self.trace.plan
         self.mirror, self.expected, self.has_changed = (
             Var(Type(OBJECT), name) for name in ("mirror", "expected", "has_changed")
         )
-        self.trace.inputs.update(dict.fromkeys([self.mirror, self.expected, self.has_changed]))
+        self.trace[Provenance].inputs.update(
+            dict.fromkeys([self.mirror, self.expected, self.has_changed])
+        )
         self._bases, self._has_bases = Var(Type(OBJECT), "counters"), False
         """What the call has written to each counter so far."""
         self._counts_early = False
         """Whether a counter is published on a path that goes on."""
-        self.trace.inputs[self._bases] = None
+        self.trace[Provenance].inputs[self._bases] = None
         self._watched: dict[Hashable, tuple[Source, Watch]] = {}
         self.generators: list[Generator] = []
         self.mark: int | None = None
@@ -160,14 +170,14 @@ class Sync:
         """The steps that lead up to the call."""
         trace, outside = self.trace, self.outside
         loops = [scope.clock for scope in trace.scope.chain() if scope.loop is not None]
-        self.mark = min([trace.clock, *loops, *([] if self.mark is None else [self.mark])])
+        self.mark = min([trace.stack.clock, *loops, *([] if self.mark is None else [self.mark])])
         outside.has_synced = True
         steps = list[Any]()
         may_write, handover.may_write = handover.may_write, False
         for change in outside.changes():
             source, action, key, _ = change
             if action is None or type(source.value) is list:
-                trace.leave_to_python(outside.key_of(source))
+                trace.fallback.leave_to_python(outside.key_of(source))
             else:
                 self._number(source, action, key)
                 steps.append(self.write(handover, self._owner(handover, source), change))
@@ -233,17 +243,17 @@ class Sync:
                 for number, old in zip(numbers, olds, strict=True)
             ]
             steps = [*(made for made, _ in results), Apply(Mirror.check, state, Literal(numbers))]
-            return list(trace.python.host(_CHECKING, handover, steps, results))
+            return list(handover.host(_CHECKING, steps, results))
 
         news = ops.branch(trace, changed.read(), reread, lambda: operands)
         for slot, old, new in zip(slots, olds, news, strict=True):
             self._reread[slot] = None
             slot.replace(wrap(new, is_weak(old)))
 
-    def _watch(self, source: Source, get: Any, key: Any, name: str, remedy: Hashable) -> int:
+    def _watch(self, source: Source, get: Any, key: Any, name: str, site: Hashable) -> int:
         """The number of a watch, which is made if it is new."""
         if (identity := (id(source.value), key)) not in self._watched:
-            demote = partial(self.outside.history.leave_to_python, remedy)
+            demote = partial(self.trace.history.leave_to_python, site)
             self._watched[identity] = source, Watch(get, key, name, demote)
         return list(self._watched).index(identity)
 
@@ -264,7 +274,7 @@ class Sync:
     def _is_reread(self, slot: Slot) -> bool:
         """Other members are taken to stay the same. An int or a bool may shape the program."""
         value = slot.peek()
-        if self.trace.order or not slot.is_data or not is_number(value):
+        if self.trace.derivatives.order or not slot.is_data or not is_number(value):
             return False
         if isinstance(value, Scalar):
             return value.for_python() is value
@@ -280,7 +290,7 @@ class Sync:
         return [
             Apply(
                 ops.set_generator_words,
-                handover.leaf(each.home, "object"),
+                handover.leaf(each.backing, "object"),
                 handover.recipe(each.words.value),
             )
             for each in generators
@@ -335,9 +345,9 @@ class Sync:
             () if trace.needs_native else (v for v in parts_of(values) if isinstance(v, Array))
         ):
             storage = array.storage
-            is_own = storage.home is None and storage.origin not in (None, INPUTS)
+            is_own = storage.shared is None and storage.origin not in (None, INPUTS)
             if is_own and storage.read() in node.operands:
-                found |= trace.leave_to_python(storage.origin)
+                found |= trace.fallback.leave_to_python(storage.origin)
         return found
 
     def _either(self, condition: Operand, *arms: Callable[[], None]) -> None:
@@ -368,7 +378,7 @@ class Sync:
         moved = [each for each in self.generators if each.words.value is not each.first]
         if last is None:
             return outside.changes(), moved
-        places = {place for scope in scopes[: last + 1] for place in scope.journal}
+        places = {place for scope in scopes[: last + 1] for place in scope[Journal]}
         return outside.changes(places), [each for each in moved if each.words in places]
 
     def _publish(
@@ -385,40 +395,40 @@ class Sync:
             if action is None and not self.outside.keeps_length(source):
                 continue  # The next attempt leaves this container to Python.
             steps.append(self.write(snapshot, self._owner(snapshot, source), change))
-        self.trace.python.host("updating outside objects", snapshot, steps, [])
+        snapshot.host("updating outside objects", steps, [])
         self._covers[self.trace.block.nodes[-1].op] = [(id(c.source), c.key) for c in changes]
 
     # As the trace ends.
 
     def review(self) -> None:
         """Leave to Python what its code may change, now that all that it can reach is known."""
-        trace, outside, reach = self.trace, self.outside, self.trace.python.reach
+        trace, outside, reach = self.trace, self.outside, self.trace[Reach]
         if trace.options.standalone:
             return
         for source, action, *_ in outside.changes():
             is_list = action is None or type(source.value) is list
             if is_list and (self.mark is not None or not outside.keeps_length(source)):
-                trace.leave_to_python(outside.key_of(source))
+                trace.fallback.leave_to_python(outside.key_of(source))
         if self.mark is None:
             return
         if self.clobbers and reach.sees_arrays and outside.has_arrays:
-            trace.leave_to_python(INPUTS)
+            trace.fallback.leave_to_python(INPUTS)
         for slot in outside.slots.values():
             is_used = slot.is_data and (slot.used_at >= self.mark or slot.is_written)
             is_exposed = reach.is_unbounded and not is_code(slot.peek())
             is_polled = slot.is_polled and not slot.is_written
             is_polled |= reach.sees_threads and slot not in self._reread and slot.may_be_shared
             if is_used and (reach.may_assign(slot.owner, slot.key) or is_polled or is_exposed):
-                trace.leave_to_python(slot.volatile_key)
+                trace.fallback.leave_to_python(slot.volatile_key)
             elif slot.is_written and slot in self._reread:
-                trace.leave_to_python(slot.written_key)
+                trace.fallback.leave_to_python(slot.written_key)
         for source in outside.stand_ins():
             if reach.may_change(source.value):
-                trace.leave_to_python(outside.key_of(source))
+                trace.fallback.leave_to_python(outside.key_of(source))
         for source in outside.converted:
             if id(source.value) in reach.objects:
-                trace.leave_to_python(outside.key_of(source))
-        if not trace.pending and outside.preloads_too_little():
+                trace.fallback.leave_to_python(outside.key_of(source))
+        if not trace.fallback.pending and outside.preloads_too_little():
             raise Retrace
 
     def finish(self) -> None:
@@ -427,16 +437,16 @@ class Sync:
         self._is_busy = True
         if self._has_bases:
             if self.mark is None and not self._counts_early:
-                trace.python.box(None)
+                trace[Python].box(None)
             else:
                 bases = Apply(dict) if self.mark is None else False
-                trace.python.host("reading outside objects", Handover(), [], [(bases, object)])
+                Handover().host("reading outside objects", [], [(bases, object)])
             trace.block.nodes.insert(0, trace.block.nodes.pop().replace(results=[self._bases]))
         if self.generators:
             handover = Handover()
             steps = self._generator_steps(handover, self.generators)
             steps.append(Apply(Mirror.release, handover.leaf(self.mirror, "object")))
-            trace.python.host("updating random generators", handover, steps, [])
+            handover.host("updating random generators", steps, [])
         if self.mark is None and not self.generators:
             return
         learnt = self.outside.history.in_python
@@ -448,15 +458,15 @@ class Sync:
         handover, watches = Handover(), [watch for _, watch in self._watched.values()]
         owners = [self._owner(handover, source) for source, _ in self._watched.values()]
         locked = [each for each in self.generators if each.source is not None]
-        homes = [handover.leaf(each.home, "object") for each in locked]
+        backings = [handover.leaf(each.backing, "object") for each in locked]
         # Another thread may have changed a number since the guards read it.
         read = [slot for slot in self._reread if is_number(slot.first)]
         firsts = {self._number_of(slot): handover.recipe(slot.first) for slot in read}
-        made = Invoke(mirror.begin, [Literal(watches), firsts, *owners, *homes], {})
+        made = Invoke(mirror.begin, [Literal(watches), firsts, *owners, *backings], {})
         variables = [self.mirror, self.expected, self.has_changed]
         variables += [word.content for each in locked for word in each.first]
         results = [(Item(made, k), (var.dtype, 0)) for k, var in enumerate(variables)]
-        trace.python.host("reading outside objects", handover, [], results)
+        handover.host("reading outside objects", [], results)
         trace.block.nodes.insert(0, trace.block.nodes.pop().replace(results=variables))
 
     def _watch_what_is_read(self, mark: int) -> None:

@@ -2,6 +2,8 @@
 
 from qiln.trace.values import conversions, counters, mirror
 from qiln.trace.values.aliases import (
+    AliasPlan,
+    Listed,
     first_owners,
     items_of,
     number_arguments,
@@ -10,11 +12,10 @@ from qiln.trace.values.aliases import (
     set_number,
 )
 from qiln.trace.values.byte_order import show_byte_order
-from qiln.trace.values.cells import Cell, Volatile
+from qiln.trace.values.cells import Cell, Volatile, cell_contents
 from qiln.trace.values.counters import add_to_item, is_increment
-from qiln.trace.values.homes import INPUTS, Home, Memory, forbid
 from qiln.trace.values.identity import PLAIN, components, identity, is_atomic, options_of, structure
-from qiln.trace.values.item_types import cover, give_up, number_kinds, template_of
+from qiln.trace.values.item_types import ListPlan, cover, give_up, item_type_of, number_kinds
 from qiln.trace.values.iterables import (
     ADAPTERS,
     Counted,
@@ -31,18 +32,32 @@ from qiln.trace.values.journal import (
     Algebraic,
     Choice,
     Conflict,
+    Journal,
     Maybe,
     Member,
+    Objects,
     Place,
     Variable,
     born,
     narrowed,
+    new_site,
     read,
     undo,
 )
+from qiln.trace.values.lifetimes import Lifetimes
 from qiln.trace.values.lists import RunTimeList, made, make_run_time, repeated
 from qiln.trace.values.mirror import Mirror, Watch, write
-from qiln.trace.values.plugins import PLUGINS, Plugin, guest_of, plugin_of
+from qiln.trace.values.passive import is_graph, is_passive, is_passive_call, snapshot
+from qiln.trace.values.plugins import (
+    PLUGINS,
+    PluginSpec,
+    RunningPlugin,
+    plugin_for,
+    plugin_has_control,
+    plugin_spec_of,
+    running_plugin,
+)
+from qiln.trace.values.python_access import Python
 from qiln.trace.values.python_objects import (
     BoundMethod,
     Object,
@@ -70,3 +85,4 @@ from qiln.trace.values.recipes import (
     single,
     spelled,
 )
+from qiln.trace.values.shared_arrays import INPUTS, Memory, SharedArray, forbid

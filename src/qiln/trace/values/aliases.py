@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -18,8 +20,8 @@ from qiln import ops
 from qiln.ir import TRUE, ZERO, Operand, Size, axis, identity_index, linear_offset, size_of, tree
 from qiln.trace.core import Array, Order, Scope, Storage, any_of, as_size, copied, current, integer
 from qiln.trace.numbers import compare_sizes
-from qiln.trace.values.homes import INPUTS
-from qiln.trace.values.journal import Variable
+from qiln.trace.values.journal import Finals, Journal, Variable
+from qiln.trace.values.shared_arrays import INPUTS
 
 _WINDOW, _WHOLE, _READ_ONLY, _TRANSPOSE = range(4)
 """How an item shows its storage. The transpose, a Fortran array, goes by the negated number."""
@@ -27,23 +29,48 @@ Owners = dict[Any, np.ndarray]
 """At run time, the caller's array for each number."""
 
 
+@dataclass
+class Listed:
+    """What kinds of array have been put in run-time lists."""
+
+    numbers: WeakKeyDictionary[Storage, Variable] = field(default_factory=WeakKeyDictionary)
+    """What the lists know each storage by."""
+    latest: Variable | None = None
+    """The latest number that a storage has been given."""
+    repeats: bool = False
+    items: bool = False
+    """Whether an array that came out of a list has been."""
+    windows: bool = False
+    """Whether a part of a lasting storage has been."""
+    bases: dict[Storage, None] = field(default_factory=dict)
+    """The storages from outside all loops and branches of which a part has been."""
+    permutations: bool = False
+    """Whether all of a storage has been, in another order than C's or Fortran's."""
+
+
+class AliasPlan:
+    numbers_storages = False
+    """A result comes out of a run-time list, and may share memory with another array."""
+
+
 def number_of(storage: Storage | None, scope: Scope | None = None) -> Size:
     """Zero if it has none. With a scope, the number that the scope has left it."""
-    if storage is None or (place := storage.number) is None:
+    if storage is None or (place := current()[Listed].numbers.get(storage)) is None:
         return ZERO
     number = place.value
     if scope is None:
         return as_size(number)
     for inner in current().since(scope):  # A recursion joins its arguments from inside its body.
-        number = inner.journal.get(place, number)
-    return as_size(scope.finals.get(place, number))
+        number = inner[Journal].get(place, number)
+    return as_size(scope[Finals].get(place, number))
 
 
 def set_number(storage: Storage, number: Size) -> None:
-    if storage.number is None:
+    numbers = current()[Listed].numbers
+    if storage not in numbers:
         with current().at(storage.scope):
-            storage.number = Variable("number", 0)
-    storage.number.assign(integer(number))
+            numbers[storage] = Variable("number", 0)
+    numbers[storage].assign(integer(number))
 
 
 def _either(flag: Operand, if_true: Size, if_false: Size) -> Size:
@@ -53,7 +80,7 @@ def _either(flag: Operand, if_true: Size, if_false: Size) -> Size:
 
 def row_width(rank: int) -> int:
     """An array's place in its heap and its shape, and then what `remembered` gives."""
-    return 1 + rank + (3 + rank) * current().plan.numbers_storages
+    return 1 + rank + (3 + rank) * current().plan[AliasPlan].numbers_storages
 
 
 def _is_transpose(array: Array) -> bool:
@@ -69,13 +96,13 @@ def link_to_heap(array: Array, heap: Storage) -> None:
     """Python's list holds the array itself, so a later write to that must not go unnoticed."""
     trace, storage = current(), array.storage
     is_lasting = storage.scope is not trace.scope or storage.scope is trace.root or storage.links
-    trace.listed.repeats |= storage in heap.links or storage.may_be_item
-    trace.listed.items |= storage.may_be_item
-    trace.listed.windows |= bool(is_lasting) and (array.read_only or not array.is_whole)
+    trace[Listed].repeats |= storage in heap.links or storage.may_be_item
+    trace[Listed].items |= storage.may_be_item
+    trace[Listed].windows |= bool(is_lasting) and (array.read_only or not array.is_whole)
     if storage.scope is trace.root and not array.is_whole and not _is_transpose(array):
-        trace.listed.bases[storage] = None
+        trace[Listed].bases[storage] = None
     is_permuted = set(array.position) == set(identity_index(len(array.extents)))
-    trace.listed.permutations |= is_permuted and not array.is_whole and not _is_transpose(array)
+    trace[Listed].permutations |= is_permuted and not array.is_whole and not _is_transpose(array)
     # No number leads from `z.real` to `z`.
     heap.may_be_view |= storage.may_be_view and any(s.origin == INPUTS for s in storage.links)
     heap.overlaps(storage, TRUE)
@@ -84,11 +111,11 @@ def link_to_heap(array: Array, heap: Storage) -> None:
 def give_number(storage: Storage) -> Size:
     """Its number, which is new if it had none. Those that it may be get the same."""
     trace = current()
-    if not trace.plan.numbers_storages or trace.needs_native:
+    if not trace.plan[AliasPlan].numbers_storages or trace.needs_native:
         return ZERO
-    if (latest := trace.listed.latest) is None:
+    if (latest := trace[Listed].latest) is None:
         with trace.at(trace.root):
-            latest = trace.listed.latest = Variable("number", 0)
+            latest = trace[Listed].latest = Variable("number", 0)
     fresh, known = as_size(latest.value) + 1, number_of(storage)
     latest.assign(integer(fresh))
     number = _either(compare_sizes("equal", known, 0), fresh, known)
@@ -101,14 +128,14 @@ def give_number(storage: Storage) -> Size:
 
 def number_arguments(arguments: Any) -> None:
     """A number that a recursive call gave to its argument would not get back to the caller."""
-    for leaf in tree.leaves(arguments) if current().plan.numbers_storages else ():
+    for leaf in tree.leaves(arguments) if current().plan[AliasPlan].numbers_storages else ():
         if isinstance(leaf, Array):
             give_number(leaf.storage)
 
 
 def remembered(array: Array) -> list[Size]:
     """The number of its storage, how it shows that, and its start and steps there."""
-    if not current().plan.numbers_storages:
+    if not current().plan[AliasPlan].numbers_storages:
         return []
     axes = identity_index(len(array.extents))
     steps = [array.offset.coefficient(axis(k)) for k in range(len(axes))]

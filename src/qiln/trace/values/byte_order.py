@@ -12,8 +12,17 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import tree
-from qiln.trace.core import Array, RunTime, Scalar, call_checked, current, implements, next_serial
-from qiln.trace.values.homes import INPUTS
+from qiln.trace.core import (
+    Array,
+    Layouts,
+    RunTime,
+    Scalar,
+    call_checked,
+    current,
+    implements,
+    next_serial,
+)
+from qiln.trace.values.shared_arrays import INPUTS
 
 _ARITHMETIC = {"sum", "prod", "mean", "std", "var", "cumsum", "cumprod", "dot", "outer", "norm"}
 _ARITHMETIC |= {"min", "max", "reduce", "accumulate", "astype"}
@@ -22,9 +31,9 @@ _ARITHMETIC |= {"min", "max", "reduce", "accumulate", "astype"}
 def show_byte_order(value: Any) -> None:
     """If that may be the other one, the next attempt leaves the swapped inputs to Python."""
     trace = current()
-    is_swapped = trace.swapped and isinstance(value, Array) and value.storage.is_swapped
-    if is_swapped and not (trace.needs_native or trace.is_in_numpy):
-        trace.leave_to_python(INPUTS)
+    is_swapped = trace[Layouts].swapped and isinstance(value, Array) and value.storage.is_swapped
+    if is_swapped and not (trace.needs_native or trace[Layouts].is_in_numpy):
+        trace.fallback.leave_to_python(INPUTS)
 
 
 def _may_be_swapped(value: Any) -> bool:
@@ -37,15 +46,15 @@ def _may_be_swapped(value: Any) -> bool:
 def _noting(function: Any, implementation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The steps of an implementation say nothing of NumPy's result, so only the whole counts."""
     trace, serial = current(), next_serial()
-    before, trace.is_in_numpy = trace.is_in_numpy, True
+    before, trace[Layouts].is_in_numpy = trace[Layouts].is_in_numpy, True
     try:
         result = call_checked(implementation, args, kwargs)
     finally:
-        trace.is_in_numpy = before
+        trace[Layouts].is_in_numpy = before
     is_native = isinstance(function, np.ufunc) or function.__name__ in _ARITHMETIC
     keeps = not is_native and any(map(_may_be_swapped, tree.leaves((args, kwargs))))
     for array in (leaf for leaf in tree.leaves(result) if isinstance(leaf, Array)):
         # One that is linked to another may be a view of it.
         if array.storage.serial > serial and not array.storage.links:
-            array.storage.is_swapped = keeps and array.dtype in trace.swapped
+            array.storage.is_swapped = keeps and array.dtype in trace[Layouts].swapped
     return result

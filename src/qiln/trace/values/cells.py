@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from types import CellType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qiln.ir import MISSING, Action
-from qiln.trace.core import current, is_lazy, resolve
+from qiln.trace.core import Steps, current, is_lazy, resolve
 from qiln.trace.values.counters import advance
 from qiln.trace.values.journal import UNBOUND, Place, Variable
 from qiln.trace.values.mirror import write
-
-if TYPE_CHECKING:
-    from qiln.trace.interpreter.expressions import Names
+from qiln.trace.values.python_access import Python
 
 
 def _read_cell(cell: CellType, name: str) -> Any:
@@ -21,6 +18,13 @@ def _read_cell(cell: CellType, name: str) -> Any:
         return cell.cell_contents
     except ValueError:
         raise NameError(f"cannot access variable '{name}' before it has a value") from None
+
+
+def cell_contents(cell: CellType, default: Any = None) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return default
 
 
 def _read_global(names: dict[str, Any], name: str, builtins: dict[str, Any]) -> Any:
@@ -42,28 +46,17 @@ class Cell(Variable):
     def __init__(self, name: str, is_volatile: bool) -> None:
         super().__init__(name)
         self.is_volatile = is_volatile
-        self.cell = current().python.access(f"the variable {name}", CellType, [])
-
-    @staticmethod
-    def key(scope: Names, name: str, is_volatile: bool) -> Hashable:
-        return "cell", scope.function.__code__, scope.name, name, is_volatile
-
-    @staticmethod
-    def or_variable(scope: Names, name: str) -> Variable:
-        for is_volatile in (True, False):
-            if Cell.key(scope, name, is_volatile) in scope.trace.plan.in_python:
-                return Cell(name, is_volatile)
-        return Variable(name)
+        self.cell = current()[Python].access(f"the variable {name}", CellType, [])
 
     def get(self) -> Any:
         if not self.is_volatile:
             return self.value
         label = f"the variable {self.name}"
-        return current().python.access(label, _read_cell, [self.cell, self.name])
+        return current()[Python].access(label, _read_cell, [self.cell, self.name])
 
     def bind(self, value: Any) -> None:
         values = [self.cell] if value is UNBOUND else [self.cell, value]
-        current().python.access(f"the variable {self.name}", _write_cell, values, result=None)
+        current()[Python].access(f"the variable {self.name}", _write_cell, values, result=None)
         self.assign(value)
 
     def assign(self, value: Any) -> None:
@@ -82,13 +75,13 @@ class Volatile(Place):
         value = self._read()
         value.is_fetched = True  # Python may have put anything there.
         trace = current()
-        trace.outside.last_read = value, (self.name, trace.scope, trace.python.count)
+        trace[Steps].last_read = value, (self.name, trace.scope, trace[Python].count)
         return value
 
     def _read(self) -> Any:
-        python, owner = current().python, self.owner
+        python, owner = current()[Python], self.owner
         held = getattr(owner, "__dict__", {}) if self.action == Action.ATTRIBUTE else owner
-        python.reach.add(owner if isinstance(owner, CellType) else held.get(self.key))
+        python.may_reach(owner if isinstance(owner, CellType) else held.get(self.key))
         if self.action == Action.ITEM:
             names = [python.literal(owner), self.key, python.literal(self.builtins)]
             return python.access(self.name, _read_global, names)
@@ -98,12 +91,12 @@ class Volatile(Place):
 
     def assign(self, value: Any) -> None:
         trace = current()
-        owner = trace.python.literal(self.owner) if self.action == Action.ITEM else self.owner
-        trace.outside.changed_in_python.append(self.name)
-        values = [owner, trace.python.literal(self.action), self.key, value]
-        base, when = trace.outside.last_read
+        owner = trace[Python].literal(self.owner) if self.action == Action.ITEM else self.owner
+        trace[Steps].changed_in_python.append(self.name)
+        values = [owner, trace[Python].literal(self.action), self.key, value]
+        base, when = trace[Steps].last_read
         # The addition is then the only Python that has run since the read.
-        if trace.outside.is_adding and when == (self.name, trace.scope, trace.python.count - 1):
-            trace.python.access(self.name, advance, [*values, base], result=None)
+        if trace[Steps].is_adding and when == (self.name, trace.scope, trace[Python].count - 1):
+            trace[Python].access(self.name, advance, [*values, base], result=None)
         else:
-            trace.python.access(self.name, write, values, result=None)
+            trace[Python].access(self.name, write, values, result=None)

@@ -12,6 +12,7 @@ import numpy as np
 from qiln import ops
 from qiln.ir import FLOAT64, CompileError, DType, tree
 from qiln.trace.core import Array, Storage, Tracer, current, integer, wrap
+from qiln.trace.values.python_access import Python
 from qiln.trace.values.python_objects import Object
 
 _END = object()
@@ -20,20 +21,20 @@ _END = object()
 def index(value: Any) -> Any:
     if not isinstance(value, Object):
         return value
-    return current().python.operate("an index", operator.index, [value], int, copies=True)
+    return current()[Python].operate("an index", operator.index, [value], int, copies=True)
 
 
 def truth(value: Any) -> Any:
     if not isinstance(value, Object):
         return value
-    return current().python.operate("a condition", bool, [value], bool, copies=True)
+    return current()[Python].operate("a condition", bool, [value], bool, copies=True)
 
 
 def _typed(label: str, function: Callable[..., Any], like: Any, dtype: DType, *values: Any) -> Any:
     """The function gets a shape and the dtype first, and gives an array that has them."""
     trace, shape = current(), like.extents if isinstance(like, Tracer) else ()
     given = [tuple(map(integer, shape)), dtype, *values]
-    made = trace.python.operate(label, function, given, (dtype, len(shape)), copies=True)
+    made = trace[Python].operate(label, function, given, (dtype, len(shape)), copies=True)
     return wrap(ops.cast(trace, made.read(), shape)) if shape else made
 
 
@@ -93,7 +94,7 @@ def real(value: Any, like: Any = None) -> Any:
 
 def for_gate(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
     """Objects among a gate's arguments are taken for wires if they are so named, or for angles."""
-    if not current().python.count:
+    if not current()[Python].count:
         return args, kwargs
 
     def converted(name: str, value: Any) -> Any:
@@ -121,7 +122,7 @@ def _unpacked(value: Any, before: int, after: int | None) -> list[Any]:
 
 def unpack(value: Any, count: int, star: int | None) -> list[Any]:
     counts = (count, None) if star is None else (star, count - star - 1)
-    items: list[Any] = current().python.operate(
+    items: list[Any] = current()[Python].operate(
         "unpacking", _unpacked, [value, *counts], [object] * count
     )
     return items
@@ -134,5 +135,5 @@ def _advanced(iterator: Iterator[Any]) -> tuple[bool, Any]:
 
 def advance(iterator: Object) -> tuple[Any, Any]:
     """Whether there is a next item, and that item."""
-    more, item = current().python.operate("iteration", _advanced, [iterator], [bool, object])
+    more, item = current()[Python].operate("iteration", _advanced, [iterator], [bool, object])
     return more, item

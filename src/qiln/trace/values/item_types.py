@@ -1,4 +1,4 @@
-"""What the items of a run-time list look like. The trace's plan keeps a template for each *site*,
+"""What the items of a run-time list look like. The trace's plan keeps an item type for each *site*,
 which is one making of a list, and widens it until it covers all that the list is given.
 """
 
@@ -36,10 +36,20 @@ from qiln.trace.numbers import (
     payload_of,
     position_of,
 )
-from qiln.trace.values.journal import DEAD, Choice
+from qiln.trace.values.journal import DEAD, Choice, Objects
 
 TAG = np.dtype(np.int8)
 _MAX_MEMBERS = 6
+
+
+class ListPlan:
+    """What earlier attempts have learnt about the lists that each site makes."""
+
+    def __init__(self) -> None:
+        self.item_types: dict[Hashable, Any] = {}
+        """The sites that make run-time lists, each with the type of its items."""
+        self.compile_time: dict[Hashable, CompileError] = {}
+        """The sites whose lists must stay compile-time, with the reason."""
 
 
 @named("field")
@@ -67,9 +77,9 @@ class Field:
 
 @named("tag")
 class Tag(Field):
-    """Ends a tuple of templates to make it a union, and says which member each item is.
+    """Ends a tuple of item types to make it a union, and says which member each item is.
 
-    Numbers have `kinds`, and the templates are their payloads. Otherwise the templates are the
+    Numbers have `kinds`, and the item types are their payloads. Otherwise the item types are the
     members, and the number after theirs stands for None. Rows that do not use the tag hold -1.
     """
 
@@ -81,16 +91,16 @@ class Tag(Field):
         return tuple(kind[:2] for kind in self.kinds), self.has_none
 
 
-def tag_of(template: Any) -> Tag | None:
-    is_union = type(template) is tuple and isinstance(template[-1], Tag)
-    return template[-1] if is_union else None
+def tag_of(item_type: Any) -> Tag | None:
+    is_union = type(item_type) is tuple and isinstance(item_type[-1], Tag)
+    return item_type[-1] if is_union else None
 
 
-def number_kinds(template: Any) -> tuple[Kind, ...]:
-    """Empty unless it is the template of a number."""
-    if isinstance(template, Field):
-        return () if template.shape else (Kind(template.dtype, template.weak),)
-    return tag.kinds if (tag := tag_of(template)) else ()
+def number_kinds(item_type: Any) -> tuple[Kind, ...]:
+    """Empty unless it is the item type of a number."""
+    if isinstance(item_type, Field):
+        return () if item_type.shape else (Kind(item_type.dtype, item_type.weak),)
+    return tag.kinds if (tag := tag_of(item_type)) else ()
 
 
 def _numbers(kinds: Sequence[Kind]) -> Any:
@@ -103,19 +113,19 @@ def _numbers(kinds: Sequence[Kind]) -> Any:
     return *payloads, Tag([kind[:2] for kind in kinds])
 
 
-def _structure(template: Any) -> Any:
-    """Equal for templates that join without another tag."""
-    if number_kinds(template):
+def _structure(item_type: Any) -> Any:
+    """Equal for item types that join without another tag."""
+    if number_kinds(item_type):
         return "number"
-    if isinstance(template, Field):
-        return template.dtype, len(template.shape or ())
-    return type(template), len(template)
+    if isinstance(item_type, Field):
+        return item_type.dtype, len(item_type.shape or ())
+    return type(item_type), len(item_type)
 
 
-def _members(template: Any) -> tuple[Sequence[Any], bool]:
-    """The members of a union, and whether None is one too. Any other template is its only one."""
-    tag = tag_of(template)
-    return (template[:-1], tag.has_none) if tag and not tag.kinds else ([template], False)
+def _members(item_type: Any) -> tuple[Sequence[Any], bool]:
+    """The members of a union, and whether None is one too. Any other item type is its only one."""
+    tag = tag_of(item_type)
+    return (item_type[:-1], tag.has_none) if tag and not tag.kinds else ([item_type], False)
 
 
 def _may_be_absent(field: Field) -> Field:
@@ -125,18 +135,18 @@ def _may_be_absent(field: Field) -> Field:
     )
 
 
-def template_of(item: Any) -> Any:
+def item_type_of(item: Any) -> Any:
     """The item with a `Field` for each leaf. None if no run-time list can hold it."""
     if is_number(item):
         return _numbers(kinds_of(item))
     if item is None:
         return (Tag(has_none=True),)
     if isinstance(item, Choice):
-        parts = [template_of(each) for each in item.items if each is not DEAD]
+        parts = [item_type_of(each) for each in item.items if each is not DEAD]
         if None in parts or len(set(map(_structure, parts))) < len(parts):
             return None
         return reduce(lambda a, b: a and joined(a, b), parts)
-    births = current().births
+    births = current()[Objects].births
     if (
         type(item) is list
         and births.get(id(item), (None, current().scope))[1] is not current().scope
@@ -146,13 +156,13 @@ def template_of(item: Any) -> Any:
         order, shape = known_order(item), tuple(size.constant for size in item.extents)
         return Field(item.dtype, False, shape, () if order == tuple(range(len(shape))) else order)
     if (isinstance(item, tuple) or type(item) is list) and item:
-        parts = list(map(template_of, item))
+        parts = list(map(item_type_of, item))
         return None if None in parts else tree.assemble(type(item), (), parts)
     return None
 
 
 def joined(a: Any, b: Any) -> Any:
-    """The template that covers both, or None."""
+    """The item type that covers both, or None."""
     if a is None or b is None:
         return None
     (ours, we_have_none), (theirs, they_have_none) = _members(a), _members(b)
@@ -164,8 +174,8 @@ def joined(a: Any, b: Any) -> Any:
         return None
     if len(members) == 1 and not (we_have_none or they_have_none):
         return members.popitem()[1]
-    templates = tree.map_leaves(_may_be_absent, tuple(members.values()))
-    return *templates, Tag(has_none=we_have_none or they_have_none)
+    item_types = tree.map_leaves(_may_be_absent, tuple(members.values()))
+    return *item_types, Tag(has_none=we_have_none or they_have_none)
 
 
 def _joined_alike(a: Any, b: Any) -> Any:
@@ -187,38 +197,38 @@ def _tag(conditions: Sequence[tuple[int, Operand]]) -> Any:
     return wrap(tag)
 
 
-def taken_apart(template: Any, item: Any) -> list[Any]:
+def taken_apart(item_type: Any, item: Any) -> list[Any]:
     """An item's value for each field. `DEAD` stands for one that is never read."""
-    tag = tag_of(template)
+    tag = tag_of(item_type)
     if item is DEAD:
-        return [TAG.type(-1) if isinstance(f, Tag) else DEAD for f in tree.leaves(template)]
-    if isinstance(template, Field):
+        return [TAG.type(-1) if isinstance(f, Tag) else DEAD for f in tree.leaves(item_type)]
+    if isinstance(item_type, Field):
         return [item]
     if tag is None:
-        return [leaf for pair in zip(template, item, strict=True) for leaf in taken_apart(*pair)]
+        return [leaf for pair in zip(item_type, item, strict=True) for leaf in taken_apart(*pair)]
     if tag.kinds:
         payloads = (payload_of(item, tag.kinds, dtype) for dtype in layout(tag.kinds))
         position = wrap(position_of(item, tag.kinds, TAG))
         return [*(DEAD if payload is None else payload for payload in payloads), position]
     choice = item.readable() if isinstance(item, Choice) else Choice(Size.of(0), (item,))
-    structures, cases = list(map(_structure, template[:-1])), []
+    structures, cases = list(map(_structure, item_type[:-1])), []
     held = [DEAD] * (len(structures) + 1)
     for k, each in enumerate(choice.items):
         if each is not DEAD:
-            number = -1 if each is None else structures.index(_structure(template_of(each)))
+            number = -1 if each is None else structures.index(_structure(item_type_of(each)))
             held[number] = each
             cases.append((number % len(held), compare_sizes("equal", choice.index, k)))
-    leaves = (taken_apart(*pair) for pair in zip(template[:-1], held, strict=False))
+    leaves = (taken_apart(*pair) for pair in zip(item_type[:-1], held, strict=False))
     return [*(leaf for each in leaves for leaf in each), _tag(cases)]
 
 
-def put_together(template: Any, leaves: Iterator[Any]) -> Any:
+def put_together(item_type: Any, leaves: Iterator[Any]) -> Any:
     """The inverse of `taken_apart`."""
-    if isinstance(template, Field):
+    if isinstance(item_type, Field):
         return next(leaves)
-    parts, tag = [put_together(part, leaves) for part in template], tag_of(template)
+    parts, tag = [put_together(part, leaves) for part in item_type], tag_of(item_type)
     if tag is None:
-        return tree.assemble(type(template), (), parts)
+        return tree.assemble(type(item_type), (), parts)
     trace, number = current(), parts.pop().read()
     if not tag.kinds:
         index = size_of(ops.convert(trace, number, INT64))
@@ -228,14 +238,14 @@ def put_together(template: Any, leaves: Iterator[Any]) -> Any:
     return assembled(tag.kinds, flags, dict(zip(layout(tag.kinds), parts, strict=True)))
 
 
-def dtypes_present(template: Any, tables: Iterator[Array]) -> Iterator[tuple[DType, Operand]]:
+def dtypes_present(item_type: Any, tables: Iterator[Array]) -> Iterator[tuple[DType, Operand]]:
     """For each dtype of the leaves, whether some item has it. `tables` are those of the fields."""
-    if isinstance(template, Field):
+    if isinstance(item_type, Field):
         next(tables)
-        yield template.dtype, TRUE
+        yield item_type.dtype, TRUE
         return
-    tag = tag_of(template)
-    found = [list(dtypes_present(part, tables)) for part in (template[:-1] if tag else template)]
+    tag = tag_of(item_type)
+    found = [list(dtypes_present(part, tables)) for part in (item_type[:-1] if tag else item_type)]
     if tag is None:
         yield from (pair for each in found for pair in each)
         return
@@ -247,12 +257,12 @@ def dtypes_present(template: Any, tables: Iterator[Array]) -> Iterator[tuple[DTy
         yield from ((d, ops.ufunc(trace, "bitwise_and", occurs, flag)) for d, flag in pairs)
 
 
-def sort_keys(template: Any, tables: Iterator[Any]) -> list[Any]:
+def sort_keys(item_type: Any, tables: Iterator[Any]) -> list[Any]:
     """Arrays that order the items, first key first. None is among them if there are no such."""
-    if isinstance(template, Field):
+    if isinstance(item_type, Field):
         table = next(tables)
-        return [None if template.shape or template.dtype.kind == "c" else table]
-    keys, tag = [key for part in template for key in sort_keys(part, tables)], tag_of(template)
+        return [None if item_type.shape or item_type.dtype.kind == "c" else table]
+    keys, tag = [key for part in item_type for key in sort_keys(part, tables)], tag_of(item_type)
     if tag is None:
         return keys
     payloads = dict(zip(layout(tag.kinds), keys, strict=False))
@@ -266,17 +276,17 @@ def sort_keys(template: Any, tables: Iterator[Any]) -> list[Any]:
     return [payloads[FLOAT64], np.where(is_int, rest, 0)]
 
 
-def items_from(template: Any, columns: Sequence[Sequence[Any]]) -> Iterable[Any]:
+def items_from(item_type: Any, columns: Sequence[Sequence[Any]]) -> Iterable[Any]:
     """At run time, a list's items from the values of each field."""
-    return _items(template, iter(columns)) if columns else ()
+    return _items(item_type, iter(columns)) if columns else ()
 
 
-def _items(template: Any, columns: Iterator[Sequence[Any]]) -> Sequence[Any]:
-    if isinstance(template, Field):
+def _items(item_type: Any, columns: Iterator[Sequence[Any]]) -> Sequence[Any]:
+    if isinstance(item_type, Field):
         return next(columns)
-    parts, tag = [_items(part, columns) for part in template], tag_of(template)
+    parts, tag = [_items(part, columns) for part in item_type], tag_of(item_type)
     if tag is None:
-        return [tree.assemble(type(template), (), row) for row in zip(*parts, strict=True)]
+        return [tree.assemble(type(item_type), (), row) for row in zip(*parts, strict=True)]
     *members, numbers = parts
     if not tag.kinds:
         return [members[n][k] if 0 <= n < len(members) else None for k, n in enumerate(numbers)]
@@ -300,17 +310,17 @@ def give_up(site: Hashable, reason: str) -> NoReturn:
     trace = current()
     while isinstance(site, Derived):
         site = site.source
-    trace.plan.rigid[site] = CompileError(reason, trace.location)
-    trace.plan.growing.pop(site, None)
+    trace.plan[ListPlan].compile_time[site] = CompileError(reason, trace.location)
+    trace.plan[ListPlan].item_types.pop(site, None)
     raise Retrace
 
 
-def cover(site: Hashable, templates: Sequence[Any]) -> bool:
+def cover(site: Hashable, item_types: Sequence[Any]) -> bool:
     """Widen what the site's lists can hold. Tells whether that changed it."""
-    growing = current().plan.growing
+    growing = current().plan[ListPlan].item_types
     before = wide = growing.get(site)
-    for template in templates:
-        if (wide := template if wide is None else joined(wide, template)) is None:
+    for item_type in item_types:
+        if (wide := item_type if wide is None else joined(wide, item_type)) is None:
             give_up(
                 site,
                 "a list that changes at run time must hold numbers, arrays, None or tuples of "

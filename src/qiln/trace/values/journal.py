@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
 from qiln import ops
 from qiln.ir import INT64, CompileError, Const, Failure, Operand, Size, Var, size_of
-from qiln.trace.core import FUNCTIONS, Array, RunTime, Scope, current
+from qiln.trace.core import FUNCTIONS, Array, Provenance, RunTime, Scope, current
 from qiln.trace.numbers import Conditions, compare_sizes, mapped, require
 
 _MAX_NARROWED = 16
@@ -65,7 +66,7 @@ class Conflict:
         if self.loop is not None:
             current().unroll(self.loop, self.error)
         if self.selector is not None:
-            current().concrete(self.selector, self.error)
+            current()[Provenance].concrete(self.selector, self.error)
         raise self.error
 
 
@@ -138,8 +139,8 @@ class Place:
 
     def assign(self, value: Any) -> None:
         scope = current().scope
-        if scope is not self.birth and self not in scope.journal:
-            scope.journal[self] = self.get()
+        if scope is not self.birth and self not in scope[Journal]:
+            scope[Journal][self] = self.get()
         self.put(value)
 
 
@@ -181,19 +182,53 @@ class Member(Place):
         self._put(value)
 
 
+class Journal(dict[Place, Any]):
+    """The outer places that a scope has assigned to, with the values that they had before."""
+
+
+class Finals(dict[Place, Any]):
+    """The values that a scope left in those places, once `undo` has restored them."""
+
+
 def undo(scope: Scope) -> dict[Place, Any]:
     """Restore what the scope wrote, and give the values that it had left."""
-    finals = scope.finals = {place: place.get() for place in scope.journal}
-    for place, old in reversed(scope.journal.items()):
+    finals = scope[Finals] = Finals({place: place.get() for place in scope[Journal]})
+    for place, old in reversed(scope[Journal].items()):
         place.put(old)
-    scope.journal.clear()
+    scope[Journal].clear()
     return finals
+
+
+class Objects:
+    """The mutable objects that the function has made. All are known by their `id`."""
+
+    def __init__(self) -> None:
+        self.births: dict[int, tuple[Any, Scope]] = {}
+        """Each object, and the scope that made it."""
+        self.frozen: set[int] = set()
+        """Those that may be one another at run time, and so must not change."""
+        self.sites: dict[int, Hashable] = {}
+        """The expression that made each list."""
+        self.origins: dict[int, Hashable] = {}
+        """The key in `Plan.in_python` that would have Python make each object."""
+
+    def born_since(self, count: int) -> Iterator[int]:
+        """The `id`s of the objects that have been made since there were so many, latest first."""
+        return itertools.islice(reversed(self.births), len(self.births) - count)
+
+
+def new_site(maker: Hashable) -> Hashable:
+    """Names this one making of an object, and gives it the same name in every trace."""
+    trace = current()
+    key, visits = ("site", maker, trace.stack.path), trace.scope.visits
+    visits[key] = visits.get(key, 0) + 1
+    return key, trace.scope.lineage, visits[key]
 
 
 def born(value: Any) -> Any:
     """Note that the function made this object in the current scope, unless it is known already."""
     trace = current()
-    trace.births.setdefault(id(value), (value, trace.scope))
+    trace[Objects].births.setdefault(id(value), (value, trace.scope))
     return value
 
 

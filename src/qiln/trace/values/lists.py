@@ -56,30 +56,35 @@ from qiln.trace.values.aliases import link_to_heap, recall, remembered, row_widt
 from qiln.trace.values.item_types import (
     Derived,
     Field,
+    ListPlan,
     Tag,
     cover,
     dtypes_present,
     give_up,
+    item_type_of,
     number_kinds,
     put_together,
     sort_keys,
     taken_apart,
-    template_of,
 )
-from qiln.trace.values.journal import DEAD, Choice, Variable, born
+from qiln.trace.values.journal import DEAD, Choice, Finals, Objects, Variable, born, new_site
 
 
 def make_run_time(*values: Any) -> None:
-    """Start again with these lists as run-time ones with one template. Returns if it cannot."""
+    """Start again with these lists as run-time ones with one item type. Returns if it cannot."""
     trace = current()
     sites = [
-        value.site if isinstance(value, RunTimeList) else trace.sites.get(id(value))
+        value.site if isinstance(value, RunTimeList) else trace[Objects].sites.get(id(value))
         for value in values
     ]
-    if None in sites or not trace.plan.rigid.keys().isdisjoint(sites):
+    if None in sites or not trace.plan[ListPlan].compile_time.keys().isdisjoint(sites):
         return
-    known = [trace.plan.growing[site] for site in sites if trace.plan.growing.get(site)]
-    fresh = any(site not in trace.plan.growing for site in sites)
+    known = [
+        trace.plan[ListPlan].item_types[site]
+        for site in sites
+        if trace.plan[ListPlan].item_types.get(site)
+    ]
+    fresh = any(site not in trace.plan[ListPlan].item_types for site in sites)
     if any([cover(site, known) for site in sites]) or fresh:  # noqa: C419
         raise Retrace
 
@@ -89,12 +94,12 @@ def made(value: Any, site: Hashable) -> Any:
     trace = current()
     if (
         type(value) not in (list, deque)
-        or id(value) in trace.sites
+        or id(value) in trace[Objects].sites
         or getattr(value, "maxlen", None)
     ):
         return value
-    trace.sites[id(born(value))] = site
-    if site not in trace.plan.growing:
+    trace[Objects].sites[id(born(value))] = site
+    if site not in trace.plan[ListPlan].item_types:
         return value
     result = RunTimeList(site, type(value))
     result.extend(value)
@@ -104,12 +109,12 @@ def made(value: Any, site: Hashable) -> Any:
 def repeated(item: Any, count: Any, site: Hashable) -> Any:
     """`[item] * count`, or None if Python must do it."""
     trace = current()
-    if site in trace.plan.rigid or not (is_number(item) or item is None):
+    if site in trace.plan[ListPlan].compile_time or not (is_number(item) or item is None):
         return None
-    cover(site, [template_of(item)])
+    cover(site, [item_type_of(item)])
     result, length = RunTimeList(site, list), trace.facts.clamp(as_size(count))
     tables = []
-    for field, leaf in zip(result.fields, taken_apart(result.template, item), strict=True):
+    for field, leaf in zip(result.fields, taken_apart(result.item_type, item), strict=True):
         shape = (integer(length), row_width(len(field.shape))) if field.shape else integer(length)
         dtype = INT64 if field.shape else field.dtype
         tables.append(FUNCTIONS[np.full](shape, 0 if leaf is DEAD else leaf, dtype))
@@ -124,8 +129,12 @@ class RunTimeList(RunTime):
 
     def __init__(self, site: Hashable, kind: type) -> None:
         trace = current()
-        self.site, self.python_type, self.template = site, kind, trace.plan.growing[site]
-        self.fields: list[Field] = list(tree.leaves(self.template)) if self.template else []
+        self.site, self.python_type, self.item_type = (
+            site,
+            kind,
+            trace.plan[ListPlan].item_types[site],
+        )
+        self.fields: list[Field] = list(tree.leaves(self.item_type)) if self.item_type else []
         self._first, self._end = Variable("list", 0), Variable("list", 0)
         self._tables, self._heaps = [], dict[int, tuple[Variable, Variable]]()
         for k, field in enumerate(self.fields):
@@ -147,7 +156,7 @@ class RunTimeList(RunTime):
 
     def state_in(self, scope: Scope) -> tuple[Any, ...]:
         """The state that a scope left it in, though the scope has been undone."""
-        return tuple(scope.finals.get(place, place.value) for place in self._places)
+        return tuple(scope[Finals].get(place, place.value) for place in self._places)
 
     def restore(self, state: Sequence[Any]) -> RunTimeList:
         self._filled_in = None
@@ -184,7 +193,7 @@ class RunTimeList(RunTime):
 
     @property
     def holds_numbers(self) -> bool:
-        return bool(number_kinds(self.template))
+        return bool(number_kinds(self.item_type))
 
     @property
     def is_mixed(self) -> bool:
@@ -196,13 +205,13 @@ class RunTimeList(RunTime):
         if any(isinstance(field, Tag) and field.has_none for field in self.fields):
             self.give_up("making an array of items that may be None")
         found: dict[DType, list[Operand]] = {}
-        for dtype, flag in dtypes_present(self.template, map(self.table, range(len(self.fields)))):
+        for dtype, flag in dtypes_present(self.item_type, map(self.table, range(len(self.fields)))):
             found.setdefault(dtype, []).append(flag)
         return {dtype: any_of(current(), flags) for dtype, flags in found.items()}
 
     def numbers(self, dtype: DType) -> Array:
         """The array of a list of numbers, in a dtype that those it has now promote to."""
-        trace, kinds = current(), number_kinds(self.template)
+        trace, kinds = current(), number_kinds(self.item_type)
         payloads = {each: self.table(k) for k, each in enumerate(layout(kinds))}
         held = layout(kinds).get(dtype, ())
         result = as_operand(payloads[dtype if held else kinds[0].dtype], dtype)
@@ -222,7 +231,7 @@ class RunTimeList(RunTime):
         return list(map(self.heap, self._heaps))
 
     def _will_change(self) -> None:
-        if id(self) in current().frozen:
+        if id(self) in current()[Objects].frozen:
             self.give_up("changing one of several lists that a variable may hold")
 
     def _row(self, key: Any, message: str) -> Size:
@@ -255,14 +264,17 @@ class RunTimeList(RunTime):
             recall(array, alias)
             array.storage.sealed = lambda: self.give_up("writing to an item")
             leaves.append(array)
-        return _frozen(put_together(self.template, iter(leaves)))
+        return _frozen(put_together(self.item_type, iter(leaves)))
 
     def _store(self, row: Size, item: Any, grows: bool) -> None:
         trace = current()
         self._will_change()
-        if cover(self.site, [template_of(item)]) or self.template != trace.plan.growing[self.site]:
+        if (
+            cover(self.site, [item_type_of(item)])
+            or self.item_type != trace.plan[ListPlan].item_types[self.site]
+        ):
             raise Retrace
-        leaves = taken_apart(self.template, _frozen(item))
+        leaves = taken_apart(self.item_type, _frozen(item))
         for k, (field, leaf) in enumerate(zip(self.fields, leaves, strict=True)):
             table = self._tables[k].value.read()
             table = _reserved(table, row + 1) if grows else table
@@ -305,14 +317,14 @@ class RunTimeList(RunTime):
             *self.state[2 + len(tables) :],
         )
         result = self._derived()
-        if result.template == self.template:
+        if result.item_type == self.item_type:
             return result.restore(state)
         return result.__iadd__(RunTimeList(self.site, list).restore(state))
 
     def _derived(self) -> RunTimeList:
         trace = current()
-        site = Derived(self.site, trace.site(trace.location))
-        cover(site, [self.template] if self.template else [])
+        site = Derived(self.site, new_site(trace.location))
+        cover(site, [self.item_type] if self.item_type else [])
         return RunTimeList(site, self.python_type)
 
     def __setitem__(self, key: Any, item: Any) -> None:
@@ -334,7 +346,7 @@ class RunTimeList(RunTime):
 
     def extend(self, items: Any) -> None:
         if isinstance(items, RunTime):
-            current().interpret(_extend, [self, items[:] if items is self else items], {})
+            current().upcalls.interpret(_extend, [self, items[:] if items is self else items], {})
         else:
             for item in items:
                 self.append(item)
@@ -381,7 +393,7 @@ class RunTimeList(RunTime):
         self.pop(self.index(item))
 
     def index(self, item: Any) -> Any:
-        return current().interpret(_index, [self, item], {})
+        return current().upcalls.interpret(_index, [self, item], {})
 
     def appendleft(self, item: Any) -> None:
         self.insert(0, item)
@@ -425,7 +437,7 @@ class RunTimeList(RunTime):
     def sort(self, *, key: Any = None, reverse: bool = False) -> None:
         def keys() -> list[Any]:
             tables = map(self.table, range(len(self.fields)))
-            return sort_keys(self.template, tables) if self.template else []
+            return sort_keys(self.item_type, tables) if self.item_type else []
 
         if key is not None or any(each is None for each in keys()):
             self.give_up("this sort")
@@ -472,7 +484,7 @@ def _frozen(item: Any) -> Any:
     if isinstance(item, Choice):
         _frozen(item.items)
     if isinstance(item, tuple | list):
-        current().frozen.update([id(born(item))] if isinstance(item, list) else ())
+        current()[Objects].frozen.update([id(born(item))] if isinstance(item, list) else ())
         for part in item:
             _frozen(part)
     return item

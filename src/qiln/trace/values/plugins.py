@@ -10,17 +10,13 @@ import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from qiln.trace.core import current
+from qiln.trace.core import Axes, Source, current, package_of
 from qiln.trace.values.journal import Conflict
 
-if TYPE_CHECKING:
-    from qiln.trace.core.steps import Source
-    from qiln.trace.outside.inputs import Axes
 
-
-class Guest(Protocol):
+class Plugin(Protocol):
     has_control: bool
     """Whether the library's own code is running, and not the user's."""
 
@@ -44,30 +40,36 @@ class Guest(Protocol):
     def close(self) -> None: ...
 
 
-class Plugin(NamedTuple):
-    """It applies once the first of its packages is imported. `module.start()` gives a `Guest`."""
+class PluginSpec(NamedTuple):
+    """It applies once the first of its packages is imported. `module.start()` gives a `Plugin`."""
 
     packages: tuple[str, ...]
     module: str
 
 
-PLUGINS: list[Plugin] = []
+PLUGINS: list[PluginSpec] = []
+
+
+class RunningPlugin:
+    """The plugin that a trace has started, if any."""
+
+    plugin: Plugin | None = None
 
 
 @lru_cache(maxsize=4096)
 def _packages_of(kind: type) -> frozenset[str]:
-    return frozenset(str(base.__module__).partition(".")[0] for base in kind.__mro__)
+    return frozenset(package_of(base.__module__) for base in kind.__mro__)
 
 
-def plugin_of(value: Any) -> Plugin | None:
+def plugin_spec_of(value: Any) -> PluginSpec | None:
     """A user's subclass of one of the library's classes counts as the library's."""
     for plugin in PLUGINS:
         if plugin.packages[0] not in sys.modules:
             continue
         if isinstance(value, MethodType):
-            return plugin_of(value.__self__)
+            return plugin_spec_of(value.__self__)
         if isinstance(value, FunctionType):
-            packages = frozenset([str(value.__globals__.get("__name__")).partition(".")[0]])
+            packages = frozenset([package_of(value.__globals__.get("__name__"))])
         else:
             packages = _packages_of(value if isinstance(value, type) else type(value))
         if not packages.isdisjoint(plugin.packages):
@@ -75,13 +77,21 @@ def plugin_of(value: Any) -> Plugin | None:
     return None
 
 
-def guest_of(*values: Any) -> Guest | None:
+def plugin_for(*values: Any) -> Plugin | None:
     for value in values:
         if isinstance(value, Conflict):
             value.raise_error()
-    if (plugin := next(filter(None, map(plugin_of, values)), None)) is None:
+    if (spec := next(filter(None, map(plugin_spec_of, values)), None)) is None:
         return None
-    trace = current()
-    if trace.guest is None:
-        trace.guest = importlib.import_module(plugin.module).start()
-    return trace.guest
+    running = current()[RunningPlugin]
+    if running.plugin is None:
+        running.plugin = importlib.import_module(spec.module).start()
+    return running.plugin
+
+
+def running_plugin() -> Plugin | None:
+    return current()[RunningPlugin].plugin
+
+
+def plugin_has_control() -> bool:
+    return (plugin := running_plugin()) is not None and plugin.has_control

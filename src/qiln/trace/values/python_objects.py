@@ -23,15 +23,16 @@ from qiln.trace.core import (
     CONTAINERS,
     VIEWS,
     RunTime,
+    Steps,
     current,
     is_constant,
     is_own,
-    is_passive,
     is_user_class,
     is_user_function,
 )
-from qiln.trace.values.journal import DEAD, Choice, born
-from qiln.trace.values.plugins import plugin_of
+from qiln.trace.values.journal import DEAD, Choice, Objects, born
+from qiln.trace.values.passive import is_passive
+from qiln.trace.values.plugins import plugin_spec_of
 
 _CODE = (
     FunctionType,
@@ -86,12 +87,12 @@ class BoundMethod:
 
 
 class Shareable(RunTime):
-    """Native state, such as a generator's, that mirrors an object if it has a `home`."""
+    """Native state, such as a generator's, that mirrors an object if it has a `backing`."""
 
-    home: Var | None = None
+    backing: Var | None = None
 
     def share(self) -> None:
-        """Give it a home. Nothing has used it yet."""
+        """Give it that object. Nothing has used it yet."""
         raise NotImplementedError
 
 
@@ -106,11 +107,11 @@ def is_opaque(value: Any) -> bool:
         return isinstance(value, Object)
     if is_constant(value) or isinstance(value, tuple | frozenset | slice | np.ndarray | enum.Enum):
         return False
-    if id(value) in current().births or is_code(value) or is_own(value):
+    if id(value) in current()[Objects].births or is_code(value) or is_own(value):
         return False
     if type(value) is list or type(value) in tree.DICTS:
         return False  # The interpreter made it. One from outside has a stand-in.
-    return not (is_user_class(type(value)) or plugin_of(value) or is_passive(value))
+    return not (is_user_class(type(value)) or plugin_spec_of(value) or is_passive(value))
 
 
 def parts_of(value: Any) -> Iterator[Any]:
@@ -123,7 +124,9 @@ def parts_of(value: Any) -> Iterator[Any]:
         parts = value.start, value.stop, value.step
     elif isinstance(value, tuple | frozenset):
         parts = value
-    elif not isinstance(value, RunTime) and (type(value) is list or id(value) in current().births):
+    elif not isinstance(value, RunTime) and (
+        type(value) is list or id(value) in current()[Objects].births
+    ):
         if type(value) in CONTAINERS or isinstance(value, VIEWS):
             parts = [*value, *value.values()] if isinstance(value, tree.DICTS) else value
         elif tree.is_record(type(value)) or type(value) is SimpleNamespace:
@@ -168,7 +171,7 @@ def is_known(value: Any, reads_attributes: bool = False) -> bool:
 
     An outside object of the user's counts by its identity alone, and is then guarded for that.
     """
-    outside, pinned = current().outside, []
+    outside, pinned = current()[Steps], []
     for part in parts_of(value):
         kind = type(part)
         if is_opaque(part) or (is_user_class(kind) and has_own_operators(kind)):

@@ -19,7 +19,9 @@ from qiln.ir import ZERO, CompileError, DType, Operand, Shape, Var, named, tree
 from qiln.trace.core import (
     Array,
     Order,
+    Provenance,
     RunTime,
+    Steps,
     Tracer,
     copied,
     current,
@@ -30,7 +32,7 @@ from qiln.trace.core import (
 from qiln.trace.values.byte_order import show_byte_order
 from qiln.trace.values.item_types import items_from
 from qiln.trace.values.iterables import Range
-from qiln.trace.values.journal import DEAD, Choice, born
+from qiln.trace.values.journal import DEAD, Choice, Objects, born
 from qiln.trace.values.lists import RunTimeList
 
 
@@ -81,9 +83,9 @@ class Pick(Recipe):
 
 
 @named("gather_list")
-def _list(empty: Any, template: Any, *tables: Any) -> Any:
+def _list(empty: Any, item_type: Any, *tables: Any) -> Any:
     columns = []
-    for field, table in zip(tree.leaves(template), tables, strict=False):
+    for field, table in zip(tree.leaves(item_type), tables, strict=False):
         if field.shape is None:
             columns.append(table.tolist() if field.weak else list(table))
         elif isinstance(table, list):
@@ -96,7 +98,7 @@ def _list(empty: Any, template: Any, *tables: Any) -> Any:
                     for start, *shape in rows[:, : 1 + len(field.shape)].tolist()
                 ]
             )
-    return empty(items_from(template, columns))
+    return empty(items_from(item_type, columns))
 
 
 @named("with_axes")
@@ -161,7 +163,7 @@ class Recipes:
                 tables.append(
                     table if field.shape is None else self.items(table, value.heap(k), field.order)
                 )
-            return Apply(partial(_list, value.python_type, value.template), *tables)
+            return Apply(partial(_list, value.python_type, value.item_type), *tables)
         return self.other(value)
 
     def items(self, rows: tree.Leaf, heap: Array, order: Order | None) -> Any:
@@ -170,7 +172,9 @@ class Recipes:
 
     def other(self, value: Any) -> Any:
         trace = self.trace
-        mutable = id(value) in trace.births or any(s.value is value for s in trace.outside.by_type)
+        mutable = id(value) in trace[Objects].births or any(
+            s.value is value for s in trace[Steps].by_type
+        )
         if mutable:
             trace.refuse(f"a {type(value).__name__} may change before Python reads it")
         return value
@@ -265,10 +269,14 @@ class Text(Deferred):
     def __str__(self) -> str:
         trace = current()
         error = CompileError(
-            "this text is known only at run time. Print, raise or return it", trace.location
+            "this text is known only at run time. Print, raise or return it",
+            trace.location,
+            needs_value=True,
         )
         return str(
-            self.call.run(*(trace.concrete(operand, error) for operand in self.call.operands))
+            self.call.run(
+                *(trace[Provenance].concrete(operand, error) for operand in self.call.operands)
+            )
         )
 
     def __eq__(self, other: object) -> bool:

@@ -67,7 +67,7 @@ def batched(op: Any) -> list[bool]:
     return [found > usual for found, usual in zip(ranks, op.ndim_params, strict=True)]
 
 
-def parts_of(op: Any) -> Sequence[Any] | None:
+def decomposition_of(op: Any) -> Sequence[Any] | None:
     """Its decomposition, unless it has none or its author has given it a matrix instead."""
     if method := users(op, "decomposition"):
         return traced_call(method, op)  # type: ignore[no-any-return]
@@ -110,7 +110,7 @@ class Gates:
     def decompose(self, op: Any) -> None:
         if op.hyperparameters.get("seed", 0) is None:
             self.trace.leave_to_plugin(f"{op.name} would draw its gates only once. Give it a seed")
-        if (parts := parts_of(op)) is None:
+        if (parts := decomposition_of(op)) is None:
             if not (op.has_matrix or op.has_sparse_matrix):
                 self.trace.refuse(
                     f"{op.name} has no decomposition and no matrix, so qiln cannot run it"
@@ -231,7 +231,7 @@ class Gates:
         if isinstance(matrix, Tracer) or not np.allclose(matrix, matrix.conj().T):
             matrix, factor = factor * matrix, 1
             real(1j * np.abs(matrix - matrix.conj().T).max(), message)
-        if isinstance(matrix, Tracer) and self.trace.order:
+        if isinstance(matrix, Tracer) and self.trace.derivatives.order:
             # Eigenvectors have no derivative where eigenvalues repeat, but the exponential has.
             with session().control(False):
                 self.gate(

@@ -9,7 +9,7 @@ from typing import Any
 import pennylane as qml
 
 from qiln.api.lax import Stacking, row_of
-from qiln.interop.pennylane.circuits.applying import batched, parts_of
+from qiln.interop.pennylane.circuits.applying import batched, decomposition_of
 from qiln.interop.pennylane.core import received, session
 from qiln.ir import Failure, Size
 from qiln.numpy.base import require_equal
@@ -21,7 +21,7 @@ _MISMATCH = Failure(ValueError, "batches of {0} and {1} parameters cannot be bro
 def uncovered(op: Any) -> list[Any]:
     """The operator, or its parts if only they show that it has a batch, as Trotter steps do."""
     has_arrays = any(map(qml.math.ndim, op.data)) or holds_tracer(op.hyperparameters)
-    if any(batched(op)) or not has_arrays or (parts := parts_of(op)) is None:
+    if any(batched(op)) or not has_arrays or (parts := decomposition_of(op)) is None:
         return [op]
     found = [each for part in parts for each in uncovered(part)]
     return found if any(any(batched(each)) for each in found) else [op]

@@ -6,7 +6,7 @@ transform does, they go on a tape, for which the loops around them are unrolled.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -32,8 +32,8 @@ from qiln.interop.pennylane.circuits.tape_transforms import (
     transformed,
 )
 from qiln.interop.pennylane.core import (
-    NEEDS_LIST,
     Changes,
+    NeedsListError,
     admitted,
     attempt,
     given,
@@ -47,6 +47,7 @@ from qiln.ir import CompileError, tree
 from qiln.quantum import NULL, SIMULATORS, changed, this_run
 from qiln.trace.calls import Direct, adopt, call
 from qiln.trace.core import Retrace, Scope, Tracer, current
+from qiln.trace.values import Objects
 
 _EXACT_METHODS = (
     "best",
@@ -105,7 +106,7 @@ def make_device(name: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs["wires"] = wires.concrete("the wires of a device")
     options = {} if name == NULL else {"seed": None}
     device = received(session().run(lambda: qml.device(name, *args, **kwargs, **options)))
-    current().plan.notes[make_device, id(device)] = quantum.device(name, seed=seed).seeds
+    current().plan[_DeviceSeeds][id(device)] = quantum.device(name, seed=seed).seeds
     return device
 
 
@@ -122,6 +123,14 @@ def _sealing() -> Iterator[None]:
         state.sealed = outer
 
 
+class _Calls(dict[Hashable, _Learnt]):
+    """What earlier attempts have learnt about each call of a QNode."""
+
+
+class _DeviceSeeds(dict[int, Any]):
+    """The seeds of the devices that the function makes, by the `id` of the device."""
+
+
 class Call:
     def __init__(self, qnode: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.qnode, self.trace, self.name = qnode, current(), getattr(qnode, "__name__", "circuit")
@@ -136,8 +145,8 @@ class Call:
         self.is_repeated = False
         """Whether the runs of the circuit have effects that could not be taken back."""
         code = getattr(function, "node", getattr(function, "__code__", self.name))
-        key = Call, code, self.trace.location, self.trace.path
-        self.learnt: _Learnt = self.trace.plan.notes.setdefault(key, _Learnt())
+        key = code, self.trace.location, self.trace.stack.path
+        self.learnt = self.trace.plan[_Calls].setdefault(key, _Learnt())
 
     def result(self) -> Any:
         learnt = self.learnt
@@ -146,9 +155,8 @@ class Call:
         if learnt.needs_tape or self.qnode.compile_pipeline:
             try:
                 return self.taped()
-            except CompileError as error:
-                if error.args[0].startswith(NEEDS_LIST):
-                    self.leave_if_possible(error.args[0])
+            except NeedsListError as error:
+                self.leave_if_possible(error.args[0])
                 raise
         if learnt.way is _Way.TAPE:
             if found := attempt(self.taped):
@@ -175,7 +183,7 @@ class Call:
             self.trace.leave_to_plugin(reason)
         except CompileError as error:
             options = self.trace.options
-            if getattr(error, "remedies", ()) and not (options.exporting or options.watcher):
+            if error.fallback_sites and not (options.exporting or options.watcher):
                 raise
 
     def switch(self, way: _Way) -> NoReturn:
@@ -199,7 +207,7 @@ class Call:
 
     def differentiation(self, shots: Any) -> str | None:
         method, options = self.diff_method, self.qnode.gradient_kwargs
-        if method is None or not self.trace.open_derivatives:
+        if method is None or not self.trace.derivatives.count:
             return method and "best"
         if method in _EXACT_METHODS or str(method).endswith("hadamard"):
             return method if shots is not None and method in ("backprop", "adjoint") else "best"
@@ -224,8 +232,8 @@ class Call:
             None if wires is None else list(wires),
             c_dtype=getattr(theirs, "c_dtype", np.complex128),
         )
-        if id(theirs) in trace.births:
-            device.seeds = trace.plan.notes.get((make_device, id(theirs)))
+        if id(theirs) in trace[Objects].births:
+            device.seeds = trace.plan[_DeviceSeeds].get(id(theirs))
         elif trace.options.seeds is None and not trace.options.standalone:
             device.seeds = internals.generator_of(theirs)
 

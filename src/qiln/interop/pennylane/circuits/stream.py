@@ -18,7 +18,7 @@ from qiln.interop.pennylane.circuits import applying
 from qiln.interop.pennylane.core import Stream, wires_of
 from qiln.ir import CompileError, Op, Region
 from qiln.quantum import Run, emit
-from qiln.trace.core import Scope
+from qiln.trace.core import Provenance, Scope
 
 
 @dataclass
@@ -49,7 +49,9 @@ class Circuit(Stream):
                 f"{item.name} was applied outside this run-time loop or branch, so it cannot "
                 "become part of another operator here. Make it here, or outside the QNode"
             )
-            self.trace.happens_once(entry.scope, CompileError(message, self.trace.location))
+            self.trace[Provenance].happens_once(
+                entry.scope, CompileError(message, self.trace.location)
+            )
         self.run.withdrawn.update(map(id, self.entries.pop(id(item)).gates))
 
     def update_info(self, item: Any, **notes: Any) -> None:

@@ -7,5 +7,5 @@ from qiln.interop.pennylane.core.effects import Changes, attempt, rehearse
 from qiln.interop.pennylane.core.entropies import entropy
 from qiln.interop.pennylane.core.matrices import fubini_study
 from qiln.interop.pennylane.core.object_guards import guard_contents
-from qiln.interop.pennylane.core.session import NEEDS_LIST, Session, Stream, session
+from qiln.interop.pennylane.core.session import NeedsListError, Session, Stream, session
 from qiln.interop.pennylane.core.wires import has_run_time_wires, wires_of

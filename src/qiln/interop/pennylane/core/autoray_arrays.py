@@ -16,15 +16,20 @@ from qiln.ir import Action, Operand, Var, tree
 from qiln.trace.calls import Direct, call
 from qiln.trace.core import (
     Array,
+    Axes,
+    CarriedArrays,
+    Provenance,
     Scalar,
     Scope,
     Source,
+    States,
     Tracer,
     current,
     holds_tracer,
     is_numerical,
 )
-from qiln.trace.outside import Axes
+from qiln.trace.outside import Outside
+from qiln.trace.values import Journal
 
 
 def _plain(tensor: Any) -> Any:
@@ -36,7 +41,7 @@ def _requires_grad(tensor: Any) -> bool:
 
 
 def admit_tensor(source: Source, dynamic: bool | None, axes: Axes) -> Array:
-    outside = current().outside
+    outside = current()[Outside]
     outside.step(Action.HAS_TYPE, source, type(source.value))
     outside.guard(source, _requires_grad)
     array = outside.admit(outside.fetch(Action.CALL, source, _plain, source.name), dynamic, axes)
@@ -53,10 +58,10 @@ def requires_grad(value: Any) -> bool | None:
     if isinstance(value, Array):
         if value.storage in session().trainable:
             return session().trainable[value.storage]
-        is_input = any(each.storage is value.storage for each in trace.outside.parameters)
+        is_input = any(each.storage is value.storage for each in trace[Outside].parameters)
         return None if value.dtype.kind in "fc" and not is_input else False
     if isinstance(value, Tracer) and not value.weak and value.dtype.kind in "fc":
-        return False if value.read() in trace.inputs else None
+        return False if value.read() in trace[Provenance].inputs else None
     return False
 
 
@@ -66,24 +71,24 @@ def is_trained(value: Any) -> bool:
         return False
     trace, seen, todo = current(), set[Any](), [value.read()]
     while todo:
-        if (var := todo.pop()) in session().trainable_values or var in trace.perturbed:
+        if (var := todo.pop()) in session().trainable_values or var in trace.derivatives.perturbed:
             return True
         if isinstance(var, Var) and var not in seen:
             seen.add(var)
             todo += trace.definitions[var].uses if var in trace.definitions else ()
-            if scope := trace.loop_params.get(var):
-                todo += [before for before, param in scope.carries.values() if param is var]
+            if scope := trace[Provenance].loop_params.get(var):
+                todo += [before for before, param in scope[CarriedArrays].values() if param is var]
                 todo += _first_values(scope, var)
     return False
 
 
 def _first_values(loop: Scope, param: Var) -> Iterator[Operand]:
     """What the variable that a loop carries in this parameter held before the loop."""
-    for place, before in loop.journal.items():
+    for place, before in loop[Journal].items():
         entry = loop.memo.entries.get(place, loop.memo.entries.get(place.name))
         for new, old in zip(tree.leaves(entry), tree.leaves(before), strict=False):
-            if isinstance(new, Array) and new.storage in loop.states:
-                is_it = loop.states[new.storage].value is param
+            if isinstance(new, Array) and new.storage in loop[States]:
+                is_it = loop[States][new.storage].value is param
             else:
                 is_it = isinstance(new, Scalar) and new.content is param
             if is_it and isinstance(old, Tracer):

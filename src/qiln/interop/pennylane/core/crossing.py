@@ -17,16 +17,27 @@ from qiln.interop.pennylane.core.wires import Wire
 from qiln.ir import Action, signature_of, tree
 from qiln.quantum import known
 from qiln.trace.calls import Handle, Inlined, Interpreted, adopt, call, held_by
-from qiln.trace.core import Array, RunTime, Source, Tracer, current, is_user_class, is_user_function
+from qiln.trace.core import (
+    Array,
+    RunTime,
+    Source,
+    States,
+    Tracer,
+    current,
+    is_user_class,
+    is_user_function,
+)
+from qiln.trace.outside import Outside
 from qiln.trace.values import (
     Conflict,
     Object,
+    Objects,
     Range,
     RunTimeList,
     born,
     is_code,
     is_opaque,
-    plugin_of,
+    plugin_spec_of,
     spelled,
 )
 
@@ -65,10 +76,12 @@ def admitted(value: Any, name: str) -> Any:
     trace = current()
     if isinstance(value, Hosted):
         return value.__wrapped__
-    if id(value) in trace.births or any(isinstance(v, RunTime) for v in tree.leaves(value)):
+    if id(value) in trace[Objects].births or any(
+        isinstance(v, RunTime) for v in tree.leaves(value)
+    ):
         return received(value)
-    return trace.outside.admit(
-        Source(value, trace.outside.step(Action.CONSTANT, None, value), name)
+    return trace[Outside].admit(
+        Source(value, trace[Outside].step(Action.CONSTANT, None, value), name)
     )
 
 
@@ -76,7 +89,7 @@ def _is_users_callable(value: Any) -> bool:
     inner = value.__func__ if isinstance(value, MethodType) else value
     if isinstance(inner, Interpreted | Inlined | functools.partial) or is_user_function(inner):
         return not isinstance(inner, Hosted)
-    return callable(value) and is_user_class(type(value)) and not plugin_of(value)
+    return callable(value) and is_user_class(type(value)) and not plugin_spec_of(value)
 
 
 def _rebuilt(value: Any, convert: Callable[[Any], Any]) -> Any:
@@ -109,11 +122,11 @@ def given(value: Any) -> Any:
         other = born(copy.copy(value))
         other.func = born(Hosted(admitted(value.func, value.__name__)))
         return other
-    if plugin_of(value):
+    if plugin_spec_of(value):
         return reclosed(value) if isinstance(value, FunctionType) else value
     if tree.children(value) is not None:
         return _rebuilt(value, given)
-    outside = current().outside
+    outside = current()[Outside]
     if outside.holds(value) and not is_code(value) and not isinstance(value, enum.Enum):
         _guard_for_pennylane(outside.sources[id(value)])
     return spelled(value)
@@ -132,9 +145,9 @@ def _guard_for_pennylane(source: Source) -> None:
 def reclosed(function: FunctionType) -> FunctionType:
     """A wrapper that PennyLane made outside, such as `adjoint(f)`, with what it holds guarded."""
     inner = getattr(function, "__wrapped__", None)
-    wraps_library = plugin_of(inner) and not isinstance(inner, qml.QNode | type)
+    wraps_library = plugin_spec_of(inner) and not isinstance(inner, qml.QNode | type)
     is_plain = wraps_library and not hasattr(inner, "__wrapped__")
-    if not function.__closure__ or id(function) in current().births or is_plain:
+    if not function.__closure__ or id(function) in current()[Objects].births or is_plain:
         return function
     cells = []
     for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
@@ -142,7 +155,7 @@ def reclosed(function: FunctionType) -> FunctionType:
         holds_users = isinstance(value, np.ndarray | qml.QNode | qml.operation.Operator)
         if holds_users or _is_users_callable(value):
             cell = CellType(given(admitted(value, f"{function.__name__}.{name}")))
-        elif isinstance(value, FunctionType) and value is not function and plugin_of(value):
+        elif isinstance(value, FunctionType) and value is not function and plugin_spec_of(value):
             cell = CellType(reclosed(value))
         cells.append(cell)
     code, defaults = function.__code__, function.__defaults__
@@ -155,7 +168,7 @@ def note_tensor(array: Array, requires_grad: bool) -> Array:
     state, storage = session(), array.storage
     state.trainable[storage], state.has_tensors = requires_grad, True
     if requires_grad:
-        state.trainable_values.add(storage.scope.states[storage].value)
+        state.trainable_values.add(storage.scope[States][storage].value)
     return array
 
 
@@ -166,8 +179,8 @@ def received(value: Any) -> Any:
         return value.value
     if isinstance(value, qml.numpy.tensor):
         return note_tensor(adopt(value.view(np.ndarray)), bool(value.requires_grad))
-    if isinstance(value, type | RunTime) or id(value) in trace.outside.sources:
+    if isinstance(value, type | RunTime) or id(value) in trace[Outside].sources:
         return value
-    if plugin_of(value) and tree.children(value) is None:
+    if plugin_spec_of(value) and tree.children(value) is None:
         return born(value)
     return adopt(_rebuilt(value, received))

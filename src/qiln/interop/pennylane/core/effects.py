@@ -10,12 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import pennylane as qml
+
 from qiln.api.jit import Span
 from qiln.interop.pennylane.core.session import Discarded, session
 from qiln.ir import Effect, Op, Region
 from qiln.quantum import Run
-from qiln.trace.core import Storage, Unreachable, current
-from qiln.trace.values import Place
+from qiln.trace.core import States, Storage, Suspects, Unreachable, current, faults
+from qiln.trace.values import Journal, Place
 
 _PRINTS = ("print", "debug.print")
 _REPEATABLE = ("updating outside objects", "raise", "round")
@@ -30,7 +32,7 @@ class Changes:
         self.before = self._state()
 
     def _state(self) -> dict[Any, Any]:
-        return {place: place.get() for place in self.scope.journal} | dict(self.scope.states)
+        return {place: place.get() for place in self.scope[Journal]} | dict(self.scope[States])
 
     def written(self) -> set[Place | Storage]:
         """The variables, members and arrays from outside the scope that have new values."""
@@ -57,19 +59,26 @@ class Changes:
             return False
         run.withdrawn.update(map(id, calls))
         for place in written:
-            place.assign(self.before.get(place, self.scope.journal[place]))
+            place.assign(self.before.get(place, self.scope[Journal][place]))
         return True
+
+
+def _is_about_outcome(error: Exception) -> bool:
+    """Whether it was raised by code that was handling one of PennyLane's symbolic outcomes."""
+    # An AttributeError names its object.
+    subjects = [getattr(error, "obj", None), *faults.variables_at(error).values()]
+    return any(issubclass(type(each), qml.ops.MeasurementValue) for each in subjects)
 
 
 def attempt(action: Callable[[], Any]) -> list[Any]:
     """Its result in a list, which is empty if it needs outcomes that have values."""
-    suspects = current().suspects
+    suspects = current()[Suspects]
     known = len(suspects)
 
     def has_failed() -> bool:
         """In a run-time loop or branch an error is put off. The user's own are no obstacle."""
         return any(
-            doubt or isinstance(error, TypeError) or "MeasurementValue" in str(error)
+            doubt or isinstance(error, TypeError) or _is_about_outcome(error)
             for error, doubt in suspects[known:]
         )
 

@@ -19,6 +19,7 @@ from pennylane.queuing import AnnotatedQueue, QueuingManager
 
 from qiln.ir import CompileError
 from qiln.trace.core import Array, Scalar, active
+from qiln.trace.values import RunningPlugin
 
 SUPPORTED = ("0.45",)
 """The series of PennyLane that all of this is known to fit."""
@@ -87,7 +88,7 @@ def _divert(function: FunctionType, replacement: Callable[..., Any]) -> None:
     original.__kwdefaults__ = function.__kwdefaults__
 
     def choose(args: Any, kwargs: Any) -> Any:
-        if (trace := active.get()) is None or trace.guest is None:
+        if (trace := active.get()) is None or trace[RunningPlugin].plugin is None:
             return original(*args, **kwargs)
         return replacement(original, *args, **kwargs)
 

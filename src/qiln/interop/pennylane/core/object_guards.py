@@ -10,9 +10,10 @@ import numpy as np
 import pennylane as qml
 
 from qiln.interop.pennylane.core import internals
-from qiln.trace.core import Source, current, is_graph, is_user_class, is_user_function, snapshot
+from qiln.trace.core import Source, current, is_user_class, is_user_function
+from qiln.trace.outside import Outside
 from qiln.trace.syntax import nested_code
-from qiln.trace.values import plugin_of
+from qiln.trace.values import is_graph, plugin_spec_of, snapshot
 
 _ABSENT = object()
 _FIXED = qml.wires.Wires | qml.measurements.Shots
@@ -120,7 +121,7 @@ def _is_record(value: Any) -> bool:
     """Whether it is an object such as a user's operator or a molecule, with state in attributes."""
     if isinstance(value, type | _FIXED):
         return False
-    is_pennylanes = plugin_of(value) is not None and not callable(value)
+    is_pennylanes = plugin_spec_of(value) is not None and not callable(value)
     return is_pennylanes or isinstance(value, SimpleNamespace) or is_user_class(type(value))
 
 
@@ -149,4 +150,4 @@ def _are_same(first: list[Any], second: list[Any]) -> bool:
 def guard_contents(source: Source) -> None:
     state = Snapshot(source.value)
     if state.members or state.containers or state.arrays or state.graphs:
-        current().outside.guard(source, state)
+        current()[Outside].guard(source, state)

@@ -15,11 +15,16 @@ import pennylane as qml
 from qiln.interop.pennylane.core import internals
 from qiln.ir import CompileError, Operand
 from qiln.quantum import Run, maybe_running
-from qiln.trace.core import Scope, Signal, Storage, current
-from qiln.trace.values import born
+from qiln.trace.core import Provenance, Scope, Signal, Storage, current
+from qiln.trace.outside import Outside
+from qiln.trace.values import Objects, RunningPlugin, born
 
-NEEDS_LIST = "PennyLane must see these operators as a list, to transform or broadcast them"
+_NEEDS_LIST = "PennyLane must see these operators as a list, to transform or broadcast them"
 _UNSEEN = "PennyLane records this function, and cannot see qiln's gates or modifiers. Use its own"
+
+
+class NeedsListError(CompileError):
+    """An operator is queued in a run-time loop or branch, and PennyLane needs a tape of them."""
 
 
 class Frame(NamedTuple):
@@ -139,27 +144,29 @@ class Session:
             return
         if isinstance(queue, _Misplaced):
             queue.append(item)
-        trace, frame, message = self.trace, self.frames[-1], ""
+        trace, frame, message, kind = self.trace, self.frames[-1], "", CompileError
         if isinstance(item, qml.measurements.MeasurementProcess):
             message = "a QNode must take the same final measurements on all paths"
         elif not self.streams:
-            message = NEEDS_LIST
+            message, kind = _NEEDS_LIST, NeedsListError
             if frame.run and len(frame.run.modifiers) > frame.modifiers:
                 trace.refuse(_UNSEEN)
         elif (
-            trace.outside.holds(item)
-            or trace.births.get(id(item), (0, trace.scope))[1] is not trace.scope
+            trace[Outside].holds(item)
+            or trace[Objects].births.get(id(item), (0, trace.scope))[1] is not trace.scope
         ):
             message = "one operator is queued only once"
         if message:
             advice = "so this cannot depend on a run-time loop or branch"
-            trace.happens_once(frame.scope, CompileError(f"{message}, {advice}", trace.location))
+            trace[Provenance].happens_once(
+                frame.scope, kind(f"{message}, {advice}", trace.location)
+            )
         self.queued += 1
-        queue.append(item if trace.outside.holds(item) else born(item), **notes)
+        queue.append(item if trace[Outside].holds(item) else born(item), **notes)
 
     def _require_no_outer_queue(self) -> None:
         """The plain function would put this operator in the caller's circuit."""
-        outside, records = self.trace.outside, internals.records_in_this_thread
+        outside, records = self.trace[Outside], internals.records_in_this_thread
         if records():
             self.trace.refuse(
                 "a compiled function cannot add gates to a QNode that is not compiled. "
@@ -190,4 +197,4 @@ class Session:
 
 
 def session() -> Session:
-    return cast(Session, current().guest)
+    return cast(Session, current()[RunningPlugin].plugin)

@@ -1,6 +1,6 @@
 """Arrays whose memory Python can see.
 
-Such an array has no SSA value. It lives in an `ndarray`, its home, and each read is a `load` from
+Such an array has no SSA value. It lives in a backing `ndarray`, and each read is a `load` from
 that and each write a `store`. Aliases and Python's own writes then need no analysis.
 """
 
@@ -10,8 +10,9 @@ from typing import Any
 
 from qiln import ops
 from qiln.ir import BOOL, FALSE, Node, Operand, Shape, Size, Type, Var
-from qiln.trace.core import Scalar, Scope, current
-from qiln.trace.values.journal import Variable
+from qiln.trace.core import Provenance, Scalar, Scope, current
+from qiln.trace.values.journal import Finals, Variable
+from qiln.trace.values.python_access import Python
 
 INPUTS = "the arrays from outside"
 """In the plan if they are shared. They may overlap, so either all of them are or none."""
@@ -38,11 +39,11 @@ class Memory:
 
     def epoch(self) -> Any:
         # A join reads in the arms of a branch after their writes have been undone.
-        value = current().scope.finals.get(self._epoch, self._epoch.value)
+        value = current().scope[Finals].get(self._epoch, self._epoch.value)
         return value.read() if isinstance(value, Scalar) else None
 
 
-class Home:
+class SharedArray:
     def __init__(self, operand: Var, type: Type, strided: bool) -> None:
         self.operand, self.type, self.strided = operand, type, strided
         self.is_input = False
@@ -51,11 +52,13 @@ class Home:
 
     def load(self) -> Operand:
         trace = current()
-        scope, epoch = trace.scope, trace.python.memory.epoch()
-        token = trace.python.token.value
-        if trace.order and isinstance(token, Scalar) and trace.python.may_write_arrays(self):
+        scope, epoch = trace.scope, trace[Memory].epoch()
+        token = trace[Python].token.value
+        if trace.derivatives.order and isinstance(token, Scalar) and self._may_hold_results():
             forbid(token.read(), _NO_DERIVATIVE)
-        while scope is not self.scope and (epoch is None or trace.is_older(Size.of(epoch), scope)):
+        while scope is not self.scope and (
+            epoch is None or trace[Provenance].is_older(Size.of(epoch), scope)
+        ):
             assert scope.parent is not None
             scope = scope.parent
         if (scope, epoch) not in self._loaded:
@@ -63,12 +66,16 @@ class Home:
                 self._loaded[scope, epoch] = ops.load(trace, self.operand, self.type, self.strided)
         return self._loaded[scope, epoch]
 
+    def _may_hold_results(self) -> bool:
+        """Whether Python's code so far may have put a value that it was given into this array."""
+        return not self.is_input or current()[Python].may_write_arrays()
+
     def store(self, position: Shape, value: Operand) -> None:
         trace = current()
-        if trace.order:
+        if trace.derivatives.order:
             forbid(value, _NO_DERIVATIVE)
         ops.store(trace, self.operand, position, value, self.strided)
-        trace.python.memory.clobber()
+        trace[Memory].clobber()
 
 
 def forbid(value: Operand, reason: str) -> None:

@@ -9,8 +9,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from qiln.trace.core import Scope, current
-from qiln.trace.values import Object, Variable
+from qiln.trace.core import Provenance, Scope, current
+from qiln.trace.values.journal import Variable
+from qiln.trace.values.python_access import Python
+from qiln.trace.values.python_objects import Object
 
 
 def _nothing(*objects: Any) -> None:
@@ -32,7 +34,7 @@ class Lifetimes:
             variables[key].birth = birth
         old = variables[key].value
         # What a loop carries in has been held to the end of the iteration before.
-        if isinstance(old, Object) and old.operand not in current().loop_params:
+        if isinstance(old, Object) and old.operand not in current()[Provenance].loop_params:
             self._use([old])
         variables[key].assign(value if is_object else None)
 
@@ -42,4 +44,4 @@ class Lifetimes:
 
     def _use(self, objects: list[Object]) -> None:
         if objects:
-            current().python.access("letting go of objects", _nothing, objects, result=None)
+            current()[Python].access("letting go of objects", _nothing, objects, result=None)

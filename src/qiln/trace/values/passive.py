@@ -11,9 +11,11 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from qiln.ir import signature_of
+from qiln.trace.core import Steps
 from qiln.trace.core.context import current
 from qiln.trace.core.libraries import is_user_class, is_user_function
 from qiln.trace.core.purity import is_scipy_distribution
+from qiln.trace.values.journal import Objects
 
 _MODULES = ("networkx.", "numpy.polynomial.", "scipy.interpolate.", "scipy.signal.")
 _MODULES += ("scipy.sparse.", "scipy.spatial.", "scipy.stats._distn_infrastructure.")  # type: ignore[assignment]
@@ -50,7 +52,7 @@ def is_passive(value: Any) -> bool:
     trace, kind = current(), type(value)
     if not trace.needs_native or not _is_listed(kind) or is_user_class(kind) or kind is type:
         return False
-    outside = trace.outside
+    outside = trace[Steps]
     if outside.holds(value) and all(each.value is not value for each in outside.converted):
         outside.converted.append(source := outside.sources[id(value)])
         outside.guard(source, snapshot)
@@ -69,13 +71,13 @@ def is_passive_call(function: Any) -> bool:
     trace, name = current(), getattr(function, "__name__", "")
     if not trace.needs_native or is_user_function(function) or any(w in name for w in _IMPURE):
         return False
-    if is_scipy_distribution(function) and trace.outside.holds(function):
-        trace.outside.pin(function)
+    if is_scipy_distribution(function) and trace[Steps].holds(function):
+        trace[Steps].pin(function)
         return True
     if isinstance(function, MethodType):
         owner = function.__self__
-        is_fresh = trace.births.get(id(owner), (None, None))[1] is trace.scope
-        may_change = is_fresh and id(owner) not in trace.frozen
+        is_fresh = trace[Objects].births.get(id(owner), (None, None))[1] is trace.scope
+        may_change = is_fresh and id(owner) not in trace[Objects].frozen
         return is_passive(owner) and (may_change or not name.startswith(_CHANGES))
     if isinstance(function, FunctionType | type) or hasattr(function, "__wrapped__"):
         return _is_listed(function) and not name.startswith(_CHANGES) and not _takes_seed(function)
