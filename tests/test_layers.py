@@ -78,7 +78,7 @@ def test_imports_go_down_the_layers(layer):
 def offered(package):
     """The names that its `__init__` binds."""
     for node in ast.walk(ast.parse(FILES[package].read_text("utf-8"))):
-        if isinstance(node, ast.ImportFrom):
+        if isinstance(node, ast.ImportFrom) and node.module in FILES:
             for alias in node.names:
                 yield from offered(node.module) if alias.name == "*" else [alias.name]
         elif isinstance(node, ast.FunctionDef | ast.ClassDef):

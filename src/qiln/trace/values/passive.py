@@ -11,10 +11,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from qiln.ir import signature_of
-from qiln.trace.core import Steps
-from qiln.trace.core.context import current
-from qiln.trace.core.libraries import is_user_class, is_user_function
-from qiln.trace.core.purity import is_scipy_distribution
+from qiln.trace.core import Steps, current, is_scipy_distribution, is_user_class, is_user_function
 from qiln.trace.values.journal import Objects
 
 _MODULES = ("networkx.", "numpy.polynomial.", "scipy.interpolate.", "scipy.signal.")
