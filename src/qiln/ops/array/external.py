@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -26,9 +26,13 @@ from qiln.ir import (
     require,
 )
 from qiln.ops.array.indexing import gather, reshape
-from qiln.ops.array.lapack_rules import LAPACK, lapack_jvp
 from qiln.ops.array.partials import PARTIALS, chain_rule
+from qiln.ops.array.products import transposed
 from qiln.ops.core import Batch, Batchable, Cotangents, Differentiable, Linear, Tangent, Tangents
+
+LAPACK = "numpy.linalg._umath_linalg"
+LOOP_DERIVATIVES: dict[str, Callable[[Tangents, Node, Sequence[Tangent]], list[Tangent]]] = {}
+"""The rules of ufuncs that work on whole matrices, by full name. `lapack_rules.py` adds them."""
 
 
 @dataclass(frozen=True)
@@ -70,20 +74,20 @@ class UfuncLoop(Linear):
         return [*inputs[: self.overwrites], *results, np.bool_(bool(signals))]
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
-        module, _, name = self.ufunc.rpartition(".")
-        found: Sequence[Tangent] | None = None
-        if module == LAPACK:
-            found = lapack_jvp(cx, name, node, tangents)
-        elif name in PARTIALS:
+        if rule := LOOP_DERIVATIVES.get(self.ufunc):
+            found = rule(cx, node, tangents)
+        elif (name := self.ufunc.rpartition(".")[2]) in PARTIALS:
             found = [chain_rule(cx, name, node.operands, node.results[0], tangents)]
-        return None if found is None else [*found, *[None] * (len(node.results) - len(found))]
+        else:
+            return None
+        return [*found, *[None] * (len(node.results) - len(found))]
 
     def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
         return self.ufunc in (f"{LAPACK}.solve", f"{LAPACK}.solve1") and not linear[0]
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
         matrix, right = node.operands
-        operands = cx.term(matrix).T.operand, cotangents[0]
+        operands = transposed(cx.builder, matrix), cotangents[0]
         types = [result.type for result in node.results]
         cx.add(right, emit_several(cx.builder, self, operands, types, node.sizes)[0])
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -30,13 +30,12 @@ from qiln.ir import (
     is_inexact,
     require,
 )
-from qiln.ops.core import Composite, Cotangents, Differentiable, Linear, Tangent, Tangents
+from qiln.ops.array.external import LAPACK, LOOP_DERIVATIVES
+from qiln.ops.array.singular import WithDerivative
+from qiln.ops.array.terms import Term
+from qiln.ops.core import Composite, Cotangents, Linear, Tangent, Tangents
 
-if TYPE_CHECKING:
-    from qiln.ops.array.terms import Term
-
-LAPACK = "numpy.linalg._umath_linalg"
-Results = Sequence["Term | None"] | None
+Results = Sequence[Term | None]
 
 _ILL_CONDITIONED = 1e6
 _RESOLUTION = 1e-13
@@ -52,12 +51,13 @@ class _Call:
     """One node: its first operand `a` with the tangent `da`, and the other parts in lists."""
 
     def __init__(self, cx: Tangents, node: Node, tangents: Sequence[Tangent]) -> None:
-        self.operands = [cx.term(operand) for operand in node.operands]
-        self.results = [cx.term(result) for result in node.results[:-1]]
+        term = partial(Term, cx.builder)
+        self.operands = [term(operand) for operand in node.operands]
+        self.results = [term(result) for result in node.results[:-1]]
         self.wanted = [cx.wants(result) for result in node.results[:-1]]
         self.varies = [tangent is not None for tangent in tangents]
         pairs = zip(tangents, node.operands, strict=True)
-        self.tangents = [cx.term(cx.dense(t, o)) for t, o in pairs if is_inexact(o)]
+        self.tangents = [term(cx.dense(t, o)) for t, o in pairs if is_inexact(o)]
         self.a, self.da, self.sizes = self.operands[0], self.tangents[0], node.sizes[1:]
 
 
@@ -159,7 +159,7 @@ def _eigh(suffix: str, call: _Call) -> Results:
     values = (v.conjugate() * turned).sum(1).real
     if not any(call.wanted[1:]):
         return [values]
-    return [values, turned.resolved(_mirrored(a, upper), w, v)]
+    return [values, _resolved(turned, _mirrored(a, upper), w, v)]
 
 
 def _eig(call: _Call) -> Results:
@@ -215,11 +215,11 @@ def _svd(call: _Call) -> Results:
 
 def _full_svd(call: _Call) -> Results:
     if not (call.wanted[0] or call.wanted[2]):
-        return [None, *(_singular_values(call) or ()), None]
+        return [None, *_singular_values(call), None]
     (m, n), (u, _, vh) = call.a.shape[1:], call.results
     u.size(m).equal(u.size(n)).require(_NOT_SQUARE)
     call.results = _thin_svd(call.a, (m, n, call.results[1].shape[1]))
-    du, ds, dvh = _svd(call) or ()
+    du, ds, dvh = _svd(call)
     return [du and du.cast(u.shape), ds, dvh and dvh.cast(vh.shape)]
 
 
@@ -253,11 +253,19 @@ _RULES: dict[str, Callable[[_Call], Results]] = {
 }
 
 
-def lapack_jvp(
-    cx: Tangents, name: str, node: Node, tangents: Sequence[Tangent]
-) -> list[Tangent] | None:
-    found = _RULES[name](_Call(cx, node, tangents)) if name in _RULES else None
-    return None if found is None else [None if term is None else term.operand for term in found]
+def _jvp(
+    rule: Callable[[_Call], Results], cx: Tangents, node: Node, tangents: Sequence[Tangent]
+) -> list[Tangent]:
+    return [None if term is None else term.operand for term in rule(_Call(cx, node, tangents))]
+
+
+LOOP_DERIVATIVES.update({f"{LAPACK}.{name}": partial(_jvp, rule) for name, rule in _RULES.items()})
+
+
+def _resolved(b: Term, a: Term, values: Term, vectors: Term) -> Term:
+    """Column `j` of `b` times the pseudoinverse of `values[j] - a`, where `a` is Hermitian."""
+    operands = [term.operand for term in (a, values, vectors, b)]
+    return b.of(b.builder.emit(Resolvent(), operands, b.operand.type))
 
 
 @dataclass(frozen=True)
@@ -282,62 +290,33 @@ class Resolvent(Composite, Linear):
         return [v @ (np.where(np.eye(w.shape[1]), 0, inverse) * (v.conj().mT @ b))]
 
     def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
-        from qiln.ops.array.terms import Term  # Terms emit this op.
-
         _, w, v, b = (Term(builder, operand) for operand in node.operands)
         return [(v @ (_inverse_gaps(w, v) * (v.H @ b))).operand]
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
-        (a, w, v, b), x = map(cx.term, node.operands), cx.term(node.result)
+        term = partial(Term, cx.builder)
+        (a, w, v, b), x = map(term, node.operands), term(node.result)
         pairs = zip(tangents, node.operands, strict=True)
-        da, dw, dv, db = (cx.term(cx.dense(tangent, operand)) for tangent, operand in pairs)
+        da, dw, dv, db = (term(cx.dense(tangent, operand)) for tangent, operand in pairs)
         if not any(tangents[:3]):
-            return [db.resolved(a, w, v).operand]
+            return [_resolved(db, a, w, v).operand]
 
         def dots(first: Term, second: Term) -> Term:
             return (first.conjugate() * second).sum(1).by_column(v)
 
         moved = db + da @ x - x * dw.by_column(x) - dv * dots(v, b)
-        return [(moved.resolved(a, w, v) - v * dots(dv, x)).operand]
+        return [(_resolved(moved, a, w, v) - v * dots(dv, x)).operand]
 
     def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
         return not any(linear[:3])
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
-        known, cotangent = map(cx.term, node.operands[:3]), cx.term(cotangents[0])
-        cx.add(node.operands[3], cotangent.conjugate().resolved(*known).conjugate().operand)
+        cotangent, *known = (Term(cx.builder, o) for o in (*cotangents, *node.operands[:3]))
+        cx.add(node.operands[3], _resolved(cotangent.conjugate(), *known).conjugate().operand)
 
 
 @dataclass(frozen=True)
-class _Given(Composite, Differentiable):
-    """Its operands after the first, with their derivatives as functions of that one."""
-
-    def verify(self, node: Node) -> None:
-        given = [operand.type for operand in node.operands[1:]]
-        require(given == [result.type for result in node.results], "it passes values on")
-
-    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        return values[1:]
-
-    def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
-        return node.operands[1:]
-
-
-@dataclass(frozen=True)
-class Pseudoinverse(_Given):
-    """`p` of the operands `a, p`. It is smooth where singular values repeat."""
-
-    name = "pseudoinverse"
-
-    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
-        a, p = cx.term(node.operands[0]), cx.term(node.result)
-        da = cx.term(cx.dense(tangents[0], a.operand))
-        left, right = p @ p.H @ da.H, da.H @ p.H @ p
-        return [(left + right - (left @ a + p @ da) @ p - p @ (a @ right)).operand]
-
-
-@dataclass(frozen=True)
-class Factors(_Given):
+class Factors(WithDerivative):
     """`q, r` of the operands `a, q, r`, which are the reduced QR factors of `a`.
 
     LAPACK gets them by way of reflectors, which have no derivative.
@@ -346,7 +325,8 @@ class Factors(_Given):
     name = "factors"
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
-        da, (q, r) = cx.term(cx.dense(tangents[0], node.operands[0])), map(cx.term, node.results)
+        tangent = cx.dense(tangents[0], node.operands[0])
+        da, q, r = (Term(cx.builder, value) for value in (tangent, *node.results))
         index, square = identity_index(3), (*r.shape[:2], r.shape[1])
         scaled = _solve(r.view(index, square).T, da.view(index, q.shape).T).T
         inner = q.H @ scaled

@@ -8,22 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from qiln.ir import Operand
-from qiln.ops.core import Tangent, Tangents
+from qiln.ops.core import Formula, Tangent, Tangents
 
-if TYPE_CHECKING:
-    from qiln.ops.array.terms import Term
-
-Rule = Callable[..., "Term"]
+Rule = Callable[..., Formula]
 
 _SERIES = (-1 / 12, 1 / 120, -1 / 252, 1 / 240, -1 / 132, 691 / 32760, -1 / 12)
 """Digamma's asymptotic series in 1/x², which is exact to rounding from `_SHIFT` on."""
 _SHIFT = 10
 
 
-def _digamma(x: Term) -> Term:
+def _digamma(x: Formula) -> Formula:
     reflected = x.less(0.5)
     z = reflected.where(1 - x, x)
     far = z + _SHIFT
@@ -37,18 +33,18 @@ def _digamma(x: Term) -> Term:
     return reflected.where(total - math.pi / (math.pi * reflected.where(x, 0.25)).tan(), total)
 
 
-def _absolute(t: Term, r: Term, x: Term) -> Term:
+def _absolute(t: Formula, r: Formula, x: Formula) -> Formula:
     if x.dtype.kind == "c":
         return (t * (x.conjugate() / r.nonzero()).kink(r)).real
     return x.greater_equal(0).where(t, -t)
 
 
-def _extreme(t: Term, r: Term, x: Term, other: Term) -> Term:
+def _extreme(t: Formula, r: Formula, x: Formula, other: Formula) -> Formula:
     """Operands that tie share the derivative."""
     return x.equal(r).where(t * other.equal(r).where(r.like(0.5), 1), 0)
 
 
-def _base(t: Term, r: Term, x: Term, y: Term) -> Term:
+def _base(t: Formula, r: Formula, x: Formula, y: Formula) -> Formula:
     if y.constant == 2:
         return t * (2 * x)
     if y.constant is not None and y.constant != 0:
@@ -56,7 +52,7 @@ def _base(t: Term, r: Term, x: Term, y: Term) -> Term:
     return t * (y * x.equal(0).bitwise_and(y.equal(0)).where(1, x).power(y - 1))
 
 
-def _exponent(t: Term, r: Term, x: Term, y: Term) -> Term:
+def _exponent(t: Formula, r: Formula, x: Formula, y: Formula) -> Formula:
     """At a base of zero, `r * log(x)` tends to 0 for y > 0, and so does its own slope for y > 1."""
     if x.constant:
         return t * (r * x.log())
@@ -64,7 +60,7 @@ def _exponent(t: Term, r: Term, x: Term, y: Term) -> Term:
     return t * slope.kink(y.real.greater(1).where(1, x))
 
 
-def _leg(t: Term, r: Term, x: Term) -> Term:
+def _leg(t: Formula, r: Formula, x: Formula) -> Formula:
     """A hypotenuse has slope 0 at zero, and no curvature."""
     return t * (x / r.nonzero()).kink(r)
 
@@ -77,19 +73,19 @@ def _over(slope: Rule) -> tuple[Rule]:
     return (lambda t, r, x: t / slope(r, x),)
 
 
-def _same(t: Term, *_: Term) -> Term:
+def _same(t: Formula, *_: Formula) -> Formula:
     return t
 
 
-def _negated(t: Term, *_: Term) -> Term:
+def _negated(t: Formula, *_: Formula) -> Formula:
     return -t
 
 
-def _real(t: Term, *_: Term) -> Term:
+def _real(t: Formula, *_: Formula) -> Formula:
     return t.real
 
 
-def _as_real_part(t: Term, *_: Term) -> Term:
+def _as_real_part(t: Formula, *_: Formula) -> Formula:
     return t.complex(0)
 
 

@@ -135,11 +135,11 @@ class MatMul(Composite, Linear, Batchable):
         return not all(linear)
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
-        (left, right), cotangent = node.operands, cx.term(cotangents[0])
+        (left, right), (cotangent,), builder = node.operands, cotangents, cx.builder
         if cx.is_linear(left):
-            cx.add(left, (cotangent @ cx.term(right).T).operand)
+            cx.add(left, matmul(builder, cotangent, transposed(builder, right)))
         else:
-            cx.add(right, (cx.term(left).T @ cotangent).operand)
+            cx.add(right, matmul(builder, transposed(builder, left), cotangent))
 
     def batch(self, cx: Batch, node: Node) -> Operand:
         (left, right), builder = node.operands, cx.builder

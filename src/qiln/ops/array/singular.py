@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import Builder, DType, Node, Operand, require
+from qiln.ir import Builder, DType, Evaluator, Node, Operand, require
 from qiln.ops.array.elementwise import Elementwise, ufunc
-from qiln.ops.core import Composite, Tangent, Tangents
+from qiln.ops.core import Composite, Differentiable, Tangent, Tangents
 
 
 @dataclass(frozen=True)
@@ -65,3 +65,31 @@ class Kink(Composite, Elementwise):
         at_kink, elsewhere = cx.term(node.operands[1]).equal(0), cx.dense(own, node.result)
         undefined = (cx.term(moved) * math.nan).astype(node.result.dtype)
         return [at_kink.where(undefined, cx.term(elsewhere)).operand]
+
+
+@dataclass(frozen=True)
+class WithDerivative(Composite, Differentiable):
+    """Passes on its operands after the first, but differentiates them as functions of that one."""
+
+    def verify(self, node: Node) -> None:
+        given = [operand.type for operand in node.operands[1:]]
+        require(given == [result.type for result in node.results], "it passes values on")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return values[1:]
+
+    def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
+        return node.operands[1:]
+
+
+@dataclass(frozen=True)
+class Pseudoinverse(WithDerivative):
+    """`p` of the operands `a, p`. It is smooth where singular values repeat."""
+
+    name = "pseudoinverse"
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        a, p = cx.term(node.operands[0]), cx.term(node.result)
+        da = cx.term(cx.dense(tangents[0], a.operand))
+        left, right = p @ p.H @ da.H, da.H @ p.H @ p
+        return [(left + right - (left @ a + p @ da) @ p - p @ (a @ right)).operand]

@@ -28,12 +28,11 @@ from qiln.ops.array.checks import check
 from qiln.ops.array.create import size
 from qiln.ops.array.differentiation import StopGradient
 from qiln.ops.array.elementwise import UFUNCS, convert, full, select, ufunc, zeros
-from qiln.ops.array.external import UfuncLoop, emit_several
+from qiln.ops.array.external import LAPACK, UfuncLoop, emit_several
 from qiln.ops.array.indexing import cast, reshape, view
-from qiln.ops.array.lapack_rules import LAPACK, Pseudoinverse, Resolvent
 from qiln.ops.array.products import matmul, transposed
 from qiln.ops.array.reductions import accumulate, flip, reduce, without
-from qiln.ops.array.singular import Kink
+from qiln.ops.array.singular import Kink, Pseudoinverse
 from qiln.ops.core import branch, for_range
 
 
@@ -196,11 +195,6 @@ class Term:
         """Each element's row minus its column."""
         _, row, column = identity_index(3)
         return self.size(row - column, self.shape)
-
-    def resolved(self, a: Term, values: Term, vectors: Term) -> Term:
-        """Column `j` times the pseudoinverse of `values[j] - a`, where `a` is Hermitian."""
-        operands = [term.operand for term in (a, values, vectors, self)]
-        return self.of(self.builder.emit(Resolvent(), operands, self.operand.type))
 
     def as_pseudoinverse_of(self, a: Term) -> Term:
         operands = a.operand, self.fixed().operand

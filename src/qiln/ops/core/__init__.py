@@ -11,6 +11,7 @@ from qiln.ops.core.control_flow import (
     in_order,
     verify_binding,
 )
+from qiln.ops.core.formulas import Formula
 from qiln.ops.core.platforms import CPU, Platform
 from qiln.ops.core.recursion import TOO_DEEP, Boundaries, Call, Recur, Recursion, outer_calls
 from qiln.ops.core.rules import (

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from qiln.ir import Builder, Node, Op, Operand, Shape, Size, Type, Var, is_inexact
-
-if TYPE_CHECKING:
-    from qiln.ops.array.terms import Term
+from qiln.ops.core.formulas import Formula
 
 Tangent = Operand | None
 """None is a zero that is known to be one, and so costs nothing."""
@@ -54,7 +52,7 @@ class Tangents(Protocol):
 
     builder: Builder
 
-    def term(self, operand: Operand) -> Term: ...
+    def term(self, operand: Operand) -> Formula: ...
 
     def dense(self, tangent: Tangent, like: Operand) -> Operand:
         """The tangent, or zeros if there is none."""
@@ -85,7 +83,7 @@ class Cotangents(Protocol):
 
     builder: Builder
 
-    def term(self, operand: Operand) -> Term: ...
+    def term(self, operand: Operand) -> Formula: ...
 
     def is_linear(self, operand: Operand) -> bool: ...
 

@@ -32,8 +32,8 @@ from qiln.ir import (
     require,
     size_of,
 )
-from qiln.ops.array import Term, checkpointed, constant, emit_several, empty, flip, update, view
-from qiln.ops.core import Cotangents, Differentiable, Linear, Tangent, Tangents, for_range
+from qiln.ops.array import checkpointed, constant, emit_several, empty, flip, update, view
+from qiln.ops.core import Cotangents, Differentiable, Formula, Linear, Tangent, Tangents, for_range
 from qiln.ops.quantum import gates, reference
 
 PAULIS, BASIS = "paulis", "basis"
@@ -109,12 +109,12 @@ class Evolve(Routine):
         builder, op, type = cx.builder, self.__class__(self.shifts - 1), node.result.type
         rows, angles, matrices, _ = node.operands[-4:]
 
-        def state(position: int, value: Operand) -> Term:
+        def state(position: int, value: Operand) -> Formula:
             operands = list(node.operands)
             operands[position] = value
             return cx.term(builder.emit(op, operands, type))
 
-        def change(position: int, k: Size, step: Term) -> Term:
+        def change(position: int, k: Size, step: Formula) -> Formula:
             array = node.operands[position]
             ahead, behind = (
                 state(
@@ -125,7 +125,7 @@ class Evolve(Routine):
             )
             return ahead - behind
 
-        def by_angle(k: Size, moved: Term) -> Term:
+        def by_angle(k: Size, moved: Formula) -> Formula:
             code = cx.term(rows).view([k, ZERO], ()).bitwise_and(gates.INVERSE - 1).operand
             rate = cx.term(view(builder, constant(builder, gates.FREQUENCIES), (size_of(code),)))
             return rate.greater(0).choose(
@@ -133,7 +133,7 @@ class Evolve(Routine):
                 lambda: cx.term(cx.dense(None, node.result)),
             )
 
-        def by_entry(k: Size, moved: Term) -> Term:
+        def by_entry(k: Size, moved: Formula) -> Formula:
             real, imag = (change(-2, k, moved.like(step)) for step in (0.5, 0.5j))
             return (real * moved.real + imag * moved.imag).astype(type.dtype)
 
