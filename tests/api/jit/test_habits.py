@@ -163,8 +163,8 @@ def test_a_notebook(notebook):
     assert "IndexError" in error and "return total + 0 * x[i]" in error
 
     classes = """
-        import dataclasses, multiprocessing
-        from concurrent.futures import ProcessPoolExecutor
+        import contextlib, dataclasses, io, multiprocessing, sys
+        from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
         @dataclasses.dataclass
         class Layer:
@@ -176,8 +176,18 @@ def test_a_notebook(notebook):
     assert notebook(classes) == ""
     workers = """
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            print(pool.submit(f, x).result(), qiln.vmap(f, executor=pool)(np.stack([x, -x])))
+            with contextlib.redirect_stderr(io.StringIO()) as file:
+                print(pool.submit(f, x).result(), qiln.vmap(f, executor=pool)(np.stack([x, -x])))
+            assert not file.getvalue()
             for gain in (2.0, 3.0):
                 print(float(pool.submit(qiln.jit(Layer(gain)), x).result().gain))
     """
     assert notebook(workers).split("\n") == ["2.0 [2. 4.]", "4.0", "6.0"]
+
+    progress = """
+        sys.modules["ipywidgets"] = None  # The bar is then text, whatever is installed.
+        with ThreadPoolExecutor(1) as pool:
+            qiln.vmap(f, executor=pool)(np.stack([x, -x]))
+    """
+    last = notebook(progress).split("\r")[-1]
+    assert last.startswith("f: 100%") and " 2/2 " in last

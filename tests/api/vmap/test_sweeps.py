@@ -5,6 +5,7 @@ import io
 import pickle
 import random
 import sys
+import threading
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import numpy as np
@@ -195,17 +196,18 @@ def test_an_asynchronous_client_gives_an_awaitable(tmp_path):
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
-def test_progress_shows_only_on_a_terminal(is_terminal, pool, monkeypatch):
+def test_progress_shows_on_a_terminal_and_not_in_a_file(is_terminal, pool, monkeypatch):
     stream = io.StringIO()
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
     qiln.vmap(noisy, executor=pool)(rand(600))
     if is_terminal:
         _, first, *_, last = stream.getvalue().split("\r")
-        assert first.startswith(f"noisy [{' ' * 24}] 0/600")
-        assert last.startswith(f"noisy [{'#' * 24}] 600/600") and last.endswith("\n")
+        assert first.startswith("noisy:   0%") and " 0/600 " in first
+        assert last.startswith("noisy: 100%") and " 600/600 " in last and last.endswith("\n")
     else:
         assert not stream.getvalue()
+    assert not [each for each in threading.enumerate() if type(each).__module__.startswith("tqdm")]
 
 
 _PROGRAMS = """

@@ -30,7 +30,6 @@ from qiln.api.jit import (
 from qiln.api.pickling import Portable, Saved
 from qiln.api.vmap import tasks
 from qiln.api.vmap.batches import NO_AXIS, Axes, in_order, inconsistent, mapped_axes, vectorized
-from qiln.api.vmap.progress import Progress
 from qiln.ir import CompileError, forward_annotations, tree
 from qiln.trace import Argument
 from qiln.trace.calls import Interpreted
@@ -50,6 +49,29 @@ def _cuts(count: int) -> list[tuple[int, int]]:
     """An axis of size 1 has a variant of its own, so all parts have that size or none has."""
     parts = count if count <= _MAX_PARTS else min(_MAX_PARTS, count // 2)
     return list(itertools.pairwise(count * k // parts for k in range(parts + 1)))
+
+
+def _is_interactive(stream: Any) -> bool:
+    """Whether the stream goes to a terminal or to a notebook's cell."""
+    jupyter = sys.modules.get("ipykernel.iostream")
+    if jupyter is not None and isinstance(stream, jupyter.OutStream):
+        return True
+    return stream is not None and stream.isatty()
+
+
+@contextmanager
+def _progress_bar(name: str, total: int) -> Iterator[Callable[[int], object]]:
+    """Gives a function that advances the bar. No bar is made for a file or a pipe."""
+    if not total or not _is_interactive(sys.stderr):
+        yield lambda count: None
+        return
+    from tqdm.auto import tqdm  # It is slow to import.
+
+    # Without this, tqdm starts a thread that outlives the bar, just before a process pool forks.
+    # The thread only redraws bars that skip updates, and with `miniters=1` this one skips none.
+    unmonitored = type("tqdm", (tqdm,), {"monitor_interval": 0})
+    with unmonitored(desc=name, total=total, miniters=1) as bar:
+        yield bar.update
 
 
 class _Job(Portable, kind="sweep"):
@@ -157,10 +179,10 @@ class Sweep(Interpreted):
         results, sizes = list[Any](), [size for size, *_ in parts]
 
         def take(result: Any) -> None:
-            progress.advance(sizes[len(results)])
+            advance(sizes[len(results)])
             results.append(result)
 
-        with Progress(getattr(self, "__name__", "vmap"), sum(sizes), sys.stderr) as progress:
+        with _progress_bar(getattr(self, "__name__", "vmap"), sum(sizes)) as advance:
             yield results, take
 
     def _joined(self, results: list[Any]) -> Iterator[Any]:
