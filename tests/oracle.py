@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import qiln
-from qiln.api.jit.pipeline import resolved
 from qiln.ir import tree, verify
+from qiln.optimize.pipeline import resolved
 
 PASSES = [each.function for pipeline in resolved(None) for each in pipeline.passes]
 

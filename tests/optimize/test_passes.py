@@ -8,8 +8,8 @@ from oracle import agree, define, expression, rand
 
 import qiln
 from qiln import ops
-from qiln.api.jit.pipeline import optimize
 from qiln.native.cpu.loader import runtime
+from qiln.optimize.pipeline import optimize
 
 
 def optimized(f, *args):

@@ -11,20 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from qiln.api.jit import (
-    PASSES,
-    Stage,
-    as_mlir,
-    default_pipelines,
-    evaluate,
-    flat_values,
-    jit,
-    resolved,
-    stages,
-)
+from qiln.api.jit import as_mlir, evaluate, flat_values, jit
 from qiln.inspection.exporting import FORMATS, export
 from qiln.ir import Program, tree
+from qiln.native.abi import blas
 from qiln.native.llvm import cache
+from qiln.optimize import PASSES, Stage, default_pipelines, resolved, stages
 from qiln.text import MAX_CHARACTERS, ParseError, parse
 
 _ARGUMENTS = (
@@ -110,7 +102,7 @@ def _opt(options: argparse.Namespace) -> None:
         resolved(default_pipelines() if options.all else chosen),
         Stage(_read(options.file)),
     )
-    *_, last = start, *stages(start, pipelines, finishes=False, checks=True)
+    *_, last = start, *stages(start, pipelines, finishes=False, checks=True, has_blas=blas)
     _write((as_mlir if options.format == "mlir" else str)(last.program), options.output)
 
 

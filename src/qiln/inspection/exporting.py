@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from qiln.api.jit import PASSES, capturing, flat_values
+from qiln.api.jit import capturing, flat_values
 from qiln.exporters.core import without_objects
 from qiln.inspection.lifting import as_job
 from qiln.inspection.promotion import with_promoted_results
 from qiln.inspection.watching import settings_of
 from qiln.ir import Program
-from qiln.optimize import resolve_platform, without_ownership
+from qiln.optimize import PASSES, resolve_platform, without_ownership
 
 FORMATS = ("mlir", "qasm3", "qir")
 

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.api.jit import Compiled, Signature, Span, circuit_passes, disable_jit, with_passes_applied
+from qiln.api.jit import Compiled, Signature, Span, disable_jit
 from qiln.ir import CompileError, Node, Operand, Program, Region
 from qiln.ops import letters_of, shown_name
+from qiln.optimize import circuit_passes, with_passes_applied
 from qiln.trace.calls import Interpreted, call, held_by
 from qiln.trace.core import Options
 

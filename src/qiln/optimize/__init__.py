@@ -12,3 +12,15 @@ from qiln.optimize.core import drop_bookkeeping, eliminate_dead_code, simplify
 from qiln.optimize.loops import settle_flags
 from qiln.optimize.lower import expand_products, lower, resolve_platform, without_ownership
 from qiln.optimize.memory import bufferize
+from qiln.optimize.pipeline import (
+    PASSES,
+    Pipeline,
+    Pipelines,
+    Stage,
+    circuit_passes,
+    default_pipelines,
+    require_same_interface,
+    resolved,
+    stages,
+    with_passes_applied,
+)

@@ -7,8 +7,8 @@ from oracle import rand, same
 import qiln
 import qiln.numpy as qnp
 from qiln import lax
-from qiln.api.jit.pipeline import optimize
 from qiln.ir import tree
+from qiln.optimize.pipeline import optimize
 
 both_ways = pytest.mark.parametrize("run", [lambda f: f, qiln.jit], ids=["eager", "compiled"])
 

@@ -5,12 +5,12 @@ import pytest
 from oracle import PASSES, round_trip
 
 import qiln
-from qiln.api.jit.pipeline import Stage, optimize, stages
 from qiln.ir import INDEX, OBJECT, Builder, Location, Program, Type, Var, tree, verify
 from qiln.ir.call_guards import Action, Input, Step
 from qiln.ir.printer import plain_form
 from qiln.native.cpu.executable import Executable, Table
 from qiln.native.cpu.loader import runtime
+from qiln.optimize.pipeline import Stage, optimize, stages
 
 ANY = Type(OBJECT)
 HERE = Location("model.py", 7, "step")

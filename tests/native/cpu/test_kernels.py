@@ -7,7 +7,7 @@ import pytest
 from oracle import agree, expression, rand, same
 
 import qiln
-from qiln import native
+from qiln.native import abi
 from qiln.native.llvm import engine
 from qiln.optimize.core.simplify import _Simplifier
 
@@ -65,7 +65,7 @@ def test_costly_work_on_scattered_elements():
 @pytest.mark.parametrize("has_blas", [True, False])
 def test_products_of_any_layout(dtype, has_blas, monkeypatch):
     if not has_blas:
-        monkeypatch.setattr(native, "blas", lambda dtype: None)
+        monkeypatch.setattr(abi, "blas", lambda dtype: None)
     compiled = qiln.jit(lambda a, b: a @ b, abstracted_axes=({0: "m", 1: "k"}, {0: "k", 1: "n"}))
     layouts = [LAYOUTS[name] for name in ("c", "fortran", "rows", "reversed")][
         : 4 if has_blas else 2

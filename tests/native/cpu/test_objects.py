@@ -13,7 +13,6 @@ from oracle import rand, runs_python_from, same
 import qiln
 from qiln import ops, transforms
 from qiln.api.jit.dumps import as_mlir
-from qiln.api.jit.pipeline import optimize
 from qiln.ir import (
     BOOL,
     DTYPE_NAMES,
@@ -34,6 +33,7 @@ from qiln.ir import (
 )
 from qiln.ir.call_guards import MISSING
 from qiln.native.cpu.executable import Executable
+from qiln.optimize.pipeline import optimize
 
 F64, ONE_OBJECT = Type(FLOAT64), [(OBJECT, 0)]
 

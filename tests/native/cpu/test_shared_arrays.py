@@ -9,7 +9,6 @@ from native.cpu.hand_built import ANY, build, evaluated, every_way, natively, un
 from oracle import rand, same
 
 from qiln import ops
-from qiln.api.jit.pipeline import optimize
 from qiln.ir import (
     BOOL,
     DTYPE_NAMES,
@@ -27,6 +26,7 @@ from qiln.ir import (
 )
 from qiln.native.cpu.executable import Executable
 from qiln.native.cpu.loader import runtime
+from qiln.optimize.pipeline import optimize
 
 A0, A1 = identity_index(2)
 NINE = Const(9, FLOAT64)

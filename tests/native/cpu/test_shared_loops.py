@@ -9,7 +9,7 @@ from oracle import Corpus, agree, behaves_alike, define, outcome, rand, same, sa
 
 import qiln
 from qiln import analysis, ops
-from qiln.api.jit.pipeline import optimize
+from qiln.optimize.pipeline import optimize
 
 independent, dependent = Corpus(), Corpus()
 MATRICES = (rand(300, 200),), (rand(3, 2),), (rand(0, 2),)

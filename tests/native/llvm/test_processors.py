@@ -5,12 +5,12 @@ from kernels import SUITE
 from llvmlite import binding
 
 import qiln
-from qiln.api.jit.pipeline import optimize
 from qiln.ir import COMPLEX128, FLOAT64
 from qiln.native.cpu import loader
 from qiln.native.cpu.emit import emit
 from qiln.native.language import compiler
 from qiln.native.llvm import tiles, vector_math
+from qiln.optimize.pipeline import optimize
 from qiln.simulators.statevector.native import amplitudes, blocking, evolution, expectations, fusion
 
 

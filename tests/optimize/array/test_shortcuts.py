@@ -5,7 +5,7 @@ import pytest
 from oracle import agree, agree_at_every_stage, define, expression, rand
 
 import qiln
-from qiln.api.jit.pipeline import optimize
+from qiln.optimize.pipeline import optimize
 
 
 def ops_of(f, *args):

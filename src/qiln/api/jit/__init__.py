@@ -25,15 +25,6 @@ from qiln.api.jit.leaves import (
     values_in,
     with_values,
 )
-from qiln.api.jit.pipeline import (
-    PASSES,
-    Stage,
-    circuit_passes,
-    default_pipelines,
-    resolved,
-    stages,
-    with_passes_applied,
-)
 from qiln.api.jit.programs import capture, capturing, evaluate, evaluate_with, flat_values
 from qiln.api.jit.signature import Signature
 from qiln.api.jit.stages import get_compilation_stage, replace_ir
@@ -48,3 +39,4 @@ from qiln.api.jit.staging import (
     stand_in,
     transformed,
 )
+from qiln.optimize import default_pipelines, with_passes_applied

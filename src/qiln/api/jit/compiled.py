@@ -28,13 +28,13 @@ from qiln.api.jit import dumps
 from qiln.api.jit.bystanders import disabled, is_part_of_trace, outside_any_trace, setting
 from qiln.api.jit.compiling import compiling, on_one_stack, run_tracer, using_llvm
 from qiln.api.jit.inlining import Inlining
-from qiln.api.jit.pipeline import Pipeline, Pipelines, Stage, resolved, stages
 from qiln.api.jit.signature import AbstractedAxes, Signature
 from qiln.api.jit.turns import turn
 from qiln.api.pickling import Portable, Saved
 from qiln.ir import CompileError, Program, warn_caller
-from qiln.native.abi import has_strict_errstate
+from qiln.native import abi
 from qiln.native.cpu import Executable, Table, plain_python, runtime
+from qiln.optimize import Pipeline, Pipelines, Stage, resolved, stages
 from qiln.trace import Traced, users_part
 from qiln.trace.calls import Inlined, Interpreted, call, inner_modes
 from qiln.trace.core import History, Limits, Options, active
@@ -281,7 +281,7 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
                 return self(*args, **kwargs)
         if disabled.get():
             return self._run_plainly(args, kwargs)
-        if has_strict_errstate():
+        if abi.has_strict_errstate():
             is_plain = self._is_plain_python(args, kwargs)
             if _STRICT not in self._warned:
                 how = "as plain Python" if is_plain else "each NumPy operation in NumPy too"
@@ -376,7 +376,7 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
         limits = self._options.limits
-        is_strict = has_strict_errstate() and self._needs_compiler
+        is_strict = abi.has_strict_errstate() and self._needs_compiler
         with compiling(limits):
             traced = self._trace(args, kwargs, is_strict)
             reason = recompiles.reason(self._latest.traced, traced) if self._latest else None
@@ -413,7 +413,10 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
     def _build(self, variant: _Variant, first: Stage, replaced: Any = None) -> None:
         (pipelines, keeps, is_native), traced, stats = self._route, variant.traced, self.stats
         dump = dumps.Dump(traced.program.name, keeps) if keeps else None
-        start, later = time.perf_counter(), stages(first, pipelines, is_native, bool(keeps))
+        start, later = (
+            time.perf_counter(),
+            stages(first, pipelines, is_native, bool(keeps), abi.blas),
+        )
         earlier, variant.stages = variant.stages, []
         for stage in chain(earlier, [first], later):
             variant.stages.append(stage)

@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from qiln import ops
-from qiln.api.jit.pipeline import Stage
 from qiln.ir import Program
 from qiln.native.llvm import digest
+from qiln.optimize import Stage
 
 LEVELS = {0: 0, None: 0, "none": 0, 1: 1, "pipeline": 1, 2: 2, "changed": 2, 3: 3, "pass": 3}
 _MANIFEST, _HEADER = ".qiln-dump", "qiln dump 1\n"

@@ -7,8 +7,8 @@ from typing import Any
 
 from qiln.api.jit.compiled import Compiled
 from qiln.api.jit.dumps import as_mlir, end_name, stage_name
-from qiln.api.jit.pipeline import Stage, require_same_interface
 from qiln.ir import CompileError, VerifyError
+from qiln.optimize import Stage, require_same_interface
 from qiln.text import parse
 
 

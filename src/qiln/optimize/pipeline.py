@@ -1,4 +1,8 @@
-"""The passes between a traced program and the native back end, by name and in pipelines."""
+"""Names the passes, groups them into pipelines, and runs them.
+
+A user's pipelines may hold any passes in any order. `stages` then adds what the back end still
+needs, and verifies each program that a user's pass gives.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +12,22 @@ from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
 from itertools import takewhile
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from qiln import ops
-from qiln.ir import Cloning, CompileError, Node, Operand, Program, Region, VerifyError, tree, verify
-from qiln.native.abi import blas
-from qiln.optimize import expand_products, lower, resolve_platform, without_ownership
+from qiln.ir import (
+    Cloning,
+    CompileError,
+    DType,
+    Node,
+    Operand,
+    Program,
+    Region,
+    VerifyError,
+    tree,
+    verify,
+)
 from qiln.optimize.array import (
     expand_powers,
     fuse,
@@ -24,17 +38,20 @@ from qiln.optimize.array import (
 from qiln.optimize.circuits import peephole
 from qiln.optimize.core import eliminate_dead_code, simplify
 from qiln.optimize.loops import settle_flags
+from qiln.optimize.lower import expand_products, lower, resolve_platform, without_ownership
 from qiln.optimize.memory import bufferize
 
 Function = Callable[[Program], Program]
 Pipelines = Sequence[tuple[str, Sequence[str | Function]]]
 
 
-def _lower(program: Program) -> Program:
+def _lower_for(has_blas: Callable[[DType], object], program: Program) -> Program:
+    """`lower` leaves matrix products for BLAS. Without a BLAS, they become sums."""
     program = lower(program)
     products = (node for node in program.body.walk() if isinstance(node.op, ops.MatMul))
-    has_blas = all(blas(node.result.dtype) for node in products)
-    return program if has_blas else lower(expand_products(program))
+    if all(has_blas(node.result.dtype) for node in products):
+        return program
+    return lower(expand_products(program))
 
 
 def _decompose(body: Region, *names: str) -> Region:
@@ -52,7 +69,7 @@ _CIRCUIT_PASSES: dict[str, Callable[..., Region]] = {
 
 
 def with_passes_applied(node: Node, passes: Sequence[Sequence[str]] | None = None) -> Node:
-    """A circuit after these passes, or else after its own."""
+    """The circuit node after these passes. By default, those attached to its QNode are run."""
     op, (body,) = node.op, node.regions
     assert isinstance(op, ops.Circuit | ops.Job)
     for name, *arguments in op.passes if passes is None else passes:
@@ -85,7 +102,7 @@ PASSES: dict[str, Function] = {
     "settle-flags": settle_flags,
     "expand-powers": expand_powers,
     "select-under-masks": select_under_masks,
-    "lower": _lower,
+    "lower": lower,
     "scalarize": scalarize,
     "join-shifted-sums": join_shifted_sums,
     "fuse": fuse,
@@ -136,6 +153,7 @@ def _passes(given: Any) -> Iterator[Pass]:
         return
     if not isinstance(given, str):
         raise TypeError(f"a pass is a name or a function from Program to Program, not {given!r}")
+    # MLIR's spelling of a pipeline, such as "builtin.module(cse, dce)", is accepted too.
     for spelled in re.sub(r"(builtin\.module|func\.func)\(|\)", "", given).split(","):
         name = spelled.strip().replace("_", "-")
         if (name := _ALIASES.get(name, name)) not in PASSES:
@@ -150,6 +168,7 @@ def _passes(given: Any) -> Iterator[Pass]:
 
 
 def resolved(pipelines: Pipelines | None) -> tuple[Pipeline, ...]:
+    """Check a user's pipelines and look up their passes. None stands for the default ones."""
     found = []
     for entry in default_pipelines() if pipelines is None else pipelines:
         match entry:
@@ -161,7 +180,7 @@ def resolved(pipelines: Pipelines | None) -> tuple[Pipeline, ...]:
 
 
 def circuit_passes(pipelines: Sequence[Pipeline]) -> list[list[str]]:
-    """Those that the pipelines name while there are still gates, for `with_passes_applied`."""
+    """The circuit passes that the pipelines name before `lower`, which removes the gates."""
     names = (each.name for _, passes in pipelines for each in passes if not each.is_users)
     return [[name] for name in takewhile("lower".__ne__, names) if name in _CIRCUIT_PASSES]
 
@@ -178,13 +197,9 @@ class Stage(NamedTuple):
 
 
 def require_same_interface(old: Program, new: Program) -> None:
-    """The code around the program relies on all of this."""
-    if (old.written, old.strided, old.rows, old.forms) != (
-        new.written,
-        new.strided,
-        new.rows,
-        new.forms,
-    ):
+    """A pass must keep the calling convention, which the guards and the entry point rely on."""
+    convention = attrgetter("written", "strided", "rows", "forms")
+    if convention(old) != convention(new):
         raise VerifyError("the number, forms, layouts or writes of parameters and results differ")
     sizes = Cloning(old.sizes[: len(new.sizes)], new.sizes[: len(old.sizes)]).sizes
     if [p.type.substitute(sizes) for p in old.body.params] != [p.type for p in new.body.params]:
@@ -229,27 +244,44 @@ def _run(each: Pass, program: Program, checks: bool) -> Program:
 
 
 def stages(
-    start: Stage, pipelines: Sequence[Pipeline], finishes: bool, checks: bool = False
+    start: Stage,
+    pipelines: Sequence[Pipeline],
+    finishes: bool,
+    checks: bool = False,
+    has_blas: Callable[[DType], object] = lambda dtype: True,
 ) -> Iterator[Stage]:
-    """Those after the start. If it `finishes`, one more pipeline does what the others left out."""
+    """Run the passes that come after `start`, and give the stage after each.
+
+    Args:
+        finishes: Add a last pipeline if the others leave a program that the back end cannot take.
+        checks: Verify the program after qiln's own passes too.
+        has_blas: Whether the back end has a matrix product for a dtype.
+    """
     program, needed = start.program, _NEEDED
-    required = Pipeline("required", tuple(Pass(name, PASSES[name]) for name in _REQUIRED))
-    for number, (name, passes) in enumerate([*pipelines, *[required] * finishes], 1):
-        if number > len(pipelines):
-            # The start may itself be in such a pipeline.
-            number, passes = max(number, start.number + 1), passes if needed else ()
+    if finishes:
+        required = tuple(Pass(name, PASSES[name]) for name in _REQUIRED)
+        pipelines = [*pipelines, Pipeline("required", required)]
+    for number, (name, passes) in enumerate(pipelines, 1):
+        if finishes and number == len(pipelines):
+            if not needed:
+                return
+            number = max(number, start.number + 1)  # The start may itself be in such a pipeline.
         for step, each in enumerate(passes, 1):
             if (number, step) > (start.number, start.step):
+                if each.function is lower and not each.is_users:
+                    each = each._replace(function=partial(_lower_for, has_blas))
                 before, program = program, _run(each, program, checks)
                 needed = _still_needed(needed, each, program is not before)
                 yield Stage(program, number, name, step, each, step == len(passes))
 
 
 def _still_needed(needed: Sequence[str], each: Pass, has_changed: bool) -> Sequence[str]:
+    """What is left of `_NEEDED` after a pass. One that may have undone earlier work resets it."""
     if not each.is_users and needed and each.name == needed[0]:
         return needed[1:]
-    keeps = "fuse" in needed or (needed and each.function is eliminate_dead_code)
-    return needed if not has_changed or (keeps and not each.is_users) else _NEEDED
+    # Any of qiln's passes may come before fusion, but only dead code elimination after it.
+    is_safe = "fuse" in needed or (needed and each.function is eliminate_dead_code)
+    return needed if not has_changed or (is_safe and not each.is_users) else _NEEDED
 
 
 def optimize(program: Program) -> Program:
