@@ -10,7 +10,7 @@ import numpy as np
 import qiln
 from qiln.numpy.functions import generators
 from qiln.quantum import OPERATIONS
-from qiln.trace.core.tracers import ATTRIBUTES, FUNCTIONS
+from qiln.trace.core import ATTRIBUTES, rule_for
 
 PAGE = Path(__file__).with_name("numpy.md")
 CIRCUITS = PAGE.with_name("circuits.md")
@@ -24,7 +24,7 @@ def functions(module, names):
 
 
 def native(module, names):
-    return [name for name, function in functions(module, names).items() if function in FUNCTIONS]
+    return [n for n, f in functions(module, names).items() if rule_for(f).implementation]
 
 
 def others(module, names):
@@ -34,7 +34,7 @@ def others(module, names):
 def page():
     ufuncs = [name for name in np.__all__ if isinstance(getattr(np, name), np.ufunc)]
     plain = set(np.__all__).difference(ufuncs)
-    grids = [name for name in np.__all__ if (id(getattr(np, name)), "item") in FUNCTIONS]
+    grids = [name for name in np.__all__ if rule_for(getattr(np, name)).subscript]
     methods = native(np.ufunc, dir(np.ufunc))
     sections = {
         "Native ufuncs": native(np, ufuncs),

@@ -20,7 +20,7 @@ from oracle import expression
 
 import qiln
 from qiln.ir import DTYPE_NAMES
-from qiln.trace.core.tracers import ATTRIBUTES, FUNCTIONS
+from qiln.trace.core import ATTRIBUTES, rule_for
 
 CASES = [*EXACT, *TIED, *SUMMED, *FACTORED]
 TRIES, SEED = int(os.environ.get("FUZZ_EDGES", 2)), os.environ.get("FUZZ_SEED", "0")
@@ -239,7 +239,8 @@ def test_every_native_function_has_a_case():
         named = {name: getattr(module, name) for name in dir(module) if not name.startswith("_")}
         tried = {id(value) for name, value in named.items() if f"{prefix}.{name}" in paths}
         for name, value in named.items():
-            is_function = callable(value) and not isinstance(value, type) and value in FUNCTIONS
-            if (is_function or (id(value), "item") in FUNCTIONS) and id(value) not in tried:
+            rule = rule_for(value)
+            is_function = not isinstance(value, type) and rule.implementation
+            if (is_function or rule.subscript) and id(value) not in tried:
                 missing.add(f"{prefix}.{name}")
     assert not missing - {"np.seterr"}  # That one computes nothing.

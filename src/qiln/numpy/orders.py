@@ -23,17 +23,18 @@ from qiln.numpy.functions import (
 )
 from qiln.trace.core import (
     ATTRIBUTES,
-    FUNCTIONS,
     Array,
     Order,
     Tracer,
     call_checked,
     chosen_order,
     current,
+    implements,
     is_c_ordered,
     is_number,
     known_order,
     laid_out,
+    native_form,
     needs_layouts,
     next_serial,
     order_of,
@@ -154,5 +155,6 @@ _RULES: dict[_Rule, tuple[Any, ...]] = {
     _stacked_list: (np.stack,),
 }
 for _rule, _functions in _RULES.items():
-    FUNCTIONS.update({f: partial(_in_order, f, _rule, FUNCTIONS[f]) for f in _functions})
-ATTRIBUTES["imag"] = FUNCTIONS[np.imag]
+    for _each in _functions:
+        implements(_each)(partial(_in_order, _each, _rule, native_form(_each)))
+ATTRIBUTES["imag"] = native_form(np.imag)

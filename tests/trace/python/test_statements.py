@@ -11,7 +11,7 @@ from oracle import same
 from scenarios import X, scenario
 
 import qiln
-from qiln.trace.core.tracers import FUNCTIONS
+from qiln.trace.core import rules
 
 
 @scenario(compiles=1)
@@ -429,7 +429,7 @@ def test_a_fault_of_the_compiler_never_passes_for_the_programs(monkeypatch):
             x = np.flip(x)
         return x
 
-    monkeypatch.setitem(FUNCTIONS, np.flip, faulty)
+    monkeypatch.setitem(rules._RULES, id(np.flip), rules.Rule(faulty))
     with pytest.warns(qiln.PerformanceWarning, match="compiling it raised KeyError"):
         same(qiln.jit(f)(X, 1), X[::-1])
 

@@ -22,7 +22,6 @@ from qiln.trace.core import (
     Fallback,
     Provenance,
     Unreachable,
-    Unsupported,
     current,
     implements,
     is_number,
@@ -113,7 +112,7 @@ def checked_results(name: str, kinds: list[Any], result: Any) -> Sequence[Any]:
     return values
 
 
-@implements(Unsupported)
+@implements("call in NumPy")
 def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace = current()
     values = list(tree.leaves((args, kwargs)))

@@ -34,7 +34,6 @@ from qiln.ir import (
 )
 from qiln.trace.control import each_object, each_type, promoted
 from qiln.trace.core import (
-    FUNCTIONS,
     Array,
     Provenance,
     Retrace,
@@ -48,6 +47,7 @@ from qiln.trace.core import (
     holds_tracer,
     integer,
     is_number,
+    native_form,
     supported,
 )
 from qiln.trace.numbers import Mixed, all_of, compare_sizes, each_case, require
@@ -87,7 +87,7 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
             return as_array(each_type(value, as_array))
         if value.holds_numbers:
             return new_array(ops.copy(current(), value.table(0).read()))
-        return FUNCTIONS["stack a list"](value) if value.item_type else as_array([], dtype)
+        return native_form("stack a list")(value) if value.item_type else as_array([], dtype)
     if isinstance(value, Range):
         length, start = value.counted().length, as_size(value.start)
         index = start + identity_index(1)[0] * as_size(value.step)

@@ -34,7 +34,6 @@ from qiln.numpy.base import (
 from qiln.numpy.functions.shapes import contiguous, settled_order
 from qiln.trace.calls import to_float, to_int
 from qiln.trace.core import (
-    FUNCTIONS,
     Array,
     LayoutPlan,
     Unsupported,
@@ -48,6 +47,7 @@ from qiln.trace.core import (
     is_number,
     laid_like,
     laid_out,
+    native_form,
     supported,
     wrap,
 )
@@ -203,7 +203,8 @@ def _scalar_type(dtype: np.dtype[Any], value: Any, /) -> Any:
     return array(value, dtype, copy=None)
 
 
-FUNCTIONS.update({dtype.type: partial(_scalar_type, dtype) for dtype in DTYPE_NAMES})
+for _dtype in DTYPE_NAMES:
+    implements(_dtype.type)(partial(_scalar_type, _dtype))
 
 
 def positions(shape: Shape, axis: int) -> Array:
@@ -219,7 +220,7 @@ def _arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = 
     wanted = natural if dtype is None else supported(dtype)
     if natural == INT64:
         zero = Failure(ZeroDivisionError, "division by zero")
-        require(as_operand(FUNCTIONS[bool](bounds[2]), np.dtype(bool)), zero)
+        require(as_operand(native_form(bool)(bounds[2]), np.dtype(bool)), zero)
         return array(as_array(Range(*bounds)), wanted, copy=None)
     if natural.kind != "f" or wanted.kind != "f":
         raise Unsupported
@@ -288,5 +289,5 @@ def _triangle(keeps: Any, m: Any, k: Any = 0) -> Any:
     return np.where(keeps(_above_diagonal(rows, columns), k), m, m.dtype.type(0))
 
 
-FUNCTIONS[np.tril] = partial(_triangle, operator.le)
-FUNCTIONS[np.triu] = partial(_triangle, operator.ge)
+implements(np.tril)(partial(_triangle, operator.le))
+implements(np.triu)(partial(_triangle, operator.ge))

@@ -20,7 +20,6 @@ from qiln.numpy.base import (
 )
 from qiln.trace.calls import to_float
 from qiln.trace.core import (
-    FUNCTIONS,
     Provenance,
     Scalar,
     Source,
@@ -28,6 +27,7 @@ from qiln.trace.core import (
     as_operand,
     as_size,
     current,
+    declare,
     holds_tracer,
     implements,
     wrap,
@@ -233,4 +233,4 @@ def _from_outside(source: Source) -> Generator | None:
     return generator
 
 
-FUNCTIONS[np.random.Generator, "outside"] = _from_outside
+declare(np.random.Generator, admit=_from_outside)

@@ -12,7 +12,6 @@ from qiln.ir import INT64, Failure
 from qiln.numpy.base import as_array, new_array, one_axis, require_equal, value_of
 from qiln.numpy.functions.shapes import at_least, expand_dims, flat_copy, moveaxis, transpose
 from qiln.trace.core import (
-    FUNCTIONS,
     Array,
     Unsupported,
     as_operand,
@@ -21,6 +20,7 @@ from qiln.trace.core import (
     implements,
     is_weak,
     laid_like,
+    native_form,
     supported,
 )
 from qiln.trace.values import RunTimeList
@@ -29,7 +29,7 @@ from qiln.trace.values import RunTimeList
 @implements(np.concatenate)
 def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
     if isinstance(arrays, RunTimeList) and dtype is None:
-        return as_array(FUNCTIONS["concatenate a list"](arrays, axis, 0))
+        return as_array(native_form("concatenate a list")(arrays, axis, 0))
     trace, values = current(), list(map(value_of, arrays))
     if axis is None and dtype is None and any(map(is_weak, values)):
         dtype = common_dtype(*values)  # Python's numbers give way, as they do in a ufunc.
@@ -86,7 +86,7 @@ def _stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Array:
 @implements(np.vstack)
 def _vstack(tup: Any) -> Array:
     if isinstance(tup, RunTimeList):
-        return as_array(FUNCTIONS["concatenate a list"](tup, 0, 2))
+        return as_array(native_form("concatenate a list")(tup, 0, 2))
     return concatenate([at_least(2, part) for part in tup])
 
 
@@ -94,7 +94,7 @@ def _vstack(tup: Any) -> Array:
 def _hstack(tup: Any) -> Array:
     if isinstance(tup, RunTimeList) and tup.fields:
         return as_array(
-            FUNCTIONS["concatenate a list"](tup, int(len(tup.fields[0].shape or ()) > 1), 1)
+            native_form("concatenate a list")(tup, int(len(tup.fields[0].shape or ()) > 1), 1)
         )
     parts = [at_least(1, part) for part in tup]
     return concatenate(parts, int(bool(parts) and len(parts[0].extents) > 1))

@@ -16,7 +16,6 @@ from qiln.numpy.functions import bits, creation, shapes
 from qiln.numpy.functions.routines import sort
 from qiln.trace.core import (
     ATTRIBUTES,
-    FUNCTIONS,
     Array,
     Method,
     RunTime,
@@ -30,6 +29,8 @@ from qiln.trace.core import (
     implements,
     integer,
     is_weak,
+    native_form,
+    rule_for,
     wrap,
 )
 from qiln.trace.numbers import by_case, only_element
@@ -47,7 +48,7 @@ def _part(name: str, value: Any) -> Any:
     if value.dtype.kind != "c":
         if name == "real":
             return +value if value.weak else value
-        zeros = FUNCTIONS[np.zeros_like](value)
+        zeros = native_form(np.zeros_like)(value)
         zeros.read_only = True
         return (
             zeros
@@ -116,7 +117,7 @@ class Flat(RunTime):
         return shapes.flat_copy(self._array)[key].copy()
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        FUNCTIONS[np.put](self._array, FUNCTIONS[np.arange](self._array.size)[key], value)
+        native_form(np.put)(self._array, native_form(np.arange)(self._array.size)[key], value)
 
     def __iter__(self) -> Iterator[Any]:
         """Each element is read when its turn comes, since the loop may write to later ones."""
@@ -163,7 +164,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "compress": lambda a, condition, axis=None: np.compress(condition, a, axis),
     "sort": _sort,
     "bit_length": lambda a: current().upcalls.interpret(_bit_length, [a], {}),
-    "is_integer": lambda a: FUNCTIONS[bool](np.isfinite(a) & (np.floor(a) == a)),
+    "is_integer": lambda a: native_form(bool)(np.isfinite(a) & (np.floor(a) == a)),
     "conj": _conjugate,
     "conjugate": _conjugate,
     "copy": lambda a, order="C": (
@@ -186,9 +187,8 @@ def _dtype(value: Tracer) -> np.dtype[Any]:
 
 def _bound(name: str, value: Tracer) -> Callable[..., Any]:
     method = _METHODS[name]
-    return Method(
-        f"ndarray.{name}", getattr(value.python_type, name), FUNCTIONS.get(method, method), value
-    )
+    implementation = rule_for(method).implementation or method
+    return Method(f"ndarray.{name}", getattr(value.python_type, name), implementation, value)
 
 
 ATTRIBUTES.update({name: partial(_bound, name) for name in _METHODS})
@@ -205,7 +205,8 @@ ATTRIBUTES.update(
     real=partial(_part, "real"),
     imag=partial(_part, "imag"),
 )
-FUNCTIONS[np.real], FUNCTIONS[np.imag] = ATTRIBUTES["real"], ATTRIBUTES["imag"]
+implements(np.real)(ATTRIBUTES["real"])
+implements(np.imag)(ATTRIBUTES["imag"])
 
 
 @implements(np.result_type)

@@ -29,7 +29,6 @@ from qiln.numpy.functions.ufuncs import apply
 from qiln.numpy.functions.ufuncs import where as choose
 from qiln.trace.calls import contains
 from qiln.trace.core import (
-    FUNCTIONS,
     Array,
     Unsupported,
     as_operand,
@@ -40,6 +39,7 @@ from qiln.trace.core import (
     is_weak,
     known_order,
     laid_like,
+    native_form,
     needs_layouts,
     supported,
     wrap,
@@ -121,7 +121,7 @@ def reduce(
         if len(axes) != 1 or where is not True:
             raise Unsupported
         start = ufunc.identity if initial is None else initial
-        total = FUNCTIONS["reduce in order"](ufunc, array.astype(dtype), axes[0], start)
+        total = native_form("reduce in order")(ufunc, array.astype(dtype), axes[0], start)
         return deliver(_kept(total, axes, keepdims), out)
     if ufunc.identity is None and initial is None:
         if where is not True:
@@ -161,13 +161,12 @@ def _extreme(ufunc: np.ufunc, a: Any, axis: Any = None, *args: Any, **kwargs: An
     return dispatch(np.ufunc.reduce, ufunc, a, axis, *(args and (None, *args)), **kwargs)
 
 
-FUNCTIONS[np.sum], FUNCTIONS[np.prod] = partial(_total, np.add), partial(_total, np.multiply)
+implements(np.sum)(partial(_total, np.add))
+implements(np.prod)(partial(_total, np.multiply))
 implements(np.max, np.amax)(partial(_extreme, np.maximum))
 implements(np.min, np.amin)(partial(_extreme, np.minimum))
-FUNCTIONS[np.any], FUNCTIONS[np.all] = (
-    partial(_extreme, np.logical_or),
-    partial(_extreme, np.logical_and),
-)
+implements(np.any)(partial(_extreme, np.logical_or))
+implements(np.all)(partial(_extreme, np.logical_and))
 
 
 @implements(np.count_nonzero)
@@ -179,7 +178,7 @@ def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 def _contains(array: Any, value: Any) -> Any:
     if not isinstance(array, Array):
         return contains(array, value)
-    return FUNCTIONS[bool](reduce(np.logical_or, apply(np.equal, array, value), None))
+    return native_form(bool)(reduce(np.logical_or, apply(np.equal, array, value), None))
 
 
 def _count(array: Array, axis: Any) -> Any:
@@ -214,7 +213,7 @@ def _var(
     gap = array - _mean(array, axis, dtype, keepdims=True)
     squares = gap.real * gap.real + gap.imag * gap.imag if gap.dtype.kind == "c" else gap * gap
     total = reduce(np.add, squares, axis, dtype, keepdims=keepdims)
-    return deliver(_divided(total, FUNCTIONS[max](_count(array, axis) - as_count(ddof), 0)), out)
+    return deliver(_divided(total, native_form(max)(_count(array, axis) - as_count(ddof), 0)), out)
 
 
 @implements(np.std)
@@ -249,10 +248,8 @@ def _position(
     return deliver(_kept(reduce(np.minimum, candidates, along), axes, keepdims), out)
 
 
-FUNCTIONS[np.argmax], FUNCTIONS[np.argmin] = (
-    partial(_position, np.maximum),
-    partial(_position, np.minimum),
-)
+implements(np.argmax)(partial(_position, np.maximum))
+implements(np.argmin)(partial(_position, np.minimum))
 
 
 @implements(np.trace)
@@ -269,7 +266,7 @@ def _accumulate(
     row = ops.UFUNCS.get(name)
     along = one_axis(axis or 0, len(array.extents))
     if row is None or name == "power" or dtype.kind not in row.kinds:
-        return deliver(FUNCTIONS["accumulate in order"](ufunc, array.astype(dtype), along), out)
+        return deliver(native_form("accumulate in order")(ufunc, array.astype(dtype), along), out)
     result = ops.accumulate(current(), name, as_operand(array, dtype), along)
     return deliver(laid_like(result, array), out)
 
@@ -278,10 +275,8 @@ def _running(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, out: 
     return _accumulate(ufunc, a, axis, dtype, out)
 
 
-FUNCTIONS[np.cumsum], FUNCTIONS[np.cumprod] = (
-    partial(_running, np.add),
-    partial(_running, np.multiply),
-)
+implements(np.cumsum)(partial(_running, np.add))
+implements(np.cumprod)(partial(_running, np.multiply))
 
 
 @implements(np.ufunc.outer)

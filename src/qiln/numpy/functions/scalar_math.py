@@ -12,13 +12,13 @@ from qiln import ops
 from qiln.ir import BOOL, Failure
 from qiln.trace.calls import python_type, to_float, to_int
 from qiln.trace.core import (
-    FUNCTIONS,
     as_operand,
     as_size,
     current,
     dtype_of,
     implements,
     integer,
+    native_form,
     wrap,
 )
 from qiln.trace.numbers import by_case, require
@@ -47,7 +47,7 @@ _DOMAIN = Failure(ValueError, "math domain error")
 
 def _apply(name: str, *args: Any) -> Any:
     values = [to_float(value) for value in args]
-    result = FUNCTIONS[getattr(np, name)](*values)
+    result = native_form(getattr(np, name))(*values)
     if name not in _TOTAL and result.dtype != BOOL:
         had_nan, had_infinity = np.False_, np.False_
         for value in values:
@@ -59,7 +59,7 @@ def _apply(name: str, *args: Any) -> Any:
 
 
 for _name, _ufunc in (_NAMES | {name: name for name in _OVERFLOWING}).items():
-    FUNCTIONS[getattr(math, _name)] = partial(_apply, _ufunc)
+    implements(getattr(math, _name))(partial(_apply, _ufunc))
 
 
 def _special(name: str, x: Any, /) -> Any:
@@ -73,7 +73,7 @@ def _special(name: str, x: Any, /) -> Any:
 
 
 for _name in ("erf", "erfc", "gamma", "lgamma"):
-    FUNCTIONS[getattr(math, _name)] = partial(_special, _name)
+    implements(getattr(math, _name))(partial(_special, _name))
 
 
 @implements(math.log)
@@ -106,7 +106,7 @@ def _rounded(ufunc: np.ufunc, x: Any, /) -> Any:
 
 
 for _name in ("floor", "ceil", "trunc"):
-    FUNCTIONS[getattr(math, _name)] = partial(_rounded, getattr(np, _name))
+    implements(getattr(math, _name))(partial(_rounded, getattr(np, _name)))
 
 
 @implements(math.gcd)

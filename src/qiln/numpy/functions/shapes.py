@@ -39,7 +39,6 @@ from qiln.numpy.base import (
 )
 from qiln.trace.control import each_object, window_numbers
 from qiln.trace.core import (
-    FUNCTIONS,
     Array,
     LayoutPlan,
     Layouts,
@@ -56,6 +55,7 @@ from qiln.trace.core import (
     is_c_ordered,
     known_order,
     long_axes,
+    native_form,
     needs_layouts,
     standing_for,
 )
@@ -355,7 +355,8 @@ def at_least(rank: int, a: Any, /) -> Array:
     )
 
 
-FUNCTIONS[np.atleast_1d], FUNCTIONS[np.atleast_2d] = partial(at_least, 1), partial(at_least, 2)
+implements(np.atleast_1d)(partial(at_least, 1))
+implements(np.atleast_2d)(partial(at_least, 2))
 
 
 @implements(np.diagonal)
@@ -383,7 +384,7 @@ def _diag(v: Any, k: Any = 0) -> Array:
     if len(array.extents) != 1:
         raise ValueError("Input must be 1- or 2-d.")
     size = integer(array.extents[0]) + abs(k)
-    result: Array = FUNCTIONS[np.zeros]((size, size), array.dtype)
+    result: Array = native_form(np.zeros)((size, size), array.dtype)
     line = diagonal(result, k)
     result.window(line.position, array.extents).write(array.read())
     return result

@@ -43,7 +43,6 @@ from qiln.numpy.functions.ufuncs import op, resolve
 from qiln.trace.calls import set_item, to_int
 from qiln.trace.control import each_type, unions_in
 from qiln.trace.core import (
-    FUNCTIONS,
     Array,
     Order,
     Tracer,
@@ -60,6 +59,7 @@ from qiln.trace.core import (
     is_weak,
     laid_like,
     laid_out,
+    native_form,
     wrap,
 )
 from qiln.trace.numbers import (
@@ -402,7 +402,7 @@ def _at(ufunc: np.ufunc, a: Array, indices: Any, /, *operands: Any) -> None:
         require_broadcasts(shape_of(values[0]), chosen.shape)
         scatter(a, chosen, spread(values[0], a.dtype, chosen.shape), ufunc.__name__)
     else:
-        FUNCTIONS["at in order"](ufunc, a, indices, *values)
+        native_form("at in order")(ufunc, a, indices, *values)
 
 
 def _same_view(a: Array, b: Array) -> bool:

@@ -25,7 +25,6 @@ from qiln.numpy.base import (
 from qiln.numpy.functions.routines import ufunc_loop
 from qiln.trace.control import each_type, empty_or_not, may_be_empty, unions_in
 from qiln.trace.core import (
-    FUNCTIONS,
     Array,
     Tracer,
     Unsupported,
@@ -36,6 +35,7 @@ from qiln.trace.core import (
     is_number,
     is_weak,
     laid_like,
+    native_form,
     supported,
     wrap,
 )
@@ -335,7 +335,7 @@ def apply(
 
 for _ufunc in vars(np).values():
     if isinstance(_ufunc, np.ufunc) and _ufunc.signature is None and _ufunc is not np.isnat:
-        FUNCTIONS[_ufunc] = partial(apply, _ufunc)
+        implements(_ufunc)(partial(apply, _ufunc))
 
 
 def _wrapped(number: Any, dtype: DType) -> Any:
@@ -381,7 +381,7 @@ def _clip(
             limit = (
                 int(limits.min) if ufunc is np.maximum else int(np.minimum(limits.max, 2**63 - 1))
             )
-            bound = FUNCTIONS[builtins.max if ufunc is np.maximum else builtins.min](bound, limit)
+            bound = native_form(builtins.max if ufunc is np.maximum else builtins.min)(bound, limit)
         a = a if bound is None else apply(ufunc, a, bound)
     if dtype_of(a) == BOOL and out is None:
         return a
@@ -416,4 +416,4 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 
 @implements(np.allclose)
 def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    return FUNCTIONS[bool](np.all(_isclose(a, b, rtol, atol, equal_nan)))
+    return native_form(bool)(np.all(_isclose(a, b, rtol, atol, equal_nan)))

@@ -295,12 +295,12 @@ def _pieces(key: Any) -> list[Any]:
     return [np.array(part, dtype, ndmin=1) for part in parts]
 
 
-@stands_for((id(np.r_), "item"))
+@stands_for(np.r_, field="subscript")
 def _rows(key: Any) -> Any:
     return np.concatenate(_pieces(key))
 
 
-@stands_for((id(np.c_), "item"))
+@stands_for(np.c_, field="subscript")
 def _columns(key: Any) -> Any:
     return np.concatenate([p if p.ndim > 1 else p[:, None] for p in _pieces(key)], axis=-1)
 

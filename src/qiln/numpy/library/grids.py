@@ -81,12 +81,12 @@ def _grid(key: Any, sparse: bool) -> Any:
     return tuple(grids) if sparse else np.stack(grids)
 
 
-@stands_for((id(np.mgrid), "item"))
+@stands_for(np.mgrid, field="subscript")
 def _mgrid(key: Any) -> Any:
     return _grid(key, False)
 
 
-@stands_for((id(np.ogrid), "item"))
+@stands_for(np.ogrid, field="subscript")
 def _ogrid(key: Any) -> Any:
     return _grid(key, True)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qiln.numpy.base import as_count
-from qiln.trace.core import Function, Unsupported, current, implements, is_number
+from qiln.trace.core import Function, Unsupported, current, declare, is_number
 
 _COUNTS = {"M", "N", "n", "k", "num", "reps", "repeats", "shift", "pad_width", "minlength", "ddof"}
 _COUNTS |= {"shape", "dimensions", "indices_or_sections"}
@@ -16,8 +16,13 @@ arithmetic on a small or unsigned NumPy integer would wrap."""
 _COUNTS_OR_ARRAYS = {"bins", "obj"}
 
 
-def stands_for(*functions: Any, always: bool = False) -> Callable[[Function], Function]:
-    """Arguments that it lacks, or for which it raises `Unsupported` at once, are left to NumPy."""
+def stands_for(
+    *functions: Any, always: bool = False, field: str = "implementation"
+) -> Callable[[Function], Function]:
+    """As `implements`, for plain Python that is traced like the user's. It goes in this `field`.
+
+    A call is left to NumPy if its arguments do not fit, or if `Unsupported` is raised at once.
+    """
 
     def register(implementation: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -30,7 +35,7 @@ def stands_for(*functions: Any, always: bool = False) -> Callable[[Function], Fu
                     bound.arguments[name] = as_count(value)
             return current().upcalls.interpret(implementation, bound.args, bound.kwargs)
 
-        implements(*functions, always=always)(run)
+        declare(*functions, always=always, **{field: run})
         return implementation
 
     return register

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,7 @@ from qiln.trace.calls.attributes import get_attribute, set_attribute
 from qiln.trace.calls.dispatch import call
 from qiln.trace.calls.foreign import call_library
 from qiln.trace.calls.operators import apply_operator
-from qiln.trace.calls.protocols import special_method
+from qiln.trace.calls.protocols import Super, has_object, special_method
 from qiln.trace.control import (
     as_choice,
     each_kind,
@@ -25,7 +27,6 @@ from qiln.trace.control import (
     shared_class,
 )
 from qiln.trace.core import (
-    FUNCTIONS,
     Array,
     RunTime,
     Tracer,
@@ -34,12 +35,14 @@ from qiln.trace.core import (
     as_size,
     common_dtype,
     current,
+    declare,
     dtype_of,
     holds_tracer,
     implements,
     integer,
     is_number,
     is_weak,
+    native_form,
     wrap,
 )
 from qiln.trace.numbers import Mixed, arithmetic, by_case, each_case, either, negation, require
@@ -48,16 +51,25 @@ from qiln.trace.values import (
     DEAD,
     Call,
     Choice,
+    Object,
     Objects,
+    Python,
     Range,
     RunTimeList,
     Text,
     Variable,
+    holds_opaque,
+    is_opaque,
     single,
     spelled,
 )
 
 _NOTHING: Any = object()
+_replaces = partial(implements, always=True, declines=has_object)
+"""For a native form that takes any object that is in a container, or that comes from outside."""
+
+_replaces(super)(Super)
+declare(range, declines=lambda bounds: False)
 
 
 def truth(value: Any) -> Any:
@@ -70,7 +82,7 @@ def truth(value: Any) -> Any:
     )
 
 
-implements(bool, always=True)(lambda value=False: truth(value))
+_replaces(bool)(lambda value=False: truth(value))
 
 
 def logical_not(condition: Any) -> Any:
@@ -121,7 +133,7 @@ def contains(container: Any, item: Any) -> Any:
         return current().upcalls.interpret(_holds, [container, item], {})
     item = spelled(item)
     if isinstance(container, Array):
-        return FUNCTIONS[operator.contains](container, item)
+        return native_form(operator.contains)(container, item)
     if isinstance(item, Mixed) and isinstance(container, range | Range):
         return each_object(as_choice(item), partial(contains, container))
     if (
@@ -155,12 +167,12 @@ def python_type(value: Any) -> Any:
     return value.python_type if isinstance(value, RunTime) else type(value)
 
 
-@implements(type, always=True)
+@_replaces(type)
 def _type(value: Any, /) -> Any:
     return python_type(value)
 
 
-@implements(isinstance, always=True)
+@_replaces(isinstance)
 def _isinstance(value: Any, kinds: Any) -> Any:
     if isinstance(kinds, Choice):
         return each_object(kinds, partial(_isinstance, value))
@@ -175,35 +187,46 @@ def _isinstance(value: Any, kinds: Any) -> Any:
     )
 
 
-def _has_several_types(value: Any) -> bool:
-    return isinstance(value, Mixed) or (isinstance(value, Choice) and not shared_class(value))
+def _name_is_object(values: Sequence[Any]) -> bool:
+    return isinstance(values[1], Object)
 
 
-@implements(getattr, always=True)
+def _each_option(function: Any, union: Choice | Mixed, *args: Any) -> Any:
+    """An attribute may exist on some paths only, so each is asked in its own branch."""
+    if isinstance(union, Choice):
+        return each_object(union, lambda each: call(function, [each, *args], {}))
+    return each_kind(as_choice(union), lambda each: native_form(function)(each, *args))
+
+
+@implements(getattr, always=True, declines=_name_is_object)
 def _getattr(value: Any, name: str, default: Any = _NOTHING) -> Any:
-    if default is not _NOTHING and _has_several_types(value):
-        return each_kind(as_choice(value), lambda each: _getattr(each, name, default))
-    try:
+    if default is _NOTHING:
         return get_attribute(value, name)
-    except AttributeError:
-        if default is _NOTHING:
-            raise
-        return default
+    if isinstance(value, Choice | Mixed):
+        return _each_option(getattr, value, name, default)
+    trace, found = current(), default
+    calls_before = trace[Python].count
+    with suppress(AttributeError):
+        found = get_attribute(value, name)
+    # If Python does the read, its AttributeError comes at run time, too late for the default.
+    if trace[Python].count != calls_before:
+        trace.refuse("only Python can tell whether it has this attribute")
+    return found
 
 
-@implements(hasattr, always=True)
+@implements(hasattr, always=True, declines=lambda v: _name_is_object(v) or is_opaque(v[0]))
 def _hasattr(value: Any, name: str) -> Any:
-    if _has_several_types(value):
-        return each_kind(as_choice(value), lambda each: _hasattr(each, name))
+    if isinstance(value, Choice | Mixed):
+        return _each_option(hasattr, value, name)
     if isinstance(value, Tracer):
         return hasattr(value.python_type, name)
     return _getattr(value, name, DEAD) is not DEAD
 
 
-implements(setattr, always=True)(set_attribute)
+implements(setattr, always=True, declines=_name_is_object)(set_attribute)
 
 
-@implements(len, always=True)
+@_replaces(len)
 def _len(value: Any) -> Any:
     if method := special_method(value, "__len__"):
         return call(method, [], {})
@@ -233,7 +256,12 @@ def _python_number(value: Any, kind: type, dtype: DType) -> Operand:
     return as_operand(value, dtype)
 
 
-@implements(int)
+def _needs_parsing(values: Sequence[Any]) -> bool:
+    """Whether only Python can make a number of these, such as a run-time string."""
+    return bool(values) and (isinstance(values[0], Text) or holds_opaque(values))
+
+
+@implements(int, declines=_needs_parsing)
 @by_case
 def to_int(value: Any) -> Any:
     if not isinstance(value, Tracer):
@@ -250,7 +278,7 @@ def to_int(value: Any) -> Any:
     return wrap(ops.convert(trace, real, INT64), weak=True)
 
 
-@implements(float)
+@implements(float, declines=_needs_parsing)
 @by_case
 def to_float(value: Any) -> Any:
     if not isinstance(value, Tracer):
@@ -258,7 +286,7 @@ def to_float(value: Any) -> Any:
     return wrap(_python_number(value, float, FLOAT64), weak=True)
 
 
-@implements(complex)
+@implements(complex, declines=_needs_parsing)
 def _complex(real: Any = 0.0, imag: Any = 0.0) -> Any:
     if isinstance(real, Mixed) or isinstance(imag, Mixed):
         return each_case(_complex, real, imag)
@@ -289,7 +317,7 @@ def _round(value: Any, ndigits: Any = None) -> Any:
 def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
     if mod is None:
         return apply_operator(operator.pow, base, exp)
-    return FUNCTIONS["modular power"](base, exp, mod)
+    return native_form("modular power")(base, exp, mod)
 
 
 def _total(items: Any, start: Any) -> Any:
@@ -331,11 +359,11 @@ def _extreme(beats: Any, *values: Any, key: Any = None, default: Any = _NOTHING)
     )
 
 
-implements(min, always=True)(partial(_extreme, operator.lt))
-implements(max, always=True)(partial(_extreme, operator.gt))
+_replaces(min)(partial(_extreme, operator.lt))
+_replaces(max)(partial(_extreme, operator.gt))
 
 
-@implements(sum, always=True)
+@_replaces(sum)
 def _sum(items: Any, /, start: Any = 0) -> Any:
     is_vector = isinstance(items, Array) and len(items.extents) == 1
     # NumPy's own sum works in the same dtype as Python's loop only if neither promotes.
@@ -346,8 +374,8 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
     return current().upcalls.interpret(_total, [items, start], {})
 
 
-implements(any, always=True)(lambda items, /: current().upcalls.interpret(_any, [items], {}))
-implements(all, always=True)(lambda items, /: current().upcalls.interpret(_all, [items], {}))
+_replaces(any)(lambda items, /: current().upcalls.interpret(_any, [items], {}))
+_replaces(all)(lambda items, /: current().upcalls.interpret(_all, [items], {}))
 
 
 @implements(print, always=True)
@@ -372,4 +400,4 @@ def _text(function: Any, value: Any = "", *args: Any) -> Any:
 
 
 for _function in (str, repr, format):
-    implements(_function, always=True)(partial(_text, _function))
+    _replaces(_function)(partial(_text, _function))

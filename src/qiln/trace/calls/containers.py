@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
+from functools import partial
 from typing import Any
 
 from qiln.trace.calls.dispatch import for_library
 from qiln.trace.calls.foreign import call_library
-from qiln.trace.core import FUNCTIONS, Array, current, holds_tracer, implements
+from qiln.trace.calls.protocols import has_object
+from qiln.trace.core import Array, current, holds_tracer, implements
 from qiln.trace.values import ListPlan, Range, RunTimeList, holds_opaque, make_run_time, new_site
 
 
@@ -16,31 +18,28 @@ def _listed(items: Any) -> list[Any]:
     return [item for item in items]  # noqa: C416
 
 
-def _copy(kind: type) -> None:
-    def copy(*args: Any, **kwargs: Any) -> Any:
-        if kind is list and len(args) == 1 and isinstance(args[0], Array | Range):
-            return current().upcalls.interpret(_listed, args, kwargs)
-        if len(args) != 1 or kwargs or not isinstance(args[0], RunTimeList):
-            return call_library(kind, args, kwargs)
-        result = args[0].copy()
-        result.python_type = kind
-        return result
-
-    FUNCTIONS[kind] = copy
+def _copy(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    if kind is list and len(args) == 1 and isinstance(args[0], Array | Range):
+        return current().upcalls.interpret(_listed, args, kwargs)
+    if len(args) != 1 or kwargs or not isinstance(args[0], RunTimeList):
+        return call_library(kind, args, kwargs)
+    result = args[0].copy()
+    result.python_type = kind
+    return result
 
 
-_copy(list)
-_copy(deque)
+implements(list, declines=has_object)(partial(_copy, list))
+implements(deque)(partial(_copy, deque))
 
 
-@implements(sorted)
+@implements(sorted, declines=has_object)
 def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
     if key is None and not holds_opaque(items):
         items = items if isinstance(items, RunTimeList) else as_run_time_list(items)
     if not isinstance(items, RunTimeList):
         options = {"key": for_library(key, compares=True), "reverse": reverse}
         return call_library(sorted, [items], options)
-    result = FUNCTIONS[list](items)
+    result = _copy(list, items)
     result.sort(key=key, reverse=reverse)
     return result
 
@@ -82,16 +81,13 @@ def _pop(heap: Any) -> Any:
     return least
 
 
-def _on_heap(function: Any, own: Any) -> None:
-    def run(heap: Any, *args: Any) -> Any:
-        if holds_tracer((heap, args)):
-            make_run_time(heap)
-        if isinstance(heap, RunTimeList):
-            return current().upcalls.interpret(own, [heap, *args], {})
-        return call_library(function, [heap, *args], {})
-
-    FUNCTIONS[function] = run
+def _on_heap(function: Any, traced: Any, heap: Any, *args: Any) -> Any:
+    if holds_tracer((heap, args)):
+        make_run_time(heap)
+    if isinstance(heap, RunTimeList):
+        return current().upcalls.interpret(traced, [heap, *args], {})
+    return call_library(function, [heap, *args], {})
 
 
-_on_heap(heapq.heappush, _push)
-_on_heap(heapq.heappop, _pop)
+implements(heapq.heappush)(partial(_on_heap, heapq.heappush, _push))
+implements(heapq.heappop)(partial(_on_heap, heapq.heappop, _pop))

@@ -1,7 +1,14 @@
-"""Calls of functions and classes.
+"""Decides how each call is traced.
 
-The user's own functions are interpreted, so that all they read is guarded and all they write is
-journalled. Of other functions, the pure ones run while compiling, and the rest at run time.
+`call` looks the callable up in the table of `core/rules.py`. For one with no rule, it takes the
+first of these that applies:
+
+1. A callable that is known only at run time: Python calls it, or each option gets a branch.
+2. A wrapper, such as a bound method or a `partial`: what it wraps is called.
+3. The user's function: it is interpreted, so that its reads are guarded and its writes journalled.
+4. A plugin's callable: the plugin handles it.
+5. The user's class or callable object: its `__init__` or `__call__` is interpreted.
+6. Any other: it runs while compiling if it is pure and its arguments are known, else at run time.
 """
 
 from __future__ import annotations
@@ -11,7 +18,7 @@ import enum
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import (
     BuiltinMethodType,
@@ -29,7 +36,6 @@ from qiln.ir import Action, signature_of, tree
 from qiln.trace.calls.attributes import assign_plainly, get_attribute
 from qiln.trace.calls.foreign import adopt, call_library
 from qiln.trace.calls.protocols import (
-    AWARE,
     Inlined,
     Interpreted,
     class_of,
@@ -48,11 +54,9 @@ from qiln.trace.control import (
     shared_class,
 )
 from qiln.trace.core import (
-    ALWAYS,
-    CALLS_FIRST,
-    FUNCTIONS,
     PLACEHOLDER,
     Purity,
+    Rule,
     RunTime,
     Source,
     current,
@@ -67,6 +71,7 @@ from qiln.trace.core import (
     is_user_function,
     offers_array,
     purity_of,
+    rule_for,
 )
 from qiln.trace.outside import Outside
 from qiln.trace.values import (
@@ -82,34 +87,25 @@ from qiln.trace.values import (
     conversions,
     holds_opaque,
     is_known,
-    is_opaque,
     parts_of,
     plugin_for,
+    plugin_spec_of,
     spelled,
 )
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_UNBOUND_METHODS = (MethodDescriptorType, WrapperDescriptorType)
 
 
 def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    trace = current()
+    trace, rule = current(), rule_for(function)
     if isinstance(function, Interpreted) and function.is_users:
         return function(*args, **kwargs)
-    if isinstance(function, Interpreted) or id(function) in AWARE:
-        _spell_out_tables(args, kwargs)
-        is_compilable = hasattr(function, "__wrapped__") and not isinstance(function, type)
-        may_wait = (
-            is_compilable
-            and not trace.needs_native
-            and function is not trace[Outside].transformation
-        )
-        if may_wait and _has_object([*args, *kwargs.values()]):
-            return trace[Python].call(function, args, kwargs, "its arguments are Python's objects")
-        if trace.fallback.circuits and not is_compilable:
-            args, kwargs = conversions.for_gate(args, kwargs)
-        keep_item_types()
-        with trace.fallback.boundary(getattr(function, "applies_gates", False)):
-            return function(*args, **kwargs)
+    if rule.is_aware or isinstance(function, Interpreted):
+        return _call_aware(function, args, kwargs)
+    if rule.implementation or rule.purity:
+        return _call_untraced(function, rule, args, kwargs)
+
     if isinstance(function, Object):
         return trace[Python].call(function, args, kwargs)
     if isinstance(function, BoundMethod):
@@ -117,64 +113,103 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(function, Choice) and not special_method(function, "__call__"):
         branch = each_object if shared_class(function) else each_kind
         return branch(function, lambda each: call(each, args, kwargs))
-    if isinstance(function, MethodType):
-        inner, owner = function.__func__, function.__self__
-        if (
-            isinstance(inner, Interpreted | Inlined)
-            or is_user_function(inner)
-            or id(inner) in AWARE
-        ):
-            return call(inner, (owner, *args), kwargs)
-        if isinstance(owner, RunTime) and not is_own(inner):
-            return call(get_attribute(owner, inner.__name__), args, kwargs)
-    if isinstance(function, Inlined):
-        inner = function.__wrapped__
-        plain = isinstance(inner, FunctionType | Interpreted)
-        return call(inner if plain else held_by(function, "__wrapped__"), args, kwargs)
-    if not is_user_function(function) and (plugin := plugin_for(function)):
-        _spell_out_tables(args, kwargs)
-        if trace.fallback.circuits:
-            args, kwargs = conversions.for_gate(args, kwargs)
-        keep_item_types()
-        args, kwargs = list(map(promoted, args)), {k: promoted(v) for k, v in kwargs.items()}
-        with trace.fallback.boundary(is_circuit=True, is_plugin=True):
-            return _with_choices_made(partial(plugin.call, function), args, kwargs)
-    if isinstance(function, FunctionType) and "dispatch" in vars(function) and args:
-        if isinstance(args[0], Object):  # It is a `singledispatch`.
-            return trace[Python].call(function, args, kwargs)
-        return resolved(
-            args[:1], lambda first: call(_registered(function, *first), [*first, *args[1:]], kwargs)
-        )
-    if isinstance(function, partial):
-        inner, first, named = (get_attribute(function, n) for n in ("func", "args", "keywords"))
-        return call(inner, _filled(first, args), named | kwargs)
-    if isinstance(function, BuiltinMethodType) and isinstance(function.__self__, np.ufunc):
-        if not is_numerical(function.__self__):
-            return trace[Python].call(function, args, kwargs)
-        function, args = getattr(np.ufunc, function.__name__), (function.__self__, *args)
-    if (
-        isinstance(function, MethodDescriptorType | WrapperDescriptorType)
-        and getattr(function, "__objclass__", None) is np.ndarray
-        and args
-    ):
-        return call(get_attribute(args[0], function.__name__), args[1:], kwargs)
+
+    if (result := _call_wrapper(function, args, kwargs)) is not UNBOUND:
+        return result
+
     if is_user_function(function):
         if function.__code__.co_flags & _SUSPENDS:
             return trace[Python].call(function, args, kwargs, "it is a generator")
         return trace.upcalls.interpret(function, args, kwargs)
+
+    if plugin := plugin_for(function):
+        return _call_plugin(partial(plugin.call, function), args, kwargs)
+
     if isinstance(function, type) and is_user_class(function):
         return _construct(function, args, kwargs)
     if isinstance(function, type) and issubclass(function, BaseException):
         return born(function(*args, **kwargs))
     if method := special_method(function, "__call__"):
         return call(method, args, kwargs)
+
     if not callable(function):
-        raise TypeError(
-            f"'{getattr(function, 'python_type', type(function)).__name__}' object is not callable"
-        )
+        kind = getattr(function, "python_type", type(function))
+        raise TypeError(f"'{kind.__name__}' object is not callable")
     if (result := _call_on_attributes(function, args, kwargs)) is not UNBOUND:
         return result
-    return _call_untraced(function, args, kwargs)
+    return _call_untraced(function, rule, args, kwargs)
+
+
+def _call_aware(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a transformation, a gate or another of qiln's own callables."""
+    trace = current()
+    _spell_out_tables(args, kwargs)
+    # One that wraps a function, as `grad(f)` does, can also compile itself when Python calls it.
+    is_compilable = hasattr(function, "__wrapped__") and not isinstance(function, type)
+    may_wait = is_compilable and not trace.needs_native
+    if may_wait and function is not trace[Outside].transformation:
+        parts = parts_of([*args, *kwargs.values()])
+        if any(isinstance(part, Object) for part in parts):
+            return trace[Python].call(function, args, kwargs, "its arguments are Python's objects")
+    if trace.fallback.circuits and not is_compilable:
+        args, kwargs = conversions.for_gate(args, kwargs)
+    keep_item_types()
+    with trace.fallback.boundary(getattr(function, "applies_gates", False)):
+        return function(*args, **kwargs)
+
+
+def _call_plugin(run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A plugin knows nothing of unions, so it gets one type and one object for each argument."""
+    trace = current()
+    _spell_out_tables(args, kwargs)
+    if trace.fallback.circuits:
+        args, kwargs = conversions.for_gate(args, kwargs)
+    keep_item_types()
+    args, kwargs = _mapped(promoted, args, kwargs)
+    with trace.fallback.boundary(is_circuit=True, is_plugin=True):
+        return _with_choices_made(run, args, kwargs)
+
+
+def _call_wrapper(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call what the callable passes its arguments on to. `UNBOUND` if it is no such wrapper."""
+    if isinstance(function, MethodType):
+        inner, owner = function.__func__, function.__self__
+        is_traced = isinstance(inner, Interpreted | Inlined) or is_user_function(inner)
+        if is_traced or rule_for(inner).is_aware:
+            return call(inner, (owner, *args), kwargs)
+        if isinstance(owner, RunTime) and not is_own(inner):
+            return call(get_attribute(owner, inner.__name__), args, kwargs)
+    elif isinstance(function, Inlined):
+        inner = function.__wrapped__
+        is_plain = isinstance(inner, FunctionType | Interpreted)
+        return call(inner if is_plain else held_by(function, "__wrapped__"), args, kwargs)
+    elif isinstance(function, partial):
+        inner, first, named = (get_attribute(function, n) for n in ("func", "args", "keywords"))
+        return call(inner, _filled(first, args), named | kwargs)
+    elif _is_singledispatch(function) and args:
+        if isinstance(args[0], Object):
+            return current()[Python].call(function, args, kwargs)
+        return resolved(
+            args[:1], lambda first: call(_registered(function, *first), [*first, *args[1:]], kwargs)
+        )
+    elif isinstance(function, BuiltinMethodType) and isinstance(function.__self__, np.ufunc):
+        if not is_numerical(function.__self__):
+            return current()[Python].call(function, args, kwargs)
+        return call(getattr(np.ufunc, function.__name__), (function.__self__, *args), kwargs)
+    elif isinstance(function, _UNBOUND_METHODS) and function.__objclass__ is np.ndarray and args:
+        return call(get_attribute(args[0], function.__name__), args[1:], kwargs)
+    return UNBOUND
+
+
+def _is_singledispatch(function: Any) -> bool:
+    has_registry = isinstance(function, FunctionType) and "dispatch" in vars(function)
+    return has_registry and (is_user_function(function) or not plugin_spec_of(function))
+
+
+def _mapped(
+    change: Callable[[Any], Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    return list(map(change, args)), {name: change(value) for name, value in kwargs.items()}
 
 
 def _spell_out_tables(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -204,10 +239,6 @@ def _registered(function: FunctionType, value: Any) -> Any:
     return outside.admit(outside.fetch(Action.CALL, source, lambda f: f.dispatch(kind), name))
 
 
-def _has_object(values: list[Any]) -> bool:
-    return any(isinstance(part, Object) for part in parts_of(values))
-
-
 def _call_on_attributes(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The standard functions that only read or write members. `UNBOUND` for any other."""
     if isinstance(function, MethodWrapperType) and function.__objclass__ is object:
@@ -230,64 +261,63 @@ def _call_on_attributes(function: Any, args: Sequence[Any], kwargs: dict[str, An
     return UNBOUND
 
 
-_TAKE_OBJECTS = (sum, min, max, any, all, isinstance, type, len, bool, str, repr, format, super)
-"""Their native forms take any object that is in a container, or that comes from outside."""
-
-
-def _call_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _call_untraced(function: Any, rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a library's function: in its native form if that applies, or else as it is."""
     trace, owner = current(), getattr(function, "__self__", None)
     if is_numpys(function):
-        args = [with_arrays(function, value) for value in args]
-        kwargs = {name: with_arrays(function, value) for name, value in kwargs.items()}
+        args, kwargs = _mapped(partial(with_arrays, function), args, kwargs)
     values = [*args, *kwargs.values()]
-    known = not is_opaque(function) and isinstance(function, Hashable) and function in FUNCTIONS
-    if known or isinstance(owner, RunTime | BaseException | str):
-        if function is not range and _takes_python(function, values):
-            return trace[Python].call(function, args, kwargs)
-        if isinstance(owner, Shareable) and not _accepts(function, args, kwargs):
+    # The methods of stand-ins, exceptions and strings count as native forms.
+    if rule.implementation or isinstance(owner, RunTime | BaseException | str):
+        declines = rule.declines(values) if rule.declines else _has_opaque(function, values)
+        if declines or (isinstance(owner, Shareable) and not _accepts(function, args, kwargs)):
             return trace[Python].call(function, args, kwargs)
         if isinstance(owner, RunTime | BaseException):
             return function(*args, **kwargs)
-    may_be_absent = (function is hasattr and bool(args)) or (function is getattr and len(args) > 2)
-    if may_be_absent and isinstance(args[0], Choice):
-        return each_object(args[0], lambda each: call(function, [each, *args[1:]], kwargs))
-    if known and function in ALWAYS:
-        count, result = trace[Python].count, dispatch(function, *args, **kwargs)
-        if may_be_absent and trace[Python].count != count:
-            trace.refuse("only Python can tell whether it has this attribute")
-        return result
+    if rule.always:
+        return dispatch(function, *args, **kwargs)
+    # A list or a dict can store a choice as it is. Any other function gets a branch for each.
     is_container = isinstance(owner, (list, *tree.DICTS))
     if not is_container and any(isinstance(value, Choice) for value in values):
         return _with_choices_made(partial(call, function), args, kwargs)
     if isinstance(owner, str) and function.__name__ == "join":
         args = values = [list(each) if isinstance(each, Iterator) else each for each in args]
     if holds_tracer(values):
-        if known or (is_numerical(function) and not holds_opaque(values)):
+        if rule.implementation or (is_numerical(function) and not holds_opaque(values)):
             return dispatch(function, *args, **kwargs)
         if isinstance(owner, str) and function.__name__ in ("format", "join"):
             return Text(function, *args, **kwargs)
     is_cache = trace.needs_native and is_outside(function) and hasattr(function, "cache_info")
     if is_cache and not kwargs and all(map(is_constant, args)):
         return _cached(function, tuple(args))
+    return _call_with_callbacks(function, rule, args, kwargs)
+
+
+def _call_with_callbacks(
+    function: Any, rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """A function that runs now may call the user's code. Those calls must be traced too."""
+    trace, owner = current(), getattr(function, "__self__", None)
     purity = purity_of(function, owns=id(owner) in trace[Objects].births)
     is_ours = is_own(function.__func__ if isinstance(function, MethodType) else function)
     if purity is None and not is_ours:
         return call_library(function, args, kwargs)
-    if purity in (Purity.ITERATES, Purity.COMPARES) and not kwargs.keys() - {"key", "strict"}:
-        args = [_iterable(function, value) for value in args]
-    if args and any(function is each for each in CALLS_FIRST):
+    if rule.iterates and kwargs.keys() <= {"key", "strict"}:
+        args = list(map(_iterable, args))
+    if rule.calls_first and args:
         args = [for_library(args[0]), *args[1:]]
     if "key" in kwargs and purity:
         kwargs = kwargs | {"key": for_library(kwargs["key"], compares=True)}
-    takes_any = purity in (Purity.HOLDS, Purity.ITERATES) or is_ours
-    given = [v for v in (*args, *kwargs.values()) if not isinstance(v, Callback | type)]
-    if not takes_any and not is_container and any(map(callable, given)):
-        return trace[Python].call(function, args, kwargs)
-    if is_ours:
-        args, kwargs = list(map(_traced, args)), {k: _traced(v) for k, v in kwargs.items()}
-    return call_library(
-        function, list(map(spelled, args)), {k: spelled(v) for k, v in kwargs.items()}
+    # Any other callable that it may call would run unseen, so then the call waits for run time.
+    only_stores = purity in (Purity.HOLDS, Purity.ITERATES) or isinstance(
+        owner, (list, *tree.DICTS)
     )
+    given = [v for v in (*args, *kwargs.values()) if not isinstance(v, Callback | type)]
+    if is_ours:
+        args, kwargs = _mapped(_traced, args, kwargs)
+    elif not only_stores and any(map(callable, given)):
+        return trace[Python].call(function, args, kwargs)
+    return call_library(function, *_mapped(spelled, args, kwargs))
 
 
 def _accepts(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -304,24 +334,15 @@ def _traced(value: Any) -> Any:
     return for_library(value) if is_user_function(inner) else value
 
 
-def _takes_python(function: Any, values: Sequence[Any]) -> bool:
-    """Whether a function with a native form has been given something that only Python can use."""
-    options = [p for v in values for p in (v.items if isinstance(v, Choice) else [v])]
-    if any(function is each for each in (getattr, setattr, hasattr)):
-        return isinstance(values[1], Object) or (function is hasattr and is_opaque(values[0]))
-    if any(function is each for each in (int, float, complex)) and values:
-        return isinstance(values[0], Text) or holds_opaque(values)
-    if any(function is each for each in (*_TAKE_OBJECTS, list, sorted)):
-        return any(isinstance(option, Object) for option in options)
+def _has_opaque(function: Any, values: Sequence[Any]) -> bool:
+    """The default for `Rule.declines`. A run-time list and qiln's own code take any object."""
     is_lists = getattr(getattr(function, "__self__", None), "python_type", None) is list
     return not is_lists and not is_own(function) and holds_opaque(values)
 
 
-def _iterable(function: Any, value: Any) -> Any:
-    """A library would run the `__iter__` of the user's object unseen."""
-    iterates = function is sorted or getattr(function, "__module__", "") == "itertools"
-    iterates |= any(function is f for f in (list, tuple, set, zip, enumerate, map, filter, iter))
-    is_traced = iterates and is_user_class(type(value)) and not needs_python(value, "__iter__")
+def _iterable(value: Any) -> Any:
+    """Trace the `__iter__` of the user's object, which a library would run unseen."""
+    is_traced = is_user_class(type(value)) and not needs_python(value, "__iter__")
     method = special_method(value, "__iter__") if is_traced else None
     return call(method, [], {}) if method else value
 

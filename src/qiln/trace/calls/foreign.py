@@ -39,6 +39,7 @@ from qiln.trace.core import (
     is_own,
     is_user_class,
     purity_of,
+    rule_for,
 )
 from qiln.trace.outside import Outside
 from qiln.trace.values import (
@@ -62,8 +63,6 @@ from qiln.trace.values import (
 
 STATEFUL = (MutableSequence, MutableMapping, MutableSet, Iterator)
 _UNFAITHFUL = (Deferred, RunTimeList, Range)
-_ON_ITEMS = (operator.getitem, operator.setitem, operator.delitem, operator.contains)
-_ON_SEQUENCES = (operator.add, operator.iadd, operator.mul, operator.imul, operator.or_)
 _IN_PLACE = MUTATORS | {"iadd", "imul", "ior", "iand", "isub", "ixor", "setitem", "delitem"}
 
 
@@ -226,7 +225,7 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     if not owns and args and type(args[0]) in (*CONTAINERS, tuple) and not is_opaque(args[0]):
         subject, rest = args[0], args[1:]
         is_search = function is operator.contains and not isinstance(subject, tree.DICTS)
-        moves_items = any(function is f for f in (*_ON_ITEMS, *_ON_SEQUENCES)) and not is_search
+        moves_items = rule_for(function).moves_items and not is_search
         purity = Purity.ITERATES if moves_items and not isinstance(subject, set) else purity
     if name in _IN_PLACE and id(subject) in trace[Outside].sources:
         move_to_python(subject)

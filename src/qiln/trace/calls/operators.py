@@ -22,7 +22,6 @@ from qiln.trace.calls.protocols import class_of, needs_python, special_method
 from qiln.trace.calls.reach import Reach
 from qiln.trace.control import each_object, promoted, resolved, select, subscript
 from qiln.trace.core import (
-    FUNCTIONS,
     Array,
     Provenance,
     RunTime,
@@ -37,7 +36,9 @@ from qiln.trace.core import (
     is_number,
     is_user_class,
     is_weak,
+    native_form,
     offers_array,
+    rule_for,
 )
 from qiln.trace.numbers import kinds_of, require, truth
 from qiln.trace.outside import Outside
@@ -100,7 +101,7 @@ def get_item(value: Any, key: Any) -> Any:
         return current()[Python].operate("indexing", operator.getitem, [value, key])
     if isinstance(value, RunTime) and not isinstance(value, Text):
         return value[key]  # type: ignore[index]
-    if (implementation := FUNCTIONS.get((id(value), "item"))) is not None:
+    if implementation := rule_for(value).subscript:
         return implementation(key)
     if isinstance(value, list | tuple | str) and _stays_unknown(key):
         return subscript(value, key)
@@ -322,7 +323,7 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
         return Text(function, left, right)
     if isinstance(left, np.generic) and isinstance(right, Tracer):
         # NumPy's scalars would otherwise pass themselves on as arrays.
-        return FUNCTIONS[getattr(operator, f"__{plain}__")](*operands)
+        return native_form(getattr(operator, f"__{plain}__"))(*operands)
     if name in _REFLECTED and _is_numbers(left) and _is_numbers(right):
         return _compare_sequences(function, left, right)
     if name == "iadd" and type(left) is list and isinstance(right, RunTimeList):

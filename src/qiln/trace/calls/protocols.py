@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import (
     FunctionType,
     MethodType,
@@ -13,16 +13,25 @@ from typing import Any, cast
 
 from qiln.trace.control import shared_class
 from qiln.trace.core import (
-    ALWAYS,
-    FUNCTIONS,
     Function,
     Tracer,
     current,
+    declare,
     is_user_class,
     is_user_function,
+    rule_for,
 )
 from qiln.trace.outside import Outside
-from qiln.trace.values import UNBOUND, Choice, Objects, Python, is_generated, is_opaque, plugin_for
+from qiln.trace.values import (
+    UNBOUND,
+    Choice,
+    Object,
+    Objects,
+    Python,
+    is_generated,
+    is_opaque,
+    plugin_for,
+)
 
 
 class Inlined:
@@ -57,12 +66,9 @@ class Direct(Interpreted):
         return self.function(*args, **kwargs)
 
 
-AWARE: dict[int, Any] = {}
-
-
 def aware(function: Function) -> Function:
     """Marks a function or class of qiln's that takes traced values and functions as they are."""
-    AWARE[id(function)] = function
+    declare(function, is_aware=True)
     return function
 
 
@@ -78,6 +84,12 @@ def is_outside(value: Any) -> bool:
     return current()[Outside].holds(value)
 
 
+def has_object(values: Sequence[Any]) -> bool:
+    """Whether one of the values is, on some path, an object that exists only at run time."""
+    options = (each for v in values for each in (v.items if isinstance(v, Choice) else [v]))
+    return any(isinstance(option, Object) for option in options)
+
+
 def class_of(value: Any) -> type:
     return (shared_class(value) if isinstance(value, Choice) else None) or type(value)
 
@@ -85,10 +97,6 @@ def class_of(value: Any) -> type:
 class Super:
     def __init__(self, start: type, instance: Any) -> None:
         self.start, self.instance = start, instance
-
-
-FUNCTIONS[super] = Super
-ALWAYS.add(super)
 
 
 _IN_PYTHON: dict[str, tuple[Callable[..., Any], Any]] = {
@@ -122,7 +130,7 @@ def needs_python(value: Any, *names: str) -> bool:
 
 def is_traced_method(member: Any) -> bool:
     is_users = is_user_function(member) and not is_generated(member)
-    return is_users or isinstance(member, Inlined) or id(member) in AWARE
+    return is_users or isinstance(member, Inlined) or rule_for(member).is_aware
 
 
 def is_generated_method(member: Any) -> bool:

@@ -16,7 +16,6 @@ from qiln.trace.control.empty_lists import empty_or_not, may_be_empty
 from qiln.trace.control.flow import raise_at_run_time
 from qiln.trace.control.merge import describe
 from qiln.trace.core import (
-    FUNCTIONS,
     Array,
     Scalar,
     Storage,
@@ -29,6 +28,8 @@ from qiln.trace.core import (
     implements,
     is_number,
     is_weak,
+    native_form,
+    rule_for,
     wrap,
 )
 from qiln.trace.numbers import (
@@ -78,7 +79,7 @@ def _as_one_array(value: Any) -> Any:
     sample = np.False_
     for leaf in leaves_of(value):
         sample = each_case(_stacked_zero, sample, leaf)
-    return each_type(sample, lambda zero: FUNCTIONS[np.array](value, zero.dtype))
+    return each_type(sample, lambda zero: native_form(np.array)(value, zero.dtype))
 
 
 def _stacked_zero(*numbers: Any) -> Any:
@@ -149,7 +150,7 @@ def _call(
     values = tuple(args), kwargs
     if (items := may_be_empty(values)) is not None:
         return empty_or_not(items, values, lambda each: _call(attempt, function, *each))
-    unions, is_native = unions_in(values), function in FUNCTIONS
+    unions, is_native = unions_in(values), rule_for(function).implementation
     if not unions or (is_native and isinstance(function, np.ufunc) and not function.signature):
         return attempt(args, kwargs)
     dtypes = (leaf.dtype for leaf in leaves_of(values) if isinstance(leaf, Tracer | np.generic))

@@ -11,7 +11,6 @@ from qiln.trace.core.array_likes import (
 from qiln.trace.core.context import Trace, Upcalls, active, current
 from qiln.trace.core.fallback_sites import WHOLE_FUNCTION, Fallback
 from qiln.trace.core.faults import Suspects
-from qiln.trace.core.imports import is_lazy, is_loaded, may_import_now, resolve
 from qiln.trace.core.layouts import (
     chosen_order,
     code_of,
@@ -29,12 +28,16 @@ from qiln.trace.core.layouts import (
 )
 from qiln.trace.core.libraries import (
     TracedPackage,
+    is_lazy,
+    is_loaded,
     is_own,
     is_own_file,
     is_user_class,
     is_user_function,
     is_user_module,
+    may_import_now,
     package_of,
+    resolve,
 )
 from qiln.trace.core.limits import Limits
 from qiln.trace.core.memory_order import LayoutPlan, Layouts, needs_exact_views, needs_layouts
@@ -50,11 +53,9 @@ from qiln.trace.core.plan import (
 )
 from qiln.trace.core.provenance import Provenance, are_short
 from qiln.trace.core.purity import (
-    CALLS_FIRST,
     CONTAINERS,
     PLACEHOLDER,
     VIEWS,
-    Purity,
     bar_of_range,
     is_constant,
     is_freezable,
@@ -66,7 +67,18 @@ from qiln.trace.core.purity import (
     is_scipy_distribution,
     only_reads,
     purity_of,
-    result_type,
+)
+from qiln.trace.core.rules import (
+    Function,
+    Purity,
+    Rule,
+    Unsupported,
+    call_checked,
+    declare,
+    dispatch,
+    implements,
+    native_form,
+    rule_for,
 )
 from qiln.trace.core.scopes import Memo, Scope
 from qiln.trace.core.steps import Axes, Parameter, Source, Steps
@@ -86,28 +98,21 @@ from qiln.trace.core.storage import (
     settle,
 )
 from qiln.trace.core.tracers import (
-    ALWAYS,
     ATTRIBUTES,
     DTYPE_ADVICE,
-    FUNCTIONS,
     PYTHON_DTYPES,
     Array,
-    Function,
     Method,
     RunTime,
     Scalar,
     Tracer,
-    Unsupported,
     as_operand,
     as_size,
-    call_checked,
     common_dtype,
     constant_array,
     constant_of,
-    dispatch,
     dtype_of,
     holds_tracer,
-    implements,
     integer,
     is_number,
     is_weak,

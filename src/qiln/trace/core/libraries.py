@@ -1,13 +1,15 @@
-"""Which code is traced. Any function with source is, wherever it is installed, unless it is part of
-the standard library or of a package that is listed here.
+"""Decides which code is traced, and when a module may be imported during a trace.
 
-The answer decides speed, never a result: what is not traced is called in Python at run time.
+Any function with source is traced, wherever it is installed, unless it is part of the standard
+library or of a package that is listed here. That affects speed and never a result, since code that
+is not traced is called in Python at run time.
 """
 
 from __future__ import annotations
 
 import os
 import sys
+import types
 from functools import cache
 from pathlib import Path
 from types import FunctionType
@@ -18,6 +20,7 @@ from qiln.trace.core.context import current
 _OWN = str(Path(__file__).parents[2]) + os.sep
 _STANDARD = Path(os.__file__).parent
 _IMMUTABLE_TYPE = 1 << 8
+_LAZY = getattr(types, "LazyImportType", None)  # Since Python 3.15.
 _UNTRACED = frozenset(
     """IPython PIL _pytest astropy autograd autoray catalyst cirq cloudpickle cupy cvxpy dask
     distributed flax h5py jax jaxlib joblib llvmlite loguru matplotlib mpi4py mpmath netCDF4
@@ -98,3 +101,28 @@ def is_own(value: Any) -> bool:
     if isinstance(value, FunctionType):
         return is_own_file(value.__code__.co_filename)
     return package_of((value if isinstance(value, type) else type(value)).__module__) == "qiln"
+
+
+def may_import_now() -> bool:
+    """Whether the code that is being traced is sure to run, or else cannot be left to Python."""
+    trace = current()
+    return trace.scope is trace.root or trace.needs_native
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether it stands in a module's globals for an import that has not happened."""
+    return type(value) is _LAZY
+
+
+def is_loaded(lazy: Any) -> bool:
+    """Whether resolving it would run no code. Only its `repr` tells what it imports."""
+    target = repr(lazy).partition("'")[2].rpartition("'")[0]
+    module, _, name = target.rpartition(".")
+    member = getattr(sys.modules.get(module), "__dict__", {}).get(name, lazy)
+    return target in sys.modules or not is_lazy(member)
+
+
+def resolve(names: dict[str, Any], name: str) -> Any:
+    """Import it, and put the result in its place, as Python does when it reads the global."""
+    value = names[name] = names[name].resolve()
+    return value

@@ -1,16 +1,15 @@
 """What is known about other code: which calls may run while compiling, and what the others touch.
 
-A function that is in none of these tables is called at run time, and may do anything.
+A function that is not described here is called at run time, and may do anything.
 """
 
 from __future__ import annotations
 
 import bisect
-import collections
+import builtins
 import copy
 import dataclasses
 import datetime
-import enum
 import functools
 import heapq
 import itertools
@@ -21,6 +20,7 @@ import sys
 import time
 import types
 import warnings
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,20 +28,7 @@ import numpy as np
 
 from qiln.ir import tree
 from qiln.trace.core.libraries import is_standard_module, package_of
-
-
-class Purity(enum.Enum):
-    """How far a pure function looks into its arguments."""
-
-    HOLDS = 0
-    """It only keeps them, or asks for their class."""
-    ITERATES = 1
-    """It takes their items, and only keeps those."""
-    COMPARES = 2
-    """It computes with all that is in them."""
-    COPIES = 3
-    """It also reads the attributes of objects."""
-
+from qiln.trace.core.rules import Purity, declare, rule_for
 
 PLACEHOLDER = getattr(functools, "Placeholder", object())
 """Since Python 3.14. Before that it is an object that no program has."""
@@ -51,35 +38,45 @@ def _all_of(module: Any) -> list[Any]:
     return [value for name, value in vars(module).items() if name[0] != "_" and callable(value)]
 
 
-_HOLDS = [callable, isinstance, issubclass, slice, staticmethod, classmethod, functools.partial]
-_HOLDS += [itertools.repeat, types.SimpleNamespace, dataclasses.fields, dataclasses.is_dataclass]
-_ITERATES = [*tree.DICTS, enumerate, filter, iter, len, list, map, next, reversed, tuple, zip]
-_ITERATES += [collections.deque, collections.OrderedDict, collections.defaultdict, functools.reduce]
-_ITERATES += [
-    getattr(itertools, name)
-    for name in """batched chain combinations combinations_with_replacement cycle islice pairwise
-    permutations product starmap tee zip_longest""".split()  # noqa: SIM905
-    if hasattr(itertools, name)
-]
-_COMPARES = [abs, ascii, bin, bool, bytes, chr, complex, divmod, float, format, frozenset, hash]
-_COMPARES += [hex, int, oct, ord, pow, range, repr, round, set, sorted, str, collections.Counter]
-_COMPARES += [*_all_of(math), *_all_of(operator), *_all_of(itertools), *_all_of(heapq)]
-_COMPARES += [*_all_of(bisect), re.compile, datetime.timedelta]
-_COPIES = [copy.copy, copy.deepcopy, dataclasses.asdict, dataclasses.astuple]
-_PURE: dict[Any, Purity] = {
-    **dict.fromkeys(_COMPARES, Purity.COMPARES),
-    **dict.fromkeys(_ITERATES, Purity.ITERATES),
-    **dict.fromkeys(_HOLDS, Purity.HOLDS),
-    **dict.fromkeys(_COPIES, Purity.COPIES),
-}
-del _PURE[operator.call]
+def _some_of(module: Any, names: str) -> list[Any]:
+    """Older versions of Python lack a few of them."""
+    return [getattr(module, name) for name in names.split() if hasattr(module, name)]
 
-CALLS_FIRST = (map, filter, functools.reduce, collections.defaultdict, itertools.starmap)
-CALLS_FIRST += (itertools.takewhile, itertools.dropwhile, itertools.filterfalse)  # type: ignore[assignment]
-"""The pure functions whose first argument is a function. Others take one as `key`."""
 
-CONTAINERS: tuple[type, ...] = (list, *tree.DICTS, set, collections.deque)
-CONTAINERS += (collections.OrderedDict, collections.defaultdict, collections.Counter)
+# A later line overrides an earlier one, so whole modules come first.
+for _module in (bisect, heapq, itertools, math, operator):
+    declare(*_all_of(_module), purity=Purity.COMPARES)
+declare(operator.call, purity=None)
+_BUILT_IN = """abs ascii bin bool bytes chr complex divmod float format frozenset hash hex int oct
+    ord pow range repr round set sorted str"""
+declare(*_some_of(builtins, _BUILT_IN), purity=Purity.COMPARES)
+declare(Counter, re.compile, datetime.timedelta, purity=Purity.COMPARES)
+_REARRANGING = """batched chain combinations combinations_with_replacement cycle islice pairwise
+    permutations product starmap tee zip_longest"""
+declare(*_some_of(itertools, _REARRANGING), functools.reduce, purity=Purity.ITERATES)
+declare(enumerate, filter, iter, len, list, map, next, reversed, tuple, zip, purity=Purity.ITERATES)
+declare(*tree.DICTS, deque, OrderedDict, defaultdict, purity=Purity.ITERATES)
+declare(callable, isinstance, issubclass, slice, staticmethod, classmethod, purity=Purity.HOLDS)
+declare(functools.partial, itertools.repeat, types.SimpleNamespace, purity=Purity.HOLDS)
+declare(dataclasses.fields, dataclasses.is_dataclass, purity=Purity.HOLDS)
+declare(copy.copy, copy.deepcopy, dataclasses.asdict, dataclasses.astuple, purity=Purity.COPIES)
+
+declare(map, filter, functools.reduce, defaultdict, calls_first=True)
+declare(*_some_of(itertools, "starmap takewhile dropwhile filterfalse"), calls_first=True)
+declare(enumerate, filter, iter, list, map, set, sorted, tuple, zip, iterates=True)
+declare(*(each for each in _all_of(itertools) if each is not itertools.repeat), iterates=True)
+_ON_ITEMS = "getitem setitem delitem contains add iadd mul imul or_"
+declare(*_some_of(operator, _ON_ITEMS), moves_items=True)
+
+_REAL = "acos asin atan atan2 cos exp fabs fsum hypot log log10 log2 sin sqrt tan tanh"
+declare(float, *_some_of(math, _REAL), result=float)
+declare(time.time, time.perf_counter, time.monotonic, time.process_time, result=float)
+declare(int, len, id, hash, ord, operator.index, time.perf_counter_ns, time.time_ns, result=int)
+declare(bool, callable, hasattr, isinstance, issubclass, operator.contains, result=bool)
+declare(operator.is_, math.isnan, math.isinf, math.isfinite, math.isclose, result=bool)
+declare(complex, result=complex)
+
+CONTAINERS: tuple[type, ...] = (list, *tree.DICTS, set, deque, OrderedDict, defaultdict, Counter)
 VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _METHODS = {
     **dict.fromkeys(("append", "appendleft", "insert", "clear", "copy", "reverse"), Purity.HOLDS),
@@ -110,21 +107,6 @@ _IMPURE_NAMES = frozenset(
 ).union(_SAVES)
 """They use files or settings, or ask about memory, which compiled code lays out in its own way."""
 _DENSITIES = ("pdf", "logpdf", "pmf", "logpmf", "cdf", "logcdf", "sf", "logsf", "ppf", "isf")
-
-_FLOATS = [float, time.time, time.perf_counter, time.monotonic, time.process_time]
-_FLOATS += [
-    getattr(math, name)
-    for name in "acos asin atan atan2 cos exp fabs fsum hypot log log10 log2 sin sqrt tan tanh".split()  # noqa: E501, SIM905
-]
-RESULT_TYPES: dict[Any, type] = {
-    **dict.fromkeys(_FLOATS, float),
-    **dict.fromkeys([len, id, hash, ord, operator.index, time.perf_counter_ns, time.time_ns], int),
-    **dict.fromkeys([bool, callable, hasattr, isinstance, issubclass, operator.contains], bool),
-    **dict.fromkeys([operator.is_, math.isnan, math.isinf, math.isfinite, math.isclose], bool),
-    int: int,
-    complex: complex,
-}
-"""What these give is native again, whatever they are given."""
 
 
 def is_constant(value: Any) -> bool:
@@ -161,11 +143,10 @@ def purity_of(function: Any, owns: bool) -> Purity | None:
     """`owns` says that it is a method of something that the trace has made."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     kind = getattr(function, "__objclass__", None)
-    found: Purity | None = None if owns else _lookup(function)
-    if found:
-        return found
+    if not owns and (declared := rule_for(function).purity):
+        return declared
     if owns or isinstance(owner, tuple) or kind in (list, tuple, *tree.DICTS):
-        holds_members = isinstance(owner, set | collections.Counter)
+        holds_members = isinstance(owner, set | Counter)
         return Purity.COMPARES if holds_members else _METHODS.get(name, Purity.COMPARES)
     if isinstance(owner, type) and name in ("fromkeys", "from_iterable", "_make"):
         return Purity.ITERATES if is_standard_module(owner.__module__) or name == "_make" else None
@@ -182,17 +163,6 @@ def purity_of(function: Any, owns: bool) -> Purity | None:
     if is_standard or kind in (str, int, float, set) or is_numerical(function):
         return Purity.COMPARES
     return None
-
-
-def _lookup(function: Any, table: dict[Any, Any] = _PURE) -> Any:
-    """Other callables may run any code to be hashed."""
-    is_simple = isinstance(function, types.BuiltinFunctionType | types.FunctionType | type)
-    return table.get(function) if is_simple else None
-
-
-def result_type(function: Any) -> type | None:
-    found: type | None = _lookup(function, RESULT_TYPES)
-    return found
 
 
 def is_freezable(value: Any) -> bool:
@@ -242,7 +212,7 @@ def only_reads(function: Any) -> bool:
     """Whether it neither keeps nor changes its arguments, so that copies of them will do."""
     if function is id or function is operator.is_:
         return False
-    if result_type(function) or any(function is f for f in (print, str, repr, format, ascii)):
+    if rule_for(function).result or any(function is f for f in (print, str, repr, format, ascii)):
         return True
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None)
     if isinstance(getattr(function, "__self__", None), str) or function is warnings.warn:

@@ -1,18 +1,15 @@
 """The stand-ins for numbers and arrays that are known only at run time.
 
-They hold no arithmetic of their own. Each operator, method and NumPy function is looked up in
-`FUNCTIONS` or `ATTRIBUTES`, which `qiln.numpy` and `trace/numbers/arithmetic.py` fill.
+They hold no arithmetic of their own. Each operator and NumPy function is looked up in `rules.py`,
+and each method in `ATTRIBUTES`. `qiln.numpy` and `trace/numbers` fill both tables.
 """
 
 from __future__ import annotations
 
-import inspect
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
 from types import BuiltinMethodType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -44,89 +41,16 @@ from qiln.ir import (
     tree,
 )
 from qiln.trace.core.context import active, current
-from qiln.trace.core.memory_order import Layouts
 from qiln.trace.core.provenance import Provenance
+from qiln.trace.core.rules import dispatch, invoke, native_form
 from qiln.trace.core.storage import READ_ONLY, Order, Storage
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-"""What to call in place of a function when an argument is traced."""
-ALWAYS: set[Any] = set()
-"""The functions that are replaced whatever their arguments."""
 ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}
+"""How to read each attribute or method of a traced number or array."""
 PYTHON_DTYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64, complex: COMPLEX128}
 DTYPE_ADVICE = "Use bool, an integer of up to 64 bits, float32, float64, complex64 or complex128"
 _CANONICAL = {dtype: np.dtype(dtype.name) for dtype in DTYPE_NAMES}
 _PYTHON_TYPES = {dtype: kind for kind, dtype in PYTHON_DTYPES.items()}
-_TAKE_UNIONS = ("builtins.", "collections.", "_heapq.", "math.", "qiln.")
-"""The implementations for these modules tell the members of a union apart themselves."""
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def implements(*functions: Any, always: bool = False) -> Callable[[Function], Function]:
-    def register(implementation: Function) -> Function:
-        FUNCTIONS.update(dict.fromkeys(functions, implementation))
-        ALWAYS.update(functions if always else ())
-        return implementation
-
-    return register
-
-
-def dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    name = f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}"
-    return invoke(name, function, FUNCTIONS.get(function), args, kwargs)
-
-
-class Unsupported(Exception):
-    """An implementation has no native form for these arguments. It has written nothing yet."""
-
-
-def invoke(
-    name: str,
-    function: Any,
-    implementation: Callable[..., Any] | None,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-) -> Any:
-    """What qiln lacks, be it a function or one of its arguments, is left to NumPy at run time."""
-    attempt = partial(_invoke, name, function, implementation)
-    if name.startswith(_TAKE_UNIONS) and implementation is not None:
-        return attempt(args, kwargs)
-    return FUNCTIONS["call with each type"](attempt, function, args, kwargs)
-
-
-def _invoke(
-    name: str,
-    function: Any,
-    implementation: Callable[..., Any] | None,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-) -> Any:
-    with suppress(Unsupported):
-        if implementation is not None:
-            if current()[Layouts].swapped and name.startswith(("numpy", "ndarray")):
-                return FUNCTIONS["note the byte order"](function, implementation, args, kwargs)
-            return call_checked(implementation, args, kwargs)
-    return FUNCTIONS[Unsupported](name, function, args, kwargs)
-
-
-def call_checked(implementation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Raises `Unsupported` if it does not take these arguments."""
-    try:
-        return implementation(*args, **kwargs)
-    except TypeError:
-        # Binding is slow, so it is tried only once the call has failed.
-        if _takes(implementation, args, kwargs):
-            raise
-    raise Unsupported
-
-
-def _takes(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    try:
-        inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
-    except (TypeError, ValueError):
-        return False
-    return True
 
 
 class RunTime:
@@ -262,7 +186,7 @@ class Tracer(RunTime):
 
     def _apply(self, function: Any, *operands: Any) -> Any:
         self.require_live()
-        return FUNCTIONS[function](*operands)
+        return native_form(function)(*operands)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(self.concrete("a library that takes NumPy arrays"), dtype, copy=copy)
@@ -431,7 +355,7 @@ def _add_operators() -> None:
     def method(function: Any, reflected: bool = False) -> Callable[..., Any]:
         def apply(*operands: Any) -> Any:
             operands[0].require_live()
-            return FUNCTIONS[function](*(operands[::-1] if reflected else operands))
+            return native_form(function)(*(operands[::-1] if reflected else operands))
 
         return apply
 

@@ -30,7 +30,6 @@ from qiln.ir import (
     size_of,
 )
 from qiln.trace.core import (
-    FUNCTIONS,
     Array,
     RunTime,
     Scalar,
@@ -46,6 +45,7 @@ from qiln.trace.core import (
     integer,
     is_number,
     is_weak,
+    native_form,
     wrap,
 )
 from qiln.trace.numbers.common_cases import shared_result
@@ -377,7 +377,7 @@ def _operator(function: Any, *values: Any) -> Any:
         return known[0]
     is_logic = function in (operator.invert, operator.and_, operator.or_, operator.xor)
     if is_logic and current()[BoolLogic].negates_bools:
-        found = FUNCTIONS["logic on outcomes"](function, values)
+        found = native_form("logic on outcomes")(function, values)
         if found is not NotImplemented:
             return found
     if all(map(is_weak, values)):
@@ -389,17 +389,17 @@ def _operator(function: Any, *values: Any) -> Any:
     ):
         key = values[0].dtype.kind, type(values[1]), values[1]
         if key in _POWER_SHORTCUTS:
-            return FUNCTIONS[_POWER_SHORTCUTS[key]](values[0])
+            return native_form(_POWER_SHORTCUTS[key])(values[0])
     sequences = [isinstance(v, list | tuple) for v in values]
     scalars_only = not any(isinstance(v, Array) for v in values)
     if any(sequences) and scalars_only and (function is operator.mul or any(map(is_weak, values))):
         return NotImplemented  # Python's own sequence rules apply.
     if is_mixed and any(sequences):
-        return FUNCTIONS["each type"](values, lambda each: _on_members(function, *each))
+        return native_form("each type")(values, lambda each: _on_members(function, *each))
     if all(
         is_number(v) or isinstance(v, RunTime | np.ndarray | list | tuple | range) for v in values
     ):
-        return FUNCTIONS[getattr(np, UFUNC_NAMES[function])](*values)
+        return native_form(getattr(np, UFUNC_NAMES[function]))(*values)
     if function in (operator.eq, operator.ne) and not scalars_only:
         current().refuse(
             "an array can be compared only with numbers and arrays. For None, use `is`"
@@ -415,15 +415,15 @@ def _on_members(function: Any, *values: Any) -> Any:
 
 
 def _in_place(name: str, target: Array, other: Any) -> Any:
-    return FUNCTIONS[getattr(np, name)](target, other, out=target)
+    return native_form(getattr(np, name))(target, other, out=target)
 
 
 def _register() -> None:
     for function, name in UFUNC_NAMES.items():
-        FUNCTIONS[function] = partial(_operator, function)
+        implements(function)(partial(_operator, function))
         if in_place := getattr(operator, f"i{function.__name__.strip('_')}", None):
-            FUNCTIONS[in_place] = partial(_in_place, name)
-    FUNCTIONS[abs] = FUNCTIONS[operator.abs]
+            implements(in_place)(partial(_in_place, name))
+    implements(abs)(native_form(operator.abs))
 
 
 _register()

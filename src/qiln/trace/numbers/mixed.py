@@ -40,7 +40,6 @@ from qiln.ir import (
     size_of,
 )
 from qiln.trace.core import (
-    FUNCTIONS,
     Scalar,
     Tracer,
     Unreachable,
@@ -51,6 +50,7 @@ from qiln.trace.core import (
     dtype_of,
     integer,
     is_weak,
+    native_form,
     supported,
     wrap,
 )
@@ -174,7 +174,7 @@ class Mixed(Scalar):
         return member.concrete(purpose) if isinstance(member, Tracer) else member
 
     def for_python(self) -> Any:
-        return FUNCTIONS["union for Python"](self)
+        return native_form("union for Python")(self)
 
     def __index__(self) -> int:
         return int(Scalar(self.to_size(), weak=True).concrete("this use as a Python integer"))
@@ -187,7 +187,7 @@ class Mixed(Scalar):
             return super().__getattr__(name)
         if name in ("real", "imag"):
             return each_case(lambda member: getattr(member, name), self)
-        return FUNCTIONS["attribute of a union"](self, name)
+        return native_form("attribute of a union")(self, name)
 
 
 def kinds_of(number: Any) -> tuple[Kind, ...]:

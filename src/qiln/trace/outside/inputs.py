@@ -34,7 +34,6 @@ from qiln.ir import (
 )
 from qiln.trace.core import (
     DTYPE_ADVICE,
-    FUNCTIONS,
     Array,
     Axes,
     LayoutPlan,
@@ -57,6 +56,7 @@ from qiln.trace.core import (
     is_user_class,
     is_weak,
     order_of,
+    rule_for,
     stands_for_array,
     supported,
 )
@@ -464,7 +464,7 @@ class Inputs(Steps):
             fetch = partial(self.fetch, Action.ATTRIBUTE, source)
             function = self.admit(fetch("__func__", name))
             return MethodType(function, self.admit(fetch("__self__", f"{name}.__self__")))
-        if (convert := FUNCTIONS.get((type(value), "outside"))) and (native := convert(source)):
+        if (convert := rule_for(type(value)).admit) and (native := convert(source)):
             self._is_late |= self.has_synced
             return native
         if type(value) in (set, frozenset):

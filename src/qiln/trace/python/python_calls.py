@@ -33,7 +33,7 @@ from qiln.trace.core import (
     is_reporter,
     is_user_function,
     only_reads,
-    result_type,
+    rule_for,
     wrap,
 )
 from qiln.trace.outside import Outside
@@ -267,7 +267,7 @@ class PythonCalls(Python):
             callee = handover.shared(function)
         handover.gives = not is_users
         handover.is_for_logger = getattr(function, "__module__", None) == "logging"
-        label, kind = name_of(function), None if is_users else result_type(function)
+        label, kind = name_of(function), None if is_users else rule_for(function).result
         is_conversion = reads and (
             getattr(function, "__module__", None) == "builtins"
             or isinstance(getattr(function, "__self__", None), str)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from qiln import ops
 from qiln.ir import INT64, CompileError, Const, Failure, Operand, Size, Var, size_of
-from qiln.trace.core import FUNCTIONS, Array, Provenance, RunTime, Scope, current
+from qiln.trace.core import Array, Provenance, RunTime, Scope, current, native_form
 from qiln.trace.numbers import Conditions, compare_sizes, mapped, require
 
 _MAX_NARROWED = 16
@@ -111,7 +111,7 @@ class Choice(RunTime):
         return Array(value.storage, window, value.flattened, value.read_only)
 
     def for_python(self) -> Any:
-        return FUNCTIONS["union for Python"](self)
+        return native_form("union for Python")(self)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         current().refuse("this needs to know which object a run-time index or branch picks")

@@ -36,7 +36,6 @@ from qiln.ir import (
     tree,
 )
 from qiln.trace.core import (
-    FUNCTIONS,
     Array,
     Link,
     Retrace,
@@ -49,6 +48,7 @@ from qiln.trace.core import (
     held_in_c_order,
     integer,
     is_number,
+    native_form,
     wrap,
 )
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, layout, require
@@ -117,7 +117,7 @@ def repeated(item: Any, count: Any, site: Hashable) -> Any:
     for field, leaf in zip(result.fields, taken_apart(result.item_type, item), strict=True):
         shape = (integer(length), row_width(len(field.shape))) if field.shape else integer(length)
         dtype = INT64 if field.shape else field.dtype
-        tables.append(FUNCTIONS[np.full](shape, 0 if leaf is DEAD else leaf, dtype))
+        tables.append(native_form(np.full)(shape, 0 if leaf is DEAD else leaf, dtype))
     result.restore((0, integer(length), *tables, *result.state[2 + len(tables) :]))
     return result
 
@@ -312,7 +312,7 @@ class RunTimeList(RunTime):
         tables = [self.table(k)[key].copy() for k in range(len(self.fields))]
         state = (
             0,
-            FUNCTIONS[len](tables[0]) if tables else 0,
+            native_form(len)(tables[0]) if tables else 0,
             *tables,
             *self.state[2 + len(tables) :],
         )
