@@ -1,6 +1,7 @@
 """What the formats for other machines share."""
 
 from qiln.exporters.core.bases import Readout
+from qiln.exporters.core.formulas import FORMULAS, UNGUARDED, formula, write_formula
 from qiln.exporters.core.partial_evaluation import (
     Action,
     Inexpressible,

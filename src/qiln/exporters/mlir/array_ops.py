@@ -12,9 +12,18 @@ What neither has as one op is a `tensor.generate` of the scalar formula:
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from qiln import ops
-from qiln.exporters.mlir.scalar_ops import IMPRECISE, Scalar, elementwise, has_formula, size_value
+from qiln.exporters.mlir.scalar_ops import (
+    IMPRECISE,
+    PREDICATES,
+    Scalar,
+    elementwise,
+    has_formula,
+    op_rows,
+    size_value,
+)
 from qiln.exporters.mlir.syntax import (
     Value,
     Writer,
@@ -42,12 +51,7 @@ from qiln.ir import (
     linear_offset,
 )
 
-
-def _rows(kinds: str, pairs: str) -> dict[tuple[str, str], str]:
-    words = [word.split("=") for word in pairs.split()]
-    return {(word[0], kind): f"stablehlo.{word[-1]}" for word in words for kind in kinds}
-
-
+_rows = partial(op_rows, "stablehlo")
 _STABLEHLO = {
     **_rows("iufc", "add subtract multiply negative=negate"),
     **_rows("b", "add=or multiply=and maximum=or minimum=and"),
@@ -58,14 +62,6 @@ _STABLEHLO = {
     **_rows("f", "floor ceil rint=round_nearest_even cbrt arctan2=atan2 fmod=remainder complex"),
     **_rows("f", "expm1=exponential_minus_one log1p=log_plus_one"),
     **_rows("c", "real imag"),
-}
-_DIRECTIONS = {
-    "equal": "EQ",
-    "not_equal": "NE",
-    "less": "LT",
-    "less_equal": "LE",
-    "greater": "GT",
-    "greater_equal": "GE",
 }
 Slice = list[tuple[Size, Size, int | None]]
 """For each axis of an array: the offset, the stride, and the window's axis that runs along it."""
@@ -161,40 +157,41 @@ def _stablehlo_op(out: Writer, node: Node) -> str | None:
     if isinstance(op, ops.Select):
         return "stablehlo.select"
     if isinstance(op, ops.Convert):
+        # For the other pairs of kinds, stablehlo's conversion is not NumPy's.
         return "stablehlo.convert" if kind + result in ("bi", "bf", "ii", "if", "ff") else None
-    if op.name in _DIRECTIONS and kind in "if":
-        return f"stablehlo.compare {_DIRECTIONS[op.name]},"
+    if op.name in PREDICATES and kind in "if":
+        return f"stablehlo.compare {PREDICATES[op.name].upper()},"
     return None if out.exporting and op.name in IMPRECISE else _STABLEHLO.get((op.name, kind))
 
 
 def _elementwise(out: Writer, node: Node, op: ops.Elementwise) -> Value | None:
     type, operands = node.result.type, node.operands
-    if isinstance(op, ops.Ufunc) and not has_formula(op.function, operands[0].dtype):
-        return None
     if isinstance(op, ops.Bitcast):
+        return None
+    if isinstance(op, ops.Ufunc) and not has_formula(op.function, operands[0].dtype):
         return None
     if isinstance(op, ops.Copy):
         if type.shape and not operands[0].shape:
             return _filled(out, operands[0], type.shape)
+        # Tensors are values, so an export needs no copy. A dump shows it.
         return out[operands[0]] if out.exporting else None
     if type.shape and (name := _stablehlo_op(out, node)):
         return out.call(name, [_filled(out, operand, type.shape) for operand in operands], type)
-    return _generate(
-        out,
-        type,
-        lambda axes: elementwise(out, op, type.dtype, [_at(out, o, axes) for o in operands]),
-    )
+
+    def formula(axes: Sequence[Value]) -> Value:
+        return elementwise(out, op, type.dtype, [_at(out, each, axes) for each in operands])
+
+    return _generate(out, type, formula)
 
 
 def _read(out: Writer, node: Node, index: Shape) -> Value:
+    """A view or a gather, element by element."""
     source, *indices = node.operands
-    return _generate(
-        out,
-        node.result.type,
-        lambda axes: element(
-            out, out[source], index, [*axes, *(_at(out, each, axes) for each in indices)]
-        ),
-    )
+
+    def formula(axes: Sequence[Value]) -> Value:
+        return element(out, out[source], index, [*axes, *(_at(out, i, axes) for i in indices)])
+
+    return _generate(out, node.result.type, formula)
 
 
 def _is_static(*operands: Operand) -> bool:
@@ -204,6 +201,7 @@ def _is_static(*operands: Operand) -> bool:
 def _view(out: Writer, node: Node) -> Value:
     (source,), shape, type = node.operands, node.result.shape, node.result.type
     axes = [size.atom.number for size in node.sizes if isinstance(size.atom, Axis)]
+    # An index of distinct whole axes is a transpose, or a broadcast if the result has more.
     if len(set(axes)) == len(node.sizes) and tuple(shape[k] for k in axes) == source.shape:
         if len(axes) == len(shape):
             order = [axes.index(k) for k in range(len(axes))]
@@ -234,10 +232,9 @@ def _reshape(out: Writer, node: Node) -> Value:
     counts = {dense_strides((ONE, *each.shape))[0] for each in (source, result)}
     if _is_static(source, result) and len(counts) == 1:
         return out.call("stablehlo.reshape", [out[source]], result.type)
-    offset, index = (
-        linear_offset(identity_index(len(result.shape)), dense_strides(result.shape)),
-        [],
-    )
+    # Each element's offset in C order is taken apart into an index of the source.
+    offset = linear_offset(identity_index(len(result.shape)), dense_strides(result.shape))
+    index = []
     for stride in dense_strides(source.shape):
         index.append(offset // stride)
         offset -= index[-1] * stride
@@ -267,6 +264,7 @@ def _matmul(out: Writer, node: Node) -> Value:
 
 
 def _sorts_before(a: Scalar, b: Scalar) -> Scalar:
+    """As in NumPy, NaNs go last."""
     return a.less(b) | a.equal(a) & b.not_equal(b) if a.kind == "f" else a.less(b)
 
 
@@ -274,6 +272,7 @@ def _sort(out: Writer, node: Node, op: ops.Sort) -> Value | None:
     operands = [out[node.operands[0]]]
     if operands[0].dtype.kind == "c":
         return None
+    # `argsort` sorts the positions along with the values.
     if op.indirect:
         operands.append(_generate(out, node.result.type, lambda axes: axes[1]))
     results = list(map(out.like, operands))

@@ -1,45 +1,55 @@
 """Each ufunc on scalars, in the arith, math and complex dialects, and sizes likewise.
 
-The formulas have NumPy's meaning where MLIR's ops have none: dividing by zero, shifting too far.
+A ufunc for which MLIR has no op with NumPy's meaning is written by its formula in
+`exporters/core/formulas.py`, as a call into C's library, or as a loop.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from qiln import ops
-from qiln.exporters.mlir.syntax import Value, Writer, listed, types
+from qiln.exporters.core import FORMULAS, UNGUARDED, formula, write_formula
+from qiln.exporters.mlir.syntax import Value, Writer, listed, type_text, types
 from qiln.ir import BOOL, INT64, Atom, Axis, Clamp, DType, Quotient, Size, Var
 
 
-def _rows(kinds: str, dialect: str, pairs: str) -> dict[tuple[str, str], str]:
-    """From `ufunc=op`, or from one word where both have the same name."""
+def op_rows(dialect: str, kinds: str, pairs: str) -> dict[tuple[str, str], str]:
+    """Ops by ufunc and kind of dtype, from words `ufunc=op`, or `op` if both have that name."""
     words = [word.split("=") for word in pairs.split()]
     return {(word[0], kind): f"{dialect}.{word[-1]}" for word in words for kind in kinds}
 
 
 _OPS = {
-    **_rows("biu", "arith", "bitwise_and=andi bitwise_or=ori bitwise_xor=xori"),
-    **_rows("b", "arith", "add=ori multiply=andi maximum=ori minimum=andi"),
-    **_rows("iu", "arith", "add=addi subtract=subi multiply=muli"),
-    **_rows("i", "arith", "maximum=maxsi minimum=minsi"),
-    **_rows("u", "arith", "maximum=maxui minimum=minui"),
-    **_rows("i", "math", "absolute=absi"),
-    **_rows("f", "arith", "add=addf subtract=subf multiply=mulf divide=divf negative=negf"),
-    **_rows("f", "arith", "maximum=maximumf minimum=minimumf fmod=remf"),
-    **_rows("f", "math", "absolute=absf power=powf rint=roundeven floor ceil trunc copysign sqrt"),
-    **_rows("f", "math", "exp exp2 expm1 log log2 log10 log1p cbrt erf erfc sin cos tan sinh cosh"),
-    **_rows("f", "math", "tanh arcsin=asin arccos=acos arctan=atan arctan2=atan2"),
-    **_rows("f", "math", "arcsinh=asinh arccosh=acosh arctanh=atanh"),
-    **_rows("c", "complex", "add subtract=sub multiply=mul divide=div negative=neg absolute=abs"),
-    **_rows("c", "complex", "real=re imag=im equal=eq not_equal=neq exp log sqrt sin cos tan tanh"),
-    **_rows("c", "complex", "power=pow"),
+    **op_rows("arith", "biu", "bitwise_and=andi bitwise_or=ori bitwise_xor=xori"),
+    **op_rows("arith", "b", "add=ori multiply=andi maximum=ori minimum=andi"),
+    **op_rows("arith", "iu", "add=addi subtract=subi multiply=muli"),
+    **op_rows("arith", "i", "maximum=maxsi minimum=minsi"),
+    **op_rows("arith", "u", "maximum=maxui minimum=minui"),
+    **op_rows("math", "i", "absolute=absi"),
+    **op_rows("arith", "f", "add=addf subtract=subf multiply=mulf divide=divf negative=negf"),
+    **op_rows("arith", "f", "maximum=maximumf minimum=minimumf fmod=remf"),
+    **op_rows(
+        "math", "f", "absolute=absf power=powf rint=roundeven floor ceil trunc copysign sqrt"
+    ),
+    **op_rows(
+        "math", "f", "exp exp2 expm1 log log2 log10 log1p cbrt erf erfc sin cos tan sinh cosh"
+    ),
+    **op_rows("math", "f", "tanh arcsin=asin arccos=acos arctan=atan arctan2=atan2"),
+    **op_rows("math", "f", "arcsinh=asinh arccosh=acosh arctanh=atanh"),
+    **op_rows("complex", "c", "add subtract=sub multiply=mul divide=div negative=neg absolute=abs"),
+    **op_rows(
+        "complex", "c", "real=re imag=im equal=eq not_equal=neq exp log sqrt sin cos tan tanh"
+    ),
+    **op_rows("complex", "c", "power=pow"),
 }
-_PREDICATES = {
+_FROM_LLVM = {"sdiv": "divsi", "udiv": "divui", "srem": "remsi", "urem": "remui"}
+_FROM_LLVM |= {"shl": "shli", "ashr": "shrsi", "lshr": "shrui"}
+PREDICATES = {
     "equal": "eq",
     "not_equal": "ne",
     "less": "lt",
@@ -49,9 +59,8 @@ _PREDICATES = {
 }
 IMPRECISE = ("expm1", "log1p")
 """Catalyst computes these as `exp(x) - 1` and `log(1 + x)`, so an export calls C's own."""
-_FROM_C = {name: name for name in ("hypot", "nextafter", "lgamma", *IMPRECISE)} | {
-    "gamma": "tgamma"
-}
+_FROM_C = {name: name for name in ("hypot", "nextafter", "lgamma", *IMPRECISE)}
+_FROM_C["gamma"] = "tgamma"
 
 
 class Scalar:
@@ -95,9 +104,13 @@ class Scalar:
             return self.op(_OPS[name, self.kind], *others, dtype=dtype)
         if name in _FROM_C:
             return self._from_c(_FROM_C[name] + "f" * (self.bits == 32), *others)
-        if name in _PREDICATES:
-            return self._compare(name, *others)
-        return _FORMULAS[name](self, *others)
+        if name in PREDICATES and self.kind != "c":
+            return self._compare(PREDICATES[name], *others)
+        if name in _SPECIAL:
+            return _SPECIAL[name](self, *others)
+        out, values = self.out, [each.value for each in (self, *others)]
+        region = formula(name, self.dtype)
+        return self.of(write_formula(region, values, out.__getitem__, partial(_unguarded, out)))
 
     def _from_c(self, name: str, *others: Scalar) -> Scalar:
         operands = [each.value for each in (self, *others)]
@@ -106,13 +119,9 @@ class Scalar:
         text = f"func.call @{name}({listed(operands)}) : {signature}"
         return self.of(self.out.let(text, self.dtype))
 
-    def _compare(self, name: str, other: Scalar) -> Scalar:
-        predicate = _PREDICATES[name]
-        if self.kind == "c":
-            a, b, c, d = self.real(), self.imag(), other.real(), other.imag()
-            decided = a._compare(name.removesuffix("_equal"), c) & b.equal(b) & d.equal(d)
-            return decided | a.equal(c) & b._compare(name, d)
+    def _compare(self, predicate: str, other: Scalar) -> Scalar:
         if self.kind == "f":
+            # Only `!=` is unordered, which makes it true for a NaN.
             op = f"arith.cmpf {'u' if predicate == 'ne' else 'o'}{predicate},"
         else:
             sign = "" if predicate in ("eq", "ne") else "s" if self.kind == "i" else "u"
@@ -120,11 +129,11 @@ class Scalar:
         return self.op(op, other, dtype=BOOL)
 
     def _cast(self, name: str, dtype: DType) -> Scalar:
-        result = self.out.fresh(dtype)
-        if result.type == self.value.type:
+        source, target = self.value.type, type_text(dtype)
+        # Integers are signless, so a change of sign alone needs no op.
+        if source == target:
             return self.of(self.value._replace(dtype=dtype))
-        self.out.line(f"arith.{name} {self.value} : {self.value.type} to {result.type}", [result])
-        return self.of(result)
+        return self.of(self.out.let(f"arith.{name} {self.value} : {source} to {target}", dtype))
 
     def astype(self, dtype: DType) -> Scalar:
         wider, sign = dtype.itemsize > self.dtype.itemsize, "s" if self.kind == "i" else "u"
@@ -150,46 +159,16 @@ class Scalar:
         result = fits.where(self._cast("fptosi", through), least).astype(dtype)
         if dtype != np.uint64:
             return result
+        # Only uint64 has values beyond those of the signed conversion.
         large = self.greater(0) & self.less(2.0**64)
         return large.where(self._cast("fptoui", dtype), result)
 
 
-def _truncated(a: Scalar, b: Scalar, op: str) -> Scalar:
-    """C's quotient or remainder, with 1 in place of the divisors that could trap."""
-    traps = b.equal(0) | b.equal(-1) if a.kind == "i" else b.equal(0)
-    return a.op(f"arith.{op}{'s' if a.kind == 'i' else 'u'}i", traps.where(1, b))
-
-
-def _rounds_up(rest: Scalar, b: Scalar) -> Scalar:
-    return rest.not_equal(0) & rest.less(0).not_equal(b.less(0))
-
-
-def _remainder(a: Scalar, b: Scalar) -> Scalar:
-    rest = a.fmod(b)
-    if a.kind == "u":
-        return rest
-    rest = _rounds_up(rest, b).where(rest.add(b), rest)
-    return rest.equal(0).where(rest.copysign(b), rest) if a.kind == "f" else rest
-
-
-def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
-    if a.kind == "u":
-        return b.equal(0).where(0, _truncated(a, b, "div"))
-    rest = a.fmod(b)
-    whole = a.subtract(rest).divide(b) if a.kind == "f" else _truncated(a, b, "div")
-    whole = _rounds_up(rest, b).where(whole.subtract(1), whole)
-    if a.kind == "i":
-        return b.equal(0).where(0, b.equal(-1).where(a.negative(), whole))
-    below, exact = whole.floor(), a.divide(b)
-    nearest = whole.subtract(below).greater(0.5).where(below.add(1), below)
-    return b.equal(0).where(exact, nearest.copysign(exact))
-
-
-def _shift(a: Scalar, b: Scalar, op: str) -> Scalar:
-    fits = b.op("arith.cmpi ult,", a.bits, dtype=BOOL)
-    if op == "shrsi":
-        return a.op("arith.shrsi", fits.where(b, a.bits - 1))
-    return fits.where(a.op(f"arith.{op}", b), 0)
+def _unguarded(out: Writer, op: ops.Elementwise, dtype: DType, values: Sequence[Value]) -> Value:
+    """An op inside a formula, where MLIR's own divisions and shifts are safe."""
+    if instruction := UNGUARDED.get((op.name, dtype.kind)):
+        return Scalar(out, values[0]).op(f"arith.{_FROM_LLVM[instruction]}", values[1]).value
+    return elementwise(out, op, dtype, values)
 
 
 def _until_zero(a: Scalar, initial: Sequence[Scalar], step: Callable[..., Any]) -> Scalar:
@@ -203,6 +182,8 @@ def _until_zero(a: Scalar, initial: Sequence[Scalar], step: Callable[..., Any]) 
 
 
 def _power(a: Scalar, b: Scalar) -> Scalar:
+    """Of integers, by repeated squaring."""
+
     def step(total: Scalar, square: Scalar, left: Scalar) -> list[Scalar]:
         total = (left & 1).equal(0).where(total, total.multiply(square))
         return [total, square.multiply(square), left.op("arith.shrui", 1)]
@@ -220,33 +201,12 @@ def _complex(a: Scalar, b: Scalar) -> Scalar:
     return a.of(result)
 
 
-def _hyperbolic(a: Scalar, first: str, second: str) -> Scalar:
-    x, y = a.real(), a.imag()
-    return x._apply(first).multiply(y.cos()).complex(x._apply(second).multiply(y.sin()))
-
-
-_FORMULAS: dict[str, Callable[..., Scalar]] = {
-    "negative": lambda a: a.of(0).subtract(a),
-    "absolute": lambda a: a,
-    "invert": lambda a: a.bitwise_xor(~a.dtype.type(0)),
-    "maximum": lambda a, b: (a.greater_equal(b) | a.not_equal(a)).where(a, b),
-    "minimum": lambda a, b: (a.less_equal(b) | a.not_equal(a)).where(a, b),
-    "fmod": lambda a, b: _truncated(a, b, "rem"),
-    "remainder": _remainder,
-    "floor_divide": _floor_divide,
-    "left_shift": lambda a, b: _shift(a, b, "shli"),
-    "right_shift": lambda a, b: _shift(a, b, "shrsi" if a.kind == "i" else "shrui"),
-    "power": _power,
-    "gcd": _gcd,
-    "ratio": lambda a, b: a.astype(np.dtype(float)).divide(b.astype(np.dtype(float))),
-    "complex": _complex,
-    "sinh": lambda a: _hyperbolic(a, "sinh", "cosh"),
-    "cosh": lambda a: _hyperbolic(a, "cosh", "sinh"),
-}
+_SPECIAL: dict[str, Callable[..., Scalar]] = {"power": _power, "gcd": _gcd, "complex": _complex}
 
 
 def has_formula(name: str, dtype: DType) -> bool:
-    return (name, dtype.kind) in _OPS or any(name in t for t in (_PREDICATES, _FROM_C, _FORMULAS))
+    tables = PREDICATES, _FROM_C, _SPECIAL, FORMULAS
+    return (name, dtype.kind) in _OPS or any(name in table for table in tables)
 
 
 def elementwise(out: Writer, op: ops.Elementwise, dtype: DType, values: Sequence[Value]) -> Value:
@@ -260,6 +220,7 @@ def size_value(out: Writer, size: Size, axes: Sequence[Value] = ()) -> Value:
     """A size as an i64. `axes` are the values of `$0`, `$1`, ..."""
 
     def number(value: int) -> Scalar:
+        # A coefficient wraps around, as the arithmetic on it does.
         return Scalar(out, out.number((value + 2**63) % 2**64 - 2**63))
 
     def factor(atom: Atom) -> Scalar:

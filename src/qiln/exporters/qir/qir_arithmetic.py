@@ -1,4 +1,7 @@
-"""LLVM instructions for the scalar ops, with NumPy's meaning."""
+"""LLVM instructions for the scalar ops, with NumPy's meaning.
+
+A ufunc that is no one instruction is written by its formula in `exporters/core/formulas.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,16 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.exporters.core import Exporter, Inexpressible, Late
+from qiln.exporters.core import (
+    FORMULAS,
+    UNGUARDED,
+    Exporter,
+    Inexpressible,
+    Late,
+    formula,
+    is_late,
+    write_formula,
+)
 from qiln.ir import BOOL, INT64, DType, Program
 
 _INSTRUCTIONS = {
@@ -48,9 +60,9 @@ class Register(Late):
     name: str
     dtype: DType
     values: frozenset[int] | None = field(default=None, compare=False)
-    """All that an int64 can be, if that is little, as for a sum of outcomes.
+    """Every value that an int64 can take, if they are few, as for a sum of outcomes.
 
-    Such a number needs no overflow check, table or conversion, which no profile of QIR has.
+    Such a number needs no overflow check, table or conversion, none of which QIR's profiles allow.
     """
 
     def __mul__(self, factor: float) -> Scaled:
@@ -68,15 +80,17 @@ class Scaled:
         return Scaled(self.register, self.factor * factor)
 
 
-def _values(value: Any) -> frozenset[int] | None:
+def _possible_values(value: Any) -> frozenset[int] | None:
     if value.dtype != INT64:
         return None
     return value.values if isinstance(value, Register) else frozenset({int(value)})
 
 
-def _outcomes(function: Any, left: Any, right: Any) -> frozenset[int] | None:
-    """All that a function of two int64s can give, if that is little and fits."""
-    found = frozenset(function(a, b) for a in _values(left) or () for b in _values(right) or ())
+def _possible_results(function: Any, left: Any, right: Any) -> frozenset[int] | None:
+    """Every value that a function of two int64s can give, if they are few and none overflows."""
+    found = frozenset(
+        function(a, b) for a in _possible_values(left) or () for b in _possible_values(right) or ()
+    )
     return found if 0 < len(found) <= _FEW and max(abs(int(k)) for k in found) < 2**63 else None
 
 
@@ -103,7 +117,7 @@ def typed(value: Any) -> str:
 
 
 class Arithmetic(Exporter):
-    """The block is a list of lines."""
+    """Writes scalar ops. Its `block` is a list of lines of LLVM text."""
 
     computes = True
 
@@ -138,23 +152,38 @@ class Arithmetic(Exporter):
     def scalar(self, op: ops.Elementwise, dtype: DType, operands: Sequence[Any]) -> Any:
         if isinstance(op, ops.Select):
             chosen = self.assign(dtype, f"select {', '.join(map(typed, operands))}")
-            one, other = map(_values, operands[1:])
+            one, other = map(_possible_values, operands[1:])
             either = one | other if one and other else frozenset()
             return replace(chosen, values=either) if 0 < len(either) <= _FEW else chosen
         if isinstance(op, ops.Convert):
             return self.converted(operands[0], dtype)
         source = operands[0].dtype
         type, kind = type_of(source), "biuf".find(source.kind)
-        verdicts = _outcomes(getattr(np, op.name), *operands) if op.name in _COMPARISONS else None
+        # A comparison that all possible values agree on is known, which removes most checks.
+        verdicts = (
+            _possible_results(getattr(np, op.name), *operands) if op.name in _COMPARISONS else None
+        )
         if verdicts and len(verdicts) == 1:
             return np.bool_(*verdicts)
         if instruction := _INSTRUCTIONS.get(op.name, [None] * 4)[kind]:
-            values = _outcomes(_EXACT[op.name], *operands) if op.name in _EXACT else None
+            values = _possible_results(_EXACT[op.name], *operands) if op.name in _EXACT else None
             return replace(self.binary(instruction, *operands), values=values)
         if source.kind == "f" and op.name in _INTRINSICS:
             name = f"llvm.{_INTRINSICS[op.name]}.f{8 * source.itemsize}"
             return self.assign(dtype, self.calling(type, name, *map(typed, operands)))
-        return self.composed(op.name, source, *operands)
+        if op.name in FORMULAS:
+            region = formula(op.name, source)
+            return write_formula(region, operands, lambda const: const.value, self.unguarded)
+        if op.name == "power" and not is_late(operands[1]) and 0 <= operands[1] <= 64:
+            return self.folded("multiply", dtype, [operands[0]] * int(operands[1]))
+        raise Inexpressible(f"{op.name} of {source} values that depend on a measurement")
+
+    def unguarded(self, op: ops.Elementwise, dtype: DType, operands: Sequence[Any]) -> Any:
+        """An op inside a formula, where LLVM's own divisions and shifts are safe."""
+        instruction = UNGUARDED.get((op.name, dtype.kind))
+        if instruction and any(map(is_late, operands)):
+            return self.binary(instruction, *operands)
+        return self.apply(op, dtype, *operands)
 
     def converted(self, value: Register, dtype: DType) -> Any:
         source = value.dtype
@@ -162,6 +191,7 @@ class Arithmetic(Exporter):
             return self.ufunc("not_equal", source, value, 0)
         if type_of(source) == type_of(dtype):
             return value if source == dtype else Register(value.name, dtype)
+        # The adaptive profile has `select`, but no conversion of integers to floats.
         if dtype.kind == "f" and source == BOOL:
             return self.where(value, dtype.type(1), dtype.type(0))
         if dtype.kind == "f" and value.values:
@@ -185,74 +215,18 @@ class Arithmetic(Exporter):
             found = self.where(self.ufunc("equal", key.dtype, key, k), option, found)
         return found
 
-    def composed(self, name: str, dtype: DType, left: Any, right: Any = None) -> Any:
-        zero, kind = dtype.type(0), dtype.kind
-
-        def of(function: str, *operands: Any) -> Any:
-            return self.ufunc(function, dtype, *operands)
-
-        if name == "invert":
-            return of("bitwise_xor", left, ~zero)
-        if name == "negative":
-            return of("subtract", -zero, left)
-        if name == "absolute":
-            return (
-                self.where(of("less", left, 0), of("negative", left), left) if kind == "i" else left
-            )
-        if name in ("maximum", "minimum"):
-            wins = of("greater" if name == "maximum" else "less", left, right)
-            if kind == "f":
-                wins = self.ufunc("bitwise_or", BOOL, wins, of("not_equal", left, left))
-            return self.where(wins, left, right)
-        if name in ("left_shift", "right_shift"):
-            width = dtype.type(8 * dtype.itemsize)
-            fits = self.binary("icmp ult", right, width)
-            if name == "right_shift" and kind == "i":
-                return self.binary("ashr", left, self.where(fits, right, width - 1))
-            shifted = self.binary("shl" if name == "left_shift" else "lshr", left, right)
-            return self.where(fits, shifted, zero)
-        if name in ("floor_divide", "remainder"):
-            return self.divided(dtype, left, right)[name == "remainder"]
-        if name == "power" and not isinstance(right, Late) and 0 <= right <= 64:
-            return self.folded("multiply", dtype, [left] * int(right))
-        raise Inexpressible(f"{name} of {dtype} values that depend on a measurement")
-
-    def divided(self, dtype: DType, left: Any, right: Any) -> tuple[Any, Any]:
-        """The floor of the quotient, and the remainder."""
-
-        def of(function: str, *operands: Any) -> Any:
-            return self.ufunc(function, dtype, *operands)
-
-        if dtype.kind == "f":
-            rest = of("fmod", left, right)
-            whole = of("rint", of("divide", of("subtract", left, rest), right))
-            whole = self.where(of("equal", right, 0), of("divide", left, right), whole)
-        else:
-            # Dividing by 0, or the least integer by -1, would stop the machine.
-            sign, one = "s" if dtype.kind == "i" else "u", dtype.type(1)
-            is_odd = of("equal", of("absolute", right), 1)
-            is_odd = self.ufunc("bitwise_or", BOOL, is_odd, of("equal", right, 0))
-            divisor = self.where(is_odd, one, right)
-            whole = self.binary(f"{sign}div", left, divisor)
-            if isinstance(is_odd, Late) or is_odd:
-                whole = self.where(is_odd, of("multiply", left, right), whole)
-            rest = self.binary(f"{sign}rem", left, divisor)
-        rounded_up = self.where(of("less", right, 0), of("greater", rest, 0), of("less", rest, 0))
-        return (
-            self.where(rounded_up, of("subtract", whole, 1), whole),
-            self.where(rounded_up, of("add", rest, right), rest),
-        )
-
     def checked(self, function: str, left: Any, right: Any) -> tuple[Any, Any]:
         """Arithmetic on Python's ints, and whether the result fits."""
         dtype = left.dtype
-        if function in _EXACT and _outcomes(_EXACT[function], left, right):
+        if function in _EXACT and _possible_results(_EXACT[function], left, right):
             return self.ufunc(function, dtype, left, right), np.True_
         if function == "left_shift":
             result = self.ufunc(function, dtype, left, right)
+            # The shift has lost no bit if shifting back restores the operand.
             back = self.ufunc("right_shift", dtype, result, right)
             return result, self.ufunc("equal", dtype, back, left)
         if function == "power":
+            # A known base has fewer than 64 powers that fit, so they make a table.
             if not isinstance(left, Late) and abs(int(left)) > 1:
                 powers = [p for k in range(64) if -(2**63) <= (p := int(left) ** k) < 2**63]
                 fits = self.ufunc("less", dtype, right, len(powers))
@@ -271,7 +245,7 @@ class Arithmetic(Exporter):
         return result, self.ufunc("invert", BOOL, overflows)
 
     def constant(self, definition: str) -> str:
-        """The name of a global."""
+        """The name of a global with this definition."""
         name = self.constants.setdefault(definition, f"@c{len(self.constants)}")
         self.declarations[name] = f"{name} = internal constant {definition}"
         return name
@@ -283,7 +257,8 @@ class Arithmetic(Exporter):
             return self.selected(index, dict(enumerate(vector)))
         if vector.dtype == index.dtype and np.array_equal(vector, np.arange(len(vector))):
             return index
-        if places := [k for k in sorted(_values(index) or ()) if 0 <= k < len(vector)]:
+        # For an index with few values, selects fit the adaptive profile. A load would not.
+        if places := [k for k in sorted(_possible_values(index) or ()) if 0 <= k < len(vector)]:
             return self.selected(index, {k: vector[k] for k in places})
         type = type_of(vector.dtype)
         table = self.constant(f"[{len(vector)} x {type}] [{', '.join(map(typed, vector))}]")
