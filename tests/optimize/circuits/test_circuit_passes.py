@@ -7,7 +7,7 @@ from quantum_oracle import close, entangle, node
 
 import qiln
 import qiln as qp
-from qiln.ops.quantum import gates, reference
+from qiln.ops.quantum import gate_queue, gates, reference
 from qiln.optimize.synthesis.decompose import _Decomposition
 from qiln.optimize.synthesis.identities import PARAMS, Kind, Part, identities
 
@@ -120,7 +120,9 @@ def matrix(parts, count):
             )
             words = [held | masks[0], held | masks[1], masks[0] | masks[2], masks[3]]
             angle = step.scale * (1 if step.param is None else coefficients[step.param] @ values)
-            own.append(([gates.CODES[step.core] | gates.INVERSE * kind.inverse, *words], angle))
+            own.append(
+                ([gate_queue.CODES[step.core] | gate_queue.INVERSE * kind.inverse, *words], angle)
+            )
         for row, angle in own[:: -1 if kind.inverse else 1]:
             rows.append(row)
             angles.append(angle)

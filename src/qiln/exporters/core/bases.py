@@ -10,29 +10,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from qiln import ops
 from qiln.exporters.core.partial_evaluation import Late, scalars, shape_of
 from qiln.ir import CompileError, Location
-from qiln.ops.quantum import gates
+from qiln.ops import FinalKind, OfMatrix, OfPaulis, OfProjector, OfValue, OfWires, Subject
 from qiln.optimize.synthesis import sequences
 
 MAX_MATRIX_WIRES = 8
 """A general matrix on so many wires already takes more than 100,000 gates."""
 
-_PAULIS = {"I": np.eye(2)} | {letter: gates.CORES[letter].matrix for letter in "XYZ"}
-
 
 @dataclass(frozen=True, eq=False)
 class Request(Late):
-    """A result of the job, with the attributes and operands of an `observe`."""
+    """A result of the job. One without a `kind` is a plain value that the QNode returns."""
 
-    kind: str
-    source: str
-    data: Sequence[Any]
+    kind: FinalKind | None
+    subject: Subject
     location: Location
 
 
@@ -51,45 +48,53 @@ class Readout:
         self.rotation: list[sequences.Instruction] = []
         self.bases: dict[int, Hashable] = {}
         self.requests = requests
-        self.formulas = [None if r.source == "value" else self.formula(r) for r in requests]
+        self.values = [r.subject.value for r in requests if isinstance(r.subject, OfValue)]
+        self.formulas = list(map(self.formula, requests))
         self.wires = sorted(self.bases)
 
     def legend(self, spelled: Callable[[Any], str]) -> list[str]:
         """A line for each result. `spelled` gives the formula of a value from inside the job."""
         lines = []
         for k, (request, formula) in enumerate(zip(self.requests, self.formulas, strict=True)):
-            value = request.data[0]
+            value = request.subject[0]
             text = formula or _nested(list(map(spelled, scalars(value))), shape_of(value))
-            lines.append(f"result {k}: {request.kind} of {text}")
+            lines.append(f"result {k}: {request.kind or 'value'} of {text}")
         return lines
 
-    def formula(self, request: Request) -> str:
-        self.request, (first, *rest) = request, request.data
-        if request.kind in ("state", "density_matrix"):
-            raise CompileError(
-                f"{request.kind} cannot be exported, since no run of a circuit measures it. "
-                "Return probs, sample, counts, expval or var",
-                request.location,
+    def refuse(self, problem: str) -> NoReturn:
+        raise CompileError(f"{self.request.kind} {problem}", self.request.location)
+
+    def formula(self, request: Request) -> str | None:
+        """None for a value from inside the job, which only the format can spell."""
+        self.request = request
+        if request.kind and request.kind.reads_state:
+            self.refuse(
+                "cannot be exported, since no run of a circuit measures it. "
+                "Return probs, sample, counts, expval or var"
             )
-        if request.source == "paulis":
-            return self.sum_of_words(first, *rest)
-        if request.source == "matrix":
-            return self.eigenvalues(first, rest[0].tolist())
-        wires = request.data[-1].tolist()
+        match request.subject:
+            case OfPaulis(weights, flips, signs):
+                return self.sum_of_words(weights, flips, signs)
+            case OfMatrix(matrix, wires):
+                return self.eigenvalues(matrix, wires.tolist())
+            case OfProjector(bits, wires):
+                return f"{self.bits(wires.tolist())} == {bits.tolist()}"
+            case OfWires(wires):
+                return self.bits(wires.tolist())
+        return None
+
+    def bits(self, wires: Sequence[int]) -> str:
         self.measure_letters(dict.fromkeys(wires, "Z"))
-        bits = _nested([f"final[{wire}]" for wire in wires], (len(wires),))
-        return bits if request.source == "wires" else f"{bits} == {first.tolist()}"
+        return f"[{', '.join(f'final[{wire}]' for wire in wires)}]"
 
     def claim(self, wires: Sequence[int], basis: Hashable) -> bool:
-        """Whether the wires have yet to be turned to this basis."""
+        """Fix the basis of these wires. Gives whether they have yet to be rotated into it."""
         is_new = not any(wire in self.bases for wire in wires)
         for wire in wires:
             if self.bases.setdefault(wire, basis) != basis:
-                raise CompileError(
-                    f"{self.request.kind} needs wire number {wire} in another basis than an "
-                    "earlier measurement does, so one run cannot take both. Export a circuit "
-                    "for each",
-                    self.request.location,
+                self.refuse(
+                    f"needs wire number {wire} in another basis than an earlier measurement does, "
+                    "so one run cannot take both. Export a circuit for each"
                 )
         return is_new
 
@@ -99,20 +104,19 @@ class Readout:
                 self.rotation += sequences.to_z(letter, wire)
 
     def sum_of_words(self, weights: Any, flips: Any, signs: Any) -> str:
+        # Repeated words are added up first, since a word that cancels needs no basis.
         totals: dict[tuple[int, int], float] = {}
         for weight, x, z in zip(weights.tolist(), flips.tolist(), signs.tolist(), strict=True):
             totals[x, z] = totals.get((x, z), 0.0) + weight
-        words = [(total, gates.letters_of(*masks)) for masks, total in totals.items() if total]
+        words = [(total, ops.letters_of(*masks)) for masks, total in totals.items() if total]
         letters = {pair for _, word in words for pair in word.items()}
         wires = sorted({wire for wire, _ in letters})
         if len(letters) > len(wires):
             # The words disagree on a wire, but their sum still has a basis of its own.
             self.require_small(wires, "a sum whose words need different bases")
-            matrices = (
-                weight * reduce(np.kron, [_PAULIS[word.get(wire, "I")] for wire in wires])
-                for weight, word in words
-            )
-            return self.eigenvalues(sum(matrices), wires)
+            xs, zs = np.array([masks for masks, total in totals.items() if total]).T
+            matrix = ops.matrix_of_sum([weight for weight, _ in words], xs, zs, np.array(wires))
+            return self.eigenvalues(matrix, wires)
         self.measure_letters(dict(sorted(letters)))
         terms = [
             f"{weight!r} * (-1) ** ({' + '.join(f'final[{w}]' for w in word)})"
@@ -123,6 +127,7 @@ class Readout:
         return " + ".join(terms) or "0.0"
 
     def eigenvalues(self, matrix: Any, wires: list[int]) -> str:
+        """Measure in the matrix's eigenbasis. The formula looks the outcome up in a list."""
         values = np.diag(matrix).real
         if np.array_equal(matrix, np.diag(values)):
             self.measure_letters(dict.fromkeys(wires, "Z"))
@@ -136,8 +141,7 @@ class Readout:
 
     def require_small(self, wires: Sequence[int], what: str) -> None:
         if len(wires) > MAX_MATRIX_WIRES:
-            raise CompileError(
-                f"{self.request.kind} of {what} can be exported on at most {MAX_MATRIX_WIRES} "
-                f"wires, not {len(wires)}. Export a circuit for each group of words that agree",
-                self.request.location,
+            self.refuse(
+                f"of {what} can be exported on at most {MAX_MATRIX_WIRES} wires, "
+                f"not {len(wires)}. Export a circuit for each group of words that agree"
             )

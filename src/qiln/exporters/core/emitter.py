@@ -29,8 +29,9 @@ from qiln.optimize.synthesis import Instruction, sequences
 
 MAX_GATES = 1_000_000
 _SOME_WIRE = -1
+"""Stands for a late wire among the used ones."""
 _UNITARY_WITHIN = 1e-5
-"""The front end allows a state's norm and a diagonal's entries as much."""
+"""The tolerance that the front end has for a state's norm and a diagonal's entries."""
 
 
 class Emitter(Partial):
@@ -46,6 +47,7 @@ class Emitter(Partial):
         """The wires that may not be 0. They are followed only if the program `prepares` a state."""
 
     def is_native(self, name: str, controls: int) -> bool:
+        """Whether the format has the instruction with so many controls."""
         raise NotImplementedError
 
     def write(self, instruction: Instruction) -> None:
@@ -67,7 +69,7 @@ class Emitter(Partial):
         return action(*values) if self.computes else self.cases(values, action)
 
     def fork(self, selector: Any, arms: Sequence[Action]) -> list[Any]:
-        """What `branch` does."""
+        """Run the arm that a known selector picks, or write a branch on a late one."""
         if isinstance(selector, Request):
             self.refuse("a loop on a circuit's result. Return the result as it is")
         if is_late(selector):
@@ -76,7 +78,7 @@ class Emitter(Partial):
             return arms[0 if selector else 1]()
         return arms[selector if 0 <= selector < len(arms) else -1]()
 
-    def controlled(self, wires: list[Any], values: list[Any], body: Action) -> list[Any]:
+    def controlled(self, wires: Sequence[Any], values: Sequence[Any], body: Action) -> list[Any]:
         if self.muted or not wires:
             return body()
 
@@ -85,6 +87,7 @@ class Emitter(Partial):
             return []
 
         def run(*controls: Any) -> list[Any]:
+            # Instructions are controlled on 1, so a control on 0 is flipped before and after.
             def flip_zeros() -> None:
                 for wire, value in zip(controls, flattened(values), strict=True):
                     self.fork(value, [list, partial(flip, wire)])
@@ -99,6 +102,7 @@ class Emitter(Partial):
         return self.given(flattened(wires), run)
 
     def touch(self, wires: Sequence[Any]) -> None:
+        """Check that no wire is also a control, and note that they are used."""
         for wire, control in itertools.product(wires, self.controls):
             if is_late(apart := self.ufunc("not_equal", INT64, wire, control)):
                 self.require(apart, OVERLAP, [wire])

@@ -1,8 +1,8 @@
-"""Evaluates what is known at export, and leaves the rest to the machine that runs the text.
+"""Partial evaluation: computes what is known at export, and leaves the rest to the machine.
 
-A value is NumPy's own, or a `Late` scalar that only that machine will know, or an object array
-of both kinds of scalar. Every shape is known. A format says what a late scalar is, and how to
-compute with one.
+A value is NumPy's own, or a `Late` scalar that only the machine that runs the text will know, or an
+object array of both kinds of scalar. Every shape is known. A format subclasses `Partial` to say
+what a late scalar is, and how to compute with one.
 """
 
 from __future__ import annotations
@@ -74,6 +74,7 @@ def boxed(parts: Sequence[Any], shape: tuple[int, ...]) -> Any:
 
 
 def assembled(parts: Sequence[Any], shape: tuple[int, ...]) -> Any:
+    """The value with these scalars: an ordinary array if all are known."""
     if not shape or any(isinstance(part, Late) for part in parts):
         return boxed(parts, shape)
     return np.array(parts).reshape(shape)
@@ -105,7 +106,7 @@ def require_shapes(*paths: Sequence[Any]) -> None:
 
 
 def merged(paths: Sequence[Sequence[Any]], join: Callable[..., Any]) -> list[Any]:
-    """The values after paths meet. `join` gets a scalar from each path, unless all are the same."""
+    """The values at a join of control flow. `join` gets the scalars that differ between paths."""
     require_shapes(*paths)
 
     def scalar(first: Any, *others: Any) -> Any:
@@ -142,6 +143,7 @@ class Partial(Evaluation):
 
     @contextmanager
     def setting(self, **changes: Any) -> Iterator[None]:
+        """Change some attributes for the length of a `with` block."""
         before = {name: getattr(self, name) for name in changes}
         vars(self).update(changes)
         try:
@@ -150,10 +152,11 @@ class Partial(Evaluation):
             vars(self).update(before)
 
     def spend(self, count: int) -> None:
-        self.foresee(count)
+        """Count iterations or cases that are written out against `MAX_UNROLLED`."""
+        self.require_budget(count)
         self.unrolled += count
 
-    def foresee(self, count: int) -> None:
+    def require_budget(self, count: int) -> None:
         if self.unrolled + count > MAX_UNROLLED:
             raise CompileError(
                 f"{self.format} cannot keep this as it is, and writing it out takes more than the "
@@ -170,6 +173,7 @@ class Partial(Evaluation):
         try:
             results = node.op.evaluate(self, node, *self.read(node.operands))
         except Exception as error:
+            # The program's own error matters only if the machine gets to this node.
             if Effect.RAISES in node.effects and not isinstance(error, Inexpressible):
                 raise Raised(error) from None
             raise
@@ -181,15 +185,12 @@ class Partial(Evaluation):
             return operands[0]
         if isinstance(op, ops.Select) and not is_late(operands[0]):
             return operands[1 if operands[0] else 2]
-        if op == ops.Ufunc("ratio") and any(map(is_late, operands)):
-            reals = (self.apply(ops.Convert(), dtype, each) for each in operands)
-            return self.ufunc("divide", dtype, *reals)
         if any(map(is_late, operands)):
             return self.scalar(op, dtype, operands)
         return dtype.type(op.apply(dtype, *operands)[()])
 
     def ufunc(self, name: str, dtype: DType, *operands: Any) -> Any:
-        """A ufunc of scalars of this dtype. Python's numbers take it."""
+        """A ufunc of scalars of this dtype, to which any Python numbers are converted."""
         typed = [each if isinstance(each, Late) else dtype.type(each) for each in operands]
         return self.apply(ops.Ufunc(name), ops.UFUNCS[name].result_dtype(dtype), *typed)
 
@@ -216,13 +217,14 @@ class Partial(Evaluation):
         return reduce(lambda total, part: self.ufunc(name, dtype, total, part), parts)
 
     def computed(self, node: Node, late: Sequence[Var]) -> list[Any]:
-        """The results of a node of whose inputs these are late."""
+        """The results of a node, given which of its inputs are late."""
         op, operands = node.op, self.read(node.operands)
         if isinstance(op, ops.Check) and not is_late(operands[0]) and operands[0]:
             return []
         if isinstance(op, ops.SizeOf) and not node.result.shape:
             return [self.number(node.sizes[0])]
         sizes = [*node.sizes, *(size for v in (*node.operands, *node.results) for size in v.shape)]
+        # A late index or size is for the format to handle.
         if any(var in size.leaves for size in sizes for var in late):
             return self.other(node, operands)
         if isinstance(op, ops.Elementwise):
@@ -244,7 +246,7 @@ class Partial(Evaluation):
         return self.other(node, operands)
 
     def moved(self, node: Node, operands: Sequence[Any]) -> Any:
-        """NumPy moves objects as it does numbers."""
+        """The result of an op that only moves elements. Its NumPy rule works on object arrays."""
         (result,) = node.op.evaluate(self, node, *operands)
         parts, shape = scalars(result), shape_of(result)
         return assembled(parts, shape) if parts else np.zeros(shape, node.result.dtype)

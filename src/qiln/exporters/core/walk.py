@@ -1,8 +1,9 @@
-"""Walks through one call of a program, and hands its job's gates to a format.
+"""Walks through one call of a program, and hands its job's gates to OpenQASM or QIR.
 
-A branch on a known value disappears. A loop is kept if the format can express its body without
-knowing the iteration, and is otherwise unrolled. An adjoint region is walked twice: forwards and
-*muted*, for its values, and then backwards for its gates.
+The text has the statistics of the call with these arguments, or the export raises. A branch on a
+known value disappears. A loop is kept if the format can express its body without knowing the
+iteration, and is otherwise unrolled. An adjoint region is walked twice: forwards and *muted*, which
+writes no gates, for its values, and then backwards for its gates.
 """
 
 from __future__ import annotations
@@ -34,11 +35,11 @@ def contains(node: Node, *kinds: type) -> bool:
 
 
 def _acts(node: Node) -> bool:
-    """Whether NumPy's rule will not do, even if all the node's inputs are known."""
+    """Whether the node cannot be evaluated on NumPy, even if all its inputs are known."""
     return contains(node, ops.Quantum, ops.Job, ops.Host) or bool(ops.outer_calls(node))
 
 
-def _is_even(loop: Node) -> bool:
+def _is_uniform(loop: Node) -> bool:
     """Whether every iteration runs the same nodes equally often."""
     return all(
         not isinstance(node.op, ops.Branch | ops.Call)
@@ -81,6 +82,7 @@ class Exporter(Emitter):
 
     def export(self, arguments: Sequence[Any]) -> str:
         body = self.program.body
+        # The arguments' shapes give the program's sizes.
         for param, argument in zip(body.params, arguments, strict=True):
             for size, length in zip(param.shape, np.shape(argument), strict=True):
                 if isinstance(size.atom, Var) and size.atom in self.program.sizes:
@@ -117,7 +119,7 @@ class Exporter(Emitter):
         return [f"{self.job.label!a}, exported by qiln{shots}", *labels]
 
     def snapshot(self) -> Callable[[], None]:
-        """The function that forgets all that has been written since."""
+        """Gives a function that rolls back all that is written from now on."""
         block, length, state = self.block, len(self.block), (self.bits, self.gates, self.used)
 
         def restore() -> None:
@@ -134,6 +136,7 @@ class Exporter(Emitter):
 
     def walk(self, region: Region, arguments: Sequence[Any] = ()) -> list[Any]:
         self.values.update(zip(region.params, arguments, strict=True))
+        # Under an adjoint, the nodes with gates wait for the second pass.
         backwards = dict.fromkeys(filter(self.acts, region.nodes) if self.reversing else ())
         with self.setting(muted=self.muted or self.inverse):
             for node in region.nodes:
@@ -155,6 +158,7 @@ class Exporter(Emitter):
             self.refuse(f"{op.label}, which calls back into Python. Pass what it gives as argument")
         if isinstance(op, ops.Job):
             return self.run_job(node, op, operands)
+        # The format has no code after the circuit, so a result can only be passed on.
         if not self.in_job:
             inputs = [*operands, *self.read(list(variables_in(node.sizes)))]
             if any(isinstance(value, Request) for value in inputs) or (late and not node.regions):
@@ -171,6 +175,7 @@ class Exporter(Emitter):
         if isinstance(op, ops.Call):
             self.spend(1)
             self.functions.update((op.label, region) for region in node.regions)
+            # A recursive call is inlined, with a frame of its own.
             with self.setting(values=dict(self.values)):
                 return self.walk(self.functions[op.label], operands)
         if isinstance(op, ops.Custom):
@@ -187,7 +192,7 @@ class Exporter(Emitter):
             results = self.walk(node.regions[0])
         self.location = node.location
         return [
-            each if isinstance(each, Request) else Request("value", "value", [each], node.location)
+            each if isinstance(each, Request) else Request(None, ops.OfValue(each), node.location)
             for each in results
         ]
 
@@ -200,11 +205,13 @@ class Exporter(Emitter):
         def kept() -> list[Any]:
             if conditional and self.reversing:
                 raise Inexpressible("the adjoint of a loop whose end depends on a measurement")
+            # A format's loop tests after its body, so the first test is a branch around it.
             tests = [] if count is None else [self.ufunc("greater", INT64, count, 0)]
             entered = self.folded("bitwise_and", BOOL, [*tests, *carries[:conditional]])
             initial = [np.True_] * conditional + carries[conditional:]
             return self.fork(entered, [lambda: self.keep(node, count, initial), lambda: carries])
 
+        # Try each way to write the loop in turn, and roll back those that fail.
         plans: list[Callable[[], list[Any] | None]] = [partial(self.unroll, node, count, carries)]
         if self.in_job:
             # Without variables, only outcomes can end a loop that has no limit.
@@ -249,9 +256,10 @@ class Exporter(Emitter):
                 self.spend(conditional)
                 iterations.append((going, k, carries))
                 spent, carries = self.unrolled, iterate(going, k, carries)
-                if k == 0 and _is_even(node):
+                # The first iteration shows whether all of them would pass the limit.
+                if k == 0 and _is_uniform(node):
                     self.location = node.location
-                    self.foresee((self.unrolled - spent) * (int(count) - 1))
+                    self.require_budget((self.unrolled - spent) * (int(count) - 1))
         for iteration in reversed(iterations) if self.reversing else ():
             iterate(*iteration)
         self.block += self.joined([block for block in blocks if block or not self.reversing])
@@ -262,17 +270,17 @@ class Exporter(Emitter):
     def quantum(self, node: Node, operands: list[Any]) -> list[Any]:
         op = node.op
         if isinstance(op, ops.Observe):
-            if op.source != "value" and any(map(is_late, operands)):
+            final = ops.final_of(node, operands)
+            if not isinstance(final.subject, ops.OfValue) and any(map(is_late, operands)):
                 raise Inexpressible(f"what {op.kind} measures depends on an earlier measurement")
-            return [Request(op.kind, op.source, operands, node.location)]
+            return [Request(final.kind, final.subject, node.location)]
         if isinstance(op, ops.Collapse):
             if len(operands) > 1:
                 self.refuse("postselection. Return the outcome, and discard the other shots")
             return self.given(operands, partial(self.collapse, op.reset))
         if isinstance(op, ops.Modified):
-            half = len(operands) // 2
             body = partial(self.modified, node.regions[0], op.inverse)
-            return self.controlled(operands[:half], operands[half:], body)
+            return self.controlled(*op.controls(operands), body)
         if not isinstance(op, ops.Gate):
             self.refuse(op.name)
         if self.muted:

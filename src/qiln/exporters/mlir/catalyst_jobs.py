@@ -1,13 +1,23 @@
 """Rewrites each job as jobs that Catalyst runs with qiln's statistics.
 
 A Catalyst device follows one path through the mid-circuit measurements, however many shots it has.
-So such a job becomes a loop over jobs of one shot, and one that postselects may need a loop of its
-own, which runs it until the outcomes are the wanted ones:
+So a job that has both becomes a loop over jobs of one shot:
 
-    for [%shots] %totals
-      ...
-        while true, ...
-          %valid, %results = job i64(2), i64(1)
+    %mean: f64 = job<label='coin'> i64(1), i64(100)
+      { ... collapse ... observe<kind='expval', source='value'> ... }
+
+becomes
+
+    %sum: f64 = for [100] f64(0.0)
+      (%i: i64, %total: f64) {
+        %one: f64 = job<label='coin'> i64(1), i64(1)
+          { ... collapse ... }
+        %more: f64 = add %total, %one
+        yield %more
+      }
+    %mean: f64 = divide %sum, f64(100.0)
+
+A job that postselects may also get a `while` loop, which runs it until the outcomes are the wanted.
 """
 
 from __future__ import annotations
@@ -16,8 +26,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from qiln import ops
-from qiln.exporters.mlir.catalyst_measurements import SAMPLED, Readout, observed, variance
-from qiln.exporters.mlir.lightning_gates import Gates, Knowing
+from qiln.exporters.mlir.catalyst_measurements import Readout, variance
+from qiln.exporters.mlir.lightning_gates import FoldingBuilder, Gates
 from qiln.exporters.mlir.modifiers import Flattening
 from qiln.ir import (
     BOOL,
@@ -38,7 +48,7 @@ from qiln.ir import (
     size_of,
     variables_in,
 )
-from qiln.ops import Term
+from qiln.ops import FinalKind, Term, final_of
 from qiln.optimize.core import Rewriter
 
 _MAX_TRIES = 1_000_000
@@ -51,26 +61,27 @@ def expand_jobs(program: Program) -> Program:
 
 def _one_shot(node: Node) -> Node:
     """The measurement that each shot makes. A variance needs the samples themselves."""
-    op, (dtype, shape) = observed(node), node.result.type
-    if op.kind == "var":
-        op, shape = replace(op, kind="sample"), (ONE, *shape)
-        dtype = node.operands[0].dtype if op.source == "value" else dtype
-    elif op.kind in SAMPLED:
+    final, (dtype, shape) = final_of(node), node.result.type
+    if final.kind is FinalKind.var:
+        final, shape = replace(final, kind=FinalKind.sample), (ONE, *shape)
+        dtype = final.subject.value.dtype if isinstance(final.subject, ops.OfValue) else dtype
+    elif final.kind.is_per_shot:
         shape = (ONE, *shape[1:])
-    return node.replace(op=op, results=[Var(Type(dtype, shape))])
+    return node.replace(op=ops.Observe(*final.attributes), results=[Var(Type(dtype, shape))])
 
 
 def _has_outer_sizes(values: Sequence[Operand], nodes: Sequence[Node]) -> bool:
+    """Whether a loop around the nodes can carry the values, since their shapes are known before."""
     sizes = variables_in(size for value in values for size in value.shape)
     return Region((), nodes, ()).defines.isdisjoint(sizes)
 
 
 class _Expansion(Rewriter):
-    builder: Knowing
+    builder: FoldingBuilder
 
     def __init__(self) -> None:
         super().__init__()
-        self.builder = Knowing()
+        self.builder = FoldingBuilder()
 
     def rewrite(self, node: Node) -> Sequence[Operand] | None:
         op, builder = node.op, self.builder
@@ -92,7 +103,7 @@ class _Expansion(Rewriter):
         defined = Region((), nodes, ()).defines
         values = list(dict.fromkeys(result for result in body.results if result in defined))
         if collapses and shots != 0:
-            if values or {observed(each).kind for each in requests} & {"state", "density_matrix"}:
+            if values or any(final_of(each).kind.reads_state for each in requests):
                 builder.refuse(
                     "with shots, this job gives a value or a state that differs from shot to shot. "
                     "Return a sample of it"
@@ -123,11 +134,8 @@ class _Expansion(Rewriter):
         shots: Size,
     ) -> Sequence[Operand]:
         """These values and the results of the requests, from one run that is not discarded."""
-        builder = self.builder
-        gates, operands = (
-            Gates(builder, job.operands[0]),
-            [job.operands[0], ops.size(builder, shots)],
-        )
+        builder, qubits = self.builder, job.operands[0]
+        gates, operands = Gates(builder, qubits), [qubits, ops.size(builder, shots)]
         with builder.inside() as block:
             flattening = Flattening(gates, Region((), nodes, ()))
             flattening.nodes(nodes)
@@ -136,6 +144,7 @@ class _Expansion(Rewriter):
         yielded = [*([] if valid is None else [valid]), *values, *measured]
         if valid is not None and not _has_outer_sizes(yielded, nodes):
             builder.refuse("this job postselects, and the size of a result depends on its outcomes")
+        # A result's shape may mention an earlier result, which has another name outside the job.
         renaming, results = Renaming(), []
         for value in yielded:
             results.append(Var(value.type.substitute(renaming.sizes)))
@@ -159,34 +168,30 @@ class _Expansion(Rewriter):
     def shot_by_shot(
         self, job: Node, nodes: Sequence[Node], requests: Sequence[Node], shots: Size
     ) -> Sequence[Operand]:
+        """A loop of one-shot jobs. It stacks their samples, and adds up their other results."""
         builder, singles = self.builder, list(map(_one_shot, requests))
-        is_stacked = [observed(each).kind in SAMPLED for each in singles]
+        is_stacked = [final_of(each).kind.is_per_shot for each in singles]
         if not _has_outer_sizes([each.result for each in singles], nodes):
             builder.refuse("with shots, the size of a result of this job depends on its outcomes")
 
         def step(shot: Size, *totals: Operand) -> list[Operand]:
             found, results = self.once(job, nodes, (), singles, ONE), []
             for total, value, stacks in zip(totals, found, is_stacked, strict=True):
-                index = identity_index(len(value.shape))
-                results.append(
-                    ops.update(builder, total, (index[0] + shot, *index[1:]), value)
-                    if stacks
-                    else ops.ufunc(builder, "add", total, value)
-                )
+                if stacks:
+                    row, *others = identity_index(len(value.shape))
+                    results.append(ops.update(builder, total, (row + shot, *others), value))
+                else:
+                    results.append(ops.ufunc(builder, "add", total, value))
             return results
 
-        initial = [
-            ops.zeros(builder, dtype, (shots, *shape[1:]) if stacks else shape)
-            for (dtype, shape), stacks in zip(
-                (s.result.type for s in singles), is_stacked, strict=True
-            )
-        ]
-        results = []
-        for request, total in zip(
-            requests, ops.for_range(builder, shots, initial, step), strict=True
-        ):
-            kind, term = observed(request).kind, Term(builder, total)
-            if kind not in SAMPLED:
-                term = variance(term) if kind == "var" else term / term.size(shots)
+        initial = []
+        for single, stacks in zip(singles, is_stacked, strict=True):
+            dtype, shape = single.result.type
+            initial.append(ops.zeros(builder, dtype, (shots, *shape[1:]) if stacks else shape))
+        totals, results = ops.for_range(builder, shots, initial, step), []
+        for request, total in zip(requests, totals, strict=True):
+            kind, term = final_of(request).kind, Term(builder, total)
+            if not kind.is_per_shot:
+                term = variance(term) if kind is FinalKind.var else term / term.size(shots)
             results.append(term.operand)
         return results

@@ -1,5 +1,14 @@
 """Writes final measurements with the five that Catalyst runs: expval, var, probs, sample and state.
 
+The results have qiln's distribution, correlations included. For one,
+
+    %p: f64 = observe<kind='expval', source='projector'> %bits, %wires
+
+becomes, after code that computes the `%number` of the basis state with those bits,
+
+    %all: f64[2] = observe<kind='probs', source='wires'> %wires
+    %p: f64 = view %all[%number]
+
 With shots, Catalyst draws anew for each measurement, and samples only in the computational basis.
 So those that qiln takes from the same shots are computed from one sample of all the wires.
 """
@@ -15,7 +24,6 @@ import numpy as np
 from qiln import ops
 from qiln.exporters.mlir.legalize import bit_count
 from qiln.exporters.mlir.lightning_gates import Gates, number
-from qiln.exporters.mlir.quantum_dialect import EVERY_WIRE
 from qiln.ir import (
     COMPLEX128,
     FLOAT64,
@@ -30,20 +38,23 @@ from qiln.ir import (
     identity_index,
     size_of,
 )
-from qiln.ops import Term, grouped
+from qiln.ops import (
+    FinalKind,
+    FinalMeasurement,
+    OfMatrix,
+    OfPaulis,
+    OfProjector,
+    OfValue,
+    OfWires,
+    Term,
+    final_of,
+)
 
-SAMPLED = ("sample", "counts")
-_PAULIS = np.array([[[1, 0], [0, 1]], [[1, 0], [0, -1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]]])
-"""By twice a wire's bit among the flips plus its bit among the signs."""
-_DIGITS, _MAX_WIRES = 12, 10
+_MAX_WIRES = 10
 _ROW, _COLUMN = identity_index(2)
 
 Word = tuple[Term, Term]
-
-
-def observed(node: Node) -> ops.Observe:
-    assert isinstance(node.op, ops.Observe)
-    return node.op
+"""The flips and signs of a Pauli word."""
 
 
 def mean(samples: Term) -> Term:
@@ -91,93 +102,95 @@ class Readout:
         shared = self.shared_samples(requests) if self.shots is not None else {}
         results = []
         for node in requests:
-            self.builder.location, op = node.location, observed(node)
-            data = [self.gates.term(self.builder.folded(operand)) for operand in node.operands]
-            if op.source == "value":
-                found = self.of_value(op.kind, data[0], node.result.shape)
-            elif self.shots is None or op.kind in ("state", "density_matrix"):
-                found = self.exact(op, data, node.result.shape)
+            self.builder.location, shape = node.location, node.result.shape
+            final = final_of(node).mapped(lambda o: self.gates.term(self.builder.folded(o)))
+            if isinstance(final.subject, OfValue):
+                found = self.of_value(final.kind, final.subject.value, shape)
+            elif self.shots is None or final.kind.reads_state:
+                found = self.exact(final.kind, final.subject, shape)
             else:
-                found = self.sampled(op, data, node.result.shape, shared.get(node))
-            results.append(found.cast(node.result.shape).operand)
+                found = self.sampled(final.kind, final.subject, shape, shared.get(node))
+            results.append(found.cast(shape).operand)
         return results
 
-    def observe(self, kind: str, source: str, data: Sequence[Term], shape: Shape = ()) -> Term:
-        dtype = {"state": COMPLEX128, "sample": INT64}.get(kind, FLOAT64)
-        operands = [each.operand for each in data]
-        op = ops.Observe(kind, source)
+    def observe(self, kind: FinalKind, subject: ops.Subject, shape: Shape = ()) -> Term:
+        """Emit a measurement that Catalyst has."""
+        dtype = COMPLEX128 if kind.reads_state else INT64 if kind.is_per_shot else FLOAT64
+        op = ops.Observe(*FinalMeasurement(kind, subject).attributes)
+        operands = [each.operand for each in subject]
         return self.gates.term(self.builder.emit(op, operands, Type(dtype, shape)))
 
-    def of_all(self, kind: str) -> Term:
-        count = self.gates.term(self.gates.count)
-        length = size_of(self.builder.folded(count.like(1).left_shift(count).operand))
-        shape = (self.shots or ONE, self.count) if kind == "sample" else (length,)
-        return self.observe(kind, EVERY_WIRE, [count], shape)
+    def states_of(self, count: Term) -> Size:
+        """The number of basis states of so many wires."""
+        return size_of(self.builder.folded(count.like(1).left_shift(count).operand))
 
-    def of_value(self, kind: str, value: Term, shape: Shape) -> Term:
+    def of_all(self, kind: FinalKind) -> Term:
+        count = self.gates.term(self.gates.count)
+        length = self.states_of(count)
+        shape = (self.shots or ONE, self.count) if kind.is_per_shot else (length,)
+        return self.observe(kind, ops.OfRegister(count), shape)
+
+    def of_value(self, kind: FinalKind, value: Term, shape: Shape) -> Term:
         """What the circuit has computed is the same for all the shots of one run."""
-        if kind in SAMPLED:
+        if kind.is_per_shot:
             return value.repeated([0], shape)
-        if kind == "probs":
+        if kind.is_distribution:
             state = _numbers(value) if value.shape else value.astype(INT64)
             return value.size(_ROW, shape).equal(state).astype(FLOAT64)
-        if kind == "var":
+        if kind is FinalKind.var:
             return value.of(ops.zeros(self.builder, FLOAT64, shape))
         return value.astype(FLOAT64)
 
-    def exact(self, op: ops.Observe, data: Sequence[Term], shape: Shape) -> Term:
-        if op.kind == "state":
-            return self.of_all("state")
-        if op.kind == "density_matrix":
-            return self.density_matrix(data[0], shape[0])
-        if op.kind == "probs":
-            return self.probabilities(data[0], shape[0])
-        if op.source == "paulis":
-            return self.of_sum(op.kind, *data)
-        first, wires = data
-        if op.source == "projector":
-            length = self.builder.folded(
-                wires.like(1).left_shift(wires.size(wires.shape[0])).operand
-            )
-            place = size_of(_numbers(first).operand)
-            chance = self.probabilities(wires, size_of(length)).view([place], ())
-            return chance if op.kind == "expval" else chance - chance * chance
-        if count := wires.shape[0].constant:
-            return self.observe(op.kind, op.source, [first.cast((Size.of(1 << count),) * 2), wires])
-        matrix = first.cast(first.shape[:1] * 2)
-        product = self.density_matrix(wires, first.shape[0]) @ matrix
-        value = product.view((_ROW, _ROW), first.shape[:1]).sum(0).real
-        return value if op.kind == "expval" else (product.T * matrix).sum(0, 1).real - value * value
+    def exact(self, kind: FinalKind, subject: ops.Subject, shape: Shape) -> Term:
+        match subject:
+            case OfWires(wires) if kind.is_distribution:
+                return self.probabilities(wires, shape[0])
+            case OfWires(wires) if kind is FinalKind.density_matrix:
+                return self.density_matrix(wires, shape[0])
+            case OfPaulis(weights, flips, signs):
+                return self.of_sum(kind, weights, flips, signs)
+            case OfProjector(bits, wires):
+                length = self.states_of(wires.size(wires.shape[0]))
+                place = size_of(_numbers(bits).operand)
+                # A projector is its own square.
+                chance = self.probabilities(wires, length).view([place], ())
+                return kind.moment(chance, lambda: chance)
+            case OfMatrix(matrix, wires) if count := wires.shape[0].constant:
+                return self.observe(kind, OfMatrix(matrix.cast((Size.of(1 << count),) * 2), wires))
+            case OfMatrix(matrix, wires):
+                # Catalyst needs the number of wires, so this computes tr(rho A) and tr(rho A A).
+                side = matrix.shape[0]
+                square = matrix.cast((side, side))
+                product = self.density_matrix(wires, side) @ square
+                value: Term = product.view((_ROW, _ROW), (side,)).sum(0).real
+                return kind.moment(value, lambda: (product.T * square).sum(0, 1).real)
+        return self.of_all(FinalKind.state)
 
-    def of_sum(self, kind: str, weights: Term, flips: Term, signs: Term) -> Term:
+    def of_sum(self, kind: FinalKind, weights: Term, flips: Term, signs: Term) -> Term:
         """Catalyst's observables cannot pass through loops, so run-time words go one by one."""
         known = all(self.builder.known(mask.operand) is not None for mask in (flips, signs))
         if known and all(each.shape[0].constant for each in (weights, flips, signs)):
-            return self.observe(kind, "paulis", [weights, flips, signs])
+            return self.observe(kind, OfPaulis(weights, flips, signs))
 
         def total(term: Callable[[Term, Term, Term], Term]) -> Term:
-            return weights.size(weights.shape[0]).total_of(
-                lambda k: term(
-                    *(a.view([size_of(k.operand)], ()) for a in (weights, flips, signs))
-                ),
-                Type(FLOAT64),
-            )
+            def at(k: Term) -> Term:
+                return term(*(a.view([size_of(k.operand)], ()) for a in (weights, flips, signs)))
+
+            return weights.size(weights.shape[0]).total_of(at, Type(FLOAT64))
 
         def product(weight: Term, x: Term, z: Term, factor: Term, u: Term, v: Term) -> Term:
             # A product of two words is a power of i times a third. The odd powers cancel in pairs.
             word = x.bitwise_xor(u), z.bitwise_xor(v)
             ys = [bit_count(a.bitwise_and(b)) for a, b in ((x, z), (u, v), (z, u), word)]
             turns = (ys[0] + ys[1] + 2 * ys[2] + 3 * ys[3]).bitwise_and(3)
-            return (
-                weight * factor * (1 - turns) * turns.bitwise_and(1).equal(0) * self.of_word(*word)
-            )
+            scale = weight * factor * (1 - turns) * turns.bitwise_and(1).equal(0)
+            return scale * self.of_word(*word)
 
         value = total(lambda weight, x, z: weight * self.of_word(x, z))
-        if kind == "expval":
-            return value
-        return total(lambda *term: total(partial(product, *term))) - value * value
+        return kind.moment(value, lambda: total(lambda *term: total(partial(product, *term))))
 
     def of_word(self, flips: Term, signs: Term) -> Term:
+        """A word's expectation value, from the probabilities of its parity."""
         mask = flips.bitwise_or(signs)
 
         def measured() -> Term:
@@ -191,15 +204,16 @@ class Readout:
 
     def probabilities(self, wires: Term, length: Size) -> Term:
         if wires.shape[0].constant:
-            return self.observe("probs", "wires", [wires], (length,))
-        every = self.of_all("probs")
+            return self.observe(FinalKind.probs, OfWires(wires), (length,))
+        # For a run-time number of wires, the probabilities of all are added up by outcome.
+        every = self.of_all(FinalKind.probs)
         shape = (*every.shape, *wires.shape)
         places = (wires.size(self.count - 1) - wires).repeated([0], shape)
         bits = wires.size(_ROW, shape).right_shift(places).bitwise_and(1)
         return _totals(_numbers(bits), every, (length,))
 
     def density_matrix(self, wires: Term, length: Size) -> Term:
-        state, table = self.of_all("state"), (length, *wires.shape)
+        state, table = self.of_all(FinalKind.state), (length, *wires.shape)
         places = wires.size(self.count - 1) - wires
         bits = wires.size(_ROW, table).right_shift(wires.size(table[1] - 1 - _COLUMN, table))
         offsets = bits.bitwise_and(1).left_shift(places.repeated([0], table)).sum(1)
@@ -214,35 +228,33 @@ class Readout:
 
     # With shots
 
-    def word(self, node: Node) -> Word | None:
-        """The masks of the basis that it is measured in, if that is X, Y or Z on each wire."""
-        op, term = observed(node), self.gates.term
-        if op.source in ("wires", "projector") and op.kind not in ("state", "density_matrix"):
-            return term(number(0)), self.gates.mask(node.operands[-1:])
-        if op.source == "paulis" and node.operands[0].shape == (ONE,):
-            flips, signs = (term(mask).view([ZERO], ()) for mask in node.operands[1:])
-            return flips, signs
+    def word(self, final: FinalMeasurement) -> Word | None:
+        """The basis that it is measured in, if that is X, Y or Z on each wire."""
+        term, subject = self.gates.term, final.subject
+        if (wires := final.sampled_wires) is not None:
+            return term(number(0)), self.gates.mask([wires])
+        if isinstance(subject, OfPaulis) and subject.weights.shape == (ONE,):
+            return term(subject.flips).view([ZERO], ()), term(subject.signs).view([ZERO], ())
         return None
 
     def draw(self, flips: Term, signs: Term) -> Term:
+        """New shots in a word's basis: a row of bits for each."""
         self.gates.rotate(flips, signs)
-        bits = self.of_all("sample")
+        bits = self.of_all(FinalKind.sample)
         self.gates.rotate(flips, signs, back=True)
         return bits
 
     def draw_groups(self, flips: Any, signs: Any) -> tuple[Any, list[Term]]:
         """The group of each of these known words, and the bits of each group."""
-        groups, *bases = grouped(flips, signs)
-        term = self.gates.term
-        return groups, [
-            self.draw(term(number(x)), term(number(z))) for x, z in zip(*bases, strict=True)
-        ]
+        groups, *bases = ops.grouped(flips, signs)
+        masks = ([self.gates.term(number(mask)) for mask in each] for each in bases)
+        return groups, list(map(self.draw, *masks))
 
     def mean_of_sum(self, weights: Term, flips: Term, signs: Term) -> Term:
-        """Catalyst would give each word shots of its own, which only run-time words get here."""
+        """Catalyst gives each word shots of its own, so known words that share some are sampled."""
         xs, zs = (self.builder.known(mask.operand) for mask in (flips, signs))
-        if xs is None or zs is None or len(grouped(xs, zs)[1]) == len(xs):
-            return self.of_sum("expval", weights, flips, signs)
+        if xs is None or zs is None or len(ops.grouped(xs, zs)[1]) == len(xs):
+            return self.of_sum(FinalKind.expval, weights, flips, signs)
         groups, draws = self.draw_groups(xs, zs)
         means = (
             mean(_signs(draws[group], flips.of(number(mask)), weights.view([Size.of(k)], ())))
@@ -251,17 +263,21 @@ class Readout:
         return reduce(Term.__add__, means)
 
     def shared_samples(self, requests: Sequence[Node]) -> dict[Node, Term]:
-        """Bits for each that has a word, grouped as qiln does if the words are known now.
+        """The bits of each request that has a word. Known words are grouped as qiln does.
 
-        Otherwise only the first that agree on every wire's basis share them.
+        Run-time words are not sorted: each joins one shared basis if it fits, and else draws alone.
         """
-        words = {node: word for node in requests if (word := self.word(node))}
+        words = {node: word for node in requests if (word := self.word(final_of(node)))}
         if len(words) == 1:
-            op, wires = observed(node := next(iter(words))), node.operands[-1]
-            is_direct = op.kind == "expval" if op.source == "paulis" else op.source == "wires"
-            if is_direct and wires.shape[0].constant:
+            # Alone, Catalyst can itself measure wires, or take the mean of a word.
+            final = final_of(node := next(iter(words)))
+            is_direct = isinstance(final.subject, OfWires) or (
+                isinstance(final.subject, OfPaulis) and final.kind is FinalKind.expval
+            )
+            if is_direct and node.operands[-1].shape[0].constant:
                 return {}
-        plain = [node for node in words if observed(node).source != "paulis"]
+        # All the measurements of wires count as one word, with Z on each of their wires.
+        plain = [node for node in words if final_of(node).sampled_wires is not None]
         if plain:
             used = reduce(lambda a, b: a.bitwise_or(b), (words[node][1] for node in plain))
             words = {node: word for node, word in words.items() if node not in plain}
@@ -277,10 +293,8 @@ class Readout:
             differs = x.bitwise_xor(flips).bitwise_or(z.bitwise_xor(signs))
             both = x.bitwise_or(z).bitwise_and(flips.bitwise_or(signs))
             agrees = agreement[node] = differs.bitwise_and(both).equal(0)
-            flips, signs = (
-                flips.bitwise_or(agrees.where(x, 0)),
-                signs.bitwise_or(agrees.where(z, 0)),
-            )
+            flips = flips.bitwise_or(agrees.where(x, 0))
+            signs = signs.bitwise_or(agrees.where(z, 0))
         shared = self.draw(flips, signs) if words else flips
 
         def bits(node: Node) -> Term:
@@ -296,58 +310,55 @@ class Readout:
         return bits.of(ops.gather(self.builder, bits.operand, identity_index(3)[::2], [places]))
 
     def sampled(
-        self, op: ops.Observe, data: Sequence[Term], shape: Shape, bits: Term | None
+        self, kind: FinalKind, subject: ops.Subject, shape: Shape, bits: Term | None
     ) -> Term:
-        if op.source == "wires":
-            if bits is None:
-                return self.observe(
-                    "probs" if op.kind == "probs" else "sample", "wires", data, shape
+        """`bits` are the shots that it shares with other measurements, if there are any."""
+        match subject:
+            case OfWires() if bits is None:
+                return self.observe(FinalKind.sample if kind.is_per_shot else kind, subject, shape)
+            case OfWires(wires) if bits is not None:
+                bits = self.columns(bits, wires)
+                return bits if kind.is_per_shot else _frequencies(bits, shape)
+            case OfProjector(wanted, wires) if bits is not None:
+                samples = (
+                    _numbers(self.columns(bits, wires)).equal(_numbers(wanted)).astype(FLOAT64)
                 )
-            bits = self.columns(bits, data[0])
-            return _frequencies(bits, shape) if op.kind == "probs" else bits
-        if bits is None and op.kind == "expval" and op.source == "paulis":
-            return self.mean_of_sum(*data)
-        if bits is None:
-            samples = self.eigenvalues(op, data)
-        elif op.source == "projector":
-            found = _numbers(self.columns(bits, data[1]))
-            samples = found.equal(_numbers(data[0])).astype(FLOAT64)
-        else:
-            weight, flips, signs = (each.view([ZERO], ()) for each in data)
-            samples = _signs(bits, flips.bitwise_or(signs), weight)
-        return (
-            samples if op.kind in SAMPLED else (mean if op.kind == "expval" else variance)(samples)
-        )
+            case OfPaulis() if bits is not None:
+                weight, flips, signs = (each.view([ZERO], ()) for each in subject)
+                samples = _signs(bits, flips.bitwise_or(signs), weight)
+            case OfPaulis(weights, flips, signs) if kind is FinalKind.expval:
+                return self.mean_of_sum(weights, flips, signs)
+            case _:
+                samples = self.eigenvalues(kind, subject)
+        if kind.is_per_shot:
+            return samples
+        return variance(samples) if kind is FinalKind.var else mean(samples)
 
-    def eigenvalues(self, op: ops.Observe, data: Sequence[Term]) -> Term:
+    def eigenvalues(self, kind: FinalKind, subject: ops.Subject) -> Term:
         """Samples of an observable that must be diagonalised, which Catalyst cannot do."""
-        builder = self.builder
-        known = [builder.known(each.operand) for each in data[: 3 if op.source == "paulis" else 1]]
+        builder, is_matrix = self.builder, isinstance(subject, OfMatrix)
+        known = [builder.known(each.operand) for each in (subject[:1] if is_matrix else subject)]
         if any(each is None for each in known):
             builder.refuse(
-                f"with shots, the op observe ({op.kind}) needs the eigenvectors of its observable, "
+                f"with shots, the op observe ({kind}) needs the eigenvectors of its observable, "
                 "which must then be a constant. Measure Pauli words one by one"
             )
-        matrix, wires = (known[0], data[1]) if op.source == "matrix" else self.matrix_of(*known)
+        matrix, wires = (known[0], subject[-1]) if is_matrix else self.matrix_of(*known)
         values, vectors = np.linalg.eigh(matrix)
         change = ops.Parts([ops.constant(builder, vectors)], [wires.operand], (), ())
+        # The state is rotated back afterwards, for the measurements that follow.
         self.gates.gate(ops.Gate("QubitUnitary", 1, inverse=True), change)
-        found = _numbers(self.columns(self.of_all("sample"), wires))
+        found = _numbers(self.columns(self.of_all(FinalKind.sample), wires))
         self.gates.gate(ops.Gate("QubitUnitary", 1), change)
-        table = ops.constant(builder, np.round(values, _DIGITS) + 0.0)
+        table = ops.constant(builder, ops.as_outcomes(values))
         return found.of(ops.gather(builder, table, (_COLUMN,), [found.operand]))
 
     def matrix_of(self, weights: Any, flips: Any, signs: Any) -> tuple[Any, Term]:
-        used = int(np.bitwise_or.reduce(flips | signs)) or 1
-        wires = [k for k in range(used.bit_length()) if used >> k & 1]
+        wires = ops.wires_of_sum(flips, signs, ops.MAX_QUBITS)
         if len(wires) > _MAX_WIRES:
             self.builder.refuse(
                 f"with shots, the op observe needs the eigenvectors of a sum on {len(wires)} "
                 f"wires, and takes at most {_MAX_WIRES}. Measure Pauli words one by one"
             )
-        matrix = np.zeros((1 << len(wires),) * 2, COMPLEX128)
-        for weight, x, z in zip(weights, flips, signs, strict=True):
-            matrix += weight * reduce(
-                np.kron, [_PAULIS[2 * (x >> k & 1) + (z >> k & 1)] for k in wires]
-            )
-        return matrix, self.gates.term(ops.constant(self.builder, np.array(wires, INT64)))
+        matrix = ops.matrix_of_sum(weights, flips, signs, wires)
+        return matrix, self.gates.term(ops.constant(self.builder, wires))

@@ -1,8 +1,17 @@
-"""Writes the classical ops that have no form in MLIR with ones that do.
+"""Writes the classical ops that have no form in MLIR with ones that do, with the same results.
 
     %j: i64 = check_index<axis=0> [%n] %i
 
-becomes a `check` of `-n <= i < n`, which is an assertion, and a `select` of `i + n` or `i`.
+becomes
+
+    %0: bool = less %i, %n
+    %1: i64 = negative %n
+    %2: bool = greater_equal %i, %1
+    %3: bool = bitwise_and %0, %2
+    check<failure=IndexError(...)> [%n] %3, %i
+    %4: i64 = add %i, %n
+    %5: bool = less %i, i64(0)
+    %j: i64 = select %5, %4, %i
 """
 
 from __future__ import annotations
@@ -66,6 +75,7 @@ def _replacement(builder: Builder, node: Node) -> Sequence[Operand] | None:
         left, right = (Term(builder, operand) for operand in operands)
         return [_checked(op.function, left, right, op.failure, operands)]
     if isinstance(op, ops.Update) and operands[1].shape:
+        # MLIR writes a window only as a forward slice. Any other goes element by element.
         if as_slice(node.sizes, operands[1].shape, operands[0].shape):
             return None
         return ops.Scatter().lower(builder, node)
@@ -78,7 +88,7 @@ def _replacement(builder: Builder, node: Node) -> Sequence[Operand] | None:
     if isinstance(op, ops.Reduce) and not can_reduce(op.function, node.result.dtype):
         return [_reduce_in_loops(builder, node, op)]
     if op == ops.Ufunc("bitwise_count"):
-        # Products of Pauli words count bits.
+        # Products of Pauli words need this one, so an export cannot refuse it.
         count = bit_count(Term(builder, operands[0]).absolute())
         return [count.astype(node.result.dtype).operand]
     if isinstance(op, ops.MatMul):
@@ -89,6 +99,7 @@ def _replacement(builder: Builder, node: Node) -> Sequence[Operand] | None:
 
 
 def bit_count(value: Term) -> Term:
+    """The sum of the bits, which are laid out along a new last axis."""
     rank, shape = len(value.shape), (*value.shape, Size.of(8 * value.dtype.itemsize))
     places = value.size(identity_index(rank + 1)[-1], shape)
     return value.astype(INT64).repeated([rank], shape).right_shift(places).bitwise_and(1).sum(rank)
@@ -97,15 +108,15 @@ def bit_count(value: Term) -> Term:
 def _checked(
     function: str, a: Term, b: Term, failure: Failure, shown: Sequence[Operand]
 ) -> Operand:
+    """Arithmetic on Python's ints, and a check that the wrapped result is the true one."""
+
+    def times_base(_: Size, total: Operand) -> list[Operand]:
+        return [_checked("multiply", a.of(total), a, failure, shown)]
+
     if function == "power":
         # Past 64 factors, only the exponent's parity matters to a power that fits.
         count = size_of(b.minimum(64 + b.bitwise_and(1)).operand)
-        return ops.for_range(
-            a.builder,
-            count,
-            [Const(1, INT64)],
-            lambda _, total: [_checked("multiply", a.of(total), a, failure, shown)],
-        )[0]
+        return ops.for_range(a.builder, count, [Const(1, INT64)], times_base)[0]
     result = a.apply(function, a, b)
     if function == "add":
         fits = result.less(a).equal(b.less(0))
@@ -114,6 +125,7 @@ def _checked(
     elif function == "left_shift":
         fits = result.right_shift(b).equal(a)
     else:
+        # A product fits if dividing undoes it. For -1 that division could itself overflow.
         undone = result.floor_divide(a).equal(b).bitwise_or(a.equal(0))
         fits = a.equal(-1).where(b.not_equal(INT64_MIN), undone)
     ops.check(a.builder, fits.operand, failure, shown)

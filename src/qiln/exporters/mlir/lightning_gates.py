@@ -1,9 +1,13 @@
-"""Writes each gate with those that Lightning has, on single wires.
+"""Writes each gate with those that Lightning has, on single wires, and keeps its unitary.
 
-    gate<gate='CNOT', wires=2, controls=1> i64(0), i64(1), i64(2), %value
+    gate<gate='CNOT', wires=2, controls=1> i64(0), i64(1), i64(2), bool(True)
 
-becomes a `PauliX` on wire 1 with two controls. A vector of wires whose length is known only at run
-time becomes a branch with an arm for each length that the device allows.
+becomes
+
+    gate<gate='PauliX', wires=1, controls=2> i64(1), i64(2), i64(0), bool(True), bool(True)
+
+A vector of wires whose length is known only at run time becomes a branch, with an arm for each
+length that the device allows.
 """
 
 from __future__ import annotations
@@ -38,28 +42,16 @@ from qiln.ir import (
 )
 from qiln.ops import GATES, MAX_QUBITS, Parts, Term
 
-_FIXED = (
-    "CNOT",
-    "CY",
-    "CZ",
-    "CRX",
-    "CRY",
-    "CRZ",
-    "CRot",
-    "CSWAP",
-    "ControlledPhaseShift",
-    "Toffoli",
-)
-"""Lightning has these, but takes no further controls on them."""
 _BY_STEPS = ("U1", "U2", "U3", "CH", "CCZ", "ECR")
+"""Lightning lacks these."""
 _CORES = {**{name: f"Pauli{name}" for name in "XYZ"}, "H": "Hadamard", "phase": "PhaseShift"}
 _SWAPS = {"ISWAP": math.pi, "SISWAP": math.pi / 2}
 """Each is an `IsingXY` of this angle."""
 _MAX_MATRIX_WIRES = 12
 
 
-class Knowing(Builder):
-    """A builder that can tell which of its values are the same on every run."""
+class FoldingBuilder(Builder):
+    """A builder that can evaluate those of its values that are constants."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -112,7 +104,7 @@ def number(value: int) -> Const:
 class Gates:
     """Emits gates on a device with `count` qubits."""
 
-    def __init__(self, builder: Knowing, count: Operand) -> None:
+    def __init__(self, builder: FoldingBuilder, count: Operand) -> None:
         self.builder, self.count = builder, count
 
     def term(self, operand: Operand) -> Term:
@@ -155,10 +147,12 @@ class Gates:
                 emit(number(k))
 
     def put(self, name: str, parts: Parts, inverse: bool = False) -> None:
+        """Emit a gate that Lightning has."""
         op = ops.Gate(name, len(parts.wires), len(parts.controls), inverse)
         operands = [*parts.params, *parts.wires, *parts.controls]
         values = [value if isinstance(value, Const) else TRUE for value in parts.values]
-        # Catalyst's adjoint of a loop loses control values that the loop computes.
+        # Catalyst's adjoint of a loop loses control values that the loop computes, so a wire with
+        # such a value is flipped instead.
         pairs = zip(parts.controls, parts.values, strict=True)
         varying = [(wire, value) for wire, value in pairs if not isinstance(value, Const)]
         for wire, value in varying:
@@ -174,7 +168,8 @@ class Gates:
         self.put(name, Parts((), wires, (), ()), inverse)
 
     def rotate(self, flips: Term, signs: Term, back: bool = False) -> None:
-        """Turn each X and Y of a Pauli word into Z, or back."""
+        """Change the basis so that each X and Y of a Pauli word becomes Z, or change it back."""
+        # The inverse of S takes Y to X, and a Hadamard gate takes X to Z.
         steps = [
             (flips.bitwise_and(signs), partial(self.plain, "S", inverse=not back)),
             (flips, partial(self.plain, "Hadamard")),
@@ -184,7 +179,7 @@ class Gates:
 
     @contextmanager
     def parity(self, mask: Term) -> Iterator[Operand]:
-        """One wire of the mask, which for a while holds the parity of them all."""
+        """Gives the mask's lowest wire, which holds the parity of them all until the block ends."""
         lowest = mask.bitwise_and(-mask)
         target = bit_count(lowest - 1).operand
         self.on_each(mask - lowest, lambda wire: self.plain("CNOT", wire, target))
@@ -198,14 +193,13 @@ class Gates:
             return
         if op.gate == "GlobalPhase":
             parts = parts._replace(wires=())
-        elif op.gate == "MultiRZ" and any(w.shape and w.shape[0].constant is None for w in wires):
+        elif op.gate == "MultiRZ" and ops.run_time_length(wires) is not None:
+            # As a mask, any number of wires is one operand.
             op = replace(op, gate="PauliRot")
             parts = parts._replace(wires=(number(0), self.mask(wires).operand))
-        vectors = (operand for part in parts[1:] for operand in part if operand.shape)
-        length = next((v.shape[0] for v in vectors if v.shape[0].constant is None), None)
+        length = ops.run_time_length([operand for part in parts[1:] for operand in part])
         if length is None:
-            single = [[each for o in part for each in self.elements(o)] for part in parts[1:]]
-            self.on_single_wires(op, Parts(parts.params, *single), is_first)
+            self.on_single_wires(op, Parts(parts.params, *map(self.elements, parts[1:])), is_first)
             return
         limit = builder.known(self.count)
         if limit is None:
@@ -225,21 +219,15 @@ class Gates:
         arms = (partial(with_length, k) for k in range(limit + 1))
         ops.branch(builder, ops.size(builder, length), *arms)
 
-    def elements(self, operand: Operand) -> list[Operand]:
-        builder = self.builder
-        places = (
-            [(Size.of(k),) for k in range(operand.shape[0].constant or 0)]
-            if operand.shape
-            else [()]
-        )
-        return [builder.folded(ops.view(builder, operand, place)) for place in places]
+    def elements(self, operands: Sequence[Operand]) -> list[Operand]:
+        return list(map(self.builder.folded, ops.unpacked(self.builder, operands)))
 
     def on_single_wires(self, op: ops.Gate, parts: Parts, is_first: bool) -> None:
         name, inverse = op.gate, op.inverse
         if name == "PauliRot" or (name == "MultiRZ" and not parts.wires):
             flips, signs = self.masks(op, parts.wires)
             self.pauli_rotation(flips, signs, parts, inverse)
-        elif parts.params and parts.params[0].shape:
+        elif op.has_matrix:
             self.matrix(op, parts, is_first)
         elif name == "GlobalPhase" and parts.controls:
             self.controlled_phase(parts, inverse)
@@ -249,7 +237,8 @@ class Gates:
             self.plain("Hadamard", *parts.wires)
         elif name in _SWAPS:
             self.put("IsingXY", parts._replace(params=[Const(_SWAPS[name], FLOAT64)]), inverse)
-        elif name in _BY_STEPS or (name in _FIXED and parts.controls):
+        elif name in _BY_STEPS or (name in ops.CONTROLLED.values() and parts.controls):
+            # Lightning takes no further controls on a gate that has some of its own.
             for step in GATES[name].steps[:: -1 if inverse else 1]:
                 self.step(step, parts, inverse)
         else:
@@ -266,10 +255,10 @@ class Gates:
         """The flips and signs of a `PauliRot`."""
         if op.has_masks:
             return list(map(self.term, wires))
-        pairs = list(zip([w for o in wires for w in self.elements(o)], op.word or "", strict=False))
-        return [self.mask([w for w, letter in pairs if letter in both]) for both in ("XY", "YZ")]
+        pairs = list(zip(self.elements(wires), op.word or "", strict=False))
+        return [self.mask([w for w, c in pairs if c in letters]) for letters in ops.MASK_LETTERS]
 
-    def step(self, step: ops.gates.Step, parts: Parts, inverse: bool) -> None:
+    def step(self, step: ops.Step, parts: Parts, inverse: bool) -> None:
         own, targets = parts.wires[: step.controls], parts.wires[step.controls :]
         angle = Const(step.scale, FLOAT64) if step.param is None else parts.params[step.param]
         name = "SWAP" if step.pattern == "01" else _CORES.get(step.core, step.core)
@@ -285,14 +274,14 @@ class Gates:
         self.on_single_wires(op, inner, False)
 
     def pauli_rotation(self, flips: Term, signs: Term, parts: Parts, inverse: bool) -> None:
-        """Lightning's own takes no controls, and no word that is known only at run time."""
+        """Lightning's `PauliRot` takes no controls and no run-time word, so this uses `MultiRZ`."""
         mask = flips.bitwise_or(signs)
 
         def phase() -> None:
             half = (self.term(parts.params[0]) / 2).operand
             self.gate(ops.Gate("GlobalPhase", 0, inverse=inverse), parts._replace(params=[half]))
 
-        def turn() -> None:
+        def rotation() -> None:
             if self.builder.known(mask.operand) is not None:
                 wires: list[Operand] = []
                 self.on_each(mask, wires.append)
@@ -302,22 +291,19 @@ class Gates:
                 self.put("RZ", parts._replace(wires=[target]), inverse)
 
         self.rotate(flips, signs)
-        self.when(mask.equal(0), phase, turn)
+        self.when(mask.equal(0), phase, rotation)
         self.rotate(flips, signs, back=True)
 
     def matrix(self, op: ops.Gate, parts: Parts, is_first: bool) -> None:
         side, (row, column) = Size.of(1 << len(parts.wires)), identity_index(2)
         data = self.term(parts.params[0]).cast((side,) * len(parts.params[0].shape))
-        if (
-            op.gate == "StatePrep"
-            and is_first
-            and parts.wires
-            and not (parts.controls or op.inverse)
-        ):
-            # Lightning's own also clears all the other wires.
+        is_modified = parts.controls or op.inverse
+        if op.gate == "StatePrep" and is_first and parts.wires and not is_modified:
+            # Lightning's `StatePrep` also clears all the other wires, so it can only come first.
             self.put("StatePrep", parts._replace(params=[data.operand]))
             return
         if not parts.wires:
+            # A matrix on no wires is one phase.
             entry = data.view([Size.of(0)] * len(data.shape), ())
             angle = -entry.imag.arctan2(entry.real)
             self.gate(replace(op, gate="GlobalPhase"), parts._replace(params=[angle.operand]))
@@ -328,6 +314,7 @@ class Gates:
                     f"the gate {op.gate} needs a matrix on {len(parts.wires)} wires. Catalyst "
                     "takes a state as a vector only in a circuit's first gate, and a diagonal never"
                 )
+            # A state becomes the first column of a matrix, and a diagonal its diagonal.
             place = column if op.gate == "StatePrep" else row - column
             filled = data.size(place, (side, side)).equal(0)
             data = filled.where(data.view([row], (side, side)), 0)

@@ -1,8 +1,19 @@
 """Rewrites the region of a job until its only modifier is an `adjoint` that gives nothing.
 
-The dialect has no controlled region, so controls move onto each gate. The checks that qiln makes
-while it queues gates become ordinary code, and what they must remember is carried through loops and
-branches: the wires that have been `used`, and whether all postselected outcomes were `valid`.
+The dialect has no controlled region, so controls move onto each gate:
+
+    modified<inverse=False> i64(2), bool(True)
+      {
+        gate<gate='RX', wires=1> %x, i64(0)
+        yield
+      }
+
+becomes
+
+    gate<gate='RX', wires=1, controls=1> %x, i64(0), i64(2), bool(True)
+
+The checks that the simulator makes become ordinary code, whose state loops and branches carry: the
+mask of the wires that have been `used`, and whether all postselected outcomes were `valid`.
 """
 
 from __future__ import annotations
@@ -57,6 +68,7 @@ class Flattening:
         self.functions: dict[int, int] = {}
         """How many controlled regions are around each recursion that applies gates."""
         self.carries: dict[str, Operand] = {"valid": TRUE} if must_retry(body) else {}
+        # Only a `StatePrep` after the first gate has to know which wires are used.
         later = (node.op for node in body.walk() if node is not self.first)
         if any(isinstance(op, ops.Gate) and op.gate == "StatePrep" for op in later):
             self.carries["used"] = number(0)
@@ -129,6 +141,7 @@ class Flattening:
 
     def collapse(self, node: Node, op: ops.Collapse) -> None:
         (wire, *wanted), term, carries = node.operands, self.gates.term, self.carries
+        # A run that may be discarded measures freely, and compares the outcome afterwards.
         self.builder.keep(node.replace(operands=[wire]) if "valid" in carries else node)
         if wanted and "valid" in carries:
             agrees = term(node.result).equal(term(wanted[0]))
@@ -138,10 +151,10 @@ class Flattening:
             carries["used"] = others.bitwise_and(term(carries["used"])).operand
 
     def modified(self, node: Node, op: ops.Modified) -> None:
-        builder, (body,), half = self.builder, node.regions, len(node.operands) // 2
+        builder, (body,) = self.builder, node.regions
         outer = self.controls, self.is_inverted
-        if half:
-            self.controls = [*self.controls, (node.operands[:half], node.operands[half:])]
+        if node.operands:
+            self.controls = [*self.controls, op.controls(node.operands)]
         if op.inverse:
             self.is_inverted = True
             with builder.inside() as block:
@@ -149,6 +162,7 @@ class Flattening:
             # Values cannot leave Catalyst's adjoint, so they come from a run without the gates.
             for each in _without(block.region((), ()), (ops.Gate, ops.Modified)).nodes:
                 builder.keep(each)
+            # That run has made the checks too.
             inverted = Cloning().region(_without(block.region((), ()), (ops.Check,)))
             builder.add(Node(op, (), (), (), [inverted], node.location))
         else:

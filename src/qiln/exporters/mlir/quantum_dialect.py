@@ -17,18 +17,17 @@ from qiln.exporters.mlir.array_ops import element
 from qiln.exporters.mlir.scalar_ops import size_value
 from qiln.exporters.mlir.syntax import Value, Writer, listed, quoted, type_text, types
 from qiln.ir import BOOL, FLOAT64, Const, Node, Operand, Size, Type
+from qiln.ops import FinalKind, OfMatrix, OfPaulis, OfRegister, OfWires
 
 REGISTER, _QUBIT, _OBSERVABLE = "!quantum.reg", "!quantum.bit", "!quantum.obs"
-EVERY_WIRE = "register"
-"""The source of an `observe` of all wires in their order. Its operand is their number."""
-_LETTERS = ("Identity", "PauliZ", "PauliX", "PauliY")
-"""By twice a wire's bit among the flips plus its bit among the signs."""
+_FINALS = FinalKind.expval, FinalKind.var, FinalKind.probs, FinalKind.sample, FinalKind.state
+"""Those that the dialect has, each as an op of the same name."""
 
 Wire = Value | int
 
 
 def _is_sized(operands: Sequence[Operand]) -> bool:
-    return all(size.constant is not None for operand in operands for size in operand.shape)
+    return ops.run_time_length(operands) is None
 
 
 class Register:
@@ -55,7 +54,7 @@ class Register:
             return self._gate(node, op)
         if isinstance(op, ops.Measure | ops.Collapse):
             return self._measure(node, op)
-        return self._observe(node, op) if isinstance(op, ops.Observe) else None
+        return self._observe(node) if isinstance(op, ops.Observe) else None
 
     def _elements(self, operand: Operand) -> list[Value]:
         out = self.out
@@ -69,12 +68,10 @@ class Register:
         for operand in operands:
             known = operand.value if isinstance(operand, Const) else self.out.arrays.get(operand)
             # The dialect has no negative literal, though one may follow a check that fails.
-            is_plain = known is not None and (known >= 0).all()
-            wires += (
-                known.ravel().tolist()
-                if known is not None and is_plain
-                else self._elements(operand)
-            )
+            if known is not None and (known >= 0).all():
+                wires += known.ravel().tolist()
+            else:
+                wires += self._elements(operand)
         return wires
 
     def _take(self, wire: Wire) -> Value:
@@ -96,6 +93,7 @@ class Register:
         sizes = {size.constant for param in parts.params for size in param.shape}
         if not sizes <= {None, 1 << count} or not (count or op.gate == "GlobalPhase"):
             return None
+        # The dialect needs a matrix's size in its type.
         params = [
             out.cast(out[p], type_text(Type(p.dtype, (Size.of(1 << count),) * len(p.shape))))
             for p in parts.params
@@ -113,7 +111,7 @@ class Register:
         }.get(op.gate, f"custom {quoted(op.gate)}")
         typed = f" : {types(params)}" if op.gate == "QubitUnitary" else ""
         text = f"quantum.{name}({listed(params)}{typed}) {listed(qubits)}".rstrip()
-        text += " adj" * op.inverse
+        text += " adj" if op.inverse else ""
         text += f" ctrls({listed(held)}) ctrlvals({listed(bits)})" if held else ""
         signature = types(qubits) + (f" ctrls {types(held)}" if held else "")
         if op.gate == "StatePrep":
@@ -134,6 +132,7 @@ class Register:
         before, outcome, qubit = self._take(wire), out.fresh(BOOL), out.fresh(_QUBIT)
         out.line(f"quantum.measure {before}{wanted} : i1, {_QUBIT}", [outcome, qubit])
         self._put(wire, qubit)
+        # The dialect has no reset, so an outcome of 1 is flipped back.
         if op.reset:
             start = self.value
 
@@ -148,31 +147,31 @@ class Register:
         text = f'"qiln.probability"({outcome}, {out[others[0]]}) : (i1, f64) -> f64'
         return [outcome, out.let(text, FLOAT64)]
 
-    def _observe(self, node: Node, op: ops.Observe) -> Sequence[Value] | None:
+    def _observe(self, node: Node) -> Sequence[Value] | None:
         out, operands, (dtype, shape) = self.out, node.operands, node.result.type
-        if op.kind in ("expval", "var"):
-            has_words = all(len(out.arrays.get(mask, ())) for mask in operands[1:])
-            if op.source == "paulis" and has_words and _is_sized(operands):
-                observable = self._pauli_sum(*operands)
-            elif op.source == "matrix" and _is_sized(operands):
-                matrix, qubits = (
-                    out[operands[0]],
-                    listed(map(self._take, self._wires(operands[1:]))),
-                )
-                observable = self._observable(f"hermitian({matrix} : {matrix.type}) {qubits}")
-            else:
-                return None
-            return [out.let(f"quantum.{op.kind} {observable} : f64", FLOAT64)]
-        if op.source == EVERY_WIRE or op.kind == "state":
+        final = ops.final_of(node)
+        kind, subject = final.kind, final.subject
+        if isinstance(subject, OfRegister) or kind is FinalKind.state:
             observable = self._observable(f"compbasis qreg {self.value}")
-        elif op.source == "wires" and op.kind in ("probs", "sample") and _is_sized(operands):
-            qubits = listed(map(self._take, self._wires(operands)))
+        elif not _is_sized(operands) or kind not in _FINALS:
+            return None
+        elif isinstance(subject, OfWires):
+            qubits = listed(map(self._take, self._wires(subject)))
             observable = self._observable(f"compbasis qubits {qubits}")
+        elif not kind.is_moment:
+            return None
+        elif isinstance(subject, OfMatrix):
+            matrix = out[subject.matrix]
+            qubits = listed(map(self._take, self._wires([subject.wires])))
+            observable = self._observable(f"hermitian({matrix} : {matrix.type}) {qubits}")
+        elif isinstance(subject, OfPaulis) and all(len(out.arrays.get(m, ())) for m in subject[1:]):
+            observable = self._pauli_sum(*subject)
         else:
             return None
         extents = listed(size_value(out, size) for size in shape if size.constant is None)
-        type = Type(FLOAT64 if op.kind == "sample" else dtype, shape)
-        text = f"quantum.{op.kind} {observable}{f' shape {extents}' if extents else ''}"
+        # Catalyst gives samples as floats.
+        type = Type(FLOAT64 if kind.is_per_shot else dtype, shape)
+        text = f"quantum.{kind} {observable}{f' shape {extents}' if extents else ''}"
         found = out.let(f"{text} : {type_text(type)}", type)
         if type.dtype == dtype:
             return [found]
@@ -189,10 +188,9 @@ class Register:
         return self._observable(f"hamiltonian({factors} : {factors.type}) {listed(words)}")
 
     def _word(self, flips: int, signs: int) -> Value:
-        codes = {k: 2 * (flips >> k & 1) + (signs >> k & 1) for k in range(ops.gates.MAX_QUBITS)}
-        letters = {wire: code for wire, code in codes.items() if code} or {0: 0}
+        names = {wire: f"Pauli{letter}" for wire, letter in ops.letters_of(flips, signs).items()}
         first, *others = (
-            self._observable(f"namedobs {self._take(wire)}[{_LETTERS[code]}]")
-            for wire, code in letters.items()
+            self._observable(f"namedobs {self._take(wire)}[{name}]")
+            for wire, name in (names or {0: "Identity"}).items()
         )
         return self._observable(f"tensor {listed([first, *others])}") if others else first

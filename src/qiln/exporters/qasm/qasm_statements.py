@@ -66,7 +66,7 @@ class For:
 
 @dataclass(frozen=True)
 class While:
-    """Goes on while the bit has the value. If it `starts` by itself, the test follows the body."""
+    """Goes on while the bit has the value. With `starts` it is a do-while loop."""
 
     bit: int
     value: bool
@@ -100,23 +100,25 @@ def repeated(count: int, body: list[Statement]) -> list[Statement]:
         else:
             rest.append(each)
     loop: list[Statement] = [For(count, rest)] if rest and count > 1 else rest
-    return [*loop, *[Instruction("gphase", (), phase)] * bool(phase)]
+    return [*loop, Instruction("gphase", (), phase)] if phase else loop
 
 
 def rolled(iterations: list[list[Statement]]) -> list[Statement]:
     """One `for` if the iterations differ only in angles that grow evenly, or else all of them."""
     if len(iterations) > 1 and len(set(map(len, iterations))) == 1:
-        body = [_common(column) for column in zip(*iterations, strict=True)]
+        body = [_common(statements) for statements in zip(*iterations, strict=True)]
         if None not in body:
             return repeated(len(iterations), [each for each in body if each is not None])
     return [statement for block in iterations for statement in block]
 
 
-def _common(column: Sequence[Statement]) -> Statement | None:
-    if all(each == column[0] for each in column):
-        return column[0]
-    gates = [each for each in column if isinstance(each, Instruction)]
-    if len(gates) < max(len(column), 3) or len({each._replace(angle=0) for each in gates}) > 1:
+def _common(statements: Sequence[Statement]) -> Statement | None:
+    """One statement for those at the same place in each iteration, if there is one."""
+    if all(each == statements[0] for each in statements):
+        return statements[0]
+    gates = [each for each in statements if isinstance(each, Instruction)]
+    # Any two angles lie on a line, so a ramp needs three.
+    if len(gates) < max(len(statements), 3) or len({each._replace(angle=0) for each in gates}) > 1:
         return None
     angles = np.array([each.angle for each in gates])
     ramp = Ramp(float(angles[0]), float(angles[-1] - angles[0]) / (len(angles) - 1))
@@ -154,10 +156,8 @@ class Printer:
     def block(self, block: Sequence[Statement], depth: int) -> Iterator[str]:
         """`depth` counts the `for` loops around it."""
         for k, each in enumerate(block):
-            if k and (loop := self.retry(block[k - 1], each)):
-                yield from self.statement(loop, depth)
-            else:
-                yield from self.statement(each, depth)
+            loop = self.retry(block[k - 1], each) if k else None
+            yield from self.statement(loop or each, depth)
 
     def retry(self, before: Statement, statement: Statement) -> While | None:
         """In `while measure(0)`, both measurements can share a bit if nothing else reads it."""
@@ -178,7 +178,8 @@ class Printer:
             yield _gate(each, depth)
         elif isinstance(each, Measure):
             yield f"{self.name(each)} = measure {_qubit(each.wire)};"
-            yield from [f"reset {_qubit(each.wire)};"] * each.reset
+            if each.reset:
+                yield from self.statement(Reset(each.wire), depth)
         elif isinstance(each, Reset):
             yield f"reset {_qubit(each.wire)};"
         elif isinstance(each, Break):
@@ -187,7 +188,8 @@ class Printer:
             head = f"for int i{depth} in [0:{each.count - 1}]"
             yield from self.nested(head, each.body, depth + 1)
         elif isinstance(each, While):
-            yield from self.block(each.body * each.starts, depth)
+            # OpenQASM has no do-while, so the first iteration is written before the loop.
+            yield from self.block(each.body if each.starts else [], depth)
             yield from self.nested(f"while {self.test(each.bit, each.value)}", each.body, depth)
         else:
             head = f"if {self.test(each.bit, bool(each.one))}"

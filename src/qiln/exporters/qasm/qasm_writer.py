@@ -68,7 +68,10 @@ def export_qasm(program: Program, values: Sequence[Any]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class _Choice(Late):
-    """One of two scalars, by a bit. It lies below the choices that lead to measuring that bit."""
+    """A node of a decision tree: one of two scalars, by a measured bit.
+
+    It lies below the choices of the branches in which that bit is measured.
+    """
 
     bit: int
     one: Any
@@ -79,7 +82,7 @@ class _Choice(Late):
 
 
 _UNKNOWN = Late()
-"""A kept loop's counter, or a carry that no bits hold. It does no harm until it is needed."""
+"""A kept loop's counter, or a carry that no bits hold. Only a use of it is an error."""
 
 
 def _nodes(value: Any) -> Iterator[Any]:
@@ -143,7 +146,7 @@ class _Qasm(Exporter):
         return value
 
     def split(self, parts: Sequence[Any], action: Action) -> list[Any]:
-        """`cases` for scalars, which the action may find unknown."""
+        """Like `cases`, but for scalars, and the action may get `_UNKNOWN`."""
         parts = list(map(self.resolved, parts))
         bit = next((part.bit for part in parts if isinstance(part, _Choice)), None)
         if bit is None:
@@ -161,6 +164,7 @@ class _Qasm(Exporter):
                 blocks.append(self.block)
             after |= self.used
         self.used = after
+        # If both outcomes write the same statements, no `if` is needed.
         self.block += blocks[0] if blocks[0] == blocks[1] else [If(bit, *blocks)]
         return merged(results, partial(_Choice, bit))
 
@@ -229,6 +233,8 @@ class _Qasm(Exporter):
         initial = [self.mapped(lambda known: known, part) for part in flattened(carries)]
         options: dict[int, list[Any]] = {}
         """The values of each scalar that changes, or none if they are too many."""
+        # A fixed point: write the body again until no carry takes a new value, and no new wire is
+        # used.
         while True:
             restore, used, current, held = self.snapshot(), self.used, list(initial), {}
             for k, values in options.items():
@@ -261,6 +267,7 @@ class _Qasm(Exporter):
         if count is not None:
             self.counted(int(count), body, going)
             return results
+        # Only the carries whose bits something reads have to be stored.
         read = _bits(flattened(results)).union(statements.tested(body))
         stored = [k for k, bits in held.items() if read.intersection(bits)]
         self.repeat(body, going, [(held[k], options[k], initial[k], following[k]) for k in stored])
@@ -283,6 +290,7 @@ class _Qasm(Exporter):
         if not is_late(going) and not going and not stored:
             self.block += body
             return
+        # A condition that is one measured bit needs no scratch qubit.
         is_bit = is_late(going) and not is_late(going.one) and not is_late(going.zero)
         if is_bit and not stored:
             self.block.append(While(going.bit, bool(going.one), body, starts=True))
@@ -309,7 +317,8 @@ class _Qasm(Exporter):
 
         def flip(place: int, known: Any) -> list[Any]:
             number = next(k for k, option in enumerate(options) if same(option, known))
-            self.block += [Instruction("x", (SCRATCH,))] * (number >> place & 1)
+            if number >> place & 1:
+                self.block.append(Instruction("x", (SCRATCH,)))
             return []
 
         for place, bit in enumerate(bits):
@@ -320,8 +329,7 @@ class _Qasm(Exporter):
     # The text
 
     def text(self, readout: Readout) -> str:
-        reported = flattened([each.data[0] for each in readout.requests if each.source == "value"])
-        printer = statements.Printer(self.block, _bits(reported))
+        printer = statements.Printer(self.block, _bits(flattened(readout.values)))
 
         def spelled(value: Any) -> str:
             if value is _UNKNOWN:
@@ -333,13 +341,13 @@ class _Qasm(Exporter):
             return bit if is_bit else f"({one} if {bit} else {zero})"
 
         sizes = printer.sizes
-        sizes["final"] = self.qubits * bool(readout.wires)
+        sizes["final"] = self.qubits if readout.wires else 0
         lines = [
             "OPENQASM 3.0;",
             'include "stdgates.inc";',
             *(f"// {line}" for line in (*self.heading(), *readout.legend(spelled))),
             f"qubit[{self.qubits}] q;",
-            *["qubit scratch;"] * bool(sizes["carried"]),
+            *(["qubit scratch;"] if sizes["carried"] else []),
             *(f"bit[{sizes[name]}] {name};" for name in ("carried", "mid", "final") if sizes[name]),
             "reset q;",  # The language leaves a new qubit's state undefined.
             *printer.lines,
@@ -349,7 +357,7 @@ class _Qasm(Exporter):
 
 
 def _widened(options: list[Any] | None, values: Sequence[Any], most: int) -> list[Any]:
-    """The options with all that these values may be, or none if that is too much."""
+    """The options and every leaf of the values, or an empty list if they are over `most`."""
     if options is not None and not options:
         return []
     leaves = [each for value in values for each in _nodes(value) if not isinstance(each, _Choice)]

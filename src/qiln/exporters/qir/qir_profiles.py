@@ -55,6 +55,7 @@ def profile_of(lines: Sequence[str]) -> Profile:
         if widths:
             listed = ", ".join(f'!"{width}"' for width in sorted(widths))
             flags.append(f'i32 5, !"{name}_computations", !{{{listed}}}')
+    # The flag has a bit for each kind of loop.
     if loops := (COUNTED_LOOP in labels) + 2 * (OPEN_LOOP in labels):
         flags.append(f'i32 7, !"backwards_branching", i2 {loops}')
     if "switch" in opcodes:

@@ -74,7 +74,7 @@ _GATES = {
 }
 """By name and number of controls."""
 _SHORT_GATES = 2000
-"""So short a circuit is unrolled, if it then fits a narrower profile."""
+"""A circuit of at most so many gates is unrolled, if it then fits a narrower profile."""
 _RESULT_ACCESS = {"mz__body(ptr, ptr": " writeonly", "read_result(ptr": " readonly"}
 
 
@@ -130,7 +130,7 @@ class _Qir(Arithmetic):
         self.block.append(f"  {self.calling('void', f'__quantum__{name}', *arguments)}")
 
     def pointer(self, number: Any) -> str:
-        """A qubit or a result."""
+        """A qubit or a result. QIR names either by its number, cast to a pointer."""
         if isinstance(number, Register):
             return f"ptr {self.assign(INT64, f'inttoptr {typed(number)} to ptr').name}"
         return f"ptr inttoptr (i64 {number} to ptr)" if number else "ptr null"
@@ -152,7 +152,7 @@ class _Qir(Arithmetic):
     def write(self, instruction: Instruction) -> None:
         name, wires, angle, controls = instruction
         if name == "gphase":
-            return  # QIR has no word for it, and without controls nothing can measure it.
+            return  # QIR has no such gate, and without controls nothing can measure it.
         if isinstance(angle, Scaled):
             register, factor = angle.register, angle.factor
             angle = register if factor == 1 else self.ufunc("multiply", FLOAT64, register, factor)
@@ -204,6 +204,7 @@ class _Qir(Arithmetic):
             try:
                 results.append(arm())
             except Raised as raised:
+                # An arm that always raises becomes a call of `fail`, and does not reach the join.
                 restore()
                 errors.append(raised)
                 self.stop(_message(raised.error))
@@ -223,6 +224,7 @@ class _Qir(Arithmetic):
         initial, varying, entry = flattened(carries), set[int](), self.label
         kind = OPEN_LOOP if node.op.conditional or is_late(count) else COUNTED_LOOP
         self.has_loops = True
+        # A fixed point: write the body again until each carry that changes has a phi.
         while True:
             restore, used, head = self.snapshot(), self.used, self.fresh(kind)
             self.block.append(f"  br label %{head}")
@@ -251,6 +253,7 @@ class _Qir(Arithmetic):
         tests = [] if count is None else [self.ufunc("less", INT64, done, count)]
         going = self.folded("bitwise_and", BOOL, [*tests, *following[: node.op.conditional]])
         self.block.append(f"  br {typed(going)}, label %{head}, label %{end}")
+        # The phis need the values at the body's end, so they are put in last.
         phis = [(counter, np.int64(0), done)]
         phis += [(current[k], initial[k], following[k]) for k in sorted(varying)]
         self.block[top:top] = [
@@ -276,6 +279,7 @@ class _Qir(Arithmetic):
             result = self.where(self.ufunc("less", INT64, index, 0), wrapped, index)
             known = getattr(result, "values", None)
             if not known or is_late(length) or min(known) < 0 or max(known) >= length:
+                # One unsigned compare rejects negative and large indices.
                 self.require(self.binary("icmp ult", result, length), op.failure, [index, length])
             return [result]
         shapes = [self.shape(var.shape) for var in node.results]
@@ -290,11 +294,13 @@ class _Qir(Arithmetic):
         if isinstance(op, ops.Update):
             (base, value), parts = operands, scalars(operands[0])
             places = self.offsets(node.sizes, base.shape, shape_of(value))
+            # There is no memory, so a store at a late index is a select for every element.
             for place, new in zip(places, scalars(value), strict=True):
                 self.spend(len(parts))
                 hits = (self.ufunc("equal", INT64, place, k) for k in range(len(parts)))
                 parts = [self.where(hit, new, old) for hit, old in zip(hits, parts, strict=True)]
             return [assembled(parts, base.shape)]
+        # Any other op is lowered to simpler ones, which are walked in its place.
         builder = Builder()
         builder.location = node.location
         results = op.lower(builder, node) if isinstance(op, ops.Composite) else None
@@ -385,6 +391,8 @@ class _Qir(Arithmetic):
 
 
 class _Short(_Qir):
+    """Gives up on a circuit that is too long to unroll."""
+
     def write(self, instruction: Instruction) -> None:
         if self.gates > _SHORT_GATES:
             self.refuse("so many gates in a short text")
@@ -404,7 +412,7 @@ class _Unshown:
 def _with_attributes(declaration: str) -> str:
     for start, access in _RESULT_ACCESS.items():
         declaration = declaration.replace(start, start + access)
-    return declaration + " #1" * bool(re.search(r"__(mz|reset)__body", declaration))
+    return f"{declaration} #1" if re.search(r"__(mz|reset)__body", declaration) else declaration
 
 
 def _message(error: BaseException) -> str:

@@ -1,28 +1,58 @@
 """The ops of circuits."""
 
 from qiln.ops.quantum import gates
-from qiln.ops.quantum.gates import (
-    ALIASES,
+from qiln.ops.quantum.finals import (
+    FinalKind,
+    FinalMeasurement,
+    OfMatrix,
+    OfPaulis,
+    OfProjector,
+    OfRegister,
+    OfValue,
+    OfWires,
+    Subject,
+)
+from qiln.ops.quantum.gate_queue import (
     CODES,
-    CONTROLLED,
-    CORES,
     DENSE,
     FREQUENCIES,
-    GATES,
     INVERSE,
     LIST_SHIFT,
-    MAX_QUBITS,
     PAULI,
     ROW_WORDS,
+    Queue,
+)
+from qiln.ops.quantum.gates import (
+    ALIASES,
+    CONTROLLED,
+    CORES,
+    GATES,
+    MASK_LETTERS,
+    MATRIX_STEPS,
+    MAX_QUBITS,
+    TO_Z_BASIS,
+    Core,
     Step,
     letters_of,
     shown_name,
 )
-from qiln.ops.quantum.grouping import grouped
-from qiln.ops.quantum.instructions import Gate, Measure, Modified, Parts, Quantum, Queue, Request
+from qiln.ops.quantum.instructions import (
+    NOT_FIRST,
+    OVERLAP,
+    Final,
+    Gate,
+    Measure,
+    Modified,
+    Parts,
+    Quantum,
+    Request,
+    final_of,
+    run_time_length,
+    unpacked,
+)
 from qiln.ops.quantum.job import Collapse, Job, Observe, observe
-from qiln.ops.quantum.queueing import NOT_FIRST, OVERLAP, Circuit
-from qiln.ops.quantum.row_counts import has_matrix
+from qiln.ops.quantum.pauli_sums import as_outcomes, grouped, matrix_of_sum, wires_of_sum
+from qiln.ops.quantum.queueing import Circuit
 from qiln.ops.quantum.simulation import (
     BASIS,
     PAULIS,

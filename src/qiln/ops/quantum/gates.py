@@ -1,13 +1,7 @@
-"""Every gate, as data. A gate is a few *steps*, and each step is one row of a circuit's queue.
+"""Every gate, as data. The simulators, the circuit passes, drawing and the exports read this table.
 
-A step is a 2x2 *core* that mixes pairs of amplitudes, a rotation about a Pauli word, or a matrix of
-the user's. Its row has five words, in which bit `w` of a mask stands for wire `w`:
-
-    code    the core's number, `INVERSE`, and for a matrix its place among the circuit's lists
-    fixed   the controls, and a core's own wires
-    value   what those wires hold in the first amplitude of each pair
-    flip    the wires that differ in the second. For a Pauli word, those with X or Y
-    signs   a Pauli word's wires with Y or Z
+A gate is a few *steps*. A step is a 2x2 *core* that mixes pairs of amplitudes, a rotation about a
+Pauli word, or a matrix of the user's. `SWAP`, for one, is the core X between |01> and |10>.
 """
 
 from __future__ import annotations
@@ -17,11 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-ROW_WORDS = 5
-INVERSE = 1 << 8
-LIST_SHIFT = 16
-"""A matrix's list holds its place among the circuit's matrices, and then its wires."""
 MAX_QUBITS = 62
+"""A set of wires is a bit mask in an int64."""
 
 
 class Core(NamedTuple):
@@ -63,17 +54,16 @@ CORES = {
     "phase": Core(_I, np.diag([0, 1j]), 1),
     "phased X": Core(_X, 1j * _I, 1),
 }
-CODES = {name: k for k, name in enumerate([*CORES, "pauli", "dense", "diagonal", "prepare"])}
-PAULI, DENSE, DIAGONAL, PREPARE = list(CODES.values())[len(CORES) :]
-FREQUENCIES = np.array([*(core.frequency for core in CORES.values()), 0.5, 0, 0, 0])
-"""By code. A state is a trigonometric polynomial of degree 1 in a row's angle times this."""
+MATRIX_STEPS = ("dense", "diagonal", "prepare")
+"""The steps whose parameter is an array: a unitary matrix, its diagonal, or a state."""
 
 
 class Step(NamedTuple):
-    """The angle is `scale` times the gate's parameter number `param`, or `scale` itself.
+    """`core` is a key of `CORES`, "pauli", or one of `MATRIX_STEPS`.
 
-    The gate's first `controls` wires control the step. `pattern` has the bits of the others in the
-    first of two amplitudes, or their Pauli letters. Without one, the gate itself has the word.
+    The angle is `scale` times the gate's parameter number `param`, or else `scale` itself. The
+    gate's first `controls` wires control the step. `pattern` has a character for each other wire:
+    its bit in the first amplitude of a pair, or its Pauli letter. None means the op's word.
     """
 
     core: str
@@ -92,9 +82,9 @@ class GateRow(NamedTuple):
 
 
 def _single(core: str, controls: int = 0, pattern: str = "0", scale: float = 1.0) -> GateRow:
-    turns = core == "pauli" or bool(CORES[core].frequency)
-    step = Step(core, 0 if turns else None, controls, pattern, scale)
-    return GateRow(controls + len(pattern), ("phi",) * turns, (step,))
+    has_angle = core == "pauli" or CORES[core].frequency
+    step = Step(core, 0 if has_angle else None, controls, pattern, scale)
+    return GateRow(controls + len(pattern), ("phi",) if has_angle else (), (step,))
 
 
 def _rot(controls: int) -> GateRow:
@@ -157,11 +147,15 @@ CONTROLLED = {
     ("Hadamard", 1): "CH",
     ("PhaseShift", 1): "ControlledPhaseShift",
 }
-"""The gates that are another with so many controls."""
+"""The name of a gate with so many controls, where that is a gate of its own."""
+TO_Z_BASIS = {"X": ("Hadamard", ()), "Y": ("RX", (math.pi / 2,))}
+"""The gate and its angles that take the eigenvectors of a Pauli matrix to those of Z."""
+MASK_LETTERS = "XY", "YZ"
+"""The letters that set a wire's bit in each of a Pauli word's two masks."""
 
 
 def shown_name(gate: str, controls: int, inverse: bool, all_ones: bool = True) -> str:
-    """As PennyLane names it."""
+    """The name that PennyLane gives the gate with these modifiers."""
     name = CONTROLLED.get((gate, controls)) if all_ones else None
     if controls and not name:
         special = {"PauliX": "MultiControlledX", "QubitUnitary": "ControlledQubitUnitary"}

@@ -1,31 +1,43 @@
-"""The ops of a quantum function. They act on the circuit around them, in order.
+"""The ops of a quantum function that simulation and export share.
 
-    %rows: ... = circuit<label='bell'> i64(4)
-      {
-        gate<gate='Hadamard', wires=1> i64(0)
-        %outcome: bool, %p: f64 = measure i64(0), %uniform
-        ...
-        %rows: ... = queue
-        yield %rows, ...
-      }
-
-`ops/quantum/queueing.py` lowers the circuit to arrays that hold a row for each step of a gate.
+They stand in the region of a `circuit` or a `job`, and their `QUANTUM` effect keeps them in order.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from qiln.ir import BOOL, FLOAT64, INDEX, INT64, Effect, Evaluator, Node, Op, Operand, Type, require
+from qiln.ir import (
+    BOOL,
+    FLOAT64,
+    INDEX,
+    INT64,
+    Builder,
+    Effect,
+    Evaluator,
+    Failure,
+    Node,
+    Op,
+    Operand,
+    Size,
+    Type,
+    require,
+)
+from qiln.ops.array import view
 from qiln.ops.core import Scoped
-from qiln.ops.quantum.gates import GATES
+from qiln.ops.quantum.finals import SUBJECTS, FinalKind, FinalMeasurement
+from qiln.ops.quantum.gates import GATES, MATRIX_STEPS
+
+T = TypeVar("T")
+OVERLAP = Failure(ValueError, "wire {0} is a control, and is also used by the controlled gates")
+NOT_FIRST = Failure(ValueError, "StatePrep must come before any other gate on wire {0}")
 
 
 @dataclass(frozen=True)
 class Quantum(Op):
-    """An op that means something only inside a `circuit`."""
+    """An op that means something only inside a `circuit` or a `job`."""
 
     effects = Effect.QUANTUM
 
@@ -40,10 +52,29 @@ class Quantum(Op):
 
 
 class Parts(NamedTuple):
+    """A gate's operands. It acts where each of the `controls` holds its one of the `values`."""
+
     params: Sequence[Operand]
     wires: Sequence[Operand]
     controls: Sequence[Operand]
     values: Sequence[Operand]
+
+
+def unpacked(builder: Builder, operands: Sequence[Operand]) -> list[Operand]:
+    """Wires or control values as scalars. Each vector among them must have a constant length."""
+    found: list[Operand] = []
+    for operand in operands:
+        if operand.shape:
+            places = range(operand.shape[0].constant or 0)
+            found += [view(builder, operand, (Size.of(k),)) for k in places]
+        else:
+            found.append(operand)
+    return found
+
+
+def run_time_length(operands: Sequence[Operand]) -> Size | None:
+    """The first size of any of the operands that is not a constant."""
+    return next((size for o in operands for size in o.shape if size.constant is None), None)
 
 
 def _verify_wires(operands: Sequence[Operand], values: Sequence[Operand] = ()) -> None:
@@ -71,6 +102,10 @@ class Gate(Quantum):
     @property
     def has_masks(self) -> bool:
         return self.gate == "PauliRot" and self.word is None
+
+    @property
+    def has_matrix(self) -> bool:
+        return any(step.core in MATRIX_STEPS for step in GATES[self.gate].steps)
 
     def parts(self, node: Node) -> Parts:
         first = len(GATES[self.gate].params)
@@ -109,32 +144,32 @@ class Measure(Quantum):
 
 
 @dataclass(frozen=True)
-class Request(Quantum):
-    """Says that the code after the circuit takes this final measurement, and itself does nothing.
+class Final(Quantum):
+    """A final measurement. `finals.py` lists the kinds, and the operands of each source."""
 
-    The operands are those of `observe`.
-    """
-
-    name = "request"
     kind: str
     source: str
 
     def verify(self, node: Node) -> None:
-        count = {"paulis": 3, "matrix": 2, "projector": 2}.get(self.source, 1)
-        require(len(node.operands) == count, "the operands do not fit the source")
+        subject = SUBJECTS.get(self.source)
+        require(
+            subject and len(node.operands) == len(subject._fields), "it does not fit its source"
+        )
+        require(self.kind in FinalKind.__members__, "it names a kind of measurement")
+
+
+def final_of(node: Node, values: Sequence[Any] | None = None) -> FinalMeasurement:
+    """What the node of a `Final` measures, in terms of its operands or else of these values."""
+    assert isinstance(node.op, Final)
+    subject = SUBJECTS[node.op.source](*(node.operands if values is None else values))
+    return FinalMeasurement(FinalKind[node.op.kind], subject)
 
 
 @dataclass(frozen=True)
-class Queue(Quantum):
-    """The gates that are still to run: rows, angles, matrices and lists, with their three lengths.
+class Request(Final):
+    """Records that the code after the circuit takes this final measurement. It does nothing."""
 
-    After measurements there is one more result, the state that they left.
-    """
-
-    name = "queue"
-
-    def verify(self, node: Node) -> None:
-        require(not node.operands and len(node.results) in (7, 8), "it gives the queue's parts")
+    name = "request"
 
 
 @dataclass(frozen=True)
@@ -144,7 +179,12 @@ class Modified(Scoped):
     name = "modified"
     inverse: bool = False
 
+    @staticmethod
+    def controls(operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+        """The control wires and their values, among the node's operands or what stands for them."""
+        half = len(operands) // 2
+        return operands[:half], operands[half:]
+
     def verify(self, node: Node) -> None:
         super().verify(node)
-        half = len(node.operands) // 2
-        _verify_wires(node.operands[:half], node.operands[half:])
+        _verify_wires(*self.controls(node.operands))

@@ -1,12 +1,14 @@
-"""A QNode as another machine would run it. `export` traces to these, and qiln runs none of them.
+"""A QNode as another machine would run it. `export` traces to these ops, and qiln runs none.
 
-%p: f64[2] = job<label='coin'> i64(1), i64(100)
-  {
-    gate<gate='Hadamard', wires=1> i64(0)
-    %outcome: bool = collapse i64(0)
-    %p: f64[2] = observe<kind='probs', source='wires'> %wires
-    yield %p
-  }
+    %p: f64[2] = job<label='coin'> i64(1), i64(100)
+      {
+        gate<gate='Hadamard', wires=1> i64(0)
+        %outcome: bool = collapse i64(0)
+        %p: f64[2] = observe<kind='probs', source='wires'> %wires
+        yield %p
+      }
+
+Unlike a `circuit`, a job draws its own random numbers and gives the results of its measurements.
 """
 
 from __future__ import annotations
@@ -36,7 +38,8 @@ from qiln.ir import (
 )
 from qiln.ops.array import size, ufunc
 from qiln.ops.core import Scoped
-from qiln.ops.quantum.instructions import Quantum
+from qiln.ops.quantum.finals import SUBJECTS, FinalKind, OfValue, OfWires
+from qiln.ops.quantum.instructions import Final, Quantum
 
 
 @dataclass(frozen=True)
@@ -76,38 +79,29 @@ class Collapse(Quantum):
 
 
 @dataclass(frozen=True)
-class Observe(Quantum):
-    """A final measurement. Its `source` says what the operands are.
-
-    "wires": their positions. "paulis": weights and two masks. "matrix": it, and positions.
-    "projector": bits, and positions. "value": one that the circuit has computed, or several bits.
-    The result has PennyLane's shape, but that of `counts` is the result of `sample`.
-    """
+class Observe(Final):
+    """Gives a final measurement's result in PennyLane's shape. `counts` gives the samples."""
 
     name = "observe"
-    kind: str
-    source: str
 
     def verify(self, node: Node) -> None:
-        count = {"paulis": 3, "matrix": 2, "projector": 2}.get(self.source, 1)
-        require(
-            len(node.operands) == count and len(node.results) == 1, "it does not fit its source"
-        )
+        super().verify(node)
+        require(len(node.results) == 1, "it has one result")
 
 
-def observe(builder: Builder, kind: str, source: str, data: Sequence[Operand], shots: Size) -> Var:
-    first = data[0]
-    if kind in ("sample", "counts"):
-        row = first.shape if source in ("wires", "value") else ()
-        type = Type({"wires": INT64, "value": first.dtype}.get(source, FLOAT64), (shots, *row))
-    elif kind in ("expval", "var"):
-        type = Type(FLOAT64, first.shape if source == "value" else ())
+def observe(builder: Builder, name: str, source: str, data: Sequence[Operand], shots: Size) -> Var:
+    kind, subject = FinalKind[name], SUBJECTS[source](*data)
+    # The type of one shot's sample: a bit for each wire, the value itself, or an eigenvalue.
+    dtype, row = subject[0].type if isinstance(subject, OfWires | OfValue) else Type(FLOAT64)
+    if kind.is_per_shot:
+        type = Type(dtype, (shots, *row))
+    elif kind.is_moment:
+        type = Type(FLOAT64, row)
     else:
-        count = (*first.shape, ONE)[0]
-        if count.constant is not None:
-            length = Size.of(1 << count.constant)
+        bits = row[0] if row else ONE
+        if bits.constant is not None:
+            length = Size.of(1 << bits.constant)
         else:
-            length = size_of(ufunc(builder, "left_shift", Const(1, INT64), size(builder, count)))
-        shape = (length,) * (1 + (kind == "density_matrix"))
-        type = Type(FLOAT64 if kind == "probs" else COMPLEX128, shape)
-    return builder.emit(Observe(kind, source), data, type)
+            length = size_of(ufunc(builder, "left_shift", Const(1, INT64), size(builder, bits)))
+        type = Type(COMPLEX128 if kind.reads_state else FLOAT64, (length,) * kind.axes)
+    return builder.emit(Observe(name, source), data, type)

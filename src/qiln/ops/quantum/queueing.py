@@ -58,8 +58,9 @@ from qiln.ops.array import (
 )
 from qiln.ops.core import Branch, Call, Composite, Loop, Scoped, in_order, outer_calls
 from qiln.ops.quantum import gates
-from qiln.ops.quantum.instructions import Gate, Measure, Modified, Queue, Request
-from qiln.ops.quantum.row_counts import check_count, has_matrix, row_count
+from qiln.ops.quantum.gate_queue import CODES, INVERSE, LIST_SHIFT, ROW_WORDS, Queue
+from qiln.ops.quantum.instructions import NOT_FIRST, OVERLAP, Gate, Measure, Modified, Request
+from qiln.ops.quantum.row_counts import check_count, row_count
 from qiln.ops.quantum.simulation import BASIS, Simulator, evolve, values
 
 _FIRST_ROWS = 48
@@ -67,10 +68,8 @@ _TABLE_ROWS = 6
 """From this many rows on, a run of gates is copied from a table."""
 _IMPOSSIBLE = 1e-24
 """A probability below this is only the rounding error of an amplitude that is zero."""
-_ROW = Size.of(gates.ROW_WORDS)
+_ROW = Size.of(ROW_WORDS)
 _NONE = Const(0, INT64)
-OVERLAP = Failure(ValueError, "wire {0} is a control, and is also used by the controlled gates")
-NOT_FIRST = Failure(ValueError, "StatePrep must come before any other gate on wire {0}")
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ class _Queueing:
         self.loose: dict[str, Operand] = {}
         """After a measurement: the state, the wires used so far, and its projector's rows."""
         measures = any(isinstance(op, Measure) for op in inside)
-        if measures or any(isinstance(op, Gate) and has_matrix(op) for op in inside):
+        if measures or any(isinstance(op, Gate) and op.has_matrix for op in inside):
             self.stores["matrices"] = Growing.start(builder, [Type(COMPLEX128)])
             self.stores["lists"] = Growing.start(builder, [INDEX])
         if measures and simulator:
@@ -327,7 +326,7 @@ class _Queueing:
                     else self.apply("multiply", params[step.param], angle)
                 )
             code, pattern = (
-                _number(gates.CODES[step.core]),
+                _number(CODES[step.core]),
                 op.word if step.pattern is None else step.pattern,
             )
 
@@ -338,7 +337,7 @@ class _Queueing:
                     w for w, letter in zip(targets, pattern, strict=False) if letter in letters
                 )
 
-            if has_matrix(op):
+            if op.has_matrix:
                 words = self.matrix(step.core, params[0], targets, held)
             elif step.core != "pauli":
                 words = [
@@ -352,7 +351,7 @@ class _Queueing:
                 words = [code, *held, having("XY"), having("YZ")]
             else:
                 words = [code, *held, *(wires if op.has_masks else [_NONE, self.mask(wires)])]
-            words[0] = self.union([words[0], _number(gates.INVERSE * op.inverse)])
+            words[0] = self.union([words[0], _number(INVERSE * op.inverse)])
             self.pending.append((words, angle))
         if op.inverse and self.simulator and (count := len(gates.GATES[op.gate].steps)) > 1:
             self.pending[-count:] = self.pending[-count:][::-1]
@@ -367,7 +366,7 @@ class _Queueing:
         place = self.append("lists", self.append("matrices", matrix))
         for wire in wires:
             self.append("lists", wire)
-        code = size(self.builder, size_of(place) * 2**gates.LIST_SHIFT + gates.CODES[kind])
+        code = size(self.builder, size_of(place) * 2**LIST_SHIFT + CODES[kind])
         return [code, *held, mask, _NONE]
 
     def modified(self, node: Node, op: Modified) -> None:
@@ -380,7 +379,7 @@ class _Queueing:
             define(builder, result, value)
         builder.location = node.location
         rows, store, (row, word) = self.rows(start), self.stores["rows"], identity_index(2)
-        changes: dict[int, Operand] = {0: _number(gates.INVERSE)} if op.inverse else {}
+        changes: dict[int, Operand] = {0: _number(INVERSE)} if op.inverse else {}
         if half and self.simulator:
             controls, bits = node.operands[:half], node.operands[half:]
             changes |= {1: self.mask(controls), 2: self.mask(controls, bits)}

@@ -7,6 +7,13 @@ from typing import Any
 import numpy as np
 
 from qiln.ops.quantum import gates
+from qiln.ops.quantum.gate_queue import (
+    DENSE,
+    DIAGONAL,
+    INVERSE,
+    LIST_SHIFT,
+    PAULI,
+)
 
 _CORES = list(gates.CORES.values())
 
@@ -37,15 +44,15 @@ class _Row:
 
     def __init__(self, length: int, words: Any, angle: float, matrices: Any, lists: Any) -> None:
         code, fixed, value, self.x, self.z = map(int, words)
-        self.code, self.inverse = code % gates.INVERSE, bool(code & gates.INVERSE)
+        self.code, self.inverse = code % INVERSE, bool(code & INVERSE)
         self.angle, self.entries, offsets = angle, slice(0), np.zeros(1, int)
-        if self.code < gates.PAULI:
+        if self.code < PAULI:
             offsets = np.array([0, _bits(length, self.x)])
-        elif self.code > gates.PAULI:
-            start, *wires = lists[code >> gates.LIST_SHIFT :][: 1 + self.x.bit_count()]
+        elif self.code > PAULI:
+            start, *wires = lists[code >> LIST_SHIFT :][: 1 + self.x.bit_count()]
             for wire in wires:
                 offsets = np.add.outer(offsets, [0, _bits(length, 1 << int(wire))]).ravel()
-            self.entries = slice(start, start + len(offsets) ** (1 + (self.code == gates.DENSE)))
+            self.entries = slice(start, start + len(offsets) ** (1 + (self.code == DENSE)))
             fixed |= self.x
         index = np.arange(length)
         self.places = offsets[:, None] ^ index[index & _bits(length, fixed) == _bits(length, value)]
@@ -53,31 +60,29 @@ class _Row:
 
     def _matrix(self, data: Any) -> Any:
         size = len(self.places)
-        if self.code == gates.DENSE:
+        if self.code == DENSE:
             return data.reshape(size, size)
-        return np.diag(data) if self.code == gates.DIAGONAL else np.outer(data, np.eye(size)[0])
+        return np.diag(data) if self.code == DIAGONAL else np.outer(data, np.eye(size)[0])
 
     def apply(self, state: Any, undo: bool = False) -> Any:
         result, inverse = state.copy(), self.inverse != undo
-        if self.code == gates.PAULI:
+        if self.code == PAULI:
             half = -self.angle / 2 if inverse else self.angle / 2
             turned = np.cos(half) * state - 1j * np.sin(half) * _pauli(state, self.x, self.z)
             result[self.places] = turned[self.places]
             return result
-        matrix = (
-            self._matrix(self.data) if self.code > gates.PAULI else _CORES[self.code].at(self.angle)
-        )
+        matrix = self._matrix(self.data) if self.code > PAULI else _CORES[self.code].at(self.angle)
         result[self.places] = (matrix.conj().T if inverse else matrix) @ state[self.places]
         return result
 
     def tangent(self, state: Any, angle: float, data: Any) -> Any:
         """What a change to the parameters adds to the result, given the state before."""
         result, angle = np.zeros_like(state), -angle if self.inverse else angle
-        if self.code == gates.PAULI:
+        if self.code == PAULI:
             result[self.places] = (
                 -0.5j * angle * _pauli(self.apply(state), self.x, self.z)[self.places]
             )
-        elif self.code < gates.PAULI:
+        elif self.code < PAULI:
             result[self.places] = (
                 angle * _CORES[self.code].generator @ self.apply(state)[self.places]
             )

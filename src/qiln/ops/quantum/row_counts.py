@@ -28,10 +28,6 @@ from qiln.ops.quantum.instructions import Gate, Modified
 _TOO_MANY = Failure(MemoryError, "a loop of this circuit has {0:.3g} gates")
 
 
-def has_matrix(op: Gate) -> bool:
-    return any(gates.CODES[step.core] >= gates.DENSE for step in gates.GATES[op.gate].steps)
-
-
 def row_count(nodes: Iterable[Node]) -> Size | None:
     total = ZERO
     for node in nodes:
@@ -40,7 +36,7 @@ def row_count(nodes: Iterable[Node]) -> Size | None:
             return None
         if Effect.QUANTUM not in node.effects:
             continue
-        if isinstance(op, Gate) and not has_matrix(op):
+        if isinstance(op, Gate) and not op.has_matrix:
             total += len(gates.GATES[op.gate].steps)
             continue
         if not isinstance(op, Modified) and op.name != "for":

@@ -34,7 +34,8 @@ from qiln.ir import (
 )
 from qiln.ops.array import checkpointed, constant, emit_several, empty, flip, update, view
 from qiln.ops.core import Cotangents, Differentiable, Formula, Linear, Tangent, Tangents, for_range
-from qiln.ops.quantum import gates, reference
+from qiln.ops.quantum import reference
+from qiln.ops.quantum.gate_queue import FREQUENCIES, INVERSE, ROW_WORDS
 
 PAULIS, BASIS = "paulis", "basis"
 """The families of observables. Pauli words are given by two masks, and basis states by wires."""
@@ -65,7 +66,7 @@ class Routine(Differentiable):
 def _verify_queue(queue: Sequence[Operand]) -> None:
     kinds = [(operand.dtype, len(operand.shape)) for operand in queue]
     require(kinds == [(INT64, 2), (FLOAT64, 1), (COMPLEX128, 1), (INT64, 1)], "it takes a queue")
-    require(queue[0].shape == (*queue[1].shape, gates.ROW_WORDS), "each row has an angle")
+    require(queue[0].shape == (*queue[1].shape, ROW_WORDS), "each row has an angle")
 
 
 def _nothing(builder: Builder, dtype: DType) -> Operand:
@@ -126,8 +127,8 @@ class Evolve(Routine):
             return ahead - behind
 
         def by_angle(k: Size, moved: Formula) -> Formula:
-            code = cx.term(rows).view([k, ZERO], ()).bitwise_and(gates.INVERSE - 1).operand
-            rate = cx.term(view(builder, constant(builder, gates.FREQUENCIES), (size_of(code),)))
+            code = cx.term(rows).view([k, ZERO], ()).bitwise_and(INVERSE - 1).operand
+            rate = cx.term(view(builder, constant(builder, FREQUENCIES), (size_of(code),)))
             return rate.greater(0).choose(
                 lambda: (change(-3, k, math.pi / 2 / rate) * (moved * rate / 2)).astype(type.dtype),
                 lambda: cx.term(cx.dense(None, node.result)),
@@ -173,7 +174,7 @@ class Propagate(Evolve, Linear):
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
         state, rows, angles, *rest = node.operands
         table, (row, word), (count, _) = cx.term(rows), identity_index(2), rows.shape
-        marks = table.size(word, rows.shape).equal(0).where(table.like(gates.INVERSE), 0)
+        marks = table.size(word, rows.shape).equal(0).where(table.like(INVERSE), 0)
         undone = table.view([count - 1 - row, word], rows.shape).bitwise_xor(marks)
         queue = undone.operand, flip(cx.builder, angles, 0), *rest
         back = cx.builder.emit(

@@ -1,5 +1,18 @@
 """Writes every gate of a circuit with those of a set, by the identities that need the fewest.
 
+The unitary stays the same, but for a global phase that no measurement shows. For `RZ` and `CNOT`,
+
+    gate<gate='CRZ', wires=2> %x, i64(0), i64(1)
+
+becomes
+
+    %1: f64 = multiply %x, f64(0.5)
+    gate<gate='RZ', wires=1> %1, i64(1)
+    gate<gate='CNOT', wires=2> i64(0), i64(1)
+    %2: f64 = multiply %x, f64(-0.5)
+    gate<gate='RZ', wires=1> %2, i64(1)
+    gate<gate='CNOT', wires=2> i64(0), i64(1)
+
 A controlled region hands its controls to its gates. An inverted one stays, and its gates are chosen
 so that their inverses are in the set.
 """
@@ -9,35 +22,24 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from qiln import ops
-from qiln.ir import (
-    FLOAT64,
-    TRUE,
-    Builder,
-    CompileError,
-    Const,
-    Failure,
-    Node,
-    Operand,
-    Region,
-    Size,
-)
+from qiln.ir import FLOAT64, TRUE, Builder, CompileError, Const, Node, Operand, Region
 from qiln.ops import shown_name
-from qiln.optimize.synthesis.identities import PARAMS, Kind, Part, Parts, identities, undone
+from qiln.optimize.synthesis.identities import ONE, PARAMS, Kind, Part, Parts, identities, undone
 
 MAX_GATES = 100_000
-"""That one gate may become."""
+"""The most that one gate may become."""
 _PHASE = "GlobalPhase"
-_OVERLAP = Failure(ValueError, "wire {0} is a control, and is also used by the controlled gates")
 Control = tuple[Operand, Operand]
 
 
 def decompose(body: Region, *names: str) -> Region:
     """Global phases that are not in the set are left out, unless the state itself is returned."""
-    finals = (node.op for node in body.walk() if isinstance(node.op, ops.Request | ops.Observe))
-    return _Decomposition(names, any(op.kind == "state" for op in finals)).region(body, [], False)
+    finals = (ops.final_of(node) for node in body.walk() if isinstance(node.op, ops.Final))
+    keeps_phase = any(final.kind.has_phase for final in finals)
+    return _Decomposition(names, keeps_phase).region(body, [], False)
 
 
 class _Decomposition:
@@ -54,19 +56,23 @@ class _Decomposition:
         return name in self.names or name == _PHASE
 
     def search(self, start: Kind) -> None:
+        """Find the cheapest identity for each kind of gate that this one can lead to."""
         todo, found = [start], []
         while todo:
             if (kind := todo.pop()) not in self.rules:
                 allowed = self.allows(kind)
                 self.rules[kind] = [] if allowed else list(identities(kind))
-                self.costs[kind] = math.inf if not allowed else 0.01 if kind.name == _PHASE else 1
+                # A global phase is nearly free, since it is usually dropped.
+                cost = 0.01 if kind.name == _PHASE else 1
+                self.costs[kind] = cost if allowed else math.inf
                 todo += [each.kind for parts in self.rules[kind] for each in parts]
                 found.append(kind)
+        # The identities have cycles, so costs are relaxed to a fixed point, as in Bellman-Ford.
         improved = True
         while improved:
             improved = False
             for kind, parts in ((k, parts) for k in reversed(found) for parts in self.rules[k]):
-                # The small toll keeps two names of one gate from leading to each other.
+                # The small extra cost keeps two names of one gate from leading to each other.
                 if (cost := 1e-6 + sum(self.costs[each.kind] for each in parts)) < self.costs[kind]:
                     self.costs[kind], self.best[kind], improved = cost, parts, True
 
@@ -74,15 +80,13 @@ class _Decomposition:
         if whole.kind not in self.best:
             return [whole]
 
+        def substituted(angle: Any) -> Any:
+            terms = (c * value for c, value in zip(angle[1:], whole.angles, strict=False))
+            return sum(terms, angle * ONE)
+
         def placed(each: Part) -> Part:
-            angles = tuple(
-                sum(
-                    (c * angle for c, angle in zip(a[1:], whole.angles, strict=False)),
-                    a * [1, 0, 0, 0],
-                )
-                for a in each.angles
-            )
-            return Part(each.kind, angles, tuple(whole.wires[k] for k in each.wires))
+            wires = tuple(whole.wires[k] for k in each.wires)
+            return Part(each.kind, tuple(map(substituted, each.angles)), wires)
 
         return [leaf for each in self.best[whole.kind] for leaf in self.expanded(placed(each))]
 
@@ -97,15 +101,13 @@ class _Decomposition:
                 if isinstance(op, ops.Call):
                     self.call(node, op, (len(controls), inverse))
                 if isinstance(op, ops.Modified):
-                    half = len(node.operands) // 2
-                    own = self.controls(node.operands[:half], node.operands[half:])
+                    own = self.controls(*op.controls(node.operands))
                     self.require_apart(controls, [wire for wire, _ in own])
                     inner, flipped = [*controls, *own], inverse != op.inverse
                     node = node.replace(operands=())
                 if node.regions and not op.contains:
-                    node = node.replace(
-                        regions=[self.region(r, inner, flipped) for r in node.regions]
-                    )
+                    regions = [self.region(each, inner, flipped) for each in node.regions]
+                    node = node.replace(regions=regions)
                 builder.keep(node)
             return block.region(region.params, region.results)
 
@@ -115,22 +117,13 @@ class _Decomposition:
         elif not node.regions and self.functions.get(op.label, modifiers) != modifiers:
             self.refuse("split a function that controls or inverts itself. Write it as a loop")
 
-    def refuse(self, message: str) -> Any:
+    def refuse(self, message: str) -> NoReturn:
         raise CompileError(f"decompose cannot {message}", self.builder.location)
 
     def scalars(self, operands: Sequence[Operand]) -> list[Operand]:
-        found: list[Operand] = []
-        for operand in operands:
-            count = operand.shape[0].constant if operand.shape else 1
-            if count is None:
-                self.refuse("split a gate whose number of wires is known only at run time")
-            indices = [(Size.of(k),) for k in range(count or 0)]
-            found += (
-                [ops.view(self.builder, operand, i) for i in indices]
-                if operand.shape
-                else [operand]
-            )
-        return found
+        if ops.run_time_length(operands) is not None:
+            self.refuse("split a gate whose number of wires is known only at run time")
+        return ops.unpacked(self.builder, operands)
 
     def controls(self, wires: Sequence[Operand], values: Sequence[Operand]) -> list[Control]:
         return list(zip(self.scalars(wires), self.scalars(values), strict=True))
@@ -138,16 +131,13 @@ class _Decomposition:
     def require_apart(self, controls: Sequence[Control], wires: Sequence[Operand]) -> None:
         for control, wire in ((control, wire) for control, _ in controls for wire in wires):
             if not (isinstance(control, Const) and isinstance(wire, Const) and control != wire):
-                ops.check(
-                    self.builder,
-                    ops.ufunc(self.builder, "not_equal", control, wire),
-                    _OVERLAP,
-                    [wire],
-                )
+                is_apart = ops.ufunc(self.builder, "not_equal", control, wire)
+                ops.check(self.builder, is_apart, ops.OVERLAP, [wire])
 
     def gate(self, node: Node, op: ops.Gate, outer: Sequence[Control], inverse: bool) -> None:
         params, wires, own, values = op.parts(node)
-        count = sum(w.shape[0].constant or 3 if w.shape else 1 for w in own)
+        # No gate has a name for 3 or more controls, so 3 can stand for a run-time number of them.
+        count = sum((w.shape[0].constant or 3) if w.shape else 1 for w in own)
         kind = Kind(op.gate, 0, count, op.inverse != inverse, op.word)
         if not outer and self.allows(kind, all(value == TRUE for value in values)):
             self.add(node, kind)
@@ -162,6 +152,7 @@ class _Decomposition:
         every = [*(wire for wire, _ in controls), *wires]
         kind = kind._replace(wires=len(wires), controls=len(controls))
 
+        # The identities are for controls on 1, so a control on 0 is flipped before and after.
         def flip_open_controls() -> None:
             for wire, value in controls:
                 flip = partial(self.emit, Kind("PauliX", 1), (), [wire], inverse)
@@ -187,7 +178,7 @@ class _Decomposition:
         for each, angles, places in undone(parts) if inverse else parts:
             on, count = [wires[k] for k in places], each.controls
             op = ops.Gate(each.name, each.wires, count, each.inverse, each.word)
-            given = params if ops.has_matrix(op) else [self.angle(a, params) for a in angles]
+            given = params if op.has_matrix else [self.angle(a, params) for a in angles]
             operands = [*given, *on[count:], *on[:count], *[TRUE] * count]
             self.add(Node(op, operands, (), location=self.builder.location), each)
         return []
@@ -197,6 +188,7 @@ class _Decomposition:
             self.builder.keep(node)
 
     def angle(self, coefficients: Any, params: Sequence[Operand]) -> Operand:
+        """Emit the linear combination of the parameters, with its literals folded."""
         known, terms = coefficients[0], []
         for factor, param in zip(coefficients[1:], params, strict=False):
             if isinstance(param, Const):

@@ -6,7 +6,7 @@ rewrites those until a machine has them. No extra wire is ever needed:
     IsingZZ(a) on 0, 1  ->  x 1 if 0, rz(a) 1, x 1 if 0
     ry(a) 1 if 0        ->  rx(pi/2) 1, rz(a/2) 1, x 1 if 0, rz(-a/2) 1, x 1 if 0, rx(-pi/2) 1
 
-Wires are only passed on, and angles only multiplied by numbers, so both may be symbols. Matrices
+Wires are only passed on, and angles only multiplied by numbers, so both may be symbolic. Matrices
 must be arrays, and their first wire is the highest bit of an index.
 """
 
@@ -14,11 +14,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln.ops import GATES
+from qiln.ops import GATES, TO_Z_BASIS, Step
 
 Wires = tuple[Any, ...]
 
@@ -31,7 +32,7 @@ _PHASES = {
     "tdg": -math.pi / 4,
 }
 _INVERSES = {"s": "sdg", "t": "tdg", "sx": "sxdg", "sdg": "s", "tdg": "t", "sxdg": "sx"}
-_TURNS_ABOUT_X = {"iX": -math.pi, "root iX": -math.pi / 2}
+_ANGLES_ABOUT_X = {"iX": -math.pi, "root iX": -math.pi / 2}
 
 
 class Instruction(NamedTuple):
@@ -63,13 +64,13 @@ def inverse(sequence: Sequence[Instruction]) -> list[Instruction]:
 
 
 def _within(change: Sequence[Instruction], *inner: Instruction) -> list[Instruction]:
-    """The change of basis cancels wherever the inner gates are off, so it needs no controls."""
+    """Conjugation. The change cancels wherever the inner gates are off, so it needs no controls."""
     return [*change, *inner, *inverse(change)]
 
 
 def to_z(letter: str, wire: Any) -> list[Instruction]:
     """Takes the eigenvectors of a Pauli matrix to those of Z."""
-    return {"X": [_on("h", wire)], "Y": [_on("rx", wire, math.pi / 2)]}.get(letter, [])
+    return instructions(*TO_Z_BASIS[letter], [wire]) if letter in TO_Z_BASIS else []
 
 
 # The table of gates
@@ -85,48 +86,63 @@ def instructions(
     """A row of `GATES`. `StatePrep` gives a unitary that makes its state from zeros."""
     found: list[Instruction] = []
     for step in GATES[gate].steps:
-        held, targets = (*controls, *wires[: step.controls]), tuple(wires[step.controls :])
         if step.core in _MATRICES:
-            found += _MATRICES[step.core](params[0], targets, held)
+            found += _MATRICES[step.core](params[0], tuple(wires), tuple(controls))
             continue
         angle = step.scale if step.param is None else params[step.param] * step.scale
-        pattern = (word or "Z" * len(targets)) if step.pattern is None else step.pattern
-        if step.core == "pauli":
-            found += _pauli_rotation(angle, pattern, targets, held)
+        held, targets = (*controls, *wires[: step.controls]), tuple(wires[step.controls :])
+        letters = _letters(step, targets, word)
+        # Machines have swaps and rotations about X and Y, so those need no change of basis.
+        if (step.core, step.pattern) == ("X", "01"):
+            found.append(Instruction("swap", targets, None, held))
+        elif step.core == "pauli" and len(letters) == 1:
+            found += [_on(f"r{letter.lower()}", wire, angle, held) for letter, wire in letters]
         else:
-            found += _mixing(step.core, angle, pattern, targets, held)
+            change, centre = conjugation(step, angle, wires, controls, word)
+            found += _within(change, *centre)
     return found
 
 
-def _pauli_rotation(angle: Any, word: str, wires: Wires, controls: Wires) -> list[Instruction]:
-    letters = [pair for pair in zip(word, wires, strict=False) if pair[0] != "I"]
-    if not letters:
-        return [Instruction("gphase", (), angle * -0.5, controls)]
-    letter, last = letters[-1]
-    if len(letters) == 1:
-        return [_on(f"r{letter.lower()}", last, angle, controls)]
-    change = [each for pair in letters for each in to_z(*pair)]
-    parity = [_flip(last, wire) for _, wire in letters[:-1]]
-    return _within(change + parity, _on("rz", last, angle, controls))
+def _letters(step: Step, wires: Sequence[Any], word: str | None) -> list[tuple[str, Any]]:
+    """Each wire with its character of the step's pattern, but for those that have the identity."""
+    pattern = (word or "Z" * len(wires)) if step.pattern is None else step.pattern
+    return [(letter, wire) for letter, wire in zip(pattern, wires, strict=False) if letter != "I"]
 
 
-def _mixing(
-    core: str, angle: Any, pattern: str, wires: Wires, controls: Wires
-) -> list[Instruction]:
-    """A core between the amplitudes that have the pattern, which starts with 0, and its inverse."""
-    if (core, pattern) == ("X", "01"):
-        return [Instruction("swap", wires, None, controls)]
-    first, *others = wires[: len(pattern)]
-    # After this the two amplitudes differ in the first wire alone, and have ones on the others.
+def conjugation(
+    step: Step,
+    angle: Any,
+    wires: Sequence[Any],
+    controls: Sequence[Any],
+    word: str | None,
+    chained: bool = False,
+) -> tuple[list[Instruction], list[Instruction]]:
+    """A step as a change of basis, and the one-wire gates to apply before that change is undone.
+
+    A Pauli word's parity is collected on its last wire: directly, or if `chained` from each wire to
+    the next.
+    """
+    held = (*controls, *wires[: step.controls])
+    letters = _letters(step, wires[step.controls :], word)
+    targets = [wire for _, wire in letters]
+    if step.core == "pauli":
+        if not letters:
+            return [], [Instruction("gphase", (), angle * -0.5, held)]
+        change = [each for pair in letters for each in to_z(*pair)]
+        change += [_flip(b if chained else targets[-1], a) for a, b in pairwise(targets)]
+        return change, [_on("rz", targets[-1], angle, held)]
+    # The core mixes the amplitudes that have the pattern, which starts with 0, and its complement.
+    # After this change the two differ in the first wire alone, and have ones on the others.
+    first, *others = targets
     change = [_flip(wire, first) for wire in others]
-    change += [_flip(wire) for wire, bit in zip(others, pattern[1:], strict=True) if bit == "0"]
-    held = (*controls, *others)
-    if core == "phased X":
-        return _within(change, _flip(first, *held), Instruction("gphase", (), angle, held))
-    if core in _TURNS_ABOUT_X:
-        return _within(change, _on("rx", first, _TURNS_ABOUT_X[core], held))
-    name = "p" if core == "phase" else core.lower()
-    return _within(change, _on(name, first, angle if name[0] in "rp" else None, held))
+    change += [_flip(wire) for bit, wire in letters[1:] if bit == "0"]
+    held = (*held, *others)
+    if step.core == "phased X":
+        return change, [_flip(first, *held), Instruction("gphase", (), angle, held)]
+    if step.core in _ANGLES_ABOUT_X:
+        return change, [_on("rx", first, _ANGLES_ABOUT_X[step.core], held)]
+    name = "p" if step.core == "phase" else step.core.lower()
+    return change, [_on(name, first, angle if name[0] in "rp" else None, held)]
 
 
 # Matrices and states
@@ -135,12 +151,13 @@ def _mixing(
 def _multiplexed(
     name: str, angles: Any, selectors: Wires, target: Any, controls: Wires
 ) -> list[Instruction]:
-    """Turns the target about Y or Z by `angles[k]` where the selectors spell `k`.
+    """A multiplexed rotation: about Y or Z, by `angles[k]` where the selectors hold the number `k`.
 
-    A flip on both sides negates a turn, so each term of the angles' Walsh series is one turn
-    between flips. In the order of a Gray code, neighbours differ by one flip.
+    A CNOT on both sides negates a rotation, so each term of the angles' Walsh series is a rotation
+    between CNOTs. In the order of a Gray code, neighbouring terms differ by one CNOT.
     """
     count, series = len(selectors), np.reshape(angles, (2,) * len(selectors))
+    # The fast Walsh-Hadamard transform.
     for axis in range(count):
         low, high = np.split(series, 2, axis)
         series = np.concatenate([low + high, low - high], axis) / 2
@@ -158,20 +175,24 @@ def _multiplexed(
 
 def diagonal(entries: Any, wires: Wires, controls: Wires = ()) -> list[Instruction]:
     phases, found = np.angle(entries), []
+    # Each round takes out the phase differences along the last wire, and leaves their means.
     for k in reversed(range(len(wires))):
         low, high = phases.reshape(-1, 2).T
         found += _multiplexed("rz", high - low, wires[:k], wires[k], controls)
         phases = (low + high) / 2
-    rest = float(phases[0])
-    return found + [Instruction("gphase", (), rest, controls)] * (abs(rest) > _NEGLIGIBLE)
+    if abs(phases[0]) > _NEGLIGIBLE:
+        found.append(Instruction("gphase", (), float(phases[0]), controls))
+    return found
 
 
 def preparation(state: Any, wires: Wires, controls: Wires = ()) -> list[Instruction]:
     (present,) = np.nonzero(state)
+    # A basis state needs only flips and a phase.
     if len(present) == 1:
         ones = [wire for k, wire in enumerate(wires) if present[0] >> len(wires) - 1 - k & 1]
         return [_flip(wire, *controls) for wire in ones] + diagonal(state[present], (), controls)
     found = []
+    # Each wire splits the probability of each state of the wires before it. The phases come last.
     for k, wire in enumerate(wires):
         low, high = np.linalg.norm(state.reshape(1 << k, 2, -1), axis=2).T
         found += _multiplexed("ry", 2 * np.arctan2(high, low), wires[:k], wire, controls)
@@ -190,21 +211,22 @@ def unitary(matrix: Any, wires: Wires, controls: Wires = ()) -> list[Instruction
     upper, early = (left_size + 1j * right_size) @ left, -1j * left.conj().T @ right
     lower = matrix[half:, :half] + matrix[half:, half:] @ early.conj().T
     middle = 2 * upper.conj().T @ matrix[:half, :half] - np.eye(half)
-    start, first_turns, inner_start = _demultiplexed(np.eye(half), early)
-    inner_end, last_turns, end = _demultiplexed(upper, lower)
+    start, first_angles, inner_start = _demultiplexed(np.eye(half), early)
+    inner_end, last_angles, end = _demultiplexed(upper, lower)
     before, turns, after = _demultiplexed(inner_end @ inner_start, inner_end @ middle @ inner_start)
 
     def part(block: Any) -> list[Instruction]:
         return unitary(block, tuple(others), controls)
 
-    def turning(angles: Any) -> list[Instruction]:
+    def rotations(angles: Any) -> list[Instruction]:
         return _multiplexed("rz", angles, tuple(others), first, controls)
 
-    centre = _within([_on("h", first)], *part(before), *turning(turns), *part(after))
-    return [*part(start), *turning(first_turns), *centre, *turning(last_turns), *part(end)]
+    centre = _within([_on("h", first)], *part(before), *rotations(turns), *part(after))
+    return [*part(start), *rotations(first_angles), *centre, *rotations(last_angles), *part(end)]
 
 
 def _euler(matrix: Any, wire: Any, controls: Wires) -> list[Instruction]:
+    """A one-wire matrix as rotations about Z, Y and Z, and a global phase."""
     root = np.sqrt(complex(np.linalg.det(matrix)))
     low, high = matrix[:, 0] / root
     turns = (
@@ -217,13 +239,13 @@ def _euler(matrix: Any, wire: Any, controls: Wires) -> list[Instruction]:
 
 
 def _polar(matrix: Any) -> tuple[Any, Any]:
-    """A positive matrix and a unitary one, whose product this is."""
+    """The polar decomposition: a positive matrix and a unitary one, whose product this is."""
     left, values, right = np.linalg.svd(matrix)
     return left * values @ left.conj().T, left @ right
 
 
 def _demultiplexed(upper: Any, lower: Any) -> tuple[Any, Any, Any]:
-    """`diag(upper, lower)` as a matrix, turns about Z that it selects, and a second matrix."""
+    """`diag(upper, lower)` as a matrix, the angles of a multiplexed RZ, and a second matrix."""
     ratio, one = upper @ lower.conj().T, np.eye(len(upper))
     # `eig` does not keep equal eigenvalues' vectors orthogonal. A Cayley transform is Hermitian,
     # and is well conditioned if its pole lies in the widest gap between the eigenvalues.
@@ -257,6 +279,7 @@ def expanded(
 
 
 def _simpler(gate: Instruction, is_native: Callable[[str, int], bool]) -> list[Instruction]:
+    """One rewrite. Every gate leads to a controlled `rz`, which then loses its controls."""
     name, wires, angle, controls = gate
     if name == "gphase":
         return [_on("p", controls[-1], angle, controls[:-1])]
@@ -277,7 +300,7 @@ def _simpler(gate: Instruction, is_native: Callable[[str, int], bool]) -> list[I
     if is_native("x", len(controls)):
         flip = _flip(wire, *controls)
         return [_on("rz", wire, angle * 0.5), flip, _on("rz", wire, angle * -0.5), flip]
-    # The four turns add up only if both halves of the controls flip the wire.
+    # The four rotations add up only if both halves of the controls flip the wire.
     some, others = controls[: len(controls) // 2], controls[len(controls) // 2 :]
     return 2 * [
         *_borrowing(wire, some, others),
@@ -288,7 +311,7 @@ def _simpler(gate: Instruction, is_native: Callable[[str, int], bool]) -> list[I
 
 
 def _borrowing(target: Any, controls: Wires, spare: Wires) -> list[Instruction]:
-    """A controlled flip from Toffoli gates. The spare wires, in any state, end as they began."""
+    """A multi-controlled X from Toffoli gates. The spare wires may be in any state."""
     if len(controls) <= 2:
         return [_flip(target, *controls)]
     chain = [*spare[: len(controls) - 2], target]
