@@ -27,7 +27,7 @@ ALLOWED = {
     "optimize": MIDDLE,
     "text": CORE,
     "exporters": MIDDLE | {"optimize"},
-    "native": MIDDLE | {"simulators"},
+    "native": MIDDLE,
     "simulators": CORE | {"native"},
     "trace": CORE,
     "numpy": CORE | {"trace"},

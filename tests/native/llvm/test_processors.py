@@ -8,10 +8,9 @@ import qiln
 from qiln.ir import COMPLEX128, FLOAT64
 from qiln.native.cpu import loader
 from qiln.native.cpu.emit import emit
-from qiln.native.language import compiler
 from qiln.native.llvm import tiles, vector_math
 from qiln.optimize.pipeline import optimize
-from qiln.simulators.statevector.native import amplitudes, blocking, evolution, expectations, fusion
+from qiln.simulators.statevector.native import build
 
 
 def assemble(*texts):
@@ -35,10 +34,9 @@ def test_programs_assemble_for_aarch64(name):
 
 
 def test_the_libraries_assemble_for_aarch64():
-    simulator = compiler.Dialect("simulator.", COMPLEX128, 1, [amplitudes])
     assemble(
         loader.runtime_source().text,
-        compiler.translate([evolution, amplitudes, expectations, blocking, fusion], simulator),
+        build.source(COMPLEX128, 16).text,
         *(vector_math.library(f"qiln.math.{name}.float64.4") for name in vector_math.FUNCTIONS),
         *(tiles.library(tiles.symbol(name, FLOAT64, 4)) for name in ("pack", "multiply")),
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 VARIABLE: ContextVar[Any] = np._core.umath._extobj_contextvar  # type: ignore[attr-defined]
-"""It holds a capsule. Its struct has three bits of `np_error_modes` for each kind of error."""
+"""It holds a capsule. Its struct starts with an int that has three bits for each kind of error."""
 STRICT_BITS = 0o6666
 """Some of them are set by all modes but "ignore" (0) and "warn" (1)."""
 

@@ -13,8 +13,9 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import DType
-from qiln.native.abi.cpython import permanent, python_api, word_at
-from qiln.native.abi.records import BLAS, words
+from qiln.native.abi.cpython import capsule_pointer, permanent, word_at
+from qiln.native.abi.record_types import words
+from qiln.native.abi.records import Blas
 
 _BLAS_SPELLINGS = {
     "scipy_{}_64_": 2**63 - 1,
@@ -50,13 +51,13 @@ def _expect(holds: object, what: str) -> None:
 
 def api(number: int) -> int:
     """An entry of NumPy's C API."""
-    get = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return word_at(get(_core()._ARRAY_API, None), number)
+    return word_at(capsule_pointer(_core()._ARRAY_API, None), number)
 
 
 @cache
 def blas(dtype: DType) -> int | None:
-    """A `BLAS` record for the library that NumPy itself uses, if it has one."""
+    """A `Blas` record for the library that NumPy itself uses, if it has one."""
+    # Looking a symbol up in NumPy's extension also searches the libraries that it has loaded.
     library = ctypes.CDLL(_core().__file__)
     letter = {"f": "s", "d": "d", "F": "c", "D": "z"}[dtype.char]
     for spelling, largest in _BLAS_SPELLINGS.items():
@@ -64,7 +65,7 @@ def blas(dtype: DType) -> int | None:
         if all(found):
             gemm, gemv = map(_address, found)
             one, zero = (permanent(dtype.type(number).tobytes()) for number in (1, 0))
-            record = BLAS.pack(gemm=gemm, gemv=gemv, one=one, zero=zero, largest=largest)
+            record = Blas.pack(gemm=gemm, gemv=gemv, one=one, zero=zero, largest=largest)
             return permanent(words(record))
     return None
 
@@ -82,6 +83,7 @@ def ufunc_loop(op: ops.UfuncLoop) -> int:
 
 @cache
 def sort(op: ops.Sort, dtype: DType) -> int:
+    """The function that sorts one row, or that sorts its positions."""
     table = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(api(_GET_ARRAY_FUNCTIONS))(dtype)
     function = word_at(table, (_ARGSORTS if op.indirect else _SORTS) + _STABLE * op.stable)
     _expect(function, "sorts")
@@ -92,12 +94,12 @@ def sort(op: ops.Sort, dtype: DType) -> int:
 def sampler(method: str) -> int:
     """The sampler, and then the functions of PCG64's `bitgen_t`."""
     generator = np.random.default_rng(1)
+    # This leaves half of a 64-bit draw in the state, so that the check below sees those fields.
     generator.integers(5)
     bitgen = generator.bit_generator.ctypes.bit_generator.value
     inner = word_at(bitgen, 0)
-    seen = [word_at(word_at(inner, 0), k) for k in range(4)] + [*divmod(word_at(inner, 1), 2**32)][
-        ::-1
-    ]
+    half, has_half = divmod(word_at(inner, 1), 2**32)
+    seen = [*(word_at(word_at(inner, 0), k) for k in range(4)), has_half, half]
     _expect(seen == list(map(int, ops.generator_words(generator))), "random generator")
     library = ctypes.CDLL(np.random._generator.__file__)
     functions = [word_at(bitgen, k) for k in range(1, 5)]

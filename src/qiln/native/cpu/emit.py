@@ -2,7 +2,7 @@
 
     i64 main(ptr context, ptr inputs, ptr outputs)
 
-reads one `ARRAY` record for each parameter and fills one for each result. It returns 0, or the
+reads one `Array` record for each parameter and fills one for each result. It returns 0, or the
 number of the check that failed, whose values it leaves in place of the results.
 """
 
@@ -32,10 +32,11 @@ from qiln.ir import (
     linear_offset,
     variables_in,
 )
+from qiln.native.abi import Array
 from qiln.native.cpu import host_ops, launching, library_calls, shared_access
-from qiln.native.cpu.frame import CONTEXT, Frame, Unit, slots
+from qiln.native.cpu.frame import CONTEXT, FindRoutine, Frame, Unit, slots
 from qiln.native.cpu.loop_forms import place_loop
-from qiln.native.cpu.scope import Array, Scope
+from qiln.native.cpu.scope import ArrayRef, Scope
 from qiln.native.llvm import Effort, Lanes, Typed, lanes, llvm_type, ufunc_formulas
 
 _MAX_DEPTH = 200_000
@@ -43,8 +44,8 @@ _MAX_DEPTH = 200_000
 _COMMON = [("ptr", "%context"), ("ptr", "%outputs")]
 
 
-def emit(program: Program, vector_bytes: int) -> Unit:
-    function = Function(Unit(program, vector_bytes), Effort.QUICK)
+def emit(program: Program, vector_bytes: int, find_routine: FindRoutine | None = None) -> Unit:
+    function = Function(Unit(program, vector_bytes, find_routine), Effort.QUICK)
     scope, results = Scope(function.code), program.body.results
     function.read_params(scope, program)
     function.region(scope, program.body)
@@ -93,23 +94,23 @@ class Function(Frame):
         for k, (param, slot) in enumerate(zip(params, slots(params), strict=False)):
             record, rank = self.code.offset("%inputs", slot), len(param.shape)
             if is_object(param):
-                self.bind_box(scope, param, self.field(record, "shape"))
+                self.bind_box(scope, param, self.field(record, Array.shape))
                 continue
-            data = self.pointer(record, "data")
+            data = self.pointer(record, Array.data)
             if not rank:
                 scope.bind(param, lanes.load(self.code, param.dtype, data))
                 continue
             for number, size in enumerate(param.shape):
                 if isinstance(size.atom, Var) and size.atom not in scope.known:
-                    place = self.field(record, "shape", number)
+                    place = self.field(record, Array.shape, number)
                     ref = self.code.let(f"load i64, ptr {place}, !range !{{i64 0, i64 {2**62}}}")
                     scope.bind(size.atom, Lanes(self.code, INT64, 1, ref))
             strides = dense_strides(param.shape, param.dtype.itemsize)
             if k in program.strided:
                 places = range(rank, 2 * rank - (k in program.rows))
-                refs = [f"load i64, ptr {self.field(record, 'shape', word)}" for word in places]
+                refs = [f"load i64, ptr {self.field(record, Array.shape, word)}" for word in places]
                 strides = self.run_time_strides(scope, param, list(map(self.code.let, refs)))
-            scope.bind(param, Array(self.pointer(record, "buffer"), data, strides))
+            scope.bind(param, ArrayRef(self.pointer(record, Array.buffer), data, strides))
 
     def region(self, scope: Scope, region: Region) -> Sequence[Operand]:
         for number, node in enumerate(region.nodes, 1):
@@ -168,12 +169,8 @@ class Function(Frame):
                 library_calls.sort(self, scope, node, op)
             case ops.Draw():
                 library_calls.draw(self, scope, node, op)
-            case library_calls.LibraryOp():
-                library_calls.routine(self, scope, node, op.library_call(node))
             case ops.Routine():
-                from qiln.simulators.statevector.native import build
-
-                library_calls.routine(self, scope, node, build.call(node, op.symbol, op.in_place))
+                library_calls.routine(self, scope, node, op)
             case ops.Host():
                 host_ops.host(self, scope, node, op)
             case ops.Probe():
@@ -218,7 +215,7 @@ class Function(Frame):
             scope.bind(node.result, array)
         elif axes:
             scope.bind(
-                node.result, Array(array.buffer, pointer, tuple(map(offset.coefficient, axes)))
+                node.result, ArrayRef(array.buffer, pointer, tuple(map(offset.coefficient, axes)))
             )
         else:
             scope.bind(node.result, lanes.load(self.code, node.result.dtype, pointer))
@@ -351,7 +348,7 @@ class Function(Frame):
     ) -> None:
         for var in captured:
             if var.shape:
-                scope.bind(var, Array(next(refs), next(refs), outer.array(var).strides))
+                scope.bind(var, ArrayRef(next(refs), next(refs), outer.array(var).strides))
             else:
                 self.bind_registers(scope, [var], refs)
         lengths = {size.atom for var in captured for size in var.shape}

@@ -14,21 +14,19 @@ from qiln import ops
 from qiln.ir import Action, Atom, Input, Operand, Program, Step, is_object, tree
 from qiln.native.abi import (
     ANY_SIZE,
-    ARRAY_WORDS,
     NOT_ONE,
-    PORT,
-    PORT_WORDS,
     SAME_SIZE,
-    STEP,
-    TABLE,
+    Array,
     Boxing,
     Form,
+    GuardStep,
+    ValueSpec,
+    Variant,
     words,
 )
 from qiln.native.cpu.emit import emit
-from qiln.native.cpu.frame import Raise, slots
+from qiln.native.cpu.frame import FindRoutine, Raise, slots
 from qiln.native.cpu.kernels import SLOT
-from qiln.native.cpu.library_calls import LibraryOp
 from qiln.native.cpu.loader import runtime
 from qiln.native.llvm import cache, engine
 
@@ -43,7 +41,6 @@ _LONG = (
     ops.UfuncLoop,
     ops.Draw,
     ops.Routine,
-    LibraryOp,
     ops.Store,
 )
 _PYTHON_FORMS = {"b": Form.BOOL, "i": Form.INT, "f": Form.FLOAT, "c": Form.COMPLEX}
@@ -52,12 +49,12 @@ _PYTHON_FORMS = {"b": Form.BOOL, "i": Form.INT, "f": Form.FLOAT, "c": Form.COMPL
 class Executable:
     """Compiles a bufferized program, or loads it from the disk cache. `times` are in seconds."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, find_routine: FindRoutine | None = None) -> None:
         self.program = program
         clock = [time.perf_counter()]
         library, llvm = runtime(), engine()
         clock.append(time.perf_counter())
-        unit = emit(program, llvm.vector_bytes)
+        unit = emit(program, llvm.vector_bytes, find_routine)
         self.raises, self._kept = unit.raises, unit.kept
         self.kernels, self.loops = unit.kernels, unit.loops
         nodes = list(program.body.walk())
@@ -103,11 +100,11 @@ def _exception(raises: Sequence[Raise], number: int, data: bytes) -> BaseExcepti
 
 def _port(operand: Operand, form: Form, slot: int, **fields: int) -> list[int]:
     dtype = operand.dtype
-    return PORT.pack(
+    return ValueSpec.pack(
         slot=slot,
         form=form,
-        dimensions=len(operand.shape),
-        element_size=dtype.itemsize,
+        rank=len(operand.shape),
+        itemsize=dtype.itemsize,
         dtype=id(dtype),
         **fields,
     )
@@ -135,8 +132,8 @@ class Table:
         program = self._program = executable.program
         params, results, forms = program.body.params, program.body.results, program.forms
         self._kept: list[Any] = [executable, steps]
-        self._inputs = words([0] * PORT_WORDS * len(params))
-        self._outputs = words([0] * PORT_WORDS * len(results))
+        self._inputs = words(ValueSpec.pack() * len(params))
+        self._outputs = words(ValueSpec.pack() * len(results))
         self._fill_inputs([step for step in steps if step.action == Action.PASS])
         self._fill_outputs()
 
@@ -146,7 +143,7 @@ class Table:
             boxing = Boxing.SINGLE if single else Boxing.TUPLE if forms else Boxing.NONE
         shown = max((len(each.dtypes) for each in executable.raises), default=0)
         self.address = self._words(
-            TABLE.pack(
+            Variant.pack(
                 main=executable.address,
                 positional=signature[0],
                 keywords=self._object(signature[1]),
@@ -182,13 +179,13 @@ class Table:
         for action, source, operand in steps:
             dicts = {}
             if action == Action.PASS:
-                operand, port = port, port + 8 * PORT_WORDS
+                operand, port = port, port + ValueSpec.SIZE
             elif action == Action.GLOBAL:
                 dicts = {"first_dict": id(operand[1]), "second_dict": id(operand[2])}
                 operand = id(operand[0])
             elif action not in _TAKE_NUMBERS:
                 operand = id(operand)
-            packed += STEP.pack(action=action, source=source, operand=operand, **dicts)
+            packed += GuardStep.pack(action=action, source=source, operand=operand, **dicts)
         return packed
 
     def _fill_inputs(self, steps: Sequence[Step]) -> None:
@@ -211,12 +208,12 @@ class Table:
                 elif size.atom in bound:
                     sizes.append(SAME_SIZE - bound[size.atom])
                 else:
-                    bound[size.atom] = slot // 8 + ARRAY_WORDS + number
+                    bound[size.atom] = (slot + Array.SIZE) // 8 + number
                     sizes.append(ANY_SIZE if number in wanted.any_size else NOT_ONE)
             partner = 0
             if k in program.written:
                 final = first_final + program.written.index(k)
-                partner = ctypes.addressof(self._outputs) + 8 * PORT_WORDS * final
+                partner = ctypes.addressof(self._outputs) + ValueSpec.SIZE * final
             packed += _port(
                 param,
                 form,
@@ -239,6 +236,6 @@ class Table:
                 packed += _port(result, Form.OBJECT if is_object(result) else form, slot)
             else:
                 param = program.written[k - len(forms)]
-                partner = ctypes.addressof(self._inputs) + 8 * PORT_WORDS * param
+                partner = ctypes.addressof(self._inputs) + ValueSpec.SIZE * param
                 packed += _port(result, Form.ARRAY, slot, partner=partner)
         self._outputs[:] = list[Any](packed)

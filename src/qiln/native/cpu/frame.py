@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from qiln import analysis
+from qiln import analysis, ops
 from qiln.analysis import queueing_loops
 from qiln.ir import (
     INDEX,
@@ -22,9 +22,9 @@ from qiln.ir import (
     Var,
     dense_strides,
 )
-from qiln.native.abi import PYTHON_ERROR, array_words, offset_of
+from qiln.native.abi import PYTHON_ERROR, Array, Header, array_size, offset_of
 from qiln.native.cpu.kernels import SLOT
-from qiln.native.cpu.scope import Array, Scope
+from qiln.native.cpu.scope import ArrayRef, Scope
 from qiln.native.llvm import Code, Effort, Lanes, Library, Module, Source, Typed, lanes, llvm_type
 
 CONTEXT: Typed = ("ptr", "%context")
@@ -40,9 +40,25 @@ class Raise(NamedTuple):
     location: Location
 
 
+class LibraryCall(NamedTuple):
+    """The call `symbol(first)` that implements an `ops.Routine`, into a prebuilt library.
+
+    It gets the array records of the node's operands and then of its results, one after another.
+    It returns 0 if it has run out of memory. The MemoryError then describes the `largest` array.
+    """
+
+    library: Library
+    symbol: str
+    largest: Operand
+
+
+FindRoutine = Callable[[Node, ops.Routine], LibraryCall]
+"""Whoever compiles a program supplies this, so that the back end needs to know no simulator."""
+
+
 def slots(operands: Sequence[Operand]) -> list[int]:
     """The byte offset of each operand's record, and then their total size."""
-    return [0, *itertools.accumulate(8 * array_words(len(o.shape)) for o in operands)]
+    return [0, *itertools.accumulate(array_size(len(o.shape)) for o in operands)]
 
 
 def _no_memory(var: Operand) -> Failure:
@@ -54,7 +70,9 @@ def _no_memory(var: Operand) -> Failure:
 class Unit:
     """What all the functions of one program share."""
 
-    def __init__(self, program: Program, vector_bytes: int) -> None:
+    def __init__(
+        self, program: Program, vector_bytes: int, find_routine: FindRoutine | None
+    ) -> None:
         self.modules = {effort: Module() for effort in Effort}
         """The code between kernels, the kernels, and the loops that compute with scalars."""
         self.raises: list[Raise] = []
@@ -62,7 +80,7 @@ class Unit:
         self.kept: list[Any] = []
         """The objects that `imports` point into."""
         self.libraries: list[Library] = []
-        self.vector_bytes = vector_bytes
+        self.vector_bytes, self.find_routine = vector_bytes, find_routine
         self.function_numbers = itertools.count()
         self.kernel_names: dict[str, str] = {}
         self.kernels: dict[Node, tuple[int, bool]] = {}
@@ -102,11 +120,12 @@ class Frame:
         self.unit.kept.append(owner)
         return self.code.symbol(name)
 
-    def field(self, record: str, name: str, word: int = 0) -> str:
-        return self.code.offset(record, offset_of(name) + 8 * word)
+    def field(self, record: str, field: object, word: int = 0) -> str:
+        """The address of a record's field, such as `Array.shape`, or of a word after it."""
+        return self.code.offset(record, offset_of(field) + 8 * word)
 
-    def pointer(self, record: str, name: str) -> str:
-        return self.code.let(f"load ptr, ptr {self.field(record, name)}")
+    def pointer(self, record: str, field: object) -> str:
+        return self.code.let(f"load ptr, ptr {self.field(record, field)}")
 
     def scratch(self, name: str, start: int, size: int) -> str:
         self._scratch[name] = max(self._scratch[name], start + size)
@@ -121,18 +140,20 @@ class Frame:
 
     def write_record(self, scope: Scope, operand: Operand, record: str) -> None:
         if not operand.shape:
-            lanes.store(scope.number(operand), self.field(record, "shape"))
+            lanes.store(scope.number(operand), self.field(record, Array.shape))
             return
         array = scope.array(operand)
-        self.code.do(f"store ptr {array.buffer}, ptr {self.field(record, 'buffer')}")
-        self.code.do(f"store ptr {array.data}, ptr {self.field(record, 'data')}")
+        self.code.do(f"store ptr {array.buffer}, ptr {self.field(record, Array.buffer)}")
+        self.code.do(f"store ptr {array.data}, ptr {self.field(record, Array.data)}")
         for word, size in enumerate((*operand.shape, *array.strides)):
-            lanes.store(scope.size(size), self.field(record, "shape", word))
+            lanes.store(scope.size(size), self.field(record, Array.shape, word))
 
     def temporary_record(self, scope: Scope, operand: Operand, start: int = 0) -> str:
-        record = self.scratch("%record", start, 8 * array_words(len(operand.shape)))
-        self.code.do(f"store i64 {len(operand.shape)}, ptr {self.field(record, 'rank')}")
-        self.code.do(f"store i64 {operand.dtype.itemsize}, ptr {self.field(record, 'itemsize')}")
+        record = self.scratch("%record", start, array_size(len(operand.shape)))
+        self.code.do(f"store i64 {len(operand.shape)}, ptr {self.field(record, Array.rank)}")
+        self.code.do(
+            f"store i64 {operand.dtype.itemsize}, ptr {self.field(record, Array.itemsize)}"
+        )
         self.write_record(scope, operand, record)
         return record
 
@@ -165,7 +186,7 @@ class Frame:
                 buffer, data, *strides = itertools.islice(rest, 2 + self.stride_count(var))
                 dense = dense_strides(var.shape, var.dtype.itemsize)
                 known = self.run_time_strides(scope, var, strides) if strides else dense
-                scope.bind(var, Array(buffer, data, known))
+                scope.bind(var, ArrayRef(buffer, data, known))
             else:
                 parts = list(itertools.islice(rest, 1 + (var.dtype.kind == "c")))
                 scope.bind(var, lanes.named(self.code, var.dtype, parts))
@@ -225,13 +246,15 @@ class Frame:
         routine = "qiln.take_over" if like else "qiln.allocate"
         buffer = self.code.call("ptr", routine, CONTEXT, size.typed, *old)
         self.need_memory(scope, node, var, buffer)
-        self.bind_dense(scope, var, buffer, self.pointer(buffer, "block"))
+        self.bind_dense(scope, var, buffer, self.pointer(buffer, Header.block))
 
     def bind_dense(self, scope: Scope, var: Var, buffer: str, data: str) -> None:
-        scope.bind(var, Array(buffer, data, dense_strides(var.shape, var.dtype.itemsize)))
+        scope.bind(var, ArrayRef(buffer, data, dense_strides(var.shape, var.dtype.itemsize)))
 
     def bind_record(self, scope: Scope, var: Var, record: str) -> None:
-        self.bind_dense(scope, var, self.pointer(record, "buffer"), self.pointer(record, "data"))
+        self.bind_dense(
+            scope, var, self.pointer(record, Array.buffer), self.pointer(record, Array.data)
+        )
 
     def copy(self, scope: Scope, node: Node, result: Var, routine: str) -> None:
         """Bind `result` to a C-ordered copy of the node's first operand."""

@@ -24,7 +24,7 @@ from qiln.ir import (
     is_own_frame,
     plain_form,
 )
-from qiln.native.abi import HOST_CALL, PORT, Form, words
+from qiln.native.abi import Array, Form, HostCall, ValueSpec, words
 from qiln.native.cpu.frame import CONTEXT, Frame, slots
 from qiln.native.cpu.library_calls import records
 from qiln.native.cpu.scope import Scope
@@ -44,10 +44,10 @@ _WIDEST = {"b": BOOL, "i": INT64, "u": UINT64, "f": FLOAT64, "c": COMPLEX128}
 
 def _port(operand: Operand, form: Form, kind: type | None = None) -> list[int]:
     dtype = np.dtype(operand.dtype.name)  # NumPy's own instance, which is never freed.
-    return PORT.pack(
+    return ValueSpec.pack(
         form=form,
-        dimensions=len(operand.shape),
-        element_size=dtype.itemsize,
+        rank=len(operand.shape),
+        itemsize=dtype.itemsize,
         dtype=id(dtype),
         kind=id(kind) if kind else 0,
     )
@@ -85,14 +85,14 @@ def host(frame: Frame, scope: Scope, node: Node, op: ops.Host) -> None:
     ports = words(operand_ports), words(word for value in values for word in _value_port(value))
     helpers = partial(op.conform, values), partial(_with_line, node.location)
     call = words(
-        HOST_CALL.pack(
+        HostCall.pack(
             function=id(op.function),
-            operand_ports=ctypes.addressof(ports[0]),
+            operands=ctypes.addressof(ports[0]),
             operand_count=len(operands),
-            value_ports=ctypes.addressof(ports[1]),
+            values=ctypes.addressof(ports[1]),
             value_count=len(values),
             conform=id(helpers[0]),
-            blame=id(helpers[1]),
+            add_line=id(helpers[1]),
         )
     )
     table = frame.link(ctypes.addressof(call), (call, ports, helpers, op))
@@ -105,8 +105,8 @@ def host(frame: Frame, scope: Scope, node: Node, op: ops.Host) -> None:
         record = code.offset("%record", start)
         for k, size in enumerate(value.shape):
             assert isinstance(size.atom, Var)
-            scope.bind(size.atom, lanes.load(code, INT64, frame.field(record, "shape", k)))
+            scope.bind(size.atom, lanes.load(code, INT64, frame.field(record, Array.shape, k)))
         if value.shape:
             frame.bind_record(scope, value, record)
         else:
-            scope.bind(value, lanes.load(code, value.dtype, frame.field(record, "shape")))
+            scope.bind(value, lanes.load(code, value.dtype, frame.field(record, Array.shape)))

@@ -6,12 +6,12 @@ from functools import partial
 
 from qiln import ops
 from qiln.ir import Node, Operand, Size, Var, dense_strides, product
+from qiln.native.abi import CHUNK_WORK, MAX_CHUNKS
 from qiln.native.cpu.frame import Frame
 from qiln.native.cpu.kernels import PARAMS, SLOT, KernelCode, define_combine, total_dtype
 from qiln.native.cpu.schedule import Schedule
 from qiln.native.cpu.scope import Scope
 from qiln.native.llvm import Effort, lanes, ufunc_formulas
-from qiln.native.runtime import CHUNK_WORK, MAX_CHUNKS
 
 _FEW = 8
 """Fewer elements than this are not worth good code."""

@@ -3,35 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from qiln import ops
-from qiln.ir import BOOL, ONE, ZERO, Failure, Node, Op, Operand, Type, Var, product
+from qiln.ir import BOOL, ONE, ZERO, Failure, Node, Operand, Type, Var, product
 from qiln.native.abi import numpy_routines
 from qiln.native.cpu.frame import CONTEXT, Frame, slots
 from qiln.native.cpu.scope import Scope
-from qiln.native.llvm import Lanes, Library, lanes, tiles
-
-
-class LibraryCall(NamedTuple):
-    """The call `symbol(first)` of a routine that a prebuilt library exports.
-
-    It gets the array records of the node's operands and then of its results, one after another.
-    The first `in_place` results are the first operands, and the others are allocated for it. It
-    returns 0 if it has run out of memory, and the MemoryError then describes the `largest` array.
-    """
-
-    library: Library
-    symbol: str
-    in_place: int
-    largest: Operand
-
-
-class LibraryOp(Op):
-    """An op that compiles to one call into a prebuilt library, such as a simulator."""
-
-    def library_call(self, node: Node) -> LibraryCall:
-        raise NotImplementedError
+from qiln.native.llvm import Lanes, lanes, tiles
 
 
 def records(frame: Frame, scope: Scope, operands: Sequence[Operand]) -> list[str]:
@@ -117,9 +95,11 @@ def draw(frame: Frame, scope: Scope, node: Node, op: ops.Draw) -> None:
         scope.bind(values, lanes.load(code, values.dtype, out))
 
 
-def routine(frame: Frame, scope: Scope, node: Node, call: LibraryCall) -> None:
+def routine(frame: Frame, scope: Scope, node: Node, op: ops.Routine) -> None:
+    assert frame.unit.find_routine, "the program needs a simulator"
+    call = frame.unit.find_routine(node, op)
     for k, result in enumerate(node.results):
-        if k < call.in_place:
+        if k < op.in_place:
             scope.bind(result, scope.array(node.operands[k]))
         else:
             frame.allocate(scope, node, result)

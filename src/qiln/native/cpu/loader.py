@@ -13,12 +13,12 @@ from typing import Any
 
 from qiln.ir import MISSING
 from qiln.native.abi import (
-    QUARANTINE,
-    STATE,
-    api,
+    DEBUG_RING,
+    State,
     check_support,
     immortal,
     numpy_errstate,
+    numpy_routines,
     offset_of,
     permanent,
     python_api,
@@ -51,18 +51,18 @@ _EXPORTS = (
     "share_loop",
     "stops",
     "stack_floor",
-    "following",
-    "obtain",
-    "obtain_zeros",
-    "discard",
+    "next_array",
+    "raw_malloc",
+    "raw_calloc",
+    "raw_free",
     "scratch",
     "matmul",
     "mend_product",
     "host",
     "release_box",
-    "home_in",
+    "ndarray_in",
     "probe",
-    "disturbs",
+    "clobbers",
     "store_array",
     "ufunc_loop",
     "sort",
@@ -81,12 +81,12 @@ _FASTCALL_WITH_KEYWORDS = 0x82
 def runtime_source() -> Source:
     import pkgutil  # These are needed only when the cache is cold.
 
-    from qiln.native.language import compiler
+    from qiln.native.language import translate
 
     package = importlib.import_module("qiln.native.runtime")
     names = sorted(module.name for module in pkgutil.iter_modules(package.__path__))
     modules = [importlib.import_module(f"{package.__name__}.{name}") for name in names]
-    return Source(compiler.translate(modules), Effort.OPTIMISED)
+    return Source(translate(modules), Effort.OPTIMISED)
 
 
 def _family_source(family: Any, symbol: str) -> Source:
@@ -98,27 +98,29 @@ class Runtime:
 
     def __init__(self) -> None:
         check_support()
-        self._state = permanent(words(STATE.pack(threads=usable_cores())))
-        self._field("plain_python").value = immortal(plain_python)
-        self._field("errstate").value = immortal(numpy_errstate.VARIABLE)
-        self._field("missing").value = immortal(MISSING)
-        self._field("count_cores").value = immortal(usable_cores)
+        self.state = State(permanent(words(State.pack(threads=usable_cores()))))
+        self.state.plain_python = immortal(plain_python)
+        self.state.errstate = immortal(numpy_errstate.VARIABLE)
+        self.state.missing = immortal(MISSING)
+        self.state.count_cores = immortal(usable_cores)
         self._prepare_threads()
         if os.environ.get("QILN_DEBUG_ALLOCATOR") == "1":
             self._guard_blocks()
 
-        imports = {name: api(k) for name, k in _NUMPY_API.items()} | {"qiln.state": self._state}
+        imports = {name: numpy_routines.api(k) for name, k in _NUMPY_API.items()} | {
+            "qiln.state": int(self.state)
+        }
         exports = [f"qiln.{name}" for name in _EXPORTS]
         code = object_code(Library("runtime", runtime_source, exports))
         self.symbols = engine().link_for_good(code, imports, exports)
-        self.symbols["qiln.state"] = self._state
+        self.symbols["qiln.state"] = int(self.state)
 
         # NumPy's PyDataMem_Handler: a name, a version, a context and four functions.
         functions = words([0, *(self.symbols[f"qiln.{name}"] for name in _HANDLER)])
         handler = permanent(b"qiln".ljust(127, b"\0") + b"\1" + bytes(functions))
         new_capsule = python_api("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
         capsule = new_capsule(handler, permanent(b"mem_handler\0"), None)
-        self._field("handler").value = immortal(capsule)
+        self.state.handler = immortal(capsule)
 
         method = [permanent(b"compiled\0"), self.symbols["qiln.enter"], _FASTCALL_WITH_KEYWORDS, 0]
         self._method = permanent(words(method))
@@ -131,46 +133,46 @@ class Runtime:
         )
         os.register_at_fork(after_in_child=self._forget_threads)
 
-    def _field(self, name: str) -> ctypes.c_int64:
-        return ctypes.c_int64.from_address(self._state + offset_of(name))
-
     def _prepare_threads(self) -> None:
         c = ctypes.CDLL(None)
-        for name, destructor in (("turn_key", None), ("floor_key", None), ("scratch_key", c.free)):
-            if failure := c.pthread_key_create(ctypes.byref(self._field(name)), destructor):
+        keys = (State.claim_key, None), (State.floor_key, None), (State.scratch_key, c.free)
+        for field, destructor in keys:
+            key = ctypes.c_void_p(self.state + offset_of(field))
+            if failure := c.pthread_key_create(key, destructor):
                 raise OSError(failure, os.strerror(failure))
         query = getattr(c, "pthread_getattr_np", 0)
-        self._field("stack_query").value = ctypes.cast(query, ctypes.c_void_p).value or 0
+        self.state.stack_query = ctypes.cast(query, ctypes.c_void_p).value or 0
         errno = getattr(c, "__errno_location", None) or c["__error"]
-        self._field("errno_query").value = ctypes.cast(errno, ctypes.c_void_p).value or 0
-        self._field("main_thread").value = threading.main_thread().ident or 0
+        self.state.errno_query = ctypes.cast(errno, ctypes.c_void_p).value or 0
+        self.state.main_thread = threading.main_thread().ident or 0
 
     def _guard_blocks(self) -> None:
         import mmap  # Only the debug allocator needs it.
 
-        self._field("quarantine").value = permanent(words([0] * QUARANTINE))
-        self._field("page").value = mmap.PAGESIZE
-        self._field("anonymous").value = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        self.state.debug_ring = permanent(words([0] * DEBUG_RING))
+        self.state.page = mmap.PAGESIZE
+        self.state.mmap_flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
     def _forget_threads(self) -> None:
-        for name in ("started", "busy", "claim", "pending", "sleepers", "attention", "ticking"):
-            self._field(name).value = 0
+        """A forked child has only the thread that forked."""
+        state = self.state
+        state.started = state.busy = state.unclaimed = state.pending = state.sleepers = 0
+        state.poll_flag = state.ticking = 0
         # The next call counts them, so that a worker can first set its environment or affinity.
-        self._field("threads").value = 0
-        main = self._field("main_thread")
-        if main.value != threading.get_ident():
-            main.value = threading.get_ident()
-            self._field("running").value = self._field("raised").value = 0
+        state.threads = 0
+        if state.main_thread != threading.get_ident():
+            # The call that the old main thread was running has not come along.
+            state.main_thread, state.running, state.raised = threading.get_ident(), 0, 0
 
     @property
     def leaked(self) -> int:
         """How many buffers programs have held on to at a normal return. Any is a compiler fault."""
-        return self._field("leaked").value
+        return int(self.state.leaked)
 
     @property
     def cloned(self) -> int:
         """About how many bytes have been copied because a buffer could not be used where it was."""
-        return self._field("cloned").value
+        return int(self.state.cloned)
 
     def entry_point(self, variants: list[Any]) -> Callable[..., Any]:
         """A built-in function that dispatches on the list, as `runtime/entry.py` describes."""

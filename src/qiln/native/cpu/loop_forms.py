@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from qiln import ops
 from qiln.analysis import Dependent, Estimate, Plan, is_hot, is_leaf, plan_loop
 from qiln.ir import FALSE, Node, Operand, Var
+from qiln.native.abi import CHUNK_WORK
 from qiln.native.cpu import launching
 from qiln.native.cpu.scope import Scope
 from qiln.native.cpu.threaded_loops import SharedLoop, combined, is_safe, none_negative
 from qiln.native.cpu.vectorize import LEAST, Widened, widen
 from qiln.native.llvm import Effort, ufunc_formulas
-from qiln.native.runtime import CHUNK_WORK
 
 if TYPE_CHECKING:
     from qiln.native.cpu.emit import Function

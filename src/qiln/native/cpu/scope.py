@@ -22,7 +22,7 @@ from qiln.ir import (
 from qiln.native.llvm import Code, Lanes, Number, literal, spread, ufunc_formulas
 
 
-class Array(NamedTuple):
+class ArrayRef(NamedTuple):
     """An array in memory. `buffer` is the header that counts references. Strides are in bytes."""
 
     buffer: str
@@ -46,11 +46,11 @@ class Scope:
         inner.known = self.known.new_child()
         return inner
 
-    def bind(self, var: Var, value: Number | Array) -> None:
+    def bind(self, var: Var, value: Number | ArrayRef) -> None:
         self.known[var] = value
 
-    def array(self, operand: Operand) -> Array:
-        value: Array = self.known[operand]
+    def array(self, operand: Operand) -> ArrayRef:
+        value: ArrayRef = self.known[operand]
         return value
 
     def number(self, operand: Operand) -> Number:

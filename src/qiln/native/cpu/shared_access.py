@@ -32,12 +32,11 @@ from qiln.ir import (
     is_affine,
     linear_offset,
 )
-from qiln.native.abi import HEADER_WORDS
+from qiln.native.abi import ALIGNED, C_ORDER, WRITEABLE, Header, NdArray
 from qiln.native.cpu.frame import CONTEXT, Frame
 from qiln.native.cpu.library_calls import records
-from qiln.native.cpu.scope import Array, Scope
+from qiln.native.cpu.scope import ArrayRef, Scope
 from qiln.native.llvm import Lanes, lanes
-from qiln.native.runtime import ALIGNED, C_ORDER, WRITEABLE
 
 _MAX_WINDOWS = 16
 """A kernel with more reads of shared memory has its whole arrays tested for overlap instead."""
@@ -52,19 +51,19 @@ def _open(frame: Frame, scope: Scope, node: Node, op: ops.Access, dtype: DType, 
     code, flags = frame.code, ALIGNED if op.strided else ALIGNED | C_ORDER
     box, descriptor = scope.lanes(node.operands[0]), _descriptor(frame, dtype)
     numbers = ("i64", str(rank)), ("i64", str(flags))
-    home = code.call("ptr", "qiln.home_in", box.typed, ("ptr", descriptor), *numbers)
+    home = code.call("ptr", "qiln.ndarray_in", box.typed, ("ptr", descriptor), *numbers)
     frame.fail_if(scope, code.let(f"icmp eq ptr {home}, null"), node, ops.HOME_CHANGED, (), ())
     return home
 
 
-def _per_axis(frame: Frame, home: str, field: str, rank: int) -> list[Lanes]:
+def _per_axis(frame: Frame, home: str, field: object, rank: int) -> list[Lanes]:
     code, first = frame.code, frame.pointer(home, field)
     return [lanes.load(code, INT64, code.offset(first, 8 * k)).parts[0] for k in range(rank)]
 
 
 def _strides(frame: Frame, scope: Scope, home: str, rank: int) -> Shape:
     atoms = [Var(INDEX) for _ in range(rank)]
-    for atom, stride in zip(atoms, _per_axis(frame, home, "np_strides", rank), strict=True):
+    for atom, stride in zip(atoms, _per_axis(frame, home, NdArray.strides, rank), strict=True):
         scope.bind(atom, stride)
     return tuple(map(Size.of, atoms))
 
@@ -76,15 +75,15 @@ def _any(frame: Frame, conditions: Sequence[Lanes]) -> Lanes:
 def load(frame: Frame, scope: Scope, node: Node, op: ops.Access) -> None:
     result, rank = node.result, len(node.result.shape)
     home = _open(frame, scope, node, op, result.dtype, rank)
-    data = frame.pointer(home, "np_data")
+    data = frame.pointer(home, NdArray.data)
     if not rank:
         scope.bind(result, lanes.load(frame.code, result.dtype, data))
         return
-    pairs = zip(_per_axis(frame, home, "np_shape", rank), result.shape, strict=True)
+    pairs = zip(_per_axis(frame, home, NdArray.shape, rank), result.shape, strict=True)
     differs = _any(frame, [length.differs(scope.size(size)) for length, size in pairs])
     frame.fail_if(scope, differs.ref, node, ops.HOME_CHANGED, (), ())
     if op.strided:
-        scope.bind(result, Array("%context", data, _strides(frame, scope, home, rank)))
+        scope.bind(result, ArrayRef("%context", data, _strides(frame, scope, home, rank)))
     else:
         frame.bind_dense(scope, result, "%context", data)
 
@@ -107,16 +106,16 @@ def probe(frame: Frame, scope: Scope, node: Node, op: ops.Probe) -> None:
 def borrow(frame: Frame, scope: Scope, node: Node, op: ops.Borrow) -> None:
     """As for an argument that is written, a header with no block stands for the caller's memory."""
     load(frame, scope, node, op)
-    header = frame.code.reserve(8 * HEADER_WORDS)
-    frame.code.do(f"store i64 1, ptr {frame.field(header, 'references')}")
-    frame.code.do(f"store i64 0, ptr {frame.field(header, 'block')}")
+    header = frame.code.reserve(Header.SIZE)
+    frame.code.do(f"store i64 1, ptr {frame.field(header, Header.references)}")
+    frame.code.do(f"store i64 0, ptr {frame.field(header, Header.block)}")
     scope.bind(node.result, scope.array(node.result)._replace(buffer=header))
 
 
 def _check_window(frame: Frame, scope: Scope, node: Node, home: str) -> None:
     """The front end has checked the index against the shape that the home had then."""
     window, outside = node.operands[1].shape, []
-    lengths = _per_axis(frame, home, "np_shape", len(node.sizes))
+    lengths = _per_axis(frame, home, NdArray.shape, len(node.sizes))
     for size, length in zip(node.sizes, lengths, strict=True):
         spans = [size.coefficient(axis(k)) * (n - 1) for k, n in enumerate(window)]
         (first,) = compose([size], [ZERO] * len(window))
@@ -130,26 +129,28 @@ def _check_window(frame: Frame, scope: Scope, node: Node, home: str) -> None:
     frame.fail_if(scope, (_any(frame, outside) & ~is_empty).ref, node, ops.HOME_CHANGED, (), ())
 
 
-def _window_of(array: Array, scope: Scope, index: Shape, rank: int) -> Array:
+def _window_of(array: ArrayRef, scope: Scope, index: Shape, rank: int) -> ArrayRef:
     offset = linear_offset(index, array.strides)
     (start,) = compose([offset], [ZERO] * rank)
     data = scope.code.offset(array.data, scope.size(start).ref)
-    return Array("%context", data, tuple(offset.coefficient(axis(k)) for k in range(rank)))
+    return ArrayRef("%context", data, tuple(offset.coefficient(axis(k)) for k in range(rank)))
 
 
-def _open_window(frame: Frame, scope: Scope, node: Node) -> Array:
+def _open_window(frame: Frame, scope: Scope, node: Node) -> ArrayRef:
     """The memory that a store writes, once all of its tests have passed."""
     assert isinstance(node.op, ops.Store)
     value, rank = node.operands[1], len(node.sizes)
     home = _open(frame, scope, node, node.op, value.dtype, rank)
-    flags = lanes.load(frame.code, np.dtype(np.int32), frame.field(home, "np_flags")).parts[0]
+    flags = lanes.load(frame.code, np.dtype(np.int32), frame.field(home, NdArray.flags)).parts[0]
     frame.fail_if(scope, (flags & WRITEABLE).equals(0).ref, node, ops.READ_ONLY, (), ())
     _check_window(frame, scope, node, home)
-    whole = Array("%context", frame.pointer(home, "np_data"), _strides(frame, scope, home, rank))
+    whole = ArrayRef(
+        "%context", frame.pointer(home, NdArray.data), _strides(frame, scope, home, rank)
+    )
     return _window_of(whole, scope, node.sizes, len(value.shape))
 
 
-def _named(scope: Scope, type: Type, array: Array) -> Var:
+def _named(scope: Scope, type: Type, array: ArrayRef) -> Var:
     scope.bind(var := Var(type), array)
     return var
 
@@ -180,7 +181,7 @@ def _disturbances(frame: Frame, scope: Scope, kernel: Node, target: Var) -> Iter
             tested[source] = False
     for array, is_in_step in tested.items():
         pair = (("ptr", record) for record in records(frame, scope, [target, array]))
-        verdict = code.call("i64", "qiln.disturbs", *pair, ("i64", str(int(is_in_step))))
+        verdict = code.call("i64", "qiln.clobbers", *pair, ("i64", str(int(is_in_step))))
         yield Lanes(code, INT64, 1, verdict).differs(0)
 
 
@@ -211,12 +212,12 @@ def place_for_store(frame: Frame, scope: Scope, kernel: Node, store: Node) -> Op
     size = is_staged.choose(frame.saturated_product(scope, result.dtype.itemsize, result.shape), 0)
     buffer = code.call("ptr", "qiln.allocate", CONTEXT, size.typed)
     frame.need_memory(scope, kernel, result, buffer)
-    block = frame.pointer(buffer, "block")
+    block = frame.pointer(buffer, Header.block)
     data = code.let(f"select {is_staged}, ptr {block}, ptr {window.data}")
     strides = dense
     if not is_flat:
         pairs = zip(dense[:-1], window.strides, strict=False)
         refs = [is_staged.choose(*map(scope.size, pair)).ref for pair in pairs]
         strides = frame.run_time_strides(scope, result, refs)
-    scope.bind(result, Array(buffer, data, strides))
+    scope.bind(result, ArrayRef(buffer, data, strides))
     return result

@@ -16,12 +16,11 @@ import numpy as np
 from qiln import ops
 from qiln.analysis import LAST, Estimate, Plan, Reduction, Work
 from qiln.ir import FLOAT64, INT64, Node, Size, Var
-from qiln.native.abi import HEADER_WORDS
+from qiln.native.abi import MAX_CHUNKS, Header
 from qiln.native.cpu.frame import CONTEXT
 from qiln.native.cpu.kernels import SLOT
 from qiln.native.cpu.scope import Scope
 from qiln.native.llvm import Effort, Lanes, Number, lanes, ufunc_formulas
-from qiln.native.runtime import MAX_CHUNKS
 
 if TYPE_CHECKING:
     from qiln.native.cpu.emit import Function
@@ -137,9 +136,9 @@ class SharedLoop:
         is_first = Lanes(code, INT64, 1, "%chunk").equals(0)
         for k, start in enumerate(starts):
             if start.shape:
-                header = code.reserve(8 * HEADER_WORDS)
-                code.do(f"store i64 1, ptr {function.field(header, 'references')}")
-                code.do(f"store i64 0, ptr {function.field(header, 'block')}")
+                header = code.reserve(Header.SIZE)
+                code.do(f"store i64 1, ptr {function.field(header, Header.references)}")
+                code.do(f"store i64 0, ptr {function.field(header, Header.block)}")
                 scope.bind(start, scope.array(start)._replace(buffer=header))
             elif (kind := self.plan.reductions[k].kind) in _COUNTS_TWICE:
                 zero = -np.zeros((), start.dtype) if start.dtype.kind in "fc" else 0

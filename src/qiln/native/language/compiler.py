@@ -1,10 +1,15 @@
-"""The small language of the runtime library, and its translation to LLVM.
+"""The small language of the runtime library and the simulator, and its translation to LLVM.
 
-It is Python's syntax with C's meaning. Every value is a 64-bit word. `p[i]` is the word at address
-`p + 8*i`, and `p.field` is a field of one of the records in `native/abi/records.py`. `c.name(...)`
-calls a C function, and `c.name` alone is a symbol's address. There are functions, `if`, `while`,
-`for` over a `range`, and the primitives in `runtime/__init__.py`. The simulator adds complex
-numbers, as `simulators/statevector/native/layout.py` describes. Python never runs this code.
+It is Python's syntax with C's meaning, and Python never runs it. There are functions, `if`,
+`while`, `for` over a `range`, and the built-in names of `primitives.py`. A value is a 64-bit word,
+or one of the vectors of `complex_vectors.py`. `p.field` and `p[k]` read memory by the static type
+of `p`, which `inference.py` finds.
+
+    def second(header: Header) -> Word:        %v0 = inttoptr i64 %header to ptr
+        return header.block                    %v1 = getelementptr i8, ptr %v0, i64 8
+                                               %v2 = load i64, ptr %v1, align 1
+
+Every variable gets a stack slot, which the example leaves out. LLVM's optimiser removes those.
 """
 
 from __future__ import annotations
@@ -16,8 +21,16 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from qiln.ir import COMPLEX128, DType
-from qiln.native.abi import FIELDS
-from qiln.native.language.complex_vectors import PRIMITIVES, Wave, primitive
+from qiln.native.abi import Address, Field, Floats, Record, Word
+from qiln.native.language.complex_vectors import METHODS, ComplexVector
+from qiln.native.language.inference import (
+    LanguageError,
+    Types,
+    check_fits,
+    declared,
+    is_kind,
+    resolve,
+)
 from qiln.native.llvm import Code, Lanes, Module, part_dtype
 
 PREFIX = "qiln."
@@ -28,67 +41,87 @@ _OPERATORS = {
     ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "slt", ast.LtE: "sle", ast.Gt: "sgt", ast.GtE: "sge",
 }  # fmt: skip
 _TAKES_DOUBLES = ("PyFloat_FromDouble", "PyComplex_FromDoubles")
+"""The C functions whose arguments go in floating-point registers."""
 _INTRINSICS = {
+    "min": ("smin", []),
+    "max": ("smax", []),
+    "popcount": ("ctpop", []),
+    "reverse_bits": ("bitreverse", []),
+    "lowest_bit": ("cttz", [("i1", "false")]),
+    "saturating_mul": ("umul.fix.sat", [("i32", "0")]),
+}
+"""The primitives that are one of LLVM's intrinsics, with the extra arguments that it takes."""
+_INSTRUCTIONS = {
     "int32": ("trunc i64 {0} to i32", "sext i32 {last} to i64"),
     "stack": ("alloca i64, i64 {0}, align 16", "ptrtoint ptr {last} to i64"),
     "atomic_load": ("inttoptr i64 {0} to ptr", "load atomic i64, ptr {last} seq_cst, align 8"),
     "atomic_add": ("inttoptr i64 {0} to ptr", "atomicrmw add ptr {last}, i64 {1} seq_cst"),
-    "atomic_replace": (
+    "compare_and_swap": (
         "inttoptr i64 {0} to ptr",
         "cmpxchg ptr {last}, i64 {1}, i64 {2} seq_cst seq_cst",
         "extractvalue {{i64, i1}} {last}, 1",
         "zext i1 {last} to i64",
     ),
 }
+"""The primitives that are a few instructions. `last` is the result of the one before."""
 
 
 class Dialect(NamedTuple):
-    """A library's prefix, and its waves: their dtype, and how many amplitudes the wide ones have.
+    """The prefix of a library's symbols, and the dtype and the full width of its vectors.
 
-    The functions of the modules that come `twice` are also built for wide waves.
+    A vector has one lane, but the routines of the `vectorized` modules are built a second time with
+    full vectors.
     """
 
     prefix: str = PREFIX
     dtype: DType = COMPLEX128
     lanes: int = 1
-    twice: Sequence[ModuleType] = ()
+    vectorized: Sequence[ModuleType] = ()
 
 
 def translate(modules: Sequence[ModuleType], dialect: Dialect | None = None) -> str:
-    """The LLVM module of all functions in these files."""
+    """The LLVM module of all the functions in these files."""
     module, dialect = Module(), dialect or Dialect()
     own = {source.__name__ for source in modules}
     for source in modules:
         for node in ast.parse(inspect.getsource(source)).body:
             if isinstance(node, ast.FunctionDef):
-                _Routine(module, vars(source), own, dialect, 1).define(node, node.name)
-                if source in dialect.twice:
-                    wide = _Routine(module, vars(source), own, dialect, dialect.lanes)
+                _Routine(module, source, own, dialect, 1).define(node, node.name)
+                if source in dialect.vectorized:
+                    wide = _Routine(module, source, own, dialect, dialect.lanes)
                     wide.define(node, f"{node.name}.wide")
     return str(module)
 
 
 class _Routine:
+    """The translation of one function, whose vectors have so many `lanes`."""
+
     def __init__(
-        self, module: Module, names: dict[str, Any], own: set[str], dialect: Dialect, lanes: int
+        self, module: Module, source: ModuleType, own: set[str], dialect: Dialect, lanes: int
     ) -> None:
         self.code, self.own, self.dialect, self.lanes = Code(module), own, dialect, lanes
-        size = dialect.dtype.itemsize
-        self.names = names | {"SIZE": size, "STEP": size * lanes, "LANES": dialect.lanes - 1}
-        self.variables: dict[str, str] = {}
-        self.waves: dict[str, Lanes] = {}
-        """The variables that hold numbers or waves, each with a sample of its type."""
+        self.source, self.line, size = source, 0, dialect.dtype.itemsize
+        constants = {"SIZE": size, "STEP": size * lanes, "LANE_MASK": dialect.lanes - 1}
+        self.types = Types(vars(source) | constants)
+        self.slots: dict[str, str] = {}
+        self.vectors: dict[str, Lanes] = {}
+        """The variables that hold complex vectors, each with a sample of its type."""
         self.loops: list[tuple[str, str]] = []
+        """Where `continue` and `break` go, for each loop around the current statement."""
 
-    def define(self, function: ast.FunctionDef, name: str) -> None:
-        params = [argument.arg for argument in function.args.args]
-        for param in params:
-            self.assign(ast.Name(param), f"%{param}.in")
-        self.block(function.body)
+    def define(self, node: ast.FunctionDef, name: str) -> None:
+        function, self.line = getattr(self.source, node.name), node.lineno
+        params = [argument.arg for argument in node.args.args]
+        try:
+            self.result = declared(function, "return")
+            for param in params:
+                self.assign(ast.Name(param), f"%{param}.in", declared(function, param))
+            self.block(node.body)
+        except LanguageError as error:
+            raise LanguageError(f"{self.source.__file__}:{self.line}: {error}") from None
         self.code.do("ret i64 0")
-        self.code.define(
-            "i64", self.dialect.prefix + name, ", ".join(f"i64 %{p}.in" for p in params)
-        )
+        signature = ", ".join(f"i64 %{param}.in" for param in params)
+        self.code.define("i64", self.dialect.prefix + name, signature)
 
     def function(self, function: Any, suffix: str = "") -> str:
         """Its address. One from another library is the runtime's."""
@@ -97,39 +130,58 @@ class _Routine:
         symbol = self.code.function("i64", prefix + function.__name__ + suffix, types)
         return f"ptrtoint (ptr {symbol} to i64)"
 
-    def place(self, node: ast.expr) -> tuple[str, int]:
-        """The pointer and the width in bits of something that can be assigned."""
-        if isinstance(node, ast.Name):
-            if node.id not in self.variables:
-                self.variables[node.id] = self.code.reserve(8)
-            return self.variables[node.id], 64
-        assert isinstance(node, ast.Attribute | ast.Subscript), ast.unparse(node)
-        base = self.code.let(f"inttoptr i64 {self.value(node.value)} to ptr")
-        if isinstance(node, ast.Subscript):
-            return self.code.let(f"getelementptr i64, ptr {base}, i64 {self.value(node.slice)}"), 64
-        offset, bits = FIELDS[node.attr]
-        return self.code.offset(base, offset), bits
+    def stride(self, node: ast.expr) -> int:
+        """The size of the record or the number that `p[k]` is, and 0 for anything else."""
+        pointer = self.types.of(node.value) if isinstance(node, ast.Subscript) else Word
+        return getattr(pointer, "SIZE", 0)
 
-    def assign(self, target: ast.expr, value: Any) -> None:
-        if isinstance(value, Wave):
-            assert isinstance(target, ast.Name)
-            if target.id not in self.waves:
-                self.variables[target.id], self.waves[target.id] = (
-                    self.code.reserve(128),
-                    value.parts,
-                )
-            self.code.do(f"store {value.parts}, ptr {self.variables[target.id]}, align 16")
-            return
-        pointer, bits = self.place(target)
-        if bits < 64:
-            value = self.code.let(f"trunc i64 {value} to i{bits}")
-        self.code.do(f"store i{bits} {value}, ptr {pointer}, align 1")
+    def element(self, node: ast.Subscript) -> str:
+        """The address of a record or a number, as a word."""
+        offset = ast.BinOp(node.slice, ast.Mult(), ast.Constant(self.stride(node)))
+        return str(self.value(ast.BinOp(node.value, ast.Add(), offset)))
+
+    def place(self, node: ast.expr) -> tuple[str, Field]:
+        """The pointer to a variable, a field or an element that is a word, and its width."""
+        code = self.code
+        if isinstance(node, ast.Name):
+            if node.id not in self.slots:
+                raise LanguageError(f"unknown name `{node.id}`")
+            return self.slots[node.id], Field()
+        if not isinstance(node, ast.Attribute | ast.Subscript) or self.stride(node):
+            raise LanguageError(f"`{ast.unparse(node)}` is not a word in memory")
+        base = code.let(f"inttoptr i64 {self.value(node.value)} to ptr")
+        if isinstance(node, ast.Subscript):
+            return code.let(f"getelementptr i64, ptr {base}, i64 {self.value(node.slice)}"), Field()
+        field, _ = self.types.field(node)
+        return code.offset(base, field.offset), field
+
+    def assign(self, target: ast.expr, value: Any, type: Any = Word) -> None:
+        code, is_vector = self.code, isinstance(value, ComplexVector)
+        if isinstance(target, ast.Name) and target.id not in self.slots:
+            self.slots[target.id] = code.reserve(128 if is_vector else 8)
+            self.types.variables[target.id] = type
+        check_fits(type, self.types.of(target))
+        if is_vector and isinstance(target, ast.Name):
+            self.vectors.setdefault(target.id, value.parts)
+            code.do(f"store {value.parts}, ptr {self.slots[target.id]}, align 16")
+        elif is_vector:
+            if not (isinstance(target, ast.Subscript) and self.stride(target)):
+                raise LanguageError(f"`{ast.unparse(target)}` cannot hold a complex number")
+            value.store(self.element(target), real_only=self.types.of(target.value) is Floats)
+        else:
+            pointer, field = self.place(target)
+            if field.is_inline:
+                raise LanguageError(f"`{ast.unparse(target)}` is inline, and cannot be assigned")
+            if field.size == 4:
+                value = code.let(f"trunc i64 {value} to i32")
+            code.do(f"store i{8 * field.size} {value}, ptr {pointer}, align 1")
 
     def test(self, node: ast.expr, if_true: str, if_false: str) -> None:
         self.code.fork(self.code.let(f"icmp ne i64 {self.value(node)}, 0"), if_true, if_false)
 
     def block(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
+            self.line = statement.lineno
             self.statement(statement)
 
     def statement(self, node: ast.stmt) -> None:
@@ -140,10 +192,15 @@ class _Routine:
             case ast.Expr(value):
                 self.value(value)
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
-                for target, word in zip(targets, list(map(self.value, values)), strict=True):
-                    self.assign(target, word)
-            case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
-                self.assign(target, self.value(value))
+                # All the values come first, so that `a, b = b, a` swaps.
+                typed = [(self.value(value), self.types.of(value)) for value in values]
+                for target, pair in zip(targets, typed, strict=True):
+                    self.assign(target, *pair)
+            case ast.Assign([target], value):
+                self.assign(target, self.value(value), self.types.of(value))
+            case ast.AnnAssign(target, annotation, ast.expr() as value):
+                type = resolve(ast.unparse(annotation), self.types.names)
+                self.assign(target, self.converted(value, type), type)
             case ast.AugAssign(target, operator, value):
                 self.assign(target, self.value(ast.BinOp(target, operator, value)))
             case ast.If(condition, body, otherwise):
@@ -154,34 +211,50 @@ class _Routine:
                     self.block(statements)
                     code.jump(after)
                 code.start(after)
-            case ast.While(condition, body):
-                self.loop(condition, body, [])
-            case ast.For(counter, ast.Call(ast.Name("range"), [count]), body):
-                assert isinstance(counter, ast.Name)
+            case ast.While(condition, body, []):
+                self.loop(condition, body)
+            case ast.For(ast.Name() as counter, ast.Call(ast.Name("range"), [count]), body, []):
+                # As in C, the count is computed again before each iteration.
                 self.assign(counter, "0")
-                more = ast.Compare(counter, [ast.Lt()], [count])
-                self.loop(more, body, [ast.AugAssign(counter, ast.Add(), ast.Constant(1))])
+                advance = ast.AugAssign(counter, ast.Add(), ast.Constant(1))
+                self.loop(ast.Compare(counter, [ast.Lt()], [count]), body, advance)
+            case ast.For(counter, ast.Call(ast.Name("subsets"), [mask]), body, []):
+                # Subtracting the mask adds 1 and carries through the bits outside it. After the
+                # last subset, the counter is 0 again.
+                self.assign(counter, "0")
+                following = ast.BinOp(ast.BinOp(counter, ast.Sub(), mask), ast.BitAnd(), mask)
+                self.loop(counter, body, ast.Assign([counter], following), tests_first=False)
             case ast.Return(result):
-                code.do(f"ret i64 {self.value(result) if result else 0}")
+                code.do(f"ret i64 {self.converted(result, self.result) if result else 0}")
                 code.start(code.label())
             case ast.Break() | ast.Continue():
-                code.jump(self.loops[-1][isinstance(node, ast.Break)])
+                again, after = self.loops[-1]
+                code.jump(after if isinstance(node, ast.Break) else again)
                 code.start(code.label())
             case _:
-                raise SyntaxError(f"not in the runtime's language: {ast.unparse(node)}")
+                raise LanguageError(f"not in the runtime's language: {ast.unparse(node)}")
 
-    def loop(self, condition: ast.expr, body: list[ast.stmt], advance: list[ast.stmt]) -> None:
+    def loop(
+        self,
+        condition: ast.expr,
+        body: list[ast.stmt],
+        advance: ast.stmt | None = None,
+        tests_first: bool = True,
+    ) -> None:
         code = self.code
         top, inside, again, after = (code.label() for _ in range(4))
-        code.jump(top)
+        code.jump(top if tests_first else inside)
         code.start(top)
         self.test(condition, inside, after)
         self.loops.append((again, after))
-        for label, statements, following in ((inside, body, again), (again, advance, top)):
-            code.start(label)
-            self.block(statements)
-            code.jump(following)
+        code.start(inside)
+        self.block(body)
         self.loops.pop()
+        code.jump(again)
+        code.start(again)
+        if advance:
+            self.statement(advance)
+        code.jump(top)
         code.start(after)
 
     def choice(self, condition: ast.expr, *cases: ast.expr) -> str:
@@ -195,50 +268,52 @@ class _Routine:
         code.start(after)
         return code.phi("i64", incoming)
 
+    def converted(self, node: ast.expr, wanted: Any) -> Any:
+        check_fits(self.types.of(node), wanted)
+        return self.value(node)
+
     def value(self, node: ast.expr) -> Any:
-        """A word's register, or a `Wave`."""
-        code = self.code
+        """A word's register, or a `ComplexVector`."""
+        code, meaning = self.code, self.types.meaning(node)
         match node:
-            case ast.Constant(float() | complex() as literal):
-                return Wave.of(code, complex(literal))
-            case ast.Name(name) if name in self.waves:
-                sample = self.waves[name]
-                return Wave(sample.let(f"load {sample.type}, ptr {self.variables[name]}, align 16"))
-            case ast.Attribute(ast.Name(name), member) if inspect.ismodule(self.names.get(name)):
-                return self.function(getattr(self.names[name], member))
+            case ast.Name(name) if isinstance(meaning, Record):
+                return f"ptrtoint (ptr {code.symbol(PREFIX + name)} to i64)"
+            case _ if isinstance(meaning, int):
+                return str(int(meaning))
+            case _ if inspect.isfunction(meaning):
+                return self.function(meaning)
             case ast.Constant(int(number)):
                 return str(int(number))
-            case ast.Name(name) if name not in self.variables:
-                meaning = self.names[name]
-                if isinstance(meaning, int):
-                    return str(int(meaning))
-                if inspect.isfunction(meaning):
-                    return self.function(meaning)
-                return f"ptrtoint (ptr {code.symbol(PREFIX + name)} to i64)"
+            case ast.Constant(float() | complex() as literal):
+                return ComplexVector.of(code, complex(literal))
+            case ast.Name(name) if name in self.vectors:
+                sample, slot = self.vectors[name], self.slots[name]
+                return ComplexVector(sample.let(f"load {sample.type}, ptr {slot}, align 16"))
             case ast.Attribute(ast.Name("c"), name):
                 return f"ptrtoint (ptr {code.symbol(name)} to i64)"
-            case ast.Attribute(ast.Name(name), member) if isinstance(self.names.get(name), type):
-                return str(int(getattr(self.names[name], member)))
+            case ast.Subscript(base) if self.stride(node):
+                pointer, address = self.types.of(base), self.element(node)
+                if is_kind(pointer, Record):
+                    return address
+                return ComplexVector.load_number(code, address, real_only=pointer is Floats)
             case ast.Name() | ast.Attribute() | ast.Subscript():
-                pointer, bits = self.place(node)
-                if not bits:
+                pointer, field = self.place(node)
+                if field.is_inline:
                     return code.let(f"ptrtoint ptr {pointer} to i64")
-                word = code.let(f"load i{bits}, ptr {pointer}, align 1")
-                return word if bits == 64 else code.let(f"sext i{bits} {word} to i64")
-            case ast.BinOp(left, operator, right):
+                word = code.let(f"load i{8 * field.size}, ptr {pointer}, align 1")
+                return code.let(f"sext i32 {word} to i64") if field.size == 4 else word
+            case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
                 a, b, name = self.value(left), self.value(right), _OPERATORS[type(operator)]
-                return (
-                    getattr(a, f"__{name}__")(b)
-                    if isinstance(a, Wave)
-                    else code.let(f"{name} i64 {a}, {b}")
-                )
-            case ast.Compare(left, [comparison], [right]):
+                if isinstance(a, ComplexVector):
+                    return getattr(a, f"__{name}__")(b)
+                return code.let(f"{name} i64 {a}, {b}")
+            case ast.Compare(left, [comparison], [right]) if type(comparison) in _OPERATORS:
                 operands = f"{self.value(left)}, {self.value(right)}"
                 holds = code.let(f"icmp {_OPERATORS[type(comparison)]} i64 {operands}")
                 return code.let(f"zext i1 {holds} to i64")
             case ast.UnaryOp(ast.USub(), operand):
                 a = self.value(operand)
-                return -a if isinstance(a, Wave) else code.let(f"sub i64 0, {a}")
+                return -a if isinstance(a, ComplexVector) else code.let(f"sub i64 0, {a}")
             case ast.UnaryOp(ast.Invert(), operand):
                 return code.let(f"xor i64 {self.value(operand)}, -1")
             case ast.UnaryOp(ast.Not(), operand):
@@ -246,39 +321,59 @@ class _Routine:
             case ast.IfExp(condition, if_true, if_false):
                 return self.choice(condition, if_true, if_false)
             case ast.BoolOp(connective, [first, *others]):
+                # Unlike Python's, `a or b` gives 1 and not `a`.
                 rest = ast.BoolOp(connective, others) if others[1:] else others[0]
                 if isinstance(connective, ast.And):
                     return self.choice(first, rest, ast.Constant(0))
                 return self.choice(first, ast.Constant(1), rest)
-            case ast.Call(callee, arguments):
-                return self.call(callee, arguments)
-        raise SyntaxError(f"not in the runtime's language: {ast.unparse(node)}")
+            case ast.Call(callee, arguments, []):
+                return self.special_form(callee, arguments) or self.call(callee, arguments)
+        raise LanguageError(f"not in the runtime's language: {ast.unparse(node)}")
 
-    def call(self, callee: ast.expr, arguments: list[ast.expr]) -> Any:
-        code = self.code
-        if ast.unparse(callee) == "address":
-            return code.let(f"ptrtoint ptr {self.place(arguments[0])[0]} to i64")
+    def special_form(self, callee: ast.expr, arguments: list[ast.expr]) -> Any:
+        """A call whose arguments or result are not plain words. None for any other."""
+        code, dtype = self.code, part_dtype(self.dialect.dtype)
         match callee, arguments:
-            case ast.Name("wide"), [ast.Attribute(ast.Name(source), member)]:
-                return self.function(getattr(self.names[source], member), ".wide")
-            case ast.Name(name), _ if name in PRIMITIVES:
-                values = list(map(self.value, arguments))
-                return primitive(code, name, values, part_dtype(self.dialect.dtype), self.lanes)
+            case _, [word] if is_kind(self.types.meaning(callee), Address):
+                return self.value(word)
+            case ast.Name("address"), [place]:
+                return code.let(f"ptrtoint ptr {self.place(place)[0]} to i64")
+            case ast.Name("new"), [record, *extra]:
+                count: ast.expr = ast.Constant(self.types.meaning(record).SIZE // 8)
+                count = ast.BinOp(count, ast.Add(), extra[0]) if extra else count
+                return self.call(ast.Name("stack"), [count])
+            case ast.Name("vector_if"), [condition, routine]:
+                holds = code.let(f"icmp ne i64 {self.value(condition)}, 0")
+                wide = self.function(self.types.meaning(routine), ".wide")
+                return code.let(f"select i1 {holds}, i64 {wide}, i64 {self.value(routine)}")
+            case ast.Name("load"), [address]:
+                return ComplexVector.load(code, self.value(address), dtype, self.lanes)
+            case ast.Name("store"), [address, vector]:
+                word = self.value(address)
+                self.value(vector).store(word)
+                return "0"
+            case ast.Name("splat"), [number]:
+                return self.value(number).splat(dtype, self.lanes)
+            case ast.Attribute(vector, name), _ if name in METHODS:
+                return getattr(self.value(vector), name)(*map(self.value, arguments))
+        return None
+
+    def call(self, callee: ast.expr, arguments: list[ast.expr]) -> str:
+        code, routine = self.code, self.types.meaning(callee)
+        if inspect.isfunction(routine):
+            params = routine.__code__.co_varnames[: routine.__code__.co_argcount]
+            if len(params) != len(arguments):
+                raise LanguageError(f"`{routine.__name__}` takes {len(params)} arguments")
+            for param, argument in zip(params, arguments, strict=True):
+                check_fits(self.types.of(argument), declared(routine, param))
         words = [("i64", self.value(argument)) for argument in arguments]
         match callee:
-            case ast.Name("min" | "max" as name):
-                return code.call("i64", f"llvm.s{name}.i64", *words)
-            case ast.Name("ones" | "mirrored" as name):
-                return code.call(
-                    "i64", f"llvm.{'ctpop' if name == 'ones' else 'bitreverse'}.i64", *words
-                )
-            case ast.Name("lowest"):
-                return code.call("i64", "llvm.cttz.i64", *words, ("i1", "false"))
-            case ast.Name("times"):
-                return code.call("i64", "llvm.umul.fix.sat.i64", *words, ("i32", "0"))
             case ast.Name(name) if name in _INTRINSICS:
+                intrinsic, extra = _INTRINSICS[name]
+                return code.call("i64", f"llvm.{intrinsic}.i64", *words, *extra)
+            case ast.Name(name) if name in _INSTRUCTIONS:
                 last = ""
-                for template in _INTRINSICS[name]:
+                for template in _INSTRUCTIONS[name]:
                     last = code.let(template.format(*(word for _, word in words), last=last))
                 return last
             case ast.Attribute(ast.Name("c"), name):

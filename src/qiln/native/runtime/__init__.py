@@ -1,7 +1,9 @@
-"""The runtime library, in the language of `native/language/`."""
+"""The runtime library, in the language of `native/language/`. Other libraries may call these.
 
-from qiln.native.runtime.blocks import discard, obtain, obtain_zeros, scratch
-from qiln.native.runtime.boxing import ALIGNED, C_ORDER, WRITEABLE
-from qiln.native.runtime.numpy_calls import following
+Python imports these files only to compile them, when the cache is cold.
+"""
+
+from qiln.native.runtime.blocks import raw_calloc, raw_free, raw_malloc, scratch
+from qiln.native.runtime.buffers import next_array
 from qiln.native.runtime.stopping import stops
-from qiln.native.runtime.threads import CHUNK_WORK, MAX_CHUNKS, launch
+from qiln.native.runtime.threads import launch

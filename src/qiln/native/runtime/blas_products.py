@@ -5,15 +5,17 @@ BLAS stores by columns, so it sees each C-ordered matrix as its transpose: C.T =
 
 from __future__ import annotations
 
-from qiln.native.abi import ARRAY_WORDS, Word, address, c, stack, state
-from qiln.native.runtime.buffers import bytes_of, clone, release, strides_of
+from qiln.native.abi import Array, Blas, Word
+from qiln.native.language import address, c, new, state
+from qiln.native.runtime.buffers import bytes_of, clone, strides_of
+from qiln.native.runtime.contexts import Context, release
 from qiln.native.runtime.stopping import stops
 from qiln.native.runtime.thin_products import THIN, thin_product
 
 AS_IS, TRANSPOSED = ord("N"), ord("T")
 
 
-def leading(matrix: Word, axis: Word) -> Word:
+def leading(matrix: Array, axis: Word) -> Word:
     """The elements between steps along `axis`, if BLAS can walk the other axis. Otherwise 0."""
     strides, size, length = strides_of(matrix), matrix.itemsize, matrix.shape[1 - axis]
     if length > 1 and strides[1 - axis] != size:
@@ -24,7 +26,7 @@ def leading(matrix: Word, axis: Word) -> Word:
     return step if step >= length and strides[axis] % size == 0 else 0
 
 
-def prepare(context: Word, matrix: Word) -> Word:
+def prepare(context: Context, matrix: Array) -> Word:
     """Take a reference to the matrix, or to a copy in a layout that BLAS knows."""
     if leading(matrix, 0) or leading(matrix, 1):
         matrix.buffer.references += 1
@@ -32,7 +34,7 @@ def prepare(context: Word, matrix: Word) -> Word:
     return clone(context, matrix)
 
 
-def matrix_by_vector(blas: Word, matrix: Word, axis: Word, x: Word, step: Word, y: Word) -> None:
+def matrix_by_vector(blas: Blas, matrix: Array, axis: Word, x: Word, step: Word, y: Word) -> None:
     """Sum over `axis` of the matrix times `x`, whose elements are `step` apart."""
     major = 0 if leading(matrix, 0) else 1
     order = AS_IS if major == axis else TRANSPOSED
@@ -44,10 +46,10 @@ def matrix_by_vector(blas: Word, matrix: Word, axis: Word, x: Word, step: Word, 
 
 
 def matmul(
-    context: Word,
-    blas: Word,
-    left: Word,
-    right: Word,
+    context: Context,
+    blas: Blas,
+    left: Array,
+    right: Array,
     result: Word,
     multiply: Word,
     pack: Word,
@@ -60,24 +62,25 @@ def matmul(
         return 1
     if lanes and min(m, n) > 1 and min(min(m, n), k) <= THIN:
         return thin_product(left, right, result, multiply, pack, lanes)
-    a, b = stack(ARRAY_WORDS + 4), stack(ARRAY_WORDS + 4)
+    a, b = new(Array, 4), new(Array, 4)
     for number in range(count):
         take_matrix(a, left, number)
         take_matrix(b, right, number)
         worked = on_blas(context, blas, a, b, result + number * m * n * left.itemsize)
-        if not worked or (state.attention and stops()):
+        if not worked or (state.poll_flag and stops()):
             return 0
     return 1
 
 
-def take_matrix(matrix: Word, matrices: Word, number: Word) -> None:
+def take_matrix(matrix: Array, matrices: Array, number: Word) -> None:
+    """Make the record a view of one matrix of a stack."""
     matrix.buffer, matrix.data = matrices.buffer, matrices.data + number * strides_of(matrices)[0]
     matrix.rank, matrix.itemsize = 2, matrices.itemsize
     for k in range(2):
         matrix.shape[k], matrix.shape[k + 2] = matrices.shape[k + 1], strides_of(matrices)[k + 1]
 
 
-def on_blas(context: Word, blas: Word, left: Word, right: Word, result: Word) -> Word:
+def on_blas(context: Context, blas: Blas, left: Array, right: Array, result: Word) -> Word:
     m, k, n = left.shape[0], left.shape[1], right.shape[1]
     if not prepare(context, left) or not prepare(context, right):
         return 0
@@ -87,6 +90,7 @@ def on_blas(context: Word, blas: Word, left: Word, right: Word, result: Word) ->
     right_lead = leading(right, right_order == TRANSPOSED)
     if max(max(max(m, n), k), max(left_lead, right_lead)) > blas.largest:
         return 0
+    # Fortran takes every argument by address, and then the length of each string.
     if n == 1:
         step = right_lead if right_order == AS_IS else 1
         matrix_by_vector(blas, left, 1, right.data, step, result)

@@ -10,52 +10,52 @@ lies in its record, and never dies.
 
 from __future__ import annotations
 
-from qiln.native.abi import BOX_WORDS, Word, address, atomic_add, c, state
-from qiln.native.runtime.blocks import discard, obtain
+from qiln.native.abi import Word
+from qiln.native.language import NULL, address, atomic_add, c, state
+from qiln.native.runtime.blocks import raw_free, raw_malloc
+from qiln.native.runtime.contexts import Box, Context
 
-IMMORTAL = 1 << 62
-"""A count that never reaches 0."""
 
-
-def new_box(context: Word, value: Word) -> Word:
-    """A box with a new reference to the object, or 0."""
+def new_box(context: Context, value: Word) -> Box:
+    """A box with a new reference to the object, or NULL."""
     box = context.vacant
     if box:
-        context.vacant = box.behind
+        context.vacant = box.next
     else:
-        box = obtain(8 * BOX_WORDS)
+        box = raw_malloc(Box.SIZE)
         if not box:
-            return 0
+            return NULL
         box.older, context.boxes = context.boxes, box
     c.Py_IncRef(value)
     box.references, box.held = 1, value
     return box
 
 
-def object_in(box: Word) -> Word:
+def object_in(box: Box) -> Word:
     return box.held if box.held else c._Py_NoneStruct
 
 
-def release_box(context: Word, box: Word) -> None:
+def release_box(context: Context, box: Box) -> None:
     box.references -= 1
     if box.references == 0:
-        box.behind, context.dead = context.dead, box
+        box.next, context.dead = context.dead, box
 
 
-def empty_dead_boxes(context: Word) -> None:
+def empty_dead_boxes(context: Context) -> None:
     """Needs the GIL. The list is reversed first, so that finalizers run in the order of death."""
-    first: Word = 0
+    first: Box = NULL
     while context.dead:
         box = context.dead
-        context.dead, box.behind, first = box.behind, first, box
+        context.dead, box.next, first = box.next, first, box
     while first:
-        box, first = first, first.behind
+        box, first = first, first.next
+        # A finalizer may run any code, so the box is put away before the object is dropped.
         value, box.held = box.held, 0
-        box.behind, context.vacant = context.vacant, box
+        box.next, context.vacant = context.vacant, box
         c.Py_DecRef(value)
 
 
-def close_boxes(context: Word, succeeded: Word) -> None:
+def close_boxes(context: Context, succeeded: Word) -> None:
     """Needs the GIL. An exception that is set stays so, whatever the finalizers do."""
     kind, error, traceback = 0, 0, 0
     c.PyErr_Fetch(address(kind), address(error), address(traceback))
@@ -66,5 +66,5 @@ def close_boxes(context: Word, succeeded: Word) -> None:
         if box.held and succeeded:
             atomic_add(address(state.leaked), 1)
         c.Py_DecRef(box.held)
-        discard(box)
+        raw_free(box)
     c.PyErr_Restore(kind, error, traceback)

@@ -8,31 +8,25 @@ from __future__ import annotations
 
 from qiln.ir import Action
 from qiln.native.abi import (
-    CONTEXT_WORDS,
-    HEADER_WORDS,
-    PORT_WORDS,
     PYTHON_ERROR,
-    STEP_WORDS,
     STRICT_BITS,
+    Array,
     Boxing,
+    CInt,
     Form,
+    GuardStep,
+    Header,
+    NdArray,
+    Pointer,
+    PyObject,
+    Variant,
     Word,
-    address,
-    c,
-    int32,
-    stack,
-    state,
 )
+from qiln.native.language import NULL, address, c, int32, new, stack, state
 from qiln.native.runtime.boxes import close_boxes
 from qiln.native.runtime.boxing import box, equal, may_overlap, unbox
-from qiln.native.runtime.buffers import (
-    close_context,
-    copy_elements,
-    open_context,
-    release,
-    strides_of,
-    unshare,
-)
+from qiln.native.runtime.buffers import copy_elements, strides_of, unshare
+from qiln.native.runtime.contexts import Context, close_context, open_context, release
 from qiln.native.runtime.stopping import is_main, unwatch, watch
 
 NO_MATCH = 1
@@ -47,7 +41,7 @@ def enter(variants: Word, arguments: Word, count: Word, keywords: Word) -> Word:
     c.Py_DecRef(plain)
     if int32(c.PyContextVar_Get(state.errstate, 0, address(capsule))):
         return 0
-    modes = c.PyCapsule_GetPointer(capsule, c.PyCapsule_GetName(capsule)).np_error_modes
+    modes = CInt(c.PyCapsule_GetPointer(capsule, c.PyCapsule_GetName(capsule))).value
     strict = modes & STRICT_BITS != 0
     c.Py_DecRef(capsule)
     if not state.threads and not count_threads():
@@ -55,8 +49,8 @@ def enter(variants: Word, arguments: Word, count: Word, keywords: Word) -> Word:
     if plain == c._Py_FalseStruct:
         for k in range(c.PyList_Size(variants) - 1):
             variant = c.PyList_GetItem(variants, k + 1)
-            c.Py_IncRef(variant)
-            table = c.PyLong_AsVoidPtr(c.PyTuple_GetItem(variant, 0))
+            c.Py_IncRef(variant)  # The call may drop it from the list.
+            table: Variant = c.PyLong_AsVoidPtr(c.PyTuple_GetItem(variant, 0))
             result = NO_MATCH
             if table.strict == strict:
                 result = attempt(table, arguments, count, keywords)
@@ -75,7 +69,8 @@ def count_threads() -> Word:
     return number
 
 
-def attempt(table: Word, arguments: Word, count: Word, keywords: Word) -> Word:
+def attempt(table: Variant, arguments: Word, count: Word, keywords: Word) -> Word:
+    """Run the variant if its guards hold. Gives the result, 0 for an exception, or `NO_MATCH`."""
     if count != table.positional:
         return NO_MATCH
     if keywords and c.PyTuple_Size(keywords):
@@ -84,6 +79,7 @@ def attempt(table: Word, arguments: Word, count: Word, keywords: Word) -> Word:
     elif c.PyTuple_Size(table.keywords):
         return NO_MATCH
 
+    # One block has the object of each step, then the inputs' records, and then the outputs'.
     size = table.step_count + table.input_words + table.output_words
     objects = stack(size) if size < STACK_WORDS else c.malloc(8 * size)
     if not objects:
@@ -92,10 +88,10 @@ def attempt(table: Word, arguments: Word, count: Word, keywords: Word) -> Word:
     done, holds = 0, 1
     while done < table.step_count and holds == 1:
         objects[done] = 0
-        holds = take_step(table.steps + 8 * STEP_WORDS * done, done, objects, arguments, inputs)
+        holds = take_step(table.steps[done], done, objects, arguments, inputs)
         done += 1
     if holds == 1:
-        holds = apart(table, objects, inputs)
+        holds = are_disjoint(table, objects, inputs)
     result = 0 if holds < 0 else NO_MATCH
     if holds == 1:
         result = run(table, objects, inputs, inputs + 8 * table.input_words)
@@ -106,7 +102,7 @@ def attempt(table: Word, arguments: Word, count: Word, keywords: Word) -> Word:
     return result
 
 
-def forgive() -> Word:
+def clear_error() -> Word:
     """Drop an ordinary exception that a guard met, and say so. The trace will meet it again."""
     if not int32(c.PyErr_ExceptionMatches(c.PyExc_Exception[0])):
         return 0
@@ -114,7 +110,7 @@ def forgive() -> Word:
     return 1
 
 
-def take_step(step: Word, number: Word, objects: Word, arguments: Word, inputs: Word) -> Word:
+def take_step(step: GuardStep, number: Word, objects: Word, arguments: Word, inputs: Word) -> Word:
     """1 to go on, 0 if the variant does not apply, or -1 with an exception set."""
     action, operand, source = step.action, step.operand, objects[step.source]
     if action == Action.PASS:
@@ -124,11 +120,11 @@ def take_step(step: Word, number: Word, objects: Word, arguments: Word, inputs: 
     if action == Action.OTHER_THAN:
         return source != objects[operand]
     if action == Action.HAS_TYPE:
-        return source.ob_type == operand
+        return PyObject(source).type == operand
     if action == Action.EQUALS or action == Action.HAS_LENGTH:
         outcome = equal(source, operand) if action == Action.EQUALS else c.PyObject_Size(source)
         if outcome < 0:
-            return forgive() - 1
+            return clear_error() - 1
         return outcome if action == Action.EQUALS else outcome == operand
 
     if action == Action.ATTRIBUTE:
@@ -145,7 +141,7 @@ def take_step(step: Word, number: Word, objects: Word, arguments: Word, inputs: 
             found = found if found else state.missing
         c.Py_IncRef(found)
     if not found:
-        if not forgive():
+        if not clear_error():
             return -1
         found = state.missing
         c.Py_IncRef(found)
@@ -153,19 +149,19 @@ def take_step(step: Word, number: Word, objects: Word, arguments: Word, inputs: 
     return 1
 
 
-def apart(table: Word, objects: Word, inputs: Word) -> Word:
+def are_disjoint(table: Variant, objects: Word, inputs: Word) -> Word:
     """Whether no written array shares memory with another parameter. -1 with an exception set."""
-    pair = stack(2)
+    pair: Pointer[NdArray] = stack(2)
     for i in range(table.input_count):
-        port = table.inputs + 8 * PORT_WORDS * i
-        for j in range(table.input_count if port.partner else 0):
-            other = table.inputs + 8 * PORT_WORDS * j
+        spec = table.inputs[i]
+        for j in range(table.input_count if spec.partner else 0):
+            other = table.inputs[j]
             if i == j or other.form != Form.ARRAY:
                 continue
-            pair[0], pair[1] = objects[port.origin], objects[other.origin]
-            mine, theirs = inputs + port.slot, inputs + other.slot
+            pair[0], pair[1] = objects[spec.origin], objects[other.origin]
+            mine, theirs = Array(inputs + spec.slot), Array(inputs + other.slot)
             # The native copy of a byte-swapped array does not show what that array overlaps.
-            is_copy = pair[0].np_data != mine.data or pair[1].np_data != theirs.data
+            is_copy = pair[0].data != mine.data or pair[1].data != theirs.data
             if is_copy or may_overlap(mine, theirs):
                 verdict = c.PyObject_Vectorcall(table.overlap, pair, 2, 0)
                 c.Py_DecRef(verdict)
@@ -174,21 +170,22 @@ def apart(table: Word, objects: Word, inputs: Word) -> Word:
     return 1
 
 
-def run(table: Word, objects: Word, inputs: Word, outputs: Word) -> Word:
-    context = stack(CONTEXT_WORDS)
+def run(table: Variant, objects: Word, inputs: Word, outputs: Word) -> Word:
+    context = new(Context)
     open_context(context)
     for k in range(table.input_count):
-        port = table.inputs + 8 * PORT_WORDS * k
-        header = context
-        if port.partner:
-            header = stack(HEADER_WORDS)
+        spec = table.inputs[k]
+        header: Header = context
+        if spec.partner:
+            # One reference lets the program write in place, and no block keeps it from freeing.
+            header = new(Header)
             header.references, header.block = 1, 0
-        (inputs + port.slot).buffer = header
+        Array(inputs + spec.slot).buffer = header
     for k in range(table.output_count):
-        port = table.outputs + 8 * PORT_WORDS * k
-        record = outputs + port.slot
+        spec = table.outputs[k]
+        record = Array(outputs + spec.slot)
         record.buffer, record.data = context, record.shape
-        record.rank, record.itemsize = port.dimensions, port.element_size
+        record.rank, record.itemsize = spec.rank, spec.itemsize
 
     is_watched = table.releases_gil and is_main()
     if is_watched:
@@ -208,49 +205,51 @@ def run(table: Word, objects: Word, inputs: Word, outputs: Word) -> Word:
     return finish(table, results, objects) if results else 0
 
 
-def fail(table: Word, failure: Word, values: Word) -> Word:
+def fail(table: Variant, failure: Word, values: Word) -> Word:
+    """Set the exception of the check with this number."""
     pair = stack(2)
     pair[0] = c.PyLong_FromLongLong(failure)
     pair[1] = c.PyBytes_FromStringAndSize(values, 8 * table.output_words)
-    error: Word = c.PyObject_Vectorcall(table.fail, pair, 2, 0) if pair[0] and pair[1] else 0
+    error: PyObject = c.PyObject_Vectorcall(table.fail, pair, 2, 0) if pair[0] and pair[1] else NULL
     if error:
-        c.PyErr_SetObject(error.ob_type, error)
+        c.PyErr_SetObject(error.type, error)
     c.Py_DecRef(error)
     c.Py_DecRef(pair[0])
     c.Py_DecRef(pair[1])
     return 0
 
 
-def collect(table: Word, context: Word, inputs: Word, outputs: Word) -> Word:
+def collect(table: Variant, context: Context, inputs: Word, outputs: Word) -> Word:
     """The results as a tuple. The written arguments then take their final values.
 
     A value may live in the memory of any written argument, so all leave before any is written.
     """
     count = 0
     for k in range(table.output_count):
-        count += not (table.outputs + 8 * PORT_WORDS * k).partner
+        count += not table.outputs[k].partner
     results = c.PyTuple_New(count + table.passed_count)
     for k in range(table.output_count if results else 0):
-        port = table.outputs + 8 * PORT_WORDS * k
-        record, value = outputs + port.slot, 1
-        if not port.partner:
-            value = box(context, port, record)
+        spec = table.outputs[k]
+        record, value = Array(outputs + spec.slot), 1
+        if not spec.partner:
+            value = box(context, spec, record)
             c.PyTuple_SetItem(results, k, value)
-        elif record.data != (inputs + port.partner.slot).data and not record.buffer.block:
+        elif record.data != Array(inputs + spec.partner.slot).data and not record.buffer.block:
             value = 1 if unshare(context, record) else c.PyErr_NoMemory()
         if not value:
             c.Py_DecRef(results)
             return 0
     for k in range(table.output_count - count if results else 0):
-        port = table.outputs + 8 * PORT_WORDS * (count + k)
-        record, argument = outputs + port.slot, inputs + port.partner.slot
+        spec = table.outputs[count + k]
+        record, argument = Array(outputs + spec.slot), Array(inputs + spec.partner.slot)
         if record.data != argument.data:
             copy_elements(argument.data, strides_of(argument), record, 0)
         release(context, record.buffer)
     return results
 
 
-def finish(table: Word, results: Word, objects: Word) -> Word:
+def finish(table: Variant, results: Word, objects: Word) -> Word:
+    """The result of the call, for which the tuple is given up."""
     if table.boxing == Boxing.TUPLE:
         return results
     if table.boxing == Boxing.PYTHON:

@@ -1,30 +1,31 @@
-"""Calls out to Python."""
+"""Calls out to Python, for a `host` op. The call takes the GIL."""
 
 from __future__ import annotations
 
-from qiln.native.abi import PORT_WORDS, Form, Word, address, c, int32, stack
+from qiln.native.abi import Array, Form, HostCall, NdArray, PyObject, ValueSpec, Word
+from qiln.native.language import NULL, address, c, int32, stack
 from qiln.native.runtime.boxes import empty_dead_boxes, new_box
 from qiln.native.runtime.boxing import is_array_of, scalar_object
-from qiln.native.runtime.buffers import bytes_of, clone, copy_elements, strides_of
-from qiln.native.runtime.numpy_calls import following
+from qiln.native.runtime.buffers import bytes_of, clone, copy_elements, next_array, strides_of
+from qiln.native.runtime.contexts import Context
 
 MAY_BORROW_SLOT = -(1 << 63)
 """`PY_VECTORCALL_ARGUMENTS_OFFSET`: a bound method may put its `self` before the arguments."""
 FAILED, TAKEN, UNUSUAL = 0, 1, 2
 
 
-def host(context: Word, call: Word, record: Word) -> Word:
+def host(context: Context, call: HostCall, record: Array) -> Word:
     """The records of the operands come first, then those of the values. Tells whether it worked."""
     lock = int32(c.PyGILState_Ensure())
     arguments, count = stack(call.operand_count + 1) + 8, 0
     while count < call.operand_count:
-        arguments[count] = argument(call.operand_ports + 8 * PORT_WORDS * count, record)
+        arguments[count] = argument(call.operands[count], record)
         if not arguments[count]:
             break
-        count, record = count + 1, following(record)
+        count, record = count + 1, next_array(record)
     if context.dead and count == call.operand_count:
         empty_dead_boxes(context)
-    given = 0
+    given: PyObject = NULL
     if count == call.operand_count:
         given = c.PyObject_Vectorcall(call.function, arguments, count | MAY_BORROW_SLOT, 0)
     for k in range(count):
@@ -37,71 +38,71 @@ def host(context: Word, call: Word, record: Word) -> Word:
     return worked
 
 
-def argument(port: Word, record: Word) -> Word:
+def argument(spec: ValueSpec, record: Array) -> Word:
     """A new reference, or 0 with an exception set. An array is a copy."""
     if not record.rank:
         record.data = record.shape
-    if port.form != Form.ARRAY:
-        return scalar_object(port, record)
-    c.Py_IncRef(port.dtype)
-    array = c.PyArray_NewFromDescr(
-        c.PyArray_Type, port.dtype, record.rank, record.shape, 0, 0, 0, 0
+    if spec.form != Form.ARRAY:
+        return scalar_object(spec, record)
+    c.Py_IncRef(spec.dtype)
+    array: NdArray = c.PyArray_NewFromDescr(
+        c.PyArray_Type, spec.dtype, record.rank, record.shape, 0, 0, 0, 0
     )
     if array and bytes_of(record):
-        copy_elements(array.np_data, array.np_strides, record, 0)
+        copy_elements(array.data, array.strides, record, 0)
     return array
 
 
-def take_values(context: Word, call: Word, given: Word, record: Word) -> Word:
+def take_values(context: Context, call: HostCall, given: PyObject, record: Array) -> Word:
     """Fill in the values' records. At the first unusual item, `conform` converts them all."""
-    is_sequence = given.ob_type == c.PyTuple_Type or given.ob_type == c.PyList_Type
+    is_sequence = given.type == c.PyTuple_Type or given.type == c.PyList_Type
     is_usual = is_sequence and c.PyObject_Size(given) == call.value_count
     items = c.PySequence_Tuple(given) if is_usual else c.PyObject_CallOneArg(call.conform, given)
     k, outcome = 0, TAKEN
     while items and outcome and k < call.value_count:
-        port = call.value_ports + 8 * PORT_WORDS * k
-        outcome = take_value(context, port, c.PyTuple_GetItem(items, k), record)
+        outcome = take_value(context, call.values[k], c.PyTuple_GetItem(items, k), record)
         if outcome == UNUSUAL:
             old, items = items, c.PyObject_CallOneArg(call.conform, items)
             c.Py_DecRef(old)
         else:
-            k, record = k + 1, following(record)
+            k, record = k + 1, next_array(record)
     c.Py_DecRef(items)
     return items and outcome
 
 
-def take_value(context: Word, port: Word, item: Word, record: Word) -> Word:
-    """The port's `kind` is the class of Python number that has just its dtype, if there is one."""
-    record.rank, record.itemsize = port.dimensions, port.element_size
-    if port.form == Form.OBJECT:
+def take_value(context: Context, spec: ValueSpec, item: NdArray, record: Array) -> Word:
+    """The spec's `kind` is the class of Python number that has just its dtype, if there is one."""
+    record.rank, record.itemsize = spec.rank, spec.itemsize
+    if spec.form == Form.OBJECT:
         record.shape[0] = new_box(context, item)
         return TAKEN if record.shape[0] else c.PyErr_NoMemory()
-    is_python = item.ob_type == port.kind
-    if is_python and (port.form == Form.INT or port.form == Form.BOOL):
+    is_python = item.type == spec.kind
+    if is_python and (spec.form == Form.INT or spec.form == Form.BOOL):
         overflow = 0
         record.shape[0] = c.PyLong_AsLongLongAndOverflow(item, address(overflow))
         return UNUSUAL if overflow else TAKEN
-    if is_python or (not record.rank and item.ob_type == port.dtype.np_scalar_type):
+    if is_python or (not record.rank and item.type == spec.dtype.scalar_type):
         c.memcpy(record.shape, item.payload, record.itemsize)
         return TAKEN
-    if not is_array_of(item, port.dtype, record.rank):
+    if not is_array_of(item, spec.dtype, record.rank):
         return UNUSUAL
     if not record.rank:
-        c.memcpy(record.shape, item.np_data, record.itemsize)
+        c.memcpy(record.shape, item.data, record.itemsize)
         return TAKEN
-    record.data = item.np_data
-    c.memcpy(record.shape, item.np_shape, 8 * record.rank)
-    c.memcpy(strides_of(record), item.np_strides, 8 * record.rank)
+    record.data = item.data
+    c.memcpy(record.shape, item.shape, 8 * record.rank)
+    c.memcpy(strides_of(record), item.strides, 8 * record.rank)
     return TAKEN if clone(context, record) else c.PyErr_NoMemory()
 
 
-def add_frame(call: Word) -> None:
+def add_frame(call: HostCall) -> None:
     """Put the user's line in the traceback of the exception that is set, if that can be done."""
-    kind, error, traceback = 0, 0, 0
+    kind, error, traceback = 0, 0, PyObject(0)
     c.PyErr_Fetch(address(kind), address(error), address(traceback))
     c.PyErr_NormalizeException(address(kind), address(error), address(traceback))
-    longer = c.PyObject_CallOneArg(call.blame, traceback if traceback else c._Py_NoneStruct)
-    if longer and longer.ob_type == c.PyTraceBack_Type:
+    shorter = traceback if traceback else c._Py_NoneStruct
+    longer: PyObject = c.PyObject_CallOneArg(call.add_line, shorter)
+    if longer and longer.type == c.PyTraceBack_Type:
         longer, traceback = traceback, longer
     c.Py_DecRef(longer)
     c.PyErr_Restore(kind, error, traceback)

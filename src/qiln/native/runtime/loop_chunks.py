@@ -7,22 +7,25 @@ fails as a program does. The failure that counts is the one that a plain loop wo
 
 from __future__ import annotations
 
-from qiln.native.abi import (
-    CONTEXT_WORDS,
-    PYTHON_ERROR,
-    SHARED_LOOP_WORDS,
-    TEAM_WORDS,
-    Word,
-    c,
-    stack,
-    state,
-)
-from qiln.native.runtime.buffers import close_context, open_context
-from qiln.native.runtime.threads import CHUNK_WORK, divide, run_team
+from qiln.native.abi import CHUNK_WORK, PYTHON_ERROR, Record, Word
+from qiln.native.language import c, new, stack, state
+from qiln.native.runtime.contexts import Context, close_context, open_context
+from qiln.native.runtime.stopping import Task
+from qiln.native.runtime.threads import divide, run_task
+
+
+class Loop(Record):
+    """Each chunk leaves what it returns in `failures`, and a failure's values in `outputs`."""
+
+    iterations: Word
+    captured: Word
+    outputs: Word
+    output_words: Word
+    failures: Word
 
 
 def share_loop(
-    context: Word,
+    context: Context,
     outputs: Word,
     iterations: Word,
     captured: Word,
@@ -33,29 +36,29 @@ def share_loop(
 ) -> Word:
     """Leaves the number of chunks in the first captured word.
 
-    `largest` is the work of the largest kernel inside. One that can use all threads keeps them.
-    A failure has so many `words` of values.
+    `largest` is the work of the largest kernel inside. A failure has so many `words` of values.
     """
     captured[0] = 1
     if extent < 2 or work < 2 * CHUNK_WORK:
         return iterations(context, outputs, captured, 0, extent, 0)
-    team, loop = stack(TEAM_WORDS), stack(SHARED_LOOP_WORDS)
-    captured[0] = divide(team, run_iterations, loop, extent, work)
-    loop.iterations, loop.captured, loop.evidence_words = iterations, captured, words
-    loop.verdicts, loop.evidence = stack(captured[0]), stack(captured[0] * words)
-    c.memset(loop.verdicts, 0, 8 * captured[0])
-    if run_team(team, captured[0], largest < 2 * CHUNK_WORK * state.threads):
+    task, loop = new(Task), new(Loop)
+    captured[0] = divide(task, run_iterations, loop, extent, work)
+    loop.iterations, loop.captured, loop.output_words = iterations, captured, words
+    loop.failures, loop.outputs = stack(captured[0]), stack(captured[0] * words)
+    c.memset(loop.failures, 0, 8 * captured[0])
+    # A kernel that can keep all the threads busy gets them, and the chunks then run in turn.
+    if run_task(task, captured[0], largest < 2 * CHUNK_WORK * state.threads):
         return 0
     for chunk in range(captured[0]):
-        if loop.verdicts[chunk]:
-            c.memcpy(outputs, loop.evidence + 8 * chunk * words, 8 * words)
-            return loop.verdicts[chunk]
+        if loop.failures[chunk]:
+            c.memcpy(outputs, loop.outputs + 8 * chunk * words, 8 * words)
+            return loop.failures[chunk]
     return PYTHON_ERROR
 
 
-def run_iterations(loop: Word, begin: Word, end: Word, chunk: Word, _: Word) -> Word:
-    context, outputs = stack(CONTEXT_WORDS), loop.evidence + 8 * chunk * loop.evidence_words
+def run_iterations(loop: Loop, begin: Word, end: Word, chunk: Word, _: Word) -> Word:
+    context, outputs = new(Context), loop.outputs + 8 * chunk * loop.output_words
     open_context(context)
-    loop.verdicts[chunk] = loop.iterations(context, outputs, loop.captured, begin, end, chunk)
-    close_context(context, not loop.verdicts[chunk])
-    return loop.verdicts[chunk]
+    loop.failures[chunk] = loop.iterations(context, outputs, loop.captured, begin, end, chunk)
+    close_context(context, not loop.failures[chunk])
+    return loop.failures[chunk]

@@ -2,51 +2,50 @@
 
 from __future__ import annotations
 
-from qiln.native.abi import ARRAY_WORDS, Word, c, stack
+from qiln.native.abi import Array, NdArray, NumpyDtype, Word
+from qiln.native.language import NULL, c, new
 from qiln.native.runtime.boxes import object_in
 from qiln.native.runtime.boxing import is_array, is_array_of, may_overlap
-from qiln.native.runtime.buffers import (
-    bytes_of,
-    clone_on_threads,
-    copy_elements,
-    release,
-    strides_of,
-)
+from qiln.native.runtime.buffers import bytes_of, clone_on_threads, copy_elements, strides_of
+from qiln.native.runtime.contexts import Box, Context, release
 
 
-def home_in(box: Word, dtype: Word, rank: Word, flags: Word) -> Word:
-    """The ndarray in the box, or 0 unless it has this dtype, this rank and all these flags."""
-    home = object_in(box)
-    return home if is_array_of(home, dtype, rank) and home.np_flags & flags == flags else 0
+def ndarray_in(box: Box, dtype: NumpyDtype, rank: Word, flags: Word) -> NdArray:
+    """The ndarray in the box, or NULL unless it has this dtype, this rank and all these flags."""
+    array: NdArray = object_in(box)
+    return array if is_array_of(array, dtype, rank) and array.flags & flags == flags else NULL
 
 
-def describe(record: Word, array: Word) -> None:
-    record.data, record.rank = array.np_data, array.np_rank
-    record.itemsize = array.np_dtype.np_itemsize
-    c.memcpy(record.shape, array.np_shape, 8 * record.rank)
-    c.memcpy(strides_of(record), array.np_strides, 8 * record.rank)
+def describe(record: Array, array: NdArray) -> None:
+    record.data, record.rank = array.data, array.rank
+    record.itemsize = array.dtype.itemsize
+    c.memcpy(record.shape, array.shape, 8 * record.rank)
+    c.memcpy(strides_of(record), array.strides, 8 * record.rank)
 
 
-def homes_overlap(first: Word, second: Word) -> Word:
-    a, b = stack(ARRAY_WORDS + 2 * first.np_rank), stack(ARRAY_WORDS + 2 * second.np_rank)
+def ndarrays_overlap(first: NdArray, second: NdArray) -> Word:
+    a, b = new(Array, 2 * first.rank), new(Array, 2 * second.rank)
     describe(a, first)
     describe(b, second)
     return may_overlap(a, b)
 
 
-def probe(boxes: Word, dtype: Word, count: Word, rank: Word, flags: Word) -> Word:
-    """Whether the first box has such a home, apart from the others. Leaves its shape in `boxes`."""
-    home = home_in(boxes[0], dtype, rank, flags)
+def probe(boxes: Word, dtype: NumpyDtype, count: Word, rank: Word, flags: Word) -> Word:
+    """Whether the first box has such an ndarray, and no other box has one that overlaps it.
+
+    The array's shape is written over the list of boxes.
+    """
+    array = ndarray_in(boxes[0], dtype, rank, flags)
     for k in range(count - 1):
         other = object_in(boxes[k + 1])
-        if home and is_array(other) and homes_overlap(home, other):
-            home = 0
+        if array and is_array(other) and ndarrays_overlap(array, other):
+            array = NULL
     for k in range(rank):
-        boxes[k] = home.np_shape[k] if home else 0
-    return home != 0
+        boxes[k] = array.shape[k] if array else 0
+    return array != 0
 
 
-def coincide(a: Word, b: Word) -> Word:
+def coincide(a: Array, b: Array) -> Word:
     """Whether two arrays of one shape are the same elements, in the same order."""
     for k in range(a.rank):
         if a.shape[k] > 1 and strides_of(a)[k] != strides_of(b)[k]:
@@ -54,12 +53,15 @@ def coincide(a: Word, b: Word) -> Word:
     return a.data == b.data and a.itemsize == b.itemsize
 
 
-def disturbs(target: Word, read: Word, is_in_step: Word) -> Word:
-    """A read `is_in_step` if each of its elements is read only for the target's at that index."""
-    return may_overlap(target, read) and not (is_in_step and coincide(target, read))
+def clobbers(target: Array, read: Array, is_elementwise: Word) -> Word:
+    """Whether writing the target may change what is read.
+
+    A read `is_elementwise` if each of its elements is read only for the target's at that index.
+    """
+    return may_overlap(target, read) and not (is_elementwise and coincide(target, read))
 
 
-def store_array(context: Word, window: Word, value: Word) -> Word:
+def store_array(context: Context, window: Array, value: Array) -> Word:
     """Copy the value into the window, which it may overlap. Tells whether that worked."""
     if not bytes_of(value) or coincide(window, value):
         return 1

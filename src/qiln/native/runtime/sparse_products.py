@@ -1,23 +1,27 @@
 """Structural zeros in matrix products, which BLAS knows nothing of.
 
-This runs after the product. It is here and not in each program, so that it costs no compile time.
+A derivative's structural zero is stored as -0.0, and must give zero even where it meets an infinity
+or a NaN. This runs after the product, and computes again the rows where one did. It is here and
+not in each program, so that it costs no compile time.
 """
 
 from __future__ import annotations
 
-from qiln.native.abi import ARRAY_WORDS, Word, c, stack
+from qiln.native.abi import Array, Blas, CInt, Word
+from qiln.native.language import c, new, stack
 from qiln.native.runtime.blas_products import on_blas, take_matrix
-from qiln.native.runtime.buffers import allocate, clone, release, strides_of
+from qiln.native.runtime.buffers import clone, strides_of
+from qiln.native.runtime.contexts import Context, allocate, release
 
 SINGLE_EXPONENT, DOUBLE_EXPONENT = 0x7F800000, 0x7FF00000
 """In the highest 32 bits of a number. They are all set in an infinity or a NaN."""
 
 
 def mend_product(
-    context: Word,
-    blas: Word,
-    left: Word,
-    right: Word,
+    context: Context,
+    blas: Blas,
+    left: Array,
+    right: Array,
     result: Word,
     side: Word,
     part: Word,
@@ -25,10 +29,11 @@ def mend_product(
 ) -> Word:
     """`side` is the factor with structural zeros, and `part` the bytes of a real number.
 
-    Tells whether that worked. For the right factor it works on the transposes.
+    If it `encodes`, -0.0 marks the structural zeros of the result too. Tells whether that worked.
+    For the right factor it works on the transposes.
     """
     m, n, size = left.shape[1], right.shape[2], left.itemsize
-    sparse, other = stack(ARRAY_WORDS + 4), stack(ARRAY_WORDS + 4)
+    sparse, other = new(Array, 4), new(Array, 4)
     steps, zero = stack(2), stack(2)
     steps[side], steps[1 - side] = n * size, size
     zero[0] = 1 << 63 if part == 8 else 1 << 63 | 1 << 31
@@ -59,11 +64,12 @@ def clear_signs_of_zeros(numbers: Word, count: Word, part: Word) -> None:
     for k in range(count if part == 8 else 0):
         numbers[k] = 0 if numbers[k] == 1 << 63 else numbers[k]
     for k in range(count if part == 4 else 0):
-        number = numbers + 4 * k
-        number.half_word = number.half_word if number.half_word & 0x7FFFFFFF else 0
+        number = CInt(numbers + 4 * k)
+        number.value = number.value if number.value & 0x7FFFFFFF else 0
 
 
-def pass_rows_of_zeros(sparse: Word, product: Word, n: Word, steps: Word, zero: Word) -> None:
+def pass_rows_of_zeros(sparse: Array, product: Word, n: Word, steps: Word, zero: Word) -> None:
+    """A row that has only structural zeros gives such a row in the product."""
     for i in range(sparse.shape[0]):
         k = 0
         while k < sparse.shape[1] and is_zero_at(sparse, i, k, zero):
@@ -75,25 +81,25 @@ def pass_rows_of_zeros(sparse: Word, product: Word, n: Word, steps: Word, zero: 
 def is_finite(numbers: Word, count: Word, step: Word, part: Word) -> Word:
     exponent = DOUBLE_EXPONENT if part == 8 else SINGLE_EXPONENT
     for k in range(count):
-        if (numbers + k * step + part - 4).half_word & exponent == exponent:
+        if CInt(numbers + k * step + part - 4).value & exponent == exponent:
             return 0
     return 1
 
 
-def swap_axes(matrix: Word) -> None:
+def swap_axes(matrix: Array) -> None:
     strides = strides_of(matrix)
     matrix.shape[0], matrix.shape[1] = matrix.shape[1], matrix.shape[0]
     strides[0], strides[1] = strides[1], strides[0]
 
 
-def is_zero_at(matrix: Word, row: Word, column: Word, zero: Word) -> Word:
+def is_zero_at(matrix: Array, row: Word, column: Word, zero: Word) -> Word:
     element = matrix.data + row * strides_of(matrix)[0] + column * strides_of(matrix)[1]
     if matrix.itemsize == 4:
-        return element.half_word == zero.half_word
+        return CInt(element).value == CInt(zero).value
     return element[0] == zero[0] and element[matrix.itemsize // 8 - 1] == zero[0]
 
 
-def same_zeros(matrix: Word, first: Word, second: Word, zero: Word) -> Word:
+def same_zeros(matrix: Array, first: Word, second: Word, zero: Word) -> Word:
     for column in range(matrix.shape[1]):
         if is_zero_at(matrix, first, column, zero) != is_zero_at(matrix, second, column, zero):
             return 0
@@ -101,10 +107,10 @@ def same_zeros(matrix: Word, first: Word, second: Word, zero: Word) -> Word:
 
 
 def multiply_rows(
-    context: Word,
-    blas: Word,
-    sparse: Word,
-    other: Word,
+    context: Context,
+    blas: Blas,
+    sparse: Array,
+    other: Array,
     first: Word,
     stop: Word,
     zero: Word,
@@ -112,9 +118,9 @@ def multiply_rows(
     steps: Word,
 ) -> Word:
     """Rows with their zeros in the same columns, times the other factor without those rows."""
-    rows, kept = stack(ARRAY_WORDS + 4), stack(ARRAY_WORDS + 4)
-    c.memcpy(rows, sparse, 8 * (ARRAY_WORDS + 4))
-    c.memcpy(kept, other, 8 * (ARRAY_WORDS + 4))
+    rows, kept = new(Array, 4), new(Array, 4)
+    c.memcpy(rows, sparse, Array.SIZE + 32)
+    c.memcpy(kept, other, Array.SIZE + 32)
     rows.data, rows.shape[0] = rows.data + first * strides_of(rows)[0], stop - first
     size, n = other.itemsize, other.shape[1]
     found = allocate(context, (stop - first) * n * size)

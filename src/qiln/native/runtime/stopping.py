@@ -1,18 +1,48 @@
 """How running code learns that it must stop: for a signal, for a failure, or for lack of stack.
 
-Loops read `state.attention`, and call `stops` while it is not 0. During a long call on the main
-thread, a ticker sets it ten times a second, and Python's signal handlers then get their turn. No
-handler of ours is installed, so every signal means what it means to Python.
+Loops read `state.poll_flag`, and call `stops` while it is not 0. During a long call on the main
+thread, a ticker thread sets it ten times a second, and Python's signal handlers then run. qiln
+installs no handler of its own, so every signal means what it means to Python.
 """
 
 from __future__ import annotations
 
-from qiln.native.abi import Word, address, atomic_load, atomic_replace, c, int32, stack, state
+from qiln.native.abi import Record, Word, c_int
+from qiln.native.language import address, atomic_load, c, compare_and_swap, int32, stack, state
 
 TICK_MICROSECONDS, IDLE_TICKS = 100_000, 10
 STACK_MARGIN = 1 << 18
 """What recursion leaves for BLAS and for callbacks."""
 UNKNOWN_STACK = 1 << 18
+"""What recursion may use where the C library cannot tell a stack's size."""
+
+
+class PollFlag(Record):
+    """The two halves of the word that `state` starts with, which different threads write."""
+
+    ticked: Word = c_int()
+    cancelling: Word = c_int()
+
+
+class Task(Record):
+    """`kernel(arguments, begin, end, chunk, resumes)` over `range(extent)`, in chunks.
+
+    A chunk has `stride` iterations, and runs `span` of them between two chances to stop.
+    """
+
+    kernel: Word
+    arguments: Word
+    extent: Word
+    stride: Word
+    span: Word
+    first_failure: Word
+
+
+class Claim(Record):
+    """The chunk that a thread is running. The thread finds it under `state.claim_key`."""
+
+    task: Task
+    chunk: Word
 
 
 def is_main() -> Word:
@@ -22,7 +52,7 @@ def is_main() -> Word:
 def watch() -> None:
     """A long call starts on the main thread."""
     state.running += 1
-    if not state.ticking and atomic_replace(address(state.ticking), 0, 1):
+    if not state.ticking and compare_and_swap(address(state.ticking), 0, 1):
         thread = 0
         if int32(c.pthread_create(address(thread), 0, ticker, 0)):
             state.ticking = 0
@@ -31,53 +61,58 @@ def watch() -> None:
 
 
 def unwatch() -> Word:
-    """Tells whether a handler has set an exception."""
+    """The call ends. Tells whether a signal handler has set an exception."""
     raised = state.raised
     state.running, state.raised = max(state.running - 1, 0), 0
     return raised
 
 
 def ticker(_: Word) -> None:
+    """It ends after a second without a long call."""
     idle = 0
     while True:
         if idle == IDLE_TICKS:
             # It stays for one more tick, in case a call has just counted on it.
-            atomic_replace(address(state.ticking), 1, 0)
+            compare_and_swap(address(state.ticking), 1, 0)
         c.usleep(TICK_MICROSECONDS)
-        is_running = atomic_load(address(state.running)) != 0
-        state.ticked = is_running
-        if idle == IDLE_TICKS and not (is_running and atomic_replace(address(state.ticking), 0, 1)):
+        running = atomic_load(address(state.running)) != 0
+        PollFlag(state).ticked = running
+        if idle == IDLE_TICKS and not (running and compare_and_swap(address(state.ticking), 0, 1)):
             return
-        idle = 0 if is_running else idle + 1
+        idle = 0 if running else idle + 1
 
 
 def is_interrupted() -> Word:
+    """Run Python's signal handlers if that is due. Tells whether one has raised in this call."""
     if not is_main():
         return 0
-    if state.ticked and not state.raised:
+    flag = PollFlag(state)
+    if flag.ticked and not state.raised:
         # A handler may call compiled functions, which are no part of this thread's chunk.
-        lock, turn = int32(c.PyGILState_Ensure()), c.pthread_getspecific(state.turn_key)
-        c.pthread_setspecific(state.turn_key, 0)
-        state.ticked = 0
+        lock, claim = int32(c.PyGILState_Ensure()), c.pthread_getspecific(state.claim_key)
+        c.pthread_setspecific(state.claim_key, 0)
+        flag.ticked = 0
         state.raised = int32(c.PyErr_CheckSignals()) != 0
-        state.ticked |= state.raised
-        c.pthread_setspecific(state.turn_key, turn)
+        flag.ticked |= state.raised
+        c.pthread_setspecific(state.claim_key, claim)
         c.PyGILState_Release(lock)
     return state.raised
 
 
 def stops() -> Word:
-    """A thread's turn is its team and its chunk. Chunks after one that has failed are given up."""
-    turn = c.pthread_getspecific(state.turn_key)
-    return is_interrupted() or (turn and turn[1] > atomic_load(address(turn[0].first_failure)))
+    """Whether this thread must stop: for a signal, or because an earlier chunk has failed."""
+    claim: Claim = c.pthread_getspecific(state.claim_key)
+    return is_interrupted() or (
+        claim and claim.chunk > atomic_load(address(claim.task.first_failure))
+    )
 
 
-def cancel(team: Word, chunk: Word) -> None:
+def cancel(task: Task, chunk: Word) -> None:
     """Stop the chunks after this one."""
     while True:
-        first = atomic_load(address(team.first_failure))
-        if atomic_replace(address(team.first_failure), first, min(first, chunk)):
-            state.cancelling = 1
+        first = atomic_load(address(task.first_failure))
+        if compare_and_swap(address(task.first_failure), first, min(first, chunk)):
+            PollFlag(state).cancelling = 1
             return
 
 

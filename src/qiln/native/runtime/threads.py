@@ -1,29 +1,26 @@
 """The thread pool. A kernel is cut into chunks by its size alone, whatever the number of threads.
 
-`state.claim` holds the range of chunks that nobody has taken. The caller takes from its low end and
-the workers from its high end, so repeated kernels meet the same data in the same cache.
+The two halves of `state.unclaimed` hold the range of chunks that nobody has taken. The caller takes
+from its low end and the workers from its high end, so repeated kernels meet the same data in the
+same cache.
 """
 
 from __future__ import annotations
 
 from qiln.ir import INT64_MAX
-from qiln.native.abi import (
-    TEAM_WORDS,
-    Word,
+from qiln.native.abi import CHUNK_WORK, MAX_CHUNKS, Word
+from qiln.native.language import (
     address,
     atomic_add,
     atomic_load,
-    atomic_replace,
     c,
+    compare_and_swap,
     int32,
-    stack,
+    new,
     state,
 )
-from qiln.native.runtime.stopping import cancel, is_interrupted, stops
+from qiln.native.runtime.stopping import Claim, PollFlag, Task, cancel, is_interrupted, stops
 
-MAX_CHUNKS = 64
-CHUNK_WORK = 60_000
-"""The least work worth a chunk, in additions."""
 SPAN_WORK = 1 << 26
 """The most work between two chances to stop."""
 SPINS = 400
@@ -34,97 +31,102 @@ LOCK_BYTES = 128
 def launch(kernel: Word, arguments: Word, extent: Word, work: Word) -> Word:
     """Run a kernel over `range(extent)`. Returns the number of chunks, or 0 if it must stop.
 
-    A kernel returns 0 unless it has failed.
+    A kernel returns 0 unless it has failed. Negative `work` has overflowed.
     """
     if extent < 2 or (work >= 0 and work < 2 * CHUNK_WORK):
-        return not (kernel(arguments, 0, extent, 0, 0) or (state.attention and stops()))
-    team, work = stack(TEAM_WORDS), INT64_MAX if work < 0 else work
-    chunks = divide(team, kernel, arguments, extent, work)
-    team.span = SPAN_WORK // (work // extent + 1) + 1
-    return chunks if run_team(team, chunks, 1) else 0
+        return not (kernel(arguments, 0, extent, 0, 0) or (state.poll_flag and stops()))
+    task, work = new(Task), INT64_MAX if work < 0 else work
+    chunks = divide(task, kernel, arguments, extent, work)
+    task.span = SPAN_WORK // (work // extent + 1) + 1
+    return chunks if run_task(task, chunks, 1) else 0
 
 
-def divide(team: Word, kernel: Word, arguments: Word, extent: Word, work: Word) -> Word:
+def divide(task: Task, kernel: Word, arguments: Word, extent: Word, work: Word) -> Word:
     """Into at least two chunks. Gives how many."""
     stride = (extent - 1) // min(work // CHUNK_WORK, MAX_CHUNKS) + 1
     if stride > 256:
-        stride = (stride + 63) & -64
-    team.job, team.job_arguments, team.extent = kernel, arguments, extent
-    team.stride, team.span, team.first_failure = stride, stride, MAX_CHUNKS
+        stride = (stride + 63) & -64  # Whole vectors and whole cache lines.
+    task.kernel, task.arguments, task.extent = kernel, arguments, extent
+    task.stride, task.span, task.first_failure = stride, stride, MAX_CHUNKS
     return (extent - 1) // stride + 1
 
 
-def run_team(team: Word, chunks: Word, shares: Word) -> Word:
+def run_task(task: Task, chunks: Word, threaded: Word) -> Word:
     """Tells whether all the chunks ran to their ends."""
-    if not shares or state.threads < 2 or not atomic_replace(address(state.busy), 0, 1):
+    # The pool has one task at a time. Any other runs the same chunks on its caller's thread.
+    if not threaded or state.threads < 2 or not compare_and_swap(address(state.busy), 0, 1):
         chunk = 0
-        while chunk < chunks and finishes(team, chunk):
+        while chunk < chunks and run_chunk(task, chunk):
             chunk += 1
         return chunk == chunks
 
     start_workers()
-    state.team, state.pending = team, chunks
-    atomic_replace(address(state.claim), 0, chunks)
+    state.task, state.pending = task, chunks
+    compare_and_swap(address(state.unclaimed), 0, chunks)
     if atomic_load(address(state.sleepers)):
         c.pthread_mutex_lock(state.mutex)
         c.pthread_cond_broadcast(state.condition)
         c.pthread_mutex_unlock(state.mutex)
-    run_chunks(1)
+    claim_chunks(1)
     waited = 0
     while atomic_load(address(state.pending)):
         waited += 1
         if waited > 2000:
+            # Only the main thread can run signal handlers, so it does while it waits.
             c.sched_yield()
             if is_interrupted():
-                cancel(team, -1)
-    if team.first_failure < MAX_CHUNKS:
-        state.cancelling = 0
-    atomic_replace(address(state.busy), 1, 0)
-    return team.first_failure == MAX_CHUNKS
+                cancel(task, -1)
+    if task.first_failure < MAX_CHUNKS:
+        PollFlag(state).cancelling = 0
+    compare_and_swap(address(state.busy), 1, 0)
+    return task.first_failure == MAX_CHUNKS
 
 
-def finishes(team: Word, chunk: Word) -> Word:
-    first = chunk * team.stride
-    begin, end = first, first + min(team.stride, team.extent - first)
+def run_chunk(task: Task, chunk: Word) -> Word:
+    """Tells whether it ran to its end."""
+    first = chunk * task.stride
+    begin, end = first, first + min(task.stride, task.extent - first)
     while begin < end:
-        stop = begin + min(team.span, end - begin)
-        if state.attention and stops():
+        stop = begin + min(task.span, end - begin)
+        if state.poll_flag and stops():
             return 0
-        if team.job(team.job_arguments, begin, stop, chunk, begin != first):
+        if task.kernel(task.arguments, begin, stop, chunk, begin != first):
             return 0
         begin = stop
     return 1
 
 
-def run_chunks(from_low_end: Word) -> None:
-    turn = stack(2)
-    c.pthread_setspecific(state.turn_key, turn)
-    claim = atomic_load(address(state.claim))
-    while claim:
-        low, high = claim >> 32, claim & 0xFFFFFFFF
-        rest = 0 if high - low == 1 else claim + (1 << 32) if from_low_end else claim - 1
-        if atomic_replace(address(state.claim), claim, rest):
-            turn[0], turn[1] = state.team, low if from_low_end else high - 1
-            if not finishes(turn[0], turn[1]):
-                cancel(turn[0], -1 if is_interrupted() else turn[1])
+def claim_chunks(from_low_end: Word) -> None:
+    """Take chunks and run them, until none is left."""
+    claim = new(Claim)
+    c.pthread_setspecific(state.claim_key, claim)
+    left = atomic_load(address(state.unclaimed))
+    while left:
+        low, high = left >> 32, left & 0xFFFFFFFF
+        rest = 0 if high - low == 1 else left + (1 << 32) if from_low_end else left - 1
+        if compare_and_swap(address(state.unclaimed), left, rest):
+            claim.task, claim.chunk = state.task, low if from_low_end else high - 1
+            if not run_chunk(claim.task, claim.chunk):
+                cancel(claim.task, -1 if is_interrupted() else claim.chunk)
             atomic_add(address(state.pending), -1)
-        claim = atomic_load(address(state.claim))
-    c.pthread_setspecific(state.turn_key, 0)
+        left = atomic_load(address(state.unclaimed))
+    c.pthread_setspecific(state.claim_key, 0)
 
 
 def worker(_: Word) -> None:
     idle = 0
     while True:
         idle += 1
-        if atomic_load(address(state.claim)):
-            run_chunks(0)
+        if atomic_load(address(state.unclaimed)):
+            claim_chunks(0)
             idle = 0
         elif idle < SPINS:
             c.sched_yield()
         else:
+            # It counts itself before it looks again, so that no wake-up can be lost.
             c.pthread_mutex_lock(state.mutex)
             atomic_add(address(state.sleepers), 1)
-            if not atomic_load(address(state.claim)):
+            if not atomic_load(address(state.unclaimed)):
                 c.pthread_cond_wait(state.condition, state.mutex)
             atomic_add(address(state.sleepers), -1)
             c.pthread_mutex_unlock(state.mutex)

@@ -1,226 +1,178 @@
 """The loops over amplitudes. Each is built twice: for one amplitude at a time, and for a vector.
 
-A loop runs over the indices that have `value` and any of the bits in `free`. `(i - free) & free`
-steps from one subset of those bits to the next, so one loop serves any wires and controls.
+A loop visits the indices `value | i`, where `i` runs through the subsets of the bits in `free`, so
+one loop serves any wires and controls. The masks are first multiplied by `SIZE`, which turns
+indices into byte offsets. `& -STEP` then leaves out the bits that lie within one vector.
 """
 
 from __future__ import annotations
 
-from qiln.native.abi import Word
-from qiln.simulators.statevector.native.layout import (
-    MATRIX,
-    NUMBER,
-    SIZE,
-    STEP,
-    conj,
-    number,
-    ones,
-    put,
-    signed,
-    spread,
-    total,
-    wave,
-    widened,
-)
+from qiln.native.abi import Complexes, Word
+from qiln.native.language import SIZE, STEP, load, popcount, splat, store, subsets
 
 GROUP = 8
 """A table of phases covers at least this many neighbouring amplitudes."""
+ON_DIAGONAL, IN_COLUMN, IN_ROW = range(3)
 
 
-def rotate(data: Word, matrix: Word, free: Word, value: Word, flip: Word) -> None:
-    a, b = spread(number(matrix)), spread(number(matrix + NUMBER))
-    c, d = spread(number(matrix + 2 * NUMBER)), spread(number(matrix + 3 * NUMBER))
-    free, value, flip, i = free * SIZE & -STEP, value * SIZE, flip * SIZE, 0
-    while True:
+def rotate(data: Word, matrix: Complexes, free: Word, value: Word, flip: Word) -> None:
+    a, b, c, d = splat(matrix[0]), splat(matrix[1]), splat(matrix[2]), splat(matrix[3])
+    value, flip = value * SIZE, flip * SIZE
+    for i in subsets(free * SIZE & -STEP):
         first, second = data + (i | value), data + ((i | value) ^ flip)
-        x, y = wave(first), wave(second)
-        put(first, a * x + b * y)
-        put(second, c * x + d * y)
-        i = (i - free) & free
-        if not i:
-            return
+        x, y = load(first), load(second)
+        store(first, a * x + b * y)
+        store(second, c * x + d * y)
 
 
 def rotate_signed(
-    data: Word, matrix: Word, free: Word, value: Word, flip: Word, signs: Word, odd: Word
+    data: Word, matrix: Complexes, free: Word, value: Word, flip: Word, signs: Word, odd: Word
 ) -> None:
-    """For a Pauli word: the second of a pair counts with the parity of the first's `signs`."""
-    a, b = spread(number(matrix)), spread(number(matrix + NUMBER))
-    c, d = spread(number(matrix + 2 * NUMBER)), spread(number(matrix + 3 * NUMBER))
-    free, value, flip, signs, i = free * SIZE & -STEP, value * SIZE, flip * SIZE, signs * SIZE, 0
-    while True:
+    """For a Pauli word. The second of a pair is negated if the first's `signs` have odd parity."""
+    a, b, c, d = splat(matrix[0]), splat(matrix[1]), splat(matrix[2]), splat(matrix[3])
+    value, flip, signs = value * SIZE, flip * SIZE, signs * SIZE
+    for i in subsets(free * SIZE & -STEP):
         first, second = data + (i | value), data + ((i | value) ^ flip)
-        parity = ones((i | value) & signs) + odd
-        x, y = wave(first), signed(wave(second), parity)
-        put(first, a * x + b * y)
-        put(second, signed(c * x + d * y, parity))
-        i = (i - free) & free
-        if not i:
-            return
+        parity = popcount((i | value) & signs) + odd
+        x, y = load(first), load(second).signed(parity)
+        store(first, a * x + b * y)
+        store(second, (c * x + d * y).signed(parity))
 
 
 def unrotate(
     data: Word,
     back: Word,
-    matrix: Word,
+    matrix: Complexes,
     free: Word,
     value: Word,
     flip: Word,
     signs: Word,
     odd: Word,
-    sums: Word,
+    sums: Complexes,
 ) -> None:
-    """Add the 2x2 matrix `|data><back|` to `sums`, and then rotate both."""
-    a, b = spread(number(matrix)), spread(number(matrix + NUMBER))
-    c, d = spread(number(matrix + 2 * NUMBER)), spread(number(matrix + 3 * NUMBER))
-    free, value, flip, signs, i = free * SIZE & -STEP, value * SIZE, flip * SIZE, signs * SIZE, 0
-    xu, xv, yu, yv = spread(0.0), spread(0.0), spread(0.0), spread(0.0)
-    while True:
+    """For the adjoint sweep: add the 2x2 matrix `|data><back|` to `sums`, and rotate both."""
+    a, b, c, d = splat(matrix[0]), splat(matrix[1]), splat(matrix[2]), splat(matrix[3])
+    value, flip, signs = value * SIZE, flip * SIZE, signs * SIZE
+    xu, xv, yu, yv = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
+    for i in subsets(free * SIZE & -STEP):
         first, second = i | value, (i | value) ^ flip
         x, y, u, v = (
-            wave(data + first),
-            wave(data + second),
-            wave(back + first),
-            wave(back + second),
+            load(data + first),
+            load(data + second),
+            load(back + first),
+            load(back + second),
         )
+        # This test is the same in every iteration, so that plain gates pay nothing for signs.
         parity = 0
         if signs | odd:
-            parity = ones(first & signs) + odd
-            y, v = signed(y, parity), signed(v, parity)
-        xu, xv, yu, yv = xu + conj(u) * x, xv + conj(v) * x, yu + conj(u) * y, yv + conj(v) * y
-        put(data + first, a * x + b * y)
-        put(back + first, a * u + b * v)
+            parity = popcount(first & signs) + odd
+            y, v = y.signed(parity), v.signed(parity)
+        xu, xv, yu, yv = xu + u.conj() * x, xv + v.conj() * x, yu + u.conj() * y, yv + v.conj() * y
+        store(data + first, a * x + b * y)
+        store(back + first, a * u + b * v)
         y, v = c * x + d * y, c * u + d * v
         if signs | odd:
-            y, v = signed(y, parity), signed(v, parity)
-        put(data + second, y)
-        put(back + second, v)
-        i = (i - free) & free
-        if not i:
-            break
-    put(sums, number(sums) + total(xu))
-    put(sums + NUMBER, number(sums + NUMBER) + total(xv))
-    put(sums + 2 * NUMBER, number(sums + 2 * NUMBER) + total(yu))
-    put(sums + 3 * NUMBER, number(sums + 3 * NUMBER) + total(yv))
+            y, v = y.signed(parity), v.signed(parity)
+        store(data + second, y)
+        store(back + second, v)
+    sums[0] += xu.sum()
+    sums[1] += xv.sum()
+    sums[2] += yu.sum()
+    sums[3] += yv.sum()
 
 
 def exchange(data: Word, free: Word, value: Word, flip: Word) -> None:
-    free, value, flip, i = free * SIZE & -STEP, value * SIZE, flip * SIZE, 0
-    while True:
+    value, flip = value * SIZE, flip * SIZE
+    for i in subsets(free * SIZE & -STEP):
         first, second = data + (i | value), data + ((i | value) ^ flip)
-        x, y = wave(first), wave(second)
-        put(first, y)
-        put(second, x)
-        i = (i - free) & free
-        if not i:
-            return
+        x, y = load(first), load(second)
+        store(first, y)
+        store(second, x)
 
 
-def scale(data: Word, phase: Word, free: Word, value: Word) -> None:
-    factor, free, data, i = spread(number(phase)), free * SIZE & -STEP, data + value * SIZE, 0
-    while True:
-        put(data + i, factor * wave(data + i))
-        i = (i - free) & free
-        if not i:
-            return
+def scale(data: Word, phase: Complexes, free: Word, value: Word) -> None:
+    factor, data = splat(phase[0]), data + value * SIZE
+    for i in subsets(free * SIZE & -STEP):
+        store(data + i, factor * load(data + i))
 
 
 def scale_by_parity(
-    data: Word, matrix: Word, free: Word, value: Word, signs: Word, odd: Word
+    data: Word, matrix: Complexes, free: Word, value: Word, signs: Word, odd: Word
 ) -> None:
-    """By the first of the matrix's diagonal where `signs` are even, and else by the second."""
-    even, other = number(matrix), number(matrix + MATRIX - NUMBER)
-    middle, gap = spread(0.5 * (even + other)), spread(0.5 * (even - other))
-    free, value, signs, i = free * SIZE & -STEP, value * SIZE, signs * SIZE, 0
-    while True:
-        x = wave(data + (i | value))
-        put(data + (i | value), middle * x + signed(gap * x, ones((i | value) & signs) + odd))
-        i = (i - free) & free
-        if not i:
-            return
+    """By the first entry of the diagonal where `signs` have even parity, and else by the second."""
+    # The two entries are `middle + gap` and `middle - gap`, so the loop needs no branch.
+    even, other = matrix[0], matrix[3]
+    middle, gap = splat(0.5 * (even + other)), splat(0.5 * (even - other))
+    value, signs = value * SIZE, signs * SIZE
+    for i in subsets(free * SIZE & -STEP):
+        x, parity = load(data + (i | value)), popcount((i | value) & signs) + odd
+        store(data + (i | value), middle * x + (gap * x).signed(parity))
 
 
 def scale_by_table(data: Word, table: Word, free: Word) -> None:
-    """Each run of `GROUP` amplitudes by the table's first `GROUP`."""
-    free, i = free * SIZE, 0
-    while True:
+    """Multiply each run of `GROUP` amplitudes by the first `GROUP` entries of the table."""
+    for i in subsets(free * SIZE):
         for k in range(GROUP * SIZE // STEP):
-            put(data + i + k * STEP, wave(table + k * STEP) * wave(data + i + k * STEP))
-        i = (i - free) & free
-        if not i:
-            return
+            store(data + i + k * STEP, load(table + k * STEP) * load(data + i + k * STEP))
 
 
 def overlap(
-    result: Word, left: Word, right: Word, free: Word, value: Word, flip: Word, signs: Word
+    result: Complexes, left: Word, right: Word, free: Word, value: Word, flip: Word, signs: Word
 ) -> None:
-    """The sum of `conj(left[i ^ flip]) * right[i]`, with the parity of `i`'s signs."""
-    free, value, flip, signs, i = free * SIZE & -STEP, value * SIZE, flip * SIZE, signs * SIZE, 0
-    found = widened(spread(0.0))
-    while True:
+    """The sum of `conj(left[i ^ flip]) * right[i]`, each negated if `i & signs` has odd parity."""
+    value, flip, signs = value * SIZE, flip * SIZE, signs * SIZE
+    total = splat(0.0).to_double()
+    for i in subsets(free * SIZE & -STEP):
         index = i | value
-        product = conj(wave(left + (index ^ flip))) * wave(right + index)
-        found = found + widened(signed(product, ones(index & signs)))
-        i = (i - free) & free
-        if not i:
-            break
-    put(result, total(found))
+        product = load(left + (index ^ flip)).conj() * load(right + index)
+        total += product.signed(popcount(index & signs)).to_double()
+    result[0] = total.sum()
 
 
 def add_flipped(
-    target: Word, source: Word, weight: Word, free: Word, value: Word, flip: Word, signs: Word
+    target: Word, source: Word, weight: Complexes, free: Word, value: Word, flip: Word, signs: Word
 ) -> None:
-    """Add `weight * source[i ^ flip]` to `target[i]`, with the parity of `i`'s signs."""
-    free, value, flip, signs, i = free * SIZE & -STEP, value * SIZE, flip * SIZE, signs * SIZE, 0
-    factor = spread(number(weight))
-    while True:
+    """Add `weight * source[i ^ flip]` to `target[i]`, negated if `i & signs` has odd parity."""
+    value, flip, signs, factor = value * SIZE, flip * SIZE, signs * SIZE, splat(weight[0])
+    for i in subsets(free * SIZE & -STEP):
         index = i | value
-        term = signed(factor * wave(source + (index ^ flip)), ones(index & signs))
-        put(target + index, wave(target + index) + term)
-        i = (i - free) & free
-        if not i:
-            return
+        term = (factor * load(source + (index ^ flip))).signed(popcount(index & signs))
+        store(target + index, load(target + index) + term)
 
 
 def multiply(
-    data: Word, matrix: Word, offsets: Word, size: Word, free: Word, value: Word, before: Word
+    data: Word, matrix: Complexes, offsets: Word, size: Word, free: Word, value: Word, before: Word
 ) -> None:
-    """By a square matrix, whose rows stand for the amplitudes at these offsets.
+    """By a square matrix, whose rows stand for the amplitudes at these byte offsets.
 
-    `before` has room for a wave of each.
+    `before` has room for a vector of each, since the results overwrite them.
     """
-    free, data, i = free * SIZE & -STEP, data + value * SIZE, 0
-    while True:
+    data += value * SIZE
+    for i in subsets(free * SIZE & -STEP):
         for k in range(size):
-            put(before + k * STEP, wave(data + i + offsets[k]))
+            store(before + k * STEP, load(data + i + offsets[k]))
         for row in range(size):
-            found, entries = spread(0.0), matrix + row * size * NUMBER
+            total, entries = splat(0.0), Complexes(matrix + row * size * Complexes.SIZE)
             for k in range(size):
-                found = found + spread(number(entries + k * NUMBER)) * wave(before + k * STEP)
-            put(data + i + offsets[row], found)
-        i = (i - free) & free
-        if not i:
-            return
+                total += splat(entries[k]) * load(before + k * STEP)
+            store(data + i + offsets[row], total)
 
 
 def multiply_by_vector(
-    data: Word, vector: Word, offsets: Word, size: Word, free: Word, value: Word, shape: Word
+    data: Word, vector: Complexes, offsets: Word, size: Word, free: Word, value: Word, where: Word
 ) -> None:
-    """By the matrix that has the vector on its diagonal (0), in its first column (1) or row (2)."""
-    free, data, i = free * SIZE & -STEP, data + value * SIZE, 0
-    while True:
-        first, found = wave(data + i), spread(0.0)
+    """By the matrix that has the vector on its diagonal, its first column or its first row."""
+    data += value * SIZE
+    for i in subsets(free * SIZE & -STEP):
+        first, total = load(data + i), splat(0.0)
         for k in range(size):
-            place, entry = data + i + offsets[k], spread(number(vector + k * NUMBER))
-            if shape == 1:
-                put(place, entry * first)
-            elif shape == 0:
-                put(place, entry * wave(place))
+            place, entry = data + i + offsets[k], splat(vector[k])
+            if where == IN_COLUMN:
+                store(place, entry * first)
+            elif where == ON_DIAGONAL:
+                store(place, entry * load(place))
             else:
-                found = found + entry * wave(place)
-                put(place, spread(0.0))
-        if shape == 2:
-            put(data + i, found)
-        i = (i - free) & free
-        if not i:
-            return
+                total += entry * load(place)
+                store(place, splat(0.0))
+        if where == IN_ROW:
+            store(data + i, total)

@@ -1,78 +1,113 @@
-"""The simulator's records, and the primitives that it has beyond the runtime library's.
-
-A *number* is a complex128. A *wave* is one or more neighbouring amplitudes of the state's dtype.
-Both have `+`, `-` and `*`, and a float or complex literal is a number.
-"""
+"""The simulator's records. A set of wires is a mask over the bits of an amplitude's index."""
 
 from __future__ import annotations
 
-from typing import Any
+from enum import IntEnum
 
-from qiln.native.abi import Record
+from qiln.native.abi import Complexes, Floats, Pointer, Record, Word, inline
 
-SIZE = STEP = 0
-"""The bytes of an amplitude and of a wave. The translation sets them."""
-LANES = 0
-"""The bits of an index that lie within a wide wave."""
-NUMBER, MATRIX = 16, 64
+MATRIX_BYTES = 4 * Complexes.SIZE
+"""The size of a 2x2 matrix, which is stored by rows."""
 
-OP = Record(
-    "op_form mask bits flip signs dense touches selector pattern done halves:0 second_half "
-    "own_halves earlier latest position rate generator wires inverse own:0"
-)
-"""A step, or several that are fused.
 
-It acts where an index's `mask` holds `bits`, on pairs that differ by `flip`. It has a matrix for
-each value of its `selector` bit, or 0 for none. It mixes amplitudes along the bits in `dense`.
-`latest` and `earlier` lead through the steps that it holds, each with its `own` matrix.
-"""
-FUSED = 8 * (len(OP.names) - 1) + MATRIX
-OP_BYTES = FUSED + 2 * MATRIX
-PAIR, PARITY, TABLE, WHOLE = range(4)
-"""The forms: a 2x2 matrix, a phase that depends on the parity of `signs`, a table of phases, and
-from `WHOLE` on a matrix, a diagonal or a prepared state of the user's.
-"""
-GENERAL, DIAGONAL, EXCHANGE = range(3)
+class Form(IntEnum):
+    """What an op does.
 
-JOB = Record(
-    "psi phi qubits live rows angles matrices lists gradient chosen chosen_count local outer "
-    "packed pieces sums offsets"
-)
-"""`psi` is the state, and `phi` the one that an adjoint sweep takes back with it.
+    It applies a 2x2 matrix to pairs of amplitudes, a phase that depends on the parity of `signs`,
+    or a table of phases. From `MATRIX` on, it applies an array of the user's.
+    """
 
-Amplitudes are zero unless their index lies in `live`. A pass runs the `chosen` ops on each block.
-The blocks span the `local` bits, and are copied to the thread's scratch memory if `packed`.
-"""
-JOB_WORDS = len(JOB.names)
+    PAIR, PARITY, TABLE, MATRIX, DIAGONAL, STATE = range(6)
 
-cores: Any = None
-"""For each core: its frequency, its pattern, its series of three matrices and its generator."""
-CORE_BYTES = NUMBER + 4 * MATRIX
 
-wave: Any = None
-number: Any = None
-real: Any = None
-"""These load from an address. `real` loads a float64 as a number."""
-put: Any = None
-put_real: Any = None
-spread: Any = None
-"""A number in every amplitude of a wave. `total` is their sum, and `widened` keeps them apart."""
-total: Any = None
-widened: Any = None
-conj: Any = None
-imag: Any = None
-scaled: Any = None
-"""`scaled(z, x)` is `z` times the real part of `x`."""
-signed: Any = None
-"""`signed(z, k)` is `z` times `(-1)**k`."""
-turn: Any = None
-"""`exp(i·x)`"""
-exceeds: Any = None
-ones: Any = None
-"""The number of bits that are set."""
-lowest: Any = None
-"""The position of the lowest one."""
-mirrored: Any = None
-"""A word with its bits in the opposite order."""
-wide: Any = None
-"""`wide(kernel)` is the form of a kernel whose waves fill a vector register."""
+class Pattern(IntEnum):
+    """The shape of a 2x2 matrix, where that allows a quicker loop. `EXCHANGE` is X."""
+
+    GENERAL, DIAGONAL, EXCHANGE = range(3)
+
+
+class Row(Record):
+    """One row of a queue, as `ops/quantum/gates.py` describes. Its masks have wire k in bit k."""
+
+    code: Word
+    fixed: Word
+    value: Word
+    flip: Word
+    signs: Word
+
+
+class Core(Record):
+    """A `gates.Core`: `constant + cos(x) * cosine + sin(x) * sine`, with x = frequency * angle."""
+
+    frequency: Word
+    pattern: Word
+    constant: Complexes = inline(MATRIX_BYTES)
+    cosine: Complexes = inline(MATRIX_BYTES)
+    sine: Complexes = inline(MATRIX_BYTES)
+    generator: Complexes = inline(MATRIX_BYTES)
+
+
+cores = Core()
+"""The table of all cores, by their code. `build.py` supplies its contents."""
+
+
+class Op(Record):
+    """A decoded row, or several that are fused.
+
+    It acts on the indices with `index & mask == bits`, and pairs each with `index ^ flip`.
+    """
+
+    form: Word
+    mask: Word
+    bits: Word
+    flip: Word
+    signs: Word
+    # The bits along which it mixes amplitudes, and all the bits that it depends on.
+    dense: Word
+    touches: Word
+    # `halves` has a matrix for each value of the `selector` bit, or NULL for the identity.
+    selector: Word
+    pattern: Word
+    done: Word
+    halves: Pointer[Complexes] = inline(16)
+    # The rows that were fused into it form a list, from `latest` through `earlier`. Each keeps its
+    # `own` matrix, and has a bit in `own_halves` for each half that it acts on.
+    own_halves: Word
+    earlier: Op
+    latest: Op
+    # Its row in the queue. `rate` is 1 if that has an angle, -1 if it is also inverted, and else 0.
+    position: Word
+    rate: Word
+    generator: Complexes
+    # Only an array of the user's has these two.
+    wires: Word
+    inverse: Word
+    own: Complexes = inline(MATRIX_BYTES)
+    fused: Complexes = inline(2 * MATRIX_BYTES)
+
+
+class Job(Record):
+    """One run of a queue. `psi` is the state, and an adjoint sweep takes `phi` back with it."""
+
+    psi: Word
+    phi: Word
+    qubits: Word
+    # An amplitude is known to be zero if its index has a bit outside `live`.
+    live: Word
+    rows: Row
+    angles: Floats
+    matrices: Word
+    lists: Word
+    gradient: Floats
+    # The current pass runs the `chosen` ops on blocks that span the `local` bits, one block for
+    # each subset of the `outer` bits. If `packed`, a block is first copied to scratch memory.
+    chosen: Pointer[Op]
+    chosen_count: Word
+    local: Word
+    outer: Word
+    packed: Word
+    # The blocks are grouped in `pieces` for the threads. In an adjoint sweep, each piece has two
+    # matrices in `sums` for each chosen op.
+    pieces: Word
+    sums: Word
+    offsets: Word
