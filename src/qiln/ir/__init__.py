@@ -1,4 +1,8 @@
-"""The intermediate representation: immutable SSA with nested regions and symbolic sizes."""
+"""The intermediate representation: immutable SSA with nested regions and symbolic sizes.
+
+A `Program` has a `Region` of `Node`s, and each node applies an `Op` to values. The ops themselves
+are in `qiln.ops`. This package also builds, renames, verifies, prints and interprets the IR.
+"""
 
 from qiln.ir import tree
 from qiln.ir.annotations import forward_annotations, signature_of, with_readable_annotations
@@ -18,8 +22,9 @@ from qiln.ir.errors import (
 )
 from qiln.ir.evaluation import Evaluation
 from qiln.ir.facts import Facts
-from qiln.ir.nodes import Effect, Evaluator, Node, Op, Program, Region, require, variables_in, walk
-from qiln.ir.printer import FORMAT_VERSION, FORMS, plain_form
+from qiln.ir.nodes import Effect, Evaluator, Node, Op, Region, require, variables_in, walk
+from qiln.ir.printer import FORMS, plain_form
+from qiln.ir.program import FORMAT_VERSION, Program
 from qiln.ir.renaming import Cloning, Renaming
 from qiln.ir.sizes import (
     ONE,

@@ -1,6 +1,6 @@
-"""Since Python 3.14 annotations are evaluated on first use, and may name what does not exist.
+"""Handles the annotations of users' functions without evaluating them.
 
-qiln never needs their values, so it never asks for them.
+Since Python 3.14, annotations are evaluated on first use and may name things that do not exist.
 """
 
 from __future__ import annotations
@@ -39,6 +39,8 @@ def with_readable_annotations(function: FunctionType) -> FunctionType:
 
 
 class _Forwarded:
+    """A descriptor: the class keeps its annotations, and an instance has its function's."""
+
     def __init__(self, of_class: dict[str, Any]) -> None:
         self.of_class = of_class
 

@@ -14,7 +14,7 @@ from qiln.ir.values import Operand, Type, Var
 
 
 class Block:
-    """A region under construction."""
+    """A region under construction. `known` has the results of its shareable nodes."""
 
     def __init__(self, parent: Block | None = None) -> None:
         self.parent = parent
@@ -27,6 +27,7 @@ class Block:
 
 
 def _key(node: Node) -> tuple[Any, ...]:
+    """What two nodes have in common if one can stand for the other."""
     return node.op, node.operands, node.sizes, *[result.type for result in node.results]
 
 
@@ -79,3 +80,9 @@ class Builder:
     ) -> Var:
         """Add a node that has one result and no regions."""
         return self.add(Node(op, operands, (Var(type),), sizes, (), self.here()))[0]
+
+    def emit_several(
+        self, op: Op, operands: Sequence[Operand], types: Sequence[Type], sizes: Sequence[Size] = ()
+    ) -> tuple[Var, ...]:
+        """Add a node that has any number of results and no regions."""
+        return self.add(Node(op, operands, list(map(Var, types)), sizes, (), self.here()))

@@ -1,7 +1,7 @@
-"""How a call's Python objects become a program's parameters, and what must hold for it to apply.
+"""The guards that decide whether a compiled program applies to a call, and fetch its parameters.
 
-This is a list of steps, run in order on each call. A step may fetch an object, which later steps
-name by that step's number. If any step's test fails, the program does not apply.
+They are a list of steps, run in order on each call. A step may fetch an object, which later steps
+refer to by that step's number. If any step's test fails, the program does not apply.
 """
 
 from __future__ import annotations
@@ -40,6 +40,8 @@ class Action(IntEnum):
 
 
 class Layout(IntEnum):
+    """How an array argument lies in memory. Those with `ROWS` have a contiguous last axis."""
+
     C = 0
     FORTRAN = 1
     """The parameter is the array's transpose, which is C-ordered."""
@@ -47,7 +49,7 @@ class Layout(IntEnum):
     STRIDED = 3
     IRREGULAR_ROWS = 4
     IRREGULAR = 5
-    """Some axis does not step over all the later ones: it is permuted, broadcast or overlapping."""
+    """The axes are not nested: some are permuted, broadcast or overlapping."""
 
     @property
     def is_irregular(self) -> bool:
@@ -64,7 +66,7 @@ class Layout(IntEnum):
 
 
 def is_nested(array: np.ndarray) -> bool:
-    """Whether each axis steps over all the later ones."""
+    """Whether each axis's stride is at least the span of all the later axes."""
     span = array.itemsize
     for size, stride in zip(array.shape[::-1], map(abs, array.strides[::-1]), strict=True):
         if size > 1 and stride < span:
@@ -90,6 +92,8 @@ class Input(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One guard. `source` is the number of the step that fetched the object to work on."""
+
     action: Action
     source: int
     operand: Any

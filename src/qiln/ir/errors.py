@@ -33,6 +33,7 @@ class Location(NamedTuple):
 
     def traceback(self) -> TracebackType | None:
         """A one-frame traceback that points here, so that debuggers and notebooks show the line."""
+        # A traceback needs a real frame, so raise in code that claims to be at this location.
         code = on_one_line(compile("1 / 0", self.file, "eval"))
         code = code.replace(co_name=self.function, co_firstlineno=self.line)
         try:
@@ -47,6 +48,7 @@ def on_one_line(code: CodeType) -> CodeType:
 
     The table must be no longer than the code, or CPython 3.11 overruns a buffer under a profiler.
     """
+    # One entry for each instruction: its kind, 13 for "no columns", and a line step of 0.
     return code.replace(co_linetable=bytes([0x80 | 13 << 3, 0]) * (len(code.co_code) // 2))
 
 
@@ -59,14 +61,14 @@ class CompileError(Exception):
     __module__ = "qiln"
 
     fallback_sites: tuple[Hashable, ...] | None = None
-    """What Python could run instead, from the inside out. None until the tracer has noted it."""
+    """The code that Python could run instead, innermost first. None until the tracer sets it."""
     causes: tuple[str, ...] = ()
     """The sentences that `add_cause` has put in the message."""
 
     def __init__(
         self, message: str, location: Location | None = None, *, needs_value: bool = False
     ) -> None:
-        """It `needs_value` if Python has asked for something that is known only at run time."""
+        """`needs_value` means that Python asked for a value that is known only at run time."""
         super().__init__(message)
         self.location, self.needs_value = location, needs_value
 
@@ -107,7 +109,7 @@ class VerifyError(Exception):
 
 
 class OutOfScopeError(VerifyError):
-    """A variable is used where its definition is not in sight."""
+    """A variable is used outside the scope of its definition."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,7 @@ class Failure:
         if self.prototype is None:
             error = self.kind(f"{message}{self.if_one if 1 in values else ''}\n{location}")
         else:
+            # Copy the prototype without running the user's `__init__` a second time.
             error = self.kind.__new__(self.kind, *self.prototype.args)
             vars(error).update(vars(self.prototype))
             error.args = self.prototype.args if message is None else (message,)

@@ -1,4 +1,4 @@
-"""Runs nodes by their ops' NumPy rules."""
+"""The reference interpreter, which runs each node by its op's NumPy rule."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from qiln.ir.values import Const, Var, is_object
 
 
 class Evaluation:
+    """The values computed so far, and the recursive functions that have been defined."""
+
     def __init__(self) -> None:
         self.values: dict[Var, Any] = {}
         self.functions: dict[int, Region] = {}
@@ -30,6 +32,7 @@ class Evaluation:
         return tuple(map(self.size, shape))
 
     def results(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+        """Runs one node. A subclass may override this to watch or replace ops."""
         return node.op.evaluate(self, node, *operands)
 
     def run(self, region: Region, arguments: Sequence[Any]) -> list[Any]:
@@ -39,5 +42,6 @@ class Evaluation:
             operands = [o.value if isinstance(o, Const) else values[o] for o in node.operands]
             results = self.results(node, operands)
             for var, value in zip(node.results, results, strict=True):
+                # A rule may give an array of rank 0 where the IR has a scalar.
                 values[var] = value if var.shape or is_object(var) else var.dtype.type(value[()])
         return [o.value if isinstance(o, Const) else values[o] for o in region.results]

@@ -21,7 +21,7 @@ class Facts:
         self._equal: dict[Atom, Size] = dict(outer._equal) if outer else {}
         self._nonnegative: set[Size] = set(outer._nonnegative) if outer else set()
         self._stretching: dict[Size, frozenset[Size]] = outer._stretching if outer else {}
-        """For a size, those that are known to equal it or be 1. It is replaced, never changed."""
+        """For each size, the sizes that broadcast to it. Copies share it, so never mutate it."""
 
     def assume_between(self, atom: Atom, low: Size | int, high: Size | int) -> None:
         """Record `low <= atom <= high`. The bounds must be older than the atom."""
@@ -38,10 +38,12 @@ class Facts:
 
     def assume_equal(self, a: Size, b: Size) -> None:
         difference = self.canonical(a - b)
+        # Solve `a - b == 0` for an atom, the youngest if possible, and substitute that from now on.
         for monomial, coefficient in reversed(difference.terms):
             if len(monomial) == 1 and abs(coefficient) == 1:
                 solved = {monomial[0]: Size.of(monomial[0]) - difference * coefficient}
                 (value,) = solved.values()
+                # The solution is of no use if it still mentions the atom.
                 if value.substitute(solved) == value:
                     self._equal = {k: v.substitute(solved) for k, v in self._equal.items()} | solved
                     return
@@ -100,17 +102,23 @@ class Facts:
         atom, coefficient = max(linear, key=lambda term: term[0].key)
         rest = size - Size.of(atom) * coefficient
         if isinstance(atom, Clamp):
+            # A clamp is the larger of its two cases. Where it is added, a proof for either case is
+            # enough. Where it is subtracted, both need one.
             cases = (rest + case * coefficient for case in (ZERO, atom.parts[0]))
             return (any if coefficient > 0 else all)(self.nonnegative(c, depth - 1) for c in cases)
         if isinstance(atom, Quotient):
             top, divisor = atom.parts[0], atom.parts[1].constant
             if divisor is None:
                 return False
+            # Multiply through by the divisor. Rounding down loses at most `divisor - 1`.
             worst = top - (divisor - 1) if coefficient > 0 else top
             return self.nonnegative(rest * divisor + worst * coefficient + divisor - 1, depth - 1)
         if atom not in self._bounds:
             return False
-        return self.nonnegative(rest + self._bounds[atom][coefficient < 0] * coefficient, depth - 1)
+        least, most = self._bounds[atom]
+        return self.nonnegative(
+            rest + (most if coefficient < 0 else least) * coefficient, depth - 1
+        )
 
     def _term_range(self, monomial: Monomial, coefficient: int) -> tuple[int, int]:
         low = high = coefficient
@@ -130,4 +138,5 @@ class Facts:
             return low // divisor, high // divisor
         if low >= 0 and self.range(atom.parts[1])[0] >= 0:
             return 0, high
+        # Dividing by an integer never increases the magnitude.
         return -max(-low, high), max(-low, high)

@@ -1,4 +1,4 @@
-"""Nodes, regions and programs. All are immutable: a pass builds new ones.
+"""Ops, nodes and regions. All are immutable: a pass builds new ones.
 
 A region may use any value of the regions around it. A size in a type is a use like any other, and
 `Node.uses` is the one place that says what a node depends on.
@@ -23,7 +23,9 @@ class Effect(Flag):
     NONE = 0
     RAISES = auto()
     MEMORY = auto()
+    """It takes or gives up a reference to a buffer."""
     HOST = auto()
+    """It calls Python."""
     QUANTUM = auto()
     IMPURE = auto()
     """It must run exactly once, so no transformation may repeat or drop it."""
@@ -37,6 +39,7 @@ class Effect(Flag):
 
 @cache
 def _with_inner(own: Effect, inner: Effect, contained: Effect = Effect.NONE) -> Effect:
+    """`own` plus the `inner` effects that are not `contained`. Cached, since flags are slow."""
     return own | (inner & ~contained)
 
 
@@ -53,7 +56,10 @@ class Evaluator(Protocol):
 
 @dataclass(frozen=True)
 class Op:
-    """An operation with its compile-time attributes. Each subclass holds all of its rules."""
+    """An operation with its compile-time attributes. Each subclass holds all of its rules.
+
+    A subclass that adds attributes is a frozen dataclass again, so that equal ops compare equal.
+    """
 
     effects: ClassVar[Effect] = Effect.NONE
     contains: ClassVar[Effect] = Effect.NONE
@@ -64,6 +70,8 @@ class Op:
     """Whether the node's sizes are an index into its first operand."""
     takes_objects: ClassVar[bool] = False
     """Whether its operands and results may be Python objects."""
+    unique: ClassVar[bool] = False
+    """Whether equal nodes must stay apart, for example because each result is written in place."""
 
     @property
     def name(self) -> str:
@@ -75,7 +83,7 @@ class Op:
 
     def shareable(self, node: Node) -> bool:
         """Whether an equal node later on may reuse this one's results."""
-        return not node.regions
+        return not (self.unique or node.regions)
 
     def belongs(self, around: Sequence[Op]) -> bool:
         """Whether the node may stand in the regions of these ops."""
@@ -96,6 +104,7 @@ def require(condition: object, rule: str) -> None:
 
 
 def variables_in(sizes: Iterable[Size]) -> Iterator[Var]:
+    """The values that these sizes mention, possibly with repeats."""
     for size in sizes:
         if size.constant is None:
             yield from (leaf for leaf in size.leaves if isinstance(leaf, Var))
@@ -147,6 +156,7 @@ class Node:
                 found.update(variables_in(result.shape))
             for region in self.regions:
                 found |= region.uses
+            # One result may be a size in the type of another, which is no use of an outer value.
             self._uses = frozenset(found.difference(self.results))
         return self._uses
 
@@ -200,38 +210,3 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
         yield node
         for region in node.regions:
             yield from walk(region.nodes)
-
-
-@dataclass(frozen=True, eq=False)
-class Program:
-    """A whole function.
-
-    `sizes` are bound by the shapes of the body's parameters. The body yields the function's results
-    and then the final value of each parameter listed in `written`, which the caller's array takes.
-    `arguments` and `returns` are pytrees whose `Leaf`s point at parameters and results. Array
-    parameters are C-ordered, except for the `strided` ones, of which those in `rows` at least have
-    a contiguous last axis.
-    """
-
-    name: str
-    sizes: tuple[Var, ...]
-    body: Region
-    written: tuple[int, ...] = ()
-    arguments: Any = ((), None)
-    returns: Any = None
-    strided: tuple[int, ...] = ()
-    rows: tuple[int, ...] = ()
-    forms: tuple[str, ...] = ()
-    """How Python holds each of the function's results, as in `Leaf`."""
-
-    def __str__(self) -> str:
-        from qiln.ir.printer import print_program  # The printer is built on this module.
-
-        return print_program(self)
-
-    __repr__ = __str__
-
-    def _repr_html_(self) -> str:
-        from qiln.ir.highlight import highlighted  # Only a notebook needs it.
-
-        return highlighted(str(self))

@@ -1,14 +1,13 @@
-"""The text form of a program. It shows every node as it is, and never simplifies.
+"""The text form of values, nodes and regions. It shows every node as it is, and never simplifies.
 
-A size's terms come in the order in which the text defines their values, so that the text alone
-decides how it is printed again.
+The terms of a size come in the order in which the text defines their values. So a program that is
+parsed from the text prints as the same text again.
 """
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from types import BuiltinMethodType
 from typing import Any
@@ -17,47 +16,40 @@ import numpy as np
 
 from qiln.ir import tree
 from qiln.ir.errors import NOWHERE, Failure
-from qiln.ir.nodes import Node, Program, Region, variables_in
+from qiln.ir.nodes import Node, Region, variables_in
 from qiln.ir.sizes import Atom, Size
 from qiln.ir.symbols import FIXED, Declaration, declaration, fixed_name
 from qiln.ir.values import DTYPE_NAMES, INDEX, OBJECT, Const, Operand, Var, is_object
 
-FORMAT_VERSION = 2
 FORMS = ("array", "scalar", "python")
-"""Those of numbers and arrays. An object has only the form "object", which is never spelled."""
+"""How Python may hold a number or an array. An object's form, "object", is never printed."""
 RESERVED = frozenset(
     (*FORMS, *DTYPE_NAMES.values(), "numpy", "dtype", "partial", "method", "f", "b"),
 ) | {"None", "True", "False", "Ellipsis", "nan", "inf", "nanj", "infj"}
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, type(...))
 
 
-def print_program(program: Program) -> str:
-    return _Printer().program(program)
-
-
-def print_node(node: Node) -> str:
-    """One node without its regions, for error messages."""
-    return _Printer().heading(node)
-
-
 def plain_form(operand: Operand) -> str:
+    """The form that a value has unless the text names another."""
     if is_object(operand):
         return "object"
     return "array" if operand.shape else "scalar"
 
 
 def _stem(name: str) -> str:
+    """The name without the characters that the parser would not read as a part of it."""
     return re.sub(r"\W+", "_", name).lstrip("_0123456789").rstrip("_")
 
 
-class _Printer:
+class Printer:
+    """Prints parts of one program. It names values, objects and sources as it meets them."""
+
     def __init__(self) -> None:
         self.names: dict[Atom, str] = {}
         self.counts: dict[str, int] = {}
         self.ordered: dict[Atom, Size] = {}
         self.sources: dict[tuple[str, str], int] = {}
         self.objects: dict[Declaration, str] = {}
-        self.lines: list[str] = []
 
     def name(self, operand: Operand) -> str:
         if not isinstance(operand, Var):
@@ -68,6 +60,8 @@ class _Printer:
             suffix = str(count) if not stem else f".{count}" if count else ""
             self.names[operand] = f"%{stem}{suffix}"
             if operand.type == INDEX:
+                # Sizes sort their terms by the age of the variables. They are printed in terms of
+                # twins, whose ages follow the text.
                 self.names[twin := Var(INDEX)] = self.names[operand]
                 self.ordered[operand] = Size.of(twin)
         return self.names[operand]
@@ -86,6 +80,7 @@ class _Printer:
         )
 
     def object(self, value: Any) -> str:
+        """The name of a Python object. One without a fixed name gets a `declare` line."""
         if name := fixed_name(value):
             return name
         if (found := declaration(value)) not in self.objects:
@@ -97,6 +92,8 @@ class _Printer:
         return self.objects[found]
 
     def value(self, value: Any, leaf: Callable[[tree.Leaf], str] = repr) -> str:
+        """An attribute or a pytree, as `text/literals.py` reads it."""
+
         def call(head: str, *args: Any, **named: Any) -> str:
             parts = [*map(each, args), *(f"{key}={each(part)}" for key, part in named.items())]
             return f"{head}({', '.join(parts)})"
@@ -119,7 +116,7 @@ class _Printer:
         if kind is BuiltinMethodType and type(value.__self__) is str:
             return call("method", value.__self__, value.__name__)
         if fixed_name(kind) and hasattr(kind, "spelling"):
-            # A call's leaves are its own operands.
+            # The leaves of a recorded call stand for its own operands, not for the program's.
             each = partial(self.value) if getattr(kind, "has_own_leaves", False) else each
             return call(self.object(kind), *value.spelling())
         items = tree.children(value)
@@ -137,10 +134,9 @@ class _Printer:
 
     def failure(self, failure: Failure) -> str:
         if failure.prototype is None:
-            parts = [
-                f"f{failure.template!r}",
-                *[f"if_one={failure.if_one!r}"] * bool(failure.if_one),
-            ]
+            parts = [f"f{failure.template!r}"]
+            if failure.if_one:
+                parts.append(f"if_one={failure.if_one!r}")
         else:
             held = {k: v for k, v in vars(failure.prototype).items() if k.isidentifier()}
             parts = list(map(self.value, failure.prototype.args))
@@ -148,14 +144,18 @@ class _Printer:
         return f"{self.object(failure.kind)}({', '.join(parts)})"
 
     def pytree(self, value: Any, operands: Sequence[Operand], seen: dict[int, str]) -> str:
+        """A pytree whose leaves stand for `operands`. Each leaf's form is noted in `seen`."""
+
         def leaf(leaf: tree.Leaf) -> str:
             operand, seen[leaf.position] = operands[leaf.position], leaf.form
+            # The parser takes a name for its first position, so a repeat is printed as `#position`.
             name = self.name(operand) if operands.index(operand) == leaf.position else repr(leaf)
             return name if leaf.form == plain_form(operand) else f"{leaf.form} {name}"
 
         return self.value(value, leaf)
 
     def heading(self, node: Node) -> str:
+        """One node without its regions."""
         text = f"{self.definitions(node.results)} = " if node.results else ""
         text += node.op.name
         if attributes := node.op.attributes():
@@ -167,48 +167,17 @@ class _Printer:
             text += f" {self.sizes(node.sizes)}"
         return f"{text} {', '.join(operands)}".rstrip()
 
-    def region(self, region: Region, indent: str) -> None:
+    def region(self, region: Region, indent: str) -> Iterator[str]:
         for node in region.nodes:
             line = indent + self.heading(node)
             if node.location != NOWHERE:
                 file, number, function = node.location
                 source = self.sources.setdefault((file, function), len(self.sources))
                 line += f"  @{source}:{number}"
-            self.lines.append(line)
+            yield line
             for inner in node.regions:
                 params = f"({self.definitions(inner.params)}) " if inner.params else ""
-                self.lines.append(f"{indent}  {params}{{")
-                self.region(inner, indent + "    ")
-                self.lines.append(f"{indent}  }}")
-        self.lines.append(f"{indent}yield {', '.join(map(self.name, region.results))}".rstrip())
-
-    def program(self, program: Program) -> str:
-        body, lines = program.body, self.lines
-        sizes = f"[{', '.join(map(self.name, program.sizes))}]" if program.sizes else ""
-        lines.append(f"qiln {FORMAT_VERSION}")
-        lines.append(
-            f"program {json.dumps(program.name)} {sizes}({self.definitions(body.params)}) {{"
-        )
-        self.region(body, "  ")
-        lines.append("}")
-        (positional, keywords), seen = program.arguments, dict[int, str]()
-        lines.append(f"arguments {self.pytree(positional, body.params, {})}")
-        if keywords:
-            lines.append(f"keywords {self.pytree(keywords, body.params, {})}")
-        lines.append(f"returns {self.pytree(program.returns, body.results, seen)}")
-        pairs = enumerate(zip(program.forms, body.results, strict=False))
-        if any(form != seen.get(k, plain_form(result)) for k, (form, result) in pairs):
-            lines.append(f"forms {self.value(program.forms)}")
-        finals = body.results[len(body.results) - len(program.written) :]
-        for position, final in zip(program.written, finals, strict=True):
-            lines.append(f"writes {self.name(body.params[position])} = {self.name(final)}")
-        for position in program.strided:
-            layout = "rows" if position in program.rows else "strided"
-            lines.append(f"layout {self.name(body.params[position])} {layout}")
-        for found, name in self.objects.items():
-            lines.append(
-                f"declare {name} {' '.join(map(json.dumps, found[: 3 + bool(found.key)]))}"
-            )
-        for (file, function), number in self.sources.items():
-            lines.append(f"source @{number} {json.dumps(file)} {json.dumps(function)}")
-        return "\n".join(lines) + "\n"
+                yield f"{indent}  {params}{{"
+                yield from self.region(inner, indent + "    ")
+                yield f"{indent}  }}"
+        yield f"{indent}yield {', '.join(map(self.name, region.results))}".rstrip()

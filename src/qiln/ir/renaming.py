@@ -88,6 +88,7 @@ class Cloning(Renaming):
         return Node(node.op, operands, self.define(node.results), sizes, regions, node.location)
 
     def region(self, region: Region) -> Region:
+        # The bindings made in a region end with it.
         inner = type(self)()
         inner.values, inner.sizes = dict(self.values), dict(self.sizes)
         params = inner.define(region.params)
@@ -95,7 +96,7 @@ class Cloning(Renaming):
         return Region(params, nodes, inner.operands(region.results))
 
     def inline(self, builder: Builder, region: Region) -> tuple[Operand, ...]:
-        """Emit a copy of a region whose parameters are bound, and give what it yields."""
+        """Emit a copy of a region whose parameters are bound, and return what it yields."""
         for node in region.nodes:
             self.bind_all(node.results, builder.add(self.node(node)))
         return self.operands(region.results)

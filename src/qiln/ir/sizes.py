@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 
@@ -61,11 +62,9 @@ class Quotient(Compound):
 
 
 Monomial = tuple[Atom, ...]
+# For terms that are canonical already, `_new(Size)._fill(terms)` skips the sorting in `__init__`.
 _new = object.__new__
-
-
-def _atom_key(atom: Atom) -> tuple[Any, ...]:
-    return atom.key
+_atom_key = attrgetter("key")
 
 
 def _term_key(term: tuple[Monomial, int]) -> tuple[Any, ...]:
@@ -79,6 +78,7 @@ class Size:
 
     def __init__(self, coefficients: Mapping[Monomial, int]) -> None:
         terms = [term for term in coefficients.items() if term[1]]
+        # The commonest case, one term and then a constant, is in order already.
         if len(terms) > 2 or (len(terms) == 2 and (terms[1][0] or not terms[0][0])):
             terms.sort(key=_term_key)
         self._fill(tuple(terms))
@@ -86,6 +86,7 @@ class Size:
     def _fill(self, terms: tuple[tuple[Monomial, int], ...]) -> Size:
         self.terms = terms
         self.constant: int | None = 0 if not terms else None if terms[0][0] else terms[0][1]
+        # A constant size equals its int, so it must hash like it.
         self._hash = hash(terms if self.constant is None else self.constant)
         self._leaves: frozenset[Atom] | None = None
         return self
@@ -144,7 +145,7 @@ class Size:
         return self._plus(other, -1)
 
     def _plus(self, other: Size | int, sign: int) -> Size:
-        """Compiling does more of this than of anything else, so constants take a short way."""
+        """This is the compiler's most frequent operation, so constants have a fast path."""
         number = other.constant if type(other) is Size else other if type(other) is int else None
         terms = self.terms
         if number is not None:
@@ -194,6 +195,7 @@ class Size:
             return Size.of(Quotient(self, divisor))
         if number <= 0:
             return -self // -number if number else ZERO
+        # Take out what divides evenly: `(4*n + m + 5) // 2` is `2*n + 2 + (m + 1) // 2`.
         whole = Size({m: c // number for m, c in self.terms if not m or c % number == 0})
         rest = self - whole * number
         return whole if rest.constant is not None else whole + Size.of(Quotient(rest, divisor))
@@ -203,8 +205,10 @@ class Size:
         if self.constant is not None:
             return Size.of(max(self.constant, 0))
         if self.terms[0][1] < 0:
+            # `max(p, 0)` is `p + max(-p, 0)`, so every clamp can have a positive leading term.
             return self + (-self).clamped()
         if isinstance(inner := (self - self.offset).atom, Clamp):
+            # `max(p, 0) + c` is not negative if c is not. Otherwise the inner clamp is redundant.
             return self if self.offset >= 0 else (inner.parts[0] + self.offset).clamped()
         return Size.of(Clamp(self))
 
@@ -252,6 +256,7 @@ class Size:
             for atom in monomial:
                 if isinstance(atom, Clamp):
                     inner = atom.parts[0].evaluate(value_of)
+                    # These formulas have no branches, so that they work on arrays too.
                     term = term * (inner * (inner > 0))
                 elif isinstance(atom, Quotient):
                     top, bottom = (part.evaluate(value_of) for part in atom.parts)
@@ -276,6 +281,7 @@ class Size:
 
 
 def _image(atom: Atom, mapping: Mapping[Atom, Size]) -> Size | None:
+    """What an atom becomes under `mapping`, or None if it stays as it is."""
     image = mapping.get(atom)
     if image is None and isinstance(atom, Compound):
         parts = tuple(part.substitute(mapping) for part in atom.parts)

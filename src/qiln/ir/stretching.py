@@ -6,8 +6,8 @@ otherwise 1. A vector of length `%k` is broadcast to length `%n` by
     %1: f64[%n] = view %x[$0*floordiv(%k - 1, %k - 1)]
 
 since a quotient of sizes is 0 where its divisor is. That is an ordinary size, so every pass and
-export gets it right unaided. The functions here are for those that keep the usual case fast, in
-which all factors are 1.
+exporter handles it correctly without knowing about it. The functions here serve the passes that
+speed up the usual case, in which all factors are 1.
 """
 
 from __future__ import annotations
@@ -34,9 +34,9 @@ def stretch_factors(size: Size) -> list[Atom]:
 
 
 def common_length(lengths: Collection[Size]) -> Size:
-    """What these lengths broadcast to, if they do: the mean of those that are not 1.
+    """The length that these broadcast to, if they do: the mean of those that are not 1.
 
-    Unlike a `select`, it is as old as its parts, so it is the same in each iteration of a loop.
+    Unlike a `select`, this defines no new value, so it is loop-invariant whenever its parts are.
     """
     excess = sum((length - 1 for length in lengths), ZERO)
     return excess // sum(map(stretch_factor, lengths), ZERO) + 1
@@ -56,6 +56,8 @@ def misfits(size: Size, target: Size) -> set[Size]:
     """Sizes that are all 0 if `size` is 1 or equals `target`. Otherwise one of them is 1."""
 
     def differ(a: Size, b: Size) -> Size:
+        """0 if the sizes are equal, and otherwise 1."""
+        # Choose the sign by a fixed rule, so that `a, b` and `b, a` give the same size.
         gap = max(a - b, b - a, key=lambda each: each.key)
         return gap // gap
 
@@ -67,12 +69,13 @@ def misfits(size: Size, target: Size) -> set[Size]:
 
 
 def _length(factor: Atom) -> Size:
+    """The length whose stretch factor this is."""
     assert isinstance(factor, Quotient)
     return factor.parts[0] + 1
 
 
 def without_factors(size: Size, is_one: Callable[[Atom, Monomial], bool]) -> Size:
-    """The size, given that some stretch factors count as 1 beside the rest of their terms."""
+    """The size without each stretch factor for which `is_one(factor, rest of term)` holds."""
     if not stretch_factors(size):
         return size
     total: dict[Monomial, int] = {}

@@ -1,8 +1,9 @@
-"""The names that Python's own objects have in the text of a program.
+"""The names that Python objects have in the text of a program.
 
-A function or class of qiln's has a fixed name, which is part of the format. Any other is declared
-by its module and its qualified name. What has neither, as a lambda, gets a key that finds it again
-in this process alone. Reading a declaration imports nothing and runs nothing.
+qiln's own functions and classes have fixed names, which are part of the format. Any other object is
+declared by its module and its qualified name. An object that cannot be found that way, such as a
+lambda, gets a key that is valid in this process only. Reading a declaration imports nothing and
+runs nothing.
 """
 
 from __future__ import annotations
@@ -25,12 +26,16 @@ FIXED: dict[str, Any] = {}
 _NAMES: dict[int, str] = {}
 _MAX_LIVE = 4096
 _live: dict[str, Any] = {}
+"""The most recent objects that were declared by a key. Holding them keeps their ids valid."""
 _keys: dict[int, str] = {}
 _process, _numbers = os.urandom(4).hex(), itertools.count()
 
 
 def named(name: str) -> Callable[[T], T]:
-    """Give a function or class its fixed name. An instance's `spelling` has its arguments."""
+    """Give a function or class its fixed name.
+
+    If the class has a method `spelling`, an instance is printed as a call with those arguments.
+    """
 
     def register(value: T) -> T:
         FIXED[name], _NAMES[id(value)] = value, name
@@ -62,15 +67,17 @@ class Declaration(NamedTuple):
     key: str = ""
 
     def find(self) -> Any:
+        """The object if this process has it already, and otherwise None."""
         if self.key:
             return _live.get(self.key)
         value: Any = sys.modules.get(self.module)
         for part in self.name.split("."):
+            # Reading `__dict__` runs no descriptor and no `__getattr__`.
             value = getattr(value, "__dict__", {}).get(part)
         return value
 
     def stand_in(self, fields: Sequence[str]) -> Any:
-        """For what this process does not have. It prints as the original did."""
+        """A substitute for an object that this process lacks. It prints as the original did."""
         stem, base = self.name.rpartition(".")[2], FIXED.get(self.kind)
         made: Any = Absent(self)
         if self.kind == "tuple":
@@ -84,6 +91,8 @@ class Declaration(NamedTuple):
 
 
 class Absent:
+    """Stands for a function that was missing when the text was read. A call looks again."""
+
     def __init__(self, declaration: Declaration) -> None:
         self._declaration = declaration
 
@@ -101,16 +110,16 @@ class Absent:
 
 
 def kind_of(value: Any) -> str:
+    """The `kind` of the value's `Declaration`."""
     if is_exception_class(value):
         return next(filter(None, map(fixed_name, value.__mro__)))
-    if not isinstance(value, type):
-        return "object"
-    return (
-        "tuple" if tree.is_named_tuple(value) else "record" if tree.is_record(value) else "object"
-    )
+    if isinstance(value, type) and tree.is_named_tuple(value):
+        return "tuple"
+    return "record" if isinstance(value, type) and tree.is_record(value) else "object"
 
 
 def declaration(value: Any) -> Declaration:
+    """How the text declares an object that has no fixed name."""
     if isinstance(value, Absent | type) and "_declaration" in vars(value):
         return Declaration(*vars(value)["_declaration"])
     source = value if callable(value) and hasattr(value, "__name__") else type(value)
@@ -120,6 +129,7 @@ def declaration(value: Any) -> Declaration:
     if found.find() is value:
         return found
     if _live.get(_keys.get(id(value), "")) is not value:
+        # A forked child inherits `_process` and the counter, so the key has the pid too.
         _keys[id(value)] = key = f"{_process}.{os.getpid()}.{next(_numbers)}"
         _live[key] = value
         if len(_live) > _MAX_LIVE:

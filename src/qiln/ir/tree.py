@@ -30,6 +30,7 @@ def children(value: Any) -> dict[Any, Any] | None:
     if kind in DICTS:
         return dict(value)
     if is_record(kind):
+        # Fields come in their declared order, and then any other attributes of the instance.
         names = [*kind.__dataclass_fields__, *getattr(value, "__dict__", ())]
         held = getattr(value, "__dict__", None) or getattr(kind, "__slots__", ())
         return {name: getattr(value, name) for name in names if name in held}

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from qiln.ir.errors import OutOfScopeError, VerifyError
-from qiln.ir.nodes import Op, Program, Region, require
-from qiln.ir.printer import print_node
+from qiln.ir.nodes import Op, Region, require
+from qiln.ir.printer import Printer
+from qiln.ir.program import Program, writes
 from qiln.ir.sizes import Axis, Size
 from qiln.ir.values import DTYPE_NAMES, INDEX, Operand, Var, is_object
 
@@ -27,16 +28,15 @@ def verify(program: Program) -> None:
     for form, result in zip(program.forms, body.results, strict=False):
         require(form == "array" or not result.shape, "an array is returned as one")
         require((form == "object") == is_object(result), "only an object is returned as one")
-    finals = body.results[count:]
-    for position, final in zip(program.written, finals, strict=True):
-        require(final.type == body.params[position].type, "a written parameter keeps its type")
+    for param, final in writes(program):
+        require(final.type == param.type, "a written parameter keeps its type")
         require(not is_object(final), "an object is no written parameter")
 
 
 class _Verifier:
     def __init__(self) -> None:
         self.visible: set[Var] = set()
-        self.open: list[Op] = []
+        self.around: list[Op] = []
         self.defined: set[Var] = set()
 
     def use(self, operands: Iterable[Operand]) -> None:
@@ -60,7 +60,9 @@ class _Verifier:
                 raise VerifyError(f"{var} is defined twice")
             if is_object(var):
                 require(not var.shape, "there are no arrays of objects")
-            elif var.dtype not in DTYPE_NAMES:  # Spelling a dtype takes longer than all the tests.
+            elif var.dtype not in DTYPE_NAMES:
+                # Not `require`, which would format the dtype each time. That is slower than all
+                # checks.
                 raise VerifyError(f"{var.dtype} is not a dtype of the IR")
             self.use_sizes(var.shape, axes_allowed=False)
             self.defined.add(var)
@@ -69,10 +71,11 @@ class _Verifier:
     def region(self, region: Region) -> None:
         self.define(region.params)
         for node in region.nodes:
-            self.open.append(node.op)
+            # Regions come first, so that they cannot see the node's own results.
+            self.around.append(node.op)
             for inner in node.regions:
                 self.region(inner)
-            self.open.pop()
+            self.around.pop()
             try:
                 self.use(node.operands)
                 self.use_sizes(node.sizes, axes_allowed=True)
@@ -81,11 +84,13 @@ class _Verifier:
                 has_objects = any(map(is_object, (*node.operands, *node.results)))
                 require(node.op.takes_objects or not has_objects, "it takes and gives no objects")
                 node.op.verify(node)
-                require(node.op.belongs(self.open), "it is outside the op that gives it a meaning")
+                require(
+                    node.op.belongs(self.around), "it is outside the op that gives it a meaning"
+                )
             except (VerifyError, ValueError, LookupError, TypeError, AttributeError) as error:
-                # All but the first come from a rule that unpacks what is not there.
+                # Python's own errors come from a rule that unpacks an operand that is missing.
                 rule = str(error) if isinstance(error, VerifyError) else _MISFIT
-                where = f", in:\n  {print_node(node)}\n{node.location}"
+                where = f", in:\n  {Printer().heading(node)}\n{node.location}"
                 kind = type(error) if isinstance(error, VerifyError) else VerifyError
                 raise kind(f"{node.op.name}: {rule}", node, where) from None
         self.use(region.results)

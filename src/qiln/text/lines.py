@@ -1,10 +1,9 @@
-"""The tokens of one line of text, and errors that point at them."""
+"""The tokenizer, which works on one line at a time, and errors that point at a token."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from qiln.ir import CompileError
@@ -12,7 +11,8 @@ from qiln.ir import CompileError
 T = TypeVar("T")
 
 MAX_DEPTH = 100
-"""Of regions, and of the brackets in one line."""
+"""How deeply regions may nest, and the brackets in one line."""
+# The quantifiers are possessive (`++`, `*+`), so that no input makes matching backtrack for long.
 _FLOAT = r"(?:(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?\d++)?|nan|inf)"
 _TOKEN = re.compile(
     rf"""\s*+(?:(?P<end>//.*|$)
@@ -24,10 +24,11 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _SHOWN = 60
+"""How many characters an error shows on each side of its position."""
 
 
 class ParseError(CompileError):
-    """Text is no program. `line` and `column` count from 1."""
+    """The text is not a valid program. `line` and `column` count from 1."""
 
     __module__ = "qiln"
 
@@ -37,7 +38,7 @@ class ParseError(CompileError):
 
 
 class Line:
-    """`token` is the next one, of the class `kind`. At the end of the line it is empty."""
+    """A cursor over one line. `token` is the next token, or empty at the end of the line."""
 
     def __init__(self, text: str, number: int) -> None:
         self.text, self.number, self.depth = text, number, 0
@@ -47,6 +48,7 @@ class Line:
         self.indent = self.start
 
     def take(self) -> str:
+        """Advance by one token, and return the one that was passed."""
         taken, found = self.token, _TOKEN.match(self.text, self.stop)
         assert found and found.lastgroup
         self.kind, (self.start, self.stop) = found.lastgroup, found.span(found.lastgroup)
@@ -84,22 +86,17 @@ class Line:
         if self.token:
             self.unexpected("the end of the line")
 
-    @contextmanager
-    def nested(self) -> Iterator[None]:
+    def until(self, closing: str, item: Callable[[], T]) -> list[T]:
+        """Read items with commas between them, and then the closing bracket."""
         self.depth += 1
         if self.depth > MAX_DEPTH:
             self.fail(f"brackets nest more than {MAX_DEPTH} deep")
-        yield
-        self.depth -= 1
-
-    def until(self, closing: str, item: Callable[[], T]) -> list[T]:
-        """Items with commas between them, and the closing bracket."""
         items = []
-        with self.nested():
-            while not self.accept(closing):
-                items.append(item())
-                if self.token != closing and not self.accept(","):
-                    self.unexpected(f"',' or {closing!r}")
+        while not self.accept(closing):
+            items.append(item())
+            if self.token != closing and not self.accept(","):
+                self.unexpected(f"',' or {closing!r}")
+        self.depth -= 1
         return items
 
     def several(self, item: Callable[[], T]) -> list[T]:

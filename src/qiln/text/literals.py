@@ -36,11 +36,12 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "range": range,
     **{kind.__name__: kind for kind in tree.DICTS[1:]},
 }
+_ACCEPTED = {"b": (bool,), "f": (bool, int, float), "c": (bool, int, float, complex)}
 ReadLeaf = Callable[[Line, str | None], tree.Leaf]
 
 
 class _Template(str):
-    pass
+    """A string with the prefix `f`: the message of a `Failure`. It is never evaluated."""
 
 
 def quoted(line: Line) -> str:
@@ -63,7 +64,8 @@ def _string(line: Line) -> str | bytes:
 
 
 def number(line: Line) -> int | float | complex:
-    sign = "-" * line.accept("-")
+    sign = "-" if line.accept("-") else ""
+    # Python refuses to convert an integer of more than 4300 digits.
     if line.token.isdecimal() and len(line.token) > 4000:
         line.fail("this number is too long")
     text = sign + line.of_kind("number", "a number")
@@ -72,17 +74,13 @@ def number(line: Line) -> int | float | complex:
         if not line.token.endswith("j"):
             line.unexpected("an imaginary number")
         text += line.of_kind("number", "an imaginary number")
-    return (
-        complex(text)
-        if text[-1] == "j"
-        else int(text)
-        if text[len(sign) :].isdecimal()
-        else float(text)
-    )
+    if text[-1] == "j":
+        return complex(text)
+    return int(text) if text.removeprefix("-").isdecimal() else float(text)
 
 
 def constant(line: Line) -> Const:
-    """Such as `f64(1.5)`."""
+    """Read a scalar literal, such as `f64(1.5)`."""
     dtype = DTYPES[line.take()]
     line.expect("(")
     start = line.start
@@ -98,7 +96,8 @@ def constant(line: Line) -> Const:
 
 
 def array(data: Any, dtype: np.dtype[Any]) -> np.ndarray:
-    kinds = (bool, int, float, complex)[: {"b": 1, "f": 3, "c": 4}.get(dtype.kind, 2)]
+    """Nested lists as an array. Raises `ValueError` if a number's kind or range does not fit."""
+    kinds = _ACCEPTED.get(dtype.kind, (bool, int))
     try:
         if all(type(leaf) in kinds for leaf in tree.leaves(data)):
             with np.errstate(over="raise"):
@@ -114,15 +113,18 @@ def _position(line: Line, form: str | None) -> tree.Leaf:
 
 
 class Literals:
+    """Reads values, given the `declare` lines of the text."""
+
     def __init__(self) -> None:
         self.declarations: dict[str, Declaration] = {}
         self.stand_ins: dict[str, Any] = {}
 
     def declare(self, line: Line) -> None:
         name = line.of_kind("word", "a name")
-        self.declarations[name] = Declaration(*(quoted(line) for _ in range(3)))
-        if line.token:
-            self.declarations[name] = self.declarations[name]._replace(key=quoted(line))
+        kind, module, path = (quoted(line) for _ in range(3))
+        self.declarations[name] = Declaration(
+            kind, module, path, quoted(line) if line.token else ""
+        )
 
     def value(self, line: Line, leaf: ReadLeaf = _position) -> Any:
         token, each = line.token, partial(self.value, line, leaf)
@@ -132,11 +134,8 @@ class Literals:
             return _string(line)
         if token in _WORDS:
             return _WORDS[line.take()]
-        if (
-            line.kind == "value"
-            or token == "#"
-            or (token in DTYPES and line.text[line.stop :][:1] == "(")
-        ):
+        is_constant = token in DTYPES and line.text.startswith("(", line.stop)
+        if line.kind == "value" or token == "#" or is_constant:
             return leaf(line, None)
         if token in FORMS:
             return leaf(line, line.take())
@@ -158,6 +157,7 @@ class Literals:
             return found
 
         items = line.until(")", item)
+        # As in Python, `(x)` is `x` and `(x,)` is a tuple.
         return items[0] if commas == [False] else tuple(items)
 
     def entry(self, line: Line, each: Callable[[], Any]) -> tuple[Any, Any]:
@@ -187,6 +187,7 @@ class Literals:
         return args, named
 
     def named(self, line: Line, leaf: ReadLeaf) -> Any:
+        """Read a name, with its arguments if it has any."""
         start, name = line.start, line.take()
         if name not in FIXED and name not in self.declarations and name not in _MAKERS:
             line.fail(f"{name} is not declared", start)
@@ -201,6 +202,7 @@ class Literals:
             line.fail(f"{name} cannot be made of these arguments", start)
 
     def find(self, name: str, fields: list[str]) -> Any:
+        """The object of this name, or a stand-in if this process has none of the declared kind."""
         if name in FIXED:
             return FIXED[name]
         declared = self.declarations[name]
@@ -213,13 +215,14 @@ class Literals:
 
 
 def _made(name: str, kind: Any, args: list[Any], named: dict[str, Any]) -> Any:
+    """The value of `kind(*args, **named)`, built without running a constructor of the user's."""
     if is_exception_class(kind):
         if args and isinstance(args[0], _Template):
             (template,), extra = args, named.pop("if_one", "")
             if named or not isinstance(extra, str):
                 raise TypeError
             return Failure(kind, str(template), if_one=extra)
-        # Of the classes that it derives from, only a built-in one may run.
+        # Call the `__new__` of its built-in base class, since its own could run any code.
         prototype = FIXED[kind_of(kind)].__new__(kind, *args)
         prototype.args = tuple(args)
         vars(prototype).update(named)

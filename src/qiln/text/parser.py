@@ -1,4 +1,4 @@
-"""`parse`, the inverse of printing. The program that it gives has passed the verifier."""
+"""`parse`, the inverse of printing. Every program that it returns has passed the verifier."""
 
 from __future__ import annotations
 
@@ -38,10 +38,11 @@ from qiln.text.literals import DTYPES, Literals, array, constant, quoted
 MAX_CHARACTERS = 1 << 26
 _VERSIONS = ("1", str(FORMAT_VERSION))
 """Format 2 added objects, `load`, `store` and some attributes of `host`, whose defaults mean what
-format 1 meant. It reserves no new word, so older text migrates by being read as it is.
+format 1 meant. It reserves no new word, so text in format 1 is read as it is.
 """
 _TYPES = DTYPES | {"object": OBJECT}
 _FORMS = (*FORMS, "object")
+# These limits keep a short text from taking a long time to read.
 _MAX_RANK, _MAX_TERMS, _MAX_FACTORS, _MAX_FLIPS = 64, 1000, 64, 6
 
 
@@ -60,6 +61,7 @@ class _Parser:
         self.values: dict[str, Var] = {}
         self.places: dict[Any, Line] = {}
         self.end, self.flips, lines = Line("", len(texts)), 0, []
+        # `source` and `declare` lines follow their uses, so they are all read first.
         for number, text in enumerate(texts, 1):
             line = Line(text, number) if text.strip() else self.end
             if line.accept("source"):
@@ -72,7 +74,7 @@ class _Parser:
                 lines.append(line)
                 continue
             line.finish()
-        self.lines = lines[::-1]
+        self.lines = lines[::-1]  # The next line is the last, which is cheap to pop.
 
     def next_line(self) -> Line:
         return self.lines.pop() if self.lines else self.end.fail("the text ends too soon")
@@ -102,7 +104,8 @@ class _Parser:
             parts = line.until(")", partial(self.size, line))
             if len(parts) != 2 or (is_clamp and parts[1] != 0):
                 line.fail("a size has max(size, 0) and floordiv(size, size)", start)
-            # Such a clamp is spelled with its size twice, so a nest of them would explode.
+            # With a negative leading term, `max(p, 0)` becomes `p + max(-p, 0)`. Nesting those
+            # doubles the size each time.
             self.flips += is_clamp and bool(parts[0].terms) and parts[0].terms[0][1] < 0
             if self.flips > _MAX_FLIPS:
                 line.fail("this size is too complicated", start)
@@ -133,6 +136,7 @@ class _Parser:
     def bind(self, line: Line, name: str, start: int, type: Type) -> Var:
         if name in self.values:
             line.fail(f"{name} is defined twice", start)
+        # Keep only the stem. The printer adds the numbers again.
         self.values[name] = Var(type, name[1:].partition(".")[0].lstrip("0123456789"))
         return self.values[name]
 
@@ -165,6 +169,8 @@ class _Parser:
             if args:
                 raise TypeError("every attribute has a name")
             if name == "constant" and len(results) == 1 and "data" in attributes:
+                # The text has nested lists. Their dtype, and the shape if they are empty, are the
+                # result's.
                 data = array(attributes["data"], results[0].dtype)
                 shape = [size.constant or 0 for size in results[0].shape]
                 attributes["data"] = data if data.size else data.reshape(shape)
@@ -202,6 +208,7 @@ class _Parser:
                 opening.fail(f"regions nest more than {MAX_DEPTH} deep")
             count = len(self.values)
             regions.append(self.region(self.parameters(opening), depth + 1))
+            # The values that the region defined go out of scope.
             while len(self.values) > count:
                 self.values.popitem()
         node = Node(op, operands, results, sizes, regions, location)
@@ -221,7 +228,7 @@ class _Parser:
         closing.finish()
         return Region(params, nodes, results)
 
-    # The whole
+    # The program and its interface
 
     def pytree(self, line: Line, operands: Sequence[Operand], forms: dict[int, str]) -> Any:
         def leaf(line: Line, form: str | None) -> tree.Leaf:
@@ -273,7 +280,7 @@ class _Parser:
         return program
 
     def interface(self, body: Region) -> dict[str, Any]:
-        """The lines after the body."""
+        """Read the lines after the body, and return them as fields of `Program`."""
         found: dict[str, Any] = {}
         forms, writes, layouts = dict[int, str](), dict[int, Any](), dict[int, str]()
         kinds = {"arguments": tuple, "keywords": dict, "returns": object, "forms": tuple}
