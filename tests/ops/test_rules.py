@@ -1,5 +1,7 @@
 """Walks the op table: every op meets finite differences, its transpose and a looped `vmap`."""
 
+import dataclasses
+import inspect
 import itertools
 import math
 
@@ -11,7 +13,7 @@ from oracle import define, expression, listed, rand, same
 import qiln
 from qiln import ops
 from qiln.ir import Op
-from qiln.ops.array.lapack_rules import _RULES
+from qiln.ops.array.lapack_derivatives import _RULES
 
 FRONT_ENDS = {
     "complex": "np.array([complex(a, b) for a, b in zip(x, y)])",
@@ -261,3 +263,15 @@ def test_elements_that_a_ufunc_skips_leak_no_nan():
 def test_convolution_is_linear():
     transposed = qiln.linear_transpose(lambda a: np.convolve(a, np.array([1.0, 2])), np.ones(3))
     same(transposed(np.arange(4.0)), (np.array([2.0, 5, 8]),))
+
+
+def test_every_op_with_regions_has_a_boundary_or_holds_a_users_rule():
+    nested = {kind for kind in subclasses(Op) if kind.nested}
+    assert nested - subclasses(ops.RegionOp) == {ops.Custom, ops.CustomLinear}
+
+
+def test_an_op_with_attributes_is_a_dataclass_of_its_own():
+    for kind in subclasses(Op):
+        hints = inspect.get_annotations(kind)
+        attributes = {name for name, hint in hints.items() if "ClassVar" not in str(hint)}
+        assert attributes <= {field.name for field in dataclasses.fields(kind)}, kind

@@ -19,9 +19,10 @@ def _subclasses(kind: type[Op]) -> set[type[Op]]:
 
 @cache
 def table() -> dict[str, tuple[type[Op], dict[str, Any]]]:
-    """Each name has a class, and the fields that the name itself stands for."""
+    """For each name, the op's class and the attributes that the name implies."""
     names: dict[type[Op], Any] = {kind: kind.name for kind in _subclasses(Op)}
     return {
+        # Where `name` is a property, the class is abstract or has several names, which follow.
         **{name: (kind, {}) for kind, name in names.items() if isinstance(name, str)},
         **{name: (Ufunc, {"function": name}) for name in UFUNCS},
         **{f"checked_{name}": (Checked, {"function": name}) for name in PYTHON_INTEGER},
@@ -34,6 +35,7 @@ _hints: Any = cache(get_type_hints)
 
 
 def _fits(value: Any, hint: Any) -> bool:
+    """Whether a value from the text has the type that an attribute is annotated with."""
     origin, parts = get_origin(hint), get_args(hint)
     if origin is UnionType:
         return any(_fits(value, part) for part in parts)
@@ -45,7 +47,7 @@ def _fits(value: Any, hint: Any) -> bool:
 
 
 def make_op(name: str, attributes: Mapping[str, Any]) -> Op:
-    """Raises a `TypeError` unless the attributes are the op's."""
+    """The op of this name. Raises `TypeError` if an attribute is unknown, missing or mistyped."""
     kind, implied = table()[name]
     own = {field.name: field for field in fields(kind) if field.name not in implied}
     for key, value in attributes.items():

@@ -152,9 +152,7 @@ def measure(wires: Any, reset: bool = False, postselect: Any = None) -> Any:
     outcomes = run.outcomes(postselect is not None)
     threshold = call(get_attribute(outcomes, "threshold"), [postselect], {})
     operands = [*operands_of([wire[0]], INT64), *operands_of([threshold], FLOAT64)]
-    found = ops.emit_several(
-        run.trace, ops.Measure(bool(reset)), operands, [Type(BOOL), Type(FLOAT64)]
-    )
+    found = run.trace.emit_several(ops.Measure(bool(reset)), operands, [Type(BOOL), Type(FLOAT64)])
     outcome = Scalar(found[0], weak=True)
     call(get_attribute(outcomes, "note"), [outcome, wrap(found[1]), postselect], {})
     return outcome

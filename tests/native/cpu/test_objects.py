@@ -214,7 +214,7 @@ def test_recursion_passes_objects(run):
         def deeper():
             (pair,) = ops.host(b, "pair", lambda *a: [a], [captured, x], ONE_OBJECT)
             operands = [pair, ops.size(b, Size.of(k) - 1)]
-            return ops.emit_several(b, ops.Recur(0), operands, [ANY])
+            return b.emit_several(ops.Recur(0), operands, [ANY])
 
         with b.inside() as block:
             more = ops.ufunc(b, "greater", k, Const(0, INT64))

@@ -110,7 +110,7 @@ def test_a_recursive_call_counts_as_a_store(run):
         def deeper():
             x = ops.load(b, home, array(4), False)
             doubled = ops.ufunc(b, "add", x, x)
-            ops.emit_several(b, ops.Recur(0), [Const(0, INT64)], [result.type])
+            b.emit_several(ops.Recur(0), [Const(0, INT64)], [result.type])
             return [ops.ufunc(b, "add", ops.view(b, x, (ZERO,)), total(b, doubled))]
 
         with b.inside() as block:

@@ -70,7 +70,7 @@ class Generator(Shareable):
         values = Type(INT64 if bounds else FLOAT64, (product(shape),) if shape else ())
         operands = [*(as_operand(word, UINT64) for word in self.words.value), *bounds]
         types = [*[Type(UINT64)] * ops.GENERATOR_WORDS, values]
-        *words, drawn = ops.emit_several(trace, ops.Draw(method), operands, types)
+        *words, drawn = trace.emit_several(ops.Draw(method), operands, types)
         self.words.assign(tuple(map(wrap, words)))
         if size is None and not shape:
             return wrap(drawn, weak=not bounds)

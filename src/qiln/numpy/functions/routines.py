@@ -53,7 +53,7 @@ def ufunc_loop(
     dtypes = map(supported, op.types.partition("->")[2])
     types = [Type(dtype, (count, *core)) for dtype, core in zip(dtypes, cores, strict=True)]
     types = [*(each.type for each in inputs[: op.overwrites]), *types, Type(BOOL)]
-    *results, failed = ops.emit_several(trace, op, inputs, types, (count, *sizes))
+    *results, failed = trace.emit_several(op, inputs, types, (count, *sizes))
     return list(map(restored, results)), failed
 
 
@@ -101,7 +101,7 @@ def as_factors(a: Any, q: Any, r: Any) -> tuple[Array, ...]:
         ops.reshape(trace, elements(x, q.dtype, (*batch, *core)), (product(batch), *core))
         for x, core in zip((a, q, r), cores, strict=True)
     ]
-    results = ops.emit_several(trace, ops.Factors(), stacks, [each.type for each in stacks[1:]])
+    results = trace.emit_several(ops.Factors(), stacks, [each.type for each in stacks[1:]])
     return tuple(new_array(ops.reshape(trace, x, (*batch, *x.shape[1:]))) for x in results)
 
 

@@ -1,15 +1,5 @@
 """The ops on numbers and arrays."""
 
-from qiln.ops.array.arrange import (
-    Concatenate,
-    Nonzero,
-    Resize,
-    Scatter,
-    concatenate,
-    nonzero,
-    scatter,
-)
-from qiln.ops.array.bitcast import Bitcast, bitcast
 from qiln.ops.array.carries import Carries
 from qiln.ops.array.checks import (
     PYTHON_INTEGER,
@@ -21,8 +11,17 @@ from qiln.ops.array.checks import (
     checked,
     checked_cast,
 )
-from qiln.ops.array.create import Constant, Empty, SizeOf, constant, define, empty, size
-from qiln.ops.array.differentiation import (
+from qiln.ops.array.constructors import Constant, Empty, SizeOf, constant, define, empty, size
+from qiln.ops.array.data_movement import (
+    Concatenate,
+    Nonzero,
+    Resize,
+    Scatter,
+    concatenate,
+    nonzero,
+    scatter,
+)
+from qiln.ops.array.derivative_control import (
     NO_FORWARD_MODE,
     Barrier,
     Checkpoint,
@@ -33,27 +32,19 @@ from qiln.ops.array.differentiation import (
     checkpointed,
 )
 from qiln.ops.array.elementwise import (
-    UFUNCS,
+    Bitcast,
     Convert,
     Copy,
     Elementwise,
     Select,
     Ufunc,
+    bitcast,
     convert,
     copy,
     full,
     select,
     ufunc,
     zeros,
-)
-from qiln.ops.array.external import (
-    GENERATOR_WORDS,
-    Draw,
-    Sort,
-    UfuncLoop,
-    emit_several,
-    generator_words,
-    set_generator_words,
 )
 from qiln.ops.array.growing import Growing
 from qiln.ops.array.indexing import (
@@ -72,9 +63,18 @@ from qiln.ops.array.indexing import (
     view,
 )
 from qiln.ops.array.kernel import INTO, NEW, Kernel, Output, kernel_node
-from qiln.ops.array.lapack_rules import Factors, Resolvent
-from qiln.ops.array.partials import PARTIALS
-from qiln.ops.array.products import MatMul, matmul
+from qiln.ops.array.kinks import Kink, Magnitude
+from qiln.ops.array.lapack_derivatives import Factors, Resolvent
+from qiln.ops.array.matrix_multiply import MatMul, matmul
+from qiln.ops.array.numpy_calls import (
+    GENERATOR_WORDS,
+    LAPACK,
+    Draw,
+    Sort,
+    UfuncLoop,
+    generator_words,
+    set_generator_words,
+)
 from qiln.ops.array.reductions import (
     REDUCERS,
     Accumulate,
@@ -86,6 +86,6 @@ from qiln.ops.array.reductions import (
     reduce,
     without,
 )
-from qiln.ops.array.singular import Kink, Magnitude
 from qiln.ops.array.structural_zeros import IsStructuralZero, is_structural_zero, negative_zero
 from qiln.ops.array.terms import Term
+from qiln.ops.array.ufunc_table import PARTIALS, UFUNCS

@@ -1,6 +1,6 @@
-"""Values that cross a region's edge although their sizes differ between iterations or paths.
+"""Values that cross a region's boundary although their sizes differ between iterations or branches.
 
-Each such size goes along as an integer of its own, just before its array.
+Each such size is passed as an integer of its own, just before its array.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from qiln.ir import INDEX, ZERO, Builder, Operand, Size, Type, Var, size_of
-from qiln.ops.array.create import empty, size
+from qiln.ops.array.constructors import empty, size
 from qiln.ops.array.indexing import cast
 
 
@@ -30,8 +30,8 @@ class Carries:
     def variables(self) -> list[Var]:
         """New parameters or results."""
         found = []
-        for (dtype, shape), loose in self.types:
-            sizes = {k: Var(INDEX, "size") for k, flag in enumerate(loose) if flag}
+        for (dtype, shape), varies in self.types:
+            sizes = {k: Var(INDEX, "size") for k, flag in enumerate(varies) if flag}
             spelled = tuple(Size.of(sizes.get(k, fixed)) for k, fixed in enumerate(shape))
             found += [*sizes.values(), Var(Type(dtype, spelled))]
         return found
@@ -39,9 +39,9 @@ class Carries:
     def pack(self, builder: Builder, values: Sequence[Operand | None]) -> list[Operand]:
         """What to pass or yield for `variables`. None gives a value that nothing will read."""
         found: list[Operand] = []
-        for ((dtype, shape), loose), value in zip(self.types, values, strict=True):
+        for ((dtype, shape), varies), value in zip(self.types, values, strict=True):
             actual = value.shape if value else (ZERO,) * len(shape)
-            sizes = {k: size(builder, actual[k]) for k, flag in enumerate(loose) if flag}
+            sizes = {k: size(builder, actual[k]) for k, flag in enumerate(varies) if flag}
             spelled = tuple(size_of(sizes[k]) if k in sizes else s for k, s in enumerate(shape))
             packed = cast(builder, value, spelled) if value else empty(builder, dtype, spelled)
             found += [*sizes.values(), packed]
@@ -50,7 +50,7 @@ class Carries:
     def unpack(self, packed: Sequence[Operand]) -> list[Operand]:
         """The values without their sizes."""
         rest, found = list(packed), []
-        for _, loose in self.types:
-            found.append(rest[sum(loose)])
-            del rest[: sum(loose) + 1]
+        for _, varies in self.types:
+            found.append(rest[sum(varies)])
+            del rest[: sum(varies) + 1]
         return found

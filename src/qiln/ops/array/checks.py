@@ -29,7 +29,7 @@ from qiln.ir import (
     require,
     size_of,
 )
-from qiln.ops.array.create import size
+from qiln.ops.array.constructors import size
 from qiln.ops.array.elementwise import select, ufunc
 from qiln.ops.array.indexing import cast
 
@@ -78,7 +78,7 @@ class CheckIndex(Op):
         return [np.int64(index % length)]
 
     def unchecked(self, builder: Builder, node: Node) -> Operand:
-        """The result again, once the check has passed."""
+        """Recompute the result without the check, where that has already passed."""
         (index,) = node.operands
         wrapped = ufunc(builder, "add", index, size(builder, node.sizes[0]))
         return select(builder, ufunc(builder, "less", index, Const(0, INT64)), wrapped, index)
@@ -128,7 +128,7 @@ class Checked(Op):
         return [np.int64(result)]
 
     def unchecked(self, builder: Builder, node: Node) -> Operand:
-        """The result again, once the check has passed."""
+        """Recompute the result without the check, where that has already passed."""
         return ufunc(builder, self.function, *node.operands)
 
 
@@ -140,7 +140,7 @@ def check(
     sizes: Sequence[Size] = (),
 ) -> None:
     if condition != TRUE:
-        builder.add(Node(Check(failure), [condition, *values], (), sizes, (), builder.here()))
+        builder.emit_several(Check(failure), [condition, *values], (), sizes)
 
 
 def check_index(builder: Builder, index: Operand, length: Size, axis: int) -> Size:
@@ -154,7 +154,7 @@ def checked(builder: Builder, function: str, left: Operand, right: Operand) -> O
 
 
 def checked_cast(builder: Builder, value: Operand, shape: Shape, failure: Failure) -> Operand:
-    """The message gets the size that was expected, and then the value's."""
+    """Cast after checking each size. The message gets the expected size, then the actual one."""
     for pair in zip(shape, value.shape, strict=True):
         if pair[0] != pair[1]:
             same = ufunc(builder, "equal", *(size(builder, each) for each in pair))

@@ -5,11 +5,10 @@ Nothing promotes here: the front end converts operands first, so a node's dtypes
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +27,7 @@ from qiln.ir import (
     is_object,
     require,
 )
-from qiln.ops.array.partials import PARTIALS, TRANSPOSES, chain_rule
+from qiln.ops.array.ufunc_table import PARTIALS, TRANSPOSES, UFUNCS, chain_rule
 from qiln.ops.core import (
     Batch,
     Batchable,
@@ -42,78 +41,11 @@ from qiln.ops.core import (
 )
 
 
-class Row(NamedTuple):
-    """One ufunc of the IR. `kinds` are the NumPy dtype kinds that it takes."""
-
-    function: Callable[..., Any]
-    arity: int
-    kinds: str
-    cost: int
-    result: str
-
-    def result_dtype(self, dtype: DType) -> DType:
-        if self.result == "real" and dtype.kind == "c":
-            return np.dtype(f"f{dtype.itemsize // 2}")
-        if self.result == "complex":
-            return np.dtype(f"c{dtype.itemsize * 2}")
-        fixed = {"bool": BOOL, "byte": np.dtype(np.uint8), "double": np.dtype(np.float64)}
-        return fixed.get(self.result, dtype)
-
-
-def _rows(names: str, kinds: str, cost: int = 1, result: str = "same") -> dict[str, Row]:
-    functions = {name: getattr(np, name) for name in names.split()}
-    return {n: Row(f, getattr(f, "nin", 1), kinds, cost, result) for n, f in functions.items()}
-
-
-def _complex(real: Any, imag: Any) -> Any:
-    result = np.empty(np.broadcast(real, imag).shape, np.result_type(real, np.complex64))
-    result.real, result.imag = real, imag
-    return result
-
-
-def _from_math(function: Callable[[float], float]) -> Row:
-    """A function of C's that NumPy lacks. The front end has ruled out its poles."""
-
-    def safely(x: float) -> float:
-        try:
-            return function(x)
-        except (OverflowError, ValueError):
-            return math.inf
-
-    return Row(np.vectorize(safely, [float]), 1, "f", 64, "same")
-
-
-UFUNCS: dict[str, Row] = {
-    **_rows("add multiply maximum minimum", "biufc"),
-    **_rows("subtract negative", "iufc"),
-    **_rows("absolute", "biufc", result="real"),
-    **_rows("divide sqrt", "fc", 4),
-    **_rows("floor_divide remainder fmod", "iuf", 16),
-    **_rows("power", "iufc", 64),
-    **_rows("equal not_equal less less_equal greater greater_equal", "biufc", result="bool"),
-    **_rows("bitwise_and bitwise_or bitwise_xor invert", "biu"),
-    **_rows("left_shift right_shift", "iu"),
-    **_rows("bitwise_count", "iu", 4, "byte"),
-    **_rows("gcd", "iu", 64),
-    **_rows("floor ceil trunc rint copysign", "f"),
-    **_rows("exp log sin cos tanh", "fc", 16),
-    **_rows("tan arcsin arccos arctan sinh cosh", "fc", 24),
-    **_rows("hypot expm1 log2 log1p arctan2", "f", 24),
-    **_rows("arcsinh arccosh arctanh", "fc", 64),
-    **_rows("exp2 log10 cbrt nextafter", "f", 64),
-    **_rows("real imag", "c", 0, "real"),
-    **{name: _from_math(getattr(math, name)) for name in ("erf", "erfc", "gamma", "lgamma")},
-    "complex": Row(_complex, 2, "f", 0, "complex"),
-    # Python's division of ints, which rounds only once.
-    "ratio": Row(np.vectorize(lambda a, b: int(a) / int(b or 1), [float]), 2, "i", 6, "double"),
-}
-
-
-@dataclass(frozen=True)
 class Elementwise(Fusible, Linear, Batchable):
     """The rules that all elementwise ops share."""
 
     def apply(self, dtype: DType, *values: Any) -> Any:
+        """The op on NumPy's values. `dtype` is the result's."""
         raise NotImplementedError
 
     def verify(self, node: Node) -> None:
@@ -172,6 +104,7 @@ class Ufunc(Elementwise):
 
     @property
     def is_flat(self) -> bool:
+        # Comparisons and integer functions have no entry, and step functions have an empty one.
         return not PARTIALS.get(self.function)
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
@@ -180,8 +113,10 @@ class Ufunc(Elementwise):
         return [chain_rule(cx, self.function, node.operands, node.result, tangents)]
 
     def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
-        if self.function in ("multiply", "divide"):
-            return not (linear[1] and (linear[0] or self.function == "divide"))
+        if self.function == "multiply":
+            return not all(linear)
+        if self.function == "divide":
+            return not linear[1]
         return self.function in TRANSPOSES
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
@@ -191,7 +126,6 @@ class Ufunc(Elementwise):
                 cx.add(operand, rule(*terms).operand)
 
 
-@dataclass(frozen=True)
 class Convert(Elementwise):
     """`astype`."""
 
@@ -202,6 +136,7 @@ class Convert(Elementwise):
         require(len(node.operands) == 1, "it takes one operand")
 
     def apply(self, dtype: DType, *values: Any) -> Any:
+        # NumPy warns when a cast drops an imaginary part or overflows. Compiled code does not.
         with warnings.catch_warnings(action="ignore"):
             return values[0].astype(dtype)
 
@@ -210,7 +145,6 @@ class Convert(Elementwise):
         cx.add(source, convert(cx.builder, cotangents[0], source.dtype))
 
 
-@dataclass(frozen=True)
 class Select(Elementwise):
     """`where(condition, if_true, if_false)`."""
 
@@ -237,18 +171,15 @@ class Select(Elementwise):
                 cx.add(case, select(cx.builder, condition, *order))
 
 
-@dataclass(frozen=True)
 class Copy(Elementwise):
-    """The operand's values in a place of their own. A scalar fills the result."""
+    """The operand's values in a new buffer. A scalar operand fills the result."""
 
     name = "copy"
     takes_objects = True
+    unique = True  # A program makes a copy in order to write to it.
 
     def cost(self, node: Node) -> int:
         return 0
-
-    def shareable(self, node: Node) -> bool:
-        return False  # Programs copy in order to write.
 
     def verify(self, node: Node) -> None:
         super().verify(node)
@@ -268,6 +199,28 @@ class Copy(Elementwise):
         cx.add(node.operands[0], cotangents[0])
 
 
+class Bitcast(Elementwise):
+    """A float's bits as an integer of its width, or the reverse.
+
+    A derivative could not follow a value through it, so the front end emits none where one may.
+    """
+
+    name = "bitcast"
+
+    def verify(self, node: Node) -> None:
+        super().verify(node)
+        (source,), result = node.operands, node.result
+        kinds = "".join(sorted(source.dtype.kind + result.dtype.kind))
+        require(kinds in ("fi", "fu"), "it goes between a float and an integer")
+        require(source.dtype.itemsize == result.dtype.itemsize, "it keeps the width")
+
+    def apply(self, dtype: DType, *values: Any) -> Any:
+        return values[0].view(dtype)
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return False
+
+
 def _shape_of(operands: Sequence[Operand]) -> Shape:
     return next((operand.shape for operand in operands if operand.shape), ())
 
@@ -283,6 +236,10 @@ def convert(builder: Builder, operand: Operand, dtype: DType) -> Operand:
     if isinstance(operand, Const):
         return Const(Convert().apply(dtype, operand.value), dtype)
     return builder.emit(Convert(), [operand], Type(dtype, operand.shape))
+
+
+def bitcast(builder: Builder, operand: Operand, dtype: DType) -> Operand:
+    return builder.emit(Bitcast(), [operand], Type(dtype, operand.shape))
 
 
 def select(builder: Builder, condition: Operand, if_true: Operand, if_false: Operand) -> Operand:

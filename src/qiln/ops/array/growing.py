@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from qiln.ir import INDEX, INT64, Builder, Const, Operand, Shape, Size, Type, Var, size_of
-from qiln.ops.array.arrange import Resize
-from qiln.ops.array.create import empty, size
+from qiln.ops.array.constructors import empty, size
+from qiln.ops.array.data_movement import Resize
 from qiln.ops.array.elementwise import select, ufunc
 from qiln.ops.array.indexing import update
 
-_NONE = Const(0, INT64)
+_ZERO = Const(0, INT64)
 
 
 class Growing(NamedTuple):
@@ -22,9 +22,9 @@ class Growing(NamedTuple):
     arrays: tuple[Operand, ...]
 
     @staticmethod
-    def start(builder: Builder, rows: Sequence[Type], capacity: Operand = _NONE) -> Growing:
+    def start(builder: Builder, rows: Sequence[Type], capacity: Operand = _ZERO) -> Growing:
         arrays = (empty(builder, dtype, (size_of(capacity), *shape)) for dtype, shape in rows)
-        return Growing(_NONE, capacity, tuple(arrays))
+        return Growing(_ZERO, capacity, tuple(arrays))
 
     @property
     def values(self) -> list[Operand]:
@@ -34,24 +34,23 @@ class Growing(NamedTuple):
         return [Type(a.dtype, (size_of(capacity), *a.shape[1:])) for a in self.arrays]
 
     def renewed(self) -> tuple[Growing, list[Var]]:
-        """With new variables for its `values`, as parameters or results."""
+        """A copy with fresh variables, and those variables, for use as parameters or results."""
         used, capacity = Var(INDEX, "used"), Var(INDEX, "capacity")
         arrays = [Var(type, "saved") for type in self._types(capacity)]
         return Growing(used, capacity, tuple(arrays)), [used, capacity, *arrays]
 
     def extended(self, builder: Builder, amount: Size) -> Growing:
-        """With more rows in use. The capacity at least doubles when it is too small."""
+        """A copy with `amount` more rows in use. A capacity that is too small at least doubles."""
         needed = size(builder, size_of(self.used) + amount)
-        if self.capacity == _NONE:
+        if self.capacity == _ZERO:
             rows = [Type(array.dtype, array.shape[1:]) for array in self.arrays]
             return Growing.start(builder, rows, needed)._replace(used=needed)
         room = (size_of(self.capacity) - size_of(needed)).constant
         if room is not None and room >= 0:
             return self._replace(used=needed)
         doubled = ufunc(builder, "maximum", needed, size(builder, 2 * size_of(self.capacity)))
-        capacity = select(
-            builder, ufunc(builder, "greater", needed, self.capacity), doubled, self.capacity
-        )
+        is_full = ufunc(builder, "greater", needed, self.capacity)
+        capacity = select(builder, is_full, doubled, self.capacity)
         pairs = zip(self.arrays, self._types(capacity), strict=True)
         return Growing(needed, capacity, tuple(builder.emit(Resize(), [a], t) for a, t in pairs))
 

@@ -14,7 +14,6 @@ The front end checks that before it emits one of these ops.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -42,9 +41,7 @@ from qiln.ops.core import Batch, Batchable, Cotangents, Elements, Fusible, Linea
 
 def verify_index(index: Shape, axes: int) -> None:
     numbers = [leaf.number for size in index for leaf in size.leaves if isinstance(leaf, Axis)]
-    require(
-        all(number < axes for number in numbers), "the index mentions an axis that is not there"
-    )
+    require(max(numbers, default=-1) < axes, "the index mentions an axis that is not there")
 
 
 def evaluate_index(
@@ -61,13 +58,12 @@ def evaluate_index(
     return tuple(np.broadcast_to(n, shape) for n in numbers) if shape else numbers
 
 
-def _within(index: tuple[Any, ...]) -> tuple[Any, ...]:
+def _nonnegative(index: tuple[Any, ...]) -> tuple[Any, ...]:
     # NumPy would wrap a negative index around, and hide the fault from a test.
     require(not any(np.any(i < 0) for i in index), "an index is negative")
     return index
 
 
-@dataclass(frozen=True)
 class View(Fusible, Linear, Batchable):
     """The window that the node's index opens on its operand."""
 
@@ -84,7 +80,7 @@ class View(Fusible, Linear, Batchable):
         verify_index(node.sizes, len(node.result.shape))
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        return [values[0][_within(evaluate_index(cx, node.sizes, node.result.shape))]]
+        return [values[0][_nonnegative(evaluate_index(cx, node.sizes, node.result.shape))]]
 
     def reads(self, node: Node, operand: int) -> Shape | None:
         return node.sizes
@@ -97,11 +93,10 @@ class View(Fusible, Linear, Batchable):
 
     def batch(self, cx: Batch, node: Node) -> Operand:
         window = _batched_read(cx, node)
-        # A number that was read stays as it is when its array is written.
+        # A scalar does not change when its array is written later, so the batch needs a copy.
         return window if node.result.shape else copy(cx.builder, window)
 
 
-@dataclass(frozen=True)
 class Gather(Fusible, Linear, Batchable):
     """A view whose index also depends on data.
 
@@ -116,16 +111,15 @@ class Gather(Fusible, Linear, Batchable):
         return 4
 
     def verify(self, node: Node) -> None:
-        source, *indices = node.operands
+        (source, *indices), shape = node.operands, node.result.shape
         require(len(node.sizes) == len(source.shape), "one index per axis")
         require(source.dtype == node.result.dtype, "a gather keeps the dtype")
-        require(
-            all(i.type == (INT64, node.result.shape) for i in indices), "indices fit the result"
-        )
-        verify_index(node.sizes, len(node.result.shape) + len(indices))
+        require(all(i.type == (INT64, shape) for i in indices), "indices fit the result")
+        verify_index(node.sizes, len(shape) + len(indices))
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        return [values[0][_within(evaluate_index(cx, node.sizes, node.result.shape, values[1:]))]]
+        index = evaluate_index(cx, node.sizes, node.result.shape, values[1:])
+        return [values[0][_nonnegative(index)]]
 
     def reads(self, node: Node, operand: int) -> Shape | None:
         return identity_index(len(node.result.shape)) if operand else None
@@ -146,19 +140,17 @@ def _batched_read(cx: Batch, node: Node) -> Operand:
     index, indices = cx.index(node.sizes, node.result.shape, node.operands[1:])
     if cx.is_batched(source):
         source, index = cx.stacked(source), (*identity_index(1), *index)
+    # A batched size in the index has become an integer array, which a view cannot take.
     op = Gather() if indices or not is_affine(index) else View()
     return cx.builder.emit(op, [source, *indices], type, index)
 
 
-@dataclass(frozen=True)
 class Update(Linear, Batchable):
     """The first operand with a window replaced by the second, whose shape is the window's."""
 
     name = "update"
     indexed = True
-
-    def shareable(self, node: Node) -> bool:
-        return False
+    unique = True
 
     def verify(self, node: Node) -> None:
         base, value = node.operands
@@ -169,7 +161,7 @@ class Update(Linear, Batchable):
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         result = np.array(values[0])
-        result[_within(evaluate_index(cx, node.sizes, node.operands[1].shape))] = values[1]
+        result[_nonnegative(evaluate_index(cx, node.sizes, node.operands[1].shape))] = values[1]
         return [result]
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
@@ -185,7 +177,6 @@ class Update(Linear, Batchable):
         return cx.write(base, (*identity_index(1), *index), value, indices)
 
 
-@dataclass(frozen=True)
 class Reshape(Linear, Batchable):
     """The same elements in C order, in the result's shape."""
 
@@ -218,12 +209,10 @@ def view(builder: Builder, source: Operand, index: Shape, shape: Shape = ()) -> 
     return builder.emit(View(), [source], Type(source.dtype, shape), index)
 
 
-@dataclass(frozen=True)
 class Cast(View):
-    """The operand under another spelling of its shape. An earlier check has shown them equal."""
+    """The operand with other sizes in its type. An earlier check has shown that they are equal."""
 
     name = "cast"
-    indexed = True
 
     def verify(self, node: Node) -> None:
         super().verify(node)

@@ -93,6 +93,7 @@ class Kernel(RegionOp):
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         body, domain = node.body, self.domain(node)
         shape = cx.shape(domain)
+        # First collect each yielded scalar over the whole domain, then make the outputs of those.
         arrays = [np.empty(shape, value.dtype) for value in body.results]
         for position in np.ndindex(shape):
             elements = cx.run(body, [np.int64(i) for i in position])
@@ -117,6 +118,7 @@ def kernel_node(
     axes: tuple[int, ...],
     location: Location,
 ) -> Node:
+    """The inverse of `Kernel.each_output`: a node with these outputs."""
     kinds = tuple(output.kind for output in outputs)
     return Node(
         Kernel(kinds, axes if set(kinds) - {NEW, INTO} else ()),

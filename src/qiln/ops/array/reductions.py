@@ -1,4 +1,4 @@
-"""Reductions along axes, and running ones."""
+"""`reduce` and `accumulate`: combining the elements along axes with a ufunc."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ from qiln.ir import (
     identity_index,
     require,
 )
-from qiln.ops.array.elementwise import UFUNCS, copy, ufunc
+from qiln.ops.array.elementwise import copy, ufunc
 from qiln.ops.array.indexing import update, view
+from qiln.ops.array.ufunc_table import UFUNCS
 from qiln.ops.core import (
     Batch,
     Batchable,
@@ -39,9 +40,10 @@ REDUCERS = ("add", "multiply", "maximum", "minimum", "bitwise_and", "bitwise_or"
 
 
 def depends_on_order(function: str, dtype: DType) -> bool:
-    """A part of a float product may overflow where the whole does not, and 0 * inf is NaN.
+    """Whether reordering the reduction could change more than its rounding.
 
-    Among complex numbers, the extreme is the first one with a NaN in either part.
+    A partial float product may overflow where the whole does not, and 0 * inf is NaN. A complex min
+    or max is the first element with a NaN in either part.
     """
     return (dtype.kind, function) == ("f", "multiply") or (dtype.kind == "c" and function != "add")
 
@@ -95,6 +97,7 @@ class Reduce(Linear, Batchable):
         (source,) = node.operands
         x, tangent = cx.term(source), cx.term(cx.dense(tangents[0], source))
         if self.function == "multiply":
+            # Dividing the product by each element would give NaN at a zero.
             return [(tangent * x.product_of_others(self.axes)).sum(*self.axes).operand]
         # Elements that tie for the extreme share its derivative.
         tied = x.equal(cx.term(node.result).repeated(self.axes, source.shape))
@@ -149,10 +152,10 @@ class Accumulate(Composite, Linear, Batchable):
         return self.function == "add"
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
-        totals = accumulate(
-            cx.builder, "add", flip(cx.builder, cotangents[0], self.axis), self.axis
-        )
-        cx.add(node.operands[0], flip(cx.builder, totals, self.axis))
+        # The transpose of a running sum is the running sum from the other end.
+        builder, k = cx.builder, self.axis
+        totals = accumulate(builder, "add", flip(builder, cotangents[0], k), k)
+        cx.add(node.operands[0], flip(builder, totals, k))
 
     def batch(self, cx: Batch, node: Node) -> Operand:
         return accumulate(cx.builder, self.function, cx.stacked(node.operands[0]), self.axis + 1)

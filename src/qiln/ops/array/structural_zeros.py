@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ def negative_zero(dtype: DType) -> Const:
     return Const(complex(-0.0, -0.0) if dtype.kind == "c" else -0.0, dtype)
 
 
-@dataclass(frozen=True)
 class IsStructuralZero(Composite, Elementwise):
     """Whether an element of a tangent or a cotangent is -0.0, in both parts if it is complex."""
 

@@ -23,16 +23,17 @@ from qiln.ir import (
     product,
     size_of,
 )
-from qiln.ops.array.arrange import concatenate
 from qiln.ops.array.checks import check
-from qiln.ops.array.create import size
-from qiln.ops.array.differentiation import StopGradient
-from qiln.ops.array.elementwise import UFUNCS, convert, full, select, ufunc, zeros
-from qiln.ops.array.external import LAPACK, UfuncLoop, emit_several
+from qiln.ops.array.constructors import size
+from qiln.ops.array.data_movement import concatenate
+from qiln.ops.array.derivative_control import StopGradient
+from qiln.ops.array.elementwise import convert, full, select, ufunc, zeros
 from qiln.ops.array.indexing import cast, reshape, view
-from qiln.ops.array.products import matmul, transposed
+from qiln.ops.array.kinks import Kink, Pseudoinverse
+from qiln.ops.array.matrix_multiply import matmul, transposed
+from qiln.ops.array.numpy_calls import LAPACK, UfuncLoop
 from qiln.ops.array.reductions import accumulate, flip, reduce, without
-from qiln.ops.array.singular import Kink, Pseudoinverse
+from qiln.ops.array.ufunc_table import UFUNCS
 from qiln.ops.core import branch, for_range
 
 
@@ -61,6 +62,7 @@ class Term:
         return self.operand.value if isinstance(self.operand, Const) else None
 
     def _alike(self, values: Sequence[Any]) -> list[Operand]:
+        """The terms and Python numbers as operands of one dtype. Only the terms decide it."""
         dtype = np.result_type(*(value.dtype for value in values if isinstance(value, Term)))
         return [v.astype(dtype).operand if isinstance(v, Term) else Const(v, dtype) for v in values]
 
@@ -87,7 +89,7 @@ class Term:
         return self.of(select(self.builder, self.operand, *self._alike([if_true, if_false])))
 
     def nonzero(self) -> Term:
-        """With ones in place of zeros: for where a division or a logarithm does not matter."""
+        """The term with ones for its zeros, to divide by where the result at zero is unused."""
         return self.equal(0).where(1, self)
 
     @property
@@ -114,13 +116,14 @@ class Term:
         return self.of(cast(self.builder, self.operand, shape))
 
     def repeated(self, axes: Sequence[int], shape: Shape) -> Term:
-        """What undoes the shape of a reduction along these axes."""
+        """The result of a reduction along `axes`, broadcast back to `shape`."""
         if not self.shape:
             return self.of(full(self.builder, self.operand, shape))
         return self.view(without(identity_index(len(shape)), axes), shape)
 
     def product_of_others(self, axes: Sequence[int]) -> Term:
         """For each element, the product of the others along the axes. It never divides."""
+        # Join the axes into one row. Then multiply the running products from its two ends.
         builder, rank = self.builder, len(self.shape)
         order = [*(k for k in range(rank) if k not in axes), *axes]
         index, kept = identity_index(rank), without(self.shape, axes)
@@ -139,13 +142,13 @@ class Term:
         return self.of(both).view([index[k] for k in order], self.shape)
 
     def choose(self, if_true: Callable[[], Term], if_false: Callable[[], Term]) -> Term:
-        """Compute only the first if any element holds, and else only the second."""
+        """Compute `if_true` if any element of this term is true, and otherwise `if_false`."""
         holds = reduce(self.builder, "bitwise_or", self.operand, range(len(self.shape)))
         arms = (lambda: [if_true().operand]), (lambda: [if_false().operand])
         return self.of(branch(self.builder, holds, *arms)[0])
 
     def total_of(self, term: Callable[[Term], Term], type: Type) -> Term:
-        """The sum of the terms for the integers from 0 up to this one."""
+        """The sum of `term(k)` for each `k` from 0 up to, but not including, this integer."""
 
         def add(k: Size, total: Operand) -> list[Operand]:
             return [(self.of(total) + term(self.size(k))).operand]
@@ -154,11 +157,11 @@ class Term:
         return self.of(for_range(self.builder, size_of(self.operand), initial, add)[0])
 
     def fixed(self) -> Term:
-        """With no derivative."""
+        """The same value, with a derivative of zero."""
         return self.of(self.builder.emit(StopGradient(), [self.operand], self.operand.type))
 
     def kink(self, source: Term) -> Term:
-        """With a derivative of NaN where `source` is zero."""
+        """The same value, with a derivative of NaN where `source` is zero."""
         return self.of(self.builder.emit(Kink(), [self.operand, source.operand], self.operand.type))
 
     def size(self, value: Size, shape: Shape = ()) -> Term:
@@ -202,13 +205,11 @@ class Term:
 
     def lapack(self, name: str, sizes: Shape, cores: Sequence[Shape], *others: Term) -> list[Term]:
         """`sizes` are the loop's dimensions, and `cores` the results' shapes, without the stack."""
-        operands, function = (
-            self._alike([self, *others]),
-            UfuncLoop(f"{LAPACK}.{name}", "").function,
-        )
+        operands = self._alike([self, *others])
+        function = UfuncLoop(f"{LAPACK}.{name}", "").function
         types = next(t for t in function.types if t[0] == operands[0].dtype.char)
         pairs = zip(types.partition("->")[2], cores, strict=True)
         results = [Type(np.dtype(char), (self.shape[0], *core)) for char, core in pairs]
         op, sizes = UfuncLoop(f"{LAPACK}.{name}", types), (self.shape[0], *sizes)
-        found = emit_several(self.builder, op, operands, [*results, Type(BOOL)], sizes)
+        found = self.builder.emit_several(op, operands, [*results, Type(BOOL)], sizes)
         return list(map(self.of, found[:-1]))

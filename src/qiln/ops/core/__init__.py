@@ -1,4 +1,4 @@
-"""What an op may define, and the ops that have regions."""
+"""The interfaces that an op may implement, and the ops of control flow."""
 
 from qiln.ops.core.boundaries import Boundary, Carry, ControlFlow, RegionOp, boundary
 from qiln.ops.core.control_flow import (
@@ -14,7 +14,7 @@ from qiln.ops.core.control_flow import (
 from qiln.ops.core.formulas import Formula
 from qiln.ops.core.platforms import CPU, Platform
 from qiln.ops.core.recursion import TOO_DEEP, Boundaries, Call, Recur, Recursion, outer_calls
-from qiln.ops.core.rules import (
+from qiln.ops.core.rule_interfaces import (
     Batch,
     Batchable,
     Composite,

@@ -12,7 +12,6 @@ The idea is that of MLIR's `RegionBranchOpInterface`.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from qiln.ir import Node, Op, Operand, Region, Shape, Var, variables_in
@@ -80,7 +79,6 @@ class Boundary(NamedTuple):
             yield from zip(self.params, self.results, strict=True)
 
 
-@dataclass(frozen=True)
 class RegionOp(Op):
     """An op whose results are what a region yields. Passes may look inside such regions.
 
@@ -100,7 +98,6 @@ class RegionOp(Op):
         return node.replace(results=[node.results[k] for k in kept], regions=regions)
 
 
-@dataclass(frozen=True)
 class ControlFlow(RegionOp):
     """A loop, a branch or a call. Values cross its boundary unchanged."""
 

@@ -46,6 +46,7 @@ def instantiate(variables: Sequence[Var], values: Sequence[Operand]) -> list[Typ
 
 
 def verify_binding(variables: Sequence[Var], values: Sequence[Operand], what: str) -> None:
+    """Check that `values` fit `variables`, whose types may mention one another as sizes."""
     require(len(variables) == len(values), f"the number of {what} is wrong")
     for k, (value, type) in enumerate(zip(values, instantiate(variables, values), strict=True)):
         require(value.type == type, f"number {k} of the {what} has the wrong type")
@@ -107,7 +108,6 @@ class Loop(ControlFlow):
         return carries
 
 
-@dataclass(frozen=True)
 class Branch(ControlFlow):
     """Runs one of its regions.
 
@@ -127,6 +127,7 @@ class Branch(ControlFlow):
 
     @staticmethod
     def taken(node: Node, selector: Any) -> int:
+        """The number of the region that runs for this value of the selector."""
         if node.operands[0].dtype == BOOL:
             return 0 if selector else 1
         return int(selector) if 0 <= selector < len(node.regions) else len(node.regions) - 1
@@ -135,7 +136,6 @@ class Branch(ControlFlow):
         return cx.run(node.regions[self.taken(node, values[0])], [])
 
 
-@dataclass(frozen=True)
 class Scoped(RegionOp):
     """An op that runs its one region once, and gives what that yields."""
 

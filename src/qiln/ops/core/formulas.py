@@ -11,7 +11,7 @@ from qiln.ir import DType, Operand, Shape
 class Formula(Protocol):
     """An operand whose operators and methods emit ops.
 
-    `ops.Term` implements this with the array ops, whose own rules can therefore not name it.
+    `ops.Term` implements this. It is built on the array ops, so their rules cannot import it.
     """
 
     operand: Operand

@@ -23,19 +23,16 @@ TOO_DEEP = Failure(RecursionError, "maximum recursion depth exceeded")
 
 @dataclass(frozen=True)
 class Call(ControlFlow):
-    """What both ops share. The operands are the arguments of the function with this label."""
+    """The base of both ops. The operands are the arguments of the function with this label."""
 
     effects = Effect.RAISES
+    unique = True
     label: int
-
-    def shareable(self, node: Node) -> bool:
-        return False
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         return cx.call(self.label, node.regions, values)
 
 
-@dataclass(frozen=True)
 class Recursion(Call):
     """Defines the function as its region, and calls it."""
 
@@ -54,7 +51,6 @@ class Recursion(Call):
                 verify_binding(node.results, inner.results, "results of a recursive call")
 
 
-@dataclass(frozen=True)
 class Recur(Call):
     """Calls the `recursion` around it that has its label."""
 
@@ -89,9 +85,10 @@ class Boundaries:
 
 
 def outer_calls(node: Node) -> set[int]:
-    """The labels of the functions around a node that it calls."""
+    """The labels of the enclosing functions that the node calls, at any depth."""
     if isinstance(node.op, Recur):
         return {node.op.label}
+    # Every call has an effect, so nodes without one need no search.
     inside = (inner for region in node.regions for inner in region.nodes if inner.effects)
     labels = set[int]().union(*map(outer_calls, inside))
     return labels - {node.op.label} if isinstance(node.op, Recursion) else labels

@@ -1,8 +1,7 @@
 """The ops that own memory, share it with Python, or call Python."""
 
 from qiln.ops.memory.host import Host, host
-from qiln.ops.memory.ownership import Clone, Own, Release, Share, Transfer
-from qiln.ops.memory.shared_arrays import (
+from qiln.ops.memory.load_store import (
     HOME_CHANGED,
     READ_ONLY,
     Access,
@@ -13,3 +12,4 @@ from qiln.ops.memory.shared_arrays import (
     load,
     store,
 )
+from qiln.ops.memory.ownership import Clone, Own, Release, Share, Transfer

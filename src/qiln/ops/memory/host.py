@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,10 +36,10 @@ _IN_FORM: dict[str, Callable[[Any], Any]] = {
 
 @dataclass(frozen=True, eq=False)
 class Host(Op):
-    """Calls a Python function of the operands, which gives a sequence of values.
+    """Calls a Python function on the operands. The function returns a sequence of values.
 
-    Each of those is a result, led by one result for each of its sizes. `forms` say how the function
-    gets each operand, as in `tree.Leaf`. An array is a copy, which Python may keep.
+    Each value is a result, and is preceded by one result for each of its sizes. `forms` say how the
+    function gets each operand, as in `tree.Leaf`. An array is a copy, which Python may keep.
 
     An `impure` call has state, so it runs exactly once. One that `clobbers` is impure, and may also
     write to any array that a `load` reads.
@@ -47,12 +47,14 @@ class Host(Op):
 
     name = "host"
     takes_objects = True
+    unique = True
     label: str
     function: Callable[..., Any]
     forms: tuple[str, ...] | None = None
     impure: bool = False
     clobbers: bool = False
 
+    # Ops are compared by identity, since the function may not be hashable.
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
@@ -67,11 +69,9 @@ class Host(Op):
         given = super().attributes().items()
         return {key: value for key, value in given if value is not None and value is not False}
 
-    def shareable(self, node: Node) -> bool:
-        return False
-
     @staticmethod
     def values(node: Node) -> list[Var]:
+        """The results that stand for the function's values, without their sizes."""
         sizes = {size.atom for result in node.results for size in result.shape}
         return [result for result in node.results if result not in sizes]
 
@@ -96,6 +96,7 @@ class Host(Op):
         return tuple(item if is_object(var) else self._array(var, item) for var, item in pairs)
 
     def _array(self, var: Var, item: Any) -> np.ndarray:
+        # As in NumPy, a Python number takes the wanted dtype unless it is of a higher kind.
         is_weak = type(item) in (int, float, complex)
         takes_dtype = is_weak and np.result_type(item, var.dtype) == var.dtype
         array = np.asarray(item, var.dtype if takes_dtype else None)
@@ -115,12 +116,6 @@ class Host(Op):
         return results
 
 
-def _with_sizes(kinds: Sequence[tuple[DType, int]]) -> Iterator[Var]:
-    for dtype, rank in kinds:
-        sizes = [Var(INDEX, "size") for _ in range(rank)]
-        yield from (*sizes, Var(Type(dtype, tuple(map(Size.of, sizes)))))
-
-
 def host(
     builder: Builder,
     label: str,
@@ -133,10 +128,12 @@ def host(
     clobbers: bool = False,
 ) -> list[Var]:
     """`kinds` has the dtype and the rank of each value that the function gives."""
-    op = Host(
-        label, function, None if forms is None else tuple(forms), impure or clobbers, clobbers
-    )
-    node = Node(op, operands, list(_with_sizes(kinds)), location=builder.here())
+    given = None if forms is None else tuple(forms)
+    op, results = Host(label, function, given, impure or clobbers, clobbers), list[Var]()
+    for dtype, rank in kinds:
+        sizes = [Var(INDEX, "size") for _ in range(rank)]
+        results += [*sizes, Var(Type(dtype, tuple(map(Size.of, sizes))))]
+    node = Node(op, operands, results, location=builder.here())
     builder.add(node)
     for result in node.results:
         for size in result.shape:

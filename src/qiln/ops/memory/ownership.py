@@ -8,20 +8,16 @@ Python objects are counted in the same way.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from qiln.ir import Effect, Evaluator, Node, Op, is_object, require
 
 
-@dataclass(frozen=True)
 class Transfer(Op):
-    """The rules of an op whose result has its operand's value."""
+    """The base of the ops whose result has the same value as their operand."""
 
     effects = Effect.MEMORY
-
-    def shareable(self, node: Node) -> bool:
-        return False
+    unique = True
 
     def verify(self, node: Node) -> None:
         (source,) = node.operands
@@ -32,7 +28,6 @@ class Transfer(Op):
         return values
 
 
-@dataclass(frozen=True)
 class Share(Transfer):
     """A new counted reference to the operand's buffer."""
 
@@ -40,30 +35,25 @@ class Share(Transfer):
     takes_objects = True
 
 
-@dataclass(frozen=True)
 class Own(Transfer):
-    """Consumes a counted array, and gives one that nobody else sees. Copies only if it must."""
+    """Consumes a counted array, and gives one with no other reference. Copies only if it must."""
 
     name = "own"
 
 
-@dataclass(frozen=True)
 class Clone(Transfer):
     """A counted, C-ordered copy of the operand."""
 
     name = "clone"
 
 
-@dataclass(frozen=True)
 class Release(Op):
     """Consumes a counted array or object."""
 
     name = "release"
     takes_objects = True
     effects = Effect.MEMORY
-
-    def shareable(self, node: Node) -> bool:
-        return False
+    unique = True
 
     def verify(self, node: Node) -> None:
         (source,) = node.operands

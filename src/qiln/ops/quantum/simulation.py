@@ -32,7 +32,7 @@ from qiln.ir import (
     require,
     size_of,
 )
-from qiln.ops.array import checkpointed, constant, emit_several, empty, flip, update, view
+from qiln.ops.array import checkpointed, constant, empty, flip, update, view
 from qiln.ops.core import Cotangents, Differentiable, Formula, Linear, Tangent, Tangents, for_range
 from qiln.ops.quantum import reference
 from qiln.ops.quantum.gate_queue import FREQUENCIES, INVERSE, ROW_WORDS
@@ -217,7 +217,7 @@ class Derivative(Routine, Linear):
         moved, angles, matrices, final, *known = node.operands
         operands = cx.term(cotangents[0]).conjugate().operand, final, *known
         types = final.type, final.type, angles.type, matrices.type
-        back, _, *parts = emit_several(cx.builder, Pullback(), operands, types)
+        back, _, *parts = cx.builder.emit_several(Pullback(), operands, types)
         if moved.shape == final.shape:
             cx.add(moved, cx.term(back).conjugate().operand)
         cx.add(angles, parts[0])

@@ -156,7 +156,7 @@ def _probe(
     strided = all(isinstance(each.op, ops.Access) and each.op.strided for each in accesses)
     operands = [first.operands[0], *others] if writes else first.operands[:1]
     op = ops.Probe(strided, dtype, writes)
-    fits, *sizes = ops.emit_several(builder, op, operands, [Type(BOOL), *[INDEX] * rank])
+    fits, *sizes = builder.emit_several(op, operands, [Type(BOOL), *[INDEX] * rank])
     return fits, Type(dtype, tuple(map(Size.of, sizes)))
 
 

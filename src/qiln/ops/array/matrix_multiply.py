@@ -23,7 +23,7 @@ from qiln.ir import (
     product,
     require,
 )
-from qiln.ops.array.create import empty
+from qiln.ops.array.constructors import empty
 from qiln.ops.array.elementwise import select, ufunc
 from qiln.ops.array.indexing import reshape, update, view
 from qiln.ops.array.reductions import reduce
@@ -45,10 +45,14 @@ _SMALL_PRODUCT = 512
 
 @dataclass(frozen=True)
 class MatMul(Composite, Linear, Batchable):
-    """`[..., m, k] @ [..., k, n]` with equal leading axes. Large floats with one of them stay.
+    """`[..., m, k] @ [..., k, n]`, with equal leading axes.
 
-    The structural zeros of the operand at position `sparse` add nothing, whatever they meet. If it
-    `encodes`, a whole row or column of them gives structural zeros, and all other zeros are +0.0.
+    A large inexact product with at most one leading axis is left to the back end. Any other is
+    lowered.
+
+    The structural zeros of the operand at position `sparse` add nothing, even times inf or NaN. If
+    it `encodes`, a whole row or column of them gives structural zeros, and all other zeros are
+    +0.0.
     """
 
     name = "matmul"
@@ -65,25 +69,21 @@ class MatMul(Composite, Linear, Batchable):
         """The product as fusible ops."""
         shape = (*left.shape, right.shape[-1])
         *batch, i, k, j = identity_index(len(shape))
-        pair = (
+        a, b = (
             view(builder, left, (*batch, i, k), shape),
             view(builder, right, (*batch, k, j), shape),
         )
-        terms, inner, zero = (
-            ufunc(builder, "multiply", *pair),
-            [len(shape) - 2],
-            Const(0, left.dtype),
-        )
+        terms = ufunc(builder, "multiply", a, b)
+        inner, zero = [len(shape) - 2], Const(0, left.dtype)
         if self.sparse is None:
             return reduce(builder, "add", terms, inner)
-        is_zero = is_structural_zero(builder, pair[self.sparse])
+        is_zero = is_structural_zero(builder, a if self.sparse == 0 else b)
         total = reduce(builder, "add", select(builder, is_zero, zero, terms), inner)
         if not self.encodes:
             return total
         all_zero = reduce(builder, "bitwise_and", is_zero, inner)
-        return select(
-            builder, all_zero, negative_zero(zero.dtype), ufunc(builder, "add", total, zero)
-        )
+        total = ufunc(builder, "add", total, zero)  # This turns -0.0 into +0.0.
+        return select(builder, all_zero, negative_zero(zero.dtype), total)
 
     def verify(self, node: Node) -> None:
         left, right = node.operands
@@ -101,6 +101,7 @@ class MatMul(Composite, Linear, Batchable):
             return [result]
         pair = values[0][..., None], values[1][..., None, :, :]
         is_zero = IsStructuralZero().apply(BOOL, pair[self.sparse])
+        # A NaN may come from a structural zero times inf, so sum again without those terms.
         if np.isnan(result).any():
             result = np.where(is_zero, 0, pair[0] * pair[1]).sum(-2)
         zero = negative_zero(result.dtype).value
@@ -147,6 +148,7 @@ class MatMul(Composite, Linear, Batchable):
             return self.emit(builder, cx.stacked(left), cx.stacked(right))
         if cx.is_batched(left):
             return _rows_times(builder, cx.stacked(left), right, self)
+        # Only the right operand is batched, and `a @ b` is `(b.T @ a.T).T`.
         stack, matrix = (transposed(builder, operand) for operand in (cx.stacked(right), left))
         swapped = self if self.sparse is None else replace(self, sparse=1 - self.sparse)
         return transposed(builder, _rows_times(builder, stack, matrix, swapped))
@@ -155,8 +157,11 @@ class MatMul(Composite, Linear, Batchable):
 def _sparse_tangents(
     cx: Tangents, node: Node, k: int, tangents: Sequence[Tangent]
 ) -> tuple[Tangent, ...]:
-    """The sparse factor's zeros are constant. A whole row or column of them also leaves a part of
-    the other factor unused."""
+    """The tangents, set to zero where they cannot affect the product.
+
+    That is at the structural zeros of operand `k`, and at those rows or columns of the other
+    operand that meet only such zeros.
+    """
     mask = cx.term(is_structural_zero(cx.builder, node.operands[k]))
     rank, other = len(mask.shape), node.operands[1 - k]
     unused = mask.reduce("bitwise_and", rank - 2 + k).repeated([rank - 1 - k], other.shape)

@@ -1,4 +1,4 @@
-"""Ops that move elements to places that an index alone cannot describe."""
+"""Ops that move elements where no affine index can: concatenate, nonzero, scatter and resize."""
 
 from __future__ import annotations
 
@@ -25,10 +25,11 @@ from qiln.ir import (
     require,
     size_of,
 )
-from qiln.ops.array.create import empty, size
-from qiln.ops.array.elementwise import UFUNCS, convert, ufunc, zeros
+from qiln.ops.array.constructors import empty, size
+from qiln.ops.array.elementwise import convert, ufunc, zeros
 from qiln.ops.array.indexing import Gather, evaluate_index, update, verify_index, view
 from qiln.ops.array.reductions import reduce, without
+from qiln.ops.array.ufunc_table import UFUNCS
 from qiln.ops.core import (
     Batch,
     Batchable,
@@ -77,7 +78,6 @@ class Concatenate(Composite, Linear, Batchable):
         return concatenate(cx.builder, [cx.stacked(o) for o in node.operands], self.axis + 1)
 
 
-@dataclass(frozen=True)
 class Nonzero(Composite):
     """The positions where a vector is true. The result's length must be their count."""
 
@@ -117,10 +117,8 @@ class Scatter(Composite, Linear, Batchable):
 
     name = "scatter"
     indexed = True
+    unique = True
     function: str | None = None
-
-    def shareable(self, node: Node) -> bool:
-        return False
 
     def verify(self, node: Node) -> None:
         base, values, *indices = node.operands
@@ -153,6 +151,7 @@ class Scatter(Composite, Linear, Batchable):
 
     @staticmethod
     def _target(builder: Builder, node: Node, position: Shape) -> Shape:
+        """The index into the base that the value at `position` goes to."""
         gathered = [size_of(view(builder, index, position)) for index in node.operands[2:]]
         return compose(node.sizes, [*position, *gathered])
 
@@ -172,7 +171,8 @@ class Scatter(Composite, Linear, Batchable):
             return update(builder, rest, target, zeros(builder, rest.dtype, ())), taken
 
         if self.function is None:
-            # Backwards, the write that stayed comes first, and leaves nothing for the others.
+            # Of several writes to one place only the last counts. So go backwards, give the
+            # cotangent to the first write met, and leave a zero for the others.
             initial = [cotangents[0], empty(builder, *values.type)]
             rest, taken = for_each(builder, values.shape, initial, take_back)
         else:
@@ -196,10 +196,8 @@ class Resize(Linear):
     """
 
     name = "resize"
+    unique = True
     clears: bool = False
-
-    def shareable(self, node: Node) -> bool:
-        return False
 
     def verify(self, node: Node) -> None:
         (source,), result = node.operands, node.result

@@ -1,4 +1,4 @@
-"""The derivative of each ufunc, and the transpose of each linear one.
+"""The ufuncs of the IR, as three tables: what each one is, its derivative, and its transpose.
 
 A derivative has one rule per operand, which gets that operand's tangent `t`, the result `r`, and
 then all the operands. Complex transposes do not conjugate, as in JAX.
@@ -8,9 +8,80 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from qiln.ir import Operand
+import numpy as np
+
+from qiln.ir import BOOL, DType, Operand
 from qiln.ops.core import Formula, Tangent, Tangents
+
+
+class Row(NamedTuple):
+    """One ufunc of the IR. `kinds` are the NumPy dtype kinds that it takes."""
+
+    function: Callable[..., Any]
+    arity: int
+    kinds: str
+    cost: int
+    result: str
+
+    def result_dtype(self, dtype: DType) -> DType:
+        if self.result == "real" and dtype.kind == "c":
+            return np.dtype(f"f{dtype.itemsize // 2}")
+        if self.result == "complex":
+            return np.dtype(f"c{dtype.itemsize * 2}")
+        fixed = {"bool": BOOL, "byte": np.dtype(np.uint8), "double": np.dtype(np.float64)}
+        return fixed.get(self.result, dtype)
+
+
+def _rows(names: str, kinds: str, cost: int = 1, result: str = "same") -> dict[str, Row]:
+    functions = {name: getattr(np, name) for name in names.split()}
+    return {n: Row(f, getattr(f, "nin", 1), kinds, cost, result) for n, f in functions.items()}
+
+
+def _complex(real: Any, imag: Any) -> Any:
+    result = np.empty(np.broadcast(real, imag).shape, np.result_type(real, np.complex64))
+    result.real, result.imag = real, imag
+    return result
+
+
+def _from_math(function: Callable[[float], float]) -> Row:
+    """A function of C's that NumPy lacks. The front end has ruled out its poles."""
+
+    def safely(x: float) -> float:
+        try:
+            return function(x)
+        except (OverflowError, ValueError):
+            return math.inf
+
+    return Row(np.vectorize(safely, [float]), 1, "f", 64, "same")
+
+
+UFUNCS: dict[str, Row] = {
+    **_rows("add multiply maximum minimum", "biufc"),
+    **_rows("subtract negative", "iufc"),
+    **_rows("absolute", "biufc", result="real"),
+    **_rows("divide sqrt", "fc", 4),
+    **_rows("floor_divide remainder fmod", "iuf", 16),
+    **_rows("power", "iufc", 64),
+    **_rows("equal not_equal less less_equal greater greater_equal", "biufc", result="bool"),
+    **_rows("bitwise_and bitwise_or bitwise_xor invert", "biu"),
+    **_rows("left_shift right_shift", "iu"),
+    **_rows("bitwise_count", "iu", 4, "byte"),
+    **_rows("gcd", "iu", 64),
+    **_rows("floor ceil trunc rint copysign", "f"),
+    **_rows("exp log sin cos tanh", "fc", 16),
+    **_rows("tan arcsin arccos arctan sinh cosh", "fc", 24),
+    **_rows("hypot expm1 log2 log1p arctan2", "f", 24),
+    **_rows("arcsinh arccosh arctanh", "fc", 64),
+    **_rows("exp2 log10 cbrt nextafter", "f", 64),
+    **_rows("real imag", "c", 0, "real"),
+    **{name: _from_math(getattr(math, name)) for name in ("erf", "erfc", "gamma", "lgamma")},
+    "complex": Row(_complex, 2, "f", 0, "complex"),
+    # Python's division of ints, which rounds only once.
+    "ratio": Row(np.vectorize(lambda a, b: int(a) / int(b or 1), [float]), 2, "i", 6, "double"),
+}
+
 
 Rule = Callable[..., Formula]
 
@@ -20,6 +91,7 @@ _SHIFT = 10
 
 
 def _digamma(x: Formula) -> Formula:
+    # Reflect small arguments, step up to where the series is exact, and undo both afterwards.
     reflected = x.less(0.5)
     z = reflected.where(1 - x, x)
     far = z + _SHIFT
@@ -49,6 +121,7 @@ def _base(t: Formula, r: Formula, x: Formula, y: Formula) -> Formula:
         return t * (2 * x)
     if y.constant is not None and y.constant != 0:
         return t * (y * x.power(y.constant - 1))
+    # `x**0` has slope 0 everywhere, but at x = 0 the formula would give `0 * inf`.
     return t * (y * x.equal(0).bitwise_and(y.equal(0)).where(1, x).power(y - 1))
 
 
@@ -61,7 +134,7 @@ def _exponent(t: Formula, r: Formula, x: Formula, y: Formula) -> Formula:
 
 
 def _leg(t: Formula, r: Formula, x: Formula) -> Formula:
-    """A hypotenuse has slope 0 at zero, and no curvature."""
+    """The partial derivative of `hypot`. At zero the slope is 0, and the curvature is NaN."""
     return t * (x / r.nonzero()).kink(r)
 
 
@@ -106,6 +179,7 @@ PARTIALS: dict[str, tuple[Rule, ...]] = {
     "fmod": (_same, lambda t, r, x, y: t * ((r - x) / y).rint()),
     "copysign": (lambda t, r, x, y: t * (x.like(1).copysign(x) * x.like(1).copysign(y)),),
     "nextafter": (_same,),
+    # Some of these are no row of `UFUNCS`. They run as a `ufunc_loop`, which looks here too.
     "modf": (_same,),
     "frexp": (lambda t, r, x: t * x.equal(0).where(1, r / x.nonzero()),),
     "ldexp": (lambda t, r, x, n: t * n.astype(x.dtype).exp2(),),
@@ -124,6 +198,7 @@ PARTIALS: dict[str, tuple[Rule, ...]] = {
     "tan": _times(lambda r, x: 1 + r * r),
     "sinh": _times(lambda r, x: x.cosh()),
     "cosh": _times(lambda r, x: x.sinh()),
+    # `1 - r*r` would cancel where r is near 1.
     "tanh": _times(lambda r, x: (1 - r) * (1 + r)),
     "arcsin": _over(lambda r, x: ((1 - x) * (1 + x)).sqrt()),
     "arccos": _over(lambda r, x: -((1 - x) * (1 + x)).sqrt()),
@@ -165,6 +240,7 @@ def chain_rule(
     result: Operand,
     tangents: Sequence[Tangent],
 ) -> Tangent:
+    """The tangent of a ufunc's result: the sum of the parts from each operand that has one."""
     values = [cx.term(value) for value in (result, *operands)]
     pairs = zip(PARTIALS[name], tangents, strict=False)
     parts = [rule(cx.term(tangent), *values) for rule, tangent in pairs if tangent]

@@ -1,16 +1,26 @@
-"""The optional rules of an op: fusing, lowering, derivatives, transposes and batching."""
+"""The optional rules of an op: fusion, lowering, derivatives, transposes and batching.
+
+An op has a rule if it derives from the class that declares it. Each rule gets a context `cx` from
+the pass that calls it, and the protocol above the class says what that context offers.
+
+    rule        class            context
+    element     Fusible          Elements
+    lower       Composite        a plain Builder
+    jvp         Differentiable   Tangents
+    transpose   Linear           Cotangents
+    batch       Batchable        Batch
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from qiln.ir import Builder, Node, Op, Operand, Shape, Size, Type, Var, is_inexact
 from qiln.ops.core.formulas import Formula
 
 Tangent = Operand | None
-"""None is a zero that is known to be one, and so costs nothing."""
+"""None is a symbolic zero, for which no code is emitted."""
 
 
 class Elements(Protocol):
@@ -22,7 +32,6 @@ class Elements(Protocol):
         """The scalar at `position`. A scalar operand is the same everywhere."""
 
 
-@dataclass(frozen=True)
 class Fusible(Op):
     """An op whose result can be computed one element at a time."""
 
@@ -35,10 +44,10 @@ class Fusible(Op):
         raise NotImplementedError
 
     def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
+        """Emit the scalar code for the result's element at `position`."""
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
 class Composite(Op):
     """An op that the back end need not know, because it can be written with others."""
 
@@ -61,7 +70,6 @@ class Tangents(Protocol):
         """Whether anything will read this result's tangent."""
 
 
-@dataclass(frozen=True)
 class Differentiable(Op):
     """An op with a derivative rule. A `Composite` without one is differentiated as it lowers."""
 
@@ -88,7 +96,7 @@ class Cotangents(Protocol):
     def is_linear(self, operand: Operand) -> bool: ...
 
     def add(self, operand: Operand, cotangent: Operand) -> None:
-        """Nothing happens unless the operand is linear. A scalar one takes an array's sum."""
+        """Add to a linear operand, and ignore any other. A scalar operand gets an array's sum."""
 
     def add_at(
         self, operand: Operand, index: Shape, cotangent: Operand, indices: Sequence[Operand] = ()
@@ -99,7 +107,6 @@ class Cotangents(Protocol):
         """Add everywhere but in a window."""
 
 
-@dataclass(frozen=True)
 class Linear(Differentiable):
     """An op that is linear in its inexact operands, or in some of them."""
 
@@ -108,11 +115,13 @@ class Linear(Differentiable):
         return all(map(is_inexact, node.results))
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        """By default, the op itself is applied to the tangents."""
         pairs = zip(node.operands, tangents, strict=True)
         operands = [cx.dense(tangent, o) if is_inexact(o) else o for o, tangent in pairs]
         return [cx.builder.emit(self, operands, node.result.type, node.sizes)]
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        """Add to the cotangent of each linear operand, given those of the results."""
         raise NotImplementedError
 
 
@@ -141,11 +150,11 @@ class Batch(Protocol):
         """A size's value at each position of a window, for the whole batch."""
 
 
-@dataclass(frozen=True)
 class Batchable(Op):
     """An op that can take a whole batch at once. Any other runs in a loop over the batch."""
 
     def batch(self, cx: Batch, node: Node) -> Operand:
+        """Emit the node for the whole batch, and return its batched result."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""Ops that make values out of nothing but sizes and literals."""
+"""Ops that make values from sizes and literals alone: `size`, `empty` and `constant`."""
 
 from __future__ import annotations
 
@@ -32,7 +32,6 @@ from qiln.ops.array.indexing import Cast, evaluate_index, verify_index
 from qiln.ops.core import Batch, Batchable, Elements, Fusible
 
 
-@dataclass(frozen=True)
 class SizeOf(Fusible, Batchable):
     """The node's one size as a value. `size [2*$0] : i64[n]` is `2 * arange(n)`."""
 
@@ -56,15 +55,12 @@ class SizeOf(Fusible, Batchable):
         return cx.evaluate(node.sizes[0], node.result.shape)
 
 
-@dataclass(frozen=True)
 class Empty(Op):
     """An array whose elements are unspecified until they are updated. As an object it is None."""
 
     name = "empty"
     takes_objects = True
-
-    def shareable(self, node: Node) -> bool:
-        return False
+    unique = True
 
     def verify(self, node: Node) -> None:
         require(not node.operands, "it takes no operands")
@@ -83,6 +79,7 @@ class Constant(Op):
     name = "constant"
     data: np.ndarray
 
+    # Ops are compared by identity, since an ndarray has no hash.
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
@@ -99,6 +96,7 @@ class Constant(Op):
 def size(builder: Builder, value: Size, shape: Shape = ()) -> Operand:
     if not shape:
         if value.constant is not None:
+            # Wrap to 64 bits, as the same arithmetic would at run time.
             return Const((value.constant + 2**63) % 2**64 - 2**63, INT64)
         if isinstance(value.atom, Var):
             return value.atom

@@ -1,10 +1,9 @@
-"""Ops for the points at which a function has no derivative, or has one only by convention."""
+"""Ops that define the derivative at singular points, where the chain rule alone would fail."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from qiln.ops.array.elementwise import Elementwise, ufunc
 from qiln.ops.core import Composite, Differentiable, Tangent, Tangents
 
 
-@dataclass(frozen=True)
 class Magnitude(Composite, Elementwise):
     """The square root of a sum of squares. At zero its slope is 0, and its curvature is NaN."""
 
@@ -38,7 +36,6 @@ class Magnitude(Composite, Elementwise):
         return [(tangent * root.equal(0).where(0, 0.5 / root).kink(root)).operand]
 
 
-@dataclass(frozen=True)
 class Kink(Composite, Elementwise):
     """Its first operand, whose derivative is NaN wherever the second is zero and may change."""
 
@@ -63,11 +60,11 @@ class Kink(Composite, Elementwise):
         if moved is None:
             return [own]
         at_kink, elsewhere = cx.term(node.operands[1]).equal(0), cx.dense(own, node.result)
+        # Multiplying by NaN keeps the result linear in the tangent, so it can be transposed.
         undefined = (cx.term(moved) * math.nan).astype(node.result.dtype)
         return [at_kink.where(undefined, cx.term(elsewhere)).operand]
 
 
-@dataclass(frozen=True)
 class WithDerivative(Composite, Differentiable):
     """Passes on its operands after the first, but differentiates them as functions of that one."""
 
@@ -82,7 +79,6 @@ class WithDerivative(Composite, Differentiable):
         return node.operands[1:]
 
 
-@dataclass(frozen=True)
 class Pseudoinverse(WithDerivative):
     """`p` of the operands `a, p`. It is smooth where singular values repeat."""
 
@@ -91,5 +87,6 @@ class Pseudoinverse(WithDerivative):
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
         a, p = cx.term(node.operands[0]), cx.term(node.result)
         da = cx.term(cx.dense(tangents[0], a.operand))
+        # Golub and Pereyra's formula, which holds while the rank of `a` stays the same.
         left, right = p @ p.H @ da.H, da.H @ p.H @ p
         return [(left + right - (left @ a + p @ da) @ p - p @ (a @ right)).operand]

@@ -1,4 +1,4 @@
-"""Ops whose work is done by NumPy's compiled routines."""
+"""Ops that call NumPy's compiled routines: ufunc loops (LAPACK among them), sorts and draws."""
 
 from __future__ import annotations
 
@@ -14,25 +14,22 @@ from qiln.ir import (
     INDEX,
     INT64,
     UINT64,
-    Builder,
     Evaluator,
     Node,
     Op,
     Operand,
-    Shape,
     Type,
-    Var,
     identity_index,
     require,
 )
 from qiln.ops.array.indexing import gather, reshape
-from qiln.ops.array.partials import PARTIALS, chain_rule
-from qiln.ops.array.products import transposed
+from qiln.ops.array.matrix_multiply import transposed
+from qiln.ops.array.ufunc_table import PARTIALS, chain_rule
 from qiln.ops.core import Batch, Batchable, Cotangents, Differentiable, Linear, Tangent, Tangents
 
 LAPACK = "numpy.linalg._umath_linalg"
 LOOP_DERIVATIVES: dict[str, Callable[[Tangents, Node, Sequence[Tangent]], list[Tangent]]] = {}
-"""The rules of ufuncs that work on whole matrices, by full name. `lapack_rules.py` adds them."""
+"""The rules of ufuncs on whole matrices, by full name. `lapack_derivatives.py` adds them."""
 
 
 @dataclass(frozen=True)
@@ -86,10 +83,11 @@ class UfuncLoop(Linear):
         return self.ufunc in (f"{LAPACK}.solve", f"{LAPACK}.solve1") and not linear[0]
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        # Only `solve` is linear, and its transpose solves with the transposed matrix.
         matrix, right = node.operands
         operands = transposed(cx.builder, matrix), cotangents[0]
         types = [result.type for result in node.results]
-        cx.add(right, emit_several(cx.builder, self, operands, types, node.sizes)[0])
+        cx.add(right, cx.builder.emit_several(self, operands, types, node.sizes)[0])
 
 
 @dataclass(frozen=True)
@@ -111,9 +109,9 @@ class Sort(Differentiable, Batchable):
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
         (source,), (row, _, column) = node.operands, identity_index(3)
-        order = cx.builder.emit(
-            Sort(stable=True, indirect=True), [source], Type(INT64, source.shape)
-        )
+        # Each tangent moves with its element. In the gather, `$2` is an element of `order`.
+        argsort = Sort(stable=True, indirect=True)
+        order = cx.builder.emit(argsort, [source], Type(INT64, source.shape))
         return [gather(cx.builder, cx.dense(tangents[0], source), (row, column), [order])]
 
     def batch(self, cx: Batch, node: Node) -> Operand:
@@ -157,7 +155,7 @@ class Draw(Op):
 
     def verify(self, node: Node) -> None:
         *words, values = node.results
-        bounds = [INDEX] * 2 * (self.method == "integers")
+        bounds = [INDEX, INDEX] if self.method == "integers" else []
         state = [Type(UINT64)] * GENERATOR_WORDS
         require([word.type for word in words] == state, "it gives the generator's words")
         require([o.type for o in node.operands] == state + bounds, "it takes words and bounds")
@@ -171,9 +169,3 @@ class Draw(Op):
         size = cx.shape(node.results[-1].shape)
         drawn = getattr(generator, self.method)(*bounds, size=size, **options)
         return [*generator_words(generator), drawn]
-
-
-def emit_several(
-    builder: Builder, op: Op, operands: Sequence[Operand], types: Sequence[Type], sizes: Shape = ()
-) -> tuple[Var, ...]:
-    return builder.add(Node(op, operands, list(map(Var, types)), sizes, (), builder.here()))

@@ -1,4 +1,4 @@
-"""Ops that mean nothing new when they run, and tell differentiation what to do."""
+"""Ops that steer differentiation: stopped gradients, checkpoints and users' own rules."""
 
 from __future__ import annotations
 
@@ -34,12 +34,11 @@ from qiln.ops.core import (
 NO_FORWARD_MODE = "can't apply forward-mode autodiff (jvp) to a custom_vjp function"
 
 
-@dataclass(frozen=True)
 class StopGradient(Composite, Differentiable, Batchable):
     """Its operand, with a derivative of zero."""
 
     name = "stop_gradient"
-    takes_objects = True
+    takes_objects = is_flat = True
 
     def verify(self, node: Node) -> None:
         require([o.type for o in node.operands] == [node.result.type], "it passes a value on")
@@ -50,30 +49,22 @@ class StopGradient(Composite, Differentiable, Batchable):
     def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
         return node.operands
 
-    @property
-    def is_flat(self) -> bool:
-        return True
-
     def batch(self, cx: Batch, node: Node) -> Operand:
         source = cx.stacked(node.operands[0])
         return cx.builder.emit(self, [source], source.type)
 
 
-@dataclass(frozen=True)
 class Checkpoint(Branch):
     """A branch with one arm. Reverse mode runs the arm again, and so saves nothing from it."""
 
     name = "checkpoint"
 
 
-@dataclass(frozen=True)
 class Barrier(Cast):
-    """Its operand, as a value that no pass takes for the same. What is computed again stays so."""
+    """Its operand as a new value, so that passes do not merge a recomputation with the original."""
 
     name = "barrier"
-
-    def shareable(self, node: Node) -> bool:
-        return False
+    unique = True
 
 
 @dataclass(frozen=True)
@@ -82,6 +73,8 @@ class Custom(Composite):
 
     The second, if there is one, is the user's derivative rule. It takes the tangents of the inexact
     operands, and yields the results and then the tangents of the inexact ones.
+
+    This is no `RegionOp`: the rule belongs to the body as a whole, so no pass may drop a result.
     """
 
     name = "custom"
@@ -107,9 +100,11 @@ class Custom(Composite):
         return Cloning().inline(builder, node.regions[0])
 
 
-@dataclass(frozen=True)
 class CustomLinear(Linear):
-    """A linear map that is known only by its transpose, which is its region."""
+    """A linear map that is known only by its transpose, which is its region.
+
+    This is no `RegionOp`: the region runs backwards, from the results to the operands.
+    """
 
     name = "custom_linear"
     nested = True

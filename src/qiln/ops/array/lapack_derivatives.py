@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -30,8 +29,8 @@ from qiln.ir import (
     is_inexact,
     require,
 )
-from qiln.ops.array.external import LAPACK, LOOP_DERIVATIVES
-from qiln.ops.array.singular import WithDerivative
+from qiln.ops.array.kinks import WithDerivative
+from qiln.ops.array.numpy_calls import LAPACK, LOOP_DERIVATIVES
 from qiln.ops.array.terms import Term
 from qiln.ops.core import Composite, Cotangents, Linear, Tangent, Tangents
 
@@ -39,7 +38,7 @@ Results = Sequence[Term | None]
 
 _ILL_CONDITIONED = 1e6
 _RESOLUTION = 1e-13
-"""Eigenvalues that are closer than this part of the largest differ only by rounding."""
+"""Eigenvalues that are closer than this fraction of the largest differ only by rounding."""
 _NOT_SQUARE = Failure(
     CompileError,
     "the full singular vectors of a matrix that is not square have no derivative. "
@@ -48,7 +47,7 @@ _NOT_SQUARE = Failure(
 
 
 class _Call:
-    """One node: its first operand `a` with the tangent `da`, and the other parts in lists."""
+    """The parts of one node as terms. `a` is its first operand, and `da` that operand's tangent."""
 
     def __init__(self, cx: Tangents, node: Node, tangents: Sequence[Tangent]) -> None:
         term = partial(Term, cx.builder)
@@ -82,6 +81,7 @@ def _mirrored(da: Term, upper: bool) -> Term:
 
 def _linear_system(call: _Call) -> Results:
     (x,), db = call.results, call.tangents[1]
+    # `a @ x = b` gives `a @ dx = db - da @ x`. A vector is treated as a matrix of one column.
     if len(x.shape) == 2:
         x, db = (v.view(identity_index(2), (*v.shape, ONE)) for v in (x, db))
     dx = _solve(call.a, db - call.da @ x if call.varies[0] else db)
@@ -94,15 +94,18 @@ def _inv(call: _Call) -> Results:
 
 
 def _det(call: _Call) -> Results:
+    """The derivative is the sum of the cofactors times `da`."""
     a, (det,), fixed = call.a, call.results, call.a.fixed()
 
     def by_inverse(matrix: Term, det: Term) -> Term:
         return _inverse(matrix).T * det.repeated([1, 2], a.shape)
 
     def when_singular() -> Term:
-        """Cofactors are a polynomial along a line, so they are their mean on a circle around `a`.
+        """The cofactors of a matrix that has no usable inverse.
 
-        The line lifts the small singular values, and so all the matrices on it have inverses.
+        Along a line through `a` they are a polynomial, whose value at `a` is its mean over a
+        circle. The line lifts the small singular values, so every matrix on that circle has an
+        inverse.
         """
         u, s, vh = _thin_svd(fixed, a.shape[2:] * 3)
         radius = s.reduce("maximum", 1).nonzero().repeated([1], s.shape)
@@ -131,6 +134,8 @@ def _slogdet(call: _Call) -> Results:
 
 def _cholesky(upper: bool, call: _Call) -> Results:
     lower = call.results[0].H if upper else call.results[0]
+    # `dL = L @ f(inv(L) @ da @ inv(L).H)`, where `f` keeps the lower triangle and half the
+    # diagonal.
     middle = _solve(lower, _solve(lower, _mirrored(call.da, upper)).H)
     side = middle.offsets()
     change = lower @ side.greater(0).where(middle, side.equal(0).where(middle * 0.5, 0))
@@ -171,9 +176,8 @@ def _eig(call: _Call) -> Results:
     nearest = v.offsets().equal(0).where(math.inf, gaps).reduce("minimum", 2)
     is_blurred = nearest.less_equal(condition * _noise(w))
     defective = is_blurred.bitwise_and(condition.greater(_ILL_CONDITIONED)).reduce("bitwise_or", 1)
-    inner = _solve(v, call.da @ v) * defective.where(gaps.like(math.nan), 1).repeated(
-        [1, 2], v.shape
-    )
+    inner = _solve(v, call.da @ v)
+    inner = inner * defective.where(gaps.like(math.nan), 1).repeated([1, 2], v.shape)
     if not any(call.wanted[1:]):
         return [inner.diagonal()]
     # LAPACK gives each vector length 1, and makes its largest element real.
@@ -218,6 +222,7 @@ def _full_svd(call: _Call) -> Results:
         return [None, *_singular_values(call), None]
     (m, n), (u, _, vh) = call.a.shape[1:], call.results
     u.size(m).equal(u.size(n)).require(_NOT_SQUARE)
+    # The matrix is square, so the thin factors are the full ones under other sizes.
     call.results = _thin_svd(call.a, (m, n, call.results[1].shape[1]))
     du, ds, dvh = _svd(call)
     return [du and du.cast(u.shape), ds, dvh and dvh.cast(vh.shape)]
@@ -227,6 +232,7 @@ def _lstsq(call: _Call) -> Results:
     a, b, da, db = call.a, call.operands[1], call.da, call.tangents[1]
     x, _, rank, values = call.results
     u, s, vh = _thin_svd(a, (*a.shape[1:], values.shape[1]))
+    # The solution is `pinv(a) @ b`, where only the first `rank` singular values count.
     kept = s.size(identity_index(2)[1], s.shape).less(rank.repeated([1], s.shape))
     pseudo = ((vh * kept.where(1 / s, 0).by_row(vh)).H @ u.H).as_pseudoinverse_of(a)
     rest, moved, turned = b - a @ x, db - da @ x, da.H @ (pseudo.H @ x)
@@ -268,7 +274,6 @@ def _resolved(b: Term, a: Term, values: Term, vectors: Term) -> Term:
     return b.of(b.builder.emit(Resolvent(), operands, b.operand.type))
 
 
-@dataclass(frozen=True)
 class Resolvent(Composite, Linear):
     """Of the operands `a, w, v, b`, it gives `pinv(w[j] - a) @ b[:, j]` in each column `j`.
 
@@ -315,11 +320,10 @@ class Resolvent(Composite, Linear):
         cx.add(node.operands[3], _resolved(cotangent.conjugate(), *known).conjugate().operand)
 
 
-@dataclass(frozen=True)
 class Factors(WithDerivative):
     """`q, r` of the operands `a, q, r`, which are the reduced QR factors of `a`.
 
-    LAPACK gets them by way of reflectors, which have no derivative.
+    LAPACK computes them from Householder reflectors, for which there is no derivative rule.
     """
 
     name = "factors"

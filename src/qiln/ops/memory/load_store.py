@@ -1,0 +1,162 @@
+"""Reading and writing a *shared array*: an ndarray that Python can see too.
+
+    %x: f64[%n] = load<strided=False> %shared
+    %first: f64 = view %x[0]
+    store<strided=False> %shared[%i], %first
+
+A load gives an ordinary value, which no later write changes. The back end reads the ndarray's own
+memory for as long as that still holds the value, as `optimize/core/load_copies.py` describes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qiln.ir import (
+    BOOL,
+    DTYPE_NAMES,
+    INDEX,
+    Builder,
+    DType,
+    Effect,
+    Evaluator,
+    Failure,
+    Node,
+    Op,
+    Operand,
+    Shape,
+    Type,
+    Var,
+    is_affine,
+    is_object,
+    require,
+)
+from qiln.ops.array import evaluate_index, verify_index
+
+HOME_CHANGED = Failure(
+    ValueError, "Python changed the shape, dtype or layout of an array that compiled code is using"
+)
+READ_ONLY = Failure(ValueError, "assignment destination is read-only")
+
+
+@dataclass(frozen=True)
+class Access(Op):
+    """The base of these ops. The shared array is aligned, and C-contiguous unless `strided`."""
+
+    takes_objects = True
+    unique = True
+    strided: bool
+
+    def fits(self, shared: Any, dtype: DType, rank: int) -> bool:
+        return (
+            isinstance(shared, np.ndarray)
+            and (shared.dtype, shared.ndim) == (dtype, rank)
+            and shared.flags.aligned
+            and (self.strided or shared.flags.c_contiguous)
+        )
+
+
+class Load(Access):
+    """The current contents of the shared array."""
+
+    name = "load"
+    effects = Effect.READS
+
+    def verify(self, node: Node) -> None:
+        (shared,) = node.operands
+        require(is_object(shared) and not is_object(node.result), "it reads numbers from an object")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        (shared,), (dtype, shape) = values, node.result.type
+        if not self.fits(shared, dtype, len(shape)) or shared.shape != cx.shape(shape):
+            raise HOME_CHANGED.exception((), node.location)
+        return [np.array(shared)]
+
+
+class Store(Access):
+    """Writes the second operand into a window of the shared array, indexed as in `update`."""
+
+    name = "store"
+    effects = Effect.WRITES | Effect.RAISES
+    indexed = True
+
+    def verify(self, node: Node) -> None:
+        shared, value = node.operands
+        require(is_object(shared) and not is_object(value), "it writes numbers to an object")
+        require(not node.results, "it gives nothing")
+        require(node.sizes or not value.shape, "an array of rank 0 takes a scalar")
+        verify_index(node.sizes, len(value.shape))
+        require(is_affine(node.sizes), "the index is affine")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        (shared, value), (dtype, window) = values, node.operands[1].type
+        if not self.fits(shared, dtype, len(node.sizes)):
+            raise HOME_CHANGED.exception((), node.location)
+        if not shared.flags.writeable:
+            raise READ_ONLY.exception((), node.location)
+        index = evaluate_index(cx, node.sizes, window)
+        # The index was checked against the shape, so it can miss only if Python has changed that.
+        if any(np.any((i < 0) | (i >= n)) for i, n in zip(index, shared.shape, strict=True)):
+            raise HOME_CHANGED.exception((), node.location)
+        np.asarray(shared)[index] = value
+        return []
+
+
+@dataclass(frozen=True)
+class Probe(Access):
+    """Whether the first operand is an ndarray of this dtype that overlaps no other operand.
+
+    One more result for each axis gives its shape, or zeros if the answer is no.
+    """
+
+    name = "probe"
+    effects = Effect.READS
+    dtype: np.dtype
+    writes: bool
+
+    def verify(self, node: Node) -> None:
+        fits, *sizes = node.results
+        require(node.operands and all(map(is_object, node.operands)), "it takes objects")
+        require(self.dtype in DTYPE_NAMES, "a shared array has a native dtype")
+        require(fits.type == Type(BOOL), "the first result is a flag")
+        require(all(size.type == INDEX for size in sizes), "the other results are sizes")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        (shared, *others), rank = values, len(node.results) - 1
+        arrays = (other for other in others if isinstance(other, np.ndarray))
+        fits = (
+            self.fits(shared, self.dtype, rank)
+            and (shared.flags.writeable or not self.writes)
+            and not any(np.may_share_memory(shared, other) for other in arrays)
+        )
+        return [np.bool_(fits), *map(np.int64, shared.shape if fits else [0] * rank)]
+
+
+class Borrow(Access):
+    """A load whose updates may happen in the shared array's own memory.
+
+    A probe must have found the array writeable, and a store of the final value must follow.
+    """
+
+    name = "borrow"
+    effects = Effect.READS | Effect.WRITES
+
+    def verify(self, node: Node) -> None:
+        (shared,) = node.operands
+        require(is_object(shared) and node.result.shape, "it takes an object and gives an array")
+        require(not self.strided, "the shared array is contiguous")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return Load(self.strided).evaluate(cx, node, *values)
+
+
+def load(builder: Builder, shared: Operand, type: Type, strided: bool) -> Var:
+    return builder.emit(Load(bool(strided)), [shared], type)
+
+
+def store(builder: Builder, shared: Operand, index: Shape, value: Operand, strided: bool) -> None:
+    builder.emit_several(Store(bool(strided)), [shared, value], (), index)
