@@ -18,7 +18,7 @@ PACKAGES = [name for name, path in FILES.items() if path.name == "__init__.py"]
 CORE = {"ir", "ops"}
 MIDDLE = CORE | {"analysis"}
 FRONT = CORE | {"trace", "numpy"}
-BELOW_API = FRONT | MIDDLE | {"transforms", "optimize", "text", "exporters", "native", "simulators"}
+BELOW_API = FRONT | MIDDLE | {"transforms", "optimize", "text", "exporters", "native"}
 ALLOWED = {
     "ir": set(),
     "ops": {"ir"},
@@ -28,11 +28,11 @@ ALLOWED = {
     "text": CORE,
     "exporters": MIDDLE | {"optimize"},
     "native": MIDDLE,
-    "simulators": CORE | {"native"},
     "trace": CORE,
     "numpy": CORE | {"trace"},
     "api": BELOW_API,
-    "quantum": FRONT | {"api"},
+    "simulators": FRONT | {"api", "native"},
+    "quantum": FRONT | {"api", "simulators"},
     "interop": FRONT | {"api", "quantum"},
     "inspection": BELOW_API | {"api", "quantum"},
 }

@@ -1,5 +1,8 @@
 """Circuits give what PennyLane's `default.qubit` gives; dynamic circuits give what theory says."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pennylane
 import pytest
@@ -257,3 +260,20 @@ def test_a_device_without_wires_orders_them_as_the_finished_circuit_uses_them():
         return qp.expval(early), qp.probs(["control", "later"]), qp.state()
 
     close(node(qiln, body, None)(), node(pennylane, body, None)())
+
+
+@pytest.mark.parametrize("other", [lambda x: qiln.var(qiln.Z(0)), qiln.expval])
+def test_branches_must_make_one_kind_of_measurement(other):
+    @qiln.qnode(qiln.device("default.qubit", wires=1))
+    def circuit(x):
+        return qiln.expval(qiln.X(0)) if x > 0 else other(x)
+
+    with pytest.raises(qiln.CompileError, match="which object a run-time index or branch picks"):
+        qiln.capture(circuit)(1.0)
+
+
+def test_the_simulators_ops_parse_in_a_fresh_process():
+    """They are defined outside `ops/`, so only importing them puts them in the table of ops."""
+    names = {"circuit", "queue", "evolve", "propagate", "derivative", "pullback", "values", "sum"}
+    code = f"from qiln.ops import table; assert {names} <= table().keys()"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -9,7 +9,7 @@ from oracle import central_difference, rand
 from quantum_oracle import close, entangle, node, unitary
 
 import qiln
-from qiln.ops import grouped
+from qiln.ops.quantum.pauli_sums import grouped
 
 SHOTS = 20_000
 HERMITIAN, UNITARY = np.array([[1, 2j], [-2j, 3]]), unitary(4)

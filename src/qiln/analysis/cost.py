@@ -49,8 +49,8 @@ def queueing_loops(body: Region) -> set[Node]:
 
     def backwards(region: Region) -> None:
         for node in reversed(region.nodes):
-            if isinstance(node.op, ops.Evolve):
-                rows.add(node.operands[-4])
+            if isinstance(node.op, ops.Routine):
+                rows.update(node.op.queued_rows(node))
             for k, result in enumerate(node.results):
                 if result in rows and isinstance(node.op, ops.Loop):
                     found.add(node)
@@ -63,8 +63,8 @@ def queueing_loops(body: Region) -> set[Node]:
 
     backwards(body)
     for node in body.walk() if rows else ():
-        if isinstance(node.op, ops.Pullback):
-            slopes.add(node.results[2])
+        if isinstance(node.op, ops.Routine):
+            slopes.update(node.op.angle_cotangents(node))
         elif isinstance(node.op, ops.Kernel) and not slopes.isdisjoint(node.uses):
             slopes.update(result for _, result in targets(node))
         elif isinstance(node.op, ops.Loop) and not slopes.isdisjoint(node.operands):

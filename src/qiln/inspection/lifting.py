@@ -1,7 +1,8 @@
 """Turns a program that simulates a circuit into one that asks a machine to run it, for export.
 
-The result returns the circuit's final measurements, in place of the code that simulates them.
-Nothing marks where that code ends, so the program must be a QNode's own, and return nothing else.
+A `circuit` becomes a `job`, a `measure` a `collapse`, and a `request` an `observe`. The new program
+returns what those give, in place of the code that simulates them. Nothing marks where that code
+ends, so the program must be a QNode's own, and return nothing else.
 """
 
 from __future__ import annotations
@@ -10,25 +11,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
 
-from qiln import ops
-from qiln.ir import (
-    FLOAT64,
-    Builder,
-    Cloning,
-    CompileError,
-    Const,
-    Effect,
-    Node,
-    Operand,
-    Program,
-    Region,
-    Var,
-    VerifyError,
-    plain_form,
-    size_of,
-    tree,
-    verify,
-)
+from qiln import ir, ops
+from qiln.ir import Builder, CompileError, Node, Operand, Program, Region, Var, size_of, tree
 from qiln.optimize.core import eliminate_dead_code
 
 _ADVICE = "Export the function itself"
@@ -49,23 +33,15 @@ def _lifted(builder: Builder, region: Region, shots: Operand, found: list[Var]) 
         for node in region.nodes:
             builder.location, op = node.location, node.op
             if isinstance(op, ops.Request):
-                found.append(
-                    ops.observe(builder, op.kind, op.source, node.operands, size_of(shots))
-                )
+                found.append(ops.observe(builder, ops.final_of(node), size_of(shots)))
             elif isinstance(op, ops.Measure):
-                builder.keep(
-                    Node(
-                        ops.Collapse(op.reset),
-                        node.operands[:1],
-                        node.results[:1],
-                        location=node.location,
-                    )
-                )
-                ops.define(builder, node.results[1], Const(1, FLOAT64))
-            elif node.regions and Effect.QUANTUM in node.effects:
-                builder.keep(
-                    node.replace(regions=[_lifted(builder, r, shots, found) for r in node.regions])
-                )
+                # A machine needs no random number, and gives no probability.
+                wire, outcome = node.operands[:1], node.results[:1]
+                builder.keep(Node(ops.Collapse(op.reset), wire, outcome, location=node.location))
+                ops.define(builder, node.results[1], ir.Const(1, ir.FLOAT64))
+            elif node.regions and ir.Effect.QUANTUM in node.effects:
+                regions = [_lifted(builder, inner, shots, found) for inner in node.regions]
+                builder.keep(node.replace(regions=regions))
             elif not isinstance(op, ops.Queue | ops.Forbidden):
                 builder.keep(node)
         return block.region(region.params, region.results)
@@ -88,11 +64,11 @@ def _holds(node: Node, circuit: Node) -> bool:
 
 
 def _returns_more(program: Program, circuit: Node) -> bool:
-    requests = [node.op for node in circuit.regions[0].walk() if isinstance(node.op, ops.Request)]
+    requests = [ops.final_of(n) for n in circuit.body.walk() if isinstance(n.op, ops.Request)]
     leaves = [leaf for leaf in tree.leaves(program.returns) if not isinstance(leaf, str | None)]
     # A dump has up to three values for each dict of counts.
     is_flat = all(isinstance(leaf, tree.Leaf) for leaf in leaves)
-    spare = 2 * is_flat * sum(request.kind == "counts" for request in requests)
+    spare = 2 * sum(final.kind is ops.FinalKind.counts for final in requests) if is_flat else 0
     return bool(program.written) or len(leaves) > len(requests) + spare
 
 
@@ -106,7 +82,7 @@ def as_job(program: Program) -> Program:
     around = [node for node in before if _holds(node, circuit)]
     (_, qubits, shots), found = circuit.operands, list[Var]()
     # A circuit that measures on the way has a loop over its shots around it.
-    measures = any(isinstance(node.op, ops.Measure) for node in circuit.regions[0].walk())
+    measures = any(isinstance(node.op, ops.Measure) for node in circuit.body.walk())
     is_shots = [node.op.name for node in around] == ["for"] and measures and size_of(shots) != 0
     if len(paths) > 1 or op.averages or (around and not is_shots):
         problem = "only a program that runs one circuit, once, can be exported"
@@ -114,22 +90,14 @@ def as_job(program: Program) -> Program:
     if not _is_qnode(program, circuit, op.label) or _returns_more(program, circuit):
         problem = "only the program of a QNode that returns just measurements can be exported"
         raise CompileError(f"{problem}. {_ADVICE}", circuit.location)
-    body = _lifted(Builder(), circuit.regions[0], shots, found)
+    body = _lifted(Builder(), circuit.body, shots, found)
     defined = [var for node in body.nodes for var in node.results]
-    region = Cloning().region(Region((), body.nodes, defined))
-    job = Node(
-        ops.Job(op.label, op.wires, False, op.passes),
-        [qubits, shots],
-        defined,
-        (),
-        [region],
-        circuit.location,
-    )
+    region = ir.Cloning().region(Region((), body.nodes, defined))
+    job_op = ops.Job(op.label, op.wires, False, op.passes)
+    job = Node(job_op, [qubits, shots], defined, (), [region], circuit.location)
     # The simulator's random numbers are no longer needed.
-    nodes = [
-        node for node in before if node not in around and getattr(node.op, "label", "") != "seed"
-    ]
-    forms = tuple(map(plain_form, found))
+    nodes = [n for n in before if n not in around and getattr(n.op, "label", "") != "seed"]
+    forms = tuple(map(ir.plain_form, found))
     lifted = replace(
         program,
         body=Region(program.body.params, [*nodes, job], found),
@@ -138,9 +106,8 @@ def as_job(program: Program) -> Program:
         forms=forms,
     )
     try:
-        verify(lifted := eliminate_dead_code(lifted))
-    except VerifyError:
-        raise CompileError(
-            "a circuit that draws random numbers cannot be exported", circuit.location
-        ) from None
+        ir.verify(lifted := eliminate_dead_code(lifted))
+    except ir.VerifyError:
+        problem = "a circuit that draws random numbers cannot be exported"
+        raise CompileError(problem, circuit.location) from None
     return lifted

@@ -1,4 +1,8 @@
-"""Runs a call with a report before each gate, which gives the circuits that it really has."""
+"""Finds the circuits that a call runs, for `draw` and `specs`.
+
+The call is compiled with a *report* after each gate and measurement: a `host` op that hands its
+operands to the `Watcher`. So loops, branches and run-time wires show as they really happen.
+"""
 
 from __future__ import annotations
 
@@ -49,12 +53,12 @@ class Operation:
 
 @dataclass
 class Watched:
-    """One run of a circuit. Each final measurement has its kind, its source and its data."""
+    """One run of a circuit."""
 
     labels: Sequence[str]
     shots: int | None
     operations: list[Operation] = field(default_factory=list)
-    finals: list[tuple[str, str, Sequence[Any]]] = field(default_factory=list)
+    finals: list[ops.FinalMeasurement] = field(default_factory=list)
 
 
 def _flat(values: Sequence[Any]) -> list[Any]:
@@ -66,7 +70,7 @@ def _is_report(node: Node) -> bool:
 
 
 class Watcher:
-    """It keeps the last run of each call of a QNode, which may have one for each shot or path."""
+    """Adds reports to circuits and collects them. Of several shots or paths it keeps the last."""
 
     def __init__(self, passes: Sequence[Sequence[str]]) -> None:
         self.passes = passes
@@ -78,13 +82,15 @@ class Watcher:
         self._firsts: dict[int, int] = {}
         """Where the current call's circuits start, by how many QNodes are around it."""
         self._starts: list[int] = []
+        """For each modifier that is running, where its operations start."""
 
     def separate(self) -> Sequence[Any]:
+        """A new call of a QNode starts, whose circuit must not replace the last one."""
         self._firsts[len(self._running)] = len(self.circuits)
         return ()
 
     def __call__(self, circuit: Node) -> Node:
-        (body,) = with_passes_applied(circuit, self.passes).regions
+        body = with_passes_applied(circuit, self.passes).body
         start = self.report(circuit, self.begin, circuit.operands[1:])
         nodes = [start, *self.region(body).nodes, self.report(circuit, self.end, ())]
         return circuit.replace(regions=[Region((), nodes, body.results)])
@@ -94,10 +100,8 @@ class Watcher:
         return Node(op, operands, (), location=node.location)
 
     def region(self, region: Region) -> Region:
-        nodes, methods = (
-            [],
-            {ops.Gate: self.gate, ops.Measure: self.measure, ops.Request: self.final},
-        )
+        nodes: list[Node] = []
+        methods = {ops.Gate: self.gate, ops.Measure: self.measure, ops.Request: self.final}
         for node in region.nodes:
             if _is_report(node):
                 continue  # An interpreter has rewritten a circuit that was being watched.
@@ -109,8 +113,8 @@ class Watcher:
                 continue
             nodes.append(node)
             if method := methods.get(type(node.op)):
-                is_measure = isinstance(node.op, ops.Measure)
-                nodes.append(self.report(node, method, node.operands[: 1 if is_measure else None]))
+                shown = node.operands[:1] if isinstance(node.op, ops.Measure) else node.operands
+                nodes.append(self.report(node, method, shown))
         return Region(region.params, nodes, region.results)
 
     def begin(self, node: Any, qubits: Any, shots: Any) -> None:
@@ -129,24 +133,22 @@ class Watcher:
             wires, word = list(letters := letters_of(*wires)), "".join(letters.values())
         pairs = tuple(zip(_flat(controls), _flat(bits), strict=True))
         numbers = tuple(np.array(param)[()] for param in params)
-        self._running[-1].operations.append(
-            Operation(op.gate, tuple(wires), numbers, pairs, op.inverse, word)
-        )
+        operation = Operation(op.gate, tuple(wires), numbers, pairs, op.inverse, word)
+        self._running[-1].operations.append(operation)
 
     def measure(self, node: Any, wire: Any) -> None:
-        self._running[-1].operations.append(
-            Operation(MEASURE, (int(wire),), word="0" * node.op.reset)
-        )
+        operation = Operation(MEASURE, (int(wire),), word="0" if node.op.reset else "")
+        self._running[-1].operations.append(operation)
 
     def final(self, node: Any, *values: Any) -> None:
-        self._running[-1].finals.append((node.op.kind, node.op.source, list(map(np.array, values))))
+        self._running[-1].finals.append(ops.final_of(node, list(map(np.array, values))))
 
     def enter(self, node: Any) -> None:
         self._starts.append(len(self._running[-1].operations))
 
     def leave(self, node: Any, *values: Any) -> None:
-        flat, start, operations = _flat(values), self._starts.pop(), self._running[-1].operations
-        pairs = tuple(zip(flat[: len(flat) // 2], flat[len(flat) // 2 :], strict=True))
+        start, operations = self._starts.pop(), self._running[-1].operations
+        pairs = tuple(zip(*map(_flat, node.op.controls(values)), strict=True))
         operations[start:] = [
             replace(each, controls=pairs + each.controls, inverse=each.inverse != node.op.inverse)
             for each in operations[start:][:: -1 if node.op.inverse else 1]
@@ -154,7 +156,7 @@ class Watcher:
 
 
 class _Unused(Interpreted):
-    """Without its results, a call simulates only what decides its gates."""
+    """Calls a function and drops its results, so that only what decides its gates is simulated."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.__wrapped__ = function
@@ -164,12 +166,12 @@ class _Unused(Interpreted):
         call(held_by(self, "__wrapped__"), args, kwargs)
         for node in Region((), span.nodes, ()).walk():
             is_users = isinstance(node.op, ops.Circuit) and node.op.label
-            if is_users and not any(map(_is_report, node.regions[0].nodes)):
+            if is_users and not any(map(_is_report, node.body.nodes)):
                 raise CompileError(_UNSEEN, node.location)
 
 
 def settings_of(function: Callable[..., Any]) -> tuple[Signature, Options, list[list[str]]]:
-    """Those that `jit` has given it, with its pipelines' circuit passes, or else the defaults."""
+    """The signature, options and circuit passes that `jit` has given it, or else the defaults."""
     inner = function.__func__ if isinstance(function, MethodType) else function
     signature = Signature(function, None, None, None)
     if not isinstance(inner, Compiled):

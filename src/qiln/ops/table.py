@@ -41,8 +41,9 @@ def _fits(value: Any, hint: Any) -> bool:
         return any(_fits(value, part) for part in parts)
     if origin is tuple:
         return type(value) is tuple and all(_fits(each, parts[0]) for each in value)
-    if hasattr(hint, "_fields"):
-        return type(value) is hint and all(map(_fits, value, _hints(hint).values()))
+    if hasattr(value, "_fields") and hint is not Any:
+        own = _hints(type(value)).values()
+        return isinstance(value, origin or hint) and all(map(_fits, value, own))
     return hint is Any or isinstance(value, origin or hint)
 
 

@@ -1,6 +1,11 @@
-"""Circuits, with PennyLane's names. `qiln` itself exports all of these."""
+"""The front end for circuits, with PennyLane's names. `qiln` itself exports the public ones.
 
-from qiln.quantum import logic, observables, operations, templates  # `logic` registers a rule.
+A call of a `QNode` is an `Execution`. It traces the user's function into a `circuit` op, and then
+traces the code that computes the final measurements from a simulator's state.
+"""
+
+# `logic` is imported for the rule that it registers.
+from qiln.quantum import logic, measurements, observables, operations, templates
 from qiln.quantum.circuit_passes import (
     cancel_inverses,
     combine_global_phases,

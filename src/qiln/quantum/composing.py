@@ -1,4 +1,4 @@
-"""What the templates ask of the circuit that they are part of."""
+"""The `template` decorator, and the functions through which a template reaches its circuit."""
 
 from __future__ import annotations
 

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln import ops
 from qiln.api.jit import dtype, is_value, rank
 from qiln.api.lax import run as run_with
 from qiln.api.pickling import Portable, Saved
-from qiln.ir import INT64, CompileError, Location, Node, Op, Operand, Size
+from qiln.ir import INT64, INT64_MIN, CompileError, Location, Node, Op, Operand, Size, Type
 from qiln.ops import MAX_QUBITS
 from qiln.quantum.known_arrays import array, insist, known, length, literal
+from qiln.simulators import Simulator
+from qiln.simulators.statevector import StateVector
 from qiln.trace.calls import aware
 from qiln.trace.control import each_object
 from qiln.trace.core import Array, Scope, Tracer, active, as_size, current, integer
@@ -29,7 +30,7 @@ from qiln.trace.values import Choice, Range, RunTimeList
 SIMULATORS = ("default.qubit", "lightning.qubit")
 NULL = "null.qubit"
 _MOST_WATCHED = 46
-"""A circuit that is only drawn seldom needs its state."""
+"""The limit on qubits for a circuit that is only drawn, and so seldom needs its state."""
 
 
 class At(NamedTuple):
@@ -55,10 +56,8 @@ class Device(Portable, kind="device"):
         labels = tuple(map(_label, known(wires)))
         if len(set(labels)) < len(labels):
             raise ValueError(f"the wires of a device must differ, but they are {list(labels)}")
-        self.count, self.labels = (
-            len(labels),
-            None if labels == tuple(range(len(labels))) else labels,
-        )
+        self.count = len(labels)
+        self.labels = None if labels == tuple(range(len(labels))) else labels
 
     def _saved(self) -> Saved:
         wires, c_dtype = self.labels or self.count, self.c_dtype.name
@@ -105,7 +104,7 @@ def device(
 
 
 def _label(wire: Any) -> Hashable:
-    """A run-time value is specialised on."""
+    """A label must be known, so the program is specialised on a run-time integer."""
     label: Hashable = operator.index(wire) if isinstance(wire, np.integer | Tracer) else wire
     return label
 
@@ -117,17 +116,14 @@ def listed(wires: Any) -> Any:
     wires = known(wires)
     if isinstance(wires, Array) and wires.extents:
         if len(wires.extents) > 1 or wires.dtype.kind not in "iu":
-            raise ValueError(
-                f"an array of wires must be a vector of integers, not of {wires.dtype}"
-            )
+            message = f"an array of wires must be a vector of integers, not of {wires.dtype}"
+            raise ValueError(message)
         count = wires.extents[0].constant
         return wires if count is None else [wires[k] for k in range(count)]
     if isinstance(wires, np.ndarray):
         wires = wires.tolist()
-    several = isinstance(wires, list | tuple | range | set | frozenset) and not isinstance(
-        wires, At
-    )
-    return list(wires) if several else [wires]
+    several = isinstance(wires, list | tuple | range | set | frozenset)
+    return list(wires) if several and not isinstance(wires, At) else [wires]
 
 
 @cache
@@ -144,17 +140,18 @@ def memory_limit() -> int:
 class Run:
     """One trace of a quantum function. `found` has the wires so far of a device that lists none.
 
-    Without `shifts`, the circuit is for another machine.
+    `shifts` is the number of derivatives to take by shifted angles, or None to simulate nothing.
     """
 
     def __init__(self, device: Device, found: list[Hashable], shifts: int | None) -> None:
         self.device, self.found, self.trace = device, found, current()
         self.labels = device.labels if device.count is not None else tuple(found)
         self.count = device.count if device.count is not None else max(len(found), 1)
-        self.simulator: ops.Simulator | None = None
+        self.simulator: Simulator | None = None
         if device.name != NULL and shifts is not None:
-            self.simulator = ops.Simulator(device.c_dtype.name, shifts)
+            self.simulator = StateVector(device.c_dtype.name, shifts)
         self.emitted: list[Op] = []
+        """The op of every gate so far. Each is an object of its own."""
         self.uses: list[list[Any]] = []
         """On a device that lists no wires, the positions of each operation, in circuit order."""
         self.withdrawn: set[int] = set()
@@ -163,11 +160,13 @@ class Run:
         self.outcomes: Any = None
         """Decides the outcomes of mid-circuit measurements."""
         self.is_logical: Callable[[bool], bool] = lambda is_sure: False
-        """Whether `~&|^` take truth values. Asked of numbers that come from outcomes, or may."""
+        """Whether `~&|^` are logical on a number that comes from outcomes, surely or perhaps."""
         self.finished: list[Scope] = []
         """Where final measurements have been taken."""
         self.late: list[tuple[Op, Location]] = []
-        self.length = self._length()
+        """The gates after a final measurement. Each is an error unless it is withdrawn."""
+        self.state_type = self._allocate()
+        self.size = self.state_type.shape[0]
 
     @property
     def shown_labels(self) -> tuple[str, ...]:
@@ -198,21 +197,23 @@ class Run:
         if any(map(self.trace.scope.within, self.finished)):
             self.late.append((op, self.trace.location))
 
-    def _length(self) -> Size:
-        count, size = self.count, self.device.c_dtype.itemsize
+    def _allocate(self) -> Type:
+        """Check that the state fits in memory, and give its type."""
+        count, simulator = self.count, self.simulator
         insist(count >= 1, ValueError, "a device needs at least one wire, not {0}", count)
-        if self.simulator is None:
-            return Size.of(1)
-        most = min((memory_limit() // size).bit_length() - 1, MAX_QUBITS)
+        if simulator is None:
+            return Type(self.device.c_dtype, (Size.of(1),))
+        most = min(simulator.most_qubits(memory_limit()), MAX_QUBITS)
         most = _MOST_WATCHED if self.trace.options.watcher else most
-        needed = size * np.exp2(np.minimum(count, 1000))
+        needed = simulator.memory(count)
         message = f"the state of {{0}} qubits needs {{1:.0f}} bytes, but there are {memory_limit()}"
         insist(count <= most, MemoryError, message, count, needed)
-        length = as_size(np.left_shift(1, count))
-        self.trace.facts.assume_extent(length)
-        return length
+        type = simulator.state_type(count)
+        self.trace.facts.assume_extent(type.shape[0])
+        return type
 
     def position(self, wire: Any) -> Any:
+        """The wire's position on the device. A device that lists no wires gains this one."""
         if isinstance(wire, At):
             return wire.positions
         if isinstance(wire, Choice):
@@ -234,30 +235,20 @@ class Run:
 
     def require_on_device(self, condition: Any, name: str = "{1}", *wire: Any) -> None:
         known = "{0} wires" if self.labels is None else f"the wires {literal(list(self.labels))}"
-        insist(
-            condition,
-            ValueError,
-            f"wire {name} is not on the device, which has {known}",
-            self.count,
-            *wire,
-        )
+        message = f"wire {name} is not on the device, which has {known}"
+        insist(condition, ValueError, message, self.count, *wire)
 
     def _run_time_positions(self, wires: Any) -> Any:
         positions = wires
         if self.labels is not None:
             positions = wires * 0 - 1
             for k, label in enumerate(self.labels):
-                positions = (
-                    np.where(wires == label, k, positions)[()]
-                    if isinstance(label, int)
-                    else positions
-                )
+                if isinstance(label, int):
+                    positions = np.where(wires == label, k, positions)[()]
         inside = (positions >= 0) & (positions < self.count)
         if rank(wires):
-            inside, wires = (
-                np.all(inside),
-                np.max(wires, where=~inside, initial=np.iinfo(INT64).min),
-            )
+            # The message names the largest of the wrong wires.
+            inside, wires = np.all(inside), np.max(wires, where=~inside, initial=INT64_MIN)
         self.require_on_device(inside, "{1}", wires)
         return positions
 
@@ -276,17 +267,13 @@ class Run:
 
     def vector(self, wires: Any) -> Any:
         """The positions of different wires, as one array."""
-        if (
-            isinstance(wires, Range)
-            and isinstance(wires.step, int)
-            and wires.step == 1
-            and self.labels is None
-        ):
+        is_interval = isinstance(wires, Range) and isinstance(wires.step, int) and wires.step == 1
+        if is_interval and self.labels is None:
+            # An interval repeats no wire, so only its ends need a check.
             start, stop, count = wires.start, wires.stop, self.count
             first_wrong = np.where(start < 0, start, np.maximum(start, count))[()]
-            self.require_on_device(
-                (stop <= start) | (start >= 0) & (stop <= count), "{1}", first_wrong
-            )
+            fits = (stop <= start) | (start >= 0) & (stop <= count)
+            self.require_on_device(fits, "{1}", first_wrong)
             return array(wires, INT64)
         positions = self.positions(wires)
         self.require_distinct(positions)
@@ -319,7 +306,7 @@ class Run:
 
 
 _COMPARED = 5
-"""Up to so many run-time wires are compared pair by pair."""
+"""Up to so many run-time wires are compared pair by pair. More are sorted first."""
 
 
 def _joined(positions: Sequence[Any]) -> Any:

@@ -1,7 +1,8 @@
 """One call of a QNode in a trace.
 
-A circuit without mid-circuit measurements is simulated once, whatever the shots. That it has such
-measurements shows only while it is traced, and the trace then starts again.
+A circuit without mid-circuit measurements is simulated once, whatever the shots. A circuit that has
+them runs in a loop over shots or over paths. Only tracing the circuit shows which is the case, so
+the first such measurement starts the trace again.
 """
 
 from __future__ import annotations
@@ -17,26 +18,19 @@ from qiln.api.autodiff import checkpoint, custom_jvp, jvp
 from qiln.api.jit import fresh, is_value, operand_of, values_in, with_values
 from qiln.api.lax import Stacking
 from qiln.api.lax import run as call_with
-from qiln.ir import Node, Operand, Var
+from qiln.ir import Node, Operand
 from qiln.numpy.functions import Generator, program_generator
-from qiln.quantum import paths
+from qiln.quantum import paths, readout
 from qiln.quantum.devices import NULL, Device, Run
 from qiln.quantum.known_arrays import insist, traced
 from qiln.quantum.measurements import Measurement, map_measurements
-from qiln.quantum.readout import (
-    SAMPLED,
-    Tally,
-    averaged,
-    forbid,
-    idle,
-    moments,
-    result_of,
-    weighted,
-)
+from qiln.quantum.readout import Tally, averaged, forbid
 from qiln.quantum.sampling import Sampler
 from qiln.quantum.tracing import final_state, record
+from qiln.simulators import GateQueue, State
 from qiln.trace.calls import Direct, Handle
 from qiln.trace.core import Provenance, Retrace, Tracer, as_size, current, integer
+from qiln.trace.values import Choice
 
 EXACT = ("tree-traversal", "deferred")
 
@@ -56,7 +50,7 @@ class Settings(NamedTuple):
 
 @dataclass
 class _Learnt:
-    """What earlier traces of this call have shown."""
+    """What earlier traces of a call have shown about its circuit."""
 
     measures: bool = False
     postselects: bool = False
@@ -85,7 +79,7 @@ class Execution:
 
     @property
     def step(self) -> Any:
-        """For finite differences. Noise is divided by it, so more noise needs a longer one."""
+        """The step of finite differences. It divides the noise, so shots need a longer one."""
         if self.settings.step is not None:
             return self.settings.step
         is_single = self.settings.device.c_dtype.itemsize == 8
@@ -106,11 +100,12 @@ class Execution:
             tallies = list(map(self.shot_by_shot, self.counts))
         elif self.settings.mcm_method in EXACT:
             once = checkpoint(Direct(lambda path: self.once(path, [None])[0]))
+            # The checkpoint keeps a gradient from storing the states of every path.
             tallies = [call_with(paths.traverse, once, self.trace.derivatives.count)]
         else:
             tallies = [self.one_path(None)]
         self.trace.location = location
-        return [_each_tally(result_of, each) for each in tallies]
+        return [_each_tally(readout.result_of, each) for each in tallies]
 
     def one_path(self, shots: Any) -> Any:
         once = Direct(lambda outcomes: self.once(outcomes, [shots])[0])
@@ -132,15 +127,14 @@ class Execution:
             return rows[passed] if drops and is_value(rows) else rows
 
         def joined(tally: Tally) -> Tally:
+            # These two are the same in every shot.
             rest = tally.width, tally.all_outcomes
             width, outcomes = with_values(rest, (each[0] for each in values_in(rest, "")))
-            if self.settings.device.name == NULL and tally.kind not in SAMPLED:
+            if self.settings.device.name == NULL and not tally.kind.is_per_shot:
                 return replace(tally, data=tally.data[0])
             return averaged(Tally(tally.kind, kept(tally.data[:, 0]), width, outcomes))
 
-        return map_measurements(
-            lambda leaf: joined(leaf) if isinstance(leaf, Tally) else kept(leaf), stacked, Tally
-        )
+        return _each_tally(joined, stacked, kept)
 
     def once(self, outcomes: Any, counts: Sequence[Any]) -> list[Any]:
         """Run the circuit. For each count of shots, give its result with tallies in it."""
@@ -153,6 +147,7 @@ class Execution:
             return outcomes
 
         known = len(learnt.wires)
+        # The adjoint sweep has no derivative, so all but one of nested derivatives use shifts.
         run = Run(self.settings.device, learnt.wires, max(trace.derivatives.count - 1, 0))
         run.outcomes = deciding
         requests: list[Measurement] = []
@@ -162,14 +157,12 @@ class Execution:
             result = self.body()
             map_measurements(lambda leaf: self.collect(leaf, requests, outcomes), result)
             for request in requests:
-                op, data = ops.Request(request.kind, request.source), map(operand_of, request.data)
+                op, data = ops.Request(*request.attributes), map(operand_of, request.subject)
                 trace.add(Node(op, list(data), (), location=trace.location))
             leaves = enumerate(values_in(tuple(requests), "") if trace.derivatives.order else ())
-            varied.extend(
-                k
-                for k, v in leaves
-                if isinstance(v, Tracer) and trace[Provenance].may_vary(v.read())
-            )
+            for k, leaf in leaves:
+                if isinstance(leaf, Tracer) and trace[Provenance].may_vary(leaf.read()):
+                    varied.append(k)
             return result
 
         settings = self.settings
@@ -182,7 +175,7 @@ class Execution:
 
         def with_tallies(shots: Any) -> Any:
             if run.simulator is None:
-                tallies = idle(run, requests, shots)
+                tallies = [readout.unsimulated(request, shots) for request in requests]
             elif outcomes is None:
                 tallies = self.differentiable(run, queue, requests, varied, shots)
             else:
@@ -199,6 +192,7 @@ class Execution:
         """A device that lists no wires must have them all before its circuit starts."""
         wires: list[Any] = self.learnt.wires
         if len(wires) > known:
+            # They are ordered by first use, unless they are the numbers 0, 1, 2, ...
             order = [*(k for each in run.uses for k in each), *range(len(wires))]
             wires[:] = [wires[k] for k in dict.fromkeys(order)]
             if set(wires) == set(range(len(wires))):
@@ -209,39 +203,37 @@ class Execution:
         return None if shots is None else self.random
 
     def collect(self, leaf: Any, requests: list[Measurement], outcomes: Any) -> None:
+        """Check a leaf of the QNode's result, and add it to the requests if it is a measurement."""
         if isinstance(leaf, Handle):
-            raise TypeError(
-                f"a QNode returns measurements and values, not {leaf!r}. Return expval of it"
-            )
+            advice = "Return expval of it"
+            raise TypeError(f"a QNode returns measurements and values, not {leaf!r}. {advice}")
         if not isinstance(leaf, Measurement):
             return
-        if leaf.kind in SAMPLED and self.shots is None:
+        # Two branches may measure different values, but they must make one kind of measurement.
+        if isinstance(leaf.kind, Choice) or isinstance(leaf.subject, Choice):
+            self.trace.refuse("this needs to know which object a run-time index or branch picks")
+        kind, has_shots = leaf.kind, self.shots is not None
+        if kind.is_per_shot and not has_shots:
+            raise ValueError(f"{kind} needs shots. Pass shots= to the device, or use set_shots")
+        several_paths = outcomes is not None and (has_shots or self.settings.mcm_method in EXACT)
+        if several_paths and (kind.has_phase or (kind.reads_state and has_shots)):
             raise ValueError(
-                f"{leaf.kind} needs shots. Pass shots= to the device, or use set_shots"
-            )
-        several_paths = outcomes is not None and (
-            self.shots is not None or self.settings.mcm_method in EXACT
-        )
-        if several_paths and (
-            leaf.kind == "state" or (leaf.kind == "density_matrix" and self.shots is not None)
-        ):
-            raise ValueError(
-                f"this circuit ends in a different state on each path, so it has no {leaf.kind}. "
+                f"this circuit ends in a different state on each path, so it has no {kind}. "
                 "Use density_matrix, with mcm_method='tree-traversal' and without shots"
             )
         requests.append(leaf)
 
     def read(
-        self, run: Run, state: Operand, requests: Sequence[Measurement], shots: Any, random: Any
+        self, run: Run, state: State, requests: Sequence[Measurement], shots: Any, random: Any
     ) -> list[Tally]:
         if shots is None:
-            return [Tally(request.kind, moments(run, state, request)) for request in requests]
+            return [Tally(request.kind, readout.moments(state, request)) for request in requests]
         return Sampler(run, state, shots, random, self.settings.samples_apart).tallies(requests)
 
     def differentiable(
         self,
         run: Run,
-        queue: Sequence[Var],
+        queue: GateQueue,
         requests: Sequence[Measurement],
         varied: list[int],
         shots: Any,
@@ -250,38 +242,25 @@ class Execution:
 
         `varied` are the positions of the requests' values that may have derivatives.
         """
-        method, (rows, angles, matrices, lists) = self.settings.diff_method, queue
+        method, (rows, angles, matrices, _) = self.settings.diff_method, queue
         method = ("adjoint" if shots is None else "parameter-shift") if method == "best" else method
         shifts = method in ("parameter-shift", "finite-diff") and self.trace.derivatives.order > 0
         if method is None:
             forbid("this QNode has diff_method=None, so it has no derivative", angles, matrices)
         elif shots is not None and method in ("adjoint", "backprop"):
-            forbid(
-                f"diff_method={method!r} does not work with shots. Use 'parameter-shift'",
-                angles,
-                matrices,
-            )
-        elif any(request.kind in SAMPLED for request in requests):
-            forbid(
-                "sample and counts have no derivative. Return expval, var or probs",
-                angles,
-                matrices,
-            )
+            reason = f"diff_method={method!r} does not work with shots. Use 'parameter-shift'"
+            forbid(reason, angles, matrices)
+        elif any(request.kind.is_per_shot for request in requests):
+            reason = "sample and counts have no derivative. Return expval, var or probs"
+            forbid(reason, angles, matrices)
             shifts = False
         elif shifts:
-            forbid(
-                f"{method} cannot differentiate a matrix or a state. Use 'adjoint', without shots",
-                matrices,
-            )
+            advice = "Use 'adjoint', without shots"
+            forbid(f"{method} cannot differentiate a matrix or a state. {advice}", matrices)
 
         def tallies(angles: Operand, requests: Sequence[Measurement], random: Any) -> list[Tally]:
-            found = self.read(
-                run,
-                final_state(run, [rows, angles, matrices, lists], None),
-                requests,
-                shots,
-                random,
-            )
+            state = final_state(run, queue._replace(angles=angles), None)
+            found = self.read(run, state, requests, shots, random)
             return found if shots is None else list(map(averaged, found))
 
         if not shifts:
@@ -292,33 +271,25 @@ class Execution:
 
         def plain(angles: Any, coefficients: Sequence[Any], words: Any) -> list[Any]:
             given = dict(enumerate(leaves)) | dict(zip(varied, coefficients, strict=True))
-            found = tallies(
-                operand_of(angles),
-                with_values(tuple(requests), given.values()),
-                Generator(words) if words else None,
-            )
+            angles, others = operand_of(angles), with_values(tuple(requests), given.values())
+            found = tallies(angles, others, Generator(words) if words else None)
             return traced([tally.data for tally in found])  # type: ignore[no-any-return]
 
         def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
-            values, step = (
-                function(*primals),
-                self.step if method == "finite-diff" else None,
-            )
+            values, step = function(*primals), self.step if method == "finite-diff" else None
 
             def at(other: Any, number: Any) -> Any:
                 own: Any = words and call_with(paths.stream, primals[2], number)
                 return function(other, primals[1], own)
 
-            is_state = any(request.kind == "state" for request in requests)
+            is_state = any(request.kind.has_phase for request in requests)
             parts = fresh(rows), primals[0], tangents[0]
             change = call_with(paths.shifted, Direct(at), values, *parts, step, is_state)
             if varied:
-                by_coefficients = jvp(
-                    Direct(lambda each: plain(primals[0], each, primals[2])),
-                    primals[1:2],
-                    tangents[1:2],
-                )[1]
-                change = weighted(by_coefficients, 1, change)
+                # The observables' coefficients need no shifts, but have an ordinary derivative.
+                at_angles = Direct(lambda each: plain(primals[0], each, primals[2]))
+                _, by_coefficients = jvp(at_angles, primals[1:2], tangents[1:2])
+                change = readout.weighted(by_coefficients, 1, change)
             return values, change
 
         function = custom_jvp(Direct(plain))
@@ -335,7 +306,8 @@ def _checked(shots: Any) -> Any:
     return shots
 
 
-def _each_tally(function: Callable[[Tally], Any], result: Any) -> Any:
+def _each_tally(function: Any, result: Any, other: Any = lambda leaf: leaf) -> Any:
+    """The result with the function applied to each tally, and `other` to the other leaves."""
     return map_measurements(
-        lambda leaf: function(leaf) if isinstance(leaf, Tally) else leaf, result, Tally
+        lambda leaf: function(leaf) if isinstance(leaf, Tally) else other(leaf), result, Tally
     )

@@ -8,11 +8,11 @@ from typing import Any
 from qiln import ops
 from qiln.api.jit import Span, fresh, is_value, operand_of
 from qiln.ir import INT64, Region
+from qiln.ops import FinalKind, FinalMeasurement, finals
 from qiln.quantum.devices import Run
 from qiln.quantum.execution import EXACT, Execution
+from qiln.quantum.known_arrays import operands_of
 from qiln.quantum.measurements import Measurement, map_measurements
-from qiln.quantum.operations import operands_of
-from qiln.quantum.readout import SAMPLED
 from qiln.quantum.tracing import without
 from qiln.trace.core import Tracer, as_size
 
@@ -31,6 +31,7 @@ class Export(Execution):
             result = self.body()
             nodes = [n for n in Region((), span.nodes, ()).walk() if type(n.op) is ops.Collapse]
             each_shot = shots is not None and bool(nodes)
+            # A second operand is the outcome to postselect.
             self.drops = each_shot and settings.drops_shots and any(n.operands[1:] for n in nodes)
             result = map_measurements(partial(self.observed, each_shot), result)
         self.settle_wires(run, known)
@@ -43,20 +44,17 @@ class Export(Execution):
         self.collect(leaf, [], None)
         if each_shot and is_value(leaf):
             # A plain value is stacked over the shots, as a sample of it is.
-            shots = as_size(self.shots)
-            return fresh(ops.observe(self.trace, "sample", "value", [operand_of(leaf)], shots))
+            final = FinalMeasurement(FinalKind.sample, finals.OfValue(operand_of(leaf)))
+            return fresh(ops.observe(self.trace, final, as_size(self.shots)))
         if isinstance(leaf, Tracer):
             # A view or a size is computed where it is first read, which must be inside the job.
             return fresh(operand_of(leaf))
         if not isinstance(leaf, Measurement):
             return leaf
-        if self.drops and leaf.kind in SAMPLED:
+        if self.drops and leaf.kind.is_per_shot:
             self.trace.refuse(
                 "an export cannot drop the shots that fail a postselection. "
                 "Pass postselect_mode='fill-shots' to the QNode"
             )
-        data, shots = (
-            list(map(operand_of, leaf.data)),
-            as_size(0 if self.shots is None else self.shots),
-        )
-        return fresh(ops.observe(self.trace, leaf.kind, leaf.source, data, shots))
+        shots = as_size(0 if self.shots is None else self.shots)
+        return fresh(ops.observe(self.trace, leaf.mapped(operand_of), shots))

@@ -1,21 +1,23 @@
-"""Arrays that stay NumPy's own while their values are known, so that constants cost no code."""
+"""Helpers for values that may be traced or known. Known arrays stay NumPy's, and cost no code."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from qiln import ops
 from qiln.api.lax import run
-from qiln.ir import BOOL, INT64, Failure
+from qiln.ir import BOOL, INT64, Failure, Operand
 from qiln.trace.calls import adopt
 from qiln.trace.core import Array, Tracer, active, as_operand, current, dtype_of
 from qiln.trace.numbers import require
+from qiln.trace.values import Range
 
 
 def known(value: Any) -> Any:
-    """A traced array that is a literal, as that literal."""
+    """The NumPy array behind a traced constant. Any other value is returned as it is."""
     if isinstance(value, Array):
         node = current().definitions.get(value.read())  # type: ignore[arg-type]
         if node is not None and isinstance(node.op, ops.Constant):
@@ -29,8 +31,17 @@ def array(value: Any, dtype: Any = None) -> Any:
 
 
 def traced(value: Any) -> Any:
-    """A tree as the trace holds it, if there is one."""
+    """The tree with traced arrays in place of NumPy's. Outside a trace it stays as it is."""
     return value if active.get() is None else adopt(value)
+
+
+def indices(count: Any) -> Any:
+    """The vector 0, 1, ..., up to a count that may be a run-time value."""
+    return array(Range(0, count, 1) if isinstance(count, Tracer) else range(count), INT64)
+
+
+def operands_of(values: Sequence[Any], dtype: Any) -> list[Operand]:
+    return [as_operand(traced(value), dtype) for value in values]
 
 
 def length(value: Any) -> Any:
@@ -48,9 +59,10 @@ def insist(condition: Any, error: type[Exception], message: str, *values: Any) -
 
 
 def literal(text: object) -> str:
-    """For a message whose braces stand for values."""
+    """The text with its braces escaped, for a message of `insist`."""
     return str(text).replace("{", "{{").replace("}", "}}")
 
 
 def first_bit(mask: Any) -> Any:
+    """The position of the lowest bit that is set, or 0 if none is."""
     return np.log2(np.maximum(mask & -mask, 1)).astype(INT64)

@@ -9,26 +9,19 @@ from typing import Any
 from qiln import ops
 from qiln.api.jit import is_value, unified
 from qiln.ir import BOOL, FLOAT64, INT64, Type, tree
+from qiln.ops import FinalKind, FinalMeasurement, finals
 from qiln.quantum.devices import Run, listed, this_run
-from qiln.quantum.known_arrays import array, insist, traced
-from qiln.quantum.observables import Dense, as_operator, run_time_range
-from qiln.quantum.operations import operands_of
+from qiln.quantum.known_arrays import array, indices, insist, operands_of, traced
+from qiln.quantum.observables import Dense, as_operator
 from qiln.trace.calls import aware, call, get_attribute
 from qiln.trace.core import Scalar, wrap
 from qiln.trace.numbers import BoolLogic
 
 
 @dataclass(frozen=True, eq=False)
-class Measurement:
-    """`source` says what `data` has.
+class Measurement(FinalMeasurement):
+    """What `expval` and the others give inside a QNode. Its subject holds traced values."""
 
-    "wires": their positions. "paulis": weights and two masks. "matrix": it, and positions.
-    "projector": bits, and positions. "value": one that the function has computed, or several bits.
-    """
-
-    kind: str
-    source: str
-    data: tuple[Any, ...]
     all_outcomes: bool = False
 
     def __float__(self) -> float:
@@ -36,7 +29,7 @@ class Measurement:
 
 
 def map_measurements(function: Callable[[Any], Any], value: Any, kind: type = Measurement) -> Any:
-    """The tree with the function applied to each of these, and to each other leaf."""
+    """The tree with the function applied to each leaf. Objects of this `kind` count as leaves."""
     items = None if isinstance(value, kind) else tree.children(value)
     if items is None:
         return function(value)
@@ -47,84 +40,86 @@ def map_measurements(function: Callable[[Any], Any], value: Any, kind: type = Me
 def _outside_modifiers(what: str) -> Run:
     run = this_run(what)
     if run.modifiers:
-        run.trace.refuse(
-            f"{what} is a measurement, which has no {run.modifiers[-1]}. Move it outside"
-        )
+        modifier = run.modifiers[-1]
+        run.trace.refuse(f"{what} is a measurement, which has no {modifier}. Move it outside")
     return run
 
 
-def _request(kind: str, op: Any, wires: Any, all_outcomes: bool = False) -> Measurement:
-    run, data = _outside_modifiers(kind), tuple[Any, ...]()
-    if op is not None and wires is not None:
-        raise ValueError(f"{kind} takes an observable or wires, not both")
-    if op is None and kind in ("expval", "var"):
-        raise TypeError(f"{kind} takes an observable, not None")
+def _subject(run: Run, kind: FinalKind, op: Any, wires: Any, all_outcomes: bool) -> finals.Subject:
     if op is None:
         every = wires is None or (isinstance(listed(wires), list) and not listed(wires))
-        source, data = (
-            "wires",
-            (array(run_time_range(run.count), INT64) if every else run.vector(wires),),
-        )
-    elif is_value(op := unified(op)) or isinstance(op, list | tuple):
+        return finals.OfWires(indices(run.count) if every else run.vector(wires))
+    # Arrays are copied, since the function may write to them before it returns.
+    if is_value(op := unified(op)) or isinstance(op, list | tuple):
         value = array(op)
         if all_outcomes and value.dtype != BOOL and not value.ndim:
             raise ValueError("all_outcomes needs outcomes themselves, alone or in a list")
-        source, data = "value", (value.astype(INT64) if value.dtype == BOOL else value.copy(),)
-    elif isinstance(operator := as_operator(op, kind), Dense):
-        source = "matrix" if operator.data.ndim == 2 else "projector"
-        data = operator.data.copy(), run.vector(operator.wires)
-    else:
-        source, data = "paulis", operator.on(run)
-    run.finished += [run.trace.scope] * (source != "value")
-    made: Measurement = traced(Measurement(kind, source, data, bool(all_outcomes)))
+        return finals.OfValue(value.astype(INT64) if value.dtype == BOOL else value.copy())
+    if isinstance(operator := as_operator(op, kind.name), Dense):
+        form = finals.OfMatrix if operator.data.ndim == 2 else finals.OfProjector
+        return form(operator.data.copy(), run.vector(operator.wires))
+    return finals.OfPaulis(*operator.on(run))
+
+
+def request(
+    kind: FinalKind, op: Any = None, wires: Any = None, all_outcomes: bool = False
+) -> Measurement:
+    """A final measurement of an observable, of a value, or of wires."""
+    run = _outside_modifiers(kind.name)
+    if op is not None and wires is not None:
+        raise ValueError(f"{kind} takes an observable or wires, not both")
+    if op is None and kind.is_moment:
+        raise TypeError(f"{kind} takes an observable, not None")
+    subject = _subject(run, kind, op, wires, all_outcomes)
+    if not isinstance(subject, finals.OfValue):
+        run.finished.append(run.trace.scope)
+    made: Measurement = traced(Measurement(kind, subject, bool(all_outcomes)))
+    if kind.is_distribution and not isinstance(subject, finals.OfWires | finals.OfValue):
+        advice = "Rotate into the observable's basis first"
+        raise NotImplementedError(f"probs takes wires or outcomes. {advice}")
     return made
 
 
 @aware
 def expval(op: Any) -> Measurement:
     """The expectation value of an observable, or of a value from mid-circuit measurements."""
-    return _request("expval", op, None)
+    return request(FinalKind.expval, op)
 
 
 @aware
 def var(op: Any) -> Measurement:
     """The variance of an observable, or of a value from mid-circuit measurements."""
-    return _request("var", op, None)
+    return request(FinalKind.var, op)
 
 
 @aware
 def probs(wires: Any = None, op: Any = None) -> Measurement:
     """The probabilities of the basis states of these wires, or of mid-circuit outcomes in `op`."""
-    made = _request("probs", op, wires)
-    if made.source not in ("wires", "value"):
-        raise NotImplementedError(
-            "probs takes wires or outcomes. Rotate into the observable's basis first"
-        )
-    return made
+    return request(FinalKind.probs, op, wires)
 
 
 @aware
 def sample(op: Any = None, wires: Any = None) -> Measurement:
     """For each shot, an observable's eigenvalue, a value, or a row of the wires' bits."""
-    return _request("sample", op, wires)
+    return request(FinalKind.sample, op, wires)
 
 
 @aware
 def counts(op: Any = None, wires: Any = None, all_outcomes: bool = False) -> Measurement:
     """A dict of how often each sample occurred. Bits become strings, such as "01"."""
-    return _request("counts", op, wires, all_outcomes)
+    return request(FinalKind.counts, op, wires, all_outcomes)
 
 
 @aware
 def state() -> Measurement:
     """The amplitudes. The first wire is the highest bit of the index."""
-    return _request("state", None, None)
+    return request(FinalKind.state)
 
 
 @aware
 def density_matrix(wires: Any) -> Measurement:
     """The density matrix of these wires, with the others traced out."""
-    return _request("density_matrix", None, wires)
+    return request(FinalKind.density_matrix, wires=wires)
 
 
 @aware
@@ -140,15 +135,12 @@ def measure(wires: Any, reset: bool = False, postselect: Any = None) -> Any:
     run.note(ops.Measure())
     insist(wire.shape[0] == 1, ValueError, "measure takes one wire, not {0}", wire.shape[0])
     if postselect is not None:
-        insist(
-            (postselect == 0) | (postselect == 1),
-            ValueError,
-            "postselect is 0 or 1, not {0}",
-            postselect,
-        )
+        is_bit = (postselect == 0) | (postselect == 1)
+        insist(is_bit, ValueError, "postselect is 0 or 1, not {0}", postselect)
     if run.trace.options.exporting:
-        given = operands_of([wire[0], *[postselect] * (postselect is not None)], INT64)
+        given = operands_of([wire[0]] if postselect is None else [wire[0], postselect], INT64)
         return Scalar(run.trace.emit(ops.Collapse(bool(reset)), given, Type(BOOL)), weak=True)
+    # `outcomes` is an object of `paths.py`. It steers the measurement, and is told its result.
     outcomes = run.outcomes(postselect is not None)
     threshold = call(get_attribute(outcomes, "threshold"), [postselect], {})
     operands = [*operands_of([wire[0]], INT64), *operands_of([threshold], FLOAT64)]

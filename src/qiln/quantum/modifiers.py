@@ -12,7 +12,8 @@ from qiln.api.jit import Span
 from qiln.api.pickling import Portable, Saved
 from qiln.ir import INT64, Effect, Operand
 from qiln.quantum.devices import Run, this_run
-from qiln.quantum.operations import Applied, as_gate, control_values, operands_of
+from qiln.quantum.known_arrays import operands_of
+from qiln.quantum.operations import Applied, as_gate, control_values
 from qiln.trace.calls import Interpreted, aware, call, held_by
 from qiln.trace.control import describe
 from qiln.trace.core import active, wrap
@@ -32,12 +33,12 @@ def _modify(
     if inverse:
         run.uses[first_use:] = reversed(run.uses[first_use:])
     quantum = [node for node in span.nodes if Effect.QUANTUM in node.effects]
+    # A single gate takes the modifier itself, so that the passes on gates can see it.
     if len(quantum) == 1 and isinstance(op := quantum[0].op, ops.Gate):
         params, wires, earlier, bits = op.parts(quantum[0])
         if controls:
-            run.require_distinct(
-                [*map(_position, [*wires, *earlier] * (not op.has_masks)), *controls]
-            )
+            own = () if op.has_masks else (*wires, *earlier)
+            run.require_distinct([*(wrap(wire, weak=not wire.shape) for wire in own), *controls])
         if not (controls and op.has_masks):
             new = replace(op, controls=op.controls + len(controls), inverse=op.inverse != inverse)
             operands = [*params, *wires, *earlier, *operands_of(controls, INT64), *bits, *values]
@@ -46,10 +47,6 @@ def _modify(
                 run.add(new, operands, quantum[0].location)
             return
     span.enclose(ops.Modified(inverse), [*operands_of(controls, INT64), *values])
-
-
-def _position(operand: Operand) -> Any:
-    return wrap(operand, weak=not operand.shape)
 
 
 class _Modified(Interpreted, Portable, kind="modified gates"):
@@ -69,9 +66,8 @@ class _Modified(Interpreted, Portable, kind="modified gates"):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Applied:
         run = this_run(self._name)
-        function, control, values = (
-            held_by(self, name) for name in ("__wrapped__", "_control", "_values")
-        )
+        names = "__wrapped__", "_control", "_values"
+        function, control, values = (held_by(self, name) for name in names)
         return _applied(run, self._name, lambda: call(function, args, kwargs), control, values)
 
 
@@ -84,6 +80,7 @@ def _applied(run: Run, name: str, body: Callable[[], Any], control: Any, values:
 
 def _of(name: str, target: Any, control: Any = (), values: Any = None) -> Any:
     if isinstance(target := as_gate(target), Applied):
+        # The gate has been applied already, so it is taken back and applied with the modifier.
         target.withdraw()
         controls = len(target.run.uses)
         made = _applied(target.run, name, target.again, control, values)

@@ -14,19 +14,20 @@ import numpy as np
 from qiln.api.jit import is_value, rank, shape_text, unified
 from qiln.api.pickling import makes, record
 from qiln.ir import COMPLEX128, INT64
+from qiln.ops import gates
 from qiln.quantum.devices import Run, listed, maybe_running
-from qiln.quantum.known_arrays import array, first_bit, insist, known, length, traced
+from qiln.quantum.known_arrays import array, first_bit, indices, insist, known, length, traced
 from qiln.trace.calls import aware
 from qiln.trace.control import describe, each_object
 from qiln.trace.core import Tracer, integer
-from qiln.trace.values import Algebraic, Choice, Range
+from qiln.trace.values import Algebraic, Choice
 
 _TOP_BIT, _MAX_NAMES = 62, 31
 _POWERS_OF_I = np.array([1, 1j, -1, -1j])
 
 
 class Operator(Algebraic):
-    """What has a sum of Pauli words for its value."""
+    """Anything that can be written as a sum of Pauli words."""
 
     __array_ufunc__ = None
     apply: ClassVar[Any]
@@ -39,6 +40,7 @@ class Operator(Algebraic):
         return value.paulis() if isinstance(value, Operator) else s_prod(value, word("I", 0))
 
     def dropped(self) -> None:
+        # An observable that is a statement of its own in a circuit is applied as a gate.
         if maybe_running():
             Operator.apply(self)
 
@@ -102,11 +104,10 @@ class PauliSum(Operator):
         return _made(np.conjugate(weights), flips, signs, self.names)
 
     def renamed(self, names: Sequence[Hashable]) -> tuple[Any, Any, Any]:
+        """The weights and masks, with the bits that a sum with these names would use."""
         weights, *masks = self.parts
         if tuple(names[: len(self.names)]) != self.names:
-            places = {
-                _TOP_BIT - k: _TOP_BIT - names.index(name) for k, name in enumerate(self.names)
-            }
+            places = {_TOP_BIT - k: _TOP_BIT - names.index(n) for k, n in enumerate(self.names)}
             masks = [mask & _numbered(self.names) | _moved(mask, places) for mask in masks]
         return weights, masks[0], masks[1]
 
@@ -118,16 +119,14 @@ class PauliSum(Operator):
         if run.labels is None:
             beyond = used >> np.minimum(run.count, _TOP_BIT)
             run.require_on_device(beyond == 0, "{1}", first_bit(beyond) + run.count)
-            masks = (
-                [mask & _numbered(self.names) | _moved(mask, places) for mask in masks]
-                if places
-                else masks
-            )
+            if places:
+                masks = [mask & _numbered(self.names) | _moved(mask, places) for mask in masks]
         else:
-            labels: Any = run.labels if isinstance(used, Tracer) else range(_TOP_BIT)
-            numbers = [
-                k for k in labels if _is_small(k) and (isinstance(used, Tracer) or used >> k & 1)
-            ]
+            # The numbers are labels too. Run-time masks may use any that the device has.
+            if isinstance(used, Tracer):
+                numbers: list[Any] = list(filter(_is_small, run.labels))
+            else:
+                numbers = [k for k in range(_TOP_BIT) if _is_small(k) and used >> k & 1]
             places |= {k: run.position(k) for k in numbers}
             run.note_use(sorted(places.values()))
             beyond = used & ~sum(1 << k for k in numbers)
@@ -173,8 +172,8 @@ def word(letter: str, wire: Any) -> PauliSum:
     if is_value(wire) and not names and letter != "I":
         insist((wire >= 0) & (wire < _TOP_BIT), ValueError, "wire {0} is not on the device", wire)
     bit = 0 if letter == "I" else np.left_shift(np.int64(1), _TOP_BIT if names else wire)
-    masks = (array([bit * (letter in letters)], INT64) for letters in ("XY", "YZ"))
-    return _made(np.ones(1, COMPLEX128), next(masks), next(masks), names)
+    flips, signs = (array([bit * (letter in both)], INT64) for both in gates.MASK_LETTERS)
+    return _made(np.ones(1, COMPLEX128), flips, signs, names)
 
 
 def sum_of_words(weights: Any, words: Sequence[Mapping[Any, str]]) -> PauliSum:
@@ -184,7 +183,7 @@ def sum_of_words(weights: Any, words: Sequence[Mapping[Any, str]]) -> PauliSum:
     bits = {w: 1 << (int(w) if _is_small(w) else _TOP_BIT - names.index(w)) for w in labels}
     flips, signs = (
         np.array([sum(bits[w] for w in each if each[w] in letters) for each in words], INT64)
-        for letters in ("XY", "YZ")
+        for letters in gates.MASK_LETTERS
     )
     return _made(array(weights, COMPLEX128), flips, signs, names)
 
@@ -198,9 +197,8 @@ def as_operator(value: Any, what: str) -> Any:
     return value if isinstance(value, Dense) else value.paulis()
 
 
-def _aligned(
-    operators: Iterable[Any], what: str
-) -> tuple[list[tuple[Any, Any, Any]], list[Hashable]]:
+def _aligned(operators: Iterable[Any], what: str) -> tuple[list[Any], list[Hashable]]:
+    """The weights and masks of each operator under common names, and those names."""
     sums = [as_operator(each, what).paulis() for each in operators]
     names = list(dict.fromkeys(name for each in sums for name in each.names))
     return [each.renamed(names) for each in sums], names
@@ -209,11 +207,9 @@ def _aligned(
 @aware
 def summed(*operators: Any) -> PauliSum:
     """The sum of observables. A number stands for that multiple of the identity."""
-    terms = [
-        s_prod(o, word("I", 0)) if is_value(o) else o
-        for o in map(unified, operators)
-        if not (type(o) is int and o == 0)
-    ]
+    # Python's `sum` starts from the integer 0, which adds no term.
+    given = (o for o in map(unified, operators) if not (type(o) is int and o == 0))
+    terms = [s_prod(o, word("I", 0)) if is_value(o) else o for o in given]
     parts, names = _aligned(terms or [s_prod(0, word("I", 0))], "a sum")
     weights, flips, signs = (np.concatenate(each) for each in zip(*parts, strict=True))
     return _made(weights, flips, signs, names)
@@ -224,9 +220,8 @@ def s_prod(scalar: Any, operator: Any) -> PauliSum:
     """A number times an observable."""
     scalar = unified(scalar)
     if not is_value(scalar) or rank(scalar):
-        raise TypeError(
-            f"an observable can be multiplied by a number, not by {describe(scalar)}. Use @"
-        )
+        found = describe(scalar)
+        raise TypeError(f"an observable can be multiplied by a number, not by {found}. Use @")
     ((weights, flips, signs),), names = _aligned([operator], "a multiple")
     return _made(np.multiply(weights, known(scalar)), flips, signs, names)
 
@@ -237,10 +232,9 @@ def pauli_product(*operators: Any) -> PauliSum:
     for other, other_x, other_z in parts[1:]:
         weights, x, z = (each[:, None] for each in (weights, x, z))
         both = x ^ other_x, z ^ other_z
+        # A word is i**(its Ys) times its Xs times its Zs. Moving a Z past an X gives i**2.
         ys = (x & z, other_x & other_z, z & other_x, both[0] & both[1])
-        turns = sum(
-            np.bitwise_count(mask) * times for mask, times in zip(ys, (1, 1, 2, 3), strict=True)
-        )
+        turns = sum(np.bitwise_count(mask) * k for mask, k in zip(ys, (1, 1, 2, 3), strict=True))
         phases = np.where(turns & 1, 1j, 1) * np.where(turns & 2, -1, 1)
         weights, x, z = (np.ravel(each) for each in (weights * other * phases, *both))
     return _made(weights, x, z, names)
@@ -253,9 +247,8 @@ def Hamiltonian(
     """The sum of the observables times the coefficients, which may be run-time values."""
     coeffs, (parts, names) = array(coeffs), _aligned(observables, "Hamiltonian")
     if rank(coeffs) != 1:
-        raise ValueError(
-            f"the coefficients of a Hamiltonian must be a vector, not of shape {shape_text(coeffs)}"
-        )
+        found = f"of shape {shape_text(coeffs)}"
+        raise ValueError(f"the coefficients of a Hamiltonian must be a vector, not {found}")
     message = "a Hamiltonian has {0} coefficients for {1} observables"
     insist(length(coeffs) == len(parts), ValueError, message, length(coeffs), len(parts))
     if not parts:
@@ -290,19 +283,15 @@ class Dense(Operator):
         every = reduce(operator.or_, (part[1][0] for part in parts))
         insist(np.bitwise_count(every) == len(wires), ValueError, "an observable has a wire twice")
         if rank(data) == 1:
-            return pauli_product(
-                *((1 + (1 - 2 * data[k]) * word("Z", wire)) / 2 for k, wire in enumerate(wires))
-            )
+            factors = ((1 + (1 - 2 * data[k]) * word("Z", w)) / 2 for k, w in enumerate(wires))
+            return pauli_product(*factors)
         size, index = 2 ** len(wires), np.arange(2 ** len(wires))
         masks = sum((index >> len(wires) - 1 - k & 1) * part[1][0] for k, part in enumerate(parts))
+        # A word's weight is tr(word @ matrix) / size. Rows run over flips, and columns over signs.
         ys = np.bitwise_count(index[:, None] & index)
         traces = np.take(data, index * size + (index[:, None] ^ index)) @ (-1.0) ** ys
-        return _made(
-            np.ravel(traces * _POWERS_OF_I[ys % 4] / size),
-            np.repeat(masks, size),
-            np.tile(masks, size),
-            names,
-        )
+        weights = np.ravel(traces * _POWERS_OF_I[ys % 4] / size)
+        return _made(weights, np.repeat(masks, size), np.tile(masks, size), names)
 
 
 def _count(wires: Any) -> Any:
@@ -310,7 +299,7 @@ def _count(wires: Any) -> Any:
 
 
 def square(matrix: Any, count: Any, what: str) -> Any:
-    """The matrix, once it is known to fit so many wires."""
+    """The matrix as a complex array, after checking that it fits so many wires."""
     matrix = array(matrix, COMPLEX128)
     if rank(matrix) != 2:
         raise ValueError(f"{what} needs a matrix, not an array of shape {shape_text(matrix)}")
@@ -324,29 +313,15 @@ def binary(bits: Any, count: Any, what: str) -> Any:
     """A basis state as a vector of integers, from one or from its number."""
     bits = array(bits)
     if not rank(bits):
-        insist(
-            (bits >= 0) & (bits >> count == 0),
-            ValueError,
-            f"{what}: {{0}} is no state of {{1}} wires",
-            bits[()],
-            count,
-        )
-        return bits >> array(run_time_range(count))[::-1] & 1
+        message = f"{what}: {{0}} is no state of {{1}} wires"
+        insist((bits >= 0) & (bits >> count == 0), ValueError, message, bits[()], count)
+        return bits >> indices(count)[::-1] & 1
     if rank(bits) != 1:
         raise ValueError(f"{what} needs a vector of bits, not an array of shape {shape_text(bits)}")
-    insist(
-        length(bits) == count,
-        ValueError,
-        f"{what} has {{0}} bits for {{1}} wires",
-        length(bits),
-        count,
-    )
+    message = f"{what} has {{0}} bits for {{1}} wires"
+    insist(length(bits) == count, ValueError, message, length(bits), count)
     insist(np.all((bits == 0) | (bits == 1)), ValueError, f"{what} takes only zeros and ones")
     return bits.astype(INT64)
-
-
-def run_time_range(count: Any) -> Any:
-    return Range(0, count, 1) if isinstance(count, Tracer) else range(count)
 
 
 @aware
@@ -354,11 +329,8 @@ def Hermitian(A: Any, wires: Any) -> Dense:
     """The observable with this matrix."""
     wires = listed(wires)
     matrix = square(A, _count(wires), "Hermitian")
-    insist(
-        np.allclose(matrix, matrix.conj().T),
-        ValueError,
-        "the matrix of an observable must be Hermitian",
-    )
+    is_hermitian = np.allclose(matrix, matrix.conj().T)
+    insist(is_hermitian, ValueError, "the matrix of an observable must be Hermitian")
     made: Dense = traced(Dense(matrix, wires))
     return made
 

@@ -1,10 +1,14 @@
-"""Gates. Calling one applies it, unless what it gives then becomes part of something else."""
+"""Gates. Calling one applies it at once.
+
+If its result then becomes part of an observable or of another gate, as in `expval(Z(0))` or
+`adjoint(S(0))`, the gate is *withdrawn*: its node is dropped when the circuit ends.
+"""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from functools import reduce
+from inspect import Parameter, Signature
 from operator import matmul
 from typing import Any
 
@@ -17,18 +21,19 @@ from qiln.api.pickling import record
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Op, Operand
 from qiln.ops import ALIASES, GATES
 from qiln.quantum.devices import Run, count_of, listed, maybe_running, this_run
-from qiln.quantum.known_arrays import array, insist, length, traced
+from qiln.quantum.known_arrays import array, insist, length, operands_of
 from qiln.quantum.observables import Operator, PauliSum, pauli_product, square, word
 from qiln.trace.calls import Handle, Interpreted, aware
 from qiln.trace.control import describe
-from qiln.trace.core import as_operand
 
 _LETTERS = {"PauliX": "X", "PauliY": "Y", "PauliZ": "Z", "Hadamard": "H", "Identity": "I"}
 _MAX_MATRIX_WIRES = 12
 
 
 class Applied(Operator, Handle):
-    """Gates that have been applied. `again` applies them once more."""
+    """Gates that have been applied. `again` applies them once more, and `value` is their sum of
+    Pauli words, if they can be an observable.
+    """
 
     def __init__(
         self,
@@ -95,6 +100,7 @@ def as_gate(target: Any) -> Any:
     insist(np.abs(np.abs(weights[0]) - 1) < 1e-9, ValueError, message)
 
     def again() -> None:
+        # A rotation by pi about a word is -i times that word.
         emit(run, "PauliRot", [angle(np.pi, "")], [flips[0], signs[0]])
         emit(run, "GlobalPhase", [angle(-run_with(np.angle, 1j * weights[0]), "")], [])
 
@@ -112,30 +118,23 @@ def prod(*operators: Any) -> Any:
     return pauli_product(*operators)
 
 
-def operands_of(values: Sequence[Any], kind: Any) -> list[Operand]:
-    return [as_operand(traced(value), kind) for value in values]
-
-
 def emit(
     run: Run, name: str, params: Sequence[Operand], wires: Sequence[Any], word: str | None = None
 ) -> None:
     if name == "StatePrep" and "adjoint" in run.modifiers:
-        run.trace.refuse(
-            "a state preparation has no adjoint. For an overlap, take expval of a Projector"
-        )
+        advice = "For an overlap, take expval of a Projector"
+        run.trace.refuse(f"a state preparation has no adjoint. {advice}")
     run.add(ops.Gate(name, len(wires), word=word), [*params, *operands_of(wires, INT64)])
 
 
 def angle(value: Any, what: str) -> Operand:
     value = unified(value)
     if not is_value(value) or dtype(value).kind == "c":
-        raise TypeError(
-            f"{what} takes real numbers, not {dtype(value) if is_value(value) else describe(value)}"
-        )
+        found = dtype(value) if is_value(value) else describe(value)
+        raise TypeError(f"{what} takes real numbers, not {found}")
     if rank(value):
-        raise ValueError(
-            f"{what} takes a number, not shape {shape_text(value)}. Use vmap for a batch"
-        )
+        shape = shape_text(value)
+        raise ValueError(f"{what} takes a number, not shape {shape}. Use vmap for a batch")
     return operands_of([value], FLOAT64)[0]
 
 
@@ -144,17 +143,13 @@ class GateType(Interpreted):
 
     def __init__(self, name: str, *extra: str, **options: Any) -> None:
         self.__name__ = self.name = name
-        row, kind = GATES[name], inspect.Parameter.POSITIONAL_OR_KEYWORD
+        row, kind = GATES[name], Parameter.POSITIONAL_OR_KEYWORD
         self.num_wires, self.num_params = row.wires, len(row.params)
         optional = {"wires": ()} if name in ("Identity", "GlobalPhase") else {}
         defaults = optional | options | {"id": None}
         names = dict.fromkeys([*row.params, *extra, "wires", *defaults])
-        self.__signature__ = inspect.Signature(
-            [
-                inspect.Parameter(n, kind, default=defaults.get(n, inspect.Parameter.empty))
-                for n in names
-            ]
-        )
+        params = [Parameter(n, kind, default=defaults.get(n, Parameter.empty)) for n in names]
+        self.__signature__ = Signature(params)
 
     def __repr__(self) -> str:
         return f"qiln.{self.name}"
@@ -176,18 +171,17 @@ class GateType(Interpreted):
         wires, letter = listed(values.pop(place)), _LETTERS.get(self.name)
         if self.num_wires is not None:
             count = len(wires) if isinstance(wires, list) else length(wires)
-            message = (
-                f"{self.name} acts on {self.num_wires} wire{'s' * (self.num_wires > 1)}, not {{0}}"
-            )
-            if not (
-                isinstance(wires, list) and any(rank(getattr(w, "positions", 0)) for w in wires)
-            ):
+            noun = "wires" if self.num_wires > 1 else "wire"
+            message = f"{self.name} acts on {self.num_wires} {noun}, not {{0}}"
+            items = wires if isinstance(wires, list) else ()
+            if not any(rank(getattr(wire, "positions", 0)) for wire in items):
                 insist(count == self.num_wires, ValueError, message, count)
             wires = [wires[k] for k in range(self.num_wires)]
 
         def value() -> PauliSum:
             return word(letter or "", wires[0] if self.num_wires else 0)
 
+        # Outside a circuit, a Pauli gate can only be an observable.
         if letter and maybe_running() is None:
             return value()
         run = this_run(self.name)
@@ -207,10 +201,8 @@ class _PauliRot(GateType):
         theta, letters = angle(values[0], self.name), values[1]
         if not isinstance(letters, str) or set(letters) - set("IXYZ"):
             raise ValueError(f"a Pauli word has the letters I, X, Y and Z, but this is {letters!r}")
-        count = count_of(positions)
-        insist(
-            count == len(letters), ValueError, f"the word {letters} does not fit {{0}} wires", count
-        )
+        count, message = count_of(positions), f"the word {letters} does not fit {{0}} wires"
+        insist(count == len(letters), ValueError, message, count)
         if any(map(rank, positions)):
             positions = [positions[0][k] for k in range(len(letters))]
         return lambda: emit(run, self.name, [theta], positions, letters)
@@ -227,33 +219,27 @@ class _Matrix(GateType):
         matrix = square(values[0], count, self.name)
         if values[1]:
             gaps = matrix @ matrix.conj().T - np.eye(1 << count)
-            insist(
-                np.all(np.abs(gaps) < 1e-6), ValueError, "the matrix of QubitUnitary is not unitary"
-            )
+            is_unitary = np.all(np.abs(gaps) < 1e-6)
+            insist(is_unitary, ValueError, "the matrix of QubitUnitary is not unitary")
         return matrix
 
 
 class _Vector(_Matrix):
     def checked(self, count: Any, *values: Any) -> Any:
-        vector, (pad_with, normalize, validate) = (
-            array(values[0], COMPLEX128),
-            values[1:] or (None,) * 3,
-        )
+        vector = array(values[0], COMPLEX128)
+        pad_with, normalize, validate = values[1:] or (None,) * 3
         if rank(vector) != 1:
-            raise ValueError(
-                f"{self.name} needs a vector, not an array of shape {shape_text(vector)}"
-            )
+            shape = shape_text(vector)
+            raise ValueError(f"{self.name} needs a vector, not an array of shape {shape}")
         size, message = 1 << count, f"{self.name} on {{0}} wires needs {{1}} numbers, not {{2}}"
         fits = length(vector) == size if pad_with is None else length(vector) <= size
         insist(fits, ValueError, message, count, size, length(vector))
         if pad_with is not None:
-            vector = np.concatenate(
-                [vector, array(run_with(np.full, size - length(vector), pad_with), COMPLEX128)]
-            )
+            padding = array(run_with(np.full, size - length(vector), pad_with), COMPLEX128)
+            vector = np.concatenate([vector, padding])
         if self.name != "StatePrep":
-            insist(
-                np.all(np.abs(np.abs(vector) - 1) < 1e-5), ValueError, "the diagonal is not unitary"
-            )
+            is_unitary = np.all(np.abs(np.abs(vector) - 1) < 1e-5)
+            insist(is_unitary, ValueError, "the diagonal is not unitary")
             return vector
         norm = np.linalg.norm(vector)
         if normalize or pad_with is not None:
@@ -271,21 +257,16 @@ def control_values(values: Any, positions: Sequence[Any]) -> list[Operand]:
         return operands_of([p == p if rank(p) else True for p in positions], BOOL)
     values = array([int(bit) for bit in values] if isinstance(values, str) else values)
     values = values if rank(values) else values[None]
-    insist(
-        length(values) == count,
-        ValueError,
-        "there are {0} control values for {1} controls",
-        length(values),
-        count,
-    )
+    message = "there are {0} control values for {1} controls"
+    insist(length(values) == count, ValueError, message, length(values), count)
     insist(np.all((values == 0) | (values == 1)), ValueError, "control values must be 0 or 1")
     parts, start = [], 0
     for each in positions:
-        parts.append(
-            (values[start : start + length(each)] == 1) & (each == each)
-            if rank(each)
-            else values[start] == 1
-        )
+        if rank(each):
+            # The second term gives the values the same size as their wires.
+            parts.append((values[start : start + length(each)] == 1) & (each == each))
+        else:
+            parts.append(values[start] == 1)
         start = start + count_of([each])
     return operands_of(parts, BOOL)
 

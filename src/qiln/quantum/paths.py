@@ -1,6 +1,8 @@
 """How a circuit with mid-circuit measurements is run, and how shifted circuits give a derivative.
 
-These are traced like the user's own code. Each call of `run` traces the circuit.
+These are traced like the user's own code. Each call of `run` traces the circuit. Its argument
+steers the mid-circuit measurements: an outcome is 1 if the `threshold` is below its probability,
+and `note` is then told the outcome. A *path* is one sequence of outcomes.
 """
 
 from __future__ import annotations
@@ -10,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ops import FREQUENCIES, INVERSE, PAULI
 from qiln.quantum.readout import forbid, weighted
+from qiln.simulators import INVERSE, PAULI, gate_queue
 
 __traced__ = True
 
@@ -21,6 +23,7 @@ MAX_TRIES = 1_000_000
 _ONE, _ZERO = -1.0, 2.0
 """The thresholds that force an outcome."""
 _OPEN, _TOOK_ONE, _CLOSED = 0, 1, 2
+"""A choice on a path: 0 with 1 still to explore, 1, or 0 with nothing more to explore."""
 _NEVER = "postselection on an outcome of probability zero"
 _CERTAIN = (
     "a mid-circuit outcome is impossible here, so its path cannot be followed, yet it may add to a "
@@ -109,6 +112,7 @@ def traverse(run: Any, order: int) -> Any:
         else:
             total = weighted(result, path.weight, total)
         mass, first = mass + path.weight, False
+        # Backtrack to the last choice that is still open.
         while len(path.choices) and path.choices[-1] != _OPEN:
             path.choices.pop()
         more = len(path.choices) > 0
@@ -116,10 +120,12 @@ def traverse(run: Any, order: int) -> Any:
             path.choices[-1] = _TOOK_ONE
     if mass == 0:
         raise ValueError(_NEVER)
+    # Postselection drops some paths, so the weights need not add up to 1.
     return weighted(total, 1 / mass)
 
 
 _FOUR_TERMS = np.array([1 / math.sin(math.pi / 8) ** 2, -1 / math.sin(3 * math.pi / 8) ** 2]) / 16
+"""The weights of the shifts by pi/2 and by 3 pi/2 in the rule with four terms."""
 
 
 def stream(words: Any, number: Any) -> Any:
@@ -140,15 +146,13 @@ def shifted(
     total = [np.zeros_like(value)[()] for value in values]
     for k in range(len(angles)):
         code, fixed = rows[k, 0] % INVERSE, rows[k, 1]
-        rate = FREQUENCIES[code]
+        rate = gate_queue.FREQUENCIES[code]
+        # Without controls, a rotation turns every amplitude.
         is_whole = fixed & (fixed - 1) == 0 if code != PAULI else fixed == 0
-        pairs = (
-            0
-            if rate == 0
-            else 1
-            if step is not None or rate == 1 or (is_whole and not is_state)
-            else 2
-        )
+        if rate == 0:
+            pairs = 0
+        else:
+            pairs = 1 if step is not None or rate == 1 or (is_whole and not is_state) else 2
         for j in range(2 * pairs):
             sign, other = 1 - j % 2 * 2, angles.copy()
             other[k] += sign * ((0.5 + j // 2) * math.pi if step is None else step)

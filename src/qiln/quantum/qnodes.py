@@ -62,9 +62,8 @@ class QNode(Interpreted, Portable, kind="qnode"):
         gradient_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         if not callable(func) or not isinstance(device, Device):
-            raise TypeError(
-                f"QNode takes a function and a device, not {describe(func)} and {describe(device)}"
-            )
+            found = f"{describe(func)} and {describe(device)}"
+            raise TypeError(f"QNode takes a function and a device, not {found}")
         for value, name, known in (
             (diff_method, "diff_method", _DIFF_METHODS),
             (mcm_method, "mcm_method", _MCM_METHODS),
@@ -136,6 +135,7 @@ def qnode(device: Device, *args: Any, **options: Any) -> Callable[[Function], QN
 def set_shots(qnode: Any = None, shots: Any = _FROM_DEVICE) -> Any:
     """A copy of a QNode with other shots, a run-time value or None. It is also a decorator."""
     if not isinstance(qnode, QNode):
+        # As a decorator, it gets the shots first.
         count = qnode if shots is _FROM_DEVICE else shots
         if callable(qnode):
             raise TypeError(f"set_shots takes a QNode, not {describe(qnode)}. Put it above @qnode")

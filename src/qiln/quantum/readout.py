@@ -8,40 +8,38 @@ a sample for each shot, from which the moments follow.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from qiln import ops
-from qiln.api.jit import dtype, fresh, operand_of, rank, unified, values_in, with_values
+from qiln.api.jit import dtype, operand_of, rank, unified, values_in, with_values
 from qiln.api.lax import run as call_with
-from qiln.ir import COMPLEX128, FLOAT64, INT64, Node, Operand, named
-from qiln.quantum.devices import Run
-from qiln.quantum.known_arrays import array, insist, known, length, traced
+from qiln.ir import COMPLEX128, FLOAT64, INT64, Node, named
+from qiln.ops import FinalKind, finals
+from qiln.quantum.known_arrays import array, indices, insist, known, length, traced
 from qiln.quantum.measurements import Measurement
-from qiln.quantum.observables import run_time_range
-from qiln.quantum.operations import operands_of
+from qiln.simulators import State
 from qiln.trace.calls import aware
-from qiln.trace.core import as_size, current
+from qiln.trace.core import current
 from qiln.trace.values import Deferred
-
-SAMPLED = ("sample", "counts")
 
 
 @dataclass(frozen=True, eq=False)
 class Tally:
     """Samples are the numbers of basis states if they have a `width` in bits, and else values."""
 
-    kind: str
+    kind: FinalKind
     data: Any
     width: Any = None
     all_outcomes: Any = None
+    """For `counts`, the possible values, or with a `width` whether to list every basis state."""
 
 
 @aware
 def forbid(reason: str, *values: Any) -> None:
+    """Make it an error to differentiate these values."""
     trace = current()
     if trace.derivatives.order:
         operands = [v if hasattr(v, "type") else operand_of(v) for v in values]
@@ -66,7 +64,7 @@ def weighted(result: Any, weight: Any, total: Any = None) -> Any:
 def numbers_of(bits: Any) -> Any:
     """The number of the basis state with these bits, along the last axis."""
     count = bits.shape[-1]
-    return np.sum(bits << (count - 1 - array(run_time_range(count), INT64)), axis=-1)
+    return np.sum(bits << (count - 1 - indices(count)), axis=-1)
 
 
 def bits_at(index: Any, positions: Any, count: Any) -> Any:
@@ -74,83 +72,50 @@ def bits_at(index: Any, positions: Any, count: Any) -> Any:
     return index[..., None] >> (count - 1 - positions) & 1
 
 
-def probabilities(state: Operand, positions: Any) -> Any:
-    size = as_size(np.left_shift(1, length(positions)))
-    return fresh(
-        ops.values(current(), ops.BASIS, state, state, operands_of([positions], INT64), size)
-    )
-
-
-def pauli_values(state: Operand, flips: Any, signs: Any) -> Any:
-    masks = operands_of([flips, signs], INT64)
-    return fresh(ops.values(current(), ops.PAULIS, state, state, masks, masks[0].shape[0]))
-
-
-def _density_matrix(run: Run, state: Operand, positions: Any) -> Any:
-    every = traced(array(run_time_range(run.count), INT64))
-    others = every[~np.any(every[:, None] == positions, axis=1)]
-
-    def offsets(wires: Any) -> Any:
-        count = length(wires)
-        index = call_with(np.arange, 1 << count)
-        bits = bits_at(index, array(run_time_range(count), INT64), count)
-        return np.sum(bits << (run.count - 1 - wires), axis=1)
-
-    rows = fresh(state)[offsets(positions)[:, None] + offsets(others)]
-    return rows @ rows.conj().T
-
-
-def moments(run: Run, state: Operand, request: Measurement) -> Any:
-    """The exact ones."""
-    kind, source, data = request.kind, request.source, [known(part) for part in request.data]
-    if kind == "state":
-        return fresh(state)
-    if source == "value":
-        return from_samples(tally_of_values(request, 1))
-    if kind == "density_matrix":
-        return _density_matrix(run, state, data[0])
-    if kind == "probs":
-        return probabilities(state, data[0])
-    if source == "projector":
-        first = second = probabilities(state, data[1])[numbers_of(data[0])]
-    elif source == "matrix":
-        product = _density_matrix(run, state, data[1]) @ data[0]
-        first, second = np.trace(product).real, kind == "var" and np.sum(product.T * data[0]).real
-    else:
-        first, second = np.sum(pauli_values(state, *data[1:]) * data[0]), None
-        if kind == "var":
-            weights, masks = operands_of(data[:1], FLOAT64), operands_of(data[1:], INT64)
-            image = fresh(ops.combined(current(), ops.PAULIS, state, weights[0], masks))
-            second = np.sum(image.real**2 + image.imag**2, dtype=FLOAT64)
-    return first if kind == "expval" else array([first, second])
+def moments(state: State, request: Measurement) -> Any:
+    """The exact moments. Those of a variance are the mean and the mean square."""
+    kind = request.kind
+    is_variance = kind is FinalKind.var
+    match request.mapped(known).subject:
+        case finals.OfWires(wires) if kind.is_distribution:
+            return state.probabilities(wires)
+        case finals.OfWires(wires):
+            return state.amplitudes() if kind.has_phase else state.density_matrix(wires)
+        case finals.OfProjector(bits, wires):
+            # A projector is its own square.
+            mean = square = state.probabilities(wires)[numbers_of(bits)]
+        case finals.OfMatrix(matrix, wires):
+            product = state.density_matrix(wires) @ matrix
+            mean, square = np.trace(product).real, is_variance and np.sum(product.T * matrix).real
+        case finals.OfPaulis(weights, flips, signs):
+            mean = np.sum(state.expectations(flips, signs) * weights)
+            square = is_variance and state.mean_square(weights, flips, signs)
+        case _:
+            return from_samples(tally_of_values(request, 1))
+    return array([mean, square]) if is_variance else mean
 
 
 def tally_of_values(request: Measurement, shots: Any) -> Tally:
-    """What the function has computed is the same for all the shots of one path."""
-    (value,), width = request.data, None
-    if request.kind in ("probs", "counts") and (rank(value) or request.kind == "probs"):
+    """A value that the function has computed is the same for all the shots of one path."""
+    kind, value, width = request.kind, request.subject[0], None
+    if kind.is_distribution or (kind is FinalKind.counts and rank(value)):
         value = (value if rank(value) else value[None]).astype(INT64)
-        message = f"{request.kind} takes a list of outcomes, each 0 or 1"
-        insist(np.all(value >> 1 == 0), ValueError, message)
+        insist(np.all(value >> 1 == 0), ValueError, f"{kind} takes a list of outcomes, each 0 or 1")
         value, width = numbers_of(value), length(value)
     samples = call_with(np.full, (shots, *np.shape(value)), value)
-    return Tally(
-        request.kind,
-        samples,
-        width,
-        request.all_outcomes and (0, 1) if width is None else request.all_outcomes,
-    )
+    possible = (0, 1) if request.all_outcomes and width is None else request.all_outcomes
+    return Tally(kind, samples, width, possible)
 
 
 def from_samples(tally: Tally) -> Any:
     """The moments that a tally's samples give."""
-    samples = tally.data
-    if tally.kind == "probs":
+    kind, samples = tally.kind, tally.data
+    if kind.is_distribution:
         return np.bincount(samples, minlength=1 << tally.width) / length(samples)
-    if tally.kind in ("expval", "var"):
-        mean = np.mean(samples, axis=0)
-        return mean if tally.kind == "expval" else array([mean, np.mean(samples * samples, axis=0)])
-    return samples
+    if not kind.is_moment:
+        return samples
+    mean = np.mean(samples, axis=0)
+    return array([mean, np.mean(samples * samples, axis=0)]) if kind is FinalKind.var else mean
 
 
 @named("count_samples")
@@ -164,6 +129,8 @@ def _counted(samples: np.ndarray, width: int | None, outcomes: Any) -> dict[Any,
 
 
 class _Counts(Deferred):
+    """The dict of `counts`. Python builds it from the samples, once the program has run."""
+
     python_type = dict
 
     def __getattr__(self, name: str) -> Any:
@@ -172,44 +139,38 @@ class _Counts(Deferred):
         self._refuse()
 
     def _refuse(self, *args: Any) -> Any:
-        current().refuse(
-            "counts can only be returned or printed. Use sample or probs to compute with"
-        )
+        advice = "Use sample or probs to compute with"
+        current().refuse(f"counts can only be returned or printed. {advice}")
 
     __getitem__ = __iter__ = __len__ = __contains__ = _refuse
 
 
 def result_of(tally: Tally) -> Any:
-    """From moments, or from the samples of `sample` and `counts`."""
+    """What the QNode returns. The tally has moments, unless its kind needs the samples."""
     kind, data, width = tally.kind, tally.data, tally.width
-    if kind == "counts":
+    if kind is FinalKind.counts:
         return _Counts(_counted, data, width, tally.all_outcomes)
-    if kind == "sample" and width is not None:
-        return bits_at(data, array(run_time_range(width), INT64), width)
-    return data[1] - data[0] * data[0] if kind == "var" else data
+    if kind.is_per_shot and width is not None:
+        return bits_at(data, indices(width), width)
+    return data[1] - data[0] * data[0] if kind is FinalKind.var else data
 
 
 def averaged(tally: Tally) -> Tally:
     """A tally of samples as one of moments, unless the samples are what is wanted."""
-    return tally if tally.kind in SAMPLED else replace(tally, data=from_samples(tally), width=None)
+    return tally if tally.kind.is_per_shot else replace(tally, data=from_samples(tally), width=None)
 
 
-def idle(run: Run, requests: Sequence[Measurement], shots: Any) -> list[Tally]:
+def unsimulated(request: Measurement, shots: Any) -> Tally:
     """What `null.qubit` gives: zeros, and the probabilities and amplitudes of |0...0>."""
-    tallies = []
-    for request in requests:
-        kind, width = request.kind, length(request.data[0]) if request.source == "wires" else None
-        if request.source == "value":
-            tallies.append(averaged(tally_of_values(request, 1 if shots is None else shots)))
-        elif kind in SAMPLED:
-            samples = call_with(np.zeros, shots, FLOAT64 if width is None else INT64)
-            tallies.append(Tally(kind, samples, width, request.all_outcomes and width is not None))
-        elif width is None:
-            tallies.append(Tally(kind, np.float64(0) if kind == "expval" else traced(np.zeros(2))))
-        else:
-            first = call_with(np.eye, 1, 1 << width)[0]
-            amplitudes = first if kind == "probs" else first.astype(COMPLEX128)
-            tallies.append(
-                Tally(kind, np.outer(amplitudes, first) if kind == "density_matrix" else amplitudes)
-            )
-    return tallies
+    kind, subject = request.kind, request.subject
+    if isinstance(subject, finals.OfValue):
+        return averaged(tally_of_values(request, 1 if shots is None else shots))
+    width = length(subject.wires) if isinstance(subject, finals.OfWires) else None
+    if kind.is_per_shot:
+        samples = call_with(np.zeros, shots, FLOAT64 if width is None else INT64)
+        return Tally(kind, samples, width, request.all_outcomes and width is not None)
+    if width is None:
+        return Tally(kind, traced(np.zeros(2)) if kind is FinalKind.var else np.float64(0))
+    first = call_with(np.eye, 1, 1 << width)[0]
+    row = first.astype(COMPLEX128) if kind.reads_state else first
+    return Tally(kind, np.outer(row, first) if kind.axes == 2 else row)

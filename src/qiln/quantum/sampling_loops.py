@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from qiln.ops import gates
 from qiln.quantum.devices import At
 from qiln.quantum.operations import GATE_TYPES
 
 __traced__ = True
 
-H, RX, UNITARY = (GATE_TYPES[name] for name in ("H", "RX", "QubitUnitary"))
+X_TO_Z, Y_TO_Z = (partial(GATE_TYPES[name], *angles) for name, angles in gates.TO_Z_BASIS.values())
+UNITARY = GATE_TYPES["QubitUnitary"]
 
 
 def rotate_to_z(flips: Any, signs: Any, count: Any) -> None:
     for wire in range(count):
         if (flips & signs) >> wire & 1:
-            RX(math.pi / 2, At(wire))
+            Y_TO_Z(At(wire))
         elif flips >> wire & 1:
-            H(At(wire))
+            X_TO_Z(At(wire))
 
 
 def rotate_by(matrix: Any, wires: Any) -> None:
     UNITARY(matrix, At(wires))
-
-
-def wires_of(mask: Any, count: Any) -> Any:
-    return np.flatnonzero(mask >> np.arange(count) & 1)
 
 
 def signs_of(index: Any, mask: Any, count: Any) -> Any:
@@ -58,15 +56,3 @@ def sum_of_samples(
             if groups[k] == group:
                 total += weights[k] * signs_of(index, masks[k], count)
     return total
-
-
-def matrix_of(weights: Any, flips: Any, signs: Any, count: Any) -> tuple[Any, Any]:
-    """A sum of Pauli words as a matrix, and the wires that it is on."""
-    wires = wires_of(np.bitwise_or.reduce(flips | signs, initial=0) or 1, count)
-    index, places = np.arange(1 << len(wires)), 1 << np.arange(len(wires))[::-1]
-    matrix = np.zeros((len(index), len(index)), complex)
-    for k in range(len(weights)):
-        x, z = np.sum((flips[k] >> wires & 1) * places), np.sum((signs[k] >> wires & 1) * places)
-        phase = 1j ** int(np.bitwise_count(x & z))
-        matrix[index ^ x, index] += weights[k] * phase * (1.0 - np.bitwise_count(index & z) % 2 * 2)
-    return matrix, wires

@@ -17,9 +17,8 @@ __all__ = ["TEMPLATES", "rotate_by_terms"]
 
 H, X, RX, CNOT = (GATE_TYPES[name] for name in ("H", "X", "RX", "CNOT"))
 ROT, SWAP, PHASE = (GATE_TYPES[name] for name in ("Rot", "SWAP", "ControlledPhaseShift"))
-GLOBAL_PHASE, UNITARY, PREPARE = (
-    GATE_TYPES[n] for n in ("GlobalPhase", "QubitUnitary", "StatePrep")
-)
+GLOBAL_PHASE = GATE_TYPES["GlobalPhase"]
+UNITARY, PREPARE = GATE_TYPES["QubitUnitary"], GATE_TYPES["StatePrep"]
 ROTATIONS = {axis: GATE_TYPES[f"R{axis}"] for axis in "XYZ"}
 
 
@@ -147,6 +146,7 @@ def GroverOperator(wires: Any, work_wires: Any = None) -> None:
         for i in range(len(w)):
             H(At(w[i]))
         if half == 0:
+            # No position is negative, so every control value is 0.
             ctrl(GLOBAL_PHASE, At(w), w < 0)(math.pi)
     GLOBAL_PHASE(math.pi)
 
@@ -164,7 +164,7 @@ def ApproxTimeEvolution(hamiltonian: Any, time: Any, n: Any) -> None:
 
 
 def rotate_by_terms(words: Any, time: Any, n: Any) -> None:
-    """The same, but by each term in its turn."""
+    """As `ApproxTimeEvolution`, but a repeated word acts at each of its places."""
     weights, flips, signs = terms_of(words)
     _rotate(weights, flips, signs, flips | signs != 0, time, n)
 

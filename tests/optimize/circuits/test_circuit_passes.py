@@ -7,9 +7,11 @@ from quantum_oracle import close, entangle, node
 
 import qiln
 import qiln as qp
-from qiln.ops.quantum import gate_queue, gates, reference
+from qiln.ops import gates
 from qiln.optimize.synthesis.decompose import _Decomposition
 from qiln.optimize.synthesis.identities import PARAMS, Kind, Part, identities
+from qiln.simulators import gate_queue
+from qiln.simulators.statevector import reference
 
 cancel, merge, phases = (
     qp.passes.cancel_inverses,

@@ -35,7 +35,6 @@ from qiln.ir import CompileError, Program, warn_caller
 from qiln.native import abi
 from qiln.native.cpu import Executable, Table, plain_python, runtime
 from qiln.optimize import Pipeline, Pipelines, Stage, resolved, stages
-from qiln.simulators.statevector.native import library_call
 from qiln.trace import Traced, users_part
 from qiln.trace.calls import Inlined, Interpreted, call, inner_modes
 from qiln.trace.core import History, Limits, Options, active
@@ -426,7 +425,7 @@ class Compiled(Inlined, Portable, Generic[P, R], kind="jit"):
         stats.times["optimize"] += time.perf_counter() - start
         if is_native:
             with using_llvm():
-                variant.executable = executable = Executable(stage.program, library_call)
+                variant.executable = executable = Executable(stage.program)
                 if dump:
                     dump.write(f"{stage.number + 1}_Native.ll", executable.llvmir)
                 self._enter(variant, replaced)

@@ -17,7 +17,7 @@ import numpy as np
 from qiln import ops
 from qiln.exporters.core.partial_evaluation import Late, scalars, shape_of
 from qiln.ir import CompileError, Location
-from qiln.ops import FinalKind, OfMatrix, OfPaulis, OfProjector, OfValue, OfWires, Subject
+from qiln.ops import FinalKind, finals, pauli_sums
 from qiln.optimize.synthesis import sequences
 
 MAX_MATRIX_WIRES = 8
@@ -29,7 +29,7 @@ class Request(Late):
     """A result of the job. One without a `kind` is a plain value that the QNode returns."""
 
     kind: FinalKind | None
-    subject: Subject
+    subject: finals.Subject
     location: Location
 
 
@@ -48,7 +48,7 @@ class Readout:
         self.rotation: list[sequences.Instruction] = []
         self.bases: dict[int, Hashable] = {}
         self.requests = requests
-        self.values = [r.subject.value for r in requests if isinstance(r.subject, OfValue)]
+        self.values = [r.subject.value for r in requests if isinstance(r.subject, finals.OfValue)]
         self.formulas = list(map(self.formula, requests))
         self.wires = sorted(self.bases)
 
@@ -73,13 +73,13 @@ class Readout:
                 "Return probs, sample, counts, expval or var"
             )
         match request.subject:
-            case OfPaulis(weights, flips, signs):
+            case finals.OfPaulis(weights, flips, signs):
                 return self.sum_of_words(weights, flips, signs)
-            case OfMatrix(matrix, wires):
+            case finals.OfMatrix(matrix, wires):
                 return self.eigenvalues(matrix, wires.tolist())
-            case OfProjector(bits, wires):
+            case finals.OfProjector(bits, wires):
                 return f"{self.bits(wires.tolist())} == {bits.tolist()}"
-            case OfWires(wires):
+            case finals.OfWires(wires):
                 return self.bits(wires.tolist())
         return None
 
@@ -115,7 +115,7 @@ class Readout:
             # The words disagree on a wire, but their sum still has a basis of its own.
             self.require_small(wires, "a sum whose words need different bases")
             xs, zs = np.array([masks for masks, total in totals.items() if total]).T
-            matrix = ops.matrix_of_sum([weight for weight, _ in words], xs, zs, np.array(wires))
+            matrix = pauli_sums.matrix_of_sum([w for w, _ in words], xs, zs, np.array(wires))
             return self.eigenvalues(matrix, wires)
         self.measure_letters(dict(sorted(letters)))
         terms = [

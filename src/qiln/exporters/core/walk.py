@@ -192,7 +192,9 @@ class Exporter(Emitter):
             results = self.walk(node.regions[0])
         self.location = node.location
         return [
-            each if isinstance(each, Request) else Request(None, ops.OfValue(each), node.location)
+            each
+            if isinstance(each, Request)
+            else Request(None, ops.finals.OfValue(each), node.location)
             for each in results
         ]
 
@@ -271,7 +273,7 @@ class Exporter(Emitter):
         op = node.op
         if isinstance(op, ops.Observe):
             final = ops.final_of(node, operands)
-            if not isinstance(final.subject, ops.OfValue) and any(map(is_late, operands)):
+            if not isinstance(final.subject, ops.finals.OfValue) and any(map(is_late, operands)):
                 raise Inexpressible(f"what {op.kind} measures depends on an earlier measurement")
             return [Request(final.kind, final.subject, node.location)]
         if isinstance(op, ops.Collapse):

@@ -64,7 +64,9 @@ def _one_shot(node: Node) -> Node:
     final, (dtype, shape) = final_of(node), node.result.type
     if final.kind is FinalKind.var:
         final, shape = replace(final, kind=FinalKind.sample), (ONE, *shape)
-        dtype = final.subject.value.dtype if isinstance(final.subject, ops.OfValue) else dtype
+        dtype = (
+            final.subject.value.dtype if isinstance(final.subject, ops.finals.OfValue) else dtype
+        )
     elif final.kind.is_per_shot:
         shape = (ONE, *shape[1:])
     return node.replace(op=ops.Observe(*final.attributes), results=[Var(Type(dtype, shape))])

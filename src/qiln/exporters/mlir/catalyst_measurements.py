@@ -38,17 +38,7 @@ from qiln.ir import (
     identity_index,
     size_of,
 )
-from qiln.ops import (
-    FinalKind,
-    FinalMeasurement,
-    OfMatrix,
-    OfPaulis,
-    OfProjector,
-    OfValue,
-    OfWires,
-    Term,
-    final_of,
-)
+from qiln.ops import FinalKind, FinalMeasurement, Term, final_of, finals, pauli_sums
 
 _MAX_WIRES = 10
 _ROW, _COLUMN = identity_index(2)
@@ -104,7 +94,7 @@ class Readout:
         for node in requests:
             self.builder.location, shape = node.location, node.result.shape
             final = final_of(node).mapped(lambda o: self.gates.term(self.builder.folded(o)))
-            if isinstance(final.subject, OfValue):
+            if isinstance(final.subject, finals.OfValue):
                 found = self.of_value(final.kind, final.subject.value, shape)
             elif self.shots is None or final.kind.reads_state:
                 found = self.exact(final.kind, final.subject, shape)
@@ -113,7 +103,7 @@ class Readout:
             results.append(found.cast(shape).operand)
         return results
 
-    def observe(self, kind: FinalKind, subject: ops.Subject, shape: Shape = ()) -> Term:
+    def observe(self, kind: FinalKind, subject: finals.Subject, shape: Shape = ()) -> Term:
         """Emit a measurement that Catalyst has."""
         dtype = COMPLEX128 if kind.reads_state else INT64 if kind.is_per_shot else FLOAT64
         op = ops.Observe(*FinalMeasurement(kind, subject).attributes)
@@ -128,7 +118,7 @@ class Readout:
         count = self.gates.term(self.gates.count)
         length = self.states_of(count)
         shape = (self.shots or ONE, self.count) if kind.is_per_shot else (length,)
-        return self.observe(kind, ops.OfRegister(count), shape)
+        return self.observe(kind, finals.OfRegister(count), shape)
 
     def of_value(self, kind: FinalKind, value: Term, shape: Shape) -> Term:
         """What the circuit has computed is the same for all the shots of one run."""
@@ -141,23 +131,25 @@ class Readout:
             return value.of(ops.zeros(self.builder, FLOAT64, shape))
         return value.astype(FLOAT64)
 
-    def exact(self, kind: FinalKind, subject: ops.Subject, shape: Shape) -> Term:
+    def exact(self, kind: FinalKind, subject: finals.Subject, shape: Shape) -> Term:
         match subject:
-            case OfWires(wires) if kind.is_distribution:
+            case finals.OfWires(wires) if kind.is_distribution:
                 return self.probabilities(wires, shape[0])
-            case OfWires(wires) if kind is FinalKind.density_matrix:
+            case finals.OfWires(wires) if kind is FinalKind.density_matrix:
                 return self.density_matrix(wires, shape[0])
-            case OfPaulis(weights, flips, signs):
+            case finals.OfPaulis(weights, flips, signs):
                 return self.of_sum(kind, weights, flips, signs)
-            case OfProjector(bits, wires):
+            case finals.OfProjector(bits, wires):
                 length = self.states_of(wires.size(wires.shape[0]))
                 place = size_of(_numbers(bits).operand)
                 # A projector is its own square.
                 chance = self.probabilities(wires, length).view([place], ())
                 return kind.moment(chance, lambda: chance)
-            case OfMatrix(matrix, wires) if count := wires.shape[0].constant:
-                return self.observe(kind, OfMatrix(matrix.cast((Size.of(1 << count),) * 2), wires))
-            case OfMatrix(matrix, wires):
+            case finals.OfMatrix(matrix, wires) if count := wires.shape[0].constant:
+                return self.observe(
+                    kind, finals.OfMatrix(matrix.cast((Size.of(1 << count),) * 2), wires)
+                )
+            case finals.OfMatrix(matrix, wires):
                 # Catalyst needs the number of wires, so this computes tr(rho A) and tr(rho A A).
                 side = matrix.shape[0]
                 square = matrix.cast((side, side))
@@ -170,7 +162,7 @@ class Readout:
         """Catalyst's observables cannot pass through loops, so run-time words go one by one."""
         known = all(self.builder.known(mask.operand) is not None for mask in (flips, signs))
         if known and all(each.shape[0].constant for each in (weights, flips, signs)):
-            return self.observe(kind, OfPaulis(weights, flips, signs))
+            return self.observe(kind, finals.OfPaulis(weights, flips, signs))
 
         def total(term: Callable[[Term, Term, Term], Term]) -> Term:
             def at(k: Term) -> Term:
@@ -204,7 +196,7 @@ class Readout:
 
     def probabilities(self, wires: Term, length: Size) -> Term:
         if wires.shape[0].constant:
-            return self.observe(FinalKind.probs, OfWires(wires), (length,))
+            return self.observe(FinalKind.probs, finals.OfWires(wires), (length,))
         # For a run-time number of wires, the probabilities of all are added up by outcome.
         every = self.of_all(FinalKind.probs)
         shape = (*every.shape, *wires.shape)
@@ -233,7 +225,7 @@ class Readout:
         term, subject = self.gates.term, final.subject
         if (wires := final.sampled_wires) is not None:
             return term(number(0)), self.gates.mask([wires])
-        if isinstance(subject, OfPaulis) and subject.weights.shape == (ONE,):
+        if isinstance(subject, finals.OfPaulis) and subject.weights.shape == (ONE,):
             return term(subject.flips).view([ZERO], ()), term(subject.signs).view([ZERO], ())
         return None
 
@@ -246,14 +238,14 @@ class Readout:
 
     def draw_groups(self, flips: Any, signs: Any) -> tuple[Any, list[Term]]:
         """The group of each of these known words, and the bits of each group."""
-        groups, *bases = ops.grouped(flips, signs)
+        groups, *bases = pauli_sums.grouped(flips, signs)
         masks = ([self.gates.term(number(mask)) for mask in each] for each in bases)
         return groups, list(map(self.draw, *masks))
 
     def mean_of_sum(self, weights: Term, flips: Term, signs: Term) -> Term:
         """Catalyst gives each word shots of its own, so known words that share some are sampled."""
         xs, zs = (self.builder.known(mask.operand) for mask in (flips, signs))
-        if xs is None or zs is None or len(ops.grouped(xs, zs)[1]) == len(xs):
+        if xs is None or zs is None or len(pauli_sums.grouped(xs, zs)[1]) == len(xs):
             return self.of_sum(FinalKind.expval, weights, flips, signs)
         groups, draws = self.draw_groups(xs, zs)
         means = (
@@ -271,8 +263,8 @@ class Readout:
         if len(words) == 1:
             # Alone, Catalyst can itself measure wires, or take the mean of a word.
             final = final_of(node := next(iter(words)))
-            is_direct = isinstance(final.subject, OfWires) or (
-                isinstance(final.subject, OfPaulis) and final.kind is FinalKind.expval
+            is_direct = isinstance(final.subject, finals.OfWires) or (
+                isinstance(final.subject, finals.OfPaulis) and final.kind is FinalKind.expval
             )
             if is_direct and node.operands[-1].shape[0].constant:
                 return {}
@@ -310,23 +302,23 @@ class Readout:
         return bits.of(ops.gather(self.builder, bits.operand, identity_index(3)[::2], [places]))
 
     def sampled(
-        self, kind: FinalKind, subject: ops.Subject, shape: Shape, bits: Term | None
+        self, kind: FinalKind, subject: finals.Subject, shape: Shape, bits: Term | None
     ) -> Term:
         """`bits` are the shots that it shares with other measurements, if there are any."""
         match subject:
-            case OfWires() if bits is None:
+            case finals.OfWires() if bits is None:
                 return self.observe(FinalKind.sample if kind.is_per_shot else kind, subject, shape)
-            case OfWires(wires) if bits is not None:
+            case finals.OfWires(wires) if bits is not None:
                 bits = self.columns(bits, wires)
                 return bits if kind.is_per_shot else _frequencies(bits, shape)
-            case OfProjector(wanted, wires) if bits is not None:
+            case finals.OfProjector(wanted, wires) if bits is not None:
                 samples = (
                     _numbers(self.columns(bits, wires)).equal(_numbers(wanted)).astype(FLOAT64)
                 )
-            case OfPaulis() if bits is not None:
+            case finals.OfPaulis() if bits is not None:
                 weight, flips, signs = (each.view([ZERO], ()) for each in subject)
                 samples = _signs(bits, flips.bitwise_or(signs), weight)
-            case OfPaulis(weights, flips, signs) if kind is FinalKind.expval:
+            case finals.OfPaulis(weights, flips, signs) if kind is FinalKind.expval:
                 return self.mean_of_sum(weights, flips, signs)
             case _:
                 samples = self.eigenvalues(kind, subject)
@@ -334,9 +326,9 @@ class Readout:
             return samples
         return variance(samples) if kind is FinalKind.var else mean(samples)
 
-    def eigenvalues(self, kind: FinalKind, subject: ops.Subject) -> Term:
+    def eigenvalues(self, kind: FinalKind, subject: finals.Subject) -> Term:
         """Samples of an observable that must be diagonalised, which Catalyst cannot do."""
-        builder, is_matrix = self.builder, isinstance(subject, OfMatrix)
+        builder, is_matrix = self.builder, isinstance(subject, finals.OfMatrix)
         known = [builder.known(each.operand) for each in (subject[:1] if is_matrix else subject)]
         if any(each is None for each in known):
             builder.refuse(
@@ -350,15 +342,15 @@ class Readout:
         self.gates.gate(ops.Gate("QubitUnitary", 1, inverse=True), change)
         found = _numbers(self.columns(self.of_all(FinalKind.sample), wires))
         self.gates.gate(ops.Gate("QubitUnitary", 1), change)
-        table = ops.constant(builder, ops.as_outcomes(values))
+        table = ops.constant(builder, pauli_sums.as_outcomes(values))
         return found.of(ops.gather(builder, table, (_COLUMN,), [found.operand]))
 
     def matrix_of(self, weights: Any, flips: Any, signs: Any) -> tuple[Any, Term]:
-        wires = ops.wires_of_sum(flips, signs, ops.MAX_QUBITS)
+        wires = pauli_sums.wires_of_sum(flips, signs, ops.MAX_QUBITS)
         if len(wires) > _MAX_WIRES:
             self.builder.refuse(
                 f"with shots, the op observe needs the eigenvectors of a sum on {len(wires)} "
                 f"wires, and takes at most {_MAX_WIRES}. Measure Pauli words one by one"
             )
-        matrix = ops.matrix_of_sum(weights, flips, signs, wires)
+        matrix = pauli_sums.matrix_of_sum(weights, flips, signs, wires)
         return matrix, self.gates.term(ops.constant(self.builder, wires))

@@ -256,9 +256,9 @@ class Gates:
         if op.has_masks:
             return list(map(self.term, wires))
         pairs = list(zip(self.elements(wires), op.word or "", strict=False))
-        return [self.mask([w for w, c in pairs if c in letters]) for letters in ops.MASK_LETTERS]
+        return [self.mask([w for w, c in pairs if c in both]) for both in ops.gates.MASK_LETTERS]
 
-    def step(self, step: ops.Step, parts: Parts, inverse: bool) -> None:
+    def step(self, step: ops.gates.Step, parts: Parts, inverse: bool) -> None:
         own, targets = parts.wires[: step.controls], parts.wires[step.controls :]
         angle = Const(step.scale, FLOAT64) if step.param is None else parts.params[step.param]
         name = "SWAP" if step.pattern == "01" else _CORES.get(step.core, step.core)

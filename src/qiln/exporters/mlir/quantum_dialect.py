@@ -17,7 +17,7 @@ from qiln.exporters.mlir.array_ops import element
 from qiln.exporters.mlir.scalar_ops import size_value
 from qiln.exporters.mlir.syntax import Value, Writer, listed, quoted, type_text, types
 from qiln.ir import BOOL, FLOAT64, Const, Node, Operand, Size, Type
-from qiln.ops import FinalKind, OfMatrix, OfPaulis, OfRegister, OfWires
+from qiln.ops import FinalKind, finals
 
 REGISTER, _QUBIT, _OBSERVABLE = "!quantum.reg", "!quantum.bit", "!quantum.obs"
 _FINALS = FinalKind.expval, FinalKind.var, FinalKind.probs, FinalKind.sample, FinalKind.state
@@ -151,20 +151,22 @@ class Register:
         out, operands, (dtype, shape) = self.out, node.operands, node.result.type
         final = ops.final_of(node)
         kind, subject = final.kind, final.subject
-        if isinstance(subject, OfRegister) or kind is FinalKind.state:
+        if isinstance(subject, finals.OfRegister) or kind is FinalKind.state:
             observable = self._observable(f"compbasis qreg {self.value}")
         elif not _is_sized(operands) or kind not in _FINALS:
             return None
-        elif isinstance(subject, OfWires):
+        elif isinstance(subject, finals.OfWires):
             qubits = listed(map(self._take, self._wires(subject)))
             observable = self._observable(f"compbasis qubits {qubits}")
         elif not kind.is_moment:
             return None
-        elif isinstance(subject, OfMatrix):
+        elif isinstance(subject, finals.OfMatrix):
             matrix = out[subject.matrix]
             qubits = listed(map(self._take, self._wires([subject.wires])))
             observable = self._observable(f"hermitian({matrix} : {matrix.type}) {qubits}")
-        elif isinstance(subject, OfPaulis) and all(len(out.arrays.get(m, ())) for m in subject[1:]):
+        elif isinstance(subject, finals.OfPaulis) and all(
+            len(out.arrays.get(m, ())) for m in subject[1:]
+        ):
             observable = self._pauli_sum(*subject)
         else:
             return None

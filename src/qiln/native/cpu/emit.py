@@ -34,7 +34,7 @@ from qiln.ir import (
 )
 from qiln.native.abi import Array
 from qiln.native.cpu import host_ops, launching, library_calls, shared_access
-from qiln.native.cpu.frame import CONTEXT, FindRoutine, Frame, Unit, slots
+from qiln.native.cpu.frame import CONTEXT, Frame, LibraryOp, Unit, slots
 from qiln.native.cpu.loop_forms import place_loop
 from qiln.native.cpu.scope import ArrayRef, Scope
 from qiln.native.llvm import Effort, Lanes, Typed, lanes, llvm_type, ufunc_formulas
@@ -44,8 +44,8 @@ _MAX_DEPTH = 200_000
 _COMMON = [("ptr", "%context"), ("ptr", "%outputs")]
 
 
-def emit(program: Program, vector_bytes: int, find_routine: FindRoutine | None = None) -> Unit:
-    function = Function(Unit(program, vector_bytes, find_routine), Effort.QUICK)
+def emit(program: Program, vector_bytes: int) -> Unit:
+    function = Function(Unit(program, vector_bytes), Effort.QUICK)
     scope, results = Scope(function.code), program.body.results
     function.read_params(scope, program)
     function.region(scope, program.body)
@@ -169,7 +169,7 @@ class Function(Frame):
                 library_calls.sort(self, scope, node, op)
             case ops.Draw():
                 library_calls.draw(self, scope, node, op)
-            case ops.Routine():
+            case LibraryOp():
                 library_calls.routine(self, scope, node, op)
             case ops.Host():
                 host_ops.host(self, scope, node, op)

@@ -25,7 +25,7 @@ from qiln.native.abi import (
     words,
 )
 from qiln.native.cpu.emit import emit
-from qiln.native.cpu.frame import FindRoutine, Raise, slots
+from qiln.native.cpu.frame import Raise, slots
 from qiln.native.cpu.kernels import SLOT
 from qiln.native.cpu.loader import runtime
 from qiln.native.llvm import cache, engine
@@ -49,12 +49,12 @@ _PYTHON_FORMS = {"b": Form.BOOL, "i": Form.INT, "f": Form.FLOAT, "c": Form.COMPL
 class Executable:
     """Compiles a bufferized program, or loads it from the disk cache. `times` are in seconds."""
 
-    def __init__(self, program: Program, find_routine: FindRoutine | None = None) -> None:
+    def __init__(self, program: Program) -> None:
         self.program = program
         clock = [time.perf_counter()]
         library, llvm = runtime(), engine()
         clock.append(time.perf_counter())
-        unit = emit(program, llvm.vector_bytes, find_routine)
+        unit = emit(program, llvm.vector_bytes)
         self.raises, self._kept = unit.raises, unit.kept
         self.kernels, self.loops = unit.kernels, unit.loops
         nodes = list(program.body.walk())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from qiln import analysis, ops
@@ -52,8 +52,11 @@ class LibraryCall(NamedTuple):
     largest: Operand
 
 
-FindRoutine = Callable[[Node, ops.Routine], LibraryCall]
-"""Whoever compiles a program supplies this, so that the back end needs to know no simulator."""
+class LibraryOp(ops.Routine):
+    """A routine that names its own library, so that the back end needs to know no simulator."""
+
+    def library_call(self, node: Node) -> LibraryCall:
+        raise NotImplementedError
 
 
 def slots(operands: Sequence[Operand]) -> list[int]:
@@ -70,9 +73,7 @@ def _no_memory(var: Operand) -> Failure:
 class Unit:
     """What all the functions of one program share."""
 
-    def __init__(
-        self, program: Program, vector_bytes: int, find_routine: FindRoutine | None
-    ) -> None:
+    def __init__(self, program: Program, vector_bytes: int) -> None:
         self.modules = {effort: Module() for effort in Effort}
         """The code between kernels, the kernels, and the loops that compute with scalars."""
         self.raises: list[Raise] = []
@@ -80,7 +81,7 @@ class Unit:
         self.kept: list[Any] = []
         """The objects that `imports` point into."""
         self.libraries: list[Library] = []
-        self.vector_bytes, self.find_routine = vector_bytes, find_routine
+        self.vector_bytes = vector_bytes
         self.function_numbers = itertools.count()
         self.kernel_names: dict[str, str] = {}
         self.kernels: dict[Node, tuple[int, bool]] = {}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from qiln import ops
 from qiln.ir import BOOL, ONE, ZERO, Failure, Node, Operand, Type, Var, product
 from qiln.native.abi import numpy_routines
-from qiln.native.cpu.frame import CONTEXT, Frame, slots
+from qiln.native.cpu.frame import CONTEXT, Frame, LibraryOp, slots
 from qiln.native.cpu.scope import Scope
 from qiln.native.llvm import Lanes, lanes, tiles
 
@@ -95,9 +95,8 @@ def draw(frame: Frame, scope: Scope, node: Node, op: ops.Draw) -> None:
         scope.bind(values, lanes.load(code, values.dtype, out))
 
 
-def routine(frame: Frame, scope: Scope, node: Node, op: ops.Routine) -> None:
-    assert frame.unit.find_routine, "the program needs a simulator"
-    call = frame.unit.find_routine(node, op)
+def routine(frame: Frame, scope: Scope, node: Node, op: LibraryOp) -> None:
+    call = op.library_call(node)
     for k, result in enumerate(node.results):
         if k < op.in_place:
             scope.bind(result, scope.array(node.operands[k]))

@@ -1,41 +1,12 @@
-"""The ops of circuits."""
+"""The ops of circuits, the table of gates, and the description of final measurements.
 
-from qiln.ops.quantum import gates
-from qiln.ops.quantum.finals import (
-    FinalKind,
-    FinalMeasurement,
-    OfMatrix,
-    OfPaulis,
-    OfProjector,
-    OfRegister,
-    OfValue,
-    OfWires,
-    Subject,
-)
-from qiln.ops.quantum.gate_queue import (
-    CODES,
-    DENSE,
-    FREQUENCIES,
-    INVERSE,
-    LIST_SHIFT,
-    PAULI,
-    ROW_WORDS,
-    Queue,
-)
-from qiln.ops.quantum.gates import (
-    ALIASES,
-    CONTROLLED,
-    CORES,
-    GATES,
-    MASK_LETTERS,
-    MATRIX_STEPS,
-    MAX_QUBITS,
-    TO_Z_BASIS,
-    Core,
-    Step,
-    letters_of,
-    shown_name,
-)
+Nothing here knows how a circuit is simulated. That is in `simulators/`.
+"""
+
+from qiln.ops.quantum import finals, gates, pauli_sums
+from qiln.ops.quantum.circuit import Circuit, Queue, Routine, Simulator
+from qiln.ops.quantum.finals import FinalKind, FinalMeasurement
+from qiln.ops.quantum.gates import ALIASES, CONTROLLED, GATES, MAX_QUBITS, letters_of, shown_name
 from qiln.ops.quantum.instructions import (
     NOT_FIRST,
     OVERLAP,
@@ -51,16 +22,3 @@ from qiln.ops.quantum.instructions import (
     unpacked,
 )
 from qiln.ops.quantum.job import Collapse, Job, Observe, observe
-from qiln.ops.quantum.pauli_sums import as_outcomes, grouped, matrix_of_sum, wires_of_sum
-from qiln.ops.quantum.queueing import Circuit
-from qiln.ops.quantum.simulation import (
-    BASIS,
-    PAULIS,
-    Evolve,
-    Pullback,
-    Routine,
-    Simulator,
-    combined,
-    evolve,
-    values,
-)

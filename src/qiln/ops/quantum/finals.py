@@ -67,26 +67,25 @@ SUBJECTS: dict[str, type[Subject]] = {
 """By the `source` attribute of an op."""
 _SOURCES = {subject: source for source, subject in SUBJECTS.items()}
 
-_WIRES, _OBSERVABLES = (OfWires, OfRegister), (OfPaulis, OfMatrix, OfProjector, OfValue)
 _MOMENT, _SAMPLES, _DISTRIBUTION, _STATE = range(4)
 
 
 class FinalKind(Enum):
-    """Each row has the subjects that it takes, what it gives, and its symbol in a drawing.
+    """Each row has what the kind gives, and its symbol in a drawing.
 
     The last column is the number of the result's axes that run over the basis states of the wires.
     """
 
-    expval = _OBSERVABLES, _MOMENT, "<{}>", 0
-    var = _OBSERVABLES, _MOMENT, "Var[{}]", 0
-    sample = (*_WIRES, *_OBSERVABLES), _SAMPLES, "Sample[{}]", 0
-    counts = (*_WIRES, *_OBSERVABLES), _SAMPLES, "Counts[{}]", 0
-    probs = (*_WIRES, OfValue), _DISTRIBUTION, "Probs[{}]", 1
-    state = _WIRES, _STATE, "State", 1
-    density_matrix = _WIRES, _STATE, "State", 2
+    expval = _MOMENT, "<{}>", 0
+    var = _MOMENT, "Var[{}]", 0
+    sample = _SAMPLES, "Sample[{}]", 0
+    counts = _SAMPLES, "Counts[{}]", 0
+    probs = _DISTRIBUTION, "Probs[{}]", 1
+    state = _STATE, "State", 1
+    density_matrix = _STATE, "State", 2
 
-    def __init__(self, takes: tuple[type, ...], gives: int, symbol: str, axes: int) -> None:
-        self.takes, self.symbol, self.axes = takes, symbol, axes
+    def __init__(self, gives: int, symbol: str, axes: int) -> None:
+        self.symbol, self.axes = symbol, axes
         self.is_moment = gives == _MOMENT
         """It is a mean or a variance."""
         self.is_per_shot = gives == _SAMPLES

@@ -9,22 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from qiln.ir import (
-    BOOL,
-    FLOAT64,
-    INDEX,
-    INT64,
-    Builder,
-    Effect,
-    Evaluator,
-    Failure,
-    Node,
-    Op,
-    Operand,
-    Size,
-    Type,
-    require,
-)
+from qiln import ir
+from qiln.ir import Builder, Failure, Node, Op, Operand, Size, Type, require
 from qiln.ops.array import view
 from qiln.ops.core import Scoped
 from qiln.ops.quantum.finals import SUBJECTS, FinalKind, FinalMeasurement
@@ -39,7 +25,7 @@ NOT_FIRST = Failure(ValueError, "StatePrep must come before any other gate on wi
 class Quantum(Op):
     """An op that means something only inside a `circuit` or a `job`."""
 
-    effects = Effect.QUANTUM
+    effects = ir.Effect.QUANTUM
 
     def shareable(self, node: Node) -> bool:
         return False
@@ -47,7 +33,7 @@ class Quantum(Op):
     def belongs(self, around: Sequence[Op]) -> bool:
         return any(op.contains for op in around)
 
-    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+    def evaluate(self, cx: ir.Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         raise ValueError(f"{self.name} is outside any circuit")
 
 
@@ -78,8 +64,8 @@ def run_time_length(operands: Sequence[Operand]) -> Size | None:
 
 
 def _verify_wires(operands: Sequence[Operand], values: Sequence[Operand] = ()) -> None:
-    require(all(o.dtype == INT64 and len(o.shape) < 2 for o in operands), "wires are i64")
-    require(all(value.dtype == BOOL for value in values), "control values are boolean")
+    require(all(o.dtype == ir.INT64 and len(o.shape) < 2 for o in operands), "wires are i64")
+    require(all(value.dtype == ir.BOOL for value in values), "control values are boolean")
 
 
 @dataclass(frozen=True)
@@ -120,7 +106,7 @@ class Gate(Quantum):
         params, wires, controls, values = self.parts(node)
         require(GATES[self.gate].wires in (None, len(wires)), "the number of wires is wrong")
         require(len(controls) == len(values) == self.controls, "each control has a value")
-        require(all(p.shape or p.dtype == FLOAT64 for p in params), "angles are f64")
+        require(all(p.shape or p.dtype == ir.FLOAT64 for p in params), "angles are f64")
         _verify_wires([*wires, *controls], values)
 
 
@@ -137,10 +123,12 @@ class Measure(Quantum):
 
     def verify(self, node: Node) -> None:
         require(
-            [o.type for o in node.operands] == [INDEX, Type(FLOAT64)],
+            [o.type for o in node.operands] == [ir.INDEX, Type(ir.FLOAT64)],
             "it takes a wire and a number",
         )
-        require([r.type for r in node.results] == [Type(BOOL), Type(FLOAT64)], "wrong results")
+        require(
+            [r.type for r in node.results] == [Type(ir.BOOL), Type(ir.FLOAT64)], "wrong results"
+        )
 
 
 @dataclass(frozen=True)

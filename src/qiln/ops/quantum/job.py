@@ -17,28 +17,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qiln.ir import (
-    BOOL,
-    COMPLEX128,
-    FLOAT64,
-    INDEX,
-    INT64,
-    ONE,
-    Builder,
-    Const,
-    Effect,
-    Evaluator,
-    Node,
-    Operand,
-    Size,
-    Type,
-    Var,
-    require,
-    size_of,
-)
+from qiln import ir
+from qiln.ir import Builder, Effect, Evaluator, Node, Size, Type, Var, require
 from qiln.ops.array import size, ufunc
 from qiln.ops.core import Scoped
-from qiln.ops.quantum.finals import SUBJECTS, FinalKind, OfValue, OfWires
+from qiln.ops.quantum.finals import FinalMeasurement, OfValue, OfWires
 from qiln.ops.quantum.instructions import Final, Quantum
 
 
@@ -60,7 +43,9 @@ class Job(Scoped):
 
     def verify(self, node: Node) -> None:
         super().verify(node)
-        require([o.type for o in node.operands] == [INDEX, INDEX], "it takes qubits and shots")
+        require(
+            [o.type for o in node.operands] == [ir.INDEX, ir.INDEX], "it takes qubits and shots"
+        )
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         raise ValueError("a job can only be exported")
@@ -74,8 +59,8 @@ class Collapse(Quantum):
     reset: bool = False
 
     def verify(self, node: Node) -> None:
-        require([o.type for o in node.operands] in ([INDEX], [INDEX] * 2), "it takes a wire")
-        require(node.result.type == Type(BOOL), "it gives an outcome")
+        require([o.type for o in node.operands] in ([ir.INDEX], [ir.INDEX] * 2), "it takes a wire")
+        require(node.result.type == Type(ir.BOOL), "it gives an outcome")
 
 
 @dataclass(frozen=True)
@@ -89,19 +74,22 @@ class Observe(Final):
         require(len(node.results) == 1, "it has one result")
 
 
-def observe(builder: Builder, name: str, source: str, data: Sequence[Operand], shots: Size) -> Var:
-    kind, subject = FinalKind[name], SUBJECTS[source](*data)
+def observe(builder: Builder, final: FinalMeasurement, shots: Size) -> Var:
+    """Emit an `observe`. The subject's fields are operands."""
+    kind, subject = final.kind, final.subject
     # The type of one shot's sample: a bit for each wire, the value itself, or an eigenvalue.
-    dtype, row = subject[0].type if isinstance(subject, OfWires | OfValue) else Type(FLOAT64)
+    dtype, row = subject[0].type if isinstance(subject, OfWires | OfValue) else Type(ir.FLOAT64)
     if kind.is_per_shot:
         type = Type(dtype, (shots, *row))
     elif kind.is_moment:
-        type = Type(FLOAT64, row)
+        type = Type(ir.FLOAT64, row)
     else:
-        bits = row[0] if row else ONE
+        bits = row[0] if row else ir.ONE
         if bits.constant is not None:
             length = Size.of(1 << bits.constant)
         else:
-            length = size_of(ufunc(builder, "left_shift", Const(1, INT64), size(builder, bits)))
-        type = Type(COMPLEX128 if kind.reads_state else FLOAT64, (length,) * kind.axes)
-    return builder.emit(Observe(name, source), data, type)
+            length = ir.size_of(
+                ufunc(builder, "left_shift", ir.Const(1, ir.INT64), size(builder, bits))
+            )
+        type = Type(ir.COMPLEX128 if kind.reads_state else ir.FLOAT64, (length,) * kind.axes)
+    return builder.emit(Observe(*final.attributes), subject, type)

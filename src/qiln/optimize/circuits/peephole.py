@@ -14,7 +14,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import Builder, Const, Effect, Node, Operand, Region, Size, size_of
-from qiln.ops import CORES, GATES, Core
+from qiln.ops import GATES, gates
 
 _WINDOW = 256
 """How far back to search for an adjacent gate. It keeps the passes linear in time."""
@@ -28,11 +28,11 @@ _SYMMETRIC = {
 """The wires whose order does not matter."""
 
 
-def _core(name: str) -> Core | None:
+def _core(name: str) -> gates.Core | None:
     """The core of a gate that has one step. A Pauli rotation behaves as `RZ` does."""
     if len(steps := GATES[name].steps) != 1:
         return None
-    return CORES.get("RZ" if steps[0].core == "pauli" else steps[0].core)
+    return gates.CORES.get("RZ" if steps[0].core == "pauli" else steps[0].core)
 
 
 def is_own_inverse(name: str) -> bool:

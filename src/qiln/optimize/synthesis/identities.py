@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln.ops import CONTROLLED, GATES, MATRIX_STEPS, Step
+from qiln.ops import CONTROLLED, GATES, gates
 from qiln.optimize.circuits import is_own_inverse, is_rotation
 from qiln.optimize.synthesis.sequences import Instruction, conjugation
 
@@ -116,7 +116,7 @@ def _as_part(instruction: Instruction) -> Part:
     return part(_NAMES.get(name, name.upper()), wires, *angles).controlled(controls)
 
 
-def _step(kind: Kind, step: Step, wires: Sequence[int]) -> Rule:
+def _step(kind: Kind, step: gates.Step, wires: Sequence[int]) -> Rule:
     angle = step.scale * (ONE if step.param is None else PARAMS[step.param])
     change, centre = conjugation(step, angle, wires, (), kind.word, chained=True)
     around = [part(_CHANGES[name, len(held)], (*held, *own)) for name, own, _, held in change]
@@ -165,7 +165,7 @@ def identities(kind: Kind) -> Iterator[Parts]:
         yield from map(undone, identities(forwards))
         return
     steps = GATES[name].steps
-    if any(step.core in MATRIX_STEPS for step in steps):
+    if any(step.core in gates.MATRIX_STEPS for step in steps):
         return
     if controls:
         yield from _with_controls(name, controls, wires)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln.ops import GATES, TO_Z_BASIS, Step
+from qiln.ops import GATES, gates
 
 Wires = tuple[Any, ...]
 
@@ -70,7 +70,7 @@ def _within(change: Sequence[Instruction], *inner: Instruction) -> list[Instruct
 
 def to_z(letter: str, wire: Any) -> list[Instruction]:
     """Takes the eigenvectors of a Pauli matrix to those of Z."""
-    return instructions(*TO_Z_BASIS[letter], [wire]) if letter in TO_Z_BASIS else []
+    return instructions(*gates.TO_Z_BASIS[letter], [wire]) if letter in gates.TO_Z_BASIS else []
 
 
 # The table of gates
@@ -103,14 +103,14 @@ def instructions(
     return found
 
 
-def _letters(step: Step, wires: Sequence[Any], word: str | None) -> list[tuple[str, Any]]:
+def _letters(step: gates.Step, wires: Sequence[Any], word: str | None) -> list[tuple[str, Any]]:
     """Each wire with its character of the step's pattern, but for those that have the identity."""
     pattern = (word or "Z" * len(wires)) if step.pattern is None else step.pattern
     return [(letter, wire) for letter, wire in zip(pattern, wires, strict=False) if letter != "I"]
 
 
 def conjugation(
-    step: Step,
+    step: gates.Step,
     angle: Any,
     wires: Sequence[Any],
     controls: Sequence[Any],

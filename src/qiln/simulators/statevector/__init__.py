@@ -1,1 +1,8 @@
-"""The state-vector simulator."""
+"""The state-vector simulator. A state is a vector of 2**n amplitudes.
+
+`queueing` lowers a circuit to code that fills a queue of gates. The ops of `routines` run a queue,
+differentiate it and take expectation values. `native/` has their machine code, and `reference` has
+their NumPy rules. `simulator` puts these behind the interface.
+"""
+
+from qiln.simulators.statevector.simulator import StateVector

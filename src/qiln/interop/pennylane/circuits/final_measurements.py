@@ -1,4 +1,4 @@
-"""PennyLane's final measurements as qiln's, each with what turns the result into PennyLane's."""
+"""Translates PennyLane's final measurements to qiln's, and their results back to PennyLane's."""
 
 from __future__ import annotations
 
@@ -17,18 +17,19 @@ from qiln.interop.pennylane.circuits.applying import Gates, batched
 from qiln.interop.pennylane.circuits.pauli_words import matrix_of, observable, real
 from qiln.interop.pennylane.core import entropy, internals, received, session, wires_of
 from qiln.ir import BOOL, Effect, Var
+from qiln.ops import FinalKind
 from qiln.quantum import PauliSum, array, length, summed
 from qiln.trace.calls import call
 from qiln.trace.core import Scalar, holds_tracer
 
 _MOST_DIAGONALISED = 8
 """An observable on more wires is estimated from its Pauli words."""
-_STATISTICS: dict[type, Callable[..., Any]] = {
-    theirs.ExpectationMP: quantum.expval,
-    theirs.VarianceMP: quantum.var,
-    theirs.ProbabilityMP: quantum.probs,
-    theirs.SampleMP: quantum.sample,
-    theirs.CountsMP: quantum.counts,
+_STATISTICS = {
+    theirs.ExpectationMP: FinalKind.expval,
+    theirs.VarianceMP: FinalKind.var,
+    theirs.ProbabilityMP: FinalKind.probs,
+    theirs.SampleMP: FinalKind.sample,
+    theirs.CountsMP: FinalKind.counts,
 }
 
 
@@ -90,10 +91,10 @@ def _outcome(gates: Gates, value: Any) -> Any:
 
 
 def _statistic(gates: Gates, measurement: Any, is_sampled: bool, is_alone: bool) -> Request:
-    kind, value = type(measurement), measurement.mv
-    options = {"all_outcomes": measurement.all_outcomes} if kind is theirs.CountsMP else {}
+    kind, value = _STATISTICS[type(measurement)], measurement.mv
+    options = {"all_outcomes": measurement.all_outcomes} if kind is FinalKind.counts else {}
     if value is not None:
-        get = partial(_outcome if kind is theirs.ProbabilityMP else Gates.value, gates)
+        get = partial(_outcome if kind.is_distribution else Gates.value, gates)
         options["op"] = found = list(map(get, value)) if type(value) is list else get(value)
         if options.get("all_outcomes") and type(found) is not list and dtype(found) != BOOL:
             gates.trace.leave_to_plugin("all_outcomes of a computed value cannot be compiled")
@@ -103,28 +104,28 @@ def _statistic(gates: Gates, measurement: Any, is_sampled: bool, is_alone: bool)
         options["wires"] = wires_of(measurement)
     elif measurement.obs is not None:
         if any(batched(measurement.obs)):
-            gates.trace.leave_to_plugin(
-                "an observable with a batch of parameters cannot be compiled"
-            )
+            problem = "an observable with a batch of parameters cannot be compiled"
+            gates.trace.leave_to_plugin(problem)
         options["op"] = made = observable(measurement.obs)
         if isinstance(made, PauliSum) and not isinstance(measurement.obs, qml.ops.Sum):
             # Of a sum, PennyLane too measures the Hermitian part. Of a word, it gives the rest.
             weights = made.parts[0]
             real(weights * (length(weights) == 1), "this observable is not Hermitian")
-        if is_sampled and kind is theirs.ExpectationMP and not gates.trace.options.exporting:
+        if is_sampled and kind is FinalKind.expval and not gates.trace.options.exporting:
             parts = tuple(map(quantum.expval, _estimated_apart(measurement.obs, is_alone)))
             return Request(parts, partial(reduce, operator.add))
     elif (values := measurement.eigvals()) is not None:
         options["op"] = quantum.Hermitian(np.diag(received(values)), wires_of(measurement))
     else:
         options["wires"] = wires_of(measurement)
-    made = _STATISTICS[kind](**options)
-    if kind is theirs.SampleMP and (wanted := internals.sample_dtype(measurement)) is not None:
+    made = quantum.measurements.request(kind, **options)
+    if kind is FinalKind.sample and (wanted := internals.sample_dtype(measurement)) is not None:
         return Request(made, lambda samples: samples.astype(wanted))
     return Request(made)
 
 
-def _request(gates: Gates, measurement: Any) -> Request:
+def _of_state(gates: Gates, measurement: Any) -> Request:
+    """A measurement that is a function of the state or of density matrices."""
     kind = type(measurement)
     if kind is theirs.StateMP:
         return Request(quantum.state())
@@ -156,4 +157,4 @@ def request(gates: Gates, value: Any, is_sampled: bool, is_alone: bool) -> Reque
     with session().recording(None), session().control(True):
         if type(value) in _STATISTICS:
             return _statistic(gates, value, is_sampled, is_alone)
-        return _request(gates, value)
+        return _of_state(gates, value)

@@ -8,11 +8,10 @@ from functools import cache
 
 import numpy as np
 
-from qiln import ops
 from qiln.ir import DType, Node
 from qiln.native.cpu import LibraryCall
 from qiln.native.llvm import Effort, Library, Source, engine, vector_math
-from qiln.ops.quantum import gates
+from qiln.ops import gates
 from qiln.simulators.statevector.native.layout import Pattern
 
 _FILES = "evolution", "amplitudes", "expectations", "dispatch", "blocking", "fusion"
@@ -61,7 +60,7 @@ def _library(dtype: DType) -> Library:
     )
 
 
-def library_call(node: Node, op: ops.Routine) -> LibraryCall:
+def library_call(node: Node, routine: str) -> LibraryCall:
     """The call of a routine, in the library for the dtype of the node's state."""
     state = next(v for v in (*node.results, *node.operands) if v.dtype.kind == "c")
-    return LibraryCall(_library(state.dtype), _prefix(state.dtype) + op.symbol, state)
+    return LibraryCall(_library(state.dtype), _prefix(state.dtype) + routine, state)

@@ -11,7 +11,7 @@ from typing import Any
 from qiln.native.abi import Array, Complexes, Floats, Word
 from qiln.native.language import SIZE, c, lowest_bit, new, popcount, splat, stack, store, vector_if
 from qiln.native.runtime import launch, next_array, raw_free, raw_malloc
-from qiln.ops import INVERSE, PAULI
+from qiln.simulators import INVERSE, PAULI
 from qiln.simulators.statevector.native import amplitudes
 from qiln.simulators.statevector.native.blocking import entry_count, list_offsets, run
 from qiln.simulators.statevector.native.dispatch import add_term, fits

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from qiln.native.abi import Complexes, Floats, Pointer, Word
 from qiln.native.language import NULL, c, lowest_bit, popcount, reverse_bits, stack
-from qiln.ops import CODES, DENSE, INVERSE, LIST_SHIFT, PAULI
+from qiln.simulators import CODES, DENSE, INVERSE, LIST_SHIFT, PAULI
 from qiln.simulators.statevector.native.layout import MATRIX_BYTES, Form, Job, Op, Pattern, cores
 
 RX, RY, RZ = CODES["RX"], CODES["RY"], CODES["RZ"]

@@ -16,21 +16,19 @@ and bit `w` of each mask stands for wire `w`:
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from qiln.ir import COMPLEX128, FLOAT64, INDEX, INT64, Node, Operand, Size, Type, Var, require
-from qiln.ops.quantum.gates import CORES, MATRIX_STEPS
-from qiln.ops.quantum.instructions import Quantum
+from qiln.ir import COMPLEX128, FLOAT64, INDEX, INT64, Operand, Size, Type, Var
+from qiln.ops import gates
 
 ROW_WORDS = 5
 INVERSE = 1 << 8
 LIST_SHIFT = 16
-CODES = {name: k for k, name in enumerate([*CORES, "pauli", *MATRIX_STEPS])}
+CODES = {name: k for k, name in enumerate([*gates.CORES, "pauli", *gates.MATRIX_STEPS])}
 PAULI, DENSE, DIAGONAL = CODES["pauli"], CODES["dense"], CODES["diagonal"]
-FREQUENCIES = np.array([*(core.frequency for core in CORES.values()), 0.5, 0, 0, 0])
+FREQUENCIES = np.array([*(core.frequency for core in gates.CORES.values()), 0.5, 0, 0, 0])
 """By code. A state is a trigonometric polynomial of degree 1 in a row's angle times this."""
 
 
@@ -41,21 +39,8 @@ class GateQueue(NamedTuple):
     lists: Operand
 
 
-@dataclass(frozen=True)
-class Queue(Quantum):
-    """Gives the gates that are still to run: three lengths, and then the four arrays.
-
-    After mid-circuit measurements there is one more result, the state that they left.
-    """
-
-    name = "queue"
-
-    def verify(self, node: Node) -> None:
-        require(not node.operands and len(node.results) in (7, 8), "it gives the queue's parts")
-
-
-def queue_results() -> tuple[Sequence[Var], Sequence[Var]]:
-    """New variables for the lengths and the arrays that a `queue` gives."""
+def variables() -> tuple[Sequence[Var], Sequence[Var]]:
+    """New variables for the lengths and the arrays that a `queue` op gives."""
     lengths = [Var(INDEX, name) for name in ("steps", "entries", "listed")]
     steps, entries, listed = map(Size.of, lengths)
     return lengths, [

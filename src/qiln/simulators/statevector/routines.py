@@ -1,8 +1,8 @@
-"""The simulator's routines. A state is a vector, in which wire 0 is the index's highest bit.
+"""The ops that call the simulator's native routines, with all their rules.
 
-A *queue* is four arrays: the rows of `ops/quantum/gates.py`, an angle for each, and the matrices
-and lists that some rows point into. The state that it leads to is differentiable in the angles and
-the matrices.
+`evolve` and `propagate` run a queue of gates, and are differentiable in its angles and matrices.
+Their tangent is the linear op `derivative`, whose transpose is the adjoint sweep, `pullback`.
+`values` and `sum` are bilinear, and each is the other's transpose.
 """
 
 from __future__ import annotations
@@ -10,68 +10,62 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln.ir import (
-    COMPLEX128,
-    FLOAT64,
-    INT64,
-    ZERO,
-    Builder,
-    DType,
-    Evaluator,
-    Node,
-    Operand,
-    Size,
-    Type,
-    Var,
-    identity_index,
-    named,
-    require,
-    size_of,
-)
-from qiln.ops.array import checkpointed, constant, empty, flip, update, view
-from qiln.ops.core import Cotangents, Differentiable, Formula, Linear, Tangent, Tangents, for_range
-from qiln.ops.quantum import reference
-from qiln.ops.quantum.gate_queue import FREQUENCIES, INVERSE, ROW_WORDS
+from qiln import ir, ops
+from qiln.ir import Builder, Evaluator, Node, Operand, Size, Type, Var, require
+from qiln.native.cpu import LibraryCall, LibraryOp
+from qiln.ops import Cotangents, Formula, Linear, Tangent, Tangents
+from qiln.simulators import gate_queue
+from qiln.simulators.statevector import reference
+from qiln.simulators.statevector.native import library_call
 
 PAULIS, BASIS = "paulis", "basis"
 """The families of observables. Pauli words are given by two masks, and basis states by wires."""
+_ANGLES, _MATRICES = -3, -2
+"""Their positions among the operands of an op whose last four are a queue."""
 
 
-@named("Simulator")
-class Simulator(NamedTuple):
+class Settings(NamedTuple):
     """`shifts` derivatives come from shifted angles, and the one after them from a single sweep."""
 
     dtype: str = "complex128"
     shifts: int = 0
 
+    def evolve(
+        self, builder: Builder, length: Size, queue: Sequence[Operand], initial: Operand | None
+    ) -> Var:
+        type = Type(np.dtype(self.dtype), (length,))
+        if initial is None:
+            return builder.emit(Evolve(self.shifts), queue, type)
+        return builder.emit(Propagate(self.shifts), [initial, *queue], type)
+
 
 @dataclass(frozen=True)
-class Routine(Differentiable):
-    """It gets its operands in C order. The first few become its first results, in place."""
-
-    in_place: ClassVar[int] = 0
-
+class Routine(LibraryOp):
     @property
     def symbol(self) -> str:
         return self.name
 
-    def shareable(self, node: Node) -> bool:
-        return not self.in_place
+    def library_call(self, node: Node) -> LibraryCall:
+        return library_call(node, self.symbol)
+
+
+def _conjugate(cx: Cotangents, operand: Operand) -> Operand:
+    """A complex cotangent is the conjugate of the vector that a routine takes or gives."""
+    return cx.term(operand).conjugate().operand
 
 
 def _verify_queue(queue: Sequence[Operand]) -> None:
     kinds = [(operand.dtype, len(operand.shape)) for operand in queue]
-    require(kinds == [(INT64, 2), (FLOAT64, 1), (COMPLEX128, 1), (INT64, 1)], "it takes a queue")
-    require(queue[0].shape == (*queue[1].shape, ROW_WORDS), "each row has an angle")
-
-
-def _nothing(builder: Builder, dtype: DType) -> Operand:
-    """Stands for the state |0...0>, and for its tangent."""
-    return empty(builder, dtype, (ZERO,))
+    require(
+        kinds == [(ir.INT64, 2), (ir.FLOAT64, 1), (ir.COMPLEX128, 1), (ir.INT64, 1)],
+        "it takes a queue",
+    )
+    require(queue[0].shape == (*queue[1].shape, gate_queue.ROW_WORDS), "each row has an angle")
 
 
 @dataclass(frozen=True)
@@ -85,6 +79,9 @@ class Evolve(Routine):
         _verify_queue(node.operands[self.in_place :])
         require(node.result.dtype.kind == "c" and len(node.result.shape) == 1, "it gives a state")
 
+    def queued_rows(self, node: Node) -> Sequence[Operand]:
+        return [node.operands[self.in_place]]
+
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         (length,), initial = cx.shape(node.result.shape), values[0] if self.in_place else ()
         return [reference.states(length, initial, *values[-4:])[-1].astype(node.result.dtype)]
@@ -92,72 +89,63 @@ class Evolve(Routine):
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
         if self.shifts:
             return [self._by_shifts(cx, node, tangents)]
-        builder, queue, nothing = (
-            cx.builder,
-            node.operands[-4:],
-            _nothing(cx.builder, node.result.dtype),
-        )
-        initial, moved = (
-            (node.operands[0], tangents[0] or nothing) if self.in_place else (nothing,) * 2
-        )
-        linear = moved, cx.dense(tangents[-3], queue[1]), cx.dense(tangents[-2], queue[2])
-        return [
-            builder.emit(Derivative(), [*linear, node.result, initial, *queue], node.result.type)
-        ]
+        # An empty vector stands for the state |0...0>, and for a tangent of zero.
+        initial = moved = ops.empty(cx.builder, node.result.dtype, (ir.ZERO,))
+        if self.in_place:
+            initial, moved = node.operands[0], tangents[0] or moved
+        queue = node.operands[-4:]
+        linear = [cx.dense(tangents[k], queue[k]) for k in (_ANGLES, _MATRICES)]
+        operands = [moved, *linear, node.result, initial, *queue]
+        return [cx.builder.emit(Derivative(), operands, node.result.type)]
 
     def _by_shifts(self, cx: Tangents, node: Node, tangents: Sequence[Tangent]) -> Operand:
         """A sum of states at other parameters, which is exact and can be differentiated again."""
         builder, op, type = cx.builder, self.__class__(self.shifts - 1), node.result.type
-        rows, angles, matrices, _ = node.operands[-4:]
 
-        def state(position: int, value: Operand) -> Formula:
-            operands = list(node.operands)
-            operands[position] = value
+        def shifted(position: int, k: Size, step: Formula) -> Formula:
+            """The state with a step added to element `k` of one operand."""
+            operands, array = list(node.operands), node.operands[position]
+            element = cx.term(array).view([k], ()) + step
+            operands[position] = ops.update(builder, array, (k,), element.operand)
             return cx.term(builder.emit(op, operands, type))
 
         def change(position: int, k: Size, step: Formula) -> Formula:
-            array = node.operands[position]
-            ahead, behind = (
-                state(
-                    position,
-                    update(builder, array, (k,), (cx.term(array).view([k], ()) + s).operand),
-                )
-                for s in (step, -step)
-            )
-            return ahead - behind
+            back = -step
+            return shifted(position, k, step) - shifted(position, k, back)
 
         def by_angle(k: Size, moved: Formula) -> Formula:
-            code = cx.term(rows).view([k, ZERO], ()).bitwise_and(INVERSE - 1).operand
-            rate = cx.term(view(builder, constant(builder, FREQUENCIES), (size_of(code),)))
-            return rate.greater(0).choose(
-                lambda: (change(-3, k, math.pi / 2 / rate) * (moved * rate / 2)).astype(type.dtype),
-                lambda: cx.term(cx.dense(None, node.result)),
+            # The state is a sinusoid in the angle, so a quarter period each way gives its slope.
+            word = cx.term(node.operands[-4]).view([k, ir.ZERO], ())
+            code = ir.size_of(word.bitwise_and(gate_queue.INVERSE - 1).operand)
+            rate = cx.term(
+                ops.view(builder, ops.constant(builder, gate_queue.FREQUENCIES), (code,))
             )
 
+            def slope() -> Formula:
+                difference = change(_ANGLES, k, math.pi / 2 / rate)
+                return (difference * (moved * rate / 2)).astype(type.dtype)
+
+            return rate.greater(0).choose(slope, lambda: cx.term(cx.dense(None, node.result)))
+
         def by_entry(k: Size, moved: Formula) -> Formula:
-            real, imag = (change(-2, k, moved.like(step)) for step in (0.5, 0.5j))
+            # The state is linear in the real and in the imaginary part of an entry.
+            real, imag = (change(_MATRICES, k, moved.like(step)) for step in (0.5, 0.5j))
             return (real * moved.real + imag * moved.imag).astype(type.dtype)
+
+        def add(part: Any, tangent: Operand, k: Size, total: Operand) -> list[Operand]:
+            # Reverse mode computes the shifted states again, instead of storing them all.
+            term = ops.checkpointed(
+                builder, lambda: part(k, cx.term(tangent).view([k], ())).operand
+            )
+            return [(cx.term(total) + cx.term(term)).operand]
 
         total = cx.dense(None, node.result)
         if self.in_place and tangents[0]:
-            total = builder.emit(
-                Propagate(self.shifts - 1), [tangents[0], *node.operands[1:]], type
-            )
-        for array, tangent, part in (
-            (angles, tangents[-3], by_angle),
-            (matrices, tangents[-2], by_entry),
-        ):
-
-            def add(
-                k: Size, total: Operand, tangent: Any = tangent, part: Any = part
-            ) -> list[Operand]:
-                term = checkpointed(
-                    builder, lambda: part(k, cx.term(tangent).view([k], ())).operand
-                )
-                return [(cx.term(total) + cx.term(term)).operand]
-
-            if tangent:
-                (total,) = for_range(builder, array.shape[0], [total], add)
+            total = builder.emit(op, [tangents[0], *node.operands[1:]], type)
+        for position, part in ((_ANGLES, by_angle), (_MATRICES, by_entry)):
+            if tangent := tangents[position]:
+                count = node.operands[position].shape[0]
+                (total,) = ops.for_range(builder, count, [total], partial(add, part, tangent))
         return total
 
 
@@ -172,15 +160,14 @@ class Propagate(Evolve, Linear):
         return not any(linear[1:])
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        # The transpose runs the inverse of each row, in the opposite order.
         state, rows, angles, *rest = node.operands
-        table, (row, word), (count, _) = cx.term(rows), identity_index(2), rows.shape
-        marks = table.size(word, rows.shape).equal(0).where(table.like(INVERSE), 0)
+        table, (row, word), (count, _) = cx.term(rows), ir.identity_index(2), rows.shape
+        marks = table.size(word, rows.shape).equal(0).where(table.like(gate_queue.INVERSE), 0)
         undone = table.view([count - 1 - row, word], rows.shape).bitwise_xor(marks)
-        queue = undone.operand, flip(cx.builder, angles, 0), *rest
-        back = cx.builder.emit(
-            self, [cx.term(cotangents[0]).conjugate().operand, *queue], state.type
-        )
-        cx.add(state, cx.term(back).conjugate().operand)
+        queue = undone.operand, ops.flip(cx.builder, angles, 0), *rest
+        back = cx.builder.emit(self, [_conjugate(cx, cotangents[0]), *queue], state.type)
+        cx.add(state, _conjugate(cx, back))
 
 
 @dataclass(frozen=True)
@@ -195,11 +182,9 @@ class Derivative(Routine, Linear):
 
     def verify(self, node: Node) -> None:
         _verify_queue(node.operands[5:])
-        require(
-            [o.type for o in node.operands[1:3]] == [o.type for o in node.operands[6:8]],
-            "wrong tangents",
-        )
-        require(node.result.type == node.operands[3].type, "it gives a state")
+        types = [operand.type for operand in node.operands]
+        require(types[1:3] == types[6:8], "wrong tangents")
+        require(node.result.type == types[3], "it gives a state")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         return [reference.derivative(*values).astype(node.result.dtype)]
@@ -215,11 +200,11 @@ class Derivative(Routine, Linear):
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
         moved, angles, matrices, final, *known = node.operands
-        operands = cx.term(cotangents[0]).conjugate().operand, final, *known
+        operands = _conjugate(cx, cotangents[0]), final, *known
         types = final.type, final.type, angles.type, matrices.type
         back, _, *parts = cx.builder.emit_several(Pullback(), operands, types)
         if moved.shape == final.shape:
-            cx.add(moved, cx.term(back).conjugate().operand)
+            cx.add(moved, _conjugate(cx, back))
         cx.add(angles, parts[0])
         cx.add(matrices, parts[1])
 
@@ -240,6 +225,9 @@ class Pullback(Routine):
         _verify_queue(node.operands[3:])
         wanted = [node.operands[k].type for k in (0, 0, 4, 5)]
         require([result.type for result in node.results] == wanted, "the results' types are wrong")
+
+    def angle_cotangents(self, node: Node) -> Sequence[Operand]:
+        return [node.results[2]]
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         back, angles, matrices = reference.pullback(values[0], *values[2:])
@@ -267,10 +255,9 @@ class Bilinear(Routine, Linear):
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
         a, b, *names = node.operands
         pairs = [(x, y) for x, y in ((tangents[0], b), (a, tangents[1])) if x and y]
-        parts = [
-            cx.term(cx.builder.emit(self, [*pair, *names], node.result.type))
-            for pair in pairs[a is b :]
-        ]
+        # For `<a|P|a>`, the two terms of the product rule are equal.
+        pairs = pairs[1:] if a is b else pairs
+        parts = [cx.term(cx.builder.emit(self, [*p, *names], node.result.type)) for p in pairs]
         return [(parts[0] * 2 if a is b else sum(parts[1:], parts[0])).operand]
 
     def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
@@ -286,13 +273,13 @@ class Values(Bilinear):
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         (a, b, *names), (count,) = values, cx.shape(node.result.shape)
         images = (reference.combined(self.family, b, unit, *names) for unit in np.eye(count))
-        return [np.array([np.vdot(a, image).real for image in images], FLOAT64)]
+        return [np.array([np.vdot(a, image).real for image in images], ir.FLOAT64)]
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
         a, b, *names = node.operands
         linear, known = (a, b) if cx.is_linear(a) else (b, a)
         image = combined(cx.builder, self.family, known, cotangents[0], names)
-        cx.add(linear, cx.term(image).conjugate().operand)
+        cx.add(linear, _conjugate(cx, image))
 
 
 @dataclass(frozen=True)
@@ -305,36 +292,17 @@ class Combined(Bilinear):
         return [reference.combined(self.family, *values).astype(node.result.dtype)]
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
-        (state, weights, *names), back = node.operands, cx.term(cotangents[0]).conjugate().operand
+        (state, weights, *names), back = node.operands, _conjugate(cx, cotangents[0])
         if cx.is_linear(state):
-            cx.add(
-                state,
-                cx.term(combined(cx.builder, self.family, back, weights, names))
-                .conjugate()
-                .operand,
-            )
+            cx.add(state, _conjugate(cx, combined(cx.builder, self.family, back, weights, names)))
         else:
             cx.add(weights, values(cx.builder, self.family, back, state, names, weights.shape[0]))
-
-
-def evolve(
-    builder: Builder,
-    simulator: Simulator,
-    length: Size,
-    queue: Sequence[Operand],
-    initial: Operand | None = None,
-) -> Var:
-    op, type = (
-        (Propagate if initial else Evolve)(simulator.shifts),
-        Type(np.dtype(simulator.dtype), (length,)),
-    )
-    return builder.emit(op, [initial, *queue] if initial else queue, type)
 
 
 def values(
     builder: Builder, family: str, a: Operand, b: Operand, names: Sequence[Operand], count: Size
 ) -> Var:
-    return builder.emit(Values(family), [a, b, *names], Type(FLOAT64, (count,)))
+    return builder.emit(Values(family), [a, b, *names], Type(ir.FLOAT64, (count,)))
 
 
 def combined(

@@ -6,20 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ops.quantum import gates
-from qiln.ops.quantum.gate_queue import (
-    DENSE,
-    DIAGONAL,
-    INVERSE,
-    LIST_SHIFT,
-    PAULI,
-)
+from qiln.ops import gates
+from qiln.simulators import DENSE, INVERSE, LIST_SHIFT, PAULI, gate_queue
 
 _CORES = list(gates.CORES.values())
 
 
 def _bits(length: int, mask: int) -> int:
-    """A mask of wires as one of an index's bits."""
+    """A mask of wires as a mask of an index's bits, in which wire 0 is the highest."""
     count = length.bit_length() - 1
     return sum(1 << count - 1 - wire for wire in range(count) if mask >> wire & 1)
 
@@ -46,13 +40,15 @@ class _Row:
         code, fixed, value, self.x, self.z = map(int, words)
         self.code, self.inverse = code % INVERSE, bool(code & INVERSE)
         self.angle, self.entries, offsets = angle, slice(0), np.zeros(1, int)
+        # The codes below `PAULI` are those of cores, and the codes above it those of matrices.
         if self.code < PAULI:
             offsets = np.array([0, _bits(length, self.x)])
         elif self.code > PAULI:
             start, *wires = lists[code >> LIST_SHIFT :][: 1 + self.x.bit_count()]
             for wire in wires:
                 offsets = np.add.outer(offsets, [0, _bits(length, 1 << int(wire))]).ravel()
-            self.entries = slice(start, start + len(offsets) ** (1 + (self.code == DENSE)))
+            axes = 2 if self.code == DENSE else 1
+            self.entries = slice(start, start + len(offsets) ** axes)
             fixed |= self.x
         index = np.arange(length)
         self.places = offsets[:, None] ^ index[index & _bits(length, fixed) == _bits(length, value)]
@@ -62,7 +58,9 @@ class _Row:
         size = len(self.places)
         if self.code == DENSE:
             return data.reshape(size, size)
-        return np.diag(data) if self.code == DIAGONAL else np.outer(data, np.eye(size)[0])
+        if self.code == gate_queue.DIAGONAL:
+            return np.diag(data)
+        return np.outer(data, np.eye(size)[0])  # A prepared state takes the place of |0...0>.
 
     def apply(self, state: Any, undo: bool = False) -> Any:
         result, inverse = state.copy(), self.inverse != undo
@@ -79,16 +77,13 @@ class _Row:
         """What a change to the parameters adds to the result, given the state before."""
         result, angle = np.zeros_like(state), -angle if self.inverse else angle
         if self.code == PAULI:
-            result[self.places] = (
-                -0.5j * angle * _pauli(self.apply(state), self.x, self.z)[self.places]
-            )
+            change = -0.5j * angle * _pauli(self.apply(state), self.x, self.z)[self.places]
         elif self.code < PAULI:
-            result[self.places] = (
-                angle * _CORES[self.code].generator @ self.apply(state)[self.places]
-            )
+            change = angle * _CORES[self.code].generator @ self.apply(state)[self.places]
         else:
             matrix = self._matrix(data)
-            result[self.places] = (matrix.conj().T if self.inverse else matrix) @ state[self.places]
+            change = (matrix.conj().T if self.inverse else matrix) @ state[self.places]
+        result[self.places] = change
         return result
 
 
@@ -109,9 +104,8 @@ def derivative(
 ) -> Any:
     length = len(final)
     total = np.array(moved, complex) if len(moved) else np.zeros(length, complex)
-    for row, state, angle in zip(
-        _rows(length, *queue), states(length, initial, *queue), angles, strict=False
-    ):
+    steps = zip(_rows(length, *queue), states(length, initial, *queue), angles, strict=False)
+    for row, state, angle in steps:
         total = row.apply(total) + row.tangent(state, angle, matrices[row.entries])
     return total
 
