@@ -26,7 +26,8 @@ from qiln.ir import (
     Size,
     Var,
 )
-from qiln.trace.control.merge import Build, Merge
+from qiln.trace.control.merge import Merge
+from qiln.trace.control.object_joins import Build
 from qiln.trace.control.slots import Holder
 from qiln.trace.core import (
     CarriedArrays,

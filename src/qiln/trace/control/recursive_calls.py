@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 from qiln import ops
 from qiln.ir import TRUE, Block, CompileError, Node, Operand, Renaming, Var, tree
 from qiln.trace.control import flow
-from qiln.trace.control.merge import Build, Merge
+from qiln.trace.control.merge import Merge
+from qiln.trace.control.object_joins import Build
 from qiln.trace.core import (
     Array,
     CarriedArrays,

@@ -1,10 +1,15 @@
-"""The operators on traced values. Python's numbers keep Python's rules, and all else NumPy's."""
+"""The operators on traced values.
+
+If all operands stand for Python's own numbers (they are *weak*), the operator follows Python: it
+raises on a zero divisor, compares ints with floats exactly, and may change type, as `2 ** -1` does.
+An int has 64 bits, and raises `OverflowError` where Python's would grow. Any other operand makes
+the operator NumPy's ufunc.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
 from enum import IntEnum
 from functools import partial
 from typing import Any
@@ -27,14 +32,12 @@ from qiln.ir import (
     Operand,
     Size,
     Var,
-    size_of,
 )
 from qiln.trace.core import (
     Array,
     RunTime,
     Scalar,
     Tracer,
-    Unreachable,
     as_operand,
     as_size,
     constant_of,
@@ -51,6 +54,7 @@ from qiln.trace.core import (
 from qiln.trace.numbers.common_cases import shared_result
 from qiln.trace.numbers.complexes import check_magnitude, complex_arithmetic, complex_square
 from qiln.trace.numbers.mixed import Mixed, each_case, either
+from qiln.trace.numbers.predicates import all_of, compare_sizes, negation, require
 from qiln.trace.numbers.signs import may_be_complex, never_negative
 
 UFUNC_NAMES: dict[Any, str] = {
@@ -65,14 +69,19 @@ UFUNC_NAMES: dict[Any, str] = {
 }  # fmt: skip
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _ZERO_TO_NEGATIVE = Failure(ZeroDivisionError, "zero cannot be raised to a negative power")
-_OF_COMPLEX = ("add", "subtract", "multiply", "divide", "power", "equal", "not_equal")
+_MIRRORED = {"less": "greater", "less_equal": "greater_equal"}
+_MIRRORED |= {mirror: name for name, mirror in _MIRRORED.items()}
+_FIELD_OPERATORS = ("add", "subtract", "multiply", "divide")
+_COMPLEX_OPERATORS = (*_FIELD_OPERATORS, "power", "equal", "not_equal")
 _MAX_TERMS, _MAX_DEGREE = 6, 3
+"""An int stays a symbolic size while its polynomial is no larger than this."""
 _POWER_SHORTCUTS: dict[tuple[str, type, float], np.ufunc] = {
     ("c", int, -1): np.reciprocal,
     ("c", float, 0.5): np.sqrt,
     ("b", int, 2): np.square,
 }
-"""Those of an array's `**` that differ from `np.power`, at infinity or in their dtype."""
+"""The ufuncs that NumPy uses for `array ** constant`, by the kind of dtype and the constant.
+Only those are listed that differ from `np.power`, at infinity or in their dtype."""
 
 
 class BoolLogic:
@@ -80,81 +89,42 @@ class BoolLogic:
     """Whether `~` means `not` for Python's bools, as it does once a circuit has measured."""
 
 
-def compare_sizes(name: str, a: Size, b: Size | int) -> Operand:
-    """`equal`, `less` or `less_equal`, as a literal if the facts decide it."""
-    trace, b = current(), Size.of(b)
-    facts = trace.facts
-    if name == "equal":
-        holds, fails = facts.equal(a, b), a != b and facts.different(a, b)
-    else:
-        room = b - a - (name == "less")
-        holds, fails = facts.nonnegative(room), facts.nonnegative(-room - 1)
-    if holds or fails:
-        return TRUE if holds else FALSE
-    return ops.ufunc(trace, name, ops.size(trace, a), ops.size(trace, b))
+def _ufunc(name: str, *operands: Operand) -> Operand:
+    return ops.ufunc(current(), name, *operands)
 
 
-def all_of(conditions: Sequence[Operand]) -> Operand:
-    total: Operand = TRUE
-    for condition in conditions:
-        if FALSE in (total, condition):
-            return FALSE
-        if condition != TRUE:
-            both = (total, condition)
-            total = condition if total == TRUE else ops.ufunc(current(), "bitwise_and", *both)
-    return total
-
-
-def negation(condition: Operand) -> Operand:
-    if isinstance(condition, Const):
-        return FALSE if condition.value else TRUE
-    return ops.ufunc(current(), "invert", condition)
-
-
-def require(
-    condition: Operand,
-    failure: Failure,
-    values: Sequence[Operand] = (),
-    sizes: Sequence[Size] = (),
-) -> None:
-    """Raise at run time unless the condition holds. If it never does, the trace ends here too."""
-    ops.check(current(), condition, failure, values, sizes)
-    if condition == FALSE:
-        raise Unreachable
-
-
-def _nonzero(divisor: Operand, message: str) -> None:
-    require(negation(_is_zero(divisor)), Failure(ZeroDivisionError, message))
+def _on_ints(name: str, a: Size, b: Size, may_overflow: bool = False) -> Operand:
+    trace = current()
+    emit = ops.checked if may_overflow and trace.options.checks else ops.ufunc
+    return emit(trace, name, ops.size(trace, a), ops.size(trace, b))
 
 
 def _is_zero(value: Operand) -> Operand:
     if isinstance(value, Const):
         return FALSE if value.value else TRUE
-    return ops.ufunc(current(), "equal", value, Const(0, value.dtype))
+    return _ufunc("equal", value, Const(0, value.dtype))
 
 
 def _is_finite(value: Operand) -> Operand:
     if value.dtype.kind == "c":
-        return all_of([_is_finite(ops.ufunc(current(), part, value)) for part in ("real", "imag")])
-    size = ops.ufunc(current(), "absolute", value)
-    return ops.ufunc(current(), "less", size, Const(math.inf, size.dtype))
+        return all_of([_is_finite(_ufunc(part, value)) for part in ("real", "imag")])
+    size = _ufunc("absolute", value)
+    return _ufunc("less", size, Const(math.inf, size.dtype))
 
 
 def _polynomial(name: str, a: Size, b: Size) -> Any:
     """Sums and products stay polynomials, so that sizes spelled differently are still equal."""
     trace = current()
     size = a + b if name == "add" else a - b if name == "subtract" else a * b
-    value = None
-    if not trace.facts.fits(size) and trace.options.checks:
-        value = ops.checked(trace, name, ops.size(trace, a), ops.size(trace, b))
-    simple = len(size.terms) <= _MAX_TERMS and all(
+    may_overflow = not trace.facts.fits(size) and trace.options.checks
+    is_small = len(size.terms) <= _MAX_TERMS and all(
         len(monomial) <= _MAX_DEGREE and abs(factor) < 2**31 for monomial, factor in size.terms
     )
-    if simple and not (size.constant is not None and value is not None):
+    if is_small and not may_overflow:
         return integer(size)
-    if value is None:
-        value = ops.ufunc(trace, name, ops.size(trace, a), ops.size(trace, b))
-    return wrap(value, weak=True)
+    # The checked op is emitted for its error, even if the polynomial stands for its result.
+    value = _on_ints(name, a, b, may_overflow)
+    return integer(size) if is_small and size.constant is None else wrap(value, weak=True)
 
 
 def _integer_division(name: str, a: Size, b: Size) -> Any:
@@ -162,21 +132,20 @@ def _integer_division(name: str, a: Size, b: Size) -> Any:
     message = "integer modulo by zero" if name == "remainder" else "integer division by zero"
     require(negation(compare_sizes("equal", b, 0)), Failure(ZeroDivisionError, message))
     if name == "floor_divide":
-        lowest = [compare_sizes("equal", b, -1)]
-        lowest += [compare_sizes("equal", a, INT64_MIN)] if lowest != [FALSE] else []
-        overflow = Failure(OverflowError, "{0} // -1 does not fit in a 64-bit integer")
-        require(negation(all_of(lowest)), overflow, sizes=[a])
+        if (overflows := compare_sizes("equal", b, -1)) != FALSE:
+            overflows = all_of([overflows, compare_sizes("equal", a, INT64_MIN)])
+        failure = Failure(OverflowError, "{0} // -1 does not fit in a 64-bit integer")
+        require(negation(overflows), failure, sizes=[a])
         if trace.facts.fits(a) and (b.constant or 0) > 0:
             return integer(a // b)
-    result = ops.ufunc(trace, name, ops.size(trace, a), ops.size(trace, b))
+    result = _on_ints(name, a, b)
     if name == "remainder" and isinstance(result, Var) and trace.facts.nonnegative(b):
         trace.facts.assume_between(result, 0, b - 1)
     return wrap(result, weak=True)
 
 
 def _integer_operator(name: str, *values: Any) -> Any:
-    trace = current()
-    a, b = as_size(values[0]), as_size(values[-1])
+    a, b = as_size(values[0]), as_size(values[-1])  # A unary operator ignores `b`.
     match name:
         case "add" | "subtract" | "multiply":
             return _polynomial(name, a, b)
@@ -188,7 +157,7 @@ def _integer_operator(name: str, *values: Any) -> Any:
             return integer(-a - 1)
         case "absolute":
             opposite = as_operand(_integer_operator("negative", values[0]), INT64)
-            return wrap(ops.ufunc(trace, "maximum", ops.size(trace, a), opposite), weak=True)
+            return wrap(_ufunc("maximum", ops.size(current(), a), opposite), weak=True)
         case "floor_divide" | "remainder":
             return _integer_division(name, a, b)
         case "equal" | "less" | "less_equal":
@@ -196,7 +165,7 @@ def _integer_operator(name: str, *values: Any) -> Any:
         case "not_equal":
             return wrap(negation(compare_sizes("equal", a, b)), weak=True)
         case "greater" | "greater_equal":
-            return wrap(compare_sizes(name.replace("greater", "less"), b, a), weak=True)
+            return wrap(compare_sizes(_MIRRORED[name], b, a), weak=True)
         case "power" if b.constant in (1, 2):
             return _polynomial("multiply", a, a if b.constant == 2 else b)
         case "power":
@@ -204,8 +173,7 @@ def _integer_operator(name: str, *values: Any) -> Any:
         case "left_shift" | "right_shift":
             negative = Failure(ValueError, "negative shift count {0}")
             require(compare_sizes("less", Size.of(-1), b), negative, sizes=[b])
-    emit = ops.checked if name == "left_shift" and trace.options.checks else ops.ufunc
-    return wrap(emit(trace, name, ops.size(trace, a), ops.size(trace, b)), weak=True)
+    return wrap(_on_ints(name, a, b, may_overflow=name == "left_shift"), weak=True)
 
 
 def _integer_power(base: Size, exponent: Size) -> Any:
@@ -215,23 +183,20 @@ def _integer_power(base: Size, exponent: Size) -> Any:
     if negative != FALSE:
         require(negation(all_of([compare_sizes("equal", base, 0), negative])), _ZERO_TO_NEGATIVE)
         reals = (as_operand(integer(size), FLOAT64) for size in (base, exponent))
-        fraction = wrap(ops.ufunc(trace, "power", *reals), weak=True)
+        fraction = wrap(_ufunc("power", *reals), weak=True)
     if negative != TRUE:
-        emit = ops.checked if trace.options.checks else ops.ufunc
-        operands = ops.size(trace, base), ops.size(trace, trace.facts.clamp(exponent))
-        whole = wrap(emit(trace, "power", *operands), weak=True)
+        # Both members are computed, so this one must not fail where the exponent is negative.
+        whole = wrap(_on_ints("power", base, trace.facts.clamp(exponent), True), weak=True)
     return either(negative, fraction, whole)
 
 
 def _is_imaginary(base: Operand, exponent: Operand) -> Operand:
     """Whether Python's power of these floats is complex."""
-    trace, is_whole = current(), isinstance(exponent, Const) and exponent.value.real % 1 == 0
+    is_whole = isinstance(exponent, Const) and exponent.value.real % 1 == 0
     if base.dtype != FLOAT64 or is_whole or never_negative(base):
         return FALSE
-    fraction = ops.ufunc(trace, "less", ops.ufunc(trace, "floor", exponent), exponent)
-    imaginary = all_of(
-        [ops.ufunc(trace, "less", base, Const(0, FLOAT64)), _is_finite(base), fraction]
-    )
+    fraction = _ufunc("less", _ufunc("floor", exponent), exponent)
+    imaginary = all_of([_ufunc("less", base, Const(0, FLOAT64)), _is_finite(base), fraction])
     if may_be_complex():
         return imaginary
     message = "{0} ** {1} is complex, but a real number is needed. Make the base complex"
@@ -240,38 +205,31 @@ def _is_imaginary(base: Operand, exponent: Operand) -> Operand:
 
 
 def _complex_power(base: Operand, exponent: Operand, imaginary: Operand) -> Any:
-    """It is costly, so it is computed only where it is used."""
+    """The complex member of a power. It is costly, so a branch computes it only where it counts."""
     trace = current()
 
     def power() -> list[Operand]:
         operands = (ops.convert(trace, each, COMPLEX128) for each in (base, exponent))
-        return [ops.ufunc(trace, "power", *operands)]
+        return [_ufunc("power", *operands)]
 
     return wrap(ops.branch(trace, imaginary, power, lambda: [Const(0, COMPLEX128)])[0], weak=True)
 
 
 def _float_power(base: Operand, exponent: Operand) -> Any:
-    trace = current()
     known = exponent.value if isinstance(exponent, Const) else None
-    zero = Const(0, base.dtype)
     if known is None or known.real < 0 or known.imag:
-        negative = ops.ufunc(trace, "less", exponent, zero)
+        # Python refuses zero to a negative power, and also to one with an imaginary part.
+        refused = _ufunc("less", exponent, Const(0, base.dtype))
         if base.dtype == COMPLEX128:
-            negative = ops.ufunc(
-                trace,
-                "bitwise_or",
-                negative,
-                negation(_is_zero(ops.ufunc(trace, "imag", exponent))),
-            )
-        require(
-            negation(all_of([_is_zero(base), negative, _is_finite(exponent)])), _ZERO_TO_NEGATIVE
-        )
+            refused = _ufunc("bitwise_or", refused, negation(_is_zero(_ufunc("imag", exponent))))
+        refused = all_of([_is_zero(base), refused, _is_finite(exponent)])
+        require(negation(refused), _ZERO_TO_NEGATIVE)
     imaginary = _is_imaginary(base, exponent)
-    square = known == 2
-    if square and base.dtype == COMPLEX128:
+    if known == 2 and base.dtype == COMPLEX128:
         return wrap(complex_square(base), weak=True)
-    result = ops.ufunc(trace, "multiply" if square else "power", base, base if square else exponent)
-    if trace.options.checks and (known is None or not 0 <= known.real <= 1):
+    result = _ufunc("multiply", base, base) if known == 2 else _ufunc("power", base, exponent)
+    # Python raises if finite operands give infinity. An exponent from 0 to 1 cannot overflow.
+    if current().options.checks and (known is None or not 0 <= known.real <= 1):
         finite = [_is_finite(base), _is_finite(exponent), negation(imaginary)]
         overflow = all_of([*finite, negation(_is_finite(result))])
         failure = Failure(OverflowError, "{0} ** {1}: numerical result out of range")
@@ -286,11 +244,12 @@ def _compare_int_with_float(name: str, whole: Operand, real: Operand) -> Operand
     """Python compares exactly. Where the int rounds to the float, the ints decide."""
     trace = current()
     rounded = ops.convert(trace, whole, FLOAT64)
-    small = ops.ufunc(trace, "less", real, Const(2.0**63, FLOAT64))
-    exact = ops.ufunc(trace, name, whole, ops.convert(trace, real, INT64))
+    # The largest ints round to 2.0**63, which is above every int and cannot be converted back.
+    small = _ufunc("less", real, Const(2.0**63, FLOAT64))
+    exact = _ufunc(name, whole, ops.convert(trace, real, INT64))
     exact = ops.select(trace, small, exact, Const(getattr(np, name)(0, 1), BOOL))
-    tie = ops.ufunc(trace, "equal", rounded, real)
-    return ops.select(trace, tie, exact, ops.ufunc(trace, name, rounded, real))
+    tie = _ufunc("equal", rounded, real)
+    return ops.select(trace, tie, exact, _ufunc(name, rounded, real))
 
 
 def _may_round(whole: Any) -> bool:
@@ -299,7 +258,10 @@ def _may_round(whole: Any) -> bool:
 
 
 def _needs_long_division(a: Any, b: Any) -> bool:
-    """Dividing by a power of two is exact. An int beyond 64 bits can only go through a float."""
+    """Whether `a / b` for ints could be rounded wrongly if each were converted to a float first.
+
+    Dividing by a power of two is exact. An int beyond 64 bits can only go through a float.
+    """
     known = [abs(number) for number in (a, b) if type(number) is int]
     if max(known, default=0) > INT64_MAX or (type(b) is int and b.bit_count() == 1):
         return False
@@ -314,16 +276,14 @@ def _python_operator(function: Any, *values: Any) -> Any:
         return tuple(_python_operator(f, *values) for f in (operator.floordiv, operator.mod))
     dtype: DType = np.result_type(*map(dtype_of, values))
     if dtype == BOOL and type(sample) is bool:
-        return wrap(ops.ufunc(trace, name, *(as_operand(v, BOOL) for v in values)), weak=True)
+        return wrap(_ufunc(name, *(as_operand(v, BOOL) for v in values)), weak=True)
     if dtype.kind in "bi" and name != "divide":
         return _integer_operator(name, *values)
 
     if name in COMPARISONS and dtype == FLOAT64 and int in kinds:
-        whole, real = values[:: 1 if kinds[0] is int else -1]
+        whole, real = values if kinds[0] is int else reversed(values)
         if _may_round(whole):
-            swapped = {"less": "greater", "greater": "less"}.get(name.partition("_")[0])
-            if kinds[0] is not int and swapped:
-                name = swapped + "_equal" * name.endswith("_equal")
+            name = name if kinds[0] is int else _MIRRORED.get(name, name)
             pair = as_operand(whole, INT64), as_operand(real, FLOAT64)
             return wrap(_compare_int_with_float(name, *pair), weak=True)
     operands = [as_operand(v, COMPLEX128 if dtype == COMPLEX128 else FLOAT64) for v in values]
@@ -332,49 +292,49 @@ def _python_operator(function: Any, *values: Any) -> Any:
         own = (as_operand(v, dtype_of(v)) if isinstance(v, Tracer) else v for v in values)
         return function(*(wrap(v, weak=True) if isinstance(v, Const) else v for v in own))
     if name in ("divide", "floor_divide", "remainder"):
-        _nonzero(operands[1], "modulo by zero" if name == "remainder" else "division by zero")
+        message = "modulo by zero" if name == "remainder" else "division by zero"
+        require(negation(_is_zero(operands[1])), Failure(ZeroDivisionError, message))
     if name == "power":
         return _float_power(*operands)
     if dtype == INT64 and _needs_long_division(*values):
-        return wrap(ops.ufunc(trace, "ratio", *(as_operand(v, INT64) for v in values)), weak=True)
+        return wrap(_ufunc("ratio", *(as_operand(v, INT64) for v in values)), weak=True)
     if dtype == COMPLEX128 and name == "absolute" and trace.options.checks:
         check_magnitude(operands[0])
-    if dtype == COMPLEX128 and name in _OF_COMPLEX[:4]:
+    if dtype == COMPLEX128 and name in _FIELD_OPERATORS:
         return wrap(complex_arithmetic(name, *values), weak=True)
-    return wrap(operands[0] if name == "positive" else ops.ufunc(trace, name, *operands), weak=True)
+    return wrap(operands[0] if name == "positive" else _ufunc(name, *operands), weak=True)
 
 
-def _against_infinity(function: Any, values: Sequence[Any]) -> tuple[Any, ...]:
-    """The result, if it compares an int with infinity. A sentinel then never outlives one test."""
-    for k, (whole, other) in enumerate((values, values[::-1])):
+def _compare_with_infinity(function: Any, left: Any, right: Any) -> Any:
+    """The constant result of comparing an int with infinity, or None for any other operands.
+
+    So in a search that starts with `best = math.inf`, the first test always replaces the float.
+    """
+    for whole, other in ((left, right), (right, left)):
         if isinstance(whole, Scalar) and whole.dtype.kind in "iu" and is_weak(other):
             known = constant_of(other)
             if type(known) is float and math.isinf(known):
-                return (function(*(whole.python_type(0), known)[:: -1 if k else 1]),)
-    return ()
+                zero = whole.python_type(0)
+                return function(zero, known) if whole is left else function(known, zero)
+    return None
 
 
-def _is_pythons_complex(function: Any, values: Sequence[Any]) -> bool:
-    """A float64 is a float too, so Python's complex on the left never asks NumPy."""
-    if len(values) != 2 or not is_weak(values[0]) or dtype_of(values[0]) != COMPLEX128:
-        return False
-    return (
-        UFUNC_NAMES[function] in _OF_COMPLEX
-        and is_number(values[1])
-        and dtype_of(values[1]) == FLOAT64
-    )
+def _is_complex_with_float64(left: Any, right: Any) -> bool:
+    is_complex = is_weak(left) and dtype_of(left) == COMPLEX128
+    return is_complex and is_number(right) and dtype_of(right) == FLOAT64
 
 
 def _operator(function: Any, *values: Any) -> Any:
     values = tuple(v.value if isinstance(v, IntEnum) else v for v in values)
-    is_mixed = any(isinstance(v, Mixed) for v in values)
+    name, is_mixed = UFUNC_NAMES[function], any(isinstance(v, Mixed) for v in values)
     if is_mixed and all(map(is_number, values)):
-        share = partial(shared_result, UFUNC_NAMES[function], UFUNC_NAMES[function] in COMPARISONS)
+        share = partial(shared_result, name, name in COMPARISONS)
         return each_case(partial(_on_members, function), *values, share=share)
-    if _is_pythons_complex(function, values):
+    # `np.float64` is a subclass of `float`, so Python's complex on the left never asks NumPy.
+    if name in _COMPLEX_OPERATORS and len(values) == 2 and _is_complex_with_float64(*values):
         values = values[0], wrap(as_operand(values[1], FLOAT64), weak=True)
-    if UFUNC_NAMES[function] in COMPARISONS and (known := _against_infinity(function, values)):
-        return known[0]
+    if name in COMPARISONS and (known := _compare_with_infinity(function, *values)) is not None:
+        return known
     is_logic = function in (operator.invert, operator.and_, operator.or_, operator.xor)
     if is_logic and current()[BoolLogic].negates_bools:
         found = native_form("logic on outcomes")(function, values)
@@ -382,11 +342,7 @@ def _operator(function: Any, *values: Any) -> Any:
             return found
     if all(map(is_weak, values)):
         return _python_operator(function, *values)
-    if (
-        function is operator.pow
-        and isinstance(values[0], Array)
-        and type(values[1]) in (int, float)
-    ):
+    if name == "power" and isinstance(values[0], Array) and type(values[1]) in (int, float):
         key = values[0].dtype.kind, type(values[1]), values[1]
         if key in _POWER_SHORTCUTS:
             return native_form(_POWER_SHORTCUTS[key])(values[0])
@@ -396,10 +352,9 @@ def _operator(function: Any, *values: Any) -> Any:
         return NotImplemented  # Python's own sequence rules apply.
     if is_mixed and any(sequences):
         return native_form("each type")(values, lambda each: _on_members(function, *each))
-    if all(
-        is_number(v) or isinstance(v, RunTime | np.ndarray | list | tuple | range) for v in values
-    ):
-        return native_form(getattr(np, UFUNC_NAMES[function]))(*values)
+    array_like = RunTime, np.ndarray, list, tuple, range
+    if all(is_number(v) or isinstance(v, array_like) for v in values):
+        return native_form(getattr(np, name))(*values)
     if function in (operator.eq, operator.ne) and not scalars_only:
         current().refuse(
             "an array can be compared only with numbers and arrays. For None, use `is`"
@@ -408,6 +363,7 @@ def _operator(function: Any, *values: Any) -> Any:
 
 
 def _on_members(function: Any, *values: Any) -> Any:
+    """The operator on one member of each union. Members may be constants."""
     if isinstance(values[0], np.generic) and holds_tracer(values):
         return _operator(function, *values)  # NumPy's scalar would pass itself on as an array.
     with np.errstate(all="ignore"):
@@ -449,10 +405,3 @@ def truth(value: Any) -> Any:
     )
     element = only_element(value, Failure(ValueError, message))
     return wrap(ops.convert(current(), element, BOOL), weak=True)
-
-
-def if_negative(size: Size, then: Size, otherwise: Size) -> Size:
-    trace, negative = current(), compare_sizes("less", size, 0)
-    if isinstance(known := wrap(negative, weak=True), bool):
-        return then if known else otherwise
-    return size_of(ops.select(trace, negative, ops.size(trace, then), ops.size(trace, otherwise)))

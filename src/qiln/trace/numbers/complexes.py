@@ -1,7 +1,8 @@
-"""Python's complex arithmetic, where it is not NumPy's. From 3.14 on, it follows Annex G of C99.
+"""Python's complex arithmetic, where it differs from NumPy's.
 
-A real operand has no imaginary part, so `2.0 * complex(inf, 1)` has no `0 * inf` in it. And where
-both parts of a product or quotient come out as NaN, an infinity or a zero is recovered.
+From 3.14 on, Python follows Annex G of C99. A real operand has no imaginary part, so `2.0 *
+complex(inf, 1)` has no `0 * inf` in it. And where both parts of a product or a quotient come out as
+NaN, an infinity or a zero is recovered.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ def _parts(number: Operand) -> list[Any]:
     return [Scalar(ops.ufunc(current(), name, number), weak=False) for name in ("real", "imag")]
 
 
-def _joined(real: Any, imag: Any) -> Operand:
+def _complex(real: Any, imag: Any) -> Operand:
     return ops.ufunc(current(), "complex", as_operand(real, FLOAT64), as_operand(imag, FLOAT64))
 
 
@@ -34,7 +35,8 @@ def _direction(real: Any, imag: Any) -> tuple[Any, Any, Any]:
     return flags[0] | flags[1], np.copysign(flags[0] * 1.0, real), np.copysign(flags[1] * 1.0, imag)
 
 
-def _product(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any]:
+def _recover_product(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any]:
+    """Whether `(a + bj) * (c + dj)` should be infinite, and the parts that it then has."""
     overflows, factors = np.isinf(a * c) | np.isinf(b * d) | np.isinf(a * d) | np.isinf(b * c), []
     for pair in (a, b), (c, d):
         is_infinite, *units = _direction(*pair)
@@ -45,7 +47,8 @@ def _product(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any]:
     return overflows, np.inf * (a * c - b * d), np.inf * (a * d + b * c)
 
 
-def _quotient(is_real: bool, a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any]:
+def _recover_quotient(is_real: bool, a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any]:
+    """Whether `(a + bj) / (c + dj)` should be infinite or zero, and the parts that it then has."""
     (top, p, q), (bottom, r, s) = _direction(a, b), _direction(c, d)
     is_huge = top & np.isfinite(c) & np.isfinite(d)
     is_tiny = bottom & np.isfinite(a) & np.isfinite(b)
@@ -55,29 +58,32 @@ def _quotient(is_real: bool, a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, 
     return is_tiny if is_real else is_huge | is_tiny, real[()], imag[()]
 
 
-def _recovered(result: Operand, recover: Callable[..., Any], *operands: Operand) -> Operand:
+def _with_recovery(result: Operand, recover: Callable[..., Any], *operands: Operand) -> Operand:
+    """The result, or what `recover` makes of the operands' parts if both of its parts are NaN."""
     if not _FOLLOWS_C99:
         return result
     trace, (real, imag) = current(), _parts(result)
 
     def again() -> list[Operand]:
         applies, *parts = recover(*(part for operand in operands for part in _parts(operand)))
-        return [ops.select(trace, applies.read(), _joined(*parts), result)]
+        return [ops.select(trace, applies.read(), _complex(*parts), result)]
 
     return ops.branch(trace, (np.isnan(real) & np.isnan(imag)).read(), again, lambda: [result])[0]
 
 
 def _times(left: Operand, right: Operand) -> Operand:
-    return _recovered(ops.ufunc(current(), "multiply", left, right), _product, left, right)
+    return _with_recovery(
+        ops.ufunc(current(), "multiply", left, right), _recover_product, left, right
+    )
 
 
 def _divided(top: Operand, bottom: Operand, is_real: bool) -> Operand:
     """Smith's method. NumPy multiplies by a reciprocal instead, so its `z / z` need not be 1."""
     (a, b), (c, d) = _parts(top), _parts(bottom)
-    flat = abs(c) >= abs(d)
+    is_real_larger = abs(c) >= abs(d)
 
     def pick(first: Any, second: Any) -> Any:
-        return np.where(flat, first, second)[()]
+        return np.where(is_real_larger, first, second)[()]
 
     large, small = pick(c, d), pick(d, c)
     ratio = small / large
@@ -86,11 +92,16 @@ def _divided(top: Operand, bottom: Operand, is_real: bool) -> Operand:
     else:
         real, imag = pick(a + b * ratio, a * ratio + b), pick(b - a * ratio, b * ratio - a)
     scale = large + small * ratio
-    return _recovered(_joined(real / scale, imag / scale), partial(_quotient, is_real), top, bottom)
+    return _with_recovery(
+        _complex(real / scale, imag / scale), partial(_recover_quotient, is_real), top, bottom
+    )
 
 
 def complex_square(number: Operand) -> Operand:
-    """Python's `z ** 2` is `(1 + 0j) * (z * z)`, where the one matters only at 0 and infinity."""
+    """Python's `z ** 2`, which is `(1 + 0j) * (z * z)`.
+
+    The first factor matters only if a part is zero, infinite or NaN, so it is on a cold path.
+    """
     trace = current()
 
     def again() -> list[Operand]:
@@ -108,7 +119,7 @@ def complex_square(number: Operand) -> Operand:
 
 
 def check_magnitude(number: Operand) -> None:
-    """Python's `abs` raises if finite parts have no finite length. Their sum then overflows too."""
+    """Python's `abs` raises `OverflowError` if finite parts have no finite length."""
     trace, (real, imag) = current(), _parts(number)
 
     def check() -> list[Operand]:
@@ -117,6 +128,7 @@ def check_magnitude(number: Operand) -> None:
         ops.check(trace, fits, Failure(OverflowError, "absolute value too large"))
         return []
 
+    # The sum of the parts is cheaper than the length, and overflows whenever that does.
     ops.branch(trace, (abs(real) + abs(imag) < np.inf).read(), list, check)
 
 
@@ -128,10 +140,11 @@ def complex_arithmetic(name: str, left: Any, right: Any) -> Operand:
         return _divided(*pair, is_real[0])
     if not any(is_real):
         return _times(*pair) if name == "multiply" else ops.ufunc(current(), name, *pair)
+    # One operand is real, and has no imaginary part to take part in the arithmetic.
     real = Scalar(as_operand(left if is_real[0] else right, FLOAT64), weak=False)
-    (x, y), function = _parts(pair[is_real[0]]), getattr(np, name)
+    (x, y), function = _parts(pair[1] if is_real[0] else pair[0]), getattr(np, name)
     if name in ("multiply", "divide"):
-        return _joined(function(x, real), function(y, real))
+        return _complex(function(x, real), function(y, real))
     if is_real[0]:
-        return _joined(function(real, x), -y if name == "subtract" else y)
-    return _joined(function(x, real), y)
+        return _complex(function(real, x), -y if name == "subtract" else y)
+    return _complex(function(x, real), y)

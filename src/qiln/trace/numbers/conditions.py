@@ -1,17 +1,15 @@
-"""What the branches around the current point say about a union's tag.
+"""Narrowing: which members of a union the branches around the current point rule out.
 
 In `if best is None or row.sum() < best.sum()`, the second operand runs only where `best` is an
 array. To see that, each member of the union is assumed in turn, and the selectors of the enclosing
-branches are constant-folded. A member that contradicts one of them is dead.
+branches are constant-folded. A member that contradicts one of them cannot occur here.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 from qiln import ops
 from qiln.ir import BOOL, Const, Node, Operand, Size, Var
@@ -28,54 +26,56 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class _Taken:
-    """A `branch` on this selector, with `count` arms, would take one of `arms`."""
+class _Taken(NamedTuple):
+    """The fact that a `branch` on this selector, with `total` arms, would take one of `arms`."""
 
     selector: Operand
     arms: Collection[int]
-    count: int
+    total: int
 
     def admits(self, value: Any) -> bool:
-        return value is None or _arm(self.selector, value, self.count) in self.arms
+        return value is None or _arm(self.selector, value, self.total) in self.arms
 
 
-_taken: WeakKeyDictionary[Scope, list[_Taken]] = WeakKeyDictionary()
+class _TakenArms(list[_Taken]):
+    """The facts that one scope adds to those of the scopes around it."""
 
 
-def _arm(selector: Operand, value: Any, count: int) -> int:
+def _arm(selector: Operand, value: Any, total: int) -> int:
+    """The arm that the `branch` op takes. True is arm 0, and an int out of range the last arm."""
     if selector.dtype == BOOL:
         return int(not value)
-    return int(value) if 0 <= value < count else count - 1
+    return int(value) if 0 <= value < total else total - 1
 
 
-def assume_arms(scope: Scope, selector: Operand, arms: Collection[int], count: int) -> None:
+def assume_arms(scope: Scope, selector: Operand, arms: Collection[int], total: int) -> None:
     """From here to the end of the scope, the selector picks one of these arms."""
-    _taken.setdefault(scope, []).append(_Taken(selector, arms, count))
+    scope[_TakenArms].append(_Taken(selector, arms, total))
 
 
 def assume_value(variable: Operand, value: Any) -> None:
-    """The same for the value of a flag or a tag, in the current scope."""
+    """From here to the end of the current scope, a flag or a tag has this value."""
     arm = int(not value) if variable.dtype == BOOL else int(value)
+    # One more arm follows, since the last arm stands for every value out of range.
     assume_arms(current().scope, variable, [arm], max(2, arm + 2))
 
 
 class Conditions:
-    """Those that hold at the current point."""
+    """All facts about selectors that hold at the current point."""
 
     def __init__(self) -> None:
-        self.taken = [each for scope in current().scope.chain() for each in _taken.get(scope, ())]
+        self.taken = [each for scope in current().scope.chain() for each in scope[_TakenArms]]
         self.known: dict[Operand, Any] = {}
-        for selector, arms, count in map(
-            operator.attrgetter("selector", "arms", "count"), self.taken
-        ):
-            if len(arms) == 1 and (selector.dtype == BOOL or count - 1 not in arms):
+        """The selectors whose exact value those facts give."""
+        for selector, arms, total in self.taken:
+            if len(arms) == 1 and (selector.dtype == BOOL or total - 1 not in arms):
                 self.known[selector] = 0 in arms if selector.dtype == BOOL else min(arms)
 
     def allow(self, assumption: Assumption) -> bool:
         """False only if the assumption is sure to be wrong here."""
         if not self.taken:
             return True
+        # Look for a contradiction both ways: from the selectors to the assumed variables, and back.
         given = _Folding(self.known)
         if any(given.value(var) not in (None, value) for var, value in assumption.items()):
             return False
@@ -86,8 +86,8 @@ class Conditions:
 class _Folding:
     """Evaluates flags and tags under an assumption. None stands for an unknown value."""
 
-    def __init__(self, assumption: Assumption, steps: int = _MAX_STEPS) -> None:
-        self.values, self.steps = dict(assumption), steps
+    def __init__(self, assumption: Assumption) -> None:
+        self.values, self.steps = dict(assumption), _MAX_STEPS
         self.definitions = current().definitions
 
     def value(self, operand: Operand) -> Any:
@@ -108,10 +108,12 @@ class _Folding:
         if isinstance(op, ops.Branch):
             return self.branch(node, node.results.index(result))
         if isinstance(op, ops.Select):
-            picked = self.value(node.operands[0])
-            cases = node.operands[1:] if picked is None else [node.operands[1 if picked else 2]]
-            return _agreed(list(map(self.value, cases)))
+            condition, if_true, if_false = node.operands
+            if (picked := self.value(condition)) is not None:
+                return self.value(if_true if picked else if_false)
+            return _common([self.value(if_true), self.value(if_false)])
         if isinstance(op, ops.View) and len(node.sizes) == 1:
+            # A join renumbers a tag through a constant table.
             table = self.definitions.get(node.operands[0])  # type: ignore[arg-type]
             if table and isinstance(table.op, ops.Constant):
                 index, data = self.size(node.sizes[0]), table.op.data
@@ -127,17 +129,20 @@ class _Folding:
         values = list(map(self.value, operands))
         if name == "invert":
             return None if values[0] is None else not values[0]
+        # One true operand decides an `or`, and one false operand an `and`.
         decisive = name == "bitwise_or"
-        return decisive if decisive in values else _agreed(values)
+        return decisive if decisive in values else _common(values)
 
     def branch(self, node: Node, position: int) -> Any:
-        (selector,), yields = node.operands, [region.results[position] for region in node.regions]
+        (selector,), yields = node.operands, ops.boundary(node).yielded(position)
         if (picked := self.value(selector)) is not None:
             return self.value(yields[_arm(selector, picked, len(yields))])
         # `a and b` yields `a` itself from the arm where that is false.
-        return _agreed([k == 0 if y is selector and y.dtype == BOOL else self.value(y)
-                        for k, y in enumerate(yields)])  # fmt: skip
+        pairs = enumerate(yields)
+        return _common(
+            [k == 0 if y is selector and y.dtype == BOOL else self.value(y) for k, y in pairs]
+        )
 
 
-def _agreed(values: Sequence[Any]) -> Any:
+def _common(values: Sequence[Any]) -> Any:
     return values[0] if len(set(values)) == 1 else None

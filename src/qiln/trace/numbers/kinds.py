@@ -1,4 +1,4 @@
-"""The types that a number may have, and how a union of them is laid out."""
+"""The types that a number may have, and which payloads a union of them needs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from qiln.ir import INT64, DType
 
 
 class Kind(NamedTuple):
-    """A type of number. A Python int beyond 64 bits has no payload, and is its own `literal`."""
+    """A type of number. It is `weak` if it is Python's, and not NumPy's.
+
+    A Python int beyond 64 bits has no run-time form, so each such `literal` is a kind of its own.
+    """
 
     dtype: DType
     weak: bool
@@ -25,7 +28,7 @@ class Kind(NamedTuple):
 
     @property
     def rank(self) -> tuple[int, ...]:
-        """Promotion only moves up this order, so a sum's flags are only ever cleared."""
+        """Orders the members of a union. Promotion only moves up, so a sum only clears flags."""
         is_exact = self.dtype.kind in "biu"
         return not is_exact, not self.weak, self.dtype.num, self.literal or 0
 
@@ -45,13 +48,18 @@ def promotion(kinds: tuple[Kind, ...]) -> DType:
 
 @cache
 def layout(kinds: tuple[Kind, ...]) -> dict[DType, tuple[Kind, ...]]:
-    """The dtypes of the payloads, each with the members that it holds."""
+    """The dtype of each payload of a union, with the members that it holds.
+
+    A payload holds the members of its own dtype, and those that arithmetic with them would convert
+    to it. For `int | np.float64`, the int64 payload holds the int, and the float64 one holds both.
+    """
     stored = [kind for kind in kinds if kind.literal is None]
 
     def holds(owner: Kind, kind: Kind) -> bool:
         if kind.dtype == owner.dtype:
             return True
         promotes = promotion((owner, kind)) == owner.dtype
+        # The payload of one of Python's numbers never holds a NumPy scalar of another dtype.
         return promotes and (kind.weak or not owner.weak)
 
     return {

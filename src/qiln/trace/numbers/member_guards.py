@@ -1,30 +1,27 @@
 """The conditions under which unions of numbers hold given members.
 
-A union's flag `k` says that its member is number `k` or an earlier one. A range of members then
-takes at most two flags to test, and "both operands are still Python's numbers" is one `and`.
+A union's flag `k` is true if its member is number `k` or an earlier one. Testing for a range of
+members then takes at most two flags. Python's numbers come first, so "both operands are still
+Python's numbers" is one `and`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from qiln import ops
-from qiln.ir import FALSE, TRUE, Const, Operand
+from qiln.ir import FALSE, TRUE, Operand
 from qiln.trace.core import any_of, current
+from qiln.trace.numbers.predicates import all_of, negation
 
 Flags = tuple[Operand, ...]
 Guard = Mapping[Flags, int]
-"""The member that each of some unions holds. Unions with the same flags change together."""
-
-
-def negated(flag: Operand) -> Operand:
-    if isinstance(flag, Const):
-        return FALSE if flag.value else TRUE
-    return ops.ufunc(current(), "invert", flag)
+"""A condition: the member that each of some unions holds. A union is known by its flags, so unions
+with the same flags hold members of the same position.
+"""
 
 
 def assumption(guard: Guard) -> dict[Operand, bool] | None:
-    """The value that the guard gives each flag. None if it contradicts itself."""
+    """The value that the guard gives each flag, or None if the guard contradicts itself."""
     values: dict[Operand, bool] = {TRUE: True, FALSE: False}
     for flags, member in guard.items():
         for k, flag in enumerate(flags):
@@ -34,12 +31,10 @@ def assumption(guard: Guard) -> dict[Operand, bool] | None:
 
 
 def _within(ranges: Mapping[Flags, tuple[int, int]]) -> Operand:
+    """Whether each union's member lies in its range, both ends included."""
     tests = [flags[high] for flags, (_, high) in ranges.items() if high < len(flags)]
-    tests += [negated(flags[low - 1]) for flags, (low, _) in ranges.items() if low]
-    total: Operand = TRUE
-    for test in dict.fromkeys(test for test in tests if test != TRUE):
-        total = test if total == TRUE else ops.ufunc(current(), "bitwise_and", total, test)
-    return total
+    tests += [negation(flags[low - 1]) for flags, (low, _) in ranges.items() if low]
+    return all_of(list(dict.fromkeys(tests)))
 
 
 def holds(guard: Guard) -> Operand:
@@ -47,7 +42,8 @@ def holds(guard: Guard) -> Operand:
 
 
 def any_holds(guards: Sequence[Guard], others: Sequence[Guard]) -> Operand:
-    """Whether one of `guards` holds, given that else one of `others` does."""
+    """Whether one of `guards` holds. Exactly one of `guards` and `others` together does."""
+    # If the smallest ranges that contain all of `guards` exclude all `others`, one test will do.
     hull = {
         flags: (min(guard[flags] for guard in guards), max(guard[flags] for guard in guards))
         for flags in guards[0]

@@ -1,13 +1,22 @@
-"""A number whose type depends on the path taken, as that of `s = 0` does once `s += x[i]` may run.
+"""Unions of numbers: a number whose type depends on the path taken.
 
-It has flags that say which *kind* of number it is, and a *payload* for each of their dtypes. A
-payload also holds the members that would be promoted to it, already converted. So `s + x[i]` reads
-the same float64 payload whether `s` is the int or the float64, and nothing reads the flag.
+A `Mixed` has boolean *flags* that say which `Kind` of number it is, and one *payload* for each of
+their dtypes. The invariant is that each payload has the number's value, converted, whenever the
+current member is one that `layout` assigns to that payload. Otherwise the payload is garbage.
 
-An operation is traced once for each member, without a branch: equal nodes are shared, results that
-differ are selected by the flags, and a check applies only where its member's flag is set.
+After `s = 0`, the loop `for v in x: s += v` makes `s` an int or a float64. The float64 payload
+holds both members, so the addition reads no flag and the loop is still a plain reduction:
 
-Whatever does not ask for the members sees the number that NumPy would promote them to.
+    %s: f64, %s_is_int: bool = for [%x_0] f64(0.0), bool(True)
+      (%i: i64, %s.1: f64, %s_is_int.1: bool) {
+        %0: f64 = view %x[%i]
+        %1: f64 = add %s.1, %0
+        yield %1, bool(False)
+      }
+
+`each_case` traces an operation once for each member, without a branch. Equal nodes are shared,
+results that differ are selected by the flags, and a check fails only where its member is current.
+Code that does not ask for the members reads the number that NumPy would promote them to.
 """
 
 from __future__ import annotations
@@ -56,16 +65,17 @@ from qiln.trace.core import (
 )
 from qiln.trace.numbers.conditions import Conditions, assume_value
 from qiln.trace.numbers.kinds import PYTHON_INT, Kind, in_order, layout, promotion
-from qiln.trace.numbers.member_guards import Guard, any_holds, assumption, holds, negated
+from qiln.trace.numbers.member_guards import Guard, any_holds, assumption, holds
+from qiln.trace.numbers.predicates import negation
 from qiln.trace.numbers.signs import avoid_complex
 
 Bounds = tuple[int, int]
-"""What a Python int lies between. The int in a union is often a small constant, such as 0."""
+"""The least and greatest value of a union's Python int, which is often a constant such as 0."""
 UNBOUNDED = INT64_MIN, INT64_MAX
 
 
-class Member(Scalar):
-    """One member of a union, which knows the payloads that hold it."""
+class UnionMember(Scalar):
+    """One member of a union. Converting it reads a payload that holds it, and emits nothing."""
 
     def __init__(self, kind: Kind, payloads: Mapping[DType, Any], bounds: Bounds) -> None:
         own = payloads[kind.dtype]
@@ -80,7 +90,10 @@ class Member(Scalar):
 
 
 class Mixed(Scalar):
-    """`flags[k]` says that it is of one of the kinds up to `kinds[k]`. The last needs no flag."""
+    """A union of numbers. `flags[k]` is true if its kind is `kinds[k]` or an earlier one.
+
+    The last kind needs no flag. `dtype` is what the members promote to.
+    """
 
     def __init__(
         self,
@@ -100,9 +113,8 @@ class Mixed(Scalar):
         """Whether the promoted dtype can hold a Python number. A `uint8` cannot hold -1."""
         if kind == PYTHON_INT and self.dtype.kind in "iu":
             limits, (low, high) = np.iinfo(self.dtype), self.bounds
-            return (
-                self.bounds == UNBOUNDED and limits.bits == 64
-            ) or limits.min <= low <= high <= limits.max
+            is_word = self.bounds == UNBOUNDED and limits.bits == 64
+            return is_word or limits.min <= low <= high <= limits.max
         value = self.payloads[kind.dtype]
         is_finite = isinstance(value, np.float64) and math.isfinite(value)
         return not (is_finite and abs(float(value)) > float(np.finfo(self.dtype).max))
@@ -120,10 +132,10 @@ class Mixed(Scalar):
             return kind.literal
         held = layout(self.kinds)
         payloads = {dtype: value for dtype, value in self.payloads.items() if kind in held[dtype]}
-        return Member(kind, payloads, self.bounds)
+        return UnionMember(kind, payloads, self.bounds)
 
     def plain(self, kind: Kind) -> Any:
-        """A member on its own, which may be a constant."""
+        """One member as an ordinary number, which may be a constant."""
         return assembled((kind,), (), self.payloads, self.bounds)
 
     def narrowed(self) -> Any:
@@ -139,24 +151,24 @@ class Mixed(Scalar):
         return assembled(live, [flag_of(self, kind) for kind in live[:-1]], payloads, self.bounds)
 
     def tag(self) -> Size:
-        """The position of its kind."""
+        """The position of its current kind in `kinds`."""
         return size_of(position_of(self, self.kinds, INT64))
 
-    def _whole(self, dtype: DType) -> Any:
+    def _common_payload(self, dtype: DType) -> Any:
         """The payload of this dtype, if it holds every member."""
         return self.payloads[dtype] if layout(self.kinds).get(dtype) == self.kinds else None
 
     def to_operand(self, dtype: DType) -> Operand:
-        # A payload of 64 bits is zero only where its member is. A narrower int needs a check.
-        whole = self._whole(
-            self.dtype if dtype == BOOL and self.dtype in (INT64, FLOAT64) else dtype
-        )
+        # A payload of 64 bits is zero only if the member is, so it can serve for a truth test.
+        is_truth = dtype == BOOL and self.dtype in (INT64, FLOAT64)
+        whole = self._common_payload(self.dtype if is_truth else dtype)
+        # A payload of any other integer dtype may have wrapped, so each member is checked.
         if whole is not None and (dtype.kind not in "iu" or dtype == INT64):
             return as_operand(whole, dtype)
         return as_operand(each_case(lambda member: wrap(as_operand(member, dtype)), self), dtype)
 
     def to_size(self) -> Size:
-        if (whole := self._whole(INT64)) is not None:
+        if (whole := self._common_payload(INT64)) is not None:
             return as_size(whole)
         return as_size(each_case(lambda member: integer(as_size(member)), self))
 
@@ -199,24 +211,25 @@ def kinds_of(number: Any) -> tuple[Kind, ...]:
 
 
 def bounds_of(*numbers: Any) -> Bounds:
-    """Those of the Python ints that these numbers may be."""
+    """Bounds that cover every Python int that one of these numbers may be."""
     found = [
-        n.bounds if isinstance(n, Mixed | Member) else current().facts.range(as_size(n))
+        n.bounds if isinstance(n, Mixed | UnionMember) else current().facts.range(as_size(n))
         for n in numbers
         if PYTHON_INT in kinds_of(n)
     ]
-    low, high = min(found or [UNBOUNDED])[0], max(high for _, high in found or [UNBOUNDED])
-    return max(low, INT64_MIN), min(high, INT64_MAX)
+    lows, highs = zip(*found or [UNBOUNDED], strict=True)
+    return max(min(lows), INT64_MIN), min(max(highs), INT64_MAX)
 
 
 def flag_of(number: Any, kind: Kind) -> Operand:
-    """Whether a number is of this kind or an earlier one."""
+    """Whether a number is of this kind or an earlier one. It need not have that kind."""
+    flags = number.flags if isinstance(number, Mixed) else ()
     count = sum(own.rank <= kind.rank for own in kinds_of(number))
-    return (FALSE, *(number.flags if isinstance(number, Mixed) else ()), TRUE)[count]
+    return (FALSE, *flags, TRUE)[count]
 
 
 def position_of(number: Any, kinds: Sequence[Kind], dtype: DType) -> Operand:
-    """The position of a number's kind among these."""
+    """The position of a number's current kind in `kinds`, as a run-time integer."""
     *earlier, last = kinds_of(number)
     tag: Operand = Const(kinds.index(last), dtype)
     for kind in reversed(earlier):
@@ -224,29 +237,30 @@ def position_of(number: Any, kinds: Sequence[Kind], dtype: DType) -> Operand:
     return tag
 
 
-def _retyped(number: Any, weak: bool) -> Any:
-    """The same bits as Python's number or as NumPy's."""
+def _with_weakness(number: Any, weak: bool) -> Any:
+    """The same value as Python's number if `weak`, or else as NumPy's."""
     content = number.content if isinstance(number, Scalar) else Const(number, dtype_of(number))
     if isinstance(content, Size) and content.constant is None:
         return Scalar(content, weak)
     return wrap(ops.size(current(), content) if isinstance(content, Size) else content, weak)
 
 
-def _unchecked(number: Any, dtype: DType) -> Any:
-    """A number as a payload. One that does not fit wraps, and is checked where it is used."""
+def _as_payload(number: Any, dtype: DType) -> Any:
+    """Converts without a check. An int that does not fit wraps, and is checked where it is used."""
     if dtype_of(number) == dtype:
-        return _retyped(number, weak=False)
+        return _with_weakness(number, weak=False)
     if isinstance(number, Tracer):
         return wrap(number.converted(dtype))
     with np.errstate(all="ignore"):
         return wrap(ops.convert(current(), Const(number, dtype_of(number)), dtype))
 
 
-def _selected(cases: Sequence[tuple[Guard, Any]], dtype: DType) -> Any:
-    """The payload that gives each case its number."""
+def _select_payload(cases: Sequence[tuple[Guard, Any]], dtype: DType) -> Any:
+    """The payload whose value is the number of the case that holds."""
+    # Cases with the same SSA value form one group. With a single group there is no select.
     groups: dict[Any, tuple[Any, list[Guard]]] = {}
     for guard, number in reversed(cases):
-        value = _unchecked(number, dtype)
+        value = _as_payload(number, dtype)
         key = as_size(value) if dtype == INT64 else as_operand(value, dtype)
         groups.setdefault(key, (value, []))[1].append(guard)
     (result, others), *rest = groups.values()
@@ -258,6 +272,7 @@ def _selected(cases: Sequence[tuple[Guard, Any]], dtype: DType) -> Any:
 
 
 def _members(number: Any, guard: Guard) -> Iterator[tuple[Kind, Guard, Any]]:
+    """Each member that the number may hold under the guard, with the guard for that member."""
     if not isinstance(number, Mixed):
         yield kinds_of(number)[0], guard, number
         return
@@ -267,10 +282,10 @@ def _members(number: Any, guard: Guard) -> Iterator[tuple[Kind, Guard, Any]]:
 
 
 def payload_of(number: Any, kinds: tuple[Kind, ...], dtype: DType) -> Any:
-    """What a number puts in one payload of a union of these kinds. None if that is never read."""
+    """A number's value for one payload of a union of `kinds`, or None if that would be garbage."""
     held = layout(kinds)[dtype]
     cases = [(guard, member) for kind, guard, member in _members(number, {}) if kind in held]
-    return _selected(cases, dtype) if cases else None
+    return _select_payload(cases, dtype) if cases else None
 
 
 def assembled(
@@ -279,20 +294,22 @@ def assembled(
     payloads: Mapping[DType, Any],
     bounds: Bounds = UNBOUNDED,
 ) -> Any:
-    """The union, or a plain number if there is only one kind."""
+    """The union with these parts, or a plain number if there is only one kind."""
     if len(kinds) > 1:
         return Mixed(kinds, flags, payloads, bounds if PYTHON_INT in kinds else UNBOUNDED)
     if kinds == (PYTHON_INT,) and bounds[0] == bounds[1]:
         return bounds[0]
-    return kinds[0].literal or _retyped(payloads[kinds[0].dtype], kinds[0].weak)
+    return kinds[0].literal or _with_weakness(payloads[kinds[0].dtype], kinds[0].weak)
 
 
 def mix(cases: Sequence[tuple[Guard, Any]]) -> Any:
-    """The number of the case whose guard holds. Exactly one does."""
+    """The union of the cases' numbers. Exactly one case's guard holds at run time."""
     members = [member for guard, number in cases for member in _members(number, guard)]
     kinds = in_order(kind for kind, *_ in members)
     payloads = {
-        dtype: _selected([(guard, each) for kind, guard, each in members if kind in held], dtype)
+        dtype: _select_payload(
+            [(guard, each) for kind, guard, each in members if kind in held], dtype
+        )
         for dtype, held in layout(kinds).items()
     }
     flags = [
@@ -313,7 +330,7 @@ def either(condition: Operand, if_true: Any, if_false: Any) -> Any:
 
 
 class Case(NamedTuple):
-    """One combination of the members of an operation's unions, and what it gives."""
+    """One combination of members for the unions among an operation's operands, and its result."""
 
     guard: Guard
     operands: Sequence[Any]
@@ -321,7 +338,7 @@ class Case(NamedTuple):
 
 
 def cases_of(values: Sequence[Any]) -> Iterator[Case]:
-    """Those that the flags allow."""
+    """The combinations of members, without those in which one flag would need two values."""
     tags = list(dict.fromkeys(value.flags for value in values if isinstance(value, Mixed)))
     for members in itertools.product(*(range(len(flags) + 1) for flags in tags)):
         if assumption(guard := dict(zip(tags, members, strict=True))):
@@ -331,15 +348,16 @@ def cases_of(values: Sequence[Any]) -> Iterator[Case]:
             yield Case(guard, list(picked))
 
 
-def _speculated(action: Callable[..., Any], case: Case) -> Case:
+def _speculate(action: Callable[..., Any], case: Case) -> Case:
     """Trace scalar code that runs whether or not the guard holds, but raises only if it does.
 
     The case is left without a result if the code always raises.
     """
     trace, result = current(), None
     with trace.inside() as block, suppress(Unreachable):
+        # The bounds of an int member often prove that its arithmetic cannot overflow.
         for member in case.operands:
-            is_int = isinstance(member, Member) and member.python_type is int
+            is_int = isinstance(member, UnionMember) and member.python_type is int
             if is_int and isinstance(atom := member.to_size().atom, Var):
                 trace.facts.assume_between(atom, *member.bounds)
         try:
@@ -350,10 +368,11 @@ def _speculated(action: Callable[..., Any], case: Case) -> Case:
             # Bounds can be assumed of a variable later on, but not of a polynomial.
             low, high = bounds = bounds_of(result)
             payload = wrap(result.read()) if high - low < 2**32 else result
-            result = Member(PYTHON_INT, {INT64: payload}, bounds)
+            result = UnionMember(PYTHON_INT, {INT64: payload}, bounds)
+    # Move the nodes into the enclosing block, and make those that can fail depend on the guard.
     for node in block.nodes:
         if isinstance(node.op, ops.Check):
-            passes = any_of(trace, [node.operands[0], negated(holds(case.guard))])
+            passes = any_of(trace, [node.operands[0], negation(holds(case.guard))])
             trace.add(node.replace(operands=[passes, *node.operands[1:]]))
         elif isinstance(node.op, ops.Checked):
             trace.keep(node.replace(op=ops.Ufunc(node.op.function)))
@@ -361,6 +380,7 @@ def _speculated(action: Callable[..., Any], case: Case) -> Case:
         else:
             trace.keep(node)
     if result is None:
+        # This case always raises, so the code that follows may rule it out.
         assume_value(holds(case.guard), False)
     return case._replace(result=result)
 
@@ -375,13 +395,14 @@ def each_case(
     *values: Any,
     share: Callable[[Case, Sequence[Case]], Any] = lambda case, _: case.result,
 ) -> Any:
-    """`action(*values)` for each member of the unions among them. It gives a number or a tuple.
+    """`action(*values)`, traced for each combination of members and mixed into a union again.
 
-    `share` may give a case's number in terms of the other cases' numbers.
+    The action gives a number or a tuple of numbers, and has no effects but errors. `share` may
+    express a case's number through those of the other cases, as `common_cases.py` does.
     """
     if not any(isinstance(value, Mixed) for value in values):
         return action(*values)
-    cases = [_speculated(action, case) for case in cases_of(values)]
+    cases = [_speculate(action, case) for case in cases_of(values)]
     if not (cases := [case for case in cases if case.result is not None]):
         raise Unreachable
     if isinstance(cases[0].result, tuple):
@@ -391,5 +412,5 @@ def each_case(
 
 
 def by_case(action: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets a function of numbers take unions."""
+    """Wraps a function of numbers so that it also takes unions."""
     return partial(each_case, action)

@@ -1,4 +1,7 @@
-"""Walks the tuples, lists, dicts and slices that the arguments of a call may hide a union in."""
+"""Walks the tuples, lists, dicts and slices among a call's arguments, to find or replace unions.
+
+Unlike `ir.tree`, it enters slices but not dataclasses, and keeps a container that has not changed.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ def direct_parts(value: Any) -> Sequence[Any]:
 
 
 def with_parts(value: Any, parts: Sequence[Any]) -> Any:
-    """The value itself if these are its parts, since a list must keep its identity."""
+    """The container with other parts. If none differs it is the same object, so aliases survive."""
     if all(new is old for new, old in zip(parts, direct_parts(value), strict=True)):
         return value
     return slice(*parts) if type(value) is slice else tree.assemble(type(value), list(value), parts)
