@@ -51,7 +51,7 @@ from qiln.trace.core import (
 )
 from qiln.trace.interpreter import interpret
 from qiln.trace.outside import Outside, Preloads, refuse_self_overlap
-from qiln.trace.python import PythonCalls, Results, Sync, finisher, outline, sync
+from qiln.trace.python import ErrorPaths, PythonCalls, Results, Sync, finisher, outline
 from qiln.trace.values import (
     INPUTS,
     Apply,
@@ -112,7 +112,7 @@ def trace_call(
         call,
         interpret,
         outline,
-        before_failure=lambda node: current()[sync.Sync].before_failure(node),
+        before_failure=lambda node: current()[ErrorPaths].before_failure(node),
         has_plugin=lambda: running_plugin() is not None,
         plugin_has_control=plugin_has_control,
     )

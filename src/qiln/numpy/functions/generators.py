@@ -34,7 +34,7 @@ from qiln.trace.core import (
 )
 from qiln.trace.numbers import compare_sizes, require
 from qiln.trace.outside import Outside
-from qiln.trace.python import Handover, PythonCalls, Sync, sync
+from qiln.trace.python import Handover, PythonCalls, SharedGenerator, Sync
 from qiln.trace.values import Apply, BoundMethod, Call, Python, Shareable, Variable, born
 
 
@@ -60,7 +60,7 @@ class Generator(Shareable):
         python, handover = current()[PythonCalls], Handover(copies=True)
         made = Apply(_from_words, *map(handover.recipe, (self.words.value, self.seed)))
         self.backing = python.make("making a generator", handover, made).operand
-        python.sync.generators.append(sync.Generator(self.backing, self.words))
+        python.sync.generators.append(SharedGenerator(self.backing, self.words))
 
     def _draw(self, method: str, size: Any, *parameters: Any, bounds: tuple[Any, ...] = ()) -> Any:
         trace, shapes = current(), [shape_of(value_of(value)) for value in parameters]
@@ -226,7 +226,7 @@ def _from_outside(source: Source) -> Generator | None:
     generator.backing = outside.reference(source)
     if twin is None:
         trace[Sync].generators.append(
-            sync.Generator(generator.backing, generator.words, bits, first)
+            SharedGenerator(generator.backing, generator.words, bits, first)
         )
     else:
         generator.words = twin.words

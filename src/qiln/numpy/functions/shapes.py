@@ -37,7 +37,7 @@ from qiln.numpy.base import (
     shape_texts,
     sizes_of,
 )
-from qiln.trace.control import each_object, window_numbers
+from qiln.trace.control import each_object
 from qiln.trace.core import (
     Array,
     LayoutPlan,
@@ -60,7 +60,7 @@ from qiln.trace.core import (
     standing_for,
 )
 from qiln.trace.numbers import all_of, compare_sizes, negation, require
-from qiln.trace.values import INPUTS, Choice
+from qiln.trace.values import INPUTS, Choice, window_numbers
 
 _MOST_UNSURE_AXES = 2
 

@@ -1,7 +1,12 @@
-"""One of several objects, picked at run time, as `stages[i]` is, or `best` if it may be None.
+"""Operations on a `Choice`: one of several objects, picked at run time.
 
-Whatever is done with it is done for each kind of object in a branch. Objects of one class are one
-kind: their methods are traced once, and their attributes become tables.
+`stages[i]` is one, and so is `best` if it may be None. An operation on it becomes a branch with one
+arm for each object, and the arms' results are joined. Instances of one class of the user's can
+share an arm: their methods are traced once, and their attributes become tables. Numbers need no
+branch at all. Once `i` is checked, `(2.0, 3.0, 5.0)[i]` is:
+
+    %6: f64[3] = constant<data=[2.0, 3.0, 5.0]>
+    %7: f64 = view %6[%2]
 """
 
 from __future__ import annotations
@@ -56,32 +61,29 @@ def subscript(items: Sequence[Any], index: Any) -> Any:
 
 
 def select(index: Size, items: Sequence[Any]) -> Any:
-    """The item at an index that is known to be in range, and never that of a `DEAD` one."""
+    """The item at an index that is known to be in range, and never to pick a `DEAD` item."""
     if index.constant is not None:
         return items[index.constant]
-    real = [item for item in items if item is not DEAD]
-    if len(set(map(identity, real))) == 1:
-        return real[0]
-    if all(map(is_number, real)):
-        return _table(index, [real[0] if item is DEAD else item for item in items])
-    if (
-        isinstance(real[0], tuple)
-        and len({(type(item), len(item)) if isinstance(item, tuple) else None for item in real})
-        == 1
-    ):
-        parts = (
-            select(index, [i if i is DEAD else i[k] for i in items]) for k in range(len(real[0]))
-        )
-        return tree.assemble(type(real[0]), (), list(parts))
+    live = [item for item in items if item is not DEAD]
+    first, kind = live[0], type(live[0])
+    if len(set(map(identity, live))) == 1:
+        return first
+    if all(map(is_number, live)):
+        return _table(index, [first if item is DEAD else item for item in items])
+    if isinstance(first, tuple) and all(type(i) is kind and len(i) == len(first) for i in live):
+        columns = ([i if i is DEAD else i[k] for i in items] for k in range(len(first)))
+        return tree.assemble(kind, (), [select(index, column) for column in columns])
     choice = Choice(index, tuple(items))
-    if all(isinstance(i, Array) for i in real) or any(isinstance(i, Choice) for i in real):
+    # A branch that does nothing lets its join make one array, or one flat union, of the items.
+    if all(isinstance(i, Array) for i in live) or any(isinstance(i, Choice) for i in live):
         return each_object(choice, lambda item: item)
     return choice
 
 
 def _table(index: Size, numbers: Sequence[Any]) -> Any:
-    """Numbers of several types give a union, with a table for each flag and payload."""
+    """`numbers[index]`. Numbers of several types give a union, with a table for each part."""
     kinds = in_order([kind for number in numbers for kind in kinds_of(number)])
+    # If each number has its own kind, comparing the index is cheaper than tables.
     if 1 < len(kinds) == len(numbers):
         up_to = tuple(compare_sizes("less_equal", index, k) for k in range(len(kinds) - 1))
         return mix([({up_to: k}, number) for k, number in enumerate(numbers)])
@@ -97,7 +99,7 @@ def _table(index: Size, numbers: Sequence[Any]) -> Any:
 
 
 def _look_up(index: Size, numbers: Sequence[Any], dtype: DType) -> Any:
-    """None stands for an entry that is never used."""
+    """Reads one entry of a new table of the numbers. An entry that is None is never read."""
     trace, used = current(), [number for number in numbers if number is not None]
     if len(set(map(identity, used))) == 1:
         return used[0]
@@ -110,24 +112,23 @@ def _look_up(index: Size, numbers: Sequence[Any], dtype: DType) -> Any:
 
 
 def _kind(item: Any) -> Any:
+    """Equal for the items that can share one arm."""
     if isinstance(item, MethodType):
         return item.__func__, _kind(item.__self__)
-    if (
-        is_user_class(type(item))
-        and not isinstance(item, FunctionType | tuple)
-        and not isinstance(item, Enum)
-    ):
+    if is_user_class(type(item)) and not isinstance(item, FunctionType | tuple | Enum):
         return type(item)
     return None, identity(item)
 
 
 def shared_class(choice: Choice) -> type | None:
+    """The class of the user's of which all the items are instances, if there is one."""
     kinds = {_kind(item) for item in choice.items if item is not DEAD}
     kind = kinds.pop()
     return kind if not kinds and isinstance(kind, type) else None
 
 
 def _branch(choice: Choice, key: Callable[[Any], Hashable], action: Callable[[Any], Any]) -> Any:
+    """Traces the action in one arm for each group of items with the same key."""
     if not isinstance(choice := choice.narrowed(), Choice):
         return action(choice)
     keys = [None if item is DEAD else key(item) for item in choice.items]
@@ -135,9 +136,8 @@ def _branch(choice: Choice, key: Callable[[Any], Hashable], action: Callable[[An
     result = Variable("the result for the object that a run-time index picks", DEAD)
 
     def arm(group: Hashable) -> None:
-        members: list[Any] = [
-            item if each == group else DEAD for item, each in zip(choice.items, keys, strict=True)
-        ]
+        pairs = zip(choice.items, keys, strict=True)
+        members: list[Any] = [item if each == group else DEAD for item, each in pairs]
         first = next(member for member in members if member is not DEAD)
         if isinstance(first, MethodType):
             owners = [member if member is DEAD else member.__self__ for member in members]
@@ -146,27 +146,27 @@ def _branch(choice: Choice, key: Callable[[Any], Hashable], action: Callable[[An
             result.assign(action(select(choice.index, members)))
 
     arms = [DEAD if each is None else numbers[each] for each in keys]
-    is_direct = all(number is DEAD or number == k for k, number in enumerate(arms))
-    selector = (
-        integer(choice.index) if is_direct and len(numbers) > 1 else select(choice.index, arms)
-    )
+    # The index serves as the selector if each item has the arm of its own number.
+    is_direct = len(numbers) > 1 and all(n is DEAD or n == k for k, n in enumerate(arms))
+    selector = integer(choice.index) if is_direct else select(choice.index, arms)
     flow.branch(as_operand(selector, INT64), [partial(arm, group) for group in numbers])
     if isinstance(result.value, Conflict) and result.value.selector is not None:
-        return result.value  # A plugin's gates, which differ, and are seldom looked at again.
+        return result.value  # A plugin's gates, which are an error only if they are used.
     return read(result)
 
 
 def each_kind(choice: Choice, action: Callable[[Any], Any]) -> Any:
-    """The action gets one object, or a choice among objects of one class."""
+    """Branches on the choice. The action gets one object, or a choice among one class."""
     return _branch(choice, _kind, action)
 
 
 def each_object(choice: Choice, action: Callable[[Any], Any]) -> Any:
+    """Branches on the choice. The action gets each object by itself."""
     return _branch(choice, lambda item: (None, identity(item)), action)
 
 
 def resolved(values: Sequence[Any], action: Callable[[list[Any]], Any]) -> Any:
-    """Run the action on the values, for each object that a choice among them may be."""
+    """`action(values)`, in one arm for each combination of the choices among the values."""
     k = next((k for k, value in enumerate(values) if isinstance(value, Choice)), None)
     if k is None:
         return action(list(values))

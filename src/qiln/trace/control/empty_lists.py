@@ -1,6 +1,8 @@
-"""To NumPy an empty list is a float64 vector, whatever items the list might have held.
+"""Passes a run-time list that may be empty to NumPy.
 
-So a call that takes a run-time list branches on whether it is empty, and its result may be a union.
+NumPy makes a float64 vector of an empty list, whatever items the list might have held. So
+`np.sum(counts)` is a float if `counts` is empty and an int otherwise. Such a call branches on the
+length, and its result may be a union.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from qiln.trace.values import Choice, RunTimeList, born, number_kinds
 
 class EmptyListPlan:
     splits: bool | None = None
-    """Whether NumPy's array of a list may be a union with the empty one. None until one is made."""
+    """Whether calls branch on an empty list. None until one has, and False once none may."""
 
 
 def _changes_type_if_empty(value: Any) -> bool:
@@ -36,7 +38,10 @@ def _reaches(least: int, number: Any) -> bool:
 
 
 def _is_guarded(length: Size) -> bool:
-    """In a loop a union would spread, so a length that an int argument gives is guarded instead."""
+    """Tries to guard that a length which comes from an int argument is at least 1.
+
+    That is done only inside a loop, where a union would spread to the carries.
+    """
     trace, plain = current(), length.unclamped()
     if trace.options.standalone or all(scope.loop is None for scope in trace.scope.chain()):
         return False
@@ -51,7 +56,10 @@ def _is_guarded(length: Size) -> bool:
 
 
 def may_be_empty(values: Any) -> RunTimeList | None:
-    """The first list in this tree that needs the branch. A derivative or a circuit has one type."""
+    """The first list among the values that needs the branch.
+
+    There is none under a derivative or in a circuit, which need a single type.
+    """
     found = next(filter(_changes_type_if_empty, leaves_of(values)), None)
     if found is None or current().needs_native or current().plan[EmptyListPlan].splits is False:
         return None
@@ -59,14 +67,14 @@ def may_be_empty(values: Any) -> RunTimeList | None:
 
 
 def keep_item_types() -> None:
-    """A transformation follows. It would promote such a union, and so turn ints into floats."""
+    """Undoes the branches before a transformation, which would promote their ints to floats."""
     if (plan := current().plan)[EmptyListPlan].splits:
         plan[EmptyListPlan].splits = False
         raise Retrace
 
 
 def empty_or_not(items: RunTimeList, values: Any, action: Callable[[Any], Any]) -> Any:
-    """`action(values)`, where Python's own empty list stands for `items` if they are none."""
+    """`action(values)` in a branch. Where `items` is empty, a plain `[]` takes its place."""
     trace = current()
     trace.plan[EmptyListPlan].splits = True
 

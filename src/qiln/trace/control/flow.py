@@ -1,11 +1,24 @@
 """Run-time branches and loops. Plain Python and the explicit forms both come here.
 
-A body is any callable. What it wrote is found in the journal, not in its syntax.
+A body is any callable. It is traced in a new `Scope` and then undone, and the journal shows what it
+assigned, so nothing depends on its syntax. `joins.py` turns those values into results or carries.
+The outer arrays that the body wrote to are yielded after them.
+
+A loop's body is traced again until joining its end with its start changes nothing. In `for i in
+range(n): x = x * 2.0`, the first trace has no carry and finds that `x` changes. The second one
+carries `x`, and finds nothing new:
+
+    %x.1: f64 = for [max(%n, 0)] %x
+      (%i: i64, %x.2: f64) {
+        %0: f64 = multiply %x.2, f64(2.0)
+        yield %0
+      }
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from qiln import ops
@@ -26,9 +39,8 @@ from qiln.ir import (
     Size,
     Var,
 )
-from qiln.trace.control.merge import Merge
-from qiln.trace.control.object_joins import Build
-from qiln.trace.control.slots import Holder
+from qiln.trace.control.carry_table import Build, JoinedStorage
+from qiln.trace.control.joins import Join
 from qiln.trace.core import (
     CarriedArrays,
     Memo,
@@ -47,9 +59,11 @@ from qiln.trace.core import (
 from qiln.trace.numbers import all_of, assume_arms, assume_value, compare_sizes
 from qiln.trace.values import DEAD, Conflict, Maybe, Member, Place, Variable, undo
 
+_Builds = Mapping[Place, Build]
 MAX_TRACES = 40
 """How often a body is traced before its types are taken never to settle."""
 _MAX_PEELED = 400
+"""The first iteration is not peeled off a body with more nodes than this."""
 
 
 def raise_at_run_time(error: BaseException) -> None:
@@ -57,7 +71,7 @@ def raise_at_run_time(error: BaseException) -> None:
 
 
 def run_in(scope: Scope, body: Callable[[], None]) -> dict[Place, Any] | None:
-    """Trace a body and undo it. Gives what it wrote, or None if it always raises."""
+    """Traces a body and undoes it. Gives what it assigned, or None if it always raises."""
     trace = current()
     location, finished = trace.location, False
     try:
@@ -71,6 +85,7 @@ def run_in(scope: Scope, body: Callable[[], None]) -> dict[Place, Any] | None:
             except Unreachable:
                 pass
             except Exception as error:
+                # The program's own exception must wait until this path is taken.
                 raise_at_run_time(error)
         trace.location = location
     finally:
@@ -78,7 +93,7 @@ def run_in(scope: Scope, body: Callable[[], None]) -> dict[Place, Any] | None:
     return finals if finished else None
 
 
-def _assign(builds: Mapping[Place, Build], unrollable: Hashable | None = None) -> None:
+def _assign(builds: _Builds, unrollable: Hashable | None = None) -> None:
     for place, build in builds.items():
         value = build()
         if isinstance(place, Member):
@@ -95,7 +110,7 @@ def _assign(builds: Mapping[Place, Build], unrollable: Hashable | None = None) -
 
 
 def branch(selector: Operand, arms: Sequence[Callable[[], None]]) -> None:
-    """Run one arm, chosen as by the `branch` op."""
+    """Traces all arms, of which the selector picks one at run time as in the `branch` op."""
     trace = current()
     outer = trace.scope
     if isinstance(selector, Const):
@@ -107,15 +122,16 @@ def branch(selector: Operand, arms: Sequence[Callable[[], None]]) -> None:
         assume_arms(scope, selector, [number], len(arms))
     finals = [run_in(scope, arm) for scope, arm in zip(scopes, arms, strict=True)]
 
-    merge, builds = Merge(scopes, scopes[0]), {}
+    join, builds = Join(scopes, scopes[0]), {}
     for place in {place: None for final in finals for place in final or ()}:
+        # An arm that always raises gives no value, and one that left the place alone the old one.
         values = [
             DEAD if final is None else final[place] if place in final else place.get()
             for final in finals
         ]
-        builds[place] = merge.value(place.name, values)
-    merge.relate()
-    yields = [merge.operands(k) for k in range(len(scopes))]
+        builds[place] = join.value(place.name, values)
+    join.relate()
+    yields = [join.operands(k) for k in range(len(scopes))]
     changed, stale = settled(scopes)
     for scope, operands in zip(scopes, yields, strict=True):
         with trace.at(scope):
@@ -123,11 +139,12 @@ def branch(selector: Operand, arms: Sequence[Callable[[], None]]) -> None:
 
     written = [Var(storage.type) for storage in changed]
     regions = [scope.block.region((), y) for scope, y in zip(scopes, yields, strict=True)]
-    results = [*merge.instantiate(), *written]
+    results = [*join.instantiate(), *written]
     trace.add(Node(ops.Branch(), [selector], results, (), regions, trace.location))
     if all(final is None for final in finals):
         raise Unreachable
     if None in finals:
+        # The code that follows runs only after these arms, which may narrow a union.
         finished = [number for number, final in enumerate(finals) if final is not None]
         assume_arms(outer, selector, finished, len(arms))
     _resume(dict(zip(changed, written, strict=True)), stale)
@@ -137,7 +154,10 @@ def branch(selector: Operand, arms: Sequence[Callable[[], None]]) -> None:
 def settled(
     scopes: Sequence[Scope], lasting: Sequence[Storage] = ()
 ) -> tuple[list[Storage], dict[Storage, list[Storage]]]:
-    """`settle`, once bringing storages up to date has stopped touching others."""
+    """`settle`, repeated until reading the changed storages changes no further ones.
+
+    Reading a stale storage brings it up to date, which reads those that it may be an alias of.
+    """
     count = -1
     while True:
         changed, stale = settle(scopes, lasting)
@@ -151,6 +171,7 @@ def settled(
 
 
 def _resume(values: Mapping[Storage, Operand], stale: Mapping[Storage, list[Storage]]) -> None:
+    """Gives the outer storages their states after a branch or a loop."""
     scope = current().scope
     for storage, value in values.items():
         scope[States][storage] = State(value)
@@ -163,7 +184,7 @@ class _PeeledLoops(set[Hashable]):
 
 
 class Loop:
-    """Traces a loop's body until what it leaves fits what it started with.
+    """Traces a loop's body until the values that it leaves fit those that it started with.
 
     The body gets the number of its iteration. The loop ends after `limit` iterations, or when the
     variable `going` is false. `key` names the loop for `Unroll`. `variables` are the frame's.
@@ -188,11 +209,16 @@ class Loop:
         self.stays_rolled = self.is_independent = False
         self.outputs: list[Operand] = []
         """What the body yields after its carries, for a subclass's `emit`."""
-        self.hints: dict[Place, Any] = {}
-        for name, hint in self.memo.entries.items():
+        self._goes_on: Operand = FALSE
+        """The condition at the end of the body's last trace."""
+        self.priors: dict[Place, Any] = {}
+        """The value that each carried place had at the start of the body's last trace."""
+        # Start from what this loop learnt in the last trace of the loops around it. Otherwise the
+        # number of traces would be exponential in the depth of a nest.
+        for name, prior in self.memo.entries.items():
             place = variables.get(name) if isinstance(name, str) else name
             if place is not None and outer.within(place.birth):
-                self.hints[place] = hint
+                self.priors[place] = prior
 
     def new_scope(self) -> Scope:
         scope = Scope(self.outer, Block(self.outer.block), loop=self.key, memo=self.memo)
@@ -200,56 +226,45 @@ class Loop:
         scope.count = None if self.stays_rolled or self.limit is None else self.limit.constant
         return scope
 
-    def merged(
-        self, scope: Scope, finals: Mapping[Place, Any] | None
-    ) -> tuple[Merge, dict[Place, Build]]:
-        merge = Merge([self.outer] if finals is None else [self.outer, scope], scope, self.memo)
-        merge.unrollable = self.unrollable
+    def join(self, scope: Scope, finals: Mapping[Place, Any] | None) -> tuple[Join, _Builds]:
+        """Joins the values before the loop with the body's `finals`, if it has been traced."""
+        join = Join([self.outer] if finals is None else [self.outer, scope], scope, self.memo)
+        join.unrollable = self.unrollable
         builds = {}
-        for place in {**self.hints, **(finals or {})}:
-            if place is self.going:
-                continue
-            values = (
-                [place.get()] if finals is None else [place.get(), finals.get(place, place.get())]
-            )
-            builds[place] = merge.place(place, values, self.hints.get(place, DEAD))
-        merge.relate()
-        return merge, builds
+        for place in {**self.priors, **(finals or {})}:
+            if place is not self.going:
+                first = place.get()
+                values = [first] if finals is None else [first, finals.get(place, first)]
+                builds[place] = join.place(place, values, self.priors.get(place, DEAD))
+        join.relate()
+        return join, builds
 
     def run(self) -> None:
-        trace, peeled = self.trace, self.trace.plan[_PeeledLoops]
+        peeled = self.trace.plan[_PeeledLoops]
         if self.may_peel and self.key in peeled:
             return self.peel()
-        merge, builds = self.merged(self.new_scope(), None)
+        entry, builds = self.join(self.new_scope(), None)
         for _ in range(MAX_TRACES):
             scope, counter = self.new_scope(), Var(INDEX, "i")
-            params: list[Var] = []
-            going: list[Operand] = []
-
-            def iteration() -> None:
-                params.extend(merge.instantiate())  # noqa: B023
-                self.enter(scope, counter, merge, builds, params)  # noqa: B023
-                self.body(Size.of(counter))  # noqa: B023
-                going.append(self.condition())  # noqa: B023
-
-            finals = run_in(scope, iteration)
-            following, next_builds = self.merged(scope, self.hints if finals is None else finals)
-            if following.signature == merge.signature:
-                if self.may_peel and _is_worth_peeling(
-                    scope, [params[k] for k in following.fading]
-                ):
-                    peeled.add(self.key)
-                    return self.peel()
-                always_raises = finals is None and self.limit is None and self.is_entered
-                self.close(scope, [counter, *params], merge, following, next_builds, going)
-                if always_raises:
-                    raise Unreachable
-                return None
-            merge, builds = following, next_builds
-        trace.refuse("the types of this loop's variables change with every iteration")
+            self._goes_on = FALSE
+            finals = run_in(scope, partial(self.trace_body, counter, entry, builds))
+            following, builds = self.join(scope, self.priors if finals is None else finals)
+            if following.signature == entry.signature:
+                break
+            entry = following
+        else:
+            self.trace.refuse("the types of this loop's variables change with every iteration")
+        tags = [entry.variables[k] for k in following.first_only_tags]
+        if self.may_peel and _is_worth_peeling(scope, tags):
+            peeled.add(self.key)
+            return self.peel()
+        always_raises = finals is None and self.limit is None and self.is_entered
+        self.close(scope, counter, entry, following, builds)
+        if always_raises:
+            raise Unreachable
 
     def peel(self) -> None:
-        """Trace the first iteration before the loop, whose carries then each have one type."""
+        """Traces the first iteration before the loop, whose carries then each have one type."""
         trace, limit, going = self.trace, self.limit, self.going
 
         def iterations() -> None:
@@ -281,107 +296,98 @@ class Loop:
     def condition(self) -> Operand:
         return as_operand(True if self.going is None else self.going.value, BOOL)
 
-    def enter(
-        self,
-        scope: Scope,
-        counter: Var,
-        merge: Merge,
-        builds: Mapping[Place, Build],
-        params: Sequence[Var],
-    ) -> None:
-        trace, memo = self.trace, self.memo
+    def trace_body(self, counter: Var, entry: Join, builds: _Builds) -> None:
+        """Traces one iteration, in which the carried places start as the loop's parameters."""
+        trace, memo, params = self.trace, self.memo, entry.instantiate()
         limit = Size.of(INT64_MAX) if self.limit is None else self.limit.unclamped()
         trace.facts.assume_between(counter, 0, limit - 1)
-        trace[Provenance].loop_params.update(dict.fromkeys([counter, *params], scope))
-        for holder in merge.holders.values():
-            holder.storage.carried_by = memo
+        trace[Provenance].loop_params.update(dict.fromkeys([counter, *params], trace.scope))
+        for joined in entry.storages.values():
+            joined.storage.carried_by = memo
         _assign(builds, self.unrollable)
-        self.hints = {place: place.get() for place in builds}
+        self.priors = {place: place.get() for place in builds}
         memo.params = set(params)
-        memo.entries = {self.names.get(place, place): hint for place, hint in self.hints.items()}
+        # The frame's variables go by name, since an outer loop's next trace may make a new frame.
+        memo.entries = {self.names.get(place, place): prior for place, prior in self.priors.items()}
         if self.going is not None:
             self.going.assign(True)
+        self.body(Size.of(counter))
+        self._goes_on = self.condition()
 
-    def close(
-        self,
-        scope: Scope,
-        params: list[Var],
-        entry: Merge,
-        merge: Merge,
-        builds: Mapping[Place, Build],
-        going: Sequence[Operand],
-    ) -> None:
+    def close(self, scope: Scope, counter: Var, entry: Join, join: Join, builds: _Builds) -> None:
+        """Emits the loop. `entry` made the body's parameters, and `join` makes the results."""
         trace = self.trace
-        initial, yields = merge.operands(0), merge.operands(1)
-        swapped = _permuted(entry, merge)
+        initial, yields = join.operands(0), join.operands(1)
+        swapped = _permuted(entry, join)
         changed, stale = settled([scope], list(swapped))
         with trace.at(scope):
             ends = {storage: storage.read() for storage in changed}
-        results = merge.instantiate()
-        if self.is_entered:
-            for tag in merge.tags:
-                if isinstance(last := yields[tag.number], Const):
-                    assume_value(tag.var, last.value)
+        carries = list(map(ops.Carry, initial, entry.variables, yields, join.instantiate()))
+        # If the body surely runs and ends with a constant tag, that is the tag after the loop.
+        for tag in join.tags if self.is_entered else ():
+            if isinstance(last := yields[tag.number], Const):
+                assume_value(tag.var, last.value)
 
+        # Each outer array that the body reads has a parameter. Only the written ones keep it.
         renaming, written = Renaming(), {}
         for storage, (before, param) in scope[CarriedArrays].items():
-            if param in scope.assumed and (ends.get(storage, param) is not param or storage.links):
-                trace.plan.writing.add(self.key)
+            end = ends.get(storage, param)
+            if param in scope.assumed and (end is not param or storage.links):
+                trace.plan.writing.add(self.key)  # Its elements were wrongly taken to be constant.
                 raise Retrace
-            if ends.get(storage, param) is param:
+            if end is param:
                 renaming.bind(param, before)
             else:
                 written[storage] = Var(storage.type)
-                initial, params, yields = (
-                    [*initial, before],
-                    [*params, param],
-                    [*yields, ends[storage]],
-                )
-        results += written.values()
+                carries.append(ops.Carry(before, param, end, written[storage]))
         if self.going is not None:
-            initial.insert(0, self.condition())
-            params.insert(1, Var(FALSE.type, "going"))
-            yields.insert(0, going[0] if going else FALSE)
-            results.insert(0, Var(FALSE.type))
-        region = renaming.region(scope.block.region(params, [*yields, *self.outputs]))
-        limit = [] if self.limit is None else [self.limit]
+            going = Var(FALSE.type, "going")
+            carries.insert(0, ops.Carry(self.condition(), going, self._goes_on, Var(FALSE.type)))
+        params = [carry.param for carry in carries]
+        yields = [*(carry.yielded for carry in carries), *self.outputs]
+        region = renaming.region(scope.block.region([counter, *params], yields))
         op = ops.Loop(self.going is not None, self.is_independent and not scope.writes_parts)
+        initial, results = [c.initial for c in carries], [c.result for c in carries]
+        limit = [] if self.limit is None else [self.limit]
         self.emit(Node(op, initial, results, limit, [region], trace.location))
 
-        # Swapped buffers all survive the loop, so whatever they were is up to date in one of them.
-        after = [holder.storage for holder in swapped.values()]
-        for storage, writers in stale.items():
-            stale[storage] = [w for w in writers if w not in swapped]
-        touched = any(scope[States][storage].value not in params for storage in swapped)
-        _resume(written, stale)
-        if touched:
-            firsts = [holder.source(0) for holder in swapped.values()]
-            for storage in {other: None for s in after for other in s.relatives(self.outer)}:
-                if storage not in after and storage not in changed and not storage.read_only:
-                    if storage in firsts:
-                        self.outer[States][storage] = State(moved=True)
-                    storage.mark_stale(self.outer, [s for s in after if storage in s.links])
+        _resume(written, {s: [w for w in by if w not in swapped] for s, by in stale.items()})
+        if any(scope[States][storage].value not in params for storage in swapped):
+            self._hand_over(list(swapped.values()), changed)
         _assign(builds, self.unrollable)
+
+    def _hand_over(self, swapped: Sequence[JoinedStorage], changed: Sequence[Storage]) -> None:
+        """The body has written to buffers that it swaps, so their outer aliases are now stale.
+
+        All the buffers survive the loop, so each alias finds its value in one of the results.
+        """
+        firsts, results = [each.source(0) for each in swapped], [each.storage for each in swapped]
+        for storage in {other: None for s in results for other in s.relatives(self.outer)}:
+            if storage not in results and storage not in changed and not storage.read_only:
+                if storage in firsts:
+                    self.outer[States][storage] = State(moved=True)
+                storage.mark_stale(self.outer, [s for s in results if storage in s.links])
 
 
 def _is_worth_peeling(body: Scope, tags: Sequence[Var]) -> bool:
-    """Whether a small innermost loop asks for a type that only its first iteration can see."""
+    """Whether a small innermost loop reads a tag that varies only in its first iteration."""
     nodes = list(body.block.region((), ()).walk()) if tags else []
     is_small = len(nodes) <= _MAX_PEELED and not any(isinstance(n.op, ops.Loop) for n in nodes)
     return is_small and any(not node.uses.isdisjoint(tags) for node in nodes)
 
 
-def _permuted(entry: Merge, merge: Merge) -> dict[Storage, Holder]:
-    """The carried storages that the body only hands round among themselves, with their holders."""
+def _permuted(entry: Join, join: Join) -> dict[Storage, JoinedStorage]:
+    """The carried storages that the body only permutes, as `a, b = b, a` does, with their joins."""
     found = {
         before.storage: after
-        for before, after in zip(entry.holders.values(), merge.holders.values(), strict=True)
+        for before, after in zip(entry.storages.values(), join.storages.values(), strict=True)
         if not any(after.copied) and after.source(0)
     }
     while True:
-        kept = {holder.source(1) for holder in found.values()}
+        # Drop storages until each one that is left both comes from the set and goes to it.
+        kept = {joined.source(1) for joined in found.values()}
         closed = {
-            s: holder for s, holder in found.items() if s in kept and holder.source(1) in found
+            s: joined for s, joined in found.items() if s in kept and joined.source(1) in found
         }
         if len(closed) == len(found):
             return found

@@ -1,20 +1,29 @@
 """Calls of the user's functions. They are inlined, unless a function recurses at run time.
 
-Such a function is traced like a loop's body, again and again, until its arguments and its result
-have stopped widening. What it writes outside itself goes in and comes out with them.
+Such a function becomes a `recursion` op, and each call of itself a `recur`:
+
+    recursion<label=0> %n
+      (%n.1: i64) {
+        ...
+        recur<label=0> %2
+
+Its body is traced like a loop's, again and again, until the types of its arguments and of its
+result stop widening. At first no result is known, so a `recur` ends its path and only the base
+cases give one. The outer variables and arrays that it writes go in and out with each call.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from qiln import ops
 from qiln.ir import TRUE, Block, CompileError, Node, Operand, Renaming, Var, tree
 from qiln.trace.control import flow
-from qiln.trace.control.merge import Merge
-from qiln.trace.control.object_joins import Build
+from qiln.trace.control.carry_table import Build
+from qiln.trace.control.joins import Join
 from qiln.trace.core import (
     Array,
     CarriedArrays,
@@ -30,16 +39,18 @@ from qiln.trace.core import (
     Unroll,
     current,
 )
-from qiln.trace.values import DEAD, Choice, Conflict, Journal, Place, number_arguments
+from qiln.trace.values import DEAD, Conflict, Journal, Place, number_arguments, options_of
 
 _MAX_INLINED_DEPTH = 24
-_MAX_LEAPS = 4
+_MAX_GROWTHS = 4
 _MAX_INLINED = 100
 """How often a function may call itself on compile-time values before it becomes a run-time one."""
 Body = Callable[[tuple[Any, ...]], Any]
 
 
 class _Widen(Signal):
+    """A recursive call does not fit the parameters, or more places must be carried."""
+
     def __init__(self, recursion: Recursion, places: Sequence[Place] = ()) -> None:
         self.recursion, self.places = recursion, places
 
@@ -49,7 +60,7 @@ class RecursionPlan:
         self.recursive: set[Hashable] = set()
         """The functions that are not inlined into themselves."""
         self.peeled: set[Hashable] = set()
-        """Those whose first call is unlike the others, and so is inlined."""
+        """The functions whose first call has other types than the later ones, and so is inlined."""
 
 
 class Recursions:
@@ -63,212 +74,218 @@ class Recursions:
 
 
 def enter(key: Hashable, parent: object, arguments: tuple[Any, ...], body: Body) -> Any:
-    """`key` names the function in every trace. Its closures differ in their `parent`."""
+    """Traces a call. `key` names the function in every trace, and `parent` its closure."""
     trace = current()
-    plan, outer = trace.plan, trace[Recursions].running.get((key, id(parent)))
+    state, plan, is_unrolled = (
+        trace[Recursions],
+        trace.plan[RecursionPlan],
+        key in trace.plan.unrolled,
+    )
+    outer = state.running.get((key, id(parent)))
     if isinstance(outer, Recursion):
         return outer.recur(arguments)
     trace.stack.require_room(trace.scope.depth)
-    if outer is not None and key not in plan.unrolled and key not in plan[RecursionPlan].recursive:
-        trace[Recursions].inlined[key] += 1
-        if (
-            outer is not trace.scope
-            or trace[Recursions].inlined[key] > _MAX_INLINED
-            or len(trace.stack.path) > _MAX_INLINED_DEPTH
-        ):
-            plan[RecursionPlan].recursive.add(key)
+    if outer is not None and not is_unrolled and key not in plan.recursive:
+        state.inlined[key] += 1
+        is_long = state.inlined[key] > _MAX_INLINED or len(trace.stack.path) > _MAX_INLINED_DEPTH
+        # A call of itself in a run-time loop or branch would be inlined without end.
+        if is_long or outer is not trace.scope:
+            plan.recursive.add(key)
             raise Retrace
     is_deep = outer is not None and trace.scope.depth > _MAX_INLINED_DEPTH
-    if is_deep and key in plan.unrolled and not trace.needs_native:
+    if is_deep and is_unrolled and not trace.needs_native:
         raise RecursionError  # Only a run-time condition would end it.
-    inlined = key in plan.unrolled or (outer is None and key in plan[RecursionPlan].peeled)
-    recursion = (
-        Recursion(key, arguments, body)
-        if key in plan[RecursionPlan].recursive and not inlined
-        else None
-    )
-    trace[Recursions].running[key, id(parent)] = recursion or trace.scope
+    is_inlined = is_unrolled or key not in plan.recursive or (outer is None and key in plan.peeled)
+    recursion = None if is_inlined else Recursion(key, arguments, body)
+    state.running[key, id(parent)] = recursion or trace.scope
     try:
         return recursion.run() if recursion else body(arguments)
     except Unroll as signal:
         raise Retrace if signal.key == key else signal from None
     finally:
-        trace[Recursions].running[key, id(parent)] = outer
+        state.running[key, id(parent)] = outer
 
 
-class _Side:
-    """The values that enter the function, or those that leave it."""
+class _Edge:
+    """The values that enter the function, or those that leave it. `join` is None until known."""
 
-    def __init__(self) -> None:
-        self.memo, self.hint = Memo(), DEAD
-        self.merge: Merge | None = None
+    def __init__(self, name: str) -> None:
+        self.name, self.memo, self.prior = name, Memo(), DEAD
+        self.join: Join | None = None
         self.build: Build = tuple
-        self.leaps = 0
+        self.growths = 0
+
+    @property
+    def signature(self) -> list[Any] | None:
+        return None if self.join is None else self.join.signature
+
+    @property
+    def storages(self) -> list[Storage]:
+        """Those of the arrays that `instantiate` has made last."""
+        return [] if self.join is None else [each.storage for each in self.join.storages.values()]
 
     def instantiate(self) -> tuple[list[Var], Any]:
-        if self.merge is None:
+        """New variables for its carries, and the values that are made of them."""
+        if self.join is None:
             return [], None
-        variables = self.merge.instantiate()
-        for holder in self.merge.holders.values():
-            holder.storage.carried_by = self.memo
-        self.hint, self.memo.params = self.build(), set(variables)
-        if isinstance(self.hint, Conflict):
-            self.hint.raise_error()
-        return variables, self.hint
+        variables = self.join.instantiate()
+        for storage in self.storages:
+            storage.carried_by = self.memo
+        self.prior, self.memo.params = self.build(), set(variables)
+        if isinstance(self.prior, Conflict):
+            self.prior.raise_error()
+        return variables, self.prior
 
 
 class Recursion:
+    """One outermost call of a function that recurses at run time."""
+
     def __init__(self, key: Hashable, arguments: tuple[Any, ...], body: Body) -> None:
         self.trace = current()
         self.key, self.arguments, self.body = key, arguments, body
         self.outer = self.scope = self.trace.scope
         self.label = self.trace[Recursions].labels = self.trace[Recursions].labels + 1
-        self.entry, self.exit = _Side(), _Side()
+        self.entry, self.exit = _Edge("the arguments"), _Edge("the result")
         self.places: dict[Place, Any] = {}
         """What it assigns to outside itself, with the values from before the call."""
         self.storages: list[Storage] = []
-        self.shown: dict[Storage, None] = {}
+        """The outer storages that it writes to."""
+        self.aliased: dict[Storage, None] = {}
         """The outer storages that an argument may be."""
         self.returns_argument = False
+        self.params: list[Var] = []
+        self.result: Any = None
 
     def give_up(self, problem: str) -> NoReturn:
         message = f"this function recurses at run time, and {problem}. Write it as a loop"
         self.trace.unroll(self.key, CompileError(message, self.trace.location))
 
-    def merged(self, side: _Side, scopes: list[Scope], values: list[Any]) -> tuple[Merge, Build]:
-        merge = Merge(scopes, self.scope, side.memo)
-        merge.unrollable = self.key
-        return merge, merge.value(
-            "the arguments" if side is self.entry else "the result", values, side.hint
-        )
+    def joined_at(self, edge: _Edge, scopes: list[Scope], values: list[Any]) -> tuple[Join, Build]:
+        join = Join(scopes, self.scope, edge.memo)
+        join.unrollable = self.key
+        return join, join.value(edge.name, values, edge.prior)
 
-    def require_bounded(self, side: _Side, merge: Merge) -> None:
-        """A tree that holds the results of two calls would double with each trace."""
-        if side.merge is not None and len(merge.signature) > 1.5 * len(side.merge.signature):
-            side.leaps += 1
-        if side.leaps > _MAX_LEAPS:
+    def limit_growth(self, edge: _Edge, join: Join) -> None:
+        """Gives up on a tree that holds two calls' results, and so doubles with each trace."""
+        if edge.join is not None and len(join.signature) > 1.5 * len(edge.join.signature):
+            edge.growths += 1
+        if edge.growths > _MAX_GROWTHS:
             self.give_up("its arguments or its result never settle on one type")
 
-    def entering(self, arguments: tuple[Any, ...]) -> tuple[Merge, Build]:
+    def entering(self, arguments: tuple[Any, ...]) -> tuple[Join, Build]:
+        """Joins the outermost call's arguments and carried places with those of this call."""
         first = (self.arguments, *self.places.values())
         now = (arguments, *(place.get() for place in self.places))
-        return self.merged(self.entry, [self.outer, self.trace.scope], [first, now])
+        return self.joined_at(self.entry, [self.outer, self.trace.scope], [first, now])
 
     def run(self) -> Any:
         number_arguments(self.arguments)
         for _ in range(flow.MAX_TRACES):
             self.scope = Scope(self.outer, Block(self.outer.block), loop=self.key, memo=Memo())
             self.scope.clock = self.trace.stack.clock
-            if self.entry.merge is None:
-                self.entry.merge, self.entry.build = self.entering(self.arguments)
-            params: list[Var] = []
-            results: list[Any] = []
+            if self.entry.join is None:
+                self.entry.join, self.entry.build = self.entering(self.arguments)
             try:
-                finals = flow.run_in(self.scope, lambda: results.append(self.trace_body(params)))  # noqa: B023
+                finals = flow.run_in(self.scope, self.trace_body)
             except _Widen as signal:
                 if signal.recursion is not self:
                     raise
                 self.carry(signal.places)
                 continue
-            if self.is_stable(finals, results):
-                return self.close(params)
+            if self.is_stable(finals):
+                return self.close()
         self.give_up("its arguments or its result never settle on one type")
 
-    def trace_body(self, params: list[Var]) -> Any:
-        variables, (arguments, *values) = self.entry.instantiate()
-        params += variables
-        self.trace[Provenance].loop_params.update(dict.fromkeys(variables, self.scope))
-        assert self.entry.merge is not None
-        for holder in self.entry.merge.holders.values():
-            holder.storage.sealed = lambda: self.give_up(
-                "writes to an array that differs between its calls"
+    def trace_body(self) -> None:
+        self.params, (arguments, *values) = self.entry.instantiate()
+        self.trace[Provenance].loop_params.update(dict.fromkeys(self.params, self.scope))
+        # An argument is passed by value, so a write to it would not reach the caller's array.
+        for storage in self.entry.storages:
+            storage.sealed = partial(
+                self.give_up, "writes to an array that differs between its calls"
             )
-            for storage in self.shown:
-                holder.storage.overlaps(storage, TRUE)
+            for other in self.aliased:
+                storage.overlaps(other, TRUE)
         for place, value in zip(self.places, values, strict=True):
             place.assign(value)
         for storage in self.storages:
-            storage.read()
-        return self.body(arguments)
+            storage.read()  # This gives it a parameter in `CarriedArrays`.
+        self.result = self.body(arguments)
 
     def recur(self, arguments: tuple[Any, ...]) -> Any:
+        """Traces a call of itself. If that does not fit the parameters, the body starts again."""
         number_arguments(arguments)
         scopes = (scope for scope in self.trace.scope.chain() if scope.within(self.scope))
         written = [p for scope in scopes for p in scope[Journal] if self.outer.within(p.birth)]
         if not self.places.keys() >= set(written):  # No path may have ended yet to show them.
             raise _Widen(self, written)
-        merge, build = self.entering(arguments)
-        sources = (holder.source(path) for holder in merge.holders.values() for path in (0, 1))
-        shown = {s: None for s in sources if s is not None and self.outer.within(s.scope)}
-        assert self.entry.merge is not None
-        if merge.signature != self.entry.merge.signature or not shown.keys() <= self.shown.keys():
-            differs = merge.has_choices or any(part is Conflict for part in merge.signature)
+        join, build = self.entering(arguments)
+        sources = (joined.source(path) for joined in join.storages.values() for path in (0, 1))
+        aliased = {s: None for s in sources if s is not None and self.outer.within(s.scope)}
+        if join.signature != self.entry.signature or not aliased.keys() <= self.aliased.keys():
+            # A first call with `memo=None`, say, is better inlined than joined with the others.
+            differs = join.has_choices or any(part is Conflict for part in join.signature)
             if differs and self.key not in self.trace.plan[RecursionPlan].peeled:
                 self.trace.plan[RecursionPlan].peeled.add(self.key)
                 raise Retrace
-            self.require_bounded(self.entry, merge)
-            self.entry.merge, self.entry.build = merge, build
-            self.shown |= shown
+            self.limit_growth(self.entry, join)
+            self.entry.join, self.entry.build = join, build
+            self.aliased |= aliased
             raise _Widen(self)
-        operands = merge.operands(1) + [storage.read() for storage in self.storages]
+        operands = join.operands(1) + [storage.read() for storage in self.storages]
         return self.call(ops.Recur(self.label), operands, [], arguments)
 
     def call(
         self, op: ops.Call, operands: list[Operand], regions: list[Any], arguments: Any
     ) -> Any:
+        """Emits the outermost call or an inner one, and applies what it writes."""
         trace, (results, values) = self.trace, self.exit.instantiate()
         written = [Var(storage.type) for storage in self.storages]
         trace.add(Node(op, operands, results + written, (), regions, trace.location))
-        if self.exit.merge is None:
+        if self.exit.join is None:
+            # No path is known to return yet.
             raise Unreachable
         for storage, value in zip(self.storages, written, strict=True):
             trace.scope[States][storage] = State(value)
             for other in storage.relatives(trace.scope):
-                if other not in self.storages and not self.is_result(other):
+                if other not in self.storages and other not in self.exit.storages:
                     other.mark_stale(trace.scope, [storage])
-        for holder in self.exit.merge.holders.values() if self.returns_argument else ():
-            leaves = list(tree.leaves(arguments))
-            for array in tree.leaves([v.items if isinstance(v, Choice) else v for v in leaves]):
-                if isinstance(array, Array):
-                    holder.storage.overlaps(array.storage, TRUE)
-                    holder.storage.may_be_item = True  # Only its number can tell which it is.
+        for storage in self.exit.storages if self.returns_argument else ():
+            leaves = tree.leaves([options_of(leaf) for leaf in tree.leaves(arguments)])
+            for array in (leaf for leaf in leaves if isinstance(leaf, Array)):
+                storage.overlaps(array.storage, TRUE)
+                storage.may_be_item = True  # Only its alias number can tell which argument it is.
         result, *finals = values
         for place, value in zip(self.places, finals, strict=True):
             place.assign(value)
         return result
-
-    def is_result(self, storage: Storage) -> bool:
-        assert self.exit.merge is not None
-        return any(holder.storage is storage for holder in self.exit.merge.holders.values())
 
     def carry(self, places: Collection[Place]) -> bool:
         """Have these go in and out with each call. Tells whether any is new."""
         if self.places.keys() >= set(places):
             return False
         self.places |= {place: place.get() for place in places}
-        self.entry.merge = self.exit.merge = None
+        self.entry.join = self.exit.join = None
         return True
 
-    def is_stable(self, finals: dict[Place, Any] | None, results: list[Any]) -> bool:
+    def is_stable(self, finals: dict[Place, Any] | None) -> bool:
+        """Joins the body's result with the last one. Tells whether nothing new was learnt."""
         scope, stable = self.scope, True
         if self.carry(finals or ()):
             return False
         self.yields: list[Operand] = []
         if finals is not None:
-            merge, build = self.merged(
-                self.exit, [scope], [(*results, *map(finals.get, self.places))]
-            )
-            self.require_bounded(self.exit, merge)
-            merge.relate()
-            self.yields = merge.operands(0)
-            assert self.entry.merge is not None
-            arguments = [holder.storage for holder in self.entry.merge.holders.values()]
-            sources = filter(None, (holder.source(0) for holder in merge.holders.values()))
-            returns = any(any(source.relation(a)) for source in sources for a in arguments)
-            before = self.exit.merge and self.exit.merge.signature, self.returns_argument
-            self.exit.merge, self.exit.build = merge, build
+            values = self.result, *map(finals.get, self.places)
+            join, build = self.joined_at(self.exit, [scope], [values])
+            self.limit_growth(self.exit, join)
+            join.relate()
+            self.yields = join.operands(0)
+            sources = filter(None, (joined.source(0) for joined in join.storages.values()))
+            returns = any(any(s.relation(other)) for s in sources for other in self.entry.storages)
+            before = self.exit.signature, self.returns_argument
+            self.exit.join, self.exit.build = join, build
             self.returns_argument |= returns
-            stable = before == (merge.signature, self.returns_argument)
+            stable = before == (join.signature, self.returns_argument)
         changed, _ = flow.settled([scope])
         with self.trace.at(scope):
             written = [s for s in changed if s.read() is not scope[CarriedArrays][s][1]]
@@ -277,14 +294,15 @@ class Recursion:
         self.storages += fresh
         return stable and not fresh
 
-    def close(self, params: list[Var]) -> Any:
-        assert self.entry.merge is not None
-        operands, renaming = self.entry.merge.operands(0), Renaming()
+    def close(self) -> Any:
+        assert self.entry.join is not None
+        operands, renaming = self.entry.join.operands(0), Renaming()
         for storage, (before, param) in self.scope[CarriedArrays].items():
             if storage not in self.storages:
                 renaming.bind(param, before)
         for storage in self.storages:
-            operands.append(self.scope[CarriedArrays][storage][0])
-            params.append(self.scope[CarriedArrays][storage][1])
-        region = renaming.region(self.scope.block.region(params, self.yields))
+            before, param = self.scope[CarriedArrays][storage]
+            operands.append(before)
+            self.params.append(param)
+        region = renaming.region(self.scope.block.region(self.params, self.yields))
         return self.call(ops.Recursion(self.label), operands, [region], self.arguments)

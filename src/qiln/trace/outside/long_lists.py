@@ -1,6 +1,6 @@
-"""A long outside list of numbers of one type is read as one array, when the call starts.
+"""Reads a long outside list of numbers of one type as one array, when the call starts.
 
-A parameter for each item would make compiling slow, and repeat it for each length.
+A parameter for each item would make compiling slow, and would need a variant for each length.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _ITEMS = (bool, int, float, complex, np.int64, np.float32, np.float64, np.comple
 
 
 def _table(kind: type, items: Any) -> np.ndarray | None:
-    """None unless it is a long list of this type."""
+    """The list as an array in each call. None, unless it is a long list of this type."""
     if type(items) is not list or len(items) <= _LONG or set(map(type, items)) != {kind}:
         return None
     try:
@@ -34,11 +34,8 @@ def as_table(outside: Inputs, source: Source) -> RunTimeList | None:
     trace, items, site = current(), source.value, source.name
     if type(items) is not list or len(items) <= _LONG or (kind := type(items[0])) not in _ITEMS:
         return None
-    if (
-        trace.options.standalone
-        or site in trace.plan[ListPlan].compile_time
-        or _table(kind, items) is None
-    ):
+    plan = trace.plan[ListPlan]
+    if trace.options.standalone or site in plan.compile_time or _table(kind, items) is None:
         return None
     table = outside.admit(outside.fetch(Action.CALL, source, partial(_table, kind), site), True)
     (length,) = table.extents
@@ -47,7 +44,7 @@ def as_table(outside: Inputs, source: Source) -> RunTimeList | None:
     with trace.at(trace.root):
         item_type = item_type_of(items[0])
         cover(site, [item_type])
-        if trace.plan[ListPlan].item_types[site] == item_type:
+        if plan.item_types[site] == item_type:
             return RunTimeList(site, list).restore((0, integer(length), table))
         # The function puts items of other types in it too.
         cover((site, "as given"), [item_type])

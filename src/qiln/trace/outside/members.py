@@ -1,7 +1,11 @@
 """The globals, cells and attributes that a function reads from outside itself, and writes there.
 
-Each read adds the steps that repeat it on every call. The trace never changes an outside object. It
-keeps the writes aside, for the program to apply.
+The invariant is that tracing never changes an outside object. Each member has a `Slot`. Its first
+read adds the steps that repeat the read on every call, and a write only records a `Change`, which
+later reads see. So `self.n += 1` becomes a parameter, an `add` and a result, and `python/sync.py`
+has Python store that result.
+
+A member that Python's code may change during the call is `Volatile` instead.
 """
 
 from __future__ import annotations
@@ -56,52 +60,51 @@ class Change(NamedTuple):
 
 
 class Slot:
-    """A global, a cell or an attribute. `used_at` is when the traced code last read it."""
+    """A global, a cell or an attribute. `member` is the place that traced code uses for it."""
 
     def __init__(self, outside: Outside, owner: Any, action: Action, key: str, name: str) -> None:
-        self.outside, self.owner, self.action, self.key, self.name = (
-            outside,
-            owner,
-            action,
-            key,
-            name,
-        )
-        self.identity = id(owner), key
+        self.outside, self.owner, self.action = outside, owner, action
+        self.key, self.name, self.identity = key, name, (id(owner), key)
         self.volatile_key, self.written_key = ("volatile", name), ("written", name)
+        """The keys in `Plan.in_python` that make it volatile, and that say it will be written."""
         self.as_read: Variable | None = None
+        """What it holds on Python's side, once it has been read."""
         self.first: Any = UNBOUND
+        """What it held as the call began."""
         self.used_at = -1
+        """The trace's clock at its latest read."""
         self.is_written = self.written_key in outside.trace.plan.in_python
         self.is_polled = False
         """Whether a `while` waits for it, so that another thread may be meant to change it."""
         self.is_data = True
-        """Otherwise it is part of a library, or of qiln, and is taken not to change in a call."""
+        """Whether it is the user's. A library's member is taken not to change during a call."""
         self.member: Member
 
     def peek(self) -> Any:
+        """Its present value, without counting as a read."""
         if self.identity in self.outside.written:
             return self.outside.written[self.identity].value
         return UNBOUND if self.as_read is None else self.as_read.value
 
     @property
     def may_be_shared(self) -> bool:
-        """Whether it is the kind of member through which threads talk."""
+        """Whether threads may communicate through it: it is a flag, or it is written."""
         return self.is_written or _is_flag(self.peek())
 
     def replace(self, value: Any) -> None:
-        """Python's code may have changed it."""
+        """Gives it the value that was read again after a call into Python."""
         (self.member if self.is_written or self.as_read is None else self.as_read).assign(value)
 
 
 def stored_attribute(owner: Any, name: str, default: Any = MISSING) -> Any:
-    """It never calls `__getattr__`, which may have effects."""
+    """`getattr` without `__getattr__`, which may have effects."""
     try:
         return type(owner).__getattribute__(owner, name)  # type: ignore[call-arg]
     except AttributeError:
         return default
 
 
-def _holds(name: str, instance: Any) -> bool:
+def _has_own_attribute(name: str, instance: Any) -> bool:
     return name in instance.__dict__
 
 
@@ -112,9 +115,10 @@ class Outside(Inputs):
         self.slots: dict[Hashable, Slot] = {}
         self.written: dict[Hashable, Change] = {}
         self.published: set[tuple[int, Any]] = set()
-        """The members that have been written early, by their owner's `id` and their key."""
+        """The members that are written before the call ends, by their owner's `id` and key."""
         self.proxies: dict[int, Any] = {}
-        """What code without source gets for each object, by its `id`, so that `is` works there."""
+        """The one proxy through which code without source sees each object, by the object's `id`.
+        """
         self.packs: dict[Hashable, Any] = {}
         self.own_globals: dict[str, Any] | None = None
         """The globals of the function that is being compiled."""
@@ -124,6 +128,7 @@ class Outside(Inputs):
         """For each member that is assigned, whether it has only been added to."""
         self._reads: dict[Hashable, Any] = {}
         self._loads: list[Callable[[Outside], None]] = []
+        """Repeats each read of a slot in another attempt. See `preloads_too_little`."""
 
     def _container(
         self, source: Source, items: dict[Any, Any], dynamic: bool | None, axes: Axes | None
@@ -139,24 +144,22 @@ class Outside(Inputs):
     def assign(self, place: Place, value: Any) -> None:
         """An assignment in the user's code, to what may be a member of an outside object."""
         if isinstance(place, Member):
-            self.counters[place.identity] = self.is_adding and self.counters.get(
-                place.identity, True
-            )
+            was_counter = self.counters.get(place.identity, True)
+            self.counters[place.identity] = was_counter and self.is_adding
         place.assign(value)
 
     def counter_start(self, change: Change) -> Any:
         """What the member held as the call began, if it is a number that has only been added to."""
-        source, action, key, value = change
+        source, _, key, value = change
         identity: Hashable
         if (slot := self.slots.get((id(source.value), key))) is not None:
             identity, first = slot.identity, slot.first
         else:
             copy = self._admitted.get(id(source.value), (None, None))[1]
             first = next((was.get(key) for each, was in self.copies if each is copy), None)
-            identity = (id(copy), key) if action == Action.ATTRIBUTE else (id(copy), "item", key)
-        return (
-            first if self.counters.get(identity) and all(map(is_number, (first, value))) else None
-        )
+            identity = _identity(copy, key)
+        is_counter = self.counters.get(identity) and is_number(first) and is_number(value)
+        return first if is_counter else None
 
     def array_of(self, value: Any) -> Array:
         """The array that an outside object offers. It may be a copy, so nothing writes to it."""
@@ -190,6 +193,7 @@ class Outside(Inputs):
 
         def put(value: Any) -> None:
             slot.is_written = True
+            # Putting the old value back, as `undo` does, cancels a write that Python has not seen.
             is_restored = slot.as_read is not None and value is slot.as_read.value
             if is_restored and identity not in self.published:
                 self.written.pop(identity, None)
@@ -207,6 +211,7 @@ class Outside(Inputs):
         return slot.member
 
     def attribute(self, owner: Any, name: str, label: str = "") -> Place:
+        """The place of an outside object's attribute. `label` is its name in messages."""
         if (slot := self.slots.get((id(owner), name))) is None:
             is_constant = id(owner) not in self.sources
             spelling = label or stored_attribute(owner, "__name__", type(owner).__name__)
@@ -249,16 +254,18 @@ class Outside(Inputs):
         return self.global_name(function.__globals__, name, function.__builtins__)
 
     def preload(self, place: Place) -> None:
+        """Reads a member early. That does not count as a use."""
         if isinstance(place, Member):
             place.get()
             self.slots[place.identity].used_at = -1
 
     def preloads_too_little(self) -> bool:
-        """Whether a number or a generator was first read after a call that should have known of it.
+        """Whether a number or a generator was first read after a call into Python.
 
-        If so, the next attempt reads all that this one did before it starts.
+        That call did not read it again, though Python may have changed it. So the next attempt
+        starts by reading all the members that this one did.
         """
-        if not self._is_late or len(self._loads) <= len(self.trace.plan[Preloads]):
+        if not self._read_late or len(self._loads) <= len(self.trace.plan[Preloads]):
             return False
         self.trace.plan[Preloads] = Preloads(self._loads)
         return True
@@ -273,10 +280,10 @@ class Outside(Inputs):
         return isinstance(self.attribute(owner, name), Volatile)
 
     def guard_absent(self, owner: Any, name: str) -> None:
-        """The instance itself has no attribute of this name."""
+        """Guards whether the instance itself has this attribute, which would hide its class's."""
         if hasattr(owner, "__dict__") and (id(owner), name, MISSING) not in self._reads:
             self._reads[id(owner), name, MISSING] = True
-            self.guard(self.sources[id(owner)], partial(_holds, name))
+            self.guard(self.sources[id(owner)], partial(_has_own_attribute, name))
         if slot := self.slots.get((id(owner), name)):
             slot.used_at = self.trace.stack.clock
 
@@ -291,6 +298,7 @@ class Outside(Inputs):
         return UNBOUND
 
     def _class_member(self, kind: type, name: str, found: Any) -> Any:
+        # A method or a missing name is only guarded. Plain data gets a slot, as it may be assigned.
         if found is UNBOUND or hasattr(type(found), "__get__"):
             if (kind, name) not in self._reads:
                 self._reads[kind, name] = self.admit(self._fetch_member(kind, name))
@@ -304,10 +312,8 @@ class Outside(Inputs):
         return self.fetch(Action.ITEM, members, name, f"{kind.__name__}.{name}")
 
     def _class_slot(self, kind: type, name: str) -> Place:
-        fetch = partial(self._fetch_member, kind, name)
-        return self._place(
-            self._slot(kind, Action.ATTRIBUTE, name, f"{kind.__name__}.{name}", fetch)
-        )
+        fetch, label = partial(self._fetch_member, kind, name), f"{kind.__name__}.{name}"
+        return self._place(self._slot(kind, Action.ATTRIBUTE, name, label, fetch))
 
     def keeps_length(self, source: Source) -> bool:
         """Whether it is a list of which only items have been replaced."""
@@ -318,37 +324,41 @@ class Outside(Inputs):
         return type(source.value) is list and length == len(source.value)
 
     def changes(self, places: Collection[Place] | None = None) -> list[Change]:
-        """The writes to outside objects, other than to arrays. Or only those to these places."""
+        """The writes to outside objects other than arrays, or only the writes to these places."""
         keys = None if places is None else {p.identity for p in places if isinstance(p, Member)}
         found = [change for key, change in self.written.items() if keys is None or key in keys]
         found += [Change(s, None, None, now) for s, now in self.sets if now != s.value]
+        # A container's writes are found by comparing its stand-in with how that started.
         for copy, before in self.copies:
             source = self.sources[id(copy)]
             if isinstance(copy, RunTimeList):
-                if id(copy) in self.tables and all(
-                    map(operator.is_, copy.state, self.tables[id(copy)])
-                ):
-                    continue
-                if places is None or any(place.birth is self.trace.root for place in places):
+                start = self.tables.get(id(copy))
+                is_intact = start is not None and all(map(operator.is_, copy.state, start))
+                is_wanted = places is None or any(p.birth is self.trace.root for p in places)
+                if is_wanted and not is_intact:
                     found.append(Change(source, None, None, copy))
                 continue
             now, is_record = tree.children(copy) or {}, tree.is_record(type(copy))
             if list(now) != list(before) and not is_record:
                 found.append(Change(source, None, None, copy))
                 continue
+            action = Action.ATTRIBUTE if is_record else Action.ITEM
             for key, value in now.items():
-                identity = (id(copy), key) if is_record else (id(copy), "item", key)
+                # Once Python has seen another value, even the first one must be written again.
                 is_new = value is not before.get(key, UNBOUND)
-                if (is_new or (id(source.value), key) in self.published) and (
-                    keys is None or identity in keys
-                ):
-                    action = Action.ATTRIBUTE if is_record else Action.ITEM
+                is_new |= (id(source.value), key) in self.published
+                if is_new and (keys is None or _identity(copy, key) in keys):
                     found.append(Change(source, action, key, value))
         return found
 
 
 class Preloads(list[Callable[[Outside], None]]):
     """Reads of outside objects to make at the start, so that calls into Python know of them."""
+
+
+def _identity(container: Any, key: Any) -> Hashable:
+    """That of the `Member` through which traced code assigns to a field or an item."""
+    return (id(container), key) if tree.is_record(type(container)) else (id(container), "item", key)
 
 
 def _is_flag(value: Any) -> bool:

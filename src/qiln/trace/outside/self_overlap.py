@@ -1,6 +1,7 @@
 """Arguments that overlap themselves, as a writeable sliding window does.
 
-A program takes each element of a parameter to be a place of its own, so it must not write to these.
+A program assumes that the elements of a parameter are distinct in memory, so it must not write to
+such an array.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ def is_unsafe(array: np.ndarray) -> bool:
     """Whether it can be written, and two of its elements may share memory."""
     if array.flags.forc or is_nested(array.transpose(order_of(array))) or not array.flags.writeable:
         return False
-    # Take the first axis on which two such elements differ. Both can move until one is at 0.
+    # Take the first axis on which the indices of two such elements differ. Shifting both keeps them
+    # overlapping, so it is enough to test index 0 on that axis against all the others.
     rests = (array[(0,) * k] for k in range(array.ndim))
     try:
         return any(np.shares_memory(rest[:1], rest[1:], _MAX_WORK) for rest in rests)  # type: ignore[arg-type]
@@ -26,7 +28,7 @@ def is_unsafe(array: np.ndarray) -> bool:
 
 
 def refuse_self_overlap(steps: Steps, parameter: Parameter) -> None:
-    """The program writes to this array."""
+    """Guards, for an array that the program writes to, that it does not overlap itself."""
     source = parameter.original or parameter.source
     if parameter.original or Layout.of(source.value).is_irregular:
         steps.guard(source, is_unsafe)

@@ -1,8 +1,8 @@
-"""Real functions for code that the trace holds as syntax: nested ones, and outlined statements.
+"""Makes real functions of code that the trace holds as syntax: nested functions and outlined code.
 
-A variable that such code uses gets a cell with its present value. If the code may run after the
-variable has been assigned again, the variable lives in one cell from the start
-(`trace/values/cells.py`).
+Each variable that such code uses gets a new cell with its present value. That is wrong if the
+variable is assigned again before the code runs, or by the code itself. The plan then notes it, and
+in the next attempt the variable lives in one cell from the start (`values/cells.py`).
 """
 
 from __future__ import annotations
@@ -28,7 +28,10 @@ _ANNOTATE = "def __annotate__(_qiln_format, /):\n if _qiln_format > 2: raise Not
 
 
 class _Compilable(ast.NodeTransformer):
-    """Desugaring puts any object in a constant. Each becomes a variable, named in `constants`."""
+    """Desugaring puts objects in constants, which `compile` refuses. This makes them variables.
+
+    `first` is the name of the enclosing method's first parameter.
+    """
 
     def __init__(self, first: str | None) -> None:
         self.first, self.constants = first, dict[str, Any]()
@@ -57,7 +60,10 @@ class _Compilable(ast.NodeTransformer):
 def compiled(
     node: FunctionNode, host: CodeType, file: str, around: tuple[str, ...]
 ) -> tuple[CodeType, dict[str, Any]]:
-    """The code of a function inside `host`, where these variables are, and its own constants."""
+    """Compiles a function as if nested in `host`, with the variables `around` in its closure.
+
+    Also gives the values of the variables that `_Compilable` has added.
+    """
     is_method = "__class__" in host.co_freevars and host.co_argcount
     rewriter = _Compilable(host.co_varnames[0] if is_method else None)
     node = rewriter.visit(copy.deepcopy(node))
@@ -101,7 +107,7 @@ def _annotate(function: Any, annotator: FunctionType) -> None:
 
 
 def owners(scope: Names | None) -> dict[str, Names]:
-    """The scope that has each variable that is in sight."""
+    """For each variable that is visible in a scope, the scope that it belongs to."""
 
     def chain(scope: Names | None) -> Iterator[Names]:
         if scope is not None:
@@ -148,7 +154,7 @@ class Closures(Recipes):
         super().__init__()
         self.kept, self.reach = kept, self.trace[Reach]
         self.steps: list[Any] = []
-        """What must be done before the recipes are complete."""
+        """The recipes to follow first, such as those that fill cells."""
         self.cells: dict[Variable, Any] = {}
         self._functions: dict[Function, Any] = {}
 
@@ -156,11 +162,11 @@ class Closures(Recipes):
         raise NotImplementedError
 
     def definition(self, function: Function) -> Any:
+        """The recipe that makes a nested function, with its defaults and annotations."""
         if function not in self._functions:
             code, constants = self.code(function.node, function.real, function.parent)
-            given = [
-                p for p in function.__signature__.parameters.values() if p.default is not p.empty
-            ]
+            parameters = function.__signature__.parameters.values()
+            given = [p for p in parameters if p.default is not p.empty]
             shared = self.shared
             defaults = tuple(shared(p.default) for p in given if p.kind != p.KEYWORD_ONLY)
             keywords = {p.name: shared(p.default) for p in given if p.kind == p.KEYWORD_ONLY}
@@ -194,9 +200,9 @@ class Closures(Recipes):
         kept: Collection[str],
         assigned: Collection[str],
     ) -> tuple[Apply, list[Variable]]:
-        """Code that may run later uses the variables in `kept`, and assigns to those in `assigned`.
+        """The recipe for a function with this code, and the variables whose cells `fill` must fill.
 
-        Also gives the variables whose cells are still empty.
+        Code that may run later reads the variables in `kept`, and assigns to those in `assigned`.
         """
         visible, cells, fresh = owners(scope), list[Any](), list[Variable]()
         real_cells = dict(zip(real.__code__.co_freevars, real.__closure__ or (), strict=True))
@@ -227,6 +233,7 @@ class Closures(Recipes):
         return self.cells[variable]
 
     def fill(self, variables: Sequence[Variable]) -> None:
+        """Adds the steps that put the variables' present values in their cells."""
         for variable in variables:
             value, bound = variable.value, True
             if isinstance(value, Maybe):

@@ -1,7 +1,14 @@
 """Hands traced values to Python with their identity, so that each side sees the other's writes.
 
-Something that the function made exists only in the trace. If Python is to have it, the plan notes
-the expression that made it, and the trace starts again. That expression then makes a real object.
+The invariant is that a mutable object lives either in the trace or in Python, from the moment that
+it is made. One that the function made exists only in the trace at first:
+
+    items = []      # a compile-time list
+    fill(items)     # Python may keep it and append to it
+
+When such an object *escapes*, the plan notes the expression that made it, and the trace starts
+again. That expression then makes a real object, or a shared array, and all uses go through Python.
+Numbers, tuples and whatever a callee only reads are just copied.
 """
 
 from __future__ import annotations
@@ -18,14 +25,13 @@ from numpy.lib.stride_tricks import as_strided
 from qiln import ops
 from qiln.ir import INT64, OBJECT, Size, Var, named, tree
 from qiln.trace.calls import MUTATORS, Callback, get_attribute
-from qiln.trace.control import describe, window_numbers
+from qiln.trace.control import describe
 from qiln.trace.core import (
     PYTHON_DTYPES,
     Array,
     Method,
     Provenance,
     RunTime,
-    Scope,
     Source,
     Tracer,
     is_holder,
@@ -51,8 +57,10 @@ from qiln.trace.values import (
     Recipe,
     RunTimeList,
     Shareable,
+    birth_of,
     plugin_spec_of,
     show_byte_order,
+    window_numbers,
 )
 
 _WRITTEN_LATER = (
@@ -64,7 +72,7 @@ _WRITTEN_LATER = (
 def _strided_view(
     base: Any, numbers: list[int], rank: int, flattened: bool, read_only: bool
 ) -> Any:
-    """A view. `numbers` are its shape, then for each axis of the base a start and the steps."""
+    """At run time, any view. `numbers` are its shape and then its `window_numbers`."""
     base, shape = base.reshape(-1) if flattened else base, tuple(numbers[:rank])
     rows = np.array(numbers[rank:], INT64).reshape(base.ndim, rank + 1)
     if shape == base.shape and not read_only and (rows == np.eye(rank, rank + 1, 1)).all():
@@ -92,21 +100,25 @@ def _last(*values: Any) -> Any:
 
 
 class Handover(Closures):
-    """With `copies`, the callee only reads, and gets copies of arrays, lists and dicts.
+    """Collects the operands of one `host` op, and the recipes that make Python's values of them.
 
-    Unless functions are `kept`, they are called only before the program goes on.
+    With `copies`, the callee only reads, and gets copies of arrays, lists and dicts. Unless
+    functions are `kept`, Python calls them only before the program goes on.
     """
 
     makes_functions = False
+    """Whether nested functions are made in this very op, and not once in an op of their own."""
 
     def __init__(self, copies: bool = False, kept: bool = True) -> None:
         super().__init__(kept)
         self.outside, self.copies = self.trace[Outside], copies
-        self.gives = False
+        self.is_for_library = False
         """Whether a library gets the objects, and may change them at will."""
-        self.may_write, self.is_for_logger = True, False
-        self.fetches = False
-        """Whether it has an outside container, or something that came out of one."""
+        self.may_write = True
+        """Whether the callee might write to an array, so that a mere copy must be read-only."""
+        self.is_for_logger = False
+        self.has_outside_items = False
+        """Whether it hands over an outside container, or something that came out of one."""
         self._recipes: dict[tuple[int, bool], tuple[Any, Any]] = {}
 
     def host(
@@ -116,7 +128,7 @@ class Handover(Closures):
         results: Sequence[tuple[Any, Any]],
         clobbers: bool = False,
     ) -> list[Var]:
-        """Emit the node in which Python takes these steps, with all that has been handed over."""
+        """Emits the op in which Python takes these steps. Each result is a recipe and its type."""
         trace, at = self.trace, self.trace.location
         trace[Python].calls_back = True
         steps, recipes = [*self.steps, *steps], [recipe for recipe, _ in results]
@@ -126,26 +138,27 @@ class Handover(Closures):
             kind if isinstance(kind, tuple) else (PYTHON_DTYPES.get(kind, OBJECT), 0)
             for _, kind in results
         ]
-        options: dict[str, Any] = {"forms": self.forms, "clobbers": clobbers}
-        options["impure"] = not trace.scope.is_isolated
-        return ops.host(trace, label, function, self.operands, kinds, **options)
+        options: dict[str, Any] = {"impure": not trace.scope.is_isolated, "clobbers": clobbers}
+        return ops.host(trace, label, function, self.operands, kinds, forms=self.forms, **options)
 
     def complete(self, recipe: Any) -> Any:
+        """The recipe, preceded by the steps that it depends on."""
         return Apply(_last, *self.steps, recipe) if self.steps else recipe
 
     def recipe(self, value: Any) -> Any:
+        """Each value gets one recipe, so Python sees the same aliases as the traced code."""
         key = id(value), self.copies
         if key not in self._recipes:
             self._recipes[key] = value, self._recipe(value)
         return self._recipes[key][1]
 
     def shared(self, value: Any) -> Any:
-        """The recipe for something that code holds, which is no mere reader."""
-        before, self.copies, self.gives = (self.copies, self.gives), False, False
+        """The recipe for something that Python's code holds on to, which is never a copy."""
+        before, self.copies, self.is_for_library = (self.copies, self.is_for_library), False, False
         try:
             return self.recipe(value)
         finally:
-            self.copies, self.gives = before
+            self.copies, self.is_for_library = before
 
     def _recipe(self, value: Any) -> Any:
         if isinstance(value, Conflict):
@@ -156,21 +169,19 @@ class Handover(Closures):
             return self.array(value)
         if isinstance(value, Object) and id(value) in self.outside.sources:
             self.outside.note_read(self.outside.sources[id(value)])
-        if isinstance(value, RunTimeList) and self._copy_is_wasteful(
-            self.trace[Objects].births[id(value)][1]
-        ):
+        if isinstance(value, RunTimeList) and self._copy_is_wasteful(birth_of(value)):
             return self.shared(value)
         is_plain = type(value) in (list, *tree.DICTS) or isinstance(value, RunTimeList)
         if not (self.copies and is_plain) and (source := self.outside.sources.get(id(value))):
             return self.outside_object(source)
         if isinstance(value, Object):
-            self.fetches |= value.is_fetched
+            self.has_outside_items |= value.is_fetched
             return self.leaf(value.operand, "object")
         if isinstance(value, Tracer | Choice | Range | Deferred | Recipe | tuple | slice):
             return super().recipe(value)
         return super().recipe(value) if self.copies and is_plain else self.other(value)
 
-    def _copy_is_wasteful(self, birth: Scope) -> bool:
+    def _copy_is_wasteful(self, birth: Any) -> bool:
         """Whether each iteration of a loop would copy it for a logger, which seldom looks."""
         trace = self.trace
         is_each_time = trace.scope.loop is not None and trace.scope in trace.since(birth)
@@ -178,13 +189,20 @@ class Handover(Closures):
 
     def outside_object(self, source: Source) -> Any:
         value = source.value
-        self.fetches |= is_holder(type(value))
-        (self.reach.give if self.gives and not self.copies else self.reach.add)(value)
+        self.has_outside_items |= is_holder(type(value))
+        (self.reach.give if self.is_for_library and not self.copies else self.reach.add)(value)
         if self.outside.is_pinned(source):
             return Literal(value) if tree.children(value) is not None else value
         return self.leaf(self.outside.reference(source), "object")
 
+    def owner(self, source: Source) -> Any:
+        """The recipe for an outside object that only qiln's own code gets, to read or write it."""
+        if self.outside.is_pinned(source):
+            return Literal(source.value)
+        return self.leaf(self.outside.reference(source), "object")
+
     def other(self, value: Any) -> Any:
+        """The recipe for a callable, or for an object that must keep its identity."""
         trace, owner = self.trace, getattr(value, "__self__", None)
         if isinstance(value, Shareable) and value.backing is not None:
             return self.leaf(value.backing, "object")
@@ -219,7 +237,7 @@ class Handover(Closures):
         return value
 
     def function(self, function: Function) -> Any:
-        """One that Python may keep is made once, so that Python knows it again."""
+        """A nested function. One that Python may keep is made once, so that its identity lasts."""
         trace = self.trace
         if getattr(function.node, "type_params", ()):
             return self.escape(function, trace[Objects].origins.get(id(function)))
@@ -236,15 +254,12 @@ class Handover(Closures):
         return made
 
     def escape(self, value: Any, origin: Any) -> None:
-        """Until the trace starts again, None stands in for the value."""
+        """Plans for Python to make the value. None stands in until the trace starts again."""
         trace = self.trace
         is_shared = isinstance(origin, tuple) and origin[0] == "shared"
         reason = trace.fallback.innermost_callee() if is_shared else ""
-        if (
-            origin is None
-            or plugin_spec_of(value)
-            or not trace.fallback.leave_to_python(origin, reason)
-        ):
+        is_possible = origin is not None and not plugin_spec_of(value)
+        if not (is_possible and trace.fallback.leave_to_python(origin, reason)):
             trace.refuse(f"Python would need {describe(value)} that only compiled code has")
 
     def array(self, array: Array) -> Any:
@@ -254,11 +269,8 @@ class Handover(Closures):
             return self.copy_of(array)
         if storage.shared is not None:
             return self.view(array, self.leaf(storage.shared.operand, "object"))
-        if (
-            trace.options.standalone
-            or trace.scope.is_isolated
-            or trace[Provenance].may_vary(array.read())
-        ):
+        cannot_share = trace.options.standalone or trace.scope.is_isolated
+        if cannot_share or trace[Provenance].may_vary(array.read()):
             # Memory hides a value from its derivative, so Python gets a copy that must stay equal.
             storage.sealed = storage.sealed or partial(trace.refuse, _WRITTEN_LATER)
             copy = self.copy_of(array)
@@ -266,6 +278,7 @@ class Handover(Closures):
         return self.escape(array, storage.origin)
 
     def view(self, array: Array, base: Any) -> Any:
+        """The recipe for the array as a view of `base`, which is the recipe for its storage."""
         # An array from outside has one stand-in. Any other on its storage is a view of it.
         is_view = array.storage.origin == INPUTS and not array.is_merged
         is_view &= id(array) not in self.outside.sources
@@ -278,11 +291,12 @@ class Handover(Closures):
         return Apply(_strided_view, base, self.sizes(sizes), *options)
 
     def _subscript(self, array: Array) -> tuple[Any, ...] | None:
-        """The integers and slices that give the view, if any do. They are much quicker."""
+        """The ints and slices that give the view, if any do. They are much quicker than strides."""
         rank, rows, taken = len(array.extents), list[tuple[Size, ...]](), 0
         for size in array.position:
             start, *steps = window_numbers((size,), rank)
             used = [k for k, step in enumerate(steps) if step != 0]
+            # Slicing keeps the order of the axes, and here takes only constant steps forwards.
             if used and (used != [taken] or (steps[taken].constant or 0) < 1):
                 return None
             if used:
@@ -296,7 +310,7 @@ class Handover(Closures):
         return *(Apply(slice, *part) if part[1:] else part[0] for part in parts), ...
 
     def fresh(self, value: Any) -> Any:
-        """A list or a dict that nothing else refers to yet."""
+        """The recipe for a new copy of a list or a dict that nothing else refers to yet."""
         return super().recipe(value)
 
 

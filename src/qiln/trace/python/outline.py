@@ -1,7 +1,8 @@
-"""Runs a statement or an expression that has no native form in Python, at its place.
+"""Runs a statement or an expression that has no native form in Python, at its place in the program.
 
-It becomes a function whose variables are cells. What it assigns comes back as objects, and a
-`break`, a `continue` or a `return` in it comes back as a number.
+It becomes the body of a function whose variables are cells. The variables that it assigns come back
+as objects. A `break`, a `continue` or a `return` in it comes back as the number of a `Jump`:
+`_WRAPPER` puts the code in a loop of one iteration, and tells from how that ends which it was.
 """
 
 from __future__ import annotations
@@ -59,6 +60,7 @@ def _wrapped(
     variables: frozenset[str],
     unsure: frozenset[str],
 ) -> ast.FunctionDef:
+    """`_WRAPPER` around the node. Of the frame's `variables`, those in `unsure` may be unbound."""
     function = ast.parse(_WRAPPER).body[0]
     assert isinstance(function, ast.FunctionDef)
     for part in ast.walk(function):
@@ -69,7 +71,8 @@ def _wrapped(
     body = own if isinstance(own, ast.stmt) else ast.copy_location(ast.Return(own), node)
     function.body[0].body[0] = body  # type: ignore[attr-defined]
     for kind, names in ((ast.Nonlocal, bound_names(node) - globals), (ast.Global, globals)):
-        function.body[:0] = [ast.copy_location(kind(sorted(names)), node)] * bool(names)
+        if names:
+            function.body.insert(0, ast.copy_location(kind(sorted(names)), node))
     function.name = name if name.isidentifier() else "statement"
     return function
 
@@ -107,7 +110,10 @@ def outline(
     before: frozenset[str] | None = None,
     after: frozenset[str] | None = None,
 ) -> tuple[Any, Any]:
-    """Gives the value and the number of its `Jump`. `before` and `after` are the live names."""
+    """Emits the call, and gives its value and the number of its `Jump`.
+
+    `before` and `after` are the names that are live on each side of the node, or None for all.
+    """
     trace, visible, handover = scope.trace, owners(scope), Handover()
     if trace.fallback.circuits:
         trace.refuse(f"{_label(node)} cannot be compiled in a circuit. Move it outside")
@@ -122,6 +128,7 @@ def outline(
     unsure = frozenset(name for name, v in own.items() if v is UNBOUND or isinstance(v, Maybe))
     wrapper = _wrapped(node, scope.name, frozenset(scope.globals), frozenset(own), unsure)
     code, constants = handover.code(wrapper, scope.function, scope)
+    # A function or a generator that the code makes may use its variables after it has ended.
     nested = [n for part in ast.walk(node) if isinstance(part, DEFERRED) for n in ast.walk(part)]
     kept = {n.id for n in nested if isinstance(n, ast.Name)}
     rebound = {name for n in nested if isinstance(n, ast.Nonlocal) for name in n.names}
@@ -140,6 +147,7 @@ def outline(
     trace[PythonCalls].announce(_label(node), reason)
     value, jump, *rest = trace[PythonCalls].emit(_label(node), handover, call, results)
 
+    # Python reports whether each variable is bound. The flag is used only where there is doubt.
     sure = frozenset().union(*map(targets, node.targets if isinstance(node, ast.Assign) else ()))
     for variable, new, bound in zip(variables, rest[::2], rest[1::2], strict=True):
         old = new if isinstance(variable, Cell) and variable.is_volatile else variable.value

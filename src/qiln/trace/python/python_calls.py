@@ -1,4 +1,8 @@
-"""Emits calls that Python makes at run time, at their place in the program."""
+"""Emits the calls that Python makes at run time, each as one `host` op at its place in the program.
+
+What a call costs depends on what it `Touches`. One that may run the user's code is wrapped in the
+steps of `sync.py`, and one that may write to arrays makes the shared ones be loaded again.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +42,8 @@ from qiln.trace.core import (
 )
 from qiln.trace.outside import Outside
 from qiln.trace.python.escape import Handover
-from qiln.trace.python.sync import Sync, lock_is_reentrant
+from qiln.trace.python.generator_state import lock_is_reentrant
+from qiln.trace.python.sync import Sync
 from qiln.trace.python.thunks import Invoke, Item, Literal
 from qiln.trace.values import (
     Apply,
@@ -78,6 +83,7 @@ class Touches(enum.Enum):
 
 
 def name_of(function: Any) -> str:
+    """How warnings and the IR name a callable."""
     if isinstance(function, Object):
         return "a callable object"
     if isinstance(function, Method):
@@ -94,18 +100,23 @@ def name_of(function: Any) -> str:
     return ".".join([*public[:2], name])
 
 
-def _is_native_method(method: MethodType) -> bool:
-    inner = method.__func__
-    return isinstance(method.__self__, RunTime) and is_own(inner) and not is_user_function(inner)
+def _is_native_method(function: Any) -> bool:
+    """Whether it is a method of a random generator, or one of qiln's own on a traced value."""
+    if not isinstance(function, MethodType | BuiltinMethodType):
+        return False
+    owner, inner = function.__self__, getattr(function, "__func__", None)
+    is_traced = inner is not None and isinstance(owner, RunTime)
+    return (is_traced and is_own(inner) and not is_user_function(inner)) or type(owner) in DRAWS
 
 
 def _makes_instances(kind: Any) -> bool:
+    """Whether calling it surely gives an instance of exactly this class."""
     is_plain = isinstance(kind, type) and type(kind).__call__ is type.__call__
     return is_plain and kind not in (type, reversed) and not isinstance(kind.__new__, FunctionType)
 
 
 def _warn(*args: Any, stacklevel: int, **kwargs: Any) -> None:
-    """`stacklevel` counts the frames beyond the compiled function, other than qiln's own."""
+    """At run time, `warnings.warn`. `stacklevel` counts the user's frames outside the call."""
     frames = enumerate(traceback.walk_stack(inspect.currentframe()), 1)
     levels = [k for k, (frame, _) in frames if not is_own_file(frame.f_code.co_filename)]
     kwargs["stacklevel"] = levels[: stacklevel + 1][-1]
@@ -113,11 +124,12 @@ def _warn(*args: Any, stacklevel: int, **kwargs: Any) -> None:
 
 
 def _are_clean(values: Sequence[Any]) -> bool:
+    """Whether none of the values can hide something that a derivative would have to follow."""
     return all(p.is_clean if isinstance(p, Object) else not is_opaque(p) for p in parts_of(values))
 
 
 class PythonCalls(Python):
-    """One trace's dealings with Python."""
+    """The implementation of `trace[Python]`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -135,9 +147,9 @@ class PythonCalls(Python):
         touches: Touches = Touches.ANYTHING,
         isolated: bool = False,
     ) -> list[Any]:
-        """Do the action, and give traced values for the results.
+        """Emits an op that follows the recipe `action`, and gives traced values for the results.
 
-        What an `isolated` one gives depends on its operands alone, and no later call sees those.
+        An `isolated` call's results depend on its operands alone, and no later call sees those.
         """
         trace, sync, count = self.trace, self.sync, len(results)
         if trace.fallback.circuits and self.reach.sees_plugin:
@@ -152,8 +164,9 @@ class PythonCalls(Python):
             touches = Touches.NOTHING
         is_clean = isolated and not any(map(self._may_vary, handover.operands))
         only_reports = touches in (Touches.GENERATORS, Touches.OBJECTS)
-        takes_token = trace.derivatives.order and not (isolated and (is_clean or only_reports))
-        if takes_token := takes_token and not trace.scope.is_isolated:
+        # The token links this call's operands to later results, unless they cannot get there.
+        is_harmless = trace.scope.is_isolated or (isolated and (is_clean or only_reports))
+        if takes_token := trace.derivatives.order and not is_harmless:
             results.append((handover.leaf(as_operand(self.token.value, FLOAT64), "python"), float))
         syncs = touches is not Touches.NOTHING and not trace.options.standalone
         draws = syncs and touches is Touches.GENERATORS and lock_is_reentrant()
@@ -162,6 +175,7 @@ class PythonCalls(Python):
             sync.store_generators()
         if syncs:
             first, (last, changed) = sync.before(handover), sync.after(handover)
+            # Converting a result may run the user's code too, so it comes before the comparison.
             steps = [*first, action, *(recipe for recipe, _ in results), *last]
             results.append((changed, bool))
         clobbers = touches is Touches.ANYTHING or draws or (syncs and bool(sync.generators))
@@ -175,7 +189,7 @@ class PythonCalls(Python):
             self.memory.clobber()
         for value in values:
             if isinstance(value, Object):
-                value.is_clean, value.is_fetched = is_clean, handover.fetches
+                value.is_clean, value.is_fetched = is_clean, handover.has_outside_items
         if takes_token:
             self.token.assign(values.pop(count))
         if syncs:
@@ -185,11 +199,10 @@ class PythonCalls(Python):
         return values[:count]
 
     def announce(self, label: str, reason: str = "") -> None:
-        """Have a warning name it."""
+        """Has a warning name this use of Python."""
         self.trace.fallback.taken.setdefault(label, Fallback(self.trace.location, "Python", reason))
 
     def may_reach(self, value: Any) -> None:
-        """Python's code can get at this object from now on."""
         self.reach.add(value)
 
     def may_write_arrays(self) -> bool:
@@ -198,13 +211,21 @@ class PythonCalls(Python):
     def literal(self, value: Any) -> Any:
         return Literal(value)
 
+    def _emit_typed(
+        self, label: str, handover: Handover, action: Any, result: Any, *how: Any
+    ) -> Any:
+        """`emit` for an action that gives one value of the type `result`, or a list, or None."""
+        if isinstance(result, list):
+            items = [(Item(action, k), each) for k, each in enumerate(result)]
+            return self.emit(label, handover, action, items, *how)
+        results = [] if result is None else [(action, result)]
+        return next(iter(self.emit(label, handover, action, results, *how)), None)
+
     def access(self, label: str, function: Any, values: Sequence[Any], result: Any = object) -> Any:
-        """A plain read or write of one of Python's places."""
         handover = Handover()
         handover.may_write = False
         action = Apply(function, *map(handover.recipe, values))
-        results = [] if result is None else [(action, result)]
-        return next(iter(self.emit(label, handover, action, results, Touches.NOTHING)), None)
+        return self._emit_typed(label, handover, action, result, Touches.NOTHING)
 
     def operate(
         self,
@@ -214,21 +235,13 @@ class PythonCalls(Python):
         result: Any = object,
         copies: bool = False,
     ) -> Any:
-        """An operator or the like, on an object. It has no warning of its own.
-
-        `result` is what it gives, as in `Result`, or a list of those for a tuple, or None.
-        """
         handover = Handover(copies)
         action = Apply(function, *map(handover.recipe, values))
         kind = values[0].kind if isinstance(values[0], Object) else type(values[0])
         touches = Touches.OBJECTS if kind and is_reporter(kind) else Touches.ANYTHING
         self.unannounced.setdefault(label, self.trace.location)
         isolated = touches is Touches.OBJECTS or (copies and _are_clean(values))
-        if isinstance(result, list):
-            items = [(Item(action, k), each) for k, each in enumerate(result)]
-            return self.emit(label, handover, action, items, touches, isolated)
-        results = [] if result is None else [(action, result)]
-        made = next(iter(self.emit(label, handover, action, results, touches, isolated)), None)
+        made = self._emit_typed(label, handover, action, result, touches, isolated)
         if function is iter and touches is Touches.OBJECTS and isinstance(made, Object):
             made.kind = kind  # A progress bar's iterator only reports, too.
         return made
@@ -237,41 +250,34 @@ class PythonCalls(Python):
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], reason: str = ""
     ) -> Any:
         if isinstance(function, Object) and function.is_fetched:
-            self.reach.give_up()
+            self.reach.give_up()  # It may be any function, so nothing can be forecast.
         if isinstance(function, BoundMethod):
             return self.call_method(function.owner, function.name, args, kwargs)
-        if isinstance(function, MethodType) and _is_native_method(function):
-            return self.call_method(function.__self__, function.__name__, args, kwargs)
-        if (
-            isinstance(function, MethodType | BuiltinMethodType)
-            and type(function.__self__) in DRAWS
-        ):
+        if _is_native_method(function):
             return self.call_method(function.__self__, function.__name__, args, kwargs)
         if bar := bar_of_range(function):
             return self.call(bar, [make_range(*args)], kwargs, reason)
-        if getattr(function, "__module__", None) == "logging":
+        if (module := getattr(function, "__module__", None)) == "logging":
             self.reach.add(logging.root)
         if function is warnings.warn and type(kwargs.get("stacklevel")) is int:
             return self._warn(args, kwargs)
         reads = not isinstance(function, Object) and only_reads(function)
         is_ufunc = isinstance(function, np.ufunc) and is_numerical(function)
-        handover = Handover(
-            reads or (is_ufunc and len(args) == function.nin and "out" not in kwargs)
-        )
+        has_no_out = is_ufunc and len(args) == function.nin and "out" not in kwargs
+        handover = Handover(copies=reads or has_no_out)
         inner = function.__func__ if isinstance(function, MethodType) else function
         is_users = is_user_function(inner) or isinstance(inner, Interpreted)
         if not is_users and inner is not function:
-            handover.gives = True
+            # A library's method may change its object at will, like any other argument.
+            handover.is_for_library = True
             callee = Apply(MethodType, handover.shared(inner), handover.recipe(function.__self__))
         else:
             callee = handover.shared(function)
-        handover.gives = not is_users
-        handover.is_for_logger = getattr(function, "__module__", None) == "logging"
+        handover.is_for_library = not is_users
+        handover.is_for_logger = module == "logging"
         label, kind = name_of(function), None if is_users else rule_for(function).result
-        is_conversion = reads and (
-            getattr(function, "__module__", None) == "builtins"
-            or isinstance(getattr(function, "__self__", None), str)
-        )
+        is_text = isinstance(getattr(function, "__self__", None), str)
+        is_conversion = reads and (module == "builtins" or is_text)
         isolated = is_isolated(function) or (is_conversion and _are_clean(args))
         if function is not print and function is not warnings.warn:
             if is_conversion:
@@ -280,10 +286,8 @@ class PythonCalls(Python):
                 self.announce(label, reason)
         if is_progress_bar(function) and args and (items := counted(args[0])) and not items.live:
             # Python counts, and the loop takes its items from the sequence itself.
-            handover.copies, numbers = True, Range(0, integer(items.length), 1)
-            bar = self._invoke(
-                label, handover, callee, [numbers, *args[1:]], kwargs, None, True, True
-            )
+            handover.copies, args = True, [Range(0, integer(items.length), 1), *args[1:]]
+            bar = self._invoke(label, handover, callee, args, kwargs, None, True, True)
             bar.kind, bar.item = function, items.item
             return bar
         made = self._invoke(label, handover, callee, args, kwargs, kind, reads, isolated)
@@ -292,7 +296,7 @@ class PythonCalls(Python):
         return made
 
     def _warn(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Inlined calls have no frames, so the warning is given from the line to name."""
+        """Inlined calls have no frames, so the op gets the line that `stacklevel` points at."""
         trace, handover = self.trace, Handover(copies=True)
         here, level = trace.location, max(kwargs["stacklevel"], 1)
         lines = [*trace.stack.path[1:], here]
@@ -315,7 +319,8 @@ class PythonCalls(Python):
                 self.trace[Outside].changed_in_python.append(source.name)
             else:
                 self.unannounced.setdefault(label, self.trace.location)
-            owner = Object(owner.operand, list) if isinstance(owner, Object) else owner  # No read.
+            # A new `Object` is not known as the outside list, so this does not count as a read.
+            owner = Object(owner.operand, list) if isinstance(owner, Object) else owner
             return self.access(label, list.append, [owner, *args], result=None)
         if kind in DRAWS and not isinstance(owner, RunTime):
             self.trace[Outside].changed_in_python.append(f"the generator of {label}")
@@ -324,10 +329,8 @@ class PythonCalls(Python):
             return drawn
         reads = kind is not None and is_reporter(kind)
         handover = Handover(copies=reads)
-        handover.gives, handover.is_for_logger = (
-            True,
-            kind is not None and kind.__module__ == "logging",
-        )
+        handover.is_for_library = True
+        handover.is_for_logger = kind is not None and kind.__module__ == "logging"
         callee = Apply(getattr, handover.recipe(owner), name)
         isolated = reads or kind in DRAWS
         self.reach.name(name)
@@ -358,7 +361,7 @@ class PythonCalls(Python):
         return made
 
     def box(self, value: Any) -> Var:
-        """The value as an object."""
+
         if isinstance(value, Object):
             return value.operand
         if value is None:
@@ -369,7 +372,7 @@ class PythonCalls(Python):
         return self._boxed(handover, handover.recipe(value))
 
     def _boxed(self, handover: Handover, recipe: Any) -> Var:
-        """This also serves in a join, where the token can no longer be assigned."""
+        """Makes an object without the token, which a join could no longer assign."""
         for operand in filter(self._may_vary, handover.operands):
             names = " or ".join(self.trace.fallback.taken) or "an object"
             forbid(operand, f"{names} has no derivative, and this value is joined with its result")
@@ -385,7 +388,7 @@ class PythonCalls(Python):
         return made
 
     def make_function(self, function: Any) -> Var:
-        """A real function for a nested one."""
+
         handover = Handover()
         handover.makes_functions = True
         label = self.trace.fallback.innermost_callee() or function.__name__
@@ -394,7 +397,6 @@ class PythonCalls(Python):
         return made
 
     def share(self, value: Any, callee: str) -> Any:
-        """What an expression gives whose result, which it has just made, will reach Python."""
         handover = Handover()
         if isinstance(value, Shareable):
             value.share()
@@ -402,10 +404,8 @@ class PythonCalls(Python):
         if isinstance(value, Array):
             storage = value.storage
             backing = self._boxed(handover, handover.leaf(storage.read(), "array"))
-            storage.shared, self.memory.is_used = (
-                SharedArray(backing, storage.type, strided=False),
-                True,
-            )
+            storage.shared = SharedArray(backing, storage.type, strided=False)
+            self.memory.is_used = True
             return value
         handover.may_write = False
         recipe, kind = handover.fresh(value), getattr(value, "python_type", type(value))

@@ -1,7 +1,11 @@
-"""What a traced function leaves behind, as recipes.
+"""The recipes for what a traced function returns, and for what it writes to outside objects.
 
-They keep what an IR of values cannot say: that a result is an argument, a view of one, or another
-result. Their values are the program's results, followed by objects passed on from outside.
+The IR has only values, but the caller can tell that a result is an argument, a view of one, or the
+same object as another result. The recipes restore that. For `return x, x[1:], y` they give the
+caller's own `x`, a slice of it, and a new array. A result that may be either `x` or a new array is
+picked by the flag that links their storages.
+
+Their leaves are the program's results, followed by the outside objects that the steps pass on.
 """
 
 from __future__ import annotations
@@ -70,7 +74,7 @@ class Instance(Recipe):
 
 
 class Results(Handover):
-    """Nothing runs after it, so what the function has made need not be Python's from the start."""
+    """A `Handover` after which no compiled code runs, so objects can be made without escaping."""
 
     makes_functions, outlasts_assignments = True, False
 
@@ -79,24 +83,27 @@ class Results(Handover):
         self.passed: list[int] = []
         """The steps whose objects follow the results, last first."""
         self._bases: dict[Storage, Any] = {}
-        self._sharing: dict[Storage, int] = {}
+        """The recipe for each storage that is handed over whole."""
+        self._views: dict[Storage, int] = {}
+        """How many different arrays among the results show each storage."""
         self._heaps: list[Storage] = []
 
     def pass_in(self, source: Source) -> tree.Leaf:
+        """The leaf for an outside object. It counts from the end, as results may yet be added."""
         if source.step not in self.passed:
             self.passed.append(source.step)
         return tree.Leaf(-1 - self.passed.index(source.step), "object")
 
     def survey(self, values: Sequence[Any]) -> None:
-        """Count the different arrays that show each storage."""
+        """Finds all arrays among the values beforehand, so that `array` knows of their aliases."""
         leaves = self._leaves(values)
         lists = (leaf for leaf in leaves if isinstance(leaf, RunTimeList))
         self._heaps += [heap.storage for each in lists for heap in each.heaps]
         for array in (leaf for leaf in leaves if isinstance(leaf, Array)):
-            self._sharing[array.storage] = self._sharing.get(array.storage, 0) + 1
+            self._views[array.storage] = self._views.get(array.storage, 0) + 1
 
     def _leaves(self, values: Sequence[Any]) -> list[Any]:
-        """Those of containers, of unions, and of the objects that the function has made."""
+        """The leaves of containers, of unions, and of the objects that the function has made."""
         found, todo = dict[int, Any](), [tuple(values)]
         while todo:
             for leaf in tree.leaves(todo.pop()):
@@ -128,6 +135,7 @@ class Results(Handover):
         if is_number(value) and (type(value) is not int or INT64_MIN <= value <= INT64_MAX):
             value = Scalar(as_operand(value, dtype_of(value)), is_weak(value))
         if (number := self.outside.joined.get(id(value))) is not None:
+            # A join made this container, and on some paths it is one from outside.
             which = self.leaf(as_operand(number, INT64), "python")
             return Pick(which, [self.fresh(value), *map(self.pass_in, self.outside.numbered)])
         if isinstance(value, RunTimeList) or tree.children(value) is not None:
@@ -152,25 +160,26 @@ class Results(Handover):
             needs_exact_views()
         if storage.may_be_item:
             self.number_if_shared(storage)
-        known = self.candidates(storage) or storage in self._bases or self.parameter(storage)
-        known = known or self.is_seen_view(storage) or number_of(storage) != ZERO
-        known = known or self.has_views_order(storage)
-        related = any(other in self._sharing for other in storage.links)
-        if not (known or related or self._sharing.get(storage, 0) > 1 or needs_strides(array)):
+        # A plain copy will do, unless the caller could tell from aliases or from its strides.
+        is_known = self.candidates(storage) or storage in self._bases or self.parameter(storage)
+        is_known = is_known or self.is_visible_view(storage) or number_of(storage) != ZERO
+        is_known = is_known or self.needs_numpys_reshape(storage)
+        is_aliased = self._views.get(storage, 0) > 1 or any(s in self._views for s in storage.links)
+        if not (is_known or is_aliased or needs_strides(array)):
             return Apply(read_only, self.copy_of(array)) if array.read_only else self.copy_of(array)
         return self.view(array, self.base(storage))
 
-    def is_seen(self, storage: Storage, *others: Storage) -> bool:
+    def is_visible(self, storage: Storage, *others: Storage) -> bool:
         """Whether NumPy's array may overlap memory that the caller gets in another way too."""
         parameters = (each.storage for each in self.outside.parameters)
-        seen = {*self._sharing, *self._bases, *parameters, *others}
+        seen = {*self._views, *self._bases, *parameters, *others}
         return any(link.overlap and other in seen for other, link in storage.links.items())
 
-    def is_seen_view(self, storage: Storage) -> bool:
-        return storage.may_be_view and self.is_seen(storage)
+    def is_visible_view(self, storage: Storage) -> bool:
+        return storage.may_be_view and self.is_visible(storage)
 
-    def has_views_order(self, storage: Storage) -> bool:
-        """Whether it is a reshape whose order NumPy alone can tell, by making it again."""
+    def needs_numpys_reshape(self, storage: Storage) -> bool:
+        """Whether it is a reshape whose order in memory only NumPy can tell, by making it again."""
         view = storage.view
         if view is None or view.function is not np.reshape or storage.order is not None:
             return False
@@ -178,13 +187,15 @@ class Results(Handover):
         return self.is_laid_out(view.source.storage)
 
     def number_if_shared(self, storage: Storage) -> None:
-        """It is a list's heap, or an item. Start again if its copies would hide an alias."""
-        trace, items = self.trace, sum(each.may_be_item for each in self._sharing)
+        """For a list's heap or item: retraces with alias numbers if copies may hide an alias."""
+        trace, items = self.trace, sum(each.may_be_item for each in self._views)
         was_read = storage.may_be_item or trace[Listed].items
         is_listed_too = trace[Listed].permutations and bool(self._heaps) + items > 1
-        if was_read and (is_listed_too or (trace[Listed].windows and self.is_seen(storage))):
-            refuse_views(_SHARES_BY_LAYOUT)  # An item that is read does not recall its window.
-        is_shared = self.is_seen(storage, *self._heaps) or len(set(self._heaps)) < len(self._heaps)
+        if was_read and (is_listed_too or (trace[Listed].windows and self.is_visible(storage))):
+            refuse_views(_SHARES_BY_LAYOUT)  # An item that is read from a list loses its window.
+        is_shared = self.is_visible(storage, *self._heaps) or len(set(self._heaps)) < len(
+            self._heaps
+        )
         is_shared |= trace[Listed].repeats or items + bool(self._heaps) > 1
         if is_shared and not (trace.plan[AliasPlan].numbers_storages or trace.options.standalone):
             trace.plan[AliasPlan].numbers_storages = True
@@ -192,7 +203,7 @@ class Results(Handover):
 
     @cached_property
     def owners(self) -> Any:
-        """The recipe for `aliases.Owners`, which start with the arrays from outside."""
+        """The recipe for `list_aliases.Owners`, which start with the arrays from outside."""
         numbers = self.trace[Listed].numbers
         storages = [
             p.storage for p in self.outside.parameters if p.storage and p.storage in numbers
@@ -201,7 +212,7 @@ class Results(Handover):
         return Apply(first_owners, pairs)
 
     def items(self, rows: tree.Leaf, heap: Array, order: Order | None) -> Any:
-        if self.is_seen_view(heap.storage):
+        if self.is_visible_view(heap.storage):
             refuse_views(_SHARES_BY_LAYOUT)
         self.number_if_shared(heap.storage)
         if not self.trace.plan[AliasPlan].numbers_storages:
@@ -210,23 +221,20 @@ class Results(Handover):
         bases = (each for each in self.trace[Listed].bases if each in heap.storage.links)
         results = [
             self.base(each)
-            for each in (*self._sharing, *bases)
+            for each in (*self._views, *bases)
             if each in self.trace[Listed].numbers and not each.shared
         ]
         return Apply(items_of, self.owners, rows, self.leaf(heap.read(), "array"), order, *results)
 
-    def as_numpy_makes_it(self, storage: Storage) -> Any:
+    def remade_view(self, storage: Storage) -> Any:
         """Has NumPy make the view again, from its source."""
-        storage.read()  # This meets any write that the two do not both show.
+        storage.read()  # This fails if a write to the view or to its source has missed the other.
         if storage.view is None:
             refuse_views(_SHARES_BY_LAYOUT, storage)
         source, function, shapes = storage.view
         # The program's own arrays are in C order, which NumPy's need not be.
-        if (
-            function not in (np.real, np.imag)
-            and not isinstance(storage, Derived)
-            and not self.is_laid_out(source.storage)
-        ):
+        needs_layout = function not in (np.real, np.imag) and not isinstance(storage, Derived)
+        if needs_layout and not self.is_laid_out(source.storage):
             refuse_views(_SHARES_BY_LAYOUT, storage)
         return Apply(function, self.recipe(source), *map(self.sizes, shapes))
 
@@ -237,6 +245,7 @@ class Results(Handover):
         return self.is_laid_out(storage.view.source.storage)
 
     def parameter(self, storage: Storage) -> Any:
+        """The recipe for the caller's own array, or None if the storage is not a parameter's."""
         for parameter in self.outside.parameters:
             if parameter.storage is storage:
                 passed = self.pass_in(parameter.original or parameter.source)
@@ -252,10 +261,13 @@ class Results(Handover):
         return self.copy_of(Array(storage))
 
     def base(self, storage: Storage) -> Any:
+        """The recipe for a whole storage, of which its arrays are then views."""
         if storage not in self._bases:
             recipe = self.parameter(storage)
-            if recipe is None and (self.is_seen_view(storage) or self.has_views_order(storage)):
-                recipe = self.as_numpy_makes_it(storage)
+            if recipe is None and (
+                self.is_visible_view(storage) or self.needs_numpys_reshape(storage)
+            ):
+                recipe = self.remade_view(storage)
             elif recipe is None:
                 recipe = self.contents(storage)
                 for other in self.candidates(storage):
@@ -271,14 +283,14 @@ class Results(Handover):
 
 
 class Snapshot(Results):
-    """The same for a `host` op, which publishes writes in case the function fails."""
+    """The same for a `host` op that publishes writes early, in case the function fails."""
 
     def __init__(self, copies_arrays: bool = True) -> None:
         super().__init__()
         self.copies_arrays = copies_arrays
 
     def are_outside(self, values: Sequence[Any]) -> Operand:
-        """Whether each array that may be one from outside turns out to be."""
+        """The run-time condition that each array which may be from outside really is."""
         storages = (leaf.storage for leaf in tree.leaves(values) if isinstance(leaf, Array))
         flags = (
             [flag for other in self.candidates(storage) for flag in storage.links[other].same]

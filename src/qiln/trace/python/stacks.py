@@ -20,9 +20,8 @@ from qiln.trace.values import Apply, Object, Python
 
 
 def _is_stacked(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | np.generic | int | float | complex) or offers_array(
-        type(leaf)
-    )
+    is_numeric = isinstance(leaf, np.ndarray | np.generic | int | float | complex)
+    return is_numeric or offers_array(type(leaf))
 
 
 def _map(function: Callable[[Any], Any], value: Any) -> Any:
@@ -51,14 +50,14 @@ def _rearrange(axis: int | None, step: int, stack: np.ndarray) -> Any:
 
 
 def rearranged(stack: Object, axis: int | None, step: int) -> Any:
-    """With the iterations in this direction along this axis, or with no `axis` the first alone."""
+    """Moves the iterations to `axis`, reversed if `step` is -1. With no `axis`, takes the first."""
     if (axis, step) == (0, 1):
         return stack
     return current()[Python].operate("stacking", _map, [partial(_rearrange, axis, step), stack])
 
 
 class Stacks:
-    """Made just before the loop."""
+    """Collects the objects of each iteration in a list. It must be made just before the loop."""
 
     def __init__(self) -> None:
         self.trace, self.scope = current(), current().scope

@@ -1,8 +1,12 @@
 """Turns recipes into the Python function that a `host` op calls.
 
 Following a recipe at each call would take several microseconds, so it is compiled to straight-line
-code. That code holds only generated names: the user's objects and strings are default arguments.
-It claims the user's file, line and globals, which is what a warning or a log record then shows.
+code. `Invoke(f, [Leaf(0), [Leaf(1), "a"]], {})` becomes:
+
+    def run(v0, v1, c0=f, c1="a"): t0 = [v1, c1]; t1 = c0(v0, t0); ...
+
+The text holds only generated names, and the user's objects are default arguments. The code claims
+the user's file, line and globals, which is what a warning or a log record then shows.
 """
 
 from __future__ import annotations
@@ -25,9 +29,8 @@ class Invoke(Recipe):
 
     def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
         # `made` goes by `id`, so it must never be given a temporary.
-        function, args, kwargs = (
-            make(p, values, made) for p in (self.function, self.args, self.kwargs)
-        )
+        parts = self.function, self.args, self.kwargs
+        function, args, kwargs = (make(part, values, made) for part in parts)
         return function(*args, **kwargs)
 
 
@@ -42,6 +45,8 @@ class Literal(Recipe):
 
 
 class Item(Recipe):
+    """One item of what another recipe makes."""
+
     def __init__(self, items: Any, index: int) -> None:
         self.items, self.index = items, index
 
@@ -57,24 +62,15 @@ def _is_made(recipe: Any) -> bool:
     return isinstance(recipe, Recipe) or tree.children(recipe) is not None
 
 
-def _follow(recipes: Literal, *values: Any) -> Any:
-    return make(recipes.value, values, {})[-1]
-
-
-def _params(count: int) -> list[str]:
-    return [f"v{k}" for k in range(count)]
-
-
-class _Items:
-    def __getitem__(self, position: int) -> str:
-        return f"values[{position}]"
+def _follow(recipes: list[Any], *values: Any) -> Any:
+    return make(recipes, values, {})[-1]
 
 
 class _Writer:
-    """With no `count`, the leaves are the items of one parameter."""
+    """Writes one assignment for each part of a recipe. `leaf` spells the value at a position."""
 
-    def __init__(self, count: int | None) -> None:
-        self.params: list[str] | _Items = _Items() if count is None else _params(count)
+    def __init__(self, leaf: Callable[[int], str]) -> None:
+        self.leaf = leaf
         self.constants: list[Any] = []
         self.lines: list[str] = []
         self.names: dict[int, str] = {}
@@ -85,7 +81,7 @@ class _Writer:
 
     def name(self, recipe: Any) -> str:
         if isinstance(recipe, tree.Leaf):
-            return self.params[recipe.position]
+            return self.leaf(recipe.position)
         if isinstance(recipe, Literal):
             return self.constant(recipe.value)
         if not _is_made(recipe):
@@ -104,11 +100,11 @@ class _Writer:
         return f"{{{', '.join(pairs)}}}"
 
     def inlined(self, call: Invocation, operands: Sequence[Any]) -> str:
-        """Text, say, whose recipe has leaves of its own."""
-        params, outer = list(map(self.name, operands)), (self.params, self.names)
-        self.params, self.names = params, {}
+        """Spells a `Deferred`, such as an f-string, whose leaves are its own operands."""
+        params, outer = list(map(self.name, operands)), (self.leaf, self.names)
+        self.leaf, self.names = params.__getitem__, {}
         text = self.expression(Invoke(call.function, *call.arguments))
-        self.params, self.names = outer
+        self.leaf, self.names = outer
         return text
 
     def expression(self, recipe: Any) -> str:
@@ -126,9 +122,19 @@ class _Writer:
             return ("({})" if type(recipe) is tuple else "[{}]").format(self.listed(recipe))
         if type(recipe) is dict:
             return self.mapping(recipe)
+        # This evaluates every option, so none may have anything to make.
         if isinstance(recipe, Pick) and not any(map(_is_made, recipe.options)):
             return f"({self.listed(recipe.options)})[{self.name(recipe.index)}]"
         raise _Irregular
+
+    def function(self, params: Sequence[str], steps: Sequence[Any], result: Any) -> FunctionType:
+        self.listed(steps)
+        returned = self.name(result)
+        params = [*params, *(f"c{k}" for k in range(len(self.constants)))]
+        code = _code(
+            f"def run({', '.join(params)}): {'; '.join([*self.lines, f'return {returned}'])}"
+        )
+        return FunctionType(code, {}, None, tuple(self.constants))
 
 
 @lru_cache(maxsize=1024)
@@ -139,31 +145,23 @@ def _code(text: str) -> CodeType:
 
 def finisher(steps: Sequence[Any], result: Any) -> Callable[[Sequence[Any]], Any]:
     """A function of one sequence of values, which makes the `steps` and gives the `result`."""
-    writer = _Writer(None)
     try:
-        writer.listed(steps)
-        returned = writer.name(result)
+        return _Writer("values[{}]".format).function(["values"], steps, result)
     except _Irregular:
         return lambda values: make([*steps, result], values, {})[-1]
-    params = ", ".join(["values", *(f"c{k}" for k in range(len(writer.constants)))])
-    code = _code(f"def finish({params}): {'; '.join([*writer.lines, f'return {returned}'])}")
-    return FunctionType(code, {}, None, tuple(writer.constants))
 
 
 def thunk(
     count: int, steps: Sequence[Any], results: Sequence[Any], at: Location, names: dict[str, Any]
 ) -> Callable[..., Sequence[Any]]:
     """A function of `count` values that makes the `steps` in order, and gives the `results`."""
-    writer = _Writer(count)
+    params = [f"v{k}" for k in range(count)]
     try:
-        writer.listed(steps)
-        returned = writer.listed(results)
-        writer.lines.append(f"return ({returned})")
+        run = _Writer(params.__getitem__).function(params, steps, tuple(results))
     except _Irregular:
-        writer = _Writer(count)
-        given = [writer.constant(Literal([*steps, list(results)])), *_params(count)]
-        writer.lines.append(f"return {writer.constant(_follow)}({', '.join(given)})")
-    params = [*_params(count), *(f"c{k}" for k in range(len(writer.constants)))]
-    code = _code(f"def run({', '.join(params)}): {'; '.join(writer.lines)}")
-    code = code.replace(co_filename=at.file, co_firstlineno=at.line, co_name=at.function)
-    return FunctionType(code, names, at.function, tuple(writer.constants))
+        # The recipes are followed at each call, but still from a frame with the user's line.
+        leaves = (tree.Leaf(k, "object") for k in range(count))
+        follow = Apply(_follow, Literal([*steps, list(results)]), *leaves)
+        run = _Writer(params.__getitem__).function(params, [], follow)
+    code = run.__code__.replace(co_filename=at.file, co_firstlineno=at.line, co_name=at.function)
+    return FunctionType(code, names, at.function, run.__defaults__)

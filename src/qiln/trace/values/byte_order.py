@@ -1,7 +1,9 @@
-"""A byte-swapped input is computed with as a native copy, until its byte order could show.
+"""Tracks which arrays NumPy would hold in the other byte order.
 
-Copies, selections and joins keep that order in NumPy, and arithmetic does not. So each new storage
-of such a dtype is taken to be swapped, unless the call that made it says otherwise.
+A byte-swapped input is computed with as a native copy. That is right until the order shows, as in a
+result's dtype, and then the inputs are left to Python. NumPy's copies, selections and
+concatenations keep the order, and its arithmetic does not. So each new storage of such a dtype is
+taken to be swapped, unless the call that made it says otherwise.
 """
 
 from __future__ import annotations
@@ -29,7 +31,7 @@ _ARITHMETIC |= {"min", "max", "reduce", "accumulate", "astype"}
 
 
 def show_byte_order(value: Any) -> None:
-    """If that may be the other one, the next attempt leaves the swapped inputs to Python."""
+    """The user can see this value's byte order. If it may be swapped, Python gets the inputs."""
     trace = current()
     is_swapped = trace[Layouts].swapped and isinstance(value, Array) and value.storage.is_swapped
     if is_swapped and not (trace.needs_native or trace[Layouts].is_in_numpy):
@@ -44,7 +46,10 @@ def _may_be_swapped(value: Any) -> bool:
 
 @implements("note the byte order")
 def _noting(function: Any, implementation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The steps of an implementation say nothing of NumPy's result, so only the whole counts."""
+    """Calls a NumPy function's rule, and marks the new arrays in its result as NumPy would.
+
+    The rule's own steps need not be NumPy's, so the order does not count as shown inside it.
+    """
     trace, serial = current(), next_serial()
     before, trace[Layouts].is_in_numpy = trace[Layouts].is_in_numpy, True
     try:

@@ -1,4 +1,8 @@
-"""Variables that Python's code can see too, and members of outside objects that it may change."""
+"""Places whose value lives in Python, because Python's code may read or assign them at run time.
+
+Each access is a call into Python. That is slow, so a place becomes one of these only after an
+earlier attempt has found that it must.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +11,8 @@ from typing import Any
 
 from qiln.ir import MISSING, Action
 from qiln.trace.core import Steps, current, is_lazy, resolve
-from qiln.trace.values.counters import advance
 from qiln.trace.values.journal import UNBOUND, Place, Variable
-from qiln.trace.values.mirror import write
+from qiln.trace.values.outside_writes import write, write_counter
 from qiln.trace.values.python_access import Python
 
 
@@ -41,7 +44,10 @@ def _write_cell(cell: CellType, *value: Any) -> None:
 
 
 class Cell(Variable):
-    """Each assignment also goes to a real cell. If Python's code assigns too, so does each read."""
+    """A local variable that a real closure can see. Each assignment also goes to its cell.
+
+    If the closure may assign to it too, it `is_volatile`, and each read comes from the cell.
+    """
 
     def __init__(self, name: str, is_volatile: bool) -> None:
         super().__init__(name)
@@ -55,6 +61,7 @@ class Cell(Variable):
         return current()[Python].access(label, _read_cell, [self.cell, self.name])
 
     def bind(self, value: Any) -> None:
+        """An assignment in the user's code. `assign` alone is for joins, and skips the cell."""
         values = [self.cell] if value is UNBOUND else [self.cell, value]
         current()[Python].access(f"the variable {self.name}", _write_cell, values, result=None)
         self.assign(value)
@@ -65,7 +72,7 @@ class Cell(Variable):
 
 
 class Volatile(Place):
-    """A global, a cell or an attribute from outside that is read and written in Python."""
+    """A global, a cell or an attribute from outside that only Python reads and writes."""
 
     def __init__(self, name: str, owner: Any, action: Action, key: str, builtins: Any) -> None:
         self.name, self.birth = name, current().root
@@ -90,13 +97,13 @@ class Volatile(Place):
         return python.access(self.name, getattr, [owner, self.key])
 
     def assign(self, value: Any) -> None:
-        trace = current()
-        owner = trace[Python].literal(self.owner) if self.action == Action.ITEM else self.owner
-        trace[Steps].changed_in_python.append(self.name)
-        values = [owner, trace[Python].literal(self.action), self.key, value]
-        base, when = trace[Steps].last_read
-        # The addition is then the only Python that has run since the read.
-        if trace[Steps].is_adding and when == (self.name, trace.scope, trace[Python].count - 1):
-            trace[Python].access(self.name, advance, [*values, base], result=None)
+        python, steps = current()[Python], current()[Steps]
+        owner = python.literal(self.owner) if self.action == Action.ITEM else self.owner
+        steps.changed_in_python.append(self.name)
+        values = [owner, python.literal(self.action), self.key, value]
+        base, when = steps.last_read
+        # It is a counter if the addition is the only Python that has run since it was read.
+        if steps.is_adding and when == (self.name, current().scope, python.count - 1):
+            python.access(self.name, write_counter, [*values, base], result=None)
         else:
-            trace[Python].access(self.name, write, values, result=None)
+            python.access(self.name, write, values, result=None)

@@ -1,4 +1,8 @@
-"""Where an object becomes native again, because the program fixes its type."""
+"""Converts one of Python's objects to a native value, where the program fixes its type.
+
+A condition needs a bool, an index an int, and a store the array's dtype. Each function here emits
+the call into Python that converts an `Object` in that way. The private ones run in that call.
+"""
 
 from __future__ import annotations
 
@@ -30,21 +34,24 @@ def truth(value: Any) -> Any:
     return current()[Python].operate("a condition", bool, [value], bool, copies=True)
 
 
-def _typed(label: str, function: Callable[..., Any], like: Any, dtype: DType, *values: Any) -> Any:
-    """The function gets a shape and the dtype first, and gives an array that has them."""
+def _converted(
+    label: str, function: Callable[..., Any], like: Any, dtype: DType, *values: Any
+) -> Any:
+    """Emits `function(shape, dtype, *values)`, which gives an array with the shape of `like`."""
     trace, shape = current(), like.extents if isinstance(like, Tracer) else ()
     given = [tuple(map(integer, shape)), dtype, *values]
     made = trace[Python].operate(label, function, given, (dtype, len(shape)), copies=True)
     return wrap(ops.cast(trace, made.read(), shape)) if shape else made
 
 
-def _assigned(shape: tuple[int, ...], dtype: DType, value: Any) -> Any:
+def _as_array(shape: tuple[int, ...], dtype: DType, value: Any) -> Any:
     array = np.empty(shape, dtype)
     array[...] = value
     return array
 
 
-def _element(shape: tuple[()], dtype: DType, value: Any) -> Any:
+def _as_element(shape: tuple[()], dtype: DType, value: Any) -> Any:
+    # The common case needs no array.
     if type(value) is float and dtype is FLOAT64:
         return value
     array = np.empty(1, dtype)
@@ -54,8 +61,8 @@ def _element(shape: tuple[()], dtype: DType, value: Any) -> Any:
 
 def stored(value: Any, target: Any) -> Any:
     """What assigning the object to this element or part of an array would put there."""
-    function = _assigned if target.extents else _element
-    return _typed("a store into an array", function, target, target.dtype, value)
+    function = _as_array if target.extents else _as_element
+    return _converted("a store into an array", function, target, target.dtype, value)
 
 
 def _updated(_: Any, __: Any, function: Callable[..., Any], array: np.ndarray, value: Any) -> Any:
@@ -66,9 +73,8 @@ def _updated(_: Any, __: Any, function: Callable[..., Any], array: np.ndarray, v
 
 def update(function: Callable[..., Any], array: Array, value: Any) -> Array:
     """`array += value` and the like."""
-    array[...] = _typed(
-        "an update of an array", _updated, array, array.dtype, function, array, value
-    )
+    label = "an update of an array"
+    array[...] = _converted(label, _updated, array, array.dtype, function, array, value)
     return array
 
 
@@ -84,8 +90,8 @@ def _real(shape: tuple[int, ...], dtype: DType, value: Any) -> Any:
 
 
 def real(value: Any, like: Any = None) -> Any:
-    """An object that a derivative or a gate needs is taken to be real, and to fit `like`."""
-    made = _typed("a conversion to float", _real, like, FLOAT64, value)
+    """Converts an object that a derivative or a gate needs to floats, in the shape of `like`."""
+    made = _converted("a conversion to float", _real, like, FLOAT64, value)
     if isinstance(made, Array):
         narrow = like.dtype.kind == "f" and like.dtype != FLOAT64
         return Array(Storage(ops.convert(current(), made.read(), like.dtype))) if narrow else made
@@ -93,7 +99,7 @@ def real(value: Any, like: Any = None) -> Any:
 
 
 def for_gate(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-    """Objects among a gate's arguments are taken for wires if they are so named, or for angles."""
+    """Converts the objects among a gate's arguments: to ints if named as wires, else to floats."""
     if not current()[Python].count:
         return args, kwargs
 
@@ -107,7 +113,7 @@ def for_gate(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any]
 
 
 def _unpacked(value: Any, before: int, after: int | None) -> list[Any]:
-    """`after` counts the targets that follow a starred one."""
+    """Unpacks as Python does. `after` counts the targets that follow a starred one, if any."""
     items = list(value if after is not None else itertools.islice(value, before + 1))
     if len(items) < (least := before + (after or 0)):
         expected = least if after is None else f"at least {least}"
@@ -121,19 +127,18 @@ def _unpacked(value: Any, before: int, after: int | None) -> list[Any]:
 
 
 def unpack(value: Any, count: int, star: int | None) -> list[Any]:
+    """The values for `count` targets, of which the one at `star` is starred."""
     counts = (count, None) if star is None else (star, count - star - 1)
-    items: list[Any] = current()[Python].operate(
-        "unpacking", _unpacked, [value, *counts], [object] * count
-    )
-    return items
+    python = current()[Python]
+    return list(python.operate("unpacking", _unpacked, [value, *counts], [object] * count))
 
 
-def _advanced(iterator: Iterator[Any]) -> tuple[bool, Any]:
+def _next(iterator: Iterator[Any]) -> tuple[bool, Any]:
     item = next(iterator, _END)
     return item is not _END, item
 
 
 def advance(iterator: Object) -> tuple[Any, Any]:
     """Whether there is a next item, and that item."""
-    more, item = current()[Python].operate("iteration", _advanced, [iterator], [bool, object])
+    more, item = current()[Python].operate("iteration", _next, [iterator], [bool, object])
     return more, item

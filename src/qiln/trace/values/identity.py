@@ -1,9 +1,8 @@
-"""When the values of two paths are the same, and when they are alike enough to join."""
+"""Compares the values of two paths: whether they are the same, and whether they can be joined."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
 from types import MethodType
 from typing import Any
 
@@ -13,14 +12,16 @@ from qiln.ir import INT64, tree
 from qiln.trace.core import Array, Method, RunTime, Scalar, as_size, is_number, wrap
 from qiln.trace.numbers import Mixed
 from qiln.trace.values.iterables import Range
-from qiln.trace.values.journal import Choice, Maybe
+from qiln.trace.values.journal import Maybe
 from qiln.trace.values.lists import RunTimeList
+from qiln.trace.values.unions import Choice
 
 PLAIN = (str, bytes, range, frozenset, type(None), np.dtype)
+"""Immutable types whose instances are compared by value."""
 
 
 def components(value: Any) -> tuple[Any, ...] | None:
-    """What an immutable object is made of."""
+    """The parts of an immutable compound value, or None for any other."""
     if isinstance(value, slice | Range):
         return value.start, value.stop, value.step
     if isinstance(value, MethodType):
@@ -37,14 +38,10 @@ def components(value: Any) -> tuple[Any, ...] | None:
 
 
 def is_atomic(value: Any) -> bool:
-    """Whether it is an object that a run-time choice can stand for. Containers merge instead."""
+    """Whether a join treats it as one compile-time object, and does not take it apart."""
     is_container = isinstance(value, (tuple, list, *tree.DICTS))
     is_traced = isinstance(value, RunTime) and not isinstance(value, Method | Range)
     return not (is_number(value) or is_container or is_traced)
-
-
-def options_of(value: Any) -> Sequence[Any]:
-    return value.items if isinstance(value, Choice) else [value]
 
 
 def structure(value: Any) -> Any:

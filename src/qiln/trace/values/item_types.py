@@ -1,5 +1,15 @@
-"""What the items of a run-time list look like. The trace's plan keeps an item type for each *site*,
-which is one making of a list, and widens it until it covers all that the list is given.
+"""The types of the items of run-time lists.
+
+An *item type* has the structure of an item, with a `Field` for each number or array in it. The list
+stores one table per field. A union is a tuple that ends in a `Tag`:
+
+    item                    item type
+    1.5                     Field(f64)
+    (3, np.zeros(n))        (Field(i64), Field(f64, shape=(None,)))
+    1.5 or None             (Field(f64), Tag(has_none=True))
+
+The plan keeps one item type for each *site*, which is one evaluation of an expression that makes a
+list. It is widened, and the trace started again, until it covers all that the list is given.
 """
 
 from __future__ import annotations
@@ -36,7 +46,8 @@ from qiln.trace.numbers import (
     payload_of,
     position_of,
 )
-from qiln.trace.values.journal import DEAD, Choice, Objects
+from qiln.trace.values.journal import DEAD, birth_of
+from qiln.trace.values.unions import Choice
 
 TAG = np.dtype(np.int8)
 _MAX_MEMBERS = 6
@@ -54,9 +65,9 @@ class ListPlan:
 
 @named("field")
 class Field:
-    """One leaf of the items. An array's `shape` has None where the sizes vary.
+    """One leaf of the items. A number has no `shape`, and an array's has None where sizes vary.
 
-    Its `order` in memory is empty for C order, and None if that varies.
+    An array's `order` in memory is empty for C order, and None if that varies.
     """
 
     def __init__(
@@ -69,7 +80,8 @@ class Field:
         self.dtype, self.weak, self.shape, self.order = dtype, weak, shape, order
 
     def spelling(self) -> tuple[Any, ...]:
-        return self.dtype, self.weak, self.shape, *[self.order] * bool(self.order)
+        parts = self.dtype, self.weak, self.shape
+        return (*parts, self.order) if self.order else parts
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Field) and vars(self) == vars(other)
@@ -97,13 +109,14 @@ def tag_of(item_type: Any) -> Tag | None:
 
 
 def number_kinds(item_type: Any) -> tuple[Kind, ...]:
-    """Empty unless it is the item type of a number."""
+    """The kinds of number that the item type allows. Empty unless its items are numbers."""
     if isinstance(item_type, Field):
         return () if item_type.shape else (Kind(item_type.dtype, item_type.weak),)
     return tag.kinds if (tag := tag_of(item_type)) else ()
 
 
 def _numbers(kinds: Sequence[Kind]) -> Any:
+    """The item type for numbers of these kinds, or None if there is none."""
     kinds = in_order(kinds)
     if len(kinds) > _MAX_MEMBERS or any(kind.literal for kind in kinds):
         return None
@@ -129,10 +142,10 @@ def _members(item_type: Any) -> tuple[Sequence[Any], bool]:
 
 
 def _may_be_absent(field: Field) -> Field:
-    """The array of a member that an item is not has no rows."""
-    return (
-        Field(field.dtype, False, (None, *field.shape[1:]), field.order) if field.shape else field
-    )
+    """The field within a union. Items of the other members store an array with no rows in it."""
+    if not field.shape:
+        return field
+    return Field(field.dtype, False, (None, *field.shape[1:]), field.order)
 
 
 def item_type_of(item: Any) -> Any:
@@ -143,14 +156,11 @@ def item_type_of(item: Any) -> Any:
         return (Tag(has_none=True),)
     if isinstance(item, Choice):
         parts = [item_type_of(each) for each in item.items if each is not DEAD]
+        # The tag could not tell two members of one structure apart.
         if None in parts or len(set(map(_structure, parts))) < len(parts):
             return None
         return reduce(lambda a, b: a and joined(a, b), parts)
-    births = current()[Objects].births
-    if (
-        type(item) is list
-        and births.get(id(item), (None, current().scope))[1] is not current().scope
-    ):
+    if type(item) is list and birth_of(item) not in (None, current().scope):
         return None  # An earlier line of the loop may change it in the next iteration.
     if isinstance(item, Array) and item.extents:
         order, shape = known_order(item), tuple(size.constant for size in item.extents)
@@ -198,7 +208,7 @@ def _tag(conditions: Sequence[tuple[int, Operand]]) -> Any:
 
 
 def taken_apart(item_type: Any, item: Any) -> list[Any]:
-    """An item's value for each field. `DEAD` stands for one that is never read."""
+    """An item's value for each field of its type. `DEAD` stands for one that is never read."""
     tag = tag_of(item_type)
     if item is DEAD:
         return [TAG.type(-1) if isinstance(f, Tag) else DEAD for f in tree.leaves(item_type)]
@@ -210,6 +220,7 @@ def taken_apart(item_type: Any, item: Any) -> list[Any]:
         payloads = (payload_of(item, tag.kinds, dtype) for dtype in layout(tag.kinds))
         position = wrap(position_of(item, tag.kinds, TAG))
         return [*(DEAD if payload is None else payload for payload in payloads), position]
+    # Every member's fields are stored, whichever member the item is. The last of `held` is None's.
     choice = item.readable() if isinstance(item, Choice) else Choice(Size.of(0), (item,))
     structures, cases = list(map(_structure, item_type[:-1])), []
     held = [DEAD] * (len(structures) + 1)
@@ -239,7 +250,7 @@ def put_together(item_type: Any, leaves: Iterator[Any]) -> Any:
 
 
 def dtypes_present(item_type: Any, tables: Iterator[Array]) -> Iterator[tuple[DType, Operand]]:
-    """For each dtype of the leaves, whether some item has it. `tables` are those of the fields."""
+    """Each dtype among the leaves, with whether some item has it. `tables` are the fields'."""
     if isinstance(item_type, Field):
         next(tables)
         yield item_type.dtype, TRUE
@@ -258,7 +269,7 @@ def dtypes_present(item_type: Any, tables: Iterator[Array]) -> Iterator[tuple[DT
 
 
 def sort_keys(item_type: Any, tables: Iterator[Any]) -> list[Any]:
-    """Arrays that order the items, first key first. None is among them if there are no such."""
+    """The arrays to sort the items by, first key first. None marks an unordered field."""
     if isinstance(item_type, Field):
         table = next(tables)
         return [None if item_type.shape or item_type.dtype.kind == "c" else table]
@@ -270,7 +281,8 @@ def sort_keys(item_type: Any, tables: Iterator[Any]) -> list[Any]:
         return keys[:1]
     if set(payloads) != {INT64, FLOAT64} or layout(tag.kinds)[FLOAT64] != tag.kinds:
         return [None]
-    # Ints that round to one float64 are told apart by what that leaves out.
+    # Ints and floats sort by their float64 value, and then by what that rounds off an int. The
+    # bound is the largest float64 that fits in an int64.
     is_int = keys[-1] < sum(kind.dtype == INT64 for kind in tag.kinds)
     rest = payloads[INT64] - np.minimum(payloads[FLOAT64], 2.0**63 - 1024).astype(INT64)
     return [payloads[FLOAT64], np.where(is_int, rest, 0)]
@@ -299,32 +311,33 @@ def _items(item_type: Any, columns: Iterator[Sequence[Any]]) -> Sequence[Any]:
     ]
 
 
-class Derived(NamedTuple):
-    """The site of a copy or a slice. It may come to hold more than its source does."""
+class CopySite(NamedTuple):
+    """The site of a copy or a slice, which may come to hold more types than its source."""
 
     source: Hashable
     site: Hashable
 
 
 def give_up(site: Hashable, reason: str) -> NoReturn:
-    trace = current()
-    while isinstance(site, Derived):
+    """Starts the trace again with a compile-time list at this site."""
+    trace, plan = current(), current().plan[ListPlan]
+    while isinstance(site, CopySite):
         site = site.source
-    trace.plan[ListPlan].compile_time[site] = CompileError(reason, trace.location)
-    trace.plan[ListPlan].item_types.pop(site, None)
+    plan.compile_time[site] = CompileError(reason, trace.location)
+    plan.item_types.pop(site, None)
     raise Retrace
 
 
 def cover(site: Hashable, item_types: Sequence[Any]) -> bool:
-    """Widen what the site's lists can hold. Tells whether that changed it."""
-    growing = current().plan[ListPlan].item_types
-    before = wide = growing.get(site)
+    """Widens the site's item type to cover these. Tells whether that changed it."""
+    planned = current().plan[ListPlan].item_types
+    before = widened = planned.get(site)
     for item_type in item_types:
-        if (wide := item_type if wide is None else joined(wide, item_type)) is None:
+        if (widened := item_type if widened is None else joined(widened, item_type)) is None:
             give_up(
                 site,
                 "a list that changes at run time must hold numbers, arrays, None or tuples of "
                 "them, in a few structures at most",
             )
-    growing[site] = wide
-    return bool(wide != before)
+    planned[site] = widened
+    return bool(widened != before)

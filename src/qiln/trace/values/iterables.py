@@ -1,4 +1,8 @@
-"""What a `for` loop can run over without being unrolled."""
+"""What a `for` loop can run over without being unrolled.
+
+A `Counted` has a length before the loop starts, and gives a `for` op. A `Pulled` is asked for each
+item, and gives a `while` op.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,7 @@ class Counted(NamedTuple):
     live: RunTimeList | None = None
     """A list whose length at each iteration counts, since the loop may change it."""
     is_independent: bool = False
+    """Whether the user has declared the iterations parallel."""
 
 
 class Pulled(NamedTuple):
@@ -37,7 +42,7 @@ class Pulled(NamedTuple):
 
 
 class Hint:
-    """What `unroll` and `nounroll` give while tracing."""
+    """What `unroll` and `nounroll` give while tracing. `MAKERS` has `rolled` for each."""
 
     MAKERS: ClassVar[dict[Any, bool]] = {}
 
@@ -49,7 +54,7 @@ class Hint:
 
 
 class Range(RunTime):
-    """`range` with run-time bounds."""
+    """`range` with run-time bounds. Any use but a loop needs their values while tracing."""
 
     python_type = range
 
@@ -88,7 +93,7 @@ class Range(RunTime):
 
 
 def count(distance: Size, step: Size) -> Size:
-    """How many steps stay short of the distance."""
+    """The length of `range(0, distance, step)`."""
     distance, stride = if_negative(step, -distance, distance), if_negative(step, -step, step)
     return current().facts.clamp((distance - 1) // stride + 1)
 
@@ -101,6 +106,7 @@ def make_range(*bounds: Any, is_independent: bool = False) -> Range:
 
 
 def counted(value: Any) -> Counted | None:
+    """The value as a counted sequence, or None if it is not one."""
     if isinstance(value, range):
         value = Range(value.start, value.stop, value.step)
     if isinstance(value, Range):
@@ -117,12 +123,11 @@ def _enumerate(items: Counted, start: Any = 0) -> Counted:
 
 
 def _fixed(items: Counted, index: Size) -> Any:
-    """An item, for a loop whose length was settled as it began."""
+    """An item, for a loop whose length was fixed as it began. A list must still have it."""
     if items.live is not None:
         message = "a list changed its length under zip() or reversed(). Loop over a copy"
-        require(
-            compare_sizes("equal", items.live.length, items.length), Failure(CompileError, message)
-        )
+        is_unchanged = compare_sizes("equal", items.live.length, items.length)
+        require(is_unchanged, Failure(CompileError, message))
     return items.item(index)
 
 
@@ -135,9 +140,8 @@ def _zip(*sequences: Counted, strict: bool = False) -> Counted:
     for other in sequences[1:]:
         if strict:
             failure = Failure(ValueError, "zip() arguments have lengths {0} and {1}")
-            require(
-                compare_sizes("equal", length, other.length), failure, (), [length, other.length]
-            )
+            lengths = length, other.length
+            require(compare_sizes("equal", *lengths), failure, sizes=lengths)
         else:
             length = current().facts.minimum(length, other.length)
     return Counted(length, lambda k: tuple(_fixed(each, k) for each in sequences))

@@ -1,32 +1,39 @@
-"""Everything that Python code can assign to. Writes are journalled, to be undone."""
+"""Places, which are all that traced code can assign to, and the journal that undoes assignments.
+
+Both arms of a run-time branch are traced, and each must start from the same state. So the first
+time that a scope assigns to a place from outside itself, its `Journal` keeps the old value:
+
+    x = 1
+    if c:        # a new scope
+        x = 2    # Journal: {x: 1}
+        y = 3    # Journal: {x: 1, y: UNBOUND}
+
+`undo` then restores `x` and `y`, and gives `{x: 2, y: 3}` for `control/joins.py` to join with the
+other arm. The invariant is that every change to compile-time state goes through a `Place`, or else
+is made to an object that the current scope has made. `Objects` records which scope that is.
+"""
 
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
-from qiln import ops
-from qiln.ir import INT64, CompileError, Const, Failure, Operand, Size, Var, size_of
-from qiln.trace.core import Array, Provenance, RunTime, Scope, current, native_form
-from qiln.trace.numbers import Conditions, compare_sizes, mapped, require
-
-_MAX_NARROWED = 16
-"""A longer choice is a table of objects, which tests of type do not tell apart."""
+from qiln.ir import CompileError, Failure, Operand
+from qiln.trace.core import Provenance, RunTime, Scope, current
+from qiln.trace.numbers import require
 
 
 class Algebraic:
-    """One of qiln's own objects, whose operators take traced values as they are."""
+    """One of qiln's own objects, such as an observable, whose operators take traced values."""
 
     def joinable(self, value: Any) -> Any:
-        """What another path holds, such as the 0 that starts a sum, in this object's form."""
+        """Converts what another path holds, such as the 0 that starts a sum, to this form."""
         raise NotImplementedError
 
     def dropped(self) -> None:
-        """A statement has made it, and keeps it nowhere."""
+        """Called if it is the value of an expression statement, and so is thrown away."""
 
 
 class Marker:
@@ -39,12 +46,12 @@ class Marker:
 
 UNBOUND = Marker("UNBOUND")
 DEAD = Marker("DEAD")
-"""The value on a path where nothing will read it. It merges with anything."""
+"""The value on a path where nothing will read it. It joins with anything."""
 
 
 @dataclass(frozen=True, eq=False)
 class Maybe:
-    """A variable that is assigned on some paths only."""
+    """A variable that is assigned on some paths only. `bound` says at run time whether it is."""
 
     bound: Operand
     value: Any
@@ -54,8 +61,7 @@ class Maybe:
 class Conflict:
     """Values with no common form. That is an error only if the variable is read.
 
-    `loop` names a loop that would not have the conflict if it were unrolled, and `selector` is that
-    of a branch that is worth removing for it.
+    The error may be avoided by unrolling `loop`, or by specialising on a branch's `selector`.
     """
 
     error: CompileError
@@ -63,6 +69,7 @@ class Conflict:
     selector: Operand | None = None
 
     def raise_error(self) -> None:
+        """Starts the trace again without the conflict if it can, and otherwise raises."""
         if self.loop is not None:
             current().unroll(self.loop, self.error)
         if self.selector is not None:
@@ -70,63 +77,12 @@ class Conflict:
         raise self.error
 
 
-class Choice(RunTime):
-    """`items[index]`: a union, unless it is of numbers alone. Items never picked are `DEAD`.
-
-    The items may be traced values. Such a one means something only where the index picks it.
-    """
-
-    def __init__(self, index: Size, items: tuple[Any, ...]) -> None:
-        self.index, self.items = index, items
-
-    def narrowed(self) -> Any:
-        index, items = self.index.atom, self.items
-        if isinstance(index, Var) and len(items) <= _MAX_NARROWED:
-            conditions = Conditions()
-            items = tuple(
-                item if item is DEAD or conditions.allow({index: k}) else DEAD
-                for k, item in enumerate(items)
-            )
-        live = [item for item in items if item is not DEAD]
-        if len(live) == 1:
-            return narrowed(live[0])
-        is_same = not live or all(map(operator.is_, items, self.items))
-        return self if is_same else Choice(self.index, items)
-
-    def readable(self) -> Choice:
-        """The same, but every item may be read, whichever is picked."""
-        items = (mapped(partial(self._emptied, k), item) for k, item in enumerate(self.items))
-        return Choice(self.index, tuple(items))
-
-    def _emptied(self, number: int, value: Any) -> Any:
-        """A view lies within its storage only where it is picked. Elsewhere it gets no rows."""
-        if not isinstance(value, Array) or value.is_whole or not value.extents:
-            return value
-        trace, picked = current(), compare_sizes("equal", self.index, number)
-        rows = size_of(
-            ops.select(trace, picked, ops.size(trace, value.extents[0]), Const(0, INT64))
-        )
-        trace.facts.assume_extent(rows)
-        window = value.position, (rows, *value.extents[1:])
-        return Array(value.storage, window, value.flattened, value.read_only)
-
-    def for_python(self) -> Any:
-        return native_form("union for Python")(self)
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        current().refuse("this needs to know which object a run-time index or branch picks")
-
-    __bool__ = __eq__ = __hash__ = __iter__ = __len__ = __repr__ = __call__ = _refuse
-    __index__ = __float__ = __array__ = __getitem__ = __neg__ = __lt__ = __gt__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = __le__ = __ge__ = _refuse
-
-
 def narrowed(value: Any) -> Any:
     return value.narrowed() if isinstance(value, RunTime) else value
 
 
 class Place:
-    """`birth` is the scope that made it. Scopes inside that one must yield its new values."""
+    """Holds one value. `birth` is the scope that made it, and scopes inside that one journal it."""
 
     name: str
     birth: Scope
@@ -135,6 +91,7 @@ class Place:
         raise NotImplementedError
 
     def put(self, value: Any) -> None:
+        """Sets the value without a journal entry."""
         raise NotImplementedError
 
     def assign(self, value: Any) -> None:
@@ -156,7 +113,7 @@ class Variable(Place):
 
 
 class Member(Place):
-    """An attribute or an item of an object."""
+    """An attribute or an item of an object. Two with the same `identity` are the same place."""
 
     def __init__(
         self,
@@ -191,7 +148,7 @@ class Finals(dict[Place, Any]):
 
 
 def undo(scope: Scope) -> dict[Place, Any]:
-    """Restore what the scope wrote, and give the values that it had left."""
+    """Restores the places that the scope assigned to, and gives the values that it had left."""
     finals = scope[Finals] = Finals({place: place.get() for place in scope[Journal]})
     for place, old in reversed(scope[Journal].items()):
         place.put(old)
@@ -206,19 +163,19 @@ class Objects:
         self.births: dict[int, tuple[Any, Scope]] = {}
         """Each object, and the scope that made it."""
         self.frozen: set[int] = set()
-        """Those that may be one another at run time, and so must not change."""
+        """The objects that a copy stands for, as after a join. A change would miss the copy."""
         self.sites: dict[int, Hashable] = {}
         """The expression that made each list."""
         self.origins: dict[int, Hashable] = {}
         """The key in `Plan.in_python` that would have Python make each object."""
 
     def born_since(self, count: int) -> Iterator[int]:
-        """The `id`s of the objects that have been made since there were so many, latest first."""
+        """The `id`s of the objects made since `births` had this length, latest first."""
         return itertools.islice(reversed(self.births), len(self.births) - count)
 
 
 def new_site(maker: Hashable) -> Hashable:
-    """Names this one making of an object, and gives it the same name in every trace."""
+    """A name for this one evaluation of an expression, which is the same in every attempt."""
     trace = current()
     key, visits = ("site", maker, trace.stack.path), trace.scope.visits
     visits[key] = visits.get(key, 0) + 1
@@ -226,13 +183,19 @@ def new_site(maker: Hashable) -> Hashable:
 
 
 def born(value: Any) -> Any:
-    """Note that the function made this object in the current scope, unless it is known already."""
+    """Notes that the function made this object in the current scope, unless it is known."""
     trace = current()
     trace[Objects].births.setdefault(id(value), (value, trace.scope))
     return value
 
 
+def birth_of(value: Any) -> Scope | None:
+    """The scope in which the function made this object, or None if it did not make it."""
+    return current()[Objects].births.get(id(value), (None, None))[1]
+
+
 def read(place: Place, unbound: Callable[[str], Exception] = NameError) -> Any:
+    """The place's value for the user's code. `unbound` makes the error if it has none."""
     value = place.get()
     if isinstance(value, Maybe):
         error = unbound(place.name)

@@ -25,17 +25,17 @@ class Plugin(Protocol):
         """Whether a traced array stands for one of the library's, which Python would not get."""
 
     def admit(self, source: Source, dynamic: bool | None, axes: Axes) -> Any:
-        """What the traced code gets for an outside object, which this guards."""
+        """Guards an outside object of the library's, and gives what the traced code gets for it."""
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
 
     def get_attribute(self, value: Any, name: str) -> Any:
-        """Also asked for what a traced array lacks."""
+        """It is also asked for the attributes that a traced array lacks."""
 
     def set_attribute(self, value: Any, name: str, new: Any) -> None: ...
 
     def settle(self) -> None:
-        """Some other library has run, and may have used this one."""
+        """Called after some other library has run, since that may have used this one."""
 
     def close(self) -> None: ...
 
@@ -62,7 +62,7 @@ def _packages_of(kind: type) -> frozenset[str]:
 
 
 def plugin_spec_of(value: Any) -> PluginSpec | None:
-    """A user's subclass of one of the library's classes counts as the library's."""
+    """The plugin whose library the value belongs to. A user's subclass counts as the library's."""
     for plugin in PLUGINS:
         if plugin.packages[0] not in sys.modules:
             continue
@@ -78,6 +78,7 @@ def plugin_spec_of(value: Any) -> PluginSpec | None:
 
 
 def plugin_for(*values: Any) -> Plugin | None:
+    """The plugin for the first of the values that has one. This starts it if need be."""
     for value in values:
         if isinstance(value, Conflict):
             value.raise_error()

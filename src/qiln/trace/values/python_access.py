@@ -1,4 +1,4 @@
-"""What the lower folders can ask Python to do at run time.
+"""The interface through which the lower folders have Python do something at run time.
 
 `PythonCalls` in `trace/python` implements it. That needs the interpreter, to hand functions over,
 so the folders below the interpreter know it only as `trace[Python]`.
@@ -18,20 +18,25 @@ class Python:
     def __init__(self) -> None:
         self.trace = current()
         self.token = Variable("token", 0.0)
-        """Goes through each call under a derivative, which then sees what may depend on what."""
+        """A float that passes through each call into Python under a derivative.
+
+        Python may keep its arguments, so this makes every later result depend on them.
+        """
         self.functions: dict[Any, tuple[Var, Scope]] = {}
-        """The nested functions that have been made real, and where."""
+        """The nested functions that have been made into real ones, each with its scope."""
         self.count = 0
         """How many calls into Python have been emitted."""
         self.globals: dict[str, dict[str, Any]] = {}
-        """By file name."""
+        """The globals of the user's modules, by file name."""
         self.unannounced: dict[str, Location] = {}
+        """Small uses of Python. The first is named in a warning if nothing else is."""
         self.calls_back = False
         """Whether the program needs Python at run time."""
 
     def call(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], reason: str = ""
     ) -> Any:
+        """Calls any function. A warning names it, with the reason."""
         raise NotImplementedError
 
     def call_method(
@@ -40,6 +45,10 @@ class Python:
         raise NotImplementedError
 
     def access(self, label: str, function: Any, values: Sequence[Any], result: Any = object) -> Any:
+        """Calls a function of qiln's that only reads or writes, and runs no code of the user's.
+
+        `result` is the type that it gives, or None for no result.
+        """
         raise NotImplementedError
 
     def operate(
@@ -50,21 +59,30 @@ class Python:
         result: Any = object,
         copies: bool = False,
     ) -> Any:
+        """Applies an operator or the like to objects, which may run any code.
+
+        `result` may also be a list of types. With `copies`, arrays and lists are only read.
+        """
         raise NotImplementedError
 
     def literal(self, value: Any) -> Any:
+        """Marks a container that Python is to get as it is, and not rebuilt from its items."""
         raise NotImplementedError
 
     def box(self, value: Any) -> Var:
+        """The value as one of Python's objects."""
         raise NotImplementedError
 
     def share(self, value: Any, callee: str) -> Any:
+        """Turns what an expression has just made into a real object, since Python will need it."""
         raise NotImplementedError
 
     def make_function(self, function: Any) -> Var:
+        """A real function for a nested one."""
         raise NotImplementedError
 
     def may_reach(self, value: Any) -> None:
+        """Notes that Python's code can get at this object from now on."""
         raise NotImplementedError
 
     def may_write_arrays(self) -> bool:

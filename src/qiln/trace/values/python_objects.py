@@ -1,9 +1,13 @@
-"""The stand-in for an object that Python holds at run time, and which values are like it."""
+"""The stand-in for an object that Python holds at run time, and tests for what only Python can use.
+
+A value is *opaque* if qiln cannot operate on it, and *known* if a pure function may use it while
+compiling.
+"""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from types import (
     BuiltinFunctionType,
@@ -22,7 +26,9 @@ from qiln.ir import Size, Var, tree
 from qiln.trace.core import (
     CONTAINERS,
     VIEWS,
+    Provenance,
     RunTime,
+    Scope,
     Steps,
     current,
     is_constant,
@@ -30,21 +36,14 @@ from qiln.trace.core import (
     is_user_class,
     is_user_function,
 )
-from qiln.trace.values.journal import DEAD, Choice, Objects, born
-from qiln.trace.values.passive import is_passive
+from qiln.trace.values.data_libraries import is_passive
+from qiln.trace.values.journal import DEAD, Objects, Variable, born
 from qiln.trace.values.plugins import plugin_spec_of
+from qiln.trace.values.python_access import Python
+from qiln.trace.values.unions import Choice
 
-_CODE = (
-    FunctionType,
-    BuiltinFunctionType,
-    MethodType,
-    MethodWrapperType,
-    ModuleType,
-    type,
-    np.ufunc,
-    partial,
-    CodeType,
-)
+_FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, MethodWrapperType, np.ufunc, partial)
+_CODE = (*_FUNCTIONS, ModuleType, type, CodeType)
 _NEVER_IMPLICIT = (
     "__init__",
     "__post_init__",
@@ -55,7 +54,7 @@ _NEVER_IMPLICIT = (
 
 
 class Object(RunTime):
-    """A reference. `kind` is the object's class, if that is known."""
+    """A run-time reference to one of Python's objects. `kind` is its class, if that is known."""
 
     python_type = object
 
@@ -64,7 +63,7 @@ class Object(RunTime):
         self.item: Callable[[Size], Any] | None = None
         """For a progress bar, the native items that it passes on."""
         self.may_finalize = False
-        """Whether a call has made it, so that something may happen when it is dropped."""
+        """Whether a call has made it, so that dropping it may run a finalizer."""
         self.is_fetched = False
         """Whether it may have come out of an outside container, and so may be anything."""
         self.is_clean = False
@@ -87,12 +86,12 @@ class BoundMethod:
 
 
 class Shareable(RunTime):
-    """Native state, such as a generator's, that mirrors an object if it has a `backing`."""
+    """Native state, such as a generator's. If Python needs it too, it has a `backing` object."""
 
     backing: Var | None = None
 
     def share(self) -> None:
-        """Give it that object. Nothing has used it yet."""
+        """Makes the backing object. This is called before anything has used the state."""
         raise NotImplementedError
 
 
@@ -180,6 +179,7 @@ def is_known(value: Any, reads_attributes: bool = False) -> bool:
             if reads_attributes:
                 return False
             pinned.append(part)
+        # With no `__eq__`, a dataclass is hashed and compared by its identity.
         elif id(part) in outside.sources and tree.is_record(kind) and not _has_equality(kind):
             pinned.append(part)
         elif reads_attributes and is_user_class(kind) and tree.children(part) is None:
@@ -189,3 +189,41 @@ def is_known(value: Any, reads_attributes: bool = False) -> bool:
     for part in pinned:
         outside.pin(part)
     return True
+
+
+def _keep_alive(*objects: Any) -> None:
+    pass
+
+
+class Lifetimes:
+    """Keeps an object alive for as long as Python would, which is while something holds it.
+
+    The IR frees an object after its last use. That is too early for one with a finalizer, such as a
+    temporary directory whose name is still in use. So the end of a variable counts as a use.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[object, dict[Hashable, Variable]] = {}
+
+    def hold(self, owner: object, birth: Scope, key: Hashable, value: Any) -> None:
+        """Notes that a variable or an attribute gets a value. Those of an `owner` end together."""
+        is_object = isinstance(value, Object) and value.may_finalize
+        if not is_object and key not in self._held.get(owner, ()):
+            return
+        variables = self._held.setdefault(owner, {})
+        if key not in variables:
+            variables[key] = Variable("a held object", None)
+            variables[key].birth = birth
+        old = variables[key].value
+        # What a loop carries in has been held to the end of the iteration before.
+        if isinstance(old, Object) and old.operand not in current()[Provenance].loop_params:
+            self._use([old])
+        variables[key].assign(value if is_object else None)
+
+    def end(self, owner: object) -> None:
+        values = [variable.value for variable in self._held.pop(owner, {}).values()]
+        self._use([value for value in values if isinstance(value, Object)])
+
+    def _use(self, objects: list[Object]) -> None:
+        if objects:
+            current()[Python].access("letting go of objects", _keep_alive, objects, result=None)

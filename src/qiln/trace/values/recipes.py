@@ -1,12 +1,17 @@
-"""How Python rebuilds its own objects from a program's values.
+"""Recipes, which say how Python builds its own objects from a program's values.
 
-A recipe is a pytree of plain objects, `Leaf`s and `Recipe`s. It serves for a function's results,
-and for what the program hands to Python as it runs: text to print, exceptions, and calls to NumPy.
+A recipe is a pytree whose leaves are plain objects, `Leaf`s that stand for the program's values,
+and `Recipe`s. For `return {"n": n, "r": range(k)}` it is:
+
+    {"n": Leaf(0), "r": Apply(range, 0, Leaf(1), 1)}
+
+They serve for a function's results, and for all that the program hands to Python as it runs.
+`Recipes` here hands over copies. `python/escape.py` and `python/results.py` extend it to keep the
+identity of objects.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
@@ -23,7 +28,6 @@ from qiln.trace.core import (
     RunTime,
     Steps,
     Tracer,
-    copied,
     current,
     in_coded_order,
     in_memory,
@@ -32,8 +36,10 @@ from qiln.trace.core import (
 from qiln.trace.values.byte_order import show_byte_order
 from qiln.trace.values.item_types import items_from
 from qiln.trace.values.iterables import Range
-from qiln.trace.values.journal import DEAD, Choice, Objects, born
+from qiln.trace.values.journal import DEAD, Objects, born
+from qiln.trace.values.list_aliases import unpacked
 from qiln.trace.values.lists import RunTimeList
+from qiln.trace.values.unions import Choice
 
 
 class Recipe:
@@ -42,7 +48,7 @@ class Recipe:
 
 
 def make(recipe: Any, values: Sequence[Any], made: dict[int, Any]) -> Any:
-    """What occurs twice in a recipe is made once."""
+    """Follows a recipe. `made` caches by `id`, so that a part which occurs twice is made once."""
     if isinstance(recipe, tree.Leaf):
         return values[recipe.position]
     if id(recipe) not in made:
@@ -58,6 +64,8 @@ def make(recipe: Any, values: Sequence[Any], made: dict[int, Any]) -> Any:
 
 @named("apply")
 class Apply(Recipe):
+    """Calls a fixed function on arguments that are recipes."""
+
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         self.function, self.args = function, args
 
@@ -83,22 +91,19 @@ class Pick(Recipe):
 
 
 @named("gather_list")
-def _list(empty: Any, item_type: Any, *tables: Any) -> Any:
+def _list(kind: Any, item_type: Any, *tables: Any) -> Any:
+    """At run time, a list or a deque from what `Recipes.items` gives for each field."""
     columns = []
     for field, table in zip(tree.leaves(item_type), tables, strict=False):
         if field.shape is None:
             columns.append(table.tolist() if field.weak else list(table))
         elif isinstance(table, list):
-            columns.append(table)
+            columns.append(table)  # `list_aliases.items_of` has made the arrays.
         else:
             rows, heap = table
-            columns.append(
-                [
-                    copied(heap[start : start + math.prod(shape)].reshape(shape), field.order)
-                    for start, *shape in rows[:, : 1 + len(field.shape)].tolist()
-                ]
-            )
-    return empty(items_from(item_type, columns))
+            places = rows[:, : 1 + len(field.shape)].tolist()
+            columns.append([unpacked(heap, start, shape, field.order) for start, *shape in places])
+    return kind(items_from(item_type, columns))
 
 
 @named("with_axes")
@@ -123,7 +128,7 @@ class Recipes:
         return [self.leaf(ops.size(self.trace, size), "python") for size in sizes]
 
     def copy_of(self, array: Array) -> Any:
-        """It has the array's order in memory. A captured program promises no order."""
+        """A copy with the array's order in memory. A captured program promises no order."""
         show_byte_order(array)
         order = None if self.trace.options.standalone else known_order(array)
         if order is None and array.is_whole and array.storage.order_code != ZERO:
@@ -131,6 +136,7 @@ class Recipes:
             return Apply(in_coded_order, self.leaf(array.read(), "array"), *code)
         if order is None or order == tuple(sorted(order)):
             return self.leaf(array.read(), "array")
+        # The program's arrays are in C order, so Python gets a transpose and turns it back.
         dense = self.leaf(in_memory(array, order), "array")
         return Apply(_with_axes, dense, tuple(map(order.index, sorted(order))))
 
@@ -160,9 +166,9 @@ class Recipes:
             tables: list[Any] = []
             for k, field in enumerate(value.fields):
                 table = self.leaf(value.table(k).read(), "array")
-                tables.append(
-                    table if field.shape is None else self.items(table, value.heap(k), field.order)
-                )
+                if field.shape is not None:
+                    table = self.items(table, value.heap(k), field.order)
+                tables.append(table)
             return Apply(partial(_list, value.python_type, value.item_type), *tables)
         return self.other(value)
 
@@ -171,28 +177,23 @@ class Recipes:
         return rows, self.leaf(heap.read(), "array")
 
     def other(self, value: Any) -> Any:
+        """Any other object is its own recipe, unless it may be changed or replaced."""
         trace = self.trace
-        mutable = id(value) in trace[Objects].births or any(
-            s.value is value for s in trace[Steps].by_type
-        )
-        if mutable:
+        is_outside = any(source.value is value for source in trace[Steps].by_type)
+        if is_outside or id(value) in trace[Objects].births:
             trace.refuse(f"a {type(value).__name__} may change before Python reads it")
         return value
 
 
 @named("call")
 class Invocation:
-    """A function of run-time values. `collect` gets what the call gives."""
+    """Calls a function on arguments that a recipe makes, and passes its result to `collect`."""
 
     has_own_leaves = True
 
     def __init__(self, function: Any, arguments: Any, forms: Any, collect: Any = None) -> None:
-        self.function, self.arguments, self.forms, self.collect = (
-            function,
-            arguments,
-            forms,
-            collect,
-        )
+        self.function, self.arguments = function, arguments
+        self.forms, self.collect = forms, collect
 
     def __call__(self, *values: Any) -> Any:
         args, kwargs = make(self.arguments, list(map(in_form, values, self.forms)), {})
@@ -216,14 +217,8 @@ def single(result: Any) -> Sequence[Any]:
 class Call:
     """A call that Python makes at run time, on the values that the arguments have now."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        recipes: Recipes | None = None,
-    ) -> None:
-        recipes = recipes or Recipes()
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        recipes = Recipes()
         self.run = Invocation(function, recipes.recipe((tuple(args), kwargs)), recipes.forms)
         self.operands, self.forms = recipes.operands, recipes.forms
 
@@ -239,6 +234,7 @@ class Call:
 
 
 def in_form(value: Any, form: str) -> Any:
+    """A program's value as Python holds it: an array, a NumPy scalar, a number or an object."""
     if form == "object":
         return value
     value = np.asarray(value)
@@ -253,7 +249,7 @@ class Deferred(RunTime):
         born(self)
 
     def on(self, operands: list[Operand]) -> Deferred:
-        """The same, from other operands."""
+        """The same call on other operands."""
         other = object.__new__(type(self))
         other.call = copy(self.call)
         other.call.operands = operands
@@ -268,16 +264,10 @@ class Text(Deferred):
 
     def __str__(self) -> str:
         trace = current()
-        error = CompileError(
-            "this text is known only at run time. Print, raise or return it",
-            trace.location,
-            needs_value=True,
-        )
-        return str(
-            self.call.run(
-                *(trace[Provenance].concrete(operand, error) for operand in self.call.operands)
-            )
-        )
+        message = "this text is known only at run time. Print, raise or return it"
+        error = CompileError(message, trace.location, needs_value=True)
+        values = (trace[Provenance].concrete(operand, error) for operand in self.call.operands)
+        return str(self.call.run(*values))
 
     def __eq__(self, other: object) -> bool:
         """Python's containers compare and hash their items themselves."""
@@ -293,5 +283,5 @@ class Text(Deferred):
 
 
 def spelled(value: Any) -> Any:
-    """The value, but a `Text` as Python's own string."""
+    """The value, with a `Text` turned into a real string while tracing."""
     return str(value) if isinstance(value, Text) else value

@@ -15,7 +15,7 @@ from qiln.trace.values.journal import Finals, Variable
 from qiln.trace.values.python_access import Python
 
 INPUTS = "the arrays from outside"
-"""In the plan if they are shared. They may overlap, so either all of them are or none."""
+"""The key in `Plan.in_python` that makes the inputs shared. They may overlap, so it covers all."""
 _NO_DERIVATIVE = (
     "a derivative would pass through an array that Python can see. Give Python a copy of it"
 )
@@ -24,8 +24,8 @@ _NO_DERIVATIVE = (
 class Memory:
     """Tells whether anything may have written to a shared array between two points.
 
-    The epoch is a value that each possible write replaces. Loops and branches join it like any
-    variable, so a load can be made as far out as the epoch is old.
+    The *epoch* is an SSA value that each possible write replaces. Loops and branches join it like
+    any variable, so two loads with the same epoch give the same elements.
     """
 
     def __init__(self) -> None:
@@ -33,6 +33,7 @@ class Memory:
         self.is_used = False
 
     def clobber(self) -> None:
+        """Notes that any shared array may have been written."""
         if self.is_used:
             ops.define(current(), var := Var(Type(BOOL)), FALSE)
             self._epoch.assign(Scalar(var, weak=True))
@@ -44,6 +45,8 @@ class Memory:
 
 
 class SharedArray:
+    """`operand` refers to the backing ndarray. Unless it is `strided`, that is in C order."""
+
     def __init__(self, operand: Var, type: Type, strided: bool) -> None:
         self.operand, self.type, self.strided = operand, type, strided
         self.is_input = False
@@ -56,6 +59,7 @@ class SharedArray:
         token = trace[Python].token.value
         if trace.derivatives.order and isinstance(token, Scalar) and self._may_hold_results():
             forbid(token.read(), _NO_DERIVATIVE)
+        # Hoist the load out of each loop and branch that began in the same epoch.
         while scope is not self.scope and (
             epoch is None or trace[Provenance].is_older(Size.of(epoch), scope)
         ):
@@ -79,6 +83,6 @@ class SharedArray:
 
 
 def forbid(value: Operand, reason: str) -> None:
-    """Make it an error to differentiate the value."""
+    """Makes it an error to differentiate the value."""
     trace = current()
     trace.add(Node(ops.Forbidden(reason), [value], (), location=trace.location))

@@ -1,51 +1,54 @@
-"""Remembers which memory each array in a run-time list shows, since the list holds only a copy.
+"""Keeps track of which memory each array in a run-time list shows, since the list holds a copy.
 
-A storage gets a number at run time, when an array on it is first put in a list. The array's row
-then holds that number and its window. If the list is returned, Python makes such an item from the
-argument or the result that has the same number. This is traced only under `Plan.numbers_storages`.
+In Python, `out.append(x[i])` stores a view, and a caller who gets `out` can write to `x` through
+it. To preserve that, a storage gets an *alias number* at run time, when an array on it is first put
+in a list. The array's row holds that number and its window. If the list is returned, `items_of`
+makes the item from the argument or the result that has the same number.
+
+This costs time, so it is traced only once an attempt has set `AliasPlan.numbers_storages`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from qiln import ops
-from qiln.ir import TRUE, ZERO, Operand, Size, axis, identity_index, linear_offset, size_of, tree
+from qiln.ir import TRUE, ZERO, Size, identity_index, tree
 from qiln.trace.core import Array, Order, Scope, Storage, any_of, as_size, copied, current, integer
-from qiln.trace.numbers import compare_sizes
+from qiln.trace.numbers import compare_sizes, select_size
 from qiln.trace.values.journal import Finals, Journal, Variable
 from qiln.trace.values.shared_arrays import INPUTS
+from qiln.trace.values.window_sizes import window_numbers
 
 _WINDOW, _WHOLE, _READ_ONLY, _TRANSPOSE = range(4)
-"""How an item shows its storage. The transpose, a Fortran array, goes by the negated number."""
+"""How an item shows its storage. A storage's transpose is known by the negated number."""
 Owners = dict[Any, np.ndarray]
 """At run time, the caller's array for each number."""
 
 
-@dataclass
 class Listed:
-    """What kinds of array have been put in run-time lists."""
+    """What has been put in run-time lists so far. `Results` decides from it if aliases can show."""
 
-    numbers: WeakKeyDictionary[Storage, Variable] = field(default_factory=WeakKeyDictionary)
-    """What the lists know each storage by."""
-    latest: Variable | None = None
-    """The latest number that a storage has been given."""
-    repeats: bool = False
-    items: bool = False
-    """Whether an array that came out of a list has been."""
-    windows: bool = False
-    """Whether a part of a lasting storage has been."""
-    bases: dict[Storage, None] = field(default_factory=dict)
-    """The storages from outside all loops and branches of which a part has been."""
-    permutations: bool = False
-    """Whether all of a storage has been, in another order than C's or Fortran's."""
+    def __init__(self) -> None:
+        self.numbers: WeakKeyDictionary[Storage, Variable] = WeakKeyDictionary()
+        """The alias number of each storage that has one."""
+        self.latest: Variable | None = None
+        """The highest number given out."""
+        self.repeats = False
+        """Whether one storage may have been listed twice."""
+        self.items = False
+        """Whether an array was listed that came out of a list."""
+        self.windows = False
+        """Whether a part or a read-only view was listed of a storage that others can reach."""
+        self.permutations = False
+        """Whether a whole storage was listed with its axes in neither C nor Fortran order."""
+        self.bases: dict[Storage, None] = {}
+        """The storages from outside all loops and branches of which a part was listed."""
 
 
 class AliasPlan:
@@ -54,7 +57,7 @@ class AliasPlan:
 
 
 def number_of(storage: Storage | None, scope: Scope | None = None) -> Size:
-    """Zero if it has none. With a scope, the number that the scope has left it."""
+    """A storage's alias number, or zero if it has none. With a scope, the one at its end."""
     if storage is None or (place := current()[Listed].numbers.get(storage)) is None:
         return ZERO
     number = place.value
@@ -73,43 +76,40 @@ def set_number(storage: Storage, number: Size) -> None:
     numbers[storage].assign(integer(number))
 
 
-def _either(flag: Operand, if_true: Size, if_false: Size) -> Size:
-    trace = current()
-    return size_of(ops.select(trace, flag, ops.size(trace, if_true), ops.size(trace, if_false)))
-
-
 def row_width(rank: int) -> int:
-    """An array's place in its heap and its shape, and then what `remembered` gives."""
-    return 1 + rank + (3 + rank) * current().plan[AliasPlan].numbers_storages
+    """A row has an array's start in its heap, its shape, and then any `alias_numbers`."""
+    return 4 + 2 * rank if current().plan[AliasPlan].numbers_storages else 1 + rank
 
 
 def _is_transpose(array: Array) -> bool:
     shape = array.storage.type.shape
-    return (
-        not array.flattened
-        and array.position[::-1] == identity_index(len(shape))
-        and array.extents[::-1] == shape
-    )
+    is_reversed = array.position[::-1] == identity_index(len(shape))
+    return is_reversed and array.extents[::-1] == shape and not array.flattened
 
 
 def link_to_heap(array: Array, heap: Storage) -> None:
-    """Python's list holds the array itself, so a later write to that must not go unnoticed."""
-    trace, storage = current(), array.storage
+    """Notes that a list now holds a copy of the array, where Python's would hold the array.
+
+    The two are linked as overlapping, so that a later write to the array is noticed.
+    """
+    trace, storage, listed = current(), array.storage, current()[Listed]
     is_lasting = storage.scope is not trace.scope or storage.scope is trace.root or storage.links
-    trace[Listed].repeats |= storage in heap.links or storage.may_be_item
-    trace[Listed].items |= storage.may_be_item
-    trace[Listed].windows |= bool(is_lasting) and (array.read_only or not array.is_whole)
-    if storage.scope is trace.root and not array.is_whole and not _is_transpose(array):
-        trace[Listed].bases[storage] = None
-    is_permuted = set(array.position) == set(identity_index(len(array.extents)))
-    trace[Listed].permutations |= is_permuted and not array.is_whole and not _is_transpose(array)
-    # No number leads from `z.real` to `z`.
+    is_part = not array.is_whole and not _is_transpose(array)
+    listed.repeats |= storage in heap.links or storage.may_be_item
+    listed.items |= storage.may_be_item
+    listed.windows |= bool(is_lasting) and (array.read_only or not array.is_whole)
+    listed.permutations |= is_part and set(array.position) == set(
+        identity_index(len(array.extents))
+    )
+    if is_part and storage.scope is trace.root:
+        listed.bases[storage] = None
+    # Alias numbers cannot say that an item is `z.real` for an input `z`.
     heap.may_be_view |= storage.may_be_view and any(s.origin == INPUTS for s in storage.links)
     heap.overlaps(storage, TRUE)
 
 
 def give_number(storage: Storage) -> Size:
-    """Its number, which is new if it had none. Those that it may be get the same."""
+    """The storage's alias number, which is new if it had none. Its aliases get the same."""
     trace = current()
     if not trace.plan[AliasPlan].numbers_storages or trace.needs_native:
         return ZERO
@@ -118,39 +118,38 @@ def give_number(storage: Storage) -> Size:
             latest = trace[Listed].latest = Variable("number", 0)
     fresh, known = as_size(latest.value) + 1, number_of(storage)
     latest.assign(integer(fresh))
-    number = _either(compare_sizes("equal", known, 0), fresh, known)
+    number = select_size(compare_sizes("equal", known, 0), fresh, known)
     set_number(storage, number)
     for other in storage.relatives(trace.scope):
         if flags := storage.links[other].same:
-            set_number(other, _either(any_of(trace, flags), number, number_of(other)))
+            set_number(other, select_size(any_of(trace, flags), number, number_of(other)))
     return number
 
 
 def number_arguments(arguments: Any) -> None:
-    """A number that a recursive call gave to its argument would not get back to the caller."""
+    """Numbers a recursive call's arguments beforehand, since the callee cannot pass that back."""
     for leaf in tree.leaves(arguments) if current().plan[AliasPlan].numbers_storages else ():
         if isinstance(leaf, Array):
             give_number(leaf.storage)
 
 
-def remembered(array: Array) -> list[Size]:
-    """The number of its storage, how it shows that, and its start and steps there."""
+def alias_numbers(array: Array) -> list[Size]:
+    """For an array's row: its storage's number, how it shows that, and its start and steps."""
     if not current().plan[AliasPlan].numbers_storages:
         return []
-    axes = identity_index(len(array.extents))
-    steps = [array.offset.coefficient(axis(k)) for k in range(len(axes))]
-    start = array.offset - linear_offset(axes, steps)
     form = _READ_ONLY if array.read_only else _WHOLE if array.is_whole else _WINDOW
-    form = _TRANSPOSE if form == _WINDOW and _is_transpose(array) else form
-    return [give_number(array.storage), Size.of(form), start, *steps]
+    if form == _WINDOW and _is_transpose(array):
+        form = _TRANSPOSE
+    window = window_numbers((array.offset,), len(array.extents))
+    return [give_number(array.storage), Size.of(form), *window]
 
 
-def recall(item: Array, numbers: Sequence[Size]) -> None:
-    """An item that is all of a storage has that storage's number."""
+def restore_number(item: Array, numbers: Sequence[Size]) -> None:
+    """Gives an item that is read from a list the number of its storage, if it is all of that."""
     if numbers:
         number, form = numbers[:2]
-        other = _either(compare_sizes("equal", form, _TRANSPOSE), -number, ZERO)
-        set_number(item.storage, _either(compare_sizes("equal", form, _WHOLE), number, other))
+        other = select_size(compare_sizes("equal", form, _TRANSPOSE), -number, ZERO)
+        set_number(item.storage, select_size(compare_sizes("equal", form, _WHOLE), number, other))
 
 
 def first_owners(pairs: Sequence[tuple[int, np.ndarray]]) -> Owners:
@@ -158,27 +157,36 @@ def first_owners(pairs: Sequence[tuple[int, np.ndarray]]) -> Owners:
 
 
 def owned(owners: Owners, number: int, array: np.ndarray | None) -> np.ndarray | None:
-    """The first array that was given this number. None stands for one that is not published."""
+    """At run time, the first array that was given this number. None stands for an unbuilt one."""
     if array is None:
         return owners.get(number)
     owner = owners.setdefault(number, array) if number else array
     return owner if owner.shape == array.shape else owner.reshape(array.shape)
 
 
+def unpacked(heap: np.ndarray, start: int, shape: Sequence[int], order: Order | None) -> Any:
+    """At run time, a copy of one array from a list's heap."""
+    return copied(heap[start : start + math.prod(shape)].reshape(shape), order)
+
+
 def items_of(
     owners: Owners, rows: np.ndarray, heap: np.ndarray, order: Order | None, *others: Any
 ) -> list[np.ndarray]:
-    """The arrays of one field. The `others` are results, which are among the owners by now."""
+    """At run time, the arrays of one field of a list, as views of their owners if any.
+
+    The `others` are results. They are arguments only so that they are in `owners` by now.
+    """
     rank, items = (rows.shape[1] - 4) // 2, []
     for place, *rest in rows.tolist():
         shape, (number, form, start, *steps) = tuple(rest[:rank]), rest[rank:]
         window = number, form, shape, start, *steps
+        # Equal windows on one storage give one and the same object.
         key = number if form == _WHOLE else -number if form == _TRANSPOSE else window
         if (item := owners.get(key)) is None or item.shape != shape:
             if number in owners and 0 not in shape:
                 item = _window(owners[number], shape, start, steps)
             else:
-                item = copied(heap[place : place + math.prod(shape)].reshape(shape), order)
+                item = unpacked(heap, place, shape, order)
             if form == _READ_ONLY:
                 item.flags.writeable = False
             if number:
@@ -188,7 +196,7 @@ def items_of(
 
 
 def _window(base: np.ndarray, shape: tuple[int, ...], start: int, steps: list[int]) -> np.ndarray:
-    """`start` and `steps` count the base's elements in C order, whatever its layout."""
+    """A view of the base. `start` and `steps` count elements in C order, in any layout."""
     if base.flags.c_contiguous:  # This is many times quicker.
         width = base.itemsize
         return np.ndarray(shape, base.dtype, base, start * width, [k * width for k in steps])

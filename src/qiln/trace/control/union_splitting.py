@@ -1,4 +1,9 @@
-"""Hands unions to code that takes one type: by a branch for each member, or by promoting them."""
+"""Passes unions to code that takes one type.
+
+`each_type` splits them: it branches on the tag, and traces the code once for each member.
+`promoted` converts the members to their common type instead, for a transformation, whose types
+cannot depend on the path.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,7 @@ from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, CompileError, DType, Size,
 from qiln.trace.control.choices import each_object, select
 from qiln.trace.control.empty_lists import empty_or_not, may_be_empty
 from qiln.trace.control.flow import raise_at_run_time
-from qiln.trace.control.merge import describe
+from qiln.trace.control.joins import describe
 from qiln.trace.core import (
     Array,
     Scalar,
@@ -57,6 +62,7 @@ def as_choice(union: Mixed | Choice) -> Choice:
 
 
 def unions_in(value: Any) -> list[Any]:
+    """The unions in a nest of containers, and the run-time lists whose items differ in dtype."""
     return [
         leaf
         for leaf in leaves_of(value)
@@ -65,13 +71,13 @@ def unions_in(value: Any) -> list[Any]:
 
 
 def _count(unions: Sequence[Any]) -> int:
-    """How many combinations they have. Those with one tag change together."""
+    """How many combinations the unions of numbers have. Those with equal flags count once."""
     counts = {u.flags: len(u.kinds) for u in unions if isinstance(u, Mixed)}
     return math.prod(counts.values())
 
 
 def _as_one_array(value: Any) -> Any:
-    """NumPy's array of each list of numbers, which has few dtypes however many unions it holds."""
+    """Replaces each list of unions by NumPy's array of it, which needs only one case per dtype."""
     if _count(unions_in(value)) == 1 or not direct_parts(value):
         return value
     if not isinstance(value, tuple | list) or not all(map(is_number, leaves_of(value))):
@@ -87,8 +93,9 @@ def _stacked_zero(*numbers: Any) -> Any:
 
 
 def _stacked_sample(items: RunTimeList) -> Any:
-    """A zero of the dtype that NumPy finds for the items that the list has now."""
+    """A zero of the dtype that NumPy would find for the list's present items. It may be a union."""
     present = items.dtypes_present()
+    # Tabulate the result for each subset of the dtypes, and index that with one bit per dtype.
     subsets = itertools.product(*([(), (dtype,)] for dtype in present))
     dtypes = [np.result_type(*(sum(subset, ()) or present)) for subset in subsets]
     index = Size.of(0)
@@ -109,17 +116,17 @@ def _converted_items(items: Any, dtype: DType) -> list[Any]:
 
 @implements("each type")
 def each_type(values: Any, action: Callable[[Any], Any]) -> Any:
-    """`action(values)`, with each union in that tree replaced by one member in a branch."""
+    """`action(values)`, in one arm for each combination of the members of its unions."""
     unions = unions_in(values)
     if not unions:
         return action(values)
-    if items := next(([u] for u in unions if isinstance(u, RunTimeList)), None):
+    if lists := [union for union in unions if isinstance(union, RunTimeList)]:
 
         def convert(zero: Any) -> Any:
-            uniform = _in_dtype(items[0], zero.dtype)
-            return each_type(mapped(lambda v: uniform if v is items[0] else v, values), action)
+            uniform = _in_dtype(lists[0], zero.dtype)
+            return each_type(mapped(lambda v: uniform if v is lists[0] else v, values), action)
 
-        return each_type(_stacked_sample(items[0]), convert)
+        return each_type(_stacked_sample(lists[0]), convert)
     if _count(unions) > _MAX_CASES:
         values = type(values)(map(_as_one_array, values))
         if _count(unions := unions_in(values)) > _MAX_CASES:
@@ -135,9 +142,9 @@ def each_type(values: Any, action: Callable[[Any], Any]) -> Any:
         if is_number(member) and not isinstance(member, Tracer) and not kinds_of(member)[0].literal:
             # The action was chosen for a traced value, and may not expect a constant.
             member = Scalar(as_operand(member, dtype_of(member)), is_weak(member))
-        return each_type(
-            mapped(lambda v: member if v is unions[0] else narrowed(v), values), action
-        )
+        # Other unions may have the same tag, and this arm then narrows them too.
+        picked = mapped(lambda v: member if v is unions[0] else narrowed(v), values)
+        return each_type(picked, action)
 
     return each_object(as_choice(unions[0]), arm)
 
@@ -146,13 +153,15 @@ def each_type(values: Any, action: Callable[[Any], Any]) -> Any:
 def _call(
     attempt: Callable[..., Any], function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """Most of NumPy cannot tell a float from a float64, so such a union needs no branch."""
+    """Calls a library function with each type, unless the members would all be treated alike."""
     values = tuple(args), kwargs
     if (items := may_be_empty(values)) is not None:
         return empty_or_not(items, values, lambda each: _call(attempt, function, *each))
     unions, is_native = unions_in(values), rule_for(function).implementation
+    # An elementwise ufunc handles unions itself, without a branch.
     if not unions or (is_native and isinstance(function, np.ufunc) and not function.signature):
         return attempt(args, kwargs)
+    # Most of NumPy cannot tell a float from a float64, so such a union needs no branch.
     dtypes = (leaf.dtype for leaf in leaves_of(values) if isinstance(leaf, Tracer | np.generic))
     is_alike = all(isinstance(u, Mixed) and len(u.payloads) == 1 for u in unions)
     if is_alike and is_native and function is not np.result_type and set(dtypes) <= set(_WIDE):
@@ -175,11 +184,9 @@ def _promoted_number(value: Any) -> Any:
 
 
 def promoted(value: Any) -> Any:
-    """The tree with one type for each union of numbers and arrays, as NumPy would stack them."""
-    leaves = tree.leaves(value)
-    if not any(isinstance(leaf, Mixed | Choice) for leaf in leaves):
-        return value
-    return tree.map_leaves(_promoted, value)
+    """The pytree with each union of numbers or arrays converted to the members' common type."""
+    has_union = any(isinstance(leaf, Mixed | Choice) for leaf in tree.leaves(value))
+    return tree.map_leaves(_promoted, value) if has_union else value
 
 
 def _promoted(value: Any) -> Any:
@@ -196,9 +203,8 @@ def _promoted(value: Any) -> Any:
 
     def convert(item: Any) -> Any:
         if _rank(item) != _rank(widest):
-            message = (
-                f"this is {describe(item)} on the path taken, where {describe(widest)} is needed"
-            )
+            found, needed = describe(item), describe(widest)
+            message = f"this is {found} on the path taken, where {needed} is needed"
             raise_at_run_time(CompileError(message, current().location))
             raise Unreachable
         if is_array and item.dtype == dtype:
@@ -215,7 +221,7 @@ def _rank(value: Any) -> int:
 
 @implements("union for Python")
 def _for_python(union: Mixed | Choice) -> Any:
-    """Every member is read, whichever is picked. An exported function has one type instead."""
+    """A `Choice` whose members can all be read. An exported function promotes the union instead."""
     if current().options.exporting and not isinstance(union := _promoted(union), Choice):
         return union
     return as_choice(union).readable()

@@ -1,7 +1,8 @@
 """Libraries whose objects are only data, such as graphs, sparse matrices and splines.
 
-Python handles them at run time like any other. A derivative or a circuit must see through the code,
-though, so there a call on constants runs while compiling, and an outside object is guarded whole.
+Such an object is called *passive*. Python normally handles it at run time like any other. A
+derivative or a circuit must see through the code, though. So there a call on constants runs while
+compiling, and an outside object is guarded by a snapshot of all its contents.
 """
 
 from __future__ import annotations
@@ -12,40 +13,40 @@ from typing import Any
 
 from qiln.ir import signature_of
 from qiln.trace.core import Steps, current, is_scipy_distribution, is_user_class, is_user_function
-from qiln.trace.values.journal import Objects
+from qiln.trace.values.journal import Objects, birth_of
 
-_MODULES = ("networkx.", "numpy.polynomial.", "scipy.interpolate.", "scipy.signal.")
-_MODULES += ("scipy.sparse.", "scipy.spatial.", "scipy.stats._distn_infrastructure.")  # type: ignore[assignment]
+_MODULES = ["networkx.", "numpy.polynomial.", "scipy.interpolate.", "scipy.signal."]
+_MODULES += ["scipy.sparse.", "scipy.spatial.", "scipy.stats._distn_infrastructure."]
 _IMPURE = ("rand", "rvs", "read", "write", "load", "save", "draw", "plot", "layout", "eigs", "svds")
+"""Parts of the names of functions that are random, or that read or write files or screens."""
 _CHANGES = ("add_", "remove_", "set", "clear", "update", "resize", "sort", "sum_dup", "elim", "ext")
+"""How the names of methods start that change their object."""
 
 
 def _is_listed(kind: Any) -> bool:
     name = f"{getattr(kind, '__module__', None)}."
-    return name.startswith(_MODULES) or (name, kind.__name__) == ("numpy.", "poly1d")
+    return name.startswith(tuple(_MODULES)) or (name, kind.__name__) == ("numpy.", "poly1d")
 
 
 def is_graph(value: Any) -> bool:
-    return any(base.__module__.startswith("networkx.") for base in type(value).__mro__) and hasattr(
-        value, "edges"
-    )
+    is_networkx = any(base.__module__.startswith("networkx.") for base in type(value).__mro__)
+    return is_networkx and hasattr(value, "edges")
 
 
 def snapshot(value: Any) -> Any:
-    """All that is in it, without what it only caches."""
+    """The object's contents for a guard to compare, without what it only caches."""
     if is_graph(value):
         return repr((value.graph, list(value.nodes(data=True)), list(value.edges(data=True))))
     if hasattr(value, "tocoo"):
         entries = value.tocoo()
         return value.format, value.shape, pickle.dumps((entries.data, entries.coords))
-    is_frozen_distribution = hasattr(value, "dist") and hasattr(value, "kwds")
-    return pickle.dumps(
-        (value.dist.name, value.args, value.kwds) if is_frozen_distribution else value
-    )
+    if hasattr(value, "dist") and hasattr(value, "kwds"):  # A frozen distribution of SciPy's.
+        return pickle.dumps((value.dist.name, value.args, value.kwds))
+    return pickle.dumps(value)
 
 
 def is_passive(value: Any) -> bool:
-    """Whether it is such an object, and the trace may use it now. That guards one from outside."""
+    """Whether the trace may use the object now. If so, and it is from outside, this guards it."""
     trace, kind = current(), type(value)
     if not trace.needs_native or not _is_listed(kind) or is_user_class(kind) or kind is type:
         return False
@@ -73,8 +74,7 @@ def is_passive_call(function: Any) -> bool:
         return True
     if isinstance(function, MethodType):
         owner = function.__self__
-        is_fresh = trace[Objects].births.get(id(owner), (None, None))[1] is trace.scope
-        may_change = is_fresh and id(owner) not in trace[Objects].frozen
+        may_change = birth_of(owner) is trace.scope and id(owner) not in trace[Objects].frozen
         return is_passive(owner) and (may_change or not name.startswith(_CHANGES))
     if isinstance(function, FunctionType | type) or hasattr(function, "__wrapped__"):
         return _is_listed(function) and not name.startswith(_CHANGES) and not _takes_seed(function)

@@ -1,8 +1,12 @@
-"""The run-time half of keeping compiled code and Python in step. One `Mirror` serves one call."""
+"""The run-time half of `sync.py`. One `Mirror` serves one call of a compiled function.
+
+It holds what the compiled code takes each watched member to be. After a call into Python,
+`has_changed` compares those with the real members by identity. If any differs, numbers are read
+again, and any other change is an error.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import operator
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -14,11 +18,11 @@ import numpy as np
 from qiln import ops
 from qiln.ir import MISSING, Action, CompileError
 from qiln.trace.syntax import nested_code
-from qiln.trace.values.counters import advance
+from qiln.trace.values import write, write_counter
 
 
 class Watch(NamedTuple):
-    """Something that compiled code has read: `get(owner, key, MISSING)`, or else its `Contents`.
+    """A member that compiled code has read: `get(owner, key, MISSING)`, or else its `Contents`.
 
     `demote` has the function compiled again, to read it from Python each time. It is None if the
     program has no more use for the value once Python has run.
@@ -37,26 +41,16 @@ class Contents:
         self.items = list(container)
 
     def get(self, container: Any, key: Any, default: Any) -> Contents:
+        """Itself while the container holds the same objects, so that `is` detects a change."""
         is_same = len(container) == len(self.items)
         is_same = is_same and all(map(operator.is_, container, self.items))
         return self if is_same else Contents(container)
 
 
-def write(owner: Any, action: Action | None, key: Any, value: Any) -> None:
-    """Change one member of an outside object, or with no `action` all the items of a list."""
-    if action is None:
-        owner[:] = value
-    elif value is MISSING:
-        (vars(owner) if action == Action.ATTRIBUTE else owner).pop(key, None)
-    elif action == Action.ATTRIBUTE:
-        object.__setattr__(owner, key, value)
-    else:
-        owner[key] = value
-
-
 def publish(
     owner: Any, action: Action, key: Any, value: Any, expected: list[Any], place: int
 ) -> None:
+    """Writes a watched member, and tells the mirror to expect the new value."""
     write(owner, action, key, value)
     expected[place] = value
 
@@ -64,15 +58,12 @@ def publish(
 def update(
     owner: Any, action: Action, key: Any, number: Any, expected: list[Any], place: int, adds: bool
 ) -> None:
-    """Publish a number if it is new. To write it again would undo what another thread has done."""
+    """Publishes a number if it is new. Writing it again could undo another thread's write."""
     last = expected[place]
-    if (
-        type(number) is not type(last)
-        or number != last
-        or (not number and str(number) != str(last))
-    ):
+    is_same = type(number) is type(last) and number == last
+    if not is_same or (not number and str(number) != str(last)):  # 0.0 and -0.0 differ.
         if adds:
-            advance(owner, action, key, number, last)
+            write_counter(owner, action, key, number, last)
         else:
             write(owner, action, key, number)
         expected[place] = number
@@ -80,7 +71,7 @@ def update(
 
 @cache
 def _comparison(count: int) -> CodeType:
-    """It runs after each call into Python, where a loop would take three times as long."""
+    """The code of `has_changed`, unrolled. A loop would take three times as long."""
     params = "".join(f", get{k}, owner{k}, key{k}" for k in range(count))
     tests = (f"get{k}(owner{k}, key{k}, missing) is not expected[{k}]" for k in range(count))
     text = f"def has_changed(expected, missing{params}): return {' or '.join(tests) or False}"
@@ -88,7 +79,7 @@ def _comparison(count: int) -> CodeType:
 
 
 class Mirror:
-    """What compiled code takes the outside to hold, and the locks of its generators."""
+    """What compiled code takes the outside to hold, and the locks of its random generators."""
 
     def __init__(
         self, watches: Sequence[Watch], owners: Sequence[Any], generators: Sequence[Any]
@@ -122,7 +113,7 @@ class Mirror:
         return get(owner, key, MISSING)
 
     def reread(self, number: int, old: Any) -> Any:
-        """A number, if it has changed and still has the type that it was compiled for."""
+        """A watched number's present value, or `old` if it is unchanged or has another type."""
         now = self._now(number)
         if now is self.expected[number] or type(now) is not type(old):
             return old
@@ -130,16 +121,18 @@ class Mirror:
         return now
 
     def check(self, reread: Sequence[int]) -> None:
-        """Another thread may change a number again at once. It is then read after the next call."""
+        """Raises if a member has changed that the program took to be constant.
+
+        Another thread may change one of the `reread` numbers again at once. That is no error, and
+        is picked up after the next call.
+        """
         for number, watch in enumerate(self.watches):
             now, expected = self._now(number), self.expected[number]
             is_alike = type(now) is type(expected)
             if now is expected or (is_alike and number in reread):
                 continue
-            is_equal = (
-                is_alike and isinstance(now, int | float | str | np.number) and now == expected
-            )
-            if watch.demote is not None and not is_equal:
+            is_value = is_alike and isinstance(now, int | float | str | np.number)
+            if watch.demote is not None and not (is_value and now == expected):
                 watch.demote()
                 raise CompileError(
                     f"{watch.name} was changed during this call, by code that qiln could not see "
@@ -149,9 +142,10 @@ class Mirror:
 
 
 def begin(watches: Sequence[Watch], numbers: dict[int, Any], *objects: Any) -> tuple[Any, ...]:
-    """The objects are the owner of each watch, and then the generators. Also gives their words.
+    """Makes a call's mirror. Gives it, two of its attributes, and the generators' state words.
 
-    `numbers` are what the program starts with for some of the watches.
+    `objects` are the owner of each watch, and then the generators. `numbers` are the values that
+    the program starts with for some of the watches.
     """
     generators = objects[len(watches) :]
     mirror = Mirror(watches, objects[: len(watches)], generators)
@@ -160,16 +154,3 @@ def begin(watches: Sequence[Watch], numbers: dict[int, Any], *objects: Any) -> t
             mirror.expected[place] = number
     words = (word for each in generators for word in ops.generator_words(each))
     return mirror, mirror.expected, mirror.has_changed, *words
-
-
-def state_arrays(generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Views of a PCG64's four words, and of its flag and its 32 spare bits."""
-    address: Any = generator.bit_generator.ctypes.state_address
-    inner = ctypes.c_uint64.from_address(address).value
-    words, spare = (
-        np.asarray((kind * count).from_address(place))
-        for kind, count, place in ((ctypes.c_uint64, 4, inner), (ctypes.c_uint32, 2, address + 8))
-    )
-    if [*words, *spare] != list(ops.generator_words(generator)):
-        raise RuntimeError(f"qiln does not support the random generator of NumPy {np.__version__}")
-    return words, spare
