@@ -11,7 +11,7 @@ NEWEST := .bench/newest
 NEWEST_TESTS = $(shell grep -rLE --include='test_*.py' '^(import|from) (jax|pennylane)' \
 	tests/trace tests/numpy tests/api | sort)
 
-.PHONY: demo test test-newest test-catalyst test-install fuzz lint bench
+.PHONY: demo test test-newest test-catalyst test-install expect fuzz lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,10 @@ test-catalyst: $(READY) $(CATALYST)/.ready
 # Installs qiln outside the checkout, from its wheel and from git, and runs the demo.
 test-install:
 	PYTHON=$(PYTHON) .ci/install
+
+# Rewrites the expected result in each tests/passes/*/*.qiln. Read the diff before you commit it.
+expect: $(READY)
+	RECORD_EXPECTATIONS=1 $(BIN)/python -m pytest -q tests/passes
 
 fuzz: $(READY)
 	QILN_DEBUG_ALLOCATOR=1 QILN_CACHE=0 FUZZ_SEED=$(SEED) FUZZ_EDGES=39 \
