@@ -14,7 +14,7 @@ import pytest
 from passes.checks import TRANSFORMATIONS, checked_pass
 
 import qiln
-from qiln.api.jit.pipeline import PASSES
+from qiln.optimize import PASSES
 
 FOLDER = Path(__file__).parent
 CASES = sorted(FOLDER.glob("*/*.qiln"))

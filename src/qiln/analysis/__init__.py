@@ -1,18 +1,28 @@
 """Facts about programs that several passes and the back end use. Nothing here changes a program."""
 
 from qiln.analysis.aliasing import (
+    alias_owners,
     is_alias,
     is_counted,
+    is_loaded,
     keeps_order,
     loaded_arrays,
     strided_values,
     targets,
     uncast,
 )
-from qiln.analysis.carry_chains import LAST, Reduction
+from qiln.analysis.carry_chains import LAST, MIRRORED, Reduction
 from qiln.analysis.cost import Estimate, Work, is_brief, is_hot, is_leaf, queueing_loops
 from qiln.analysis.dataflow import Dataflow, computed_with, depending_on, picked, positions_in
-from qiln.analysis.dependence import Plan, plan_loop
+from qiln.analysis.dependence import Plan, is_declared_parallel, plan_loop
 from qiln.analysis.obstacles import Dependent, Obstacle
-from qiln.analysis.overlap import is_disturbed, overwritten, undisturbed, updates_in_place
+from qiln.analysis.overlap import (
+    are_disjoint,
+    is_injective,
+    load_conflicts,
+    may_conflict,
+    overwritten,
+    updates_in_place,
+)
 from qiln.analysis.ranges import affine_in, window_bounds
+from qiln.analysis.use_def import by_age, calls_any, defined_in, definitions, leaves_of

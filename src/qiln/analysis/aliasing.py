@@ -3,45 +3,50 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 
-from qiln import ops
+from qiln import ir, ops
 from qiln.analysis.dataflow import reachable
-from qiln.ir import (
-    Effect,
-    Node,
-    Operand,
-    Program,
-    Var,
-    axis,
-    dense_strides,
-    is_object,
-    linear_offset,
-)
+from qiln.ir import Effect, Node, Operand, Program, Var
 
 
 def is_alias(node: Node) -> bool:
-    """Whether the result is another way to see the operand's memory."""
+    """Whether the result is an array that shares its operand's memory."""
     return isinstance(node.op, ops.View | ops.Reshape) and bool(node.result.shape)
 
 
 def is_counted(operand: Operand) -> bool:
     """Whether values of its type have a reference count: arrays and objects."""
-    return bool(operand.shape) or is_object(operand)
+    return bool(operand.shape) or ir.is_object(operand)
+
+
+def alias_owners(nodes: Iterable[Node]) -> dict[Operand, Operand]:
+    """For each alias that these nodes define, the array whose memory it shows."""
+    owners: dict[Operand, Operand] = {}
+    for node in filter(is_alias, nodes):
+        (source,) = node.operands
+        owners[node.result] = owners.get(source, source)
+    return owners
+
+
+def is_loaded(node: Node, loaded: Container[Operand]) -> bool:
+    """Whether the result is an array from a `load`, or an alias of one of the `loaded` arrays."""
+    if isinstance(node.op, ops.Load):
+        return bool(node.result.shape)
+    return is_alias(node) and node.operands[0] in loaded
 
 
 def loaded_arrays(program: Program) -> set[Operand]:
     """The arrays that may lie in memory which Python shares: loads, and their aliases."""
     found: set[Operand] = set()
     for node in program.body.walk() if Effect.READS in program.body.effects else ():
-        is_load = isinstance(node.op, ops.Load) and node.result.shape
-        if is_load or (is_alias(node) and node.operands[0] in found):
+        if is_loaded(node, found):
             found.add(node.result)
     return found
 
 
 def uncast(value: Operand, definitions: Mapping[Operand, Node]) -> Operand:
-    """The array that a value is only another spelling of."""
+    """The value from before any casts, which change only how its shape is written."""
     while value in definitions and isinstance(definitions[value].op, ops.Cast):
         value = definitions[value].operands[0]
     return value
@@ -51,11 +56,12 @@ def keeps_order(node: Node) -> bool:
     """Whether an alias of a C-ordered array is C-ordered itself."""
     if isinstance(node.op, ops.Cast | ops.Reshape):
         return True
-    offset = linear_offset(node.sizes, dense_strides(node.operands[0].shape))
+    offset = ir.linear_offset(node.sizes, ir.dense_strides(node.operands[0].shape))
     shape = node.result.shape
+    # The stride of an axis of length 1 is never used.
     return all(
-        size == 1 or offset.coefficient(axis(k)) == stride
-        for k, (size, stride) in enumerate(zip(shape, dense_strides(shape), strict=True))
+        size == 1 or offset.coefficient(ir.axis(k)) == stride
+        for k, (size, stride) in enumerate(zip(shape, ir.dense_strides(shape), strict=True))
     )
 
 
@@ -73,6 +79,7 @@ def targets(node: Node) -> list[tuple[int, Var]]:
 def strided_values(program: Program) -> set[Var]:
     """The values that may live in a strided argument's memory, because it is updated in place."""
     written = [program.body.params[k] for k in program.strided if k in program.written]
+    # The memory follows the array through updates, transfers of ownership and control flow.
     successors: dict[Operand, list[Var]] = defaultdict(list)
     boundaries = ops.Boundaries()
     for node in program.body.walk() if written else ():

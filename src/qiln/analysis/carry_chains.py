@@ -13,12 +13,14 @@ from typing import NamedTuple
 from qiln import ops
 from qiln.analysis.aliasing import is_alias, targets
 from qiln.analysis.obstacles import Dependent, Obstacle
+from qiln.analysis.use_def import leaves_of
 from qiln.ir import INDEX, Atom, Node, Operand, Region, Shape, Size, Var, compose
 
 LAST = "last"
 """The kind of a carry that no iteration reads, so that only its last value counts."""
-_MIRRORS = {"less": "greater", "greater": "less"}
-_MIRRORS |= {f"{a}_equal": f"{b}_equal" for a, b in _MIRRORS.items()}
+MIRRORED = {"less": "greater", "greater": "less"}
+MIRRORED |= {f"{a}_equal": f"{b}_equal" for a, b in MIRRORED.items()}
+"""For each comparison, the one that gives the same result with its operands swapped."""
 
 
 class Reduction(NamedTuple):
@@ -43,6 +45,8 @@ class Access(NamedTuple):
 
 
 class _Chain:
+    """The values that one carry has become so far. Any other use of them raises `Dependent`."""
+
     def __init__(self, carry: Var) -> None:
         self.carry = carry
         self.members: set[Operand] = {carry}
@@ -71,8 +75,7 @@ class _Chain:
         entering = self.among(edge.inputs)
         self.members.update(edge.params[k] for k in entering)
         self.require(not self.among(edge.steering))
-        sizes = (size for result in node.results for size in result.shape)
-        self.require(all(self.members.isdisjoint(size.leaves) for size in sizes))
+        self.require(all(self.members.isdisjoint(leaves_of(r.shape)) for r in node.results))
         # It must leave in the same place on every path, and in a loop that is where it came in.
         leaving, *others = map(self.follow, node.regions)
         self.require(all(each == leaving for each in ([entering] if edge.feeds_back else others)))
@@ -88,6 +91,8 @@ class _Comparison(NamedTuple):
 
 
 class _ScalarChain(_Chain):
+    """Collects the kinds of reduction that the body applies to a scalar."""
+
     def __init__(self, carry: Var) -> None:
         super().__init__(carry)
         # Float min and max reductions depend on how ties are broken, because of NaN and -0.0.
@@ -111,6 +116,7 @@ class _ScalarChain(_Chain):
             self.enter(node)
             return
         if isinstance(op, ops.SizeOf):
+            # Integer sums may be written as sizes. The total must appear once, with a factor of 1.
             self.require(not node.result.shape)
             total = next(leaf for leaf in node.sizes[0].leaves if leaf in self.members)
             self.require(self.members.isdisjoint((node.sizes[0] - Size.of(total)).leaves))
@@ -125,8 +131,8 @@ class _ScalarChain(_Chain):
         """The chain is the operand at `side` of a binary op."""
         assert isinstance(node.op, ops.Ufunc | ops.Checked)
         function, is_checked = node.op.function, isinstance(node.op, ops.Checked)
-        if function in _MIRRORS and (self.is_integer or "equal" not in function):
-            kind = function if side == 1 else _MIRRORS[function]
+        if function in MIRRORED and (self.is_integer or "equal" not in function):
+            kind = function if side == 1 else MIRRORED[function]
             best, candidate = node.operands[side], node.operands[1 - side]
             self.comparisons[node.result] = _Comparison(kind, candidate, best)
             return
@@ -143,16 +149,20 @@ class _ScalarChain(_Chain):
         """A comparison may only pick the better of its two values."""
         self.require(isinstance(node.op, ops.Branch | ops.Select))
         self.require(not any(arm.nodes for arm in node.regions))
+        # What is chosen if the test holds, and if it does not.
         cases = [arm.results for arm in node.regions] or [(o,) for o in node.operands[1:]]
         kind, candidate, best = comparison
+        # The arms may be swapped only for integers, which have no NaN and no signed zeros.
         if self.is_integer and cases[0] == (best,):
-            kind, cases = _MIRRORS[kind], cases[::-1]
+            kind, cases = MIRRORED[kind], cases[::-1]
         self.require(cases == [(candidate,), (best,)])
         self.kinds.add(kind)
         self.members.add(node.result)
 
 
 class _ArrayChain(_Chain):
+    """Collects the accesses to an array, and checks that it stays in its own memory."""
+
     def __init__(self, carry: Var, windows: dict[Atom, Size]) -> None:
         super().__init__(carry)
         self.windows = windows
@@ -161,6 +171,7 @@ class _ArrayChain(_Chain):
         self.references = 1
 
     def access(self, index: Shape, window: Shape, writes: bool) -> None:
+        """Record an access, with a new counter for each axis of its window."""
         position = [Var(INDEX) for _ in window]
         self.windows.update(zip(position, window, strict=True))
         self.accesses[Access(compose(index, map(Size.of, position)), writes)] = None
@@ -189,6 +200,7 @@ class _ArrayChain(_Chain):
                     self.access(output.index, op.domain(node), writes=True)
             self.follow(node.body)
         else:
+            # Any other op may read every element.
             self.require(not written and not isinstance(op, ops.Call))
             self.accesses[Access((), writes=False)] = None
         if is_alias(node) and node.result not in self.members:
@@ -196,7 +208,7 @@ class _ArrayChain(_Chain):
         self.members.update(written)
 
     def check_views(self, body: Region) -> None:
-        """A view that is held on to would see later writes, or make them copy."""
+        """Refuse to share a view, which would see later writes or force them to copy."""
         for node in body.walk():
             if node.operands and node.operands[0] in self.views:
                 self.require(not isinstance(node.op, ops.Share))

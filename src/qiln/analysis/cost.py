@@ -1,4 +1,8 @@
-"""Estimates of the work in loops: which are worth LLVM's optimiser, threads, or a way to stop."""
+"""Estimates of the work in loops.
+
+The back end uses them to decide which loops are worth LLVM's optimiser, threads, or a test for
+Ctrl-C.
+"""
 
 from __future__ import annotations
 
@@ -9,87 +13,96 @@ from qiln import ops
 from qiln.analysis.aliasing import targets
 from qiln.ir import Atom, Node, Operand, Region, Shape, Size, size_of
 
-_KERNEL, _LIBRARY = 10, 40
-"""About how many scalar ops, badly compiled, go unnoticed beside one call."""
+_KERNEL_CALL, _LIBRARY_CALL = 10, 40
+"""About how many unoptimised scalar ops take as long as one such call."""
 _SCALAR = 2
 """What an addition costs outside a vector."""
-_UNKNOWN, _VOUCHED = 32, 1 << 14
-"""The guess for a count that is not known yet, and that under `prange`."""
+_UNKNOWN_COUNT, _UNKNOWN_PARALLEL_COUNT = 32, 1 << 14
+"""The guess for a count that is not known yet, and the guess in a loop declared parallel."""
 _BRIEF = 1 << 16
 
 
-def _cover(node: Node) -> int:
+def _overhead(node: Node) -> int:
+    """What the node costs however well the loop around it is compiled. 0 for scalar code."""
     op = node.op
     if isinstance(op, ops.Routine | ops.Host):
-        return 10 * _LIBRARY
+        return 10 * _LIBRARY_CALL
     if isinstance(op, ops.MatMul | ops.Sort | ops.UfuncLoop):
-        return _LIBRARY
+        return _LIBRARY_CALL
     if isinstance(op, ops.Loop):
-        return 0 if is_hot(node) else _LIBRARY
-    if isinstance(op, ops.Store) and node.operands[1].shape:
-        return _KERNEL
-    return _KERNEL * isinstance(op, ops.Kernel)
+        return 0 if is_hot(node) else _LIBRARY_CALL
+    stores_array = isinstance(op, ops.Store) and node.operands[1].shape
+    return _KERNEL_CALL if stores_array or isinstance(op, ops.Kernel) else 0
 
 
-def _work(region: Region) -> int:
+def _scalar_ops(region: Region) -> int:
+    """How many ops lie on the longest path through a region, apart from inner loops."""
     branches = (n for n in region.nodes if isinstance(n.op, ops.Branch))
     own = sum(not node.regions and not isinstance(node.op, ops.Release) for node in region.nodes)
-    return own + sum(max(map(_work, node.regions)) for node in branches)
+    return own + sum(max(map(_scalar_ops, node.regions)) for node in branches)
 
 
 def is_hot(loop: Node) -> bool:
-    """Only the calls that every iteration makes count."""
-    body = loop.body
-    return sum(map(_cover, body.nodes)) <= _work(body)
+    """Whether the loop's time goes to scalar code, and not to calls that every iteration makes."""
+    return sum(map(_overhead, loop.body.nodes)) <= _scalar_ops(loop.body)
 
 
 def queueing_loops(body: Region) -> set[Node]:
-    """The loops that fill a queue, or read the derivatives of its rows. Simulating is slower."""
-    found, rows, slopes = set[Node](), set[Operand](), set[Operand]()
+    """The loops that fill a circuit's queue, or read the derivatives of its angles.
 
-    def backwards(region: Region) -> None:
+    Simulating the gates takes longer than these loops do, so they are not worth optimising.
+    """
+    found, rows, cotangents = set[Node](), set[Operand](), set[Operand]()
+
+    def follow_rows_backwards(region: Region) -> None:
         for node in reversed(region.nodes):
             if isinstance(node.op, ops.Routine):
                 rows.update(node.op.queued_rows(node))
-            for k, result in enumerate(node.results):
-                if result in rows and isinstance(node.op, ops.Loop):
-                    found.add(node)
-                    carry = ops.boundary(node).carries[k]
-                    rows.update([carry.initial, carry.yielded])
-                elif result in rows:
-                    rows.update(node.operands[:1])
+            if isinstance(node.op, ops.Loop):
+                for carry in ops.boundary(node).carries:
+                    if carry.result in rows:
+                        found.add(node)
+                        rows.update([carry.initial, carry.yielded])
+            elif not rows.isdisjoint(node.results):
+                rows.update(node.operands[:1])
             for inner in node.regions:
-                backwards(inner)
+                follow_rows_backwards(inner)
 
-    backwards(body)
+    follow_rows_backwards(body)
     for node in body.walk() if rows else ():
         if isinstance(node.op, ops.Routine):
-            slopes.update(node.op.angle_cotangents(node))
-        elif isinstance(node.op, ops.Kernel) and not slopes.isdisjoint(node.uses):
-            slopes.update(result for _, result in targets(node))
-        elif isinstance(node.op, ops.Loop) and not slopes.isdisjoint(node.operands):
-            found.add(node)
+            cotangents.update(node.op.angle_cotangents(node))
+        elif isinstance(node.op, ops.Kernel) and not cotangents.isdisjoint(node.uses):
+            cotangents.update(result for _, result in targets(node))
+        elif isinstance(node.op, ops.Loop):
             for carry in ops.boundary(node).carries:
-                if carry.initial in slopes:
-                    slopes.update([carry.param, carry.result])
+                if carry.initial in cotangents:
+                    found.add(node)
+                    cotangents.update([carry.param, carry.result])
     return found
 
 
 Work = Counter[tuple[Size, ...]]
-"""A sum of products of sizes, in additions. As one size it might overflow."""
+"""A sum of products of sizes, each with its factor. As a single size it might overflow."""
 
 
 class Estimate:
-    """The work of a loop, and of each kernel or product in it, from what is known as it starts."""
+    """The work of a loop in additions, in terms of the sizes that are known as it starts.
+
+    `total` is that of the whole loop. `calls` has that of one run of each kernel or product in it.
+    """
 
     def __init__(self, loop: Node, op: ops.Loop) -> None:
-        self.known, self.guess = loop.uses, _VOUCHED if op.independent else _UNKNOWN
+        self.known = loop.uses
+        self.guess = _UNKNOWN_PARALLEL_COUNT if op.independent else _UNKNOWN_COUNT
         self.middles: dict[Atom, Size] = {}
+        """Each counter is taken to be halfway, which is its mean."""
         self.total: Work = Counter()
         self.calls: Work = Counter()
-        self.node(loop, 1, ())
+        self._add(loop, 1, ())
 
-    def scaled(self, factor: int, sizes: Iterable[Size]) -> tuple[int, tuple[Size, ...]]:
+    def _product(self, factor: int, sizes: Iterable[Size]) -> tuple[int, Shape]:
+        """A product as a number and known sizes, with a guess for each unknown size."""
         kept = []
         for size in (each.substitute(self.middles) for each in sizes):
             if size.constant is None and self.known >= size.leaves:
@@ -98,23 +111,27 @@ class Estimate:
                 factor *= self.guess if size.constant is None else size.constant
         return factor, tuple(kept)
 
-    def node(self, node: Node, factor: int, around: tuple[Size, ...]) -> None:
+    def _add(self, node: Node, factor: int, around: Shape) -> None:
+        """Add the work of a node that runs `factor` times the product of `around`."""
         op = node.op
-        if isinstance(op, ops.Loop | ops.Recursion | ops.Branch):
-            own, sizes = self.scaled(1, node.sizes[: op.name == "for"])
-            if op.name == "for" and (own == 1 or not sizes):
-                self.middles[op.boundary(node).counter] = (sizes or [Size.of(own)])[0] // 2
-            elif op.name != "for" and not isinstance(op, ops.Branch):
-                own = self.guess
-            for inner in (inner for region in node.regions for inner in region.nodes):
-                self.node(inner, factor * own, (*around, *sizes))
+        if isinstance(op, ops.Loop) and not op.conditional:
+            edge = op.boundary(node)
+            count, sizes = self._product(1, edge.extents)
+            self.middles[edge.counter] = (sizes[0] if sizes else Size.of(count)) // 2
+            factor, around = factor * count, (*around, *sizes)
+        elif isinstance(op, ops.Loop | ops.Recursion):
+            factor *= self.guess
+        elif not isinstance(op, ops.Branch):
+            cost, domain = _call_cost(node)
+            cost, sizes = self._product(cost, domain)
+            self.total[(*around, *sizes)] += factor * cost
+            if domain:
+                self.total[around] += factor * _SCALAR * _KERNEL_CALL
+                self.calls[sizes] = max(self.calls[sizes], cost)
             return
-        cost, domain = _call_cost(node)
-        own, sizes = self.scaled(cost, domain)
-        self.total[(*around, *sizes)] += factor * own
-        if domain:
-            self.total[around] += factor * _SCALAR * _KERNEL
-            self.calls[sizes] = max(self.calls[sizes], own)
+        # All arms of a branch count, since it is not known which one runs.
+        for inner in (inner for region in node.regions for inner in region.nodes):
+            self._add(inner, factor, around)
 
 
 def _scalar_cost(node: Node) -> int:
@@ -129,35 +146,34 @@ def _call_cost(node: Node) -> tuple[int, Shape]:
     if isinstance(op, ops.MatMul):
         return 1, (*node.operands[0].shape, node.result.shape[-1])
     if isinstance(op, ops.Routine):
-        return _LIBRARY, next(
-            v for v in (*node.results, *node.operands) if v.dtype.kind == "c"
-        ).shape
+        state = next(v for v in (*node.results, *node.operands) if v.dtype.kind == "c")
+        return _LIBRARY_CALL, state.shape
     if isinstance(op, ops.Sort | ops.UfuncLoop | ops.Clone):
-        return 2 if isinstance(op, ops.Clone) else _LIBRARY, node.operands[0].shape
+        return 2 if isinstance(op, ops.Clone) else _LIBRARY_CALL, node.operands[0].shape
     return _SCALAR * _scalar_cost(node), ()
 
 
 def is_leaf(loop: Node) -> bool:
     """Whether it computes with scalars alone, and holds no other loop."""
-    return not any(
-        _cover(node) or isinstance(node.op, ops.Loop | ops.Call) for node in loop.body.walk()
-    )
+    inside = loop.body.walk()
+    return not any(_overhead(n) or isinstance(n.op, ops.Loop | ops.Call) for n in inside)
 
 
 def is_brief(loop: Node) -> bool:
-    """Whether it ends soon for sure: it is short, or does little for each element of an array."""
-    body = loop.body
-    if not loop.sizes or not is_leaf(loop):
+    """Whether it is sure to end soon: it is short, or does little for each element of an array."""
+    body, edge = loop.body, ops.boundary(loop)
+    if not edge.extents or not is_leaf(loop):
         return False
     cost = sum(map(_scalar_cost, body.walk()))
-    if (count := loop.sizes[0].constant) is not None and count * cost < _BRIEF:
+    if (count := edge.extents[0].constant) is not None and count * cost < _BRIEF:
         return True
-    counts = {ops.boundary(loop).counter}
-    for node in body.nodes if cost < _LIBRARY else ():
+    # If an index moves in every iteration, an array's length limits the number of iterations.
+    counters = {edge.counter}
+    for node in body.nodes if cost < _LIBRARY_CALL else ():
         sizes = [size_of(node.operands[0])] if isinstance(node.op, ops.CheckIndex) else node.sizes
-        moves = any(size.coefficient(c).constant for size in sizes for c in counts)
+        moves = any(size.coefficient(c).constant for size in sizes for c in counters)
         if moves and isinstance(node.op, ops.SizeOf):
-            counts.add(node.result)
+            counters.add(node.result)
         elif moves and isinstance(node.op, ops.View | ops.Update | ops.CheckIndex):
             return True
     return False

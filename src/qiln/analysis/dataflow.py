@@ -14,7 +14,7 @@ _NO_NEEDS: Mapping[Var, Sequence[Operand]] = {}
 
 
 class Dataflow:
-    """The graph of some nodes. With `derivatives`, only the edges that a tangent follows."""
+    """The graph of some nodes. With `derivatives`, it has only the edges that a tangent follows."""
 
     def __init__(self, nodes: Sequence[Node], derivatives: bool = False) -> None:
         self.derivatives = derivatives
@@ -31,7 +31,7 @@ class Dataflow:
                 self._predecessors[target].append(source)
 
     def _edges(self, nodes: Sequence[Node]) -> Iterator[tuple[Operand, Var]]:
-        """Those within regions. The others are collected in `crossings` on the way."""
+        """The edges of these nodes. Those of control flow are added to `crossings` instead."""
         for node in nodes:
             op = node.op
             # A call of a function around these nodes yields nothing here, and is like any other op.
@@ -39,6 +39,7 @@ class Dataflow:
                 self.crossings += edge.crossings()
             elif isinstance(op, ops.Scoped) and not isinstance(op, ops.Job):
                 yield from op.boundary(node).crossings()
+                # Gates have no results, so their parameters need edges of their own.
                 yield from _through_gates(node.body) if isinstance(op, ops.Circuit) else ()
             elif not (self.derivatives and isinstance(op, ops.Differentiable) and op.is_flat):
                 yield from ((use, result) for use in node.uses for result in node.results)
@@ -66,6 +67,7 @@ def depending_on(nodes: Sequence[Node], values: Iterable[Var]) -> set[Var]:
     edges = [ops.boundary(n) for n in walk(nodes) if isinstance(n.op, ops.Loop | ops.Branch)]
     while True:
         found = flow.after(found)
+        # A value that steers a loop or a branch affects all of its results.
         steered = {r for edge in edges if not found.isdisjoint(edge.steering) for r in edge.results}
         if steered <= found:
             return found
@@ -91,7 +93,8 @@ def computed_with(
 
 
 def _through_gates(circuit: Region) -> Iterator[tuple[Operand, Var]]:
-    """A gate's parameters reach the circuit's queue, and its measurements, wherever those are."""
+    """Edges from the gates' parameters to the circuit's queue and its measurements."""
+    # Two placeholders join all gates to all readers, so the number of edges stays linear.
     angles, matrices = Var(Type(FLOAT64)), Var(Type(COMPLEX128))
     for node in circuit.walk():
         if isinstance(node.op, ops.Gate):

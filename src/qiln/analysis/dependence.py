@@ -2,7 +2,7 @@
 
 Each carry must be a reduction, or an array that is written in place (`carry_chains.py`). No
 iteration may touch an element that another one writes. What depends on sizes is left as a test for
-run time: the loop `for i in range(n): x[i + k] = f(x[i])` is independent if `k == 0` or `k >= n`.
+run time: the loop `for i in range(n): x[i + k] = f(x[i])` is independent if `k >= n`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from qiln.ir import ZERO, Atom, Effect, Node, Region, Size, is_object
 _MAX_TESTS, _MAX_PAIRS = 16, 400
 
 Proof = frozenset[Size]
-"""It holds if none of the sizes is negative."""
+"""A condition for run time, which holds if none of the sizes is negative."""
 _CERTAIN: Proof = frozenset()
 
 
@@ -31,6 +31,11 @@ class Plan(NamedTuple):
     """By the position of the carry."""
     signs: Proof
     choices: set[frozenset[Proof]]
+
+
+def is_declared_parallel(node: Node) -> bool:
+    """Whether it is a `prange` loop. The user's promise covers only the user's own writes."""
+    return isinstance(node.op, ops.Loop) and node.op.independent
 
 
 def plan_loop(loop: Node, op: ops.Loop) -> Plan:
@@ -60,7 +65,7 @@ def plan_loop(loop: Node, op: ops.Loop) -> Plan:
 
 
 def _effect_obstacle(body: Region) -> Obstacle | None:
-    """What threads cannot do at all, whatever the indices are."""
+    """An effect that rules out threads, whatever the indices are."""
     if Effect.HOST in body.effects:
         return Obstacle.HOST_CALL
     if Effect.WRITES in body.effects:
@@ -75,17 +80,18 @@ def _effect_obstacle(body: Region) -> Obstacle | None:
 
 
 def _separations(
-    accesses: Sequence[Access], ranges: LoopRanges, is_declared_parallel: bool
+    accesses: Sequence[Access], ranges: LoopRanges, is_trusted: bool
 ) -> Iterator[dict[Proof, Proof]]:
     """For each write and each other access, the proofs that two iterations stay apart.
 
     Any one proof is enough, together with the assumptions that it maps to. A loop that is declared
-    parallel needs none, and is refused only if it plainly breaks that promise.
+    parallel `is_trusted` and needs none. It is refused only if it is sure to break that promise.
     """
     span, proofs_for = cache(ranges.span), cache(partial(_proofs, count=ranges.count))
+    # With the writes first, each pair comes up once. A write is also paired with itself.
     accesses = sorted(accesses, key=lambda access: not access.writes)
     pairs = [(a, b) for k, a in enumerate(accesses) if a.writes for b in accesses[k:]]
-    if len(pairs) > _MAX_PAIRS and not is_declared_parallel:
+    if len(pairs) > _MAX_PAIRS and not is_trusted:
         raise Dependent(Obstacle.TOO_MANY_INDICES)
     for a, b in pairs:
         found: dict[Proof, Proof] = {}
@@ -97,7 +103,7 @@ def _separations(
                 break
         if not found and _at_fixed_distance([*map(span, a.position)], [*map(span, b.position)]):
             raise Dependent(Obstacle.OVERLAP)
-        if not is_declared_parallel:
+        if not is_trusted:
             if not found:
                 raise Dependent(Obstacle.POSSIBLE_OVERLAP)
             yield found
@@ -128,7 +134,7 @@ def _proofs(a: Span, b: Span, count: Size) -> dict[Proof, Proof]:
 
 
 def _at_fixed_distance(a: Sequence[Span | None], b: Sequence[Span | None]) -> bool:
-    """Two such accesses that have no proof are sure to meet."""
+    """Whether two accesses move in step. If no proof keeps them apart, they then overlap."""
     pairs = list(zip(a, b, strict=False))
     return bool(pairs) and all(
         x and y and x.step == y.step and (x.low - y.low).constant is not None for x, y in pairs

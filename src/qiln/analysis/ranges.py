@@ -16,6 +16,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from qiln import ops
+from qiln.analysis.use_def import defined_in
 from qiln.ir import ZERO, Atom, Node, Shape, Size, axis, compose, size_of
 
 
@@ -87,6 +88,7 @@ class Ranges:
             counter = max(counters, key=lambda leaf: leaf.key)
             if (line := affine_in(size, counter)) is None:
                 return None
+            # A symbolic step is assumed not to be negative.
             if line.step.constant is None:
                 assumptions.append(line.step)
             rises = line.step.constant is None or line.step.constant > 0
@@ -117,15 +119,15 @@ class LoopRanges(Ranges):
         super().__init__(windows)
         edge = ops.boundary(loop)
         self.counter, self.count = edge.counter, edge.extents[0].unclamped()
-        self.inside: set[Atom] = set(edge.params)
+        self.inside = defined_in(loop.body) - {self.counter}
         for node in loop.body.walk():
             self.definitions.update(dict.fromkeys(node.results, node))
-            self.inside.update(node.results, *(region.params for region in node.regions))
             if isinstance(node.op, ops.RegionOp):
                 inner = node.op.boundary(node)
                 self.extents.update(zip(inner.indices, inner.extents, strict=False))
 
     def _line(self, size: Size, assumptions: list[Size], greatest: bool = False) -> Affine | None:
+        """A bound as a function of the loop's counter, if nothing else in the loop affects it."""
         bound = self.bound(size, assumptions, greatest)
         if bound is None or not self.inside.isdisjoint(bound.leaves):
             return None

@@ -8,8 +8,8 @@ becomes
     %1: f64[%n + %m] = update %0[$0], %a
     %c: f64[%n + %m] = update %1[$0 + %n], %b
 
-No pipeline goes without this pass, so it also runs `optimize/array/masked_stores.py`, which
-`prange` relies on, and `optimize/memory/borrowing.py`.
+Every pipeline has this pass, so it also runs `array/masked_stores.py`, without which `prange` would
+be wrong, and `memory/borrowing.py`. The other passes here each replace one kind of op.
 """
 
 from __future__ import annotations
@@ -17,70 +17,58 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from qiln import ops
-from qiln.ir import INT64, Const, Effect, Node, Operand, Program
+from qiln.ir import INT64, Builder, Const, Effect, Node, Operand, Program
 from qiln.optimize.array import narrow_masked_stores
-from qiln.optimize.core import Rewriter
-from qiln.optimize.memory import borrow_homes
+from qiln.optimize.core import apply_rule
+from qiln.optimize.memory import borrow_shared_arrays
 
 
-class _Lowering(Rewriter):
-    changed = False
+def lower(program: Program) -> Program:
+    changed = True
 
-    def rewrite(self, node: Node) -> Sequence[Operand] | None:
-        results = node.op.lower(self.builder, node) if isinstance(node.op, ops.Composite) else None
-        self.changed |= results is not None
+    def rule(builder: Builder, node: Node) -> Sequence[Operand] | None:
+        nonlocal changed
+        results = node.op.lower(builder, node) if isinstance(node.op, ops.Composite) else None
+        changed |= results is not None
         return results
 
-
-class _Expansion(Rewriter):
-    def rewrite(self, node: Node) -> Sequence[Operand] | None:
-        if isinstance(node.op, ops.MatMul):
-            return [node.op.as_sum(self.builder, *node.operands)]
-        return None
-
-
-class _Resolution(Rewriter):
-    def __init__(self, platform: str) -> None:
-        super().__init__()
-        self.platform = platform
-
-    def rewrite(self, node: Node) -> Sequence[Operand] | None:
-        if isinstance(node.op, ops.Platform):
-            return [Const(node.op.position(self.platform), INT64)]
-        return None
-
-
-class _Disowning(Rewriter):
-    def rewrite(self, node: Node) -> Sequence[Operand] | None:
-        return (
-            node.operands[: len(node.results)]
-            if isinstance(node.op, ops.Transfer | ops.Release)
-            else None
-        )
+    # A replacement may hold composite ops of its own, and a composite op may choose to stay.
+    while changed and any(isinstance(node.op, ops.Composite) for node in program.body.walk()):
+        changed = False
+        program = apply_rule(program, rule)
+    return borrow_shared_arrays(narrow_masked_stores(program))
 
 
 def without_ownership(program: Program) -> Program:
-    """Undo bufferization. Its ops change no value."""
-    return _Disowning().program(program) if Effect.MEMORY in program.body.effects else program
+    """Undo bufferization: `%b = clone %a` becomes `%a`, as do `share` and `own`. Releases go."""
+
+    def rule(builder: Builder, node: Node) -> Sequence[Operand] | None:
+        if isinstance(node.op, ops.Release):
+            return []
+        return node.operands if isinstance(node.op, ops.Transfer) else None
+
+    return apply_rule(program, rule) if Effect.MEMORY in program.body.effects else program
 
 
 def resolve_platform(program: Program, platform: str = ops.CPU) -> Program:
-    """Keep only this platform's branch of each `platform_dependent`."""
-    if not any(isinstance(node.op, ops.Platform) for node in program.body.walk()):
-        return program
-    return _Resolution(platform).program(program)
+    """Keep only this platform's arm of each `platform_dependent`.
+
+    `platform<names=('cuda', 'cpu'), ...>` becomes `i64(1)`, and the branch on it is then inlined.
+    """
+
+    def rule(builder: Builder, node: Node) -> Sequence[Operand] | None:
+        op = node.op
+        return [Const(op.position(platform), INT64)] if isinstance(op, ops.Platform) else None
+
+    is_needed = any(isinstance(node.op, ops.Platform) for node in program.body.walk())
+    return apply_rule(program, rule) if is_needed else program
 
 
 def expand_products(program: Program) -> Program:
     """Write the matrix products that `lower` leaves for BLAS as sums, for a NumPy that has none."""
-    return _Expansion().program(program)
 
+    def rule(builder: Builder, node: Node) -> Sequence[Operand] | None:
+        op = node.op
+        return [op.as_sum(builder, *node.operands)] if isinstance(op, ops.MatMul) else None
 
-def lower(program: Program) -> Program:
-    # A replacement may hold composite ops of its own.
-    while any(isinstance(node.op, ops.Composite) for node in program.body.walk()):
-        lowering = _Lowering()
-        program = lowering.program(program)
-        if not lowering.changed:
-            break
-    return borrow_homes(narrow_masked_stores(program))
+    return apply_rule(program, rule)

@@ -1,6 +1,7 @@
-"""Transformations of nodes: evaluation, derivatives and batching.
+"""Transformations of nodes: evaluation on NumPy, derivatives and batching.
 
-Reverse mode is `jvp`, then `split` into a known and a linear part, then `transpose`.
+Reverse mode is `jvp`, then `split` into a known and a linear part, then `transpose`. The rules for
+loops, branches and recursion are here, and those of every other op are on its class.
 """
 
 from qiln.transforms.batch import map_over

@@ -19,6 +19,7 @@ def evaluate_flat(
         if is_object(param):
             continue
         for size, length in zip(param.shape, np.shape(argument), strict=True):
+            # The first axis that has a size binds it, and the others must agree.
             if isinstance(size.atom, Var) and size.atom in program.sizes:
                 evaluation.values.setdefault(size.atom, np.int64(length))
             if (expected := evaluation.size(size)) != length:

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from qiln import ops
-from qiln.analysis import Dataflow, picked, positions_in
+from qiln.analysis import Dataflow, calls_any, picked, positions_in
 from qiln.ir import Builder, Cloning, CompileError, Const, Node, Operand, Var, is_inexact, walk
 from qiln.ops import Tangent
 from qiln.transforms.removable import Roots
@@ -65,6 +65,8 @@ def _tangent_of(var: Operand) -> Var:
 
 
 class _Forward:
+    """Emits nodes with their tangents, with the interface `ops.Tangents` that the rules use."""
+
     def __init__(
         self, builder: Builder, active: set[Var], seeds: Mapping[Var, Operand], roots: Roots
     ) -> None:
@@ -83,7 +85,7 @@ class _Forward:
     def wants(self, result: Var) -> bool:
         return result in self.active
 
-    def of(self, values: Sequence[Operand], positions: Sequence[int]) -> list[Operand]:
+    def dense_tangents(self, values: Sequence[Operand], positions: Sequence[int]) -> list[Operand]:
         return [self.dense(self.tangents.get(v), v) for v in picked(values, positions)]
 
     def fresh(self, variables: Sequence[Var], positions: Sequence[int]) -> list[Var]:
@@ -95,21 +97,20 @@ class _Forward:
     def nodes(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             self.builder.location = node.location
-            calls = bool(self.functions) and not ops.outer_calls(node).isdisjoint(self.functions)
+            # A call must follow its function's new signature, even if its own results are inactive.
+            calls, op = calls_any(node, self.functions), node.op
             if not calls and self.active.isdisjoint(node.results):
                 self.builder.keep(node)
-            elif calls or (
-                isinstance(node.op, ops.ControlFlow) and not isinstance(node.op, ops.Recur)
-            ):
+            elif calls or (isinstance(op, ops.ControlFlow) and not isinstance(op, ops.Recur)):
                 self.control(node)
             elif self.tangents.keys().isdisjoint(node.uses):
                 self.builder.keep(node)
-            elif isinstance(node.op, ops.Custom):
-                self.custom(node, node.op)
+            elif isinstance(op, ops.Custom):
+                self.custom(node, op)
             else:
-                self.simple(node)
+                self.by_rule(node)
 
-    def simple(self, node: Node) -> None:
+    def by_rule(self, node: Node) -> None:
         builder, op = self.builder, node.op
         given = [self.tangents.get(operand) for operand in node.operands]
         found = None
@@ -117,8 +118,10 @@ class _Forward:
             raise TypeError(ops.NO_FORWARD_MODE)
         place = len(builder.block.nodes)
         if isinstance(op, ops.Differentiable):
-            found = self.of_square(node) or op.jvp(self, node, *given)
+            found = self.tangent_of_square(node) or op.jvp(self, node, *given)
         if found is not None:
+            # Only now is it known that there is a rule. Its nodes may use this one's results,
+            # so this one goes in front of them.
             builder.keep(node)
             builder.block.nodes.insert(place, builder.block.nodes.pop())
         elif isinstance(op, ops.Composite):
@@ -127,14 +130,14 @@ class _Forward:
             raise _no_derivative(node)
         for result, tangent in zip(node.results, found, strict=True):
             if tangent and result in self.active:
+                # See `removable.py`: the difference of an element and itself is constant.
                 if same := self.roots.cancels(builder, node):
                     tangent = ops.select(builder, same, Const(0, result.dtype), tangent)
-                spread = tangent.shape == result.shape
-                self.tangents[result] = (
-                    tangent if spread else ops.full(builder, tangent, result.shape)
-                )
+                if tangent.shape != result.shape:
+                    tangent = ops.full(builder, tangent, result.shape)
+                self.tangents[result] = tangent
 
-    def of_square(self, node: Node) -> list[Tangent] | None:
+    def tangent_of_square(self, node: Node) -> list[Tangent] | None:
         """The tangent of an even power of a root, which does not pass through that root."""
         if not self.roots.roots:
             return None
@@ -147,18 +150,18 @@ class _Forward:
         return jvp(self.builder, region.nodes, seeds, region.results)
 
     def lowered(self, node: Node, op: ops.Composite) -> list[Tangent]:
+        """Differentiate an op that has no rule by way of the ops that it lowers to."""
         scratch = Builder()
         scratch.location = node.location
         for result, value in zip(node.results, op.lower(scratch, node) or (), strict=True):
             ops.define(scratch, result, value)
         seeds = {use: self.tangents[use] for use in node.uses if use in self.tangents}
-        wanted = [result for result in node.results if result in self.active]
-        found = dict(
-            zip(wanted, jvp(self.builder, scratch.block.nodes, seeds, wanted), strict=True)
-        )
+        nodes, wanted = scratch.block.nodes, list(filter(self.wants, node.results))
+        found = dict(zip(wanted, jvp(self.builder, nodes, seeds, wanted), strict=True))
         return [found.get(result) for result in node.results]
 
     def custom(self, node: Node, op: ops.Custom) -> None:
+        """Replace the node by the user's rule, which yields the results and then their tangents."""
         if any(use in self.tangents for use in node.uses.difference(node.operands)):
             message = (
                 f"{op.label} has a custom derivative, but closes over a value that is being "
@@ -168,7 +171,7 @@ class _Forward:
         if len(node.regions) < 2:
             raise _no_derivative(node)
         rule, count = node.regions[1], len(node.results)
-        given = self.of(node.operands, [k for k, o in enumerate(node.operands) if is_inexact(o)])
+        given = [self.dense(self.tangents.get(o), o) for o in filter(is_inexact, node.operands)]
         values = Cloning(rule.params, given).inline(self.builder, rule)
         for result, value in zip(node.results, values, strict=False):
             ops.define(self.builder, result, value)
@@ -176,7 +179,7 @@ class _Forward:
             self.tangents[result] = ops.cast(self.builder, tangent, result.shape)
 
     def control(self, node: Node) -> None:
-        """The tangents cross the node's boundary after the values that did before."""
+        """A loop, a branch or a call passes the active tangents after its own values."""
         op = node.op
         if not isinstance(op, ops.ControlFlow):
             raise _no_derivative(node)
@@ -187,12 +190,12 @@ class _Forward:
             self.functions[op.label] = leaving
         elif isinstance(op, ops.Recur):
             leaving = self.functions[op.label]
-        operands, regions = [*node.operands, *self.of(node.operands, entering)], []
+        operands, regions = [*node.operands, *self.dense_tangents(node.operands, entering)], []
         for region in node.regions:
             with self.builder.inside() as block:
                 params = [*region.params, *self.fresh(edge.params, entering)]
                 self.nodes(region.nodes)
-                yields = [*region.results, *self.of(region.results, leaving)]
+                yields = [*region.results, *self.dense_tangents(region.results, leaving)]
             regions.append(block.region(params, yields))
         if isinstance(op, ops.Recursion):
             del self.functions[op.label]

@@ -1,8 +1,8 @@
-"""The known part of a split: the nodes without the linear ones, saving what those will need.
+"""Builds the known part of a split: the nodes without the linear ones, saving the residuals.
 
-The outermost loop or recursion makes the tables of all the regions in it, and they pass through
-each as carries. A counted loop reserves its rows before it starts. Anything else doubles a table
-when it is full.
+The outermost loop or recursion makes the tables of all the regions in it, and each loop, branch and
+call in between passes them on. A counted loop reserves its rows before it starts. Anything else
+takes one row at a time, and doubles a table when it is full. `split.py` has an example.
 """
 
 from __future__ import annotations
@@ -11,27 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qiln import ops
-from qiln.analysis import picked
-from qiln.ir import (
-    INDEX,
-    INT64,
-    ONE,
-    Builder,
-    Const,
-    Node,
-    Operand,
-    Region,
-    Size,
-    Type,
-    Var,
-    identity_index,
-    product,
-    size_of,
-)
-from qiln.transforms.residuals import Frame, Store, heap_index
+from qiln import ir, ops
+from qiln.analysis import calls_any, picked
+from qiln.ir import INDEX, ONE, Builder, Node, Operand, Region, Size, Type, Var, size_of
+from qiln.transforms.residuals import Frame, Table, heap_index
 
-_NONE = Const(0, INT64)
+_ZERO = ir.Const(0, ir.INT64)
 
 
 @dataclass
@@ -41,207 +26,220 @@ class Site:
     row: Var
     """The first row that its region filled."""
     count: Var | None = None
-    rows: Store | None = None
+    """How many iterations a `while` loop made."""
+    rows: Table | None = None
     """The row of each iteration, where they do not follow one another."""
+
+    @property
+    def variables(self) -> list[Var]:
+        found = [self.row, self.count] if self.count else [self.row]
+        return found + self.rows.variables if self.rows else found
 
 
 class _Function(NamedTuple):
+    """The positions of the known parameters and results of a recursion, and what it saves."""
+
     entering: list[int]
     leaving: list[int]
-    stores: list[Store]
+    tables: list[Table]
     frame: Frame | None
 
 
 class Recorder:
+    """Emits the known part, once the linear part has said what it needs in `frames` and `sites`."""
+
     def __init__(
         self, linear: set[Var], frames: Mapping[Region, Frame], sites: Mapping[Node, Site]
     ) -> None:
         self.linear, self.frames, self.sites = linear, frames, sites
         self.builder = Builder()
         self.functions: dict[int, _Function] = {}
-        self.state: dict[Store, ops.Growing] = {}
+        self.state: dict[Table, ops.Growing] = {}
+        """The current value of each table that is being filled."""
 
-    # The stores
+    # The tables
 
-    def stores(self, node: Node) -> list[Store]:
-        """Those that change while the node runs."""
+    def tables(self, node: Node) -> list[Table]:
+        """The tables that change while the node runs, also by way of its recursive calls."""
 
-        def inside(node: Node) -> Iterator[Store]:
+        def inside(node: Node) -> Iterator[Table]:
             for region in filter(self.frames.__contains__, node.regions):
-                yield from self.frames[region].stores
+                yield from self.frames[region].tables
                 for inner in region.nodes:
                     yield from inside(inner)
 
-        called = (
-            self.functions[k].stores for k in sorted(ops.outer_calls(node)) if k in self.functions
-        )
-        return list(dict.fromkeys([*inside(node), *(store for each in called for store in each)]))
+        labels = sorted(ops.outer_calls(node).intersection(self.functions))
+        called = [table for label in labels for table in self.functions[label].tables]
+        return list(dict.fromkeys([*inside(node), *called]))
 
-    def start(self, store: Store) -> None:
-        rows = [Type(array.dtype, array.shape[1:]) for array in store.arrays]
-        self.state[store] = ops.Growing.start(self.builder, rows)
+    def start(self, table: Table) -> None:
+        rows = [Type(array.dtype, array.shape[1:]) for array in table.arrays]
+        self.state[table] = ops.Growing.start(self.builder, rows)
 
-    def finish(self, store: Store) -> None:
-        pairs = zip([store.capacity, *store.arrays], self.state.pop(store).values[1:], strict=True)
-        for var, value in pairs:
+    def finish(self, table: Table) -> None:
+        """Define the variables by which the linear part knows the table."""
+        final = self.state.pop(table)
+        for var, value in zip(table.variables, [final.capacity, *final.arrays], strict=True):
             ops.define(self.builder, var, value)
 
-    def carried(self, stores: Sequence[Store]) -> list[Operand]:
-        return [value for store in stores for value in self.state[store].values]
+    def carried(self, tables: Sequence[Table]) -> list[Operand]:
+        return [value for table in tables for value in self.state[table].values]
 
-    def renewed(self, stores: Sequence[Store]) -> list[Var]:
+    def renewed(self, tables: Sequence[Table]) -> list[Var]:
+        """Give the tables new variables, to be parameters or results."""
         found = []
-        for store in stores:
-            self.state[store], variables = self.state[store].renewed()
+        for table in tables:
+            self.state[table], variables = self.state[table].renewed()
             found += variables
         return found
 
-    def reserve(self, store: Store, amount: Size) -> Operand:
+    def reserve(self, table: Table, amount: Size) -> Operand:
         """Make room for more rows, and give the first of them."""
-        before = self.state[store]
-        self.state[store] = before.extended(self.builder, amount)
+        before = self.state[table]
+        self.state[table] = before.extended(self.builder, amount)
         return before.used
 
-    def put(self, store: Store, number: int, index: Sequence[Size], value: Operand) -> None:
-        self.state[store] = self.state[store].written(self.builder, number, tuple(index), value)
+    def put(self, table: Table, number: int, index: Sequence[Size], value: Operand) -> None:
+        self.state[table] = self.state[table].written(self.builder, number, tuple(index), value)
 
     def save(self, frame: Frame, row: Size, variables: Sequence[Var]) -> None:
+        """Write those of the variables that the frame saves into this row."""
         for var in variables:
             if var in frame.heaps:
                 heap, start = frame.heaps[var]
-                ops.define(self.builder, start, self.reserve(heap, product(var.shape)))
+                ops.define(self.builder, start, self.reserve(heap, ir.product(var.shape)))
                 self.put(heap, 0, heap_index(Size.of(start), var.shape), var)
                 var = start
             if var in frame.columns:
-                self.put(
-                    frame.table, frame.columns[var], (row, *identity_index(len(var.shape))), var
-                )
+                index = (row, *ir.identity_index(len(var.shape)))
+                self.put(frame.table, frame.columns[var], index, var)
 
     # The nodes
 
     def known(self, variables: Sequence[Var]) -> list[int]:
         return [k for k, var in enumerate(variables) if var not in self.linear]
 
+    def defined_by(self, node: Node) -> list[Var]:
+        site = self.sites.get(node)
+        return [*node.results, *(site.variables if site else ())]
+
     def nodes(self, region: Region, row: Size | None) -> None:
-        """Each value is saved as soon as it exists, before anything can overwrite it."""
-        frame = None if row is None else self.frames[region]
-        if frame and row is not None:
-            later = {result for node in region.nodes for result in node.results}
-            later.update(v for node in region.nodes for v in _variables(self.sites.get(node)))
+        """Emit the known nodes. With a row, each residual is saved there as soon as it exists."""
+        if row is not None:
+            # Parameters and outer values exist from the start.
+            frame = self.frames[region]
+            later = {var for node in region.nodes for var in self.defined_by(node)}
             later.update(start for _, start in frame.heaps.values())
             self.save(frame, row, [v for v in (*frame.columns, *frame.heaps) if v not in later])
         for node in region.nodes:
             self.builder.location = node.location
             self.node(node)
-            if frame and row is not None:
-                self.save(frame, row, [*node.results, *_variables(self.sites.get(node))])
+            if row is not None:
+                self.save(frame, row, self.defined_by(node))
 
-    def first_row(self, region: Region) -> Operand | None:
-        """Reserve a row for one run of the region, if it saves anything."""
+    def nodes_in_new_row(self, region: Region) -> Operand:
+        """Emit one run of a region, and give the row that it has taken, or 0 if it needs none."""
         frame = self.frames.get(region)
-        return self.reserve(frame.table, ONE) if frame and frame.columns else None
+        row = self.reserve(frame.table, ONE) if frame and frame.columns else None
+        self.nodes(region, None if row is None else size_of(row))
+        return row or _ZERO
 
     def node(self, node: Node) -> None:
+        """A linear node is dropped. Control flow that has linear values keeps its known ones."""
         is_mixed = not (self.linear.isdisjoint(node.uses) and self.linear.isdisjoint(node.results))
-        calls = bool(self.functions) and not ops.outer_calls(node).isdisjoint(self.functions)
-        if not (is_mixed or calls):
+        if not is_mixed and not calls_any(node, self.functions):
             self.builder.keep(node)
         elif isinstance(node.op, ops.Branch):
             self.branch(node)
         elif isinstance(node.op, ops.ControlFlow):
-            stores = self.stores(node)
-            own = [store for store in stores if store not in self.state]
-            for store in own:
-                self.start(store)
-            (self.loop if isinstance(node.op, ops.Loop) else self.call)(node, stores)
-            for store in own:
-                self.finish(store)
+            tables = self.tables(node)
+            # The tables that nothing around this node has started begin and end here.
+            own = [table for table in tables if table not in self.state]
+            for table in own:
+                self.start(table)
+            (self.loop if isinstance(node.op, ops.Loop) else self.call)(node, tables)
+            for table in own:
+                self.finish(table)
 
     def branch(self, node: Node) -> None:
         builder, site, positions = self.builder, self.sites.get(node), self.known(node.results)
-        stores = [store for store in self.stores(node) if store in self.state]
+        tables = [table for table in self.tables(node) if table in self.state]
         frames = filter(None, map(self.frames.get, node.regions))
         exports = [(f.region, v, *export) for f in frames for v, export in f.exports.items()]
         before, arms = self.state, []
         for arm in node.regions:
             self.state = dict(before)
             with builder.inside() as block:
-                row = self.first_row(arm)
-                self.nodes(arm, None if row is None else size_of(row))
-                yields = [*picked(arm.results, positions), *self.carried(stores)]
+                row = self.nodes_in_new_row(arm)
+                yields = [*picked(arm.results, positions), *self.carried(tables)]
+                # An arm yields placeholders for the residuals of the other arms.
                 for region, var, carries, _ in exports:
                     yields += carries.pack(builder, [var if region is arm else None])
-                arms.append(block.region((), [*yields, *[row or _NONE] * bool(site)]))
+                arms.append(block.region((), [*yields, row] if site else yields))
         self.state = before
-        results = [*(node.results[k] for k in positions), *self.renewed(stores)]
+        results = [*picked(node.results, positions), *self.renewed(tables)]
         results += [var for *_, variables in exports for var in variables]
-        builder.keep(node.replace(results=[*results, *([site.row] if site else [])], regions=arms))
+        builder.keep(node.replace(results=[*results, site.row] if site else results, regions=arms))
 
-    def loop(self, node: Node, stores: list[Store]) -> None:
+    def loop(self, node: Node, tables: list[Table]) -> None:
         builder, site, edge = self.builder, self.sites.get(node), ops.boundary(node)
-        body, counter, carries = node.body, edge.counter, edge.params
-        positions, frame = self.known(carries), self.frames.get(body)
-        saves, grows = bool(frame and frame.columns), site is not None and site.count is not None
-        if site and frame and saves:
-            used = self.state[frame.table].used
-            ops.define(
-                builder,
-                site.row,
-                used if grows else self.reserve(frame.table, node.sizes[0].clamped()),
-            )
+        body, counter, positions = node.body, Size.of(edge.counter), self.known(edge.params)
+        frame = self.frames.get(body)
+        own = frame.table if frame and frame.columns else None
+        if site and own and site.count:
+            ops.define(builder, site.row, self.state[own].used)
+        elif site and own:
+            ops.define(builder, site.row, self.reserve(own, edge.extents[0].clamped()))
         if site and site.rows:
             self.start(site.rows)
-            stores = [*stores, site.rows]
-        initial = [*picked(node.operands, positions), *self.carried(stores), *[_NONE] * grows]
+            tables = [*tables, site.rows]
+        initial = [*picked(edge.inputs, positions), *self.carried(tables)]
         with builder.inside() as block:
-            params = [counter, *(carries[k] for k in positions), *self.renewed(stores)]
-            params += [Var(INDEX, "count")] * grows
-            row = None
-            if site and saves:
-                fresh = self.first_row(body) if grows else None
-                row = size_of(fresh) if fresh else Size.of(site.row) + Size.of(counter)
-                if site.rows and fresh:
-                    self.put(site.rows, 0, [size_of(self.reserve(site.rows, ONE))], fresh)
-            self.nodes(body, row)
-            yields = [*picked(body.results, positions), *self.carried(stores)]
-            yields += [ops.size(builder, Size.of(counter) + 1)] if grows else []
-            region = block.region(params, yields)
-        results = [*(node.results[k] for k in positions), *self.renewed(stores)]
-        results += [site.count] if site and site.count else []
-        if any(frame is None or store is not frame.table for store in stores):
-            node = ops.in_order(node)  # Each iteration takes the next free rows of the others.
+            params = [edge.counter, *picked(edge.params, positions), *self.renewed(tables)]
+            self.nodes(body, self.iteration_row(site, own, counter) if site and own else None)
+            yields = [*picked(body.results, positions), *self.carried(tables)]
+            results = [*picked(node.results, positions), *self.renewed(tables)]
+            if site and site.count:
+                # One more carry counts the iterations.
+                initial.append(_ZERO)
+                params.append(Var(INDEX, "count"))
+                yields.append(ops.size(builder, counter + 1))
+                results.append(site.count)
+        if any(table is not own for table in tables):
+            node = ops.in_order(node)  # Each iteration takes the next free rows of those tables.
+        region = block.region(params, yields)
         builder.keep(node.replace(operands=initial, results=results, regions=[region]))
         if site and site.rows:
             self.finish(site.rows)
 
-    def call(self, node: Node, stores: list[Store]) -> None:
+    def iteration_row(self, site: Site, table: Table, counter: Size) -> Size:
+        """A counted loop has reserved all of its rows. A `while` loop takes the next free one."""
+        if not site.count:
+            return Size.of(site.row) + counter
+        row = self.reserve(table, ONE)
+        if site.rows:
+            self.put(site.rows, 0, [size_of(self.reserve(site.rows, ONE))], row)
+        return size_of(row)
+
+    def call(self, node: Node, tables: list[Table]) -> None:
         assert isinstance(node.op, ops.Call)
         builder, label, site = self.builder, node.op.label, self.sites.get(node)
+        # Only a `recursion` has a region. A `recur` follows the function that this defines.
         for body in node.regions:
             positions = self.known(body.params), self.known(node.results)
-            self.functions[label] = _Function(*positions, stores, self.frames.get(body))
-        entering, leaving, stores, frame = self.functions[label]
+            self.functions[label] = _Function(*positions, tables, self.frames.get(body))
+        entering, leaving, tables, frame = self.functions[label]
         if site:
-            saves = frame is not None and frame.table in stores
-            ops.define(
-                builder, site.row, self.state[frame.table].used if frame and saves else _NONE
-            )
-        operands, regions = [*picked(node.operands, entering), *self.carried(stores)], []
+            # The callee takes the next free row before it does anything else.
+            row = self.state[frame.table].used if frame and frame.table in tables else _ZERO
+            ops.define(builder, site.row, row)
+        operands, regions = [*picked(node.operands, entering), *self.carried(tables)], []
         for body in node.regions:
             with builder.inside() as block:
-                params = [*(body.params[k] for k in entering), *self.renewed(stores)]
-                row = self.first_row(body)
-                self.nodes(body, None if row is None else size_of(row))
-                regions.append(
-                    block.region(params, [*picked(body.results, leaving), *self.carried(stores)])
-                )
+                params = [*picked(body.params, entering), *self.renewed(tables)]
+                self.nodes_in_new_row(body)
+                yields = [*picked(body.results, leaving), *self.carried(tables)]
+            regions.append(block.region(params, yields))
             del self.functions[label]
-        results = [*(node.results[k] for k in leaving), *self.renewed(stores)]
+        results = [*picked(node.results, leaving), *self.renewed(tables)]
         builder.keep(node.replace(operands=operands, results=results, regions=regions))
-
-
-def _variables(site: Site | None) -> list[Var]:
-    if site is None:
-        return []
-    rows = [site.rows.capacity, *site.rows.arrays] if site.rows else []
-    return [site.row, *([site.count] if site.count else []), *rows]

@@ -17,26 +17,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property, reduce
 
-from qiln import ops
+from qiln import ir, ops
 from qiln.analysis import Dataflow
-from qiln.ir import (
-    ONE,
-    ZERO,
-    Builder,
-    Const,
-    Node,
-    Operand,
-    Region,
-    Shape,
-    Size,
-    Var,
-    compose,
-    identity_index,
-)
+from qiln.ir import ONE, ZERO, Builder, Const, Node, Operand, Region, Shape, Size, Var
 from qiln.ops import Term
 
 _DEPTH = 5
 """How many scalings and views may lie between a root and its square."""
+_SCALINGS = ("multiply", "divide", "negative")
 _KEEP_VALUES = ops.View | ops.Reshape | ops.Copy | ops.Convert
 
 
@@ -46,25 +34,29 @@ def _is_root(node: Node) -> bool:
     return node.op.name in ("magnitude", "sqrt", "hypot") and node.result.dtype.kind == "f"
 
 
+def _may_be_fractional_power(node: Node) -> bool:
+    if node.op.name != "power":
+        return False
+    _, exponent = node.operands
+    return not isinstance(exponent, Const) or bool(exponent.value.real % 1)
+
+
 class Roots:
     """The roots among some nodes, and what leads to them and follows from them."""
 
     def __init__(self, nodes: Sequence[Node], flow: Dataflow) -> None:
         self.flow = flow
         self.definitions: dict[Operand, Node] = {}
-        self.homes: dict[Operand, int] = {}
-        """Which region defines each value. A square is not followed out of a loop's body."""
-        self.roots: list[Node] = []
-        self.powers: list[Node] = []
+        self.region_of: dict[Operand, int] = {}
+        """The number of the region that defines each value. A root must be in its square's."""
         self.squares: set[Operand] = set()
-        """The values that have a smooth form, and so are no multiples of a root."""
+        """The values that have a smooth form, and so are not multiples of a root."""
         top = Region((), nodes, ())
-        for home, region in enumerate([top, *(r for node in top.walk() for r in node.regions)]):
+        for number, region in enumerate([top, *(r for node in top.walk() for r in node.regions)]):
             for node in region.nodes:
                 if len(node.results) == 1:
-                    self.definitions[node.result], self.homes[node.result] = node, home
-                    self.roots += [node] if _is_root(node) else []
-                    self.powers += [node] if node.op.name == "power" else []
+                    self.definitions[node.result], self.region_of[node.result] = node, number
+        self.roots = list(filter(_is_root, self.definitions.values()))
 
     def smooth_form(self, builder: Builder, node: Node) -> Operand | None:
         """For an even power of a root: the same value, computed without that root."""
@@ -75,26 +67,28 @@ class Roots:
         return found
 
     def _smooth_form(self, builder: Builder, node: Node) -> Operand | None:
-        (first, second), home = node.operands, self.homes[node.result]
+        (first, second), region = node.operands, self.region_of[node.result]
         if node.op.name == "power":
             half = second.value.real / 2 if isinstance(second, Const) else 0
-            square = self._square(builder, first, home) if half > 0 and half % 1 == 0 else None
+            is_even = half > 0 and half % 1 == 0
+            square = self._square(builder, first, region, _DEPTH) if is_even else None
             return square.power(half).operand if square else None
+        # A product is a square if one side is a root and the other has that root as a factor.
         for root, other in ((first, second), (second, first)):
-            square = self._square(builder, root, home)
+            square = self._square(builder, root, region, _DEPTH)
             if square and (product := self._replaced(builder, other, root, square)):
                 return product.operand
         return None
 
-    def _square(self, builder: Builder, x: Operand, home: int, depth: int = _DEPTH) -> Term | None:
+    def _square(self, builder: Builder, x: Operand, region: int, depth: int) -> Term | None:
         """`x * x` without a root, if `x` is a multiple of one."""
-        if not depth or self.homes.get(x) != home or x in self.squares or x.dtype.kind != "f":
+        if not depth or self.region_of.get(x) != region or x in self.squares or x.dtype.kind != "f":
             return None
         node = self.definitions[x]
         name, terms = node.op.name, [Term(builder, operand) for operand in node.operands]
 
         def square(k: int) -> Term | None:
-            return self._square(builder, node.operands[k], home, depth - 1)
+            return self._square(builder, node.operands[k], region, depth - 1)
 
         if _is_root(node):
             if name == "absolute":
@@ -105,12 +99,12 @@ class Roots:
             return terms[0]
         if name == "multiply" and (inner := square(1)):
             return inner * terms[0] * terms[0]
-        scales = name in ("multiply", "divide", "negative")
+        scales = name in _SCALINGS
         if not (scales or isinstance(node.op, _KEEP_VALUES)) or not (inner := square(0)):
             return None
         if not scales:
             return inner.of(builder.emit(node.op, [inner.operand], x.type, node.sizes))
-        # Twice by the factor, since its own square may overflow.
+        # Scale twice by the factor, since its own square may overflow. A negation has no factor.
         return reduce(lambda total, factor: total.apply(name, total, factor), terms[1:] * 2, inner)
 
     def _replaced(
@@ -120,8 +114,9 @@ class Roots:
         if x is factor:
             return by
         node = self.definitions.get(x)
-        if not depth or node is None or node.op.name not in ("multiply", "divide", "negative"):
+        if not depth or node is None or node.op.name not in _SCALINGS:
             return None
+        # A divisor is not a factor.
         for k in range(2 if node.op.name == "multiply" else 1):
             if inner := self._replaced(builder, node.operands[k], factor, by, depth - 1):
                 terms = [Term(builder, operand) for operand in node.operands]
@@ -130,19 +125,15 @@ class Roots:
 
     @cached_property
     def _under_a_root(self) -> set[Var]:
-        """A power may be a root too, unless its exponent is known to be whole."""
-        powers = [
-            node
-            for node in self.powers
-            if not isinstance(node.operands[1], Const) or node.operands[1].value.real % 1
-        ]
+        """The values that flow into a root, or into a power that may be one."""
+        powers = [node for node in self.definitions.values() if _may_be_fractional_power(node)]
         return self.flow.before(o for node in (*self.roots, *powers) for o in node.operands)
 
     def cancels(self, builder: Builder, node: Node) -> Operand | None:
-        """For a difference under a root: where it subtracts an element from itself."""
+        """For a difference under a root, the mask of where it subtracts an element from itself."""
         if node.op.name != "subtract" or node.result not in self._under_a_root:
             return None
-        whole = identity_index(len(node.result.shape))
+        whole = ir.identity_index(len(node.result.shape))
         gaps = self._gaps(node.operands[0], whole, node.operands[1], whole)
         if gaps is None or any(gap.constant for gap in gaps):
             return None
@@ -157,9 +148,10 @@ class Roots:
         if a == b:
             return [p - q for p, q in zip(i, j, strict=True) if p != q]
         left, right, found = self.definitions.get(a), self.definitions.get(b), []
-        if not (
-            depth and left and right and left.op == right.op and isinstance(left.op, ops.Ufunc)
-        ):
+        if not (depth and left and right):
+            return None
+        # The same ufunc gives the same number for the same operands.
+        if left.op != right.op or not isinstance(left.op, ops.Ufunc):
             return None
         for p, q in zip(left.operands, right.operands, strict=True):
             if (gaps := self._gaps(p, i, q, j, depth - 1)) is None:
@@ -172,7 +164,7 @@ class Roots:
         while (node := self.definitions.get(value)) and isinstance(node.op, _KEEP_VALUES):
             (source,) = node.operands
             if isinstance(node.op, ops.View):
-                index = compose(node.sizes, index)
+                index = ir.compose(node.sizes, index)
             elif source.shape != value.shape and source.shape:
                 long = [(i, n) for i, n in zip(index, value.shape, strict=True) if n != ONE]
                 if [n for _, n in long] != [n for n in source.shape if n != ONE]:

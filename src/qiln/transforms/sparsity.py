@@ -23,7 +23,7 @@ from functools import partial, reduce
 import numpy as np
 
 from qiln import ops
-from qiln.analysis import Dataflow
+from qiln.analysis import Dataflow, positions_in
 from qiln.ir import FALSE, TRUE, Builder, Const, Node, Operand, Var, is_inexact, walk
 from qiln.ops import Tangent
 
@@ -70,12 +70,16 @@ def _unsigned(builder: Builder, value: Operand) -> Operand:
 
 
 class _Analysis:
-    """Finds the values that hold the encoding."""
+    """Finds the `sparse` values, which may have structural zeros and go on to be multiplied.
+
+    The `encoded` values are those that hold their structural zeros as -0.0.
+    """
 
     def __init__(self, nodes: Sequence[Node], seeds: Sequence[Var]) -> None:
         flow = self.flow = Dataflow(nodes, derivatives=True)
         self.linear = flow.after(seeds)
         self.zeros: set[Operand] = set()
+        """The arrays that are known to be all zeros, and are not linear values themselves."""
         self.roles: dict[Node, _Role] = {}
         sources: set[Var] = set()
         multiplied: list[Operand] = []
@@ -95,12 +99,13 @@ class _Analysis:
             elif _multiplies(node):
                 multiplied += [value for value in values if value in self.linear]
             elif any(map(self.is_zero, values)):
+                # Structural zeros begin where a linear op takes in a constant zero.
                 sources.add(node.result)
             if role is not _Role.HIDES and node.op.name in _SUMS:
                 sums[node.result] = [value for value in values if not self.is_zero(value)]
-        sources.update(
-            to for value, to in flow.crossings if to in self.linear and self.is_zero(value)
-        )
+        for value, receiver in flow.crossings:
+            if receiver in self.linear and self.is_zero(value):
+                sources.add(receiver)
         # A sum has a structural zero only where all of its terms have one.
         self.sparse = flow.after(sources.difference(sums), hidden, sums)
         needed = flow.before(multiplied, hidden)
@@ -141,7 +146,7 @@ class _Analysis:
 
 
 def _multiplies(node: Node) -> bool:
-    """Whether a linear node may make anything but zero of a zero."""
+    """Whether a linear node may turn a zero into NaN, by an infinite or unknown factor."""
     if node.op.name in ("multiply", "divide"):
         factors = [operand.value for operand in node.operands if isinstance(operand, Const)]
         return not (factors and np.isfinite(factors[0]) and factors[0] != 0)
@@ -149,12 +154,12 @@ def _multiplies(node: Node) -> bool:
 
 
 class _Masking:
-    """Each variable keeps its value, with zeros where they belong, so any other op may read it."""
+    """Emits the nodes with masks. Each variable keeps its value, so any other op may read it."""
 
     def __init__(self, builder: Builder, analysis: _Analysis) -> None:
         self.builder, self.analysis = builder, analysis
         self.masked: dict[Operand, tuple[Operand, Operand]] = {}
-        """A value that is right outside a mask, and that mask, which a chain applies only once."""
+        """For a result, its value before masking and its mask. A chain of ops masks only once."""
         self.boundaries = ops.Boundaries()
 
     def nodes(self, nodes: Sequence[Node]) -> None:
@@ -180,32 +185,35 @@ class _Masking:
         )
 
     def is_plain_sum(self, node: Node) -> bool:
+        """Whether it adds terms that share no mask. The encoding then does the work."""
         masks = {self.masked.get(operand, (None, None))[1] for operand in node.operands}
         return node.op.name == "add" and (len(masks) > 1 or None in masks)
 
     def encode(self, value: Operand) -> Operand:
+        """The value with -0.0 for its structural zeros, and +0.0 for its other zeros."""
         if not is_inexact(value) or value in self.analysis.encoded:
             return value
         if self.analysis.is_zero(value):
             return ops.full(self.builder, ops.negative_zero(value.dtype), value.shape)
         return _unsigned(self.builder, value)
 
-    def opened(self, value: Operand) -> tuple[Operand, Operand]:
+    def with_mask(self, value: Operand) -> tuple[Operand, Operand]:
+        """A value that is correct outside the structural zeros, and the mask of those zeros."""
         if value in self.masked:
             return self.masked[value]
         if value in self.analysis.sparse:
             return value, ops.is_structural_zero(self.builder, value)
         return value, TRUE if self.analysis.is_zero(value) else FALSE
 
-    def close(self, result: Var, value: Operand, mask: Operand) -> None:
-        """Define `result` from a value that is right outside the mask."""
+    def define_masked(self, result: Var, value: Operand, mask: Operand) -> None:
+        """Define `result` as zero under the mask, and as `value` elsewhere."""
         builder, zero = self.builder, Const(0, result.dtype)
         if result in self.analysis.encoded:
             self.masked[result] = value, mask
             value, zero = _unsigned(builder, value), ops.negative_zero(result.dtype)
         builder.keep(Node(ops.Select(), [mask, zero, value], [result], location=builder.here()))
 
-    def again(self, node: Node, operands: Sequence[Operand]) -> Operand:
+    def emit_with(self, node: Node, operands: Sequence[Operand]) -> Operand:
         """The node's first result for other operands. The others keep their variables."""
         value = Var(node.results[0].type)
         self.builder.keep(node.replace(operands=operands, results=[value, *node.results[1:]]))
@@ -214,47 +222,49 @@ class _Masking:
     def elementwise(self, node: Node) -> None:
         builder, operands = self.builder, list(node.operands)
         if isinstance(node.op, ops.Select):
-            operands[1:], masks = zip(*map(self.opened, operands[1:]), strict=True)
+            operands[1:], masks = zip(*map(self.with_mask, operands[1:]), strict=True)
             mask = ops.select(builder, operands[0], *masks)
         elif node.op.name in _SUMS:
-            values, masks = zip(*map(self.opened, operands), strict=True)
+            values, masks = zip(*map(self.with_mask, operands), strict=True)
             distinct = list(dict.fromkeys(mask for mask in masks if mask != TRUE))
             # Under different masks, the terms need their zeros in place.
             operands = list(values) if len(distinct) == 1 else operands
             mask = reduce(partial(ops.ufunc, builder, "bitwise_and"), distinct or [TRUE])
         else:
             k = next(k for k, operand in enumerate(operands) if operand in self.analysis.linear)
-            operands[k], mask = self.opened(operands[k])
-        self.close(node.result, self.again(node, operands), mask)
+            operands[k], mask = self.with_mask(operands[k])
+        self.define_masked(node.result, self.emit_with(node, operands), mask)
 
     def mixing(self, node: Node) -> None:
+        """An element of the result is a structural zero if all that it is made from are."""
         builder, op, result = self.builder, node.op, node.results[0]
         k = next(k for k, operand in enumerate(node.operands) if operand in self.analysis.linear)
         if isinstance(op, ops.MatMul) and node.operands[k] in self.analysis.encoded:
+            # A product is told which operand is encoded, and handles its zeros itself.
             builder.keep(node.replace(op=ops.MatMul(k, result in self.analysis.encoded)))
             return
-        value, mask = self.again(node, node.operands), self.opened(node.operands[k])[1]
+        value, mask = self.emit_with(node, node.operands), self.with_mask(node.operands[k])[1]
         if mask.shape and isinstance(op, ops.Reduce):
             mask = ops.reduce(builder, "bitwise_and", mask, op.axes)
         elif mask.shape:
             # A system's right-hand sides are the columns of a stack of matrices.
             whole = ops.Term(builder, mask).reduce("bitwise_and", 1)
             mask = whole.repeated([1], result.shape).operand
-        self.close(result, value, mask)
+        self.define_masked(result, value, mask)
 
     def control(self, node: Node) -> None:
         builder, edge = self.builder, self.boundaries.of(node)
-        operands, regions = self.handed(node.operands, edge.params), []
+        operands, regions = self.passed(node.operands, edge.params), []
         for region in node.regions:
             with builder.inside() as block:
                 self.nodes(region.nodes)
-                yields = self.handed(region.results, edge.receivers)
+                yields = self.passed(region.results, edge.receivers)
                 regions.append(block.region(region.params, yields))
         builder.keep(node.replace(operands=operands, regions=regions))
 
-    def handed(self, values: Sequence[Operand], receivers: Sequence[Var]) -> list[Operand]:
-        pairs = zip(values, receivers, strict=False)
-        encoded = [
-            self.encode(value) if to in self.analysis.sparse else value for value, to in pairs
-        ]
-        return [*encoded, *values[len(encoded) :]]
+    def passed(self, values: Sequence[Operand], receivers: Sequence[Var]) -> list[Operand]:
+        """Encode what goes to a sparse variable. A branch's selector has no receiver."""
+        found = list(values)
+        for k in positions_in(receivers, self.analysis.sparse):
+            found[k] = self.encode(found[k])
+        return found

@@ -1,39 +1,45 @@
 """Splits nodes into a known part, which runs now, and a linear part, which can run later.
 
+    %y: f64, %dy: f64 = for [%n] %x, %dx
+      (%i: i64, %a: f64, %da: f64) {
+        %e: f64 = tanh %a
+        %de: f64 = multiply %da, %e
+        yield %e, %de
+      }
+
+becomes a known loop, which also runs `update %saved[%row + %i], %e`, and the linear loop
+
+    %dy: f64 = for [%n] %dx
+      (%i: i64, %da: f64) {
+        %e: f64 = view %saved[%row + %i]
+        %de: f64 = multiply %da, %e
+        yield %de
+      }
+
 The linear part is a region from tangents to tangents. Its free variables are the residuals, which
 the known part defines. In each of its regions the known nodes depend on no linear one. Its loops
 are counted, and apart from linear values they carry only those values' sizes, so `transpose` can
 run them backwards.
+
+This file builds the linear part. `residuals.py` decides what that needs saved, and `recording.py`
+then builds the known part.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from qiln import ops
-from qiln.analysis import Dataflow, picked, positions_in
-from qiln.ir import (
-    FALSE,
-    INDEX,
-    Builder,
-    Cloning,
-    CompileError,
-    Effect,
-    Failure,
-    Node,
-    Operand,
-    Region,
-    Size,
-    Var,
-    identity_index,
-    is_inexact,
-    is_object,
-)
+from qiln import ir, ops
+from qiln.analysis import Dataflow, by_age, picked, positions_in
+from qiln.ir import Builder, Cloning, CompileError, Effect, Node, Operand, Region, Size, Var
 from qiln.transforms.recording import Recorder, Site
-from qiln.transforms.residuals import Frame, Residuals, Store
+from qiln.transforms.residuals import Frame, Residuals, Table
 
-UNREPEATABLE = Failure(ValueError, "a size was {0}, but is {1} when a derivative computes it again")
+UNREPEATABLE = ir.Failure(
+    ValueError, "a size was {0}, but is {1} when a derivative computes it again"
+)
 _STATE = Effect.IMPURE | Effect.READS | Effect.WRITES
 
 
@@ -46,33 +52,40 @@ def split(
     nodes: Sequence[Node], params: Sequence[Var], results: Sequence[Operand], kept: Collection[Var]
 ) -> Split:
     """`results` are linear in `params`. The known part must define all of `kept`."""
-    flow = Dataflow(nodes)
-    linear = flow.after(params)
-    if (opened := _opened(nodes, linear)) != list(nodes):
-        return split(opened, params, results, kept)
-    _check(nodes, linear)
+    nodes, flow, linear = require_linear(nodes, params)
     for node in nodes:
         if any(result in linear and result in kept for result in node.results):
             raise CompileError("a custom rule's primal result depends on a tangent", node.location)
-    planner, region = (
-        _Planner(linear, linear & flow.before(results)),
-        Region(params, nodes, results),
-    )
-    frame = planner.residuals.open(region, None, None)
-    plan = planner.region(frame, params, lambda _: None, lambda _: results)
+    planner = _Planner(linear, linear & flow.before(results))
+    frame = planner.residuals.open(Region(params, nodes, results), None, None)
+    plan = planner.region(frame, params, lambda _: results)
     return Split(planner.record(frame), Cloning().region(plan))
 
 
-def require_linear(nodes: Sequence[Node], params: Sequence[Var]) -> None:
-    linear = Dataflow(nodes).after(params)
-    if (opened := _opened(nodes, linear)) != list(nodes):
-        require_linear(opened, params)
-    else:
-        _check(nodes, linear)
+def require_linear(
+    nodes: Sequence[Node], params: Sequence[Var]
+) -> tuple[Sequence[Node], Dataflow, set[Var]]:
+    """Raise `CompileError` unless all that depends on `params` is linear in them.
+
+    It gives the nodes as `_expanded` leaves them, their graph, and the linear values.
+    """
+    flow = Dataflow(nodes)
+    linear = flow.after(params)
+    if (expanded := _expanded(nodes, linear)) != list(nodes):
+        return require_linear(expanded, params)
+    _check(nodes, linear)
+    return nodes, flow, linear
 
 
-def _opened(nodes: Sequence[Node], linear: set[Var]) -> list[Node]:
-    """The nodes, with those that act on a tangent but are not plainly linear made so.
+def _changed_inside(node: Node, change: Callable[[Sequence[Node]], list[Node]]) -> Node:
+    """The node with the nodes of each region changed, or the same node if nothing changes."""
+    regions = [Region(r.params, change(r.nodes), r.results) for r in node.regions]
+    is_same = [r.nodes for r in regions] == [r.nodes for r in node.regions]
+    return node if is_same else node.replace(regions=regions)
+
+
+def _expanded(nodes: Sequence[Node], linear: set[Var]) -> list[Node]:
+    """The nodes without two ops that may act on a tangent although they are not `Linear`.
 
     A function with a custom rule is transposed by its body. An inner derivative's tests for
     structural zeros are dropped, since the transposed code gets tests of its own.
@@ -80,17 +93,13 @@ def _opened(nodes: Sequence[Node], linear: set[Var]) -> list[Node]:
     builder = Builder()
     for node in nodes:
         if isinstance(node.op, ops.Custom) and not linear.isdisjoint(node.uses):
-            _define(builder, node.results, range(len(node.results)), node.op.lower(builder, node))
-            continue
-        if isinstance(node.op, ops.IsStructuralZero) and node.operands[0] in linear:
-            ops.define(builder, node.result, ops.full(builder, FALSE, node.result.shape))
-            continue
-        if isinstance(node.op, ops.ControlFlow):
-            inside = [_opened(region.nodes, linear) for region in node.regions]
-            pairs = list(zip(node.regions, inside, strict=True))
-            if any(list(region.nodes) != new for region, new in pairs):
-                node = node.replace(regions=[Region(r.params, new, r.results) for r, new in pairs])
-        builder.block.nodes.append(node)
+            _define_all(builder, node.results, node.op.lower(builder, node))
+        elif isinstance(node.op, ops.IsStructuralZero) and node.operands[0] in linear:
+            ops.define(builder, node.result, ops.full(builder, ir.FALSE, node.result.shape))
+        elif isinstance(node.op, ops.ControlFlow):
+            builder.block.nodes.append(_changed_inside(node, partial(_expanded, linear=linear)))
+        else:
+            builder.block.nodes.append(node)
     return builder.block.nodes
 
 
@@ -113,7 +122,7 @@ def has_state(nodes: Sequence[Node]) -> bool:
 
 
 def without_prints(nodes: Sequence[Node]) -> list[Node]:
-    """For code that runs a second time, when its effects have already happened."""
+    """The nodes for a second run, whose output the first has printed already."""
     kept = []
     for node in nodes:
         if not node.regions and has_state([node]):
@@ -121,29 +130,34 @@ def without_prints(nodes: Sequence[Node]) -> list[Node]:
             message = f"{what} must run exactly once, but this derivative would run it again"
             raise CompileError(f"{message}. Use reverse mode", node.location)
         if node.effects and node.regions and not isinstance(node.op, ops.CustomLinear):
-            quiet = [Region(r.params, without_prints(r.nodes), r.results) for r in node.regions]
-            kept.append(node.replace(regions=quiet))
+            kept.append(_changed_inside(node, without_prints))
         elif node.results or not isinstance(node.op, ops.Host):
             kept.append(node)
     return kept
 
 
 def _can_run_again(node: Node) -> bool:
-    """Python's state may have changed by then, and no table can hold an object until then."""
-    return not (has_state([node]) or ops.outer_calls(node) or any(map(is_object, node.uses)))
+    """Whether a checkpoint can be repeated later. If not, it is split like any other branch.
+
+    Python's state may have changed by then, and no table can hold an object until then.
+    """
+    return not (has_state([node]) or ops.outer_calls(node) or any(map(ir.is_object, node.uses)))
 
 
 class _Function(NamedTuple):
     """The linear parameters and results of a recursive function."""
 
     entering: list[int]
-    params: ops.Carries
+    takes: ops.Carries
     leaving: list[int]
-    results: ops.Carries
+    gives: ops.Carries
 
 
 class _Planner:
-    """Builds the linear part. A known value keeps its variable there, until the part is cloned."""
+    """Builds the linear part. A known value keeps its variable there, until the part is cloned.
+
+    Only the linear values that are `wanted`, since a result depends on them, are computed.
+    """
 
     def __init__(self, linear: set[Var], wanted: set[Var]) -> None:
         self.linear, self.wanted = linear, wanted
@@ -176,19 +190,19 @@ class _Planner:
         self,
         frame: Frame,
         params: Sequence[Var],
-        enter: Callable[[Builder], None],
         leave: Callable[[Builder], Sequence[Operand]],
         find_row: Callable[[Builder], Operand] | None = None,
+        builder: Builder | None = None,
     ) -> Region:
-        builder, start = Builder(), Builder()
-        enter(builder)
+        """A region's linear form. `leave` emits its yields. `builder` may hold its first nodes."""
+        builder, start = builder or Builder(), Builder()
         self.nodes(builder, frame)
-        results = leave(builder)
-        body = builder.block.region(params, results)
+        body = builder.block.region(params, leave(builder))
+        # Only the finished body shows which residuals it needs, and so whether it needs a row.
         prelude = self.residuals.prelude(frame, body.uses - self.linear)
         if frame.columns and find_row:
             ops.define(start, frame.row, find_row(start))
-        return Region(params, [*start.block.nodes, *prelude, *body.nodes], results)
+        return Region(params, [*start.block.nodes, *prelude, *body.nodes], body.results)
 
     def site(self, frame: Frame, node: Node) -> Site:
         site = self.sites[node] = Site(self.residuals.made_in(frame, "row"))
@@ -196,7 +210,7 @@ class _Planner:
 
     def branch(self, builder: Builder, frame: Frame, node: Node) -> None:
         site, positions = self.site(frame, node), positions_in(node.results, self.wanted)
-        results = [node.results[k] for k in positions]
+        results = picked(node.results, positions)
 
         def plan(arm: Region) -> Region:
             def leave(inner: Builder) -> list[Operand]:
@@ -204,7 +218,7 @@ class _Planner:
                 return [ops.cast(inner, value, result.shape) for value, result in pairs]
 
             inner = self.residuals.open(arm, frame, node)
-            return self.region(inner, (), lambda _: None, leave, lambda _: site.row)
+            return self.region(inner, (), leave, lambda _: site.row)
 
         arms = list(map(plan, node.regions))
         builder.keep(node.replace(op=ops.Branch(), results=results, regions=arms))
@@ -222,48 +236,41 @@ class _Planner:
             if not (op.conditional and ops.outer_calls(node)):
                 return ops.size(start, Size.of(site.row) + Size.of(counter))
             # The calls run this loop too, so its rows are not next to one another.
-            site.rows = Store()
+            site.rows = Table()
             rows = site.rows.add(counter, ())
-            self.residuals.homes.update(dict.fromkeys([site.rows.capacity, rows], frame))
+            self.residuals.frame_of.update(dict.fromkeys(site.rows.variables, frame))
             return ops.view(start, rows, (Size.of(counter),))
 
-        region = self.region(
-            inner,
-            [counter, *variables],
-            lambda b: _define(b, params, positions, carries.unpack(variables)),
-            lambda b: carries.pack(b, picked(body.results, positions)),
-            find_row,
-        )
-        count = node.sizes[0] if site.count is None else Size.of(site.count)
-        initial, results = (
-            carries.pack(builder, picked(node.operands, positions)),
-            carries.variables(),
-        )
+        entry = Builder()
+        _define_all(entry, picked(params, positions), carries.unpack(variables))
+        leave = partial(carries.pack, values=picked(body.results, positions))
+        region = self.region(inner, [counter, *variables], leave, find_row, entry)
+        count = Size.of(site.count) if site.count else edge.extents[0]
+        initial = carries.pack(builder, picked(edge.inputs, positions))
+        results = carries.variables()
         builder.keep(Node(ops.Loop(), initial, results, [count], [region], node.location))
-        _define(builder, node.results, positions, carries.unpack(results))
+        _define_all(builder, picked(node.results, positions), carries.unpack(results))
 
     def call(self, builder: Builder, frame: Frame, node: Node, op: ops.Call) -> None:
+        """The linear function takes the row of its residuals, and then its linear arguments."""
         site = self.site(frame, node)
         regions = [self.function(frame, node, op.label, body) for body in node.regions]
-        function = self.functions[op.label]
-        operands = function.params.pack(builder, picked(node.operands, function.entering))
-        results = function.results.variables()
+        entering, takes, leaving, gives = self.functions[op.label]
+        operands = takes.pack(builder, picked(node.operands, entering))
+        results = gives.variables()
         builder.keep(Node(op, [site.row, *operands], results, (), regions, node.location))
-        _define(builder, node.results, function.leaving, function.results.unpack(results))
+        _define_all(builder, picked(node.results, leaving), gives.unpack(results))
 
     def function(self, frame: Frame, node: Node, label: int, body: Region) -> Region:
         entering, leaving = (positions_in(v, self.wanted) for v in (body.params, node.results))
-        params = ops.Carries(picked(body.params, entering), body.params)
-        results = ops.Carries(picked(node.results, leaving), node.results)
-        self.functions[label] = _Function(entering, params, leaving, results)
-        row, variables = Var(INDEX, "row"), params.variables()
-        return self.region(
-            self.residuals.open(body, frame, node),
-            [row, *variables],
-            lambda b: _define(b, body.params, entering, params.unpack(variables)),
-            lambda b: results.pack(b, picked(body.results, leaving)),
-            lambda _: row,
-        )
+        takes = ops.Carries(picked(body.params, entering), body.params)
+        gives = ops.Carries(picked(node.results, leaving), node.results)
+        self.functions[label] = _Function(entering, takes, leaving, gives)
+        row, variables, entry = Var(ir.INDEX, "row"), takes.variables(), Builder()
+        _define_all(entry, picked(body.params, entering), takes.unpack(variables))
+        leave = partial(gives.pack, values=picked(body.results, leaving))
+        inner = self.residuals.open(body, frame, node)
+        return self.region(inner, [row, *variables], leave, lambda _: row, entry)
 
     def checkpoint(self, builder: Builder, node: Node) -> None:
         """The arm's known part runs again, from the values that it started with."""
@@ -274,20 +281,18 @@ class _Planner:
         pairs = zip(picked(arm.results, positions), results, strict=True)
         yields = [ops.checked_cast(inner, v, result.shape, UNREPEATABLE) for v, result in pairs]
         again = Region((), [*without_prints(planner.record(frame)), *inner.block.nodes], yields)
-        arrays = [v for v in again.uses - self.linear if v.shape and is_inexact(v)]
-        arrays.sort(key=lambda var: var.key)
+        # Without barriers, a pass would merge the second run with the first, and keep its arrays.
+        arrays = by_age(v for v in again.uses - self.linear if v.shape and ir.is_inexact(v))
         outer = Builder()
         outer.location = node.location
         hidden = [
-            outer.emit(ops.Barrier(), [a], a.type, identity_index(len(a.shape))) for a in arrays
+            outer.emit(ops.Barrier(), [a], a.type, ir.identity_index(len(a.shape))) for a in arrays
         ]
         again = Cloning(arrays, hidden).region(again)
         region = Region((), [*outer.block.nodes, *again.nodes], again.results)
         builder.keep(node.replace(results=results, regions=[region]))
 
 
-def _define(
-    builder: Builder, variables: Sequence[Var], positions: Sequence[int], values: Sequence[Operand]
-) -> None:
-    for k, value in zip(positions, values, strict=True):
-        ops.define(builder, variables[k], value)
+def _define_all(builder: Builder, variables: Sequence[Var], values: Sequence[Operand]) -> None:
+    for var, value in zip(variables, values, strict=True):
+        ops.define(builder, var, value)

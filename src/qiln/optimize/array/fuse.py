@@ -25,25 +25,9 @@ from collections import defaultdict
 from collections.abc import Set
 from dataclasses import replace
 
-from qiln import analysis, ops
-from qiln.analysis import is_disturbed, overwritten, undisturbed
-from qiln.ir import (
-    INDEX,
-    Builder,
-    Cloning,
-    Node,
-    Operand,
-    Program,
-    Region,
-    Shape,
-    Size,
-    Type,
-    Var,
-    axis,
-    compose,
-    identity_index,
-    within_domain,
-)
+from qiln import analysis, ir, ops
+from qiln.analysis import uncast
+from qiln.ir import Builder, Node, Operand, Program, Region, Shape, Size, Var, identity_index
 from qiln.optimize.array.merge_kernels import merge_kernels
 from qiln.optimize.core import may_write_shared, snapshot_loads
 
@@ -52,6 +36,7 @@ _CHEAP = 3
 _MAX_REPEATS = 32
 _MAX_DEPTH = 80
 _MAX_READS = 2000
+"""These three limit the size of a kernel, and the time that it takes to decide on one."""
 
 Demand = tuple[int, Shape | None]
 """The kernel that reads a value, by the number of its root node, and the index that it reads."""
@@ -85,7 +70,7 @@ def _read(inner: Shape | None, index: Shape | None, domain: Shape) -> Shape | No
     """Where a kernel reads an operand of the value that it reads at `index`."""
     if inner is None or index is None:
         return None
-    return within_domain(compose(inner, index), identity_index(len(domain)), domain)
+    return ir.within_domain(ir.compose(inner, index), identity_index(len(domain)), domain)
 
 
 class _Fusion:
@@ -94,16 +79,22 @@ class _Fusion:
     def __init__(self, region: Region, loaded: Set[Operand]) -> None:
         self.nodes, self.loaded = region.nodes, loaded
         self.expressions: dict[Operand, Node] = {}
-        self.owners: dict[Operand, Operand] = {}
+        self.owners = analysis.alias_owners(self.nodes)
         self.weights: dict[Operand, int] = {}
+        """The work per element of each expression, with all of its operands inlined."""
         self.sources: dict[Operand, frozenset[Operand]] = {}
+        """The arrays that each expression reads, of those that some node writes."""
         self.writes: dict[Operand, list[int]] = defaultdict(list)
+        """The numbers of the nodes that may write each array."""
         self.stored: set[Operand] = set(region.results)
         self.staged: set[int] = set()
+        """The updates that must copy what they read before they write."""
         self.demands: dict[Operand, set[Demand]] = defaultdict(set)
         self.depths: dict[Operand, int] = defaultdict(int)
         self.domains: dict[int, Shape] = {}
+        """The domain of each root, which is a node that becomes a kernel."""
         self.survey()
+        # Backwards, so that all of a value's readers are known by the time that it is decided.
         for number in reversed(range(len(self.nodes))):
             self.decide(number, self.nodes[number])
 
@@ -111,13 +102,12 @@ class _Fusion:
         return self.owners.get(array, array)
 
     def survey(self) -> None:
+        """Find the writes, and the weight and the sources of each expression."""
         for number, node in enumerate(self.nodes):
-            for array in overwritten(node):
+            for array in analysis.overwritten(node):
                 self.writes[self.owner(array)].append(number)
-            if analysis.is_alias(node):
-                self.owners[node.result] = self.owner(node.operands[0])
         if self.loaded and (shared := [k for k, n in enumerate(self.nodes) if may_write_shared(n)]):
-            # Any two homes may share memory, so each such write is one to every loaded array.
+            # Any two shared arrays may overlap, so each such write is one to every loaded array.
             for array in self.loaded & {o for node in self.nodes for o in node.operands}:
                 self.writes[array] += shared
         for node in self.nodes:
@@ -139,12 +129,12 @@ class _Fusion:
             self.demands[value].add((number, identity_index(len(value.shape))))
             if isinstance(node.op, ops.Update):
                 self.stored.add(node.operands[0])
-                if self.disturbed(node):
+                if self.conflicts(node):
                     self.staged.add(number)
         elif isinstance(node.op, ops.Fusible) and node.result.shape:
             self.decide_expression(number, node, node.op)
         elif isinstance(node.op, ops.Store) and self.is_computed(node.operands[1]):
-            # Its kernel comes just before it, where the back end can write into the home at once.
+            # Its kernel comes just before it, so the back end can write to the shared array.
             self.domains[number] = shape = node.operands[1].shape
             self.demands[node.operands[1]].add((number, identity_index(len(shape))))
         else:
@@ -160,6 +150,7 @@ class _Fusion:
         result = node.result
         demands, depth = self.demands[result], self.depths[result] + 1
         if isinstance(op, ops.View):
+            # A view never gets a kernel. If it is needed in memory, so is its source.
             if result in self.stored:
                 self.stored.add(node.operands[0])
         elif result in self.stored or depth > _MAX_DEPTH or self.must_store(number, result):
@@ -170,12 +161,14 @@ class _Fusion:
             if operand in self.expressions:
                 inner = op.reads(node, k)
                 self.depths[operand] = max(self.depths[operand], depth)
+                # Each kernel that reads this value also reads its operands.
                 self.demands[operand].update(
                     (root, _read(inner, index, self.domains[root])) for root, index in demands
                 )
 
     def must_store(self, number: int, value: Var) -> bool:
         demands = self.demands[value]
+        # Inlining moves the reads down to the last kernel, which must not be past a write.
         last = max((root for root, _ in demands), default=number)
         if any(number < at < last for source in self.sources[value] for at in self.writes[source]):
             return True
@@ -187,37 +180,39 @@ class _Fusion:
         """Whether a kernel reads the same element at several positions."""
         if index is None:
             return True
-        used = frozenset().union(*(size.leaves for size in index))
-        return any(size != 1 and axis(k) not in used for k, size in enumerate(self.domains[root]))
+        used = analysis.leaves_of(index)
+        return any(
+            size != 1 and ir.axis(k) not in used for k, size in enumerate(self.domains[root])
+        )
 
-    def disturbed(self, update: Node) -> bool:
+    def conflicts(self, update: Node) -> bool:
         """Whether the update's value reads elements that the update may already have replaced."""
-        base, value = analysis.uncast(update.operands[0], self.expressions), update.operands[1]
+        base, value = uncast(update.operands[0], self.expressions), update.operands[1]
         rank = len(value.shape)
         todo: list[tuple[Operand, Shape | None]] = [(value, identity_index(rank))]
         seen = set(todo)
         while todo and len(seen) < _MAX_READS:
             operand, index = todo.pop()
-            if analysis.uncast(operand, self.expressions) is base:
-                if index is None or not undisturbed(index, update.sizes, rank):
+            if uncast(operand, self.expressions) is base:
+                if index is None or analysis.may_conflict(index, update.sizes, rank):
                     return True
-            elif operand in self.stored:
-                if base in self.sources.get(operand, ()) and analysis.is_alias(
-                    self.expressions[operand]
-                ):
-                    return True
-            elif base in self.sources.get(operand, ()):
+            elif base not in self.sources.get(operand, ()):
+                continue
+            elif operand not in self.stored:
                 node = self.expressions[operand]
                 assert isinstance(node.op, ops.Fusible)
                 for k, source in enumerate(node.operands):
-                    inner = node.op.reads(node, k)
-                    read = source, _read(inner, index, value.shape)
+                    read = source, _read(node.op.reads(node, k), index, value.shape)
                     if read not in seen:
                         seen.add(read)
                         todo.append(read)
+            elif analysis.is_alias(self.expressions[operand]):
+                return True  # A stored view still shows the base's own memory.
+        # If the search was cut short, assume the worst.
         return bool(todo)
 
     def replacement(self, number: int, node: Node) -> list[Node]:
+        """The nodes that take the place of one. An inlined expression leaves none."""
         if isinstance(node.op, ops.Loop | ops.Branch | ops.Recursion):
             return [node.replace(regions=[_fuse_region(r, self.loaded) for r in node.regions])]
         if number not in self.domains:
@@ -225,15 +220,16 @@ class _Fusion:
         if isinstance(node.op, ops.Reduce):
             return [self.kernel(node, node.operands[0], node.op.function, node.result)]
         if isinstance(node.op, ops.Store):
-            (home, value), computed = node.operands, Var(node.operands[1].type)
+            (shared, value), computed = node.operands, Var(node.operands[1].type)
             kernel = self.kernel(node, value, ops.NEW, computed)
-            return [kernel, node.replace(operands=[home, computed])]
+            return [kernel, node.replace(operands=[shared, computed])]
         if not isinstance(node.op, ops.Update):
             return [self.kernel(node, node.result, ops.NEW, node.result)]
         value = node.operands[1]
         if number not in self.staged:
             return [self.kernel(node, value, ops.INTO, node.result)]
-        if parts := self.staged_lines(self.kernel(node, value, ops.INTO, node.result)):
+        # The update conflicts with its own reads. Try the cheapest way around that first.
+        if parts := self.with_lines_copied(self.kernel(node, value, ops.INTO, node.result)):
             return parts
         if ops.is_whole(node.sizes, value.shape, node.result.shape):
             return [self.kernel(node, value, ops.NEW, node.result)]
@@ -243,31 +239,35 @@ class _Fusion:
             self.kernel(node, staging, ops.INTO, node.result),
         ]
 
-    def staged_lines(self, kernel: Node) -> list[Node]:
-        """The update in place, after copies of the rows and columns that it would disturb."""
+    def with_lines_copied(self, kernel: Node) -> list[Node]:
+        """The update in place, after copies of the rows, columns and elements that it overwrites.
+
+        The result is empty if a conflicting read covers the whole domain.
+        """
         (target,), (body,), before, nodes = kernel.operands, kernel.regions, [], []
-        domain, inside = dict(zip(body.params, kernel.sizes, strict=False)), body.defines
+        edge, inside = ops.boundary(kernel), body.defines
+        domain = dict(zip(edge.indices, edge.extents, strict=True))
         for load in body.nodes:
             source = load.operands[0] if isinstance(load.op, ops.View) else None
             if source and source is not target and self.owner(source) is self.owner(target):
                 return []
-            if source is target and is_disturbed(kernel, load):
-                line = [p for p in body.params if p in load.uses]
-                if len(line) == len(body.params) or load.uses & inside != {*line}:
+            if source is target and analysis.load_conflicts(kernel, load):
+                line = [index for index in domain if index in load.uses]
+                if len(line) == len(domain) or load.uses & inside != {*line}:
                     return []
                 if not line:
                     before.append(load)
                     continue
-                copy = Var(Type(target.dtype, tuple(domain[p] for p in line)))
+                copy = Var(ir.Type(target.dtype, tuple(domain[p] for p in line)))
                 output = ops.Output(ops.NEW, load.result, copy)
                 made = ops.kernel_node(copy.shape, line, [load], [output], (), kernel.location)
-                before.append(made.replace(regions=[Cloning().region(made.body)]))
+                before.append(made.replace(regions=[ir.Cloning().region(made.body)]))
                 load = load.replace(operands=[copy], sizes=list(map(Size.of, line)))
             nodes.append(load)
         return [*before, kernel.replace(regions=[Region(body.params, nodes, body.results)])]
 
     def kernel(self, node: Node, value: Operand, kind: str, result: Var) -> Node:
-        position = [Var(INDEX, "i") for _ in value.shape]
+        position = [Var(ir.INDEX, "i") for _ in value.shape]
         body = _Body(self, node, tuple(map(Size.of, position)), value.shape)
         element = body.at(value, body.position)
         output = ops.Output(kind, element, result)
@@ -279,7 +279,7 @@ class _Fusion:
 
 
 class _Body:
-    """Builds one kernel's scalar region."""
+    """Builds one kernel's scalar region, with the interface `ops.Elements` that rules use."""
 
     def __init__(self, fusion: _Fusion, root: Node, position: Shape, domain: Shape) -> None:
         self.fusion = fusion
@@ -291,7 +291,7 @@ class _Body:
     def at(self, operand: Operand, position: Shape) -> Operand:
         if not operand.shape:
             return operand
-        position = within_domain(position, self.position, self.domain)
+        position = ir.within_domain(position, self.position, self.domain)
         if (operand, position) not in self.elements:
             self.elements[operand, position] = self.compute(operand, position)
         return self.elements[operand, position]
@@ -299,11 +299,9 @@ class _Body:
     def compute(self, operand: Operand, position: Shape) -> Operand:
         fusion = self.fusion
         if isinstance(self.root.op, ops.Update):
-            # Under another spelling, the array would seem to be needed as it was.
+            # Read the base itself. A use of one of its casts would keep it from being overwritten.
             base = self.root.operands[0]
-            if analysis.uncast(operand, fusion.expressions) is analysis.uncast(
-                base, fusion.expressions
-            ):
+            if uncast(operand, fusion.expressions) is uncast(base, fusion.expressions):
                 return ops.view(self.builder, base, position)
         node = fusion.expressions.get(operand)
         stored = operand in fusion.stored and node is not self.root

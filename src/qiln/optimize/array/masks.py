@@ -1,8 +1,17 @@
-"""Works on all elements and selects, where a program first picks some of them with a mask.
+"""Works on all elements and then selects, where a program first picks some of them with a mask.
 
-    z[m] = z[m] ** 2 + c[m]        becomes        z[...] = where(m, z**2 + c, z)
+Listing the positions costs more than cheap work on the other elements. So `x[m].sum()`,
 
-and `x[m].sum()` becomes `where(m, x, 0).sum()`. Listing the positions costs more than cheap work.
+    %at: i64[%count] = nonzero %m
+    %0: f64[%count] = gather %x[$1], %at
+    %s: f64 = reduce<function='add', axes=(0,)> %0
+
+becomes
+
+    %0: f64[%n] = select %m, %x, f64(0.0)
+    %s: f64 = reduce<function='add', axes=(0,)> %0
+
+and `z[m] = z[m] ** 2 + c[m]` becomes `z[...] = where(m, z**2 + c, z)`.
 """
 
 from __future__ import annotations
@@ -14,6 +23,7 @@ from qiln.ir import Node, Operand, Program, Shape, Size, Type, axis, is_affine, 
 from qiln.optimize.core import Rewriter
 
 _MAX_COST = 48
+"""Of the work on one element, where an addition is 1."""
 
 
 def select_under_masks(program: Program) -> Program:
@@ -31,9 +41,10 @@ class _Selection(Rewriter):
         return node.sizes[0] if (node := self.made_by(value, "size")) else size_of(value)
 
     def mask(self, node: Node, indices: Sequence[Operand]) -> Operand | None:
-        """The mask whose positions are all that a gather or a scatter is indexed with."""
+        """The mask, if a gather or a scatter is indexed with exactly its positions."""
         if not is_affine(node.sizes) or any(axis(0) in size.leaves for size in node.sizes):
             return None
+        # A mask of several axes is flattened, and its positions are taken apart by division.
         flat, lengths = indices[0], []
         for index in indices[1:]:
             quotient, rest = self.made_by(flat, "floor_divide"), self.made_by(index, "remainder")
@@ -50,8 +61,8 @@ class _Selection(Rewriter):
             (mask,) = flattening.operands
         return mask if list(mask.shape[1:]) == lengths else None
 
-    def maker(self, value: Operand) -> Node | None:
-        """`x[m] += 1` adds in place to the elements that it has picked."""
+    def computation(self, value: Operand) -> Node | None:
+        """The node that computes a value, past updates of all of it such as that of `x[m] += 1`."""
         node = self.definitions.get(value)
         while node and isinstance(node.op, ops.Update):
             if not ops.is_whole(node.sizes, node.operands[1].shape, value.shape):
@@ -60,10 +71,10 @@ class _Selection(Rewriter):
         return node
 
     def masks(self, value: Operand, costs: dict[Operand, int]) -> set[Operand | None]:
-        """Those that a value is picked with. None stands for anything else that it needs."""
+        """The masks that pick the inputs of a value. None stands for any other input."""
         if not value.shape or value in costs:
             return set()
-        node = self.maker(value)
+        node = self.computation(value)
         if node is None or not isinstance(node.op, ops.Gather | ops.Elementwise):
             return {None}
         costs[value] = max(node.op.cost(node), 1)
@@ -74,14 +85,15 @@ class _Selection(Rewriter):
             return {self.mask(node, node.operands[1:])}
         return set().union(*(self.masks(operand, costs) for operand in node.operands))
 
-    def everywhere(self, value: Operand, shape: Shape) -> Operand:
+    def on_all_elements(self, value: Operand, shape: Shape) -> Operand:
+        """Compute the value again, over the mask's whole shape."""
         if not value.shape:
             return value
-        node = self.maker(value)
+        node = self.computation(value)
         assert node
         if isinstance(node.op, ops.Gather):
             return ops.view(self.builder, node.operands[0], shifted(node.sizes, -1), shape)
-        operands = [self.everywhere(operand, shape) for operand in node.operands]
+        operands = [self.on_all_elements(operand, shape) for operand in node.operands]
         return self.builder.emit(node.op, operands, Type(value.dtype, shape))
 
     def rewrite(self, node: Node) -> Sequence[Operand] | None:
@@ -92,13 +104,15 @@ class _Selection(Rewriter):
             has_identity = op.function != "multiply" or values.dtype.kind != "c"
             if has_identity and len(found) == 1 and (mask := found.pop()):
                 nothing = ops.identity(op.function, values.dtype)
-                chosen = ops.select(builder, mask, self.everywhere(values, mask.shape), nothing)
+                chosen = ops.select(
+                    builder, mask, self.on_all_elements(values, mask.shape), nothing
+                )
                 return [ops.reduce(builder, op.function, chosen, range(len(mask.shape)))]
         if op == ops.Scatter() and len(node.operands[1].shape) == 1:
             base, values, *indices = node.operands
             mask = self.mask(node, indices) if indices else None
             if mask and self.masks(values, {}) <= {mask}:
-                index, new = shifted(node.sizes, -1), self.everywhere(values, mask.shape)
+                index, new = shifted(node.sizes, -1), self.on_all_elements(values, mask.shape)
                 chosen = ops.select(builder, mask, new, ops.view(builder, base, index, mask.shape))
                 return [ops.update(builder, base, index, chosen)]
         return None

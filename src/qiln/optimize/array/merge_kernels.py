@@ -1,4 +1,12 @@
-"""Joins kernels over one domain into a kernel with several outputs.
+"""Joins kernels over one domain into a kernel with several outputs. It is a part of `fuse`.
+
+Two kernels that each reduce `%x` become
+
+    %s: f64, %p: f64 = kernel<outputs=('add', 'multiply'), axes=(0,)> [%n]
+      (%i: i64) {
+        %0: f64 = view %x[%i]
+        yield %0, %0
+      }
 
 The earlier kernel moves down to the later one. Where the later one loaded an element that the
 earlier had just stored, it takes the value directly, and the store often becomes dead.
@@ -11,7 +19,7 @@ from dataclasses import replace
 
 from qiln import analysis, ops
 from qiln.analysis import overwritten, updates_in_place
-from qiln.ir import Builder, Node, Operand, Renaming, Size, compose
+from qiln.ir import Builder, Node, Operand, Renaming, Shape, Size, compose, variables_in
 from qiln.optimize.core import may_write_shared
 
 _LOOK_BACK = 24
@@ -22,23 +30,20 @@ _MAX_OUTPUTS = 6
 def merge_kernels(nodes: list[Node], loaded: Set[Operand]) -> list[Node]:
     """`loaded` are the arrays in memory that Python shares."""
     done: list[Node] = []
-    owners: dict[Operand, Operand] = {}
+    owners = analysis.alias_owners(nodes)
 
     def owning(arrays: Iterable[Operand]) -> set[Operand]:
         return {owners.get(array, array) for array in arrays}
 
     for node in nodes:
-        if analysis.is_alias(node):
-            owners[node.result] = owners.get(node.operands[0], node.operands[0])
         if isinstance(node.op, ops.Kernel):
             used: set[Operand] = set()
             written: set[Operand] = set()
             for k in reversed(range(max(len(done) - _LOOK_BACK, 0), len(done))):
                 earlier = done[k]
-                movable = used.isdisjoint(earlier.results) and written.isdisjoint(
-                    owning(earlier.uses)
-                )
-                if movable and (both := _merged(earlier, node)):
+                # It can pass the nodes in between unless they need it, or write what it reads.
+                is_stuck = not used.isdisjoint(earlier.results) or written & owning(earlier.uses)
+                if not is_stuck and (both := _merged(earlier, node)):
                     node = both
                     del done[k]
                 else:
@@ -51,6 +56,7 @@ def merge_kernels(nodes: list[Node], loaded: Set[Operand]) -> list[Node]:
 
 
 def _merged(first: Node, second: Node) -> Node | None:
+    """One kernel that does the work of both, if there is one and it is worth having."""
     if not isinstance(first.op, ops.Kernel) or not isinstance(second.op, ops.Kernel):
         return None
     (early,), (late,) = first.regions, second.regions
@@ -65,28 +71,26 @@ def _merged(first: Node, second: Node) -> Node | None:
     ):
         return None
 
-    position = tuple(map(Size.of, early.params))
-    outputs = list(first.op.each_output(first))
-    stores = {
-        ((o.result,), position if o.kind == ops.NEW else compose(o.index, position)): o.value
+    indices = ops.boundary(first).indices
+    position, outputs = tuple(map(Size.of, indices)), list(first.op.each_output(first))
+    stored: dict[tuple[Operand, Shape], Operand] = {
+        (o.result, position if o.kind == ops.NEW else compose(o.index, position)): o.value
         for o in outputs
         if o.kind in (ops.NEW, ops.INTO)
     }
     builder, renaming = Builder(), Renaming()
-    renaming.bind_all(late.params, early.params)
+    renaming.bind_all(ops.boundary(second).indices, indices)
     for old in (*early.nodes, *late.nodes):
         node = renaming.node(old)
-        stored = stores.get((node.operands, node.sizes))  # type: ignore[arg-type]
-        renaming.bind_all(old.results, builder.add(node) if stored is None else [stored])
+        value = isinstance(node.op, ops.View) and stored.get((node.operands[0], node.sizes))
+        renaming.bind_all(old.results, [value] if value else builder.add(node))
     outputs += second.op.each_output(second)
     outputs = [replace(output, value=renaming.operand(output.value)) for output in outputs]
     axes = first.op.axes or second.op.axes
-    both = ops.kernel_node(
-        domain, early.params, builder.block.nodes, outputs, axes, second.location
-    )
+    both = ops.kernel_node(domain, indices, builder.block.nodes, outputs, axes, second.location)
 
-    still_used = {*both.operands, *both.body.uses}
-    still_used.update(*(size.leaves for size in both.sizes))  # type: ignore[arg-type]
+    # Any other use of the first kernel's results needs that kernel to have finished.
+    still_used = {*both.operands, *both.body.uses, *variables_in(both.sizes)}
     if not still_used.isdisjoint(first.results):
         return None
     return both if all(updates_in_place(both, target) for target in both.operands) else None

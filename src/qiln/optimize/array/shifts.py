@@ -7,44 +7,35 @@ takes three passes over `a`. Where all the windows overlap it becomes one,
     a[2:-2] += x[2:] + y[1:-1] + z[:-2]
 
 and each edge gets a small pass of its own, in which a term counts only inside its window.
+In the IR, each addition is a *term* of this form, on the array that the one before it gives:
+
+    %0: f64[5] = view %a[$0 + 1]
+    %1: f64[5] = add %0, %y
+    %b: f64[7] = update %a[$0 + 1], %1
 """
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial, reduce
 from typing import NamedTuple
 
-from qiln import analysis, ops
-from qiln.ir import (
-    ZERO,
-    Builder,
-    Const,
-    Node,
-    Operand,
-    Program,
-    Region,
-    Shape,
-    Size,
-    Type,
-    compose,
-    identity_index,
-    is_inexact,
-    product,
-)
-from qiln.optimize.array.masked_stores import is_vouched
+from qiln import analysis, ir, ops
+from qiln.ir import ZERO, Builder, Const, Node, Operand, Program, Region, Shape, Size, Type
 from qiln.optimize.core import eliminate_dead_code
 
 _LEAST_TERMS = 3
+_Box = Sequence[tuple[Size, Size]]
+"""A start and a length for each axis."""
 
 
 class _Term(NamedTuple):
     update: Node
     value: Operand
     shift: tuple[int, ...]
-    """From the window of the chain's first term."""
+    """How far its window lies from that of the chain's first term."""
 
 
 def join_shifted_sums(program: Program) -> Program:
@@ -59,25 +50,27 @@ def _join(region: Region) -> Region:
         if terms is not None and len(terms) >= _LEAST_TERMS:
             builder.location = node.location
             ops.define(builder, node.result, _one_pass(builder, terms))
-        else:
+        elif analysis.is_declared_parallel(node):
             # The edges add zeros outside the windows, where another iteration may be writing.
-            regions = node.regions if is_vouched(node) else tuple(map(_join, node.regions))
-            builder.block.nodes.append(
-                node if regions == node.regions else node.replace(regions=regions)
-            )
+            builder.block.nodes.append(node)
+        else:
+            regions = tuple(map(_join, node.regions))
+            is_same = regions == node.regions
+            builder.block.nodes.append(node if is_same else node.replace(regions=regions))
     changed = tuple(builder.block.nodes) != region.nodes
     return builder.block.region(region.params, region.results) if changed else region
 
 
 def _chains(region: Region) -> dict[Operand, list[_Term]]:
-    """The longest runs of additions, by their last result. Nothing else sees the sums between."""
-    made: dict[Operand, Node] = {r: node for node in region.nodes for r in node.results}
+    """The longest chains of additions, by their last result. Nothing else uses a partial sum."""
+    made = analysis.definitions(region.nodes)
     uses = Counter[Operand]([*(use for node in region.nodes for use in node.uses), *region.results])
     chains: dict[Operand, list[_Term]] = {}
     for node in region.nodes:
         if (value := _added(node, made, uses)) is None:
             continue
         earlier, shift = chains.get(node.operands[0]), None
+        # The two uses are the view and the update of this addition.
         if earlier and uses[node.operands[0]] == 2 and earlier[0].value.shape == value.shape:
             shift = _shift(earlier[0].update.sizes, node.sizes, len(value.shape))
         if earlier and shift is not None:
@@ -88,15 +81,16 @@ def _chains(region: Region) -> dict[Operand, list[_Term]]:
 
 
 def _added(node: Node, made: dict[Operand, Node], uses: Counter[Operand]) -> Operand | None:
-    """What an update adds to its window."""
+    """What an update adds to its window, if it is an addition of floats."""
     if not isinstance(node.op, ops.Update) or not node.operands[1].shape:
         return None
     base, value = node.operands
+    # The first addition to an array of zeros is a plain update.
     filler = made[base].operands[0] if base in made and made[base].op == ops.Copy() else None
     if isinstance(filler, Const) and filler.value == 0:
-        return value if is_inexact(value) else None
+        return value if ir.is_inexact(value) else None
     total = made.get(value)
-    if total is None or total.op != ops.Ufunc("add") or uses[value] > 1 or not is_inexact(value):
+    if total is None or total.op != ops.Ufunc("add") or uses[value] > 1 or not ir.is_inexact(value):
         return None
     old, term = total.operands
     if old not in made or made[old].op != ops.View() or uses[old] > 1 or not term.shape:
@@ -106,48 +100,46 @@ def _added(node: Node, made: dict[Operand, Node], uses: Counter[Operand]) -> Ope
 
 
 def _shift(first: Shape, index: Shape, rank: int) -> tuple[int, ...] | None:
-    """How far a window lies from another, if both step by one along an axis for each of theirs."""
+    """How far a window lies from the first, if both are slices with steps of 1."""
     origin, shifts = [ZERO] * rank, []
     for a, b in zip(first, index, strict=True):
-        step, gap = a - compose([a], origin)[0], (b - a).constant
-        if gap is None or (step != 0 and step not in identity_index(rank)) or (step == 0 and gap):
+        step, gap = a - ir.compose([a], origin)[0], (b - a).constant
+        if (
+            gap is None
+            or (step != 0 and step not in ir.identity_index(rank))
+            or (step == 0 and gap)
+        ):
             return None
-        shifts += [(step, gap)] if step != 0 else []
-    in_order = [step for step, _ in shifts] == list(identity_index(rank))
+        if step != 0:
+            shifts.append((step, gap))
+    in_order = [step for step, _ in shifts] == list(ir.identity_index(rank))
     return tuple(gap for _, gap in shifts) if in_order else None
 
 
 def _one_pass(builder: Builder, terms: Sequence[_Term]) -> Operand:
-    """Positions count from the corner of the box that holds all the windows."""
+    """Add up the terms. Positions count from the corner of the box that holds all the windows."""
     total, window = terms[0].update.operands[0], terms[0].value.shape
     corner = [min(each) for each in zip(*(term.shift for term in terms), strict=True)]
-    terms = [
-        t._replace(shift=tuple(s - c for s, c in zip(t.shift, corner, strict=True))) for t in terms
-    ]
+    terms = [term._replace(shift=tuple(map(operator.sub, term.shift, corner))) for term in terms]
     spreads = [max(each) for each in zip(*(term.shift for term in terms), strict=True)]
     inner = [(Size.of(s), (n - s).clamped()) for n, s in zip(window, spreads, strict=True)]
     whole = [(ZERO, n + s) for n, s in zip(window, spreads, strict=True)]
     # This is 1, or 0 if the windows are empty, and so need not lie in the array.
-    some = product(n - (n - 1).clamped() for n in window)
+    some = ir.product(n - (n - 1).clamped() for n in window)
 
-    def add(
-        total: Operand, box: Sequence[tuple[Size, Size]], chosen: Sequence[_Term], edge: int
-    ) -> Operand:
-        shape = tuple(length for _, length in box)
-        position = [
-            axis + start for axis, (start, _) in zip(identity_index(len(box)), box, strict=True)
-        ]
-        index = compose(
-            terms[0].update.sizes, [p + c for p, c in zip(position, corner, strict=True)]
-        )
+    def add(total: Operand, box: _Box, chosen: Sequence[_Term], edge: int) -> Operand:
+        """Add the terms over a box that lies in all windows along the axes before `edge`."""
+        starts, shape = zip(*box, strict=True)
+        position = list(map(operator.add, ir.identity_index(len(box)), starts))
+        index = ir.compose(terms[0].update.sizes, map(operator.add, position, corner))
         guarded = [k for k in range(edge, len(box)) if spreads[k]]
-        parts = (_part(builder, term, position, shape, guarded) for term in chosen)
-        value = reduce(
-            partial(ops.ufunc, builder, "add"), parts, ops.view(builder, total, index, shape)
-        )
+        value = ops.view(builder, total, index, shape)
+        for term in chosen:
+            value = ops.ufunc(builder, "add", value, _part(builder, term, position, shape, guarded))
         return ops.update(builder, total, index, value)
 
     total = add(total, inner, terms, len(window))
+    # Each axis has a low and a high edge. The terms with the opposite shift do not reach there.
     for k, (n, spread) in enumerate(zip(window, spreads, strict=True)):
         beyond = (n - spread).clamped()
         edges = (ZERO, Size.of(spread), spread), (beyond + spread, n - beyond, 0)
@@ -164,6 +156,7 @@ def _part(
     value, index = term.value, [p - s for p, s in zip(position, term.shift, strict=True)]
     if not guarded:
         return ops.view(builder, value, tuple(index), shape)
+    # Read the nearest element in the window, and use it only if the index did not have to move.
     moved = ZERO
     for k in guarded:
         below, above = (-index[k]).clamped(), (index[k] - value.shape[k] + 1).clamped()
@@ -171,4 +164,5 @@ def _part(
     nearest = builder.emit(ops.Gather(), [value], Type(value.dtype, shape), index)
     distance = ops.size(builder, moved, shape)
     inside = ops.ufunc(builder, "equal", distance, Const(0, distance.dtype))
+    # Adding -0.0 changes no number, not even the sign of a zero.
     return ops.select(builder, inside, nearest, ops.negative_zero(value.dtype))

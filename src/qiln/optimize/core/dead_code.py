@@ -1,7 +1,15 @@
 """Removes the nodes, carries, branch results and kernel outputs that nothing depends on.
 
-A node stays if it has an effect other than a read. So does a loop with no limit, since it may
-never end.
+    %s: f64, %p: f64 = for [%n] %x, %x            %s: f64 = for [%n] %x
+      (%i: i64, %s.1: f64, %p.1: f64) {             (%i: i64, %s.1: f64) {
+        %0: f64 = add %s.1, %x              ->        %0: f64 = add %s.1, %x
+        %1: f64 = multiply %p.1, %x                   yield %0
+        yield %0, %1                                }
+      }                                           yield %s
+    yield %s
+
+It marks what is live, starting from the results, so a carry that only feeds itself goes too. A node
+stays if it has an effect other than a read. So does a loop with no limit, since it may never end.
 """
 
 from __future__ import annotations
@@ -14,16 +22,12 @@ from qiln.ir import Effect, Node, Operand, Program, Region, Var, variables_in
 
 
 def eliminate_dead_code(program: Program) -> Program:
-    return _sweep(program, lambda node: False)
+    return drop_bookkeeping(program, lambda node: True)
 
 
 def drop_bookkeeping(program: Program, bookkeeping: Callable[[Node], bool]) -> Program:
     """Remove unused carries and branch results, but only those nodes that are `bookkeeping`."""
-    return _sweep(program, lambda node: not bookkeeping(node))
-
-
-def _sweep(program: Program, pinned: Callable[[Node], bool]) -> Program:
-    marking = _Marking(pinned)
+    marking = _Marking(bookkeeping)
     marking.index(program.body, None)
     marking.need(program.body.results)
     marking.propagate()
@@ -31,9 +35,10 @@ def _sweep(program: Program, pinned: Callable[[Node], bool]) -> Program:
 
 
 class _Marking:
-    def __init__(self, pinned: Callable[[Node], bool]) -> None:
-        self.pinned = pinned
+    def __init__(self, may_drop: Callable[[Node], bool]) -> None:
+        self.may_drop = may_drop
         self.origins: dict[Var, tuple[Node, int]] = {}
+        """For each result and each carry, its node and its position there."""
         self.boundaries: dict[Node, ops.Boundary] = {}
         self.parents: dict[Node, Node | None] = {}
         self.live: set[Var] = set()
@@ -53,7 +58,7 @@ class _Marking:
                 effects, endless = node.op.effects, edge.feeds_back and not edge.extents
                 for inner in node.regions:
                     self.index(inner, node)
-            if (effects and effects != Effect.READS) or endless or self.pinned(node):
+            if (effects and effects != Effect.READS) or endless or not self.may_drop(node):
                 self.keep(node)
 
     def need(self, operands: Iterable[Operand]) -> None:
@@ -85,9 +90,11 @@ class _Marking:
             self.keep(node)
             if (edge := self.boundaries.get(node)) is None:
                 continue
+            # Of a node with regions, only what feeds this one result is needed.
             self.need(edge.yielded(k))
             if edge.feeds_back:
                 self.need([edge.inputs[k], edge.params[k], edge.results[k]])
+            # A kernel's output also needs the array that it updates.
             self.need(node.operands[j] for j, result in analysis.targets(node) if result is var)
 
     def sweep(self, region: Region) -> Region:

@@ -1,12 +1,12 @@
 """Copies the loaded arrays that are still needed after Python's memory may have changed.
 
 A `load` and its views borrow the memory of an ndarray. After this pass none is live across a
-`store` or a host op that clobbers. Only what is live is copied, which is often a small view:
+`store` or a call into Python that may write. Only what is live is copied, often a small view:
 
-    %x: f64[%n, 3] = load<strided=False> %home      %x: f64[%n, 3] = load<strided=False> %home
+    %x: f64[%n, 3] = load<strided=False> %a         %x: f64[%n, 3] = load<strided=False> %a
     %row: f64[3] = view %x[%i, $0]                  %row: f64[3] = view %x[%i, $0]
                                                ->   %old: f64[3] = copy %row
-    store<strided=False> %home[%i, 0], %y           store<strided=False> %home[%i, 0], %y
+    store<strided=False> %a[%i, 0], %y              store<strided=False> %a[%i, 0], %y
     %s: f64 = view %row[0]                          %s: f64 = view %old[0]
 
 Bufferization runs it, and that alone makes programs correct. The passes that see through views run
@@ -32,7 +32,10 @@ def snapshot_loads(program: Program, copy: Op) -> Program:
 
 
 def may_write_shared(node: Node) -> bool:
-    """A call of a recursive function around the node counts, since its effects are not at hand."""
+    """Whether it may write to an array that Python shares.
+
+    A recursive call counts, since it does not show the effects of the function that it calls.
+    """
     return Effect.WRITES in node.effects or bool(ops.outer_calls(node))
 
 
@@ -43,9 +46,7 @@ class _Snapshots:
         """The labels of the recursive functions that write."""
 
     def writes(self, node: Node) -> bool:
-        if Effect.WRITES in node.effects:
-            return True
-        return bool(self.writers) and not self.writers.isdisjoint(ops.outer_calls(node))
+        return Effect.WRITES in node.effects or analysis.calls_any(node, self.writers)
 
     def region(self, region: Region, outer: Iterable[Var]) -> Region:
         """`outer` are the borrowed arrays that nothing needs after this region."""
@@ -65,6 +66,7 @@ class _Snapshots:
                         nodes.append(Node(self.copy, [array], [snapshot], location=node.location))
                         renaming.bind(array, snapshot)
                     elif runs_once:
+                        # Only this node still reads it, so its regions copy it if they must.
                         dying.append(array)
                 borrowed.clear()
                 if isinstance(node.op, ops.Recursion):
@@ -73,7 +75,6 @@ class _Snapshots:
             if node.regions and (dying or Effect.READS in node.effects):
                 node = node.replace(regions=[self.region(inner, dying) for inner in node.regions])
             nodes.append(node)
-            is_load = isinstance(node.op, ops.Load) and node.result.shape
-            if is_load or (analysis.is_alias(node) and node.operands[0] in borrowed):
+            if analysis.is_loaded(node, borrowed):
                 borrowed[node.result] = None
         return Region(region.params, nodes, renaming.operands(region.results))

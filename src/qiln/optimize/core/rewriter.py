@@ -1,8 +1,12 @@
-"""The skeleton of a pass that rebuilds a program node by node."""
+"""The skeleton of a pass that rebuilds a program node by node.
+
+A pass that looks at one node at a time is a function for `apply_rule`. One that looks at where the
+operands come from, or at the nodes around, is a subclass of `Rewriter`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from qiln import ops
@@ -19,9 +23,15 @@ class Rewriter:
         self.builder = Builder()
         self.renaming = Renaming()
         self.definitions: dict[Operand, Node] = {}
+        """The nodes that `keep` has added, by their results."""
+        self.originals: list[Node] = []
+        """The nodes that are being visited, as they were before. The one at hand is the last."""
 
     def rewrite(self, node: Node) -> Sequence[Operand] | None:
-        """Values to use in place of the node's results, or None to keep it."""
+        """Values to use in place of the results, or None to keep the node.
+
+        Its operands and its regions have been rewritten already.
+        """
         raise NotImplementedError
 
     def program(self, program: Program) -> Program:
@@ -46,6 +56,7 @@ class Rewriter:
                 taken = node.regions[node.op.taken(node, selector.value)]
                 renaming.bind_all(node.results, self.inline(taken))
                 return
+        self.originals.append(node)
         if node.regions:
             new = Node(
                 node.op,
@@ -59,8 +70,26 @@ class Rewriter:
             new = renaming.node(node)
         self.builder.location = node.location
         results = self.rewrite(new)
+        self.originals.pop()
         renaming.bind_all(node.results, self.keep(new) if results is None else results)
 
     def keep(self, node: Node) -> Sequence[Var]:
         self.definitions.update(dict.fromkeys(node.results, node))
         return self.builder.add(node)
+
+
+Rule = Callable[[Builder, Node], Sequence[Operand] | None]
+"""Emits what replaces a node and gives its results, or gives None to keep the node."""
+
+
+class _ByRule(Rewriter):
+    def __init__(self, rule: Rule) -> None:
+        super().__init__()
+        self.rule = rule
+
+    def rewrite(self, node: Node) -> Sequence[Operand] | None:
+        return self.rule(self.builder, node)
+
+
+def apply_rule(program: Program, rule: Rule) -> Program:
+    return _ByRule(rule).program(program)

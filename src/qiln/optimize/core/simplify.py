@@ -1,11 +1,12 @@
-"""Local rewrites that never change a result: constant folding, merged views, forwarded carries.
+"""Local rewrites that never change a result.
+
+It folds constants, merges equal nodes and views of views, computes on the one number that fills an
+array, and forwards the carries that never change.
 
     %1: f64[%n - 1] = view %x[$0 + 1]
-    %2: f64 = view %1[%i]
+    %2: f64 = view %1[%i]                   ->      %2: f64 = view %x[%i + 1]
 
-becomes
-
-    %2: f64 = view %x[%i + 1]
+What becomes unused stays, for `dead_code.py` to remove.
 """
 
 from __future__ import annotations
@@ -15,23 +16,12 @@ from types import UnionType
 
 import numpy as np
 
-from qiln import ops
-from qiln.ir import (
-    FALSE,
-    ONE,
-    TRUE,
-    ZERO,
-    Const,
-    Node,
-    Operand,
-    Program,
-    Type,
-    Var,
-    compose,
-    identity_index,
-)
+from qiln import ir, ops
+from qiln.ir import FALSE, ONE, TRUE, ZERO, Const, Node, Operand, Program, Type, Var
 from qiln.optimize.core.load_copies import snapshot_loads
 from qiln.optimize.core.rewriter import Rewriter
+
+_NEUTRAL = {"bitwise_and": TRUE, "bitwise_or": FALSE}
 
 
 def simplify(program: Program) -> Program:
@@ -50,18 +40,20 @@ class _Simplifier(Rewriter):
         super().visit(node)
 
     def made_by(self, operand: Operand, kind: type | UnionType) -> Node | None:
+        """The node that defines the operand, if it is of this kind. Nothing sees past a barrier."""
         node = self.definitions.get(operand)
-        hidden = node is None or isinstance(node.op, ops.Barrier)
-        return node if node and not hidden and isinstance(node.op, kind) else None
+        fits = node and isinstance(node.op, kind) and not isinstance(node.op, ops.Barrier)
+        return node if fits else None
 
-    def filler(self, operand: Operand) -> Operand | None:
-        """The scalar that fills an array."""
+    def fill_value(self, operand: Operand) -> Operand | None:
+        """The scalar that every element of an array equals, if that is known."""
         node = self.made_by(operand, ops.Copy | ops.Constant)
         if node and isinstance(node.op, ops.Constant):
             return Const(node.op.data.item(), operand.dtype) if node.op.data.size == 1 else None
         return node.operands[0] if node and not node.operands[0].shape else None
 
     def filled(self, node: Node, value: Operand) -> Sequence[Operand]:
+        """The node's result with this scalar in every element."""
         if not node.result.shape:
             return [value]
         return self.keep(Node(ops.Copy(), [value], node.results, location=node.location))
@@ -73,27 +65,31 @@ class _Simplifier(Rewriter):
         if isinstance(op, ops.View | ops.Reshape) and not isinstance(op, ops.Barrier):
             return self.alias(node)
         is_single = isinstance(op, ops.Reduce) and set(operands[0].shape) == {ONE}
-        if is_single and (only := self.filler(operands[0])):
+        if is_single and (only := self.fill_value(operands[0])):
             return self.filled(node, only)
         if isinstance(op, ops.Reduce) and set(node.result.shape) == {ONE}:
-            return self.filled(node, self.total(op.function, operands[0]))
+            return self.filled(node, self.squeezed_reduction(op.function, operands[0]))
         if isinstance(op, ops.SizeOf) and not node.result.shape:
             return [ops.size(self.builder, node.sizes[0])]
         if isinstance(op, ops.Check) and operands[0] == TRUE:
             return []
         if isinstance(op, ops.Update):
             base, value = operands
-            if ops.is_whole(node.sizes, value.shape, base.shape) and self.filler(base):
+            # An update of every element needs no base, if that has no memory worth reusing.
+            if ops.is_whole(node.sizes, value.shape, base.shape) and self.fill_value(base):
                 return self.filled(node, value)
             is_all = not value.shape and set(base.shape) == {ONE} and set(node.sizes) == {ZERO}
             if is_all and self.made_by(base, ops.Empty):
                 return self.filled(node, value)
         return None
 
-    def total(self, function: str, source: Operand) -> Operand:
-        """Without axes of length 1, a dot product has the domain of its vectors' other kernels."""
+    def squeezed_reduction(self, function: str, source: Operand) -> Operand:
+        """Reduce to a scalar over the axes whose length is not 1.
+
+        A dot product then has the same domain as other kernels on its vectors, and can join them.
+        """
         shape = tuple(size for size in source.shape if size != ONE) or (ONE,)
-        axes = iter(identity_index(len(shape)))
+        axes = iter(ir.identity_index(len(shape)))
         index = tuple(ZERO if size == ONE else next(axes) for size in source.shape)
         squeezed = ops.view(self.builder, source, index, shape)
         return ops.reduce(self.builder, function, squeezed, range(len(shape)))
@@ -104,58 +100,57 @@ class _Simplifier(Rewriter):
         if len(values) == len(operands) and not result.shape:
             with np.errstate(all="ignore"):
                 return [Const(op.apply(result.dtype, *values), result.dtype)]
-        scalars = [self.filler(operand) if operand.shape else operand for operand in operands]
+        # On arrays that each hold one number, compute once and fill the result.
+        scalars = [self.fill_value(operand) if operand.shape else operand for operand in operands]
         is_filling = isinstance(op, ops.Copy) and not operands[0].shape
         if result.shape and all(scalars) and not is_filling and not node.effects:
             one = node.replace(operands=scalars, results=[Var(Type(result.dtype))])
-            return self.filled(node, self.again(one)[0])
-        same: Operand | None = None
-        if isinstance(op, ops.Copy) and not result.shape:
-            same = operands[0]
-        elif isinstance(op, ops.Select) and isinstance(operands[0], Const):
-            same = operands[1 if operands[0].value else 2]
-        elif isinstance(op, ops.Ufunc) and op.function in ("bitwise_and", "bitwise_or"):
-            neutral = TRUE if op.function == "bitwise_and" else FALSE
-            same = operands[operands[0] == neutral] if neutral in operands else None
-        elif isinstance(op, ops.Ufunc):
-            same = self.undone(op.function, operands)
+            return self.filled(node, self.simplified(one)[0])
+        same = self.passed_through(node)
         return [same] if same is not None and same.type == result.type else None
 
-    def undone(self, function: str, operands: Sequence[Operand]) -> Operand | None:
-        """The value that a ufunc gives back, since it reverses those that made its operands."""
-        makers = [self.made_by(operand, ops.Ufunc) for operand in operands]
-        names, (first, *_) = (function, *(maker and maker.op.name for maker in makers)), makers
-        if first is None:
+    def passed_through(self, node: Node) -> Operand | None:
+        """The earlier value that an elementwise op gives back unchanged, if there is one."""
+        op, operands = node.op, node.operands
+        if isinstance(op, ops.Copy) and not node.result.shape:
+            return operands[0]
+        if isinstance(op, ops.Select) and isinstance(operands[0], Const):
+            return operands[1] if operands[0].value else operands[2]
+        if not isinstance(op, ops.Ufunc):
             return None
-        if names in (("real", "complex"), ("imag", "complex"), ("negative", "negative")):
-            return first.operands[function == "imag"]
-        is_whole = (
-            names == ("complex", "real", "imag") and len({m and m.operands for m in makers}) == 1
-        )
-        return first.operands[0] if is_whole else None
+        if (neutral := _NEUTRAL.get(op.function)) in operands:
+            return operands[1] if operands[0] == neutral else operands[0]
+        makers = [self.made_by(operand, ops.Ufunc) for operand in operands]
+        match op.function, makers:
+            case "negative", [Node(op=ops.Ufunc("negative"), operands=[x])]:
+                return x
+            case "real" | "imag", [Node(op=ops.Ufunc("complex"), operands=[real, imag])]:
+                return real if op.function == "real" else imag
+            case "complex", [Node(op=ops.Ufunc("real")) as a, Node(op=ops.Ufunc("imag")) as b]:
+                return a.operands[0] if a.operands == b.operands else None
+        return None
 
     def alias(self, node: Node) -> Sequence[Operand] | None:
         (source,), shape = node.operands, node.result.shape
-        if (filler := self.filler(source)) is not None:
-            return self.filled(node, filler)
+        if (fill_value := self.fill_value(source)) is not None:
+            return self.filled(node, fill_value)
         if isinstance(node.op, ops.Reshape):
             if inner := self.made_by(source, ops.Reshape):
-                return self.again(node.replace(operands=inner.operands))
+                return self.simplified(node.replace(operands=inner.operands))
             return [source] if source.shape == shape else None
         part = self.made_by(source, ops.Ufunc)
         if part and not shape and part.op.name in ("real", "imag"):
-            return [
-                ops.ufunc(
-                    self.builder, part.op.name, ops.view(self.builder, part.operands[0], node.sizes)
-                )
-            ]
+            # Read the one complex element, and not a whole array of parts.
+            element = ops.view(self.builder, part.operands[0], node.sizes)
+            return [ops.ufunc(self.builder, part.op.name, element)]
         if inner := self.made_by(source, ops.View):
+            # Two casts make a cast. Any other pair makes a view.
             op = node.op if node.op == inner.op else ops.View()
-            index = compose(inner.sizes, node.sizes)
-            return self.again(node.replace(op=op, operands=inner.operands, sizes=index))
+            index = ir.compose(inner.sizes, node.sizes)
+            return self.simplified(node.replace(op=op, operands=inner.operands, sizes=index))
         return [source] if ops.is_whole(node.sizes, shape, source.shape) else None
 
-    def again(self, node: Node) -> Sequence[Operand]:
+    def simplified(self, node: Node) -> Sequence[Operand]:
         return self.rewrite(node) or self.keep(node)
 
 

@@ -1,4 +1,4 @@
 """Passes that decide who owns memory."""
 
-from qiln.optimize.memory.borrowing import borrow_homes
+from qiln.optimize.memory.borrowing import borrow_shared_arrays
 from qiln.optimize.memory.bufferize import bufferize

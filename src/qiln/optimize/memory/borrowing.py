@@ -1,8 +1,9 @@
 """Lets a loop that stores single elements to shared arrays update them as it would its own.
 
-Each home that the loop writes becomes a carry, and the others are loaded once, before it. Every
-later pass then applies, with vectors and threads. That is right only if no written home overlaps
-another, so the loop stays as it was for when the probes say no, and raises any error there:
+A shared array is an ndarray that Python can see too. Each one that the loop writes becomes a carry,
+and the others are loaded once, before it. Every later pass then applies, with vectors and threads.
+That is right only if no written array overlaps another, which `probe` tests at run time. The loop
+stays as it was for when a test fails, and raises any error there:
 
     for [%n]                                  %fits: bool, %size: i64 = probe<...> %out, %x
       (%i: i64) {                             ...
@@ -14,8 +15,8 @@ another, so the loop stays as it was for when the probes say no, and raises any 
                                                     ...
                                                   store<...> %out[$0], %c
 
-The last store finds nothing to copy. Since nothing else holds the carry and no pass moves the
-update of one element, each update reaches the home at once, and is there after an error too.
+The last store finds nothing to copy. Nothing else holds the carry, and no pass moves the update of
+one element. So each update reaches Python's memory at once, and is there after an error too.
 """
 
 from __future__ import annotations
@@ -24,32 +25,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-from qiln import analysis, ops
-from qiln.ir import (
-    BOOL,
-    INDEX,
-    Builder,
-    Cloning,
-    DType,
-    Effect,
-    Node,
-    Operand,
-    Program,
-    Region,
-    Renaming,
-    Size,
-    Type,
-    Var,
-    identity_index,
-    variables_in,
-)
+from qiln import analysis, ir, ops
+from qiln.ir import Builder, Cloning, DType, Effect, Node, Operand, Program, Region, Type, Var
 from qiln.optimize.core import snapshot_loads
 
-_MAX_HOMES = 16
+_MAX_ARRAYS = 16
 """Each written one is probed against all the others."""
 
 
-def borrow_homes(program: Program) -> Program:
+def borrow_shared_arrays(program: Program) -> Program:
     if Effect.WRITES not in program.body.effects:
         return program
     program = snapshot_loads(program, ops.Copy())
@@ -59,6 +43,7 @@ def borrow_homes(program: Program) -> Program:
 def _region(region: Region) -> Region:
     builder = Builder()
     for node in region.nodes:
+        # A branch that this pass has made has an arm that starts with a `borrow`.
         is_done = any(isinstance(n.op, ops.Borrow) for r in node.regions for n in r.nodes[:1])
         if not node.regions or Effect.WRITES not in node.effects or is_done:
             builder.keep(node)
@@ -78,8 +63,8 @@ def _written(node: Node) -> list[Operand]:
     return list(dict.fromkeys(store.operands[0] for store in _accesses(node, ops.Store)))
 
 
-def _kind(access: Node) -> tuple[DType, int]:
-    """The dtype and the rank that it takes its home to have."""
+def _dtype_and_rank(access: Node) -> tuple[DType, int]:
+    """What an access takes its shared array to be."""
     if isinstance(access.op, ops.Store):
         return access.operands[1].dtype, len(access.sizes)
     return access.result.dtype, len(access.result.shape)
@@ -93,14 +78,15 @@ def _can_borrow(loop: Node) -> bool:
     for node in body.walk():
         op = node.op
         if isinstance(op, ops.Load | ops.Store):
-            home, kind = node.operands[0], _kind(node)
-            types = (size for result in node.results for size in result.shape)
-            is_invariant = loop.uses >= {home, *variables_in(types)}
+            shared, (dtype, rank) = node.operands[0], _dtype_and_rank(node)
+            is_consistent = kinds.setdefault(shared, (dtype, rank)) == (dtype, rank)
             # A hoisted scalar could be a size, which the types in the loop would have to follow.
-            is_unfit = not kind[1] or (isinstance(op, ops.Store) and node.operands[1].shape)
-            if not is_invariant or is_unfit or kinds.setdefault(home, kind) != kind:
+            is_unfit = not rank or (isinstance(op, ops.Store) and node.operands[1].shape)
+            # The object and the sizes of a load must come from outside the loop.
+            needed = node.uses if isinstance(op, ops.Load) else {shared}
+            if is_unfit or not is_consistent or not needed <= loop.uses:
                 return False
-            if home in written:
+            if shared in written:
                 if op.strided:
                     return False
                 borrowed.update(node.results)
@@ -113,34 +99,35 @@ def _can_borrow(loop: Node) -> bool:
                 return False
             handed_over.update(value for value, _ in op.boundary(node).crossings())
     # A second reference to the carry would make the next update go to a copy.
-    return borrowed.isdisjoint(handed_over) and len(kinds) <= _MAX_HOMES
+    return borrowed.isdisjoint(handed_over) and len(kinds) <= _MAX_ARRAYS
 
 
 def _add_versions(builder: Builder, loop: Node) -> None:
+    """Emit the probes, and a branch between the borrowing loop and the original one."""
     written, accesses = _written(loop), _accesses(loop, ops.Access)
-    homes = list(dict.fromkeys(access.operands[0] for access in accesses))
+    objects = list(dict.fromkeys(access.operands[0] for access in accesses))
     tests: list[Operand] = []
     types: dict[Operand, Type] = {}
-    for home in homes:
-        own = [access for access in accesses if access.operands[0] is home]
+    for shared in objects:
+        own = [access for access in accesses if access.operands[0] is shared]
         loaded = dict.fromkeys(result.type for access in own for result in access.results)
-        fits, type = _probe(builder, own, [h for h in homes if h is not home], home in written)
+        others = [other for other in objects if other is not shared]
+        fits, type = _probe(builder, own, others, shared in written)
+        # Each load states a shape, which the array must really have.
         pairs = (pair for each in loaded for pair in zip(each.shape, type.shape, strict=True))
         tests.append(fits)
         tests += (ops.ufunc(builder, "equal", *(ops.size(builder, s) for s in p)) for p in pairs)
-        types[home] = next(iter(loaded), type)
+        types[shared] = next(iter(loaded), type)
     selector = reduce(partial(ops.ufunc, builder, "bitwise_and"), tests)
 
     with builder.inside() as block:
-        arrays: dict[Operand, Operand] = {
-            home: builder.emit(ops.Borrow(strided=False), [home], types[home]) for home in written
-        }
-        threading = _Threading(builder, arrays)
+        borrow = ops.Borrow(strided=False)
+        carrying = _Carrying(builder, {s: builder.emit(borrow, [s], types[s]) for s in written})
         fast = Cloning().node(loop)
-        threading.hoist(_accesses(fast, ops.Load))
-        threading.nodes([fast])
-        for home, array in threading.arrays.items():
-            ops.store(builder, home, identity_index(len(array.shape)), array, strided=False)
+        carrying.hoist(_accesses(fast, ops.Load))
+        carrying.nodes([fast])
+        for shared, array in carrying.arrays.items():
+            ops.store(builder, shared, ir.identity_index(len(array.shape)), array, strided=False)
         arms = [block.region((), fast.results)]
     slow = _in_order(Cloning().node(loop))
     arms.append(Region((), [slow], slow.results))
@@ -150,42 +137,44 @@ def _add_versions(builder: Builder, loop: Node) -> None:
 def _probe(
     builder: Builder, accesses: Sequence[Node], others: Sequence[Operand], writes: bool
 ) -> tuple[Operand, Type]:
-    """Whether all these accesses of one home can be done at once, and the type that it has."""
+    """Emit the test that one shared array suits all of its accesses. Also gives its type."""
     first = accesses[0]
-    dtype, rank = _kind(first)
+    dtype, rank = _dtype_and_rank(first)
     strided = all(isinstance(each.op, ops.Access) and each.op.strided for each in accesses)
     operands = [first.operands[0], *others] if writes else first.operands[:1]
     op = ops.Probe(strided, dtype, writes)
-    fits, *sizes = builder.emit_several(op, operands, [Type(BOOL), *[INDEX] * rank])
-    return fits, Type(dtype, tuple(map(Size.of, sizes)))
+    fits, *sizes = builder.emit_several(op, operands, [Type(ir.BOOL), *[ir.INDEX] * rank])
+    return fits, Type(dtype, tuple(map(ir.Size.of, sizes)))
 
 
 def _in_order(node: Node) -> Node:
-    """No `prange` in it is to warn that it cannot have threads: those are the other version's."""
+    """Drop `prange` from the slow version, which would otherwise warn that it has no threads."""
     if Effect.WRITES not in node.effects or not node.regions:
         return node
     regions = [Region(r.params, list(map(_in_order, r.nodes)), r.results) for r in node.regions]
     return ops.in_order(node.replace(regions=regions))
 
 
-class _Threading:
-    """Emits nodes with updates for their stores. `arrays` has each written home's value so far."""
+class _Carrying:
+    """Emits nodes with updates in place of stores. `arrays` has the current value of each."""
 
     def __init__(self, builder: Builder, arrays: dict[Operand, Operand]) -> None:
-        self.builder, self.arrays, self.renaming = builder, arrays, Renaming()
-        self.known: set[Operand] = set()
-        """The homes whose shape a load states, against which the front end has checked indices."""
+        self.builder, self.arrays, self.renaming = builder, arrays, ir.Renaming()
+        self.loaded: set[Operand] = set()
+        """A load states a shape, so the front end has checked the indices into these arrays."""
 
     def hoist(self, loads: Sequence[Node]) -> None:
+        """Emit the loads of the arrays that are only read, once for each array and type."""
         first: dict[tuple[Operand, Type], Var] = {}
         for load in loads:
-            (home,) = load.operands
-            self.known.add(home)
-            if home in self.arrays:
+            (shared,) = load.operands
+            self.loaded.add(shared)
+            if shared in self.arrays:
                 continue
-            if (home, load.result.type) not in first:
+            array = first.setdefault((shared, load.result.type), load.result)
+            if array is load.result:
                 self.builder.keep(load)
-            self.renaming.bind(load.result, first.setdefault((home, load.result.type), load.result))
+            self.renaming.bind(load.result, array)
 
     def nodes(self, nodes: Sequence[Node]) -> None:
         builder = self.builder
@@ -202,33 +191,34 @@ class _Threading:
                 builder.keep(self.renaming.node(node))
 
     def store(self, node: Node) -> None:
-        builder, (home, value) = self.builder, node.operands
-        array = self.arrays[home]
-        if home not in self.known:
+        builder, (shared, value) = self.builder, node.operands
+        array = self.arrays[shared]
+        if shared not in self.loaded:
+            # A store checks its index, and an update does not.
             for size, length in zip(node.sizes, array.shape, strict=True):
                 index = ops.Term(builder, ops.size(builder, size))
                 inside = index.greater_equal(0).bitwise_and(index.less(index.size(length)))
                 ops.check(builder, inside.operand, ops.HOME_CHANGED)
-        self.arrays[home] = ops.update(builder, array, node.sizes, value)
+        self.arrays[shared] = ops.update(builder, array, node.sizes, value)
 
-    def renewed(self, homes: Sequence[Operand]) -> list[Var]:
-        variables = [Var(self.arrays[home].type, getattr(home, "name", "")) for home in homes]
-        self.arrays = self.arrays | dict(zip(homes, variables, strict=True))
+    def renewed(self, objects: Sequence[Operand]) -> list[Var]:
+        variables = [Var(self.arrays[each].type, getattr(each, "name", "")) for each in objects]
+        self.arrays = self.arrays | dict(zip(objects, variables, strict=True))
         return variables
 
     def control(self, node: Node) -> None:
-        """The loop or the branch also carries the homes that it writes."""
-        builder, homes, before = self.builder, _written(node), self.arrays
+        """Make a loop or a branch pass on the arrays that it writes."""
+        builder, objects, before = self.builder, _written(node), self.arrays
         is_loop, regions = ops.boundary(node).feeds_back, []
         for region in node.regions:
             self.arrays = dict(before)
             with builder.inside() as block:
-                params = [*region.params, *(self.renewed(homes) if is_loop else ())]
+                params = [*region.params, *(self.renewed(objects) if is_loop else ())]
                 self.nodes(region.nodes)
-                yields = [*self.renaming.operands(region.results), *(self.arrays[h] for h in homes)]
-                regions.append(block.region(params, yields))
+                finals = [self.arrays[shared] for shared in objects]
+            regions.append(block.region(params, [*self.renaming.operands(region.results), *finals]))
         self.arrays = before
         operands = [*self.renaming.operands(node.operands)]
-        operands += [before[home] for home in homes if is_loop]
-        results = [*node.results, *self.renewed(homes)]
+        operands += [before[shared] for shared in objects if is_loop]
+        results = [*node.results, *self.renewed(objects)]
         builder.keep(node.replace(operands=operands, results=results, regions=regions))

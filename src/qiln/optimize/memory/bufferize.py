@@ -15,8 +15,8 @@ time. A loop takes ownership of the carries that it writes once, before it start
         yield %3
       }
 
-Python objects are counted like arrays. A loaded array is borrowed from its home, as a view is from
-its source, but it can never be shared: Python may write to it.
+Python objects are counted like arrays. A loaded array is borrowed from Python's ndarray, as a
+view is from its source. It is always cloned and never shared, since Python may write to it.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ def bufferize(program: Program) -> Program:
     program = snapshot_loads(program, ops.Clone())
     body = program.body
     ownership = _Ownership(program)
+    # The caller hands over the arguments that the program writes.
     donated = [body.params[k] for k in program.written if body.params[k].shape]
     ownership.exclusive.update(donated)
     return replace(program, body=ownership.region(body, donated, ()))
@@ -56,9 +57,13 @@ def _find_written(region: Region, written: set[Operand]) -> None:
 
 
 class _Ownership:
+    """What is known about the arrays of the whole program."""
+
     def __init__(self, program: Program) -> None:
         self.owners: dict[Operand, Var] = {}
+        """For each borrowed view or load, the array or object that holds its memory."""
         self.exclusive: set[Operand] = set()
+        """The counted arrays that are known to hold the only reference."""
         self.strided: set[Operand] = set(analysis.strided_values(program))
         self.scattered: set[Operand] = {program.body.params[k] for k in program.strided}
         """Borrowed arrays that are not C-ordered. No other node may take over their layout."""
@@ -75,16 +80,16 @@ class _Ownership:
                 if node.op.strided:
                     self.scattered.add(node.result)
         loaded = {alias for alias, owner in self.owners.items() if is_object(owner)}
-        self.unshared = self.scattered | self.rows | loaded
+        self.always_cloned = self.scattered | self.rows | loaded
+        """The borrowed arrays that are cloned where another would be shared."""
 
     def add_alias(self, node: Node) -> None:
         (source,), result = node.operands, node.result
         if isinstance(node.op, ops.Reshape) and not self.is_dense(source):
             return  # It will be a reshape of a clone.
         self.owners[result] = self.owner(source)
-        if source in self.rows or (
-            isinstance(node.op, ops.View) and len(result.shape) < len(source.shape)
-        ):
+        drops_axes = isinstance(node.op, ops.View) and len(result.shape) < len(source.shape)
+        if drops_axes or source in self.rows:
             self.rows.add(result)
         passes_on = result in self.strided
         if not passes_on and not (self.is_dense(source) and analysis.keeps_order(node)):
@@ -102,7 +107,10 @@ class _Ownership:
         return {self.owner(operand) for operand in operands if analysis.is_counted(operand)}
 
     def region(self, region: Region, held: Sequence[Var], exclusive: Collection[int]) -> Region:
-        """`held` are the counted arrays that it starts with. It must yield `exclusive` unshared."""
+        """Rewrite a region that starts with the counted arrays in `held`.
+
+        What it yields at the `exclusive` positions must hold the only reference.
+        """
         walk = _Walk(self, region, held)
         for number, node in enumerate(region.nodes):
             walk.visit(number, node)
@@ -135,6 +143,7 @@ class _Walk:
         return result
 
     def dies(self, array: Var, number: int) -> bool:
+        """Whether the array is held here, and has no use after the node with this number."""
         return array in self.held and self.last_use.get(array, -1) <= number
 
     def release(self, array: Var) -> None:
@@ -152,7 +161,10 @@ class _Walk:
         exclusive: Collection[int],
         still_read: Collection[Var],
     ) -> list[Operand]:
-        """Counted arrays for a node to consume. It also reads the arrays in `still_read`."""
+        """Counted arrays for a node to consume, with the only reference at `exclusive` positions.
+
+        The node also reads the arrays in `still_read`, so those must outlive it.
+        """
         ownership, results = self.ownership, list(operands)
         # Aliases go first, so that their owner can still be handed over itself.
         order = [k for k, operand in enumerate(operands) if analysis.is_counted(operand)]
@@ -162,8 +174,10 @@ class _Walk:
             needed = ownership.arrays(operands[j] for j in order[step + 1 :])
             last = self.dies(owner, number) and owner not in still_read and owner not in needed
             if last and operand is owner:
+                # At its last use, the array itself is handed over.
                 del self.held[owner]
-            elif operand in ownership.unshared or (k in exclusive and not last):
+            elif operand in ownership.always_cloned or (k in exclusive and not last):
+                # If the array lives on, sharing it would only make `own` copy it.
                 results[k] = self.emit(ops.Clone(), operand)
             else:
                 results[k] = self.emit(ops.Share(), operand)
@@ -194,22 +208,20 @@ class _Walk:
             ownership.exclusive.update(node.results)
         self.nodes.append(node)
         if not borrows:
-            self.held.update(
-                (result, None) for result in node.results if analysis.is_counted(result)
-            )
+            self.held.update(dict.fromkeys(filter(analysis.is_counted, node.results)))
         self.release_dead(number)
 
     def in_c_order(self, node: Node) -> Node:
-        """The simulator takes no strides."""
+        """Clone the strided operands of a simulator's routine, which takes no strides."""
         if not isinstance(node.op, ops.Routine):
             return node
-        clones = {
-            o: self.emit(ops.Clone(), o) for o in node.operands if not self.ownership.is_dense(o)
-        }
+        strided = (o for o in node.operands if not self.ownership.is_dense(o))
+        clones = {operand: self.emit(ops.Clone(), operand) for operand in strided}
         self.held.update(dict.fromkeys(clones.values()))
         return node.replace(operands=[clones.get(operand, operand) for operand in node.operands])
 
     def reshape_clone(self, number: int, node: Node) -> None:
+        """Only a C-ordered array can be reshaped, so reshape a clone. The result is counted."""
         clone = self.emit(ops.Clone(), node.operands[0])
         alias = Var(node.result.type)
         self.nodes.append(node.replace(operands=[clone], results=[alias]))
@@ -218,19 +230,18 @@ class _Walk:
         self.release_dead(number)
 
     def update(self, number: int, node: Node) -> Node:
+        """Give a node the only reference to each array that it overwrites."""
         count = len(analysis.targets(node))
         if not count:
             return node
         ownership, targets = self.ownership, node.operands[:count]
         reads = {*node.operands[count:], *(v for region in node.regions for v in region.uses)}
         # A target that the node reads through an alias, or at other positions, must stay intact.
-        intact = {
-            ownership.owner(target)
-            for target in targets
-            if not updates_in_place(node, target)
-            or any(v.shape and v is not target and ownership.owner(v) is ownership.owner(target)
-                   for v in reads)
-        }  # fmt: skip
+        intact = set()
+        for target in targets:
+            others = ownership.arrays(v for v in reads if v.shape and v is not target)
+            if not updates_in_place(node, target) or ownership.owner(target) in others:
+                intact.add(ownership.owner(target))
         new = self.hand_over(number, targets, range(count), intact)
         renaming = Renaming()
         for old, now in zip(targets, new, strict=True):
@@ -243,6 +254,7 @@ class _Walk:
         ownership, body, carries = self.ownership, node.body, ops.boundary(node).params
         written = [k for k, carry in enumerate(carries) if carry in ownership.written]
         initial = self.hand_over(number, node.operands, written, ownership.arrays(body.uses))
+        # The written carries are exclusive on entry and at each yield, so the body needs no test.
         ownership.exclusive.update(carries[k] for k in written)
         body = ownership.region(body, list(filter(analysis.is_counted, carries)), written)
         ownership.exclusive.update(node.results[k] for k in written)
@@ -253,14 +265,13 @@ class _Walk:
         ownership = self.ownership
         captured = ownership.arrays(var for region in node.regions for var in region.uses)
         arguments = self.hand_over(number, node.operands, (), captured)
-        bodies = [
-            ownership.region(r, list(filter(analysis.is_counted, r.params)), ())
-            for r in node.regions
-        ]
+        counted = list(filter(analysis.is_counted, ops.boundary(node).params))
+        bodies = [ownership.region(body, counted, ()) for body in node.regions]
         return node.replace(operands=arguments, regions=bodies)
 
     def branch(self, number: int, node: Node) -> Node:
         ownership = self.ownership
+        # The arrays that die in the branch move into each arm, which consumes or releases them.
         moved = [array for array in self.held if self.dies(array, number)]
         for array in moved:
             del self.held[array]
