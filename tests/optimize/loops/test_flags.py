@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from oracle import agree_at_every_stage, define, rand
+from oracle import PASSES, agree_at_every_stage, define, rand
 
 import qiln
+from qiln import ops
+from qiln.analysis import Dependent, Obstacle, plan_loop
 
 SETTLED = {
     "always set": "flag = True",
@@ -25,6 +27,15 @@ CARRIED = {
 }
 
 
+def obstacles(program):
+    """What keeps each of its loops in order, if anything does."""
+    for loop in (node for node in program.body.walk() if isinstance(node.op, ops.Loop)):
+        try:
+            plan_loop(loop, loop.op)
+        except Dependent as dependent:
+            yield dependent.obstacle
+
+
 @pytest.mark.parametrize("name", SETTLED | CARRIED)
 def test_flags(name):
     f = define(
@@ -36,6 +47,7 @@ def test_flags(name):
         (x, n, flag, not flag) for x in arrays for n, flag in ((0, False), (2, False), (2, True))
     ]
     agree_at_every_stage(f, *calls)
-    compiled = qiln.jit(f)
-    compiled(*calls[0])
-    assert ("from the one before" in compiled.explain()) == (name in CARRIED)
+    program = qiln.capture(f)(*calls[0])
+    for step in PASSES:
+        program = step(program)
+    assert (Obstacle.CARRIED_VALUE in obstacles(program)) == (name in CARRIED)
