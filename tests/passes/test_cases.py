@@ -52,3 +52,17 @@ def test_every_pass_has_cases(name):
     assert any(EXPECT in text for text in texts), f"add a case in {FOLDER / name}"
     if name in PASSES:
         assert any(NO_CHANGE in text for text in texts), "add a case that it must leave alone"
+
+
+@pytest.mark.parametrize(
+    ("case", "old", "new"),
+    [
+        ("simplify/equal_nodes", "sin", "cos"),
+        ("lower/strided_shared_array", "f64(1.0)", "f64(2.0)"),
+        ("combine-global-phases/controlled", "bool(True)", "bool(False)"),
+    ],
+)
+def test_a_wrong_result_is_refused(case, old, new):
+    text = (FOLDER / f"{case}.qiln").read_text()
+    with pytest.raises(AssertionError):
+        checked_pass(lambda _: qiln.parse(text.replace(old, new)))(qiln.parse(text))
