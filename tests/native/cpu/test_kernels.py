@@ -83,7 +83,7 @@ def test_products_of_any_layout(dtype, has_blas, monkeypatch):
 def test_kernels_use_the_hosts_vectors():
     f = qiln.jit(lambda x: x * x + 1)
     f(rand(9))
-    assert f"<{engine.engine().vector_bytes // 4} x double>" in f.llvmir
+    assert f"<{engine().vector_bytes // 4} x double>" in f.llvmir
 
 
 def test_equal_kernels_are_compiled_once():

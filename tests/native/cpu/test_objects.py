@@ -12,6 +12,7 @@ from oracle import rand, runs_python_from, same
 
 import qiln
 from qiln import ops, transforms
+from qiln.analysis import Obstacle
 from qiln.api.jit.dumps import as_mlir
 from qiln.ir import (
     BOOL,
@@ -230,7 +231,7 @@ def test_loops_that_handle_objects_stay_on_one_thread():
 
     program = optimize(build(carrying, ANY, INDEX))
     (reason,) = Executable(program).loops.values()
-    assert "Python object" in reason
+    assert reason.obstacle in (Obstacle.USES_OBJECTS, Obstacle.CARRIES_OBJECT)
     f, x = natively(build(carrying, ANY, INDEX)), Thing()
     assert f(x, 10**6) == (x,) and f(x, 0) == (None,)
 

@@ -274,7 +274,7 @@ def test_a_loop_that_only_reads_is_vectorised_and_threaded(strided):
     program = build(body, ANY, INDEX)
     executable = Executable(optimize(program))
     assert not any(isinstance(node.op, ops.Clone) for node in executable.program.body.walk())
-    assert all(lanes > 1 and is_shared for lanes, is_shared in executable.kernels.values())
+    assert all(form.lanes > 1 and form.is_threaded for form in executable.kernels.values())
     assert executable.kernels
     home = rand(10**6)[:: 1 + strided]
     want = np.sin(home).sum()
@@ -312,9 +312,9 @@ def halving(b, home, counts, n):
 @pytest.mark.parametrize("body", [copying, halving])
 def test_a_loop_that_stores_elements_is_vectorised_and_threaded(body):
     executable = Executable(optimize(build(body, ANY, ANY, INDEX)))
-    loops = [how for node, how in executable.kernels.items() if isinstance(node.op, ops.Loop)]
-    assert [is_shared for _, is_shared in loops] == [True]
-    assert body is copying or loops[0][0] > 1
+    loops = [form for node, form in executable.kernels.items() if isinstance(node.op, ops.Loop)]
+    assert [form.is_threaded for form in loops] == [True]
+    assert body is copying or loops[0].lanes > 1
     assert not any(isinstance(n.op, ops.Clone | ops.Own) for n in executable.program.body.walk())
 
 

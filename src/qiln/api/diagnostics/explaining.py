@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from qiln import ops
+from qiln.analysis import Dependent
 from qiln.ir import Location, Node, PerformanceWarning
 from qiln.native.cpu import Executable
 from qiln.trace import Traced
@@ -34,7 +35,7 @@ def warn_of_fallbacks(traced: Traced, warned: set[str]) -> None:
 
 def warn_of_serial_loops(executable: Executable) -> None:
     for loop, reason in executable.loops.items():
-        if reason and isinstance(loop.op, ops.Loop) and loop.op.independent:
+        if isinstance(reason, Dependent) and isinstance(loop.op, ops.Loop) and loop.op.independent:
             message = f"this prange loop runs on one thread, because {reason}"
             warnings.warn_explicit(message, PerformanceWarning, *loop.location[:2])
 
@@ -60,7 +61,7 @@ def _remarks(traced: Traced, executable: Executable) -> Iterator[tuple[Location,
     for node in executable.program.body.walk():
         if node in executable.kernels:
             yield from _kernel(node, *executable.kernels[node])
-        elif reason := executable.loops.get(node):
+        elif isinstance(reason := executable.loops.get(node), Dependent):
             yield node.location, f"a loop on one thread, because {reason}"
         elif node in executable.loops:
             yield node.location, "a loop, threaded if it is long and its iterations stay apart"

@@ -123,3 +123,15 @@ def words(values: Iterable[int]) -> ctypes.Array[ctypes.c_int64]:
     """Memory that holds the values, for as long as the result lives."""
     listed = list(values)
     return (ctypes.c_int64 * len(listed))(*listed)
+
+
+class Pinned(list[Any]):
+    """Keeps alive the objects and the tables whose addresses compiled code holds."""
+
+    def object(self, value: Any) -> int:
+        self.append(value)
+        return id(value)
+
+    def words(self, values: Iterable[int]) -> int:
+        self.append(words(values))
+        return ctypes.addressof(self[-1])

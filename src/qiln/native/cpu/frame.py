@@ -3,31 +3,21 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple
 
-from qiln import analysis, ops
-from qiln.analysis import queueing_loops
-from qiln.ir import (
-    INDEX,
-    INT64,
-    DType,
-    Failure,
-    Location,
-    Node,
-    Operand,
-    Program,
-    Shape,
-    Size,
-    Var,
-    dense_strides,
-)
-from qiln.native.abi import PYTHON_ERROR, Array, Header, array_size, offset_of
-from qiln.native.cpu.kernels import SLOT
+from qiln import analysis, ir, ops
+from qiln.ir import INT64, DType, Failure, Node, Operand, Program, Shape, Size, Var, dense_strides
+from qiln.native import abi
+from qiln.native.abi import Array, Header
+from qiln.native.cpu.partial_results import SLOT
 from qiln.native.cpu.scope import ArrayRef, Scope
-from qiln.native.llvm import Code, Effort, Lanes, Library, Module, Source, Typed, lanes, llvm_type
+from qiln.native.llvm import Code, Effort, Lanes, Library, Module, Source, Typed, lanes, word
 
-CONTEXT: Typed = ("ptr", "%context")
+CONTEXT = "%context"
+"""The call's `Context`. It also serves as the header of every array that is not counted."""
 _PART_SIZES = 1 << 30, 12_000, 8_000
 """By effort, about how many characters of text one thread takes at a time."""
 
@@ -37,7 +27,7 @@ class Raise(NamedTuple):
 
     failure: Failure
     dtypes: tuple[DType, ...]
-    location: Location
+    location: ir.Location
 
 
 class LibraryCall(NamedTuple):
@@ -59,13 +49,40 @@ class LibraryOp(ops.Routine):
         raise NotImplementedError
 
 
+class KernelForm(NamedTuple):
+    """The width of a kernel's vectors, and whether it runs on threads when it is large."""
+
+    lanes: int
+    is_threaded: bool
+
+
+class LoopForm(Enum):
+    """What became of a loop whose iterations are independent."""
+
+    VECTORIZED = auto()
+    THREADED = auto()
+
+
+def failure_bytes(raises: Iterable[Raise]) -> int:
+    """The room that the values of any one of these failures need."""
+    return SLOT * max((len(each.dtypes) for each in raises), default=0)
+
+
+def value_spec(operand: Operand, form: abi.Form, **fields: int) -> list[int]:
+    """The words of its `ValueSpec`."""
+    dtype, rank = operand.dtype, len(operand.shape)
+    return abi.ValueSpec.pack(
+        **{"dtype": id(dtype)} | fields, form=form, rank=rank, itemsize=dtype.itemsize
+    )
+
+
 def slots(operands: Sequence[Operand]) -> list[int]:
     """The byte offset of each operand's record, and then their total size."""
-    return [0, *itertools.accumulate(array_size(len(o.shape)) for o in operands)]
+    return [0, *itertools.accumulate(abi.array_size(len(o.shape)) for o in operands)]
 
 
 def _no_memory(var: Operand) -> Failure:
-    shape = ", ".join(f"{{{k}}}" for k in range(len(var.shape))) + "," * (len(var.shape) == 1)
+    shape = "{0}," if len(var.shape) == 1 else ", ".join(f"{{{k}}}" for k in range(len(var.shape)))
     text = f"Unable to allocate an array with shape ({shape}) and data type {var.dtype}"
     return Failure(MemoryError, text)
 
@@ -75,23 +92,23 @@ class Unit:
 
     def __init__(self, program: Program, vector_bytes: int) -> None:
         self.modules = {effort: Module() for effort in Effort}
-        """The code between kernels, the kernels, and the loops that compute with scalars."""
+        """By effort: the code between kernels, the kernels, and the hot scalar loops."""
         self.raises: list[Raise] = []
         self.imports: dict[str, int] = {}
-        self.kept: list[Any] = []
-        """The objects that `imports` point into."""
+        self.pinned = abi.Pinned()
         self.libraries: list[Library] = []
         self.vector_bytes = vector_bytes
         self.function_numbers = itertools.count()
-        self.kernel_names: dict[str, str] = {}
-        self.kernels: dict[Node, tuple[int, bool]] = {}
-        """The width of each kernel's vectors, and whether threads may share it."""
-        self.loops: dict[Node, str | None] = {}
-        """Why each loop that was looked at stays on one thread, or None if it need not."""
-        self.cold = queueing_loops(program.body)
+        self.kernel_names: dict[tuple[str, bool], str] = {}
+        self.kernels: dict[Node, KernelForm] = {}
+        """Each kernel, and each loop that has become one."""
+        self.loops: dict[Node, LoopForm | analysis.Dependent] = {}
+        """The loops that were worth analysing, with their form or why they stay serial."""
+        self.cold = analysis.queueing_loops(program.body)
         self.loaded = analysis.loaded_arrays(program)
         self.strided = analysis.strided_values(program)
         self.in_rows = set(program.strided).intersection(program.written) <= set(program.rows)
+        """Whether the last axis of every `strided` value is contiguous."""
 
     def sources(self) -> list[Source]:
         return [
@@ -102,6 +119,8 @@ class Unit:
 
 
 class Frame:
+    """Its scratch areas are reused by every call that it makes, so they grow to the largest."""
+
     def __init__(self, unit: Unit, effort: Effort) -> None:
         self.unit, self.effort, self.code = unit, effort, Code(unit.modules[effort])
         self._scratch = {"%arguments": 0, "%partials": 0, "%record": 0}
@@ -113,20 +132,19 @@ class Frame:
             self.code.reserve(size, scratch)
         self.code.define("i64", name, params)
 
-    def link(self, address: int | None, owner: Any = None) -> str:
-        """A symbol for an address in this process, which must not be part of cached code."""
+    def link(self, address: int | None) -> str:
+        """A symbol for an address in this process, since cached code must not contain one."""
         assert address is not None
         name = f"linked.{len(self.unit.imports)}"
         self.unit.imports[name] = address
-        self.unit.kept.append(owner)
         return self.code.symbol(name)
 
-    def field(self, record: str, field: object, word: int = 0) -> str:
-        """The address of a record's field, such as `Array.shape`, or of a word after it."""
-        return self.code.offset(record, offset_of(field) + 8 * word)
+    def field(self, record: str, field: object, words: int = 0) -> str:
+        """The address of a record's field, such as `Array.shape`, or so many words after it."""
+        return self.code.offset(record, abi.offset_of(field) + 8 * words)
 
     def pointer(self, record: str, field: object) -> str:
-        return self.code.let(f"load ptr, ptr {self.field(record, field)}")
+        return self.code.load("ptr", self.field(record, field))
 
     def scratch(self, name: str, start: int, size: int) -> str:
         self._scratch[name] = max(self._scratch[name], start + size)
@@ -134,37 +152,39 @@ class Frame:
 
     def run_time_strides(self, scope: Scope, var: Operand, refs: Sequence[str]) -> Shape:
         """Strides from registers. One too few means that the last axis is contiguous."""
-        atoms = [Var(INDEX) for _ in refs]
-        for atom, ref in zip(atoms, refs, strict=True):
-            scope.bind(atom, Lanes(self.code, INT64, 1, ref))
-        return (*map(Size.of, atoms), Size.of(var.dtype.itemsize))[: len(var.shape)]
+        return (*scope.new_sizes(refs), Size.of(var.dtype.itemsize))[: len(var.shape)]
 
     def write_record(self, scope: Scope, operand: Operand, record: str) -> None:
         if not operand.shape:
             lanes.store(scope.number(operand), self.field(record, Array.shape))
             return
         array = scope.array(operand)
-        self.code.do(f"store ptr {array.buffer}, ptr {self.field(record, Array.buffer)}")
-        self.code.do(f"store ptr {array.data}, ptr {self.field(record, Array.data)}")
-        for word, size in enumerate((*operand.shape, *array.strides)):
-            lanes.store(scope.size(size), self.field(record, Array.shape, word))
+        self.code.store(array.buffer, self.field(record, Array.buffer))
+        self.code.store(array.data, self.field(record, Array.data))
+        for k, size in enumerate((*operand.shape, *array.strides)):
+            lanes.store(scope.size(size), self.field(record, Array.shape, k))
 
-    def temporary_record(self, scope: Scope, operand: Operand, start: int = 0) -> str:
-        record = self.scratch("%record", start, array_size(len(operand.shape)))
-        self.code.do(f"store i64 {len(operand.shape)}, ptr {self.field(record, Array.rank)}")
-        self.code.do(
-            f"store i64 {operand.dtype.itemsize}, ptr {self.field(record, Array.itemsize)}"
-        )
-        self.write_record(scope, operand, record)
-        return record
+    def records(self, scope: Scope, operands: Sequence[Operand]) -> list[str]:
+        """An `Array` record for each, one after another. They last until the next are made."""
+        records = []
+        for operand, start in zip(operands, slots(operands), strict=False):
+            record = self.scratch("%record", start, abi.array_size(len(operand.shape)))
+            self.code.store(len(operand.shape), self.field(record, Array.rank))
+            self.code.store(operand.dtype.itemsize, self.field(record, Array.itemsize))
+            self.write_record(scope, operand, record)
+            records.append(record)
+        return records
 
     def stride_count(self, var: Var) -> int:
-        return len(var.shape) - self.unit.in_rows if var in self.unit.strided else 0
+        """How many of an array's strides are known only at run time."""
+        if var not in self.unit.strided:
+            return 0
+        return len(var.shape) - 1 if self.unit.in_rows else len(var.shape)
 
     def register_types(self, var: Var) -> list[str]:
         if var.shape:
             return ["ptr", "ptr", *["i64"] * self.stride_count(var)]
-        return [llvm_type(lanes.part_dtype(var.dtype))] * (1 + (var.dtype.kind == "c"))
+        return [lanes.llvm_type(lanes.part_dtype(var.dtype))] * lanes.part_count(var.dtype)
 
     def registers(
         self, scope: Scope, variables: Sequence[Var], values: Sequence[Operand]
@@ -181,6 +201,7 @@ class Frame:
         return found
 
     def bind_registers(self, scope: Scope, variables: Sequence[Var], refs: Iterable[str]) -> None:
+        """The inverse of `registers`. An iterator is advanced only as far as is needed."""
         rest = iter(refs)
         for var in variables:
             if var.shape:
@@ -189,7 +210,7 @@ class Frame:
                 known = self.run_time_strides(scope, var, strides) if strides else dense
                 scope.bind(var, ArrayRef(buffer, data, known))
             else:
-                parts = list(itertools.islice(rest, 1 + (var.dtype.kind == "c")))
+                parts = list(itertools.islice(rest, lanes.part_count(var.dtype)))
                 scope.bind(var, lanes.named(self.code, var.dtype, parts))
 
     def fail_if(
@@ -198,9 +219,10 @@ class Frame:
         condition: str,
         node: Node,
         failure: Failure,
-        values: Sequence[Operand],
-        sizes: Shape,
+        values: Sequence[Operand] = (),
+        sizes: Shape = (),
     ) -> None:
+        """Return the failure's number, and leave the values for its message in the outputs."""
         dtypes = (*(value.dtype for value in values), *[INT64] * len(sizes))
         self.unit.raises.append(Raise(failure, dtypes, node.location))
         with self.code.rarely(condition, rejoin=False):
@@ -211,17 +233,19 @@ class Frame:
 
     def stop_unless(self, worked: str) -> None:
         with self.code.rarely(self.code.let(f"icmp eq i64 {worked}, 0"), rejoin=False):
-            self.code.do(f"ret i64 {PYTHON_ERROR}")
+            self.code.do(f"ret i64 {abi.PYTHON_ERROR}")
 
     def pass_on(self, failure: str) -> None:
+        """Return what a callee has returned, if that is a failure."""
         with self.code.rarely(self.code.let(f"icmp ne i64 {failure}, 0"), rejoin=False):
             self.code.do(f"ret i64 {failure}")
 
     def poll(self) -> None:
         """A chance to stop, as `runtime/stopping.py` describes."""
         code = self.code
-        attention = code.let(f"load volatile i64, ptr {code.symbol('qiln.state')}")
-        with code.rarely(code.let(f"icmp ne i64 {attention}, 0")):
+        flag = code.let(f"load volatile i64, ptr {code.symbol('qiln.state')}")
+        with code.rarely(code.let(f"icmp ne i64 {flag}, 0")):
+            # The attribute lets LLVM keep the arrays' values in registers across the call.
             stops = code.function("i64", "qiln.stops", [], "memory(inaccessiblemem: readwrite)")
             self.stop_unless(code.let(f"xor i64 {code.let(f'call i64 {stops}()')}, 1"))
 
@@ -230,20 +254,19 @@ class Frame:
         self.fail_if(scope, failed, node, _no_memory(var), (), var.shape)
 
     def saturated_product(self, scope: Scope, factor: int, sizes: Sequence[Size]) -> Lanes:
-        for size in sizes:
-            factor *= 1 if size.constant is None else size.constant
+        """It is -1 if it overflows, which no allocation accepts."""
+        factor *= math.prod(size.constant for size in sizes if size.constant is not None)
         total = Lanes.of(self.code, min(factor, 2**64 - 1), INT64)
         for size in sizes:
             if size.constant is None:
                 arguments = total.typed, scope.size(size).typed, ("i32", "0")
-                ref = self.code.call("i64", "llvm.umul.fix.sat.i64", *arguments)
-                total = Lanes(self.code, INT64, 1, ref)
+                total = word(self.code, self.code.call("i64", "llvm.umul.fix.sat.i64", *arguments))
         return total
 
     def allocate(self, scope: Scope, node: Node, var: Var, like: Operand | None = None) -> None:
-        """In the memory of `like`, if it turns out that nothing else sees that."""
+        """It reuses the memory of `like`, if at run time that has no other reference."""
         size = self.saturated_product(scope, var.dtype.itemsize, var.shape)
-        old = [("ptr", scope.array(like).buffer), ("ptr", scope.array(like).data)] if like else []
+        old = [scope.array(like).buffer, scope.array(like).data] if like else []
         routine = "qiln.take_over" if like else "qiln.allocate"
         buffer = self.code.call("ptr", routine, CONTEXT, size.typed, *old)
         self.need_memory(scope, node, var, buffer)
@@ -259,11 +282,16 @@ class Frame:
 
     def copy(self, scope: Scope, node: Node, result: Var, routine: str) -> None:
         """Bind `result` to a C-ordered copy of the node's first operand."""
-        record = self.temporary_record(scope, node.operands[0])
-        self.need_memory(
-            scope, node, result, self.code.call("ptr", routine, CONTEXT, ("ptr", record))
-        )
+        (record,) = self.records(scope, node.operands[:1])
+        self.need_memory(scope, node, result, self.code.call("ptr", routine, CONTEXT, record))
         self.bind_record(scope, result, record)
 
     def release(self, scope: Scope, array: Operand) -> None:
-        self.code.call("void", "qiln.release", CONTEXT, ("ptr", scope.array(array).buffer))
+        self.code.call("void", "qiln.release", CONTEXT, scope.array(array).buffer)
+
+    def borrow(self, scope: Scope, array: Var) -> None:
+        """Give it a header with one reference and no block: it is written in place, never freed."""
+        header = self.code.reserve(Header.SIZE)
+        self.code.store(1, self.field(header, Header.references))
+        self.code.store(0, self.field(header, Header.block))
+        scope.bind(array, scope.array(array)._replace(buffer=header))

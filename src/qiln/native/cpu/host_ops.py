@@ -2,31 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 from functools import partial
 from types import TracebackType
 
 import numpy as np
 
-from qiln import ops
-from qiln.ir import (
-    BOOL,
-    COMPLEX128,
-    FLOAT64,
-    INT64,
-    NOWHERE,
-    UINT64,
-    Location,
-    Node,
-    Operand,
-    Type,
-    Var,
-    is_own_frame,
-    plain_form,
-)
-from qiln.native.abi import Array, Form, HostCall, ValueSpec, words
-from qiln.native.cpu.frame import CONTEXT, Frame, slots
-from qiln.native.cpu.library_calls import records
+from qiln import ir, ops
+from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, UINT64, Location, Node, Operand, Var
+from qiln.native.abi import Array, Form, HostCall
+from qiln.native.cpu.frame import CONTEXT, Frame, slots, value_spec
 from qiln.native.cpu.scope import Scope
 from qiln.native.llvm import lanes, ufunc_formulas
 
@@ -42,65 +26,56 @@ _NUMBERS: dict[np.dtype, tuple[Form, type | None]] = {
 _WIDEST = {"b": BOOL, "i": INT64, "u": UINT64, "f": FLOAT64, "c": COMPLEX128}
 
 
-def _port(operand: Operand, form: Form, kind: type | None = None) -> list[int]:
+def _spec(operand: Operand, form: Form, kind: type | None = None) -> list[int]:
     dtype = np.dtype(operand.dtype.name)  # NumPy's own instance, which is never freed.
-    return ValueSpec.pack(
-        form=form,
-        rank=len(operand.shape),
-        itemsize=dtype.itemsize,
-        dtype=id(dtype),
-        kind=id(kind) if kind else 0,
-    )
+    return value_spec(operand, form, dtype=id(dtype), kind=id(kind) if kind else 0)
 
 
-def _value_port(value: Var) -> list[int]:
+def _result_spec(value: Var) -> list[int]:
     if not value.shape and value.dtype in _NUMBERS:
-        return _port(value, *_NUMBERS[value.dtype])
-    return _port(value, _FORMS[plain_form(value)])
+        return _spec(value, *_NUMBERS[value.dtype])
+    return _spec(value, _FORMS[ir.plain_form(value)])
 
 
 def _with_line(location: Location, traceback: TracebackType | None) -> TracebackType | None:
     """The traceback from the user's line on, without qiln's own frames in between."""
-    while traceback and is_own_frame(traceback.tb_frame):
+    while traceback and ir.is_own_frame(traceback.tb_frame):
         traceback = traceback.tb_next
-    if location == NOWHERE or (line := location.traceback()) is None:
+    if location == ir.NOWHERE or (line := location.traceback()) is None:
         return traceback
     line.tb_next = traceback
     return line
 
 
 def host(frame: Frame, scope: Scope, node: Node, op: ops.Host) -> None:
-    code, values = frame.code, op.values(node)
-    operands, operand_ports = list[Operand](), list[int]()
+    code, pinned, values = frame.code, frame.unit.pinned, op.values(node)
+    operands, specs = list[Operand](), list[int]()
     for operand, form in zip(node.operands, op.operand_forms(node), strict=True):
         if form == "python":
-            wide = Var(Type(_WIDEST[operand.dtype.kind]))
-            scope.bind(wide, ufunc_formulas.convert(scope.number(operand), wide.dtype))
-            operands.append(wide)
-            operand_ports += _port(wide, _NUMBERS[wide.dtype][0])
-        else:
-            operands.append(operand)
-            operand_ports += _port(operand, _FORMS[form])
+            # The runtime makes Python's numbers from the widest dtype of each kind.
+            dtype = _WIDEST[operand.dtype.kind]
+            operand = scope.new_var(
+                ir.Type(dtype), ufunc_formulas.convert(scope.number(operand), dtype)
+            )
+        operands.append(operand)
+        specs += _spec(operand, _NUMBERS[operand.dtype][0] if form == "python" else _FORMS[form])
 
-    ports = words(operand_ports), words(word for value in values for word in _value_port(value))
-    helpers = partial(op.conform, values), partial(_with_line, node.location)
-    call = words(
-        HostCall.pack(
-            function=id(op.function),
-            operands=ctypes.addressof(ports[0]),
-            operand_count=len(operands),
-            values=ctypes.addressof(ports[1]),
-            value_count=len(values),
-            conform=id(helpers[0]),
-            add_line=id(helpers[1]),
-        )
+    call = HostCall.pack(
+        function=pinned.object(op.function),
+        operands=pinned.words(specs),
+        operand_count=len(operands),
+        values=pinned.words(word for value in values for word in _result_spec(value)),
+        value_count=len(values),
+        conform=pinned.object(partial(op.conform, values)),
+        add_line=pinned.object(partial(_with_line, node.location)),
     )
-    table = frame.link(ctypes.addressof(call), (call, ports, helpers, op))
+    table = frame.link(pinned.words(call))
 
+    # The runtime fills in the results' records, which follow the operands'.
     starts = slots([*operands, *values])[len(operands) :]
-    records(frame, scope, operands)
+    frame.records(scope, operands)
     frame.scratch("%record", 0, starts[-1])
-    frame.stop_unless(code.call("i64", "qiln.host", CONTEXT, ("ptr", table), ("ptr", "%record")))
+    frame.stop_unless(code.call("i64", "qiln.host", CONTEXT, table, "%record"))
     for value, start in zip(values, starts, strict=False):
         record = code.offset("%record", start)
         for k, size in enumerate(value.shape):

@@ -2,51 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from qiln import ops
-from qiln.ir import BOOL, ONE, ZERO, Failure, Node, Operand, Type, Var, product
+from qiln.ir import ONE, ZERO, Failure, Node, Type, Var, product
 from qiln.native.abi import numpy_routines
-from qiln.native.cpu.frame import CONTEXT, Frame, LibraryOp, slots
+from qiln.native.cpu.frame import CONTEXT, Frame, LibraryOp
 from qiln.native.cpu.scope import Scope
-from qiln.native.llvm import Lanes, lanes, tiles
+from qiln.native.llvm import lanes, tiles, word
 
 
-def records(frame: Frame, scope: Scope, operands: Sequence[Operand]) -> list[str]:
-    """Temporary records of the operands, one after another."""
-    pairs = zip(operands, slots(operands), strict=False)
-    return [frame.temporary_record(scope, operand, start) for operand, start in pairs]
-
-
-def matmul(frame: Frame, scope: Scope, node: Node) -> None:
-    op = node.op
-    assert isinstance(op, ops.MatMul)
-    frame.allocate(scope, node, node.result)
-    code, dtype, stacks = frame.code, node.result.dtype, []
+def matmul(frame: Frame, scope: Scope, node: Node, op: ops.MatMul) -> None:
+    code, result, dtype, stacks = frame.code, node.result, node.result.dtype, []
+    frame.allocate(scope, node, result)
+    # The runtime takes stacks of matrices, so a single matrix gets a leading axis.
     for operand in node.operands:
         array, missing = scope.array(operand), 3 - len(operand.shape)
-        stacks.append(Var(Type(dtype, (ONE,) * missing + operand.shape)))
-        scope.bind(stacks[-1], array._replace(strides=(ZERO,) * missing + array.strides))
-    pointers = [frame.link(numpy_routines.blas(dtype)), *records(frame, scope, stacks)]
-    pointers.append(scope.array(node.result).data)
-    is_tiled = dtype.kind == "f" and ONE not in node.result.shape[-2:]
-    count = 2 * frame.unit.vector_bytes // dtype.itemsize * is_tiled
-    pointers += [
-        code.symbol(tiles.symbol(n, dtype, count)) if count else "null"
-        for n in ("multiply", "pack")
-    ]
-    arguments = CONTEXT, *(("ptr", p) for p in pointers), ("i64", str(count))
-    worked = code.call("ptr", "qiln.matmul", *arguments)
-    frame.need_memory(scope, node, node.result, worked)
+        stack = array._replace(strides=(ZERO,) * missing + array.strides)
+        stacks.append(scope.new_var(Type(dtype, (ONE,) * missing + operand.shape), stack))
+    blas = frame.link(numpy_routines.blas(dtype))
+    arguments = CONTEXT, blas, *frame.records(scope, stacks), scope.array(result).data
+    count, routines = 0, ["null", "null"]
+    if dtype.kind == "f" and ONE not in result.shape[-2:]:
+        # If the product turns out to be thin, the runtime uses these instead of BLAS.
+        count = 2 * frame.unit.vector_bytes // dtype.itemsize
+        routines = [code.symbol(tiles.symbol(name, dtype, count)) for name in ("multiply", "pack")]
+    worked = code.call("ptr", "qiln.matmul", *arguments, *routines, count)
+    frame.need_memory(scope, node, result, worked)
     if op.sparse is not None:
-        options = op.sparse, lanes.part_dtype(dtype).itemsize, int(op.encodes)
-        numbers = [("i64", str(option)) for option in options]
-        worked = code.call("ptr", "qiln.mend_product", *arguments[:5], *numbers)
-        frame.need_memory(scope, node, node.result, worked)
+        options = op.sparse, lanes.part_dtype(dtype).itemsize, op.encodes
+        worked = code.call("ptr", "qiln.mend_product", *arguments, *options)
+        frame.need_memory(scope, node, result, worked)
 
 
 def ufunc_loop(frame: Frame, scope: Scope, node: Node, op: ops.UfuncLoop) -> None:
-    operands, (*results, failed) = list(node.operands), node.results
+    code, operands, (*results, failed) = frame.code, list(node.operands), node.results
     if op.overwrites:
         frame.copy(scope, node, results[0], "qiln.clone_on_threads")
         operands[0] = results.pop(0)
@@ -55,13 +43,13 @@ def ufunc_loop(frame: Frame, scope: Scope, node: Node, op: ops.UfuncLoop) -> Non
     for k, size in enumerate(node.sizes):
         lanes.store(scope.size(size), frame.scratch("%arguments", 8 * k, 8))
     arrays = [*operands, *results]
-    loop, first = frame.link(numpy_routines.ufunc_loop(op)), records(frame, scope, arrays)[0]
-    arguments = ("ptr", loop), ("ptr", first), ("i64", str(len(arrays))), ("ptr", "%arguments")
-    code = frame.code
-    outcome = code.call("i64", "qiln.ufunc_loop", *arguments)
+    loop, first = frame.link(numpy_routines.ufunc_loop(op)), frame.records(scope, arrays)[0]
+    outcome = word(
+        code, code.call("i64", "qiln.ufunc_loop", loop, first, len(arrays), "%arguments")
+    )
     no_memory = Failure(MemoryError, f"Unable to allocate the workspace of {op.function.__name__}")
-    frame.fail_if(scope, code.let(f"icmp eq i64 {outcome}, 0"), node, no_memory, (), ())
-    scope.bind(failed, Lanes(code, BOOL, 1, code.let(f"icmp eq i64 {outcome}, 2")))
+    frame.fail_if(scope, outcome.equals(0).ref, node, no_memory)
+    scope.bind(failed, outcome.equals(2))
 
 
 def sort(frame: Frame, scope: Scope, node: Node, op: ops.Sort) -> None:
@@ -71,26 +59,31 @@ def sort(frame: Frame, scope: Scope, node: Node, op: ops.Sort) -> None:
         frame.allocate(scope, node, node.result)
         positions = scope.array(node.result).data
     frame.copy(scope, node, values, "qiln.clone_on_threads")
-    pointers = frame.link(numpy_routines.sort(op, source.dtype)), *records(frame, scope, [values])
-    worked = frame.code.call("ptr", "qiln.sort", *(("ptr", p) for p in (*pointers, positions)))
+    function = frame.link(numpy_routines.sort(op, source.dtype))
+    worked = frame.code.call(
+        "ptr", "qiln.sort", function, *frame.records(scope, [values]), positions
+    )
     frame.need_memory(scope, node, node.result, worked)
     if op.indirect:
         frame.release(scope, values)
 
 
 def draw(frame: Frame, scope: Scope, node: Node, op: ops.Draw) -> None:
-    code, (*words, values) = frame.code, node.results
+    code, (*state, values) = frame.code, node.results
+    # After the generator's words come two bounds, and room for a scalar result.
     places = [frame.scratch("%arguments", 8 * k, 8) for k in range(ops.GENERATOR_WORDS + 3)]
     for operand, place in zip(node.operands, places, strict=False):
         lanes.store(scope.number(operand), place)
     if values.shape:
         frame.allocate(scope, node, values)
     out = scope.array(values).data if values.shape else places[-1]
-    pointers = frame.link(numpy_routines.sampler(op.method)), places[0], out
-    numbers = scope.size(product(values.shape)).typed, ("i64", str(int(op.method == "integers")))
-    code.call("void", "qiln.draw", *(("ptr", p) for p in pointers), *numbers)
-    for word, place in zip(words, places, strict=False):
-        scope.bind(word, lanes.load(code, word.dtype, place))
+    sampler, count = (
+        frame.link(numpy_routines.sampler(op.method)),
+        scope.size(product(values.shape)),
+    )
+    code.call("void", "qiln.draw", sampler, places[0], out, count.typed, op.method == "integers")
+    for part, place in zip(state, places, strict=False):
+        scope.bind(part, lanes.load(code, part.dtype, place))
     if not values.shape:
         scope.bind(values, lanes.load(code, values.dtype, out))
 
@@ -103,6 +96,6 @@ def routine(frame: Frame, scope: Scope, node: Node, op: LibraryOp) -> None:
         else:
             frame.allocate(scope, node, result)
     frame.unit.libraries.append(call.library)
-    first = records(frame, scope, [*node.operands, *node.results])[0]
-    worked = frame.code.call("ptr", call.symbol, ("ptr", first))
+    first = frame.records(scope, [*node.operands, *node.results])[0]
+    worked = frame.code.call("ptr", call.symbol, first)
     frame.need_memory(scope, node, call.largest, worked)

@@ -12,63 +12,23 @@ from functools import cache, partial
 from typing import Any
 
 from qiln.ir import MISSING
-from qiln.native.abi import (
-    DEBUG_RING,
-    State,
-    check_support,
-    immortal,
-    numpy_errstate,
-    numpy_routines,
-    offset_of,
-    permanent,
-    python_api,
-    words,
-)
-from qiln.native.llvm import (
-    Effort,
-    Library,
-    Source,
-    engine,
-    object_code,
-    tiles,
-    usable_cores,
-    vector_math,
-)
+from qiln.native import abi, llvm
+from qiln.native.abi import State, immortal, permanent, python_api, words
+from qiln.native.llvm import Effort, Library, Source, engine, object_code, usable_cores
 
 plain_python: ContextVar[bool] = ContextVar("plain_python", default=False)
 """While it is true, an entry point runs none of its variants."""
 
 _HANDLER = ("numpy_malloc", "numpy_calloc", "numpy_realloc", "numpy_free")
 _EXPORTS = (
-    "enter",
-    "allocate",
-    "release",
-    "take_over",
-    "clone_on_threads",
-    "unshare",
-    "resize",
-    "launch",
-    "share_loop",
-    "stops",
-    "stack_floor",
-    "next_array",
-    "raw_malloc",
-    "raw_calloc",
-    "raw_free",
-    "scratch",
-    "matmul",
-    "mend_product",
-    "host",
-    "release_box",
-    "ndarray_in",
-    "probe",
-    "clobbers",
-    "store_array",
-    "ufunc_loop",
-    "sort",
-    "draw",
-    *_HANDLER,
+    *("enter", *_HANDLER),  # For CPython and NumPy.
+    *("allocate", "release", "take_over", "clone_on_threads", "unshare", "resize"),
+    *("launch", "launch_loop", "stops", "stack_floor"),
+    *("matmul", "mend_product", "ufunc_loop", "sort", "draw"),
+    *("host", "release_box", "ndarray_in", "probe", "clobbers", "store_array"),
+    *("next_array", "raw_malloc", "raw_calloc", "raw_free", "scratch"),  # For other libraries.
 )
+"""The routines that others call. They are listed so that a warm start imports none of them."""
 _NUMPY_API = {
     "PyArray_Type": 2,
     "PyArray_Scalar": 60,
@@ -97,17 +57,17 @@ class Runtime:
     """The runtime library, loaded into this process."""
 
     def __init__(self) -> None:
-        check_support()
+        abi.check_support()
         self.state = State(permanent(words(State.pack(threads=usable_cores()))))
         self.state.plain_python = immortal(plain_python)
-        self.state.errstate = immortal(numpy_errstate.VARIABLE)
+        self.state.errstate = immortal(abi.numpy_errstate.VARIABLE)
         self.state.missing = immortal(MISSING)
         self.state.count_cores = immortal(usable_cores)
         self._prepare_threads()
         if os.environ.get("QILN_DEBUG_ALLOCATOR") == "1":
             self._guard_blocks()
 
-        imports = {name: numpy_routines.api(k) for name, k in _NUMPY_API.items()} | {
+        imports = {name: abi.numpy_routines.api(k) for name, k in _NUMPY_API.items()} | {
             "qiln.state": int(self.state)
         }
         exports = [f"qiln.{name}" for name in _EXPORTS]
@@ -122,22 +82,18 @@ class Runtime:
         capsule = new_capsule(handler, permanent(b"mem_handler\0"), None)
         self.state.handler = immortal(capsule)
 
+        # The PyMethodDef of every entry point.
         method = [permanent(b"compiled\0"), self.symbols["qiln.enter"], _FASTCALL_WITH_KEYWORDS, 0]
         self._method = permanent(words(method))
-        self._new_function = python_api(
-            "PyCFunction_NewEx",
-            ctypes.py_object,
-            ctypes.c_void_p,
-            ctypes.py_object,
-            ctypes.c_void_p,
-        )
+        parameters = ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+        self._new_function = python_api("PyCFunction_NewEx", ctypes.py_object, *parameters)
         os.register_at_fork(after_in_child=self._forget_threads)
 
     def _prepare_threads(self) -> None:
         c = ctypes.CDLL(None)
         keys = (State.claim_key, None), (State.floor_key, None), (State.scratch_key, c.free)
         for field, destructor in keys:
-            key = ctypes.c_void_p(self.state + offset_of(field))
+            key = ctypes.c_void_p(self.state + abi.offset_of(field))
             if failure := c.pthread_key_create(key, destructor):
                 raise OSError(failure, os.strerror(failure))
         query = getattr(c, "pthread_getattr_np", 0)
@@ -149,7 +105,7 @@ class Runtime:
     def _guard_blocks(self) -> None:
         import mmap  # Only the debug allocator needs it.
 
-        self.state.debug_ring = permanent(words([0] * DEBUG_RING))
+        self.state.debug_ring = permanent(words([0] * abi.DEBUG_RING))
         self.state.page = mmap.PAGESIZE
         self.state.mmap_flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
@@ -166,7 +122,7 @@ class Runtime:
 
     @property
     def leaked(self) -> int:
-        """How many buffers programs have held on to at a normal return. Any is a compiler fault."""
+        """How many buffers were still live when a program returned. Each is a compiler bug."""
         return int(self.state.leaked)
 
     @property
@@ -181,7 +137,7 @@ class Runtime:
 
     def address(self, symbol: str) -> int | None:
         """Where one of qiln's own symbols is. Libraries load when they are first asked for."""
-        for family in (vector_math, tiles):
+        for family in (llvm.vector_math, llvm.tiles):
             if symbol not in self.symbols and symbol.startswith(family.PREFIX):
                 self.load(Library(symbol, partial(_family_source, family, symbol), [symbol]))
         return self.symbols.get(symbol)

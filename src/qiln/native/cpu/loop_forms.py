@@ -1,92 +1,105 @@
-"""Decides what becomes of a loop: a kernel, work for threads, a function of its own, or itself."""
+"""Decides what becomes of a loop, and notes the decision in `Unit.loops`.
+
+An innermost loop with independent iterations becomes a kernel if it can. Any other independent loop
+is threaded, if it may be long. The rest stay serial, and a hot one is outlined for the optimiser.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import TYPE_CHECKING
 
 from qiln import ops
 from qiln.analysis import Dependent, Estimate, Plan, is_hot, is_leaf, plan_loop
 from qiln.ir import FALSE, Node, Operand, Var
 from qiln.native.abi import CHUNK_WORK
 from qiln.native.cpu import launching
+from qiln.native.cpu.control_flow import Function
+from qiln.native.cpu.frame import LoopForm
 from qiln.native.cpu.scope import Scope
-from qiln.native.cpu.threaded_loops import SharedLoop, combined, is_safe, none_negative
-from qiln.native.cpu.vectorize import LEAST, Widened, widen
+from qiln.native.cpu.threaded_loops import ThreadedLoop, combined, is_independent, none_negative
+from qiln.native.cpu.vectorize import MIN_COUNT, Vectorized, vectorize
 from qiln.native.llvm import Effort, ufunc_formulas
 
-if TYPE_CHECKING:
-    from qiln.native.cpu.emit import Function
 
-
-def place_loop(function: Function, scope: Scope, node: Node, op: ops.Loop) -> None:
-    unit, around = function.unit, function.around
+def emit_loop(function: Function, scope: Scope, node: Node, op: ops.Loop) -> None:
+    unit, nesting = function.unit, function.nesting
     if node in unit.cold:
         return function.loop(scope, node)
     is_outlined = function.effort == Effort.QUICK and is_hot(node)
-    plainly = partial(function.outlined if is_outlined else function.loop, node=node)
-    is_inner, estimate = is_leaf(node), Estimate(node, op)
-    may_widen = is_inner and node.sizes and (node.sizes[0].constant or LEAST) >= LEAST
-    # Even a call would be felt by an innermost loop of a few iterations, so that keeps a copy.
-    is_copied = is_inner and function.effort == Effort.OPTIMISED
-    may_share = (
-        not around.is_shared
-        and (any(estimate.total) or estimate.total[()] >= 2 * CHUNK_WORK)
-        and (not is_copied or around.depth < 2 or op.independent)
-    )
-    if not (may_widen or may_share or op.independent):
-        return plainly(scope)
+    serial = partial(function.outlined_loop if is_outlined else function.loop, node=node)
+    is_innermost, estimate, extents = is_leaf(node), Estimate(node, op), op.boundary(node).extents
+    may_vectorize = is_innermost and extents and (extents[0].constant or MIN_COUNT) >= MIN_COUNT
+    # Even a call would slow an innermost loop of a few iterations, so that keeps a serial copy.
+    is_copied = is_innermost and function.effort == Effort.OPTIMISED
+    # The work's term `()` is its constant part. Any other term has a size that may be large.
+    may_be_long = any(estimate.total) or estimate.total[()] >= 2 * CHUNK_WORK
+    is_too_deep = is_copied and nesting.depth >= 2 and not op.independent
+    may_thread = may_be_long and not nesting.is_threaded and not is_too_deep
+    # A `prange` is always analysed, so that the user hears if it cannot hold.
+    if not (may_vectorize or may_thread or op.independent):
+        return serial(scope)
     try:
         plan = plan_loop(node, op)
     except Dependent as reason:
-        unit.loops[node] = str(reason)
-        return plainly(scope)
+        unit.loops[node] = reason.with_traceback(None)  # Its frames would keep all the text alive.
+        return serial(scope)
 
-    if may_widen and (widened := widen(node, plan, not around.is_vouched and not op.independent)):
-        return _as_kernel(function, scope, node, plan, widened, plainly)
-    if not may_share:
-        return plainly(scope)
-    unit.loops[node], shared = None, SharedLoop(function, node, plan, estimate)
-    work, effort = shared.work(scope), Effort.OPTIMISED if is_outlined else function.effort
-    arms = partial(shared.emit, work=work, effort=effort), plainly
+    # Under `prange`, another thread may own the elements that a branch here leaves alone.
+    may_rewrite = not nesting.is_declared_parallel and not op.independent
+    if may_vectorize and (vectorized := vectorize(node, plan, may_rewrite)):
+        unit.loops[node] = LoopForm.VECTORIZED
+        return _as_kernel(function, scope, node, plan, vectorized, serial)
+    if not may_thread:
+        return serial(scope)
+    unit.loops[node], loop = LoopForm.THREADED, ThreadedLoop(function, scope, node, plan, estimate)
+    threaded = partial(loop.emit, effort=Effort.OPTIMISED if is_outlined else function.effort)
     if is_copied:
-        return function.either(scope, work >= 2 * CHUNK_WORK, node.results, arms)
-    return arms[0](scope)
+        return function.either(scope, loop.work >= 2 * CHUNK_WORK, node.results, [threaded, serial])
+    return threaded(scope)
 
 
 def _as_kernel(
-    function: Function, scope: Scope, node: Node, plan: Plan, wide: Widened, plainly: partial[None]
+    function: Function,
+    scope: Scope,
+    node: Node,
+    plan: Plan,
+    made: Vectorized,
+    serial: partial[None],
 ) -> None:
-    scalars = [node.operands[k] for k in wide.totals]
+    """Try the kernel. If the loop is short, or a test or a check fails, run the loop instead."""
+    edge = ops.boundary(node)
+    scalars = [edge.inputs[k] for k in made.totals]
     done, *totals = [Var(value.type) for value in (FALSE, *scalars)]
 
     def skip(_: Scope) -> Sequence[Operand]:
         return [FALSE, *scalars]
 
     def run(inner: Scope) -> Sequence[Operand]:
-        launching.kernel(function, inner, wide.kernel, [])
-        return [wide.passed, *wide.totals.values()]
+        launching.kernel(function, inner, made.kernel, [])
+        return [made.passed, *made.totals.values()]
 
     def attempt(inner: Scope) -> None:
-        for step in wide.prelude:
+        for step in made.prelude:
             inner.compute(step)
-        tests = [is_safe(inner, plan), none_negative(inner, wide.signs)]
-        tests += map(inner.lanes, wide.conditions)
-        tests += (
-            ~ufunc_formulas.checked(name, *map(inner.size, pair))[1] for name, *pair in wide.sums
-        )
+        tests = [is_independent(inner, plan), none_negative(inner, made.signs)]
+        tests += map(inner.lanes, made.conditions)
+        for name, *sizes in made.arithmetic:
+            _, overflows = ufunc_formulas.checked(name, *map(inner.size, sizes))
+            tests.append(~overflows)
         function.either(inner, reduce(operator.and_, tests), [done, *totals], [run, skip])
 
     def finish(inner: Scope) -> Sequence[Operand]:
-        values = list(node.operands)
+        # The kernel's reductions start from their identities, so the initial values join here.
+        values = list(edge.inputs)
         for (k, how), total in zip(plan.reductions.items(), totals, strict=True):
             pair = inner.number(values[k]), inner.number(total)
             inner.bind(total, combined(function, inner, how, *pair))
             values[k] = total
         return values
 
-    function.either(scope, scope.size(node.sizes[0]) >= LEAST, [done, *totals], [attempt, skip])
-    function.either(scope, scope.lanes(done), node.results, [finish, plainly])
-    function.unit.kernels[node] = function.unit.kernels[wide.kernel]
+    is_long = scope.size(edge.extents[0]) >= MIN_COUNT
+    function.either(scope, is_long, [done, *totals], [attempt, skip])
+    function.either(scope, scope.lanes(done), node.results, [finish, serial])
+    function.unit.kernels[node] = function.unit.kernels[made.kernel]

@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 from collections import ChainMap
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from qiln import ops
-from qiln.ir import (
-    INT64,
-    ZERO,
-    Clamp,
-    Compound,
-    Const,
-    Node,
-    Operand,
-    Shape,
-    Size,
-    Var,
-    is_stretch_factor,
-)
-from qiln.native.llvm import Code, Lanes, Number, literal, spread, ufunc_formulas
+from qiln import ir, ops
+from qiln.ir import INT64, ZERO, Node, Operand, Shape, Size, Var, is_stretch_factor
+from qiln.native.llvm import Code, Lanes, Number, lanes, ufunc_formulas, word
 
 
 class ArrayRef(NamedTuple):
@@ -49,13 +38,30 @@ class Scope:
     def bind(self, var: Var, value: Number | ArrayRef) -> None:
         self.known[var] = value
 
+    def new_var(self, type: ir.Type, value: Number | ArrayRef) -> Var:
+        """A variable for a value that the program itself does not have."""
+        self.bind(var := Var(type), value)
+        return var
+
+    def new_sizes(self, refs: Iterable[str]) -> Shape:
+        return tuple(Size.of(self.new_var(ir.INDEX, word(self.code, ref))) for ref in refs)
+
+    def view(self, array: ArrayRef, index: Shape, rank: int) -> ArrayRef:
+        """The part of an array at an affine index, which has `rank` axes of its own."""
+        offset = ir.linear_offset(index, array.strides)
+        (start,) = ir.compose([offset], [ZERO] * rank)
+        data = self.code.offset(array.data, self.size(start).ref)
+        return ArrayRef(
+            array.buffer, data, tuple(offset.coefficient(ir.axis(k)) for k in range(rank))
+        )
+
     def array(self, operand: Operand) -> ArrayRef:
         value: ArrayRef = self.known[operand]
         return value
 
     def number(self, operand: Operand) -> Number:
-        if isinstance(operand, Const):
-            return literal(self.code, operand.value, operand.dtype)
+        if isinstance(operand, ir.Const):
+            return lanes.literal(self.code, operand.value, operand.dtype)
         value: Number = self.known[operand]
         return value
 
@@ -73,12 +79,13 @@ class Scope:
         return value
 
     def _compute(self, size: Size) -> Lanes:
-        if isinstance(atom := size.atom, Compound):
+        if isinstance(atom := size.atom, ir.Compound):
             if is_stretch_factor(atom):
+                # This is 1 if its argument is nonzero, which one compare tells without a division.
                 moves = _apply("not_equal", self.size(atom.parts[0]), self.size(ZERO))
                 return ufunc_formulas.convert(moves, INT64).parts[0]
             parts = [self.size(part) for part in atom.parts]
-            if isinstance(atom, Clamp):
+            if isinstance(atom, ir.Clamp):
                 return parts[0].intrinsic("smax", 0)
             terms = atom.parts[1].terms
             if len(terms) == 2 and all(
@@ -88,6 +95,7 @@ class Scope:
                 halved = _apply("right_shift", parts[0], parts[1] - 1).parts[0]
                 return (parts[1] > 0).choose(halved, 0)
             return _apply("floor_divide", *parts).parts[0]
+        # A polynomial is split in two, so that its halves are remembered and reused too.
         *others, (monomial, coefficient) = size.terms
         if others:
             halves = Size(dict(others)), Size({monomial: coefficient})
@@ -119,7 +127,7 @@ class Scope:
 
 def _aligned(operands: list[Number]) -> list[Number]:
     count = max(operand.parts[0].count for operand in operands)
-    return [spread(operand, count) for operand in operands]
+    return [lanes.spread(operand, count) for operand in operands]
 
 
 def _apply(name: str, *operands: Number) -> Number:

@@ -1,7 +1,11 @@
-"""An innermost loop with independent iterations as a kernel, which has vectors and no checks.
+"""Turns an innermost loop with independent iterations into a kernel, which has no checks.
 
-Tests before it starts show that every index stays inside its array. Branches become selects. The
-loop itself remains, for few iterations and for those that fail: it alone raises the errors.
+Tests before the kernel show that every index stays inside its array. Branches become selects. The
+loop itself remains, for short runs and for those that fail: it alone raises the errors.
+
+    for i in range(n):              if 16 <= n < len(x) and n <= len(y):
+        if x[i + 1] > 0:      ->        y[:n] = where(x[1 : n + 1] > 0, 1.0, y[:n])
+            y[i] = 1.0              else: the loop
 """
 
 from __future__ import annotations
@@ -10,32 +14,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 
-from qiln import ops
-from qiln.analysis import LAST, Plan
-from qiln.ir import (
-    BOOL,
-    FALSE,
-    TRUE,
-    ZERO,
-    Atom,
-    Builder,
-    Const,
-    Node,
-    Operand,
-    Renaming,
-    Shape,
-    Size,
-    Type,
-    Var,
-    axis,
-    size_of,
-)
+from qiln import ir, ops
+from qiln.analysis import LAST, Plan, affine_in
+from qiln.ir import BOOL, FALSE, TRUE, Atom, Const, Node, Operand, Shape, Size, Type, Var
 
-LEAST, _MOST, _SMALL = 16, 1 << 40, 1 << 22
-"""The counts that a kernel takes, and the steps that cannot make one of them overflow."""
+MIN_COUNT, _MAX_COUNT = 16, 1 << 40
+"""The numbers of iterations that the kernel takes."""
+_SMALL = 1 << 22
+"""`_MAX_COUNT` steps of this size cannot overflow."""
 _MAX_NODES, _MAX_STORES = 200, 8
 
 Stores = dict[tuple[Operand, Shape], Operand]
+"""What the iteration has written so far, by array and index."""
 
 
 class _Unfit(Exception):
@@ -48,54 +38,58 @@ def _require(condition: object) -> None:
 
 
 @dataclass
-class Widened:
-    """The kernel may run once `prelude` has, if the `signs`, `conditions` and `sums` all hold.
+class Vectorized:
+    """The kernel may run once `prelude` has, if these tests pass.
 
-    `totals` are its results for the scalar carries. If `passed` is false, the loop must run after
-    all, and then stores the same values again until it fails.
+    No size in `signs` is negative, the `conditions` are true, and no `arithmetic` overflows.
+    `totals` are its results for the scalar carries. If `passed` is false, a check has failed. The
+    loop must then run after all, and stores the same values again until it meets the failure.
     """
 
     prelude: list[Node] = field(default_factory=list)
     signs: set[Size] = field(default_factory=set)
     conditions: list[Operand] = field(default_factory=list)
-    sums: dict[tuple[str, Size, Size], None] = field(default_factory=dict)
-    """Checked arithmetic that must not overflow."""
+    arithmetic: dict[tuple[str, Size, Size], None] = field(default_factory=dict)
     totals: dict[int, Var] = field(default_factory=dict)
     passed: Operand = TRUE
     kernel: Node = field(init=False)
 
 
-class _Widening:
+class _Vectorizer:
     def __init__(self, loop: Node, may_rewrite: bool) -> None:
-        self.counter, self.count = loop.regions[0].params[0], loop.sizes[0]
+        self.edge = ops.boundary(loop)
+        self.counter, (self.count,) = self.edge.counter, self.edge.extents
         self.may_rewrite = may_rewrite
-        self.made, self.builder, self.renaming = Widened(), Builder(), Renaming()
+        self.made, self.builder, self.renaming = Vectorized(), ir.Builder(), ir.Renaming()
         self.builder.location = loop.location
-        self.meanings: dict[Atom, Size] = {}
+        self.formulas: dict[Atom, Size] = {}
+        """The size that each result of a `size` node stands for."""
         self.inside: set[Atom | Operand] = set()
         """The values of the kernel, apart from its position."""
         self.bounds: dict[Operand, int] = {}
+        """An upper bound on the magnitude of some integers."""
         self.checks: list[Operand] = []
         self.read: set[Operand] = set()
 
     def ends(self, size: Size) -> tuple[Size, Size]:
         """The first and the last value of a size that moves in even steps."""
-        step = size.coefficient(self.counter)
-        first = size - step * Size.of(self.counter)
-        _require(self.inside.isdisjoint(size.leaves))
-        _require(self.counter not in first.leaves | step.leaves)
-        self.made.signs.update([_SMALL - step, _SMALL + step])
-        return first, first + step * (self.count - 1)
+        line = affine_in(size, self.counter)
+        if line is None or not self.inside.isdisjoint(size.leaves):
+            raise _Unfit
+        self.made.signs.update([_SMALL - line.step, _SMALL + line.step])
+        return line.ends(self.count)
 
     def within(self, index: Shape, shape: Shape) -> Shape:
-        index = tuple(size.substitute(self.meanings) for size in index)
+        """Add tests that the index stays in the shape, and give it in terms of the counter."""
+        index = tuple(size.substitute(self.formulas) for size in index)
         for size, length in zip(index, shape, strict=True):
-            length = length.substitute(self.meanings)
+            length = length.substitute(self.formulas)
             _require(self.ends(length) == (length, length))
             self.made.signs.update(s for end in self.ends(size) for s in (end, length - 1 - end))
         return index
 
     def emit(self, node: Node) -> Operand:
+        """A node that is the same in all iterations goes in the prelude, unless it is a load."""
         if isinstance(node.op, ops.View) or not {self.counter, *self.inside}.isdisjoint(node.uses):
             (result,) = self.builder.add(node)
             self.inside.add(result)
@@ -116,26 +110,34 @@ class _Widening:
         return self.op(ops.View(), Type(array.dtype), array, sizes=index)
 
     def keep_apart(self, stores: Stores, array: Operand, index: Shape) -> None:
+        """Stores happen at the end of the iteration, so no other index may be the same element."""
         for target, other in stores:
             if target is array and other != index:
                 _require(any((a - b).constant for a, b in zip(index, other, strict=True)))
 
     def bound(self, value: Operand) -> int:
-        return abs(int(value.value)) if isinstance(value, Const) else self.bounds.get(value, _MOST)
+        return (
+            abs(int(value.value))
+            if isinstance(value, Const)
+            else self.bounds.get(value, _MAX_COUNT)
+        )
 
     def checked(self, node: Node, function: str) -> Operand:
+        """Drop an overflow check: the operands are small, or are affine and tested at both ends."""
         result = self.emit(node.replace(op=ops.Ufunc(function)))
         if function in ("add", "subtract") and sum(map(self.bound, node.operands)) < _SMALL:
             self.bounds[result] = sum(map(self.bound, node.operands))
             return result
         _require(function in ("add", "subtract", "multiply"))
-        a, b = (size_of(operand).substitute(self.meanings) for operand in node.operands)
-        self.ends(a * b if function == "multiply" else ZERO)
+        a, b = (ir.size_of(operand).substitute(self.formulas) for operand in node.operands)
+        if function == "multiply":
+            self.ends(a * b)  # The product must be affine too.
         pairs = zip(self.ends(a), self.ends(b), strict=True)
-        self.made.sums.update(((function, *pair), None) for pair in pairs)
+        self.made.arithmetic.update(((function, *pair), None) for pair in pairs)
         return result
 
     def branch(self, node: Node, stores: Stores, taken: Operand) -> list[Operand]:
+        """Run both arms, and select. `taken` is the condition under which this code is reached."""
         selector, arms = self.renaming.operand(node.operands[0]), [dict(stores), dict(stores)]
         _require(selector.dtype == BOOL)
         paths = selector, self.logic("invert", selector)
@@ -179,9 +181,10 @@ class _Widening:
             self.read.add(operands[0])
             return [self.load(stores, operands[0], self.within(node.sizes, operands[0].shape))]
         if isinstance(op, ops.CheckIndex):
-            self.within((size_of(operands[0]),), node.sizes)
+            self.within((ir.size_of(operands[0]),), node.sizes)
             return [operands[0]]
         if isinstance(op, ops.Check) and (operands[0] in self.inside or operands[0] == FALSE):
+            # A check that varies becomes a reduction, which tells whether all iterations passed.
             self.checks.append(self.logic("bitwise_or", self.logic("invert", taken), operands[0]))
             return []
         if isinstance(op, ops.Check):
@@ -191,12 +194,12 @@ class _Widening:
             return [self.checked(node, op.function)]
         _require(isinstance(op, ops.Elementwise | ops.SizeOf))
         if isinstance(op, ops.SizeOf):
-            size = node.sizes[0].substitute(self.meanings)
+            size = node.sizes[0].substitute(self.formulas)
             if size.constant is not None:
                 return [Const(size.constant, node.result.dtype)]
             result = self.emit(node.replace(sizes=[size]))
             assert isinstance(result, Var)
-            self.meanings[result] = size
+            self.formulas[result] = size
             if len(size.terms) <= 2 and isinstance(rest := (size - size.offset).atom, Var):
                 self.bounds[result] = self.bound(rest) + abs(size.offset)
             return [result]
@@ -205,22 +208,20 @@ class _Widening:
             self.bounds[result] = 1 << 8 * operands[0].dtype.itemsize
         return [result]
 
-    def kernel(self, loop: Node, plan: Plan) -> Widened:
-        (body,), made, stores = loop.regions, self.made, Stores()
+    def kernel(self, loop: Node, plan: Plan) -> Vectorized:
+        body, made, stores = loop.body, self.made, Stores()
         kinds = {k: how.ufunc for k, how in plan.reductions.items()}
-        for k, (carry, initial) in enumerate(zip(body.params[1:], loop.operands, strict=True)):
-            _require(kinds.get(k) != LAST)
-            self.renaming.bind(
-                carry, initial if carry.shape else ops.identity(kinds[k], carry.dtype)
-            )
+        _require(LAST not in kinds.values())
+        # With the identity in place of a scalar carry, the body yields one iteration's own term.
+        for k, (initial, param, _, _) in enumerate(self.edge.carries):
+            start = initial if param.shape else ops.identity(kinds[k], param.dtype)
+            self.renaming.bind(param, start)
         yields = self.nodes(body.nodes, body.results, stores, TRUE)
-        along: dict[Atom, Size] = {self.counter: Size.of(axis(0))}
-        outputs = [
-            ops.Output(
-                ops.INTO, value, Var(array.type), array, tuple(s.substitute(along) for s in index)
-            )
-            for (array, index), value in stores.items()
-        ]
+        along: dict[Atom, Size] = {self.counter: Size.of(ir.axis(0))}
+        outputs = []
+        for (array, index), value in stores.items():
+            window = tuple(size.substitute(along) for size in index)
+            outputs.append(ops.Output(ops.INTO, value, Var(array.type), array, window))
         for k, kind in kinds.items():
             _require(not plan.reductions[k].check or self.bound(yields[k]) < _SMALL)
             made.totals[k] = Var(yields[k].type)
@@ -236,19 +237,20 @@ class _Widening:
                 needed |= node.uses
                 nodes.append(node)
         _require(outputs and len(nodes) <= _MAX_NODES and len(stores) <= _MAX_STORES)
+        # After a failed check the loop runs again, and must find the inputs as they were.
         _require(not self.checks or self.read.isdisjoint(array for array, _ in stores))
-        made.signs |= {self.count - LEAST, _MOST - self.count}
+        made.signs |= {self.count - MIN_COUNT, _MAX_COUNT - self.count}
         _require(all((size.constant or 0) >= 0 for size in made.signs))
         made.signs = {size for size in made.signs if size.constant is None}
         made.kernel = ops.kernel_node(
-            loop.sizes, [self.counter], nodes[::-1], outputs, (0,), loop.location
+            (self.count,), [self.counter], nodes[::-1], outputs, (0,), loop.location
         )
         return made
 
 
-def widen(loop: Node, plan: Plan, may_rewrite: bool) -> Widened | None:
+def vectorize(loop: Node, plan: Plan, may_rewrite: bool) -> Vectorized | None:
     """If it `may_rewrite`, an element that a branch leaves alone may get its own value again."""
     try:
-        return _Widening(loop, may_rewrite).kernel(loop, plan)
+        return _Vectorizer(loop, may_rewrite).kernel(loop, plan)
     except _Unfit:
         return None

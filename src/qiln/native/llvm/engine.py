@@ -46,7 +46,7 @@ class Source(NamedTuple):
 
 
 def _started(work: Callable[[], None], count: int) -> list[threading.Thread]:
-    """As many of so many threads as can start. None can while Python shuts down."""
+    """Start up to `count` threads. None can start while Python shuts down."""
     threads: list[threading.Thread] = []
     if count:
         users = threading.stack_size(_STACK_BYTES)
@@ -97,7 +97,7 @@ class Engine:
         return self.key(*(f"{effort} {text}" for text, effort in sources))
 
     def _machine(self, effort: Effort) -> Any:
-        """One that no other thread has. `_generate` gives it back."""
+        """A target machine that no other thread is using. `_generate` gives it back."""
         try:
             return self._idle[effort == Effort.QUICK].pop()
         except IndexError:
@@ -145,7 +145,7 @@ class Engine:
         return made
 
     def _generate_all(self, sources: Sequence[Source], form: str) -> list[Any]:
-        """Threads share the texts, the dearest first."""
+        """Threads take the texts one by one, the costliest first."""
         objects: list[Any] = [None] * len(sources)
         todo = sorted(range(len(sources)), key=lambda k: sources[k].cost)
 
@@ -173,7 +173,7 @@ class Engine:
         return objects
 
     def compile(self, *sources: Source) -> bytes:
-        """Object files, each led by its length."""
+        """The object files, each preceded by its length."""
         objects = self._generate_all(sources, "object")
         return b"".join(len(code).to_bytes(_LENGTH_BYTES) + code for code in objects)
 
@@ -182,7 +182,7 @@ class Engine:
         return "\n".join(self._generate_all(sources, form))
 
     def link(self, code: bytes, imports: Mapping[str, int], exports: Iterable[str]) -> Any:
-        """Load object code, for as long as the result lives. That maps names to addresses."""
+        """Load object code, for as long as the result lives. The result maps names to addresses."""
         builder, start = self.llvm.JITLibraryBuilder().add_current_process(), _LENGTH_BYTES
         while start < len(code):
             length = int.from_bytes(code[start - _LENGTH_BYTES : start])
@@ -193,7 +193,7 @@ class Engine:
         for name in exports:
             builder.export_symbol(name)
         if (number := next(_library_numbers)) % _LIBRARIES_PER_LINKER == 0 or self._linker is None:
-            # The libraries of the old one share its ownership, so it goes with the last of them.
+            # The old linker is freed with the last of its libraries, which own it together.
             self._linker = self.llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         return builder.link(self._linker, f"qiln{number}")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import BOOL, DType
+from qiln.ir import BOOL, INT64, DType
 from qiln.native.llvm.llvm_text import Code, Typed
 
 
@@ -28,11 +28,17 @@ def part_dtype(dtype: DType) -> DType:
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
+def part_count(dtype: DType) -> int:
+    return 2 if dtype.kind == "c" else 1
+
+
 def _literal(value: Any, dtype: DType) -> str:
     if dtype.kind == "f":
+        # LLVM spells every float literal as the bits of a double, even one of single precision.
         return "0x" + struct.pack(">d", float(dtype.type(value))).hex()
     if dtype == BOOL:
         return "true" if value else "false"
+    # Integer literals are signed, whatever the dtype.
     half = 1 << (8 * dtype.itemsize - 1)
     return str((int(value) + half) % (2 * half) - half)
 
@@ -77,6 +83,7 @@ class Lanes:
         return Lanes(self.code, dtype, self.count, self.code.let(instruction))
 
     def pick(self, floating: str, signed: str, unsigned: str = "") -> str:
+        """The instruction for this dtype's kind."""
         return {"f": floating, "i": signed}.get(self.dtype.kind, unsigned or signed)
 
     def binary(self, instruction: str, other: Lanes | float) -> Lanes:
@@ -142,10 +149,21 @@ class Lanes:
     def differs(self, other: Lanes | float) -> Lanes:
         return self.compare("une", "ne", "ne", other)
 
+    def is_outside(self, length: Lanes) -> Lanes:
+        """Whether an index is negative or at least the length, in one unsigned compare."""
+        return self.compare("", "uge", "", length)
+
+    def any(self) -> str:
+        """An i1 that tells whether any lane is true."""
+        if self.count == 1:
+            return self.ref
+        return self.code.call("i1", f"llvm.vector.reduce.or.{self.suffix}", self.typed)
+
     def is_nan(self) -> Lanes:
         return self.differs(self)
 
     def choose(self, if_true: Lanes | float, if_false: Lanes | float) -> Lanes:
+        """Select by this condition. One of the two values must be `Lanes`, and gives the type."""
         model = if_true if isinstance(if_true, Lanes) else if_false
         assert isinstance(model, Lanes)
         return model.let(f"select {self}, {model.like(if_true)}, {model.like(if_false)}")
@@ -202,6 +220,16 @@ class Complex:
 Number = Lanes | Complex
 
 
+def word(code: Code, ref: str) -> Lanes:
+    """The int64 scalar in a register."""
+    return Lanes(code, INT64, 1, ref)
+
+
+def positions(code: Code, count: int) -> Lanes:
+    """The vector 0, 1, 2, ..."""
+    return Lanes(code, INT64, count, f"<{', '.join(f'i64 {k}' for k in range(count))}>")
+
+
 def join(parts: Sequence[Lanes]) -> Number:
     return parts[0] if len(parts) == 1 else Complex(*parts)
 
@@ -223,10 +251,9 @@ _BYTE = np.dtype(np.uint8)
 
 
 def load(code: Code, dtype: DType, pointer: str, count: int = 1) -> Number:
-    """Neighbouring elements."""
+    """Neighbouring elements. In memory, a bool is a byte and complex parts are interleaved."""
     stored = _BYTE if dtype == BOOL else part_dtype(dtype)
-    if dtype.kind == "c":
-        count *= 2
+    count *= part_count(dtype)
     ref = code.let(f"load {llvm_type(stored, count)}, ptr {pointer}, align {stored.itemsize}")
     value = Lanes(code, stored, count, ref)
     if dtype.kind == "c":
@@ -249,7 +276,7 @@ def store(number: Number, pointer: str) -> None:
 def gather(dtype: DType, pointer: str, offsets: Lanes) -> Number:
     """Elements at byte offsets. Separate loads are as quick as the processors' own gathers."""
     code, count = offsets.code, offsets.count
-    vectors = [Lanes(code, part_dtype(dtype), count, "poison")] * (1 + (dtype.kind == "c"))
+    vectors = [Lanes(code, part_dtype(dtype), count, "poison")] * part_count(dtype)
     for lane in range(count):
         element = load(code, dtype, code.offset(pointer, offsets.shuffle([lane]).ref))
         pairs = zip(vectors, element.parts, strict=True)

@@ -19,9 +19,10 @@ class Module:
         self.declarations: dict[str, str] = {}
 
     def parts(self, size: int) -> list[Module]:
-        """Modules that share the definitions, of which each has at least about this much text."""
+        """Split the definitions into modules of about this many characters, or more."""
         total = sum(map(len, self.definitions.values()))
         parts = [Module() for _ in range(min(total // size + 1, len(self.definitions), _MAX_PARTS))]
+        # The longest definition goes first, each time into the part that is shortest so far.
         for name, text in sorted(self.definitions.items(), key=lambda pair: -len(pair[1])):
             part = min(parts, key=lambda part: sum(map(len, part.definitions.values())))
             part.definitions[name], part.declarations = text, self.declarations
@@ -80,6 +81,12 @@ class Code:
             return pointer
         return self.let(f"getelementptr i8, ptr {pointer}, i64 {size}")
 
+    def load(self, type: str, pointer: str) -> str:
+        return self.let(f"load {type}, ptr {pointer}")
+
+    def store(self, value: Typed | str | int, pointer: str) -> None:
+        self.do(f"store {' '.join(_typed(value))}, ptr {pointer}")
+
     def symbol(self, name: str) -> str:
         """The address of data that is linked in from outside."""
         self.module.declarations[name] = f"@{name} = external global i8"
@@ -90,10 +97,14 @@ class Code:
         self.module.declarations[name] = declaration
         return f"@{name}"
 
-    def call(self, result: str, name: str, *arguments: Typed, pure: bool = False) -> str:
+    def call(
+        self, result: str, name: str, *arguments: Typed | str | int, pure: bool = False
+    ) -> str:
+        """An argument without a type is a pointer if it is a string, and else an i64 constant."""
+        typed = [_typed(argument) for argument in arguments]
         attributes = "willreturn memory(none)" if pure else ""
-        callee = self.function(result, name, [type for type, _ in arguments], attributes)
-        text = f"call {result} {callee}({', '.join(map(' '.join, arguments))})"
+        callee = self.function(result, name, [type for type, _ in typed], attributes)
+        text = f"call {result} {callee}({', '.join(map(' '.join, typed))})"
         if result != "void":
             return self.let(text)
         self.do(text)
@@ -101,7 +112,7 @@ class Code:
 
     @contextmanager
     def rarely(self, condition: str, rejoin: bool = True) -> Iterator[None]:
-        """Code that runs if the condition holds, and is laid out of the way."""
+        """Code that runs if the condition holds, and that is laid out as a cold path."""
         cold, after = self.label(), self.label()
         weights = '!prof !{!"branch_weights", i32 1, i32 2000}'
         self.do(f"br i1 {condition}, label %{cold}, label %{after}, {weights}")
@@ -126,6 +137,7 @@ class Code:
         place, carries = len(self.lines), [self.name() for _ in initial]
         last = list(body(carries))
         self.fork(test(last), inside, after)
+        # The phis need the values from the end of the body, so they are inserted afterwards.
         phis = [
             _phi(type, [(a, before), (b, self.block)])
             for (type, a), b in zip(initial, last, strict=True)
@@ -140,12 +152,12 @@ class Code:
         end: str,
         step: int,
         initial: Sequence[Typed],
-        body: Callable[[str, list[str]], Sequence[str]],
+        body: Callable[[str, list[str]], Sequence[str] | None],
     ) -> tuple[str, list[str]]:
         """A loop over `range(begin, end, step)`. Gives the counter and the carries at its end."""
 
         def advance(carries: list[str]) -> list[str]:
-            rest = body(carries[0], carries[1:])
+            rest = body(carries[0], carries[1:]) or ()
             return [self.let(f"add nsw i64 {carries[0]}, {step}"), *rest]
 
         counter, *carries = self.loop(
@@ -159,6 +171,12 @@ class Code:
     def define(self, result: str, name: str, params: str) -> None:
         heading = f"define {result} @{name}({params}) nounwind"
         self.module.definitions[name] = f"{heading} {{\n{self.text()}\n}}"
+
+
+def _typed(value: Typed | str | int) -> Typed:
+    if isinstance(value, tuple):
+        return value
+    return ("ptr", value) if isinstance(value, str) else ("i64", str(int(value)))
 
 
 def _phi(type: str, incoming: Sequence[tuple[str, str]]) -> str:

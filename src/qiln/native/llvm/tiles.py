@@ -12,16 +12,18 @@ then keeps a tile of the product in registers while the panel passes by. Steps a
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
-from qiln.ir import INT64, DType
+from qiln.ir import DType
 from qiln.native.llvm import lanes
-from qiln.native.llvm.lanes import Lanes
+from qiln.native.llvm.lanes import Lanes, word
 from qiln.native.llvm.llvm_text import Code, Module
 
 PREFIX = "qiln.tiles."
 ROWS = 6
-"""With two registers for each, they leave room for the factors among sixteen."""
+"""The rows of a tile. At two registers each, they leave four of sixteen for the factors."""
 
 
 def symbol(name: str, dtype: DType, count: int) -> str:
@@ -29,32 +31,29 @@ def symbol(name: str, dtype: DType, count: int) -> str:
 
 
 def _words(code: Code, names: str) -> list[Lanes]:
-    return [Lanes(code, INT64, 1, f"%{name}") for name in names.split()]
-
-
-def _positions(code: Code, count: int) -> Lanes:
-    return Lanes(code, INT64, count, f"<{', '.join(f'i64 {k}' for k in range(count))}>")
+    return [word(code, f"%{name}") for name in names.split()]
 
 
 def _pack(code: Code, dtype: DType, count: int) -> str:
     row_step, column_step, columns = _words(code, "row_step column_step columns")
     # Past the last column, that one is repeated.
-    taken = _positions(code, count).intrinsic("smin", (columns - 1).spread(count))
+    taken = lanes.positions(code, count).intrinsic("smin", (columns - 1).spread(count))
     offsets, labels = taken * column_step.spread(count), (code.label(), code.label())
     code.fork((columns.equals(count) & column_step.equals(dtype.itemsize)).ref, *labels)
-    for label in labels:
 
-        def copy(counter: str, _: list[str], is_whole: bool = label == labels[0]) -> list[str]:
-            k = Lanes(code, INT64, 1, counter)
-            at = code.offset("%right", (k * row_step).ref)
-            row = (
-                lanes.load(code, dtype, at, count) if is_whole else lanes.gather(dtype, at, offsets)
-            )
-            lanes.store(row, code.offset("%panel", (k * (count * dtype.itemsize)).ref))
-            return []
+    def copy(is_contiguous: bool, counter: str, _: list[str]) -> None:
+        k = word(code, counter)
+        at = code.offset("%right", (k * row_step).ref)
+        row = (
+            lanes.load(code, dtype, at, count)
+            if is_contiguous
+            else lanes.gather(dtype, at, offsets)
+        )
+        lanes.store(row, code.offset("%panel", (k * (count * dtype.itemsize)).ref))
 
+    for label, is_contiguous in zip(labels, (True, False), strict=True):
         code.start(label)
-        code.count("0", "%depth", 1, (), copy)
+        code.count("0", "%depth", 1, (), partial(copy, is_contiguous))
         code.do("ret void")
     return "ptr %panel, ptr %right, i64 %row_step, i64 %column_step, i64 %depth, i64 %columns"
 
@@ -71,21 +70,18 @@ def _multiply(code: Code, dtype: DType, count: int) -> str:
         return [code.offset("%product", (number * step).ref) for number in numbers]
 
     def mask() -> tuple[str, str]:
-        return (_positions(code, count) < columns.spread(count)).typed
+        return (lanes.positions(code, count) < columns.spread(count)).typed
 
     def add(counter: str, refs: list[str]) -> list[str]:
-        k = Lanes(code, INT64, 1, counter)
-        row = lanes.load(
-            code, dtype, code.offset("%panel", (k * (count * dtype.itemsize)).ref), count
-        )
-        along = (k * column_step).ref
-        factors = (lanes.load(code, dtype, code.offset(left, along)).parts[0] for left in lefts)
-        return [
-            factor.spread(count)
-            .intrinsic("fmuladd", row.parts[0], Lanes(code, dtype, count, ref))
-            .ref
-            for factor, ref in zip(factors, refs, strict=True)
-        ]
+        k = word(code, counter)
+        at = code.offset("%panel", (k * (count * dtype.itemsize)).ref)
+        (row,), along, sums = lanes.load(code, dtype, at, count).parts, (k * column_step).ref, []
+        for left, ref in zip(lefts, refs, strict=True):
+            (factor,) = lanes.load(code, dtype, code.offset(left, along)).parts
+            sums.append(
+                factor.spread(count).intrinsic("fmuladd", row, Lanes(code, dtype, count, ref))
+            )
+        return [total.ref for total in sums]
 
     # Each panel is summed from zero. Running on from the last one's totals, the rounding errors
     # of a long axis would grow with its whole length.
@@ -94,7 +90,7 @@ def _multiply(code: Code, dtype: DType, count: int) -> str:
     code.fork(adds.differs(0).ref, resumed, done)
     code.start(resumed)
     load = f"llvm.masked.load.{zero.suffix}.p0"
-    old = [code.call(zero.type, load, ("ptr", place), mask(), zero.typed) for place in places()]
+    old = [code.call(zero.type, load, place, mask(), zero.typed) for place in places()]
     added = [code.let(f"fadd {zero.type} {a}, {b}") for a, b in zip(sums, old, strict=True)]
     code.jump(done)
     code.start(done)
@@ -105,7 +101,7 @@ def _multiply(code: Code, dtype: DType, count: int) -> str:
     with code.rarely((columns < count).ref, rejoin=False):
         store = f"llvm.masked.store.{zero.suffix}.p0"
         for total, place in zip(totals, places(), strict=True):
-            code.call("void", store, total.typed, ("ptr", place), mask())
+            code.call("void", store, total.typed, place, mask())
         code.do("ret void")
     for total, place in zip(totals, places(), strict=True):
         lanes.store(total, place)

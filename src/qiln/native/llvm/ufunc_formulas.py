@@ -40,6 +40,7 @@ def _convert(x: Lanes, dtype: DType) -> Lanes:
         whole = x.cast("fptosi", np.dtype(np.int32) if narrow else INT64)
         if dtype == np.uint64:
             whole = (x >= 2.0**63).choose(x.cast("fptoui", INT64), whole)
+        # A float out of range gives poison, which `freeze` turns into some ordinary number.
         return _convert(whole.let(f"freeze {whole}"), dtype)
     if wider or x.dtype == BOOL:
         return x.cast("sext" if x.dtype.kind == "i" else "zext", dtype)
@@ -68,7 +69,7 @@ def _extreme(beats: Callable[[Lanes, Lanes], Lanes]) -> Callable[[Lanes, Lanes],
 
 
 def _truncated_division(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
-    """Never traps, neither on 0 nor on -1."""
+    """The quotient and the remainder. A divisor of 0 or -1, which can trap, is replaced by 1."""
     if b.constant is not None and b.constant > 0:
         return a / b, a % b
     by_minus_one = b.equals(-1 if a.dtype.kind == "i" else 0)
@@ -84,11 +85,13 @@ def _divmod(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
     quotient, rest = _truncated_division(a, b)
     if a.dtype.kind == "u":
         return quotient, rest
+    # Python rounds down, so its remainder has the sign of the divisor.
     wrong_side = rest.differs(0) & ((rest ^ b) < 0)
     return wrong_side.choose(quotient - 1, quotient), wrong_side.choose(rest + b, rest)
 
 
 def _float_divmod(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
+    """The steps of NumPy's `npy_divmod`, with its signs of zero."""
     rest = a % b
     quotient = (a - rest) / b
     wrong_side = rest.differs(0) & ((b < 0) ^ (rest < 0))
@@ -106,6 +109,7 @@ def _fmod(a: Lanes, b: Lanes) -> Lanes:
 
 
 def _shift(a: Lanes, b: Lanes, left: bool) -> Lanes:
+    # LLVM leaves a shift by the width or more undefined, whereas NumPy shifts every bit out.
     bits = 8 * a.dtype.itemsize
     within = b.compare("", "ult", "ult", bits)
     amount = within.choose(b, bits - 1)
@@ -170,11 +174,8 @@ def _ratio(a: Lanes, b: Lanes) -> Lanes:
     """Python's division of ints, which is that of floats while both convert exactly."""
     code, quotient = a.code, _convert(a, FLOAT64) / _convert(b, FLOAT64)
     large = _convert((a + 2**53) | (b + 2**53), UINT64) >= 2**54
-    found = large.ref
-    if a.count > 1:
-        found = code.call("i1", f"llvm.vector.reduce.or.{large.suffix}", large.typed)
     before = code.block
-    with code.rarely(found):
+    with code.rarely(large.any()):
         exact = large.choose(_long_division(a, b).intrinsic("copysign", quotient), quotient)
         cold = code.block
     merged = code.phi(quotient.type, [(quotient.ref, before), (exact.ref, cold)])
@@ -218,6 +219,7 @@ def _complex_library(name: str, *operands: Complex) -> Number:
 
 
 def _complex_power(a: Complex, b: Complex) -> Number:
+    """As in NumPy, a small integer exponent takes repeated squaring."""
     one = Complex(a.real.like(1), a.real.like(0))
     size = _absolute(b.real)
     small_integer = b.imag.equals(0) & size.equals(size.intrinsic("floor")) & (size < 100)
@@ -349,12 +351,9 @@ def checked(name: str, a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
         def step(rest: Lanes, square: Lanes, total: Lanes, overflow: Lanes) -> list[Lanes]:
             total, too_large = checked("multiply", total, (rest & 1).equals(0).choose(1, square))
             square, square_too_large = checked("multiply", square, square)
-            return [
-                rest >> 1,
-                square,
-                total,
-                overflow | too_large | (square_too_large & (rest > 1)),
-            ]
+            # The square's overflow matters only if a higher bit of the exponent will use it.
+            overflow = overflow | too_large | (square_too_large & (rest > 1))
+            return [rest >> 1, square, total, overflow]
 
         *_, total, overflow = _repeat([b, a, a.like(1), Lanes.of(a.code, False, BOOL)], step)
         return total, overflow

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qiln.ir import BOOL, FLOAT64, DType
+from qiln.ir import FLOAT64, DType
 from qiln.native.llvm.lanes import Lanes
 from qiln.native.llvm.llvm_text import Code, Module
 from qiln.ops import UFUNCS
@@ -153,6 +153,7 @@ def _cosh(x: Lanes, form: _Format) -> Lanes:
 
 
 def _log1p(x: Lanes, form: _Format) -> Lanes:
+    # `lost` corrects, to first order, for what the rounding of `x + 1` has dropped.
     total = x + 1
     lost = ((total > 0) & (total < math.inf)).choose((x - (total - 1)) / total, 0)
     return x.equals(0).choose(x, _log(total, form) + lost)
@@ -164,6 +165,7 @@ def _arctan2(y: Lanes, x: Lanes, form: _Format) -> Lanes:
     is_steep = up > across
     small, large = is_steep.choose(across, up), is_steep.choose(up, across)
     ratio = small.equals(large).choose(small.equals(0).choose(0, x.like(1)), small / large)
+    # Above π/8, the angle is measured from the diagonal. π/4 is held as `quarter + rest`.
     is_wide = ratio > math.tan(math.pi / 8)
     t = is_wide.choose((ratio - 1) / (ratio + 1), ratio)
     quarter = float(x.dtype.type(math.pi / 4))
@@ -222,6 +224,7 @@ def _sine(x: Lanes, form: _Format, name: str) -> Lanes:
         code.start(small)
         code.do(f"ret {_near_zero(x, form, name)}")
         code.start(other)
+    # x = turns·π/2 + r, always in double precision. A cosine is a sine one quarter turn later.
     single = x.dtype != FLOAT64
     r = x.cast("fpext", FLOAT64) if single else x
     rounder = _FORMATS[8].rounder + (name == "cos")
@@ -242,11 +245,7 @@ def _sine(x: Lanes, form: _Format, name: str) -> Lanes:
         result = (result.cast("bitcast", form.bits) ^ sign).cast("bitcast", x.dtype)
 
     large = x.intrinsic("fabs") > _LARGEST_ANGLE
-    any_large = large
-    if x.count > 1:
-        found = code.call("i1", f"llvm.vector.reduce.or.{large.suffix}", large.typed)
-        any_large = Lanes(code, BOOL, 1, found)
-    with code.rarely(any_large.ref, rejoin=False):
+    with code.rarely(large.any(), rejoin=False):
         code.do(f"ret {large.choose(x.intrinsic(name), result)}")
     return result
 

@@ -24,7 +24,7 @@ class Loop(Record):
     failures: Word
 
 
-def share_loop(
+def launch_loop(
     context: Context,
     outputs: Word,
     iterations: Word,

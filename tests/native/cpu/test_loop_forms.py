@@ -1,4 +1,4 @@
-"""Threads share a loop only where its iterations are independent, and the result is the same."""
+"""A loop is threaded only where its iterations are independent, and the result is the same."""
 
 import math
 import warnings
@@ -9,6 +9,9 @@ from oracle import Corpus, agree, behaves_alike, define, outcome, rand, same, sa
 
 import qiln
 from qiln import analysis, ops
+from qiln.analysis import Obstacle
+from qiln.native.cpu import LoopForm
+from qiln.native.cpu.emit import emit
 from qiln.optimize.pipeline import optimize
 
 independent, dependent = Corpus(), Corpus()
@@ -16,12 +19,13 @@ MATRICES = (rand(300, 200),), (rand(3, 2),), (rand(0, 2),)
 VECTORS = (rand(60_000),), (rand(5),)
 
 
-def is_shared(f, args):
-    compiled = qiln.jit(f)
-    compiled.compile(*args)
-    return (
-        "threaded if it is long" in compiled.explain() or "before it starts" in compiled.explain()
-    )
+def decisions(f, args):
+    """What the back end makes of each loop that it analyses: a `LoopForm`, or a `Dependent`."""
+    return list(emit(optimize(qiln.capture(f)(*args)), vector_bytes=32).loops.values())
+
+
+def is_threaded(f, args):
+    return any(isinstance(each, LoopForm) for each in decisions(f, args))
 
 
 @independent.add(*MATRICES)
@@ -125,9 +129,9 @@ def inside_a_time_loop(x):
 
 
 @independent.each
-def test_independent_iterations_are_shared(f, calls, options):
+def test_independent_iterations_are_threaded(f, calls, options):
     agree(f, *calls, compiles=None, **options)
-    assert is_shared(f, calls[0])
+    assert is_threaded(f, calls[0])
 
 
 @pytest.mark.parametrize(
@@ -189,7 +193,7 @@ def test_a_failure_ends_later_iterations_that_python_never_starts():
     behaves_alike(f, (100_000,), (1000,))
 
 
-def test_a_shared_sum_still_overflows():
+def test_a_threaded_sum_still_overflows():
     def f(n, step):
         total = 0
         for i in range(n):
@@ -209,10 +213,10 @@ def permuted(x, order):
     return out
 
 
-def test_prange_vouches_for_indices_that_depend_on_data():
+def test_prange_allows_indices_that_depend_on_data():
     x, order = rand(50_000), np.random.default_rng(0).permutation(50_000)
     agree(permuted, (x, order))
-    assert is_shared(permuted, (x, order))
+    assert is_threaded(permuted, (x, order))
     assert "for<independent=True>" in str(qiln.parse(str(qiln.capture(permuted)(x, order))))
     gradient = qiln.grad(lambda x: permuted(x, order).sum())(x)
     same(gradient, np.cos(x) * np.roll(x, 1) + np.roll(np.sin(x), -1))
@@ -238,7 +242,7 @@ def test_prange_stores_nothing_that_a_mask_leaves_to_other_iterations(statement)
     labels = np.arange(20_000).reshape(100, 200) % 64
     args = np.zeros((101, 200)), np.ones(64, int), labels
     agree(f, *[args] * 30)
-    assert is_shared(f, args)
+    assert is_threaded(f, args)
     nodes = list(optimize(qiln.capture(f)(*args)).body.walk())
     (branch,) = (
         n for n in nodes if isinstance(n.op, ops.Branch) and any(r.shape for r in n.results)
@@ -281,6 +285,23 @@ def test_prange_warns_and_stays_right_where_it_plainly_cannot_hold(statement, re
         behaves_alike(f, (rand(70_000),))
 
 
+@pytest.mark.parametrize(
+    ("statement", "want", "remark"),
+    [
+        ("x[i] *= 2", LoopForm.VECTORIZED, "a loop whose checks are made before it starts"),
+        ("x[i] = np.sort(x[i] * np.arange(3))[0]", LoopForm.THREADED, "threaded if it is long"),
+        ("x[i] += x[i - 1]", Obstacle.OVERLAP, "on one thread, because an iteration uses elements"),
+    ],
+)
+def test_explain_tells_each_form_of_a_loop(statement, want, remark):
+    f, x = define(f"def f(x):\n    for i in range(1, len(x)):\n        {statement}\n"), rand(99)
+    (decision,) = decisions(f, (x,))
+    assert getattr(decision, "obstacle", decision) == want
+    compiled = qiln.jit(f)
+    compiled.compile(x)
+    assert remark in compiled.explain()
+
+
 def test_a_batch_of_circuits():
     @qiln.qnode(qiln.device("default.qubit", wires=6))
     def circuit(angle):
@@ -316,7 +337,7 @@ def test_an_innermost_loop_as_a_kernel_gives_the_same_results_and_errors(stateme
         got, want = (outcome(each, (x, y, *bounds)) for each in (compiled, f))
         same_outcome(got, want)
         assert not isinstance(want, IndexError) or str(want) in str(got)
-    assert ("before it starts" in compiled.explain()) == is_kernel
+    assert (LoopForm.VECTORIZED in decisions(f, (x, y, 1, 5))) == is_kernel
 
 
 def test_a_kernel_hides_no_overflow():

@@ -1,0 +1,138 @@
+"""Branches, plain loops and recursion. Values cross their edges in registers, joined by phis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from qiln import ops
+from qiln.analysis import is_brief
+from qiln.ir import BOOL, Node, Operand, Region, Var
+from qiln.native.cpu.frame import Frame, Unit
+from qiln.native.cpu.outlining import Outline
+from qiln.native.cpu.scope import Scope
+from qiln.native.llvm import Effort, Lanes
+
+_MAX_DEPTH = 200_000
+"""How far recursion may go, if the thread's stack lasts."""
+
+
+class Nesting(NamedTuple):
+    """The loops around some code: how many, and whether any is threaded or a `prange`."""
+
+    depth: int = 0
+    is_threaded: bool = False
+    is_declared_parallel: bool = False
+
+
+class Function(Frame):
+    """A frame that can emit regions. The subclass in `emit.py` knows how to emit each op."""
+
+    def __init__(self, unit: Unit, effort: Effort, nesting: Nesting) -> None:
+        super().__init__(unit, effort)
+        self.nesting = nesting
+        self.recursions: Mapping[int, Outline] = {}
+        """The recursive functions that this code lies in, by their labels."""
+
+    def region(self, scope: Scope, region: Region) -> Sequence[Operand]:
+        """Emit its nodes, and give what it yields."""
+        raise NotImplementedError
+
+    def outline(
+        self, kind: str, scope: Scope, params: Sequence[Var], uses: Iterable[Var]
+    ) -> Outline:
+        return Outline(f"{kind}.{next(self.unit.function_numbers)}", scope, params, uses)
+
+    def either(
+        self,
+        scope: Scope,
+        selector: Lanes,
+        results: Sequence[Var],
+        arms: Sequence[Callable[[Scope], Sequence[Operand] | None]],
+    ) -> None:
+        """Run one arm, as a branch does. Each gives the results' values, or else binds them."""
+        code = self.code
+        labels, after, ends = [code.label() for _ in arms], code.label(), []
+        if selector.dtype == BOOL:
+            code.fork(selector.ref, *labels)
+        else:
+            cases = " ".join(f"i64 {k}, label %{label}" for k, label in enumerate(labels[:-1]))
+            code.do(f"switch {selector}, label %{labels[-1]} [{cases}]")
+        for label, arm in zip(labels, arms, strict=True):
+            code.start(label)
+            inner = scope.nested()
+            ends.append((self.registers(inner, results, arm(inner) or results), code.block))
+            code.jump(after)
+        code.start(after)
+        phis = [
+            code.phi(type, [(registers[k][1], block) for registers, block in ends])
+            for k, (type, _) in enumerate(ends[0][0])
+        ]
+        self.bind_registers(scope, results, phis)
+
+    def loop(self, scope: Scope, node: Node, span: tuple[str, str] | None = None) -> None:
+        """The loop as it is written. With a `span`, it runs only that range of its iterations."""
+        code, op, edge = self.code, node.op, ops.boundary(node)
+        assert isinstance(op, ops.Loop)
+        begin, limit = span or ("0", scope.size(edge.extents[0]).ref if edge.extents else None)
+
+        # `refs` has the counter and then the carries, of which a conditional loop tests the first.
+        def more(refs: list[str]) -> str:
+            if limit is None:
+                return refs[1]
+            below = code.let(f"icmp slt i64 {refs[0]}, {limit}")
+            return code.let(f"and i1 {below}, {refs[1]}") if op.conditional else below
+
+        def iteration(refs: list[str]) -> list[str]:
+            inner, outer = scope.nested(), self.nesting
+            self.bind_registers(inner, node.body.params, refs)
+            is_parallel = outer.is_declared_parallel or op.independent
+            self.nesting = Nesting(outer.depth + 1, outer.is_threaded, is_parallel)
+            yielded = self.region(inner, node.body)
+            self.nesting = outer
+            if not is_brief(node):
+                self.poll()
+            following = [ref for _, ref in self.registers(inner, edge.params, yielded)]
+            return [code.let(f"add nuw nsw i64 {refs[0]}, 1"), *following]
+
+        initial = [("i64", begin), *self.registers(scope, edge.params, edge.inputs)]
+        _, *finals = code.loop(initial, more, iteration)
+        self.bind_registers(scope, node.results, finals)
+
+    def outlined_loop(self, scope: Scope, node: Node) -> None:
+        """The loop as a function of its own, so that LLVM optimises it and not all its caller."""
+        outline = self.outline("loop", scope, (), node.uses)
+        arguments = outline.arguments(self, scope, ())
+        callee = type(self)(self.unit, Effort.OPTIMISED, self.nesting._replace(depth=0))
+        outline.define(callee, arguments, node.results, lambda own: callee.loop(own, node))
+        outline.call(self, scope, node.results, *arguments)
+
+    def recursion(self, scope: Scope, node: Node, label: int) -> None:
+        # The body may call the recursions around it, and must then pass on what those capture.
+        passed_on = (var for each in self.recursions.values() for var in each.captured)
+        uses = [*node.body.uses, *passed_on]
+        outline = self.outline("recursion", scope, ops.boundary(node).params, uses)
+        callee = type(self)(self.unit, Effort.OPTIMISED, self.nesting._replace(depth=1))
+        code, callee.recursions = callee.code, {**self.recursions, label: outline}
+
+        def body(own: Scope) -> Sequence[Operand]:
+            # The address of any local tells how much of the stack is left.
+            here = code.let(f"ptrtoint ptr {code.reserve(8)} to i64")
+            tests = f"icmp sgt i64 %depth, {_MAX_DEPTH}", f"icmp ult i64 {here}, %floor"
+            too_deep = code.let(f"or i1 {', '.join(map(code.let, tests))}")
+            callee.fail_if(own, too_deep, node, ops.TOO_DEEP)
+            callee.poll()
+            return callee.region(own, node.body)
+
+        arguments = outline.arguments(self, scope, node.operands)
+        outline.define(callee, arguments, node.results, body, ["i64 %depth", "i64 %floor"])
+        self.recur(scope, node, outline)
+
+    def recur(self, scope: Scope, node: Node, outline: Outline) -> None:
+        """Call a recursive function, from inside a recursion or to start one."""
+        if self.recursions:
+            depth, floor = self.code.let("add i64 %depth, 1"), "%floor"
+        else:
+            depth, floor = "0", self.code.call("i64", "qiln.stack_floor")
+        arguments = outline.arguments(self, scope, node.operands)
+        outline.call(self, scope, node.results, ("i64", depth), ("i64", floor), *arguments)
