@@ -1,4 +1,8 @@
-"""Traces a call into a program, with the steps that guard it and the recipes for its results."""
+"""Traces a call into a program, with the steps that guard it and the recipes for its results.
+
+`trace_call` is the only place that makes a `Trace`. It makes attempts until one runs to the end. An
+attempt that learns something too late notes that in the `Plan`, from which the next one starts.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,7 @@ from qiln.ir import (
     CompileError,
     Layout,
     Location,
+    Operand,
     OutOfScopeError,
     Program,
     Region,
@@ -39,7 +44,6 @@ from qiln.trace.core import (
     Scalar,
     Source,
     Stream,
-    Suspects,
     Trace,
     TracedPackage,
     Unreachable,
@@ -51,13 +55,12 @@ from qiln.trace.core import (
 )
 from qiln.trace.interpreter import interpret
 from qiln.trace.outside import Outside, Preloads, refuse_self_overlap
-from qiln.trace.python import ErrorPaths, PythonCalls, Results, Sync, finisher, outline
+from qiln.trace.python import ErrorPaths, PythonCalls, Results, finisher, outline
 from qiln.trace.values import (
     INPUTS,
     Apply,
     Lifetimes,
     Object,
-    Python,
     RunningPlugin,
     plugin_has_control,
     plugin_spec_of,
@@ -66,7 +69,21 @@ from qiln.trace.values import (
 )
 
 _MAX_FALLBACK_ROUNDS = 60
-"""After so many attempts that each left something more to Python, all of it is."""
+"""After this many attempts that each left more to Python, the whole function is left to it."""
+
+
+_ESCAPED = (
+    "a value from a run-time loop or branch, or from another compiled call, is used outside it. "
+    "It got there through an object that qiln cannot follow"
+)
+_UPCALLS = Upcalls(
+    call,
+    interpret,
+    outline,
+    before_failure=lambda node: current()[ErrorPaths].before_failure(node),
+    has_plugin=lambda: running_plugin() is not None,
+    plugin_has_control=plugin_has_control,
+)
 
 
 class Argument(NamedTuple):
@@ -78,25 +95,28 @@ class Argument(NamedTuple):
 
 @dataclass(frozen=True)
 class Traced:
-    """`finish` is None if the program's results need no more than a tuple around them.
-
-    `subjects` says what each step looks at, and `arity` how the arguments were passed.
-    `changed` names what it writes to outside itself, and `seeds` are the generators that it draws
-    from. It `is_tied` if it uses objects at run time that no step names.
-    """
+    """A program, and all that its caller must do before and after running it."""
 
     program: Program
     steps: list[Step]
+    """They fetch the inputs, and check that the program is valid for them."""
     passed: list[int]
+    """The steps whose values `finish` needs besides the program's results."""
     finish: Callable[[Sequence[Any]], Any] | None
+    """Writes to outside objects and builds the return value. None if the results are that value."""
     bookkeeping: set[Var]
     specialised: list[str]
     fallbacks: dict[str, Fallback]
     subjects: list[str]
+    """What each step looks at, as the user would spell it."""
     arity: tuple[int, tuple[str, ...]]
+    """The number of positional arguments, and the names of the others."""
     changed: list[str]
+    """The outside objects that it writes to, by name."""
     seeds: list[Any]
+    """The generators that it draws from."""
     is_tied: bool
+    """Whether it uses objects at run time that no step names."""
 
 
 def trace_call(
@@ -106,34 +126,27 @@ def trace_call(
     options: Options,
     history: History,
 ) -> Traced:
-    """`keywords` name the last of the arguments."""
+    """Trace `function`. The last of the arguments are passed by name, as `keywords` lists them."""
     plan, rounds = Plan(dict.fromkeys(history.in_python, "")), 0
-    upcalls = Upcalls(
-        call,
-        interpret,
-        outline,
-        before_failure=lambda node: current()[ErrorPaths].before_failure(node),
-        has_plugin=lambda: running_plugin() is not None,
-        plugin_has_control=plugin_has_control,
-    )
     while True:
-        trace = Trace(options, plan, history, upcalls)
+        trace = Trace(options, plan, history, _UPCALLS)
         token = active.set(trace)
         try:
-            if (traced := _attempt(trace, function, arguments, keywords)) is not None:
-                history.specialisations += bool(traced.specialised)
-                return traced
+            traced = _Attempt(trace, function).run(arguments, keywords)
+            history.specialisations += bool(traced.specialised)
+            return traced
         except Retrace:
             pass
         except RecursionError:
+            # If a recursion was inlined because it had no run-time form, that is the real error.
             recursive = plan[recursive_calls.RecursionPlan].recursive
             reasons = (plan.unrolled[key] for key in recursive if key in plan.unrolled)
             if (reason := next(reasons, None)) is None or not _fall_back(trace, reason):
                 raise reason or trace.stack.too_deep(trace.location) from None
         except Exception as error:
-            if not trace.fallback.pending and not _fall_back(
-                trace, faults.doubt_about(error) or error
-            ):
+            # With a fallback pending, the error may not occur in the next attempt.
+            cause = faults.doubt_about(error) or error
+            if not trace.fallback.pending and not _fall_back(trace, cause):
                 if getattr(error, "location", None) is None:
                     error.location = trace.location  # type: ignore[attr-defined]
                 raise
@@ -143,12 +156,13 @@ def trace_call(
                 plugin.close()
         if trace.fallback.pending:
             # What was learnt about code that Python now runs may no longer hold.
-            rounds, left = rounds + 1, plan.in_python | trace.fallback.pending
-            plan = Plan(left | ({WHOLE_FUNCTION: ""} if rounds > _MAX_FALLBACK_ROUNDS else {}))
+            plan, rounds = Plan(plan.in_python | trace.fallback.pending), rounds + 1
+            if rounds > _MAX_FALLBACK_ROUNDS:
+                plan.in_python[WHOLE_FUNCTION] = ""
 
 
 def _fall_back(trace: Trace, error: Exception) -> bool:
-    """Leave the innermost code around the error to Python that is not there yet."""
+    """Leave the error's innermost site that is still native to Python. False if there is none."""
     if not isinstance(error, CompileError) or trace.options.exporting:
         return False
     keys = (WHOLE_FUNCTION,) if error.fallback_sites is None else error.fallback_sites
@@ -171,7 +185,7 @@ def users_part(error: Exception) -> TracebackType | None:
     return location.traceback()
 
 
-def _kind(value: Any) -> tuple[Any, ...]:
+def _type_and_dtype(value: Any) -> tuple[Any, ...]:
     return type(value), str(getattr(value, "dtype", None)) if type(value) is np.ndarray else None
 
 
@@ -179,155 +193,197 @@ def _is_writeable(array: Any) -> bool:
     return bool(array.flags.writeable)
 
 
-def _attempt(
-    trace: Trace,
-    function: Callable[..., Any],
-    arguments: Sequence[Argument],
-    keywords: Sequence[str],
-) -> Traced | None:
-    """None if it has found more to leave to Python."""
-    outside = Outside(trace, function if isinstance(function, Interpreted) else None)
-    python = PythonCalls()
-    inner = inspect.unwrap(getattr(function, "func", getattr(function, "__func__", function)))
-    if isinstance(inner, FunctionType):
-        code = inner.__code__
-        trace.location = Location(code.co_filename, code.co_firstlineno, code.co_name)
-        outside.own_globals = python.globals[code.co_filename] = inner.__globals__
-        package = package_of(inner.__globals__.get("__name__"))
-        if package not in ("numpy", "qiln") and not plugin_spec_of(inner):
-            trace[TracedPackage].name = package
-    start = trace.location
+class _Attempt:
+    """One attempt at a trace. `run` lists its phases."""
 
-    values = []
-    for k, (name, value, static, axes) in enumerate(arguments):
-        source = Source(value, outside.step(Action.ARGUMENT, None, k), name)
-        if WHOLE_FUNCTION in trace.plan.in_python:
-            outside.guard(source, _kind)  # Other calls may yet be native.
-            values.append(Object(outside.reference(source)))
-        else:
-            values.append(outside.admit(source, not static, axes))
-    signature = _signature(outside, values, keywords)
-    if not isinstance(function, FunctionType):
-        function = outside.admit(
-            Source(function, outside.step(Action.CONSTANT, None, function), "function")
+    def __init__(self, trace: Trace, function: Callable[..., Any]) -> None:
+        self.trace, self.function = trace, function
+        self.outside = Outside(trace, function if isinstance(function, Interpreted) else None)
+        self.python = PythonCalls()
+        inner = inspect.unwrap(getattr(function, "func", getattr(function, "__func__", function)))
+        self.name = getattr(inner, "__name__", type(inner).__name__)
+        if isinstance(inner, FunctionType):
+            code = inner.__code__
+            trace.location = Location(code.co_filename, code.co_firstlineno, code.co_name)
+            self.outside.own_globals = self.python.globals[code.co_filename] = inner.__globals__
+            package = package_of(inner.__globals__.get("__name__"))
+            if package not in ("numpy", "qiln") and not plugin_spec_of(inner):
+                trace[TracedPackage].name = package
+
+    def run(self, arguments: Sequence[Argument], keywords: Sequence[str]) -> Traced:
+        trace, outside, start = self.trace, self.outside, self.trace.location
+        given = [self.admit(k, argument) for k, argument in enumerate(arguments)]
+        count = len(given) - len(keywords)
+        args, kwargs = tuple(given[:count]), dict(zip(keywords, given[count:], strict=True))
+        signature = self.describe_parameters((args, kwargs))
+        result = self.call(args, kwargs)
+
+        trace.location = start
+        changes = self.end_call()
+        results = Results()
+        results.survey([result, *(change.value for change in changes)])
+        returns = results.recipe(result)
+        writes = [self.python.sync.write(results, results.pass_in(c.source), c) for c in changes]
+        returns = results.complete(returns)
+        self.python.sync.finish()
+        self.guard_against_aliases([*(change.source for change in changes), *outside.in_python])
+        written = self.written_parameters(results, writes)
+
+        is_plain = _is_plain(returns, len(results.operands))
+        shown = returns if is_plain or trace.options.standalone else _all_results(results.forms)
+        program = self.assemble(signature, results, shown, written)
+        self.check(program, start)
+        return Traced(
+            program,
+            outside.steps,
+            results.passed[::-1],
+            None if is_plain and not writes else finisher(writes, returns),
+            trace[Provenance].bookkeeping,
+            sorted(trace.plan.static),
+            trace.fallback.taken,
+            outside.subjects,
+            (count, tuple(keywords)),
+            [_changed(*change[:3]) for change in changes]
+            + outside.changed_in_python
+            + [each.source.name for each in self.python.sync.generators if each.source]
+            + [outside.parameters[k].source.name for k in written],
+            outside.seeds,
+            self.python.calls_back
+            or running_plugin() is not None
+            or bool(outside.seeds and not isinstance(trace.options.seeds, Stream)),
         )
-    for load in trace.plan[Preloads]:
-        load(outside)
-    count = len(values) - len(keywords)
-    result = _run(trace, function, values[:count], dict(zip(keywords, values[count:], strict=True)))
 
-    trace.location = start
-    trace[Lifetimes].end(trace)
-    python.sync.review()
-    results, changes = Results(), outside.changes()
-    if changes and trace.options.standalone:
-        trace.refuse(f"a captured program cannot change {changes[0][0].name}. Return the new value")
-    if trace.fallback.pending:
-        return None
-    results.survey([result, *(change.value for change in changes)])
-    returns = results.recipe(result)
-    writes = [python.sync.write(results, results.pass_in(each.source), each) for each in changes]
-    returns = results.complete(returns)
-    python.sync.finish()
-    touched = [*(change.source for change in changes), *outside.in_python]
-    for source in {id(source): source for source in touched}.values():
-        for other in outside.by_type:
-            if other is not source and type(other.value) is type(source.value):
-                outside.step(Action.OTHER_THAN, source, other.step)
+    def admit(self, position: int, argument: Argument) -> Any:
+        """Guard an argument, and give what the traced code gets in its place."""
+        outside = self.outside
+        step = outside.step(Action.ARGUMENT, None, position)
+        source = Source(argument.value, step, argument.name)
+        if WHOLE_FUNCTION in self.trace.plan.in_python:
+            outside.guard(source, _type_and_dtype)  # A call with other types may yet be native.
+            return Object(outside.reference(source))
+        return outside.admit(source, not argument.static, argument.axes)
 
-    written, finals = [], []
-    for k, parameter in enumerate(outside.parameters):
-        if (storage := parameter.storage) is None:
-            continue
-        if storage.write_refused:
-            outside.guard(parameter.source, _is_writeable)
-        if (final := storage.read()) is not parameter.var:
-            refuse_self_overlap(outside, parameter)
-            written.append(k)
-            finals.append(final)
-            if parameter.original is not None:
-                pair = results.pass_in(parameter.original), results.pass_in(parameter.source)
-                writes.append(Apply(write, pair[0], Action.ITEM, ..., pair[1]))
+    def describe_parameters(self, arguments: Any) -> Any:
+        """The arguments as a pytree whose leaves point at the program's parameters."""
+        parameters = self.outside.parameters
+        positions: dict[Any, int] = {p.storage or p.var: k for k, p in enumerate(parameters)}
 
-    for pack, *_ in outside.packs.values():
-        if INPUTS in trace.plan.in_python:
-            pack.give_up()
-        pack.protect([outside.parameters[k].source for k in written])
-    if trace.fallback.pending:
-        return None
+        def leaf(value: Any) -> Any:
+            if isinstance(value, Array) and value.storage in positions:
+                return tree.Leaf(positions[value.storage], "array")
+            if isinstance(value, Scalar) and value.content in positions:
+                return tree.Leaf(positions[value.content], "python" if value.weak else "scalar")
+            return value
 
-    layouts = [step.operand.layout for step in outside.steps if step.action == Action.PASS]
-    is_plain = _is_plain(returns, len(results.operands))
-    program = Program(
-        getattr(inner, "__name__", type(inner).__name__),
-        tuple(outside.sizes),
-        Region([p.var for p in outside.parameters], trace.block.nodes, results.operands + finals),
-        tuple(written),
-        signature,
-        returns if is_plain or trace.options.standalone else _all_results(results.forms),
-        tuple(k for k, layout in enumerate(layouts) if layout >= Layout.ROWS),
-        tuple(
-            k for k, layout in enumerate(layouts) if layout in (Layout.ROWS, Layout.IRREGULAR_ROWS)
-        ),
-        tuple(results.forms),
-    )
-    try:
-        verify(program)
-    except OutOfScopeError as error:
-        message = (
-            "a value from a run-time loop or branch, or from another compiled call, is used "
-            "outside it. It got there through an object that qiln cannot follow"
-        )
-        raise CompileError(message, start) from error
-    faults.require_no_doubts(program.body)
-    for name, (location, runs_in, _) in trace.fallback.taken.items():
-        if trace.options.exporting and runs_in == "Python":
-            raise CompileError(f"cannot export {name}, which runs in Python", location)
-    if not trace.fallback.taken:
-        for label, location in list(python.unannounced.items())[:1]:
-            trace.fallback.taken[label] = Fallback(location, "Python")
+        return tree.map_leaves(leaf, arguments)
 
-    return Traced(
-        program,
-        outside.steps,
-        results.passed[::-1],
-        None if is_plain and not writes else finisher(writes, returns),
-        trace[Provenance].bookkeeping,
-        sorted(trace.plan.static),
-        trace.fallback.taken,
-        outside.subjects,
-        (count, tuple(keywords)),
-        [_changed(*change[:3]) for change in changes]
-        + outside.changed_in_python
-        + [each.source.name for each in python.sync.generators if each.source]
-        + [outside.parameters[k].source.name for k in written],
-        trace[Outside].seeds,
-        trace[Python].calls_back
-        or trace[RunningPlugin].plugin is not None
-        or bool(trace[Outside].seeds and not isinstance(trace.options.seeds, Stream)),
-    )
-
-
-def _run(trace: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """An exception is raised now, unless something must happen before it."""
-    try:
-        if WHOLE_FUNCTION in trace.plan.in_python:
-            return trace[Python].call(function, args, kwargs, trace.plan.in_python[WHOLE_FUNCTION])
-        return call(function, args, kwargs)
-    except Unreachable:
-        return None
-    except (CompileError, RecursionError):
-        raise
-    except Exception as error:
-        outside = trace[Outside]
-        is_written = any(p.storage and p.storage.read() is not p.var for p in outside.parameters)
-        has_effects = is_written or bool(outside.changes() or trace[Sync].generators)
-        has_effects |= any(node.effects for node in trace.block.nodes)
-        is_noted = any(error is each for each, _ in trace[Suspects])
-        if trace.options.standalone or faults.doubt_about(error) or not (has_effects and is_noted):
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Interpret the function. Gives None if it always raises at run time."""
+        trace, outside, function = self.trace, self.outside, self.function
+        if not isinstance(function, FunctionType):
+            step = outside.step(Action.CONSTANT, None, function)
+            function = outside.admit(Source(function, step, "function"))
+        for load in trace.plan[Preloads]:
+            load(outside)
+        try:
+            if (reason := trace.plan.in_python.get(WHOLE_FUNCTION)) is not None:
+                return self.python.call(function, args, kwargs, reason)
+            return call(function, args, kwargs)
+        except Unreachable:
+            return None
+        except (CompileError, RecursionError):
             raise
-        flow.raise_at_run_time(error)
-        return None
+        except Exception as error:
+            # The program's own exception is raised now, unless effects must happen before it.
+            if trace.options.standalone or not (self.has_effects() and faults.is_accepted(error)):
+                raise
+            flow.raise_at_run_time(error)
+            return None
+
+    def has_effects(self) -> bool:
+        """Whether the program so far does anything that its caller could see."""
+        return (
+            any(p.storage and p.storage.read() is not p.var for p in self.outside.parameters)
+            or bool(self.outside.changes() or self.python.sync.generators)
+            or any(node.effects for node in self.trace.block.nodes)
+        )
+
+    def end_call(self) -> list[Any]:
+        """Release what the function still holds, and give its changes to outside objects."""
+        trace = self.trace
+        trace[Lifetimes].end(trace)
+        self.python.sync.review()
+        changes = self.outside.changes()
+        if changes and trace.options.standalone:
+            name = changes[0].source.name
+            trace.refuse(f"a captured program cannot change {name}. Return the new value")
+        if trace.fallback.pending:
+            raise Retrace
+        return changes
+
+    def guard_against_aliases(self, touched: Sequence[Source]) -> None:
+        """The trace took these to differ from the other objects of their class, so check that."""
+        for source in {id(source): source for source in touched}.values():
+            for other in self.outside.by_type:
+                if other is not source and type(other.value) is type(source.value):
+                    self.outside.step(Action.OTHER_THAN, source, other.step)
+
+    def written_parameters(self, results: Results, writes: list[Any]) -> dict[int, Operand]:
+        """The last value of each array parameter that is written to. This may add to `writes`."""
+        outside, written = self.outside, {}
+        for k, parameter in enumerate(outside.parameters):
+            if (storage := parameter.storage) is None:
+                continue
+            if storage.write_refused:
+                outside.guard(parameter.source, _is_writeable)
+            if (final := storage.read()) is not parameter.var:
+                refuse_self_overlap(outside, parameter)
+                written[k] = final
+                if parameter.original is not None:  # The program got a copy, so copy that back.
+                    original, copy = map(results.pass_in, (parameter.original, parameter.source))
+                    writes.append(Apply(write, original, Action.ITEM, ..., copy))
+        for pack, *_ in outside.packs.values():
+            if INPUTS in self.trace.plan.in_python:
+                pack.give_up()
+            pack.protect([outside.parameters[k].source for k in written])
+        if self.trace.fallback.pending:
+            raise Retrace
+        return written
+
+    def assemble(
+        self, signature: Any, results: Results, returns: Any, written: dict[int, Operand]
+    ) -> Program:
+        outside = self.outside
+        layouts = [step.operand.layout for step in outside.steps if step.action == Action.PASS]
+        outputs = [*results.operands, *written.values()]
+        by_rows = Layout.ROWS, Layout.IRREGULAR_ROWS
+        return Program(
+            self.name,
+            tuple(outside.sizes),
+            Region([p.var for p in outside.parameters], self.trace.block.nodes, outputs),
+            tuple(written),
+            signature,
+            returns,
+            tuple(k for k, layout in enumerate(layouts) if layout >= Layout.ROWS),
+            tuple(k for k, layout in enumerate(layouts) if layout in by_rows),
+            tuple(results.forms),
+        )
+
+    def check(self, program: Program, start: Location) -> None:
+        """Reject a program that is not valid, and complete the list of its fallbacks."""
+        taken = self.trace.fallback.taken
+        try:
+            verify(program)
+        except OutOfScopeError as error:
+            raise CompileError(_ESCAPED, start) from error
+        faults.require_no_doubts(program.body)
+        for name, (location, runs_in, _) in taken.items():
+            if self.trace.options.exporting and runs_in == "Python":
+                raise CompileError(f"cannot export {name}, which runs in Python", location)
+        # A mere conversion in Python, such as `str(x)`, is reported only if nothing else is.
+        if self.python.unannounced and not taken:
+            label, location = next(iter(self.python.unannounced.items()))
+            taken[label] = Fallback(location, "Python")
 
 
 def _changed(source: Source, action: Action | None, key: Any) -> str:
@@ -339,25 +395,9 @@ def _all_results(forms: Sequence[str]) -> tuple[tree.Leaf, ...]:
 
 
 def _is_plain(returns: Any, count: int) -> bool:
-    if returns is None or isinstance(returns, tree.Leaf):
-        return count == (returns is not None) and getattr(returns, "position", 0) == 0
-    positions = (
-        [getattr(part, "position", None) for part in returns] if type(returns) is tuple else None
-    )
-    return bool(count) and positions == list(range(count))
-
-
-def _signature(outside: Outside, values: Sequence[Any], keywords: Sequence[str]) -> Any:
-    """The arguments as a pytree whose leaves point at the program's parameters."""
-    positions: dict[Any, int] = {p.storage or p.var: k for k, p in enumerate(outside.parameters)}
-
-    def leaf(value: Any) -> Any:
-        if isinstance(value, Array) and value.storage in positions:
-            return tree.Leaf(positions[value.storage], "array")
-        if isinstance(value, Scalar) and value.content in positions:
-            return tree.Leaf(positions[value.content], "python" if value.weak else "scalar")
-        return value
-
-    described = tree.map_leaves(leaf, tuple(values))
-    count = len(values) - len(keywords)
-    return described[:count], dict(zip(keywords, described[count:], strict=True))
+    """Whether the function returns just the program's results: none, one, or a tuple of all."""
+    if returns is None:
+        return count == 0
+    parts = returns if type(returns) is tuple else [returns]
+    positions = [part.position if isinstance(part, tree.Leaf) else None for part in parts]
+    return count > 0 and positions == list(range(count))

@@ -1,4 +1,4 @@
-"""Functions with no native form are called in NumPy itself, at run time.
+"""Calls a function that has no native form in NumPy itself, at run time.
 
 The program must know each result's dtype and rank. They are learnt by calling the function on small
 samples, and checked on every real call. Where samples cannot tell, the result is an object.
@@ -7,7 +7,7 @@ samples, and checked on every real call. Where samples cannot tell, the result i
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,7 @@ _TYPED_BY_DATA += ("eig", "eigvals", "squeeze", "min_scalar_type", "polyroots") 
 
 
 def _sample(operand: Operand, length: int, known: dict[Any, int]) -> Any:
-    """Every size and integer that is not `known` is `length`."""
+    """A value of the operand's type. Every size and integer that is not `known` is `length`."""
     trace = current()
 
     def number(size: Size) -> int:
@@ -57,32 +57,28 @@ def _sample(operand: Operand, length: int, known: dict[Any, int]) -> Any:
         return np.int64(number(node.sizes[0] if node and is_size else Size.of(operand)))
     shape = tuple(max(number(size), 0) for size in operand.shape)
     steps = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+    # Irregular values between 0 and 1 are in most domains, and make matrices invertible.
     values = 0.5 + 0.4 * np.sin(1 + steps**2) if operand.dtype.kind in "fc" else (steps + 1) % 2
     array = np.array(values, operand.dtype)
     array.flags.writeable = False
     return array
 
 
-def _trials(call: Call) -> Iterator[tuple[list[Any], Any]]:
-    """Small samples first, and then ones as large as the real arguments."""
-    for length, known in [
-        *((size, {}) for size in _SAMPLE_SIZES),
-        (4, current()[Outside].numbers()),
-    ]:
-        samples: list[Any] = []
+def first_sample(call: Call) -> tuple[list[Any] | None, Any]:
+    """Arguments on which the call succeeds, and its result. Both are None if there are none.
+
+    Small samples are tried first, and then ones as large as the real arguments.
+    """
+    small: list[tuple[int, Any]] = [(size, {}) for size in _SAMPLE_SIZES]
+    for length, known in [*small, (4, current()[Outside].numbers())]:
         try:
             samples = [_sample(operand, length, known) for operand in call.operands]
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 result = call.run(*samples)
-        except Exception as error:
-            result = error
-        yield samples, result
-
-
-def first_sample(call: Call) -> tuple[list[Any] | None, Any]:
-    """Arguments on which the call succeeds, and its result."""
-    trials = (trial for trial in _trials(call) if not isinstance(trial[1], Exception))
-    return next(trials, (None, None))
+        except Exception:
+            continue
+        return samples, result
+    return None, None
 
 
 def _is_of_empty_list(value: Any) -> bool:
@@ -91,6 +87,7 @@ def _is_of_empty_list(value: Any) -> bool:
 
 
 def kind_of(value: Any) -> tuple[Any, ...] | None:
+    """The dtype, rank and weakness of a result, or None if it has no native type."""
     if not (type(value) is np.ndarray or is_number(value)):
         return None
     dtype = np.asarray(value).dtype
@@ -122,13 +119,13 @@ def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[st
     if not is_numerical(function) or takes_code or writes or not is_known(values):
         return trace[Python].call(function, args, kwargs)
     call = Call(function, args, kwargs)
+    provenance = trace[Provenance]
+    # Another library's function on constants runs now, so that the program does not need it.
     if not name.startswith(("numpy", "ndarray")) and all(
-        map(trace[Provenance].is_constant, call.operands)
+        map(provenance.is_constant, call.operands)
     ):
         error = CompileError(f"{name} needs its arguments", trace.location)
-        return adopt(
-            call.run(*(np.array(trace[Provenance].concrete(o, error)) for o in call.operands))
-        )
+        return adopt(call.run(*(np.array(provenance.concrete(o, error)) for o in call.operands)))
     samples, result = first_sample(call) if is_typed or trace.needs_native else (None, None)
     if is_typed and samples is None and any(map(_is_of_empty_list, values)):
         # NumPy rejects it. Sharing the arrays with Python would slow the path with items too.
@@ -136,27 +133,27 @@ def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[st
         raise_at_run_time(_typed_by_data(name))
         raise Unreachable
     kinds = list(map(kind_of, tree.leaves(result)))
-    is_view = samples and any(
-        np.may_share_memory(leaf, sample)
-        for leaf in tree.leaves(result)
-        for sample in samples
-        if isinstance(leaf, np.ndarray)
-    )
-    if samples is None or None in kinds or (is_view and not trace.needs_native):
+
+    def is_view(leaf: Any) -> bool:
+        is_array = isinstance(leaf, np.ndarray)
+        return is_array and any(np.may_share_memory(leaf, sample) for sample in samples or ())
+
+    # The program gets copies of the results, so a view is left to Python where that is possible.
+    loses_view = any(map(is_view, tree.leaves(result))) and not trace.needs_native
+    if samples is None or None in kinds or loses_view:
         return trace[Python].call(function, args, kwargs)
 
     trace.fallback.taken.setdefault(name, Fallback(trace.location, "NumPy"))
-    results = iter(
-        call.emit(name, partial(checked_results, name, kinds), [kind[:2] for kind in kinds if kind])
-    )
-    arrays = [value for value in tree.leaves((args, kwargs)) if isinstance(value, Array)]
+    types = [kind[:2] for kind in kinds if kind]
+    results = iter(call.emit(name, partial(checked_results, name, kinds), types))
+    arrays = [value for value in values if isinstance(value, Array)]
     are_known = all(known_order(array) is not None for array in arrays)
 
     def traced(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray):
             return wrap(next(results), is_weak(leaf))
         array = laid_out(next(results), order_of(leaf) if are_known else None)
-        if any(np.may_share_memory(leaf, sample) for sample in samples):
+        if is_view(leaf):
             for source in arrays:
                 array.storage.overlaps(source.storage, TRUE)
         return array

@@ -1,4 +1,4 @@
-"""Makes a function of this package the implementation of NumPy's."""
+"""Enters a function of this package in the tracer's table of rules, as the form of NumPy's."""
 
 from __future__ import annotations
 

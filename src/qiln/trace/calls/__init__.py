@@ -13,7 +13,7 @@ from qiln.trace.calls.builtins import (
 )
 from qiln.trace.calls.dispatch import Callback, call, with_arrays
 from qiln.trace.calls.errstate import inner_modes
-from qiln.trace.calls.foreign import adopt, is_key_known, move_to_python, watching
+from qiln.trace.calls.foreign import adopt, is_key_known, map_children, move_to_python, watching
 from qiln.trace.calls.operators import (
     apply_operator,
     by_position,

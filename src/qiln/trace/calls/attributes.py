@@ -73,6 +73,7 @@ def _bound(member: Any, instance: Any, kind: type) -> Any:
 
 
 def _own_attribute(value: Any, name: str) -> Place:
+    """The attribute that is stored in the object itself, as a place that can be assigned to."""
     trace = current()
     if is_outside(value):
         return trace[Outside].attribute(value, name)
@@ -94,7 +95,6 @@ def _own_attribute(value: Any, name: str) -> Place:
 
 def get_attribute(value: Any, name: str) -> Any:
     outside, kind = current()[Outside], type(value)
-    found: Any = UNBOUND
     if isinstance(value, Tracer):
         if (plugin := current()[RunningPlugin].plugin) and not hasattr(value.python_type, name):
             return plugin.get_attribute(value, name)
@@ -119,17 +119,7 @@ def get_attribute(value: Any, name: str) -> Any:
     if plugin := plugin_for(value):
         return plugin.get_attribute(value, name)
     if isinstance(value, type):
-        if is_user_class(value) and not name.startswith("__"):
-            found = outside.class_attribute(value.__mro__, name)
-        if issubclass(value, enum.Enum) and name in value.__members__:
-            return outside.admit(outside.source_of(value[name], f"{value.__name__}.{name}"))
-        if (
-            found is UNBOUND
-            and not is_code(found := getattr(value, name))
-            and not is_constant(found)
-        ):
-            return outside.attribute(value, name).get()
-        return _bound(found, None, value) if is_user_class(value) else found
+        return _attribute_of_class(value, name)
     if is_opaque(value):
         return _attribute_of_library(value, name)
     if is_passive(value):
@@ -138,22 +128,38 @@ def get_attribute(value: Any, name: str) -> Any:
         outside.source_of(value, f"{kind.__name__}.{value._name_}")  # However it was looked up.
         if name in ("name", "value"):
             return outside.attribute(value, f"_{name}_").get()
-    if not is_user_class(kind):
-        if is_outside(value) and not callable(getattr(kind, name, None)):
-            found = outside.attribute(value, name).get()
-        return adopt(getattr(value, name)) if found is UNBOUND else found
+    if is_user_class(kind):
+        return kind if name == "__class__" else _attribute_of_instance(value, name)
+    is_data = is_outside(value) and not callable(getattr(kind, name, None))
+    found = outside.attribute(value, name).get() if is_data else UNBOUND
+    return adopt(getattr(value, name)) if found is UNBOUND else found
 
-    if name == "__class__":
-        return kind
-    member = outside.class_attribute(kind.__mro__, name)
+
+def _attribute_of_class(kind: type, name: str) -> Any:
+    outside = current()[Outside]
+    is_traced = is_user_class(kind) and not name.startswith("__")
+    found = outside.class_attribute(kind.__mro__, name) if is_traced else UNBOUND
+    if issubclass(kind, enum.Enum) and name in kind.__members__:
+        return outside.admit(outside.source_of(kind[name], f"{kind.__name__}.{name}"))
+    if found is UNBOUND:
+        found = getattr(kind, name)
+        if not is_code(found) and not is_constant(found):
+            return outside.attribute(kind, name).get()  # Mutable data needs a guard.
+    return _bound(found, None, kind) if is_user_class(kind) else found
+
+
+def _attribute_of_instance(value: Any, name: str) -> Any:
+    """Python's order: a data descriptor, the instance, the class, and then `__getattr__`."""
+    kind = type(value)
+    member = current()[Outside].class_attribute(kind.__mro__, name)
     is_hidden = _has_foreign_setter(kind) or _is_foreign_descriptor(member, value)
     if is_hidden or special_method(value, "__getattribute__"):
         return _attribute_in_python(value, name)
-    if isinstance(member, MemberDescriptorType) or not inspect.isdatadescriptor(member):
-        found = _instance_attribute(value, name, member)
-    if found is not UNBOUND:
+    is_slot = isinstance(member, MemberDescriptorType)
+    may_be_stored = is_slot or not inspect.isdatadescriptor(member)
+    if may_be_stored and (found := _stored_attribute(value, name, member)) is not UNBOUND:
         return found
-    if member is not UNBOUND and not isinstance(member, MemberDescriptorType):
+    if member is not UNBOUND and not is_slot:
         return _bound(member, value, kind)
     if method := special_method(value, "__getattr__"):
         return current().upcalls.call(method, [name], {})
@@ -193,6 +199,7 @@ def _is_stored(value: Any, name: str) -> bool:
 
 
 def _attribute_of_library(value: Any, name: str) -> Any:
+    """Plain data is read and guarded as the call starts. For all else, Python does the read."""
     trace, outside = current(), current()[Outside]
     if is_scipy_distribution(value) and is_numerical(method := getattr(value, name, None)):
         if is_outside(value):
@@ -208,7 +215,7 @@ def _attribute_of_library(value: Any, name: str) -> Any:
 
 
 def get_method(value: Any, name: str) -> Any:
-    """An attribute that is about to be called. One of Python's is looked up by the call."""
+    """An attribute that is about to be called. If Python calls it, Python also looks it up."""
     if isinstance(value, Object):
         return BoundMethod(value, name)
     if isinstance(value, Array) and name in ("resize", "setflags"):
@@ -227,25 +234,28 @@ def _attribute_of_choice(choice: Choice, name: str) -> Any:
         return each_kind(choice, lambda each: get_attribute(each, name))
     member = current()[Outside].class_attribute(kind.__mro__, name)
     items = [item for item in choice.items if item is not DEAD]
+    # A method or a property that all the options share is traced once, on the choice itself.
     if isinstance(member, property) or (
         isinstance(member, FunctionType | Inlined)
-        and all(_instance_attribute(item, name, member) is UNBOUND for item in items)
+        and all(_stored_attribute(item, name, member) is UNBOUND for item in items)
     ):
         return _bound(member, choice, kind)
     if (array := packed_attribute(choice.index, choice.items, name)) is not None:
         return array
-    if member is UNBOUND and any(_instance_attribute(i, name, member) is UNBOUND for i in items):
+    if member is UNBOUND and any(_stored_attribute(i, name, member) is UNBOUND for i in items):
         return each_object(choice, lambda each: get_attribute(each, name))
     return select(choice.index, [i if i is DEAD else get_attribute(i, name) for i in choice.items])
 
 
-def _instance_attribute(value: Any, name: str, member: Any) -> Any:
+def _stored_attribute(value: Any, name: str, member: Any) -> Any:
+    """What the instance itself holds under the name, or else `UNBOUND`."""
     outside = current()[Outside]
     held = isinstance(member, MemberDescriptorType) or name in getattr(value, "__dict__", ())
     if held or not is_outside(value) or (id(value), name) in outside.written:
         return _own_attribute(value, name).get()
     if not callable(member) and not name.startswith("__") and outside.is_volatile(value, name):
         return _attribute_in_python(value, name)
+    # A later call's object could hold it, and that would hide the class's member.
     outside.guard_absent(value, name)
     return UNBOUND
 
@@ -281,6 +291,7 @@ def set_attribute(value: Any, name: str, new: Any) -> None:
 
 
 def assign_plainly(value: Any, name: str, new: Any) -> None:
+    """What `object.__setattr__` does."""
     if not is_outside(value):
         trace = current()
         birth_for_writing(value)
@@ -289,6 +300,7 @@ def assign_plainly(value: Any, name: str, new: Any) -> None:
 
 
 def _is_set_in_python(value: Any, name: str) -> bool:
+    """Whether the assignment may run code that is not traced."""
     kind = type(value)
     if is_passive(value):
         return True

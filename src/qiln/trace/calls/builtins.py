@@ -1,4 +1,8 @@
-"""Python's built-in functions, and its `is`, `in` and `not`, on traced values."""
+"""Python's built-in functions, and its `is`, `in` and `not`, on traced values.
+
+Those that loop, such as `sum` and `max`, are written in plain Python and interpreted, so that a
+loop over an array or a run-time list stays a loop.
+"""
 
 from __future__ import annotations
 
@@ -60,6 +64,7 @@ from qiln.trace.values import (
     Variable,
     holds_opaque,
     is_opaque,
+    parts_of,
     single,
     spelled,
 )
@@ -72,25 +77,35 @@ _replaces(super)(Super)
 declare(range, declines=lambda bounds: False)
 
 
-def truth(value: Any) -> Any:
+def _interpret(function: Any, *args: Any) -> Any:
+    return current().upcalls.interpret(function, args, {})
+
+
+@_replaces(bool)
+def truth(value: Any = False) -> Any:
     if method := special_method(value, "__bool__") or special_method(value, "__len__"):
         value = call(method, [], {})
     if isinstance(value, Choice):
         return each_object(value, truth)
-    return arithmetic.truth(
-        integer(value.length) if isinstance(value, RunTimeList) else spelled(value)
-    )
-
-
-_replaces(bool)(lambda value=False: truth(value))
+    value = integer(value.length) if isinstance(value, RunTimeList) else spelled(value)
+    return arithmetic.truth(value)
 
 
 def logical_not(condition: Any) -> Any:
     return wrap(negation(as_operand(condition, BOOL)), weak=True)
 
 
+def _may_be_object(value: Any) -> bool:
+    if isinstance(value, Choice):
+        return any(map(_may_be_object, value.items))
+    return isinstance(value, Object)
+
+
 def identical(a: Any, b: Any) -> Any:
+    """`a is b`."""
     trace = current()
+    if _may_be_object(a) or _may_be_object(b):
+        return trace[Python].access("`is`", operator.is_, [a, b], bool)
     if a is b:
         return True
     if isinstance(a, Choice) or isinstance(b, Choice):
@@ -99,59 +114,59 @@ def identical(a: Any, b: Any) -> Any:
         return each_case(identical, a, b)
     sources = [trace[Outside].sources.get(id(value)) for value in (a, b)]
     if sources[0] and sources[1]:
+        # Two outside objects differ now. Guard that they do in later calls too.
         trace[Outside].step(Action.OTHER_THAN, sources[0], sources[1].step)
         return False
+    # True and False are singletons, so for them identity is equality.
     for flag, other in ((a, b), (b, a)):
         if isinstance(flag, Tracer) and type(other) is bool and flag.python_type is bool:
             return apply_operator(operator.eq, flag, other)
-    linked = (
-        isinstance(a, Array)
-        and isinstance(b, Array)
-        and (a.is_merged or b.is_merged if a.storage is b.storage else b.storage in a.storage.links)
-    )
-    if linked or (
-        is_number(a)
-        and is_number(b)
-        and python_type(a) is python_type(b)
-        and any(isinstance(v, Tracer) for v in (a, b))
-    ):
-        trace.refuse(
-            "whether these are one object is known only at run time. Compare their values",
-            needs_value=True,
-        )
+    if _may_be_one(a, b):
+        message = "whether these are one object is known only at run time. Compare their values"
+        trace.refuse(message, needs_value=True)
     if id(a) in trace[Objects].frozen and id(b) in trace[Objects].frozen:
         trace.refuse("whether these are one object is known only at run time", needs_value=True)
     return False
 
 
+def _may_be_one(a: Any, b: Any) -> bool:
+    """Whether two different stand-ins may stand for one array or number."""
+    if isinstance(a, Array) and isinstance(b, Array):
+        if a.storage is b.storage:
+            return a.is_merged or b.is_merged
+        return b.storage in a.storage.links
+    is_traced = isinstance(a, Tracer) or isinstance(b, Tracer)
+    return is_traced and is_number(a) and is_number(b) and python_type(a) is python_type(b)
+
+
 def contains(container: Any, item: Any) -> Any:
+    """`item in container`."""
+    is_native = isinstance(container, RunTime | list | tuple | dict | set | frozenset | range | str)
+    if is_native and not isinstance(container, Object) and any(map(_may_be_object, parts_of(item))):
+        return current()[Python].operate("`in`", operator.contains, [container, item], bool, True)
     if method := special_method(container, "__contains__"):
         return truth(call(method, [item], {}))
     if isinstance(container, Choice) or isinstance(item, Choice):
         return resolved([container, item], lambda pair: contains(*pair))
     if isinstance(container, RunTimeList):
-        return current().upcalls.interpret(_holds, [container, item], {})
+        return _interpret(_holds, container, item)
     item = spelled(item)
     if isinstance(container, Array):
         return native_form(operator.contains)(container, item)
-    if isinstance(item, Mixed) and isinstance(container, range | Range):
+    is_range = isinstance(container, range | Range)
+    if is_range and isinstance(item, Mixed):
         return each_object(as_choice(item), partial(contains, container))
-    if (
-        isinstance(item, Tracer)
-        and isinstance(container, range | Range)
-        and item.dtype.kind in "iu"
-    ):
+    if is_range and isinstance(item, Tracer) and item.dtype.kind in "iu":
         offset = integer(as_size(item)) - container.start
         steps = offset // container.step
         return (offset % container.step == 0) & (steps >= 0) & (steps < _len(container))
     if isinstance(container, list | tuple | set | frozenset | dict):
+        # A number is never None, so a None among the options need not stop a native search.
         options = [v for v in container if v is not None or not is_number(item)]
         values = (item, *options)
         if all(map(is_number, tree.leaves(values))) and holds_tracer(values):
-            matches = [
-                as_operand(truth(apply_operator(operator.eq, item, v)), BOOL) for v in options
-            ]
-            return wrap(any_of(current(), matches), weak=True)
+            matches = (truth(apply_operator(operator.eq, item, v)) for v in options)
+            return wrap(any_of(current(), [as_operand(m, BOOL) for m in matches]), weak=True)
     return call_library(operator.contains, [container, item], {})
 
 
@@ -159,17 +174,13 @@ def _holds(items: Any, wanted: Any) -> bool:
     return any(item == wanted for item in items)
 
 
-def python_type(value: Any) -> Any:
+@_replaces(type)
+def python_type(value: Any, /) -> Any:
     if isinstance(value, Mixed):
         return Choice(value.tag(), tuple(type(kind.sample) for kind in value.kinds))
     if isinstance(value, Choice):
         return shared_class(value) or each_kind(value, python_type)
     return value.python_type if isinstance(value, RunTime) else type(value)
-
-
-@_replaces(type)
-def _type(value: Any, /) -> Any:
-    return python_type(value)
 
 
 @_replaces(isinstance)
@@ -180,11 +191,9 @@ def _isinstance(value: Any, kinds: Any) -> Any:
         return each_case(partial(_isinstance, kinds=kinds), value)
     if isinstance(value, Choice) and not shared_class(value):
         return each_kind(value, lambda each: _isinstance(each, kinds))
-    return (
-        issubclass(python_type(value), kinds)
-        if isinstance(value, RunTime)
-        else isinstance(value, kinds)
-    )
+    if isinstance(value, RunTime):
+        return issubclass(python_type(value), kinds)
+    return isinstance(value, kinds)
 
 
 def _name_is_object(values: Sequence[Any]) -> bool:
@@ -232,9 +241,8 @@ def _len(value: Any) -> Any:
         return call(method, [], {})
     if isinstance(value, Choice):
         if all(item is DEAD or type(item) in (list, tuple, str, dict) for item in value.items):
-            return select(
-                value.index, [item if item is DEAD else len(item) for item in value.items]
-            )
+            lengths = [item if item is DEAD else len(item) for item in value.items]
+            return select(value.index, lengths)
         return each_object(value, _len)
     if isinstance(value, Range | RunTimeList):
         return integer((value.counted() if isinstance(value, Range) else value).length)
@@ -294,6 +302,7 @@ def _complex(real: Any = 0.0, imag: Any = 0.0) -> Any:
     if all(np.dtype(python_type(part)).kind != "c" for part in (real, imag)):
         parts = (as_operand(to_float(part), FLOAT64) for part in (real, imag))
         return wrap(ops.ufunc(trace, "complex", *parts), weak=True)
+    # With complex arguments, Python computes `real + imag * 1j`.
     real, imag = (wrap(as_operand(part, COMPLEX128), weak=True) for part in (real, imag))
     return _complex(real.real - imag.imag, real.imag + imag.real)
 
@@ -348,15 +357,15 @@ def _best(items: Any, key: Any, least: bool, default: tuple[Any, ...]) -> Any:
 
 def _extreme(beats: Any, *values: Any, key: Any = None, default: Any = _NOTHING) -> Any:
     items = values[0] if len(values) == 1 else values
+    # A few numbers need no loop. Each wins only if it beats the best so far, as in Python.
     if key is None and isinstance(items, tuple) and items and all(map(is_number, items)):
         best = Variable("the result", items[0])
         for item in items[1:]:
             wins = as_operand(apply_operator(beats, item, best.value), BOOL)
             flow.branch(wins, [partial(best.assign, item), lambda: None])
         return best.value
-    return current().upcalls.interpret(
-        _best, [items, key, beats is operator.lt, () if default is _NOTHING else (default,)], {}
-    )
+    defaults = () if default is _NOTHING else (default,)
+    return _interpret(_best, items, key, beats is operator.lt, defaults)
 
 
 _replaces(min)(partial(_extreme, operator.lt))
@@ -371,11 +380,11 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
     if is_wide and not isinstance(start, Mixed) and common_dtype(start, items) == items.dtype:
         is_empty = arithmetic.compare_sizes("equal", items.extents[0], 0)
         return either(is_empty, start, apply_operator(operator.add, start, np.sum(items)))
-    return current().upcalls.interpret(_total, [items, start], {})
+    return _interpret(_total, items, start)
 
 
-_replaces(any)(lambda items, /: current().upcalls.interpret(_any, [items], {}))
-_replaces(all)(lambda items, /: current().upcalls.interpret(_all, [items], {}))
+_replaces(any)(lambda items, /: _interpret(_any, items))
+_replaces(all)(lambda items, /: _interpret(_all, items))
 
 
 @implements(print, always=True)
@@ -384,14 +393,17 @@ def _print(*values: Any, **options: Any) -> None:
     Call(print, texts, options).emit("print")
 
 
+_TEXT_METHODS: dict[Any, tuple[str, ...]] = {
+    format: ("__format__", "__str__", "__repr__"),
+    str: ("__str__", "__repr__"),
+    repr: ("__repr__",),
+}
+"""The special methods that each function tries, in order."""
+
+
 def _text(function: Any, value: Any = "", *args: Any) -> Any:
     """`str`, `repr` or `format`."""
-    names = (
-        {format: "__format__", str: "__str__"}.get(function, ""),
-        "__str__" * (function is format),
-        "__repr__",
-    )
-    for name in filter(None, names):
+    for name in _TEXT_METHODS[function]:
         if method := special_method(value, name):
             return call(method, args if name == "__format__" else (), {})
     if holds_tracer((value, args)):
@@ -399,5 +411,5 @@ def _text(function: Any, value: Any = "", *args: Any) -> Any:
     return call_library(function, [value, *args], {})
 
 
-for _function in (str, repr, format):
+for _function in _TEXT_METHODS:
     _replaces(_function)(partial(_text, _function))

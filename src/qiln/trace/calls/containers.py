@@ -1,4 +1,7 @@
-"""The standard library on run-time lists."""
+"""`list`, `deque`, `sorted` and `heapq` on run-time lists.
+
+`_listed`, `_push` and `_pop` are interpreted like the user's code, so their loops stay loops.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ implements(deque)(partial(_copy, deque))
 @implements(sorted, declines=has_object)
 def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
     if key is None and not holds_opaque(items):
-        items = items if isinstance(items, RunTimeList) else as_run_time_list(items)
+        items = items if isinstance(items, RunTimeList) else _as_run_time_list(items)
     if not isinstance(items, RunTimeList):
         options = {"key": for_library(key, compares=True), "reverse": reverse}
         return call_library(sorted, [items], options)
@@ -44,7 +47,8 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
     return result
 
 
-def as_run_time_list(items: Any) -> Any:
+def _as_run_time_list(items: Any) -> Any:
+    """The items in a new run-time list, unless an earlier attempt found that they cannot be."""
     trace = current()
     site = new_site(trace.location)
     if site in trace.plan[ListPlan].compile_time:
@@ -65,15 +69,17 @@ def _push(heap: Any, item: Any) -> None:
 
 
 def _pop(heap: Any) -> Any:
-    """The hole sinks to a leaf and the last item rises from there, which is `heapq`'s order too."""
+    """Pops as `heapq` does, so that ties come out in the same order."""
     least, last = heap[0], heap.pop()
     if heap:
         place = 0
+        # The hole sinks to a leaf, along the smaller children.
         while (child := 2 * place + 1) < len(heap):
             if child + 1 < len(heap) and not heap[child] < heap[child + 1]:
                 child += 1
             heap[place] = heap[child]
             place = child
+        # The last item then rises from there to its place.
         while place > 0 and last < heap[(place - 1) // 2]:
             heap[place] = heap[(place - 1) // 2]
             place = (place - 1) // 2

@@ -143,7 +143,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _call_aware(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a transformation, a gate or another of qiln's own callables."""
     trace = current()
-    _spell_out_tables(args, kwargs)
+    _unpack_tables(args, kwargs)
     # One that wraps a function, as `grad(f)` does, can also compile itself when Python calls it.
     is_compilable = hasattr(function, "__wrapped__") and not isinstance(function, type)
     may_wait = is_compilable and not trace.needs_native
@@ -161,7 +161,7 @@ def _call_aware(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 def _call_plugin(run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A plugin knows nothing of unions, so it gets one type and one object for each argument."""
     trace = current()
-    _spell_out_tables(args, kwargs)
+    _unpack_tables(args, kwargs)
     if trace.fallback.circuits:
         args, kwargs = conversions.for_gate(args, kwargs)
     keep_item_types()
@@ -185,7 +185,7 @@ def _call_wrapper(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         return call(inner if is_plain else held_by(function, "__wrapped__"), args, kwargs)
     elif isinstance(function, partial):
         inner, first, named = (get_attribute(function, n) for n in ("func", "args", "keywords"))
-        return call(inner, _filled(first, args), named | kwargs)
+        return call(inner, _fill_placeholders(first, args), named | kwargs)
     elif _is_singledispatch(function) and args:
         if isinstance(args[0], Object):
             return current()[Python].call(function, args, kwargs)
@@ -212,15 +212,15 @@ def _mapped(
     return list(map(change, args)), {name: change(value) for name, value in kwargs.items()}
 
 
-def _spell_out_tables(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """Transformations and circuits take a list as a tree, with a leaf for each item."""
+def _unpack_tables(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Stop passing these long lists as arrays: a transformation needs a leaf for each item."""
     tables = current()[Outside].tables
     for part in parts_of([*args, *kwargs.values()]) if tables else ():
         if id(part) in tables:
             part.give_up("a transformation")
 
 
-def _filled(first: Sequence[Any], args: Sequence[Any]) -> tuple[Any, ...]:
+def _fill_placeholders(first: Sequence[Any], args: Sequence[Any]) -> tuple[Any, ...]:
     """The positional arguments of a `partial`. A call's own go to its placeholders first."""
     if (count := sum(each is PLACEHOLDER for each in first)) > len(args):
         raise TypeError(
@@ -232,7 +232,7 @@ def _filled(first: Sequence[Any], args: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _registered(function: FunctionType, value: Any) -> Any:
-    """What a `singledispatch` function has for the value. Later registrations may change that."""
+    """The overload of a `singledispatch` function for the value, guarded against later changes."""
     outside, kind = current()[Outside], getattr(value, "python_type", type(value))
     source = outside.source_of(function, function.__name__)
     name = f"{source.name}.dispatch({kind.__name__})"
@@ -240,7 +240,7 @@ def _registered(function: FunctionType, value: Any) -> Any:
 
 
 def _call_on_attributes(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The standard functions that only read or write members. `UNBOUND` for any other."""
+    """Trace the standard functions that only read or write attributes. `UNBOUND` for any other."""
     if isinstance(function, MethodWrapperType) and function.__objclass__ is object:
         function, args = getattr(object, function.__name__), (function.__self__, *args)
     if not args or not (is_user_class(class_of(args[0])) or type(function) is operator.attrgetter):
@@ -329,7 +329,7 @@ def _accepts(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
 
 
 def _traced(value: Any) -> Any:
-    """qiln's own code may call a function of the user's that it is given."""
+    """Wrap a function of the user's for qiln's own code, which may call it."""
     inner = value.__func__ if isinstance(value, MethodType) else value
     return for_library(value) if is_user_function(inner) else value
 
@@ -348,7 +348,7 @@ def _iterable(value: Any) -> Any:
 
 
 def _cached(function: Any, args: tuple[Any, ...]) -> Any:
-    """What a cache gives does not depend on when it is asked, so that can be as the call starts."""
+    """Call a cached function as each run starts. Its result does not depend on when it is asked."""
     outside = current()[Outside]
     name = f"{function.__name__}{args}"
     value, source = function(*args), outside.sources[id(function)]
@@ -358,6 +358,7 @@ def _cached(function: Any, args: tuple[Any, ...]) -> Any:
 def _with_choices_made(
     action: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
+    """Run the action in a branch for each combination of the choices among the arguments."""
     count = len(args)
     return resolved(
         [*args, *kwargs.values()],
@@ -381,11 +382,13 @@ def with_arrays(function: Callable[..., Any], value: Any) -> Any:
 
 
 def for_library(value: Any, compares: bool = False) -> Any:
-    """A pure function calls this one, as `sorted` calls its key, and perhaps `compares` results."""
+    """Wrap a function that a pure one calls, as `sorted` calls its key and `compares` results."""
     return value if value is None or isinstance(value, Callback) else Callback(value, compares)
 
 
 class Callback(Interpreted):
+    """A function whose calls from untraced code come back into the trace."""
+
     is_users = True
 
     def __init__(self, function: Any, compares: bool) -> None:
@@ -398,22 +401,19 @@ class Callback(Interpreted):
         return result
 
 
-def _own_new(kind: type) -> Any:
-    return None if is_generated_method(kind.__new__) else kind.__new__
-
-
 def _construct(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Make an instance of the user's class."""
     trace = current()
     if issubclass(kind, BaseException):
         error = born(kind.__new__(kind, *args))
         call(get_attribute(error, "__init__"), args, kwargs)
         return error
-    if tree.is_named_tuple(kind) and not is_user_function(_own_new(kind)):
+    is_traced_new = is_user_function(kind.__new__) and not is_generated_method(kind.__new__)
+    if tree.is_named_tuple(kind) and not is_traced_new:
         return kind(*args, **kwargs)
     if issubclass(kind, enum.Enum) and is_known(args) and len(args) == 1:
-        return trace[Outside].admit(
-            trace[Outside].source_of(kind(*map(spelled, args)), kind.__name__)
-        )
+        member = kind(*map(spelled, args))
+        return trace[Outside].admit(trace[Outside].source_of(member, kind.__name__))
     is_plain = kind.__new__ is object.__new__ and type(kind).__call__ is type.__call__
     if not is_plain or hasattr(kind, "__del__") or inspect.isabstract(kind):
         return trace[Python].call(kind, args, kwargs, "it has its own way to make instances")
@@ -423,29 +423,32 @@ def _construct(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if method := special_method(instance, "__init__"):
         call(method, args, kwargs)
     elif dataclasses.is_dataclass(kind):
-        given = signature_of(kind).bind(*args, **kwargs).arguments
-        for field in dataclasses.fields(kind):
-            if field.name in given:
-                object.__setattr__(instance, field.name, given.pop(field.name))
-            elif field.default_factory is not dataclasses.MISSING:
-                object.__setattr__(instance, field.name, call(field.default_factory, (), {}))
-            elif field.default is not dataclasses.MISSING:
-                object.__setattr__(instance, field.name, _default(kind, field))
-        if method := special_method(instance, "__post_init__"):
-            parameters = signature_of(kind).parameters.values()
-            fields = {field.name for field in dataclasses.fields(kind)}
-            call(
-                method,
-                [given.get(p.name, p.default) for p in parameters if p.name not in fields],
-                {},
-            )
+        _initialise_dataclass(instance, args, kwargs)
     else:
         instance.__init__(*args, **kwargs)
     return instance
 
 
+def _initialise_dataclass(instance: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Do what the generated `__init__` does. It has no source to interpret."""
+    kind = type(instance)
+    fields, signature = {f.name: f for f in dataclasses.fields(kind)}, signature_of(kind)
+    given = signature.bind(*args, **kwargs).arguments
+    for name, field in fields.items():
+        if name in given:
+            object.__setattr__(instance, name, given[name])
+        elif field.default_factory is not dataclasses.MISSING:
+            object.__setattr__(instance, name, call(field.default_factory, (), {}))
+        elif field.default is not dataclasses.MISSING:
+            object.__setattr__(instance, name, _default(kind, field))
+    if method := special_method(instance, "__post_init__"):
+        # The parameters that are no fields are the `InitVar`s.
+        extras = (p for p in signature.parameters.values() if p.name not in fields)
+        call(method, [given.get(p.name, p.default) for p in extras], {})
+
+
 def _default(kind: type, field: dataclasses.Field[Any]) -> Any:
-    """All instances share it, so it comes from outside."""
+    """A field's default. All instances share it, so a mutable one is an outside object."""
     if is_constant(field.default):
         return field.default
     outside = current()[Outside]

@@ -50,7 +50,7 @@ def within(blocks: Iterable[dict[str, Any]]) -> Iterator[None]:
 
 
 def repeat_operator(function: Any, *operands: Any) -> None:
-    """Python's own numbers never consult the error state."""
+    """Have NumPy repeat an operator, unless it is on Python's numbers, which ignore the state."""
     if inner_modes.get() is not None and any(
         isinstance(each, Tracer | np.ndarray | np.generic) and not is_weak(each)
         for each in operands
@@ -59,16 +59,18 @@ def repeat_operator(function: Any, *operands: Any) -> None:
 
 
 def repeat_call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Have NumPy repeat a call, if it is of one of its numerical functions or methods."""
     if inner_modes.get() is None:
         return
     if isinstance(function, Method) and not function.__self__.weak:
         function, args = function.parts[1], (function.__self__, *args)
-        if is_numerical(function):
-            _repeat(function, args, kwargs)
+        computes = is_numerical(function)
     elif isinstance(getattr(function, "__self__", None), np.ufunc):
-        if is_numerical(function.__self__):
-            _repeat(function, args, kwargs)
-    elif is_numpys(function) and (is_numerical(function) or function in np.sctypeDict.values()):
+        computes = is_numerical(function.__self__)
+    else:
+        is_numpy = is_numpys(function)
+        computes = is_numpy and (is_numerical(function) or function in np.sctypeDict.values())
+    if computes:
         _repeat(function, args, kwargs)
 
 

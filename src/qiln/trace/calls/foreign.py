@@ -1,10 +1,15 @@
-"""Calls of code that is not traced. What is known to be pure runs now, and all else at run time."""
+"""Calls code that is not traced: while compiling if that is safe, and else at run time.
+
+It is safe if the function is pure, if the parts of its arguments that it looks at are known, and if
+any change that it makes to a container happens once, outside run-time loops and branches.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections import deque
 from collections.abc import (
+    Callable,
     Iterator,
     MutableMapping,
     MutableSequence,
@@ -29,11 +34,11 @@ from qiln.trace.core import (
     Retrace,
     RunTime,
     Scope,
-    Suspects,
     Tracer,
     are_short,
     constant_array,
     current,
+    faults,
     holds_tracer,
     is_freezable,
     is_own,
@@ -61,13 +66,14 @@ from qiln.trace.values import (
     running_plugin,
 )
 
-STATEFUL = (MutableSequence, MutableMapping, MutableSet, Iterator)
-_UNFAITHFUL = (Deferred, RunTimeList, Range)
+_STATEFUL = (MutableSequence, MutableMapping, MutableSet, Iterator)
+_UNLIKE_REAL = (Deferred, RunTimeList, Range)
+_KEYED = ("getitem", "setitem", "delitem", "contains", "get", "pop", "setdefault", "add", "discard")
 _IN_PLACE = MUTATORS | {"iadd", "imul", "ior", "iand", "isub", "ixor", "setitem", "delitem"}
 
 
 def adopt(value: Any) -> Any:
-    """A library's result as the trace holds it: arrays are traced, and containers have a birth."""
+    """Take a library's result into the trace: arrays become traced, and containers get a birth."""
     if isinstance(value, Tracer):
         value.require_live()
         return value
@@ -77,17 +83,24 @@ def adopt(value: Any) -> Any:
         current().refuse(f"a {type(value).__name__} has no native form")
     if id(value) in current()[Objects].births or id(value) in current()[Outside].sources:
         return value
-    items = tree.children(value)
-    if items is not None:
-        parts = list(map(adopt, items.values()))
-        if any(new is not old for new, old in zip(parts, items.values(), strict=True)):
-            value = tree.assemble(type(value), list(items), parts)
+    if tree.children(value) is not None:
+        value = map_children(adopt, value)
         return value if isinstance(value, tuple) else born(value)
-    is_mutable = isinstance(value, (SimpleNamespace, *STATEFUL, *VIEWS)) or is_passive(value)
+    is_mutable = isinstance(value, (SimpleNamespace, *_STATEFUL, *VIEWS)) or is_passive(value)
     return born(value) if is_mutable else value
 
 
+def map_children(convert: Callable[[Any], Any], value: Any) -> Any:
+    """A container is rebuilt only if a child changes, so that writes to the others still land."""
+    items = tree.children(value) or {}
+    parts = list(map(convert, items.values()))
+    if all(map(operator.is_, parts, items.values())):
+        return value
+    return tree.assemble(type(value), list(items), parts)
+
+
 def birth_for_writing(value: Any) -> Scope:
+    """The scope that made an object which is about to change. Refuses if it must not change."""
     trace = current()
     name = type(value).__name__
     if id(value) not in trace[Objects].births:
@@ -102,7 +115,7 @@ def birth_for_writing(value: Any) -> Scope:
 
 
 def move_to_python(value: Any) -> None:
-    """Start again with this container or iterator in Python. Returns if it cannot."""
+    """Start again with this container or iterator in Python. Returns only if that is impossible."""
     trace = current()
     source = trace[Outside].sources.get(id(value))
     key = trace[Objects].origins.get(id(value)) if source is None else trace[Outside].key_of(source)
@@ -129,7 +142,7 @@ def _identities(contents: Any) -> list[int]:
 
 
 def _are_for_python(values: Sequence[Any]) -> bool:
-    """Whether a list of these had better be Python's than have its loop unrolled for each size."""
+    """Whether a list of these should live in Python, and not have its loop unrolled."""
     history = current().history
     has_text = any(isinstance(part, str | Deferred) for part in parts_of(values))
     is_recurring = history.specialisations > 0 and not history.is_transformed
@@ -138,10 +151,16 @@ def _are_for_python(values: Sequence[Any]) -> bool:
 
 @contextmanager
 def watching(values: Sequence[Any]) -> Iterator[None]:
-    """Makes sure that a change to these objects is not inside run-time control flow."""
+    """Make sure that untraced code changes these objects only outside run-time control flow.
+
+    It runs just once, now, so a change in a loop or a branch would be wrong. Such a change is
+    undone, and the trace starts again with a run-time list, with the object in Python, or without
+    that flow.
+    """
     trace, watched = current(), []
 
     def happens_once(value: Any, birth: Scope) -> None:
+        # Each of these starts the trace again if it can help, and returns if it cannot.
         if not are_short(trace.since(birth)):
             make_run_time(value)
             if not isinstance(value, list | deque) or _are_for_python(values):
@@ -157,11 +176,11 @@ def watching(values: Sequence[Any]) -> Iterator[None]:
 
     for value in values:
         birth = trace[Objects].births.get(id(value), (None, None))[1]
-        if birth is None or (birth is trace.scope and id(value) not in trace[Objects].frozen):
+        may_change = birth is trace.scope and id(value) not in trace[Objects].frozen
+        if birth is None or may_change or isinstance(value, RunTime):
             continue
-        if isinstance(value, RunTime):
-            continue
-        if isinstance(value, STATEFUL) and type(value) not in (list, deque, dict, set):
+        # A change to an iterator or an unusual container cannot be seen, so assume one.
+        if isinstance(value, _STATEFUL) and type(value) not in (list, deque, dict, set):
             happens_once(value, birth)
         else:
             watched.append((value, _contents(value)))
@@ -204,6 +223,7 @@ def _is_users_object(value: Any) -> bool:
 
 
 def _checked(items: Iterator[Any]) -> Iterator[Any]:
+    """The items of an iterator, which must be known as they come, since they will be compared."""
     for item in items:
         if not is_known(item):
             current().refuse("this compares objects that only Python can")
@@ -211,6 +231,7 @@ def _checked(items: Iterator[Any]) -> Iterator[Any]:
 
 
 def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call an untraced function now, or else emit a call of it in Python."""
     trace, owner = current(), getattr(function, "__self__", None)
     if is_own(getattr(function, "__func__", function)):
         with trace.fallback.boundary():
@@ -222,6 +243,7 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         return _call_passive(function, owner, args, kwargs)
     if name in _IN_PLACE and args and is_passive(args[0]):
         return trace[Python].call(function, args, kwargs)
+    # `operator.getitem(items, k)` and the like count as methods of their first argument.
     if not owns and args and type(args[0]) in (*CONTAINERS, tuple) and not is_opaque(args[0]):
         subject, rest = args[0], args[1:]
         is_search = function is operator.contains and not isinstance(subject, tree.DICTS)
@@ -229,9 +251,11 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         purity = Purity.ITERATES if moves_items and not isinstance(subject, set) else purity
     if name in _IN_PLACE and id(subject) in trace[Outside].sources:
         move_to_python(subject)
+    # With a key, it compares the key's results and not the items. `Callback` checks those.
     if name in ("sort", "sorted") and kwargs.get("key") is not None and purity:
         purity = Purity.ITERATES
     is_keyed = isinstance(subject, (set, *tree.DICTS)) and name in _KEYED
+    # The value is only stored, so it need not be known.
     if function is operator.setitem:
         rest = rest[:1]
     if purity is None or not _takes_now(purity, subject, [*rest, *kwargs.values()], is_keyed):
@@ -249,6 +273,7 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
                 born(part)
     elif purity is Purity.COMPARES and not is_keyed and not _can_hold(result):
         return trace[Python].call(function, args, kwargs)
+    # A function that only moves items may still have hashed some, as `dict(pairs)` does.
     for made in (result, subject) if purity is Purity.ITERATES else ():
         if isinstance(made, tree.DICTS) and name != "getitem" and not is_known(tuple(made)):
             trace.refuse("only Python can hash these keys")
@@ -256,16 +281,13 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 
 def _call_passive(function: Any, owner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a data library now if all its arguments are constants. See `values/passive.py`."""
     trace, values = current(), [*args, *kwargs.values()]
     tracers = [part for part in parts_of(values) if isinstance(part, RunTime)]
-    is_fixed = all(
-        isinstance(t, Tracer) and trace[Provenance].is_constant(t.read()) for t in tracers
-    )
-    if (
-        not is_fixed
-        or not is_known(values)
-        or any(callable(v) and not is_passive(v) and not isinstance(v, type) for v in values)
-    ):
+    is_constant = trace[Provenance].is_constant
+    is_fixed = all(isinstance(t, Tracer) and is_constant(t.read()) for t in tracers)
+    callbacks = (callable(v) and not is_passive(v) and not isinstance(v, type) for v in values)
+    if not is_fixed or not is_known(values) or any(callbacks):
         return trace[Python].call(function, args, kwargs)
     args, kwargs = tree.map_leaves(_as_constant, (tuple(args), kwargs))
     return part_of(owner, _run(function, owner, args, kwargs))
@@ -276,7 +298,7 @@ def _as_constant(value: Any) -> Any:
 
 
 def part_of(owner: Any, value: Any) -> Any:
-    """What a passive object gives may be a part of it, which the trace then must not change."""
+    """Forbid changes to what a passive object has given, since it may be a part of that object."""
     trace = current()
     for part in parts_of(value) if is_passive(owner) else ():
         if isinstance(part, Array):
@@ -286,10 +308,8 @@ def part_of(owner: Any, value: Any) -> Any:
     return value
 
 
-_KEYED = ("getitem", "setitem", "delitem", "contains", "get", "pop", "setdefault", "add", "discard")
-
-
 def _can_hold(result: Any) -> bool:
+    """Whether the trace can keep this result, without its state leaking from call to call."""
     trace = current()
     return all(
         is_freezable(part) or not is_opaque(part) or id(part) in trace[Outside].sources
@@ -300,6 +320,7 @@ def _can_hold(result: Any) -> bool:
 def _run(
     function: Any, owner: Any, args: Sequence[Any], kwargs: dict[str, Any], held: Sequence[Any] = ()
 ) -> Any:
+    """Make the call now. `held` are the arguments to watch, if `args` only wrap them."""
     trace, values = current(), [*(held or args), *kwargs.values()]
     with watching([owner, *values]):
         try:
@@ -307,16 +328,17 @@ def _run(
         except CompileError:
             raise
         except Exception as error:
+            # The function may have failed only because it got a stand-in. Then Python gets the
+            # call.
             is_traced = holds_tracer(values) and not is_own(function)
             # An operator takes a traced number or array as it would the real one.
             is_operator = getattr(function, "__module__", None) == "_operator"
-            is_faithful = is_operator and not any(isinstance(v, _UNFAITHFUL) for v in values)
+            acts_as_real = is_operator and not any(isinstance(v, _UNLIKE_REAL) for v in values)
             is_doubtful = isinstance(error, TypeError | AttributeError) or not trace.needs_native
-            if is_traced and not is_faithful and is_doubtful:
-                trace.refuse(
-                    "it cannot take a value that is known only at run time", needs_value=True
-                )
-            trace[Suspects].append((error, None))
+            if is_traced and not acts_as_real and is_doubtful:
+                message = "it cannot take a value that is known only at run time"
+                trace.refuse(message, needs_value=True)
+            faults.accept(error)
             raise
     if plugin := running_plugin():
         plugin.settle()

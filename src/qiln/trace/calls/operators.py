@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import INT64, INT64_MAX, UINT64, Failure, tree
+from qiln.ir import BOOL, INT64, INT64_MAX, UINT64, Failure, tree
 from qiln.trace.calls.dispatch import call, with_arrays
 from qiln.trace.calls.foreign import (
     adopt,
@@ -25,12 +25,12 @@ from qiln.trace.core import (
     Array,
     Provenance,
     RunTime,
-    Suspects,
     Tracer,
     are_short,
     as_operand,
     as_size,
     current,
+    faults,
     holds_tracer,
     is_converted_by,
     is_number,
@@ -63,7 +63,7 @@ from qiln.trace.values import (
 )
 
 _FEW_KEYS = 16
-_NO_SUCH_ITEM = "list assignment index out of range"
+"""A dict with more keys than this is searched by bisection."""
 
 
 def _stays_unknown(key: Any) -> bool:
@@ -73,7 +73,7 @@ def _stays_unknown(key: Any) -> bool:
 
 
 def _look_up(table: dict[Any, Any], key: Tracer) -> Any:
-    """A dict of ints at a run-time key."""
+    """The value of a dict with int keys at a run-time key."""
     position: Any = -1
     if len(table) > _FEW_KEYS and key.dtype != UINT64 and max(map(abs, table)) <= INT64_MAX:
         known, order = adopt(np.sort(list(table))), adopt(np.argsort(list(table)))
@@ -82,11 +82,7 @@ def _look_up(table: dict[Any, Any], key: Tracer) -> Any:
     else:
         for k, each in enumerate(table):
             position = np.where(key == each, k, position)[()]
-    require(
-        as_operand(position >= 0, np.dtype(bool)),
-        Failure(KeyError, "{0}"),
-        [as_operand(key, INT64)],
-    )
+    require(as_operand(position >= 0, BOOL), Failure(KeyError, "{0}"), [as_operand(key, INT64)])
     return select(as_size(position), list(table.values()))
 
 
@@ -108,15 +104,13 @@ def get_item(value: Any, key: Any) -> Any:
     is_dict = type(value) in tree.DICTS
     if is_dict and _stays_unknown(key) and all(type(each) is int for each in value):
         return _look_up(value, key)
-    if (
-        type(value) is list
-        and isinstance(key, slice)
-        and any(map(_stays_unknown, (key.start, key.stop)))
-    ):
+    is_list_slice = type(value) is list and isinstance(key, slice)
+    if is_list_slice and any(map(_stays_unknown, (key.start, key.stop))):
         make_run_time(value)
     key = spelled(key)
     if plugin := plugin_for(value):
         return plugin.call(operator.getitem, [value, key], {})
+    # The two commonest cases skip the checks of `call_library`.
     if type(value) in (list, tuple) and type(key) is int and -len(value) <= key < len(value):
         return value[key]
     if is_dict and type(key) is str and key in value:
@@ -137,11 +131,10 @@ def set_item(value: Any, key: Any, new: Any) -> None:
     elif type(value) is dict or (type(value) is list and not isinstance(key, slice)):
         if type(value) is list and _stays_unknown(key):
             make_run_time(value)
-            # Its items cannot lie in a table, so each is written in a branch of its own.
-            position = as_size(subscript(range(len(value)), key))
-            each_object(
-                Choice(position, tuple(range(len(value)))), lambda k: set_item(value, k, new)
-            )
+            # It cannot be a run-time list, so each item is written in a branch of its own.
+            places = range(len(value))
+            choice = Choice(as_size(subscript(places, key)), tuple(places))
+            each_object(choice, lambda k: set_item(value, k, new))
         else:
             current()[Outside].assign(_item(value, spelled(key)), new)
     else:
@@ -159,13 +152,14 @@ def _set_run_time_item(value: Any, key: Any, new: Any) -> None:
 
 
 def _item(container: Any, key: Any) -> Place:
+    """An item of a compile-time list or dict, as a place that can be assigned to."""
     if isinstance(container, list):
         if not -len(container) <= (key := operator.index(key)) < len(container):
-            current()[Suspects].append((error := IndexError(_NO_SUCH_ITEM), None))
-            raise error
+            raise IndexError("list assignment index out of range")
         key %= len(container)
     elif isinstance(key, Tracer):
         key = key.concrete("a dict key")
+    # A new key in an outside dict, or in a long loop, is better added by Python.
     if isinstance(container, dict) and key not in container:
         is_outside = id(container) in current()[Outside].sources
         if is_outside or not are_short(current().since(birth_for_writing(container))):
@@ -193,7 +187,7 @@ def _defines(value: Any, *operators: str) -> bool:
 
 
 def _right_goes_first(name: str, left: type, right: type) -> bool:
-    """A subclass is asked before its base: in a comparison, or if it has a method of its own."""
+    """Python asks a subclass before its base, in a comparison or if it overrides the method."""
     if left is right or left not in right.__mro__:
         return False
     base, own = (getattr(kind, f"__r{name}__", None) for kind in (left, right))
@@ -205,7 +199,7 @@ def _is_numbers(value: Any) -> bool:
 
 
 def _compare_sequences(function: Callable[..., Any], left: Any, right: Any) -> Any:
-    """Tuples of numbers, by their first difference."""
+    """Compare tuples of numbers by their first difference, without a branch."""
     result = function(len(left), len(right))
     for a, b in reversed(list(zip(left, right, strict=False))):
         same, decision = (truth(apply_operator(f, a, b)) for f in (operator.eq, function))
@@ -219,12 +213,12 @@ def _apply_to_numbers(function: Callable[..., Any], operands: tuple[Any, ...]) -
     except Exception as error:
         are_plain = not any(isinstance(operand, Tracer) for operand in operands)
         if are_plain or _raises_on_samples(function, operands, type(error)):
-            current()[Suspects].append((error, None))  # The operator itself has raised it.
+            faults.accept(error)  # Python's operator would raise it too.
         raise
 
 
 def _raises_on_samples(function: Callable[..., Any], operands: Sequence[Any], kind: type) -> bool:
-    """Whether plain numbers of these types give such an error too, as NumPy's bools do in `-`."""
+    """Whether plain numbers of these types raise such an error too, as NumPy's bools do in `-`."""
     if not all(map(is_number, operands)):
         return False
     options = [[k.sample for k in kinds_of(v)] if isinstance(v, Tracer) else [v] for v in operands]
@@ -242,8 +236,8 @@ def _is_converted(function: Callable[..., Any], value: Any) -> bool:
     return offers_array(type(value)) and is_converted_by(function, type(value))
 
 
-def _made_real(operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Python would hide the other operand from its derivative, or from the circuit."""
+def _objects_as_reals(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Convert objects to real numbers where Python would hide the other operand from qiln."""
     trace = current()
     other = next((each for each in operands if not isinstance(each, Object)), None)
     is_needed = isinstance(other, Tracer) and (
@@ -255,10 +249,12 @@ def _made_real(operands: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _in_python(function: Callable[..., Any], operands: tuple[Any, ...], in_place: bool) -> Any:
+    """Emit the operator as a call into Python."""
     trace = current()
     if in_place and isinstance(operands[0], Array):
-        for operand in operands[1:] if not isinstance(operands[-1], RunTime) else ():
-            trace[Reach].add(operand)
+        if not isinstance(operands[-1], RunTime):
+            trace[Reach].add(operands[-1])
+        # `array += object` updates the array, unless the object takes the operator over.
         if trace.needs_native or not trace[Reach].sees_array_likes:
             return conversions.update(function, *operands)
     if in_place and type(operands[0]) in (list, dict, set):
@@ -268,35 +264,44 @@ def _in_python(function: Callable[..., Any], operands: tuple[Any, ...], in_place
     return trace[Python].operate(label, function, operands, copies=copies)
 
 
+def _apply_special_methods(function: Any, name: str, plain: str, operands: tuple[Any, ...]) -> Any:
+    """Try the user's methods in Python's order, such as `__iadd__`, `__add__` and `__radd__`."""
+    attempts = [(plain, operands)]
+    if len(operands) == 2:
+        place = 0 if _right_goes_first(plain, *map(class_of, operands)) else 1
+        attempts.insert(place, (_REFLECTED.get(plain, f"r{plain}"), operands[::-1]))
+    if name != plain:
+        attempts.insert(0, (name, operands))
+    for attempt, (first, *rest) in attempts:
+        if needs_python(first, f"__{attempt}__"):
+            return _in_python(function, operands, name != plain)
+        method = special_method(first, f"__{attempt}__")
+        if method and (result := call(method, rest, {})) is not NotImplemented:
+            return result
+    if name == "ne" and special_method(operands[0], "__eq__"):
+        return truth(apply_operator(operator.eq, *operands)) ^ True
+    return NotImplemented
+
+
 def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
-    """One of the functions of `operator`."""
+    """Trace one of the functions of `operator`."""
     if all(isinstance(operand, Tracer) or is_weak(operand) for operand in operands):
         return _apply_to_numbers(function, operands)
     name = function.__name__.rstrip("_")
+    # For an in-place operator such as `iadd`, this is `add`.
     plain = name[1:] if name[0] == "i" and name != "invert" else name
     if any(isinstance(operand, Object) for operand in operands) and current().needs_native:
-        operands = _made_real(operands)
+        operands = _objects_as_reals(operands)
     if isinstance(operands[0], Algebraic):
         return function(*operands)
-    if (
-        isinstance(operands[-1], Algebraic)
-        and is_number(operands[0])
-        and hasattr(operands[-1], f"__r{plain}__")
-    ):
-        return getattr(operands[-1], f"__r{plain}__")(operands[0])
+    first, last = operands[0], operands[-1]
+    if isinstance(last, Algebraic) and is_number(first) and hasattr(last, f"__r{plain}__"):
+        return getattr(last, f"__r{plain}__")(first)
     if any(is_user_class(class_of(operand)) for operand in operands):
-        attempts = [(name, operands), (plain, operands)]
-        if len(operands) == 2:
-            place = 1 if _right_goes_first(plain, *map(class_of, operands)) else 2
-            attempts.insert(place, (_REFLECTED.get(plain, f"r{plain}"), operands[::-1]))
-        for attempt, (first, *rest) in attempts[name == plain :]:
-            if needs_python(first, f"__{attempt}__"):
-                return _in_python(function, operands, name != plain)
-            method = special_method(first, f"__{attempt}__")
-            if method and (result := call(method, rest, {})) is not NotImplemented:
-                return result
-        if name == "ne" and special_method(operands[0], "__eq__"):
-            return truth(apply_operator(operator.eq, *operands)) ^ True
+        result = _apply_special_methods(function, name, plain, operands)
+        if result is not NotImplemented:
+            return result
+    # A plugin gets one type for each union. What is still a choice then gets a branch.
     if plugin_for(*operands):
         operands = tuple(map(promoted, operands))
     if any(isinstance(operand, Choice) for operand in operands):
@@ -306,20 +311,17 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
     left, right = operands[0], operands[-1]
     if isinstance(left, Array) and _is_converted(function, right):
         return function(left, with_arrays(function, right))
-    if (
-        isinstance(right, Array)
-        and _is_converted(function, left)
-        and not _defines(left, name, plain)
-    ):
+    is_left_converted = isinstance(right, Array) and _is_converted(function, left)
+    if is_left_converted and not _defines(left, name, plain):
         return getattr(operator, f"__{plain}__")(with_arrays(function, left), right)
+    # Arithmetic and formatting look inside containers. `list + list` does not.
     computes = isinstance(left, Tracer | str | Text) or isinstance(right, Array)
     if holds_opaque(operands) if computes else any(map(is_opaque, operands)):
         return _in_python(function, operands, name != plain)
     if not holds_tracer(operands):
         return call_library(function, operands, {})
-    if isinstance(left, str | Text) and (
-        plain == "mod" or (plain == "add" and isinstance(right, str | Text))
-    ):
+    joins_text = plain == "add" and isinstance(right, str | Text)
+    if isinstance(left, str | Text) and (plain == "mod" or joins_text):
         return Text(function, left, right)
     if isinstance(left, np.generic) and isinstance(right, Tracer):
         # NumPy's scalars would otherwise pass themselves on as arrays.
@@ -332,7 +334,7 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def by_position(value: Any) -> Any:
-    """A choice is iterated over by indexing it. That must give a dict's keys, not its values."""
+    """Make a choice of iterables one of sequences, so that indexing gives what iterating does."""
     if not isinstance(value, Choice):
         return value
     if any(special_method(option, "__iter__") for option in value.items):
@@ -360,6 +362,7 @@ def iterator_of(value: Any) -> Any:
 
 
 def iterate(value: Any) -> Iterator[Any]:
+    """An iterator whose items are all taken while compiling."""
     iterator: Iterator[Any] = iterator_of(value)
     if isinstance(iterator, Object):
         current().refuse("only Python knows how many items this has")

@@ -5,10 +5,7 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Callable, Sequence
-from types import (
-    FunctionType,
-    MethodType,
-)
+from types import FunctionType, MethodType
 from typing import Any, cast
 
 from qiln.trace.control import shared_class
@@ -42,7 +39,7 @@ class Inlined:
 
 
 class Interpreted:
-    """A callable that runs in the interpreter, whoever calls it."""
+    """A callable of qiln's that takes traced values, and so is called as it is in a trace."""
 
     is_users = False
     """Whether it stands for the user's own code, which Python could run instead."""
@@ -57,7 +54,7 @@ class Handle:
 
 
 class Direct(Interpreted):
-    """One of qiln's own closures, where a function of the user's is expected."""
+    """Wraps one of qiln's own closures, to pass it where a function of the user's is expected."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
@@ -73,7 +70,7 @@ def aware(function: Function) -> Function:
 
 
 def held_by(wrapper: Any, name: str) -> Any:
-    """What one of qiln's wrappers holds. One that the trace did not make holds outside objects."""
+    """An attribute of one of qiln's wrappers. It is guarded unless the trace made the wrapper."""
     trace = current()
     if id(wrapper) in trace[Objects].births:
         return getattr(wrapper, name)
@@ -95,6 +92,8 @@ def class_of(value: Any) -> type:
 
 
 class Super:
+    """What `super()` gives in a trace. `get_attribute` looks past `start` in the class order."""
+
     def __init__(self, start: type, instance: Any) -> None:
         self.start, self.instance = start, instance
 
@@ -138,9 +137,13 @@ def is_generated_method(member: Any) -> bool:
 
 
 def special_method(value: Any, name: str) -> Any:
-    """The method of that name, bound, if the user's class defines it or only Python can call it."""
+    """The bound special method, or None if the value's behaviour is built into the tracer.
+
+    That is the method of the user's class, or else one that has Python do the operation.
+    """
     if name in _IN_PYTHON and not isinstance(value, Tracer) and needs_python(value, name):
         function, result = _IN_PYTHON[name]
+        # Indexing may keep or change its operands. For the other methods, copies will do.
         copies = name not in ("__getitem__", "__setitem__")
         label, python = f"{name.strip('_')}() of an object", current()[Python]
         return _Operation(
@@ -153,4 +156,6 @@ def special_method(value: Any, name: str) -> Any:
 
 
 class _Operation(Direct):
+    """A special method that Python runs. It is no boundary, so its errors may fall back."""
+
     is_users = True

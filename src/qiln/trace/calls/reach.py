@@ -1,8 +1,8 @@
-"""What Python code can get at from the objects that it is given, and what it may change there.
+"""Forecasts what Python code can reach from the objects that it is given, and may change there.
 
-This is a forecast from the objects as they are while compiling. What it says may change is read
-from Python each time. The rest is read once, and checked after each call, so a wrong forecast never
-gives a wrong result.
+The forecast looks at the objects as they are while compiling. What may change is read from Python
+at each use. The rest is read once and checked after each call, so a wrong forecast never gives a
+wrong result.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import gc
 import heapq
 import itertools
 import logging
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -29,7 +28,7 @@ from qiln.trace.core import (
     is_user_function,
     package_of,
 )
-from qiln.trace.syntax import nested_code
+from qiln.trace.syntax import all_code
 from qiln.trace.values import plugin_spec_of
 
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 200
@@ -54,32 +53,28 @@ class Uses(NamedTuple):
     mutates: bool
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in nested_code(code):
-        yield from _instructions(inner)
-
-
 def _top(load: dis.Instruction) -> Any:
-    """The name that it leaves on top of the stack. Since Python 3.13 it may handle two."""
+    """The name that a load leaves on top of the stack. Since Python 3.13 it may load two."""
     return load.argval[-1] if "FAST" in load.opname and type(load.argval) is tuple else load.argval
 
 
 @lru_cache(maxsize=1024)
 def uses_of(code: CodeType) -> Uses:
-    instructions = list(_instructions(code))
+    instructions = [each for part in all_code(code) for each in dis.get_instructions(part)]
 
     def written(target: str) -> frozenset[str]:
         opcodes = f"STORE_{target}", f"DELETE_{target}"
         return frozenset(i.argval for i in instructions if i.opname in opcodes)
 
-    if code.co_name == "__init__":  # What it gives a new object changes nothing that has been read.
+    # `self.x = ...` in `__init__` sets up a new object, and changes none that has been read.
+    if code.co_name == "__init__":
         instructions = [
             i
             for last, i in itertools.pairwise(instructions)
             if not (i.opname == "STORE_ATTR" and _top(last) in code.co_varnames[:1])
         ]
     names = frozenset(i.argval for i in instructions if isinstance(i.argval, str))
+    # The names of a call's keywords, such as `out`, are a tuple among the constants.
     keywords = {name for each in code.co_consts if isinstance(each, tuple) for name in each}
     in_place = any(i.opname == "BINARY_OP" and i.argrepr.endswith("=") for i in instructions)
     in_place |= not _ARRAY_MUTATORS.isdisjoint(names | keywords)
@@ -93,6 +88,8 @@ def uses_of(code: CodeType) -> Uses:
 
 
 class Reach:
+    """The objects that the calls into Python so far can reach, and what that code assigns to."""
+
     def __init__(self) -> None:
         self.objects: dict[int, Any] = {}
         self.given: set[int] = set()
@@ -112,7 +109,7 @@ class Reach:
         """Whether it calls what it takes from an outside container, which may be any function."""
         self._names: set[str] = set()
         self._members: dict[str, list[Any]] = {}
-        """The methods and the members of modules that no code has named so far."""
+        """The methods and module members that count as reached once some code names them."""
         self._todo: list[Any] = []
 
     def may_assign(self, owner: Any, name: str) -> bool:
@@ -120,6 +117,7 @@ class Reach:
             return True
         if isinstance(owner, dict | CellType) or id(owner) not in self.objects:
             return False
+        # A library's object may change itself in code that this does not read.
         is_librarys = not is_user_class(owner if isinstance(owner, type) else type(owner))
         is_plain = type(owner).__name__.endswith("Namespace") or isinstance(owner, ModuleType)
         is_assigned = name in self.attributes or "*" in self.attributes
@@ -140,12 +138,14 @@ class Reach:
         return id(container) in self.given or (self.mutates and id(container) in self.objects)
 
     def give(self, value: Any) -> None:
+        """Note that a library gets this object, and may call any of its methods."""
         self.given.add(id(value))
         if is_user_class(type(value)):
             self._name({name for base in type(value).__mro__ for name in vars(base)})
         self.add(value)
 
     def add(self, value: Any) -> None:
+        """Follow all that can be reached from the value, and from anything else that is queued."""
         self._todo.append(value)
         while self._todo:
             value = self._todo.pop()
@@ -181,7 +181,7 @@ class Reach:
             self._todo += self._members.pop(name)
 
     def _offer(self, members: Any) -> None:
-        """A method is reached once some code names it, or at once if Python calls it unasked."""
+        """Queue the special methods, and the members that code has named. The others wait."""
         for name, member in list(members.items()):
             is_implicit = name.endswith("__") and (callable(member) or name == "__new__")
             if name in self._names or is_implicit:
@@ -215,7 +215,8 @@ class Reach:
             self._todo += [value.__func__, value.__self__]
         elif isinstance(value, BuiltinMethodType):
             self.mutates |= value.__name__ in MUTATORS
-            self._todo += [] if isinstance(value.__self__, ModuleType) else [value.__self__]
+            if not isinstance(value.__self__, ModuleType):
+                self._todo.append(value.__self__)
         elif is_own(value) and not is_user_class(type(value)):
             self._todo.append(getattr(value, "__wrapped__", None))
         elif isinstance(value, logging.Logger):
@@ -230,6 +231,7 @@ class Reach:
         if kind is dict and "__builtins__" in value:
             return  # A module's globals, which a generator or a frame holds.
         held = gc.get_referents(value)
+        # The two ends of a long container stand for all of it.
         self._todo += [kind, *held[:_MOST_ITEMS], *held[_MOST_ITEMS:][-_MOST_ITEMS:]]
         # A library's object may come to hold an array by the next call.
         is_plain = kind in CONTAINERS or isinstance(value, tuple | property) or callable(value)

@@ -36,6 +36,7 @@ def stands_for_array(kind: type) -> bool:
 
 
 def converted(value: Any) -> np.ndarray:
+    """The object as an array, by NumPy's own protocols if it has one, and else by DLPack."""
     if any(hasattr(value, name) for name in _OFFERS[:-1]):
         return np.asarray(value)
     return np.from_dlpack(value)
@@ -47,9 +48,10 @@ def is_numpys(function: Any) -> bool:
 
 
 def is_converted_by(function: Callable[..., Any], kind: type) -> bool:
-    """NumPy's other functions leave the work to an object that asks for it, or has that method."""
+    """Whether this NumPy function makes an array of such an object, and does not defer to it."""
     if any(function is each for each in _CONVERTERS):
         return True
     name = getattr(function, "__name__", "")
+    # `np.sum(x)` calls `x.sum()` if there is one, and so do many others.
     own = (*_TAKES_OVER, _METHODS.get(name, name))
     return not is_numpys(kind) and not any(hasattr(kind, each) for each in own)

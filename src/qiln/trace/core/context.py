@@ -1,6 +1,6 @@
 """One attempt at tracing a function: the program so far, and the loops and branches now open.
 
-All else belongs to the module that looks after it, which keeps it as `trace[ItsClass]`.
+All other state belongs to the module that uses it, which keeps it as `trace[ItsClass]`.
 """
 
 from __future__ import annotations
@@ -15,12 +15,13 @@ from typing import Any, NamedTuple, NoReturn
 from qiln.ir import Builder, CompileError, Effect, Node, Var
 from qiln.trace.core.fallback_sites import WHOLE_FUNCTION, FallbackSites
 from qiln.trace.core.limits import CallStack
-from qiln.trace.core.open_derivatives import OpenDerivatives
 from qiln.trace.core.owners import StateByOwner
 from qiln.trace.core.plan import History, Options, Plan, Retrace, Unroll
 from qiln.trace.core.scopes import Scope
 
 _Live = frozenset[str] | None
+_CAPTURED_ORDER = 2
+"""A captured program may be differentiated later, up to this many times."""
 
 
 class Upcalls(NamedTuple):
@@ -43,7 +44,20 @@ class Upcalls(NamedTuple):
     """Whether the code of a plugin's library is running, and not the user's."""
 
 
+class OpenDerivatives:
+    """The derivatives that are being taken around the code that is being traced."""
+
+    def __init__(self, is_captured: bool) -> None:
+        self.count = 0
+        self.order = _CAPTURED_ORDER if is_captured else 0
+        """How many times that code may come to be differentiated."""
+        self.perturbed: set[Var] = set()
+        """The values that they differentiate with respect to."""
+
+
 class Trace(Builder, StateByOwner):
+    """An IR builder that also knows which node defines each variable, and in which scope it is."""
+
     def __init__(self, options: Options, plan: Plan, history: History, upcalls: Upcalls) -> None:
         Builder.__init__(self)
         StateByOwner.__init__(self)
@@ -51,7 +65,7 @@ class Trace(Builder, StateByOwner):
         self.root = self.scope = Scope(None, self.block)
         self.definitions: dict[Var, Node] = {}
         self.positions: dict[Node, int] = {}
-        """Orders the nodes as the program does."""
+        """Sorting nodes by this gives the order in which the program runs them."""
         self._clock = itertools.count()
         self.token = object()
         """Its traced values hold this, and so can tell whether they have outlived it."""
@@ -65,7 +79,7 @@ class Trace(Builder, StateByOwner):
         return bool(self.derivatives.order or self.fallback.circuits)
 
     def spend(self) -> None:
-        """Count one statement or op."""
+        """Count one statement or op against the limit on operations."""
         self.stack.clock += 1
         if self.stack.clock > (limits := self.options.limits).operations:
             self.forbid(
@@ -78,6 +92,7 @@ class Trace(Builder, StateByOwner):
         if Effect.RAISES in node.effects:
             self.upcalls.before_failure(node)
         results = super().add(node)
+        # The builder drops this node if an equal one is in scope, and gives that one's results.
         if results is node.results:
             self.define(node)
         return results
@@ -110,7 +125,7 @@ class Trace(Builder, StateByOwner):
         raise CompileError(message, self.location, needs_value=needs_value)
 
     def forbid(self, message: str) -> NoReturn:
-        """This is an error, whatever runs it."""
+        """Raise an error that no fallback to Python can mend."""
         with self.fallback.boundary():
             self.refuse(message)
 
@@ -121,7 +136,7 @@ class Trace(Builder, StateByOwner):
         raise error
 
     def give_up(self, message: str) -> NoReturn:
-        """No part of the function can be native, as when an array's shape is changed in place."""
+        """Leave the whole function to Python, as when an array's shape is changed in place."""
         error = CompileError(message, self.location)
         error.fallback_sites = () if self.fallback.boundaries else (WHOLE_FUNCTION,)
         raise error
@@ -130,6 +145,7 @@ class Trace(Builder, StateByOwner):
         """Start the loop again, unrolled. If it cannot be, the user gets this error."""
         self.fallback.attach(error)
         self.plan.unrolled[key] = error
+        # A loop that is still open can start again by itself. Otherwise the whole trace must.
         raise Unroll(key) if any(s.loop == key for s in self.scope.chain()) else Retrace
 
 

@@ -46,12 +46,12 @@ class FallbackSites:
         self.circuits = 0
         """How many of the boundaries are circuits. Python could not apply their gates."""
         self.pending: dict[Hashable, str] = {}
-        """What this attempt has found must be left to Python. With any, it is not the last."""
+        """What this attempt has found that Python must run. If there is any, another follows."""
         self.taken: dict[str, Fallback] = {}
         """What the program leaves to NumPy or to Python, by name."""
 
     def leave_to_python(self, key: Hashable, reason: str = "") -> bool:
-        """Plan that for the next attempt. Tells whether that is news."""
+        """Add the key to the next attempt's plan. Gives False if this attempt had it already."""
         if key in self._plan.in_python:
             return False
         self.pending.setdefault(key, reason)

@@ -6,8 +6,8 @@ in memory as the operands' do.
 
 Most programs never show the order of `x.T * 2`, and a loop that carries arrays of two orders is
 slower. So such a result is first held in C order, and its storage only notes NumPy's. Where that is
-not enough, as for a write through a reshape, the trace starts again with `Plan.lays_out`. A Fortran
-argument or `order="F"` sets that from the start.
+not enough, as for a write through a reshape, the trace starts again with `LayoutPlan.lays_out`. A
+Fortran argument or `order="F"` sets that from the start.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from qiln.trace.core.tracers import Array, order_of, permuted, sorted_axes, wrap
 Rule = Callable[..., Any]
 """Makes a new array from samples, in the order that NumPy's result would have."""
 _BASE = 15
-"""Fourteen such digits fit in an integer."""
+"""The base of an order's code. Fourteen such digits fit in a 64-bit integer."""
 _Step = tuple[int, Size]
 """The outermost axis of the storage that a step moves along, and how far it moves there."""
 
@@ -48,7 +48,7 @@ def is_c_ordered(value: Any) -> bool:
 
 
 def long_axes(array: Array) -> list[int]:
-    """Those that may have several elements. The others have no place in the order."""
+    """The axes that may have several elements. The others have no place in the order."""
     return [k for k, size in enumerate(array.extents) if not current().facts.nonnegative(1 - size)]
 
 
@@ -67,18 +67,21 @@ def stride_ranks(array: Array) -> dict[int, int] | None:
     index = array.position if order is None else [array.position[j] for j in order]
     for k in long_axes(array):
         moves = (without_factors(size.coefficient(axis(k)), lambda *_: True) for size in index)
+        # The outermost storage axis that it moves along dominates its stride.
         if step := next((pair for pair in enumerate(moves) if pair[1] != 0), None):
             steps[k] = step
     pairs = [(a, b) for a in steps.values() for b in steps.values()]
-    if len(steps) > 1 and (
-        order is None or not all(_covers(*p) or _covers(*p[::-1]) for p in pairs)
-    ):
+    is_ordered = order is not None and all(_covers(a, b) or _covers(b, a) for a, b in pairs)
+    if len(steps) > 1 and not is_ordered:
         return None
     return {k: sum(not _covers(b, a) for b in steps.values()) for k, a in steps.items()}
 
 
 def sample(value: Any, guess: Any = None) -> np.ndarray | None:
-    """Ones, two along each long axis. Where the order is unknown, it is the `guess` if any."""
+    """A tiny array of ones with the value's layout, and two elements along each long axis.
+
+    If the layout is unknown it has the order `guess`, "C" or "F". With no guess the result is None.
+    """
     if not isinstance(value, Array):
         return np.ones((), np.intp)
     long, rank = long_axes(value), len(value.extents)
@@ -91,10 +94,11 @@ def sample(value: Any, guess: Any = None) -> np.ndarray | None:
 
 
 def chosen_order(rule: Rule, *values: Any) -> Order | None:
-    """None if it depends on a layout that is unknown."""
+    """The order that the rule gives. None if that depends on a layout that is unknown."""
     samples = list(map(sample, values))
     if all(each is not None for each in samples):
         return order_of(rule(*samples))
+    # The unknown layouts are taken not to matter if C and Fortran order give the same answer.
     first, second = (order_of(rule(*(sample(v, guess) for v in values))) for guess in "CF")
     return first if first == second else None
 
@@ -108,16 +112,11 @@ def _transposed(operand: Operand, order: Order) -> Operand:
 
 def in_memory(array: Array, order: Order) -> Operand:
     """The array with its axes in this order, which may be just its storage."""
-    whole = permuted(array.storage, order) if len(array.position) == len(order) else None
-    is_same = whole is not None and (whole.position, whole.extents) == (
-        array.position,
-        array.extents,
-    )
-    return (
-        array.storage.read()
-        if is_same and not array.flattened
-        else _transposed(array.read(), order)
-    )
+    if len(array.position) == len(order) and not array.flattened:
+        whole = permuted(array.storage, order)
+        if (whole.position, whole.extents) == (array.position, array.extents):
+            return array.storage.read()
+    return _transposed(array.read(), order)
 
 
 def laid_out(operand: Operand, order: Order | None) -> Array:
@@ -132,7 +131,7 @@ def laid_out(operand: Operand, order: Order | None) -> Array:
 
 
 def held_in_c_order(operand: Operand, order: Order | None) -> Array:
-    """An array that NumPy has in this order, though perhaps with gaps."""
+    """A new array that is stored in C order, and only notes that NumPy's has this order."""
     storage = Storage(operand, ordered=False)
     storage.order = order if storage.order is None else storage.order
     return Array(storage)
@@ -166,12 +165,12 @@ def code_of(storage: Storage) -> Size:
     order = storage.order
     if order is None or len(order) != len(storage.type.shape) or len(order) > _BASE - 1:
         return storage.order_code
-    return Size.of(
-        0 if order == tuple(sorted(order)) else sum(k * _BASE**n for n, k in enumerate(order))
-    )
+    code = sum(k * _BASE**n for n, k in enumerate(order))
+    return Size.of(0 if order == tuple(sorted(order)) else code)
 
 
 def in_coded_order(array: np.ndarray, code: int) -> np.ndarray:
+    """At run time, the array in the order that `code_of` has encoded."""
     order = tuple(code // _BASE**n % _BASE for n in range(array.ndim))
     return copied(array, order) if code else array
 

@@ -28,7 +28,7 @@ _UNTRACED = frozenset(
     pyarrow pydantic pytest qiskit qutip requests rich scipy seaborn skimage sklearn statsmodels
     stim sympy tensorflow torch tqdm uncertainties wandb xarray yaml zarr""".split()  # noqa: SIM905
 )
-"""Large libraries, whose Python leads to little that is native."""
+"""Large libraries. Tracing their Python would give little native code."""
 
 
 class TracedPackage:
@@ -47,7 +47,7 @@ def package_of(module: object) -> str:
 
 @cache
 def _is_standard_file(file: str) -> bool:
-    """Other packages may be installed below the standard library, and a user's may share a name."""
+    """Whether the file belongs to the standard library, and not to a package installed below it."""
     path = Path(file)
     if not path.is_relative_to(_STANDARD):
         return file.startswith("<frozen")
@@ -74,7 +74,7 @@ def _is_traced(module: str, file: str) -> bool:
 
 
 def is_user_function(value: Any) -> TypeGuard[FunctionType]:
-    """Those of `qiln.numpy.library` count, and those of qiln's modules that set `__traced__`."""
+    """Whether it is traced. So are `qiln.numpy.library` and qiln's modules with `__traced__`."""
     return isinstance(value, FunctionType) and _is_traced(
         str(value.__globals__.get("__name__")), value.__code__.co_filename
     )
@@ -104,7 +104,7 @@ def is_own(value: Any) -> bool:
 
 
 def may_import_now() -> bool:
-    """Whether the code that is being traced is sure to run, or else cannot be left to Python."""
+    """Whether the code being traced is sure to run, or else cannot be left to Python."""
     trace = current()
     return trace.scope is trace.root or trace.needs_native
 

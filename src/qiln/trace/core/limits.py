@@ -29,7 +29,7 @@ class Limits(NamedTuple):
 
     @property
     def chosen(self) -> dict[str, int]:
-        """Those that differ from the defaults."""
+        """The limits that the user has changed from their defaults."""
         return {k: v for k, v in self._asdict().items() if v != self._field_defaults[k]}
 
     def advice(self, name: str) -> str:
@@ -51,7 +51,7 @@ class CallStack:
         """Counts the statements and the ops so far."""
 
     def require_room(self, open_scopes: int) -> None:
-        """A call, a loop or a branch is about to be entered."""
+        """Check the limit on depth before a call, a loop or a branch is entered."""
         if len(self.path) + open_scopes > self.limits.depth:
             raise RecursionError
 

@@ -23,6 +23,8 @@ class LayoutPlan:
 
 @dataclass
 class Layouts:
+    """The shortcuts that this attempt has taken."""
+
     has_copied_views: bool = False
     has_deferred_layouts: bool = False
     swapped: set[DType] = field(default_factory=set)
@@ -32,7 +34,7 @@ class Layouts:
 
 
 def needs_exact_views() -> None:
-    """The difference between a copy and a view is about to matter."""
+    """Call this where a copy would behave unlike a view. It retraces if any view is a copy."""
     needs_layouts()
     if current()[Layouts].has_copied_views:
         current().plan[LayoutPlan].exact_views = True
@@ -40,7 +42,7 @@ def needs_exact_views() -> None:
 
 
 def needs_layouts() -> None:
-    """The order of an array in memory is about to matter."""
+    """Call this where the order in memory would show. It retraces if any order was put off."""
     if current()[Layouts].has_deferred_layouts:
         current().plan[LayoutPlan].lays_out = True
         raise Retrace

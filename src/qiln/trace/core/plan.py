@@ -21,7 +21,7 @@ _MOST_TEXTS = 32
 
 
 class Signal(BaseException):
-    """Steers the trace. No `except Exception` in a library catches it."""
+    """Steers the trace. As a `BaseException`, it passes a library's `except Exception`."""
 
 
 class Retrace(Signal):
@@ -45,31 +45,31 @@ class Plan(StateByOwner):
     def __init__(self, in_python: dict[Hashable, str]) -> None:
         super().__init__()
         self.in_python = in_python
-        """The code and the objects that are left to Python, with the reason to warn of."""
+        """The code and the objects that are left to Python, each with the reason to report."""
         self.static: set[str] = set()
-        """The inputs and sizes whose values Python needs."""
+        """The inputs and sizes that are specialised, because Python needs their values."""
         self.static_floats = 0
         self.unrolled: dict[Hashable, CompileError] = {}
-        """Loops that cannot stay loops, each with the error to raise if it cannot unroll either."""
+        """The loops that must be unrolled, each with the error to raise if that fails too."""
         self.writing: set[Hashable] = set()
-        """Loops that turned out to write to an array whose elements a plugin needed."""
+        """The loops that write to an array whose elements a plugin needed while compiling."""
 
 
 class History:
-    """An outside number is a constant until it is seen to change, and a parameter from then on."""
+    """What the earlier compilations of one function have shown."""
 
     def __init__(self) -> None:
         self._seen: dict[str, str | None] = {}
         self.specialisations = 0
         """How many variants have been compiled for the value of an input."""
         self.in_python: set[Hashable] = set()
-        """What calls have shown must be left to Python."""
+        """The keys that every `Plan.in_python` starts with."""
         self.is_transformed = False
         """Whether it has a transformation or a circuit, which could not take Python's objects."""
         self._texts: dict[str, set[Any]] = {}
 
     def has_many(self, name: str, text: str | bytes) -> bool:
-        """Whether a string is new so often, as a file's name may be, that it had better be data."""
+        """Note a string input. Tells whether it has had too many values to specialise on each."""
         seen = self._texts.setdefault(name, set())
         if len(seen) <= _MOST_TEXTS:
             seen.add(text)
@@ -79,13 +79,14 @@ class History:
         self.in_python.add(key)
 
     def varies(self, name: str, value: Any) -> bool:
+        """Note an outside number. Tells whether it has ever changed, and so must be a parameter."""
         if self._seen.setdefault(name, repr(value)) != repr(value):
             self._seen[name] = None
         return self._seen[name] is None
 
 
 class Stream:
-    """Seeds that the caller sets for each call. They stand in for those of devices too."""
+    """Seeds that the caller sets for each call. They replace the seeds of devices too."""
 
     source: ContextVar[np.random.Generator] = ContextVar("stream")
 

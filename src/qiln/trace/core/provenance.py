@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -30,9 +30,16 @@ from qiln.trace.core.plan import Retrace
 from qiln.trace.core.scopes import Scope
 
 _SHORT = 8
+"""Loops with at most this many iterations in all are cheap to unroll."""
 _MOST_SPECIALISATIONS, _MOST_FOR_FLOATS = 256, 2
 """After so many variants, Python runs the code that needs a value instead. Floats seldom recur."""
 _OUTSIDE = Effect.HOST | Effect.READS
+
+
+class _Origins(NamedTuple):
+    nodes: set[Node]
+    inputs: set[str]
+    loops: set[Scope]
 
 
 class Provenance:
@@ -44,14 +51,14 @@ class Provenance:
         """The program's parameters and sizes. Those that can be specialised have a name."""
         self.loop_params: dict[Var, Scope] = {}
         self.before_loop: dict[Var, Operand] = {}
-        """For each of those that carries an array, the value that it starts with."""
+        """For each loop parameter that carries an array, the value that it starts with."""
         self.contents: dict[Var, str] = {}
         """The array parameters, by the names under which their elements are specialised."""
         self.bookkeeping: set[Var] = set()
         """The values that only track aliases, and that the user's code has not asked for."""
 
     def is_older(self, size: Size, scope: Scope) -> bool:
-        """Whether the size means something before the scope starts."""
+        """Whether all that the size depends on is defined before the scope starts."""
         return all(leaf.key < scope.start or leaf in self.inputs for leaf in size.leaves)
 
     def _on_entry(self, var: Var) -> Operand | None:
@@ -61,14 +68,12 @@ class Provenance:
             return None
         return self.before_loop.get(var)
 
-    def _origins(self, operand: Operand) -> tuple[set[Node], set[str], set[Scope]] | None:
+    def _origins(self, operand: Operand) -> _Origins | None:
         """The nodes, inputs and loops that a value comes from. None if it depends on array data."""
         nodes: set[Node] = set()
         keys, loops, todo = set(), set(), [operand] if isinstance(operand, Var) else []
         # Python cannot stand in for a part of a circuit, so there an array's elements count too.
-        counts_elements = (
-            self.trace.fallback.circuits > 0 or self.trace.upcalls.plugin_has_control()
-        )
+        counts_elements = self.trace.fallback.circuits or self.trace.upcalls.plugin_has_control()
         while todo:
             var = todo.pop()
             if counts_elements and (before := self._on_entry(var)) is not None:
@@ -86,33 +91,42 @@ class Provenance:
             elif node not in nodes:
                 nodes.add(node)
                 todo += node.uses
-        return nodes, keys, loops
+        return _Origins(nodes, keys, loops)
 
     def concrete(self, operand: Operand, error: CompileError) -> Any:
         """The operand's value now. This may specialise inputs or unroll loops, and start again."""
         if (origins := self._origins(operand)) is None:
             raise error
-        (nodes, keys, loops), perturbed = origins, self.trace.derivatives.perturbed
+        trace, (nodes, keys, loops) = self.trace, origins
+        perturbed = trace.derivatives.perturbed
         if is_inexact(operand) and any(not perturbed.isdisjoint(n.results) for n in nodes):
-            self.trace.forbid(f"{error.args[0]}. Its derivative would otherwise be lost")
-        for scope in reversed(list(self.trace.scope.chain())):
+            trace.forbid(f"{error.args[0]}. Its derivative would otherwise be lost")
+        # The outermost loop goes first, since unrolling it may settle the bounds of the others.
+        for scope in reversed(list(trace.scope.chain())):
             if scope in loops:
-                self.trace.unroll(scope.loop, error)
-        floats = {name for var, name in self.inputs.items() if keys and is_inexact(var)}
-        most = _MOST_FOR_FLOATS if keys & floats else _MOST_SPECIALISATIONS
-        is_endless = self.trace.history.specialisations >= most
-        is_endless |= bool(keys & floats) and self.trace.plan.static_floats >= _SHORT
-        if (
-            loops
-            or not keys.isdisjoint(self.trace.plan.static)
-            or (keys and is_endless and not self.trace.needs_native)
-        ):
-            raise error
+                trace.unroll(scope.loop, error)
+        if loops or not keys.isdisjoint(trace.plan.static):
+            raise error  # The loop has ended, or specialising has been tried in vain.
         if keys:
-            self.trace.plan.static |= keys
-            self.trace.plan.static_floats += len(keys & floats)
-            raise Retrace
+            self._specialise(keys, error)
+        return self._evaluate(operand, nodes)
+
+    def _specialise(self, keys: set[str], error: CompileError) -> NoReturn:
+        """Start again with these inputs as constants, unless that would compile without end."""
+        trace = self.trace
+        floats = keys & {name for var, name in self.inputs.items() if is_inexact(var)}
+        most = _MOST_FOR_FLOATS if floats else _MOST_SPECIALISATIONS
+        has_many_floats = bool(floats) and trace.plan.static_floats >= _SHORT
+        if (trace.history.specialisations >= most or has_many_floats) and not trace.needs_native:
+            raise error
+        trace.plan.static |= keys
+        trace.plan.static_floats += len(floats)
+        raise Retrace
+
+    def _evaluate(self, operand: Operand, nodes: set[Node]) -> Any:
         region = Region((), sorted(nodes, key=self.trace.positions.__getitem__), [operand])
+        # A carried array is read as it was before its loops. Each loop checks later that it did not
+        # write to the array.
         if carried := region.uses & self.loop_params.keys():
             renaming = Renaming()
             for var in carried:
@@ -128,15 +142,14 @@ class Provenance:
     def may_vary(self, operand: Operand) -> bool:
         """Whether an open transformation may give the value a tangent."""
         perturbed = self.trace.derivatives.perturbed
-        oldest = min((var.key for var in perturbed), default=None)
-        seen, todo = (
-            set[Var](),
-            [operand] if isinstance(operand, Var) and oldest and is_inexact(operand) else [],
-        )
+        if not perturbed or not isinstance(operand, Var) or not is_inexact(operand):
+            return False
+        oldest, seen, todo = min(var.key for var in perturbed), set[Var](), [operand]
         while todo:
             var = todo.pop()
             loop = self.loop_params.get(var)
-            if var in perturbed or (loop and oldest and loop.start > oldest):
+            # A loop that began inside the derivative may carry a perturbed value round.
+            if var in perturbed or (loop and loop.start > oldest):
                 return True
             if var in self.trace.definitions:
                 todo += self.trace.definitions[var].uses - seen
@@ -146,20 +159,21 @@ class Provenance:
     def is_cheap_to_know(self, operand: Operand) -> bool:
         """Whether unrolling a few iterations is all that it takes to know a value."""
         origins = self._origins(operand)
-        return origins is not None and not origins[1] and are_short(origins[2])
+        return origins is not None and not origins.inputs and are_short(origins.loops)
 
     def differs_by_iteration(self, operand: Operand) -> bool:
         """Whether knowing a value would take data, or unrolling more than a few iterations."""
         origins = self._origins(operand)
-        return origins is None or not are_short(origins[2])
+        return origins is None or not are_short(origins.loops)
 
     def is_constant(self, operand: Operand) -> bool:
         origins = self._origins(operand)
-        return origins is not None and not origins[1] and not origins[2]
+        return origins is not None and not origins.inputs and not origins.loops
 
     def happens_once(self, birth: Scope, error: CompileError) -> None:
-        """Remove all run-time control flow between a scope and here, or refuse."""
+        """Remove all run-time control flow between a scope and here, or raise the error."""
         if between := self.trace.since(birth):
+            # Only the outermost goes now. The next attempt comes back for the others.
             if between[-1].selector is None:
                 self.trace.unroll(between[-1].loop, error)
             self.concrete(between[-1].selector, error)
@@ -167,5 +181,5 @@ class Provenance:
 
 
 def are_short(loops: Collection[Scope]) -> bool:
-    """Whether these are loops that together unroll to little code."""
+    """Whether these loops together unroll to little code."""
     return math.prod(scope.count or math.inf for scope in loops) <= _SHORT

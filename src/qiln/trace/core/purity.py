@@ -84,7 +84,7 @@ _METHODS = {
     **dict.fromkeys(("pop", "get", "setdefault", "_replace", "_asdict"), Purity.HOLDS),
     **dict.fromkeys(("extend", "extendleft", "update", "_make", "from_iterable"), Purity.ITERATES),
 }
-"""Those of sequences and dicts, which also hash keys."""
+"""The methods of sequences and dicts that do not compare items. Keys are checked apart."""
 
 _CONSTANTS = frozenset({
     object, type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes,
@@ -105,7 +105,7 @@ _IMPURE_NAMES = frozenset(
     setflags set_workers set_backend set_global_backend shares_memory show_config show_runtime test
     clarkson_woodruff_transform""".split()  # noqa: SIM905
 ).union(_SAVES)
-"""They use files or settings, or ask about memory, which compiled code lays out in its own way."""
+"""These use files or settings, or ask about memory, which compiled code lays out differently."""
 _DENSITIES = ("pdf", "logpdf", "pmf", "logpmf", "cdf", "logcdf", "sf", "logsf", "ppf", "isf")
 
 
@@ -118,7 +118,7 @@ def is_constant(value: Any) -> bool:
 
 
 def is_scipy_distribution(value: Any) -> bool:
-    """One of those that `scipy.stats` itself holds. Unlike a frozen one, it has no parameters."""
+    """Whether it is a distribution of `scipy.stats` that is not frozen, and so has no state."""
     name = getattr(value, "name", None) if package_of(type(value).__module__) == "scipy" else None
     return isinstance(name, str) and getattr(sys.modules.get("scipy.stats"), name, None) is value
 
@@ -140,7 +140,11 @@ def is_numerical(function: Any) -> bool:
 
 
 def purity_of(function: Any, owns: bool) -> Purity | None:
-    """`owns` says that it is a method of something that the trace has made."""
+    """How far the function looks into its arguments, or None if it may have effects.
+
+    The table of rules cannot list bound methods or whole libraries, so those are recognised here.
+    `owns` says that it is a method of an object that the trace has made.
+    """
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     kind = getattr(function, "__objclass__", None)
     if not owns and (declared := rule_for(function).purity):
@@ -174,6 +178,7 @@ def is_freezable(value: Any) -> bool:
 
 
 def _classes(module: str, *names: str) -> tuple[type, ...]:
+    """Those classes of a module, if it is loaded. This never imports it."""
     found = (getattr(sys.modules.get(module), name, None) for name in names)
     return tuple(each for each in found if isinstance(each, type))
 
@@ -190,7 +195,7 @@ def bar_of_range(function: Any) -> Any:
 
 
 def is_isolated(function: Any) -> bool:
-    """Whether no other call can learn from its arguments, nor it from theirs."""
+    """Whether it only reports or tells the time, so that no data flows to or from other calls."""
     module = getattr(function, "__module__", None)
     is_report = function is print or function is warnings.warn or is_progress_bar(function)
     return is_report or (module in ("logging", "time") and is_standard_module(module))
@@ -210,6 +215,7 @@ def is_reporter(kind: type) -> bool:
 
 def only_reads(function: Any) -> bool:
     """Whether it neither keeps nor changes its arguments, so that copies of them will do."""
+    # A copy would have another identity.
     if function is id or function is operator.is_:
         return False
     if rule_for(function).result or any(function is f for f in (print, str, repr, format, ascii)):

@@ -121,6 +121,7 @@ def invoke(
     def attempt(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with suppress(Unsupported):
             if implementation is not None:
+                # With byte-swapped inputs, the byte order of each NumPy result is tracked.
                 if current()[Layouts].swapped and name.startswith(("numpy", "ndarray")):
                     noting = native_form("note the byte order")
                     return noting(function, implementation, args, kwargs)

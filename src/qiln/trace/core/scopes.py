@@ -10,7 +10,7 @@ from qiln.trace.core.owners import StateByOwner
 
 
 class Memo:
-    """What a loop's last trace learnt, for when a loop around it is traced again."""
+    """What the last trace of a loop learnt. It is reused when an outer loop is traced again."""
 
     def __init__(self) -> None:
         self.entries: dict[Any, Any] = {}
@@ -39,17 +39,20 @@ class Scope(StateByOwner):
         self.parent, self.block, self.loop, self.selector = parent, block, loop, selector
         self.memo: Memo = memo or (parent.memo if parent else Memo())
         self.visits: dict[Hashable, int] = parent.visits if parent and memo is None else {}
+        """How often each loop or list-making expression has been reached in this loop body."""
         self.lineage: tuple[Hashable, ...] = parent.lineage if parent else ()
+        """Which visit of which loop each body around it is. This is the same in every attempt."""
         if parent and memo is not None:
             self.lineage += (loop, parent.visits.get(loop))
         self.start = Var(INDEX).key
+        """Variables that are made inside it have a higher key than this."""
         self.clock = 0
         """For a loop, `CallStack.clock` as this trace of its body began."""
         self.depth: int = parent.depth + 1 if parent else 0
         self.count: int | None = None
-        """A loop's number of iterations, if that is constant and it may be unrolled unasked."""
+        """A loop's number of iterations, if that is constant and the loop may be unrolled."""
         self.assumed: set[Var] = set()
-        """The carried arrays that were taken to stay as they entered the loop."""
+        """The carried arrays that were evaluated on the assumption that the loop leaves them be."""
         self.writes_parts = False
         """Whether a write inside it rewrites the neighbours of its element, in a wider dtype."""
 

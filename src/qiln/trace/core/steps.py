@@ -45,7 +45,7 @@ class Steps:
         """What each step looks at, as the user would spell it."""
         self.parameters: list[Parameter] = []
         self.sources: dict[int, Source] = {}
-        """By the `id` of what the traced code holds: the object itself, or its stand-in."""
+        """The outside objects, by the `id` of what the traced code holds: each or its stand-in."""
         self.bounded: set[tuple[Any, int]] = set()
         """The int parameters that are guarded to be at least some number."""
         self.by_type: list[Source] = []
@@ -64,6 +64,7 @@ class Steps:
         self._references: dict[int, Var] = {}
 
     def step(self, action: Action, source: Source | None, operand: Any) -> int:
+        """Add a step, and give its number."""
         self.steps.append(Step(action, source.step if source else 0, operand))
         self.subjects.append(source.name if source else "something that it reads")
         if action in (Action.IS, Action.CONSTANT):
@@ -71,6 +72,7 @@ class Steps:
         return len(self.steps) - 1
 
     def fetch(self, action: Action, source: Source, operand: Any, name: str) -> Source:
+        """Add a step, and run it now too. Its value is `MISSING` if there is no such member."""
         try:
             if action == Action.ATTRIBUTE:
                 value = getattr(source.value, operand)
@@ -81,6 +83,7 @@ class Steps:
         return Source(value, self.step(action, source, operand), name)
 
     def guard(self, source: Source, view: Callable[[Any], Any]) -> None:
+        """Make the program valid only while `view` gives what it gives now for this object."""
         seen = self.fetch(Action.CALL, source, view, source.name)
         self.step(Action.EQUALS, seen, seen.value)
 
@@ -91,9 +94,10 @@ class Steps:
             var, value = parameter.var, parameter.source.value
             if var.dtype == OBJECT:
                 continue
-            lengths = np.shape(value)[:: -1 if parameter.transposed else 1]
+            lengths = np.shape(value)[::-1] if parameter.transposed else np.shape(value)
             found.update(zip((size.atom for size in var.shape), lengths, strict=True))
-            found.update({var: int(value)} if var.type == INDEX else {})
+            if var.type == INDEX:
+                found[var] = int(value)
         return found
 
     def holds(self, value: Any) -> bool:
@@ -101,13 +105,13 @@ class Steps:
         return id(value) in self.sources and self.sources[id(value)].value is value
 
     def source_of(self, value: Any, name: str) -> Source:
-        """How to reach an outside object. One that came by no step is a constant."""
+        """How to reach an outside object. One that no step has fetched becomes a constant."""
         if id(value) not in self.sources:
             self.sources[id(value)] = Source(value, self.step(Action.CONSTANT, None, value), name)
         return self.sources[id(value)]
 
     def number_of(self, container: Any) -> Any:
-        """Which of `numbered` it is, counting from 1, or else 0. It may be a traced number."""
+        """Its place in `numbered`, counting from 1, or else 0. This may be a traced number."""
         if (source := self.sources.get(id(container))) is None:
             return self.joined.get(id(container), 0)
         if not any(each is source for each in self.numbered):
@@ -123,7 +127,7 @@ class Steps:
             self.step(Action.IS, source, source.value)
 
     def reference(self, source: Source) -> Var:
-        """The object as a parameter."""
+        """A parameter that holds the object itself."""
         if source.step not in self._references:
             var = self._references[source.step] = Var(Type(OBJECT), source.name)
             self.trace[Provenance].inputs[var] = None

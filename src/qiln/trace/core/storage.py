@@ -60,6 +60,7 @@ class Link(NamedTuple):
     overlap: tuple[Operand, ...] = ()
 
     def blurred(self) -> Link:
+        """The weaker link, in which the two storages can only overlap."""
         return Link((), self.same + self.overlap)
 
 
@@ -104,13 +105,13 @@ class State(NamedTuple):
 
 
 class Storage:
-    """`ordered` says that NumPy would hold the elements in C order too, with no gaps."""
+    """One block of memory. It is `ordered` if NumPy's is in C order too, with no gaps."""
 
     def __init__(self, value: Operand, ordered: bool = True, scope: Scope | None = None) -> None:
         self.type: Type = value.type
         self.ordered, rank = ordered, len(value.shape)
         self.order: Order | None = tuple(range(rank)) if ordered or rank < 2 else None
-        """That of NumPy's array, if it is known. It leaves out the axes that are broadcast."""
+        """The order of NumPy's array, if it is known. It leaves out broadcast axes."""
         self.order_code = ZERO
         """If the order depends on the path, what `layouts.code_of` gives on each."""
         self.is_swapped = value.dtype in current()[Layouts].swapped
@@ -128,7 +129,7 @@ class Storage:
         self.shared: SharedMemory | None = None
         """Set if Python can see it. Its elements are then there, and it has no state."""
         self.may_be_item = False
-        """Whether it comes out of such a list or a recursion, or is joined from one that does."""
+        """Whether it comes from a run-time list or a recursion, or is joined from one that does."""
         self.view: View[Window] | None = None
         self.may_be_view = False
         """Whether it has a `view`, or is joined from a storage that has."""
@@ -171,6 +172,7 @@ class Storage:
         return self._value(trace, trace.scope) if self.shared is None else self.shared.load()
 
     def _value(self, trace: Trace, scope: Scope) -> Operand:
+        """Its value in a scope. Each loop on the way out to its last write comes to carry it."""
         state = scope[States].get(self, State())
         value = state.value
         if value is None and not state.moved:
@@ -190,10 +192,13 @@ class Storage:
         return value
 
     def _catch_up(self, trace: Trace, own: Operand | None, writers: Sequence[Storage]) -> Operand:
+        """Select the value of the writer that this storage is at run time, or else its own."""
         cases = []
         for writer in writers:
             link = self.links[writer]
             if link.overlap:
+                # A partial overlap has no native form. If Python cannot take over, check at run
+                # time that there is none.
                 needs_exact_views()
                 if not trace.needs_native:
                     refuse_views(_UNKNOWN_OVERLAP, self, writer)
@@ -206,6 +211,7 @@ class Storage:
             def theirs() -> list[Operand]:
                 return [respelled(cases[k][1], self.type.shape)]
 
+            # With no value of its own it must be one of the writers, so the last needs no test.
             if own is None and k == len(cases) - 1:
                 return theirs()
             if own is not None and k == len(cases):
@@ -217,9 +223,9 @@ class Storage:
         return pick(0)[0]
 
     def prepare_write(self) -> None:
-        """In a loop, let the storages that a branch chose this one from give up their memory.
+        """In a loop, take the memory over from the storages that a branch chose this one from.
 
-        Otherwise each iteration would copy the array in order to write to it.
+        Otherwise they would keep it alive, and each iteration would copy the array to write to it.
         """
         trace = current()
         scope = trace.scope
@@ -262,6 +268,7 @@ class Storage:
         states = trace.scope[States]
         states[self] = State(value)
         for other in self.relatives(trace.scope):
+            # If this is a read-only array at run time, NumPy would refuse the write.
             if other.read_only and self.links[other].same:
                 other.write_refused = True
                 allowed = ops.ufunc(trace, "invert", any_of(trace, self.links[other].same))
@@ -292,7 +299,7 @@ def refuse_views(message: str, *storages: Storage) -> NoReturn:
 
 
 def respelled(value: Operand, shape: Shape) -> Operand:
-    """A storage's value as that of one that it is linked to, which may be it flattened."""
+    """A storage's value in the shape of a linked storage, which may be its flattened form."""
     change = ops.cast if len(value.shape) == len(shape) else ops.reshape
     return change(current(), value, shape)
 
@@ -309,10 +316,10 @@ def any_of(trace: Trace, flags: Sequence[Operand]) -> Operand:
 def settle(
     scopes: Sequence[Scope], lasting: Sequence[Storage] = ()
 ) -> tuple[list[Storage], dict[Storage, list[Storage]]]:
-    """What becomes of the outer storages when a loop body, or the arms of a branch, end.
+    """Decide what becomes of the outer storages when a loop body, or the arms of a branch, end.
 
-    Gives those that must be yielded, and those that can stay stale, with their writers. A writer
-    must outlive the scopes: it is an outer storage, or one of the `lasting`.
+    Gives the storages that must be yielded, and those that can stay stale, with their writers. Such
+    a writer must outlive the scopes: it is an outer storage, or one of the `lasting`.
     """
     outer = scopes[0].parent
     assert outer is not None
@@ -323,12 +330,8 @@ def settle(
             if not outer.within(storage.scope):
                 continue
             lasts = all(outer.within(w.scope) or w in lasting for w in state.stale)
-            if (
-                state.value is None
-                and not state.moved
-                and storage not in scope[CarriedArrays]
-                and lasts
-            ):
+            is_untouched = state.value is None and not state.moved
+            if is_untouched and lasts and storage not in scope[CarriedArrays]:
                 stale.setdefault(storage, []).extend(state.stale)
             else:
                 yielded[storage] = None

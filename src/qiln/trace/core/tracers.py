@@ -68,6 +68,8 @@ class RunTime:
 
 
 class Tracer(RunTime):
+    """A run-time number or array. It has the operators and methods of the real one."""
+
     dtype: DType
     extents: Shape = ()
     """The shape, as sizes."""
@@ -92,6 +94,7 @@ class Tracer(RunTime):
             raise self.escaped("this")
 
     def escaped(self, name: str) -> CompileError:
+        """The error for a use after its trace has ended."""
         trace = active.get()
         use = "" if trace is None else "\nand is used at"
         return CompileError(
@@ -108,7 +111,7 @@ class Tracer(RunTime):
         return ops.convert(current(), self.read(), dtype)
 
     def to_operand(self, dtype: DType) -> Operand:
-        """As in NumPy, a Python int must fit the dtype."""
+        """Its value in a dtype. As in NumPy, a Python int that does not fit raises an error."""
         narrows = self.weak and self.dtype == INT64 and dtype.kind in "iu" and dtype != INT64
         if narrows and (trace := current()).options.checks:
             limits, (least, most) = np.iinfo(dtype), trace.facts.range(self.to_size())
@@ -123,7 +126,7 @@ class Tracer(RunTime):
 
     def to_size(self) -> Size:
         if self.extents or self.dtype.kind not in "biu":
-            return Size.of(operator.index(self))
+            return Size.of(operator.index(self))  # This raises Python's own TypeError.
         trace, operand = current(), self.read()
         if self.dtype == UINT64:
             fits = ops.ufunc(trace, "less_equal", operand, Const(INT64_MAX, UINT64))
@@ -136,6 +139,7 @@ class Tracer(RunTime):
         raise NotImplementedError
 
     def concrete(self, purpose: str) -> Any:
+        """Its value now, for Python's own use. This may unroll loops or specialise inputs."""
         self.require_live()
         trace = current()
         message = (
@@ -205,7 +209,8 @@ class Tracer(RunTime):
         kind, trace = self.python_type, active.get()
         for_plugin = trace is not None and trace.upcalls.plugin_has_control()
         if for_plugin and self.weak and name in ATTRIBUTES and not hasattr(kind, name):
-            return Scalar(self.read(), False).__getattr__(name)  # It takes any tracer for an array.
+            # The plugin's library takes any tracer for an array, so it gets a NumPy scalar's.
+            return Scalar(self.read(), False).__getattr__(name)
         if name.startswith("__") or not hasattr(kind, name):
             raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
         self.require_live()
@@ -228,9 +233,8 @@ class Tracer(RunTime):
 
     def __reduce__(self) -> NoReturn:
         self.require_live()
-        current().refuse(
-            "a value that is known only at run time cannot be pickled", needs_value=True
-        )
+        message = "a value that is known only at run time cannot be pickled"
+        current().refuse(message, needs_value=True)
 
 
 class Scalar(Tracer):
@@ -254,7 +258,11 @@ class Scalar(Tracer):
 
 
 class Array(Tracer):
-    """A window on a storage. If `flattened`, the index is into the storage as one vector."""
+    """A window on a storage, so that views of one array see each other's writes.
+
+    `position` maps an index into the array to one into the storage. If `flattened`, that is an
+    index into the storage as one vector.
+    """
 
     __hash__ = None  # type: ignore[assignment]
     is_merged = False
@@ -308,16 +316,17 @@ class Array(Tracer):
             return part
         trace, contents = current(), self.contents()
         if not contents.shape:
+            # A window on a 0-d storage repeats its one element.
             return ops.full(trace, contents, self.extents)
-        respelled = self.position == identity_index(len(self.extents)) and all(
-            map(trace.facts.equal, self.extents, contents.shape)
-        )
-        if respelled:
+        # A window on the whole value needs no view, even if its sizes are spelled differently.
+        is_identity = self.position == identity_index(len(self.extents))
+        if is_identity and all(map(trace.facts.equal, self.extents, contents.shape)):
             return ops.cast(trace, contents, self.extents)
         return ops.view(trace, contents, self.position, self.extents)
 
     def write(self, value: Operand) -> None:
         """`value` has this array's dtype and shape."""
+        # Shared and derived storages can write a window directly.
         if not self.read_only and not self.flattened and self.storage.store(self.position, value):
             return
         trace, contents = current(), self.contents()
@@ -351,29 +360,27 @@ class Method(RunTime):
         return invoke(*self.parts, (self.__self__, *args), kwargs)
 
 
-def _add_operators() -> None:
-    def method(function: Any, reflected: bool = False) -> Callable[..., Any]:
-        def apply(*operands: Any) -> Any:
-            operands[0].require_live()
-            return native_form(function)(*(operands[::-1] if reflected else operands))
+def _operator_method(function: Any, reflected: bool = False) -> Callable[..., Any]:
+    def apply(*operands: Any) -> Any:
+        operands[0].require_live()
+        return native_form(function)(*(operands[::-1] if reflected else operands))
 
-        return apply
-
-    for name in "eq ne lt le gt ge neg pos abs invert".split():  # noqa: SIM905
-        setattr(Tracer, f"__{name}__", method(getattr(operator, name)))
-    for name in ("divmod", "rdivmod"):
-        setattr(Tracer, f"__{name}__", method(divmod, reflected=name[0] == "r"))
-    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
-        function = getattr(operator, f"__{name}__")
-        setattr(Tracer, f"__{name}__", method(function))
-        setattr(Tracer, f"__r{name}__", method(function, reflected=True))
-        setattr(Array, f"__i{name}__", method(getattr(operator, f"i{name}")))
+    return apply
 
 
-_add_operators()
+for _name in "eq ne lt le gt ge neg pos abs invert".split():  # noqa: SIM905
+    setattr(Tracer, f"__{_name}__", _operator_method(getattr(operator, _name)))
+for _name in "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
+    _function = divmod if _name == "divmod" else getattr(operator, f"__{_name}__")
+    setattr(Tracer, f"__{_name}__", _operator_method(_function))
+    setattr(Tracer, f"__r{_name}__", _operator_method(_function, reflected=True))
+    # Only an array changes in place. For a number, Python falls back on the plain operator.
+    if _function is not divmod:
+        setattr(Array, f"__i{_name}__", _operator_method(getattr(operator, f"i{_name}")))
 
 
 def supported(dtype: Any) -> DType:
+    """The dtype in the one form that the IR uses. Refuses a dtype that cannot be compiled."""
     native: DType = np.dtype(dtype).newbyteorder("=")
     if native not in _CANONICAL:
         current().refuse(f"the dtype {native} cannot be compiled. {DTYPE_ADVICE}")
@@ -383,7 +390,7 @@ def supported(dtype: Any) -> DType:
 
 
 def wrap(operand: Operand, weak: bool = False) -> Any:
-    """A new array, or a scalar."""
+    """The operand as traced code holds it: a new array, a scalar, or a plain number if known."""
     if operand.shape:
         return Array(Storage(operand))
     if isinstance(operand, Const):
@@ -398,6 +405,7 @@ def integer(size: Size) -> Any:
 
 def constant_array(array: np.ndarray) -> Array:
     supported(array.dtype)
+    # The storage holds the axes in memory order, and the window puts them back.
     dense = array.transpose(order := order_of(array))
     return permuted(Storage(ops.constant(current(), dense), dense.flags.c_contiguous), order)
 

@@ -2,7 +2,7 @@
 
 These are `.real` and `.imag`, and a reshape that NumPy makes a view or a copy by the layout. Each
 is first traced as a copy, which fuses best. If a write could show the difference, the trace starts
-again with `Plan.exact_views`, and what has no exact form even then is left to Python.
+again with `LayoutPlan.exact_views`, and what has no exact form then is left to Python.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def complex_part(name: str, source: Array) -> Array:
 
 
 class Derived(Storage):
-    """It has no value of its own. Its `load` and `store` go through to another array."""
+    """A storage with no value of its own. Its `load` and `store` go through to another array."""
 
     def __init__(self, source: Array, type: Type) -> None:
         super().__init__(Var(type), ordered=False)

@@ -1,4 +1,8 @@
-"""Runs a function's syntax tree."""
+"""Runs a function's syntax tree.
+
+The classes build on each other: `Names` holds a scope's variables, `Expressions` evaluates in it,
+`FrameState` adds the flags for jumps, and `Frame` runs statements, with `Loop` for its loops.
+"""
 
 from qiln.trace.interpreter import explicit, statements
 from qiln.trace.interpreter.expressions import Expressions, Names, noted

@@ -17,16 +17,17 @@ from qiln.trace.values import DEAD, Range, Variable, conversions, read
 
 Body = Callable[..., Any]
 _ADVICE = "Pass allow_array_resizing=True to the loop if its arrays may change size"
+_RESIZED = f"the loop's body changes a carried array's size from {{0}} to {{1}}. {_ADVICE}"
 
 
 def as_carries(result: Any, count: int) -> tuple[Any, ...]:
+    """What a loop's body has returned, as a tuple with one value for each carry."""
     if isinstance(result, Handle) and not count:
         return ()
     if count == 1:
         return (result,)
-    carries = (
-        tuple(result) if isinstance(result, tuple | list) else () if result is None else (result,)
-    )
+    result = () if result is None else result
+    carries = tuple(result) if isinstance(result, tuple | list) else (result,)
     if len(carries) != count:
         raise TypeError(f"the loop has {count} carries, but its body returns {len(carries)} values")
     return carries
@@ -41,16 +42,12 @@ def _preserve(before: Any, after: Any) -> None:
         for a, b in zip(old.extents, new.extents, strict=False):
             if trace.facts.equal(a, b):
                 continue
-            varies = not trace[Provenance].is_older(b, trace.scope) or not a.leaves.isdisjoint(
-                b.leaves
-            )
+            # A new size that is fixed before the loop, and unrelated to the old, may equal it.
+            varies = not trace[Provenance].is_older(b, trace.scope) or a.leaves & b.leaves
             # A broadcast keeps the size, unless that is 1 at run time.
             if (varies and not trace.facts.broadcasts(a, b)) or trace.facts.different(a, b):
                 trace.refuse(f"the loop's body changes the size of a carried array. {_ADVICE}")
-            message = (
-                f"the loop's body changes a carried array's size from {{0}} to {{1}}. {_ADVICE}"
-            )
-            require(compare_sizes("equal", a, b), Failure(ValueError, message), sizes=[a, b])
+            require(compare_sizes("equal", a, b), Failure(ValueError, _RESIZED), sizes=[a, b])
             trace.facts.assume_equal(a, b)
 
 
@@ -61,6 +58,7 @@ def loop(
     initial: tuple[Any, ...],
     resizes: bool,
 ) -> tuple[Any, ...]:
+    """A loop over `range(*bounds)`, or else while the condition holds. Gives the last carries."""
     trace = current()
     sequence = None if bounds is None else Range(*bounds).counted()
     carries = [Variable(f"carry {k}", value) for k, value in enumerate(initial)]
@@ -91,6 +89,7 @@ def loop(
         except Unroll as signal:
             if signal.key != key:
                 raise
+    # The loop must be unrolled, so its count or its condition has to be known.
     error = trace.plan.unrolled[key]
     most = trace.options.limits.unroll
     count = most + 1 if limit is None else trace[Provenance].concrete(ops.size(trace, limit), error)
@@ -128,6 +127,7 @@ def switch(
 ) -> Any:
     trace, keys = current(), [operator.index(key) for key, _ in cases]
     index = integer(as_size(conversions.index(index)))
+    # A branch takes the number of its arm. Any number out of range picks the last, the default.
     selector = value = as_operand(index, INT64)
     if isinstance(index, int):
         selector = Const(keys.index(index) if index in keys else -1, INT64)

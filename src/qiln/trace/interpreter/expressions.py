@@ -6,6 +6,7 @@ import ast
 import operator
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -32,7 +33,6 @@ from qiln.trace.calls import (
 from qiln.trace.control import flow
 from qiln.trace.core import (
     Array,
-    RunTime,
     Scalar,
     Tracer,
     as_operand,
@@ -52,7 +52,6 @@ from qiln.trace.values import (
     Cell,
     Choice,
     Lifetimes,
-    Object,
     Objects,
     Place,
     Python,
@@ -64,7 +63,6 @@ from qiln.trace.values import (
     counted,
     made,
     new_site,
-    parts_of,
     read,
     repeated,
 )
@@ -101,6 +99,7 @@ def fork(condition: Any, if_true: Callable[[], None], if_false: Callable[[], Non
 
 
 def choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """As `fork`, for two expressions. Gives the value of the one that runs."""
     result = Variable("this expression", DEAD)
     fork(condition, lambda: result.assign(if_true()), lambda: result.assign(if_false()))
     return read(result, _undefined)
@@ -120,11 +119,20 @@ class Names:
         }
         self.globals: set[str] = set()
         self.is_users = not is_own_file(function.__code__.co_filename)
-        """qiln's own functions keep the line of the user's call."""
+        """False in qiln's own traced functions, whose errors name the line of the user's call."""
         trace[Python].globals.setdefault(function.__code__.co_filename, function.__globals__)
 
+    def site(self, node: ast.AST, kind: str = "expression") -> tuple[Any, ...]:
+        """The fallback site of this node, in the call that is being traced."""
+        return kind, node, self.trace.stack.path
+
+    def reason_for_python(self, site: Hashable) -> str | None:
+        """None unless the plan leaves the site to Python. The reason may be empty."""
+        planned = self.trace.plan.in_python
+        return planned.get(site) if planned else None  # Hashing a long path is slow.
+
     def cell_key(self, name: str, is_volatile: bool) -> Hashable:
-        """In `Plan.in_python` if the variable needs a `Cell`."""
+        """The key in `Plan.in_python` that makes this variable a `Cell`, which Python can share."""
         return "cell", self.function.__code__, self.name, name, is_volatile
 
     def _cell_or_variable(self, name: str) -> Variable:
@@ -147,6 +155,7 @@ class Names:
             self.trace[Outside].assign(place, value)
 
     def place(self, name: str) -> Place:
+        """Resolve a name as Python does: locals, outer scopes, closure cells, and then globals."""
         if name in self.variables:
             return self.variables[name]
         function, outside = self.function, self.trace[Outside]
@@ -159,13 +168,15 @@ class Names:
         return outside.global_of(function, name)
 
     def go_to(self, node: ast.expr | ast.stmt) -> None:
+        """Make the node's line the location of new ops and errors."""
         if self.is_users and self.trace.location[1:] != (node.lineno, self.name):
-            self.trace.location = Location(
-                self.function.__code__.co_filename, node.lineno, self.name
-            )
+            file = self.function.__code__.co_filename
+            self.trace.location = Location(file, node.lineno, self.name)
 
 
 class Expressions(Names):
+    """`Comprehension` fills in the first four methods, which need statements and loops."""
+
     def closure(self, node: FunctionNode) -> Any:
         raise NotImplementedError
 
@@ -195,9 +206,8 @@ class Expressions(Names):
                 return node.value
             case ast.Name():
                 self.go_to(node)
-                return read(
-                    self.place(node.id), unbound_local if node.id in self.variables else _undefined
-                )
+                unbound = unbound_local if node.id in self.variables else _undefined
+                return read(self.place(node.id), unbound)
             case ast.Attribute():
                 return get_attribute(self.evaluate(node.value), node.attr)
             case ast.Slice():
@@ -207,9 +217,8 @@ class Expressions(Names):
             case ast.BoolOp():
                 return self.connect(node.op, node.values, self.evaluate)
             case ast.IfExp(test, body, orelse):
-                return choose(
-                    self.test(test), lambda: self.evaluate(body), lambda: self.evaluate(orelse)
-                )
+                arms = (partial(self.evaluate, arm) for arm in (body, orelse))
+                return choose(self.test(test), *arms)
             case ast.NamedExpr():
                 value = self.evaluate(node.value)
                 self.assign(node.target, value)
@@ -223,9 +232,10 @@ class Expressions(Names):
                 if node.conversion in _CONVERSIONS:
                     value = call(_CONVERSIONS[node.conversion], [value], {})
                 return call(format, [value, self.evaluate(node.format_spec) or ""], {})
-        return self.making(node, self.make)
+        return self.at_site(node, self.compute)
 
-    def make(self, node: ast.expr) -> Any:
+    def compute(self, node: ast.expr) -> Any:
+        """Evaluate one of the expressions that are fallback sites."""
         match node:
             case ast.Subscript():
                 value, key = self.evaluate(node.value), self.evaluate(node.slice)
@@ -242,14 +252,15 @@ class Expressions(Names):
                 return self.call(node, self.callee(node.func))
         return self.collection(node)
 
-    def making(self, node: Any, make: Callable[[Any], Any]) -> Any:
-        """Run an expression that may make an array or an object, and that Python could run too."""
+    def at_site(self, node: Any, make: Callable[[Any], Any]) -> Any:
+        """Run `make(node)` as a fallback site, and note the origin of any new array or object."""
         trace = self.trace
         if not self.is_users:
             return make(node)
-        key, planned = ("expression", node, trace.stack.path), trace.plan.in_python
-        if planned and key in planned and not isinstance(node, ast.Call | ast.AugAssign):
-            return self.outline(node, planned[key])
+        reason = self.reason_for_python(key := self.site(node))
+        # A call is not outlined whole: its arguments stay native, and `call` hands them over.
+        if reason is not None and not isinstance(node, ast.Call | ast.AugAssign):
+            return self.outline(node, reason)
         serial, births = next_serial(), len(trace[Objects].births)
         trace.fallback.sites.append(key)
         try:
@@ -282,25 +293,28 @@ class Expressions(Names):
         return value
 
     def combine(self, node: ast.BinOp, left: Any, right: Any) -> Any:
-        for items, count in ((left, right), (right, left)) if isinstance(node.op, ast.Mult) else ():
-            if type(items) is list and len(items) == 1 and isinstance(count, Scalar):
-                result = repeated(items[0], count, new_site(node))
-                if result is not None:
-                    return result
+        if isinstance(node.op, ast.Mult):
+            # `[x] * n` with a run-time `n` makes a run-time list, if `x` can be its item.
+            items, count = (left, right) if type(left) is list else (right, left)
+            is_repeated = type(items) is list and len(items) == 1 and isinstance(count, Scalar)
+            if is_repeated and (result := repeated(items[0], count, new_site(node))) is not None:
+                return result
         function = getattr(operator, f"__{BINARY[type(node.op)]}__")
         if self.is_users:
             errstate.repeat_operator(function, left, right)
         return self.made(apply_operator(function, left, right), node)
 
     def made(self, value: Any, node: ast.expr) -> Any:
+        """Tie a new list to the expression that made it, so that it can become a run-time list."""
         return made(value, new_site(node)) if type(value) in (list, deque) else value
 
     def fold(self, function: Any, node: ast.ListComp | ast.GeneratorExp, start: Any) -> Any:
-        """A comprehension, or a generator and its consumer, as a loop that can stay one."""
+        """Run a comprehension, or a generator and its consumer, as a loop. See `desugar.py`."""
         (first, *others), _ = unstarred(node)
         items = self.header(first.iter, node)
         result = self.closure(fold(function, node))(items, start)
         sequence = counted(items) if function is list and isinstance(result, RunTimeList) else None
+        # With one clause and no condition, there is an item for each of the sequence's.
         if sequence and sequence.live is None and not others and not first.ifs:
             result.assume_length(sequence.length)
         return result
@@ -322,7 +336,7 @@ class Expressions(Names):
                         name = self.evaluate(key)
                         set_item(result, name, self.evaluate(value))
                 return result
-            case ast.DictComp(value=None):
+            case ast.DictComp(value=None):  # `{**each for each in dicts}`, since Python 3.15.
                 result = born({})
                 for each in self.generate(node.generators, node.key):
                     result.update(self.mapping(each))
@@ -346,16 +360,16 @@ class Expressions(Names):
         return born(set(members))
 
     def mapping(self, value: Any) -> Any:
-        """What follows `**`."""
+        """Check the value that follows `**`."""
         if needs_python(value, "keys", "__getitem__") or is_user_class(type(value)):
             self.trace.refuse("only Python knows the keys of this mapping")
-        if not hasattr(getattr(value, "python_type", value), "keys") and not isinstance(
-            value, Choice
-        ):
+        has_keys = hasattr(getattr(value, "python_type", value), "keys")
+        if not has_keys and not isinstance(value, Choice):
             raise TypeError(f"'{python_type(value).__name__}' object is not a mapping")
         return value
 
     def generate(self, clauses: Sequence[ast.comprehension], element: ast.expr) -> Iterator[Any]:
+        """A generator whose loops are unrolled as its items are taken."""
         inner = self.comprehension_scope([n for clause in clauses for n in targets(clause.target)])
 
         def run(items: Iterator[Any], depth: int) -> Iterator[Any]:
@@ -368,6 +382,7 @@ class Expressions(Names):
                 else:
                     yield inner.evaluate(element)
 
+        # As in Python, the first iterable is evaluated at once, and in the outer scope.
         return run(iterate(self.evaluate(clauses[0].iter)), 0)
 
     def test(self, node: ast.expr) -> Any:
@@ -379,17 +394,21 @@ class Expressions(Names):
     def connect(
         self, op: ast.boolop, nodes: Sequence[ast.expr], evaluate: Callable[[ast.expr], Any]
     ) -> Any:
+        """Evaluate `and` or `or`. Each further operand is in a branch on the one before it."""
         first = evaluate(nodes[0])
         if len(nodes) == 1:
             return first
-        arms = (lambda: self.connect(op, nodes[1:], evaluate)), lambda: first
-        return choose(truth(first), *arms[:: 1 if isinstance(op, ast.And) else -1])
+        rest = partial(self.connect, op, nodes[1:], evaluate)
+        if isinstance(op, ast.And):
+            return choose(truth(first), rest, lambda: first)
+        return choose(truth(first), lambda: first, rest)
 
     def compare(self, node: ast.Compare, left: Any, k: int) -> Any:
+        """Evaluate a chain of comparisons from its link `k`, whose left operand is given."""
         op, right = node.ops[k], self.evaluate(node.comparators[k])
         if isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn):
             is_identity = isinstance(op, ast.Is | ast.IsNot)
-            result = _identical(left, right) if is_identity else _contains(right, left)
+            result = identical(left, right) if is_identity else contains(right, left)
             result = logical_not(result) if isinstance(op, ast.IsNot | ast.NotIn) else result
         else:
             result = apply_operator(_OTHERS[type(op)], left, right)
@@ -411,32 +430,32 @@ class Expressions(Names):
         return args, kwargs
 
     def call(self, node: ast.Call, function: Any) -> Any:
-        planned, key = self.trace.plan.in_python, ("expression", node, self.trace.stack.path)
-        is_pythons = bool(planned) and key in planned
-        if is_pythons and (function is super or _has_star(node)):
-            return self.outline(node, planned[key])
-        if is_fold(function, node) and not is_pythons:
+        reason = self.reason_for_python(self.site(node))
+        if reason is not None and (function is super or _has_star(node)):
+            return self.outline(node, reason)
+        if reason is None and is_fold(function, node):
             items, *rest = node.args
             assert isinstance(items, ast.GeneratorExp)
             extra: Any = tuple(self.each([*rest, *(keyword.value for keyword in node.keywords)]))
-            if function is sum or function is list:
-                extra = extra[0] if extra else 0 if function is sum else self.made([], items)
+            if function is sum:
+                extra = extra[0] if extra else 0
+            elif function is list:
+                extra = self.made([], items)
             return self.fold(function, items, extra)
         args, kwargs = self.arguments(node)
+        # Bare `super()` takes its class from a cell, and its instance from the first argument.
         if function is super and not args:
             names = "__class__", self.function.__code__.co_varnames[0]
             args = [read(self.place(name), _undefined) for name in names]
         location = self.trace.location
-        if is_pythons:
-            return self.trace[Python].call(function, args, kwargs, planned[key])
+        if reason is not None:
+            return self.trace[Python].call(function, args, kwargs, reason)
         if self.is_users:
             errstate.repeat_call(function, args, kwargs)
         result = call(function, args, kwargs)
         self.trace.location = location
-        makes_list = (
-            any(function is f for f in (list, sorted, deque))
-            or getattr(node.func, "attr", "") == "copy"
-        )
+        is_copy = getattr(node.func, "attr", "") == "copy"
+        makes_list = is_copy or any(function is f for f in (list, sorted, deque))
         return self.made(result, node) if makes_list else result
 
     def assign(self, target: ast.expr, value: Any) -> None:
@@ -457,30 +476,12 @@ def _has_star(node: ast.Call) -> bool:
     return not named or any(isinstance(argument, ast.Starred) for argument in node.args)
 
 
-def _may_be_object(value: Any) -> bool:
-    return isinstance(value, Object) or (
-        isinstance(value, Choice) and any(map(_may_be_object, value.items))
-    )
-
-
-def _identical(a: Any, b: Any) -> Any:
-    if not (_may_be_object(a) or _may_be_object(b)):
-        return identical(a, b)
-    return current()[Python].access("`is`", operator.is_, [a, b], bool)
-
-
-def _contains(container: Any, item: Any) -> Any:
-    is_native = isinstance(container, RunTime | list | tuple | dict | set | frozenset | range | str)
-    if is_native and not isinstance(container, Object) and any(map(_may_be_object, parts_of(item))):
-        return current()[Python].operate("`in`", operator.contains, [container, item], bool, True)
-    return contains(container, item)
-
-
 def _unpack(parts: Sequence[ast.expr], value: Any) -> list[Any]:
     count, value = len(parts), by_position(value)
     star = next((k for k, part in enumerate(parts) if isinstance(part, ast.Starred)), None)
     if needs_python(value, "__iter__"):
         return conversions.unpack(value, count, star)
+    # The targets give the length, so it is checked at run time and need not be known.
     if isinstance(value, Array | RunTimeList | Choice) and star is None:
         failure = Failure(ValueError, f"expected {count} values to unpack, but got {{0}}")
         length = as_size(call(len, [value], {}))
@@ -498,9 +499,10 @@ def _unpack(parts: Sequence[ast.expr], value: Any) -> list[Any]:
 
 
 def noted(value: Any, key: tuple[Any, ...], serial: int, births: int) -> Any:
-    """Note the origin of what is new. If that is known to reach Python, hand it over now.
+    """Note the site that made a new array or object. If it is known to reach Python, share it now.
 
-    Arrays, lists and dicts are made natively and then shared. Python makes all else itself.
+    `serial` and `births` are the counts of storages and objects before the site ran. Arrays, lists
+    and dicts are made natively and then shared. For all else, Python must run the site itself.
     """
     trace, shared, is_shareable = current(), ("shared", *key[1:]), False
     if isinstance(value, tuple):
@@ -511,6 +513,7 @@ def noted(value: Any, key: tuple[Any, ...], serial: int, births: int) -> Any:
         storage = value.storage
         is_new = storage.serial > serial and storage.scope is trace.scope and not storage.shared
         is_new &= storage.origin != INPUTS
+        # An inner site that could share it has the better claim.
         if is_new and not (isinstance(storage.origin, tuple) and storage.origin[0] == "shared"):
             is_shareable = not storage.sealed and not storage.relatives(trace.scope)
             is_shareable &= storage.ordered and value.is_whole  # It must have NumPy's layout.

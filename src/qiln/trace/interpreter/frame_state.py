@@ -1,4 +1,8 @@
-"""The variables of one call, and the flags that `break`, `continue` and `return` set."""
+"""The variables of one call, and the flags that `continue`, `break` and `return` set.
+
+`skipping` means that the rest of the iteration is skipped, `leaving` that the loop ends too, and
+`returned` that the function does. Each flag implies those before it, and may be a traced bool.
+"""
 
 from __future__ import annotations
 
@@ -26,17 +30,23 @@ class FrameState(Expressions):
             Variable(name, False) for name in ("skipping", "leaving", "returned")
         )
         self.around: Names = frozenset()
+        """The names that are live as an iteration of the innermost loop ends."""
 
     def may_rebind(self, name: str) -> bool:
         return name in self.liveness.rebound or self.variables[name].value is UNBOUND
 
     def set_flags(self, *values: Any) -> None:
+        """Set the first flags to these values, and leave the others."""
         for flag, value in zip(self.flags, values, strict=False):
             if flag.value is not value:
                 flag.assign(value)
 
     def forget(self, live: Names, everything: bool = False) -> None:
-        """Drop the variables that nothing will read, of those that the current scope wrote."""
+        """Mark as dead the variables that nothing will read, so that no join has to carry them.
+
+        That is of those that the current scope has assigned to, or else of `everything`.
+        """
+        # After a jump, what counts is what the loop needs next.
         if self.skipping.value is not False:
             live = self.around if self.skipping.value is True else live | self.around
         live = frozenset() if self.returned.value is True else live

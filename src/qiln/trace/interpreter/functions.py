@@ -10,18 +10,27 @@ import builtins
 import dis
 import enum
 import inspect
-from collections.abc import Iterator, Sequence
-from types import CellType, CodeType, FunctionType, ModuleType
+from collections.abc import Sequence
+from contextlib import suppress
+from types import CellType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
 
 from qiln.ir import CompileError, Location, tree
-from qiln.trace.calls import Interpreted, adopt, call, get_attribute, is_outside, watching
+from qiln.trace.calls import (
+    Interpreted,
+    adopt,
+    call,
+    get_attribute,
+    is_outside,
+    map_children,
+    watching,
+)
 from qiln.trace.core import Tracer, current, faults
 from qiln.trace.interpreter.statements import Function
 from qiln.trace.outside import Outside
-from qiln.trace.syntax import find_source, nested_code
+from qiln.trace.syntax import all_code, find_source
 from qiln.trace.values import UNBOUND, Choice, Objects, is_opaque, plugin_spec_of
 
 _WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR")
@@ -29,6 +38,7 @@ _WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR")
 
 def interpret(function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     outside = current()[Outside]
+    # Reading these guards them, since they can be replaced between calls.
     outside.attribute(function, "__code__").get()
     defaults, named = (
         getattr(function, name) and outside.attribute(function, name).get()
@@ -38,12 +48,6 @@ def interpret(function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any
     if node is None:
         return _run_without_source(function, defaults, named, args, kwargs)
     return Function(node, function, defaults or (), named or {})(*args, **kwargs)
-
-
-def _instructions(code: CodeType) -> Iterator[tuple[CodeType, dis.Instruction]]:
-    yield from ((code, instruction) for instruction in dis.get_instructions(code))
-    for inner in nested_code(code):
-        yield from _instructions(inner)
 
 
 def _run_without_source(
@@ -63,7 +67,8 @@ def _run_without_source(
         raise error
 
     names: dict[str, Any] = {"__builtins__": vars(builtins)}
-    for owner, instruction in _instructions(code):
+    instructions = ((part, i) for part in all_code(code) for i in dis.get_instructions(part))
+    for owner, instruction in instructions:
         name = instruction.argval
         if instruction.opname in ("PUSH_EXC_INFO", "IMPORT_NAME", "LOAD_BUILD_CLASS"):
             refuse("its try, with, import or class cannot be compiled")
@@ -79,6 +84,7 @@ def _run_without_source(
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         value = outside.attribute(cell, "cell_contents", name).get()
         cells.append(CellType() if value is UNBOUND else CellType(_stand_in(value)))
+    # The same bytecode, but all that it can reach from outside is a stand-in.
     twin = FunctionType(code, names, code.co_name, _stand_in(defaults), tuple(cells))
     twin.__kwdefaults__ = _stand_in(named)
     reachable = [*args, *kwargs.values(), *names.values()]
@@ -106,10 +112,8 @@ class _Proxy(Interpreted):
 
     def __init__(self, target: Any) -> None:
         self._target = target
-        is_plain_code = isinstance(target, ModuleType | np.ufunc | type) or inspect.isroutine(
-            target
-        )
-        self._hides_operators = isinstance(target, enum.EnumMeta) or not is_plain_code
+        is_code = isinstance(target, ModuleType | np.ufunc | type) or inspect.isroutine(target)
+        self._hides_operators = isinstance(target, enum.EnumMeta) or not is_code
 
     def __getattr__(self, name: str) -> Any:
         return _stand_in(get_attribute(self._target, name))
@@ -136,40 +140,30 @@ class _Proxy(Interpreted):
         return bool(call(isinstance, [_real(value), self._target], {}))
 
 
-def _converted(value: Any, convert: Any) -> Any:
-    """Containers are rebuilt only if they must be, so that writes to the others still land."""
-    items = tree.children(value) or {}
-    parts = [convert(part) for part in items.values()]
-    if all(new is old for new, old in zip(parts, items.values(), strict=True)):
-        return value
-    return tree.assemble(type(value), list(items), parts)
-
-
 def _stand_in(value: Any) -> Any:
+    """What code without source gets in place of a value."""
     if is_opaque(value) or isinstance(value, Choice):
         current().refuse("code without source cannot be traced on objects that only Python knows")
-    if isinstance(value, Tracer | _Proxy) or (
-        isinstance(value, type) and issubclass(value, BaseException)
-    ):
+    is_exception_class = isinstance(value, type) and issubclass(value, BaseException)
+    if isinstance(value, Tracer | _Proxy) or is_exception_class:
         return value
     if tree.children(value) is not None:
-        return _converted(value, _stand_in)
+        return map_children(_stand_in, value)
     is_unguarded = is_outside(value) and not plugin_spec_of(value)
     needs_proxy = callable(value) or isinstance(value, ModuleType) or is_unguarded
     return current()[Outside].proxies.setdefault(id(value), _Proxy(value)) if needs_proxy else value
 
 
 def _real(value: Any) -> Any:
-    if (
-        isinstance(value, FunctionType)
-        and value.__globals__.keys() >= {"__builtins__"}
-        and "__name__" not in value.__globals__
-    ):
-        return _Native(value)
-    return value._target if isinstance(value, _Proxy) else _converted(value, _real)
+    """The inverse of `_stand_in`."""
+    names = value.__globals__ if isinstance(value, FunctionType) else {}
+    # Such globals are those that `_run_without_source` has made.
+    if "__builtins__" in names and "__name__" not in names:
+        return _InnerFunction(value)
+    return value._target if isinstance(value, _Proxy) else map_children(_real, value)
 
 
-class _Native(Interpreted):
+class _InnerFunction(Interpreted):
     """A function that code without source has defined, and so already sees only stand-ins."""
 
     is_users = True
@@ -177,10 +171,8 @@ class _Native(Interpreted):
     def __init__(self, function: FunctionType) -> None:
         self._function = function
         for cell in function.__closure__ or ():
-            try:
+            with suppress(ValueError):  # The cell is empty.
                 adopt(cell.cell_contents)
-            except ValueError:
-                continue
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trace = current()

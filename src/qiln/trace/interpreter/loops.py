@@ -1,4 +1,8 @@
-"""Python's `for` and `while`. A loop stays a loop, unless Python must see each iteration."""
+"""Python's `for` and `while`. A loop stays a loop, unless Python must see each iteration.
+
+There are three ways to run one. `Loop.roll` traces the body for a run-time counter or condition.
+`Loop.pull` does so for an iterator that Python advances. `Loop.unroll` traces each iteration.
+"""
 
 from __future__ import annotations
 
@@ -48,9 +52,11 @@ from qiln.trace.values import (
 
 _LONG_LIST = 32
 """A list of more numbers than this becomes a table."""
+_CANNOT_UNROLL = "unroll() needs to know the number of iterations, which is known only at run time"
 
 
-def _spelled_out(items: Any) -> Any:
+def _as_iterable(items: Any) -> Any:
+    """A `Counted` as something that Python can iterate over now. Its length must be known."""
     if not isinstance(items, Counted):
         return items
     if items.live is not None:
@@ -68,16 +74,17 @@ def _pulled(items: Any, iterator: Object) -> Pulled:
 
 
 class _UnboundedLoops(set[Hashable]):
-    """Loops whose count is no constant, though an outer loop's first trace may show one."""
+    """The loops whose count is no constant, though an outer loop's first trace may show one."""
 
 
 class _WhileLoop(flow.Loop):
-    """One with no way out waits for another thread, so what it reads must come from Python."""
+    """A `while` loop. If it can never end by itself, it must be waiting for another thread."""
 
     clock = 0
 
     def emit(self, node: Node) -> None:
         trace, outside = self.trace, self.trace[Outside]
+        # The condition is constant, so read all that it may depend on from Python each time.
         if node.regions[0].results[0] == TRUE and not trace.needs_native:
             for slot in outside.used_since(self.clock):
                 trace.fallback.leave_to_python(slot.volatile_key)
@@ -88,7 +95,7 @@ class _WhileLoop(flow.Loop):
 
 
 def _item_of_choice(sequences: Choice, index: Size) -> Any:
-    """Lists of numbers, such as the rows of an adjacency list, become one table."""
+    """An item of one of several sequences. Lists, as in an adjacency list, become one table."""
     rows = [() if row is DEAD else row for row in sequences.items]
     if not all(isinstance(row, list | tuple) for row in rows):
         return get_item(sequences, integer(index))
@@ -108,24 +115,13 @@ class Header:
 
     def sequence(self, node: ast.expr) -> Any:
         """The items. In a loop's header, `enumerate`, `zip` and `reversed` keep them `Counted`."""
-        frame = self.names
-        planned = self.trace.plan.in_python
-        is_call = (
-            isinstance(node, ast.Call)
-            and ("expression", node, self.trace.stack.path) not in planned
-        )
-        function = frame.callee(node.func) if is_call and isinstance(node, ast.Call) else None
-        if (
-            not isinstance(node, ast.Call)
-            or not any(function is f for f in (*ADAPTERS, *Hint.MAKERS))
-            or any(isinstance(argument, ast.Starred) for argument in node.args)
-        ):
-            make = partial(frame.call, function=function)
-            items = by_position(frame.making(node, make) if is_call else frame.evaluate(node))
-            if isinstance(items, Choice):
-                return Counted(as_size(call(len, [items], {})), partial(_item_of_choice, items))
-            self.rolled = items.rolled if isinstance(items, Hint) else self.rolled
-            return items.items if isinstance(items, Hint) else items
+        frame, site = self.names, self.names.site(node)
+        if not isinstance(node, ast.Call) or frame.reason_for_python(site) is not None:
+            return self.unwrapped(frame.evaluate(node))
+        function = frame.callee(node.func)
+        is_adapter = any(function is f for f in (*ADAPTERS, *Hint.MAKERS))
+        if not is_adapter or any(isinstance(argument, ast.Starred) for argument in node.args):
+            return self.unwrapped(frame.at_site(node, partial(frame.call, function=function)))
         if function in Hint.MAKERS and len(node.args) == 1:
             self.rolled = Hint.MAKERS[function]
             return self.sequence(node.args[0])
@@ -137,15 +133,24 @@ class Header:
             return ADAPTERS[function](*sequences, *args[count:], **kwargs)
         if function is enumerate and args and is_opaque(args[0]):
             return _pulled(args[0], iterator_of(args[0])).enumerated(*args[1:], **kwargs)
-        if any(isinstance(each, Pulled) for each in args) or (
-            any(map(is_opaque, args)) and any(isinstance(each, Counted) for each in args)
-        ):
-            self.trace.fallback.leave_to_python(("expression", node, self.trace.stack.path))
+        # Python cannot take a `Pulled` or a `Counted`, so then it must make its own iterators.
+        kinds = Pulled | Counted if any(map(is_opaque, args)) else Pulled
+        if any(isinstance(each, kinds) for each in args):
+            self.trace.fallback.leave_to_python(site)
             raise Retrace
-        spelled = list(map(_spelled_out, args))
-        return frame.making(node, lambda _: call(function, spelled, kwargs))
+        spelled = list(map(_as_iterable, args))
+        return frame.at_site(node, lambda _: call(function, spelled, kwargs))
+
+    def unwrapped(self, items: Any) -> Any:
+        """Take the hint off the items, and make a choice of sequences `Counted`."""
+        if isinstance(items := by_position(items), Choice):
+            return Counted(as_size(call(len, [items], {})), partial(_item_of_choice, items))
+        if isinstance(items, Hint):
+            self.rolled, items = items.rolled, items.items
+        return items
 
     def counted(self, items: Any) -> Counted | None:
+        """The items as a length and an item for each index, if a run-time loop can take them."""
         if type(items) in (list, tuple) and items and self.key not in self.trace.plan.unrolled:
             is_table = len(items) > _LONG_LIST and all(map(is_number, items))
             if self.rolled or (is_table and len(set(map(type, items))) == 1):
@@ -163,20 +168,23 @@ class Loop(Header):
         frame, node = self.frame, self.node
         items = self.sequence(node.iter) if isinstance(node, ast.For) else None
         going = Variable("going", frame.test(node.test) if isinstance(node, ast.While) else True)
-        for slot in self.trace[Outside].used_since(self.clock) if items is None else ():
-            slot.is_polled = True
+        if items is None:  # Another thread may change what the condition of a `while` reads.
+            for slot in self.trace[Outside].used_since(self.clock):
+                slot.is_polled = True
         outer, frame.around = frame.around, frame.liveness.around[node]
         frame.go_to(node)
         try:
             self.repeat(items, going)
         finally:
             frame.around = outer
+        # Only a `return` leaves `while True` without a `break`, so what follows is dead.
         endless = isinstance(node, ast.While) and getattr(node.test, "value", None) in (True, 1)
         if endless and not breaks(node.body) and frame.returned.value is not False:
             frame.set_flags(True, True, True)
             return
 
         def ended_early() -> None:
+            # The loop absorbs `break` and `continue`. Only a `return` goes further.
             frame.set_flags(frame.returned.value, frame.returned.value)
 
         def ran_out() -> None:
@@ -189,17 +197,18 @@ class Loop(Header):
             ended_early()
 
     def repeat(self, items: Any, going: Variable) -> None:
+        """Choose the way to run the loop. `going` says whether there is another iteration."""
         trace, node, sequence = self.trace, self.node, self.counted(items)
         if going.value is False or (sequence is not None and sequence.length == 0):
             return
         if sequence is None and isinstance(node, ast.For):
             iterator = items if isinstance(items, Pulled) else iterator_of(items)
-            if isinstance(iterator, Pulled | Object):
-                self.pull(
-                    iterator if isinstance(iterator, Pulled) else _pulled(items, iterator), going
-                )
+            if isinstance(iterator, Object):
+                iterator = _pulled(items, iterator)
+            if isinstance(iterator, Pulled):
+                self.pull(iterator, going)
             else:
-                self.unroll(iterator, going, trace.plan.unrolled.get(self.key), items)
+                self.unroll(iterator, going, items)
             return
         varies = sequence is not None and sequence.length.constant is None
         if varies and self.key not in trace.plan[_UnboundedLoops]:
@@ -207,11 +216,9 @@ class Loop(Header):
             if trace.plan.unrolled.pop(self.key, None):
                 raise Retrace  # It may have been unrolled only because it seemed short.
         if self.rolled is False:
-            message = (
-                "unroll() needs to know the number of iterations, which is known only at run time"
-            )
+            # The boundary keeps this error from falling back to Python.
             with trace.fallback.boundary():
-                trace.fallback.attach(asked := CompileError(message, trace.location))
+                trace.fallback.attach(asked := CompileError(_CANNOT_UNROLL, trace.location))
             trace.plan.unrolled.setdefault(self.key, asked)
         if trace.options.autograph and self.key not in trace.plan.unrolled:
             try:
@@ -221,14 +228,15 @@ class Loop(Header):
                 if signal.key != self.key:
                     raise
         error = trace.plan.unrolled.get(self.key)
+        # Fail at once if the count is over the limit, and not after that many iterations.
         if error and sequence is not None and sequence.live is None:
             count = trace[Provenance].concrete(as_operand(integer(sequence.length), INT64), error)
             if count > trace.options.limits.unroll and not self.may_stop:
                 raise trace.stack.too_many_iterations(error, trace.location)
-        self.unroll(iterator_of(_spelled_out(items)) if sequence else None, going, error)
+        self.unroll(iterator_of(_as_iterable(items)) if sequence else None, going)
 
     def pull(self, items: Pulled, going: Variable) -> None:
-        """A loop over an iterator of Python's."""
+        """Emit a loop that asks Python's iterator for each item. It cannot be unrolled."""
         if error := self.trace.plan.unrolled.get(self.key):
             raise error
 
@@ -236,14 +244,11 @@ class Loop(Header):
             self.frame.set_flags(False, False, False)
             self.frame.go_to(self.node)
             more, item = items.pull(counter)
-            flow.branch(
-                as_operand(more, BOOL),
-                [lambda: self.iteration(item(), going), lambda: going.assign(False)],
-            )
+            arms = [lambda: self.iteration(item(), going), lambda: going.assign(False)]
+            flow.branch(as_operand(more, BOOL), arms)
 
-        loop = flow.Loop(self.key, None, going, body, self.places)
         try:
-            loop.run()
+            flow.Loop(self.key, None, going, body, self.places).run()
         except Unroll as signal:
             raise self.trace.plan.unrolled[self.key] if signal.key == self.key else signal from None
 
@@ -253,6 +258,7 @@ class Loop(Header):
 
     @property
     def places(self) -> dict[str, Variable]:
+        """The variables that the loop may carry, by names that are the same in every attempt."""
         frame = self.frame
         return frame.variables | {f"${v.name}": v for v in (*frame.flags, frame.result)}
 
@@ -266,15 +272,14 @@ class Loop(Header):
         if isinstance(node, ast.For):
             going.assign(logical_not(frame.leaving.value))
         else:
-            fork(
-                frame.leaving.value,
-                lambda: going.assign(False),
-                lambda: going.assign(frame.test(node.test)),
-            )
+            stop = partial(going.assign, False)
+            fork(frame.leaving.value, stop, lambda: going.assign(frame.test(node.test)))
         frame.forget(frame.around)
 
     def roll(self, sequence: Counted | None, going: Variable) -> None:
+        """Emit a run-time loop. With no sequence it is a `while`."""
         frame, node = self.frame, self.node
+        # A run-time list may grow or shrink in the loop, so its length is tested each time.
         live: RunTimeList | None = None if sequence is None else sequence.live
         limit = None if sequence is None or live is not None else sequence.length
 
@@ -291,9 +296,8 @@ class Loop(Header):
         if live is not None:
             going.assign(has_item(ZERO))
         kind = flow.Loop if sequence else _WhileLoop
-        loop = kind(
-            self.key, limit, going if self.may_stop or limit is None else None, body, self.places
-        )
+        condition = going if self.may_stop or limit is None else None
+        loop = kind(self.key, limit, condition, body, self.places)
         if isinstance(loop, _WhileLoop):
             loop.clock = self.clock
         loop.stays_rolled = bool(self.rolled) or self.key in self.trace.plan[_UnboundedLoops]
@@ -301,29 +305,27 @@ class Loop(Header):
         loop.stays_rolled |= loop.is_independent
         loop.run()
 
-    def unroll(
-        self,
-        items: Iterator[Any] | None,
-        going: Variable,
-        error: CompileError | None,
-        source: Any = None,
-    ) -> None:
-        frame, trace, ended = self.frame, self.trace, list[None]()
+    def unroll(self, items: Any, going: Variable, source: Any = None) -> None:
+        """Trace each iteration. `items` is an iterator over `source`, or None for a `while`."""
+        frame, trace, ended = self.frame, self.trace, False
+        error = trace.plan.unrolled.get(self.key)
 
         def once() -> None:
+            nonlocal ended
             # Taking an item may have effects, so that too happens only if the loop goes on.
             if (item := None if items is None else next(items, UNBOUND)) is UNBOUND:
-                ended.append(None)
+                ended = True
             else:
                 frame.set_flags(False, False, False)
                 self.iteration(item, going)
 
         for _ in range(trace.options.limits.unroll + 1):
             if isinstance(going.value, Tracer):
+                # A `while` has no last item, so its condition must be known. In a `for`, the later
+                # iterations go in branches.
                 if items is None and error is not None:
-                    going.value = bool(
-                        trace[Provenance].concrete(as_operand(going.value, BOOL), error)
-                    )
+                    condition = as_operand(going.value, BOOL)
+                    going.value = bool(trace[Provenance].concrete(condition, error))
                 elif isinstance(source, Iterator):
                     self.stop_at_run_time(source)
             if going.value is False:
@@ -335,7 +337,7 @@ class Loop(Header):
         raise trace.stack.too_many_iterations(error, trace.location)
 
     def stop_at_run_time(self, iterator: Iterator[Any]) -> None:
-        """Tracing takes all the items, which is wrong if anything else can see the iterator."""
+        """Tracing takes all the items, which is wrong if other code can see the iterator."""
         trace = self.trace
         fresh = set(trace[Objects].born_since(self.births))
         header = ast.walk(self.node.iter) if isinstance(self.node, ast.For) else ()

@@ -1,7 +1,10 @@
 """Runs a function's statements, turning control flow on traced values into loops and branches.
 
-`break`, `continue` and `return` set flags. What follows a statement that may have jumped runs in a
-branch on those flags.
+The IR has no jumps, so `break`, `continue` and `return` set the flags of `frame_state.py`. What
+follows a statement that may have jumped runs in a branch on those flags.
+
+To add a statement, give it a case in `Frame.statement`, and one in `Liveness._before` if it assigns
+or jumps. A statement with no case is run by Python.
 """
 
 from __future__ import annotations
@@ -34,7 +37,6 @@ from qiln.trace.calls import (
 )
 from qiln.trace.control import recursive_calls
 from qiln.trace.core import (
-    Suspects,
     Tracer,
     Unreachable,
     current,
@@ -78,12 +80,8 @@ _MAX_NESTING = 10
 _Parameter = inspect.Parameter
 
 
-def _nothing() -> None:
-    pass
-
-
 class Function(Interpreted):
-    """A function with its source. One defined while tracing has its maker as `parent`."""
+    """A function to interpret. One that is defined while tracing has that scope as `parent`."""
 
     is_users = True
 
@@ -100,6 +98,7 @@ class Function(Interpreted):
         spec = node.args
         kinds: list[Any] = [_Parameter.POSITIONAL_ONLY] * len(spec.posonlyargs)
         kinds += [_Parameter.POSITIONAL_OR_KEYWORD] * len(spec.args)
+        # The defaults belong to the last parameters.
         given = [_Parameter.empty] * len(kinds) + list(defaults)
         positional = zip(spec.posonlyargs + spec.args, kinds, given[len(defaults) :], strict=True)
         parameters = [_Parameter(a.arg, kind, default=default) for a, kind, default in positional]
@@ -138,10 +137,8 @@ class Function(Interpreted):
         location, path = trace.location, trace.stack.path
         trace.stack.path = (*path, location)
         try:
-            key = self.node, id(self.real)
-            result = recursive_calls.enter(
-                key, self.parent, tuple(bound.arguments.values()), self._run
-            )
+            key, arguments = (self.node, id(self.real)), tuple(bound.arguments.values())
+            result = recursive_calls.enter(key, self.parent, arguments, self._run)
         finally:
             trace.stack.path = path
         trace.location = location
@@ -157,6 +154,8 @@ class Function(Interpreted):
 
 
 class Comprehension(Expressions):
+    """A scope that can evaluate any expression, but has no statements."""
+
     def closure(self, node: FunctionNode) -> Function:
         spec = node.args
         keywords = zip(spec.kwonlyargs, spec.kw_defaults, strict=True)
@@ -188,20 +187,24 @@ class Frame(FrameState, Comprehension):
             if self.step(node, statements[k + 1 :] if isinstance(node, ast.If) else ()):
                 return
             if self.skipping.value is not False:
+                # The rest gets one branch, or if those nest too deeply, one for each statement.
                 rest = statements[k + 1 :]
-                for part in [[each] for each in rest] if self.is_deep or not rest else [rest]:
-                    self.unless_skipping(part)
+                if rest and not self.is_deep:
+                    self.unless_skipping(rest)
+                else:
+                    for each in rest:
+                        self.unless_skipping([each])
                 return
 
     def step(self, node: ast.stmt, rest: Sequence[ast.stmt]) -> bool:
         """Run a statement. Tells whether that ran the rest of its block too."""
         trace = self.trace
-        key, planned = ("statement", node, trace.stack.path), trace.plan.in_python
-        is_users = self.is_users
-        trace.fallback.sites += [key] * is_users
+        site = self.site(node, "statement")
+        if self.is_users:
+            trace.fallback.sites.append(site)
         try:
-            if planned and key in planned:
-                self.in_python(node, planned[key])
+            if (reason := self.reason_for_python(site)) is not None:
+                self.in_python(node, reason)
             elif isinstance(node, ast.If):
                 return self.conditional(node, () if self.is_deep else rest)
             else:
@@ -211,10 +214,11 @@ class Frame(FrameState, Comprehension):
             faults.examine(error)
             raise
         finally:
-            if is_users:
+            if self.is_users:
                 trace.fallback.sites.pop()
 
     def in_python(self, node: ast.stmt, reason: str) -> None:
+        """Have Python run the statement, and then make here the jump that it made there."""
         liveness = self.liveness
         later = liveness.after[node] | self.around | liveness.captured
         before = liveness.before[node] | liveness.captured
@@ -223,6 +227,7 @@ class Frame(FrameState, Comprehension):
         def leave(way: Jump) -> None:
             if way is Jump.RETURN:
                 self.result.assign(value)
+            # `continue` sets one flag, `break` two, and `return` all three.
             self.set_flags(*[True] * way.value)
 
         def choose(ways: list[Jump]) -> None:
@@ -238,11 +243,14 @@ class Frame(FrameState, Comprehension):
 
     @property
     def is_deep(self) -> bool:
-        """From here on, a long run of early exits becomes branches in a row, not one in another."""
+        """Whether early exits must now become branches in a row, and not one inside another."""
         return len(self.trace.since(self.result.birth)) >= _MAX_NESTING
 
     def unless_skipping(self, statements: Sequence[ast.stmt]) -> None:
+        """Run the statements in a branch that is taken only if no jump has happened."""
+
         def skip() -> None:
+            # Each arm knows the flag's value, and says so to save later branches on it.
             self.set_flags(True)
             self.forget(frozenset(), everything=True)
 
@@ -257,19 +265,18 @@ class Frame(FrameState, Comprehension):
         self.forget(self.liveness.after[last], everything=self.skipping.value is True)
 
     def conditional(self, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
-        """Tells whether it ran the rest of the block too, as it does if just one arm goes on."""
-        condition, arms = self.test(node.test), [node.body, node.orelse]
-        last: ast.stmt = node
+        """Run an `if`. Tells whether that ran `rest` too, which is the rest of its block."""
+        condition, body, orelse = self.test(node.test), node.body, node.orelse
         if not isinstance(condition, Tracer):
-            self.block(arms[not condition])
+            self.block(body if condition else orelse)
             return False
-        leaves = list(map(always_jumps, arms))
-        absorbs = bool(rest) and leaves[0] != leaves[1]
+        # If just one arm goes on, the rest moves into it, and so needs no branch on the flags.
+        absorbs = bool(rest) and always_jumps(body) != always_jumps(orelse)
         if absorbs:
-            other = 1 if leaves[0] else 0
-            arms[other], last = [*arms[other], *rest], rest[-1]
+            body, orelse = (arm if always_jumps(arm) else [*arm, *rest] for arm in (body, orelse))
+        last = rest[-1] if absorbs else node
         self.go_to(node)
-        fork(condition, lambda: self.arm(arms[0], last), lambda: self.arm(arms[1], last))
+        fork(condition, lambda: self.arm(body, last), lambda: self.arm(orelse, last))
         return absorbs
 
     def statement(self, node: ast.stmt) -> None:
@@ -304,12 +311,9 @@ class Frame(FrameState, Comprehension):
                 self.assertion(node)
             case ast.FunctionDef() if not uses_type_parameters(node):
                 decorators, function = self.each(node.decorator_list), self.closure(node)
-                if getattr(node, "type_params", ()):  # Only Python can make those.
-                    self.trace[Objects].origins[id(function)] = (
-                        "statement",
-                        node,
-                        self.trace.stack.path,
-                    )
+                # If it reaches Python, then Python must define it, to give it its type parameters.
+                if getattr(node, "type_params", ()):
+                    self.trace[Objects].origins[id(function)] = self.site(node, "statement")
                 for decorator in reversed(decorators):
                     function = call(decorator, [function], {})
                 self.bind(node.name, function)
@@ -318,7 +322,7 @@ class Frame(FrameState, Comprehension):
                     self.delete(target)
             case ast.Import() | ast.ImportFrom():
                 self.import_names(node)
-            case ast.With(items) if all(self.is_harmless(item) for item in items):
+            case ast.With(items) if all(self.is_quiet_errstate(item) for item in items):
                 calls: Any = (item.context_expr for item in items)
                 with errstate.within(self.arguments(each)[1] for each in calls):
                     self.block(node.body)
@@ -327,8 +331,8 @@ class Frame(FrameState, Comprehension):
             case _:
                 self.in_python(node, "")
 
-    def is_harmless(self, item: ast.withitem) -> bool:
-        """Compiled code gives no floating-point warnings, so there are none to silence."""
+    def is_quiet_errstate(self, item: ast.withitem) -> bool:
+        """Whether it is an `np.errstate` that only ignores or warns. Native code never warns."""
         call_node = item.context_expr
         if item.optional_vars or not isinstance(call_node, ast.Call):
             return False
@@ -347,7 +351,7 @@ class Frame(FrameState, Comprehension):
             self.go_to(node)
             if self.is_users:
                 errstate.repeat_operator(function, old, value)
-            return self.making(node, lambda _: apply_operator(function, old, value))
+            return self.at_site(node, lambda _: apply_operator(function, old, value))
 
         if isinstance(target, ast.Name):
             self.store(node, partial(self.assign, target, updated(self.evaluate(target))))
@@ -357,15 +361,13 @@ class Frame(FrameState, Comprehension):
             self.store(node, partial(set_attribute, owner, target.attr, value))
         else:
             owner, key = self.evaluate(target.value), self.evaluate(target.slice)
-            if (
-                needs_python(owner, "__setitem__")
-                and (number := self.plain_addend(node)) is not None
-            ):
-                self.trace[Python].operate(
-                    "adding to an item", add_to_item, [owner, key, number], None
-                )
-                return
-            self.store(node, partial(set_item, owner, key, updated(get_item(owner, key))))
+            # `counts[key] += 1` on Python's object takes one call into Python, and not three.
+            number = self.plain_addend(node) if needs_python(owner, "__setitem__") else None
+            if number is not None:
+                operands = [owner, key, number]
+                self.trace[Python].operate("adding to an item", add_to_item, operands, None)
+            else:
+                self.store(node, partial(set_item, owner, key, updated(get_item(owner, key))))
 
     def plain_addend(self, node: ast.AugAssign) -> Any:
         """The number that it adds, if evaluating that early can make no difference."""
@@ -377,6 +379,7 @@ class Frame(FrameState, Comprehension):
         return value if is_number(value) else None
 
     def store(self, node: ast.stmt, write: Callable[[], None]) -> None:
+        """Do an assignment's write. `Outside` is told if it only increments a counter."""
         outside = self.trace[Outside]
         outside.is_adding = is_increment(node)
         try:
@@ -412,28 +415,24 @@ class Frame(FrameState, Comprehension):
         self.trace.location = location
         if isinstance(error, type) and issubclass(error, BaseException):
             error = call(error, (), {})
-        parts = (
-            list(parts_of((error.args, *vars(error).values()))) if self._made(error) else [error]
-        )
+        is_new = isinstance(error, BaseException) and id(error) in self.trace[Objects].births
+        parts = list(parts_of((error.args, *vars(error).values()))) if is_new else [error]
         if any(isinstance(p, Object) or is_opaque(p) or _is_instance(p) for p in parts):
             self.trace.refuse("this exception holds an object")
-        if isinstance(error, BaseException) and (
-            holds_tracer(parts) or not isinstance(error, Exception)
-        ):
+        # Python builds an exception with traced parts at run time. It also raises those, such as
+        # `SystemExit`, that the tracer would not catch.
+        if isinstance(error, Exception) and not holds_tracer(parts):
+            faults.accept(error)
+        elif isinstance(error, BaseException):
             Call(_raise, [type(error), error.args, dict(vars(error))], {}).emit("raise")
             raise Unreachable
-        if isinstance(error, Exception):
-            self.trace[Suspects].append((error, None))
         raise error
-
-    def _made(self, error: Any) -> bool:
-        return isinstance(error, BaseException) and id(error) in self.trace[Objects].births
 
     def assertion(self, node: ast.Assert) -> None:
         error = ast.Call(ast.Constant(AssertionError), [node.msg] if node.msg else [], [])  # type: ignore[arg-type]
         if __debug__:
             fails = logical_not(self.test(node.test))
-            fork(fails, lambda: self.raise_error(ast.copy_location(error, node)), _nothing)
+            fork(fails, lambda: self.raise_error(ast.copy_location(error, node)), lambda: None)
 
 
 def _is_instance(value: Any) -> bool:
@@ -442,6 +441,7 @@ def _is_instance(value: Any) -> bool:
 
 @named("throw")
 def _raise(kind: Any, args: tuple[Any, ...], attributes: dict[str, Any]) -> None:
+    # The user's `__init__` has been traced already, so it must not run again.
     error = kind.__new__(kind, *args)
     error.args = args
     vars(error).update(attributes)

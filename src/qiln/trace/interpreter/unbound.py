@@ -54,6 +54,7 @@ class CheckedReads(ast.NodeTransformer):
         if not isinstance(node.target, ast.Name) or node.target.id not in self.unsure:
             return self.generic_visit(node)
         first = ast.copy_location(ast.Expr(self._checked(node.target)), node)
+        # `x += 1` reads its target, so check that first. The `if` makes the two one statement.
         both = ast.If(ast.Constant(True), [first, self.generic_visit(node)], [])  # type: ignore[list-item]
         return ast.copy_location(both, node)
 
@@ -68,6 +69,7 @@ class CheckedReads(ast.NodeTransformer):
                 value[:] = [self.visit(v) if isinstance(v, ast.AST) else v for v in value]
             elif isinstance(value, ast.AST):
                 setattr(node, name, self.visit(value))
+            # An assignment in a block that may be skipped does not make a variable sure.
             if name in _MAY_NOT_RUN and not isinstance(node, ast.With):
                 self.unsure |= before
         return node

@@ -14,4 +14,4 @@ from qiln.trace.syntax.liveness import (
     targets,
     uses_type_parameters,
 )
-from qiln.trace.syntax.source import FunctionNode, find_source, nested_code
+from qiln.trace.syntax.source import FunctionNode, all_code, find_source, nested_code

@@ -1,4 +1,15 @@
-"""Syntax that the interpreter runs as simpler syntax, such as `match` and comprehensions."""
+"""Rewrites syntax into simpler syntax with the same meaning, which the interpreter can run.
+
+A comprehension, or a generator with its consumer, becomes a function with a loop. That loop can
+then stay a loop at run time. `any(x > 0 for x in xs)` is a call of this function on `xs`:
+
+    def fold(items, total):
+        for x in items:
+            if x > 0: return True
+        return False
+
+A `match` becomes a chain of `if`, and so does `a if c else b` as a statement.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +43,10 @@ raise EMPTY('{function.__name__}() iterable argument is empty')"""
         for function, symbol in ((min, "<"), (max, ">"))
     },
 }
+"""The body for each consumer. None stands for a list comprehension whose value is dropped.
+
+`LOOP` is replaced by the clauses and `ELEMENT` by the element. Other names get a prefix.
+"""
 _MATCHES_AS_SEQUENCE = 1 << 5
 _CONSTANTS: dict[str, Any] = {"EMPTY": ValueError, "STOP": StopIteration}
 _CONSTANTS |= {"ADD": sums.with_term, "SETTLE": sums.settled}
@@ -41,7 +56,7 @@ _EXTRAS: dict[Any, list[str | None]] = {
     min: ["default"],
     max: ["default"],
 }
-"""How each may be given its one further argument. None is by position."""
+"""The keywords by which each may get its one further argument. None means by position."""
 
 
 def is_fold(function: Any, call: ast.Call) -> bool:
@@ -87,11 +102,13 @@ def fold(function: Any, node: ast.ListComp | ast.GeneratorExp) -> ast.FunctionDe
             for k, clause in reversed(list(enumerate(clauses))):
                 for condition in reversed(clause.ifs):
                     body = [ast.If(condition, body, [])]
+                # As in Python, the first iterable is evaluated outside, and is an argument.
                 items = clause.iter if k else ast.Name("_qiln_items_", ast.Load())
                 body = [ast.For(clause.target, items, body, [])]
             statement: ast.stmt = body[0]
             return statement
 
+    # `while 1` is only a placeholder that parses. `Filler` puts the clauses in its place.
     text = _FOLDS[function].replace("LOOP:", "while 1:").replace("\n", "\n ")
     template = ast.parse(f"def fold(_qiln_items_, _qiln_total_):\n {text}").body[0]
     assert isinstance(template, ast.FunctionDef)
@@ -99,6 +116,7 @@ def fold(function: Any, node: ast.ListComp | ast.GeneratorExp) -> ast.FunctionDe
         ast.copy_location(child, node)
     template.body = [Filler().visit(statement) for statement in template.body]
     template = simplified(template) if function is None else template
+    # A `:=` in a comprehension assigns to a variable of the function around it.
     assigned = [n.target.id for n in ast.walk(node) if isinstance(n, ast.NamedExpr)]
     template.body.insert(0, ast.Nonlocal(assigned))
     template.name = "<listcomp>" if function in (list, None) else "<genexpr>"
@@ -115,7 +133,7 @@ def _is_sequence(kind: type) -> bool:
 
 
 def _condition(pattern: ast.pattern, subject: ast.expr) -> ast.expr:
-    """Raises `NotImplementedError` for the patterns that stay refused."""
+    """An expression that tests and binds the pattern. Raises `NotImplementedError` if none can."""
     match pattern:
         case ast.MatchValue(value):
             return ast.Compare(subject, [ast.Eq()], [value])
@@ -127,6 +145,7 @@ def _condition(pattern: ast.pattern, subject: ast.expr) -> ast.expr:
             tests = [_condition(inner, subject) if inner else ast.Constant(True)]
             if name:
                 binding = ast.NamedExpr(ast.Name(name, ast.Store()), subject)
+                # A tuple with one item is true, whatever is bound.
                 tests.append(ast.Tuple([binding], ast.Load()))
             return ast.BoolOp(ast.And(), tests)
         case ast.MatchClass(kind, [], []):
@@ -141,13 +160,13 @@ def _condition(pattern: ast.pattern, subject: ast.expr) -> ast.expr:
     raise NotImplementedError
 
 
-def _is_discarded_choice(node: ast.AST) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.IfExp)
+def _can_be_simplified(node: ast.AST) -> bool:
+    return isinstance(node.value, ast.IfExp) if type(node) is ast.Expr else type(node) is ast.Match
 
 
 class _Simplifier(ast.NodeTransformer):
     def visit_Expr(self, node: ast.Expr) -> ast.stmt:
-        """`a if c else b` for its effects is an `if`, whose arms need have no value in common."""
+        """As an `if` statement, the arms of `a if c else b` need no common type."""
         if not isinstance(choice := node.value, ast.IfExp):
             return node
         first, second = (self.visit_Expr(ast.Expr(arm)) for arm in (choice.body, choice.orelse))
@@ -167,9 +186,7 @@ class _Simplifier(ast.NodeTransformer):
 
 
 def simplified(node: Node) -> Node:
-    if not any(
-        isinstance(child, ast.Match) or _is_discarded_choice(child) for child in ast.walk(node)
-    ):
+    if not any(map(_can_be_simplified, ast.walk(node))):
         return node
     rewritten: Node = _Simplifier().visit(copy.deepcopy(node))
     return rewritten

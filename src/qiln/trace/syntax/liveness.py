@@ -114,6 +114,7 @@ def uses_type_parameters(node: ast.FunctionDef) -> bool:
 
 
 def always_jumps(statements: Sequence[ast.stmt]) -> bool:
+    """Whether control is sure not to reach the end of the block."""
     last = statements[-1] if statements else None
     if isinstance(last, ast.If):
         return always_jumps(last.body) and always_jumps(last.orelse)
@@ -121,13 +122,14 @@ def always_jumps(statements: Sequence[ast.stmt]) -> bool:
 
 
 def jumps(node: ast.AST) -> set[Jump]:
-    """The ways in which it may leave the code around it."""
+    """The ways in which the statement may jump out of the code around it."""
     kinds = {ast.Return: Jump.RETURN, ast.Break: Jump.BREAK, ast.Continue: Jump.CONTINUE}
     if isinstance(node, (*_DEFINITIONS, ast.expr)):
         return set()
     if type(node) in kinds:
         return {kinds[type(node)]}
     if isinstance(node, ast.For | ast.While):
+        # A loop absorbs the `break` and `continue` of its body, but not those of its `else`.
         inner = set[Jump]().union(*map(jumps, node.body)) & {Jump.RETURN}
         return inner.union(*map(jumps, node.orelse))
     return set[Jump]().union(*map(jumps, ast.iter_child_nodes(node)))
@@ -155,7 +157,11 @@ def _quoted_names(node: ast.Call) -> list[str]:
 
 
 class Liveness:
-    """One function. Its `body` ends in a `return`. `captured` variables are always live."""
+    """The facts about one function's variables. Its `body` is made to end in a `return`.
+
+    `before` and `after` give the names that are live at each statement. Variables that an inner
+    function has `captured` are always live.
+    """
 
     def __init__(self, node: FunctionNode) -> None:
         last = ast.Return(node.body if isinstance(node, ast.Lambda) else None)
@@ -172,21 +178,17 @@ class Liveness:
         self.quotes_locals = any(name in bindings for n in calls for name in _quoted_names(n))
         inner = _walk(*[node for node in nodes if isinstance(node, DEFERRED)])
         self.captured = {part.id for part in inner if isinstance(part, ast.Name)}
+        loops = [n for n in nodes if isinstance(n, ast.For | ast.While)] if self.captured else []
         self.rebound = {name for name, count in bindings.items() if count > 1}.union(
-            *(
-                bound_names(n)
-                for n in nodes
-                if self.captured and isinstance(n, ast.For | ast.While)
-            ),
-            *(part.names for part in inner if isinstance(part, ast.Nonlocal)),
+            *map(bound_names, loops), *(n.names for n in inner if isinstance(n, ast.Nonlocal))
         )
-        """The captured variables that may be assigned more than once are among these."""
+        """Includes each captured variable that may be assigned more than once."""
         self.locals -= self.globals
         self.locals.difference_update(*(n.names for n in nodes if isinstance(n, ast.Nonlocal)))
         self.before: dict[ast.stmt, Names] = {}
         self.after: dict[ast.stmt, Names] = {}
         self.around: dict[ast.stmt, Names] = {}
-        """For a loop, what is live as an iteration ends, by whatever way."""
+        """For each loop, what is live as an iteration ends, in whatever way."""
         self._needs: dict[ast.stmt, Names] = {}
         self._block(self.body, _NONE, _NONE)
 
@@ -215,12 +217,16 @@ class Liveness:
                 # A context manager may swallow an exception, and so skip any assignment.
                 return live | _read(*node.items) | self._block(node.body, live, around)
             case ast.Try() | ast.TryStar() | ast.Match():
+                # Python runs these whole, and they may leave at any point.
                 return live | around | _read(node)
             case ast.For() | ast.While():
                 return self._loop(node, live, around)
         return live | _read(node)
 
     def _loop(self, node: ast.For | ast.While, live: Names, around: Names) -> Names:
+        # No fixpoint is needed: the head has live what one iteration reads before it writes, and
+        # what is live after the loop. The first part is cached, or nested loops would take
+        # exponential time.
         if node not in self._needs:
             needs = self._block(node.body, _NONE, _NONE)
             if isinstance(node, ast.For):

@@ -31,9 +31,9 @@ class Text(NamedTuple):
 
 
 class Found(NamedTuple):
-    """A function to trace and as it is `written`, with the text that it is in.
+    """A function's tree, both simplified for tracing and as it is `written`, and its source text.
 
-    `owner` is the innermost class around it, and `imports` are those that it was compiled with.
+    `owner` is the innermost class around it, and `imports` are the names that its module imports.
     """
 
     node: FunctionNode
@@ -45,7 +45,7 @@ class Found(NamedTuple):
 
 
 arrived: dict[Any, Text] = {}
-"""The source that has come in pickles. It serves any equal code: cloudpickle drops file names."""
+"""The source texts that came in pickles. They match by code, since file names are lost."""
 
 
 def find_source(function: FunctionType) -> FunctionNode | None:
@@ -55,6 +55,8 @@ def find_source(function: FunctionType) -> FunctionNode | None:
 
 
 def find(code: CodeType, names: dict[str, Any] | None = None) -> Found | None:
+    """Look in the code's file, and then in the texts that pickles have brought."""
+    # The cached lines may be out of date, so read the file afresh once.
     for _ in range(2):
         if found := _in_file(code, "".join(linecache.getlines(code.co_filename, names))):
             return found
@@ -109,23 +111,24 @@ def _parse(text: str) -> Text | None:
 
 @lru_cache(maxsize=1024)
 def _in_file(code: CodeType, text: str) -> Found | None:
-    """A function keeps its nodes, by which a trace knows it, when its file's parse is dropped."""
+    """A trace knows a function by its nodes, so this cache keeps them after `_parse` drops them."""
     whole = _parse(text)
     return None if whole is None else _match(code, whole)
 
 
 @lru_cache(maxsize=1024)
 def _match(code: CodeType, text: Text) -> Found | None:
+    """The function in the text that compiles to this very bytecode, if there is one."""
     flags = code.co_flags & __future__.annotations.compiler_flag
     for node, owner in _candidates(text.module, code.co_firstlineno, text.owner):
         if getattr(node, "name", "<lambda>") == code.co_name:
+            # A notebook compiles each statement apart, so its imports may not have been seen.
             for imports in (text.imports, ()):
                 compiled = compile_alone(
                     node, owner, code.co_filename, code.co_freevars, imports, flags
                 )
                 if compiled is not None and _same_code(compiled, code):
-                    traced = _mangled(node, owner)
-                    traced = simplified(traced)
+                    traced = simplified(_mangled(node, owner))
                     return Found(traced, node, text.text, text.line, owner, imports)
     return None
 
@@ -141,12 +144,14 @@ def compile_alone(
     """Compile the node in surroundings that give its names the meaning that they had."""
     free = [name for name in closure if name != "__class__"]
     lines = [f"import {name}" for name in imports]
+    # The class gives private names their mangling, and `outer` makes the closure's cells.
     lines += [f"class {owner}:" if owner else "if True:", f" def outer({', '.join(free)}): pass"]
     module = ast.parse("\n".join(lines))
+    # Defaults and decorators are evaluated outside the function, and are no part of its code.
     bare = copy.copy(node)
     bare.args = copy.copy(node.args)
     bare.args.defaults, bare.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
-    body: list[ast.stmt] = []
+    body: list[ast.stmt]
     if isinstance(bare, ast.FunctionDef):
         bare.decorator_list = []
         body = [bare] if bare.name in free else [ast.Global([bare.name]), bare]
@@ -160,13 +165,9 @@ def compile_alone(
             code: CodeType = compile(module, file, "exec", flags, dont_inherit=True)
     except SyntaxError:
         return None
-    while not (
-        code.co_name == getattr(node, "name", "<lambda>")
-        and code.co_firstlineno == node.lineno
-        and code.co_qualname != "outer"
-    ):
-        inner = nested_code(code)
-        if not inner:
+    wanted = getattr(node, "name", "<lambda>"), node.lineno
+    while (code.co_name, code.co_firstlineno) != wanted or code.co_qualname == "outer":
+        if not (inner := nested_code(code)):
             return None
         code = inner[-1]
     return code
@@ -176,24 +177,33 @@ def nested_code(code: CodeType) -> list[CodeType]:
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
 
 
-def _essence(value: Any) -> Any:
+def all_code(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of the functions and classes in it, at any depth."""
+    yield code
+    for inner in nested_code(code):
+        yield from all_code(inner)
+
+
+def _behaviour(value: Any) -> Any:
+    """What decides how a code object or a constant behaves, without its lines and its file."""
     if isinstance(value, CodeType):
         names = value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
         counts = value.co_argcount, value.co_kwonlyargcount, value.co_posonlyargcount
-        return value.co_code, names, counts, [_essence(c) for c in value.co_consts]
+        return value.co_code, names, counts, [_behaviour(c) for c in value.co_consts]
     if isinstance(value, str) and ".<locals>." in value:
         return value.rpartition(".")[2]  # A class's qualified name says where it was compiled.
     return value if isinstance(value, frozenset) else repr(value)
 
 
 def _words(code: CodeType) -> set[str]:
+    """The names and numbers in the code, at any depth."""
     constants = (repr(c) for c in code.co_consts if isinstance(c, int | float | complex))
     found = {*code.co_names, *code.co_varnames, *constants}
     return found.union(*map(_words, nested_code(code)))
 
 
 def _same_code(compiled: CodeType, running: CodeType) -> bool:
-    if _essence(compiled) == _essence(running):
+    if _behaviour(compiled) == _behaviour(running):
         return True
     # pytest rewrites assertions as it imports a test, so there only the words can be compared.
     rewritten = any(word.startswith("@py") for word in _words(running))
@@ -201,7 +211,7 @@ def _same_code(compiled: CodeType, running: CodeType) -> bool:
 
 
 def _mangled(node: FunctionNode, owner: str | None) -> FunctionNode:
-    """In a class, `self.__x` means `self._Class__x`."""
+    """The tree with its private names mangled: in a class, `self.__x` is `self._Class__x`."""
 
     def private(child: ast.AST) -> Iterator[tuple[str, str]]:
         for field in ("attr", "id", "arg"):

@@ -1,7 +1,7 @@
-"""The built-in `sum`. From Python 3.12 on, it makes up for the rounding errors of its own floats.
+"""The built-in `sum`, which from Python 3.12 on compensates for the rounding errors of floats.
 
-It then carries a *state*: the total, and what rounding has lost of its real and imaginary parts.
-With other items those two stay zero, and the loop is a plain reduction.
+Its loop carries a *state*: the total, and the errors of its real and imaginary parts. Unless the
+items are Python's floats those errors stay zero, and the loop is a plain reduction.
 """
 
 from __future__ import annotations
@@ -18,26 +18,27 @@ _OF_EVERY_NUMBER = sys.version_info >= (3, 14)
 def _added(total: Any, lost: Any, term: Any) -> tuple[Any, Any]:
     """Neumaier's step: the smaller operand is the one that loses bits."""
     result = total + term
-    return result, lost + (
-        (total - result) + term if abs(total) >= abs(term) else (term - result) + total
-    )
+    error = (total - result) + term if abs(total) >= abs(term) else (term - result) + total
+    return result, lost + error
 
 
-def _mended(total: Any, lost: Any) -> Any:
-    """After an overflow, what is lost is not finite, and means nothing."""
+def _corrected(total: Any, lost: Any) -> Any:
+    """After an overflow the error is not finite, and is ignored."""
     return total + lost if lost and lost - lost == 0 else total
 
 
 def settled(state: Any) -> Any:
+    """The sum that a state stands for."""
     total, real, imag = state
     if type(total) is float:
-        return _mended(total, real)
+        return _corrected(total, real)
     if type(total) is complex:
-        return complex(_mended(total.real, real), _mended(total.imag, imag))
+        return complex(_corrected(total.real, real), _corrected(total.imag, imag))
     return total
 
 
 def with_term(state: Any, term: Any) -> Any:
+    """The state after one more item. The cases are those of CPython's own loop."""
     total, real, imag = state
     is_whole = type(term) is int or type(term) is bool
     if (type(term) is float or (is_whole and _OF_EVERY_NUMBER)) and type(total) is float:
@@ -52,4 +53,5 @@ def with_term(state: Any, term: Any) -> Any:
         if type(term) is complex:
             y, imag = _added(y, imag, term.imag)
         return complex(x, y), real, imag
+    # Any other item ends the compensation.
     return (settled(state) if real or imag else total) + term, 0.0, 0.0
