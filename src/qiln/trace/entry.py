@@ -15,58 +15,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln.ir import (
-    Action,
-    CompileError,
-    Layout,
-    Location,
-    Operand,
-    OutOfScopeError,
-    Program,
-    Region,
-    Step,
-    Var,
-    tree,
-    verify,
-)
+from qiln import ir
+from qiln.ir import Action, CompileError, Layout, Location, Operand, Program, tree
+from qiln.trace import core, values
 from qiln.trace.calls import Interpreted, call
 from qiln.trace.control import flow, recursive_calls
-from qiln.trace.core import (
-    WHOLE_FUNCTION,
-    Array,
-    Axes,
-    Fallback,
-    History,
-    Options,
-    Plan,
-    Provenance,
-    Retrace,
-    Scalar,
-    Source,
-    Stream,
-    Trace,
-    TracedPackage,
-    Unreachable,
-    Upcalls,
-    active,
-    current,
-    faults,
-    package_of,
-)
+from qiln.trace.core import WHOLE_FUNCTION, Fallback, Plan, Retrace, Source, Trace, current, faults
 from qiln.trace.interpreter import interpret
 from qiln.trace.outside import Outside, Preloads, refuse_self_overlap
 from qiln.trace.python import ErrorPaths, PythonCalls, Results, finisher, outline
-from qiln.trace.values import (
-    INPUTS,
-    Apply,
-    Lifetimes,
-    Object,
-    RunningPlugin,
-    plugin_has_control,
-    plugin_spec_of,
-    running_plugin,
-    write,
-)
 
 _MAX_FALLBACK_ROUNDS = 60
 """After this many attempts that each left more to Python, the whole function is left to it."""
@@ -76,13 +33,13 @@ _ESCAPED = (
     "a value from a run-time loop or branch, or from another compiled call, is used outside it. "
     "It got there through an object that qiln cannot follow"
 )
-_UPCALLS = Upcalls(
+_UPCALLS = core.Upcalls(
     call,
     interpret,
     outline,
     before_failure=lambda node: current()[ErrorPaths].before_failure(node),
-    has_plugin=lambda: running_plugin() is not None,
-    plugin_has_control=plugin_has_control,
+    has_plugin=lambda: values.running_plugin() is not None,
+    plugin_has_control=values.plugin_has_control,
 )
 
 
@@ -90,7 +47,7 @@ class Argument(NamedTuple):
     name: str
     value: Any
     static: bool = False
-    axes: Axes | None = None
+    axes: core.Axes | None = None
 
 
 @dataclass(frozen=True)
@@ -98,13 +55,13 @@ class Traced:
     """A program, and all that its caller must do before and after running it."""
 
     program: Program
-    steps: list[Step]
+    steps: list[ir.Step]
     """They fetch the inputs, and check that the program is valid for them."""
     passed: list[int]
     """The steps whose values `finish` needs besides the program's results."""
     finish: Callable[[Sequence[Any]], Any] | None
     """Writes to outside objects and builds the return value. None if the results are that value."""
-    bookkeeping: set[Var]
+    bookkeeping: set[ir.Var]
     specialised: list[str]
     fallbacks: dict[str, Fallback]
     subjects: list[str]
@@ -123,14 +80,14 @@ def trace_call(
     function: Callable[..., Any],
     arguments: Sequence[Argument],
     keywords: Sequence[str],
-    options: Options,
-    history: History,
+    options: core.Options,
+    history: core.History,
 ) -> Traced:
     """Trace `function`. The last of the arguments are passed by name, as `keywords` lists them."""
     plan, rounds = Plan(dict.fromkeys(history.in_python, "")), 0
     while True:
         trace = Trace(options, plan, history, _UPCALLS)
-        token = active.set(trace)
+        token = core.active.set(trace)
         try:
             traced = _Attempt(trace, function).run(arguments, keywords)
             history.specialisations += bool(traced.specialised)
@@ -151,8 +108,8 @@ def trace_call(
                     error.location = trace.location  # type: ignore[attr-defined]
                 raise
         finally:
-            active.reset(token)
-            if plugin := trace[RunningPlugin].plugin:
+            core.active.reset(token)
+            if plugin := trace[values.RunningPlugin].plugin:
                 plugin.close()
         if trace.fallback.pending:
             # What was learnt about code that Python now runs may no longer hold.
@@ -206,9 +163,9 @@ class _Attempt:
             code = inner.__code__
             trace.location = Location(code.co_filename, code.co_firstlineno, code.co_name)
             self.outside.own_globals = self.python.globals[code.co_filename] = inner.__globals__
-            package = package_of(inner.__globals__.get("__name__"))
-            if package not in ("numpy", "qiln") and not plugin_spec_of(inner):
-                trace[TracedPackage].name = package
+            package = core.package_of(inner.__globals__.get("__name__"))
+            if package not in ("numpy", "qiln") and not values.plugin_spec_of(inner):
+                trace[core.TracedPackage].name = package
 
     def run(self, arguments: Sequence[Argument], keywords: Sequence[str]) -> Traced:
         trace, outside, start = self.trace, self.outside, self.trace.location
@@ -238,7 +195,7 @@ class _Attempt:
             outside.steps,
             results.passed[::-1],
             None if is_plain and not writes else finisher(writes, returns),
-            trace[Provenance].bookkeeping,
+            trace[core.Provenance].bookkeeping,
             sorted(trace.plan.static),
             trace.fallback.taken,
             outside.subjects,
@@ -249,8 +206,8 @@ class _Attempt:
             + [outside.parameters[k].source.name for k in written],
             outside.seeds,
             self.python.calls_back
-            or running_plugin() is not None
-            or bool(outside.seeds and not isinstance(trace.options.seeds, Stream)),
+            or values.running_plugin() is not None
+            or bool(outside.seeds and not isinstance(trace.options.seeds, core.Stream)),
         )
 
     def admit(self, position: int, argument: Argument) -> Any:
@@ -260,7 +217,7 @@ class _Attempt:
         source = Source(argument.value, step, argument.name)
         if WHOLE_FUNCTION in self.trace.plan.in_python:
             outside.guard(source, _type_and_dtype)  # A call with other types may yet be native.
-            return Object(outside.reference(source))
+            return values.Object(outside.reference(source))
         return outside.admit(source, not argument.static, argument.axes)
 
     def describe_parameters(self, arguments: Any) -> Any:
@@ -269,9 +226,9 @@ class _Attempt:
         positions: dict[Any, int] = {p.storage or p.var: k for k, p in enumerate(parameters)}
 
         def leaf(value: Any) -> Any:
-            if isinstance(value, Array) and value.storage in positions:
+            if isinstance(value, core.Array) and value.storage in positions:
                 return tree.Leaf(positions[value.storage], "array")
-            if isinstance(value, Scalar) and value.content in positions:
+            if isinstance(value, core.Scalar) and value.content in positions:
                 return tree.Leaf(positions[value.content], "python" if value.weak else "scalar")
             return value
 
@@ -289,7 +246,7 @@ class _Attempt:
             if (reason := trace.plan.in_python.get(WHOLE_FUNCTION)) is not None:
                 return self.python.call(function, args, kwargs, reason)
             return call(function, args, kwargs)
-        except Unreachable:
+        except core.Unreachable:
             return None
         except (CompileError, RecursionError):
             raise
@@ -311,7 +268,7 @@ class _Attempt:
     def end_call(self) -> list[Any]:
         """Release what the function still holds, and give its changes to outside objects."""
         trace = self.trace
-        trace[Lifetimes].end(trace)
+        trace[values.Lifetimes].end(trace)
         self.python.sync.review()
         changes = self.outside.changes()
         if changes and trace.options.standalone:
@@ -341,9 +298,9 @@ class _Attempt:
                 written[k] = final
                 if parameter.original is not None:  # The program got a copy, so copy that back.
                     original, copy = map(results.pass_in, (parameter.original, parameter.source))
-                    writes.append(Apply(write, original, Action.ITEM, ..., copy))
+                    writes.append(values.Apply(values.write, original, Action.ITEM, ..., copy))
         for pack, *_ in outside.packs.values():
-            if INPUTS in self.trace.plan.in_python:
+            if values.INPUTS in self.trace.plan.in_python:
                 pack.give_up()
             pack.protect([outside.parameters[k].source for k in written])
         if self.trace.fallback.pending:
@@ -360,7 +317,7 @@ class _Attempt:
         return Program(
             self.name,
             tuple(outside.sizes),
-            Region([p.var for p in outside.parameters], self.trace.block.nodes, outputs),
+            ir.Region([p.var for p in outside.parameters], self.trace.block.nodes, outputs),
             tuple(written),
             signature,
             returns,
@@ -373,8 +330,8 @@ class _Attempt:
         """Reject a program that is not valid, and complete the list of its fallbacks."""
         taken = self.trace.fallback.taken
         try:
-            verify(program)
-        except OutOfScopeError as error:
+            ir.verify(program)
+        except ir.OutOfScopeError as error:
             raise CompileError(_ESCAPED, start) from error
         faults.require_no_doubts(program.body)
         for name, (location, runs_in, _) in taken.items():

@@ -15,23 +15,10 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import DTYPE_NAMES, INDEX, TRUE, ZERO, CompileError, Const, Operand, Size, named, tree
+from qiln.trace import core
 from qiln.trace.calls import adopt
 from qiln.trace.control import EmptyListPlan, raise_at_run_time
-from qiln.trace.core import (
-    Array,
-    Fallback,
-    Provenance,
-    Unreachable,
-    current,
-    implements,
-    is_number,
-    is_numerical,
-    is_weak,
-    known_order,
-    laid_out,
-    order_of,
-    wrap,
-)
+from qiln.trace.core import Array, current
 from qiln.trace.outside import Outside
 from qiln.trace.values import Call, Python, is_known
 
@@ -88,10 +75,10 @@ def _is_of_empty_list(value: Any) -> bool:
 
 def kind_of(value: Any) -> tuple[Any, ...] | None:
     """The dtype, rank and weakness of a result, or None if it has no native type."""
-    if not (type(value) is np.ndarray or is_number(value)):
+    if not (type(value) is np.ndarray or core.is_number(value)):
         return None
     dtype = np.asarray(value).dtype
-    return (dtype, np.ndim(value), is_weak(value)) if dtype in DTYPE_NAMES else None
+    return (dtype, np.ndim(value), core.is_weak(value)) if dtype in DTYPE_NAMES else None
 
 
 def _typed_by_data(name: str) -> CompileError:
@@ -109,17 +96,17 @@ def checked_results(name: str, kinds: list[Any], result: Any) -> Sequence[Any]:
     return values
 
 
-@implements("call in NumPy")
+@core.implements("call in NumPy")
 def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace = current()
     values = list(tree.leaves((args, kwargs)))
     is_typed = function.__name__ not in _TYPED_BY_DATA and "scimath" not in name
     takes_code = any(callable(value) and not isinstance(value, type | np.ufunc) for value in values)
     writes = any(name.startswith("overwrite") and flag is True for name, flag in kwargs.items())
-    if not is_numerical(function) or takes_code or writes or not is_known(values):
+    if not core.is_numerical(function) or takes_code or writes or not is_known(values):
         return trace[Python].call(function, args, kwargs)
     call = Call(function, args, kwargs)
-    provenance = trace[Provenance]
+    provenance = trace[core.Provenance]
     # Another library's function on constants runs now, so that the program does not need it.
     if not name.startswith(("numpy", "ndarray")) and all(
         map(provenance.is_constant, call.operands)
@@ -131,7 +118,7 @@ def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[st
         # NumPy rejects it. Sharing the arrays with Python would slow the path with items too.
         call.emit(name)
         raise_at_run_time(_typed_by_data(name))
-        raise Unreachable
+        raise core.Unreachable
     kinds = list(map(kind_of, tree.leaves(result)))
 
     def is_view(leaf: Any) -> bool:
@@ -143,16 +130,16 @@ def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[st
     if samples is None or None in kinds or loses_view:
         return trace[Python].call(function, args, kwargs)
 
-    trace.fallback.taken.setdefault(name, Fallback(trace.location, "NumPy"))
+    trace.fallback.taken.setdefault(name, core.Fallback(trace.location, "NumPy"))
     types = [kind[:2] for kind in kinds if kind]
     results = iter(call.emit(name, partial(checked_results, name, kinds), types))
     arrays = [value for value in values if isinstance(value, Array)]
-    are_known = all(known_order(array) is not None for array in arrays)
+    are_known = all(core.known_order(array) is not None for array in arrays)
 
     def traced(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray):
-            return wrap(next(results), is_weak(leaf))
-        array = laid_out(next(results), order_of(leaf) if are_known else None)
+            return core.wrap(next(results), core.is_weak(leaf))
+        array = core.laid_out(next(results), core.order_of(leaf) if are_known else None)
         if is_view(leaf):
             for source in arrays:
                 array.storage.overlaps(source.storage, TRUE)

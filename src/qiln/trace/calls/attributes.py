@@ -5,57 +5,18 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
-from types import (
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+from qiln.trace import core, values
+from qiln.trace.calls import protocols
 from qiln.trace.calls.foreign import adopt, birth_for_writing, is_key_known, part_of
-from qiln.trace.calls.protocols import (
-    Inlined,
-    Super,
-    class_of,
-    is_generated_method,
-    is_outside,
-    is_traced_method,
-    needs_python,
-    special_method,
-)
+from qiln.trace.calls.protocols import is_outside, special_method
 from qiln.trace.calls.reach import Reach
 from qiln.trace.control import each_kind, each_object, select, shared_class
-from qiln.trace.core import (
-    Array,
-    RunTime,
-    Tracer,
-    current,
-    is_constant,
-    is_numerical,
-    is_scipy_distribution,
-    is_user_class,
-)
+from qiln.trace.core import Array, RunTime, current, is_user_class
 from qiln.trace.outside import Outside, packed_attribute
-from qiln.trace.values import (
-    DEAD,
-    UNBOUND,
-    BoundMethod,
-    Choice,
-    Lifetimes,
-    Member,
-    Object,
-    Objects,
-    Place,
-    Python,
-    RunningPlugin,
-    Text,
-    is_code,
-    is_opaque,
-    is_passive,
-    plugin_for,
-)
+from qiln.trace.values import DEAD, UNBOUND, BoundMethod, Choice, Object, Python, is_opaque
 
 
 def _bound(member: Any, instance: Any, kind: type) -> Any:
@@ -72,7 +33,7 @@ def _bound(member: Any, instance: Any, kind: type) -> Any:
     return member.__get__(instance, kind)
 
 
-def _own_attribute(value: Any, name: str) -> Place:
+def _own_attribute(value: Any, name: str) -> values.Place:
     """The attribute that is stored in the object itself, as a place that can be assigned to."""
     trace = current()
     if is_outside(value):
@@ -89,19 +50,20 @@ def _own_attribute(value: Any, name: str) -> Place:
         else:
             object.__setattr__(value, name, new)
 
-    birth = trace[Objects].births.get(id(value), (value, trace.root))[1]
-    return Member((id(value), name), f"{type(value).__name__}.{name}", birth, get, put)
+    birth = trace[values.Objects].births.get(id(value), (value, trace.root))[1]
+    return values.Member((id(value), name), f"{type(value).__name__}.{name}", birth, get, put)
 
 
 def get_attribute(value: Any, name: str) -> Any:
     outside, kind = current()[Outside], type(value)
-    if isinstance(value, Tracer):
-        if (plugin := current()[RunningPlugin].plugin) and not hasattr(value.python_type, name):
+    if isinstance(value, core.Tracer):
+        if (plugin := values.running_plugin()) and not hasattr(value.python_type, name):
             return plugin.get_attribute(value, name)
         return value.python_type if name == "__class__" else value.__getattr__(name)
     if isinstance(value, Object):
         return _attribute_in_python(value, name)
-    if isinstance(value, Text) and callable(getattr(str, name, None)) and not is_key_known(value):
+    is_text_method = isinstance(value, values.Text) and callable(getattr(str, name, None))
+    if is_text_method and not is_key_known(value):
         return BoundMethod(value, name)
     if isinstance(value, ModuleType):
         hasattr(value, name)  # A module may add a name when it is first asked for.
@@ -109,20 +71,20 @@ def get_attribute(value: Any, name: str) -> Any:
         return adopt(getattr(value, name)) if found is UNBOUND else found
     if isinstance(value, Choice):
         return _attribute_of_choice(value, name)
-    if isinstance(value, Super):
+    if isinstance(value, protocols.Super):
         instance = None if isinstance(value.instance, type) else value.instance
-        order = (value.instance if instance is None else class_of(instance)).__mro__
+        order = (value.instance if instance is None else protocols.class_of(instance)).__mro__
         found = outside.class_attribute(order[order.index(value.start) + 1 :], name)
         if found is UNBOUND:
             raise AttributeError(f"'super' object has no attribute '{name}'")
         return _bound(found, instance, order[0])
-    if plugin := plugin_for(value):
+    if plugin := values.plugin_for(value):
         return plugin.get_attribute(value, name)
     if isinstance(value, type):
         return _attribute_of_class(value, name)
     if is_opaque(value):
         return _attribute_of_library(value, name)
-    if is_passive(value):
+    if values.is_passive(value):
         return part_of(value, adopt(getattr(value, name)))
     if isinstance(value, enum.Enum):
         outside.source_of(value, f"{kind.__name__}.{value._name_}")  # However it was looked up.
@@ -143,7 +105,7 @@ def _attribute_of_class(kind: type, name: str) -> Any:
         return outside.admit(outside.source_of(kind[name], f"{kind.__name__}.{name}"))
     if found is UNBOUND:
         found = getattr(kind, name)
-        if not is_code(found) and not is_constant(found):
+        if not values.is_code(found) and not core.is_constant(found):
             return outside.attribute(kind, name).get()  # Mutable data needs a guard.
     return _bound(found, None, kind) if is_user_class(kind) else found
 
@@ -163,7 +125,7 @@ def _attribute_of_instance(value: Any, name: str) -> Any:
         return _bound(member, value, kind)
     if method := special_method(value, "__getattr__"):
         return current().upcalls.call(method, [name], {})
-    if needs_python(value, "__getattr__"):
+    if protocols.needs_python(value, "__getattr__"):
         return _attribute_in_python(value, name)
     raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
 
@@ -198,13 +160,18 @@ def _is_stored(value: Any, name: str) -> bool:
     return is_plain and hasattr(value, "__dict__") and not hasattr(type(member), "__get__")
 
 
+def _is_density(value: Any, name: str) -> bool:
+    """Whether it is a pure method of a distribution, such as `scipy.stats.norm.pdf`."""
+    return core.is_scipy_distribution(value) and core.is_numerical(getattr(value, name, None))
+
+
 def _attribute_of_library(value: Any, name: str) -> Any:
     """Plain data is read and guarded as the call starts. For all else, Python does the read."""
     trace, outside = current(), current()[Outside]
-    if is_scipy_distribution(value) and is_numerical(method := getattr(value, name, None)):
+    if _is_density(value, name):
         if is_outside(value):
             outside.pin(value)
-        return method
+        return getattr(value, name)
     is_data = _is_stored(value, name) and (
         name in vars(value) or (id(value), name) in outside.written
     )
@@ -220,11 +187,11 @@ def get_method(value: Any, name: str) -> Any:
         return BoundMethod(value, name)
     if isinstance(value, Array) and name in ("resize", "setflags"):
         current().give_up(f"ndarray.{name} changes more than an array's elements")
-    if not isinstance(value, RunTime | ModuleType | type) and needs_python(value, name):
+    if not isinstance(value, RunTime | ModuleType | type) and protocols.needs_python(value, name):
         member = inspect.getattr_static(value, name, None)
         is_method = inspect.isroutine(member) and name not in getattr(value, "__dict__", ())
         is_method &= not isinstance(member, staticmethod | classmethod) or is_opaque(value)
-        if is_method and not (is_scipy_distribution(value) and is_numerical(getattr(value, name))):
+        if is_method and not _is_density(value, name):
             return BoundMethod(value, name)
     return get_attribute(value, name)
 
@@ -236,7 +203,7 @@ def _attribute_of_choice(choice: Choice, name: str) -> Any:
     items = [item for item in choice.items if item is not DEAD]
     # A method or a property that all the options share is traced once, on the choice itself.
     if isinstance(member, property) or (
-        isinstance(member, FunctionType | Inlined)
+        isinstance(member, FunctionType | protocols.Inlined)
         and all(_stored_attribute(item, name, member) is UNBOUND for item in items)
     ):
         return _bound(member, choice, kind)
@@ -275,7 +242,7 @@ def set_attribute(value: Any, name: str, new: Any) -> None:
         getattr(value, name)[...] = new
     elif isinstance(value, RunTime):
         trace.give_up(f"setting .{name} on an array or a number has no native form")
-    elif plugin := plugin_for(value):
+    elif plugin := values.plugin_for(value):
         plugin.set_attribute(value, name, new)
     elif method := special_method(value, "__setattr__"):
         current().upcalls.call(method, [name, new], {})
@@ -295,19 +262,19 @@ def assign_plainly(value: Any, name: str, new: Any) -> None:
     if not is_outside(value):
         trace = current()
         birth_for_writing(value)
-        trace[Lifetimes].hold(trace, trace.root, (id(value), name), new)
+        trace[values.Lifetimes].hold(trace, trace.root, (id(value), name), new)
     current()[Outside].assign(_own_attribute(value, name), new)
 
 
 def _is_set_in_python(value: Any, name: str) -> bool:
     """Whether the assignment may run code that is not traced."""
     kind = type(value)
-    if is_passive(value):
+    if values.is_passive(value):
         return True
     if is_opaque(value):
         is_plain = _inherits(kind, "__setattr__")
         return not (is_plain and _is_stored(value, name))
-    if not is_user_class(kind) or plugin_for(value) or special_method(value, "__setattr__"):
+    if not is_user_class(kind) or values.plugin_for(value) or special_method(value, "__setattr__"):
         return False
     member = current()[Outside].class_attribute(kind.__mro__, name)
     is_plain = isinstance(member, property | MemberDescriptorType | RunTime)
@@ -319,4 +286,4 @@ def _has_foreign_setter(kind: type) -> bool:
     """Whether a library decides where attributes are kept, as `threading.local` does."""
     setter = next(vars(base)["__setattr__"] for base in kind.__mro__ if "__setattr__" in vars(base))
     is_usual = any(setter is base.__setattr__ for base in (object, SimpleNamespace, BaseException))
-    return not (is_usual or is_traced_method(setter) or is_generated_method(setter))
+    return not (is_usual or protocols.is_known_method(setter))

@@ -16,65 +16,25 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Action, Const, DType, Failure, Operand, tree
+from qiln.trace import control, core, values
 from qiln.trace.calls.attributes import get_attribute, set_attribute
 from qiln.trace.calls.dispatch import call
 from qiln.trace.calls.foreign import call_library
 from qiln.trace.calls.operators import apply_operator
 from qiln.trace.calls.protocols import Super, has_object, special_method
-from qiln.trace.control import (
-    as_choice,
-    each_kind,
-    each_object,
-    flow,
-    resolved,
-    select,
-    shared_class,
-)
-from qiln.trace.core import (
-    Array,
-    RunTime,
-    Tracer,
-    any_of,
-    as_operand,
-    as_size,
-    common_dtype,
-    current,
-    declare,
-    dtype_of,
-    holds_tracer,
-    implements,
-    integer,
-    is_number,
-    is_weak,
-    native_form,
-    wrap,
-)
+from qiln.trace.control import as_choice, each_kind, each_object, flow
+from qiln.trace.core import Array, Tracer, as_operand, current, implements, integer, is_number, wrap
 from qiln.trace.numbers import Mixed, arithmetic, by_case, each_case, either, negation, require
 from qiln.trace.outside import Outside
-from qiln.trace.values import (
-    DEAD,
-    Call,
-    Choice,
-    Object,
-    Objects,
-    Python,
-    Range,
-    RunTimeList,
-    Text,
-    Variable,
-    holds_opaque,
-    is_opaque,
-    parts_of,
-    single,
-    spelled,
-)
+from qiln.trace.values import DEAD, Call, Choice, Object, Objects, Python, Range, RunTimeList, Text
 
 _NOTHING: Any = object()
+_NATIVE_CONTAINERS = (core.RunTime, list, tuple, dict, set, frozenset, range, str)
 _replaces = partial(implements, always=True, declines=has_object)
 """For a native form that takes any object that is in a container, or that comes from outside."""
 
 _replaces(super)(Super)
-declare(range, declines=lambda bounds: False)
+core.declare(range, declines=lambda bounds: False)
 
 
 def _interpret(function: Any, *args: Any) -> Any:
@@ -87,7 +47,7 @@ def truth(value: Any = False) -> Any:
         value = call(method, [], {})
     if isinstance(value, Choice):
         return each_object(value, truth)
-    value = integer(value.length) if isinstance(value, RunTimeList) else spelled(value)
+    value = integer(value.length) if isinstance(value, RunTimeList) else values.spelled(value)
     return arithmetic.truth(value)
 
 
@@ -109,7 +69,7 @@ def identical(a: Any, b: Any) -> Any:
     if a is b:
         return True
     if isinstance(a, Choice) or isinstance(b, Choice):
-        return resolved([a, b], lambda pair: identical(*pair))
+        return control.resolved([a, b], lambda pair: identical(*pair))
     if is_number(a) and is_number(b) and (isinstance(a, Mixed) or isinstance(b, Mixed)):
         return each_case(identical, a, b)
     sources = [trace[Outside].sources.get(id(value)) for value in (a, b)]
@@ -141,32 +101,32 @@ def _may_be_one(a: Any, b: Any) -> bool:
 
 def contains(container: Any, item: Any) -> Any:
     """`item in container`."""
-    is_native = isinstance(container, RunTime | list | tuple | dict | set | frozenset | range | str)
-    if is_native and not isinstance(container, Object) and any(map(_may_be_object, parts_of(item))):
+    is_native = isinstance(container, _NATIVE_CONTAINERS) and not isinstance(container, Object)
+    if is_native and any(map(_may_be_object, values.parts_of(item))):
         return current()[Python].operate("`in`", operator.contains, [container, item], bool, True)
     if method := special_method(container, "__contains__"):
         return truth(call(method, [item], {}))
     if isinstance(container, Choice) or isinstance(item, Choice):
-        return resolved([container, item], lambda pair: contains(*pair))
+        return control.resolved([container, item], lambda pair: contains(*pair))
     if isinstance(container, RunTimeList):
         return _interpret(_holds, container, item)
-    item = spelled(item)
+    item = values.spelled(item)
     if isinstance(container, Array):
-        return native_form(operator.contains)(container, item)
+        return core.native_form(operator.contains)(container, item)
     is_range = isinstance(container, range | Range)
     if is_range and isinstance(item, Mixed):
         return each_object(as_choice(item), partial(contains, container))
     if is_range and isinstance(item, Tracer) and item.dtype.kind in "iu":
-        offset = integer(as_size(item)) - container.start
+        offset = integer(core.as_size(item)) - container.start
         steps = offset // container.step
         return (offset % container.step == 0) & (steps >= 0) & (steps < _len(container))
     if isinstance(container, list | tuple | set | frozenset | dict):
         # A number is never None, so a None among the options need not stop a native search.
         options = [v for v in container if v is not None or not is_number(item)]
-        values = (item, *options)
-        if all(map(is_number, tree.leaves(values))) and holds_tracer(values):
+        arguments = (item, *options)
+        if all(map(is_number, tree.leaves(arguments))) and core.holds_tracer(arguments):
             matches = (truth(apply_operator(operator.eq, item, v)) for v in options)
-            return wrap(any_of(current(), [as_operand(m, BOOL) for m in matches]), weak=True)
+            return wrap(core.any_of(current(), [as_operand(m, BOOL) for m in matches]), weak=True)
     return call_library(operator.contains, [container, item], {})
 
 
@@ -179,8 +139,8 @@ def python_type(value: Any, /) -> Any:
     if isinstance(value, Mixed):
         return Choice(value.tag(), tuple(type(kind.sample) for kind in value.kinds))
     if isinstance(value, Choice):
-        return shared_class(value) or each_kind(value, python_type)
-    return value.python_type if isinstance(value, RunTime) else type(value)
+        return control.shared_class(value) or each_kind(value, python_type)
+    return value.python_type if isinstance(value, core.RunTime) else type(value)
 
 
 @_replaces(isinstance)
@@ -189,22 +149,22 @@ def _isinstance(value: Any, kinds: Any) -> Any:
         return each_object(kinds, partial(_isinstance, value))
     if isinstance(value, Mixed):
         return each_case(partial(_isinstance, kinds=kinds), value)
-    if isinstance(value, Choice) and not shared_class(value):
+    if isinstance(value, Choice) and not control.shared_class(value):
         return each_kind(value, lambda each: _isinstance(each, kinds))
-    if isinstance(value, RunTime):
+    if isinstance(value, core.RunTime):
         return issubclass(python_type(value), kinds)
     return isinstance(value, kinds)
 
 
-def _name_is_object(values: Sequence[Any]) -> bool:
-    return isinstance(values[1], Object)
+def _name_is_object(arguments: Sequence[Any]) -> bool:
+    return isinstance(arguments[1], Object)
 
 
 def _each_option(function: Any, union: Choice | Mixed, *args: Any) -> Any:
     """An attribute may exist on some paths only, so each is asked in its own branch."""
     if isinstance(union, Choice):
         return each_object(union, lambda each: call(function, [each, *args], {}))
-    return each_kind(as_choice(union), lambda each: native_form(function)(each, *args))
+    return each_kind(as_choice(union), lambda each: core.native_form(function)(each, *args))
 
 
 @implements(getattr, always=True, declines=_name_is_object)
@@ -223,7 +183,7 @@ def _getattr(value: Any, name: str, default: Any = _NOTHING) -> Any:
     return found
 
 
-@implements(hasattr, always=True, declines=lambda v: _name_is_object(v) or is_opaque(v[0]))
+@implements(hasattr, always=True, declines=lambda v: _name_is_object(v) or values.is_opaque(v[0]))
 def _hasattr(value: Any, name: str) -> Any:
     if isinstance(value, Choice | Mixed):
         return _each_option(hasattr, value, name)
@@ -242,7 +202,7 @@ def _len(value: Any) -> Any:
     if isinstance(value, Choice):
         if all(item is DEAD or type(item) in (list, tuple, str, dict) for item in value.items):
             lengths = [item if item is DEAD else len(item) for item in value.items]
-            return select(value.index, lengths)
+            return control.select(value.index, lengths)
         return each_object(value, _len)
     if isinstance(value, Range | RunTimeList):
         return integer((value.counted() if isinstance(value, Range) else value).length)
@@ -264,9 +224,9 @@ def _python_number(value: Any, kind: type, dtype: DType) -> Operand:
     return as_operand(value, dtype)
 
 
-def _needs_parsing(values: Sequence[Any]) -> bool:
+def _needs_parsing(arguments: Sequence[Any]) -> bool:
     """Whether only Python can make a number of these, such as a run-time string."""
-    return bool(values) and (isinstance(values[0], Text) or holds_opaque(values))
+    return bool(arguments) and (isinstance(arguments[0], Text) or values.holds_opaque(arguments))
 
 
 @implements(int, declines=_needs_parsing)
@@ -275,7 +235,7 @@ def to_int(value: Any) -> Any:
     if not isinstance(value, Tracer):
         return int(value)
     if value.dtype.kind in "biu" and not value.extents:
-        return integer(as_size(value))
+        return integer(core.as_size(value))
     trace, real = current(), _python_number(value, int, FLOAT64)
     not_nan = ops.ufunc(trace, "equal", real, real)
     require(not_nan, Failure(ValueError, "cannot convert float NaN to integer"))
@@ -317,8 +277,9 @@ def _round(value: Any, ndigits: Any = None) -> Any:
         return to_int(value if value.dtype.kind in "biu" else np.rint(value))
     if not isinstance(value, Tracer) or value.weak:
         # Python rounds the exact decimal expansion, which no short formula reproduces.
-        (result,) = Call(round, [value, ndigits], {}).emit("round", single, [(dtype_of(value), 0)])
-        return wrap(result, is_weak(value))
+        in_python = Call(round, [value, ndigits], {})
+        (result,) = in_python.emit("round", values.single, [(core.dtype_of(value), 0)])
+        return wrap(result, core.is_weak(value))
     return np.round(value, ndigits)
 
 
@@ -326,7 +287,7 @@ def _round(value: Any, ndigits: Any = None) -> Any:
 def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
     if mod is None:
         return apply_operator(operator.pow, base, exp)
-    return native_form("modular power")(base, exp, mod)
+    return core.native_form("modular power")(base, exp, mod)
 
 
 def _total(items: Any, start: Any) -> Any:
@@ -355,11 +316,11 @@ def _best(items: Any, key: Any, least: bool, default: tuple[Any, ...]) -> Any:
     raise ValueError("min() or max() of an empty sequence")
 
 
-def _extreme(beats: Any, *values: Any, key: Any = None, default: Any = _NOTHING) -> Any:
-    items = values[0] if len(values) == 1 else values
+def _extreme(beats: Any, *arguments: Any, key: Any = None, default: Any = _NOTHING) -> Any:
+    items = arguments[0] if len(arguments) == 1 else arguments
     # A few numbers need no loop. Each wins only if it beats the best so far, as in Python.
     if key is None and isinstance(items, tuple) and items and all(map(is_number, items)):
-        best = Variable("the result", items[0])
+        best = values.Variable("the result", items[0])
         for item in items[1:]:
             wins = as_operand(apply_operator(beats, item, best.value), BOOL)
             flow.branch(wins, [partial(best.assign, item), lambda: None])
@@ -377,7 +338,7 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
     is_vector = isinstance(items, Array) and len(items.extents) == 1
     # NumPy's own sum works in the same dtype as Python's loop only if neither promotes.
     is_wide = is_vector and items.dtype.itemsize == 8 and is_number(start)
-    if is_wide and not isinstance(start, Mixed) and common_dtype(start, items) == items.dtype:
+    if is_wide and not isinstance(start, Mixed) and core.common_dtype(start, items) == items.dtype:
         is_empty = arithmetic.compare_sizes("equal", items.extents[0], 0)
         return either(is_empty, start, apply_operator(operator.add, start, np.sum(items)))
     return _interpret(_total, items, start)
@@ -388,8 +349,8 @@ _replaces(all)(lambda items, /: _interpret(_all, items))
 
 
 @implements(print, always=True)
-def _print(*values: Any, **options: Any) -> None:
-    texts = [_text(str, value) if special_method(value, "__str__") else value for value in values]
+def _print(*items: Any, **options: Any) -> None:
+    texts = [_text(str, item) if special_method(item, "__str__") else item for item in items]
     Call(print, texts, options).emit("print")
 
 
@@ -406,7 +367,7 @@ def _text(function: Any, value: Any = "", *args: Any) -> Any:
     for name in _TEXT_METHODS[function]:
         if method := special_method(value, name):
             return call(method, args if name == "__format__" else (), {})
-    if holds_tracer((value, args)):
+    if core.holds_tracer((value, args)):
         return Text(function, value, *args)
     return call_library(function, [value, *args], {})
 

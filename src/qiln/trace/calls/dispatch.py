@@ -18,87 +18,30 @@ import enum
 import functools
 import inspect
 import operator
+import types
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from types import (
-    BuiltinMethodType,
-    FunctionType,
-    MethodDescriptorType,
-    MethodType,
-    MethodWrapperType,
-    WrapperDescriptorType,
-)
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from qiln.ir import Action, signature_of, tree
+from qiln.trace import control, core, values
+from qiln.trace.calls import protocols
 from qiln.trace.calls.attributes import assign_plainly, get_attribute
 from qiln.trace.calls.foreign import adopt, call_library
-from qiln.trace.calls.protocols import (
-    Inlined,
-    Interpreted,
-    class_of,
-    held_by,
-    is_generated_method,
-    is_outside,
-    needs_python,
-    special_method,
-)
-from qiln.trace.control import (
-    each_kind,
-    each_object,
-    keep_item_types,
-    promoted,
-    resolved,
-    shared_class,
-)
-from qiln.trace.core import (
-    PLACEHOLDER,
-    Purity,
-    Rule,
-    RunTime,
-    Source,
-    current,
-    dispatch,
-    holds_tracer,
-    is_constant,
-    is_converted_by,
-    is_numerical,
-    is_numpys,
-    is_own,
-    is_user_class,
-    is_user_function,
-    offers_array,
-    purity_of,
-    rule_for,
-)
+from qiln.trace.calls.protocols import Inlined, Interpreted, is_outside, special_method
+from qiln.trace.core import Purity, Rule, RunTime, current, is_user_class, is_user_function
 from qiln.trace.outside import Outside
-from qiln.trace.values import (
-    UNBOUND,
-    BoundMethod,
-    Choice,
-    Object,
-    Objects,
-    Python,
-    Shareable,
-    Text,
-    born,
-    conversions,
-    holds_opaque,
-    is_known,
-    parts_of,
-    plugin_for,
-    plugin_spec_of,
-    spelled,
-)
+from qiln.trace.values import UNBOUND, Choice, Object, Python, born, conversions, holds_opaque
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_UNBOUND_METHODS = (MethodDescriptorType, WrapperDescriptorType)
+_UNBOUND_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
 def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    trace, rule = current(), rule_for(function)
+    trace, rule = current(), core.rule_for(function)
     if isinstance(function, Interpreted) and function.is_users:
         return function(*args, **kwargs)
     if rule.is_aware or isinstance(function, Interpreted):
@@ -108,10 +51,10 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
     if isinstance(function, Object):
         return trace[Python].call(function, args, kwargs)
-    if isinstance(function, BoundMethod):
+    if isinstance(function, values.BoundMethod):
         return trace[Python].call_method(function.owner, function.name, args, kwargs)
     if isinstance(function, Choice) and not special_method(function, "__call__"):
-        branch = each_object if shared_class(function) else each_kind
+        branch = control.each_object if control.shared_class(function) else control.each_kind
         return branch(function, lambda each: call(each, args, kwargs))
 
     if (result := _call_wrapper(function, args, kwargs)) is not UNBOUND:
@@ -122,7 +65,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return trace[Python].call(function, args, kwargs, "it is a generator")
         return trace.upcalls.interpret(function, args, kwargs)
 
-    if plugin := plugin_for(function):
+    if plugin := values.plugin_for(function):
         return _call_plugin(partial(plugin.call, function), args, kwargs)
 
     if isinstance(function, type) and is_user_class(function):
@@ -148,12 +91,12 @@ def _call_aware(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     is_compilable = hasattr(function, "__wrapped__") and not isinstance(function, type)
     may_wait = is_compilable and not trace.needs_native
     if may_wait and function is not trace[Outside].transformation:
-        parts = parts_of([*args, *kwargs.values()])
+        parts = values.parts_of([*args, *kwargs.values()])
         if any(isinstance(part, Object) for part in parts):
             return trace[Python].call(function, args, kwargs, "its arguments are Python's objects")
     if trace.fallback.circuits and not is_compilable:
         args, kwargs = conversions.for_gate(args, kwargs)
-    keep_item_types()
+    control.keep_item_types()
     with trace.fallback.boundary(getattr(function, "applies_gates", False)):
         return function(*args, **kwargs)
 
@@ -164,8 +107,8 @@ def _call_plugin(run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
     _unpack_tables(args, kwargs)
     if trace.fallback.circuits:
         args, kwargs = conversions.for_gate(args, kwargs)
-    keep_item_types()
-    args, kwargs = _mapped(promoted, args, kwargs)
+    control.keep_item_types()
+    args, kwargs = _mapped(control.promoted, args, kwargs)
     with trace.fallback.boundary(is_circuit=True, is_plugin=True):
         return _with_choices_made(run, args, kwargs)
 
@@ -175,25 +118,25 @@ def _call_wrapper(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     if isinstance(function, MethodType):
         inner, owner = function.__func__, function.__self__
         is_traced = isinstance(inner, Interpreted | Inlined) or is_user_function(inner)
-        if is_traced or rule_for(inner).is_aware:
+        if is_traced or core.rule_for(inner).is_aware:
             return call(inner, (owner, *args), kwargs)
-        if isinstance(owner, RunTime) and not is_own(inner):
+        if isinstance(owner, RunTime) and not core.is_own(inner):
             return call(get_attribute(owner, inner.__name__), args, kwargs)
     elif isinstance(function, Inlined):
         inner = function.__wrapped__
         is_plain = isinstance(inner, FunctionType | Interpreted)
-        return call(inner if is_plain else held_by(function, "__wrapped__"), args, kwargs)
+        return call(inner if is_plain else protocols.held_by(function, "__wrapped__"), args, kwargs)
     elif isinstance(function, partial):
         inner, first, named = (get_attribute(function, n) for n in ("func", "args", "keywords"))
         return call(inner, _fill_placeholders(first, args), named | kwargs)
     elif _is_singledispatch(function) and args:
         if isinstance(args[0], Object):
             return current()[Python].call(function, args, kwargs)
-        return resolved(
+        return control.resolved(
             args[:1], lambda first: call(_registered(function, *first), [*first, *args[1:]], kwargs)
         )
-    elif isinstance(function, BuiltinMethodType) and isinstance(function.__self__, np.ufunc):
-        if not is_numerical(function.__self__):
+    elif isinstance(function, types.BuiltinMethodType) and isinstance(function.__self__, np.ufunc):
+        if not core.is_numerical(function.__self__):
             return current()[Python].call(function, args, kwargs)
         return call(getattr(np.ufunc, function.__name__), (function.__self__, *args), kwargs)
     elif isinstance(function, _UNBOUND_METHODS) and function.__objclass__ is np.ndarray and args:
@@ -203,7 +146,7 @@ def _call_wrapper(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 def _is_singledispatch(function: Any) -> bool:
     has_registry = isinstance(function, FunctionType) and "dispatch" in vars(function)
-    return has_registry and (is_user_function(function) or not plugin_spec_of(function))
+    return has_registry and (is_user_function(function) or not values.plugin_spec_of(function))
 
 
 def _mapped(
@@ -215,20 +158,20 @@ def _mapped(
 def _unpack_tables(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Stop passing these long lists as arrays: a transformation needs a leaf for each item."""
     tables = current()[Outside].tables
-    for part in parts_of([*args, *kwargs.values()]) if tables else ():
+    for part in values.parts_of([*args, *kwargs.values()]) if tables else ():
         if id(part) in tables:
             part.give_up("a transformation")
 
 
 def _fill_placeholders(first: Sequence[Any], args: Sequence[Any]) -> tuple[Any, ...]:
     """The positional arguments of a `partial`. A call's own go to its placeholders first."""
-    if (count := sum(each is PLACEHOLDER for each in first)) > len(args):
+    if (count := sum(each is core.PLACEHOLDER for each in first)) > len(args):
         raise TypeError(
             f"missing positional arguments in 'partial' call; expected at least {count}, "
             f"got {len(args)}"
         )
     rest = iter(args)
-    return *(next(rest) if each is PLACEHOLDER else each for each in first), *rest
+    return *(next(rest) if each is core.PLACEHOLDER else each for each in first), *rest
 
 
 def _registered(function: FunctionType, value: Any) -> Any:
@@ -241,54 +184,55 @@ def _registered(function: FunctionType, value: Any) -> Any:
 
 def _call_on_attributes(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Trace the standard functions that only read or write attributes. `UNBOUND` for any other."""
-    if isinstance(function, MethodWrapperType) and function.__objclass__ is object:
+    if isinstance(function, types.MethodWrapperType) and function.__objclass__ is object:
         function, args = getattr(object, function.__name__), (function.__self__, *args)
-    if not args or not (is_user_class(class_of(args[0])) or type(function) is operator.attrgetter):
+    if args and type(function) is operator.attrgetter:
+        paths: Any = function.__reduce__()[1]
+        found = [functools.reduce(get_attribute, path.split("."), args[0]) for path in paths]
+        return found[0] if len(found) == 1 else tuple(found)
+    if not args or not is_user_class(kind := protocols.class_of(args[0])):
         return UNBOUND
     if function is object.__init__ and len(args) == 1:
         return None
     if function is object.__setattr__ and not isinstance(args[0], Choice):
         return assign_plainly(*args)
-    if function is dataclasses.replace and tree.is_record(kind := class_of(args[0])):
+    if function is dataclasses.replace and tree.is_record(kind):
         fields = kind.__dataclass_fields__.values()  # type: ignore[attr-defined]
         if all(field.init and field in dataclasses.fields(kind) for field in fields):
             kept = {f.name: get_attribute(args[0], f.name) for f in fields if f.name not in kwargs}
             return call(kind, (), kept | kwargs)
-    if type(function) is operator.attrgetter:
-        paths: Any = function.__reduce__()[1]
-        found = [functools.reduce(get_attribute, path.split("."), args[0]) for path in paths]
-        return found[0] if len(found) == 1 else tuple(found)
     return UNBOUND
 
 
 def _call_untraced(function: Any, rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a library's function: in its native form if that applies, or else as it is."""
     trace, owner = current(), getattr(function, "__self__", None)
-    if is_numpys(function):
+    if core.is_numpys(function):
         args, kwargs = _mapped(partial(with_arrays, function), args, kwargs)
-    values = [*args, *kwargs.values()]
+    arguments = [*args, *kwargs.values()]
     # The methods of stand-ins, exceptions and strings count as native forms.
     if rule.implementation or isinstance(owner, RunTime | BaseException | str):
-        declines = rule.declines(values) if rule.declines else _has_opaque(function, values)
-        if declines or (isinstance(owner, Shareable) and not _accepts(function, args, kwargs)):
+        declines = rule.declines(arguments) if rule.declines else _has_opaque(function, arguments)
+        is_misfit = isinstance(owner, values.Shareable) and not _accepts(function, args, kwargs)
+        if declines or is_misfit:
             return trace[Python].call(function, args, kwargs)
         if isinstance(owner, RunTime | BaseException):
             return function(*args, **kwargs)
     if rule.always:
-        return dispatch(function, *args, **kwargs)
+        return core.dispatch(function, *args, **kwargs)
     # A list or a dict can store a choice as it is. Any other function gets a branch for each.
     is_container = isinstance(owner, (list, *tree.DICTS))
-    if not is_container and any(isinstance(value, Choice) for value in values):
+    if not is_container and any(isinstance(value, Choice) for value in arguments):
         return _with_choices_made(partial(call, function), args, kwargs)
     if isinstance(owner, str) and function.__name__ == "join":
-        args = values = [list(each) if isinstance(each, Iterator) else each for each in args]
-    if holds_tracer(values):
-        if rule.implementation or (is_numerical(function) and not holds_opaque(values)):
-            return dispatch(function, *args, **kwargs)
+        args = arguments = [list(each) if isinstance(each, Iterator) else each for each in args]
+    if core.holds_tracer(arguments):
+        if rule.implementation or (core.is_numerical(function) and not holds_opaque(arguments)):
+            return core.dispatch(function, *args, **kwargs)
         if isinstance(owner, str) and function.__name__ in ("format", "join"):
-            return Text(function, *args, **kwargs)
+            return values.Text(function, *args, **kwargs)
     is_cache = trace.needs_native and is_outside(function) and hasattr(function, "cache_info")
-    if is_cache and not kwargs and all(map(is_constant, args)):
+    if is_cache and not kwargs and all(map(core.is_constant, args)):
         return _cached(function, tuple(args))
     return _call_with_callbacks(function, rule, args, kwargs)
 
@@ -298,8 +242,8 @@ def _call_with_callbacks(
 ) -> Any:
     """A function that runs now may call the user's code. Those calls must be traced too."""
     trace, owner = current(), getattr(function, "__self__", None)
-    purity = purity_of(function, owns=id(owner) in trace[Objects].births)
-    is_ours = is_own(function.__func__ if isinstance(function, MethodType) else function)
+    purity = core.purity_of(function, owns=id(owner) in trace[values.Objects].births)
+    is_ours = core.is_own(function.__func__ if isinstance(function, MethodType) else function)
     if purity is None and not is_ours:
         return call_library(function, args, kwargs)
     if rule.iterates and kwargs.keys() <= {"key", "strict"}:
@@ -317,7 +261,7 @@ def _call_with_callbacks(
         args, kwargs = _mapped(_traced, args, kwargs)
     elif not only_stores and any(map(callable, given)):
         return trace[Python].call(function, args, kwargs)
-    return call_library(function, *_mapped(spelled, args, kwargs))
+    return call_library(function, *_mapped(values.spelled, args, kwargs))
 
 
 def _accepts(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -334,15 +278,15 @@ def _traced(value: Any) -> Any:
     return for_library(value) if is_user_function(inner) else value
 
 
-def _has_opaque(function: Any, values: Sequence[Any]) -> bool:
+def _has_opaque(function: Any, arguments: Sequence[Any]) -> bool:
     """The default for `Rule.declines`. A run-time list and qiln's own code take any object."""
     is_lists = getattr(getattr(function, "__self__", None), "python_type", None) is list
-    return not is_lists and not is_own(function) and holds_opaque(values)
+    return not is_lists and not core.is_own(function) and holds_opaque(arguments)
 
 
 def _iterable(value: Any) -> Any:
     """Trace the `__iter__` of the user's object, which a library would run unseen."""
-    is_traced = is_user_class(type(value)) and not needs_python(value, "__iter__")
+    is_traced = is_user_class(type(value)) and not protocols.needs_python(value, "__iter__")
     method = special_method(value, "__iter__") if is_traced else None
     return call(method, [], {}) if method else value
 
@@ -352,7 +296,8 @@ def _cached(function: Any, args: tuple[Any, ...]) -> Any:
     outside = current()[Outside]
     name = f"{function.__name__}{args}"
     value, source = function(*args), outside.sources[id(function)]
-    return outside.admit(Source(value, outside.step(Action.CALL, source, lambda f: f(*args)), name))
+    step = outside.step(Action.CALL, source, lambda f: f(*args))
+    return outside.admit(core.Source(value, step, name))
 
 
 def _with_choices_made(
@@ -360,9 +305,9 @@ def _with_choices_made(
 ) -> Any:
     """Run the action in a branch for each combination of the choices among the arguments."""
     count = len(args)
-    return resolved(
+    return control.resolved(
         [*args, *kwargs.values()],
-        lambda values: action(values[:count], dict(zip(kwargs, values[count:], strict=True))),
+        lambda picked: action(picked[:count], dict(zip(kwargs, picked[count:], strict=True))),
     )
 
 
@@ -372,9 +317,9 @@ def with_arrays(function: Callable[..., Any], value: Any) -> Any:
     if kind is list or kind is tuple:
         parts = [with_arrays(function, part) for part in value]
         return value if all(map(operator.is_, parts, value)) else kind(parts)
-    if not offers_array(kind) or not (is_outside(value) or is_user_class(kind)):
+    if not core.offers_array(kind) or not (is_outside(value) or is_user_class(kind)):
         return value
-    if not is_converted_by(function, kind):
+    if not core.is_converted_by(function, kind):
         trace.refuse(f"NumPy leaves {function.__name__} to the {kind.__name__} that it is given")
     if method := special_method(value, "__array__"):
         return call(method, [], {})
@@ -396,7 +341,7 @@ class Callback(Interpreted):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = call(self.function, adopt(args), adopt(kwargs))
-        if self.compares and not is_known(result):
+        if self.compares and not values.is_known(result):
             current().refuse("this compares objects that only Python can")
         return result
 
@@ -408,17 +353,17 @@ def _construct(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         error = born(kind.__new__(kind, *args))
         call(get_attribute(error, "__init__"), args, kwargs)
         return error
-    is_traced_new = is_user_function(kind.__new__) and not is_generated_method(kind.__new__)
+    is_traced_new = is_user_function(kind.__new__) and not values.is_generated(kind.__new__)
     if tree.is_named_tuple(kind) and not is_traced_new:
         return kind(*args, **kwargs)
-    if issubclass(kind, enum.Enum) and is_known(args) and len(args) == 1:
-        member = kind(*map(spelled, args))
+    if issubclass(kind, enum.Enum) and values.is_known(args) and len(args) == 1:
+        member = kind(*map(values.spelled, args))
         return trace[Outside].admit(trace[Outside].source_of(member, kind.__name__))
     is_plain = kind.__new__ is object.__new__ and type(kind).__call__ is type.__call__
     if not is_plain or hasattr(kind, "__del__") or inspect.isabstract(kind):
         return trace[Python].call(kind, args, kwargs, "it has its own way to make instances")
     instance: Any = born(object.__new__(kind))
-    if needs_python(instance, "__init__"):
+    if protocols.needs_python(instance, "__init__"):
         return trace[Python].call(kind, args, kwargs, "a library initialises it")
     if method := special_method(instance, "__init__"):
         call(method, args, kwargs)
@@ -449,8 +394,8 @@ def _initialise_dataclass(instance: Any, args: Sequence[Any], kwargs: dict[str, 
 
 def _default(kind: type, field: dataclasses.Field[Any]) -> Any:
     """A field's default. All instances share it, so a mutable one is an outside object."""
-    if is_constant(field.default):
+    if core.is_constant(field.default):
         return field.default
     outside = current()[Outside]
     step = outside.step(Action.CONSTANT, None, field.default)
-    return outside.admit(Source(field.default, step, f"{kind.__name__}.{field.name}"))
+    return outside.admit(core.Source(field.default, step, f"{kind.__name__}.{field.name}"))

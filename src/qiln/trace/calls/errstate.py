@@ -17,16 +17,8 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import tree
-from qiln.trace.core import (
-    Method,
-    Tracer,
-    current,
-    implements,
-    is_number,
-    is_numerical,
-    is_numpys,
-    is_weak,
-)
+from qiln.trace import core
+from qiln.trace.core import Tracer, current, is_numerical
 from qiln.trace.values import Call, Python
 
 _STRICT = ("raise", "call", "log", "print")
@@ -52,7 +44,7 @@ def within(blocks: Iterable[dict[str, Any]]) -> Iterator[None]:
 def repeat_operator(function: Any, *operands: Any) -> None:
     """Have NumPy repeat an operator, unless it is on Python's numbers, which ignore the state."""
     if inner_modes.get() is not None and any(
-        isinstance(each, Tracer | np.ndarray | np.generic) and not is_weak(each)
+        isinstance(each, Tracer | np.ndarray | np.generic) and not core.is_weak(each)
         for each in operands
     ):
         _repeat(function, operands, {})
@@ -62,20 +54,20 @@ def repeat_call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> N
     """Have NumPy repeat a call, if it is of one of its numerical functions or methods."""
     if inner_modes.get() is None:
         return
-    if isinstance(function, Method) and not function.__self__.weak:
+    if isinstance(function, core.Method) and not function.__self__.weak:
         function, args = function.parts[1], (function.__self__, *args)
         computes = is_numerical(function)
     elif isinstance(getattr(function, "__self__", None), np.ufunc):
         computes = is_numerical(function.__self__)
     else:
-        is_numpy = is_numpys(function)
+        is_numpy = core.is_numpys(function)
         computes = is_numpy and (is_numerical(function) or function in np.sctypeDict.values())
     if computes:
         _repeat(function, args, kwargs)
 
 
 def _is_data(leaf: Any) -> bool:
-    return leaf is None or is_number(leaf) or isinstance(leaf, _DATA)
+    return leaf is None or core.is_number(leaf) or isinstance(leaf, _DATA)
 
 
 def _repeat(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -96,7 +88,7 @@ def _run(blocks: Sequence[dict[str, Any]], function: Any, *given: Any) -> None:
     function(*args, **kwargs)
 
 
-@implements(np.seterr, always=True)
+@core.implements(np.seterr, always=True)
 def _seterr(*args: Any, **kwargs: Any) -> Any:
     trace = current()
     if any(isinstance(mode, str) and mode in _STRICT for mode in (*args, *kwargs.values())):

@@ -7,15 +7,8 @@ any change that it makes to a container happens once, outside run-time loops and
 from __future__ import annotations
 
 import operator
-from collections import deque
-from collections.abc import (
-    Callable,
-    Iterator,
-    MutableMapping,
-    MutableSequence,
-    MutableSet,
-    Sequence,
-)
+from collections import abc, deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -24,50 +17,14 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import CompileError, tree
+from qiln.trace import core, values
 from qiln.trace.calls.reach import MUTATORS
-from qiln.trace.core import (
-    CONTAINERS,
-    VIEWS,
-    Array,
-    Provenance,
-    Purity,
-    Retrace,
-    RunTime,
-    Scope,
-    Tracer,
-    are_short,
-    constant_array,
-    current,
-    faults,
-    holds_tracer,
-    is_freezable,
-    is_own,
-    is_user_class,
-    purity_of,
-    rule_for,
-)
+from qiln.trace.core import CONTAINERS, VIEWS, Provenance, Purity, RunTime, Tracer, current, faults
 from qiln.trace.outside import Outside
-from qiln.trace.values import (
-    Deferred,
-    ListPlan,
-    Objects,
-    Python,
-    Range,
-    RunTimeList,
-    born,
-    has_own_operators,
-    holds_opaque,
-    is_known,
-    is_opaque,
-    is_passive,
-    is_passive_call,
-    make_run_time,
-    parts_of,
-    running_plugin,
-)
+from qiln.trace.values import Deferred, Objects, Python, born, is_known, is_passive, parts_of
 
-_STATEFUL = (MutableSequence, MutableMapping, MutableSet, Iterator)
-_UNLIKE_REAL = (Deferred, RunTimeList, Range)
+_STATEFUL = (abc.MutableSequence, abc.MutableMapping, abc.MutableSet, Iterator)
+_UNLIKE_REAL = (Deferred, values.RunTimeList, values.Range)
 _KEYED = ("getitem", "setitem", "delitem", "contains", "get", "pop", "setdefault", "add", "discard")
 _IN_PLACE = MUTATORS | {"iadd", "imul", "ior", "iand", "isub", "ixor", "setitem", "delitem"}
 
@@ -78,7 +35,7 @@ def adopt(value: Any) -> Any:
         value.require_live()
         return value
     if type(value) is np.ndarray:
-        return constant_array(value)
+        return core.constant_array(value)
     if isinstance(value, np.ndarray):
         current().refuse(f"a {type(value).__name__} has no native form")
     if id(value) in current()[Objects].births or id(value) in current()[Outside].sources:
@@ -99,7 +56,7 @@ def map_children(convert: Callable[[Any], Any], value: Any) -> Any:
     return tree.assemble(type(value), list(items), parts)
 
 
-def birth_for_writing(value: Any) -> Scope:
+def birth_for_writing(value: Any) -> core.Scope:
     """The scope that made an object which is about to change. Refuses if it must not change."""
     trace = current()
     name = type(value).__name__
@@ -121,7 +78,7 @@ def move_to_python(value: Any) -> None:
     key = trace[Objects].origins.get(id(value)) if source is None else trace[Outside].key_of(source)
     may_move = not trace.options.standalone if source else not trace.needs_native
     if key is not None and may_move and trace.fallback.leave_to_python(key):
-        raise Retrace
+        raise core.Retrace
 
 
 def _contents(value: Any) -> Any:
@@ -141,16 +98,16 @@ def _identities(contents: Any) -> list[int]:
     return list(map(id, parts))
 
 
-def _are_for_python(values: Sequence[Any]) -> bool:
+def _are_for_python(arguments: Sequence[Any]) -> bool:
     """Whether a list of these should live in Python, and not have its loop unrolled."""
     history = current().history
-    has_text = any(isinstance(part, str | Deferred) for part in parts_of(values))
+    has_text = any(isinstance(part, str | Deferred) for part in parts_of(arguments))
     is_recurring = history.specialisations > 0 and not history.is_transformed
-    return holds_opaque(values) or (has_text and is_recurring)
+    return values.holds_opaque(arguments) or (has_text and is_recurring)
 
 
 @contextmanager
-def watching(values: Sequence[Any]) -> Iterator[None]:
+def watching(arguments: Sequence[Any]) -> Iterator[None]:
     """Make sure that untraced code changes these objects only outside run-time control flow.
 
     It runs just once, now, so a change in a loop or a branch would be wrong. Such a change is
@@ -159,22 +116,22 @@ def watching(values: Sequence[Any]) -> Iterator[None]:
     """
     trace, watched = current(), []
 
-    def happens_once(value: Any, birth: Scope) -> None:
+    def happens_once(value: Any, birth: core.Scope) -> None:
         # Each of these starts the trace again if it can help, and returns if it cannot.
-        if not are_short(trace.since(birth)):
-            make_run_time(value)
-            if not isinstance(value, list | deque) or _are_for_python(values):
+        if not core.are_short(trace.since(birth)):
+            values.make_run_time(value)
+            if not isinstance(value, list | deque) or _are_for_python(arguments):
                 move_to_python(value)
         message = (
             f"this changes a {type(value).__name__} in a run-time loop or branch. Use a list or "
             "an array instead, or make the loop's bounds static"
         )
-        reason = trace.plan[ListPlan].compile_time.get(trace[Objects].sites.get(id(value)))
+        reason = trace.plan[values.ListPlan].compile_time.get(trace[Objects].sites.get(id(value)))
         trace[Provenance].happens_once(
             birth, CompileError(reason.args[0] if reason else message, trace.location)
         )
 
-    for value in values:
+    for value in arguments:
         birth = trace[Objects].births.get(id(value), (None, None))[1]
         may_change = birth is trace.scope and id(value) not in trace[Objects].frozen
         if birth is None or may_change or isinstance(value, RunTime):
@@ -206,20 +163,20 @@ def _operands(value: Any) -> list[Any]:
     return list(value.call.operands) if isinstance(value, Deferred) else []
 
 
-def _takes_now(purity: Purity, subject: Any, values: Sequence[Any], has_key: bool) -> bool:
+def _takes_now(purity: Purity, subject: Any, arguments: Sequence[Any], has_key: bool) -> bool:
     """Whether the pure function can have these arguments while compiling."""
-    if has_key and values and not is_key_known(values[0]):
+    if has_key and arguments and not is_key_known(arguments[0]):
         return False
     if purity is Purity.HOLDS:
         return True
     if purity is Purity.ITERATES:
-        return not any(is_opaque(v) or _is_users_object(v) for v in values[has_key:])
-    return is_known((subject, *values), reads_attributes=purity is Purity.COPIES)
+        return not any(values.is_opaque(v) or _is_users_object(v) for v in arguments[has_key:])
+    return is_known((subject, *arguments), reads_attributes=purity is Purity.COPIES)
 
 
 def _is_users_object(value: Any) -> bool:
     kind = type(value)
-    return is_user_class(kind) and not callable(value) and has_own_operators(kind)
+    return core.is_user_class(kind) and not callable(value) and values.has_own_operators(kind)
 
 
 def _checked(items: Iterator[Any]) -> Iterator[Any]:
@@ -233,21 +190,22 @@ def _checked(items: Iterator[Any]) -> Iterator[Any]:
 def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call an untraced function now, or else emit a call of it in Python."""
     trace, owner = current(), getattr(function, "__self__", None)
-    if is_own(getattr(function, "__func__", function)):
+    if core.is_own(getattr(function, "__func__", function)):
         with trace.fallback.boundary():
             return _run(function, owner, args, kwargs)
     owns = id(owner) in trace[Objects].births and isinstance(owner, (*CONTAINERS, *VIEWS, Iterator))
-    purity, subject, rest = purity_of(function, owns), owner if owns else None, args
+    purity, subject, rest = core.purity_of(function, owns), owner if owns else None, args
     name = getattr(function, "__name__", "")
-    if purity is None and is_passive_call(function):
+    if purity is None and values.is_passive_call(function):
         return _call_passive(function, owner, args, kwargs)
     if name in _IN_PLACE and args and is_passive(args[0]):
         return trace[Python].call(function, args, kwargs)
     # `operator.getitem(items, k)` and the like count as methods of their first argument.
-    if not owns and args and type(args[0]) in (*CONTAINERS, tuple) and not is_opaque(args[0]):
+    is_on_container = not owns and args and type(args[0]) in (*CONTAINERS, tuple)
+    if is_on_container and not values.is_opaque(args[0]):
         subject, rest = args[0], args[1:]
         is_search = function is operator.contains and not isinstance(subject, tree.DICTS)
-        moves_items = rule_for(function).moves_items and not is_search
+        moves_items = core.rule_for(function).moves_items and not is_search
         purity = Purity.ITERATES if moves_items and not isinstance(subject, set) else purity
     if name in _IN_PLACE and id(subject) in trace[Outside].sources:
         move_to_python(subject)
@@ -269,7 +227,7 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         part_of(args[0], result)
     if purity is Purity.COPIES:
         for part in parts_of(result) if tree.children(result) else [result]:
-            if is_user_class(type(part)) and not isinstance(part, tuple):
+            if core.is_user_class(type(part)) and not isinstance(part, tuple):
                 born(part)
     elif purity is Purity.COMPARES and not is_keyed and not _can_hold(result):
         return trace[Python].call(function, args, kwargs)
@@ -282,12 +240,12 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 def _call_passive(function: Any, owner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a data library now if all its arguments are constants. See `values/passive.py`."""
-    trace, values = current(), [*args, *kwargs.values()]
-    tracers = [part for part in parts_of(values) if isinstance(part, RunTime)]
+    trace, arguments = current(), [*args, *kwargs.values()]
+    tracers = [part for part in parts_of(arguments) if isinstance(part, RunTime)]
     is_constant = trace[Provenance].is_constant
     is_fixed = all(isinstance(t, Tracer) and is_constant(t.read()) for t in tracers)
-    callbacks = (callable(v) and not is_passive(v) and not isinstance(v, type) for v in values)
-    if not is_fixed or not is_known(values) or any(callbacks):
+    callbacks = (callable(v) and not is_passive(v) and not isinstance(v, type) for v in arguments)
+    if not is_fixed or not is_known(arguments) or any(callbacks):
         return trace[Python].call(function, args, kwargs)
     args, kwargs = tree.map_leaves(_as_constant, (tuple(args), kwargs))
     return part_of(owner, _run(function, owner, args, kwargs))
@@ -301,7 +259,7 @@ def part_of(owner: Any, value: Any) -> Any:
     """Forbid changes to what a passive object has given, since it may be a part of that object."""
     trace = current()
     for part in parts_of(value) if is_passive(owner) else ():
-        if isinstance(part, Array):
+        if isinstance(part, core.Array):
             part.storage.sealed = partial(trace.refuse, f"this array is a {type(owner).__name__}'s")
         elif id(part) in trace[Objects].births and not isinstance(part, Iterator):
             trace[Objects].frozen.add(id(part))
@@ -312,7 +270,7 @@ def _can_hold(result: Any) -> bool:
     """Whether the trace can keep this result, without its state leaking from call to call."""
     trace = current()
     return all(
-        is_freezable(part) or not is_opaque(part) or id(part) in trace[Outside].sources
+        core.is_freezable(part) or not values.is_opaque(part) or id(part) in trace[Outside].sources
         for part in parts_of(result)
     )
 
@@ -321,8 +279,8 @@ def _run(
     function: Any, owner: Any, args: Sequence[Any], kwargs: dict[str, Any], held: Sequence[Any] = ()
 ) -> Any:
     """Make the call now. `held` are the arguments to watch, if `args` only wrap them."""
-    trace, values = current(), [*(held or args), *kwargs.values()]
-    with watching([owner, *values]):
+    trace, arguments = current(), [*(held or args), *kwargs.values()]
+    with watching([owner, *arguments]):
         try:
             result = function(*args, **kwargs)
         except CompileError:
@@ -330,16 +288,16 @@ def _run(
         except Exception as error:
             # The function may have failed only because it got a stand-in. Then Python gets the
             # call.
-            is_traced = holds_tracer(values) and not is_own(function)
+            is_traced = core.holds_tracer(arguments) and not core.is_own(function)
             # An operator takes a traced number or array as it would the real one.
             is_operator = getattr(function, "__module__", None) == "_operator"
-            acts_as_real = is_operator and not any(isinstance(v, _UNLIKE_REAL) for v in values)
+            acts_as_real = is_operator and not any(isinstance(v, _UNLIKE_REAL) for v in arguments)
             is_doubtful = isinstance(error, TypeError | AttributeError) or not trace.needs_native
             if is_traced and not acts_as_real and is_doubtful:
                 message = "it cannot take a value that is known only at run time"
                 trace.refuse(message, needs_value=True)
             faults.accept(error)
             raise
-    if plugin := running_plugin():
+    if plugin := values.running_plugin():
         plugin.settle()
     return adopt(result)

@@ -10,57 +10,17 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import BOOL, INT64, INT64_MAX, UINT64, Failure, tree
+from qiln.trace import core, values
+from qiln.trace.calls import foreign
 from qiln.trace.calls.dispatch import call, with_arrays
-from qiln.trace.calls.foreign import (
-    adopt,
-    birth_for_writing,
-    call_library,
-    is_key_known,
-    move_to_python,
-)
+from qiln.trace.calls.foreign import adopt, call_library, move_to_python
 from qiln.trace.calls.protocols import class_of, needs_python, special_method
 from qiln.trace.calls.reach import Reach
 from qiln.trace.control import each_object, promoted, resolved, select, subscript
-from qiln.trace.core import (
-    Array,
-    Provenance,
-    RunTime,
-    Tracer,
-    are_short,
-    as_operand,
-    as_size,
-    current,
-    faults,
-    holds_tracer,
-    is_converted_by,
-    is_number,
-    is_user_class,
-    is_weak,
-    native_form,
-    offers_array,
-    rule_for,
-)
+from qiln.trace.core import Array, Provenance, RunTime, Tracer, current, faults, is_number
 from qiln.trace.numbers import kinds_of, require, truth
 from qiln.trace.outside import Outside
-from qiln.trace.values import (
-    UNBOUND,
-    Algebraic,
-    Choice,
-    Member,
-    Object,
-    Place,
-    Python,
-    RunTimeList,
-    Text,
-    conversions,
-    holds_opaque,
-    is_opaque,
-    made,
-    make_run_time,
-    new_site,
-    plugin_for,
-    spelled,
-)
+from qiln.trace.values import UNBOUND, Algebraic, Choice, Object, Python, Text, conversions, spelled
 
 _FEW_KEYS = 16
 """A dict with more keys than this is searched by bisection."""
@@ -82,8 +42,9 @@ def _look_up(table: dict[Any, Any], key: Tracer) -> Any:
     else:
         for k, each in enumerate(table):
             position = np.where(key == each, k, position)[()]
-    require(as_operand(position >= 0, BOOL), Failure(KeyError, "{0}"), [as_operand(key, INT64)])
-    return select(as_size(position), list(table.values()))
+    is_found = core.as_operand(position >= 0, BOOL)
+    require(is_found, Failure(KeyError, "{0}"), [core.as_operand(key, INT64)])
+    return select(core.as_size(position), list(table.values()))
 
 
 def get_item(value: Any, key: Any) -> Any:
@@ -91,13 +52,13 @@ def get_item(value: Any, key: Any) -> Any:
         return call(method, [key], {})
     if isinstance(value, Choice) or isinstance(key, Choice):
         return resolved([value, key], lambda pair: get_item(*pair))
-    if isinstance(value, list | tuple | str | RunTimeList):
+    if isinstance(value, list | tuple | str | values.RunTimeList):
         key = conversions.index(key)
-    if not isinstance(key, Tracer | int) and holds_opaque(key):
+    if not isinstance(key, Tracer | int) and values.holds_opaque(key):
         return current()[Python].operate("indexing", operator.getitem, [value, key])
     if isinstance(value, RunTime) and not isinstance(value, Text):
         return value[key]  # type: ignore[index]
-    if implementation := rule_for(value).subscript:
+    if implementation := core.rule_for(value).subscript:
         return implementation(key)
     if isinstance(value, list | tuple | str) and _stays_unknown(key):
         return subscript(value, key)
@@ -106,9 +67,9 @@ def get_item(value: Any, key: Any) -> Any:
         return _look_up(value, key)
     is_list_slice = type(value) is list and isinstance(key, slice)
     if is_list_slice and any(map(_stays_unknown, (key.start, key.stop))):
-        make_run_time(value)
+        values.make_run_time(value)
     key = spelled(key)
-    if plugin := plugin_for(value):
+    if plugin := values.plugin_for(value):
         return plugin.call(operator.getitem, [value, key], {})
     # The two commonest cases skip the checks of `call_library`.
     if type(value) in (list, tuple) and type(key) is int and -len(value) <= key < len(value):
@@ -125,15 +86,15 @@ def set_item(value: Any, key: Any, new: Any) -> None:
         resolved([value, key], lambda pair: set_item(pair[0], pair[1], new))
     elif isinstance(value, RunTime):
         _set_run_time_item(value, key, new)
-    elif isinstance(key, Object) or (type(value) is dict and not is_key_known(key)):
+    elif isinstance(key, Object) or (type(value) is dict and not foreign.is_key_known(key)):
         move_to_python(value)
         current()[Python].operate("setting an item", operator.setitem, [value, key, new], None)
     elif type(value) is dict or (type(value) is list and not isinstance(key, slice)):
         if type(value) is list and _stays_unknown(key):
-            make_run_time(value)
+            values.make_run_time(value)
             # It cannot be a run-time list, so each item is written in a branch of its own.
             places = range(len(value))
-            choice = Choice(as_size(subscript(places, key)), tuple(places))
+            choice = Choice(core.as_size(subscript(places, key)), tuple(places))
             each_object(choice, lambda k: set_item(value, k, new))
         else:
             current()[Outside].assign(_item(value, spelled(key)), new)
@@ -142,16 +103,16 @@ def set_item(value: Any, key: Any, new: Any) -> None:
 
 
 def _set_run_time_item(value: Any, key: Any, new: Any) -> None:
-    if not isinstance(key, Tracer | int) and holds_opaque(key):
+    if not isinstance(key, Tracer | int) and values.holds_opaque(key):
         current()[Python].operate("setting an item", operator.setitem, [value, key, new], None)
         return
-    if isinstance(value, Array) and not isinstance(new, Tracer) and holds_opaque(new):
-        is_array_like = offers_array(type(new)) and current().needs_native
+    if isinstance(value, Array) and not isinstance(new, Tracer) and values.holds_opaque(new):
+        is_array_like = core.offers_array(type(new)) and current().needs_native
         new = with_arrays(np.asarray, new) if is_array_like else conversions.stored(new, value[key])
     value[key] = new
 
 
-def _item(container: Any, key: Any) -> Place:
+def _item(container: Any, key: Any) -> values.Place:
     """An item of a compile-time list or dict, as a place that can be assigned to."""
     if isinstance(container, list):
         if not -len(container) <= (key := operator.index(key)) < len(container):
@@ -162,7 +123,7 @@ def _item(container: Any, key: Any) -> Place:
     # A new key in an outside dict, or in a long loop, is better added by Python.
     if isinstance(container, dict) and key not in container:
         is_outside = id(container) in current()[Outside].sources
-        if is_outside or not are_short(current().since(birth_for_writing(container))):
+        if is_outside or not core.are_short(current().since(foreign.birth_for_writing(container))):
             move_to_python(container)
 
     def get() -> Any:
@@ -174,8 +135,8 @@ def _item(container: Any, key: Any) -> Place:
         else:
             container[key] = new
 
-    name = f"{type(container).__name__}[{key!r}]"
-    return Member((id(container), "item", key), name, birth_for_writing(container), get, put)
+    name, birth = f"{type(container).__name__}[{key!r}]", foreign.birth_for_writing(container)
+    return values.Member((id(container), "item", key), name, birth, get, put)
 
 
 _REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
@@ -233,7 +194,7 @@ def _raises_on_samples(function: Callable[..., Any], operands: Sequence[Any], ki
 
 
 def _is_converted(function: Callable[..., Any], value: Any) -> bool:
-    return offers_array(type(value)) and is_converted_by(function, type(value))
+    return core.offers_array(type(value)) and core.is_converted_by(function, type(value))
 
 
 def _objects_as_reals(operands: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -285,7 +246,7 @@ def _apply_special_methods(function: Any, name: str, plain: str, operands: tuple
 
 def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
     """Trace one of the functions of `operator`."""
-    if all(isinstance(operand, Tracer) or is_weak(operand) for operand in operands):
+    if all(isinstance(operand, Tracer) or core.is_weak(operand) for operand in operands):
         return _apply_to_numbers(function, operands)
     name = function.__name__.rstrip("_")
     # For an in-place operator such as `iadd`, this is `add`.
@@ -297,16 +258,16 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
     first, last = operands[0], operands[-1]
     if isinstance(last, Algebraic) and is_number(first) and hasattr(last, f"__r{plain}__"):
         return getattr(last, f"__r{plain}__")(first)
-    if any(is_user_class(class_of(operand)) for operand in operands):
+    if any(core.is_user_class(class_of(operand)) for operand in operands):
         result = _apply_special_methods(function, name, plain, operands)
         if result is not NotImplemented:
             return result
     # A plugin gets one type for each union. What is still a choice then gets a branch.
-    if plugin_for(*operands):
+    if values.plugin_for(*operands):
         operands = tuple(map(promoted, operands))
     if any(isinstance(operand, Choice) for operand in operands):
         return resolved(operands, lambda each: apply_operator(function, *each))
-    if plugin := plugin_for(*operands):
+    if plugin := values.plugin_for(*operands):
         return plugin.call(function, operands, {})
     left, right = operands[0], operands[-1]
     if isinstance(left, Array) and _is_converted(function, right):
@@ -316,21 +277,25 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
         return getattr(operator, f"__{plain}__")(with_arrays(function, left), right)
     # Arithmetic and formatting look inside containers. `list + list` does not.
     computes = isinstance(left, Tracer | str | Text) or isinstance(right, Array)
-    if holds_opaque(operands) if computes else any(map(is_opaque, operands)):
+    if values.holds_opaque(operands) if computes else any(map(values.is_opaque, operands)):
         return _in_python(function, operands, name != plain)
-    if not holds_tracer(operands):
+    if not core.holds_tracer(operands):
         return call_library(function, operands, {})
     joins_text = plain == "add" and isinstance(right, str | Text)
     if isinstance(left, str | Text) and (plain == "mod" or joins_text):
         return Text(function, left, right)
     if isinstance(left, np.generic) and isinstance(right, Tracer):
         # NumPy's scalars would otherwise pass themselves on as arrays.
-        return native_form(getattr(operator, f"__{plain}__"))(*operands)
+        return core.native_form(getattr(operator, f"__{plain}__"))(*operands)
     if name in _REFLECTED and _is_numbers(left) and _is_numbers(right):
         return _compare_sequences(function, left, right)
-    if name == "iadd" and type(left) is list and isinstance(right, RunTimeList):
-        make_run_time(left)
+    if name == "iadd" and type(left) is list and isinstance(right, values.RunTimeList):
+        values.make_run_time(left)
     return call_library(function, list(map(spelled, operands)), {})
+
+
+def _as_list(value: Any) -> Any:
+    return values.made(list(iterate(value)), values.new_site(current().location))
 
 
 def by_position(value: Any) -> Any:
@@ -338,8 +303,7 @@ def by_position(value: Any) -> Any:
     if not isinstance(value, Choice):
         return value
     if any(special_method(option, "__iter__") for option in value.items):
-        trace = current()
-        return each_object(value, lambda o: made(list(iterate(o)), new_site(trace.location)))
+        return each_object(value, _as_list)
     options = (
         tuple(iterate(o)) if isinstance(o, Mapping | MappingView | Set) else by_position(o)
         for o in value.items
@@ -352,8 +316,9 @@ def iterator_of(value: Any) -> Any:
     value = spelled(value)
     if method := special_method(value, "__iter__"):
         value = call(method, [], {})
-    is_users = is_user_class(type(value)) and not isinstance(value, tuple) and not plugin_for(value)
-    if is_users or (is_opaque(value) and not isinstance(value, Object)):
+    is_users = core.is_user_class(type(value)) and not isinstance(value, tuple)
+    is_users = is_users and not values.plugin_for(value)
+    if is_users or (values.is_opaque(value) and not isinstance(value, Object)):
         return current()[Python].operate("iter() of an object", iter, [value])
     if isinstance(value, Object):
         return value

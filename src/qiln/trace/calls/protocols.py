@@ -8,27 +8,11 @@ from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType
 from typing import Any, cast
 
+from qiln.trace import core, values
 from qiln.trace.control import shared_class
-from qiln.trace.core import (
-    Function,
-    Tracer,
-    current,
-    declare,
-    is_user_class,
-    is_user_function,
-    rule_for,
-)
+from qiln.trace.core import Function, current
 from qiln.trace.outside import Outside
-from qiln.trace.values import (
-    UNBOUND,
-    Choice,
-    Object,
-    Objects,
-    Python,
-    is_generated,
-    is_opaque,
-    plugin_for,
-)
+from qiln.trace.values import Choice
 
 
 class Inlined:
@@ -65,14 +49,14 @@ class Direct(Interpreted):
 
 def aware(function: Function) -> Function:
     """Marks a function or class of qiln's that takes traced values and functions as they are."""
-    declare(function, is_aware=True)
+    core.declare(function, is_aware=True)
     return function
 
 
 def held_by(wrapper: Any, name: str) -> Any:
     """An attribute of one of qiln's wrappers. It is guarded unless the trace made the wrapper."""
     trace = current()
-    if id(wrapper) in trace[Objects].births:
+    if id(wrapper) in trace[values.Objects].births:
         return getattr(wrapper, name)
     return trace[Outside].attribute(wrapper, name).get()
 
@@ -81,10 +65,10 @@ def is_outside(value: Any) -> bool:
     return current()[Outside].holds(value)
 
 
-def has_object(values: Sequence[Any]) -> bool:
+def has_object(arguments: Sequence[Any]) -> bool:
     """Whether one of the values is, on some path, an object that exists only at run time."""
-    options = (each for v in values for each in (v.items if isinstance(v, Choice) else [v]))
-    return any(isinstance(option, Object) for option in options)
+    options = (each for v in arguments for each in (v.items if isinstance(v, Choice) else [v]))
+    return any(isinstance(option, values.Object) for option in options)
 
 
 def class_of(value: Any) -> type:
@@ -115,25 +99,26 @@ _IN_PYTHON: dict[str, tuple[Callable[..., Any], Any]] = {
 def needs_python(value: Any, *names: str) -> bool:
     """Whether only Python can call these methods of the value. A user's class may inherit them."""
     kind = class_of(value)
-    if not is_user_class(kind):
-        return is_opaque(value)
-    if issubclass(kind, tuple | enum.Enum | BaseException) or plugin_for(value):
+    if not core.is_user_class(kind):
+        return values.is_opaque(value)
+    if issubclass(kind, tuple | enum.Enum | BaseException) or values.plugin_for(value):
         return False
     for name in names:
         member = current()[Outside].class_attribute(kind.__mro__[:-1], name)
-        is_known = is_traced_method(member) or is_generated_method(member)
-        if not (member is UNBOUND or member is None or is_known):
+        if not (member is values.UNBOUND or member is None or is_known_method(member)):
             return True
     return False
 
 
-def is_traced_method(member: Any) -> bool:
-    is_users = is_user_function(member) and not is_generated(member)
-    return is_users or isinstance(member, Inlined) or rule_for(member).is_aware
+def _is_traced_method(member: Any) -> bool:
+    is_users = core.is_user_function(member) and not values.is_generated(member)
+    return is_users or isinstance(member, Inlined) or core.rule_for(member).is_aware
 
 
-def is_generated_method(member: Any) -> bool:
-    return isinstance(member, FunctionType) and is_generated(member)
+def is_known_method(member: Any) -> bool:
+    """Whether it is traced, or else generated, as the methods of a dataclass are."""
+    is_generated = isinstance(member, FunctionType) and values.is_generated(member)
+    return is_generated or _is_traced_method(member)
 
 
 def special_method(value: Any, name: str) -> Any:
@@ -141,18 +126,18 @@ def special_method(value: Any, name: str) -> Any:
 
     That is the method of the user's class, or else one that has Python do the operation.
     """
-    if name in _IN_PYTHON and not isinstance(value, Tracer) and needs_python(value, name):
+    if name in _IN_PYTHON and not isinstance(value, core.Tracer) and needs_python(value, name):
         function, result = _IN_PYTHON[name]
         # Indexing may keep or change its operands. For the other methods, copies will do.
         copies = name not in ("__getitem__", "__setitem__")
-        label, python = f"{name.strip('_')}() of an object", current()[Python]
+        label, python = f"{name.strip('_')}() of an object", current()[values.Python]
         return _Operation(
             lambda *args: python.operate(label, function, [value, *args], result, copies)
         )
-    if not is_user_class(class_of(value)):
+    if not core.is_user_class(class_of(value)):
         return None
     method = current()[Outside].class_attribute(class_of(value).__mro__, name)
-    return MethodType(cast(Any, method), value) if is_traced_method(method) else None
+    return MethodType(cast(Any, method), value) if _is_traced_method(method) else None
 
 
 class _Operation(Direct):

@@ -19,15 +19,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln.trace.core import (
-    CONTAINERS,
-    is_constant,
-    is_own,
-    is_reporter,
-    is_user_class,
-    is_user_function,
-    package_of,
-)
+from qiln.trace import core
+from qiln.trace.core import CONTAINERS, is_user_class
 from qiln.trace.syntax import all_code
 from qiln.trace.values import plugin_spec_of
 
@@ -149,7 +142,7 @@ class Reach:
         self._todo.append(value)
         while self._todo:
             value = self._todo.pop()
-            if id(value) in self.objects or is_constant(value):
+            if id(value) in self.objects or core.is_constant(value):
                 continue
             if len(self.objects) > _MOST_OBJECTS:
                 self.sees_arrays = True
@@ -195,7 +188,7 @@ class Reach:
         self.sees_array_likes |= _defining_package(value) in _ARRAY_LIKES
         if isinstance(value, np.ndarray):
             self.sees_arrays = True
-        elif is_user_function(value):
+        elif core.is_user_function(value):
             cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
             self._code(value.__code__, value.__globals__, dict(cells))
             self._todo += [value.__defaults__, value.__kwdefaults__]
@@ -217,13 +210,13 @@ class Reach:
             self.mutates |= value.__name__ in MUTATORS
             if not isinstance(value.__self__, ModuleType):
                 self._todo.append(value.__self__)
-        elif is_own(value) and not is_user_class(type(value)):
+        elif core.is_own(value) and not is_user_class(type(value)):
             self._todo.append(getattr(value, "__wrapped__", None))
         elif isinstance(value, logging.Logger):
             handlers = [*value.handlers, *value.filters]
             self._todo += [value.parent, *filter(_is_users, handlers)]
             self._name({"emit", "filter", "format", "handle"})
-        elif not is_reporter(type(value)):
+        elif not core.is_reporter(type(value)):
             self._visit_object(value)
 
     def _visit_object(self, value: Any) -> None:
@@ -240,12 +233,12 @@ class Reach:
 
 def _defining_package(value: Any) -> str:
     if isinstance(value, ModuleType):
-        return package_of(value.__name__)
+        return core.package_of(value.__name__)
     is_named = isinstance(value, type | FunctionType)
-    return package_of((value if is_named else type(value)).__module__)
+    return core.package_of((value if is_named else type(value)).__module__)
 
 
 def _is_users(value: Any) -> bool:
     if isinstance(value, type):
         return is_user_class(value)
-    return is_user_function(value) or type(value) in CONTAINERS or is_user_class(type(value))
+    return core.is_user_function(value) or type(value) in CONTAINERS or is_user_class(type(value))

@@ -13,18 +13,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from qiln.ir import (
-    CompileError,
-    Effect,
-    Evaluation,
-    Node,
-    Operand,
-    Region,
-    Renaming,
-    Size,
-    Var,
-    is_inexact,
-)
+from qiln import ir
+from qiln.ir import CompileError, Effect, Node, Operand, Var, is_inexact
 from qiln.trace.core.context import current
 from qiln.trace.core.plan import Retrace
 from qiln.trace.core.scopes import Scope
@@ -57,7 +47,7 @@ class Provenance:
         self.bookkeeping: set[Var] = set()
         """The values that only track aliases, and that the user's code has not asked for."""
 
-    def is_older(self, size: Size, scope: Scope) -> bool:
+    def is_older(self, size: ir.Size, scope: Scope) -> bool:
         """Whether all that the size depends on is defined before the scope starts."""
         return all(leaf.key < scope.start or leaf in self.inputs for leaf in size.leaves)
 
@@ -124,11 +114,11 @@ class Provenance:
         raise Retrace
 
     def _evaluate(self, operand: Operand, nodes: set[Node]) -> Any:
-        region = Region((), sorted(nodes, key=self.trace.positions.__getitem__), [operand])
+        region = ir.Region((), sorted(nodes, key=self.trace.positions.__getitem__), [operand])
         # A carried array is read as it was before its loops. Each loop checks later that it did not
         # write to the array.
         if carried := region.uses & self.loop_params.keys():
-            renaming = Renaming()
+            renaming = ir.Renaming()
             for var in carried:
                 first: Operand = var
                 while isinstance(first, Var) and (before := self._on_entry(first)) is not None:
@@ -137,7 +127,7 @@ class Provenance:
                 renaming.bind(var, first)
             region = renaming.region(region)
         with np.errstate(all="ignore"):
-            return Evaluation().run(region, ())[0]
+            return ir.Evaluation().run(region, ())[0]
 
     def may_vary(self, operand: Operand) -> bool:
         """Whether an open transformation may give the value a tangent."""

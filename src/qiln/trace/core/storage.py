@@ -14,19 +14,8 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
-from qiln import ops
-from qiln.ir import (
-    FALSE,
-    TRUE,
-    ZERO,
-    CompileError,
-    Failure,
-    Operand,
-    Shape,
-    Type,
-    Var,
-    identity_index,
-)
+from qiln import ir, ops
+from qiln.ir import FALSE, TRUE, CompileError, Failure, Operand, Shape, Type, Var
 from qiln.trace.core.context import Trace, current
 from qiln.trace.core.memory_order import Layouts, needs_exact_views, needs_layouts
 from qiln.trace.core.provenance import Provenance
@@ -112,7 +101,7 @@ class Storage:
         self.ordered, rank = ordered, len(value.shape)
         self.order: Order | None = tuple(range(rank)) if ordered or rank < 2 else None
         """The order of NumPy's array, if it is known. It leaves out broadcast axes."""
-        self.order_code = ZERO
+        self.order_code = ir.ZERO
         """If the order depends on the path, what `layouts.code_of` gives on each."""
         self.is_swapped = value.dtype in current()[Layouts].swapped
         """Whether NumPy's array may have the other byte order."""
@@ -258,7 +247,7 @@ class Storage:
     def write(self, value: Operand) -> None:
         """Replace the value, which the caller has just read."""
         trace = current()
-        if self.store(identity_index(len(value.shape)), value):
+        if self.store(ir.identity_index(len(value.shape)), value):
             return
         if self.sealed is not None:
             self.sealed()

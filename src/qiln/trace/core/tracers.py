@@ -13,33 +13,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from qiln import ops
-from qiln.ir import (
-    BOOL,
-    COMPLEX128,
-    DTYPE_NAMES,
-    FLOAT64,
-    INT64,
-    INT64_MAX,
-    INT64_MIN,
-    UINT64,
-    ZERO,
-    CompileError,
-    Const,
-    DType,
-    Failure,
-    Location,
-    Operand,
-    Shape,
-    Size,
-    compose,
-    dense_strides,
-    identity_index,
-    linear_offset,
-    product,
-    size_of,
-    tree,
-)
+from qiln import ir, ops
+from qiln.ir import INT64, INT64_MAX, UINT64, CompileError, Const, DType, Operand, Shape, Size, tree
 from qiln.trace.core.context import active, current
 from qiln.trace.core.provenance import Provenance
 from qiln.trace.core.rules import dispatch, invoke, native_form
@@ -47,9 +22,14 @@ from qiln.trace.core.storage import READ_ONLY, Order, Storage
 
 ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}
 """How to read each attribute or method of a traced number or array."""
-PYTHON_DTYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64, complex: COMPLEX128}
+PYTHON_DTYPES: dict[type, DType] = {
+    bool: ir.BOOL,
+    int: INT64,
+    float: ir.FLOAT64,
+    complex: ir.COMPLEX128,
+}
 DTYPE_ADVICE = "Use bool, an integer of up to 64 bits, float32, float64, complex64 or complex128"
-_CANONICAL = {dtype: np.dtype(dtype.name) for dtype in DTYPE_NAMES}
+_CANONICAL = {dtype: np.dtype(dtype.name) for dtype in ir.DTYPE_NAMES}
 _PYTHON_TYPES = {dtype: kind for kind, dtype in PYTHON_DTYPES.items()}
 
 
@@ -78,7 +58,7 @@ class Tracer(RunTime):
     __array_priority__ = 1000
 
     _token: object
-    _made_at: Location
+    _made_at: ir.Location
 
     def _note_birth(self) -> None:
         trace = current()
@@ -120,7 +100,8 @@ class Tracer(RunTime):
                 low, high = (Const(min(int(b), INT64_MAX), INT64) for b in (limits.min, limits.max))
                 above = ops.ufunc(trace, "greater_equal", operand, low)
                 below = ops.ufunc(trace, "less_equal", operand, high)
-                failure = Failure(OverflowError, f"Python integer {{0}} out of bounds for {dtype}")
+                message = f"Python integer {{0}} out of bounds for {dtype}"
+                failure = ir.Failure(OverflowError, message)
                 ops.check(trace, ops.ufunc(trace, "bitwise_and", above, below), failure, [operand])
         return self.converted(dtype)
 
@@ -130,9 +111,9 @@ class Tracer(RunTime):
         trace, operand = current(), self.read()
         if self.dtype == UINT64:
             fits = ops.ufunc(trace, "less_equal", operand, Const(INT64_MAX, UINT64))
-            failure = Failure(OverflowError, "{0} does not fit in a signed 64-bit integer")
+            failure = ir.Failure(OverflowError, "{0} does not fit in a signed 64-bit integer")
             ops.check(trace, fits, failure, [operand])
-        return size_of(self.converted(INT64))
+        return ir.size_of(self.converted(INT64))
 
     @property
     def python_type(self) -> type:
@@ -278,7 +259,7 @@ class Array(Tracer):
         self._note_birth()
         self.storage, self.flattened, self.read_only = storage, flattened, read_only
         self.dtype, shape = storage.type
-        self.position, self.extents = window or (identity_index(len(shape)), shape)
+        self.position, self.extents = window or (ir.identity_index(len(shape)), shape)
 
     @property
     def python_type(self) -> type:
@@ -294,17 +275,19 @@ class Array(Tracer):
         """Where element `($0, $1, ...)` lies in the flattened storage."""
         if self.flattened:
             return self.position[0]
-        return linear_offset(self.position, dense_strides(self.storage.type.shape))
+        return ir.linear_offset(self.position, ir.dense_strides(self.storage.type.shape))
 
     def window(self, position: Shape, extents: Shape) -> Array:
         """A view, given by an index into this array."""
-        index = compose(self.position, position)
+        index = ir.compose(self.position, position)
         return Array(self.storage, (index, extents), self.flattened, self.read_only)
 
     def contents(self) -> Operand:
         """The value that `position` indexes."""
         value = self.storage.read()
-        return ops.reshape(current(), value, (product(value.shape),)) if self.flattened else value
+        if self.flattened:
+            return ops.reshape(current(), value, (ir.product(value.shape),))
+        return value
 
     def replace_contents(self, value: Operand) -> None:
         if self.read_only:
@@ -319,7 +302,7 @@ class Array(Tracer):
             # A window on a 0-d storage repeats its one element.
             return ops.full(trace, contents, self.extents)
         # A window on the whole value needs no view, even if its sizes are spelled differently.
-        is_identity = self.position == identity_index(len(self.extents))
+        is_identity = self.position == ir.identity_index(len(self.extents))
         if is_identity and all(map(trace.facts.equal, self.extents, contents.shape)):
             return ops.cast(trace, contents, self.extents)
         return ops.view(trace, contents, self.position, self.extents)
@@ -332,7 +315,7 @@ class Array(Tracer):
         trace, contents = current(), self.contents()
         self.storage.prepare_write()
         if not contents.shape:
-            value = ops.view(trace, value, (ZERO,) * len(value.shape))
+            value = ops.view(trace, value, (ir.ZERO,) * len(value.shape))
         self.replace_contents(ops.update(trace, contents, self.position, value))
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -423,7 +406,7 @@ def order_of(array: np.ndarray) -> Order:
 
 def permuted(storage: Storage, order: Order) -> Array:
     """The array whose axes, taken in this order, are the storage's."""
-    shape, axes = storage.type.shape, identity_index(len(order))
+    shape, axes = storage.type.shape, ir.identity_index(len(order))
     extents = tuple(shape[order.index(k)] for k in range(len(order)))
     return Array(storage, (tuple(axes[k] for k in order), extents))
 
@@ -461,7 +444,7 @@ def as_size(value: Any) -> Size:
     if isinstance(value, Tracer):
         return value.to_size()
     number = operator.index(value)
-    if not INT64_MIN <= number <= INT64_MAX:
+    if not ir.INT64_MIN <= number <= INT64_MAX:
         raise OverflowError(f"{number} does not fit in a 64-bit integer")
     return Size.of(number)
 

@@ -11,61 +11,15 @@ from types import FunctionType
 from typing import Any
 
 from qiln.ir import BOOL, CompileError, Failure, Location, tree
-from qiln.trace.calls import (
-    apply_operator,
-    by_position,
-    call,
-    contains,
-    errstate,
-    get_attribute,
-    get_item,
-    get_method,
-    identical,
-    is_key_known,
-    iterate,
-    logical_not,
-    needs_python,
-    python_type,
-    set_attribute,
-    set_item,
-    truth,
-)
+from qiln.trace import calls, core, values
+from qiln.trace.calls import apply_operator, call, errstate, iterate, set_item, truth
 from qiln.trace.control import flow
-from qiln.trace.core import (
-    Array,
-    Scalar,
-    Tracer,
-    as_operand,
-    as_size,
-    current,
-    is_own_file,
-    is_user_class,
-    next_serial,
-)
+from qiln.trace.core import Array, Scalar, current
 from qiln.trace.interpreter.unbound import unbound_local
 from qiln.trace.numbers import compare_sizes, require
 from qiln.trace.outside import Outside
 from qiln.trace.syntax import FunctionNode, fold, is_fold, targets, unstarred
-from qiln.trace.values import (
-    DEAD,
-    INPUTS,
-    Cell,
-    Choice,
-    Lifetimes,
-    Objects,
-    Place,
-    Python,
-    RunTimeList,
-    Shareable,
-    Variable,
-    born,
-    conversions,
-    counted,
-    made,
-    new_site,
-    read,
-    repeated,
-)
+from qiln.trace.values import Objects, Python, Variable, born, conversions, new_site, repeated
 
 BINARY: dict[type, str] = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
@@ -87,10 +41,10 @@ def _undefined(name: str) -> Exception:
 def fork(condition: Any, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
     """Run one of two bodies. The condition is a Python bool, perhaps a traced one."""
     trace = current()
-    if not isinstance(condition, Tracer):
+    if not isinstance(condition, core.Tracer):
         (if_true if condition else if_false)()
     elif trace.options.autograph:
-        flow.branch(as_operand(condition, BOOL), [if_true, if_false])
+        flow.branch(core.as_operand(condition, BOOL), [if_true, if_false])
     else:
         trace.forbid(
             "this condition is known only at run time, and autograph is off. "
@@ -100,9 +54,9 @@ def fork(condition: Any, if_true: Callable[[], None], if_false: Callable[[], Non
 
 def choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """As `fork`, for two expressions. Gives the value of the one that runs."""
-    result = Variable("this expression", DEAD)
+    result = Variable("this expression", values.DEAD)
     fork(condition, lambda: result.assign(if_true()), lambda: result.assign(if_false()))
-    return read(result, _undefined)
+    return values.read(result, _undefined)
 
 
 class Names:
@@ -118,7 +72,7 @@ class Names:
             for name in variables
         }
         self.globals: set[str] = set()
-        self.is_users = not is_own_file(function.__code__.co_filename)
+        self.is_users = not core.is_own_file(function.__code__.co_filename)
         """False in qiln's own traced functions, whose errors name the line of the user's call."""
         trace[Python].globals.setdefault(function.__code__.co_filename, function.__globals__)
 
@@ -138,7 +92,7 @@ class Names:
     def _cell_or_variable(self, name: str) -> Variable:
         for is_volatile in (True, False):
             if self.cell_key(name, is_volatile) in self.trace.plan.in_python:
-                return Cell(name, is_volatile)
+                return values.Cell(name, is_volatile)
         return Variable(name)
 
     def may_rebind(self, name: str) -> bool:
@@ -148,13 +102,13 @@ class Names:
     def bind(self, name: str, value: Any) -> None:
         place = self.place(name)
         if self.trace[Python].count and name in self.variables:
-            self.trace[Lifetimes].hold(self, place.birth, name, value)
-        if isinstance(place, Cell):
+            self.trace[values.Lifetimes].hold(self, place.birth, name, value)
+        if isinstance(place, values.Cell):
             place.bind(value)
         else:
             self.trace[Outside].assign(place, value)
 
-    def place(self, name: str) -> Place:
+    def place(self, name: str) -> values.Place:
         """Resolve a name as Python does: locals, outer scopes, closure cells, and then globals."""
         if name in self.variables:
             return self.variables[name]
@@ -190,13 +144,13 @@ class Expressions(Names):
         raise NotImplementedError
 
     def each(self, nodes: Sequence[ast.expr]) -> list[Any]:
-        values: list[Any] = []
+        results: list[Any] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
-                values += iterate(self.evaluate(node.value))
+                results += iterate(self.evaluate(node.value))
             else:
-                values.append(self.evaluate(node))
-        return values
+                results.append(self.evaluate(node))
+        return results
 
     def evaluate(self, node: ast.expr | None) -> Any:
         match node:
@@ -207,13 +161,13 @@ class Expressions(Names):
             case ast.Name():
                 self.go_to(node)
                 unbound = unbound_local if node.id in self.variables else _undefined
-                return read(self.place(node.id), unbound)
+                return values.read(self.place(node.id), unbound)
             case ast.Attribute():
-                return get_attribute(self.evaluate(node.value), node.attr)
+                return calls.get_attribute(self.evaluate(node.value), node.attr)
             case ast.Slice():
                 return slice(*map(self.evaluate, (node.lower, node.upper, node.step)))
             case ast.UnaryOp(op=ast.Not()):
-                return logical_not(self.test(node.operand))
+                return calls.logical_not(self.test(node.operand))
             case ast.BoolOp():
                 return self.connect(node.op, node.values, self.evaluate)
             case ast.IfExp(test, body, orelse):
@@ -240,7 +194,7 @@ class Expressions(Names):
             case ast.Subscript():
                 value, key = self.evaluate(node.value), self.evaluate(node.slice)
                 self.go_to(node)
-                item = get_item(value, key)
+                item = calls.get_item(value, key)
                 return self.made(item, node) if isinstance(key, slice) else item
             case ast.BinOp():
                 return self.binary(node)
@@ -261,7 +215,7 @@ class Expressions(Names):
         # A call is not outlined whole: its arguments stay native, and `call` hands them over.
         if reason is not None and not isinstance(node, ast.Call | ast.AugAssign):
             return self.outline(node, reason)
-        serial, births = next_serial(), len(trace[Objects].births)
+        serial, births = core.next_serial(), len(trace[Objects].births)
         trace.fallback.sites.append(key)
         try:
             value = make(node)
@@ -277,7 +231,7 @@ class Expressions(Names):
 
     def callee(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Attribute):
-            return get_method(self.evaluate(node.value), node.attr)
+            return calls.get_method(self.evaluate(node.value), node.attr)
         return self.evaluate(node)
 
     def binary(self, node: ast.BinOp) -> Any:
@@ -306,14 +260,15 @@ class Expressions(Names):
 
     def made(self, value: Any, node: ast.expr) -> Any:
         """Tie a new list to the expression that made it, so that it can become a run-time list."""
-        return made(value, new_site(node)) if type(value) in (list, deque) else value
+        return values.made(value, new_site(node)) if type(value) in (list, deque) else value
 
     def fold(self, function: Any, node: ast.ListComp | ast.GeneratorExp, start: Any) -> Any:
         """Run a comprehension, or a generator and its consumer, as a loop. See `desugar.py`."""
         (first, *others), _ = unstarred(node)
         items = self.header(first.iter, node)
         result = self.closure(fold(function, node))(items, start)
-        sequence = counted(items) if function is list and isinstance(result, RunTimeList) else None
+        is_run_time_list = function is list and isinstance(result, values.RunTimeList)
+        sequence = values.counted(items) if is_run_time_list else None
         # With one clause and no condition, there is an item for each of the sequence's.
         if sequence and sequence.live is None and not others and not first.ifs:
             result.assume_length(sequence.length)
@@ -355,17 +310,17 @@ class Expressions(Names):
         self.trace.refuse(f"`{ast.unparse(node)}` has no native form")
 
     def set_of(self, members: list[Any]) -> Any:
-        if not all(map(is_key_known, members)):
+        if not all(map(calls.is_key_known, members)):
             self.trace.refuse("the members of this set are known only at run time")
         return born(set(members))
 
     def mapping(self, value: Any) -> Any:
         """Check the value that follows `**`."""
-        if needs_python(value, "keys", "__getitem__") or is_user_class(type(value)):
+        if calls.needs_python(value, "keys", "__getitem__") or core.is_user_class(type(value)):
             self.trace.refuse("only Python knows the keys of this mapping")
         has_keys = hasattr(getattr(value, "python_type", value), "keys")
-        if not has_keys and not isinstance(value, Choice):
-            raise TypeError(f"'{python_type(value).__name__}' object is not a mapping")
+        if not has_keys and not isinstance(value, values.Choice):
+            raise TypeError(f"'{calls.python_type(value).__name__}' object is not a mapping")
         return value
 
     def generate(self, clauses: Sequence[ast.comprehension], element: ast.expr) -> Iterator[Any]:
@@ -408,8 +363,8 @@ class Expressions(Names):
         op, right = node.ops[k], self.evaluate(node.comparators[k])
         if isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn):
             is_identity = isinstance(op, ast.Is | ast.IsNot)
-            result = identical(left, right) if is_identity else contains(right, left)
-            result = logical_not(result) if isinstance(op, ast.IsNot | ast.NotIn) else result
+            result = calls.identical(left, right) if is_identity else calls.contains(right, left)
+            result = calls.logical_not(result) if isinstance(op, ast.IsNot | ast.NotIn) else result
         else:
             result = apply_operator(_OTHERS[type(op)], left, right)
         if k + 1 == len(node.ops):
@@ -446,7 +401,7 @@ class Expressions(Names):
         # Bare `super()` takes its class from a cell, and its instance from the first argument.
         if function is super and not args:
             names = "__class__", self.function.__code__.co_varnames[0]
-            args = [read(self.place(name), _undefined) for name in names]
+            args = [values.read(self.place(name), _undefined) for name in names]
         location = self.trace.location
         if reason is not None:
             return self.trace[Python].call(function, args, kwargs, reason)
@@ -463,7 +418,7 @@ class Expressions(Names):
             case ast.Name():
                 self.bind(target.id, value)
             case ast.Attribute():
-                set_attribute(self.evaluate(target.value), target.attr, value)
+                calls.set_attribute(self.evaluate(target.value), target.attr, value)
             case ast.Subscript():
                 set_item(self.evaluate(target.value), self.evaluate(target.slice), value)
             case ast.Tuple(parts) | ast.List(parts):
@@ -477,16 +432,16 @@ def _has_star(node: ast.Call) -> bool:
 
 
 def _unpack(parts: Sequence[ast.expr], value: Any) -> list[Any]:
-    count, value = len(parts), by_position(value)
+    count, value = len(parts), calls.by_position(value)
     star = next((k for k, part in enumerate(parts) if isinstance(part, ast.Starred)), None)
-    if needs_python(value, "__iter__"):
+    if calls.needs_python(value, "__iter__"):
         return conversions.unpack(value, count, star)
     # The targets give the length, so it is checked at run time and need not be known.
-    if isinstance(value, Array | RunTimeList | Choice) and star is None:
+    if isinstance(value, Array | values.RunTimeList | values.Choice) and star is None:
         failure = Failure(ValueError, f"expected {count} values to unpack, but got {{0}}")
-        length = as_size(call(len, [value], {}))
+        length = core.as_size(call(len, [value], {}))
         require(compare_sizes("equal", length, count), failure, sizes=[length])
-        return [get_item(value, k) for k in range(count)]
+        return [calls.get_item(value, k) for k in range(count)]
     items = list(iterate(value))
     if len(items) < count - (star is not None):
         raise ValueError(f"not enough values to unpack (expected {count}, got {len(items)})")
@@ -512,15 +467,15 @@ def noted(value: Any, key: tuple[Any, ...], serial: int, births: int) -> Any:
     elif isinstance(value, Array):
         storage = value.storage
         is_new = storage.serial > serial and storage.scope is trace.scope and not storage.shared
-        is_new &= storage.origin != INPUTS
+        is_new &= storage.origin != values.INPUTS
         # An inner site that could share it has the better claim.
         if is_new and not (isinstance(storage.origin, tuple) and storage.origin[0] == "shared"):
             is_shareable = not storage.sealed and not storage.relatives(trace.scope)
             is_shareable &= storage.ordered and value.is_whole  # It must have NumPy's layout.
             storage.origin = shared if is_shareable else storage.origin or key
     elif id(value) not in trace[Objects].origins and id(value) in trace[Objects].born_since(births):
-        is_shareable = type(value) in (list, *tree.DICTS) or isinstance(value, RunTimeList)
-        is_shareable |= isinstance(value, Shareable) and trace.scope is trace.root
+        is_shareable = type(value) in (list, *tree.DICTS) or isinstance(value, values.RunTimeList)
+        is_shareable |= isinstance(value, values.Shareable) and trace.scope is trace.root
         is_shareable &= id(value) not in trace[Objects].frozen
         trace[Objects].origins[id(value)] = shared if is_shareable else key
     planned = trace.plan.in_python

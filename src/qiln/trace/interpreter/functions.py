@@ -18,15 +18,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from qiln.ir import CompileError, Location, tree
-from qiln.trace.calls import (
-    Interpreted,
-    adopt,
-    call,
-    get_attribute,
-    is_outside,
-    map_children,
-    watching,
-)
+from qiln.trace import calls
+from qiln.trace.calls import Interpreted, adopt, call
 from qiln.trace.core import Tracer, current, faults
 from qiln.trace.interpreter.statements import Function
 from qiln.trace.outside import Outside
@@ -89,7 +82,7 @@ def _run_without_source(
     twin.__kwdefaults__ = _stand_in(named)
     reachable = [*args, *kwargs.values(), *names.values()]
     try:
-        with watching(reachable):
+        with calls.watching(reachable):
             result = twin(*_stand_in(tuple(args)), **_stand_in(kwargs))
     except CompileError as error:
         if error.needs_value:
@@ -116,7 +109,7 @@ class _Proxy(Interpreted):
         self._hides_operators = isinstance(target, enum.EnumMeta) or not is_code
 
     def __getattr__(self, name: str) -> Any:
-        return _stand_in(get_attribute(self._target, name))
+        return _stand_in(calls.get_attribute(self._target, name))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _stand_in(call(self._target, _real(args), _real(kwargs)))
@@ -148,8 +141,8 @@ def _stand_in(value: Any) -> Any:
     if isinstance(value, Tracer | _Proxy) or is_exception_class:
         return value
     if tree.children(value) is not None:
-        return map_children(_stand_in, value)
-    is_unguarded = is_outside(value) and not plugin_spec_of(value)
+        return calls.map_children(_stand_in, value)
+    is_unguarded = calls.is_outside(value) and not plugin_spec_of(value)
     needs_proxy = callable(value) or isinstance(value, ModuleType) or is_unguarded
     return current()[Outside].proxies.setdefault(id(value), _Proxy(value)) if needs_proxy else value
 
@@ -160,7 +153,7 @@ def _real(value: Any) -> Any:
     # Such globals are those that `_run_without_source` has made.
     if "__builtins__" in names and "__name__" not in names:
         return _InnerFunction(value)
-    return value._target if isinstance(value, _Proxy) else map_children(_real, value)
+    return value._target if isinstance(value, _Proxy) else calls.map_children(_real, value)
 
 
 class _InnerFunction(Interpreted):
@@ -176,5 +169,5 @@ class _InnerFunction(Interpreted):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trace = current()
-        with watching([value for value, _ in trace[Objects].births.values()]):
+        with calls.watching([value for value, _ in trace[Objects].births.values()]):
             return adopt(_real(self._function(*_stand_in(args), **_stand_in(kwargs))))

@@ -14,41 +14,16 @@ from functools import partial
 from typing import Any
 
 from qiln.ir import BOOL, INT64, TRUE, ZERO, CompileError, Node, Size, tree
+from qiln.trace import core, values
 from qiln.trace.calls import by_position, call, get_item, iterator_of, logical_not, move_to_python
 from qiln.trace.control import flow, select
-from qiln.trace.core import (
-    Provenance,
-    Retrace,
-    Tracer,
-    Unroll,
-    as_operand,
-    as_size,
-    integer,
-    is_number,
-    wrap,
-)
+from qiln.trace.core import Provenance, Retrace, Unroll, as_operand, integer
 from qiln.trace.interpreter.expressions import Expressions, fork
 from qiln.trace.interpreter.frame_state import FrameState
 from qiln.trace.numbers import compare_sizes
 from qiln.trace.outside import Outside
 from qiln.trace.syntax import Jump, breaks, jumps
-from qiln.trace.values import (
-    ADAPTERS,
-    DEAD,
-    UNBOUND,
-    Choice,
-    Counted,
-    Hint,
-    Object,
-    Objects,
-    Pulled,
-    RunTimeList,
-    Variable,
-    born,
-    conversions,
-    counted,
-    is_opaque,
-)
+from qiln.trace.values import ADAPTERS, Choice, Counted, Hint, Object, Pulled, Variable, conversions
 
 _LONG_LIST = 32
 """A list of more numbers than this becomes a table."""
@@ -61,7 +36,7 @@ def _as_iterable(items: Any) -> Any:
         return items
     if items.live is not None:
         iter(items.live)  # Python's own list can follow changes made while it is iterated over.
-    return born(map(items.item, map(Size.of, range(operator.index(integer(items.length))))))
+    return values.born(map(items.item, map(Size.of, range(operator.index(integer(items.length))))))
 
 
 def _pulled(items: Any, iterator: Object) -> Pulled:
@@ -96,12 +71,12 @@ class _WhileLoop(flow.Loop):
 
 def _item_of_choice(sequences: Choice, index: Size) -> Any:
     """An item of one of several sequences. Lists, as in an adjacency list, become one table."""
-    rows = [() if row is DEAD else row for row in sequences.items]
+    rows = [() if row is values.DEAD else row for row in sequences.items]
     if not all(isinstance(row, list | tuple) for row in rows):
         return get_item(sequences, integer(index))
     starts = list(itertools.accumulate(map(len, rows), initial=0))
     items = [item for row in rows for item in row] or [0]
-    return select(as_size(select(sequences.index, starts)) + index, items)
+    return select(core.as_size(select(sequences.index, starts)) + index, items)
 
 
 class Header:
@@ -131,10 +106,10 @@ class Header:
         sequences = [self.counted(value) for value in args[:count]]
         if function in ADAPTERS and sequences and None not in sequences:
             return ADAPTERS[function](*sequences, *args[count:], **kwargs)
-        if function is enumerate and args and is_opaque(args[0]):
+        if function is enumerate and args and values.is_opaque(args[0]):
             return _pulled(args[0], iterator_of(args[0])).enumerated(*args[1:], **kwargs)
         # Python cannot take a `Pulled` or a `Counted`, so then it must make its own iterators.
-        kinds = Pulled | Counted if any(map(is_opaque, args)) else Pulled
+        kinds = Pulled | Counted if any(map(values.is_opaque, args)) else Pulled
         if any(isinstance(each, kinds) for each in args):
             self.trace.fallback.leave_to_python(site)
             raise Retrace
@@ -144,7 +119,7 @@ class Header:
     def unwrapped(self, items: Any) -> Any:
         """Take the hint off the items, and make a choice of sequences `Counted`."""
         if isinstance(items := by_position(items), Choice):
-            return Counted(as_size(call(len, [items], {})), partial(_item_of_choice, items))
+            return Counted(core.as_size(call(len, [items], {})), partial(_item_of_choice, items))
         if isinstance(items, Hint):
             self.rolled, items = items.rolled, items.items
         return items
@@ -152,17 +127,17 @@ class Header:
     def counted(self, items: Any) -> Counted | None:
         """The items as a length and an item for each index, if a run-time loop can take them."""
         if type(items) in (list, tuple) and items and self.key not in self.trace.plan.unrolled:
-            is_table = len(items) > _LONG_LIST and all(map(is_number, items))
+            is_table = len(items) > _LONG_LIST and all(map(core.is_number, items))
             if self.rolled or (is_table and len(set(map(type, items))) == 1):
                 return Counted(Size.of(len(items)), lambda k: select(k, items))
-        return counted(items)
+        return values.counted(items)
 
 
 class Loop(Header):
     def __init__(self, frame: FrameState, node: ast.For | ast.While) -> None:
         super().__init__(frame, node)
         self.frame, self.node = frame, node
-        self.clock, self.births = self.trace.stack.clock, len(self.trace[Objects].births)
+        self.clock, self.births = self.trace.stack.clock, len(self.trace[values.Objects].births)
 
     def run(self) -> None:
         frame, node = self.frame, self.node
@@ -280,11 +255,11 @@ class Loop(Header):
         """Emit a run-time loop. With no sequence it is a `while`."""
         frame, node = self.frame, self.node
         # A run-time list may grow or shrink in the loop, so its length is tested each time.
-        live: RunTimeList | None = None if sequence is None else sequence.live
+        live: values.RunTimeList | None = None if sequence is None else sequence.live
         limit = None if sequence is None or live is not None else sequence.length
 
         def has_item(index: Size) -> Any:
-            return live is None or wrap(compare_sizes("less", index, live.length), weak=True)
+            return live is None or core.wrap(compare_sizes("less", index, live.length), weak=True)
 
         def body(counter: Size) -> None:
             frame.set_flags(False, False, False)
@@ -313,14 +288,14 @@ class Loop(Header):
         def once() -> None:
             nonlocal ended
             # Taking an item may have effects, so that too happens only if the loop goes on.
-            if (item := None if items is None else next(items, UNBOUND)) is UNBOUND:
+            if (item := None if items is None else next(items, values.UNBOUND)) is values.UNBOUND:
                 ended = True
             else:
                 frame.set_flags(False, False, False)
                 self.iteration(item, going)
 
         for _ in range(trace.options.limits.unroll + 1):
-            if isinstance(going.value, Tracer):
+            if isinstance(going.value, core.Tracer):
                 # A `while` has no last item, so its condition must be known. In a `for`, the later
                 # iterations go in branches.
                 if items is None and error is not None:
@@ -339,7 +314,7 @@ class Loop(Header):
     def stop_at_run_time(self, iterator: Iterator[Any]) -> None:
         """Tracing takes all the items, which is wrong if other code can see the iterator."""
         trace = self.trace
-        fresh = set(trace[Objects].born_since(self.births))
+        fresh = set(trace[values.Objects].born_since(self.births))
         header = ast.walk(self.node.iter) if isinstance(self.node, ast.For) else ()
         places = [self.frame.variables.get(n.id) for n in header if isinstance(n, ast.Name)]
         seen = [iterator, *(place.value for place in places if place is not None)]

@@ -23,64 +23,22 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import named
-from qiln.trace.calls import (
-    Interpreted,
-    apply_operator,
-    call,
-    errstate,
-    get_attribute,
-    get_item,
-    logical_not,
-    needs_python,
-    set_attribute,
-    set_item,
-)
+from qiln.trace import calls, core, values
+from qiln.trace.calls import call, errstate
 from qiln.trace.control import recursive_calls
-from qiln.trace.core import (
-    Tracer,
-    Unreachable,
-    current,
-    faults,
-    holds_tracer,
-    is_number,
-    is_user_class,
-    may_import_now,
-)
+from qiln.trace.core import Unreachable, current, faults
 from qiln.trace.interpreter.expressions import BINARY, Expressions, fork
 from qiln.trace.interpreter.frame_state import FrameState
 from qiln.trace.interpreter.loops import Header, Loop
 from qiln.trace.outside import Outside
-from qiln.trace.syntax import (
-    FunctionNode,
-    Jump,
-    always_jumps,
-    analyse,
-    jumps,
-    uses_type_parameters,
-)
-from qiln.trace.values import (
-    UNBOUND,
-    Algebraic,
-    Call,
-    Hint,
-    Lifetimes,
-    Object,
-    Objects,
-    Python,
-    Variable,
-    add_to_item,
-    born,
-    is_increment,
-    is_opaque,
-    parts_of,
-    read,
-)
+from qiln.trace.syntax import FunctionNode, Jump, always_jumps, analyse, jumps, uses_type_parameters
+from qiln.trace.values import Object, Objects, Python
 
 _MAX_NESTING = 10
 _Parameter = inspect.Parameter
 
 
-class Function(Interpreted):
+class Function(calls.Interpreted):
     """A function to interpret. One that is defined while tracing has that scope as `parent`."""
 
     is_users = True
@@ -128,7 +86,7 @@ class Function(Interpreted):
             raise TypeError(f"{self.__name__}() {error}") from None
         bound.apply_defaults()
         if self.node.args.kwarg:
-            born(bound.arguments[self.node.args.kwarg.arg])
+            values.born(bound.arguments[self.node.args.kwarg.arg])
         facts = analyse(self.node)
         if facts.is_generator:
             trace.refuse(f"{self.__name__} is a generator")
@@ -149,8 +107,8 @@ class Function(Interpreted):
         for name, value in zip(self.__signature__.parameters, arguments, strict=True):
             frame.bind(name, value)
         frame.block(frame.liveness.body)
-        frame.trace[Lifetimes].end(frame)
-        return read(frame.result)
+        frame.trace[values.Lifetimes].end(frame)
+        return values.read(frame.result)
 
 
 class Comprehension(Expressions):
@@ -161,13 +119,13 @@ class Comprehension(Expressions):
         keywords = zip(spec.kwonlyargs, spec.kw_defaults, strict=True)
         defaults = self.each(spec.defaults)
         named = {a.arg: self.evaluate(default) for a, default in keywords if default}
-        function: Function = born(Function(node, self.function, defaults, named, self))
+        function: Function = values.born(Function(node, self.function, defaults, named, self))
         return function
 
     def header(self, items: ast.expr, loop: ast.AST) -> Any:
         header = Header(self, loop)
         sequence = header.sequence(items)
-        return sequence if header.rolled is None else Hint(sequence, header.rolled)
+        return sequence if header.rolled is None else values.Hint(sequence, header.rolled)
 
     def outline(self, node: ast.expr, reason: str) -> Any:
         self.go_to(node)
@@ -267,7 +225,7 @@ class Frame(FrameState, Comprehension):
     def conditional(self, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
         """Run an `if`. Tells whether that ran `rest` too, which is the rest of its block."""
         condition, body, orelse = self.test(node.test), node.body, node.orelse
-        if not isinstance(condition, Tracer):
+        if not isinstance(condition, core.Tracer):
             self.block(body if condition else orelse)
             return False
         # If just one arm goes on, the rest moves into it, and so needs no branch on the flags.
@@ -285,7 +243,7 @@ class Frame(FrameState, Comprehension):
                 self.fold(None, gates, None)  # No list of gates is made, so the loop can stay.
             case ast.Expr():
                 value = self.evaluate(node.value)
-                if isinstance(value, Algebraic) and not isinstance(node.value, ast.Name):
+                if isinstance(value, values.Algebraic) and not isinstance(node.value, ast.Name):
                     value.dropped()
             case ast.Assign():
                 value = self.evaluate(node.value)
@@ -323,8 +281,8 @@ class Frame(FrameState, Comprehension):
             case ast.Import() | ast.ImportFrom():
                 self.import_names(node)
             case ast.With(items) if all(self.is_quiet_errstate(item) for item in items):
-                calls: Any = (item.context_expr for item in items)
-                with errstate.within(self.arguments(each)[1] for each in calls):
+                contexts: Any = (item.context_expr for item in items)
+                with errstate.within(self.arguments(each)[1] for each in contexts):
                     self.block(node.body)
             case ast.Pass() | ast.Global() | ast.Nonlocal():
                 pass
@@ -351,23 +309,24 @@ class Frame(FrameState, Comprehension):
             self.go_to(node)
             if self.is_users:
                 errstate.repeat_operator(function, old, value)
-            return self.at_site(node, lambda _: apply_operator(function, old, value))
+            return self.at_site(node, lambda _: calls.apply_operator(function, old, value))
 
         if isinstance(target, ast.Name):
             self.store(node, partial(self.assign, target, updated(self.evaluate(target))))
         elif isinstance(target, ast.Attribute):
             owner = self.evaluate(target.value)
-            value = updated(get_attribute(owner, target.attr))
-            self.store(node, partial(set_attribute, owner, target.attr, value))
+            value = updated(calls.get_attribute(owner, target.attr))
+            self.store(node, partial(calls.set_attribute, owner, target.attr, value))
         else:
             owner, key = self.evaluate(target.value), self.evaluate(target.slice)
             # `counts[key] += 1` on Python's object takes one call into Python, and not three.
-            number = self.plain_addend(node) if needs_python(owner, "__setitem__") else None
+            number = self.plain_addend(node) if calls.needs_python(owner, "__setitem__") else None
             if number is not None:
                 operands = [owner, key, number]
-                self.trace[Python].operate("adding to an item", add_to_item, operands, None)
+                self.trace[Python].operate("adding to an item", values.add_to_item, operands, None)
             else:
-                self.store(node, partial(set_item, owner, key, updated(get_item(owner, key))))
+                value = updated(calls.get_item(owner, key))
+                self.store(node, partial(calls.set_item, owner, key, value))
 
     def plain_addend(self, node: ast.AugAssign) -> Any:
         """The number that it adds, if evaluating that early can make no difference."""
@@ -375,13 +334,13 @@ class Frame(FrameState, Comprehension):
             return None
         variable = self.variables.get(getattr(node.value, "id", ""))
         value = node.value.value if isinstance(node.value, ast.Constant) else None
-        value = variable.value if type(variable) is Variable else value
-        return value if is_number(value) else None
+        value = variable.value if type(variable) is values.Variable else value
+        return value if core.is_number(value) else None
 
     def store(self, node: ast.stmt, write: Callable[[], None]) -> None:
         """Do an assignment's write. `Outside` is told if it only increments a counter."""
         outside = self.trace[Outside]
-        outside.is_adding = is_increment(node)
+        outside.is_adding = values.is_increment(node)
         try:
             write()
         finally:
@@ -390,7 +349,7 @@ class Frame(FrameState, Comprehension):
     def delete(self, target: ast.expr) -> None:
         if isinstance(target, ast.Name) and target.id in self.variables:
             self.evaluate(target)
-            self.assign(target, UNBOUND)
+            self.assign(target, values.UNBOUND)
         elif isinstance(target, ast.Subscript):
             call(operator.delitem, [self.evaluate(target.value), self.evaluate(target.slice)], {})
         else:
@@ -400,12 +359,12 @@ class Frame(FrameState, Comprehension):
         names = self.function.__globals__
         wanted = [a.name for a in node.names] if isinstance(node, ast.Import) else [node.module]
         is_loaded = getattr(node, "level", 0) or all(name in sys.modules for name in wanted)
-        if not is_loaded and not may_import_now():
+        if not is_loaded and not core.may_import_now():
             self.trace.refuse("importing a module runs its code")
         for alias in node.names:
             if isinstance(node, ast.ImportFrom):
                 module = __import__(node.module or "", names, None, [alias.name], node.level)
-                value = get_attribute(module, alias.name)
+                value = calls.get_attribute(module, alias.name)
             else:
                 value = (importlib.import_module if alias.asname else __import__)(alias.name)
             self.bind((alias.asname or alias.name).partition(".")[0], value)
@@ -416,27 +375,27 @@ class Frame(FrameState, Comprehension):
         if isinstance(error, type) and issubclass(error, BaseException):
             error = call(error, (), {})
         is_new = isinstance(error, BaseException) and id(error) in self.trace[Objects].births
-        parts = list(parts_of((error.args, *vars(error).values()))) if is_new else [error]
-        if any(isinstance(p, Object) or is_opaque(p) or _is_instance(p) for p in parts):
+        parts = list(values.parts_of((error.args, *vars(error).values()))) if is_new else [error]
+        if any(isinstance(p, Object) or values.is_opaque(p) or _is_instance(p) for p in parts):
             self.trace.refuse("this exception holds an object")
         # Python builds an exception with traced parts at run time. It also raises those, such as
         # `SystemExit`, that the tracer would not catch.
-        if isinstance(error, Exception) and not holds_tracer(parts):
+        if isinstance(error, Exception) and not core.holds_tracer(parts):
             faults.accept(error)
         elif isinstance(error, BaseException):
-            Call(_raise, [type(error), error.args, dict(vars(error))], {}).emit("raise")
+            values.Call(_raise, [type(error), error.args, dict(vars(error))], {}).emit("raise")
             raise Unreachable
         raise error
 
     def assertion(self, node: ast.Assert) -> None:
         error = ast.Call(ast.Constant(AssertionError), [node.msg] if node.msg else [], [])  # type: ignore[arg-type]
         if __debug__:
-            fails = logical_not(self.test(node.test))
+            fails = calls.logical_not(self.test(node.test))
             fork(fails, lambda: self.raise_error(ast.copy_location(error, node)), lambda: None)
 
 
 def _is_instance(value: Any) -> bool:
-    return is_user_class(type(value)) and not isinstance(value, tuple | enum.Enum)
+    return core.is_user_class(type(value)) and not isinstance(value, tuple | enum.Enum)
 
 
 @named("throw")
