@@ -224,6 +224,7 @@ def _call_untraced(function: Any, rule: Rule, args: Sequence[Any], kwargs: dict[
     is_container = isinstance(owner, (list, *tree.DICTS))
     if not is_container and any(isinstance(value, Choice) for value in arguments):
         return _with_choices_made(partial(call, function), args, kwargs)
+    # Only by taking an iterator's items can one see whether any is traced.
     if isinstance(owner, str) and function.__name__ == "join":
         args = arguments = [list(each) if isinstance(each, Iterator) else each for each in args]
     if core.holds_tracer(arguments):
@@ -354,6 +355,7 @@ def _construct(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call(get_attribute(error, "__init__"), args, kwargs)
         return error
     is_traced_new = is_user_function(kind.__new__) and not values.is_generated(kind.__new__)
+    # A named tuple only stores its fields, so the real class can take traced values.
     if tree.is_named_tuple(kind) and not is_traced_new:
         return kind(*args, **kwargs)
     if issubclass(kind, enum.Enum) and values.is_known(args) and len(args) == 1:

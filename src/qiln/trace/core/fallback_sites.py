@@ -61,6 +61,7 @@ class FallbackSites:
         """Give the error the sites around this point, after `first`, unless it has its sites."""
         if error.fallback_sites is not None:
             return
+        # Python cannot run a part of a circuit, so an error in one has no site at all.
         if self.circuits:
             error.fallback_sites = ()
         elif self.boundaries:

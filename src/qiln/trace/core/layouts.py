@@ -88,6 +88,7 @@ def sample(value: Any, guess: Any = None) -> np.ndarray | None:
     shape = [2 if k in long else 1 for k in range(rank)]
     if (ranks := stride_ranks(value)) is None:
         return None if guess is None else np.ones(shape, value.dtype, guess)
+    # Strides are powers of two in the order of their ranks. A broadcast axis has stride 0.
     memory = np.ones(2 ** len(long) * 2, value.dtype)
     strides = [memory.itemsize << ranks[k] if k in ranks else 0 for k in range(rank)]
     return np.ndarray(shape, value.dtype, memory, 0, strides)

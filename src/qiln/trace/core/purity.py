@@ -132,7 +132,7 @@ def is_numerical(function: Any) -> bool:
         return name in _DENSITIES and is_scipy_distribution(function.__self__)
     if name is None or name in _IMPURE_NAMES or isinstance(function, type | np.vectorize):
         return False
-    if getattr(function, "__objclass__", None) is not None:
+    if getattr(function, "__objclass__", None) is not None:  # A method, such as `ndarray.sum`.
         module = f"{function.__objclass__.__module__}."
     if module in ("math.", "math.integer.", "cmath."):
         return is_standard_module(package_of(module))
@@ -149,11 +149,13 @@ def purity_of(function: Any, owns: bool) -> Purity | None:
     kind = getattr(function, "__objclass__", None)
     if not owns and (declared := rule_for(function).purity):
         return declared
+    # A method of a container. Those of a set or a counter all hash its members.
     if owns or isinstance(owner, tuple) or kind in (list, tuple, *tree.DICTS):
         holds_members = isinstance(owner, set | Counter)
         return Purity.COMPARES if holds_members else _METHODS.get(name, Purity.COMPARES)
     if isinstance(owner, type) and name in ("fromkeys", "from_iterable", "_make"):
         return Purity.ITERATES if is_standard_module(owner.__module__) or name == "_make" else None
+    # A method of any other object is pure only if the object is immutable.
     if owner is not None and not isinstance(owner, types.ModuleType):
         is_plain = is_constant(owner) or isinstance(owner, frozenset | slice) or owner in (int, str)
         is_pure = (is_plain and name not in _IMPURE_NAMES) or is_numerical(function)
@@ -189,6 +191,7 @@ def is_progress_bar(function: Any) -> bool:
 
 def bar_of_range(function: Any) -> Any:
     """For one of tqdm's `trange`s, the class of the bar that it makes."""
+    # Each of tqdm's modules has its own `trange`, beside the class that it uses.
     is_trange = getattr(function, "__name__", None) == "trange"
     bar = getattr(function, "__globals__", {}).get("tqdm") if is_trange else None
     return bar if is_progress_bar(bar) else None

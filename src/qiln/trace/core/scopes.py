@@ -37,6 +37,7 @@ class Scope(StateByOwner):
         self.is_isolated: bool = is_isolated or (parent is not None and parent.is_isolated)
         """Whether its code may be left out or run again, as a custom derivative's rule may."""
         self.parent, self.block, self.loop, self.selector = parent, block, loop, selector
+        # A loop body comes with its own memo. A branch arm shares the state of its parent.
         self.memo: Memo = memo or (parent.memo if parent else Memo())
         self.visits: dict[Hashable, int] = parent.visits if parent and memo is None else {}
         """How often each loop or list-making expression has been reached in this loop body."""

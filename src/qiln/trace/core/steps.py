@@ -67,6 +67,7 @@ class Steps:
         """Add a step, and give its number."""
         self.steps.append(Step(action, source.step if source else 0, operand))
         self.subjects.append(source.name if source else "something that it reads")
+        # `IS` pins the object that it tests, and `CONSTANT` the one that it gives.
         if action in (Action.IS, Action.CONSTANT):
             self._pinned.add(source.step if source else len(self.steps) - 1)
         return len(self.steps) - 1

@@ -294,6 +294,7 @@ def respelled(value: Operand, shape: Shape) -> Operand:
 
 
 def any_of(trace: Trace, flags: Sequence[Operand]) -> Operand:
+    # Constant flags are folded, so that a link that is certain costs nothing.
     total: Operand = FALSE
     if TRUE in flags:
         return TRUE

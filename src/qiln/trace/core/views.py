@@ -70,6 +70,7 @@ class _Part(Derived):
 
     def store(self, position: Shape, value: Operand) -> bool:
         trace, window = current(), self.source.window(position, value.shape)
+        # The IR cannot write half of an element, so the other half is read and written back.
         parts = {name: ops.ufunc(trace, name, window.read()) for name in ("real", "imag")}
         parts[self._name] = value
         window.write(ops.ufunc(trace, "complex", *parts.values()))
