@@ -1,24 +1,18 @@
 """NumPy's names. Each is NumPy's own object, so it works in and out of compiled functions alike.
 
-The modules of this package tell the tracer how to compile them.
+Importing this package tells the tracer how to compile them:
+
+- `base`: argument conversion, broadcasting, and the fallback to NumPy itself.
+- `functions`: the functions that emit ops.
+- `library`: the functions that are written in terms of those, as plain NumPy code.
+- `result_order`: gives composite functions' results the memory order that NumPy's have.
 """
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as _numpy
 
-from qiln.numpy import library, orders
-from qiln.numpy.base import fallback, windows
-from qiln.numpy.functions import (
-    contractions,
-    draws,
-    generators,
-    joining,
-    matrix_products,
-    methods,
-    scalar_math,
-    subscripts,
-)
+from qiln.numpy import base, functions, library, result_order
 
 if TYPE_CHECKING:
     from numpy import *

@@ -1,6 +1,12 @@
 """What the implementations of NumPy's functions share."""
 
-from qiln.numpy.base import fallback, windows
+from qiln.numpy.base.derivative_hints import (
+    as_factors,
+    as_pseudoinverse,
+    magnitude,
+    without_derivative,
+    without_derivative_at_zeros,
+)
 from qiln.numpy.base.fallback import checked_results, first_sample, kind_of
 from qiln.numpy.base.operands import (
     NUMPY_VERSION,
@@ -22,4 +28,3 @@ from qiln.numpy.base.operands import (
     stretched,
     value_of,
 )
-from qiln.numpy.base.singular_points import as_pseudoinverse, magnitude, without_derivative_at_zeros

@@ -63,17 +63,17 @@ _CAPTURED_ONE = (
 
 
 def new_array(operand: Operand) -> Array:
-    """It is in C order. `trace/core/layouts.py` makes the others."""
+    """An array in C order. `laid_out` makes one in another order."""
     return Array(Storage(operand))
 
 
 def value_of(value: Any) -> Any:
-    """A traced array, or a number that keeps its weakness."""
+    """A traced array, or else the number as it is, so that a Python number stays weakly typed."""
     return value if is_number(value) else as_array(value)
 
 
 def as_array(value: Any, dtype: DType | None = None) -> Array:
-    """`dtype` is only for the elements of nested sequences, which convert one by one."""
+    """`dtype` applies only to the elements of nested sequences, which are converted one by one."""
     if isinstance(value, Array):
         return value
     if isinstance(value, Tracer):
@@ -98,6 +98,7 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
 
 
 def _stacked(items: Sequence[Any], dtype: DType | None) -> Array:
+    """The array of a list or tuple that holds traced values."""
     trace = current()
     parts = [item if is_number(item) else as_array(item, dtype) for item in items]
     dtype = supported(np.result_type(*map(dtype_of, parts))) if dtype is None else dtype
@@ -133,6 +134,7 @@ def shape_texts(*shapes: Shape, separator: str = ",") -> list[str]:
 def require_equal(
     pairs: Sequence[tuple[Size, Size]], failure: Failure, shown: Sequence[Size] = ()
 ) -> None:
+    """Check that the sizes of each pair are equal, and record that as a fact."""
     facts = current().facts
     require(all_of([compare_sizes("equal", a, b) for a, b in pairs]), failure, sizes=shown)
     for a, b in pairs:
@@ -145,7 +147,11 @@ def _is_thin(size: Size) -> bool:
 
 
 def may_be_one(size: Size) -> bool:
-    """An argument's unnamed axis is never 1, since that length gets a variant of its own."""
+    """Whether the size can be 1 at run time, and so may have to broadcast.
+
+    An argument's unnamed axis is never 1, since a call with that length compiles a variant of its
+    own.
+    """
     trace = current()
 
     def skips_one(size: Size) -> bool:
@@ -168,7 +174,7 @@ def may_be_one(size: Size) -> bool:
 def _require_fit(
     pairs: Sequence[tuple[Size, Size]], kind: type[Exception], message: str, shown: Sequence[Size]
 ) -> None:
-    """The first size of each pair equals the second, or is 1."""
+    """Check that the first size of each pair equals the second, or is 1."""
     trace, equal, stretching, conditions = current(), [], [], []
     facts, wrong = trace.facts, set[Size]()
     for size, target in pairs:
@@ -181,7 +187,8 @@ def _require_fit(
         else:
             stretching.append((size, target))
             wrong |= misfits(size, target)
-    # Stretching costs a forward pass nothing, but its transpose is a sum.
+    # Stretching is free in a forward pass, but its transpose is a sum. Under a derivative, prefer
+    # to trace again with the arguments' sizes tied together.
     is_costly = trace.derivatives.count and not trace.options.standalone
     if is_costly and sum(trace[Outside].tie({size, *members(to)}) for size, to in stretching):
         raise Retrace
@@ -198,6 +205,7 @@ def _require_fit(
 
 
 def _atoms(size: Size) -> int:
+    """How many values the size mentions, with repeats. This measures how long it is in print."""
     atoms = [atom for monomial, _ in size.terms for atom in monomial]
     return sum(sum(map(_atoms, a.parts)) if isinstance(a, Compound) else 1 for a in atoms)
 
@@ -208,6 +216,7 @@ def _common_size(sizes: Sequence[Size], target: Size | None) -> Size:
     if len(sizes) == 1:
         return sizes[0]
     if certain := [size for size in sizes if not may_be_one(size)]:
+        # A size that cannot be 1 must be the result. A constant is the simplest such size.
         return min(certain, key=lambda size: size.constant is None)
     for size in sizes:
         if all(facts.broadcasts(other, size) for other in sizes):
@@ -216,7 +225,7 @@ def _common_size(sizes: Sequence[Size], target: Size | None) -> Size:
         return target
     common = common_length(set[Size]().union(*map(members, sizes)))
     if _atoms(common) > _MAX_ATOMS:
-        # Slicing and broadcasting in turn would triple the spelling each time, so it gets a name.
+        # Each round of slicing and broadcasting would triple its length, so make it a value.
         common = size_of(ops.size(trace, common))
     return common
 
@@ -224,7 +233,10 @@ def _common_size(sizes: Sequence[Size], target: Size | None) -> Size:
 def broadcast_shape(
     shapes: Sequence[Shape], kind: type[Exception] = ValueError, into: Shape = ()
 ) -> Shape:
-    """A result that must then fit `into` a shape takes its sizes, where those are simpler."""
+    """The shape that these broadcast to. A mismatch raises an error of this `kind`.
+
+    If the result must then fit `into` a shape, it takes that shape's sizes where those are simpler.
+    """
     result: list[Size] = []
     pairs = []
     for k in range(-max(map(len, shapes), default=0), 0):
@@ -241,7 +253,7 @@ def broadcast_shape(
 
 
 def require_broadcasts(shape: Shape, target: Shape) -> None:
-    """Leading axes that the target lacks must have size 1."""
+    """Check that `shape` broadcasts to `target`. Any extra leading axes must have size 1."""
     padded = (*[ONE] * (len(shape) - len(target)), *target)
     pairs = [(a, b) for a, b in zip(shape[::-1], padded[::-1], strict=False) if a not in (ONE, b)]
     if pairs:
@@ -285,6 +297,7 @@ def elements(value: Any, dtype: DType, shape: Shape) -> Operand:
 
 
 def spread(value: Any, dtype: DType, shape: Shape) -> Operand:
+    """As `elements`, but a scalar is repeated to fill the shape."""
     operand = elements(value, dtype, shape)
     return operand if operand.shape else ops.full(current(), operand, shape)
 
@@ -298,18 +311,18 @@ def sizes_of(shape: Any) -> list[Size]:
 
 
 def new_shape(shape: Any) -> Shape:
-    """The shape of an array that is about to be made."""
+    """Convert and check the shape of an array that is about to be made."""
     trace, sizes = current(), sizes_of(shape)
     facts, (text,) = trace.facts, shape_texts(tuple(sizes), separator=", ")
     negative = Failure(ValueError, f"negative dimensions are not allowed: {text}")
     require(all_of([compare_sizes("less_equal", ZERO, s) for s in sizes]), negative, sizes=sizes)
     limits = [compare_sizes("less_equal", size, MAX_ELEMENTS) for size in sizes]
     if len(sizes) > 1 and facts.range(product(sizes))[1] > MAX_ELEMENTS:
+        # Multiply as floats, since the product of the integers may wrap.
         total: Operand = Const(1, FLOAT64)
         for size in sizes:
-            total = ops.ufunc(
-                trace, "multiply", total, ops.convert(trace, ops.size(trace, size), FLOAT64)
-            )
+            factor = ops.convert(trace, ops.size(trace, size), FLOAT64)
+            total = ops.ufunc(trace, "multiply", total, factor)
         limits.append(ops.ufunc(trace, "less_equal", total, Const(MAX_ELEMENTS, FLOAT64)))
     too_large = Failure(MemoryError, f"Unable to allocate an array with shape {text}")
     require(all_of(limits), too_large, sizes=sizes)

@@ -1,15 +1,16 @@
-"""NumPy's functions that are written with ops."""
+"""The NumPy functions that emit ops directly. Importing a module registers its functions."""
 
 from qiln.numpy.functions import (
+    broadcast_views,
     contractions,
-    draws,
     generators,
     joining,
     matrix_products,
     methods,
+    python_draws,
     scalar_math,
     subscripts,
 )
+from qiln.numpy.functions.compiled_routines import lapack
 from qiln.numpy.functions.generators import Generator, program_generator
-from qiln.numpy.functions.routines import as_factors, lapack, without_derivative
 from qiln.numpy.functions.shapes import is_contiguous, transpose

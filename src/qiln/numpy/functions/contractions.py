@@ -33,6 +33,7 @@ def _summed(array: Any, count: int, dtype: Any) -> Any:
 def _pair(
     a: Array, left: Labels, b: Array, right: Labels, kept: Labels, sizes: dict[Any, Size]
 ) -> tuple[Any, Labels]:
+    """Contract two operands. Returns the result and its labels, which are those in `kept`."""
     batch = [label for label in kept if label in left and label in right]
     rows = [label for label in kept if label in left and label not in right]
     columns = [label for label in kept if label in right and label not in left]
@@ -41,13 +42,13 @@ def _pair(
     if rows and columns and inner and all(label in left and label in right for label in inner):
 
         def matrix(array: Array, labels: Labels, *groups: Labels) -> Array:
-            shape = [sizes[label] for label in batch] + [
-                product(sizes[k] for k in g) for g in groups
-            ]
+            joined = [product(sizes[label] for label in group) for group in groups]
+            shape = [sizes[label] for label in batch] + joined
             return reshape(_arranged(array, labels, [*batch, *groups[0], *groups[1]], sizes), shape)
 
         matrices = np.matmul(matrix(a, left, rows, inner), matrix(b, right, inner, columns))
         return reshape(matrices, [sizes[label] for label in result]), result
+    # It is no matrix product, so broadcast, multiply and sum.
     order = result + inner
     products = np.multiply(_arranged(a, left, order, sizes), _arranged(b, right, order, sizes))
     return _summed(products, len(inner), dtype), result
@@ -62,6 +63,7 @@ def _contract(arrays: Sequence[Array], inputs: Sequence[Labels], output: Labels)
     dtype = supported(np.result_type(*(array.dtype for array in arrays)))
     value: Any = arrays[0] if arrays[0].dtype == dtype else arrays[0].astype(dtype)
     labels = inputs[0]
+    # Contract from left to right, and sum over each label as soon as no later operand has it.
     for k in range(1, len(arrays)):
         needed = dict.fromkeys([*output, *(label for later in inputs[k + 1 :] for label in later)])
         value, labels = _pair(as_array(value), labels, arrays[k], inputs[k], list(needed), sizes)
@@ -90,6 +92,7 @@ def _einsum(subscripts: Any, /, *operands: Any, out: Any = None, optimize: Any =
     inputs = [_labels(text, len(a.extents) - len(text.replace("...", ""))) for text, a in pairs]
     counts = Counter(label for labels in inputs for label in labels)
     spare = sum(isinstance(label, int) for label in counts)
+    # Without `->`, the output has the labels that occur once, in alphabetical order.
     once = sorted(label for label, count in counts.items() if count == 1 and isinstance(label, str))
     output = _labels(result if arrow else "..." + "".join(once), spare)
     if len(set(output)) < len(output) or not set(output) <= set(counts):

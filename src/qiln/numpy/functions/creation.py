@@ -59,7 +59,7 @@ _UNSPECIFIED = object()
 
 
 def _in_order(operand: Operand, order: str, like: Array | None = None) -> Array:
-    """A new array in the order "C" or "F", or with "K" in that of another."""
+    """A new array in the order "C" or "F", or for "K" in the order of `like`."""
     if order == "K" and like is not None and len(like.extents) == len(operand.shape):
         return as_array(laid_like(operand, like, rule=np.empty_like))
     if order != "F" or len(operand.shape) < 2:
@@ -127,9 +127,8 @@ def array(
     is_new, converts = source is not object, wanted is not None and wanted != source.dtype
     order = settled_order(source if copy and not converts else None, order, "K").replace("A", "K")
     if converts or (copy and not is_new):
-        operand = ops.copy(
-            current(), as_operand(source, source.dtype if wanted is None else wanted)
-        )
+        converted = as_operand(source, source.dtype if wanted is None else wanted)
+        operand = ops.copy(current(), converted)
         result = _in_order(operand, order, source)
     elif source.storage.is_swapped and dtype is not None:
         # The program's dtypes do not say which byte order was asked for.
@@ -226,6 +225,7 @@ def _arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = 
         raise Unsupported
     start, stop, step = bounds
     count = as_size(_whole(np.ceil(to_float(stop - start) / to_float(step))))
+    # As NumPy does, take the step from the first two elements after they are rounded to the dtype.
     first, second = (wrap(as_operand(value, wanted)) for value in (start, start + step))
     steps = astype(positions(new_shape(current().facts.clamp(count)), 0), wanted)
     return first + steps * (second - first)  # type: ignore[no-any-return]
@@ -256,6 +256,7 @@ def _linspace(
     step = span / np.maximum(gaps, 1).astype(span.dtype)
     result = index.astype(span.dtype) * step + start
     if endpoint:
+        # The last element is exactly `stop`, however the step was rounded.
         result = np.where((index == gaps) & (gaps > 0), stop, result)
     if dtype is not None:
         result = astype(np.floor(result) if supported(dtype).kind in "iu" else result, dtype)
@@ -285,6 +286,7 @@ def _tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
 
 def _triangle(keeps: Any, m: Any, k: Any = 0) -> Any:
     m = as_array(m)
+    # A vector is repeated as the rows of a square matrix.
     rows, columns = (m.extents * 2)[-2:] if m.extents else (Size.of(0),) * 2
     return np.where(keeps(_above_diagonal(rows, columns), k), m, m.dtype.type(0))
 

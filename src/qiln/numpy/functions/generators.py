@@ -1,4 +1,4 @@
-"""`np.random.default_rng`. A compiled generator gives the very numbers that NumPy's does."""
+"""`np.random.default_rng`. A compiled generator gives the same numbers as NumPy's."""
 
 from __future__ import annotations
 
@@ -43,6 +43,8 @@ class _SeededGenerators(dict[int, Any]):
 
 
 class Generator(Shareable):
+    """A generator whose state is `ops.GENERATOR_WORDS` traced integers."""
+
     python_type = np.random.Generator
 
     def __init__(self, words: tuple[Any, ...], seed: Any = None) -> None:
@@ -57,6 +59,7 @@ class Generator(Shareable):
         return current()[Python].operate(f"the attribute {name}", getattr, [self, name])
 
     def share(self) -> None:
+        """Make a real generator with this state, since Python is about to see it."""
         python, handover = current()[PythonCalls], Handover(copies=True)
         made = Apply(_from_words, *map(handover.recipe, (self.words.value, self.seed)))
         self.backing = python.make("making a generator", handover, made).operand
@@ -91,9 +94,8 @@ class Generator(Shareable):
 
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
         low, span = _real(low), _real(high) - _real(low)
-        _require_all(
-            np.isfinite(span), Failure(OverflowError, "high - low range exceeds valid bounds")
-        )
+        too_wide = Failure(OverflowError, "high - low range exceeds valid bounds")
+        _require_all(np.isfinite(span), too_wide)
         _require_all(span >= 0, Failure(ValueError, "high - low < 0"))
         return low + span * self._draw("random", size, span)
 
@@ -165,10 +167,8 @@ def _default_rng(seed: Any = None) -> Generator:
 def _drawing(seeds: np.random.Generator | None) -> Call:
     """The call that draws a state from these seeds, or else from those of `jit`."""
     trace, own = current(), current().options.seeds
-    if (
-        isinstance(wanted := seeds or own, np.random.Generator)
-        and wanted not in trace[Outside].seeds
-    ):
+    wanted = seeds or own
+    if isinstance(wanted, np.random.Generator) and wanted not in trace[Outside].seeds:
         trace[Outside].seeds.append(wanted)
     return Call(partial(_drawn, own if isinstance(own, Stream) else wanted), [], {})
 
@@ -186,7 +186,7 @@ def _drawn(seeds: np.random.Generator | Stream | None) -> tuple[Any, ...]:
 
 
 def program_generator(seeds: np.random.Generator | Generator | None = None) -> Generator:
-    """One that is seeded once for each call of the program: from these seeds, or those of `jit`."""
+    """A generator that is seeded once per call of the program, from `seeds` or from `jit`'s."""
     trace = current()
     if isinstance(seeds, Generator):
         return seeds
@@ -198,14 +198,17 @@ def program_generator(seeds: np.random.Generator | Generator | None = None) -> G
 
 
 def _from_words(words: tuple[Any, ...], seed: Any) -> np.random.Generator:
-    """The generators that it spawns depend on its seed, and not on its state."""
+    """A real generator in this state. The seed is kept because `spawn` depends on it."""
     generator = np.random.default_rng(list(map(int, words)) if seed is None else seed)
     ops.set_generator_words(generator, words)
     return generator
 
 
 def _from_outside(source: Source) -> Generator | None:
-    """The program takes its state, and its lock, as it starts. None if it is not a PCG64."""
+    """The stand-in for a generator from outside the function, or None if it is not a PCG64.
+
+    The program reads its state, and takes its lock, when it starts.
+    """
     trace, outside = current(), current()[Outside]
     outside.step(Action.HAS_TYPE, source, np.random.Generator)
     bits = outside.fetch(Action.ATTRIBUTE, source, "bit_generator", source.name)
@@ -216,6 +219,7 @@ def _from_outside(source: Source) -> Generator | None:
     twin = next((each for each in known if each.source and each.source.value is bits.value), None)
     if type(bits.value) is not np.random.PCG64:
         return None
+    # Two generators may share a bit generator, and so a state. The guards pin down which ones do.
     for each in known:
         assert each.source is not None
         outside.step(Action.SAME_AS if each is twin else Action.OTHER_THAN, bits, each.source.step)

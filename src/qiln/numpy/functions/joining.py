@@ -52,14 +52,13 @@ def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
     for number, part in enumerate(parts):
         if not np.can_cast(part.dtype, dtype, "same_kind"):
             raise TypeError(f"Cannot cast array data from {part.dtype!r} to {dtype!r}")
-        for k in range(len(first)):
+        for k, pair in enumerate(zip(first, part.extents, strict=True)):
             message = (
                 "all the input array dimensions except for the concatenation axis must match "
                 f"exactly, but along dimension {k}, the array at index 0 has size {{0}} and the "
                 f"array at index {number} has size {{1}}"
             )
-            pair = first[k], part.extents[k]
-            require_equal([pair] * (k != axis), Failure(ValueError, message), pair)
+            require_equal([] if k == axis else [pair], Failure(ValueError, message), pair)
         shape = (*first[:axis], part.extents[axis], *first[axis + 1 :])
         pieces.append(ops.cast(trace, as_operand(part, dtype), shape))
     joined = ops.concatenate(trace, pieces, axis)
@@ -67,11 +66,10 @@ def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
 
 
 def _joined_samples(axis: int, *samples: np.ndarray) -> np.ndarray:
-    """An axis that is short in one array is so in all of them, at run time."""
-    key = [
-        slice(None if k == axis else n) for k, n in enumerate(np.min([s.shape for s in samples], 0))
-    ]
-    return np.concatenate([each[tuple(key)] for each in samples], axis)
+    """Concatenate samples, cut to their shortest in the other axes, which agree at run time."""
+    shortest = np.min([each.shape for each in samples], 0)
+    key = tuple(slice(None if k == axis else n) for k, n in enumerate(shortest))
+    return np.concatenate([each[key] for each in samples], axis)
 
 
 @implements(np.stack)
@@ -93,11 +91,10 @@ def _vstack(tup: Any) -> Array:
 @implements(np.hstack)
 def _hstack(tup: Any) -> Array:
     if isinstance(tup, RunTimeList) and tup.fields:
-        return as_array(
-            native_form("concatenate a list")(tup, int(len(tup.fields[0].shape or ()) > 1), 1)
-        )
+        axis = 1 if len(tup.fields[0].shape or ()) > 1 else 0
+        return as_array(native_form("concatenate a list")(tup, axis, 1))
     parts = [at_least(1, part) for part in tup]
-    return concatenate(parts, int(bool(parts) and len(parts[0].extents) > 1))
+    return concatenate(parts, 1 if parts and len(parts[0].extents) > 1 else 0)
 
 
 @implements(np.column_stack)

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""`matmul`, `dot`, `inner`, `vdot` and `outer`."""
 
 from __future__ import annotations
 
@@ -35,27 +35,22 @@ def _require_aligned(name: str, a: Array, b: Array) -> None:
 
 def _product(name: str, a: Array, b: Array, out: Any) -> Any:
     _require_aligned(name, a, b)
+    # A vector becomes a row on the left, or a column on the right. That axis is dropped at the end.
     left, right = a if a.extents[1:] else a[None], b if b.extents[1:] else b[:, None]
     batch = broadcast_shape([left.extents[:-2], right.extents[:-2]])
     (rows, inner), columns = left.extents[-2:], right.extents[-1]
     dtype = supported(np.result_type(a.dtype, b.dtype))
-    pair = (
-        elements(left, dtype, (*batch, rows, inner)),
-        elements(right, dtype, (*batch, inner, columns)),
-    )
-    result: Any = new_array(ops.matmul(current(), *pair))
+    first = elements(left, dtype, (*batch, rows, inner))
+    second = elements(right, dtype, (*batch, inner, columns))
+    result: Any = new_array(ops.matmul(current(), first, second))
     result.storage.is_swapped = False
     if left is not a or right is not b:
         key = (slice(None) if left is a else 0, slice(None) if right is b else 0)
         result = result[(..., *key) if batch else key]
-    if (
-        out is not None
-        and out is not ...
-        and not np.can_cast(
-            dtype, (out := out[0] if isinstance(out, tuple) else out).dtype, "same_kind"
-        )
-    ):
-        raise TypeError(f"Cannot cast {name} output from {dtype!r} to {out.dtype!r}")
+    if out is not None and out is not ...:
+        out = out[0] if isinstance(out, tuple) else out
+        if not np.can_cast(dtype, out.dtype, "same_kind"):
+            raise TypeError(f"Cannot cast {name} output from {dtype!r} to {out.dtype!r}")
     return deliver(result, out)
 
 
@@ -75,6 +70,8 @@ def _dot(a: Any, b: Any, out: Any = None) -> Any:
     if len(b.extents) <= 2 or len(a.extents) == 1:
         return _product("dot", a, b, out)
     _require_aligned("dot", a, b)
+    # `dot` pairs every row of `a` with every matrix of `b`, where `matmul` would broadcast the
+    # stacks.
     rows = a[(..., *[None] * (len(b.extents) - 1), slice(None))]
     return deliver(_product("dot", rows, b, None)[..., 0, :], out)
 

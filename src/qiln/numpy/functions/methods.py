@@ -12,8 +12,8 @@ import numpy as np
 from qiln import ops
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, Failure, product
 from qiln.numpy.base import as_array, shape_of
-from qiln.numpy.functions import bits, creation, shapes
-from qiln.numpy.functions.routines import sort
+from qiln.numpy.functions import creation, dtype_views, shapes
+from qiln.numpy.functions.compiled_routines import sort
 from qiln.trace.core import (
     ATTRIBUTES,
     Array,
@@ -44,19 +44,17 @@ _AS_FUNCTIONS = (
 
 @by_case
 def _part(name: str, value: Any) -> Any:
+    """`.real` or `.imag`."""
     trace, value = current(), value if isinstance(value, Tracer) else as_array(value)
     if value.dtype.kind != "c":
         if name == "real":
+            # The unary plus makes an int of Python's bool, as `True.real` does.
             return +value if value.weak else value
         zeros = native_form(np.zeros_like)(value)
         zeros.read_only = True
-        return (
-            zeros
-            if isinstance(value, Array)
-            else (+value).python_type(0)
-            if value.weak
-            else zeros[()]
-        )
+        if isinstance(value, Array):
+            return zeros
+        return (+value).python_type(0) if value.weak else zeros[()]
     if isinstance(value, Array):
         return complex_part(name, value)
     return wrap(ops.ufunc(trace, name, value.read()), value.weak)
@@ -74,15 +72,14 @@ def _item(value: Tracer) -> Any:
     element = wrap(only_element(value, failure))
     if value.dtype.kind in "iu":
         return integer(as_size(element))
-    return wrap(
-        as_operand(element, {"b": BOOL, "f": FLOAT64, "c": COMPLEX128}[value.dtype.kind]), True
-    )
+    dtype = {"b": BOOL, "f": FLOAT64, "c": COMPLEX128}[value.dtype.kind]
+    return wrap(as_operand(element, dtype), weak=True)
 
 
 def _tolist(value: Any) -> Any:
-    return (
-        current().upcalls.interpret(_rows_as_lists, [value], {}) if value.extents else _item(value)
-    )
+    if not value.extents:
+        return _item(value)
+    return current().upcalls.interpret(_rows_as_lists, [value], {})
 
 
 def _rows_as_lists(array: Any) -> list[Any]:
@@ -176,7 +173,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "reshape": _reshape,
     "tolist": _tolist,
     "transpose": _transpose,
-    "view": bits.view,
+    "view": dtype_views.view,
 }
 
 

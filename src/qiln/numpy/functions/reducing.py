@@ -60,6 +60,7 @@ def _reduction(ufunc: np.ufunc, array: Array, dtype: Any, out: Any) -> tuple[str
 
 
 def deliver(result: Any, out: Any) -> Any:
+    """The result, or else `out` after the result has been written to it."""
     if out is None:
         return result
     if out is ...:
@@ -84,7 +85,7 @@ def _require_elements(array: Array, axes: tuple[int, ...], message: str) -> None
 
 
 def _in_memory_order(values: Operand, array: Array, axes: tuple[int, ...]) -> Operand:
-    """The reduced axes change places, so that their elements come in the order that NumPy takes."""
+    """Permute the reduced axes, so that elements are combined in the order that NumPy uses."""
     if (order := known_order(array)) is None:
         needs_layouts()
         return values
@@ -94,7 +95,7 @@ def _in_memory_order(values: Operand, array: Array, axes: tuple[int, ...]) -> Op
 
 
 def _started(values: Operand, axes: tuple[int, ...], initial: Operand) -> Operand:
-    """The factors of a product, after its initial value. Ones fill the rest of the new places."""
+    """The factors of a product with `initial` put before them. Ones fill the other new places."""
     trace, index = current(), identity_index(len(values.shape))
     shape = tuple(size + (k in axes) for k, size in enumerate(values.shape))
     grown = ops.full(trace, Const(1, values.dtype), shape)
@@ -131,14 +132,14 @@ def reduce(
     is_product = name == "multiply" and dtype.kind in "fc"
     is_rare = initial is not None or where is not True
     if is_product and is_rare and dtype.kind == "c" and not current().needs_native:
-        raise Unsupported  # Multiplying a complex infinity by a spare one gives a NaN.
+        raise Unsupported  # The ones that pad the product would turn a complex infinity into NaN.
     values = as_operand(array, dtype)
     if where is not True:
         mask = value_of(where)
         require_broadcasts(shape_of(mask), array.extents)
-        values = ops.select(
-            current(), spread(mask, BOOL, values.shape), values, ops.identity(name, dtype)
-        )
+        # Elements that the mask leaves out become the identity.
+        chosen = spread(mask, BOOL, values.shape)
+        values = ops.select(current(), chosen, values, ops.identity(name, dtype))
     if len(axes) > 1 and ops.depends_on_order(name, dtype):
         values = _in_memory_order(values, array, axes)
     if not axes and initial is None and name in ("add", "multiply") and dtype.kind in "fc":
@@ -157,7 +158,7 @@ def _total(ufunc: np.ufunc, a: Any, axis: Any = None, *args: Any, **kwargs: Any)
 
 
 def _extreme(ufunc: np.ufunc, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """These take no dtype."""
+    """As `_total`, for the functions that have no `dtype` parameter after `axis`."""
     return dispatch(np.ufunc.reduce, ufunc, a, axis, *(args and (None, *args)), **kwargs)
 
 
@@ -238,12 +239,11 @@ def _position(
     array = as_array(a)
     axes = several_axes(axis if axis is None else operator.index(axis), len(array.extents))
     array, along = (flat_copy(array), 0) if axis is None else (array, axes[0])
-    _require_elements(
-        array, (along,), f"attempt to get arg{ufunc.__name__[:3]} of an empty sequence"
-    )
-    found = apply(np.equal, array, reduce(ufunc, array, along, keepdims=True)) | apply(
-        np.isnan, array
-    )
+    message = f"attempt to get arg{ufunc.__name__[:3]} of an empty sequence"
+    _require_elements(array, (along,), message)
+    # Two plain reductions: find the extreme, and then the least position that has it.
+    extreme = reduce(ufunc, array, along, keepdims=True)
+    found = apply(np.equal, array, extreme) | apply(np.isnan, array)
     candidates = choose(found, positions(array.extents, along), integer(array.extents[along] - 1))
     return deliver(_kept(reduce(np.minimum, candidates, along), axes, keepdims), out)
 

@@ -23,24 +23,14 @@ from qiln.trace.core import (
 )
 from qiln.trace.numbers import by_case, require
 
-_NAMES = {
-    **{name: name for name in "sqrt cbrt log2 log10 log1p sin cos tan tanh fabs".split()},  # noqa: SIM905
-    **{name: name for name in "copysign fmod degrees radians isnan isinf isfinite".split()},  # noqa: SIM905
-    **{name: f"arc{name[1:]}" for name in "asin acos atan atan2 asinh acosh atanh".split()},  # noqa: SIM905
-}
-_OVERFLOWING = ("exp", "exp2", "expm1", "sinh", "cosh")
-_TOTAL = (
-    "cbrt",
-    "tanh",
-    "fabs",
-    "copysign",
-    "degrees",
-    "radians",
-    "arctan",
-    "arctan2",
-    "arcsinh",
-    "hypot",
-)
+_OVERFLOWING = "exp exp2 expm1 sinh cosh"
+"""For these and `pow`, an infinite result is an overflow. For the others it is a domain error."""
+_SAME_NAMES = f"""{_OVERFLOWING} sqrt cbrt log2 log10 log1p sin cos tan tanh fabs copysign fmod
+    degrees radians isnan isinf isfinite"""
+_INVERSES = "sin cos tan tan2 sinh cosh tanh"
+"""`math` puts "a" before these names, and NumPy "arc"."""
+_TOTAL = "cbrt tanh fabs copysign degrees radians arctan arctan2 arcsinh hypot"
+"""These never raise."""
 _RANGE = Failure(OverflowError, "math range error")
 _DOMAIN = Failure(ValueError, "math domain error")
 
@@ -48,21 +38,25 @@ _DOMAIN = Failure(ValueError, "math domain error")
 def _apply(name: str, *args: Any) -> Any:
     values = [to_float(value) for value in args]
     result = native_form(getattr(np, name))(*values)
-    if name not in _TOTAL and result.dtype != BOOL:
+    if name not in _TOTAL.split() and result.dtype != BOOL:
+        # A NaN or an infinity is an error only if no argument was one already.
         had_nan, had_infinity = np.False_, np.False_
         for value in values:
             had_nan, had_infinity = had_nan | np.isnan(value), had_infinity | np.isinf(value)
         require(as_operand(had_nan | ~np.isnan(result), BOOL), _DOMAIN)
-        infinite = _RANGE if name in (*_OVERFLOWING, "power") else _DOMAIN
+        infinite = _RANGE if name in (*_OVERFLOWING.split(), "power") else _DOMAIN
         require(as_operand(had_infinity | ~np.isinf(result), BOOL), infinite)
     return wrap(as_operand(result, result.dtype), weak=True)
 
 
-for _name, _ufunc in (_NAMES | {name: name for name in _OVERFLOWING}).items():
-    implements(getattr(math, _name))(partial(_apply, _ufunc))
+for _name in _SAME_NAMES.split():
+    implements(getattr(math, _name))(partial(_apply, _name))
+for _name in _INVERSES.split():
+    implements(getattr(math, f"a{_name}"))(partial(_apply, f"arc{_name}"))
 
 
 def _special(name: str, x: Any, /) -> Any:
+    """One of the functions that the IR has and NumPy lacks."""
     x = to_float(x)
     if name.endswith("gamma"):
         at_pole = (x <= 0) & (np.floor(x) == x) & (np.isfinite(x) | (name == "gamma"))
@@ -98,7 +92,7 @@ def _hypot(*coordinates: Any) -> Any:
 
 @by_case
 def _rounded(ufunc: np.ufunc, x: Any, /) -> Any:
-    """A type without a method of its own, as NumPy's integers are, goes through a float."""
+    """`floor`, `ceil` or `trunc`. A type without its own method for it goes through a float."""
     has_method = hasattr(kind := python_type(x), f"__{ufunc.__name__}__")
     if ufunc is np.trunc and not has_method:
         raise TypeError(f"type {kind.__name__} doesn't define __trunc__ method")

@@ -131,7 +131,7 @@ def _squeeze(a: Any, axis: Any = None) -> Any:
 
 
 def _squeezed(array: Array, axes: Sequence[int], unsure: Sequence[int]) -> Any:
-    """Without these axes. Each `unsure` one goes if its size is 1, which gives a union of ranks."""
+    """The array without `axes`. Each `unsure` axis goes if its size is 1, so the rank may vary."""
     if unsure:
         is_one = ops.convert(current(), compare_sizes("equal", array.extents[unsure[0]], 1), INT64)
         return each_object(
@@ -152,21 +152,17 @@ def _flip(m: Any, axis: Any = None) -> Any:
 
 
 def _resolved(old: Shape, shape: Any) -> Shape:
+    """The shape for a reshape, with -1 worked out. It must have as many elements as `old`."""
     sizes, total = sizes_of(shape), product(old)
     if sizes.count(Size.of(-1)) > 1:
         raise ValueError("can only specify one unknown dimension")
     (text,) = shape_texts(tuple(sizes))
-    failure = Failure(
-        ValueError, f"cannot reshape array of size {{{len(sizes)}}} into shape {text}"
-    )
-    shown, known = [*sizes, total], [size for size in sizes if size != -1]
-    least = len(known) < len(sizes)
-    require(
-        all_of([compare_sizes("less_equal", Size.of(int(least)), s) for s in known]),
-        failure,
-        (),
-        shown,
-    )
+    message = f"cannot reshape array of size {{{len(sizes)}}} into shape {text}"
+    failure, shown = Failure(ValueError, message), [*sizes, total]
+    known = [size for size in sizes if size != -1]
+    least = ONE if len(known) < len(sizes) else ZERO  # Beside a 0, the -1 could be any size.
+    require(all_of([compare_sizes("less_equal", least, s) for s in known]), failure, (), shown)
+    # Cancel the sizes that both shapes have, so that the quotient stays simple.
     spare = list(old)
     for size in list(known):
         if size in spare:
@@ -181,19 +177,16 @@ def _resolved(old: Shape, shape: Any) -> Shape:
     return tuple(sizes)
 
 
-def _runs_on(array: Array, axes: Sequence[int], step: Size) -> Operand:
+def _is_one_run(array: Array, axes: Sequence[int], step: Size) -> Operand:
     """Whether these axes lie in memory as one axis with this step would."""
     offset, conditions = array.offset, []
     for k in reversed(axes):
         # Whether an empty array is a view makes no difference.
         own, length = offset.coefficient(axis(k)), array.extents[k]
-        is_gap = step == 1 and not may_be_one(own)
-        cases = (
-            FALSE if is_gap else compare_sizes("equal", own, step),
-            compare_sizes("less_equal", length, 1) if may_be_one(length) else FALSE,
-        )
-        conditions.append(any_of(current(), cases))
-        step *= array.extents[k]
+        has_step = FALSE if step == 1 and not may_be_one(own) else compare_sizes("equal", own, step)
+        is_short = compare_sizes("less_equal", length, 1) if may_be_one(length) else FALSE
+        conditions.append(any_of(current(), (has_step, is_short)))
+        step *= length
     return all_of(conditions)
 
 
@@ -201,10 +194,8 @@ def _innermost_step(array: Array, axes: Sequence[int]) -> Size:
     """The step along the last of these axes that has several elements."""
     trace, step = current(), array.offset.coefficient(axis(axes[0]))
     for k in axes[1:]:
-        own, is_long = (
-            array.offset.coefficient(axis(k)),
-            compare_sizes("less", ONE, array.extents[k]),
-        )
+        own = array.offset.coefficient(axis(k))
+        is_long = compare_sizes("less", ONE, array.extents[k])
         options = ops.size(trace, own), ops.size(trace, step)
         step = own if is_long == TRUE else size_of(ops.select(trace, is_long, *options))
     return step
@@ -215,7 +206,7 @@ def _copy(array: Array, shape: Shape) -> Array:
 
 
 def _perhaps_view(view: View[Array], shape: Shape, keeps_order: bool = False) -> Array:
-    """A copy, where only the layout at run time tells whether NumPy's array is one."""
+    """A copy that stands for NumPy's result, which may be a view or not at run time."""
     is_c = not keeps_order or is_c_ordered(view.source)
     return standing_for(Storage(ops.reshape(current(), view.source.read(), shape), is_c), view)
 
@@ -235,6 +226,7 @@ def _view_if(flag: Operand, window: Array, view: View[Array]) -> Array:
 
 
 def _flat_window(array: Array, offset: Size, shape: Shape) -> Array:
+    """A window that indexes the array's storage by an offset into its elements."""
     return Array(array.storage, ((offset,), shape), True, array.read_only)
 
 
@@ -247,7 +239,7 @@ def is_contiguous(array: Array) -> Operand | None:
     """NumPy's `flags.c_contiguous`, or None if only NumPy can tell."""
     storage, rank = array.storage, len(array.extents)
     if storage.ordered or not rank:
-        return _runs_on(array, range(rank), ONE)
+        return _is_one_run(array, range(rank), ONE)
     is_strided_argument = storage.origin == INPUTS and storage.shared is None
     return FALSE if is_strided_argument and (array.is_whole or transpose(array).is_whole) else None
 
@@ -269,14 +261,19 @@ def _is_only_fortran(array: Array) -> bool:
 def settled_order(array: Array | None, order: Any, default: str) -> str:
     """The letter that an `order` argument means. With an array, "A" is one of "C" and "F"."""
     np.ravel(0, order)  # Raises NumPy's own errors.
-    letter = (
-        default if order is None else (order.decode() if type(order) is bytes else order).upper()
-    )
-    return "CF"[_is_only_fortran(array)] if letter == "A" and array is not None else letter
+    if order is None:
+        order = default
+    letter: str = (order.decode() if type(order) is bytes else order).upper()
+    if letter == "A" and array is not None:
+        return "F" if _is_only_fortran(array) else "C"
+    return letter
 
 
 def _reading_order(array: Array, order: Any) -> str:
-    """For an order that decides values. A captured program takes arguments of any layout."""
+    """As `settled_order`, where the order decides the values of the result.
+
+    A captured program takes arguments of any layout, so it cannot depend on "A" or "K".
+    """
     letter = settled_order(None, order, "C")
     if letter in "AK" and len(array.extents) > 1 and current().options.standalone:
         _refuse_order(letter)
@@ -302,6 +299,8 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
     if order == "F":
         return transpose(reshape(transpose(array), sizes_of(shape)[::-1]))
     new, old = _resolved(array.extents, shape), array.extents
+    # Axes of size 1 do not matter, and equal axes at either end map one to one. What is left are
+    # the old axes to join and the new axes to split them into.
     sources, targets = ([k for k, size in enumerate(s) if size != 1] for s in (old, new))
     index = dict.fromkeys(range(len(old)), ZERO)
     for end in (0, -1):
@@ -313,21 +312,23 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
     if sources:
         index[sources[-1]] = joined
     if len(sources) < 2 or not targets:
+        # Splitting a single axis is always a view.
         return array.window(tuple(index.values()), new)
 
+    # Joining axes gives a view in NumPy only if they lie in memory as one run.
     view = View(array, np.reshape, (new,))
     if not array.storage.ordered:
         return _perhaps_view(view, new, keeps_order=len(targets) > 1)
     flat = _flat_window(array, array.offset, old)
-    if _runs_on(array, sources, array.offset.coefficient(axis(sources[-1]))) == TRUE:
+    if _is_one_run(array, sources, array.offset.coefficient(axis(sources[-1]))) == TRUE:
         return flat.window(tuple(index.values()), new)
     if len(targets) > 1:
-        # Some of the axes may run on where all of them do not.
+        # Each new axis may cover one run of old axes, even if those are not one run together.
         return _perhaps_view(view, new, keeps_order=True)
     step = _innermost_step(array, sources)
     (start,) = flat.window(tuple((index | {sources[-1]: ZERO}).values()), new).position
     window = _flat_window(array, start + step * joined, new)
-    return _view_if(_runs_on(array, sources, step), window, view)
+    return _view_if(_is_one_run(array, sources, step), window, view)
 
 
 @implements(np.ravel)
@@ -348,11 +349,8 @@ def flat_copy(array: Array) -> Array:
 
 def at_least(rank: int, a: Any, /) -> Array:
     array = as_array(a)
-    return (
-        with_unit_axes(array, range(rank - len(array.extents)))
-        if len(array.extents) < rank
-        else array
-    )
+    missing = rank - len(array.extents)
+    return with_unit_axes(array, range(missing)) if missing > 0 else array
 
 
 implements(np.atleast_1d)(partial(at_least, 1))
@@ -386,6 +384,7 @@ def _diag(v: Any, k: Any = 0) -> Array:
     size = integer(array.extents[0]) + abs(k)
     result: Array = native_form(np.zeros)((size, size), array.dtype)
     line = diagonal(result, k)
+    # The diagonal is read-only, so write through a window with the same index.
     result.window(line.position, array.extents).write(array.read())
     return result
 

@@ -81,24 +81,20 @@ _BAD_INDEX = (
 
 
 def _element(index: Size, length: Size, number: int) -> Size:
+    """The position that an integer index means. It is checked unless it is provably in range."""
     trace = current()
     facts = trace.facts
-    wrapped = (
-        index
-        if facts.nonnegative(index)
-        else index + length
-        if facts.nonnegative(-index - 1)
-        else None
-    )
-    if (
-        wrapped is not None
-        and facts.nonnegative(wrapped)
-        and facts.nonnegative(length - wrapped - 1)
-    ):
+    wrapped = None  # It stays unknown if the index may have either sign.
+    if facts.nonnegative(index):
+        wrapped = index
+    elif facts.nonnegative(-index - 1):
+        wrapped = index + length
+    if wrapped is not None and all(map(facts.nonnegative, (wrapped, length - wrapped - 1))):
         return wrapped
     if not trace.options.checks:
         return if_negative(index, index + length, index)
     checked = ops.check_index(trace, ops.size(trace, index), length, number)
+    # Where it is known, the expression tells later analyses more than the check's result does.
     return checked if wrapped is None else wrapped
 
 
@@ -106,9 +102,9 @@ def _slice(part: slice, length: Size) -> tuple[Size, Size, Size]:
     """The start, the step and the count. With no elements, the start may lie outside the axis."""
     facts = current().facts
     step = ONE if part.step is None else as_size(part.step)
-    require(
-        negation(compare_sizes("equal", step, 0)), Failure(ValueError, "slice step cannot be zero")
-    )
+    is_zero = compare_sizes("equal", step, 0)
+    require(negation(is_zero), Failure(ValueError, "slice step cannot be zero"))
+    # As in `slice.indices`, bounds lie in [0, length], or in [-1, length - 1] for a negative step.
     low = if_negative(step, -ONE, ZERO)
     high = length + low
 
@@ -126,9 +122,9 @@ def _slice(part: slice, length: Size) -> tuple[Size, Size, Size]:
     def clipped(size: Size) -> Size:
         if max(map(abs, facts.range(size))) < 2**61:
             return size
-        near = op(
-            "minimum", op("maximum", ops.size(current(), size), -1), ops.size(current(), length)
-        )
+        # The bound may be any int64, so limit it before sums with it can overflow.
+        above = op("maximum", ops.size(current(), size), -1)
+        near = op("minimum", above, ops.size(current(), length))
         if near.shape == () and not isinstance(near, Const):
             facts.assume_between(near, -1, length)
         return size_of(near)
@@ -153,6 +149,7 @@ def _checked_positions(index: Array, length: Size, number: int) -> Array:
     trace, values = current(), as_operand(index, INT64)
     size, axes = ops.size(trace, length), range(len(values.shape))
     if trace.options.checks:
+        # Checking only the two extremes keeps the gather itself free of checks.
         least, most = (ops.reduce(trace, name, values, axes) for name in ("minimum", "maximum"))
         below = op("less", most, size)
         inside = all_of([below, op("greater_equal", least, op("negative", size))])
@@ -166,9 +163,8 @@ def nonzero(a: Any) -> tuple[Array, ...]:
     trace, array = current(), as_array(a)
     if not array.extents:
         raise ValueError("Calling nonzero on 0d arrays is not allowed.")
-    flat = ops.nonzero(
-        trace, ops.reshape(trace, as_operand(array, BOOL), (product(array.extents),))
-    )
+    mask = ops.reshape(trace, as_operand(array, BOOL), (product(array.extents),))
+    flat = ops.nonzero(trace, mask)
     found = []
     for size in array.extents[:0:-1]:
         found.append(op("remainder", flat, ops.size(trace, size)))
@@ -182,6 +178,7 @@ def _flatnonzero(a: Any) -> Array:
 
 
 def _part(part: Any) -> Any:
+    """One part of a key, checked, and with a sequence converted to an array."""
     if part is None or part is Ellipsis or isinstance(part, slice):
         return part
     if isinstance(part, Mixed):
@@ -215,7 +212,7 @@ class Selection:
     gathered: list[Operand]
     is_view: bool
     parts: list[Any]
-    """Those of the key."""
+    """The parts of the key."""
 
 
 def _check_mask(mask: Array, sizes: Shape, first: int) -> None:
@@ -242,8 +239,9 @@ def select(array: Array, key: Any) -> Selection:
     fancy = any(isinstance(part, Array) and part.extents for part in parts)
 
     sizes: list[Size] = []
-    places: list[Size | tuple[Size, Size, int] | Array] = []
     # For each of the array's axes: an element, a start and step along a result axis, or positions.
+    places: list[Size | tuple[Size, Size, int] | Array] = []
+    # For each integer or array in the key: its number, and how many result axes come before it.
     joins = []
     for number, part in enumerate(parts if ellipses else [*parts, ...]):
         k = len(places)
@@ -289,9 +287,7 @@ def select(array: Array, key: Any) -> Selection:
 def _order_of_gathered(array: Array, chosen: Selection) -> Order | None:
     """NumPy puts the positions' axes outermost, wherever they stand in the result."""
     first, *others = parts = chosen.parts
-    leads = isinstance(first, Array) and all(
-        isinstance(part, slice | Tracer | int) for part in others
-    )
+    leads = isinstance(first, Array) and all(isinstance(p, slice | Tracer | int) for p in others)
     if len(chosen.shape) < 2 or (leads and all(map(is_c_ordered, (array, *parts)))):
         return tuple(range(len(chosen.shape)))
 
@@ -310,7 +306,7 @@ def _order_of_gathered(array: Array, chosen: Selection) -> Order | None:
 
 
 def _needs_split(key: Any) -> bool:
-    """A number of several types is an index in each of them, or else an error."""
+    """Whether the key must be traced once per type. A union of numbers need not be."""
     if isinstance(key, tuple | slice):
         return any(map(_needs_split, direct_parts(key)))
     return not isinstance(key, Tracer | int | None) and bool(unions_in(key))
@@ -333,7 +329,7 @@ def getitem(value: Any, key: Any) -> Any:
 
 
 def _assignable(value: Any, dtype: DType) -> Any:
-    """NumPy assigns a scalar as Python would convert it, and so refuses some."""
+    """The value to assign. NumPy converts a scalar as Python would, and so refuses some."""
     if not is_number(value):
         return as_array(value, dtype)
     if isinstance(value, Mixed):
@@ -347,9 +343,8 @@ def _assignable(value: Any, dtype: DType) -> Any:
 
 
 def _is_full_mask(array: Array, key: Any) -> bool:
-    return (
-        isinstance(key, Array) and key.dtype == BOOL and 0 < len(key.extents) == len(array.extents)
-    )
+    is_mask = isinstance(key, Array) and key.dtype == BOOL
+    return is_mask and 0 < len(key.extents) == len(array.extents)
 
 
 @implements(operator.setitem)
@@ -362,6 +357,7 @@ def setitem(array: Any, key: Any, value: Any) -> None:
         return
     trace, value = current(), _assignable(value, array.dtype)
     if _is_full_mask(array, key) and not shape_of(value):
+        # `a[mask] = number` is a select, which fuses and needs no list of positions.
         _check_mask(key, array.extents, 0)
         if not all(map(trace.facts.equal, key.extents, array.extents)):
             array = array.window(identity_index(len(key.extents)), key.extents)
@@ -377,9 +373,8 @@ def setitem(array: Any, key: Any, value: Any) -> None:
         return
     window = array.window(chosen.index, chosen.shape)
     # `a[s] += x` ends by assigning the view to itself.
-    if not (
-        isinstance(value, Array) and _same_view(value, window) and not window.storage.read_only
-    ):
+    is_itself = isinstance(value, Array) and _same_view(value, window)
+    if not is_itself or window.storage.read_only:
         window.write(spread(value, array.dtype, chosen.shape))
 
 
@@ -394,11 +389,8 @@ def _at(ufunc: np.ufunc, a: Array, indices: Any, /, *operands: Any) -> None:
     values = [value_of(operand) for operand in operands]
     row = ops.UFUNCS.get(ufunc.__name__)
     direct = row is not None and row.arity == 2 and row.cost < 16 and a.dtype.kind in row.kinds
-    if (
-        direct
-        and set(resolve(ufunc, [a, *values])) == {a.dtype}
-        and (chosen := select(a, indices)).gathered
-    ):
+    keeps_dtype = direct and set(resolve(ufunc, [a, *values])) == {a.dtype}
+    if keeps_dtype and (chosen := select(a, indices)).gathered:
         require_broadcasts(shape_of(values[0]), chosen.shape)
         scatter(a, chosen, spread(values[0], a.dtype, chosen.shape), ufunc.__name__)
     else:
@@ -416,7 +408,6 @@ def _take(a: Any, indices: Any, axis: Any = None) -> Any:
     indices = _part(indices) if isinstance(indices, list | tuple) else value_of(indices)
     array, axis = (flat_copy(array), 0) if axis is None else (array, axis)
     axis = one_axis(axis, len(array.extents))
-    positions = (
-        new_array(as_operand(indices, INT64)) if dtype_of(indices) == BOOL else as_array(indices)
-    )
-    return array[(*[slice(None)] * axis, positions)]
+    if dtype_of(indices) == BOOL:
+        indices = new_array(as_operand(indices, INT64))  # Here booleans are 0 and 1, not a mask.
+    return array[(*[slice(None)] * axis, as_array(indices))]

@@ -22,7 +22,7 @@ from qiln.numpy.base import (
     spread,
     value_of,
 )
-from qiln.numpy.functions.routines import ufunc_loop
+from qiln.numpy.functions.compiled_routines import ufunc_loop
 from qiln.trace.control import each_type, empty_or_not, may_be_empty, unions_in
 from qiln.trace.core import (
     Array,
@@ -53,6 +53,7 @@ from qiln.trace.numbers import (
 
 
 def op(name: str, first: Operand, *others: Operand | float) -> Operand:
+    """Emit a ufunc of the IR. A Python number takes the first operand's dtype."""
     operands = [o if hasattr(o, "type") else Const(o, first.dtype) for o in others]
     return ops.ufunc(current(), name, first, *operands)  # type: ignore[arg-type]
 
@@ -66,6 +67,7 @@ def _select(condition: Operand, if_true: Operand, if_false: Operand) -> Operand:
 
 
 def _same(x: Operand) -> Operand:
+    """The ufunc changes nothing for this dtype, but its result is still a new array."""
     return ops.copy(current(), x)
 
 
@@ -95,12 +97,10 @@ def _sign(x: Operand) -> Operand:
         parts = op("real", x), op("imag", x)
         far = [_isinf(part) for part in parts]
         lone, size = op("bitwise_xor", *far), op("absolute", x)
-        unit = [
-            _select(
-                lone, _select(is_far, _sign(part), Const(0, size.dtype)), op("divide", part, size)
-            )
-            for part, is_far in zip(parts, far, strict=True)
-        ]
+        unit = []
+        for part, is_far in zip(parts, far, strict=True):
+            direction = _select(is_far, _sign(part), Const(0, size.dtype))
+            unit.append(_select(lone, direction, op("divide", part, size)))
         return _select(op("equal", x, 0), Const(0, x.dtype), op("complex", *unit))
     above, below = (_convert(op(name, x, 0), x.dtype) for name in ("greater", "less"))
     sign = op("subtract", above, below)
@@ -115,12 +115,14 @@ def _power(x: Operand, exponent: Operand) -> Operand:
         elif negative.shape:
             negative = ops.reduce(current(), "bitwise_or", negative, range(len(negative.shape)))
         if x.shape and negative != FALSE:
+            # An empty array computes no power, and so raises nothing.
             some = [compare_sizes("less", ZERO, size) for size in x.shape]
             negative = all_of([negative, *some])
         message = "Integers to negative integer powers are not allowed."
         require(negation(negative), Failure(ValueError, message))
         if not isinstance(exponent, Const) and not exponent.shape:
             exponent = op("maximum", exponent, 0)  # The check may apply to one member of a union.
+    # Common constant exponents become cheaper ops.
     known = exponent.value if isinstance(exponent, Const) else None
     if known == 2:
         return op("multiply", x, x)
@@ -161,6 +163,12 @@ def _logaddexp(a: Operand, b: Operand) -> Operand:
     return op("add", high, op("log1p", op("exp", gap)))
 
 
+def _conjugate(x: Operand) -> Operand:
+    if x.dtype.kind != "c":
+        return _same(x)
+    return op("complex", op("real", x), op("negative", op("imag", x)))
+
+
 def _lcm(a: Operand, b: Operand) -> Operand:
     return op("multiply", op("floor_divide", op("absolute", a), op("gcd", a, b)), op("absolute", b))
 
@@ -179,11 +187,7 @@ COMPOSED: dict[str, Callable[..., Operand]] = {
     "heaviside": _heaviside,
     "power": _power,
     "float_power": _power,
-    "conjugate": lambda x: (
-        op("complex", op("real", x), op("negative", op("imag", x)))
-        if x.dtype.kind == "c"
-        else _same(x)
-    ),
+    "conjugate": _conjugate,
     "isnan": _isnan,
     "isinf": _isinf,
     "isfinite": lambda x: op("invert", op("bitwise_or", _isnan(x), _isinf(x))),
@@ -202,23 +206,18 @@ COMPOSED: dict[str, Callable[..., Operand]] = {
 
 
 def _compare_mixed(name: str, a: Operand, b: Operand) -> Operand:
-    """An int64 with a uint64, which have no common dtype."""
+    """Compare an int64 with a uint64. No dtype holds both, so the sign is tested first."""
     signed, signs = (a, (-1, 0)) if a.dtype == INT64 else (b, (0, -1))
     if_negative = Const(getattr(np, name)(*signs), BOOL)
-    return _select(
-        op("less", signed, 0), if_negative, op(name, _convert(a, UINT64), _convert(b, UINT64))
-    )
+    is_negative = op("less", signed, 0)
+    return _select(is_negative, if_negative, op(name, _convert(a, UINT64), _convert(b, UINT64)))
 
 
 def _descriptor(name: str, value: Any, others: Sequence[Any]) -> Any:
     """What stands for a value in `resolve_dtypes`: a Python number's class, or else the dtype."""
     dtype = dtype_of(value)
-    if (
-        not is_weak(value)
-        or dtype == BOOL
-        or name.startswith("logical")
-        or all(map(is_weak, others))
-    ):
+    gives_way = is_weak(value) and dtype != BOOL and not all(map(is_weak, others))
+    if not gives_way or name.startswith("logical"):
         return dtype
     if name in COMPARISONS and all(dtype_of(other).kind in "iu" for other in others):
         # Python's ints compare by value, even where they do not fit the other side's dtype.
@@ -255,10 +254,10 @@ def _compute(
         return [COMPOSED[name](*operands)]
     if name in ops.UFUNCS and dtypes[0].kind in ops.UFUNCS[name].kinds:
         return [op(name, *operands)]
+    # There is no native form, so the compiled code calls NumPy's own inner loop.
     types = "->".join("".join(dtype.char for dtype in side) for side in (dtypes, results))
-    return ufunc_loop(ops.UfuncLoop(f"numpy.{name}", types), operands, shape, [()] * len(results))[
-        0
-    ]
+    loop = ops.UfuncLoop(f"numpy.{name}", types)
+    return ufunc_loop(loop, operands, shape, [()] * len(results))[0]
 
 
 def _has_one_loop(ufunc: np.ufunc, args: Sequence[Any], dtype: Any) -> bool:
@@ -278,6 +277,7 @@ def apply(
     dtype: Any = None,
     casting: str = "same_kind",
 ) -> Any:
+    """Trace a call of a ufunc."""
     name = ufunc.__name__
     if not ufunc.nin <= len(args) <= ufunc.nargs:
         raise TypeError(f"{name}() takes {ufunc.nin} arguments, but {len(args)} were given")
@@ -288,9 +288,8 @@ def apply(
     options = {"out": out, "where": where, "dtype": dtype, "casting": casting}
     if mixed and all(map(is_number, args)) and out is None and where is True:
         return each_case(partial(apply, ufunc, **options), *args)
-    others = [
-        v for v in (*args, out, where) if v is not None and not isinstance(v, Tracer | int | float)
-    ]
+    # Where an argument may have several types at run time, trace the call once for each.
+    others = [v for v in (*args, out, where) if not isinstance(v, Tracer | int | float | None)]
     if others and (items := may_be_empty(others)) is not None:
         return empty_or_not(items, (args, options), lambda each: apply(ufunc, *each[0], **each[1]))
     if (others and unions_in(others)) or (mixed and not _has_one_loop(ufunc, args, dtype)):
@@ -323,13 +322,15 @@ def apply(
     for result, dtype, out in zip(results, dtypes[ufunc.nin :], outs, strict=True):
         result = _convert(_convert(result, dtype), dtype if out is None else out.dtype)
         result = result if result.shape == shape else ops.full(current(), result, shape)
-        if out is not None:
-            out.write(
-                _select(elements(mask[0], BOOL, shape), result, out.read()) if mask else result
-            )
-        delivered.append(laid_like(result, *values, *mask) if out is None else out)
-        if out is None and shape:
-            delivered[-1].storage.is_swapped = False
+        if out is None:
+            out = laid_like(result, *values, *mask)
+            if shape:
+                out.storage.is_swapped = False  # A ufunc's result has native byte order.
+        elif mask:
+            out.write(_select(elements(mask[0], BOOL, shape), result, out.read()))
+        else:
+            out.write(result)
+        delivered.append(out)
     return tuple(delivered) if ufunc.nout > 1 else delivered[0]
 
 
@@ -370,18 +371,15 @@ def _clip(
     max: Any = None,
 ) -> Any:
     a = value_of(a)
-    bounds = {
-        np.maximum: min if a_min is None else a_min,
-        np.minimum: max if a_max is None else a_max,
-    }
-    for ufunc, bound in bounds.items():
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    for ufunc, bound in ((np.maximum, low), (np.minimum, high)):
         if is_weak(bound) and dtype_of(bound) == INT64 and dtype_of(a).kind in "iu":
             # A bound beyond the dtype's range has no effect.
             limits = np.iinfo(dtype_of(a))
-            limit = (
-                int(limits.min) if ufunc is np.maximum else int(np.minimum(limits.max, 2**63 - 1))
-            )
-            bound = native_form(builtins.max if ufunc is np.maximum else builtins.min)(bound, limit)
+            if ufunc is np.maximum:
+                bound = native_form(builtins.max)(bound, int(limits.min))
+            else:
+                bound = native_form(builtins.min)(bound, int(np.minimum(limits.max, 2**63 - 1)))
         a = a if bound is None else apply(ufunc, a, bound)
     if dtype_of(a) == BOOL and out is None:
         return a
@@ -401,7 +399,7 @@ def _round(a: Any, decimals: int = 0) -> Any:
     scale = 10.0 ** abs(decimals)
     if not decimals:
         return apply(np.rint, a)
-    there, back = (np.multiply, np.divide)[:: 1 if decimals > 0 else -1]
+    there, back = (np.multiply, np.divide) if decimals > 0 else (np.divide, np.multiply)
     rounded = apply(back, apply(np.rint, apply(there, a, scale)), scale)
     return laid_like(spread(rounded, dtype_of(a), shape_of(a)), a)
 

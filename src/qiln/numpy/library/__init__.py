@@ -4,9 +4,9 @@ from qiln.numpy.library import (
     arranging,
     grids,
     linear_algebra,
+    math_loops,
     searching,
     signals,
     statistics,
     ufunc_methods,
-    whole_numbers,
 )

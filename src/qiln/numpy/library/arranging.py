@@ -19,7 +19,7 @@ def at_axis(axis: int, key: Any) -> tuple[Any, ...]:
 
 
 def with_axis(a: Any, axis: Any) -> tuple[Any, int]:
-    """No axis means the flattened array."""
+    """The array and a non-negative axis. An axis of None means the flattened array."""
     a = np.asarray(a)
     return (a.flatten(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
 
@@ -29,6 +29,7 @@ def _tile(A: Any, reps: Any) -> Any:
     reps = tuple(reps) if np.ndim(reps) else (reps,)
     array = np.array(A, ndmin=len(reps))
     pairs = list(zip((1,) * (array.ndim - len(reps)) + reps, array.shape, strict=True))
+    # Put a broadcast axis before each axis, and then join each such pair.
     spread = np.broadcast_to(array[(None, slice(None)) * array.ndim], sum(pairs, ()))
     return spread.copy().reshape(tuple([count * size for count, size in pairs]))
 
@@ -91,9 +92,8 @@ def _padded_positions(positions: Any, size: Any, mode: str) -> Any:
 
 @stands_for(np.pad)
 def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
-    if mode not in ("constant", "edge", "wrap", "reflect", "symmetric") or isinstance(
-        pad_width, dict
-    ):
+    modes = "constant", "edge", "wrap", "reflect", "symmetric"
+    if mode not in modes or isinstance(pad_width, dict):
         raise Unsupported
     array = np.asarray(array)
     widths = list(zip(array.shape, _pairs(pad_width, array.ndim), strict=True))
@@ -102,12 +102,12 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
             raise ValueError("index can't contain negative values")
         if mode != "constant" and size == 0 and before + after:
             raise ValueError("can't extend an empty axis using modes other than 'constant'")
-    result = np.empty(
-        tuple([before + size + after for size, (before, after) in widths]), array.dtype
-    )
+    shape = tuple([before + size + after for size, (before, after) in widths])
+    result = np.empty(shape, array.dtype)
     inside = tuple([slice(before, before + size) for size, (before, _) in widths])
     result[inside] = array
     values = _pairs(constant_values, array.ndim)
+    # Pad one axis at a time. Each covers the margins of the earlier ones, which fills the corners.
     for k, (size, (before, after)) in enumerate(widths):
         part = result[(slice(None),) * (k + 1) + inside[k + 1 :]]
         for side, (start, stop) in enumerate(((-before, 0), (size, size + after))):
@@ -203,10 +203,8 @@ def _concatenate(items: Any, axis: Any, rank: int) -> Any:
         return item.flatten() if axis is None else np.moveaxis(item, axis, 0)
 
     first = rows(items[0])
-    result, end = (
-        np.empty((sum(len(rows(item)) for item in items), *first.shape[1:]), first.dtype),
-        0,
-    )
+    length = sum(len(rows(item)) for item in items)
+    result, end = np.empty((length, *first.shape[1:]), first.dtype), 0
     for item in items:
         part = rows(item)
         if part.shape[1:] != first.shape[1:]:
@@ -245,9 +243,8 @@ def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
         )
     new = np.moveaxis(np.array(values, arr.dtype, ndmin=arr.ndim), 0, axis)
     new = np.broadcast_to(new, (*arr.shape[:axis], new.shape[axis], *arr.shape[axis + 1 :]))
-    return np.concatenate(
-        [arr[at_axis(axis, slice(obj))], new, arr[at_axis(axis, slice(obj, None))]], axis
-    )
+    before, after = arr[at_axis(axis, slice(obj))], arr[at_axis(axis, slice(obj, None))]
+    return np.concatenate([before, new, after], axis)
 
 
 def _along_axis(shape: Any, indices: Any, axis: int) -> tuple[Any, ...]:
@@ -312,9 +309,8 @@ def _fromiter(iter: Any, dtype: Any) -> Any:
 
 @stands_for(np.copyto)
 def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
-    if not np.can_cast(
-        np.result_type(src if np.isscalar(src) else np.asarray(src), dst), dst.dtype, "same_kind"
-    ):
+    dtype = np.result_type(src if np.isscalar(src) else np.asarray(src), dst)
+    if not np.can_cast(dtype, dst.dtype, "same_kind"):
         raise TypeError(f"Cannot cast to {dst.dtype} according to the rule 'same_kind'")
     dst[...] = src if where is True else np.where(where, src, dst)
 
@@ -342,6 +338,7 @@ def _extract(condition: Any, arr: Any) -> Any:
 @stands_for(np.select)
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     result = np.asarray(default).astype(np.result_type(*choicelist, default))
+    # Go backwards, so that the first true condition wins.
     for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
         result = np.where(condition, choice, result)
     return result

@@ -12,12 +12,12 @@ from qiln.trace.core import Unsupported
 
 
 def along(vector: Any, axis: int, rank: int) -> Any:
-    """The vector as one axis of several."""
+    """The vector as axis number `axis` of an array of this rank, whose other axes have size 1."""
     return vector[(None,) * axis + (slice(None),) + (None,) * (rank - axis - 1)]
 
 
 def as_integers(values: Any) -> Any:
-    """An array of indices or counts. An empty list is one, though its own array is of floats."""
+    """An array of indices or counts. An empty list gives integers, not NumPy's usual floats."""
     array = np.asarray(values)
     if isinstance(values, (list, tuple)) and array.dtype.kind == "f" and not array.size:
         return array.astype(np.intp)
@@ -55,6 +55,7 @@ def _fromfunction(function: Any, shape: Any, *, dtype: Any = float, **kwargs: An
 
 
 def _ticks(part: slice) -> Any:
+    """The numbers that one slice stands for in `np.mgrid`."""
     start, step = 0 if part.start is None else part.start, 1 if part.step is None else part.step
     if isinstance(step, complex):
         return np.linspace(start, part.stop, int(abs(step)))

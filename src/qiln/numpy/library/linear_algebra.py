@@ -1,4 +1,4 @@
-"""`np.linalg` on LAPACK, and the smaller products."""
+"""`np.linalg`, on top of LAPACK, and the products `kron`, `cross`, `vecdot` and the like."""
 
 from __future__ import annotations
 
@@ -7,8 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from qiln.numpy.base import NUMPY_VERSION, as_pseudoinverse, magnitude, without_derivative_at_zeros
-from qiln.numpy.functions import as_factors, lapack, without_derivative
+from qiln.numpy.base import (
+    NUMPY_VERSION,
+    as_factors,
+    as_pseudoinverse,
+    magnitude,
+    without_derivative,
+    without_derivative_at_zeros,
+)
+from qiln.numpy.functions import lapack
 from qiln.numpy.library.registry import stands_for
 from qiln.trace.core import Unsupported
 
@@ -32,12 +39,13 @@ def _matrices(a: Any, square: bool = True) -> Any:
 
 
 def _narrowed(results: Any, *inputs: Any) -> tuple[Any, ...]:
-    """LAPACK works in double precision, but single-precision inputs give such results."""
+    """LAPACK runs in double precision. Round the results if all inputs were single precision."""
     single = all(np.asarray(each).dtype.char in "fF" for each in inputs)
     return tuple([r.astype({"d": "f", "D": "F"}[r.dtype.char]) if single else r for r in results])
 
 
 def _run(name: str, failure: str, *arrays: Any, **sizes: Any) -> tuple[Any, ...]:
+    """Call LAPACK. If it fails, raise `LinAlgError` with `failure`, unless that is empty."""
     *results, failed = lapack(name, *arrays, **sizes)
     if failure and failed:
         raise LinAlgError(failure)
@@ -225,7 +233,7 @@ def _matrix_power(a: Any, n: Any) -> Any:
 
 
 def _power(square: Any, n: Any) -> Any:
-    """No product with the identity, which would spread an infinity as NaNs."""
+    """By repeated squaring. It never multiplies by the identity, where `0 * inf` would be NaN."""
     while not n & 1:
         square, n = square @ square, n >> 1
     result = square.copy()
@@ -259,11 +267,8 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     x = np.asarray(x)
     x = x if x.dtype.kind in "fc" else x * 1.0
     axes = tuple(range(x.ndim)) if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    if (
-        ord is None
-        or (isinstance(ord, str) and ord == "fro" and len(axes) == 2)
-        or (len(axes) == 1 and ord == 2)
-    ):
+    is_frobenius = isinstance(ord, str) and ord == "fro" and len(axes) == 2
+    if ord is None or is_frobenius or (len(axes) == 1 and ord == 2):
         squares = x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
         return magnitude(squares.sum(axes, keepdims=keepdims))
     if len(axes) == 1 and not isinstance(ord, str):
@@ -272,13 +277,10 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
         raise ValueError("Invalid norm order, or improper number of dimensions to norm.")
     x = np.moveaxis(x, axes, (-2, -1))
     sizes = _svdvals(x) if ord in (2, -2, "nuc") else np.abs(x).sum(-2 if ord in (1, -1) else -1)
-    result = (
-        sizes.sum(-1)
-        if isinstance(ord, str)
-        else sizes.max(-1, initial=0)
-        if ord > 0
-        else sizes.min(-1)
-    )
+    if isinstance(ord, str):
+        result = sizes.sum(-1)
+    else:
+        result = sizes.max(-1, initial=0) if ord > 0 else sizes.min(-1)
     result = _flat_at_zero(result, result)
     return np.expand_dims(result, axes) if keepdims else result
 
@@ -320,6 +322,7 @@ def _matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
 def _kron(a: Any, b: Any) -> Any:
     rank = max(np.ndim(a), np.ndim(b))
     a, b = np.array(a, ndmin=rank), np.array(b, ndmin=rank)
+    # Interleave the axes of the two arrays, multiply, and join each pair of axes.
     blocks = a[(slice(None), None) * rank] * b[(None, slice(None)) * rank]
     return blocks.reshape(tuple([m * n for m, n in zip(a.shape, b.shape, strict=True)]))[()]
 

@@ -17,6 +17,7 @@ def sorts_before(a: Any, b: Any) -> Any:
 
 
 def _search(a: Any, value: Any, left: bool) -> Any:
+    """Binary search for the first or the last place where `value` could be inserted."""
     low, high = 0, len(a)
     while low < high:
         middle = low + ((high - low) >> 1)
@@ -91,6 +92,7 @@ def _isin(
     element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
 ) -> Any:
     element, known = np.asarray(element), np.sort(test_elements, axis=None)
+    # A value is present if its two insertion points differ. NaN sorts like one but equals nothing.
     found = np.searchsorted(known, element, "right") > np.searchsorted(known, element)
     return np.asarray((found & (element == element)) ^ invert)
 
@@ -122,6 +124,7 @@ def _lexsort(keys: Any) -> Any:
     if rows[0].ndim != 1:
         raise Unsupported
     order = np.arange(len(rows[0]))
+    # Each sort is stable, so the last key decides first.
     for row in rows:
         if len(row) != len(order):
             raise ValueError("all keys need to be the same shape")

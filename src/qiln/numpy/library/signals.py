@@ -24,6 +24,7 @@ def _slide(a: Any, weights: Any, mode: str, late: bool) -> Any:
     windows = sliding_window_view(np.pad(a, margins), width)
     if a.dtype.kind not in "fc" or (not may_be_transposed() and np.isfinite(weights).all()):
         return (windows * weights).sum(axis=1, dtype=a.dtype)
+    # Leave out the padding, since its zeros would give NaN with an infinite weight.
     is_real = sliding_window_view(np.pad(np.ones(len(a), bool), margins), width)
     return (windows * weights).sum(axis=1, where=is_real)
 
@@ -40,7 +41,7 @@ def _signals(a: Any, v: Any, mode: str) -> tuple[Any, Any]:
 def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     a, v = _signals(a, v, mode)
     if may_be_transposed():
-        # Picked at run time, both factors would depend on the argument that is linear.
+        # If they were swapped at run time, both factors would depend on the linear argument.
         if len(a) >= len(v):
             return _slide(a, v[::-1], mode, False)
         return _slide(v, a[::-1], mode, False)

@@ -20,6 +20,7 @@ def _without_nan(a: Any, filler: Any) -> Any:
 
 
 def _present(a: Any, axis: Any, keepdims: bool) -> Any:
+    """How many elements are not NaN."""
     return np.sum(~np.isnan(a), axis, keepdims=keepdims)
 
 
@@ -59,9 +60,8 @@ def _nanvar(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) 
         return np.var(a, axis, ddof=ddof, keepdims=keepdims)
     gaps = np.abs(np.where(np.isnan(a), 0, a - _nanmean(a, axis, keepdims=True)))
     freedom = _present(a, axis, keepdims) - ddof
-    return _ratio(
-        np.sum(gaps * gaps, axis, keepdims=keepdims), np.where(freedom > 0, freedom, np.nan)
-    )
+    total = np.sum(gaps * gaps, axis, keepdims=keepdims)
+    return _ratio(total, np.where(freedom > 0, freedom, np.nan))
 
 
 @stands_for(np.nanstd)
@@ -73,11 +73,9 @@ def _nan_extreme(reduce: Any, filler: float, a: Any, axis: Any, keepdims: bool) 
     if np.iscomplexobj(a):
         raise Unsupported
     best = reduce(_without_nan(a, filler), axis, keepdims=keepdims)
-    return (
-        np.where(_present(a, axis, keepdims) > 0, best, np.nan)[()]
-        if best.dtype.kind == "f"
-        else best
-    )
+    if best.dtype.kind != "f":
+        return best
+    return np.where(_present(a, axis, keepdims) > 0, best, np.nan)[()]
 
 
 @stands_for(np.nanmax)
@@ -144,6 +142,7 @@ def _quantiles(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> An
     values, k = with_axis(a, axis)
     if q is not None and not skips_nan and values.shape[k] == 0:
         raise IndexError("index -1 is out of bounds for axis 0 with size 0")
+    # NaNs sort last, so the first `count` elements of each row are the usable ones.
     values = np.sort(np.moveaxis(values, k, -1))
     count = np.asarray(_present(values, -1, True))
     # The extra element is there for an empty row to read.
@@ -160,6 +159,7 @@ def _quantiles(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> An
     else:
         dtype = np.result_type(values, q if np.isscalar(q) else fractions)
         gap, share = high - low, place - below
+        # Interpolate from the nearer end, as NumPy does, so that the rounding is the same.
         result = np.where(
             share < 0.5, low + gap * share.astype(dtype), high - gap * (1 - share).astype(dtype)
         )
@@ -232,11 +232,8 @@ def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
 @stands_for(np.bincount)
 def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     x = as_integers(x)
-    if (
-        x.ndim != 1
-        or x.dtype.kind not in "biu"
-        or (weights is not None and np.iscomplexobj(weights))
-    ):
+    is_complex = weights is not None and np.iscomplexobj(weights)
+    if x.ndim != 1 or x.dtype.kind not in "biu" or is_complex:
         raise Unsupported
     x = x.astype(np.int64)
     if x.min(initial=0) < 0 or minlength < 0:
@@ -294,6 +291,7 @@ def _histogram(
             if not edges[0] <= value <= edges[-1]:
                 continue
             place = min(int((value - edges[0]) / (edges[-1] - edges[0]) * len(totals)), last)
+            # Rounding may have put the value one bin off, so compare it with the edges themselves.
             place += int(place < last and value >= edges[place + 1]) - int(value < edges[place])
         totals[place] += 1 if weights is None else amounts[k]
     totals = totals.astype(amounts.dtype, copy=False)

@@ -36,6 +36,7 @@ def _accumulate(ufunc: Any, array: Any, axis: int) -> Any:
 
 @stands_for("at in order")
 def _at(ufunc: Any, array: Any, key: Any, *operands: Any) -> None:
+    # Indexing an array of flat positions tells which elements the key selects, and in what order.
     places = np.arange(array.size).reshape(array.shape)[key]
     values = tuple([np.broadcast_to(each, np.shape(places)).flatten() for each in operands])
     for k, place in enumerate(np.ravel(places)):

@@ -1,4 +1,4 @@
-"""The parts of `math` that are loops over Python's own numbers."""
+"""The functions of `math` that are loops over Python's numbers, and `pow` with a modulus."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ def _require_natural(*numbers: Any) -> None:
     for number in numbers:
         if isinstance(number, np.bool_):
             raise TypeError("the argument cannot be interpreted as an integer")
+        # The shift raises `TypeError` for anything but an integer.
         if number >> 0 < 0:
             raise ValueError(f"the argument must be a non-negative integer, not {number}")
 
@@ -22,6 +23,7 @@ def _require_natural(*numbers: Any) -> None:
 def _isqrt(value: Any, /) -> int:
     _require_natural(value)
     root = int(math.sqrt(value))
+    # The float root may be slightly off. Comparing by division cannot overflow.
     while root and root > value // root:
         root -= 1
     while root + 1 <= value // (root + 1):
@@ -46,12 +48,9 @@ def _inverse(number: Any, modulus: Any) -> Any:
     """Euclid's algorithm, in which each remainder is congruent to its factor times the number."""
     before, rest, earlier, factor = modulus, number % modulus, np.int64(0), np.int64(1)
     while rest:
-        before, rest, earlier, factor = (
-            rest,
-            before % rest,
-            factor,
-            earlier - before // rest * factor,
-        )
+        following = before % rest
+        earlier, factor = factor, earlier - before // rest * factor
+        before, rest = rest, following
     if before != 1 and before != -1:
         raise ValueError("base is not invertible for the given modulus")
     return earlier * before

@@ -63,11 +63,11 @@ def _recast(x: Operand, dtype: DType) -> Operand:
 
 
 def _joined(pieces: Sequence[Operand], dtype: DType) -> Operand:
+    """The wide element that consists of these narrow ones."""
     if dtype.kind == "c":
         return op("complex", *(_recast(x, _part_of(dtype)) for x in pieces))
-    bits = (
-        ops.convert(current(), _recast(x, _unsigned(x.dtype)), _unsigned(dtype)) for x in pieces
-    )
+    wide = _unsigned(dtype)
+    bits = (ops.convert(current(), _recast(x, _unsigned(x.dtype)), wide) for x in pieces)
     shifted = (op("left_shift", x, 8 * k * pieces[0].dtype.itemsize) for k, x in enumerate(bits))
     return _recast(reduce(partial(op, "bitwise_or"), shifted), dtype)
 
@@ -107,9 +107,8 @@ class _Wider(Derived):
         # The value is taken before the first write, which it may have read.
         value, dtype = ops.copy(current(), value), self.source.dtype
         for k, window in enumerate(self._windows(position, value.shape)):
-            window.write(
-                _recast(value, dtype) if self._count == 1 else _piece(value, Size.of(k), dtype)
-            )
+            part = _recast(value, dtype) if self._count == 1 else _piece(value, Size.of(k), dtype)
+            window.write(part)
         return True
 
 
@@ -132,6 +131,8 @@ class _Narrower(Derived):
         trace, count = current(), self._count
         for scope in trace.scope.chain():
             scope.writes_parts = True
+        # Take one wide element along each axis where the position is fixed, and all along the
+        # others. Unpack that block, update it, and pack it again.
         is_fixed = [not any(isinstance(x, Axis) for x in size.leaves) for size in position]
         units = [*[1] * (len(position) - 1), count]
         starts = [p // u if f else ZERO for p, u, f in zip(position, units, is_fixed, strict=True)]

@@ -13,7 +13,6 @@ from qiln.ir import BOOL, INT64, ONE, ZERO, Operand, Shape, Type, identity_index
 from qiln.numpy.base import NUMPY_VERSION, as_array, broadcast_shape, elements, new_array, one_axis
 from qiln.numpy.functions.shapes import flat_copy, swapaxes
 from qiln.trace.core import (
-    Array,
     Unsupported,
     as_operand,
     as_size,
@@ -31,9 +30,13 @@ def ufunc_loop(
     cores: Sequence[Shape],
     sizes: Shape = (),
 ) -> tuple[list[Operand], Operand]:
-    """Each operand's shape starts with `batch`. `cores` are the rest of each result's."""
+    """Run a ufunc's inner loop, and return its results and whether it failed.
+
+    Each operand's shape starts with `batch`. `cores` are the rest of each result's shape.
+    """
     trace, count = current(), product(batch)
 
+    # The op takes exactly one leading axis, so `batch` is flattened, or an axis of size 1 is added.
     def rows(operand: Operand) -> Operand:
         if operand.shape and batch:
             return ops.reshape(trace, operand, (count, *operand.shape[len(batch) :]))
@@ -45,9 +48,8 @@ def ufunc_loop(
     def restored(result: Operand) -> Operand:
         if batch:
             return ops.reshape(trace, result, (*batch, *result.shape[1:]))
-        return ops.view(
-            trace, result, (ZERO, *identity_index(len(result.shape) - 1)), result.shape[1:]
-        )
+        core = result.shape[1:]
+        return ops.view(trace, result, (ZERO, *identity_index(len(core))), core)
 
     inputs = list(map(rows, operands))
     dtypes = map(supported, op.types.partition("->")[2])
@@ -58,11 +60,13 @@ def ufunc_loop(
 
 
 def lapack(name: str, *arrays: Any, overwrites: bool = False, **known: Any) -> tuple[Any, ...]:
-    """One of the ufuncs behind `np.linalg`, in double precision. It ends with whether that failed.
+    """Call one of the ufuncs behind `np.linalg` in double precision. The last result is true on
+    failure.
 
     The sizes of core axes come from the arrays, or else from `known`.
     """
-    op = ops.UfuncLoop(f"numpy.linalg._umath_linalg.{name}", "", overwrites)
+    op = ops.UfuncLoop(f"{ops.LAPACK}.{name}", "", overwrites)
+    # A signature such as `(m,m),(m,n)->(m,n)` names the core axes of each operand and result.
     inputs, outputs = (
         [[axis for axis in group.split(",") if axis] for group in side[1:-1].split("),(")]
         for side in op.function.signature.replace(" ", "").split("->")
@@ -75,9 +79,8 @@ def lapack(name: str, *arrays: Any, overwrites: bool = False, **known: Any) -> t
     sizes = {name: as_size(size) for name, size in known.items()}
     operands = []
     for array, axes, k, char in zip(given, inputs, splits, types, strict=False):
-        core = [
-            sizes.setdefault(axis, size) for axis, size in zip(axes, array.extents[k:], strict=True)
-        ]
+        named = list(zip(axes, array.extents[k:], strict=True))
+        core = [sizes.setdefault(axis, size) for axis, size in named]
         for pair in zip(core, array.extents[k:], strict=True):
             current().facts.assume_equal(*pair)  # The caller has checked. Core axes never stretch.
         operands.append(elements(array, supported(char), (*batch, *core)))
@@ -86,23 +89,6 @@ def lapack(name: str, *arrays: Any, overwrites: bool = False, **known: Any) -> t
     op = ops.UfuncLoop(op.ufunc, types, overwrites)
     results, failed = ufunc_loop(op, operands, batch, cores, tuple(sizes[axis] for axis in order))
     return *map(wrap, results), wrap(failed, weak=True)
-
-
-def without_derivative(a: Any) -> Array:
-    operand = as_array(a).read()
-    return new_array(current().emit(ops.StopGradient(), [operand], operand.type))
-
-
-def as_factors(a: Any, q: Any, r: Any) -> tuple[Array, ...]:
-    """`q` and `r`, with the derivatives that they have as the QR factors of `a`."""
-    trace, (*batch, m, n), inner = current(), a.extents, q.extents[-1]
-    cores = (m, n), (m, inner), (inner, n)
-    stacks = [
-        ops.reshape(trace, elements(x, q.dtype, (*batch, *core)), (product(batch), *core))
-        for x, core in zip((a, q, r), cores, strict=True)
-    ]
-    results = trace.emit_several(ops.Factors(), stacks, [each.type for each in stacks[1:]])
-    return tuple(new_array(ops.reshape(trace, x, (*batch, *x.shape[1:]))) for x in results)
 
 
 def _reversed(a: Any) -> Any:
@@ -122,15 +108,16 @@ def _sorted(
     is_known = kind in (None, "quicksort", "stable", "mergesort")
     if not is_known or (kind and (stable, descending) != (None, None)):
         raise Unsupported
-    if descending is not None and (
-        NUMPY_VERSION < (2, 5) or (descending and indirect and not stable)
-    ):
+    if descending is not None and NUMPY_VERSION < (2, 5):
+        raise Unsupported
+    if descending and indirect and not stable:
         raise Unsupported  # The order of ties is then NumPy's to choose.
     if descending:
         found = _sorted(indirect, _reversed(as_array(a)), axis, stable=stable)
         return found if indirect else _reversed(found)
     trace, array = current(), flat_copy(as_array(a)) if axis is None else as_array(a)
     axis = one_axis(axis or 0, len(array.extents))
+    # The op sorts the rows of a matrix.
     array = swapaxes(array, axis, -1)
     shape = array.extents
     rows = ops.reshape(trace, as_operand(array, array.dtype), (product(shape[:-1]), shape[-1]))

@@ -1,7 +1,8 @@
-"""The order in memory of the results of composite functions.
+"""The memory order of the results of composite functions.
 
-These are built from other steps than NumPy takes, which would leave another order. So each gets a
-rule that says what NumPy's result has, and its own is then laid out like that.
+qiln composes these functions from other steps than NumPy takes, which could leave the result in
+another order. So each has a rule that gives NumPy's order, and the result is copied into that order
+if it differs.
 """
 
 from __future__ import annotations
@@ -16,11 +17,8 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import FALSE, TRUE, tree
-from qiln.numpy import library  # noqa: F401
-from qiln.numpy.functions import (
-    is_contiguous,
-    transpose,
-)
+from qiln.numpy import library  # noqa: F401  # Its functions must be registered first.
+from qiln.numpy.functions import is_contiguous, transpose
 from qiln.trace.core import (
     ATTRIBUTES,
     Array,
@@ -42,15 +40,15 @@ from qiln.trace.core import (
 from qiln.trace.values import RunTimeList
 
 _Rule = Callable[..., Order | None]
-"""Gets NumPy's function, qiln's result, and the arguments. None means that only a call can tell."""
+"""Gets NumPy's function, qiln's result, and the arguments. None means unknown until run time."""
 
 
-def _c(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order:
+def _c_order(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order:
     return tuple(range(len(result.extents)))
 
 
 def _fortran_if_operand_is(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order | None:
-    array, in_c = next(iter([*args, *kwargs.values()])), _c(function, result)
+    array, in_c = next(iter([*args, *kwargs.values()])), _c_order(function, result)
     if is_c_ordered(array):
         return in_c
     if known_order(array) not in (None, in_c[::-1]):
@@ -70,7 +68,7 @@ def _product(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order |
     """With a scalar it is a plain multiplication, unless BLAS does it."""
     has_scalar = any(is_number(x) or (isinstance(x, Array) and not x.extents) for x in args[:2])
     is_blas = result.dtype.kind in "fc" and len(result.extents) == 2
-    return known_order(result) if has_scalar and not is_blas else _c(function, result)
+    return known_order(result) if has_scalar and not is_blas else _c_order(function, result)
 
 
 def _round(function: Any, result: Array, a: Any, decimals: Any = 0) -> Order | None:
@@ -80,7 +78,7 @@ def _round(function: Any, result: Array, a: Any, decimals: Any = 0) -> Order | N
 
 
 def _on_samples(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order | None:
-    """Where NumPy's function rejects the samples, the result stays as it is."""
+    """The order that NumPy gives for small sample arrays. If it rejects them, nothing changes."""
     arrays = [leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, Array)]
 
     def call(*samples: np.ndarray) -> Any:
@@ -105,12 +103,14 @@ def _on_samples(function: Any, result: Array, *args: Any, **kwargs: Any) -> Orde
 
 def _unless_all_c(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order | None:
     is_usual = all(map(is_c_ordered, tree.leaves((args, kwargs))))
-    return (_c if is_usual else _on_samples)(function, result, *args, **kwargs)
+    return (_c_order if is_usual else _on_samples)(function, result, *args, **kwargs)
 
 
 def _concatenated_list(function: Any, result: Array, items: Any, *_: Any) -> Order | None:
     order = next((field.order for field in items.fields if field.shape), ())
-    return order if order is None or len(order) == len(result.extents) else _c(function, result)
+    return (
+        order if order is None or len(order) == len(result.extents) else _c_order(function, result)
+    )
 
 
 def _stacked_list(
@@ -138,7 +138,7 @@ def _in_order(function: Any, rule: _Rule, implementation: Any, /, *args: Any, **
 
 
 _RULES: dict[_Rule, tuple[Any, ...]] = {
-    _c: (np.choose, np.compress, np.repeat, np.select, np.take, np.tensordot),
+    _c_order: (np.choose, np.compress, np.repeat, np.select, np.take, np.tensordot),
     _fortran_if_operand_is: (np.imag, np.insert, np.pad),
     _round: (np.round, np.around),
     _delete: (np.delete,),

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from qiln.ir import Failure, identity_index
-from qiln.numpy.base.operands import (
+from qiln.numpy.base import (
     as_array,
     broadcast_shape,
     new_shape,
@@ -39,7 +39,7 @@ def _broadcast_for_writing(array: np.ndarray, shape: Sequence[int]) -> np.ndarra
 
 @implements(np.broadcast_arrays)
 def _broadcast_arrays(*args: Any) -> tuple[Array, ...]:
-    """NumPy lets these views be written, which only its own can."""
+    """NumPy lets these views be written. Compiled code cannot, so it refuses such a write."""
     arrays, facts = list(map(as_array, args)), current().facts
     shape = broadcast_shape([array.extents for array in arrays])
 
@@ -63,6 +63,7 @@ def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
     for k, width, step in zip(several_axes(axis, rank), widths, steps, strict=True):
         too_wide = Failure(ValueError, "window shape cannot be larger than input array shape")
         require(compare_sizes("less_equal", width, shape[k]), too_wide)
+        # Each window is a new last axis, whose position adds to the index along axis `k`.
         index[k], shape[k] = index[k] + step, shape[k] - width + 1
         current().facts.assume_extent(shape[k])
     view = array.window(tuple(index), (*shape, *widths))

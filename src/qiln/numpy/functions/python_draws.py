@@ -19,7 +19,7 @@ from qiln.trace.values import Apply, Call, is_known, parts_of
 
 _NOT_DRAWS = ("shuffle", "seed", "spawn", "bytes", "get_state", "set_state")
 _OF_PYTHON = ("random", "uniform", "gauss", "randint", "randrange")
-"""With the methods whose names end in `variate`. What the others give depends on their data."""
+"""These and the `*variate` methods of `random.Random` give a type that no data can change."""
 _SPARES: dict[type, Any] = {
     np.random.Generator: np.random.default_rng,
     np.random.RandomState: np.random.RandomState,
@@ -30,7 +30,7 @@ _SPARES: dict[type, Any] = {
 def _draw(
     kind: type, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], label: str
 ) -> Any:
-    """None if only an object can hold the result."""
+    """Call a generator's method in Python. Returns None if the result has no known native type."""
     trace, values = current(), [*args, *kwargs.values()]
     is_draw = name not in _NOT_DRAWS and "out" not in kwargs
     if kind is random.Random:
@@ -47,7 +47,7 @@ def _draw(
     named = {key: handover.recipe(value) for key, value in kwargs.items()}
     action = Invoke(method, list(map(handover.recipe, args)), named)
     dtype, rank, is_weak = found
-    # Of a number, only the size of a Python int could differ from the sample's.
+    # A number needs no check: it can differ from the sample only by being too large an int.
     result = Item(Apply(checked_results, label, [found], action), 0) if rank else action
     touches = Touches.GENERATORS if isinstance(owner, RunTime) else Touches.NOTHING
     (made,) = trace[PythonCalls].emit(
