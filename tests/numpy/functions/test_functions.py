@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import agree_at_every_stage, behaves_alike, expression, listed, rand, same
+from oracle import agree, agree_at_every_stage, behaves_alike, expression, listed, rand, same
 
 import qiln
 import qiln.numpy as qnp
@@ -86,3 +86,8 @@ def test_bad_input_raises_what_numpy_raises(source):
 def test_qiln_numpy_has_numpys_names():
     assert qnp.ones is np.ones and qnp.linalg is np.linalg
     same(qiln.jit(lambda n: qnp.ones(n) * qnp.pi)(3), np.full(3, np.pi))
+
+
+def test_clipping_uint64_to_python_ints_is_native():
+    f = expression("x, k", "(np.clip(x, 1, 5), np.clip(x, -1, k))")
+    agree(f, (np.array([0, 3, 2**64 - 1], np.uint64), 4))

@@ -379,7 +379,7 @@ def _clip(
             if ufunc is np.maximum:
                 bound = native_form(builtins.max)(bound, int(limits.min))
             else:
-                bound = native_form(builtins.min)(bound, int(np.minimum(limits.max, 2**63 - 1)))
+                bound = native_form(builtins.min)(bound, builtins.min(int(limits.max), 2**63 - 1))
         a = a if bound is None else apply(ufunc, a, bound)
     if dtype_of(a) == BOOL and out is None:
         return a
