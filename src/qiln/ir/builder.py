@@ -60,6 +60,7 @@ class Builder:
         """Append `node` and return its results, or return those of an equal node in scope."""
         if node.op.shareable(node):
             key = _key(node)
+            # Values of the enclosing blocks are in scope too.
             block: Block | None = self.block
             while block is not None:
                 if (results := block.known.get(key)) is not None:

@@ -188,6 +188,7 @@ class Region:
             found = {result for result in self.results if isinstance(result, Var)}
             for param in self.params:
                 found.update(variables_in(param.shape))
+            # Going backwards, each definition removes the uses that come after it.
             for node in reversed(self.nodes):
                 found.difference_update(node.results)
                 found |= node.uses

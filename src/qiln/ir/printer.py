@@ -57,6 +57,7 @@ class Printer:
         if operand not in self.names:
             stem = _stem(operand.name)
             count = self.counts[stem] = self.counts.get(stem, -1) + 1
+            # Unnamed values are `%0`, `%1`. Named ones are `%x`, `%x.1`, `%x.2`.
             suffix = str(count) if not stem else f".{count}" if count else ""
             self.names[operand] = f"%{stem}{suffix}"
             if operand.type == INDEX:
@@ -86,6 +87,7 @@ class Printer:
         if (found := declaration(value)) not in self.objects:
             stem = _stem(found.name.rpartition(".")[2])
             name = stem = stem if stem.isidentifier() else "object"
+            # The name must not be one that the parser would read as something else.
             while name in FIXED or name in RESERVED or name in self.objects.values():
                 name = f"{stem}_{len(self.objects)}" if name == stem else f"{name}_"
             self.objects[found] = name

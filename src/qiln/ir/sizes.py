@@ -216,6 +216,8 @@ class Size:
         """A simpler size that equals this one wherever this one is positive."""
         for monomial, _ in self.terms:
             if len(monomial) == 1 and isinstance(atom := monomial[0], Clamp):
+                # Try each value that the clamp can have. One fits if clamping the result gives
+                # `self` back.
                 for case in (atom.parts[0], ZERO):
                     if (inner := self.substitute({atom: case})).clamped() == self:
                         return inner.unclamped()

@@ -45,6 +45,7 @@ def common_length(lengths: Collection[Size]) -> Size:
 @lru_cache(maxsize=64)
 def members(length: Size) -> frozenset[Size]:
     """The lengths whose common length this is, or else only itself."""
+    # Read the candidates from the divisor, and confirm them by building the common length again.
     if isinstance(mean := (length - 1).atom, Quotient):
         found = frozenset(map(_length, stretch_factors(mean.parts[1])))
         if found and common_length(found) == length:

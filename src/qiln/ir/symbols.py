@@ -133,5 +133,6 @@ def declaration(value: Any) -> Declaration:
         _keys[id(value)] = key = f"{_process}.{os.getpid()}.{next(_numbers)}"
         _live[key] = value
         if len(_live) > _MAX_LIVE:
+            # Forget the oldest.
             _keys.pop(id(_live.pop(next(iter(_live)))), None)
     return found._replace(key=_keys[id(value)])

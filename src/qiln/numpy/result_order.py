@@ -72,6 +72,7 @@ def _product(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order |
 
 
 def _round(function: Any, result: Array, a: Any, decimals: Any = 0) -> Order | None:
+    # NumPy takes another path where it multiplies by a power of ten first.
     is_scaled = int(decimals) != 0 if result.dtype.kind == "f" else int(decimals) < 0
     is_scaled &= result.dtype.kind != "c"
     return (_fortran_if_operand_is if is_scaled else _unless_all_c)(function, result, a, decimals)

@@ -56,6 +56,7 @@ def _reduction(ufunc: np.ufunc, array: Array, dtype: Any, out: Any) -> tuple[str
     if dtype is None and isinstance(out, Array):
         given = out.dtype, array.dtype, None
         dtype = ufunc.resolve_dtypes(given, reduction=True, casting="unsafe")[0]
+    # Ask NumPy, which promotes small integers for sums and products.
     return ufunc.__name__, supported(ufunc.accumulate(np.zeros(1, array.dtype), dtype=dtype).dtype)
 
 
@@ -121,6 +122,7 @@ def reduce(
     if name not in ops.REDUCERS:
         if len(axes) != 1 or where is not True:
             raise Unsupported
+        # This ufunc cannot be reordered, so it becomes a loop over the axis.
         start = ufunc.identity if initial is None else initial
         total = native_form("reduce in order")(ufunc, array.astype(dtype), axes[0], start)
         return deliver(_kept(total, axes, keepdims), out)

@@ -219,6 +219,7 @@ def _view_if(flag: Operand, window: Array, view: View[Array]) -> Array:
     if not trace.plan[LayoutPlan].exact_views or source.read_only:
         trace[Layouts].has_copied_views |= not source.read_only
         return standing_for(_copy(source, window.extents).storage, view, flag)
+    # Trace both cases, and let the flag choose at run time.
     either = Choice(size_of(ops.convert(trace, flag, INT64)), (None, window))
     return as_array(
         each_object(either, lambda w: _copy(source, window.extents) if w is None else w)
@@ -297,6 +298,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
     if (order := _reading_order(array, order)) == "K":
         raise ValueError("order 'K' is not permitted for reshaping")
     if order == "F":
+        # Fortran order is C order with the axes reversed.
         return transpose(reshape(transpose(array), sizes_of(shape)[::-1]))
     new, old = _resolved(array.extents, shape), array.extents
     # Axes of size 1 do not matter, and equal axes at either end map one to one. What is left are

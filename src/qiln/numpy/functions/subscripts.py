@@ -166,6 +166,7 @@ def nonzero(a: Any) -> tuple[Array, ...]:
     mask = ops.reshape(trace, as_operand(array, BOOL), (product(array.extents),))
     flat = ops.nonzero(trace, mask)
     found = []
+    # Turn flat positions into one index per axis, starting with the last axis.
     for size in array.extents[:0:-1]:
         found.append(op("remainder", flat, ops.size(trace, size)))
         flat = op("floor_divide", flat, ops.size(trace, size))
@@ -273,6 +274,7 @@ def select(array: Array, key: Any) -> Selection:
     for place in places:
         if isinstance(place, Array):
             index.append(Size.of(axis(len(shape) + len(gathered))))
+            # Add axes after the positions, so that they broadcast along the result's later axes.
             padded = place[(..., *[None] * (len(sizes) - at))]
             gathered.append(elements(padded, INT64, shape))
         elif isinstance(place, tuple):
@@ -321,6 +323,7 @@ def getitem(value: Any, key: Any) -> Any:
     array = as_array(value)
     chosen = select(array, key)
     if chosen.gathered:
+        # The array may be a view, so gather straight from its storage.
         index = compose(array.position, chosen.index)
         result = ops.gather(current(), array.contents(), index, chosen.gathered)
         return laid_out(result, _order_of_gathered(array, chosen))

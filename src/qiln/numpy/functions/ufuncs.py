@@ -158,6 +158,7 @@ def _logaddexp(a: Operand, b: Operand) -> Operand:
     """Each side of the comparison is the whole function, so a tie has the right derivatives."""
     first = op("greater_equal", a, b)
     high, low = _select(first, a, b), _select(first, b, a)
+    # `inf - inf` would be NaN.
     same_infinity = op("bitwise_and", op("equal", a, b), _isinf(a))
     gap = _select(same_infinity, Const(0, a.dtype), op("subtract", low, high))
     return op("add", high, op("log1p", op("exp", gap)))
@@ -170,6 +171,7 @@ def _conjugate(x: Operand) -> Operand:
 
 
 def _lcm(a: Operand, b: Operand) -> Operand:
+    # Divide first, so that no intermediate value is larger than the result.
     return op("multiply", op("floor_divide", op("absolute", a), op("gcd", a, b)), op("absolute", b))
 
 

@@ -85,6 +85,7 @@ def _padded_positions(positions: Any, size: Any, mode: str) -> Any:
         return np.clip(positions, 0, size - 1)
     if mode == "wrap":
         return positions % size
+    # The array and its mirror image repeat. "reflect" does not repeat the two ends.
     period = max(2 * size - (2 if mode == "reflect" else 0), 1)
     turned = positions % period
     return np.where(turned < size, turned, period - turned - (mode == "symmetric"))

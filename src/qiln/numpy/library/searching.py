@@ -72,6 +72,7 @@ def _unique(
     flat = ar.flatten()
     order = np.argsort(flat, kind="stable") if return_index or return_inverse else None
     values = np.sort(flat) if order is None else flat[order]
+    # Mark the first of each run of equal values. All NaNs count as one value, as in NumPy.
     is_new = np.ones(len(flat), bool)
     is_new[1:] = sorts_before(values[:-1], values[1:])
     starts = np.flatnonzero(is_new)

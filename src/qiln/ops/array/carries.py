@@ -49,6 +49,7 @@ class Carries:
 
     def unpack(self, packed: Sequence[Operand]) -> list[Operand]:
         """The values without their sizes."""
+        # Each value comes after one integer for each of its varying sizes.
         rest, found = list(packed), []
         for _, varies in self.types:
             found.append(rest[sum(varies)])

@@ -120,5 +120,6 @@ def constant(builder: Builder, array: np.ndarray) -> Operand:
 
 def define(builder: Builder, var: Var, value: Operand) -> None:
     """Give a value to a variable that other nodes already use."""
+    # Both ops pass the value on unchanged.
     op = Cast() if var.shape else Copy()
     builder.keep(Node(op, [value], [var], identity_index(len(var.shape)), (), builder.here()))

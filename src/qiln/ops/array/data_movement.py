@@ -177,6 +177,7 @@ class Scatter(Composite, Linear, Batchable):
             rest, taken = for_each(builder, values.shape, initial, take_back)
         else:
             rest = cotangents[0]
+            # Every value was added once, so each gets the cotangent of the place that it went to.
             taken = builder.emit(Gather(), [rest, *indices], values.type, node.sizes)
         cx.add(base, rest)
         cx.add(values, taken)
@@ -184,6 +185,7 @@ class Scatter(Composite, Linear, Batchable):
     def batch(self, cx: Batch, node: Node) -> Operand:
         base, values = map(cx.stacked, node.operands[:2])
         index, indices = cx.index(node.sizes, node.operands[1].shape, node.operands[2:])
+        # Each member of the batch writes to its own slice of the base.
         index = (*identity_index(1), *index)
         return scatter(cx.builder, base, index, values, indices, self.function)
 
@@ -224,6 +226,7 @@ def nonzero(builder: Builder, mask: Operand) -> Operand:
     """Count, then collect. Equal masks share the count, and so the size."""
     count = size_of(reduce(builder, "add", convert(builder, mask, INT64), [0]))
     if count.atom is not None:
+        # The count is a new size, and its bounds let later checks be proved.
         builder.facts.assume_between(count.atom, 0, mask.shape[0])
     return builder.emit(Nonzero(), [mask], Type(INT64, (count,)))
 

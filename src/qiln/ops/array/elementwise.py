@@ -57,6 +57,7 @@ class Elementwise(Fusible, Linear, Batchable):
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         result = self.apply(node.result.dtype, *values)
         shape = cx.shape(node.result.shape)
+        # If all operands are scalars, the result may still be an array, which they fill.
         return [result if np.shape(result) == shape else np.full(shape, result)]
 
     def reads(self, node: Node, operand: int) -> Shape | None:
@@ -108,6 +109,7 @@ class Ufunc(Elementwise):
         return not PARTIALS.get(self.function)
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        # With both tangents present, one op does what the chain rule would do in several.
         if self.function in ("add", "subtract", "complex") and None not in tangents:
             return super().jvp(cx, node, *tangents)
         return [chain_rule(cx, self.function, node.operands, node.result, tangents)]
@@ -166,6 +168,7 @@ class Select(Elementwise):
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
         condition, *cases = node.operands
         pair = cotangents[0], Const(0, node.result.dtype)
+        # Each case gets the cotangent where it was chosen, and zero elsewhere.
         for case, order in zip(cases, (pair, pair[::-1]), strict=True):
             if cx.is_linear(case):
                 cx.add(case, select(cx.builder, condition, *order))

@@ -43,6 +43,7 @@ class Growing(NamedTuple):
         """A copy with `amount` more rows in use. A capacity that is too small at least doubles."""
         needed = size(builder, size_of(self.used) + amount)
         if self.capacity == _ZERO:
+            # Nothing has been stored yet, so allocate exactly what is needed.
             rows = [Type(array.dtype, array.shape[1:]) for array in self.arrays]
             return Growing.start(builder, rows, needed)._replace(used=needed)
         room = (size_of(self.capacity) - size_of(needed)).constant
@@ -51,6 +52,7 @@ class Growing(NamedTuple):
         doubled = ufunc(builder, "maximum", needed, size(builder, 2 * size_of(self.capacity)))
         is_full = ufunc(builder, "greater", needed, self.capacity)
         capacity = select(builder, is_full, doubled, self.capacity)
+        # The resize is unconditional. It does no copying while the buffer has room.
         pairs = zip(self.arrays, self._types(capacity), strict=True)
         return Growing(needed, capacity, tuple(builder.emit(Resize(), [a], t) for a, t in pairs))
 

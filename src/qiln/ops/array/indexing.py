@@ -49,6 +49,7 @@ def evaluate_index(
 ) -> tuple[Any, ...]:
     """The index as NumPy integer arrays of the window's shape."""
     shape = cx.shape(window)
+    # `$k` is the position along the window's axis k. The gathered arrays are numbered after those.
     grids = [*np.indices(shape, sparse=True), *gathered]
 
     def value_of(leaf: Atom) -> Any:

@@ -120,6 +120,7 @@ def _det(call: _Call) -> Results:
 
         return (count.total_of(at, Type(COMPLEX128, a.shape)) / count).astype(a.dtype)
 
+    # The largest entries of the matrix and of its inverse give an estimate of the condition number.
     sizes = [each.absolute().reduce("maximum", 1, 2) for each in (fixed, _inverse(fixed))]
     is_singular = (sizes[0] * sizes[1]).less(_ILL_CONDITIONED).invert()
     is_finite = sizes[0].less(math.inf)
@@ -162,6 +163,7 @@ def _eigh(suffix: str, call: _Call) -> Results:
     w, v = a.lapack(f"eigh_{suffix}", call.sizes, [a.shape[2:], a.shape[1:]])
     turned = _mirrored(call.da, upper) @ v
     values = (v.conjugate() * turned).sum(1).real
+    # The vectors' derivative is NaN at repeated eigenvalues, so it is emitted only if needed.
     if not any(call.wanted[1:]):
         return [values]
     return [values, _resolved(turned, _mirrored(a, upper), w, v)]
@@ -198,12 +200,14 @@ def _svd(call: _Call) -> Results:
     inner = u.H @ da @ v
     if not (call.wanted[0] or call.wanted[2]):
         return [None, inner.diagonal().real, None]
+    # `left` and `right` rotate the bases within their spans. `gaps` is `1 / (s[j]**2 - s[i]**2)`.
     rows, columns = s.by_row(inner), s.by_column(inner)
     gaps = _inverse_gaps(s, inner) / (rows + columns).nonzero()
     inverse = 1 / s.less_equal(_noise(s)).where(math.nan, s)
     left = gaps * (inner * columns + (inner * columns).H)
     right = gaps * (rows * inner + (rows * inner).H)
     if inner.dtype.kind == "c":
+        # A change of phase cannot go into the real singular values, so `u` takes it.
         turn = (inner - inner.H) * (0.5 * inverse).by_row(inner)
         left = left + inner.offsets().equal(0).where(turn, 0)
 
@@ -334,6 +338,7 @@ class Factors(WithDerivative):
         index, square = identity_index(3), (*r.shape[:2], r.shape[1])
         scaled = _solve(r.view(index, square).T, da.view(index, q.shape).T).T
         inner = q.H @ scaled
+        # `q.H @ dq` is skew-Hermitian and `dr` is upper triangular, which together fix `turn`.
         side = inner.offsets()
         diagonal = side.equal(0).where(inner - inner.real, -inner.H)
         turn = side.greater(0).where(inner, diagonal)

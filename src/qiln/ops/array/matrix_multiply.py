@@ -111,6 +111,8 @@ class MatMul(Composite, Linear, Batchable):
         left, right = node.operands
         *batch, m, n = node.result.shape
         work = product([m, n, left.shape[-1]]).constant
+        # A dot product, an outer product or a tiny one becomes a kernel, which can fuse with its
+        # neighbours.
         small = m == n == 1 or left.shape[-1] == 1 or (work is not None and work <= _SMALL_PRODUCT)
         if small or left.dtype.kind not in "fc":
             return [self.as_sum(builder, left, right)]
@@ -128,6 +130,7 @@ class MatMul(Composite, Linear, Batchable):
         (left, right), builder = node.operands, cx.builder
         if self.sparse is not None:
             tangents = _sparse_tangents(cx, node, self.sparse, tangents)
+        # The product rule, without the terms whose tangent is zero.
         pairs = (tangents[0], right), (left, tangents[1])
         first, *others = (matmul(builder, a, b) for a, b in pairs if a and b)
         return [ufunc(builder, "add", first, *others) if others else first]
@@ -144,6 +147,7 @@ class MatMul(Composite, Linear, Batchable):
 
     def batch(self, cx: Batch, node: Node) -> Operand:
         (left, right), builder = node.operands, cx.builder
+        # If only one matrix is batched, a single large product can replace a stack of small ones.
         if len(left.shape) > 2 or all(map(cx.is_batched, node.operands)):
             return self.emit(builder, cx.stacked(left), cx.stacked(right))
         if cx.is_batched(left):

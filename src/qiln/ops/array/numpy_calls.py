@@ -64,6 +64,7 @@ class UfuncLoop(Linear):
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         signals: list[str] = []
+        # Copies, since the loop may overwrite its first operand.
         inputs = [np.array(value) for value in values]
         with np.errstate(invalid="call", call=lambda kind, _: signals.append(kind)):
             results = self.function(*inputs, signature=self.types)
@@ -77,6 +78,7 @@ class UfuncLoop(Linear):
             found = [chain_rule(cx, name, node.operands, node.results[0], tangents)]
         else:
             return None
+        # The remaining results, such as the flag, have no tangent.
         return [*found, *[None] * (len(node.results) - len(found))]
 
     def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:

@@ -59,6 +59,7 @@ def identity(function: str, dtype: DType) -> Const:
             return Const(high, dtype)
         return Const(np.iinfo(dtype).max if high else np.iinfo(dtype).min, dtype)
     if function == "bitwise_and":
+        # All bits set.
         return Const(~dtype.type(0), dtype)
     return Const(function == "multiply", dtype)
 
@@ -142,6 +143,7 @@ class Accumulate(Composite, Linear, Batchable):
             pair = view(builder, running, before), view(builder, running, here)
             return [update(builder, running, here, ufunc(builder, self.function, *pair))]
 
+        # The first element along the axis stays. Each later one is combined with the one before it.
         steps = (*source.shape[:k], source.shape[k] - 1, *source.shape[k + 1 :])
         return for_each(builder, steps, [copy(builder, source)], step)
 

@@ -37,6 +37,7 @@ class IsStructuralZero(Composite, Elementwise):
             parts = (ufunc(builder, part, x) for part in ("real", "imag"))
             tests: list[Operand] = [builder.emit(self, [part], node.result.type) for part in parts]
         else:
+            # -0.0 compares equal to 0.0, so its sign is read with `copysign`.
             zero, sign = Const(0, x.dtype), ufunc(builder, "copysign", Const(1, x.dtype), x)
             tests = [ufunc(builder, "equal", x, zero), ufunc(builder, "less", sign, zero)]
         return [ufunc(builder, "bitwise_and", *tests)]

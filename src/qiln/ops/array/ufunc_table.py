@@ -203,9 +203,12 @@ PARTIALS: dict[str, tuple[Rule, ...]] = {
     "arcsin": _over(lambda r, x: ((1 - x) * (1 + x)).sqrt()),
     "arccos": _over(lambda r, x: -((1 - x) * (1 + x)).sqrt()),
     "arctan": _over(lambda r, x: 1 + x * x),
+    # For real numbers, `hypot` avoids the overflow of `x * x`.
     "arcsinh": _over(lambda r, x: (1 + x * x).sqrt() if x.dtype.kind == "c" else x.hypot(1)),
+    # Two roots, since the root of the product would be on the wrong branch for some complex x.
     "arccosh": _over(lambda r, x: (x - 1).sqrt() * (x + 1).sqrt()),
     "arctanh": _over(lambda r, x: (1 - x) * (1 + x)),
+    # Dividing twice by the hypotenuse avoids the overflow of `x*x + y*y`.
     "arctan2": (
         lambda t, r, y, x: t * (x / x.hypot(y) / x.hypot(y)),
         lambda t, r, y, x: t * (-y / x.hypot(y) / x.hypot(y)),

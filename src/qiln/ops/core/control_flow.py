@@ -41,6 +41,7 @@ from qiln.ops.core.boundaries import Boundary, ControlFlow, RegionOp
 def instantiate(variables: Sequence[Var], values: Sequence[Operand]) -> list[Type]:
     """The types that `values` must have to be bound to `variables`."""
     pairs = zip(variables, values, strict=True)
+    # A variable that is a size in the others' types stands for the value that it is bound to.
     sizes: dict[Atom, Size] = {v: size_of(value) for v, value in pairs if v.type == INDEX}
     return [variable.type.substitute(sizes) for variable in variables]
 
@@ -85,19 +86,22 @@ class Loop(ControlFlow):
         )
 
     def keep_results(self, node: Node, kept: Sequence[int]) -> Node:
+        # A carry goes as a whole: the base class drops its result and yield, and here the rest
+        # goes.
         edge, node = self.boundary(node), super().keep_results(node, kept)
         params = [edge.counter, *(edge.params[k] for k in kept)]
         body = Region(params, node.body.nodes, node.body.results)
         return node.replace(operands=[edge.inputs[k] for k in kept], regions=[body])
 
     def verify(self, node: Node) -> None:
-        counter, *carries = node.body.params
-        require(counter.type == INDEX, "the first parameter counts iterations")
+        edge = self.boundary(node)
+        carries = edge.params
+        require(edge.counter.type == INDEX, "the first parameter counts iterations")
         require(len(node.sizes) == 1 or (self.conditional and not node.sizes), "it needs a limit")
         require(not self.conditional or carries[0].type == Type(BOOL), "the condition is boolean")
-        verify_binding(carries, node.operands, "initial values")
-        verify_binding(carries, node.body.results, "yielded values")
-        verify_binding(carries, node.results, "results")
+        verify_binding(carries, edge.inputs, "initial values")
+        verify_binding(carries, edge.yields[0], "yielded values")
+        verify_binding(carries, edge.results, "results")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         carries = list(values)

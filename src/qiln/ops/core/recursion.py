@@ -45,6 +45,7 @@ class Recursion(Call):
         body = node.body
         verify_binding(body.params, node.operands, "arguments")
         verify_binding(node.results, body.results, "yielded values")
+        # Only this node knows the function's types, so it checks the calls inside it.
         for inner in body.walk():
             if inner.op == Recur(self.label):
                 verify_binding(body.params, inner.operands, "arguments of a recursive call")

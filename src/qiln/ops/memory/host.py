@@ -66,6 +66,7 @@ class Host(Op):
         return effects | Effect.IMPURE if self.impure else effects
 
     def attributes(self) -> dict[str, Any]:
+        # Defaults are left out of the text.
         given = super().attributes().items()
         return {key: value for key, value in given if value is not None and value is not False}
 
