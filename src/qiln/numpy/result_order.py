@@ -19,66 +19,58 @@ from qiln import ops
 from qiln.ir import FALSE, TRUE, tree
 from qiln.numpy import library  # noqa: F401  # Its functions must be registered first.
 from qiln.numpy.functions import is_contiguous, transpose
-from qiln.trace.core import (
-    ATTRIBUTES,
-    Array,
-    Order,
-    Tracer,
-    call_checked,
-    chosen_order,
-    current,
-    implements,
-    is_c_ordered,
-    is_number,
-    known_order,
-    laid_out,
-    native_form,
-    needs_layouts,
-    next_serial,
-    order_of,
-)
+from qiln.trace import core
+from qiln.trace.core import Array, Tracer, current, implements, native_form
 from qiln.trace.values import RunTimeList
 
-_Rule = Callable[..., Order | None]
+_Rule = Callable[..., core.Order | None]
 """Gets NumPy's function, qiln's result, and the arguments. None means unknown until run time."""
 
 
-def _c_order(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order:
+def _c_order(function: Any, result: Array, *args: Any, **kwargs: Any) -> core.Order:
     return tuple(range(len(result.extents)))
 
 
-def _fortran_if_operand_is(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order | None:
+def _fortran_if_operand_is(
+    function: Any, result: Array, *args: Any, **kwargs: Any
+) -> core.Order | None:
     array, in_c = next(iter([*args, *kwargs.values()])), _c_order(function, result)
-    if is_c_ordered(array):
+    if core.is_c_ordered(array):
         return in_c
-    if known_order(array) not in (None, in_c[::-1]):
+    if core.known_order(array) not in (None, in_c[::-1]):
         return in_c
     flag = is_contiguous(transpose(array))
     if flag is None:
-        needs_layouts()
+        core.needs_layouts()
     return in_c[::-1] if flag == TRUE else in_c if flag == FALSE else None
 
 
-def _delete(function: Any, result: Array, arr: Any, obj: Any, axis: Any = None) -> Order | None:
-    is_one_run = isinstance(obj, slice) or is_number(obj) or (type(obj) is list and len(obj) == 1)
-    return _fortran_if_operand_is(function, result, arr) if is_one_run else known_order(result)
+def _delete(
+    function: Any, result: Array, arr: Any, obj: Any, axis: Any = None
+) -> core.Order | None:
+    is_one_run = (
+        isinstance(obj, slice) or core.is_number(obj) or (type(obj) is list and len(obj) == 1)
+    )
+    return _fortran_if_operand_is(function, result, arr) if is_one_run else core.known_order(result)
 
 
-def _product(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order | None:
+def _product(function: Any, result: Array, *args: Any, **kwargs: Any) -> core.Order | None:
     """With a scalar it is a plain multiplication, unless BLAS does it."""
-    has_scalar = any(is_number(x) or (isinstance(x, Array) and not x.extents) for x in args[:2])
+    has_scalar = any(
+        core.is_number(x) or (isinstance(x, Array) and not x.extents) for x in args[:2]
+    )
     is_blas = result.dtype.kind in "fc" and len(result.extents) == 2
-    return known_order(result) if has_scalar and not is_blas else _c_order(function, result)
+    return core.known_order(result) if has_scalar and not is_blas else _c_order(function, result)
 
 
-def _round(function: Any, result: Array, a: Any, decimals: Any = 0) -> Order | None:
+def _round(function: Any, result: Array, a: Any, decimals: Any = 0) -> core.Order | None:
     # NumPy takes another path where it multiplies by a power of ten first.
     is_scaled = int(decimals) != 0 if result.dtype.kind == "f" else int(decimals) < 0
     is_scaled &= result.dtype.kind != "c"
     return (_fortran_if_operand_is if is_scaled else _unless_all_c)(function, result, a, decimals)
 
 
-def _on_samples(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order | None:
+def _on_samples(function: Any, result: Array, *args: Any, **kwargs: Any) -> core.Order | None:
     """The order that NumPy gives for small sample arrays. If it rejects them, nothing changes."""
     arrays = [leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, Array)]
 
@@ -97,17 +89,19 @@ def _on_samples(function: Any, result: Array, *args: Any, **kwargs: Any) -> Orde
 
     is_sampled = not any(isinstance(leaf, RunTimeList) for leaf in tree.leaves((args, kwargs)))
     with suppress(ValueError, IndexError, TypeError), warnings.catch_warnings(action="ignore"):
-        if is_sampled and len((order := chosen_order(call, *arrays)) or ()) == len(result.extents):
+        if is_sampled and len((order := core.chosen_order(call, *arrays)) or ()) == len(
+            result.extents
+        ):
             return order
-    return known_order(result)
+    return core.known_order(result)
 
 
-def _unless_all_c(function: Any, result: Array, *args: Any, **kwargs: Any) -> Order | None:
-    is_usual = all(map(is_c_ordered, tree.leaves((args, kwargs))))
+def _unless_all_c(function: Any, result: Array, *args: Any, **kwargs: Any) -> core.Order | None:
+    is_usual = all(map(core.is_c_ordered, tree.leaves((args, kwargs))))
     return (_c_order if is_usual else _on_samples)(function, result, *args, **kwargs)
 
 
-def _concatenated_list(function: Any, result: Array, items: Any, *_: Any) -> Order | None:
+def _concatenated_list(function: Any, result: Array, items: Any, *_: Any) -> core.Order | None:
     order = next((field.order for field in items.fields if field.shape), ())
     return (
         order if order is None or len(order) == len(result.extents) else _c_order(function, result)
@@ -116,24 +110,24 @@ def _concatenated_list(function: Any, result: Array, items: Any, *_: Any) -> Ord
 
 def _stacked_list(
     function: Any, result: Array, items: Any, axis: Any = 0, **_: Any
-) -> Order | None:
+) -> core.Order | None:
     if not isinstance(items, RunTimeList) or len(items.fields) != 1 or not items.fields[0].order:
-        return known_order(result)
+        return core.known_order(result)
     place = int(axis) % len(result.extents)
     item = np.empty((2,) * (len(result.extents) - 1)).transpose(np.argsort(items.fields[0].order))
-    return order_of(np.stack([item, item], place))
+    return core.order_of(np.stack([item, item], place))
 
 
 def _in_order(function: Any, rule: _Rule, implementation: Any, /, *args: Any, **kwargs: Any) -> Any:
-    serial, result = next_serial(), call_checked(implementation, args, kwargs)
+    serial, result = core.next_serial(), core.call_checked(implementation, args, kwargs)
     if not isinstance(result, Array) or len(result.extents) < 2:
         return result
     if any(storage.serial < serial for storage in (result.storage, *result.storage.links)):
         return result  # It is `out`, or a view.
     order = rule(function, result, *args, **kwargs)
-    if order == known_order(result):
+    if order == core.known_order(result):
         return result
-    copy = laid_out(ops.copy(current(), result.read()), order)
+    copy = core.laid_out(ops.copy(current(), result.read()), order)
     copy.read_only = result.read_only
     return copy
 
@@ -158,4 +152,4 @@ _RULES: dict[_Rule, tuple[Any, ...]] = {
 for _rule, _functions in _RULES.items():
     for _each in _functions:
         implements(_each)(partial(_in_order, _each, _rule, native_form(_each)))
-ATTRIBUTES["imag"] = native_form(np.imag)
+core.ATTRIBUTES["imag"] = native_form(np.imag)

@@ -11,25 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    BOOL,
-    DTYPE_NAMES,
-    FIXED,
-    FORMS,
-    OBJECT,
-    Const,
-    Declaration,
-    Failure,
-    is_exception_class,
-    kind_of,
-    tree,
-)
+from qiln import ir
+from qiln.ir import BOOL, Const, Failure, tree
 from qiln.text.lines import Line
 
-DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+DTYPES = {name: dtype for dtype, name in ir.DTYPE_NAMES.items()}
 _WORDS = {"None": None, "True": True, "False": False, "Ellipsis": ...}
 _MAKERS: dict[str, Callable[..., Any]] = {
-    "dtype": {dtype.name: dtype for dtype in (*DTYPE_NAMES, OBJECT)}.__getitem__,
+    "dtype": {dtype.name: dtype for dtype in (*ir.DTYPE_NAMES, ir.OBJECT)}.__getitem__,
     "partial": partial,
     "method": lambda text, name: {"format": str(text).format, "join": str(text).join}[name],
     "slice": slice,
@@ -104,7 +93,7 @@ def array(data: Any, dtype: np.dtype[Any]) -> np.ndarray:
                 return np.array(data, dtype)
     except (ArithmeticError, ValueError):
         pass
-    raise ValueError(f"the data does not fit the dtype {DTYPE_NAMES[dtype]}, or is ragged")
+    raise ValueError(f"the data does not fit the dtype {ir.DTYPE_NAMES[dtype]}, or is ragged")
 
 
 def _position(line: Line, form: str | None) -> tree.Leaf:
@@ -116,13 +105,13 @@ class Literals:
     """Reads values, given the `declare` lines of the text."""
 
     def __init__(self) -> None:
-        self.declarations: dict[str, Declaration] = {}
+        self.declarations: dict[str, ir.Declaration] = {}
         self.stand_ins: dict[str, Any] = {}
 
     def declare(self, line: Line) -> None:
         name = line.of_kind("word", "a name")
         kind, module, path = (quoted(line) for _ in range(3))
-        self.declarations[name] = Declaration(
+        self.declarations[name] = ir.Declaration(
             kind, module, path, quoted(line) if line.token else ""
         )
 
@@ -137,7 +126,7 @@ class Literals:
         is_constant = token in DTYPES and line.text.startswith("(", line.stop)
         if line.kind == "value" or token == "#" or is_constant:
             return leaf(line, None)
-        if token in FORMS:
+        if token in ir.FORMS:
             return leaf(line, line.take())
         if line.accept("numpy"):
             return constant(line).value if line.token in DTYPES else line.unexpected("a dtype")
@@ -189,9 +178,9 @@ class Literals:
     def named(self, line: Line, leaf: ReadLeaf) -> Any:
         """Read a name, with its arguments if it has any."""
         start, name = line.start, line.take()
-        if name not in FIXED and name not in self.declarations and name not in _MAKERS:
+        if name not in ir.FIXED and name not in self.declarations and name not in _MAKERS:
             line.fail(f"{name} is not declared", start)
-        is_call, own = line.accept("("), getattr(FIXED.get(name), "has_own_leaves", False)
+        is_call, own = line.accept("("), getattr(ir.FIXED.get(name), "has_own_leaves", False)
         args, named = self.arguments(line, ")", _position if own else leaf) if is_call else ([], {})
         try:
             if is_call and name in _MAKERS:
@@ -203,11 +192,11 @@ class Literals:
 
     def find(self, name: str, fields: list[str]) -> Any:
         """The object of this name, or a stand-in if this process has none of the declared kind."""
-        if name in FIXED:
-            return FIXED[name]
+        if name in ir.FIXED:
+            return ir.FIXED[name]
         declared = self.declarations[name]
         found = declared.find()
-        if found is not None and kind_of(found) == declared.kind:
+        if found is not None and ir.kind_of(found) == declared.kind:
             return found
         if name not in self.stand_ins:
             self.stand_ins[name] = declared.stand_in(fields)
@@ -216,19 +205,23 @@ class Literals:
 
 def _made(name: str, kind: Any, args: list[Any], named: dict[str, Any]) -> Any:
     """The value of `kind(*args, **named)`, built without running a constructor of the user's."""
-    if is_exception_class(kind):
+    if ir.is_exception_class(kind):
         if args and isinstance(args[0], _Template):
             (template,), extra = args, named.pop("if_one", "")
             if named or not isinstance(extra, str):
                 raise TypeError
             return Failure(kind, str(template), if_one=extra)
         # Call the `__new__` of its built-in base class, since its own could run any code.
-        prototype = FIXED[kind_of(kind)].__new__(kind, *args)
+        prototype = ir.FIXED[ir.kind_of(kind)].__new__(kind, *args)
         prototype.args = tuple(args)
         vars(prototype).update(named)
         return Failure(kind, None, prototype)
-    if name in FIXED and hasattr(kind, "spelling"):
+    if name in ir.FIXED and hasattr(kind, "spelling"):
         return kind(*args)
-    if args or kind_of(kind) == "object" or tuple(named) != getattr(kind, "_fields", tuple(named)):
+    if (
+        args
+        or ir.kind_of(kind) == "object"
+        or tuple(named) != getattr(kind, "_fields", tuple(named))
+    ):
         raise TypeError
     return tree.assemble(kind, list(named), list(named.values()))

@@ -9,44 +9,23 @@ from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
-from qiln import ops
-from qiln.ir import (
-    FORMAT_VERSION,
-    FORMS,
-    INDEX,
-    INT64_MAX,
-    NOWHERE,
-    OBJECT,
-    Location,
-    Node,
-    Op,
-    Operand,
-    Program,
-    Region,
-    Size,
-    Type,
-    Var,
-    VerifyError,
-    axis,
-    plain_form,
-    tree,
-    verify,
-)
+from qiln import ir, ops
+from qiln.ir import INDEX, Node, Op, Operand, Region, Size, Type, Var, tree
 from qiln.text.lines import MAX_DEPTH, Line, ParseError
 from qiln.text.literals import DTYPES, Literals, array, constant, quoted
 
 MAX_CHARACTERS = 1 << 26
-_VERSIONS = ("1", str(FORMAT_VERSION))
+_VERSIONS = ("1", str(ir.FORMAT_VERSION))
 """Format 2 added objects, `load`, `store` and some attributes of `host`, whose defaults mean what
 format 1 meant. It reserves no new word, so text in format 1 is read as it is.
 """
-_TYPES = DTYPES | {"object": OBJECT}
-_FORMS = (*FORMS, "object")
+_TYPES = DTYPES | {"object": ir.OBJECT}
+_FORMS = (*ir.FORMS, "object")
 # These limits keep a short text from taking a long time to read.
 _MAX_RANK, _MAX_TERMS, _MAX_FACTORS, _MAX_FLIPS = 64, 1000, 64, 6
 
 
-def parse(text: str) -> Program:
+def parse(text: str) -> ir.Program:
     """The program whose text this is. A fault is a `ParseError` with its line and column."""
     if not isinstance(text, str):
         raise TypeError(f"parse takes the text of a program, not {type(text).__name__}")
@@ -97,7 +76,9 @@ class _Parser:
             return Size.of(line.integer())
         if line.accept("$"):
             number = line.integer()
-            return Size.of(axis(number)) if number < _MAX_RANK else line.fail("no such axis", start)
+            return (
+                Size.of(ir.axis(number)) if number < _MAX_RANK else line.fail("no such axis", start)
+            )
         if line.token in ("max", "floordiv"):
             is_clamp = line.take() == "max"
             line.expect("(")
@@ -147,7 +128,7 @@ class _Parser:
             line.unexpected(f"one of the dtypes {', '.join(_TYPES)}")
         dtype, shape = _TYPES[line.take()], self.sizes(line)
         lengths = (size.constant or 0 for size in shape)
-        if len(shape) > _MAX_RANK or not all(0 <= length <= INT64_MAX for length in lengths):
+        if len(shape) > _MAX_RANK or not all(0 <= length <= ir.INT64_MAX for length in lengths):
             line.fail("no array has this shape", start)
         return self.bind(line, name, start, Type(dtype, shape))
 
@@ -179,9 +160,9 @@ class _Parser:
         except (TypeError, ValueError) as error:
             line.fail(f"{name}: {error}", start)
 
-    def location(self, line: Line) -> Location:
+    def location(self, line: Line) -> ir.Location:
         if not line.accept("@"):
-            return NOWHERE
+            return ir.NOWHERE
         start, source = line.start, line.integer()
         if source not in self.sources:
             line.fail(f"source @{source} is not declared", start)
@@ -189,7 +170,7 @@ class _Parser:
         start, number = line.start, line.integer()
         if number >= 1 << 31:
             line.fail("no file has this line", start)
-        return Location(self.sources[source][0], number, self.sources[source][1])
+        return ir.Location(self.sources[source][0], number, self.sources[source][1])
 
     def node(self, line: Line, depth: int) -> Node:
         results = line.several(partial(self.definition, line)) if line.kind == "value" else []
@@ -240,7 +221,7 @@ class _Parser:
                     position = operands.index(self.operand(line))
             if position >= len(operands):
                 line.fail("this is no parameter or result of the program", start)
-            forms[position] = form or plain_form(operands[position])
+            forms[position] = form or ir.plain_form(operands[position])
             return tree.Leaf(position, forms[position])
 
         return self.literals.value(line, leaf)
@@ -249,14 +230,14 @@ class _Parser:
         start, var = line.start, self.use(line)
         return body.params.index(var) if var in body.params else line.fail("no parameter", start)
 
-    def program(self) -> Program:
+    def program(self) -> ir.Program:
         line = self.next_line()
         if line.token in ("module", "func"):
             line.fail("this is MLIR, which qiln writes but does not read. Use the .qiln text")
         line.expect("qiln")
         if line.token.isdecimal() and line.token not in _VERSIONS:
             line.fail(
-                f"this qiln reads formats 1 to {FORMAT_VERSION}. Upgrade it to read this text"
+                f"this qiln reads formats 1 to {ir.FORMAT_VERSION}. Upgrade it to read this text"
             )
         line.integer()
         line.finish()
@@ -271,10 +252,10 @@ class _Parser:
 
             sizes = head.until("]", size)
         body = self.region(self.parameters(head), 0)
-        program = Program(name, tuple(sizes), body, **self.interface(body))
+        program = ir.Program(name, tuple(sizes), body, **self.interface(body))
         try:
-            verify(program)
-        except VerifyError as error:
+            ir.verify(program)
+        except ir.VerifyError as error:
             line = self.places.get(error.node, head)
             line.fail(error.rule, line.indent)
         return program
@@ -314,7 +295,7 @@ class _Parser:
                 line.fail(
                     "the last values that the program yields must be those written", line.indent
                 )
-        spelled = (forms.get(k, plain_form(body.results[k])) for k in range(count))
+        spelled = (forms.get(k, ir.plain_form(body.results[k])) for k in range(count))
         return {
             "written": tuple(writes),
             "arguments": (found["arguments"], found.get("keywords", {})),

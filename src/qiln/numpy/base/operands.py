@@ -9,47 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from qiln import ops
-from qiln.ir import (
-    FLOAT64,
-    INT64,
-    MAX_ELEMENTS,
-    ONE,
-    ZERO,
-    Compound,
-    Const,
-    DType,
-    Failure,
-    Operand,
-    Shape,
-    Size,
-    common_length,
-    identity_index,
-    members,
-    misfits,
-    product,
-    size_of,
-    stretch_factor,
-    stretch_factors,
-)
+from qiln import ir, ops
+from qiln.ir import INT64, ONE, ZERO, Const, DType, Failure, Operand, Shape, Size, identity_index
+from qiln.trace import core
 from qiln.trace.control import each_object, each_type, promoted
-from qiln.trace.core import (
-    Array,
-    Provenance,
-    Retrace,
-    Storage,
-    Tracer,
-    as_operand,
-    as_size,
-    constant_array,
-    current,
-    dtype_of,
-    holds_tracer,
-    integer,
-    is_number,
-    native_form,
-    supported,
-)
+from qiln.trace.core import Array, Tracer, as_operand, as_size, current, dtype_of, integer
 from qiln.trace.numbers import Mixed, all_of, compare_sizes, each_case, require
 from qiln.trace.outside import Outside
 from qiln.trace.values import Choice, Range, RunTimeList
@@ -64,12 +28,12 @@ _CAPTURED_ONE = (
 
 def new_array(operand: Operand) -> Array:
     """An array in C order. `laid_out` makes one in another order."""
-    return Array(Storage(operand))
+    return Array(core.Storage(operand))
 
 
 def value_of(value: Any) -> Any:
     """A traced array, or else the number as it is, so that a Python number stays weakly typed."""
-    return value if is_number(value) else as_array(value)
+    return value if core.is_number(value) else as_array(value)
 
 
 def as_array(value: Any, dtype: DType | None = None) -> Array:
@@ -87,21 +51,21 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
             return as_array(each_type(value, as_array))
         if value.holds_numbers:
             return new_array(ops.copy(current(), value.table(0).read()))
-        return native_form("stack a list")(value) if value.item_type else as_array([], dtype)
+        return core.native_form("stack a list")(value) if value.item_type else as_array([], dtype)
     if isinstance(value, Range):
         length, start = value.counted().length, as_size(value.start)
         index = start + identity_index(1)[0] * as_size(value.step)
         return new_array(ops.size(current(), index, new_shape([length])))
-    if isinstance(value, list | tuple) and holds_tracer(value):
+    if isinstance(value, list | tuple) and core.holds_tracer(value):
         return _stacked(value, dtype)
-    return constant_array(np.array(value, dtype))
+    return core.constant_array(np.array(value, dtype))
 
 
 def _stacked(items: Sequence[Any], dtype: DType | None) -> Array:
     """The array of a list or tuple that holds traced values."""
     trace = current()
-    parts = [item if is_number(item) else as_array(item, dtype) for item in items]
-    dtype = supported(np.result_type(*map(dtype_of, parts))) if dtype is None else dtype
+    parts = [item if core.is_number(item) else as_array(item, dtype) for item in items]
+    dtype = core.supported(np.result_type(*map(dtype_of, parts))) if dtype is None else dtype
     shapes = [shape_of(part) for part in parts]
     message = (
         "setting an array element with a sequence. The requested array has an inhomogeneous shape"
@@ -163,7 +127,7 @@ def may_be_one(size: Size) -> bool:
         )
 
     def is_unnamed_axis(atom: Any) -> bool:
-        return trace[Provenance].inputs.get(atom) is not None and atom in trace[Outside].sizes
+        return trace[core.Provenance].inputs.get(atom) is not None and atom in trace[Outside].sizes
 
     if size.constant is not None:
         return size == ONE
@@ -186,12 +150,12 @@ def _require_fit(
             conditions.append(compare_sizes("equal", target, size))
         else:
             stretching.append((size, target))
-            wrong |= misfits(size, target)
+            wrong |= ir.misfits(size, target)
     # Stretching is free in a forward pass, but its transpose is a sum. Under a derivative, prefer
     # to trace again with the arguments' sizes tied together.
     is_costly = trace.derivatives.count and not trace.options.standalone
-    if is_costly and sum(trace[Outside].tie({size, *members(to)}) for size, to in stretching):
-        raise Retrace
+    if is_costly and sum(trace[Outside].tie({size, *ir.members(to)}) for size, to in stretching):
+        raise core.Retrace
     if wrong:
         # As one size, the test adds no more ops to a loop than that of two equal sizes.
         count = ops.size(trace, sum(wrong, ZERO))
@@ -207,7 +171,7 @@ def _require_fit(
 def _atoms(size: Size) -> int:
     """How many values the size mentions, with repeats. This measures how long it is in print."""
     atoms = [atom for monomial, _ in size.terms for atom in monomial]
-    return sum(sum(map(_atoms, a.parts)) if isinstance(a, Compound) else 1 for a in atoms)
+    return sum(sum(map(_atoms, a.parts)) if isinstance(a, ir.Compound) else 1 for a in atoms)
 
 
 def _common_size(sizes: Sequence[Size], target: Size | None) -> Size:
@@ -223,10 +187,10 @@ def _common_size(sizes: Sequence[Size], target: Size | None) -> Size:
             return size
     if target is not None:
         return target
-    common = common_length(set[Size]().union(*map(members, sizes)))
+    common = ir.common_length(set[Size]().union(*map(ir.members, sizes)))
     if _atoms(common) > _MAX_ATOMS:
         # Each round of slicing and broadcasting would triple its length, so make it a value.
-        common = size_of(ops.size(trace, common))
+        common = ir.size_of(ops.size(trace, common))
     return common
 
 
@@ -269,7 +233,7 @@ def _step(size: Size, target: Size) -> Size:
     if _is_thin(size):
         return ZERO
     is_same = current().facts.equal(size, target) or not may_be_one(size)
-    return ONE if is_same else stretch_factor(size)
+    return ONE if is_same else ir.stretch_factor(size)
 
 
 def _stretching_index(extents: Shape, shape: Shape) -> Shape:
@@ -290,7 +254,7 @@ def elements(value: Any, dtype: DType, shape: Shape) -> Operand:
     if not shape_of(value):
         return as_operand(value, dtype)
     index = _stretching_index(value.extents, shape)
-    if any(map(stretch_factors, index)):
+    if any(map(ir.stretch_factors, index)):
         # As a view of its own, the stretching has a cheap transpose.
         value = new_array(value.read())
     return as_operand(value.window(index, shape), dtype)
@@ -316,14 +280,14 @@ def new_shape(shape: Any) -> Shape:
     facts, (text,) = trace.facts, shape_texts(tuple(sizes), separator=", ")
     negative = Failure(ValueError, f"negative dimensions are not allowed: {text}")
     require(all_of([compare_sizes("less_equal", ZERO, s) for s in sizes]), negative, sizes=sizes)
-    limits = [compare_sizes("less_equal", size, MAX_ELEMENTS) for size in sizes]
-    if len(sizes) > 1 and facts.range(product(sizes))[1] > MAX_ELEMENTS:
+    limits = [compare_sizes("less_equal", size, ir.MAX_ELEMENTS) for size in sizes]
+    if len(sizes) > 1 and facts.range(ir.product(sizes))[1] > ir.MAX_ELEMENTS:
         # Multiply as floats, since the product of the integers may wrap.
-        total: Operand = Const(1, FLOAT64)
+        total: Operand = Const(1, ir.FLOAT64)
         for size in sizes:
-            factor = ops.convert(trace, ops.size(trace, size), FLOAT64)
+            factor = ops.convert(trace, ops.size(trace, size), ir.FLOAT64)
             total = ops.ufunc(trace, "multiply", total, factor)
-        limits.append(ops.ufunc(trace, "less_equal", total, Const(MAX_ELEMENTS, FLOAT64)))
+        limits.append(ops.ufunc(trace, "less_equal", total, Const(ir.MAX_ELEMENTS, ir.FLOAT64)))
     too_large = Failure(MemoryError, f"Unable to allocate an array with shape {text}")
     require(all_of(limits), too_large, sizes=sizes)
     for size in sizes:
@@ -339,7 +303,7 @@ def as_count(value: Any) -> Any:
         return each_case(as_count, value)
     if not isinstance(value, Tracer | np.integer | np.ndarray) or value.dtype.kind not in "iu":
         return value
-    if is_number(value) or not value.ndim:
+    if core.is_number(value) or not value.ndim:
         return integer(as_size(value))
     return value if value.dtype == INT64 else new_array(as_operand(as_array(value), INT64))
 

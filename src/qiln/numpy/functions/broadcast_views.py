@@ -10,14 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from qiln.ir import Failure, identity_index
-from qiln.numpy.base import (
-    as_array,
-    broadcast_shape,
-    new_shape,
-    require_broadcasts,
-    several_axes,
-    stretched,
-)
+from qiln.numpy import base
+from qiln.numpy.base import as_array, new_shape, several_axes
 from qiln.trace.core import Array, Storage, View, current, implements, refuse_views, standing_for
 from qiln.trace.numbers import compare_sizes, require
 
@@ -27,8 +21,8 @@ def _broadcast_to(array: Any, shape: Any) -> Array:
     array, target = as_array(array), new_shape(shape)
     if len(array.extents) > len(target):
         raise ValueError("input operand has more dimensions than allowed by the axis remapping")
-    require_broadcasts(array.extents, target)
-    view = stretched(array, target)
+    base.require_broadcasts(array.extents, target)
+    view = base.stretched(array, target)
     view.read_only = True
     return view
 
@@ -41,12 +35,12 @@ def _broadcast_for_writing(array: np.ndarray, shape: Sequence[int]) -> np.ndarra
 def _broadcast_arrays(*args: Any) -> tuple[Array, ...]:
     """NumPy lets these views be written. Compiled code cannot, so it refuses such a write."""
     arrays, facts = list(map(as_array, args)), current().facts
-    shape = broadcast_shape([array.extents for array in arrays])
+    shape = base.broadcast_shape([array.extents for array in arrays])
 
     def broadcast(array: Array) -> Array:
         if len(array.extents) == len(shape) and all(map(facts.equal, array.extents, shape)):
             return array
-        storage = Storage(stretched(array, shape).read(), ordered=False)
+        storage = Storage(base.stretched(array, shape).read(), ordered=False)
         message = "a write to a broadcast array cannot be compiled. Call .copy() on it"
         storage.sealed = partial(refuse_views, message, storage)
         return standing_for(storage, View(array, _broadcast_for_writing, (shape,)))

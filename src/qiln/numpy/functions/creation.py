@@ -8,49 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from qiln import ops
-from qiln.ir import (
-    DTYPE_NAMES,
-    FLOAT64,
-    INT64,
-    TRUE,
-    ZERO,
-    Failure,
-    Operand,
-    Shape,
-    Size,
-    identity_index,
-)
-from qiln.numpy.base import (
-    NUMPY_VERSION,
-    as_array,
-    new_array,
-    new_shape,
-    require_broadcasts,
-    shape_of,
-    spread,
-    value_of,
-)
+from qiln import ir, ops
+from qiln.ir import INT64, TRUE, ZERO, Failure, Operand, Shape, Size, identity_index
+from qiln.numpy import base
+from qiln.numpy.base import as_array, new_array, new_shape, shape_of, spread, value_of
 from qiln.numpy.functions.shapes import contiguous, settled_order
+from qiln.trace import core
 from qiln.trace.calls import to_float, to_int
-from qiln.trace.core import (
-    Array,
-    LayoutPlan,
-    Unsupported,
-    as_operand,
-    as_size,
-    current,
-    dtype_of,
-    holds_tracer,
-    implements,
-    integer,
-    is_number,
-    laid_like,
-    laid_out,
-    native_form,
-    supported,
-    wrap,
-)
+from qiln.trace.core import Array, Unsupported, as_operand, as_size, current, implements, wrap
 from qiln.trace.numbers import compare_sizes, require
 from qiln.trace.outside import Outside
 from qiln.trace.values import Choice, Range
@@ -61,25 +26,25 @@ _UNSPECIFIED = object()
 def _in_order(operand: Operand, order: str, like: Array | None = None) -> Array:
     """A new array in the order "C" or "F", or for "K" in the order of `like`."""
     if order == "K" and like is not None and len(like.extents) == len(operand.shape):
-        return as_array(laid_like(operand, like, rule=np.empty_like))
+        return as_array(core.laid_like(operand, like, rule=np.empty_like))
     if order != "F" or len(operand.shape) < 2:
         return new_array(operand)
-    current().plan[LayoutPlan].lays_out = True
-    return laid_out(operand, tuple(reversed(range(len(operand.shape)))))
+    current().plan[core.LayoutPlan].lays_out = True
+    return core.laid_out(operand, tuple(reversed(range(len(operand.shape)))))
 
 
 def _filled(shape: Shape, value: Any, dtype: Any) -> Operand:
-    dtype = supported(dtype)
+    dtype = core.supported(dtype)
     if value is _UNSPECIFIED:
         return ops.empty(current(), dtype, shape)
-    if not holds_tracer(value) and not is_number(value):
+    if not core.holds_tracer(value) and not core.is_number(value):
         # None and text are converted one by one, so an array without elements takes anything.
         try:
             value = np.full(np.shape(value), value, dtype)
         except (TypeError, ValueError):
             raise Unsupported from None
     value = value_of(value)
-    require_broadcasts(shape_of(value), shape)
+    base.require_broadcasts(shape_of(value), shape)
     operand = spread(value, dtype, shape)
     return ops.copy(current(), operand) if shape_of(value) else operand
 
@@ -107,7 +72,7 @@ implements(np.ndarray, always=True)(lambda shape, dtype=None: _make(_UNSPECIFIED
 @implements(np.full, always=True)
 def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Array:
     if dtype is None:
-        dtype = dtype_of(fill_value := value_of(fill_value))
+        dtype = core.dtype_of(fill_value := value_of(fill_value))
     return _make(fill_value, shape, dtype, order)
 
 
@@ -122,7 +87,7 @@ def _full_like(
 def array(
     object: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = "K", ndmin: int = 0
 ) -> Array:
-    wanted = None if dtype is None else supported(dtype)
+    wanted = None if dtype is None else core.supported(dtype)
     result = source = as_array(object, wanted)
     is_new, converts = source is not object, wanted is not None and wanted != source.dtype
     order = settled_order(source if copy and not converts else None, order, "K").replace("A", "K")
@@ -190,19 +155,19 @@ def _copy(a: Any, order: Any = "K") -> Array:
 @implements(np.astype)
 def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
     if isinstance(x, Array):
-        return array(x, supported(dtype), copy=copy or None)
-    return wrap(as_operand(x, supported(dtype)))
+        return array(x, core.supported(dtype), copy=copy or None)
+    return wrap(as_operand(x, core.supported(dtype)))
 
 
 def _scalar_type(dtype: np.dtype[Any], value: Any, /) -> Any:
     value = value_of(value)
     if not shape_of(value):
-        weak_float = dtype.kind in "iu" and value.weak and value.dtype == FLOAT64
+        weak_float = dtype.kind in "iu" and value.weak and value.dtype == ir.FLOAT64
         return wrap(as_operand(to_int(value) if weak_float else value, dtype))
     return array(value, dtype, copy=None)
 
 
-for _dtype in DTYPE_NAMES:
+for _dtype in ir.DTYPE_NAMES:
     implements(_dtype.type)(partial(_scalar_type, _dtype))
 
 
@@ -215,11 +180,11 @@ def positions(shape: Shape, axis: int) -> Array:
 def _arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None) -> Array:
     start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
     bounds = [value_of(bound) for bound in (start, stop, 1 if step is None else step)]
-    natural = np.result_type(*map(dtype_of, bounds), INT64)
-    wanted = natural if dtype is None else supported(dtype)
+    natural = np.result_type(*map(core.dtype_of, bounds), INT64)
+    wanted = natural if dtype is None else core.supported(dtype)
     if natural == INT64:
         zero = Failure(ZeroDivisionError, "division by zero")
-        require(as_operand(native_form(bool)(bounds[2]), np.dtype(bool)), zero)
+        require(as_operand(core.native_form(bool)(bounds[2]), np.dtype(bool)), zero)
         return array(as_array(Range(*bounds)), wanted, copy=None)
     if natural.kind != "f" or wanted.kind != "f":
         raise Unsupported
@@ -249,8 +214,8 @@ def _linspace(
         raise Unsupported
     negative = Failure(ValueError, "Number of samples, {0}, must be non-negative.")
     require(compare_sizes("less_equal", ZERO, count), negative, sizes=[count])
-    span, gaps = np.subtract(stop * 1.0, start * 1.0), integer(count - bool(endpoint))
-    if NUMPY_VERSION >= (2, 6):
+    span, gaps = np.subtract(stop * 1.0, start * 1.0), core.integer(count - bool(endpoint))
+    if base.NUMPY_VERSION >= (2, 6):
         span = np.where(np.isinf(start) & np.equal(start, stop), 0, span)[()]
     index = positions(new_shape(count), 0)
     step = span / np.maximum(gaps, 1).astype(span.dtype)
@@ -259,7 +224,7 @@ def _linspace(
         # The last element is exactly `stop`, however the step was rounded.
         result = np.where((index == gaps) & (gaps > 0), stop, result)
     if dtype is not None:
-        result = astype(np.floor(result) if supported(dtype).kind in "iu" else result, dtype)
+        result = astype(np.floor(result) if core.supported(dtype).kind in "iu" else result, dtype)
     return (result, np.where(gaps > 0, step, np.nan)[()]) if retstep else result
 
 

@@ -13,37 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from qiln import ops
-from qiln.ir import (
-    DTYPE_NAMES,
-    ONE,
-    TRUE,
-    ZERO,
-    Axis,
-    DType,
-    Failure,
-    Operand,
-    Shape,
-    Size,
-    Type,
-    compose,
-    identity_index,
-    is_affine,
-)
+from qiln import ir, ops
+from qiln.ir import ONE, TRUE, ZERO, DType, Failure, Operand, Shape, Size, Type, identity_index
 from qiln.numpy.base import as_array, require_equal
 from qiln.numpy.functions.shapes import is_contiguous
 from qiln.numpy.functions.ufuncs import op
-from qiln.trace.core import (
-    Array,
-    Derived,
-    Tracer,
-    View,
-    current,
-    known_order,
-    needs_layouts,
-    standing_for,
-    wrap,
-)
+from qiln.trace import core
+from qiln.trace.core import Array, Tracer, current, wrap
 
 _PARTS = "real", "imag"
 
@@ -84,7 +60,7 @@ def _piece(x: Operand, number: Size, dtype: DType) -> Operand:
     return _recast(ops.convert(trace, op("right_shift", bits, shift), _unsigned(dtype)), dtype)
 
 
-class _Wider(Derived):
+class _Wider(core.Derived):
     """Each element is `count` of the source's, which may be one."""
 
     def __init__(self, source: Array, type: Type, count: int) -> None:
@@ -112,7 +88,7 @@ class _Wider(Derived):
         return True
 
 
-class _Narrower(Derived):
+class _Narrower(core.Derived):
     """Each of the source's elements is `count` of these."""
 
     def __init__(self, source: Array, type: Type, count: int) -> None:
@@ -121,8 +97,8 @@ class _Narrower(Derived):
 
     def load(self, position: Shape, extents: Shape) -> Operand:
         (*outer, last), source = position, self.source
-        index = compose(source.position, (*outer, last // self._count))
-        kind = ops.View() if is_affine(index) else ops.Gather()
+        index = ir.compose(source.position, (*outer, last // self._count))
+        kind = ops.View() if ir.is_affine(index) else ops.Gather()
         wide = current().emit(kind, [source.contents()], Type(source.dtype, extents), index)
         return _piece(wide, last - last // self._count * self._count, self.type.dtype)
 
@@ -133,7 +109,7 @@ class _Narrower(Derived):
             scope.writes_parts = True
         # Take one wide element along each axis where the position is fixed, and all along the
         # others. Unpack that block, update it, and pack it again.
-        is_fixed = [not any(isinstance(x, Axis) for x in size.leaves) for size in position]
+        is_fixed = [not any(isinstance(x, ir.Axis) for x in size.leaves) for size in position]
         units = [*[1] * (len(position) - 1), count]
         starts = [p // u if f else ZERO for p, u, f in zip(position, units, is_fixed, strict=True)]
         wide = tuple(ONE if f else n for n, f in zip(self.source.extents, is_fixed, strict=True))
@@ -162,7 +138,7 @@ def view(value: Tracer, dtype: Any = None) -> Any:
         return value[...] if isinstance(value, Array) else value
     array, wanted = as_array(value), np.dtype(dtype)
     is_subclass = isinstance(dtype, type) and issubclass(dtype, np.ndarray)
-    if is_subclass or wanted not in DTYPE_NAMES or array.storage.is_swapped:
+    if is_subclass or wanted not in ir.DTYPE_NAMES or array.storage.is_swapped:
         trace.refuse(f"a view as {wanted} cannot be compiled")
     if wanted == array.dtype:
         return array[...] if array is value else value
@@ -172,7 +148,7 @@ def view(value: Tracer, dtype: Any = None) -> Any:
         trace.refuse("a derivative or a captured program cannot follow the bits of a float")
     regroups = wanted.itemsize != array.dtype.itemsize or "c" in kinds
     if regroups and ("b" in kinds or not array.extents or not _has_dense_rows(array)):
-        needs_layouts()
+        core.needs_layouts()
         trace.refuse("only contiguous rows of numbers can be viewed in another item size")
     result, *rows = array, *array.extents
     if wanted.itemsize > array.dtype.itemsize:
@@ -187,8 +163,10 @@ def view(value: Tracer, dtype: Any = None) -> Any:
         result = _reinterpreted(result, step)
     if array is not value:
         return wrap(result.read())
-    result.storage.order = known_order(array)
-    result = standing_for(result.storage, View(array, partial(np.ndarray.view, dtype=wanted)))
+    result.storage.order = core.known_order(array)
+    result = core.standing_for(
+        result.storage, core.View(array, partial(np.ndarray.view, dtype=wanted))
+    )
     result.read_only = array.read_only
     return result
 

@@ -10,28 +10,11 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import BOOL, FLOAT64, INT64, UINT64, Action, Failure, Type, Var, named, product
-from qiln.numpy.base import (
-    broadcast_shape,
-    new_array,
-    new_shape,
-    require_broadcasts,
-    shape_of,
-    value_of,
-)
+from qiln.numpy import base
+from qiln.numpy.base import new_array, new_shape, shape_of, value_of
+from qiln.trace import core
 from qiln.trace.calls import to_float
-from qiln.trace.core import (
-    Provenance,
-    Scalar,
-    Source,
-    Stream,
-    as_operand,
-    as_size,
-    current,
-    declare,
-    holds_tracer,
-    implements,
-    wrap,
-)
+from qiln.trace.core import as_operand, as_size, current, implements, wrap
 from qiln.trace.numbers import compare_sizes, require
 from qiln.trace.outside import Outside
 from qiln.trace.python import Handover, PythonCalls, SharedGenerator, Sync
@@ -67,9 +50,9 @@ class Generator(Shareable):
 
     def _draw(self, method: str, size: Any, *parameters: Any, bounds: tuple[Any, ...] = ()) -> Any:
         trace, shapes = current(), [shape_of(value_of(value)) for value in parameters]
-        shape = broadcast_shape(shapes) if size is None else new_shape(size)
+        shape = base.broadcast_shape(shapes) if size is None else new_shape(size)
         for each in shapes:
-            require_broadcasts(each, shape)
+            base.require_broadcasts(each, shape)
         values = Type(INT64 if bounds else FLOAT64, (product(shape),) if shape else ())
         operands = [*(as_operand(word, UINT64) for word in self.words.value), *bounds]
         types = [*[Type(UINT64)] * ops.GENERATOR_WORDS, values]
@@ -157,7 +140,7 @@ def _seeded(seed: Any) -> tuple[Any, ...]:
 def _default_rng(seed: Any = None) -> Generator:
     if isinstance(seed, Generator):
         return seed
-    if seed is not None and not holds_tracer(seed):
+    if seed is not None and not core.holds_tracer(seed):
         if not all(isinstance(part, int | np.integer) for part in np.ravel(seed).tolist()):
             current().refuse("default_rng is native with no seed, or with integers for one")
         return Generator(_seeded(seed), seed)
@@ -170,7 +153,7 @@ def _drawing(seeds: np.random.Generator | None) -> Call:
     wanted = seeds or own
     if isinstance(wanted, np.random.Generator) and wanted not in trace[Outside].seeds:
         trace[Outside].seeds.append(wanted)
-    return Call(partial(_drawn, own if isinstance(own, Stream) else wanted), [], {})
+    return Call(partial(_drawn, own if isinstance(own, core.Stream) else wanted), [], {})
 
 
 def _seeded_by(call: Call, seed: Any = None) -> Generator:
@@ -179,7 +162,7 @@ def _seeded_by(call: Call, seed: Any = None) -> Generator:
 
 
 @named("fresh_generator")
-def _drawn(seeds: np.random.Generator | Stream | None) -> tuple[Any, ...]:
+def _drawn(seeds: np.random.Generator | core.Stream | None) -> tuple[Any, ...]:
     """A random state of PCG64, whose increment must be odd."""
     words = np.frombuffer(os.urandom(32) if seeds is None else seeds.bytes(32), UINT64)
     return words[0], words[1], words[2] | np.uint64(1), words[3], np.uint64(0), np.uint64(0)
@@ -204,7 +187,7 @@ def _from_words(words: tuple[Any, ...], seed: Any) -> np.random.Generator:
     return generator
 
 
-def _from_outside(source: Source) -> Generator | None:
+def _from_outside(source: core.Source) -> Generator | None:
     """The stand-in for a generator from outside the function, or None if it is not a PCG64.
 
     The program reads its state, and takes its lock, when it starts.
@@ -225,8 +208,8 @@ def _from_outside(source: Source) -> Generator | None:
         outside.step(Action.SAME_AS if each is twin else Action.OTHER_THAN, bits, each.source.step)
     with trace.at(trace.root):
         words = [Var(Type(UINT64), "word") for _ in range(ops.GENERATOR_WORDS)]
-        trace[Provenance].inputs.update(dict.fromkeys(words))
-        generator = Generator(first := tuple(Scalar(word, weak=False) for word in words))
+        trace[core.Provenance].inputs.update(dict.fromkeys(words))
+        generator = Generator(first := tuple(core.Scalar(word, weak=False) for word in words))
     generator.backing = outside.reference(source)
     if twin is None:
         trace[Sync].generators.append(
@@ -237,4 +220,4 @@ def _from_outside(source: Source) -> Generator | None:
     return generator
 
 
-declare(np.random.Generator, admit=_from_outside)
+core.declare(np.random.Generator, admit=_from_outside)

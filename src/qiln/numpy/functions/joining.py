@@ -11,18 +11,8 @@ from qiln import ops
 from qiln.ir import INT64, Failure
 from qiln.numpy.base import as_array, new_array, one_axis, require_equal, value_of
 from qiln.numpy.functions.shapes import at_least, expand_dims, flat_copy, moveaxis, transpose
-from qiln.trace.core import (
-    Array,
-    Unsupported,
-    as_operand,
-    common_dtype,
-    current,
-    implements,
-    is_weak,
-    laid_like,
-    native_form,
-    supported,
-)
+from qiln.trace import core
+from qiln.trace.core import Array, Unsupported, as_operand, current, implements, native_form
 from qiln.trace.values import RunTimeList
 
 
@@ -31,11 +21,11 @@ def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
     if isinstance(arrays, RunTimeList) and dtype is None:
         return as_array(native_form("concatenate a list")(arrays, axis, 0))
     trace, values = current(), list(map(value_of, arrays))
-    if axis is None and dtype is None and any(map(is_weak, values)):
-        dtype = common_dtype(*values)  # Python's numbers give way, as they do in a ufunc.
+    if axis is None and dtype is None and any(map(core.is_weak, values)):
+        dtype = core.common_dtype(*values)  # Python's numbers give way, as they do in a ufunc.
         if dtype.kind in "iu" and dtype != INT64:
             raise Unsupported  # Whether an int that does not fit wraps depends on NumPy's version.
-        values = [as_array(value, dtype) if is_weak(value) else value for value in values]
+        values = [as_array(value, dtype) if core.is_weak(value) else value for value in values]
     parts = list(map(as_array, values))
     if not parts:
         raise ValueError("need at least one array to concatenate")
@@ -47,7 +37,9 @@ def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
     if any(len(part.extents) != len(first) for part in parts):
         raise ValueError("all the input arrays must have same number of dimensions")
     axis = one_axis(axis, len(first))
-    dtype = supported(np.result_type(*(part.dtype for part in parts)) if dtype is None else dtype)
+    dtype = core.supported(
+        np.result_type(*(part.dtype for part in parts)) if dtype is None else dtype
+    )
     pieces = []
     for number, part in enumerate(parts):
         if not np.can_cast(part.dtype, dtype, "same_kind"):
@@ -62,7 +54,7 @@ def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
         shape = (*first[:axis], part.extents[axis], *first[axis + 1 :])
         pieces.append(ops.cast(trace, as_operand(part, dtype), shape))
     joined = ops.concatenate(trace, pieces, axis)
-    return as_array(laid_like(joined, *parts, rule=partial(_joined_samples, axis)))
+    return as_array(core.laid_like(joined, *parts, rule=partial(_joined_samples, axis)))
 
 
 def _joined_samples(axis: int, *samples: np.ndarray) -> np.ndarray:
@@ -77,7 +69,7 @@ def _stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Array:
     if isinstance(arrays, RunTimeList | Array) and dtype is None:
         rows = as_array(arrays)
         stacked = moveaxis(rows, 0, axis).read()
-        return as_array(laid_like(stacked, rows, rule=partial(np.stack, axis=axis)))
+        return as_array(core.laid_like(stacked, rows, rule=partial(np.stack, axis=axis)))
     return concatenate([expand_dims(part, axis) for part in arrays], axis, dtype=dtype)
 
 

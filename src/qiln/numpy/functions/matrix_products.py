@@ -8,14 +8,8 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import Failure
-from qiln.numpy.base import (
-    as_array,
-    broadcast_shape,
-    elements,
-    new_array,
-    require_equal,
-    shape_texts,
-)
+from qiln.numpy import base
+from qiln.numpy.base import as_array, elements, new_array
 from qiln.numpy.functions.reducing import deliver, outer
 from qiln.numpy.functions.shapes import flat_copy, swapaxes
 from qiln.numpy.functions.ufuncs import apply
@@ -24,20 +18,20 @@ from qiln.trace.core import Array, current, implements, supported
 
 def _require_aligned(name: str, a: Array, b: Array) -> None:
     inner = len(a.extents) + max(len(b.extents) - 2, 0)
-    first, second = shape_texts(a.extents, b.extents)
+    first, second = base.shape_texts(a.extents, b.extents)
     message = (
         f"{name}: shapes {first} and {second} not aligned: size {{{len(a.extents) - 1}}} is "
         f"different from size {{{inner}}}"
     )
     sizes = (*a.extents, *b.extents)
-    require_equal([(a.extents[-1], sizes[inner])], Failure(ValueError, message), sizes)
+    base.require_equal([(a.extents[-1], sizes[inner])], Failure(ValueError, message), sizes)
 
 
 def _product(name: str, a: Array, b: Array, out: Any) -> Any:
     _require_aligned(name, a, b)
     # A vector becomes a row on the left, or a column on the right. That axis is dropped at the end.
     left, right = a if a.extents[1:] else a[None], b if b.extents[1:] else b[:, None]
-    batch = broadcast_shape([left.extents[:-2], right.extents[:-2]])
+    batch = base.broadcast_shape([left.extents[:-2], right.extents[:-2]])
     (rows, inner), columns = left.extents[-2:], right.extents[-1]
     dtype = supported(np.result_type(a.dtype, b.dtype))
     first = elements(left, dtype, (*batch, rows, inner))

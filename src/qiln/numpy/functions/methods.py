@@ -14,25 +14,8 @@ from qiln.ir import BOOL, COMPLEX128, FLOAT64, Failure, product
 from qiln.numpy.base import as_array, shape_of
 from qiln.numpy.functions import creation, dtype_views, shapes
 from qiln.numpy.functions.compiled_routines import sort
-from qiln.trace.core import (
-    ATTRIBUTES,
-    Array,
-    Method,
-    RunTime,
-    Tracer,
-    Unsupported,
-    as_operand,
-    as_size,
-    complex_part,
-    current,
-    dispatch,
-    implements,
-    integer,
-    is_weak,
-    native_form,
-    rule_for,
-    wrap,
-)
+from qiln.trace import core
+from qiln.trace.core import Array, Tracer, current, implements, integer, native_form, wrap
 from qiln.trace.numbers import by_case, only_element
 from qiln.trace.values import show_byte_order
 
@@ -56,14 +39,14 @@ def _part(name: str, value: Any) -> Any:
             return zeros
         return (+value).python_type(0) if value.weak else zeros[()]
     if isinstance(value, Array):
-        return complex_part(name, value)
+        return core.complex_part(name, value)
     return wrap(ops.ufunc(trace, name, value.read()), value.weak)
 
 
 def _conjugate(value: Tracer) -> Any:
     if value.dtype.kind != "c":
         return _part("real", value)
-    result = dispatch(np.conjugate, value)
+    result = core.dispatch(np.conjugate, value)
     return wrap(result.read(), weak=True) if value.weak else result
 
 
@@ -71,9 +54,9 @@ def _item(value: Tracer) -> Any:
     failure = Failure(ValueError, "can only convert an array of size 1 to a Python scalar")
     element = wrap(only_element(value, failure))
     if value.dtype.kind in "iu":
-        return integer(as_size(element))
+        return integer(core.as_size(element))
     dtype = {"b": BOOL, "f": FLOAT64, "c": COMPLEX128}[value.dtype.kind]
-    return wrap(as_operand(element, dtype), weak=True)
+    return wrap(core.as_operand(element, dtype), weak=True)
 
 
 def _tolist(value: Any) -> Any:
@@ -100,7 +83,7 @@ def _bit_length(number: int) -> int:
     return count
 
 
-class Flat(RunTime):
+class Flat(core.RunTime):
     """`a.flat`, for reading and writing by position."""
 
     python_type = np.flatiter
@@ -137,13 +120,13 @@ def _assign(array: Array, value: Any) -> None:
 
 def _sort(array: Array, axis: Any = -1, kind: Any = None, **options: Any) -> None:
     if options.keys() - {"stable", "descending"}:
-        raise Unsupported
+        raise core.Unsupported
     _assign(array, sort(array, axis, kind, **options))
 
 
 def _fill(array: Array, value: Any) -> None:
     if shape_of(value) or isinstance(value, list | tuple):
-        raise Unsupported  # What NumPy makes of a sequence depends on the dtype.
+        raise core.Unsupported  # What NumPy makes of a sequence depends on the dtype.
     _assign(array, value)
 
 
@@ -184,12 +167,12 @@ def _dtype(value: Tracer) -> np.dtype[Any]:
 
 def _bound(name: str, value: Tracer) -> Callable[..., Any]:
     method = _METHODS[name]
-    implementation = rule_for(method).implementation or method
-    return Method(f"ndarray.{name}", getattr(value.python_type, name), implementation, value)
+    implementation = core.rule_for(method).implementation or method
+    return core.Method(f"ndarray.{name}", getattr(value.python_type, name), implementation, value)
 
 
-ATTRIBUTES.update({name: partial(_bound, name) for name in _METHODS})
-ATTRIBUTES.update(
+core.ATTRIBUTES.update({name: partial(_bound, name) for name in _METHODS})
+core.ATTRIBUTES.update(
     dtype=_dtype,
     flat=Flat,
     itemsize=lambda a: a.dtype.itemsize,
@@ -202,16 +185,16 @@ ATTRIBUTES.update(
     real=partial(_part, "real"),
     imag=partial(_part, "imag"),
 )
-implements(np.real)(ATTRIBUTES["real"])
-implements(np.imag)(ATTRIBUTES["imag"])
+implements(np.real)(core.ATTRIBUTES["real"])
+implements(np.imag)(core.ATTRIBUTES["imag"])
 
 
 @implements(np.result_type)
 def _result_type(*values: Any) -> np.dtype[Any]:
     def sample(value: Any) -> Any:
         if not isinstance(value, Tracer):
-            return as_array(value).dtype if isinstance(value, RunTime) else value
-        return value.python_type(0) if is_weak(value) else value.dtype
+            return as_array(value).dtype if isinstance(value, core.RunTime) else value
+        return value.python_type(0) if core.is_weak(value) else value.dtype
 
     return np.result_type(*map(sample, values))
 

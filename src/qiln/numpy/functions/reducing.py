@@ -10,40 +10,15 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import BOOL, FLOAT64, ONE, Const, DType, Failure, Operand, identity_index, product
-from qiln.numpy.base import (
-    NUMPY_VERSION,
-    as_array,
-    as_count,
-    magnitude,
-    one_axis,
-    require_broadcasts,
-    require_equal,
-    several_axes,
-    shape_of,
-    spread,
-    value_of,
-)
+from qiln.numpy import base
+from qiln.numpy.base import as_array, one_axis, several_axes, shape_of, spread, value_of
 from qiln.numpy.functions.creation import astype, positions
 from qiln.numpy.functions.shapes import diagonal, flat_copy, transpose, with_unit_axes
 from qiln.numpy.functions.ufuncs import apply
 from qiln.numpy.functions.ufuncs import where as choose
+from qiln.trace import core
 from qiln.trace.calls import contains
-from qiln.trace.core import (
-    Array,
-    Unsupported,
-    as_operand,
-    current,
-    dispatch,
-    implements,
-    integer,
-    is_weak,
-    known_order,
-    laid_like,
-    native_form,
-    needs_layouts,
-    supported,
-    wrap,
-)
+from qiln.trace.core import Array, Unsupported, as_operand, current, implements, native_form
 from qiln.trace.numbers import all_of, compare_sizes, require
 
 _LOGICAL = {f"logical_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")}
@@ -57,7 +32,9 @@ def _reduction(ufunc: np.ufunc, array: Array, dtype: Any, out: Any) -> tuple[str
         given = out.dtype, array.dtype, None
         dtype = ufunc.resolve_dtypes(given, reduction=True, casting="unsafe")[0]
     # Ask NumPy, which promotes small integers for sums and products.
-    return ufunc.__name__, supported(ufunc.accumulate(np.zeros(1, array.dtype), dtype=dtype).dtype)
+    return ufunc.__name__, core.supported(
+        ufunc.accumulate(np.zeros(1, array.dtype), dtype=dtype).dtype
+    )
 
 
 def deliver(result: Any, out: Any) -> Any:
@@ -71,7 +48,7 @@ def deliver(result: Any, out: Any) -> Any:
     if len(shape_of(result)) != len(out.extents):
         raise ValueError("output parameter has the wrong number of dimensions")
     pairs = list(zip(shape_of(result), out.extents, strict=True))
-    require_equal(pairs, Failure(ValueError, "output parameter has the wrong shape"))
+    base.require_equal(pairs, Failure(ValueError, "output parameter has the wrong shape"))
     out.write(spread(result, out.dtype, out.extents))
     return out
 
@@ -87,12 +64,12 @@ def _require_elements(array: Array, axes: tuple[int, ...], message: str) -> None
 
 def _in_memory_order(values: Operand, array: Array, axes: tuple[int, ...]) -> Operand:
     """Permute the reduced axes, so that elements are combined in the order that NumPy uses."""
-    if (order := known_order(array)) is None:
-        needs_layouts()
+    if (order := core.known_order(array)) is None:
+        core.needs_layouts()
         return values
     reduced = iter(k for k in order if k in axes)
     moved = [next(reduced) if k in axes else k for k in range(len(order))]
-    return transpose(wrap(values), moved).read()
+    return transpose(core.wrap(values), moved).read()
 
 
 def _started(values: Operand, axes: tuple[int, ...], initial: Operand) -> Operand:
@@ -138,7 +115,7 @@ def reduce(
     values = as_operand(array, dtype)
     if where is not True:
         mask = value_of(where)
-        require_broadcasts(shape_of(mask), array.extents)
+        base.require_broadcasts(shape_of(mask), array.extents)
         # Elements that the mask leaves out become the identity.
         chosen = spread(mask, BOOL, values.shape)
         values = ops.select(current(), chosen, values, ops.identity(name, dtype))
@@ -151,17 +128,17 @@ def reduce(
     total = ops.reduce(current(), name, values, axes)
     if initial is not None and not (is_product and axes):
         total = ops.ufunc(current(), name, as_operand(initial, dtype), total)
-    result = laid_like(total, array, rule=partial(np.add.reduce, axis=axes))
+    result = core.laid_like(total, array, rule=partial(np.add.reduce, axis=axes))
     return deliver(_kept(result, axes, keepdims), out)
 
 
 def _total(ufunc: np.ufunc, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
-    return dispatch(np.ufunc.reduce, ufunc, a, axis, *args, **kwargs)
+    return core.dispatch(np.ufunc.reduce, ufunc, a, axis, *args, **kwargs)
 
 
 def _extreme(ufunc: np.ufunc, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
     """As `_total`, for the functions that have no `dtype` parameter after `axis`."""
-    return dispatch(np.ufunc.reduce, ufunc, a, axis, *(args and (None, *args)), **kwargs)
+    return core.dispatch(np.ufunc.reduce, ufunc, a, axis, *(args and (None, *args)), **kwargs)
 
 
 implements(np.sum)(partial(_total, np.add))
@@ -185,12 +162,12 @@ def _contains(array: Any, value: Any) -> Any:
 
 
 def _count(array: Array, axis: Any) -> Any:
-    return integer(product(array.extents[k] for k in several_axes(axis, len(array.extents))))
+    return core.integer(product(array.extents[k] for k in several_axes(axis, len(array.extents))))
 
 
 def _divided(total: Any, count: Any) -> Any:
     """The quotient in the total's dtype."""
-    return laid_like(as_operand(apply(np.divide, total, count), total.dtype), total)
+    return core.laid_like(as_operand(apply(np.divide, total, count), total.dtype), total)
 
 
 @implements(np.mean)
@@ -216,7 +193,9 @@ def _var(
     gap = array - _mean(array, axis, dtype, keepdims=True)
     squares = gap.real * gap.real + gap.imag * gap.imag if gap.dtype.kind == "c" else gap * gap
     total = reduce(np.add, squares, axis, dtype, keepdims=keepdims)
-    return deliver(_divided(total, native_form(max)(_count(array, axis) - as_count(ddof), 0)), out)
+    return deliver(
+        _divided(total, native_form(max)(_count(array, axis) - base.as_count(ddof), 0)), out
+    )
 
 
 @implements(np.std)
@@ -231,7 +210,9 @@ def _std(
     variance = _var(a, axis, dtype, None, ddof, keepdims)
     if variance.dtype.kind != "f":
         return deliver(apply(np.sqrt, variance), out)
-    return deliver(laid_like(as_operand(magnitude(variance), variance.dtype), variance), out)
+    return deliver(
+        core.laid_like(as_operand(base.magnitude(variance), variance.dtype), variance), out
+    )
 
 
 def _position(
@@ -246,7 +227,9 @@ def _position(
     # Two plain reductions: find the extreme, and then the least position that has it.
     extreme = reduce(ufunc, array, along, keepdims=True)
     found = apply(np.equal, array, extreme) | apply(np.isnan, array)
-    candidates = choose(found, positions(array.extents, along), integer(array.extents[along] - 1))
+    candidates = choose(
+        found, positions(array.extents, along), core.integer(array.extents[along] - 1)
+    )
     return deliver(_kept(reduce(np.minimum, candidates, along), axes, keepdims), out)
 
 
@@ -270,7 +253,7 @@ def _accumulate(
     if row is None or name == "power" or dtype.kind not in row.kinds:
         return deliver(native_form("accumulate in order")(ufunc, array.astype(dtype), along), out)
     result = ops.accumulate(current(), name, as_operand(array, dtype), along)
-    return deliver(laid_like(result, array), out)
+    return deliver(core.laid_like(result, array), out)
 
 
 def _running(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
@@ -283,9 +266,9 @@ implements(np.cumprod)(partial(_running, np.multiply))
 
 @implements(np.ufunc.outer)
 def outer(ufunc: np.ufunc, a: Any, b: Any, /) -> Any:
-    stays_weak = NUMPY_VERSION >= (2, 6)
-    a, b = (value if stays_weak and is_weak(value) else as_array(value) for value in (a, b))
-    return dispatch(ufunc, a if is_weak(a) else a[(..., *[None] * len(shape_of(b)))], b)
+    stays_weak = base.NUMPY_VERSION >= (2, 6)
+    a, b = (value if stays_weak and core.is_weak(value) else as_array(value) for value in (a, b))
+    return core.dispatch(ufunc, a if core.is_weak(a) else a[(..., *[None] * len(shape_of(b)))], b)
 
 
 @implements(np.diff)

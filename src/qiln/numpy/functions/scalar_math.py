@@ -10,17 +10,9 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import BOOL, Failure
+from qiln.trace import core
 from qiln.trace.calls import python_type, to_float, to_int
-from qiln.trace.core import (
-    as_operand,
-    as_size,
-    current,
-    dtype_of,
-    implements,
-    integer,
-    native_form,
-    wrap,
-)
+from qiln.trace.core import as_operand, as_size, current, dtype_of, implements, integer, wrap
 from qiln.trace.numbers import by_case, require
 
 _OVERFLOWING = "exp exp2 expm1 sinh cosh"
@@ -37,7 +29,7 @@ _DOMAIN = Failure(ValueError, "math domain error")
 
 def _apply(name: str, *args: Any) -> Any:
     values = [to_float(value) for value in args]
-    result = native_form(getattr(np, name))(*values)
+    result = core.native_form(getattr(np, name))(*values)
     if name not in _TOTAL.split() and result.dtype != BOOL:
         # A NaN or an infinity is an error only if no argument was one already.
         had_nan, had_infinity = np.False_, np.False_

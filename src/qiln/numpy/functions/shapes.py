@@ -8,57 +8,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from qiln import ops
-from qiln.ir import (
-    FALSE,
-    INT64,
-    ONE,
-    TRUE,
-    ZERO,
-    Failure,
-    Operand,
-    Shape,
-    Size,
-    axis,
-    dense_strides,
-    identity_index,
-    linear_offset,
-    product,
-    size_of,
-)
-from qiln.numpy.base import (
-    as_array,
-    may_be_one,
-    new_array,
-    new_shape,
-    one_axis,
-    require_equal,
-    several_axes,
-    shape_texts,
-    sizes_of,
-)
+from qiln import ir, ops
+from qiln.ir import FALSE, ONE, TRUE, ZERO, Failure, Operand, Shape, Size, axis, identity_index
+from qiln.numpy import base
+from qiln.numpy.base import as_array, new_array, new_shape, one_axis, several_axes
+from qiln.trace import core
 from qiln.trace.control import each_object
-from qiln.trace.core import (
-    Array,
-    LayoutPlan,
-    Layouts,
-    Storage,
-    View,
-    any_of,
-    as_size,
-    chosen_order,
-    current,
-    elementwise,
-    holds_tracer,
-    implements,
-    integer,
-    is_c_ordered,
-    known_order,
-    long_axes,
-    native_form,
-    needs_layouts,
-    standing_for,
-)
+from qiln.trace.core import Array, as_size, current, implements, integer, native_form
 from qiln.trace.numbers import all_of, compare_sizes, negation, require
 from qiln.trace.values import INPUTS, Choice, window_numbers
 
@@ -113,7 +69,7 @@ def _squeeze(a: Any, axis: Any = None) -> Any:
     rank = len(array.extents)
     if axis is None:
         axes = tuple(k for k, size in enumerate(array.extents) if size == 1)
-        unsure = [k for k in range(rank) if k not in axes and may_be_one(array.extents[k])]
+        unsure = [k for k in range(rank) if k not in axes and base.may_be_one(array.extents[k])]
         trace = current()
         if len(unsure) > _MOST_UNSURE_AXES and not trace.needs_native:
             trace.refuse("the rank that squeeze gives depends on too many sizes. Name the axes")
@@ -121,21 +77,23 @@ def _squeeze(a: Any, axis: Any = None) -> Any:
             # Here a value has one rank, and Python cannot step in.
             ones = [compare_sizes("equal", array.extents[k], 1) for k in unsure]
             message = "squeeze met a size that is 1 only at run time. Name the axes to squeeze"
-            require(negation(any_of(trace, ones)), Failure(ValueError, message))
+            require(negation(core.any_of(trace, ones)), Failure(ValueError, message))
             unsure = []
         return _squeezed(array, axes, unsure)
     axes = several_axes(axis, rank)
     message = "cannot select an axis to squeeze out which has size not equal to one"
-    require_equal([(array.extents[k], ONE) for k in axes], Failure(ValueError, message))
+    base.require_equal([(array.extents[k], ONE) for k in axes], Failure(ValueError, message))
     return _squeezed(array, axes, ())
 
 
 def _squeezed(array: Array, axes: Sequence[int], unsure: Sequence[int]) -> Any:
     """The array without `axes`. Each `unsure` axis goes if its size is 1, so the rank may vary."""
     if unsure:
-        is_one = ops.convert(current(), compare_sizes("equal", array.extents[unsure[0]], 1), INT64)
+        is_one = ops.convert(
+            current(), compare_sizes("equal", array.extents[unsure[0]], 1), ir.INT64
+        )
         return each_object(
-            Choice(size_of(is_one), (False, True)),
+            Choice(ir.size_of(is_one), (False, True)),
             lambda goes: _squeezed(array, (*axes, unsure[0]) if goes else axes, unsure[1:]),
         )
     rank = len(array.extents)
@@ -153,10 +111,10 @@ def _flip(m: Any, axis: Any = None) -> Any:
 
 def _resolved(old: Shape, shape: Any) -> Shape:
     """The shape for a reshape, with -1 worked out. It must have as many elements as `old`."""
-    sizes, total = sizes_of(shape), product(old)
+    sizes, total = base.sizes_of(shape), ir.product(old)
     if sizes.count(Size.of(-1)) > 1:
         raise ValueError("can only specify one unknown dimension")
-    (text,) = shape_texts(tuple(sizes))
+    (text,) = base.shape_texts(tuple(sizes))
     message = f"cannot reshape array of size {{{len(sizes)}}} into shape {text}"
     failure, shown = Failure(ValueError, message), [*sizes, total]
     known = [size for size in sizes if size != -1]
@@ -170,8 +128,8 @@ def _resolved(old: Shape, shape: Any) -> Shape:
             known.remove(size)
     if any(size.constant is None for size in known):
         new_shape(known)  # Their product must not wrap around.
-    sizes = [product(spare) // product(known) if size == -1 else size for size in sizes]
-    require_equal([(product(sizes), total)], failure, shown)
+    sizes = [ir.product(spare) // ir.product(known) if size == -1 else size for size in sizes]
+    base.require_equal([(ir.product(sizes), total)], failure, shown)
     for size in sizes:
         current().facts.assume_extent(size)
     return tuple(sizes)
@@ -183,9 +141,11 @@ def _is_one_run(array: Array, axes: Sequence[int], step: Size) -> Operand:
     for k in reversed(axes):
         # Whether an empty array is a view makes no difference.
         own, length = offset.coefficient(axis(k)), array.extents[k]
-        has_step = FALSE if step == 1 and not may_be_one(own) else compare_sizes("equal", own, step)
-        is_short = compare_sizes("less_equal", length, 1) if may_be_one(length) else FALSE
-        conditions.append(any_of(current(), (has_step, is_short)))
+        has_step = (
+            FALSE if step == 1 and not base.may_be_one(own) else compare_sizes("equal", own, step)
+        )
+        is_short = compare_sizes("less_equal", length, 1) if base.may_be_one(length) else FALSE
+        conditions.append(core.any_of(current(), (has_step, is_short)))
         step *= length
     return all_of(conditions)
 
@@ -197,7 +157,7 @@ def _innermost_step(array: Array, axes: Sequence[int]) -> Size:
         own = array.offset.coefficient(axis(k))
         is_long = compare_sizes("less", ONE, array.extents[k])
         options = ops.size(trace, own), ops.size(trace, step)
-        step = own if is_long == TRUE else size_of(ops.select(trace, is_long, *options))
+        step = own if is_long == TRUE else ir.size_of(ops.select(trace, is_long, *options))
     return step
 
 
@@ -205,22 +165,24 @@ def _copy(array: Array, shape: Shape) -> Array:
     return new_array(ops.reshape(current(), array.read(), shape))
 
 
-def _perhaps_view(view: View[Array], shape: Shape, keeps_order: bool = False) -> Array:
+def _perhaps_view(view: core.View[Array], shape: Shape, keeps_order: bool = False) -> Array:
     """A copy that stands for NumPy's result, which may be a view or not at run time."""
-    is_c = not keeps_order or is_c_ordered(view.source)
-    return standing_for(Storage(ops.reshape(current(), view.source.read(), shape), is_c), view)
+    is_c = not keeps_order or core.is_c_ordered(view.source)
+    return core.standing_for(
+        core.Storage(ops.reshape(current(), view.source.read(), shape), is_c), view
+    )
 
 
-def _view_if(flag: Operand, window: Array, view: View[Array]) -> Array:
+def _view_if(flag: Operand, window: Array, view: core.View[Array]) -> Array:
     """NumPy's array is this window if the flag is set, and otherwise a copy."""
     trace, source = current(), view.source
     if flag in (TRUE, FALSE):
         return window if flag == TRUE else _copy(source, window.extents)
-    if not trace.plan[LayoutPlan].exact_views or source.read_only:
-        trace[Layouts].has_copied_views |= not source.read_only
-        return standing_for(_copy(source, window.extents).storage, view, flag)
+    if not trace.plan[core.LayoutPlan].exact_views or source.read_only:
+        trace[core.Layouts].has_copied_views |= not source.read_only
+        return core.standing_for(_copy(source, window.extents).storage, view, flag)
     # Trace both cases, and let the flag choose at run time.
-    either = Choice(size_of(ops.convert(trace, flag, INT64)), (None, window))
+    either = Choice(ir.size_of(ops.convert(trace, flag, ir.INT64)), (None, window))
     return as_array(
         each_object(either, lambda w: _copy(source, window.extents) if w is None else w)
     )
@@ -232,7 +194,7 @@ def _flat_window(array: Array, offset: Size, shape: Shape) -> Array:
 
 
 def _refuse_order(order: str) -> NoReturn:
-    needs_layouts()
+    core.needs_layouts()
     current().refuse(f"the order {order!r} depends on the layout in memory. Use 'C' or 'F'")
 
 
@@ -247,14 +209,14 @@ def is_contiguous(array: Array) -> Operand | None:
 
 def _is_only_fortran(array: Array) -> bool:
     """Whether it is contiguous in Fortran order, and not in C order too."""
-    if is_c_ordered(array):
+    if core.is_c_ordered(array):
         return False
-    if (order := known_order(array)) is None:
+    if (order := core.known_order(array)) is None:
         _refuse_order("A")
-    if (long := [k for k in order if k in long_axes(array)]) == sorted(long):
+    if (long := [k for k in order if k in core.long_axes(array)]) == sorted(long):
         return False
     flag = is_contiguous(transpose(array))
-    if flag != FALSE and (flag != TRUE or sum(not may_be_one(n) for n in array.extents) < 2):
+    if flag != FALSE and (flag != TRUE or sum(not base.may_be_one(n) for n in array.extents) < 2):
         _refuse_order("A")
     return flag == TRUE
 
@@ -285,11 +247,11 @@ def in_order(array: Array, order: Any) -> Array:
     """A view whose C order is this order of the array."""
     if (order := _reading_order(array, order)) != "K":
         return array if order == "C" else transpose(array)
-    if is_c_ordered(array):
+    if core.is_c_ordered(array):
         return array
-    if known_order(array) is None:
+    if core.known_order(array) is None:
         _refuse_order("K")
-    return transpose(array, chosen_order(elementwise, array))
+    return transpose(array, core.chosen_order(core.elementwise, array))
 
 
 @implements(np.reshape)
@@ -299,7 +261,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
         raise ValueError("order 'K' is not permitted for reshaping")
     if order == "F":
         # Fortran order is C order with the axes reversed.
-        return transpose(reshape(transpose(array), sizes_of(shape)[::-1]))
+        return transpose(reshape(transpose(array), base.sizes_of(shape)[::-1]))
     new, old = _resolved(array.extents, shape), array.extents
     # Axes of size 1 do not matter, and equal axes at either end map one to one. What is left are
     # the old axes to join and the new axes to split them into.
@@ -308,8 +270,8 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
     for end in (0, -1):
         while sources and targets and facts.equal(old[sources[end]], new[targets[end]]):
             index[sources.pop(end)] = Size.of(axis(targets.pop(end)))
-    joined = linear_offset(
-        (Size.of(axis(k)) for k in targets), dense_strides(tuple(new[k] for k in targets))
+    joined = ir.linear_offset(
+        (Size.of(axis(k)) for k in targets), ir.dense_strides(tuple(new[k] for k in targets))
     )
     if sources:
         index[sources[-1]] = joined
@@ -318,7 +280,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
         return array.window(tuple(index.values()), new)
 
     # Joining axes gives a view in NumPy only if they lie in memory as one run.
-    view = View(array, np.reshape, (new,))
+    view = core.View(array, np.reshape, (new,))
     if not array.storage.ordered:
         return _perhaps_view(view, new, keeps_order=len(targets) > 1)
     flat = _flat_window(array, array.offset, old)
@@ -336,7 +298,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C") -> Array:
 @implements(np.ravel)
 def ravel(a: Any, order: str = "C") -> Array:
     array = in_order(as_array(a), order)
-    rank, view, shape = len(array.extents), View(array, np.ravel), (product(array.extents),)
+    rank, view, shape = len(array.extents), core.View(array, np.ravel), (ir.product(array.extents),)
     if (is_view := is_contiguous(array)) is None:
         return _perhaps_view(view, shape)
     if is_view in (TRUE, FALSE):
@@ -346,7 +308,9 @@ def ravel(a: Any, order: str = "C") -> Array:
 
 
 def flat_copy(array: Array) -> Array:
-    return _copy(array, (product(array.extents),)) if array.extents else reshape(np.copy(array), 1)
+    return (
+        _copy(array, (ir.product(array.extents),)) if array.extents else reshape(np.copy(array), 1)
+    )
 
 
 def at_least(rank: int, a: Any, /) -> Array:
@@ -394,12 +358,12 @@ def _diag(v: Any, k: Any = 0) -> Array:
 def contiguous(array: Array, order: str) -> Array:
     """The array itself if it is contiguous in this order, "C" or "F", and otherwise such a copy."""
     source = array if order == "C" else transpose(array)
-    view = View(source, np.ascontiguousarray)
+    view = core.View(source, np.ascontiguousarray)
     if (flag := is_contiguous(source)) == TRUE:
         return array
     made = _perhaps_view(view, source.extents) if flag is None else _view_if(flag, source, view)
     if order == "F" and len(array.extents) > 1:
-        current().plan[LayoutPlan].lays_out = True
+        current().plan[core.LayoutPlan].lays_out = True
     return made if order == "C" else transpose(made)
 
 
@@ -416,6 +380,6 @@ def _ndim(a: Any) -> int:
 @implements(np.size)
 def _size(a: Any, axis: Any = None) -> Any:
     extents = as_array(a).extents
-    if not holds_tracer(axis):
+    if not core.holds_tracer(axis):
         np.size(np.empty((0,) * len(extents)), axis)  # Only newer versions take several axes.
-    return integer(product(extents[k] for k in several_axes(axis, len(extents))))
+    return integer(ir.product(extents[k] for k in several_axes(axis, len(extents))))

@@ -9,69 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from qiln import ops
-from qiln.ir import (
-    BOOL,
-    INT64,
-    ONE,
-    ZERO,
-    Const,
-    DType,
-    Failure,
-    Operand,
-    Shape,
-    Size,
-    axis,
-    compose,
-    identity_index,
-    product,
-    size_of,
-)
-from qiln.numpy.base import (
-    as_array,
-    broadcast_shape,
-    elements,
-    new_array,
-    one_axis,
-    require_broadcasts,
-    shape_of,
-    spread,
-    value_of,
-)
+from qiln import ir, ops
+from qiln.ir import BOOL, INT64, ONE, ZERO, Const, DType, Failure, Operand, Shape, Size, axis
+from qiln.numpy import base
+from qiln.numpy.base import as_array, elements, new_array, one_axis, shape_of, spread, value_of
 from qiln.numpy.functions.shapes import flat_copy
 from qiln.numpy.functions.ufuncs import op, resolve
+from qiln.trace import core, numbers
 from qiln.trace.calls import set_item, to_int
 from qiln.trace.control import each_type, unions_in
-from qiln.trace.core import (
-    Array,
-    Order,
-    Tracer,
-    any_of,
-    as_operand,
-    as_size,
-    chosen_order,
-    current,
-    dtype_of,
-    implements,
-    integer,
-    is_c_ordered,
-    is_number,
-    is_weak,
-    laid_like,
-    laid_out,
-    native_form,
-    wrap,
-)
-from qiln.trace.numbers import (
-    Mixed,
-    all_of,
-    compare_sizes,
-    direct_parts,
-    each_case,
-    if_negative,
-    negation,
-    require,
-)
+from qiln.trace.core import Array, Tracer, as_operand, as_size, current, dtype_of, implements
+from qiln.trace.numbers import Mixed, all_of, compare_sizes, each_case, negation, require
 from qiln.trace.values import Range, RunTimeList, count
 
 _BAD_INDEX = (
@@ -92,7 +40,7 @@ def _element(index: Size, length: Size, number: int) -> Size:
     if wrapped is not None and all(map(facts.nonnegative, (wrapped, length - wrapped - 1))):
         return wrapped
     if not trace.options.checks:
-        return if_negative(index, index + length, index)
+        return numbers.if_negative(index, index + length, index)
     checked = ops.check_index(trace, ops.size(trace, index), length, number)
     # Where it is known, the expression tells later analyses more than the check's result does.
     return checked if wrapped is None else wrapped
@@ -105,16 +53,16 @@ def _slice(part: slice, length: Size) -> tuple[Size, Size, Size]:
     is_zero = compare_sizes("equal", step, 0)
     require(negation(is_zero), Failure(ValueError, "slice step cannot be zero"))
     # As in `slice.indices`, bounds lie in [0, length], or in [-1, length - 1] for a negative step.
-    low = if_negative(step, -ONE, ZERO)
+    low = numbers.if_negative(step, -ONE, ZERO)
     high = length + low
 
     def bound(value: Any, forward: Size, backward: Size) -> Size:
         if value is None:
-            return if_negative(step, backward, forward)
+            return numbers.if_negative(step, backward, forward)
         size = as_size(value)
         if size.constant is not None:
             size = Size.of(max(min(size.constant, 2**60), -(2**60)))
-        return if_negative(size, size + length, size)
+        return numbers.if_negative(size, size + length, size)
 
     def at_least_low(size: Size) -> Size:
         return low + facts.clamp(size - low)
@@ -127,7 +75,7 @@ def _slice(part: slice, length: Size) -> tuple[Size, Size, Size]:
         near = op("minimum", above, ops.size(current(), length))
         if near.shape == () and not isinstance(near, Const):
             facts.assume_between(near, -1, length)
-        return size_of(near)
+        return ir.size_of(near)
 
     start, stop = clipped(bound(part.start, low, high)), clipped(bound(part.stop, high, low))
     # Passing the far end only makes the count negative, so each bound needs one limit.
@@ -163,7 +111,7 @@ def nonzero(a: Any) -> tuple[Array, ...]:
     trace, array = current(), as_array(a)
     if not array.extents:
         raise ValueError("Calling nonzero on 0d arrays is not allowed.")
-    mask = ops.reshape(trace, as_operand(array, BOOL), (product(array.extents),))
+    mask = ops.reshape(trace, as_operand(array, BOOL), (ir.product(array.extents),))
     flat = ops.nonzero(trace, mask)
     found = []
     # Turn flat positions into one index per axis, starting with the last axis.
@@ -183,10 +131,10 @@ def _part(part: Any) -> Any:
     if part is None or part is Ellipsis or isinstance(part, slice):
         return part
     if isinstance(part, Mixed):
-        return integer(as_size(each_case(_part, part)))
+        return core.integer(as_size(each_case(_part, part)))
     if isinstance(part, list | tuple | range | Range | RunTimeList):
         part = as_array(part, INT64 if isinstance(part, list | tuple) and not part else None)
-    elif not is_number(part) and not isinstance(part, Array):
+    elif not core.is_number(part) and not isinstance(part, Array):
         if not hasattr(part, "__index__"):
             raise IndexError(_BAD_INDEX)
         part = operator.index(part)
@@ -224,7 +172,7 @@ def _check_mask(mask: Array, sizes: Shape, first: int) -> None:
         )
         # NumPy lets an empty axis of a mask stand for an axis of any length.
         cases = [compare_sizes("equal", pair[1], size) for size in (pair[0], ZERO)]
-        require(any_of(current(), cases), Failure(IndexError, message), sizes=pair)
+        require(core.any_of(current(), cases), Failure(IndexError, message), sizes=pair)
 
 
 def select(array: Array, key: Any) -> Selection:
@@ -266,7 +214,7 @@ def select(array: Array, key: Any) -> Selection:
                 places.append(_checked_positions(part, array.extents[k], k))
 
     lists = [place for place in places if isinstance(place, Array)]
-    common = broadcast_shape([positions.extents for positions in lists], IndexError)
+    common = base.broadcast_shape([positions.extents for positions in lists], IndexError)
     # The positions' axes take their place if they stand together, and otherwise come first.
     at = joins[0][1] if fancy and joins[-1][0] - joins[0][0] < len(joins) else 0
     shape = (*sizes[:at], *common, *sizes[at:])
@@ -286,11 +234,11 @@ def select(array: Array, key: Any) -> Selection:
     return Selection(tuple(index), shape, gathered, bool(shape or ellipses) and not is_copy, parts)
 
 
-def _order_of_gathered(array: Array, chosen: Selection) -> Order | None:
+def _order_of_gathered(array: Array, chosen: Selection) -> core.Order | None:
     """NumPy puts the positions' axes outermost, wherever they stand in the result."""
     first, *others = parts = chosen.parts
     leads = isinstance(first, Array) and all(isinstance(p, slice | Tracer | int) for p in others)
-    if len(chosen.shape) < 2 or (leads and all(map(is_c_ordered, (array, *parts)))):
+    if len(chosen.shape) < 2 or (leads and all(map(core.is_c_ordered, (array, *parts)))):
         return tuple(range(len(chosen.shape)))
 
     def picked(source: np.ndarray, *samples: np.ndarray) -> Any:
@@ -304,13 +252,13 @@ def _order_of_gathered(array: Array, chosen: Selection) -> Order | None:
                 key.append(slice(None) if isinstance(part, slice) else np.zeros_like(ones))
         return source[tuple(key)]
 
-    return chosen_order(picked, array, *parts)
+    return core.chosen_order(picked, array, *parts)
 
 
 def _needs_split(key: Any) -> bool:
     """Whether the key must be traced once per type. A union of numbers need not be."""
     if isinstance(key, tuple | slice):
-        return any(map(_needs_split, direct_parts(key)))
+        return any(map(_needs_split, numbers.direct_parts(key)))
     return not isinstance(key, Tracer | int | None) and bool(unions_in(key))
 
 
@@ -324,22 +272,22 @@ def getitem(value: Any, key: Any) -> Any:
     chosen = select(array, key)
     if chosen.gathered:
         # The array may be a view, so gather straight from its storage.
-        index = compose(array.position, chosen.index)
+        index = ir.compose(array.position, chosen.index)
         result = ops.gather(current(), array.contents(), index, chosen.gathered)
-        return laid_out(result, _order_of_gathered(array, chosen))
+        return core.laid_out(result, _order_of_gathered(array, chosen))
     window = array.window(chosen.index, chosen.shape)
-    return window if chosen.is_view else laid_like(ops.copy(current(), window.read()), window)
+    return window if chosen.is_view else core.laid_like(ops.copy(current(), window.read()), window)
 
 
 def _assignable(value: Any, dtype: DType) -> Any:
     """The value to assign. NumPy converts a scalar as Python would, and so refuses some."""
-    if not is_number(value):
+    if not core.is_number(value):
         return as_array(value, dtype)
     if isinstance(value, Mixed):
-        return each_case(lambda each: wrap(as_operand(_assignable(each, dtype), dtype)), value)
-    if dtype.kind in "iuf" and is_weak(value) and dtype_of(value).kind == "c":
+        return each_case(lambda each: core.wrap(as_operand(_assignable(each, dtype), dtype)), value)
+    if dtype.kind in "iuf" and core.is_weak(value) and dtype_of(value).kind == "c":
         float(1j)  # type: ignore[arg-type]  # Raises Python's own TypeError.
-    checked = dtype.kind in ("iu" if is_weak(value) else "i") and dtype_of(value).kind != "c"
+    checked = dtype.kind in ("iu" if core.is_weak(value) else "i") and dtype_of(value).kind != "c"
     if checked and not np.can_cast(dtype_of(value), dtype):
         return to_int(value) if isinstance(value, Tracer) else int(value)
     return value
@@ -363,14 +311,14 @@ def setitem(array: Any, key: Any, value: Any) -> None:
         # `a[mask] = number` is a select, which fuses and needs no list of positions.
         _check_mask(key, array.extents, 0)
         if not all(map(trace.facts.equal, key.extents, array.extents)):
-            array = array.window(identity_index(len(key.extents)), key.extents)
+            array = array.window(ir.identity_index(len(key.extents)), key.extents)
         mask, filler = elements(key, BOOL, array.extents), as_operand(value, array.dtype)
         array.write(ops.select(trace, mask, filler, array.read()))
         return
     chosen = select(array, key)
     if shape_of(value) and not chosen.shape and not chosen.is_view:
         raise ValueError("setting an array element with a sequence.")
-    require_broadcasts(shape_of(value), chosen.shape)
+    base.require_broadcasts(shape_of(value), chosen.shape)
     if chosen.gathered:
         scatter(array, chosen, spread(value, array.dtype, chosen.shape))
         return
@@ -382,7 +330,7 @@ def setitem(array: Any, key: Any, value: Any) -> None:
 
 
 def scatter(array: Array, chosen: Selection, values: Operand, function: str | None = None) -> None:
-    index = compose(array.position, chosen.index)
+    index = ir.compose(array.position, chosen.index)
     result = ops.scatter(current(), array.contents(), index, values, chosen.gathered, function)
     array.replace_contents(result)
 
@@ -394,10 +342,10 @@ def _at(ufunc: np.ufunc, a: Array, indices: Any, /, *operands: Any) -> None:
     direct = row is not None and row.arity == 2 and row.cost < 16 and a.dtype.kind in row.kinds
     keeps_dtype = direct and set(resolve(ufunc, [a, *values])) == {a.dtype}
     if keeps_dtype and (chosen := select(a, indices)).gathered:
-        require_broadcasts(shape_of(values[0]), chosen.shape)
+        base.require_broadcasts(shape_of(values[0]), chosen.shape)
         scatter(a, chosen, spread(values[0], a.dtype, chosen.shape), ufunc.__name__)
     else:
-        native_form("at in order")(ufunc, a, indices, *values)
+        core.native_form("at in order")(ufunc, a, indices, *values)
 
 
 def _same_view(a: Array, b: Array) -> bool:

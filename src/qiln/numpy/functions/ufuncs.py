@@ -12,44 +12,13 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import BOOL, FALSE, INT64, UINT64, ZERO, Const, DType, Failure, Operand, Shape
-from qiln.numpy.base import (
-    NUMPY_VERSION,
-    as_array,
-    broadcast_shape,
-    elements,
-    require_broadcasts,
-    shape_of,
-    spread,
-    value_of,
-)
+from qiln.numpy import base
+from qiln.numpy.base import as_array, elements, shape_of, spread, value_of
 from qiln.numpy.functions.compiled_routines import ufunc_loop
+from qiln.trace import core, numbers
 from qiln.trace.control import each_type, empty_or_not, may_be_empty, unions_in
-from qiln.trace.core import (
-    Array,
-    Tracer,
-    Unsupported,
-    common_dtype,
-    current,
-    dtype_of,
-    implements,
-    is_number,
-    is_weak,
-    laid_like,
-    native_form,
-    supported,
-    wrap,
-)
-from qiln.trace.numbers import (
-    COMPARISONS,
-    Mixed,
-    all_of,
-    bounds_of,
-    cases_of,
-    compare_sizes,
-    each_case,
-    negation,
-    require,
-)
+from qiln.trace.core import Array, Tracer, Unsupported, current, dtype_of, implements, native_form
+from qiln.trace.numbers import Mixed, all_of, compare_sizes, each_case, negation, require
 
 
 def op(name: str, first: Operand, *others: Operand | float) -> Operand:
@@ -218,13 +187,13 @@ def _compare_mixed(name: str, a: Operand, b: Operand) -> Operand:
 def _descriptor(name: str, value: Any, others: Sequence[Any]) -> Any:
     """What stands for a value in `resolve_dtypes`: a Python number's class, or else the dtype."""
     dtype = dtype_of(value)
-    gives_way = is_weak(value) and dtype != BOOL and not all(map(is_weak, others))
+    gives_way = core.is_weak(value) and dtype != BOOL and not all(map(core.is_weak, others))
     if not gives_way or name.startswith("logical"):
         return dtype
-    if name in COMPARISONS and all(dtype_of(other).kind in "iu" for other in others):
+    if name in numbers.COMPARISONS and all(dtype_of(other).kind in "iu" for other in others):
         # Python's ints compare by value, even where they do not fit the other side's dtype.
         limits = np.iinfo(next(dtype_of(other) for other in others if other is not value))
-        low, high = bounds_of(value) if isinstance(value, Tracer) else (value, value)
+        low, high = numbers.bounds_of(value) if isinstance(value, Tracer) else (value, value)
         if low < limits.min or high > limits.max:
             return dtype
     return type(dtype.type(0).item())
@@ -241,14 +210,16 @@ def resolve(
     wanted = [None if out is None else out.dtype for out in outs or [None] * ufunc.nout]
     given = (*(_descriptor(ufunc.__name__, value, values) for value in values), *wanted)
     signature = (*[None] * ufunc.nin, *[None if dtype is None else np.dtype(dtype)] * ufunc.nout)
-    return list(map(supported, ufunc.resolve_dtypes(given, signature=signature, casting=casting)))
+    return list(
+        map(core.supported, ufunc.resolve_dtypes(given, signature=signature, casting=casting))
+    )
 
 
 def _compute(
     name: str, operands: list[Operand], results: list[DType], shape: Shape
 ) -> list[Operand]:
     dtypes = [operand.dtype for operand in operands]
-    if name in COMPARISONS and dtypes[0] != dtypes[1]:
+    if name in numbers.COMPARISONS and dtypes[0] != dtypes[1]:
         return [_compare_mixed(name, *operands)]
     if name == "divmod":
         return [op(part, *operands) for part in ("floor_divide", "remainder")]
@@ -266,7 +237,10 @@ def _has_one_loop(ufunc: np.ufunc, args: Sequence[Any], dtype: Any) -> bool:
     """Whether NumPy picks the same dtypes for all members of the unions among the operands."""
     values = list(map(value_of, args[: ufunc.nin]))
     try:
-        return len({tuple(resolve(ufunc, case.operands, dtype)) for case in cases_of(values)}) == 1
+        return (
+            len({tuple(resolve(ufunc, case.operands, dtype)) for case in numbers.cases_of(values)})
+            == 1
+        )
     except TypeError:
         return False
 
@@ -288,7 +262,7 @@ def apply(
         return tuple(map(as_array, results)) if ufunc.nout > 1 else as_array(results)
     mixed = [value for value in args if isinstance(value, Mixed)]
     options = {"out": out, "where": where, "dtype": dtype, "casting": casting}
-    if mixed and all(map(is_number, args)) and out is None and where is True:
+    if mixed and all(map(core.is_number, args)) and out is None and where is True:
         return each_case(partial(apply, ufunc, **options), *args)
     # Where an argument may have several types at run time, trace the call once for each.
     others = [v for v in (*args, out, where) if not isinstance(v, Tracer | int | float | None)]
@@ -301,15 +275,15 @@ def apply(
     outs = (*outs, *[None] * ufunc.nout)[: ufunc.nout]
     if not all(out is None or isinstance(out, Array) for out in outs):
         raise TypeError("return arrays must be of ArrayType")
-    members = next(cases_of(values)).operands if mixed else values
+    members = next(numbers.cases_of(values)).operands if mixed else values
     dtypes = resolve(ufunc, members, dtype, outs, casting)
     mask = [] if where is True else [value_of(where)]
     shapes = [shape_of(value) for value in (*values, *mask)]
-    shape = broadcast_shape(shapes, into=shape_of(outs[0]))
+    shape = base.broadcast_shape(shapes, into=shape_of(outs[0]))
     for out in (out for out in outs if out is not None):
         if len(shape) > len(out.extents):
             raise ValueError("non-broadcastable output operand: it has too few dimensions")
-        require_broadcasts(shape, out.extents)
+        base.require_broadcasts(shape, out.extents)
         shape = out.extents
 
     operands = [elements(value, dtype, shape) for value, dtype in zip(values, dtypes, strict=False)]
@@ -325,7 +299,7 @@ def apply(
         result = _convert(_convert(result, dtype), dtype if out is None else out.dtype)
         result = result if result.shape == shape else ops.full(current(), result, shape)
         if out is None:
-            out = laid_like(result, *values, *mask)
+            out = core.laid_like(result, *values, *mask)
             if shape:
                 out.storage.is_swapped = False  # A ufunc's result has native byte order.
         elif mask:
@@ -343,7 +317,7 @@ for _ufunc in vars(np).values():
 
 def _wrapped(number: Any, dtype: DType) -> Any:
     if isinstance(number, Tracer):
-        return wrap(number.converted(dtype))
+        return core.wrap(number.converted(dtype))
     return np.array(number).astype(dtype)[()]
 
 
@@ -354,12 +328,15 @@ def where(condition: Any, /, *choices: Any) -> Any:
     if len(choices) != 2 or any(choice is None for choice in choices):
         raise Unsupported
     condition, x, y = values = [value_of(value) for value in (condition, *choices)]
-    dtype, shape = common_dtype(x, y), broadcast_shape([shape_of(value) for value in values])
-    if NUMPY_VERSION < (2, 5) and dtype.kind in "iu":
+    dtype, shape = (
+        core.common_dtype(x, y),
+        base.broadcast_shape([shape_of(value) for value in values]),
+    )
+    if base.NUMPY_VERSION < (2, 5) and dtype.kind in "iu":
         # A Python int need not fit the dtype.
-        x, y = (_wrapped(value, dtype) if is_weak(value) else value for value in (x, y))
+        x, y = (_wrapped(value, dtype) if core.is_weak(value) else value for value in (x, y))
     cases = elements(x, dtype, shape), elements(y, dtype, shape)
-    return as_array(laid_like(_select(elements(condition, BOOL, shape), *cases), *values))
+    return as_array(core.laid_like(_select(elements(condition, BOOL, shape), *cases), *values))
 
 
 @implements(np.clip)
@@ -375,7 +352,7 @@ def _clip(
     a = value_of(a)
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     for ufunc, bound in ((np.maximum, low), (np.minimum, high)):
-        if is_weak(bound) and dtype_of(bound) == INT64 and dtype_of(a).kind in "iu":
+        if core.is_weak(bound) and dtype_of(bound) == INT64 and dtype_of(a).kind in "iu":
             # A bound beyond the dtype's range has no effect.
             limits = np.iinfo(dtype_of(a))
             if ufunc is np.maximum:
@@ -397,13 +374,13 @@ def _round(a: Any, decimals: int = 0) -> Any:
         raise Unsupported
     if dtype_of(a).kind == "c":
         parts = (_round(part(a), decimals) for part in (np.real, np.imag))
-        return laid_like(op("complex", *(part.read() for part in parts)), a)
+        return core.laid_like(op("complex", *(part.read() for part in parts)), a)
     scale = 10.0 ** abs(decimals)
     if not decimals:
         return apply(np.rint, a)
     there, back = (np.multiply, np.divide) if decimals > 0 else (np.divide, np.multiply)
     rounded = apply(back, apply(np.rint, apply(there, a, scale)), scale)
-    return laid_like(spread(rounded, dtype_of(a), shape_of(a)), a)
+    return core.laid_like(spread(rounded, dtype_of(a), shape_of(a)), a)
 
 
 @implements(np.isclose)

@@ -9,26 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    BOOL,
-    INDEX,
-    INT64,
-    INT64_MAX,
-    INT64_MIN,
-    TRUE,
-    Builder,
-    Const,
-    Effect,
-    Evaluator,
-    Failure,
-    Node,
-    Op,
-    Operand,
-    Shape,
-    Size,
-    require,
-    size_of,
-)
+from qiln import ir
+from qiln.ir import INDEX, Builder, Evaluator, Failure, Node, Op, Operand, Shape, Size, require
 from qiln.ops.array.constructors import size
 from qiln.ops.array.elementwise import select, ufunc
 from qiln.ops.array.indexing import cast
@@ -39,11 +21,11 @@ class Check(Op):
     """Raises unless its first operand is true. The message shows the other operands, then sizes."""
 
     name = "check"
-    effects = Effect.RAISES
+    effects = ir.Effect.RAISES
     failure: Failure
 
     def verify(self, node: Node) -> None:
-        require(node.operands[0].dtype == BOOL and not node.results, "it tests a boolean")
+        require(node.operands[0].dtype == ir.BOOL and not node.results, "it tests a boolean")
         require(not any(operand.shape for operand in node.operands), "operands are scalars")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
@@ -58,7 +40,7 @@ class CheckIndex(Op):
     """Python's index into an axis of the node's size. A negative one counts from the end."""
 
     name = "check_index"
-    effects = Effect.RAISES
+    effects = ir.Effect.RAISES
     axis: int
 
     @property
@@ -81,7 +63,7 @@ class CheckIndex(Op):
         """Recompute the result without the check, where that has already passed."""
         (index,) = node.operands
         wrapped = ufunc(builder, "add", index, size(builder, node.sizes[0]))
-        return select(builder, ufunc(builder, "less", index, Const(0, INT64)), wrapped, index)
+        return select(builder, ufunc(builder, "less", index, ir.Const(0, ir.INT64)), wrapped, index)
 
 
 PYTHON_INTEGER: dict[str, tuple[str, Callable[[int, int], int]]] = {
@@ -101,7 +83,7 @@ class Checked(Op):
     The second operand of `power` and `left_shift` is not negative.
     """
 
-    effects = Effect.RAISES
+    effects = ir.Effect.RAISES
     function: str
 
     @property
@@ -123,7 +105,7 @@ class Checked(Op):
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         left, right = map(int, values)
         result = PYTHON_INTEGER[self.function][1](left, right)
-        if not INT64_MIN <= result <= INT64_MAX:
+        if not ir.INT64_MIN <= result <= ir.INT64_MAX:
             raise self.failure.exception([left, right], node.location)
         return [np.int64(result)]
 
@@ -139,14 +121,14 @@ def check(
     values: Sequence[Operand] = (),
     sizes: Sequence[Size] = (),
 ) -> None:
-    if condition != TRUE:
+    if condition != ir.TRUE:
         builder.emit_several(Check(failure), [condition, *values], (), sizes)
 
 
 def check_index(builder: Builder, index: Operand, length: Size, axis: int) -> Size:
     result = builder.emit(CheckIndex(axis), [index], INDEX, [length])
     builder.facts.assume_between(result, 0, length - 1)
-    return size_of(result)
+    return ir.size_of(result)
 
 
 def checked(builder: Builder, function: str, left: Operand, right: Operand) -> Operand:

@@ -8,25 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    INT64,
-    OBJECT,
-    Builder,
-    Const,
-    DType,
-    Evaluator,
-    Node,
-    Op,
-    Operand,
-    Shape,
-    Size,
-    Type,
-    Var,
-    compose,
-    identity_index,
-    is_object,
-    require,
-)
+from qiln import ir
+from qiln.ir import INT64, Builder, Const, Evaluator, Node, Op, Operand, Shape, Size, Type, require
 from qiln.ops.array.elementwise import Copy
 from qiln.ops.array.indexing import Cast, evaluate_index, verify_index
 from qiln.ops.core import Batch, Batchable, Elements, Fusible
@@ -49,7 +32,7 @@ class SizeOf(Fusible, Batchable):
         return [np.array(evaluate_index(cx, node.sizes, node.result.shape)[0], INT64)]
 
     def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
-        return size(cx.builder, compose(node.sizes, position)[0])
+        return size(cx.builder, ir.compose(node.sizes, position)[0])
 
     def batch(self, cx: Batch, node: Node) -> Operand:
         return cx.evaluate(node.sizes[0], node.result.shape)
@@ -64,10 +47,10 @@ class Empty(Op):
 
     def verify(self, node: Node) -> None:
         require(not node.operands, "it takes no operands")
-        require(node.result.shape or is_object(node.result), "it makes an array or an object")
+        require(node.result.shape or ir.is_object(node.result), "it makes an array or an object")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        if is_object(node.result):
+        if ir.is_object(node.result):
             return [None]
         return [np.zeros(cx.shape(node.result.shape), node.result.dtype)]
 
@@ -98,13 +81,13 @@ def size(builder: Builder, value: Size, shape: Shape = ()) -> Operand:
         if value.constant is not None:
             # Wrap to 64 bits, as the same arithmetic would at run time.
             return Const((value.constant + 2**63) % 2**64 - 2**63, INT64)
-        if isinstance(value.atom, Var):
+        if isinstance(value.atom, ir.Var):
             return value.atom
     return builder.emit(SizeOf(), (), Type(INT64, shape), [value])
 
 
-def empty(builder: Builder, dtype: DType, shape: Shape) -> Operand:
-    if shape or dtype == OBJECT:
+def empty(builder: Builder, dtype: ir.DType, shape: Shape) -> Operand:
+    if shape or dtype == ir.OBJECT:
         return builder.emit(Empty(), (), Type(dtype, shape))
     return Const(0, dtype)
 
@@ -118,8 +101,8 @@ def constant(builder: Builder, array: np.ndarray) -> Operand:
     return builder.emit(Constant(data), (), Type(dtype, tuple(map(Size.of, data.shape))))
 
 
-def define(builder: Builder, var: Var, value: Operand) -> None:
+def define(builder: Builder, var: ir.Var, value: Operand) -> None:
     """Give a value to a variable that other nodes already use."""
     # Both ops pass the value on unchanged.
     op = Cast() if var.shape else Copy()
-    builder.keep(Node(op, [value], [var], identity_index(len(var.shape)), (), builder.here()))
+    builder.keep(Node(op, [value], [var], ir.identity_index(len(var.shape)), (), builder.here()))

@@ -8,39 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    BOOL,
-    INT64,
-    ZERO,
-    Builder,
-    Const,
-    Evaluator,
-    Node,
-    Operand,
-    Shape,
-    Size,
-    Type,
-    compose,
-    identity_index,
-    require,
-    size_of,
-)
+from qiln import ir
+from qiln.ir import INT64, ZERO, Builder, Evaluator, Node, Operand, Shape, identity_index, require
+from qiln.ops import core
 from qiln.ops.array.constructors import empty, size
 from qiln.ops.array.elementwise import convert, ufunc, zeros
 from qiln.ops.array.indexing import Gather, evaluate_index, update, verify_index, view
 from qiln.ops.array.reductions import reduce, without
 from qiln.ops.array.ufunc_table import UFUNCS
-from qiln.ops.core import (
-    Batch,
-    Batchable,
-    Composite,
-    Cotangents,
-    Linear,
-    Tangent,
-    Tangents,
-    for_each,
-    for_range,
-)
+from qiln.ops.core import Batch, Batchable, Composite, Cotangents, Linear, Tangent, Tangents
 
 
 @dataclass(frozen=True)
@@ -85,7 +61,7 @@ class Nonzero(Composite):
 
     def verify(self, node: Node) -> None:
         (mask,) = node.operands
-        require(mask.dtype == BOOL and len(mask.shape) == 1, "it takes a boolean vector")
+        require(mask.dtype == ir.BOOL and len(mask.shape) == 1, "it takes a boolean vector")
         require(node.result.dtype == INT64 and len(node.result.shape) == 1, "it gives positions")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
@@ -96,14 +72,14 @@ class Nonzero(Composite):
 
         # Every position is stored, and only a true one is kept: no branch to mispredict. The spare
         # slot takes the rest, even if another thread changes the mask after it was counted.
-        def step(i: Size, found: Operand, positions: Operand) -> Sequence[Operand]:
-            slot = builder.facts.minimum(size_of(found), count)
+        def step(i: ir.Size, found: Operand, positions: Operand) -> Sequence[Operand]:
+            slot = builder.facts.minimum(ir.size_of(found), count)
             positions = update(builder, positions, (slot,), size(builder, i))
             kept = convert(builder, view(builder, mask, (i,)), INT64)
             return ufunc(builder, "add", found, kept), positions
 
-        initial = [Const(0, INT64), empty(builder, INT64, (count + 1,))]
-        _, positions = for_range(builder, mask.shape[0], initial, step)
+        initial = [ir.Const(0, INT64), empty(builder, INT64, (count + 1,))]
+        _, positions = core.for_range(builder, mask.shape[0], initial, step)
         return [view(builder, positions, identity_index(1), (count,))]
 
 
@@ -147,13 +123,13 @@ class Scatter(Composite, Linear, Batchable):
                 value = ufunc(builder, self.function, view(builder, array, target), value)
             return [update(builder, array, target, value)]
 
-        return for_each(builder, values.shape, [base], write)
+        return core.for_each(builder, values.shape, [base], write)
 
     @staticmethod
     def _target(builder: Builder, node: Node, position: Shape) -> Shape:
         """The index into the base that the value at `position` goes to."""
-        gathered = [size_of(view(builder, index, position)) for index in node.operands[2:]]
-        return compose(node.sizes, [*position, *gathered])
+        gathered = [ir.size_of(view(builder, index, position)) for index in node.operands[2:]]
+        return ir.compose(node.sizes, [*position, *gathered])
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
         return super().jvp(cx, node, *tangents) if self.is_linear(node, ()) else None
@@ -174,7 +150,7 @@ class Scatter(Composite, Linear, Batchable):
             # Of several writes to one place only the last counts. So go backwards, give the
             # cotangent to the first write met, and leave a zero for the others.
             initial = [cotangents[0], empty(builder, *values.type)]
-            rest, taken = for_each(builder, values.shape, initial, take_back)
+            rest, taken = core.for_each(builder, values.shape, initial, take_back)
         else:
             rest = cotangents[0]
             # Every value was added once, so each gets the cotangent of the place that it went to.
@@ -219,16 +195,16 @@ class Resize(Linear):
 def concatenate(builder: Builder, pieces: Sequence[Operand], axis: int) -> Operand:
     shape = list(pieces[0].shape)
     shape[axis] = sum((piece.shape[axis] for piece in pieces), ZERO)
-    return builder.emit(Concatenate(axis), pieces, Type(pieces[0].dtype, tuple(shape)))
+    return builder.emit(Concatenate(axis), pieces, ir.Type(pieces[0].dtype, tuple(shape)))
 
 
 def nonzero(builder: Builder, mask: Operand) -> Operand:
     """Count, then collect. Equal masks share the count, and so the size."""
-    count = size_of(reduce(builder, "add", convert(builder, mask, INT64), [0]))
+    count = ir.size_of(reduce(builder, "add", convert(builder, mask, INT64), [0]))
     if count.atom is not None:
         # The count is a new size, and its bounds let later checks be proved.
         builder.facts.assume_between(count.atom, 0, mask.shape[0])
-    return builder.emit(Nonzero(), [mask], Type(INT64, (count,)))
+    return builder.emit(Nonzero(), [mask], ir.Type(INT64, (count,)))
 
 
 def scatter(

@@ -6,30 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qiln.ir import (
-    INT64,
-    Builder,
-    Cloning,
-    Const,
-    Effect,
-    Evaluator,
-    Node,
-    Operand,
-    Var,
-    is_inexact,
-    require,
-)
+from qiln import ir
+from qiln.ir import INT64, Builder, Const, Evaluator, Node, Operand, Var, require
+from qiln.ops import core
 from qiln.ops.array.indexing import Cast
-from qiln.ops.core import (
-    Batch,
-    Batchable,
-    Branch,
-    Composite,
-    Cotangents,
-    Differentiable,
-    Linear,
-    verify_binding,
-)
+from qiln.ops.core import Batch, Batchable, Composite, Cotangents, Differentiable, Linear
 
 NO_FORWARD_MODE = "can't apply forward-mode autodiff (jvp) to a custom_vjp function"
 
@@ -54,7 +35,7 @@ class StopGradient(Composite, Differentiable, Batchable):
         return cx.builder.emit(self, [source], source.type)
 
 
-class Checkpoint(Branch):
+class Checkpoint(core.Branch):
     """A branch with one arm. Reverse mode runs the arm again, and so saves nothing from it."""
 
     name = "checkpoint"
@@ -84,20 +65,20 @@ class Custom(Composite):
     def verify(self, node: Node) -> None:
         body, *rules = node.regions
         require(not body.params and len(rules) < 2, "it has a body and at most one rule")
-        verify_binding(node.results, body.results, "yielded values")
+        core.verify_binding(node.results, body.results, "yielded values")
         for rule in rules:
-            wanted = [operand.type for operand in node.operands if is_inexact(operand)]
+            wanted = [operand.type for operand in node.operands if ir.is_inexact(operand)]
             require([param.type for param in rule.params] == wanted, "the rule takes tangents")
             values, tangents = rule.results[: len(node.results)], rule.results[len(node.results) :]
-            verify_binding(node.results, values, "values that the rule yields")
-            wanted = [value.type for value in values if is_inexact(value)]
+            core.verify_binding(node.results, values, "values that the rule yields")
+            wanted = [value.type for value in values if ir.is_inexact(value)]
             require([tangent.type for tangent in tangents] == wanted, "the rule gives tangents")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         return cx.run(node.regions[0], [])
 
     def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
-        return Cloning().inline(builder, node.regions[0])
+        return ir.Cloning().inline(builder, node.regions[0])
 
 
 class CustomLinear(Linear):
@@ -120,7 +101,7 @@ class CustomLinear(Linear):
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
         (transpose,) = node.regions
-        results = Cloning(transpose.params, cotangents).inline(cx.builder, transpose)
+        results = ir.Cloning(transpose.params, cotangents).inline(cx.builder, transpose)
         for operand, cotangent in zip(node.operands, results, strict=True):
             cx.add(operand, cotangent)
 
@@ -131,7 +112,7 @@ class Forbidden(Composite):
 
     name = "forbidden"
     takes_objects = True
-    effects = Effect.RAISES
+    effects = ir.Effect.RAISES
     reason: str
 
     def verify(self, node: Node) -> None:

@@ -12,33 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    BOOL,
-    Builder,
-    Const,
-    DType,
-    Evaluator,
-    Node,
-    Operand,
-    Shape,
-    Type,
-    VerifyError,
-    identity_index,
-    is_object,
-    require,
-)
+from qiln import ir
+from qiln.ir import BOOL, Builder, Const, DType, Evaluator, Node, Operand, Shape, Type, require
+from qiln.ops import core
 from qiln.ops.array.ufunc_table import PARTIALS, TRANSPOSES, UFUNCS, chain_rule
-from qiln.ops.core import (
-    Batch,
-    Batchable,
-    Cotangents,
-    Elements,
-    Fusible,
-    Linear,
-    Tangent,
-    Tangents,
-    batched_type,
-)
+from qiln.ops.core import Batch, Batchable, Cotangents, Elements, Fusible, Linear, Tangent, Tangents
 
 
 class Elementwise(Fusible, Linear, Batchable):
@@ -61,7 +39,7 @@ class Elementwise(Fusible, Linear, Batchable):
         return [result if np.shape(result) == shape else np.full(shape, result)]
 
     def reads(self, node: Node, operand: int) -> Shape | None:
-        return identity_index(len(node.operands[operand].shape))
+        return ir.identity_index(len(node.operands[operand].shape))
 
     def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
         operands = [cx.at(operand, position) for operand in node.operands]
@@ -72,7 +50,7 @@ class Elementwise(Fusible, Linear, Batchable):
         operands = [
             cx.stacked(o, shape) if o.shape or cx.is_batched(o) else o for o in node.operands
         ]
-        return cx.builder.emit(self, operands, batched_type(cx, node))
+        return cx.builder.emit(self, operands, core.batched_type(cx, node))
 
 
 @dataclass(frozen=True)
@@ -97,7 +75,7 @@ class Ufunc(Elementwise):
         require(len(node.operands) == row.arity, f"it takes {row.arity} operands")
         require(all(o.dtype == dtype for o in node.operands), "operands have one dtype")
         if dtype.kind not in row.kinds:
-            raise VerifyError(f"it is not defined for {dtype}")
+            raise ir.VerifyError(f"it is not defined for {dtype}")
         require(node.result.dtype == row.result_dtype(dtype), "the result's dtype is wrong")
 
     def apply(self, dtype: DType, *values: Any) -> Any:
@@ -193,7 +171,7 @@ class Copy(Elementwise):
         return np.array(values[0])
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        return values if is_object(node.result) else super().evaluate(cx, node, *values)
+        return values if ir.is_object(node.result) else super().evaluate(cx, node, *values)
 
     def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
         return cx.at(node.operands[0], position)

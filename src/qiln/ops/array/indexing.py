@@ -18,29 +18,14 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    INT64,
-    Atom,
-    Axis,
-    Builder,
-    Evaluator,
-    Node,
-    Operand,
-    Shape,
-    Size,
-    Type,
-    compose,
-    identity_index,
-    is_affine,
-    require,
-    size_of,
-)
+from qiln import ir
+from qiln.ir import INT64, Builder, Evaluator, Node, Operand, Shape, Type, identity_index, require
 from qiln.ops.array.elementwise import copy
 from qiln.ops.core import Batch, Batchable, Cotangents, Elements, Fusible, Linear, batched_type
 
 
 def verify_index(index: Shape, axes: int) -> None:
-    numbers = [leaf.number for size in index for leaf in size.leaves if isinstance(leaf, Axis)]
+    numbers = [leaf.number for size in index for leaf in size.leaves if isinstance(leaf, ir.Axis)]
     require(max(numbers, default=-1) < axes, "the index mentions an axis that is not there")
 
 
@@ -52,8 +37,8 @@ def evaluate_index(
     # `$k` is the position along the window's axis k. The gathered arrays are numbered after those.
     grids = [*np.indices(shape, sparse=True), *gathered]
 
-    def value_of(leaf: Atom) -> Any:
-        return grids[leaf.number] if isinstance(leaf, Axis) else cx.size(Size.of(leaf))
+    def value_of(leaf: ir.Atom) -> Any:
+        return grids[leaf.number] if isinstance(leaf, ir.Axis) else cx.size(ir.Size.of(leaf))
 
     numbers = tuple(size.evaluate(value_of) for size in index)
     return tuple(np.broadcast_to(n, shape) for n in numbers) if shape else numbers
@@ -87,7 +72,7 @@ class View(Fusible, Linear, Batchable):
         return node.sizes
 
     def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
-        return cx.at(node.operands[0], compose(node.sizes, position))
+        return cx.at(node.operands[0], ir.compose(node.sizes, position))
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
         cx.add_at(node.operands[0], node.sizes, cotangents[0])
@@ -126,8 +111,8 @@ class Gather(Fusible, Linear, Batchable):
         return identity_index(len(node.result.shape)) if operand else None
 
     def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
-        gathered = [size_of(cx.at(index, position)) for index in node.operands[1:]]
-        return cx.at(node.operands[0], compose(node.sizes, [*position, *gathered]))
+        gathered = [ir.size_of(cx.at(index, position)) for index in node.operands[1:]]
+        return cx.at(node.operands[0], ir.compose(node.sizes, [*position, *gathered]))
 
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
         cx.add_at(node.operands[0], node.sizes, cotangents[0], node.operands[1:])
@@ -142,7 +127,7 @@ def _batched_read(cx: Batch, node: Node) -> Operand:
     if cx.is_batched(source):
         source, index = cx.stacked(source), (*identity_index(1), *index)
     # A batched size in the index has become an integer array, which a view cannot take.
-    op = Gather() if indices or not is_affine(index) else View()
+    op = Gather() if indices or not ir.is_affine(index) else View()
     return cx.builder.emit(op, [source, *indices], type, index)
 
 

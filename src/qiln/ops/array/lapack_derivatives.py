@@ -13,22 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    COMPLEX128,
-    INT64,
-    ONE,
-    Builder,
-    CompileError,
-    Evaluator,
-    Failure,
-    Node,
-    Operand,
-    Shape,
-    Type,
-    identity_index,
-    is_inexact,
-    require,
-)
+from qiln import ir
+from qiln.ir import INT64, ONE, Builder, Evaluator, Node, Operand, Shape, identity_index, require
 from qiln.ops.array.kinks import WithDerivative
 from qiln.ops.array.numpy_calls import LAPACK, LOOP_DERIVATIVES
 from qiln.ops.array.terms import Term
@@ -39,8 +25,8 @@ Results = Sequence[Term | None]
 _ILL_CONDITIONED = 1e6
 _RESOLUTION = 1e-13
 """Eigenvalues that are closer than this fraction of the largest differ only by rounding."""
-_NOT_SQUARE = Failure(
-    CompileError,
+_NOT_SQUARE = ir.Failure(
+    ir.CompileError,
     "the full singular vectors of a matrix that is not square have no derivative. "
     "Pass full_matrices=False",
 )
@@ -56,7 +42,7 @@ class _Call:
         self.wanted = [cx.wants(result) for result in node.results[:-1]]
         self.varies = [tangent is not None for tangent in tangents]
         pairs = zip(tangents, node.operands, strict=True)
-        self.tangents = [term(cx.dense(t, o)) for t, o in pairs if is_inexact(o)]
+        self.tangents = [term(cx.dense(t, o)) for t, o in pairs if ir.is_inexact(o)]
         self.a, self.da, self.sizes = self.operands[0], self.tangents[0], node.sizes[1:]
 
 
@@ -114,11 +100,11 @@ def _det(call: _Call) -> Results:
         count = small.astype(INT64).sum(1).reduce("maximum", 0) + 1
 
         def at(k: Term) -> Term:
-            turns = k.astype(COMPLEX128) / count
+            turns = k.astype(ir.COMPLEX128) / count
             matrix = a + lift * (turns * (2j * math.pi)).exp()
             return by_inverse(matrix, matrix.lapack("det", a.shape[2:], [()])[0])
 
-        return (count.total_of(at, Type(COMPLEX128, a.shape)) / count).astype(a.dtype)
+        return (count.total_of(at, ir.Type(ir.COMPLEX128, a.shape)) / count).astype(a.dtype)
 
     # The largest entries of the matrix and of its inverse give an estimate of the condition number.
     sizes = [each.absolute().reduce("maximum", 1, 2) for each in (fixed, _inverse(fixed))]

@@ -8,36 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    BOOL,
-    ZERO,
-    Builder,
-    Const,
-    Evaluator,
-    Node,
-    Operand,
-    Shape,
-    Type,
-    identity_index,
-    is_inexact,
-    product,
-    require,
-)
+from qiln import ir
+from qiln.ir import BOOL, Builder, Evaluator, Node, Operand, Shape, Type, identity_index, require
+from qiln.ops import core
 from qiln.ops.array.constructors import empty
 from qiln.ops.array.elementwise import select, ufunc
 from qiln.ops.array.indexing import reshape, update, view
 from qiln.ops.array.reductions import reduce
 from qiln.ops.array.structural_zeros import IsStructuralZero, is_structural_zero, negative_zero
-from qiln.ops.core import (
-    Batch,
-    Batchable,
-    Composite,
-    Cotangents,
-    Linear,
-    Tangent,
-    Tangents,
-    for_each,
-)
+from qiln.ops.core import Batch, Batchable, Composite, Cotangents, Linear, Tangent, Tangents
 
 _SMALL_PRODUCT = 512
 """Up to this many multiplications, a call to BLAS costs more than it saves."""
@@ -74,7 +53,7 @@ class MatMul(Composite, Linear, Batchable):
             view(builder, right, (*batch, k, j), shape),
         )
         terms = ufunc(builder, "multiply", a, b)
-        inner, zero = [len(shape) - 2], Const(0, left.dtype)
+        inner, zero = [len(shape) - 2], ir.Const(0, left.dtype)
         if self.sparse is None:
             return reduce(builder, "add", terms, inner)
         is_zero = is_structural_zero(builder, a if self.sparse == 0 else b)
@@ -92,7 +71,7 @@ class MatMul(Composite, Linear, Batchable):
         require(left.shape[:-2] == right.shape[:-2], "the leading axes agree")
         require(left.shape[-1] == right.shape[-2], "the inner axes agree")
         require(node.result.type == _product_type(left, right), "the result's type is wrong")
-        is_possible = self.sparse in (0, 1) and is_inexact(left)
+        is_possible = self.sparse in (0, 1) and ir.is_inexact(left)
         require(self.sparse is None or is_possible, "only an inexact operand can be sparse")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
@@ -110,7 +89,7 @@ class MatMul(Composite, Linear, Batchable):
     def lower(self, builder: Builder, node: Node) -> Sequence[Operand] | None:
         left, right = node.operands
         *batch, m, n = node.result.shape
-        work = product([m, n, left.shape[-1]]).constant
+        work = ir.product([m, n, left.shape[-1]]).constant
         # A dot product, an outer product or a tiny one becomes a kernel, which can fuse with its
         # neighbours.
         small = m == n == 1 or left.shape[-1] == 1 or (work is not None and work <= _SMALL_PRODUCT)
@@ -124,7 +103,9 @@ class MatMul(Composite, Linear, Batchable):
             a, b = (view(builder, operand, index, operand.shape[-3:]) for operand in node.operands)
             return [update(builder, result, index, self.emit(builder, a, b))]
 
-        return for_each(builder, tuple(batch[:-1]), [empty(builder, *node.result.type)], one_stack)
+        return core.for_each(
+            builder, tuple(batch[:-1]), [empty(builder, *node.result.type)], one_stack
+        )
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
         (left, right), builder = node.operands, cx.builder
@@ -178,7 +159,7 @@ def _rows_times(builder: Builder, stack: Operand, matrix: Operand, op: MatMul) -
     count, rows, inner = stack.shape
     if rows == 1:
         batch, column = identity_index(2)
-        flat = view(builder, stack, (batch, ZERO, column), (count, inner))
+        flat = view(builder, stack, (batch, ir.ZERO, column), (count, inner))
     else:
         flat = reshape(builder, stack, (count * rows, inner))
     return reshape(builder, op.emit(builder, flat, matrix), (count, rows, matrix.shape[1]))

@@ -9,19 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    BOOL,
-    INDEX,
-    INT64,
-    UINT64,
-    Evaluator,
-    Node,
-    Op,
-    Operand,
-    Type,
-    identity_index,
-    require,
-)
+from qiln import ir
+from qiln.ir import BOOL, INDEX, INT64, Evaluator, Node, Op, Operand, Type, identity_index, require
 from qiln.ops.array.indexing import gather, reshape
 from qiln.ops.array.matrix_multiply import transposed
 from qiln.ops.array.ufunc_table import PARTIALS, chain_rule
@@ -158,7 +147,7 @@ class Draw(Op):
     def verify(self, node: Node) -> None:
         *words, values = node.results
         bounds = [INDEX, INDEX] if self.method == "integers" else []
-        state = [Type(UINT64)] * GENERATOR_WORDS
+        state = [Type(ir.UINT64)] * GENERATOR_WORDS
         require([word.type for word in words] == state, "it gives the generator's words")
         require([o.type for o in node.operands] == state + bounds, "it takes words and bounds")
         require(len(values.shape) < 2, "it gives a scalar or a vector")

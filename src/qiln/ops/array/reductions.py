@@ -8,32 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    ONE,
-    Builder,
-    Const,
-    DType,
-    Evaluator,
-    Node,
-    Operand,
-    Shape,
-    Type,
-    identity_index,
-    require,
-)
+from qiln import ir
+from qiln.ir import ONE, Builder, Const, DType, Evaluator, Node, Operand, Shape, Type, require
+from qiln.ops import core
 from qiln.ops.array.elementwise import copy, ufunc
 from qiln.ops.array.indexing import update, view
 from qiln.ops.array.ufunc_table import UFUNCS
-from qiln.ops.core import (
-    Batch,
-    Batchable,
-    Composite,
-    Cotangents,
-    Linear,
-    Tangent,
-    Tangents,
-    for_each,
-)
+from qiln.ops.core import Batch, Batchable, Composite, Cotangents, Linear, Tangent, Tangents
 
 REDUCERS = ("add", "multiply", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor")
 """The ufuncs whose operands may be combined in any order, unless `depends_on_order`."""
@@ -145,7 +126,7 @@ class Accumulate(Composite, Linear, Batchable):
 
         # The first element along the axis stays. Each later one is combined with the one before it.
         steps = (*source.shape[:k], source.shape[k] - 1, *source.shape[k + 1 :])
-        return for_each(builder, steps, [copy(builder, source)], step)
+        return core.for_each(builder, steps, [copy(builder, source)], step)
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
         return super().jvp(cx, node, *tangents) if self.function == "add" else None
@@ -164,7 +145,7 @@ class Accumulate(Composite, Linear, Batchable):
 
 
 def flip(builder: Builder, source: Operand, axis: int) -> Operand:
-    index = list(identity_index(len(source.shape)))
+    index = list(ir.identity_index(len(source.shape)))
     index[axis] = source.shape[axis] - 1 - index[axis]
     return view(builder, source, tuple(index), source.shape)
 

@@ -8,21 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    BOOL,
-    ONE,
-    Builder,
-    Const,
-    DType,
-    Failure,
-    Operand,
-    Shape,
-    Size,
-    Type,
-    identity_index,
-    product,
-    size_of,
-)
+from qiln import ir
+from qiln.ir import BOOL, ONE, Builder, Const, DType, Operand, Shape, Size, Type, identity_index
 from qiln.ops.array.checks import check
 from qiln.ops.array.constructors import size
 from qiln.ops.array.data_movement import concatenate
@@ -130,7 +117,7 @@ class Term:
         moved = self.view(
             [index[order.index(k)] for k in range(rank)], [self.shape[k] for k in order]
         )
-        rows = reshape(builder, moved.operand, (*kept, product(self.shape[k] for k in axes)))
+        rows = reshape(builder, moved.operand, (*kept, ir.product(self.shape[k] for k in axes)))
         last, ones = len(kept), full(builder, Const(1, self.dtype), (*kept, ONE))
 
         def before(row: Operand) -> Operand:
@@ -154,7 +141,7 @@ class Term:
             return [(self.of(total) + term(self.size(k))).operand]
 
         initial = [zeros(self.builder, *type)]
-        return self.of(for_range(self.builder, size_of(self.operand), initial, add)[0])
+        return self.of(for_range(self.builder, ir.size_of(self.operand), initial, add)[0])
 
     def fixed(self) -> Term:
         """The same value, with a derivative of zero."""
@@ -167,7 +154,7 @@ class Term:
     def size(self, value: Size, shape: Shape = ()) -> Term:
         return self.of(size(self.builder, value, shape))
 
-    def require(self, failure: Failure) -> None:
+    def require(self, failure: ir.Failure) -> None:
         check(self.builder, self.operand, failure)
 
     # The rest is for stacks of matrices, and of vectors, as LAPACK's loops take them.

@@ -19,22 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    BOOL,
-    INDEX,
-    Atom,
-    Builder,
-    Evaluator,
-    Node,
-    Operand,
-    Region,
-    Shape,
-    Size,
-    Type,
-    Var,
-    require,
-    size_of,
-)
+from qiln import ir
+from qiln.ir import BOOL, INDEX, Builder, Evaluator, Node, Operand, Shape, Size, Type, Var, require
 from qiln.ops.core.boundaries import Boundary, ControlFlow, RegionOp
 
 
@@ -42,7 +28,7 @@ def instantiate(variables: Sequence[Var], values: Sequence[Operand]) -> list[Typ
     """The types that `values` must have to be bound to `variables`."""
     pairs = zip(variables, values, strict=True)
     # A variable that is a size in the others' types stands for the value that it is bound to.
-    sizes: dict[Atom, Size] = {v: size_of(value) for v, value in pairs if v.type == INDEX}
+    sizes: dict[ir.Atom, Size] = {v: ir.size_of(value) for v, value in pairs if v.type == INDEX}
     return [variable.type.substitute(sizes) for variable in variables]
 
 
@@ -90,7 +76,7 @@ class Loop(ControlFlow):
         # goes.
         edge, node = self.boundary(node), super().keep_results(node, kept)
         params = [edge.counter, *(edge.params[k] for k in kept)]
-        body = Region(params, node.body.nodes, node.body.results)
+        body = ir.Region(params, node.body.nodes, node.body.results)
         return node.replace(operands=[edge.inputs[k] for k in kept], regions=[body])
 
     def verify(self, node: Node) -> None:

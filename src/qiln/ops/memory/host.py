@@ -8,23 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    FORMS,
-    INDEX,
-    Builder,
-    DType,
-    Effect,
-    Evaluator,
-    Node,
-    Op,
-    Operand,
-    Size,
-    Type,
-    Var,
-    is_object,
-    plain_form,
-    require,
-)
+from qiln import ir
+from qiln.ir import INDEX, Builder, DType, Evaluator, Node, Op, Operand, Size, Type, Var, require
 
 _IN_FORM: dict[str, Callable[[Any], Any]] = {
     "python": lambda value: value.item(),
@@ -59,11 +44,11 @@ class Host(Op):
     __eq__ = object.__eq__
 
     @property
-    def effects(self) -> Effect:  # type: ignore[override]
-        effects = Effect.HOST | Effect.RAISES
+    def effects(self) -> ir.Effect:  # type: ignore[override]
+        effects = ir.Effect.HOST | ir.Effect.RAISES
         if self.clobbers:
-            return effects | Effect.IMPURE | Effect.WRITES
-        return effects | Effect.IMPURE if self.impure else effects
+            return effects | ir.Effect.IMPURE | ir.Effect.WRITES
+        return effects | ir.Effect.IMPURE if self.impure else effects
 
     def attributes(self) -> dict[str, Any]:
         # Defaults are left out of the text.
@@ -77,7 +62,7 @@ class Host(Op):
         return [result for result in node.results if result not in sizes]
 
     def operand_forms(self, node: Node) -> Sequence[str]:
-        return list(map(plain_form, node.operands)) if self.forms is None else self.forms
+        return list(map(ir.plain_form, node.operands)) if self.forms is None else self.forms
 
     def verify(self, node: Node) -> None:
         spelled = [part for v in self.values(node) for part in (*(s.atom for s in v.shape), v)]
@@ -85,8 +70,8 @@ class Host(Op):
         forms = self.operand_forms(node)
         require(len(forms) == len(node.operands), "each operand has a form")
         for form, operand in zip(forms, node.operands, strict=True):
-            is_number = plain_form(operand) == "scalar"
-            fits = form in FORMS if is_number else form == plain_form(operand)
+            is_number = ir.plain_form(operand) == "scalar"
+            fits = form in ir.FORMS if is_number else form == ir.plain_form(operand)
             require(fits, f"the form {form!r} does not fit its operand")
 
     def conform(self, values: Sequence[Var], given: Any) -> tuple[Any, ...]:
@@ -94,7 +79,7 @@ class Host(Op):
         if not isinstance(given, tuple | list) or len(given) != len(values):
             raise TypeError(f"{self.label} must give a tuple or a list of {len(values)} values")
         pairs = zip(values, given, strict=True)
-        return tuple(item if is_object(var) else self._array(var, item) for var, item in pairs)
+        return tuple(item if ir.is_object(var) else self._array(var, item) for var, item in pairs)
 
     def _array(self, var: Var, item: Any) -> np.ndarray:
         # As in NumPy, a Python number takes the wanted dtype unless it is of a higher kind.

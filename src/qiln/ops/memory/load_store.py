@@ -16,25 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import (
-    BOOL,
-    DTYPE_NAMES,
-    INDEX,
-    Builder,
-    DType,
-    Effect,
-    Evaluator,
-    Failure,
-    Node,
-    Op,
-    Operand,
-    Shape,
-    Type,
-    Var,
-    is_affine,
-    is_object,
-    require,
-)
+from qiln import ir
+from qiln.ir import BOOL, INDEX, Builder, Evaluator, Failure, Node, Operand, Shape, Type, require
 from qiln.ops.array import evaluate_index, verify_index
 
 HOME_CHANGED = Failure(
@@ -44,14 +27,14 @@ READ_ONLY = Failure(ValueError, "assignment destination is read-only")
 
 
 @dataclass(frozen=True)
-class Access(Op):
+class Access(ir.Op):
     """The base of these ops. The shared array is aligned, and C-contiguous unless `strided`."""
 
     takes_objects = True
     unique = True
     strided: bool
 
-    def fits(self, shared: Any, dtype: DType, rank: int) -> bool:
+    def fits(self, shared: Any, dtype: ir.DType, rank: int) -> bool:
         return (
             isinstance(shared, np.ndarray)
             and (shared.dtype, shared.ndim) == (dtype, rank)
@@ -64,11 +47,14 @@ class Load(Access):
     """The current contents of the shared array."""
 
     name = "load"
-    effects = Effect.READS
+    effects = ir.Effect.READS
 
     def verify(self, node: Node) -> None:
         (shared,) = node.operands
-        require(is_object(shared) and not is_object(node.result), "it reads numbers from an object")
+        require(
+            ir.is_object(shared) and not ir.is_object(node.result),
+            "it reads numbers from an object",
+        )
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         (shared,), (dtype, shape) = values, node.result.type
@@ -81,16 +67,16 @@ class Store(Access):
     """Writes the second operand into a window of the shared array, indexed as in `update`."""
 
     name = "store"
-    effects = Effect.WRITES | Effect.RAISES
+    effects = ir.Effect.WRITES | ir.Effect.RAISES
     indexed = True
 
     def verify(self, node: Node) -> None:
         shared, value = node.operands
-        require(is_object(shared) and not is_object(value), "it writes numbers to an object")
+        require(ir.is_object(shared) and not ir.is_object(value), "it writes numbers to an object")
         require(not node.results, "it gives nothing")
         require(node.sizes or not value.shape, "an array of rank 0 takes a scalar")
         verify_index(node.sizes, len(value.shape))
-        require(is_affine(node.sizes), "the index is affine")
+        require(ir.is_affine(node.sizes), "the index is affine")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         (shared, value), (dtype, window) = values, node.operands[1].type
@@ -114,14 +100,14 @@ class Probe(Access):
     """
 
     name = "probe"
-    effects = Effect.READS
+    effects = ir.Effect.READS
     dtype: np.dtype
     writes: bool
 
     def verify(self, node: Node) -> None:
         fits, *sizes = node.results
-        require(node.operands and all(map(is_object, node.operands)), "it takes objects")
-        require(self.dtype in DTYPE_NAMES, "a shared array has a native dtype")
+        require(node.operands and all(map(ir.is_object, node.operands)), "it takes objects")
+        require(self.dtype in ir.DTYPE_NAMES, "a shared array has a native dtype")
         require(fits.type == Type(BOOL), "the first result is a flag")
         require(all(size.type == INDEX for size in sizes), "the other results are sizes")
 
@@ -143,18 +129,18 @@ class Borrow(Access):
     """
 
     name = "borrow"
-    effects = Effect.READS | Effect.WRITES
+    effects = ir.Effect.READS | ir.Effect.WRITES
 
     def verify(self, node: Node) -> None:
         (shared,) = node.operands
-        require(is_object(shared) and node.result.shape, "it takes an object and gives an array")
+        require(ir.is_object(shared) and node.result.shape, "it takes an object and gives an array")
         require(not self.strided, "the shared array is contiguous")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         return Load(self.strided).evaluate(cx, node, *values)
 
 
-def load(builder: Builder, shared: Operand, type: Type, strided: bool) -> Var:
+def load(builder: Builder, shared: Operand, type: Type, strided: bool) -> ir.Var:
     return builder.emit(Load(bool(strided)), [shared], type)
 
 
