@@ -6,6 +6,7 @@ import argparse
 import ast
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ _ARGUMENTS = (
 
 
 def _read(name: str) -> Program:
+    # A character takes at most four bytes, so this reads enough for the parser to see an excess.
     with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
         data = file.read(4 * MAX_CHARACTERS + 1)
     try:
@@ -47,11 +49,9 @@ def _fitted(program: Program, expected: Any, value: Any) -> Any:
     """The literal, with arrays of the parameters' dtypes in place of its lists."""
     if isinstance(expected, tree.Leaf):
         dtype, array = program.body.params[expected.position].dtype, np.asarray(value)
-        if (
-            array.size
-            and not np.can_cast(array.dtype, dtype, "same_kind")
-            and dtype.kind + array.dtype.kind != "ui"
-        ):
+        # NumPy calls a cast from signed to unsigned unsafe, so the values decide below.
+        is_unsigned = dtype.kind == "u" and array.dtype.kind == "i"
+        if array.size and not (is_unsigned or np.can_cast(array.dtype, dtype, "same_kind")):
             raise TypeError(f"{value!r} does not fit the dtype {dtype}")
         fitted = np.array(value, dtype)
         if dtype.kind in "iu" and not np.array_equal(fitted, array):
@@ -98,10 +98,8 @@ def _opt(options: argparse.Namespace) -> None:
     chosen = [("passes", options.passes)] if options.passes else []
     for name in options.pipeline:
         chosen.append((name, dict(default_pipelines())[name]))
-    pipelines, start = (
-        resolved(default_pipelines() if options.all else chosen),
-        Stage(_read(options.file)),
-    )
+    pipelines = resolved(default_pipelines() if options.all else chosen)
+    start = Stage(_read(options.file))
     *_, last = start, *stages(start, pipelines, finishes=False, checks=True, has_blas=blas)
     _write((as_mlir if options.format == "mlir" else str)(last.program), options.output)
 
@@ -109,9 +107,8 @@ def _opt(options: argparse.Namespace) -> None:
 def _run(options: argparse.Namespace) -> None:
     program = _read(options.file)
     args, kwargs = _arguments(program, options.arguments)
-    result = (
-        evaluate(program, *args, **kwargs) if options.evaluate else jit(program)(*args, **kwargs)
-    )
+    function = partial(evaluate, program) if options.evaluate else jit(program)
+    result = function(*args, **kwargs)
     if result is not None:
         print(tree.map_leaves(lambda x: x.tolist() if hasattr(x, "tolist") else x, result))
     values = flat_values(program, args, kwargs)
@@ -130,9 +127,8 @@ def _cache(options: argparse.Namespace) -> None:
     size = sum(entry.stat().st_size for entry in entries)
     for entry in entries if options.clear else ():
         entry.unlink(missing_ok=True)
-    print(
-        f"{cache.folder()}: {'removed ' * options.clear}{len(entries)} entries, {size / 1e6:.1f} MB"
-    )
+    done = "removed " if options.clear else ""
+    print(f"{cache.folder()}: {done}{len(entries)} entries, {size / 1e6:.1f} MB")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -148,9 +144,8 @@ def _parser() -> argparse.ArgumentParser:
 
     opt = command(_opt, "verify a program, run passes on it, and print it")
     which = opt.add_mutually_exclusive_group()
-    which.add_argument(
-        "-p", "--passes", action="append", help=f"with commas between them: {', '.join(PASSES)}"
-    )
+    passes = f"with commas between them: {', '.join(PASSES)}"
+    which.add_argument("-p", "--passes", action="append", help=passes)
     names = [name for name, _ in default_pipelines()]
     which.add_argument(
         "--pipeline", action="append", default=[], choices=names, help="a standard pipeline"
@@ -174,6 +169,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
+    # argparse takes an argument such as -1e3 for an unknown option, so those are added back.
     options, rest = parser.parse_known_args(arguments)
     if rest and (not hasattr(options, "arguments") or any(text.startswith("--") for text in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

@@ -57,6 +57,7 @@ def specs(function: Function, /) -> Callable[..., Specs]:
 
 
 def _cells(column: Sequence[Symbol], rows: int, fill: str) -> list[str]:
+    """A column's text on each row, padded to one width."""
     cells = [""] * rows
     for symbol in column:
         low, high = min(symbol), max(symbol)
@@ -74,6 +75,7 @@ def _text(layout: Layout, max_length: int) -> str:
     ending = ["─┤" + "".join(cells[row] for cells in finals) for row in range(rows)]
     blocks, lines = [], margin
     for cells in [*(_cells(column, rows, "─") for column in layout.columns), ending]:
+        # A column that does not fit starts a new block, with dots on both sides of the break.
         if lines is not margin and len(lines[0]) + len(cells[0]) + 4 > max_length:
             blocks.append([line + " ···" for line in lines])
             lines = [start + "··· " for start in margin]
@@ -100,8 +102,8 @@ def draw(
 
 
 def _plot(axes: Any, layout: Layout, top: int) -> float:
-    """Gives the width, in rows."""
-    left, end, plain = 0.3, 0.0, {"va": "center", "parse_math": False}
+    """Draw one circuit, from the row `top` down. Gives its width, in units of a row's height."""
+    left, plain = 0.3, {"va": "center", "parse_math": False}
     for number, column in enumerate([*layout.columns, *layout.finals]):
         width = 0.55 + 0.15 * max(len(label) for symbol in column for label in symbol.values())
         x, is_final = left + width / 2, number >= len(layout.columns)
@@ -111,18 +113,16 @@ def _plot(axes: Any, layout: Layout, top: int) -> float:
                 if label in (ON, OFF):
                     axes.plot(x, top + row, "ok", ms=9, mfc="black" if label == ON else "white")
                 else:
-                    box = {
-                        "boxstyle": "round,pad=0.4",
-                        "facecolor": "#e4e4e4" if is_final else "white",
-                    }
+                    colour = "#e4e4e4" if is_final else "white"
+                    box = {"boxstyle": "round,pad=0.4", "facecolor": colour}
                     shown = label.replace("𝓗", "H").replace("┤↗│  │", "↗ |").strip("┤├")  # noqa: RUF001
                     axes.text(x, top + row, shown, ha="center", bbox=box, **plain)
         left += width
-        end = left
+    end = max(left, 1)
     for row, label in enumerate(layout.labels):
-        axes.plot([0, max(end, 1)], [top + row] * 2, color="black", linewidth=1, zorder=0)
+        axes.plot([0, end], [top + row] * 2, color="black", linewidth=1, zorder=0)
         axes.text(-0.15, top + row, label, ha="right", **plain)
-    return max(end, 1)
+    return end
 
 
 def draw_mpl(

@@ -11,17 +11,8 @@ import numpy as np
 from qiln import ops
 from qiln.api.jit import Inlining, evaluate_with, pickled_as, transformed
 from qiln.api.pickling import Portable, Saved
-from qiln.inspection.replay import (
-    EVERY,
-    GATE,
-    Replay,
-    Rules,
-    has_rules,
-    results_of,
-    rule_for,
-    unshared,
-    wanted,
-)
+from qiln.inspection import replay
+from qiln.inspection.replay import EVERY, GATE, Rules, has_rules, results_of, rule_for, wanted
 from qiln.ir import Evaluation, Node, Program, is_object
 from qiln.ops import ALIASES, GATES
 from qiln.trace.calls import Interpreted, aware, call, held_by
@@ -32,11 +23,11 @@ from qiln.trace.values import born
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
-def _rules(kind: type) -> tuple[tuple[str, Any], ...]:
+def _rules(kind: type) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for base in reversed(kind.__mro__):
         found |= dict(vars(base).get("_own_rules", ()))
-    return tuple(found.items())
+    return found
 
 
 @pickled_as("interpreted")
@@ -45,7 +36,7 @@ def _rewritten(function: Any, _: None, args: Any, kwargs: Any) -> Any:
 
 
 class _Rewritten(Interpreted, Portable, kind="interpreted"):
-    """The function's nodes, with the rules' own in place of those that they match."""
+    """A function under an interpreter. It is traced, and its nodes are then replayed."""
 
     def __init__(self, interpreter: Interpreter, function: Any) -> None:
         self.interpreter, self.__wrapped__ = interpreter, function
@@ -57,12 +48,13 @@ class _Rewritten(Interpreted, Portable, kind="interpreted"):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         interpreter, function = (held_by(self, name) for name in ("interpreter", "__wrapped__"))
         outside, rules = current()[Outside], dict[str, Any]()
+        # The rules are read as outside state, so that registering another compiles again.
         for base in reversed(type(interpreter).__mro__[:-1]):
             rules |= dict(outside.attribute(base, "_own_rules").get())
-        replay = Replay(Rules(interpreter, rules))
-        with unshared():
+        replaying = replay.Replay(Rules(interpreter, rules))
+        with replay.unshared():
             result = call(function, args, kwargs)
-        replay.finish()
+        replaying.finish()
         return result
 
 
@@ -76,12 +68,9 @@ class _Evaluation(Evaluation):
         if rule is None:
             return super().results(node, operands)
         pairs = zip(node.operands, operands, strict=True)
-        given = rule(
-            interpreter,
-            *name,
-            *(np.array(value) if operand.shape else value for operand, value in pairs),
-            **wanted(rule, node),
-        )
+        # The rule gets copies, since it may write to them.
+        args = [np.array(value) if operand.shape else value for operand, value in pairs]
+        given = rule(interpreter, *name, *args, **wanted(rule, node))
         if given is NotImplemented:
             return super().results(node, operands)
         found = []
@@ -136,7 +125,7 @@ class Interpreter:
         """Run a program on NumPy, as `evaluate` does. One with circuits is compiled."""
         if isinstance(program, Program) and any(node.op.contains for node in program.body.walk()):
             return self(program)(*args, **kwargs)
-        evaluation = _Evaluation(Rules(self, dict(_rules(type(self)))))
+        evaluation = _Evaluation(Rules(self, _rules(type(self))))
         return evaluate_with(evaluation, program, args, kwargs)
 
     @aware

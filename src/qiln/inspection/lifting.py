@@ -60,7 +60,7 @@ def _is_qnode(program: Program, circuit: Node, label: str) -> bool:
 
 
 def _holds(node: Node, circuit: Node) -> bool:
-    return node is circuit or any(circuit in region.walk() for region in node.regions)
+    return circuit in ir.walk([node])
 
 
 def _returns_more(program: Program, circuit: Node) -> bool:

@@ -31,19 +31,15 @@ def with_promoted_results(program: Program) -> Program:
         if len({value.shape for value in values}) > 1:
             return part
         is_weak = [option.form == "python" for option in options]
-        dtype = np.result_type(
-            *(
-                v.dtype.type(0).item() if w else v.dtype
-                for v, w in zip(values, is_weak, strict=True)
-            )
-        )
+        # A Python number promotes weakly, so a zero of its type stands for it.
+        pairs = zip(values, is_weak, strict=True)
+        dtype = np.result_type(*(v.dtype.type(0).item() if weak else v.dtype for v, weak in pairs))
         arms = (partial(converted, value, dtype) for value in values)
         results.extend(ops.branch(builder, results[part.index.position], *arms))
         forms.append("array" if values[0].shape else "python" if all(is_weak) else "scalar")
         return tree.Leaf(len(results) - 1, forms[-1])
 
     returns, body = tree.map_leaves(promoted, program.returns), program.body
-    body = Region(
-        body.params, [*body.nodes, *builder.block.nodes], [*results, *body.results[count:]]
-    )
+    results += body.results[count:]
+    body = Region(body.params, [*body.nodes, *builder.block.nodes], results)
     return replace(program, body=body, returns=returns, forms=tuple(forms))

@@ -13,22 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln import ops
+from qiln import ir, ops
 from qiln.api.jit import Span, conformed, fresh, with_passes_applied
-from qiln.ir import (
-    TRUE,
-    Block,
-    Cloning,
-    Const,
-    Facts,
-    Node,
-    Op,
-    Operand,
-    Region,
-    Size,
-    Var,
-    signature_of,
-)
+from qiln.ir import Block, Cloning, Const, Node, Op, Operand, Region, Size, Var
 from qiln.ops import CONTROLLED
 from qiln.quantum import NULL, Device, Run, without
 from qiln.trace.calls import call
@@ -45,14 +32,14 @@ class Rules(NamedTuple):
 
 
 def has_rules(kind: type[Op]) -> bool:
-    """Those that have regions, or that keep a circuit's or a buffer's books, can have none."""
+    """Whether an op can have a rule. It must have no regions, and do more than bookkeeping."""
     bookkeeping = ops.Quantum, ops.Call, ops.Transfer, ops.Release, ops.Access
     return not (kind.nested or issubclass(kind, bookkeeping))
 
 
 @contextmanager
 def unshared() -> Iterator[None]:
-    """Meanwhile no earlier node stands in for an equal one, which would escape its rule."""
+    """Keep new nodes from being merged with equal earlier ones, and so escaping their rules."""
     hidden = []
     block: Block | None = current().block
     while block is not None:
@@ -70,14 +57,14 @@ def as_named(rules: Rules, node: Node) -> Node:
     if isinstance(op := node.op, ops.Gate):
         params, wires, controls, values = op.parts(node)
         name = CONTROLLED.get((op.gate, op.controls), "")
-        if name in rules.by_name and all(value == TRUE for value in values):
+        if name in rules.by_name and all(value == ir.TRUE for value in values):
             whole = ops.Gate(name, op.wires + op.controls, inverse=op.inverse)
             return node.replace(op=whole, operands=[*params, *controls, *wires])
     return node
 
 
 def rule_for(rules: Rules, node: Node) -> tuple[Any, tuple[str, ...]]:
-    """The rule, if there is one, and the name if the rule serves many."""
+    """The node's rule, if any, and its leading arguments: the name, for a general rule."""
     op, found = as_named(rules, node).op, rules.by_name
     if isinstance(op, ops.Gate):
         name, general = op.gate, found.get(GATE) or found.get(EVERY)
@@ -90,7 +77,7 @@ def rule_for(rules: Rules, node: Node) -> tuple[Any, tuple[str, ...]]:
 
 def wanted(rule: Any, node: Node, wires: Any = None) -> dict[str, Any]:
     """The attributes for which the rule has parameters."""
-    parameters = signature_of(rule).parameters
+    parameters = ir.signature_of(rule).parameters
     takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
     op = node.op
     own = {"word": op.word, "wires": wires} if isinstance(op, ops.Gate) else op.attributes()
@@ -107,11 +94,11 @@ def results_of(node: Node, given: Any) -> Sequence[Any]:
 
 
 class Replay:
-    """Takes the nodes that the current block gets between its making and `finish`."""
+    """Replays the nodes that the current block gets from now until `finish` is called."""
 
     def __init__(self, rules: Rules) -> None:
         self.rules, self.trace, self.span = rules, current(), Span()
-        self.facts = Facts(self.trace.facts)
+        self.facts = ir.Facts(self.trace.facts)
 
     def matches(self, node: Node) -> bool:
         inside = (inner for region in node.regions for inner in region.nodes)
@@ -121,13 +108,11 @@ class Replay:
 
     def finish(self) -> None:
         trace, block, nodes = self.trace, self.span.block, self.span.nodes
-        kinds = {type(node.op) for node in Region((), nodes, ()).walk()}
+        kinds = {type(node.op) for node in ir.walk(nodes)}
         is_lowered = ops.Circuit not in kinds and any(issubclass(k, ops.Routine) for k in kinds)
-        if is_lowered and any(
-            name == GATE or name in ops.gates.GATES for name in self.rules.by_name
-        ):
+        if is_lowered and not self.rules.by_name.keys().isdisjoint([GATE, *ops.GATES]):
             trace.refuse("a transformed circuit has no gates left. Apply the interpreter first")
-        # What the nodes define and show must not be used before them.
+        # The replay must not use what the old nodes define, or the facts that their checks prove.
         gone, later, block.facts = Region((), nodes, ()).defines, block.facts, self.facts
         block.known = {k: made for k, made in block.known.items() if made and gone.isdisjoint(made)}
         self.span.replace(())
@@ -161,7 +146,7 @@ class Replay:
         elif not node.regions:
             self.rule(node, cloning)
         elif isinstance(op, ops.Loop):
-            self.loop(node, op, cloning)
+            self.loop(node, cloning)
         elif type(op) is ops.Branch:
             result = Variable("the result", DEAD)
 
@@ -199,22 +184,19 @@ class Replay:
         if any(wire.shape for wire in wires):
             given = np.hstack(given)
         named = wanted(rule, new, given)
-        if (
-            call(rule, [self.rules.interpreter, *name, *map(fresh, params)], named)
-            is NotImplemented
-        ):
+        args = [self.rules.interpreter, *name, *map(fresh, params)]
+        if call(rule, args, named) is NotImplemented:
             self.trace.add(node)
         elif op.has_masks:
             self.trace.refuse("no rule can replace a PauliRot whose word is known only at run time")
         elif controls or op.inverse:
             span.enclose(ops.Modified(op.inverse), [*controls, *values])
 
-    def loop(self, node: Node, op: ops.Loop, cloning: Cloning) -> None:
-        (body,), key = node.regions, (Replay, node)
-        carries = [
-            Variable(f"carry {k}", fresh(o)) for k, o in enumerate(cloning.operands(node.operands))
-        ]
-        going = Variable("going", carries[0].value) if op.conditional else None
+    def loop(self, node: Node, cloning: Cloning) -> None:
+        body, edge, key = node.body, ops.boundary(node), (Replay, node)
+        initial = map(fresh, cloning.operands(edge.inputs))
+        carries = [Variable(f"carry {k}", value) for k, value in enumerate(initial)]
+        going = Variable("going", carries[0].value) if edge.controls else None
 
         def iteration(counter: Size) -> None:
             values = [wrap(ops.size(self.trace, counter)), *map(read, carries)]
@@ -231,9 +213,8 @@ class Replay:
         except Unroll as signal:
             if signal.key != key:
                 raise
-            self.trace.refuse(
-                "a rule needs a value that changes in a loop. Use NumPy operations on it"
-            )
+            advice = "Use NumPy operations on it"
+            self.trace.refuse(f"a rule needs a value that changes in a loop. {advice}")
         self.bind(node.results, list(map(read, carries)), cloning)
 
     def scoped(self, node: Node, cloning: Cloning) -> None:
@@ -241,21 +222,21 @@ class Replay:
         if node.op.contains:
             node = with_passes_applied(node)
             # Wires are positions by now, so a rule's gates are checked against the count alone.
-            count = operands[isinstance(node.op, ops.Circuit)]
+            count = operands[1 if isinstance(node.op, ops.Circuit) else 0]
             run = Run(Device(NULL, wrap(count, True), None, None, complex), [], None)
             run.outcomes = lambda _: self.trace.refuse("a rule cannot measure")
             with run.open():
-                values = self.region(node.regions[0], cloning)
+                values = self.region(node.body, cloning)
             span.replace(without(span.nodes, run.withdrawn))
         else:
-            values = self.region(node.regions[0], cloning)
+            values = self.region(node.body, cloning)
         span.enclose(node.op, operands)
         if isinstance(node.op, ops.Circuit) and (watcher := self.trace.options.watcher):
             span.replace([watcher(span.nodes[0])])
         self.bind(node.results, values, cloning)
 
     def sealed(self, node: Node, cloning: Cloning) -> None:
-        """Nothing but its results can leave such a node."""
+        """Any other node with regions. Only its results can leave it, and no write of a rule's."""
         trace, regions = self.trace, []
         for region in node.regions:
             scope, params = Scope(trace.scope, Block(trace.block)), cloning.define(region.params)
@@ -268,11 +249,9 @@ class Replay:
 
             finals = flow.run_in(scope, body)
             if finals is None or finals or flow.settled([scope])[0]:
-                trace.refuse(
-                    f"inside a {node.op.name}, a rule cannot raise or write to what outlives it"
-                )
+                problem = "a rule cannot raise or write to what outlives it"
+                trace.refuse(f"inside a {node.op.name}, {problem}")
             regions.append(scope.block.region(params, results))
         operands, sizes = cloning.operands(node.operands), cloning.shape(node.sizes)
-        trace.keep(
-            Node(node.op, operands, cloning.define(node.results), sizes, regions, node.location)
-        )
+        outputs = cloning.define(node.results)
+        trace.keep(Node(node.op, operands, outputs, sizes, regions, node.location))

@@ -16,7 +16,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.api.jit import Compiled, Signature, Span, disable_jit
-from qiln.ir import CompileError, Node, Operand, Program, Region
+from qiln.ir import CompileError, Node, Operand, Program, Region, walk
 from qiln.ops import letters_of, shown_name
 from qiln.optimize import circuit_passes, with_passes_applied
 from qiln.trace.calls import Interpreted, call, held_by
@@ -164,7 +164,7 @@ class _Unused(Interpreted):
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         span = Span()
         call(held_by(self, "__wrapped__"), args, kwargs)
-        for node in Region((), span.nodes, ()).walk():
+        for node in walk(span.nodes):
             is_users = isinstance(node.op, ops.Circuit) and node.op.label
             if is_users and not any(map(_is_report, node.body.nodes)):
                 raise CompileError(_UNSEEN, node.location)

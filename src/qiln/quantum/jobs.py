@@ -7,7 +7,7 @@ from typing import Any
 
 from qiln import ops
 from qiln.api.jit import Span, fresh, is_value, operand_of
-from qiln.ir import INT64, Region
+from qiln.ir import INT64, walk
 from qiln.ops import FinalKind, FinalMeasurement, finals
 from qiln.quantum.devices import Run
 from qiln.quantum.execution import EXACT, Execution
@@ -29,7 +29,7 @@ class Export(Execution):
         run, span = Run(settings.device, self.learnt.wires, None), Span()
         with run.open():
             result = self.body()
-            nodes = [n for n in Region((), span.nodes, ()).walk() if type(n.op) is ops.Collapse]
+            nodes = [n for n in walk(span.nodes) if type(n.op) is ops.Collapse]
             each_shot = shots is not None and bool(nodes)
             # A second operand is the outcome to postselect.
             self.drops = each_shot and settings.drops_shots and any(n.operands[1:] for n in nodes)

@@ -45,7 +45,8 @@ def operands_of(values: Sequence[Any], dtype: Any) -> list[Operand]:
 
 
 def length(value: Any) -> Any:
-    return value.shape[0]
+    """`len`, which may be a run-time value."""
+    return len(value) if isinstance(value, list) else value.shape[0]
 
 
 def insist(condition: Any, error: type[Exception], message: str, *values: Any) -> None:

@@ -294,10 +294,6 @@ class Dense(Operator):
         return _made(weights, np.repeat(masks, size), np.tile(masks, size), names)
 
 
-def _count(wires: Any) -> Any:
-    return len(wires) if isinstance(wires, list) else length(wires)
-
-
 def square(matrix: Any, count: Any, what: str) -> Any:
     """The matrix as a complex array, after checking that it fits so many wires."""
     matrix = array(matrix, COMPLEX128)
@@ -328,7 +324,7 @@ def binary(bits: Any, count: Any, what: str) -> Any:
 def Hermitian(A: Any, wires: Any) -> Dense:
     """The observable with this matrix."""
     wires = listed(wires)
-    matrix = square(A, _count(wires), "Hermitian")
+    matrix = square(A, length(wires), "Hermitian")
     is_hermitian = np.allclose(matrix, matrix.conj().T)
     insist(is_hermitian, ValueError, "the matrix of an observable must be Hermitian")
     made: Dense = traced(Dense(matrix, wires))
@@ -339,7 +335,7 @@ def Hermitian(A: Any, wires: Any) -> Dense:
 def Projector(state: Any, wires: Any) -> Dense:
     """The projector on a state, which is a bit for each wire or else a vector of amplitudes."""
     state, wires = array(state), listed(wires)
-    if rank(state) == 1 and length(state) != _count(wires):
+    if rank(state) == 1 and length(state) != length(wires):
         return Hermitian(np.outer(state, np.conjugate(state)), wires)
-    made: Dense = traced(Dense(binary(state, _count(wires), "Projector"), wires))
+    made: Dense = traced(Dense(binary(state, length(wires), "Projector"), wires))
     return made

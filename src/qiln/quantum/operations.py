@@ -170,7 +170,7 @@ class GateType(Interpreted):
         place = list(given.arguments).index("wires")
         wires, letter = listed(values.pop(place)), _LETTERS.get(self.name)
         if self.num_wires is not None:
-            count = len(wires) if isinstance(wires, list) else length(wires)
+            count = length(wires)
             noun = "wires" if self.num_wires > 1 else "wire"
             message = f"{self.name} acts on {self.num_wires} {noun}, not {{0}}"
             items = wires if isinstance(wires, list) else ()

@@ -1,7 +1,12 @@
-"""What the formats for other machines share."""
+"""What the formats share.
 
+OpenQASM and QIR subclass `Exporter`, which is built in three layers: `partial_evaluation` computes
+with scalars, `emitter` applies gates, and `walk` follows the control flow. MLIR uses only
+`formulas`.
+"""
+
+from qiln.exporters.core import formulas
 from qiln.exporters.core.bases import Readout
-from qiln.exporters.core.formulas import FORMULAS, UNGUARDED, formula, write_formula
 from qiln.exporters.core.partial_evaluation import (
     Action,
     Inexpressible,
@@ -16,6 +21,7 @@ from qiln.exporters.core.partial_evaluation import (
     same,
     scalars,
     shape_of,
+    summary,
 )
 from qiln.exporters.core.refusals import without_objects
 from qiln.exporters.core.walk import Exporter

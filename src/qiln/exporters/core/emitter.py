@@ -14,15 +14,9 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 
 from qiln import ops
+from qiln.exporters.core import partial_evaluation
 from qiln.exporters.core.bases import MAX_MATRIX_WIRES, Request
-from qiln.exporters.core.partial_evaluation import (
-    Action,
-    Inexpressible,
-    Partial,
-    Raised,
-    flattened,
-    is_late,
-)
+from qiln.exporters.core.partial_evaluation import Action, Inexpressible, Raised, flattened, is_late
 from qiln.ir import BOOL, INT64, CompileError, Failure
 from qiln.ops import GATES, NOT_FIRST, OVERLAP, letters_of
 from qiln.optimize.synthesis import Instruction, sequences
@@ -34,7 +28,7 @@ _UNITARY_WITHIN = 1e-5
 """The tolerance that the front end has for a state's norm and a diagonal's entries."""
 
 
-class Emitter(Partial):
+class Emitter(partial_evaluation.Partial):
     computes: ClassVar[bool]
     """Whether the format has variables, and so takes late wires, angles and counts."""
 
@@ -126,9 +120,8 @@ class Emitter(Partial):
         if GATES[op.gate].steps and op.gate != "GlobalPhase":
             self.require_fit(op.gate, params, wires, inverse)
             self.touch([wire for k, wire in enumerate(wires) if not word or word[k] != "I"])
-        params, wires, controls = (
-            list(map(self.plain, each)) for each in (params, wires, self.controls)
-        )
+        params, wires = list(map(self.plain, params)), list(map(self.plain, wires))
+        controls = list(map(self.plain, self.controls))
         sequence = sequences.instructions(op.gate, params, wires, controls, word)
         self.emit(sequences.inverse(sequence) if inverse else sequence)
 

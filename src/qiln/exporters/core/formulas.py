@@ -132,19 +132,21 @@ FORMULAS: dict[str, Callable[..., Term]] = {
 
 
 @cache
-def formula(name: str, dtype: DType) -> Region:
+def _region(name: str, dtype: DType) -> Region:
     builder, params = Builder(), [Var(Type(dtype)) for _ in range(ops.UFUNCS[name].arity)]
     result = FORMULAS[name](*(Term(builder, param) for param in params))
     return builder.block.region(params, [result.operand])
 
 
-def write_formula(
-    region: Region,
+def expand(
+    name: str,
+    dtype: DType,
     arguments: Sequence[Any],
     literal: Callable[[Const], Any],
     write: Callable[[ops.Elementwise, DType, list[Any]], Any],
 ) -> Any:
     """Run a formula on a format's own values. `write` gets each op, its dtype and its operands."""
+    region = _region(name, dtype)
     values: dict[Operand, Any] = dict(zip(region.params, arguments, strict=True))
     for node in region.nodes:
         assert isinstance(node.op, ops.Elementwise)

@@ -14,23 +14,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from qiln import ops
-from qiln.ir import (
-    INT64,
-    NOWHERE,
-    Atom,
-    Clamp,
-    CompileError,
-    Const,
-    DType,
-    Effect,
-    Evaluation,
-    Node,
-    Operand,
-    Quotient,
-    Size,
-    Var,
-)
+from qiln import ir, ops
+from qiln.ir import INT64, Atom, CompileError, Const, DType, Node, Operand, Size, Var
 
 MAX_UNROLLED = 100_000
 """How many iterations of loops, and cases of late values, an export may write out one by one."""
@@ -54,6 +39,11 @@ class Raised(Exception):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
+
+
+def summary(error: BaseException) -> str:
+    """The error's first line, without the path of the user's file."""
+    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def is_late(value: Any) -> bool:
@@ -120,14 +110,14 @@ def merged(paths: Sequence[Sequence[Any]], join: Callable[..., Any]) -> list[Any
     ]
 
 
-class Partial(Evaluation):
+class Partial(ir.Evaluation):
     """Runs the nodes that have no regions and no quantum effect."""
 
     format: ClassVar[str]
 
     def __init__(self) -> None:
         super().__init__()
-        self.location, self.unrolled = NOWHERE, 0
+        self.location, self.unrolled = ir.NOWHERE, 0
 
     def scalar(self, op: ops.Elementwise, dtype: DType, operands: Sequence[Any]) -> Any:
         """An op on scalars, of which some are late."""
@@ -174,7 +164,7 @@ class Partial(Evaluation):
             results = node.op.evaluate(self, node, *self.read(node.operands))
         except Exception as error:
             # The program's own error matters only if the machine gets to this node.
-            if Effect.RAISES in node.effects and not isinstance(error, Inexpressible):
+            if ir.Effect.RAISES in node.effects and not isinstance(error, Inexpressible):
                 raise Raised(error) from None
             raise
         pairs = zip(node.results, results, strict=True)
@@ -198,16 +188,18 @@ class Partial(Evaluation):
         """A size that may be late, at a position along the axes that it mentions."""
 
         def factor(atom: Atom) -> Any:
-            if isinstance(atom, Clamp):
+            if isinstance(atom, ir.Clamp):
                 return self.ufunc("maximum", INT64, self.number(atom.parts[0], axes), 0)
-            if isinstance(atom, Quotient):
+            if isinstance(atom, ir.Quotient):
                 parts = (self.number(part, axes) for part in atom.parts)
                 return self.ufunc("floor_divide", INT64, *parts)
             return self.values[atom] if isinstance(atom, Var) else (axes or {})[atom]
 
         terms = []
         for monomial, coefficient in size.terms:
-            factors = [*map(factor, monomial), *[np.int64(coefficient)] * (coefficient != 1)]
+            factors = list(map(factor, monomial))
+            if coefficient != 1:
+                factors.append(np.int64(coefficient))
             terms.append(self.folded("multiply", INT64, factors))
         return self.folded("add", INT64, terms)
 

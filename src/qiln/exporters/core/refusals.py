@@ -1,4 +1,4 @@
-"""No export can hold a Python object."""
+"""Refuses a program that handles Python objects, since no export can hold one."""
 
 from __future__ import annotations
 

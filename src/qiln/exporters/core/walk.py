@@ -18,25 +18,18 @@ import numpy as np
 from qiln import ops
 from qiln.exporters.core.bases import Readout, Request
 from qiln.exporters.core.emitter import Emitter
-from qiln.exporters.core.partial_evaluation import (
-    Inexpressible,
-    Raised,
-    flattened,
-    is_late,
-    shape_of,
-)
-from qiln.ir import BOOL, INT64, Node, Program, Region, Var, variables_in
+from qiln.exporters.core.partial_evaluation import Inexpressible, Raised, flattened, is_late
+from qiln.ir import BOOL, INT64, Node, Program, Region, Var, variables_in, walk
 from qiln.optimize.core import eliminate_dead_code
 
 
-def contains(node: Node, *kinds: type) -> bool:
-    inside = (inner for region in node.regions for inner in region.walk())
-    return any(isinstance(each.op, kinds) for each in itertools.chain([node], inside))
+def _contains(node: Node, *kinds: type) -> bool:
+    return any(isinstance(each.op, kinds) for each in walk([node]))
 
 
 def _acts(node: Node) -> bool:
     """Whether the node cannot be evaluated on NumPy, even if all its inputs are known."""
-    return contains(node, ops.Quantum, ops.Job, ops.Host) or bool(ops.outer_calls(node))
+    return _contains(node, ops.Quantum, ops.Job, ops.Host) or bool(ops.outer_calls(node))
 
 
 def _is_uniform(loop: Node) -> bool:
@@ -45,7 +38,7 @@ def _is_uniform(loop: Node) -> bool:
         not isinstance(node.op, ops.Branch | ops.Call)
         and node.op.name != "while"
         and (node.op.name != "for" or loop.uses.issuperset(variables_in(node.sizes)))
-        for node in (loop, *loop.regions[0].walk())
+        for node in walk([loop])
     )
 
 
@@ -189,7 +182,7 @@ class Exporter(Emitter):
             self.refuse("more than one run of a QNode. Export each by itself")
         self.job, (self.qubits, self.shots) = op, map(int, operands)
         with self.setting(in_job=True):
-            results = self.walk(node.regions[0])
+            results = self.walk(node.body)
         self.location = node.location
         return [
             each
@@ -201,16 +194,16 @@ class Exporter(Emitter):
     # Loops
 
     def loop(self, node: Node, count: Any, carries: list[Any]) -> list[Any]:
-        assert isinstance(node.op, ops.Loop)
-        conditional = node.op.conditional
+        # A `while` loop has one condition, which is its first carry.
+        conditions = len(ops.boundary(node).controls)
 
         def kept() -> list[Any]:
-            if conditional and self.reversing:
+            if conditions and self.reversing:
                 raise Inexpressible("the adjoint of a loop whose end depends on a measurement")
             # A format's loop tests after its body, so the first test is a branch around it.
             tests = [] if count is None else [self.ufunc("greater", INT64, count, 0)]
-            entered = self.folded("bitwise_and", BOOL, [*tests, *carries[:conditional]])
-            initial = [np.True_] * conditional + carries[conditional:]
+            entered = self.folded("bitwise_and", BOOL, [*tests, *carries[:conditions]])
+            initial = [np.True_, *carries[1:]] if conditions else carries
             return self.fork(entered, [lambda: self.keep(node, count, initial), lambda: carries])
 
         # Try each way to write the loop in turn, and roll back those that fail.
@@ -233,20 +226,19 @@ class Exporter(Emitter):
 
     def unroll(self, node: Node, count: Any, carries: list[Any]) -> list[Any] | None:
         """None if there is no telling when the loop ends."""
-        assert isinstance(node.op, ops.Loop)
         if count is not None and is_late(count):
             return None
-        conditional, iterations, blocks = node.op.conditional, [], []
+        conditional, iterations, blocks = bool(ops.boundary(node).controls), [], []
 
         def iterate(going: Any, k: int, carries: list[Any]) -> list[Any]:
             with self.setting(block=[]):
-                body = partial(self.walk, node.regions[0], [np.int64(k), *carries])
+                body = partial(self.walk, node.body, [np.int64(k), *carries])
                 results = self.fork(going, [body, lambda: [np.False_, *carries[1:]]])
                 blocks.append(self.block)
             return results
 
         # Cases of earlier outcomes each end in time, but new outcomes might go on for ever.
-        is_open = count is None and (self.computes or contains(node, ops.Collapse, ops.Recur))
+        is_open = count is None and (self.computes or _contains(node, ops.Collapse, ops.Recur))
         self.spend(0 if conditional else max(int(count), 0))
         with self.setting(muted=self.muted or self.inverse):
             for k in itertools.count() if count is None else range(count):
@@ -255,7 +247,7 @@ class Exporter(Emitter):
                     return None
                 if not is_late(going) and not going:
                     break
-                self.spend(conditional)
+                self.spend(1 if conditional else 0)
                 iterations.append((going, k, carries))
                 spent, carries = self.unrolled, iterate(going, k, carries)
                 # The first iteration shows whether all of them would pass the limit.
@@ -281,7 +273,7 @@ class Exporter(Emitter):
                 self.refuse("postselection. Return the outcome, and discard the other shots")
             return self.given(operands, partial(self.collapse, op.reset))
         if isinstance(op, ops.Modified):
-            body = partial(self.modified, node.regions[0], op.inverse)
+            body = partial(self.modified, node.body, op.inverse)
             return self.controlled(*op.controls(operands), body)
         if not isinstance(op, ops.Gate):
             self.refuse(op.name)
@@ -293,7 +285,7 @@ class Exporter(Emitter):
             self.gate(op, known[: len(params)], flattened(known[len(params) :]))
             return []
 
-        needed = wires if op.has_masks else [param for param in params if shape_of(param)]
+        needed = wires if op.has_masks else [param for param in params if np.ndim(param)]
         if self.computes and any(map(is_late, needed)):
             raise Inexpressible(f"the matrix or word of {op.gate} depends on a measurement")
         return self.controlled(controls, values, lambda: self.given([*params, *wires], apply))

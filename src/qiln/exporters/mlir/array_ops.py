@@ -14,44 +14,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from qiln import ops
-from qiln.exporters.mlir.scalar_ops import (
-    IMPRECISE,
-    PREDICATES,
-    Scalar,
-    elementwise,
-    has_formula,
-    op_rows,
-    size_value,
-)
-from qiln.exporters.mlir.syntax import (
-    Value,
-    Writer,
-    declared,
-    dense,
-    listed,
-    tensor_text,
-    type_text,
-    types,
-)
-from qiln.ir import (
-    BOOL,
-    ONE,
-    Axis,
-    Const,
-    DType,
-    Node,
-    Operand,
-    Shape,
-    Size,
-    Type,
-    axis,
-    dense_strides,
-    identity_index,
-    linear_offset,
-)
+from qiln import ir, ops
+from qiln.exporters.mlir import scalar_ops, syntax
+from qiln.exporters.mlir.scalar_ops import IMPRECISE, PREDICATES, Scalar, size_value
+from qiln.exporters.mlir.syntax import Value, Writer, declared, listed, tensor_text, type_text
+from qiln.ir import BOOL, ONE, Axis, Node, Operand, Shape, Size, Type, identity_index
 
-_rows = partial(op_rows, "stablehlo")
+_rows = partial(scalar_ops.op_rows, "stablehlo")
 _STABLEHLO = {
     **_rows("iufc", "add subtract multiply negative=negate"),
     **_rows("b", "add=or multiply=and maximum=or minimum=and"),
@@ -67,7 +36,7 @@ Slice = list[tuple[Size, Size, int | None]]
 """For each axis of an array: the offset, the stride, and the window's axis that runs along it."""
 
 
-def can_reduce(function: str, dtype: DType) -> bool:
+def can_reduce(function: str, dtype: ir.DType) -> bool:
     return (function, dtype.kind) in _STABLEHLO
 
 
@@ -78,8 +47,8 @@ def as_slice(index: Shape, window: Shape, array: Shape) -> Slice | None:
         number = min((leaf.number for leaf in size.leaves if isinstance(leaf, Axis)), default=None)
         offset, stride, last = size, ONE, size
         if number is not None:
-            stride = size.coefficient(axis(number))
-            offset = size - stride * Size.of(axis(number))
+            stride = size.coefficient(ir.axis(number))
+            offset = size - stride * Size.of(ir.axis(number))
             last = offset + stride * (window[number] - 1)
         if (stride.constant or 0) < 1 or any(isinstance(leaf, Axis) for leaf in offset.leaves):
             return None
@@ -131,7 +100,7 @@ def _generate(out: Writer, type: Type, formula: Callable[[Sequence[Value]], Valu
     if not type.shape:
         return formula(())
     extents, result = _extents(out, type.shape), out.fresh(type)
-    out.line(f"tensor.generate {extents}{' ' * bool(extents)}{{", [result])
+    out.line(f"tensor.generate {extents} {{" if extents else "tensor.generate {", [result])
     position = [out.fresh("index", "i") for _ in type.shape]
     out.line(f"^bb0({declared(position)}):")
     with out.indented(f"}} : {result.type}"):
@@ -168,7 +137,7 @@ def _elementwise(out: Writer, node: Node, op: ops.Elementwise) -> Value | None:
     type, operands = node.result.type, node.operands
     if isinstance(op, ops.Bitcast):
         return None
-    if isinstance(op, ops.Ufunc) and not has_formula(op.function, operands[0].dtype):
+    if isinstance(op, ops.Ufunc) and not scalar_ops.has_formula(op.function, operands[0].dtype):
         return None
     if isinstance(op, ops.Copy):
         if type.shape and not operands[0].shape:
@@ -179,7 +148,7 @@ def _elementwise(out: Writer, node: Node, op: ops.Elementwise) -> Value | None:
         return out.call(name, [_filled(out, operand, type.shape) for operand in operands], type)
 
     def formula(axes: Sequence[Value]) -> Value:
-        return elementwise(out, op, type.dtype, [_at(out, each, axes) for each in operands])
+        return scalar_ops.elementwise(out, op, type.dtype, [_at(out, o, axes) for o in operands])
 
     return _generate(out, type, formula)
 
@@ -229,13 +198,13 @@ def _update(out: Writer, node: Node) -> Value | None:
 
 def _reshape(out: Writer, node: Node) -> Value:
     (source,), result = node.operands, node.result
-    counts = {dense_strides((ONE, *each.shape))[0] for each in (source, result)}
+    counts = {ir.dense_strides((ONE, *each.shape))[0] for each in (source, result)}
     if _is_static(source, result) and len(counts) == 1:
         return out.call("stablehlo.reshape", [out[source]], result.type)
     # Each element's offset in C order is taken apart into an index of the source.
-    offset = linear_offset(identity_index(len(result.shape)), dense_strides(result.shape))
+    offset = ir.linear_offset(identity_index(len(result.shape)), ir.dense_strides(result.shape))
     index = []
-    for stride in dense_strides(source.shape):
+    for stride in ir.dense_strides(source.shape):
         index.append(offset // stride)
         offset -= index[-1] * stride
     return _read(out, node, tuple(index))
@@ -249,7 +218,7 @@ def _reduce(out: Writer, node: Node, op: ops.Reduce) -> Value | None:
     result = out.let(
         f"stablehlo.reduce({out[source]} init: {start}) applies "
         f"{_STABLEHLO[op.function, type.dtype.kind]} across dimensions = {list(op.axes)} : "
-        f"({types([out[source], start])}) -> {tensor_text(type)}",
+        f"({syntax.types([out[source], start])}) -> {tensor_text(type)}",
         tensor_text(type),
     )._replace(dtype=type.dtype)
     return result if type.shape else element(out, result, ())
@@ -284,7 +253,7 @@ def _sort(out: Writer, node: Node, op: ops.Sort) -> Value | None:
         for _ in range(2)
     ]
     out.line(f"^bb0({declared(params)}):")
-    with out.indented(f"}}) : ({types(operands)}) -> ({types(results)})"):
+    with out.indented(f"}}) : ({syntax.types(operands)}) -> ({syntax.types(results)})"):
         pair = (Scalar(out, element(out, param, ())) for param in params[:2])
         out.finish("stablehlo.return", [boxed(out, _sorts_before(*pair).value)])
     return results[-1]
@@ -323,7 +292,7 @@ def write_array_op(out: Writer, node: Node) -> Value | None:
         return out.let(f"tensor.empty({_extents(out, type.shape)}) : {type_text(type)}", type)
     if isinstance(op, ops.Constant):
         if not type.shape:
-            return out[Const(op.data[()], type.dtype)]
+            return out[ir.Const(op.data[()], type.dtype)]
         out.arrays[node.result] = op.data
-        return out.let(f"stablehlo.constant {dense(op.data)} : {type_text(type)}", type)
+        return out.let(f"stablehlo.constant {syntax.dense(op.data)} : {type_text(type)}", type)
     return None

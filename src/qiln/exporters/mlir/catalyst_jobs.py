@@ -25,34 +25,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from qiln import ops
+from qiln import ir, ops
 from qiln.exporters.mlir.catalyst_measurements import Readout, variance
 from qiln.exporters.mlir.lightning_gates import FoldingBuilder, Gates
 from qiln.exporters.mlir.modifiers import Flattening
-from qiln.ir import (
-    BOOL,
-    INDEX,
-    ONE,
-    TRUE,
-    Effect,
-    Failure,
-    Node,
-    Operand,
-    Program,
-    Region,
-    Renaming,
-    Size,
-    Type,
-    Var,
-    identity_index,
-    size_of,
-    variables_in,
-)
+from qiln.ir import BOOL, ONE, Node, Operand, Program, Region, Size, Type, Var
 from qiln.ops import FinalKind, Term, final_of
 from qiln.optimize.core import Rewriter
 
 _MAX_TRIES = 1_000_000
-_NEVER = Failure(ValueError, "postselection on an outcome of probability zero, or too close to it")
+_NEVER = ir.Failure(
+    ValueError, "postselection on an outcome of probability zero, or too close to it"
+)
 
 
 def expand_jobs(program: Program) -> Program:
@@ -74,7 +58,7 @@ def _one_shot(node: Node) -> Node:
 
 def _has_outer_sizes(values: Sequence[Operand], nodes: Sequence[Node]) -> bool:
     """Whether a loop around the nodes can carry the values, since their shapes are known before."""
-    sizes = variables_in(size for value in values for size in value.shape)
+    sizes = ir.variables_in(size for value in values for size in value.shape)
     return Region((), nodes, ()).defines.isdisjoint(sizes)
 
 
@@ -89,7 +73,7 @@ class _Expansion(Rewriter):
         op, builder = node.op, self.builder
         if not isinstance(op, ops.Job):
             return None
-        (body,), shots = node.regions, size_of(node.operands[1])
+        body, shots = node.body, ir.size_of(node.operands[1])
         inside = [each.op for each in body.walk()]
         if any(isinstance(each, ops.Job) for each in inside) or ops.outer_calls(node):
             builder.refuse("Catalyst has one device at a time, but this job calls another QNode")
@@ -120,7 +104,7 @@ class _Expansion(Rewriter):
         """Emit what needs no device, such as the sizes of the results, and give the rest."""
         kept, inner = [], set[Var]()
         for node in nodes:
-            if Effect.QUANTUM in node.effects or not inner.isdisjoint(node.uses):
+            if ir.Effect.QUANTUM in node.effects or not inner.isdisjoint(node.uses):
                 kept.append(node)
                 inner.update(node.results)
             else:
@@ -147,7 +131,7 @@ class _Expansion(Rewriter):
         if valid is not None and not _has_outer_sizes(yielded, nodes):
             builder.refuse("this job postselects, and the size of a result depends on its outcomes")
         # A result's shape may mention an earlier result, which has another name outside the job.
-        renaming, results = Renaming(), []
+        renaming, results = ir.Renaming(), []
         for value in yielded:
             results.append(Var(value.type.substitute(renaming.sizes)))
             if isinstance(value, Var) and value in values:
@@ -160,8 +144,8 @@ class _Expansion(Rewriter):
         with builder.inside() as block:
             valid, *found = builder.add(run)
             again = ops.ufunc(builder, "invert", valid)
-        body = block.region([Var(INDEX, "tries"), *map(Var, types)], [again, *found])
-        initial = [TRUE, *(ops.zeros(builder, *type) for type in types[1:])]
+        body = block.region([Var(ir.INDEX, "tries"), *map(Var, types)], [again, *found])
+        initial = [ir.TRUE, *(ops.zeros(builder, *type) for type in types[1:])]
         limit, results = [Size.of(_MAX_TRIES)], list(map(Var, types))
         builder.add(Node(ops.Loop(True), initial, results, limit, [body], run.location))
         Term(builder, results[0]).invert().require(_NEVER)
@@ -180,7 +164,7 @@ class _Expansion(Rewriter):
             found, results = self.once(job, nodes, (), singles, ONE), []
             for total, value, stacks in zip(totals, found, is_stacked, strict=True):
                 if stacks:
-                    row, *others = identity_index(len(value.shape))
+                    row, *others = ir.identity_index(len(value.shape))
                     results.append(ops.update(builder, total, (row + shot, *others), value))
                 else:
                     results.append(ops.ufunc(builder, "add", total, value))

@@ -21,27 +21,14 @@ from typing import Any
 
 import numpy as np
 
-from qiln import ops
+from qiln import ir, ops
 from qiln.exporters.mlir.legalize import bit_count
 from qiln.exporters.mlir.lightning_gates import Gates, number
-from qiln.ir import (
-    COMPLEX128,
-    FLOAT64,
-    INT64,
-    ONE,
-    ZERO,
-    Node,
-    Operand,
-    Shape,
-    Size,
-    Type,
-    identity_index,
-    size_of,
-)
+from qiln.ir import FLOAT64, INT64, ONE, ZERO, Node, Operand, Shape, Size, Type, size_of
 from qiln.ops import FinalKind, FinalMeasurement, Term, final_of, finals, pauli_sums
 
 _MAX_WIRES = 10
-_ROW, _COLUMN = identity_index(2)
+_ROW, _COLUMN = ir.identity_index(2)
 
 Word = tuple[Term, Term]
 """The flips and signs of a Pauli word."""
@@ -58,7 +45,7 @@ def variance(samples: Term) -> Term:
 
 def _numbers(bits: Term) -> Term:
     """The basis state that has these bits, along the last axis."""
-    *_, last = identity_index(len(bits.shape))
+    *_, last = ir.identity_index(len(bits.shape))
     places = bits.size(bits.shape[-1] - 1 - last, bits.shape)
     return bits.astype(INT64).left_shift(places).sum(len(bits.shape) - 1)
 
@@ -105,7 +92,7 @@ class Readout:
 
     def observe(self, kind: FinalKind, subject: finals.Subject, shape: Shape = ()) -> Term:
         """Emit a measurement that Catalyst has."""
-        dtype = COMPLEX128 if kind.reads_state else INT64 if kind.is_per_shot else FLOAT64
+        dtype = ir.COMPLEX128 if kind.reads_state else INT64 if kind.is_per_shot else FLOAT64
         op = ops.Observe(*FinalMeasurement(kind, subject).attributes)
         operands = [each.operand for each in subject]
         return self.gates.term(self.builder.emit(op, operands, Type(dtype, shape)))
@@ -213,7 +200,7 @@ class Readout:
         shape = (length, *state.shape)
         index = wires.size(_COLUMN, shape)
         moved = index.bitwise_or(offsets.repeated([1], shape)).operand
-        amplitudes = ops.gather(self.builder, state.operand, identity_index(3)[2:], [moved])
+        amplitudes = ops.gather(self.builder, state.operand, ir.identity_index(3)[2:], [moved])
         is_clear = index.bitwise_and(wires.like(1).left_shift(places).sum(0)).equal(0)
         rows = is_clear.where(state.of(amplitudes), 0)
         return rows @ rows.H
@@ -299,7 +286,7 @@ class Readout:
 
     def columns(self, bits: Term, wires: Term) -> Term:
         places = wires.repeated([0], (bits.shape[0], *wires.shape)).operand
-        return bits.of(ops.gather(self.builder, bits.operand, identity_index(3)[::2], [places]))
+        return bits.of(ops.gather(self.builder, bits.operand, ir.identity_index(3)[::2], [places]))
 
     def sampled(
         self, kind: FinalKind, subject: finals.Subject, shape: Shape, bits: Term | None
@@ -312,9 +299,8 @@ class Readout:
                 bits = self.columns(bits, wires)
                 return bits if kind.is_per_shot else _frequencies(bits, shape)
             case finals.OfProjector(wanted, wires) if bits is not None:
-                samples = (
-                    _numbers(self.columns(bits, wires)).equal(_numbers(wanted)).astype(FLOAT64)
-                )
+                found = _numbers(self.columns(bits, wires))
+                samples = found.equal(_numbers(wanted)).astype(FLOAT64)
             case finals.OfPaulis() if bits is not None:
                 weight, flips, signs = (each.view([ZERO], ()) for each in subject)
                 samples = _signs(bits, flips.bitwise_or(signs), weight)

@@ -18,24 +18,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from qiln import ops
+from qiln import ir, ops
 from qiln.exporters.mlir.array_ops import as_slice, can_reduce
-from qiln.ir import (
-    BOOL,
-    FALSE,
-    INT64,
-    INT64_MIN,
-    Builder,
-    Const,
-    Failure,
-    Node,
-    Operand,
-    Program,
-    Shape,
-    Size,
-    identity_index,
-    size_of,
-)
+from qiln.ir import INT64, Builder, Failure, Node, Operand, Program, Size, identity_index
 from qiln.ops import Term
 from qiln.optimize.core import Rewriter
 
@@ -69,7 +54,7 @@ def _replacement(builder: Builder, node: Node) -> Sequence[Operand] | None:
         ops.check(builder, inside.operand, op.failure, operands, node.sizes)
         return [op.unchecked(builder, node)]
     if isinstance(op, ops.Host) and op.label == "raise" and not node.results:
-        ops.check(builder, FALSE, _RAISED)
+        ops.check(builder, ir.FALSE, _RAISED)
         return []
     if isinstance(op, ops.Checked):
         left, right = (Term(builder, operand) for operand in operands)
@@ -92,7 +77,7 @@ def _replacement(builder: Builder, node: Node) -> Sequence[Operand] | None:
         count = bit_count(Term(builder, operands[0]).absolute())
         return [count.astype(node.result.dtype).operand]
     if isinstance(op, ops.MatMul):
-        if node.result.dtype != BOOL and op.sparse is None:
+        if node.result.dtype != ir.BOOL and op.sparse is None:
             return None
         return [op.as_sum(builder, *operands)]
     return op.lower(builder, node) if isinstance(op, ops.Composite) else None
@@ -115,8 +100,8 @@ def _checked(
 
     if function == "power":
         # Past 64 factors, only the exponent's parity matters to a power that fits.
-        count = size_of(b.minimum(64 + b.bitwise_and(1)).operand)
-        return ops.for_range(a.builder, count, [Const(1, INT64)], times_base)[0]
+        count = ir.size_of(b.minimum(64 + b.bitwise_and(1)).operand)
+        return ops.for_range(a.builder, count, [ir.Const(1, INT64)], times_base)[0]
     result = a.apply(function, a, b)
     if function == "add":
         fits = result.less(a).equal(b.less(0))
@@ -127,7 +112,7 @@ def _checked(
     else:
         # A product fits if dividing undoes it. For -1 that division could itself overflow.
         undone = result.floor_divide(a).equal(b).bitwise_or(a.equal(0))
-        fits = a.equal(-1).where(b.not_equal(INT64_MIN), undone)
+        fits = a.equal(-1).where(b.not_equal(ir.INT64_MIN), undone)
     ops.check(a.builder, fits.operand, failure, shown)
     return result.operand
 
@@ -135,7 +120,7 @@ def _checked(
 def _reduce_in_loops(builder: Builder, node: Node, op: ops.Reduce) -> Operand:
     (source,), (dtype, shape) = node.operands, node.result.type
 
-    def step(position: Shape, total: Operand) -> list[Operand]:
+    def step(position: ir.Shape, total: Operand) -> list[Operand]:
         reduced, kept = iter(position), iter(identity_index(len(shape)))
         index = tuple(next(reduced if k in op.axes else kept) for k in range(len(source.shape)))
         return [ops.ufunc(builder, op.function, total, ops.view(builder, source, index, shape))]

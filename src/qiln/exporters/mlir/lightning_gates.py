@@ -21,25 +21,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from qiln import ops
+from qiln import ir, ops
 from qiln.exporters.mlir.legalize import bit_count
-from qiln.ir import (
-    FLOAT64,
-    INT64,
-    TRUE,
-    Builder,
-    CompileError,
-    Const,
-    Evaluation,
-    Node,
-    Operand,
-    Region,
-    Size,
-    Var,
-    VerifyError,
-    identity_index,
-    size_of,
-)
+from qiln.ir import FLOAT64, TRUE, Builder, Const, Node, Operand, Size, Var
 from qiln.ops import GATES, MAX_QUBITS, Parts, Term
 
 _BY_STEPS = ("U1", "U2", "U3", "CH", "CCZ", "ECR")
@@ -80,11 +64,11 @@ class FoldingBuilder(Builder):
             return None
         if any(self.known(each) is None for each in node.uses):
             return None
-        evaluation = Evaluation()
+        evaluation = ir.Evaluation()
         evaluation.values = {each: self.known(each) for each in node.uses}
         # An index may be out of range after a check that always fails.
-        with np.errstate(all="ignore"), suppress(IndexError, ValueError, VerifyError):
-            return evaluation.run(Region((), [node], [var]), [])[0]
+        with np.errstate(all="ignore"), suppress(IndexError, ValueError, ir.VerifyError):
+            return evaluation.run(ir.Region((), [node], [var]), [])[0]
         return None
 
     def folded(self, operand: Operand) -> Operand:
@@ -94,11 +78,11 @@ class FoldingBuilder(Builder):
         return ops.constant(self, np.asarray(value)) if fits else operand
 
     def refuse(self, message: str) -> NoReturn:
-        raise CompileError(f"cannot export to MLIR: {message}", self.location)
+        raise ir.CompileError(f"cannot export to MLIR: {message}", self.location)
 
 
 def number(value: int) -> Const:
-    return Const(value, INT64)
+    return Const(value, ir.INT64)
 
 
 class Gates:
@@ -141,7 +125,7 @@ class Gates:
 
         known = self.builder.known(mask.operand)
         if known is None:
-            ops.for_range(self.builder, size_of(self.count), [], step)
+            ops.for_range(self.builder, ir.size_of(self.count), [], step)
         for k in range(0 if known is None else MAX_QUBITS):
             if known >> k & 1:
                 emit(number(k))
@@ -295,7 +279,7 @@ class Gates:
         self.rotate(flips, signs, back=True)
 
     def matrix(self, op: ops.Gate, parts: Parts, is_first: bool) -> None:
-        side, (row, column) = Size.of(1 << len(parts.wires)), identity_index(2)
+        side, (row, column) = Size.of(1 << len(parts.wires)), ir.identity_index(2)
         data = self.term(parts.params[0]).cast((side,) * len(parts.params[0].shape))
         is_modified = parts.controls or op.inverse
         if op.gate == "StatePrep" and is_first and parts.wires and not is_modified:

@@ -18,22 +18,18 @@ mask of the wires that have been `used`, and whether all postselected outcomes w
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from qiln import ops
 from qiln.exporters.mlir.lightning_gates import Gates, number
-from qiln.ir import TRUE, Cloning, Const, Effect, Failure, Node, Operand, Region, Var
+from qiln.ir import TRUE, Cloning, Const, Effect, Failure, Node, Operand, Region, Var, walk
 from qiln.ops import Term
 
 _OVERLAP = Failure(ValueError, "a control wire is also used by the controlled gates")
 _NOT_FIRST = Failure(ValueError, "StatePrep must come before any other gate on its wires")
 
 
-def _collapses(region: Region) -> Iterator[Node]:
-    return (node for node in region.walk() if isinstance(node.op, ops.Collapse))
-
-
-def must_retry(region: Region) -> bool:
+def _must_retry(region: Region) -> bool:
     """Whether postselection needs runs to be discarded.
 
     Catalyst forces the outcome. That is the same only if no earlier outcome was left to chance,
@@ -41,7 +37,7 @@ def must_retry(region: Region) -> bool:
     """
     by_chance = False
     for node in region.nodes:
-        wanted = [each.operands[1:] for each in _collapses(Region((), [node], ()))]
+        wanted = [each.operands[1:] for each in walk([node]) if isinstance(each.op, ops.Collapse)]
         by_chance |= not all(wanted)
         if any(each and (by_chance or not isinstance(each[0], Const)) for each in wanted):
             return True
@@ -67,7 +63,7 @@ class Flattening:
         self.is_inverted = False
         self.functions: dict[int, int] = {}
         """How many controlled regions are around each recursion that applies gates."""
-        self.carries: dict[str, Operand] = {"valid": TRUE} if must_retry(body) else {}
+        self.carries: dict[str, Operand] = {"valid": TRUE} if _must_retry(body) else {}
         # Only a `StatePrep` after the first gate has to know which wires are used.
         later = (node.op for node in body.walk() if node is not self.first)
         if any(isinstance(op, ops.Gate) and op.gate == "StatePrep" for op in later):
@@ -93,6 +89,7 @@ class Flattening:
         return list(variables.values())
 
     def control(self, node: Node) -> None:
+        """Pass the carries through a loop, a branch or a call."""
         builder, op, functions = self.builder, node.op, self.functions
         if isinstance(op, ops.Call):
             depth = len(self.controls)
@@ -151,7 +148,7 @@ class Flattening:
             carries["used"] = others.bitwise_and(term(carries["used"])).operand
 
     def modified(self, node: Node, op: ops.Modified) -> None:
-        builder, (body,) = self.builder, node.regions
+        builder, body = self.builder, node.body
         outer = self.controls, self.is_inverted
         if node.operands:
             self.controls = [*self.controls, op.controls(node.operands)]

@@ -38,7 +38,7 @@ def export_mlir(program: Program) -> str:
 
 
 def _returning_leaves(program: Program) -> Program:
-    """A program has only one result for a value that the function returns twice."""
+    """The program with a result for each leaf that it returns, even for a value returned twice."""
     body, results = program.body, []
     for leaf in tree.leaves(program.returns):
         if isinstance(leaf, tree.Leaf):
@@ -63,8 +63,9 @@ def _lightning() -> str:
 def _module(program: Program, name: str, entry: str, exporting: bool) -> str:
     symbols: dict[str, list[str]] = {}
     function = Function(Writer(exporting, symbols), _lightning() if exporting else _LIBRARY, {})
-    lines = function.entry(program, entry, " attributes {llvm.emit_c_interface}" * exporting)
+    lines = function.entry(program, entry)
     lines += [line for text in symbols.values() for line in text]
+    # Catalyst's driver calls these two before and after the program.
     for hook, op in _HOOKS.items() if exporting else ():
         lines += [f"  func.func @{hook}() {{", f"    {op}", "    return", "  }"]
     return "\n".join([f"module @{name} {{", *lines, "}", ""])

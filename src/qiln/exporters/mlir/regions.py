@@ -14,35 +14,13 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from qiln import ops
+from qiln import ir, ops
+from qiln.exporters.mlir import syntax
 from qiln.exporters.mlir.array_ops import boxed, element, renewed, write_array_op
 from qiln.exporters.mlir.quantum_dialect import REGISTER, Register
 from qiln.exporters.mlir.scalar_ops import Scalar, size_value
-from qiln.exporters.mlir.syntax import (
-    Value,
-    Writer,
-    declared,
-    identifier,
-    listed,
-    quoted,
-    tensor_text,
-    types,
-)
-from qiln.ir import (
-    BOOL,
-    INT64,
-    CompileError,
-    Const,
-    Effect,
-    Failure,
-    Node,
-    Operand,
-    Program,
-    Region,
-    Var,
-    is_object,
-    variables_in,
-)
+from qiln.exporters.mlir.syntax import Value, Writer, declared, listed, quoted, types
+from qiln.ir import CompileError, Failure, Node, Operand, Program, Region, Var, variables_in
 
 MAX_DEPTH = 2000
 """An export's recursive calls raise beyond this depth, before they can overflow the stack."""
@@ -90,20 +68,21 @@ class Function:
         self.depth: Value | None = None
         self.is_inverted = False
 
-    def entry(self, program: Program, name: str, attributes: str) -> list[str]:
+    def entry(self, program: Program, name: str) -> list[str]:
         """In an export, scalars come and go as tensors of rank 0, as Catalyst passes them."""
         out, body = self.out, program.body
         params = self.define(body.params)
         with out.indented():
             for k, var in enumerate(body.params):
                 if out.exporting and not var.shape:
-                    params[k] = params[k]._replace(type=tensor_text(var.type))
+                    params[k] = params[k]._replace(type=syntax.tensor_text(var.type))
                     out.values[var] = element(out, params[k], ())
             self.bind_sizes(program)
             self.nodes(body)
             results = [self.returned(result, body.params) for result in body.results]
             out.finish("return", results)
         heading = f"@{name}({declared(params)}) -> ({types(results)})"
+        attributes = " attributes {llvm.emit_c_interface}" if out.exporting else ""
         return [f"  func.func public {heading}{attributes} {{", *out.lines]
 
     def returned(self, result: Operand, params: Sequence[Var]) -> Value:
@@ -117,6 +96,7 @@ class Function:
         return renewed(out, result) if may_alias else out[result]
 
     def bind_sizes(self, program: Program) -> None:
+        """Read each size from the first axis that has it. An export checks the other axes."""
         out, shared = self.out, []
         for var in program.body.params:
             for k, size in enumerate(var.shape):
@@ -133,9 +113,8 @@ class Function:
             self.insist(Scalar(out, length).equal(size_value(out, size)).value, message)
 
     def insist(self, condition: Value, message: str) -> None:
-        self.out.line(
-            f'"catalyst.assert"({condition}) <{{error = {quoted(message)}}}> : (i1) -> ()'
-        )
+        attributes = f"<{{error = {quoted(message)}}}>"
+        self.out.line(f'"catalyst.assert"({condition}) {attributes} : (i1) -> ()')
 
     def define(self, variables: Iterable[Var]) -> list[Value]:
         values = {var: self.out.fresh(var.type, var.name) for var in variables}
@@ -149,17 +128,16 @@ class Function:
     def node(self, node: Node) -> Sequence[Value]:
         out, op = self.out, node.op
         if isinstance(op, ops.Loop):
-            return self.loop(node, op)
+            return self.loop(node)
+        # A dump shows a subclass of `Branch` under its own name.
         if type(op) is ops.Branch or (isinstance(op, ops.Branch) and out.exporting):
             return self.branch(node)
         if isinstance(op, ops.Job):
             return self.job(node, op)
-        if isinstance(op, ops.Recursion) or (
-            isinstance(op, ops.Recur) and op.label in self.callees
-        ):
+        if isinstance(op, ops.Call) and (node.regions or op.label in self.callees):
             return self.call(node, op)
         if isinstance(op, ops.Check) and out.exporting:
-            shown = [o.value if isinstance(o, Const) else None for o in node.operands[1:]]
+            shown = [o.value if isinstance(o, ir.Const) else None for o in node.operands[1:]]
             message = _message(op.failure, node, [*shown, *(s.constant for s in node.sizes)])
             self.insist(out[node.operands[0]], message)
             return []
@@ -168,16 +146,15 @@ class Function:
                 return self.adjoint(node, self.register)
             if (results := self.register.write(node)) is not None:
                 return results
-        is_native = len(node.results) == 1 and not is_object(node.result)
+        is_native = len(node.results) == 1 and not ir.is_object(node.result)
         if is_native and (result := write_array_op(out, node)) is not None:
             return [result]
         if out.exporting:
             dtypes = listed(dict.fromkeys(operand.dtype for operand in node.operands))
             detail = getattr(op, "label", None) or getattr(op, "ufunc", None) or dtypes
             message = f"Catalyst's MLIR has no form for the op {op.name} ({detail})"
-            raise CompileError(
-                f"{message}. Compute it outside the exported function", node.location
-            )
+            advice = "Compute it outside the exported function"
+            raise CompileError(f"{message}. {advice}", node.location)
         return self.generic(node)
 
     # The register is the last value that a loop, a branch or a call carries.
@@ -185,10 +162,11 @@ class Function:
     def is_quantum(self, node: Node) -> bool:
         called = ops.outer_calls(node) & self.callees.keys() if self.callees else ()
         return self.register is not None and (
-            Effect.QUANTUM in node.effects or any(self.callees[k].is_quantum for k in called)
+            ir.Effect.QUANTUM in node.effects or any(self.callees[k].is_quantum for k in called)
         )
 
     def held(self, is_quantum: bool) -> list[Value]:
+        """The register, if a node has to carry it."""
         return [self.register.value] if is_quantum and self.register else []
 
     def split(self, values: Sequence[Value], is_quantum: bool) -> Sequence[Value]:
@@ -209,16 +187,16 @@ class Function:
     def results(self, node: Node, is_quantum: bool) -> list[Value]:
         return [*self.define(node.results), *map(self.out.like, self.held(is_quantum))]
 
-    def loop(self, node: Node, op: ops.Loop) -> Sequence[Value]:
-        out, (body,), is_quantum = self.out, node.regions, self.is_quantum(node)
-        initial = [*self.fitted(node.operands, body.params[1:]), *self.held(is_quantum)]
-        limits = [size_value(out, size) for size in node.sizes]
+    def loop(self, node: Node) -> Sequence[Value]:
+        out, body, edge, is_quantum = self.out, node.body, ops.boundary(node), self.is_quantum(node)
+        initial = [*self.fitted(edge.inputs, edge.params), *self.held(is_quantum)]
+        limits = [size_value(out, size) for size in edge.extents]
 
         def goes_on(counter: Value, *carries: Value) -> Value:
             if not limits:
                 return carries[0]
             within = Scalar(out, counter).less(*limits)
-            return (within & carries[0] if op.conditional else within).value
+            return (within & carries[0] if edge.controls else within).value
 
         def step(counter: Value, *carries: Value) -> list[Value]:
             yielded = self.run(body, is_quantum, counter, *carries)
@@ -226,7 +204,7 @@ class Function:
 
         # MLIR's rewrites of `scf.for` assume that each carry keeps its shape.
         sizes = variables_in(size for param in body.params for size in param.shape)
-        if op.conditional or (out.exporting and not set(body.params).isdisjoint(sizes)):
+        if edge.controls or (out.exporting and not set(body.params).isdisjoint(sizes)):
             results = out.repeated([out.number(0), *initial], goes_on, step)[1:]
         else:
             results = out.counted(limits[0], initial, partial(self.run, body, is_quantum))
@@ -236,7 +214,7 @@ class Function:
         out, is_quantum, selector = self.out, self.is_quantum(node), self.out[node.operands[0]]
         arms = [partial(self.arm, r, is_quantum, *self.held(is_quantum)) for r in node.regions]
         results = self.results(node, is_quantum)
-        if selector.dtype == BOOL:
+        if selector.dtype == ir.BOOL:
             if out.exporting:
                 arms[0] = partial(self.unselectable, node, arms[0])
             return self.split(out.branch(selector, results, *arms), is_quantum)
@@ -260,10 +238,8 @@ class Function:
         where they differ in size.
         """
         values = arm()
-        for k, (result, value) in enumerate(
-            zip(node.results, node.regions[0].results, strict=True)
-        ):
-            if any(size.constant is None for size in result.shape):
+        for k, value in enumerate(ops.boundary(node).yields[0]):
+            if any(size.constant is None for size in node.results[k].shape):
                 values[k] = renewed(self.out, value)
         return values
 
@@ -273,11 +249,12 @@ class Function:
         out.line(f"quantum.adjoint({register.value}) : {REGISTER} {{", [result])
         out.line(f"^bb0({declared([inner])}):")
         with out.indented():
-            out.finish("quantum.yield", self.run(node.regions[0], True, inner))
+            out.finish("quantum.yield", self.run(node.body, True, inner))
         self.is_inverted = outer
         return self.split([result], True)
 
     def generic(self, node: Node) -> Sequence[Value]:
+        """The node in MLIR's generic syntax. In its sizes, `#k` is operand number `k`."""
         out, is_quantum = self.out, self.is_quantum(node)
         shapes = (size for result in node.results for size in result.shape)
         mentioned = set(variables_in([*node.sizes, *shapes])).difference(node.results)
@@ -298,6 +275,7 @@ class Function:
                 out.line(f"^bb0({declared(params)}):")
             with out.indented("}, {" if k < len(node.regions) else "})" + tail):
                 if isinstance(node.op, ops.Circuit):
+                    # The first operand is 2**qubits.
                     count = Scalar(out, operands[0]).op("math.cttz").value
                     yielded = self.on_qubits(region, count)
                 else:
@@ -314,12 +292,13 @@ class Function:
 
     def outlined(self, node: Node, label: str) -> tuple[Function, str, list[Var]]:
         """A writer for the node's region, the function's name, and the outer values it takes."""
-        used = set(node.regions[0].uses)
-        for number in set[int]().union(*map(ops.outer_calls, node.regions[0].nodes)):
+        used = set(node.body.uses)
+        # It must also pass on what the recursions that it calls have captured.
+        for number in set[int]().union(*map(ops.outer_calls, node.body.nodes)):
             used.update(self.callees[number].captured if number in self.callees else ())
         used.update(variables_in([size for var in used for size in var.shape]))
-        name = f"{identifier(label)}.{len(self.out.symbols)}"
-        self.out.symbols[name] = []
+        name = f"{syntax.identifier(label)}.{len(self.out.symbols)}"
+        self.out.symbols[name] = []  # Reserves the number.
         inner = Function(Writer(self.out.exporting, self.out.symbols), self.library, self.callees)
         inner.out.arrays = self.out.arrays
         return inner, name, sorted(used, key=lambda var: var.key)
@@ -342,10 +321,9 @@ class Function:
         params = inner.define(captured)
         with out.indented():
             count, shots = (out[operand] for operand in node.operands)
-            out.line(
-                f"quantum.device shots({shots}) [{listed(map(quoted, (self.library, *_DEVICE)))}]"
-            )
-            yielded = out.fitted(inner.on_qubits(node.regions[0], count), results)
+            device = listed(map(quoted, (self.library, *_DEVICE)))
+            out.line(f"quantum.device shots({shots}) [{device}]")
+            yielded = out.fitted(inner.on_qubits(node.body, count), results)
             out.line("quantum.device_release")
             out.finish("return", yielded)
         extras = {key: value for key, value in op.attributes().items() if value and key != "label"}
@@ -365,18 +343,20 @@ class Function:
         if callee.is_quantum:
             # A dump may have a call from another circuit than the one that its gates act on.
             arguments.append((self.register or Register.allocate(out, out.number(0))).value)
-        results = [*self.define(node.results), *[out.fresh(REGISTER)] * callee.is_quantum]
+        results = self.define(node.results)
+        if callee.is_quantum:
+            results.append(out.fresh(REGISTER))
         self.invoke(callee.name, arguments, results)
         return self.split(results, callee.is_quantum)[: len(node.results)]
 
     def recursion(self, node: Node, op: ops.Call) -> _Callee:
-        (body,), (inner, name, captured) = node.regions, self.outlined(node, "recursion")
+        body, (inner, name, captured) = node.body, self.outlined(node, "recursion")
         out, callee = inner.out, _Callee(name, body.params, captured, self.is_quantum(node))
         inner.callees = self.callees | {op.label: callee}
         own = inner.define(body.params)
         params = [*own, *inner.define(captured)]
         if out.exporting:
-            inner.depth = out.fresh(INT64, "depth")
+            inner.depth = out.fresh(ir.INT64, "depth")
             params.append(inner.depth)
         if callee.is_quantum:
             inner.register = Register(out, out.fresh(REGISTER))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.exporters.core import FORMULAS, UNGUARDED, formula, write_formula
+from qiln.exporters.core import formulas
 from qiln.exporters.mlir.syntax import Value, Writer, listed, type_text, types
 from qiln.ir import BOOL, INT64, Atom, Axis, Clamp, DType, Quotient, Size, Var
 
@@ -33,19 +33,13 @@ _OPS = {
     **op_rows("math", "i", "absolute=absi"),
     **op_rows("arith", "f", "add=addf subtract=subf multiply=mulf divide=divf negative=negf"),
     **op_rows("arith", "f", "maximum=maximumf minimum=minimumf fmod=remf"),
-    **op_rows(
-        "math", "f", "absolute=absf power=powf rint=roundeven floor ceil trunc copysign sqrt"
-    ),
-    **op_rows(
-        "math", "f", "exp exp2 expm1 log log2 log10 log1p cbrt erf erfc sin cos tan sinh cosh"
-    ),
-    **op_rows("math", "f", "tanh arcsin=asin arccos=acos arctan=atan arctan2=atan2"),
-    **op_rows("math", "f", "arcsinh=asinh arccosh=acosh arctanh=atanh"),
+    **op_rows("math", "f", "absolute=absf power=powf rint=roundeven floor ceil trunc copysign"),
+    **op_rows("math", "f", "sqrt cbrt exp exp2 expm1 log log2 log10 log1p erf erfc"),
+    **op_rows("math", "f", "sin cos tan arcsin=asin arccos=acos arctan=atan arctan2=atan2"),
+    **op_rows("math", "f", "sinh cosh tanh arcsinh=asinh arccosh=acosh arctanh=atanh"),
     **op_rows("complex", "c", "add subtract=sub multiply=mul divide=div negative=neg absolute=abs"),
-    **op_rows(
-        "complex", "c", "real=re imag=im equal=eq not_equal=neq exp log sqrt sin cos tan tanh"
-    ),
-    **op_rows("complex", "c", "power=pow"),
+    **op_rows("complex", "c", "real=re imag=im equal=eq not_equal=neq"),
+    **op_rows("complex", "c", "power=pow exp log sqrt sin cos tan tanh"),
 }
 _FROM_LLVM = {"sdiv": "divsi", "udiv": "divui", "srem": "remsi", "urem": "remui"}
 _FROM_LLVM |= {"shl": "shli", "ashr": "shrsi", "lshr": "shrui"}
@@ -67,8 +61,7 @@ class Scalar:
     """A value and its writer. Every ufunc is a method, whose other operands may be numbers."""
 
     def __init__(self, out: Writer, value: Value) -> None:
-        self.out, self.value, self.dtype = out, value, value.dtype
-        self.kind, self.bits = value.dtype.kind, 8 * value.dtype.itemsize
+        self.out, self.value, self.dtype, self.kind = out, value, value.dtype, value.dtype.kind
 
     def of(self, other: Any) -> Scalar:
         if isinstance(other, Scalar):
@@ -103,14 +96,14 @@ class Scalar:
         if (name, self.kind) in _OPS and not (self.out.exporting and name in IMPRECISE):
             return self.op(_OPS[name, self.kind], *others, dtype=dtype)
         if name in _FROM_C:
-            return self._from_c(_FROM_C[name] + "f" * (self.bits == 32), *others)
+            return self._from_c(_FROM_C[name] + ("f" if self.dtype.itemsize == 4 else ""), *others)
         if name in PREDICATES and self.kind != "c":
             return self._compare(PREDICATES[name], *others)
         if name in _SPECIAL:
             return _SPECIAL[name](self, *others)
         out, values = self.out, [each.value for each in (self, *others)]
-        region = formula(name, self.dtype)
-        return self.of(write_formula(region, values, out.__getitem__, partial(_unguarded, out)))
+        write = partial(_unguarded, out)
+        return self.of(formulas.expand(name, self.dtype, values, out.__getitem__, write))
 
     def _from_c(self, name: str, *others: Scalar) -> Scalar:
         operands = [each.value for each in (self, *others)]
@@ -166,7 +159,7 @@ class Scalar:
 
 def _unguarded(out: Writer, op: ops.Elementwise, dtype: DType, values: Sequence[Value]) -> Value:
     """An op inside a formula, where MLIR's own divisions and shifts are safe."""
-    if instruction := UNGUARDED.get((op.name, dtype.kind)):
+    if instruction := formulas.UNGUARDED.get((op.name, dtype.kind)):
         return Scalar(out, values[0]).op(f"arith.{_FROM_LLVM[instruction]}", values[1]).value
     return elementwise(out, op, dtype, values)
 
@@ -205,7 +198,7 @@ _SPECIAL: dict[str, Callable[..., Scalar]] = {"power": _power, "gcd": _gcd, "com
 
 
 def has_formula(name: str, dtype: DType) -> bool:
-    tables = PREDICATES, _FROM_C, _SPECIAL, FORMULAS
+    tables = PREDICATES, _FROM_C, _SPECIAL, formulas.FORMULAS
     return (name, dtype.kind) in _OPS or any(name in table for table in tables)
 
 

@@ -31,6 +31,8 @@ class Value(NamedTuple):
 
 Kind = Type | DType | str
 """What a new value is: a type of the IR, a scalar's dtype, or the text of any other type."""
+Body = Callable[..., Sequence[Value]]
+"""Writes the ops of a region, and gives what the region yields."""
 
 
 def type_text(kind: Kind) -> str:
@@ -80,9 +82,10 @@ def _literal(value: Any) -> str:
     if kind == "c":
         return f"({_literal(value.real)}, {_literal(value.imag)})"
     if kind != "f":
-        return str(value.view(f"i{width}"))
+        return str(value.view(f"i{width}"))  # Integers are signless.
     if not np.isfinite(value):
         return f"0x{int(value.view(f'u{width}')):X}"
+    # MLIR reads a float only if it has a point.
     digits, letter, exponent = repr(float(value)).partition("e")
     return f"{digits}{'' if '.' in digits else '.0'}{letter}{exponent}"
 
@@ -107,6 +110,7 @@ class Writer:
         self.arrays: dict[Operand, np.ndarray] = {}
         """The data of the arrays that are literals."""
         self._constants: ChainMap[str, Value] = ChainMap()
+        """The constants and casts in scope, by their text, so that each is written once."""
         self._depth, self._count = 1, 0
 
     def fresh(self, kind: Kind, name: str = "") -> Value:
@@ -163,6 +167,7 @@ class Writer:
 
     def integer(self, index: Value) -> Value:
         result = self.let(f"arith.index_cast {index} : index to i64", INT64)
+        # Casting the result back to an index then needs no op.
         self._constants[f"arith.index_cast {result} : i64 to index"] = index
         return result
 
@@ -185,9 +190,7 @@ class Writer:
     def fitted(self, values: Sequence[Value], like: Sequence[Value]) -> list[Value]:
         return [self.cast(value, other.type) for value, other in zip(values, like, strict=True)]
 
-    def branch(
-        self, test: Value, results: Sequence[Value], *arms: Callable[[], Sequence[Value]]
-    ) -> Sequence[Value]:
+    def branch(self, test: Value, results: Sequence[Value], *arms: Body) -> Sequence[Value]:
         self.line(f"scf.if {test}{f' -> ({types(results)})' if results else ''} {{", results)
         for arm, end in zip(arms, ("} else {", "}"), strict=True):
             with self.indented(end):
@@ -195,7 +198,7 @@ class Writer:
         return results
 
     def switch(
-        self, case: Value, results: Sequence[Value], arms: Sequence[Callable[[], Sequence[Value]]]
+        self, case: Value, results: Sequence[Value], arms: Sequence[Body]
     ) -> Sequence[Value]:
         """The last arm is the default."""
         arrow = f" -> {types(results)}" if results else ""
@@ -206,12 +209,7 @@ class Writer:
                 self.finish("scf.yield", self.fitted(arm(), results))
         return results
 
-    def counted(
-        self,
-        stop: Value,
-        initial: Sequence[Value],
-        body: Callable[..., Sequence[Value]],
-    ) -> list[Value]:
+    def counted(self, stop: Value, initial: Sequence[Value], body: Body) -> list[Value]:
         """An `scf.for`. The body gets the counter as an i64, and then the carries."""
         bounds = f"{self.index(0)} to {self.index(stop)} step {self.index(1)}"
         counter, carries = self.fresh("index", "i"), list(map(self.like, initial))
@@ -224,10 +222,7 @@ class Writer:
         return results
 
     def repeated(
-        self,
-        initial: Sequence[Value],
-        test: Callable[..., Value],
-        body: Callable[..., Sequence[Value]],
+        self, initial: Sequence[Value], test: Callable[..., Value], body: Body
     ) -> list[Value]:
         """An `scf.while`. Both functions get the carries."""
         before, after, results = (list(map(self.like, initial)) for _ in range(3))

@@ -34,6 +34,7 @@ from qiln.exporters.core import (
     require_shapes,
     same,
     scalars,
+    summary,
 )
 from qiln.exporters.qasm import qasm_statements as statements
 from qiln.exporters.qasm.qasm_statements import SCRATCH, Break, For, If, Measure, Reset, While
@@ -159,8 +160,8 @@ class _Qasm(Exporter):
                 try:
                     results.append(list(map(self.resolved, self.split(parts, action))))
                 except Raised as raised:
-                    error = f"{type(raised.error).__name__}: {raised.error}".splitlines()[0]
-                    raise Inexpressible(f"only some outcomes raise {error}") from None
+                    problem = f"only some outcomes raise {summary(raised.error)}"
+                    raise Inexpressible(problem) from None
                 blocks.append(self.block)
             after |= self.used
         self.used = after
@@ -229,7 +230,7 @@ class _Qasm(Exporter):
 
         The bits of the last iteration outlast the loop, so its results are what the body yields.
         """
-        assert isinstance(node.op, ops.Loop)
+        has_condition = bool(ops.boundary(node).controls)
         initial = [self.mapped(lambda known: known, part) for part in flattened(carries)]
         options: dict[int, list[Any]] = {}
         """The values of each scalar that changes, or none if they are too many."""
@@ -241,10 +242,10 @@ class _Qasm(Exporter):
                 held[k] = self.new_bits(max(len(values) - 1, 0).bit_length())
                 current[k] = _decoded(held[k], values) if values else _UNKNOWN
             with self.setting(block=[]):
-                results = self.walk(node.regions[0], [_UNKNOWN, *refilled(carries, current)])
+                results = self.walk(node.body, [_UNKNOWN, *refilled(carries, current)])
                 body, self.location = self.block, node.location
             require_shapes(carries, results)
-            going = self.cases(results[:1], lambda v: [v])[0] if node.op.conditional else np.True_
+            going = self.cases(results[:1], lambda v: [v])[0] if has_condition else np.True_
             # What the last iteration yields never enters another.
             following = [
                 self.mapped(lambda goes, new, old: new if goes else old, going, *pair)

@@ -14,16 +14,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.exporters.core import (
-    FORMULAS,
-    UNGUARDED,
-    Exporter,
-    Inexpressible,
-    Late,
-    formula,
-    is_late,
-    write_formula,
-)
+from qiln.exporters.core import Exporter, Inexpressible, Late, formulas, is_late
 from qiln.ir import BOOL, INT64, DType, Program
 
 _INSTRUCTIONS = {
@@ -41,11 +32,10 @@ _INSTRUCTIONS = {
     "greater_equal": ("icmp uge", "icmp sge", "icmp uge", "fcmp oge"),
     **{f"bitwise_{name}": (name, name, name, None) for name in ("and", "or", "xor")},
 }
-_SAME_NAME = (
-    "sqrt sin cos tan sinh cosh tanh exp exp2 log log2 log10 floor ceil trunc rint copysign"
-)
 _INTRINSICS = {
-    **{name: name for name in _SAME_NAME.split()},
+    **{name: name for name in ("sqrt", "exp", "exp2", "log", "log2", "log10", "copysign")},
+    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: name for name in ("floor", "ceil", "trunc", "rint")},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2")},
     "absolute": "fabs",
     "power": "pow",
@@ -160,27 +150,25 @@ class Arithmetic(Exporter):
         source = operands[0].dtype
         type, kind = type_of(source), "biuf".find(source.kind)
         # A comparison that all possible values agree on is known, which removes most checks.
-        verdicts = (
-            _possible_results(getattr(np, op.name), *operands) if op.name in _COMPARISONS else None
-        )
-        if verdicts and len(verdicts) == 1:
-            return np.bool_(*verdicts)
+        if op.name in _COMPARISONS:
+            verdicts = _possible_results(getattr(np, op.name), *operands)
+            if verdicts and len(verdicts) == 1:
+                return np.bool_(*verdicts)
         if instruction := _INSTRUCTIONS.get(op.name, [None] * 4)[kind]:
             values = _possible_results(_EXACT[op.name], *operands) if op.name in _EXACT else None
             return replace(self.binary(instruction, *operands), values=values)
         if source.kind == "f" and op.name in _INTRINSICS:
             name = f"llvm.{_INTRINSICS[op.name]}.f{8 * source.itemsize}"
             return self.assign(dtype, self.calling(type, name, *map(typed, operands)))
-        if op.name in FORMULAS:
-            region = formula(op.name, source)
-            return write_formula(region, operands, lambda const: const.value, self.unguarded)
+        if op.name in formulas.FORMULAS:
+            return formulas.expand(op.name, source, operands, lambda c: c.value, self.unguarded)
         if op.name == "power" and not is_late(operands[1]) and 0 <= operands[1] <= 64:
             return self.folded("multiply", dtype, [operands[0]] * int(operands[1]))
         raise Inexpressible(f"{op.name} of {source} values that depend on a measurement")
 
     def unguarded(self, op: ops.Elementwise, dtype: DType, operands: Sequence[Any]) -> Any:
         """An op inside a formula, where LLVM's own divisions and shifts are safe."""
-        instruction = UNGUARDED.get((op.name, dtype.kind))
+        instruction = formulas.UNGUARDED.get((op.name, dtype.kind))
         if instruction and any(map(is_late, operands)):
             return self.binary(instruction, *operands)
         return self.apply(op, dtype, *operands)

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from qiln import ops
+from qiln import ir, ops
 from qiln.exporters.core import (
     Action,
     Inexpressible,
@@ -35,32 +35,11 @@ from qiln.exporters.core import (
     same,
     scalars,
     shape_of,
+    summary,
 )
+from qiln.exporters.qir import qir_profiles as profiles
 from qiln.exporters.qir.qir_arithmetic import Arithmetic, Register, Scaled, spelled, type_of, typed
-from qiln.exporters.qir.qir_profiles import (
-    BASE,
-    COUNTED_LOOP,
-    CUSTOM,
-    OPEN_LOOP,
-    PROFILES,
-    profile_of,
-)
-from qiln.ir import (
-    BOOL,
-    FLOAT64,
-    INT64,
-    Atom,
-    Builder,
-    CompileError,
-    Failure,
-    Node,
-    Program,
-    Shape,
-    Size,
-    axis,
-    dense_strides,
-    linear_offset,
-)
+from qiln.ir import BOOL, FLOAT64, INT64, CompileError, Failure, Node, Program, Shape, Size
 from qiln.optimize.synthesis import Instruction
 
 _GATES = {
@@ -75,6 +54,8 @@ _GATES = {
 """By name and number of controls."""
 _SHORT_GATES = 2000
 """A circuit of at most so many gates is unrolled, if it then fits a narrower profile."""
+_RECORDED = {"b": ("bool", BOOL), "f": ("double", FLOAT64)}
+"""How a number is recorded, by its kind of dtype, unless it is an integer."""
 _RESULT_ACCESS = {"mz__body(ptr, ptr": " writeonly", "read_result(ptr": " readonly"}
 
 
@@ -97,11 +78,12 @@ def export_qir(program: Program, values: Sequence[Any]) -> str:
             return _Qir(program, keeps_loops=False).export(values)
         except CompileError:
             raise CompileError(error.args[0], error.location) from None
-    if kept.profile != BASE and kept.has_loops:
+    if kept.profile != profiles.BASE and kept.has_loops:
         # Unrolling may also meet the error that the kept loop's check gives at run time.
         with suppress(Exception):
             other = (unrolled := _Short(program, keeps_loops=False)).export(values)
-            is_narrower = PROFILES.index(unrolled.profile) < PROFILES.index(kept.profile)
+            rank = profiles.PROFILES.index
+            is_narrower = rank(unrolled.profile) < rank(kept.profile)
             return other if is_narrower and unrolled.bits == kept.bits else text
     return text
 
@@ -111,7 +93,7 @@ class _Qir(Arithmetic):
 
     def __init__(self, program: Program, keeps_loops: bool) -> None:
         super().__init__(program, keeps_loops)
-        self.label, self.profile, self.has_loops = "entry", CUSTOM, False
+        self.label, self.profile, self.has_loops = "entry", profiles.CUSTOM, False
 
     def snapshot(self) -> Callable[[], None]:
         forget, label = super().snapshot(), self.label
@@ -186,7 +168,7 @@ class _Qir(Arithmetic):
         passed, failed = self.fresh("passed"), self.fresh("failed")
         self.block.append(f"  br {typed(condition)}, label %{passed}, label %{failed}")
         self.start(failed)
-        self.stop(_message(failure.exception(shown, self.location)))
+        self.stop(summary(failure.exception(shown, self.location)))
         self.start(passed)
 
     def diverge(self, selector: Any, arms: Sequence[Action]) -> list[Any]:
@@ -207,7 +189,7 @@ class _Qir(Arithmetic):
                 # An arm that always raises becomes a call of `fail`, and does not reach the join.
                 restore()
                 errors.append(raised)
-                self.stop(_message(raised.error))
+                self.stop(summary(raised.error))
                 continue
             sources.append(self.label)
             after |= self.used
@@ -220,9 +202,9 @@ class _Qir(Arithmetic):
 
     def keep(self, node: Node, count: Any, carries: list[Any]) -> list[Any]:
         """The test follows the body, so the loop's results are what the body yields."""
-        assert isinstance(node.op, ops.Loop)
         initial, varying, entry = flattened(carries), set[int](), self.label
-        kind = OPEN_LOOP if node.op.conditional or is_late(count) else COUNTED_LOOP
+        conditions = len(ops.boundary(node).controls)
+        kind = profiles.OPEN_LOOP if conditions or is_late(count) else profiles.COUNTED_LOOP
         self.has_loops = True
         # A fixed point: write the body again until each carry that changes has a phi.
         while True:
@@ -236,11 +218,11 @@ class _Qir(Arithmetic):
             if self.reversing:
                 last = self.ufunc("subtract", INT64, count, 1)
                 position = self.ufunc("subtract", INT64, last, counter)
-            results = self.walk(node.regions[0], [position, *refilled(carries, current)])
+            results = self.walk(node.body, [position, *refilled(carries, current)])
             self.location, following = node.location, flattened(results)
             require_shapes(carries, results)
             # The condition is true in every iteration.
-            places = range(node.op.conditional, len(initial))
+            places = range(conditions, len(initial))
             changed = {k for k in places if not same(current[k], following[k])}
             if changed and self.reversing:
                 raise Inexpressible("the adjoint of a loop whose end depends on a measurement")
@@ -251,7 +233,7 @@ class _Qir(Arithmetic):
             self.used = used
         done, end = self.ufunc("add", INT64, counter, 1), self.fresh("end")
         tests = [] if count is None else [self.ufunc("less", INT64, done, count)]
-        going = self.folded("bitwise_and", BOOL, [*tests, *following[: node.op.conditional]])
+        going = self.folded("bitwise_and", BOOL, [*tests, *following[:conditions]])
         self.block.append(f"  br {typed(going)}, label %{head}, label %{end}")
         # The phis need the values at the body's end, so they are put in last.
         phis = [(counter, np.int64(0), done)]
@@ -301,7 +283,7 @@ class _Qir(Arithmetic):
                 parts = [self.where(hit, new, old) for hit, old in zip(hits, parts, strict=True)]
             return [assembled(parts, base.shape)]
         # Any other op is lowered to simpler ones, which are walked in its place.
-        builder = Builder()
+        builder = ir.Builder()
         builder.location = node.location
         results = op.lower(builder, node) if isinstance(op, ops.Composite) else None
         if results is None and isinstance(op, ops.MatMul):
@@ -318,10 +300,10 @@ class _Qir(Arithmetic):
         gathered: Sequence[Any] = (),
     ) -> Iterator[Any]:
         """Where in the flattened array each element of the window is."""
-        offset = linear_offset(index, dense_strides(tuple(map(Size.of, array))))
+        offset = ir.linear_offset(index, ir.dense_strides(tuple(map(Size.of, array))))
         for position in np.ndindex(window):
             numbers = [*map(np.int64, position), *(each[position] for each in gathered)]
-            axes: dict[Atom, Any] = {axis(k): number for k, number in enumerate(numbers)}
+            axes: dict[ir.Atom, Any] = {ir.axis(k): number for k, number in enumerate(numbers)}
             yield self.number(offset, axes)
 
     # The text
@@ -333,9 +315,8 @@ class _Qir(Arithmetic):
             self.perform("rt__tuple_record_output", f"i64 {len(groups)}", self.string("output"))
         for label, entries in groups.items():
             container = "array" if len({kind for _, kind, _ in entries}) == 1 else "tuple"
-            self.perform(
-                f"rt__{container}_record_output", f"i64 {len(entries)}", self.string(label)
-            )
+            count = f"i64 {len(entries)}"
+            self.perform(f"rt__{container}_record_output", count, self.string(label))
             for k, kind, argument in entries:
                 self.perform(f"rt__{kind}_record_output", argument, self.string(f"{label}[{k}]"))
 
@@ -345,9 +326,7 @@ class _Qir(Arithmetic):
         def recorded(value: Any) -> str:
             if not is_late(value):
                 return repr(value.item())
-            kind, dtype = {"b": ("bool", BOOL), "f": ("double", FLOAT64)}.get(
-                value.dtype.kind, ("int", INT64)
-            )
+            kind, dtype = _RECORDED.get(value.dtype.kind, ("int", INT64))
             wide = value if value.dtype == dtype else self.converted(value, dtype)
             values.append((len(values), kind, typed(wide)))
             name = f"value[{len(values) - 1}]"
@@ -362,8 +341,8 @@ class _Qir(Arithmetic):
         mid = [(k, "result", self.pointer(k)) for k in range(self.bits)]
         final = [(wire, "result", result) for wire, result in finals.items()]
         self.record({"mid": mid, "final": final, "value": values})
-        self.profile, flags = profile_of(self.block)
-        if self.profile == BASE:
+        self.profile, flags = profiles.profile_of(self.block)
+        if self.profile == profiles.BASE:
             # That profile asks for four blocks, each with its own kind of call.
             for place, label in ((recording, "output"), (measuring, "measurements"), (0, "body")):
                 self.block[place:place] = [f"  br label %{label}", f"{label}:"]
@@ -413,11 +392,6 @@ def _with_attributes(declaration: str) -> str:
     for start, access in _RESULT_ACCESS.items():
         declaration = declaration.replace(start, start + access)
     return f"{declaration} #1" if re.search(r"__(mz|reset)__body", declaration) else declaration
-
-
-def _message(error: BaseException) -> str:
-    """Without the path of the user's file, which is of no use on another machine."""
-    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def _phi(parts: Sequence[Any], sources: Sequence[str]) -> str:
