@@ -69,6 +69,7 @@ def _final(final: FinalMeasurement) -> Symbol:
 def _columns(symbols: Sequence[Symbol], rows: dict[int, int]) -> list[list[Symbol]]:
     """Each symbol goes in the first column after all that it would cross."""
     columns: list[list[Symbol]] = []
+    # For each row, the first column that nothing crosses.
     free = [0] * len(rows)
     for symbol in filter(None, symbols):
         placed = {rows[wire]: label for wire, label in symbol.items()}

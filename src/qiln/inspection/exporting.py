@@ -48,6 +48,7 @@ def export(function: Callable[..., Any] | Program, format: str) -> Callable[...,
     def text(*args: Any, **kwargs: Any) -> str:
         program = as_job(function) if isinstance(function, Program) else capture(*args, **kwargs)
         program = resolve_platform(without_ownership(program))
+        # The QNodes' own passes run first, and then those of the function's pipelines.
         for name, *_ in (["apply-transform-sequence"], *passes):
             program = PASSES[name](program)
         return exported(program, format, lambda: flat_values(program, args, kwargs))

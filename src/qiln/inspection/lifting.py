@@ -91,6 +91,7 @@ def as_job(program: Program) -> Program:
         problem = "only the program of a QNode that returns just measurements can be exported"
         raise CompileError(f"{problem}. {_ADVICE}", circuit.location)
     body = _lifted(Builder(), circuit.body, shots, found)
+    # The job gives all that its region defines. Dead code elimination prunes that.
     defined = [var for node in body.nodes for var in node.results]
     region = ir.Cloning().region(Region((), body.nodes, defined))
     job_op = ops.Job(op.label, op.wires, False, op.passes)
@@ -106,6 +107,7 @@ def as_job(program: Program) -> Program:
         forms=forms,
     )
     try:
+        # If the circuit itself uses the random numbers, it now has an undefined value.
         ir.verify(lifted := eliminate_dead_code(lifted))
     except ir.VerifyError:
         problem = "a circuit that draws random numbers cannot be exported"

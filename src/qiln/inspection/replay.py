@@ -180,6 +180,7 @@ class Replay:
         op = new.op
         assert isinstance(op, ops.Gate)
         params, wires, controls, values = op.parts(new)
+        # A rule gets a list of wires, or one array if some of them are a vector.
         given: Any = [int(w.value) if isinstance(w, Const) else wrap(w, not w.shape) for w in wires]
         if any(wire.shape for wire in wires):
             given = np.hstack(given)
@@ -206,6 +207,7 @@ class Replay:
                 going.assign(carries[0].value)
 
         limit = cloning.shape(node.sizes)[0].clamped() if node.sizes else None
+        # The tracer's own loop also carries whatever the rules write.
         loop = flow.Loop(key, limit, going, iteration, {carry.name: carry for carry in carries})
         loop.stays_rolled = True
         try:
@@ -220,6 +222,7 @@ class Replay:
     def scoped(self, node: Node, cloning: Cloning) -> None:
         span, operands = Span(), cloning.operands(node.operands)
         if node.op.contains:
+            # The rules must see the gates that the circuit's passes leave.
             node = with_passes_applied(node)
             # Wires are positions by now, so a rule's gates are checked against the count alone.
             count = operands[1 if isinstance(node.op, ops.Circuit) else 0]

@@ -107,6 +107,7 @@ class Watcher:
                 continue  # An interpreter has rewritten a circuit that was being watched.
             if node.regions and not node.op.contains:
                 node = node.replace(regions=list(map(self.region, node.regions)))
+            # The region reports its bare gates, and `leave` then applies the modifier to them.
             if isinstance(node.op, ops.Modified):
                 report = partial(self.report, node)
                 nodes += [report(self.enter, ()), node, report(self.leave, node.operands)]
@@ -119,6 +120,7 @@ class Watcher:
 
     def begin(self, node: Any, qubits: Any, shots: Any) -> None:
         watched = Watched(node.op.wires or list(map(str, range(qubits))), int(shots) or None)
+        # A later shot or path replaces the earlier one, with the circuits that it called.
         self.circuits[self._firsts[len(self._running)] :] = [watched]
         self._running.append(watched)
 
@@ -132,6 +134,7 @@ class Watcher:
         if op.has_masks:
             wires, word = list(letters := letters_of(*wires)), "".join(letters.values())
         pairs = tuple(zip(_flat(controls), _flat(bits), strict=True))
+        # An array is copied, since it must outlast this report.
         numbers = tuple(np.array(param)[()] for param in params)
         operation = Operation(op.gate, tuple(wires), numbers, pairs, op.inverse, word)
         self._running[-1].operations.append(operation)

@@ -130,6 +130,7 @@ def listed(wires: Any) -> Any:
 def memory_limit() -> int:
     """The bytes of memory that this process can have."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    # A container's limit is in one of these files, for cgroups v2 and v1.
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         path = Path("/sys/fs/cgroup", name)
         if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdecimal():
@@ -203,6 +204,7 @@ class Run:
         insist(count >= 1, ValueError, "a device needs at least one wire, not {0}", count)
         if simulator is None:
             return Type(self.device.c_dtype, (Size.of(1),))
+        # Wires are bits of an int64 mask, whatever the memory allows.
         most = min(simulator.most_qubits(memory_limit()), MAX_QUBITS)
         most = _MOST_WATCHED if self.trace.options.watcher else most
         needed = simulator.memory(count)
@@ -241,6 +243,7 @@ class Run:
     def _run_time_positions(self, wires: Any) -> Any:
         positions = wires
         if self.labels is not None:
+            # A wire that matches no label keeps the position -1, and fails the check below.
             positions = wires * 0 - 1
             for k, label in enumerate(self.labels):
                 if isinstance(label, int):
@@ -295,6 +298,7 @@ class Run:
                     self._repeated(position != other, position)
 
     def _repeated(self, distinct: Any, position: Any) -> None:
+        # Only a check that may fail needs its message.
         if distinct is True:
             return
         name = "{0}"

@@ -64,6 +64,7 @@ class _Executions(dict[Hashable, _Learnt]):
 class Execution:
     def __init__(self, settings: Settings, name: str, body: Callable[[], Any]) -> None:
         self.settings, self.name, self.body, self.trace = settings, name, body, current()
+        # The key tells apart the calls of one QNode from different places.
         self.learnt = self.trace.plan[_Executions].setdefault(
             (name, self.trace.location, self.trace.stack.path), _Learnt()
         )
@@ -130,6 +131,7 @@ class Execution:
             # These two are the same in every shot.
             rest = tally.width, tally.all_outcomes
             width, outcomes = with_values(rest, (each[0] for each in values_in(rest, "")))
+            # `null.qubit` gives moments at once, and no samples to average.
             if self.settings.device.name == NULL and not tally.kind.is_per_shot:
                 return replace(tally, data=tally.data[0])
             return averaged(Tally(tally.kind, kept(tally.data[:, 0]), width, outcomes))
@@ -141,6 +143,7 @@ class Execution:
         learnt, trace = self.learnt, self.trace
 
         def deciding(postselects: bool) -> Any:
+            # The loop around the circuit depends on these facts, so a change needs a new trace.
             if not learnt.measures or postselects > learnt.postselects:
                 learnt.measures, learnt.postselects = True, learnt.postselects or postselects
                 raise Retrace
@@ -270,6 +273,7 @@ class Execution:
         leaves = values_in(tuple(requests), "")
 
         def plain(angles: Any, coefficients: Sequence[Any], words: Any) -> list[Any]:
+            # Only the values that may vary are arguments of the custom function.
             given = dict(enumerate(leaves)) | dict(zip(varied, coefficients, strict=True))
             angles, others = operand_of(angles), with_values(tuple(requests), given.values())
             found = tallies(angles, others, Generator(words) if words else None)

@@ -31,6 +31,7 @@ def _modify(
     finally:
         run.modifiers.pop()
     if inverse:
+        # The adjoint uses its wires in the opposite order.
         run.uses[first_use:] = reversed(run.uses[first_use:])
     quantum = [node for node in span.nodes if Effect.QUANTUM in node.effects]
     # A single gate takes the modifier itself, so that the passes on gates can see it.

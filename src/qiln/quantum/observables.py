@@ -162,6 +162,7 @@ def _made(weights: Any, flips: Any, signs: Any, names: Sequence[Hashable]) -> Pa
 def word(letter: str, wire: Any) -> PauliSum:
     """One of X, Y, Z, I and H on one wire."""
     run = maybe_running()
+    # A run-time wire can only be a bit's own number, so other labels must be known now.
     if isinstance(wire, Choice):
         wire = wire.items[operator.index(integer(wire.index))]
     elif isinstance(wire, Tracer) and run and any(map(_is_large, run.labels or ())):
@@ -171,6 +172,7 @@ def word(letter: str, wire: Any) -> PauliSum:
     names = () if isinstance(wire, Tracer) or _is_small(wire) or letter == "I" else (wire,)
     if is_value(wire) and not names and letter != "I":
         insist((wire >= 0) & (wire < _TOP_BIT), ValueError, "wire {0} is not on the device", wire)
+    # A label is the first of the word's names, so it takes the top bit.
     bit = 0 if letter == "I" else np.left_shift(np.int64(1), _TOP_BIT if names else wire)
     flips, signs = (array([bit * (letter in both)], INT64) for both in gates.MASK_LETTERS)
     return _made(np.ones(1, COMPLEX128), flips, signs, names)
@@ -254,6 +256,7 @@ def Hamiltonian(
     if not parts:
         return summed()
     weights, flips, signs = (np.concatenate(each) for each in zip(*parts, strict=True))
+    # An observable of several words repeats its coefficient for each.
     counts = [length(each[0]) for each in parts]
     if all(isinstance(count, int) and count == 1 for count in counts):
         return _made(weights * coeffs, flips, signs, names)

@@ -77,6 +77,7 @@ class Applied(Operator, Handle):
         observes = isinstance(other, Applied) and self.value and other.value
         if not isinstance(other, Applied) or (observes and not (self.is_here and other.is_here)):
             return pauli_product(self, other)
+        # The right factor acts first, so both are applied again in that order.
         self.withdraw()
         other.withdraw()
         value = (lambda: pauli_product(self, other)) if observes else None
@@ -160,6 +161,7 @@ class GateType(Interpreted):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             given = self.__signature__.bind(*args, **kwargs)
+            # PennyLane's `id` is last, so a surplus positional argument would land in it.
             if not isinstance(given.arguments.get("id"), str | None):
                 raise TypeError("too many positional arguments")
         except TypeError as error:
@@ -254,6 +256,7 @@ def control_values(values: Any, positions: Sequence[Any]) -> list[Operand]:
     """One operand for each of the positions, which are numbers or one vector."""
     count = count_of(positions)
     if values is None:
+        # `p == p` is a vector of True with the size of `p`.
         return operands_of([p == p if rank(p) else True for p in positions], BOOL)
     values = array([int(bit) for bit in values] if isinstance(values, str) else values)
     values = values if rank(values) else values[None]

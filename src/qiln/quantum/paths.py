@@ -49,6 +49,7 @@ class Sampled:
     def note(self, outcome: Any, probability: Any, wanted: Any) -> None:
         forbid(_BIASED, probability)
         if wanted is None:
+            # After an outcome that was left to chance, forcing a later one would bias it.
             self.certain = self.certain & bool(probability > 1 - CUTOFF)
         elif outcome != wanted:
             if self.certain:
@@ -87,6 +88,7 @@ class Replayed:
         if self.depth < len(self.choices):
             return _ONE if self.choices[self.depth] == _TOOK_ONE else _ZERO
         if self.weight > 2 * CUTOFF:
+            # This takes 0, unless the path would then be less likely than the cutoff.
             return 1 - CUTOFF / self.weight
         # The path no longer counts, but it must end, so outcomes come at their usual rates.
         return self.depth * 0.6180339887498949 % 1
@@ -154,6 +156,7 @@ def shifted(
         else:
             pairs = 1 if step is not None or rate == 1 or (is_whole and not is_state) else 2
         for j in range(2 * pairs):
+            # Even `j` shift forwards and odd ones backwards. The second pair goes further.
             sign, other = 1 - j % 2 * 2, angles.copy()
             other[k] += sign * ((0.5 + j // 2) * math.pi if step is None else step)
             factor = 0.5 / step if step is not None else 0.5 if pairs == 1 else _FOUR_TERMS[j // 2]

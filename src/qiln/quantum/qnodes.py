@@ -98,6 +98,7 @@ class QNode(Interpreted, Portable, kind="qnode"):
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
+        # The copy must not share the compiled function that is cached on this one.
         vars(other).update((k, v) for k, v in vars(self).items() if k != "__transformed__")
         other._settings = self._settings
         return other

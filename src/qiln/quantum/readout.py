@@ -51,6 +51,7 @@ def weighted(result: Any, weight: Any, total: Any = None) -> Any:
     """`total + weight * result` for the numbers and arrays of two trees."""
 
     def scaled(value: Any) -> Any:
+        # A weight of float64 must not widen an array of single precision.
         product = np.multiply(value, weight)
         return product.astype(value.dtype) if rank(value) and dtype(value).kind in "fc" else product
 
@@ -99,6 +100,7 @@ def tally_of_values(request: Measurement, shots: Any) -> Tally:
     """A value that the function has computed is the same for all the shots of one path."""
     kind, value, width = request.kind, request.subject[0], None
     if kind.is_distribution or (kind is FinalKind.counts and rank(value)):
+        # A list of outcomes stands for the basis state with those bits.
         value = (value if rank(value) else value[None]).astype(INT64)
         insist(np.all(value >> 1 == 0), ValueError, f"{kind} takes a list of outcomes, each 0 or 1")
         value, width = numbers_of(value), length(value)
@@ -171,6 +173,7 @@ def unsimulated(request: Measurement, shots: Any) -> Tally:
         return Tally(kind, samples, width, request.all_outcomes and width is not None)
     if width is None:
         return Tally(kind, traced(np.zeros(2)) if kind is FinalKind.var else np.float64(0))
+    # The vector of the first basis state.
     first = call_with(np.eye, 1, 1 << width)[0]
     row = first.astype(COMPLEX128) if kind.reads_state else first
     return Tally(kind, np.outer(row, first) if kind.axes == 2 else row)

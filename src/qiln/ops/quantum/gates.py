@@ -25,6 +25,7 @@ class Core(NamedTuple):
     @property
     def series(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The constant part, and the factors of the cosine and the sine."""
+        # With S = generator / frequency, the exponential is I + S sin(t) + S S (1 - cos(t)).
         sine = self.generator / (self.frequency or 1)
         # `dot` suits a small thread, whereas `@` takes 20 kB of the stack.
         cosine = -sine.dot(sine)
@@ -166,5 +167,6 @@ def shown_name(gate: str, controls: int, inverse: bool, all_ones: bool = True) -
 def letters_of(flips: int, signs: int) -> dict[int, str]:
     """The wires and letters of the Pauli word with these masks."""
     wires = range((flips | signs).bit_length())
+    # X has a flip, Z a sign, and Y both.
     letters = {wire: "IXZY"[(flips >> wire & 1) + 2 * (signs >> wire & 1)] for wire in wires}
     return {wire: letter for wire, letter in letters.items() if letter != "I"}

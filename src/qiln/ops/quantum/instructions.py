@@ -83,6 +83,7 @@ class Gate(Quantum):
     word: str | None = None
 
     def attributes(self) -> dict[str, Any]:
+        # The text leaves out the attributes that have their defaults.
         return {k: v for k, v in super().attributes().items() if v or k == "wires"}
 
     @property
