@@ -1,1 +1,4 @@
-"""The public functions, which tie tracing, the passes and the back ends together."""
+"""The public functions, which tie tracing, the passes and the back ends together.
+
+`jit` starts traces and compiles them. `autodiff`, `vmap`, `lax` and `control` act inside a trace.
+"""

@@ -179,7 +179,7 @@ def settings_of(function: Callable[..., Any]) -> tuple[Signature, Options, list[
     signature = Signature(function, None, None, None)
     if not isinstance(inner, Compiled):
         return signature, Options(), []
-    passes = circuit_passes(inner._route.pipelines)
+    passes = circuit_passes(inner._build_options.pipelines)
     return inner._signature if inner is function else signature, inner._options, passes
 
 
@@ -188,7 +188,7 @@ def watching(function: Callable[..., Any]) -> Callable[..., list[Watched]]:
         raise TypeError(_UNSEEN)
     signature, options, passes = settings_of(function)
     watcher = Watcher(passes)
-    compiled = Compiled(_Unused(function), signature, replace(options, watcher=watcher))
+    compiled: Any = Compiled(_Unused(function), signature, replace(options, watcher=watcher))
 
     def circuits(*args: Any, **kwargs: Any) -> list[Watched]:
         watcher.reset()

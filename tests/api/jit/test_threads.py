@@ -18,7 +18,7 @@ import pytest
 from oracle import define, rand, same
 
 import qiln
-from qiln.api.jit import turns
+from qiln.api.jit import compile_queue
 
 
 def norm(x):
@@ -153,8 +153,8 @@ def test_what_changes_between_a_trace_and_its_call_is_traced_again():
 
 PHASES = {
     "tracing": (sys.modules["qiln.trace.entry"], "interpret"),
-    "optimising": (sys.modules["qiln.api.jit.compiled"], "stages"),
-    "llvm": (sys.modules["qiln.api.jit.compiled"], "Executable"),
+    "optimising": (sys.modules["qiln.api.jit.variants"], "stages"),
+    "llvm": (sys.modules["qiln.api.jit.dispatcher"], "Executable"),
 }
 
 
@@ -376,6 +376,8 @@ def test_a_child_forked_while_a_trace_waits_for_it(monkeypatch):
 def test_warnings_are_issued_once_compiling_is_over(monkeypatch):
     seen = []
     with warnings.catch_warnings(action="always"):
-        monkeypatch.setattr(warnings, "showwarning", lambda *_: seen.append(list(turns._queue)))
+        monkeypatch.setattr(
+            warnings, "showwarning", lambda *_: seen.append(list(compile_queue._queue))
+        )
         qiln.jit(lambda x: np.i0(x))(np.ones(2))
     assert seen == [[]]

@@ -21,7 +21,7 @@ import pytest
 from oracle import define, rand, same
 
 import qiln
-from qiln.api.pickling import capsules, pickles
+from qiln.api.pickling import by_value, pickles
 
 HERE = Path(__file__).parent
 
@@ -99,7 +99,7 @@ def test_errors_keep_their_line():
 def test_a_function_without_source_needs_the_same_python(monkeypatch):
     data = pickle.dumps(qiln.jit(eval("lambda x: x * 2", {"__name__": "nowhere"})))
     assert pickle.loads(data)(2) == 4
-    monkeypatch.setattr(capsules, "MAGIC_NUMBER", b"1234")
+    monkeypatch.setattr(by_value, "MAGIC_NUMBER", b"1234")
     with pytest.raises(pickle.UnpicklingError, match=r"<lambda> had no source.*only Python 3\.1"):
         pickle.loads(data)
 

@@ -1,6 +1,5 @@
 """`grad` and the other derivatives."""
 
-from qiln.api.autodiff import derivatives, jacobians
 from qiln.api.autodiff.custom import checkpoint, custom_jvp, custom_vjp
 from qiln.api.autodiff.derivatives import (
     grad,

@@ -1,4 +1,21 @@
-"""Functions that say how they are to be differentiated. Otherwise they run as they are."""
+"""`checkpoint`, `custom_jvp` and `custom_vjp`: functions that say how to differentiate them.
+
+None of them changes what a call computes. Where no derivative can reach the call, it is plain.
+
+`checkpoint` encloses the call's nodes in one node, which reverse mode runs again:
+
+>>> print(qiln.grad(qiln.checkpoint(lambda x: x**3))(2.0))
+12.0
+
+A custom derivative becomes a `custom` node, with one region for the body and one for the rule:
+
+>>> rounded = qiln.custom_jvp(lambda x: np.round(x))
+>>> rounded.defjvps(lambda tangent, result, x: tangent)
+>>> print(*qiln.value_and_grad(rounded)(2.4))
+2.0 1.0
+
+The rule is traced at the call, since the variables that it closes over may change afterwards.
+"""
 
 from __future__ import annotations
 
@@ -8,57 +25,32 @@ from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
-from qiln import ops
-from qiln.api.autodiff.linear import filled, slots, tangents_for
-from qiln.api.jit import (
-    Span,
-    at,
-    conformed,
-    is_leaf,
-    is_value,
-    marked,
-    matched,
-    operand_of,
-    splice,
-    stand_in,
-    type_of,
-    unified,
-    values_in,
-    with_values,
-)
+from qiln import ir, ops
+from qiln.api import core
+from qiln.api.autodiff.linear import filled, inexact_types, slots, tangents_for
+from qiln.api.core import at, is_leaf, is_value, stand_in, unified, value_leaves, with_values
 from qiln.api.pickling import Portable, Saved
-from qiln.ir import (
-    INT64,
-    TRUE,
-    Block,
-    Cloning,
-    Const,
-    Node,
-    Operand,
-    Region,
-    Var,
-    is_inexact,
-    signature_of,
-    tree,
-)
+from qiln.ir import Block, Node, Operand, Region, Var, is_inexact, signature_of, tree
 from qiln.trace.calls import Inlined, Interpreted, adopt, aware, call, held_by
 from qiln.trace.control import Recursions, describe, flow
 from qiln.trace.core import Array, Scope, States, Unreachable, active, current
-from qiln.trace.values import born
 
 Function = Callable[..., Any]
+_Code = Callable[[], list[Operand]]
+_Applied = tuple[Any, Callable[[Any], list[Operand]]]
+"""A rule's result, and a function from that result in its final types to its tangents."""
 
 
 class _Wrapper(Interpreted, Portable):
+    """Calls the function plainly, unless the call may come to be differentiated."""
+
     __wrapped__: Function
     __name__ = "function"
 
     def __init__(self, fun: Function) -> None:
         if not callable(fun):
             raise TypeError(f"expected a function, not {type(fun).__name__}")
-        functools.update_wrapper(self, fun, updated=())
-        if active.get() is not None:
-            born(self)
+        functools.update_wrapper(core.born_if_traced(self), fun, updated=())
 
     def _saved(self) -> Saved:
         return {}, (self.__wrapped__,)
@@ -80,8 +72,8 @@ class _Wrapper(Interpreted, Portable):
 
 class _Checkpointed(_Wrapper, kind="checkpoint"):
     def _trace(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        span, result = Span(), call(function, args, kwargs)
-        span.enclose(ops.Checkpoint(), [Const(0, INT64)])
+        span, result = core.Span(), call(function, args, kwargs)
+        span.enclose(ops.Checkpoint(), [ir.Const(0, ir.INT64)])
         return result
 
 
@@ -102,10 +94,13 @@ def checkpoint(
     return checkpoint if fun is None else _Checkpointed(fun)
 
 
-def _isolated(name: str, body: Callable[[], list[Operand]]) -> tuple[Block, list[Operand] | None]:
-    """Trace code that may be left out, or run again. It gives None if it always raises."""
+def _isolated(name: str, body: _Code) -> tuple[Block, list[Operand] | None]:
+    """Trace code into a block of its own. The results are None if it always raises.
+
+    A derivative may skip such code or run it again, so it must not write to anything outside.
+    """
     trace, results = current(), []
-    scope = Scope(trace.scope, Block(trace.block), selector=TRUE, is_isolated=True)
+    scope = Scope(trace.scope, Block(trace.block), selector=ir.TRUE, is_isolated=True)
     finals = flow.run_in(scope, lambda: results.append(body()))
     if finals or any(trace.scope.within(storage.scope) for storage in scope[States]):
         trace.refuse(
@@ -115,20 +110,15 @@ def _isolated(name: str, body: Callable[[], list[Operand]]) -> tuple[Block, list
     return scope.block, results[0] if results else None
 
 
-def _region(
-    name: str,
-    params: Sequence[Var],
-    body: Callable[[], list[Operand]],
-    like: Callable[[], list[Operand]],
-) -> Region:
-    """`like` gives values of the right types, for a body that never gets as far."""
+def _region(name: str, params: Sequence[Var], body: _Code, like: _Code) -> Region:
+    """Isolated code as a region. If the body always raises, `like` gives results of its types."""
     block, results = _isolated(name, body)
     with current().inside(block):
         return block.region(params, like() if results is None else results)
 
 
-def _pair(result: Any, what: str) -> Sequence[Any]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
+def _pair(result: Any, what: str) -> Any:
+    if not core.is_pair(result):
         raise TypeError(f"{what}, not {describe(result)}")
     return result
 
@@ -153,6 +143,7 @@ class _Custom(_Wrapper):
         self._rules = held[1]
 
     def _positional(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """All arguments by position, defaults included, which is how a rule gets them."""
         written = isinstance(function, FunctionType | MethodType | Interpreted | Inlined)
         bound = signature_of(function if written else lambda *args: None).bind(*args, **kwargs)
         bound.apply_defaults()
@@ -174,53 +165,48 @@ class _Custom(_Wrapper):
         args = list(map(unified, args))
         varied = [k for k in range(len(args)) if k not in self._nondiff]
         primals = tuple(args[k] for k in varied)
-        leaves = values_in(primals, f"an argument of {name}")
-        variables = list(map(marked, leaves))
-        primals = with_values(primals, map(stand_in, leaves, variables))
-        args = list((dict(enumerate(args)) | dict(zip(varied, primals, strict=True))).values())
-        outputs: list[Any] = []
+        leaves = core.values_in(primals, f"an argument of {name}")
+        variables = list(map(core.marked, leaves))
+        passed = list(map(stand_in, leaves, variables))
+        primals = with_values(primals, passed)
+        args, output = core.with_items(args, varied, primals), None
 
         def body() -> list[Operand]:
-            outputs.append(unified(call(function, args, {})))
-            return list(map(operand_of, values_in(outputs[0], f"the result of {name}")))
+            nonlocal output
+            output = unified(call(function, args, {}))
+            return list(map(core.operand_of, core.values_in(output, f"the result of {name}")))
 
-        # A derivative takes the rule in place of the body, and so never looks inside it.
-        order, running, trace.derivatives.order = (
-            trace.derivatives.order,
-            trace[Recursions].running,
-            0,
-        )
-        try:
+        # A derivative takes the rule in place of the body, and so never looks inside the body.
+        state = trace.derivatives
+        with core.assigned(state, order=0):
             block, values = _isolated(name, body)
             if values is None:
-                splice(block.nodes)
+                core.splice(block.nodes)
                 raise Unreachable
             carries = ops.Carries(values, block.region((), ()).defines)
             with trace.inside(block):
                 regions = [block.region((), carries.pack(trace, values))]
-            if order:
-                # A rule that calls its own function is no recursion: it ends when the order does.
-                trace.derivatives.order, trace[Recursions].running = order - 1, {}
-                tangents = [Var(var.type, "tangent") for var in variables if is_inexact(var)]
-                regions.append(self._rule(rules, args, primals, tangents, outputs[0], carries))
-        finally:
-            trace.derivatives.order, trace[Recursions].running = order, running
+        # The rule serves one derivative, and is differentiated by the others. If it calls its own
+        # function, that is no recursion: the nesting ends when the order reaches zero.
+        with (
+            core.assigned(state, order=state.order - 1),
+            core.assigned(trace[Recursions], running={}),
+        ):
+            tangents = [Var(var.type, "tangent") for var in variables if is_inexact(var)]
+            regions.append(self._rule(rules, args, primals, tangents, output, carries))
         results = carries.variables()
         trace.keep(Node(ops.Custom(name), variables, results, (), regions, trace.location))
         for size in (size for result in results for size in result.shape):
             trace.facts.assume_extent(size)
-        given = values_in(outputs[0], "")
+        given = value_leaves(output)
         found = list(map(stand_in, given, carries.unpack(results)))
-        for (result, own), (leaf, passed) in itertools.product(
-            zip(found, given, strict=True), zip(leaves, values_in(primals, ""), strict=True)
-        ):
-            if (
-                isinstance(own, Array)
-                and isinstance(passed, Array)
-                and any(own.storage.relation(passed.storage))
-            ):
-                result.storage.overlaps(leaf.storage, TRUE)  # In a plain call they share memory.
-        return with_values(outputs[0], found)
+        # If the body returns a view of an argument, the result shares that argument's memory.
+        pairs = itertools.product(zip(found, given, strict=True), zip(leaves, passed, strict=True))
+        for (result, inner_result), (leaf, inner_leaf) in pairs:
+            are_arrays = isinstance(inner_result, Array) and isinstance(inner_leaf, Array)
+            if are_arrays and any(inner_result.storage.relation(inner_leaf.storage)):
+                result.storage.overlaps(leaf.storage, ir.TRUE)
+        return with_values(output, found)
 
     def _rule(
         self,
@@ -231,27 +217,31 @@ class _Custom(_Wrapper):
         output: Any,
         carries: ops.Carries,
     ) -> Region:
+        """The region from the arguments' tangents to the result, followed by its tangents."""
         trace, name = current(), self.__name__
 
         def body() -> list[Operand]:
             value, derivative = self._apply(rules, args, primals, tangents)
             found = []
-            for path, wanted, given in matched(output, unified(value)):
+            for path, wanted, given in core.matched(output, unified(value)):
                 if is_value(wanted) != is_value(given) or not (is_leaf(wanted) and is_leaf(given)):
                     raise TypeError(
                         f"the rule of {name} must give a result like the function's, but{at(path)} "
                         f"it gives {describe(given)} for {describe(wanted)}"
                     )
-                found += [(path, given)] * is_value(wanted)
+                if is_value(wanted):
+                    found.append((path, given))
             values = []
             for (path, given), (type, loose) in zip(found, carries.types, strict=True):
-                own = type_of(given).shape
+                # A size that only the body computes is taken from the rule's own result.
+                own = core.type_of(given).shape
                 if len(own) == len(type.shape):
                     sizes = zip(own, type.shape, loose, strict=True)
                     type = type._replace(shape=tuple(a if flag else b for a, b, flag in sizes))
-                values.append(conformed(given, type, f"the result{at(path)} of the rule of {name}"))
+                what = f"the result{at(path)} of the rule of {name}"
+                values.append(core.conformed(given, type, what))
             packed = carries.pack(trace, values)
-            like = with_values(output, map(stand_in, values_in(output, ""), carries.unpack(packed)))
+            like = with_values(output, map(stand_in, value_leaves(output), carries.unpack(packed)))
             return [*packed, *derivative(like)]
 
         def anything() -> list[Operand]:
@@ -262,8 +252,7 @@ class _Custom(_Wrapper):
 
     def _apply(
         self, rules: Sequence[Any], args: Sequence[Any], primals: Any, tangents: Sequence[Var]
-    ) -> tuple[Any, Callable[[Any], list[Operand]]]:
-        """The rule's result, and a function from that, in its final types, to its tangents."""
+    ) -> _Applied:
         raise NotImplementedError
 
 
@@ -292,27 +281,23 @@ class custom_jvp(_Custom, kind="custom_jvp"):
 
     def _apply(
         self, rules: Sequence[Any], args: Sequence[Any], primals: Any, tangents: Sequence[Var]
-    ) -> tuple[Any, Callable[[Any], list[Operand]]]:
-        trace, what = current(), f"tangent that the rule of {self.__name__} gives"
-        given = filled(slots(primals), tangents, Cloning())
+    ) -> _Applied:
+        trace, name = current(), self.__name__
+        given = filled(slots(primals), tangents)
         if rules[0] == "whole":
             result = call(rules[1], [*(args[k] for k in self._nondiff), primals, given], {})
-            value, *parts = _pair(
-                result, f"the rule of {self.__name__} must give a result and its tangent"
-            )
+            value, *parts = _pair(result, f"the rule of {name} must give a result and its tangent")
         else:
             value, pairs = self(*primals), zip(rules[1:], given, strict=False)
             parts = [call(rule, [t, value, *primals], {}) for rule, t in pairs if rule is not None]
 
         def derivative(like: Any) -> list[Operand]:
-            template = slots(like)
-            columns = [tangents_for(template, part, what, Cloning()) for part in parts]
-            if not columns:
-                return [
-                    ops.zeros(trace, *s.type) for s in tree.leaves(template) if s and s.is_inexact
-                ]
+            what = f"tangent that the rule of {name} gives"
+            terms = [tangents_for(slots(like), part, what) for part in parts]
+            if not terms:
+                return [ops.zeros(trace, *type) for type in inexact_types(like)]
             add = functools.partial(ops.ufunc, trace, "add")
-            return [functools.reduce(add, each) for each in zip(*columns, strict=True)]
+            return [functools.reduce(add, each) for each in zip(*terms, strict=True)]
 
         return value, derivative
 
@@ -333,22 +318,20 @@ class custom_vjp(_Custom, kind="custom_vjp"):
 
     def _apply(
         self, rules: Sequence[Any], args: Sequence[Any], primals: Any, tangents: Sequence[Var]
-    ) -> tuple[Any, Callable[[Any], list[Operand]]]:
+    ) -> _Applied:
         trace, name, (forward, backward) = current(), self.__name__, rules
-        result = call(forward, args, {})
-        value, residuals = _pair(
-            result, f"the forward rule of {name} must give a result and residuals"
-        )
+        complaint = f"the forward rule of {name} must give a result and residuals"
+        value, residuals = _pair(call(forward, args, {}), complaint)
 
         def zeros() -> list[Operand]:
             return [ops.zeros(trace, *tangent.type) for tangent in tangents]
 
         def derivative(like: Any) -> list[Operand]:
-            types = [s.type for s in tree.leaves(slots(like)) if s and s.is_inexact]
+            types = inexact_types(like)
             cotangents, results = [Var(t, "cotangent") for t in types], list(map(Var, types))
 
             def transpose() -> list[Operand]:
-                given = filled(slots(like), cotangents, Cloning())
+                given = filled(slots(like), cotangents)
                 found = call(backward, [*(args[k] for k in self._nondiff), residuals, given], {})
                 if not isinstance(found, tuple | list) or len(found) != len(primals):
                     raise TypeError(
@@ -356,10 +339,9 @@ class custom_vjp(_Custom, kind="custom_vjp"):
                         f"its {len(primals)} arguments, not {describe(found)}"
                     )
                 what = f"cotangent that the backward rule of {name} gives"
-                return tangents_for(
-                    slots(primals), _with_zeros(primals, tuple(found)), what, Cloning()
-                )
+                return tangents_for(slots(primals), _with_zeros(primals, tuple(found)), what)
 
+            # The tangents come from a linear op that cannot be run, but only transposed.
             region = _region(name, cotangents, transpose, zeros)
             trace.keep(Node(ops.CustomLinear(), tangents, results, (), [region], trace.location))
             return [*results]
@@ -370,7 +352,7 @@ class custom_vjp(_Custom, kind="custom_vjp"):
 def _with_zeros(primal: Any, cotangent: Any) -> Any:
     """The cotangent with zeros wherever it has None."""
     if cotangent is None:
-        return filled(slots(primal), [None] * len(list(tree.leaves(primal))), Cloning())
+        return filled(slots(primal), [None] * len(list(tree.leaves(primal))))
     ours, theirs = tree.children(primal), tree.children(cotangent)
     if ours is None or theirs is None or ours.keys() != theirs.keys():
         return cotangent

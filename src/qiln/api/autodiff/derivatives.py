@@ -1,4 +1,20 @@
-"""`grad` and its relatives. They have JAX's signatures, and its convention for complex numbers."""
+"""`grad`, `jvp`, `vjp` and their relatives, with JAX's signatures and its rule for complex numbers.
+
+The derivative is that of the path which the call takes. The function's effects and writes happen
+exactly once, as in a plain call.
+
+>>> f = lambda x: x**3
+>>> print(qiln.grad(f)(2.0))
+12.0
+>>> print(*qiln.jvp(f, (2.0,), (0.5,)))
+8.0 6.0
+>>> y, pull_back = qiln.vjp(f, 2.0)
+>>> print(y, *pull_back(0.5))
+8.0 6.0
+
+Each rule records the call, and hands its nodes to `qiln.transforms`. Forward mode replaces them by
+nodes that also compute tangents. Reverse mode makes a `LinearMap` of those, and transposes it.
+"""
 
 from __future__ import annotations
 
@@ -9,33 +25,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qiln import ops, transforms
-from qiln.api.autodiff.linear import (
-    LinearMap,
-    filled,
-    refuse_custom_vjp,
-    require_fixed_integers,
-    slots,
-    tangents_for,
-)
-from qiln.api.jit import (
-    Recording,
-    dtype,
-    fresh,
-    is_array,
-    is_value,
-    operand_of,
-    pickled_as,
-    rank,
-    setting,
-    shape_text,
-    stand_in,
-    transformed,
-    type_of,
-    unified,
-    values_in,
-    with_values,
-)
-from qiln.ir import Builder, Cloning, Operand, is_inexact, tree
+from qiln.api import core
+from qiln.api.autodiff import linear
+from qiln.api.autodiff.linear import LinearMap, slots
+from qiln.api.autodiff.recording import Recording
+from qiln.api.core import dtype, is_value, unified
+from qiln.api.jit import pickled_as, transformed
+from qiln.ir import Builder, Cloning, Operand, tree
 from qiln.trace.calls import aware, call, inner_modes
 from qiln.trace.control import describe
 from qiln.trace.core import Tracer, active, current
@@ -44,7 +40,7 @@ Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 
 
-class Wanted(NamedTuple):
+class Request(NamedTuple):
     """The options of a derivative, and the name of the function that asks for it."""
 
     name: str
@@ -54,12 +50,13 @@ class Wanted(NamedTuple):
     allow_int: bool = False
 
     @staticmethod
-    def of(name: str, argnums: Argnums, *flags: bool) -> Wanted:
+    def of(name: str, argnums: Argnums, *flags: bool) -> Request:
         if isinstance(argnums, Sequence):
-            return Wanted(name, tuple(map(operator.index, argnums)), *map(bool, flags))
-        return Wanted(name, operator.index(argnums), *map(bool, flags))
+            return Request(name, tuple(map(operator.index, argnums)), *map(bool, flags))
+        return Request(name, operator.index(argnums), *map(bool, flags))
 
     def record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Recording:
+        """Check the arguments that are to be differentiated, and trace the call."""
         numbers = self.argnums if isinstance(self.argnums, tuple) else (self.argnums,)
         if not all(-len(args) <= k < len(args) for k in numbers):
             raise TypeError(
@@ -77,6 +74,7 @@ class Wanted(NamedTuple):
         return Recording(function, args, kwargs, positions, self.name in ("jacfwd", "jacrev"))
 
     def require(self, leaf: Any, kinds: str, side: str) -> None:
+        """Raise unless the leaf's dtype is of one of these kinds, as NumPy spells them."""
         if dtype(leaf).kind in kinds:
             return
         words = {"c": "complex-", "f": "real-", "fc": "real- or complex-"}[kinds]
@@ -90,6 +88,7 @@ class Wanted(NamedTuple):
         )
 
     def by_argnums(self, derivatives: tuple[Any, ...]) -> Any:
+        """The tuple of derivatives, or its only item if `argnums` is one number."""
         return derivatives if isinstance(self.argnums, tuple) else derivatives[0]
 
 
@@ -100,7 +99,7 @@ def _leaves(name: str, primals: Sequence[Any]) -> list[Any]:
                 f"{name} differentiates numbers and arrays, in tuples, lists, dicts, named tuples "
                 f"and dataclasses, but got {describe(leaf)}"
             )
-    return list(filter(is_value, tree.leaves(tuple(primals))))
+    return core.value_leaves(tuple(primals))
 
 
 def _record_all(name: str, function: Any, primals: Sequence[Any]) -> Recording:
@@ -113,23 +112,25 @@ def without_aux(result: Any, has_aux: bool) -> tuple[Any, tuple[Any, ...]]:
     """The output, and a tuple of the auxiliary data if there is any."""
     if not has_aux:
         return result, ()
-    if not isinstance(result, tuple | list) or len(result) != 2:
+    if not core.is_pair(result):
         raise TypeError(f"with has_aux, the function must return a pair, not {describe(result)}")
     return result[0], (result[1],)
 
 
-@pickled_as("grad", Wanted)
-def _gradient(function: Any, wanted: Wanted, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    recording = wanted.record(function, args, kwargs)
-    value, aux = without_aux(recording.result, wanted.has_aux)
-    if not is_value(value) or rank(value):
-        found = f"had shape {shape_text(value)}" if is_value(value) else f"was {describe(value)}"
+@pickled_as("grad", Request)
+def _gradient(function: Any, request: Request, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    recording = request.record(function, args, kwargs)
+    value, aux = without_aux(recording.result, request.has_aux)
+    if not is_value(value) or core.rank(value):
+        found = (
+            f"had shape {core.shape_text(value)}" if is_value(value) else f"was {describe(value)}"
+        )
         raise TypeError(f"Gradient only defined for scalar-output functions. Output {found}")
-    wanted.require(value, "c" if wanted.holomorphic else "f", "outputs")
-    linear = LinearMap(recording, value)
+    request.require(value, "c" if request.holomorphic else "f", "outputs")
+    derivative = LinearMap(recording, value)
     recording.write_back()
-    gradient = wanted.by_argnums(linear.backward(Cloning(), 1.0))
-    if wanted.name == "grad":
+    gradient = request.by_argnums(derivative.backward(Cloning(), 1.0))
+    if request.name == "grad":
         return (gradient, *aux) if aux else gradient
     return (value, *aux) if aux else value, gradient
 
@@ -150,7 +151,7 @@ def grad(
         holomorphic: The function is a holomorphic one from complex numbers to a complex number.
         allow_int: Integer inputs get zeros, and not an error.
     """
-    return transformed(_gradient, fun, Wanted.of("grad", argnums, has_aux, holomorphic, allow_int))
+    return transformed(_gradient, fun, Request.of("grad", argnums, has_aux, holomorphic, allow_int))
 
 
 @aware
@@ -162,28 +163,28 @@ def value_and_grad(
     allow_int: bool = False,
 ) -> Function:
     """Like `grad`, but gives the pair of the function's result and its gradient."""
-    wanted = Wanted.of("value_and_grad", argnums, has_aux, holomorphic, allow_int)
-    return transformed(_gradient, fun, wanted)
+    request = Request.of("value_and_grad", argnums, has_aux, holomorphic, allow_int)
+    return transformed(_gradient, fun, request)
 
 
 def _jvp(function: Any, has_aux: bool, args: Sequence[Any], _: Any) -> Any:
     primals, tangents = unified(tuple(map(tuple, args)))
-    given = tangents_for(slots(primals), tangents, "tangent", Cloning(), exact=True)
-    require_fixed_integers(slots(primals), tangents)
-    recording, builder = _record_all("jvp", function, primals), Builder()
+    given = linear.tangents_for(slots(primals), tangents, "tangent", exact=True)
+    linear.require_fixed_integers(slots(primals), tangents)
+    recording = _record_all("jvp", function, primals)
     output, aux = without_aux(recording.result, has_aux)
-    outputs = [o for o in map(operand_of, values_in(output, "the result")) if is_inexact(o)]
+    outputs = linear.inexact_operands(output)
 
     def push_forward(builder: Builder, seeds: Sequence[Operand]) -> Sequence[ops.Tangent]:
         paired = dict(zip(recording.seeds, seeds, strict=True))
         return transforms.jvp(builder, recording.nodes, paired, outputs)
 
-    builder.location = current().location
+    builder = core.scratch_builder(current().location)
     found = transforms.keeping_structural_zeros(builder, given, push_forward)
-    refuse_custom_vjp(builder.block.nodes)
+    linear.refuse_custom_vjp(builder.block.nodes)
     recording.replace(builder.block.nodes)
     recording.write_back()
-    tangent = recording.spread(output, filled(slots(output), found, Cloning()))
+    tangent = recording.spread(output, linear.filled(slots(output), found))
     return recording.with_objects(output), tangent, *recording.with_objects(aux)
 
 
@@ -200,18 +201,16 @@ def jvp(
 def _linearized(function: Any, options: tuple[str, bool], args: Sequence[Any], _: Any) -> Any:
     name, has_aux = options
     # The linear function may be differentiated later, and custom rules must reach that far.
-    current().derivatives.order += 1
-    try:
+    state = current().derivatives
+    with core.assigned(state, order=state.order + 1):
         recording = _record_all(name, function, args)
-    finally:
-        current().derivatives.order -= 1
-    if recording.variables and not recording.seeds:
-        Wanted(name).require(recording.variables[0], "fc", "inputs")
+    if recording.variables and not recording.seeds:  # All inputs are integers.
+        Request(name).require(recording.variables[0], "fc", "inputs")
     output, aux = without_aux(recording.result, has_aux)
-    linear = LinearMap(recording, output)
-    linear.mark_integers(recording, output)
+    derivative = LinearMap(recording, output)
+    derivative.mark_integers(recording, output)
     recording.write_back()
-    return output, linear.function(transposed=name == "vjp"), *aux
+    return output, derivative.function(transposed=name == "vjp"), *aux
 
 
 @aware
@@ -227,13 +226,13 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> Any:
 
 
 def _transposed(function: Any, _: None, args: Sequence[Any], __: Any) -> Any:
-    trace = current()
-    leaves = _leaves("linear_transpose", args)
-    for leaf in leaves:
-        Wanted("linear_transpose").require(leaf, "fc", "inputs")
-    zeros = [fresh(ops.zeros(trace, *type_of(leaf)), is_array(leaf)) for leaf in leaves]
-    with setting(inner_modes, None):  # The zeros are not values, so they raise no NumPy error.
-        recording = Recording(function, with_values(tuple(args), zeros), {}, range(len(args)))
+    zeros = []
+    for leaf in _leaves("linear_transpose", args):
+        Request("linear_transpose").require(leaf, "fc", "inputs")
+        zeros.append(core.fresh(ops.zeros(current(), *core.type_of(leaf)), core.is_array(leaf)))
+    # The zeros only give the types, so they must raise no floating-point error.
+    with core.setting(inner_modes, None):
+        recording = Recording(function, core.with_values(tuple(args), zeros), {}, range(len(args)))
     transforms.require_linear(recording.nodes, recording.seeds)
     return LinearMap(recording, recording.result).function(transposed=True)
 
@@ -257,9 +256,9 @@ def stop_gradient(x: Any) -> Any:
 
     def stopped(value: Any) -> Any:
         if not isinstance(value, Tracer):
-            return value.copy() if is_array(value) else value
-        operand = operand_of(value)
-        return stand_in(value, current().emit(ops.StopGradient(), [operand], operand.type))
+            return value.copy() if core.is_array(value) else value
+        operand = core.operand_of(value)
+        return core.stand_in(value, current().emit(ops.StopGradient(), [operand], operand.type))
 
     x = unified(x)
-    return with_values(x, map(stopped, values_in(x, "the argument of stop_gradient")))
+    return core.with_values(x, map(stopped, core.values_in(x, "the argument of stop_gradient")))

@@ -1,38 +1,25 @@
-"""Whole Jacobians: a derivative in each direction, as one batch."""
+"""`jacfwd`, `jacrev` and `hessian`: a derivative in each direction, computed as one batch.
+
+The function is traced once, and its effects happen once. Each block of the result has the axes of
+an output, followed by those of an input.
+
+>>> print(qiln.jacfwd(lambda x: x * x)(np.array([1.0, 2.0])))
+[[2. 0.]
+ [0. 4.]]
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from qiln import ops, transforms
-from qiln.api.autodiff.derivatives import Argnums, Function, Wanted, without_aux
+from qiln import ir, ops, transforms
+from qiln.api.autodiff.derivatives import Argnums, Function, Request, without_aux
 from qiln.api.autodiff.linear import LinearMap, refuse_custom_vjp
-from qiln.api.jit import (
-    Recording,
-    fresh,
-    operand_of,
-    pickled_as,
-    splice,
-    transformed,
-    values_in,
-    with_values,
-)
-from qiln.ir import (
-    INDEX,
-    TRUE,
-    Builder,
-    Cloning,
-    Const,
-    Operand,
-    Region,
-    Var,
-    dense_strides,
-    identity_index,
-    is_inexact,
-    linear_offset,
-    product,
-)
+from qiln.api.autodiff.recording import Recording
+from qiln.api.core import fresh, operand_of, scratch_builder, splice, values_in, with_values
+from qiln.api.jit import pickled_as, transformed
+from qiln.ir import Builder, Cloning, Const, Operand, Region, Var, identity_index, is_inexact
 from qiln.trace.calls import aware
 from qiln.trace.core import current
 
@@ -41,8 +28,8 @@ def _over_basis(
     like: Operand, derivative: Callable[[Builder, Operand], Sequence[Operand]]
 ) -> list[Operand]:
     """The derivative for each unit array of this type. The results have its shape in front."""
-    builder, counter = Builder(), Var(INDEX, "direction")
-    builder.location, zero = current().location, Const(0, like.dtype)
+    builder = scratch_builder(current().location)
+    counter, zero = Var(ir.INDEX, "direction"), Const(0, like.dtype)
 
     def along(is_one: Operand) -> list[Operand]:
         def from_one(inner: Builder, seeds: Sequence[Operand]) -> Sequence[Operand]:
@@ -54,34 +41,39 @@ def _over_basis(
         return list(filter(None, found))
 
     if not like.shape:
-        results = along(TRUE)
+        results = along(ir.TRUE)
     else:
         with builder.inside() as block:
-            place = linear_offset(identity_index(len(like.shape)), dense_strides(like.shape))
+            # Unit array number `counter` has its one where the flat index equals the counter.
+            place = ir.linear_offset(identity_index(len(like.shape)), ir.dense_strides(like.shape))
             is_one = ops.ufunc(builder, "equal", ops.size(builder, place, like.shape), counter)
             body = block.region([counter], along(is_one))
-        rows = transforms.map_over(builder, product(like.shape), body)
+        rows = transforms.map_over(builder, ir.product(like.shape), body)
         results = [ops.reshape(builder, each, (*like.shape, *each.shape[1:])) for each in rows]
     splice(builder.block.nodes)
     return results
 
 
 def _assembled(
-    wanted: Wanted, recording: Recording, output: Any, blocks: Sequence[Sequence[Operand]], aux: Any
+    request: Request,
+    recording: Recording,
+    output: Any,
+    blocks: Sequence[Sequence[Operand]],
+    aux: Any,
 ) -> Any:
     """`blocks` has a row for each output, with a block for each input."""
-    rows = (wanted.by_argnums(with_values(recording.inputs, map(fresh, row))) for row in blocks)
+    rows = (request.by_argnums(with_values(recording.inputs, map(fresh, row))) for row in blocks)
     jacobian = recording.spread(output, with_values(output, rows))
     return (jacobian, *recording.with_objects(aux)) if aux else jacobian
 
 
-@pickled_as("jacrev", Wanted)
-def _reverse(function: Any, wanted: Wanted, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    trace, recording = current(), wanted.record(function, args, kwargs)
-    output, aux = without_aux(recording.result, wanted.has_aux)
+@pickled_as("jacrev", Request)
+def _reverse(function: Any, request: Request, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    trace, recording = current(), request.record(function, args, kwargs)
+    output, aux = without_aux(recording.result, request.has_aux)
     values = values_in(output, "the result")
     for value in values:
-        wanted.require(value, "c" if wanted.holomorphic else "f", "outputs")
+        request.require(value, "c" if request.holomorphic else "f", "outputs")
     linear = LinearMap(recording, output)
     recording.write_back()
 
@@ -92,25 +84,24 @@ def _reverse(function: Any, wanted: Wanted, args: Sequence[Any], kwargs: dict[st
 
         found = iter(_over_basis(result, pull_back))
         return [
-            next(found)
-            if is_inexact(var)
-            else ops.zeros(trace, var.dtype, (*result.shape, *var.shape))
-            for var in recording.variables
+            next(found) if is_inexact(v) else ops.zeros(trace, v.dtype, (*result.shape, *v.shape))
+            for v in recording.variables
         ]
 
     blocks = [row(k, operand_of(value)) for k, value in enumerate(values)]
-    return _assembled(wanted, recording, output, blocks, aux)
+    return _assembled(request, recording, output, blocks, aux)
 
 
-@pickled_as("jacfwd", Wanted)
-def _forward(function: Any, wanted: Wanted, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    trace, recording = current(), wanted.record(function, args, kwargs)
-    output, aux = without_aux(recording.result, wanted.has_aux)
+@pickled_as("jacfwd", Request)
+def _forward(function: Any, request: Request, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    trace, recording = current(), request.record(function, args, kwargs)
+    output, aux = without_aux(recording.result, request.has_aux)
     values = values_in(output, "the result")
-    for value in values if wanted.holomorphic else ():
-        wanted.require(value, "c", "outputs")
+    for value in values if request.holomorphic else ():
+        request.require(value, "c", "outputs")
     outputs = list(map(operand_of, values))
-    # Code that sees or changes Python's state runs once, and saves residuals as for reverse mode.
+    # Usually each direction runs the function again, without its prints, so nothing is saved.
+    # Code that sees or changes Python's state must run once, so it saves residuals instead.
     linear = LinearMap(recording, output) if transforms.has_state(recording.nodes) else None
     again = Region((), () if linear else transforms.without_prints(recording.nodes), outputs)
     recording.write_back()
@@ -134,6 +125,7 @@ def _forward(function: Any, wanted: Wanted, args: Sequence[Any], kwargs: dict[st
                 for t, o in zip(tangents, outputs, strict=True)
             ]
 
+        # `_over_basis` puts the input's axes first, and they belong last.
         blocks, own = [], len(var.shape)
         for block in _over_basis(var, push_forward):
             index, rest = identity_index(len(block.shape)), len(block.shape) - own
@@ -143,7 +135,7 @@ def _forward(function: Any, wanted: Wanted, args: Sequence[Any], kwargs: dict[st
 
     columns = list(map(column, recording.variables))
     blocks = [[each[k] for each in columns] for k in range(len(outputs))]
-    return _assembled(wanted, recording, output, blocks, aux)
+    return _assembled(request, recording, output, blocks, aux)
 
 
 @aware
@@ -155,7 +147,9 @@ def jacrev(
     allow_int: bool = False,
 ) -> Function:
     """The Jacobian by reverse mode, which suits few outputs. The output's axes come first."""
-    return transformed(_reverse, fun, Wanted.of("jacrev", argnums, has_aux, holomorphic, allow_int))
+    return transformed(
+        _reverse, fun, Request.of("jacrev", argnums, has_aux, holomorphic, allow_int)
+    )
 
 
 @aware
@@ -163,7 +157,7 @@ def jacfwd(
     fun: Function, argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
 ) -> Function:
     """The Jacobian by forward mode, which suits few inputs and saves nothing from loops."""
-    return transformed(_forward, fun, Wanted.of("jacfwd", argnums, has_aux, holomorphic))
+    return transformed(_forward, fun, Request.of("jacfwd", argnums, has_aux, holomorphic))
 
 
 @aware

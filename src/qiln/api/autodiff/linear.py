@@ -1,69 +1,61 @@
-"""The linear functions that `linearize`, `vjp` and `linear_transpose` give."""
+"""The derivative of a recorded call as a linear map, and the trees that go in and out of it.
+
+A `LinearMap` is a region from the tangents of the inputs to those of the outputs. The values of the
+call that it uses are its *residuals*. `linearize`, `vjp` and `linear_transpose` return it as a
+`LinearFunction`, which holds the residuals and can be called later.
+"""
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pickle import PicklingError
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from qiln import analysis, ops, transforms
-from qiln.api.jit import (
-    Recording,
-    at,
-    conformed,
-    fresh,
-    is_array,
-    is_leaf,
-    is_value,
-    matched,
-    operand_of,
-    splice,
-    transformed,
-    type_of,
-    unified,
-    values_in,
-)
-from qiln.ir import (
-    FLOAT64,
-    Builder,
-    Cloning,
-    Const,
-    Failure,
-    Node,
-    Operand,
-    Region,
-    Var,
-    is_inexact,
-    tree,
-    variables_in,
-)
+from qiln import analysis, ir, ops, transforms
+from qiln.api import core
+from qiln.api.autodiff.recording import Recording
+from qiln.api.core import at, is_leaf, is_value, matched, operand_of, unified
+from qiln.api.jit import transformed
+from qiln.ir import Builder, Cloning, Node, Operand, Region, Type, Var, is_inexact, tree
 from qiln.trace.calls import Interpreted, adopt
 from qiln.trace.control import describe
 from qiln.trace.core import active, current
 
 
 class Slot:
-    """The place of a number or an array in a tree."""
+    """Stands for a number or an array in a tree, and remembers its type."""
 
     def __init__(self, value: Any) -> None:
-        self.type, self.is_array = type_of(value), is_array(value)
+        self.type, self.is_array = core.type_of(value), core.is_array(value)
         self.is_inexact = self.type.dtype.kind in "fc"
         self.is_undefined = False
         """Whether it is an integer for which a derivative of zero would be wrong."""
+
+    def type_under(self, cloning: Cloning | None) -> Type:
+        """In a later call of a linear function, the sizes in the type have other names."""
+        return self.type.substitute(cloning.sizes) if cloning else self.type
 
 
 def slots(structure: Any) -> Any:
     return tree.map_leaves(lambda leaf: Slot(leaf) if is_value(leaf) else None, structure)
 
 
+def inexact_types(structure: Any) -> list[Type]:
+    return [slot.type for slot in tree.leaves(slots(structure)) if slot and slot.is_inexact]
+
+
+def inexact_operands(output: Any) -> list[Operand]:
+    return list(filter(is_inexact, map(operand_of, core.values_in(output, "the result"))))
+
+
 def tangents_for(
-    template: Any, given: Any, what: str, cloning: Cloning, exact: bool = False
+    template: Any, given: Any, what: str, cloning: Cloning | None = None, exact: bool = False
 ) -> list[Operand]:
-    """The operands for the inexact slots. What is given for the others is not looked at."""
+    """Check a tree of tangents against a tree of slots, and give those of the inexact slots."""
     found = []
     for path, slot, value in matched(template, unified(given)):
         if not is_leaf(slot) or not is_leaf(value):
@@ -72,8 +64,9 @@ def tangents_for(
                 f"{describe(value)} for {'a leaf' if is_leaf(slot) else describe(slot)}"
             )
         if slot and slot.is_inexact:
-            type = slot.type.substitute(cloning.sizes)
-            found.append(conformed(value, type, f"the {what}{at(path)}", exact))
+            found.append(
+                core.conformed(value, slot.type_under(cloning), f"the {what}{at(path)}", exact)
+            )
     return found
 
 
@@ -86,21 +79,21 @@ def require_fixed_integers(template: Any, tangents: Any) -> None:
                 f"{slot.type.dtype}. To differentiate by it, use floats, such as 1.0 for 1"
             )
             is_zero = ops.Term(current(), operand_of(value)).equal(0)
-            failure = Failure(TypeError, text.replace("{", "{{").replace("}", "}}"))
+            failure = ir.Failure(TypeError, core.escaped(text))
             is_zero.reduce("bitwise_and", *range(len(is_zero.shape))).require(failure)
 
 
-def filled(template: Any, operands: Sequence[Operand | None], cloning: Cloning) -> Any:
+def filled(template: Any, operands: Sequence[ops.Tangent], cloning: Cloning | None = None) -> Any:
     """The tree with these operands in its inexact slots, and zeros in the others."""
-    rest: Iterator[Operand | None] = iter(operands)
+    rest = iter(operands)
 
     def fill(slot: Slot | None) -> Any:
         if slot is None:
             return None
-        type, operand = slot.type.substitute(cloning.sizes), next(rest) if slot.is_inexact else None
+        type, operand = slot.type_under(cloning), next(rest) if slot.is_inexact else None
         if slot.is_undefined:
-            operand = ops.full(current(), Const(math.nan, FLOAT64), type.shape)
-        return fresh(operand or ops.zeros(current(), *type), slot.is_array)
+            operand = ops.full(current(), ir.Const(math.nan, ir.FLOAT64), type.shape)
+        return core.fresh(operand or ops.zeros(current(), *type), slot.is_array)
 
     return adopt(tree.map_leaves(fill, template))
 
@@ -113,22 +106,23 @@ def refuse_custom_vjp(nodes: Sequence[Node]) -> None:
 def _spliced(
     given: Sequence[Operand], derivative: Callable[[Builder, Sequence[Operand]], Sequence[Operand]]
 ) -> list[Operand | None]:
-    builder = Builder()
-    builder.location = current().location
+    """Add the derivative's nodes for these tangents or cotangents to the trace."""
+    builder = core.scratch_builder(current().location)
     results = transforms.keeping_structural_zeros(builder, given, derivative)
-    splice(builder.block.nodes)
+    core.splice(builder.block.nodes)
     return results
 
 
 class LinearMap:
-    """The derivative of a recorded call. Making it leaves the call saving its residuals."""
+    """The derivative of a recorded call. Making it rewrites the call to save its residuals."""
 
     def __init__(self, recording: Recording, output: Any) -> None:
-        outputs = [o for o in map(operand_of, values_in(output, "the result")) if is_inexact(o)]
+        outputs = inexact_operands(output)
         nodes, builder, seeds = recording.nodes, Builder(), recording.seeds
         params = [Var(var.type, "tangent") for var in seeds]
         tangents = transforms.jvp(builder, nodes, dict(zip(seeds, params, strict=True)), outputs)
         results = [t or ops.zeros(builder, *o.type) for t, o in zip(tangents, outputs, strict=True)]
+        # What does not depend on a tangent goes back into the trace. The rest is the linear map.
         known, self.region = transforms.split(
             builder.block.nodes, params, results, Region((), nodes, ()).defines
         )
@@ -136,12 +130,13 @@ class LinearMap:
         self.inputs, self.output = slots(recording.inputs), slots(output)
         shapes = [slot.type.shape for slot in tree.leaves((self.inputs, self.output)) if slot]
         shapes += [var.shape for var in self.region.uses]
-        needed = self.region.uses.union(*map(variables_in, shapes))
+        needed = self.region.uses.union(*map(ir.variables_in, shapes))
+        # Scalars come first, since the types of the arrays may mention them as sizes.
         self.residuals = sorted(needed, key=lambda var: (bool(var.shape), var.key))
 
     def mark_integers(self, recording: Recording, output: Any) -> None:
-        """Integers that only count or index get cotangents of zero. Other ones get NaN."""
-        outputs = list(map(operand_of, values_in(output, "the result")))
+        """Integer inputs that only count or index get a cotangent of zero, and others get NaN."""
+        outputs = list(map(operand_of, core.values_in(output, "the result")))
         used = analysis.computed_with(recording.nodes, recording.variables, outputs)
         places = filter(None, tree.leaves(self.inputs))
         for slot, var in zip(places, recording.variables, strict=True):
@@ -166,14 +161,14 @@ class LinearMap:
 
     def function(self, transposed: bool) -> LinearFunction:
         # The map is part of the class, so that the tree's only leaves are the residuals.
-        kind = type(
-            "LinearFunction", (LinearFunction,), {"_direction": _Direction(self, transposed)}
-        )
-        made: LinearFunction = kind(tuple(map(fresh, self.residuals)))
-        return made
+        members = {"_direction": _Direction(self, transposed)}
+        kind: type[LinearFunction] = type("LinearFunction", (LinearFunction,), members)
+        return kind(tuple(map(core.fresh, self.residuals)))
 
 
 class _Direction:
+    """A linear map, to be applied forwards or transposed."""
+
     def __init__(self, map: LinearMap, transposed: bool) -> None:
         self.map, self.transposed = map, transposed
 
@@ -188,9 +183,8 @@ class _Direction:
         cloning = Cloning()
         for var, value in zip(self.map.residuals, residuals, strict=True):
             type = var.type.substitute(cloning.sizes)
-            cloning.bind(
-                var, conformed(value, type, "a residual of this linear function", exact=True)
-            )
+            what = "a residual of this linear function"
+            cloning.bind(var, core.conformed(value, type, what, exact=True))
         if not self.transposed:
             return self.map.forward(cloning, args)
         if len(args) != 1:
@@ -213,8 +207,9 @@ class LinearFunction(Interpreted):
         def _direction(self) -> _Direction: ...
 
     def __call__(self, *args: Any) -> Any:
-        run = self._direction.compiled if active.get() is None else None
-        return run(self._residuals, *args) if run else self._direction.apply(self._residuals, args)
+        if active.get() is None:
+            return self._direction.compiled(self._residuals, *args)
+        return self._direction.apply(self._residuals, args)
 
     def __reduce__(self) -> NoReturn:
         raise PicklingError("a linear function cannot be pickled. Pickle a function that calls vjp")

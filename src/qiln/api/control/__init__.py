@@ -1,5 +1,13 @@
 """Control flow as functions, and callbacks."""
 
-from qiln.api.control import forms
 from qiln.api.control.callbacks import ShapeDtypeStruct, callback, debug_print, pure_callback
-from qiln.api.control.forms import cond, for_loop, nounroll, prange, switch, unroll, while_loop
+from qiln.api.control.decorators import (
+    Cond,
+    cond,
+    for_loop,
+    nounroll,
+    prange,
+    switch,
+    unroll,
+    while_loop,
+)

@@ -1,4 +1,10 @@
-"""Calls back into Python from compiled code."""
+"""`debug.callback`, `debug.print` and `pure_callback`: calls from compiled code into Python.
+
+Each becomes a `host` node, which runs on the path taken and gets copies of its arguments.
+
+>>> qiln.jit(lambda x: qiln.debug.print("x is {}", x + 1))(1)
+x is 2
+"""
 
 from __future__ import annotations
 
@@ -8,23 +14,15 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.api.jit import at, fresh, is_leaf, matched
+from qiln.api.core import at, fresh, is_leaf, matched
 from qiln.ir import named, tree
 from qiln.numpy.base import new_shape
+from qiln.trace import values
 from qiln.trace.calls import adopt, aware
 from qiln.trace.control import describe
 from qiln.trace.core import Tracer, active, current, integer, is_weak, supported
 from qiln.trace.python import Handover, Invoke, PythonCalls, Touches
-from qiln.trace.values import (
-    Apply,
-    BoundMethod,
-    Call,
-    Invocation,
-    Object,
-    Python,
-    holds_opaque,
-    nothing,
-)
+from qiln.trace.values import Apply, Call, Object, Python
 
 Function = Callable[..., Any]
 
@@ -41,20 +39,20 @@ class ShapeDtypeStruct:
 
 
 def _require_callable(callback: Any) -> None:
-    if not (callable(callback) or isinstance(callback, Object | BoundMethod)):
+    if not (callable(callback) or isinstance(callback, Object | values.BoundMethod)):
         raise TypeError(f"the callback must be callable, but is {describe(callback)}")
 
 
 def _recipe(run: Function, callback: Function, *args: Any) -> tuple[Handover, Any]:
-    """The callback gets copies of its arguments, and is not called again later."""
+    """How Python calls `run(callback, *args)`, on copies. Python keeps no hold on the callback."""
     handover = Handover(copies=True, kept=False)
     return handover, Apply(run, handover.shared(callback), *map(handover.recipe, args))
 
 
 def _portable(label: str, handover: Handover, made: Apply, collect: Any, kinds: Any) -> Any:
-    """As an op whose text spells the whole call."""
+    """Emit the call as a node that can be printed and parsed again."""
     arguments = (*made.args[:-1], handover.complete(made.args[-1])), dict[str, Any]()
-    function = Invocation(made.function, arguments, handover.forms, collect)
+    function = values.Invocation(made.function, arguments, handover.forms, collect)
     current()[Python].calls_back = True
     return ops.host(current(), label, function, handover.operands, kinds)
 
@@ -76,11 +74,10 @@ def callback(callback: Function, *args: Any, ordered: bool = False, **kwargs: An
         return
     trace, (handover, made) = current(), _recipe(_apply, callback, args, kwargs)
     if trace.options.standalone:
-        _portable("debug.callback", handover, made, nothing, ())
+        _portable("debug.callback", handover, made, values.nothing, ())
     else:
-        trace[PythonCalls].emit(
-            "debug.callback", handover, Invoke(*made.args), [], Touches.ANYTHING
-        )
+        invoke = Invoke(*made.args)
+        trace[PythonCalls].emit("debug.callback", handover, invoke, [], Touches.ANYTHING)
 
 
 def _copied(leaf: Any) -> Any:
@@ -97,7 +94,7 @@ def debug_print(fmt: str, *args: Any, ordered: bool = False, **kwargs: Any) -> N
     """Print `fmt.format(*args, **kwargs)` at run time."""
     if active.get() is None:
         _print(fmt, *args, **kwargs)
-    elif holds_opaque((args, *kwargs.values())):
+    elif values.holds_opaque((args, *kwargs.values())):
         current()[Python].operate("debug.print", _apply, [_print, (fmt, *args), kwargs], None, True)
     else:
         Call(_print, (fmt, *args), kwargs).emit("debug.print")
@@ -107,9 +104,10 @@ def debug_print(fmt: str, *args: Any, ordered: bool = False, **kwargs: Any) -> N
 def _checked(
     callback: Function, args: Any, kwargs: Any, template: Any, shapes: Sequence[Any]
 ) -> list[np.ndarray]:
-    """The callback's results, if they are what `template` has dtypes for."""
+    """Call it, and check its results against a tree of dtypes and a list of shapes."""
     result, found = _apply(callback, args, kwargs), list[np.ndarray]()
     if isinstance(template, tuple | list) and isinstance(result, tuple | list):
+        # A list may stand for a tuple at the top level.
         template, result = tuple(template), tuple(result)
     for path, dtype, value in matched(template, result):
         if dtype is None:
@@ -161,11 +159,11 @@ def pure_callback(
     if active.get() is None:
         args, kwargs = tree.map_leaves(_copied, (args, kwargs))
         arrays = _checked(callback, args, kwargs, template, shapes)
-        values = (array[()] for array in arrays)
-        return tree.map_leaves(lambda x: x and next(values), wanted)
+        rest = (array[()] for array in arrays)
+        return tree.map_leaves(lambda x: x and next(rest), wanted)
     sizes = list(map(new_shape, shapes))
     handover, made = _recipe(_checked, callback, args, kwargs, template, shapes)
     kinds = [(supported(x.dtype), len(x.shape)) for x in leaves]
     results = _portable("pure_callback", handover, made, tuple, kinds)
-    values = (fresh(ops.cast(current(), *pair)) for pair in zip(results, sizes, strict=True))
-    return adopt(tree.map_leaves(lambda x: x and next(values), wanted))
+    rest = (fresh(ops.cast(current(), *pair)) for pair in zip(results, sizes, strict=True))
+    return adopt(tree.map_leaves(lambda x: x and next(rest), wanted))

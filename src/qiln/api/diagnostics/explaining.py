@@ -24,7 +24,7 @@ class Explanation(str):
 
 
 def warn_of_fallbacks(traced: Traced, warned: set[str]) -> None:
-    """Once for each function. Their names are added to `warned`."""
+    """Warn of each function that runs in Python, unless it is in `warned`, and add it there."""
     for name, ((file, line, _), runs_in, reason) in traced.fallbacks.items():
         if name not in warned:
             message = f"{name} has no native form here, so it is called in {runs_in} at run time"
@@ -40,12 +40,14 @@ def warn_of_serial_loops(executable: Executable) -> None:
             warnings.warn_explicit(message, PerformanceWarning, *loop.location[:2])
 
 
-def _kernel(node: Node, lanes: int, is_shared: bool) -> Iterator[tuple[Location, str]]:
-    how = [f"{lanes} elements at a time"] * (lanes > 1) + ["threaded if large"] * is_shared
+def _kernel(node: Node, lanes: int, is_threaded: bool) -> Iterator[tuple[Location, str]]:
+    how = [f"{lanes} elements at a time"] if lanes > 1 else []
+    how += ["threaded if large"] if is_threaded else []
     if not isinstance(node.op, ops.Kernel):
         yield node.location, ", ".join(["a loop whose checks are made before it starts", *how])
         return
     steps = [step for step in node.regions[0].nodes if not isinstance(step.op, ops.View)]
+    # Each reduction among the outputs counts as an operation too.
     count = len(steps) + sum(kind not in (ops.NEW, ops.INTO) for kind in node.op.outputs)
     what = f"{count} operations are fused into one pass" if count > 1 else "one pass"
     yield node.location, ", ".join([what, *how])
@@ -56,7 +58,7 @@ def _kernel(node: Node, lanes: int, is_shared: bool) -> Iterator[tuple[Location,
 
 def _remarks(traced: Traced, executable: Executable) -> Iterator[tuple[Location, str]]:
     for name, (location, runs_in, why) in traced.fallbacks.items():
-        yield location, f"{name} is sent to {runs_in} at run time" + f": {why}" * bool(why)
+        yield location, f"{name} is sent to {runs_in} at run time" + (f": {why}" if why else "")
     announced = {(name, each.location) for name, each in traced.fallbacks.items()}
     for node in executable.program.body.walk():
         if node in executable.kernels:
@@ -78,7 +80,7 @@ def _remarks(traced: Traced, executable: Executable) -> Iterator[tuple[Location,
 
 
 def explained(traced: Traced, executable: Executable, cause: str | None) -> Explanation:
-    """`cause` says why the variants before this one did not serve."""
+    """`cause` says why the variants before this one did not fit the call."""
     remarks: dict[Location, dict[str, None]] = defaultdict(dict)
     for location, remark in _remarks(traced, executable):
         remarks[location][remark] = None
@@ -87,8 +89,11 @@ def explained(traced: Traced, executable: Executable, cause: str | None) -> Expl
     if traced.specialised:
         lines.append(f"It is specialised on the value of {', '.join(traced.specialised)}.")
     for location in sorted(remarks):
-        lines += ["", location.file] * (location.file != file)
-        file = location.file
-        lines.append(f"{location.line:5}  {linecache.getline(file, location.line).strip()}")
+        if location.file != file:
+            file = location.file
+            lines += ["", file]
+        lines.append(
+            f"{location.line:5}  {linecache.getline(location.file, location.line).strip()}"
+        )
         lines += [f"         - {remark}" for remark in remarks[location]]
     return Explanation("\n".join(lines))

@@ -1,7 +1,7 @@
 """Why a function was compiled again, in plain words.
 
-Two traces of one function take the same steps until they meet something that differs. So the
-first step in which they part names the cause.
+Two traces of one function record the same guard steps until they meet something that differs. So
+the first step in which they differ names the cause.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _LAYOUTS = {
     Layout.IRREGULAR: "permuted or broadcast",
 }
 _FETCHES = (Action.CONSTANT, Action.GLOBAL, Action.CALL)
-"""Each trace makes their operands anew."""
+"""Steps whose operands each trace makes anew, so that they cannot be compared."""
 
 
 def warn_if_many(name: str, compiles: int, cause: str | None) -> None:
@@ -48,7 +48,7 @@ def reason(old: Traced, new: Traced) -> str:
 
 
 def _call(count: int, keywords: tuple[str, ...]) -> str:
-    positional = f"{count} positional argument{'s' * (count != 1)}"
+    positional = f"{count} positional argument{'' if count == 1 else 's'}"
     return positional + (f" and {', '.join(keywords)} by name" if keywords else "")
 
 
@@ -64,6 +64,7 @@ def _parameter(name: str, before: Input, now: Input, old: Shape, new: Shape) -> 
         return f"{name} is {_kind(now, new)}, and was {_kind(before, old)}"
     if before.layout != now.layout:
         return f"{name} is {_LAYOUTS[now.layout]}, and was {_LAYOUTS[before.layout]}"
+    # A Fortran-ordered argument is passed to the program transposed.
     order = -1 if now.layout == Layout.FORTRAN else 1
     for axis, (a, b) in enumerate(zip(old[::order], new[::order], strict=True)):
         if a.constant != b.constant:

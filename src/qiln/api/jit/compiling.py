@@ -1,4 +1,7 @@
-"""What holds while a function is traced or compiled: one thread does so at a time."""
+"""Sets the process up for tracing and compiling, and starts every trace.
+
+`compiling` is the context of all such work, and `run_tracer` is the only caller of `trace_call`.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +15,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qiln.api.jit import signal_handlers, turns
-from qiln.api.jit.bystanders import setting
+from qiln.api.core import setting
+from qiln.api.jit import signal_handlers
+from qiln.api.jit.compile_queue import forget_other_threads, llvm_turn, turn
 from qiln.native.cpu import plain_python
 from qiln.trace import Argument, Traced, trace_call, users_part
+from qiln.trace.calls import inner_modes
 from qiln.trace.core import History, Limits, Options
 
 T = TypeVar("T")
@@ -25,14 +30,14 @@ _MOST_FRAMES = 15_000
 
 
 class _Settings:
-    """Python's own, which the first compilation changes and the last to end puts back.
+    """Python's recursion limit and collector. They are restored when the last compilation ends.
 
-    Compiling makes many objects and few cycles. Looking for those would take a quarter of it.
+    Compiling makes many objects and few cycles, so the collector would waste a quarter of its time.
     """
 
     def __init__(self) -> None:
         self.threads: list[int] = []
-        """That of each compilation under way."""
+        """The thread of each compilation that is under way."""
         self.collects, self.frames, self.room = True, 0, 0
 
     @contextmanager
@@ -48,7 +53,7 @@ class _Settings:
             sys.setrecursionlimit(self.room)
             yield
         finally:
-            # A handler that compiles from here on must find either all of them changed, or none.
+            # A signal handler that compiles must not find the settings half restored.
             with signal_handlers.deferred():
                 self.threads.remove(threading.get_ident())
                 if not self.threads:
@@ -56,10 +61,10 @@ class _Settings:
 
     def restore(self) -> None:
         if self.collects:
-            # It is due anyway, and llvmlite's finalisers need the room on the stack.
+            # Collect before the limit is lowered, since llvmlite's finalisers need the stack.
             gc.collect(0)
             gc.enable()
-        if sys.getrecursionlimit() == self.room:
+        if sys.getrecursionlimit() == self.room:  # Otherwise the user has set it meanwhile.
             sys.setrecursionlimit(self.frames)
 
     def forget_other_threads(self) -> None:
@@ -74,12 +79,12 @@ _settings = _Settings()
 
 @contextmanager
 def compiling(limits: Limits) -> Iterator[None]:
-    """Takes a turn, and makes room on Python's stack for a program that nests to its limit.
+    """Wait for this thread's turn, and make room on Python's stack for the deepest program.
 
-    What is computed while compiling must not depend on the caller's error state.
+    NumPy's error state is reset, since what is computed now must not depend on the caller's.
     """
     with (
-        turns.turn(),
+        turn(),
         signal_handlers.diverted(),
         _settings.changed(limits.depth),
         np.errstate(all="ignore"),
@@ -88,10 +93,11 @@ def compiling(limits: Limits) -> Iterator[None]:
 
 
 def on_one_stack(function: Callable[..., T], *args: Any) -> T:
-    """CPython keeps frames in chunks of 16 kB, and maps and unmaps one at each call that crosses.
+    """Call the function with room for all its frames in one chunk of CPython's frame stack.
 
-    The tracer does so thousands of times. This function's large frame gets a chunk of twice its
-    size, and the calls below it use the rest.
+    Chunks have 16 kB, and each call that crosses into a new one maps and unmaps memory, which the
+    tracer would do thousands of times. This function's frame is made huge, so it gets a chunk of
+    twice its size, and the calls below it use the rest.
     """
     return function(*args)
 
@@ -105,17 +111,21 @@ def run_tracer(
     keywords: Iterable[str],
     options: Options,
     history: History,
+    is_strict: bool = False,
 ) -> Traced:
-    """Every trace starts here. The caller has entered `compiling`."""
-    # With this set, a compiled function that is called joins the trace.
-    with setting(plain_python, True):
+    """Trace a call. The caller must have entered `compiling`.
+
+    With `is_strict`, the program also repeats NumPy's operations in NumPy, to report their errors.
+    """
+    # With `plain_python` set, a compiled function skips its machine code and joins the trace.
+    with setting(plain_python, True), setting(inner_modes, () if is_strict else None):
         return on_one_stack(trace_call, function, arguments, list(keywords), options, history)
 
 
 def trace_afresh(
     function: Any, arguments: Sequence[Argument], keywords: Iterable[str], options: Options
 ) -> Traced:
-    """A trace that learns nothing from earlier calls, and that no compilation follows."""
+    """Trace a call that is not going to be compiled, with no history of earlier calls."""
     __tracebackhide__ = True
     try:
         with compiling(options.limits):
@@ -126,17 +136,17 @@ def trace_afresh(
 
 @contextmanager
 def using_llvm() -> Iterator[None]:
-    """Neither another thread nor a signal handler gets to compile meanwhile."""
-    with turns.turn(), signal_handlers.diverted(), signal_handlers.deferred(), turns.llvm_turn():
+    """Keep other threads and signal handlers from compiling during the block."""
+    with turn(), signal_handlers.diverted(), signal_handlers.deferred(), llvm_turn():
         yield
 
 
-# A child would otherwise inherit LLVM's locks from a thread that it does not have.
+# A fork waits until no thread is in LLVM, or the child would inherit locks that nobody releases.
 _forks: dict[int, ExitStack] = {}
 
 
 def _before_fork() -> None:
-    _forks.setdefault(threading.get_ident(), ExitStack()).enter_context(turns.llvm_turn())
+    _forks.setdefault(threading.get_ident(), ExitStack()).enter_context(llvm_turn())
 
 
 def _after_fork() -> None:
@@ -145,7 +155,7 @@ def _after_fork() -> None:
 
 def _in_child() -> None:
     _after_fork()
-    turns.forget_other_threads()
+    forget_other_threads()
     _settings.forget_other_threads()
 
 

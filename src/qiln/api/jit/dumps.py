@@ -27,7 +27,7 @@ def file_name(text: str) -> str:
 
 
 def stage_name(stage: Stage) -> str:
-    """Its file, without the extension."""
+    """The path of the stage's file within a dump, without the extension."""
     if stage.last is None:
         return f"0_{file_name(stage.program.name)}"
     return f"{stage.number}_{file_name(stage.pipeline)}/{stage.step}_{file_name(stage.last.title)}"
@@ -39,6 +39,7 @@ def end_name(stage: Stage) -> str:
 
 
 def is_fused(stage: Stage) -> bool:
+    """Whether the stage has kernels or buffer ops, which have no form in MLIR."""
     late = ops.Kernel | ops.Transfer | ops.Release
     return any(isinstance(node.op, late) for node in stage.program.body.walk())
 
@@ -54,7 +55,7 @@ def _entry(folder: Path, path: Path) -> str:
 
 
 def _claim(folder: Path) -> bool:
-    """Remove the last dump, unless a file of the user's looks like part of one."""
+    """Empty the folder of its last dump. False if a file of the user's is in the way."""
     manifest = folder / _MANIFEST
     if os.path.lexists(folder) and (folder.is_symlink() or not folder.is_dir()):
         return False
@@ -70,18 +71,21 @@ def _claim(folder: Path) -> bool:
     inner = [path for path in top if path.is_dir() and not path.is_symlink()]
     files = [path for path in top if path not in inner]
     files += [path for each in inner for path in each.iterdir() if _OURS.fullmatch(path.name)]
+    # Every file that is named like ours must be in the manifest, with its present digest.
     if not all(p.is_file() and not p.is_symlink() and _entry(folder, p) in listed for p in files):
         return False
     for path in files:
         path.unlink()
     for path in inner:
-        with suppress(OSError):
+        with suppress(OSError):  # It stays if the user has put other files in it.
             path.rmdir()
     manifest.write_text(_HEADER, "utf-8")
     return True
 
 
 class Dump:
+    """One compilation's folder. `level` is a value of `LEVELS`."""
+
     def __init__(self, name: str, level: int) -> None:
         self.level, self.previous, stem = level, "", file_name(name)
         names = itertools.chain([stem], (f"{stem}_{k}" for k in itertools.count(1)))
@@ -98,7 +102,8 @@ class Dump:
     def add(self, stage: Stage) -> None:
         text = str(stage.program) if self.level > 1 or stage.is_end or not stage.last else ""
         is_wanted = not stage.last or self.level == 3 or (self.level == 2 and text != self.previous)
-        names = [stage_name(stage)] * is_wanted + ([end_name(stage)] if stage.is_end else [])
+        names = [stage_name(stage)] if is_wanted else []
+        names += [end_name(stage)] if stage.is_end else []
         self.previous = text
         for name in names:
             self.write(f"{name}.qiln", text)

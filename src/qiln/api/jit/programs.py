@@ -1,4 +1,9 @@
-"""`capture` turns a call into a program, and `evaluate` runs one on NumPy."""
+"""`capture` turns a call into a program, and `evaluate` runs one on NumPy.
+
+>>> program = qiln.capture(lambda x: np.sum(x * x))(np.ones(2))
+>>> print(qiln.evaluate(program, np.arange(4.0)))
+14.0
+"""
 
 from __future__ import annotations
 
@@ -43,10 +48,13 @@ def capture(
 def capturing(
     function: Callable[..., Any], signature: Signature, options: Options
 ) -> Callable[..., Program]:
+    """`capture` with its options already parsed. `export` starts here too."""
+
     @functools.wraps(function, updated=())
     def captured(*args: Any, **kwargs: Any) -> Program:
         traced = trace_afresh(function, signature.arguments(args, kwargs), kwargs, options)
 
+        # Unused nodes that only the tracer asked for are dropped. The user's own unused ones stay.
         def is_bookkeeping(node: Node) -> bool:
             spelling = isinstance(node.op, ops.SizeOf | ops.View | ops.Empty | ops.Constant)
             return spelling or not traced.bookkeeping.isdisjoint(node.results)
@@ -57,6 +65,7 @@ def capturing(
 
 
 def flat_values(program: Program, args: Any, kwargs: Any) -> list[Any]:
+    """A call's value for each of the program's parameters, with numbers in their dtypes."""
     pairs = zip(program.body.params, parameters(program, args, kwargs), strict=True)
     return [
         value if isinstance(value, np.ndarray) or is_object(param) else param.dtype.type(value)
@@ -81,6 +90,7 @@ def evaluate_with(evaluation: Evaluation, program: Program, args: Any, kwargs: A
     flat = [v if p.shape or is_object(p) else v[()] for p, v in zip(params, found, strict=True)]
     pairs = zip(program.body.results, evaluate_flat(program, flat, evaluation), strict=True)
     values = [value if is_object(result) else np.array(value) for result, value in pairs]
+    # The last results are the final contents of the arguments that the program writes to.
     for k, final in zip(reversed(program.written), reversed(values), strict=False):
         found[k][...] = final
 

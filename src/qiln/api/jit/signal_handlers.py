@@ -1,12 +1,12 @@
 """Keeps Python's signal handlers out of the compiler's way.
 
 Python runs a handler on the main thread, in the context of whatever it interrupts. While that
-thread compiles, each handler has a stand-in in Python's table, which
+thread compiles, each handler is replaced in Python's table by a wrapper, which
 
 - runs it outside the trace, so that it gets arrays from compiled functions and adds no nodes;
-- carries what it raises past the compiler, which would take that for the program's error;
-- puts it off while LLVM works, or while another handler compiles: a timer that is quicker than a
-  compilation would otherwise nest them without end.
+- carries its exception past the compiler, which would otherwise take it for the program's error;
+- defers it while LLVM works, or while another handler compiles. Otherwise a timer that fires faster
+  than a compilation ends would nest compilations without end.
 
 What the operating system does with a signal never changes, and Ctrl-C is left alone.
 """
@@ -23,7 +23,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from qiln.api.jit.bystanders import outside_any_trace
+from qiln.api.jit.reentry import outside_any_trace
 
 _SIGACTION_BYTES = 512
 """More than a `struct sigaction` has anywhere."""
@@ -38,10 +38,10 @@ class _State:
     is_diverting = False
     is_in_handler = False
     deferred: dict[int, Callable[[], Any]] | None = None
-    """The calls that are put off, by signal, while any are."""
+    """The handler calls that are waiting, by signal number. None unless they are deferred."""
 
 
-class _StandIn:
+class _Wrapper:
     def __init__(self, handler: Callable[..., Any]) -> None:
         self.handler = handler
 
@@ -83,14 +83,14 @@ def _divert() -> None:
     for number in range(1, _signal.NSIG):
         handler = _signal.getsignal(number)
         is_users = callable(handler) and handler is not _signal.default_int_handler
-        if is_users and not isinstance(handler, _StandIn):
-            _replace(number, _StandIn(handler))
+        if is_users and not isinstance(handler, _Wrapper):
+            _replace(number, _Wrapper(handler))
 
 
 def _restore() -> None:
     _State.is_diverting = False
     for number in range(1, _signal.NSIG):
-        if isinstance(handler := _signal.getsignal(number), _StandIn):
+        if isinstance(handler := _signal.getsignal(number), _Wrapper):
             _replace(number, handler.handler)
 
 
@@ -100,7 +100,7 @@ def _is_main() -> bool:
 
 @contextmanager
 def diverted() -> Iterator[None]:
-    """Meanwhile the handlers have their stand-ins."""
+    """Wrap the handlers for the duration of the block."""
     if _State.is_diverting or not _is_main():
         yield
         return
@@ -114,13 +114,13 @@ def diverted() -> Iterator[None]:
             _restore()
     except _Interruption as interruption:
         (error,) = interruption.args
-    if error is not None:
+    if error is not None:  # Raised out here, so that the interruption is not its context.
         raise error
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Meanwhile the stand-ins only take note. Each handler that was due then runs once."""
+    """Hold the wrapped handlers back during the block. Each that was due then runs once."""
     if _State.deferred is not None or not _is_main():
         yield
         return

@@ -15,6 +15,7 @@ AbstractedAxes = AxisNames | Sequence[AxisNames]
 
 
 def _is_one_entry(axes: Any) -> bool:
+    """Whether `abstracted_axes` is one entry for all arguments, and not one for each."""
     if isinstance(axes, tuple | list):
         named = any(isinstance(name, str) for name in axes)
         return named and all(name is None or isinstance(name, str) for name in axes)
@@ -35,14 +36,14 @@ def _by_axis(entry: Any) -> dict[int, str]:
 
 
 class Signature:
-    """An argument is static, or has named axes, whether it is passed by position or by name."""
+    """Which arguments are static or have named axes, whether passed by position or by name."""
 
     def __init__(
         self,
         function: Callable[..., Any],
-        static_argnums: int | Iterable[int] | None,
-        static_argnames: str | Iterable[str] | None,
-        abstracted_axes: AbstractedAxes,
+        static_argnums: int | Iterable[int] | None = None,
+        static_argnames: str | Iterable[str] | None = None,
+        abstracted_axes: AbstractedAxes = None,
     ) -> None:
         if not callable(function):
             raise TypeError(f"expected a function, not {function!r}. Pass options by keyword")
@@ -69,7 +70,7 @@ class Signature:
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
         try:
             return signature_of(self._function).parameters
-        except ValueError:
+        except ValueError:  # Some built-in functions have no signature.
             return inspect.signature(lambda *args, **kwargs: None).parameters
 
     @cached_property
@@ -94,6 +95,7 @@ class Signature:
             raise ValueError(f"static_argnames has {unknown.pop()!r}, which is no argument's name")
 
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Argument]:
+        """The arguments of a call as the tracer takes them, the positional ones first."""
         known = self._positional
         places: list[tuple[int | None, str, Any]] = [
             (k, known[k] if k < len(known) else f"args[{k - len(known)}]", value)
@@ -104,6 +106,7 @@ class Signature:
             raise ValueError(
                 f"abstracted_axes has {len(self._axes)} entries, more than there are arguments"
             )
+        # Negative positions are left only for a function with `*args`, where they count per call.
         numbers = {k + len(args) if k < 0 else k for k in self._numbers}
         found = []
         for number, name, value in places:

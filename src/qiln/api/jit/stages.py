@@ -1,4 +1,4 @@
-"""A compiled function's stages as text, and a way to go on from edited text."""
+"""A compiled function's stages as text, and recompiling from edited text."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from types import MethodType
 from typing import Any
 
 from qiln.api.jit.compiled import Compiled
+from qiln.api.jit.compiling import compiling
 from qiln.api.jit.dumps import as_mlir, end_name, stage_name
+from qiln.api.jit.variants import Variant
 from qiln.ir import CompileError, VerifyError
 from qiln.optimize import Stage, require_same_interface
 from qiln.text import parse
@@ -20,9 +22,10 @@ def _compiled(given: Any) -> Compiled[..., Any]:
 
 
 def _find(function: Compiled[..., Any], wanted: str | int) -> Stage:
-    stages, names = function._latest_stages(), dict[str | int, Stage]()
+    stages, names = function._latest_variant().stages, dict[str | int, Stage]()
     for stage in stages:
         names[stage_name(stage)] = stage
+        # The traced program and the end of each pipeline also have short names and a number.
         if stage.is_end or stage.last is None:
             own = (stage.pipeline, end_name(stage)) if stage.last else ("traced", "mlir")
             names |= dict.fromkeys([stage.number, *own], stage)
@@ -56,4 +59,8 @@ def replace_ir(fn: Any, stage: str | int, new_ir: str) -> None:
         require_same_interface(found.program, program)
     except VerifyError as error:
         raise CompileError(f"the text does not fit the function: {error}") from None
-    function._continue_from(found._replace(program=program))
+    with compiling(function._options.limits):
+        old = function._latest_variant()
+        earlier = [s for s in old.stages if (s.number, s.step) < (found.number, found.step)]
+        variant = Variant(old.traced, earlier, is_strict=old.is_strict)
+        function._build(variant, found._replace(program=program), replaced=old.entry)

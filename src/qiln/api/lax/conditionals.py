@@ -1,8 +1,17 @@
-"""`lax.cond`, `lax.switch`, `lax.platform_dependent` and `lax.select`."""
+"""`lax.cond`, `lax.switch`, `lax.platform_dependent` and `lax.select`.
+
+Exactly one branch runs. All are traced, and they must agree in structure, rank and dtype. Outside a
+trace, each is plain Python with the same checks of its arguments.
+
+>>> safe_root = qiln.jit(lambda x: qiln.lax.cond(x > 0, np.sqrt, np.abs, x))
+>>> print(safe_root(4.0), safe_root(-3.0))
+2.0 3.0
+"""
 
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import BuiltinFunctionType
@@ -11,29 +20,17 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.api.jit import (
-    as_arrays,
-    at,
-    dtype,
-    is_leaf,
-    is_value,
-    matched,
-    operand_of,
-    rank,
-    require_shape,
-    shape_text,
-    type_text,
-    unified,
-)
-from qiln.api.lax.lending import misuse, reporting, require_not_lent
+from qiln.api import core
+from qiln.api.core import as_arrays, dtype, is_leaf, is_value, rank, type_text, unified
+from qiln.api.lax.misuse import misuse, reporting, require_not_passed
 from qiln.api.lax.refs import Ref, second_handle
 from qiln.ir import BOOL, INDEX, INT64, Const, Location, Operand, Var, tree
 from qiln.numpy.base import shape_of
 from qiln.trace.calls import Direct, Handle, adopt, aware, call
-from qiln.trace.control import describe, flow
+from qiln.trace.control import describe
 from qiln.trace.core import active, as_operand, current, is_numpys, is_weak, next_serial
-from qiln.trace.interpreter import noted, statements
-from qiln.trace.values import DEAD, Object, Objects, Python, Variable, conversions, read
+from qiln.trace.interpreter import explicit, noted, statements
+from qiln.trace.values import Object, Objects, Python, conversions
 
 Function = Callable[..., Any]
 _NO_OPERAND: Any = object()
@@ -46,13 +43,11 @@ def run(function: Function, *args: Any) -> Any:
     values = list(map(unified, args))
     if not (isinstance(function, partial | BuiltinFunctionType) or is_numpys(function)):
         return unified(call(function, values, {}))
-    # No expression of the user's makes this result, and Python may yet need it.
+    # A library function's result has no expression of the user's. It gets a fallback site here,
+    # so that Python can make the result on a later attempt if it needs a real object.
     trace = current()
-    key, serial, births = (
-        ("expression", trace.location, trace.stack.path),
-        next_serial(),
-        len(trace[Objects].births),
-    )
+    key = "expression", trace.location, trace.stack.path
+    serial, births = next_serial(), len(trace[Objects].births)
     if key in trace.plan.in_python:
         return trace[Python].call(function, values, {})
     return unified(noted(call(function, values, {}), key, serial, births))
@@ -60,7 +55,7 @@ def run(function: Function, *args: Any) -> Any:
 
 def differences(first: Any, second: Any) -> Iterator[tuple[str, str, str]]:
     """Where two trees differ in structure, rank or dtype, and what each has there."""
-    for path, a, b in matched(as_arrays(first), as_arrays(second)):
+    for path, a, b in core.matched(as_arrays(first), as_arrays(second)):
         if isinstance(a, Object) or isinstance(b, Object):
             continue  # Its type is known only at run time.
         if is_value(a) and is_value(b):
@@ -78,14 +73,13 @@ def ordered_like(template: Any, value: Any) -> Any:
     if ours is None or theirs is None or ours.keys() != theirs.keys():
         return value
     parts = [ordered_like(child, theirs[key]) for key, child in ours.items()]
-    if list(ours) == list(theirs) and all(
-        a is b for a, b in zip(parts, theirs.values(), strict=True)
-    ):
+    if list(ours) == list(theirs) and all(map(operator.is_, parts, theirs.values())):
         return value
     return adopt(tree.assemble(type(value), list(ours), parts))
 
 
 def _source(function: Any) -> str:
+    """Where a branch is defined, as lines for an error message."""
     function = inspect.unwrap(getattr(function, "func", getattr(function, "__func__", function)))
     if isinstance(function, statements.Function):
         file = function.real.__code__.co_filename
@@ -94,26 +88,26 @@ def _source(function: Any) -> str:
     return f"\n{Location(code.co_filename, code.co_firstlineno, code.co_name)}" if code else ""
 
 
-def _lent(operands: Sequence[Any]) -> tuple[list[Ref], Sequence[Any]]:
+def _with_second_handles(operands: tuple[Any, ...]) -> tuple[list[Ref], tuple[Any, ...]]:
     """The refs among the operands, and the operands with a second handle on each."""
-    refs = [leaf for leaf in tree.leaves(tuple(operands)) if isinstance(leaf, Ref)]
+    refs = [leaf for leaf in tree.leaves(operands) if isinstance(leaf, Ref)]
     if len(set(map(id, refs))) < len(refs):
         raise ValueError("the same ref is passed to a branch more than once")
     if not refs:
         return refs, operands
     for ref in refs:
-        require_not_lent(ref)
+        require_not_passed(ref)
     handles = tree.map_leaves(
-        lambda x: run(second_handle, x) if isinstance(x, Ref) else x, tuple(operands)
+        lambda x: run(second_handle, x) if isinstance(x, Ref) else x, operands
     )
     return refs, handles if active.get() is None else adopt(handles)
 
 
 def _choose(
-    name: str, choice: int | Operand, branches: dict[str, Function], operands: Sequence[Any]
+    name: str, choice: int | Operand, branches: dict[str, Function], operands: tuple[Any, ...]
 ) -> Any:
     """`choice` is the number of the branch, or in a trace the `branch` op's operand."""
-    refs, operands = _lent(operands)
+    refs, operands = _with_second_handles(operands)
     results: dict[str, Any] = {}
 
     def arm(label: str) -> Any:
@@ -123,13 +117,12 @@ def _choose(
             misuse(ValueError(f"{label} of {name} returns a ref. Read it with ref[...]"))
         for other, earlier in results.items():
             for path, theirs, ours in differences(earlier, result):
-                misuse(
-                    TypeError(
-                        f"the branches of {name} must agree in structure, rank and dtype, but"
-                        f"{at(path)} {other} gives {theirs}{_source(branches[other])}\n"
-                        f"and {label} gives {ours}{_source(branches[label])}"
-                    )
+                message = (
+                    f"the branches of {name} must agree in structure, rank and dtype, but"
+                    f"{core.at(path)} {other} gives {theirs}{_source(branches[other])}\n"
+                    f"and {label} gives {ours}{_source(branches[label])}"
                 )
+                misuse(TypeError(message))
         results[label] = ordered_like(next(iter(results.values()), None), result)
         return results[label]
 
@@ -137,13 +130,9 @@ def _choose(
         if isinstance(choice, int):
             return arm(list(branches)[choice])
         selector = choice
-        if isinstance(selector, Const):  # Every branch is checked, even so.
+        if isinstance(selector, Const):  # A constant would trace one branch, but all are checked.
             ops.define(current(), selector := Var(choice.type), choice)
-        merged = Variable("the result", DEAD)
-        flow.branch(
-            selector, [partial(lambda label: merged.assign(arm(label)), each) for each in branches]
-        )
-        return unified(read(merged))
+        return unified(explicit.choose(selector, [partial(arm, label) for label in branches]))
 
 
 def _operands(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
@@ -154,7 +143,9 @@ def _operands(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
 
 def _scalar(value: Any, what: str, kinds: str, words: str) -> None:
     if not is_value(value) or rank(value):
-        found = f"has shape {shape_text(value)}" if is_value(value) else f"is {describe(value)}"
+        found = (
+            f"has shape {core.shape_text(value)}" if is_value(value) else f"is {describe(value)}"
+        )
         raise TypeError(f"{what} must be a scalar, but {found}")
     if dtype(value).kind not in kinds:
         raise TypeError(f"{what} must be {words}, not {dtype(value)}")
@@ -174,14 +165,9 @@ def cond(
 
     The older `cond(pred, true_operand, true_fun, false_operand, false_fun)` works too.
     """
-    if (
-        len(operands) == 2
-        and not callable(true_fun)
-        and callable(false_fun)
-        and callable(operands[1])
-    ):
-        functions = false_fun, operands[1]
-        operands = true_fun, operands[0]
+    is_older_form = len(operands) == 2 and not callable(true_fun)
+    if is_older_form and callable(false_fun) and callable(operands[1]):
+        functions, operands = (false_fun, operands[1]), (true_fun, operands[0])
         true_fun, false_fun = (_Taking(f, k) for k, f in enumerate(functions))
     branches = {"true_fun": true_fun, "false_fun": false_fun}
     _require_callables("cond", branches)
@@ -214,10 +200,9 @@ def switch(
         raise ValueError("switch needs branches, but their sequence is empty")
     if active.get() is None:
         return _choose("switch", min(max(int(index), 0), len(named) - 1), named, operands)
-    trace, value = (
-        current(),
-        operand_of(max(min(index, len(named)), 0) if type(index) is int else index),
-    )
+    if type(index) is int:  # It may be too large for an int64.
+        index = max(min(index, len(named)), 0)
+    trace, value = current(), core.operand_of(index)
     # The `branch` op takes its last arm for any index that is out of range.
     positive = ops.ufunc(trace, "maximum", value, Const(0, value.dtype))
     return _choose("switch", ops.convert(trace, positive, INT64), named, operands)
@@ -256,9 +241,10 @@ def select(pred: Any, on_true: Any, on_false: Any) -> Any:
         raise TypeError(
             f"the cases of select must have one shape and dtype, not {first} and {second}"
         )
-    for name, value in {"on_false": on_false, **({"pred": pred} if rank(pred) else {})}.items():
+    shaped = {"on_false": on_false, "pred": pred} if rank(pred) else {"on_false": on_false}
+    for name, value in shaped.items():
         if active.get() is not None:
-            require_shape(value, shape_of(on_true), f"{name} of select", TypeError)
+            core.require_shape(value, shape_of(on_true), f"{name} of select", TypeError)
         elif np.shape(value) != np.shape(on_true):
             raise TypeError(
                 f"{name} of select must have the shape {np.shape(on_true)}, not {np.shape(value)}"

@@ -1,4 +1,12 @@
-"""`while_loop`, `fori_loop` and `scan` of `lax`. A carry keeps its structure and its types."""
+"""`lax.while_loop`, `lax.fori_loop` and `lax.scan`. A carry keeps its structure, dtypes and shapes.
+
+In a trace, each gives one loop node, as Python's own loop would. Outside, it is a Python loop that
+makes the same checks.
+
+>>> running_sum = qiln.jit(lambda xs: qiln.lax.scan(lambda s, x: (s + x, s + x), 0, xs))
+>>> print(*running_sum(np.arange(4)))
+6 [0 1 3 6]
+"""
 
 from __future__ import annotations
 
@@ -9,22 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from qiln.api.jit import (
-    as_arrays,
-    at,
-    dtype,
-    is_array,
-    is_value,
-    matched,
-    rank,
-    require_shape,
-    transformed,
-    type_text,
-    unified,
-    with_values,
-)
+from qiln.api import core
+from qiln.api.core import as_arrays, at, dtype, is_array, is_value, rank, type_text, unified
+from qiln.api.jit import transformed
 from qiln.api.lax.conditionals import differences, ordered_like, run
-from qiln.api.lax.lending import misuse, reporting
+from qiln.api.lax.misuse import misuse, reporting
 from qiln.api.lax.stacking import Stacking, row_of
 from qiln.ir import Failure, Size, tree
 from qiln.numpy.base import new_shape, require_equal
@@ -43,12 +40,16 @@ def _require_callable(name: str, *functions: Any) -> None:
         raise TypeError(f"the functions given to {name} must be callable")
 
 
-def _kept(name: str, before: Any, after: Any) -> Any:
-    """The next carry, once it is known to have the type of the last."""
-    rule = f"the body of {name} must keep the type of its carry"
-    for path, old, new in differences(before, after):
+def _checked_carry(name: str, before: Any, after: Any) -> Any:
+    """The next carry, checked to have the type of the previous one."""
+
+    def complain(path: str, old: str, new: str) -> None:
+        rule = f"the body of {name} must keep the type of its carry"
         misuse(TypeError(f"{rule}, but{at(path)} it takes {old} and gives {new}"))
-    for path, old, new in matched(as_arrays(before), after):
+
+    for difference in differences(before, after):
+        complain(*difference)
+    for path, old, new in core.matched(as_arrays(before), after):
         if not is_array(old) or isinstance(new, Object):
             continue
         if active.get() is None:
@@ -56,13 +57,9 @@ def _kept(name: str, before: Any, after: Any) -> Any:
         else:
             differs = any(map(current().facts.different, old.extents, getattr(new, "extents", ())))
         if differs:
-            misuse(
-                TypeError(
-                    f"{rule}, but{at(path)} it takes {type_text(old)} and gives {type_text(new)}"
-                )
-            )
-        if active.get() is not None:
-            require_shape(new, old.extents, f"the next carry{at(path)} of {name}", TypeError)
+            complain(path, type_text(old), type_text(new))
+        if active.get() is not None:  # Sizes that may or may not differ are checked at run time.
+            core.require_shape(new, old.extents, f"the next carry{at(path)} of {name}", TypeError)
     return after if active.get() is None else ordered_like(before, after)
 
 
@@ -78,7 +75,7 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
         return going
 
     def step(carry: Any) -> Any:
-        return _kept("while_loop", _snapshot(carry), run(body_fun, carry))
+        return _checked_carry("while_loop", _snapshot(carry), run(body_fun, carry))
 
     with reporting():
         if active.get() is not None:
@@ -94,7 +91,7 @@ def _traced_loop(bounds: Any, condition: Any, step: Function, initial: Any) -> A
 
 
 def _snapshot(carry: Any) -> Any:
-    """The body may change its containers in place."""
+    """A copy of the carry's containers, which the body may change in place."""
     return tree.map_leaves(lambda leaf: leaf, unified(carry))
 
 
@@ -113,7 +110,7 @@ def fori_loop(
             raise TypeError(f"the bounds of fori_loop must be integers, not {type_text(bound)}")
 
     def step(i: Any, carry: Any) -> Any:
-        return _kept("fori_loop", _snapshot(carry), run(body_fun, i, carry))
+        return _checked_carry("fori_loop", _snapshot(carry), run(body_fun, i, carry))
 
     with reporting():
         if active.get() is not None:
@@ -141,7 +138,7 @@ def scan(
     `unroll` is taken for JAX's sake, and changes nothing.
     """
     _require_callable("scan", f)
-    if any(isinstance(leaf, Object) for leaf in tree.leaves(xs)):
+    if any(isinstance(leaf, Object) for leaf in tree.leaves(xs)):  # Only Python can index it.
         pair = current()[Python].call(scan, (f, init, xs, length, reverse), {})
         carry, ys = conversions.unpack(pair, 2, None)
         return carry, ys
@@ -157,10 +154,10 @@ def scan(
     order = -1 if reverse else 1
 
     def step(carry: Any, rows: list[Any]) -> tuple[Any, Any]:
-        before, result = _snapshot(carry), run(f, carry, with_values(xs, rows))
-        if not isinstance(result, tuple | list) or len(result) != 2:
+        before, result = _snapshot(carry), run(f, carry, core.with_values(xs, rows))
+        if not core.is_pair(result):
             misuse(TypeError(f"the body of scan must return a pair, not {describe(result)}"))
-        return _kept("scan", before, result[0]), as_arrays(result[1])
+        return _checked_carry("scan", before, result[0]), as_arrays(result[1])
 
     with reporting():
         if active.get() is not None:
@@ -173,8 +170,8 @@ def scan(
         rows = []
         for k in range(count)[::order]:
             init, y = step(init, [array[k] for array in arrays])
-            rows.append([copy.copy(leaf) for leaf in tree.leaves(y) if is_value(leaf)])
-        return init, with_values(y, (_stacked(each[::order]) for each in zip(*rows, strict=True)))
+            rows.append(list(map(copy.copy, core.value_leaves(y))))  # A later step may write to y.
+        return init, core.with_values(y, map(_stacked, zip(*rows[::order], strict=True)))
 
 
 def _stacked(values: Any) -> Any:
@@ -203,8 +200,8 @@ def _traced_scan(
     ys = Stacking(count, body, {carry.name: carry}, batched=False).stacked()
 
     def in_order(y: Any) -> Any:
-        return (
-            rearranged(y, 0, order) if isinstance(y, Object) else y[::order] if is_value(y) else y
-        )
+        if isinstance(y, Object):
+            return rearranged(y, 0, order)
+        return y[::order] if is_value(y) else y
 
     return unified(read(carry)), adopt(tree.map_leaves(in_order, ys))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qiln.api.lax.lending import require_not_lent
+from qiln.api.lax.misuse import require_not_passed
 from qiln.api.pickling import makes, record
 
 __traced__ = True
@@ -20,11 +20,11 @@ class Ref:
         self._value = value
 
     def __getitem__(self, key: Any) -> Any:
-        require_not_lent(self)
+        require_not_passed(self)
         return np.array(self._value[key])[()]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        require_not_lent(self)
+        require_not_passed(self)
         self._value[key] = value
 
     def __len__(self) -> int:
@@ -61,4 +61,5 @@ def new_ref(init_val: Any) -> Ref:
 
 
 def second_handle(ref: Ref) -> Ref:
+    """Another ref on the same cell. A branch gets this, so a closure's use can be detected."""
     return Ref(ref._value)

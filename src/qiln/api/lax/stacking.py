@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from qiln import analysis, ops, transforms
-from qiln.api.jit import as_arrays, fresh, operand_of, splice, unified, values_in, with_values
-from qiln.ir import FALSE, Builder, Failure, Node, Size, identity_index, tree
+from qiln.api import core
+from qiln.api.core import as_arrays, fresh, operand_of, unified, values_in, with_values
+from qiln.ir import FALSE, Failure, Node, Size, identity_index, tree
 from qiln.trace.calls import call
 from qiln.trace.control import flow
 from qiln.trace.core import Array, Provenance, Unroll, current, wrap
@@ -21,12 +22,16 @@ _NOTHING = Failure(ValueError, "there is nothing to map over, and the function a
 
 
 def row_of(array: Array, counter: Size) -> Any:
+    """`array[counter]`, with no check of the index."""
     row = array.window((counter, *identity_index(len(array.extents) - 1)), array.extents[1:])
     return row if row.extents else wrap(row.read())
 
 
 class Stacking(flow.Loop):
-    """With `batched`, a body that writes nothing outside itself becomes array ops."""
+    """A loop of `count` iterations. `variables` are what it may carry.
+
+    With `batched`, a loop that turns out to carry nothing becomes array ops.
+    """
 
     def __init__(
         self,
@@ -45,7 +50,7 @@ class Stacking(flow.Loop):
         self.objects = Stacks()
 
     def _values(self, result: Any) -> list[Any]:
-        """The result's numbers and arrays. Its objects go on Python's stacks."""
+        """The result's numbers and arrays. Python objects in it are stacked by Python."""
         leaves = list(tree.leaves(result))
         self.objects.push([leaf for leaf in leaves if isinstance(leaf, Object)])
         return values_in([leaf for leaf in leaves if not isinstance(leaf, Object)], "the result")
@@ -56,15 +61,15 @@ class Stacking(flow.Loop):
         self.outputs = list(map(operand_of, self._values(self.result)))
 
     def emit(self, node: Node) -> None:
-        builder, (body,) = Builder(), node.regions
-        builder.location = node.location
+        """Called with the finished loop, in place of adding it to the trace."""
+        builder, (body,) = core.scratch_builder(node.location), node.regions
         if self.batched and not node.results:
             self.stacks = transforms.map_over(builder, self.count, body)
         else:
             self.stacks = transforms.stack(builder, node)
         varying = analysis.depending_on(body.nodes, body.params) if self.batched else set()
         self.varies = [output in varying for output in body.results[len(node.results) :]]
-        splice(builder.block.nodes)
+        core.splice(builder.block.nodes)
 
     def stacked(self) -> Any:
         """The body's result, with a first axis on each of its numbers and arrays."""
@@ -78,6 +83,7 @@ class Stacking(flow.Loop):
         except Unroll as signal:
             if signal.key != self.key:
                 raise
+        # The body needs a value that depends on the counter, so it is traced for each iteration.
         error = trace.plan.unrolled[self.key]
         count = int(trace[Provenance].concrete(ops.size(trace, self.count), error))
         if count <= 0:

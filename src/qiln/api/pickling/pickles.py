@@ -1,11 +1,11 @@
 """The format of qiln's pickles, which every later release must open.
 
 A pickle names one thing of qiln's: `qiln._unpickle(version, kind, *fields)`. No class of qiln's is
-named, and no layout. An object is a kind with two sorts of field. Its `settings` are by name, and
-compiled code takes them for granted. What it `held` is by position, and guards watch that.
+named, and no layout. An object is stored as a *kind* with two sorts of field. Its settings are by
+name, and compiled code takes them as fixed. The objects that it holds are by position, and guarded.
 
-A function comes in two steps, since what it reads may lead back to it: first a "blank" of its kind,
-and then its state, which `api/pickling/capsules.py` describes. Machine code is never part of it.
+A function is loaded in two steps, since what it reads may lead back to it: first a "blank" of its
+kind, and then its state, which `by_value.py` describes. Machine code is never part of a pickle.
 
 To change a kind's fields, raise `VERSION` and go on reading the old ones.
 `tests/api/pickling/pickles_1/` holds pickles that must always open.
@@ -27,15 +27,12 @@ MAIN = ("__main__", "__mp_main__")
 
 Maker = TypeVar("Maker", bound=Callable[..., Any])
 Saved = tuple[dict[str, Any], tuple[Any, ...]]
-"""The settings, and what is held."""
+"""An object's settings, and the objects that it holds."""
 
 _MAKERS: dict[str, Callable[..., Any]] = {}
 _CLASSES: dict[str, type[Restorable]] = {}
-_HOMES = {
-    "pennylane qjit": "qiln.interop.pennylane.core.internals",
-    "sweep": "qiln.api.vmap.sweeps",
-}
-"""The modules of the kinds that `import qiln` does not bring."""
+_LAZY_MODULES = {"sweep": "qiln.api.vmap.sweeps"}
+"""The modules of the kinds that `import qiln` does not load."""
 
 
 def makes(kind: str) -> Callable[[Maker], Maker]:
@@ -60,7 +57,7 @@ def _unpickle(version: int, kind: str, *fields: Any) -> Any:
             "Install the release of qiln that wrote it, or a later one"
         )
     if kind not in _MAKERS:
-        import_module("qiln.api.pickling.capsules")
+        import_module("qiln.api.pickling.by_value")
     return _MAKERS[kind](*fields)
 
 
@@ -69,8 +66,8 @@ _unpickle.__module__ = "qiln"
 
 @makes("blank")
 def _blank(kind: str) -> Restorable:
-    if kind in _HOMES:
-        import_module(_HOMES[kind])
+    if kind in _LAZY_MODULES:
+        import_module(_LAZY_MODULES[kind])
     return object.__new__(_CLASSES[kind])
 
 
@@ -80,7 +77,7 @@ def _public(module: str, name: str) -> Any:
 
 
 def is_named(value: Any) -> bool:
-    """Whether its module holds it under its own name."""
+    """Whether its module holds it under its qualified name."""
     found: Any = sys.modules.get(getattr(value, "__module__", None) or "")
     for part in getattr(value, "__qualname__", "<locals>").split("."):
         found = getattr(found, part, None)
@@ -111,7 +108,7 @@ class Restorable:
         type(self).__init__(self, *held, **settings)
 
     def _arrived(self) -> None:
-        """It has been restored from a pickle."""
+        """Called after `_restore` if the object comes from a pickle, and not from a copy."""
 
     def _blank(self) -> tuple[Any, ...]:
         if _CLASSES.get(getattr(self, "_kind", "")) is not type(self):

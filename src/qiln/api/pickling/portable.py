@@ -1,4 +1,4 @@
-"""Joins `pickle` to the capsules, which are imported only when a function is pickled or loaded."""
+"""Connects `pickle` to `by_value.py`, which is imported only to pickle or load a function."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ class Portable(Restorable):
     __slots__ = ()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        from qiln.api.pickling.capsules import state_of  # It imports cloudpickle.
+        from qiln.api.pickling.by_value import state_of  # It imports cloudpickle.
 
         if is_importable(self):
             return self.__qualname__  # type: ignore[attr-defined]
         return *self._blank(), state_of(self)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        from qiln.api.pickling.capsules import restore
+        from qiln.api.pickling.by_value import restore
 
         restore(self, state)

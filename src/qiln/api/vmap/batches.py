@@ -1,4 +1,7 @@
-"""The rule of `vmap`. It means a loop over the batch, and is traced as one."""
+"""The rule of `vmap`. It traces a loop over the batch, so the function needs no batched form.
+
+If the iterations are independent, `transforms.map_over` then turns the loop into array ops.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln.api.jit import at, is_leaf, is_value, matched, pickled_as, rank, type_text, unified
+from qiln.api.core import at, escaped, is_leaf, is_value, matched, rank, type_text, unified
+from qiln.api.jit import pickled_as
 from qiln.api.lax import Stacking, row_of
 from qiln.ir import Failure, Size, tree
 from qiln.numpy.base import new_shape, require_equal
@@ -45,14 +49,14 @@ def _axes_of(axes: Any, structure: Any, name: str) -> Iterator[tuple[str, int | 
 
 
 def in_order(axes: Any, structure: Any, name: str) -> list[tuple[str, int | None, Any]]:
-    """As the values come in the tree, whose dicts may be in another order than those of `axes`."""
+    """`_axes_of` in the order of the values. The dicts in `axes` may have another order."""
     found = {path: axis for path, axis, _ in _axes_of(axes, structure, name)}
     return [(p, found[p], leaf) for p, leaf, _ in matched(structure, structure) if p in found]
 
 
 def inconsistent(first: str, second: str) -> str:
-    """A template for the two sizes."""
-    a, b = (text.replace("{", "{{").replace("}", "}}") for text in (first, second))
+    """The message for two batch sizes that differ, as a template for those sizes."""
+    a, b = escaped(first), escaped(second)
     return f"vmap got inconsistent sizes for the axes to map: {a} has {{0}}, and {b} has {{1}}"
 
 
@@ -95,6 +99,7 @@ def vectorized(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str,
     count = _batch_size(list(mapped.items()), axes.axis_size)
 
     def element(part: Any, path: str, counter: Size) -> Any:
+        # A subtree with nothing to map is passed as the same object, so writes to it are seen.
         if not any(key == path or key.startswith((f"{path}[", f"{path}.")) for key in mapped):
             return part
         items = tree.children(part)

@@ -1,11 +1,16 @@
-"""`vmap`, in this process or on an executor."""
+"""`vmap` gives what a loop over the batch would give, with the results stacked.
+
+>>> print(qiln.vmap(lambda row, k: row[k])(np.array([[1, 2], [3, 4]]), np.array([1, 0])))
+[2 3]
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-from qiln.api.jit import is_leaf, transformed
+from qiln.api.core import is_leaf
+from qiln.api.jit import transformed
 from qiln.api.vmap.batches import Axes, vectorized
 from qiln.ir import tree
 from qiln.trace.calls import aware
@@ -42,6 +47,6 @@ def vmap(
     axes = Axes(in_axes, out_axes, axis_size)
     if executor is None:
         return transformed(vectorized, fun, axes)
-    from qiln.api.vmap.sweeps import Sweep  # Few programs need it, and all would wait for it.
+    from qiln.api.vmap.sweeps import Sweep  # It would slow down `import qiln`.
 
     return Sweep(fun, axes, executor)

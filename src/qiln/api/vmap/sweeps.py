@@ -17,16 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from qiln.api.jit import (
-    Compiled,
-    Signature,
-    Transformation,
-    Transformed,
-    is_value,
-    pickled_as,
-    trace_afresh,
-    with_values,
-)
+from qiln.api.core import setting, value_leaves, with_values
+from qiln.api.jit import Compiled, Signature, Transformation, Transformed, pickled_as, trace_afresh
 from qiln.api.pickling import Portable, Saved
 from qiln.api.vmap import tasks
 from qiln.api.vmap.batches import NO_AXIS, Axes, in_order, inconsistent, mapped_axes, vectorized
@@ -46,7 +38,7 @@ def _part(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def _cuts(count: int) -> list[tuple[int, int]]:
-    """An axis of size 1 has a variant of its own, so all parts have that size or none has."""
+    """Each part's bounds. Size 1 needs a variant of its own, so all parts have it or none has."""
     parts = count if count <= _MAX_PARTS else min(_MAX_PARTS, count // 2)
     return list(itertools.pairwise(count * k // parts for k in range(parts + 1)))
 
@@ -60,10 +52,11 @@ def _is_interactive(stream: Any) -> bool:
 
 
 @contextmanager
-def _progress_bar(name: str, total: int) -> Iterator[Callable[[int], object]]:
-    """Gives a function that advances the bar. No bar is made for a file or a pipe."""
+def _progress_bar(name: str, parts: Sequence[tasks.Part]) -> Iterator[tasks.Report]:
+    """Gives a function to call with each finished part. No bar is made for a file or a pipe."""
+    total = sum(part[0] for part in parts)
     if not total or not _is_interactive(sys.stderr):
-        yield lambda count: None
+        yield lambda part: None
         return
     from tqdm.auto import tqdm  # It is slow to import.
 
@@ -71,7 +64,7 @@ def _progress_bar(name: str, total: int) -> Iterator[Callable[[int], object]]:
     # The thread only redraws bars that skip updates, and with `miniters=1` this one skips none.
     unmonitored = type("tqdm", (tqdm,), {"monitor_interval": 0})
     with unmonitored(desc=name, total=total, miniters=1) as bar:
-        yield bar.update
+        yield lambda part: bar.update(part[0])
 
 
 class _Job(Portable, kind="sweep"):
@@ -84,18 +77,15 @@ class _Job(Portable, kind="sweep"):
         return {"is_cut": self.is_cut}, (self.function, self.given)
 
     def run(self, count: int, slices: list[Any], seeds: np.random.SeedSequence, modes: Any) -> Any:
-        rest, values = iter(slices), filter(is_value, tree.leaves(self.given))
-        pairs = zip(values, self.is_cut, strict=True)
+        rest, pairs = iter(slices), zip(value_leaves(self.given), self.is_cut, strict=True)
         args, kwargs = with_values(self.given, (next(rest) if cut else v for v, cut in pairs))
-        token = Stream.source.set(np.random.default_rng(seeds))
-        try:
-            with np.errstate(**modes):
-                return self.function(count, *args, **kwargs)
-        finally:
-            Stream.source.reset(token)
+        with setting(Stream.source, np.random.default_rng(seeds)), np.errstate(**modes):
+            return self.function(count, *args, **kwargs)
 
 
 class Sweep(Interpreted):
+    """What `vmap` returns if it is given an executor."""
+
     __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any], axes: Axes, executor: Any) -> None:
@@ -118,7 +108,7 @@ class Sweep(Interpreted):
         args, kwargs = given = tree.map_leaves(_as_numpy, (args, kwargs))
         found = list(mapped_axes(self._axes, args, kwargs))
         count = self._count(found)
-        entropy = self._rehearse(count, args, kwargs)
+        entropy = self._check_and_seed(count, args, kwargs)
         blanks = with_values(given, (v if axis is None else 0 for _, axis, v in found))
         job = _Job(self._part, blanks, is_cut=[axis is not None for _, axis, _ in found])
         modes: dict[str, Any] = dict(np.geterr())  # A worker does not inherit the error state.
@@ -131,9 +121,18 @@ class Sweep(Interpreted):
             return stop - start, slices, np.random.SeedSequence(entropy, spawn_key=(number,)), modes
 
         parts = [part(k, *cut) for k, cut in enumerate(_cuts(count) if count else [(0, 0)])]
+        name = getattr(self, "__name__", "vmap")
+
+        async def awaited() -> Any:
+            with _progress_bar(name, parts) as report:
+                return self._joined(await tasks.await_results(self._executor, job, parts, report))
+
         if tasks.is_dask(self._executor) and self._executor.asynchronous:
-            return self._await(job, parts)
-        return self._gather(job, parts) if count else job.run(*parts[0])
+            return awaited()
+        if not count:
+            return job.run(*parts[0])
+        with _progress_bar(name, parts) as report:
+            return self._joined(tasks.results(self._executor, job, parts, report))
 
     def _count(self, found: Sequence[tuple[str, int | None, Any]]) -> int:
         sizes = [(name, value.shape[axis]) for name, axis, value in found if axis is not None]
@@ -149,11 +148,11 @@ class Sweep(Interpreted):
                 raise ValueError(inconsistent(first, name).format(count, size))
         return int(count)
 
-    def _rehearse(self, count: int, args: Any, kwargs: Any) -> int:
+    def _check_and_seed(self, count: int, args: Any, kwargs: Any) -> int:
         """Trace the call here, to refuse what workers cannot do. Gives the seed of this call."""
         part, function = self._part, self.__wrapped__
         arguments = [Argument("axis_size", count)]
-        arguments += Signature(function, None, None, None).arguments(args, kwargs)
+        arguments += Signature(function).arguments(args, kwargs)
         traced = trace_afresh(part.__wrapped__, arguments, kwargs, part._options)
         if traced.changed:
             raise CompileError(
@@ -164,39 +163,19 @@ class Sweep(Interpreted):
         drawn = b"".join(source.bytes(_SEED_BYTES) for source in sources)
         return int.from_bytes(drawn or os.urandom(_SEED_BYTES))
 
-    def _gather(self, job: _Job, parts: list[tasks.Part]) -> Any:
-        with self._collecting(parts) as (results, take):
-            tasks.take_results(self._executor, job, parts, take)
-        return with_values(results[0], self._joined(results))
-
-    async def _await(self, job: _Job, parts: list[tasks.Part]) -> Any:
-        with self._collecting(parts) as (results, take):
-            await tasks.await_results(self._executor, job, parts, take)
-        return with_values(results[0], self._joined(results))
-
-    @contextmanager
-    def _collecting(self, parts: list[tasks.Part]) -> Iterator[tuple[list[Any], Any]]:
-        results, sizes = list[Any](), [size for size, *_ in parts]
-
-        def take(result: Any) -> None:
-            advance(sizes[len(results)])
-            results.append(result)
-
-        with _progress_bar(getattr(self, "__name__", "vmap"), sum(sizes)) as advance:
-            yield results, take
-
-    def _joined(self, results: list[Any]) -> Iterator[Any]:
-        columns = zip(*(filter(is_value, tree.leaves(each)) for each in results), strict=True)
-        found = in_order(self._axes.out_axes, results[0], "out_axes")
-        for (_, axis, first), column in zip(found, columns, strict=True):
-            yield first if axis is None else np.concatenate(column, axis)
+    def _joined(self, results: list[Any]) -> Any:
+        """The parts' results, concatenated along `out_axes`."""
+        axes = (axis for _, axis, _ in in_order(self._axes.out_axes, results[0], "out_axes"))
+        pairs = zip(axes, zip(*map(value_leaves, results), strict=True), strict=True)
+        joined = (each[0] if axis is None else np.concatenate(each, axis) for axis, each in pairs)
+        return with_values(results[0], joined)
 
 
 forward_annotations(Sweep)
 
 
 def _seeds_of(function: Any) -> Iterator[np.random.Generator]:
-    """Those that `jit` has given to the function, or to one that it transforms."""
+    """The generators from `jit(seed=...)` on the function, or on one that it wraps."""
     while function is not None:
         seeds = function._options.seeds if isinstance(function, Compiled) else None
         if isinstance(seeds, np.random.Generator):

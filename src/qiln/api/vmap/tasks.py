@@ -12,18 +12,19 @@ import itertools
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 Part = tuple[Any, ...]
-"""The arguments of the job's `run`."""
+"""The arguments of the job's `run`, of which the first is the size of the part."""
+Report = Callable[[Part], object]
+"""Is told of each part that has finished."""
 _SMALL_BYTES = 1 << 15
 """A smaller job goes with every task, which costs less than a round trip."""
 
 _latest: tuple[bytes, Any] = b"", None
-"""In a worker: the last job that it has opened, after its digest."""
+"""In a worker: the digest of the last job that it has unpickled, and that job."""
 
 
 class _Shared:
@@ -68,27 +69,19 @@ class _Sent:
 
 
 class _HandedBack(NamedTuple):
+    """The result of a task whose worker lacks the job."""
+
     worker: tuple[str, int]
 
 
 def _run(parcel: _Parcel | _Sent, part: Part, ticket: int = 0) -> Any:
-    """The ticket keeps an executor that remembers results from taking a task for an earlier one."""
+    """The ticket makes each task unique, so an executor that caches results runs it anyway."""
     job = parcel.opened()
     return _HandedBack((os.uname().nodename, os.getpid())) if job is None else job.run(*part)
 
 
 def _delivered(parcel: _Parcel) -> _Parcel:
     return parcel
-
-
-@contextmanager
-def _cancelling(futures: list[Any]) -> Iterator[list[Any]]:
-    try:
-        yield futures
-    finally:
-        for future in reversed(futures):
-            if not future.done():
-                future.cancel()
 
 
 def is_dask(executor: Any) -> bool:
@@ -101,30 +94,41 @@ def _dask_futures(client: Any, job: Any, parts: Sequence[Part]) -> list[Any]:
     return [client.submit(_run, parcel, part, pure=False) for part in parts]
 
 
-async def await_results(
-    client: Any, job: Any, parts: Sequence[Part], take: Callable[[Any], None]
-) -> None:
-    """`take_results` on an asynchronous Dask client."""
-    futures = _dask_futures(client, job, parts)
+async def await_results(client: Any, job: Any, parts: Sequence[Part], report: Report) -> list[Any]:
+    """`results` on an asynchronous Dask client."""
+    futures, found = _dask_futures(client, job, parts), []
     try:
-        for future in futures:
-            take(await future)
+        for part, future in zip(parts, futures, strict=True):
+            found.append(await future)
+            report(part)
+        return found
     finally:
         await client.cancel([future for future in futures if not future.done()])
 
 
-def take_results(
-    executor: Any, job: Any, parts: Sequence[Part], take: Callable[[Any], None]
-) -> None:
-    """In the order of the parts. The first error among them cancels what has not started."""
-    if is_dask(executor):
-        with _cancelling(_dask_futures(executor, job, parts)) as futures:
-            for future in futures:
-                take(future.result())
-        return
+def results(executor: Any, job: Any, parts: Sequence[Part], report: Report) -> list[Any]:
+    """The parts' results in order. The first error cancels the tasks that have not started."""
+    futures = _dask_futures(executor, job, parts) if is_dask(executor) else []
+    found = []
+    try:
+        in_order = futures or _finished_futures(executor, job, parts, futures)
+        for part, future in zip(parts, in_order, strict=True):
+            found.append(future.result())
+            report(part)
+        return found
+    finally:
+        for future in reversed(futures):
+            if not future.done():
+                future.cancel()
+
+
+def _finished_futures(
+    executor: Any, job: Any, parts: Sequence[Part], futures: list[Any]
+) -> Iterator[Any]:
+    """For each part in order, the future that has run it. All submitted ones go in `futures`."""
     shared, tickets, ended = _Shared(job), itertools.count(), SimpleQueue[tuple[int, int, Any]]()
     supplied: dict[tuple[str, int], int] = {}
-    """For each worker, the ticket of the last task that carried the job on its account."""
+    """For each worker, the ticket of the last task that was sent with the job for its sake."""
     finished: dict[int, Any] = {}
 
     def submit(number: int, is_full: bool) -> int:
@@ -133,17 +137,16 @@ def take_results(
         futures[-1].add_done_callback(lambda future: ended.put((number, ticket, future)))
         return ticket
 
-    with _cancelling([]) as futures:
-        for number in range(len(parts)):
-            submit(number, False)
-        for wanted in range(len(parts)):
-            while wanted not in finished:
-                number, ticket, future = ended.get()
-                has_failed = future.cancelled() or future.exception() is not None
-                if has_failed or not isinstance(back := future.result(), _HandedBack):
-                    finished[number] = future
-                elif ticket < supplied.get(back.worker, -1):
-                    submit(number, False)  # The job is on its way, behind this task.
-                else:
-                    supplied[back.worker] = submit(number, True)
-            take(finished.pop(wanted).result())
+    for number in range(len(parts)):
+        submit(number, False)
+    for wanted in range(len(parts)):
+        while wanted not in finished:
+            number, ticket, future = ended.get()
+            has_failed = future.cancelled() or future.exception() is not None
+            if has_failed or not isinstance(back := future.result(), _HandedBack):
+                finished[number] = future
+            elif ticket < supplied.get(back.worker, -1):
+                submit(number, False)  # The job is on its way, behind this task.
+            else:
+                supplied[back.worker] = submit(number, True)
+        yield finished.pop(wanted)

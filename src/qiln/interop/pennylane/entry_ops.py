@@ -12,18 +12,11 @@ from typing import Any
 import pennylane as qml
 
 from qiln import quantum
-from qiln.api.autodiff import derivatives, jacobians
-from qiln.api.control import forms
-from qiln.api.jit import is_value, rank
-from qiln.interop.pennylane.core import (
-    Changes,
-    given,
-    is_tensor,
-    received,
-    requires_grad,
-    session,
-    wires_of,
-)
+from qiln.api import autodiff
+from qiln.api.control import Cond
+from qiln.api.core import is_value, rank, with_items
+from qiln.interop.pennylane import core
+from qiln.interop.pennylane.core import given, received, session
 from qiln.ir import tree
 from qiln.quantum import Applied
 from qiln.trace.calls import Direct, Handle, call
@@ -40,17 +33,18 @@ Function = Callable[..., Any]
 
 
 def _traced(function: Function) -> Function:
+    """One of this module's closures, as a callable that traced code may hold."""
     return born(Direct(function))  # type: ignore[no-any-return]
 
 
 def _pennylanes(function: Any, *args: Any, compares_wires: bool = True, **kwargs: Any) -> Any:
-    """What PennyLane does when no compiler is active."""
+    """Call PennyLane's own version, which acts as if no compiler were active."""
     args, kwargs = given((args, kwargs))
     return received(session().run(lambda: function(*args, **kwargs), compares_wires))
 
 
 def _dequeue(values: Any) -> None:
-    """An operator that is passed to a function of gates is that function's to apply."""
+    """Take these operators off the queue. The function that gets them will apply them itself."""
     for leaf in tree.leaves(values):
         if isinstance(leaf, qml.operation.Operator):
             qml.QueuingManager.remove(leaf)
@@ -58,7 +52,7 @@ def _dequeue(values: Any) -> None:
 
 
 def _without_operators(body: Function) -> Function:
-    """A body that ends with a gate returns it, but has no result."""
+    """A body such as `lambda: X(0)` returns its gate. Make it return None instead."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         result = call(body, args, kwargs)
@@ -93,14 +87,16 @@ def while_loop(cond_fn: Function, allow_array_resizing: Any = "auto") -> Functio
     return _loop(None, cond_fn, allow_array_resizing)
 
 
-class _Cond(forms.Cond):
+class _Cond(Cond):
+    """Also notes whether a branch after a mid-circuit measurement has side effects."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         _dequeue((args, kwargs))
         is_known = not any(isinstance(predicate, Tracer) for predicate, _ in self._cases)
         wrap = (lambda body: body) if is_known else _without_operators
         cases = [(predicate, wrap(body)) for predicate, body in self._cases]
         gates = session().queue.gates if session().streams and not is_known else None
-        changes = Changes() if gates and gates.measures else None
+        changes = core.Changes() if gates and gates.measures else None
         result = explicit.cond(cases, wrap(self._default), args, kwargs)
         if gates and changes:
             gates.writes_in_cond |= bool(changes.written() - gates.bookkeeping)
@@ -121,16 +117,14 @@ def cond(
     pairs = [elifs] if len(elifs) == 2 and callable(elifs[1]) else elifs
 
     def decorate(body: Function) -> Any:
-        choice = born(_Cond(false_fn or _traced(lambda *args, **kwargs: None)))
-        for predicate, each in [(condition, body), *pairs]:
-            choice.else_if(predicate)(each)
-        return choice
+        default = false_fn or _traced(lambda *args, **kwargs: None)
+        return _Cond(default, [(condition, body), *pairs])
 
     return _traced(decorate) if true_fn is None else decorate(true_fn)
 
 
 def _labels(wires: Any) -> Any:
-    return wires_of(wires, "labels") if isinstance(wires, qml.wires.Wires) else wires
+    return core.wires_of(wires, "labels") if isinstance(wires, qml.wires.Wires) else wires
 
 
 def measure(wires: Any, reset: bool = False, postselect: Any = None) -> Any:
@@ -142,7 +136,7 @@ def measure(wires: Any, reset: bool = False, postselect: Any = None) -> Any:
 
 
 def _modified(target: Any, ours: Function, theirs: Function) -> Any:
-    """qiln's own modifiers keep a function's loops and branches, but work only in a stream."""
+    """Apply qiln's modifier, which keeps loops and branches, if possible. Else PennyLane's."""
     if isinstance(target, Applied):
         return ours(target)
     if not callable(target) or plugin_spec_of(target):
@@ -182,14 +176,14 @@ def _require_exact(method: Any, h: Any) -> None:
 
 
 def _positions(argnums: Any, args: Sequence[Any]) -> int | tuple[int, ...]:
-    """PennyLane takes the trainable tensors. Where there are none, a compiler takes the first."""
+    """The arguments to differentiate: by default the trainable tensors, or else the first."""
     if argnums is not None:
         return tuple(argnums) if isinstance(argnums, Sequence) else argnums
     if not session().has_tensors:
         return 0
-    flags = list(map(requires_grad, args))
+    flags = list(map(core.requires_grad, args))
     found = tuple(k for k, flag in enumerate(flags) if flag is not False)
-    is_frozen = bool(args) and is_tensor(args[0])
+    is_frozen = bool(args) and core.is_tensor(args[0])
     if (None in flags and len(found) > 1) or (not found and is_frozen):
         current().refuse(
             "which arguments are trainable is not clear here, since requires_grad is not handed "
@@ -199,6 +193,8 @@ def _positions(argnums: Any, args: Sequence[Any]) -> int | tuple[int, ...]:
 
 
 def _scalar(function: Function) -> Function:
+    """PennyLane's `grad` also accepts a result that is an array of one element."""
+
     def run(*args: Any, **kwargs: Any) -> Any:
         result = call(function, args, kwargs)
         return result.reshape(())[()] if is_value(result) and rank(result) else result
@@ -216,24 +212,23 @@ def _derivative(transformation: Any, function: Any, argnums: Any, method: Any, h
 
 
 def grad(func: Function, argnums: Any = None, h: Any = None, method: Any = None) -> Function:
-    return _derivative(derivatives.grad, _scalar(func), argnums, method, h)
+    return _derivative(autodiff.grad, _scalar(func), argnums, method, h)
 
 
 def value_and_grad(func: Function, argnums: Any = 0, method: Any = None, h: Any = None) -> Function:
-    return _derivative(derivatives.value_and_grad, func, argnums, method, h)
+    return _derivative(autodiff.value_and_grad, func, argnums, method, h)
 
 
 def jacobian(func: Function, argnums: Any = None, method: Any = None, h: Any = None) -> Function:
-    return _derivative(jacobians.jacrev, func, argnums, method, h)
+    return _derivative(autodiff.jacrev, func, argnums, method, h)
 
 
 def _partial(function: Function, params: Sequence[Any], argnums: Any) -> tuple[Function, Any]:
-    """The function of the chosen parameters alone, and those."""
+    """A function of the chosen parameters alone, and the values of those parameters."""
     positions = list(argnums) if isinstance(argnums, Sequence) else [argnums or 0]
 
     def run(*chosen: Any) -> Any:
-        args = dict(enumerate(params)) | dict(zip(positions, chosen, strict=True))
-        return call(function, list(args.values()), {})
+        return call(function, with_items(params, positions, chosen), {})
 
     return _traced(run), tuple(params[k] for k in positions)
 
@@ -247,7 +242,7 @@ def jvp(
     argnums: Any = None,
 ) -> Any:
     _require_exact(method, h)
-    return derivatives.jvp(*_partial(f, params, argnums), tuple(tangents))
+    return autodiff.jvp(*_partial(f, params, argnums), tuple(tangents))
 
 
 def vjp(
@@ -260,7 +255,8 @@ def vjp(
 ) -> Any:
     _require_exact(method, h)
     function, primals = _partial(f, params, argnums)
-    result, pull_back = derivatives.vjp(function, *primals)
+    result, pull_back = autodiff.vjp(function, *primals)
+    # The cotangents may be nested in another way than the results are.
     leaves = iter(tree.leaves(cotangents))
     if len(list(tree.leaves(result))) != len(list(tree.leaves(cotangents))):
         raise ValueError("vjp needs one cotangent for each result of the function")

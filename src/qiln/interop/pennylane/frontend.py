@@ -10,27 +10,23 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
 import numpy as np
 import pennylane as qml
 
-from qiln.interop.pennylane import entry_ops
+from qiln.api.core import assigned
+from qiln.interop.pennylane import core, entry_ops
 from qiln.interop.pennylane.circuits import NATIVE, qnode_calls
 from qiln.interop.pennylane.core import (
-    Session,
     admitted,
     autoray_arrays,
-    called_back,
     given,
-    guard_contents,
     internals,
-    matrices,
     received,
-    reclosed,
     session,
-    wires,
 )
 from qiln.ir import Action, CompileError, tree
 from qiln.trace.calls import call, watching
@@ -78,7 +74,7 @@ def _refuse_write() -> NoReturn:
 
 
 def _as_array(value: Any) -> Any:
-    """PennyLane would hand a list of run-time numbers to NumPy."""
+    """Make a list of run-time floats an array, since PennyLane would hand it to real NumPy."""
     leaves = list(tree.leaves(value)) if isinstance(value, list | tuple) else []
     if all(is_number(leaf) or isinstance(leaf, Array) for leaf in leaves) and any(
         isinstance(leaf, Tracer) and dtype_of(leaf).kind in "fc" for leaf in leaves
@@ -87,7 +83,9 @@ def _as_array(value: Any) -> Any:
     return value
 
 
-class Frontend(Session):
+class Frontend(core.Session):
+    """The `Plugin` that the tracer asks about everything of PennyLane's."""
+
     def close(self) -> None:
         internals.restore()
 
@@ -101,7 +99,7 @@ class Frontend(Session):
                 "as in qjit(grad(cost)), and give that to an optimizer as grad_fn"
             )
         self.trace[Outside].step(Action.IS, source, value)
-        guard_contents(source)
+        core.guard_contents(source)
         return value
 
     def get_attribute(self, value: Any, name: str) -> Any:
@@ -110,19 +108,18 @@ class Frontend(Session):
         if isinstance(value, _DERIVATIVES) and name == "forward":
             self.trace.refuse("a compiled gradient keeps no forward value. Use value_and_grad")
         member = inspect.getattr_static(value, name, None)
-        if (
-            isinstance(member, property)
-            and is_user_function(member.fget)
-            and not isinstance(value, type)
-        ):
-            return call(member.fget, [value], {})
+        getter = member.fget if isinstance(member, property) else None
+        if is_user_function(getter) and not isinstance(value, type):
+            return call(getter, [value], {})
+        # An attribute that is stored on a mutable object from outside is read under a guard.
         if self.trace[Outside].holds(value) and not isinstance(value, (*_VALUES, type)):
-            is_own = name in getattr(value, "__dict__", ()) and not internals.is_autoray(value)
-            if is_own:
+            is_stored = name in getattr(value, "__dict__", ()) and not internals.is_autoray(value)
+            if is_stored:
                 return self.trace[Outside].attribute(value, name).get()
         return received(self.run(lambda: getattr(value, name)))
 
     def set_attribute(self, value: Any, name: str, new: Any) -> None:
+        """Allowed only on an object that this trace has made and not yet applied."""
         trace = self.trace
         error = CompileError(
             f"setting .{name} on PennyLane's {type(value).__name__} cannot be compiled. "
@@ -142,10 +139,8 @@ class Frontend(Session):
             return qnode_calls.Call(function, args, kwargs).result()
         if isinstance(function, _DERIVATIVES):
             inner, options = internals.derivative_options(function)
-            made = getattr(entry_ops, type(function).__name__)(
-                admitted(inner, "function"), **options
-            )
-            return made(*args, **kwargs)
+            ours = getattr(entry_ops, type(function).__name__)
+            return ours(admitted(inner, "function"), **options)(*args, **kwargs)
         if found := internals.control_flow(function):
             return _control_flow(function, *found)(*args, **kwargs)
         if isinstance(function, FunctionType | type) and function in _REPLACED:
@@ -160,6 +155,7 @@ class Frontend(Session):
         return self._call_library(function, owner, args, kwargs)
 
     def _refuse_if_unrepeatable(self, function: Any, owner: Any) -> None:
+        """Optimizers, global generators and devices have state, so they must run on every call."""
         home = function if owner is None else type(owner)
         bases = home.__mro__ if isinstance(home, type) else [home]
         modules = [f"{getattr(each, '__module__', '')}." for each in bases]
@@ -173,50 +169,48 @@ class Frontend(Session):
             self.trace.leave_to_plugin(
                 f"{name} cannot be compiled. Pass a np.random.default_rng generator"
             )
-        if isinstance(owner, qml.devices.Device) and function.__name__.startswith(
-            ("execute", "compute")
-        ):
+        is_device = isinstance(owner, qml.devices.Device)
+        if is_device and function.__name__.startswith(("execute", "compute")):
             _refuse_execution()
 
     def _construct(self, kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A user's subclass. It is applied once it is whole."""
+        """Make an instance of a user's subclass. It is not applied until `__init__` has ended."""
         initialise = kind.__init__  # type: ignore[misc]
         if not self.trace[Outside].holds(kind):
-            guard_contents(self.trace[Outside].source_of(kind, kind.__name__))
+            core.guard_contents(self.trace[Outside].source_of(kind, kind.__name__))
         if not is_user_function(initialise):
             return self._call_library(kind, None, args, kwargs)
         instance = born(object.__new__(kind))
         self.settle()
-        self.unfinished += 1
-        try:
+        with assigned(self, unfinished=self.unfinished + 1):
             call(initialise, [instance, *args], kwargs)
-        finally:
-            self.unfinished -= 1
         self.settle()
         return instance
 
     def _call_library(
         self, function: Any, owner: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
+        """Run a function of PennyLane's now, on traced values."""
         values, queued = [*args, *kwargs.values()], self.queued
         makes = owner if getattr(function, "__name__", "") == "__init__" else function
-        if isinstance(makes, qml.operation.Operator) or (
-            isinstance(makes, type) and issubclass(makes, qml.operation.Operator)
-        ):
+        if issubclass(makes if isinstance(makes, type) else type(makes), qml.operation.Operator):
             args, kwargs = list(map(_as_array, args)), {k: _as_array(v) for k, v in kwargs.items()}
         if function is qml.math.set_index:
             return call(operator.setitem, args, {}) or args[0]
         args, kwargs = given((tuple(args), kwargs))
         compares = not (isinstance(function, FunctionType | type) and function in _ONLY_HOLD_WIRES)
-        function = reclosed(function) if isinstance(function, FunctionType) else function
+        function = (
+            core.with_guarded_cells(function) if isinstance(function, FunctionType) else function
+        )
         if isinstance(owner, qml.QNode):
             function = MethodType(function.__func__, given(owner))
         with watching([each for each in (owner, *values) if not isinstance(each, _VALUES)]):
             try:
                 result = self.run(lambda: function(*args, **kwargs), compares)
             except (TypeError, AttributeError, ValueError) as error:
-                self._make_plain(values, error)
+                self._retry_with_real_values(values, error)
                 raise
+        # PennyLane's operators hold arrays by reference, but qiln has read their elements by now.
         if self.sealed is not None and self.queued > queued:
             for value in values:
                 if isinstance(value, Array) and value.storage.sealed is None:
@@ -224,8 +218,9 @@ class Frontend(Session):
                     self.sealed.append(value.storage)
         return received(result)
 
-    def _make_plain(self, values: Sequence[Any], error: Exception) -> None:
-        """PennyLane may have failed only because a traced number is no real int or float."""
+    def _retry_with_real_values(self, values: Sequence[Any], error: Exception) -> None:
+        """PennyLane may have failed only because it got a traced value and not a real one."""
+        # Asking for an int's value specialises on it and starts the trace again, where possible.
         for value in tree.leaves(values):
             if isinstance(value, Tracer) and value.weak and value.dtype.kind in "bi":
                 with suppress(CompileError):
@@ -235,7 +230,11 @@ class Frontend(Session):
 
 
 def _blames_tracers(error: Exception) -> bool:
-    """Whether PennyLane may have raised this because it got a stand-in, and not a real value."""
+    """Whether PennyLane may have raised this because it got a stand-in, and not a real value.
+
+    PennyLane raises the same types for that as for a mistake of the user's, in hundreds of checks.
+    What tells them apart is whether the function that made the check was holding a stand-in.
+    """
     variables = faults.variables_at(error)
     kind: type = Tracer
     if isinstance(error, ValueError):
@@ -247,7 +246,7 @@ def _blames_tracers(error: Exception) -> bool:
 
 
 def _control_flow(made: Any, maker: str, *names: str) -> Any:
-    """A loop or a branch that was made outside."""
+    """qiln's version of a loop or a branch that PennyLane made outside the trace."""
     outside = current()[Outside]
     *parts, last = (
         outside.attribute(made, n).get() if outside.holds(made) else admitted(getattr(made, n), n)
@@ -277,8 +276,16 @@ def _is_tensor(plain: Any, value: Any, subclass: bool = False) -> bool:
     return issubclass(value if subclass else type(value), Tracer) or plain(value, subclass)
 
 
+def _outcome_truth(plain: Any, outcome: Any) -> Any:
+    try:
+        return plain(outcome)
+    except ValueError as error:
+        session().outcome_errors.append(error)
+        raise
+
+
 def _call_compiled(_: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return called_back(lambda *arguments: call(function, *arguments), args, kwargs)
+    return core.called_back(partial(call, function), args, kwargs)
 
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
@@ -295,13 +302,15 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     ),
     "set_index": autoray_arrays.set_index,
     "is_tensor": _is_tensor,
-    "labels": wires.processed,
+    "labels": core.wires.processed,
     "array_function": autoray_arrays.array_function,
     "norm": autoray_arrays.instead_of_scipy(np.linalg.norm),
-    "expm": autoray_arrays.instead_of_scipy(matrices.expm),
+    "expm": autoray_arrays.instead_of_scipy(core.matrices.expm),
     "execute": _refuse_execution,
+    "outcome_truth": _outcome_truth,
     **dict.fromkeys(("call_qnode", "call_grad", "call_jacobian"), _call_compiled),
 }
+"""What runs in place of each function that `internals` diverts. Each gets the original first."""
 
 
 def start() -> Frontend:

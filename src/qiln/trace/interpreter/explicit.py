@@ -102,7 +102,7 @@ def loop(
     return values()
 
 
-def _choose(selector: Any, arms: Sequence[Callable[[], Any]]) -> Any:
+def choose(selector: Any, arms: Sequence[Callable[[], Any]]) -> Any:
     result = Variable("the result", DEAD)
     flow.branch(selector, [partial(lambda arm: result.assign(arm()), arm) for arm in arms])
     return read(result)
@@ -115,7 +115,7 @@ def cond(
         return call(default, args, kwargs)
     (predicate, body), *others = cases
     arms = partial(call, body, args, kwargs), partial(cond, others, default, args, kwargs)
-    return _choose(as_operand(truth(predicate), BOOL), arms)
+    return choose(as_operand(truth(predicate), BOOL), arms)
 
 
 def switch(
@@ -137,4 +137,4 @@ def switch(
             matches = ops.ufunc(trace, "equal", value, Const(key, INT64))
             selector = ops.select(trace, matches, Const(number, INT64), selector)
     bodies = [*(body for _, body in cases), default]
-    return _choose(selector, [partial(call, body, args, kwargs) for body in bodies])
+    return choose(selector, [partial(call, body, args, kwargs) for body in bodies])

@@ -14,25 +14,11 @@ from typing import Any
 import numpy as np
 import pennylane as qml
 
-from qiln.api.jit import Span, dtype, rank
-from qiln.interop.pennylane.circuits import excitations
-from qiln.interop.pennylane.circuits.pauli_words import (
-    matrix_of,
-    number,
-    observable,
-    real,
-    traced_call,
-    users,
-    words_of,
-)
-from qiln.interop.pennylane.core import (
-    Changes,
-    has_run_time_wires,
-    matrices,
-    received,
-    session,
-    wires_of,
-)
+from qiln.api.core import Span, dtype, rank
+from qiln.interop.pennylane import core
+from qiln.interop.pennylane.circuits import excitations, pauli_words
+from qiln.interop.pennylane.circuits.pauli_words import matrix_of, number, real, traced_call, users
+from qiln.interop.pennylane.core import received, session, wires_of
 from qiln.ops import GATES, Check
 from qiln.quantum import OPERATIONS, Run, adjoint, array, ctrl, measure, rotate_by_terms
 from qiln.trace.calls import Direct, call
@@ -53,7 +39,7 @@ class Broadcast(Signal):
 
 
 def batched(op: Any) -> list[bool]:
-    """Which of its parameters have an axis too many."""
+    """For each of its parameters, whether that has a batch axis."""
     if isinstance(op, qml.ops.CompositeOp):
         return [each for operand in op.operands for each in batched(operand)]
     ranks = [2 if hasattr(each, "tocsr") else rank(each) for each in op.data]
@@ -77,7 +63,7 @@ def decomposition_of(op: Any) -> Sequence[Any] | None:
 
 
 class Gates:
-    """Those of one circuit."""
+    """Applies operators to one circuit. `_RULES` and `_FAMILIES` choose the method for each."""
 
     def __init__(self, run: Run) -> None:
         self.run, self.trace, self.scope = run, run.trace, run.trace.scope
@@ -118,7 +104,7 @@ class Gates:
             self.matrix(op)
             return
         period = _period(parts)
-        if period < len(parts):
+        if period < len(parts):  # A repeated sequence becomes a loop.
             self.repeat(len(parts) // period, lambda: list(map(self.apply, parts[:period])))
             return
         for part in parts:
@@ -145,7 +131,7 @@ class Gates:
         )
 
     def observable(self, op: Any) -> None:
-        """Most are made only to be measured, so finding out must be quick and leave no checks."""
+        """Try it as a gate. Most are only measured, so this must be quick and emit no checks."""
         wires = wires_of(op)
         if holds_tracer([*op.data, *wires]) or len(wires) > _SMALL:
             self.not_unitary(op)
@@ -175,6 +161,7 @@ class Gates:
     def multiple(self, op: Any) -> None:
         scalar = number(op.scalar)
         if isinstance(scalar, Tracer) or abs(abs(scalar) - 1) > 1e-12:
+            # The factor is not a phase, but its product with a sum or a matrix may be unitary.
             may_cancel = isinstance(op.base, qml.ops.Sum | qml.Hermitian)
             (self.observable if may_cancel else self.not_unitary)(op)
             return
@@ -196,32 +183,30 @@ class Gates:
             (self.matrix if is_known and not isinstance(z, Tracer) else self.decompose)(op)
             return
         z = integer(as_size(z))  # In a narrower dtype, its negative may wrap round.
+        # For a run-time exponent both loops are emitted, and at most one of them runs.
         forwards = Direct(lambda: self.apply(op.base))
         for count, body in ((z, forwards), (-z, adjoint(forwards))):
             if isinstance(count, Tracer) or count > 0:
                 self.repeat(count, body)
 
+    def real_for_gate(self, value: Any) -> Any:
+        """The value's real part, with a check that the exponential is unitary."""
+        span, result = Span(), real(value, _NOT_UNITARY)
+        # If it is measured after all, it need not be unitary, so the check goes with its gates.
+        self.run.emitted += [node.op for node in span.nodes if isinstance(node.op, Check)]
+        return result
+
     def exponential(self, op: Any) -> None:
-        """Exactly, whether or not the terms commute."""
+        """Exactly: as Pauli rotations if the terms commute, and otherwise by the matrix."""
         if any(batched(op.base)):
             raise Broadcast
-        span = Span()
-        self.exponentiate(op, _NOT_UNITARY)
-        # If it is measured after all, it need not be unitary, so those checks go with its gates.
-        checks = (node.op for node in span.nodes if isinstance(node.op, Check))
-        self.run.emitted += [each for each in checks if each.failure.template == _NOT_UNITARY]
-
-    def exponentiate(self, op: Any, message: str) -> None:
-        factor, found, wires = 1j * number(op.coeff), words_of(op.base), list(op.wires)
-        if (
-            isinstance(op.coeff, Tracer)
-            and op.coeff.dtype.kind != "c"
-            and op.base.is_verified_hermitian
-        ):
-            self.trace.refuse(message)
+        factor, found, wires = 1j * number(op.coeff), pauli_words.words_of(op.base), list(op.wires)
+        is_real = isinstance(op.coeff, Tracer) and op.coeff.dtype.kind != "c"
+        if is_real and op.base.is_verified_hermitian:
+            self.trace.refuse(_NOT_UNITARY)
         if found and all(a.commutes_with(b) for a, b in itertools.combinations(found[1], 2)):
             for weight, word in zip(*found, strict=True):
-                angle, letters = real(factor * weight, message), "".join(word.values())
+                angle, letters = self.real_for_gate(factor * weight), "".join(word.values())
                 if letters:
                     self.gate("PauliRot", 2 * angle, letters, wires=list(word))
                 else:
@@ -229,18 +214,19 @@ class Gates:
             return
         matrix = array(received(matrix_of(op.base)))
         if isinstance(matrix, Tracer) or not np.allclose(matrix, matrix.conj().T):
+            # Only the product needs to be Hermitian. Its defect, made imaginary, must vanish.
             matrix, factor = factor * matrix, 1
-            real(1j * np.abs(matrix - matrix.conj().T).max(), message)
+            self.real_for_gate(1j * np.abs(matrix - matrix.conj().T).max())
         if isinstance(matrix, Tracer) and self.trace.derivatives.order:
             # Eigenvectors have no derivative where eigenvalues repeat, but the exponential has.
             with session().control(False):
-                self.gate(
-                    "QubitUnitary", call(matrices.expm, [np.multiply(-1j, matrix)], {}), wires=wires
-                )
+                unitary = call(core.matrices.expm, [np.multiply(-1j, matrix)], {})
+                self.gate("QubitUnitary", unitary, wires=wires)
             return
         values, vectors = np.linalg.eigh(matrix)
         self.gate("QubitUnitary", vectors.conj().T, wires=wires)
-        self.gate("DiagonalQubitUnitary", np.exp(-1j * real(factor, message) * values), wires=wires)
+        phases = np.exp(-1j * self.real_for_gate(factor) * values)
+        self.gate("DiagonalQubitUnitary", phases, wires=wires)
         self.gate("QubitUnitary", vectors, wires=wires)
 
     def prepare(self, op: Any) -> None:
@@ -248,7 +234,7 @@ class Gates:
         state, wires = op.data[0], wires_of(op)
         state = state.toarray().ravel() if op.is_sparse else state
         in_loop = any(scope.loop is not None for scope in self.trace.since(self.scope))
-        is_unclear = self.run.modifiers or in_loop or has_run_time_wires([*self.used, *wires])
+        is_unclear = self.run.modifiers or in_loop or core.has_run_time_wires([*self.used, *wires])
         if is_unclear or not set(wires).isdisjoint(self.used):
             self.apply(qml.MottonenStatePreparation(state, wires))
         else:
@@ -267,31 +253,31 @@ class Gates:
         options = op.hyperparameters
         if any(map(rank, op.data)):
             raise Broadcast
-        self.rotate(op, observable(options["hamiltonian"]), number(op.data[-1]), options["n"])
+        words = pauli_words.observable(options["hamiltonian"])
+        self.rotate(op, words, number(op.data[-1]), options["n"])
 
     def rotate(self, op: Any, words: Any, time: Any, steps: int = 1) -> None:
-        """By each Pauli word of a sum in turn, as a loop."""
+        """Rotate about each Pauli word of a sum in turn, as a loop."""
         self.used += wires_of(op)
         call(rotate_by_terms, [words, time, steps], {})
 
     def excite(self, op: Any) -> None:
         if type(op) is qml.UCCSD:
-            self.gate(
-                "BasisState", array(list(op.hyperparameters["init_state"])), wires=wires_of(op)
-            )
+            bits = array(list(op.hyperparameters["init_state"]))
+            self.gate("BasisState", bits, wires=wires_of(op))
         self.rotate(op, excitations.generators(op), 1.0)
 
     def measure(self, op: Any) -> None:
         self.outcomes[op.hash] = self.collapse(wires_of(op), op.reset, op.postselect)
 
     def collapse(self, wires: Any, reset: bool, postselect: Any) -> Any:
-        self.measures, changes = True, Changes()
+        self.measures, changes = True, core.Changes()
         outcome = measure(wires, reset, postselect)
         self.bookkeeping |= changes.written()
         return outcome
 
     def value(self, value: Any) -> Any:
-        """Of an expression in mid-circuit measurements."""
+        """Evaluate a symbolic expression of mid-circuit measurements on their traced outcomes."""
         if not isinstance(value, qml.ops.MeasurementValue):
             return value
         outcomes = [self.outcomes[each.hash] for each in value.measurements]
@@ -308,7 +294,7 @@ class Gates:
 
 
 def _period(parts: Sequence[Any]) -> int:
-    """Trotter steps, for one, are the same objects over and over."""
+    """The length of the shortest prefix whose objects repeat to the end, as Trotter steps do."""
     for period in range(1, len(parts) // 2 + 1):
         if len(parts) % period == 0 and all(map(operator.is_, parts, parts[period:])):
             return period
@@ -365,6 +351,6 @@ _FAMILIES: list[tuple[Any, Rule]] = [
 
 
 def apply(gates: Gates, op: Any) -> None:
-    """Decomposing makes operators, which must not be queued."""
+    """Apply an operator with recording stopped, since decomposing it makes more operators."""
     with session().recording(None), session().control(True):
         gates.apply(op)

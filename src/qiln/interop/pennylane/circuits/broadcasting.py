@@ -1,4 +1,4 @@
-"""Parameters with an axis too many make a batch of circuits."""
+"""PennyLane's parameter broadcasting: a parameter with an extra axis makes a batch of circuits."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from qiln.trace.core import holds_tracer
 _MISMATCH = Failure(ValueError, "batches of {0} and {1} parameters cannot be broadcast")
 
 
-def uncovered(op: Any) -> list[Any]:
+def with_batch_exposed(op: Any) -> list[Any]:
     """The operator, or its parts if only they show that it has a batch, as Trotter steps do."""
     has_arrays = any(map(qml.math.ndim, op.data)) or holds_tracer(op.hyperparameters)
     if any(batched(op)) or not has_arrays or (parts := decomposition_of(op)) is None:
         return [op]
-    found = [each for part in parts for each in uncovered(part)]
+    found = [each for part in parts for each in with_batch_exposed(part)]
     return found if any(any(batched(each)) for each in found) else [op]
 
 
@@ -45,6 +45,7 @@ def broadcast(operations: Sequence[Any], run: Callable[[Sequence[Any]], Any]) ->
     """What `run` gives for the operators, stacked over their batch if they have one."""
     with session().control(True):
         flags = list(map(batched, operations))
+    # The batched parameters, by the number of the operator and that of the parameter.
     arrays = {
         (k, j): received(op.data[j])
         for k, op in enumerate(operations)

@@ -1,7 +1,9 @@
 """Runs one of PennyLane's QNodes as one of qiln's.
 
-Its operators usually stream into the circuit. Where PennyLane must see all of them first, as a
-transform does, they go on a tape, for which the loops around them are unrolled.
+Its operators usually stream into the circuit, which keeps the function's loops and branches. Where
+PennyLane must see all of them first, as a transform does, they go on a tape, and the loops around
+them are unrolled. Which way fits often shows only during tracing. The call then notes that in the
+trace's plan, and the trace starts again.
 """
 
 from __future__ import annotations
@@ -16,73 +18,50 @@ import numpy as np
 import pennylane as qml
 
 from qiln import quantum
-from qiln.interop.pennylane.circuits import applying, broadcasting
-from qiln.interop.pennylane.circuits.final_measurements import (
-    Request,
-    is_measurement,
-    request,
-    rotates,
-    takes_all_wires,
-)
+from qiln.api.core import assigned
+from qiln.interop.pennylane import core
+from qiln.interop.pennylane.circuits import applying, broadcasting, tape_transforms
+from qiln.interop.pennylane.circuits import final_measurements as finals
+from qiln.interop.pennylane.circuits.final_measurements import Request, rotates, takes_all_wires
 from qiln.interop.pennylane.circuits.stream import Circuit, has_standard_wires
-from qiln.interop.pennylane.circuits.tape_transforms import (
-    is_metric,
-    metric,
-    take_snapshots,
-    transformed,
-)
-from qiln.interop.pennylane.core import (
-    Changes,
-    NeedsListError,
-    admitted,
-    attempt,
-    given,
-    internals,
-    is_trained,
-    received,
-    rehearse,
-    session,
-)
+from qiln.interop.pennylane.core import Changes, given, internals, received, session
 from qiln.ir import CompileError, tree
 from qiln.quantum import NULL, SIMULATORS, changed, this_run
 from qiln.trace.calls import Direct, adopt, call
 from qiln.trace.core import Retrace, Scope, Tracer, current
 from qiln.trace.values import Objects
 
-_EXACT_METHODS = (
-    "best",
-    "backprop",
-    "adjoint",
-    "device",
-    "parameter-shift",
-    qml.gradients.param_shift,
-)
+_SHIFTS = ("parameter-shift", qml.gradients.param_shift)
+_EXACT_METHODS = ("best", "backprop", "adjoint", "device", *_SHIFTS)
 _SMALL_STEP = 1e-6
 """Up to this step, all schemes of finite differences agree."""
 
 
-class _Way(Enum):
-    """How the function's Python is run."""
+class _Mode(Enum):
+    """How the QNode's function is run, so that its side effects happen as often as in PennyLane."""
 
     STREAM = auto()
-    """With the circuit, since nothing has shown a difference from PennyLane so far."""
+    """Inside the circuit. This is the default, until something shows that it would differ."""
     TAPE = auto()
     """Once, before the circuit, so that its effects are not repeated."""
     REHEARSAL = auto()
-    """With the circuit but to no effect, and then once without it."""
+    """Inside the circuit with its effects undone, and then once more for the effects alone."""
     PYTHON = auto()
-    """With the circuit. It uses outcomes as PennyLane cannot, so they are Python's bools."""
+    """Inside the circuit. It uses outcomes as PennyLane cannot, so they are Python's bools."""
 
 
 @dataclass
-class _Learnt:
+class _CallPlan:
     """What earlier traces of this call have shown."""
 
-    way: _Way = _Way.STREAM
+    way: _Mode = _Mode.STREAM
     needs_tape: bool = False
     has_no_tape: bool = False
+    """Recording a tape has been tried, and has failed."""
     hides_batch: bool = False
+    """An operator's batch axis shows only once it is decomposed."""
     returns_values: bool = False
+    """The function returns something other than measurements."""
     plan: Any = None
     """The unrolled loops and static inputs from before another way was tried."""
 
@@ -112,18 +91,17 @@ def make_device(name: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def _sealing() -> Iterator[None]:
-    state = session()
-    outer, state.sealed = state.sealed, []
+    """Run a QNode's function. The arrays that its operators hold are read-only until it ends."""
+    sealed: list[Any] = []
     try:
-        with state.control(False):
+        with assigned(session(), sealed=sealed), session().control(False):
             yield
     finally:
-        for storage in state.sealed:
+        for storage in sealed:
             storage.sealed = None
-        state.sealed = outer
 
 
-class _Calls(dict[Hashable, _Learnt]):
+class _Calls(dict[Hashable, _CallPlan]):
     """What earlier attempts have learnt about each call of a QNode."""
 
 
@@ -132,12 +110,14 @@ class _DeviceSeeds(dict[int, Any]):
 
 
 class Call:
+    """One call of one of PennyLane's QNodes."""
+
     def __init__(self, qnode: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.qnode, self.trace, self.name = qnode, current(), getattr(qnode, "__name__", "circuit")
         if not internals.is_plain_simulator(device := qnode.device):
-            is_changed = device.name in (*SIMULATORS, NULL)
-            refuse_device(f"{device.name!r}{f' ({type(device).__name__})' * is_changed}")
-        kwargs, function = dict(kwargs), admitted(qnode.func, self.name)
+            subclass = f" ({type(device).__name__})" if device.name in (*SIMULATORS, NULL) else ""
+            refuse_device(f"{device.name!r}{subclass}")
+        kwargs, function = dict(kwargs), core.admitted(qnode.func, self.name)
         self.shots = session().run(lambda: internals.shots_of(qnode, kwargs))
         self.args = args
         self.body: Callable[..., Any] = lambda args=args: call(function, args, kwargs)
@@ -146,7 +126,7 @@ class Call:
         """Whether the runs of the circuit have effects that could not be taken back."""
         code = getattr(function, "node", getattr(function, "__code__", self.name))
         key = code, self.trace.location, self.trace.stack.path
-        self.learnt = self.trace.plan[_Calls].setdefault(key, _Learnt())
+        self.learnt = self.trace.plan[_Calls].setdefault(key, _CallPlan())
 
     def result(self) -> Any:
         learnt = self.learnt
@@ -155,22 +135,22 @@ class Call:
         if learnt.needs_tape or self.qnode.compile_pipeline:
             try:
                 return self.taped()
-            except NeedsListError as error:
+            except core.NeedsListError as error:
                 self.leave_if_possible(error.args[0])
                 raise
-        if learnt.way is _Way.TAPE:
-            if found := attempt(self.taped):
+        if learnt.way is _Mode.TAPE:
+            if found := core.attempt(self.taped):
                 return found[0]
             learnt.has_no_tape = True
-            self.switch(_Way.REHEARSAL)
+            self.switch(_Mode.REHEARSAL)
         try:
             result = self.streamed()
         except applying.Broadcast:
             self.use_tape()
-        if learnt.way is _Way.REHEARSAL and not rehearse(self.body):
-            self.switch(_Way.PYTHON)
+        if learnt.way is _Mode.REHEARSAL and not core.rehearse(self.body):
+            self.switch(_Mode.PYTHON)
         if self.is_repeated and not learnt.has_no_tape:
-            self.switch(_Way.TAPE)
+            self.switch(_Mode.TAPE)
         if self.is_repeated:
             self.trace.leave_to_plugin(
                 "this QNode calls Python or writes to an array, which would happen again for each "
@@ -179,6 +159,7 @@ class Call:
         return result
 
     def leave_if_possible(self, reason: str) -> None:
+        """Let PennyLane run the call, unless a derivative, an export or a drawing needs it."""
         try:
             self.trace.leave_to_plugin(reason)
         except CompileError as error:
@@ -186,7 +167,7 @@ class Call:
             if error.fallback_sites and not (options.exporting or options.watcher):
                 raise
 
-    def switch(self, way: _Way) -> NoReturn:
+    def switch(self, way: _Mode) -> NoReturn:
         """Start again, without the unrolling and specialising that a failed way has asked for."""
         learnt, plan = self.learnt, self.trace.plan
         learnt.way, learnt.plan = way, learnt.plan or (plan.unrolled, plan.static)
@@ -194,30 +175,30 @@ class Call:
         raise Retrace
 
     def is_logical(self, is_sure: bool) -> bool:
-        """Only a tape can show whether what a loop carries comes from outcomes."""
-        if not is_sure and not self.learnt.has_no_tape and self.learnt.way is not _Way.PYTHON:
-            self.switch(_Way.TAPE)
-        if self.learnt.way is _Way.STREAM:
-            self.switch(_Way.REHEARSAL)
-        return self.learnt.way is _Way.REHEARSAL and is_sure
+        """Whether `~`, `&`, `|` and `^` act on truth values, as they do on PennyLane's outcomes.
+
+        `is_sure` says that the operand comes from outcomes. Only a tape can show that of a carry.
+        """
+        if not is_sure and not self.learnt.has_no_tape and self.learnt.way is not _Mode.PYTHON:
+            self.switch(_Mode.TAPE)
+        if self.learnt.way is _Mode.STREAM:
+            self.switch(_Mode.REHEARSAL)
+        return self.learnt.way is _Mode.REHEARSAL and is_sure
 
     def use_tape(self) -> NoReturn:
         self.learnt.needs_tape = True
         raise Retrace
 
     def differentiation(self, shots: Any) -> str | None:
+        """The `diff_method` of qiln's that gives the same derivative as the QNode's."""
         method, options = self.diff_method, self.qnode.gradient_kwargs
         if method is None or not self.trace.derivatives.count:
             return method and "best"
         if method in _EXACT_METHODS or str(method).endswith("hadamard"):
             return method if shots is not None and method in ("backprop", "adjoint") else "best"
         is_fine = options.keys() <= {"h", "strategy", "approx_order"}
-        if (
-            method == "finite-diff"
-            and shots is None
-            and is_fine
-            and options.get("h", 0) <= _SMALL_STEP
-        ):
+        is_plain = method == "finite-diff" and shots is None and is_fine
+        if is_plain and options.get("h", 0) <= _SMALL_STEP:
             return "finite-diff"
         self.trace.refuse(
             f"qiln cannot reproduce the estimate of diff_method={method!r} with these settings. "
@@ -227,11 +208,10 @@ class Call:
     def execute(self, wires: Any, shots: Any, body: Callable[[], list[Request]]) -> list[list[Any]]:
         """For each count of shots, the result of each request that the body makes."""
         theirs, trace, requests = self.qnode.device, self.trace, list[Request]()
-        device = quantum.device(
-            theirs.name,
-            None if wires is None else list(wires),
-            c_dtype=getattr(theirs, "c_dtype", np.complex128),
-        )
+        labels = None if wires is None else list(wires)
+        c_dtype = getattr(theirs, "c_dtype", np.complex128)
+        device = quantum.device(theirs.name, labels, c_dtype=c_dtype)
+        # A device from outside keeps its own generator, unless `jit` has a seed.
         if id(theirs) in trace[Objects].births:
             device.seeds = trace.plan[_DeviceSeeds].get(id(theirs))
         elif trace.options.seeds is None and not trace.options.standalone:
@@ -258,27 +238,29 @@ class Call:
         ]
 
     def streamed(self) -> Any:
-        returned: list[Any] = []
+        """Run the function inside the circuit."""
+        returned: Any = None
         shots, outer = self.shots, self.trace.scope
 
         def body() -> list[Request]:
+            nonlocal returned
             circuit, changes = Circuit(run := this_run(self.name)), Changes()
             run.is_logical = self.is_logical
             with _sealing(), session().recording(circuit):
-                returned[:] = [self.body()]
-                items, leaves = circuit.close(), list(tree.leaves(returned[0]))
-            if returned[0] is None:
+                returned = self.body()
+                items, leaves = circuit.close(), list(tree.leaves(returned))
+            if returned is None:
                 raise TypeError(f"the QNode {self.name} returns nothing. Return a measurement")
-            measurements = list(filter(is_measurement, leaves))
+            measurements = list(filter(finals.is_measurement, leaves))
             if len(measurements) < len(leaves) and not self.learnt.returns_values:
                 self.learnt.returns_values = True
-                self.switch(_Way.PYTHON)
+                self.switch(_Mode.PYTHON)
             requests = _requests(circuit.gates, leaves, shots)
             self.limit_effects(circuit.gates, changes, outer)
             finds_wires = run.device.count is None and any(map(takes_all_wires, measurements))
-            if (finds_wires and not has_standard_wires(run, items)) or (
-                len(leaves) > 1 and any(map(rotates, measurements))
-            ):
+            # A tape gives PennyLane's order of wires, and lets a measurement have its own circuit.
+            needs_own_circuit = len(leaves) > 1 and any(map(rotates, measurements))
+            if needs_own_circuit or (finds_wires and not has_standard_wires(run, items)):
                 self.use_tape()
             return requests
 
@@ -288,22 +270,21 @@ class Call:
         return results if shots.has_partitioned_shots else results[0]
 
     def limit_effects(self, applied: applying.Gates, changes: Changes, outer: Scope) -> None:
-        """The function has just been traced in a circuit, which may run many times."""
+        """Check the effects of the function, just traced in a circuit that may run many times."""
         way, written = self.learnt.way, changes.written() - applied.bookkeeping
-        if way is _Way.PYTHON or (way is _Way.STREAM and not applied.measures):
+        if way is _Mode.PYTHON or (way is _Mode.STREAM and not applied.measures):
             return
         if changes.scope is outer:
             # No loop is around it, so what it writes cannot be told from what it has made.
             runs_again = self.shots.total_shots not in (None, 1)
-            if way is _Way.STREAM and runs_again:
-                self.switch(_Way.TAPE)
-            self.is_repeated = way is _Way.REHEARSAL
-        elif way is _Way.REHEARSAL:
-            self.is_repeated |= applied.writes_in_cond or not changes.take_back(
-                written, applied.run
-            )
+            if way is _Mode.STREAM and runs_again:
+                self.switch(_Mode.TAPE)
+            self.is_repeated = way is _Mode.REHEARSAL
+        elif way is _Mode.REHEARSAL:
+            is_undone = not applied.writes_in_cond and changes.take_back(written, applied.run)
+            self.is_repeated |= not is_undone
         elif written or changes.calls:
-            self.switch(_Way.TAPE)
+            self.switch(_Mode.TAPE)
 
     def record(self, args: Sequence[Any]) -> tuple[Any, Any]:
         """The function's tape for these arguments, and what it returns."""
@@ -316,23 +297,24 @@ class Call:
                 f"the QNode {self.name} must return just its measurements, in their order"
             )
         parameters = enumerate(tape.get_parameters(trainable_only=False))
-        tape.trainable_params = [k for k, each in parameters if is_trained(each)]
+        tape.trainable_params = [k for k, each in parameters if core.is_trained(each)]
         return received(tape), returned
 
     def taped(self) -> Any:
+        """Record the function on a tape, transform that, and run the tapes that result."""
         transforms = self.qnode.compile_pipeline
         with session().recording(None):
             tape, returned = self.record(self.args)
-            if is_metric(steps := list(transforms)):
+            if tape_transforms.is_metric(steps := list(transforms)):
                 self.diff_method = "best"
-                return metric(tape, steps, self.args, lambda args: self.record(args)[0], self.run)
-            result = transformed(tape, steps, self.run)
+                return tape_transforms.metric(tape, steps, self.args, self.record, self.run)
+            result = tape_transforms.transformed(tape, steps, self.run)
         count = len(tape.measurements)
 
         def shaped(result: Any) -> Any:
             parts = [result] if count == 1 else result
             fits = isinstance(parts, list | tuple) and len(parts) == count
-            return _shaped_like([returned], parts) if fits else result
+            return _shaped_like(returned, parts) if fits else result
 
         if transforms.is_informative:
             return result
@@ -342,17 +324,21 @@ class Call:
         """PennyLane's result for a tape: one for each measurement, and each count of shots."""
 
         def plainly(tape: Any) -> Any:
-            return _for_each_count(tape.shots, lambda shots: self.broadcast(tape, shots))
+            if tape.shots.has_partitioned_shots:
+                return tuple(self.broadcast(tape, shots) for shots in tape.shots)
+            return self.broadcast(tape, tape.shots.total_shots)
 
         if (snapshots := internals.snapshots_of(self.qnode.device)) is not None:
-            tape = take_snapshots(tape, snapshots, plainly)
+            tape = tape_transforms.take_snapshots(tape, snapshots, plainly)
         return plainly(tape)
 
     def broadcast(self, tape: Any, shots: Any) -> Any:
         operations = tape.operations
         if self.learnt.hides_batch:
             with session().control(True):
-                operations = [each for op in operations for each in broadcasting.uncovered(op)]
+                operations = [
+                    each for op in operations for each in broadcasting.with_batch_exposed(op)
+                ]
         try:
             return broadcasting.broadcast(operations, lambda rows: self.run_tape(tape, rows, shots))
         except applying.Broadcast:
@@ -377,6 +363,7 @@ class Call:
 
             return self.execute(wires, shots, body)[0] if group else []
 
+        # A measurement that rotates the state gets a circuit of its own.
         together = iter(run([each for each in measurements if not rotates(each)]))
         results = [run([each])[0] if rotates(each) else next(together) for each in measurements]
         return results[0] if len(results) == 1 else tuple(results)
@@ -384,11 +371,11 @@ class Call:
 
 def _requests(applied: applying.Gates, leaves: Sequence[Any], shots: Any) -> list[Request]:
     is_sampled = isinstance(shots, Tracer) or bool(shots)
-    return [request(applied, leaf, is_sampled, len(leaves) == 1) for leaf in leaves]
+    return [finals.request(applied, leaf, is_sampled, len(leaves) == 1) for leaf in leaves]
 
 
 def _wire_order(tape: Any) -> list[Any]:
-    """PennyLane takes it after its device has decomposed the operators that it lacks."""
+    """The wires in PennyLane's order, which it takes after decomposing unsupported operators."""
     vanishing = qml.Barrier | qml.WireCut
     tape = tape.copy(operations=[op for op in tape.operations if not isinstance(op, vanishing)])
     order, seen = internals.wire_order(tape), set[Any]()
@@ -405,11 +392,7 @@ def _wire_order(tape: Any) -> list[Any]:
     return order
 
 
-def _for_each_count(shots: Any, run: Callable[[Any], Any]) -> Any:
-    return tuple(map(run, shots)) if shots.has_partitioned_shots else run(shots.total_shots)
-
-
-def _shaped_like(returned: list[Any], results: Sequence[Any]) -> Any:
-    """`returned` holds the tree that the quantum function gave."""
+def _shaped_like(returned: Any, results: Sequence[Any]) -> Any:
+    """The results in the tree that the quantum function has returned."""
     rest = iter(results)
-    return adopt(tree.map_leaves(lambda _: next(rest), returned[0]))
+    return adopt(tree.map_leaves(lambda _: next(rest), returned))

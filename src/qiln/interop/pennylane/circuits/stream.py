@@ -13,7 +13,7 @@ from typing import Any
 
 import pennylane as qml
 
-from qiln.api.jit import Span
+from qiln.api.core import Span
 from qiln.interop.pennylane.circuits import applying
 from qiln.interop.pennylane.core import Stream, wires_of
 from qiln.ir import CompileError, Op, Region
@@ -23,6 +23,8 @@ from qiln.trace.core import Provenance, Scope
 
 @dataclass
 class _Entry:
+    """A queued item, with the gates that applying it has emitted or the error that it raised."""
+
     item: Any
     scope: Scope
     notes: dict[str, Any]
@@ -49,9 +51,8 @@ class Circuit(Stream):
                 f"{item.name} was applied outside this run-time loop or branch, so it cannot "
                 "become part of another operator here. Make it here, or outside the QNode"
             )
-            self.trace[Provenance].happens_once(
-                entry.scope, CompileError(message, self.trace.location)
-            )
+            error = CompileError(message, self.trace.location)
+            self.trace[Provenance].happens_once(entry.scope, error)
         self.run.withdrawn.update(map(id, self.entries.pop(id(item)).gates))
 
     def update_info(self, item: Any, **notes: Any) -> None:
@@ -83,13 +84,14 @@ class Circuit(Stream):
             entry.error = error
             if getattr(error, "location", None) is None:
                 error.location = self.trace.location  # type: ignore[attr-defined]
-            # They mark its place. One alone would be replaced by an `adjoint` around it.
+            # Identity gates let `_left` see whether this code stays in the program. There are
+            # two, since an `adjoint` around a single gate would replace it.
             for _ in range(2):
                 emit(run, "Identity", [], [])
         entry.gates = run.emitted[start:]
 
     def _left(self) -> Iterator[_Entry]:
-        """Not those from a trace of a loop's body that was then undone."""
+        """The entries still queued, less those from a trace of a loop's body that was undone."""
         present = {id(node.op) for node in Region((), self.span.nodes, ()).walk()}
         for entry in self.entries.values():
             if entry.scope is self.gates.scope or not present.isdisjoint(map(id, entry.gates)):

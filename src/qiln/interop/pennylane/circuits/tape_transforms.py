@@ -8,7 +8,7 @@ from typing import Any
 import pennylane as qml
 
 from qiln.api.autodiff import jacfwd
-from qiln.api.jit import rank
+from qiln.api.core import rank
 from qiln.interop.pennylane.core import admitted, fubini_study, is_trained, received, session
 from qiln.ir import CompileError
 from qiln.trace.calls import Direct, call
@@ -27,6 +27,7 @@ Run = Callable[[Any], Any]
 
 
 def transformed(tape: Any, transforms: Sequence[Any], run: Run) -> Any:
+    """The tape's result under these transforms, each of which may make several tapes of it."""
     if not transforms:
         return run(tape)
     for each in transforms:
@@ -59,6 +60,10 @@ def _applied(transform: Any, tape: Any) -> Any:
         return call(function, [tape, *args], kwargs)
 
 
+def _measures(tape: Any) -> bool:
+    return any(isinstance(op, qml.ops.MidMeasure) for op in tape.operations)
+
+
 def is_metric(transforms: Sequence[Any]) -> bool:
     """Whether they end in a metric tensor, with its classical Jacobian."""
     if not transforms or (last := transforms[-1]).tape_transform not in _METRICS or last.args:
@@ -75,19 +80,18 @@ def metric(
     record: Callable[[Sequence[Any]], Any],
     run: Run,
 ) -> Any:
-    """That of each trainable argument, from the state's Jacobian. `record` makes a tape anew."""
+    """The metric for each trainable argument, from the state's Jacobian. `record` makes a tape."""
     trace, positions = current(), tuple(k for k, each in enumerate(args) if is_trained(each))
     # For one number and one gate, the shape of PennyLane's result depends on the Jacobian's value.
     is_lone = len(positions) == len(tape.trainable_params) == 1 and not rank(args[positions[0]])
-    measures = any(isinstance(op, qml.ops.MidMeasure) for op in tape.operations)
-    if not (positions and tape.trainable_params) or is_lone or measures or tape.shots:
+    if not (positions and tape.trainable_params) or is_lone or _measures(tape) or tape.shots:
         trace.leave_to_plugin(
             "this metric tensor cannot be compiled. It needs a trainable array of pennylane.numpy, "
             "no shots and no mid-circuit measurements"
         )
 
     def state(*args: Any) -> Any:
-        again = record(args)
+        again, _ = record(args)
         for transform in transforms[:-1]:
             if transform.tape_transform is not qml.adjoint_metric_tensor.expand_transform:
                 _require_native(transform)
@@ -121,9 +125,7 @@ def _with_values(tape: Any, name: str) -> Any:
 
 def take_snapshots(tape: Any, found: dict[Any, Any], run: Run) -> Any:
     """Run the tape up to each snapshot, as a circuit of its own. Gives the tape without them."""
-    if tape.shots.has_partitioned_shots or any(
-        isinstance(op, qml.ops.MidMeasure) for op in tape.operations
-    ):
+    if tape.shots.has_partitioned_shots or _measures(tape):
         current().leave_to_plugin(
             "snapshots cannot be compiled with mid-circuit measurements or a shot vector"
         )
@@ -139,7 +141,7 @@ def take_snapshots(tape: Any, found: dict[Any, Any], run: Run) -> Any:
             value = run(qml.tape.QuantumScript(operations[:k] + idle[k:], [measurement], shots))
             value = value[0] if shots.has_partitioned_shots else value
             tag = len(found) if op.tag is None else op.tag
-            if tag in found:
+            if tag in found:  # A tag that repeats collects a list.
                 earlier = found[tag]
                 value = [*earlier, value] if isinstance(earlier, list) else [earlier, value]
             found[tag] = value

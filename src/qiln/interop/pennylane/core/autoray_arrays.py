@@ -10,24 +10,12 @@ import numpy as np
 import pennylane as qml
 
 from qiln.api.autodiff import stop_gradient
-from qiln.interop.pennylane.core.crossing import note_tensor, received
+from qiln.interop.pennylane.core.marshalling import note_tensor, received
 from qiln.interop.pennylane.core.session import session
 from qiln.ir import Action, Operand, Var, tree
+from qiln.trace import core
 from qiln.trace.calls import Direct, call
-from qiln.trace.core import (
-    Array,
-    Axes,
-    CarriedArrays,
-    Provenance,
-    Scalar,
-    Scope,
-    Source,
-    States,
-    Tracer,
-    current,
-    holds_tracer,
-    is_numerical,
-)
+from qiln.trace.core import Array, Provenance, States, Tracer, current, holds_tracer, is_numerical
 from qiln.trace.outside import Outside
 from qiln.trace.values import Journal
 
@@ -40,7 +28,8 @@ def _requires_grad(tensor: Any) -> bool:
     return bool(tensor.requires_grad)
 
 
-def admit_tensor(source: Source, dynamic: bool | None, axes: Axes) -> Array:
+def admit_tensor(source: core.Source, dynamic: bool | None, axes: core.Axes) -> Array:
+    """A tensor from outside enters as a plain array, with a guard on its `requires_grad`."""
     outside = current()[Outside]
     outside.step(Action.HAS_TYPE, source, type(source.value))
     outside.guard(source, _requires_grad)
@@ -53,7 +42,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def requires_grad(value: Any) -> bool | None:
-    """None for a computed value, since traced arrays do not hand it on."""
+    """The value's `requires_grad`. None for a computed value, since tracing does not track it."""
     trace = current()
     if isinstance(value, Array):
         if value.storage in session().trainable:
@@ -70,6 +59,7 @@ def is_trained(value: Any) -> bool:
     if not isinstance(value, Tracer) or value.dtype.kind not in "fc":
         return False
     trace, seen, todo = current(), set[Any](), [value.read()]
+    # Walk back through the value's definitions, and from a loop's carry to its initial value.
     while todo:
         if (var := todo.pop()) in session().trainable_values or var in trace.derivatives.perturbed:
             return True
@@ -77,12 +67,14 @@ def is_trained(value: Any) -> bool:
             seen.add(var)
             todo += trace.definitions[var].uses if var in trace.definitions else ()
             if scope := trace[Provenance].loop_params.get(var):
-                todo += [before for before, param in scope[CarriedArrays].values() if param is var]
+                todo += [
+                    before for before, param in scope[core.CarriedArrays].values() if param is var
+                ]
                 todo += _first_values(scope, var)
     return False
 
 
-def _first_values(loop: Scope, param: Var) -> Iterator[Operand]:
+def _first_values(loop: core.Scope, param: Var) -> Iterator[Operand]:
     """What the variable that a loop carries in this parameter held before the loop."""
     for place, before in loop[Journal].items():
         entry = loop.memo.entries.get(place, loop.memo.entries.get(place.name))
@@ -90,7 +82,7 @@ def _first_values(loop: Scope, param: Var) -> Iterator[Operand]:
             if isinstance(new, Array) and new.storage in loop[States]:
                 is_it = loop[States][new.storage].value is param
             else:
-                is_it = isinstance(new, Scalar) and new.content is param
+                is_it = isinstance(new, core.Scalar) and new.content is param
             if is_it and isinstance(old, Tracer):
                 with current().at(loop.parent or loop):
                     found = old.read()
@@ -98,7 +90,7 @@ def _first_values(loop: Scope, param: Var) -> Iterator[Operand]:
 
 
 def tensor_attribute(value: Tracer, name: str) -> Any:
-    """What PennyLane's tensors have beyond NumPy's arrays."""
+    """The attributes that PennyLane's tensors have beyond those of NumPy's arrays."""
     if name in ("numpy", "unwrap"):
         return Direct(lambda: value if value.extents else value.item())
     if name == "requires_grad" and (answer := requires_grad(value)) is None:
@@ -129,11 +121,13 @@ def numpy_function(function: Any) -> Any:
 
 
 def call_numpy(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call NumPy's function for one of `pennylane.numpy`, and set the result's trainability."""
     kwargs = dict(kwargs)
     trainable = kwargs.pop("requires_grad", None)
     result = call(function, args, kwargs)
     if not isinstance(result, Array):
         return result
+    # Trainability belongs to the storage, so a view that should differ in it must be a copy.
     shares = any(getattr(each, "storage", None) is result.storage for each in args)
     if shares and trainable is not None and requires_grad(result) != trainable:
         result = result.copy()
@@ -174,6 +168,8 @@ def array_function(original: Callable[..., Any], backend: str, name: str) -> Any
 
 
 def instead_of_scipy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A replacement for a function of `pennylane.math` that would call SciPy."""
+
     def replacement(plain: Any, tensor: Any, like: Any = None, **options: Any) -> Any:
         if not holds_tracer(tensor):
             return plain(tensor, like, **options)
@@ -193,7 +189,7 @@ def set_index(plain: Any, array: Any, idx: Any, val: Any, like: Any = None) -> A
 
 
 def int_to_binary(integer: Any, width: Any) -> Any:
-    """PennyLane's takes all but a real int for an array."""
+    """PennyLane's version takes anything that is not a real int for an array."""
     shifts = call(np.arange, [width - 1, -1, -1], {})
     return call(np.asarray, [integer], {})[..., None] >> shifts & 1
 

@@ -26,8 +26,8 @@ SUPPORTED = ("0.45",)
 STATE = ("data", "scalar", "operands", "_coeffs", "_hyperparameters")
 """The attributes of an operator that can change its meaning. The others are fixed, or caches."""
 QNODE_STATE = (
-    *("device", "diff_method", "execute_kwargs", "gradient_kwargs", "_shots", "_compile_pipeline"),
-)
+    "device", "diff_method", "execute_kwargs", "gradient_kwargs", "_shots", "_compile_pipeline",
+)  # fmt: skip
 DEVICE_STATE = ("_wires", "_rng")
 CACHES = frozenset(
     ("_batch_size", "_ndim_params", "_pauli_rep", "_hash", "_overlapping_ops", "mo_coefficients")
@@ -50,6 +50,7 @@ def require_supported() -> None:
 
 
 def _targets() -> dict[str, FunctionType]:
+    """The functions to divert, under the names that `divert` gets their replacements by."""
     found = {
         "push": QueuingManager.add_active_queue,
         "pop": QueuingManager.remove_active_queue,
@@ -67,6 +68,7 @@ def _targets() -> dict[str, FunctionType]:
         "norm": qml.math.norm.__wrapped__,
         "expm": qml.math.expm.__wrapped__,
         "execute": qml.execute,
+        "outcome_truth": qml.ops.MeasurementValue.__bool__,
         "call_qnode": qml.QNode.__call__,
         "call_grad": qml.grad.__call__,
         "call_jacobian": qml.jacobian.__call__,
@@ -83,6 +85,7 @@ def _forward_generator(*args: Any, _qiln: Any, **kwargs: Any) -> Iterator[Any]:
 
 
 def _divert(function: FunctionType, replacement: Callable[..., Any]) -> None:
+    """The new code cannot have a closure, so it gets its target from a keyword's default."""
     code = function.__code__
     original = FunctionType(code, function.__globals__, code.co_name, function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
@@ -131,7 +134,7 @@ def is_autoray(function: Any) -> bool:
 
 
 def shots_of(qnode: Any, kwargs: dict[str, Any]) -> Any:
-    """It takes `shots` out of the call's keywords, if that is where they come from."""
+    """The shots of a call. If they are among its keywords, they are removed from there."""
     return qml.measurements.Shots(qnode._get_shots(kwargs))
 
 
@@ -140,7 +143,7 @@ def generator_of(device: Any) -> Any:
 
 
 def snapshots_of(device: Any) -> dict[Any, Any] | None:
-    """Where the device is to put them, while `pennylane.snapshots` has it run a QNode."""
+    """The dict for the device's snapshots, if `pennylane.snapshots` is running a QNode on it."""
     debugger = getattr(device, "_debugger", None)
     is_taking = debugger is not None and debugger.active and device.name != "null.qubit"
     return device._debugger.snapshots if is_taking else None
@@ -163,7 +166,7 @@ def transforms_of(pipeline: Any) -> list[Any]:
 
 
 def wire_order(tape: Any) -> list[Any]:
-    """The order in which a simulator without wires of its own has those of the tape."""
+    """The order that a simulator without wires of its own gives to the tape's wires."""
     places = tape._get_standard_wire_map()
     return sorted(tape.wires) if places is None else [w for w in places if w in tape.wires]
 

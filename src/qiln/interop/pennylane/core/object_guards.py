@@ -1,4 +1,4 @@
-"""Guards for PennyLane's objects from outside, which its code reads where no trace can see."""
+"""Guards the contents of PennyLane's objects from outside, since its code reads them unseen."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _FIXED = qml.wires.Wires | qml.measurements.Shots
 
 
 def _names(code: Any) -> set[str]:
+    """The globals and attributes that the code, or a function inside it, may read."""
     return set(code.co_names).union(*map(_names, nested_code(code)))
 
 
@@ -33,7 +34,7 @@ class Snapshot:
         self.arrays: list[tuple[np.ndarray, bytes]] = []
         self.graphs: list[tuple[Any, str]] = []
         self.devices: list[tuple[Any, bool]] = []
-        """With whether a tracker is on."""
+        """Each device, and whether its tracker is on."""
         self._seen: dict[int, Any] = {}
         self._visit(value)
 
@@ -70,6 +71,7 @@ class Snapshot:
         elif isinstance(value, list | set | dict):
             self._note_all(value)
         elif isinstance(value, qml.operation.Operator) and not is_user_class(type(value)):
+            # A gate without parameters, such as X, has nothing that can change.
             if value.data or value.hyperparameters or value.arithmetic_depth:
                 self._note(vars(value), internals.STATE)
         elif isinstance(value, qml.QNode):
@@ -126,7 +128,7 @@ def _is_record(value: Any) -> bool:
 
 
 def _attributes(holder: Any) -> dict[str, Any]:
-    """Those of a class or an object, slots included, but not Python's own or caches."""
+    """The attributes of a class or an object, with its slots, but no dunders or caches."""
     state: Any = vars(holder) if isinstance(holder, type) else object.__getstate__(holder)
     return {
         name: value
@@ -148,6 +150,7 @@ def _are_same(first: list[Any], second: list[Any]) -> bool:
 
 
 def guard_contents(source: Source) -> None:
+    """Make the variant apply only while the object's contents stay as they are now."""
     state = Snapshot(source.value)
     if state.members or state.containers or state.arrays or state.graphs:
         current()[Outside].guard(source, state)

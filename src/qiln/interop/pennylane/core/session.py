@@ -6,12 +6,13 @@ PennyLane's own stack of queues is shared by all threads, so a trace keeps anoth
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import pennylane as qml
 
+from qiln.api.core import assigned
 from qiln.interop.pennylane.core import internals
 from qiln.ir import CompileError, Operand
 from qiln.quantum import Run, maybe_running
@@ -28,7 +29,7 @@ class NeedsListError(CompileError):
 
 
 class Frame(NamedTuple):
-    """An open queue, or None while recording is stopped, and where that began."""
+    """An open queue, or None while recording is stopped, with the circuit's state at its start."""
 
     queue: Any
     scope: Scope
@@ -41,9 +42,11 @@ class Stream:
     """A queue that applies its operators at once, so that run-time loops and branches can stay."""
 
     def settle(self) -> None:
+        """Apply the operators that have been queued since the last call."""
         raise NotImplementedError
 
     def abandon(self) -> None:
+        """Forget those operators instead."""
         raise NotImplementedError
 
 
@@ -62,7 +65,7 @@ class Discarded:
 
 
 class _Misplaced:
-    """The queue of a QNode that is qiln's own."""
+    """Stands in for the queue inside a QNode of qiln's own, and refuses every operator."""
 
     def append(self, item: Any, **_: Any) -> None:
         current().refuse(
@@ -79,8 +82,9 @@ class Session:
         self.trace = current()
         self.frames: list[Frame] = []
         self.has_control = False
+        """Whether PennyLane's own code is running, and not the user's."""
         self.compares_wires = True
-        """Otherwise run-time wires count as different, and the circuit checks that as it runs."""
+        """If false, run-time wires count as different, and the circuit checks that as it runs."""
         self.trainable: WeakKeyDictionary[Storage, bool] = WeakKeyDictionary()
         """The `requires_grad` of the arrays that stand for PennyLane's tensors."""
         self.trainable_values: set[Operand | None] = set()
@@ -89,7 +93,9 @@ class Session:
         self.unfinished = 0
         """How many of the user's operators are being initialised, and so cannot be applied."""
         self.sealed: list[Storage] | None = None
-        """The arrays that the operators of the innermost QNode hold."""
+        """The arrays that the operators of the innermost QNode hold, which must not be written."""
+        self.outcome_errors: list[Exception] = []
+        """What PennyLane has raised when asked for the truth of a symbolic outcome."""
 
     @property
     def queue(self) -> Any:
@@ -113,6 +119,7 @@ class Session:
 
     def pop(self) -> Any:
         queue, _, run, emitted, _ = self.frames.pop()
+        # qiln's own gates go straight into the circuit, so a tape would miss them.
         if run and len(run.emitted) > emitted and not isinstance(queue, Stream | None):
             self.trace.refuse(_UNSEEN)
         return queue
@@ -125,44 +132,38 @@ class Session:
         finally:
             self.pop()
 
-    @contextmanager
-    def control(self, is_pennylanes: bool, compares_wires: bool = True) -> Iterator[None]:
-        before = self.has_control, self.compares_wires
-        self.has_control, self.compares_wires = is_pennylanes, compares_wires
-        try:
-            yield
-        finally:
-            self.has_control, self.compares_wires = before
+    def control(
+        self, is_pennylanes: bool, compares_wires: bool = True
+    ) -> AbstractContextManager[None]:
+        """Say whose code runs in the block."""
+        return assigned(self, has_control=is_pennylanes, compares_wires=compares_wires)
 
     def append(self, item: Any, **notes: Any) -> None:
+        """Queue an operator or a measurement, in place of `QueuingManager.append`."""
         if (queue := self.queue) is None:
             if not self.frames:
                 self._require_no_outer_queue()
             return
-        if isinstance(queue, Discarded):
+        if isinstance(queue, Discarded | _Misplaced):
             queue.append(item)
             return
-        if isinstance(queue, _Misplaced):
-            queue.append(item)
         trace, frame, message, kind = self.trace, self.frames[-1], "", CompileError
+        is_outside = trace[Outside].holds(item)
+        _, made_in = trace[Objects].births.get(id(item), (item, trace.scope))
+        # Only a stream takes an item in a run-time loop or branch, and only an operator made there.
         if isinstance(item, qml.measurements.MeasurementProcess):
             message = "a QNode must take the same final measurements on all paths"
         elif not self.streams:
             message, kind = _NEEDS_LIST, NeedsListError
             if frame.run and len(frame.run.modifiers) > frame.modifiers:
                 trace.refuse(_UNSEEN)
-        elif (
-            trace[Outside].holds(item)
-            or trace[Objects].births.get(id(item), (0, trace.scope))[1] is not trace.scope
-        ):
+        elif is_outside or made_in is not trace.scope:
             message = "one operator is queued only once"
         if message:
-            advice = "so this cannot depend on a run-time loop or branch"
-            trace[Provenance].happens_once(
-                frame.scope, kind(f"{message}, {advice}", trace.location)
-            )
+            message += ", so this cannot depend on a run-time loop or branch"
+            trace[Provenance].happens_once(frame.scope, kind(message, trace.location))
         self.queued += 1
-        queue.append(item if trace[Outside].holds(item) else born(item), **notes)
+        queue.append(item if is_outside else born(item), **notes)
 
     def _require_no_outer_queue(self) -> None:
         """The plain function would put this operator in the caller's circuit."""

@@ -11,7 +11,7 @@ from qiln.trace.core import Tracer
 
 
 class Wire:
-    """Comparing it makes its value known, by unrolling a loop or specialising an argument."""
+    """A run-time wire as a label. Comparing it may unroll a loop or specialise an argument."""
 
     def __init__(self, value: Tracer) -> None:
         self.value = value

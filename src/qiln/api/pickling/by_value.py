@@ -1,4 +1,4 @@
-"""How a function's code and data travel inside any pickler's stream.
+"""Pickles a function by value, inside the stream of any pickler.
 
 The state of a function is `(classes, data, capsule)`.
 
@@ -27,14 +27,14 @@ from weakref import WeakSet
 
 import cloudpickle
 
-from qiln.api.pickling.excerpts import Excerpt, code_of, excerpt_of
 from qiln.api.pickling.pickles import MAIN, Restorable, is_importable, is_named, makes, record
+from qiln.api.pickling.source_excerpts import Excerpt, code_of, excerpt_of
 from qiln.ir import with_readable_annotations
 from qiln.trace.core import is_own_file
 
 _PROTOCOL = 5
 _ROOT, _LOADER = -1, -2
-"""The numbers of the function itself, and of what is loading it."""
+"""The persistent ids of the function itself, and of the `_Unpacker` that loads it."""
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, tuple, frozenset})
 _CODE = (
     *(FunctionType, CodeType, CellType, MethodType, ModuleType, partial),
@@ -43,7 +43,7 @@ _CODE = (
 _PUBLIC_MODULES = ("qiln", "qiln.lax", "qiln.debug", "qiln.passes")
 
 _sent, _received = WeakSet[type](), WeakSet[type]()
-"""The classes that have left this process by value, and those that came into it so."""
+"""The classes that have left this process by value, and those that have come into it by value."""
 _provided: dict[str, bytes] = {}
 """The classes that were added to `__main__`, each with the digest of what it came from."""
 
@@ -92,15 +92,16 @@ class _Probe(pickle.Pickler):
             self.fails = True
         else:
             return NotImplemented
-        return int, ()
+        return int, ()  # Anything that pickles will do, so that the probe looks no deeper.
 
-    def lets_out(self, value: Any) -> bool:
+    def is_for_outer_stream(self, value: Any) -> bool:
         try:
             self.dump(value)
         except Exception:
             return False  # cloudpickle takes more, and says what is wrong with the rest.
         if isinstance(value, list | dict | set):
             return not self.fails and not self.meets_functions
+        # An object that holds the function must keep its identity in the outer stream.
         return self.meets_root or not self.fails
 
 
@@ -130,14 +131,15 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if id(value) not in self.places:
             is_data = self.root is not None and self.is_data(value)
             self.places[id(value)] = value, len(self.data) if is_data else None
-            self.data += [value] * is_data
+            if is_data:
+                self.data.append(value)
         return self.places[id(value)][1]
 
     def is_data(self, value: Any) -> bool:
         if isinstance(value, _CODE) or (isinstance(value, type) and not _is_in_main(value)):
             return False
         probe = _Probe(self.root)
-        if is_data := probe.lets_out(value):
+        if is_data := probe.is_for_outer_stream(value):
             self.classes |= probe.classes
         return is_data
 
@@ -159,6 +161,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             value = with_readable_annotations(value)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+            # cloudpickle sends this class by value. Wrap that, so a loader can keep its own class.
             maker, args, state, _, _, setter = reduced
             if value not in _received:
                 _sent.add(value)
@@ -169,7 +172,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Record:
-    """Pickles as one of the kinds, and is nothing else."""
+    """A placeholder that is loaded as whatever the maker of its kind gives."""
 
     def __init__(self, kind: str, *fields: Any) -> None:
         self.reduced = record(kind, *fields)
@@ -191,7 +194,7 @@ class _Unpacker(pickle.Unpickler):
         return self if number == _LOADER else self.data[number]
 
     def unpacked(self) -> Any:
-        """qiln's functions look at the user's, so they are filled last, from the inside out."""
+        """qiln's wrappers inspect the functions they wrap, so they are filled last, inner first."""
         value = self.load()
         if (root := self.data[_ROOT]) is not None:
             restore(root, value)
@@ -230,7 +233,7 @@ def state_of(function: Restorable) -> tuple[Any, ...]:
 
 
 def restore(function: Restorable, state: tuple[Any, ...]) -> None:
-    if isinstance(state[0], _Unpacker):
+    if isinstance(state[0], _Unpacker):  # It is inside a capsule that is still loading.
         state[0].waiting[id(function)] = function, state[1], state[2]
     else:
         _, data, capsule = state
@@ -240,9 +243,8 @@ def restore(function: Restorable, state: tuple[Any, ...]) -> None:
 def _reduced_code(code: CodeType) -> tuple[Any, ...]:
     if (excerpt := excerpt_of(code)) is not None:
         return record("source", *excerpt)
-    return record(
-        "bytecode", code.co_qualname, sys.version_info[:2], MAGIC_NUMBER, marshal.dumps(code)
-    )
+    python = sys.version_info[:2]
+    return record("bytecode", code.co_qualname, python, MAGIC_NUMBER, marshal.dumps(code))
 
 
 @makes("source")
@@ -277,6 +279,7 @@ def _learn_source(capsule: bytes) -> None:
 
 @makes("classes")
 def _provide(names: tuple[str, ...], capsule: bytes) -> None:
+    """Add the classes that `__main__` lacks, or has from an earlier and different pickle."""
     main, digest = sys.modules["__main__"], hashlib.blake2b(capsule).digest()
     for name in list(_provided):
         if not (isinstance(kind := getattr(main, name, None), type) and kind in _received):
@@ -304,5 +307,5 @@ def _class(name: str | None, maker: Any, args: tuple[Any, ...]) -> Any:
 
 @makes("class state")
 def _class_setter(setter: Any) -> Any:
-    """cloudpickle would give this process's own class copies of its methods and globals."""
+    """Fill only a received class. This process's own must keep its methods and globals."""
     return lambda kind, state: kind in _received and setter(kind, state)

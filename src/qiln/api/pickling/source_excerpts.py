@@ -32,18 +32,19 @@ class Excerpt(NamedTuple):
 
 
 def excerpt_of(code: CodeType) -> Excerpt | None:
-    """None if the code's source is not to be had."""
+    """None if the code's source cannot be found."""
     found = source.find(code)
     return None if found is None else _cut(found, code, code.co_filename, code.co_qualname)
 
 
 @lru_cache(maxsize=1024)
 def _cut(found: source.Found, code: CodeType, file: str, qualname: str) -> Excerpt:
-    """Code is equal whatever its file and its qualified name."""
+    """`file` and `qualname` are part of the cache's key, since equality of code ignores them."""
     node, line = found.written, source.first_line(found.written)
     # Not `splitlines`, which also breaks at characters that Python's own lines may hold.
     rows = found.text.split("\n")[line - found.line : (node.end_lineno or line) - found.line + 1]
     if isinstance(node, ast.Lambda):
+        # Cut away the rest of its lines but keep its column. The offsets count bytes.
         rows[-1] = rows[-1].encode()[: node.end_col_offset].decode()
         rows[0] = " " * node.col_offset + rows[0].encode()[node.col_offset :].decode()
     names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
@@ -61,17 +62,18 @@ def _cut(found: source.Found, code: CodeType, file: str, qualname: str) -> Excer
 
 @lru_cache(maxsize=1024)
 def code_of(excerpt: Excerpt) -> CodeType:
-    """From now on the tracer finds the source of this code, and of the functions in it."""
+    """Compile an excerpt, and register its text so that the tracer finds the source."""
     file, line, text, qualname, owner, free, imports, lazy_annotations = excerpt
     node: source.FunctionNode
     if text.lstrip().startswith("lambda"):
         node = ast.parse(f"(\n{text}\n)").body[0].value  # type: ignore[attr-defined]
     else:
+        # An indented definition keeps its columns inside an `if`.
         head = "if True:" if text[0].isspace() else ""
         top = ast.parse(f"{head}\n{text}\n").body[0]
         node = top.body[0] if head else top  # type: ignore[attr-defined,assignment]
     ast.increment_lineno(node, line - 2)
-    flags = __future__.annotations.compiler_flag * lazy_annotations
+    flags = __future__.annotations.compiler_flag if lazy_annotations else 0
     code = source.compile_alone(node, owner, file, free, imports, flags)
     if code is None or code.co_freevars != free:
         raise SyntaxError(f"{qualname} does not mean the same to this version of Python")

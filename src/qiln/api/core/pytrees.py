@@ -1,8 +1,11 @@
-"""The numbers and arrays in a pytree, for the functions that take and give whole trees."""
+"""The *values* of a pytree, which are its numbers and arrays, whether traced or plain.
+
+Other leaves, such as None and strings, are known at compile time and pass through unchanged.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,6 +42,10 @@ def is_value(leaf: Any) -> bool:
     return is_number(leaf) or is_array(leaf)
 
 
+def is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2
+
+
 def dtype(value: Any) -> DType:
     found: DType = value.dtype if hasattr(value, "dtype") else PYTHON_DTYPES[type(value)]
     return found
@@ -49,12 +56,12 @@ def rank(value: Any) -> int:
 
 
 def shape_text(value: Any) -> str:
-    """With the sizes of the call that is being compiled, and `?` for those not yet known."""
+    """A shape for a message: the sizes in the call being compiled, or `?` where unknown."""
     if not isinstance(value, Tracer):
         return str(np.shape(value))
     known = current()[Outside].numbers()
     sizes = [s.evaluate(known.get) if s.leaves <= known.keys() else "?" for s in value.extents]
-    return f"({', '.join(map(str, sizes))}{',' * (len(sizes) == 1)})"
+    return f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(map(str, sizes))})"
 
 
 def type_text(value: Any) -> str:
@@ -64,13 +71,13 @@ def type_text(value: Any) -> str:
 
 
 def unified(structure: Any) -> Any:
-    """The tree with its unions promoted, for what needs one type for each number and array."""
+    """The tree with each union of types promoted, so that every value has a single type."""
     made = promoted(structure)
     return made if made is structure else adopt(made)
 
 
 def as_arrays(structure: Any) -> Any:
-    """The tree with an array for each leaf that offers one, as another library's array does."""
+    """The tree with other libraries' arrays converted to NumPy's."""
     if not any(offers_array(type(leaf)) for leaf in tree.leaves(structure)):
         return structure
     if active.get() is not None:
@@ -78,19 +85,29 @@ def as_arrays(structure: Any) -> Any:
     return tree.map_leaves(lambda x: converted(x) if offers_array(type(x)) else x, structure)
 
 
-def values_in(structure: Any, what: str) -> list[Any]:
-    """Anything else in the tree must be known now."""
-    for leaf in tree.leaves(structure):
-        if isinstance(leaf, RunTime) and not is_value(leaf):
-            current().refuse(f"{what} holds {describe(leaf)}. Make it an array with np.array")
+def value_leaves(structure: Any) -> list[Any]:
     return list(filter(is_value, tree.leaves(structure)))
 
 
+def values_in(structure: Any, what: str) -> list[Any]:
+    """Like `value_leaves`, but refuses any other leaf that is known only at run time."""
+    for leaf in tree.leaves(structure):
+        if isinstance(leaf, RunTime) and not is_value(leaf):
+            current().refuse(f"{what} holds {describe(leaf)}. Make it an array with np.array")
+    return value_leaves(structure)
+
+
 def with_values(structure: Any, values: Iterable[Any]) -> Any:
-    """A new tree like this one, with other numbers and arrays."""
+    """A copy of the tree with these values in place of its own, in order."""
     rest = iter(values)
     made = tree.map_leaves(lambda leaf: next(rest) if is_value(leaf) else leaf, structure)
     return made if active.get() is None else adopt(made)
+
+
+def with_items(items: Sequence[Any], positions: Iterable[int], new: Iterable[Any]) -> list[Any]:
+    """A copy of the sequence with new items at these positions."""
+    changes = dict(zip(positions, new, strict=True))
+    return list((dict(enumerate(items)) | changes).values())
 
 
 def operand_of(value: Any) -> Operand:
@@ -102,7 +119,7 @@ def type_of(value: Any) -> Type:
 
 
 def fresh(operand: Operand, array: bool = False) -> Any:
-    """A result that shares no memory. Without axes it is a NumPy scalar, unless `array`."""
+    """A traced value that shares no memory. With no axes it is a scalar, unless `array`."""
     for size in operand.shape:
         current().facts.assume_extent(size)
     return new_array(operand) if array else wrap(operand)
@@ -111,15 +128,11 @@ def fresh(operand: Operand, array: bool = False) -> Any:
 def matched(first: Any, second: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
     """Each leaf of `first`, with its path and what `second` has there.
 
-    Where the containers differ, they are given in place of their leaves.
+    Where the trees differ in structure, the two subtrees are yielded whole.
     """
     ours, theirs = tree.children(first), tree.children(second)
-    if (
-        ours is None
-        or theirs is None
-        or type(first) is not type(second)
-        or ours.keys() != theirs.keys()
-    ):
+    is_same_kind = type(first) is type(second)
+    if ours is None or theirs is None or not is_same_kind or ours.keys() != theirs.keys():
         yield path, first, second
         return
     for key, child in ours.items():
@@ -134,8 +147,13 @@ def at(path: str) -> str:
     return f" at {path}" if path else ""
 
 
+def escaped(text: str) -> str:
+    """The text as a literal part of a `Failure`'s template, in which braces mark values."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
 def conformed(value: Any, type: Type, what: str, exact: bool = False) -> Operand:
-    """The value as an operand of this type. Unless `exact`, its dtype may be a lesser kind."""
+    """The value as an operand of this type. Unless `exact`, any same-kind cast is allowed."""
     if not is_value(value):
         raise TypeError(f"{what} must be a number or an array, not {describe(value)}")
     fits = np.can_cast(dtype(value), type.dtype, "same_kind")
@@ -146,12 +164,12 @@ def conformed(value: Any, type: Type, what: str, exact: bool = False) -> Operand
 
 
 def require_shape(value: Any, shape: Shape, what: str, error: type[Exception]) -> None:
+    """The rank is checked now. Sizes that cannot be proved equal are checked at run time."""
     actual = shape_of(value)
     if len(actual) != len(shape):
         raise error(
             f"{what} must have {len(shape)} dimensions, but has the shape {shape_text(value)}"
         )
     wanted, found = shape_texts(shape, actual, separator=", ")
-    text = what.replace("{", "{{").replace("}", "}}")
-    failure = Failure(error, f"{text} must have the shape {wanted}, not {found}")
+    failure = Failure(error, f"{escaped(what)} must have the shape {wanted}, not {found}")
     require_equal(list(zip(shape, actual, strict=True)), failure, [*shape, *actual])

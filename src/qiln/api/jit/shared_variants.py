@@ -1,11 +1,12 @@
 """Lets the unpickled copies of a function share its compiled variants.
 
 A worker unpickles a function for each task. Every copy has its own globals, cells and data, as a
-plain function's would, so one cannot stand for another. But a variant's steps name the functions,
-globals and cells that they start from, and guard all else. With those names replaced by another
-copy's, the variant serves that copy.
+plain function's would, so one copy cannot stand for another. But a variant refers to a copy only
+through its guard steps, which start from functions, globals and cells. With those *parts* replaced
+by another copy's, the variant serves that copy.
 
-`Anatomy` numbers such parts. Two copies are of one family if they agree in all that no step guards.
+A `CodeGraph` numbers the parts of a copy. Two copies belong to one *family*, and share variants, if
+their parts agree in everything that no step guards.
 """
 
 from __future__ import annotations
@@ -40,6 +41,8 @@ _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, np.ndarra
 
 
 class _Part(NamedTuple):
+    """Stands for a part in the steps of a shared variant."""
+
     number: int
 
 
@@ -51,16 +54,17 @@ class _Family(NamedTuple):
 
 
 _families: dict[tuple[Any, ...], _Family] = {}
-"""Those used last come last. Only the thread that is compiling touches them."""
+"""In the order of their last use. Only the thread that is compiling touches them."""
 
 
-def _lasts(function: FunctionType) -> bool:
+def _is_module_level(function: FunctionType) -> bool:
     """Whether it belongs to a module of this process, and so to every copy."""
     module = sys.modules.get(function.__globals__.get("__name__", ""))
     return getattr(module, "__dict__", None) is function.__globals__
 
 
 def _contents(value: Any) -> Iterable[Any]:
+    """What a guarded step could read from the value, where that may lead to code."""
     if isinstance(value, list | tuple):
         return value
     if type(value) is dict:
@@ -71,14 +75,16 @@ def _contents(value: Any) -> Iterable[Any]:
     return *kind.__mro__, *getattr(value, "__dict__", {}).values()
 
 
-class Anatomy:
+class CodeGraph:
+    """The code that a function and its arguments lead to, numbered in a repeatable order."""
+
     def __init__(self, function: Portable, arguments: Iterable[Any]) -> None:
         self.parts: list[Any] = []
         self.numbers: dict[int, int] = {}
         self.seen: set[int] = set()
         self.number(function)
         self.visit(arguments)
-        # Describing a part adds those that it leads to.
+        # Describing a part appends the parts that it leads to, so this visits them all.
         key = tuple(map(self.described, self.parts))
         self.family = _families[key] = _families.pop(key, _Family(History(), []))
         for oldest in list(_families)[:-_MAX_FAMILIES]:
@@ -104,11 +110,11 @@ class Anatomy:
     def described(self, part: Any) -> tuple[Any, ...]:
         """What a trace may know of the part without a guard, with the numbers of other parts."""
         if isinstance(part, FunctionType):
-            if _lasts(part):
+            if _is_module_level(part):
                 return (part,)
             cells = part.__closure__ or ()
             for cell in cells:
-                with suppress(ValueError):
+                with suppress(ValueError):  # The cell is empty.
                     self.visit([cell.cell_contents])
             self.visit([part.__defaults__, part.__kwdefaults__])
             self.visit(value for name, value in vars(part).items() if name != "__transformed__")
@@ -127,6 +133,8 @@ class Anatomy:
         return (type(part),)
 
     def abstracted(self, steps: Sequence[Step]) -> Iterator[Step]:
+        """The steps with a `_Part` in place of each of this copy's parts."""
+
         def part(value: Any) -> Any:
             return _Part(self.numbers[id(value)]) if id(value) in self.numbers else value
 
@@ -139,6 +147,8 @@ class Anatomy:
             yield step._replace(operand=operand)
 
     def bound(self, steps: Sequence[Step]) -> Iterator[Step]:
+        """The inverse of `abstracted`."""
+
         def own(value: Any) -> Any:
             return self.parts[value.number] if isinstance(value, _Part) else value
 
@@ -148,6 +158,7 @@ class Anatomy:
             yield step._replace(operand=operand)
 
     def share(self, traced: Traced, compiled: Any) -> None:
+        """Offer a variant to the family, unless it uses objects that its steps do not name."""
         if not traced.is_tied:
             variants, steps = self.family.variants, list(self.abstracted(traced.steps))
             variants[:] = [*variants[1 - _MAX_VARIANTS :], (replace(traced, steps=steps), compiled)]
@@ -158,8 +169,8 @@ class Anatomy:
             yield replace(traced, steps=list(self.bound(traced.steps))), compiled
 
 
-def anatomy_of(function: Portable, *arguments: Any) -> Anatomy | None:
+def code_graph(function: Portable, *arguments: Any) -> CodeGraph | None:
     try:
-        return Anatomy(function, arguments)
+        return CodeGraph(function, arguments)
     except PicklingError:
         return None

@@ -1,8 +1,8 @@
-"""Makes a QNode's Python act once for each call, though its circuit runs for each shot or path.
+"""Makes the side effects of a QNode's function happen once, though its circuit runs for each shot.
 
-Where the operators cannot go on a tape, because a random number chooses them, each run takes back
-what it has assigned. All runs then see the same numbers. A *rehearsal* at the end runs the function
-once more for its effects, with PennyLane's own outcomes and no circuit.
+Usually the function is recorded on a tape. That fails if a random number chooses the operators.
+Then each run of the circuit undoes its assignments, so that all runs see the same numbers. A final
+*rehearsal* runs the function once more for its effects, with symbolic outcomes and no circuit.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ from typing import Any
 
 import pennylane as qml
 
-from qiln.api.jit import Span
+from qiln.api.core import Span
 from qiln.interop.pennylane.core.session import Discarded, session
 from qiln.ir import Effect, Op, Region
 from qiln.quantum import Run
-from qiln.trace.core import States, Storage, Suspects, Unreachable, current, faults
+from qiln.trace.core import States, Storage, Suspects, Unreachable, current
 from qiln.trace.values import Journal, Place
 
 _PRINTS = ("print", "debug.print")
@@ -25,7 +25,7 @@ _REPEATABLE = ("updating outside objects", "raise", "round")
 
 
 class Changes:
-    """What the current scope does from now on."""
+    """The writes and the calls into Python that the current scope makes from now on."""
 
     def __init__(self) -> None:
         self.scope, self.span = current().scope, Span()
@@ -51,7 +51,7 @@ class Changes:
         return [op for op in found if getattr(op, "label", None) not in _REPEATABLE]
 
     def take_back(self, written: set[Any], run: Run) -> bool:
-        """Drop the prints and restore these places, if that undoes all. Tells whether it does."""
+        """Drop the prints and restore these places. False if there are other effects too."""
         calls = self.calls
         if any(getattr(op, "label", None) not in _PRINTS for op in calls):
             return False
@@ -63,24 +63,22 @@ class Changes:
         return True
 
 
-def _is_about_outcome(error: Exception) -> bool:
-    """Whether it was raised by code that was handling one of PennyLane's symbolic outcomes."""
-    # An AttributeError names its object.
-    subjects = [getattr(error, "obj", None), *faults.variables_at(error).values()]
-    return any(issubclass(type(each), qml.ops.MeasurementValue) for each in subjects)
+def _needs_outcome(error: Exception) -> bool:
+    """Whether it comes from using one of PennyLane's symbolic outcomes as if it were a number."""
+    if isinstance(error, AttributeError):
+        return isinstance(error.obj, qml.ops.MeasurementValue)
+    return isinstance(error, TypeError) or error in session().outcome_errors
 
 
 def attempt(action: Callable[[], Any]) -> list[Any]:
-    """Its result in a list, which is empty if it needs outcomes that have values."""
+    """Run it with symbolic outcomes. Gives `[result]`, or `[]` if it needs their values."""
     suspects = current()[Suspects]
     known = len(suspects)
 
     def has_failed() -> bool:
-        """In a run-time loop or branch an error is put off. The user's own are no obstacle."""
-        return any(
-            doubt or isinstance(error, TypeError) or _is_about_outcome(error)
-            for error, doubt in suspects[known:]
-        )
+        # In a run-time loop or branch, an exception is deferred to run time and only recorded.
+        # One that the user raises on purpose is no reason to give up.
+        return any(doubt or _needs_outcome(error) for error, doubt in suspects[known:])
 
     try:
         result = action()
@@ -94,6 +92,6 @@ def attempt(action: Callable[[], Any]) -> list[Any]:
 
 
 def rehearse(body: Callable[[], Any]) -> bool:
-    """Tells whether PennyLane could run the function."""
+    """Trace the function for its effects alone, and say whether that was possible."""
     with session().control(False), session().recording(Discarded()):
         return bool(attempt(body))

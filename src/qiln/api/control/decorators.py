@@ -1,16 +1,25 @@
-"""Loops and branches as functions. Outside a compiled function they are plain Python."""
+"""Loops and branches as decorators, in Catalyst's style, and hints for Python's own loops.
+
+In a trace they give the nodes that `for`, `while` and `if` would. Outside, they are plain Python.
+
+>>> triangle = qiln.jit(lambda n: qiln.for_loop(n)(lambda i, total: total + i)(0))
+>>> print(triangle(5))
+10
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from qiln.api.core import born_if_traced
 from qiln.trace.calls import Interpreted, held_by
 from qiln.trace.core import active, implements
 from qiln.trace.interpreter import explicit
-from qiln.trace.values import Hint, born, make_range
+from qiln.trace.values import Hint, make_range
 
 Body = Callable[..., Any]
 T = TypeVar("T")
@@ -18,13 +27,6 @@ T = TypeVar("T")
 
 def _resizes(allow_array_resizing: bool, experimental_preserve_dimensions: bool) -> bool:
     return allow_array_resizing or not experimental_preserve_dimensions
-
-
-def _noted(made: T) -> T:
-    """One that a trace makes belongs to its branch or iteration. Any other is read under guards."""
-    if active.get() is not None:
-        born(made)
-    return made
 
 
 def _loop(
@@ -37,15 +39,16 @@ def _loop(
                 carries = explicit.loop(limits, holds, step, initial, resizes)
             else:
                 carries = initial
-                for index in range(*bounds) if bounds else iter(tuple, None):
+                for index in range(*bounds) if bounds else itertools.count():
                     if condition is not None and not condition(*carries):
                         break
                     result = body(index, *carries) if bounds else body(*carries)
                     carries = explicit.as_carries(result, len(initial))
             return carries[0] if len(carries) == 1 else carries or None
 
+        # As an attribute, a trace can read these under guards if the loop was made outside it.
         vars(loop)["_parts"] = bounds, condition, body
-        return _noted(functools.update_wrapper(loop, body, updated=()))
+        return born_if_traced(functools.update_wrapper(loop, body, updated=()))
 
     return decorate
 
@@ -82,12 +85,12 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class _Choice(Interpreted):
-    """Bodies of which a call runs one, passing its arguments on."""
+    """Several bodies. A call runs one of them, with the call's arguments."""
 
-    def __init__(self, default: Body) -> None:
-        self._cases: list[tuple[Any, Body]] = []
+    def __init__(self, default: Body, cases: Iterable[Sequence[Any]] = ()) -> None:
+        self._cases: list[tuple[Any, Body]] = [(key, body) for key, body in cases]
         self._default = default
-        _noted(self)
+        born_if_traced(self)
 
     def _adder(self, key: Any) -> Callable[[Body], Any]:
         def add(body: Body) -> Any:
@@ -143,14 +146,11 @@ def cond(
     `elifs` are pairs of a predicate and a body. The branches may return arrays of different sizes.
     """
     pairs = list(elifs)
-    if len(pairs) == 2 and callable(pairs[1]):
+    if len(pairs) == 2 and callable(pairs[1]):  # One pair may stand alone.
         pairs = [pairs]
 
     def decorate(body: Body) -> Cond:
-        choice = Cond(false_fn or _nothing)
-        for predicate, each in [(pred, body), *pairs]:
-            choice.else_if(predicate)(each)
-        return choice
+        return Cond(false_fn or _nothing, [(pred, body), *pairs])
 
     return decorate if true_fn is None else decorate(true_fn)
 
@@ -171,7 +171,7 @@ def nounroll(iterable: Iterable[T]) -> Iterable[T]:
 
 
 def prange(*bounds: int) -> range:
-    """`range`, with your word that no iteration touches an element that another one writes.
+    """`range`, with a promise that no iteration touches an element that another one writes.
 
     Threads then share the loop even where qiln cannot prove that.
     """

@@ -1,7 +1,7 @@
-"""Code that runs during a trace, or in a copy of its context, without being part of it.
+"""Decides whether a call of a compiled function joins the current trace, or runs on its own.
 
-A signal handler, a finalizer, or a thread that was given the context would see the trace, and the
-compiled functions that it calls would join that. Here they are told apart, and run as at any time.
+A signal handler, a finalizer, or a thread with a copy of the context can see a trace that it has
+nothing to do with. The compiled functions that it calls must run as they would at any other time.
 """
 
 from __future__ import annotations
@@ -12,30 +12,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
-from typing import TypeVar
 
+from qiln.api.core import setting
 from qiln.ir import is_own_frame
 from qiln.native.cpu import plain_python
 from qiln.trace import trace_call
 from qiln.trace.core import active
-
-T = TypeVar("T")
 
 disabled: ContextVar[bool] = ContextVar("disabled", default=False)
 """What `disable_jit` has set."""
 
 
 @contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
+def disable_jit(disable: bool = True) -> Iterator[None]:
+    """Run compiled functions as plain Python, in this thread, for a while."""
+    with setting(disabled, disable), setting(plain_python, disable):
         yield
-    finally:
-        variable.reset(token)
 
 
 @contextmanager
 def outside_any_trace() -> Iterator[None]:
+    """Hide the current trace from the code in the block."""
     with setting(active, None), setting(plain_python, disabled.get()):
         yield
 
@@ -51,6 +48,7 @@ def _is_finalizer(frame: FrameType) -> bool:
 
 def is_part_of_trace() -> bool:
     """Whether a trace is on this thread's stack, with no finalizer between it and the caller."""
+    # Python calls a finalizer with no hook and no change of context, so only the stack shows it.
     frame: FrameType | None = sys._getframe(1) if active.get() is not None else None
     while frame is not None and frame.f_code is not trace_call.__code__:
         if not is_own_frame(frame) and _is_finalizer(frame):

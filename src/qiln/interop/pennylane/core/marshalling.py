@@ -1,4 +1,8 @@
-"""Values on their way into PennyLane's code, and back out of it."""
+"""Converts values on their way into PennyLane's code, and back out of it.
+
+PennyLane's code runs as plain Python, so the trace cannot see what it reads. It must therefore get
+only values that are guarded already, and it must call the user's functions through the tracer.
+"""
 
 from __future__ import annotations
 
@@ -16,34 +20,15 @@ from qiln.interop.pennylane.core.session import session
 from qiln.interop.pennylane.core.wires import Wire
 from qiln.ir import Action, signature_of, tree
 from qiln.quantum import known
+from qiln.trace import core, values
 from qiln.trace.calls import Handle, Inlined, Interpreted, adopt, call, held_by
-from qiln.trace.core import (
-    Array,
-    RunTime,
-    Source,
-    States,
-    Tracer,
-    current,
-    is_user_class,
-    is_user_function,
-)
+from qiln.trace.core import Array, RunTime, Source, Tracer, current, is_user_class
 from qiln.trace.outside import Outside
-from qiln.trace.values import (
-    Conflict,
-    Object,
-    Objects,
-    Range,
-    RunTimeList,
-    born,
-    is_code,
-    is_opaque,
-    plugin_spec_of,
-    spelled,
-)
+from qiln.trace.values import Objects, born, plugin_spec_of
 
 
-class Hosted(Interpreted):
-    """A function of the user's that PennyLane holds. Whoever calls it, it is traced."""
+class TracedFunction(Interpreted):
+    """Wraps a function of the user's for PennyLane, so that PennyLane's calls of it are traced."""
 
     __wrapped__: Any
 
@@ -52,14 +37,14 @@ class Hosted(Interpreted):
 
     @property
     def __code__(self) -> Any:
-        """The tensor networks count a block's arguments."""
+        """PennyLane's tensor network templates read the number of a block's arguments here."""
         parameters = signature_of(self.__wrapped__).parameters.values()
         return SimpleNamespace(
             co_argcount=sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return called_back(lambda *given: call(self.__wrapped__, *given), args, kwargs)
+        return called_back(functools.partial(call, self.__wrapped__), args, kwargs)
 
 
 def called_back(action: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
@@ -72,27 +57,26 @@ def called_back(action: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> An
 
 
 def admitted(value: Any, name: str) -> Any:
-    """What one of PennyLane's objects holds, as traced code may have it."""
+    """Bring a value that one of PennyLane's objects holds into the trace, with guards."""
     trace = current()
-    if isinstance(value, Hosted):
+    if isinstance(value, TracedFunction):
         return value.__wrapped__
-    if id(value) in trace[Objects].births or any(
-        isinstance(v, RunTime) for v in tree.leaves(value)
-    ):
+    is_traced = any(isinstance(leaf, RunTime) for leaf in tree.leaves(value))
+    if is_traced or id(value) in trace[Objects].births:
         return received(value)
-    return trace[Outside].admit(
-        Source(value, trace[Outside].step(Action.CONSTANT, None, value), name)
-    )
+    outside = trace[Outside]
+    return outside.admit(Source(value, outside.step(Action.CONSTANT, None, value), name))
 
 
 def _is_users_callable(value: Any) -> bool:
     inner = value.__func__ if isinstance(value, MethodType) else value
-    if isinstance(inner, Interpreted | Inlined | functools.partial) or is_user_function(inner):
-        return not isinstance(inner, Hosted)
+    if isinstance(inner, Interpreted | Inlined | functools.partial) or core.is_user_function(inner):
+        return not isinstance(inner, TracedFunction)
     return callable(value) and is_user_class(type(value)) and not plugin_spec_of(value)
 
 
 def _rebuilt(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """A container with its children converted. It stays the same object if they all do."""
     items = tree.children(value) or {}
     parts = list(map(convert, items.values()))
     if all(new is old for new, old in zip(parts, items.values(), strict=True)):
@@ -101,49 +85,45 @@ def _rebuilt(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def given(value: Any) -> Any:
-    """As PennyLane should get it: what is known now is plain, and functions stay traced."""
+    """The value as PennyLane should get it: constants become plain, and functions stay traced."""
     if isinstance(value, Tracer):
         return known(value)
-    if isinstance(value, Object):
+    if isinstance(value, values.Object):
         current().refuse("PennyLane cannot take an object that Python makes only at run time")
-    if isinstance(value, Conflict):
+    if isinstance(value, values.Conflict):
         value.raise_error()
-    if isinstance(value, Range):
+    if isinstance(value, values.Range):
         return value.concrete()
-    if isinstance(value, RunTimeList):
+    if isinstance(value, values.RunTimeList):
         value.give_up("handing it to PennyLane")
     if isinstance(value, Handle):
         current().refuse(f"PennyLane cannot take this {value!r}, which has been applied already")
     if isinstance(value, Inlined) and isinstance(value.__wrapped__, qml.QNode):
         return given(held_by(value, "__wrapped__"))
     if _is_users_callable(value):
-        return born(Hosted(value))
-    if isinstance(value, qml.QNode) and not isinstance(value.func, Hosted):
+        return born(TracedFunction(value))
+    if isinstance(value, qml.QNode) and not isinstance(value.func, TracedFunction):
         other = born(copy.copy(value))
-        other.func = born(Hosted(admitted(value.func, value.__name__)))
+        other.func = born(TracedFunction(admitted(value.func, value.__name__)))
         return other
     if plugin_spec_of(value):
-        return reclosed(value) if isinstance(value, FunctionType) else value
+        return with_guarded_cells(value) if isinstance(value, FunctionType) else value
     if tree.children(value) is not None:
         return _rebuilt(value, given)
     outside = current()[Outside]
-    if outside.holds(value) and not is_code(value) and not isinstance(value, enum.Enum):
-        _guard_for_pennylane(outside.sources[id(value)])
-    return spelled(value)
-
-
-def _guard_for_pennylane(source: Source) -> None:
-    """PennyLane reads what it is given with no guards, so that must not hold the user's data."""
-    trace, value = current(), source.value
-    if is_opaque(value) or is_user_class(type(value)):
-        trace.refuse(
-            f"{source.name} is a {type(value).__name__} that is used by PennyLane, where qiln "
-            "cannot see what is read from it. Pass its numbers and arrays instead"
+    # PennyLane reads what it is given with no guards, so that must not hold the user's data.
+    is_data = outside.holds(value) and not (values.is_code(value) or isinstance(value, enum.Enum))
+    if is_data and (values.is_opaque(value) or is_user_class(type(value))):
+        current().refuse(
+            f"{outside.sources[id(value)].name} is a {type(value).__name__} that is used by "
+            "PennyLane, where qiln cannot see what is read from it. Pass its numbers and arrays "
+            "instead"
         )
+    return values.spelled(value)
 
 
-def reclosed(function: FunctionType) -> FunctionType:
-    """A wrapper that PennyLane made outside, such as `adjoint(f)`, with what it holds guarded."""
+def with_guarded_cells(function: FunctionType) -> FunctionType:
+    """A copy of a wrapper made outside the trace, such as `adjoint(f)`, with guarded cells."""
     inner = getattr(function, "__wrapped__", None)
     wraps_library = plugin_spec_of(inner) and not isinstance(inner, qml.QNode | type)
     is_plain = wraps_library and not hasattr(inner, "__wrapped__")
@@ -156,7 +136,7 @@ def reclosed(function: FunctionType) -> FunctionType:
         if holds_users or _is_users_callable(value):
             cell = CellType(given(admitted(value, f"{function.__name__}.{name}")))
         elif isinstance(value, FunctionType) and value is not function and plugin_spec_of(value):
-            cell = CellType(reclosed(value))
+            cell = CellType(with_guarded_cells(value))
         cells.append(cell)
     code, defaults = function.__code__, function.__defaults__
     other = FunctionType(code, function.__globals__, function.__name__, defaults, tuple(cells))
@@ -165,15 +145,16 @@ def reclosed(function: FunctionType) -> FunctionType:
 
 
 def note_tensor(array: Array, requires_grad: bool) -> Array:
+    """Record that a traced array stands for a tensor of `pennylane.numpy`."""
     state, storage = session(), array.storage
     state.trainable[storage], state.has_tensors = requires_grad, True
     if requires_grad:
-        state.trainable_values.add(storage.scope[States][storage].value)
+        state.trainable_values.add(storage.scope[core.States][storage].value)
     return array
 
 
 def received(value: Any) -> Any:
-    """As traced code holds it. A tensor becomes an array, and PennyLane's objects get a birth."""
+    """The value as traced code holds it. Tensors become arrays, and new objects are recorded."""
     trace = current()
     if isinstance(value, Wire):
         return value.value

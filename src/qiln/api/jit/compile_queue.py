@@ -1,9 +1,9 @@
-"""Threads compile one at a time, in the order in which they ask, and never deadlock over it.
+"""Makes threads compile one at a time, in the order in which they ask, without deadlocks.
 
-Tracing and passes run other people's code, which may wait for a thread that needs to compile too.
-A lock would hang there. So a thread that has *stalled*, by staying in one call out of qiln for a
-while, lets the others go ahead. If it was waiting for them, their work nests inside its own. If it
-was only slow, the worst outcome is a variant that is compiled twice.
+Tracing and passes run the user's code, which may wait for a thread that needs to compile too, so a
+plain lock could deadlock. Instead, a thread that stays in one call out of qiln for half a second
+counts as *stalled*, and the others go ahead. If it was waiting for them, their work nests inside
+its own. If it was only slow, the worst outcome is a variant that is compiled twice.
 """
 
 from __future__ import annotations
@@ -21,13 +21,15 @@ _STALL_SECONDS, _POLL_SECONDS = 0.5, 0.02
 
 
 class _Turn:
+    """A thread's place in the queue."""
+
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         self.has_started = False
         self.unfinished = threading.Lock()
         self.unfinished.acquire()
         self.place: tuple[FrameType, int] | None = None
-        """The instruction of qiln's that its thread was last seen at, from `since` on."""
+        """The instruction in qiln's code at which its thread has been seen ever since `since`."""
         self.since = 0.0
 
     def has_stalled(self) -> bool:
@@ -35,12 +37,13 @@ class _Turn:
         while frame is not None and not is_own_frame(frame):
             frame = frame.f_back
         place = frame and (frame, frame.f_lasti)
+        # Waiting in the queue or working in LLVM is slow, but never waits for the user's code.
         if place != self.place or not self.has_started or self.thread in _in_llvm:
             self.place, self.since = place, time.monotonic()
         return time.monotonic() - self.since > _STALL_SECONDS
 
     def wait(self) -> None:
-        # A waiter that is interrupted may keep the lock, so the queue has the last word.
+        # A waiter that is interrupted may keep the lock, so the queue is checked as well.
         while self in _queue and not self.has_stalled():
             if self.unfinished.acquire(timeout=_POLL_SECONDS):
                 self.unfinished.release()
@@ -53,7 +56,7 @@ _llvm, _in_llvm = threading.RLock(), list[int]()
 
 @contextmanager
 def turn() -> Iterator[None]:
-    """A thread that has its turn may take another inside it."""
+    """Wait until it is this thread's turn to compile. Turns of one thread may nest."""
     own = _Turn()
     try:
         _queue.append(own)
@@ -83,5 +86,5 @@ def llvm_turn() -> Iterator[None]:
 
 
 def forget_other_threads() -> None:
-    """In the child of a fork."""
+    """Called in the child of a fork, where they no longer exist."""
     _queue[:] = [each for each in _queue if each.thread == threading.get_ident()]
