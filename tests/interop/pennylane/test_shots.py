@@ -182,6 +182,19 @@ def test_logic_on_outcomes_that_a_loop_carries():
     agree(node(body, 8), 2)
 
 
+def test_an_outcome_that_python_tests_in_a_run_time_branch():
+    def body(x):
+        X(0)
+        outcome = qml.measure(0)
+        print("This effect makes qiln try the function on symbolic outcomes.")
+        if x > 0:
+            X(1) if outcome else Z(1)
+        return qml.expval(Z(1))
+
+    compiled = qiln.jit(node(body))
+    close([compiled(1.0), compiled(-1.0)], [-1.0, 1.0])
+
+
 def test_outcomes_that_python_uses_keep_their_bits():
     def body():
         X(0)
