@@ -77,9 +77,10 @@ _declared: list[Any] = []
 def declare(*functions: Any, **fields: Any) -> None:
     """Set these fields in the rule of each function. Its other fields stay as they are."""
     _declared.extend(functions)
+    new = Rule(**fields)
     for function in functions:
         key = function if type(function) is str else id(function)
-        _RULES[key] = _RULES.get(key, _UNKNOWN)._replace(**fields)
+        _RULES[key] = _RULES[key]._replace(**fields) if key in _RULES else new
 
 
 def implements(*functions: Any, **fields: Any) -> Callable[[Function], Function]:
