@@ -15,21 +15,8 @@ from typing import Any
 
 from qiln import ops
 from qiln.ir import BOOL, INT64, ZERO, Const, DType, Operand, Size, Type, Var, size_of, tree
-from qiln.trace.core import (
-    Array,
-    Link,
-    Memo,
-    Order,
-    Provenance,
-    Scalar,
-    Scope,
-    Storage,
-    any_of,
-    as_operand,
-    code_of,
-    current,
-    respelled,
-)
+from qiln.trace import core
+from qiln.trace.core import Array, Link, Provenance, Scalar, Scope, Storage, current
 from qiln.trace.numbers import Mixed
 from qiln.trace.values import (
     DEAD,
@@ -72,7 +59,7 @@ class JoinedStorage:
     arrays: Sequence[Array | None]
     copied: Sequence[bool]
     ordered: bool
-    order: Order | None
+    order: core.Order | None
     number: Carry | None = None
     order_code: Carry | None = None
     """The carries of its alias number and of its order in memory, if it needs them."""
@@ -125,7 +112,9 @@ class CarryTable:
     variables that its body was last traced with.
     """
 
-    def __init__(self, scopes: Sequence[Scope], inner: Scope, memo: Memo | None = None) -> None:
+    def __init__(
+        self, scopes: Sequence[Scope], inner: Scope, memo: core.Memo | None = None
+    ) -> None:
         assert inner.parent is not None
         self.trace = current()
         self.scopes, self.inner, self.outer, self.memo = scopes, inner, inner.parent, memo
@@ -236,8 +225,8 @@ class CarryTable:
             sizes = tuple(p if isinstance(p, Size) else size_of(p.emit(path)) for p in shape)
             if array is None:
                 return ops.empty(self.trace, dtype, sizes)
-            value = as_operand(array, dtype) if copied[path] else array.storage.read()
-            return respelled(value, sizes)
+            value = core.as_operand(array, dtype) if copied[path] else array.storage.read()
+            return core.respelled(value, sizes)
 
         pairs = zip(arrays, copied, strict=True)
         sources = (id(a if a is None or is_copy else a.storage) for a, is_copy in pairs)
@@ -253,7 +242,7 @@ class CarryTable:
         )
         # The order in memory and the alias number may differ by path, so they are carries too.
         if order is None and not any(copied) and not self.trace.needs_native:
-            codes = [ZERO if array is None else code_of(array.storage) for array in arrays]
+            codes = [ZERO if array is None else core.code_of(array.storage) for array in arrays]
             joined.order_code = self.carry((key, "order"), self._int_carry("order", codes))
         self.signature.append((ordered, order, joined.order_code is None))
         if self.trace.plan[AliasPlan].numbers_storages and not self.trace.needs_native:
@@ -298,7 +287,7 @@ class CarryTable:
         target = other.serial if isinstance(other, Storage) else f"#{other.carry.number}"
         key = "link", joined.carry.number, target, kind
         self.signature.append(key)
-        return self.carry(key, Carry("same", BOOL, lambda k: any_of(self.trace, flags[k])))
+        return self.carry(key, Carry("same", BOOL, lambda k: core.any_of(self.trace, flags[k])))
 
     def operands(self, path: int) -> list[Operand]:
         """What one path gives to the carries."""

@@ -21,41 +21,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from qiln import ops
-from qiln.ir import (
-    BOOL,
-    FALSE,
-    INDEX,
-    INT64_MAX,
-    TRUE,
-    ZERO,
-    Block,
-    CompileError,
-    Const,
-    Failure,
-    Node,
-    Operand,
-    Renaming,
-    Size,
-    Var,
-)
+from qiln import ir, ops
+from qiln.ir import BOOL, FALSE, ZERO, Block, CompileError, Const, Node, Operand, Size, Var
+from qiln.trace import core
 from qiln.trace.control.carry_table import Build, JoinedStorage
 from qiln.trace.control.joins import Join
-from qiln.trace.core import (
-    CarriedArrays,
-    Memo,
-    Provenance,
-    Retrace,
-    Scope,
-    State,
-    States,
-    Storage,
-    Unreachable,
-    Unroll,
-    as_operand,
-    current,
-    settle,
-)
+from qiln.trace.core import Retrace, Scope, State, States, Storage, Unreachable, current
 from qiln.trace.numbers import all_of, assume_arms, assume_value, compare_sizes
 from qiln.trace.values import DEAD, Conflict, Maybe, Member, Place, Variable, undo
 
@@ -67,7 +38,7 @@ _MAX_PEELED = 400
 
 
 def raise_at_run_time(error: BaseException) -> None:
-    ops.check(current(), FALSE, Failure(type(error), None, error.with_traceback(None)))
+    ops.check(current(), FALSE, ir.Failure(type(error), None, error.with_traceback(None)))
 
 
 def run_in(scope: Scope, body: Callable[[], None]) -> dict[Place, Any] | None:
@@ -160,7 +131,7 @@ def settled(
     """
     count = -1
     while True:
-        changed, stale = settle(scopes, lasting)
+        changed, stale = core.settle(scopes, lasting)
         if len(changed) == count:
             return changed, stale
         count = len(changed)
@@ -204,7 +175,7 @@ class Loop:
         self.variables, self.may_peel = variables, True
         self.names = {place: name for name, place in variables.items()}
         outer.visits[key] = outer.visits.get(key, 0) + 1
-        self.memo = outer.memo.inner.setdefault((key, outer.visits[key]), Memo())
+        self.memo = outer.memo.inner.setdefault((key, outer.visits[key]), core.Memo())
         self.unrollable = key if limit is not None and limit.constant is not None else None
         self.stays_rolled = self.is_independent = False
         self.outputs: list[Operand] = []
@@ -245,7 +216,7 @@ class Loop:
             return self.peel()
         entry, builds = self.join(self.new_scope(), None)
         for _ in range(MAX_TRACES):
-            scope, counter = self.new_scope(), Var(INDEX, "i")
+            scope, counter = self.new_scope(), Var(ir.INDEX, "i")
             self._goes_on = FALSE
             finals = run_in(scope, partial(self.trace_body, counter, entry, builds))
             following, builds = self.join(scope, self.priors if finals is None else finals)
@@ -277,11 +248,11 @@ class Loop:
             rest.is_independent = self.is_independent
             try:
                 rest.run()
-            except Unroll as signal:
+            except core.Unroll as signal:
                 # The first iteration may be in the program already, so unrolling must start again.
                 raise Retrace if signal.key == self.key else signal from None
 
-        has_room = TRUE if limit is None else compare_sizes("less", ZERO, limit)
+        has_room = ir.TRUE if limit is None else compare_sizes("less", ZERO, limit)
         branch(all_of([has_room, self.condition()]), [iterations, lambda: None])
 
     @property
@@ -294,14 +265,14 @@ class Loop:
         self.trace.add(node)
 
     def condition(self) -> Operand:
-        return as_operand(True if self.going is None else self.going.value, BOOL)
+        return core.as_operand(True if self.going is None else self.going.value, BOOL)
 
     def trace_body(self, counter: Var, entry: Join, builds: _Builds) -> None:
         """Traces one iteration, in which the carried places start as the loop's parameters."""
         trace, memo, params = self.trace, self.memo, entry.instantiate()
-        limit = Size.of(INT64_MAX) if self.limit is None else self.limit.unclamped()
+        limit = Size.of(ir.INT64_MAX) if self.limit is None else self.limit.unclamped()
         trace.facts.assume_between(counter, 0, limit - 1)
-        trace[Provenance].loop_params.update(dict.fromkeys([counter, *params], trace.scope))
+        trace[core.Provenance].loop_params.update(dict.fromkeys([counter, *params], trace.scope))
         for joined in entry.storages.values():
             joined.storage.carried_by = memo
         _assign(builds, self.unrollable)
@@ -329,8 +300,8 @@ class Loop:
                 assume_value(tag.var, last.value)
 
         # Each outer array that the body reads has a parameter. Only the written ones keep it.
-        renaming, written = Renaming(), {}
-        for storage, (before, param) in scope[CarriedArrays].items():
+        renaming, written = ir.Renaming(), {}
+        for storage, (before, param) in scope[core.CarriedArrays].items():
             end = ends.get(storage, param)
             if param in scope.assumed and (end is not param or storage.links):
                 trace.plan.writing.add(self.key)  # Its elements were wrongly taken to be constant.

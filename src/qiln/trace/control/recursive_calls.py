@@ -21,24 +21,11 @@ from typing import Any, NoReturn
 
 from qiln import ops
 from qiln.ir import TRUE, Block, CompileError, Node, Operand, Renaming, Var, tree
+from qiln.trace import core
 from qiln.trace.control import flow
 from qiln.trace.control.carry_table import Build
 from qiln.trace.control.joins import Join
-from qiln.trace.core import (
-    Array,
-    CarriedArrays,
-    Memo,
-    Provenance,
-    Retrace,
-    Scope,
-    Signal,
-    State,
-    States,
-    Storage,
-    Unreachable,
-    Unroll,
-    current,
-)
+from qiln.trace.core import Array, CarriedArrays, Memo, Retrace, Scope, Storage, current
 from qiln.trace.values import DEAD, Conflict, Journal, Place, number_arguments, options_of
 
 _MAX_INLINED_DEPTH = 24
@@ -48,7 +35,7 @@ _MAX_INLINED = 100
 Body = Callable[[tuple[Any, ...]], Any]
 
 
-class _Widen(Signal):
+class _Widen(core.Signal):
     """A recursive call does not fit the parameters, or more places must be carried."""
 
     def __init__(self, recursion: Recursion, places: Sequence[Place] = ()) -> None:
@@ -100,7 +87,7 @@ def enter(key: Hashable, parent: object, arguments: tuple[Any, ...], body: Body)
     state.running[key, id(parent)] = recursion or trace.scope
     try:
         return recursion.run() if recursion else body(arguments)
-    except Unroll as signal:
+    except core.Unroll as signal:
         raise Retrace if signal.key == key else signal from None
     finally:
         state.running[key, id(parent)] = outer
@@ -198,7 +185,7 @@ class Recursion:
 
     def trace_body(self) -> None:
         self.params, (arguments, *values) = self.entry.instantiate()
-        self.trace[Provenance].loop_params.update(dict.fromkeys(self.params, self.scope))
+        self.trace[core.Provenance].loop_params.update(dict.fromkeys(self.params, self.scope))
         # An argument is passed by value, so a write to it would not reach the caller's array.
         for storage in self.entry.storages:
             storage.sealed = partial(
@@ -244,9 +231,9 @@ class Recursion:
         trace.add(Node(op, operands, results + written, (), regions, trace.location))
         if self.exit.join is None:
             # No path is known to return yet.
-            raise Unreachable
+            raise core.Unreachable
         for storage, value in zip(self.storages, written, strict=True):
-            trace.scope[States][storage] = State(value)
+            trace.scope[core.States][storage] = core.State(value)
             for other in storage.relatives(trace.scope):
                 if other not in self.storages and other not in self.exit.storages:
                     other.mark_stale(trace.scope, [storage])

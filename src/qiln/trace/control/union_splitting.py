@@ -16,27 +16,12 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, CompileError, DType, Size, size_of, tree
+from qiln.trace import core
 from qiln.trace.control.choices import each_object, select
 from qiln.trace.control.empty_lists import empty_or_not, may_be_empty
 from qiln.trace.control.flow import raise_at_run_time
 from qiln.trace.control.joins import describe
-from qiln.trace.core import (
-    Array,
-    Scalar,
-    Storage,
-    Tracer,
-    Unreachable,
-    as_operand,
-    common_dtype,
-    current,
-    dtype_of,
-    implements,
-    is_number,
-    is_weak,
-    native_form,
-    rule_for,
-    wrap,
-)
+from qiln.trace.core import Array, Scalar, Tracer, as_operand, current, implements, is_number
 from qiln.trace.numbers import (
     Mixed,
     avoid_complex,
@@ -85,7 +70,7 @@ def _as_one_array(value: Any) -> Any:
     sample = np.False_
     for leaf in leaves_of(value):
         sample = each_case(_stacked_zero, sample, leaf)
-    return each_type(sample, lambda zero: native_form(np.array)(value, zero.dtype))
+    return each_type(sample, lambda zero: core.native_form(np.array)(value, zero.dtype))
 
 
 def _stacked_zero(*numbers: Any) -> Any:
@@ -141,7 +126,7 @@ def each_type(values: Any, action: Callable[[Any], Any]) -> Any:
     def arm(member: Any) -> Any:
         if is_number(member) and not isinstance(member, Tracer) and not kinds_of(member)[0].literal:
             # The action was chosen for a traced value, and may not expect a constant.
-            member = Scalar(as_operand(member, dtype_of(member)), is_weak(member))
+            member = Scalar(as_operand(member, core.dtype_of(member)), core.is_weak(member))
         # Other unions may have the same tag, and this arm then narrows them too.
         picked = mapped(lambda v: member if v is unions[0] else narrowed(v), values)
         return each_type(picked, action)
@@ -157,7 +142,7 @@ def _call(
     values = tuple(args), kwargs
     if (items := may_be_empty(values)) is not None:
         return empty_or_not(items, values, lambda each: _call(attempt, function, *each))
-    unions, is_native = unions_in(values), rule_for(function).implementation
+    unions, is_native = unions_in(values), core.rule_for(function).implementation
     # An elementwise ufunc handles unions itself, without a branch.
     if not unions or (is_native and isinstance(function, np.ufunc) and not function.signature):
         return attempt(args, kwargs)
@@ -197,8 +182,8 @@ def _promoted(value: Any) -> Any:
         return value
     # A sum of arrays that starts at 0 is an array unless it is empty, so the highest rank counts.
     widest = max(items, key=_rank)
-    dtype = common_dtype(*(item for item in items if _rank(item) == _rank(widest)))
-    avoid_complex(list(map(dtype_of, items)), promotes=True)
+    dtype = core.common_dtype(*(item for item in items if _rank(item) == _rank(widest)))
+    avoid_complex(list(map(core.dtype_of, items)), promotes=True)
     is_array = bool(_rank(widest)) or not any(map(is_number, items))
 
     def convert(item: Any) -> Any:
@@ -206,11 +191,11 @@ def _promoted(value: Any) -> Any:
             found, needed = describe(item), describe(widest)
             message = f"this is {found} on the path taken, where {needed} is needed"
             raise_at_run_time(CompileError(message, current().location))
-            raise Unreachable
+            raise core.Unreachable
         if is_array and item.dtype == dtype:
             return item
         operand = as_operand(item, dtype)
-        return Array(Storage(operand)) if is_array else wrap(operand)
+        return Array(core.Storage(operand)) if is_array else core.wrap(operand)
 
     return each_object(value, convert)
 

@@ -16,41 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from qiln import ops
-from qiln.ir import (
-    BOOL,
-    COMPLEX128,
-    FALSE,
-    FLOAT64,
-    INT64,
-    INT64_MAX,
-    INT64_MIN,
-    TRUE,
-    Const,
-    DType,
-    Failure,
-    Operand,
-    Size,
-    Var,
-)
-from qiln.trace.core import (
-    Array,
-    RunTime,
-    Scalar,
-    Tracer,
-    as_operand,
-    as_size,
-    constant_of,
-    current,
-    dtype_of,
-    holds_tracer,
-    implements,
-    integer,
-    is_number,
-    is_weak,
-    native_form,
-    wrap,
-)
+from qiln import ir, ops
+from qiln.ir import BOOL, COMPLEX128, FALSE, FLOAT64, INT64, TRUE, Const, Failure, Operand, Size
+from qiln.trace import core
+from qiln.trace.core import Array, Scalar, Tracer, as_operand, current, integer, native_form, wrap
 from qiln.trace.numbers.common_cases import shared_result
 from qiln.trace.numbers.complexes import check_magnitude, complex_arithmetic, complex_square
 from qiln.trace.numbers.mixed import Mixed, each_case, either
@@ -133,19 +102,19 @@ def _integer_division(name: str, a: Size, b: Size) -> Any:
     require(negation(compare_sizes("equal", b, 0)), Failure(ZeroDivisionError, message))
     if name == "floor_divide":
         if (overflows := compare_sizes("equal", b, -1)) != FALSE:
-            overflows = all_of([overflows, compare_sizes("equal", a, INT64_MIN)])
+            overflows = all_of([overflows, compare_sizes("equal", a, ir.INT64_MIN)])
         failure = Failure(OverflowError, "{0} // -1 does not fit in a 64-bit integer")
         require(negation(overflows), failure, sizes=[a])
         if trace.facts.fits(a) and (b.constant or 0) > 0:
             return integer(a // b)
     result = _on_ints(name, a, b)
-    if name == "remainder" and isinstance(result, Var) and trace.facts.nonnegative(b):
+    if name == "remainder" and isinstance(result, ir.Var) and trace.facts.nonnegative(b):
         trace.facts.assume_between(result, 0, b - 1)
     return wrap(result, weak=True)
 
 
 def _integer_operator(name: str, *values: Any) -> Any:
-    a, b = as_size(values[0]), as_size(values[-1])  # A unary operator ignores `b`.
+    a, b = core.as_size(values[0]), core.as_size(values[-1])  # A unary operator ignores `b`.
     match name:
         case "add" | "subtract" | "multiply":
             return _polynomial(name, a, b)
@@ -254,7 +223,7 @@ def _compare_int_with_float(name: str, whole: Operand, real: Operand) -> Operand
 
 def _may_round(whole: Any) -> bool:
     """Whether an int may be too large for a float to hold exactly."""
-    return max(map(abs, current().facts.range(as_size(whole)))) > 2**53
+    return max(map(abs, current().facts.range(core.as_size(whole)))) > 2**53
 
 
 def _needs_long_division(a: Any, b: Any) -> bool:
@@ -263,7 +232,7 @@ def _needs_long_division(a: Any, b: Any) -> bool:
     Dividing by a power of two is exact. An int beyond 64 bits can only go through a float.
     """
     known = [abs(number) for number in (a, b) if type(number) is int]
-    if max(known, default=0) > INT64_MAX or (type(b) is int and b.bit_count() == 1):
+    if max(known, default=0) > ir.INT64_MAX or (type(b) is int and b.bit_count() == 1):
         return False
     return _may_round(a) or _may_round(b)
 
@@ -274,7 +243,7 @@ def _python_operator(function: Any, *values: Any) -> Any:
     sample = function(*(kind(1) for kind in kinds))  # Raises Python's own TypeError.
     if function is divmod:
         return tuple(_python_operator(f, *values) for f in (operator.floordiv, operator.mod))
-    dtype: DType = np.result_type(*map(dtype_of, values))
+    dtype: ir.DType = np.result_type(*map(core.dtype_of, values))
     if dtype == BOOL and type(sample) is bool:
         return wrap(_ufunc(name, *(as_operand(v, BOOL) for v in values)), weak=True)
     if dtype.kind in "bi" and name != "divide":
@@ -289,7 +258,7 @@ def _python_operator(function: Any, *values: Any) -> Any:
     operands = [as_operand(v, COMPLEX128 if dtype == COMPLEX128 else FLOAT64) for v in values]
     if all(isinstance(operand, Const) for operand in operands):
         # The member of a union may be a constant, and should stay one through a loop.
-        own = (as_operand(v, dtype_of(v)) if isinstance(v, Tracer) else v for v in values)
+        own = (as_operand(v, core.dtype_of(v)) if isinstance(v, Tracer) else v for v in values)
         return function(*(wrap(v, weak=True) if isinstance(v, Const) else v for v in own))
     if name in ("divide", "floor_divide", "remainder"):
         message = "modulo by zero" if name == "remainder" else "division by zero"
@@ -311,8 +280,8 @@ def _compare_with_infinity(function: Any, left: Any, right: Any) -> Any:
     So in a search that starts with `best = math.inf`, the first test always replaces the float.
     """
     for whole, other in ((left, right), (right, left)):
-        if isinstance(whole, Scalar) and whole.dtype.kind in "iu" and is_weak(other):
-            known = constant_of(other)
+        if isinstance(whole, Scalar) and whole.dtype.kind in "iu" and core.is_weak(other):
+            known = core.constant_of(other)
             if type(known) is float and math.isinf(known):
                 zero = whole.python_type(0)
                 return function(zero, known) if whole is left else function(known, zero)
@@ -320,14 +289,14 @@ def _compare_with_infinity(function: Any, left: Any, right: Any) -> Any:
 
 
 def _is_complex_with_float64(left: Any, right: Any) -> bool:
-    is_complex = is_weak(left) and dtype_of(left) == COMPLEX128
-    return is_complex and is_number(right) and dtype_of(right) == FLOAT64
+    is_complex = core.is_weak(left) and core.dtype_of(left) == COMPLEX128
+    return is_complex and core.is_number(right) and core.dtype_of(right) == FLOAT64
 
 
 def _operator(function: Any, *values: Any) -> Any:
     values = tuple(v.value if isinstance(v, IntEnum) else v for v in values)
     name, is_mixed = UFUNC_NAMES[function], any(isinstance(v, Mixed) for v in values)
-    if is_mixed and all(map(is_number, values)):
+    if is_mixed and all(map(core.is_number, values)):
         share = partial(shared_result, name, name in COMPARISONS)
         return each_case(partial(_on_members, function), *values, share=share)
     # `np.float64` is a subclass of `float`, so Python's complex on the left never asks NumPy.
@@ -340,7 +309,7 @@ def _operator(function: Any, *values: Any) -> Any:
         found = native_form("logic on outcomes")(function, values)
         if found is not NotImplemented:
             return found
-    if all(map(is_weak, values)):
+    if all(map(core.is_weak, values)):
         return _python_operator(function, *values)
     if name == "power" and isinstance(values[0], Array) and type(values[1]) in (int, float):
         key = values[0].dtype.kind, type(values[1]), values[1]
@@ -348,12 +317,16 @@ def _operator(function: Any, *values: Any) -> Any:
             return native_form(_POWER_SHORTCUTS[key])(values[0])
     sequences = [isinstance(v, list | tuple) for v in values]
     scalars_only = not any(isinstance(v, Array) for v in values)
-    if any(sequences) and scalars_only and (function is operator.mul or any(map(is_weak, values))):
+    if (
+        any(sequences)
+        and scalars_only
+        and (function is operator.mul or any(map(core.is_weak, values)))
+    ):
         return NotImplemented  # Python's own sequence rules apply.
     if is_mixed and any(sequences):
         return native_form("each type")(values, lambda each: _on_members(function, *each))
-    array_like = RunTime, np.ndarray, list, tuple, range
-    if all(is_number(v) or isinstance(v, array_like) for v in values):
+    array_like = core.RunTime, np.ndarray, list, tuple, range
+    if all(core.is_number(v) or isinstance(v, array_like) for v in values):
         return native_form(getattr(np, name))(*values)
     if function in (operator.eq, operator.ne) and not scalars_only:
         current().refuse(
@@ -364,7 +337,7 @@ def _operator(function: Any, *values: Any) -> Any:
 
 def _on_members(function: Any, *values: Any) -> Any:
     """The operator on one member of each union. Members may be constants."""
-    if isinstance(values[0], np.generic) and holds_tracer(values):
+    if isinstance(values[0], np.generic) and core.holds_tracer(values):
         return _operator(function, *values)  # NumPy's scalar would pass itself on as an array.
     with np.errstate(all="ignore"):
         return function(*values)
@@ -376,10 +349,10 @@ def _in_place(name: str, target: Array, other: Any) -> Any:
 
 def _register() -> None:
     for function, name in UFUNC_NAMES.items():
-        implements(function)(partial(_operator, function))
+        core.implements(function)(partial(_operator, function))
         if in_place := getattr(operator, f"i{function.__name__.strip('_')}", None):
-            implements(in_place)(partial(_in_place, name))
-    implements(abs)(native_form(operator.abs))
+            core.implements(in_place)(partial(_in_place, name))
+    core.implements(abs)(native_form(operator.abs))
 
 
 _register()
@@ -391,7 +364,7 @@ def only_element(value: Tracer, failure: Failure) -> Operand:
     return ops.view(current(), value.read(), (Size.of(0),) * len(value.extents))
 
 
-@implements(bool, operator.truth)
+@core.implements(bool, operator.truth)
 def truth(value: Any) -> Any:
     if not isinstance(value, Tracer):
         return bool(value)

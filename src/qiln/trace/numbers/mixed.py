@@ -30,39 +30,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln import ops
-from qiln.ir import (
-    BOOL,
-    FALSE,
-    FLOAT64,
-    INT64,
-    INT64_MAX,
-    INT64_MIN,
-    TRUE,
-    Const,
-    DType,
-    Failure,
-    Node,
-    Operand,
-    Size,
-    Var,
-    size_of,
-)
-from qiln.trace.core import (
-    Scalar,
-    Tracer,
-    Unreachable,
-    any_of,
-    as_operand,
-    as_size,
-    current,
-    dtype_of,
-    integer,
-    is_weak,
-    native_form,
-    supported,
-    wrap,
-)
+from qiln import ir, ops
+from qiln.ir import FALSE, INT64, INT64_MAX, INT64_MIN, Const, DType, Operand, Size, Var
+from qiln.trace import core
+from qiln.trace.core import Scalar, Tracer, as_operand, as_size, current, dtype_of, wrap
 from qiln.trace.numbers.conditions import Conditions, assume_value
 from qiln.trace.numbers.kinds import PYTHON_INT, Kind, in_order, layout, promotion
 from qiln.trace.numbers.member_guards import Guard, any_holds, assumption, holds
@@ -105,7 +76,7 @@ class Mixed(Scalar):
         self._note_birth()
         self.kinds, self.flags, self.payloads, self.bounds = kinds, tuple(flags), payloads, bounds
         self.weak = all(kind.weak for kind in kinds)
-        self.dtype = supported(promotion(kinds))
+        self.dtype = core.supported(promotion(kinds))
         if not all(self._fits(kind) for kind in kinds if kind.weak and not kind.literal):
             self.dtype = np.result_type(*(kind.dtype for kind in kinds))
 
@@ -152,7 +123,7 @@ class Mixed(Scalar):
 
     def tag(self) -> Size:
         """The position of its current kind in `kinds`."""
-        return size_of(position_of(self, self.kinds, INT64))
+        return ir.size_of(position_of(self, self.kinds, INT64))
 
     def _common_payload(self, dtype: DType) -> Any:
         """The payload of this dtype, if it holds every member."""
@@ -160,7 +131,7 @@ class Mixed(Scalar):
 
     def to_operand(self, dtype: DType) -> Operand:
         # A payload of 64 bits is zero only if the member is, so it can serve for a truth test.
-        is_truth = dtype == BOOL and self.dtype in (INT64, FLOAT64)
+        is_truth = dtype == ir.BOOL and self.dtype in (INT64, ir.FLOAT64)
         whole = self._common_payload(self.dtype if is_truth else dtype)
         # A payload of any other integer dtype may have wrapped, so each member is checked.
         if whole is not None and (dtype.kind not in "iu" or dtype == INT64):
@@ -170,7 +141,7 @@ class Mixed(Scalar):
     def to_size(self) -> Size:
         if (whole := self._common_payload(INT64)) is not None:
             return as_size(whole)
-        return as_size(each_case(lambda member: integer(as_size(member)), self))
+        return as_size(each_case(lambda member: core.integer(as_size(member)), self))
 
     @property
     def python_type(self) -> type:
@@ -186,7 +157,7 @@ class Mixed(Scalar):
         return member.concrete(purpose) if isinstance(member, Tracer) else member
 
     def for_python(self) -> Any:
-        return native_form("union for Python")(self)
+        return core.native_form("union for Python")(self)
 
     def __index__(self) -> int:
         return int(Scalar(self.to_size(), weak=True).concrete("this use as a Python integer"))
@@ -199,7 +170,7 @@ class Mixed(Scalar):
             return super().__getattr__(name)
         if name in ("real", "imag"):
             return each_case(lambda member: getattr(member, name), self)
-        return native_form("attribute of a union")(self, name)
+        return core.native_form("attribute of a union")(self, name)
 
 
 def kinds_of(number: Any) -> tuple[Kind, ...]:
@@ -207,7 +178,7 @@ def kinds_of(number: Any) -> tuple[Kind, ...]:
         return number.kinds
     if type(number) is int and not INT64_MIN <= number <= INT64_MAX:
         return (Kind(INT64, True, number),)
-    return (Kind(dtype_of(number), is_weak(number)),)
+    return (Kind(dtype_of(number), core.is_weak(number)),)
 
 
 def bounds_of(*numbers: Any) -> Bounds:
@@ -225,7 +196,7 @@ def flag_of(number: Any, kind: Kind) -> Operand:
     """Whether a number is of this kind or an earlier one. It need not have that kind."""
     flags = number.flags if isinstance(number, Mixed) else ()
     count = sum(own.rank <= kind.rank for own in kinds_of(number))
-    return (FALSE, *flags, TRUE)[count]
+    return (FALSE, *flags, ir.TRUE)[count]
 
 
 def position_of(number: Any, kinds: Sequence[Kind], dtype: DType) -> Operand:
@@ -354,7 +325,7 @@ def _speculate(action: Callable[..., Any], case: Case) -> Case:
     The case is left without a result if the code always raises.
     """
     trace, result = current(), None
-    with trace.inside() as block, suppress(Unreachable):
+    with trace.inside() as block, suppress(core.Unreachable):
         # The bounds of an int member often prove that its arithmetic cannot overflow.
         for member in case.operands:
             is_int = isinstance(member, UnionMember) and member.python_type is int
@@ -363,7 +334,7 @@ def _speculate(action: Callable[..., Any], case: Case) -> Case:
         try:
             result = action(*case.operands)
         except (ArithmeticError, IndexError, TypeError, ValueError) as error:
-            ops.check(trace, FALSE, Failure(type(error), None, error.with_traceback(None)))
+            ops.check(trace, FALSE, ir.Failure(type(error), None, error.with_traceback(None)))
         if type(result) is Scalar and result.python_type is int:
             # Bounds can be assumed of a variable later on, but not of a polynomial.
             low, high = bounds = bounds_of(result)
@@ -372,7 +343,7 @@ def _speculate(action: Callable[..., Any], case: Case) -> Case:
     # Move the nodes into the enclosing block, and make those that can fail depend on the guard.
     for node in block.nodes:
         if isinstance(node.op, ops.Check):
-            passes = any_of(trace, [node.operands[0], negation(holds(case.guard))])
+            passes = core.any_of(trace, [node.operands[0], negation(holds(case.guard))])
             trace.add(node.replace(operands=[passes, *node.operands[1:]]))
         elif isinstance(node.op, ops.Checked):
             trace.keep(node.replace(op=ops.Ufunc(node.op.function)))
@@ -385,7 +356,7 @@ def _speculate(action: Callable[..., Any], case: Case) -> Case:
     return case._replace(result=result)
 
 
-def _check_overflow(node: Node) -> Sequence[Operand]:
+def _check_overflow(node: ir.Node) -> Sequence[Operand]:
     current().add(node.replace(results=[Var(node.result.type)]))
     return ()
 
@@ -404,7 +375,7 @@ def each_case(
         return action(*values)
     cases = [_speculate(action, case) for case in cases_of(values)]
     if not (cases := [case for case in cases if case.result is not None]):
-        raise Unreachable
+        raise core.Unreachable
     if isinstance(cases[0].result, tuple):
         parts = range(len(cases[0].result))
         return tuple(mix([(case.guard, case.result[k]) for case in cases]) for k in parts)

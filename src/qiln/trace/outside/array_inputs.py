@@ -14,22 +14,8 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import INDEX, Action, Input, Layout, Node, Size, Type, Var, identity_index
-from qiln.trace.core import (
-    Array,
-    Axes,
-    LayoutPlan,
-    Layouts,
-    Order,
-    Parameter,
-    Provenance,
-    Source,
-    Steps,
-    Storage,
-    Trace,
-    constant_array,
-    order_of,
-    supported,
-)
+from qiln.trace import core
+from qiln.trace.core import Array, Order, Parameter, Provenance, Source, Storage
 from qiln.trace.outside.self_overlap import is_unsafe
 from qiln.trace.values import INPUTS, Memory, SharedArray
 
@@ -55,11 +41,11 @@ def _form_of_original(array: np.ndarray) -> tuple[Any, ...]:
 
 
 def _order_without_broadcast(array: np.ndarray) -> Order:
-    return tuple(k for k in order_of(array) if array.strides[k] or array.shape[k] < 2)
+    return tuple(k for k in core.order_of(array) if array.strides[k] or array.shape[k] < 2)
 
 
-class ArrayInputs(Steps):
-    def __init__(self, trace: Trace, transformation: Any) -> None:
+class ArrayInputs(core.Steps):
+    def __init__(self, trace: core.Trace, transformation: Any) -> None:
         super().__init__(trace)
         self.transformation = transformation
         """What is being compiled, if it is not a Python function that Python could run instead."""
@@ -118,14 +104,14 @@ class ArrayInputs(Steps):
         tied.update(dict.fromkeys(members, min(groups)))
         return len(groups) > 1
 
-    def _array(self, source: Source, dynamic: bool | None, axes: Axes) -> Array:
+    def _array(self, source: Source, dynamic: bool | None, axes: core.Axes) -> Array:
         trace, original = self.trace, None
         dtype = source.value.dtype.newbyteorder("=")
         self.has_arrays = True
         # A captured program has no steps to fetch a global with, so its elements are baked in.
         if trace.options.standalone and not dynamic:
             with trace.at(trace.root):
-                array = constant_array(source.value)
+                array = core.constant_array(source.value)
             array.storage.read_only = True
             return array
         if needs_copy(source.value):
@@ -140,7 +126,7 @@ class ArrayInputs(Steps):
         shape = tuple(self._axis(source, k, names.get(k)) for k in range(rank))
         layout = Layout.C if trace.options.standalone else Layout.of(source.value)
         step = -1 if layout == Layout.FORTRAN else 1
-        var = Var(Type(supported(dtype), shape[::step]), source.name)
+        var = Var(Type(core.supported(dtype), shape[::step]), source.name)
         trace[Provenance].inputs[var] = None
         any_size = tuple(range(rank)[::step].index(k) for k in names)
         passed = Input(np.ndarray, var.dtype, layout, any_size, original.step if original else None)
@@ -149,7 +135,7 @@ class ArrayInputs(Steps):
         if layout.is_irregular:
             self.guard(source, _order_without_broadcast)
             order = _order_without_broadcast(source.value)
-        trace.plan[LayoutPlan].lays_out |= layout == Layout.FORTRAN
+        trace.plan[core.LayoutPlan].lays_out |= layout == Layout.FORTRAN
         if INPUTS in trace.plan.in_python and original is None:
             self.parameters.append(Parameter(source, var, transposed=step < 0))
             return self._shared(source, Type(var.dtype, shape), layout, order[::step])
@@ -162,7 +148,7 @@ class ArrayInputs(Steps):
         storage.order = order
         storage.is_swapped = original is not None and not original.value.dtype.isnative
         if storage.is_swapped and self.transformation is None and not trace.options.standalone:
-            trace[Layouts].swapped.add(var.dtype)
+            trace[core.Layouts].swapped.add(var.dtype)
         storage.read_only, storage.origin = not source.value.flags.writeable, INPUTS
         self.parameters.append(Parameter(source, var, storage, original, step < 0))
         return Array(storage, (identity_index(rank)[::step], shape))

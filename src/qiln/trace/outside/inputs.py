@@ -32,25 +32,8 @@ from qiln.ir import (
     Var,
     tree,
 )
-from qiln.trace.core import (
-    DTYPE_ADVICE,
-    Axes,
-    Parameter,
-    Provenance,
-    Retrace,
-    Scalar,
-    Source,
-    Trace,
-    Tracer,
-    converted,
-    dtype_of,
-    is_constant,
-    is_number,
-    is_user_class,
-    is_weak,
-    rule_for,
-    stands_for_array,
-)
+from qiln.trace import core
+from qiln.trace.core import Axes, Scalar, Source, converted, stands_for_array
 from qiln.trace.outside.array_inputs import ArrayInputs, needs_copy
 from qiln.trace.outside.self_overlap import is_unsafe
 from qiln.trace.values import (
@@ -78,7 +61,11 @@ class UnsupportedInput(CompileError, TypeError):
 
 
 def _is_data(value: Any) -> bool:
-    return all(map(_is_data, value)) if isinstance(value, tuple | frozenset) else is_constant(value)
+    return (
+        all(map(_is_data, value))
+        if isinstance(value, tuple | frozenset)
+        else core.is_constant(value)
+    )
 
 
 def _key_signature(container: Any) -> list[Any]:
@@ -112,7 +99,7 @@ def _as_text(value: Any) -> tuple[type, str]:
 
 
 class Inputs(ArrayInputs):
-    def __init__(self, trace: Trace, transformation: Any) -> None:
+    def __init__(self, trace: core.Trace, transformation: Any) -> None:
         super().__init__(trace, transformation)
         self.history = trace.history
         self.seeds: list[np.random.Generator] = []
@@ -150,7 +137,7 @@ class Inputs(ArrayInputs):
         kind = type(source.value)
         is_needed = kind is list or (kind in _LONG and self.trace.needs_native)
         if is_needed and is_on_trial and self.trace.fallback.leave_to_python(self.read_key(source)):
-            raise Retrace
+            raise core.Retrace
 
     def stand_ins(self) -> Iterator[Source]:
         yield from (self.sources[id(copy)] for copy, _ in self.copies)
@@ -166,10 +153,10 @@ class Inputs(ArrayInputs):
         if value is MISSING:
             self.step(Action.IS, source, MISSING)
             return UNBOUND
-        if isinstance(value, Tracer):
+        if isinstance(value, core.Tracer):
             with self.trace.fallback.boundary():
                 raise value.escaped(source.name)
-        if is_number(value) and self._has_dtype(source, "a number"):
+        if core.is_number(value) and self._has_dtype(source, "a number"):
             return self._number(source, dynamic)
         is_text = kind in (str, bytes) and dynamic is not False
         if is_text and self.history.has_many(source.name, value):
@@ -210,7 +197,7 @@ class Inputs(ArrayInputs):
             return True
         if self.trace.options.standalone:
             message = f"{source.name} is {form} of dtype {dtype}, which cannot be captured. "
-            raise UnsupportedInput(message + DTYPE_ADVICE, self.trace.location)
+            raise UnsupportedInput(message + core.DTYPE_ADVICE, self.trace.location)
         return False
 
     def _needs_python(self, source: Source) -> bool:
@@ -274,11 +261,11 @@ class Inputs(ArrayInputs):
             else:
                 self.guard(source, _as_text)
             return value
-        var = Var(Type(dtype_of(value)), source.name)
-        trace[Provenance].inputs[var] = source.name
+        var = Var(Type(core.dtype_of(value)), source.name)
+        trace[core.Provenance].inputs[var] = source.name
         self.step(Action.PASS, source, Input(type(value), var.dtype))
-        self.parameters.append(Parameter(source, var))
-        return Scalar(var, is_weak(value))
+        self.parameters.append(core.Parameter(source, var))
+        return Scalar(var, core.is_weak(value))
 
     def _container(
         self, source: Source, items: dict[Any, Any], dynamic: bool | None, axes: Axes | None
@@ -326,7 +313,7 @@ class Inputs(ArrayInputs):
             fetch = partial(self.fetch, Action.ATTRIBUTE, source)
             function = self.admit(fetch("__func__", name))
             return MethodType(function, self.admit(fetch("__self__", f"{name}.__self__")))
-        if (convert := rule_for(type(value)).admit) and (native := convert(source)):
+        if (convert := core.rule_for(type(value)).admit) and (native := convert(source)):
             self._read_late |= self.has_synced
             return native
         if type(value) in (set, frozenset):
@@ -339,7 +326,7 @@ class Inputs(ArrayInputs):
             self.sets.append((source, stand_in))
             self.by_type.append(source)
             return stand_in
-        if is_user_class(type(value)) or is_opaque(value) or is_passive(value):
+        if core.is_user_class(type(value)) or is_opaque(value) or is_passive(value):
             self.step(Action.HAS_TYPE, source, type(value))
             self.by_type.append(source)
             return value

@@ -17,25 +17,8 @@ from types import CellType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from qiln.ir import MISSING, Action, tree
-from qiln.trace.core import (
-    Array,
-    Axes,
-    Retrace,
-    Source,
-    Steps,
-    Trace,
-    as_size,
-    converted,
-    is_lazy,
-    is_loaded,
-    is_number,
-    is_own,
-    is_user_class,
-    is_user_function,
-    is_user_module,
-    may_import_now,
-    resolve,
-)
+from qiln.trace import core
+from qiln.trace.core import Array, Source, converted, is_number, is_own, is_user_class
 from qiln.trace.outside.inputs import Inputs
 from qiln.trace.outside.long_lists import as_table
 from qiln.trace.values import (
@@ -109,9 +92,9 @@ def _has_own_attribute(name: str, instance: Any) -> bool:
 
 
 class Outside(Inputs):
-    def __init__(self, trace: Trace, transformation: Any) -> None:
+    def __init__(self, trace: core.Trace, transformation: Any) -> None:
         super().__init__(trace, transformation)
-        trace[Steps] = trace[Outside] = self
+        trace[core.Steps] = trace[Outside] = self
         self.slots: dict[Hashable, Slot] = {}
         self.written: dict[Hashable, Change] = {}
         self.published: set[tuple[int, Any]] = set()
@@ -131,7 +114,7 @@ class Outside(Inputs):
         """Repeats each read of a slot in another attempt. See `preloads_too_little`."""
 
     def _container(
-        self, source: Source, items: dict[Any, Any], dynamic: bool | None, axes: Axes | None
+        self, source: Source, items: dict[Any, Any], dynamic: bool | None, axes: core.Axes | None
     ) -> Any:
         if dynamic is False or (table := as_table(self, source)) is None:
             return super()._container(source, items, dynamic, axes)
@@ -238,14 +221,14 @@ class Outside(Inputs):
                 value = names.get(name, builtins.get(name, MISSING))
                 return Source(value, self.step(Action.GLOBAL, None, (name, names, builtins)), label)
 
-            if is_lazy(lazy := names.get(name)):
-                if not (is_loaded(lazy) or may_import_now()):
+            if core.is_lazy(lazy := names.get(name)):
+                if not (core.is_loaded(lazy) or core.may_import_now()):
                     # Python imports it if this path is taken. The next call then compiles again.
                     self._reads[id(lazy)] = self.step(Action.IS, fetch(), lazy)
                     return Volatile(label, names, Action.ITEM, name, builtins)
-                resolve(names, name)
+                core.resolve(names, name)
                 if id(lazy) in self._reads:
-                    raise Retrace
+                    raise core.Retrace
             slot = self._slot(names, Action.ITEM, name, label, fetch)
             self._loads.append(lambda each: each.preload(each.global_name(names, name, builtins)))
         return self._place(slot, builtins)
@@ -319,7 +302,7 @@ class Outside(Inputs):
         """Whether it is a list of which only items have been replaced."""
         copy = self._admitted[id(source.value)][1]
         if id(copy) in self.tables:
-            return bool(copy.length == as_size(self.tables[id(copy)][1]))
+            return bool(copy.length == core.as_size(self.tables[id(copy)][1]))
         length = copy.length.constant if isinstance(copy, RunTimeList) else len(copy)
         return type(source.value) is list and length == len(source.value)
 
@@ -367,14 +350,14 @@ def _is_flag(value: Any) -> bool:
 
 def _may_be_rebound(owner: Any, key: str, value: Any) -> bool:
     """Whether it is a plain member of the user's, and not one of a library's or a computed one."""
-    if isinstance(value, ModuleType) or (is_code(value) and not is_user_function(value)):
+    if isinstance(value, ModuleType) or (is_code(value) and not core.is_user_function(value)):
         return False
     if isinstance(owner, dict):
-        return is_user_module(owner)
+        return core.is_user_module(owner)
     if isinstance(owner, CellType | type):
         return not is_own(owner)
     is_slot = isinstance(getattr(type(owner), key, None), MemberDescriptorType)
     is_stored = is_slot or key in getattr(owner, "__dict__", ())
-    if is_user_function(owner):
+    if core.is_user_function(owner):
         return is_stored
     return is_stored and not is_code(owner) and not (is_own(owner) and callable(owner))

@@ -19,27 +19,9 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import FLOAT64, OBJECT, Operand, Var, is_inexact
+from qiln.trace import core
 from qiln.trace.calls import Interpreted, Reach
-from qiln.trace.core import (
-    Array,
-    Fallback,
-    Method,
-    Provenance,
-    RunTime,
-    as_operand,
-    bar_of_range,
-    integer,
-    is_isolated,
-    is_numerical,
-    is_own,
-    is_own_file,
-    is_progress_bar,
-    is_reporter,
-    is_user_function,
-    only_reads,
-    rule_for,
-    wrap,
-)
+from qiln.trace.core import Array, RunTime, is_reporter, is_user_function
 from qiln.trace.outside import Outside
 from qiln.trace.python.escape import Handover
 from qiln.trace.python.generator_state import lock_is_reentrant
@@ -86,7 +68,7 @@ def name_of(function: Any) -> str:
     """How warnings and the IR name a callable."""
     if isinstance(function, Object):
         return "a callable object"
-    if isinstance(function, Method):
+    if isinstance(function, core.Method):
         return function.parts[0]
     if isinstance(function, Interpreted):
         return str(getattr(function, "__name__", "a function"))
@@ -106,7 +88,9 @@ def _is_native_method(function: Any) -> bool:
         return False
     owner, inner = function.__self__, getattr(function, "__func__", None)
     is_traced = inner is not None and isinstance(owner, RunTime)
-    return (is_traced and is_own(inner) and not is_user_function(inner)) or type(owner) in DRAWS
+    return (is_traced and core.is_own(inner) and not is_user_function(inner)) or type(
+        owner
+    ) in DRAWS
 
 
 def _makes_instances(kind: Any) -> bool:
@@ -118,7 +102,7 @@ def _makes_instances(kind: Any) -> bool:
 def _warn(*args: Any, stacklevel: int, **kwargs: Any) -> None:
     """At run time, `warnings.warn`. `stacklevel` counts the user's frames outside the call."""
     frames = enumerate(traceback.walk_stack(inspect.currentframe()), 1)
-    levels = [k for k, (frame, _) in frames if not is_own_file(frame.f_code.co_filename)]
+    levels = [k for k, (frame, _) in frames if not core.is_own_file(frame.f_code.co_filename)]
     kwargs["stacklevel"] = levels[: stacklevel + 1][-1]
     warnings.warn(*args, **kwargs)
 
@@ -167,7 +151,9 @@ class PythonCalls(Python):
         # The token links this call's operands to later results, unless they cannot get there.
         is_harmless = trace.scope.is_isolated or (isolated and (is_clean or only_reports))
         if takes_token := trace.derivatives.order and not is_harmless:
-            results.append((handover.leaf(as_operand(self.token.value, FLOAT64), "python"), float))
+            results.append(
+                (handover.leaf(core.as_operand(self.token.value, FLOAT64), "python"), float)
+            )
         syncs = touches is not Touches.NOTHING and not trace.options.standalone
         draws = syncs and touches is Touches.GENERATORS and lock_is_reentrant()
         if draws:  # It keeps the lock, and nothing outside can change.
@@ -181,7 +167,7 @@ class PythonCalls(Python):
         clobbers = touches is Touches.ANYTHING or draws or (syncs and bool(sync.generators))
         variables = handover.host(label, steps, results, clobbers)
         values = [
-            Object(var) if var.dtype == OBJECT else wrap(var, not isinstance(kind, tuple))
+            Object(var) if var.dtype == OBJECT else core.wrap(var, not isinstance(kind, tuple))
             for var, (_, kind) in zip(variables, results, strict=True)
         ]
         if clobbers:
@@ -200,7 +186,9 @@ class PythonCalls(Python):
 
     def announce(self, label: str, reason: str = "") -> None:
         """Has a warning name this use of Python."""
-        self.trace.fallback.taken.setdefault(label, Fallback(self.trace.location, "Python", reason))
+        self.trace.fallback.taken.setdefault(
+            label, core.Fallback(self.trace.location, "Python", reason)
+        )
 
     def may_reach(self, value: Any) -> None:
         self.reach.add(value)
@@ -255,14 +243,14 @@ class PythonCalls(Python):
             return self.call_method(function.owner, function.name, args, kwargs)
         if _is_native_method(function):
             return self.call_method(function.__self__, function.__name__, args, kwargs)
-        if bar := bar_of_range(function):
+        if bar := core.bar_of_range(function):
             return self.call(bar, [make_range(*args)], kwargs, reason)
         if (module := getattr(function, "__module__", None)) == "logging":
             self.reach.add(logging.root)
         if function is warnings.warn and type(kwargs.get("stacklevel")) is int:
             return self._warn(args, kwargs)
-        reads = not isinstance(function, Object) and only_reads(function)
-        is_ufunc = isinstance(function, np.ufunc) and is_numerical(function)
+        reads = not isinstance(function, Object) and core.only_reads(function)
+        is_ufunc = isinstance(function, np.ufunc) and core.is_numerical(function)
         has_no_out = is_ufunc and len(args) == function.nin and "out" not in kwargs
         handover = Handover(copies=reads or has_no_out)
         inner = function.__func__ if isinstance(function, MethodType) else function
@@ -275,18 +263,23 @@ class PythonCalls(Python):
             callee = handover.shared(function)
         handover.is_for_library = not is_users
         handover.is_for_logger = module == "logging"
-        label, kind = name_of(function), None if is_users else rule_for(function).result
+        label, kind = name_of(function), None if is_users else core.rule_for(function).result
         is_text = isinstance(getattr(function, "__self__", None), str)
         is_conversion = reads and (module == "builtins" or is_text)
-        isolated = is_isolated(function) or (is_conversion and _are_clean(args))
+        isolated = core.is_isolated(function) or (is_conversion and _are_clean(args))
         if function is not print and function is not warnings.warn:
             if is_conversion:
                 self.unannounced.setdefault(label, self.trace.location)
             else:
                 self.announce(label, reason)
-        if is_progress_bar(function) and args and (items := counted(args[0])) and not items.live:
+        if (
+            core.is_progress_bar(function)
+            and args
+            and (items := counted(args[0]))
+            and not items.live
+        ):
             # Python counts, and the loop takes its items from the sequence itself.
-            handover.copies, args = True, [Range(0, integer(items.length), 1), *args[1:]]
+            handover.copies, args = True, [Range(0, core.integer(items.length), 1), *args[1:]]
             bar = self._invoke(label, handover, callee, args, kwargs, None, True, True)
             bar.kind, bar.item = function, items.item
             return bar
@@ -381,7 +374,7 @@ class PythonCalls(Python):
     def _may_vary(self, operand: Operand) -> bool:
         """A captured program may be differentiated later, in anything."""
         is_captured = self.trace.options.standalone
-        return is_inexact(operand) if is_captured else self.trace[Provenance].may_vary(operand)
+        return is_inexact(operand) if is_captured else self.trace[core.Provenance].may_vary(operand)
 
     def make(self, label: str, handover: Handover, recipe: Any) -> Object:
         made: Object = self.emit(label, handover, None, [(recipe, object)], Touches.NOTHING)[0]

@@ -18,26 +18,8 @@ from typing import Any
 import numpy as np
 
 from qiln.ir import INT64, INT64_MAX, INT64_MIN, ZERO, Operand, tree
-from qiln.trace.core import (
-    Array,
-    Derived,
-    Order,
-    Retrace,
-    RunTime,
-    Scalar,
-    Source,
-    Storage,
-    any_of,
-    as_operand,
-    dtype_of,
-    is_number,
-    is_user_class,
-    is_weak,
-    needs_exact_views,
-    needs_layouts,
-    needs_strides,
-    refuse_views,
-)
+from qiln.trace import core
+from qiln.trace.core import Array, Scalar, Source, Storage, any_of, as_operand, refuse_views
 from qiln.trace.numbers import all_of
 from qiln.trace.outside import Pack
 from qiln.trace.python.escape import Handover, read_only
@@ -119,12 +101,12 @@ class Results(Handover):
         if id(value) not in self.trace[Objects].births:
             return False
         kind = type(value)
-        is_users = is_user_class(kind) and all(map(is_user_class, kind.__mro__[:-1]))
+        is_users = core.is_user_class(kind) and all(map(core.is_user_class, kind.__mro__[:-1]))
         is_plain = (is_users or kind is SimpleNamespace) and not hasattr(kind, "__slots__")
         return is_plain and not plugin_spec_of(value)
 
     def _recipe(self, value: Any) -> Any:
-        if isinstance(value, RunTime):
+        if isinstance(value, core.RunTime):
             value = value.for_python()
         source = None if self.trace.options.standalone else self.outside.sources.get(id(value))
         if source is not None:
@@ -132,8 +114,8 @@ class Results(Handover):
             return self.pass_in(next(originals, None) or source)
         if isinstance(value, Array) and self.trace.options.standalone:
             return self.leaf(value.read(), "array")
-        if is_number(value) and (type(value) is not int or INT64_MIN <= value <= INT64_MAX):
-            value = Scalar(as_operand(value, dtype_of(value)), is_weak(value))
+        if core.is_number(value) and (type(value) is not int or INT64_MIN <= value <= INT64_MAX):
+            value = Scalar(as_operand(value, core.dtype_of(value)), core.is_weak(value))
         if (number := self.outside.joined.get(id(value))) is not None:
             # A join made this container, and on some paths it is one from outside.
             which = self.leaf(as_operand(number, INT64), "python")
@@ -157,7 +139,7 @@ class Results(Handover):
         if isinstance(pack := getattr(storage.sealed, "__self__", None), Pack):
             pack.give_up()  # The caller must get the object's own array.
         if storage.view is None and any(link.overlap for link in storage.links.values()):
-            needs_exact_views()
+            core.needs_exact_views()
         if storage.may_be_item:
             self.number_if_shared(storage)
         # A plain copy will do, unless the caller could tell from aliases or from its strides.
@@ -165,7 +147,7 @@ class Results(Handover):
         is_known = is_known or self.is_visible_view(storage) or number_of(storage) != ZERO
         is_known = is_known or self.needs_numpys_reshape(storage)
         is_aliased = self._views.get(storage, 0) > 1 or any(s in self._views for s in storage.links)
-        if not (is_known or is_aliased or needs_strides(array)):
+        if not (is_known or is_aliased or core.needs_strides(array)):
             return Apply(read_only, self.copy_of(array)) if array.read_only else self.copy_of(array)
         return self.view(array, self.base(storage))
 
@@ -183,7 +165,7 @@ class Results(Handover):
         view = storage.view
         if view is None or view.function is not np.reshape or storage.order is not None:
             return False
-        needs_layouts()
+        core.needs_layouts()
         return self.is_laid_out(view.source.storage)
 
     def number_if_shared(self, storage: Storage) -> None:
@@ -199,7 +181,7 @@ class Results(Handover):
         is_shared |= trace[Listed].repeats or items + bool(self._heaps) > 1
         if is_shared and not (trace.plan[AliasPlan].numbers_storages or trace.options.standalone):
             trace.plan[AliasPlan].numbers_storages = True
-            raise Retrace
+            raise core.Retrace
 
     @cached_property
     def owners(self) -> Any:
@@ -211,7 +193,7 @@ class Results(Handover):
         pairs = [(*self.sizes((number_of(each),)), self.parameter(each)) for each in storages]
         return Apply(first_owners, pairs)
 
-    def items(self, rows: tree.Leaf, heap: Array, order: Order | None) -> Any:
+    def items(self, rows: tree.Leaf, heap: Array, order: core.Order | None) -> Any:
         if self.is_visible_view(heap.storage):
             refuse_views(_SHARES_BY_LAYOUT)
         self.number_if_shared(heap.storage)
@@ -233,7 +215,7 @@ class Results(Handover):
             refuse_views(_SHARES_BY_LAYOUT, storage)
         source, function, shapes = storage.view
         # The program's own arrays are in C order, which NumPy's need not be.
-        needs_layout = function not in (np.real, np.imag) and not isinstance(storage, Derived)
+        needs_layout = function not in (np.real, np.imag) and not isinstance(storage, core.Derived)
         if needs_layout and not self.is_laid_out(source.storage):
             refuse_views(_SHARES_BY_LAYOUT, storage)
         return Apply(function, self.recipe(source), *map(self.sizes, shapes))

@@ -20,21 +20,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from qiln import ops
-from qiln.ir import (
-    BOOL,
-    FLOAT64,
-    INT64,
-    TRUE,
-    CompileError,
-    Const,
-    DType,
-    Operand,
-    Size,
-    named,
-    size_of,
-    tree,
-)
+from qiln import ir, ops
+from qiln.ir import FLOAT64, INT64, TRUE, CompileError, Const, DType, Operand, named, tree
 from qiln.trace.core import Array, Order, Retrace, as_operand, current, is_number, known_order, wrap
 from qiln.trace.numbers import (
     Kind,
@@ -221,7 +208,7 @@ def taken_apart(item_type: Any, item: Any) -> list[Any]:
         position = wrap(position_of(item, tag.kinds, TAG))
         return [*(DEAD if payload is None else payload for payload in payloads), position]
     # Every member's fields are stored, whichever member the item is. The last of `held` is None's.
-    choice = item.readable() if isinstance(item, Choice) else Choice(Size.of(0), (item,))
+    choice = item.readable() if isinstance(item, Choice) else Choice(ir.Size.of(0), (item,))
     structures, cases = list(map(_structure, item_type[:-1])), []
     held = [DEAD] * (len(structures) + 1)
     for k, each in enumerate(choice.items):
@@ -242,7 +229,7 @@ def put_together(item_type: Any, leaves: Iterator[Any]) -> Any:
         return tree.assemble(type(item_type), (), parts)
     trace, number = current(), parts.pop().read()
     if not tag.kinds:
-        index = size_of(ops.convert(trace, number, INT64))
+        index = ir.size_of(ops.convert(trace, number, INT64))
         return Choice(index, (*parts, *[None] * tag.has_none)).narrowed()
     limits = (Const(k, TAG) for k in range(len(tag.kinds) - 1))
     flags = [ops.ufunc(trace, "less_equal", number, limit) for limit in limits]
@@ -264,7 +251,7 @@ def dtypes_present(item_type: Any, tables: Iterator[Array]) -> Iterator[tuple[DT
     if tag.kinds:
         found = [[(kind.dtype, TRUE)] for kind in tag.kinds]
     for k, pairs in enumerate(found):
-        occurs = as_operand(np.any(np.equal(numbers, k)), BOOL)
+        occurs = as_operand(np.any(np.equal(numbers, k)), ir.BOOL)
         yield from ((d, ops.ufunc(trace, "bitwise_and", occurs, flag)) for d, flag in pairs)
 
 

@@ -18,19 +18,8 @@ from typing import Any, NoReturn, Self
 
 from qiln import ops
 from qiln.ir import INT64, ZERO, Operand, Shape, Size, identity_index, product, size_of, tree
-from qiln.trace.core import (
-    Array,
-    Link,
-    Retrace,
-    RunTime,
-    Scope,
-    as_operand,
-    as_size,
-    current,
-    held_in_c_order,
-    integer,
-    wrap,
-)
+from qiln.trace import core
+from qiln.trace.core import Array, Scope, as_operand, as_size, current, integer, wrap
 from qiln.trace.numbers import compare_sizes, select_size
 from qiln.trace.values.item_types import (
     Field,
@@ -47,7 +36,7 @@ from qiln.trace.values.unions import Choice
 from qiln.trace.values.window_sizes import packed_index
 
 
-class ListTables(RunTime):
+class ListTables(core.RunTime):
     def __init__(self, site: Hashable, kind: type) -> None:
         trace = current()
         self.site, self.python_type = site, kind
@@ -141,7 +130,7 @@ class ListTables(RunTime):
             trace.facts.assume_extent(size)
         elements = ops.view(trace, self.heap(k).read(), packed_index(start, shape), shape)
         order = tuple(range(len(shape))) if field.order == () else field.order
-        array = held_in_c_order(ops.copy(trace, elements), order)
+        array = core.held_in_c_order(ops.copy(trace, elements), order)
         _inherit_overlaps(array, self.heap(k))
         array.storage.may_be_item = True
         restore_number(array, alias)
@@ -154,7 +143,7 @@ class ListTables(RunTime):
         self._will_change()
         cover(self.site, [item_type_of(item)])
         if self.item_type != trace.plan[ListPlan].item_types[self.site]:
-            raise Retrace  # The tables were made for a narrower item type.
+            raise core.Retrace  # The tables were made for a narrower item type.
         leaves = taken_apart(self.item_type, _frozen(item))
         for k, (field, leaf) in enumerate(zip(self.fields, leaves, strict=True)):
             table = self._tables[k].value.read()
@@ -232,7 +221,7 @@ def _inherit_overlaps(array: Array, heap: Array) -> None:
     array.storage.may_be_view = heap.storage.may_be_view
     for other in heap.storage.relatives(current().scope):
         if flags := heap.storage.links[other].overlap:
-            array.storage.link(other, Link(overlap=flags))
+            array.storage.link(other, core.Link(overlap=flags))
 
 
 def _reserved(buffer: Operand, needed: Size) -> Operand:

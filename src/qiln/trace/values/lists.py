@@ -18,19 +18,8 @@ import numpy as np
 
 from qiln import ops
 from qiln.ir import BOOL, INT64, ZERO, CompileError, DType, Failure, Operand, Size
-from qiln.trace.core import (
-    Array,
-    Retrace,
-    RunTime,
-    any_of,
-    as_operand,
-    as_size,
-    current,
-    integer,
-    is_number,
-    native_form,
-    wrap,
-)
+from qiln.trace import core
+from qiln.trace.core import Array, as_operand, as_size, current, integer, native_form
 from qiln.trace.numbers import all_of, compare_sizes, if_negative, layout, require
 from qiln.trace.values.item_types import (
     CopySite,
@@ -61,7 +50,7 @@ def make_run_time(*values: Any) -> None:
     is_new = any(site not in plan.item_types for site in sites)
     widened = [cover(site, known) for site in sites]
     if is_new or any(widened):
-        raise Retrace
+        raise core.Retrace
 
 
 def made(value: Any, site: Hashable) -> Any:
@@ -79,7 +68,7 @@ def made(value: Any, site: Hashable) -> Any:
 def repeated(item: Any, count: Any, site: Hashable) -> Any:
     """`[item] * count`, or None if Python must do it."""
     trace = current()
-    if site in trace.plan[ListPlan].compile_time or not (is_number(item) or item is None):
+    if site in trace.plan[ListPlan].compile_time or not (core.is_number(item) or item is None):
         return None
     cover(site, [item_type_of(item)])
     result, length = RunTimeList(site, list), trace.facts.clamp(as_size(count))
@@ -121,7 +110,7 @@ class RunTimeList(ListTables):
         found: dict[DType, list[Operand]] = {}
         for dtype, flag in dtypes_present(self.item_type, self.tables()):
             found.setdefault(dtype, []).append(flag)
-        return {dtype: any_of(current(), flags) for dtype, flags in found.items()}
+        return {dtype: core.any_of(current(), flags) for dtype, flags in found.items()}
 
     def numbers(self, dtype: DType) -> Array:
         """A list of numbers as an array, in a dtype that its present items promote to."""
@@ -134,7 +123,7 @@ class RunTimeList(ListTables):
             if kind not in held and np.can_cast(kind.dtype, dtype):
                 picked = as_operand(np.equal(self.table(len(payloads)), k), BOOL)
                 result = ops.select(trace, picked, as_operand(payloads[kind.dtype], dtype), result)
-        array: Array = wrap(ops.copy(trace, result))
+        array: Array = core.wrap(ops.copy(trace, result))
         return array
 
     def _row(self, key: Any, message: str) -> Size:
@@ -184,7 +173,7 @@ class RunTimeList(ListTables):
             self._filled_in = current().scope
 
     def extend(self, items: Any) -> None:
-        if isinstance(items, RunTime):
+        if isinstance(items, core.RunTime):
             current().upcalls.interpret(_extend, [self, items[:] if items is self else items], {})
         else:
             for item in items:

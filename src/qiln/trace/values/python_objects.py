@@ -23,19 +23,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from qiln.ir import Size, Var, tree
-from qiln.trace.core import (
-    CONTAINERS,
-    VIEWS,
-    Provenance,
-    RunTime,
-    Scope,
-    Steps,
-    current,
-    is_constant,
-    is_own,
-    is_user_class,
-    is_user_function,
-)
+from qiln.trace import core
+from qiln.trace.core import RunTime, current, is_user_class
 from qiln.trace.values.data_libraries import is_passive
 from qiln.trace.values.journal import DEAD, Objects, Variable, born
 from qiln.trace.values.plugins import plugin_spec_of
@@ -104,9 +93,11 @@ def is_opaque(value: Any) -> bool:
     """Whether only Python can operate on it, as on a file or a data frame."""
     if isinstance(value, RunTime):
         return isinstance(value, Object)
-    if is_constant(value) or isinstance(value, tuple | frozenset | slice | np.ndarray | enum.Enum):
+    if core.is_constant(value) or isinstance(
+        value, tuple | frozenset | slice | np.ndarray | enum.Enum
+    ):
         return False
-    if id(value) in current()[Objects].births or is_code(value) or is_own(value):
+    if id(value) in current()[Objects].births or is_code(value) or core.is_own(value):
         return False
     if type(value) is list or type(value) in tree.DICTS:
         return False  # The interpreter made it. One from outside has a stand-in.
@@ -126,7 +117,7 @@ def parts_of(value: Any) -> Iterator[Any]:
     elif not isinstance(value, RunTime) and (
         type(value) is list or id(value) in current()[Objects].births
     ):
-        if type(value) in CONTAINERS or isinstance(value, VIEWS):
+        if type(value) in core.CONTAINERS or isinstance(value, core.VIEWS):
             parts = [*value, *value.values()] if isinstance(value, tree.DICTS) else value
         elif tree.is_record(type(value)) or type(value) is SimpleNamespace:
             parts = (tree.children(value) or vars(value)).values()
@@ -147,7 +138,7 @@ def has_own_operators(kind: type) -> bool:
         elif any(
             name.endswith("__")
             and name not in _NEVER_IMPLICIT
-            and is_user_function(member)
+            and core.is_user_function(member)
             and not is_generated(member)
             for name, member in vars(base).items()
         ):
@@ -170,7 +161,7 @@ def is_known(value: Any, reads_attributes: bool = False) -> bool:
 
     An outside object of the user's counts by its identity alone, and is then guarded for that.
     """
-    outside, pinned = current()[Steps], []
+    outside, pinned = current()[core.Steps], []
     for part in parts_of(value):
         kind = type(part)
         if is_opaque(part) or (is_user_class(kind) and has_own_operators(kind)):
@@ -205,7 +196,7 @@ class Lifetimes:
     def __init__(self) -> None:
         self._held: dict[object, dict[Hashable, Variable]] = {}
 
-    def hold(self, owner: object, birth: Scope, key: Hashable, value: Any) -> None:
+    def hold(self, owner: object, birth: core.Scope, key: Hashable, value: Any) -> None:
         """Notes that a variable or an attribute gets a value. Those of an `owner` end together."""
         is_object = isinstance(value, Object) and value.may_finalize
         if not is_object and key not in self._held.get(owner, ()):
@@ -216,7 +207,7 @@ class Lifetimes:
             variables[key].birth = birth
         old = variables[key].value
         # What a loop carries in has been held to the end of the iteration before.
-        if isinstance(old, Object) and old.operand not in current()[Provenance].loop_params:
+        if isinstance(old, Object) and old.operand not in current()[core.Provenance].loop_params:
             self._use([old])
         variables[key].assign(value if is_object else None)
 
