@@ -264,11 +264,8 @@ class CarryTable:
             own = filter(None, map(joined.source, paths))
             related = {other for storage in own for other in (storage, *storage.links)}
             outer = (storage for storage in related if self.outer.within(storage.scope))
-            others: list[JoinedStorage | Storage] = [
-                *sorted(outer, key=lambda s: s.serial),
-                *storages[:k],
-            ]
-            for other in others:
+            older: list[JoinedStorage | Storage] = [*sorted(outer, key=lambda s: s.serial)]
+            for other in older + storages[:k]:
                 links = [joined.link(other, path) for path in paths]
                 # One flag for `Link.same` and one for `Link.overlap`.
                 flags = [self._flag(joined, other, [ln[n] for ln in links], n) for n in (0, 1)]

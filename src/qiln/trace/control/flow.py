@@ -4,9 +4,9 @@ A body is any callable. It is traced in a new `Scope` and then undone, and the j
 assigned, so nothing depends on its syntax. `joins.py` turns those values into results or carries.
 The outer arrays that the body wrote to are yielded after them.
 
-A loop's body is traced again until joining its end with its start changes nothing. In `for i in
-range(n): x = x * 2.0`, the first trace has no carry and finds that `x` changes. The second one
-carries `x`, and finds nothing new:
+A loop's body is traced again until joining its end with its start changes nothing. In
+`for i in range(n): x = x * 2.0`, the first trace has no carry and finds that `x` changes. The
+second one carries `x`, and finds nothing new:
 
     %x.1: f64 = for [max(%n, 0)] %x
       (%i: i64, %x.2: f64) {

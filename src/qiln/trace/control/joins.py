@@ -2,8 +2,8 @@
 
 The paths are the arms of a branch, or the start of a loop and the end of its body. A value that is
 the same on all paths stays as it is, even if it is a compile-time object. Any other is taken apart,
-and only the parts that differ become carries. After `y, k = x, 1`, the statement `if c: y, k = x *
-2.0, 1` has one result, and `k` is still the constant 1:
+and only the parts that differ become carries. After `y, k = x, 1`, the statement
+`if c: y, k = x * 2.0, 1` has one result, and `k` is still the constant 1:
 
     %y: f64 = branch %c
       { %0: f64 = multiply %x, f64(2.0)

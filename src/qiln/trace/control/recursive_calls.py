@@ -63,12 +63,8 @@ class Recursions:
 def enter(key: Hashable, parent: object, arguments: tuple[Any, ...], body: Body) -> Any:
     """Traces a call. `key` names the function in every trace, and `parent` its closure."""
     trace = current()
-    state, plan, is_unrolled = (
-        trace[Recursions],
-        trace.plan[RecursionPlan],
-        key in trace.plan.unrolled,
-    )
-    outer = state.running.get((key, id(parent)))
+    state, plan = trace[Recursions], trace.plan[RecursionPlan]
+    outer, is_unrolled = state.running.get((key, id(parent))), key in trace.plan.unrolled
     if isinstance(outer, Recursion):
         return outer.recur(arguments)
     trace.stack.require_room(trace.scope.depth)

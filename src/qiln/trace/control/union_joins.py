@@ -2,8 +2,8 @@
 
 Numbers become a `Mixed`, with carries for its flags and payloads. Anything else becomes a `Choice`,
 with one carry for its tag. Each member is then joined by itself over the paths that may hold it,
-and counts as `DEAD` on the others. So a member from before the paths needs no carry. After `best =
-None`, the statement `if x > 0.0: best = x` yields only the tag:
+and counts as `DEAD` on the others. So a member from before the paths needs no carry. After
+`best = None`, the statement `if x > 0.0: best = x` yields only the tag:
 
     %best: i64 = branch %0
       { yield i64(0) }

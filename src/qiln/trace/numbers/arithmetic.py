@@ -315,15 +315,11 @@ def _operator(function: Any, *values: Any) -> Any:
         key = values[0].dtype.kind, type(values[1]), values[1]
         if key in _POWER_SHORTCUTS:
             return native_form(_POWER_SHORTCUTS[key])(values[0])
-    sequences = [isinstance(v, list | tuple) for v in values]
+    has_sequence = any(isinstance(v, list | tuple) for v in values)
     scalars_only = not any(isinstance(v, Array) for v in values)
-    if (
-        any(sequences)
-        and scalars_only
-        and (function is operator.mul or any(map(core.is_weak, values)))
-    ):
+    if has_sequence and scalars_only and (name == "multiply" or any(map(core.is_weak, values))):
         return NotImplemented  # Python's own sequence rules apply.
-    if is_mixed and any(sequences):
+    if is_mixed and has_sequence:
         return native_form("each type")(values, lambda each: _on_members(function, *each))
     array_like = core.RunTime, np.ndarray, list, tuple, range
     if all(core.is_number(v) or isinstance(v, array_like) for v in values):

@@ -1,8 +1,8 @@
 """Python's complex arithmetic, where it differs from NumPy's.
 
-From 3.14 on, Python follows Annex G of C99. A real operand has no imaginary part, so `2.0 *
-complex(inf, 1)` has no `0 * inf` in it. And where both parts of a product or a quotient come out as
-NaN, an infinity or a zero is recovered.
+From 3.14 on, Python follows Annex G of C99. A real operand has no imaginary part, so
+`2.0 * complex(inf, 1)` has no `0 * inf` in it. And where both parts of a product or a quotient come
+out as NaN, an infinity or a zero is recovered.
 """
 
 from __future__ import annotations

@@ -75,6 +75,7 @@ class ArrayInputs(core.Steps):
         var = Var(INDEX, name or f"{source.name}_{number}")
         self.sizes.append(var)
         trace[Provenance].inputs[var] = None if name else key
+        # The array may first be read deep inside a loop, but its size is valid in every open scope.
         for scope in trace.scope.chain():
             scope.block.facts.assume_extent(Size.of(var))
         if group is not None:
@@ -99,6 +100,7 @@ class ArrayInputs(core.Steps):
         if None in keys or len({lengths[a] for a in axes}) > 1:
             return False
         tied = trace.plan[_TiedAxes]
+        # Unite the groups of these axes under the least of their names.
         groups = {tied.get(key, key) for key in keys if key}
         members = {*filter(None, keys), *(key for key in tied if tied[key] in groups)}
         tied.update(dict.fromkeys(members, min(groups)))

@@ -61,11 +61,9 @@ class UnsupportedInput(CompileError, TypeError):
 
 
 def _is_data(value: Any) -> bool:
-    return (
-        all(map(_is_data, value))
-        if isinstance(value, tuple | frozenset)
-        else core.is_constant(value)
-    )
+    if isinstance(value, tuple | frozenset):
+        return all(map(_is_data, value))
+    return core.is_constant(value)
 
 
 def _key_signature(container: Any) -> list[Any]:
@@ -243,6 +241,7 @@ class Inputs(ArrayInputs):
 
     def _remember(self, source: Source, stand_in: Any) -> None:
         self._admitted[id(source.value)] = source, stand_in
+        # An object that stands for itself may be known already, through another step.
         first = self.sources.setdefault(id(stand_in), source)
         if first is not source and first.value is source.value:
             self.step(Action.SAME_AS, source, first.step)
@@ -254,6 +253,7 @@ class Inputs(ArrayInputs):
             dynamic = self.history.varies(source.name, value) and fits
         elif dynamic and not fits:
             raise OverflowError(f"{source.name} is {value}, which does not fit in a 64-bit integer")
+        # These are the numbers that a call into Python would have read again, had it known of them.
         self._read_late |= self.has_synced and (dynamic or isinstance(value, float))
         if not dynamic or source.name in trace.plan.static:
             if type(value) in (bool, int, float):
@@ -284,6 +284,7 @@ class Inputs(ArrayInputs):
             part = self.fetch(action, source, key, source.name + tree.path_step(kind, key))
             parts[key] = self.admit(part, dynamic, axes)
         stand_in = tree.assemble(kind, list(parts), list(parts.values()))
+        # The stand-in outlives every loop and branch, wherever the code first reads the container.
         if not issubclass(kind, tuple):
             with self.trace.at(self.trace.root):
                 stand_in = born(made(stand_in, source.name))
@@ -295,6 +296,7 @@ class Inputs(ArrayInputs):
 
     def _guard_members(self, source: Source) -> None:
         """The keys of a dict, or the members of a set. Objects among them count by identity."""
+        # Strings are compared as they are, which is quicker than by their `repr`.
         if all(type(key) is str for key in source.value):
             self.guard(source, tuple)
             return

@@ -39,6 +39,7 @@ def as_table(outside: Inputs, source: Source) -> RunTimeList | None:
         return None
     table = outside.admit(outside.fetch(Action.CALL, source, partial(_table, kind), site), True)
     (length,) = table.extents
+    # The step fails for a shorter list, so the program may rely on the length.
     for scope in trace.scope.chain() if length.constant is None else ():
         scope.block.facts.assume_between(length.atom, _LONG, INT64_MAX)
     with trace.at(trace.root):

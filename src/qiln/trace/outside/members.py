@@ -171,6 +171,8 @@ class Outside(Inputs):
                 source = fetch()
                 slot.is_data = _may_be_rebound(owner, key, source.value)
                 slot.as_read = Variable(name, self.admit(source))
+                # It belongs to the root even if first read in a branch, so that a reread there is
+                # joined.
                 slot.as_read.birth, slot.first = trace.root, slot.as_read.value
             return slot.peek()
 
@@ -201,12 +203,14 @@ class Outside(Inputs):
             source = self.source_of(owner, spelling)
             full = label or f"{source.name}.{name}"
             fetch = partial(self.fetch, Action.ATTRIBUTE, source, name, full)
+            # A guard must not run the user's `__getattr__`.
             if hasattr(type(owner), "__getattr__") and is_user_class(type(owner)):
                 read = partial(stored_attribute, name=name)
                 fetch = partial(self.fetch, Action.CALL, source, read, full)
             slot = self._slot(owner, Action.ATTRIBUTE, name, full, fetch)
 
             def load(outside: Outside) -> None:
+                # An owner that this attempt has not reached yet has no steps to fetch it with.
                 if is_constant or isinstance(owner, CellType) or outside.holds(owner):
                     outside.preload(outside.attribute(owner, name, label))
 

@@ -171,6 +171,8 @@ class Handover(Closures):
             self.outside.note_read(self.outside.sources[id(value)])
         if isinstance(value, RunTimeList) and self._copy_is_wasteful(birth_of(value)):
             return self.shared(value)
+        # A callee that only reads gets a copy even of an outside container, with its pending
+        # writes.
         is_plain = type(value) in (list, *tree.DICTS) or isinstance(value, RunTimeList)
         if not (self.copies and is_plain) and (source := self.outside.sources.get(id(value))):
             return self.outside_object(source)

@@ -87,11 +87,8 @@ class SharedGenerator:
 
 def generator_steps(handover: Handover, generators: Sequence[SharedGenerator]) -> list[Any]:
     """The recipes that give Python's generators the program's state."""
-    return [
-        Apply(
-            ops.set_generator_words,
-            handover.leaf(g.backing, "object"),
-            handover.recipe(g.words.value),
-        )
-        for g in generators
-    ]
+    steps = []
+    for each in generators:
+        backing, words = handover.leaf(each.backing, "object"), handover.recipe(each.words.value)
+        steps.append(Apply(ops.set_generator_words, backing, words))
+    return steps

@@ -88,9 +88,8 @@ def _is_native_method(function: Any) -> bool:
         return False
     owner, inner = function.__self__, getattr(function, "__func__", None)
     is_traced = inner is not None and isinstance(owner, RunTime)
-    return (is_traced and core.is_own(inner) and not is_user_function(inner)) or type(
-        owner
-    ) in DRAWS
+    is_qilns = is_traced and core.is_own(inner) and not is_user_function(inner)
+    return is_qilns or type(owner) in DRAWS
 
 
 def _makes_instances(kind: Any) -> bool:
@@ -151,9 +150,8 @@ class PythonCalls(Python):
         # The token links this call's operands to later results, unless they cannot get there.
         is_harmless = trace.scope.is_isolated or (isolated and (is_clean or only_reports))
         if takes_token := trace.derivatives.order and not is_harmless:
-            results.append(
-                (handover.leaf(core.as_operand(self.token.value, FLOAT64), "python"), float)
-            )
+            token = core.as_operand(self.token.value, FLOAT64)
+            results.append((handover.leaf(token, "python"), float))
         syncs = touches is not Touches.NOTHING and not trace.options.standalone
         draws = syncs and touches is Touches.GENERATORS and lock_is_reentrant()
         if draws:  # It keeps the lock, and nothing outside can change.
@@ -186,9 +184,8 @@ class PythonCalls(Python):
 
     def announce(self, label: str, reason: str = "") -> None:
         """Has a warning name this use of Python."""
-        self.trace.fallback.taken.setdefault(
-            label, core.Fallback(self.trace.location, "Python", reason)
-        )
+        fallback = core.Fallback(self.trace.location, "Python", reason)
+        self.trace.fallback.taken.setdefault(label, fallback)
 
     def may_reach(self, value: Any) -> None:
         self.reach.add(value)
@@ -272,12 +269,8 @@ class PythonCalls(Python):
                 self.unannounced.setdefault(label, self.trace.location)
             else:
                 self.announce(label, reason)
-        if (
-            core.is_progress_bar(function)
-            and args
-            and (items := counted(args[0]))
-            and not items.live
-        ):
+        items = counted(args[0]) if args and core.is_progress_bar(function) else None
+        if items and not items.live:
             # Python counts, and the loop takes its items from the sequence itself.
             handover.copies, args = True, [Range(0, core.integer(items.length), 1), *args[1:]]
             bar = self._invoke(label, handover, callee, args, kwargs, None, True, True)
@@ -303,10 +296,11 @@ class PythonCalls(Python):
     def call_method(
         self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        kind = (
-            owner.kind if isinstance(owner, Object) else getattr(owner, "python_type", type(owner))
-        )
+        kind = getattr(owner, "python_type", type(owner))
+        if isinstance(owner, Object):
+            kind = owner.kind
         label = f"{kind.__name__}.{name}" if kind else self._spelling(name)
+        # Appending runs no code of the user's, so nothing outside needs to be synchronised.
         if kind is list and name == "append" and len(args) == 1 and not kwargs:
             if source := self.trace[Outside].sources.get(id(owner)):
                 self.trace[Outside].changed_in_python.append(source.name)

@@ -128,6 +128,7 @@ class Results(Handover):
         if not self._is_instance(value):
             return super().other(value)
         instance = Instance(type(value))
+        # It is registered before its attributes are, since those may lead back to it.
         self._recipes[id(value), self.copies] = value, instance
         instance.attributes.update({k: self.recipe(v) for k, v in vars(value).items()})
         return instance
@@ -186,10 +187,8 @@ class Results(Handover):
     @cached_property
     def owners(self) -> Any:
         """The recipe for `list_aliases.Owners`, which start with the arrays from outside."""
-        numbers = self.trace[Listed].numbers
-        storages = [
-            p.storage for p in self.outside.parameters if p.storage and p.storage in numbers
-        ]
+        numbers, parameters = self.trace[Listed].numbers, self.outside.parameters
+        storages = [p.storage for p in parameters if p.storage and p.storage in numbers]
         pairs = [(*self.sizes((number_of(each),)), self.parameter(each)) for each in storages]
         return Apply(first_owners, pairs)
 
@@ -251,6 +250,7 @@ class Results(Handover):
             ):
                 recipe = self.remade_view(storage)
             elif recipe is None:
+                # It is a new array, unless a flag says that it is one which the caller knows.
                 recipe = self.contents(storage)
                 for other in self.candidates(storage):
                     flag = self.leaf(any_of(self.trace, storage.links[other].same), "python")

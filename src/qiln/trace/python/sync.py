@@ -78,9 +78,8 @@ class Sync:
         self.trace = current()
         self.outside = self.trace[Outside]
         # `finish` defines these at the start of the program, once it knows what to watch.
-        variables = [
-            Var(Type(OBJECT), n) for n in ("mirror", "expected", "has_changed", "counters")
-        ]
+        names = "mirror", "expected", "has_changed", "counters"
+        variables = [Var(Type(OBJECT), name) for name in names]
         self.trace[Provenance].inputs.update(dict.fromkeys(variables))
         self.mirror, self.expected, self.has_changed, self._bases = variables
         self._has_bases = False
@@ -112,6 +111,8 @@ class Sync:
         may_write, handover.may_write = handover.may_write, False
         for change in outside.changes():
             source, action, key, _ = change
+            # The mirror cannot expect a change to a list or to a whole container, so Python gets
+            # those.
             if action is None or type(source.value) is list:
                 trace.fallback.leave_to_python(outside.key_of(source))
             else:
@@ -142,8 +143,7 @@ class Sync:
             self._untracked.add(identity)
             if first is not None and self.first_call is None:
                 given = owner, action, key, recipe, handover.shared(first)
-                # The final write is the only one, unless an earlier op or an error path has one
-                # too.
+                # This is the only write, unless an earlier op or an error path has one too.
                 if not (self.counts_early or isinstance(handover, Snapshot)):
                     return Apply(write_counter, *given)
                 self._has_bases = True
@@ -308,6 +308,7 @@ class Sync:
                 self._watch_slot(slot)
             elif slot.identity in self._watched and not slot.is_written:
                 source, watch = self._watched[slot.identity]
+                # Nothing reads it after a call, so Python may change it freely.
                 self._watched[slot.identity] = source, watch._replace(demote=None)
         for source in outside.stand_ins():
             is_record = tree.is_record(kind := type(source.value))

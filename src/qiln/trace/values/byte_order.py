@@ -59,7 +59,7 @@ def _noting(function: Any, implementation: Any, args: Sequence[Any], kwargs: dic
     is_native = isinstance(function, np.ufunc) or function.__name__ in _ARITHMETIC
     keeps = not is_native and any(map(_may_be_swapped, tree.leaves((args, kwargs))))
     for array in (leaf for leaf in tree.leaves(result) if isinstance(leaf, Array)):
-        # One that is linked to another may be a view of it.
+        # Only a storage that this call made is marked. One with links may be a view of another.
         if array.storage.serial > serial and not array.storage.links:
             array.storage.is_swapped = keeps and array.dtype in trace[Layouts].swapped
     return result

@@ -59,11 +59,13 @@ def structure(value: Any) -> Any:
 def identity(value: Any) -> Any:
     """Equal for values that cannot be told apart."""
     if isinstance(value, Scalar) and not isinstance(value, Mixed):
+        # Ints compare as canonical polynomials, so that `n + n` is `2 * n`.
         return value.weak, as_size(value) if value.dtype == INT64 else value.content
     if isinstance(value, Array):
         return value.storage.serial, value.position, value.extents, value.flattened, value.read_only
     if (parts := components(value)) is not None:
         return type(value), *map(identity, parts)
     if is_number(value):
+        # `repr` tells 0.0 from -0.0, and makes NaN equal to itself.
         return type(value), repr(value)
     return (type(value), value) if isinstance(value, PLAIN) else id(value)

@@ -163,6 +163,7 @@ def joined(a: Any, b: Any) -> Any:
     if a is None or b is None:
         return None
     (ours, we_have_none), (theirs, they_have_none) = _members(a), _members(b)
+    # Members of one structure are widened into each other, and the rest stay apart.
     members = {_structure(member): member for member in ours}
     for member in theirs:
         known = members.get(key := _structure(member))
@@ -231,6 +232,7 @@ def put_together(item_type: Any, leaves: Iterator[Any]) -> Any:
     if not tag.kinds:
         index = ir.size_of(ops.convert(trace, number, INT64))
         return Choice(index, (*parts, *[None] * tag.has_none)).narrowed()
+    # A table stores the position of the kind, and a `Mixed` has one flag for each prefix.
     limits = (Const(k, TAG) for k in range(len(tag.kinds) - 1))
     flags = [ops.ufunc(trace, "less_equal", number, limit) for limit in limits]
     return assembled(tag.kinds, flags, dict(zip(layout(tag.kinds), parts, strict=True)))
@@ -289,6 +291,7 @@ def _items(item_type: Any, columns: Iterator[Sequence[Any]]) -> Sequence[Any]:
     *members, numbers = parts
     if not tag.kinds:
         return [members[n][k] if 0 <= n < len(members) else None for k, n in enumerate(numbers)]
+    # Each kind reads the payload of its own dtype. Python's numbers are converted from NumPy's.
     payloads = dict(zip(layout(tag.kinds), members, strict=True))
     members = [payloads[kind.dtype] for kind in tag.kinds]
     makers = [type(kind.sample) if kind.weak else None for kind in tag.kinds]

@@ -96,6 +96,7 @@ class Place:
 
     def assign(self, value: Any) -> None:
         scope = current().scope
+        # A scope's own places end with it, so they need no restoring.
         if scope is not self.birth and self not in scope[Journal]:
             scope[Journal][self] = self.get()
         self.put(value)
@@ -179,6 +180,7 @@ def new_site(maker: Hashable) -> Hashable:
     trace = current()
     key, visits = ("site", maker, trace.stack.path), trace.scope.visits
     visits[key] = visits.get(key, 0) + 1
+    # The count tells apart the iterations of an unrolled loop, which run the same expression.
     return key, trace.scope.lineage, visits[key]
 
 

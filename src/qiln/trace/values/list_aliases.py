@@ -116,6 +116,7 @@ def give_number(storage: Storage) -> Size:
     if (latest := trace[Listed].latest) is None:
         with trace.at(trace.root):
             latest = trace[Listed].latest = Variable("number", 0)
+    # Whether it has a number already may depend on the path, so that is decided at run time.
     fresh, known = as_size(latest.value) + 1, number_of(storage)
     latest.assign(integer(fresh))
     number = select_size(compare_sizes("equal", known, 0), fresh, known)
@@ -176,6 +177,7 @@ def items_of(
 
     The `others` are results. They are arguments only so that they are in `owners` by now.
     """
+    # This inverts `row_width`.
     rank, items = (rows.shape[1] - 4) // 2, []
     for place, *rest in rows.tolist():
         shape, (number, form, start, *steps) = tuple(rest[:rank]), rest[rank:]

@@ -152,14 +152,12 @@ class ListTables(core.RunTime):
                 value = as_operand(0 if leaf is DEAD else leaf, field.dtype)
                 table = ops.update(trace, table, (row,), value)
             else:
+                # An item that is another member of a union leaves an empty array in this field.
                 numbers = [ZERO] * row_width(len(field.shape))
                 if leaf is not DEAD:
                     value = as_operand(leaf, field.dtype)
-                    numbers = [
-                        self._put_on_heap(k, value, leaf),
-                        *value.shape,
-                        *alias_numbers(leaf),
-                    ]
+                    start = self._put_on_heap(k, value, leaf)
+                    numbers = [start, *value.shape, *alias_numbers(leaf)]
                 for n, size in enumerate(numbers):
                     table = ops.update(trace, table, (row, Size.of(n)), ops.size(trace, size))
             self._tables[k].assign(wrap(table))
@@ -209,8 +207,9 @@ def _frozen(item: Any) -> Any:
     """Freezes the lists within an item. A table holds copies of them, so they must not change."""
     if isinstance(item, Choice):
         _frozen(item.items)
+    if isinstance(item, list):
+        current()[Objects].frozen.add(id(born(item)))
     if isinstance(item, tuple | list):
-        current()[Objects].frozen.update([id(born(item))] if isinstance(item, list) else ())
         for part in item:
             _frozen(part)
     return item
@@ -228,6 +227,7 @@ def _reserved(buffer: Operand, needed: Size) -> Operand:
     """The buffer if it has the rows that are needed, or else a copy with twice as many."""
     trace, (rows, *rest) = current(), buffer.shape
     full = compare_sizes("less", rows, needed)
+    # The size is selected outside the branch, so that both arms yield the same type.
     shape: Shape = (select_size(full, 2 * needed + 8, rows), *rest)
 
     def larger() -> list[Operand]:

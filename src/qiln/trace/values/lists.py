@@ -130,6 +130,8 @@ class RunTimeList(ListTables):
         """The row for a checked index, which may be negative."""
         given, length = as_size(key), self.length
         index = if_negative(given, given + length, given)
+        # A list with no fields is never given an item, so any index is an error even without
+        # checks.
         if current().options.checks or not self.fields:
             inside = compare_sizes("less_equal", ZERO, index), compare_sizes("less", index, length)
             require(all_of(inside), Failure(IndexError, message))
@@ -174,6 +176,7 @@ class RunTimeList(ListTables):
 
     def extend(self, items: Any) -> None:
         if isinstance(items, core.RunTime):
+            # A list that extends itself is copied first, or the loop would never end.
             current().upcalls.interpret(_extend, [self, items[:] if items is self else items], {})
         else:
             for item in items:
@@ -185,6 +188,7 @@ class RunTimeList(ListTables):
         row = self._row(index, "pop from an empty list, or pop index out of range")
         item = self._load(row)
         if isinstance(index, int) and index == 0:
+            # No row moves, so a queue's `popleft` takes constant time.
             self._first.assign(integer(row + 1))
             return item
         end = as_size(self._end.value)

@@ -93,9 +93,8 @@ def is_opaque(value: Any) -> bool:
     """Whether only Python can operate on it, as on a file or a data frame."""
     if isinstance(value, RunTime):
         return isinstance(value, Object)
-    if core.is_constant(value) or isinstance(
-        value, tuple | frozenset | slice | np.ndarray | enum.Enum
-    ):
+    transparent = tuple, frozenset, slice, np.ndarray, enum.Enum
+    if core.is_constant(value) or isinstance(value, transparent):
         return False
     if id(value) in current()[Objects].births or is_code(value) or core.is_own(value):
         return False
@@ -117,6 +116,7 @@ def parts_of(value: Any) -> Iterator[Any]:
     elif not isinstance(value, RunTime) and (
         type(value) is list or id(value) in current()[Objects].births
     ):
+        # Other containers are entered only if the function made them. The rest are Python's.
         if type(value) in core.CONTAINERS or isinstance(value, core.VIEWS):
             parts = [*value, *value.values()] if isinstance(value, tree.DICTS) else value
         elif tree.is_record(type(value)) or type(value) is SimpleNamespace:

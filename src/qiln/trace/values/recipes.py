@@ -142,6 +142,8 @@ class Recipes:
 
     def recipe(self, value: Any) -> Any:
         if isinstance(value, RunTime):
+            # A union of numbers becomes a `Choice`, so that Python gets the type of its current
+            # member.
             value = value.for_python()
         if isinstance(value, Array):
             return self.copy_of(value)

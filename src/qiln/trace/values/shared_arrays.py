@@ -57,6 +57,7 @@ class SharedArray:
         trace = current()
         scope, epoch = trace.scope, trace[Memory].epoch()
         token = trace[Python].token.value
+        # Python may have copied a differentiated value into the array, where its tangent is lost.
         if trace.derivatives.order and isinstance(token, Scalar) and self._may_hold_results():
             forbid(token.read(), _NO_DERIVATIVE)
         # Hoist the load out of each loop and branch that began in the same epoch.
