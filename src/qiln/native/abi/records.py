@@ -96,6 +96,10 @@ class State(Record):
     debug_frees: Word
 
 
+state = State()
+"""In the runtime's language, a global record stands for the linked symbol of its name."""
+
+
 class Blas(Record):
     """The routines for one dtype, the addresses of its 1 and 0, and the largest size they take."""
 

@@ -34,9 +34,8 @@ def check_support() -> None:
     if missing := [need for need, is_met in needs.items() if not is_met]:
         raise RuntimeError(f"qiln needs {' and '.join(missing)}")
     if not (_knows_arrays() and _knows_scalars() and _knows_errstate()):
-        raise RuntimeError(
-            f"qiln does not support this build of Python with NumPy {np.__version__}"
-        )
+        version = np.__version__
+        raise RuntimeError(f"qiln does not support this build of Python with NumPy {version}")
 
 
 def _knows_arrays() -> bool:

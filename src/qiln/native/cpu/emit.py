@@ -103,9 +103,8 @@ class _Emitter(Function):
             case ops.CheckIndex():
                 self.check_index(scope, node, op)
             case ops.Checked():
-                value, overflow = ufunc_formulas.checked(
-                    op.function, *map(scope.lanes, node.operands)
-                )
+                a, b = map(scope.lanes, node.operands)
+                value, overflow = ufunc_formulas.checked(op.function, a, b)
                 self.fail_if(scope, overflow.ref, node, op.failure, node.operands)
                 scope.bind(node.result, value)
             case ops.Empty() if is_object(node.result):

@@ -70,10 +70,8 @@ def failure_bytes(raises: Iterable[Raise]) -> int:
 
 def value_spec(operand: Operand, form: abi.Form, **fields: int) -> list[int]:
     """The words of its `ValueSpec`."""
-    dtype, rank = operand.dtype, len(operand.shape)
-    return abi.ValueSpec.pack(
-        **{"dtype": id(dtype)} | fields, form=form, rank=rank, itemsize=dtype.itemsize
-    )
+    fields = {"form": form, "dtype": id(operand.dtype)} | fields
+    return abi.ValueSpec.pack(rank=len(operand.shape), itemsize=operand.dtype.itemsize, **fields)
 
 
 def slots(operands: Sequence[Operand]) -> list[int]:
@@ -276,9 +274,8 @@ class Frame:
         scope.bind(var, ArrayRef(buffer, data, dense_strides(var.shape, var.dtype.itemsize)))
 
     def bind_record(self, scope: Scope, var: Var, record: str) -> None:
-        self.bind_dense(
-            scope, var, self.pointer(record, Array.buffer), self.pointer(record, Array.data)
-        )
+        buffer, data = self.pointer(record, Array.buffer), self.pointer(record, Array.data)
+        self.bind_dense(scope, var, buffer, data)
 
     def copy(self, scope: Scope, node: Node, result: Var, routine: str) -> None:
         """Bind `result` to a C-ordered copy of the node's first operand."""

@@ -54,9 +54,8 @@ def host(frame: Frame, scope: Scope, node: Node, op: ops.Host) -> None:
         if form == "python":
             # The runtime makes Python's numbers from the widest dtype of each kind.
             dtype = _WIDEST[operand.dtype.kind]
-            operand = scope.new_var(
-                ir.Type(dtype), ufunc_formulas.convert(scope.number(operand), dtype)
-            )
+            wide = ufunc_formulas.convert(scope.number(operand), dtype)
+            operand = scope.new_var(ir.Type(dtype), wide)
         operands.append(operand)
         specs += _spec(operand, _NUMBERS[operand.dtype][0] if form == "python" else _FORMS[form])
 

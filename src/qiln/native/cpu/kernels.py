@@ -25,6 +25,7 @@ _STRIP = 64
 """How many elements of a row a tiled kernel takes at a time."""
 _BLOCK = 512
 """How many running totals a reduction across rows keeps at a time."""
+_Body = Callable[[Scope, list[Typed]], Sequence[Typed]]
 
 
 class KernelCode:
@@ -80,11 +81,7 @@ class KernelCode:
         return "0", scope.size(self.schedule.extents[self.schedule.loops[depth]]).ref
 
     def each(
-        self,
-        scope: Scope,
-        depth: int,
-        carries: Sequence[Typed],
-        body: Callable[[Scope, list[Typed]], Sequence[Typed]],
+        self, scope: Scope, depth: int, body: _Body, carries: Sequence[Typed] = ()
     ) -> list[Typed]:
         """The outer loop at this depth."""
         types = [type for type, _ in carries]
@@ -104,7 +101,7 @@ class KernelCode:
         if depth == last - 1 and schedule.is_tiled:
             self.strips(scope, depth)
         elif depth < last and position not in schedule.reduced:
-            self.each(scope, depth, (), lambda inner, _: self.kept_loops(inner, depth + 1))
+            self.each(scope, depth, lambda inner, _: self.kept_loops(inner, depth + 1))
         elif not schedule.reductions:
             self.row(scope, *self.bounds(scope, last), [])
         elif schedule.inner in schedule.reduced:
@@ -119,7 +116,7 @@ class KernelCode:
 
         def strip(first: str, _: list[str]) -> None:
             span = self.block(first, _STRIP, end)
-            self.each(scope.nested(), depth, (), lambda inner, _: self.row(inner, *span, []))
+            self.each(scope.nested(), depth, lambda inner, _: self.row(inner, *span, []))
 
         self.code.count(begin, end, _STRIP, (), strip)
 
@@ -132,7 +129,7 @@ class KernelCode:
         if depth == len(self.schedule.loops) - 1:
             return self.row(scope, *(span or self.bounds(scope, depth)), totals)
         return self.each(
-            scope, depth, totals, lambda s, carried: self.reduced_loops(s, depth + 1, span, carried)
+            scope, depth, lambda s, carried: self.reduced_loops(s, depth + 1, span, carried), totals
         )
 
     def identities(self, count: int) -> list[Number]:
@@ -171,17 +168,12 @@ class KernelCode:
         """A block of totals stays on the stack, while the rows that add to it pass by."""
         schedule, code = self.schedule, self.code
         begin, end = self.bounds(scope, len(schedule.loops) - 1)
-        buffers = [
-            code.reserve(_BLOCK * total_dtype(o).itemsize, align=64) for o in schedule.reductions
-        ]
+        sizes = [total_dtype(output).itemsize for output in schedule.reductions]
+        buffers = [(code.reserve(_BLOCK * size, align=64), size) for size in sizes]
 
         def block(first: str, _: list[str]) -> None:
-            start = word(code, first)
-            span = self.block(first, _BLOCK, end)
-            self.totals = [
-                code.offset(buffer, (start * -total_dtype(o).itemsize).ref)
-                for o, buffer in zip(schedule.reductions, buffers, strict=True)
-            ]
+            start, span = word(code, first), self.block(first, _BLOCK, end)
+            self.totals = [code.offset(buffer, (start * -size).ref) for buffer, size in buffers]
 
             def clear(counter: str, _: list[str]) -> None:
                 for k, identity in enumerate(self.identities(schedule.lanes)):

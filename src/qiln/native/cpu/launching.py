@@ -23,9 +23,8 @@ def _define(frame: Frame, schedule: Schedule, is_tiny: bool) -> tuple[str, Kerne
     unit = frame.unit
     kernel = KernelCode(unit.modules[Effort.QUICK if is_tiny else Effort.AS_WRITTEN], schedule)
     # Kernels with the same text and effort get the same name, and so are compiled once.
-    name = unit.kernel_names.setdefault(
-        (kernel.code.text(), is_tiny), f"kernel.{len(unit.kernel_names)}"
-    )
+    key = kernel.code.text(), is_tiny
+    name = unit.kernel_names.setdefault(key, f"kernel.{len(unit.kernel_names)}")
     kernel.code.define("i64", name, PARAMS)
     return name, kernel
 
@@ -33,17 +32,14 @@ def _define(frame: Frame, schedule: Schedule, is_tiny: bool) -> tuple[str, Kerne
 def _can_become(scope: Scope, node: Node, array: Operand, result: Var) -> bool:
     """Whether the result may overwrite the array, which is read only at the position written."""
     body, memory = node.body, scope.array(array)
+    if array.type != result.type or result.shape != ops.Kernel.domain(node):
+        return False
+    if memory.strides != dense_strides(array.shape, array.dtype.itemsize):
+        return False
     loads = (n for n in body.nodes if isinstance(n.op, ops.View))
-    return (
-        array.type == result.type
-        and result.shape == ops.Kernel.domain(node)
-        and memory.strides == dense_strides(array.shape, array.dtype.itemsize)
-        and all(
-            load.operands == (array,) and load.sizes == tuple(map(Size.of, body.params))
-            for load in loads
-            if scope.array(load.operands[0]).buffer == memory.buffer
-        )
-    )
+    reads = (load for load in loads if scope.array(load.operands[0]).buffer == memory.buffer)
+    position = tuple(map(Size.of, body.params))
+    return all(read.operands == (array,) and read.sizes == position for read in reads)
 
 
 def kernel(

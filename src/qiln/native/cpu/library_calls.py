@@ -44,12 +44,10 @@ def ufunc_loop(frame: Frame, scope: Scope, node: Node, op: ops.UfuncLoop) -> Non
         lanes.store(scope.size(size), frame.scratch("%arguments", 8 * k, 8))
     arrays = [*operands, *results]
     loop, first = frame.link(numpy_routines.ufunc_loop(op)), frame.records(scope, arrays)[0]
-    outcome = word(
-        code, code.call("i64", "qiln.ufunc_loop", loop, first, len(arrays), "%arguments")
-    )
+    outcome = code.call("i64", "qiln.ufunc_loop", loop, first, len(arrays), "%arguments")
     no_memory = Failure(MemoryError, f"Unable to allocate the workspace of {op.function.__name__}")
-    frame.fail_if(scope, outcome.equals(0).ref, node, no_memory)
-    scope.bind(failed, outcome.equals(2))
+    frame.fail_if(scope, word(code, outcome).equals(0).ref, node, no_memory)
+    scope.bind(failed, word(code, outcome).equals(2))
 
 
 def sort(frame: Frame, scope: Scope, node: Node, op: ops.Sort) -> None:
@@ -60,9 +58,8 @@ def sort(frame: Frame, scope: Scope, node: Node, op: ops.Sort) -> None:
         positions = scope.array(node.result).data
     frame.copy(scope, node, values, "qiln.clone_on_threads")
     function = frame.link(numpy_routines.sort(op, source.dtype))
-    worked = frame.code.call(
-        "ptr", "qiln.sort", function, *frame.records(scope, [values]), positions
-    )
+    (record,) = frame.records(scope, [values])
+    worked = frame.code.call("ptr", "qiln.sort", function, record, positions)
     frame.need_memory(scope, node, node.result, worked)
     if op.indirect:
         frame.release(scope, values)
@@ -77,10 +74,8 @@ def draw(frame: Frame, scope: Scope, node: Node, op: ops.Draw) -> None:
     if values.shape:
         frame.allocate(scope, node, values)
     out = scope.array(values).data if values.shape else places[-1]
-    sampler, count = (
-        frame.link(numpy_routines.sampler(op.method)),
-        scope.size(product(values.shape)),
-    )
+    sampler = frame.link(numpy_routines.sampler(op.method))
+    count = scope.size(product(values.shape))
     code.call("void", "qiln.draw", sampler, places[0], out, count.typed, op.method == "integers")
     for part, place in zip(state, places, strict=False):
         scope.bind(part, lanes.load(code, part.dtype, place))

@@ -67,9 +67,8 @@ class Schedule:
             self.accesses[key] = Access(array, offset.substitute(zeros))
 
         self.inner = self.loops[-1]
-        across = (
-            None if self.reductions else next(filter(self._is_transposed, self.loops[:-1]), None)
-        )
+        outer_loops = [] if self.reductions else self.loops[:-1]
+        across = next(filter(self._is_transposed, outer_loops), None)
         self.is_tiled = across is not None
         """Whether the last two loops take a strip at a time, so that both reuse cache lines."""
         self.loops.sort(key=lambda p: (p is self.inner, p is across))
@@ -81,20 +80,17 @@ class Schedule:
                 self.varying.add(step.result)
         terms = [monomial for _, offset in self.accesses.values() for monomial, _ in offset.terms]
         self.assumed = [f for f in self.factors if any(f in m and self.varies(m) for m in terms)]
-        self.cost = len(self.outputs) + sum(
-            max(n.op.cost(n), 1) for n in self.body.nodes if isinstance(n.op, ops.Fusible)
-        )
+        costs = (max(n.op.cost(n), 1) for n in self.body.nodes if isinstance(n.op, ops.Fusible))
+        self.cost = len(self.outputs) + sum(costs)
         scattered = sum(map(self._is_scattered, self.accesses))
         self.counts = scattered > 0 or any(self.inner in used for used in self._computed())
         """Whether each lane needs its own position."""
         # Scattered elements are moved one by one, which only enough arithmetic makes up for.
         self.lanes = 1 if scattered * 8 > self.cost else self._choose_lanes(vector_bytes)
         loaded = {n.operands[0] for n in self.body.nodes if isinstance(n.op, ops.View)}
-        self.overlaps = (
-            len(self.loops) > 1
-            and self.lanes * self.cost >= _COSTLY_REST
-            and all(o.kind in _REPEATABLE and o.target not in loaded for o in self.outputs)
-        )
+        may_repeat = all(o.kind in _REPEATABLE and o.target not in loaded for o in self.outputs)
+        is_worth_it = len(self.loops) > 1 and self.lanes * self.cost >= _COSTLY_REST
+        self.overlaps = may_repeat and is_worth_it
         """Whether a row's last vector goes back over earlier elements, so that none are left."""
 
     def _ordered_loops(self, reduced: list[Var]) -> list[Var]:
@@ -162,9 +158,8 @@ class Schedule:
 
     def _can_join(self, outer: Var, inner: Var, seen: Callable[[Size], Size]) -> bool:
         """Whether one counter can run over both axes, because every array is flat across them."""
-        if (outer in self.reduced) != (inner in self.reduced) or any(
-            outer in used or inner in used for used in self._computed()
-        ):
+        is_computed = any(outer in used or inner in used for used in self._computed())
+        if is_computed or (outer in self.reduced) != (inner in self.reduced):
             return False
         for offset in (seen(access.offset) for access in self.accesses.values()):
             step = offset.coefficient(inner)
@@ -203,10 +198,8 @@ class Schedule:
         if self.in_order and self.inner in self.reduced:
             return 1
         steps = [n for n in self.body.nodes if n.result in self.varying]
-        ufuncs = (
-            (n.op.function, n.operands[0].dtype) for n in steps if isinstance(n.op, ops.Ufunc)
-        )
-        if not all(has_vector_form(function, dtype) for function, dtype in ufuncs):
+        calls = [(n.op.function, n.operands[0]) for n in steps if isinstance(n.op, ops.Ufunc)]
+        if not all(has_vector_form(function, first.dtype) for function, first in calls):
             return 1
         dtypes = [n.result.dtype for n in steps] + [o.result.dtype for o in self.outputs]
         # Two registers at a time hide the latency of each step.

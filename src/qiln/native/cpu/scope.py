@@ -51,9 +51,8 @@ class Scope:
         offset = ir.linear_offset(index, array.strides)
         (start,) = ir.compose([offset], [ZERO] * rank)
         data = self.code.offset(array.data, self.size(start).ref)
-        return ArrayRef(
-            array.buffer, data, tuple(offset.coefficient(ir.axis(k)) for k in range(rank))
-        )
+        strides = tuple(offset.coefficient(ir.axis(k)) for k in range(rank))
+        return ArrayRef(array.buffer, data, strides)
 
     def array(self, operand: Operand) -> ArrayRef:
         value: ArrayRef = self.known[operand]
@@ -88,9 +87,8 @@ class Scope:
             if isinstance(atom, ir.Clamp):
                 return parts[0].intrinsic("smax", 0)
             terms = atom.parts[1].terms
-            if len(terms) == 2 and all(
-                c == 1 and len(m) == 1 and is_stretch_factor(m[0]) for m, c in terms
-            ):
+            factors = [m for m, c in terms if c == 1 and len(m) == 1 and is_stretch_factor(m[0])]
+            if len(factors) == len(terms) == 2:
                 # The common length of two sizes divides by 0, 1 or 2, which a shift does faster.
                 halved = _apply("right_shift", parts[0], parts[1] - 1).parts[0]
                 return (parts[1] > 0).choose(halved, 0)

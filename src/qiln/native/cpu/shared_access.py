@@ -110,9 +110,8 @@ def store(frame: Frame, scope: Scope, node: Node) -> None:
         lanes.store(scope.number(value), window.data)
         return
     pair = frame.records(scope, [scope.new_var(value.type, window), value])
-    frame.need_memory(
-        scope, node, value, frame.code.call("ptr", "qiln.store_array", CONTEXT, *pair)
-    )
+    worked = frame.code.call("ptr", "qiln.store_array", CONTEXT, *pair)
+    frame.need_memory(scope, node, value, worked)
 
 
 def _conflicts(frame: Frame, scope: Scope, kernel: Node, target: Var) -> Iterator[Lanes]:

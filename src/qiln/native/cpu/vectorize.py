@@ -116,11 +116,9 @@ class _Vectorizer:
                 _require(any((a - b).constant for a, b in zip(index, other, strict=True)))
 
     def bound(self, value: Operand) -> int:
-        return (
-            abs(int(value.value))
-            if isinstance(value, Const)
-            else self.bounds.get(value, _MAX_COUNT)
-        )
+        if isinstance(value, Const):
+            return abs(int(value.value))
+        return self.bounds.get(value, _MAX_COUNT)
 
     def checked(self, node: Node, function: str) -> Operand:
         """Drop an overflow check: the operands are small, or are affine and tested at both ends."""

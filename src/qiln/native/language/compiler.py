@@ -16,21 +16,14 @@ from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from qiln.ir import COMPLEX128, DType
 from qiln.native.abi import Address, Field, Floats, Record, Word
 from qiln.native.language.complex_vectors import METHODS, ComplexVector
-from qiln.native.language.inference import (
-    LanguageError,
-    Types,
-    check_fits,
-    declared,
-    is_kind,
-    resolve,
-)
+from qiln.native.language.inference import LanguageError, Types, check_fits, declared, is_kind
 from qiln.native.llvm import Code, Lanes, Module, part_dtype
 
 PREFIX = "qiln."
@@ -158,6 +151,7 @@ class _Routine:
     def assign(self, target: ast.expr, value: Any, type: Any = Word) -> None:
         code, is_vector = self.code, isinstance(value, ComplexVector)
         if isinstance(target, ast.Name) and target.id not in self.slots:
+            # The first assignment declares the variable.
             self.slots[target.id] = code.reserve(128 if is_vector else 8)
             self.types.variables[target.id] = type
         check_fits(type, self.types.of(target))
@@ -199,18 +193,12 @@ class _Routine:
             case ast.Assign([target], value):
                 self.assign(target, self.value(value), self.types.of(value))
             case ast.AnnAssign(target, annotation, ast.expr() as value):
-                type = resolve(ast.unparse(annotation), self.types.names)
+                type = self.types.annotated(annotation)
                 self.assign(target, self.converted(value, type), type)
             case ast.AugAssign(target, operator, value):
                 self.assign(target, self.value(ast.BinOp(target, operator, value)))
             case ast.If(condition, body, otherwise):
-                *arms, after = code.label(), code.label(), code.label()
-                self.test(condition, *arms)
-                for label, statements in zip(arms, (body, otherwise), strict=True):
-                    code.start(label)
-                    self.block(statements)
-                    code.jump(after)
-                code.start(after)
+                self.either(condition, self.block, body, otherwise)
             case ast.While(condition, body, []):
                 self.loop(condition, body)
             case ast.For(ast.Name() as counter, ast.Call(ast.Name("range"), [count]), body, []):
@@ -223,10 +211,10 @@ class _Routine:
                 # last subset, the counter is 0 again.
                 self.assign(counter, "0")
                 following = ast.BinOp(ast.BinOp(counter, ast.Sub(), mask), ast.BitAnd(), mask)
-                self.loop(counter, body, ast.Assign([counter], following), tests_first=False)
+                self.loop(counter, body, ast.Assign([counter], following), runs_once=True)
             case ast.Return(result):
                 code.do(f"ret i64 {self.converted(result, self.result) if result else 0}")
-                code.start(code.label())
+                code.start(code.label())  # Any code after it needs a block, though none reaches it.
             case ast.Break() | ast.Continue():
                 again, after = self.loops[-1]
                 code.jump(after if isinstance(node, ast.Break) else again)
@@ -235,15 +223,11 @@ class _Routine:
                 raise LanguageError(f"not in the runtime's language: {ast.unparse(node)}")
 
     def loop(
-        self,
-        condition: ast.expr,
-        body: list[ast.stmt],
-        advance: ast.stmt | None = None,
-        tests_first: bool = True,
+        self, condition: ast.expr, body: list[ast.stmt], *advance: ast.stmt, runs_once: bool = False
     ) -> None:
         code = self.code
         top, inside, again, after = (code.label() for _ in range(4))
-        code.jump(top if tests_first else inside)
+        code.jump(inside if runs_once else top)
         code.start(top)
         self.test(condition, inside, after)
         self.loops.append((again, after))
@@ -252,21 +236,25 @@ class _Routine:
         self.loops.pop()
         code.jump(again)
         code.start(again)
-        if advance:
-            self.statement(advance)
+        for statement in advance:
+            self.statement(statement)
         code.jump(top)
         code.start(after)
 
-    def choice(self, condition: ast.expr, *cases: ast.expr) -> str:
-        code, incoming = self.code, []
-        *arms, after = code.label(), code.label(), code.label()
-        self.test(condition, *arms)
-        for label, case in zip(arms, cases, strict=True):
+    def either(self, condition: ast.expr, emit: Callable[[Any], Any], *arms: Any) -> list[Any]:
+        """Emit one of two arms. Gives what `emit` gave for each, with the block where it ended."""
+        code, ends = self.code, []
+        *labels, after = code.label(), code.label(), code.label()
+        self.test(condition, *labels)
+        for label, arm in zip(labels, arms, strict=True):
             code.start(label)
-            incoming.append((self.value(case), code.block))
+            ends.append((emit(arm), code.block))
             code.jump(after)
         code.start(after)
-        return code.phi("i64", incoming)
+        return ends
+
+    def choice(self, condition: ast.expr, *cases: ast.expr) -> str:
+        return self.code.phi("i64", self.either(condition, self.value, *cases))
 
     def converted(self, node: ast.expr, wanted: Any) -> Any:
         check_fits(self.types.of(node), wanted)

@@ -20,14 +20,14 @@ class LanguageError(Exception):
     """A routine is not valid in the runtime's language."""
 
 
-def is_kind(type: Any, base: type) -> bool:
-    return inspect.isclass(type) and issubclass(type, base)
+def is_kind(found: Any, base: type) -> bool:
+    return isinstance(found, type) and issubclass(found, base)
 
 
-def resolve(annotation: str, names: dict[str, Any]) -> Any:
+def _resolve(annotation: str, names: dict[str, Any]) -> Any:
     """The type that an annotation's text means among these global names."""
     try:
-        found = eval(annotation, names)
+        found = names.get(annotation) or eval(annotation, names)  # A plain name is quicker.
     except NameError:
         found = annotation
     if found in (Word, None) or is_kind(get_origin(found) or found, Address):
@@ -40,7 +40,7 @@ def declared(owner: Any, name: str) -> Any:
     """The type of a record's own field, or of a routine's parameter or "return"."""
     if (annotation := inspect.get_annotations(owner).get(name)) is None:
         raise LanguageError(f"`{name}` of `{owner.__name__}` has no type")
-    return resolve(annotation, vars(sys.modules[owner.__module__]))
+    return _resolve(annotation, vars(sys.modules[owner.__module__]))
 
 
 def check_fits(found: Any, wanted: Any) -> None:
@@ -54,6 +54,9 @@ class Types:
     def __init__(self, names: dict[str, Any]) -> None:
         self.names = names
         self.variables: dict[str, Any] = {}
+
+    def annotated(self, node: ast.expr) -> Any:
+        return _resolve(ast.unparse(node), self.names)
 
     def meaning(self, node: ast.expr) -> Any:
         """The Python object that a global, or a member of a module or a class, stands for."""
@@ -72,10 +75,9 @@ class Types:
         for owner in record.__mro__ if is_kind(record, Record) else ():
             if isinstance(field := vars(owner).get(node.attr), Field):
                 return field, declared(owner, node.attr)
+        text = ast.unparse(node.value)
         what = f"a `{record.__name__}`" if is_kind(record, Record) else "not a record"
-        raise LanguageError(
-            f"`{ast.unparse(node.value)}` is {what}, so it has no field `{node.attr}`"
-        )
+        raise LanguageError(f"`{text}` is {what}, so it has no field `{node.attr}`")
 
     def of(self, node: ast.expr) -> Any:
         if (meaning := self.meaning(node)) is not None:

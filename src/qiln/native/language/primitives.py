@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from qiln.native.abi import Pointer, State, Word
+from qiln.native.abi import Pointer, Word
 
 _T = TypeVar("_T")
 
@@ -15,8 +15,6 @@ class _Null(int, Any):  # type: ignore[misc]
 
 
 NULL = _Null()
-state = State()
-"""A global that is a record stands for the symbol of its name, which the loader supplies."""
 c: Any = None
 """`c.name` is a symbol of the C library, of CPython or of NumPy."""
 

@@ -160,9 +160,10 @@ class Code:
             rest = body(carries[0], carries[1:]) or ()
             return [self.let(f"add nsw i64 {carries[0]}, {step}"), *rest]
 
-        counter, *carries = self.loop(
-            [("i64", begin), *initial], lambda c: self.let(f"icmp slt i64 {c[0]}, {end}"), advance
-        )
+        def is_below(carries: list[str]) -> str:
+            return self.let(f"icmp slt i64 {carries[0]}, {end}")
+
+        counter, *carries = self.loop([("i64", begin), *initial], is_below, advance)
         return counter, carries
 
     def text(self) -> str:

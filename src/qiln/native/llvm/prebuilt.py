@@ -47,9 +47,8 @@ def _stamps(folder: str) -> Iterator[str]:
 
 @cache
 def _installation() -> str:
-    return "\n".join(
-        [sys.version, np.__version__, *sorted(_stamps(sys.modules["qiln"].__path__[0]))]
-    )
+    stamps = sorted(_stamps(sys.modules["qiln"].__path__[0]))
+    return "\n".join([sys.version, np.__version__, *stamps])
 
 
 def object_code(library: Library) -> bytes:

@@ -41,19 +41,15 @@ def _pack(code: Code, dtype: DType, count: int) -> str:
     offsets, labels = taken * column_step.spread(count), (code.label(), code.label())
     code.fork((columns.equals(count) & column_step.equals(dtype.itemsize)).ref, *labels)
 
-    def copy(is_contiguous: bool, counter: str, _: list[str]) -> None:
+    def copy(is_dense: bool, counter: str, _: list[str]) -> None:
         k = word(code, counter)
         at = code.offset("%right", (k * row_step).ref)
-        row = (
-            lanes.load(code, dtype, at, count)
-            if is_contiguous
-            else lanes.gather(dtype, at, offsets)
-        )
+        row = lanes.load(code, dtype, at, count) if is_dense else lanes.gather(dtype, at, offsets)
         lanes.store(row, code.offset("%panel", (k * (count * dtype.itemsize)).ref))
 
-    for label, is_contiguous in zip(labels, (True, False), strict=True):
+    for label, is_dense in zip(labels, (True, False), strict=True):
         code.start(label)
-        code.count("0", "%depth", 1, (), partial(copy, is_contiguous))
+        code.count("0", "%depth", 1, (), partial(copy, is_dense))
         code.do("ret void")
     return "ptr %panel, ptr %right, i64 %row_step, i64 %column_step, i64 %depth, i64 %columns"
 
@@ -78,10 +74,9 @@ def _multiply(code: Code, dtype: DType, count: int) -> str:
         (row,), along, sums = lanes.load(code, dtype, at, count).parts, (k * column_step).ref, []
         for left, ref in zip(lefts, refs, strict=True):
             (factor,) = lanes.load(code, dtype, code.offset(left, along)).parts
-            sums.append(
-                factor.spread(count).intrinsic("fmuladd", row, Lanes(code, dtype, count, ref))
-            )
-        return [total.ref for total in sums]
+            total = Lanes(code, dtype, count, ref)
+            sums.append(factor.spread(count).intrinsic("fmuladd", row, total).ref)
+        return sums
 
     # Each panel is summed from zero. Running on from the last one's totals, the rounding errors
     # of a long axis would grow with its whole length.

@@ -123,13 +123,12 @@ def _repeat(initial: list[Lanes], step: Callable[..., list[Lanes]]) -> list[Lane
     def wrap(refs: list[str]) -> list[Lanes]:
         return [Lanes(v.code, v.dtype, 1, ref) for v, ref in zip(initial, refs, strict=True)]
 
-    return wrap(
-        initial[0].code.loop(
-            [value.typed for value in initial],
-            lambda refs: wrap(refs)[0].differs(0).ref,
-            lambda refs: [value.ref for value in step(*wrap(refs))],
-        )
+    finals = initial[0].code.loop(
+        [value.typed for value in initial],
+        lambda refs: wrap(refs)[0].differs(0).ref,
+        lambda refs: [value.ref for value in step(*wrap(refs))],
     )
+    return wrap(finals)
 
 
 def _gcd(a: Lanes, b: Lanes) -> Lanes:
@@ -158,12 +157,10 @@ def _long_division(a: Lanes, b: Lanes) -> Lanes:
     def step(_: str, refs: list[str]) -> list[str]:
         bits, rest = (Lanes(a.code, UINT64, a.count, ref) for ref in refs)
         fits = rest >= bottom
-        return [
-            ((bits << 1) | _convert(fits, UINT64)).ref,
-            (fits.choose(rest - bottom, rest) << 1).ref,
-        ]
+        bits = (bits << 1) | _convert(fits, UINT64)
+        return [bits.ref, (fits.choose(rest - bottom, rest) << 1).ref]
 
-    # That is at least two bits more than a float holds. The last also tells of any remainder.
+    # 56 steps give at least two bits more than a float holds. The last is set for any remainder.
     _, refs = a.code.count("0", "56", 1, [top.like(0).typed, top.typed], step)
     bits, rest = (Lanes(a.code, UINT64, a.count, ref) for ref in refs)
     scale = ((shifts[1] - shifts[0] + (1023 - 55)) << 52).cast("bitcast", FLOAT64)
@@ -195,9 +192,8 @@ def _complex_divide(a: Complex, b: Complex) -> Number:
     scale = ratio.like(1) / (large + small * ratio)
     imag = flat.choose(y - x * ratio, x * ratio - y)
     by_zero = Complex(a.real / _absolute(large), a.imag / _absolute(large))
-    return select(
-        large.equals(0) & small.equals(0), by_zero, Complex((x + y * ratio) * scale, imag * scale)
-    )
+    is_zero = large.equals(0) & small.equals(0)
+    return select(is_zero, by_zero, Complex((x + y * ratio) * scale, imag * scale))
 
 
 def _complex_order(a: Complex, b: Complex, compare: Callable[[Lanes, Lanes], Lanes]) -> Lanes:

@@ -5,8 +5,8 @@ BLAS stores by columns, so it sees each C-ordered matrix as its transpose: C.T =
 
 from __future__ import annotations
 
-from qiln.native.abi import Array, Blas, Word
-from qiln.native.language import address, c, new, state
+from qiln.native.abi import Array, Blas, Word, state
+from qiln.native.language import address, c, new
 from qiln.native.runtime.buffers import bytes_of, clone, strides_of
 from qiln.native.runtime.contexts import Context, release
 from qiln.native.runtime.stopping import stops
@@ -16,7 +16,7 @@ AS_IS, TRANSPOSED = ord("N"), ord("T")
 
 
 def leading(matrix: Array, axis: Word) -> Word:
-    """The elements between steps along `axis`, if BLAS can walk the other axis. Otherwise 0."""
+    """BLAS's leading dimension along `axis`, or 0 unless the other axis is contiguous."""
     strides, size, length = strides_of(matrix), matrix.itemsize, matrix.shape[1 - axis]
     if length > 1 and strides[1 - axis] != size:
         return 0

@@ -7,8 +7,8 @@ fault for a while after they are freed.
 
 from __future__ import annotations
 
-from qiln.native.abi import DEBUG_RING, Header, Record, Word, inline
-from qiln.native.language import NULL, address, atomic_add, c, compare_and_swap, int32, state
+from qiln.native.abi import DEBUG_RING, Header, Record, Word, inline, state
+from qiln.native.language import NULL, address, atomic_add, c, compare_and_swap, int32
 
 HUGE = 1 << 22
 MADV_HUGEPAGE, READ_WRITE = 14, 3

@@ -10,8 +10,8 @@ lies in its record, and never dies.
 
 from __future__ import annotations
 
-from qiln.native.abi import Word
-from qiln.native.language import NULL, address, atomic_add, c, state
+from qiln.native.abi import Word, state
+from qiln.native.language import NULL, address, atomic_add, c
 from qiln.native.runtime.blocks import raw_free, raw_malloc
 from qiln.native.runtime.contexts import Box, Context
 

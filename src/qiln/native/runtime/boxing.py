@@ -1,24 +1,11 @@
-"""Between Python's objects and the records of a program's parameters and results."""
+"""Converts between Python's objects and the records of a program's parameters and results."""
 
 from __future__ import annotations
 
 from qiln.ir import Layout
-from qiln.native.abi import (
-    ALIGNED,
-    ANY_SIZE,
-    C_ORDER,
-    NOT_ONE,
-    SAME_SIZE,
-    WRITEABLE,
-    Array,
-    Form,
-    NdArray,
-    NumpyDtype,
-    PyObject,
-    ValueSpec,
-    Word,
-)
-from qiln.native.language import address, c, int32, state
+from qiln.native import abi
+from qiln.native.abi import Array, Form, NdArray, PyObject, ValueSpec, Word, state
+from qiln.native.language import address, c, int32
 from qiln.native.runtime.boxes import object_in, release_box
 from qiln.native.runtime.buffers import bytes_of, strides_of, unshare
 from qiln.native.runtime.contexts import IMMORTAL, Box, Context, release, unlink
@@ -28,8 +15,8 @@ BIG_ENDIAN = ord(">")
 
 
 def layout_of(array: NdArray, itemsize: Word) -> Word:
-    if array.flags & (C_ORDER | FORTRAN_ORDER):
-        return Layout.C if array.flags & C_ORDER else Layout.FORTRAN
+    if array.flags & (abi.C_ORDER | FORTRAN_ORDER):
+        return Layout.C if array.flags & abi.C_ORDER else Layout.FORTRAN
     # An array is regular if each axis steps over all that the later ones span.
     has_rows, span = array.strides[array.rank - 1] == itemsize, itemsize
     for k in range(array.rank):
@@ -46,7 +33,7 @@ def is_array(value: PyObject) -> Word:
     return kind == c.PyArray_Type or int32(c.PyType_IsSubtype(kind, c.PyArray_Type))
 
 
-def is_array_of(value: NdArray, dtype: NumpyDtype, rank: Word) -> Word:
+def is_array_of(value: NdArray, dtype: abi.NumpyDtype, rank: Word) -> Word:
     """Whether it is an ndarray of this rank and this native dtype. Needs no GIL."""
     if not is_array(value):
         return 0
@@ -56,10 +43,19 @@ def is_array_of(value: NdArray, dtype: NumpyDtype, rank: Word) -> Word:
     return value.rank == rank and same_kind and is_native and own.itemsize == dtype.itemsize
 
 
+def describe(record: Array, array: NdArray) -> None:
+    """Make the record a view of the ndarray."""
+    record.data, record.rank = array.data, array.rank
+    record.itemsize = array.dtype.itemsize
+    c.memcpy(record.shape, array.shape, 8 * record.rank)
+    c.memcpy(strides_of(record), array.strides, 8 * record.rank)
+
+
 def unbox(value: NdArray, spec: ValueSpec, inputs: Word) -> Word:
     """Fill in the spec's record. Tells whether the object, which may be of any class, fits."""
     record = Array(inputs + spec.slot)
     if spec.form == Form.OBJECT:
+        # The caller keeps the object alive, so its box needs no reference and never dies.
         own_box = Box(record.shape)
         own_box.references, own_box.held = IMMORTAL, value
         is_any = spec.kind == c.PyBaseObject_Type
@@ -75,7 +71,7 @@ def unbox(value: NdArray, spec: ValueSpec, inputs: Word) -> Word:
     if spec.form != Form.ARRAY:
         return 1
 
-    needed = ALIGNED | (WRITEABLE if spec.partner else 0)
+    needed = abi.ALIGNED | (abi.WRITEABLE if spec.partner else 0)
     if value.rank != record.rank or value.flags & needed != needed:
         return 0
     if value.dtype != spec.dtype and not c.PyArray_EquivTypes(value.dtype, spec.dtype) & 255:
@@ -89,9 +85,9 @@ def unbox(value: NdArray, spec: ValueSpec, inputs: Word) -> Word:
         size, wanted = value.shape[axis], spec.sizes[k]
         record.shape[k] = size
         strides_of(record)[k] = value.strides[axis]
-        if wanted <= SAME_SIZE:
-            wanted = inputs[SAME_SIZE - wanted]
-        if size != wanted and wanted != ANY_SIZE and (wanted != NOT_ONE or size == 1):
+        if wanted <= abi.SAME_SIZE:
+            wanted = inputs[abi.SAME_SIZE - wanted]
+        if size != wanted and wanted != abi.ANY_SIZE and (wanted != abi.NOT_ONE or size == 1):
             return 0
     return 1
 
@@ -138,16 +134,17 @@ def scalar_object(spec: ValueSpec, record: Array) -> Word:
 
 
 def box_array(context: Context, spec: ValueSpec, record: Array) -> Word:
-    """NumPy takes over the buffer if the result is all that is left of it, and else a copy."""
+    """NumPy takes over the buffer if the result has its only reference, or else a copy."""
     header = record.buffer
     whole = header.references == 1 and header.block == record.data
+    # A small view is copied too, so that it does not keep a large buffer alive.
     if not whole or header.capacity > 2 * bytes_of(record) + 4096:
         if not unshare(context, record):
             return c.PyErr_NoMemory()
         header = record.buffer
     c.Py_IncRef(spec.dtype)  # NumPy steals a reference to it.
     array: NdArray = c.PyArray_NewFromDescr(
-        c.PyArray_Type, spec.dtype, record.rank, record.shape, 0, record.data, WRITEABLE, 0
+        c.PyArray_Type, spec.dtype, record.rank, record.shape, 0, record.data, abi.WRITEABLE, 0
     )
     if not array:
         release(context, header)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from qiln.ir import MAX_ELEMENTS
-from qiln.native.abi import Array, CInt, Header, Record, Word
-from qiln.native.language import c, new, saturating_mul, stack, state
+from qiln.native.abi import Array, CInt, Header, Record, Word, state
+from qiln.native.language import c, new, saturating_mul, stack
 from qiln.native.runtime.blocks import add_header, raw_realloc
 from qiln.native.runtime.contexts import Context, allocate, link_buffer, release, unlink
 from qiln.native.runtime.threads import launch

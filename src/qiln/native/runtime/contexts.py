@@ -7,7 +7,7 @@ spares, which outlast the call.
 from __future__ import annotations
 
 from qiln.ir import MAX_ELEMENTS
-from qiln.native.abi import Header, Record, Word, inline
+from qiln.native.abi import Header, Record, Word, inline, state
 from qiln.native.language import (
     NULL,
     address,
@@ -16,7 +16,6 @@ from qiln.native.language import (
     c,
     compare_and_swap,
     lowest_bit,
-    state,
 )
 from qiln.native.runtime.blocks import new_buffer, raw_free
 
@@ -83,7 +82,7 @@ def close_context(context: Context, succeeded: Word) -> None:
 
 
 def free_spares(context: Context, room: Word) -> None:
-    """Keep the latest that fit in so many bytes."""
+    """Free all but the most recent spares that fit in so many bytes."""
     link, count = address(context.spare), 0
     while link[0]:
         header = link[0]
@@ -100,7 +99,7 @@ def unlink(header: Header) -> None:
 
 
 def take_spare(context: Context, size: Word) -> Header:
-    """One that is at most a quarter too large, or NULL."""
+    """A spare that is at most a quarter too large, or NULL."""
     inherited = 0 if context.spare else atomic_load(address(state.spare))
     if inherited and compare_and_swap(address(state.spare), inherited, 0):
         context.spare = Header(inherited)
@@ -132,7 +131,7 @@ def allocate(context: Context, size: Word) -> Header:
 
 
 def take_over(context: Context, size: Word, header: Header, data: Word) -> Header:
-    """One more reference to a buffer that has only one and starts at `data`, or else a new one."""
+    """Reuse a buffer if it has one reference and starts at `data`, or else allocate one."""
     if header.references != 1 or header.block != data:
         return allocate(context, size)
     header.references = 2

@@ -1,28 +1,15 @@
 """The entry point of every compiled function, in CPython's fast calling convention.
 
 It is driven by tables, so that compiling a function spends no time on it. Its `self` is a list:
-what to call when no variant applies, and then a pair for each variant, led by its table's address.
+what to call when no variant applies, then a pair for each variant, with its table's address first.
 """
 
 from __future__ import annotations
 
 from qiln.ir import Action
-from qiln.native.abi import (
-    PYTHON_ERROR,
-    STRICT_BITS,
-    Array,
-    Boxing,
-    CInt,
-    Form,
-    GuardStep,
-    Header,
-    NdArray,
-    Pointer,
-    PyObject,
-    Variant,
-    Word,
-)
-from qiln.native.language import NULL, address, c, int32, new, stack, state
+from qiln.native import abi
+from qiln.native.abi import Array, Boxing, GuardStep, PyObject, Variant, Word, state
+from qiln.native.language import NULL, address, c, int32, new, stack
 from qiln.native.runtime.boxes import close_boxes
 from qiln.native.runtime.boxing import box, equal, may_overlap, unbox
 from qiln.native.runtime.buffers import copy_elements, strides_of, unshare
@@ -35,14 +22,15 @@ STACK_WORDS = 512
 
 
 def enter(variants: Word, arguments: Word, count: Word, keywords: Word) -> Word:
+    # Two context variables say whether jit is off, and whether NumPy's error state is strict.
     plain, capsule = 0, 0
     if int32(c.PyContextVar_Get(state.plain_python, 0, address(plain))):
         return 0
     c.Py_DecRef(plain)
     if int32(c.PyContextVar_Get(state.errstate, 0, address(capsule))):
         return 0
-    modes = CInt(c.PyCapsule_GetPointer(capsule, c.PyCapsule_GetName(capsule))).value
-    strict = modes & STRICT_BITS != 0
+    modes = abi.CInt(c.PyCapsule_GetPointer(capsule, c.PyCapsule_GetName(capsule))).value
+    strict = modes & abi.STRICT_BITS != 0
     c.Py_DecRef(capsule)
     if not state.threads and not count_threads():
         return 0
@@ -61,7 +49,7 @@ def enter(variants: Word, arguments: Word, count: Word, keywords: Word) -> Word:
 
 
 def count_threads() -> Word:
-    """In a forked child. 0 with an exception set."""
+    """A forked child counts its cores at its first call. Gives 0 if that raises."""
     number = c.PyObject_CallNoArgs(state.count_cores)
     if number:
         state.threads = c.PyLong_AsLongLong(number)
@@ -127,6 +115,7 @@ def take_step(step: GuardStep, number: Word, objects: Word, arguments: Word, inp
             return clear_error() - 1
         return outcome if action == Action.EQUALS else outcome == operand
 
+    # The other actions fetch an object. One that cannot be had is `MISSING`.
     if action == Action.ATTRIBUTE:
         found = c.PyObject_GetAttr(source, operand)
     elif action == Action.ITEM:
@@ -151,12 +140,12 @@ def take_step(step: GuardStep, number: Word, objects: Word, arguments: Word, inp
 
 def are_disjoint(table: Variant, objects: Word, inputs: Word) -> Word:
     """Whether no written array shares memory with another parameter. -1 with an exception set."""
-    pair: Pointer[NdArray] = stack(2)
+    pair: abi.Pointer[abi.NdArray] = stack(2)
     for i in range(table.input_count):
         spec = table.inputs[i]
         for j in range(table.input_count if spec.partner else 0):
             other = table.inputs[j]
-            if i == j or other.form != Form.ARRAY:
+            if i == j or other.form != abi.Form.ARRAY:
                 continue
             pair[0], pair[1] = objects[spec.origin], objects[other.origin]
             mine, theirs = Array(inputs + spec.slot), Array(inputs + other.slot)
@@ -175,10 +164,10 @@ def run(table: Variant, objects: Word, inputs: Word, outputs: Word) -> Word:
     open_context(context)
     for k in range(table.input_count):
         spec = table.inputs[k]
-        header: Header = context
+        header: abi.Header = context
         if spec.partner:
             # One reference lets the program write in place, and no block keeps it from freeing.
-            header = new(Header)
+            header = new(abi.Header)
             header.references, header.block = 1, 0
         Array(inputs + spec.slot).buffer = header
     for k in range(table.output_count):
@@ -187,6 +176,7 @@ def run(table: Variant, objects: Word, inputs: Word, outputs: Word) -> Word:
         record.buffer, record.data = context, record.shape
         record.rank, record.itemsize = spec.rank, spec.itemsize
 
+    # Only the main thread runs signal handlers, so only its long calls need the ticker.
     is_watched = table.releases_gil and is_main()
     if is_watched:
         watch()
@@ -195,13 +185,13 @@ def run(table: Variant, objects: Word, inputs: Word, outputs: Word) -> Word:
     if thread:
         c.PyEval_RestoreThread(thread)
     if is_watched and unwatch():
-        failure = PYTHON_ERROR
+        failure = abi.PYTHON_ERROR
     results = 0 if failure else collect(table, context, inputs, outputs)
     close_context(context, results)
     if context.boxes:
         close_boxes(context, results)
     if failure:
-        return 0 if failure == PYTHON_ERROR else fail(table, failure, outputs)
+        return 0 if failure == abi.PYTHON_ERROR else fail(table, failure, outputs)
     return finish(table, results, objects) if results else 0
 
 
@@ -222,7 +212,7 @@ def fail(table: Variant, failure: Word, values: Word) -> Word:
 def collect(table: Variant, context: Context, inputs: Word, outputs: Word) -> Word:
     """The results as a tuple. The written arguments then take their final values.
 
-    A value may live in the memory of any written argument, so all leave before any is written.
+    A value may live in the memory of any written argument, so all are copied out first.
     """
     count = 0
     for k in range(table.output_count):
@@ -249,7 +239,7 @@ def collect(table: Variant, context: Context, inputs: Word, outputs: Word) -> Wo
 
 
 def finish(table: Variant, results: Word, objects: Word) -> Word:
-    """The result of the call, for which the tuple is given up."""
+    """Make the result of the call. It consumes the reference to the tuple."""
     if table.boxing == Boxing.TUPLE:
         return results
     if table.boxing == Boxing.PYTHON:

@@ -5,24 +5,27 @@ from __future__ import annotations
 from qiln.native.abi import Array, Form, HostCall, NdArray, PyObject, ValueSpec, Word
 from qiln.native.language import NULL, address, c, int32, stack
 from qiln.native.runtime.boxes import empty_dead_boxes, new_box
-from qiln.native.runtime.boxing import is_array_of, scalar_object
-from qiln.native.runtime.buffers import bytes_of, clone, copy_elements, next_array, strides_of
+from qiln.native.runtime.boxing import describe, is_array_of, scalar_object
+from qiln.native.runtime.buffers import bytes_of, clone, copy_elements, next_array
 from qiln.native.runtime.contexts import Context
 
 MAY_BORROW_SLOT = -(1 << 63)
 """`PY_VECTORCALL_ARGUMENTS_OFFSET`: a bound method may put its `self` before the arguments."""
-FAILED, TAKEN, UNUSUAL = 0, 1, 2
+TAKEN, UNUSUAL = 1, 2
+"""What `take_value` gives, unless it gives 0 with an exception set."""
 
 
 def host(context: Context, call: HostCall, record: Array) -> Word:
     """The records of the operands come first, then those of the values. Tells whether it worked."""
     lock = int32(c.PyGILState_Ensure())
+    # The word before the arguments is the slot that the callee may borrow.
     arguments, count = stack(call.operand_count + 1) + 8, 0
     while count < call.operand_count:
         arguments[count] = argument(call.operands[count], record)
         if not arguments[count]:
             break
         count, record = count + 1, next_array(record)
+    # Python would have dropped these objects by now, and the callee may notice.
     if context.dead and count == call.operand_count:
         empty_dead_boxes(context)
     given: PyObject = NULL
@@ -71,7 +74,7 @@ def take_values(context: Context, call: HostCall, given: PyObject, record: Array
 
 
 def take_value(context: Context, spec: ValueSpec, item: NdArray, record: Array) -> Word:
-    """The spec's `kind` is the class of Python number that has just its dtype, if there is one."""
+    """The spec's `kind` is the class of Python number with exactly its dtype, if there is one."""
     record.rank, record.itemsize = spec.rank, spec.itemsize
     if spec.form == Form.OBJECT:
         record.shape[0] = new_box(context, item)
@@ -89,9 +92,7 @@ def take_value(context: Context, spec: ValueSpec, item: NdArray, record: Array) 
     if not record.rank:
         c.memcpy(record.shape, item.data, record.itemsize)
         return TAKEN
-    record.data = item.data
-    c.memcpy(record.shape, item.shape, 8 * record.rank)
-    c.memcpy(strides_of(record), item.strides, 8 * record.rank)
+    describe(record, item)
     return TAKEN if clone(context, record) else c.PyErr_NoMemory()
 
 

@@ -7,8 +7,8 @@ fails as a program does. The failure that counts is the one that a plain loop wo
 
 from __future__ import annotations
 
-from qiln.native.abi import CHUNK_WORK, PYTHON_ERROR, Record, Word
-from qiln.native.language import c, new, stack, state
+from qiln.native.abi import CHUNK_WORK, PYTHON_ERROR, Record, Word, state
+from qiln.native.language import c, new, stack
 from qiln.native.runtime.contexts import Context, close_context, open_context
 from qiln.native.runtime.stopping import Task
 from qiln.native.runtime.threads import divide, run_task

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from qiln.native.abi import Array, NdArray, NumpyDtype, Word
-from qiln.native.language import NULL, c, new
+from qiln.native.language import NULL, new
 from qiln.native.runtime.boxes import object_in
-from qiln.native.runtime.boxing import is_array, is_array_of, may_overlap
+from qiln.native.runtime.boxing import describe, is_array, is_array_of, may_overlap
 from qiln.native.runtime.buffers import bytes_of, clone_on_threads, copy_elements, strides_of
 from qiln.native.runtime.contexts import Box, Context, release
 
@@ -14,13 +14,6 @@ def ndarray_in(box: Box, dtype: NumpyDtype, rank: Word, flags: Word) -> NdArray:
     """The ndarray in the box, or NULL unless it has this dtype, this rank and all these flags."""
     array: NdArray = object_in(box)
     return array if is_array_of(array, dtype, rank) and array.flags & flags == flags else NULL
-
-
-def describe(record: Array, array: NdArray) -> None:
-    record.data, record.rank = array.data, array.rank
-    record.itemsize = array.dtype.itemsize
-    c.memcpy(record.shape, array.shape, 8 * record.rank)
-    c.memcpy(strides_of(record), array.strides, 8 * record.rank)
 
 
 def ndarrays_overlap(first: NdArray, second: NdArray) -> Word:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from errno import ENOMEM
 
-from qiln.native.abi import Array, CInt, Record, Word
-from qiln.native.language import c, int32, new, stack, state
+from qiln.native.abi import Array, CInt, Record, Word, state
+from qiln.native.language import c, int32, new, stack
 from qiln.native.runtime.buffers import next_array, strides_of
 from qiln.native.runtime.threads import launch
 

@@ -36,6 +36,7 @@ def mend_product(
     sparse, other = new(Array, 4), new(Array, 4)
     steps, zero = stack(2), stack(2)
     steps[side], steps[1 - side] = n * size, size
+    # `zero` is -0.0 in every part of an element, for any of the four dtypes.
     zero[0] = 1 << 63 if part == 8 else 1 << 63 | 1 << 31
     zero[1] = zero[0]
     for number in range(left.shape[0] if m and n else 0):
@@ -45,7 +46,7 @@ def mend_product(
         if side:
             swap_axes(sparse)
             swap_axes(other)
-        # What is not finite in the other factor spoils every row of the product, so one tells.
+        # An infinity or a NaN in the other factor reaches every row, so only the first is tested.
         first = sparse.shape[0] if is_finite(product, other.shape[1], steps[1], part) else 0
         while first < sparse.shape[0]:
             stop = first + 1

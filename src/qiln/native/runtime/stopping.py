@@ -7,8 +7,8 @@ installs no handler of its own, so every signal means what it means to Python.
 
 from __future__ import annotations
 
-from qiln.native.abi import Record, Word, c_int
-from qiln.native.language import address, atomic_load, c, compare_and_swap, int32, stack, state
+from qiln.native.abi import Record, Word, c_int, state
+from qiln.native.language import address, atomic_load, c, compare_and_swap, int32, stack
 
 TICK_MICROSECONDS, IDLE_TICKS = 100_000, 10
 STACK_MARGIN = 1 << 18
@@ -68,7 +68,7 @@ def unwatch() -> Word:
 
 
 def ticker(_: Word) -> None:
-    """It ends after a second without a long call."""
+    """The ticker thread, which ends after a second without a long call."""
     idle = 0
     while True:
         if idle == IDLE_TICKS:
@@ -102,9 +102,9 @@ def is_interrupted() -> Word:
 def stops() -> Word:
     """Whether this thread must stop: for a signal, or because an earlier chunk has failed."""
     claim: Claim = c.pthread_getspecific(state.claim_key)
-    return is_interrupted() or (
-        claim and claim.chunk > atomic_load(address(claim.task.first_failure))
-    )
+    if is_interrupted():
+        return 1
+    return claim and claim.chunk > atomic_load(address(claim.task.first_failure))
 
 
 def cancel(task: Task, chunk: Word) -> None:

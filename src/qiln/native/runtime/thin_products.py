@@ -6,8 +6,8 @@ spinning after each call, on the cores that the kernels in between need.
 
 from __future__ import annotations
 
-from qiln.native.abi import CHUNK_WORK, Array, Record, Word
-from qiln.native.language import new, saturating_mul, state
+from qiln.native.abi import CHUNK_WORK, Array, Record, Word, state
+from qiln.native.language import new, saturating_mul
 from qiln.native.llvm import ROWS
 from qiln.native.runtime.blocks import scratch
 from qiln.native.runtime.buffers import strides_of

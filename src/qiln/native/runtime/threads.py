@@ -8,17 +8,8 @@ same cache.
 from __future__ import annotations
 
 from qiln.ir import INT64_MAX
-from qiln.native.abi import CHUNK_WORK, MAX_CHUNKS, Word
-from qiln.native.language import (
-    address,
-    atomic_add,
-    atomic_load,
-    c,
-    compare_and_swap,
-    int32,
-    new,
-    state,
-)
+from qiln.native.abi import CHUNK_WORK, MAX_CHUNKS, Word, state
+from qiln.native.language import address, atomic_add, atomic_load, c, compare_and_swap, int32, new
 from qiln.native.runtime.stopping import Claim, PollFlag, Task, cancel, is_interrupted, stops
 
 SPAN_WORK = 1 << 26
@@ -42,7 +33,7 @@ def launch(kernel: Word, arguments: Word, extent: Word, work: Word) -> Word:
 
 
 def divide(task: Task, kernel: Word, arguments: Word, extent: Word, work: Word) -> Word:
-    """Into at least two chunks. Gives how many."""
+    """Cut the range into at least two chunks, and give their number."""
     stride = (extent - 1) // min(work // CHUNK_WORK, MAX_CHUNKS) + 1
     if stride > 256:
         stride = (stride + 63) & -64  # Whole vectors and whole cache lines.

@@ -56,12 +56,8 @@ def unrotate(
     xu, xv, yu, yv = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
     for i in subsets(free * SIZE & -STEP):
         first, second = i | value, (i | value) ^ flip
-        x, y, u, v = (
-            load(data + first),
-            load(data + second),
-            load(back + first),
-            load(back + second),
-        )
+        x, y = load(data + first), load(data + second)
+        u, v = load(back + first), load(back + second)
         # This test is the same in every iteration, so that plain gates pay nothing for signs.
         parity = 0
         if signs | odd:

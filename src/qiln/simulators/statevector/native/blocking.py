@@ -9,24 +9,12 @@ from __future__ import annotations
 
 from qiln.native import runtime
 from qiln.native.abi import CHUNK_WORK, MAX_CHUNKS, Complexes, Word
-from qiln.native.language import (
-    LANE_MASK,
-    NULL,
-    SIZE,
-    c,
-    lowest_bit,
-    popcount,
-    splat,
-    stack,
-    store,
-    subsets,
-)
-from qiln.simulators.statevector.native.amplitudes import GROUP
-from qiln.simulators.statevector.native.dispatch import apply, apply_matrix, apply_table, deposit
+from qiln.native.language import NULL, SIZE, c, lowest_bit, popcount, splat, stack, store
+from qiln.simulators.statevector.native import amplitudes, dispatch
+from qiln.simulators.statevector.native.dispatch import apply, has_angle, run_pieces
 from qiln.simulators.statevector.native.fusion import dagger, product
-from qiln.simulators.statevector.native.layout import MATRIX_BYTES, Form, Job, Op
+from qiln.simulators.statevector.native.layout import MATRIX_BYTES, SUMS_BYTES, Form, Job, Op
 
-BLOCK_BYTES = 1 << 18
 RUN_BITS = 5
 """A block always spans the lowest bits, so that it is copied in runs of whole cache lines."""
 THREADED_QUBITS = 13
@@ -35,62 +23,6 @@ STOPPABLE_QUBITS = 6
 MAX_CHOSEN, MAX_SKIPPED = 512, 1024
 TABLE_BITS, MAX_TABLES, LEAST_FOR_TABLE = 10, 48, 3
 TABLE_BYTES = Op.SIZE + (Complexes.SIZE << TABLE_BITS)
-SUMS_BYTES = 2 * MATRIX_BYTES
-"""An adjoint sweep sums a 2x2 matrix for each half of an op."""
-
-
-def copy_block(buffer: Word, data: Word, local: Word, writes_back: Word) -> None:
-    length = (local + 1) & ~local  # The unbroken low bits of `local` span so many amplitudes.
-    for i in subsets(local & -length):
-        if writes_back:
-            c.memcpy(data + SIZE * i, buffer, SIZE * length)
-        else:
-            c.memcpy(buffer, data + SIZE * i, SIZE * length)
-        buffer += SIZE * length
-
-
-def has_angle(op: Op) -> Word:
-    """Whether any of the rows that were fused into it has one."""
-    step = op.latest
-    while step and not step.rate:
-        step = step.earlier
-    return step
-
-
-def run_pieces(job: Job, begin: Word, end: Word, _: Word, __: Word) -> Word:
-    """The threads' kernel for a pass. Returns 1 if it has run out of memory."""
-    local, piece_blocks = job.local, (1 << popcount(job.outer)) // job.pieces
-    room = BLOCK_BYTES if job.packed else 0
-    if job.chosen[0].form == Form.MATRIX:
-        # A user's matrix has a pass to itself, which is never packed.
-        room = SIZE * (LANE_MASK + 1) << popcount(job.chosen[0].flip)
-    buffer = runtime.scratch(room)
-    if not buffer:
-        return 1
-    for block in range((end - begin) * piece_blocks):
-        base = deposit(begin * piece_blocks + block, job.outer)
-        psi, phi = job.psi + SIZE * base, job.phi and job.phi + SIZE * base
-        data, back = psi, phi
-        if job.packed:
-            data, back = buffer, phi and buffer + BLOCK_BYTES // 2
-            copy_block(data, psi, local, 0)
-            if phi:
-                copy_block(back, phi, local, 0)
-        sums = job.sums + SUMS_BYTES * job.chosen_count * (begin + block // piece_blocks)
-        for k in range(job.chosen_count):
-            op = job.chosen[k]
-            if op.form == Form.TABLE:
-                apply_table(op, data, local, base)
-            elif op.form >= Form.MATRIX:
-                apply_matrix(job, op, data, local, base, buffer)
-            else:
-                own_sums = back and has_angle(op) and sums + SUMS_BYTES * k
-                apply(op, data, back, local, base, job.packed, own_sums)
-        if job.packed:
-            copy_block(data, psi, local, 1)
-            if phi:
-                copy_block(back, phi, local, 1)
-    return 0
 
 
 def add_gradients(job: Job, op: Op, sums: Complexes) -> None:
@@ -206,7 +138,7 @@ def tabulate(job: Job, table: Op) -> None:
     """Replace runs of diagonal ops by tables. Each is an `Op` that is followed by its phases."""
     kept, start, left = 0, 0, MAX_TABLES
     while start < job.chosen_count:
-        stop, bits = start, GROUP - 1
+        stop, bits = start, amplitudes.GROUP - 1
         while stop < job.chosen_count and not job.chosen[stop].dense:
             if popcount(bits | job.chosen[stop].touches) > TABLE_BITS:
                 break
@@ -249,7 +181,7 @@ def run(job: Job, op: Op, count: Word, direction: Word) -> Word:
         job.live = -1
         return run_small(job, op, end, direction)
     # An adjoint sweep keeps a block of each of its two states in the cache.
-    width = min(lowest_bit(BLOCK_BYTES // SIZE) - (job.phi != 0), job.qubits - 2)
+    width = min(lowest_bit(dispatch.BLOCK_BYTES // SIZE) - (job.phi != 0), job.qubits - 2)
     tables = runtime.raw_malloc(MAX_TABLES * TABLE_BYTES)
     worked = tables != 0
     while worked and op != end:

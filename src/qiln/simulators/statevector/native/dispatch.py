@@ -1,4 +1,4 @@
-"""Applies one op to one block of amplitudes, by choosing a loop from `amplitudes.py`.
+"""Runs the ops of one pass on each block of amplitudes, with the loops of `amplitudes.py`.
 
 A block spans the `local` bits of the index, and its other bits are `base`. If it is `packed`, it
 has been copied together, so the op's masks are renumbered to match.
@@ -7,9 +7,12 @@ has been copied together, so the op's masks are renumbered to match.
 from __future__ import annotations
 
 from qiln.native.abi import Complexes, Word
-from qiln.native.language import LANE_MASK, SIZE, popcount, stack, subsets, vector_if
-from qiln.simulators.statevector.native import amplitudes
-from qiln.simulators.statevector.native.layout import MATRIX_BYTES, Form, Job, Op, Pattern
+from qiln.native.language import LANE_MASK, SIZE, c, popcount, stack, subsets, vector_if
+from qiln.native.runtime import scratch
+from qiln.simulators.statevector.native import amplitudes, layout
+from qiln.simulators.statevector.native.layout import Form, Job, Op, Pattern
+
+BLOCK_BYTES = 1 << 18
 
 
 def extract(bits: Word, mask: Word) -> Word:
@@ -56,18 +59,9 @@ def apply(
             # The controls that lie outside the block hold for it.
             value = extract(bits, local) if packed else bits & local
             if back and sums and op.form != Form.PARITY:
+                part = sums + half * layout.MATRIX_BYTES
                 loop = vector_if(is_wide, amplitudes.unrotate)
-                loop(
-                    data,
-                    back,
-                    matrix,
-                    free,
-                    value,
-                    flip,
-                    signs,
-                    odd & 1,
-                    sums + half * MATRIX_BYTES,
-                )
+                loop(data, back, matrix, free, value, flip, signs, odd & 1, part)
                 continue
             if back and sums:
                 vector_if(is_wide, amplitudes.overlap)(found, back, data, free, value, 0, signs)
@@ -117,6 +111,60 @@ def apply_matrix(job: Job, op: Op, data: Word, local: Word, base: Word, room: Wo
         where = amplitudes.ON_DIAGONAL if op.form == Form.DIAGONAL else where
         loop = vector_if(fits(free, 0), amplitudes.multiply_by_vector)
         loop(data, op.halves[0], job.offsets, size, free, op.bits & local, where)
+
+
+def copy_block(buffer: Word, data: Word, local: Word, writes_back: Word) -> None:
+    length = (local + 1) & ~local  # The unbroken low bits of `local` span so many amplitudes.
+    for i in subsets(local & -length):
+        if writes_back:
+            c.memcpy(data + SIZE * i, buffer, SIZE * length)
+        else:
+            c.memcpy(buffer, data + SIZE * i, SIZE * length)
+        buffer += SIZE * length
+
+
+def has_angle(op: Op) -> Word:
+    """Whether any of the rows that were fused into it has one."""
+    step = op.latest
+    while step and not step.rate:
+        step = step.earlier
+    return step
+
+
+def run_pieces(job: Job, begin: Word, end: Word, _: Word, __: Word) -> Word:
+    """The threads' kernel for a pass. Returns 1 if it has run out of memory."""
+    local, piece_blocks = job.local, (1 << popcount(job.outer)) // job.pieces
+    room = BLOCK_BYTES if job.packed else 0
+    if job.chosen[0].form == Form.MATRIX:
+        # A user's matrix has a pass to itself, which is never packed.
+        room = SIZE * (LANE_MASK + 1) << popcount(job.chosen[0].flip)
+    buffer = scratch(room)
+    if not buffer:
+        return 1
+    for block in range((end - begin) * piece_blocks):
+        base = deposit(begin * piece_blocks + block, job.outer)
+        psi, phi = job.psi + SIZE * base, job.phi and job.phi + SIZE * base
+        data, back = psi, phi
+        if job.packed:
+            data, back = buffer, phi and buffer + BLOCK_BYTES // 2
+            copy_block(data, psi, local, 0)
+            if phi:
+                copy_block(back, phi, local, 0)
+        sums = job.sums + layout.SUMS_BYTES * job.chosen_count * (begin + block // piece_blocks)
+        for k in range(job.chosen_count):
+            op = job.chosen[k]
+            if op.form == Form.TABLE:
+                apply_table(op, data, local, base)
+            elif op.form >= Form.MATRIX:
+                apply_matrix(job, op, data, local, base, buffer)
+            else:
+                own_sums = back and has_angle(op) and sums + layout.SUMS_BYTES * k
+                apply(op, data, back, local, base, job.packed, own_sums)
+        if job.packed:
+            copy_block(data, psi, local, 1)
+            if phi:
+                copy_block(back, phi, local, 1)
+    return 0
 
 
 def add_term(

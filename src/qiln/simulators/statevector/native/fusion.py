@@ -110,9 +110,15 @@ def drop_swaps(ops: Op, count: Word) -> None:
 
 def is_simple(op: Op) -> Word:
     """Whether it has one target and at most one control."""
-    return (
-        op.form == Form.PAIR and not op.signs and popcount(op.flip) == 1 and popcount(op.mask) <= 2
-    )
+    is_pair = op.form == Form.PAIR and not op.signs
+    return is_pair and popcount(op.flip) == 1 and popcount(op.mask) <= 2
+
+
+def is_controlled_phase(op: Op) -> Word:
+    """Whether a simple op changes only the amplitudes where both its wires are 1, at any angle."""
+    if op.pattern != Pattern.DIAGONAL or not op.bits or (op.own[0] - 1.0).exceeds(0.0):
+        return 0
+    return not op.rate or not op.generator[0].exceeds(0.0)
 
 
 def can_absorb(before: Op, op: Op, target: Word, last: Pointer[Op]) -> Word:
@@ -159,15 +165,7 @@ def fuse(ops: Op, count: Word) -> None:
         touched = op.touches
         if is_simple(op):
             control = op.mask ^ op.flip
-            is_phase = (
-                op.pattern == Pattern.DIAGONAL and op.bits and not (op.own[0] - 1.0).exceeds(0.0)
-            )
-            stays_phase = not op.rate or not op.generator[0].exceeds(0.0)
-            if (
-                is_phase
-                and stays_phase
-                and can_absorb(last[lowest_bit(control)], op, control, last)
-            ):
+            if is_controlled_phase(op) and can_absorb(last[lowest_bit(control)], op, control, last):
                 # A controlled phase is the same with its wires exchanged.
                 op.bits, op.dense = op.flip, control if op.dense else 0
                 op.flip, control = control, op.flip

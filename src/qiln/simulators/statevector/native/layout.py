@@ -8,6 +8,8 @@ from qiln.native.abi import Complexes, Floats, Pointer, Record, Word, inline
 
 MATRIX_BYTES = 4 * Complexes.SIZE
 """The size of a 2x2 matrix, which is stored by rows."""
+SUMS_BYTES = 2 * MATRIX_BYTES
+"""An adjoint sweep sums a 2x2 matrix for each half of an op."""
 
 
 class Form(IntEnum):
