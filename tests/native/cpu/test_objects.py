@@ -253,10 +253,10 @@ def test_the_verifier_keeps_objects_in_their_place(body, rule):
 
 @pytest.mark.parametrize("format", ["mlir", "qasm3", "qir"])
 def test_an_export_names_the_call(format):
-    def body(b, home):
-        value = ops.load(b, home, F64, False)
-        ops.store(b, home, (), value, False)
-        return ops.host(b, "scipy.stats.rvs", print, [home], ONE_OBJECT, impure=True)
+    def body(b, shared):
+        value = ops.load(b, shared, F64, False)
+        ops.store(b, shared, (), value, False)
+        return ops.host(b, "scipy.stats.rvs", print, [shared], ONE_OBJECT, impure=True)
 
     program = build(body, ANY)
     with pytest.raises(qiln.CompileError, match=r"cannot export scipy\.stats\.rvs"):
@@ -322,12 +322,12 @@ def test_a_derivative_runs_each_impure_call_once(run, is_checkpointed):
 @every_way
 @pytest.mark.parametrize("is_checkpointed", [False, True])
 def test_a_derivative_saves_what_was_loaded(run, is_checkpointed):
-    def body(b, x, home):
+    def body(b, x, shared):
         def total(b):
             def step(i, y):
-                weights = ops.load(b, home, x.type, False)
+                weights = ops.load(b, shared, x.type, False)
                 term = ops.reduce(b, "add", ops.ufunc(b, "multiply", weights, x), [0])
-                ops.store(b, home, (ZERO,), ops.convert(b, ops.size(b, i + 5), FLOAT64), False)
+                ops.store(b, shared, (ZERO,), ops.convert(b, ops.size(b, i + 5), FLOAT64), False)
                 return [ops.ufunc(b, "add", y, term)]
 
             def whole():
@@ -337,9 +337,9 @@ def test_a_derivative_saves_what_was_loaded(run, is_checkpointed):
 
         return with_gradient(b, total, x)
 
-    home = np.array([1.0, 2.0])
-    same(run(build(body, vector(2), ANY))(np.ones(2), home), (18.0, np.array([12.0, 6.0])))
-    same(home, np.array([7.0, 2.0]))
+    shared = np.array([1.0, 2.0])
+    same(run(build(body, vector(2), ANY))(np.ones(2), shared), (18.0, np.array([12.0, 6.0])))
+    same(shared, np.array([7.0, 2.0]))
 
 
 def test_no_derivative_names_the_call_where_it_enters_python():

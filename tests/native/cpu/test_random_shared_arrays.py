@@ -1,4 +1,4 @@
-"""Random programs over homes that overlap do natively what they do on NumPy.
+"""Random programs over shared arrays that overlap do natively what they do on NumPy.
 
 They compute with integers, since long chains of floats would round apart.
 """
@@ -20,18 +20,18 @@ LENGTH, WINDOW = 24, 20
 WHOLE, PART = (Size.of(LENGTH),), (Size.of(WINDOW),)
 
 
-def scramble(home):
-    home[:] = home[::-1] + 1
+def scramble(shared):
+    shared[:] = shared[::-1] + 1
 
 
 class Writer:
     """`values` are those in scope, and `counters` run over `WINDOW`."""
 
-    def __init__(self, builder, seed, homes):
+    def __init__(self, builder, seed, arrays):
         self.b, self.random = builder, random.Random(seed)
-        self.values, self.counters = [*homes, Const(5, INT64)], []
+        self.values, self.counters = [*arrays, Const(5, INT64)], []
         self.is_scalar = False
-        """Whether the open loops keep to single elements, so that they can borrow their homes."""
+        """Whether the open loops keep to single elements, so that they can borrow the arrays."""
 
     def pick(self, type):
         found = [value for value in self.values if value.type == type]
@@ -127,8 +127,8 @@ class Writer:
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("QILN_SHARING_PROGRAMS", "40"))))
 def test_random_program(seed):
-    def body(b, *homes):
-        writer = Writer(b, seed, homes)
+    def body(b, *arrays):
+        writer = Writer(b, seed, arrays)
         writer.steps(0, 12)
         return [value for value in writer.values[4:] if value.type != ANY][-5:]
 
@@ -138,8 +138,8 @@ def test_random_program(seed):
         outcomes = []
         for f in (compiled, reference):
             memory = np.random.default_rng(0).integers(-99, 99, 72)
-            homes = [memory[start : start + LENGTH] for start in starts]
-            outcomes.append((f(*homes), memory))
-            del homes
+            arrays = [memory[start : start + LENGTH] for start in starts]
+            outcomes.append((f(*arrays), memory))
+            del arrays
             assert f is reference or sys.getrefcount(memory) == 3
         same(*outcomes)
