@@ -195,7 +195,7 @@ MISFITS = [
 
 
 @every_way
-def test_a_ndarray_that_has_changed_is_an_error(run):
+def test_an_ndarray_that_has_changed_is_an_error(run):
     loads = run(build(lambda b, shared: [ops.load(b, shared, array(4), False)], ANY))
     stores = [
         run(build(lambda b, shared, write=write: write(b, shared) or [], ANY))
