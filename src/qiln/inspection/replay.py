@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qiln import ir, ops
-from qiln.api.jit import Span, conformed, fresh, with_passes_applied
+from qiln.api.core import Span, conformed, fresh
+from qiln.api.jit import with_passes_applied
 from qiln.ir import Block, Cloning, Const, Node, Op, Operand, Region, Size, Var
 from qiln.ops import CONTROLLED
 from qiln.quantum import NULL, Device, Run, without

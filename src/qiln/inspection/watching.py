@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.api.jit import Compiled, Signature, Span, disable_jit
+from qiln.api.core import Span
+from qiln.api.jit import Compiled, Signature, disable_jit
 from qiln.ir import CompileError, Node, Operand, Program, Region, walk
 from qiln.ops import letters_of, shown_name
 from qiln.optimize import circuit_passes, with_passes_applied

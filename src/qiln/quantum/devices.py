@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln.api.jit import dtype, is_value, rank
+from qiln.api.core import dtype, is_value, rank
 from qiln.api.lax import run as run_with
 from qiln.api.pickling import Portable, Saved
 from qiln.ir import INT64, INT64_MIN, CompileError, Location, Node, Op, Operand, Size, Type

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from qiln import ops
 from qiln.api.autodiff import checkpoint, custom_jvp, jvp
-from qiln.api.jit import fresh, is_value, operand_of, values_in, with_values
+from qiln.api.core import fresh, is_value, operand_of, values_in, with_values
 from qiln.api.lax import Stacking
 from qiln.api.lax import run as call_with
 from qiln.ir import Node, Operand

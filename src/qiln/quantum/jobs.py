@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from qiln import ops
-from qiln.api.jit import Span, fresh, is_value, operand_of
+from qiln.api.core import Span, fresh, is_value, operand_of
 from qiln.ir import INT64, walk
 from qiln.ops import FinalKind, FinalMeasurement, finals
 from qiln.quantum.devices import Run

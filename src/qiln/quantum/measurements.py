@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qiln import ops
-from qiln.api.jit import is_value, unified
+from qiln.api.core import is_value, unified
 from qiln.ir import BOOL, FLOAT64, INT64, Type, tree
 from qiln.ops import FinalKind, FinalMeasurement, finals
 from qiln.quantum.devices import Run, listed, this_run

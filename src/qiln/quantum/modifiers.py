@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from qiln import ops
-from qiln.api.jit import Span
+from qiln.api.core import Span
 from qiln.api.pickling import Portable, Saved
 from qiln.ir import INT64, Effect, Operand
 from qiln.quantum.devices import Run, this_run

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from qiln.api.jit import is_value, rank, shape_text, unified
+from qiln.api.core import is_value, rank, shape_text, unified
 from qiln.api.pickling import makes, record
 from qiln.ir import COMPLEX128, INT64
 from qiln.ops import gates

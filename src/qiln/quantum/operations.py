@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.api.jit import dtype, is_value, rank, shape_text, unified
+from qiln.api.core import dtype, is_value, rank, shape_text, unified
 from qiln.api.lax import run as run_with
 from qiln.api.pickling import record
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, Op, Operand

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.api.jit import dtype, operand_of, rank, unified, values_in, with_values
+from qiln.api.core import dtype, operand_of, rank, unified, values_in, with_values
 from qiln.api.lax import run as call_with
 from qiln.ir import COMPLEX128, FLOAT64, INT64, Node, named
 from qiln.ops import FinalKind, finals

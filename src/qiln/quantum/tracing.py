@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from qiln import ops
-from qiln.api.jit import Span, with_passes_applied
+from qiln.api.core import Span
+from qiln.api.jit import with_passes_applied
 from qiln.ir import INT64, Effect, Node, Operand, Region, Size, Var
 from qiln.quantum.devices import Run
 from qiln.quantum.known_arrays import operands_of

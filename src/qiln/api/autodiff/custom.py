@@ -23,7 +23,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from qiln import ir, ops
 from qiln.api import core
@@ -123,6 +123,15 @@ def _pair(result: Any, what: str) -> Any:
     return result
 
 
+class _RuleInput(NamedTuple):
+    """The user's rules for one call. `primals` are those of the `args` that have `tangents`."""
+
+    rules: Sequence[Any]
+    args: Sequence[Any]
+    primals: Any
+    tangents: Sequence[Var]
+
+
 class _Custom(_Wrapper):
     def __init__(
         self,
@@ -188,12 +197,10 @@ class _Custom(_Wrapper):
                 regions = [block.region((), carries.pack(trace, values))]
         # The rule serves one derivative, and is differentiated by the others. If it calls its own
         # function, that is no recursion: the nesting ends when the order reaches zero.
-        with (
-            core.assigned(state, order=state.order - 1),
-            core.assigned(trace[Recursions], running={}),
-        ):
-            tangents = [Var(var.type, "tangent") for var in variables if is_inexact(var)]
-            regions.append(self._rule(rules, args, primals, tangents, output, carries))
+        tangents = [Var(var.type, "tangent") for var in variables if is_inexact(var)]
+        order = state.order - 1
+        with core.assigned(state, order=order), core.assigned(trace[Recursions], running={}):
+            regions.append(self._rule(_RuleInput(rules, args, primals, tangents), output, carries))
         results = carries.variables()
         trace.keep(Node(ops.Custom(name), variables, results, (), regions, trace.location))
         for size in (size for result in results for size in result.shape):
@@ -208,20 +215,12 @@ class _Custom(_Wrapper):
                 result.storage.overlaps(leaf.storage, ir.TRUE)
         return with_values(output, found)
 
-    def _rule(
-        self,
-        rules: Sequence[Any],
-        args: Sequence[Any],
-        primals: Any,
-        tangents: Sequence[Var],
-        output: Any,
-        carries: ops.Carries,
-    ) -> Region:
+    def _rule(self, inputs: _RuleInput, output: Any, carries: ops.Carries) -> Region:
         """The region from the arguments' tangents to the result, followed by its tangents."""
         trace, name = current(), self.__name__
 
         def body() -> list[Operand]:
-            value, derivative = self._apply(rules, args, primals, tangents)
+            value, derivative = self._apply(inputs)
             found = []
             for path, wanted, given in core.matched(output, unified(value)):
                 if is_value(wanted) != is_value(given) or not (is_leaf(wanted) and is_leaf(given)):
@@ -248,11 +247,9 @@ class _Custom(_Wrapper):
             packed = carries.pack(trace, [None] * len(carries.types))
             return [*packed, *filter(is_inexact, packed)]
 
-        return _region(name, tangents, body, anything)
+        return _region(name, inputs.tangents, body, anything)
 
-    def _apply(
-        self, rules: Sequence[Any], args: Sequence[Any], primals: Any, tangents: Sequence[Var]
-    ) -> _Applied:
+    def _apply(self, inputs: _RuleInput) -> _Applied:
         raise NotImplementedError
 
 
@@ -279,10 +276,8 @@ class custom_jvp(_Custom, kind="custom_jvp"):
             raise TypeError("defjvps cannot be used with nondiff_argnums")
         self._rules = ("parts", *jvps)
 
-    def _apply(
-        self, rules: Sequence[Any], args: Sequence[Any], primals: Any, tangents: Sequence[Var]
-    ) -> _Applied:
-        trace, name = current(), self.__name__
+    def _apply(self, inputs: _RuleInput) -> _Applied:
+        trace, name, (rules, args, primals, tangents) = current(), self.__name__, inputs
         given = filled(slots(primals), tangents)
         if rules[0] == "whole":
             result = call(rules[1], [*(args[k] for k in self._nondiff), primals, given], {})
@@ -316,10 +311,9 @@ class custom_vjp(_Custom, kind="custom_vjp"):
         _no_symbolic_zeros(symbolic_zeros)
         self._rules = (fwd, bwd)
 
-    def _apply(
-        self, rules: Sequence[Any], args: Sequence[Any], primals: Any, tangents: Sequence[Var]
-    ) -> _Applied:
-        trace, name, (forward, backward) = current(), self.__name__, rules
+    def _apply(self, inputs: _RuleInput) -> _Applied:
+        trace, name = current(), self.__name__
+        (forward, backward), args, primals, tangents = inputs
         complaint = f"the forward rule of {name} must give a result and residuals"
         value, residuals = _pair(call(forward, args, {}), complaint)
 

@@ -38,9 +38,10 @@ from qiln.trace.core import Tracer, active, current
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
+_HOLOMORPHIC = "Pass holomorphic=True for a holomorphic function of complex inputs and outputs"
 
 
-class Request(NamedTuple):
+class DiffOptions(NamedTuple):
     """The options of a derivative, and the name of the function that asks for it."""
 
     name: str
@@ -50,10 +51,10 @@ class Request(NamedTuple):
     allow_int: bool = False
 
     @staticmethod
-    def of(name: str, argnums: Argnums, *flags: bool) -> Request:
+    def of(name: str, argnums: Argnums, *flags: bool) -> DiffOptions:
         if isinstance(argnums, Sequence):
-            return Request(name, tuple(map(operator.index, argnums)), *map(bool, flags))
-        return Request(name, operator.index(argnums), *map(bool, flags))
+            return DiffOptions(name, tuple(map(operator.index, argnums)), *map(bool, flags))
+        return DiffOptions(name, operator.index(argnums), *map(bool, flags))
 
     def record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Recording:
         """Check the arguments that are to be differentiated, and trace the call."""
@@ -67,6 +68,7 @@ class Request(NamedTuple):
         if len(set(positions)) < len(positions):
             raise ValueError(f"argnums={self.argnums} names an argument twice")
         args = [unified(arg) if k in positions else arg for k, arg in enumerate(args)]
+        # Forward mode has one real direction for each input, so `jacfwd` needs real inputs.
         kinds = "c" if self.holomorphic else "f" if self.name == "jacfwd" else "fc"
         for leaf in _leaves(self.name, [args[k] for k in positions]):
             if not (self.allow_int and dtype(leaf).kind in "biu"):
@@ -80,9 +82,7 @@ class Request(NamedTuple):
         words = {"c": "complex-", "f": "real-", "fc": "real- or complex-"}[kinds]
         advice = "Use floats, such as 1.0 for 1"
         if dtype(leaf).kind in "fc":
-            advice = (
-                "Pass holomorphic=True for a holomorphic function of complex inputs and outputs"
-            )
+            advice = _HOLOMORPHIC
         raise TypeError(
             f"{self.name} requires {words}valued {side}, but got {dtype(leaf)}. {advice}"
         )
@@ -117,20 +117,21 @@ def without_aux(result: Any, has_aux: bool) -> tuple[Any, tuple[Any, ...]]:
     return result[0], (result[1],)
 
 
-@pickled_as("grad", Request)
-def _gradient(function: Any, request: Request, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    recording = request.record(function, args, kwargs)
-    value, aux = without_aux(recording.result, request.has_aux)
-    if not is_value(value) or core.rank(value):
-        found = (
-            f"had shape {core.shape_text(value)}" if is_value(value) else f"was {describe(value)}"
-        )
-        raise TypeError(f"Gradient only defined for scalar-output functions. Output {found}")
-    request.require(value, "c" if request.holomorphic else "f", "outputs")
+@pickled_as("grad", DiffOptions)
+def _gradient(function: Any, diff: DiffOptions, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    recording = diff.record(function, args, kwargs)
+    value, aux = without_aux(recording.result, diff.has_aux)
+    complaint = "Gradient only defined for scalar-output functions. Output"
+    if not is_value(value):
+        raise TypeError(f"{complaint} was {describe(value)}")
+    if core.rank(value):
+        raise TypeError(f"{complaint} had shape {core.shape_text(value)}")
+    diff.require(value, "c" if diff.holomorphic else "f", "outputs")
     derivative = LinearMap(recording, value)
     recording.write_back()
-    gradient = request.by_argnums(derivative.backward(Cloning(), 1.0))
-    if request.name == "grad":
+    # The gradient is the transpose of the derivative, applied to a cotangent of 1.
+    gradient = diff.by_argnums(derivative.backward(Cloning(), 1.0))
+    if diff.name == "grad":
         return (gradient, *aux) if aux else gradient
     return (value, *aux) if aux else value, gradient
 
@@ -151,7 +152,9 @@ def grad(
         holomorphic: The function is a holomorphic one from complex numbers to a complex number.
         allow_int: Integer inputs get zeros, and not an error.
     """
-    return transformed(_gradient, fun, Request.of("grad", argnums, has_aux, holomorphic, allow_int))
+    return transformed(
+        _gradient, fun, DiffOptions.of("grad", argnums, has_aux, holomorphic, allow_int)
+    )
 
 
 @aware
@@ -163,8 +166,8 @@ def value_and_grad(
     allow_int: bool = False,
 ) -> Function:
     """Like `grad`, but gives the pair of the function's result and its gradient."""
-    request = Request.of("value_and_grad", argnums, has_aux, holomorphic, allow_int)
-    return transformed(_gradient, fun, request)
+    diff = DiffOptions.of("value_and_grad", argnums, has_aux, holomorphic, allow_int)
+    return transformed(_gradient, fun, diff)
 
 
 def _jvp(function: Any, has_aux: bool, args: Sequence[Any], _: Any) -> Any:
@@ -205,7 +208,7 @@ def _linearized(function: Any, options: tuple[str, bool], args: Sequence[Any], _
     with core.assigned(state, order=state.order + 1):
         recording = _record_all(name, function, args)
     if recording.variables and not recording.seeds:  # All inputs are integers.
-        Request(name).require(recording.variables[0], "fc", "inputs")
+        DiffOptions(name).require(recording.variables[0], "fc", "inputs")
     output, aux = without_aux(recording.result, has_aux)
     derivative = LinearMap(recording, output)
     derivative.mark_integers(recording, output)
@@ -228,7 +231,7 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> Any:
 def _transposed(function: Any, _: None, args: Sequence[Any], __: Any) -> Any:
     zeros = []
     for leaf in _leaves("linear_transpose", args):
-        Request("linear_transpose").require(leaf, "fc", "inputs")
+        DiffOptions("linear_transpose").require(leaf, "fc", "inputs")
         zeros.append(core.fresh(ops.zeros(current(), *core.type_of(leaf)), core.is_array(leaf)))
     # The zeros only give the types, so they must raise no floating-point error.
     with core.setting(inner_modes, None):

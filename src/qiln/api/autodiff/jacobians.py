@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from qiln import ir, ops, transforms
-from qiln.api.autodiff.derivatives import Argnums, Function, Request, without_aux
+from qiln.api.autodiff.derivatives import Argnums, DiffOptions, Function, without_aux
 from qiln.api.autodiff.linear import LinearMap, refuse_custom_vjp
 from qiln.api.autodiff.recording import Recording
 from qiln.api.core import fresh, operand_of, scratch_builder, splice, values_in, with_values
@@ -54,26 +54,21 @@ def _over_basis(
     return results
 
 
-def _assembled(
-    request: Request,
-    recording: Recording,
-    output: Any,
-    blocks: Sequence[Sequence[Operand]],
-    aux: Any,
-) -> Any:
+def _assembled(diff: DiffOptions, recording: Recording, blocks: Sequence[Sequence[Operand]]) -> Any:
     """`blocks` has a row for each output, with a block for each input."""
-    rows = (request.by_argnums(with_values(recording.inputs, map(fresh, row))) for row in blocks)
+    output, aux = without_aux(recording.result, diff.has_aux)
+    rows = (diff.by_argnums(with_values(recording.inputs, map(fresh, row))) for row in blocks)
     jacobian = recording.spread(output, with_values(output, rows))
     return (jacobian, *recording.with_objects(aux)) if aux else jacobian
 
 
-@pickled_as("jacrev", Request)
-def _reverse(function: Any, request: Request, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    trace, recording = current(), request.record(function, args, kwargs)
-    output, aux = without_aux(recording.result, request.has_aux)
+@pickled_as("jacrev", DiffOptions)
+def _reverse(function: Any, diff: DiffOptions, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    trace, recording = current(), diff.record(function, args, kwargs)
+    output, _ = without_aux(recording.result, diff.has_aux)
     values = values_in(output, "the result")
     for value in values:
-        request.require(value, "c" if request.holomorphic else "f", "outputs")
+        diff.require(value, "c" if diff.holomorphic else "f", "outputs")
     linear = LinearMap(recording, output)
     recording.write_back()
 
@@ -89,16 +84,16 @@ def _reverse(function: Any, request: Request, args: Sequence[Any], kwargs: dict[
         ]
 
     blocks = [row(k, operand_of(value)) for k, value in enumerate(values)]
-    return _assembled(request, recording, output, blocks, aux)
+    return _assembled(diff, recording, blocks)
 
 
-@pickled_as("jacfwd", Request)
-def _forward(function: Any, request: Request, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    trace, recording = current(), request.record(function, args, kwargs)
-    output, aux = without_aux(recording.result, request.has_aux)
+@pickled_as("jacfwd", DiffOptions)
+def _forward(function: Any, diff: DiffOptions, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    trace, recording = current(), diff.record(function, args, kwargs)
+    output, _ = without_aux(recording.result, diff.has_aux)
     values = values_in(output, "the result")
-    for value in values if request.holomorphic else ():
-        request.require(value, "c", "outputs")
+    for value in values if diff.holomorphic else ():
+        diff.require(value, "c", "outputs")
     outputs = list(map(operand_of, values))
     # Usually each direction runs the function again, without its prints, so nothing is saved.
     # Code that sees or changes Python's state must run once, so it saves residuals instead.
@@ -135,7 +130,7 @@ def _forward(function: Any, request: Request, args: Sequence[Any], kwargs: dict[
 
     columns = list(map(column, recording.variables))
     blocks = [[each[k] for each in columns] for k in range(len(outputs))]
-    return _assembled(request, recording, output, blocks, aux)
+    return _assembled(diff, recording, blocks)
 
 
 @aware
@@ -147,9 +142,8 @@ def jacrev(
     allow_int: bool = False,
 ) -> Function:
     """The Jacobian by reverse mode, which suits few outputs. The output's axes come first."""
-    return transformed(
-        _reverse, fun, Request.of("jacrev", argnums, has_aux, holomorphic, allow_int)
-    )
+    diff = DiffOptions.of("jacrev", argnums, has_aux, holomorphic, allow_int)
+    return transformed(_reverse, fun, diff)
 
 
 @aware
@@ -157,7 +151,7 @@ def jacfwd(
     fun: Function, argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
 ) -> Function:
     """The Jacobian by forward mode, which suits few inputs and saves nothing from loops."""
-    return transformed(_forward, fun, Request.of("jacfwd", argnums, has_aux, holomorphic))
+    return transformed(_forward, fun, DiffOptions.of("jacfwd", argnums, has_aux, holomorphic))
 
 
 @aware

@@ -21,7 +21,7 @@ from qiln.api.autodiff.recording import Recording
 from qiln.api.core import at, is_leaf, is_value, matched, operand_of, unified
 from qiln.api.jit import transformed
 from qiln.ir import Builder, Cloning, Node, Operand, Region, Type, Var, is_inexact, tree
-from qiln.trace.calls import Interpreted, adopt
+from qiln.trace.calls import Interpreted
 from qiln.trace.control import describe
 from qiln.trace.core import active, current
 
@@ -64,9 +64,8 @@ def tangents_for(
                 f"{describe(value)} for {'a leaf' if is_leaf(slot) else describe(slot)}"
             )
         if slot and slot.is_inexact:
-            found.append(
-                core.conformed(value, slot.type_under(cloning), f"the {what}{at(path)}", exact)
-            )
+            type = slot.type_under(cloning)
+            found.append(core.conformed(value, type, f"the {what}{at(path)}", exact))
     return found
 
 
@@ -95,7 +94,7 @@ def filled(template: Any, operands: Sequence[ops.Tangent], cloning: Cloning | No
             operand = ops.full(current(), ir.Const(math.nan, ir.FLOAT64), type.shape)
         return core.fresh(operand or ops.zeros(current(), *type), slot.is_array)
 
-    return adopt(tree.map_leaves(fill, template))
+    return core.map_leaves(fill, template)
 
 
 def refuse_custom_vjp(nodes: Sequence[Node]) -> None:
@@ -122,14 +121,14 @@ class LinearMap:
         params = [Var(var.type, "tangent") for var in seeds]
         tangents = transforms.jvp(builder, nodes, dict(zip(seeds, params, strict=True)), outputs)
         results = [t or ops.zeros(builder, *o.type) for t, o in zip(tangents, outputs, strict=True)]
+        primals = Region((), nodes, ()).defines
         # What does not depend on a tangent goes back into the trace. The rest is the linear map.
-        known, self.region = transforms.split(
-            builder.block.nodes, params, results, Region((), nodes, ()).defines
-        )
+        known, self.region = transforms.split(builder.block.nodes, params, results, primals)
         recording.replace(known)
         self.inputs, self.output = slots(recording.inputs), slots(output)
         shapes = [slot.type.shape for slot in tree.leaves((self.inputs, self.output)) if slot]
         shapes += [var.shape for var in self.region.uses]
+        # The sizes in these types are residuals too, since a later call must know them.
         needed = self.region.uses.union(*map(ir.variables_in, shapes))
         # Scalars come first, since the types of the arrays may mention them as sizes.
         self.residuals = sorted(needed, key=lambda var: (bool(var.shape), var.key))

@@ -62,21 +62,20 @@ class Recording(core.Span):
         leaves = core.value_leaves(self.inputs)
         self.variables = list(map(core.marked, leaves))
         own = list(map(core.stand_in, leaves, self.variables))
+        # Each array argument, its contents now, its stand-in and the stand-in's variable.
         self._arrays = [
             (leaf, leaf.storage.read(), copy, var)
             for leaf, copy, var in zip(leaves, own, self.variables, strict=True)
             if isinstance(leaf, Array)
         ]
         given = core.with_items(args, positions, core.with_values(self.inputs, own))
-        super().__init__()
+        super().__init__()  # The span starts after the new variables have been defined.
         state = trace.derivatives
-        perturbed = state.perturbed.union(self.variables)
-        with core.assigned(
-            state, order=state.order + 1, count=state.count + 1, perturbed=perturbed
-        ):
+        order, perturbed = state.order + 1, state.perturbed.union(self.variables)
+        with core.assigned(state, order=order, count=state.count + 1, perturbed=perturbed):
             self.result = core.as_arrays(core.unified(call(function, given, kwargs)))
             if any(isinstance(leaf, Object) for leaf in tree.leaves(self.result)):
-                self.result = adopt(tree.map_leaves(number, self.result))
+                self.result = core.map_leaves(number, self.result)
 
     @property
     def seeds(self) -> list[Var]:
@@ -87,7 +86,7 @@ class Recording(core.Span):
         """A part of the result, with its Python objects put back."""
         if not self._objects:
             return part
-        return adopt(tree.map_leaves(lambda leaf: self._objects.get(id(leaf), leaf), part))
+        return core.map_leaves(lambda leaf: self._objects.get(id(leaf), leaf), part)
 
     def spread(self, output: Any, derivative: Any) -> Any:
         """Give the derivative of each Python object in `output` that object's shape."""

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.api.core import at, fresh, is_leaf, matched
+from qiln.api.core import at, fresh, is_leaf, map_leaves, matched
 from qiln.ir import named, tree
 from qiln.numpy.base import new_shape
 from qiln.trace import values
-from qiln.trace.calls import adopt, aware
+from qiln.trace.calls import aware
 from qiln.trace.control import describe
 from qiln.trace.core import Tracer, active, current, integer, is_weak, supported
 from qiln.trace.python import Handover, Invoke, PythonCalls, Touches
@@ -73,7 +73,7 @@ def callback(callback: Function, *args: Any, ordered: bool = False, **kwargs: An
         _apply(callback, *tree.map_leaves(_copied, (args, kwargs)))
         return
     trace, (handover, made) = current(), _recipe(_apply, callback, args, kwargs)
-    if trace.options.standalone:
+    if trace.options.standalone:  # A captured program has no outside state to keep in step.
         _portable("debug.callback", handover, made, values.nothing, ())
     else:
         invoke = Invoke(*made.args)
@@ -158,12 +158,12 @@ def pure_callback(
     template, shapes = tree.map_leaves(lambda x: x and x.dtype, wanted), [x.shape for x in leaves]
     if active.get() is None:
         args, kwargs = tree.map_leaves(_copied, (args, kwargs))
-        arrays = _checked(callback, args, kwargs, template, shapes)
-        rest = (array[()] for array in arrays)
-        return tree.map_leaves(lambda x: x and next(rest), wanted)
-    sizes = list(map(new_shape, shapes))
-    handover, made = _recipe(_checked, callback, args, kwargs, template, shapes)
-    kinds = [(supported(x.dtype), len(x.shape)) for x in leaves]
-    results = _portable("pure_callback", handover, made, tuple, kinds)
-    rest = (fresh(ops.cast(current(), *pair)) for pair in zip(results, sizes, strict=True))
-    return adopt(tree.map_leaves(lambda x: x and next(rest), wanted))
+        rest = (array[()] for array in _checked(callback, args, kwargs, template, shapes))
+    else:
+        sizes = list(map(new_shape, shapes))
+        handover, made = _recipe(_checked, callback, args, kwargs, template, shapes)
+        kinds = [(supported(x.dtype), len(x.shape)) for x in leaves]
+        results = _portable("pure_callback", handover, made, tuple, kinds)
+        # A host node's results have sizes of their own. `_checked` has shown them to be these.
+        rest = (fresh(ops.cast(current(), *pair)) for pair in zip(results, sizes, strict=True))
+    return map_leaves(lambda x: x and next(rest), wanted)

@@ -1,4 +1,4 @@
-"""Loops and branches as decorators, in Catalyst's style, and hints for Python's own loops.
+"""Loops and branches as decorators, in Catalyst's style.
 
 In a trace they give the nodes that `for`, `while` and `if` would. Outside, they are plain Python.
 
@@ -13,16 +13,14 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from qiln.api.core import born_if_traced
 from qiln.trace.calls import Interpreted, held_by
-from qiln.trace.core import active, implements
+from qiln.trace.core import active
 from qiln.trace.interpreter import explicit
-from qiln.trace.values import Hint, make_range
 
 Body = Callable[..., Any]
-T = TypeVar("T")
 
 
 def _resizes(allow_array_resizing: bool, experimental_preserve_dimensions: bool) -> bool:
@@ -158,27 +156,3 @@ def cond(
 def switch(index: Any) -> Callable[[Body], Switch]:
     """Decorates the default case. Add the others with `.branch(case)`."""
     return lambda default: Switch(index, default)
-
-
-def unroll(iterable: Iterable[T]) -> Iterable[T]:
-    """Ask for a copy of a `for` loop's body for each item. The result stays the same."""
-    return iterable
-
-
-def nounroll(iterable: Iterable[T]) -> Iterable[T]:
-    """Ask for one copy of a `for` loop's body, even over a list of objects."""
-    return iterable
-
-
-def prange(*bounds: int) -> range:
-    """`range`, with a promise that no iteration touches an element that another one writes.
-
-    Threads then share the loop even where qiln cannot prove that.
-    """
-    return range(*bounds)
-
-
-implements(prange, always=True)(functools.partial(make_range, is_independent=True))
-for _function, _rolled in ((unroll, False), (nounroll, True)):
-    Hint.MAKERS[_function] = _rolled
-    implements(_function, always=True)(functools.partial(Hint, rolled=_rolled))

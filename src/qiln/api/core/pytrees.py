@@ -5,7 +5,7 @@ Other leaves, such as None and strings, are known at compile time and pass throu
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,23 +14,10 @@ import numpy as np
 from qiln import ops
 from qiln.ir import DType, Failure, Operand, Shape, Type, tree
 from qiln.numpy.base import new_array, require_equal, shape_of, shape_texts
+from qiln.trace import core
 from qiln.trace.calls import adopt, with_arrays
 from qiln.trace.control import describe, promoted
-from qiln.trace.core import (
-    PYTHON_DTYPES,
-    Array,
-    RunTime,
-    Tracer,
-    active,
-    as_operand,
-    converted,
-    current,
-    dtype_of,
-    is_number,
-    is_weak,
-    offers_array,
-    wrap,
-)
+from qiln.trace.core import Array, Tracer, active, as_operand, current, dtype_of, offers_array
 from qiln.trace.outside import Outside
 
 
@@ -39,15 +26,20 @@ def is_array(leaf: Any) -> bool:
 
 
 def is_value(leaf: Any) -> bool:
-    return is_number(leaf) or is_array(leaf)
+    return core.is_number(leaf) or is_array(leaf)
 
 
 def is_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2
 
 
+def is_scalar(value: Any) -> bool:
+    """Whether it is a number, or an array with no axes."""
+    return is_value(value) and not rank(value)
+
+
 def dtype(value: Any) -> DType:
-    found: DType = value.dtype if hasattr(value, "dtype") else PYTHON_DTYPES[type(value)]
+    found: DType = value.dtype if hasattr(value, "dtype") else core.PYTHON_DTYPES[type(value)]
     return found
 
 
@@ -67,6 +59,7 @@ def shape_text(value: Any) -> str:
 def type_text(value: Any) -> str:
     if not is_value(value):
         return describe(value)
+    # As in float64[2, 3].
     return f"{dtype(value)}[{shape_text(value)[1:-1].rstrip(',')}]"
 
 
@@ -76,13 +69,19 @@ def unified(structure: Any) -> Any:
     return made if made is structure else adopt(made)
 
 
+def map_leaves(function: Callable[[Any], Any], structure: Any) -> Any:
+    """`tree.map_leaves`. In a trace, the new containers and arrays become the trace's own."""
+    made = tree.map_leaves(function, structure)
+    return made if active.get() is None else adopt(made)
+
+
 def as_arrays(structure: Any) -> Any:
     """The tree with other libraries' arrays converted to NumPy's."""
     if not any(offers_array(type(leaf)) for leaf in tree.leaves(structure)):
         return structure
     if active.get() is not None:
-        return adopt(tree.map_leaves(partial(with_arrays, np.asarray), structure))
-    return tree.map_leaves(lambda x: converted(x) if offers_array(type(x)) else x, structure)
+        return map_leaves(partial(with_arrays, np.asarray), structure)
+    return map_leaves(lambda x: core.converted(x) if offers_array(type(x)) else x, structure)
 
 
 def value_leaves(structure: Any) -> list[Any]:
@@ -92,7 +91,7 @@ def value_leaves(structure: Any) -> list[Any]:
 def values_in(structure: Any, what: str) -> list[Any]:
     """Like `value_leaves`, but refuses any other leaf that is known only at run time."""
     for leaf in tree.leaves(structure):
-        if isinstance(leaf, RunTime) and not is_value(leaf):
+        if isinstance(leaf, core.RunTime) and not is_value(leaf):
             current().refuse(f"{what} holds {describe(leaf)}. Make it an array with np.array")
     return value_leaves(structure)
 
@@ -100,8 +99,7 @@ def values_in(structure: Any, what: str) -> list[Any]:
 def with_values(structure: Any, values: Iterable[Any]) -> Any:
     """A copy of the tree with these values in place of its own, in order."""
     rest = iter(values)
-    made = tree.map_leaves(lambda leaf: next(rest) if is_value(leaf) else leaf, structure)
-    return made if active.get() is None else adopt(made)
+    return map_leaves(lambda leaf: next(rest) if is_value(leaf) else leaf, structure)
 
 
 def with_items(items: Sequence[Any], positions: Iterable[int], new: Iterable[Any]) -> list[Any]:
@@ -120,9 +118,9 @@ def type_of(value: Any) -> Type:
 
 def fresh(operand: Operand, array: bool = False) -> Any:
     """A traced value that shares no memory. With no axes it is a scalar, unless `array`."""
-    for size in operand.shape:
+    for size in operand.shape:  # The operand exists, so none of its sizes is negative.
         current().facts.assume_extent(size)
-    return new_array(operand) if array else wrap(operand)
+    return new_array(operand) if array else core.wrap(operand)
 
 
 def matched(first: Any, second: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -157,7 +155,8 @@ def conformed(value: Any, type: Type, what: str, exact: bool = False) -> Operand
     if not is_value(value):
         raise TypeError(f"{what} must be a number or an array, not {describe(value)}")
     fits = np.can_cast(dtype(value), type.dtype, "same_kind")
-    if not fits or (exact and not is_weak(value) and dtype(value) != type.dtype):
+    # Python's own numbers adapt to any dtype of their kind, even where it must be exact.
+    if not fits or (exact and not core.is_weak(value) and dtype(value) != type.dtype):
         raise TypeError(f"{what} must have the dtype {type.dtype}, not {dtype(value)}")
     require_shape(value, type.shape, what, ValueError)
     return ops.cast(current(), as_operand(value, type.dtype), type.shape)

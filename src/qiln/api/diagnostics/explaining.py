@@ -81,6 +81,7 @@ def _remarks(traced: Traced, executable: Executable) -> Iterator[tuple[Location,
 
 def explained(traced: Traced, executable: Executable, cause: str | None) -> Explanation:
     """`cause` says why the variants before this one did not fit the call."""
+    # The inner dicts keep the remarks in order and drop repeats.
     remarks: dict[Location, dict[str, None]] = defaultdict(dict)
     for location, remark in _remarks(traced, executable):
         remarks[location][remark] = None
@@ -92,8 +93,7 @@ def explained(traced: Traced, executable: Executable, cause: str | None) -> Expl
         if location.file != file:
             file = location.file
             lines += ["", file]
-        lines.append(
-            f"{location.line:5}  {linecache.getline(location.file, location.line).strip()}"
-        )
+        source = linecache.getline(location.file, location.line).strip()
+        lines.append(f"{location.line:5}  {source}")
         lines += [f"         - {remark}" for remark in remarks[location]]
     return Explanation("\n".join(lines))

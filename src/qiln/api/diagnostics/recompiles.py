@@ -35,6 +35,7 @@ def warn_if_many(name: str, compiles: int, cause: str | None) -> None:
 def reason(old: Traced, new: Traced) -> str:
     if old.arity != new.arity:
         return f"it was called with {_call(*new.arity)}, and before with {_call(*old.arity)}"
+    # Each PASS step gives the program its next parameter.
     shapes = [iter(param.shape for param in each.program.body.params) for each in (old, new)]
     for before, now, name in zip(old.steps, new.steps, new.subjects, strict=False):
         if before.action == now.action == Action.PASS:

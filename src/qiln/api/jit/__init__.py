@@ -1,6 +1,5 @@
 """`jit` and `capture`: from a call to a trace, through the passes, to machine code."""
 
-from qiln.api.core import *
 from qiln.api.jit.compiled import Compiled, jit
 from qiln.api.jit.compiling import trace_afresh
 from qiln.api.jit.dumps import as_mlir

@@ -82,11 +82,13 @@ class Compiled(Dispatcher, Generic[P, R], kind="jit"):
 
     def _restore(self, *held: Any, **settings: Any) -> None:
         function, seeds, pipelines, attributes = held
+        # `jit` turns the stored settings back into options, with all its checks.
         like = jit(function, seed=seeds, pipelines=pipelines, **settings)
         Compiled.__init__(self, function, like._signature, like._options, like._build_options)
         vars(self).update(attributes)
 
     def _arrived(self) -> None:
+        # With other pipelines or with dumps, a copy must do its own compiling.
         self._is_copy = self._build_options == DEFAULT_BUILD
 
     @property

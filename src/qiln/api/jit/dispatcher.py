@@ -138,6 +138,7 @@ class Dispatcher(Inlined, Portable):
             self._warn(variant)
             if variant.entry is None:
                 raise CompileError(NOT_NATIVE)
+            # This entry point has only the new variant, so a miss comes back here.
             result = runtime().entry_point([_unmatched, variant.entry])(*args, **kwargs)
             if result is not _unmatched:
                 return result

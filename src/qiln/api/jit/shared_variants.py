@@ -86,6 +86,7 @@ class CodeGraph:
         self.visit(arguments)
         # Describing a part appends the parts that it leads to, so this visits them all.
         key = tuple(map(self.described, self.parts))
+        # Taking the family out and putting it back makes it the most recently used.
         self.family = _families[key] = _families.pop(key, _Family(History(), []))
         for oldest in list(_families)[:-_MAX_FAMILIES]:
             del _families[oldest]

@@ -88,26 +88,23 @@ def _source(function: Any) -> str:
     return f"\n{Location(code.co_filename, code.co_firstlineno, code.co_name)}" if code else ""
 
 
-def _with_second_handles(operands: tuple[Any, ...]) -> tuple[list[Ref], tuple[Any, ...]]:
-    """The refs among the operands, and the operands with a second handle on each."""
-    refs = [leaf for leaf in tree.leaves(operands) if isinstance(leaf, Ref)]
-    if len(set(map(id, refs))) < len(refs):
-        raise ValueError("the same ref is passed to a branch more than once")
-    if not refs:
-        return refs, operands
-    for ref in refs:
-        require_not_passed(ref)
-    handles = tree.map_leaves(
-        lambda x: run(second_handle, x) if isinstance(x, Ref) else x, operands
-    )
-    return refs, handles if active.get() is None else adopt(handles)
+def _own_handle(leaf: Any) -> Any:
+    """A branch gets a second handle on each ref, so a use through a closure can be detected."""
+    if not isinstance(leaf, Ref):
+        return leaf
+    require_not_passed(leaf)
+    return run(second_handle, leaf)
 
 
 def _choose(
     name: str, choice: int | Operand, branches: dict[str, Function], operands: tuple[Any, ...]
 ) -> Any:
     """`choice` is the number of the branch, or in a trace the `branch` op's operand."""
-    refs, operands = _with_second_handles(operands)
+    refs = [leaf for leaf in tree.leaves(operands) if isinstance(leaf, Ref)]
+    if len(set(map(id, refs))) < len(refs):
+        raise ValueError("the same ref is passed to a branch more than once")
+    if refs:
+        operands = core.map_leaves(_own_handle, operands)
     results: dict[str, Any] = {}
 
     def arm(label: str) -> Any:
@@ -141,12 +138,11 @@ def _operands(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
     return operands if operand is _NO_OPERAND else (operand,)
 
 
-def _scalar(value: Any, what: str, kinds: str, words: str) -> None:
-    if not is_value(value) or rank(value):
-        found = (
-            f"has shape {core.shape_text(value)}" if is_value(value) else f"is {describe(value)}"
-        )
-        raise TypeError(f"{what} must be a scalar, but {found}")
+def _require_scalar(value: Any, what: str, kinds: str, words: str) -> None:
+    if not is_value(value):
+        raise TypeError(f"{what} must be a scalar, but is {describe(value)}")
+    if rank(value):
+        raise TypeError(f"{what} must be a scalar, but has shape {core.shape_text(value)}")
     if dtype(value).kind not in kinds:
         raise TypeError(f"{what} must be {words}, not {dtype(value)}")
 
@@ -173,7 +169,7 @@ def cond(
     _require_callables("cond", branches)
     operands = _operands(operands, operand)
     pred = conversions.truth(as_arrays(unified(pred)))
-    _scalar(pred, "the predicate of cond", "biuf", "a boolean or a real number")
+    _require_scalar(pred, "the predicate of cond", "biuf", "a boolean or a real number")
     choice = int(not pred) if active.get() is None else as_operand(pred, BOOL)
     return _choose("cond", choice, branches, operands)
 
@@ -195,7 +191,7 @@ def switch(
     _require_callables("switch", named)
     operands = _operands(operands, operand)
     index = conversions.index(as_arrays(unified(index)))
-    _scalar(index, "the index of switch", "iu", "an integer")
+    _require_scalar(index, "the index of switch", "iu", "an integer")
     if not named:
         raise ValueError("switch needs branches, but their sequence is empty")
     if active.get() is None:

@@ -25,7 +25,7 @@ from qiln.api.lax.misuse import misuse, reporting
 from qiln.api.lax.stacking import Stacking, row_of
 from qiln.ir import Failure, Size, tree
 from qiln.numpy.base import new_shape, require_equal
-from qiln.trace.calls import Direct, adopt, aware
+from qiln.trace.calls import Direct, aware
 from qiln.trace.control import describe
 from qiln.trace.core import active, current, is_weak
 from qiln.trace.interpreter import explicit
@@ -70,7 +70,7 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
 
     def holds(carry: Any) -> Any:
         going = conversions.truth(as_arrays(run(cond_fun, carry)))
-        if not is_value(going) or rank(going) or dtype(going).kind != "b":
+        if not core.is_scalar(going) or dtype(going).kind != "b":
             misuse(TypeError(f"cond_fun must return a boolean scalar, not {type_text(going)}"))
         return going
 
@@ -106,7 +106,7 @@ def fori_loop(
     _require_callable("fori_loop", body_fun)
     lower, upper = map(conversions.index, as_arrays((lower, upper)))
     for bound in (lower, upper):
-        if not is_value(bound) or rank(bound) or dtype(bound).kind not in "iu":
+        if not core.is_scalar(bound) or dtype(bound).kind not in "iu":
             raise TypeError(f"the bounds of fori_loop must be integers, not {type_text(bound)}")
 
     def step(i: Any, carry: Any) -> Any:
@@ -175,6 +175,7 @@ def scan(
 
 
 def _stacked(values: Any) -> Any:
+    # Python's own numbers go in as values, so that they adapt to the dtypes of the others.
     kinds = {value if is_weak(value) else value.dtype for value in values}
     return np.array(values, np.result_type(*kinds))
 
@@ -204,4 +205,4 @@ def _traced_scan(
             return rearranged(y, 0, order)
         return y[::order] if is_value(y) else y
 
-    return unified(read(carry)), adopt(tree.map_leaves(in_order, ys))
+    return unified(read(carry)), core.map_leaves(in_order, ys)

@@ -61,5 +61,5 @@ def new_ref(init_val: Any) -> Ref:
 
 
 def second_handle(ref: Ref) -> Ref:
-    """Another ref on the same cell. A branch gets this, so a closure's use can be detected."""
+    """Another ref on the same cell."""
     return Ref(ref._value)

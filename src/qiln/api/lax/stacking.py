@@ -86,7 +86,7 @@ class Stacking(flow.Loop):
         # The body needs a value that depends on the counter, so it is traced for each iteration.
         error = trace.plan.unrolled[self.key]
         count = int(trace[Provenance].concrete(ops.size(trace, self.count), error))
-        if count <= 0:
+        if count <= 0:  # With no iteration, nothing shows the types of the results.
             raise error
         if count > trace.options.limits.unroll:
             raise trace.stack.too_many_iterations(error, trace.location)

@@ -79,6 +79,7 @@ class _Probe(pickle.Pickler):
         pass
 
     def reducer_override(self, value: Any) -> Any:
+        is_by_name = isinstance(value, FunctionType | type | ModuleType)
         if _is_in_main(value):
             self.classes[value] = None
         elif isinstance(value, Restorable):
@@ -86,9 +87,7 @@ class _Probe(pickle.Pickler):
             self.meets_root |= value is self.root
         elif isinstance(value, type) and value.__module__ == "builtins":
             return NotImplemented
-        elif _is_qilns(value) or (
-            isinstance(value, FunctionType | type | ModuleType) and not is_importable(value)
-        ):
+        elif _is_qilns(value) or (is_by_name and not is_importable(value)):
             self.fails = True
         else:
             return NotImplemented

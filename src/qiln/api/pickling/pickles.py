@@ -56,11 +56,12 @@ def _unpickle(version: int, kind: str, *fields: Any) -> Any:
             f"this pickle has format {version}, and this qiln reads formats up to {VERSION}. "
             "Install the release of qiln that wrote it, or a later one"
         )
-    if kind not in _MAKERS:
+    if kind not in _MAKERS:  # The other kinds are registered when this module is imported.
         import_module("qiln.api.pickling.by_value")
     return _MAKERS[kind](*fields)
 
 
+# Pickles name it as `qiln._unpickle`, so this file can move.
 _unpickle.__module__ = "qiln"
 
 

@@ -95,6 +95,7 @@ def vectorized(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str,
     args, kwargs = list(map(unified, args)), {name: unified(v) for name, v in kwargs.items()}
     given = {"args": tuple(args), "kwargs": dict(kwargs)}
     found = mapped_axes(axes, args, kwargs)
+    # The arrays to map, by their paths, each with the batch as its first axis.
     mapped = {name: np.moveaxis(v, axis, 0) for name, axis, v in found if axis is not None}
     count = _batch_size(list(mapped.items()), axes.axis_size)
 
@@ -113,6 +114,7 @@ def vectorized(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str,
         return call(function, *(element(part, name, counter) for name, part in given.items()))
 
     loop = Stacking(count, body, {}, batched=True)
+    # Each result has the batch as its first axis. Move that to where `out_axes` wants it.
     result, varies, moved = loop.stacked(), iter(loop.varies), {}
     for path, axis, value in in_order(axes.out_axes, result, "out_axes"):
         if isinstance(value, Object):

@@ -159,6 +159,7 @@ class Sweep(Interpreted):
                 f"this function changes {traced.changed[0]}, and on an executor it would change a "
                 "copy. Return the new value. For random numbers, call np.random.default_rng inside"
             )
+        # With no seeded generator in the function, each call gets fresh entropy.
         sources = [*traced.seeds, *_seeds_of(function)]
         drawn = b"".join(source.bytes(_SEED_BYTES) for source in sources)
         return int.from_bytes(drawn or os.urandom(_SEED_BYTES))

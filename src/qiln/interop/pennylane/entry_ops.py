@@ -16,7 +16,7 @@ from qiln.api import autodiff
 from qiln.api.control import Cond
 from qiln.api.core import is_value, rank, with_items
 from qiln.interop.pennylane import core
-from qiln.interop.pennylane.core import given, received, session
+from qiln.interop.pennylane.core import from_pennylane, session, to_pennylane
 from qiln.ir import tree
 from qiln.quantum import Applied
 from qiln.trace.calls import Direct, Handle, call
@@ -39,8 +39,8 @@ def _traced(function: Function) -> Function:
 
 def _pennylanes(function: Any, *args: Any, compares_wires: bool = True, **kwargs: Any) -> Any:
     """Call PennyLane's own version, which acts as if no compiler were active."""
-    args, kwargs = given((args, kwargs))
-    return received(session().run(lambda: function(*args, **kwargs), compares_wires))
+    args, kwargs = to_pennylane((args, kwargs))
+    return from_pennylane(session().run(lambda: function(*args, **kwargs), compares_wires))
 
 
 def _dequeue(values: Any) -> None:
@@ -68,7 +68,7 @@ def _loop(bounds: Any, condition: Function | None, resizes: Any) -> Function:
         def loop(*initial: Any) -> Any:
             session().settle()
             step = body if initial else _without_operators(body)
-            carries = explicit.loop(bounds, condition, step, received(initial), bool(resizes))
+            carries = explicit.loop(bounds, condition, step, from_pennylane(initial), bool(resizes))
             return carries[0] if len(carries) == 1 else carries or None
 
         return _traced(loop)
@@ -93,6 +93,7 @@ class _Cond(Cond):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         _dequeue((args, kwargs))
         is_known = not any(isinstance(predicate, Tracer) for predicate, _ in self._cases)
+        # Branches that are joined at run time must agree in their results, so gates are dropped.
         wrap = (lambda body: body) if is_known else _without_operators
         cases = [(predicate, wrap(body)) for predicate, body in self._cases]
         gates = session().queue.gates if session().streams and not is_known else None
@@ -112,8 +113,9 @@ def cond(
     false_fn: Function | None = None,
     elifs: Sequence[Any] = (),
 ) -> Any:
-    if isinstance(condition, qml.ops.MeasurementValue):
+    if isinstance(condition, qml.ops.MeasurementValue):  # A tape is being recorded.
         return _pennylanes(qml.cond, condition, true_fn, false_fn, elifs)
+    # One pair of a predicate and a body may stand alone.
     pairs = [elifs] if len(elifs) == 2 and callable(elifs[1]) else elifs
 
     def decorate(body: Function) -> Any:
@@ -129,7 +131,7 @@ def _labels(wires: Any) -> Any:
 
 def measure(wires: Any, reset: bool = False, postselect: Any = None) -> Any:
     state = session()
-    if not state.streams:
+    if not state.streams:  # On a tape, the outcome is symbolic.
         return _pennylanes(qml.measure, wires, reset=reset, postselect=postselect)
     state.settle()
     return state.queue.gates.collapse(_labels(wires), reset, postselect)
@@ -181,6 +183,7 @@ def _positions(argnums: Any, args: Sequence[Any]) -> int | tuple[int, ...]:
         return tuple(argnums) if isinstance(argnums, Sequence) else argnums
     if not session().has_tensors:
         return 0
+    # A flag of None means that the value is computed, so it may or may not be trainable.
     flags = list(map(core.requires_grad, args))
     found = tuple(k for k, flag in enumerate(flags) if flag is not False)
     is_frozen = bool(args) and core.is_tensor(args[0])
@@ -206,7 +209,7 @@ def _derivative(transformation: Any, function: Any, argnums: Any, method: Any, h
     _require_exact(method, h)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        return transformation(function, _positions(argnums, args))(*received(args), **kwargs)
+        return transformation(function, _positions(argnums, args))(*from_pennylane(args), **kwargs)
 
     return _traced(run)
 

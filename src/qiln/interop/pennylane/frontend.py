@@ -20,30 +20,10 @@ import pennylane as qml
 from qiln.api.core import assigned
 from qiln.interop.pennylane import core, entry_ops
 from qiln.interop.pennylane.circuits import NATIVE, qnode_calls
-from qiln.interop.pennylane.core import (
-    admitted,
-    autoray_arrays,
-    given,
-    internals,
-    received,
-    session,
-)
-from qiln.ir import Action, CompileError, tree
+from qiln.interop.pennylane.core import autoray_arrays, internals, marshalling, session
+from qiln.ir import CompileError, tree
 from qiln.trace.calls import call, watching
-from qiln.trace.core import (
-    Array,
-    Axes,
-    Provenance,
-    Scalar,
-    Source,
-    Tracer,
-    current,
-    dtype_of,
-    faults,
-    is_number,
-    is_user_class,
-    is_user_function,
-)
+from qiln.trace.core import Array, Provenance, Tracer, current, is_user_class, is_user_function
 from qiln.trace.outside import Outside
 from qiln.trace.values import Objects, born
 
@@ -73,40 +53,20 @@ def _refuse_write() -> NoReturn:
     )
 
 
-def _as_array(value: Any) -> Any:
-    """Make a list of run-time floats an array, since PennyLane would hand it to real NumPy."""
-    leaves = list(tree.leaves(value)) if isinstance(value, list | tuple) else []
-    if all(is_number(leaf) or isinstance(leaf, Array) for leaf in leaves) and any(
-        isinstance(leaf, Tracer) and dtype_of(leaf).kind in "fc" for leaf in leaves
-    ):
-        return call(np.asarray, [value], {})
-    return value
-
-
 class Frontend(core.Session):
     """The `Plugin` that the tracer asks about everything of PennyLane's."""
 
+    admit = staticmethod(core.admit_object)
+
     def close(self) -> None:
         internals.restore()
-
-    def admit(self, source: Source, dynamic: bool | None, axes: Axes) -> Any:
-        value = source.value
-        if isinstance(value, qml.numpy.tensor):
-            return autoray_arrays.admit_tensor(source, dynamic, axes)
-        if type(value).__module__.startswith("autograd.") and not callable(value):
-            self.trace.refuse(
-                f"Autograd cannot follow {source.name} into compiled code. Compile the derivative, "
-                "as in qjit(grad(cost)), and give that to an optimizer as grad_fn"
-            )
-        self.trace[Outside].step(Action.IS, source, value)
-        core.guard_contents(source)
-        return value
 
     def get_attribute(self, value: Any, name: str) -> Any:
         if isinstance(value, Tracer):
             return autoray_arrays.tensor_attribute(value, name)
         if isinstance(value, _DERIVATIVES) and name == "forward":
             self.trace.refuse("a compiled gradient keeps no forward value. Use value_and_grad")
+        # A property of a user's subclass is the user's code, so it is traced.
         member = inspect.getattr_static(value, name, None)
         getter = member.fget if isinstance(member, property) else None
         if is_user_function(getter) and not isinstance(value, type):
@@ -116,7 +76,7 @@ class Frontend(core.Session):
             is_stored = name in getattr(value, "__dict__", ()) and not internals.is_autoray(value)
             if is_stored:
                 return self.trace[Outside].attribute(value, name).get()
-        return received(self.run(lambda: getattr(value, name)))
+        return core.from_pennylane(self.run(lambda: getattr(value, name)))
 
     def set_attribute(self, value: Any, name: str, new: Any) -> None:
         """Allowed only on an object that this trace has made and not yet applied."""
@@ -130,17 +90,17 @@ class Frontend(core.Session):
         if id(value) not in trace[Objects].births or is_applied:
             raise error
         trace[Provenance].happens_once(trace[Objects].births[id(value)][1], error)
-        setattr(value, name, given(new))
+        setattr(value, name, core.to_pennylane(new))
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         owner = function.__self__ if isinstance(function, MethodType) else None
         if isinstance(function, qml.QNode):
             self.settle()
             return qnode_calls.Call(function, args, kwargs).result()
-        if isinstance(function, _DERIVATIVES):
+        if isinstance(function, _DERIVATIVES):  # It was made outside the trace.
             inner, options = internals.derivative_options(function)
             ours = getattr(entry_ops, type(function).__name__)
-            return ours(admitted(inner, "function"), **options)(*args, **kwargs)
+            return ours(core.admitted(inner, "function"), **options)(*args, **kwargs)
         if found := internals.control_flow(function):
             return _control_flow(function, *found)(*args, **kwargs)
         if isinstance(function, FunctionType | type) and function in _REPLACED:
@@ -194,16 +154,16 @@ class Frontend(core.Session):
         values, queued = [*args, *kwargs.values()], self.queued
         makes = owner if getattr(function, "__name__", "") == "__init__" else function
         if issubclass(makes if isinstance(makes, type) else type(makes), qml.operation.Operator):
-            args, kwargs = list(map(_as_array, args)), {k: _as_array(v) for k, v in kwargs.items()}
-        if function is qml.math.set_index:
+            args = list(map(marshalling.as_parameter, args))
+            kwargs = {name: marshalling.as_parameter(value) for name, value in kwargs.items()}
+        if function is qml.math.set_index:  # It writes in place, and returns its array.
             return call(operator.setitem, args, {}) or args[0]
-        args, kwargs = given((tuple(args), kwargs))
+        args, kwargs = core.to_pennylane((tuple(args), kwargs))
         compares = not (isinstance(function, FunctionType | type) and function in _ONLY_HOLD_WIRES)
-        function = (
-            core.with_guarded_cells(function) if isinstance(function, FunctionType) else function
-        )
-        if isinstance(owner, qml.QNode):
-            function = MethodType(function.__func__, given(owner))
+        if isinstance(function, FunctionType):
+            function = marshalling.with_guarded_cells(function)
+        if isinstance(owner, qml.QNode):  # The method may call the QNode's function.
+            function = MethodType(function.__func__, core.to_pennylane(owner))
         with watching([each for each in (owner, *values) if not isinstance(each, _VALUES)]):
             try:
                 result = self.run(lambda: function(*args, **kwargs), compares)
@@ -216,7 +176,7 @@ class Frontend(core.Session):
                 if isinstance(value, Array) and value.storage.sealed is None:
                     value.storage.sealed = _refuse_write
                     self.sealed.append(value.storage)
-        return received(result)
+        return core.from_pennylane(result)
 
     def _retry_with_real_values(self, values: Sequence[Any], error: Exception) -> None:
         """PennyLane may have failed only because it got a traced value and not a real one."""
@@ -225,33 +185,17 @@ class Frontend(core.Session):
             if isinstance(value, Tracer) and value.weak and value.dtype.kind in "bi":
                 with suppress(CompileError):
                     value.concrete("PennyLane")
-        if _blames_tracers(error):
+        if marshalling.blames_tracers(error):
             self.trace.leave_to_plugin("PennyLane needs real arrays or tensors here")
-
-
-def _blames_tracers(error: Exception) -> bool:
-    """Whether PennyLane may have raised this because it got a stand-in, and not a real value.
-
-    PennyLane raises the same types for that as for a mistake of the user's, in hundreds of checks.
-    What tells them apart is whether the function that made the check was holding a stand-in.
-    """
-    variables = faults.variables_at(error)
-    kind: type = Tracer
-    if isinstance(error, ValueError):
-        # It takes a traced array for NumPy's, which some of its functions cannot differentiate.
-        if isinstance(interface := variables.get("interface"), str) and interface == "numpy":
-            return True
-        kind = Scalar  # A traced array has its true shape, so a complaint about one is right.
-    return any(issubclass(type(value), kind) for value in variables.values())
 
 
 def _control_flow(made: Any, maker: str, *names: str) -> Any:
     """qiln's version of a loop or a branch that PennyLane made outside the trace."""
     outside = current()[Outside]
-    *parts, last = (
-        outside.attribute(made, n).get() if outside.holds(made) else admitted(getattr(made, n), n)
-        for n in names
-    )
+    if outside.holds(made):
+        *parts, last = (outside.attribute(made, name).get() for name in names)
+    else:
+        *parts, last = (core.admitted(getattr(made, name), name) for name in names)
     if maker != "cond":
         return getattr(entry_ops, maker)(*parts)(last)
     (predicate, body), *others = zip(*parts, strict=True)
@@ -285,7 +229,7 @@ def _outcome_truth(plain: Any, outcome: Any) -> Any:
 
 
 def _call_compiled(_: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return core.called_back(partial(call, function), args, kwargs)
+    return marshalling.called_back(partial(call, function), args, kwargs)
 
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {

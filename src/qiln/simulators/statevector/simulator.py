@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln.api.jit import fresh
+from qiln.api.core import fresh
 from qiln.api.lax import run as call_with
 from qiln.ir import FLOAT64, INT64, Builder, Operand, Region, Size, Type, named, size_of
 from qiln.simulators import GateQueue, Simulator, State

@@ -18,7 +18,7 @@ from qiln.api.core import Span, dtype, rank
 from qiln.interop.pennylane import core
 from qiln.interop.pennylane.circuits import excitations, pauli_words
 from qiln.interop.pennylane.circuits.pauli_words import matrix_of, number, real, traced_call, users
-from qiln.interop.pennylane.core import received, session, wires_of
+from qiln.interop.pennylane.core import from_pennylane, session, wires_of
 from qiln.ops import GATES, Check
 from qiln.quantum import OPERATIONS, Run, adjoint, array, ctrl, measure, rotate_by_terms
 from qiln.trace.calls import Direct, call
@@ -78,7 +78,7 @@ class Gates:
 
     def gate(self, name: str, *args: Any, wires: list[Any], **options: Any) -> None:
         self.used += wires
-        OPERATIONS[name](*received(args), wires=wires, **options)
+        OPERATIONS[name](*from_pennylane(args), wires=wires, **options)
 
     def apply(self, op: Any) -> None:
         kind = type(op)
@@ -119,7 +119,7 @@ class Gates:
         self.decompose(op)
 
     def matrix(self, op: Any) -> None:
-        matrix = array(received(matrix_of(op)))
+        matrix = array(from_pennylane(matrix_of(op)))
         if not isinstance(matrix, Tracer) and not _is_unitary(matrix):
             self.not_unitary(op)
         self.gate("QubitUnitary", matrix, wires=wires_of(op), unitary_check=holds_tracer(matrix))
@@ -175,6 +175,7 @@ class Gates:
         explicit.loop((0, count, 1), None, Direct(once), (), False)
 
     def power(self, op: Any) -> None:
+        # An integer power is a loop. Any other needs the matrix or a decomposition.
         z = number(op.z)
         if not isinstance(z, Tracer) and np.isreal(z) and float(np.real(z)).is_integer():
             z = int(np.real(z))
@@ -212,7 +213,7 @@ class Gates:
                 else:
                     self.gate("GlobalPhase", angle, wires=[])
             return
-        matrix = array(received(matrix_of(op.base)))
+        matrix = array(from_pennylane(matrix_of(op.base)))
         if isinstance(matrix, Tracer) or not np.allclose(matrix, matrix.conj().T):
             # Only the product needs to be Hermitian. Its defect, made imaginary, must vanish.
             matrix, factor = factor * matrix, 1
@@ -223,6 +224,7 @@ class Gates:
                 unitary = call(core.matrices.expm, [np.multiply(-1j, matrix)], {})
                 self.gate("QubitUnitary", unitary, wires=wires)
             return
+        # Into the eigenbasis, where the exponential is diagonal, and back.
         values, vectors = np.linalg.eigh(matrix)
         self.gate("QubitUnitary", vectors.conj().T, wires=wires)
         phases = np.exp(-1j * self.real_for_gate(factor) * values)

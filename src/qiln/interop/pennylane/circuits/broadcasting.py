@@ -10,7 +10,7 @@ import pennylane as qml
 
 from qiln.api.lax import Stacking, row_of
 from qiln.interop.pennylane.circuits.applying import batched, decomposition_of
-from qiln.interop.pennylane.core import received, session
+from qiln.interop.pennylane.core import from_pennylane, session
 from qiln.ir import Failure, Size
 from qiln.numpy.base import require_equal
 from qiln.trace.core import holds_tracer
@@ -47,7 +47,7 @@ def broadcast(operations: Sequence[Any], run: Callable[[Sequence[Any]], Any]) ->
         flags = list(map(batched, operations))
     # The batched parameters, by the number of the operator and that of the parameter.
     arrays = {
-        (k, j): received(op.data[j])
+        (k, j): from_pennylane(op.data[j])
         for k, op in enumerate(operations)
         for j, flag in enumerate(flags[k])
         if flag

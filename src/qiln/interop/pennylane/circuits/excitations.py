@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pennylane as qml
 
-from qiln.interop.pennylane.core import received
+from qiln.interop.pennylane.core import from_pennylane
 from qiln.quantum import PauliSum, array, sum_of_words
 
 KINDS = (qml.UCCSD, qml.FermionicSingleExcitation, qml.FermionicDoubleExcitation)
@@ -41,6 +41,7 @@ def _excitations(op: Any) -> list[tuple[int, Sequence[Sequence[Any]]]]:
     if type(op) is qml.FermionicDoubleExcitation:
         return [(0, [options["wires1"], options["wires2"]])]
     singles, doubles = options["s_wires"], options["d_wires"]
+    # The doubles are applied first, but their weights come after those of the singles.
     layer = [*enumerate(doubles, len(singles)), *((k, [each]) for k, each in enumerate(singles))]
     return [(r * len(layer) + k, each) for r in range(options["n_repeats"]) for k, each in layer]
 
@@ -54,5 +55,5 @@ def generators(op: Any) -> PauliSum:
             raise ValueError(f"an excitation needs ranges of two or more different wires: {ranges}")
         rows += [(place, *each) for each in _words(ranges)]
     places, factors, words = zip(*rows, strict=True)
-    weights = np.ravel(array(received(op.data[0])))
+    weights = np.ravel(array(from_pennylane(op.data[0])))
     return sum_of_words(np.take(weights, np.array(places)) * np.array(factors), words)

@@ -12,10 +12,10 @@ import pennylane as qml
 from pennylane import measurements as theirs
 
 from qiln import quantum
-from qiln.api.jit import dtype
+from qiln.api.core import dtype
 from qiln.interop.pennylane.circuits.applying import Gates, batched
 from qiln.interop.pennylane.circuits.pauli_words import matrix_of, observable, real
-from qiln.interop.pennylane.core import entropy, internals, received, session, wires_of
+from qiln.interop.pennylane.core import entropy, from_pennylane, internals, session, wires_of
 from qiln.ir import BOOL, Effect, Var
 from qiln.ops import FinalKind
 from qiln.quantum import PauliSum, array, length, summed
@@ -75,7 +75,7 @@ def _estimated_apart(op: Any, is_alone: bool) -> list[Any]:
     is_fixed = not holds_tracer([*op.data, *wires_of(op)]) and len(op.wires) <= _MOST_DIAGONALISED
     if is_spread or not is_fixed or isinstance(op, qml.Projector) or len(words or ()) == 1:
         return [observable(op)]
-    matrix = array(received(matrix_of(op)))
+    matrix = array(from_pennylane(matrix_of(op)))
     return [quantum.Hermitian((matrix + matrix.conj().T) / 2, wires_of(op))]
 
 
@@ -115,7 +115,7 @@ def _statistic(gates: Gates, measurement: Any, is_sampled: bool, is_alone: bool)
             parts = tuple(map(quantum.expval, _estimated_apart(measurement.obs, is_alone)))
             return Request(parts, partial(reduce, operator.add))
     elif (values := measurement.eigvals()) is not None:
-        options["op"] = quantum.Hermitian(np.diag(received(values)), wires_of(measurement))
+        options["op"] = quantum.Hermitian(np.diag(from_pennylane(values)), wires_of(measurement))
     else:
         options["wires"] = wires_of(measurement)
     made = quantum.measurements.request(kind, **options)

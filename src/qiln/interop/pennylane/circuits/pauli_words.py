@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pennylane as qml
 
-from qiln.api.jit import dtype, rank
-from qiln.interop.pennylane.core import given, has_run_time_wires, received, wires_of
+from qiln.api.core import dtype, rank
+from qiln.interop.pennylane.core import from_pennylane, has_run_time_wires, to_pennylane, wires_of
 from qiln.quantum import array, insist, observables
 from qiln.trace.calls import call
 from qiln.trace.core import Tracer, current, is_user_function
@@ -40,7 +40,7 @@ def users(op: Any, method: str) -> Any:
 
 
 def traced_call(function: Any, *args: Any, **kwargs: Any) -> Any:
-    return given(call(function, received(args), received(kwargs)))
+    return to_pennylane(call(function, from_pennylane(args), from_pennylane(kwargs)))
 
 
 def matrix_of(op: Any) -> Any:
@@ -78,5 +78,5 @@ def observable(op: Any) -> Any:
     if kind is qml.Identity:
         return observables.word("I", 0)
     if isinstance(op, qml.Projector):
-        return observables.Projector(received(op.data[0]), wires)
-    return observables.Hermitian(array(received(matrix_of(op))), wires)
+        return observables.Projector(from_pennylane(op.data[0]), wires)
+    return observables.Hermitian(array(from_pennylane(matrix_of(op))), wires)

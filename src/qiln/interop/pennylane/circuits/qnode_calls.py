@@ -24,7 +24,7 @@ from qiln.interop.pennylane.circuits import applying, broadcasting, tape_transfo
 from qiln.interop.pennylane.circuits import final_measurements as finals
 from qiln.interop.pennylane.circuits.final_measurements import Request, rotates, takes_all_wires
 from qiln.interop.pennylane.circuits.stream import Circuit, has_standard_wires
-from qiln.interop.pennylane.core import Changes, given, internals, received, session
+from qiln.interop.pennylane.core import Changes, from_pennylane, internals, session, to_pennylane
 from qiln.ir import CompileError, tree
 from qiln.quantum import NULL, SIMULATORS, changed, this_run
 from qiln.trace.calls import Direct, adopt, call
@@ -54,7 +54,7 @@ class _Mode(Enum):
 class _CallPlan:
     """What earlier traces of this call have shown."""
 
-    way: _Mode = _Mode.STREAM
+    mode: _Mode = _Mode.STREAM
     needs_tape: bool = False
     has_no_tape: bool = False
     """Recording a tape has been tried, and has failed."""
@@ -78,13 +78,13 @@ def make_device(name: Any, *args: Any, **kwargs: Any) -> Any:
     if name not in (*SIMULATORS, NULL):
         refuse_device(repr(name))
     seed = kwargs.pop("seed", None)
-    args, kwargs = given((args, kwargs))
+    args, kwargs = to_pennylane((args, kwargs))
     if args:
         kwargs["wires"], args = args[0], args[1:]
     if isinstance(wires := kwargs.get("wires"), Tracer):
         kwargs["wires"] = wires.concrete("the wires of a device")
     options = {} if name == NULL else {"seed": None}
-    device = received(session().run(lambda: qml.device(name, *args, **kwargs, **options)))
+    device = from_pennylane(session().run(lambda: qml.device(name, *args, **kwargs, **options)))
     current().plan[_DeviceSeeds][id(device)] = quantum.device(name, seed=seed).seeds
     return device
 
@@ -124,6 +124,7 @@ class Call:
         self.diff_method = qnode.diff_method
         self.is_repeated = False
         """Whether the runs of the circuit have effects that could not be taken back."""
+        # The key is the same in each attempt, though a function made in the trace is not.
         code = getattr(function, "node", getattr(function, "__code__", self.name))
         key = code, self.trace.location, self.trace.stack.path
         self.learnt = self.trace.plan[_Calls].setdefault(key, _CallPlan())
@@ -138,7 +139,8 @@ class Call:
             except core.NeedsListError as error:
                 self.leave_if_possible(error.args[0])
                 raise
-        if learnt.way is _Mode.TAPE:
+        # For a function with effects, try a tape first, then a rehearsal, and then neither.
+        if learnt.mode is _Mode.TAPE:
             if found := core.attempt(self.taped):
                 return found[0]
             learnt.has_no_tape = True
@@ -147,7 +149,7 @@ class Call:
             result = self.streamed()
         except applying.Broadcast:
             self.use_tape()
-        if learnt.way is _Mode.REHEARSAL and not core.rehearse(self.body):
+        if learnt.mode is _Mode.REHEARSAL and not core.rehearse(self.body):
             self.switch(_Mode.PYTHON)
         if self.is_repeated and not learnt.has_no_tape:
             self.switch(_Mode.TAPE)
@@ -167,10 +169,10 @@ class Call:
             if error.fallback_sites and not (options.exporting or options.watcher):
                 raise
 
-    def switch(self, way: _Mode) -> NoReturn:
+    def switch(self, mode: _Mode) -> NoReturn:
         """Start again, without the unrolling and specialising that a failed way has asked for."""
         learnt, plan = self.learnt, self.trace.plan
-        learnt.way, learnt.plan = way, learnt.plan or (plan.unrolled, plan.static)
+        learnt.mode, learnt.plan = mode, learnt.plan or (plan.unrolled, plan.static)
         plan.unrolled, plan.static = (each.copy() for each in learnt.plan)
         raise Retrace
 
@@ -179,11 +181,11 @@ class Call:
 
         `is_sure` says that the operand comes from outcomes. Only a tape can show that of a carry.
         """
-        if not is_sure and not self.learnt.has_no_tape and self.learnt.way is not _Mode.PYTHON:
+        if not is_sure and not self.learnt.has_no_tape and self.learnt.mode is not _Mode.PYTHON:
             self.switch(_Mode.TAPE)
-        if self.learnt.way is _Mode.STREAM:
+        if self.learnt.mode is _Mode.STREAM:
             self.switch(_Mode.REHEARSAL)
-        return self.learnt.way is _Mode.REHEARSAL and is_sure
+        return self.learnt.mode is _Mode.REHEARSAL and is_sure
 
     def use_tape(self) -> NoReturn:
         self.learnt.needs_tape = True
@@ -194,6 +196,7 @@ class Call:
         method, options = self.diff_method, self.qnode.gradient_kwargs
         if method is None or not self.trace.derivatives.count:
             return method and "best"
+        # qiln's QNode raises the error for a method that cannot take shots.
         if method in _EXACT_METHODS or str(method).endswith("hadamard"):
             return method if shots is not None and method in ("backprop", "adjoint") else "best"
         is_fine = options.keys() <= {"h", "strategy", "approx_order"}
@@ -271,16 +274,16 @@ class Call:
 
     def limit_effects(self, applied: applying.Gates, changes: Changes, outer: Scope) -> None:
         """Check the effects of the function, just traced in a circuit that may run many times."""
-        way, written = self.learnt.way, changes.written() - applied.bookkeeping
-        if way is _Mode.PYTHON or (way is _Mode.STREAM and not applied.measures):
+        mode, written = self.learnt.mode, changes.written() - applied.bookkeeping
+        if mode is _Mode.PYTHON or (mode is _Mode.STREAM and not applied.measures):
             return
         if changes.scope is outer:
             # No loop is around it, so what it writes cannot be told from what it has made.
             runs_again = self.shots.total_shots not in (None, 1)
-            if way is _Mode.STREAM and runs_again:
+            if mode is _Mode.STREAM and runs_again:
                 self.switch(_Mode.TAPE)
-            self.is_repeated = way is _Mode.REHEARSAL
-        elif way is _Mode.REHEARSAL:
+            self.is_repeated = mode is _Mode.REHEARSAL
+        elif mode is _Mode.REHEARSAL:
             is_undone = not applied.writes_in_cond and changes.take_back(written, applied.run)
             self.is_repeated |= not is_undone
         elif written or changes.calls:
@@ -298,7 +301,7 @@ class Call:
             )
         parameters = enumerate(tape.get_parameters(trainable_only=False))
         tape.trainable_params = [k for k, each in parameters if core.is_trained(each)]
-        return received(tape), returned
+        return from_pennylane(tape), returned
 
     def taped(self) -> Any:
         """Record the function on a tape, transform that, and run the tapes that result."""
@@ -311,6 +314,7 @@ class Call:
             result = tape_transforms.transformed(tape, steps, self.run)
         count = len(tape.measurements)
 
+        # A transform may change the number of results, and then they keep its structure.
         def shaped(result: Any) -> Any:
             parts = [result] if count == 1 else result
             fits = isinstance(parts, list | tuple) and len(parts) == count

@@ -81,7 +81,7 @@ class Circuit(Stream):
         try:
             applying.apply(self.gates, entry.item)
         except Exception as error:
-            entry.error = error
+            entry.error = error  # It is raised in `close`, if the operator is still queued.
             if getattr(error, "location", None) is None:
                 error.location = self.trace.location  # type: ignore[attr-defined]
             # Identity gates let `_left` see whether this code stays in the program. There are

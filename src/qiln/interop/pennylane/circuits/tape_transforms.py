@@ -9,7 +9,7 @@ import pennylane as qml
 
 from qiln.api.autodiff import jacfwd
 from qiln.api.core import rank
-from qiln.interop.pennylane.core import admitted, fubini_study, is_trained, received, session
+from qiln.interop.pennylane.core import admitted, from_pennylane, fubini_study, is_trained, session
 from qiln.ir import CompileError
 from qiln.trace.calls import Direct, call
 from qiln.trace.core import Tracer, current
@@ -120,7 +120,7 @@ def _with_values(tape: Any, name: str) -> Any:
         values = [found[k].concrete(name) for k in places]
     except CompileError:
         current().leave_to_plugin(f"{name} needs angles that are known only at run time")
-    return received(session().run(lambda: tape.bind_new_parameters(values, places)))
+    return from_pennylane(session().run(lambda: tape.bind_new_parameters(values, places)))
 
 
 def take_snapshots(tape: Any, found: dict[Any, Any], run: Run) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import pennylane as qml
 
 from qiln.api.autodiff import stop_gradient
-from qiln.interop.pennylane.core.marshalling import note_tensor, received
+from qiln.interop.pennylane.core.marshalling import from_pennylane, note_tensor
 from qiln.interop.pennylane.core.session import session
 from qiln.ir import Action, Operand, Var, tree
 from qiln.trace import core
@@ -131,6 +131,7 @@ def call_numpy(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     shares = any(getattr(each, "storage", None) is result.storage for each in args)
     if shares and trainable is not None and requires_grad(result) != trainable:
         result = result.copy()
+    # A view keeps its base's flag, and a result of traced values gets none of its own.
     elif shares or (trainable is None and holds_tracer(list(args))):
         return result
     return note_tensor(result, trainable is None or bool(trainable))
@@ -161,7 +162,7 @@ def array_function(original: Callable[..., Any], backend: str, name: str) -> Any
             return plain(*args, **kwargs)
         found = _OWN.get(name) or original("numpy", name)
         if name in _OWN or is_numerical(found):
-            args, kwargs = received((args, kwargs))
+            args, kwargs = from_pennylane((args, kwargs))
         return call(found, args, kwargs) if is_numerical(found) else found(*args, **kwargs)
 
     return function if callable(plain) else plain
@@ -174,7 +175,7 @@ def instead_of_scipy(function: Callable[..., Any]) -> Callable[..., Any]:
         if not holds_tracer(tensor):
             return plain(tensor, like, **options)
         with session().control(False):
-            return call(function, [call(np.asarray, [received(tensor)], {})], options)
+            return call(function, [call(np.asarray, [from_pennylane(tensor)], {})], options)
 
     return replacement
 
@@ -183,7 +184,7 @@ def set_index(plain: Any, array: Any, idx: Any, val: Any, like: Any = None) -> A
     """A plain array cannot hold a traced value, but PennyLane goes on with the one it gets back."""
     if not holds_tracer((array, idx, val)):
         return plain(array, idx, val, like)
-    array, idx, val = received((array, idx, val))
+    array, idx, val = from_pennylane((array, idx, val))
     array[idx] = val
     return array
 

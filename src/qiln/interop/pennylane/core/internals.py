@@ -106,7 +106,7 @@ def divert(replacements: Mapping[str, Callable[..., Any]]) -> None:
     """Each replacement gets the original, and then its arguments. Pair this with `restore`."""
     global _traces
     with _lock:
-        if not _traces:
+        if not _traces:  # Traces in several threads share one diversion.
             for kind in (Array, Scalar):
                 autoray.register_backend(kind, "numpy")
             for name, function in _targets().items():

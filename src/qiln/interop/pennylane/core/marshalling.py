@@ -50,10 +50,10 @@ class TracedFunction(Interpreted):
 def called_back(action: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
     """Run traced code for a caller that may be PennyLane."""
     if not session().has_control:
-        return action(received(args), received(kwargs))
+        return action(from_pennylane(args), from_pennylane(kwargs))
     with session().control(False):
-        result = action(received(args), received(kwargs))
-    return None if isinstance(result, Handle) else given(result)
+        result = action(from_pennylane(args), from_pennylane(kwargs))
+    return None if isinstance(result, Handle) else to_pennylane(result)
 
 
 def admitted(value: Any, name: str) -> Any:
@@ -63,7 +63,7 @@ def admitted(value: Any, name: str) -> Any:
         return value.__wrapped__
     is_traced = any(isinstance(leaf, RunTime) for leaf in tree.leaves(value))
     if is_traced or id(value) in trace[Objects].births:
-        return received(value)
+        return from_pennylane(value)
     outside = trace[Outside]
     return outside.admit(Source(value, outside.step(Action.CONSTANT, None, value), name))
 
@@ -84,7 +84,7 @@ def _rebuilt(value: Any, convert: Callable[[Any], Any]) -> Any:
     return tree.assemble(type(value), list(items), parts)
 
 
-def given(value: Any) -> Any:
+def to_pennylane(value: Any) -> Any:
     """The value as PennyLane should get it: constants become plain, and functions stay traced."""
     if isinstance(value, Tracer):
         return known(value)
@@ -99,17 +99,19 @@ def given(value: Any) -> Any:
     if isinstance(value, Handle):
         current().refuse(f"PennyLane cannot take this {value!r}, which has been applied already")
     if isinstance(value, Inlined) and isinstance(value.__wrapped__, qml.QNode):
-        return given(held_by(value, "__wrapped__"))
+        # A compiled QNode is the QNode itself to PennyLane's transforms.
+        return to_pennylane(held_by(value, "__wrapped__"))
     if _is_users_callable(value):
         return born(TracedFunction(value))
     if isinstance(value, qml.QNode) and not isinstance(value.func, TracedFunction):
+        # The user's own QNode must not change, so a copy gets the wrapped function.
         other = born(copy.copy(value))
         other.func = born(TracedFunction(admitted(value.func, value.__name__)))
         return other
     if plugin_spec_of(value):
         return with_guarded_cells(value) if isinstance(value, FunctionType) else value
     if tree.children(value) is not None:
-        return _rebuilt(value, given)
+        return _rebuilt(value, to_pennylane)
     outside = current()[Outside]
     # PennyLane reads what it is given with no guards, so that must not hold the user's data.
     is_data = outside.holds(value) and not (values.is_code(value) or isinstance(value, enum.Enum))
@@ -126,6 +128,7 @@ def with_guarded_cells(function: FunctionType) -> FunctionType:
     """A copy of a wrapper made outside the trace, such as `adjoint(f)`, with guarded cells."""
     inner = getattr(function, "__wrapped__", None)
     wraps_library = plugin_spec_of(inner) and not isinstance(inner, qml.QNode | type)
+    # A decorator around one of PennyLane's own functions holds nothing of the user's.
     is_plain = wraps_library and not hasattr(inner, "__wrapped__")
     if not function.__closure__ or id(function) in current()[Objects].births or is_plain:
         return function
@@ -134,7 +137,7 @@ def with_guarded_cells(function: FunctionType) -> FunctionType:
         value = cell.cell_contents
         holds_users = isinstance(value, np.ndarray | qml.QNode | qml.operation.Operator)
         if holds_users or _is_users_callable(value):
-            cell = CellType(given(admitted(value, f"{function.__name__}.{name}")))
+            cell = CellType(to_pennylane(admitted(value, f"{function.__name__}.{name}")))
         elif isinstance(value, FunctionType) and value is not function and plugin_spec_of(value):
             cell = CellType(with_guarded_cells(value))
         cells.append(cell)
@@ -142,6 +145,32 @@ def with_guarded_cells(function: FunctionType) -> FunctionType:
     other = FunctionType(code, function.__globals__, function.__name__, defaults, tuple(cells))
     other.__kwdefaults__ = function.__kwdefaults__
     return born(functools.update_wrapper(other, function))  # type: ignore[no-any-return]
+
+
+def as_parameter(value: Any) -> Any:
+    """Make a list of run-time floats an array, since PennyLane would hand it to real NumPy."""
+    leaves = list(tree.leaves(value)) if isinstance(value, list | tuple) else []
+    is_numeric = all(core.is_number(leaf) or isinstance(leaf, Array) for leaf in leaves)
+    traced = [leaf for leaf in leaves if isinstance(leaf, Tracer)]
+    if is_numeric and any(core.dtype_of(leaf).kind in "fc" for leaf in traced):
+        return call(np.asarray, [value], {})
+    return value
+
+
+def blames_tracers(error: Exception) -> bool:
+    """Whether PennyLane may have raised this because it got a stand-in, and not a real value.
+
+    PennyLane raises the same types for that as for a mistake of the user's, in hundreds of checks.
+    What tells them apart is whether the function that made the check was holding a stand-in.
+    """
+    variables = core.faults.variables_at(error)
+    kind: type = Tracer
+    if isinstance(error, ValueError):
+        # It takes a traced array for NumPy's, which some of its functions cannot differentiate.
+        if isinstance(interface := variables.get("interface"), str) and interface == "numpy":
+            return True
+        kind = core.Scalar  # A traced array has its true shape, so a complaint about it holds.
+    return any(issubclass(type(value), kind) for value in variables.values())
 
 
 def note_tensor(array: Array, requires_grad: bool) -> Array:
@@ -153,7 +182,7 @@ def note_tensor(array: Array, requires_grad: bool) -> Array:
     return array
 
 
-def received(value: Any) -> Any:
+def from_pennylane(value: Any) -> Any:
     """The value as traced code holds it. Tensors become arrays, and new objects are recorded."""
     trace = current()
     if isinstance(value, Wire):
@@ -163,5 +192,5 @@ def received(value: Any) -> Any:
     if isinstance(value, type | RunTime) or id(value) in trace[Outside].sources:
         return value
     if plugin_spec_of(value) and tree.children(value) is None:
-        return born(value)
-    return adopt(_rebuilt(value, received))
+        return born(value)  # The trace has made it, so it needs no guard.
+    return adopt(_rebuilt(value, from_pennylane))

@@ -26,7 +26,7 @@ def expm(matrix: Any) -> Any:
     scaled = matrix / 2.0**squarings
     identity = np.zeros_like(scaled) + np.eye(matrix.shape[-1])
     result = identity.copy()
-    for k in range(_TERMS, 0, -1):
+    for k in range(_TERMS, 0, -1):  # Taylor's series, by Horner's rule.
         result = identity + scaled @ result / k
     for _ in range(squarings):
         result = result @ result
@@ -58,6 +58,7 @@ def _logarithm_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     logs, gaps = np.log(_positive(values)), values[:, None] - values
     sums = _positive(values[:, None] + values)
     is_tie = np.abs(gaps) <= _CLOSE * sums
+    # Between equal eigenvalues the divided difference is the derivative, 1 / x.
     slopes = np.where(is_tie, 2 / sums, (logs[:, None] - logs) / np.where(is_tie, 1.0, gaps))
     slopes = slopes * ((values[:, None] > _ROUNDING) | (values > _ROUNDING))
     change = slopes * (vectors.conj().T @ tangents[0] @ vectors)

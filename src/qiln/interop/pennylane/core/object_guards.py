@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pennylane as qml
 
-from qiln.interop.pennylane.core import internals
-from qiln.trace.core import Source, current, is_user_class, is_user_function
+from qiln.interop.pennylane.core import autoray_arrays, internals
+from qiln.ir import Action
+from qiln.trace.core import Axes, Source, current, is_user_class, is_user_function
 from qiln.trace.outside import Outside
 from qiln.trace.syntax import nested_code
 from qiln.trace.values import is_graph, plugin_spec_of, snapshot
 
 _ABSENT = object()
 _FIXED = qml.wires.Wires | qml.measurements.Shots
+
+
+_PARTS: list[tuple[type, Callable[[Any], Any]]] = [
+    (qml.CompilePipeline, internals.transforms_of),
+    (qml.transforms.core.BoundTransform, operator.attrgetter("tape_transform", "args", "kwargs")),
+    (qml.transforms.core.Transform, operator.attrgetter("tape_transform")),
+    (qml.measurements.MeasurementProcess, operator.attrgetter("obs")),
+    (qml.tape.QuantumScript, operator.attrgetter("operations", "measurements")),
+]
+"""Objects that are fixed themselves, with the parts of them that may change."""
 
 
 def _names(code: Any) -> set[str]:
@@ -62,7 +74,7 @@ class Snapshot:
     def _visit(self, value: Any) -> None:
         if id(value) in self._seen:
             return
-        self._seen[id(value)] = value
+        self._seen[id(value)] = value  # Holding the value keeps its `id` from being reused.
         if isinstance(value, np.ndarray):
             self.arrays.append((value, value.tobytes()))
         elif isinstance(value, tuple):
@@ -75,21 +87,14 @@ class Snapshot:
             if value.data or value.hyperparameters or value.arithmetic_depth:
                 self._note(vars(value), internals.STATE)
         elif isinstance(value, qml.QNode):
+            # Only the function's identity is kept. The tracer guards what the function reads.
             self.members.append((vars(value), "func", value.func))
             self._note(vars(value), internals.QNODE_STATE)
         elif isinstance(value, qml.devices.Device):
             self._note(vars(value), internals.DEVICE_STATE)
             self.devices.append((value, value.tracker.active))
-        elif isinstance(value, qml.CompilePipeline):
-            self._visit(internals.transforms_of(value))
-        elif isinstance(value, qml.transforms.core.BoundTransform):
-            self._visit((value.tape_transform, value.args, value.kwargs))
-        elif isinstance(value, qml.transforms.core.Transform):
-            self._visit(value.tape_transform)
-        elif isinstance(value, qml.measurements.MeasurementProcess):
-            self._visit(value.obs)
-        elif isinstance(value, qml.tape.QuantumScript):
-            self._visit((value.operations, value.measurements))
+        elif rule := next((r for kind, r in _PARTS if isinstance(value, kind)), None):
+            self._visit(rule(value))
         elif is_graph(value):
             self.graphs.append((value, snapshot(value)))
         elif type(value).__module__.startswith("scipy.sparse"):
@@ -108,6 +113,7 @@ class Snapshot:
         elif isinstance(value, staticmethod | classmethod | property):
             self._visit(value.fget if isinstance(value, property) else value.__func__)
         elif isinstance(value, FunctionType) and is_user_function(value):
+            # Guard each global that the code names, and each such name in a module that it uses.
             names = _names(value.__code__)
             self._note(value.__globals__, names)
             for found in map(value.__globals__.get, names):
@@ -147,6 +153,21 @@ def _items(holder: Any) -> list[Any]:
 
 def _are_same(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def admit_object(source: Source, dynamic: bool | None, axes: Axes) -> Any:
+    """What traced code gets for an outside object: an array for a tensor, or else that object."""
+    value = source.value
+    if isinstance(value, qml.numpy.tensor):
+        return autoray_arrays.admit_tensor(source, dynamic, axes)
+    if type(value).__module__.startswith("autograd.") and not callable(value):
+        current().refuse(
+            f"Autograd cannot follow {source.name} into compiled code. Compile the derivative, "
+            "as in qjit(grad(cost)), and give that to an optimizer as grad_fn"
+        )
+    current()[Outside].step(Action.IS, source, value)
+    guard_contents(source)
+    return value
 
 
 def guard_contents(source: Source) -> None:

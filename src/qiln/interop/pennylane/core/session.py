@@ -64,7 +64,7 @@ class Discarded:
         pass
 
 
-class _Misplaced:
+class _Misplaced(Discarded):
     """Stands in for the queue inside a QNode of qiln's own, and refuses every operator."""
 
     def append(self, item: Any, **_: Any) -> None:
@@ -72,9 +72,6 @@ class _Misplaced:
             f"{getattr(item, 'name', 'this measurement')} is PennyLane's, but the QNode is qiln's. "
             "Make the QNode with pennylane.qnode"
         )
-
-    def remove(self, item: Any) -> None:
-        pass
 
 
 class Session:
@@ -100,6 +97,7 @@ class Session:
     @property
     def queue(self) -> Any:
         run = maybe_running()
+        # A queue that was opened outside the running circuit does not apply inside it.
         if self.frames and self.frames[-1].run is run:
             return self.frames[-1].queue
         return None if run is None else _Misplaced()
@@ -144,7 +142,7 @@ class Session:
             if not self.frames:
                 self._require_no_outer_queue()
             return
-        if isinstance(queue, Discarded | _Misplaced):
+        if isinstance(queue, Discarded):
             queue.append(item)
             return
         trace, frame, message, kind = self.trace, self.frames[-1], "", CompileError

@@ -38,6 +38,7 @@ def processed(original: Callable[[Any], Any], wires: Any) -> Any:
     labels = getattr(wires, "labels", wires)
     if not isinstance(labels, list | tuple) or not has_run_time_wires(labels):
         return original(wires)
+    # Where PennyLane compares wires it needs their values. Otherwise they stay run-time.
     stand_in = operator.index if session().compares_wires else Wire
     labels = tuple(stand_in(each) if isinstance(each, Tracer) else each for each in labels)
     return labels if has_run_time_wires(labels) else original(labels)
