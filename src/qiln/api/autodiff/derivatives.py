@@ -28,7 +28,7 @@ from qiln import ops, transforms
 from qiln.api import core
 from qiln.api.autodiff import linear
 from qiln.api.autodiff.linear import LinearMap, slots
-from qiln.api.autodiff.recording import Recording
+from qiln.api.autodiff.recorded_call import Recording
 from qiln.api.core import dtype, is_value, unified
 from qiln.api.jit import pickled_as, transformed
 from qiln.ir import Builder, Cloning, Operand, tree

@@ -16,7 +16,7 @@ from typing import Any
 from qiln import ir, ops, transforms
 from qiln.api.autodiff.derivatives import Argnums, DiffOptions, Function, without_aux
 from qiln.api.autodiff.linear import LinearMap, refuse_custom_vjp
-from qiln.api.autodiff.recording import Recording
+from qiln.api.autodiff.recorded_call import Recording
 from qiln.api.core import fresh, operand_of, scratch_builder, splice, values_in, with_values
 from qiln.api.jit import pickled_as, transformed
 from qiln.ir import Builder, Cloning, Const, Operand, Region, Var, identity_index, is_inexact

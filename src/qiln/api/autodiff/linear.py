@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from qiln import analysis, ir, ops, transforms
 from qiln.api import core
-from qiln.api.autodiff.recording import Recording
+from qiln.api.autodiff.recorded_call import Recording
 from qiln.api.core import at, is_leaf, is_value, matched, operand_of, unified
 from qiln.api.jit import transformed
 from qiln.ir import Builder, Cloning, Node, Operand, Region, Type, Var, is_inexact, tree
