@@ -34,7 +34,7 @@ def _open(frame: Frame, scope: Scope, node: Node, op: ops.Access, dtype: DType, 
     """The address of the ndarray, once its dtype, rank and layout have passed."""
     code, box, descriptor = frame.code, scope.lanes(node.operands[0]), _descriptor(frame, dtype)
     ndarray = code.call("ptr", "qiln.ndarray_in", box.typed, descriptor, rank, _flags(op.strided))
-    frame.fail_if(scope, code.let(f"icmp eq ptr {ndarray}, null"), node, ops.HOME_CHANGED)
+    frame.fail_if(scope, code.let(f"icmp eq ptr {ndarray}, null"), node, ops.SHARED_ARRAY_CHANGED)
     return ndarray
 
 
@@ -61,7 +61,7 @@ def load(frame: Frame, scope: Scope, node: Node, op: ops.Access) -> None:
         return
     pairs = zip(_per_axis(frame, ndarray, NdArray.shape, rank), result.shape, strict=True)
     differs = _any(frame, [length.differs(scope.size(size)) for length, size in pairs])
-    frame.fail_if(scope, differs.ref, node, ops.HOME_CHANGED)
+    frame.fail_if(scope, differs.ref, node, ops.SHARED_ARRAY_CHANGED)
     if op.strided:
         scope.bind(result, _strided(frame, scope, ndarray, data, rank))
     else:
@@ -89,7 +89,7 @@ def _check_window(frame: Frame, scope: Scope, node: Node, ndarray: str) -> None:
         ends = dict.fromkeys(analysis.window_bounds(size, window))
         outside += [scope.size(end).is_outside(length) for end in ends]
     is_empty = _any(frame, [scope.size(n).equals(0) for n in window])
-    frame.fail_if(scope, (_any(frame, outside) & ~is_empty).ref, node, ops.HOME_CHANGED)
+    frame.fail_if(scope, (_any(frame, outside) & ~is_empty).ref, node, ops.SHARED_ARRAY_CHANGED)
 
 
 def _open_window(frame: Frame, scope: Scope, node: Node) -> ArrayRef:

@@ -2,8 +2,8 @@
 
 from qiln.ops.memory.host import Host, host
 from qiln.ops.memory.load_store import (
-    HOME_CHANGED,
     READ_ONLY,
+    SHARED_ARRAY_CHANGED,
     Access,
     Borrow,
     Load,

@@ -20,7 +20,7 @@ from qiln import ir
 from qiln.ir import BOOL, INDEX, Builder, Evaluator, Failure, Node, Operand, Shape, Type, require
 from qiln.ops.array import evaluate_index, verify_index
 
-HOME_CHANGED = Failure(
+SHARED_ARRAY_CHANGED = Failure(
     ValueError, "Python changed the shape, dtype or layout of an array that compiled code is using"
 )
 READ_ONLY = Failure(ValueError, "assignment destination is read-only")
@@ -59,7 +59,7 @@ class Load(Access):
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         (shared,), (dtype, shape) = values, node.result.type
         if not self.fits(shared, dtype, len(shape)) or shared.shape != cx.shape(shape):
-            raise HOME_CHANGED.exception((), node.location)
+            raise SHARED_ARRAY_CHANGED.exception((), node.location)
         return [np.array(shared)]
 
 
@@ -81,13 +81,13 @@ class Store(Access):
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         (shared, value), (dtype, window) = values, node.operands[1].type
         if not self.fits(shared, dtype, len(node.sizes)):
-            raise HOME_CHANGED.exception((), node.location)
+            raise SHARED_ARRAY_CHANGED.exception((), node.location)
         if not shared.flags.writeable:
             raise READ_ONLY.exception((), node.location)
         index = evaluate_index(cx, node.sizes, window)
         # The index was checked against the shape, so it can miss only if Python has changed that.
         if any(np.any((i < 0) | (i >= n)) for i, n in zip(index, shared.shape, strict=True)):
-            raise HOME_CHANGED.exception((), node.location)
+            raise SHARED_ARRAY_CHANGED.exception((), node.location)
         np.asarray(shared)[index] = value
         return []
 

@@ -198,7 +198,7 @@ class _Carrying:
             for size, length in zip(node.sizes, array.shape, strict=True):
                 index = ops.Term(builder, ops.size(builder, size))
                 inside = index.greater_equal(0).bitwise_and(index.less(index.size(length)))
-                ops.check(builder, inside.operand, ops.HOME_CHANGED)
+                ops.check(builder, inside.operand, ops.SHARED_ARRAY_CHANGED)
         self.arrays[shared] = ops.update(builder, array, node.sizes, value)
 
     def renewed(self, objects: Sequence[Operand]) -> list[Var]:
