@@ -2,6 +2,7 @@
 
 import ast
 from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,19 @@ def test_imports_go_down_the_layers(layer):
     for module in (name for name in FILES if f"{name}.".startswith(f"qiln.{layer}.")):
         layers = {other.split(".")[1] for other in needed(module)}
         assert layers <= ALLOWED[layer] | {layer}, module
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """A circle raises `CycleError`, which names its files."""
+    graph = {module: set(needed(module)) - {module} for module in FILES}
+    assert set(TopologicalSorter(graph).static_order()) == set(FILES)
+
+
+def test_the_tests_mirror_the_source():
+    tests = Path(__file__).parent
+    folders = {path.parent.relative_to(tests) for path in tests.rglob("test_*.py")}
+    # The cases of all passes share one runner, whichever folder the pass is in.
+    assert {str(each) for each in folders if not (ROOT / each).is_dir()} <= {"passes"}
 
 
 def offered(package):
