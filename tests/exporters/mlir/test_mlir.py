@@ -1,4 +1,4 @@
-"""The MLIR text itself. `consumers/test_catalyst.py` runs it."""
+"""The MLIR text itself. `test_catalyst.py` runs it."""
 
 import random
 import re
