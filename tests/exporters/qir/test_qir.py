@@ -90,6 +90,26 @@ def test_arithmetic_on_pythons_integers():
     assert [got[0] for _, got in results_of(text, run_qir(text, 1))] == [243, 125, 640, 15]
 
 
+def test_true_division_of_pythons_integers():
+    results = "n / 3, 7 / n, -n / (n - 3), (n - 5) / -n, n * 10**15 / 7, m / n, n / m"
+    text = text_of("qp.X(0) | m = qp.measure(0) | n = 4 + m", results)
+    got = [got[0] for _, got in results_of(text, run_qir(text, 1))]
+    assert got == list(eval(results, {"m": True, "n": 5}))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int8", "uint64", "uint16"])
+def test_fmod_of_integers_is_numpys(dtype):
+    # LLVM's own remainder is undefined for a divisor of 0, and for the least integer by -1.
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    pairs = np.array([[7, -7, 7, -7, 0, 5, 0, 0], [2, 2, -2, -2, 3, 0, -1, 10]]).astype(dtype)
+    pairs[0, -2:] = least, most
+    f = circuit("qp.X(0) | a, b = np.where(qp.measure(0), x, 1 + x)", "np.fmod(a, b)")
+    text = exported(f, FORMAT, pairs, *ARGUMENTS[1:])
+    ((_, got),) = results_of(text, run_qir(text, 1))
+    with np.errstate(all="ignore"):
+        assert list(got[0]) == np.fmod(*pairs).tolist()
+
+
 @pytest.mark.parametrize(
     ("statements", "message"),
     [
@@ -97,6 +117,7 @@ def test_arithmetic_on_pythons_integers():
         ("qp.X(0) | if qp.measure(0): | >raise KeyError('a \"b\"')", "KeyError: 'a \"b\"'"),
         ("qp.X(0) | qp.RX(x[3 * qp.measure(0)], 0)", "IndexError"),
         ("qp.X(0) | qp.RX(2 ** (62 + qp.measure(0)), 0)", "OverflowError"),
+        ("qp.X(0) | qp.RX(1 / (1 - qp.measure(0)), 0)", "ZeroDivisionError"),
         ("for i in range(k + 1): | >qp.ctrl(ladder, i)(x, k)", "is a control"),
     ],
 )
