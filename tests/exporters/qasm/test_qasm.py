@@ -57,6 +57,15 @@ def test_a_long_loop_is_kept_without_another_qubit(body):
     assert "in [0:1999999999]" in text and "scratch" not in text and len(text) < 1000
 
 
+def test_nested_ifs_come_in_the_order_of_their_outcomes():
+    # The index of `table` is one size that mentions all three outcomes.
+    statements = "a, b, c = int(coin(0)), int(coin(1)), int(coin(2))"
+    statements += " | table = np.arange(8.0).reshape(2, 2, 2) | qp.RX(table[a, b, c], 3)"
+    # Each export has variables at new addresses, and so its sets have another order.
+    (text,) = {text_of(statements) for _ in range(10)}
+    assert re.findall(r"if \(!?mid\[(\d)\]", text)[:3] == ["0", "1", "2"]
+
+
 def test_many_outcomes_in_an_array_stay_apart():
     statements = "b = np.zeros(60, bool) | for i in range(30 * k): | >b[i] = coin(0)"
     assert text_of(f"{statements} | for m in b: | >if m: | >>qp.X(1)").count("if") == 60

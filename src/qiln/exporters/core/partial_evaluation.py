@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from qiln import ir, ops
+from qiln.analysis import by_age
 from qiln.ir import INT64, Atom, CompileError, Const, DType, Node, Operand, Size, Var
 
 MAX_UNROLLED = 100_000
@@ -157,6 +158,10 @@ class Partial(ir.Evaluation):
 
     def read(self, operands: Sequence[Operand]) -> list[Any]:
         return [o.value if isinstance(o, Const) else self.values[o] for o in operands]
+
+    def late_inputs(self, node: Node) -> list[Var]:
+        """In a fixed order, since OpenQASM nests its `if`s in the order of these."""
+        return by_age(var for var in node.uses if is_late(self.values[var]))
 
     def evaluated(self, node: Node) -> list[Any]:
         """The results by NumPy's rule, when every input is known."""

@@ -141,7 +141,7 @@ class Exporter(Emitter):
 
     def step(self, node: Node) -> list[Any]:
         op, self.location = node.op, node.location
-        late = [var for var in node.uses if is_late(self.values[var])]
+        late = self.late_inputs(node)
         if not late and not self.acts(node):
             return self.evaluated(node)
         operands = self.read(node.operands)

@@ -196,7 +196,7 @@ class _Qasm(Exporter):
         if node.op == ops.Checked("add") and any(map(_is_unknown, operands)):
             # Counting tries must not stop a loop from being kept. Nothing can use this sum.
             return [_UNKNOWN]
-        late = [var for var in node.uses if is_late(self.values[var])]
+        late = self.late_inputs(node)
         is_read = isinstance(node.op, ops.View) and len(late) > 1 and node.operands[0] in late
         is_write = isinstance(node.op, ops.Update) and not set(late) <= set(node.operands)
         # A late index needs cases, but the elements that it moves do not.
