@@ -143,7 +143,7 @@ def users_part(error: Exception) -> TracebackType | None:
 
 
 def _type_and_dtype(value: Any) -> tuple[Any, ...]:
-    return type(value), str(getattr(value, "dtype", None)) if type(value) is np.ndarray else None
+    return type(value), str(value.dtype) if type(value) is np.ndarray else None
 
 
 def _is_writeable(array: Any) -> bool:
@@ -187,7 +187,8 @@ class _Attempt:
         written = self.written_parameters(results, writes)
 
         is_plain = _is_plain(returns, len(results.operands))
-        shown = returns if is_plain or trace.options.standalone else _all_results(results.forms)
+        flat = tuple(tree.Leaf(k, form) for k, form in enumerate(results.forms))
+        shown = returns if is_plain or trace.options.standalone else flat
         program = self.assemble(signature, results, shown, written)
         self.check(program, start)
         return Traced(
@@ -238,8 +239,7 @@ class _Attempt:
         """Interpret the function. Gives None if it always raises at run time."""
         trace, outside, function = self.trace, self.outside, self.function
         if not isinstance(function, FunctionType):
-            step = outside.step(Action.CONSTANT, None, function)
-            function = outside.admit(Source(function, step, "function"))
+            function = outside.admit(outside.constant(function, "function"))
         for load in trace.plan[Preloads]:
             load(outside)
         try:
@@ -345,10 +345,6 @@ class _Attempt:
 
 def _changed(source: Source, action: Action | None, key: Any) -> str:
     return key if source.name == "globals" and action == Action.ITEM else source.name
-
-
-def _all_results(forms: Sequence[str]) -> tuple[tree.Leaf, ...]:
-    return tuple(tree.Leaf(k, form) for k, form in enumerate(forms))
 
 
 def _is_plain(returns: Any, count: int) -> bool:

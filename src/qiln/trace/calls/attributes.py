@@ -11,7 +11,7 @@ from typing import Any
 from qiln.trace import core, values
 from qiln.trace.calls import protocols
 from qiln.trace.calls.foreign import adopt, birth_for_writing, is_key_known, part_of
-from qiln.trace.calls.protocols import is_outside, special_method
+from qiln.trace.calls.protocols import class_member, is_outside, special_method
 from qiln.trace.calls.reach import Reach
 from qiln.trace.control import each_kind, each_object, select, shared_class
 from qiln.trace.core import Array, RunTime, current, is_user_class
@@ -50,7 +50,7 @@ def _own_attribute(value: Any, name: str) -> values.Place:
         else:
             object.__setattr__(value, name, new)
 
-    birth = trace[values.Objects].births.get(id(value), (value, trace.root))[1]
+    birth = values.birth_of(value) or trace.root
     return values.Member((id(value), name), f"{type(value).__name__}.{name}", birth, get, put)
 
 
@@ -100,7 +100,7 @@ def get_attribute(value: Any, name: str) -> Any:
 def _attribute_of_class(kind: type, name: str) -> Any:
     outside = current()[Outside]
     is_traced = is_user_class(kind) and not name.startswith("__")
-    found = outside.class_attribute(kind.__mro__, name) if is_traced else UNBOUND
+    found = class_member(kind, name) if is_traced else UNBOUND
     if issubclass(kind, enum.Enum) and name in kind.__members__:
         return outside.admit(outside.source_of(kind[name], f"{kind.__name__}.{name}"))
     if found is UNBOUND:
@@ -113,7 +113,7 @@ def _attribute_of_class(kind: type, name: str) -> Any:
 def _attribute_of_instance(value: Any, name: str) -> Any:
     """Python's order: a data descriptor, the instance, the class, and then `__getattr__`."""
     kind = type(value)
-    member = current()[Outside].class_attribute(kind.__mro__, name)
+    member = class_member(kind, name)
     is_hidden = _has_foreign_setter(kind) or _is_foreign_descriptor(member, value)
     if is_hidden or special_method(value, "__getattribute__"):
         return _attribute_in_python(value, name)
@@ -124,7 +124,7 @@ def _attribute_of_instance(value: Any, name: str) -> Any:
     if member is not UNBOUND and not is_slot:
         return _bound(member, value, kind)
     if method := special_method(value, "__getattr__"):
-        return current().upcalls.call(method, [name], {})
+        return method(name)
     if protocols.needs_python(value, "__getattr__"):
         return _attribute_in_python(value, name)
     raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
@@ -141,11 +141,11 @@ def _is_foreign_descriptor(member: Any, instance: Any) -> bool:
 
 
 def _attribute_in_python(value: Any, name: str) -> Any:
-    python, reach = current()[Python], current()[Reach]
+    reach = current()[Reach]
     reach.name(name)
     if name == "__dict__" and not isinstance(value, Object):
         reach.give(value)
-    return python.operate(f"the attribute {name}", getattr, [value, name])
+    return current()[Python].operate(f"the attribute {name}", getattr, [value, name])
 
 
 def _inherits(kind: type, name: str) -> bool:
@@ -155,8 +155,8 @@ def _inherits(kind: type, name: str) -> bool:
 
 def _is_stored(value: Any, name: str) -> bool:
     """Whether an attribute of a library's object is plain data, which no code computes."""
-    kind, member = type(value), inspect.getattr_static(type(value), name, UNBOUND)
-    is_plain = _inherits(kind, "__getattribute__")
+    member = inspect.getattr_static(type(value), name, UNBOUND)
+    is_plain = _inherits(type(value), "__getattribute__")
     return is_plain and hasattr(value, "__dict__") and not hasattr(type(member), "__get__")
 
 
@@ -199,7 +199,7 @@ def get_method(value: Any, name: str) -> Any:
 def _attribute_of_choice(choice: Choice, name: str) -> Any:
     if (kind := shared_class(choice)) is None:
         return each_kind(choice, lambda each: get_attribute(each, name))
-    member = current()[Outside].class_attribute(kind.__mro__, name)
+    member = class_member(kind, name)
     items = [item for item in choice.items if item is not DEAD]
     # A method or a property that all the options share is traced once, on the choice itself.
     if isinstance(member, property) or (
@@ -245,11 +245,11 @@ def set_attribute(value: Any, name: str, new: Any) -> None:
     elif plugin := values.plugin_for(value):
         plugin.set_attribute(value, name, new)
     elif method := special_method(value, "__setattr__"):
-        current().upcalls.call(method, [name, new], {})
-    elif isinstance(member := trace[Outside].class_attribute(kind.__mro__, name), property):
+        method(name, new)
+    elif isinstance(member := class_member(kind, name), property):
         if member.fset is None:
             raise AttributeError(f"property '{name}' of '{kind.__name__}' object has no setter")
-        current().upcalls.call(member.fset, [value, new], {})
+        trace.upcalls.call(member.fset, [value, new], {})
     else:
         frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
         if frozen or not (hasattr(value, "__dict__") or isinstance(member, MemberDescriptorType)):
@@ -259,11 +259,11 @@ def set_attribute(value: Any, name: str, new: Any) -> None:
 
 def assign_plainly(value: Any, name: str, new: Any) -> None:
     """What `object.__setattr__` does."""
+    trace = current()
     if not is_outside(value):
-        trace = current()
         birth_for_writing(value)
         trace[values.Lifetimes].hold(trace, trace.root, (id(value), name), new)
-    current()[Outside].assign(_own_attribute(value, name), new)
+    trace[Outside].assign(_own_attribute(value, name), new)
 
 
 def _is_set_in_python(value: Any, name: str) -> bool:
@@ -272,11 +272,10 @@ def _is_set_in_python(value: Any, name: str) -> bool:
     if values.is_passive(value):
         return True
     if is_opaque(value):
-        is_plain = _inherits(kind, "__setattr__")
-        return not (is_plain and _is_stored(value, name))
+        return not (_inherits(kind, "__setattr__") and _is_stored(value, name))
     if not is_user_class(kind) or values.plugin_for(value) or special_method(value, "__setattr__"):
         return False
-    member = current()[Outside].class_attribute(kind.__mro__, name)
+    member = class_member(kind, name)
     is_plain = isinstance(member, property | MemberDescriptorType | RunTime)
     has_setter = hasattr(type(member), "__set__") and not is_plain
     return has_setter or _has_foreign_setter(kind)

@@ -44,7 +44,7 @@ def _interpret(function: Any, *args: Any) -> Any:
 @_replaces(bool)
 def truth(value: Any = False) -> Any:
     if method := special_method(value, "__bool__") or special_method(value, "__len__"):
-        value = call(method, [], {})
+        value = method()
     if isinstance(value, Choice):
         return each_object(value, truth)
     value = integer(value.length) if isinstance(value, RunTimeList) else values.spelled(value)
@@ -72,10 +72,10 @@ def identical(a: Any, b: Any) -> Any:
         return control.resolved([a, b], lambda pair: identical(*pair))
     if is_number(a) and is_number(b) and (isinstance(a, Mixed) or isinstance(b, Mixed)):
         return each_case(identical, a, b)
-    sources = [trace[Outside].sources.get(id(value)) for value in (a, b)]
-    if sources[0] and sources[1]:
+    first, second = (trace[Outside].sources.get(id(value)) for value in (a, b))
+    if first and second:
         # Two outside objects differ now. Guard that they do in later calls too.
-        trace[Outside].step(Action.OTHER_THAN, sources[0], sources[1].step)
+        trace[Outside].step(Action.OTHER_THAN, first, second.step)
         return False
     # True and False are singletons, so for them identity is equality.
     for flag, other in ((a, b), (b, a)):
@@ -105,7 +105,7 @@ def contains(container: Any, item: Any) -> Any:
     if is_native and any(map(_may_be_object, values.parts_of(item))):
         return current()[Python].operate("`in`", operator.contains, [container, item], bool, True)
     if method := special_method(container, "__contains__"):
-        return truth(call(method, [item], {}))
+        return truth(method(item))
     if isinstance(container, Choice) or isinstance(item, Choice):
         return control.resolved([container, item], lambda pair: contains(*pair))
     if isinstance(container, RunTimeList):
@@ -127,7 +127,7 @@ def contains(container: Any, item: Any) -> Any:
         if all(map(is_number, tree.leaves(arguments))) and core.holds_tracer(arguments):
             matches = (truth(apply_operator(operator.eq, item, v)) for v in options)
             return wrap(core.any_of(current(), [as_operand(m, BOOL) for m in matches]), weak=True)
-    return call_library(operator.contains, [container, item], {})
+    return call_library(operator.contains, [container, item])
 
 
 def _holds(items: Any, wanted: Any) -> bool:
@@ -163,7 +163,7 @@ def _name_is_object(arguments: Sequence[Any]) -> bool:
 def _each_option(function: Any, union: Choice | Mixed, *args: Any) -> Any:
     """An attribute may exist on some paths only, so each is asked in its own branch."""
     if isinstance(union, Choice):
-        return each_object(union, lambda each: call(function, [each, *args], {}))
+        return each_object(union, lambda each: call(function, [each, *args]))
     return each_kind(as_choice(union), lambda each: core.native_form(function)(each, *args))
 
 
@@ -198,20 +198,18 @@ implements(setattr, always=True, declines=_name_is_object)(set_attribute)
 @_replaces(len)
 def _len(value: Any) -> Any:
     if method := special_method(value, "__len__"):
-        return call(method, [], {})
+        return method()
     if isinstance(value, Choice):
         if all(item is DEAD or type(item) in (list, tuple, str, dict) for item in value.items):
             lengths = [item if item is DEAD else len(item) for item in value.items]
             return control.select(value.index, lengths)
         return each_object(value, _len)
-    if isinstance(value, Range | RunTimeList):
-        return integer((value.counted() if isinstance(value, Range) else value).length)
+    if isinstance(value, core.RunTime) and (sequence := values.counted(value)):
+        return integer(sequence.length)
     if isinstance(value, Text):
         return len(str(value))
     if isinstance(value, Tracer):
-        if not value.extents:
-            raise TypeError("len() of unsized object")
-        return integer(value.extents[0])
+        raise TypeError("len() of unsized object")
     return len(value)
 
 
@@ -270,7 +268,7 @@ def _complex(real: Any = 0.0, imag: Any = 0.0) -> Any:
 @implements(round)
 def _round(value: Any, ndigits: Any = None) -> Any:
     if isinstance(value, Mixed):
-        return each_object(as_choice(value), lambda each: call(round, [each, ndigits], {}))
+        return each_object(as_choice(value), lambda each: call(round, [each, ndigits]))
     if getattr(value, "python_type", None) in (complex, np.ndarray):
         raise TypeError(f"type {value.python_type.__name__} doesn't define __round__ method")
     if ndigits is None:
@@ -366,10 +364,10 @@ def _text(function: Any, value: Any = "", *args: Any) -> Any:
     """`str`, `repr` or `format`."""
     for name in _TEXT_METHODS[function]:
         if method := special_method(value, name):
-            return call(method, args if name == "__format__" else (), {})
+            return method(*args) if name == "__format__" else method()
     if core.holds_tracer((value, args)):
         return Text(function, value, *args)
-    return call_library(function, [value, *args], {})
+    return call_library(function, [value, *args])
 
 
 for _function in _TEXT_METHODS:

@@ -1,6 +1,7 @@
 """`list`, `deque`, `sorted` and `heapq` on run-time lists.
 
-`_listed`, `_push` and `_pop` are interpreted like the user's code, so their loops stay loops.
+`_listed`, `_push` and `_pop` are interpreted like the user's code, so their loops stay loops. They
+cannot share a helper, since a function of qiln's that they called would not be interpreted.
 """
 
 from __future__ import annotations
@@ -92,7 +93,7 @@ def _on_heap(function: Any, traced: Any, heap: Any, *args: Any) -> Any:
         make_run_time(heap)
     if isinstance(heap, RunTimeList):
         return current().upcalls.interpret(traced, [heap, *args], {})
-    return call_library(function, [heap, *args], {})
+    return call_library(function, [heap, *args])
 
 
 implements(heapq.heappush)(partial(_on_heap, heapq.heappush, _push))

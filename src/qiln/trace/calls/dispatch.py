@@ -30,7 +30,7 @@ from qiln.ir import Action, signature_of, tree
 from qiln.trace import control, core, values
 from qiln.trace.calls import protocols
 from qiln.trace.calls.attributes import assign_plainly, get_attribute
-from qiln.trace.calls.foreign import adopt, call_library
+from qiln.trace.calls.foreign import adopt, call_library, comparable, map_children
 from qiln.trace.calls.protocols import Inlined, Interpreted, is_outside, special_method
 from qiln.trace.core import Purity, Rule, RunTime, current, is_user_class, is_user_function
 from qiln.trace.outside import Outside
@@ -40,8 +40,8 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _UNBOUND_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
-def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    trace, rule = current(), core.rule_for(function)
+def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
+    trace, rule, kwargs = current(), core.rule_for(function), kwargs or {}
     if isinstance(function, Interpreted) and function.is_users:
         return function(*args, **kwargs)
     if rule.is_aware or isinstance(function, Interpreted):
@@ -68,12 +68,13 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if plugin := values.plugin_for(function):
         return _call_plugin(partial(plugin.call, function), args, kwargs)
 
-    if isinstance(function, type) and is_user_class(function):
-        return _construct(function, args, kwargs)
-    if isinstance(function, type) and issubclass(function, BaseException):
-        return born(function(*args, **kwargs))
+    if isinstance(function, type):
+        if is_user_class(function):
+            return _construct(function, args, kwargs)
+        if issubclass(function, BaseException):
+            return born(function(*args, **kwargs))
     if method := special_method(function, "__call__"):
-        return call(method, args, kwargs)
+        return method(*args, **kwargs)
 
     if not callable(function):
         kind = getattr(function, "python_type", type(function))
@@ -243,7 +244,7 @@ def _call_with_callbacks(
 ) -> Any:
     """A function that runs now may call the user's code. Those calls must be traced too."""
     trace, owner = current(), getattr(function, "__self__", None)
-    purity = core.purity_of(function, owns=id(owner) in trace[values.Objects].births)
+    purity = core.purity_of(function, owns=bool(values.birth_of(owner)))
     is_ours = core.is_own(function.__func__ if isinstance(function, MethodType) else function)
     if purity is None and not is_ours:
         return call_library(function, args, kwargs)
@@ -289,7 +290,7 @@ def _iterable(value: Any) -> Any:
     """Trace the `__iter__` of the user's object, which a library would run unseen."""
     is_traced = is_user_class(type(value)) and not protocols.needs_python(value, "__iter__")
     method = special_method(value, "__iter__") if is_traced else None
-    return call(method, [], {}) if method else value
+    return method() if method else value
 
 
 def _cached(function: Any, args: tuple[Any, ...]) -> Any:
@@ -316,14 +317,13 @@ def with_arrays(function: Callable[..., Any], value: Any) -> Any:
     """An argument of a NumPy function, with an array for each object that NumPy would convert."""
     trace, kind = current(), type(value)
     if kind is list or kind is tuple:
-        parts = [with_arrays(function, part) for part in value]
-        return value if all(map(operator.is_, parts, value)) else kind(parts)
+        return map_children(partial(with_arrays, function), value)
     if not core.offers_array(kind) or not (is_outside(value) or is_user_class(kind)):
         return value
     if not core.is_converted_by(function, kind):
         trace.refuse(f"NumPy leaves {function.__name__} to the {kind.__name__} that it is given")
     if method := special_method(value, "__array__"):
-        return call(method, [], {})
+        return method()
     return trace[Outside].array_of(value) if is_outside(value) else value
 
 
@@ -342,9 +342,7 @@ class Callback(Interpreted):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = call(self.function, adopt(args), adopt(kwargs))
-        if self.compares and not values.is_known(result):
-            current().refuse("this compares objects that only Python can")
-        return result
+        return comparable(result) if self.compares else result
 
 
 def _construct(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -368,7 +366,7 @@ def _construct(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if protocols.needs_python(instance, "__init__"):
         return trace[Python].call(kind, args, kwargs, "a library initialises it")
     if method := special_method(instance, "__init__"):
-        call(method, args, kwargs)
+        method(*args, **kwargs)
     elif dataclasses.is_dataclass(kind):
         _initialise_dataclass(instance, args, kwargs)
     else:
@@ -383,21 +381,21 @@ def _initialise_dataclass(instance: Any, args: Sequence[Any], kwargs: dict[str, 
     given = signature.bind(*args, **kwargs).arguments
     for name, field in fields.items():
         if name in given:
-            object.__setattr__(instance, name, given[name])
+            value = given[name]
         elif field.default_factory is not dataclasses.MISSING:
-            object.__setattr__(instance, name, call(field.default_factory, (), {}))
+            value = call(field.default_factory, ())
         elif field.default is not dataclasses.MISSING:
-            object.__setattr__(instance, name, _default(kind, field))
+            value = _default(field.default, f"{kind.__name__}.{name}")
+        else:
+            continue
+        object.__setattr__(instance, name, value)
     if method := special_method(instance, "__post_init__"):
         # The parameters that are no fields are the `InitVar`s.
         extras = (p for p in signature.parameters.values() if p.name not in fields)
-        call(method, [given.get(p.name, p.default) for p in extras], {})
+        method(*(given.get(p.name, p.default) for p in extras))
 
 
-def _default(kind: type, field: dataclasses.Field[Any]) -> Any:
+def _default(value: Any, name: str) -> Any:
     """A field's default. All instances share it, so a mutable one is an outside object."""
-    if core.is_constant(field.default):
-        return field.default
     outside = current()[Outside]
-    step = outside.step(Action.CONSTANT, None, field.default)
-    return outside.admit(core.Source(field.default, step, f"{kind.__name__}.{field.name}"))
+    return value if core.is_constant(value) else outside.admit(outside.constant(value, name))

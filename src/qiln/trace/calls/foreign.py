@@ -21,7 +21,16 @@ from qiln.trace import core, values
 from qiln.trace.calls.reach import MUTATORS
 from qiln.trace.core import CONTAINERS, VIEWS, Provenance, Purity, RunTime, Tracer, current, faults
 from qiln.trace.outside import Outside
-from qiln.trace.values import Deferred, Objects, Python, born, is_known, is_passive, parts_of
+from qiln.trace.values import (
+    Deferred,
+    Objects,
+    Python,
+    birth_of,
+    born,
+    is_known,
+    is_passive,
+    parts_of,
+)
 
 _STATEFUL = (abc.MutableSequence, abc.MutableMapping, abc.MutableSet, Iterator)
 _UNLIKE_REAL = (Deferred, values.RunTimeList, values.Range)
@@ -38,7 +47,7 @@ def adopt(value: Any) -> Any:
         return core.constant_array(value)
     if isinstance(value, np.ndarray):
         current().refuse(f"a {type(value).__name__} has no native form")
-    if id(value) in current()[Objects].births or id(value) in current()[Outside].sources:
+    if birth_of(value) or id(value) in current()[Outside].sources:
         return value
     if tree.children(value) is not None:
         value = map_children(adopt, value)
@@ -59,8 +68,8 @@ def map_children(convert: Callable[[Any], Any], value: Any) -> Any:
 def birth_for_writing(value: Any) -> core.Scope:
     """The scope that made an object which is about to change. Refuses if it must not change."""
     trace = current()
-    name = type(value).__name__
-    if id(value) not in trace[Objects].births:
+    name, birth = type(value).__name__, birth_of(value)
+    if birth is None:
         trace.refuse(f"this {name} comes from a library, so a write to it has no native form")
     if id(value) in trace[Objects].frozen:
         trace.refuse(
@@ -68,7 +77,7 @@ def birth_for_writing(value: Any) -> core.Scope:
             "cannot be changed in place. Build a new one"
         )
     trace[Outside].is_modified |= id(value) in trace[Outside].sources
-    return trace[Objects].births[id(value)][1]
+    return birth
 
 
 def move_to_python(value: Any) -> None:
@@ -132,7 +141,7 @@ def watching(arguments: Sequence[Any]) -> Iterator[None]:
         )
 
     for value in arguments:
-        birth = trace[Objects].births.get(id(value), (None, None))[1]
+        birth = birth_of(value)
         may_change = birth is trace.scope and id(value) not in trace[Objects].frozen
         if birth is None or may_change or isinstance(value, RunTime):
             continue
@@ -179,21 +188,20 @@ def _is_users_object(value: Any) -> bool:
     return core.is_user_class(kind) and not callable(value) and values.has_own_operators(kind)
 
 
-def _checked(items: Iterator[Any]) -> Iterator[Any]:
-    """The items of an iterator, which must be known as they come, since they will be compared."""
-    for item in items:
-        if not is_known(item):
-            current().refuse("this compares objects that only Python can")
-        yield item
+def comparable(value: Any) -> Any:
+    """The value, which a pure function is about to compare. Refuses unless it is known."""
+    if not is_known(value):
+        current().refuse("this compares objects that only Python can")
+    return value
 
 
-def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
     """Call an untraced function now, or else emit a call of it in Python."""
-    trace, owner = current(), getattr(function, "__self__", None)
+    trace, owner, kwargs = current(), getattr(function, "__self__", None), kwargs or {}
     if core.is_own(getattr(function, "__func__", function)):
         with trace.fallback.boundary():
             return _run(function, owner, args, kwargs)
-    owns = id(owner) in trace[Objects].births and isinstance(owner, (*CONTAINERS, *VIEWS, Iterator))
+    owns = birth_of(owner) is not None and isinstance(owner, (*CONTAINERS, *VIEWS, Iterator))
     purity, subject, rest = core.purity_of(function, owns), owner if owns else None, args
     name = getattr(function, "__name__", "")
     if purity is None and values.is_passive_call(function):
@@ -221,7 +229,8 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
     given = list(args)
     if purity is Purity.COMPARES:
-        given = [_checked(value) if isinstance(value, Iterator) else value for value in args]
+        # An iterator's items can be checked only as they come.
+        given = [(comparable(item) for item in v) if isinstance(v, Iterator) else v for v in args]
     result = _run(function, owner, given, kwargs, args)
     if function is operator.getitem:
         part_of(args[0], result)
@@ -261,7 +270,7 @@ def part_of(owner: Any, value: Any) -> Any:
     for part in parts_of(value) if is_passive(owner) else ():
         if isinstance(part, core.Array):
             part.storage.sealed = partial(trace.refuse, f"this array is a {type(owner).__name__}'s")
-        elif id(part) in trace[Objects].births and not isinstance(part, Iterator):
+        elif birth_of(part) and not isinstance(part, Iterator):
             trace[Objects].frozen.add(id(part))
     return value
 

@@ -12,7 +12,7 @@ import numpy as np
 from qiln.ir import BOOL, INT64, INT64_MAX, UINT64, Failure, tree
 from qiln.trace import core, values
 from qiln.trace.calls import foreign
-from qiln.trace.calls.dispatch import call, with_arrays
+from qiln.trace.calls.dispatch import with_arrays
 from qiln.trace.calls.foreign import adopt, call_library, move_to_python
 from qiln.trace.calls.protocols import class_of, needs_python, special_method
 from qiln.trace.calls.reach import Reach
@@ -49,7 +49,7 @@ def _look_up(table: dict[Any, Any], key: Tracer) -> Any:
 
 def get_item(value: Any, key: Any) -> Any:
     if method := special_method(value, "__getitem__"):
-        return call(method, [key], {})
+        return method(key)
     if isinstance(value, Choice) or isinstance(key, Choice):
         return resolved([value, key], lambda pair: get_item(*pair))
     if isinstance(value, list | tuple | str | values.RunTimeList):
@@ -76,12 +76,12 @@ def get_item(value: Any, key: Any) -> Any:
         return value[key]
     if is_dict and type(key) is str and key in value:
         return value[key]
-    return call_library(operator.getitem, [spelled(value), key], {})
+    return call_library(operator.getitem, [spelled(value), key])
 
 
 def set_item(value: Any, key: Any, new: Any) -> None:
     if method := special_method(value, "__setitem__"):
-        call(method, [key, new], {})
+        method(key, new)
     elif isinstance(value, Choice) or isinstance(key, Choice):
         resolved([value, key], lambda pair: set_item(pair[0], pair[1], new))
     elif isinstance(value, RunTime):
@@ -99,7 +99,7 @@ def set_item(value: Any, key: Any, new: Any) -> None:
         else:
             current()[Outside].assign(_item(value, spelled(key)), new)
     else:
-        call_library(operator.setitem, [value, key, new], {})
+        call_library(operator.setitem, [value, key, new])
 
 
 def _set_run_time_item(value: Any, key: Any, new: Any) -> None:
@@ -237,7 +237,7 @@ def _apply_special_methods(function: Any, name: str, plain: str, operands: tuple
         if needs_python(first, f"__{attempt}__"):
             return _in_python(function, operands, name != plain)
         method = special_method(first, f"__{attempt}__")
-        if method and (result := call(method, rest, {})) is not NotImplemented:
+        if method and (result := method(*rest)) is not NotImplemented:
             return result
     if name == "ne" and special_method(operands[0], "__eq__"):
         return truth(apply_operator(operator.eq, *operands)) ^ True
@@ -253,9 +253,9 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
     plain = name[1:] if name[0] == "i" and name != "invert" else name
     if any(isinstance(operand, Object) for operand in operands) and current().needs_native:
         operands = _objects_as_reals(operands)
-    if isinstance(operands[0], Algebraic):
-        return function(*operands)
     first, last = operands[0], operands[-1]
+    if isinstance(first, Algebraic):
+        return function(*operands)
     if isinstance(last, Algebraic) and is_number(first) and hasattr(last, f"__r{plain}__"):
         return getattr(last, f"__r{plain}__")(first)
     if any(core.is_user_class(class_of(operand)) for operand in operands):
@@ -280,7 +280,7 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
     if values.holds_opaque(operands) if computes else any(map(values.is_opaque, operands)):
         return _in_python(function, operands, name != plain)
     if not core.holds_tracer(operands):
-        return call_library(function, operands, {})
+        return call_library(function, operands)
     joins_text = plain == "add" and isinstance(right, str | Text)
     if isinstance(left, str | Text) and (plain == "mod" or joins_text):
         return Text(function, left, right)
@@ -291,7 +291,7 @@ def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
         return _compare_sequences(function, left, right)
     if name == "iadd" and type(left) is list and isinstance(right, values.RunTimeList):
         values.make_run_time(left)
-    return call_library(function, list(map(spelled, operands)), {})
+    return call_library(function, list(map(spelled, operands)))
 
 
 def _as_list(value: Any) -> Any:
@@ -315,14 +315,13 @@ def iterator_of(value: Any) -> Any:
     """An iterator that runs while compiling, or else one of Python's as an `Object`."""
     value = spelled(value)
     if method := special_method(value, "__iter__"):
-        value = call(method, [], {})
-    is_users = core.is_user_class(type(value)) and not isinstance(value, tuple)
-    is_users = is_users and not values.plugin_for(value)
-    if is_users or (values.is_opaque(value) and not isinstance(value, Object)):
-        return current()[Python].operate("iter() of an object", iter, [value])
+        value = method()
     if isinstance(value, Object):
         return value
-    iterator = call_library(iter, [value], {})
+    is_users = core.is_user_class(type(value)) and not isinstance(value, tuple)
+    if (is_users and not values.plugin_for(value)) or values.is_opaque(value):
+        return current()[Python].operate("iter() of an object", iter, [value])
+    iterator = call_library(iter, [value])
     return map(adopt, iterator) if isinstance(value, Iterator) else iterator
 
 

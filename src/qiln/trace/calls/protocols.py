@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Callable, Sequence
-from types import FunctionType, MethodType
-from typing import Any, cast
+from types import FunctionType
+from typing import Any
 
 from qiln.trace import core, values
 from qiln.trace.control import shared_class
@@ -55,10 +55,14 @@ def aware(function: Function) -> Function:
 
 def held_by(wrapper: Any, name: str) -> Any:
     """An attribute of one of qiln's wrappers. It is guarded unless the trace made the wrapper."""
-    trace = current()
-    if id(wrapper) in trace[values.Objects].births:
+    if values.birth_of(wrapper):
         return getattr(wrapper, name)
-    return trace[Outside].attribute(wrapper, name).get()
+    return current()[Outside].attribute(wrapper, name).get()
+
+
+def class_member(kind: type, name: str) -> Any:
+    """What the class or one of its bases holds under the name, or else `UNBOUND`. It is guarded."""
+    return current()[Outside].class_attribute(kind.__mro__, name)
 
 
 def is_outside(value: Any) -> bool:
@@ -67,8 +71,7 @@ def is_outside(value: Any) -> bool:
 
 def has_object(arguments: Sequence[Any]) -> bool:
     """Whether one of the values is, on some path, an object that exists only at run time."""
-    options = (each for v in arguments for each in (v.items if isinstance(v, Choice) else [v]))
-    return any(isinstance(option, values.Object) for option in options)
+    return any(isinstance(each, values.Object) for v in arguments for each in values.options_of(v))
 
 
 def class_of(value: Any) -> type:
@@ -121,26 +124,19 @@ def is_known_method(member: Any) -> bool:
     return is_generated or _is_traced_method(member)
 
 
-def special_method(value: Any, name: str) -> Any:
-    """The bound special method, or None if the value's behaviour is built into the tracer.
+def special_method(value: Any, name: str) -> Callable[..., Any] | None:
+    """A function that traces a call of the value's special method.
 
-    That is the method of the user's class, or else one that has Python do the operation.
+    It traces the method of the user's class, or else has Python do the operation. There is none if
+    the value's behaviour is built into the tracer.
     """
     if name in _IN_PYTHON and not isinstance(value, core.Tracer) and needs_python(value, name):
         function, result = _IN_PYTHON[name]
         # Indexing may keep or change its operands. For the other methods, copies will do.
         copies = name not in ("__getitem__", "__setitem__")
         label, python = f"{name.strip('_')}() of an object", current()[values.Python]
-        return _Operation(
-            lambda *args: python.operate(label, function, [value, *args], result, copies)
-        )
-    if not core.is_user_class(class_of(value)):
-        return None
-    method = current()[Outside].class_attribute(class_of(value).__mro__, name)
-    return MethodType(cast(Any, method), value) if _is_traced_method(method) else None
-
-
-class _Operation(Direct):
-    """A special method that Python runs. It is no boundary, so its errors may fall back."""
-
-    is_users = True
+        return lambda *args: python.operate(label, function, [value, *args], result, copies)
+    kind = class_of(value)
+    if core.is_user_class(kind) and _is_traced_method(method := class_member(kind, name)):
+        return lambda *args, **kwargs: current().upcalls.call(method, (value, *args), kwargs)
+    return None

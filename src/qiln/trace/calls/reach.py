@@ -184,8 +184,9 @@ class Reach:
 
     def _visit(self, value: Any) -> None:
         self.sees_plugin |= plugin_spec_of(value) is not None
-        self.sees_threads |= _defining_package(value) in _WAITS
-        self.sees_array_likes |= _defining_package(value) in _ARRAY_LIKES
+        package = _defining_package(value)
+        self.sees_threads |= package in _WAITS
+        self.sees_array_likes |= package in _ARRAY_LIKES
         if isinstance(value, np.ndarray):
             self.sees_arrays = True
         elif core.is_user_function(value):

@@ -40,7 +40,6 @@ from qiln.trace.core.libraries import (
     resolve,
 )
 from qiln.trace.core.limits import Limits
-from qiln.trace.core.memory_order import LayoutPlan, Layouts, needs_exact_views, needs_layouts
 from qiln.trace.core.plan import (
     History,
     Options,
@@ -84,6 +83,8 @@ from qiln.trace.core.scopes import Memo, Scope
 from qiln.trace.core.steps import Axes, Parameter, Source, Steps
 from qiln.trace.core.storage import (
     CarriedArrays,
+    LayoutPlan,
+    Layouts,
     Link,
     Order,
     State,
@@ -92,6 +93,8 @@ from qiln.trace.core.storage import (
     View,
     any_of,
     named_origin,
+    needs_exact_views,
+    needs_layouts,
     next_serial,
     refuse_views,
     respelled,

@@ -20,8 +20,7 @@ import numpy as np
 from qiln import ops
 from qiln.ir import Axis, Operand, Size, axis, identity_index, without_factors
 from qiln.trace.core.context import current
-from qiln.trace.core.memory_order import LayoutPlan, Layouts
-from qiln.trace.core.storage import Order, Storage
+from qiln.trace.core.storage import LayoutPlan, Layouts, Order, Storage
 from qiln.trace.core.tracers import Array, order_of, permuted, sorted_axes, wrap
 
 Rule = Callable[..., Any]

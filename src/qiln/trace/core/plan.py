@@ -75,9 +75,6 @@ class History:
             seen.add(text)
         return len(seen) > _MOST_TEXTS and not self.is_transformed
 
-    def leave_to_python(self, key: Hashable) -> None:
-        self.in_python.add(key)
-
     def varies(self, name: str, value: Any) -> bool:
         """Note an outside number. Tells whether it has ever changed, and so must be a parameter."""
         if self._seen.setdefault(name, repr(value)) != repr(value):

@@ -23,7 +23,8 @@ _SHORT = 8
 """Loops with at most this many iterations in all are cheap to unroll."""
 _MOST_SPECIALISATIONS, _MOST_FOR_FLOATS = 256, 2
 """After so many variants, Python runs the code that needs a value instead. Floats seldom recur."""
-_OUTSIDE = Effect.HOST | Effect.READS
+_UNKNOWABLE = Effect.HOST | Effect.READS | Effect.QUANTUM
+"""These depend on more than their operands, as an outcome does on the gates before it."""
 
 
 class _Origins(NamedTuple):
@@ -74,10 +75,8 @@ class Provenance:
                 keys.add(key)
             elif counts_elements and var in self.contents:
                 keys.add(self.contents[var])
-            elif (node := self.trace.definitions.get(var)) is None or node.effects & _OUTSIDE:
+            elif (node := self.trace.definitions.get(var)) is None or node.effects & _UNKNOWABLE:
                 return None
-            elif Effect.QUANTUM in node.effects:
-                return None  # An outcome depends on the gates before it, which it does not use.
             elif node not in nodes:
                 nodes.add(node)
                 todo += node.uses
@@ -141,9 +140,9 @@ class Provenance:
             # A loop that began inside the derivative may carry a perturbed value round.
             if var in perturbed or (loop and loop.start > oldest):
                 return True
-            if var in self.trace.definitions:
-                todo += self.trace.definitions[var].uses - seen
-                seen |= self.trace.definitions[var].uses
+            if node := self.trace.definitions.get(var):
+                todo += node.uses - seen
+                seen |= node.uses
         return False
 
     def is_cheap_to_know(self, operand: Operand) -> bool:
@@ -163,10 +162,10 @@ class Provenance:
     def happens_once(self, birth: Scope, error: CompileError) -> None:
         """Remove all run-time control flow between a scope and here, or raise the error."""
         if between := self.trace.since(birth):
-            # Only the outermost goes now. The next attempt comes back for the others.
-            if between[-1].selector is None:
-                self.trace.unroll(between[-1].loop, error)
-            self.concrete(between[-1].selector, error)
+            outermost = between[-1]  # The next attempt comes back for the others.
+            if outermost.selector is None:
+                self.trace.unroll(outermost.loop, error)
+            self.concrete(outermost.selector, error)
             raise error
 
 

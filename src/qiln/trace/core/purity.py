@@ -78,12 +78,11 @@ declare(complex, result=complex)
 
 CONTAINERS: tuple[type, ...] = (list, *tree.DICTS, set, deque, OrderedDict, defaultdict, Counter)
 VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
-_METHODS = {
-    **dict.fromkeys(("append", "appendleft", "insert", "clear", "copy", "reverse"), Purity.HOLDS),
-    **dict.fromkeys(("keys", "values", "items", "popleft", "popitem", "rotate"), Purity.HOLDS),
-    **dict.fromkeys(("pop", "get", "setdefault", "_replace", "_asdict"), Purity.HOLDS),
-    **dict.fromkeys(("extend", "extendleft", "update", "_make", "from_iterable"), Purity.ITERATES),
-}
+_HOLDING = """append appendleft insert clear copy reverse keys values items popleft popitem rotate
+    pop get setdefault _replace _asdict"""
+_ITERATING = "extend extendleft update _make from_iterable"
+_METHODS = dict.fromkeys(_HOLDING.split(), Purity.HOLDS)
+_METHODS |= dict.fromkeys(_ITERATING.split(), Purity.ITERATES)
 """The methods of sequences and dicts that do not compare items. Keys are checked apart."""
 
 _CONSTANTS = frozenset({
@@ -93,10 +92,14 @@ _CONSTANTS = frozenset({
     type(np.ogrid), operator.attrgetter, operator.itemgetter, type(PLACEHOLDER),
 })  # fmt: skip
 _PURE_MODULES = ("cmath", "fractions", "statistics", "textwrap", "colorsys", "unicodedata")
-_NUMERICAL = ("numpy.", "scipy.special.", "scipy.linalg.", "scipy.fft.", "scipy.constants.")
-_NUMERICAL += ("scipy.spatial.distance.", "scipy.signal.windows.")  # type: ignore[assignment]
-_IMPURE_MODULES = ("numpy.random.", "numpy.testing.", "numpy.ctypeslib.", "numpy.matlib.")
-_IMPURE_MODULES += ("numpy.lib.format.", "numpy.lib.npyio.", "numpy.ma.")  # type: ignore[assignment]
+_NUMERICAL = (
+    "numpy.", "scipy.special.", "scipy.linalg.", "scipy.fft.", "scipy.constants.",
+    "scipy.spatial.distance.", "scipy.signal.windows.",
+)  # fmt: skip
+_IMPURE_MODULES = (
+    "numpy.random.", "numpy.testing.", "numpy.ctypeslib.", "numpy.matlib.", "numpy.lib.format.",
+    "numpy.lib.npyio.", "numpy.ma.",
+)  # fmt: skip
 _SAVES = ("save", "savetxt", "savez", "savez_compressed", "tofile", "dump")
 _IMPURE_NAMES = frozenset(
     """array2string array_repr array_str as_strided datetime64 errstate fromfile frombuffer
@@ -221,11 +224,10 @@ def only_reads(function: Any) -> bool:
     # A copy would have another identity.
     if function is id or function is operator.is_:
         return False
-    if rule_for(function).result or any(function is f for f in (print, str, repr, format, ascii)):
+    if rule_for(function).result or any(function is f for f in (str, repr, format, ascii)):
         return True
-    name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None)
-    if isinstance(getattr(function, "__self__", None), str) or function is warnings.warn:
+    if isinstance(getattr(function, "__self__", None), str):
         return True
-    if module == "numpy":
-        return name in _SAVES
-    return module in ("logging", "time") and is_standard_module(module)
+    if getattr(function, "__module__", None) == "numpy":
+        return getattr(function, "__name__", "") in _SAVES
+    return is_isolated(function) and not is_progress_bar(function)  # A bar keeps its iterable.

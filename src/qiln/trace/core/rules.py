@@ -19,7 +19,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from qiln.trace.core.context import current
-from qiln.trace.core.memory_order import Layouts
+from qiln.trace.core.storage import Layouts
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

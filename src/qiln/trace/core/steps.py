@@ -72,6 +72,10 @@ class Steps:
             self._pinned.add(source.step if source else len(self.steps) - 1)
         return len(self.steps) - 1
 
+    def constant(self, value: Any, name: str) -> Source:
+        """Add a step that gives this very object in every call."""
+        return Source(value, self.step(Action.CONSTANT, None, value), name)
+
     def fetch(self, action: Action, source: Source, operand: Any, name: str) -> Source:
         """Add a step, and run it now too. Its value is `MISSING` if there is no such member."""
         try:
@@ -108,16 +112,18 @@ class Steps:
     def source_of(self, value: Any, name: str) -> Source:
         """How to reach an outside object. One that no step has fetched becomes a constant."""
         if id(value) not in self.sources:
-            self.sources[id(value)] = Source(value, self.step(Action.CONSTANT, None, value), name)
+            self.sources[id(value)] = self.constant(value, name)
         return self.sources[id(value)]
 
     def number_of(self, container: Any) -> Any:
         """Its place in `numbered`, counting from 1, or else 0. This may be a traced number."""
         if (source := self.sources.get(id(container))) is None:
             return self.joined.get(id(container), 0)
-        if not any(each is source for each in self.numbered):
-            self.numbered.append(source)
-        return next(k for k, each in enumerate(self.numbered, 1) if each is source)
+        for number, each in enumerate(self.numbered, 1):
+            if each is source:
+                return number
+        self.numbered.append(source)
+        return len(self.numbered)
 
     def is_pinned(self, source: Source) -> bool:
         """Whether it is this very object in every call."""

@@ -4,26 +4,30 @@ After `a, b = b, a` in a loop, which memory a name means is known only at run ti
 a storage of its own, *linked* by run-time flags to each storage that it may be. A write makes the
 linked storages *stale*, and reading a stale one first takes over the writer's value if the flag is
 set. Nothing is emitted for a storage that is never read again.
+
+A trace takes two shortcuts: it holds each new array in C order, and it copies where a view has no
+cheap form. If the program shows the difference, it starts again, and its `LayoutPlan` forbids them.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from qiln import ir, ops
-from qiln.ir import FALSE, TRUE, CompileError, Failure, Operand, Shape, Type, Var
+from qiln.ir import FALSE, TRUE, CompileError, DType, Failure, Operand, Shape, Type, Var
 from qiln.trace.core.context import Trace, current
-from qiln.trace.core.memory_order import Layouts, needs_exact_views, needs_layouts
+from qiln.trace.core.plan import Retrace
 from qiln.trace.core.provenance import Provenance
 from qiln.trace.core.scopes import Scope
 
 Order = tuple[int, ...]
 """An array's axes, from the outermost in memory to the innermost."""
-_serials = itertools.count()
+next_serial = itertools.count().__next__
+"""Gives a number that is lower than the `serial` of each storage that is made after it."""
 READ_ONLY = "assignment destination is read-only"
 _UNKNOWN_OVERLAP = (
     "an array was written that may share memory with another in a way that is known only at run "
@@ -32,14 +36,44 @@ _UNKNOWN_OVERLAP = (
 )
 
 
-def next_serial() -> int:
-    """Storages that are made from now on have a higher one."""
-    return next(_serials)
-
-
 def named_origin(name: str) -> Hashable:
     """The origin of an array that a join gives to a variable of this name."""
     return "array", name
+
+
+class LayoutPlan:
+    """The shortcuts that an earlier attempt had to take back."""
+
+    exact_views: bool = False
+    """A view must not be a mere copy: `.real`, a reshape, or a row that is joined with a vector."""
+    lays_out: bool = False
+    """New arrays have NumPy's order in memory, even where that is not C order."""
+
+
+class Layouts:
+    """The shortcuts that this attempt has taken."""
+
+    def __init__(self) -> None:
+        self.has_copied_views = self.has_deferred_layouts = False
+        self.swapped: set[DType] = set()
+        """The native dtypes of the byte-swapped inputs that Python could take instead."""
+        self.is_in_numpy = False
+        """With such inputs, whether the implementation of a NumPy function is running."""
+
+
+def needs_exact_views() -> None:
+    """Call this where a copy would behave unlike a view. It retraces if any view is a copy."""
+    needs_layouts()
+    if current()[Layouts].has_copied_views:
+        current().plan[LayoutPlan].exact_views = True
+        raise Retrace
+
+
+def needs_layouts() -> None:
+    """Call this where the order in memory would show. It retraces if any order was put off."""
+    if current()[Layouts].has_deferred_layouts:
+        current().plan[LayoutPlan].lays_out = True
+        raise Retrace
 
 
 class Link(NamedTuple):
@@ -107,7 +141,7 @@ class Storage:
         """Whether NumPy's array may have the other byte order."""
         self.scope = scope or current().scope
         self.scope[States][self] = State(value)
-        self.serial = next(_serials)
+        self.serial = next_serial()
         self.links: WeakKeyDictionary[Storage, Link] = WeakKeyDictionary()
         self.read_only = False
         self.write_refused = False
@@ -168,11 +202,12 @@ class Storage:
             assert scope.parent is not None
             value = self._value(trace, scope.parent)
             if scope.loop is not None:
-                if self not in scope[CarriedArrays]:
-                    scope[CarriedArrays][self] = value, (param := Var(self.type))
+                carried = scope[CarriedArrays]
+                if self not in carried:
+                    carried[self] = value, (param := Var(self.type))
                     trace[Provenance].loop_params[param] = scope
                     trace[Provenance].before_loop[param] = value
-                value = scope[CarriedArrays][self][1]
+                value = carried[self][1]
         if state.stale:
             with trace.at(scope):
                 value = self._catch_up(trace, value, state.stale)
@@ -254,15 +289,15 @@ class Storage:
         if self.read_only:
             self.write_refused = True
             raise ValueError(READ_ONLY)
-        states = trace.scope[States]
-        states[self] = State(value)
+        trace.scope[States][self] = State(value)
         for other in self.relatives(trace.scope):
+            same, overlap = self.links[other]
             # If this is a read-only array at run time, NumPy would refuse the write.
-            if other.read_only and self.links[other].same:
+            if other.read_only and same:
                 other.write_refused = True
-                allowed = ops.ufunc(trace, "invert", any_of(trace, self.links[other].same))
+                allowed = ops.ufunc(trace, "invert", any_of(trace, same))
                 ops.check(trace, allowed, Failure(ValueError, READ_ONLY))
-            if not other.read_only or self.links[other].overlap:
+            if not other.read_only or overlap:
                 other.mark_stale(trace.scope, [self])
 
     def mark_stale(self, scope: Scope, writers: Sequence[Storage]) -> None:
@@ -295,12 +330,10 @@ def respelled(value: Operand, shape: Shape) -> Operand:
 
 def any_of(trace: Trace, flags: Sequence[Operand]) -> Operand:
     # Constant flags are folded, so that a link that is certain costs nothing.
-    total: Operand = FALSE
     if TRUE in flags:
         return TRUE
-    for flag in (flag for flag in flags if flag != FALSE):
-        total = flag if total == FALSE else ops.ufunc(trace, "bitwise_or", total, flag)
-    return total
+    unknown = [flag for flag in flags if flag != FALSE]
+    return reduce(partial(ops.ufunc, trace, "bitwise_or"), unknown or [FALSE])
 
 
 def settle(

@@ -115,10 +115,6 @@ class Tracer(RunTime):
             ops.check(trace, fits, failure, [operand])
         return ir.size_of(self.converted(INT64))
 
-    @property
-    def python_type(self) -> type:
-        raise NotImplementedError
-
     def concrete(self, purpose: str) -> Any:
         """Its value now, for Python's own use. This may unroll loops or specialise inputs."""
         self.require_live()
@@ -246,6 +242,7 @@ class Array(Tracer):
     """
 
     __hash__ = None  # type: ignore[assignment]
+    python_type = np.ndarray
     is_merged = False
     """Whether it stands for one of several arrays, by the path taken."""
 
@@ -260,10 +257,6 @@ class Array(Tracer):
         self.storage, self.flattened, self.read_only = storage, flattened, read_only
         self.dtype, shape = storage.type
         self.position, self.extents = window or (ir.identity_index(len(shape)), shape)
-
-    @property
-    def python_type(self) -> type:
-        return np.ndarray
 
     @property
     def is_whole(self) -> bool:

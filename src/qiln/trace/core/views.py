@@ -15,9 +15,8 @@ from qiln import ops
 from qiln.ir import TRUE, Operand, Shape, Type, Var, identity_index
 from qiln.trace.core.context import current
 from qiln.trace.core.layouts import known_order
-from qiln.trace.core.memory_order import LayoutPlan, Layouts
 from qiln.trace.core.scopes import Scope
-from qiln.trace.core.storage import Storage, View
+from qiln.trace.core.storage import LayoutPlan, Layouts, Storage, View
 from qiln.trace.core.tracers import Array
 
 

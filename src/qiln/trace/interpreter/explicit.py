@@ -67,12 +67,12 @@ def loop(
         return tuple(read(carry) for carry in carries)
 
     def holds() -> Any:
-        return condition is None or truth(call(condition, values(), {}))
+        return condition is None or truth(call(condition, values()))
 
     def iteration(counter: Size) -> None:
         before = values()
         args = before if sequence is None else (sequence.item(counter), *before)
-        after = as_carries(call(body, args, {}), len(carries))
+        after = as_carries(call(body, args), len(carries))
         if not resizes:
             _preserve(before, after)
         for carry, value in zip(carries, after, strict=True):

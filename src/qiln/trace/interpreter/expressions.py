@@ -129,7 +129,7 @@ class Names:
 
 
 class Expressions(Names):
-    """`Comprehension` fills in the first four methods, which need statements and loops."""
+    """`Comprehension` fills in the first three methods, which need statements and loops."""
 
     def closure(self, node: FunctionNode) -> Any:
         raise NotImplementedError
@@ -141,7 +141,9 @@ class Expressions(Names):
         raise NotImplementedError
 
     def outline(self, node: ast.expr, reason: str) -> Any:
-        raise NotImplementedError
+        """Have Python evaluate the expression."""
+        self.go_to(node)
+        return self.trace.upcalls.outline(self, node, reason, None, None)[0]
 
     def each(self, nodes: Sequence[ast.expr]) -> list[Any]:
         results: list[Any] = []
@@ -180,12 +182,12 @@ class Expressions(Names):
             case ast.Lambda():
                 return self.closure(node)
             case ast.JoinedStr():
-                return call("".join, [list(map(self.evaluate, node.values))], {})
+                return call("".join, [list(map(self.evaluate, node.values))])
             case ast.FormattedValue():
                 value = self.evaluate(node.value)
                 if node.conversion in _CONVERSIONS:
-                    value = call(_CONVERSIONS[node.conversion], [value], {})
-                return call(format, [value, self.evaluate(node.format_spec) or ""], {})
+                    value = call(_CONVERSIONS[node.conversion], [value])
+                return call(format, [value, self.evaluate(node.format_spec) or ""])
         return self.at_site(node, self.compute)
 
     def compute(self, node: ast.expr) -> Any:
@@ -204,7 +206,37 @@ class Expressions(Names):
                 return self.compare(node, self.evaluate(node.left), 0)
             case ast.Call():
                 return self.call(node, self.callee(node.func))
-        return self.collection(node)
+            case ast.Tuple():
+                return tuple(self.each(node.elts))
+            case ast.List():
+                return self.made(self.each(node.elts), node)
+            case ast.Set():
+                return self.set_of(self.each(node.elts))
+            case ast.Dict():
+                result = born({})
+                for key, value in zip(node.keys, node.values, strict=True):
+                    if key is None:
+                        result.update(self.mapping(self.evaluate(value)))
+                    else:
+                        set_item(result, self.evaluate(key), self.evaluate(value))
+                return result
+            case ast.DictComp(value=None):  # `{**each for each in dicts}`, since Python 3.15.
+                result = born({})
+                for each in self.generate(node.generators, node.key):
+                    result.update(self.mapping(each))
+                return result
+            case ast.DictComp():
+                result = born({})
+                for name, item in self.generate(node.generators, ast.Tuple([node.key, node.value])):
+                    set_item(result, name, item)
+                return result
+            case ast.GeneratorExp():
+                return born(self.generate(*unstarred(node)))
+            case ast.ListComp():
+                return self.fold(list, node, self.made([], node))
+            case ast.SetComp():
+                return self.set_of(list(self.generate(*unstarred(node))))
+        self.trace.refuse(f"`{ast.unparse(node)}` has no native form")
 
     def at_site(self, node: Any, make: Callable[[Any], Any]) -> Any:
         """Run `make(node)` as a fallback site, and note the origin of any new array or object."""
@@ -273,41 +305,6 @@ class Expressions(Names):
         if sequence and sequence.live is None and not others and not first.ifs:
             result.assume_length(sequence.length)
         return result
-
-    def collection(self, node: ast.expr) -> Any:
-        match node:
-            case ast.Tuple():
-                return tuple(self.each(node.elts))
-            case ast.List():
-                return self.made(self.each(node.elts), node)
-            case ast.Set():
-                return self.set_of(self.each(node.elts))
-            case ast.Dict():
-                result = born({})
-                for key, value in zip(node.keys, node.values, strict=True):
-                    if key is None:
-                        result.update(self.mapping(self.evaluate(value)))
-                    else:
-                        name = self.evaluate(key)
-                        set_item(result, name, self.evaluate(value))
-                return result
-            case ast.DictComp(value=None):  # `{**each for each in dicts}`, since Python 3.15.
-                result = born({})
-                for each in self.generate(node.generators, node.key):
-                    result.update(self.mapping(each))
-                return result
-            case ast.DictComp():
-                result = born({})
-                for name, item in self.generate(node.generators, ast.Tuple([node.key, node.value])):
-                    set_item(result, name, item)
-                return result
-            case ast.GeneratorExp():
-                return born(self.generate(*unstarred(node)))
-            case ast.ListComp():
-                return self.fold(list, node, self.made([], node))
-            case ast.SetComp():
-                return self.set_of(list(self.generate(*unstarred(node))))
-        self.trace.refuse(f"`{ast.unparse(node)}` has no native form")
 
     def set_of(self, members: list[Any]) -> Any:
         if not all(map(calls.is_key_known, members)):
@@ -439,7 +436,7 @@ def _unpack(parts: Sequence[ast.expr], value: Any) -> list[Any]:
     # The targets give the length, so it is checked at run time and need not be known.
     if isinstance(value, Array | values.RunTimeList | values.Choice) and star is None:
         failure = Failure(ValueError, f"expected {count} values to unpack, but got {{0}}")
-        length = core.as_size(call(len, [value], {}))
+        length = core.as_size(call(len, [value]))
         require(compare_sizes("equal", length, count), failure, sizes=[length])
         return [calls.get_item(value, k) for k in range(count)]
     items = list(iterate(value))

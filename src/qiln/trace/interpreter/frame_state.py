@@ -60,4 +60,6 @@ class FrameState(Expressions):
         raise NotImplementedError
 
     def arm(self, statements: Sequence[ast.stmt], last: ast.stmt) -> None:
-        raise NotImplementedError
+        """Run one arm of a branch, and forget the variables that are dead after `last`."""
+        self.block(statements)
+        self.forget(self.liveness.after[last], everything=self.skipping.value is True)

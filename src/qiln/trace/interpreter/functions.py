@@ -23,7 +23,7 @@ from qiln.trace.calls import Interpreted, adopt, call
 from qiln.trace.core import Tracer, current, faults
 from qiln.trace.interpreter.statements import Function
 from qiln.trace.outside import Outside
-from qiln.trace.syntax import all_code, find_source
+from qiln.trace.syntax import all_code, source
 from qiln.trace.values import UNBOUND, Choice, Objects, is_opaque, plugin_spec_of
 
 _WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR")
@@ -37,10 +37,10 @@ def interpret(function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any
         getattr(function, name) and outside.attribute(function, name).get()
         for name in ("__defaults__", "__kwdefaults__")
     )
-    node = find_source(function)
-    if node is None:
+    found = source.find(function.__code__, function.__globals__)
+    if found is None:
         return _run_without_source(function, defaults, named, args, kwargs)
-    return Function(node, function, defaults or (), named or {})(*args, **kwargs)
+    return Function(found.node, function, defaults or (), named or {})(*args, **kwargs)
 
 
 def _run_without_source(
@@ -115,13 +115,13 @@ class _Proxy(Interpreted):
         return _stand_in(call(self._target, _real(args), _real(kwargs)))
 
     def __bool__(self) -> bool:
-        return bool(call(bool, [self._target], {}))
+        return bool(call(bool, [self._target]))
 
     def __format__(self, spec: str) -> str:
-        return str(call(format, [self._target, spec], {}))
+        return str(call(format, [self._target, spec]))
 
     def __repr__(self) -> str:
-        return str(call(repr, [self._target], {}))
+        return str(call(repr, [self._target]))
 
     def __eq__(self, other: object) -> bool:
         return bool(self._target == _real(other))
@@ -130,7 +130,7 @@ class _Proxy(Interpreted):
         return hash(self._target)
 
     def __instancecheck__(self, value: Any) -> bool:
-        return bool(call(isinstance, [_real(value), self._target], {}))
+        return bool(call(isinstance, [_real(value), self._target]))
 
 
 def _stand_in(value: Any) -> Any:
@@ -168,6 +168,5 @@ class _InnerFunction(Interpreted):
                 adopt(cell.cell_contents)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        trace = current()
-        with calls.watching([value for value, _ in trace[Objects].births.values()]):
+        with calls.watching([value for value, _ in current()[Objects].births.values()]):
             return adopt(_real(self._function(*_stand_in(args), **_stand_in(kwargs))))

@@ -22,7 +22,7 @@ from qiln.trace.interpreter.expressions import Expressions, fork
 from qiln.trace.interpreter.frame_state import FrameState
 from qiln.trace.numbers import compare_sizes
 from qiln.trace.outside import Outside
-from qiln.trace.syntax import Jump, breaks, jumps
+from qiln.trace.syntax import Jump, jumps
 from qiln.trace.values import ADAPTERS, Choice, Counted, Hint, Object, Pulled, Variable, conversions
 
 _LONG_LIST = 32
@@ -119,7 +119,7 @@ class Header:
     def unwrapped(self, items: Any) -> Any:
         """Take the hint off the items, and make a choice of sequences `Counted`."""
         if isinstance(items := by_position(items), Choice):
-            return Counted(core.as_size(call(len, [items], {})), partial(_item_of_choice, items))
+            return Counted(core.as_size(call(len, [items])), partial(_item_of_choice, items))
         if isinstance(items, Hint):
             self.rolled, items = items.rolled, items.items
         return items
@@ -154,7 +154,7 @@ class Loop(Header):
             frame.around = outer
         # Only a `return` leaves `while True` without a `break`, so what follows is dead.
         endless = isinstance(node, ast.While) and getattr(node.test, "value", None) in (True, 1)
-        if endless and not breaks(node.body) and frame.returned.value is not False:
+        if endless and Jump.BREAK not in jumps(*node.body) and frame.returned.value is not False:
             frame.set_flags(True, True, True)
             return
 
@@ -229,7 +229,7 @@ class Loop(Header):
 
     @property
     def may_stop(self) -> bool:
-        return any(jumps(statement) - {Jump.CONTINUE} for statement in self.node.body)
+        return bool(jumps(*self.node.body) - {Jump.CONTINUE})
 
     @property
     def places(self) -> dict[str, Variable]:
@@ -275,9 +275,9 @@ class Loop(Header):
         loop = kind(self.key, limit, condition, body, self.places)
         if isinstance(loop, _WhileLoop):
             loop.clock = self.clock
-        loop.stays_rolled = bool(self.rolled) or self.key in self.trace.plan[_UnboundedLoops]
         loop.is_independent = sequence is not None and sequence.is_independent
-        loop.stays_rolled |= loop.is_independent
+        is_unbounded = self.key in self.trace.plan[_UnboundedLoops]
+        loop.stays_rolled = self.rolled or is_unbounded or loop.is_independent
         loop.run()
 
     def unroll(self, items: Any, going: Variable, source: Any = None) -> None:

@@ -32,7 +32,7 @@ from qiln.trace.interpreter.frame_state import FrameState
 from qiln.trace.interpreter.loops import Header, Loop
 from qiln.trace.outside import Outside
 from qiln.trace.syntax import FunctionNode, Jump, always_jumps, analyse, jumps, uses_type_parameters
-from qiln.trace.values import Object, Objects, Python
+from qiln.trace.values import Objects, Python
 
 _MAX_NESTING = 10
 _Parameter = inspect.Parameter
@@ -54,19 +54,21 @@ class Function(calls.Interpreted):
         self.node, self.real, self.parent = node, real, parent
         self.__name__ = self.__qualname__ = getattr(node, "name", "<lambda>")
         spec = node.args
-        kinds: list[Any] = [_Parameter.POSITIONAL_ONLY] * len(spec.posonlyargs)
-        kinds += [_Parameter.POSITIONAL_OR_KEYWORD] * len(spec.args)
-        # The defaults belong to the last parameters.
-        given = [_Parameter.empty] * len(kinds) + list(defaults)
-        positional = zip(spec.posonlyargs + spec.args, kinds, given[len(defaults) :], strict=True)
-        parameters = [_Parameter(a.arg, kind, default=default) for a, kind, default in positional]
-        if spec.vararg:
-            parameters.append(_Parameter(spec.vararg.arg, _Parameter.VAR_POSITIONAL))
-        for a in spec.kwonlyargs:
-            default = keyword_defaults.get(a.arg, _Parameter.empty)
-            parameters.append(_Parameter(a.arg, _Parameter.KEYWORD_ONLY, default=default))
-        if spec.kwarg:
-            parameters.append(_Parameter(spec.kwarg.arg, _Parameter.VAR_KEYWORD))
+        # The defaults belong to the last positional parameters.
+        names = [a.arg for a in spec.posonlyargs + spec.args]
+        positional = dict(zip(reversed(names), reversed(defaults), strict=False))
+        groups: Any = (
+            (_Parameter.POSITIONAL_ONLY, spec.posonlyargs, positional),
+            (_Parameter.POSITIONAL_OR_KEYWORD, spec.args, positional),
+            (_Parameter.VAR_POSITIONAL, [spec.vararg], {}),
+            (_Parameter.KEYWORD_ONLY, spec.kwonlyargs, keyword_defaults),
+            (_Parameter.VAR_KEYWORD, [spec.kwarg], {}),
+        )
+        parameters = [
+            _Parameter(a.arg, kind, default=given.get(a.arg, _Parameter.empty))
+            for kind, group, given in groups
+            for a in filter(None, group)
+        ]
         self.__signature__ = inspect.Signature(parameters)
 
     @property
@@ -127,10 +129,6 @@ class Comprehension(Expressions):
         sequence = header.sequence(items)
         return sequence if header.rolled is None else values.Hint(sequence, header.rolled)
 
-    def outline(self, node: ast.expr, reason: str) -> Any:
-        self.go_to(node)
-        return self.trace.upcalls.outline(self, node, reason, None, None)[0]
-
     def comprehension_scope(self, variables: Sequence[str]) -> Expressions:
         return Comprehension(self.function, self.name, variables, self)
 
@@ -189,10 +187,11 @@ class Frame(FrameState, Comprehension):
             self.set_flags(*[True] * way.value)
 
         def choose(ways: list[Jump]) -> None:
-            if len(ways) == 1:
-                leave(ways[0])
+            first, *others = ways
+            if others:
+                fork(jump == first.value, lambda: leave(first), lambda: choose(others))
             else:
-                fork(jump == ways[0].value, lambda: leave(ways[0]), lambda: choose(ways[1:]))
+                leave(first)
 
         ways = sorted(jumps(node), key=lambda way: way.value)
         if isinstance(node, ast.Raise):
@@ -217,10 +216,6 @@ class Frame(FrameState, Comprehension):
             self.arm(statements, statements[-1])
 
         fork(self.skipping.value, skip, go_on)
-
-    def arm(self, statements: Sequence[ast.stmt], last: ast.stmt) -> None:
-        self.block(statements)
-        self.forget(self.liveness.after[last], everything=self.skipping.value is True)
 
     def conditional(self, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
         """Run an `if`. Tells whether that ran `rest` too, which is the rest of its block."""
@@ -273,7 +268,7 @@ class Frame(FrameState, Comprehension):
                 if getattr(node, "type_params", ()):
                     self.trace[Objects].origins[id(function)] = self.site(node, "statement")
                 for decorator in reversed(decorators):
-                    function = call(decorator, [function], {})
+                    function = call(decorator, [function])
                 self.bind(node.name, function)
             case ast.Delete():
                 for target in node.targets:
@@ -302,21 +297,22 @@ class Frame(FrameState, Comprehension):
         return set(self.arguments(call_node)[1].values()) <= {"ignore", "warn"}
 
     def augment(self, node: ast.AugAssign) -> None:
+        """Evaluate the target's parts once, and then read, update and write it."""
         function, target = getattr(operator, f"i{BINARY[type(node.op)]}"), node.target
 
-        def updated(old: Any) -> Any:
-            value = self.evaluate(node.value)
+        def update(get: Callable[..., Any], put: Callable[..., None], *place: Any) -> None:
+            old, value = get(*place), self.evaluate(node.value)
             self.go_to(node)
             if self.is_users:
                 errstate.repeat_operator(function, old, value)
-            return self.at_site(node, lambda _: calls.apply_operator(function, old, value))
+            new = self.at_site(node, lambda _: calls.apply_operator(function, old, value))
+            self.store(node, partial(put, *place, new))
 
         if isinstance(target, ast.Name):
-            self.store(node, partial(self.assign, target, updated(self.evaluate(target))))
+            update(self.evaluate, self.assign, target)
         elif isinstance(target, ast.Attribute):
             owner = self.evaluate(target.value)
-            value = updated(calls.get_attribute(owner, target.attr))
-            self.store(node, partial(calls.set_attribute, owner, target.attr, value))
+            update(calls.get_attribute, calls.set_attribute, owner, target.attr)
         else:
             owner, key = self.evaluate(target.value), self.evaluate(target.slice)
             # `counts[key] += 1` on Python's object takes one call into Python, and not three.
@@ -325,8 +321,7 @@ class Frame(FrameState, Comprehension):
                 operands = [owner, key, number]
                 self.trace[Python].operate("adding to an item", values.add_to_item, operands, None)
             else:
-                value = updated(calls.get_item(owner, key))
-                self.store(node, partial(calls.set_item, owner, key, value))
+                update(calls.get_item, calls.set_item, owner, key)
 
     def plain_addend(self, node: ast.AugAssign) -> Any:
         """The number that it adds, if evaluating that early can make no difference."""
@@ -351,7 +346,7 @@ class Frame(FrameState, Comprehension):
             self.evaluate(target)
             self.assign(target, values.UNBOUND)
         elif isinstance(target, ast.Subscript):
-            call(operator.delitem, [self.evaluate(target.value), self.evaluate(target.slice)], {})
+            call(operator.delitem, [self.evaluate(target.value), self.evaluate(target.slice)])
         else:
             self.trace.refuse(f"`del {ast.unparse(target)}` has no native form")
 
@@ -373,10 +368,10 @@ class Frame(FrameState, Comprehension):
         location, error = self.trace.location, self.evaluate(node)
         self.trace.location = location
         if isinstance(error, type) and issubclass(error, BaseException):
-            error = call(error, (), {})
-        is_new = isinstance(error, BaseException) and id(error) in self.trace[Objects].births
+            error = call(error, ())
+        is_new = isinstance(error, BaseException) and values.birth_of(error)
         parts = list(values.parts_of((error.args, *vars(error).values()))) if is_new else [error]
-        if any(isinstance(p, Object) or values.is_opaque(p) or _is_instance(p) for p in parts):
+        if any(values.is_opaque(p) or _is_instance(p) for p in parts):
             self.trace.refuse("this exception holds an object")
         # Python builds an exception with traced parts at run time. It also raises those, such as
         # `SystemExit`, that the tracer would not catch.

@@ -303,8 +303,7 @@ class Inputs(ArrayInputs):
         self.guard(source, _key_signature)
         for key in source.value:
             if not _is_data(key):
-                step = self.step(Action.CONSTANT, None, key)
-                self.admit(Source(key, step, f"a key of {source.name}"), dynamic=False)
+                self.admit(self.constant(key, f"a key of {source.name}"), dynamic=False)
 
     def _object(self, source: Source) -> Any:
         """Admits what is neither a number, an array nor a pytree."""

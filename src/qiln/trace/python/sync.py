@@ -192,7 +192,7 @@ class Sync:
     def _watch(self, source: Source, get: Any, key: Any, name: str, site: Hashable) -> int:
         """The number of a watch, which is made if it is new."""
         if (identity := (id(source.value), key)) not in self._watched:
-            demote = partial(self.trace.history.leave_to_python, site)
+            demote = partial(self.trace.history.in_python.add, site)
             self._watched[identity] = source, Watch(get, key, name, demote)
         return list(self._watched).index(identity)
 

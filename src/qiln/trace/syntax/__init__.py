@@ -9,9 +9,8 @@ from qiln.trace.syntax.liveness import (
     always_jumps,
     analyse,
     bound_names,
-    breaks,
     jumps,
     targets,
     uses_type_parameters,
 )
-from qiln.trace.syntax.source import FunctionNode, all_code, find_source, nested_code
+from qiln.trace.syntax.source import FunctionNode, all_code, nested_code

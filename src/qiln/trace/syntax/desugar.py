@@ -48,8 +48,12 @@ raise EMPTY('{function.__name__}() iterable argument is empty')"""
 `LOOP` is replaced by the clauses and `ELEMENT` by the element. Other names get a prefix.
 """
 _MATCHES_AS_SEQUENCE = 1 << 5
-_CONSTANTS: dict[str, Any] = {"EMPTY": ValueError, "STOP": StopIteration}
-_CONSTANTS |= {"ADD": sums.with_term, "SETTLE": sums.settled}
+_CONSTANTS: dict[str, Any] = {
+    "EMPTY": ValueError,
+    "STOP": StopIteration,
+    "ADD": sums.with_term,
+    "SETTLE": sums.settled,
+}
 _EXTRAS: dict[Any, list[str | None]] = {
     sum: [None, "start"],
     next: [None],

@@ -39,6 +39,9 @@ class Jump(enum.Enum):
     RETURN = 3
 
 
+_JUMPS = {ast.Return: Jump.RETURN, ast.Break: Jump.BREAK, ast.Continue: Jump.CONTINUE}
+
+
 def _children(node: ast.AST) -> list[ast.AST]:
     """As `ast.iter_child_nodes` but quicker, and without operators and contexts."""
     found: list[ast.AST] = []
@@ -87,8 +90,8 @@ def _bindings(nodes: Iterable[ast.AST]) -> Iterator[str]:
                 yield node.id
         elif isinstance(node, ast.alias):
             yield (node.asname or node.name).partition(".")[0]
-        elif isinstance(node, _NAMED):
-            yield from [node.name] if node.name else ()
+        elif isinstance(node, _NAMED) and node.name:
+            yield node.name
         elif isinstance(node, ast.MatchMapping) and node.rest:
             yield node.rest
 
@@ -121,23 +124,18 @@ def always_jumps(statements: Sequence[ast.stmt]) -> bool:
     return isinstance(last, ast.Return | ast.Break | ast.Continue | ast.Raise)
 
 
-def jumps(node: ast.AST) -> set[Jump]:
-    """The ways in which the statement may jump out of the code around it."""
-    kinds = {ast.Return: Jump.RETURN, ast.Break: Jump.BREAK, ast.Continue: Jump.CONTINUE}
-    if isinstance(node, (*_DEFINITIONS, ast.expr)):
-        return set()
-    if type(node) in kinds:
-        return {kinds[type(node)]}
-    if isinstance(node, ast.For | ast.While):
-        # A loop absorbs the `break` and `continue` of its body, but not those of its `else`.
-        inner = set[Jump]().union(*map(jumps, node.body)) & {Jump.RETURN}
-        return inner.union(*map(jumps, node.orelse))
-    return set[Jump]().union(*map(jumps, ast.iter_child_nodes(node)))
-
-
-def breaks(statements: Sequence[ast.stmt]) -> bool:
-    """Whether a `break` here would leave the loop that these statements are the body of."""
-    return any(Jump.BREAK in jumps(statement) for statement in statements)
+def jumps(*nodes: ast.AST) -> set[Jump]:
+    """The ways in which these statements may jump out of the code around them."""
+    found = set()
+    for node in nodes:
+        if type(node) in _JUMPS:
+            found.add(_JUMPS[type(node)])
+        elif isinstance(node, ast.For | ast.While):
+            # A loop absorbs the `break` and `continue` of its body, but not those of its `else`.
+            found |= (jumps(*node.body) & {Jump.RETURN}) | jumps(*node.orelse)
+        elif not isinstance(node, (*_DEFINITIONS, ast.expr)):
+            found |= jumps(*ast.iter_child_nodes(node))
+    return found
 
 
 def _sees_frame(node: ast.Call) -> bool:
@@ -164,9 +162,11 @@ class Liveness:
     """
 
     def __init__(self, node: FunctionNode) -> None:
-        last = ast.Return(node.body if isinstance(node, ast.Lambda) else None)
-        ast.copy_location(last, node.body if isinstance(node, ast.Lambda) else node.body[-1])
-        self.body: list[ast.stmt] = [last] if isinstance(node, ast.Lambda) else [*node.body, last]
+        self.body: list[ast.stmt]
+        if isinstance(node, ast.Lambda):
+            self.body = [ast.copy_location(ast.Return(node.body), node.body)]
+        else:
+            self.body = [*node.body, ast.copy_location(ast.Return(None), node.body[-1])]
         nodes = _own_nodes(*self.body)
         calls = [node for node in nodes if type(node) is ast.Call]
         self.is_generator = any(type(n) in (ast.Yield, ast.YieldFrom) for n in nodes)
@@ -174,7 +174,8 @@ class Liveness:
         self.sees_frame = any(map(_sees_frame, calls))
         params = [a.arg for a in ast.iter_child_nodes(node.args) if isinstance(a, ast.arg)]
         bindings = Counter([*params, *_bindings(nodes)])
-        self.locals = set(bindings)
+        nonlocals = (n.names for n in nodes if isinstance(n, ast.Nonlocal))
+        self.locals = set(bindings).difference(self.globals, *nonlocals)
         self.quotes_locals = any(name in bindings for n in calls for name in _quoted_names(n))
         inner = _walk(*[node for node in nodes if isinstance(node, DEFERRED)])
         self.captured = {part.id for part in inner if isinstance(part, ast.Name)}
@@ -183,8 +184,6 @@ class Liveness:
             *map(bound_names, loops), *(n.names for n in inner if isinstance(n, ast.Nonlocal))
         )
         """Includes each captured variable that may be assigned more than once."""
-        self.locals -= self.globals
-        self.locals.difference_update(*(n.names for n in nodes if isinstance(n, ast.Nonlocal)))
         self.before: dict[ast.stmt, Names] = {}
         self.after: dict[ast.stmt, Names] = {}
         self.around: dict[ast.stmt, Names] = {}

@@ -9,7 +9,7 @@ import linecache
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any, NamedTuple
 
 from qiln.trace.syntax.desugar import simplified
@@ -25,9 +25,6 @@ class Text(NamedTuple):
     module: ast.Module
     owner: str | None
     imports: tuple[str, ...]
-
-    def covers(self, line: int) -> bool:
-        return 0 <= line - self.line <= self.text.count("\n")
 
 
 class Found(NamedTuple):
@@ -48,21 +45,21 @@ arrived: dict[Any, Text] = {}
 """The source texts that came in pickles. They match by code, since file names are lost."""
 
 
-def find_source(function: FunctionType) -> FunctionNode | None:
-    """None if there is no source, or if the file has changed since the function was compiled."""
-    found = find(function.__code__, function.__globals__)
-    return None if found is None else found.node
-
-
 def find(code: CodeType, names: dict[str, Any] | None = None) -> Found | None:
-    """Look in the code's file, and then in the texts that pickles have brought."""
+    """Look in the code's file, and then in the texts that pickles have brought.
+
+    Gives None if there is no source, or if the file has changed since the code was compiled.
+    """
     # The cached lines may be out of date, so read the file afresh once.
     for _ in range(2):
         if found := _in_file(code, "".join(linecache.getlines(code.co_filename, names))):
             return found
         linecache.checkcache(code.co_filename)
-    texts = (text for text in list(arrived.values()) if text.covers(code.co_firstlineno))
-    return next(filter(None, (_match(code, text) for text in texts)), None)
+    for text in list(arrived.values()):
+        covers = 0 <= code.co_firstlineno - text.line <= text.text.count("\n")
+        if covers and (found := _match(code, text)):
+            return found
+    return None
 
 
 def _statements(node: ast.AST) -> Iterator[ast.AST]:
@@ -219,10 +216,11 @@ def _mangled(node: FunctionNode, owner: str | None) -> FunctionNode:
             if name and name.startswith("__") and not name.endswith("__"):
                 yield field, name
 
-    if not (owner or "").strip("_") or not any(any(private(child)) for child in ast.walk(node)):
+    prefix = (owner or "").lstrip("_")
+    if not prefix or not any(any(private(child)) for child in ast.walk(node)):
         return node
     node = copy.deepcopy(node)
     for child in ast.walk(node):
         for field, name in private(child):
-            setattr(child, field, f"_{(owner or '').lstrip('_')}{name}")
+            setattr(child, field, f"_{prefix}{name}")
     return node
