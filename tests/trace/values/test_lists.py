@@ -261,3 +261,24 @@ def test_a_long_list_of_numbers_is_one_table():
         qiln.jit(writes)(ours, 5)
     writes(ints, 5)
     assert ours == ints
+
+
+def test_a_list_grows_for_a_whole_batch_at_once():
+    def middle_and_last(x, n):
+        out = []
+        for _ in range(n):
+            x = np.sin(x) + 0.1
+            out.append(x)
+        return out[n // 2] * out[-1]
+
+    def batched(x, n):
+        return qiln.vmap(middle_and_last, in_axes=(0, None))(x, n)
+
+    x = rand(5)
+    for n in (1, 2, 37):
+        assert np.allclose(qiln.jit(batched)(x, n), middle_and_last(x, n))
+        slopes = [qiln.grad(middle_and_last)(each, n) for each in x]
+        for jacobian in (qiln.jacfwd, qiln.jacrev):
+            assert np.allclose(jacobian(batched)(x, n), np.diag(slopes))
+    # A loop over the batch would show as a second loop.
+    assert str(qiln.capture(batched)(x, 3)).count(" = for ") == 1

@@ -65,11 +65,7 @@ def _replacement(builder: Builder, node: Node) -> Sequence[Operand] | None:
             return None
         return ops.Scatter().lower(builder, node)
     if isinstance(op, ops.Resize):
-        (source,), (dtype, shape) = operands, node.result.type
-        corner = identity_index(len(shape))
-        rows = shape[0] - (shape[0] - source.shape[0]).clamped()
-        kept = ops.view(builder, source, corner, (rows, *shape[1:]))
-        return [ops.update(builder, ops.zeros(builder, dtype, shape), corner, kept)]
+        return [op.by_copying(builder, operands[0], node.result.shape, axis=0)]
     if isinstance(op, ops.Reduce) and not can_reduce(op.function, node.result.dtype):
         return [_reduce_in_loops(builder, node, op)]
     if op == ops.Ufunc("bitwise_count"):

@@ -46,7 +46,7 @@ from qiln.ops.array.elementwise import (
     ufunc,
     zeros,
 )
-from qiln.ops.array.growing import Growing
+from qiln.ops.array.growing import Growing, reserve
 from qiln.ops.array.indexing import (
     Cast,
     Gather,

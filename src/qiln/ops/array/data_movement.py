@@ -13,7 +13,7 @@ from qiln.ir import INT64, ZERO, Builder, Evaluator, Node, Operand, Shape, ident
 from qiln.ops import core
 from qiln.ops.array.constructors import empty, size
 from qiln.ops.array.elementwise import convert, ufunc, zeros
-from qiln.ops.array.indexing import Gather, evaluate_index, update, verify_index, view
+from qiln.ops.array.indexing import Gather, cast, evaluate_index, update, verify_index, view
 from qiln.ops.array.reductions import reduce, without
 from qiln.ops.array.ufunc_table import UFUNCS
 from qiln.ops.core import Batch, Batchable, Composite, Cotangents, Linear, Tangent, Tangents
@@ -167,7 +167,7 @@ class Scatter(Composite, Linear, Batchable):
 
 
 @dataclass(frozen=True)
-class Resize(Linear):
+class Resize(Linear, Batchable):
     """The operand with a first axis of another length, in its own memory if that has the room.
 
     New rows are zero if `clears`, and otherwise unspecified.
@@ -190,6 +190,24 @@ class Resize(Linear):
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
         (source,) = node.operands
         cx.add(source, cx.builder.emit(Resize(clears=True), cotangents, source.type))
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        # The rows of a batch lie on its second axis, which cannot grow in place.
+        shape = core.batched_type(cx, node).shape
+        return self.by_copying(cx.builder, cx.stacked(node.operands[0]), shape, axis=1)
+
+    def by_copying(self, builder: Builder, source: Operand, shape: Shape, axis: int) -> Operand:
+        """The same along any axis. It copies only if the length changes, so appends stay cheap."""
+        growth = shape[axis] - source.shape[axis]
+
+        def copy() -> list[Operand]:
+            corner, common = identity_index(len(shape)), list(shape)
+            common[axis] -= growth.clamped()
+            blank = (zeros if self.clears else empty)(builder, source.dtype, shape)
+            return [update(builder, blank, corner, view(builder, source, corner, tuple(common)))]
+
+        changes = ufunc(builder, "not_equal", size(builder, growth), ir.Const(0, INT64))
+        return core.branch(builder, changes, copy, lambda: [cast(builder, source, shape)])[0]
 
 
 def concatenate(builder: Builder, pieces: Sequence[Operand], axis: int) -> Operand:

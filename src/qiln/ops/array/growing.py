@@ -39,8 +39,11 @@ class Growing(NamedTuple):
         arrays = [Var(type, "saved") for type in self._types(capacity)]
         return Growing(used, capacity, tuple(arrays)), [used, capacity, *arrays]
 
-    def extended(self, builder: Builder, amount: Size) -> Growing:
-        """A copy with `amount` more rows in use. A capacity that is too small at least doubles."""
+    def extended(self, builder: Builder, amount: Size, spare: int = 0) -> Growing:
+        """A copy with `amount` more rows in use. A capacity that is too small at least doubles.
+
+        It then gets `spare` rows more.
+        """
         needed = size(builder, size_of(self.used) + amount)
         if self.capacity == _ZERO:
             # Nothing has been stored yet, so allocate exactly what is needed.
@@ -49,7 +52,8 @@ class Growing(NamedTuple):
         room = (size_of(self.capacity) - size_of(needed)).constant
         if room is not None and room >= 0:
             return self._replace(used=needed)
-        doubled = ufunc(builder, "maximum", needed, size(builder, 2 * size_of(self.capacity)))
+        doubled = size(builder, 2 * size_of(self.capacity) + spare)
+        doubled = ufunc(builder, "maximum", needed, doubled)
         is_full = ufunc(builder, "greater", needed, self.capacity)
         capacity = select(builder, is_full, doubled, self.capacity)
         # The resize is unconditional. It does no copying while the buffer has room.
@@ -60,3 +64,11 @@ class Growing(NamedTuple):
         arrays = list(self.arrays)
         arrays[number] = update(builder, arrays[number], index, value)
         return self._replace(arrays=tuple(arrays))
+
+
+def reserve(builder: Builder, array: Operand, rows: Size) -> Operand:
+    """The array with room for at least so many rows. All of its length counts as capacity."""
+    store = Growing(_ZERO, size(builder, array.shape[0]), (array,))
+    # The spare rows save a short list its first few moves. They also keep the capacity off the
+    # powers of two, at which all the lists of a batch would compete for the same cache sets.
+    return store.extended(builder, rows, spare=8).arrays[0]

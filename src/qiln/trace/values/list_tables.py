@@ -17,7 +17,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 from qiln import ops
-from qiln.ir import INT64, ZERO, Operand, Shape, Size, identity_index, product, size_of, tree
+from qiln.ir import INT64, ZERO, Operand, Size, identity_index, product, size_of, tree
 from qiln.trace import core
 from qiln.trace.core import Array, Scope, as_operand, as_size, current, integer, wrap
 from qiln.trace.numbers import compare_sizes, select_size
@@ -147,7 +147,7 @@ class ListTables(core.RunTime):
         leaves = taken_apart(self.item_type, _frozen(item))
         for k, (field, leaf) in enumerate(zip(self.fields, leaves, strict=True)):
             table = self._tables[k].value.read()
-            table = _reserved(table, row + 1) if grows else table
+            table = ops.reserve(trace, table, row + 1) if grows else table
             if field.shape is None:
                 value = as_operand(0 if leaf is DEAD else leaf, field.dtype)
                 table = ops.update(trace, table, (row,), value)
@@ -167,7 +167,7 @@ class ListTables(core.RunTime):
         heap, used = self._heaps[k]
         start = as_size(used.value)
         end = start + product(value.shape)
-        room = _reserved(heap.value.read(), end)
+        room = ops.reserve(current(), heap.value.read(), end)
         filled = wrap(ops.update(current(), room, packed_index(start, value.shape), value))
         _inherit_overlaps(filled, heap.value)
         link_to_heap(array, filled.storage)
@@ -221,17 +221,3 @@ def _inherit_overlaps(array: Array, heap: Array) -> None:
     for other in heap.storage.relatives(current().scope):
         if flags := heap.storage.links[other].overlap:
             array.storage.link(other, core.Link(overlap=flags))
-
-
-def _reserved(buffer: Operand, needed: Size) -> Operand:
-    """The buffer if it has the rows that are needed, or else a copy with twice as many."""
-    trace, (rows, *rest) = current(), buffer.shape
-    full = compare_sizes("less", rows, needed)
-    # The size is selected outside the branch, so that both arms yield the same type.
-    shape: Shape = (select_size(full, 2 * needed + 8, rows), *rest)
-
-    def larger() -> list[Operand]:
-        empty = ops.empty(trace, buffer.dtype, shape)
-        return [ops.update(trace, empty, identity_index(len(shape)), buffer)]
-
-    return ops.branch(trace, full, larger, lambda: [ops.cast(trace, buffer, shape)])[0]
