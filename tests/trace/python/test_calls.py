@@ -167,6 +167,56 @@ def test_progress_bars(jit):
 
 
 @scenario(compiles=1)
+def test_a_progress_bar_gives_python_the_items(jit):
+    @jit
+    def f(x, n):
+        x, total = x.copy(), 0.0
+        with tqdm(range(5, n), disable=True) as bar:
+            for i in bar:
+                total += i
+        for a, b in zip(tqdm(x, disable=True), x, strict=True):
+            x[-1] += 1.0
+            total += a * b
+        return total, sum(tqdm(x, disable=True))
+
+    return f(X, 9)
+
+
+def test_a_progress_bar_leaves_a_list_run_time():
+    def f(x, n):
+        items, total = [], 0.0
+        for _ in range(2):
+            for i in range(n):
+                items.append(x * i)
+            for item in tqdm(items, disable=True):
+                total += item * item
+        return total
+
+    compiled, slope = qiln.jit(f), qiln.jit(qiln.grad(f))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", qiln.PerformanceWarning)
+        for n in (3, 0, 1000):
+            assert compiled(0.5, n) == f(0.5, n)
+            # A derivative could not pass through a list that Python holds.
+            assert slope(0.5, n) == 4 * f(0.5, n)
+    assert compiled.stats.compiles == slope.stats.compiles == 1
+
+
+@scenario
+def test_a_progress_bar_follows_a_list_that_grows(jit):
+    def f(n):
+        items = []
+        for i in range(n):
+            items.append(i)
+        for item in tqdm(items, disable=True):
+            if item > 0:
+                items.append(item - 2)
+        return items
+
+    return jit(f)(5)
+
+
+@scenario(compiles=1)
 def test_vectorize(jit):
     def f(x):
         return np.vectorize(lambda v: v if v > 1 else 0.0)(x)

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import FLOAT64, OBJECT, Operand, Var, is_inexact
+from qiln.ir import FLOAT64, OBJECT, Operand, Size, Var, is_inexact
 from qiln.trace import core
 from qiln.trace.calls import Interpreted, Reach
 from qiln.trace.core import Array, RunTime, is_reporter, is_user_function
@@ -30,6 +30,7 @@ from qiln.trace.python.thunks import Invoke, Item, Literal
 from qiln.trace.values import (
     Apply,
     BoundMethod,
+    Counted,
     Memory,
     Object,
     Python,
@@ -40,6 +41,7 @@ from qiln.trace.values import (
     forbid,
     is_opaque,
     make_range,
+    new_site,
     parts_of,
     running_plugin,
 )
@@ -270,16 +272,38 @@ class PythonCalls(Python):
             else:
                 self.announce(label, reason)
         items = counted(args[0]) if args and core.is_progress_bar(function) else None
-        if items and not items.live:
-            # Python counts, and the loop takes its items from the sequence itself.
-            handover.copies, args = True, [Range(0, core.integer(items.length), 1), *args[1:]]
+        if items and (item := self._native_items(args[0], items)):
+            # Python counts through a copy, and the loop takes its items from the sequence itself.
+            handover.copies = True
             bar = self._invoke(label, handover, callee, args, kwargs, None, True, True)
-            bar.kind, bar.item = function, items.item
+            bar.kind, bar.item = function, item
             return bar
         made = self._invoke(label, handover, callee, args, kwargs, kind, reads, isolated)
         if isinstance(made, Object) and _makes_instances(function):
             made.kind = function
         return made
+
+    def _native_items(self, sequence: Any, items: Counted) -> Callable[[Size], Any] | None:
+        """How a loop over a progress bar gets its items. None if the bar needs the real sequence.
+
+        A copy will do for the bar only if the items are taken natively, so `Sync.review` starts
+        the trace again if no loop has asked for them.
+        """
+        site, live = new_site(("bar", self.trace.location)), items.live
+        if site in self.trace.plan.in_python:
+            return None
+        if not isinstance(sequence, range | Range):  # A range cannot change.
+            self.sync.idle_bars.add(site)
+
+        def item(index: Size) -> Any:
+            self.sync.idle_bars.discard(site)
+            if live is None:
+                return items.item(index)
+            if live.length != items.length:
+                live.give_up("changing the length under a progress bar")
+            return live[core.integer(index)]
+
+        return item
 
     def _warn(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Inlined calls have no frames, so the op gets the line that `stacklevel` points at."""

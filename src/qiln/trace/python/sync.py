@@ -93,6 +93,8 @@ class Sync:
         """Whether such a call may write to arrays."""
         self.is_publishing = False
         """Set while emitting ops that publish writes, which need no error paths of their own."""
+        self.idle_bars: set[Hashable] = set()
+        """The sites of the progress bars that hold a copy, and that no loop has run over."""
         self._watched: dict[Hashable, tuple[Source, Watch]] = {}
         self._reread: dict[Slot, None] = {}
         self._untracked: set[tuple[int, Any]] = set()
@@ -229,6 +231,8 @@ class Sync:
         trace, outside, reach = self.trace, self.outside, self.trace[Reach]
         if trace.options.standalone:
             return
+        for site in self.idle_bars:
+            trace.fallback.leave_to_python(site)
         for source, action, *_ in outside.changes():
             is_list = action is None or type(source.value) is list
             if is_list and (self.first_call is not None or not outside.keeps_length(source)):
