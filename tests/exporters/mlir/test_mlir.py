@@ -237,3 +237,14 @@ def test_a_dump_names_the_gates_that_an_export_rewrites():
     assert names["quantum.custom"] + names["quantum.paulirot"] == len(gates) == 3
     assert names["qiln.modified"] == 1
     assert not re.search('"U3"|"SX"|paulirot|qiln', as_mlir(qnode(body), 0.3).split("{'mcmc'")[1])
+
+
+def test_a_list_is_copied_only_when_it_is_full():
+    def f(x, n):
+        out = []
+        for i in range(n):
+            out.append(x * i)
+        return np.array(out)
+
+    names = op_names(as_mlir(f, 1.0, 3))
+    assert names["scf.if"] and "qiln.resize" not in names
