@@ -19,9 +19,10 @@ from qiln import ir
 from qiln.ir import Action, CompileError, Layout, Location, Operand, Program, tree
 from qiln.trace import core, values
 from qiln.trace.calls import Interpreted, call
-from qiln.trace.control import flow, recursive_calls
+from qiln.trace.control import recursive_calls
 from qiln.trace.core import WHOLE_FUNCTION, Fallback, Plan, Retrace, Source, Trace, current, faults
 from qiln.trace.interpreter import interpret
+from qiln.trace.numbers import raise_at_run_time
 from qiln.trace.outside import Outside, Preloads, refuse_self_overlap
 from qiln.trace.python import ErrorPaths, PythonCalls, Results, finisher, outline
 
@@ -254,7 +255,7 @@ class _Attempt:
             # The program's own exception is raised now, unless effects must happen before it.
             if trace.options.standalone or not (self.has_effects() and faults.is_accepted(error)):
                 raise
-            flow.raise_at_run_time(error)
+            raise_at_run_time(error)
             return None
 
     def has_effects(self) -> bool:

@@ -17,8 +17,9 @@ from qiln import ops
 from qiln.ir import DTYPE_NAMES, INDEX, TRUE, ZERO, CompileError, Const, Operand, Size, named, tree
 from qiln.trace import core
 from qiln.trace.calls import adopt
-from qiln.trace.control import EmptyListPlan, raise_at_run_time
+from qiln.trace.control import EmptyListPlan
 from qiln.trace.core import Array, current
+from qiln.trace.numbers import raise_at_run_time
 from qiln.trace.outside import Outside
 from qiln.trace.values import Call, Python, is_known
 

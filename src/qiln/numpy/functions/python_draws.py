@@ -8,13 +8,14 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 from functools import partial
+from operator import getitem
 from typing import Any
 
 import numpy as np
 
 from qiln.numpy.base import checked_results, first_sample, kind_of, new_array
 from qiln.trace.core import RunTime, Tracer, current, wrap
-from qiln.trace.python import DRAWS, Handover, Invoke, Item, PythonCalls, Touches
+from qiln.trace.python import DRAWS, Handover, Invoke, PythonCalls, Touches
 from qiln.trace.values import Apply, Call, is_known, parts_of
 
 _NOT_DRAWS = ("shuffle", "seed", "spawn", "bytes", "get_state", "set_state")
@@ -48,7 +49,7 @@ def _draw(
     action = Invoke(method, list(map(handover.recipe, args)), named)
     dtype, rank, is_weak = found
     # A number needs no check: it can differ from the sample only by being too large an int.
-    result = Item(Apply(checked_results, label, [found], action), 0) if rank else action
+    result = Apply(getitem, Apply(checked_results, label, [found], action), 0) if rank else action
     touches = Touches.GENERATORS if isinstance(owner, RunTime) else Touches.NOTHING
     (made,) = trace[PythonCalls].emit(
         label, handover, action, [(result, (dtype, rank))], touches, True

@@ -20,7 +20,6 @@ from qiln.trace.control.empty_lists import (
     keep_item_types,
     may_be_empty,
 )
-from qiln.trace.control.flow import raise_at_run_time
 from qiln.trace.control.joins import describe
 from qiln.trace.control.recursive_calls import Recursions
 from qiln.trace.control.union_splitting import as_choice, each_type, promoted, unions_in

@@ -8,6 +8,7 @@ stay equal are still known to be.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -113,11 +114,19 @@ class CarryTable:
     """
 
     def __init__(
-        self, scopes: Sequence[Scope], inner: Scope, memo: core.Memo | None = None
+        self,
+        scopes: Sequence[Scope],
+        inner: Scope,
+        memo: core.Memo | None = None,
+        unrollable: Hashable | None = None,
     ) -> None:
         assert inner.parent is not None
         self.trace = current()
         self.scopes, self.inner, self.outer, self.memo = scopes, inner, inner.parent, memo
+        self.unrollable = unrollable
+        """The loop, if unrolling it can resolve a conflict."""
+        self.claims: Counter[int] = Counter()
+        """How many joined containers each original has gone into, by its `id`."""
         self.carries: dict[Hashable, Carry] = {}
         self.storages: dict[Carry, JoinedStorage] = {}
         self.tags: list[Carry] = []
@@ -140,6 +149,17 @@ class CarryTable:
             carry.number = len(self.carries)
             self.carries[key] = carry
         return self.carries[key]
+
+    def on_paths(
+        self, values: Sequence[Any], applies: Callable[[Any], bool], convert: Callable[[Any], Any]
+    ) -> list[Any]:
+        """The values, of which those that it `applies` to are converted in their path's scope."""
+        found = list(values)
+        for path, value in enumerate(values):
+            if applies(value):
+                with self.trace.at(self.scopes[path]):
+                    found[path] = convert(value)
+        return found
 
     def was_carried(self, part: Operand | Size) -> bool:
         atom = part.atom if isinstance(part, Size) else part

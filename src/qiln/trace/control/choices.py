@@ -47,7 +47,7 @@ from qiln.trace.numbers import (
     payload_of,
     require,
 )
-from qiln.trace.values import DEAD, Choice, Conflict, Variable, identity, read
+from qiln.trace.values import DEAD, Choice, Conflict, Variable, identity, read, without_dead
 
 
 def subscript(items: Sequence[Any], index: Any) -> Any:
@@ -64,7 +64,7 @@ def select(index: Size, items: Sequence[Any]) -> Any:
     """The item at an index that is known to be in range, and never to pick a `DEAD` item."""
     if index.constant is not None:
         return items[index.constant]
-    live = [item for item in items if item is not DEAD]
+    live = without_dead(items)
     first, kind = live[0], type(live[0])
     if len(set(map(identity, live))) == 1:
         return first
@@ -122,7 +122,7 @@ def _kind(item: Any) -> Any:
 
 def shared_class(choice: Choice) -> type | None:
     """The class of the user's of which all the items are instances, if there is one."""
-    kinds = {_kind(item) for item in choice.items if item is not DEAD}
+    kinds = set(map(_kind, without_dead(choice.items)))
     kind = kinds.pop()
     return kind if not kinds and isinstance(kind, type) else None
 
@@ -138,7 +138,7 @@ def _branch(choice: Choice, key: Callable[[Any], Hashable], action: Callable[[An
     def arm(group: Hashable) -> None:
         pairs = zip(choice.items, keys, strict=True)
         members: list[Any] = [item if each == group else DEAD for item, each in pairs]
-        first = next(member for member in members if member is not DEAD)
+        first = without_dead(members)[0]
         if isinstance(first, MethodType):
             owners = [member if member is DEAD else member.__self__ for member in members]
             result.assign(action(MethodType(first.__func__, select(choice.index, owners))))

@@ -27,7 +27,14 @@ from qiln.trace import core
 from qiln.trace.control.carry_table import Build, JoinedStorage
 from qiln.trace.control.joins import Join
 from qiln.trace.core import Retrace, Scope, State, States, Storage, Unreachable, current
-from qiln.trace.numbers import all_of, assume_arms, assume_value, compare_sizes
+from qiln.trace.numbers import (
+    all_of,
+    arm_taken,
+    assume_arms,
+    assume_value,
+    compare_sizes,
+    raise_at_run_time,
+)
 from qiln.trace.values import DEAD, Conflict, Maybe, Member, Place, Variable, undo
 
 _Builds = Mapping[Place, Build]
@@ -35,10 +42,6 @@ MAX_TRACES = 40
 """How often a body is traced before its types are taken never to settle."""
 _MAX_PEELED = 400
 """The first iteration is not peeled off a body with more nodes than this."""
-
-
-def raise_at_run_time(error: BaseException) -> None:
-    ops.check(current(), FALSE, ir.Failure(type(error), None, error.with_traceback(None)))
 
 
 def run_in(scope: Scope, body: Callable[[], None]) -> dict[Place, Any] | None:
@@ -85,9 +88,7 @@ def branch(selector: Operand, arms: Sequence[Callable[[], None]]) -> None:
     trace = current()
     outer = trace.scope
     if isinstance(selector, Const):
-        number = int(not selector.value) if selector.dtype == BOOL else int(selector.value)
-        arms[number if 0 <= number < len(arms) else -1]()
-        return
+        return arms[arm_taken(selector, selector.value, len(arms))]()
     scopes = [Scope(outer, Block(outer.block), selector=selector) for _ in arms]
     for number, scope in enumerate(scopes):
         assume_arms(scope, selector, [number], len(arms))
@@ -199,9 +200,8 @@ class Loop:
 
     def join(self, scope: Scope, finals: Mapping[Place, Any] | None) -> tuple[Join, _Builds]:
         """Joins the values before the loop with the body's `finals`, if it has been traced."""
-        join = Join([self.outer] if finals is None else [self.outer, scope], scope, self.memo)
-        join.unrollable = self.unrollable
-        builds = {}
+        paths = [self.outer] if finals is None else [self.outer, scope]
+        join, builds = Join(paths, scope, self.memo, self.unrollable), {}
         for place in {**self.priors, **(finals or {})}:
             if place is not self.going:
                 first = place.get()

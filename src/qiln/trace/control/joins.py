@@ -20,8 +20,9 @@ if the variable is read.
 from __future__ import annotations
 
 import operator
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from qiln.ir import BOOL, CompileError, Const, tree
@@ -31,12 +32,11 @@ from qiln.trace.control.object_joins import join_in_python, join_key
 from qiln.trace.control.union_joins import join_numbers, join_union
 from qiln.trace.core import (
     Array,
-    Memo,
     RunTime,
     Scalar,
-    Scope,
     Steps,
     as_operand,
+    current,
     dtype_of,
     is_number,
     wrap,
@@ -56,14 +56,16 @@ from qiln.trace.values import (
     RunTimeList,
     identity,
     make_run_time,
+    narrowed,
     options_of,
     plugin_spec_of,
     structure,
+    without_dead,
 )
 
 
 class _Coerced(dict[Hashable, Any]):
-    """What `Join.coerced` has made of each value in each scope."""
+    """What `_coerced` has made of each value in each scope."""
 
 
 def describe(value: Any) -> str:
@@ -86,19 +88,23 @@ def _can_coerce(value: Any) -> bool:
     return is_number(value) or (isinstance(value, Algebraic) and not tree.children(value))
 
 
+def _coerced(model: Algebraic, value: Any) -> Any:
+    """Gives a value the form of `model`, as for the 0 that starts a sum of observables.
+
+    The result is cached, since a loop settles only if each join starts from the same object.
+    """
+    made, key = current().plan[_Coerced], (current().scope, identity(value))
+    if key not in made:
+        made[key] = model.joinable(value)
+    return made[key]
+
+
 def _keys(value: Any) -> list[Any] | None:
     items = tree.children(value)
     return None if items is None else list(items)
 
 
 class Join(CarryTable):
-    def __init__(self, scopes: Sequence[Scope], inner: Scope, memo: Memo | None = None) -> None:
-        super().__init__(scopes, inner, memo)
-        self.unrollable: Hashable | None = None
-        """The loop, if unrolling it can resolve a conflict."""
-        self.claims: Counter[int] = Counter()
-        """How many joined containers each original has gone into, by its `id`."""
-
     def place(self, place: Place, values: Sequence[Any], prior: Any) -> Build:
         """`value` for a loop. A place that ends up as it began is left out of the signature."""
         start = len(self.signature)
@@ -109,7 +115,7 @@ class Join(CarryTable):
 
     def value(self, name: str, values: Sequence[Any], prior: Any = DEAD) -> Build:
         """Joins one value from each path. `name` is for messages and for the IR's variables."""
-        live = [value for value in values if value is not DEAD]
+        live = without_dead(values)
         is_same = len(set(map(identity, live))) == 1
         if not live or (is_same and not self.has_carry(prior) and self.predates(live[0])):
             kept = live[0] if live else DEAD
@@ -120,7 +126,9 @@ class Join(CarryTable):
                 return self.conflict(value)
         if any(value is UNBOUND or isinstance(value, Maybe) for value in live):
             return self.maybe(name, values, prior)
-        if any(map(operator.is_not, values, narrower := self.narrowed(values))):
+        # Each union loses the members that its path rules out.
+        narrower = self.on_paths(values, lambda v: isinstance(v, Choice | Mixed), narrowed)
+        if any(map(operator.is_not, values, narrower)):
             return self.value(name, narrower, prior)
         # From the most precise join to the most general. Each gives None if it does not apply.
         return (
@@ -144,7 +152,9 @@ class Join(CarryTable):
             return self.deferred(name, values, first)
         model = next((v for v in live if isinstance(v, Algebraic) and tree.children(v)), None)
         if model is not None and any(map(_can_coerce, live)):
-            return self.value(name, self.coerced(model, values), prior)
+            return self.value(
+                name, self.on_paths(values, _can_coerce, partial(_coerced, model)), prior
+            )
 
         kind, keys = type(first), _keys(first)
         if keys is not None and all(type(v) is kind and _keys(v) == keys for v in live):
@@ -159,15 +169,6 @@ class Join(CarryTable):
             if all(isinstance(v, RunTimeList) for v in live):
                 return self.run_time_list(name, values, first, prior)
         return None
-
-    def narrowed(self, values: Sequence[Any]) -> Sequence[Any]:
-        """Each union without the members that its path rules out."""
-        found = list(values)
-        for k, value in enumerate(values):
-            if isinstance(value, Choice | Mixed):
-                with self.trace.at(self.scopes[k]):
-                    found[k] = value.narrowed()
-        return found
 
     def mismatch(self, name: str, live: Sequence[Any]) -> Build:
         """The conflict for values that have no common form."""
@@ -194,21 +195,6 @@ class Join(CarryTable):
             parts = tuple(map(wrap, made.call.operands))
         build = self.value(name, [parts if value is made else DEAD for value in values])
         return lambda: made.on([as_operand(part, dtype_of(part)) for part in build()])
-
-    def coerced(self, model: Algebraic, values: Sequence[Any]) -> list[Any]:
-        """Gives the values the form of `model`, as for the 0 that starts a sum of observables.
-
-        The results are cached, since a loop settles only if each join starts from the same object.
-        """
-        found, made = list(values), self.trace.plan[_Coerced]
-        for k, scope in enumerate(self.scopes):
-            if _can_coerce(values[k]):
-                key: Hashable = scope, identity(values[k])
-                if key not in made:
-                    with self.trace.at(scope):
-                        made[key] = model.joinable(values[k])
-                found[k] = made[key]
-        return found
 
     def conflict(self, conflict: Conflict) -> Build:
         self.signature.append(Conflict)
@@ -277,7 +263,7 @@ class Join(CarryTable):
 
     def replacement(self, name: str, made: Any, values: Sequence[Any], which: Build) -> Any:
         """Registers a new mutable container, which stands for one original on each path."""
-        objects, originals = self.trace[Objects], [value for value in values if value is not DEAD]
+        objects, originals = self.trace[Objects], without_dead(values)
         objects.births[id(made)] = made, self.trace.scope
         objects.origins[id(made)] = join_key(self, name)
         if (number := which()) is not None:

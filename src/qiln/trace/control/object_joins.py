@@ -14,7 +14,7 @@ from qiln.ir import OBJECT, Operand
 from qiln.trace.control.array_joins import join_shared_arrays, shared_form
 from qiln.trace.control.carry_table import Build, Carry, CarryTable
 from qiln.trace.core import Array, Provenance, Scope, Storage, current, named_origin
-from qiln.trace.values import DEAD, Object, Python
+from qiln.trace.values import DEAD, Object, Python, without_dead
 
 
 def join_key(join: CarryTable, name: str) -> Hashable:
@@ -27,9 +27,9 @@ def join_in_python(join: CarryTable, name: str, values: Sequence[Any], prior: An
     trace = join.trace
     if not trace[Python].count and not trace.plan.in_python:
         return None
-    live = [value for value in values if value is not DEAD]
+    live = without_dead(values)
     if join_key(join, name) in trace.plan.in_python:
-        trace[Python].unannounced.setdefault(f"assigning to {name}", trace.location)
+        trace[Python].mention(f"assigning to {name}")
         return _objects(join, name, values, prior)
     if any(isinstance(v, Object) for v in (*live, prior)):
         return _objects(join, name, values, prior)
@@ -69,7 +69,7 @@ def _objects(join: CarryTable, name: str, values: Sequence[Any], prior: Any) -> 
     def emit(path: int) -> Operand:
         return join.trace[Python].box(None if values[path] is DEAD else values[path])
 
-    live = [value for value in (*values, prior) if value is not DEAD]
+    live = without_dead([*values, prior])
     kinds = {value.kind if isinstance(value, Object) else None for value in live}
     kind = kinds.pop() if len(kinds) == 1 else None
     carry = join.carry(object(), Carry(name, OBJECT, emit))

@@ -25,8 +25,16 @@ from qiln.trace import core
 from qiln.trace.control import flow
 from qiln.trace.control.carry_table import Build
 from qiln.trace.control.joins import Join
-from qiln.trace.core import Array, CarriedArrays, Memo, Retrace, Scope, Storage, current
-from qiln.trace.values import DEAD, Conflict, Journal, Place, number_arguments, options_of
+from qiln.trace.core import CarriedArrays, Memo, Retrace, Scope, Storage, current
+from qiln.trace.values import (
+    DEAD,
+    Conflict,
+    Journal,
+    Place,
+    arrays_in,
+    number_arguments,
+    options_of,
+)
 
 _MAX_INLINED_DEPTH = 24
 _MAX_GROWTHS = 4
@@ -144,8 +152,7 @@ class Recursion:
         self.trace.unroll(self.key, CompileError(message, self.trace.location))
 
     def joined_at(self, edge: _Edge, scopes: list[Scope], values: list[Any]) -> tuple[Join, Build]:
-        join = Join(scopes, self.scope, edge.memo)
-        join.unrollable = self.key
+        join = Join(scopes, self.scope, edge.memo, self.key)
         return join, join.value(edge.name, values, edge.prior)
 
     def limit_growth(self, edge: _Edge, join: Join) -> None:
@@ -234,8 +241,7 @@ class Recursion:
                 if other not in self.storages and other not in self.exit.storages:
                     other.mark_stale(trace.scope, [storage])
         for storage in self.exit.storages if self.returns_argument else ():
-            leaves = tree.leaves([options_of(leaf) for leaf in tree.leaves(arguments)])
-            for array in (leaf for leaf in leaves if isinstance(leaf, Array)):
+            for array in arrays_in([options_of(leaf) for leaf in tree.leaves(arguments)]):
                 storage.overlaps(array.storage, TRUE)
                 storage.may_be_item = True  # Only its alias number can tell which argument it is.
         result, *finals = values

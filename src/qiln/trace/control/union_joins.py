@@ -13,7 +13,7 @@ and counts as `DEAD` on the others. So a member from before the paths needs no c
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ import numpy as np
 from qiln import ops
 from qiln.ir import BOOL, FALSE, INT64, Const, Operand, Size
 from qiln.trace.control.carry_table import Build, Carry, CarryTable
-from qiln.trace.core import Scalar, as_operand, as_size
+from qiln.trace.core import Scalar, as_operand, as_size, is_number
 from qiln.trace.numbers import (
     PYTHON_INT,
     UNBOUNDED,
@@ -47,6 +47,7 @@ from qiln.trace.values import (
     is_atomic,
     options_of,
     structure,
+    without_dead,
 )
 
 _MAX_KINDS, _MAX_STRUCTURES = 6, 4
@@ -68,7 +69,7 @@ def _members(join: CarryTable, value: Any) -> list[Hashable | None]:
     Options from different paths with equal keys are joined into one member.
     """
     options = options_of(value)
-    counts = Counter(structure(item) for item in options if item is not DEAD)
+    counts = Counter(map(structure, without_dead(options)))
 
     def member(item: Any) -> Hashable | None:
         shape = structure(item)
@@ -102,7 +103,7 @@ def join_union(join: CarryTable, name: str, values: Sequence[Any], prior: Any) -
         *found, prior_part = (each.get(key, DEAD) for each in (*paths, earlier))
         if key in traced or len(keys) == 1:
             return join.value(name, found, prior_part)
-        return lambda: next(item for item in (*found, prior_part) if item is not DEAD)
+        return lambda: without_dead([*found, prior_part])[0]
 
     if len(keys) == 1:
         return member(keys[0])
@@ -142,23 +143,13 @@ def _tag(join: CarryTable, name: str, values: Sequence[Any], keys: list[Any], pr
     return carry
 
 
-def _on_paths(join: CarryTable, values: Sequence[Any], part: Callable[[Any], Any]) -> list[Any]:
-    """A part of each path's number, made in that path's scope. None becomes `DEAD`."""
-    found = []
-    for scope, value in zip(join.scopes, values, strict=True):
-        with join.trace.at(scope):
-            each = None if value is DEAD else part(value)
-        found.append(DEAD if each is None else each)
-    return found
-
-
 def _bounds(join: CarryTable, values: Sequence[Any], prior: Any) -> Bounds:
     """Those of the union's Python int."""
 
     def own(number: Any) -> Any:
         return bounds_of(number) if number is not DEAD and PYTHON_INT in kinds_of(number) else DEAD
 
-    found = {*_on_paths(join, values, own), own(prior)} - {DEAD}
+    found = {*join.on_paths(values, is_number, own), own(prior)} - {DEAD}
     if not found or (join.memo is not None and len(found) > 1):
         return UNBOUNDED  # A loop's bounds would otherwise grow with each trace.
     return min(low for low, _ in found), max(high for _, high in found)
@@ -202,7 +193,8 @@ def join_numbers(join: CarryTable, name: str, values: Sequence[Any], prior: Any)
         priors = {prior.dtype: Scalar(prior.content, weak=False)}
     payloads = {}
     for dtype in held:
-        parts = _on_paths(join, values, partial(payload_of, kinds=kinds, dtype=dtype))
+        parts = join.on_paths(values, is_number, partial(payload_of, kinds=kinds, dtype=dtype))
+        parts = [DEAD if part is None else part for part in parts]
         if all(part is DEAD for part in parts):
             parts[0] = dtype.type(0)  # Only an earlier trace of the loop had this member.
         payloads[dtype] = join.value(name, parts, priors.get(dtype, DEAD))

@@ -19,7 +19,6 @@ from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, CompileError, DType, Size,
 from qiln.trace import core
 from qiln.trace.control.choices import each_object, select
 from qiln.trace.control.empty_lists import empty_or_not, may_be_empty
-from qiln.trace.control.flow import raise_at_run_time
 from qiln.trace.control.joins import describe
 from qiln.trace.core import Array, Scalar, Tracer, as_operand, current, implements, is_number
 from qiln.trace.numbers import (
@@ -30,9 +29,10 @@ from qiln.trace.numbers import (
     kinds_of,
     leaves_of,
     mapped,
+    raise_at_run_time,
     with_parts,
 )
-from qiln.trace.values import DEAD, Choice, RunTimeList, narrowed
+from qiln.trace.values import Choice, RunTimeList, narrowed, without_dead
 
 _MAX_CASES = 16
 """How many copies of one call its unions may ask for."""
@@ -177,7 +177,7 @@ def promoted(value: Any) -> Any:
 def _promoted(value: Any) -> Any:
     if not isinstance(value := narrowed(value), Choice):
         return _promoted_number(value)
-    items = [item for item in value.items if item is not DEAD]
+    items = without_dead(value.items)
     if not all(is_number(item) or isinstance(item, Array) for item in items):
         return value
     # A sum of arrays that starts at 0 is an array unless it is empty, so the highest rank counts.

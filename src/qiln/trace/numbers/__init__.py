@@ -6,7 +6,7 @@
 
 from qiln.trace.numbers import arithmetic
 from qiln.trace.numbers.arithmetic import COMPARISONS, BoolLogic, only_element, truth
-from qiln.trace.numbers.conditions import Conditions, assume_arms, assume_value
+from qiln.trace.numbers.conditions import Conditions, arm_taken, assume_arms, assume_value
 from qiln.trace.numbers.kinds import PYTHON_INT, Kind, in_order, layout
 from qiln.trace.numbers.mixed import (
     UNBOUNDED,
@@ -30,6 +30,7 @@ from qiln.trace.numbers.predicates import (
     compare_sizes,
     if_negative,
     negation,
+    raise_at_run_time,
     require,
     select_size,
 )

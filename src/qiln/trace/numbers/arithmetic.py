@@ -23,7 +23,7 @@ from qiln.trace.core import Array, Scalar, Tracer, as_operand, current, integer,
 from qiln.trace.numbers.common_cases import shared_result
 from qiln.trace.numbers.complexes import check_magnitude, complex_arithmetic, complex_square
 from qiln.trace.numbers.mixed import Mixed, each_case, either
-from qiln.trace.numbers.predicates import all_of, compare_sizes, negation, require
+from qiln.trace.numbers.predicates import all_of, compare_sizes, negation, require, ufunc
 from qiln.trace.numbers.signs import may_be_complex, never_negative
 
 UFUNC_NAMES: dict[Any, str] = {
@@ -58,8 +58,7 @@ class BoolLogic:
     """Whether `~` means `not` for Python's bools, as it does once a circuit has measured."""
 
 
-def _ufunc(name: str, *operands: Operand) -> Operand:
-    return ops.ufunc(current(), name, *operands)
+_python_number = partial(wrap, weak=True)
 
 
 def _on_ints(name: str, a: Size, b: Size, may_overflow: bool = False) -> Operand:
@@ -71,14 +70,14 @@ def _on_ints(name: str, a: Size, b: Size, may_overflow: bool = False) -> Operand
 def _is_zero(value: Operand) -> Operand:
     if isinstance(value, Const):
         return FALSE if value.value else TRUE
-    return _ufunc("equal", value, Const(0, value.dtype))
+    return ufunc("equal", value, Const(0, value.dtype))
 
 
 def _is_finite(value: Operand) -> Operand:
     if value.dtype.kind == "c":
-        return all_of([_is_finite(_ufunc(part, value)) for part in ("real", "imag")])
-    size = _ufunc("absolute", value)
-    return _ufunc("less", size, Const(math.inf, size.dtype))
+        return all_of([_is_finite(ufunc(part, value)) for part in ("real", "imag")])
+    size = ufunc("absolute", value)
+    return ufunc("less", size, Const(math.inf, size.dtype))
 
 
 def _polynomial(name: str, a: Size, b: Size) -> Any:
@@ -93,7 +92,7 @@ def _polynomial(name: str, a: Size, b: Size) -> Any:
         return integer(size)
     # The checked op is emitted for its error, even if the polynomial stands for its result.
     value = _on_ints(name, a, b, may_overflow)
-    return integer(size) if is_small and size.constant is None else wrap(value, weak=True)
+    return integer(size) if is_small and size.constant is None else _python_number(value)
 
 
 def _integer_division(name: str, a: Size, b: Size) -> Any:
@@ -110,7 +109,7 @@ def _integer_division(name: str, a: Size, b: Size) -> Any:
     result = _on_ints(name, a, b)
     if name == "remainder" and isinstance(result, ir.Var) and trace.facts.nonnegative(b):
         trace.facts.assume_between(result, 0, b - 1)
-    return wrap(result, weak=True)
+    return _python_number(result)
 
 
 def _integer_operator(name: str, *values: Any) -> Any:
@@ -126,15 +125,15 @@ def _integer_operator(name: str, *values: Any) -> Any:
             return integer(-a - 1)
         case "absolute":
             opposite = as_operand(_integer_operator("negative", values[0]), INT64)
-            return wrap(_ufunc("maximum", ops.size(current(), a), opposite), weak=True)
+            return _python_number(ufunc("maximum", ops.size(current(), a), opposite))
         case "floor_divide" | "remainder":
             return _integer_division(name, a, b)
         case "equal" | "less" | "less_equal":
-            return wrap(compare_sizes(name, a, b), weak=True)
+            return _python_number(compare_sizes(name, a, b))
         case "not_equal":
-            return wrap(negation(compare_sizes("equal", a, b)), weak=True)
+            return _python_number(negation(compare_sizes("equal", a, b)))
         case "greater" | "greater_equal":
-            return wrap(compare_sizes(_MIRRORED[name], b, a), weak=True)
+            return _python_number(compare_sizes(_MIRRORED[name], b, a))
         case "power" if b.constant in (1, 2):
             return _polynomial("multiply", a, a if b.constant == 2 else b)
         case "power":
@@ -142,7 +141,7 @@ def _integer_operator(name: str, *values: Any) -> Any:
         case "left_shift" | "right_shift":
             negative = Failure(ValueError, "negative shift count {0}")
             require(compare_sizes("less", Size.of(-1), b), negative, sizes=[b])
-    return wrap(_on_ints(name, a, b, may_overflow=name == "left_shift"), weak=True)
+    return _python_number(_on_ints(name, a, b, may_overflow=name == "left_shift"))
 
 
 def _integer_power(base: Size, exponent: Size) -> Any:
@@ -152,10 +151,10 @@ def _integer_power(base: Size, exponent: Size) -> Any:
     if negative != FALSE:
         require(negation(all_of([compare_sizes("equal", base, 0), negative])), _ZERO_TO_NEGATIVE)
         reals = (as_operand(integer(size), FLOAT64) for size in (base, exponent))
-        fraction = wrap(_ufunc("power", *reals), weak=True)
+        fraction = _python_number(ufunc("power", *reals))
     if negative != TRUE:
         # Both members are computed, so this one must not fail where the exponent is negative.
-        whole = wrap(_on_ints("power", base, trace.facts.clamp(exponent), True), weak=True)
+        whole = _python_number(_on_ints("power", base, trace.facts.clamp(exponent), True))
     return either(negative, fraction, whole)
 
 
@@ -164,8 +163,8 @@ def _is_imaginary(base: Operand, exponent: Operand) -> Operand:
     is_whole = isinstance(exponent, Const) and exponent.value.real % 1 == 0
     if base.dtype != FLOAT64 or is_whole or never_negative(base):
         return FALSE
-    fraction = _ufunc("less", _ufunc("floor", exponent), exponent)
-    imaginary = all_of([_ufunc("less", base, Const(0, FLOAT64)), _is_finite(base), fraction])
+    fraction = ufunc("less", ufunc("floor", exponent), exponent)
+    imaginary = all_of([ufunc("less", base, Const(0, FLOAT64)), _is_finite(base), fraction])
     if may_be_complex():
         return imaginary
     message = "{0} ** {1} is complex, but a real number is needed. Make the base complex"
@@ -179,31 +178,31 @@ def _complex_power(base: Operand, exponent: Operand, imaginary: Operand) -> Any:
 
     def power() -> list[Operand]:
         operands = (ops.convert(trace, each, COMPLEX128) for each in (base, exponent))
-        return [_ufunc("power", *operands)]
+        return [ufunc("power", *operands)]
 
-    return wrap(ops.branch(trace, imaginary, power, lambda: [Const(0, COMPLEX128)])[0], weak=True)
+    return _python_number(ops.branch(trace, imaginary, power, lambda: [Const(0, COMPLEX128)])[0])
 
 
 def _float_power(base: Operand, exponent: Operand) -> Any:
     known = exponent.value if isinstance(exponent, Const) else None
     if known is None or known.real < 0 or known.imag:
         # Python refuses zero to a negative power, and also to one with an imaginary part.
-        refused = _ufunc("less", exponent, Const(0, base.dtype))
+        refused = ufunc("less", exponent, Const(0, base.dtype))
         if base.dtype == COMPLEX128:
-            refused = _ufunc("bitwise_or", refused, negation(_is_zero(_ufunc("imag", exponent))))
+            refused = ufunc("bitwise_or", refused, negation(_is_zero(ufunc("imag", exponent))))
         refused = all_of([_is_zero(base), refused, _is_finite(exponent)])
         require(negation(refused), _ZERO_TO_NEGATIVE)
     imaginary = _is_imaginary(base, exponent)
     if known == 2 and base.dtype == COMPLEX128:
-        return wrap(complex_square(base), weak=True)
-    result = _ufunc("multiply", base, base) if known == 2 else _ufunc("power", base, exponent)
+        return _python_number(complex_square(base))
+    result = ufunc("multiply", base, base) if known == 2 else ufunc("power", base, exponent)
     # Python raises if finite operands give infinity. An exponent from 0 to 1 cannot overflow.
     if current().options.checks and (known is None or not 0 <= known.real <= 1):
         finite = [_is_finite(base), _is_finite(exponent), negation(imaginary)]
         overflow = all_of([*finite, negation(_is_finite(result))])
         failure = Failure(OverflowError, "{0} ** {1}: numerical result out of range")
         require(negation(overflow), failure, [base, exponent])
-    value = wrap(result, weak=True)
+    value = _python_number(result)
     if imaginary == FALSE:
         return value
     return either(imaginary, _complex_power(base, exponent, imaginary), value)
@@ -214,11 +213,11 @@ def _compare_int_with_float(name: str, whole: Operand, real: Operand) -> Operand
     trace = current()
     rounded = ops.convert(trace, whole, FLOAT64)
     # The largest ints round to 2.0**63, which is above every int and cannot be converted back.
-    small = _ufunc("less", real, Const(2.0**63, FLOAT64))
-    exact = _ufunc(name, whole, ops.convert(trace, real, INT64))
+    small = ufunc("less", real, Const(2.0**63, FLOAT64))
+    exact = ufunc(name, whole, ops.convert(trace, real, INT64))
     exact = ops.select(trace, small, exact, Const(getattr(np, name)(0, 1), BOOL))
-    tie = _ufunc("equal", rounded, real)
-    return ops.select(trace, tie, exact, _ufunc(name, rounded, real))
+    tie = ufunc("equal", rounded, real)
+    return ops.select(trace, tie, exact, ufunc(name, rounded, real))
 
 
 def _may_round(whole: Any) -> bool:
@@ -245,7 +244,7 @@ def _python_operator(function: Any, *values: Any) -> Any:
         return tuple(_python_operator(f, *values) for f in (operator.floordiv, operator.mod))
     dtype: ir.DType = np.result_type(*map(core.dtype_of, values))
     if dtype == BOOL and type(sample) is bool:
-        return wrap(_ufunc(name, *(as_operand(v, BOOL) for v in values)), weak=True)
+        return _python_number(ufunc(name, *(as_operand(v, BOOL) for v in values)))
     if dtype.kind in "bi" and name != "divide":
         return _integer_operator(name, *values)
 
@@ -254,24 +253,24 @@ def _python_operator(function: Any, *values: Any) -> Any:
         if _may_round(whole):
             name = name if kinds[0] is int else _MIRRORED.get(name, name)
             pair = as_operand(whole, INT64), as_operand(real, FLOAT64)
-            return wrap(_compare_int_with_float(name, *pair), weak=True)
+            return _python_number(_compare_int_with_float(name, *pair))
     operands = [as_operand(v, COMPLEX128 if dtype == COMPLEX128 else FLOAT64) for v in values]
     if all(isinstance(operand, Const) for operand in operands):
         # The member of a union may be a constant, and should stay one through a loop.
         own = (as_operand(v, core.dtype_of(v)) if isinstance(v, Tracer) else v for v in values)
-        return function(*(wrap(v, weak=True) if isinstance(v, Const) else v for v in own))
+        return function(*(_python_number(v) if isinstance(v, Const) else v for v in own))
     if name in ("divide", "floor_divide", "remainder"):
         message = "modulo by zero" if name == "remainder" else "division by zero"
         require(negation(_is_zero(operands[1])), Failure(ZeroDivisionError, message))
     if name == "power":
         return _float_power(*operands)
     if dtype == INT64 and _needs_long_division(*values):
-        return wrap(_ufunc("ratio", *(as_operand(v, INT64) for v in values)), weak=True)
+        return _python_number(ufunc("ratio", *(as_operand(v, INT64) for v in values)))
     if dtype == COMPLEX128 and name == "absolute" and trace.options.checks:
         check_magnitude(operands[0])
     if dtype == COMPLEX128 and name in _FIELD_OPERATORS:
-        return wrap(complex_arithmetic(name, *values), weak=True)
-    return wrap(operands[0] if name == "positive" else _ufunc(name, *operands), weak=True)
+        return _python_number(complex_arithmetic(name, *values))
+    return _python_number(operands[0] if name == "positive" else ufunc(name, *operands))
 
 
 def _compare_with_infinity(function: Any, left: Any, right: Any) -> Any:
@@ -301,7 +300,7 @@ def _operator(function: Any, *values: Any) -> Any:
         return each_case(partial(_on_members, function), *values, share=share)
     # `np.float64` is a subclass of `float`, so Python's complex on the left never asks NumPy.
     if name in _COMPLEX_OPERATORS and len(values) == 2 and _is_complex_with_float64(*values):
-        values = values[0], wrap(as_operand(values[1], FLOAT64), weak=True)
+        values = values[0], _python_number(as_operand(values[1], FLOAT64))
     if name in COMPARISONS and (known := _compare_with_infinity(function, *values)) is not None:
         return known
     is_logic = function in (operator.invert, operator.and_, operator.or_, operator.xor)
@@ -365,7 +364,7 @@ def truth(value: Any) -> Any:
     if not isinstance(value, Tracer):
         return bool(value)
     if isinstance(value, Mixed):
-        return wrap(as_operand(value, BOOL), weak=True)
+        return _python_number(as_operand(value, BOOL))
     if value.weak and value.dtype == INT64:
         return _integer_operator("not_equal", value, 0)
     message = (
@@ -373,4 +372,4 @@ def truth(value: Any) -> Any:
         "Use a.any() or a.all()"
     )
     element = only_element(value, Failure(ValueError, message))
-    return wrap(ops.convert(current(), element, BOOL), weak=True)
+    return _python_number(ops.convert(current(), element, BOOL))

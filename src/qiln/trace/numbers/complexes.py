@@ -17,16 +17,17 @@ import numpy as np
 from qiln import ops
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, Const, Failure, Operand
 from qiln.trace.core import Scalar, as_operand, current, dtype_of
+from qiln.trace.numbers.predicates import ufunc
 
 _FOLLOWS_C99 = sys.version_info >= (3, 14)
 
 
 def _parts(number: Operand) -> list[Any]:
-    return [Scalar(ops.ufunc(current(), name, number), weak=False) for name in ("real", "imag")]
+    return [Scalar(ufunc(name, number), weak=False) for name in ("real", "imag")]
 
 
 def _complex(real: Any, imag: Any) -> Operand:
-    return ops.ufunc(current(), "complex", as_operand(real, FLOAT64), as_operand(imag, FLOAT64))
+    return ufunc("complex", as_operand(real, FLOAT64), as_operand(imag, FLOAT64))
 
 
 def _direction(real: Any, imag: Any) -> tuple[Any, Any, Any]:
@@ -72,9 +73,7 @@ def _with_recovery(result: Operand, recover: Callable[..., Any], *operands: Oper
 
 
 def _times(left: Operand, right: Operand) -> Operand:
-    return _with_recovery(
-        ops.ufunc(current(), "multiply", left, right), _recover_product, left, right
-    )
+    return _with_recovery(ufunc("multiply", left, right), _recover_product, left, right)
 
 
 def _divided(top: Operand, bottom: Operand, is_real: bool) -> Operand:
@@ -112,7 +111,7 @@ def complex_square(number: Operand) -> Operand:
             ops.check(trace, fits, failure, [number])
         return [result]
 
-    square = ops.ufunc(trace, "multiply", number, number)
+    square = ufunc("multiply", number, number)
     real, imag = _parts(square)
     size = abs(real * imag)
     return ops.branch(trace, ((size > 0) & (size < np.inf)).read(), lambda: [square], again)[0]
@@ -139,7 +138,7 @@ def complex_arithmetic(name: str, left: Any, right: Any) -> Operand:
     if name == "divide" and not is_real[1]:
         return _divided(*pair, is_real[0])
     if not any(is_real):
-        return _times(*pair) if name == "multiply" else ops.ufunc(current(), name, *pair)
+        return _times(*pair) if name == "multiply" else ufunc(name, *pair)
     # One operand is real, and has no imaginary part to take part in the arithmetic.
     real = Scalar(as_operand(left if is_real[0] else right, FLOAT64), weak=False)
     (x, y), function = _parts(pair[1] if is_real[0] else pair[0]), getattr(np, name)

@@ -1,8 +1,13 @@
-"""Narrowing: which members of a union the branches around the current point rule out.
+"""The conditions under which a union holds a member, and which members the branches rule out.
 
-In `if best is None or row.sum() < best.sum()`, the second operand runs only where `best` is an
-array. To see that, each member of the union is assumed in turn, and the selectors of the enclosing
-branches are constant-folded. A member that contradicts one of them cannot occur here.
+A union's flag `k` is true if its member is number `k` or an earlier one. Testing for a range of
+members then takes at most two flags. Python's numbers come first, so "both operands are still
+Python's numbers" is one `and`.
+
+Ruling members out is *narrowing*. In `if best is None or row.sum() < best.sum()`, the second
+operand runs only where `best` is an array. To see that, each member of the union is assumed in
+turn, and the selectors of the enclosing branches are constant-folded. A member that contradicts one
+of them cannot occur here.
 """
 
 from __future__ import annotations
@@ -12,9 +17,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from qiln import ops
-from qiln.ir import BOOL, Const, Node, Operand, Size, Var
-from qiln.trace.core import Scope, current
+from qiln.ir import BOOL, FALSE, TRUE, Const, Node, Operand, Var
+from qiln.trace.core import Scope, any_of, current
+from qiln.trace.numbers.predicates import all_of, negation
 
+Flags = tuple[Operand, ...]
+Guard = Mapping[Flags, int]
+"""A condition: the member that each of some unions holds. A union is known by its flags, so unions
+with the same flags hold members of the same position.
+"""
 Assumption = Mapping[Operand, Any]
 """Values of boolean and integer variables."""
 _MAX_STEPS = 200
@@ -34,14 +45,14 @@ class _Taken(NamedTuple):
     total: int
 
     def admits(self, value: Any) -> bool:
-        return value is None or _arm(self.selector, value, self.total) in self.arms
+        return value is None or arm_taken(self.selector, value, self.total) in self.arms
 
 
 class _TakenArms(list[_Taken]):
     """The facts that one scope adds to those of the scopes around it."""
 
 
-def _arm(selector: Operand, value: Any, total: int) -> int:
+def arm_taken(selector: Operand, value: Any, total: int) -> int:
     """The arm that the `branch` op takes. True is arm 0, and an int out of range the last arm."""
     if selector.dtype == BOOL:
         return int(not value)
@@ -100,9 +111,6 @@ class _Folding:
             self.values[operand] = self.result(node, operand) if node and self.steps > 0 else None
         return self.values[operand]
 
-    def size(self, size: Size) -> Any:
-        return self.value(size.atom) if isinstance(size.atom, Var) else size.constant
-
     def result(self, node: Node, result: Var) -> Any:
         op = node.op
         if isinstance(op, ops.Branch):
@@ -116,7 +124,8 @@ class _Folding:
             # A join renumbers a tag through a constant table.
             table = self.definitions.get(node.operands[0])  # type: ignore[arg-type]
             if table and isinstance(table.op, ops.Constant):
-                index, data = self.size(node.sizes[0]), table.op.data
+                (size,), data = node.sizes, table.op.data
+                index = self.value(size.atom) if isinstance(size.atom, Var) else size.constant
                 return data[index].item() if index in range(len(data)) else None
         return self.ufunc(op.function, node.operands) if isinstance(op, ops.Ufunc) else None
 
@@ -136,7 +145,7 @@ class _Folding:
     def branch(self, node: Node, position: int) -> Any:
         (selector,), yields = node.operands, ops.boundary(node).yielded(position)
         if (picked := self.value(selector)) is not None:
-            return self.value(yields[_arm(selector, picked, len(yields))])
+            return self.value(yields[arm_taken(selector, picked, len(yields))])
         # `a and b` yields `a` itself from the arm where that is false.
         pairs = enumerate(yields)
         return _common(
@@ -146,3 +155,41 @@ class _Folding:
 
 def _common(values: Sequence[Any]) -> Any:
     return values[0] if len(set(values)) == 1 else None
+
+
+def assumption(guard: Guard) -> dict[Operand, bool] | None:
+    """The value that the guard gives each flag, or None if the guard contradicts itself."""
+    values: dict[Operand, bool] = {TRUE: True, FALSE: False}
+    for flags, member in guard.items():
+        for k, flag in enumerate(flags):
+            if values.setdefault(flag, member <= k) != (member <= k):
+                return None
+    return values
+
+
+def _within(ranges: Mapping[Flags, tuple[int, int]]) -> Operand:
+    """Whether each union's member lies in its range, both ends included."""
+    tests = [flags[high] for flags, (_, high) in ranges.items() if high < len(flags)]
+    tests += [negation(flags[low - 1]) for flags, (low, _) in ranges.items() if low]
+    return all_of(list(dict.fromkeys(tests)))
+
+
+def holds(guard: Guard) -> Operand:
+    return _within({flags: (member, member) for flags, member in guard.items()})
+
+
+def any_holds(guards: Sequence[Guard], others: Sequence[Guard]) -> Operand:
+    """Whether one of `guards` holds. Exactly one of `guards` and `others` together does."""
+    # If the smallest ranges that contain all of `guards` exclude all `others`, one test will do.
+    hull = {
+        flags: (min(guard[flags] for guard in guards), max(guard[flags] for guard in guards))
+        for flags in guards[0]
+        if all(flags in guard for guard in guards)
+    }
+
+    def is_apart(other: Guard) -> bool:
+        return any(not low <= other.get(flags, low) <= high for flags, (low, high) in hull.items())
+
+    if all(map(is_apart, others)):
+        return _within(hull)
+    return any_of(current(), list(map(holds, guards)))

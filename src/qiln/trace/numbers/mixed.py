@@ -34,10 +34,16 @@ from qiln import ir, ops
 from qiln.ir import FALSE, INT64, INT64_MAX, INT64_MIN, Const, DType, Operand, Size, Var
 from qiln.trace import core
 from qiln.trace.core import Scalar, Tracer, as_operand, as_size, current, dtype_of, wrap
-from qiln.trace.numbers.conditions import Conditions, assume_value
+from qiln.trace.numbers.conditions import (
+    Conditions,
+    Guard,
+    any_holds,
+    assume_value,
+    assumption,
+    holds,
+)
 from qiln.trace.numbers.kinds import PYTHON_INT, Kind, in_order, layout, promotion
-from qiln.trace.numbers.member_guards import Guard, any_holds, assumption, holds
-from qiln.trace.numbers.predicates import negation
+from qiln.trace.numbers.predicates import negation, raise_at_run_time
 from qiln.trace.numbers.signs import avoid_complex
 
 Bounds = tuple[int, int]
@@ -334,7 +340,7 @@ def _speculate(action: Callable[..., Any], case: Case) -> Case:
         try:
             result = action(*case.operands)
         except (ArithmeticError, IndexError, TypeError, ValueError) as error:
-            ops.check(trace, FALSE, ir.Failure(type(error), None, error.with_traceback(None)))
+            raise_at_run_time(error)
         if type(result) is Scalar and result.python_type is int:
             # Bounds can be assumed of a variable later on, but not of a polynomial.
             low, high = bounds = bounds_of(result)

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial, reduce
 
 from qiln import ops
 from qiln.ir import FALSE, TRUE, Const, Failure, Operand, Size, size_of
 from qiln.trace.core import Unreachable, current
+
+
+def ufunc(name: str, *operands: Operand) -> Operand:
+    return ops.ufunc(current(), name, *operands)
 
 
 def compare_sizes(name: str, a: Size, b: Size | int) -> Operand:
@@ -20,24 +25,20 @@ def compare_sizes(name: str, a: Size, b: Size | int) -> Operand:
         holds, fails = facts.nonnegative(slack), facts.nonnegative(-slack - 1)
     if holds or fails:
         return TRUE if holds else FALSE
-    return ops.ufunc(trace, name, ops.size(trace, a), ops.size(trace, b))
+    return ufunc(name, ops.size(trace, a), ops.size(trace, b))
 
 
 def all_of(conditions: Sequence[Operand]) -> Operand:
-    total: Operand = TRUE
-    for condition in conditions:
-        if FALSE in (total, condition):
-            return FALSE
-        if condition != TRUE:
-            both = (total, condition)
-            total = condition if total == TRUE else ops.ufunc(current(), "bitwise_and", *both)
-    return total
+    if FALSE in conditions:
+        return FALSE
+    undecided = [condition for condition in conditions if condition != TRUE]
+    return reduce(partial(ufunc, "bitwise_and"), undecided) if undecided else TRUE
 
 
 def negation(condition: Operand) -> Operand:
     if isinstance(condition, Const):
         return FALSE if condition.value else TRUE
-    return ops.ufunc(current(), "invert", condition)
+    return ufunc("invert", condition)
 
 
 def require(
@@ -47,6 +48,10 @@ def require(
     ops.check(current(), condition, failure, values, sizes)
     if condition == FALSE:
         raise Unreachable
+
+
+def raise_at_run_time(error: BaseException) -> None:
+    ops.check(current(), FALSE, Failure(type(error), None, error.with_traceback(None)))
 
 
 def select_size(condition: Operand, if_true: Size, if_false: Size) -> Size:

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import INDEX, Action, Input, Layout, Node, Size, Type, Var, identity_index
+from qiln.ir import INDEX, Action, Input, Layout, Node, Size, Type, Var, identity_index, is_nested
 from qiln.trace import core
 from qiln.trace.core import Array, Order, Parameter, Provenance, Source, Storage
-from qiln.trace.outside.self_overlap import is_unsafe
 from qiln.trace.values import INPUTS, Memory, SharedArray
+
+_MAX_WORK = 100_000
 
 
 class _TiedAxes(dict[str, str]):
@@ -26,6 +27,38 @@ class _TiedAxes(dict[str, str]):
 
 def needs_copy(array: np.ndarray) -> bool:
     return not (array.dtype.isnative and array.flags.aligned)
+
+
+def is_unsafe(array: np.ndarray) -> bool:
+    """Whether it can be written, and two of its elements may share memory."""
+    if (
+        array.flags.forc
+        or is_nested(array.transpose(core.order_of(array)))
+        or not array.flags.writeable
+    ):
+        return False
+    # Take the first axis on which the indices of two such elements differ. Shifting both keeps them
+    # overlapping, so it is enough to test index 0 on that axis against all the others.
+    rests = (array[(0,) * k] for k in range(array.ndim))
+    try:
+        return any(np.shares_memory(rest[:1], rest[1:], _MAX_WORK) for rest in rests)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def refuse_self_overlap(steps: core.Steps, parameter: Parameter) -> None:
+    """Guards, for an array that the program writes to, that it does not overlap itself.
+
+    A writeable sliding window does. A program assumes that a parameter's elements are distinct.
+    """
+    source = parameter.original or parameter.source
+    if parameter.original or Layout.of(source.value).is_irregular:
+        steps.guard(source, is_unsafe)
+        if is_unsafe(source.value):
+            raise ValueError(
+                f"the elements of {source.name} overlap in memory, and this function writes to it. "
+                "Pass a copy"
+            )
 
 
 def _native_copy(array: Any) -> np.ndarray | None:

@@ -34,11 +34,12 @@ from qiln.ir import (
 )
 from qiln.trace import core
 from qiln.trace.core import Axes, Scalar, Source, converted, stands_for_array
-from qiln.trace.outside.array_inputs import ArrayInputs, needs_copy
-from qiln.trace.outside.self_overlap import is_unsafe
+from qiln.trace.outside.array_inputs import ArrayInputs, is_unsafe, needs_copy
+from qiln.trace.outside.long_lists import as_table
 from qiln.trace.values import (
     INPUTS,
     UNBOUND,
+    Literal,
     Object,
     Python,
     RunTimeList,
@@ -105,6 +106,8 @@ class Inputs(ArrayInputs):
 
         self.copies: list[tuple[Any, dict[Any, Any]]] = []
         """The stand-ins of mutable containers, each with the children that it started with."""
+        self.tables: dict[int, tuple[Any, ...]] = {}
+        """The state that the stand-in of each long list starts in, by its `id`."""
         self.sets: list[tuple[Source, set[Any]]] = []
         self.is_modified = False
         """Whether any of those may have been written."""
@@ -230,7 +233,7 @@ class Inputs(ArrayInputs):
         with trace.at(trace.root):
             trace[Python].may_reach(source.value)
             if trace.options.standalone:
-                return Object(trace[Python].box(trace[Python].literal(source.value)), kind)
+                return Object(trace[Python].box(Literal(source.value)), kind)
             return Object(self.reference(source), kind)
 
     def _converted(self, source: Source) -> Source:
@@ -270,6 +273,9 @@ class Inputs(ArrayInputs):
     def _container(
         self, source: Source, items: dict[Any, Any], dynamic: bool | None, axes: Axes | None
     ) -> Any:
+        if dynamic is not False and (table := as_table(source, self.admit)) is not None:
+            self.tables[id(table)] = table.state
+            return self._mutable(source, table, {})
         kind = type(source.value)
         self.step(Action.HAS_TYPE, source, kind)
         if isinstance(source.value, list | tuple):
@@ -284,14 +290,19 @@ class Inputs(ArrayInputs):
             part = self.fetch(action, source, key, source.name + tree.path_step(kind, key))
             parts[key] = self.admit(part, dynamic, axes)
         stand_in = tree.assemble(kind, list(parts), list(parts.values()))
+        if issubclass(kind, tuple):
+            return stand_in
         # The stand-in outlives every loop and branch, wherever the code first reads the container.
-        if not issubclass(kind, tuple):
-            with self.trace.at(self.trace.root):
-                stand_in = born(made(stand_in, source.name))
-            self.copies.append((stand_in, parts))
-            self.is_modified |= isinstance(stand_in, RunTimeList)
-            self.by_type.append(source)
-            self._remember(source, stand_in)
+        with self.trace.at(self.trace.root):
+            stand_in = born(made(stand_in, source.name))
+        return self._mutable(source, stand_in, parts)
+
+    def _mutable(self, source: Source, stand_in: Any, parts: dict[Any, Any]) -> Any:
+        """Registers a container's stand-in, so that writes to it are found later."""
+        self.copies.append((stand_in, parts))
+        self.is_modified |= isinstance(stand_in, RunTimeList)
+        self.by_type.append(source)
+        self._remember(source, stand_in)
         return stand_in
 
     def _guard_members(self, source: Source) -> None:

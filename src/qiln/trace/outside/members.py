@@ -20,7 +20,6 @@ from qiln.ir import MISSING, Action, tree
 from qiln.trace import core
 from qiln.trace.core import Array, Source, converted, is_number, is_own, is_user_class
 from qiln.trace.outside.inputs import Inputs
-from qiln.trace.outside.long_lists import as_table
 from qiln.trace.values import (
     UNBOUND,
     Member,
@@ -105,24 +104,11 @@ class Outside(Inputs):
         self.packs: dict[Hashable, Any] = {}
         self.own_globals: dict[str, Any] | None = None
         """The globals of the function that is being compiled."""
-        self.tables: dict[int, tuple[Any, ...]] = {}
-        """The state that the stand-in of each long list starts in, by its `id`."""
         self.counters: dict[Hashable, bool] = {}
         """For each member that is assigned, whether it has only been added to."""
         self._reads: dict[Hashable, Any] = {}
         self._loads: list[Callable[[Outside], None]] = []
         """Repeats each read of a slot in another attempt. See `preloads_too_little`."""
-
-    def _container(
-        self, source: Source, items: dict[Any, Any], dynamic: bool | None, axes: core.Axes | None
-    ) -> Any:
-        if dynamic is False or (table := as_table(self, source)) is None:
-            return super()._container(source, items, dynamic, axes)
-        self.tables[id(table)], self.is_modified = table.state, True
-        self.copies.append((table, {}))
-        self.by_type.append(source)
-        self._remember(source, table)
-        return table
 
     def assign(self, place: Place, value: Any) -> None:
         """An assignment in the user's code, to what may be a member of an outside object."""
@@ -170,10 +156,10 @@ class Outside(Inputs):
             if slot.as_read is None and identity not in self.written:
                 source = fetch()
                 slot.is_data = _may_be_rebound(owner, key, source.value)
-                slot.as_read = Variable(name, self.admit(source))
+                slot.first = self.admit(source)
                 # It belongs to the root even if first read in a branch, so that a reread there is
                 # joined.
-                slot.as_read.birth, slot.first = trace.root, slot.as_read.value
+                slot.as_read = Variable(name, slot.first, trace.root)
             return slot.peek()
 
         def put(value: Any) -> None:
@@ -191,7 +177,7 @@ class Outside(Inputs):
 
     def _place(self, slot: Slot, builtins: Any = None) -> Place:
         if slot.volatile_key in self.trace.plan.in_python:
-            self.trace[Python].unannounced.setdefault(slot.name, self.trace.location)
+            self.trace[Python].mention(slot.name)
             return Volatile(slot.name, slot.owner, slot.action, slot.key, builtins)
         return slot.member
 

@@ -15,7 +15,7 @@ from qiln import ops
 from qiln.ir import Action, Size, size_of
 from qiln.trace.core import Array, Source, Storage, current
 from qiln.trace.outside.members import Outside
-from qiln.trace.values import DEAD, ListPlan, give_up, packed_index
+from qiln.trace.values import DEAD, ListPlan, give_up, packed_index, without_dead
 
 _WORTH_PACKING = 4
 
@@ -66,7 +66,7 @@ class Pack:
 def packed_attribute(index: Size, items: Sequence[Any], name: str) -> Array | None:
     """`items[index].name` as a view of the pack, or None if these arrays cannot be packed."""
     trace, outside = current(), current()[Outside]
-    live = [item for item in items if item is not DEAD]
+    live = without_dead(items)
     pack = Pack([live[0] if item is DEAD else item for item in items], name)
     is_computed = any(hasattr(type(item), "__getattr__") for item in live)
     is_stored = len(live) >= _WORTH_PACKING and not is_computed

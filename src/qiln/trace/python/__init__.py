@@ -13,4 +13,4 @@ from qiln.trace.python.python_calls import DRAWS, PythonCalls, Touches
 from qiln.trace.python.results import Results
 from qiln.trace.python.stacks import Stacks, rearranged
 from qiln.trace.python.sync import Sync
-from qiln.trace.python.thunks import Invoke, Item, finisher
+from qiln.trace.python.thunks import Invoke, finisher

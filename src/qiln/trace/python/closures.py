@@ -11,7 +11,7 @@ import __future__
 import ast
 import copy
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -19,9 +19,8 @@ from typing import Any
 from qiln.ir import named
 from qiln.trace.calls import Reach, uses_of
 from qiln.trace.interpreter import Function, Names
-from qiln.trace.python.thunks import Literal
 from qiln.trace.syntax import FunctionNode, nested_code
-from qiln.trace.values import DEAD, UNBOUND, Apply, Cell, Maybe, Recipes, Variable
+from qiln.trace.values import DEAD, UNBOUND, Apply, Cell, Literal, Maybe, Recipes, Variable
 
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
 _ANNOTATE = "def __annotate__(_qiln_format, /):\n if _qiln_format > 2: raise NotImplementedError"
@@ -108,17 +107,10 @@ def _annotate(function: Any, annotator: FunctionType) -> None:
 
 def owners(scope: Names | None) -> dict[str, Names]:
     """For each variable that is visible in a scope, the scope that it belongs to."""
-
-    def chain(scope: Names | None) -> Iterator[Names]:
-        if scope is not None:
-            yield from chain(scope.parent)
-            yield scope
-
-    found: dict[str, Names] = {}
-    for each in chain(scope):
-        found = {name: owner for name, owner in found.items() if name not in each.globals}
-        found.update(dict.fromkeys(filter(str.isidentifier, each.variables), each))
-    return found
+    if scope is None:
+        return {}
+    outer = {name: each for name, each in owners(scope.parent).items() if name not in scope.globals}
+    return outer | dict.fromkeys(filter(str.isidentifier, scope.variables), scope)
 
 
 @named("new_cell")

@@ -41,7 +41,7 @@ from qiln.trace.core import (
 from qiln.trace.interpreter import Function
 from qiln.trace.outside import Outside
 from qiln.trace.python.closures import Closures
-from qiln.trace.python.thunks import Literal, thunk
+from qiln.trace.python.thunks import thunk
 from qiln.trace.values import (
     INPUTS,
     Apply,
@@ -50,6 +50,7 @@ from qiln.trace.values import (
     Conflict,
     Deferred,
     Hint,
+    Literal,
     Object,
     Objects,
     Python,
@@ -138,8 +139,17 @@ class Handover(Closures):
             kind if isinstance(kind, tuple) else (PYTHON_DTYPES.get(kind, OBJECT), 0)
             for _, kind in results
         ]
-        options: dict[str, Any] = {"impure": not trace.scope.is_isolated, "clobbers": clobbers}
-        return ops.host(trace, label, function, self.operands, kinds, forms=self.forms, **options)
+        impure = not trace.scope.is_isolated
+        return ops.host(
+            trace,
+            label,
+            function,
+            self.operands,
+            kinds,
+            forms=self.forms,
+            impure=impure,
+            clobbers=clobbers,
+        )
 
     def complete(self, recipe: Any) -> Any:
         """The recipe, preceded by the steps that it depends on."""
@@ -173,15 +183,16 @@ class Handover(Closures):
             return self.shared(value)
         # A callee that only reads gets a copy even of an outside container, with its pending
         # writes.
-        is_plain = type(value) in (list, *tree.DICTS) or isinstance(value, RunTimeList)
-        if not (self.copies and is_plain) and (source := self.outside.sources.get(id(value))):
+        if self.copies and type(value) in (list, *tree.DICTS, RunTimeList):
+            return super().recipe(value)
+        if source := self.outside.sources.get(id(value)):
             return self.outside_object(source)
         if isinstance(value, Object):
             self.has_outside_items |= value.is_fetched
-            return self.leaf(value.operand, "object")
+            return self.leaf(value.operand)
         if isinstance(value, Tracer | Choice | Range | Deferred | Recipe | tuple | slice):
             return super().recipe(value)
-        return super().recipe(value) if self.copies and is_plain else self.other(value)
+        return self.other(value)
 
     def _copy_is_wasteful(self, birth: Any) -> bool:
         """Whether each iteration of a loop would copy it for a logger, which seldom looks."""
@@ -193,21 +204,21 @@ class Handover(Closures):
         value = source.value
         self.has_outside_items |= is_holder(type(value))
         (self.reach.give if self.is_for_library and not self.copies else self.reach.add)(value)
-        if self.outside.is_pinned(source):
-            return Literal(value) if tree.children(value) is not None else value
-        return self.leaf(self.outside.reference(source), "object")
+        if self.outside.is_pinned(source) and tree.children(value) is None:
+            return value
+        return self.owner(source)
 
     def owner(self, source: Source) -> Any:
         """The recipe for an outside object that only qiln's own code gets, to read or write it."""
         if self.outside.is_pinned(source):
             return Literal(source.value)
-        return self.leaf(self.outside.reference(source), "object")
+        return self.leaf(self.outside.reference(source))
 
     def other(self, value: Any) -> Any:
         """The recipe for a callable, or for an object that must keep its identity."""
         trace, owner = self.trace, getattr(value, "__self__", None)
         if isinstance(value, Shareable) and value.backing is not None:
-            return self.leaf(value.backing, "object")
+            return self.leaf(value.backing)
         if isinstance(value, Function):
             return self.function(value)
         if isinstance(value, Callback | Hint):
@@ -245,11 +256,11 @@ class Handover(Closures):
             return self.escape(function, trace[Objects].origins.get(id(function)))
         real, scope = trace[Python].functions.get(function, (None, None))
         if real is not None and scope is not None and trace.scope.within(scope):
-            made = self.leaf(real, "object")
+            made = self.leaf(real)
         elif self.makes_functions or not self.kept or trace.options.standalone:
             made = self.definition(function)
         else:
-            made = self.leaf(trace[Python].make_function(function), "object")
+            made = self.leaf(trace[Python].make_function(function))
         self._recipes[id(function), self.copies] = function, made
         for name, value in function.attributes.items():
             self.steps.append(Apply(setattr, made, name, self.shared(value)))
@@ -270,7 +281,7 @@ class Handover(Closures):
         if self.copies and not (array.extents and self._copy_is_wasteful(storage.scope)):
             return self.copy_of(array)
         if storage.shared is not None:
-            return self.view(array, self.leaf(storage.shared.operand, "object"))
+            return self.view(array, self.leaf(storage.shared.operand))
         cannot_share = trace.options.standalone or trace.scope.is_isolated
         if cannot_share or trace[Provenance].may_vary(array.read()):
             # Memory hides a value from its derivative, so Python gets a copy that must stay equal.

@@ -18,7 +18,7 @@ from qiln import ops
 from qiln.ir import UINT64, Shape, Size, Type, Var
 from qiln.trace.core import Source, as_operand, current, wrap
 from qiln.trace.python.escape import Handover
-from qiln.trace.python.thunks import Item
+from qiln.trace.python.thunks import unpacked_results
 from qiln.trace.values import Apply, Variable
 
 _STATE = Type(UINT64, (Size.of(4),)), Type(np.dtype(np.uint32), (Size.of(2),))
@@ -61,8 +61,8 @@ class SharedGenerator:
         """Python's own copy of the words. Setting them through Python would take microseconds."""
         trace, handover = current(), Handover()
         with trace.at(trace.root):
-            made = Apply(_state_arrays, handover.leaf(self.backing, "object"))
-            results = [(Item(made, k), object) for k in range(len(_STATE))]
+            made = Apply(_state_arrays, handover.leaf(self.backing))
+            results = unpacked_results(made, [object] * len(_STATE))
             return dict(zip(handover.host("sharing a generator", [], results), _STATE, strict=True))
 
     def _places(self) -> list[tuple[Var, Shape]]:
@@ -89,6 +89,6 @@ def generator_steps(handover: Handover, generators: Sequence[SharedGenerator]) -
     """The recipes that give Python's generators the program's state."""
     steps = []
     for each in generators:
-        backing, words = handover.leaf(each.backing, "object"), handover.recipe(each.words.value)
+        backing, words = handover.leaf(each.backing), handover.recipe(each.words.value)
         steps.append(Apply(ops.set_generator_words, backing, words))
     return steps

@@ -26,7 +26,7 @@ from qiln.trace.outside import Outside
 from qiln.trace.python.escape import Handover
 from qiln.trace.python.generator_state import lock_is_reentrant
 from qiln.trace.python.sync import Sync
-from qiln.trace.python.thunks import Invoke, Item, Literal
+from qiln.trace.python.thunks import Invoke, unpacked_results
 from qiln.trace.values import (
     Apply,
     BoundMethod,
@@ -195,16 +195,12 @@ class PythonCalls(Python):
     def may_write_arrays(self) -> bool:
         return self.reach.may_write_arrays()
 
-    def literal(self, value: Any) -> Any:
-        return Literal(value)
-
     def _emit_typed(
         self, label: str, handover: Handover, action: Any, result: Any, *how: Any
     ) -> Any:
         """`emit` for an action that gives one value of the type `result`, or a list, or None."""
         if isinstance(result, list):
-            items = [(Item(action, k), each) for k, each in enumerate(result)]
-            return self.emit(label, handover, action, items, *how)
+            return self.emit(label, handover, action, unpacked_results(action, result), *how)
         results = [] if result is None else [(action, result)]
         return next(iter(self.emit(label, handover, action, results, *how)), None)
 
@@ -226,7 +222,7 @@ class PythonCalls(Python):
         action = Apply(function, *map(handover.recipe, values))
         kind = values[0].kind if isinstance(values[0], Object) else type(values[0])
         touches = Touches.OBJECTS if kind and is_reporter(kind) else Touches.ANYTHING
-        self.unannounced.setdefault(label, self.trace.location)
+        self.mention(label)
         isolated = touches is Touches.OBJECTS or (copies and _are_clean(values))
         made = self._emit_typed(label, handover, action, result, touches, isolated)
         if function is iter and touches is Touches.OBJECTS and isinstance(made, Object):
@@ -268,7 +264,7 @@ class PythonCalls(Python):
         isolated = core.is_isolated(function) or (is_conversion and _are_clean(args))
         if function is not print and function is not warnings.warn:
             if is_conversion:
-                self.unannounced.setdefault(label, self.trace.location)
+                self.mention(label)
             else:
                 self.announce(label, reason)
         items = counted(args[0]) if args and core.is_progress_bar(function) else None
@@ -329,7 +325,7 @@ class PythonCalls(Python):
             if source := self.trace[Outside].sources.get(id(owner)):
                 self.trace[Outside].changed_in_python.append(source.name)
             else:
-                self.unannounced.setdefault(label, self.trace.location)
+                self.mention(label)
             # A new `Object` is not known as the outside list, so this does not count as a read.
             owner = Object(owner.operand, list) if isinstance(owner, Object) else owner
             return self.access(label, list.append, [owner, *args], result=None)
@@ -372,7 +368,6 @@ class PythonCalls(Python):
         return made
 
     def box(self, value: Any) -> Var:
-
         if isinstance(value, Object):
             return value.operand
         if value is None:
@@ -399,7 +394,6 @@ class PythonCalls(Python):
         return made
 
     def make_function(self, function: Any) -> Var:
-
         handover = Handover()
         handover.makes_functions = True
         label = self.trace.fallback.innermost_callee() or function.__name__

@@ -10,6 +10,7 @@ Their leaves are the program's results, followed by the outside objects that the
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from types import SimpleNamespace
@@ -32,6 +33,7 @@ from qiln.trace.values import (
     Pick,
     Recipe,
     RunTimeList,
+    arrays_in,
     first_owners,
     items_of,
     make,
@@ -62,11 +64,12 @@ class Results(Handover):
 
     def __init__(self) -> None:
         super().__init__()
+        self.listed = self.trace[Listed]
         self.passed: list[int] = []
         """The steps whose objects follow the results, last first."""
         self._bases: dict[Storage, Any] = {}
         """The recipe for each storage that is handed over whole."""
-        self._views: dict[Storage, int] = {}
+        self._views: Counter[Storage] = Counter()
         """How many different arrays among the results show each storage."""
         self._heaps: list[Storage] = []
 
@@ -81,8 +84,7 @@ class Results(Handover):
         leaves = self._leaves(values)
         lists = (leaf for leaf in leaves if isinstance(leaf, RunTimeList))
         self._heaps += [heap.storage for each in lists for heap in each.heaps]
-        for array in (leaf for leaf in leaves if isinstance(leaf, Array)):
-            self._views[array.storage] = self._views.get(array.storage, 0) + 1
+        self._views.update(array.storage for array in arrays_in(leaves))
 
     def _leaves(self, values: Sequence[Any]) -> list[Any]:
         """The leaves of containers, of unions, and of the objects that the function has made."""
@@ -147,9 +149,10 @@ class Results(Handover):
         is_known = self.candidates(storage) or storage in self._bases or self.parameter(storage)
         is_known = is_known or self.is_visible_view(storage) or number_of(storage) != ZERO
         is_known = is_known or self.needs_numpys_reshape(storage)
-        is_aliased = self._views.get(storage, 0) > 1 or any(s in self._views for s in storage.links)
+        is_aliased = self._views[storage] > 1 or any(s in self._views for s in storage.links)
         if not (is_known or is_aliased or core.needs_strides(array)):
-            return Apply(read_only, self.copy_of(array)) if array.read_only else self.copy_of(array)
+            copy = self.copy_of(array)
+            return Apply(read_only, copy) if array.read_only else copy
         return self.view(array, self.base(storage))
 
     def is_visible(self, storage: Storage, *others: Storage) -> bool:
@@ -172,14 +175,14 @@ class Results(Handover):
     def number_if_shared(self, storage: Storage) -> None:
         """For a list's heap or item: retraces with alias numbers if copies may hide an alias."""
         trace, items = self.trace, sum(each.may_be_item for each in self._views)
-        was_read = storage.may_be_item or trace[Listed].items
-        is_listed_too = trace[Listed].permutations and bool(self._heaps) + items > 1
-        if was_read and (is_listed_too or (trace[Listed].windows and self.is_visible(storage))):
+        was_read = storage.may_be_item or self.listed.items
+        is_listed_too = self.listed.permutations and bool(self._heaps) + items > 1
+        if was_read and (is_listed_too or (self.listed.windows and self.is_visible(storage))):
             refuse_views(_SHARES_BY_LAYOUT)  # An item that is read from a list loses its window.
         is_shared = self.is_visible(storage, *self._heaps) or len(set(self._heaps)) < len(
             self._heaps
         )
-        is_shared |= trace[Listed].repeats or items + bool(self._heaps) > 1
+        is_shared |= self.listed.repeats or items + bool(self._heaps) > 1
         if is_shared and not (trace.plan[AliasPlan].numbers_storages or trace.options.standalone):
             trace.plan[AliasPlan].numbers_storages = True
             raise core.Retrace
@@ -187,7 +190,7 @@ class Results(Handover):
     @cached_property
     def owners(self) -> Any:
         """The recipe for `list_aliases.Owners`, which start with the arrays from outside."""
-        numbers, parameters = self.trace[Listed].numbers, self.outside.parameters
+        numbers, parameters = self.listed.numbers, self.outside.parameters
         storages = [p.storage for p in parameters if p.storage and p.storage in numbers]
         pairs = [(*self.sizes((number_of(each),)), self.parameter(each)) for each in storages]
         return Apply(first_owners, pairs)
@@ -199,11 +202,11 @@ class Results(Handover):
         if not self.trace.plan[AliasPlan].numbers_storages:
             return super().items(rows, heap, order)
         # Parts of one array may overlap, so they need that array even if it is no result.
-        bases = (each for each in self.trace[Listed].bases if each in heap.storage.links)
+        bases = (each for each in self.listed.bases if each in heap.storage.links)
         results = [
             self.base(each)
             for each in (*self._views, *bases)
-            if each in self.trace[Listed].numbers and not each.shared
+            if each in self.listed.numbers and not each.shared
         ]
         return Apply(items_of, self.owners, rows, self.leaf(heap.read(), "array"), order, *results)
 
@@ -273,7 +276,7 @@ class Snapshot(Results):
 
     def are_outside(self, values: Sequence[Any]) -> Operand:
         """The run-time condition that each array which may be from outside really is."""
-        storages = (leaf.storage for leaf in tree.leaves(values) if isinstance(leaf, Array))
+        storages = (array.storage for array in arrays_in(values))
         flags = (
             [flag for other in self.candidates(storage) for flag in storage.links[other].same]
             for storage in storages
@@ -285,4 +288,4 @@ class Snapshot(Results):
         return None if is_outside and not self.copies_arrays else super().contents(storage)
 
     def pass_in(self, source: Source) -> tree.Leaf:
-        return self.leaf(self.outside.reference(source), "object")
+        return self.leaf(self.outside.reference(source))

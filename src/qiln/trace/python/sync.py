@@ -42,11 +42,12 @@ from qiln.trace.python.escape import Handover
 from qiln.trace.python.generator_state import SharedGenerator, generator_steps
 from qiln.trace.python.mirror import Mirror, Watch
 from qiln.trace.python.results import Snapshot
-from qiln.trace.python.thunks import Invoke, Item, Literal
+from qiln.trace.python.thunks import Invoke, unpacked_results
 from qiln.trace.values import (
     INPUTS,
     UNBOUND,
     Apply,
+    Literal,
     Python,
     cell_contents,
     is_code,
@@ -149,10 +150,10 @@ class Sync:
                 if not (self.counts_early or isinstance(handover, Snapshot)):
                     return Apply(write_counter, *given)
                 self._has_bases = True
-                return Apply(write_counter_again, *given, handover.leaf(self._bases, "object"))
+                return Apply(write_counter_again, *given, handover.leaf(self._bases))
             return Apply(write, owner, action, key, recipe)
         is_tracked = is_number(value) and identity not in self._untracked
-        place = handover.leaf(self.expected, "object"), self._watch_member(source, action, key)
+        place = handover.leaf(self.expected), self._watch_member(source, action, key)
         if is_tracked:
             slot = self.outside.slots.get(identity)
             adds = first is not None and slot is not None and self._is_reread(slot)
@@ -161,11 +162,11 @@ class Sync:
 
     def _locking(self, handover: Handover, method: Any) -> list[Any]:
         is_locked = any(each.source for each in self.generators)
-        return [Apply(method, handover.leaf(self.mirror, "object"))] if is_locked else []
+        return [Apply(method, handover.leaf(self.mirror))] if is_locked else []
 
     def after(self, handover: Handover) -> tuple[list[Any], Any]:
         """The steps after the call, and the recipe for whether anything watched has changed."""
-        changed = Invoke(handover.leaf(self.has_changed, "object"), (), {})
+        changed = Invoke(handover.leaf(self.has_changed), (), {})
         return self._locking(handover, Mirror.acquire), changed
 
     def resume(self, changed: Any) -> None:
@@ -178,7 +179,7 @@ class Sync:
 
         def reread() -> list[Operand]:
             handover, numbers = Handover(), list(map(self._watch_slot, slots))
-            state = handover.leaf(self.mirror, "object")
+            state = handover.leaf(self.mirror)
             results = [
                 (Apply(Mirror.reread, state, number, handover.recipe(old)), (dtype_of(old), 0))
                 for number, old in zip(numbers, olds, strict=True)
@@ -231,34 +232,34 @@ class Sync:
         trace, outside, reach = self.trace, self.outside, self.trace[Reach]
         if trace.options.standalone:
             return
+        leave_to_python = trace.fallback.leave_to_python
         for site in self.idle_bars:
-            trace.fallback.leave_to_python(site)
+            leave_to_python(site)
         for source, action, *_ in outside.changes():
             is_list = action is None or type(source.value) is list
             if is_list and (self.first_call is not None or not outside.keeps_length(source)):
-                trace.fallback.leave_to_python(outside.key_of(source))
+                leave_to_python(outside.key_of(source))
         if self.first_call is None:
             return
         if self.clobbers and reach.sees_arrays and outside.has_arrays:
-            trace.fallback.leave_to_python(INPUTS)
+            leave_to_python(INPUTS)
         for slot in outside.slots.values():
             is_used = slot.is_data and (slot.used_at >= self.first_call or slot.is_written)
             is_exposed = reach.is_unbounded and not is_code(slot.peek())
             is_polled = slot.is_polled and not slot.is_written
             is_polled |= reach.sees_threads and slot not in self._reread and slot.may_be_shared
             if is_used and (reach.may_assign(slot.owner, slot.key) or is_polled or is_exposed):
-                trace.fallback.leave_to_python(slot.volatile_key)
-
+                leave_to_python(slot.volatile_key)
             elif slot.is_written and slot in self._reread:
                 # The next attempt must know from the start that a reread replaces the written
                 # value.
-                trace.fallback.leave_to_python(slot.written_key)
+                leave_to_python(slot.written_key)
         for source in outside.stand_ins():
             if reach.may_change(source.value):
-                trace.fallback.leave_to_python(outside.key_of(source))
+                leave_to_python(outside.key_of(source))
         for source in outside.converted:
             if id(source.value) in reach.objects:
-                trace.fallback.leave_to_python(outside.key_of(source))
+                leave_to_python(outside.key_of(source))
         if not trace.fallback.pending and outside.preloads_too_little():
             raise Retrace
 
@@ -276,7 +277,7 @@ class Sync:
         if self.generators:
             handover = Handover()
             steps = generator_steps(handover, self.generators)
-            steps.append(Apply(Mirror.release, handover.leaf(self.mirror, "object")))
+            steps.append(Apply(Mirror.release, handover.leaf(self.mirror)))
             handover.host("updating random generators", steps, [])
         if self.first_call is None and not self.generators:
             return
@@ -288,14 +289,14 @@ class Sync:
         handover, watches = Handover(), [watch for _, watch in self._watched.values()]
         owners = [handover.owner(source) for source, _ in self._watched.values()]
         locked = [each for each in self.generators if each.source is not None]
-        backings = [handover.leaf(each.backing, "object") for each in locked]
+        backings = [handover.leaf(each.backing) for each in locked]
         # Another thread may have changed a number since the guards read it.
         read = [slot for slot in self._reread if is_number(slot.first)]
         firsts = {self._watch_slot(slot): handover.recipe(slot.first) for slot in read}
         made = Invoke(mirror.begin, [Literal(watches), firsts, *owners, *backings], {})
         variables = [self.mirror, self.expected, self.has_changed]
         variables += [word.content for each in locked for word in each.first]
-        results = [(Item(made, k), (var.dtype, 0)) for k, var in enumerate(variables)]
+        results = unpacked_results(made, [(var.dtype, 0) for var in variables])
         handover.host("reading outside objects", [], results)
         self._move_to_start(variables)
 

@@ -11,14 +11,15 @@ the user's file, line and globals, which is what a warning or a log record then 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
 from types import CodeType, FunctionType
 from typing import Any
 
 from qiln.ir import Location, on_one_line, tree
 from qiln.trace.syntax import nested_code
-from qiln.trace.values import Apply, Invocation, Pick, Recipe, make
+from qiln.trace.values import Apply, Invocation, Literal, Pick, Recipe, make
 
 
 class Invoke(Recipe):
@@ -34,24 +35,9 @@ class Invoke(Recipe):
         return function(*args, **kwargs)
 
 
-class Literal(Recipe):
-    """This very object, even if it is a container."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
-        return self.value
-
-
-class Item(Recipe):
-    """One item of what another recipe makes."""
-
-    def __init__(self, items: Any, index: int) -> None:
-        self.items, self.index = items, index
-
-    def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
-        return make(self.items, values, made)[self.index]
+def unpacked_results(recipe: Any, kinds: Iterable[Any]) -> list[tuple[Any, Any]]:
+    """The results of a `host` op that are the items of what one recipe makes, with their types."""
+    return [(Apply(operator.getitem, recipe, k), kind) for k, kind in enumerate(kinds)]
 
 
 class _Irregular(Exception):
@@ -62,7 +48,7 @@ def _is_made(recipe: Any) -> bool:
     return isinstance(recipe, Recipe) or tree.children(recipe) is not None
 
 
-def _follow(recipes: list[Any], *values: Any) -> Any:
+def _follow(recipes: list[Any], values: Sequence[Any]) -> Any:
     return make(recipes, values, {})[-1]
 
 
@@ -116,8 +102,6 @@ class _Writer:
             return self.inlined(recipe.function, recipe.args)
         if type(recipe) is Apply:
             return f"{self.constant(recipe.function)}({self.listed(recipe.args)})"
-        if isinstance(recipe, Item):
-            return f"{self.name(recipe.items)}[{recipe.index}]"
         if type(recipe) in (tuple, list):
             return ("({})" if type(recipe) is tuple else "[{}]").format(self.listed(recipe))
         if type(recipe) is dict:
@@ -148,7 +132,7 @@ def finisher(steps: Sequence[Any], result: Any) -> Callable[[Sequence[Any]], Any
     try:
         return _Writer("values[{}]".format).function(["values"], steps, result)
     except _Irregular:
-        return lambda values: make([*steps, result], values, {})[-1]
+        return partial(_follow, [*steps, result])
 
 
 def thunk(
@@ -160,8 +144,8 @@ def thunk(
         run = _Writer(params.__getitem__).function(params, steps, tuple(results))
     except _Irregular:
         # The recipes are followed at each call, but still from a frame with the user's line.
-        leaves = (tree.Leaf(k, "object") for k in range(count))
-        follow = Apply(_follow, Literal([*steps, list(results)]), *leaves)
+        leaves = [tree.Leaf(k, "object") for k in range(count)]
+        follow = Apply(_follow, Literal([*steps, list(results)]), leaves)
         run = _Writer(params.__getitem__).function(params, [], follow)
     code = run.__code__.replace(co_filename=at.file, co_firstlineno=at.line, co_name=at.function)
     return FunctionType(code, names, at.function, run.__defaults__)

@@ -39,6 +39,7 @@ from qiln.trace.values.journal import (
     new_site,
     read,
     undo,
+    without_dead,
 )
 from qiln.trace.values.list_aliases import (
     AliasPlan,
@@ -86,6 +87,7 @@ from qiln.trace.values.recipes import (
     Call,
     Deferred,
     Invocation,
+    Literal,
     Pick,
     Recipe,
     Recipes,
@@ -97,5 +99,5 @@ from qiln.trace.values.recipes import (
     spelled,
 )
 from qiln.trace.values.shared_arrays import INPUTS, Memory, SharedArray, forbid
-from qiln.trace.values.unions import Choice, options_of
+from qiln.trace.values.unions import Choice, arrays_in, options_of
 from qiln.trace.values.window_sizes import packed_index, position_from, window_numbers

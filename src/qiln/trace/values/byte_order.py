@@ -25,6 +25,7 @@ from qiln.trace.core import (
     next_serial,
 )
 from qiln.trace.values.shared_arrays import INPUTS
+from qiln.trace.values.unions import arrays_in
 
 _ARITHMETIC = {"sum", "prod", "mean", "std", "var", "cumsum", "cumprod", "dot", "outer", "norm"}
 _ARITHMETIC |= {"min", "max", "reduce", "accumulate", "astype"}
@@ -50,16 +51,16 @@ def _noting(function: Any, implementation: Any, args: Sequence[Any], kwargs: dic
 
     The rule's own steps need not be NumPy's, so the order does not count as shown inside it.
     """
-    trace, serial = current(), next_serial()
-    before, trace[Layouts].is_in_numpy = trace[Layouts].is_in_numpy, True
+    layouts, serial = current()[Layouts], next_serial()
+    before, layouts.is_in_numpy = layouts.is_in_numpy, True
     try:
         result = call_checked(implementation, args, kwargs)
     finally:
-        trace[Layouts].is_in_numpy = before
+        layouts.is_in_numpy = before
     is_native = isinstance(function, np.ufunc) or function.__name__ in _ARITHMETIC
     keeps = not is_native and any(map(_may_be_swapped, tree.leaves((args, kwargs))))
-    for array in (leaf for leaf in tree.leaves(result) if isinstance(leaf, Array)):
+    for array in arrays_in(result):
         # Only a storage that this call made is marked. One with links may be a view of another.
         if array.storage.serial > serial and not array.storage.links:
-            array.storage.is_swapped = keeps and array.dtype in trace[Layouts].swapped
+            array.storage.is_swapped = keeps and array.dtype in layouts.swapped
     return result

@@ -6,6 +6,7 @@ earlier attempt has found that it must.
 
 from __future__ import annotations
 
+from functools import partial
 from types import CellType
 from typing import Any
 
@@ -14,6 +15,7 @@ from qiln.trace.core import Steps, current, is_lazy, resolve
 from qiln.trace.values.journal import UNBOUND, Place, Variable
 from qiln.trace.values.outside_writes import write, write_counter
 from qiln.trace.values.python_access import Python
+from qiln.trace.values.recipes import Literal
 
 
 def _read_cell(cell: CellType, name: str) -> Any:
@@ -52,18 +54,16 @@ class Cell(Variable):
     def __init__(self, name: str, is_volatile: bool) -> None:
         super().__init__(name)
         self.is_volatile = is_volatile
-        self.cell = current()[Python].access(f"the variable {name}", CellType, [])
+        self._access = partial(current()[Python].access, f"the variable {name}")
+        self.cell = self._access(CellType, [])
 
     def get(self) -> Any:
-        if not self.is_volatile:
-            return self.value
-        label = f"the variable {self.name}"
-        return current()[Python].access(label, _read_cell, [self.cell, self.name])
+        return self._access(_read_cell, [self.cell, self.name]) if self.is_volatile else self.value
 
     def bind(self, value: Any) -> None:
         """An assignment in the user's code. `assign` alone is for joins, and skips the cell."""
         values = [self.cell] if value is UNBOUND else [self.cell, value]
-        current()[Python].access(f"the variable {self.name}", _write_cell, values, result=None)
+        self._access(_write_cell, values, result=None)
         self.assign(value)
 
     def assign(self, value: Any) -> None:
@@ -90,17 +90,17 @@ class Volatile(Place):
         held = getattr(owner, "__dict__", {}) if self.action == Action.ATTRIBUTE else owner
         python.may_reach(owner if isinstance(owner, CellType) else held.get(self.key))
         if self.action == Action.ITEM:
-            names = [python.literal(owner), self.key, python.literal(self.builtins)]
+            names = [Literal(owner), self.key, Literal(self.builtins)]
             return python.access(self.name, _read_global, names)
         if isinstance(owner, CellType):
-            return python.access(self.name, _read_cell, [python.literal(owner), self.name])
+            return python.access(self.name, _read_cell, [Literal(owner), self.name])
         return python.access(self.name, getattr, [owner, self.key])
 
     def assign(self, value: Any) -> None:
         python, steps = current()[Python], current()[Steps]
-        owner = python.literal(self.owner) if self.action == Action.ITEM else self.owner
+        owner = Literal(self.owner) if self.action == Action.ITEM else self.owner
         steps.changed_in_python.append(self.name)
-        values = [owner, python.literal(self.action), self.key, value]
+        values = [owner, Literal(self.action), self.key, value]
         base, when = steps.last_read
         # It is a counter if the addition is the only Python that has run since it was read.
         if steps.is_adding and when == (self.name, current().scope, python.count - 1):

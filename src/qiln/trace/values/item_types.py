@@ -14,7 +14,7 @@ list. It is widened, and the trace started again, until it covers all that the l
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, NoReturn
 
@@ -277,15 +277,11 @@ def sort_keys(item_type: Any, tables: Iterator[Any]) -> list[Any]:
     return [payloads[FLOAT64], np.where(is_int, rest, 0)]
 
 
-def items_from(item_type: Any, columns: Sequence[Sequence[Any]]) -> Iterable[Any]:
+def items_from(item_type: Any, columns: Iterator[Sequence[Any]]) -> Sequence[Any]:
     """At run time, a list's items from the values of each field."""
-    return _items(item_type, iter(columns)) if columns else ()
-
-
-def _items(item_type: Any, columns: Iterator[Sequence[Any]]) -> Sequence[Any]:
     if isinstance(item_type, Field):
         return next(columns)
-    parts, tag = [_items(part, columns) for part in item_type], tag_of(item_type)
+    parts, tag = [items_from(part, columns) for part in item_type], tag_of(item_type)
     if tag is None:
         return [tree.assemble(type(item_type), (), row) for row in zip(*parts, strict=True)]
     *members, numbers = parts

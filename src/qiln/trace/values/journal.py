@@ -16,7 +16,7 @@ is made to an object that the current scope has made. `Objects` records which sc
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,10 @@ class Marker:
 UNBOUND = Marker("UNBOUND")
 DEAD = Marker("DEAD")
 """The value on a path where nothing will read it. It joins with anything."""
+
+
+def without_dead(values: Iterable[Any]) -> list[Any]:
+    return [value for value in values if value is not DEAD]
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,13 +90,9 @@ class Place:
 
     name: str
     birth: Scope
-
-    def get(self) -> Any:
-        raise NotImplementedError
-
-    def put(self, value: Any) -> None:
-        """Sets the value without a journal entry."""
-        raise NotImplementedError
+    get: Callable[[], Any]
+    put: Callable[[Any], None]
+    """Sets the value without a journal entry."""
 
     def assign(self, value: Any) -> None:
         scope = current().scope
@@ -103,8 +103,8 @@ class Place:
 
 
 class Variable(Place):
-    def __init__(self, name: str, value: Any = UNBOUND) -> None:
-        self.name, self.value, self.birth = name, value, current().scope
+    def __init__(self, name: str, value: Any = UNBOUND, birth: Scope | None = None) -> None:
+        self.name, self.value, self.birth = name, value, birth or current().scope
 
     def get(self) -> Any:
         return self.value
@@ -125,19 +125,13 @@ class Member(Place):
         put: Callable[[Any], None],
     ) -> None:
         self.identity, self.name, self.birth = identity, name, birth
-        self._get, self._put = get, put
+        self.get, self.put = get, put
 
     def __hash__(self) -> int:
         return hash(self.identity)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Member) and self.identity == other.identity
-
-    def get(self) -> Any:
-        return self._get()
-
-    def put(self, value: Any) -> None:
-        self._put(value)
 
 
 class Journal(dict[Place, Any]):

@@ -18,11 +18,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from qiln.ir import TRUE, ZERO, Size, identity_index, tree
+from qiln.ir import TRUE, ZERO, Size, identity_index
 from qiln.trace.core import Array, Order, Scope, Storage, any_of, as_size, copied, current, integer
 from qiln.trace.numbers import compare_sizes, select_size
 from qiln.trace.values.journal import Finals, Journal, Variable
 from qiln.trace.values.shared_arrays import INPUTS
+from qiln.trace.values.unions import arrays_in
 from qiln.trace.values.window_sizes import window_numbers
 
 _WINDOW, _WHOLE, _READ_ONLY, _TRANSPOSE = range(4)
@@ -37,7 +38,7 @@ class Listed:
     def __init__(self) -> None:
         self.numbers: WeakKeyDictionary[Storage, Variable] = WeakKeyDictionary()
         """The alias number of each storage that has one."""
-        self.latest: Variable | None = None
+        self.latest = Variable("number", 0, current().root)
         """The highest number given out."""
         self.repeats = False
         """Whether one storage may have been listed twice."""
@@ -71,8 +72,7 @@ def number_of(storage: Storage | None, scope: Scope | None = None) -> Size:
 def set_number(storage: Storage, number: Size) -> None:
     numbers = current()[Listed].numbers
     if storage not in numbers:
-        with current().at(storage.scope):
-            numbers[storage] = Variable("number", 0)
+        numbers[storage] = Variable("number", 0, storage.scope)
     numbers[storage].assign(integer(number))
 
 
@@ -113,9 +113,7 @@ def give_number(storage: Storage) -> Size:
     trace = current()
     if not trace.plan[AliasPlan].numbers_storages or trace.needs_native:
         return ZERO
-    if (latest := trace[Listed].latest) is None:
-        with trace.at(trace.root):
-            latest = trace[Listed].latest = Variable("number", 0)
+    latest = trace[Listed].latest
     # Whether it has a number already may depend on the path, so that is decided at run time.
     fresh, known = as_size(latest.value) + 1, number_of(storage)
     latest.assign(integer(fresh))
@@ -129,9 +127,9 @@ def give_number(storage: Storage) -> Size:
 
 def number_arguments(arguments: Any) -> None:
     """Numbers a recursive call's arguments beforehand, since the callee cannot pass that back."""
-    for leaf in tree.leaves(arguments) if current().plan[AliasPlan].numbers_storages else ():
-        if isinstance(leaf, Array):
-            give_number(leaf.storage)
+    if current().plan[AliasPlan].numbers_storages:
+        for array in arrays_in(arguments):
+            give_number(array.storage)
 
 
 def alias_numbers(array: Array) -> list[Size]:

@@ -71,7 +71,7 @@ class ListTables(core.RunTime):
 
     def state_with(self, length: Any, tables: Sequence[Any]) -> tuple[Any, ...]:
         """The state that has other tables, and the same heaps."""
-        return 0, length, *tables, *(place.value for pair in self._heaps.values() for place in pair)
+        return 0, length, *tables, *self.state[2 + len(tables) :]
 
     def restore(self, state: Sequence[Any]) -> Self:
         self._filled_in = None

@@ -33,6 +33,10 @@ class Python:
         self.calls_back = False
         """Whether the program needs Python at run time."""
 
+    def mention(self, label: str) -> None:
+        """Notes a small use of Python at the current line."""
+        self.unannounced.setdefault(label, self.trace.location)
+
     def call(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], reason: str = ""
     ) -> Any:
@@ -63,10 +67,6 @@ class Python:
 
         `result` may also be a list of types. With `copies`, arrays and lists are only read.
         """
-        raise NotImplementedError
-
-    def literal(self, value: Any) -> Any:
-        """Marks a container that Python is to get as it is, and not rebuilt from its items."""
         raise NotImplementedError
 
     def box(self, value: Any) -> Var:

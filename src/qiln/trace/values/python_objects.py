@@ -26,7 +26,7 @@ from qiln.ir import Size, Var, tree
 from qiln.trace import core
 from qiln.trace.core import RunTime, current, is_user_class
 from qiln.trace.values.data_libraries import is_passive
-from qiln.trace.values.journal import DEAD, Objects, Variable, born
+from qiln.trace.values.journal import Objects, Variable, born, without_dead
 from qiln.trace.values.plugins import plugin_spec_of
 from qiln.trace.values.python_access import Python
 from qiln.trace.values.unions import Choice
@@ -108,7 +108,7 @@ def parts_of(value: Any) -> Iterator[Any]:
     yield value
     parts: Any = ()
     if isinstance(value, Choice):
-        parts = (item for item in value.items if item is not DEAD)
+        parts = without_dead(value.items)
     elif isinstance(value, slice):
         parts = value.start, value.stop, value.step
     elif isinstance(value, tuple | frozenset):
@@ -202,14 +202,12 @@ class Lifetimes:
         if not is_object and key not in self._held.get(owner, ()):
             return
         variables = self._held.setdefault(owner, {})
-        if key not in variables:
-            variables[key] = Variable("a held object", None)
-            variables[key].birth = birth
-        old = variables[key].value
+        variable = variables.setdefault(key, Variable("a held object", None, birth))
+        old = variable.value
         # What a loop carries in has been held to the end of the iteration before.
         if isinstance(old, Object) and old.operand not in current()[core.Provenance].loop_params:
             self._use([old])
-        variables[key].assign(value if is_object else None)
+        variable.assign(value if is_object else None)
 
     def end(self, owner: object) -> None:
         values = [variable.value for variable in self._held.pop(owner, {}).values()]

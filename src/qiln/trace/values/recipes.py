@@ -62,6 +62,16 @@ def make(recipe: Any, values: Sequence[Any], made: dict[int, Any]) -> Any:
     return made[id(recipe)]
 
 
+class Literal(Recipe):
+    """This very object, even if it is a container."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def make(self, values: Sequence[Any], made: dict[int, Any]) -> Any:
+        return self.value
+
+
 @named("apply")
 class Apply(Recipe):
     """Calls a fixed function on arguments that are recipes."""
@@ -103,7 +113,7 @@ def _list(kind: Any, item_type: Any, *tables: Any) -> Any:
             rows, heap = table
             places = rows[:, : 1 + len(field.shape)].tolist()
             columns.append([unpacked(heap, start, shape, field.order) for start, *shape in places])
-    return kind(items_from(item_type, columns))
+    return kind(items_from(item_type, iter(columns)) if columns else ())
 
 
 @named("with_axes")
@@ -119,7 +129,7 @@ class Recipes:
         self.operands: list[Operand] = []
         self.forms: list[str] = []
 
-    def leaf(self, operand: Operand, form: str) -> tree.Leaf:
+    def leaf(self, operand: Operand, form: str = "object") -> tree.Leaf:
         self.operands.append(operand)
         self.forms.append(form)
         return tree.Leaf(len(self.operands) - 1, form)

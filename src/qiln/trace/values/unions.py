@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from qiln.ir import ZERO, Size, Var
+from qiln.ir import ZERO, Size, Var, tree
 from qiln.trace.core import Array, RunTime, current, native_form
 from qiln.trace.numbers import Conditions, compare_sizes, mapped, select_size
-from qiln.trace.values.journal import DEAD, narrowed
+from qiln.trace.values.journal import DEAD, narrowed, without_dead
 
 _MAX_NARROWED = 16
 """A longer choice is a table of objects, which tests of type do not tell apart."""
@@ -37,7 +37,7 @@ class Choice(RunTime):
                 item if item is DEAD or conditions.allow({index: k}) else DEAD
                 for k, item in enumerate(items)
             )
-        live = [item for item in items if item is not DEAD]
+        live = without_dead(items)
         if len(live) == 1:
             return narrowed(live[0])
         is_same = not live or all(map(operator.is_, items, self.items))
@@ -71,3 +71,8 @@ class Choice(RunTime):
 def options_of(value: Any) -> Sequence[Any]:
     """The items of a `Choice`. Any other value is its own only option."""
     return value.items if isinstance(value, Choice) else [value]
+
+
+def arrays_in(value: Any) -> list[Array]:
+    """The arrays among a pytree's leaves. Those within a `Choice` are not included."""
+    return [leaf for leaf in tree.leaves(value) if isinstance(leaf, Array)]
