@@ -220,7 +220,8 @@ def _stored_attribute(value: Any, name: str, member: Any) -> Any:
     held = isinstance(member, MemberDescriptorType) or name in getattr(value, "__dict__", ())
     if held or not is_outside(value) or (id(value), name) in outside.written:
         return _own_attribute(value, name).get()
-    if not callable(member) and not name.startswith("__") and outside.is_volatile(value, name):
+    may_be_hidden = not callable(member) and not name.startswith("__")
+    if may_be_hidden and isinstance(outside.attribute(value, name), values.Volatile):
         return _attribute_in_python(value, name)
     # A later call's object could hold it, and that would hide the class's member.
     outside.guard_absent(value, name)

@@ -204,7 +204,6 @@ class CarryTable:
 
     def size_carry(self, name: str, sizes: Sequence[Size | None], prior: Size | None) -> Carry:
         """None stands for the size on a path where nothing reads it."""
-
         # Sizes that the facts of each path prove equal get the same key, and so the same carry.
         pairs = zip(self.scopes, sizes, strict=True)
         key = *(size and scope.block.facts.canonical(size) for scope, size in pairs), prior
@@ -287,22 +286,17 @@ class CarryTable:
             older: list[JoinedStorage | Storage] = [*sorted(outer, key=lambda s: s.serial)]
             for other in older + storages[:k]:
                 links = [joined.link(other, path) for path in paths]
-                # One flag for `Link.same` and one for `Link.overlap`.
-                flags = [self._flag(joined, other, [ln[n] for ln in links], n) for n in (0, 1)]
-                if any(flags):
-                    self._links.append((joined, other, flags))
+                target = other.serial if isinstance(other, Storage) else f"#{other.carry.number}"
+                key = joined.carry.number, target
+                same = self._flag(("same", key), [link.same for link in links])
+                overlap = self._flag(("overlap", key), [link.overlap for link in links])
+                if same or overlap:
+                    self._links.append((joined, other, [same, overlap]))
 
-    def _flag(
-        self,
-        joined: JoinedStorage,
-        other: JoinedStorage | Storage,
-        flags: list[tuple[Operand, ...]],
-        kind: int,
-    ) -> Carry | None:
+    def _flag(self, key: Hashable, flags: list[tuple[Operand, ...]]) -> Carry | None:
+        """The carry for whether one of its path's flags is set, unless no path has any."""
         if not any(flags):
             return None
-        target = other.serial if isinstance(other, Storage) else f"#{other.carry.number}"
-        key = "link", joined.carry.number, target, kind
         self.signature.append(key)
         return self.carry(key, Carry("same", BOOL, lambda k: core.any_of(self.trace, flags[k])))
 

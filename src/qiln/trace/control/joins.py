@@ -20,7 +20,6 @@ if the variable is read.
 from __future__ import annotations
 
 import operator
-from collections import deque
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -164,7 +163,7 @@ class Join(CarryTable):
             )
             if not (is_outside and all(map(self.predates, live))):
                 return self.container(name, values, kind, keys, prior)
-        if all(type(v) in (list, deque, RunTimeList) for v in live):
+        if all(structure(v) == "list" for v in live):
             make_run_time(*live)  # The trace starts again, unless they are such lists or cannot be.
             if all(isinstance(v, RunTimeList) for v in live):
                 return self.run_time_list(name, values, first, prior)
@@ -172,7 +171,7 @@ class Join(CarryTable):
 
     def mismatch(self, name: str, live: Sequence[Any]) -> Build:
         """The conflict for values that have no common form."""
-        live = [item for value in live for item in options_of(value) if item is not DEAD]
+        live = without_dead(item for value in live for item in options_of(value))
         first, *others = dict.fromkeys(map(describe, live))
         problem = f"is {first} that depends on the path taken"
         if others:

@@ -28,10 +28,9 @@ def join_in_python(join: CarryTable, name: str, values: Sequence[Any], prior: An
     if not trace[Python].count and not trace.plan.in_python:
         return None
     live = without_dead(values)
-    if join_key(join, name) in trace.plan.in_python:
+    if is_planned := join_key(join, name) in trace.plan.in_python:
         trace[Python].mention(f"assigning to {name}")
-        return _objects(join, name, values, prior)
-    if any(isinstance(v, Object) for v in (*live, prior)):
+    if is_planned or any(isinstance(v, Object) for v in (*live, prior)):
         return _objects(join, name, values, prior)
     arrays = [value for value in live if isinstance(value, Array)]
     is_shared = any(isinstance(v, Array) and v.storage.shared for v in (*arrays, prior))

@@ -100,8 +100,8 @@ def enter(key: Hashable, parent: object, arguments: tuple[Any, ...], body: Body)
 class _Edge:
     """The values that enter the function, or those that leave it. `join` is None until known."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.memo, self.prior = name, Memo(), DEAD
+    def __init__(self) -> None:
+        self.memo, self.prior = Memo(), DEAD
         self.join: Join | None = None
         self.build: Build = tuple
         self.growths = 0
@@ -135,8 +135,9 @@ class Recursion:
         self.trace = current()
         self.key, self.arguments, self.body = key, arguments, body
         self.outer = self.scope = self.trace.scope
-        self.label = self.trace[Recursions].labels = self.trace[Recursions].labels + 1
-        self.entry, self.exit = _Edge("the arguments"), _Edge("the result")
+        self.trace[Recursions].labels += 1
+        self.label = self.trace[Recursions].labels
+        self.entry, self.exit = _Edge(), _Edge()
         self.places: dict[Place, Any] = {}
         """What it assigns to outside itself, with the values from before the call."""
         self.storages: list[Storage] = []
@@ -151,10 +152,6 @@ class Recursion:
         message = f"this function recurses at run time, and {problem}. Write it as a loop"
         self.trace.unroll(self.key, CompileError(message, self.trace.location))
 
-    def joined_at(self, edge: _Edge, scopes: list[Scope], values: list[Any]) -> tuple[Join, Build]:
-        join = Join(scopes, self.scope, edge.memo, self.key)
-        return join, join.value(edge.name, values, edge.prior)
-
     def limit_growth(self, edge: _Edge, join: Join) -> None:
         """Gives up on a tree that holds two calls' results, and so doubles with each trace."""
         if edge.join is not None and len(join.signature) > 1.5 * len(edge.join.signature):
@@ -166,7 +163,8 @@ class Recursion:
         """Joins the outermost call's arguments and carried places with those of this call."""
         first = (self.arguments, *self.places.values())
         now = (arguments, *(place.get() for place in self.places))
-        return self.joined_at(self.entry, [self.outer, self.trace.scope], [first, now])
+        join = Join([self.outer, self.trace.scope], self.scope, self.entry.memo, self.key)
+        return join, join.value("the arguments", [first, now], self.entry.prior)
 
     def run(self) -> Any:
         number_arguments(self.arguments)
@@ -265,7 +263,8 @@ class Recursion:
         self.yields: list[Operand] = []
         if finals is not None:
             values = self.result, *map(finals.get, self.places)
-            join, build = self.joined_at(self.exit, [scope], [values])
+            join = Join([scope], scope, self.exit.memo, self.key)
+            build = join.value("the result", [values], self.exit.prior)
             self.limit_growth(self.exit, join)
             join.relate()
             self.yields = join.operands(0)

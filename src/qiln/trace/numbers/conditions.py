@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from qiln import ops
 from qiln.ir import BOOL, FALSE, TRUE, Const, Node, Operand, Var
@@ -37,19 +37,11 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Taken(NamedTuple):
-    """The fact that a `branch` on this selector, with `total` arms, would take one of `arms`."""
+class _TakenArms(list[tuple[Operand, Collection[int], int]]):
+    """The facts that one scope adds to those of the scopes around it.
 
-    selector: Operand
-    arms: Collection[int]
-    total: int
-
-    def admits(self, value: Any) -> bool:
-        return value is None or arm_taken(self.selector, value, self.total) in self.arms
-
-
-class _TakenArms(list[_Taken]):
-    """The facts that one scope adds to those of the scopes around it."""
+    Each says that a `branch` on a selector would take one of some arms, out of so many in all.
+    """
 
 
 def arm_taken(selector: Operand, value: Any, total: int) -> int:
@@ -61,7 +53,7 @@ def arm_taken(selector: Operand, value: Any, total: int) -> int:
 
 def assume_arms(scope: Scope, selector: Operand, arms: Collection[int], total: int) -> None:
     """From here to the end of the scope, the selector picks one of these arms."""
-    scope[_TakenArms].append(_Taken(selector, arms, total))
+    scope[_TakenArms].append((selector, arms, total))
 
 
 def assume_value(variable: Operand, value: Any) -> None:
@@ -91,7 +83,11 @@ class Conditions:
         if any(given.value(var) not in (None, value) for var, value in assumption.items()):
             return False
         assumed = _Folding(assumption)
-        return all(each.admits(assumed.value(each.selector)) for each in self.taken)
+        for selector, arms, total in self.taken:
+            value = assumed.value(selector)
+            if value is not None and arm_taken(selector, value, total) not in arms:
+                return False
+        return True
 
 
 class _Folding:

@@ -100,7 +100,6 @@ def _as_text(value: Any) -> tuple[type, str]:
 class Inputs(ArrayInputs):
     def __init__(self, trace: core.Trace, transformation: Any) -> None:
         super().__init__(trace, transformation)
-        self.history = trace.history
         self.seeds: list[np.random.Generator] = []
         """The seeds of `jit` and of devices that the program draws from."""
 
@@ -160,7 +159,7 @@ class Inputs(ArrayInputs):
         if core.is_number(value) and self._has_dtype(source, "a number"):
             return self._number(source, dynamic)
         is_text = kind in (str, bytes) and dynamic is not False
-        if is_text and self.history.has_many(source.name, value):
+        if is_text and self.trace.history.has_many(source.name, value):
             return self._in_python(source, dynamic)
         if kind in _BY_VALUE:
             self.step(Action.EQUALS, source, value)
@@ -253,7 +252,7 @@ class Inputs(ArrayInputs):
         value, trace = source.value, self.trace
         fits = type(value) is not int or INT64_MIN <= value <= INT64_MAX
         if dynamic is None:
-            dynamic = self.history.varies(source.name, value) and fits
+            dynamic = trace.history.varies(source.name, value) and fits
         elif dynamic and not fits:
             raise OverflowError(f"{source.name} is {value}, which does not fit in a 64-bit integer")
         # These are the numbers that a call into Python would have read again, had it known of them.

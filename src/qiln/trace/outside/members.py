@@ -248,10 +248,6 @@ class Outside(Inputs):
         slots = (slot for slot in self.slots.values() if slot.used_at >= clock)
         return [s for s in slots if s.is_data and not s.is_written and _is_flag(s.peek())]
 
-    def is_volatile(self, owner: Any, name: str) -> bool:
-        """Whether an attribute is read from Python each time."""
-        return isinstance(self.attribute(owner, name), Volatile)
-
     def guard_absent(self, owner: Any, name: str) -> None:
         """Guards whether the instance itself has this attribute, which would hide its class's."""
         if hasattr(owner, "__dict__") and (id(owner), name, MISSING) not in self._reads:

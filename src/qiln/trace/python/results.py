@@ -91,11 +91,13 @@ class Results(Handover):
         found, todo = dict[int, Any](), [tuple(values)]
         while todo:
             for leaf in tree.leaves(todo.pop()):
-                if id(leaf) not in found and isinstance(leaf, Choice):
-                    todo.append(leaf.items)
-                elif id(leaf) not in found and self._is_instance(leaf):
-                    todo.append(tuple(vars(leaf).values()))
+                if id(leaf) in found:
+                    continue
                 found[id(leaf)] = leaf
+                if isinstance(leaf, Choice):
+                    todo.append(leaf.items)
+                elif self._is_instance(leaf):
+                    todo.append(tuple(vars(leaf).values()))
         return list(found.values())
 
     def _is_instance(self, value: Any) -> bool:

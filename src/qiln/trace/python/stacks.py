@@ -66,12 +66,11 @@ class Stacks:
     def push(self, objects: Sequence[Object]) -> None:
         if not objects:
             return
-        python = self.trace[Python]
         if self.rows is None:
             with self.trace.at(self.scope):
                 (rows,) = Handover().host("making a list", [], [(Apply(list), object)])
                 self.rows = Object(rows, list)
-        python.access("stacking", _push, [self.rows, *objects], result=None)
+        self.trace[Python].access("stacking", _push, [self.rows, *objects], result=None)
 
     def fill(self, result: Any) -> Any:
         """The last iteration's result, with a stack for each of its objects."""
