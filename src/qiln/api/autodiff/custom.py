@@ -28,14 +28,22 @@ from typing import Any, NamedTuple
 from qiln import ir, ops
 from qiln.api import core
 from qiln.api.autodiff.linear import filled, inexact_types, slots, tangents_for
-from qiln.api.core import at, is_leaf, is_value, stand_in, unified, value_leaves, with_values
+from qiln.api.core import (
+    Function,
+    at,
+    is_leaf,
+    is_value,
+    stand_in,
+    unified,
+    value_leaves,
+    with_values,
+)
 from qiln.api.pickling import Portable, Saved
 from qiln.ir import Block, Node, Operand, Region, Var, is_inexact, signature_of, tree
 from qiln.trace.calls import Inlined, Interpreted, adopt, aware, call, held_by
 from qiln.trace.control import Recursions, describe, flow
 from qiln.trace.core import Array, Scope, States, Unreachable, active, current
 
-Function = Callable[..., Any]
 _Code = Callable[[], list[Operand]]
 _Applied = tuple[Any, Callable[[Any], list[Operand]]]
 """A rule's result, and a function from that result in its final types to its tangents."""
@@ -115,12 +123,6 @@ def _region(name: str, params: Sequence[Var], body: _Code, like: _Code) -> Regio
     block, results = _isolated(name, body)
     with current().inside(block):
         return block.region(params, like() if results is None else results)
-
-
-def _pair(result: Any, what: str) -> Any:
-    if not core.is_pair(result):
-        raise TypeError(f"{what}, not {describe(result)}")
-    return result
 
 
 class _RuleInput(NamedTuple):
@@ -281,7 +283,9 @@ class custom_jvp(_Custom, kind="custom_jvp"):
         given = filled(slots(primals), tangents)
         if rules[0] == "whole":
             result = call(rules[1], [*(args[k] for k in self._nondiff), primals, given], {})
-            value, *parts = _pair(result, f"the rule of {name} must give a result and its tangent")
+            value, *parts = core.as_pair(
+                result, f"the rule of {name} must give a result and its tangent"
+            )
         else:
             value, pairs = self(*primals), zip(rules[1:], given, strict=False)
             parts = [call(rule, [t, value, *primals], {}) for rule, t in pairs if rule is not None]
@@ -315,7 +319,7 @@ class custom_vjp(_Custom, kind="custom_vjp"):
         trace, name = current(), self.__name__
         (forward, backward), args, primals, tangents = inputs
         complaint = f"the forward rule of {name} must give a result and residuals"
-        value, residuals = _pair(call(forward, args, {}), complaint)
+        value, residuals = core.as_pair(call(forward, args, {}), complaint)
 
         def zeros() -> list[Operand]:
             return [ops.zeros(trace, *tangent.type) for tangent in tangents]

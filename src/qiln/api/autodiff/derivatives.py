@@ -19,7 +19,7 @@ nodes that also compute tangents. Reverse mode makes a `LinearMap` of those, and
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,14 +29,13 @@ from qiln.api import core
 from qiln.api.autodiff import linear
 from qiln.api.autodiff.linear import LinearMap, slots
 from qiln.api.autodiff.recorded_call import Recording
-from qiln.api.core import dtype, is_value, unified
+from qiln.api.core import Function, dtype, is_value, unified
 from qiln.api.jit import pickled_as, transformed
 from qiln.ir import Builder, Cloning, Operand, tree
 from qiln.trace.calls import aware, call, inner_modes
 from qiln.trace.control import describe
 from qiln.trace.core import Tracer, active, current
 
-Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 _HOLOMORPHIC = "Pass holomorphic=True for a holomorphic function of complex inputs and outputs"
 
@@ -80,9 +79,7 @@ class DiffOptions(NamedTuple):
         if dtype(leaf).kind in kinds:
             return
         words = {"c": "complex-", "f": "real-", "fc": "real- or complex-"}[kinds]
-        advice = "Use floats, such as 1.0 for 1"
-        if dtype(leaf).kind in "fc":
-            advice = _HOLOMORPHIC
+        advice = _HOLOMORPHIC if dtype(leaf).kind in "fc" else "Use floats, such as 1.0 for 1"
         raise TypeError(
             f"{self.name} requires {words}valued {side}, but got {dtype(leaf)}. {advice}"
         )
@@ -93,13 +90,13 @@ class DiffOptions(NamedTuple):
 
 
 def _leaves(name: str, primals: Sequence[Any]) -> list[Any]:
-    for leaf in tree.leaves(tuple(primals)):
+    for leaf in tree.leaves(primals):
         if not is_value(leaf) and leaf is not None and not isinstance(leaf, str):
             raise TypeError(
                 f"{name} differentiates numbers and arrays, in tuples, lists, dicts, named tuples "
                 f"and dataclasses, but got {describe(leaf)}"
             )
-    return core.value_leaves(tuple(primals))
+    return core.value_leaves(primals)
 
 
 def _record_all(name: str, function: Any, primals: Sequence[Any]) -> Recording:
@@ -112,9 +109,8 @@ def without_aux(result: Any, has_aux: bool) -> tuple[Any, tuple[Any, ...]]:
     """The output, and a tuple of the auxiliary data if there is any."""
     if not has_aux:
         return result, ()
-    if not core.is_pair(result):
-        raise TypeError(f"with has_aux, the function must return a pair, not {describe(result)}")
-    return result[0], (result[1],)
+    output, aux = core.as_pair(result, "with has_aux, the function must return a pair")
+    return output, (aux,)
 
 
 @pickled_as("grad", DiffOptions)

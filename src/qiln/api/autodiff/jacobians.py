@@ -14,10 +14,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from qiln import ir, ops, transforms
-from qiln.api.autodiff.derivatives import Argnums, DiffOptions, Function, without_aux
+from qiln.api.autodiff.derivatives import Argnums, DiffOptions, without_aux
 from qiln.api.autodiff.linear import LinearMap, refuse_custom_vjp
 from qiln.api.autodiff.recorded_call import Recording
-from qiln.api.core import fresh, operand_of, scratch_builder, splice, values_in, with_values
+from qiln.api.core import (
+    Function,
+    fresh,
+    operand_of,
+    scratch_builder,
+    splice,
+    values_in,
+    with_values,
+)
 from qiln.api.jit import pickled_as, transformed
 from qiln.ir import Builder, Cloning, Const, Operand, Region, Var, identity_index, is_inexact
 from qiln.trace.calls import aware

@@ -25,6 +25,9 @@ from qiln.trace.calls import Interpreted
 from qiln.trace.control import describe
 from qiln.trace.core import active, current
 
+_SAME_NAMES = Cloning()
+"""Renames nothing. Only in a later call of a linear function do sizes have other names."""
+
 
 class Slot:
     """Stands for a number or an array in a tree, and remembers its type."""
@@ -34,10 +37,6 @@ class Slot:
         self.is_inexact = self.type.dtype.kind in "fc"
         self.is_undefined = False
         """Whether it is an integer for which a derivative of zero would be wrong."""
-
-    def type_under(self, cloning: Cloning | None) -> Type:
-        """In a later call of a linear function, the sizes in the type have other names."""
-        return self.type.substitute(cloning.sizes) if cloning else self.type
 
 
 def slots(structure: Any) -> Any:
@@ -53,7 +52,7 @@ def inexact_operands(output: Any) -> list[Operand]:
 
 
 def tangents_for(
-    template: Any, given: Any, what: str, cloning: Cloning | None = None, exact: bool = False
+    template: Any, given: Any, what: str, cloning: Cloning = _SAME_NAMES, exact: bool = False
 ) -> list[Operand]:
     """Check a tree of tangents against a tree of slots, and give those of the inexact slots."""
     found = []
@@ -64,7 +63,7 @@ def tangents_for(
                 f"{describe(value)} for {'a leaf' if is_leaf(slot) else describe(slot)}"
             )
         if slot and slot.is_inexact:
-            type = slot.type_under(cloning)
+            type = slot.type.substitute(cloning.sizes)
             found.append(core.conformed(value, type, f"the {what}{at(path)}", exact))
     return found
 
@@ -82,14 +81,14 @@ def require_fixed_integers(template: Any, tangents: Any) -> None:
             is_zero.reduce("bitwise_and", *range(len(is_zero.shape))).require(failure)
 
 
-def filled(template: Any, operands: Sequence[ops.Tangent], cloning: Cloning | None = None) -> Any:
+def filled(template: Any, operands: Sequence[ops.Tangent], cloning: Cloning = _SAME_NAMES) -> Any:
     """The tree with these operands in its inexact slots, and zeros in the others."""
     rest = iter(operands)
 
     def fill(slot: Slot | None) -> Any:
         if slot is None:
             return None
-        type, operand = slot.type_under(cloning), next(rest) if slot.is_inexact else None
+        type, operand = slot.type.substitute(cloning.sizes), next(rest) if slot.is_inexact else None
         if slot.is_undefined:
             operand = ops.full(current(), ir.Const(math.nan, ir.FLOAT64), type.shape)
         return core.fresh(operand or ops.zeros(current(), *type), slot.is_array)
@@ -98,7 +97,7 @@ def filled(template: Any, operands: Sequence[ops.Tangent], cloning: Cloning | No
 
 
 def refuse_custom_vjp(nodes: Sequence[Node]) -> None:
-    if any(isinstance(node.op, ops.CustomLinear) for node in Region((), nodes, ()).walk()):
+    if any(isinstance(node.op, ops.CustomLinear) for node in ir.walk(nodes)):
         raise TypeError(ops.NO_FORWARD_MODE)
 
 
@@ -135,16 +134,16 @@ class LinearMap:
 
     def mark_integers(self, recording: Recording, output: Any) -> None:
         """Integer inputs that only count or index get a cotangent of zero, and others get NaN."""
-        outputs = list(map(operand_of, core.values_in(output, "the result")))
+        outputs = list(map(operand_of, core.value_leaves(output)))
         used = analysis.computed_with(recording.nodes, recording.variables, outputs)
         places = filter(None, tree.leaves(self.inputs))
         for slot, var in zip(places, recording.variables, strict=True):
             slot.is_undefined = var in used
 
-    def forward(self, cloning: Cloning, tangents: Sequence[Any]) -> Any:
+    def forward(self, cloning: Cloning, tangents: tuple[Any, ...]) -> Any:
         refuse_custom_vjp(self.region.nodes)
-        given = tangents_for(self.inputs, tuple(tangents), "tangent", cloning)
-        require_fixed_integers(self.inputs, tuple(tangents))
+        given = tangents_for(self.inputs, tangents, "tangent", cloning)
+        require_fixed_integers(self.inputs, tangents)
 
         def push_forward(builder: Builder, seeds: Sequence[Operand]) -> Sequence[Operand]:
             cloning.bind_all(self.region.params, seeds)
@@ -159,39 +158,33 @@ class LinearMap:
         return filled(self.inputs, found, cloning)
 
     def function(self, transposed: bool) -> LinearFunction:
+        """The map as a function, which fixes the direction in which `apply` runs it."""
+        self.transposed = transposed
         # The map is part of the class, so that the tree's only leaves are the residuals.
-        members = {"_direction": _Direction(self, transposed)}
-        kind: type[LinearFunction] = type("LinearFunction", (LinearFunction,), members)
+        kind: type[LinearFunction] = type("LinearFunction", (LinearFunction,), {"_map": self})
         return kind(tuple(map(core.fresh, self.residuals)))
-
-
-class _Direction:
-    """A linear map, to be applied forwards or transposed."""
-
-    def __init__(self, map: LinearMap, transposed: bool) -> None:
-        self.map, self.transposed = map, transposed
 
     @cached_property
     def compiled(self) -> Any:
         def linear_function(residuals: Any, *args: Any) -> Any:
             """Names the compiled function and its arguments."""
 
-        return transformed(lambda _, __, args, ___: self.apply(args[0], args[1:]), linear_function)
+        return transformed(lambda _, __, args, ___: self.apply(*args), linear_function)
 
-    def apply(self, residuals: Sequence[Any], args: Sequence[Any]) -> Any:
+    def apply(self, residuals: Sequence[Any], *args: Any) -> Any:
         cloning = Cloning()
-        for var, value in zip(self.map.residuals, residuals, strict=True):
+        for var, value in zip(self.residuals, residuals, strict=True):
             type = var.type.substitute(cloning.sizes)
             what = "a residual of this linear function"
             cloning.bind(var, core.conformed(value, type, what, exact=True))
         if not self.transposed:
-            return self.map.forward(cloning, args)
+            return self.forward(cloning, args)
         if len(args) != 1:
             raise TypeError(
                 f"a transposed function takes one cotangent, not {len(args)}. If the original "
                 "returns a tuple, pass a tuple"
             )
-        return self.map.backward(cloning, args[0])
+        return self.backward(cloning, args[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,12 +196,11 @@ class LinearFunction(Interpreted):
     if TYPE_CHECKING:
 
         @property
-        def _direction(self) -> _Direction: ...
+        def _map(self) -> LinearMap: ...
 
     def __call__(self, *args: Any) -> Any:
-        if active.get() is None:
-            return self._direction.compiled(self._residuals, *args)
-        return self._direction.apply(self._residuals, args)
+        apply = self._map.compiled if active.get() is None else self._map.apply
+        return apply(self._residuals, *args)
 
     def __reduce__(self) -> NoReturn:
         raise PicklingError("a linear function cannot be pickled. Pickle a function that calls vjp")

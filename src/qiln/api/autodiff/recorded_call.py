@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qiln.api import core
-from qiln.ir import Region, Var, is_inexact, tree
+from qiln.ir import Region, is_inexact, tree
 from qiln.trace.calls import adopt, call
 from qiln.trace.core import Array, current
 from qiln.trace.values import Object, Python, conversions
@@ -61,6 +61,8 @@ class Recording(core.Span):
         trace, self.inputs = current(), tuple(args[k] for k in positions)
         leaves = core.value_leaves(self.inputs)
         self.variables = list(map(core.marked, leaves))
+        self.seeds = list(filter(is_inexact, self.variables))
+        """The variables that have tangents."""
         own = list(map(core.stand_in, leaves, self.variables))
         # Each array argument, its contents now, its stand-in and the stand-in's variable.
         self._arrays = [
@@ -76,11 +78,6 @@ class Recording(core.Span):
             self.result = core.as_arrays(core.unified(call(function, given, kwargs)))
             if any(isinstance(leaf, Object) for leaf in tree.leaves(self.result)):
                 self.result = core.map_leaves(number, self.result)
-
-    @property
-    def seeds(self) -> list[Var]:
-        """The variables that have tangents."""
-        return list(filter(is_inexact, self.variables))
 
     def with_objects(self, part: Any) -> Any:
         """A part of the result, with its Python objects put back."""

@@ -8,13 +8,13 @@ x is 2
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from qiln import ops
-from qiln.api.core import at, fresh, is_leaf, map_leaves, matched
+from qiln.api.core import Function, at, fresh, is_leaf, map_leaves, matched
 from qiln.ir import named, tree
 from qiln.numpy.base import new_shape
 from qiln.trace import values
@@ -23,8 +23,6 @@ from qiln.trace.control import describe
 from qiln.trace.core import Tracer, active, current, integer, is_weak, supported
 from qiln.trace.python import Handover, Invoke, PythonCalls, Touches
 from qiln.trace.values import Apply, Call, Object, Python
-
-Function = Callable[..., Any]
 
 
 @aware

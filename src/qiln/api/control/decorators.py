@@ -23,10 +23,6 @@ from qiln.trace.interpreter import explicit
 Body = Callable[..., Any]
 
 
-def _resizes(allow_array_resizing: bool, experimental_preserve_dimensions: bool) -> bool:
-    return allow_array_resizing or not experimental_preserve_dimensions
-
-
 def _loop(
     bounds: tuple[Any, Any, Any] | None, condition: Body | None, resizes: bool
 ) -> Callable[[Body], Body]:
@@ -65,7 +61,7 @@ def for_loop(
     is true. `experimental_preserve_dimensions=False` is another way to say so.
     """
     bounds = (0, start, step) if stop is None else (start, stop, step)
-    return _loop(bounds, None, _resizes(allow_array_resizing, experimental_preserve_dimensions))
+    return _loop(bounds, None, allow_array_resizing or not experimental_preserve_dimensions)
 
 
 def while_loop(
@@ -75,7 +71,7 @@ def while_loop(
     experimental_preserve_dimensions: bool = True,
 ) -> Callable[[Body], Body]:
     """Like `for_loop`, but `body(*carries)` repeats as long as `cond_fn(*carries)` is true."""
-    return _loop(None, cond_fn, _resizes(allow_array_resizing, experimental_preserve_dimensions))
+    return _loop(None, cond_fn, allow_array_resizing or not experimental_preserve_dimensions)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

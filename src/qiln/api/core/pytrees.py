@@ -20,6 +20,8 @@ from qiln.trace.control import describe, promoted
 from qiln.trace.core import Array, Tracer, active, as_operand, current, dtype_of, offers_array
 from qiln.trace.outside import Outside
 
+Function = Callable[..., Any]
+
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, Array | np.ndarray)
@@ -31,6 +33,13 @@ def is_value(leaf: Any) -> bool:
 
 def is_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2
+
+
+def as_pair(value: Any, complaint: str) -> Any:
+    """The value, if it is a pair. `complaint` says what should have given one."""
+    if not is_pair(value):
+        raise TypeError(f"{complaint}, not {describe(value)}")
+    return value
 
 
 def is_scalar(value: Any) -> bool:

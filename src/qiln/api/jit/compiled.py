@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 
 import numpy as np
 
+from qiln.api.core import Function
 from qiln.api.diagnostics import explained
 from qiln.api.jit import dumps
 from qiln.api.jit.compiling import using_llvm
@@ -160,7 +161,7 @@ def jit(program: Program, /, **options: Any) -> Compiled[..., Any]: ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
 def jit(  # type: ignore[misc]
-    function: Callable[..., Any] | Program | None = None,
+    function: Function | Program | None = None,
     /,
     *,
     dynamic: bool = True,

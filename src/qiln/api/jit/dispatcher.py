@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from qiln.api.core import born_if_traced
+from qiln.api.core import Function, born_if_traced
 from qiln.api.diagnostics import recompiles, warn_of_fallbacks, warn_of_serial_loops
 from qiln.api.jit.compile_queue import turn
 from qiln.api.jit.compiling import compiling, on_one_stack, run_tracer, using_llvm
@@ -66,15 +65,15 @@ class Dispatcher(Inlined, Portable):
     # With the native entry point in the `__call__` slot, a call runs no Python frame at all.
     # The other slots keep `functools.wraps` from copying this function's state to a wrapper.
     __slots__ = (
-        "__call__", "__dict__", "__weakref__", "_build_options", "_entries", "_generation",
-        "_history", "_inherited", "_is_copy", "_latest", "_options", "_recompile_reason",
-        "_signature", "_warned", "stats",
+        "__call__", "__dict__", "__weakref__", "_build_options", "_entries", "_history",
+        "_inherited", "_is_copy", "_latest", "_options", "_recompile_reason", "_signature",
+        "_warned", "stats",
     )  # fmt: skip
-    __call__: Callable[..., Any]
+    __call__: Function
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Function,
         signature: Signature,
         options: Options,
         build_options: BuildOptions = DEFAULT_BUILD,
@@ -83,8 +82,7 @@ class Dispatcher(Inlined, Portable):
         self._signature, self._options, self._build_options = signature, options, build_options
         self.stats, self._history = Stats(), History()
         self._entries: list[Any] = []
-        self._generation = 0
-        """How often the entries have changed."""
+        """Each change makes a new list, so its identity shows whether there has been one."""
         self._latest: Variant | None = None
         self._recompile_reason: str | None = None
         """Why the latest variant was needed, if it is not the first."""
@@ -93,17 +91,17 @@ class Dispatcher(Inlined, Portable):
         """Whether it was unpickled, and may share variants with other copies of its function."""
         self._inherited: set[Executable] = set()
         """The machine code that it shares with them."""
-        self.__call__ = functools.partial(self._miss, 0)
+        self.__call__ = functools.partial(self._miss, self._entries)
 
     def _publish(self, entries: list[Any]) -> None:
         """Install a new entry point. A call that is under way keeps the one it started with."""
         with using_llvm():
-            self._entries, self._generation = entries, self._generation + 1
-            miss = functools.partial(self._miss, self._generation)
+            self._entries = entries
+            miss = functools.partial(self._miss, entries)
             self.__call__ = runtime().entry_point([miss, *entries])
 
-    def _miss(self, generation: int, /, *args: Any, **kwargs: Any) -> Any:
-        """Handle a call that no entry of that generation has taken."""
+    def _miss(self, tried: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Handle a call that none of the `tried` entries has taken."""
         __tracebackhide__ = True
         if is_part_of_trace():
             return call(self, args, kwargs)
@@ -129,7 +127,7 @@ class Dispatcher(Inlined, Portable):
             try:
                 with turn():
                     # Another thread, or another copy, may have compiled the variant meanwhile.
-                    has_new = generation != self._generation or self._inherit(args, kwargs)
+                    has_new = tried is not self._entries or self._inherit(args, kwargs)
                     variant = None if has_new else self._compile(args, kwargs)
             except Exception as error:
                 raise error.with_traceback(users_part(error))  # noqa: B904
@@ -144,7 +142,7 @@ class Dispatcher(Inlined, Portable):
                 return result
             with turn():
                 self._publish([other for other in self._entries if other is not variant.entry])
-                generation = self._generation
+                tried = self._entries
         raise CompileError(
             "something that this function reads from outside is different each time it is read, "
             "so no compiled code can stand for it. Read it before the call, and pass it in"
@@ -175,13 +173,13 @@ class Dispatcher(Inlined, Portable):
         """Take the variants that other copies have compiled, and say whether any was new."""
         if (graph := self._code_graph(args, kwargs)) is None:
             return False
-        self._history, before = graph.family.history, self._generation
+        self._history, before = graph.family.history, self._entries
         for traced, (stages, executable) in graph.inherited():
             if executable not in self._inherited:
                 self._inherited.add(executable)
                 self._latest = Variant(traced, stages, executable)
                 self._install(self._latest)
-        return self._generation != before
+        return self._entries is not before
 
     def _install(self, variant: Variant, replaced: Any = None) -> None:
         """The newest variant is tried first, and the oldest is dropped if there are too many."""

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
+from qiln.api.core import Function
 from qiln.api.jit.compiling import trace_afresh
 from qiln.api.jit.inlining import parameters
 from qiln.api.jit.signature import AbstractedAxes, Signature
@@ -25,7 +26,7 @@ from qiln.transforms import evaluate_flat
 
 
 def capture(
-    function: Callable[..., Any],
+    function: Function,
     /,
     *,
     dynamic: bool = True,
@@ -45,9 +46,7 @@ def capture(
     return capturing(function, signature, options)
 
 
-def capturing(
-    function: Callable[..., Any], signature: Signature, options: Options
-) -> Callable[..., Program]:
+def capturing(function: Function, signature: Signature, options: Options) -> Callable[..., Program]:
     """`capture` with its options already parsed. `export` starts here too."""
 
     @functools.wraps(function, updated=())

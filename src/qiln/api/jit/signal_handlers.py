@@ -137,7 +137,7 @@ def deferred() -> Iterator[None]:
 
 def _after_fork() -> None:
     """A thread that forks becomes the main one, which may have been compiling."""
-    if threading.get_ident() != _State.main:
+    if not _is_main():
         _State.deferred, _State.is_in_handler = None, False
         _restore()
     _State.main = threading.get_ident()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from qiln.api.core import Function
 from qiln.ir import signature_of
 from qiln.trace import Argument
 
@@ -40,7 +41,7 @@ class Signature:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Function,
         static_argnums: int | Iterable[int] | None = None,
         static_argnames: str | Iterable[str] | None = None,
         abstracted_axes: AbstractedAxes = None,

@@ -13,7 +13,7 @@ from pickle import PicklingError
 from types import FunctionType, MethodType
 from typing import Any
 
-from qiln.api.core import born_if_traced
+from qiln.api.core import Function, born_if_traced
 from qiln.api.jit.compiled import Compiled
 from qiln.api.jit.reentry import is_part_of_trace
 from qiln.api.jit.signature import Signature
@@ -22,7 +22,7 @@ from qiln.ir import tree
 from qiln.trace.calls import Interpreted, held_by
 from qiln.trace.core import Limits, Options, Stream, active
 
-Rule = Callable[..., Any]
+Rule = Function
 """Gets the function, the transformation's options, and then the call's args and kwargs."""
 
 
@@ -110,7 +110,7 @@ def _cache_of(function: Any) -> dict[Any, Transformed]:
     return _recent
 
 
-def transformed(rule: Rule, function: Any, options: Any = None) -> Callable[..., Any]:
+def transformed(rule: Rule, function: Any, options: Any = None) -> Function:
     """Apply a rule to a function. The result is cached, so `grad(f)(x)` in a loop compiles once."""
     transformation = Transformation(rule, function, options)
     if is_part_of_trace():

@@ -3,4 +3,4 @@
 from qiln.api.lax.conditionals import cond, platform_dependent, run, select, switch
 from qiln.api.lax.lax_loops import fori_loop, scan, while_loop
 from qiln.api.lax.refs import new_ref
-from qiln.api.lax.stacking import Stacking, row_of
+from qiln.api.lax.stacking import Stacking, common_size, row_of

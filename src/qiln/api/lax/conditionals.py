@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from types import BuiltinFunctionType
 from typing import Any
@@ -21,7 +21,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.api import core
-from qiln.api.core import as_arrays, dtype, is_leaf, is_value, rank, type_text, unified
+from qiln.api.core import Function, as_arrays, dtype, is_leaf, is_value, rank, type_text, unified
 from qiln.api.lax.misuse import misuse, reporting, require_not_passed
 from qiln.api.lax.refs import Ref, second_handle
 from qiln.ir import BOOL, INDEX, INT64, Const, Location, Operand, Var, tree
@@ -32,7 +32,6 @@ from qiln.trace.core import active, as_operand, current, is_numpys, is_weak, nex
 from qiln.trace.interpreter import explicit, noted, statements
 from qiln.trace.values import Object, Objects, Python, conversions
 
-Function = Callable[..., Any]
 _NO_OPERAND: Any = object()
 
 
@@ -225,10 +224,11 @@ def platform_dependent(
 @aware
 def select(pred: Any, on_true: Any, on_false: Any) -> Any:
     """`np.where` without broadcasting or promotion. `pred` may be a scalar."""
-    if any(isinstance(value, Object) for value in (pred, on_true, on_false)):
-        return current()[Python].call(select, (pred, on_true, on_false), {})
-    pred, on_true, on_false = as_arrays(unified((pred, on_true, on_false)))
-    for value in (pred, on_true, on_false):
+    values = pred, on_true, on_false
+    if any(isinstance(value, Object) for value in values):
+        return current()[Python].call(select, values, {})
+    pred, on_true, on_false = values = as_arrays(unified(values))
+    for value in values:
         if not is_value(value):
             raise TypeError(f"select takes numbers and arrays, not {describe(value)}")
     if dtype(pred).kind not in "biu":
@@ -245,4 +245,4 @@ def select(pred: Any, on_true: Any, on_false: Any) -> Any:
             raise TypeError(
                 f"{name} of select must have the shape {np.shape(on_true)}, not {np.shape(value)}"
             )
-    return run(np.where, pred, on_true, on_false)[()]
+    return run(np.where, *values)[()]

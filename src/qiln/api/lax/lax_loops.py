@@ -12,27 +12,34 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from qiln.api import core
-from qiln.api.core import as_arrays, at, dtype, is_array, is_value, rank, type_text, unified
+from qiln.api.core import (
+    Function,
+    as_arrays,
+    at,
+    dtype,
+    is_array,
+    is_value,
+    rank,
+    type_text,
+    unified,
+)
 from qiln.api.jit import transformed
 from qiln.api.lax.conditionals import differences, ordered_like, run
 from qiln.api.lax.misuse import misuse, reporting
-from qiln.api.lax.stacking import Stacking, row_of
-from qiln.ir import Failure, Size, tree
-from qiln.numpy.base import new_shape, require_equal
+from qiln.api.lax.stacking import Stacking, common_size, row_of
+from qiln.ir import Size, tree
+from qiln.numpy.base import new_shape
 from qiln.trace.calls import Direct, aware
 from qiln.trace.control import describe
 from qiln.trace.core import active, current, is_weak
 from qiln.trace.interpreter import explicit
 from qiln.trace.python import rearranged
 from qiln.trace.values import Object, Python, Variable, conversions, read
-
-Function = Callable[..., Any]
 
 
 def _require_callable(name: str, *functions: Any) -> None:
@@ -53,12 +60,11 @@ def _checked_carry(name: str, before: Any, after: Any) -> Any:
         if not is_array(old) or isinstance(new, Object):
             continue
         if active.get() is None:
-            differs = old.shape != np.shape(new)
-        else:
-            differs = any(map(current().facts.different, old.extents, getattr(new, "extents", ())))
-        if differs:
+            if old.shape != np.shape(new):
+                complain(path, type_text(old), type_text(new))
+        elif any(map(current().facts.different, old.extents, getattr(new, "extents", ()))):
             complain(path, type_text(old), type_text(new))
-        if active.get() is not None:  # Sizes that may or may not differ are checked at run time.
+        else:  # Sizes that may or may not differ are checked at run time.
             core.require_shape(new, old.extents, f"the next carry{at(path)} of {name}", TypeError)
     return after if active.get() is None else ordered_like(before, after)
 
@@ -74,20 +80,29 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
             misuse(TypeError(f"cond_fun must return a boolean scalar, not {type_text(going)}"))
         return going
 
-    def step(carry: Any) -> Any:
-        return _checked_carry("while_loop", _snapshot(carry), run(body_fun, carry))
+    return _loop("while_loop", None, Direct(holds), body_fun, init_val)
+
+
+def _loop(name: str, bounds: Any, condition: Any, body: Function, carry: Any) -> Any:
+    """A loop over `range(*bounds)`, or else while the condition holds. Gives the last carry."""
+
+    def step(*args: Any) -> Any:
+        # The carry comes last, after the index if there is one.
+        return _checked_carry(name, _snapshot(args[-1]), run(body, *args))
 
     with reporting():
         if active.get() is not None:
-            return _traced_loop(None, Direct(holds), step, init_val)
-        while holds(init_val):
-            init_val = step(init_val)
-        return init_val
-
-
-def _traced_loop(bounds: Any, condition: Any, step: Function, initial: Any) -> Any:
-    (result,) = explicit.loop(bounds, condition, Direct(step), (unified(initial),), resizes=True)
-    return unified(result)
+            (carry,) = explicit.loop(
+                bounds, condition, Direct(step), (unified(carry),), resizes=True
+            )
+            return unified(carry)
+        if bounds:
+            for i in range(*bounds):
+                carry = step(i, carry)
+        else:
+            while condition(carry):
+                carry = step(carry)
+        return carry
 
 
 def _snapshot(carry: Any) -> Any:
@@ -108,16 +123,7 @@ def fori_loop(
     for bound in (lower, upper):
         if not core.is_scalar(bound) or dtype(bound).kind not in "iu":
             raise TypeError(f"the bounds of fori_loop must be integers, not {type_text(bound)}")
-
-    def step(i: Any, carry: Any) -> Any:
-        return _checked_carry("fori_loop", _snapshot(carry), run(body_fun, i, carry))
-
-    with reporting():
-        if active.get() is not None:
-            return _traced_loop((lower, upper, 1), None, step, init_val)
-        for i in range(lower, upper):
-            init_val = step(i, init_val)
-        return init_val
+    return _loop("fori_loop", (lower, upper, 1), None, body_fun, init_val)
 
 
 _UNEQUAL = "scan got values with different leading axis sizes: {0} and {1}"
@@ -188,9 +194,7 @@ def _traced_scan(
     step: Function, init: Any, arrays: list[Any], length: Any, order: int
 ) -> tuple[Any, Any]:
     sizes: list[Size] = [] if length is None else [*new_shape([length])]
-    count, *others = sizes + [array.extents[0] for array in arrays]
-    for other in others:
-        require_equal([(count, other)], Failure(ValueError, _UNEQUAL), [count, other])
+    count = common_size(sizes + [array.extents[0] for array in arrays], _UNEQUAL)
     carry = Variable("the carry", init)
 
     def body(counter: Size) -> Any:

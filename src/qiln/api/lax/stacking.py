@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from qiln import analysis, ops, transforms
 from qiln.api import core
 from qiln.api.core import as_arrays, fresh, operand_of, unified, values_in, with_values
 from qiln.ir import FALSE, Failure, Node, Size, identity_index, tree
+from qiln.numpy.base import require_equal
 from qiln.trace.calls import call
 from qiln.trace.control import flow
 from qiln.trace.core import Array, Provenance, Unroll, current, wrap
@@ -25,6 +26,14 @@ def row_of(array: Array, counter: Size) -> Any:
     """`array[counter]`, with no check of the index."""
     row = array.window((counter, *identity_index(len(array.extents) - 1)), array.extents[1:])
     return row if row.extents else wrap(row.read())
+
+
+def common_size(sizes: Sequence[Size], complaint: str) -> Size:
+    """The first size, checked to equal the others. `complaint` is a template for two of them."""
+    count, *others = sizes
+    for other in others:
+        require_equal([(count, other)], Failure(ValueError, complaint), [count, other])
+    return count
 
 
 class Stacking(flow.Loop):
@@ -62,7 +71,7 @@ class Stacking(flow.Loop):
 
     def emit(self, node: Node) -> None:
         """Called with the finished loop, in place of adding it to the trace."""
-        builder, (body,) = core.scratch_builder(node.location), node.regions
+        builder, body = core.scratch_builder(node.location), node.body
         if self.batched and not node.results:
             self.stacks = transforms.map_over(builder, self.count, body)
         else:

@@ -27,7 +27,15 @@ from weakref import WeakSet
 
 import cloudpickle
 
-from qiln.api.pickling.pickles import MAIN, Restorable, is_importable, is_named, makes, record
+from qiln.api.pickling.pickles import (
+    MAIN,
+    Restorable,
+    is_importable,
+    is_named,
+    makes,
+    member_at,
+    record,
+)
 from qiln.api.pickling.source_excerpts import Excerpt, code_of, excerpt_of
 from qiln.ir import with_readable_annotations
 from qiln.trace.core import is_own_file
@@ -210,17 +218,11 @@ class _Unpacker(pickle.Unpickler):
         function._arrived()
 
 
-def _class_around(function: Restorable) -> Any:
-    owner: Any = sys.modules.get(function.__module__)
-    for name in getattr(function, "__qualname__", "").split(".")[:-1]:
-        owner = getattr(owner, name, None)
-    return owner
-
-
 def state_of(function: Restorable) -> tuple[Any, ...]:
     packer = _Packer(function)
     capsule = packer.packed(packer.state(function))
-    if _is_in_main(owner := _class_around(function)):
+    around = getattr(function, "__qualname__", "").split(".")[:-1]
+    if _is_in_main(owner := member_at(sys.modules.get(function.__module__), around)):
         packer.classes[owner] = None  # Its other methods need their source too.
     names = sorted({kind.__qualname__.partition(".")[0] for kind in packer.classes})
     classes = None
@@ -264,9 +266,8 @@ def _from_bytecode(name: str, python: tuple[int, int], magic: bytes, data: bytes
 
 def _own_class(name: str) -> Any:
     """The class that this process's `__main__` itself defines under a qualified name."""
-    found: Any = None if name.partition(".")[0] in _provided else sys.modules["__main__"]
-    for part in name.split("."):
-        found = getattr(found, part, None)
+    parts = name.split(".")
+    found = None if parts[0] in _provided else member_at(sys.modules["__main__"], parts)
     return found if isinstance(found, type) else None
 
 

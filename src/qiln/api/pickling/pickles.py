@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from pickle import PicklingError, UnpicklingError
 from typing import Any, ClassVar, Self, TypeVar
@@ -77,12 +77,17 @@ def _public(module: str, name: str) -> Any:
     return getattr(import_module(module), name)
 
 
+def member_at(owner: Any, names: Iterable[str]) -> Any:
+    """What this chain of attributes leads to, or None if one is missing."""
+    for name in names:
+        owner = getattr(owner, name, None)
+    return owner
+
+
 def is_named(value: Any) -> bool:
     """Whether its module holds it under its qualified name."""
-    found: Any = sys.modules.get(getattr(value, "__module__", None) or "")
-    for part in getattr(value, "__qualname__", "<locals>").split("."):
-        found = getattr(found, part, None)
-    return found is value
+    module = sys.modules.get(getattr(value, "__module__", None) or "")
+    return member_at(module, getattr(value, "__qualname__", "<locals>").split(".")) is value
 
 
 def is_importable(value: Any) -> bool:

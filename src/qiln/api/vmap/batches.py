@@ -13,9 +13,9 @@ import numpy as np
 
 from qiln.api.core import at, escaped, is_leaf, is_value, matched, rank, type_text, unified
 from qiln.api.jit import pickled_as
-from qiln.api.lax import Stacking, row_of
-from qiln.ir import Failure, Size, tree
-from qiln.numpy.base import new_shape, require_equal
+from qiln.api.lax import Stacking, common_size, row_of
+from qiln.ir import Size, tree
+from qiln.numpy.base import new_shape
 from qiln.trace.calls import adopt, call
 from qiln.trace.control import describe
 from qiln.trace.core import Array
@@ -31,8 +31,9 @@ class Axes(NamedTuple):
     axis_size: Any
 
 
-def _axes_of(axes: Any, structure: Any, name: str) -> Iterator[tuple[str, int | None, Any]]:
+def in_order(axes: Any, structure: Any, name: str) -> list[tuple[str, int | None, Any]]:
     """Each number and array with its path and its axis. One axis may stand for a whole subtree."""
+    found = {}
     for path, axis, part in matched(axes, structure):
         if not is_leaf(axis):
             raise ValueError(
@@ -41,16 +42,12 @@ def _axes_of(axes: Any, structure: Any, name: str) -> Iterator[tuple[str, int | 
             )
         for inner, leaf, _ in matched(part, part, path):
             if is_value(leaf) or (isinstance(leaf, Object) and name == "out_axes"):
-                yield inner, None if axis is None else operator.index(axis), leaf
+                found[inner] = None if axis is None else operator.index(axis)
             elif axis is not None and name == "in_axes" and not isinstance(leaf, str | None):
                 raise TypeError(
                     f"vmap cannot map over {describe(leaf)}{at(inner)}. Give it the axis None"
                 )
-
-
-def in_order(axes: Any, structure: Any, name: str) -> list[tuple[str, int | None, Any]]:
-    """`_axes_of` in the order of the values. The dicts in `axes` may have another order."""
-    found = {path: axis for path, axis, _ in _axes_of(axes, structure, name)}
+    # The order is that of the values. The dicts in `axes` may have another.
     return [(p, found[p], leaf) for p, leaf, _ in matched(structure, structure) if p in found]
 
 
@@ -60,20 +57,19 @@ def inconsistent(first: str, second: str) -> str:
     return f"vmap got inconsistent sizes for the axes to map: {a} has {{0}}, and {b} has {{1}}"
 
 
-def _batch_size(mapped: Sequence[tuple[str, Array]], given: Any) -> Size:
+def _batch_size(mapped: dict[str, Array], given: Any) -> Size:
     sizes = [] if given is None else [("axis_size", new_shape([given])[0])]
-    sizes += [(name, array.extents[0]) for name, array in mapped]
+    sizes += [(name, array.extents[0]) for name, array in mapped.items()]
     if not sizes:
         raise ValueError(NO_AXIS)
     first, count = sizes[0]
     for name, size in sizes[1:]:
-        failure = Failure(ValueError, inconsistent(first, name))
-        require_equal([(count, size)], failure, [count, size])
+        common_size([count, size], inconsistent(first, name))
     return count
 
 
 def mapped_axes(
-    axes: Axes, args: Sequence[Any], kwargs: dict[str, Any]
+    axes: Axes, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[tuple[str, int | None, Any]]:
     """Each number and array in a call, with its name and the axis to map."""
     if isinstance(axes.in_axes, tuple) and len(axes.in_axes) != len(args):
@@ -81,7 +77,7 @@ def mapped_axes(
             f"vmap in_axes must have one entry for each of the {len(args)} positional arguments, "
             f"but has {len(axes.in_axes)}"
         )
-    for name, in_axes, part in (("args", axes.in_axes, tuple(args)), ("kwargs", 0, dict(kwargs))):
+    for name, in_axes, part in (("args", axes.in_axes, args), ("kwargs", 0, kwargs)):
         for path, axis, value in in_order(in_axes, part, "in_axes"):
             if axis is not None and not -rank(value) <= axis < rank(value):
                 raise ValueError(
@@ -92,12 +88,11 @@ def mapped_axes(
 
 @pickled_as("vmap", Axes)
 def vectorized(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = list(map(unified, args)), {name: unified(v) for name, v in kwargs.items()}
-    given = {"args": tuple(args), "kwargs": dict(kwargs)}
+    args, kwargs = tuple(map(unified, args)), {name: unified(v) for name, v in kwargs.items()}
     found = mapped_axes(axes, args, kwargs)
     # The arrays to map, by their paths, each with the batch as its first axis.
     mapped = {name: np.moveaxis(v, axis, 0) for name, axis, v in found if axis is not None}
-    count = _batch_size(list(mapped.items()), axes.axis_size)
+    count = _batch_size(mapped, axes.axis_size)
 
     def element(part: Any, path: str, counter: Size) -> Any:
         # A subtree with nothing to map is passed as the same object, so writes to it are seen.
@@ -111,7 +106,7 @@ def vectorized(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str,
         return adopt(tree.assemble(kind, list(items), parts))
 
     def body(counter: Size) -> Any:
-        return call(function, *(element(part, name, counter) for name, part in given.items()))
+        return call(function, element(args, "args", counter), element(kwargs, "kwargs", counter))
 
     loop = Stacking(count, body, {}, batched=True)
     # Each result has the batch as its first axis. Move that to where `out_axes` wants it.

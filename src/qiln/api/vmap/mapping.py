@@ -6,10 +6,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-from qiln.api.core import is_leaf
+from qiln.api.core import Function, is_leaf
 from qiln.api.jit import transformed
 from qiln.api.vmap.batches import Axes, vectorized
 from qiln.ir import tree
@@ -19,13 +18,13 @@ from qiln.trace.control import describe
 
 @aware
 def vmap(
-    fun: Callable[..., Any],
+    fun: Function,
     in_axes: Any = 0,
     out_axes: Any = 0,
     *,
     axis_size: Any = None,
     executor: Any = None,
-) -> Callable[..., Any]:
+) -> Function:
     """A function that maps `fun` over an axis of its arguments, and stacks the results.
 
     Args:

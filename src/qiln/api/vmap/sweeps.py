@@ -11,13 +11,13 @@ import itertools
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from qiln.api.core import setting, value_leaves, with_values
+from qiln.api.core import Function, setting, value_leaves, with_values
 from qiln.api.jit import Compiled, Signature, Transformation, Transformed, pickled_as, trace_afresh
 from qiln.api.pickling import Portable, Saved
 from qiln.api.vmap import tasks
@@ -39,7 +39,7 @@ def _part(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str, Any]
 
 def _cuts(count: int) -> list[tuple[int, int]]:
     """Each part's bounds. Size 1 needs a variant of its own, so all parts have it or none has."""
-    parts = count if count <= _MAX_PARTS else min(_MAX_PARTS, count // 2)
+    parts = max(count, 1) if count <= _MAX_PARTS else min(_MAX_PARTS, count // 2)
     return list(itertools.pairwise(count * k // parts for k in range(parts + 1)))
 
 
@@ -86,9 +86,9 @@ class _Job(Portable, kind="sweep"):
 class Sweep(Interpreted):
     """What `vmap` returns if it is given an executor."""
 
-    __wrapped__: Callable[..., Any]
+    __wrapped__: Function
 
-    def __init__(self, function: Callable[..., Any], axes: Axes, executor: Any) -> None:
+    def __init__(self, function: Function, axes: Axes, executor: Any) -> None:
         rule = Transformation(_part, function, axes._replace(axis_size=None))
         if not callable(getattr(executor, "submit", None)):
             raise TypeError(
@@ -120,7 +120,7 @@ class Sweep(Interpreted):
             slices = [v[(*[slice(None)] * axis, slice(start, stop))] for v, axis in cut]
             return stop - start, slices, np.random.SeedSequence(entropy, spawn_key=(number,)), modes
 
-        parts = [part(k, *cut) for k, cut in enumerate(_cuts(count) if count else [(0, 0)])]
+        parts = [part(k, *cut) for k, cut in enumerate(_cuts(count))]
         name = getattr(self, "__name__", "vmap")
 
         async def awaited() -> Any:

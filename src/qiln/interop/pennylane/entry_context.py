@@ -4,13 +4,12 @@ PennyLane loads it for each `adjoint` or `cond` in any program, so it stays ligh
 """
 
 from qiln.trace.core import active
-from qiln.trace.values import RunningPlugin
+from qiln.trace.values import running_plugin
 
 __all__ = ["is_tracing"]
 
 
 def is_tracing() -> bool:
     """False while PennyLane's own code runs, whose branches for compilers import JAX."""
-    trace = active.get()
-    plugin = None if trace is None else trace[RunningPlugin].plugin
+    plugin = None if active.get() is None else running_plugin()
     return plugin is not None and not plugin.has_control

@@ -6,7 +6,7 @@ installed library calls it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pennylane as qml
@@ -14,7 +14,7 @@ import pennylane as qml
 from qiln import quantum
 from qiln.api import autodiff
 from qiln.api.control import Cond
-from qiln.api.core import is_value, rank, with_items
+from qiln.api.core import Function, is_value, rank, with_items
 from qiln.interop.pennylane import core
 from qiln.interop.pennylane.core import from_pennylane, session, to_pennylane
 from qiln.ir import tree
@@ -28,8 +28,6 @@ __all__ = [
     "adjoint", "cond", "ctrl", "for_loop", "grad", "jacobian", "jvp", "measure", "value_and_grad",
     "vjp", "while_loop",
 ]  # fmt: skip
-
-Function = Callable[..., Any]
 
 
 def _traced(function: Function) -> Function:

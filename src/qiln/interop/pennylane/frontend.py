@@ -8,26 +8,25 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
 import numpy as np
 import pennylane as qml
 
-from qiln.api.core import assigned
+from qiln.api.core import Function, assigned
 from qiln.interop.pennylane import core, entry_ops
 from qiln.interop.pennylane.circuits import NATIVE, qnode_calls
 from qiln.interop.pennylane.core import autoray_arrays, internals, marshalling, session
 from qiln.ir import CompileError, tree
-from qiln.trace.calls import call, watching
+from qiln.trace.calls import call, is_outside, watching
 from qiln.trace.core import Array, Provenance, Tracer, current, is_user_class, is_user_function
 from qiln.trace.outside import Outside
-from qiln.trace.values import Objects, born
+from qiln.trace.values import birth_of, born
 
-_REPLACED: dict[Any, Callable[..., Any]] = {
+_REPLACED: dict[Any, Function] = {
     **{getattr(qml, name): getattr(entry_ops, name) for name in entry_ops.__all__},
     **autoray_arrays.MATH,
     qml.math.int_to_binary: autoray_arrays.int_to_binary,
@@ -72,7 +71,7 @@ class Frontend(core.Session):
         if is_user_function(getter) and not isinstance(value, type):
             return call(getter, [value], {})
         # An attribute that is stored on a mutable object from outside is read under a guard.
-        if self.trace[Outside].holds(value) and not isinstance(value, (*_VALUES, type)):
+        if is_outside(value) and not isinstance(value, (*_VALUES, type)):
             is_stored = name in getattr(value, "__dict__", ()) and not internals.is_autoray(value)
             if is_stored:
                 return self.trace[Outside].attribute(value, name).get()
@@ -87,9 +86,9 @@ class Frontend(core.Session):
             trace.location,
         )
         is_applied = self.streams and self.queue.has_applied(value)
-        if id(value) not in trace[Objects].births or is_applied:
+        if (made_in := birth_of(value)) is None or is_applied:
             raise error
-        trace[Provenance].happens_once(trace[Objects].births[id(value)][1], error)
+        trace[Provenance].happens_once(made_in, error)
         setattr(value, name, core.to_pennylane(new))
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -136,7 +135,7 @@ class Frontend(core.Session):
     def _construct(self, kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make an instance of a user's subclass. It is not applied until `__init__` has ended."""
         initialise = kind.__init__  # type: ignore[misc]
-        if not self.trace[Outside].holds(kind):
+        if not is_outside(kind):
             core.guard_contents(self.trace[Outside].source_of(kind, kind.__name__))
         if not is_user_function(initialise):
             return self._call_library(kind, None, args, kwargs)
@@ -191,9 +190,8 @@ class Frontend(core.Session):
 
 def _control_flow(made: Any, maker: str, *names: str) -> Any:
     """qiln's version of a loop or a branch that PennyLane made outside the trace."""
-    outside = current()[Outside]
-    if outside.holds(made):
-        *parts, last = (outside.attribute(made, name).get() for name in names)
+    if is_outside(made):
+        *parts, last = (current()[Outside].attribute(made, name).get() for name in names)
     else:
         *parts, last = (core.admitted(getattr(made, name), name) for name in names)
     if maker != "cond":
@@ -229,10 +227,10 @@ def _outcome_truth(plain: Any, outcome: Any) -> Any:
 
 
 def _call_compiled(_: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return marshalling.called_back(partial(call, function), args, kwargs)
+    return marshalling.called_back(function, args, kwargs)
 
 
-_REPLACEMENTS: dict[str, Callable[..., Any]] = {
+_REPLACEMENTS: dict[str, Function] = {
     "push": lambda _, manager, queue: session().push(queue),
     "pop": lambda _, manager: session().pop(),
     "recording": lambda _, manager: session().queue is not None,
@@ -246,10 +244,10 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     ),
     "set_index": autoray_arrays.set_index,
     "is_tensor": _is_tensor,
-    "labels": core.wires.processed,
+    "labels": core.processed_wires,
     "array_function": autoray_arrays.array_function,
     "norm": autoray_arrays.instead_of_scipy(np.linalg.norm),
-    "expm": autoray_arrays.instead_of_scipy(core.matrices.expm),
+    "expm": autoray_arrays.instead_of_scipy(core.expm),
     "execute": _refuse_execution,
     "outcome_truth": _outcome_truth,
     **dict.fromkeys(("call_qnode", "call_grad", "call_jacobian"), _call_compiled),

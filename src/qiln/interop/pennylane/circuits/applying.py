@@ -28,7 +28,7 @@ from qiln.trace.interpreter import explicit
 _WITH_ARRAYS = ("QubitUnitary", "DiagonalQubitUnitary", "StatePrep", "PauliRot")
 NATIVE = {getattr(qml, name): OPERATIONS[name] for name in GATES if name not in _WITH_ARRAYS}
 """The operators that take only angles and wires, and are gates of qiln's."""
-_NOTHING = (qml.Barrier, qml.WireCut)
+NO_OPS = (qml.Barrier, qml.WireCut)
 _NOT_UNITARY = "this exponential is left in the circuit as a gate, but is not unitary"
 _SMALL = 3
 """A sum on up to so many wires is tried as a gate."""
@@ -119,7 +119,7 @@ class Gates:
         self.decompose(op)
 
     def matrix(self, op: Any) -> None:
-        matrix = array(from_pennylane(matrix_of(op)))
+        matrix = matrix_of(op)
         if not isinstance(matrix, Tracer) and not _is_unitary(matrix):
             self.not_unitary(op)
         self.gate("QubitUnitary", matrix, wires=wires_of(op), unitary_check=holds_tracer(matrix))
@@ -213,7 +213,7 @@ class Gates:
                 else:
                     self.gate("GlobalPhase", angle, wires=[])
             return
-        matrix = array(from_pennylane(matrix_of(op.base)))
+        matrix = matrix_of(op.base)
         if isinstance(matrix, Tracer) or not np.allclose(matrix, matrix.conj().T):
             # Only the product needs to be Hermitian. Its defect, made imaginary, must vanish.
             matrix, factor = factor * matrix, 1
@@ -221,7 +221,7 @@ class Gates:
         if isinstance(matrix, Tracer) and self.trace.derivatives.order:
             # Eigenvectors have no derivative where eigenvalues repeat, but the exponential has.
             with session().control(False):
-                unitary = call(core.matrices.expm, [np.multiply(-1j, matrix)], {})
+                unitary = call(core.expm, [np.multiply(-1j, matrix)], {})
                 self.gate("QubitUnitary", unitary, wires=wires)
             return
         # Into the eigenbasis, where the exponential is diagonal, and back.
@@ -323,10 +323,12 @@ def _angle_embedding(gates: Gates, op: Any) -> None:
 
 
 Rule = Callable[[Gates, Any], None]
-_SAME = ("QubitUnitary", "DiagonalQubitUnitary", "BasisState", "BasisEmbedding", "QFT")
+_SAME = (
+    "QubitUnitary", "DiagonalQubitUnitary", "BasisState", "BasisEmbedding", "QFT", "GroverOperator",
+)  # fmt: skip
 _RULES: dict[type, Rule] = {
-    **{getattr(qml, name): _as_it_is for name in (*_SAME, "GroverOperator")},
-    **dict.fromkeys(_NOTHING, lambda gates, op: None),
+    **{getattr(qml, name): _as_it_is for name in _SAME},
+    **dict.fromkeys(NO_OPS, lambda gates, op: None),
     **dict.fromkeys((qml.StatePrep, qml.AmplitudeEmbedding), Gates.prepare),
     **dict.fromkeys((qml.BasicEntanglerLayers, qml.StronglyEntanglingLayers), Gates.entangle),
     **dict.fromkeys(excitations.KINDS, Gates.excite),

@@ -8,14 +8,13 @@ from typing import Any
 
 import pennylane as qml
 
-from qiln.api.lax import Stacking, row_of
+from qiln.api.lax import Stacking, common_size, row_of
 from qiln.interop.pennylane.circuits.applying import batched, decomposition_of
 from qiln.interop.pennylane.core import from_pennylane, session
-from qiln.ir import Failure, Size
-from qiln.numpy.base import require_equal
+from qiln.ir import Size
 from qiln.trace.core import holds_tracer
 
-_MISMATCH = Failure(ValueError, "batches of {0} and {1} parameters cannot be broadcast")
+_MISMATCH = "batches of {0} and {1} parameters cannot be broadcast"
 
 
 def with_batch_exposed(op: Any) -> list[Any]:
@@ -54,9 +53,7 @@ def broadcast(operations: Sequence[Any], run: Callable[[Sequence[Any]], Any]) ->
     }
     if not arrays:
         return run(operations)
-    count, *others = (each.extents[0] for each in arrays.values())
-    for other in others:
-        require_equal([(count, other)], _MISMATCH, [count, other])
+    count = common_size([each.extents[0] for each in arrays.values()], _MISMATCH)
 
     def one(counter: Size) -> Any:
         rows = list(operations)

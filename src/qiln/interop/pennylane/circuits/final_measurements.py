@@ -18,7 +18,7 @@ from qiln.interop.pennylane.circuits.pauli_words import matrix_of, observable, r
 from qiln.interop.pennylane.core import entropy, from_pennylane, internals, session, wires_of
 from qiln.ir import BOOL, Effect, Var
 from qiln.ops import FinalKind
-from qiln.quantum import PauliSum, array, length, summed
+from qiln.quantum import PauliSum, length, summed
 from qiln.trace.calls import call
 from qiln.trace.core import Scalar, holds_tracer
 
@@ -75,7 +75,7 @@ def _estimated_apart(op: Any, is_alone: bool) -> list[Any]:
     is_fixed = not holds_tracer([*op.data, *wires_of(op)]) and len(op.wires) <= _MOST_DIAGONALISED
     if is_spread or not is_fixed or isinstance(op, qml.Projector) or len(words or ()) == 1:
         return [observable(op)]
-    matrix = array(from_pennylane(matrix_of(op)))
+    matrix = matrix_of(op)
     return [quantum.Hermitian((matrix + matrix.conj().T) / 2, wires_of(op))]
 
 

@@ -44,11 +44,14 @@ def traced_call(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def matrix_of(op: Any) -> Any:
+    """Its dense matrix, as traced code holds it."""
     if method := users(op, "compute_matrix"):
-        return traced_call(method, *op.data, **op.hyperparameters)
-    if not op.has_matrix and op.has_sparse_matrix:
-        return op.sparse_matrix().toarray()
-    return qml.matrix(op)
+        matrix = traced_call(method, *op.data, **op.hyperparameters)
+    elif not op.has_matrix and op.has_sparse_matrix:
+        matrix = op.sparse_matrix().toarray()
+    else:
+        matrix = qml.matrix(op)
+    return array(from_pennylane(matrix))
 
 
 def words_of(op: Any) -> tuple[list[Any], list[Any]] | None:
@@ -79,4 +82,4 @@ def observable(op: Any) -> Any:
         return observables.word("I", 0)
     if isinstance(op, qml.Projector):
         return observables.Projector(from_pennylane(op.data[0]), wires)
-    return observables.Hermitian(array(from_pennylane(matrix_of(op))), wires)
+    return observables.Hermitian(matrix_of(op), wires)

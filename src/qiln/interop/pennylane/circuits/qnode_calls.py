@@ -18,7 +18,7 @@ import numpy as np
 import pennylane as qml
 
 from qiln import quantum
-from qiln.api.core import assigned
+from qiln.api.core import Function, assigned
 from qiln.interop.pennylane import core
 from qiln.interop.pennylane.circuits import applying, broadcasting, tape_transforms
 from qiln.interop.pennylane.circuits import final_measurements as finals
@@ -29,7 +29,7 @@ from qiln.ir import CompileError, tree
 from qiln.quantum import NULL, SIMULATORS, changed, this_run
 from qiln.trace.calls import Direct, adopt, call
 from qiln.trace.core import Retrace, Scope, Tracer, current
-from qiln.trace.values import Objects
+from qiln.trace.values import birth_of
 
 _SHIFTS = ("parameter-shift", qml.gradients.param_shift)
 _EXACT_METHODS = ("best", "backprop", "adjoint", "device", *_SHIFTS)
@@ -120,7 +120,7 @@ class Call:
         kwargs, function = dict(kwargs), core.admitted(qnode.func, self.name)
         self.shots = session().run(lambda: internals.shots_of(qnode, kwargs))
         self.args = args
-        self.body: Callable[..., Any] = lambda args=args: call(function, args, kwargs)
+        self.body: Function = lambda args=args: call(function, args, kwargs)
         self.diff_method = qnode.diff_method
         self.is_repeated = False
         """Whether the runs of the circuit have effects that could not be taken back."""
@@ -215,7 +215,7 @@ class Call:
         c_dtype = getattr(theirs, "c_dtype", np.complex128)
         device = quantum.device(theirs.name, labels, c_dtype=c_dtype)
         # A device from outside keeps its own generator, unless `jit` has a seed.
-        if id(theirs) in trace[Objects].births:
+        if birth_of(theirs):
             device.seeds = trace.plan[_DeviceSeeds].get(id(theirs))
         elif trace.options.seeds is None and not trace.options.standalone:
             device.seeds = internals.generator_of(theirs)
@@ -380,8 +380,8 @@ def _requests(applied: applying.Gates, leaves: Sequence[Any], shots: Any) -> lis
 
 def _wire_order(tape: Any) -> list[Any]:
     """The wires in PennyLane's order, which it takes after decomposing unsupported operators."""
-    vanishing = qml.Barrier | qml.WireCut
-    tape = tape.copy(operations=[op for op in tape.operations if not isinstance(op, vanishing)])
+    operations = [op for op in tape.operations if not isinstance(op, applying.NO_OPS)]
+    tape = tape.copy(operations=operations)
     order, seen = internals.wire_order(tape), set[Any]()
     if not order:
         current().leave_to_plugin("this circuit has no wires")

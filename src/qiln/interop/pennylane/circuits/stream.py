@@ -16,7 +16,7 @@ import pennylane as qml
 from qiln.api.core import Span
 from qiln.interop.pennylane.circuits import applying
 from qiln.interop.pennylane.core import Stream, wires_of
-from qiln.ir import CompileError, Op, Region
+from qiln.ir import CompileError, Op, walk
 from qiln.quantum import Run, emit
 from qiln.trace.core import Provenance, Scope
 
@@ -92,7 +92,7 @@ class Circuit(Stream):
 
     def _left(self) -> Iterator[_Entry]:
         """The entries still queued, less those from a trace of a loop's body that was undone."""
-        present = {id(node.op) for node in Region((), self.span.nodes, ()).walk()}
+        present = {id(node.op) for node in walk(self.span.nodes)}
         for entry in self.entries.values():
             if entry.scope is self.gates.scope or not present.isdisjoint(map(id, entry.gates)):
                 yield entry

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import pennylane as qml
 
 from qiln.api.autodiff import stop_gradient
+from qiln.api.core import Function
 from qiln.interop.pennylane.core.marshalling import from_pennylane, note_tensor
 from qiln.interop.pennylane.core.session import session
 from qiln.ir import Action, Operand, Var, tree
@@ -44,9 +45,9 @@ def is_tensor(value: Any) -> bool:
 def requires_grad(value: Any) -> bool | None:
     """The value's `requires_grad`. None for a computed value, since tracing does not track it."""
     trace = current()
+    if is_tensor(value):
+        return session().trainable[value.storage]
     if isinstance(value, Array):
-        if value.storage in session().trainable:
-            return session().trainable[value.storage]
         is_input = any(each.storage is value.storage for each in trace[Outside].parameters)
         return None if value.dtype.kind in "fc" and not is_input else False
     if isinstance(value, Tracer) and not value.weak and value.dtype.kind in "fc":
@@ -93,10 +94,13 @@ def tensor_attribute(value: Tracer, name: str) -> Any:
     """The attributes that PennyLane's tensors have beyond those of NumPy's arrays."""
     if name in ("numpy", "unwrap"):
         return Direct(lambda: value if value.extents else value.item())
-    if name == "requires_grad" and (answer := requires_grad(value)) is None:
-        current().refuse("requires_grad of a computed value is not known in a compiled function")
-    if name == "requires_grad" and is_tensor(value):
-        return answer
+    if name == "requires_grad":
+        if (answer := requires_grad(value)) is None:
+            current().refuse(
+                "requires_grad of a computed value is not known in a compiled function"
+            )
+        if is_tensor(value):
+            return answer
     return value.__getattr__(name)
 
 
@@ -143,7 +147,7 @@ def _scatter(indices: Any, values: Any, shape: Any) -> Any:
     return made
 
 
-_OWN: dict[str, Callable[..., Any]] = {
+_OWN: dict[str, Function] = {
     "gather": lambda values, indices: values[call(np.asarray, [indices], {})],
     "scatter": _scatter,
     "entr": lambda values: -np.sum(values * np.log(values), axis=-1),
@@ -151,7 +155,7 @@ _OWN: dict[str, Callable[..., Any]] = {
 """PennyLane's versions of these hand their arguments to NumPy as concrete arrays."""
 
 
-def array_function(original: Callable[..., Any], backend: str, name: str) -> Any:
+def array_function(original: Function, backend: str, name: str) -> Any:
     """Takes the place of autoray's look-up of a function."""
     plain = original(backend, name)
     if backend not in ("numpy", "builtins", "autograd") or isinstance(plain, type):
@@ -168,7 +172,7 @@ def array_function(original: Callable[..., Any], backend: str, name: str) -> Any
     return function if callable(plain) else plain
 
 
-def instead_of_scipy(function: Callable[..., Any]) -> Callable[..., Any]:
+def instead_of_scipy(function: Function) -> Function:
     """A replacement for a function of `pennylane.math` that would call SciPy."""
 
     def replacement(plain: Any, tensor: Any, like: Any = None, **options: Any) -> Any:
@@ -195,7 +199,7 @@ def int_to_binary(integer: Any, width: Any) -> Any:
     return call(np.asarray, [integer], {})[..., None] >> shifts & 1
 
 
-MATH: dict[Any, Callable[..., Any]] = {
+MATH: dict[Any, Function] = {
     qml.math.detach: lambda tensor, like=None: stop_gradient(tensor),
     qml.math.requires_grad: lambda tensor, interface=None: is_trained(tensor),
 }

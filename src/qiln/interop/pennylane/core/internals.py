@@ -19,7 +19,7 @@ from pennylane.queuing import AnnotatedQueue, QueuingManager
 
 from qiln.ir import CompileError
 from qiln.trace.core import Array, Scalar, active
-from qiln.trace.values import RunningPlugin
+from qiln.trace.values import running_plugin
 
 SUPPORTED = ("0.45",)
 """The series of PennyLane that all of this is known to fit."""
@@ -91,7 +91,7 @@ def _divert(function: FunctionType, replacement: Callable[..., Any]) -> None:
     original.__kwdefaults__ = function.__kwdefaults__
 
     def choose(args: Any, kwargs: Any) -> Any:
-        if (trace := active.get()) is None or trace[RunningPlugin].plugin is None:
+        if active.get() is None or running_plugin() is None:
             return original(*args, **kwargs)
         return replacement(original, *args, **kwargs)
 
@@ -175,9 +175,9 @@ def sample_dtype(measurement: Any) -> Any:
     return measurement._dtype
 
 
-def mutual_wires(measurement: Any) -> tuple[Any, Any]:
-    first, second = measurement.raw_wires
-    return first, second
+def mutual_wires(measurement: Any) -> Any:
+    """The two sets of wires of a mutual information."""
+    return measurement.raw_wires
 
 
 def derivative_options(derivative: Any) -> tuple[Any, dict[str, Any]]:

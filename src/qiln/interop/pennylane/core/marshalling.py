@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import enum
 import functools
-from collections.abc import Callable
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -21,10 +20,18 @@ from qiln.interop.pennylane.core.wires import Wire
 from qiln.ir import Action, signature_of, tree
 from qiln.quantum import known
 from qiln.trace import core, values
-from qiln.trace.calls import Handle, Inlined, Interpreted, adopt, call, held_by
+from qiln.trace.calls import (
+    Handle,
+    Inlined,
+    Interpreted,
+    adopt,
+    call,
+    held_by,
+    map_children,
+)
 from qiln.trace.core import Array, RunTime, Source, Tracer, current, is_user_class
 from qiln.trace.outside import Outside
-from qiln.trace.values import Objects, born, plugin_spec_of
+from qiln.trace.values import birth_of, born, plugin_spec_of
 
 
 class TracedFunction(Interpreted):
@@ -44,27 +51,26 @@ class TracedFunction(Interpreted):
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return called_back(functools.partial(call, self.__wrapped__), args, kwargs)
+        return called_back(self.__wrapped__, args, kwargs)
 
 
-def called_back(action: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
-    """Run traced code for a caller that may be PennyLane."""
+def called_back(function: Any, args: Any, kwargs: Any) -> Any:
+    """Trace a call for a caller that may be PennyLane."""
     if not session().has_control:
-        return action(from_pennylane(args), from_pennylane(kwargs))
+        return call(function, from_pennylane(args), from_pennylane(kwargs))
     with session().control(False):
-        result = action(from_pennylane(args), from_pennylane(kwargs))
+        result = call(function, from_pennylane(args), from_pennylane(kwargs))
     return None if isinstance(result, Handle) else to_pennylane(result)
 
 
 def admitted(value: Any, name: str) -> Any:
     """Bring a value that one of PennyLane's objects holds into the trace, with guards."""
-    trace = current()
     if isinstance(value, TracedFunction):
         return value.__wrapped__
     is_traced = any(isinstance(leaf, RunTime) for leaf in tree.leaves(value))
-    if is_traced or id(value) in trace[Objects].births:
+    if is_traced or birth_of(value):
         return from_pennylane(value)
-    outside = trace[Outside]
+    outside = current()[Outside]
     return outside.admit(Source(value, outside.step(Action.CONSTANT, None, value), name))
 
 
@@ -73,15 +79,6 @@ def _is_users_callable(value: Any) -> bool:
     if isinstance(inner, Interpreted | Inlined | functools.partial) or core.is_user_function(inner):
         return not isinstance(inner, TracedFunction)
     return callable(value) and is_user_class(type(value)) and not plugin_spec_of(value)
-
-
-def _rebuilt(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """A container with its children converted. It stays the same object if they all do."""
-    items = tree.children(value) or {}
-    parts = list(map(convert, items.values()))
-    if all(new is old for new, old in zip(parts, items.values(), strict=True)):
-        return value
-    return tree.assemble(type(value), list(items), parts)
 
 
 def to_pennylane(value: Any) -> Any:
@@ -111,7 +108,7 @@ def to_pennylane(value: Any) -> Any:
     if plugin_spec_of(value):
         return with_guarded_cells(value) if isinstance(value, FunctionType) else value
     if tree.children(value) is not None:
-        return _rebuilt(value, to_pennylane)
+        return map_children(to_pennylane, value)
     outside = current()[Outside]
     # PennyLane reads what it is given with no guards, so that must not hold the user's data.
     is_data = outside.holds(value) and not (values.is_code(value) or isinstance(value, enum.Enum))
@@ -130,7 +127,7 @@ def with_guarded_cells(function: FunctionType) -> FunctionType:
     wraps_library = plugin_spec_of(inner) and not isinstance(inner, qml.QNode | type)
     # A decorator around one of PennyLane's own functions holds nothing of the user's.
     is_plain = wraps_library and not hasattr(inner, "__wrapped__")
-    if not function.__closure__ or id(function) in current()[Objects].births or is_plain:
+    if not function.__closure__ or birth_of(function) or is_plain:
         return function
     cells = []
     for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
@@ -184,13 +181,12 @@ def note_tensor(array: Array, requires_grad: bool) -> Array:
 
 def from_pennylane(value: Any) -> Any:
     """The value as traced code holds it. Tensors become arrays, and new objects are recorded."""
-    trace = current()
     if isinstance(value, Wire):
         return value.value
     if isinstance(value, qml.numpy.tensor):
         return note_tensor(adopt(value.view(np.ndarray)), bool(value.requires_grad))
-    if isinstance(value, type | RunTime) or id(value) in trace[Outside].sources:
+    if isinstance(value, type | RunTime) or id(value) in current()[Outside].sources:
         return value
     if plugin_spec_of(value) and tree.children(value) is None:
         return born(value)  # The trace has made it, so it needs no guard.
-    return adopt(_rebuilt(value, from_pennylane))
+    return adopt(map_children(from_pennylane, value))

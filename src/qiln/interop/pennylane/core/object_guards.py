@@ -43,10 +43,8 @@ class Snapshot:
         self.members: list[tuple[Any, str, Any]] = []
         self.cells: list[tuple[CellType, Any]] = []
         self.containers: list[tuple[Any, list[Any]]] = []
-        self.arrays: list[tuple[np.ndarray, bytes]] = []
-        self.graphs: list[tuple[Any, str]] = []
-        self.devices: list[tuple[Any, bool]] = []
-        """Each device, and whether its tracker is on."""
+        self.readings: list[tuple[Callable[[], Any], Any]] = []
+        """Each way to read an array, a graph or a device's tracker, and what it gives now."""
         self._seen: dict[int, Any] = {}
         self._visit(value)
 
@@ -55,9 +53,7 @@ class Snapshot:
             all(names.get(key, _ABSENT) is value for names, key, value in self.members)
             and all(cell.cell_contents is value for cell, value in self.cells)
             and all(_are_same(_items(holder), items) for holder, items in self.containers)
-            and all(array.tobytes() == data for array, data in self.arrays)
-            and all(device.tracker.active == active for device, active in self.devices)
-            and all(snapshot(graph) == text for graph, text in self.graphs)
+            and all(read() == expected for read, expected in self.readings)
         )
 
     def _note(self, names: Any, keys: Any) -> None:
@@ -68,15 +64,17 @@ class Snapshot:
 
     def _note_all(self, holder: Any) -> None:
         self.containers.append((holder, items := _items(holder)))
-        for part in items:
-            self._visit(part)
+        self._visit(tuple(items))
+
+    def _note_reading(self, read: Callable[[], Any]) -> None:
+        self.readings.append((read, read()))
 
     def _visit(self, value: Any) -> None:
         if id(value) in self._seen:
             return
         self._seen[id(value)] = value  # Holding the value keeps its `id` from being reused.
         if isinstance(value, np.ndarray):
-            self.arrays.append((value, value.tobytes()))
+            self._note_reading(value.tobytes)
         elif isinstance(value, tuple):
             for part in value:
                 self._visit(part)
@@ -92,11 +90,11 @@ class Snapshot:
             self._note(vars(value), internals.QNODE_STATE)
         elif isinstance(value, qml.devices.Device):
             self._note(vars(value), internals.DEVICE_STATE)
-            self.devices.append((value, value.tracker.active))
+            self._note_reading(lambda: value.tracker.active)
         elif rule := next((r for kind, r in _PARTS if isinstance(value, kind)), None):
             self._visit(rule(value))
         elif is_graph(value):
-            self.graphs.append((value, snapshot(value)))
+            self._note_reading(lambda: snapshot(value))
         elif type(value).__module__.startswith("scipy.sparse"):
             self._note(vars(value), ("data", "indices", "indptr"))
         elif _is_record(value):
@@ -173,5 +171,5 @@ def admit_object(source: Source, dynamic: bool | None, axes: Axes) -> Any:
 def guard_contents(source: Source) -> None:
     """Make the variant apply only while the object's contents stay as they are now."""
     state = Snapshot(source.value)
-    if state.members or state.containers or state.arrays or state.graphs:
+    if state.members or state.containers or state.readings:
         current()[Outside].guard(source, state)

@@ -18,7 +18,7 @@ from qiln.ir import CompileError, Operand
 from qiln.quantum import Run, maybe_running
 from qiln.trace.core import Provenance, Scope, Signal, Storage, current
 from qiln.trace.outside import Outside
-from qiln.trace.values import Objects, RunningPlugin, born
+from qiln.trace.values import birth_of, born, running_plugin
 
 _NEEDS_LIST = "PennyLane must see these operators as a list, to transform or broadcast them"
 _UNSEEN = "PennyLane records this function, and cannot see qiln's gates or modifiers. Use its own"
@@ -146,8 +146,7 @@ class Session:
             queue.append(item)
             return
         trace, frame, message, kind = self.trace, self.frames[-1], "", CompileError
-        is_outside = trace[Outside].holds(item)
-        _, made_in = trace[Objects].births.get(id(item), (item, trace.scope))
+        is_outside, made_in = trace[Outside].holds(item), birth_of(item) or trace.scope
         # Only a stream takes an item in a run-time loop or branch, and only an operator made there.
         if isinstance(item, qml.measurements.MeasurementProcess):
             message = "a QNode must take the same final measurements on all paths"
@@ -196,4 +195,4 @@ class Session:
 
 
 def session() -> Session:
-    return cast(Session, current()[RunningPlugin].plugin)
+    return cast(Session, running_plugin())

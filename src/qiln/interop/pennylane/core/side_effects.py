@@ -14,7 +14,7 @@ import pennylane as qml
 
 from qiln.api.core import Span
 from qiln.interop.pennylane.core.session import Discarded, session
-from qiln.ir import Effect, Op, Region
+from qiln.ir import Effect, Op, walk
 from qiln.quantum import Run
 from qiln.trace.core import States, Storage, Suspects, Unreachable, current
 from qiln.trace.values import Journal, Place
@@ -46,7 +46,7 @@ class Changes:
     @property
     def calls(self) -> list[Op]:
         """The calls into Python, and the writes to arrays that it shares."""
-        nodes = Region((), self.span.nodes, ()).walk()
+        nodes = walk(self.span.nodes)
         found = (n.op for n in nodes if not n.regions and n.effects & (Effect.HOST | Effect.WRITES))
         return [op for op in found if getattr(op, "label", None) not in _REPEATABLE]
 

@@ -31,7 +31,7 @@ class Wire:
         return repr(operator.index(self))
 
 
-def processed(original: Callable[[Any], Any], wires: Any) -> Any:
+def processed_wires(original: Callable[[Any], Any], wires: Any) -> Any:
     """Takes the place of PennyLane's conversion of any wires to a tuple of labels."""
     if isinstance(wires, Tracer | Wire):
         wires = list(wires) if isinstance(wires, Tracer) and wires.extents else [wires]
