@@ -205,8 +205,9 @@ class _Custom(_Wrapper):
             regions.append(self._rule(_RuleInput(rules, args, primals, tangents), output, carries))
         results = carries.variables()
         trace.keep(Node(ops.Custom(name), variables, results, (), regions, trace.location))
-        for size in (size for result in results for size in result.shape):
-            trace.facts.assume_extent(size)
+        for result in results:
+            for size in result.shape:
+                trace.facts.assume_extent(size)
         given = value_leaves(output)
         found = list(map(stand_in, given, carries.unpack(results)))
         # If the body returns a view of an argument, the result shares that argument's memory.
@@ -350,7 +351,7 @@ class custom_vjp(_Custom, kind="custom_vjp"):
 def _with_zeros(primal: Any, cotangent: Any) -> Any:
     """The cotangent with zeros wherever it has None."""
     if cotangent is None:
-        return filled(slots(primal), [None] * len(list(tree.leaves(primal))))
+        return filled(slots(primal), itertools.repeat(None))
     ours, theirs = tree.children(primal), tree.children(cotangent)
     if ours is None or theirs is None or ours.keys() != theirs.keys():
         return cotangent

@@ -178,7 +178,7 @@ def _jvp(function: Any, has_aux: bool, args: Sequence[Any], _: Any) -> Any:
         paired = dict(zip(recording.seeds, seeds, strict=True))
         return transforms.jvp(builder, recording.nodes, paired, outputs)
 
-    builder = core.scratch_builder(current().location)
+    builder = core.scratch_builder()
     found = transforms.keeping_structural_zeros(builder, given, push_forward)
     linear.refuse_custom_vjp(builder.block.nodes)
     recording.replace(builder.block.nodes)

@@ -36,7 +36,7 @@ def _over_basis(
     like: Operand, derivative: Callable[[Builder, Operand], Sequence[Operand]]
 ) -> list[Operand]:
     """The derivative for each unit array of this type. The results have its shape in front."""
-    builder = scratch_builder(current().location)
+    builder = scratch_builder()
     counter, zero = Var(ir.INDEX, "direction"), Const(0, like.dtype)
 
     def along(is_one: Operand) -> list[Operand]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pickle import PicklingError
@@ -81,7 +81,7 @@ def require_fixed_integers(template: Any, tangents: Any) -> None:
             is_zero.reduce("bitwise_and", *range(len(is_zero.shape))).require(failure)
 
 
-def filled(template: Any, operands: Sequence[ops.Tangent], cloning: Cloning = _SAME_NAMES) -> Any:
+def filled(template: Any, operands: Iterable[ops.Tangent], cloning: Cloning = _SAME_NAMES) -> Any:
     """The tree with these operands in its inexact slots, and zeros in the others."""
     rest = iter(operands)
 
@@ -105,7 +105,7 @@ def _spliced(
     given: Sequence[Operand], derivative: Callable[[Builder, Sequence[Operand]], Sequence[Operand]]
 ) -> list[Operand | None]:
     """Add the derivative's nodes for these tangents or cotangents to the trace."""
-    builder = core.scratch_builder(current().location)
+    builder = core.scratch_builder()
     results = transforms.keeping_structural_zeros(builder, given, derivative)
     core.splice(builder.block.nodes)
     return results

@@ -23,9 +23,11 @@ from qiln.trace.interpreter import explicit
 Body = Callable[..., Any]
 
 
-def _loop(
+def looping(
     bounds: tuple[Any, Any, Any] | None, condition: Body | None, resizes: bool
 ) -> Callable[[Body], Body]:
+    """The decorator for a loop over `range(*bounds)`, or else while the condition holds."""
+
     def decorate(body: Body) -> Body:
         def loop(*initial: Any) -> Any:
             if active.get() is not None:
@@ -61,7 +63,7 @@ def for_loop(
     is true. `experimental_preserve_dimensions=False` is another way to say so.
     """
     bounds = (0, start, step) if stop is None else (start, stop, step)
-    return _loop(bounds, None, allow_array_resizing or not experimental_preserve_dimensions)
+    return looping(bounds, None, allow_array_resizing or not experimental_preserve_dimensions)
 
 
 def while_loop(
@@ -71,7 +73,7 @@ def while_loop(
     experimental_preserve_dimensions: bool = True,
 ) -> Callable[[Body], Body]:
     """Like `for_loop`, but `body(*carries)` repeats as long as `cond_fn(*carries)` is true."""
-    return _loop(None, cond_fn, allow_array_resizing or not experimental_preserve_dimensions)
+    return looping(None, cond_fn, allow_array_resizing or not experimental_preserve_dimensions)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from qiln import ops
 from qiln.api.core.pytrees import operand_of
-from qiln.ir import Builder, Cloning, Location, Node, Op, Operand, Region, Var
+from qiln.ir import Builder, Cloning, Node, Op, Operand, Region, Var
 from qiln.numpy.base import new_array
 from qiln.trace import core
 from qiln.trace.core import current
@@ -35,10 +35,10 @@ def marked(value: Any) -> Var:
     return var
 
 
-def scratch_builder(location: Location) -> Builder:
+def scratch_builder() -> Builder:
     """A builder outside the trace, for nodes that are then given to `splice`."""
     builder = Builder()
-    builder.location = location
+    builder.location = current().location
     return builder
 
 

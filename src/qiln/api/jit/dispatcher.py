@@ -10,6 +10,7 @@ import functools
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pickle import PicklingError
 from typing import TYPE_CHECKING, Any
 
 from qiln.api.core import Function, born_if_traced
@@ -165,9 +166,12 @@ class Dispatcher(Inlined, Portable):
     def _code_graph(self, args: Any, kwargs: Any) -> CodeGraph | None:
         if not self._is_copy:
             return None
-        from qiln.api.jit.shared_variants import code_graph  # Only unpickled functions need it.
+        from qiln.api.jit.shared_variants import CodeGraph  # Only unpickled functions need it.
 
-        return code_graph(self, args, kwargs)
+        try:
+            return CodeGraph(self, (args, kwargs))
+        except PicklingError:
+            return None
 
     def _inherit(self, args: Any, kwargs: Any) -> bool:
         """Take the variants that other copies have compiled, and say whether any was new."""

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pickle import PicklingError, dumps
+from pickle import dumps
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -168,10 +168,3 @@ class CodeGraph:
         """The family's variants as this copy's, the oldest first."""
         for traced, compiled in self.family.variants:
             yield replace(traced, steps=list(self.bound(traced.steps))), compiled
-
-
-def code_graph(function: Portable, *arguments: Any) -> CodeGraph | None:
-    try:
-        return CodeGraph(function, arguments)
-    except PicklingError:
-        return None

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from qiln.api import core
+from qiln.api.control import looping
 from qiln.api.core import (
     Function,
     as_arrays,
@@ -37,7 +38,6 @@ from qiln.numpy.base import new_shape
 from qiln.trace.calls import Direct, aware
 from qiln.trace.control import describe
 from qiln.trace.core import active, current, is_weak
-from qiln.trace.interpreter import explicit
 from qiln.trace.python import rearranged
 from qiln.trace.values import Object, Python, Variable, conversions, read
 
@@ -90,19 +90,9 @@ def _loop(name: str, bounds: Any, condition: Any, body: Function, carry: Any) ->
         # The carry comes last, after the index if there is one.
         return _checked_carry(name, _snapshot(args[-1]), run(body, *args))
 
+    loop = looping(bounds, condition, resizes=True)(Direct(step))
     with reporting():
-        if active.get() is not None:
-            (carry,) = explicit.loop(
-                bounds, condition, Direct(step), (unified(carry),), resizes=True
-            )
-            return unified(carry)
-        if bounds:
-            for i in range(*bounds):
-                carry = step(i, carry)
-        else:
-            while condition(carry):
-                carry = step(carry)
-        return carry
+        return unified(loop(unified(carry)))
 
 
 def _snapshot(carry: Any) -> Any:

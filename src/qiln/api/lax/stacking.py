@@ -71,7 +71,7 @@ class Stacking(flow.Loop):
 
     def emit(self, node: Node) -> None:
         """Called with the finished loop, in place of adding it to the trace."""
-        builder, body = core.scratch_builder(node.location), node.body
+        builder, body = core.scratch_builder(), node.body
         if self.batched and not node.results:
             self.stacks = transforms.map_over(builder, self.count, body)
         else:

@@ -258,7 +258,7 @@ def vjp(
     function, primals = _partial(f, params, argnums)
     result, pull_back = autodiff.vjp(function, *primals)
     # The cotangents may be nested in another way than the results are.
-    leaves = iter(tree.leaves(cotangents))
+    leaves = tree.leaves(cotangents)
     if len(list(tree.leaves(result))) != len(list(tree.leaves(cotangents))):
         raise ValueError("vjp needs one cotangent for each result of the function")
     found = call(pull_back, [tree.map_leaves(lambda _: next(leaves), result)], {})

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import numpy as np
 import pennylane as qml
 
+from qiln.api.autodiff import stop_gradient
 from qiln.api.core import Function, assigned
 from qiln.interop.pennylane import core, entry_ops
 from qiln.interop.pennylane.circuits import NATIVE, qnode_calls
@@ -28,7 +29,9 @@ from qiln.trace.values import birth_of, born
 
 _REPLACED: dict[Any, Function] = {
     **{getattr(qml, name): getattr(entry_ops, name) for name in entry_ops.__all__},
-    **autoray_arrays.MATH,
+    # These two choose by interface, and would choose wrongly.
+    qml.math.detach: lambda tensor, like=None: stop_gradient(tensor),
+    qml.math.requires_grad: lambda tensor, interface=None: core.is_trained(tensor),
     qml.math.int_to_binary: autoray_arrays.int_to_binary,
     qml.device: qnode_calls.make_device,
     qml.compiler.active: lambda: True,

@@ -7,7 +7,7 @@ be. One that cannot be applied is an error only if it is still there at the end.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,23 +84,23 @@ class Circuit(Stream):
             entry.error = error  # It is raised in `close`, if the operator is still queued.
             if getattr(error, "location", None) is None:
                 error.location = self.trace.location  # type: ignore[attr-defined]
-            # Identity gates let `_left` see whether this code stays in the program. There are
+            # Identity gates let `close` see whether this code stays in the program. There are
             # two, since an `adjoint` around a single gate would replace it.
             for _ in range(2):
                 emit(run, "Identity", [], [])
         entry.gates = run.emitted[start:]
 
-    def _left(self) -> Iterator[_Entry]:
-        """The entries still queued, less those from a trace of a loop's body that was undone."""
-        present = {id(node.op) for node in walk(self.span.nodes)}
-        for entry in self.entries.values():
-            if entry.scope is self.gates.scope or not present.isdisjoint(map(id, entry.gates)):
-                yield entry
-
     def close(self) -> list[Any]:
         """Gives the operators and measurements that are left."""
         self.settle()
-        left, has_measured = list(self._left()), False
+        # Leave out the entries from a trace of a loop's body that was undone.
+        present = {id(node.op) for node in walk(self.span.nodes)}
+        left = [
+            entry
+            for entry in self.entries.values()
+            if entry.scope is self.gates.scope or not present.isdisjoint(map(id, entry.gates))
+        ]
+        has_measured = False
         for entry in left:
             if entry.error is not None:
                 raise entry.error

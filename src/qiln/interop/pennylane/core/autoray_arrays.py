@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pennylane as qml
 
-from qiln.api.autodiff import stop_gradient
 from qiln.api.core import Function
 from qiln.interop.pennylane.core.marshalling import from_pennylane, note_tensor
 from qiln.interop.pennylane.core.session import session
@@ -197,10 +196,3 @@ def int_to_binary(integer: Any, width: Any) -> Any:
     """PennyLane's version takes anything that is not a real int for an array."""
     shifts = call(np.arange, [width - 1, -1, -1], {})
     return call(np.asarray, [integer], {})[..., None] >> shifts & 1
-
-
-MATH: dict[Any, Function] = {
-    qml.math.detach: lambda tensor, like=None: stop_gradient(tensor),
-    qml.math.requires_grad: lambda tensor, interface=None: is_trained(tensor),
-}
-"""The functions of `pennylane.math` that choose by interface, and would choose wrongly."""
