@@ -152,7 +152,7 @@ def test_what_changes_between_a_trace_and_its_call_is_traced_again():
 # What runs while a function compiles, without being part of it
 
 PHASES = {
-    "tracing": (sys.modules["qiln.trace.entry"], "interpret"),
+    "tracing": (sys.modules["qiln.trace.entry"]._Attempt, "call"),
     "optimising": (sys.modules["qiln.api.jit.variants"], "stages"),
     "llvm": (sys.modules["qiln.api.jit.dispatcher"], "Executable"),
 }
