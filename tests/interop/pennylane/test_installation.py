@@ -30,7 +30,7 @@ import sys
 class Finder(importlib.machinery.PathFinder):
     @classmethod
     def find_spec(cls, name, path=None, target=None):
-        hidden = name.partition(".")[0] in ("jax", "jaxlib", "catalyst")
+        hidden = name.partition(".")[0] in ("jax", "jaxlib", "optax", "catalyst")
         return None if hidden else super().find_spec(name, path, target)
 
 
