@@ -34,9 +34,9 @@ def _key(node: Node) -> tuple[Any, ...]:
 class Builder:
     """Appends nodes to its current block."""
 
-    def __init__(self) -> None:
+    def __init__(self, location: Location = NOWHERE) -> None:
         self.block = Block()
-        self.location = NOWHERE
+        self.location = location
 
     @property
     def facts(self) -> Facts:

@@ -6,7 +6,7 @@ Every answer is safe: "no" means only that no proof was found.
 
 from __future__ import annotations
 
-from qiln.ir.sizes import ZERO, Atom, Clamp, Compound, Monomial, Quotient, Size
+from qiln.ir.sizes import ZERO, Atom, Clamp, Compound, Quotient, Size
 from qiln.ir.values import INT64_MAX, INT64_MIN, MAX_ELEMENTS
 
 _PROOF_DEPTH = 8
@@ -85,7 +85,12 @@ class Facts:
         """Numbers that `size` lies between."""
         low = high = 0
         for monomial, coefficient in size.terms:
-            least, most = self._term_range(monomial, coefficient)
+            least = most = coefficient
+            for atom in monomial:
+                # A product of two ranges has its extremes at their ends.
+                first, last = self._range(atom)
+                corners = (least * first, least * last, most * first, most * last)
+                least, most = min(corners), max(corners)
             low, high = low + least, high + most
         return low, high
 
@@ -119,14 +124,6 @@ class Facts:
         return self.nonnegative(
             rest + (most if coefficient < 0 else least) * coefficient, depth - 1
         )
-
-    def _term_range(self, monomial: Monomial, coefficient: int) -> tuple[int, int]:
-        low = high = coefficient
-        for atom in monomial:
-            least, most = self._range(atom)
-            corners = (low * least, low * most, high * least, high * most)
-            low, high = min(corners), max(corners)
-        return low, high
 
     def _range(self, atom: Atom) -> tuple[int, int]:
         if not isinstance(atom, Compound):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import cast
 
 from qiln.ir.builder import Builder
 from qiln.ir.nodes import Node, Region
@@ -17,6 +16,9 @@ class Renaming:
     A value whose type mentions a renamed size gets a new `Var`. All others keep theirs, so
     applying a renaming costs nothing where it changes nothing.
     """
+
+    clones = False
+    """Whether every value that it defines gets a new `Var`, even if its type stays the same."""
 
     def __init__(self) -> None:
         self.values: dict[Var, Operand] = {}
@@ -46,24 +48,19 @@ class Renaming:
         defined = []
         for var in variables:
             type = var.type.substitute(self.sizes)
-            defined.append(var if type == var.type else Var(type, var.name))
+            defined.append(Var(type, var.name) if self.clones or type != var.type else var)
             self.bind(var, defined[-1])
         return tuple(defined)
 
     def node(self, node: Node) -> Node:
-        if self.values.keys().isdisjoint(node.uses):
+        if not self.clones and self.values.keys().isdisjoint(node.uses):
             return node
-        return Node(
-            node.op,
-            self.operands(node.operands),
-            self.define(node.results),
-            self.shape(node.sizes),
-            [self.region(region) for region in node.regions],
-            node.location,
-        )
+        operands, sizes = self.operands(node.operands), self.shape(node.sizes)
+        regions = [self.region(region) for region in node.regions]
+        return Node(node.op, operands, self.define(node.results), sizes, regions, node.location)
 
     def region(self, region: Region) -> Region:
-        if self.values.keys().isdisjoint(region.uses):
+        if not self.clones and self.values.keys().isdisjoint(region.uses):
             return region
         params = self.define(region.params)
         nodes = [self.node(node) for node in region.nodes]
@@ -73,27 +70,17 @@ class Renaming:
 class Cloning(Renaming):
     """A renaming that gives every value it defines a new `Var`, so code can be used twice."""
 
+    clones = True
+
     def __init__(self, old: Sequence[Var] = (), new: Sequence[Operand] = ()) -> None:
         super().__init__()
         self.bind_all(old, new)
-
-    def define(self, variables: Sequence[Var]) -> tuple[Var, ...]:
-        for var in variables:
-            self.bind(var, Var(var.type.substitute(self.sizes), var.name))
-        return cast(tuple[Var, ...], self.operands(variables))
-
-    def node(self, node: Node) -> Node:
-        operands, sizes = self.operands(node.operands), self.shape(node.sizes)
-        regions = [self.region(region) for region in node.regions]
-        return Node(node.op, operands, self.define(node.results), sizes, regions, node.location)
 
     def region(self, region: Region) -> Region:
         # The bindings made in a region end with it.
         inner = type(self)()
         inner.values, inner.sizes = dict(self.values), dict(self.sizes)
-        params = inner.define(region.params)
-        nodes = [inner.node(node) for node in region.nodes]
-        return Region(params, nodes, inner.operands(region.results))
+        return Renaming.region(inner, region)
 
     def inline(self, builder: Builder, region: Region) -> tuple[Operand, ...]:
         """Emit a copy of a region whose parameters are bound, and return what it yields."""

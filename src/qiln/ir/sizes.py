@@ -9,6 +9,7 @@ The index of a view is a size too. It mentions the view's own axes as `$0`, `$1`
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from operator import attrgetter
@@ -344,10 +345,7 @@ def is_affine(index: Iterable[Size]) -> bool:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    total = ONE
-    for size in sizes:
-        total *= size
-    return total
+    return math.prod(sizes, start=ONE)
 
 
 def dense_strides(shape: Shape, itemsize: int = 1) -> Shape:

@@ -39,8 +39,7 @@ def map_over(builder: Builder, count: Size, body: Region) -> list[Operand]:
     """What the body yields for each value of its one parameter, stacked."""
     loop = Node(ops.Loop(), (), (), [count], [body], builder.here())
     if not body.effects & _IN_ORDER and not any(map(_must_run_in_order, body.walk())):
-        scratch = Builder()
-        scratch.location = builder.here()
+        scratch = Builder(builder.here())
         batching = _Batching(scratch, count, ops.boundary(loop).counter)
         try:
             batching.nodes(body)

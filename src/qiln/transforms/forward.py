@@ -141,8 +141,7 @@ class _Forward:
         """The tangent of an even power of a root, which does not pass through that root."""
         if not self.roots.roots:
             return None
-        scratch = Builder()
-        scratch.location = node.location
+        scratch = Builder(node.location)
         if (smooth := self.roots.smooth_form(scratch, node)) is None:
             return None
         region = scratch.block.region((), [smooth])
@@ -151,8 +150,7 @@ class _Forward:
 
     def lowered(self, node: Node, op: ops.Composite) -> list[Tangent]:
         """Differentiate an op that has no rule by way of the ops that it lowers to."""
-        scratch = Builder()
-        scratch.location = node.location
+        scratch = Builder(node.location)
         for result, value in zip(node.results, op.lower(scratch, node) or (), strict=True):
             ops.define(scratch, result, value)
         seeds = {use: self.tangents[use] for use in node.uses if use in self.tangents}

@@ -52,8 +52,7 @@ def keeping_structural_zeros(
     derivative: Callable[[Builder, list[Operand]], Sequence[Tangent]],
 ) -> list[Tangent]:
     """Emit what `derivative` emits for these tangents or cotangents, and give its results."""
-    scratch, seeds = Builder(), [Var(value.type) for value in given]
-    scratch.location = builder.here()
+    scratch, seeds = Builder(builder.here()), [Var(value.type) for value in given]
     results = derivative(scratch, [*seeds])
     # Each seed has a variable of its own, since the same value may also be a primal.
     for seed, value in zip(seeds, given, strict=True):

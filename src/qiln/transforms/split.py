@@ -283,8 +283,7 @@ class _Planner:
         again = Region((), [*without_prints(planner.record(frame)), *inner.block.nodes], yields)
         # Without barriers, a pass would merge the second run with the first, and keep its arrays.
         arrays = by_age(v for v in again.uses - self.linear if v.shape and ir.is_inexact(v))
-        outer = Builder()
-        outer.location = node.location
+        outer = Builder(node.location)
         hidden = [
             outer.emit(ops.Barrier(), [a], a.type, ir.identity_index(len(a.shape))) for a in arrays
         ]

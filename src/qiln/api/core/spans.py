@@ -37,9 +37,7 @@ def marked(value: Any) -> Var:
 
 def scratch_builder() -> Builder:
     """A builder outside the trace, for nodes that are then given to `splice`."""
-    builder = Builder()
-    builder.location = current().location
-    return builder
+    return Builder(current().location)
 
 
 def splice(nodes: Iterable[Node]) -> None:

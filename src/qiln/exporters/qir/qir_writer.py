@@ -283,8 +283,7 @@ class _Qir(Arithmetic):
                 parts = [self.where(hit, new, old) for hit, old in zip(hits, parts, strict=True)]
             return [assembled(parts, base.shape)]
         # Any other op is lowered to simpler ones, which are walked in its place.
-        builder = ir.Builder()
-        builder.location = node.location
+        builder = ir.Builder(node.location)
         results = op.lower(builder, node) if isinstance(op, ops.Composite) else None
         if results is None and isinstance(op, ops.MatMul):
             results = [op.as_sum(builder, *node.operands)]

@@ -60,8 +60,8 @@ class _Vectorizer:
         self.edge = ops.boundary(loop)
         self.counter, (self.count,) = self.edge.counter, self.edge.extents
         self.may_rewrite = may_rewrite
-        self.made, self.builder, self.renaming = Vectorized(), ir.Builder(), ir.Renaming()
-        self.builder.location = loop.location
+        self.made, self.renaming = Vectorized(), ir.Renaming()
+        self.builder = ir.Builder(loop.location)
         self.formulas: dict[Atom, Size] = {}
         """The size that each result of a `size` node stands for."""
         self.inside: set[Atom | Operand] = set()

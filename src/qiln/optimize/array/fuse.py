@@ -284,8 +284,7 @@ class _Body:
     def __init__(self, fusion: _Fusion, root: Node, position: Shape, domain: Shape) -> None:
         self.fusion = fusion
         self.root, self.position, self.domain = root, position, domain
-        self.builder = Builder()
-        self.builder.location = root.location
+        self.builder = Builder(root.location)
         self.elements: dict[tuple[Operand, Shape], Operand] = {}
 
     def at(self, operand: Operand, position: Shape) -> Operand:

@@ -104,8 +104,7 @@ class _Peephole:
             for k in reversed(range(len(acting))[-_WINDOW:] if kind else ()):
                 place, other_kind, others = acting[k]
                 if other_kind == kind and (first := nodes[place]):
-                    builder = Builder()
-                    builder.location = node.location
+                    builder = Builder(node.location)
                     if (joined := self.joined(builder, first, node)) is not None:
                         # The result takes the later place, where both gates' angles are defined.
                         nodes[place], remaining = None, joined
