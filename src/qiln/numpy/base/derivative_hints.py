@@ -43,7 +43,7 @@ def as_pseudoinverse(a: Any, inverse: Any) -> Array:
     trace, a, inverse = current(), as_array(a), as_array(inverse)
     *batch, m, n = a.extents
     given = ops.Term(trace, _stack(inverse, inverse.dtype, batch, n, m))
-    result = given.as_pseudoinverse_of(given.of(_stack(a, inverse.dtype, batch, m, n)))
+    result = ops.as_pseudoinverse(given, given.of(_stack(a, inverse.dtype, batch, m, n)))
     return new_array(ops.reshape(trace, result.operand, (*batch, n, m)))
 
 

@@ -28,6 +28,8 @@ from qiln.ops.array.derivative_control import (
     Custom,
     CustomLinear,
     Forbidden,
+    Kink,
+    Magnitude,
     StopGradient,
     checkpointed,
 )
@@ -36,12 +38,15 @@ from qiln.ops.array.elementwise import (
     Convert,
     Copy,
     Elementwise,
+    IsStructuralZero,
     Select,
     Ufunc,
     bitcast,
     convert,
     copy,
     full,
+    is_structural_zero,
+    negative_zero,
     select,
     ufunc,
     zeros,
@@ -63,8 +68,7 @@ from qiln.ops.array.indexing import (
     view,
 )
 from qiln.ops.array.kernel import INTO, NEW, Kernel, Output, kernel_node
-from qiln.ops.array.kinks import Kink, Magnitude
-from qiln.ops.array.lapack_derivatives import Factors, Resolvent
+from qiln.ops.array.lapack_derivatives import Factors, Resolvent, as_pseudoinverse
 from qiln.ops.array.matrix_multiply import MatMul, matmul
 from qiln.ops.array.numpy_calls import (
     GENERATOR_WORDS,
@@ -86,6 +90,5 @@ from qiln.ops.array.reductions import (
     reduce,
     without,
 )
-from qiln.ops.array.structural_zeros import IsStructuralZero, is_structural_zero, negative_zero
 from qiln.ops.array.terms import Term
 from qiln.ops.array.ufunc_table import PARTIALS, UFUNCS

@@ -13,10 +13,10 @@ from qiln.ir import INT64, ZERO, Builder, Evaluator, Node, Operand, Shape, ident
 from qiln.ops import core
 from qiln.ops.array.constructors import empty, size
 from qiln.ops.array.elementwise import convert, ufunc, zeros
-from qiln.ops.array.indexing import Gather, cast, evaluate_index, update, verify_index, view
+from qiln.ops.array.indexing import Gather, Write, cast, evaluate_index, update, view
 from qiln.ops.array.reductions import reduce, without
 from qiln.ops.array.ufunc_table import UFUNCS
-from qiln.ops.core import Batch, Batchable, Composite, Cotangents, Linear, Tangent, Tangents
+from qiln.ops.core import Batch, Batchable, Composite, Cotangents, Linear
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Nonzero(Composite):
 
 
 @dataclass(frozen=True)
-class Scatter(Composite, Linear, Batchable):
+class Scatter(Composite, Write):
     """The inverse of `gather`: operands are the base, the values, and the integer arrays.
 
     Elements are written in C order, so the last of several for one place stays. With a `function`,
@@ -92,16 +92,7 @@ class Scatter(Composite, Linear, Batchable):
     """
 
     name = "scatter"
-    indexed = True
-    unique = True
     function: str | None = None
-
-    def verify(self, node: Node) -> None:
-        base, values, *indices = node.operands
-        require(len(node.sizes) == len(base.shape), "one index per axis")
-        require(base.type == node.result.type and base.dtype == values.dtype, "it keeps the type")
-        require(all(i.type == (INT64, values.shape) for i in indices), "indices fit the values")
-        verify_index(node.sizes, len(values.shape) + len(indices))
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         result = np.array(values[0])
@@ -130,9 +121,6 @@ class Scatter(Composite, Linear, Batchable):
         """The index into the base that the value at `position` goes to."""
         gathered = [ir.size_of(view(builder, index, position)) for index in node.operands[2:]]
         return ir.compose(node.sizes, [*position, *gathered])
-
-    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
-        return super().jvp(cx, node, *tangents) if self.is_linear(node, ()) else None
 
     def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
         return self.function in (None, "add")

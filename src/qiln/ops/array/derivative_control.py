@@ -1,21 +1,52 @@
-"""Ops that steer differentiation: stopped gradients, checkpoints and users' own rules."""
+"""Ops that steer differentiation: stopped gradients, checkpoints and users' own rules.
+
+`magnitude` and `kink` define the derivative at singular points, where the chain rule would fail.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from qiln import ir
-from qiln.ir import INT64, Builder, Const, Evaluator, Node, Operand, Var, require
+from qiln.ir import INT64, Builder, Const, DType, Evaluator, Node, Operand, Var, require
 from qiln.ops import core
+from qiln.ops.array.elementwise import Elementwise, ufunc
 from qiln.ops.array.indexing import Cast
-from qiln.ops.core import Batch, Batchable, Composite, Cotangents, Differentiable, Linear
+from qiln.ops.core import (
+    Batchable,
+    Composite,
+    Cotangents,
+    Differentiable,
+    Linear,
+    Tangent,
+    Tangents,
+)
 
 NO_FORWARD_MODE = "can't apply forward-mode autodiff (jvp) to a custom_vjp function"
 
 
-class StopGradient(Composite, Differentiable, Batchable):
+class PassThrough(Composite):
+    """An op that matters only to differentiation. Its results are the operands in `passed`."""
+
+    passed = slice(None)
+
+    def verify(self, node: Node) -> None:
+        given = [operand.type for operand in node.operands[self.passed]]
+        require(given == [result.type for result in node.results], "it passes values on")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return values[self.passed]
+
+    def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
+        return node.operands[self.passed]
+
+
+class StopGradient(PassThrough, Differentiable, Batchable):
     """Its operand, with a derivative of zero."""
 
     name = "stop_gradient"
@@ -24,15 +55,55 @@ class StopGradient(Composite, Differentiable, Batchable):
     def verify(self, node: Node) -> None:
         require([o.type for o in node.operands] == [node.result.type], "it passes a value on")
 
-    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        return values
+
+class Magnitude(Composite, Elementwise):
+    """The square root of a sum of squares. At zero its slope is 0, and its curvature is NaN."""
+
+    name = "magnitude"
+
+    def verify(self, node: Node) -> None:
+        require([o.type for o in node.operands] == [node.result.type], "it keeps the type")
+        require(node.result.dtype.kind == "f", "it takes real numbers")
+
+    def apply(self, dtype: DType, *values: Any) -> Any:
+        return np.sqrt(values[0])
 
     def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
-        return node.operands
+        return [ufunc(builder, "sqrt", *node.operands)]
 
-    def batch(self, cx: Batch, node: Node) -> Operand:
-        source = cx.stacked(node.operands[0])
-        return cx.builder.emit(self, [source], source.type)
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return False
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        root, tangent = cx.term(node.result), cx.term(cx.dense(tangents[0], node.result))
+        return [(tangent * root.equal(0).where(0, 0.5 / root).kink(root)).operand]
+
+
+class Kink(Elementwise, PassThrough):
+    """Its first operand, whose derivative is NaN wherever the second is zero and may change."""
+
+    name = "kink"
+    passed = slice(1)
+
+    def verify(self, node: Node) -> None:
+        super().verify(node)
+        require(len(node.operands) == 2, "it takes two operands")
+        require(node.operands[0].type == node.result.type, "it passes a value on")
+
+    def apply(self, dtype: DType, *values: Any) -> Any:
+        return values[0]
+
+    def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
+        return False
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        own, moved = tangents
+        if moved is None:
+            return [own]
+        at_kink, elsewhere = cx.term(node.operands[1]).equal(0), cx.dense(own, node.result)
+        # Multiplying by NaN keeps the result linear in the tangent, so it can be transposed.
+        undefined = (cx.term(moved) * math.nan).astype(node.result.dtype)
+        return [at_kink.where(undefined, cx.term(elsewhere)).operand]
 
 
 class Checkpoint(core.Branch):
@@ -107,22 +178,14 @@ class CustomLinear(Linear):
 
 
 @dataclass(frozen=True)
-class Forbidden(Composite):
+class Forbidden(PassThrough):
     """Does nothing, but it is an error to differentiate anything that its operands depend on."""
 
     name = "forbidden"
     takes_objects = True
     effects = ir.Effect.RAISES
+    passed = slice(0)
     reason: str
-
-    def verify(self, node: Node) -> None:
-        require(not node.results, "it gives nothing")
-
-    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        return []
-
-    def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
-        return []
 
 
 def checkpointed(builder: Builder, body: Callable[[], Operand]) -> Operand:

@@ -50,65 +50,26 @@ def _nonnegative(index: tuple[Any, ...]) -> tuple[Any, ...]:
     return index
 
 
-class View(Fusible, Linear, Batchable):
-    """The window that the node's index opens on its operand."""
+def _verify_window(node: Node, window: Operand, indices: Sequence[Operand]) -> None:
+    """Check the index into the node's first operand. `window` is what is read or written there."""
+    array = node.operands[0]
+    require(len(node.sizes) == len(array.shape), "one index per axis")
+    require(array.dtype == window.dtype, "the window has the array's dtype")
+    require(all(i.type == (INT64, window.shape) for i in indices), "indices fit the window")
+    verify_index(node.sizes, len(window.shape) + len(indices))
 
-    name = "view"
+
+class Read(Fusible, Linear, Batchable):
+    """The rules that `view` and `gather` share. A view is a gather without integer arrays."""
+
     indexed = True
 
-    def cost(self, node: Node) -> int:
-        return 0
-
     def verify(self, node: Node) -> None:
-        (source,) = node.operands
-        require(source.shape and len(node.sizes) == len(source.shape), "one index per axis")
-        require(source.dtype == node.result.dtype, "a view keeps the dtype")
-        verify_index(node.sizes, len(node.result.shape))
-
-    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        return [values[0][_nonnegative(evaluate_index(cx, node.sizes, node.result.shape))]]
-
-    def reads(self, node: Node, operand: int) -> Shape | None:
-        return node.sizes
-
-    def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
-        return cx.at(node.operands[0], ir.compose(node.sizes, position))
-
-    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
-        cx.add_at(node.operands[0], node.sizes, cotangents[0])
-
-    def batch(self, cx: Batch, node: Node) -> Operand:
-        window = _batched_read(cx, node)
-        # A scalar does not change when its array is written later, so the batch needs a copy.
-        return window if node.result.shape else copy(cx.builder, window)
-
-
-class Gather(Fusible, Linear, Batchable):
-    """A view whose index also depends on data.
-
-    Operands after the first are integer arrays of the result's shape. In a result of rank r, the
-    index calls their elements `$r`, `$r+1`, and so on.
-    """
-
-    name = "gather"
-    indexed = True
-
-    def cost(self, node: Node) -> int:
-        return 4
-
-    def verify(self, node: Node) -> None:
-        (source, *indices), shape = node.operands, node.result.shape
-        require(len(node.sizes) == len(source.shape), "one index per axis")
-        require(source.dtype == node.result.dtype, "a gather keeps the dtype")
-        require(all(i.type == (INT64, shape) for i in indices), "indices fit the result")
-        verify_index(node.sizes, len(shape) + len(indices))
+        _verify_window(node, node.result, node.operands[1:])
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         index = evaluate_index(cx, node.sizes, node.result.shape, values[1:])
         return [values[0][_nonnegative(index)]]
-
-    def reads(self, node: Node, operand: int) -> Shape | None:
-        return identity_index(len(node.result.shape)) if operand else None
 
     def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
         gathered = [ir.size_of(cx.at(index, position)) for index in node.operands[1:]]
@@ -118,32 +79,72 @@ class Gather(Fusible, Linear, Batchable):
         cx.add_at(node.operands[0], node.sizes, cotangents[0], node.operands[1:])
 
     def batch(self, cx: Batch, node: Node) -> Operand:
-        return _batched_read(cx, node)
+        source = node.operands[0]
+        index, indices = cx.index(node.sizes, node.result.shape, node.operands[1:])
+        if cx.is_batched(source):
+            source, index = cx.stacked(source), (*identity_index(1), *index)
+        # A batched size in the index has become an integer array, which a view cannot take.
+        op = Gather() if indices or not ir.is_affine(index) else View()
+        return cx.builder.emit(op, [source, *indices], batched_type(cx, node), index)
 
 
-def _batched_read(cx: Batch, node: Node) -> Operand:
-    source, type = node.operands[0], batched_type(cx, node)
-    index, indices = cx.index(node.sizes, node.result.shape, node.operands[1:])
-    if cx.is_batched(source):
-        source, index = cx.stacked(source), (*identity_index(1), *index)
-    # A batched size in the index has become an integer array, which a view cannot take.
-    op = Gather() if indices or not ir.is_affine(index) else View()
-    return cx.builder.emit(op, [source, *indices], type, index)
+class View(Read):
+    """The window that the node's index opens on its operand."""
+
+    name = "view"
+
+    def cost(self, node: Node) -> int:
+        return 0
+
+    def verify(self, node: Node) -> None:
+        super().verify(node)
+        require(len(node.operands) == 1 and node.sizes, "it takes one array")
+
+    def reads(self, node: Node, operand: int) -> Shape | None:
+        return node.sizes
+
+    def batch(self, cx: Batch, node: Node) -> Operand:
+        window = super().batch(cx, node)
+        # A scalar does not change when its array is written later, so the batch needs a copy.
+        return window if node.result.shape else copy(cx.builder, window)
 
 
-class Update(Linear, Batchable):
-    """The first operand with a window replaced by the second, whose shape is the window's."""
+class Gather(Read):
+    """A view whose index also depends on data.
 
-    name = "update"
+    Operands after the first are integer arrays of the result's shape. In a result of rank r, the
+    index calls their elements `$r`, `$r+1`, and so on.
+    """
+
+    name = "gather"
+
+    def cost(self, node: Node) -> int:
+        return 4
+
+    def reads(self, node: Node, operand: int) -> Shape | None:
+        return identity_index(len(node.result.shape)) if operand else None
+
+
+class Write(Linear, Batchable):
+    """The base of `update` and `scatter`. They take an array, values, and any integer arrays."""
+
     indexed = True
     unique = True
 
     def verify(self, node: Node) -> None:
-        base, value = node.operands
-        require(base.shape and len(node.sizes) == len(base.shape), "one index per axis")
-        require(base.type == node.result.type, "an update keeps the type")
-        require(base.dtype == value.dtype, "the value has the array's dtype")
-        verify_index(node.sizes, len(value.shape))
+        base, values, *indices = node.operands
+        require(base.type == node.result.type, "it keeps the type")
+        _verify_window(node, values, indices)
+
+
+class Update(Write):
+    """The first operand with a window replaced by the second, whose shape is the window's."""
+
+    name = "update"
+
+    def verify(self, node: Node) -> None:
+        super().verify(node)
+        require(len(node.operands) == 2 and node.sizes, "it takes an array and a value")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         result = np.array(values[0])
@@ -179,9 +180,6 @@ class Reshape(Linear, Batchable):
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
         (source,) = node.operands
         cx.add(source, reshape(cx.builder, cotangents[0], source.shape))
-
-    def batch(self, cx: Batch, node: Node) -> Operand:
-        return reshape(cx.builder, cx.stacked(node.operands[0]), batched_type(cx, node).shape)
 
 
 def is_whole(index: Shape, window: Shape, array: Shape) -> bool:

@@ -15,10 +15,10 @@ import numpy as np
 
 from qiln import ir
 from qiln.ir import INT64, ONE, Builder, Evaluator, Node, Operand, Shape, identity_index, require
-from qiln.ops.array.kinks import WithDerivative
+from qiln.ops.array.derivative_control import PassThrough
 from qiln.ops.array.numpy_calls import LAPACK, LOOP_DERIVATIVES
 from qiln.ops.array.terms import Term
-from qiln.ops.core import Composite, Cotangents, Linear, Tangent, Tangents
+from qiln.ops.core import Composite, Cotangents, Differentiable, Linear, Tangent, Tangents
 
 Results = Sequence[Term | None]
 
@@ -224,7 +224,7 @@ def _lstsq(call: _Call) -> Results:
     u, s, vh = _thin_svd(a, (*a.shape[1:], values.shape[1]))
     # The solution is `pinv(a) @ b`, where only the first `rank` singular values count.
     kept = s.size(identity_index(2)[1], s.shape).less(rank.repeated([1], s.shape))
-    pseudo = ((vh * kept.where(1 / s, 0).by_row(vh)).H @ u.H).as_pseudoinverse_of(a)
+    pseudo = as_pseudoinverse((vh * kept.where(1 / s, 0).by_row(vh)).H @ u.H, a)
     rest, moved, turned = b - a @ x, db - da @ x, da.H @ (pseudo.H @ x)
     dx = pseudo @ (moved + pseudo.H @ (da.H @ rest) - a @ turned) + turned
     squares = 2 * (rest.conjugate() * moved).sum(1).real
@@ -289,10 +289,8 @@ class Resolvent(Composite, Linear):
         return [(v @ (_inverse_gaps(w, v) * (v.H @ b))).operand]
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
-        term = partial(Term, cx.builder)
-        (a, w, v, b), x = map(term, node.operands), term(node.result)
-        pairs = zip(tangents, node.operands, strict=True)
-        da, dw, dv, db = (term(cx.dense(tangent, operand)) for tangent, operand in pairs)
+        call, x = _Call(cx, node, tangents), Term(cx.builder, node.result)
+        (a, w, v, b), (da, dw, dv, db) = call.operands, call.tangents
         if not any(tangents[:3]):
             return [_resolved(db, a, w, v).operand]
 
@@ -308,6 +306,30 @@ class Resolvent(Composite, Linear):
     def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
         cotangent, *known = (Term(cx.builder, o) for o in (*cotangents, *node.operands[:3]))
         cx.add(node.operands[3], _resolved(cotangent.conjugate(), *known).conjugate().operand)
+
+
+class WithDerivative(PassThrough, Differentiable):
+    """Passes on its operands after the first, but differentiates them as functions of that one."""
+
+    passed = slice(1, None)
+
+
+class Pseudoinverse(WithDerivative):
+    """`p` of the operands `a, p`. It is smooth where singular values repeat."""
+
+    name = "pseudoinverse"
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        tangent = cx.dense(tangents[0], node.operands[0])
+        a, da, p = (Term(cx.builder, value) for value in (node.operands[0], tangent, node.result))
+        # Golub and Pereyra's formula, which holds while the rank of `a` stays the same.
+        left, right = p @ p.H @ da.H, da.H @ p.H @ p
+        return [(left + right - (left @ a + p @ da) @ p - p @ (a @ right)).operand]
+
+
+def as_pseudoinverse(p: Term, a: Term) -> Term:
+    """`p`, with the derivatives that it has as the pseudoinverse of `a`."""
+    return p.of(p.builder.emit(Pseudoinverse(), [a.operand, p.fixed().operand], p.operand.type))
 
 
 class Factors(WithDerivative):

@@ -12,10 +12,15 @@ from qiln import ir
 from qiln.ir import BOOL, Builder, Evaluator, Node, Operand, Shape, Type, identity_index, require
 from qiln.ops import core
 from qiln.ops.array.constructors import empty
-from qiln.ops.array.elementwise import select, ufunc
+from qiln.ops.array.elementwise import (
+    IsStructuralZero,
+    is_structural_zero,
+    negative_zero,
+    select,
+    ufunc,
+)
 from qiln.ops.array.indexing import reshape, update, view
 from qiln.ops.array.reductions import reduce
-from qiln.ops.array.structural_zeros import IsStructuralZero, is_structural_zero, negative_zero
 from qiln.ops.core import Batch, Batchable, Composite, Cotangents, Linear, Tangent, Tangents
 
 _SMALL_PRODUCT = 512

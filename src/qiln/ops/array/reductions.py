@@ -128,9 +128,6 @@ class Accumulate(Composite, Linear, Batchable):
         steps = (*source.shape[:k], source.shape[k] - 1, *source.shape[k + 1 :])
         return core.for_each(builder, steps, [copy(builder, source)], step)
 
-    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
-        return super().jvp(cx, node, *tangents) if self.function == "add" else None
-
     def is_linear(self, node: Node, linear: Sequence[bool]) -> bool:
         return self.function == "add"
 

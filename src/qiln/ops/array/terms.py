@@ -13,25 +13,17 @@ from qiln.ir import BOOL, ONE, Builder, Const, DType, Operand, Shape, Size, Type
 from qiln.ops.array.checks import check
 from qiln.ops.array.constructors import size
 from qiln.ops.array.data_movement import concatenate
-from qiln.ops.array.derivative_control import StopGradient
+from qiln.ops.array.derivative_control import Kink, StopGradient
 from qiln.ops.array.elementwise import convert, full, select, ufunc, zeros
 from qiln.ops.array.indexing import cast, reshape, view
-from qiln.ops.array.kinks import Kink, Pseudoinverse
 from qiln.ops.array.matrix_multiply import matmul, transposed
 from qiln.ops.array.numpy_calls import LAPACK, UfuncLoop
 from qiln.ops.array.reductions import accumulate, flip, reduce, without
 from qiln.ops.array.ufunc_table import UFUNCS
-from qiln.ops.core import branch, for_range
+from qiln.ops.core import Formula, branch, for_range
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[Term, Any], Term]:
-    def apply(self: Term, other: Any) -> Term:
-        return self.apply(name, *((other, self) if reflected else (self, other)))
-
-    return apply
-
-
-class Term:
+class Term(Formula):
     """An operand and its builder. Every ufunc of the IR is a method, which promotes dtypes."""
 
     def __init__(self, builder: Builder, operand: Operand) -> None:
@@ -43,10 +35,6 @@ class Term:
 
     def like(self, number: Any) -> Term:
         return self.of(Const(number, self.dtype))
-
-    @property
-    def constant(self) -> Any:
-        return self.operand.value if isinstance(self.operand, Const) else None
 
     def _alike(self, values: Sequence[Any]) -> list[Operand]:
         """The terms and Python numbers as operands of one dtype. Only the terms decide it."""
@@ -61,14 +49,6 @@ class Term:
             raise AttributeError(name)
         return partial(self.apply, name, self)
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-
-    def __neg__(self) -> Term:
-        return self.apply("negative", self)
-
     def astype(self, dtype: DType) -> Term:
         return self.of(convert(self.builder, self.operand, dtype))
 
@@ -78,14 +58,6 @@ class Term:
     def nonzero(self) -> Term:
         """The term with ones for its zeros, to divide by where the result at zero is unused."""
         return self.equal(0).where(1, self)
-
-    @property
-    def real(self) -> Term:
-        return self.apply("real", self) if self.dtype.kind == "c" else self
-
-    @property
-    def imag(self) -> Term:
-        return self.apply("imag", self)
 
     def conjugate(self) -> Term:
         return self.real.complex(-self.imag) if self.dtype.kind == "c" else self
@@ -130,7 +102,7 @@ class Term:
 
     def choose(self, if_true: Callable[[], Term], if_false: Callable[[], Term]) -> Term:
         """Compute `if_true` if any element of this term is true, and otherwise `if_false`."""
-        holds = reduce(self.builder, "bitwise_or", self.operand, range(len(self.shape)))
+        holds = self.reduce("bitwise_or", *range(len(self.shape))).operand
         arms = (lambda: [if_true().operand]), (lambda: [if_false().operand])
         return self.of(branch(self.builder, holds, *arms)[0])
 
@@ -185,10 +157,6 @@ class Term:
         """Each element's row minus its column."""
         _, row, column = identity_index(3)
         return self.size(row - column, self.shape)
-
-    def as_pseudoinverse_of(self, a: Term) -> Term:
-        operands = a.operand, self.fixed().operand
-        return self.of(self.builder.emit(Pseudoinverse(), operands, self.operand.type))
 
     def lapack(self, name: str, sizes: Shape, cores: Sequence[Shape], *others: Term) -> list[Term]:
         """`sizes` are the loop's dimensions, and `cores` the results' shapes, without the stack."""

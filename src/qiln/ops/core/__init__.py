@@ -2,8 +2,10 @@
 
 from qiln.ops.core.boundaries import Boundary, Carry, ControlFlow, RegionOp, boundary
 from qiln.ops.core.control_flow import (
+    CPU,
     Branch,
     Loop,
+    Platform,
     Scoped,
     branch,
     for_each,
@@ -12,7 +14,6 @@ from qiln.ops.core.control_flow import (
     verify_binding,
 )
 from qiln.ops.core.formulas import Formula
-from qiln.ops.core.platforms import CPU, Platform
 from qiln.ops.core.recursion import TOO_DEEP, Boundaries, Call, Recur, Recursion, outer_calls
 from qiln.ops.core.rule_interfaces import (
     Batch,

@@ -23,20 +23,18 @@ from qiln import ir
 from qiln.ir import BOOL, INDEX, Builder, Evaluator, Node, Operand, Shape, Size, Type, Var, require
 from qiln.ops.core.boundaries import Boundary, ControlFlow, RegionOp
 
-
-def instantiate(variables: Sequence[Var], values: Sequence[Operand]) -> list[Type]:
-    """The types that `values` must have to be bound to `variables`."""
-    pairs = zip(variables, values, strict=True)
-    # A variable that is a size in the others' types stands for the value that it is bound to.
-    sizes: dict[ir.Atom, Size] = {v: ir.size_of(value) for v, value in pairs if v.type == INDEX}
-    return [variable.type.substitute(sizes) for variable in variables]
+CPU = "cpu"
 
 
 def verify_binding(variables: Sequence[Var], values: Sequence[Operand], what: str) -> None:
     """Check that `values` fit `variables`, whose types may mention one another as sizes."""
     require(len(variables) == len(values), f"the number of {what} is wrong")
-    for k, (value, type) in enumerate(zip(values, instantiate(variables, values), strict=True)):
-        require(value.type == type, f"number {k} of the {what} has the wrong type")
+    pairs = list(zip(variables, values, strict=True))
+    # A variable that is a size in the others' types stands for the value that it is bound to.
+    sizes: dict[ir.Atom, Size] = {v: ir.size_of(value) for v, value in pairs if v.type == INDEX}
+    for k, (variable, value) in enumerate(pairs):
+        wanted = variable.type.substitute(sizes)
+        require(value.type == wanted, f"number {k} of the {what} has the wrong type")
 
 
 @dataclass(frozen=True)
@@ -124,6 +122,32 @@ class Branch(ControlFlow):
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         return cx.run(node.regions[self.taken(node, values[0])], [])
+
+
+@dataclass(frozen=True)
+class Platform(ir.Op):
+    """The position of the platform among `names`. With a `default`, any other comes after them.
+
+    It selects a branch, and becomes a constant when the program is lowered for a platform.
+    """
+
+    name = "platform"
+    names: tuple[str, ...]
+    default: bool
+
+    def position(self, platform: str) -> int:
+        if platform not in self.names and not self.default:
+            raise NotImplementedError(
+                f"platform_dependent has no branch for the platform {platform!r}, only for "
+                f"{list(self.names)}. Add {platform}= or default="
+            )
+        return (*self.names, platform).index(platform)
+
+    def verify(self, node: Node) -> None:
+        require(not node.operands and node.result.type == INDEX, "it gives an i64 from nothing")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return [np.int64(self.position(CPU))]
 
 
 class Scoped(RegionOp):

@@ -115,7 +115,9 @@ class Linear(Differentiable):
         return all(map(is_inexact, node.results))
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
-        """By default, the op itself is applied to the tangents."""
+        """By default, the op itself is applied to the tangents, if it is linear in them."""
+        if not self.is_linear(node, [tangent is not None for tangent in tangents]):
+            return None
         pairs = zip(node.operands, tangents, strict=True)
         operands = [cx.dense(tangent, o) if is_inexact(o) else o for o, tangent in pairs]
         return [cx.builder.emit(self, operands, node.result.type, node.sizes)]
@@ -154,8 +156,11 @@ class Batchable(Op):
     """An op that can take a whole batch at once. Any other runs in a loop over the batch."""
 
     def batch(self, cx: Batch, node: Node) -> Operand:
-        """Emit the node for the whole batch, and return its batched result."""
-        raise NotImplementedError
+        """Emit the node for the whole batch, and return its batched result.
+
+        By default the op itself takes the stacked operands, which suits one that names no axis.
+        """
+        return cx.builder.emit(self, list(map(cx.stacked, node.operands)), batched_type(cx, node))
 
 
 def batched_type(cx: Batch, node: Node) -> Type:

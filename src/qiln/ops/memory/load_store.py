@@ -43,7 +43,17 @@ class Access(ir.Op):
         )
 
 
-class Load(Access):
+class Contents(Access):
+    """The base of `load` and `borrow`, which give the same value."""
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        (shared,), (dtype, shape) = values, node.result.type
+        if not self.fits(shared, dtype, len(shape)) or shared.shape != cx.shape(shape):
+            raise SHARED_ARRAY_CHANGED.exception((), node.location)
+        return [np.array(shared)]
+
+
+class Load(Contents):
     """The current contents of the shared array."""
 
     name = "load"
@@ -55,12 +65,6 @@ class Load(Access):
             ir.is_object(shared) and not ir.is_object(node.result),
             "it reads numbers from an object",
         )
-
-    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        (shared,), (dtype, shape) = values, node.result.type
-        if not self.fits(shared, dtype, len(shape)) or shared.shape != cx.shape(shape):
-            raise SHARED_ARRAY_CHANGED.exception((), node.location)
-        return [np.array(shared)]
 
 
 class Store(Access):
@@ -122,7 +126,7 @@ class Probe(Access):
         return [np.bool_(fits), *map(np.int64, shared.shape if fits else [0] * rank)]
 
 
-class Borrow(Access):
+class Borrow(Contents):
     """A load whose updates may happen in the shared array's own memory.
 
     A probe must have found the array writeable, and a store of the final value must follow.
@@ -135,9 +139,6 @@ class Borrow(Access):
         (shared,) = node.operands
         require(ir.is_object(shared) and node.result.shape, "it takes an object and gives an array")
         require(not self.strided, "the shared array is contiguous")
-
-    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        return Load(self.strided).evaluate(cx, node, *values)
 
 
 def load(builder: Builder, shared: Operand, type: Type, strided: bool) -> ir.Var:
