@@ -24,8 +24,8 @@ from qiln.trace.outside import Outside
 from qiln.trace.values import Call, Python, is_known
 
 _SAMPLE_SIZES = (4, 6, 12, 2)
-_TYPED_BY_DATA = ("roots", "real_if_close", "poly", "sqrtm", "logm", "fractional_matrix_power")
-_TYPED_BY_DATA += ("eig", "eigvals", "squeeze", "min_scalar_type", "polyroots")  # type: ignore[assignment]
+_TYPED_BY_DATA = """roots real_if_close poly sqrtm logm fractional_matrix_power eig eigvals squeeze
+    min_scalar_type polyroots"""
 
 
 def _sample(operand: Operand, length: int, known: dict[Any, int]) -> Any:
@@ -101,7 +101,7 @@ def checked_results(name: str, kinds: list[Any], result: Any) -> Sequence[Any]:
 def call_in_numpy(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace = current()
     values = list(tree.leaves((args, kwargs)))
-    is_typed = function.__name__ not in _TYPED_BY_DATA and "scimath" not in name
+    is_typed = function.__name__ not in _TYPED_BY_DATA.split() and "scimath" not in name
     takes_code = any(callable(value) and not isinstance(value, type | np.ufunc) for value in values)
     writes = any(name.startswith("overwrite") and flag is True for name, flag in kwargs.items())
     if not core.is_numerical(function) or takes_code or writes or not is_known(values):

@@ -105,11 +105,6 @@ def require_equal(
         facts.assume_equal(a, b)
 
 
-def _is_thin(size: Size) -> bool:
-    """Whether the size is at most 1, as that of `x[:1]` is."""
-    return current().facts.nonnegative(1 - size)
-
-
 def may_be_one(size: Size) -> bool:
     """Whether the size can be 1 at run time, and so may have to broadcast.
 
@@ -230,9 +225,10 @@ def _step(size: Size, target: Size) -> Size:
     """How far the index into an axis moves for each position along the one it broadcasts to."""
     if size == target:
         return ONE
-    if _is_thin(size):
-        return ZERO
-    is_same = current().facts.equal(size, target) or not may_be_one(size)
+    facts = current().facts
+    if facts.nonnegative(1 - size):
+        return ZERO  # The size is at most 1, as that of `x[:1]` is.
+    is_same = facts.equal(size, target) or not may_be_one(size)
     return ONE if is_same else ir.stretch_factor(size)
 
 
@@ -268,8 +264,6 @@ def spread(value: Any, dtype: DType, shape: Shape) -> Operand:
 
 def sizes_of(shape: Any) -> list[Size]:
     """A shape argument, which may be a lone integer."""
-    if isinstance(shape, Size):
-        return [shape]
     several = isinstance(shape, list | tuple | range) or shape_of(shape)
     return [s if isinstance(s, Size) else as_size(s) for s in (shape if several else [shape])]
 

@@ -79,10 +79,10 @@ def lapack(name: str, *arrays: Any, overwrites: bool = False, **known: Any) -> t
     sizes = {name: as_size(size) for name, size in known.items()}
     operands = []
     for array, axes, k, char in zip(given, inputs, splits, types, strict=False):
-        named = list(zip(axes, array.extents[k:], strict=True))
-        core = [sizes.setdefault(axis, size) for axis, size in named]
-        for pair in zip(core, array.extents[k:], strict=True):
-            current().facts.assume_equal(*pair)  # The caller has checked. Core axes never stretch.
+        for axis, size in zip(axes, array.extents[k:], strict=True):
+            # The caller has checked that these are equal. Core axes never stretch.
+            current().facts.assume_equal(sizes.setdefault(axis, size), size)
+        core = [sizes[axis] for axis in axes]
         operands.append(elements(array, supported(char), (*batch, *core)))
     order = dict.fromkeys(axis for axes in (*inputs, *outputs) for axis in axes)
     cores = [tuple(sizes[axis] for axis in axes) for axes in outputs]

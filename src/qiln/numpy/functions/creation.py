@@ -115,14 +115,12 @@ def _asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None 
     return array(a, dtype, copy=copy, order=order)
 
 
-@implements(np.ascontiguousarray)
-def _ascontiguousarray(a: Any, dtype: Any = None) -> Array:
-    return array(a, dtype, copy=None, order="C", ndmin=1)
+def _as_contiguous(order: str, a: Any, dtype: Any = None) -> Array:
+    return array(a, dtype, copy=None, order=order, ndmin=1)
 
 
-@implements(np.asfortranarray)
-def _asfortranarray(a: Any, dtype: Any = None) -> Array:
-    return array(a, dtype, copy=None, order="F", ndmin=1)
+implements(np.ascontiguousarray)(partial(_as_contiguous, "C"))
+implements(np.asfortranarray)(partial(_as_contiguous, "F"))
 
 
 @implements(np.require)
@@ -189,15 +187,11 @@ def _arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = 
     if natural.kind != "f" or wanted.kind != "f":
         raise Unsupported
     start, stop, step = bounds
-    count = as_size(_whole(np.ceil(to_float(stop - start) / to_float(step))))
+    count = as_size(to_int(np.ceil(to_float(stop - start) / to_float(step))))
     # As NumPy does, take the step from the first two elements after they are rounded to the dtype.
     first, second = (wrap(as_operand(value, wanted)) for value in (start, start + step))
     steps = astype(positions(new_shape(current().facts.clamp(count)), 0), wanted)
     return first + steps * (second - first)  # type: ignore[no-any-return]
-
-
-def _whole(value: Any) -> Any:
-    return to_int(value) if hasattr(value, "read") else int(value)
 
 
 @implements(np.linspace, always=True)
@@ -234,19 +228,18 @@ def _above_diagonal(rows: Any, columns: Any) -> Array:
     return new_array(ops.size(current(), column - row, shape))
 
 
-@implements(np.eye, always=True)
-def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
-    return astype(operator.eq(_above_diagonal(N, M), k), dtype, copy=False)
+def _diagonals(keeps: Any, N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
+    """Ones where `keeps(column - row, k)` holds, and zeros elsewhere."""
+    return astype(keeps(_above_diagonal(N, M), k), dtype, copy=False)
+
+
+implements(np.eye, always=True)(partial(_diagonals, operator.eq))
+implements(np.tri, always=True)(partial(_diagonals, operator.le))
 
 
 @implements(np.identity, always=True)
 def _identity(n: Any, dtype: Any = None) -> Any:
-    return _eye(n, dtype=dtype)
-
-
-@implements(np.tri, always=True)
-def _tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
-    return astype(operator.le(_above_diagonal(N, M), k), dtype, copy=False)
+    return _diagonals(operator.eq, n, dtype=dtype)
 
 
 def _triangle(keeps: Any, m: Any, k: Any = 0) -> Any:

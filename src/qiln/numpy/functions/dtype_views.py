@@ -60,12 +60,16 @@ def _piece(x: Operand, number: Size, dtype: DType) -> Operand:
     return _recast(ops.convert(trace, op("right_shift", bits, shift), _unsigned(dtype)), dtype)
 
 
-class _Wider(core.Derived):
-    """Each element is `count` of the source's, which may be one."""
+class _Regrouped(core.Derived):
+    """The source's bits in another dtype. A wide element holds `count` narrow ones."""
 
     def __init__(self, source: Array, type: Type, count: int) -> None:
         super().__init__(source, type)
         self._count = count
+
+
+class _Wider(_Regrouped):
+    """Each element is `count` of the source's, which may be one."""
 
     def _windows(self, position: Shape, extents: Shape) -> list[Array]:
         if self._count == 1:
@@ -88,12 +92,8 @@ class _Wider(core.Derived):
         return True
 
 
-class _Narrower(core.Derived):
+class _Narrower(_Regrouped):
     """Each of the source's elements is `count` of these."""
-
-    def __init__(self, source: Array, type: Type, count: int) -> None:
-        super().__init__(source, type)
-        self._count = count
 
     def load(self, position: Shape, extents: Shape) -> Operand:
         (*outer, last), source = position, self.source

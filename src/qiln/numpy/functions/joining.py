@@ -50,7 +50,8 @@ def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Array:
                 f"exactly, but along dimension {k}, the array at index 0 has size {{0}} and the "
                 f"array at index {number} has size {{1}}"
             )
-            require_equal([] if k == axis else [pair], Failure(ValueError, message), pair)
+            if k != axis:
+                require_equal([pair], Failure(ValueError, message), pair)
         shape = (*first[:axis], part.extents[axis], *first[axis + 1 :])
         pieces.append(ops.cast(trace, as_operand(part, dtype), shape))
     joined = ops.concatenate(trace, pieces, axis)

@@ -114,20 +114,16 @@ class Flat(core.RunTime):
         return shapes.flat_copy(self._array) != other
 
 
-def _assign(array: Array, value: Any) -> None:
-    array[...] = value
-
-
 def _sort(array: Array, axis: Any = -1, kind: Any = None, **options: Any) -> None:
     if options.keys() - {"stable", "descending"}:
         raise core.Unsupported
-    _assign(array, sort(array, axis, kind, **options))
+    array[...] = sort(array, axis, kind, **options)
 
 
 def _fill(array: Array, value: Any) -> None:
     if shape_of(value) or isinstance(value, list | tuple):
         raise core.Unsupported  # What NumPy makes of a sequence depends on the dtype.
-    _assign(array, value)
+    array[...] = value
 
 
 def _reshape(array: Tracer, *shape: Any, order: str = "C") -> Array:

@@ -180,8 +180,8 @@ def _mean(
     return deliver(_divided(total, _count(array, axis)), out)
 
 
-@implements(np.var)
-def _var(
+def _dispersion(
+    takes_root: bool,
     a: Any,
     axis: Any = None,
     dtype: Any = None,
@@ -189,30 +189,21 @@ def _var(
     ddof: Any = 0,
     keepdims: bool = False,
 ) -> Any:
+    """The variance, or its root, which is the standard deviation."""
     array = as_array(a)
     gap = array - _mean(array, axis, dtype, keepdims=True)
     squares = gap.real * gap.real + gap.imag * gap.imag if gap.dtype.kind == "c" else gap * gap
     total = reduce(np.add, squares, axis, dtype, keepdims=keepdims)
-    return deliver(
-        _divided(total, native_form(max)(_count(array, axis) - base.as_count(ddof), 0)), out
-    )
+    result = _divided(total, native_form(max)(_count(array, axis) - base.as_count(ddof), 0))
+    if takes_root and result.dtype.kind == "f":
+        result = core.laid_like(as_operand(base.magnitude(result), result.dtype), result)
+    elif takes_root:
+        result = apply(np.sqrt, result)
+    return deliver(result, out)
 
 
-@implements(np.std)
-def _std(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: Any = 0,
-    keepdims: bool = False,
-) -> Any:
-    variance = _var(a, axis, dtype, None, ddof, keepdims)
-    if variance.dtype.kind != "f":
-        return deliver(apply(np.sqrt, variance), out)
-    return deliver(
-        core.laid_like(as_operand(base.magnitude(variance), variance.dtype), variance), out
-    )
+implements(np.var)(partial(_dispersion, False))
+implements(np.std)(partial(_dispersion, True))
 
 
 def _position(

@@ -15,7 +15,7 @@ from qiln.numpy.base import as_array, new_array, new_shape, one_axis, several_ax
 from qiln.trace import core
 from qiln.trace.control import each_object
 from qiln.trace.core import Array, as_size, current, implements, integer, native_form
-from qiln.trace.numbers import all_of, compare_sizes, negation, require
+from qiln.trace.numbers import all_of, compare_sizes, negation, require, select_size
 from qiln.trace.values import INPUTS, Choice, window_numbers
 
 _MOST_UNSURE_AXES = 2
@@ -152,12 +152,11 @@ def _is_one_run(array: Array, axes: Sequence[int], step: Size) -> Operand:
 
 def _innermost_step(array: Array, axes: Sequence[int]) -> Size:
     """The step along the last of these axes that has several elements."""
-    trace, step = current(), array.offset.coefficient(axis(axes[0]))
+    step = array.offset.coefficient(axis(axes[0]))
     for k in axes[1:]:
         own = array.offset.coefficient(axis(k))
         is_long = compare_sizes("less", ONE, array.extents[k])
-        options = ops.size(trace, own), ops.size(trace, step)
-        step = own if is_long == TRUE else ir.size_of(ops.select(trace, is_long, *options))
+        step = own if is_long == TRUE else select_size(is_long, own, step)
     return step
 
 

@@ -73,7 +73,7 @@ def _slice(part: slice, length: Size) -> tuple[Size, Size, Size]:
         # The bound may be any int64, so limit it before sums with it can overflow.
         above = op("maximum", ops.size(current(), size), -1)
         near = op("minimum", above, ops.size(current(), length))
-        if near.shape == () and not isinstance(near, Const):
+        if not isinstance(near, Const):
             facts.assume_between(near, -1, length)
         return ir.size_of(near)
 

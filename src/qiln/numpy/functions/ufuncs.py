@@ -15,6 +15,7 @@ from qiln.ir import BOOL, FALSE, INT64, UINT64, ZERO, Const, DType, Failure, Ope
 from qiln.numpy import base
 from qiln.numpy.base import as_array, elements, shape_of, spread, value_of
 from qiln.numpy.functions.compiled_routines import ufunc_loop
+from qiln.ops import Term
 from qiln.trace import core, numbers
 from qiln.trace.control import each_type, empty_or_not, may_be_empty, unions_in
 from qiln.trace.core import Array, Tracer, Unsupported, current, dtype_of, implements, native_form
@@ -27,80 +28,63 @@ def op(name: str, first: Operand, *others: Operand | float) -> Operand:
     return ops.ufunc(current(), name, first, *operands)  # type: ignore[arg-type]
 
 
-def _convert(x: Operand, dtype: DType) -> Operand:
-    return ops.convert(current(), x, dtype)
-
-
-def _select(condition: Operand, if_true: Operand, if_false: Operand) -> Operand:
-    return ops.select(current(), condition, if_true, if_false)
-
-
-def _same(x: Operand) -> Operand:
+def _same(x: Term) -> Term:
     """The ufunc changes nothing for this dtype, but its result is still a new array."""
-    return ops.copy(current(), x)
+    return x.of(ops.copy(x.builder, x.operand))
 
 
-def _by_parts(name: str, x: Operand) -> Operand:
+def _by_parts(name: str, x: Term) -> Term:
     if x.dtype.kind == "c":
-        return op("complex", op(name, op("real", x)), op(name, op("imag", x)))
-    return op(name, x) if x.dtype.kind == "f" else _same(x)
+        return _by_parts(name, x.real).complex(_by_parts(name, x.imag))
+    return x.apply(name, x) if x.dtype.kind == "f" else _same(x)
 
 
-def _either_part(test: Callable[[Operand], Operand], x: Operand) -> Operand:
+def _isnan(x: Term) -> Term:
+    return x.not_equal(x)
+
+
+def _isinf(x: Term) -> Term:
     if x.dtype.kind == "c":
-        return op("bitwise_or", test(op("real", x)), test(op("imag", x)))
-    return test(x) if x.dtype.kind == "f" else op("not_equal", x, x)
+        return _isinf(x.real).bitwise_or(_isinf(x.imag))
+    # For an integer or a boolean, `_isnan` is false everywhere, which is the answer here too.
+    return x.absolute().equal(math.inf) if x.dtype.kind == "f" else _isnan(x)
 
 
-def _isnan(x: Operand) -> Operand:
-    return op("not_equal", x, x)
-
-
-def _isinf(x: Operand) -> Operand:
-    return _either_part(lambda part: op("equal", op("absolute", part), math.inf), x)
-
-
-def _sign(x: Operand) -> Operand:
+def _sign(x: Term) -> Term:
     if x.dtype.kind == "c":
         # An infinite part alone sets the direction. Two of them give none.
-        parts = op("real", x), op("imag", x)
-        far = [_isinf(part) for part in parts]
-        lone, size = op("bitwise_xor", *far), op("absolute", x)
-        unit = []
-        for part, is_far in zip(parts, far, strict=True):
-            direction = _select(is_far, _sign(part), Const(0, size.dtype))
-            unit.append(_select(lone, direction, op("divide", part, size)))
-        return _select(op("equal", x, 0), Const(0, x.dtype), op("complex", *unit))
-    above, below = (_convert(op(name, x, 0), x.dtype) for name in ("greater", "less"))
-    sign = op("subtract", above, below)
-    return _select(_isnan(x), x, sign) if x.dtype.kind == "f" else sign
+        real, imag = x.real, x.imag
+        lone, size = _isinf(real).bitwise_xor(_isinf(imag)), x.absolute()
+        real, imag = (lone.where(_isinf(p).where(_sign(p), 0), p / size) for p in (real, imag))
+        return x.equal(0).where(0, real.complex(imag))
+    sign = x.greater(0).astype(x.dtype) - x.less(0).astype(x.dtype)
+    return _isnan(x).where(x, sign) if x.dtype.kind == "f" else sign
 
 
-def _power(x: Operand, exponent: Operand) -> Operand:
+def _power(x: Term, exponent: Term) -> Term:
+    known = exponent.constant
     if exponent.dtype.kind == "i":
-        negative = _convert(op("less", exponent, 0), BOOL)
-        if isinstance(exponent, Const):
-            negative = Const(exponent.value < 0, BOOL)
-        elif negative.shape:
-            negative = ops.reduce(current(), "bitwise_or", negative, range(len(negative.shape)))
+        if known is None:
+            negative = exponent.less(0).reduce("bitwise_or", *range(len(exponent.shape))).operand
+        else:
+            negative = Const(known < 0, BOOL)
         if x.shape and negative != FALSE:
             # An empty array computes no power, and so raises nothing.
             some = [compare_sizes("less", ZERO, size) for size in x.shape]
             negative = all_of([negative, *some])
         message = "Integers to negative integer powers are not allowed."
         require(negation(negative), Failure(ValueError, message))
-        if not isinstance(exponent, Const) and not exponent.shape:
-            exponent = op("maximum", exponent, 0)  # The check may apply to one member of a union.
+        if known is None and not exponent.shape:
+            exponent = exponent.maximum(0)  # The check may apply to one member of a union.
     # Common constant exponents become cheaper ops.
-    known = exponent.value if isinstance(exponent, Const) else None
     if known == 2:
-        return op("multiply", x, x)
+        return x * x
     if known in (3, 4) and x.dtype.kind != "c":
-        square = op("multiply", x, x)
-        return op("multiply", square, x if known == 3 else square)
+        square = x * x
+        return square * (x if known == 3 else square)
     if x.shape and x.dtype.kind == "f" and known in (0.5, -1):
-        return op("sqrt", x) if known == 0.5 else op("divide", Const(1, x.dtype), x)
-    return op("power", x, exponent)
+        return x.sqrt() if known == 0.5 else 1 / x
+    return x.power(exponent)
 
 
 with np.errstate(all="ignore"):
@@ -108,80 +92,64 @@ with np.errstate(all="ignore"):
     """Older versions of NumPy give NaN for both parts of the reciprocal of zero."""
 
 
-def _reciprocal(x: Operand) -> Operand:
-    result = op("divide", Const(1, x.dtype), x)
+def _reciprocal(x: Term) -> Term:
+    result = 1 / x
     if x.dtype.kind != "c" or _RECIPROCAL_DIVIDES:
         return result
-    return _select(op("equal", x, 0), Const(complex(math.nan, math.nan), x.dtype), result)
+    return x.equal(0).where(complex(math.nan, math.nan), result)
 
 
-def _ignoring_nan(name: str, a: Operand, b: Operand) -> Operand:
-    return _select(_isnan(b), a, _select(_isnan(a), b, op(name, a, b)))
+def _ignoring_nan(name: str, a: Term, b: Term) -> Term:
+    return _isnan(b).where(a, _isnan(a).where(b, a.apply(name, a, b)))
 
 
-def _logical(name: str, *operands: Operand) -> Operand:
-    return op(name, *(_convert(x, BOOL) for x in operands))
+def _logical(name: str, *terms: Term) -> Term:
+    return terms[0].apply(name, *(x.astype(BOOL) for x in terms))
 
 
-def _logaddexp(a: Operand, b: Operand) -> Operand:
+def _logaddexp(a: Term, b: Term) -> Term:
     """Each side of the comparison is the whole function, so a tie has the right derivatives."""
-    first = op("greater_equal", a, b)
-    high, low = _select(first, a, b), _select(first, b, a)
+    first = a.greater_equal(b)
+    high, low = first.where(a, b), first.where(b, a)
     # `inf - inf` would be NaN.
-    same_infinity = op("bitwise_and", op("equal", a, b), _isinf(a))
-    gap = _select(same_infinity, Const(0, a.dtype), op("subtract", low, high))
-    return op("add", high, op("log1p", op("exp", gap)))
+    same_infinity = a.equal(b).bitwise_and(_isinf(a))
+    return high + same_infinity.where(0, low - high).exp().log1p()
 
 
-def _conjugate(x: Operand) -> Operand:
-    if x.dtype.kind != "c":
-        return _same(x)
-    return op("complex", op("real", x), op("negative", op("imag", x)))
-
-
-def _lcm(a: Operand, b: Operand) -> Operand:
-    # Divide first, so that no intermediate value is larger than the result.
-    return op("multiply", op("floor_divide", op("absolute", a), op("gcd", a, b)), op("absolute", b))
-
-
-def _heaviside(x: Operand, at_zero: Operand) -> Operand:
-    return _select(op("equal", x, 0), at_zero, op("maximum", _sign(x), 0))
-
-
-COMPOSED: dict[str, Callable[..., Operand]] = {
+COMPOSED: dict[str, Callable[..., Term]] = {
     "positive": _same,
-    "square": lambda x: op("multiply", x, x),
+    "square": lambda x: x * x,
     "reciprocal": _reciprocal,
-    "fabs": partial(op, "absolute"),
+    "fabs": lambda x: x.absolute(),
     "sign": _sign,
-    "signbit": lambda x: op("less", op("copysign", Const(1, x.dtype), x), 0),
-    "heaviside": _heaviside,
+    "signbit": lambda x: x.like(1).copysign(x).less(0),
+    "heaviside": lambda x, at_zero: x.equal(0).where(at_zero, _sign(x).maximum(0)),
     "power": _power,
     "float_power": _power,
-    "conjugate": _conjugate,
+    "conjugate": lambda x: x.conjugate() if x.dtype.kind == "c" else _same(x),
     "isnan": _isnan,
     "isinf": _isinf,
-    "isfinite": lambda x: op("invert", op("bitwise_or", _isnan(x), _isinf(x))),
+    "isfinite": lambda x: _isnan(x).bitwise_or(_isinf(x)).invert(),
     "fmax": partial(_ignoring_nan, "maximum"),
     "fmin": partial(_ignoring_nan, "minimum"),
     "logaddexp": _logaddexp,
-    "lcm": _lcm,
+    # Divide first, so that no intermediate value is larger than the result.
+    "lcm": lambda a, b: a.absolute().floor_divide(a.gcd(b)) * b.absolute(),
     "logical_and": partial(_logical, "bitwise_and"),
     "logical_or": partial(_logical, "bitwise_or"),
     "logical_xor": partial(_logical, "bitwise_xor"),
     "logical_not": partial(_logical, "invert"),
     **{name: partial(_by_parts, name) for name in ("floor", "ceil", "trunc", "rint")},
-    **dict.fromkeys(("deg2rad", "radians"), lambda x: op("multiply", x, math.pi / 180)),
-    **dict.fromkeys(("rad2deg", "degrees"), lambda x: op("multiply", x, 180 / math.pi)),
+    **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
 }
 
 
-def _compare_mixed(name: str, a: Operand, b: Operand) -> Operand:
+def _compare_mixed(name: str, a: Term, b: Term) -> Term:
     """Compare an int64 with a uint64. No dtype holds both, so the sign is tested first."""
     signed, signs = (a, (-1, 0)) if a.dtype == INT64 else (b, (0, -1))
-    if_negative = Const(getattr(np, name)(*signs), BOOL)
-    is_negative = op("less", signed, 0)
-    return _select(is_negative, if_negative, op(name, _convert(a, UINT64), _convert(b, UINT64)))
+    if_negative = getattr(np, name)(*signs)
+    return signed.less(0).where(if_negative, a.apply(name, a.astype(UINT64), b.astype(UINT64)))
 
 
 def _descriptor(name: str, value: Any, others: Sequence[Any]) -> Any:
@@ -219,12 +187,13 @@ def _compute(
     name: str, operands: list[Operand], results: list[DType], shape: Shape
 ) -> list[Operand]:
     dtypes = [operand.dtype for operand in operands]
+    terms = (Term(current(), operand) for operand in operands)
     if name in numbers.COMPARISONS and dtypes[0] != dtypes[1]:
-        return [_compare_mixed(name, *operands)]
+        return [_compare_mixed(name, *terms).operand]
     if name == "divmod":
         return [op(part, *operands) for part in ("floor_divide", "remainder")]
     if name in COMPOSED and (name != "reciprocal" or dtypes[0].kind in "fc"):
-        return [COMPOSED[name](*operands)]
+        return [COMPOSED[name](*terms).operand]
     if name in ops.UFUNCS and dtypes[0].kind in ops.UFUNCS[name].kinds:
         return [op(name, *operands)]
     # There is no native form, so the compiled code calls NumPy's own inner loop.
@@ -277,6 +246,7 @@ def apply(
         raise TypeError("return arrays must be of ArrayType")
     members = next(numbers.cases_of(values)).operands if mixed else values
     dtypes = resolve(ufunc, members, dtype, outs, casting)
+    trace = current()
     mask = [] if where is True else [value_of(where)]
     shapes = [shape_of(value) for value in (*values, *mask)]
     shape = base.broadcast_shape(shapes, into=shape_of(outs[0]))
@@ -287,23 +257,25 @@ def apply(
         shape = out.extents
 
     operands = [elements(value, dtype, shape) for value, dtype in zip(values, dtypes, strict=False)]
-    if mask and current().derivatives.order:
+    if mask and trace.derivatives.order:
         # NumPy never looks at the other elements, so no NaN of theirs may reach a derivative.
         chosen = elements(mask[0], BOOL, shape)
         operands = [
-            o if isinstance(o, Const) else _select(chosen, o, Const(1, o.dtype)) for o in operands
+            o if isinstance(o, Const) else ops.select(trace, chosen, o, Const(1, o.dtype))
+            for o in operands
         ]
     results = _compute(name, operands, dtypes[ufunc.nin :], shape)
     delivered = []
     for result, dtype, out in zip(results, dtypes[ufunc.nin :], outs, strict=True):
-        result = _convert(_convert(result, dtype), dtype if out is None else out.dtype)
-        result = result if result.shape == shape else ops.full(current(), result, shape)
+        result = ops.convert(trace, result, dtype)
+        result = result if out is None else ops.convert(trace, result, out.dtype)
+        result = result if result.shape == shape else ops.full(trace, result, shape)
         if out is None:
             out = core.laid_like(result, *values, *mask)
             if shape:
                 out.storage.is_swapped = False  # A ufunc's result has native byte order.
         elif mask:
-            out.write(_select(elements(mask[0], BOOL, shape), result, out.read()))
+            out.write(ops.select(trace, elements(mask[0], BOOL, shape), result, out.read()))
         else:
             out.write(result)
         delivered.append(out)
@@ -328,15 +300,13 @@ def where(condition: Any, /, *choices: Any) -> Any:
     if len(choices) != 2 or any(choice is None for choice in choices):
         raise Unsupported
     condition, x, y = values = [value_of(value) for value in (condition, *choices)]
-    dtype, shape = (
-        core.common_dtype(x, y),
-        base.broadcast_shape([shape_of(value) for value in values]),
-    )
+    dtype, shape = core.common_dtype(x, y), base.broadcast_shape(list(map(shape_of, values)))
     if base.NUMPY_VERSION < (2, 5) and dtype.kind in "iu":
         # A Python int need not fit the dtype.
         x, y = (_wrapped(value, dtype) if core.is_weak(value) else value for value in (x, y))
     cases = elements(x, dtype, shape), elements(y, dtype, shape)
-    return as_array(core.laid_like(_select(elements(condition, BOOL, shape), *cases), *values))
+    result = ops.select(current(), elements(condition, BOOL, shape), *cases)
+    return as_array(core.laid_like(result, *values))
 
 
 @implements(np.clip)

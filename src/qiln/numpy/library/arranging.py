@@ -121,14 +121,10 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
     return result
 
 
-@stands_for(np.fliplr)
-def _fliplr(m: Any) -> Any:
-    return np.flip(m, 1)
-
-
-@stands_for(np.flipud)
-def _flipud(m: Any) -> Any:
-    return np.flip(m, 0)
+@stands_for(np.flipud, first=(0,))
+@stands_for(np.fliplr, first=(1,))
+def _flip(axis: int, m: Any) -> Any:
+    return np.flip(m, axis)
 
 
 @stands_for(np.rot90)

@@ -69,7 +69,9 @@ def _is_backwards(part: slice) -> Any:
     return not isinstance(step, complex) and (float(part.stop) - float(start)) / step <= -1
 
 
-def _grid(key: Any, sparse: bool) -> Any:
+@stands_for(np.mgrid, first=(False,), field="subscript")
+@stands_for(np.ogrid, first=(True,), field="subscript")
+def _grid(sparse: bool, key: Any) -> Any:
     if isinstance(key, slice):
         return _ticks(key)
     vectors = [_ticks(part) for part in key]
@@ -80,16 +82,6 @@ def _grid(key: Any, sparse: bool) -> Any:
         raise ValueError("negative dimensions are not allowed")
     grids = _grids(tuple([vector.astype(dtype) for vector in vectors]), sparse)
     return tuple(grids) if sparse else np.stack(grids)
-
-
-@stands_for(np.mgrid, field="subscript")
-def _mgrid(key: Any) -> Any:
-    return _grid(key, False)
-
-
-@stands_for(np.ogrid, field="subscript")
-def _ogrid(key: Any) -> Any:
-    return _grid(key, True)
 
 
 @stands_for(np.ix_)
@@ -144,21 +136,9 @@ def _unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
     return found
 
 
-def _cosine_window(count: Any, first: float, second: float, third: float) -> Any:
-    angles = np.pi * np.arange(1 - count, count, 2) / max(count - 1, 1)
+@stands_for(np.hanning, first=(0.5, 0.5, 0.0))
+@stands_for(np.hamming, first=(0.54, 0.46, 0.0))
+@stands_for(np.blackman, first=(0.42, 0.5, 0.08))
+def _cosine_window(first: float, second: float, third: float, M: Any) -> Any:
+    angles = np.pi * np.arange(1 - M, M, 2) / max(M - 1, 1)
     return first + second * np.cos(angles) + third * np.cos(2 * angles)
-
-
-@stands_for(np.hanning)
-def _hanning(M: Any) -> Any:
-    return _cosine_window(M, 0.5, 0.5, 0.0)
-
-
-@stands_for(np.hamming)
-def _hamming(M: Any) -> Any:
-    return _cosine_window(M, 0.54, 0.46, 0.0)
-
-
-@stands_for(np.blackman)
-def _blackman(M: Any) -> Any:
-    return _cosine_window(M, 0.42, 0.5, 0.08)

@@ -17,17 +17,21 @@ _COUNTS_OR_ARRAYS = {"bins", "obj"}
 
 
 def stands_for(
-    *functions: Any, always: bool = False, field: str = "implementation"
+    *functions: Any,
+    first: tuple[Any, ...] = (),
+    always: bool = False,
+    field: str = "implementation",
 ) -> Callable[[Function], Function]:
     """As `implements`, for plain Python that is traced like the user's. It goes in this `field`.
 
+    The arguments in `first` go before the caller's, so that one function can stand for several.
     A call is left to NumPy if its arguments do not fit, or if `Unsupported` is raised at once.
     """
 
     def register(implementation: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:
             try:
-                bound = inspect.signature(implementation).bind(*args, **kwargs)
+                bound = inspect.signature(implementation).bind(*first, *args, **kwargs)
             except TypeError:
                 raise Unsupported from None
             for name, value in bound.arguments.items():

@@ -28,30 +28,25 @@ def _ratio(total: Any, count: Any) -> Any:
     return (total / count).astype(total.dtype)
 
 
-@stands_for(np.nansum)
-def _nansum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return np.sum(_without_nan(a, 0), axis, dtype, keepdims=keepdims)
+@stands_for(np.nansum, first=(np.sum, 0))
+@stands_for(np.nanprod, first=(np.prod, 1))
+def _nan_total(
+    reduce: Any, filler: int, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+) -> Any:
+    return reduce(_without_nan(a, filler), axis, dtype, keepdims=keepdims)
 
 
-@stands_for(np.nanprod)
-def _nanprod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return np.prod(_without_nan(a, 1), axis, dtype, keepdims=keepdims)
-
-
-@stands_for(np.nancumsum)
-def _nancumsum(a: Any, axis: Any = None) -> Any:
-    return np.cumsum(_without_nan(a, 0), axis)
-
-
-@stands_for(np.nancumprod)
-def _nancumprod(a: Any, axis: Any = None) -> Any:
-    return np.cumprod(_without_nan(a, 1), axis)
+@stands_for(np.nancumsum, first=(np.cumsum, 0))
+@stands_for(np.nancumprod, first=(np.cumprod, 1))
+def _nan_running(accumulate: Any, filler: int, a: Any, axis: Any = None) -> Any:
+    return accumulate(_without_nan(a, filler), axis)
 
 
 @stands_for(np.nanmean)
 def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     dtype = None if np.asarray(a).dtype.kind in "fc" else float
-    return _ratio(_nansum(a, axis, dtype, keepdims=keepdims), _present(a, axis, keepdims))
+    total = _nan_total(np.sum, 0, a, axis, dtype, keepdims=keepdims)
+    return _ratio(total, _present(a, axis, keepdims))
 
 
 @stands_for(np.nanvar)
@@ -69,7 +64,11 @@ def _nanstd(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) 
     return magnitude(_nanvar(a, axis, ddof=ddof, keepdims=keepdims))
 
 
-def _nan_extreme(reduce: Any, filler: float, a: Any, axis: Any, keepdims: bool) -> Any:
+@stands_for(np.nanmax, first=(np.max, -np.inf))
+@stands_for(np.nanmin, first=(np.min, np.inf))
+def _nan_extreme(
+    reduce: Any, filler: float, a: Any, axis: Any = None, *, keepdims: bool = False
+) -> Any:
     if np.iscomplexobj(a):
         raise Unsupported
     best = reduce(_without_nan(a, filler), axis, keepdims=keepdims)
@@ -78,30 +77,12 @@ def _nan_extreme(reduce: Any, filler: float, a: Any, axis: Any, keepdims: bool) 
     return np.where(_present(a, axis, keepdims) > 0, best, np.nan)[()]
 
 
-@stands_for(np.nanmax)
-def _nanmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _nan_extreme(np.max, -np.inf, a, axis, keepdims)
-
-
-@stands_for(np.nanmin)
-def _nanmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _nan_extreme(np.min, np.inf, a, axis, keepdims)
-
-
-def _nan_position(find: Any, filler: float, a: Any, axis: Any) -> Any:
+@stands_for(np.nanargmax, first=(np.argmax, -np.inf))
+@stands_for(np.nanargmin, first=(np.argmin, np.inf))
+def _nan_position(find: Any, filler: float, a: Any, axis: Any = None) -> Any:
     if np.any(_present(a, axis, False) == 0):
         raise ValueError("All-NaN slice encountered")
     return find(_without_nan(a, filler), axis)
-
-
-@stands_for(np.nanargmax)
-def _nanargmax(a: Any, axis: Any = None) -> Any:
-    return _nan_position(np.argmax, -np.inf, a, axis)
-
-
-@stands_for(np.nanargmin)
-def _nanargmin(a: Any, axis: Any = None) -> Any:
-    return _nan_position(np.argmin, np.inf, a, axis)
 
 
 @stands_for(np.ptp)
@@ -131,7 +112,9 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     return np.sum(np.multiply(a, weights, dtype=dtype), axis, keepdims=keepdims) / total
 
 
-def _quantiles(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> Any:
+@stands_for(np.quantile, first=(False,))
+@stands_for(np.nanquantile, first=(True,))
+def _quantiles(skips_nan: bool, a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """With None for `q`, the median, which is the mean of the middle two."""
     if isinstance(axis, tuple) or np.ndim(q) > 1 or np.asarray(a).dtype.kind not in "iuf":
         raise Unsupported
@@ -170,38 +153,19 @@ def _quantiles(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> An
     return np.moveaxis(result, -1, 0).copy() if np.ndim(q) else result[..., 0].copy()[()]
 
 
-@stands_for(np.median)
-def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _quantiles(a, None, axis, keepdims, False)
+@stands_for(np.median, first=(False,))
+@stands_for(np.nanmedian, first=(True,))
+def _median(skips_nan: bool, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _quantiles(skips_nan, a, None, axis, keepdims=keepdims)
 
 
-@stands_for(np.nanmedian)
-def _nanmedian(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _quantiles(a, None, axis, keepdims, True)
-
-
-@stands_for(np.quantile)
-def _quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _quantiles(a, q, axis, keepdims, False)
-
-
-@stands_for(np.nanquantile)
-def _nanquantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _quantiles(a, q, axis, keepdims, True)
-
-
-def _fraction(percent: Any) -> Any:
-    return (np.asarray(percent) if np.ndim(percent) else percent) / 100
-
-
-@stands_for(np.percentile)
-def _percentile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _quantile(a, _fraction(q), axis, keepdims=keepdims)
-
-
-@stands_for(np.nanpercentile)
-def _nanpercentile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _nanquantile(a, _fraction(q), axis, keepdims=keepdims)
+@stands_for(np.percentile, first=(False,))
+@stands_for(np.nanpercentile, first=(True,))
+def _percentiles(
+    skips_nan: bool, a: Any, q: Any, axis: Any = None, *, keepdims: bool = False
+) -> Any:
+    fractions = (np.asarray(q) if np.ndim(q) else q) / 100
+    return _quantiles(skips_nan, a, fractions, axis, keepdims=keepdims)
 
 
 def _variables(data: Any, rowvar: bool) -> Any:
