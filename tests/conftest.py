@@ -24,9 +24,9 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_buffer_leaks(private_cache):
     """A program that returns normally has released or handed over every buffer."""
-    before = runtime().leaked
+    before = runtime().state.leaked
     yield
-    assert runtime().leaked == before
+    assert runtime().state.leaked == before
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def test_a_kernel_overwrites_only_the_targets_of_its_updates():
           }
         %pure: f64[%n] = sin %x
     """)
-    assert analysis.targets(code.node("new")) == [(0, code["updated"])]
+    assert analysis.targets(code.node("new")) == [(code["x"], code["updated"])]
     assert not analysis.targets(code.node("pure"))
 
 

@@ -82,9 +82,9 @@ def test_no_loop_copies_a_whole_array_in_each_iteration(statement):
     f = define(
         f"def f(m, w, z, p):\n q = [p]\n for i in range(len(m)):\n  {statement}\n return q[-1]"
     )
-    m, before = rand(500, 3), runtime().cloned
+    m, before = rand(500, 3), runtime().state.cloned
     agree(f, (m, m + 1, rand(500) * 1j, rand(3)))
-    assert runtime().cloned - before < 20 * m.nbytes
+    assert runtime().state.cloned - before < 20 * m.nbytes
 
 
 def test_unused_work_is_dropped_but_its_checks_stay():

@@ -175,9 +175,9 @@ def test_in_place_loops_store_and_copy_in_proportion_to_their_length(f):
         qiln.grad(lambda x: gradient(x) @ x),
         lambda x: qiln.vmap(gradient)(np.stack([x, x])),
     ):
-        before = runtime().cloned
+        before = runtime().state.cloned
         function(x)
-        assert runtime().cloned - before < 100 * x.nbytes
+        assert runtime().state.cloned - before < 100 * x.nbytes
 
 
 def test_a_loop_stores_no_invariant_and_under_checkpoint_only_its_carries():

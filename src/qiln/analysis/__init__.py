@@ -12,12 +12,21 @@ from qiln.analysis.aliasing import (
     uncast,
 )
 from qiln.analysis.carry_chains import LAST, MIRRORED, Reduction
-from qiln.analysis.cost import Estimate, Work, is_brief, is_hot, is_leaf, queueing_loops
+from qiln.analysis.cost import (
+    Estimate,
+    Work,
+    is_brief,
+    is_hot,
+    is_leaf,
+    queueing_loops,
+    scalar_cost,
+)
 from qiln.analysis.dataflow import Dataflow, computed_with, depending_on, picked, positions_in
 from qiln.analysis.dependence import Plan, is_declared_parallel, plan_loop
 from qiln.analysis.obstacles import Dependent, Obstacle
 from qiln.analysis.overlap import (
     are_disjoint,
+    as_window,
     is_injective,
     load_conflicts,
     may_conflict,

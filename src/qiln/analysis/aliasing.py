@@ -65,14 +65,14 @@ def keeps_order(node: Node) -> bool:
     )
 
 
-def targets(node: Node) -> list[tuple[int, Var]]:
-    """The operands that the node updates, by position, each with the result that it becomes."""
+def targets(node: Node) -> list[tuple[Operand, Var]]:
+    """The operands that the node updates, each with the result that it becomes. They come first."""
     if isinstance(node.op, ops.Update | ops.Resize):
-        return [(0, node.result)]
+        return [(node.operands[0], node.result)]
     if isinstance(node.op, ops.Routine):
-        return list(enumerate(node.results[: node.op.in_place]))
+        return list(zip(node.operands, node.results[: node.op.in_place], strict=False))
     if isinstance(node.op, ops.Kernel):
-        return list(enumerate(o.result for o in node.op.each_output(node) if o.target is not None))
+        return [(o.target, o.result) for o in node.op.each_output(node) if o.target]
     return []
 
 
@@ -83,7 +83,7 @@ def strided_values(program: Program) -> set[Var]:
     successors: dict[Operand, list[Var]] = defaultdict(list)
     boundaries = ops.Boundaries()
     for node in program.body.walk() if written else ():
-        flows = [(node.operands[k], result) for k, result in targets(node)]
+        flows = targets(node)
         if isinstance(node.op, ops.Cast | ops.Own | ops.Share):
             flows.append((node.operands[0], node.result))
         elif isinstance(node.op, ops.ControlFlow):

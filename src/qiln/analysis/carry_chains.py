@@ -178,7 +178,7 @@ class _ArrayChain(_Chain):
 
     def visit(self, node: Node) -> None:
         op = node.op
-        written = [result for k, result in targets(node) if node.operands[k] in self.members]
+        written = [result for target, result in targets(node) if target in self.members]
         if isinstance(op, ops.Share | ops.Release):
             self.references += 1 if isinstance(op, ops.Share) else -1
             self.members.update(node.results)

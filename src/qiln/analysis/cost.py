@@ -130,11 +130,12 @@ class Estimate:
                 self.calls[sizes] = max(self.calls[sizes], cost)
             return
         # All arms of a branch count, since it is not known which one runs.
-        for inner in (inner for region in node.regions for inner in region.nodes):
-            self._add(inner, factor, around)
+        for region in node.regions:
+            for inner in region.nodes:
+                self._add(inner, factor, around)
 
 
-def _scalar_cost(node: Node) -> int:
+def scalar_cost(node: Node) -> int:
     return max(node.op.cost(node), 1) if isinstance(node.op, ops.Fusible) else 1
 
 
@@ -142,7 +143,7 @@ def _call_cost(node: Node) -> tuple[int, Shape]:
     """The cost of each point of a domain, and the domain."""
     op = node.op
     if isinstance(op, ops.Kernel):
-        return sum(map(_scalar_cost, node.body.nodes)) + 1, op.domain(node)
+        return sum(map(scalar_cost, node.body.nodes)) + 1, op.domain(node)
     if isinstance(op, ops.MatMul):
         return 1, (*node.operands[0].shape, node.result.shape[-1])
     if isinstance(op, ops.Routine):
@@ -150,7 +151,7 @@ def _call_cost(node: Node) -> tuple[int, Shape]:
         return _LIBRARY_CALL, state.shape
     if isinstance(op, ops.Sort | ops.UfuncLoop | ops.Clone):
         return 2 if isinstance(op, ops.Clone) else _LIBRARY_CALL, node.operands[0].shape
-    return _SCALAR * _scalar_cost(node), ()
+    return _SCALAR * scalar_cost(node), ()
 
 
 def is_leaf(loop: Node) -> bool:
@@ -164,7 +165,7 @@ def is_brief(loop: Node) -> bool:
     body, edge = loop.body, ops.boundary(loop)
     if not edge.extents or not is_leaf(loop):
         return False
-    cost = sum(map(_scalar_cost, body.walk()))
+    cost = sum(map(scalar_cost, body.walk()))
     if (count := edge.extents[0].constant) is not None and count * cost < _BRIEF:
         return True
     # If an index moves in every iteration, an array's length limits the number of iterations.

@@ -10,7 +10,6 @@ from qiln import ops
 from qiln.ir import COMPLEX128, FLOAT64, Node, Operand, Region, Type, Var, is_inexact, walk
 
 T = TypeVar("T")
-_NO_NEEDS: Mapping[Var, Sequence[Operand]] = {}
 
 
 class Dataflow:
@@ -51,7 +50,7 @@ class Dataflow:
         self,
         values: Iterable[Operand],
         barriers: Container[Var] = (),
-        needs: Mapping[Var, Sequence[Operand]] = _NO_NEEDS,
+        needs: Mapping[Var, Sequence[Operand]] = {},
     ) -> set[Var]:
         """These values, and all that they flow into. `reachable` explains the options."""
         return reachable(values, self._successors, barriers, needs)
@@ -110,7 +109,7 @@ def reachable(
     values: Iterable[Operand],
     edges: Mapping[Operand, Sequence[Var]],
     barriers: Container[Var] = (),
-    needs: Mapping[Var, Sequence[Operand]] = _NO_NEEDS,
+    needs: Mapping[Var, Sequence[Operand]] = {},
 ) -> set[Var]:
     """The values, and all that the edges lead to from them without reaching one of the `barriers`.
 
@@ -130,5 +129,5 @@ def picked(values: Sequence[T], positions: Iterable[int]) -> list[T]:
     return [values[k] for k in positions]
 
 
-def positions_in(variables: Sequence[Var], chosen: set[Var]) -> list[int]:
-    return [k for k, var in enumerate(variables) if var in chosen]
+def positions_in(values: Sequence[Operand], chosen: Container[Operand]) -> list[int]:
+    return [k for k, value in enumerate(values) if value in chosen]

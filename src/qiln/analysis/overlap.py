@@ -6,12 +6,19 @@ for rows of a matrix does not. Each answer errs on the side of an overlap.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 from qiln import ops
 from qiln.analysis.aliasing import is_alias, targets
 from qiln.analysis.ranges import Ranges
 from qiln.ir import Atom, Axis, Node, Operand, Shape, Size, axis, shifted
+
+
+def as_window(index: Shape, counters: Iterable[Atom]) -> Shape:
+    """The index with `$k` in place of counter `k`. It opens all that they reach, as one window."""
+    axes = {counter: Size.of(axis(k)) for k, counter in enumerate(counters)}
+    return tuple(size.substitute(axes) for size in index)
 
 
 def may_conflict(read: Shape, write: Shape, rank: int) -> bool:
@@ -68,13 +75,12 @@ def load_conflicts(kernel: Node, load: Node) -> bool:
     assert isinstance(kernel.op, ops.Kernel)
     position = ops.boundary(kernel).indices
     write = next(o.index for o in kernel.op.each_output(kernel) if o.target is load.operands[0])
-    as_axes: dict[Atom, Size] = {p: Size.of(axis(k)) for k, p in enumerate(position)}
-    return may_conflict(tuple(s.substitute(as_axes) for s in load.sizes), write, len(position))
+    return may_conflict(as_window(load.sizes, position), write, len(position))
 
 
 def overwritten(node: Node) -> set[Operand]:
     """The outer arrays whose memory the node may take over and write."""
-    found = {node.operands[k] for k, _ in targets(node)}
+    found = {target for target, _ in targets(node)}
     if isinstance(node.op, ops.Loop | ops.Call):
         # These take over the arrays that are passed in.
         found.update(operand for operand in node.operands if operand.shape)

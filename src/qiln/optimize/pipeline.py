@@ -70,7 +70,7 @@ _CIRCUIT_PASSES: dict[str, Callable[..., Region]] = {
 
 def with_passes_applied(node: Node, passes: Sequence[Sequence[str]] | None = None) -> Node:
     """The circuit node after these passes. By default, those attached to its QNode are run."""
-    op, (body,) = node.op, node.regions
+    op, body = node.op, node.body
     assert isinstance(op, ops.Circuit | ops.Job)
     for name, *arguments in op.passes if passes is None else passes:
         if name not in _CIRCUIT_PASSES:
@@ -207,20 +207,15 @@ def require_same_interface(old: Program, new: Program) -> None:
     kinds = [[(r.dtype, len(r.shape)) for r in each.body.results] for each in (old, new)]
     if kinds[0] != kinds[1]:
         raise VerifyError("the results have other dtypes or ranks")
-    if not _names_the_same(old.arguments, new.arguments, new.body.params):
+    if _named(old.arguments, new.body.params) != _named(new.arguments, new.body.params):
         raise VerifyError("`arguments` must name the parameters in the same order as before")
-    if not _names_the_same(old.returns, new.returns, new.body.results):
+    if _named(old.returns, new.body.results) != _named(new.returns, new.body.results):
         raise VerifyError("`returns` must name the yielded values in the same order as before")
 
 
-def _names_the_same(old: Any, new: Any, operands: Sequence[Operand]) -> bool:
+def _named(pytree: Any, operands: Sequence[Operand]) -> list[Operand]:
     """The caller passes and takes values by position, whatever a program's own trees say."""
-
-    def named(pytree: Any) -> list[Operand]:
-        leaves = tree.leaves(pytree)
-        return [operands[leaf.position] for leaf in leaves if isinstance(leaf, tree.Leaf)]
-
-    return named(old) == named(new)
+    return [operands[leaf.position] for leaf in tree.leaves(pytree) if isinstance(leaf, tree.Leaf)]
 
 
 def _run(each: Pass, program: Program, checks: bool) -> Program:

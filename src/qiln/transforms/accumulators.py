@@ -166,7 +166,12 @@ class Accumulators:
         if repeats and not indices:
             self._add_repeated(operand, index, cotangent, repeats)
         elif not indices and (axes := _stretched_axes(index, operand.shape, len(window))):
-            self._add_stretched(operand, index, cotangent, axes)
+            # First give the cotangent the operand's own lengths, which it usually has already.
+            plain = list(index)
+            for k, j in axes.items():
+                cotangent = _unstretched(builder, cotangent, j, operand.shape[k])
+                plain[k] = Size.of(axis(j))
+            self.add_at(operand, tuple(plain), cotangent)
         elif indices or not ir.is_affine(index) or not analysis.is_injective(index, window):
             # Several positions may add to one element.
             total = self.dense(operand)
@@ -193,16 +198,6 @@ class Accumulators:
         self.put(operand, ops.update(builder, self.dense(operand), index, cotangent))
         if pending and waits:
             self.uncleared[array] = pending
-
-    def _add_stretched(
-        self, operand: Operand, index: Shape, cotangent: Operand, axes: Mapping[int, int]
-    ) -> None:
-        """First give the cotangent the operand's own lengths, which it usually has already."""
-        plain = list(index)
-        for k, j in axes.items():
-            cotangent = _unstretched(self.builder, cotangent, j, operand.shape[k])
-            plain[k] = Size.of(axis(j))
-        self.add_at(operand, tuple(plain), cotangent)
 
     def _add_repeated(
         self, operand: Operand, index: Shape, cotangent: Operand, repeats: Sequence[int]

@@ -23,7 +23,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from qiln import ir, ops
-from qiln.analysis import by_age
+from qiln.analysis import by_age, positions_in
 from qiln.ir import INT64, Builder, Const, Effect, Node, Operand, Region, Shape, Size, Var
 from qiln.transforms.stacked_loops import stack
 
@@ -175,7 +175,7 @@ class _Batching:
         return [self.stacked(value) if k in positions else value for k, value in enumerate(values)]
 
     def among(self, values: Sequence[Operand]) -> set[int]:
-        return {k for k, value in enumerate(values) if value in self.varying}
+        return set(positions_in(values, self.varying))
 
     def branch(self, node: Node) -> None:
         blocks, arms = [], []

@@ -14,7 +14,18 @@ from collections.abc import Mapping, Sequence
 
 from qiln import ops
 from qiln.analysis import Dataflow, calls_any, picked, positions_in
-from qiln.ir import Builder, Cloning, CompileError, Const, Node, Operand, Var, is_inexact, walk
+from qiln.ir import (
+    Builder,
+    Cloning,
+    CompileError,
+    Const,
+    Node,
+    Operand,
+    Region,
+    Var,
+    is_inexact,
+    walk,
+)
 from qiln.ops import Tangent
 from qiln.transforms.removable import Roots
 
@@ -60,10 +71,6 @@ def _no_derivative(node: Node) -> CompileError:
     return CompileError(f"{name} has no derivative. {advice}", node.location)
 
 
-def _tangent_of(var: Operand) -> Var:
-    return Var(var.type, f"d_{var.name}" if isinstance(var, Var) and var.name else "")
-
-
 class _Forward:
     """Emits nodes with their tangents, with the interface `ops.Tangents` that the rules use."""
 
@@ -90,9 +97,10 @@ class _Forward:
 
     def fresh(self, variables: Sequence[Var], positions: Sequence[int]) -> list[Var]:
         """New variables for the tangents of some parameters or results."""
-        fresh: dict[Operand, Var] = {v: _tangent_of(v) for v in picked(variables, positions)}
-        self.tangents.update(fresh)
-        return list(fresh.values())
+        primals = picked(variables, positions)
+        fresh = [Var(var.type, f"d_{var.name}" if var.name else "") for var in primals]
+        self.tangents.update(zip(primals, fresh, strict=True))
+        return fresh
 
     def nodes(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
@@ -118,7 +126,9 @@ class _Forward:
             raise TypeError(ops.NO_FORWARD_MODE)
         place = len(builder.block.nodes)
         if isinstance(op, ops.Differentiable):
-            found = self.tangent_of_square(node) or op.jvp(self, node, *given)
+            # The tangent of an even power of a root must not pass through that root.
+            smooth = self.roots.smooth_form(node)
+            found = self.by_way_of(smooth) if smooth else op.jvp(self, node, *given)
         if found is not None:
             # Only now is it known that there is a rule. Its nodes may use this one's results,
             # so this one goes in front of them.
@@ -137,14 +147,8 @@ class _Forward:
                     tangent = ops.full(builder, tangent, result.shape)
                 self.tangents[result] = tangent
 
-    def tangent_of_square(self, node: Node) -> list[Tangent] | None:
-        """The tangent of an even power of a root, which does not pass through that root."""
-        if not self.roots.roots:
-            return None
-        scratch = Builder(node.location)
-        if (smooth := self.roots.smooth_form(scratch, node)) is None:
-            return None
-        region = scratch.block.region((), [smooth])
+    def by_way_of(self, region: Region) -> list[Tangent]:
+        """Emit a region that stands in for a node, and give the tangents of what it yields."""
         seeds = {use: self.tangents[use] for use in region.uses if use in self.tangents}
         return jvp(self.builder, region.nodes, seeds, region.results)
 
@@ -153,9 +157,8 @@ class _Forward:
         scratch = Builder(node.location)
         for result, value in zip(node.results, op.lower(scratch, node) or (), strict=True):
             ops.define(scratch, result, value)
-        seeds = {use: self.tangents[use] for use in node.uses if use in self.tangents}
-        nodes, wanted = scratch.block.nodes, list(filter(self.wants, node.results))
-        found = dict(zip(wanted, jvp(self.builder, nodes, seeds, wanted), strict=True))
+        wanted = list(filter(self.wants, node.results))
+        found = dict(zip(wanted, self.by_way_of(scratch.block.region((), wanted)), strict=True))
         return [found.get(result) for result in node.results]
 
     def custom(self, node: Node, op: ops.Custom) -> None:

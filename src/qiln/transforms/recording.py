@@ -82,12 +82,15 @@ class Recorder:
         for var, value in zip(table.variables, [final.capacity, *final.arrays], strict=True):
             ops.define(self.builder, var, value)
 
-    def carried(self, tables: Sequence[Table]) -> list[Operand]:
-        return [value for table in tables for value in self.state[table].values]
+    def passed(
+        self, values: Sequence[Operand], positions: list[int], tables: list[Table]
+    ) -> list[Operand]:
+        """What crosses into or out of a region: the values at these positions, then the tables."""
+        return picked(values, positions) + [v for table in tables for v in self.state[table].values]
 
-    def renewed(self, tables: Sequence[Table]) -> list[Var]:
-        """Give the tables new variables, to be parameters or results."""
-        found = []
+    def received(self, own: Sequence[Var], positions: list[int], tables: list[Table]) -> list[Var]:
+        """The parameters or results for what is `passed`. The tables get new variables."""
+        found = picked(own, positions)
         for table in tables:
             self.state[table], variables = self.state[table].renewed()
             found += variables
@@ -171,13 +174,13 @@ class Recorder:
             self.state = dict(before)
             with builder.inside() as block:
                 row = self.nodes_in_new_row(arm)
-                yields = [*picked(arm.results, positions), *self.carried(tables)]
+                yields = self.passed(arm.results, positions, tables)
                 # An arm yields placeholders for the residuals of the other arms.
                 for region, var, carries, _ in exports:
                     yields += carries.pack(builder, [var if region is arm else None])
                 arms.append(block.region((), [*yields, row] if site else yields))
         self.state = before
-        results = [*picked(node.results, positions), *self.renewed(tables)]
+        results = self.received(node.results, positions, tables)
         results += [var for *_, variables in exports for var in variables]
         builder.keep(node.replace(results=[*results, site.row] if site else results, regions=arms))
 
@@ -193,12 +196,12 @@ class Recorder:
         if site and site.rows:
             self.start(site.rows)
             tables = [*tables, site.rows]
-        initial = [*picked(edge.inputs, positions), *self.carried(tables)]
+        initial = self.passed(edge.inputs, positions, tables)
         with builder.inside() as block:
-            params = [edge.counter, *picked(edge.params, positions), *self.renewed(tables)]
+            params = [edge.counter, *self.received(edge.params, positions, tables)]
             self.nodes(body, self.iteration_row(site, own, counter) if site and own else None)
-            yields = [*picked(body.results, positions), *self.carried(tables)]
-            results = [*picked(node.results, positions), *self.renewed(tables)]
+            yields = self.passed(body.results, positions, tables)
+            results = self.received(node.results, positions, tables)
             if site and site.count:
                 # One more carry counts the iterations.
                 initial.append(_ZERO)
@@ -233,13 +236,13 @@ class Recorder:
             # The callee takes the next free row before it does anything else.
             row = self.state[frame.table].used if frame and frame.table in tables else _ZERO
             ops.define(builder, site.row, row)
-        operands, regions = [*picked(node.operands, entering), *self.carried(tables)], []
+        operands, regions = self.passed(node.operands, entering, tables), []
         for body in node.regions:
             with builder.inside() as block:
-                params = [*picked(body.params, entering), *self.renewed(tables)]
+                params = self.received(body.params, entering, tables)
                 self.nodes_in_new_row(body)
-                yields = [*picked(body.results, leaving), *self.carried(tables)]
+                yields = self.passed(body.results, leaving, tables)
             regions.append(block.region(params, yields))
             del self.functions[label]
-        results = [*picked(node.results, leaving), *self.renewed(tables)]
+        results = self.received(node.results, leaving, tables)
         builder.keep(node.replace(operands=operands, results=results, regions=regions))

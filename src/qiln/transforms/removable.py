@@ -58,13 +58,15 @@ class Roots:
                     self.definitions[node.result], self.region_of[node.result] = node, number
         self.roots = list(filter(_is_root, self.definitions.values()))
 
-    def smooth_form(self, builder: Builder, node: Node) -> Operand | None:
-        """For an even power of a root: the same value, computed without that root."""
+    def smooth_form(self, node: Node) -> Region | None:
+        """For an even power of a root: a region that yields the same value without that root."""
         if not self.roots or node.op.name not in ("multiply", "power"):
             return None
-        found = self._smooth_form(builder, node)
-        self.squares.update(node.results if found else ())
-        return found
+        builder = Builder(node.location)
+        if (found := self._smooth_form(builder, node)) is None:
+            return None
+        self.squares.add(node.result)
+        return builder.block.region((), [found])
 
     def _smooth_form(self, builder: Builder, node: Node) -> Operand | None:
         (first, second), region = node.operands, self.region_of[node.result]

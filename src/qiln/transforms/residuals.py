@@ -182,12 +182,10 @@ class _Prelude:
         if node is None or not depth or not _is_cheap(node):
             return False
         # A broadcast is made again from its source, which is smaller.
-        if isinstance(node.op, ops.View) and len(var.shape) > len(node.operands[0].shape):
-            return _keeps_most(node) or self.are_available(node.uses, depth - 1)
-        return self.are_available(node.uses, depth - 1)
-
-    def are_available(self, variables: Iterable[Var], depth: int) -> bool:
-        return all(self.is_available(var, depth) for var in variables)
+        adds_axes = isinstance(node.op, ops.View) and len(var.shape) > len(node.operands[0].shape)
+        if adds_axes and _keeps_most(node):
+            return True
+        return all(self.is_available(use, depth - 1) for use in node.uses)
 
     def is_worth_recomputing(self, node: Node, depth: int) -> bool:
         """Whether at most one operand must be saved instead, and that one is no larger.

@@ -95,12 +95,13 @@ class _Analysis:
             role = self.roles[node] = self._role(node)
             if role is _Role.HIDES:
                 hidden.update(node.results)
-            elif _multiplies(node):
+                continue
+            if _multiplies(node):
                 multiplied += [value for value in values if value in self.linear]
             elif any(map(self.is_zero, values)):
                 # Structural zeros begin where a linear op takes in a constant zero.
                 sources.add(node.result)
-            if role is not _Role.HIDES and node.op.name in _SUMS:
+            if node.op.name in _SUMS:
                 sums[node.result] = [value for value in values if not self.is_zero(value)]
         for value, receiver in flow.crossings:
             if receiver in self.linear and self.is_zero(value):

@@ -274,7 +274,7 @@ class _Planner:
 
     def checkpoint(self, builder: Builder, node: Node) -> None:
         """The arm's known part runs again, from the values that it started with."""
-        (arm,), positions = node.regions, positions_in(node.results, self.wanted)
+        arm, positions = node.body, positions_in(node.results, self.wanted)
         planner, inner = _Planner(self.linear, self.wanted), Builder()
         frame, results = planner.residuals.open(arm, None, None), picked(node.results, positions)
         planner.nodes(inner, frame)

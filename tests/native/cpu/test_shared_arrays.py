@@ -253,9 +253,9 @@ def test_only_the_live_view_is_copied(run):
     )
     assert set(copied) == {(), (Size.of(8),)}
     f, source, target = run(program), rand(n, 8), np.zeros((n, 8))
-    references, before = sys.getrefcount(source), runtime().cloned
+    references, before = sys.getrefcount(source), runtime().state.cloned
     f(source, target, n)
-    assert runtime().cloned - before <= 128 * n and sys.getrefcount(source) == references
+    assert runtime().state.cloned - before <= 128 * n and sys.getrefcount(source) == references
     same(target[:, [0, 1, 7]], np.stack([source[:, 1], source.sum(1), source[:, 0]], 1))
 
 

@@ -19,7 +19,7 @@ from qiln.api.jit.compiling import trace_afresh
 from qiln.api.jit.inlining import parameters
 from qiln.api.jit.signature import AbstractedAxes, Signature
 from qiln.ir import Evaluation, Node, Program, is_object
-from qiln.optimize.core import drop_bookkeeping
+from qiln.optimize.core import eliminate_dead_code
 from qiln.trace.core import Limits, Options
 from qiln.trace.values import in_form, make
 from qiln.transforms import evaluate_flat
@@ -58,7 +58,7 @@ def capturing(function: Function, signature: Signature, options: Options) -> Cal
             spelling = isinstance(node.op, ops.SizeOf | ops.View | ops.Empty | ops.Constant)
             return spelling or not traced.bookkeeping.isdisjoint(node.results)
 
-        return drop_bookkeeping(traced.program, is_bookkeeping)
+        return eliminate_dead_code(traced.program, is_bookkeeping)
 
     return captured
 

@@ -6,12 +6,19 @@
 from __future__ import annotations
 
 import ctypes
+from contextvars import ContextVar
 from typing import Any
+
+import numpy as np
 
 from qiln.native.abi.record_types import Record, Word, c_int, inline
 
 C_ORDER, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
 """Bits of `NdArray.flags`."""
+ERRSTATE: ContextVar[Any] = np._core.umath._extobj_contextvar  # type: ignore[attr-defined]
+"""NumPy's error state: a capsule whose struct starts with three bits for each kind of error."""
+STRICT_BITS = 0o6666
+"""Some of them are set by all modes but "ignore" (0) and "warn" (1)."""
 
 
 class CInt(Record):
@@ -60,6 +67,10 @@ def capsule_pointer(capsule: Any, name: bytes | None) -> int:
     return int(get(capsule, name))
 
 
+def function_address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 def word_at(address: int, number: int) -> int:
     return ctypes.c_uint64.from_address(address + 8 * number).value
 
@@ -76,3 +87,8 @@ def immortal(value: Any) -> int:
     """The address of an object, which now is never freed."""
     python_api("Py_IncRef", None, ctypes.py_object)(value)
     return id(value)
+
+
+def has_strict_errstate() -> bool:
+    """Whether a floating-point error must do more than give a warning."""
+    return not {"ignore", "warn"}.issuperset(np.geterr().values())

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import ctypes
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from qiln import ops
 from qiln.ir import DType
-from qiln.native.abi.cpython import capsule_pointer, permanent, word_at
+from qiln.native.abi.cpython import capsule_pointer, function_address, permanent, word_at
 from qiln.native.abi.record_types import words
 from qiln.native.abi.records import Blas
 
@@ -34,14 +33,7 @@ _SAMPLERS = {
 _GET_ARRAY_FUNCTIONS = 365
 _SORTS, _ARGSORTS, _STABLE = 33, 36, 2
 """Words into `PyArray_ArrFuncs`."""
-
-
-def _core() -> Any:
-    return np._core._multiarray_umath  # type: ignore[attr-defined]
-
-
-def _address(function: Any) -> int:
-    return ctypes.c_void_p.from_buffer(function).value or 0
+_CORE = np._core._multiarray_umath  # type: ignore[attr-defined]
 
 
 def _expect(holds: object, what: str) -> None:
@@ -51,19 +43,19 @@ def _expect(holds: object, what: str) -> None:
 
 def api(number: int) -> int:
     """An entry of NumPy's C API."""
-    return word_at(capsule_pointer(_core()._ARRAY_API, None), number)
+    return word_at(capsule_pointer(_CORE._ARRAY_API, None), number)
 
 
 @cache
 def blas(dtype: DType) -> int | None:
     """A `Blas` record for the library that NumPy itself uses, if it has one."""
     # Looking a symbol up in NumPy's extension also searches the libraries that it has loaded.
-    library = ctypes.CDLL(_core().__file__)
+    library = ctypes.CDLL(_CORE.__file__)
     letter = {"f": "s", "d": "d", "F": "c", "D": "z"}[dtype.char]
     for spelling, largest in _BLAS_SPELLINGS.items():
         found = [getattr(library, spelling.format(letter + n), None) for n in ("gemm", "gemv")]
         if all(found):
-            gemm, gemv = map(_address, found)
+            gemm, gemv = map(function_address, found)
             one, zero = (permanent(dtype.type(number).tobytes()) for number in (1, 0))
             record = Blas.pack(gemm=gemm, gemv=gemv, one=one, zero=zero, largest=largest)
             return permanent(words(record))
@@ -103,4 +95,4 @@ def sampler(method: str) -> int:
     _expect(seen == list(map(int, ops.generator_words(generator))), "random generator")
     library = ctypes.CDLL(np.random._generator.__file__)
     functions = [word_at(bitgen, k) for k in range(1, 5)]
-    return permanent(words([_address(getattr(library, _SAMPLERS[method])), *functions]))
+    return permanent(words([function_address(getattr(library, _SAMPLERS[method])), *functions]))

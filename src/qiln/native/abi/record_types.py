@@ -73,11 +73,9 @@ class Field:
         data = ctypes.string_at(record + self.offset, self.size)
         return int.from_bytes(data, "little", signed=True)
 
-    def __set__(self, record: int, value: int | bytes) -> None:
-        if isinstance(value, int):
-            value = value.to_bytes(self.size, "little", signed=True)
-        assert len(value) == self.size
-        ctypes.memmove(record + self.offset, value, self.size)
+    def __set__(self, record: int, value: int) -> None:
+        data = value.to_bytes(self.size, "little", signed=True)
+        ctypes.memmove(record + self.offset, data, self.size)
 
 
 def c_int() -> Any:

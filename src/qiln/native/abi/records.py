@@ -83,6 +83,7 @@ class State(Record):
     errno_query: Word
     started: Word
     leaked: Word
+    """How many buffers were still live when a program returned. Each is a compiler bug."""
     running: Word
     # The pool's current task, as `runtime/threads.py` describes.
     busy: Word
@@ -91,6 +92,7 @@ class State(Record):
     sleepers: Word
     task: Word
     cloned: Word
+    """About how many bytes have been copied because a buffer could not be used where it was."""
     spare: Header
     debug_allocations: Word
     debug_frees: Word

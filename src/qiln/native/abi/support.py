@@ -8,10 +8,15 @@ import sys
 
 import numpy as np
 
-from qiln.native.abi import numpy_errstate
-from qiln.native.abi.cpython import CInt, NdArray, NumpyDtype, PyObject, capsule_pointer, word_at
-
-_LEAST = {"NumPy": (2, 2), "llvmlite": (0, 50)}
+from qiln.native.abi.cpython import (
+    ERRSTATE,
+    CInt,
+    NdArray,
+    NumpyDtype,
+    PyObject,
+    capsule_pointer,
+    word_at,
+)
 
 
 def _version(text: str) -> tuple[int, ...]:
@@ -21,21 +26,20 @@ def _version(text: str) -> tuple[int, ...]:
 def check_support() -> None:
     import llvmlite  # Tracing does not need it.
 
+    numpy, llvm = np.__version__, llvmlite.__version__
     needs = {
         "CPython": sys.implementation.name == "cpython",
         "a build of Python with the GIL": "t" not in getattr(sys, "abiflags", ""),
         "POSIX threads, which Windows lacks": os.name == "posix",
         "a little-endian 64-bit processor": (sys.byteorder, sys.maxsize) == ("little", 2**63 - 1),
-        f"NumPy 2, not {np.__version__}": _version(np.__version__) < (3,),
+        f"NumPy 2, not {numpy}": _version(numpy) < (3,),
+        f"NumPy 2.2 or later, not {numpy}": _version(numpy) >= (2, 2),
+        f"llvmlite 0.50 or later, not {llvm}": _version(llvm) >= (0, 50),
     }
-    for (name, least), found in zip(_LEAST.items(), (np, llvmlite), strict=True):
-        need = f"{name} {least[0]}.{least[1]} or later, not {found.__version__}"
-        needs[need] = _version(found.__version__) >= least
     if missing := [need for need, is_met in needs.items() if not is_met]:
         raise RuntimeError(f"qiln needs {' and '.join(missing)}")
     if not (_knows_arrays() and _knows_scalars() and _knows_errstate()):
-        version = np.__version__
-        raise RuntimeError(f"qiln does not support this build of Python with NumPy {version}")
+        raise RuntimeError(f"qiln does not support this build of Python with NumPy {numpy}")
 
 
 def _knows_arrays() -> bool:
@@ -66,5 +70,5 @@ def _knows_scalars() -> bool:
 
 def _knows_errstate() -> bool:
     with np.errstate(divide="ignore", over="warn", under="raise", invalid="log"):
-        modes = CInt(capsule_pointer(numpy_errstate.VARIABLE.get(), b"numpy.ufunc.extobj"))
+        modes = CInt(capsule_pointer(ERRSTATE.get(), b"numpy.ufunc.extobj"))
         return bool(modes.value == 0o5210)

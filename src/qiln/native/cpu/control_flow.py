@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from qiln import ops
@@ -11,7 +11,7 @@ from qiln.ir import BOOL, Node, Operand, Region, Var
 from qiln.native.cpu.frame import Frame, Unit
 from qiln.native.cpu.outlining import Outline
 from qiln.native.cpu.scope import Scope
-from qiln.native.llvm import Effort, Lanes
+from qiln.native.llvm import Effort, Lanes, Typed
 
 _MAX_DEPTH = 200_000
 """How far recursion may go, if the thread's stack lasts."""
@@ -38,10 +38,15 @@ class Function(Frame):
         """Emit its nodes, and give what it yields."""
         raise NotImplementedError
 
-    def outline(
-        self, kind: str, scope: Scope, params: Sequence[Var], uses: Iterable[Var]
-    ) -> Outline:
-        return Outline(f"{kind}.{next(self.unit.function_numbers)}", scope, params, uses)
+    def bind_merged(
+        self, scope: Scope, results: Sequence[Var], cases: list[list[Typed]], blocks: list[str]
+    ) -> None:
+        """Where the blocks meet, bind the results to the registers of the one that has run."""
+        phis = []
+        for registers in zip(*cases, strict=True):
+            types, refs = zip(*registers, strict=True)
+            phis.append(self.code.phi(types[0], zip(refs, blocks, strict=True)))
+        self.bind_registers(scope, results, phis)
 
     def either(
         self,
@@ -52,23 +57,20 @@ class Function(Frame):
     ) -> None:
         """Run one arm, as a branch does. Each gives the results' values, or else binds them."""
         code = self.code
-        labels, after, ends = [code.label() for _ in arms], code.label(), []
+        labels, after, cases, blocks = [code.label() for _ in arms], code.label(), [], []
         if selector.dtype == BOOL:
             code.fork(selector.ref, *labels)
         else:
-            cases = " ".join(f"i64 {k}, label %{label}" for k, label in enumerate(labels[:-1]))
-            code.do(f"switch {selector}, label %{labels[-1]} [{cases}]")
+            table = " ".join(f"i64 {k}, label %{label}" for k, label in enumerate(labels[:-1]))
+            code.do(f"switch {selector}, label %{labels[-1]} [{table}]")
         for label, arm in zip(labels, arms, strict=True):
             code.start(label)
             inner = scope.nested()
-            ends.append((self.registers(inner, results, arm(inner) or results), code.block))
+            cases.append(self.registers(inner, results, arm(inner) or results))
+            blocks.append(code.block)
             code.jump(after)
         code.start(after)
-        phis = [
-            code.phi(type, [(registers[k][1], block) for registers, block in ends])
-            for k, (type, _) in enumerate(ends[0][0])
-        ]
-        self.bind_registers(scope, results, phis)
+        self.bind_merged(scope, results, cases, blocks)
 
     def loop(self, scope: Scope, node: Node, span: tuple[str, str] | None = None) -> None:
         """The loop as it is written. With a `span`, it runs only that range of its iterations."""
@@ -101,7 +103,7 @@ class Function(Frame):
 
     def outlined_loop(self, scope: Scope, node: Node) -> None:
         """The loop as a function of its own, so that LLVM optimises it and not all its caller."""
-        outline = self.outline("loop", scope, (), node.uses)
+        outline = Outline(self, "loop", scope, (), node.uses)
         arguments = outline.arguments(self, scope, ())
         callee = type(self)(self.unit, Effort.OPTIMISED, self.nesting._replace(depth=0))
         outline.define(callee, arguments, node.results, lambda own: callee.loop(own, node))
@@ -111,7 +113,7 @@ class Function(Frame):
         # The body may call the recursions around it, and must then pass on what those capture.
         passed_on = (var for each in self.recursions.values() for var in each.captured)
         uses = [*node.body.uses, *passed_on]
-        outline = self.outline("recursion", scope, ops.boundary(node).params, uses)
+        outline = Outline(self, "recursion", scope, ops.boundary(node).params, uses)
         callee = type(self)(self.unit, Effort.OPTIMISED, self.nesting._replace(depth=1))
         code, callee.recursions = callee.code, {**self.recursions, label: outline}
 

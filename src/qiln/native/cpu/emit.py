@@ -21,6 +21,17 @@ from qiln.native.cpu.loop_forms import emit_loop
 from qiln.native.cpu.scope import ArrayRef, Scope
 from qiln.native.llvm import Effort, Lanes, lanes, ufunc_formulas, word
 
+_EMITTERS: dict[type, Callable[..., None]] = {
+    ops.MatMul: library_calls.matmul,
+    ops.UfuncLoop: library_calls.ufunc_loop,
+    ops.Sort: library_calls.sort,
+    ops.Draw: library_calls.draw,
+    ops.Host: host_ops.host,
+    ops.Probe: shared_access.probe,
+    ops.Load: shared_access.load,
+}
+"""The ops that a function of the frame, the scope, the node and the op emits."""
+
 
 def emit(program: Program, vector_bytes: int) -> Unit:
     main = _Emitter(Unit(program, vector_bytes), Effort.QUICK, Nesting())
@@ -53,7 +64,7 @@ class _Emitter(Function):
                 continue
             data = self.pointer(record, Array.data)
             if not rank:
-                scope.bind(param, lanes.load(self.code, param.dtype, data))
+                scope.load(param, data)
                 continue
             for number, size in enumerate(param.shape):
                 if isinstance(size.atom, Var) and size.atom not in scope.known:
@@ -66,7 +77,7 @@ class _Emitter(Function):
                 count = rank - 1 if k in program.rows else rank
                 places = [self.field(record, Array.shape, rank + axis) for axis in range(count)]
                 refs = [self.code.load("i64", place) for place in places]
-                strides = self.run_time_strides(scope, param, refs)
+                strides = scope.run_time_strides(param, refs)
             scope.bind(param, ArrayRef(self.pointer(record, Array.buffer), data, strides))
 
     def region(self, scope: Scope, region: Region) -> Sequence[Operand]:
@@ -115,52 +126,43 @@ class _Emitter(Function):
                 self.resize(scope, node, op.clears)
             case ops.Constant():
                 self.unit.pinned.append(op.data)
-                self.bind_dense(scope, node.result, CONTEXT, self.link(op.data.ctypes.data))
+                scope.bind_dense(node.result, CONTEXT, self.link(op.data.ctypes.data))
             case ops.Reshape():
-                self.bind_dense(scope, node.result, *scope.array(node.operands[0])[:2])
-            case ops.MatMul():
-                library_calls.matmul(self, scope, node, op)
-            case ops.UfuncLoop():
-                library_calls.ufunc_loop(self, scope, node, op)
-            case ops.Sort():
-                library_calls.sort(self, scope, node, op)
-            case ops.Draw():
-                library_calls.draw(self, scope, node, op)
+                scope.bind_dense(node.result, *scope.array(node.operands[0])[:2])
             case LibraryOp():
                 library_calls.routine(self, scope, node, op)
-            case ops.Host():
-                host_ops.host(self, scope, node, op)
-            case ops.Probe():
-                shared_access.probe(self, scope, node, op)
             case ops.Borrow():
                 shared_access.load(self, scope, node, op)
                 self.borrow(scope, node.result)
-            case ops.Load():
-                shared_access.load(self, scope, node, op)
             case ops.Store():
                 shared_access.store(self, scope, node)
             case ops.Recursion():
                 self.recursion(scope, node, op.label)
             case ops.Recur():
                 self.recur(scope, node, self.recursions[op.label])
-            case ops.Share() | ops.Release() if is_object(node.operands[0]):
-                self.count_box(scope, node)
-            case ops.Transfer() | ops.Release():
-                self.ownership(scope, node)
+            case ops.Release() if is_object(box := node.operands[0]):
+                self.code.call("void", "qiln.release_box", CONTEXT, scope.lanes(box).typed)
+            case ops.Release():
+                self.release(scope, node.operands[0])
+            case ops.Share():
+                self.share(scope, node)
+            case ops.Clone():
+                self.copy(scope, node, node.result)
+            case ops.Own():
+                self.own(scope, node)
+            case _ if emitter := _EMITTERS.get(type(op)):
+                emitter(self, scope, node, op)
             case _:
                 scope.compute(node)
 
     def check_index(self, scope: Scope, node: Node, op: ops.CheckIndex) -> None:
         """One unsigned compare sends negative and out-of-range indices to the cold path."""
-        code, index, length = self.code, scope.lanes(node.operands[0]), scope.size(node.sizes[0])
-        before = code.block
-        with code.rarely(index.is_outside(length).ref):
+        index, length = scope.lanes(node.operands[0]), scope.size(node.sizes[0])
+        with self.code.rarely(index.is_outside(length).ref) as blocks:
             wrapped = index + length
             outside = (index >= 0) | (wrapped < 0)
             self.fail_if(scope, outside.ref, node, op.failure, node.operands, node.sizes)
-            cold = code.block
-        ref = code.phi("i64", [(index.ref, before), (wrapped.ref, cold)])
-        scope.bind(node.result, word(code, ref))
+        scope.bind(node.result, index.merge(wrapped, blocks))
 
     def index(self, scope: Scope, node: Node) -> None:
         array = scope.array(node.operands[0])
@@ -172,49 +174,35 @@ class _Emitter(Function):
         elif node.result.shape:
             scope.bind(node.result, part)
         else:
-            scope.bind(node.result, lanes.load(self.code, node.result.dtype, part.data))
+            scope.load(node.result, part.data)
 
     def bind_box(self, scope: Scope, var: Var, pointer: str) -> None:
         """An object's register has the address of its box, as `runtime/boxes.py` describes."""
         address = self.code.let(f"ptrtoint ptr {pointer} to i64")
         scope.bind(var, Lanes(self.code, OBJECT, 1, address))
 
-    def count_box(self, scope: Scope, node: Node) -> None:
-        code, box = self.code, scope.lanes(node.operands[0])
-        if isinstance(node.op, ops.Release):
-            code.call("void", "qiln.release_box", CONTEXT, box.typed)
-            return
-        count = code.let(f"inttoptr {box} to ptr")
+    def share(self, scope: Scope, node: Node) -> None:
+        """A box and a buffer's header both start with their count of references."""
+        code, value = self.code, scope.known[node.operands[0]]
+        count = code.let(f"inttoptr {value} to ptr") if is_object(node.result) else value.buffer
         lanes.store(lanes.load(code, INT64, count).parts[0] + 1, count)
-        scope.bind(node.result, box)
+        scope.bind(node.result, value)
 
-    def ownership(self, scope: Scope, node: Node) -> None:
-        code, (source,) = self.code, node.operands
-        array = scope.array(source)
-        if isinstance(node.op, ops.Release):
-            self.release(scope, source)
-            return
-        result = node.result
-        if isinstance(node.op, ops.Clone):
-            self.copy(scope, node, result, "qiln.clone_on_threads")
-            return
-        references = lanes.load(code, INT64, array.buffer).parts[0]
-        if isinstance(node.op, ops.Share):
-            lanes.store(references + 1, array.buffer)
-            scope.bind(result, array)
-            return
-        # What is left is `own`, which copies the array unless it has the only reference.
-        shared = references.differs(1)
-        self.rarely_moves(scope, node, shared, lambda s: self.copy(s, node, result, "qiln.unshare"))
+    def own(self, scope: Scope, node: Node) -> None:
+        """Copy the array, unless it has the only reference."""
+        references = lanes.load(self.code, INT64, scope.array(node.operands[0]).buffer).parts[0]
+        unshare = partial(self.copy, node=node, result=node.result, routine="qiln.unshare")
+        self.rarely_moves(scope, node, references.differs(1), unshare)
 
     def resize(self, scope: Scope, node: Node, clears: bool) -> None:
         (source,), result = node.operands, node.result
 
         def move(inner: Scope) -> None:
             (record,) = self.records(inner, [source])
-            size = self.saturated_product(inner, result.dtype.itemsize, result.shape)
-            worked = self.code.call("ptr", "qiln.resize", CONTEXT, record, size.typed, clears)
-            self.need_memory(inner, node, result, worked)
+            size = inner.saturated_product(result.dtype.itemsize, result.shape)
+            self.call_for_memory(
+                inner, node, result, "qiln.resize", CONTEXT, record, size.typed, clears
+            )
             self.bind_record(inner, result, record)
 
         changes = scope.size(result.shape[0] - source.shape[0]).differs(0)
@@ -224,12 +212,9 @@ class _Emitter(Function):
         self, scope: Scope, node: Node, condition: Lanes, move: Callable[[Scope], None]
     ) -> None:
         """The result is the operand's memory, unless the condition holds and `move` binds it."""
-        code, result = self.code, node.result
-        kept, before = self.registers(scope, [result], node.operands), code.block
-        with code.rarely(condition.ref):
+        kept = self.registers(scope, node.results, node.operands)
+        with self.code.rarely(condition.ref) as blocks:
             inner = scope.nested()
             move(inner)
-            copied, cold = self.registers(inner, [result], [result]), code.block
-        pairs = zip(kept, copied, strict=True)
-        phis = [code.phi(type, [(a, before), (b, cold)]) for (type, a), (_, b) in pairs]
-        self.bind_registers(scope, [result], phis)
+            copied = self.registers(inner, node.results, node.results)
+        self.bind_merged(scope, node.results, [kept, copied], blocks)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.ir import Action, Atom, Input, Program, Step, is_object, tree
+from qiln.ir import Action, Atom, Input, Program, Step, tree
 from qiln.native import abi
-from qiln.native.abi import Boxing, Form, ValueSpec
+from qiln.native.abi import Boxing, ValueSpec
 from qiln.native.cpu.emit import emit
 from qiln.native.cpu.frame import Raise, failure_bytes, slots, value_spec
 from qiln.native.cpu.loader import runtime
@@ -24,7 +24,6 @@ _TAKE_NUMBERS = (Action.ARGUMENT, Action.HAS_LENGTH, Action.SAME_AS, Action.OTHE
 _LIBRARY_OPS = (ops.MatMul, ops.Sort, ops.UfuncLoop, ops.Draw, ops.Routine)
 _LONG = (ops.Loop, ops.Recursion, ops.Kernel, ops.Clone, ops.Store, *_LIBRARY_OPS)
 """A program with any of these ops releases the GIL while it runs."""
-_PYTHON_FORMS = {"b": Form.BOOL, "i": Form.INT, "f": Form.FLOAT, "c": Form.COMPLEX}
 
 
 class Executable:
@@ -157,12 +156,9 @@ class Table:
         bound: dict[Atom | None, int] = {}
         for k, (param, step, slot) in enumerate(zip(params, steps, slots(params), strict=False)):
             wanted: Input = step.operand
-            form = Form.NUMPY_SCALAR
-            if is_object(param):
-                form = Form.OBJECT
-            elif not issubclass(wanted.kind, np.generic):
-                is_array = issubclass(wanted.kind, np.ndarray)
-                form = Form.ARRAY if is_array else _PYTHON_FORMS[param.dtype.kind]
+            form = "array" if issubclass(wanted.kind, np.ndarray) else "python"
+            if issubclass(wanted.kind, np.generic):
+                form = "scalar"
             # The first axis with a symbolic size binds it, and later ones are compared with that.
             sizes = []
             for number, size in enumerate(param.shape):
@@ -177,13 +173,16 @@ class Table:
             if k in program.written:
                 final = first_final + program.written.index(k)
                 partner = ctypes.addressof(self._outputs) + ValueSpec.SIZE * final
-            origin = step.source if wanted.original is None else wanted.original
-            checks = {
-                "kind": id(wanted.kind),
-                "layout": wanted.layout,
-                "sizes": self._pinned.words(sizes),
-            }
-            packed += value_spec(param, form, slot=slot, partner=partner, origin=origin, **checks)
+            packed += value_spec(
+                param,
+                form,
+                slot=slot,
+                partner=partner,
+                origin=step.source if wanted.original is None else wanted.original,
+                kind=id(wanted.kind),
+                layout=wanted.layout,
+                sizes=self._pinned.words(sizes),
+            )
         self._inputs[:] = list[Any](packed)
 
     def _fill_outputs(self) -> None:
@@ -191,12 +190,10 @@ class Table:
         results, forms, packed = program.body.results, program.forms, []
         for k, (result, slot) in enumerate(zip(results, slots(results), strict=False)):
             if k < len(forms):
-                form = Form.ARRAY if forms[k] == "array" else Form.NUMPY_SCALAR
-                form = _PYTHON_FORMS[result.dtype.kind] if forms[k] == "python" else form
-                packed += value_spec(result, Form.OBJECT if is_object(result) else form, slot=slot)
+                packed += value_spec(result, forms[k], slot=slot)
             else:
                 # The results past the `forms` are the final values of the written parameters.
                 param = program.written[k - len(forms)]
                 partner = ctypes.addressof(self._inputs) + ValueSpec.SIZE * param
-                packed += value_spec(result, Form.ARRAY, slot=slot, partner=partner)
+                packed += value_spec(result, "array", slot=slot, partner=partner)
         self._outputs[:] = list[Any](packed)

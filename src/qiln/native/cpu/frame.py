@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from qiln import analysis, ir, ops
-from qiln.ir import INT64, DType, Failure, Node, Operand, Program, Shape, Size, Var, dense_strides
+from qiln.ir import INT64, DType, Failure, Node, Operand, Program, Shape, Var
 from qiln.native import abi
-from qiln.native.abi import Array, Header
+from qiln.native.abi import Array, Form, Header
 from qiln.native.cpu.partial_results import SLOT
 from qiln.native.cpu.scope import ArrayRef, Scope
-from qiln.native.llvm import Code, Effort, Lanes, Library, Module, Source, Typed, lanes, word
+from qiln.native.llvm import Code, Effort, Lanes, Library, Module, Source, Typed, lanes
 
 CONTEXT = "%context"
 """The call's `Context`. It also serves as the header of every array that is not counted."""
+_PYTHON_FORMS = {
+    "b": Form.BOOL,
+    "i": Form.INT,
+    "u": Form.UNSIGNED,
+    "f": Form.FLOAT,
+    "c": Form.COMPLEX,
+}
 _PART_SIZES = 1 << 30, 12_000, 8_000
 """By effort, about how many characters of text one thread takes at a time."""
 
@@ -68,9 +74,15 @@ def failure_bytes(raises: Iterable[Raise]) -> int:
     return SLOT * max((len(each.dtypes) for each in raises), default=0)
 
 
-def value_spec(operand: Operand, form: abi.Form, **fields: int) -> list[int]:
-    """The words of its `ValueSpec`."""
-    fields = {"form": form, "dtype": id(operand.dtype)} | fields
+def value_spec(operand: Operand, form: str, **fields: int) -> list[int]:
+    """The words of its `ValueSpec`. The `form` is one of `ir.FORMS`, and objects ignore it."""
+    if ir.is_object(operand):
+        code = Form.OBJECT
+    elif form == "python":
+        code = _PYTHON_FORMS[operand.dtype.kind]
+    else:
+        code = Form.ARRAY if form == "array" else Form.NUMPY_SCALAR
+    fields = {"form": code, "dtype": id(operand.dtype)} | fields
     return abi.ValueSpec.pack(rank=len(operand.shape), itemsize=operand.dtype.itemsize, **fields)
 
 
@@ -148,10 +160,6 @@ class Frame:
         self._scratch[name] = max(self._scratch[name], start + size)
         return self.code.offset(name, start)
 
-    def run_time_strides(self, scope: Scope, var: Operand, refs: Sequence[str]) -> Shape:
-        """Strides from registers. One too few means that the last axis is contiguous."""
-        return (*scope.new_sizes(refs), Size.of(var.dtype.itemsize))[: len(var.shape)]
-
     def write_record(self, scope: Scope, operand: Operand, record: str) -> None:
         if not operand.shape:
             lanes.store(scope.number(operand), self.field(record, Array.shape))
@@ -204,12 +212,13 @@ class Frame:
         for var in variables:
             if var.shape:
                 buffer, data, *strides = itertools.islice(rest, 2 + self.stride_count(var))
-                dense = dense_strides(var.shape, var.dtype.itemsize)
-                known = self.run_time_strides(scope, var, strides) if strides else dense
-                scope.bind(var, ArrayRef(buffer, data, known))
+                if strides:
+                    scope.bind(var, ArrayRef(buffer, data, scope.run_time_strides(var, strides)))
+                else:
+                    scope.bind_dense(var, buffer, data)
             else:
-                parts = list(itertools.islice(rest, lanes.part_count(var.dtype)))
-                scope.bind(var, lanes.named(self.code, var.dtype, parts))
+                dtype, parts = lanes.part_dtype(var.dtype), range(lanes.part_count(var.dtype))
+                scope.bind(var, lanes.join([Lanes(self.code, dtype, 1, next(rest)) for _ in parts]))
 
     def fail_if(
         self,
@@ -247,40 +256,33 @@ class Frame:
             stops = code.function("i64", "qiln.stops", [], "memory(inaccessiblemem: readwrite)")
             self.stop_unless(code.let(f"xor i64 {code.let(f'call i64 {stops}()')}, 1"))
 
-    def need_memory(self, scope: Scope, node: Node, var: Operand, obtained: str) -> None:
+    def call_for_memory(
+        self, scope: Scope, node: Node, var: Operand, routine: str, *arguments: Typed | str | int
+    ) -> str:
+        """Call a routine that gives null if it runs out of memory. The error describes `var`."""
+        obtained = self.code.call("ptr", routine, *arguments)
         failed = self.code.let(f"icmp eq ptr {obtained}, null")
         self.fail_if(scope, failed, node, _no_memory(var), (), var.shape)
-
-    def saturated_product(self, scope: Scope, factor: int, sizes: Sequence[Size]) -> Lanes:
-        """It is -1 if it overflows, which no allocation accepts."""
-        factor *= math.prod(size.constant for size in sizes if size.constant is not None)
-        total = Lanes.of(self.code, min(factor, 2**64 - 1), INT64)
-        for size in sizes:
-            if size.constant is None:
-                arguments = total.typed, scope.size(size).typed, ("i32", "0")
-                total = word(self.code, self.code.call("i64", "llvm.umul.fix.sat.i64", *arguments))
-        return total
+        return obtained
 
     def allocate(self, scope: Scope, node: Node, var: Var, like: Operand | None = None) -> None:
         """It reuses the memory of `like`, if at run time that has no other reference."""
-        size = self.saturated_product(scope, var.dtype.itemsize, var.shape)
-        old = [scope.array(like).buffer, scope.array(like).data] if like else []
+        size = scope.saturated_product(var.dtype.itemsize, var.shape)
+        old = scope.array(like)[:2] if like else ()
         routine = "qiln.take_over" if like else "qiln.allocate"
-        buffer = self.code.call("ptr", routine, CONTEXT, size.typed, *old)
-        self.need_memory(scope, node, var, buffer)
-        self.bind_dense(scope, var, buffer, self.pointer(buffer, Header.block))
-
-    def bind_dense(self, scope: Scope, var: Var, buffer: str, data: str) -> None:
-        scope.bind(var, ArrayRef(buffer, data, dense_strides(var.shape, var.dtype.itemsize)))
+        buffer = self.call_for_memory(scope, node, var, routine, CONTEXT, size.typed, *old)
+        scope.bind_dense(var, buffer, self.pointer(buffer, Header.block))
 
     def bind_record(self, scope: Scope, var: Var, record: str) -> None:
         buffer, data = self.pointer(record, Array.buffer), self.pointer(record, Array.data)
-        self.bind_dense(scope, var, buffer, data)
+        scope.bind_dense(var, buffer, data)
 
-    def copy(self, scope: Scope, node: Node, result: Var, routine: str) -> None:
+    def copy(
+        self, scope: Scope, node: Node, result: Var, routine: str = "qiln.clone_on_threads"
+    ) -> None:
         """Bind `result` to a C-ordered copy of the node's first operand."""
         (record,) = self.records(scope, node.operands[:1])
-        self.need_memory(scope, node, result, self.code.call("ptr", routine, CONTEXT, record))
+        self.call_for_memory(scope, node, result, routine, CONTEXT, record)
         self.bind_record(scope, result, record)
 
     def release(self, scope: Scope, array: Operand) -> None:

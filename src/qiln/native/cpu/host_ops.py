@@ -9,32 +9,25 @@ import numpy as np
 
 from qiln import ir, ops
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, UINT64, Location, Node, Operand, Var
-from qiln.native.abi import Array, Form, HostCall
+from qiln.native.abi import Array, HostCall
 from qiln.native.cpu.frame import CONTEXT, Frame, slots, value_spec
 from qiln.native.cpu.scope import Scope
-from qiln.native.llvm import lanes, ufunc_formulas
+from qiln.native.llvm import ufunc_formulas
 
-_FORMS = {"array": Form.ARRAY, "scalar": Form.NUMPY_SCALAR, "object": Form.OBJECT}
-_NUMBERS: dict[np.dtype, tuple[Form, type | None]] = {
-    BOOL: (Form.BOOL, bool),
-    INT64: (Form.INT, int),
-    UINT64: (Form.UNSIGNED, None),
-    FLOAT64: (Form.FLOAT, float),
-    COMPLEX128: (Form.COMPLEX, complex),
-}
+_NUMBERS = {BOOL: bool, INT64: int, UINT64: None, FLOAT64: float, COMPLEX128: complex}
 """The dtypes that Python's numbers are made from, and the class that can be read back as each."""
-_WIDEST = {"b": BOOL, "i": INT64, "u": UINT64, "f": FLOAT64, "c": COMPLEX128}
+_WIDEST = {dtype.kind: dtype for dtype in _NUMBERS}
 
 
-def _spec(operand: Operand, form: Form, kind: type | None = None) -> list[int]:
+def _spec(operand: Operand, form: str, kind: type | None = None) -> list[int]:
     dtype = np.dtype(operand.dtype.name)  # NumPy's own instance, which is never freed.
     return value_spec(operand, form, dtype=id(dtype), kind=id(kind) if kind else 0)
 
 
 def _result_spec(value: Var) -> list[int]:
     if not value.shape and value.dtype in _NUMBERS:
-        return _spec(value, *_NUMBERS[value.dtype])
-    return _spec(value, _FORMS[ir.plain_form(value)])
+        return _spec(value, "python", _NUMBERS[value.dtype])
+    return _spec(value, ir.plain_form(value))
 
 
 def _with_line(location: Location, traceback: TracebackType | None) -> TracebackType | None:
@@ -57,7 +50,7 @@ def host(frame: Frame, scope: Scope, node: Node, op: ops.Host) -> None:
             wide = ufunc_formulas.convert(scope.number(operand), dtype)
             operand = scope.new_var(ir.Type(dtype), wide)
         operands.append(operand)
-        specs += _spec(operand, _NUMBERS[operand.dtype][0] if form == "python" else _FORMS[form])
+        specs += _spec(operand, form)
 
     call = HostCall.pack(
         function=pinned.object(op.function),
@@ -79,8 +72,8 @@ def host(frame: Frame, scope: Scope, node: Node, op: ops.Host) -> None:
         record = code.offset("%record", start)
         for k, size in enumerate(value.shape):
             assert isinstance(size.atom, Var)
-            scope.bind(size.atom, lanes.load(code, INT64, frame.field(record, Array.shape, k)))
+            scope.load(size.atom, frame.field(record, Array.shape, k))
         if value.shape:
             frame.bind_record(scope, value, record)
         else:
-            scope.bind(value, lanes.load(code, value.dtype, frame.field(record, Array.shape)))
+            scope.load(value, frame.field(record, Array.shape))

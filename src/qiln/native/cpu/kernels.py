@@ -9,23 +9,26 @@ reduction to one scalar leaves a partial result for each chunk, or adds to it if
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from qiln import ops
-from qiln.ir import INT64, Operand, Quotient, Size, Var
+from qiln.analysis import by_age
+from qiln.ir import ZERO, Operand, Quotient, Size, Var, variables_in
 from qiln.native.cpu.partial_results import SLOT, slot_of
-from qiln.native.cpu.rows import Row, total_dtype, unpack
+from qiln.native.cpu.rows import Row, total_dtype
 from qiln.native.cpu.schedule import Schedule
 from qiln.native.cpu.scope import Scope
-from qiln.native.llvm import Code, Lanes, Module, Number, Typed, lanes, ufunc_formulas, word
+from qiln.native.llvm import Code, Lanes, Module, Number, lanes, ufunc_formulas, word
 
 PARAMS = "ptr %arguments, i64 %begin, i64 %end, i64 %chunk, i64 %resumes"
 _STRIP = 64
 """How many elements of a row a tiled kernel takes at a time."""
 _BLOCK = 512
 """How many running totals a reduction across rows keeps at a time."""
-_Body = Callable[[Scope, list[Typed]], Sequence[Typed]]
+_Span = tuple[Lanes, Lanes]
+"""Where a loop begins and ends."""
 
 
 class KernelCode:
@@ -43,7 +46,7 @@ class KernelCode:
         scope = Scope(self.code)
         self.load_arguments(scope)
         for position in schedule.dropped:
-            scope.bind(position, Lanes.of(self.code, 0, INT64))
+            scope.bind(position, scope.size(ZERO))
         self.kept_loops(scope, 0)
         self.code.do("ret i64 0")
 
@@ -59,7 +62,7 @@ class KernelCode:
                 sizes += node.sizes
         operands += schedule.body.results
         for size in sizes:
-            operands += sorted((v for v in size.leaves if isinstance(v, Var)), key=lambda v: v.key)
+            operands += by_age(variables_in([size]))
         partials = [o.result for o in schedule.reductions if not o.result.shape]
         inside = {*schedule.body.params, *(node.result for node in schedule.body.nodes)}
         for operand in (*operands, *partials):
@@ -75,62 +78,54 @@ class KernelCode:
             if any(isinstance(atom, Quotient) for atom in fixed):
                 scope.size(Size({fixed: 1}))  # Divide once here, and not in each row.
 
-    def bounds(self, scope: Scope, depth: int) -> tuple[str, str]:
-        if self.schedule.loops[depth] is self.schedule.split:
-            return "%begin", "%end"
-        return "0", scope.size(self.schedule.extents[self.schedule.loops[depth]]).ref
+    def bounds(self, scope: Scope, depth: int) -> _Span:
+        if (position := self.schedule.loops[depth]) is self.schedule.split:
+            return word(self.code, "%begin"), word(self.code, "%end")
+        return scope.size(ZERO), scope.size(self.schedule.extents[position])
 
     def each(
-        self, scope: Scope, depth: int, body: _Body, carries: Sequence[Typed] = ()
-    ) -> list[Typed]:
-        """The outer loop at this depth."""
-        types = [type for type, _ in carries]
+        self, scope: Scope, depth: int, body: Callable[..., object], *totals: Number
+    ) -> list[Number]:
+        """The outer loop at this depth. The body takes a scope and the totals, and gives those."""
 
-        def iteration(counter: str, refs: list[str]) -> list[str]:
+        def iteration(counter: Lanes, *carried: Number) -> object:
             inner = scope.nested()
-            inner.bind(self.schedule.loops[depth], word(self.code, counter))
-            return [ref for _, ref in body(inner, list(zip(types, refs, strict=True)))]
+            inner.bind(self.schedule.loops[depth], counter)
+            return body(inner, *carried)
 
-        _, refs = self.code.count(*self.bounds(scope, depth), 1, carries, iteration)
-        return list(zip(types, refs, strict=True))
+        return lanes.for_range(*self.bounds(scope, depth), 1, iteration, *totals)[1:]
 
-    def kept_loops(self, scope: Scope, depth: int) -> Sequence[Typed]:
+    def kept_loops(self, scope: Scope, depth: int) -> None:
         """The loops from this depth in. Those over axes that are not reduced carry nothing."""
         schedule = self.schedule
         position, last = schedule.loops[depth], len(schedule.loops) - 1
         if depth == last - 1 and schedule.is_tiled:
             self.strips(scope, depth)
         elif depth < last and position not in schedule.reduced:
-            self.each(scope, depth, lambda inner, _: self.kept_loops(inner, depth + 1))
+            self.each(scope, depth, lambda inner: self.kept_loops(inner, depth + 1))
         elif not schedule.reductions:
-            self.row(scope, *self.bounds(scope, last), [])
+            self.row(scope, self.bounds(scope, last))
         elif schedule.inner in schedule.reduced:
             self.reduce_along_rows(scope, depth)
         else:
             self.reduce_across_rows(scope, depth)
-        return ()
 
     def strips(self, scope: Scope, depth: int) -> None:
         """The last two loops, with all rows passing through one strip of columns at a time."""
         begin, end = self.bounds(scope, depth + 1)
 
-        def strip(first: str, _: list[str]) -> None:
-            span = self.block(first, _STRIP, end)
-            self.each(scope.nested(), depth, lambda inner, _: self.row(inner, *span, []))
+        def strip(first: Lanes) -> None:
+            span = _block(first, _STRIP, end)
+            self.each(scope.nested(), depth, lambda inner: self.row(inner, span))
 
-        self.code.count(begin, end, _STRIP, (), strip)
-
-    def block(self, first: str, length: int, end: str) -> tuple[str, str]:
-        return first, (word(self.code, first) + length).intrinsic("smin", word(self.code, end)).ref
+        lanes.for_range(begin, end, _STRIP, strip)
 
     def reduced_loops(
-        self, scope: Scope, depth: int, span: tuple[str, str] | None, totals: list[Typed]
-    ) -> list[Typed]:
+        self, depth: int, span: _Span | None, scope: Scope, *totals: Number
+    ) -> list[Number]:
         if depth == len(self.schedule.loops) - 1:
-            return self.row(scope, *(span or self.bounds(scope, depth)), totals)
-        return self.each(
-            scope, depth, lambda s, carried: self.reduced_loops(s, depth + 1, span, carried), totals
-        )
+            return self.row(scope, span or self.bounds(scope, depth), *totals)
+        return self.each(scope, depth, partial(self.reduced_loops, depth + 1, span), *totals)
 
     def identities(self, count: int) -> list[Number]:
         starts = [ops.identity(o.kind, total_dtype(o)) for o in self.schedule.reductions]
@@ -140,12 +135,11 @@ class KernelCode:
         """The totals stay in registers: scalars, and then vectors if there is a vector loop."""
         schedule, width = self.schedule, self.schedule.lanes
         starts = self.identities(1) + (self.identities(width) if width > 1 else [])
-        carried = [part.typed for start in starts for part in start.parts]
-        refs = [ref for _, ref in self.reduced_loops(scope, depth, None, carried)]
-        vectors = unpack(self.code, schedule, refs[len(refs) // 2 :], width) if width > 1 else []
-        for k, total in enumerate(unpack(self.code, schedule, refs, 1)):
-            output = schedule.reductions[k]
-            if width > 1:
+        totals = self.reduced_loops(depth, None, scope, *starts)
+        vectors = totals[len(schedule.reductions) :]
+        for k, output in enumerate(schedule.reductions):
+            total = totals[k]
+            if vectors:
                 total = ufunc_formulas.ufunc(output.kind, _fold(output.kind, vectors[k]), total)
             if output.result.shape:
                 self.store_total(scope, output, total)
@@ -171,47 +165,52 @@ class KernelCode:
         sizes = [total_dtype(output).itemsize for output in schedule.reductions]
         buffers = [(code.reserve(_BLOCK * size, align=64), size) for size in sizes]
 
-        def block(first: str, _: list[str]) -> None:
-            start, span = word(code, first), self.block(first, _BLOCK, end)
-            self.totals = [code.offset(buffer, (start * -size).ref) for buffer, size in buffers]
+        def block(first: Lanes) -> None:
+            span = _block(first, _BLOCK, end)
+            self.totals = [code.offset(buffer, (first * -size).ref) for buffer, size in buffers]
 
-            def clear(counter: str, _: list[str]) -> None:
+            def clear(counter: Lanes) -> None:
                 for k, identity in enumerate(self.identities(schedule.lanes)):
                     lanes.store(identity, self.total_at(k, counter))
 
-            def finish(counter: str, _: list[str]) -> None:
+            def finish(counter: Lanes) -> None:
                 inner = scope.nested()
-                inner.bind(schedule.inner, word(code, counter))
+                inner.bind(schedule.inner, counter)
                 for k, output in enumerate(schedule.reductions):
                     total = lanes.load(code, total_dtype(output), self.total_at(k, counter))
                     self.store_total(inner, output, total)
 
-            code.count(*span, schedule.lanes, (), clear)
-            self.reduced_loops(scope.nested(), depth, span, [])
-            code.count(*span, 1, (), finish)
+            lanes.for_range(*span, schedule.lanes, clear)
+            self.reduced_loops(depth, span, scope.nested())
+            lanes.for_range(*span, 1, finish)
 
-        code.count(begin, end, _BLOCK, (), block)
+        lanes.for_range(begin, end, _BLOCK, block)
 
-    def total_at(self, k: int, counter: str) -> str:
+    def total_at(self, k: int, counter: Lanes) -> str:
         size = total_dtype(self.schedule.reductions[k]).itemsize
-        return self.code.offset(self.totals[k], self.code.let(f"mul i64 {counter}, {size}"))
+        return self.code.offset(self.totals[k], (counter * size).ref)
 
     def store_total(self, scope: Scope, output: ops.Output, total: Number) -> None:
         array, offset = self.schedule.accesses[output.result]
         pointer = self.code.offset(self.arguments[array], scope.size(offset).ref)
         lanes.store(ufunc_formulas.convert(total, array.dtype), pointer)
 
-    def row(self, scope: Scope, begin: str, end: str, totals: list[Typed]) -> list[Typed]:
+    def row(self, scope: Scope, span: _Span, *totals: Number) -> list[Number]:
         # An empty row must load nothing, since its arrays may have no elements.
-        code = self.code
+        code, (begin, end) = self.code, span
         before, work, after = code.block, code.label(), code.label()
-        code.fork(code.let(f"icmp slt i64 {begin}, {end}"), work, after)
+        code.fork((begin < end).ref, work, after)
         code.start(work)
         row = Row(self.schedule, scope.nested(), self.arguments, self.total_at)
         pairs, last = zip(totals, row.run(begin, end, totals), strict=True), code.block
         code.jump(after)
         code.start(after)
-        return [(type, code.phi(type, [(old, before), (new, last)])) for (type, old), new in pairs]
+        merge = partial(Lanes.merge, blocks=[before, last])
+        return [lanes.join(list(map(merge, old.parts, new.parts))) for old, new in pairs]
+
+
+def _block(first: Lanes, length: int, end: Lanes) -> _Span:
+    return first, (first + length).intrinsic("smin", end)
 
 
 def _fold(function: str, vector: Number) -> Number:

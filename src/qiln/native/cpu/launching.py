@@ -19,16 +19,6 @@ _FEW = 8
 """A kernel with fewer elements than this is compiled with the least effort."""
 
 
-def _define(frame: Frame, schedule: Schedule, is_tiny: bool) -> tuple[str, KernelCode]:
-    unit = frame.unit
-    kernel = KernelCode(unit.modules[Effort.QUICK if is_tiny else Effort.AS_WRITTEN], schedule)
-    # Kernels with the same text and effort get the same name, and so are compiled once.
-    key = kernel.code.text(), is_tiny
-    name = unit.kernel_names.setdefault(key, f"kernel.{len(unit.kernel_names)}")
-    kernel.code.define("i64", name, PARAMS)
-    return name, kernel
-
-
 def _can_become(scope: Scope, node: Node, array: Operand, result: Var) -> bool:
     """Whether the result may overwrite the array, which is read only at the position written."""
     body, memory = node.body, scope.array(array)
@@ -49,7 +39,8 @@ def kernel(
 
     The result that is `placed` has its memory already, and the kernel may also read that.
     """
-    code, op, partials, takes_over = frame.code, node.op, dict[Operand, str](), False
+    code, unit, op = frame.code, frame.unit, node.op
+    partials, takes_over = dict[Operand, str](), False
     assert isinstance(op, ops.Kernel)
     for output in op.each_output(node):
         if output.target is not None:
@@ -64,13 +55,18 @@ def kernel(
             start = PARTIALS_BYTES * len(partials)
             partials[output.result] = frame.scratch("%partials", start, PARTIALS_BYTES)
 
-    plan = partial(Schedule, node, lambda a: scope.array(a).strides, frame.unit.vector_bytes)
+    plan = partial(Schedule, node, lambda a: scope.array(a).strides, unit.vector_bytes)
     if (schedule := plan()).divides and schedule.lanes == 1:
         schedule = plan(joins_stretched=False)  # Every element would pay for a division.
     # Computing an element twice is wrong once the first result has overwritten its operand.
     schedule.overlaps &= not takes_over
     is_tiny = frame.effort == Effort.QUICK and (product(op.domain(node)).constant or _FEW) < _FEW
-    name, kernel = _define(frame, schedule, is_tiny)
+    kernel = KernelCode(unit.modules[Effort.QUICK if is_tiny else Effort.AS_WRITTEN], schedule)
+    # Kernels with the same text and effort get the same name, and so are compiled once.
+    names = unit.kernel_names
+    name = names.setdefault((kernel.code.text(), is_tiny), f"kernel.{len(names)}")
+    kernel.code.define("i64", name, PARAMS)
+
     for k, operand in enumerate(kernel.arguments):
         slot = frame.scratch("%arguments", SLOT * k, SLOT)
         if operand.shape or operand in partials:
@@ -79,10 +75,10 @@ def kernel(
             lanes.store(scope.number(operand), slot)
 
     extent = scope.size(schedule.extents[schedule.split]).typed
-    work = frame.saturated_product(scope, schedule.cost, op.domain(node))
+    work = scope.saturated_product(schedule.cost, op.domain(node))
     is_serial = schedule.in_order and schedule.split in schedule.reduced
     is_threaded = not is_serial and (work.constant is None or work.constant >= CHUNK_WORK)
-    frame.unit.kernels[node] = KernelForm(schedule.lanes, is_threaded)
+    unit.kernels[node] = KernelForm(schedule.lanes, is_threaded)
     if is_threaded:
         function = code.function("i64", name, ["ptr", *["i64"] * 4])
         chunks = code.call("i64", "qiln.launch", function, "%arguments", extent, work.typed)
@@ -94,7 +90,7 @@ def kernel(
             dtype = total_dtype(output)
             if is_threaded:
                 with code.rarely(code.let(f"icmp sgt i64 {chunks}, 1")):
-                    combiner = define_combiner(frame.unit.modules[Effort.QUICK], output.kind, dtype)
+                    combiner = define_combiner(unit.modules[Effort.QUICK], output.kind, dtype)
                     code.call("void", combiner, place, ("i64", chunks))
             total = lanes.load(code, dtype, place)
             scope.bind(output.result, ufunc_formulas.convert(total, output.result.dtype))

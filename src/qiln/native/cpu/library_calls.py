@@ -25,18 +25,16 @@ def matmul(frame: Frame, scope: Scope, node: Node, op: ops.MatMul) -> None:
         # If the product turns out to be thin, the runtime uses these instead of BLAS.
         count = 2 * frame.unit.vector_bytes // dtype.itemsize
         routines = [code.symbol(tiles.symbol(name, dtype, count)) for name in ("multiply", "pack")]
-    worked = code.call("ptr", "qiln.matmul", *arguments, *routines, count)
-    frame.need_memory(scope, node, result, worked)
+    frame.call_for_memory(scope, node, result, "qiln.matmul", *arguments, *routines, count)
     if op.sparse is not None:
         options = op.sparse, lanes.part_dtype(dtype).itemsize, op.encodes
-        worked = code.call("ptr", "qiln.mend_product", *arguments, *options)
-        frame.need_memory(scope, node, result, worked)
+        frame.call_for_memory(scope, node, result, "qiln.mend_product", *arguments, *options)
 
 
 def ufunc_loop(frame: Frame, scope: Scope, node: Node, op: ops.UfuncLoop) -> None:
     code, operands, (*results, failed) = frame.code, list(node.operands), node.results
     if op.overwrites:
-        frame.copy(scope, node, results[0], "qiln.clone_on_threads")
+        frame.copy(scope, node, results[0])
         operands[0] = results.pop(0)
     for result in results:
         frame.allocate(scope, node, result)
@@ -56,11 +54,10 @@ def sort(frame: Frame, scope: Scope, node: Node, op: ops.Sort) -> None:
     if op.indirect:
         frame.allocate(scope, node, node.result)
         positions = scope.array(node.result).data
-    frame.copy(scope, node, values, "qiln.clone_on_threads")
+    frame.copy(scope, node, values)
     function = frame.link(numpy_routines.sort(op, source.dtype))
     (record,) = frame.records(scope, [values])
-    worked = frame.code.call("ptr", "qiln.sort", function, record, positions)
-    frame.need_memory(scope, node, node.result, worked)
+    frame.call_for_memory(scope, node, node.result, "qiln.sort", function, record, positions)
     if op.indirect:
         frame.release(scope, values)
 
@@ -78,9 +75,9 @@ def draw(frame: Frame, scope: Scope, node: Node, op: ops.Draw) -> None:
     count = scope.size(product(values.shape))
     code.call("void", "qiln.draw", sampler, places[0], out, count.typed, op.method == "integers")
     for part, place in zip(state, places, strict=False):
-        scope.bind(part, lanes.load(code, part.dtype, place))
+        scope.load(part, place)
     if not values.shape:
-        scope.bind(values, lanes.load(code, values.dtype, out))
+        scope.load(values, out)
 
 
 def routine(frame: Frame, scope: Scope, node: Node, op: LibraryOp) -> None:
@@ -92,5 +89,4 @@ def routine(frame: Frame, scope: Scope, node: Node, op: LibraryOp) -> None:
             frame.allocate(scope, node, result)
     frame.unit.libraries.append(call.library)
     first = frame.records(scope, [*node.operands, *node.results])[0]
-    worked = frame.code.call("ptr", call.symbol, first)
-    frame.need_memory(scope, node, call.largest, worked)
+    frame.call_for_memory(scope, node, call.largest, call.symbol, first)

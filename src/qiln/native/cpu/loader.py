@@ -58,22 +58,23 @@ class Runtime:
 
     def __init__(self) -> None:
         abi.check_support()
-        self.state = State(permanent(words(State.pack(threads=usable_cores()))))
-        self.state.plain_python = immortal(plain_python)
-        self.state.errstate = immortal(abi.numpy_errstate.VARIABLE)
-        self.state.missing = immortal(MISSING)
-        self.state.count_cores = immortal(usable_cores)
+        fields = State.pack(
+            threads=usable_cores(),
+            plain_python=immortal(plain_python),
+            errstate=immortal(abi.ERRSTATE),
+            missing=immortal(MISSING),
+            count_cores=immortal(usable_cores),
+        )
+        self.state = State(permanent(words(fields)))
         self._prepare_threads()
         if os.environ.get("QILN_DEBUG_ALLOCATOR") == "1":
             self._guard_blocks()
 
-        imports = {name: abi.numpy_routines.api(k) for name, k in _NUMPY_API.items()} | {
-            "qiln.state": int(self.state)
-        }
+        self.symbols = {"qiln.state": int(self.state)}
+        imports = {name: abi.numpy_routines.api(k) for name, k in _NUMPY_API.items()} | self.symbols
         exports = [f"qiln.{name}" for name in _EXPORTS]
         code = object_code(Library("runtime", runtime_source, exports))
-        self.symbols = engine().link_for_good(code, imports, exports)
-        self.symbols["qiln.state"] = int(self.state)
+        self.symbols |= engine().link_for_good(code, imports, exports)
 
         # NumPy's PyDataMem_Handler: a name, a version, a context and four functions.
         functions = words([0, *(self.symbols[f"qiln.{name}"] for name in _HANDLER)])
@@ -96,10 +97,9 @@ class Runtime:
             key = ctypes.c_void_p(self.state + abi.offset_of(field))
             if failure := c.pthread_key_create(key, destructor):
                 raise OSError(failure, os.strerror(failure))
-        query = getattr(c, "pthread_getattr_np", 0)
-        self.state.stack_query = ctypes.cast(query, ctypes.c_void_p).value or 0
+        self.state.stack_query = abi.function_address(getattr(c, "pthread_getattr_np", 0))
         errno = getattr(c, "__errno_location", None) or c["__error"]
-        self.state.errno_query = ctypes.cast(errno, ctypes.c_void_p).value or 0
+        self.state.errno_query = abi.function_address(errno)
         self.state.main_thread = threading.main_thread().ident or 0
 
     def _guard_blocks(self) -> None:
@@ -119,16 +119,6 @@ class Runtime:
         if state.main_thread != threading.get_ident():
             # The call that the old main thread was running has not come along.
             state.main_thread, state.running, state.raised = threading.get_ident(), 0, 0
-
-    @property
-    def leaked(self) -> int:
-        """How many buffers were still live when a program returned. Each is a compiler bug."""
-        return int(self.state.leaked)
-
-    @property
-    def cloned(self) -> int:
-        """About how many bytes have been copied because a buffer could not be used where it was."""
-        return int(self.state.cloned)
 
     def entry_point(self, variants: list[Any]) -> Callable[..., Any]:
         """A built-in function that dispatches on the list, as `runtime/entry.py` describes."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
+from qiln.analysis import by_age
 from qiln.ir import Operand, Var, variables_in
 from qiln.native.cpu.frame import CONTEXT, Frame
 from qiln.native.cpu.scope import ArrayRef, Scope
@@ -19,12 +20,15 @@ from qiln.native.llvm import Typed
 class Outline:
     """The interface of one such function, whose body `uses` some values of the `outer` scope."""
 
-    def __init__(self, name: str, outer: Scope, params: Sequence[Var], uses: Iterable[Var]) -> None:
-        self.name, self.outer, self.params = name, outer, params
+    def __init__(
+        self, caller: Frame, kind: str, outer: Scope, params: Sequence[Var], uses: Iterable[Var]
+    ) -> None:
+        self.name = f"{kind}.{next(caller.unit.function_numbers)}"
+        self.outer, self.params = outer, params
         captured = set(uses)
         for array in [var for var in captured if var.shape]:
             captured.update(variables_in((*array.shape, *outer.array(array).strides)))
-        self.captured = sorted(captured, key=lambda var: var.key)
+        self.captured = by_age(captured)
 
     def arguments(self, caller: Frame, scope: Scope, values: Sequence[Operand]) -> list[Typed]:
         registers = caller.registers(scope, self.params, values)

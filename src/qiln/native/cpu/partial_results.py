@@ -11,7 +11,7 @@ from functools import partial
 
 from qiln.ir import DType
 from qiln.native.abi import MAX_CHUNKS
-from qiln.native.llvm import Code, Module, Number, lanes, ufunc_formulas
+from qiln.native.llvm import Code, Lanes, Module, Number, lanes, ufunc_formulas, word
 
 SLOT = 16
 """The bytes that any scalar fits in."""
@@ -24,16 +24,17 @@ def slot_of(code: Code, partials: str, chunk: str) -> str:
 
 
 def combine_slots(
-    code: Code, dtype: DType, partials: str, chunks: str, combine: Callable[..., Number]
+    dtype: DType, partials: str, chunks: Lanes, combine: Callable[..., Number]
 ) -> Number:
     """Fold the partial results of one or more chunks, from the first to the last."""
+    code = chunks.code
 
-    def step(chunk: str, refs: list[str]) -> list[str]:
-        following = lanes.load(code, dtype, slot_of(code, partials, chunk))
-        return [part.ref for part in combine(lanes.named(code, dtype, refs), following).parts]
+    def step(chunk: Lanes, total: Number) -> list[Number]:
+        return [combine(total, lanes.load(code, dtype, slot_of(code, partials, chunk.ref)))]
 
-    first = [part.typed for part in lanes.load(code, dtype, partials).parts]
-    return lanes.named(code, dtype, code.count("1", chunks, 1, first, step)[1])
+    first = lanes.load(code, dtype, partials)
+    total: Number = lanes.for_range(chunks.like(1), chunks, 1, step, first)[1]
+    return total
 
 
 def define_combiner(module: Module, ufunc: str, dtype: DType) -> str:
@@ -41,7 +42,7 @@ def define_combiner(module: Module, ufunc: str, dtype: DType) -> str:
     name = f"combine.{ufunc}.{dtype.name}"
     if name not in module.definitions:
         code, combine = Code(module), partial(ufunc_formulas.ufunc, ufunc)
-        lanes.store(combine_slots(code, dtype, "%partials", "%count", combine), "%partials")
+        lanes.store(combine_slots(dtype, "%partials", word(code, "%count"), combine), "%partials")
         code.do("ret void")
         code.define("void", name, "ptr %partials, i64 %count")
     return name

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import islice
 
 from qiln import ops
 from qiln.ir import COMPLEX128, FLOAT64, DType, Operand, Size, Var, product
 from qiln.native.cpu.schedule import Schedule
 from qiln.native.cpu.scope import Scope
-from qiln.native.llvm import Code, Lanes, Number, Typed, lanes, ufunc_formulas, word
+from qiln.native.llvm import Lanes, Number, lanes, ufunc_formulas
 
 
 def total_dtype(output: ops.Output) -> DType:
@@ -19,12 +18,6 @@ def total_dtype(output: ops.Output) -> DType:
     if output.kind != "add" or dtype.kind not in "fc":
         return dtype
     return FLOAT64 if dtype.kind == "f" else COMPLEX128
-
-
-def unpack(code: Code, schedule: Schedule, refs: Sequence[str], count: int) -> list[Number]:
-    """The running total of each reduction, from the registers that a loop carries."""
-    rest, dtypes = iter(refs), map(total_dtype, schedule.reductions)
-    return [lanes.named(code, d, list(islice(rest, lanes.part_count(d))), count) for d in dtypes]
 
 
 class Row:
@@ -39,18 +32,17 @@ class Row:
         schedule: Schedule,
         scope: Scope,
         arrays: Mapping[Operand, str],
-        total_at: Callable[[int, str], str],
+        total_at: Callable[[int, Lanes], str],
     ) -> None:
         self.schedule, self.scope, self.code = schedule, scope, scope.code
         self.arrays, self.total_at = arrays, total_at
-        self.starts: dict[Var, str] = {}
-        self.moving: dict[Var, Size] = {}
+        self.places: dict[Var, tuple[str, Size]] = {}
         """An access lies at its start, plus the part of its offset that moves along the row."""
         for node in schedule.body.nodes:
             if isinstance(node.op, ops.View):
                 start = self.locate(node.result)
                 if node.result not in schedule.varying:
-                    scope.bind(node.result, lanes.load(self.code, node.result.dtype, start))
+                    scope.load(node.result, start)
             elif node.result not in schedule.varying:
                 scope.compute(node)
         for output in schedule.outputs:
@@ -63,7 +55,7 @@ class Row:
         # The constant is added last, so that neighbouring accesses share the rest.
         fixed = self.scope.size(offset - moving - offset.offset)
         start = self.code.offset(self.code.offset(self.arrays[array], fixed.ref), offset.offset)
-        self.starts[key], self.moving[key] = start, moving
+        self.places[key] = start, moving
         if (step := self.stretched_step(moving)) is not None:
             self.scope.size(step)  # Once, and not for each element.
         return start
@@ -74,34 +66,35 @@ class Row:
             return None
         return self.schedule.even_step(moving)
 
-    def run(self, begin: str, end: str, totals: list[Typed]) -> list[str]:
+    def run(self, begin: Lanes, end: Lanes, totals: Sequence[Number]) -> list[Number]:
         """The `totals` are the scalar loop's, and then the vector loop's if there is one."""
-        code, width, overlaps = self.code, self.schedule.lanes, self.schedule.overlaps
+        width, overlaps = self.schedule.lanes, self.schedule.overlaps
+        scalar = partial(self.elements, 1)
         if width == 1:
-            return code.count(begin, end, 1, totals, partial(self.elements, 1))[1]
+            return lanes.for_range(begin, end, 1, scalar, *totals)[1:]
         if overlaps:
             # The last vector is moved back to end with the row, if the row has room for one.
-            final = word(code, end) - width
-            limit = (final < word(code, begin)).choose(final, final + width)
+            final = end - width
+            limit = (final < begin).choose(final, final + width)
         else:
-            limit = word(code, end) - (width - 1)
+            limit = end - (width - 1)
         if self.schedule.assumed:
             # If an axis stretches, the vector loop ends at once.
             is_usual = self.scope.size(product(map(Size.of, self.schedule.assumed))) > 0
-            limit = is_usual.choose(limit, word(code, begin))
+            limit = is_usual.choose(limit, begin)
 
-        def vector(counter: str, refs: list[str]) -> list[str]:
-            first = final.intrinsic("smin", word(code, counter)).ref if overlaps else counter
-            return self.elements(width, first, refs)
+        def vector(counter: Lanes, *carried: Number) -> list[Number]:
+            first = final.intrinsic("smin", counter) if overlaps else counter
+            return self.elements(width, first, *carried)
 
         half = len(totals) // 2
-        rest, vectors = code.count(begin, limit.ref, width, totals[half:], vector)
-        return code.count(rest, end, 1, totals[:half], partial(self.elements, 1))[1] + vectors
+        rest, *vectors = lanes.for_range(begin, limit, width, vector, *totals[half:])
+        return lanes.for_range(rest, end, 1, scalar, *totals[:half])[1:] + vectors
 
-    def elements(self, count: int, first: str, refs: list[str]) -> list[str]:
-        """One iteration, over `count` elements. It takes and gives the totals' registers."""
+    def elements(self, count: int, first: Lanes, *carried: Number) -> list[Number]:
+        """One iteration, over `count` elements. It takes and gives the totals in registers."""
         schedule, code, scope = self.schedule, self.code, self.scope.nested()
-        position = word(code, first)
+        position, totals = first, list(carried)
         access = partial(self.access, scope, position, count)
         if count > 1 and schedule.counts:
             position = position.spread(count) + lanes.positions(code, count)
@@ -111,7 +104,6 @@ class Row:
                 scope.bind(node.result, access(node.result, None))
             elif node.result in schedule.varying:
                 scope.compute(node)
-        totals = unpack(code, schedule, refs, count) if refs else []
         for output in schedule.outputs:
             value = lanes.spread(scope.number(output.value), count)
             if output not in schedule.reductions:
@@ -125,14 +117,14 @@ class Row:
                 place = self.total_at(k, first)
                 total = lanes.load(code, dtype, place, count)
                 lanes.store(ufunc_formulas.ufunc(output.kind, total, value), place)
-        return [part.ref for total in totals for part in total.parts]
+        return totals
 
     def access(
         self, scope: Scope, first: Lanes, count: int, key: Var, value: Number | None
     ) -> Number:
         """Load `count` elements from the position `first` on, or store `value` there."""
         dtype, step = self.schedule.accesses[key].array.dtype, self.schedule.step(key)
-        start, moving = self.starts[key], self.moving[key]
+        start, moving = self.places[key]
         if count > 1 and step not in (dtype.itemsize, -dtype.itemsize):
             offsets = scope.size(self.schedule.usual(moving)).spread(count)
             if value is None:

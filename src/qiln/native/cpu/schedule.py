@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from qiln import ir, ops
-from qiln.analysis import affine_in
+from qiln.analysis import affine_in, scalar_cost
 from qiln.ir import ZERO, Atom, Node, Operand, Shape, Size, Var
-from qiln.native.llvm import has_vector_form, part_dtype
+from qiln.native.llvm import part_dtype, ufunc_formulas
 
 _REPEATABLE = (ops.NEW, ops.INTO, "maximum", "minimum", "bitwise_and", "bitwise_or")
 """The outputs that stay the same if an element is computed twice."""
@@ -49,8 +49,13 @@ class Schedule:
         self.reduced = {edge.indices[k] for k in node.op.axes}
         self.in_order = any(ops.depends_on_order(o.kind, o.result.dtype) for o in self.reductions)
         """Whether each total takes its elements one by one, with the last axis moving fastest."""
-        self.accesses: dict[Var, Access] = {}
-        self._find_accesses(strides)
+        others = (n.uses for n in self.body.nodes if not isinstance(n.op, ops.View))
+        self.computed = set(self.body.results).union(*others)
+        """What the kernel uses as values, and not only to find elements."""
+        self.accesses = {
+            key: Access(array, ir.linear_offset(index, strides(array)))
+            for key, array, index in self._elements()
+        }
         factors = (f for _, offset in self.accesses.values() for f in ir.stretch_factors(offset))
         inside = self.body.defines
         self.factors = [f for f in dict.fromkeys(factors) if inside.isdisjoint(Size.of(f).leaves)]
@@ -80,10 +85,9 @@ class Schedule:
                 self.varying.add(step.result)
         terms = [monomial for _, offset in self.accesses.values() for monomial, _ in offset.terms]
         self.assumed = [f for f in self.factors if any(f in m and self.varies(m) for m in terms)]
-        costs = (max(n.op.cost(n), 1) for n in self.body.nodes if isinstance(n.op, ops.Fusible))
-        self.cost = len(self.outputs) + sum(costs)
+        self.cost = len(self.outputs) + sum(map(scalar_cost, self.body.nodes))
         scattered = sum(map(self._is_scattered, self.accesses))
-        self.counts = scattered > 0 or any(self.inner in used for used in self._computed())
+        self.counts = scattered > 0 or self.inner in self.computed
         """Whether each lane needs its own position."""
         # Scattered elements are moved one by one, which only enough arithmetic makes up for.
         self.lanes = 1 if scattered * 8 > self.cost else self._choose_lanes(vector_bytes)
@@ -108,22 +112,18 @@ class Schedule:
         inner = max(free, key=lambda p: (self.extents[p] != 1, self._votes(p)))
         return sorted(loops, key=lambda p: (p is inner, p in self.reduced))
 
-    def _find_accesses(self, strides: Callable[[Operand], Shape]) -> None:
+    def _elements(self) -> Iterator[tuple[Var, Operand, Sequence[Size]]]:
+        """Each load and each stored result, with the array and the index that it touches."""
         position = [Size.of(p) for p in self.extents]
         kept = [size for size in position if size.atom not in self.reduced]
-
-        def add(key: Var, array: Operand, index: Shape) -> None:
-            self.accesses[key] = Access(array, ir.linear_offset(index, strides(array)))
-
         for step in self.body.nodes:
             if isinstance(step.op, ops.View):
-                add(step.result, step.operands[0], step.sizes)
+                yield step.result, step.operands[0], step.sizes
         for output in self.outputs:
             if output.kind == ops.INTO:
-                add(output.result, output.result, ir.compose(output.index, position))
+                yield output.result, output.result, ir.compose(output.index, position)
             elif output.result.shape:
-                index = position if output.kind == ops.NEW else kept
-                add(output.result, output.result, tuple(index))
+                yield output.result, output.result, position if output.kind == ops.NEW else kept
 
     def usual(self, offset: Size) -> Size:
         """The offset if no axis stretches."""
@@ -151,14 +151,9 @@ class Schedule:
             for array, offset in self.accesses.values()
         )
 
-    def _computed(self) -> list[Collection[Operand]]:
-        """What the kernel uses as values, and not only to find elements."""
-        nodes = (n for n in self.body.nodes if not isinstance(n.op, ops.View))
-        return [*(n.uses for n in nodes), self.body.results]
-
     def _can_join(self, outer: Var, inner: Var, seen: Callable[[Size], Size]) -> bool:
         """Whether one counter can run over both axes, because every array is flat across them."""
-        is_computed = any(outer in used or inner in used for used in self._computed())
+        is_computed = outer in self.computed or inner in self.computed
         if is_computed or (outer in self.reduced) != (inner in self.reduced):
             return False
         for offset in (seen(access.offset) for access in self.accesses.values()):
@@ -198,8 +193,8 @@ class Schedule:
         if self.in_order and self.inner in self.reduced:
             return 1
         steps = [n for n in self.body.nodes if n.result in self.varying]
-        calls = [(n.op.function, n.operands[0]) for n in steps if isinstance(n.op, ops.Ufunc)]
-        if not all(has_vector_form(function, first.dtype) for function, first in calls):
+        calls = [(n.op.function, n.operands[0].dtype) for n in steps if isinstance(n.op, ops.Ufunc)]
+        if not all(ufunc_formulas.has_vector_form(*call) for call in calls):
             return 1
         dtypes = [n.result.dtype for n in steps] + [o.result.dtype for o in self.outputs]
         # Two registers at a time hide the latency of each step.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from qiln import ir, ops
@@ -38,6 +39,13 @@ class Scope:
     def bind(self, var: Var, value: Number | ArrayRef) -> None:
         self.known[var] = value
 
+    def load(self, var: Var, pointer: str) -> None:
+        """Bind a scalar to what lies at this address."""
+        self.bind(var, lanes.load(self.code, var.dtype, pointer))
+
+    def bind_dense(self, var: Var, buffer: str, data: str) -> None:
+        self.bind(var, ArrayRef(buffer, data, ir.dense_strides(var.shape, var.dtype.itemsize)))
+
     def new_var(self, type: ir.Type, value: Number | ArrayRef) -> Var:
         """A variable for a value that the program itself does not have."""
         self.bind(var := Var(type), value)
@@ -45,6 +53,10 @@ class Scope:
 
     def new_sizes(self, refs: Iterable[str]) -> Shape:
         return tuple(Size.of(self.new_var(ir.INDEX, word(self.code, ref))) for ref in refs)
+
+    def run_time_strides(self, var: Operand, refs: Iterable[str]) -> Shape:
+        """Strides from registers. One too few means that the last axis is contiguous."""
+        return (*self.new_sizes(refs), Size.of(var.dtype.itemsize))[: len(var.shape)]
 
     def view(self, array: ArrayRef, index: Shape, rank: int) -> ArrayRef:
         """The part of an array at an affine index, which has `rank` axes of its own."""
@@ -105,6 +117,16 @@ class Scope:
             halves = Size({monomial[:k] + monomial[k + 1 :]: 1}), Size.of(monomial[k])
         return _apply("add" if others else "multiply", *map(self.size, halves)).parts[0]
 
+    def saturated_product(self, factor: int, sizes: Shape) -> Lanes:
+        """It is -1 if it overflows, which no allocation accepts."""
+        factor *= math.prod(size.constant for size in sizes if size.constant is not None)
+        total = Lanes.of(self.code, min(factor, 2**64 - 1), INT64)
+        for size in sizes:
+            if size.constant is None:
+                arguments = total.typed, self.size(size).typed, ("i32", "0")
+                total = total.held_in(self.code.call("i64", "llvm.umul.fix.sat.i64", *arguments))
+        return total
+
     def compute(self, node: Node) -> None:
         """Emit an elementwise op or a size, on scalars or on lanes."""
         op, operands = node.op, [self.number(operand) for operand in node.operands]
@@ -123,10 +145,10 @@ class Scope:
         self.bind(node.result, value)
 
 
-def _aligned(operands: list[Number]) -> list[Number]:
+def _aligned(operands: Sequence[Number]) -> list[Number]:
     count = max(operand.parts[0].count for operand in operands)
     return [lanes.spread(operand, count) for operand in operands]
 
 
 def _apply(name: str, *operands: Number) -> Number:
-    return ufunc_formulas.ufunc(name, *_aligned(list(operands)))
+    return ufunc_formulas.ufunc(name, *_aligned(operands))

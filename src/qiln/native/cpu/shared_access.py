@@ -12,7 +12,7 @@ from functools import reduce
 import numpy as np
 
 from qiln import analysis, ir, ops
-from qiln.ir import BOOL, INT64, DType, Node, Operand, Size, Type, Var
+from qiln.ir import BOOL, INT64, DType, Node, Operand, Type, Var
 from qiln.native.abi import ALIGNED, C_ORDER, WRITEABLE, Header, NdArray
 from qiln.native.cpu.frame import CONTEXT, Frame
 from qiln.native.cpu.scope import ArrayRef, Scope
@@ -57,7 +57,7 @@ def load(frame: Frame, scope: Scope, node: Node, op: ops.Access) -> None:
     ndarray = _open(frame, scope, node, op, result.dtype, rank)
     data = frame.pointer(ndarray, NdArray.data)
     if not rank:
-        scope.bind(result, lanes.load(frame.code, result.dtype, data))
+        scope.load(result, data)
         return
     pairs = zip(_per_axis(frame, ndarray, NdArray.shape, rank), result.shape, strict=True)
     differs = _any(frame, [length.differs(scope.size(size)) for length, size in pairs])
@@ -65,7 +65,7 @@ def load(frame: Frame, scope: Scope, node: Node, op: ops.Access) -> None:
     if op.strided:
         scope.bind(result, _strided(frame, scope, ndarray, data, rank))
     else:
-        frame.bind_dense(scope, result, CONTEXT, data)
+        scope.bind_dense(result, CONTEXT, data)
 
 
 def probe(frame: Frame, scope: Scope, node: Node, op: ops.Probe) -> None:
@@ -78,7 +78,7 @@ def probe(frame: Frame, scope: Scope, node: Node, op: ops.Probe) -> None:
     wanted = _descriptor(frame, op.dtype), len(node.operands), len(sizes), flags
     scope.bind(fits, word(code, code.call("i64", "qiln.probe", "%arguments", *wanted)).differs(0))
     for size, place in zip(sizes, places, strict=True):
-        scope.bind(size, lanes.load(code, INT64, place))
+        scope.load(size, place)
 
 
 def _check_window(frame: Frame, scope: Scope, node: Node, ndarray: str) -> None:
@@ -110,18 +110,16 @@ def store(frame: Frame, scope: Scope, node: Node) -> None:
         lanes.store(scope.number(value), window.data)
         return
     pair = frame.records(scope, [scope.new_var(value.type, window), value])
-    worked = frame.code.call("ptr", "qiln.store_array", CONTEXT, *pair)
-    frame.need_memory(scope, node, value, worked)
+    frame.call_for_memory(scope, node, value, "qiln.store_array", CONTEXT, *pair)
 
 
 def _conflicts(frame: Frame, scope: Scope, kernel: Node, target: Var) -> Iterator[Lanes]:
     """For each of a kernel's reads of shared memory, whether writing the target may change it."""
-    (body,), code = kernel.regions, frame.code
-    as_axes: dict[ir.Atom, Size] = {p: Size.of(ir.axis(k)) for k, p in enumerate(body.params)}
+    body, code = kernel.body, frame.code
     reads = [n for n in body.nodes if not frame.unit.loaded.isdisjoint(n.operands)]
     tested: dict[Operand, bool] = {}
     for read in reads:
-        (source,), index = read.operands, tuple(size.substitute(as_axes) for size in read.sizes)
+        (source,), index = read.operands, analysis.as_window(read.sizes, body.params)
         is_regular = ir.is_affine(index) and read.uses & body.defines <= {*body.params}
         if is_regular and len(reads) <= _MAX_WINDOWS:
             # Such a read is a window of the target's shape, which may even be the target itself.
@@ -158,15 +156,14 @@ def place_for_store(frame: Frame, scope: Scope, kernel: Node, store: Node) -> Op
     is_staged = _any(frame, obstacles)
 
     # The buffer is empty unless the result is staged, so the code needs no branch.
-    size = is_staged.choose(frame.saturated_product(scope, result.dtype.itemsize, result.shape), 0)
-    buffer = code.call("ptr", "qiln.allocate", CONTEXT, size.typed)
-    frame.need_memory(scope, kernel, result, buffer)
+    size = is_staged.choose(scope.saturated_product(result.dtype.itemsize, result.shape), 0)
+    buffer = frame.call_for_memory(scope, kernel, result, "qiln.allocate", CONTEXT, size.typed)
     block = frame.pointer(buffer, Header.block)
     data = code.let(f"select {is_staged}, ptr {block}, ptr {window.data}")
     strides = dense
     if not is_flat:
         pairs = zip(dense[:-1], window.strides, strict=False)
         refs = [is_staged.choose(*map(scope.size, pair)).ref for pair in pairs]
-        strides = frame.run_time_strides(scope, result, refs)
+        strides = scope.run_time_strides(result, refs)
     scope.bind(result, ArrayRef(buffer, data, strides))
     return result

@@ -18,11 +18,9 @@ import operator
 from collections.abc import Iterable
 from functools import partial, reduce
 
-import numpy as np
-
 from qiln import ops
 from qiln.analysis import LAST, Estimate, Plan, Reduction, Work
-from qiln.ir import FLOAT64, INT64, Node, Size
+from qiln.ir import FLOAT64, INT64, Node, Size, is_inexact
 from qiln.native.cpu.control_flow import Function
 from qiln.native.cpu.frame import CONTEXT, Frame, failure_bytes
 from qiln.native.cpu.outlining import Outline
@@ -97,7 +95,7 @@ class ThreadedLoop:
     def emit(self, scope: Scope, effort: Effort) -> None:
         caller, node, code = self.caller, self.node, self.caller.code
         uses = node.uses - {*self.edge.inputs} | node.body.uses
-        outline = caller.outline("iterations", scope, self.edge.params, uses)
+        outline = Outline(caller, "iterations", scope, self.edge.params, uses)
         arguments = outline.arguments(caller, scope, self.edge.inputs)
         block = code.reserve(8 * (len(arguments) + 2))
         partials = code.reserve(PARTIALS_BYTES * len(self.offsets))
@@ -119,9 +117,10 @@ class ThreadedLoop:
                 registers = caller.registers(scope, [param], [initial])
                 caller.bind_registers(scope, [result], (ref for _, ref in registers))
             else:
-                chunks, slots = code.load("i64", block), code.offset(partials, self.offsets[k])
+                chunks = word(code, code.load("i64", block))
+                slots = code.offset(partials, self.offsets[k])
                 combine = partial(combined, caller, scope.nested(), self.plan.reductions[k])
-                scope.bind(result, combine_slots(code, param.dtype, slots, chunks, combine))
+                scope.bind(result, combine_slots(param.dtype, slots, chunks, combine))
 
     def define(self, outline: Outline, types: list[str], effort: Effort) -> None:
         # If a test at run time may keep this loop serial, the loops inside may be threaded too.
@@ -138,10 +137,11 @@ class ThreadedLoop:
             if start.shape:
                 callee.borrow(scope, start)
             elif (kind := self.plan.reductions[k].kind) in _COUNTS_TWICE:
-                # Adding -0.0 changes no float, whereas adding 0.0 would change a -0.0.
-                zero = -np.zeros((), start.dtype) if start.dtype.kind in "fc" else 0
-                neutral = lanes.literal(code, 1 if kind == "multiply" else zero, start.dtype)
-                scope.bind(start, ufunc_formulas.select(is_first, scope.number(start), neutral))
+                neutral = ops.identity(kind, start.dtype)
+                if kind == "add" and is_inexact(start):
+                    neutral = ops.negative_zero(start.dtype)  # Adding 0.0 would change a -0.0.
+                cases = scope.number(start), scope.number(neutral)
+                scope.bind(start, ufunc_formulas.select(is_first, *cases))
 
         callee.loop(scope, self.node.replace(operands=self.edge.params), ("%begin", "%end"))
         for k, offset in self.offsets.items():

@@ -11,11 +11,10 @@ loop itself remains, for short runs and for those that fail: it alone raises the
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial, reduce
 
 from qiln import ir, ops
-from qiln.analysis import LAST, Plan, affine_in
+from qiln.analysis import LAST, Plan, affine_in, are_disjoint, as_window
 from qiln.ir import BOOL, FALSE, TRUE, Atom, Const, Node, Operand, Shape, Size, Type, Var
 
 MIN_COUNT, _MAX_COUNT = 16, 1 << 40
@@ -37,31 +36,29 @@ def _require(condition: object) -> None:
         raise _Unfit
 
 
-@dataclass
 class Vectorized:
-    """The kernel may run once `prelude` has, if these tests pass.
+    """A loop's `kernel`. Making one raises `_Unfit` if the loop cannot have any.
+
+    The kernel may run once `prelude` has, if these tests pass.
 
     No size in `signs` is negative, the `conditions` are true, and no `arithmetic` overflows.
     `totals` are its results for the scalar carries. If `passed` is false, a check has failed. The
     loop must then run after all, and stores the same values again until it meets the failure.
     """
 
-    prelude: list[Node] = field(default_factory=list)
-    signs: set[Size] = field(default_factory=set)
-    conditions: list[Operand] = field(default_factory=list)
-    arithmetic: dict[tuple[str, Size, Size], None] = field(default_factory=dict)
-    totals: dict[int, Var] = field(default_factory=dict)
-    passed: Operand = TRUE
-    kernel: Node = field(init=False)
+    def __init__(self, loop: Node, plan: Plan, may_rewrite: bool) -> None:
+        self.prelude: list[Node] = []
+        self.signs: set[Size] = set()
+        self.conditions: list[Operand] = []
+        self.arithmetic: dict[tuple[str, Size, Size], None] = {}
+        self.totals: dict[int, Var] = {}
+        self.passed: Operand = TRUE
 
-
-class _Vectorizer:
-    def __init__(self, loop: Node, may_rewrite: bool) -> None:
+        # The rest is needed only while the kernel is built.
         self.edge = ops.boundary(loop)
         self.counter, (self.count,) = self.edge.counter, self.edge.extents
         self.may_rewrite = may_rewrite
-        self.made, self.renaming = Vectorized(), ir.Renaming()
-        self.builder = ir.Builder(loop.location)
+        self.builder, self.renaming = ir.Builder(loop.location), ir.Renaming()
         self.formulas: dict[Atom, Size] = {}
         """The size that each result of a `size` node stands for."""
         self.inside: set[Atom | Operand] = set()
@@ -70,13 +67,14 @@ class _Vectorizer:
         """An upper bound on the magnitude of some integers."""
         self.checks: list[Operand] = []
         self.read: set[Operand] = set()
+        self.kernel = self.build(loop, plan)
 
     def ends(self, size: Size) -> tuple[Size, Size]:
         """The first and the last value of a size that moves in even steps."""
         line = affine_in(size, self.counter)
         if line is None or not self.inside.isdisjoint(size.leaves):
             raise _Unfit
-        self.made.signs.update([_SMALL - line.step, _SMALL + line.step])
+        self.signs.update([_SMALL - line.step, _SMALL + line.step])
         return line.ends(self.count)
 
     def within(self, index: Shape, shape: Shape) -> Shape:
@@ -85,7 +83,7 @@ class _Vectorizer:
         for size, length in zip(index, shape, strict=True):
             length = length.substitute(self.formulas)
             _require(self.ends(length) == (length, length))
-            self.made.signs.update(s for end in self.ends(size) for s in (end, length - 1 - end))
+            self.signs.update(s for end in self.ends(size) for s in (end, length - 1 - end))
         return index
 
     def emit(self, node: Node) -> Operand:
@@ -94,7 +92,7 @@ class _Vectorizer:
             (result,) = self.builder.add(node)
             self.inside.add(result)
             return result
-        self.made.prelude.append(node)
+        self.prelude.append(node)
         return node.result
 
     def op(self, op: ops.Fusible, type: Type, *operands: Operand, sizes: Shape = ()) -> Operand:
@@ -113,7 +111,7 @@ class _Vectorizer:
         """Stores happen at the end of the iteration, so no other index may be the same element."""
         for target, other in stores:
             if target is array and other != index:
-                _require(any((a - b).constant for a, b in zip(index, other, strict=True)))
+                _require(are_disjoint(index, other))
 
     def bound(self, value: Operand) -> int:
         if isinstance(value, Const):
@@ -131,7 +129,7 @@ class _Vectorizer:
         if function == "multiply":
             self.ends(a * b)  # The product must be affine too.
         pairs = zip(self.ends(a), self.ends(b), strict=True)
-        self.made.arithmetic.update(((function, *pair), None) for pair in pairs)
+        self.arithmetic.update(((function, *pair), None) for pair in pairs)
         return result
 
     def branch(self, node: Node, stores: Stores, taken: Operand) -> list[Operand]:
@@ -140,7 +138,7 @@ class _Vectorizer:
         _require(selector.dtype == BOOL)
         paths = selector, self.logic("invert", selector)
         yields = [
-            self.nodes(region.nodes, region.results, arm, self.logic("bitwise_and", taken, path))
+            self.region(region, arm, self.logic("bitwise_and", taken, path))
             for region, arm, path in zip(node.regions, arms, paths, strict=True)
         ]
 
@@ -155,17 +153,15 @@ class _Vectorizer:
             stores[key] = choose(*(self.load(arm, *key) for arm in arms))
         return list(map(choose, *yields))
 
-    def nodes(
-        self, nodes: Sequence[Node], results: Sequence[Operand], stores: Stores, taken: Operand
-    ) -> Sequence[Operand]:
-        for old in nodes:
+    def region(self, region: ir.Region, stores: Stores, taken: Operand) -> Sequence[Operand]:
+        for old in region.nodes:
             self.builder.location = old.location
             if isinstance(old.op, ops.Branch):
                 values = self.branch(old, stores, taken)
             else:
                 values = self.node(self.renaming.node(old), stores, taken)
             self.renaming.bind_all(old.results, values)
-        return self.renaming.operands(results)
+        return self.renaming.operands(region.results)
 
     def node(self, node: Node, stores: Stores, taken: Operand) -> list[Operand]:
         op, operands = node.op, node.operands
@@ -181,12 +177,13 @@ class _Vectorizer:
         if isinstance(op, ops.CheckIndex):
             self.within((ir.size_of(operands[0]),), node.sizes)
             return [operands[0]]
-        if isinstance(op, ops.Check) and (operands[0] in self.inside or operands[0] == FALSE):
-            # A check that varies becomes a reduction, which tells whether all iterations passed.
-            self.checks.append(self.logic("bitwise_or", self.logic("invert", taken), operands[0]))
-            return []
         if isinstance(op, ops.Check):
-            self.made.conditions.append(operands[0])
+            holds = operands[0]
+            if holds in self.inside or holds == FALSE:
+                # A check that varies becomes a reduction, which tells if all iterations passed.
+                self.checks.append(self.logic("bitwise_or", self.logic("invert", taken), holds))
+            else:
+                self.conditions.append(holds)
             return []
         if isinstance(op, ops.Checked):
             return [self.checked(node, op.function)]
@@ -206,26 +203,25 @@ class _Vectorizer:
             self.bounds[result] = 1 << 8 * operands[0].dtype.itemsize
         return [result]
 
-    def kernel(self, loop: Node, plan: Plan) -> Vectorized:
-        body, made, stores = loop.body, self.made, Stores()
+    def build(self, loop: Node, plan: Plan) -> Node:
+        stores = Stores()
         kinds = {k: how.ufunc for k, how in plan.reductions.items()}
         _require(LAST not in kinds.values())
         # With the identity in place of a scalar carry, the body yields one iteration's own term.
         for k, (initial, param, _, _) in enumerate(self.edge.carries):
             start = initial if param.shape else ops.identity(kinds[k], param.dtype)
             self.renaming.bind(param, start)
-        yields = self.nodes(body.nodes, body.results, stores, TRUE)
-        along: dict[Atom, Size] = {self.counter: Size.of(ir.axis(0))}
+        yields = self.region(loop.body, stores, TRUE)
         outputs = []
         for (array, index), value in stores.items():
-            window = tuple(size.substitute(along) for size in index)
+            window = as_window(index, [self.counter])
             outputs.append(ops.Output(ops.INTO, value, Var(array.type), array, window))
         for k, kind in kinds.items():
             _require(not plan.reductions[k].check or self.bound(yields[k]) < _SMALL)
-            made.totals[k] = Var(yields[k].type)
-            outputs.append(ops.Output(kind, yields[k], made.totals[k]))
+            self.totals[k] = Var(yields[k].type)
+            outputs.append(ops.Output(kind, yields[k], self.totals[k]))
         if self.checks:
-            made.passed = passed = Var(Type(BOOL))
+            self.passed = passed = Var(Type(BOOL))
             every = reduce(partial(self.logic, "bitwise_and"), self.checks)
             outputs.append(ops.Output("bitwise_and", every, passed))
 
@@ -237,18 +233,17 @@ class _Vectorizer:
         _require(outputs and len(nodes) <= _MAX_NODES and len(stores) <= _MAX_STORES)
         # After a failed check the loop runs again, and must find the inputs as they were.
         _require(not self.checks or self.read.isdisjoint(array for array, _ in stores))
-        made.signs |= {self.count - MIN_COUNT, _MAX_COUNT - self.count}
-        _require(all((size.constant or 0) >= 0 for size in made.signs))
-        made.signs = {size for size in made.signs if size.constant is None}
-        made.kernel = ops.kernel_node(
+        self.signs |= {self.count - MIN_COUNT, _MAX_COUNT - self.count}
+        _require(all((size.constant or 0) >= 0 for size in self.signs))
+        self.signs = {size for size in self.signs if size.constant is None}
+        return ops.kernel_node(
             (self.count,), [self.counter], nodes[::-1], outputs, (0,), loop.location
         )
-        return made
 
 
 def vectorize(loop: Node, plan: Plan, may_rewrite: bool) -> Vectorized | None:
     """If it `may_rewrite`, an element that a branch leaves alone may get its own value again."""
     try:
-        return _Vectorizer(loop, may_rewrite).kernel(loop, plan)
+        return Vectorized(loop, plan, may_rewrite)
     except _Unfit:
         return None

@@ -23,7 +23,14 @@ from typing import Any, NamedTuple
 from qiln.ir import COMPLEX128, DType
 from qiln.native.abi import Address, Field, Floats, Record, Word
 from qiln.native.language.complex_vectors import METHODS, ComplexVector
-from qiln.native.language.inference import LanguageError, Types, check_fits, declared, is_kind
+from qiln.native.language.inference import (
+    LanguageError,
+    Types,
+    check_fits,
+    declared,
+    is_kind,
+    resolve,
+)
 from qiln.native.llvm import Code, Lanes, Module, part_dtype
 
 PREFIX = "qiln."
@@ -193,7 +200,7 @@ class _Routine:
             case ast.Assign([target], value):
                 self.assign(target, self.value(value), self.types.of(value))
             case ast.AnnAssign(target, annotation, ast.expr() as value):
-                type = self.types.annotated(annotation)
+                type = resolve(ast.unparse(annotation), self.types.names)
                 self.assign(target, self.converted(value, type), type)
             case ast.AugAssign(target, operator, value):
                 self.assign(target, self.value(ast.BinOp(target, operator, value)))

@@ -24,7 +24,7 @@ def is_kind(found: Any, base: type) -> bool:
     return isinstance(found, type) and issubclass(found, base)
 
 
-def _resolve(annotation: str, names: dict[str, Any]) -> Any:
+def resolve(annotation: str, names: dict[str, Any]) -> Any:
     """The type that an annotation's text means among these global names."""
     try:
         found = names.get(annotation) or eval(annotation, names)  # A plain name is quicker.
@@ -40,7 +40,7 @@ def declared(owner: Any, name: str) -> Any:
     """The type of a record's own field, or of a routine's parameter or "return"."""
     if (annotation := inspect.get_annotations(owner).get(name)) is None:
         raise LanguageError(f"`{name}` of `{owner.__name__}` has no type")
-    return _resolve(annotation, vars(sys.modules[owner.__module__]))
+    return resolve(annotation, vars(sys.modules[owner.__module__]))
 
 
 def check_fits(found: Any, wanted: Any) -> None:
@@ -54,9 +54,6 @@ class Types:
     def __init__(self, names: dict[str, Any]) -> None:
         self.names = names
         self.variables: dict[str, Any] = {}
-
-    def annotated(self, node: ast.expr) -> Any:
-        return _resolve(ast.unparse(node), self.names)
 
     def meaning(self, node: ast.expr) -> Any:
         """The Python object that a global, or a member of a module or a class, stands for."""

@@ -8,4 +8,3 @@ from qiln.native.llvm.llvm_text import Code, Module, Typed
 from qiln.native.llvm.prebuilt import Library, object_code
 from qiln.native.llvm.processors import usable_cores
 from qiln.native.llvm.tiles import ROWS
-from qiln.native.llvm.ufunc_formulas import has_vector_form

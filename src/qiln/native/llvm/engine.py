@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from functools import cache
@@ -147,14 +147,11 @@ class Engine:
     def _generate_all(self, sources: Sequence[Source], form: str) -> list[Any]:
         """Threads take the texts one by one, the costliest first."""
         objects: list[Any] = [None] * len(sources)
-        todo = sorted(range(len(sources)), key=lambda k: sources[k].cost)
+        # The threads share this iterator, and the GIL gives each number to only one of them.
+        todo = iter(sorted(range(len(sources)), key=lambda k: -sources[k].cost))
 
         def work() -> None:
-            while todo:
-                try:
-                    k = todo.pop()
-                except IndexError:
-                    return
+            for k in todo:
                 try:
                     objects[k] = self._generate(sources[k], form)
                 except Exception as error:
@@ -168,8 +165,9 @@ class Engine:
             work()
         for helper in helpers:
             helper.join()
-        for failure in (each for each in objects if isinstance(each, Exception)):
-            raise failure
+        for made in objects:
+            if isinstance(made, Exception):
+                raise made
         return objects
 
     def compile(self, *sources: Source) -> bytes:
@@ -181,7 +179,7 @@ class Engine:
         """As "assembly", or as "llvm" after the optimiser."""
         return "\n".join(self._generate_all(sources, form))
 
-    def link(self, code: bytes, imports: Mapping[str, int], exports: Iterable[str]) -> Any:
+    def link(self, code: bytes, imports: Mapping[str, int], exports: Sequence[str]) -> Any:
         """Load object code, for as long as the result lives. The result maps names to addresses."""
         builder, start = self.llvm.JITLibraryBuilder().add_current_process(), _LENGTH_BYTES
         while start < len(code):
@@ -198,12 +196,11 @@ class Engine:
         return builder.link(self._linker, f"qiln{number}")
 
     def link_for_good(
-        self, code: bytes, imports: Mapping[str, int], exports: Iterable[str]
+        self, code: bytes, imports: Mapping[str, int], exports: Sequence[str]
     ) -> dict[str, int]:
         """Load code that threads and arrays may need until the process is gone."""
-        names = list(exports)
-        library = self.link(code, imports, names)
-        addresses = {name: library[name] for name in names}
+        library = self.link(code, imports, exports)
+        addresses = {name: library[name] for name in exports}
         library.detach()
         return addresses
 

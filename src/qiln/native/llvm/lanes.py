@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,6 +12,8 @@ import numpy as np
 
 from qiln.ir import BOOL, INT64, DType
 from qiln.native.llvm.llvm_text import Code, Typed
+
+_Operator = Callable[["Lanes", "Lanes | float"], "Lanes"]
 
 
 @cache
@@ -41,6 +43,16 @@ def _literal(value: Any, dtype: DType) -> str:
     # Integer literals are signed, whatever the dtype.
     half = 1 << (8 * dtype.itemsize - 1)
     return str((int(value) + half) % (2 * half) - half)
+
+
+def _arithmetic(floating: str, signed: str, unsigned: str = "") -> _Operator:
+    """The operator that emits one of these instructions, by the kind of the dtype."""
+    return lambda a, b: a.binary(a.pick(floating, signed, unsigned), b)
+
+
+def _comparison(floating: str, signed: str, unsigned: str) -> _Operator:
+    names = f"fcmp {floating}", f"icmp {signed}", f"icmp {unsigned}"
+    return lambda a, b: a.let(f"{a.pick(*names)} {a}, {a.like(b).ref}", BOOL)
 
 
 class Lanes:
@@ -78,9 +90,12 @@ class Lanes:
             return other
         return Lanes.of(self.code, other, self.dtype, self.count)
 
+    def held_in(self, ref: str) -> Lanes:
+        """The value of this type that is in another register."""
+        return Lanes(self.code, self.dtype, self.count, ref)
+
     def let(self, instruction: str, dtype: DType | None = None) -> Lanes:
-        dtype = self.dtype if dtype is None else dtype
-        return Lanes(self.code, dtype, self.count, self.code.let(instruction))
+        return Lanes(self.code, dtype or self.dtype, self.count, self.code.let(instruction))
 
     def pick(self, floating: str, signed: str, unsigned: str = "") -> str:
         """The instruction for this dtype's kind."""
@@ -89,41 +104,29 @@ class Lanes:
     def binary(self, instruction: str, other: Lanes | float) -> Lanes:
         return self.let(f"{instruction} {self}, {self.like(other).ref}")
 
-    def compare(self, floating: str, signed: str, unsigned: str, other: Lanes | float) -> Lanes:
-        instruction = self.pick(f"fcmp {floating}", f"icmp {signed}", f"icmp {unsigned}")
-        return self.let(f"{instruction} {self}, {self.like(other).ref}", BOOL)
-
     def __add__(self, other: Lanes | float) -> Lanes:
         return self.binary("or" if self.dtype == BOOL else self.pick("fadd", "add"), other)
 
-    def __sub__(self, other: Lanes | float) -> Lanes:
-        return self.binary(self.pick("fsub", "sub"), other)
+    __sub__ = _arithmetic("fsub", "sub")
+    __mul__ = _arithmetic("fmul", "mul")
+    # As in C, a quotient of integers is truncated, and a remainder has the dividend's sign.
+    __truediv__ = _arithmetic("fdiv", "sdiv", "udiv")
+    __mod__ = _arithmetic("frem", "srem", "urem")
+    __and__ = _arithmetic("", "and")
+    __or__ = _arithmetic("", "or")
+    __xor__ = _arithmetic("", "xor")
+    __lshift__ = _arithmetic("", "shl")
+    __rshift__ = _arithmetic("", "ashr", "lshr")
 
-    def __mul__(self, other: Lanes | float) -> Lanes:
-        return self.binary(self.pick("fmul", "mul"), other)
-
-    def __truediv__(self, other: Lanes | float) -> Lanes:
-        """The machine's division, which truncates integers."""
-        return self.binary(self.pick("fdiv", "sdiv", "udiv"), other)
-
-    def __mod__(self, other: Lanes | float) -> Lanes:
-        """The machine's remainder, which has the dividend's sign."""
-        return self.binary(self.pick("frem", "srem", "urem"), other)
-
-    def __and__(self, other: Lanes | int) -> Lanes:
-        return self.binary("and", other)
-
-    def __or__(self, other: Lanes | int) -> Lanes:
-        return self.binary("or", other)
-
-    def __xor__(self, other: Lanes | int) -> Lanes:
-        return self.binary("xor", other)
-
-    def __lshift__(self, other: Lanes | int) -> Lanes:
-        return self.binary("shl", other)
-
-    def __rshift__(self, other: Lanes | int) -> Lanes:
-        return self.binary("ashr" if self.dtype.kind == "i" else "lshr", other)
+    __lt__ = _comparison("olt", "slt", "ult")
+    __le__ = _comparison("ole", "sle", "ule")
+    __gt__ = _comparison("ogt", "sgt", "ugt")
+    __ge__ = _comparison("oge", "sge", "uge")
+    equals = _comparison("oeq", "eq", "eq")
+    differs = _comparison("une", "ne", "ne")
+    # One unsigned compare tells whether an index is both nonnegative and below a length.
+    is_within = _comparison("", "ult", "ult")
+    is_outside = _comparison("", "uge", "uge")
 
     def __invert__(self) -> Lanes:
         return self ^ -1
@@ -131,27 +134,10 @@ class Lanes:
     def __neg__(self) -> Lanes:
         return self.let(f"fneg {self}") if self.dtype.kind == "f" else self.like(0) - self
 
-    def __lt__(self, other: Lanes | float) -> Lanes:
-        return self.compare("olt", "slt", "ult", other)
-
-    def __le__(self, other: Lanes | float) -> Lanes:
-        return self.compare("ole", "sle", "ule", other)
-
-    def __gt__(self, other: Lanes | float) -> Lanes:
-        return self.compare("ogt", "sgt", "ugt", other)
-
-    def __ge__(self, other: Lanes | float) -> Lanes:
-        return self.compare("oge", "sge", "uge", other)
-
-    def equals(self, other: Lanes | float) -> Lanes:
-        return self.compare("oeq", "eq", "eq", other)
-
-    def differs(self, other: Lanes | float) -> Lanes:
-        return self.compare("une", "ne", "ne", other)
-
-    def is_outside(self, length: Lanes) -> Lanes:
-        """Whether an index is negative or at least the length, in one unsigned compare."""
-        return self.compare("", "uge", "", length)
+    def __abs__(self) -> Lanes:
+        if self.dtype.kind == "f":
+            return self.intrinsic("fabs")
+        return (self < 0).choose(-self, self) if self.dtype.kind == "i" else self
 
     def any(self) -> str:
         """An i1 that tells whether any lane is true."""
@@ -168,6 +154,11 @@ class Lanes:
         assert isinstance(model, Lanes)
         return model.let(f"select {self}, {model.like(if_true)}, {model.like(if_false)}")
 
+    def merge(self, other: Lanes, blocks: Sequence[str]) -> Lanes:
+        """Where two blocks meet: this value if the first has run, and else the other."""
+        incoming = zip((self.ref, other.ref), blocks, strict=True)
+        return self.held_in(self.code.phi(self.type, incoming))
+
     def cast(self, instruction: str, dtype: DType) -> Lanes:
         return self.let(f"{instruction} {self} to {llvm_type(dtype, self.count)}", dtype)
 
@@ -180,8 +171,7 @@ class Lanes:
     def call(self, name: str, *others: Lanes | float) -> Lanes:
         """A pure function from values of this type to one."""
         arguments = [self.typed, *(self.like(other).typed for other in others)]
-        ref = self.code.call(self.type, name, *arguments, pure=True)
-        return Lanes(self.code, self.dtype, self.count, ref)
+        return self.held_in(self.code.call(self.type, name, *arguments, pure=True))
 
     def intrinsic(self, name: str, *others: Lanes | float) -> Lanes:
         return self.call(f"llvm.{name}.{self.suffix}", *others)
@@ -243,8 +233,41 @@ def literal(code: Code, value: Any, dtype: DType) -> Number:
     return join([Lanes.of(code, part, part_dtype(dtype)) for part in parts])
 
 
-def named(code: Code, dtype: DType, refs: Sequence[str], count: int = 1) -> Number:
-    return join([Lanes(code, part_dtype(dtype), count, ref) for ref in refs])
+def _parts(numbers: Iterable[Number]) -> list[Lanes]:
+    return [part for number in numbers for part in number.parts]
+
+
+def while_loop(
+    initial: Sequence[Number], test: Callable[..., Lanes], body: Callable[..., Sequence[Number]]
+) -> list[Any]:
+    """`while test(*carries): carries = body(*carries)`. The carries keep their initial types."""
+
+    def carries(refs: list[str]) -> list[Number]:
+        rest = iter(refs)
+        return [join([part.held_in(next(rest)) for part in each.parts]) for each in initial]
+
+    parts = _parts(initial)
+    finals = parts[0].code.loop(
+        [part.typed for part in parts],
+        lambda refs: test(*carries(refs)).ref,
+        lambda refs: [part.ref for part in _parts(body(*carries(refs)))],
+    )
+    return carries(finals)
+
+
+def for_range(
+    begin: Lanes, end: Lanes | int, step: int, body: Callable[..., Any], *initial: Number
+) -> list[Any]:
+    """`for k in range(begin, end, step): carries = body(k, *carries)`.
+
+    It gives the counter and the carries as they are at the end. With no carries, `body` gives None.
+    """
+
+    def advance(counter: Lanes, *carries: Number) -> list[Number]:
+        following = body(counter, *carries) or ()
+        return [counter.binary("add nsw", step), *following]
+
+    return while_loop([begin, *initial], lambda counter, *_: counter < end, advance)
 
 
 _BYTE = np.dtype(np.uint8)

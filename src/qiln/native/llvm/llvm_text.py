@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partialmethod
 
 Typed = tuple[str, str]
 """An LLVM type and a value of it."""
@@ -67,7 +68,7 @@ class Code:
     def fork(self, condition: str, if_true: str, if_false: str) -> None:
         self.do(f"br i1 {condition}, label %{if_true}, label %{if_false}")
 
-    def phi(self, type: str, incoming: Sequence[tuple[str, str]]) -> str:
+    def phi(self, type: str, incoming: Iterable[tuple[str, str]]) -> str:
         return self.let(_phi(type, incoming))
 
     def reserve(self, size: int, name: str = "", align: int = 16) -> str:
@@ -111,22 +112,28 @@ class Code:
         return ""
 
     @contextmanager
-    def rarely(self, condition: str, rejoin: bool = True) -> Iterator[None]:
-        """Code that runs if the condition holds, and that is laid out as a cold path."""
-        cold, after = self.label(), self.label()
-        weights = '!prof !{!"branch_weights", i32 1, i32 2000}'
-        self.do(f"br i1 {condition}, label %{cold}, label %{after}, {weights}")
-        self.start(cold)
-        yield
+    def when(self, condition: str, rejoin: bool = True, hint: str = "") -> Iterator[list[str]]:
+        """Code that runs if the condition holds.
+
+        Afterwards, the list has the two blocks that meet: the one that skips it, and its own last.
+        """
+        inside, after, blocks = self.label(), self.label(), [self.block]
+        self.do(f"br i1 {condition}, label %{inside}, label %{after}{hint}")
+        self.start(inside)
+        yield blocks
+        blocks.append(self.block)
         if rejoin:
             self.jump(after)
         self.start(after)
+
+    rarely = partialmethod(when, hint=', !prof !{!"branch_weights", i32 1, i32 2000}')
+    """`when`, for code that is laid out as a cold path."""
 
     def loop(
         self,
         initial: Sequence[Typed],
         test: Callable[[list[str]], str],
-        body: Callable[[list[str]], Sequence[str]],
+        body: Callable[[list[str]], list[str]],
     ) -> list[str]:
         """`while test(carries): carries = body(carries)`, with the test at the bottom."""
         inside, after = self.label(), self.label()
@@ -135,7 +142,7 @@ class Code:
         before = self.block
         self.start(inside)
         place, carries = len(self.lines), [self.name() for _ in initial]
-        last = list(body(carries))
+        last = body(carries)
         self.fork(test(last), inside, after)
         # The phis need the values from the end of the body, so they are inserted afterwards.
         phis = [
@@ -145,26 +152,6 @@ class Code:
         self.lines[place:place] = [f"  {c} = {phi}" for c, phi in zip(carries, phis, strict=True)]
         self.start(after)
         return [self.let(phi) for phi in phis]
-
-    def count(
-        self,
-        begin: str,
-        end: str,
-        step: int,
-        initial: Sequence[Typed],
-        body: Callable[[str, list[str]], Sequence[str] | None],
-    ) -> tuple[str, list[str]]:
-        """A loop over `range(begin, end, step)`. Gives the counter and the carries at its end."""
-
-        def advance(carries: list[str]) -> list[str]:
-            rest = body(carries[0], carries[1:]) or ()
-            return [self.let(f"add nsw i64 {carries[0]}, {step}"), *rest]
-
-        def is_below(carries: list[str]) -> str:
-            return self.let(f"icmp slt i64 {carries[0]}, {end}")
-
-        counter, *carries = self.loop([("i64", begin), *initial], is_below, advance)
-        return counter, carries
 
     def text(self) -> str:
         return "\n".join(["entry:", *self._stack, *self.lines])
@@ -180,5 +167,5 @@ def _typed(value: Typed | str | int) -> Typed:
     return ("ptr", value) if isinstance(value, str) else ("i64", str(int(value)))
 
 
-def _phi(type: str, incoming: Sequence[tuple[str, str]]) -> str:
+def _phi(type: str, incoming: Iterable[tuple[str, str]]) -> str:
     return f"phi {type} " + ", ".join(f"[{value}, %{block}]" for value, block in incoming)

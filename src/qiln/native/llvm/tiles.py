@@ -35,28 +35,27 @@ def _words(code: Code, names: str) -> list[Lanes]:
 
 
 def _pack(code: Code, dtype: DType, count: int) -> str:
-    row_step, column_step, columns = _words(code, "row_step column_step columns")
+    row_step, column_step, depth, columns = _words(code, "row_step column_step depth columns")
     # Past the last column, that one is repeated.
     taken = lanes.positions(code, count).intrinsic("smin", (columns - 1).spread(count))
     offsets, labels = taken * column_step.spread(count), (code.label(), code.label())
     code.fork((columns.equals(count) & column_step.equals(dtype.itemsize)).ref, *labels)
 
-    def copy(is_dense: bool, counter: str, _: list[str]) -> None:
-        k = word(code, counter)
+    def copy(is_dense: bool, k: Lanes) -> None:
         at = code.offset("%right", (k * row_step).ref)
         row = lanes.load(code, dtype, at, count) if is_dense else lanes.gather(dtype, at, offsets)
         lanes.store(row, code.offset("%panel", (k * (count * dtype.itemsize)).ref))
 
     for label, is_dense in zip(labels, (True, False), strict=True):
         code.start(label)
-        code.count("0", "%depth", 1, (), partial(copy, is_dense))
+        lanes.for_range(depth.like(0), depth, 1, partial(copy, is_dense))
         code.do("ret void")
     return "ptr %panel, ptr %right, i64 %row_step, i64 %column_step, i64 %depth, i64 %columns"
 
 
 def _multiply(code: Code, dtype: DType, count: int) -> str:
     step, row_step, column_step = _words(code, "step row_step column_step")
-    rows, columns, adds = _words(code, "rows columns adds")
+    depth, rows, columns, adds = _words(code, "depth rows columns adds")
     # Past the last row, that one is computed again.
     numbers = [(rows - 1).intrinsic("smin", k) for k in range(ROWS)]
     lefts = [code.offset("%left", (number * row_step).ref) for number in numbers]
@@ -68,31 +67,22 @@ def _multiply(code: Code, dtype: DType, count: int) -> str:
     def mask() -> tuple[str, str]:
         return (lanes.positions(code, count) < columns.spread(count)).typed
 
-    def add(counter: str, refs: list[str]) -> list[str]:
-        k = word(code, counter)
+    def add(k: Lanes, *totals: Lanes) -> list[Lanes]:
         at = code.offset("%panel", (k * (count * dtype.itemsize)).ref)
         (row,), along, sums = lanes.load(code, dtype, at, count).parts, (k * column_step).ref, []
-        for left, ref in zip(lefts, refs, strict=True):
+        for left, total in zip(lefts, totals, strict=True):
             (factor,) = lanes.load(code, dtype, code.offset(left, along)).parts
-            total = Lanes(code, dtype, count, ref)
-            sums.append(factor.spread(count).intrinsic("fmuladd", row, total).ref)
+            sums.append(factor.spread(count).intrinsic("fmuladd", row, total))
         return sums
 
     # Each panel is summed from zero. Running on from the last one's totals, the rounding errors
     # of a long axis would grow with its whole length.
-    sums = code.count("0", "%depth", 1, [zero.typed] * ROWS, add)[1]
-    before, resumed, done = code.block, code.label(), code.label()
-    code.fork(adds.differs(0).ref, resumed, done)
-    code.start(resumed)
-    load = f"llvm.masked.load.{zero.suffix}.p0"
-    old = [code.call(zero.type, load, place, mask(), zero.typed) for place in places()]
-    added = [code.let(f"fadd {zero.type} {a}, {b}") for a, b in zip(sums, old, strict=True)]
-    code.jump(done)
-    code.start(done)
-    totals = [
-        Lanes(code, dtype, count, code.phi(zero.type, [(a, before), (b, resumed)]))
-        for a, b in zip(sums, added, strict=True)
-    ]
+    _, *sums = lanes.for_range(depth.like(0), depth, 1, add, *[zero] * ROWS)
+    with code.when(adds.differs(0).ref) as blocks:
+        load = f"llvm.masked.load.{zero.suffix}.p0"
+        old = [code.call(zero.type, load, place, mask(), zero.typed) for place in places()]
+        added = [total + zero.held_in(ref) for total, ref in zip(sums, old, strict=True)]
+    totals = [a.merge(b, blocks) for a, b in zip(sums, added, strict=True)]
     with code.rarely((columns < count).ref, rejoin=False):
         store = f"llvm.masked.store.{zero.suffix}.p0"
         for total, place in zip(totals, places(), strict=True):

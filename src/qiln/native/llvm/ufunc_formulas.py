@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from qiln.ir import BOOL, COMPLEX128, FLOAT64, INT64, UINT64, DType
-from qiln.native.llvm import vector_math
+from qiln.native.llvm import lanes, vector_math
 from qiln.native.llvm.lanes import Complex, Lanes, Number, join, part_dtype
 
 _C_NAMES = {"power": "pow", "gamma": "tgamma"} | {
@@ -54,18 +55,9 @@ def select(condition: Lanes, if_true: Number, if_false: Number) -> Number:
     return join([condition.choose(a, b) for a, b in pairs])
 
 
-def _absolute(x: Lanes) -> Lanes:
-    if x.dtype.kind == "f":
-        return x.intrinsic("fabs")
-    return (x < 0).choose(-x, x) if x.dtype.kind == "i" else x
-
-
-def _extreme(beats: Callable[[Lanes, Lanes], Lanes]) -> Callable[[Lanes, Lanes], Lanes]:
-    def choose(a: Lanes, b: Lanes) -> Lanes:
-        best = beats(a, b).choose(a, b)
-        return a.is_nan().choose(a, best) if a.dtype.kind == "f" else best
-
-    return choose
+def _extreme(beats: Callable[[Lanes, Lanes], Lanes], a: Lanes, b: Lanes) -> Lanes:
+    best = beats(a, b).choose(a, b)
+    return a.is_nan().choose(a, best) if a.dtype.kind == "f" else best
 
 
 def _truncated_division(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
@@ -111,28 +103,20 @@ def _fmod(a: Lanes, b: Lanes) -> Lanes:
 def _shift(a: Lanes, b: Lanes, left: bool) -> Lanes:
     # LLVM leaves a shift by the width or more undefined, whereas NumPy shifts every bit out.
     bits = 8 * a.dtype.itemsize
-    within = b.compare("", "ult", "ult", bits)
+    within = b.is_within(bits)
     amount = within.choose(b, bits - 1)
     shifted = a << amount if left else a >> amount
     return shifted if a.dtype.kind == "i" and not left else within.choose(shifted, 0)
 
 
-def _repeat(initial: list[Lanes], step: Callable[..., list[Lanes]]) -> list[Lanes]:
+def _repeat(initial: list[Number], step: Callable[..., Sequence[Number]]) -> list[Any]:
     """Apply `step` to scalars until the first of them is zero."""
-
-    def wrap(refs: list[str]) -> list[Lanes]:
-        return [Lanes(v.code, v.dtype, 1, ref) for v, ref in zip(initial, refs, strict=True)]
-
-    finals = initial[0].code.loop(
-        [value.typed for value in initial],
-        lambda refs: wrap(refs)[0].differs(0).ref,
-        lambda refs: [value.ref for value in step(*wrap(refs))],
-    )
-    return wrap(finals)
+    return lanes.while_loop(initial, lambda first, *_: first.differs(0), step)
 
 
 def _gcd(a: Lanes, b: Lanes) -> Lanes:
-    return _repeat([_absolute(a), _absolute(b)], lambda x, y: [y.binary("urem", x), x])[1]
+    divisor: Lanes = _repeat([abs(a), abs(b)], lambda x, y: [y.binary("urem", x), x])[1]
+    return divisor
 
 
 def _integer_power(base: Lanes, exponent: Lanes) -> Lanes:
@@ -140,43 +124,37 @@ def _integer_power(base: Lanes, exponent: Lanes) -> Lanes:
         total = (rest & 1).equals(0).choose(total, total * square)
         return [rest.binary("lshr", 1), square * square, total]
 
-    return _repeat([exponent, base, base.like(1)], step)[2]
+    power: Lanes = _repeat([exponent, base, base.like(1)], step)[2]
+    return power
 
 
 def _leading_zeros(x: Lanes) -> Lanes:
-    count = x.code.call(x.type, f"llvm.ctlz.{x.suffix}", x.typed, ("i1", "false"))
-    return Lanes(x.code, x.dtype, x.count, count)
+    return x.held_in(x.code.call(x.type, f"llvm.ctlz.{x.suffix}", x.typed, ("i1", "false")))
 
 
 def _long_division(a: Lanes, b: Lanes) -> Lanes:
     """The magnitude of a quotient of integers, rounded only once."""
-    sizes = [_convert(_absolute(x), UINT64) for x in (a, b)]
+    sizes = [_convert(abs(x), UINT64) for x in (a, b)]
     shifts = [_leading_zeros(x | 1) for x in sizes]
     top, bottom = ((x << shift) >> 1 for x, shift in zip(sizes, shifts, strict=True))
 
-    def step(_: str, refs: list[str]) -> list[str]:
-        bits, rest = (Lanes(a.code, UINT64, a.count, ref) for ref in refs)
+    def step(_: Lanes, bits: Lanes, rest: Lanes) -> tuple[Lanes, Lanes]:
         fits = rest >= bottom
-        bits = (bits << 1) | _convert(fits, UINT64)
-        return [bits.ref, (fits.choose(rest - bottom, rest) << 1).ref]
+        return (bits << 1) | _convert(fits, UINT64), fits.choose(rest - bottom, rest) << 1
 
     # 56 steps give at least two bits more than a float holds. The last is set for any remainder.
-    _, refs = a.code.count("0", "56", 1, [top.like(0).typed, top.typed], step)
-    bits, rest = (Lanes(a.code, UINT64, a.count, ref) for ref in refs)
+    _, bits, rest = lanes.for_range(lanes.word(a.code, "0"), 56, 1, step, top.like(0), top)
     scale = ((shifts[1] - shifts[0] + (1023 - 55)) << 52).cast("bitcast", FLOAT64)
     return _convert(bits | _convert(rest.differs(0), UINT64), FLOAT64) * scale
 
 
 def _ratio(a: Lanes, b: Lanes) -> Lanes:
     """Python's division of ints, which is that of floats while both convert exactly."""
-    code, quotient = a.code, _convert(a, FLOAT64) / _convert(b, FLOAT64)
+    quotient = _convert(a, FLOAT64) / _convert(b, FLOAT64)
     large = _convert((a + 2**53) | (b + 2**53), UINT64) >= 2**54
-    before = code.block
-    with code.rarely(large.any()):
+    with a.code.rarely(large.any()) as blocks:
         exact = large.choose(_long_division(a, b).intrinsic("copysign", quotient), quotient)
-        cold = code.block
-    merged = code.phi(quotient.type, [(quotient.ref, before), (exact.ref, cold)])
-    return Lanes(code, FLOAT64, a.count, merged)
+    return quotient.merge(exact, blocks)
 
 
 def _complex_multiply(a: Complex, b: Complex) -> Complex:
@@ -185,13 +163,13 @@ def _complex_multiply(a: Complex, b: Complex) -> Complex:
 
 def _complex_divide(a: Complex, b: Complex) -> Number:
     """Smith's method, which scales by the divisor's larger part."""
-    flat = _absolute(b.real) >= _absolute(b.imag)
+    flat = abs(b.real) >= abs(b.imag)
     large, small = flat.choose(b.real, b.imag), flat.choose(b.imag, b.real)
     x, y = flat.choose(a.real, a.imag), flat.choose(a.imag, a.real)
     ratio = small / large
     scale = ratio.like(1) / (large + small * ratio)
     imag = flat.choose(y - x * ratio, x * ratio - y)
-    by_zero = Complex(a.real / _absolute(large), a.imag / _absolute(large))
+    by_zero = Complex(a.real / abs(large), a.imag / abs(large))
     is_zero = large.equals(0) & small.equals(0)
     return select(is_zero, by_zero, Complex((x + y * ratio) * scale, imag * scale))
 
@@ -201,7 +179,7 @@ def _complex_order(a: Complex, b: Complex, compare: Callable[[Lanes, Lanes], Lan
     return a.real.equals(b.real).choose(compare(a.imag, b.imag), compare(a.real, b.real) & ordered)
 
 
-def _complex_extreme(a: Complex, b: Complex, keeps: Callable[[Lanes, Lanes], Lanes]) -> Number:
+def _complex_extreme(keeps: Callable[[Lanes, Lanes], Lanes], a: Complex, b: Complex) -> Number:
     return select(a.real.is_nan() | a.imag.is_nan() | _complex_order(a, b, keeps), a, b)
 
 
@@ -217,20 +195,19 @@ def _complex_library(name: str, *operands: Complex) -> Number:
 def _complex_power(a: Complex, b: Complex) -> Number:
     """As in NumPy, a small integer exponent takes repeated squaring."""
     one = Complex(a.real.like(1), a.real.like(0))
-    size = _absolute(b.real)
+    size = abs(b.real)
     small_integer = b.imag.equals(0) & size.equals(size.intrinsic("floor")) & (size < 100)
 
-    def step(rest: Lanes, started: Lanes, *parts: Lanes) -> list[Lanes]:
-        square, total = Complex(*parts[:2]), Complex(*parts[2:])
+    def step(rest: Lanes, started: Lanes, square: Complex, total: Complex) -> list[Number]:
         odd = (rest & 1).differs(0)
         product = select(started, _complex_multiply(total, square), square)
         squared = _complex_multiply(square, square)
-        return [rest >> 1, started | odd, *squared.parts, *select(odd, product, total).parts]
+        return [rest >> 1, started | odd, squared, select(odd, product, total)]
 
     count = _convert(small_integer.choose(size, 0), INT64)
     # NumPy starts from one, which turns an infinity into NaN, but for the first three powers.
     from_one = (b.real < 0) | (b.real > 3)
-    exact = Complex(*_repeat([count, from_one, *a.parts, *one.parts], step)[4:])
+    *_, exact = _repeat([count, from_one, a, one], step)
     result = select(b.real < 0, _complex_divide(one, exact), exact)
     result = select(small_integer, result, _complex_library("power", a, b))
     of_zero = (b.real > 0).choose(0, a.real.like(np.nan))
@@ -240,7 +217,7 @@ def _complex_power(a: Complex, b: Complex) -> Number:
 
 def _hypot(a: Lanes, b: Lanes) -> Lanes:
     """Scaled by a power of two where the squares would leave the range of floats."""
-    a, b, half = _absolute(a), _absolute(b), np.finfo(a.dtype).maxexp // 2
+    a, b, half = abs(a), abs(b), np.finfo(a.dtype).maxexp // 2
     larger, far, step = (a > b).choose(a, b), 2.0 ** (half * 3 // 4), 2.0 ** (half * 3 // 2)
     is_huge, is_tiny = larger > far, larger < 1 / far
 
@@ -253,7 +230,7 @@ def _hypot(a: Lanes, b: Lanes) -> Lanes:
 
 
 def _bit_count(x: Lanes) -> Lanes:
-    count = _absolute(x).intrinsic("ctpop")
+    count = abs(x).intrinsic("ctpop")
     return count.cast("trunc" if x.dtype.itemsize > 1 else "bitcast", np.dtype("u1"))
 
 
@@ -273,9 +250,9 @@ _REAL: dict[str, Callable[..., Number]] = {
     "multiply": operator.mul,
     "divide": operator.truediv,
     "negative": operator.neg,
-    "absolute": _absolute,
-    "maximum": _extreme(operator.gt),
-    "minimum": _extreme(operator.lt),
+    "absolute": abs,
+    "maximum": partial(_extreme, operator.gt),
+    "minimum": partial(_extreme, operator.lt),
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
     "fmod": _fmod,
@@ -289,8 +266,8 @@ _REAL: dict[str, Callable[..., Number]] = {
     "bitwise_xor": operator.xor,
     "bitwise_count": _bit_count,
     "invert": operator.invert,
-    "left_shift": lambda a, b: _shift(a, b, left=True),
-    "right_shift": lambda a, b: _shift(a, b, left=False),
+    "left_shift": partial(_shift, left=True),
+    "right_shift": partial(_shift, left=False),
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
     "complex": Complex,
 }
@@ -300,8 +277,8 @@ _COMPLEX: dict[str, Callable[..., Number]] = {
     "multiply": _complex_multiply,
     "divide": _complex_divide,
     "negative": lambda a: Complex(-a.real, -a.imag),
-    "maximum": lambda a, b: _complex_extreme(a, b, operator.ge),
-    "minimum": lambda a, b: _complex_extreme(a, b, operator.le),
+    "maximum": partial(_complex_extreme, operator.ge),
+    "minimum": partial(_complex_extreme, operator.le),
     "equal": lambda a, b: a.real.equals(b.real) & a.imag.equals(b.imag),
     "not_equal": lambda a, b: a.real.differs(b.real) | a.imag.differs(b.imag),
     "absolute": lambda a: _hypot(a.real, a.imag),

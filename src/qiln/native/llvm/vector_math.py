@@ -124,7 +124,7 @@ def _exp(x: Lanes, form: _Format) -> Lanes:
 
 
 def _tanh(x: Lanes, form: _Format) -> Lanes:
-    size = x.intrinsic("fabs")
+    size = abs(x)
     p, exponent = _split_exponential((size > 20).choose(20, size) * 2, form, form.bias)
     scale = (exponent << form.mantissa).cast("bitcast", x.dtype)
     expm1 = _fma(p, scale, scale - 1)
@@ -137,18 +137,18 @@ def _growth(x: Lanes, form: _Format) -> tuple[Lanes, Lanes]:
     clamped = (x > high).choose(high, (x < -50).choose(-50, x))
     p, exponent = _split_exponential(clamped, form, form.bias - 2)
     quarter = (exponent << form.mantissa).cast("bitcast", x.dtype)
-    is_tiny = x.intrinsic("fabs") < 2.0**-60
+    is_tiny = abs(x) < 2.0**-60
     return is_tiny.choose(x, _fma(p, quarter, quarter - 0.25) * 4), _fma(p, quarter, quarter) * 2
 
 
 def _sinh(x: Lanes, form: _Format) -> Lanes:
-    size = x.intrinsic("fabs")
+    size = abs(x)
     expm1, half = _growth(size, form)
     return (size > 20).choose(half, (expm1 + expm1 / (expm1 + 1)) * 0.5).intrinsic("copysign", x)
 
 
 def _cosh(x: Lanes, form: _Format) -> Lanes:
-    half = _growth(x.intrinsic("fabs"), form)[1]
+    half = _growth(abs(x), form)[1]
     return half + x.like(0.25) / half
 
 
@@ -161,7 +161,7 @@ def _log1p(x: Lanes, form: _Format) -> Lanes:
 
 def _arctan2(y: Lanes, x: Lanes, form: _Format) -> Lanes:
     """The angle within an octant, measured from the nearer of its edges, and then reflected."""
-    across, up = x.intrinsic("fabs"), y.intrinsic("fabs")
+    across, up = abs(x), abs(y)
     is_steep = up > across
     small, large = is_steep.choose(across, up), is_steep.choose(up, across)
     ratio = small.equals(large).choose(small.equals(0).choose(0, x.like(1)), small / large)
@@ -219,11 +219,8 @@ def _sine(x: Lanes, form: _Format, name: str) -> Lanes:
     code = x.code
     if x.count == 1:
         # A scalar loop waits for each result, and reducing a small angle would change nothing.
-        small, other = code.label(), code.label()
-        code.fork((x.intrinsic("fabs") < _SMALL_ANGLE).ref, small, other)
-        code.start(small)
-        code.do(f"ret {_near_zero(x, form, name)}")
-        code.start(other)
+        with code.when((abs(x) < _SMALL_ANGLE).ref, rejoin=False):
+            code.do(f"ret {_near_zero(x, form, name)}")
     # x = turns·π/2 + r, always in double precision. A cosine is a sine one quarter turn later.
     single = x.dtype != FLOAT64
     r = x.cast("fpext", FLOAT64) if single else x
@@ -244,7 +241,7 @@ def _sine(x: Lanes, form: _Format, name: str) -> Lanes:
         sign = (quadrant >> 1) << 8 * x.dtype.itemsize - 1
         result = (result.cast("bitcast", form.bits) ^ sign).cast("bitcast", x.dtype)
 
-    large = x.intrinsic("fabs") > _LARGEST_ANGLE
+    large = abs(x) > _LARGEST_ANGLE
     with code.rarely(large.any(), rejoin=False):
         code.do(f"ret {large.choose(x.intrinsic(name), result)}")
     return result

@@ -49,21 +49,8 @@ def fuse(program: Program) -> Program:
 
 def _fuse_region(region: Region, loaded: Set[Operand]) -> Region:
     fusion = _Fusion(region, loaded)
-    nodes: list[Node] = []
-    for number, node in enumerate(region.nodes):
-        nodes += fusion.replacement(number, node)
+    nodes = [new for k, node in enumerate(region.nodes) for new in fusion.replacement(k, node)]
     return Region(region.params, merge_kernels(nodes, loaded), region.results)
-
-
-def _is_array_expression(node: Node) -> bool:
-    return isinstance(node.op, ops.Fusible) and bool(node.result.shape)
-
-
-def _streamed(node: Node) -> Operand | None:
-    """The operand that a reduction or an array update takes one element at a time."""
-    if isinstance(node.op, ops.Reduce | ops.Update) and node.operands[-1].shape:
-        return node.operands[-1]
-    return None
 
 
 def _read(inner: Shape | None, index: Shape | None, domain: Shape) -> Shape | None:
@@ -124,19 +111,20 @@ class _Fusion:
                 self.sources[node.result] = sources
 
     def decide(self, number: int, node: Node) -> None:
-        if (value := _streamed(node)) is not None:
+        op = node.op
+        is_streamed = isinstance(op, ops.Reduce | ops.Update) and node.operands[-1].shape
+        # A store's kernel comes just before it, so the back end can write to the shared array.
+        if is_streamed or (isinstance(op, ops.Store) and self.is_computed(node.operands[-1])):
+            # The node is a root, which takes its last operand one element at a time.
+            value = node.operands[-1]
             self.domains[number] = value.shape
             self.demands[value].add((number, identity_index(len(value.shape))))
-            if isinstance(node.op, ops.Update):
+            if isinstance(op, ops.Update):
                 self.stored.add(node.operands[0])
                 if self.conflicts(node):
                     self.staged.add(number)
-        elif isinstance(node.op, ops.Fusible) and node.result.shape:
-            self.decide_expression(number, node, node.op)
-        elif isinstance(node.op, ops.Store) and self.is_computed(node.operands[1]):
-            # Its kernel comes just before it, so the back end can write to the shared array.
-            self.domains[number] = shape = node.operands[1].shape
-            self.demands[node.operands[1]].add((number, identity_index(len(shape))))
+        elif isinstance(op, ops.Fusible) and node.result.shape:
+            self.decide_expression(number, node, op)
         else:
             self.stored |= node.uses
 
@@ -216,7 +204,8 @@ class _Fusion:
         if isinstance(node.op, ops.Loop | ops.Branch | ops.Recursion):
             return [node.replace(regions=[_fuse_region(r, self.loaded) for r in node.regions])]
         if number not in self.domains:
-            return [] if _is_array_expression(node) and node.result not in self.stored else [node]
+            is_inlined = any(r in self.expressions and r not in self.stored for r in node.results)
+            return [] if is_inlined else [node]
         if isinstance(node.op, ops.Reduce):
             return [self.kernel(node, node.operands[0], node.op.function, node.result)]
         if isinstance(node.op, ops.Store):
@@ -226,10 +215,11 @@ class _Fusion:
         if not isinstance(node.op, ops.Update):
             return [self.kernel(node, node.result, ops.NEW, node.result)]
         value = node.operands[1]
+        in_place = self.kernel(node, value, ops.INTO, node.result)
         if number not in self.staged:
-            return [self.kernel(node, value, ops.INTO, node.result)]
+            return [in_place]
         # The update conflicts with its own reads. Try the cheapest way around that first.
-        if parts := self.with_lines_copied(self.kernel(node, value, ops.INTO, node.result)):
+        if parts := self.with_lines_copied(in_place):
             return parts
         if ops.is_whole(node.sizes, value.shape, node.result.shape):
             return [self.kernel(node, value, ops.NEW, node.result)]
@@ -244,7 +234,7 @@ class _Fusion:
 
         The result is empty if a conflicting read covers the whole domain.
         """
-        (target,), (body,), before, nodes = kernel.operands, kernel.regions, [], []
+        (target,), body, before, nodes = kernel.operands, kernel.body, [], []
         edge, inside = ops.boundary(kernel), body.defines
         domain = dict(zip(edge.indices, edge.extents, strict=True))
         for load in body.nodes:

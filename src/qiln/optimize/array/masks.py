@@ -19,7 +19,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from qiln import ops
-from qiln.ir import Node, Operand, Program, Shape, Size, Type, axis, is_affine, shifted, size_of
+from qiln.ir import Node, Operand, Program, Shape, Type, axis, is_affine, shifted, size_of
 from qiln.optimize.core import Rewriter
 
 _MAX_COST = 48
@@ -37,9 +37,6 @@ class _Selection(Rewriter):
         node = self.definitions.get(value)
         return node if node and node.op.name == name else None
 
-    def size(self, value: Operand) -> Size:
-        return node.sizes[0] if (node := self.made_by(value, "size")) else size_of(value)
-
     def mask(self, node: Node, indices: Sequence[Operand]) -> Operand | None:
         """The mask, if a gather or a scatter is indexed with exactly its positions."""
         if not is_affine(node.sizes) or any(axis(0) in size.leaves for size in node.sizes):
@@ -53,7 +50,8 @@ class _Selection(Rewriter):
             flat, length = quotient.operands
             if length.shape:
                 return None
-            lengths.append(self.size(length))
+            formula = self.made_by(length, "size")
+            lengths.append(formula.sizes[0] if formula else size_of(length))
         if not (listing := self.made_by(flat, "nonzero")):
             return None
         (mask,) = listing.operands

@@ -59,7 +59,7 @@ def _merged(first: Node, second: Node) -> Node | None:
     """One kernel that does the work of both, if there is one and it is worth having."""
     if not isinstance(first.op, ops.Kernel) or not isinstance(second.op, ops.Kernel):
         return None
-    (early,), (late,) = first.regions, second.regions
+    early, late = first.body, second.body
     domain = first.op.domain(first)
     if (
         domain != second.op.domain(second)

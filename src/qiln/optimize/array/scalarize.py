@@ -13,11 +13,12 @@ dead, and is removed.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import partial, reduce
 
 from qiln import ops
-from qiln.ir import Node, Operand, Program, Shape, Size, compose, product
+from qiln.ir import Node, Operand, Program, Shape, Size, compose
 from qiln.optimize.core import Rewriter, eliminate_dead_code
 
 _FEW = 4
@@ -26,7 +27,7 @@ _FEW = 4
 def _positions(shape: Shape) -> list[Shape]:
     """Every position of a shape that is known to be small, and else none."""
     lengths = [size.constant or 0 for size in shape]
-    if not shape or not all(lengths) or (product(shape).constant or 0) > _FEW:
+    if not shape or not 0 < math.prod(lengths) <= _FEW:
         return []
     return list(itertools.product(*(map(Size.of, range(length)) for length in lengths)))
 

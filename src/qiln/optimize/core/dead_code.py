@@ -21,13 +21,11 @@ from qiln import analysis, ops
 from qiln.ir import Effect, Node, Operand, Program, Region, Var, variables_in
 
 
-def eliminate_dead_code(program: Program) -> Program:
-    return drop_bookkeeping(program, lambda node: True)
-
-
-def drop_bookkeeping(program: Program, bookkeeping: Callable[[Node], bool]) -> Program:
-    """Remove unused carries and branch results, but only those nodes that are `bookkeeping`."""
-    marking = _Marking(bookkeeping)
+def eliminate_dead_code(
+    program: Program, may_drop: Callable[[Node], bool] = lambda node: True
+) -> Program:
+    """Unused carries and branch results always go, but an unused node only if it `may_drop`."""
+    marking = _Marking(may_drop)
     marking.index(program.body, None)
     marking.need(program.body.results)
     marking.propagate()
@@ -95,7 +93,7 @@ class _Marking:
             if edge.feeds_back:
                 self.need([edge.inputs[k], edge.params[k], edge.results[k]])
             # A kernel's output also needs the array that it updates.
-            self.need(node.operands[j] for j, result in analysis.targets(node) if result is var)
+            self.need(target for target, result in analysis.targets(node) if result is var)
 
     def sweep(self, region: Region) -> Region:
         nodes = []

@@ -12,14 +12,18 @@ from dataclasses import replace
 from qiln import ops
 from qiln.ir import Builder, Const, Node, Operand, Program, Region, Renaming, Var
 
+Rule = Callable[[Builder, Node], Sequence[Operand] | None]
+"""Emits what replaces a node and gives its results, or gives None to keep the node."""
+
 
 class Rewriter:
-    """Copies a program, letting `rewrite` replace nodes.
+    """Copies a program, letting `rewrite` replace nodes. By default that applies the `rule`.
 
     Equal nodes in scope become one, and a branch on a literal becomes the arm that it takes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, rule: Rule = lambda builder, node: None) -> None:
+        self.rule = rule
         self.builder = Builder()
         self.renaming = Renaming()
         self.definitions: dict[Operand, Node] = {}
@@ -32,7 +36,7 @@ class Rewriter:
 
         Its operands and its regions have been rewritten already.
         """
-        raise NotImplementedError
+        return self.rule(self.builder, node)
 
     def program(self, program: Program) -> Program:
         return replace(program, body=self.region(program.body))
@@ -78,18 +82,5 @@ class Rewriter:
         return self.builder.add(node)
 
 
-Rule = Callable[[Builder, Node], Sequence[Operand] | None]
-"""Emits what replaces a node and gives its results, or gives None to keep the node."""
-
-
-class _ByRule(Rewriter):
-    def __init__(self, rule: Rule) -> None:
-        super().__init__()
-        self.rule = rule
-
-    def rewrite(self, node: Node) -> Sequence[Operand] | None:
-        return self.rule(self.builder, node)
-
-
 def apply_rule(program: Program, rule: Rule) -> Program:
-    return _ByRule(rule).program(program)
+    return Rewriter(rule).program(program)

@@ -71,7 +71,7 @@ def _dtype_and_rank(access: Node) -> tuple[DType, int]:
 
 
 def _can_borrow(loop: Node) -> bool:
-    (body,), written = loop.regions, _written(loop)
+    body, written = loop.body, _written(loop)
     kinds: dict[Operand, tuple[DType, int]] = {}
     borrowed: set[Operand] = set()
     handed_over = set(body.results)

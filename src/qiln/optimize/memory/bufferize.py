@@ -43,7 +43,7 @@ def bufferize(program: Program) -> Program:
 def _find_written(region: Region, written: set[Operand]) -> None:
     """Add the values whose memory some later update would like to reuse."""
     for node in reversed(region.nodes):
-        written.update(node.operands[k] for k, _ in analysis.targets(node))
+        written.update(target for target, _ in analysis.targets(node))
         if analysis.is_alias(node) and node.result in written:
             written.add(node.operands[0])
         elif isinstance(node.op, ops.Branch):
@@ -252,7 +252,7 @@ class _Walk:
 
     def loop(self, number: int, node: Node) -> Node:
         ownership, body, carries = self.ownership, node.body, ops.boundary(node).params
-        written = [k for k, carry in enumerate(carries) if carry in ownership.written]
+        written = analysis.positions_in(carries, ownership.written)
         initial = self.hand_over(number, node.operands, written, ownership.arrays(body.uses))
         # The written carries are exclusive on entry and at each yield, so the body needs no test.
         ownership.exclusive.update(carries[k] for k in written)
