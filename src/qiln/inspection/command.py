@@ -96,8 +96,7 @@ def _arguments(program: Program, texts: Sequence[str]) -> tuple[Any, dict[str, A
 
 def _opt(options: argparse.Namespace) -> None:
     chosen = [("passes", options.passes)] if options.passes else []
-    for name in options.pipeline:
-        chosen.append((name, dict(default_pipelines())[name]))
+    chosen += [(name, dict(default_pipelines())[name]) for name in options.pipeline]
     pipelines = resolved(default_pipelines() if options.all else chosen)
     start = Stage(_read(options.file))
     *_, last = start, *stages(start, pipelines, finishes=False, checks=True, has_blas=blas)
@@ -171,9 +170,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     # argparse takes an argument such as -1e3 for an unknown option, so those are added back.
     options, rest = parser.parse_known_args(arguments)
-    if rest and (not hasattr(options, "arguments") or any(text.startswith("--") for text in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
+        if not hasattr(options, "arguments") or any(text.startswith("--") for text in rest):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
         options.arguments += rest
     try:
         options.function(options)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
 
 from qiln import ops
+from qiln.api.core import born_if_traced
 from qiln.api.jit import Inlining, evaluate_with, pickled_as, transformed
 from qiln.api.pickling import Portable, Saved
 from qiln.inspection import replay
@@ -16,18 +18,10 @@ from qiln.inspection.replay import EVERY, GATE, Rules, has_rules, results_of, ru
 from qiln.ir import Evaluation, Node, Program, is_object
 from qiln.ops import ALIASES, GATES
 from qiln.trace.calls import Interpreted, aware, call, held_by
-from qiln.trace.core import active, current
+from qiln.trace.core import current
 from qiln.trace.outside import Outside
-from qiln.trace.values import born
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
-
-
-def _rules(kind: type) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for base in reversed(kind.__mro__):
-        found |= dict(vars(base).get("_own_rules", ()))
-    return found
 
 
 @pickled_as("interpreted")
@@ -84,6 +78,7 @@ class _Evaluation(Evaluation):
             if array.shape != (shape := self.shape(var.shape)):
                 raise ValueError(f"{what} must have the shape {shape}, not {array.shape}")
             found.append(array.astype(var.dtype))
+            # The shape of a later result may mention this one.
             self.values[var] = found[-1]
         return found
 
@@ -125,7 +120,8 @@ class Interpreter:
         """Run a program on NumPy, as `evaluate` does. One with circuits is compiled."""
         if isinstance(program, Program) and any(node.op.contains for node in program.body.walk()):
             return self(program)(*args, **kwargs)
-        evaluation = _Evaluation(Rules(self, _rules(type(self))))
+        own = (vars(base).get("_own_rules", ()) for base in reversed(type(self).__mro__))
+        evaluation = _Evaluation(Rules(self, dict(chain.from_iterable(own))))
         return evaluate_with(evaluation, program, args, kwargs)
 
     @aware
@@ -134,7 +130,4 @@ class Interpreter:
         inner = Inlining(function) if isinstance(function, Program) else function
         if not callable(inner):
             raise TypeError(f"an interpreter takes a function or a Program, not {function!r}")
-        rewritten = _Rewritten(self, inner)
-        if active.get() is not None:
-            born(rewritten)
-        return transformed(_rewritten, rewritten)
+        return transformed(_rewritten, born_if_traced(_Rewritten(self, inner)))

@@ -16,7 +16,7 @@ import numpy as np
 from qiln import ir, ops
 from qiln.api.core import Span, conformed, fresh
 from qiln.api.jit import with_passes_applied
-from qiln.ir import Block, Cloning, Const, Node, Op, Operand, Region, Size, Var
+from qiln.ir import Block, Cloning, Const, Node, Op, Region, Size, Var
 from qiln.ops import CONTROLLED
 from qiln.quantum import NULL, Device, Run, without
 from qiln.trace.calls import call
@@ -80,10 +80,9 @@ def wanted(rule: Any, node: Node, wires: Any = None) -> dict[str, Any]:
     """The attributes for which the rule has parameters."""
     parameters = ir.signature_of(rule).parameters
     takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
-    op = node.op
-    own = {"word": op.word, "wires": wires} if isinstance(op, ops.Gate) else op.attributes()
-    if isinstance(op, ops.Constant | ops.Host | ops.Check):
+    if isinstance(op := node.op, ops.Constant | ops.Host | ops.Check):
         return {}
+    own = {"word": op.word, "wires": wires} if isinstance(op, ops.Gate) else op.attributes()
     return {k: v for k, v in own.items() if k in parameters or (takes_all and v is not None)}
 
 
@@ -134,9 +133,12 @@ class Replay:
 
     def region(self, region: Region, cloning: Cloning, params: Sequence[Any] = ()) -> list[Any]:
         self.bind(region.params, params, cloning)
+        self.nodes(region, cloning)
+        return list(map(fresh, cloning.operands(region.results)))
+
+    def nodes(self, region: Region, cloning: Cloning) -> None:
         for node in region.nodes:
             self.node(node, cloning)
-        return list(map(fresh, cloning.operands(region.results)))
 
     def node(self, node: Node, cloning: Cloning) -> None:
         self.trace.location, op = node.location, node.op
@@ -244,18 +246,11 @@ class Replay:
         trace, regions = self.trace, []
         for region in node.regions:
             scope, params = Scope(trace.scope, Block(trace.block)), cloning.define(region.params)
-            results: list[Operand] = []
-
-            def body(region: Region = region, results: list[Operand] = results) -> None:
-                for inner in region.nodes:
-                    self.node(inner, cloning)
-                results += cloning.operands(region.results)
-
-            finals = flow.run_in(scope, body)
+            finals = flow.run_in(scope, partial(self.nodes, region, cloning))
             if finals is None or finals or flow.settled([scope])[0]:
                 problem = "a rule cannot raise or write to what outlives it"
                 trace.refuse(f"inside a {node.op.name}, {problem}")
-            regions.append(scope.block.region(params, results))
+            regions.append(scope.block.region(params, cloning.operands(region.results)))
         operands, sizes = cloning.operands(node.operands), cloning.shape(node.sizes)
         outputs = cloning.define(node.results)
         trace.keep(Node(node.op, operands, outputs, sizes, regions, node.location))

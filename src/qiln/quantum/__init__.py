@@ -5,7 +5,7 @@ traces the code that computes the final measurements from a simulator's state.
 """
 
 # `logic` is imported for the rule that it registers.
-from qiln.quantum import logic, measurements, observables, operations, templates
+from qiln.quantum import composing, logic, measurements, observables, operations
 from qiln.quantum.circuit_passes import (
     cancel_inverses,
     combine_global_phases,
@@ -40,5 +40,5 @@ from qiln.quantum.qnodes import QNode, changed, qnode, set_shots
 from qiln.quantum.templates import rotate_by_terms
 from qiln.quantum.tracing import without
 
-OPERATIONS = operations.GATE_TYPES | templates.TEMPLATES
+OPERATIONS = operations.GATE_TYPES | composing.TEMPLATES
 """The gates and the templates, by name."""

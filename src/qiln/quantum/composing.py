@@ -6,31 +6,22 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from qiln.api.pickling import record
 from qiln.quantum.devices import this_run
 from qiln.quantum.known_arrays import traced
 from qiln.quantum.observables import as_operator, binary
-from qiln.quantum.operations import Applied, angle, emit
-from qiln.trace.calls import Interpreted, aware, call
+from qiln.quantum.operations import Applied, PublicGate, angle, emit
+from qiln.trace.calls import aware, call
 
 TEMPLATES: dict[str, Any] = {}
 
 
-class _Template(Interpreted):
-    __name__: str
-
+class _Template(PublicGate):
     def __init__(self, function: Callable[..., None]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
 
     def __call__(self, *args: Any, id: str | None = None, **kwargs: Any) -> Applied:
         return Applied(self.__name__, lambda: call(self._function, args, kwargs))
-
-    def __repr__(self) -> str:
-        return f"qiln.{self.__name__}"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return record("public", "qiln", self.__name__)
 
 
 def template(function: Callable[..., None]) -> _Template:

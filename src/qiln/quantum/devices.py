@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln.api.core import dtype, is_value, rank
+from qiln.api.core import dtype, escaped, is_value, rank
 from qiln.api.lax import run as run_with
 from qiln.api.pickling import Portable, Saved
 from qiln.ir import INT64, INT64_MIN, CompileError, Location, Node, Op, Operand, Size, Type
 from qiln.ops import MAX_QUBITS
-from qiln.quantum.known_arrays import array, insist, known, length, literal
+from qiln.quantum.known_arrays import array, insist, known, length
 from qiln.simulators import Simulator
 from qiln.simulators.statevector import StateVector
 from qiln.trace.calls import aware
@@ -232,11 +232,13 @@ class Run:
         if self.labels is not None and wire in self.labels:
             return self.labels.index(wire)
         is_number = self.labels is None and isinstance(wire, int) and wire >= 0
-        self.require_on_device(is_number and wire < self.count, literal(repr(wire)))
+        self.require_on_device(is_number and wire < self.count, name=escaped(repr(wire)))
         return wire
 
-    def require_on_device(self, condition: Any, name: str = "{1}", *wire: Any) -> None:
-        known = "{0} wires" if self.labels is None else f"the wires {literal(list(self.labels))}"
+    def require_on_device(self, condition: Any, *wire: Any, name: str = "{1}") -> None:
+        known = (
+            "{0} wires" if self.labels is None else f"the wires {escaped(str(list(self.labels)))}"
+        )
         message = f"wire {name} is not on the device, which has {known}"
         insist(condition, ValueError, message, self.count, *wire)
 
@@ -252,7 +254,7 @@ class Run:
         if rank(wires):
             # The message names the largest of the wrong wires.
             inside, wires = np.all(inside), np.max(wires, where=~inside, initial=INT64_MIN)
-        self.require_on_device(inside, "{1}", wires)
+        self.require_on_device(inside, wires)
         return positions
 
     def positions(self, wires: Any) -> list[Any]:
@@ -276,7 +278,7 @@ class Run:
             start, stop, count = wires.start, wires.stop, self.count
             first_wrong = np.where(start < 0, start, np.maximum(start, count))[()]
             fits = (stop <= start) | (start >= 0) & (stop <= count)
-            self.require_on_device(fits, "{1}", first_wrong)
+            self.require_on_device(fits, first_wrong)
             return array(wires, INT64)
         positions = self.positions(wires)
         self.require_distinct(positions)
@@ -303,7 +305,7 @@ class Run:
             return
         name = "{0}"
         if self.labels is not None and not isinstance(position, Tracer):
-            name = literal(repr((*self.labels, *self.found[len(self.labels) :])[position]))
+            name = escaped(repr((*self.labels, *self.found[len(self.labels) :])[position]))
         elif self.labels is not None:
             name = "number {0} of the device"
         insist(distinct, ValueError, f"wire {name} is used twice in one operation", position)

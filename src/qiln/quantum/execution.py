@@ -18,7 +18,7 @@ from qiln.api.autodiff import checkpoint, custom_jvp, jvp
 from qiln.api.core import fresh, is_value, operand_of, values_in, with_values
 from qiln.api.lax import Stacking
 from qiln.api.lax import run as call_with
-from qiln.ir import Node, Operand
+from qiln.ir import Operand
 from qiln.numpy.functions import Generator, program_generator
 from qiln.quantum import paths, readout
 from qiln.quantum.devices import NULL, Device, Run
@@ -100,7 +100,7 @@ class Execution:
         elif self.shots is not None:
             tallies = list(map(self.shot_by_shot, self.counts))
         elif self.settings.mcm_method in EXACT:
-            once = checkpoint(Direct(lambda path: self.once(path, [None])[0]))
+            once = checkpoint(self.steered(None))
             # The checkpoint keeps a gradient from storing the states of every path.
             tallies = [call_with(paths.traverse, once, self.trace.derivatives.count)]
         else:
@@ -108,8 +108,12 @@ class Execution:
         self.trace.location = location
         return [_each_tally(readout.result_of, each) for each in tallies]
 
+    def steered(self, shots: Any) -> Direct:
+        """The circuit as `paths.py` runs it: a function of what decides its outcomes."""
+        return Direct(lambda outcomes: self.once(outcomes, [shots])[0])
+
     def one_path(self, shots: Any) -> Any:
-        once = Direct(lambda outcomes: self.once(outcomes, [shots])[0])
+        once = self.steered(shots)
         return call_with(paths.sample_path, once, self.random, self.learnt.postselects)
 
     def shot_by_shot(self, shots: Any) -> Any:
@@ -119,8 +123,7 @@ class Execution:
         def shot(_: Any) -> Any:
             if not drops:
                 return self.one_path(1), ()
-            once = Direct(lambda outcomes: self.once(outcomes, [1])[0])
-            return call_with(paths.try_path, once, random)
+            return call_with(paths.try_path, self.steered(1), random)
 
         stacked, passed = Stacking(as_size(shots), shot, {}, batched=False).stacked()
 
@@ -161,7 +164,7 @@ class Execution:
             map_measurements(lambda leaf: self.collect(leaf, requests, outcomes), result)
             for request in requests:
                 op, data = ops.Request(*request.attributes), map(operand_of, request.subject)
-                trace.add(Node(op, list(data), (), location=trace.location))
+                trace.emit_several(op, list(data), ())
             leaves = enumerate(values_in(tuple(requests), "") if trace.derivatives.order else ())
             for k, leaf in leaves:
                 if isinstance(leaf, Tracer) and trace[Provenance].may_vary(leaf.read()):

@@ -37,7 +37,7 @@ class Export(Execution):
         self.settle_wires(run, known)
         span.replace(without(span.nodes, run.withdrawn))
         job = ops.Job(self.name, run.shown_labels, settings.mcm_method in EXACT, settings.passes)
-        span.enclose(job, operands_of([run.count, 0 if self.shots is None else self.shots], INT64))
+        span.enclose(job, operands_of([run.count, 0 if shots is None else shots], INT64))
         return result
 
     def observed(self, each_shot: bool, leaf: Any) -> Any:

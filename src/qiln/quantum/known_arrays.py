@@ -59,11 +59,6 @@ def insist(condition: Any, error: type[Exception], message: str, *values: Any) -
     require(as_operand(condition, BOOL), Failure(error, message), shown)
 
 
-def literal(text: object) -> str:
-    """The text with its braces escaped, for a message of `insist`."""
-    return str(text).replace("{", "{{").replace("}", "}}")
-
-
 def first_bit(mask: Any) -> Any:
     """The position of the lowest bit that is set, or 0 if none is."""
     return np.log2(np.maximum(mask & -mask, 1)).astype(INT64)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from qiln import ops
-from qiln.api.core import Span
+from qiln.api.core import Span, born_if_traced
 from qiln.api.pickling import Portable, Saved
 from qiln.ir import INT64, Effect, Operand
 from qiln.quantum.devices import Run, this_run
@@ -16,8 +16,7 @@ from qiln.quantum.known_arrays import operands_of
 from qiln.quantum.operations import Applied, as_gate, control_values
 from qiln.trace.calls import Interpreted, aware, call, held_by
 from qiln.trace.control import describe
-from qiln.trace.core import active, wrap
-from qiln.trace.values import born
+from qiln.trace.core import wrap
 
 
 def _modify(
@@ -56,8 +55,7 @@ class _Modified(Interpreted, Portable, kind="modified gates"):
     def __init__(self, name: str, function: Any, control: Any = (), values: Any = None) -> None:
         functools.update_wrapper(self, function, updated=())
         self._name, self._control, self._values = name, control, values
-        if active.get() is not None:
-            born(self)
+        born_if_traced(self)
 
     def _saved(self) -> Saved:
         return {"name": self._name}, (self.__wrapped__, self._control, self._values)

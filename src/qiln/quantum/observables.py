@@ -118,7 +118,7 @@ class PauliSum(Operator):
         places = {_TOP_BIT - k: run.position(name) for k, name in enumerate(self.names)}
         if run.labels is None:
             beyond = used >> np.minimum(run.count, _TOP_BIT)
-            run.require_on_device(beyond == 0, "{1}", first_bit(beyond) + run.count)
+            run.require_on_device(beyond == 0, first_bit(beyond) + run.count)
             if places:
                 masks = [mask & _numbered(self.names) | _moved(mask, places) for mask in masks]
         else:
@@ -130,7 +130,7 @@ class PauliSum(Operator):
             places |= {k: run.position(k) for k in numbers}
             run.note_use(sorted(places.values()))
             beyond = used & ~sum(1 << k for k in numbers)
-            run.require_on_device(beyond == 0, "{1}", first_bit(beyond))
+            run.require_on_device(beyond == 0, first_bit(beyond))
             masks = [_moved(mask, places) for mask in masks]
         return weights.real, masks[0], masks[1]
 
@@ -213,7 +213,7 @@ def summed(*operators: Any) -> PauliSum:
     given = (o for o in map(unified, operators) if not (type(o) is int and o == 0))
     terms = [s_prod(o, word("I", 0)) if is_value(o) else o for o in given]
     parts, names = _aligned(terms or [s_prod(0, word("I", 0))], "a sum")
-    weights, flips, signs = (np.concatenate(each) for each in zip(*parts, strict=True))
+    weights, flips, signs = map(np.concatenate, zip(*parts, strict=True))
     return _made(weights, flips, signs, names)
 
 
@@ -238,7 +238,7 @@ def pauli_product(*operators: Any) -> PauliSum:
         ys = (x & z, other_x & other_z, z & other_x, both[0] & both[1])
         turns = sum(np.bitwise_count(mask) * k for mask, k in zip(ys, (1, 1, 2, 3), strict=True))
         phases = np.where(turns & 1, 1j, 1) * np.where(turns & 2, -1, 1)
-        weights, x, z = (np.ravel(each) for each in (weights * other * phases, *both))
+        weights, x, z = map(np.ravel, (weights * other * phases, *both))
     return _made(weights, x, z, names)
 
 
@@ -255,7 +255,7 @@ def Hamiltonian(
     insist(length(coeffs) == len(parts), ValueError, message, length(coeffs), len(parts))
     if not parts:
         return summed()
-    weights, flips, signs = (np.concatenate(each) for each in zip(*parts, strict=True))
+    weights, flips, signs = map(np.concatenate, zip(*parts, strict=True))
     # An observable of several words repeats its coefficient for each.
     counts = [length(each[0]) for each in parts]
     if all(isinstance(count, int) and count == 1 for count in counts):

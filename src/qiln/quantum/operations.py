@@ -139,7 +139,19 @@ def angle(value: Any, what: str) -> Operand:
     return operands_of([value], FLOAT64)[0]
 
 
-class GateType(Interpreted):
+class PublicGate(Interpreted):
+    """A gate or a template, which prints and pickles as its name in `qiln`."""
+
+    __name__: str
+
+    def __repr__(self) -> str:
+        return f"qiln.{self.__name__}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return record("public", "qiln", self.__name__)
+
+
+class GateType(PublicGate):
     """One row of the table of gates."""
 
     def __init__(self, name: str, *extra: str, **options: Any) -> None:
@@ -151,12 +163,6 @@ class GateType(Interpreted):
         names = dict.fromkeys([*row.params, *extra, "wires", *defaults])
         params = [Parameter(n, kind, default=defaults.get(n, Parameter.empty)) for n in names]
         self.__signature__ = Signature(params)
-
-    def __repr__(self) -> str:
-        return f"qiln.{self.name}"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return record("public", "qiln", self.name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:

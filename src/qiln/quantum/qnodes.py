@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any, Self
 
+from qiln.api.core import born_if_traced
 from qiln.api.jit import is_part_of_trace, pickled_as, transformed
 from qiln.api.pickling import Portable, Saved
 from qiln.quantum.devices import Device
@@ -16,7 +17,6 @@ from qiln.quantum.jobs import Export
 from qiln.trace.calls import Direct, Interpreted, aware, call, held_by
 from qiln.trace.control import describe
 from qiln.trace.core import active, current
-from qiln.trace.values import born
 
 Function = Callable[..., Any]
 _DIFF_METHODS = ("best", "adjoint", "backprop", "parameter-shift", "finite-diff", None)
@@ -79,8 +79,7 @@ class QNode(Interpreted, Portable, kind="qnode"):
         shots = device.shots if shots is _FROM_DEVICE else shots
         self.func, drops = func, postselect_mode == "hw-like"
         self._settings = Settings(device, shots, diff_method, mcm_method, step, drops_shots=drops)
-        if active.get() is not None:
-            born(self)
+        born_if_traced(self)
 
     def _saved(self) -> Saved:
         device, shots, diff_method, mcm_method, step, passes, drops, _ = self._settings
@@ -154,5 +153,4 @@ def changed(qnode: QNode, passes: tuple[tuple[str, ...], ...] = (), **settings: 
     other._settings = qnode._settings._replace(passes=qnode._settings.passes + passes, **settings)
     if active.get() is not None:
         other.func = held_by(qnode, "func")
-        born(other)
-    return other
+    return born_if_traced(other)

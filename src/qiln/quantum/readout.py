@@ -16,7 +16,7 @@ import numpy as np
 from qiln import ops
 from qiln.api.core import dtype, operand_of, rank, unified, values_in, with_values
 from qiln.api.lax import run as call_with
-from qiln.ir import COMPLEX128, FLOAT64, INT64, Node, named
+from qiln.ir import COMPLEX128, FLOAT64, INT64, named
 from qiln.ops import FinalKind, finals
 from qiln.quantum.known_arrays import array, indices, insist, known, length, traced
 from qiln.quantum.measurements import Measurement
@@ -43,7 +43,7 @@ def forbid(reason: str, *values: Any) -> None:
     trace = current()
     if trace.derivatives.order:
         operands = [v if hasattr(v, "type") else operand_of(v) for v in values]
-        trace.add(Node(ops.Forbidden(reason), operands, (), location=trace.location))
+        trace.emit_several(ops.Forbidden(reason), operands, ())
 
 
 @aware

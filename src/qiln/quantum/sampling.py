@@ -5,18 +5,18 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qiln.api.lax import run as call_with
-from qiln.ops import FinalKind, finals, pauli_sums
+from qiln.ops import Circuit, FinalKind, finals, pauli_sums
 from qiln.quantum import sampling_loops
 from qiln.quantum.devices import Run
 from qiln.quantum.known_arrays import array, known, length, traced
 from qiln.quantum.measurements import Measurement
 from qiln.quantum.readout import Tally, bits_at, forbid, moments, numbers_of, tally_of_values
-from qiln.quantum.tracing import after
+from qiln.quantum.tracing import final_state, record
 from qiln.simulators import State
 from qiln.trace.calls import Direct
 from qiln.trace.core import Tracer, holds_tracer
@@ -24,18 +24,22 @@ from qiln.trace.core import Tracer, holds_tracer
 _NOT_SMOOTH = "samples have no derivative with respect to the state that they are drawn from"
 
 
-class Sampler:
-    """With `apart`, measurements of wires share no shots with words, as on PennyLane's devices."""
-
-    def __init__(self, run: Run, state: State, shots: Any, random: Any, apart: bool) -> None:
-        self.run, self.state, self.shots, self.random = run, state, shots, random
-        self.apart = apart
+class Sampler(NamedTuple):
+    run: Run
+    state: State
+    shots: Any
+    random: Any
+    apart: bool
+    """Whether measurements of wires share no shots with words, as on PennyLane's devices."""
 
     def draw(self, rotate: Any = None, *args: Any) -> Any:
         """The numbers of basis states, after the gates of `rotate`."""
         state = self.state
         if rotate is not None:
-            state = after(self.run, state, lambda: call_with(rotate, *traced(args)))
+            # This circuit has no label, since it is not the user's.
+            op = Circuit("", self.run.simulator)
+            _, queue, _ = record(self.run, op, None, lambda: call_with(rotate, *traced(args)))
+            state = final_state(self.run, queue, state.operand)
         forbid(_NOT_SMOOTH, state.operand)
         return state.draw(self.random, self.shots)
 

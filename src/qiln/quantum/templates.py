@@ -13,7 +13,6 @@ from qiln.quantum.modifiers import ctrl
 from qiln.quantum.operations import GATE_TYPES
 
 __traced__ = True
-__all__ = ["TEMPLATES", "rotate_by_terms"]
 
 H, X, RX, CNOT = (GATE_TYPES[name] for name in ("H", "X", "RX", "CNOT"))
 ROT, SWAP, PHASE = (GATE_TYPES[name] for name in ("Rot", "SWAP", "ControlledPhaseShift"))

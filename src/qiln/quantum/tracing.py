@@ -71,9 +71,3 @@ def _measures(nodes: Sequence[Node]) -> bool:
 def final_state(run: Run, queue: GateQueue, initial: Operand | None) -> State:
     assert run.simulator is not None
     return run.simulator.run(run.count, run.size, queue, initial)
-
-
-def after(run: Run, state: State, gates: Callable[[], Any]) -> State:
-    """The state after some more gates. Their circuit has no label, since it is not the user's."""
-    _, queue, _ = record(run, ops.Circuit("", run.simulator), None, gates)
-    return final_state(run, queue, state.operand)

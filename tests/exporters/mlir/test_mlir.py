@@ -13,7 +13,7 @@ from program_generator import Generator
 import qiln
 import qiln as qp
 from qiln import ops
-from qiln.exporters.mlir import modules
+from qiln.exporters.mlir import regions
 from qiln.exporters.mlir.modules import print_mlir
 from qiln.exporters.mlir.syntax import dense, quoted
 from qiln.optimize.array.fuse import fuse
@@ -102,7 +102,7 @@ def test_an_export_is_a_whole_module():
 
 
 def test_the_library_is_named_alone_where_lightning_is_missing(monkeypatch):
-    monkeypatch.setattr(modules, "find_spec", lambda name: None)
+    monkeypatch.setattr(regions, "find_spec", lambda name: None)
     assert '["liblightning_qubit_catalyst.' in as_mlir(qnode(feed_forward), 0.3, 4)
 
 

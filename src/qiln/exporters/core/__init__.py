@@ -7,6 +7,7 @@ with scalars, `emitter` applies gates, and `walk` follows the control flow. MLIR
 
 from qiln.exporters.core import formulas
 from qiln.exporters.core.bases import Readout
+from qiln.exporters.core.formulas import op_rows
 from qiln.exporters.core.partial_evaluation import (
     Action,
     Inexpressible,
@@ -20,8 +21,6 @@ from qiln.exporters.core.partial_evaluation import (
     require_shapes,
     same,
     scalars,
-    shape_of,
     summary,
 )
-from qiln.exporters.core.refusals import without_objects
 from qiln.exporters.core.walk import Exporter

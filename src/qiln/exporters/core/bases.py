@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from qiln import ops
-from qiln.exporters.core.partial_evaluation import Late, scalars, shape_of
+from qiln.exporters.core.partial_evaluation import Late
 from qiln.ir import CompileError, Location
 from qiln.ops import FinalKind, finals, pauli_sums
 from qiln.optimize.synthesis import sequences
@@ -33,12 +33,10 @@ class Request(Late):
     location: Location
 
 
-def _nested(parts: Sequence[str], shape: tuple[int, ...]) -> str:
-    if not shape:
-        return parts[0]
-    step = len(parts) // max(shape[0], 1)
-    rows = (_nested(parts[k * step :][:step], shape[1:]) for k in range(shape[0]))
-    return f"[{', '.join(rows)}]"
+def _nested(value: Any, spelled: Callable[[Any], str]) -> str:
+    if not np.ndim(value):
+        return spelled(value)
+    return f"[{', '.join(_nested(row, spelled) for row in value)}]"
 
 
 class Readout:
@@ -56,8 +54,7 @@ class Readout:
         """A line for each result. `spelled` gives the formula of a value from inside the job."""
         lines = []
         for k, (request, formula) in enumerate(zip(self.requests, self.formulas, strict=True)):
-            value = request.subject[0]
-            text = formula or _nested(list(map(spelled, scalars(value))), shape_of(value))
+            text = formula or _nested(request.subject[0], spelled)
             lines.append(f"result {k}: {request.kind or 'value'} of {text}")
         return lines
 

@@ -21,7 +21,6 @@ from qiln.ir import BOOL, INT64, CompileError, Failure
 from qiln.ops import GATES, NOT_FIRST, OVERLAP, letters_of
 from qiln.optimize.synthesis import Instruction, sequences
 
-MAX_GATES = 1_000_000
 _SOME_WIRE = -1
 """Stands for a late wire among the used ones."""
 _UNITARY_WITHIN = 1e-5
@@ -31,14 +30,13 @@ _UNITARY_WITHIN = 1e-5
 class Emitter(partial_evaluation.Partial):
     computes: ClassVar[bool]
     """Whether the format has variables, and so takes late wires, angles and counts."""
-
-    def __init__(self, prepares: bool) -> None:
-        super().__init__()
-        self.prepares, self.gates = prepares, 0
-        self.inverse = self.muted = False
-        self.controls: tuple[Any, ...] = ()
-        self.used: frozenset[int] = frozenset()
-        """The wires that may not be 0. They are followed only if the program `prepares` a state."""
+    max_gates = 1_000_000
+    gates = 0
+    inverse = muted = False
+    controls: tuple[Any, ...] = ()
+    prepares: bool
+    used = frozenset[int]()
+    """The wires that may not be 0. They are followed only if the program `prepares` a state."""
 
     def is_native(self, name: str, controls: int) -> bool:
         """Whether the format has the instruction with so many controls."""
@@ -59,8 +57,8 @@ class Emitter(partial_evaluation.Partial):
         raise CompileError(f"{self.format} cannot express {what}", self.location)
 
     def given(self, values: Sequence[Any], action: Action) -> list[Any]:
-        """Run the action on the values, in a form that the format can use."""
-        return action(*values) if self.computes else self.cases(values, action)
+        """Run the action on the values. A format without variables runs it once for each case."""
+        return action(*values)
 
     def fork(self, selector: Any, arms: Sequence[Action]) -> list[Any]:
         """Run the arm that a known selector picks, or write a branch on a late one."""
@@ -149,6 +147,6 @@ class Emitter(partial_evaluation.Partial):
     def emit(self, sequence: Sequence[Instruction]) -> None:
         for instruction in sequences.expanded(sequence, self.is_native):
             self.gates += 1
-            if self.gates > MAX_GATES:
-                self.refuse(f"a circuit past the limit of {MAX_GATES:,} gates written out")
+            if self.gates > self.max_gates:
+                self.refuse(f"a circuit past the limit of {self.max_gates:,} gates written out")
             self.write(instruction)

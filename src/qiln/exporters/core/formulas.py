@@ -2,8 +2,8 @@
 
 A formula keeps NumPy's meaning where a machine's instructions have another, or none. In it, every
 integer division is exact or unsigned, no divisor of an integer is 0 or -1, and the result of a
-shift is used only if its count is in range. So there the ufuncs of `UNGUARDED` can be plain
-instructions. For unsigned bytes,
+shift is used only if its count is in range. So there `floor_divide`, `fmod` and the shifts
+can be plain instructions. For unsigned bytes,
 
     %r: u8 = floor_divide %a, %b
 
@@ -19,7 +19,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -27,17 +27,31 @@ from qiln import ops
 from qiln.ir import FLOAT64, Builder, Const, DType, Operand, Region, Type, Var
 from qiln.ops import Term
 
-UNGUARDED = {
-    ("floor_divide", "i"): "sdiv",
-    ("floor_divide", "u"): "udiv",
-    ("fmod", "i"): "srem",
-    ("fmod", "u"): "urem",
-    ("left_shift", "i"): "shl",
-    ("left_shift", "u"): "shl",
-    ("right_shift", "i"): "ashr",
-    ("right_shift", "u"): "lshr",
+T = TypeVar("T")
+PREDICATES = {
+    "equal": "eq",
+    "not_equal": "ne",
+    "less": "lt",
+    "less_equal": "le",
+    "greater": "gt",
+    "greater_equal": "ge",
 }
-"""LLVM's instruction for each ufunc and kind of dtype that a formula must guard."""
+
+
+def op_rows(prefix: str, kinds: str, pairs: str) -> dict[tuple[str, str], str]:
+    """Ops by ufunc and kind of dtype, from words `ufunc=op`, or `op` if both have that name."""
+    words = [word.split("=") for word in pairs.split()]
+    return {(word[0], kind): prefix + word[-1] for word in words for kind in kinds}
+
+
+def predicate(comparison: str, kind: str) -> str:
+    """The predicate for a comparison of real numbers, which LLVM and MLIR spell alike."""
+    name = PREDICATES[comparison]
+    if kind == "f":
+        # Only `!=` is unordered, which makes it true for a NaN.
+        return "une" if name == "ne" else f"o{name}"
+    sign = "s" if kind == "i" else "u"
+    return name if name in ("eq", "ne") else sign + name
 
 
 def _is_signed(a: Term) -> bool:
@@ -141,13 +155,13 @@ def _region(name: str, dtype: DType) -> Region:
 def expand(
     name: str,
     dtype: DType,
-    arguments: Sequence[Any],
-    literal: Callable[[Const], Any],
-    write: Callable[[ops.Elementwise, DType, list[Any]], Any],
-) -> Any:
+    arguments: Sequence[T],
+    literal: Callable[[Const], T],
+    write: Callable[[ops.Elementwise, DType, list[T]], T],
+) -> T:
     """Run a formula on a format's own values. `write` gets each op, its dtype and its operands."""
     region = _region(name, dtype)
-    values: dict[Operand, Any] = dict(zip(region.params, arguments, strict=True))
+    values: dict[Operand, T] = dict(zip(region.params, arguments, strict=True))
     for node in region.nodes:
         assert isinstance(node.op, ops.Elementwise)
         operands = [literal(o) if isinstance(o, Const) else values[o] for o in node.operands]

@@ -55,10 +55,6 @@ def scalars(value: Any) -> list[Any]:
     return list(value.flat) if isinstance(value, np.ndarray) else [value]
 
 
-def shape_of(value: Any) -> tuple[int, ...]:
-    return () if isinstance(value, Late) else value.shape
-
-
 def boxed(parts: Sequence[Any], shape: tuple[int, ...]) -> Any:
     """An object array, whose known scalars keep their dtypes."""
     return np.fromiter(parts, object, len(parts)).reshape(shape) if shape else parts[0]
@@ -79,7 +75,7 @@ def refilled(values: Sequence[Any], parts: Sequence[Any]) -> list[Any]:
     """Values of the same shapes, with other scalars. This undoes `flattened`."""
     rest = iter(parts)
     return [
-        assembled([next(rest) for _ in own], shape_of(value)) if (own := scalars(value)) else value
+        assembled([next(rest) for _ in own], np.shape(value)) if (own := scalars(value)) else value
         for value in values
     ]
 
@@ -92,7 +88,7 @@ def same(left: Any, right: Any) -> bool:
 
 
 def require_shapes(*paths: Sequence[Any]) -> None:
-    if len({tuple(map(shape_of, values)) for values in paths}) > 1:
+    if len({tuple(map(np.shape, values)) for values in paths}) > 1:
         raise Inexpressible("the size of an array depends on a measurement")
 
 
@@ -115,17 +111,11 @@ class Partial(ir.Evaluation):
     """Runs the nodes that have no regions and no quantum effect."""
 
     format: ClassVar[str]
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.location, self.unrolled = ir.NOWHERE, 0
+    location = ir.NOWHERE
+    unrolled = 0
 
     def scalar(self, op: ops.Elementwise, dtype: DType, operands: Sequence[Any]) -> Any:
         """An op on scalars, of which some are late."""
-        raise NotImplementedError
-
-    def cases(self, values: Sequence[Any], action: Action) -> list[Any]:
-        """Run the action for each case of what the values may be, and merge what it gives."""
         raise NotImplementedError
 
     def other(self, node: Node, operands: Sequence[Any]) -> list[Any]:
@@ -227,7 +217,7 @@ class Partial(ir.Evaluation):
         if isinstance(op, ops.Elementwise):
             shape, dtype = self.shape(node.result.shape), node.result.dtype
             count = int(np.prod(shape))
-            columns = [scalars(each) if shape_of(each) else [each] * count for each in operands]
+            columns = [scalars(each) if np.shape(each) else [each] * count for each in operands]
             parts = [self.apply(op, dtype, *row) for row in zip(*columns, strict=True)]
             return [assembled(parts, shape) if parts else np.zeros(shape, dtype)]
         if isinstance(op, ops.Reduce):
@@ -235,15 +225,11 @@ class Partial(ir.Evaluation):
             rows = np.moveaxis(operands[0], op.axes, range(-len(op.axes), 0))
             parts = [self.folded(op.function, dtype, scalars(rows[k])) for k in np.ndindex(shape)]
             return [assembled(parts, shape)]
-        if isinstance(op, ops.Gather) and not any(map(is_late, operands[1:])):
-            return [self.moved(node, operands)]
         if isinstance(op, ops.View | ops.Update | ops.Reshape | ops.Concatenate):
-            objects = [v if is_late(v) else boxed(scalars(v), v.shape) for v in operands]
-            return [self.moved(node, objects)]
-        return self.other(node, operands)
-
-    def moved(self, node: Node, operands: Sequence[Any]) -> Any:
-        """The result of an op that only moves elements. Its NumPy rule works on object arrays."""
-        (result,) = node.op.evaluate(self, node, *operands)
-        parts, shape = scalars(result), shape_of(result)
-        return assembled(parts, shape) if parts else np.zeros(shape, node.result.dtype)
+            operands = [v if is_late(v) else boxed(scalars(v), v.shape) for v in operands]
+        elif not isinstance(op, ops.Gather) or any(map(is_late, operands[1:])):
+            return self.other(node, operands)
+        # These ops only move elements, so their NumPy rules work on object arrays.
+        (result,) = op.evaluate(self, node, *operands)
+        parts, shape = scalars(result), np.shape(result)
+        return [assembled(parts, shape) if parts else np.zeros(shape, node.result.dtype)]

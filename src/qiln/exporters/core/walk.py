@@ -45,14 +45,18 @@ def _is_uniform(loop: Node) -> bool:
 class Exporter(Emitter):
     """What the formats share. Each appends its own kind of statement to `block`."""
 
+    job: ops.Job | None = None
+    in_job = False
+    qubits = shots = bits = 0
+    progress: tuple[str, ...] = "bits", "gates", "used"
+    """The attributes that change as statements are written, and that a rollback restores."""
+
     def __init__(self, program: Program, keeps_loops: bool = True) -> None:
+        super().__init__()
         gates = (node.op.gate for node in program.body.walk() if isinstance(node.op, ops.Gate))
-        super().__init__(prepares="StatePrep" in gates)
+        self.prepares = "StatePrep" in gates
         self.program, self.keeps_loops = eliminate_dead_code(program), keeps_loops
         self.block: list[Any] = []
-        self.job: ops.Job | None = None
-        self.in_job = False
-        self.qubits = self.shots = self.bits = 0
         self.acts = cache(_acts)
 
     # What a format provides
@@ -113,11 +117,12 @@ class Exporter(Emitter):
 
     def snapshot(self) -> Callable[[], None]:
         """Gives a function that rolls back all that is written from now on."""
-        block, length, state = self.block, len(self.block), (self.bits, self.gates, self.used)
+        block, length = self.block, len(self.block)
+        state = {name: getattr(self, name) for name in self.progress}
 
         def restore() -> None:
             del block[length:]
-            self.bits, self.gates, self.used = state
+            vars(self).update(state)
 
         return restore
 
@@ -158,21 +163,22 @@ class Exporter(Emitter):
                 if isinstance(op, ops.Copy | ops.Cast) and node.result.type == late[0].type:
                     return operands
                 self.refuse(f"{op.name} of a circuit's result. Return the result as it is")
-        if isinstance(op, ops.Quantum | ops.Modified):
-            return self.quantum(node, operands)
-        if isinstance(op, ops.Branch):
-            return self.fork(operands[0], [partial(self.walk, arm) for arm in node.regions])
-        if isinstance(op, ops.Loop):
-            counts = [self.number(size) for size in node.sizes]
-            return self.given(counts, lambda count=None: self.loop(node, count, operands))
-        if isinstance(op, ops.Call):
-            self.spend(1)
-            self.functions.update((op.label, region) for region in node.regions)
-            # A recursive call is inlined, with a frame of its own.
-            with self.setting(values=dict(self.values)):
-                return self.walk(self.functions[op.label], operands)
-        if isinstance(op, ops.Custom):
-            return self.walk(node.regions[0])
+        match op:
+            case ops.Quantum() | ops.Modified():
+                return self.quantum(node, operands)
+            case ops.Branch():
+                return self.fork(operands[0], [partial(self.walk, arm) for arm in node.regions])
+            case ops.Loop():
+                counts = list(map(self.number, node.sizes))
+                return self.given(counts, lambda count=None: self.loop(node, count, operands))
+            case ops.Call():
+                self.spend(1)
+                self.functions.update((op.label, region) for region in node.regions)
+                # A recursive call is inlined, with a frame of its own.
+                with self.setting(values=dict(self.values)):
+                    return self.walk(self.functions[op.label], operands)
+            case ops.Custom():
+                return self.walk(node.regions[0])
         if node.regions:
             self.refuse(op.name)
         return self.computed(node, late)

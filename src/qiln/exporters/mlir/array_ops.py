@@ -15,12 +15,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from qiln import ir, ops
+from qiln.exporters.core import formulas
 from qiln.exporters.mlir import scalar_ops, syntax
-from qiln.exporters.mlir.scalar_ops import IMPRECISE, PREDICATES, Scalar, size_value
-from qiln.exporters.mlir.syntax import Value, Writer, declared, listed, tensor_text, type_text
+from qiln.exporters.mlir.scalar_ops import IMPRECISE, size_value, ufunc
+from qiln.exporters.mlir.syntax import Tensor, Value, Writer, declared, listed, type_text
 from qiln.ir import BOOL, ONE, Axis, Node, Operand, Shape, Size, Type, identity_index
 
-_rows = partial(scalar_ops.op_rows, "stablehlo")
+_rows = partial(formulas.op_rows, "stablehlo.")
 _STABLEHLO = {
     **_rows("iufc", "add subtract multiply negative=negate"),
     **_rows("b", "add=or multiply=and maximum=or minimum=and"),
@@ -92,8 +93,8 @@ def _at(out: Writer, operand: Operand, axes: Sequence[Value]) -> Value:
 
 def boxed(out: Writer, value: Value) -> Value:
     """A scalar as a tensor of rank 0."""
-    type = tensor_text(Type(value.dtype))
-    return out.let(f"tensor.from_elements {value} : {type}", type)._replace(dtype=value.dtype)
+    type = Tensor(value.dtype)
+    return out.let(f"tensor.from_elements {value} : {type_text(type)}", type)
 
 
 def _generate(out: Writer, type: Type, formula: Callable[[Sequence[Value]], Value]) -> Value:
@@ -128,8 +129,8 @@ def _stablehlo_op(out: Writer, node: Node) -> str | None:
     if isinstance(op, ops.Convert):
         # For the other pairs of kinds, stablehlo's conversion is not NumPy's.
         return "stablehlo.convert" if kind + result in ("bi", "bf", "ii", "if", "ff") else None
-    if op.name in PREDICATES and kind in "if":
-        return f"stablehlo.compare {PREDICATES[op.name].upper()},"
+    if op.name in formulas.PREDICATES and kind in "if":
+        return f"stablehlo.compare {formulas.PREDICATES[op.name].upper()},"
     return None if out.exporting and op.name in IMPRECISE else _STABLEHLO.get((op.name, kind))
 
 
@@ -185,7 +186,7 @@ def _view(out: Writer, node: Node) -> Value:
 
 
 def _update(out: Writer, node: Node) -> Value | None:
-    (base, value), shape = (out[operand] for operand in node.operands), node.operands[1].shape
+    (base, value), shape = out.read(node.operands), node.operands[1].shape
     if not shape:
         text = f"tensor.insert {value} into {base}[{_place(out, node.sizes)}] : {base.type}"
     elif parts := as_slice(node.sizes, shape, node.result.shape):
@@ -198,7 +199,7 @@ def _update(out: Writer, node: Node) -> Value | None:
 
 def _reshape(out: Writer, node: Node) -> Value:
     (source,), result = node.operands, node.result
-    counts = {ir.dense_strides((ONE, *each.shape))[0] for each in (source, result)}
+    counts = {ir.product(each.shape) for each in (source, result)}
     if _is_static(source, result) and len(counts) == 1:
         return out.call("stablehlo.reshape", [out[source]], result.type)
     # Each element's offset in C order is taken apart into an index of the source.
@@ -210,17 +211,15 @@ def _reshape(out: Writer, node: Node) -> Value:
     return _read(out, node, tuple(index))
 
 
-def _reduce(out: Writer, node: Node, op: ops.Reduce) -> Value | None:
+def _reduce(out: Writer, node: Node, op: ops.Reduce) -> Value:
     (source,), type = node.operands, node.result.type
-    if not can_reduce(op.function, type.dtype):
-        return None
     start = boxed(out, out[ops.identity(op.function, type.dtype)])
     result = out.let(
         f"stablehlo.reduce({out[source]} init: {start}) applies "
         f"{_STABLEHLO[op.function, type.dtype.kind]} across dimensions = {list(op.axes)} : "
-        f"({syntax.types([out[source], start])}) -> {tensor_text(type)}",
-        tensor_text(type),
-    )._replace(dtype=type.dtype)
+        f"({syntax.types([out[source], start])}) -> {type_text(Tensor(*type))}",
+        Tensor(*type),
+    )
     return result if type.shape else element(out, result, ())
 
 
@@ -228,71 +227,69 @@ def _matmul(out: Writer, node: Node) -> Value:
     *batch, rows, columns = range(len(node.result.shape))
     axes = f", batching_dims = {batch} x {batch}" if batch else ""
     axes += f", contracting_dims = [{columns}] x [{rows}]"
-    operands = [out[operand] for operand in node.operands]
-    return out.call("stablehlo.dot_general", operands, node.result.type, axes)
+    return out.call("stablehlo.dot_general", out.read(node.operands), node.result.type, axes)
 
 
-def _sorts_before(a: Scalar, b: Scalar) -> Scalar:
-    """As in NumPy, NaNs go last."""
-    return a.less(b) | a.equal(a) & b.not_equal(b) if a.kind == "f" else a.less(b)
+def _sorts_before(out: Writer, a: Value, b: Value) -> Value:
+    less = ufunc(out, "less", a, b)
+    if a.dtype.kind != "f":
+        return less
+    # As in NumPy, NaNs go last.
+    only_b = ufunc(out, "bitwise_and", ufunc(out, "equal", a, a), ufunc(out, "not_equal", b, b))
+    return ufunc(out, "bitwise_or", less, only_b)
 
 
-def _sort(out: Writer, node: Node, op: ops.Sort) -> Value | None:
+def _sort(out: Writer, node: Node, op: ops.Sort) -> Value:
     operands = [out[node.operands[0]]]
-    if operands[0].dtype.kind == "c":
-        return None
     # `argsort` sorts the positions along with the values.
     if op.indirect:
         operands.append(_generate(out, node.result.type, lambda axes: axes[1]))
-    results = list(map(out.like, operands))
+    results = list(map(out.fresh, operands))
     options = f"dimension = 1 : i64, is_stable = {str(op.stable).lower()}"
     out.line(f'"stablehlo.sort"({listed(operands)}) <{{{options}}}> ({{', results)
-    params = [
-        out.fresh(tensor_text(Type(each.dtype)))._replace(dtype=each.dtype)
-        for each in operands
-        for _ in range(2)
-    ]
+    params = [out.fresh(Tensor(each.dtype)) for each in operands for _ in range(2)]
     out.line(f"^bb0({declared(params)}):")
     with out.indented(f"}}) : ({syntax.types(operands)}) -> ({syntax.types(results)})"):
-        pair = (Scalar(out, element(out, param, ())) for param in params[:2])
-        out.finish("stablehlo.return", [boxed(out, _sorts_before(*pair).value)])
+        pair = (element(out, param, ()) for param in params[:2])
+        out.finish("stablehlo.return", [boxed(out, _sorts_before(out, *pair))])
     return results[-1]
 
 
 def write_array_op(out: Writer, node: Node) -> Value | None:
     """The result of an op on scalars or arrays. None, with nothing written, if it has no form."""
-    op, type = node.op, node.result.type
-    if isinstance(op, ops.Elementwise):
-        return _elementwise(out, node, op)
-    if isinstance(op, ops.Cast):
-        source = out[node.operands[0]]
-        if source.type != type_text(type) or out.exporting:
-            return out.cast(source, type_text(type))
-        return out.let(f"tensor.cast {source} : {source.type} to {source.type}", type)
-    if isinstance(op, ops.View):
-        return _view(out, node)
-    if isinstance(op, ops.Gather):
-        return _read(out, node, node.sizes)
-    if isinstance(op, ops.Update):
-        return _update(out, node)
-    if isinstance(op, ops.Reshape):
-        return _reshape(out, node)
-    if isinstance(op, ops.Reduce):
-        return _reduce(out, node, op)
-    if isinstance(op, ops.MatMul) and type.dtype != BOOL:
-        return _matmul(out, node)
-    if isinstance(op, ops.Concatenate):
-        pieces = [out[piece] for piece in node.operands]
-        return out.call("stablehlo.concatenate", pieces, type, f", dim = {op.axis}")
-    if isinstance(op, ops.Sort):
-        return _sort(out, node, op)
-    if isinstance(op, ops.SizeOf):
-        return _generate(out, type, lambda axes: size_value(out, node.sizes[0], axes))
-    if isinstance(op, ops.Empty):
-        return out.let(f"tensor.empty({_extents(out, type.shape)}) : {type_text(type)}", type)
-    if isinstance(op, ops.Constant):
-        if not type.shape:
-            return out[ir.Const(op.data[()], type.dtype)]
-        out.arrays[node.result] = op.data
-        return out.let(f"stablehlo.constant {syntax.dense(op.data)} : {type_text(type)}", type)
+    type = node.result.type
+    match op := node.op:
+        case ops.Elementwise():
+            return _elementwise(out, node, op)
+        case ops.Cast():
+            source = out[node.operands[0]]
+            if source.type != type_text(type) or out.exporting:
+                return out.cast(source, type_text(type))
+            return out.let(f"tensor.cast {source} : {source.type} to {source.type}", type)
+        case ops.View():
+            return _view(out, node)
+        case ops.Gather():
+            return _read(out, node, node.sizes)
+        case ops.Update():
+            return _update(out, node)
+        case ops.Reshape():
+            return _reshape(out, node)
+        case ops.Reduce() if can_reduce(op.function, type.dtype):
+            return _reduce(out, node, op)
+        case ops.MatMul() if type.dtype != BOOL:
+            return _matmul(out, node)
+        case ops.Concatenate():
+            pieces = out.read(node.operands)
+            return out.call("stablehlo.concatenate", pieces, type, f", dim = {op.axis}")
+        case ops.Sort() if node.operands[0].dtype.kind != "c":
+            return _sort(out, node, op)
+        case ops.SizeOf():
+            return _generate(out, type, partial(size_value, out, node.sizes[0]))
+        case ops.Empty():
+            return out.let(f"tensor.empty({_extents(out, type.shape)}) : {type_text(type)}", type)
+        case ops.Constant() if type.shape:
+            out.arrays[node.result] = op.data
+            return out.let(f"stablehlo.constant {syntax.dense(op.data)} : {type_text(type)}", type)
+        case ops.Constant():
+            return out.number(op.data[()], type.dtype)
     return None

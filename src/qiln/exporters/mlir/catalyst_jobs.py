@@ -74,10 +74,10 @@ class _Expansion(Rewriter):
         if not isinstance(op, ops.Job):
             return None
         body, shots = node.body, ir.size_of(node.operands[1])
-        inside = [each.op for each in body.walk()]
-        if any(isinstance(each, ops.Job) for each in inside) or ops.outer_calls(node):
+        inside = {type(each.op) for each in body.walk()}
+        if ops.Job in inside or ops.outer_calls(node):
             builder.refuse("Catalyst has one device at a time, but this job calls another QNode")
-        collapses = any(isinstance(each, ops.Collapse) for each in inside)
+        collapses = ops.Collapse in inside
         if collapses and op.averages and shots == 0:
             builder.refuse(
                 "Catalyst samples mid-circuit measurements, but this job is the exact average over "
@@ -121,11 +121,11 @@ class _Expansion(Rewriter):
     ) -> Sequence[Operand]:
         """These values and the results of the requests, from one run that is not discarded."""
         builder, qubits = self.builder, job.operands[0]
-        gates, operands = Gates(builder, qubits), [qubits, ops.size(builder, shots)]
+        operands = [qubits, ops.size(builder, shots)]
         with builder.inside() as block:
-            flattening = Flattening(gates, Region((), nodes, ()))
+            flattening = Flattening(Gates(builder, qubits), Region((), nodes, ()))
             flattening.nodes(nodes)
-            measured = Readout(gates, None if shots == 0 else shots).results(requests)
+            measured = Readout(builder, qubits, None if shots == 0 else shots).results(requests)
         valid, builder.location = flattening.carries.get("valid"), job.location
         yielded = [*([] if valid is None else [valid]), *values, *measured]
         if valid is not None and not _has_outer_sizes(yielded, nodes):

@@ -23,7 +23,7 @@ import numpy as np
 
 from qiln import ir, ops
 from qiln.exporters.mlir.legalize import bit_count
-from qiln.exporters.mlir.lightning_gates import Gates, number
+from qiln.exporters.mlir.lightning_gates import FoldingBuilder, Gates, number
 from qiln.ir import FLOAT64, INT64, ONE, ZERO, Node, Operand, Shape, Size, Type, size_of
 from qiln.ops import FinalKind, FinalMeasurement, Term, final_of, finals, pauli_sums
 
@@ -64,23 +64,20 @@ def _totals(places: Term, weights: Term, shape: Shape) -> Term:
     return places.of(ops.scatter(builder, start, (_COLUMN,), values, [places.operand], "add"))
 
 
-def _frequencies(bits: Term, shape: Shape) -> Term:
-    return _totals(_numbers(bits), 1 / bits.size(bits.shape[0]).astype(FLOAT64), shape)
+class Readout(Gates):
+    """Emits the final measurements of a circuit, and the gates that change its basis for them."""
 
-
-class Readout:
-    """Emits the final measurements of a circuit. `shots` is None for the exact results."""
-
-    def __init__(self, gates: Gates, shots: Size | None) -> None:
-        self.gates, self.builder, self.shots = gates, gates.builder, shots
-        self.count = size_of(gates.count)
+    def __init__(self, builder: FoldingBuilder, count: Operand, shots: Size | None) -> None:
+        """`shots` is None for the exact results."""
+        super().__init__(builder, count)
+        self.shots = shots
 
     def results(self, requests: Sequence[Node]) -> list[Operand]:
         shared = self.shared_samples(requests) if self.shots is not None else {}
         results = []
         for node in requests:
             self.builder.location, shape = node.location, node.result.shape
-            final = final_of(node).mapped(lambda o: self.gates.term(self.builder.folded(o)))
+            final = final_of(node).mapped(lambda o: self.term(self.builder.folded(o)))
             if isinstance(final.subject, finals.OfValue):
                 found = self.of_value(final.kind, final.subject.value, shape)
             elif self.shots is None or final.kind.reads_state:
@@ -95,16 +92,16 @@ class Readout:
         dtype = ir.COMPLEX128 if kind.reads_state else INT64 if kind.is_per_shot else FLOAT64
         op = ops.Observe(*FinalMeasurement(kind, subject).attributes)
         operands = [each.operand for each in subject]
-        return self.gates.term(self.builder.emit(op, operands, Type(dtype, shape)))
+        return self.term(self.builder.emit(op, operands, Type(dtype, shape)))
 
     def states_of(self, count: Term) -> Size:
         """The number of basis states of so many wires."""
         return size_of(self.builder.folded(count.like(1).left_shift(count).operand))
 
     def of_all(self, kind: FinalKind) -> Term:
-        count = self.gates.term(self.gates.count)
+        count = self.term(self.count)
         length = self.states_of(count)
-        shape = (self.shots or ONE, self.count) if kind.is_per_shot else (length,)
+        shape = (self.shots or ONE, size_of(self.count)) if kind.is_per_shot else (length,)
         return self.observe(kind, finals.OfRegister(count), shape)
 
     def of_value(self, kind: FinalKind, value: Term, shape: Shape) -> Term:
@@ -173,10 +170,8 @@ class Readout:
         mask = flips.bitwise_or(signs)
 
         def measured() -> Term:
-            self.gates.rotate(flips, signs)
-            with self.gates.parity(mask) as target:
+            with self.rotated(flips, signs), self.parity(mask) as target:
                 chances = self.probabilities(mask.of(target).repeated([0], (ONE,)), Size.of(2))
-            self.gates.rotate(flips, signs, back=True)
             return chances.view([ZERO], ()) - chances.view([ONE], ())
 
         return mask.equal(0).choose(lambda: mask.like(1).astype(FLOAT64), measured)
@@ -187,13 +182,13 @@ class Readout:
         # For a run-time number of wires, the probabilities of all are added up by outcome.
         every = self.of_all(FinalKind.probs)
         shape = (*every.shape, *wires.shape)
-        places = (wires.size(self.count - 1) - wires).repeated([0], shape)
+        places = (wires.size(size_of(self.count) - 1) - wires).repeated([0], shape)
         bits = wires.size(_ROW, shape).right_shift(places).bitwise_and(1)
         return _totals(_numbers(bits), every, (length,))
 
     def density_matrix(self, wires: Term, length: Size) -> Term:
         state, table = self.of_all(FinalKind.state), (length, *wires.shape)
-        places = wires.size(self.count - 1) - wires
+        places = wires.size(size_of(self.count) - 1) - wires
         bits = wires.size(_ROW, table).right_shift(wires.size(table[1] - 1 - _COLUMN, table))
         offsets = bits.bitwise_and(1).left_shift(places.repeated([0], table)).sum(1)
         # Row `a` has the amplitudes in which the wires hold `a`, each where they would hold 0.
@@ -209,24 +204,22 @@ class Readout:
 
     def word(self, final: FinalMeasurement) -> Word | None:
         """The basis that it is measured in, if that is X, Y or Z on each wire."""
-        term, subject = self.gates.term, final.subject
+        subject = final.mapped(self.term).subject
         if (wires := final.sampled_wires) is not None:
-            return term(number(0)), self.gates.mask([wires])
+            return self.zero, self.mask([wires])
         if isinstance(subject, finals.OfPaulis) and subject.weights.shape == (ONE,):
-            return term(subject.flips).view([ZERO], ()), term(subject.signs).view([ZERO], ())
+            return subject.flips.view([ZERO], ()), subject.signs.view([ZERO], ())
         return None
 
     def draw(self, flips: Term, signs: Term) -> Term:
         """New shots in a word's basis: a row of bits for each."""
-        self.gates.rotate(flips, signs)
-        bits = self.of_all(FinalKind.sample)
-        self.gates.rotate(flips, signs, back=True)
-        return bits
+        with self.rotated(flips, signs):
+            return self.of_all(FinalKind.sample)
 
     def draw_groups(self, flips: Any, signs: Any) -> tuple[Any, list[Term]]:
         """The group of each of these known words, and the bits of each group."""
         groups, *bases = pauli_sums.grouped(flips, signs)
-        masks = ([self.gates.term(number(mask)) for mask in each] for each in bases)
+        masks = ([self.term(number(mask)) for mask in each] for each in bases)
         return groups, list(map(self.draw, *masks))
 
     def mean_of_sum(self, weights: Term, flips: Term, signs: Term) -> Term:
@@ -247,6 +240,8 @@ class Readout:
         Run-time words are not sorted: each joins one shared basis if it fits, and else draws alone.
         """
         words = {node: word for node in requests if (word := self.word(final_of(node)))}
+        if not words:
+            return {}
         if len(words) == 1:
             # Alone, Catalyst can itself measure wires, or take the mean of a word.
             final = final_of(node := next(iter(words)))
@@ -260,12 +255,12 @@ class Readout:
         if plain:
             used = reduce(lambda a, b: a.bitwise_or(b), (words[node][1] for node in plain))
             words = {node: word for node, word in words.items() if node not in plain}
-            words |= dict.fromkeys(plain, (self.gates.term(number(0)), used))
+            words |= dict.fromkeys(plain, (self.zero, used))
         masks = [[self.builder.known(mask.operand) for mask in word] for word in words.values()]
-        if words and not any(mask is None for word in masks for mask in word):
+        if not any(mask is None for word in masks for mask in word):
             groups, draws = self.draw_groups(*np.array(masks).T)
             return {node: draws[group] for node, group in zip(words, groups, strict=True)}
-        flips = signs = self.gates.term(number(0))
+        flips = signs = self.zero
         agreement = {}
         for node in dict.fromkeys([*plain, *words]):
             x, z = words[node]
@@ -274,7 +269,7 @@ class Readout:
             agrees = agreement[node] = differs.bitwise_and(both).equal(0)
             flips = flips.bitwise_or(agrees.where(x, 0))
             signs = signs.bitwise_or(agrees.where(z, 0))
-        shared = self.draw(flips, signs) if words else flips
+        shared = self.draw(flips, signs)
 
         def bits(node: Node) -> Term:
             agrees = agreement[node].of(self.builder.folded(agreement[node].operand))
@@ -293,15 +288,18 @@ class Readout:
     ) -> Term:
         """`bits` are the shots that it shares with other measurements, if there are any."""
         match subject:
-            case finals.OfWires() if bits is None:
-                return self.observe(FinalKind.sample if kind.is_per_shot else kind, subject, shape)
-            case finals.OfWires(wires) if bits is not None:
+            case finals.OfWires(wires):
+                if bits is None:
+                    direct = FinalKind.sample if kind.is_per_shot else kind
+                    return self.observe(direct, subject, shape)
                 bits = self.columns(bits, wires)
-                return bits if kind.is_per_shot else _frequencies(bits, shape)
-            case finals.OfProjector(wanted, wires) if bits is not None:
+                if kind.is_per_shot:
+                    return bits
+                return _totals(_numbers(bits), 1 / bits.size(bits.shape[0]).astype(FLOAT64), shape)
+            case finals.OfProjector(wanted, wires) if bits:
                 found = _numbers(self.columns(bits, wires))
                 samples = found.equal(_numbers(wanted)).astype(FLOAT64)
-            case finals.OfPaulis() if bits is not None:
+            case finals.OfPaulis() if bits:
                 weight, flips, signs = (each.view([ZERO], ()) for each in subject)
                 samples = _signs(bits, flips.bitwise_or(signs), weight)
             case finals.OfPaulis(weights, flips, signs) if kind is FinalKind.expval:
@@ -325,9 +323,9 @@ class Readout:
         values, vectors = np.linalg.eigh(matrix)
         change = ops.Parts([ops.constant(builder, vectors)], [wires.operand], (), ())
         # The state is rotated back afterwards, for the measurements that follow.
-        self.gates.gate(ops.Gate("QubitUnitary", 1, inverse=True), change)
+        self.gate(ops.Gate("QubitUnitary", 1, inverse=True), change)
         found = _numbers(self.columns(self.of_all(FinalKind.sample), wires))
-        self.gates.gate(ops.Gate("QubitUnitary", 1), change)
+        self.gate(ops.Gate("QubitUnitary", 1), change)
         table = ops.constant(builder, pauli_sums.as_outcomes(values))
         return found.of(ops.gather(builder, table, (_COLUMN,), [found.operand]))
 
@@ -339,4 +337,4 @@ class Readout:
                 f"wires, and takes at most {_MAX_WIRES}. Measure Pauli words one by one"
             )
         matrix = pauli_sums.matrix_of_sum(weights, flips, signs, wires)
-        return matrix, self.gates.term(ops.constant(self.builder, wires))
+        return matrix, self.term(ops.constant(self.builder, wires))

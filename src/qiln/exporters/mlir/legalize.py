@@ -46,37 +46,40 @@ class _Legalizer(Rewriter):
 
 
 def _replacement(builder: Builder, node: Node) -> Sequence[Operand] | None:
-    op, operands = node.op, node.operands
-    if isinstance(op, ops.CheckIndex):
-        index = Term(builder, operands[0])
-        length = index.size(node.sizes[0])
-        inside = index.less(length).bitwise_and(index.greater_equal(-length))
-        ops.check(builder, inside.operand, op.failure, operands, node.sizes)
-        return [op.unchecked(builder, node)]
-    if isinstance(op, ops.Host) and op.label == "raise" and not node.results:
-        ops.check(builder, ir.FALSE, _RAISED)
-        return []
-    if isinstance(op, ops.Checked):
-        left, right = (Term(builder, operand) for operand in operands)
-        return [_checked(op.function, left, right, op.failure, operands)]
-    if isinstance(op, ops.Update) and operands[1].shape:
-        # MLIR writes a window only as a forward slice. Any other goes element by element.
-        if as_slice(node.sizes, operands[1].shape, operands[0].shape):
-            return None
-        return ops.Scatter().lower(builder, node)
-    if isinstance(op, ops.Resize):
-        return [op.by_copying(builder, operands[0], node.result.shape, axis=0)]
-    if isinstance(op, ops.Reduce) and not can_reduce(op.function, node.result.dtype):
-        return [_reduce_in_loops(builder, node, op)]
-    if op == ops.Ufunc("bitwise_count"):
-        # Products of Pauli words need this one, so an export cannot refuse it.
-        count = bit_count(Term(builder, operands[0]).absolute())
-        return [count.astype(node.result.dtype).operand]
-    if isinstance(op, ops.MatMul):
-        if node.result.dtype != ir.BOOL and op.sparse is None:
-            return None
-        return [op.as_sum(builder, *operands)]
-    return op.lower(builder, node) if isinstance(op, ops.Composite) else None
+    operands = node.operands
+    match op := node.op:
+        case ops.CheckIndex():
+            index = Term(builder, operands[0])
+            length = index.size(node.sizes[0])
+            inside = index.less(length).bitwise_and(index.greater_equal(-length))
+            ops.check(builder, inside.operand, op.failure, operands, node.sizes)
+            return [op.unchecked(builder, node)]
+        case ops.Host("raise") if not node.results:
+            ops.check(builder, ir.FALSE, _RAISED)
+            return []
+        case ops.Checked():
+            left, right = (Term(builder, operand) for operand in operands)
+            return [_checked(op.function, left, right, op.failure, operands)]
+        case ops.Update() if operands[1].shape:
+            # MLIR writes a window only as a forward slice. Any other goes element by element.
+            if as_slice(node.sizes, operands[1].shape, operands[0].shape):
+                return None
+            return ops.Scatter().lower(builder, node)
+        case ops.Resize():
+            return [op.by_copying(builder, operands[0], node.result.shape, axis=0)]
+        case ops.Reduce() if not can_reduce(op.function, node.result.dtype):
+            return [_reduce_in_loops(builder, node, op)]
+        case ops.Ufunc("bitwise_count"):
+            # Products of Pauli words need this one, so an export cannot refuse it.
+            count = bit_count(Term(builder, operands[0]).absolute())
+            return [count.astype(node.result.dtype).operand]
+        case ops.MatMul():
+            if node.result.dtype != ir.BOOL and op.sparse is None:
+                return None
+            return [op.as_sum(builder, *operands)]
+        case ops.Composite():
+            return op.lower(builder, node)
+    return None
 
 
 def bit_count(value: Term) -> Term:

@@ -16,7 +16,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -33,6 +33,8 @@ _SWAPS = {"ISWAP": math.pi, "SISWAP": math.pi / 2}
 """Each is an `IsingXY` of this angle."""
 _MAX_MATRIX_WIRES = 12
 
+Emit = Callable[[], object]
+
 
 class FoldingBuilder(Builder):
     """A builder that can evaluate those of its values that are constants."""
@@ -40,7 +42,7 @@ class FoldingBuilder(Builder):
     def __init__(self) -> None:
         super().__init__()
         self.definitions: dict[Operand, Node] = {}
-        self._known: dict[Var, Any] = {}
+        self.known = cache(self._evaluated)
 
     def add(self, node: Node) -> tuple[Var, ...]:
         self.definitions.update(dict.fromkeys(node.results, node))
@@ -50,16 +52,11 @@ class FoldingBuilder(Builder):
         self.definitions.update(dict.fromkeys(node.results, node))
         super().keep(node)
 
-    def known(self, operand: Operand) -> Any:
+    def _evaluated(self, operand: Operand) -> Any:
         """The operand's value in NumPy, or None."""
         if isinstance(operand, Const):
             return operand.value
-        if operand not in self._known:
-            self._known[operand] = self._evaluated(operand)
-        return self._known[operand]
-
-    def _evaluated(self, var: Var) -> Any:
-        node = self.definitions.get(var)
+        node = self.definitions.get(operand)
         if node is None or node.effects or node.regions:
             return None
         if any(self.known(each) is None for each in node.uses):
@@ -68,7 +65,7 @@ class FoldingBuilder(Builder):
         evaluation.values = {each: self.known(each) for each in node.uses}
         # An index may be out of range after a check that always fails.
         with np.errstate(all="ignore"), suppress(IndexError, ValueError, ir.VerifyError):
-            return evaluation.run(ir.Region((), [node], [var]), [])[0]
+            return evaluation.run(ir.Region((), [node], [operand]), [])[0]
         return None
 
     def folded(self, operand: Operand) -> Operand:
@@ -90,30 +87,31 @@ class Gates:
 
     def __init__(self, builder: FoldingBuilder, count: Operand) -> None:
         self.builder, self.count = builder, count
+        self.zero = self.term(number(0))
 
     def term(self, operand: Operand) -> Term:
         return Term(self.builder, operand)
 
     def mask(self, wires: Sequence[Operand]) -> Term:
-        total = self.term(number(0))
+        total = self.zero
         for wire in wires:
             bits = total.like(1).left_shift(self.term(wire))
             total = total.bitwise_or(bits.reduce("bitwise_or", *range(len(wire.shape))))
         return total
 
-    def when(self, condition: Term, *arms: Callable[[], object]) -> None:
-        """Emit the first arm's gates where the condition holds, and else the second's, if any."""
+    def when(self, condition: Term, if_true: Emit, if_false: Emit = list) -> None:
+        """Emit gates that act only where the condition holds, and others for where it does not."""
 
-        def arm(k: int) -> list[Operand]:
-            for emit in arms[k : k + 1]:
-                emit()
+        def arm(emit: Emit) -> list[Operand]:
+            emit()
             return []
 
         known = self.builder.known(condition.operand)
         if known is None:
-            ops.branch(self.builder, condition.operand, partial(arm, 0), partial(arm, 1))
+            arms = partial(arm, if_true), partial(arm, if_false)
+            ops.branch(self.builder, condition.operand, *arms)
         else:
-            arm(0 if known else 1)
+            arm(if_true if known else if_false)
 
     def on_each(self, mask: Term, emit: Callable[[Operand], object]) -> None:
         """Emit gates for each wire of a mask."""
@@ -126,22 +124,23 @@ class Gates:
         known = self.builder.known(mask.operand)
         if known is None:
             ops.for_range(self.builder, ir.size_of(self.count), [], step)
-        for k in range(0 if known is None else MAX_QUBITS):
+            return
+        for k in range(MAX_QUBITS):
             if known >> k & 1:
                 emit(number(k))
 
     def put(self, name: str, parts: Parts, inverse: bool = False) -> None:
         """Emit a gate that Lightning has."""
         op = ops.Gate(name, len(parts.wires), len(parts.controls), inverse)
-        operands = [*parts.params, *parts.wires, *parts.controls]
         values = [value if isinstance(value, Const) else TRUE for value in parts.values]
+        operands = [*parts.params, *parts.wires, *parts.controls, *values]
         # Catalyst's adjoint of a loop loses control values that the loop computes, so a wire with
         # such a value is flipped instead.
         pairs = zip(parts.controls, parts.values, strict=True)
         varying = [(wire, value) for wire, value in pairs if not isinstance(value, Const)]
         for wire, value in varying:
             self.flip_unless(value, wire)
-        self.builder.add(Node(op, [*operands, *values], (), location=self.builder.location))
+        self.builder.emit_several(op, operands, ())
         for wire, value in varying:
             self.flip_unless(value, wire)
 
@@ -151,15 +150,16 @@ class Gates:
     def plain(self, name: str, *wires: Operand, inverse: bool = False) -> None:
         self.put(name, Parts((), wires, (), ()), inverse)
 
-    def rotate(self, flips: Term, signs: Term, back: bool = False) -> None:
-        """Change the basis so that each X and Y of a Pauli word becomes Z, or change it back."""
+    @contextmanager
+    def rotated(self, flips: Term, signs: Term) -> Iterator[None]:
+        """Until the block ends, the basis is one in which each X and Y of a Pauli word is Z."""
+        ys, hadamard = flips.bitwise_and(signs), partial(self.plain, "Hadamard")
         # The inverse of S takes Y to X, and a Hadamard gate takes X to Z.
-        steps = [
-            (flips.bitwise_and(signs), partial(self.plain, "S", inverse=not back)),
-            (flips, partial(self.plain, "Hadamard")),
-        ]
-        for mask, emit in steps[::-1] if back else steps:
-            self.on_each(mask, emit)
+        self.on_each(ys, partial(self.plain, "S", inverse=True))
+        self.on_each(flips, hadamard)
+        yield
+        self.on_each(flips, hadamard)
+        self.on_each(ys, partial(self.plain, "S"))
 
     @contextmanager
     def parity(self, mask: Term) -> Iterator[Operand]:
@@ -177,7 +177,7 @@ class Gates:
             return
         if op.gate == "GlobalPhase":
             parts = parts._replace(wires=())
-        elif op.gate == "MultiRZ" and ops.run_time_length(wires) is not None:
+        elif op.gate == "MultiRZ" and ops.run_time_length(wires):
             # As a mask, any number of wires is one operand.
             op = replace(op, gate="PauliRot")
             parts = parts._replace(wires=(number(0), self.mask(wires).operand))
@@ -209,8 +209,7 @@ class Gates:
     def on_single_wires(self, op: ops.Gate, parts: Parts, is_first: bool) -> None:
         name, inverse = op.gate, op.inverse
         if name == "PauliRot" or (name == "MultiRZ" and not parts.wires):
-            flips, signs = self.masks(op, parts.wires)
-            self.pauli_rotation(flips, signs, parts, inverse)
+            self.pauli_rotation(op, parts)
         elif op.has_matrix:
             self.matrix(op, parts, is_first)
         elif name == "GlobalPhase" and parts.controls:
@@ -257,9 +256,10 @@ class Gates:
         )
         self.on_single_wires(op, inner, False)
 
-    def pauli_rotation(self, flips: Term, signs: Term, parts: Parts, inverse: bool) -> None:
+    def pauli_rotation(self, op: ops.Gate, parts: Parts) -> None:
         """Lightning's `PauliRot` takes no controls and no run-time word, so this uses `MultiRZ`."""
-        mask = flips.bitwise_or(signs)
+        flips, signs = self.masks(op, parts.wires)
+        mask, inverse = flips.bitwise_or(signs), op.inverse
 
         def phase() -> None:
             half = (self.term(parts.params[0]) / 2).operand
@@ -274,9 +274,8 @@ class Gates:
             with self.parity(mask) as target:
                 self.put("RZ", parts._replace(wires=[target]), inverse)
 
-        self.rotate(flips, signs)
-        self.when(mask.equal(0), phase, rotation)
-        self.rotate(flips, signs, back=True)
+        with self.rotated(flips, signs):
+            self.when(mask.equal(0), phase, rotation)
 
     def matrix(self, op: ops.Gate, parts: Parts, is_first: bool) -> None:
         side, (row, column) = Size.of(1 << len(parts.wires)), ir.identity_index(2)
@@ -288,7 +287,7 @@ class Gates:
             return
         if not parts.wires:
             # A matrix on no wires is one phase.
-            entry = data.view([Size.of(0)] * len(data.shape), ())
+            entry = data.view([ir.ZERO] * len(data.shape), ())
             angle = -entry.imag.arctan2(entry.real)
             self.gate(replace(op, gate="GlobalPhase"), parts._replace(params=[angle.operand]))
             return

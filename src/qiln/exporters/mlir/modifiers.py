@@ -19,8 +19,10 @@ mask of the wires that have been `used`, and whether all postselected outcomes w
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import UnionType
 
 from qiln import ops
+from qiln.analysis import calls_any
 from qiln.exporters.mlir.lightning_gates import Gates, number
 from qiln.ir import TRUE, Cloning, Const, Effect, Failure, Node, Operand, Region, Var, walk
 from qiln.ops import Term
@@ -44,7 +46,7 @@ def _must_retry(region: Region) -> bool:
     return False
 
 
-def _without(region: Region, kinds: tuple[type, ...]) -> Region:
+def _without(region: Region, kinds: type | UnionType) -> Region:
     nodes = [
         node.replace(regions=[_without(inner, kinds) for inner in node.regions])
         for node in region.nodes
@@ -71,17 +73,18 @@ class Flattening:
 
     def nodes(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            self.builder.location, op = node.location, node.op
-            if isinstance(op, ops.Gate):
-                self.gate(node, op)
-            elif isinstance(op, ops.Collapse):
-                self.collapse(node, op)
-            elif isinstance(op, ops.Modified):
-                self.modified(node, op)
-            elif Effect.QUANTUM in node.effects or self.functions.keys() & ops.outer_calls(node):
-                self.control(node)
-            else:
-                self.builder.keep(node)
+            self.builder.location = node.location
+            match op := node.op:
+                case ops.Gate():
+                    self.gate(node, op)
+                case ops.Collapse():
+                    self.collapse(node, op)
+                case ops.Modified():
+                    self.modified(node, op)
+                case _ if Effect.QUANTUM in node.effects or calls_any(node, self.functions):
+                    self.control(node)
+                case _:
+                    self.builder.keep(node)
 
     def renewed(self) -> list[Var]:
         variables = {name: Var(value.type, name) for name, value in self.carries.items()}
@@ -156,14 +159,14 @@ class Flattening:
             self.is_inverted = True
             with builder.inside() as block:
                 self.nodes(body.nodes)
+            gated = block.region((), ())
             # Values cannot leave Catalyst's adjoint, so they come from a run without the gates.
-            for each in _without(block.region((), ()), (ops.Gate, ops.Modified)).nodes:
+            for each in _without(gated, ops.Gate | ops.Modified).nodes:
                 builder.keep(each)
             # That run has made the checks too.
-            inverted = Cloning().region(_without(block.region((), ()), (ops.Check,)))
+            inverted = Cloning().region(_without(gated, ops.Check))
             builder.add(Node(op, (), (), (), [inverted], node.location))
         else:
             self.nodes(body.nodes)
         self.controls, self.is_inverted = outer
-        for result, value in zip(node.results, body.results, strict=True):
-            ops.define(builder, result, value)
+        op.define_results(builder, node)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import replace
-from importlib.util import find_spec
-from pathlib import Path
 
 from qiln.exporters.mlir.catalyst_jobs import expand_jobs
 from qiln.exporters.mlir.legalize import legalize
@@ -15,7 +12,6 @@ from qiln.ir import CompileError, Program, Region, tree
 from qiln.optimize import resolve_platform
 from qiln.optimize.core import eliminate_dead_code, simplify
 
-_LIBRARY = f"liblightning_qubit_catalyst.{'dylib' if sys.platform == 'darwin' else 'so'}"
 _HOOKS = {"setup": "quantum.init", "teardown": "quantum.finalize"}
 
 
@@ -53,17 +49,9 @@ def _returning_leaves(program: Program) -> Program:
     return replace(program, body=Region(body.params, body.nodes, results))
 
 
-def _lightning() -> str:
-    """The path of Lightning's library, or else its name, for the system's loader to look for."""
-    spec = find_spec("pennylane_lightning")
-    paths = (Path(folder, _LIBRARY) for folder in (spec and spec.submodule_search_locations) or ())
-    return next((str(path) for path in paths if path.exists()), _LIBRARY)
-
-
 def _module(program: Program, name: str, entry: str, exporting: bool) -> str:
     symbols: dict[str, list[str]] = {}
-    function = Function(Writer(exporting, symbols), _lightning() if exporting else _LIBRARY, {})
-    lines = function.entry(program, entry)
+    lines = Function(Writer(exporting, symbols), {}).entry(program, entry)
     lines += [line for text in symbols.values() for line in text]
     # Catalyst's driver calls these two before and after the program.
     for hook, op in _HOOKS.items() if exporting else ():

@@ -26,10 +26,6 @@ _FINALS = FinalKind.expval, FinalKind.var, FinalKind.probs, FinalKind.sample, Fi
 Wire = Value | int
 
 
-def _is_sized(operands: Sequence[Operand]) -> bool:
-    return ops.run_time_length(operands) is None
-
-
 class Register:
     """The qubits of one circuit. `value` is the register after the latest op."""
 
@@ -85,7 +81,7 @@ class Register:
     def _gate(self, node: Node, op: ops.Gate) -> Sequence[Value] | None:
         out, parts = self.out, op.parts(node)
         is_modified = op.inverse or op.controls
-        if op.has_masks or not _is_sized(node.operands[len(parts.params) :]):
+        if op.has_masks or ops.run_time_length(node.operands[len(parts.params) :]):
             return None
         if op.gate == "DiagonalQubitUnitary" or (op.gate == "StatePrep" and is_modified):
             return None
@@ -116,7 +112,7 @@ class Register:
         signature = types(qubits) + (f" ctrls {types(held)}" if held else "")
         if op.gate == "StatePrep":
             signature = f"({types([*params, *qubits])}) -> ({signature})"
-        results = list(map(out.like, [*qubits, *held]))
+        results = list(map(out.fresh, [*qubits, *held]))
         out.line(f"{text} : {signature.strip()}" if signature else text, results)
         for wire, qubit in zip([*targets, *controls], results, strict=True):
             self._put(wire, qubit)
@@ -140,7 +136,9 @@ class Register:
                 self._gate(node.replace(operands=[place]), ops.Gate("PauliX", 1))
                 return [self.value]
 
-            (self.value,) = out.branch(outcome, [out.like(start)], flipped, lambda: [start])
+            joined = out.fresh(start)
+            out.branch(outcome, [joined], flipped, lambda: [start])
+            self.value = joined
         if isinstance(op, ops.Collapse):
             return [outcome]
         # The dialect's measurement takes no random number, and gives no probability.
@@ -153,7 +151,7 @@ class Register:
         kind, subject = final.kind, final.subject
         if isinstance(subject, finals.OfRegister) or kind is FinalKind.state:
             observable = self._observable(f"compbasis qreg {self.value}")
-        elif not _is_sized(operands) or kind not in _FINALS:
+        elif ops.run_time_length(operands) or kind not in _FINALS:
             return None
         elif isinstance(subject, finals.OfWires):
             qubits = listed(map(self._take, self._wires(subject)))
@@ -175,9 +173,9 @@ class Register:
         type = Type(FLOAT64 if kind.is_per_shot else dtype, shape)
         text = f"quantum.{kind} {observable}{f' shape {extents}' if extents else ''}"
         found = out.let(f"{text} : {type_text(type)}", type)
-        if type.dtype == dtype:
-            return [found]
-        return [out.call("stablehlo.convert", [found], node.result.type)]
+        if type.dtype != dtype:
+            found = out.call("stablehlo.convert", [found], node.result.type)
+        return [found]
 
     def _observable(self, text: str) -> Value:
         return self.out.let(f"quantum.{text} : {_OBSERVABLE}", _OBSERVABLE)

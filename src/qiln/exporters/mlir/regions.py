@@ -9,22 +9,26 @@ from __future__ import annotations
 
 import re
 import string
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from pathlib import PurePath
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from qiln import ir, ops
+from qiln.analysis import by_age, calls_any
 from qiln.exporters.mlir import syntax
 from qiln.exporters.mlir.array_ops import boxed, element, renewed, write_array_op
 from qiln.exporters.mlir.quantum_dialect import REGISTER, Register
-from qiln.exporters.mlir.scalar_ops import Scalar, size_value
+from qiln.exporters.mlir.scalar_ops import instruction, size_value, ufunc
 from qiln.exporters.mlir.syntax import Value, Writer, declared, listed, quoted, types
 from qiln.ir import CompileError, Failure, Node, Operand, Program, Region, Var, variables_in
 
 MAX_DEPTH = 2000
 """An export's recursive calls raise beyond this depth, before they can overflow the stack."""
 _INTERNAL = "llvm.linkage = #llvm.linkage<internal>"
+_LIBRARY = f"liblightning_qubit_catalyst.{'dylib' if sys.platform == 'darwin' else 'so'}"
 _DEVICE = "LightningSimulator", "{'mcmc': False, 'num_burnin': 0, 'kernel_name': None}"
 
 
@@ -33,6 +37,13 @@ class _Callee(NamedTuple):
     params: Sequence[Var]
     captured: list[Var]
     is_quantum: bool
+
+
+def _lightning() -> str:
+    """The path of Lightning's library, or else its name, for the system's loader to look for."""
+    spec = find_spec("pennylane_lightning")
+    paths = (Path(folder, _LIBRARY) for folder in (spec and spec.submodule_search_locations) or ())
+    return next((str(path) for path in paths if path.exists()), _LIBRARY)
 
 
 def _attribute(value: Any) -> str:
@@ -56,17 +67,18 @@ def _message(failure: Failure, node: Node, shown: Sequence[Any] = ()) -> str:
             for plain, field, _, _ in pieces
         )
     file, line, _ = node.location
-    return f"{failure.kind.__name__}: {text} ({PurePath(file).name}, line {line})"
+    return f"{failure.kind.__name__}: {text} ({Path(file).name}, line {line})"
 
 
 class Function:
-    """Writes one function. `library` is the device's, and `callees` are the recursions around."""
+    """Writes one function. `callees` are the recursions around it."""
 
-    def __init__(self, out: Writer, library: str, callees: dict[int, _Callee]) -> None:
-        self.out, self.library, self.callees = out, library, callees
-        self.register: Register | None = None
-        self.depth: Value | None = None
-        self.is_inverted = False
+    register: Register | None = None
+    depth: Value | None = None
+    is_inverted = False
+
+    def __init__(self, out: Writer, callees: dict[int, _Callee]) -> None:
+        self.out, self.callees = out, callees
 
     def entry(self, program: Program, name: str) -> list[str]:
         """In an export, scalars come and go as tensors of rank 0, as Catalyst passes them."""
@@ -75,7 +87,7 @@ class Function:
         with out.indented():
             for k, var in enumerate(body.params):
                 if out.exporting and not var.shape:
-                    params[k] = params[k]._replace(type=syntax.tensor_text(var.type))
+                    params[k] = params[k]._replace(type=syntax.type_text(syntax.Tensor(var.dtype)))
                     out.values[var] = element(out, params[k], ())
             self.bind_sizes(program)
             self.nodes(body)
@@ -110,7 +122,7 @@ class Function:
                         shared.append((var.name, k, size, length))
         for name, k, size, length in shared:
             message = f"ValueError: axis {k} of {name} differs in size from the axis of its name"
-            self.insist(Scalar(out, length).equal(size_value(out, size)).value, message)
+            self.insist(ufunc(out, "equal", length, size_value(out, size)), message)
 
     def insist(self, condition: Value, message: str) -> None:
         attributes = f"<{{error = {quoted(message)}}}>"
@@ -160,10 +172,9 @@ class Function:
     # The register is the last value that a loop, a branch or a call carries.
 
     def is_quantum(self, node: Node) -> bool:
-        called = ops.outer_calls(node) & self.callees.keys() if self.callees else ()
-        return self.register is not None and (
-            ir.Effect.QUANTUM in node.effects or any(self.callees[k].is_quantum for k in called)
-        )
+        labels = [label for label, callee in self.callees.items() if callee.is_quantum]
+        acts = ir.Effect.QUANTUM in node.effects or calls_any(node, labels)
+        return acts and self.register is not None
 
     def held(self, is_quantum: bool) -> list[Value]:
         """The register, if a node has to carry it."""
@@ -178,14 +189,14 @@ class Function:
     def run(self, region: Region, is_quantum: bool, *arguments: Value) -> list[Value]:
         self.out.values.update(zip(region.params, self.split(arguments, is_quantum), strict=True))
         self.nodes(region)
-        return [*(self.out[result] for result in region.results), *self.held(is_quantum)]
+        return [*self.out.read(region.results), *self.held(is_quantum)]
 
     def fitted(self, operands: Sequence[Operand], variables: Sequence[Var]) -> list[Value]:
-        values = [self.out[operand] for operand in operands]
+        values = self.out.read(operands)
         return self.out.fitted(values, [self.out.fresh(var.type) for var in variables])
 
     def results(self, node: Node, is_quantum: bool) -> list[Value]:
-        return [*self.define(node.results), *map(self.out.like, self.held(is_quantum))]
+        return [*self.define(node.results), *map(self.out.fresh, self.held(is_quantum))]
 
     def loop(self, node: Node) -> Sequence[Value]:
         out, body, edge, is_quantum = self.out, node.body, ops.boundary(node), self.is_quantum(node)
@@ -195,12 +206,12 @@ class Function:
         def goes_on(counter: Value, *carries: Value) -> Value:
             if not limits:
                 return carries[0]
-            within = Scalar(out, counter).less(*limits)
-            return (within & carries[0] if edge.controls else within).value
+            within = ufunc(out, "less", counter, *limits)
+            return ufunc(out, "bitwise_and", within, carries[0]) if edge.controls else within
 
         def step(counter: Value, *carries: Value) -> list[Value]:
             yielded = self.run(body, is_quantum, counter, *carries)
-            return [Scalar(out, counter).add(1).value, *yielded]
+            return [ufunc(out, "add", counter, 1), *yielded]
 
         # MLIR's rewrites of `scf.for` assume that each carry keeps its shape.
         sizes = variables_in(size for param in body.params for size in param.shape)
@@ -214,11 +225,11 @@ class Function:
         out, is_quantum, selector = self.out, self.is_quantum(node), self.out[node.operands[0]]
         arms = [partial(self.arm, r, is_quantum, *self.held(is_quantum)) for r in node.regions]
         results = self.results(node, is_quantum)
-        if selector.dtype == ir.BOOL:
-            if out.exporting:
-                arms[0] = partial(self.unselectable, node, arms[0])
-            return self.split(out.branch(selector, results, *arms), is_quantum)
-        return self.split(out.switch(selector, results, arms), is_quantum)
+        if selector.dtype == ir.BOOL and out.exporting:
+            arms[0] = partial(self.unselectable, node, arms[0])
+        write = out.branch if selector.dtype == ir.BOOL else out.switch
+        write(selector, results, *arms)
+        return self.split(results, is_quantum)
 
     def arm(self, region: Region, is_quantum: bool, *held: Value) -> list[Value]:
         """Catalyst's adjoint does not find an arm's register if a branch is the first to use it."""
@@ -258,8 +269,8 @@ class Function:
         out, is_quantum = self.out, self.is_quantum(node)
         shapes = (size for result in node.results for size in result.shape)
         mentioned = set(variables_in([*node.sizes, *shapes])).difference(node.results)
-        extra = sorted(mentioned, key=lambda var: var.key)
-        operands = [*(out[each] for each in (*node.operands, *extra)), *self.held(is_quantum)]
+        extra = by_age(mentioned)
+        operands = [*out.read([*node.operands, *extra]), *self.held(is_quantum)]
         attributes = {k: v for k, v in node.op.attributes().items() if v is not None}
         if node.sizes:
             names = {var: f"#{k}" for k, var in enumerate(extra, len(node.operands))}
@@ -270,13 +281,13 @@ class Function:
         tail = f"{f' {{{pairs}}}' if pairs else ''} : ({types(operands)}) -> ({types(results)})"
         out.line(head + (" ({" if node.regions else tail), results)
         for k, region in enumerate(node.regions, 1):
-            params = [*self.define(region.params), *map(out.like, self.held(is_quantum))]
+            params = [*self.define(region.params), *map(out.fresh, self.held(is_quantum))]
             if params:
                 out.line(f"^bb0({declared(params)}):")
             with out.indented("}, {" if k < len(node.regions) else "})" + tail):
                 if isinstance(node.op, ops.Circuit):
                     # The first operand is 2**qubits.
-                    count = Scalar(out, operands[0]).op("math.cttz").value
+                    count = instruction(out, "math.cttz", operands[0])
                     yielded = self.on_qubits(region, count)
                 else:
                     yielded = self.run(region, is_quantum, *params)
@@ -294,14 +305,14 @@ class Function:
         """A writer for the node's region, the function's name, and the outer values it takes."""
         used = set(node.body.uses)
         # It must also pass on what the recursions that it calls have captured.
-        for number in set[int]().union(*map(ops.outer_calls, node.body.nodes)):
-            used.update(self.callees[number].captured if number in self.callees else ())
+        for number in ops.outer_calls(node) & self.callees.keys():
+            used.update(self.callees[number].captured)
         used.update(variables_in([size for var in used for size in var.shape]))
         name = f"{syntax.identifier(label)}.{len(self.out.symbols)}"
         self.out.symbols[name] = []  # Reserves the number.
-        inner = Function(Writer(self.out.exporting, self.out.symbols), self.library, self.callees)
+        inner = Function(Writer(self.out.exporting, self.out.symbols), self.callees)
         inner.out.arrays = self.out.arrays
-        return inner, name, sorted(used, key=lambda var: var.key)
+        return inner, name, by_age(used)
 
     def publish(
         self, name: str, params: Sequence[Value], results: Sequence[Value], attributes: str
@@ -320,26 +331,26 @@ class Function:
         captured = list(dict.fromkeys([*captured, *given]))
         params = inner.define(captured)
         with out.indented():
-            count, shots = (out[operand] for operand in node.operands)
-            device = listed(map(quoted, (self.library, *_DEVICE)))
+            count, shots = out.read(node.operands)
+            device = listed(map(quoted, (_lightning() if out.exporting else _LIBRARY, *_DEVICE)))
             out.line(f"quantum.device shots({shots}) [{device}]")
             yielded = out.fitted(inner.on_qubits(node.body, count), results)
             out.line("quantum.device_release")
             out.finish("return", yielded)
-        extras = {key: value for key, value in op.attributes().items() if value and key != "label"}
-        notes = (f"qiln.{key} = {_attribute(value)}" for key, value in extras.items())
+        pairs = op.attributes().items()
+        notes = (f"qiln.{key} = {_attribute(v)}" for key, v in pairs if v and key != "label")
         inner.publish(name, params, results, listed([_INTERNAL, *notes, "quantum.node"]))
-        self.invoke(name, [self.out[var] for var in captured], results)
+        self.invoke(name, self.out.read(captured), results)
         return results
 
     def call(self, node: Node, op: ops.Call) -> Sequence[Value]:
         out = self.out
         callee = self.recursion(node, op) if node.regions else self.callees[op.label]
-        arguments = [*self.fitted(node.operands, callee.params), *(out[v] for v in callee.captured)]
+        arguments = [*self.fitted(node.operands, callee.params), *out.read(callee.captured)]
         if out.exporting:
-            depth = Scalar(out, self.depth or out.number(0)).add(1)
-            self.insist(depth.less_equal(MAX_DEPTH).value, _message(ops.TOO_DEEP, node))
-            arguments.append(depth.value)
+            depth = ufunc(out, "add", self.depth or out.number(0), 1)
+            self.insist(ufunc(out, "less_equal", depth, MAX_DEPTH), _message(ops.TOO_DEEP, node))
+            arguments.append(depth)
         if callee.is_quantum:
             # A dump may have a call from another circuit than the one that its gates act on.
             arguments.append((self.register or Register.allocate(out, out.number(0))).value)

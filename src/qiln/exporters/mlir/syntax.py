@@ -29,8 +29,12 @@ class Value(NamedTuple):
         return self.name
 
 
-Kind = Type | DType | str
-"""What a new value is: a type of the IR, a scalar's dtype, or the text of any other type."""
+class Tensor(Type):
+    """A type that is a tensor even if its rank is 0."""
+
+
+Kind = Type | DType | Value | str
+"""What a new value is: an IR type, a scalar's dtype, a value like it, or any other type's text."""
 Body = Callable[..., Sequence[Value]]
 """Writes the ops of a region, and gives what the region yields."""
 
@@ -38,18 +42,18 @@ Body = Callable[..., Sequence[Value]]
 def type_text(kind: Kind) -> str:
     if isinstance(kind, str):
         return kind
+    if isinstance(kind, Value):
+        return kind.type
     if isinstance(kind, Type):
-        return tensor_text(kind) if kind.shape else type_text(kind.dtype)
+        if not kind.shape and not isinstance(kind, Tensor):
+            return type_text(kind.dtype)
+        # A size can be negative only after a check that always fails.
+        axes = ("?" if size.constant is None else max(size.constant, 0) for size in kind.shape)
+        return f"tensor<{''.join(f'{axis}x' for axis in axes)}{type_text(kind.dtype)}>"
     if kind == OBJECT:
         return "!qiln.object"
     bits = 8 * kind.itemsize
     return {"b": "i1", "f": f"f{bits}", "c": f"complex<f{bits // 2}>"}.get(kind.kind, f"i{bits}")
-
-
-def tensor_text(type: Type) -> str:
-    # A size can be negative only after a check that always fails.
-    axes = ("?" if size.constant is None else max(size.constant, 0) for size in type.shape)
-    return f"tensor<{''.join(f'{axis}x' for axis in axes)}{type_text(type.dtype)}>"
 
 
 def quoted(text: str) -> str:
@@ -111,19 +115,17 @@ class Writer:
         """The data of the arrays that are literals."""
         self._constants: ChainMap[str, Value] = ChainMap()
         """The constants and casts in scope, by their text, so that each is written once."""
-        self._depth, self._count = 1, 0
+        self._count = 0
 
     def fresh(self, kind: Kind, name: str = "") -> Value:
         self._count += 1
         text = f"%{identifier(name)}.{self._count}" if name else f"%{self._count}"
-        dtype = kind.dtype if isinstance(kind, Type) else INT64 if isinstance(kind, str) else kind
+        dtype: Any = INT64 if isinstance(kind, str) else getattr(kind, "dtype", kind)
         return Value(text, type_text(kind), dtype)
 
-    def like(self, value: Value) -> Value:
-        return self.fresh(value.type)._replace(dtype=value.dtype)
-
     def line(self, text: str, results: Sequence[Value] = ()) -> None:
-        self.lines.append("  " * self._depth + (f"{listed(results)} = " if results else "") + text)
+        indent = "  " * len(self._constants.maps)  # There is a map for each open region.
+        self.lines.append(indent + (f"{listed(results)} = " if results else "") + text)
 
     def let(self, text: str, kind: Kind) -> Value:
         result = self.fresh(kind)
@@ -131,12 +133,11 @@ class Writer:
         return result
 
     @contextmanager
-    def indented(self, end: str | None = "}") -> Iterator[None]:
-        self._depth, self._constants = self._depth + 1, self._constants.new_child()
+    def indented(self, end: str = "}") -> Iterator[None]:
+        self._constants = self._constants.new_child()
         yield
-        self._depth, self._constants = self._depth - 1, self._constants.parents
-        if end is not None:
-            self.line(end)
+        self._constants = self._constants.parents
+        self.line(end)
 
     def finish(self, op: str, values: Sequence[Value]) -> None:
         self.line(f"{op} {listed(values)} : {types(values)}" if values else op)
@@ -157,6 +158,7 @@ class Writer:
             parts = (f"{_literal(p)} : {type_text(p.dtype)}" for p in (value.real, value.imag))
             return self._constant(f"complex.constant [{listed(parts)}] : {type}", dtype)
         suffix = "" if dtype.kind == "b" else f" : {type}"
+        # Signed and unsigned integers share their constants.
         made = self._constant(f"arith.constant {_literal(value)}{suffix}", dtype)
         return made._replace(dtype=dtype)
 
@@ -176,6 +178,9 @@ class Writer:
             return self.number(operand.value, operand.dtype)
         return self.values[operand]
 
+    def read(self, operands: Iterable[Operand]) -> list[Value]:
+        return [self[operand] for operand in operands]
+
     def cast(self, value: Value, type: str) -> Value:
         """A tensor under a type that knows more of its sizes, or fewer."""
         if value.type == type:
@@ -184,22 +189,18 @@ class Writer:
         pairs = zip(*(re.findall(r"(\d+|\?)x", text) for text in (value.type, type)), strict=True)
         if any(old != new and "?" not in (old, new) for old, new in pairs):
             value = self.cast(value, re.sub(r"\d+x", "?x", type))
-        result = self.let(f"tensor.cast {value} : {value.type} to {type}", type)
-        return result._replace(dtype=value.dtype)
+        return self.let(f"tensor.cast {value} : {value.type} to {type}", value._replace(type=type))
 
     def fitted(self, values: Sequence[Value], like: Sequence[Value]) -> list[Value]:
         return [self.cast(value, other.type) for value, other in zip(values, like, strict=True)]
 
-    def branch(self, test: Value, results: Sequence[Value], *arms: Body) -> Sequence[Value]:
+    def branch(self, test: Value, results: Sequence[Value], *arms: Body) -> None:
         self.line(f"scf.if {test}{f' -> ({types(results)})' if results else ''} {{", results)
         for arm, end in zip(arms, ("} else {", "}"), strict=True):
             with self.indented(end):
                 self.finish("scf.yield", self.fitted(arm(), results))
-        return results
 
-    def switch(
-        self, case: Value, results: Sequence[Value], arms: Sequence[Body]
-    ) -> Sequence[Value]:
+    def switch(self, case: Value, results: Sequence[Value], *arms: Body) -> None:
         """The last arm is the default."""
         arrow = f" -> {types(results)}" if results else ""
         self.line(f"scf.index_switch {self.index(case)}{arrow}", results)
@@ -207,13 +208,12 @@ class Writer:
             self.line(f"case {k} {{" if k < len(arms) - 1 else "default {")
             with self.indented():
                 self.finish("scf.yield", self.fitted(arm(), results))
-        return results
 
     def counted(self, stop: Value, initial: Sequence[Value], body: Body) -> list[Value]:
         """An `scf.for`. The body gets the counter as an i64, and then the carries."""
         bounds = f"{self.index(0)} to {self.index(stop)} step {self.index(1)}"
-        counter, carries = self.fresh("index", "i"), list(map(self.like, initial))
-        results = list(map(self.like, initial))
+        counter, carries = self.fresh("index", "i"), list(map(self.fresh, initial))
+        results = list(map(self.fresh, initial))
         pairs = listed(f"{carry} = {value}" for carry, value in zip(carries, initial, strict=True))
         state = f" iter_args({pairs}) -> ({types(carries)})" if carries else ""
         self.line(f"scf.for {counter} = {bounds}{state} {{", results)
@@ -225,7 +225,7 @@ class Writer:
         self, initial: Sequence[Value], test: Callable[..., Value], body: Body
     ) -> list[Value]:
         """An `scf.while`. Both functions get the carries."""
-        before, after, results = (list(map(self.like, initial)) for _ in range(3))
+        before, after, results = (list(map(self.fresh, initial)) for _ in range(3))
         pairs = listed(f"{carry} = {value}" for carry, value in zip(before, initial, strict=True))
         self.line(f"scf.while ({pairs}) : ({types(before)}) -> ({types(before)}) {{", results)
         with self.indented("} do {"):

@@ -77,17 +77,15 @@ class While:
 Statement = Instruction | Reset | Measure | Break | If | For | While
 
 
-def _everywhere(block: Sequence[Statement]) -> Iterator[Statement]:
-    for statement in block:
-        yield statement
-        if isinstance(statement, If):
-            yield from _everywhere([*statement.one, *statement.zero])
-        elif isinstance(statement, For | While):
-            yield from _everywhere(statement.body)
-
-
-def tested(block: Sequence[Statement]) -> list[int]:
-    return [each.bit for each in _everywhere(block) if isinstance(each, If | While)]
+def tested(block: Sequence[Statement]) -> Iterator[int]:
+    """The bit of each condition, at any depth."""
+    for each in block:
+        if isinstance(each, If | While):
+            yield each.bit
+        if isinstance(each, If):
+            yield from tested([*each.one, *each.zero])
+        elif isinstance(each, For | While):
+            yield from tested(each.body)
 
 
 def repeated(count: int, body: list[Statement]) -> list[Statement]:
@@ -107,8 +105,8 @@ def rolled(iterations: list[list[Statement]]) -> list[Statement]:
     """One `for` if the iterations differ only in angles that grow evenly, or else all of them."""
     if len(iterations) > 1 and len(set(map(len, iterations))) == 1:
         body = [_common(statements) for statements in zip(*iterations, strict=True)]
-        if None not in body:
-            return repeated(len(iterations), [each for each in body if each is not None])
+        if all(body):
+            return repeated(len(iterations), list(filter(None, body)))
     return [statement for block in iterations for statement in block]
 
 
@@ -174,28 +172,27 @@ class Printer:
         return While(loop.bit, loop.value, loop.body)
 
     def statement(self, each: Statement, depth: int) -> Iterator[str]:
-        if isinstance(each, Instruction):
-            yield _gate(each, depth)
-        elif isinstance(each, Measure):
-            yield f"{self.name(each)} = measure {_qubit(each.wire)};"
-            if each.reset:
-                yield from self.statement(Reset(each.wire), depth)
-        elif isinstance(each, Reset):
-            yield f"reset {_qubit(each.wire)};"
-        elif isinstance(each, Break):
-            yield "break;"
-        elif isinstance(each, For):
-            head = f"for int i{depth} in [0:{each.count - 1}]"
-            yield from self.nested(head, each.body, depth + 1)
-        elif isinstance(each, While):
-            # OpenQASM has no do-while, so the first iteration is written before the loop.
-            yield from self.block(each.body if each.starts else [], depth)
-            yield from self.nested(f"while {self.test(each.bit, each.value)}", each.body, depth)
-        else:
-            head = f"if {self.test(each.bit, bool(each.one))}"
-            *lines, end = self.nested(head, each.one or each.zero, depth)
-            yield from lines
-            yield from self.nested("} else", each.zero, depth) if each.one and each.zero else [end]
+        match each:
+            case Instruction():
+                yield _gate(each, depth)
+            case Measure(wire, _, reset):
+                yield f"{self.name(each)} = measure {_qubit(wire)};"
+                if reset:
+                    yield f"reset {_qubit(wire)};"
+            case Reset(wire):
+                yield f"reset {_qubit(wire)};"
+            case Break():
+                yield "break;"
+            case For(count, body):
+                yield from self.nested(f"for int i{depth} in [0:{count - 1}]", body, depth + 1)
+            case While(bit, value, body, starts):
+                # OpenQASM has no do-while, so the first iteration is written before the loop.
+                yield from self.block(body if starts else [], depth)
+                yield from self.nested(f"while {self.test(bit, value)}", body, depth)
+            case If(bit, one, zero):
+                *lines, end = self.nested(f"if {self.test(bit, bool(one))}", one or zero, depth)
+                yield from lines
+                yield from self.nested("} else", zero, depth) if one and zero else [end]
 
 
 def _qubit(wire: int) -> str:

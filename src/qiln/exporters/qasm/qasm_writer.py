@@ -12,6 +12,7 @@ between known values, and whatever uses one is written once for each case:
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -38,7 +39,7 @@ from qiln.exporters.core import (
 )
 from qiln.exporters.qasm import qasm_statements as statements
 from qiln.exporters.qasm.qasm_statements import SCRATCH, Break, For, If, Measure, Reset, While
-from qiln.ir import CompileError, DType, Node, Program, Var
+from qiln.ir import CompileError, DType, Node, Program
 from qiln.optimize.synthesis import Instruction
 
 MAX_CARRIED_VALUES = 32
@@ -118,8 +119,8 @@ class _Qasm(Exporter):
         """The bits that the `if`s around the current block have tested."""
         nodes = list(self.program.body.walk())
         regions = [self.program.body, *(region for node in nodes for region in node.regions)]
-        self.needed = {var for node in nodes for var in node.uses}
-        self.needed.update(v for region in regions for v in region.results if isinstance(v, Var))
+        self.needed = {result for region in regions for result in region.results}
+        self.needed.update(var for node in nodes for var in node.uses)
 
     def is_native(self, name: str, controls: int) -> bool:
         return (name, controls) in statements.STANDARD or name in statements.ANY_CONTROLS
@@ -147,7 +148,7 @@ class _Qasm(Exporter):
         return value
 
     def split(self, parts: Sequence[Any], action: Action) -> list[Any]:
-        """Like `cases`, but for scalars, and the action may get `_UNKNOWN`."""
+        """Like `given`, but for scalars, and the action may get `_UNKNOWN`."""
         parts = list(map(self.resolved, parts))
         bit = next((part.bit for part in parts if isinstance(part, _Choice)), None)
         if bit is None:
@@ -169,7 +170,7 @@ class _Qasm(Exporter):
         self.block += blocks[0] if blocks[0] == blocks[1] else [If(bit, *blocks)]
         return merged(results, partial(_Choice, bit))
 
-    def cases(self, values: Sequence[Any], action: Action) -> list[Any]:
+    def given(self, values: Sequence[Any], action: Action) -> list[Any]:
         late = [value for value in values if is_late(value)]
 
         def known(*parts: Any) -> list[Any]:
@@ -190,7 +191,7 @@ class _Qasm(Exporter):
         return self.mapped(leaf, *operands)
 
     def diverge(self, selector: Any, arms: Sequence[Action]) -> list[Any]:
-        return self.cases([selector], lambda known: self.fork(known, arms))
+        return self.given([selector], lambda known: self.fork(known, arms))
 
     def other(self, node: Node, operands: Sequence[Any]) -> list[Any]:
         if node.op == ops.Checked("add") and any(map(_is_unknown, operands)):
@@ -204,14 +205,11 @@ class _Qasm(Exporter):
         split = [var for var in late if var not in moved]
 
         def evaluate(*known: Any) -> list[Any]:
-            before = self.read(split)
-            self.values.update(zip(split, known, strict=True))
-            try:
+            values = ChainMap(dict(zip(split, known, strict=True)), self.values)
+            with self.setting(values=values):
                 return self.computed(node, moved) if moved else self.evaluated(node)
-            finally:
-                self.values.update(zip(split, before, strict=True))
 
-        return self.cases(self.read(split), evaluate)
+        return self.given(self.read(split), evaluate)
 
     # Loops
 
@@ -245,7 +243,7 @@ class _Qasm(Exporter):
                 results = self.walk(node.body, [_UNKNOWN, *refilled(carries, current)])
                 body, self.location = self.block, node.location
             require_shapes(carries, results)
-            going = self.cases(results[:1], lambda v: [v])[0] if has_condition else np.True_
+            going = self.given(results[:1], lambda v: [v])[0] if has_condition else np.True_
             # What the last iteration yields never enters another.
             following = [
                 self.mapped(lambda goes, new, old: new if goes else old, going, *pair)
@@ -324,7 +322,7 @@ class _Qasm(Exporter):
 
         for place, bit in enumerate(bits):
             self.block.append(Reset(SCRATCH))
-            self.cases([value], partial(flip, place))
+            self.given([value], partial(flip, place))
             self.block.append(Measure(SCRATCH, bit))
 
     # The text
@@ -359,10 +357,8 @@ class _Qasm(Exporter):
 
 def _widened(options: list[Any] | None, values: Sequence[Any], most: int) -> list[Any]:
     """The options and every leaf of the values, or an empty list if they are over `most`."""
-    if options is not None and not options:
-        return []
     leaves = [each for value in values for each in _nodes(value) if not isinstance(each, _Choice)]
-    if any(map(is_late, leaves)):
+    if options == [] or any(map(is_late, leaves)):
         return []
     found = list({leaf.tobytes(): leaf for leaf in (*(options or ()), *leaves)}.values())
     return found if len(found) <= most else []

@@ -14,34 +14,26 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.exporters.core import Exporter, Inexpressible, Late, formulas, is_late
+from qiln.exporters.core import Exporter, Inexpressible, Late, formulas, is_late, op_rows
 from qiln.ir import BOOL, INT64, DType, Program
 
 _INSTRUCTIONS = {
-    # For booleans, signed and unsigned integers, and floats.
-    "add": ("or", "add", "add", "fadd"),
-    "subtract": (None, "sub", "sub", "fsub"),
-    "multiply": ("and", "mul", "mul", "fmul"),
-    "divide": (None, None, None, "fdiv"),
-    "fmod": (None, None, None, "frem"),
-    "equal": ("icmp eq", "icmp eq", "icmp eq", "fcmp oeq"),
-    "not_equal": ("icmp ne", "icmp ne", "icmp ne", "fcmp une"),
-    "less": ("icmp ult", "icmp slt", "icmp ult", "fcmp olt"),
-    "less_equal": ("icmp ule", "icmp sle", "icmp ule", "fcmp ole"),
-    "greater": ("icmp ugt", "icmp sgt", "icmp ugt", "fcmp ogt"),
-    "greater_equal": ("icmp uge", "icmp sge", "icmp uge", "fcmp oge"),
-    **{f"bitwise_{name}": (name, name, name, None) for name in ("and", "or", "xor")},
+    **op_rows("", "biu", "bitwise_and=and bitwise_or=or bitwise_xor=xor"),
+    **op_rows("", "b", "add=or multiply=and"),
+    **op_rows("", "iu", "add subtract=sub multiply=mul"),
+    **op_rows("", "f", "add=fadd subtract=fsub multiply=fmul divide=fdiv fmod=frem"),
 }
+_UNGUARDED = {
+    **op_rows("", "i", "floor_divide=sdiv fmod=srem left_shift=shl right_shift=ashr"),
+    **op_rows("", "u", "floor_divide=udiv fmod=urem left_shift=shl right_shift=lshr"),
+}
+"""These have NumPy's meaning only inside a formula."""
 _INTRINSICS = {
-    **{name: name for name in ("sqrt", "exp", "exp2", "log", "log2", "log10", "copysign")},
-    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{name: name for name in ("floor", "ceil", "trunc", "rint")},
-    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2")},
-    "absolute": "fabs",
-    "power": "pow",
+    **op_rows("llvm.", "f", "absolute=fabs power=pow floor ceil trunc rint copysign"),
+    **op_rows("llvm.", "f", "sqrt exp exp2 log log2 log10 sinh cosh tanh"),
+    **op_rows("llvm.", "f", "sin cos tan arcsin=asin arccos=acos arctan=atan arctan2=atan2"),
 }
 _EXACT = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
-_COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 _FEW = 32
 
 
@@ -110,10 +102,10 @@ class Arithmetic(Exporter):
     """Writes scalar ops. Its `block` is a list of lines of LLVM text."""
 
     computes = True
+    serial = 0
 
     def __init__(self, program: Program, keeps_loops: bool) -> None:
         super().__init__(program, keeps_loops)
-        self.serial = 0
         self.constants: dict[str, str] = {}
         self.declarations: dict[str, str] = {}
 
@@ -148,17 +140,19 @@ class Arithmetic(Exporter):
         if isinstance(op, ops.Convert):
             return self.converted(operands[0], dtype)
         source = operands[0].dtype
-        type, kind = type_of(source), "biuf".find(source.kind)
-        # A comparison that all possible values agree on is known, which removes most checks.
-        if op.name in _COMPARISONS:
+        type, kind = type_of(source), source.kind
+        if op.name in formulas.PREDICATES:
+            # A comparison that all possible values agree on is known, which removes most checks.
             verdicts = _possible_results(getattr(np, op.name), *operands)
             if verdicts and len(verdicts) == 1:
                 return np.bool_(*verdicts)
-        if instruction := _INSTRUCTIONS.get(op.name, [None] * 4)[kind]:
+            compare = "fcmp" if kind == "f" else "icmp"
+            return self.binary(f"{compare} {formulas.predicate(op.name, kind)}", *operands)
+        if instruction := _INSTRUCTIONS.get((op.name, kind)):
             values = _possible_results(_EXACT[op.name], *operands) if op.name in _EXACT else None
             return replace(self.binary(instruction, *operands), values=values)
-        if source.kind == "f" and op.name in _INTRINSICS:
-            name = f"llvm.{_INTRINSICS[op.name]}.f{8 * source.itemsize}"
+        if intrinsic := _INTRINSICS.get((op.name, kind)):
+            name = f"{intrinsic}.f{8 * source.itemsize}"
             return self.assign(dtype, self.calling(type, name, *map(typed, operands)))
         if op.name in formulas.FORMULAS:
             return formulas.expand(op.name, source, operands, lambda c: c.value, self.unguarded)
@@ -168,7 +162,7 @@ class Arithmetic(Exporter):
 
     def unguarded(self, op: ops.Elementwise, dtype: DType, operands: Sequence[Any]) -> Any:
         """An op inside a formula, where LLVM's own divisions and shifts are safe."""
-        instruction = formulas.UNGUARDED.get((op.name, dtype.kind))
+        instruction = _UNGUARDED.get((op.name, dtype.kind))
         if instruction and any(map(is_late, operands)):
             return self.binary(instruction, *operands)
         return self.apply(op, dtype, *operands)

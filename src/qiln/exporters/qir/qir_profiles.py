@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 PROFILES = BASE, ADAPTIVE, CUSTOM = "base_profile", "adaptive_profile", "custom"
 COUNTED_LOOP, OPEN_LOOP = "loop", "while"
@@ -28,13 +27,8 @@ _FLAGS = (
 )
 
 
-class Profile(NamedTuple):
-    name: str
-    flags: Sequence[str] = _FLAGS
-
-
-def profile_of(lines: Sequence[str]) -> Profile:
-    """`lines` are the labels and the instructions of the entry point."""
+def profile_of(lines: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """The profile and the module flags, for the entry point's labels and instructions."""
     labels = {line.rstrip(":0123456789") for line in lines if line.endswith(":")}
     instructions = [line.rpartition(" = ")[2].strip() for line in lines if not line.endswith(":")]
     opcodes, types = set(), set()
@@ -43,9 +37,9 @@ def profile_of(lines: Sequence[str]) -> Profile:
         if opcode in _ARITHMETIC:
             types.update(re.findall(r"(?<= )(?:i\d+|float|double)\b", instruction))
         elif not (_ALLOWED_CALL.search(instruction) if opcode == "call" else opcode in _CONTROL):
-            return Profile(CUSTOM)
+            return CUSTOM, _FLAGS
     if opcodes <= {"call"} and not any("read_result" in each for each in instructions):
-        return Profile(BASE)
+        return BASE, _FLAGS
 
     floats = types & {"float", "double"}
     # Logic on outcomes alone needs the capability too, which has no width of one bit.
@@ -60,4 +54,4 @@ def profile_of(lines: Sequence[str]) -> Profile:
         flags.append(f'i32 7, !"backwards_branching", i2 {loops}')
     if "switch" in opcodes:
         flags.append('i32 1, !"multiple_target_branching", i1 true')
-    return Profile(ADAPTIVE, flags)
+    return ADAPTIVE, flags

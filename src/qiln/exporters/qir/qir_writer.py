@@ -14,7 +14,7 @@ A late value is a register, and an array of them is that many registers. Loops k
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -34,7 +34,6 @@ from qiln.exporters.core import (
     require_shapes,
     same,
     scalars,
-    shape_of,
     summary,
 )
 from qiln.exporters.qir import qir_profiles as profiles
@@ -52,8 +51,6 @@ _GATES = {
     ("x", 2): "ccx__body",
 }
 """By name and number of controls."""
-_SHORT_GATES = 2000
-"""A circuit of at most so many gates is unrolled, if it then fits a narrower profile."""
 _RECORDED = {"b": ("bool", BOOL), "f": ("double", FLOAT64)}
 """How a number is recorded, by its kind of dtype, unless it is an integer."""
 _RESULT_ACCESS = {"mz__body(ptr, ptr": " writeonly", "read_result(ptr": " readonly"}
@@ -90,19 +87,10 @@ def export_qir(program: Program, values: Sequence[Any]) -> str:
 
 class _Qir(Arithmetic):
     format = "QIR"
-
-    def __init__(self, program: Program, keeps_loops: bool) -> None:
-        super().__init__(program, keeps_loops)
-        self.label, self.profile, self.has_loops = "entry", profiles.CUSTOM, False
-
-    def snapshot(self) -> Callable[[], None]:
-        forget, label = super().snapshot(), self.label
-
-        def restore() -> None:
-            forget()
-            self.label = label
-
-        return restore
+    progress = *Arithmetic.progress, "label"
+    label = "entry"
+    profile = profiles.CUSTOM
+    has_loops = False
 
     def start(self, label: str) -> None:
         self.block.append(f"{label}:")
@@ -119,6 +107,7 @@ class _Qir(Arithmetic):
 
     def string(self, text: str) -> str:
         data = text.replace("\0", " ").encode(errors="replace") + b"\0"
+        # An `@` is escaped too, since the text is later searched for the globals that it uses.
         escaped = "".join(
             chr(byte) if 32 <= byte < 127 and byte not in b'"\\@' else f"\\{byte:02X}"
             for byte in data
@@ -265,7 +254,7 @@ class _Qir(Arithmetic):
                 self.require(self.binary("icmp ult", result, length), op.failure, [index, length])
             return [result]
         shapes = [self.shape(var.shape) for var in node.results]
-        if any(0 in shape_of(value) for value in operands) or any(0 in shape for shape in shapes):
+        if any(0 in shape for shape in (*map(np.shape, operands), *shapes)):
             raise Inexpressible(f"{op.name} of an empty array and a value from a measurement")
         if isinstance(op, ops.SizeOf):
             return [assembled(list(self.offsets(node.sizes, (1,), shapes[0])), shapes[0])]
@@ -275,7 +264,7 @@ class _Qir(Arithmetic):
             return [assembled([self.lookup(source.ravel(), k) for k in places], shapes[0])]
         if isinstance(op, ops.Update):
             (base, value), parts = operands, scalars(operands[0])
-            places = self.offsets(node.sizes, base.shape, shape_of(value))
+            places = self.offsets(node.sizes, base.shape, np.shape(value))
             # There is no memory, so a store at a late index is a select for every element.
             for place, new in zip(places, scalars(value), strict=True):
                 self.spend(len(parts))
@@ -369,22 +358,18 @@ class _Qir(Arithmetic):
 
 
 class _Short(_Qir):
-    """Gives up on a circuit that is too long to unroll."""
+    """Unrolls a circuit in the hope of a narrower profile, and gives up on a long one."""
 
-    def write(self, instruction: Instruction) -> None:
-        if self.gates > _SHORT_GATES:
-            self.refuse("so many gates in a short text")
-        super().write(instruction)
+    max_gates = 2000
 
 
 class _Unshown:
     """Stands in a message for a value that is late."""
 
-    def __format__(self, _: str) -> str:
+    def __format__(self, _: str = "") -> str:
         return "?"
 
-    def __repr__(self) -> str:
-        return "?"
+    __repr__ = __format__
 
 
 def _with_attributes(declaration: str) -> str:

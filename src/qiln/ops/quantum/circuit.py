@@ -78,8 +78,7 @@ def _emit_without_gates(builder: Builder, region: Region) -> None:
             define(builder, node.results[1], Const(1, ir.FLOAT64))
         elif isinstance(op, Modified):
             _emit_without_gates(builder, node.body)
-            for result, value in zip(node.results, node.body.results, strict=True):
-                define(builder, result, value)
+            op.define_results(builder, node)
         elif isinstance(op, Quantum):
             # Of these only `queue` has results, and lengths of 0 make its arrays empty.
             for result in node.results:

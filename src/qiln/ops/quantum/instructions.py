@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from qiln import ir
 from qiln.ir import Builder, Failure, Node, Op, Operand, Size, Type, require
-from qiln.ops.array import view
+from qiln.ops.array import define, view
 from qiln.ops.core import Scoped
 from qiln.ops.quantum.finals import SUBJECTS, FinalKind, FinalMeasurement
 from qiln.ops.quantum.gates import GATES, MATRIX_STEPS
@@ -26,9 +26,7 @@ class Quantum(Op):
     """An op that means something only inside a `circuit` or a `job`."""
 
     effects = ir.Effect.QUANTUM
-
-    def shareable(self, node: Node) -> bool:
-        return False
+    unique = True
 
     def belongs(self, around: Sequence[Op]) -> bool:
         return any(op.contains for op in around)
@@ -173,6 +171,12 @@ class Modified(Scoped):
         """The control wires and their values, among the node's operands or what stands for them."""
         half = len(operands) // 2
         return operands[:half], operands[half:]
+
+    @staticmethod
+    def define_results(builder: Builder, node: Node) -> None:
+        """Give the node's results their values, once its region has been emitted in its place."""
+        for result, value in zip(node.results, node.body.results, strict=True):
+            define(builder, result, value)
 
     def verify(self, node: Node) -> None:
         super().verify(node)

@@ -18,10 +18,23 @@ from qiln.ops import GATES, gates
 
 _WINDOW = 256
 """How far back to search for an adjacent gate. It keeps the passes linear in time."""
+_FULLY_SYMMETRIC = (
+    "CZ",
+    "CCZ",
+    "SWAP",
+    "ISWAP",
+    "SISWAP",
+    "PSWAP",
+    "MultiRZ",
+    "ControlledPhaseShift",
+    "GlobalPhase",
+    "IsingXX",
+    "IsingYY",
+    "IsingZZ",
+    "IsingXY",
+)
 _SYMMETRIC = {
-    **dict.fromkeys(("CZ", "CCZ", "SWAP", "ISWAP", "SISWAP", "PSWAP", "MultiRZ"), slice(None)),
-    **dict.fromkeys(("ControlledPhaseShift", "GlobalPhase"), slice(None)),
-    **dict.fromkeys(("IsingXX", "IsingYY", "IsingZZ", "IsingXY"), slice(None)),
+    **dict.fromkeys(_FULLY_SYMMETRIC, slice(None)),
     "Toffoli": slice(2),
     "CSWAP": slice(1, 3),
 }

@@ -22,6 +22,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import product
 from typing import Any, NoReturn
 
 from qiln import ops
@@ -71,10 +72,12 @@ class _Decomposition:
         improved = True
         while improved:
             improved = False
-            for kind, parts in ((k, parts) for k in reversed(found) for parts in self.rules[k]):
-                # The small extra cost keeps two names of one gate from leading to each other.
-                if (cost := 1e-6 + sum(self.costs[each.kind] for each in parts)) < self.costs[kind]:
-                    self.costs[kind], self.best[kind], improved = cost, parts, True
+            for kind in reversed(found):
+                for parts in self.rules[kind]:
+                    # The small extra cost keeps two names of one gate from leading to each other.
+                    cost = 1e-6 + sum(self.costs[each.kind] for each in parts)
+                    if cost < self.costs[kind]:
+                        self.costs[kind], self.best[kind], improved = cost, parts, True
 
     def expanded(self, whole: Part) -> Parts:
         if whole.kind not in self.best:
@@ -84,11 +87,11 @@ class _Decomposition:
             terms = (c * value for c, value in zip(angle[1:], whole.angles, strict=False))
             return sum(terms, angle * ONE)
 
-        def placed(each: Part) -> Part:
-            wires = tuple(whole.wires[k] for k in each.wires)
-            return Part(each.kind, tuple(map(substituted, each.angles)), wires)
-
-        return [leaf for each in self.best[whole.kind] for leaf in self.expanded(placed(each))]
+        found = []
+        for kind, angles, places in self.best[whole.kind]:
+            wires = tuple(whole.wires[k] for k in places)
+            found += self.expanded(Part(kind, tuple(map(substituted, angles)), wires))
+        return found
 
     def region(self, region: Region, controls: Sequence[Control], inverse: bool) -> Region:
         builder = self.builder
@@ -129,7 +132,7 @@ class _Decomposition:
         return list(zip(self.scalars(wires), self.scalars(values), strict=True))
 
     def require_apart(self, controls: Sequence[Control], wires: Sequence[Operand]) -> None:
-        for control, wire in ((control, wire) for control, _ in controls for wire in wires):
+        for (control, _), wire in product(controls, wires):
             if not (isinstance(control, Const) and isinstance(wire, Const) and control != wire):
                 is_apart = ops.ufunc(self.builder, "not_equal", control, wire)
                 ops.check(self.builder, is_apart, ops.OVERLAP, [wire])

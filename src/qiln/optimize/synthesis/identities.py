@@ -7,6 +7,7 @@ positions among the gate's own, where the controls come first.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,40 +70,37 @@ def _phase(angle: Any) -> Part:
 
 def _on_one_wire(name: str, w: int) -> list[Rule]:
     x, z, h, s, t, root = (part(n, w) for n in ("PauliX", "PauliZ", "Hadamard", "S", "T", "SX"))
-
-    def rotate(name: str, *angles: Any) -> Part:
-        return part(name, w, *angles)
-
-    half_turn = [rotate(f"R{name[-1]}", PI), _phase(-PI / 2)]
+    rx, ry, rz, shift = (partial(part, n, w) for n in ("RX", "RY", "RZ", "PhaseShift"))
+    half_turn = [part(f"R{name[-1]}", w, PI), _phase(-PI / 2)]
     rules: dict[str, list[Rule]] = {
         "PauliX": [([], half_turn), ([h], [z]), ([], [root, root])],
         "PauliY": [([], half_turn), ([s.inverted()], [x])],
-        "PauliZ": [([], [rotate("PhaseShift", PI)]), ([h], [x]), ([], [s, s])],
+        "PauliZ": [([], [shift(PI)]), ([h], [x]), ([], [s, s])],
         "Hadamard": [
-            ([], [z, rotate("RY", PI / 2)]),
-            ([rotate("RY", -PI / 4)], [z]),
+            ([], [z, ry(PI / 2)]),
+            ([ry(-PI / 4)], [z]),
             ([], [s, root, s, _phase(PI / 4)]),
         ],
-        "S": [([], [rotate("PhaseShift", PI / 2)]), ([], [t, t])],
-        "T": [([], [rotate("PhaseShift", PI / 4)])],
-        "SX": [([h], [s]), ([], [rotate("RX", PI / 2), _phase(-PI / 4)])],
-        "RX": [([h], [rotate("RZ", THETA)]), ([rotate("RZ", PI / 2)], [rotate("RY", THETA)])],
+        "S": [([], [shift(PI / 2)]), ([], [t, t])],
+        "T": [([], [shift(PI / 4)])],
+        "SX": [([h], [s]), ([], [rx(PI / 2), _phase(-PI / 4)])],
+        "RX": [([h], [rz(THETA)]), ([rz(PI / 2)], [ry(THETA)])],
         "RY": [
-            ([rotate("RZ", -PI / 2)], [rotate("RX", THETA)]),
-            ([root], [rotate("RZ", THETA)]),
-            ([], [rotate("Rot", NONE, THETA, NONE)]),
-            ([], [rotate("U3", THETA, NONE, NONE)]),
+            ([rz(-PI / 2)], [rx(THETA)]),
+            ([root], [rz(THETA)]),
+            ([], [part("Rot", w, NONE, THETA, NONE)]),
+            ([], [part("U3", w, THETA, NONE, NONE)]),
         ],
         "RZ": [
-            ([], [rotate("PhaseShift", THETA), _phase(THETA / 2)]),
-            ([h], [rotate("RX", THETA)]),
-            ([rotate("RX", -PI / 2)], [rotate("RY", THETA)]),
-            ([], [rotate("Rot", THETA, NONE, NONE)]),
+            ([], [shift(THETA), _phase(THETA / 2)]),
+            ([h], [rx(THETA)]),
+            ([rx(-PI / 2)], [ry(THETA)]),
+            ([], [part("Rot", w, THETA, NONE, NONE)]),
         ],
         "PhaseShift": [
-            ([], [rotate("RZ", THETA), _phase(-THETA / 2)]),
-            ([], [rotate("U1", THETA)]),
-            ([], [rotate("U3", NONE, NONE, THETA)]),
+            ([], [rz(THETA), _phase(-THETA / 2)]),
+            ([], [part("U1", w, THETA)]),
+            ([], [part("U3", w, NONE, NONE, THETA)]),
         ],
     }
     return rules.get(name, [])

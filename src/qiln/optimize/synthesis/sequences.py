@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -205,7 +206,7 @@ def unitary(matrix: Any, wires: Wires, controls: Wires = ()) -> list[Instruction
         return diagonal(np.diag(matrix), wires, controls)
     if len(wires) == 1:
         return _euler(matrix, wires[0], controls)
-    half, (first, *others) = len(matrix) // 2, wires
+    half, first, others = len(matrix) // 2, wires[0], wires[1:]
     (left_size, left), (right_size, right) = map(_polar, np.hsplit(matrix[:half], 2))
     # With H on the first wire, it is diag(upper, lower) @ H @ diag(1, middle) @ H @ diag(1, early).
     upper, early = (left_size + 1j * right_size) @ left, -1j * left.conj().T @ right
@@ -215,12 +216,8 @@ def unitary(matrix: Any, wires: Wires, controls: Wires = ()) -> list[Instruction
     inner_end, last_angles, end = _demultiplexed(upper, lower)
     before, turns, after = _demultiplexed(inner_end @ inner_start, inner_end @ middle @ inner_start)
 
-    def part(block: Any) -> list[Instruction]:
-        return unitary(block, tuple(others), controls)
-
-    def rotations(angles: Any) -> list[Instruction]:
-        return _multiplexed("rz", angles, tuple(others), first, controls)
-
+    part = partial(unitary, wires=others, controls=controls)
+    rotations = partial(_multiplexed, "rz", selectors=others, target=first, controls=controls)
     centre = _within([_on("h", first)], *part(before), *rotations(turns), *part(after))
     return [*part(start), *rotations(first_angles), *centre, *rotations(last_angles), *part(end)]
 

@@ -34,7 +34,9 @@ _TABLE_ROWS = 6
 """From this many rows on, a run of gates is copied from a table."""
 _IMPOSSIBLE = 1e-24
 """A probability below this is only the rounding error of an amplitude that is zero."""
-_ROW = Size.of(gate_queue.ROW_WORDS)
+_ROW, _WORD = ir.identity_index(2)
+"""The axes of a view of the rows."""
+_WIDTH = Size.of(gate_queue.ROW_WORDS)
 _NONE = Const(0, INT64)
 _CODE, _FIXED, _VALUE, _FLIP, _SIGNS = range(gate_queue.ROW_WORDS)
 
@@ -55,7 +57,7 @@ class Queueing:
         self.is_reserved = False
         """Whether there is room already for the rows that are being queued."""
         inside = [node.op for node in body.walk()]
-        rows = [ir.Type(INT64, (_ROW,)), ir.Type(FLOAT64)]
+        rows = [ir.Type(INT64, (_WIDTH,)), ir.Type(FLOAT64)]
         self.stores = {"rows": Growing.start(builder, rows, _number(_FIRST_ROWS))}
         self.loose: dict[str, Operand] = {}
         """The other carries, if the circuit measures: the `state` at the last measurement, the
@@ -78,13 +80,13 @@ class Queueing:
         return ops.ufunc(self.builder, name, *operands)
 
     def union(self, masks: Iterable[Operand]) -> Operand:
-        whole = [self.merged(mask) for mask in masks if mask != _NONE]
+        """One mask from several, each of which may be a vector of masks."""
+        whole = [
+            ops.reduce(self.builder, "bitwise_or", mask, [0]) if mask.shape else mask
+            for mask in masks
+            if mask != _NONE
+        ]
         return reduce(partial(self.apply, "bitwise_or"), whole) if whole else _NONE
-
-    def merged(self, masks: Operand) -> Operand:
-        """One mask, from one or from a vector of them."""
-        axes = range(len(masks.shape))
-        return Term(self.builder, masks).reduce("bitwise_or", *axes).operand if axes else masks
 
     def mask(self, wires: Sequence[Operand], bits: Sequence[Operand] = ()) -> Operand:
         """The mask of the wires, or only of those whose bit is set."""
@@ -122,13 +124,13 @@ class Queueing:
             return
         start, self.pending = size_of(store.used), []
         store = self.extended(Size.of(len(pending)))
-        tabled, (row, word) = len(pending) >= _TABLE_ROWS, ir.identity_index(2)
+        tabled = len(pending) >= _TABLE_ROWS
         if tabled:
             # The table has the literals, and zeros where run-time values are written below.
             table = np.array([[getattr(o, "value", 0) for o in ws] for ws, _ in pending], INT64)
             angles = np.array([getattr(angle, "value", 0) for _, angle in pending], FLOAT64)
-            store = store.written(builder, 0, (start + row, word), ops.constant(builder, table))
-            store = store.written(builder, 1, (start + row,), ops.constant(builder, angles))
+            store = store.written(builder, 0, (start + _ROW, _WORD), ops.constant(builder, table))
+            store = store.written(builder, 1, (start + _ROW,), ops.constant(builder, angles))
         for k, (words, angle) in enumerate(pending):
             places = [(0, (start + k, Size.of(j)), each) for j, each in enumerate(words)]
             for number, index, value in (*places, (1, (start + k,), angle)):
@@ -137,15 +139,13 @@ class Queueing:
         self.stores["rows"] = store
 
     def rows(self, start: Size = ir.ZERO) -> Term:
-        store, (row, word) = self.stores["rows"], ir.identity_index(2)
-        shape = size_of(store.used) - start, _ROW
-        return Term(
-            self.builder, ops.view(self.builder, store.arrays[0], (start + row, word), shape)
-        )
+        store = self.stores["rows"]
+        shape = size_of(store.used) - start, _WIDTH
+        return Term(self.builder, store.arrays[0]).view((start + _ROW, _WORD), shape)
 
     def wires_used(self, rows: Term) -> Operand:
-        (row,), words = ir.identity_index(1), (_FIXED, _FLIP, _SIGNS)
-        return self.union(rows.view((row, Size.of(k)), rows.shape[:1]).operand for k in words)
+        words = _FIXED, _FLIP, _SIGNS
+        return self.union(rows.view((_ROW, Size.of(k)), rows.shape[:1]).operand for k in words)
 
     def history(self) -> Operand:
         """The wires that may not be in |0>. The projector at the queue's head does not count."""
@@ -178,23 +178,24 @@ class Queueing:
 
     def nodes(self, region: Region) -> None:
         for node in region.nodes:
-            self.builder.location, op = node.location, node.op
-            if isinstance(op, Gate):
-                self.gate(node, op)
-            elif isinstance(op, ops.Measure):
-                self.measure(node, op)
-            elif isinstance(op, ops.Queue):
-                self.finish(node)
-            elif isinstance(op, ops.Modified):
-                self.modified(node, op)
-            elif isinstance(op, ops.Request):
-                continue
-            elif not self.queues(node):
-                self.builder.keep(node)
-            elif isinstance(op, ops.Loop) and (count := row_count([node])):
-                self.counted(node, count)
-            else:
-                self.control(node)
+            self.builder.location = node.location
+            match op := node.op:
+                case Gate():
+                    self.gate(node, op)
+                case ops.Measure():
+                    self.measure(node, op)
+                case ops.Queue():
+                    self.finish(node)
+                case ops.Modified():
+                    self.modified(node, op)
+                case ops.Request():
+                    continue
+                case _ if not self.queues(node):
+                    self.builder.keep(node)
+                case ops.Loop() if count := row_count([node]):
+                    self.counted(node, count)
+                case _:
+                    self.control(node)
 
     def queues(self, node: Node) -> bool:
         calls = self.functions and self.functions & ops.outer_calls(node)
@@ -286,15 +287,14 @@ class Queueing:
         return [ops.size(self.builder, code), mask, _NONE]
 
     def modified(self, node: Node, op: ops.Modified) -> None:
-        builder, body, (controls, bits) = self.builder, node.body, op.controls(node.operands)
+        builder, (controls, bits) = self.builder, op.controls(node.operands)
         self.flush()
         start = size_of(self.stores["rows"].used)
-        self.nodes(body)
+        self.nodes(node.body)
         self.flush()
-        for result, value in zip(node.results, body.results, strict=True):
-            ops.define(builder, result, value)
+        op.define_results(builder, node)
         builder.location = node.location
-        rows, store, (row, word) = self.rows(start), self.stores["rows"], ir.identity_index(2)
+        rows, store = self.rows(start), self.stores["rows"]
         # Each change is an exclusive or on one word of every row.
         changes: dict[int, Operand] = {_CODE: _number(gate_queue.INVERSE)} if op.inverse else {}
         if controls:
@@ -302,15 +302,15 @@ class Queueing:
             overlap = self.apply("bitwise_and", self.wires_used(rows), changes[_FIXED])
             self.refuse(overlap, ops.OVERLAP)
         for number, change in changes.items():
-            in_column = rows.size(word, rows.shape).equal(number)
+            in_column = rows.size(_WORD, rows.shape).equal(number)
             rows = rows.bitwise_xor(in_column.where(rows.of(change), 0))
         changed = rows.operand
         if op.inverse:
-            angles = ops.view(builder, store.arrays[1], (start + row,), rows.shape[:1])
+            angles = ops.view(builder, store.arrays[1], (start + _ROW,), rows.shape[:1])
             backwards = ops.copy(builder, ops.flip(builder, angles, 0))
-            store = store.written(builder, 1, (start + row,), backwards)
+            store = store.written(builder, 1, (start + _ROW,), backwards)
             changed = ops.flip(builder, changed, 0)
-        self.stores["rows"] = store.written(builder, 0, (start + row, word), changed)
+        self.stores["rows"] = store.written(builder, 0, (start + _ROW, _WORD), changed)
 
     def measure(self, node: Node, op: ops.Measure) -> None:
         builder, (wire, number) = self.builder, node.operands
@@ -334,7 +334,7 @@ class Queueing:
         # The projector is a 2x2 matrix with one entry, which also normalises the state. For an
         # outcome of 1 that is entry 3, which is |1><1|, or with a reset entry 1, which is |0><1|.
         place = outcome.astype(INT64) * (1 if op.reset else 3)
-        chosen = both.size(ir.identity_index(1)[0], (Size.of(4),)).equal(place).operand
+        chosen = both.size(_ROW, (Size.of(4),)).equal(place).operand
         scale = ops.convert(builder, (1 / weight.sqrt()).operand, ir.COMPLEX128)
         projector = ops.select(builder, chosen, scale, Const(0, ir.COMPLEX128))
         code, *masks = self.matrix("dense", projector, [wire])

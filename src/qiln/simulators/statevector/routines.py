@@ -46,12 +46,8 @@ class Settings(NamedTuple):
 
 @dataclass(frozen=True)
 class Routine(LibraryOp):
-    @property
-    def symbol(self) -> str:
-        return self.name
-
     def library_call(self, node: Node) -> LibraryCall:
-        return library_call(node, self.symbol)
+        return library_call(node, self.name)
 
 
 def _conjugate(cx: Cotangents, operand: Operand) -> Operand:
@@ -243,9 +239,8 @@ class Bilinear(Routine, Linear):
 
     family: str
 
-    @property
-    def symbol(self) -> str:
-        return f"{self.family}_{self.name}"
+    def library_call(self, node: Node) -> LibraryCall:
+        return library_call(node, f"{self.family}_{self.name}")
 
     def verify(self, node: Node) -> None:
         names = node.operands[2:]
