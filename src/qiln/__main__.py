@@ -2,6 +2,6 @@
 
 import sys
 
-from qiln.inspection import main
+from qiln.command import main
 
 sys.exit(main())

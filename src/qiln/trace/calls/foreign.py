@@ -248,7 +248,7 @@ def call_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any] | No
 
 
 def _call_passive(function: Any, owner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Call a data library now if all its arguments are constants. See `values/passive.py`."""
+    """Call a data library now if all its arguments are constants. See `data_libraries.py`."""
     trace, arguments = current(), [*args, *kwargs.values()]
     tracers = [part for part in parts_of(arguments) if isinstance(part, RunTime)]
     is_constant = trace[Provenance].is_constant

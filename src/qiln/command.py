@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from qiln.api.jit import as_mlir, evaluate, flat_values, jit
-from qiln.inspection.exporting import FORMATS, export
+from qiln.inspection import FORMATS, export
 from qiln.ir import Program, tree
 from qiln.native.abi import blas
 from qiln.native.llvm import cache

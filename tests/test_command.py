@@ -7,7 +7,7 @@ import pytest
 
 import qiln
 import qiln as qp
-from qiln.inspection.command import main
+from qiln.command import main
 
 
 @pytest.fixture
