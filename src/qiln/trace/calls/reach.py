@@ -11,7 +11,6 @@ import dis
 import gc
 import heapq
 import itertools
-import logging
 from contextlib import suppress
 from functools import lru_cache
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -213,7 +212,7 @@ class Reach:
                 self._todo.append(value.__self__)
         elif core.is_own(value) and not is_user_class(type(value)):
             self._todo.append(getattr(value, "__wrapped__", None))
-        elif isinstance(value, logging.Logger):
+        elif isinstance(value, core.loaded_classes("logging", "Logger")):
             handlers = [*value.handlers, *value.filters]
             self._todo += [value.parent, *filter(_is_users, handlers)]
             self._name({"emit", "filter", "format", "handle"})

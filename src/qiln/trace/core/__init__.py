@@ -64,6 +64,7 @@ from qiln.trace.core.purity import (
     is_progress_bar,
     is_reporter,
     is_scipy_distribution,
+    loaded_classes,
     only_reads,
     purity_of,
 )

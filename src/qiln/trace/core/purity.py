@@ -182,14 +182,14 @@ def is_freezable(value: Any) -> bool:
     return is_constant(value) or type(value) in CONTAINERS or isinstance(value, held)
 
 
-def _classes(module: str, *names: str) -> tuple[type, ...]:
+def loaded_classes(module: str, *names: str) -> tuple[type[Any], ...]:
     """Those classes of a module, if it is loaded. This never imports it."""
     found = (getattr(sys.modules.get(module), name, None) for name in names)
     return tuple(each for each in found if isinstance(each, type))
 
 
 def is_progress_bar(function: Any) -> bool:
-    return isinstance(function, type) and issubclass(function, _classes("tqdm", "tqdm"))
+    return isinstance(function, type) and issubclass(function, loaded_classes("tqdm", "tqdm"))
 
 
 def bar_of_range(function: Any) -> Any:
@@ -215,7 +215,7 @@ def is_holder(kind: type) -> bool:
 
 def is_reporter(kind: type) -> bool:
     """Whether its methods only report what they are given."""
-    classes = _classes("logging", "Logger", "LoggerAdapter") + _classes("tqdm", "tqdm")
+    classes = loaded_classes("logging", "Logger", "LoggerAdapter") + loaded_classes("tqdm", "tqdm")
     return issubclass(kind, classes)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import inspect
-import logging
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -241,7 +241,7 @@ class PythonCalls(Python):
         if bar := core.bar_of_range(function):
             return self.call(bar, [make_range(*args)], kwargs, reason)
         if (module := getattr(function, "__module__", None)) == "logging":
-            self.reach.add(logging.root)
+            self.reach.add(sys.modules[module].root)
         if function is warnings.warn and type(kwargs.get("stacklevel")) is int:
             return self._warn(args, kwargs)
         reads = not isinstance(function, Object) and core.only_reads(function)
