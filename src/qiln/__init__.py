@@ -4,9 +4,16 @@ from qiln import debug, lax, passes
 from qiln import interop as interop
 from qiln import numpy as numpy
 from qiln.api.autodiff import (
+    CustomVJPPrimal,
+    SymbolicZero,
     checkpoint,
+    checkpoint_name,
+    checkpoint_policies,
+    closure_convert,
+    custom_gradient,
     custom_jvp,
     custom_vjp,
+    custom_vjp_primal_tree_values,
     grad,
     hessian,
     jacfwd,
@@ -28,10 +35,10 @@ from qiln.api.control import (
     unroll,
     while_loop,
 )
-from qiln.api.jit import capture, default_pipelines, disable_jit, evaluate, jit
+from qiln.api.jit import capture, default_pipelines, disable_jit, eval_shape, evaluate, jit
 from qiln.api.lax import new_ref
 from qiln.api.pickling import _unpickle as _unpickle  # Pickles name it.
-from qiln.api.vmap import vmap
+from qiln.api.vmap import custom_vmap, vmap
 from qiln.inspection import Interpreter, draw, draw_mpl, export, specs
 from qiln.ir import CompileError, PerformanceWarning, Program
 from qiln.quantum import OPERATIONS as _OPERATIONS
@@ -65,9 +72,11 @@ __version__ = "0.1.0"
 
 qjit = jit
 jacobian = jacrev
+remat = checkpoint
 
 __all__ = [
     "CompileError",
+    "CustomVJPPrimal",
     "Hamiltonian",
     "Hermitian",
     "Interpreter",
@@ -77,15 +86,22 @@ __all__ = [
     "Projector",
     "QNode",
     "ShapeDtypeStruct",
+    "SymbolicZero",
     "adjoint",
     "apply",
     "capture",
     "checkpoint",
+    "checkpoint_name",
+    "checkpoint_policies",
+    "closure_convert",
     "cond",
     "counts",
     "ctrl",
+    "custom_gradient",
     "custom_jvp",
     "custom_vjp",
+    "custom_vjp_primal_tree_values",
+    "custom_vmap",
     "debug",
     "default_pipelines",
     "density_matrix",
@@ -94,6 +110,7 @@ __all__ = [
     "dot",
     "draw",
     "draw_mpl",
+    "eval_shape",
     "evaluate",
     "export",
     "expval",
@@ -119,6 +136,7 @@ __all__ = [
     "pure_callback",
     "qjit",
     "qnode",
+    "remat",
     "s_prod",
     "sample",
     "set_shots",

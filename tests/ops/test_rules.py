@@ -172,6 +172,7 @@ def test_every_op_is_tried():
     after_differentiation = {ops.Kernel, ops.Share, ops.Own, ops.Clone, ops.Release}
     tested_with_their_functions = {ops.Host, ops.StopGradient, ops.CustomLinear, ops.Barrier}
     tested_with_their_functions |= {ops.Load, ops.Store, ops.Probe, ops.Borrow, ops.Bitcast}
+    tested_with_their_functions |= {ops.Collective, ops.Named}
     only_exported = {ops.Job, ops.Collapse, ops.Observe}
     tried = set(map(type, used)) | only_exported | tested_with_their_functions
     assert subclasses(Op) - abstract - after_differentiation <= tried

@@ -60,12 +60,14 @@ class Dataflow:
         return reachable(values, self._predecessors, barriers)
 
 
-def depending_on(nodes: Sequence[Node], values: Iterable[Var]) -> set[Var]:
+def depending_on(
+    nodes: Sequence[Node], values: Iterable[Var], barriers: Container[Var] = ()
+) -> set[Var]:
     """These values, and all that may change with them, by way of data or of the path taken."""
     flow, found = Dataflow(nodes), set(values)
     edges = [ops.boundary(n) for n in walk(nodes) if isinstance(n.op, ops.Loop | ops.Branch)]
     while True:
-        found = flow.after(found)
+        found = flow.after(found, barriers)
         # A value that steers a loop or a branch affects all of its results.
         steered = {r for edge in edges if not found.isdisjoint(edge.steering) for r in edge.results}
         if steered <= found:

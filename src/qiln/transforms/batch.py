@@ -16,6 +16,9 @@ the same path through it. Otherwise it runs in a loop over the batch, so a path 
 not take has no effects, raises nothing and leaks no NaN. Such a loop also runs the ops that have no
 batching rule, and the nodes that handle *ragged* values: Python objects, and arrays whose sizes
 differ across the batch.
+
+A collective becomes a sum or a view of the whole batch, so it must not end up in such a loop.
+`lockstep.py` moves it out of the paths that differ.
 """
 
 from __future__ import annotations
@@ -25,10 +28,15 @@ from collections.abc import Sequence
 from qiln import ir, ops
 from qiln.analysis import by_age, positions_in
 from qiln.ir import INT64, Builder, Const, Effect, Node, Operand, Region, Shape, Size, Var
+from qiln.transforms.lockstep import collectives, converged, refuse_collective
 from qiln.transforms.stacked_loops import stack
 
 _IN_ORDER = Effect.QUANTUM | Effect.IMPURE | Effect.WRITES
 """With any of these effects, the elements of the batch must run one after another."""
+_UNBATCHED = (
+    "it is among code that runs for one element at a time, such as a recursion, a circuit, a use "
+    "of Python's objects, or arrays whose sizes differ between the elements"
+)
 
 
 class _Ragged(Exception):
@@ -38,9 +46,16 @@ class _Ragged(Exception):
 def map_over(builder: Builder, count: Size, body: Region) -> list[Operand]:
     """What the body yields for each value of its one parameter, stacked."""
     loop = Node(ops.Loop(), (), (), [count], [body], builder.here())
-    if not body.effects & _IN_ORDER and not any(map(_must_run_in_order, body.walk())):
+    counter = ops.boundary(loop).counter
+    shared = collectives(body.nodes, counter)
+    if shared:  # Calls into Python then take turns one by one, and not element by element.
+        is_batched = not any(isinstance(node.op, ops.Store) for node in body.walk())
+        is_batched &= Effect.QUANTUM not in body.effects
+    else:
+        is_batched = not _has_order(body.nodes)
+    if is_batched:
         scratch = Builder(builder.here())
-        batching = _Batching(scratch, count, ops.boundary(loop).counter)
+        batching = _Batching(scratch, count, counter, bool(shared))
         try:
             batching.nodes(body)
         except _Ragged:
@@ -51,7 +66,14 @@ def map_over(builder: Builder, count: Size, body: Region) -> list[Operand]:
             for node in scratch.block.nodes:
                 builder.keep(node)
             return results
+    if shared:
+        refuse_collective(shared[0], _UNBATCHED)
     return stack(builder, loop)
+
+
+def _has_order(nodes: Sequence[Node]) -> bool:
+    has_effects = any(node.effects & _IN_ORDER for node in nodes if node.effects)
+    return has_effects or any(map(_must_run_in_order, ir.walk(nodes)))
 
 
 def _must_run_in_order(node: Node) -> bool:
@@ -67,8 +89,9 @@ def _mentions(variables: Sequence[Operand], sizes: set[Var]) -> bool:
 class _Batching:
     """Emits nodes for the whole batch, with the interface `ops.Batch` that the rules use."""
 
-    def __init__(self, builder: Builder, size: Size, counter: Var) -> None:
+    def __init__(self, builder: Builder, size: Size, counter: Var, communicates: bool) -> None:
         self.builder, self.size, self.counter = builder, size, counter
+        self.communicates = communicates
         self.batched: dict[Operand, Operand] = {}
         self.varying = {counter}
         """The values that differ across the batch: the counter, and those in `batched`."""
@@ -136,17 +159,35 @@ class _Batching:
     def nodes(self, region: Region) -> None:
         start = 0
         while start < len(region.nodes):
-            self.builder.location = region.nodes[start].location
-            start = start + 1 if self.node(region.nodes[start]) else self.run_in_loop(region, start)
+            node = region.nodes[start]
+            self.builder.location = node.location
+            if self.has_collectives(node) and (new := converged(node, self.counter, self.varying)):
+                nodes = [*region.nodes[:start], *new, *region.nodes[start + 1 :]]
+                region = Region(region.params, nodes, region.results)
+            else:
+                start = start + 1 if self.node(node) else self.run_in_loop(region, start)
+
+    def has_collectives(self, *nodes: Node) -> bool:
+        return self.communicates and bool(collectives(nodes, self.counter))
 
     def node(self, node: Node) -> bool:
         """Emit the node for the whole batch, if that can be done."""
-        op = node.op
+        op, is_shared = node.op, self.has_collectives(node)
+        if self.communicates and not is_shared and _has_order([node]):
+            return False
         if self.varying.isdisjoint(node.uses):
             self.builder.keep(node)
             return True
         if _mentions(node.results, self.varying):
             return False
+        if is_shared and isinstance(op, ops.Collective):
+            whole = self.stacked(node.operands[0])
+            value = whole if op.gathers else ops.reduce(self.builder, "add", whole, [0])
+            ops.define(self.builder, node.result, value)
+            return True
+        if is_shared and isinstance(op, ops.Custom | ops.CustomLinear):
+            self.custom(node)
+            return True
         if isinstance(op, ops.Batchable):
             self.bind(node.result, op.batch(self, node))
             return True
@@ -191,6 +232,26 @@ class _Batching:
                 arms.append(block.region((), self.passed(arm.results, positions)))
         self.builder.keep(node.replace(results=results, regions=arms))
 
+    def custom(self, node: Node) -> None:
+        """Batch a function with a custom derivative, or its backward rule. All results vary."""
+        builder, is_linear, regions = self.builder, isinstance(node.op, ops.CustomLinear), []
+        operands = self.passed(node.operands, self.among(node.operands))
+        tangents = self.among(list(filter(ir.is_inexact, node.operands)))
+        for region in node.regions:
+            with builder.inside() as block:
+                every = set(range(len(region.params)))
+                params = self.with_batch_axis(
+                    region.params, every if is_linear else every & tangents
+                )
+                self.nodes(region)
+                yields = list(map(self.stacked, region.results))
+                # An operand that all elements share gets the sum of their cotangents.
+                for k in sorted(set(range(len(yields))) - tangents) if is_linear else ():
+                    yields[k] = ops.reduce(builder, "add", yields[k], [0])
+                regions.append(block.region(params, yields))
+        results = self.with_batch_axis(node.results, set(range(len(node.results))))
+        builder.keep(node.replace(operands=operands, results=results, regions=regions))
+
     def loop(self, node: Node) -> None:
         body, edge, outer = node.body, ops.boundary(node), set(self.varying)
         positions = self.batched_carries.setdefault(node, set())
@@ -234,7 +295,9 @@ class _Batching:
         passed_on = by_age(defined & later)
         # In a loop, copying out every element's array would make each write cost the whole array.
         copies_in_loop = self.loop_depth and any(var.shape for var in passed_on)
-        if copies_in_loop or not ragged.isdisjoint(passed_on):
+        if (copies_in_loop and not self.communicates) or not ragged.isdisjoint(passed_on):
+            raise _Ragged
+        if self.has_collectives(*nodes[start:stop]):
             raise _Ragged
         span, counter = Region((), nodes[start:stop], passed_on), Var(self.counter.type, "i")
         cloning = ir.Cloning([self.counter], [counter])

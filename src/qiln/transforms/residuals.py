@@ -9,6 +9,9 @@ Otherwise the known part saves it, in one of three ways:
 - An array whose size varies between runs goes in a flat heap, and its offset in the table.
 
 A number that was read from an array is saved itself. The array is not, unless most of it is used.
+
+In a checkpoint with a policy, that decides instead of the cost. The carries of the loops there, and
+what its loops and branches give, are saved like any other region's.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ from collections.abc import Iterable
 from qiln import ir, ops
 from qiln.analysis import by_age
 from qiln.ir import INDEX, Builder, CompileError, Node, Region, Shape, Size, Type, Var
+from qiln.transforms.policies import kind_of
 
 _CHEAP = 4
 """The greatest cost of an op that is computed again, where an addition is 1."""
@@ -51,6 +55,8 @@ class Frame:
         self.repeats: bool = parent is not None and (parent.repeats or not is_arm)
         self.root: Frame = parent.root if parent and self.repeats else self
         """The nearest frame that runs at most once."""
+        self.saves: tuple[str, ...] = parent.saves if parent else ()
+        """The kinds of node whose results a policy saves, if there is one around the region."""
         self.row = Var(INDEX, "row")
         self.table = Table()
         self.columns: dict[Var, int] = {}
@@ -119,6 +125,8 @@ class Residuals:
         """Make the frame for a region of `node`, or for the outermost region."""
         is_arm = node is not None and isinstance(node.op, ops.Branch)
         frame = self.frames[region] = Frame(region, parent, is_arm)
+        if node is not None and isinstance(node.op, ops.Checkpoint):
+            frame.saves = node.op.saves
         self.frame_of.update(dict.fromkeys(region.defines, frame))
         if node is not None:
             self.free.update(dict.fromkeys(ops.boundary(node).indices, 0))
@@ -167,6 +175,8 @@ class _Prelude:
         self.residuals, self.frame = residuals, frame
         self.builder = Builder()
         self.have: set[Var] = set()
+        self.repeated: set[Var] = set()
+        """The values that a policy has had computed again."""
 
     def costs_no_memory(self, var: Var) -> bool:
         return self.residuals.is_outside_loops(var) or var in self.residuals.free
@@ -204,6 +214,25 @@ class _Prelude:
         smaller = source.dtype.itemsize <= result.dtype.itemsize
         return smaller and (not source.shape or (bool(result.shape) and _keeps_most(node)))
 
+    def by_policy(self, node: Node) -> bool:
+        """Whether a policy decides about the node. Only floats can safely be computed again."""
+        if not self.frame.saves or node.regions or node.effects:
+            return False
+        is_small_part = self.frame.repeats and not _keeps_most(node)
+        return all(map(ir.is_inexact, node.results)) and not is_small_part
+
+    def repeat(self, node: Node) -> None:
+        """Compute a node again. Barriers keep the passes from merging it with the first run."""
+        self.provide_all(node.uses)
+        self.builder.location, hidden = node.location, ir.Renaming()
+        for use in by_age(node.uses - self.repeated):
+            if use.shape and ir.is_inexact(use):
+                index = ir.identity_index(len(use.shape))
+                hidden.bind(use, self.builder.emit(ops.Barrier(), [use], use.type, index))
+        self.builder.keep(hidden.node(node))
+        self.have.update(node.results)
+        self.repeated.update(node.results)
+
     def provide(self, var: Var, depth: int) -> None:
         """Define the value here, unless the prelude of an outer frame will."""
         residuals, frame = self.residuals, self.frame
@@ -213,10 +242,16 @@ class _Prelude:
         is_platform = node is not None and isinstance(node.op, ops.Platform)
         if residuals.frame_of.get(var) is not frame:
             # An arm that seldom runs must not make every iteration save its arrays.
-            if frame.is_arm and var.shape and not self.costs_no_memory(var):
+            is_costly = frame.is_arm and var.shape and not self.costs_no_memory(var)
+            if is_costly and not residuals.frame_of[var].saves:
                 self.save(var)
         elif frame.parent is None and var.type == INDEX and not is_platform:
             self.save(var)  # The types of saved arrays may mention it.
+        elif node and var not in residuals.free and self.by_policy(node):
+            if kind_of(node) in frame.saves:
+                self.save(var)
+            else:
+                self.repeat(node)
         elif node and (var in residuals.free or self.is_worth_recomputing(node, depth)):
             self.provide_all(node.uses, max(depth - 1, 0))
             self.builder.location = node.location

@@ -34,6 +34,7 @@ from typing import NamedTuple
 from qiln import ir, ops
 from qiln.analysis import Dataflow, by_age, picked, positions_in
 from qiln.ir import Builder, Cloning, CompileError, Effect, Node, Operand, Region, Size, Var
+from qiln.transforms.policies import with_plain_checkpoints
 from qiln.transforms.recording import Recorder, Site
 from qiln.transforms.residuals import Frame, Residuals, Table
 
@@ -52,7 +53,7 @@ def split(
     nodes: Sequence[Node], params: Sequence[Var], results: Sequence[Operand], kept: Collection[Var]
 ) -> Split:
     """`results` are linear in `params`. The known part must define all of `kept`."""
-    nodes, flow, linear = require_linear(nodes, params)
+    nodes, flow, linear = require_linear(with_plain_checkpoints(nodes), params)
     for node in nodes:
         if any(result in linear and result in kept for result in node.results):
             raise CompileError("a custom rule's primal result depends on a tangent", node.location)
@@ -175,7 +176,7 @@ class _Planner:
             if self.wanted.isdisjoint(node.results):
                 continue
             builder.location = node.location
-            if isinstance(node.op, ops.Checkpoint) and _can_run_again(node):
+            if isinstance(node.op, ops.Checkpoint) and not node.op.saves and _can_run_again(node):
                 self.checkpoint(builder, node)
             elif isinstance(node.op, ops.Branch):
                 self.branch(builder, frame, node)

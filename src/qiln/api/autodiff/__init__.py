@@ -1,6 +1,9 @@
 """`grad` and the other derivatives."""
 
-from qiln.api.autodiff.custom import checkpoint, custom_jvp, custom_vjp
+from qiln.api.autodiff import checkpoint_policies
+from qiln.api.autodiff.checkpoints import checkpoint, checkpoint_name
+from qiln.api.autodiff.closures import closure_convert, custom_gradient
+from qiln.api.autodiff.custom import custom_jvp, custom_vjp
 from qiln.api.autodiff.derivatives import (
     grad,
     jvp,
@@ -11,3 +14,9 @@ from qiln.api.autodiff.derivatives import (
     vjp,
 )
 from qiln.api.autodiff.jacobians import hessian, jacfwd, jacrev
+from qiln.api.autodiff.symbolic_zeros import (
+    CustomVJPPrimal,
+    SymbolicZero,
+    custom_vjp_primal_tree_values,
+)
+from qiln.api.autodiff.wrappers import Wrapper

@@ -1,11 +1,6 @@
-"""`checkpoint`, `custom_jvp` and `custom_vjp`: functions that say how to differentiate them.
+"""`custom_jvp` and `custom_vjp`: functions that say how to differentiate them.
 
-None of them changes what a call computes. Where no derivative can reach the call, it is plain.
-
-`checkpoint` encloses the call's nodes in one node, which reverse mode runs again:
-
->>> print(qiln.grad(qiln.checkpoint(lambda x: x**3))(2.0))
-12.0
+Neither changes what a call computes. Where no derivative can reach the call, it is plain.
 
 A custom derivative becomes a `custom` node, with one region for the body and one for the rule:
 
@@ -21,13 +16,21 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from types import FunctionType, MethodType
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from qiln import ir, ops
+from qiln.analysis import picked
 from qiln.api import core
 from qiln.api.autodiff.linear import filled, inexact_types, slots, tangents_for
+from qiln.api.autodiff.symbolic_zeros import (
+    CustomVJPPrimal,
+    SymbolicZero,
+    is_perturbed,
+    used_results,
+    zero_like,
+)
+from qiln.api.autodiff.wrappers import Code, Wrapper, isolated
 from qiln.api.core import (
     Function,
     at,
@@ -38,87 +41,21 @@ from qiln.api.core import (
     value_leaves,
     with_values,
 )
-from qiln.api.pickling import Portable, Saved
+from qiln.api.pickling import Saved
 from qiln.ir import Block, Node, Operand, Region, Var, is_inexact, signature_of, tree
-from qiln.trace.calls import Inlined, Interpreted, adopt, aware, call, held_by
-from qiln.trace.control import Recursions, describe, flow
-from qiln.trace.core import Array, Scope, States, Unreachable, active, current
+from qiln.trace.calls import aware, call, held_by
+from qiln.trace.control import Recursions, describe
+from qiln.trace.core import Array, Unreachable, current
 
-_Code = Callable[[], list[Operand]]
 _Applied = tuple[Any, Callable[[Any], list[Operand]]]
 """A rule's result, and a function from that result in its final types to its tangents."""
 
 
-class _Wrapper(Interpreted, Portable):
-    """Calls the function plainly, unless the call may come to be differentiated."""
-
-    __wrapped__: Function
-    __name__ = "function"
-
-    def __init__(self, fun: Function) -> None:
-        if not callable(fun):
-            raise TypeError(f"expected a function, not {type(fun).__name__}")
-        functools.update_wrapper(core.born_if_traced(self), fun, updated=())
-
-    def _saved(self) -> Saved:
-        return {}, (self.__wrapped__,)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (trace := active.get()) is None:
-            return self.__wrapped__(*args, **kwargs)
-        function = held_by(self, "__wrapped__")
-        if not trace.derivatives.order and not trace.options.standalone:
-            return call(function, args, kwargs)
-        return self._trace(function, args, kwargs)
-
-    def _trace(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
+def _isolated(name: str, body: Code) -> tuple[Block, list[Operand] | None]:
+    return isolated(f"{name} has a custom derivative, so neither it nor its rule may", body)
 
 
-class _Checkpointed(_Wrapper, kind="checkpoint"):
-    def _trace(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        span, result = core.Span(), call(function, args, kwargs)
-        span.enclose(ops.Checkpoint(), [ir.Const(0, ir.INT64)])
-        return result
-
-
-@aware
-def checkpoint(
-    fun: Function | None = None,
-    *,
-    prevent_cse: bool = True,
-    policy: None = None,
-    static_argnums: int | Iterable[int] = (),
-) -> Function:
-    """Make reverse mode save only the function's inputs, and run it again for the rest.
-
-    `prevent_cse` and `static_argnums` are taken for JAX's sake, and change nothing.
-    """
-    if policy is not None:
-        raise NotImplementedError("checkpoint has no policies: it saves the function's inputs")
-    return checkpoint if fun is None else _Checkpointed(fun)
-
-
-def _isolated(name: str, body: _Code) -> tuple[Block, list[Operand] | None]:
-    """Trace code into a block of its own. The results are None if it always raises.
-
-    A derivative may skip such code or run it again, so it must not write to anything outside.
-    """
-    trace, results = current(), []
-    scope = Scope(trace.scope, Block(trace.block), selector=ir.TRUE, is_isolated=True)
-    finals = flow.run_in(scope, lambda: results.append(body()))
-    if finals or any(trace.scope.within(storage.scope) for storage in scope[States]):
-        trace.refuse(
-            f"{name} has a custom derivative, so neither it nor its rule may write to its "
-            "arguments or to anything outside it"
-        )
-    return scope.block, results[0] if results else None
-
-
-def _region(name: str, params: Sequence[Var], body: _Code, like: _Code) -> Region:
+def _region(name: str, params: Sequence[Var], body: Code, like: Code) -> Region:
     """Isolated code as a region. If the body always raises, `like` gives results of its types."""
     block, results = _isolated(name, body)
     with current().inside(block):
@@ -132,9 +69,12 @@ class _RuleInput(NamedTuple):
     args: Sequence[Any]
     primals: Any
     tangents: Sequence[Var]
+    op: ops.Custom
+    perturbed: Sequence[bool] | None
+    """With symbolic zeros, whether each value of the primals has one of the `tangents`."""
 
 
-class _Custom(_Wrapper):
+class _Custom(Wrapper):
     def __init__(
         self,
         fun: Function,
@@ -145,24 +85,16 @@ class _Custom(_Wrapper):
         names = list(signature_of(fun).parameters) if nondiff_argnames else []
         self._nondiff = sorted({*nondiff_argnums, *map(names.index, nondiff_argnames)})
         self._rules: tuple[Any, ...] = ()
+        self._symbolic_zeros = False
 
     def _saved(self) -> Saved:
-        return {"nondiff_argnums": self._nondiff}, (self.__wrapped__, self._rules)
+        settings = {"symbolic_zeros": True} if self._symbolic_zeros else {}
+        return {"nondiff_argnums": self._nondiff, **settings}, (self.__wrapped__, self._rules)
 
     def _restore(self, *held: Any, **settings: Any) -> None:
+        symbolic_zeros = settings.pop("symbolic_zeros", False)
         super()._restore(held[0], **settings)
-        self._rules = held[1]
-
-    def _positional(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        """All arguments by position, defaults included, which is how a rule gets them."""
-        written = isinstance(function, FunctionType | MethodType | Interpreted | Inlined)
-        bound = signature_of(function if written else lambda *args: None).bind(*args, **kwargs)
-        bound.apply_defaults()
-        if not kwargs.keys().isdisjoint(bound.kwargs):
-            raise TypeError(
-                f"{self.__name__} has a custom derivative, so it takes no keyword-only arguments"
-            )
-        return list(adopt(bound.args))
+        self._rules, self._symbolic_zeros = held[1], symbolic_zeros
 
     def _trace(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         trace, name, rules = current(), self.__name__, held_by(self, "_rules")
@@ -179,6 +111,11 @@ class _Custom(_Wrapper):
         leaves = core.values_in(primals, f"an argument of {name}")
         variables = list(map(core.marked, leaves))
         passed = list(map(stand_in, leaves, variables))
+        op, perturbed = ops.Custom(name), None
+        if held_by(self, "_symbolic_zeros"):
+            # The others are no operands, so a tangent that reached one would be an error.
+            perturbed = list(map(is_perturbed, variables))
+            variables = list(itertools.compress(variables, perturbed))
         primals = with_values(primals, passed)
         args, output = core.with_items(args, varied, primals), None
 
@@ -202,9 +139,10 @@ class _Custom(_Wrapper):
         tangents = [Var(var.type, "tangent") for var in variables if is_inexact(var)]
         order = state.order - 1
         with core.assigned(state, order=order), core.assigned(trace[Recursions], running={}):
-            regions.append(self._rule(_RuleInput(rules, args, primals, tangents), output, carries))
+            inputs = _RuleInput(rules, args, primals, tangents, op, perturbed)
+            regions.append(self._rule(inputs, output, carries))
         results = carries.variables()
-        trace.keep(Node(ops.Custom(name), variables, results, (), regions, trace.location))
+        trace.keep(Node(op, variables, results, (), regions, trace.location))
         for result in results:
             for size in result.shape:
                 trace.facts.assume_extent(size)
@@ -256,9 +194,13 @@ class _Custom(_Wrapper):
         raise NotImplementedError
 
 
-def _no_symbolic_zeros(asked: bool) -> None:
-    if asked:
-        raise NotImplementedError("symbolic_zeros is not supported: rules get arrays of zeros")
+def _with_symbolic_zeros(like: Any, given: Sequence[bool], operands: Sequence[Operand]) -> Any:
+    """A tree of tangents with these operands for the `given` values, and symbolic zeros."""
+    rest, pairs = iter(operands), zip(value_leaves(like), given, strict=True)
+    found = [
+        core.fresh(next(rest), core.is_array(v)) if flag else zero_like(v) for v, flag in pairs
+    ]
+    return with_values(like, found)
 
 
 @aware
@@ -267,9 +209,11 @@ class custom_jvp(_Custom, kind="custom_jvp"):
 
     @aware
     def defjvp(self, jvp: Function, symbolic_zeros: bool = False) -> Function:
-        """`jvp(*nondiff_args, primals, tangents)` gives the result and its tangent."""
-        _no_symbolic_zeros(symbolic_zeros)
-        self._rules = ("whole", jvp)
+        """`jvp(*nondiff_args, primals, tangents)` gives the result and its tangent.
+
+        With `symbolic_zeros`, a tangent that is known to be zero is a `SymbolicZero`.
+        """
+        self._rules, self._symbolic_zeros = ("whole", jvp), bool(symbolic_zeros)
         return jvp
 
     @aware
@@ -277,11 +221,14 @@ class custom_jvp(_Custom, kind="custom_jvp"):
         """One rule for each argument: `jvp(tangent, result, *primals)` gives its contribution."""
         if self._nondiff:
             raise TypeError("defjvps cannot be used with nondiff_argnums")
-        self._rules = ("parts", *jvps)
+        self._rules, self._symbolic_zeros = ("parts", *jvps), False
 
     def _apply(self, inputs: _RuleInput) -> _Applied:
-        trace, name, (rules, args, primals, tangents) = current(), self.__name__, inputs
-        given = filled(slots(primals), tangents)
+        trace, name, (rules, args, primals, tangents, *_) = current(), self.__name__, inputs
+        if inputs.perturbed is None:
+            given = filled(slots(primals), tangents)
+        else:
+            given = _with_symbolic_zeros(primals, inputs.perturbed, tangents)
         if rules[0] == "whole":
             result = call(rules[1], [*(args[k] for k in self._nondiff), primals, given], {})
             value, *parts = core.as_pair(
@@ -293,7 +240,10 @@ class custom_jvp(_Custom, kind="custom_jvp"):
 
         def derivative(like: Any) -> list[Operand]:
             what = f"tangent that the rule of {name} gives"
-            terms = [tangents_for(slots(like), part, what) for part in parts]
+            terms = [
+                tangents_for(slots(like), _with_zeros(like, part, SymbolicZero), what)
+                for part in parts
+            ]
             if not terms:
                 return [ops.zeros(trace, *type) for type in inexact_types(like)]
             add = functools.partial(ops.ufunc, trace, "add")
@@ -307,20 +257,33 @@ class custom_vjp(_Custom, kind="custom_vjp"):
     """A function whose derivative, in reverse mode only, is the pair of rules given to `defvjp`."""
 
     @aware
-    def defvjp(self, fwd: Function, bwd: Function, symbolic_zeros: bool = False) -> None:
+    def defvjp(
+        self,
+        fwd: Function,
+        bwd: Function,
+        symbolic_zeros: bool = False,
+        optimize_remat: bool = False,
+    ) -> None:
         """`fwd(*args)` gives the result and any residuals.
 
         `bwd(*nondiff_args, residuals, cotangent)` gives a tuple with the cotangent of each other
         argument, in which None stands for zeros.
+
+        With `symbolic_zeros`, `fwd` gets each value as a `CustomVJPPrimal`, and a cotangent that is
+        known to be zero is a `SymbolicZero`. `optimize_remat` changes nothing.
         """
-        _no_symbolic_zeros(symbolic_zeros)
-        self._rules = (fwd, bwd)
+        self._rules, self._symbolic_zeros = (fwd, bwd), bool(symbolic_zeros)
 
     def _apply(self, inputs: _RuleInput) -> _Applied:
         trace, name = current(), self.__name__
-        (forward, backward), args, primals, tangents = inputs
+        (forward, backward), args, primals, tangents, op, perturbed = inputs
+        given, used = args, None
+        if perturbed is not None:
+            wrapped = with_values(primals, map(CustomVJPPrimal, value_leaves(primals), perturbed))
+            varied = [k for k in range(len(args)) if k not in self._nondiff]
+            given, used = core.with_items(args, varied, wrapped), used_results(op)
         complaint = f"the forward rule of {name} must give a result and residuals"
-        value, residuals = core.as_pair(call(forward, args, {}), complaint)
+        value, residuals = core.as_pair(call(forward, given, {}), complaint)
 
         def zeros() -> list[Operand]:
             return [ops.zeros(trace, *tangent.type) for tangent in tangents]
@@ -330,7 +293,12 @@ class custom_vjp(_Custom, kind="custom_vjp"):
             cotangents, results = [Var(t, "cotangent") for t in types], list(map(Var, types))
 
             def transpose() -> list[Operand]:
-                given = filled(slots(like), cotangents)
+                if used is None:
+                    given = filled(slots(like), cotangents)
+                else:
+                    numbers = itertools.count()
+                    flags = [_has_tangent(v) and next(numbers) in used for v in value_leaves(like)]
+                    given = _with_symbolic_zeros(like, flags, picked(cotangents, sorted(used)))
                 found = call(backward, [*(args[k] for k in self._nondiff), residuals, given], {})
                 if not isinstance(found, tuple | list) or len(found) != len(primals):
                     raise TypeError(
@@ -338,7 +306,12 @@ class custom_vjp(_Custom, kind="custom_vjp"):
                         f"its {len(primals)} arguments, not {describe(found)}"
                     )
                 what = f"cotangent that the backward rule of {name} gives"
-                return tangents_for(slots(primals), _with_zeros(primals, tuple(found)), what)
+                dense = _with_zeros(primals, tuple(found), SymbolicZero | None)
+                found = tangents_for(slots(primals), dense, what)
+                if perturbed is None:
+                    return found
+                inexact = itertools.compress(perturbed, map(_has_tangent, value_leaves(primals)))
+                return list(itertools.compress(found, inexact))
 
             # The tangents come from a linear op that cannot be run, but only transposed.
             region = _region(name, cotangents, transpose, zeros)
@@ -348,12 +321,16 @@ class custom_vjp(_Custom, kind="custom_vjp"):
         return value, derivative
 
 
-def _with_zeros(primal: Any, cotangent: Any) -> Any:
-    """The cotangent with zeros wherever it has None."""
-    if cotangent is None:
+def _has_tangent(value: Any) -> bool:
+    return core.dtype(value).kind in "fc"
+
+
+def _with_zeros(primal: Any, cotangent: Any, zero: Any) -> Any:
+    """The cotangent with arrays of zeros wherever it has an instance of `zero`."""
+    if isinstance(cotangent, zero):
         return filled(slots(primal), itertools.repeat(None))
     ours, theirs = tree.children(primal), tree.children(cotangent)
     if ours is None or theirs is None or ours.keys() != theirs.keys():
         return cotangent
-    parts = [_with_zeros(ours[key], part) for key, part in theirs.items()]
+    parts = [_with_zeros(ours[key], part, zero) for key, part in theirs.items()]
     return tree.assemble(type(cotangent), list(theirs), parts)

@@ -91,6 +91,7 @@ class DiffOptions(NamedTuple):
 
 def _leaves(name: str, primals: Sequence[Any]) -> list[Any]:
     for leaf in tree.leaves(primals):
+        core.require_fixed_length(leaf)
         if not is_value(leaf) and leaf is not None and not isinstance(leaf, str):
             raise TypeError(
                 f"{name} differentiates numbers and arrays, in tuples, lists, dicts, named tuples "

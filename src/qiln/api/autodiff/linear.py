@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from qiln import analysis, ir, ops, transforms
 from qiln.api import core
 from qiln.api.autodiff.recorded_call import Recording
+from qiln.api.autodiff.symbolic_zeros import note_used_results
 from qiln.api.core import at, is_leaf, is_value, matched, operand_of, unified
 from qiln.api.jit import transformed
 from qiln.ir import Builder, Cloning, Node, Operand, Region, Type, Var, is_inexact, tree
@@ -117,6 +118,7 @@ class LinearMap:
     def __init__(self, recording: Recording, output: Any) -> None:
         outputs = inexact_operands(output)
         nodes, builder, seeds = recording.nodes, Builder(), recording.seeds
+        note_used_results(nodes, seeds, outputs)
         params = [Var(var.type, "tangent") for var in seeds]
         tangents = transforms.jvp(builder, nodes, dict(zip(seeds, params, strict=True)), outputs)
         results = [t or ops.zeros(builder, *o.type) for t, o in zip(tangents, outputs, strict=True)]

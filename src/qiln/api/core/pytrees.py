@@ -19,6 +19,7 @@ from qiln.trace.calls import adopt, with_arrays
 from qiln.trace.control import describe, promoted
 from qiln.trace.core import Array, Tracer, active, as_operand, current, dtype_of, offers_array
 from qiln.trace.outside import Outside
+from qiln.trace.values import RunTimeList
 
 Function = Callable[..., Any]
 
@@ -97,9 +98,16 @@ def value_leaves(structure: Any) -> list[Any]:
     return list(filter(is_value, tree.leaves(structure)))
 
 
+def require_fixed_length(leaf: Any) -> None:
+    """A list in a tree needs a leaf for each item, so the trace starts again to unroll its loop."""
+    if isinstance(leaf, RunTimeList):
+        leaf.give_up("a transformation")
+
+
 def values_in(structure: Any, what: str) -> list[Any]:
     """Like `value_leaves`, but refuses any other leaf that is known only at run time."""
     for leaf in tree.leaves(structure):
+        require_fixed_length(leaf)
         if isinstance(leaf, core.RunTime) and not is_value(leaf):
             current().refuse(f"{what} holds {describe(leaf)}. Make it an array with np.array")
     return value_leaves(structure)
@@ -138,6 +146,8 @@ def matched(first: Any, second: Any, path: str = "") -> Iterator[tuple[str, Any,
     Where the trees differ in structure, the two subtrees are yielded whole.
     """
     ours, theirs = tree.children(first), tree.children(second)
+    if ours is not None or theirs is not None:
+        require_fixed_length(second if theirs is None else first)
     is_same_kind = type(first) is type(second)
     if ours is None or theirs is None or not is_same_kind or ours.keys() != theirs.keys():
         yield path, first, second

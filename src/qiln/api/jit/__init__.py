@@ -1,5 +1,6 @@
 """`jit` and `capture`: from a call to a trace, through the passes, to machine code."""
 
+from qiln.api.jit.abstract_calls import eval_shape
 from qiln.api.jit.compiled import Compiled, jit
 from qiln.api.jit.compiling import trace_afresh
 from qiln.api.jit.dumps import as_mlir

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qiln import analysis, ops, transforms
+from qiln import ops, transforms
 from qiln.api import core
 from qiln.api.core import as_arrays, fresh, operand_of, unified, values_in, with_values
 from qiln.ir import FALSE, Failure, Node, Size, identity_index, tree
@@ -20,6 +20,10 @@ from qiln.trace.python import Stacks
 from qiln.trace.values import DEAD, Object, Place
 
 _NOTHING = Failure(ValueError, "there is nothing to map over, and the function always raises")
+_IN_TURN = (
+    "the function writes outside itself or draws from an outer generator, so the elements run one "
+    "after another"
+)
 
 
 def row_of(array: Array, counter: Size) -> Any:
@@ -72,11 +76,14 @@ class Stacking(flow.Loop):
     def emit(self, node: Node) -> None:
         """Called with the finished loop, in place of adding it to the trace."""
         builder, body = core.scratch_builder(), node.body
+        counter = ops.boundary(node).counter
         if self.batched and not node.results:
             self.stacks = transforms.map_over(builder, self.count, body)
         else:
+            for each in transforms.collectives(body.nodes, counter):
+                transforms.refuse_collective(each, _IN_TURN)
             self.stacks = transforms.stack(builder, node)
-        varying = analysis.depending_on(body.nodes, body.params) if self.batched else set()
+        varying = transforms.varying_in(body.nodes, counter, body.params) if self.batched else set()
         self.varies = [output in varying for output in body.results[len(node.results) :]]
         core.splice(builder.block.nodes)
 

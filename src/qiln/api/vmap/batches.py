@@ -11,14 +11,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qiln.api.core import at, escaped, is_leaf, is_value, matched, rank, type_text, unified
+from qiln.api.core import (
+    assigned,
+    at,
+    escaped,
+    is_leaf,
+    is_value,
+    matched,
+    rank,
+    type_text,
+    unified,
+)
 from qiln.api.jit import pickled_as
 from qiln.api.lax import Stacking, common_size, row_of
+from qiln.api.vmap.collectives import Axis, OpenAxes
 from qiln.ir import Size, tree
 from qiln.numpy.base import new_shape
 from qiln.trace.calls import adopt, call
 from qiln.trace.control import describe
-from qiln.trace.core import Array
+from qiln.trace.core import Array, current
 from qiln.trace.python import rearranged
 from qiln.trace.values import Object
 
@@ -29,6 +40,7 @@ class Axes(NamedTuple):
     in_axes: Any
     out_axes: Any
     axis_size: Any
+    axis_name: Any = None
 
 
 def in_order(axes: Any, structure: Any, name: str) -> list[tuple[str, int | None, Any]]:
@@ -106,7 +118,11 @@ def vectorized(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str,
         return adopt(tree.assemble(kind, list(items), parts))
 
     def body(counter: Size) -> Any:
-        return call(function, element(args, "args", counter), element(kwargs, "kwargs", counter))
+        trace = current()
+        given = element(args, "args", counter), element(kwargs, "kwargs", counter)
+        axis = Axis(axes.axis_name, count, counter, trace.derivatives.count)
+        with assigned(trace[OpenAxes], axes=(*trace[OpenAxes].axes, axis)):
+            return call(function, *given)
 
     loop = Stacking(count, body, {}, batched=True)
     # Each result has the batch as its first axis. Move that to where `out_axes` wants it.

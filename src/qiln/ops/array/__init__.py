@@ -11,6 +11,7 @@ from qiln.ops.array.checks import (
     checked,
     checked_cast,
 )
+from qiln.ops.array.collective import Collective
 from qiln.ops.array.constructors import Constant, Empty, SizeOf, constant, define, empty, size
 from qiln.ops.array.data_movement import (
     Concatenate,
@@ -30,6 +31,7 @@ from qiln.ops.array.derivative_control import (
     Forbidden,
     Kink,
     Magnitude,
+    Named,
     StopGradient,
     checkpointed,
 )

@@ -106,10 +106,32 @@ class Kink(Elementwise, PassThrough):
         return [at_kink.where(undefined, cx.term(elsewhere)).operand]
 
 
+@dataclass(frozen=True)
 class Checkpoint(core.Branch):
-    """A branch with one arm. Reverse mode runs the arm again, and so saves nothing from it."""
+    """A branch with one arm, which reverse mode computes again.
+
+    All that it saves from the arm are the results of the kinds of node in `saves`.
+    """
 
     name = "checkpoint"
+    saves: tuple[str, ...] = ()
+
+    def attributes(self) -> dict[str, Any]:
+        return super().attributes() if self.saves else {}
+
+
+@dataclass(frozen=True)
+class Named(PassThrough, Linear, Batchable):
+    """Its operand, with a label by which a checkpoint may save it."""
+
+    name = "named"
+    label: str
+
+    def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
+        return tangents
+
+    def transpose(self, cx: Cotangents, node: Node, *cotangents: Operand) -> None:
+        cx.add(node.operands[0], cotangents[0])
 
 
 class Barrier(Cast):
