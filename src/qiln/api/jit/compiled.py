@@ -18,8 +18,8 @@ import numpy as np
 
 from qiln.api.core import Function
 from qiln.api.diagnostics import explained
-from qiln.api.jit import dumps
-from qiln.api.jit.compiling import using_llvm
+from qiln.api.jit import dumps, examples
+from qiln.api.jit.compiling import trace_afresh, using_llvm
 from qiln.api.jit.dispatcher import NOT_NATIVE, Dispatcher
 from qiln.api.jit.inlining import Inlining
 from qiln.api.jit.signature import AbstractedAxes, Signature
@@ -30,6 +30,7 @@ from qiln.native.cpu import Executable
 from qiln.optimize import Pipeline, Pipelines, resolved
 from qiln.trace import users_part
 from qiln.trace.core import Limits, Options
+from qiln.trace.values import plugin_hook
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -137,11 +138,22 @@ class Compiled(Dispatcher, Generic[P, R], kind="jit"):
 
     def _latest_variant(self) -> Variant:
         if self._latest is None:
-            if self._signature.needs_arguments:
-                raise ValueError("nothing has been compiled yet: call the function first")
-            self._warn(self._compile((), {}))
+            self._warn(self._compile(*self._annotated_call()))
         assert self._latest is not None
         return self._latest
+
+    def _annotated_call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments of the types that the function's annotations give."""
+        if not self._signature.needs_arguments:
+            return (), {}
+        found = examples.example_arguments(self.__wrapped__)
+        args, kwargs = self._signature.split(found)
+        arguments = self._signature.arguments(args, kwargs)
+        examples.require_only_types((each.name for each in arguments if each.static), found)
+        # Only a trace shows whether Python needs a value, as a comprehension over `range(n)` does.
+        traced = trace_afresh(self.__wrapped__, arguments, kwargs, self._options)
+        examples.require_only_types(traced.specialised, found)
+        return args, kwargs
 
     def _executable(self) -> Executable:
         if (executable := self._latest_variant().executable) is None:
@@ -208,6 +220,8 @@ def jit(  # type: ignore[misc]
     def decorate(given: Callable[P, R] | Program) -> Compiled[P, R]:
         function: Any = Inlining(given) if isinstance(given, Program) else given
         signature = Signature(function, static_argnums, static_argnames, abstracted_axes)
+        if notify := plugin_hook(function, "on_jit"):
+            notify(function)
         seeds = None if seed is None else np.random.default_rng(seed)
         options = Options(dynamic, autograph, checks, seeds=seeds, limits=bounds)
         return Compiled(function, signature, options, build_options)

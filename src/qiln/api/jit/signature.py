@@ -85,6 +85,11 @@ class Signature:
             p.default is p.empty and p.kind not in optional for p in self._parameters.values()
         )
 
+    def split(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The args and kwargs of a call with these values, by position where that is allowed."""
+        args = tuple(values[name] for name in self._positional if name in values)
+        return args, {name: value for name, value in values.items() if name not in self._positional}
+
     def _check_static(self) -> None:
         kinds, count = {p.kind for p in self._parameters.values()}, len(self._positional)
         if inspect.Parameter.VAR_POSITIONAL not in kinds:

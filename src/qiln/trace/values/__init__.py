@@ -65,6 +65,7 @@ from qiln.trace.values.plugins import (
     RunningPlugin,
     plugin_for,
     plugin_has_control,
+    plugin_hook,
     plugin_spec_of,
     running_plugin,
 )

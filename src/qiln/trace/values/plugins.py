@@ -77,6 +77,12 @@ def plugin_spec_of(value: Any) -> PluginSpec | None:
     return None
 
 
+def plugin_hook(value: Any, name: str) -> Any:
+    """The function with this name in the module of the value's plugin, or None. Needs no trace."""
+    spec = plugin_spec_of(value)
+    return spec and getattr(importlib.import_module(spec.module), name, None)
+
+
 def plugin_for(*values: Any) -> Plugin | None:
     """The plugin for the first of the values that has one. This starts it if need be."""
     for value in values:
