@@ -26,6 +26,7 @@ from qiln.api.autodiff import (
 )
 from qiln.api.control import (
     ShapeDtypeStruct,
+    accelerate,
     cond,
     for_loop,
     nounroll,
@@ -87,6 +88,7 @@ __all__ = [
     "QNode",
     "ShapeDtypeStruct",
     "SymbolicZero",
+    "accelerate",
     "adjoint",
     "apply",
     "capture",

@@ -120,3 +120,26 @@ def test_a_callback_writes_to_the_functions_own_variables(run):
         return log, last, seen.sum()
 
     assert run(f)(1.0) == ([1.0], 2.0, 8.0)
+
+
+@both_ways
+def test_print_of_a_value(run, capsys):
+    def f(x):
+        qiln.debug.print(x + 1)
+        qiln.debug.print({"sum": int(x.sum())}, x[0], sep="|")
+
+    run(f)(np.arange(3))
+    assert capsys.readouterr().out == "[1 2 3]\n{'sum': 3}|0\n"
+
+
+def test_an_accelerated_function_is_compiled_and_differentiated():
+    @qiln.accelerate(dev=None)
+    def outside(x):
+        return np.sum(x**2)
+
+    def f(x):
+        return outside(x) + qiln.accelerate(np.sum)(x) + qiln.accelerate()(lambda y: y[0])(x)
+
+    assert qiln.grad(f)(np.array([1.0, 2.0])).tolist() == [4, 5]
+    with pytest.warns(qiln.PerformanceWarning, match="not for the gpu"):
+        qiln.accelerate(f, dev=type("Device", (), {"platform": "gpu"}))

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from qiln import ops
-from qiln.api.core import Function, at, fresh, is_leaf, map_leaves, matched
-from qiln.ir import named, tree
+from qiln.api.core import Function, at, born_if_traced, fresh, is_leaf, map_leaves, matched
+from qiln.ir import named, tree, warn_caller
 from qiln.numpy.base import new_shape
 from qiln.trace import values
 from qiln.trace.calls import aware
@@ -98,16 +99,19 @@ def _copied(leaf: Any) -> Any:
 
 
 @named("print_formatted")
-def _print(fmt: str, /, *args: Any, **kwargs: Any) -> None:
-    print(fmt.format(*args, **kwargs))
+def _print(fmt: Any, /, *args: Any, **kwargs: Any) -> None:
+    if isinstance(fmt, str):
+        print(fmt.format(*args, **kwargs))
+    else:
+        print(fmt, *args, **kwargs)
 
 
 @aware
-def debug_print(fmt: str, *args: Any, ordered: bool = False, **kwargs: Any) -> None:
-    """Print `fmt.format(*args, **kwargs)` at run time."""
+def debug_print(fmt: Any, *args: Any, ordered: bool = False, **kwargs: Any) -> None:
+    """Print `fmt.format(*args, **kwargs)` at run time, or the values if `fmt` is no string."""
     if active.get() is None:
         _print(fmt, *args, **kwargs)
-    elif values.holds_opaque((args, *kwargs.values())):
+    elif values.holds_opaque((fmt, args, *kwargs.values())):
         current()[Python].operate("debug.print", _apply, [_print, (fmt, *args), kwargs], None, True)
     else:
         Call(_print, (fmt, *args), kwargs).emit("debug.print")
@@ -180,3 +184,17 @@ def pure_callback(
         # A host node's results have sizes of their own. `_checked` has shown them to be these.
         rest = (fresh(ops.cast(current(), *pair)) for pair in zip(results, sizes, strict=True))
     return map_leaves(lambda x: x and next(rest), wanted)
+
+
+@aware
+def accelerate(func: Function | None = None, *, dev: Any = None) -> Function:
+    """Marks a function of JAX code, as in Catalyst. qiln compiles it together with its caller.
+
+    It therefore needs no callback and keeps its derivatives. It runs on the CPU, whatever `dev`.
+    """
+    if func is None:
+        return born_if_traced(partial(accelerate, dev=dev))
+    _require_callable(func)
+    if (platform := getattr(dev, "platform", "cpu")) != "cpu":
+        warn_caller(f"accelerate compiles this function for the CPU, and not for the {platform}")
+    return func
