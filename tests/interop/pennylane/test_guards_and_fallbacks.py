@@ -230,7 +230,6 @@ REFUSED = {
     "cannot see qiln's gates": with_gates(lambda x: qml.prod(lambda: qiln.X(0))()),
     "not Hermitian": node(lambda x: qml.expval(qml.X(0) @ qml.Z(0))),
     "diff_method='spsa'": qml.grad(node(rotation, diff_method="spsa")),
-    "method= and h=": qml.grad(node(rotation), method="fd"),
     "the QNode is qiln's": qiln.QNode(rotation, qiln.device("default.qubit", wires=1)),
 }
 

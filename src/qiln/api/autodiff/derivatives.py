@@ -26,7 +26,7 @@ import numpy as np
 
 from qiln import ops, transforms
 from qiln.api import core
-from qiln.api.autodiff import linear
+from qiln.api.autodiff import finite_differences, linear
 from qiln.api.autodiff.linear import LinearMap, slots
 from qiln.api.autodiff.recorded_call import Recording
 from qiln.api.core import Function, dtype, is_value, unified
@@ -140,6 +140,9 @@ def grad(
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
+    *,
+    method: str | None = None,
+    h: Any = None,
 ) -> Function:
     """The gradient of a function with a scalar result, by reverse mode.
 
@@ -148,10 +151,10 @@ def grad(
         has_aux: The function returns its scalar and other data. So then does the gradient.
         holomorphic: The function is a holomorphic one from complex numbers to a complex number.
         allow_int: Integer inputs get zeros, and not an error.
+        method: "fd" takes forward differences with the step `h`, which is 1e-7 by default.
     """
-    return transformed(
-        _gradient, fun, DiffOptions.of("grad", argnums, has_aux, holomorphic, allow_int)
-    )
+    diff = DiffOptions.of("grad", argnums, has_aux, holomorphic, allow_int)
+    return finite_differences.by_method(_gradient, fun, diff, method, h)
 
 
 @aware
@@ -161,10 +164,13 @@ def value_and_grad(
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
+    *,
+    method: str | None = None,
+    h: Any = None,
 ) -> Function:
     """Like `grad`, but gives the pair of the function's result and its gradient."""
     diff = DiffOptions.of("value_and_grad", argnums, has_aux, holomorphic, allow_int)
-    return transformed(_gradient, fun, diff)
+    return finite_differences.by_method(_gradient, fun, diff, method, h)
 
 
 def _jvp(function: Any, has_aux: bool, args: Sequence[Any], _: Any) -> Any:
@@ -190,11 +196,19 @@ def _jvp(function: Any, has_aux: bool, args: Sequence[Any], _: Any) -> Any:
 
 @aware
 def jvp(
-    fun: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+    fun: Function,
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    has_aux: bool = False,
+    *,
+    method: str | None = None,
+    h: Any = None,
 ) -> Any:
     """`fun(*primals)` and its derivative in the direction `tangents`, by forward mode."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("the primals and the tangents of jvp must be tuples or lists")
+    if finite_differences.is_asked_for(method, h):
+        return finite_differences.jvp(fun, primals, tangents, bool(has_aux), h)
     return transformed(_jvp, fun, bool(has_aux))(primals, tangents)
 
 
@@ -220,8 +234,12 @@ def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> Any:
 
 
 @aware
-def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> Any:
+def vjp(
+    fun: Function, *primals: Any, has_aux: bool = False, method: str | None = None, h: Any = None
+) -> Any:
     """`fun(*primals)`, and a function from its cotangent to the tuple of those of the primals."""
+    if finite_differences.is_asked_for(method, h):
+        return finite_differences.vjp(fun, primals, bool(has_aux), h)
     return transformed(_linearized, fun, ("vjp", bool(has_aux)))(*primals)
 
 

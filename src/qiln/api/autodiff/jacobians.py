@@ -15,6 +15,7 @@ from typing import Any
 
 from qiln import ir, ops, transforms
 from qiln.api.autodiff.derivatives import Argnums, DiffOptions, without_aux
+from qiln.api.autodiff.finite_differences import by_method
 from qiln.api.autodiff.linear import LinearMap, refuse_custom_vjp
 from qiln.api.autodiff.recorded_call import Recording
 from qiln.api.core import (
@@ -26,7 +27,7 @@ from qiln.api.core import (
     values_in,
     with_values,
 )
-from qiln.api.jit import pickled_as, transformed
+from qiln.api.jit import pickled_as
 from qiln.ir import Builder, Cloning, Const, Operand, Region, Var, identity_index, is_inexact
 from qiln.trace.calls import aware
 from qiln.trace.core import current
@@ -148,18 +149,28 @@ def jacrev(
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
+    *,
+    method: str | None = None,
+    h: Any = None,
 ) -> Function:
     """The Jacobian by reverse mode, which suits few outputs. The output's axes come first."""
     diff = DiffOptions.of("jacrev", argnums, has_aux, holomorphic, allow_int)
-    return transformed(_reverse, fun, diff)
+    return by_method(_reverse, fun, diff, method, h)
 
 
 @aware
 def jacfwd(
-    fun: Function, argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
+    fun: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    *,
+    method: str | None = None,
+    h: Any = None,
 ) -> Function:
     """The Jacobian by forward mode, which suits few inputs and saves nothing from loops."""
-    return transformed(_forward, fun, DiffOptions.of("jacfwd", argnums, has_aux, holomorphic))
+    diff = DiffOptions.of("jacfwd", argnums, has_aux, holomorphic)
+    return by_method(_forward, fun, diff, method, h)
 
 
 @aware

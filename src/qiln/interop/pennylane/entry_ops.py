@@ -170,11 +170,6 @@ def ctrl(
     )
 
 
-def _require_exact(method: Any, h: Any) -> None:
-    if method not in (None, "auto") or h is not None:
-        current().refuse("qiln differentiates exactly. Leave out method= and h=")
-
-
 def _positions(argnums: Any, args: Sequence[Any]) -> int | tuple[int, ...]:
     """The arguments to differentiate: by default the trainable tensors, or else the first."""
     if argnums is not None:
@@ -204,10 +199,9 @@ def _scalar(function: Function) -> Function:
 
 
 def _derivative(transformation: Any, function: Any, argnums: Any, method: Any, h: Any) -> Function:
-    _require_exact(method, h)
-
     def run(*args: Any, **kwargs: Any) -> Any:
-        return transformation(function, _positions(argnums, args))(*from_pennylane(args), **kwargs)
+        derivative = transformation(function, _positions(argnums, args), method=method, h=h)
+        return derivative(*from_pennylane(args), **kwargs)
 
     return _traced(run)
 
@@ -242,8 +236,7 @@ def jvp(
     h: Any = None,
     argnums: Any = None,
 ) -> Any:
-    _require_exact(method, h)
-    return autodiff.jvp(*_partial(f, params, argnums), tuple(tangents))
+    return autodiff.jvp(*_partial(f, params, argnums), tuple(tangents), method=method, h=h)
 
 
 def vjp(
@@ -254,9 +247,8 @@ def vjp(
     h: Any = None,
     argnums: Any = None,
 ) -> Any:
-    _require_exact(method, h)
     function, primals = _partial(f, params, argnums)
-    result, pull_back = autodiff.vjp(function, *primals)
+    result, pull_back = autodiff.vjp(function, *primals, method=method, h=h)
     # The cotangents may be nested in another way than the results are.
     leaves = tree.leaves(cotangents)
     if len(list(tree.leaves(result))) != len(list(tree.leaves(cotangents))):
