@@ -208,7 +208,7 @@ def test_null_qubit_simulates_nothing():
         ("qp.CNOT(0)", ValueError, "2 wires, not 1"),
         ("qp.RX(0)", TypeError, "phi, wires"),
         ("qp.RX(1.0, 2.0, wires=0)", TypeError, "phi, wires"),
-        ("qp.RX(x, 0)", ValueError, "vmap"),
+        ("qp.RX(x[None], 0)", ValueError, "a number or a vector"),
         ("qp.RX(1j, 0)", TypeError, "real"),
         ("qp.PauliRot(1.0, 'XQ', [0, 1])", ValueError, "letters"),
         ("qp.PauliRot(1.0, 'X', [0, 1])", ValueError, "2 wires"),

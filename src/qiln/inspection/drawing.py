@@ -36,24 +36,23 @@ def _depth(circuit: Watched) -> int:
     return max(depths)
 
 
+def specs_of(circuits: Sequence[Watched]) -> Specs:
+    every = [operation for circuit in circuits for operation in circuit.operations]
+    return Specs(
+        dict(Counter(operation.name for operation in every)),
+        dict(Counter(len(operation.every_wire) for operation in every)),
+        len(every),
+        max(map(_depth, circuits)),
+        max(len(circuit.labels) for circuit in circuits),
+        max(circuit.shots or 0 for circuit in circuits) or None,
+        len(circuits),
+    )
+
+
 def specs(function: Function, /) -> Callable[..., Specs]:
     """`specs(f)(*args)` counts the gates that the call applies."""
     watched = watching(function)
-
-    def count(*args: Any, **kwargs: Any) -> Specs:
-        circuits = watched(*args, **kwargs)
-        every = [operation for circuit in circuits for operation in circuit.operations]
-        return Specs(
-            dict(Counter(operation.name for operation in every)),
-            dict(Counter(len(operation.every_wire) for operation in every)),
-            len(every),
-            max(map(_depth, circuits)),
-            max(len(circuit.labels) for circuit in circuits),
-            max(circuit.shots or 0 for circuit in circuits) or None,
-            len(circuits),
-        )
-
-    return count
+    return lambda *args, **kwargs: specs_of(watched(*args, **kwargs))
 
 
 def _cells(column: Sequence[Symbol], rows: int, fill: str) -> list[str]:

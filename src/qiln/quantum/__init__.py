@@ -6,6 +6,7 @@ traces the code that computes the final measurements from a simulator's state.
 
 # `logic` is imported for the rule that it registers.
 from qiln.quantum import composing, logic, measurements, observables, operations
+from qiln.quantum.broadcasting import MISMATCH, stack_circuits
 from qiln.quantum.circuit_passes import (
     cancel_inverses,
     combine_global_phases,

@@ -4,39 +4,44 @@ from __future__ import annotations
 
 import re
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from qiln.ops import ALIASES, GATES
 from qiln.quantum.qnodes import QNode, changed
 from qiln.trace.calls import Direct, aware
 from qiln.trace.control import describe
+from qiln.trace.values import plugin_hook
 
+AnyQNode = TypeVar("AnyQNode")
 _NAMES = (*GATES, "MultiControlledX", "ControlledQubitUnitary")
 
 
-def _attached(qnode: Any, name: str, *arguments: str) -> QNode:
+def _attached(qnode: AnyQNode, name: str, *arguments: str) -> AnyQNode:
+    # Another library's QNode carries the pass in its own way.
+    if (attach := plugin_hook(qnode, "with_pass")) and (found := attach(qnode, name, arguments)):
+        return cast(AnyQNode, found)
     if not isinstance(qnode, QNode):
         raise TypeError(
             f"{name.replace('-', '_')} takes a QNode, not {describe(qnode)}. "
             "Put it above @qnode and below @jit"
         )
-    return changed(qnode, passes=((name, *arguments),))
+    return cast(AnyQNode, changed(qnode, passes=((name, *arguments),)))
 
 
 @aware
-def cancel_inverses(qnode: QNode) -> QNode:
+def cancel_inverses(qnode: AnyQNode) -> AnyQNode:
     """Remove each pair of a gate and its inverse that only gates on other wires keep apart."""
     return _attached(qnode, "cancel-inverses")
 
 
 @aware
-def merge_rotations(qnode: QNode) -> QNode:
+def merge_rotations(qnode: AnyQNode) -> AnyQNode:
     """Add the angles of rotations of one kind that only gates on other wires keep apart."""
     return _attached(qnode, "merge-rotations")
 
 
 @aware
-def combine_global_phases(qnode: QNode) -> QNode:
+def combine_global_phases(qnode: AnyQNode) -> AnyQNode:
     """Leave one `GlobalPhase` in the function's body, and in that of each loop and branch."""
     return _attached(qnode, "combine-global-phases")
 
@@ -62,7 +67,7 @@ def decompose(qnode: Any = None, gate_set: Any = None) -> Any:
     """
     if gate_set is None:
         qnode, gate_set = None, qnode
-    if gate_set is None or isinstance(gate_set, QNode | str):
+    if gate_set is None or isinstance(gate_set, str) or callable(gate_set):
         raise TypeError("decompose needs a gate set, such as {'RX', 'RZ', 'CNOT'}")
     names = sorted(set(map(_name, gate_set)))
     attach = Direct(lambda each: _attached(each, "decompose", *names))

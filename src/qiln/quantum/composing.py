@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qiln.quantum.devices import this_run
-from qiln.quantum.known_arrays import traced
+from qiln.quantum.known_arrays import array, traced
 from qiln.quantum.observables import as_operator, binary
 from qiln.quantum.operations import Applied, PublicGate, angle, emit
 from qiln.trace.calls import aware, call
@@ -32,6 +32,11 @@ def template(function: Callable[..., None]) -> _Template:
 @aware
 def positions(wires: Any) -> Any:
     return traced(this_run("a template").vector(wires))
+
+
+@aware
+def unbatched(parameter: Any, axes: int) -> Any:
+    return traced(this_run("a template").unbatched(array(parameter), axes))
 
 
 @aware

@@ -18,7 +18,7 @@ from qiln.api.lax import run as run_with
 from qiln.api.pickling import Portable, Saved
 from qiln.ir import INT64, INT64_MIN, CompileError, Location, Node, Op, Operand, Size, Type
 from qiln.ops import MAX_QUBITS
-from qiln.quantum.known_arrays import array, insist, known, length
+from qiln.quantum.known_arrays import array, insist, known, length, possible_values, traced
 from qiln.simulators import Simulator
 from qiln.simulators.statevector import StateVector
 from qiln.trace.calls import aware
@@ -31,6 +31,10 @@ SIMULATORS = ("default.qubit", "lightning.qubit")
 NULL = "null.qubit"
 _MOST_WATCHED = 46
 """The limit on qubits for a circuit that is only drawn, and so seldom needs its state."""
+
+
+RowPicker = Callable[[Array], Any]
+"""Gives the row of a batch of parameters that the running circuit is for."""
 
 
 class At(NamedTuple):
@@ -160,6 +164,7 @@ class Run:
         self.modifiers: list[str] = []
         self.outcomes: Any = None
         """Decides the outcomes of mid-circuit measurements."""
+        self.pick_row: RowPicker | None = None
         self.is_logical: Callable[[bool], bool] = lambda is_sure: False
         """Whether `~&|^` are logical on a number that comes from outcomes, surely or perhaps."""
         self.finished: list[Scope] = []
@@ -198,6 +203,14 @@ class Run:
         if any(map(self.trace.scope.within, self.finished)):
             self.late.append((op, self.trace.location))
 
+    def unbatched(self, parameter: Any, axes: int) -> Any:
+        """A parameter that should have so many axes. With one more, this circuit's row of it."""
+        if rank(parameter) != axes + 1:
+            return parameter
+        if self.pick_row is None:
+            self.trace.refuse("a batch of parameters cannot be exported. Export one circuit")
+        return self.pick_row(traced(parameter))
+
     def _allocate(self) -> Type:
         """Check that the state fits in memory, and give its type."""
         count, simulator = self.count, self.simulator
@@ -223,9 +236,7 @@ class Run:
         if is_value(wire) and (rank(wire) or dtype(wire).kind not in "biu"):
             raise ValueError(f"a wire must be an integer or a label, not a {dtype(wire)} value")
         if self.device.count is None:
-            if (wire := _label(wire)) not in self.found:
-                self.found.append(wire)
-            return self.found.index(wire)
+            return self._gained(wire)
         if isinstance(wire, Tracer):
             return self._run_time_positions(integer(as_size(wire)))
         wire = _label(wire)
@@ -234,6 +245,23 @@ class Run:
         is_number = self.labels is None and isinstance(wire, int) and wire >= 0
         self.require_on_device(is_number and wire < self.count, name=escaped(repr(wire)))
         return wire
+
+    def _gained(self, wire: Any) -> Any:
+        """A wire that outcomes choose gives the device each wire that they could choose."""
+        try:
+            labels = [_label(wire)]
+        except CompileError:
+            if (found := possible_values(wire)) is None:
+                self.trace.refuse(
+                    "a device without wires must know which wires its circuit can use, but this "
+                    "one is found only as the circuit runs. Pass wires= to the device"
+                )
+            labels = list(found)
+        self.found += [label for label in labels if label not in self.found]
+        if len(labels) == 1:
+            return self.found.index(labels[0])
+        self.note_use(list(map(self.found.index, labels)))
+        return self._run_time_positions(integer(as_size(wire)))
 
     def require_on_device(self, condition: Any, *wire: Any, name: str = "{1}") -> None:
         known = (

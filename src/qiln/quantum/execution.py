@@ -11,17 +11,17 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from qiln import ops
 from qiln.api.autodiff import checkpoint, custom_jvp, jvp
-from qiln.api.core import fresh, is_value, operand_of, values_in, with_values
+from qiln.api.core import fresh, is_pair, is_value, operand_of, values_in, with_values
 from qiln.api.lax import Stacking
 from qiln.api.lax import run as call_with
 from qiln.ir import Operand
 from qiln.numpy.functions import Generator, program_generator
-from qiln.quantum import paths, readout
-from qiln.quantum.devices import NULL, Device, Run
+from qiln.quantum import broadcasting, paths, readout
+from qiln.quantum.devices import NULL, Device, RowPicker, Run
 from qiln.quantum.known_arrays import insist, traced
 from qiln.quantum.measurements import Measurement, map_measurements
 from qiln.quantum.readout import Tally, averaged, forbid
@@ -54,6 +54,7 @@ class _Learnt:
 
     measures: bool = False
     postselects: bool = False
+    is_batched: bool = False
     wires: list[Hashable] = field(default_factory=list)
 
 
@@ -68,10 +69,8 @@ class Execution:
         self.learnt = self.trace.plan[_Executions].setdefault(
             (name, self.trace.location, self.trace.stack.path), _Learnt()
         )
-        self.is_vector = isinstance(settings.shots, list | tuple)
-        self.counts = list(map(_checked, settings.shots if self.is_vector else [settings.shots]))
-        if not self.counts or (self.is_vector and any(each is None for each in self.counts)):
-            raise ValueError("a shot vector must hold one or more numbers")
+        self.counts = _shot_counts(settings.shots)
+        self.pick_row: RowPicker = self.start_batch
         self.shots = reduce(operator.add, self.counts)
 
     @property
@@ -87,8 +86,18 @@ class Execution:
         return 0.2 if self.shots is not None else 0.02 if is_single else 1e-5
 
     def result(self) -> Any:
+        if self.learnt.is_batched:
+            return broadcasting.broadcast(self.for_row)
+        return self.for_row(self.start_batch)
+
+    def start_batch(self, _: Any) -> NoReturn:
+        self.learnt.is_batched = True
+        raise Retrace
+
+    def for_row(self, pick_row: RowPicker) -> Any:
+        self.pick_row = pick_row
         results = self.results()
-        return tuple(results) if self.is_vector else results[0]
+        return tuple(results) if len(results) > 1 else results[0]
 
     def results(self) -> list[Any]:
         """One for each count of shots."""
@@ -155,7 +164,7 @@ class Execution:
         known = len(learnt.wires)
         # The adjoint sweep has no derivative, so all but one of nested derivatives use shifts.
         run = Run(self.settings.device, learnt.wires, max(trace.derivatives.count - 1, 0))
-        run.outcomes = deciding
+        run.outcomes, run.pick_row = deciding, self.pick_row
         requests: list[Measurement] = []
         varied: list[int] = []
 
@@ -306,10 +315,23 @@ class Execution:
         return [Tally(request.kind, data) for request, data in zip(requests, found, strict=True)]
 
 
+def _shot_counts(shots: Any) -> list[Any]:
+    """The shots of each result. In a shot vector, a pair is a number and its copies."""
+    if not isinstance(shots, list | tuple):
+        return [shots if shots is None else _checked(shots)]
+    pairs = [each if is_pair(each) else (each, 1) for each in shots]
+    if not pairs or not all(is_value(part) for pair in pairs for part in pair):
+        raise ValueError("a shot vector must hold one or more numbers, or pairs of numbers")
+    return [
+        each
+        for count, copies in pairs
+        for each in [_checked(count)] * operator.index(_checked(copies))
+    ]
+
+
 def _checked(shots: Any) -> Any:
-    if shots is not None:
-        shots = integer(as_size(shots))
-        insist(shots >= 1, ValueError, "shots must be at least 1, not {0}", shots)
+    shots = integer(as_size(shots))
+    insist(shots >= 1, ValueError, "shots must be at least 1, not {0}", shots)
     return shots
 
 

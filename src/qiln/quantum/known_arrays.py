@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ import numpy as np
 
 from qiln import ops
 from qiln.api.lax import run
-from qiln.ir import BOOL, INT64, Failure, Operand
+from qiln.ir import BOOL, INT64, Effect, Evaluation, Failure, Node, Operand, Region, Type, Var
 from qiln.trace.calls import adopt
 from qiln.trace.core import Array, Tracer, active, as_operand, current, dtype_of
 from qiln.trace.numbers import require
 from qiln.trace.values import Range
+
+_MOST_BOOLS = 8
 
 
 def known(value: Any) -> Any:
@@ -62,3 +65,28 @@ def insist(condition: Any, error: type[Exception], message: str, *values: Any) -
 def first_bit(mask: Any) -> Any:
     """The position of the lowest bit that is set, or 0 if none is."""
     return np.log2(np.maximum(mask & -mask, 1)).astype(INT64)
+
+
+def possible_values(number: Tracer) -> list[int] | None:
+    """All the values of an integer that is computed from a few bools. None for any other."""
+    trace, result = current(), as_operand(number, INT64)
+    bools, nodes, todo = set[Var](), set[Node](), [result]
+    while todo:
+        if not isinstance(var := todo.pop(), Var):
+            continue
+        node = trace.definitions.get(var)
+        # A function of bools is followed, since it may not take both values independently.
+        is_derived = node is not None and all(each.dtype == BOOL for each in node.uses)
+        is_pure = node is not None and not node.effects & ~Effect.RAISES
+        if var.type == Type(BOOL) and not (is_derived and is_pure):
+            bools.add(var)
+        elif node is None or not is_pure:
+            return None
+        elif node not in nodes:
+            nodes.add(node)
+            todo += node.uses
+    if len(bools) > _MOST_BOOLS:
+        return None
+    region = Region(list(bools), sorted(nodes, key=trace.positions.__getitem__), [result])
+    cases = itertools.product((np.False_, np.True_), repeat=len(bools))
+    return sorted({int(Evaluation().run(region, case)[0]) for case in cases})

@@ -129,14 +129,14 @@ def emit(
 
 
 def angle(value: Any, what: str) -> Operand:
-    value = unified(value)
+    value = array(value) if isinstance(value, list | tuple) else unified(value)
     if not is_value(value) or dtype(value).kind == "c":
         found = dtype(value) if is_value(value) else describe(value)
         raise TypeError(f"{what} takes real numbers, not {found}")
-    if rank(value):
+    if rank(value) > 1:
         shape = shape_text(value)
-        raise ValueError(f"{what} takes a number, not shape {shape}. Use vmap for a batch")
-    return operands_of([value], FLOAT64)[0]
+        raise ValueError(f"{what} takes a number or a vector of them, not shape {shape}")
+    return operands_of([this_run(what).unbatched(value, 0)], FLOAT64)[0]
 
 
 class PublicGate(Interpreted):
@@ -217,7 +217,10 @@ class _PauliRot(GateType):
 
 
 class _Matrix(GateType):
+    axes = 2
+
     def prepared(self, run: Run, positions: list[Any], *values: Any) -> Callable[[], None]:
+        values = run.unbatched(array(values[0]), self.axes), *values[1:]
         params = operands_of([self.checked(count_of(positions), *values)], COMPLEX128)
         return lambda: emit(run, self.name, params, positions)
 
@@ -233,6 +236,8 @@ class _Matrix(GateType):
 
 
 class _Vector(_Matrix):
+    axes = 1
+
     def checked(self, count: Any, *values: Any) -> Any:
         vector = array(values[0], COMPLEX128)
         pad_with, normalize, validate = values[1:] or (None,) * 3

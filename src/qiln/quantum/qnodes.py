@@ -41,7 +41,8 @@ class QNode(Interpreted, Portable, kind="qnode"):
             mid-circuit measurements. Otherwise each shot, or each call without shots, samples them.
         postselect_mode: "hw-like" drops the shots that fail a postselection. Otherwise they are
             repeated.
-        shots: In place of the device's. Several numbers give a tuple with a result for each.
+        shots: In place of the device's. Several numbers give a tuple with a result for each,
+            and a pair among them is a number and its copies.
         gradient_kwargs: `{"h": step}` for finite differences.
         interface: Taken for PennyLane's sake. Arguments and results are always NumPy's.
     """

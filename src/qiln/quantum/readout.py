@@ -7,23 +7,28 @@ a sample for each shot, from which the moments follow.
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from qiln import ops
-from qiln.api.core import dtype, operand_of, rank, unified, values_in, with_values
+from qiln.api.core import dtype, escaped, fresh, operand_of, rank, unified, values_in, with_values
 from qiln.api.lax import run as call_with
-from qiln.ir import COMPLEX128, FLOAT64, INT64, named
+from qiln.ir import COMPLEX128, FLOAT64, INT64, named, tree
 from qiln.ops import FinalKind, finals
 from qiln.quantum.known_arrays import array, indices, insist, known, length, traced
 from qiln.quantum.measurements import Measurement
 from qiln.simulators import State
-from qiln.trace.calls import aware
-from qiln.trace.core import current
-from qiln.trace.values import Deferred
+from qiln.trace.calls import aware, call, get_attribute
+from qiln.trace.control import select
+from qiln.trace.core import Retrace, Tracer, as_size, current, is_number
+from qiln.trace.values import Deferred, Python, spelled
+
+_MOST_SPELLED_BITS = 6
+"""A loop over all the outcomes of more wires is not unrolled."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,28 +135,120 @@ def _counted(samples: np.ndarray, width: int | None, outcomes: Any) -> dict[Any,
     return {key: found[key] for key in sorted({*found, *possible})}
 
 
-class _Counts(Deferred):
-    """The dict of `counts`. Python builds it from the samples, once the program has run."""
+class _CountsPlan:
+    in_python = False
+    """The function does something with its counts that only a real dict can."""
+
+
+class Counts(Deferred):
+    """The dict of `counts`. Python builds it from the samples, once the program has run.
+
+    Reading it compiles to work on the samples. Anything else, such as a write or a loop over keys
+    that depend on the samples, starts the trace again with a real dict in its place.
+    """
 
     python_type = dict
 
+    @property
+    def tally(self) -> Tally:
+        """It comes from the call's operands, since a join after a branch replaces those."""
+
+        def value(part: Any) -> Any:
+            return fresh(self.call.operands[part.position]) if isinstance(part, tree.Leaf) else part
+
+        return Tally(FinalKind.counts, *tree.map_leaves(value, self.call.run.arguments[0]))
+
+    def _look_up(self, key: Any) -> tuple[Any, Any]:
+        """How often the key occurred, and whether the dict has it."""
+        tally, key = self.tally, spelled(key)
+        if not (isinstance(key, str) or is_number(key)):
+            self._use_real_dict()
+        if tally.width is None and not isinstance(key, str):
+            hits, possible = tally.data == key, array(tally.all_outcomes)
+            is_listed = np.any(possible == key) if rank(possible) else False
+        elif tally.width is not None and isinstance(key, str) and re.fullmatch("[01]{1,62}", key):
+            fits = tally.width == len(key)
+            hits, is_listed = (tally.data == int(key, 2)) & fits, fits & tally.all_outcomes
+        else:
+            return 0, False
+        count = call(int, [np.count_nonzero(hits)])
+        return count, call(bool, [(count > 0) | is_listed])
+
+    def __getitem__(self, key: Any) -> Any:
+        count, is_there = self._look_up(key := spelled(key))
+        shown = (escaped(key),) if isinstance(key, str) else ("{0}", key)
+        insist(is_there, KeyError, *shown)
+        return count
+
+    def __contains__(self, key: Any) -> Any:
+        return self._look_up(key)[1]
+
+    def get(self, key: Any, default: Any = None, /) -> Any:
+        count, is_there = self._look_up(key)
+        if not isinstance(is_there, Tracer):
+            return count if is_there else default
+        is_zero = type(default) is int and default == 0
+        return count if is_zero else select(as_size(is_there), [default, count])
+
+    def _sizes(self) -> Any:
+        """The dict's values, as an array."""
+        tally = self.tally
+        if tally.width is not None:
+            table = np.bincount(tally.data, minlength=1 << tally.width)
+            return table[(table > 0) | tally.all_outcomes]
+        if rank(array(tally.all_outcomes)):
+            self._use_real_dict()
+        return np.unique(tally.data, return_counts=True)[1]
+
+    def __len__(self) -> Any:
+        return length(self._sizes())
+
+    def values(self) -> Any:
+        return call(get_attribute(self._sizes(), "tolist"), ())
+
+    def _spelled_out(self) -> Any:
+        """A dict of traced counts, if its keys are few and do not depend on the samples."""
+        width, outcomes = self.tally.width, self.tally.all_outcomes
+        if outcomes is not True or not isinstance(width, int) or width > _MOST_SPELLED_BITS:
+            self._use_real_dict()
+        keys = (format(k, f"0{width}b") for k in range(1 << width))
+        return {key: self[key] for key in keys}
+
+    def __iter__(self) -> Any:
+        return iter(self._spelled_out())
+
+    def keys(self) -> Any:
+        return traced(self._spelled_out().keys())
+
+    def items(self) -> Any:
+        return traced(self._spelled_out().items())
+
+    def _use_real_dict(self, *args: Any) -> NoReturn:
+        current().plan[_CountsPlan].in_python = True
+        raise Retrace
+
+    __setitem__ = __delitem__ = __ior__ = __reversed__ = __bool__ = _use_real_dict
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self._refuse()
+        if name.startswith("_") or not hasattr(dict, name):
+            raise AttributeError(f"'dict' object has no attribute '{name}'")
+        self._use_real_dict()
 
-    def _refuse(self, *args: Any) -> Any:
-        advice = "Use sample or probs to compute with"
-        current().refuse(f"counts can only be returned or printed. {advice}")
 
-    __getitem__ = __iter__ = __len__ = __contains__ = _refuse
+def _counts(tally: Tally) -> Any:
+    trace, parts = current(), (tally.data, tally.width, tally.all_outcomes)
+    if trace.plan[_CountsPlan].in_python:
+        return trace[Python].operate("the dict of counts", _counted, parts, copies=True)
+    # Each traced value becomes a plain operand of the call, where `Counts.tally` finds it.
+    own = tree.map_leaves(lambda x: fresh(operand_of(x)) if isinstance(x, Tracer) else x, parts)
+    return Counts(_counted, *own)
 
 
 def result_of(tally: Tally) -> Any:
     """What the QNode returns. The tally has moments, unless its kind needs the samples."""
     kind, data, width = tally.kind, tally.data, tally.width
     if kind is FinalKind.counts:
-        return _Counts(_counted, data, width, tally.all_outcomes)
+        return _counts(tally)
     if kind.is_per_shot and width is not None:
         return bits_at(data, indices(width), width)
     return data[1] - data[0] * data[0] if kind is FinalKind.var else data

@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from qiln.quantum.composing import TEMPLATES, bits_of, positions, rotate_by_word, template, terms_of
+from qiln.quantum.composing import (
+    TEMPLATES,
+    bits_of,
+    positions,
+    rotate_by_word,
+    template,
+    terms_of,
+    unbatched,
+)
 from qiln.quantum.devices import At
 from qiln.quantum.modifiers import ctrl
 from qiln.quantum.operations import GATE_TYPES
@@ -52,7 +60,7 @@ def AmplitudeEmbedding(
 @template
 def AngleEmbedding(features: Any, wires: Any, rotation: str = "X") -> None:
     """Rotate each of the first wires by one feature."""
-    w, features = positions(wires), np.asarray(features)
+    w, features = positions(wires), unbatched(features, 1)
     if rotation not in ROTATIONS:
         raise ValueError(f"the rotation of AngleEmbedding is 'X', 'Y' or 'Z', not {rotation!r}")
     if len(features) > len(w):
@@ -77,7 +85,7 @@ def ControlledQubitUnitary(
     work_wires: Any = None,
 ) -> None:
     """The matrix acts on as many of the last wires as it needs, and the others control it."""
-    w, base = positions(wires), np.asarray(base)
+    w, base = positions(wires), unbatched(base, 2)
     controls = max(len(w) - int(np.log2(len(base))), 0)
     ctrl(UNITARY, At(w[:controls]), control_values)(base, At(w[controls:]), unitary_check)
 
@@ -99,7 +107,7 @@ def QFT(wires: Any) -> None:
 @template
 def BasicEntanglerLayers(weights: Any, wires: Any, rotation: Any = None) -> None:
     """Each layer rotates every wire, by default with `RX`, and then applies a ring of `CNOT`s."""
-    w, weights = positions(wires), np.asarray(weights)
+    w, weights = positions(wires), unbatched(weights, 2)
     if weights.ndim != 2 or weights.shape[1] != len(w):
         raise ValueError(f"the weights must have the shape (layers, {len(w)}), not {weights.shape}")
     for layer in weights:
@@ -114,7 +122,7 @@ def StronglyEntanglingLayers(
     weights: Any, wires: Any, ranges: Any = None, imprimitive: Any = None
 ) -> None:
     """Each layer applies `Rot` to every wire, and then joins each to the one a range further on."""
-    w, weights = positions(wires), np.asarray(weights)
+    w, weights = positions(wires), unbatched(weights, 3)
     if weights.ndim != 3 or weights.shape[1] != len(w) or weights.shape[2] != 3:
         raise ValueError(
             f"the weights must have the shape (layers, {len(w)}, 3), not {weights.shape}"

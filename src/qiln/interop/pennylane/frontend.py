@@ -19,13 +19,16 @@ import pennylane as qml
 from qiln.api.autodiff import stop_gradient
 from qiln.api.core import Function, assigned
 from qiln.interop.pennylane import core, entry_ops
-from qiln.interop.pennylane.circuits import NATIVE, qnode_calls
+from qiln.interop.pennylane.circuits import NATIVE, qnode_calls, with_pass
 from qiln.interop.pennylane.core import autoray_arrays, internals, marshalling, session
+from qiln.interop.pennylane.resources import on_jit
 from qiln.ir import CompileError, tree
 from qiln.trace.calls import call, is_outside, watching
 from qiln.trace.core import Array, Provenance, Tracer, current, is_user_class, is_user_function
 from qiln.trace.outside import Outside
 from qiln.trace.values import birth_of, born
+
+__all__ = ["on_jit", "start", "with_pass"]
 
 _REPLACED: dict[Any, Function] = {
     **{getattr(qml, name): getattr(entry_ops, name) for name in entry_ops.__all__},

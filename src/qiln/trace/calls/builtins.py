@@ -99,6 +99,11 @@ def _may_be_one(a: Any, b: Any) -> bool:
     return is_traced and is_number(a) and is_number(b) and python_type(a) is python_type(b)
 
 
+def _is_deferred_dict(value: Any) -> bool:
+    """Its `__len__` and `__contains__` give traced values, which Python's operators would convert."""
+    return isinstance(value, values.Deferred) and getattr(value, "python_type", None) is dict
+
+
 def contains(container: Any, item: Any) -> Any:
     """`item in container`."""
     is_native = isinstance(container, _NATIVE_CONTAINERS) and not isinstance(container, Object)
@@ -110,6 +115,8 @@ def contains(container: Any, item: Any) -> Any:
         return control.resolved([container, item], lambda pair: contains(*pair))
     if isinstance(container, RunTimeList):
         return _interpret(_holds, container, item)
+    if _is_deferred_dict(container):
+        return container.__contains__(item)
     item = values.spelled(item)
     if isinstance(container, Array):
         return core.native_form(operator.contains)(container, item)
@@ -208,6 +215,8 @@ def _len(value: Any) -> Any:
         return integer(sequence.length)
     if isinstance(value, Text):
         return len(str(value))
+    if _is_deferred_dict(value):
+        return value.__len__()
     if isinstance(value, Tracer):
         raise TypeError("len() of unsized object")
     return len(value)

@@ -8,13 +8,12 @@ from typing import Any
 
 import pennylane as qml
 
-from qiln.api.lax import Stacking, common_size, row_of
+from qiln.api.lax import common_size, row_of
 from qiln.interop.pennylane.circuits.applying import batched, decomposition_of
 from qiln.interop.pennylane.core import from_pennylane, session
 from qiln.ir import Size
+from qiln.quantum import MISMATCH, stack_circuits
 from qiln.trace.core import holds_tracer
-
-_MISMATCH = "batches of {0} and {1} parameters cannot be broadcast"
 
 
 def with_batch_exposed(op: Any) -> list[Any]:
@@ -53,7 +52,7 @@ def broadcast(operations: Sequence[Any], run: Callable[[Sequence[Any]], Any]) ->
     }
     if not arrays:
         return run(operations)
-    count = common_size([each.extents[0] for each in arrays.values()], _MISMATCH)
+    count = common_size([each.extents[0] for each in arrays.values()], MISMATCH)
 
     def one(counter: Size) -> Any:
         rows = list(operations)
@@ -66,4 +65,4 @@ def broadcast(operations: Sequence[Any], run: Callable[[Sequence[Any]], Any]) ->
                 rows[k] = _rebound(rows[k], data)
         return run(rows)
 
-    return Stacking(count, one, {}, batched=True).stacked()
+    return stack_circuits(count, one)

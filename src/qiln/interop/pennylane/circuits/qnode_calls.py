@@ -23,6 +23,7 @@ from qiln.interop.pennylane import core
 from qiln.interop.pennylane.circuits import applying, broadcasting, tape_transforms
 from qiln.interop.pennylane.circuits import final_measurements as finals
 from qiln.interop.pennylane.circuits.final_measurements import Request, rotates, takes_all_wires
+from qiln.interop.pennylane.circuits.passes import split_pipeline
 from qiln.interop.pennylane.circuits.stream import Circuit, has_standard_wires
 from qiln.interop.pennylane.core import Changes, from_pennylane, internals, session, to_pennylane
 from qiln.ir import CompileError, tree
@@ -122,6 +123,7 @@ class Call:
         self.args = args
         self.body: Function = lambda args=args: call(function, args, kwargs)
         self.diff_method = qnode.diff_method
+        self.transforms, self.passes = split_pipeline(qnode.compile_pipeline)
         self.is_repeated = False
         """Whether the runs of the circuit have effects that could not be taken back."""
         # The key is the same in each attempt, though a function made in the trace is not.
@@ -133,7 +135,7 @@ class Call:
         learnt = self.learnt
         if self.qnode.device.tracker.active:
             self.leave_if_possible("a tracker counts only the circuits that PennyLane runs")
-        if learnt.needs_tape or self.qnode.compile_pipeline:
+        if learnt.needs_tape or self.transforms:
             try:
                 return self.taped()
             except core.NeedsListError as error:
@@ -211,7 +213,7 @@ class Call:
     def execute(self, wires: Any, shots: Any, body: Callable[[], list[Request]]) -> list[list[Any]]:
         """For each count of shots, the result of each request that the body makes."""
         theirs, trace, requests = self.qnode.device, self.trace, list[Request]()
-        labels = None if wires is None else list(wires)
+        labels = None if wires is None else list(map(core.label_of, wires))
         c_dtype = getattr(theirs, "c_dtype", np.complex128)
         device = quantum.device(theirs.name, labels, c_dtype=c_dtype)
         # A device from outside keeps its own generator, unless `jit` has a seed.
@@ -234,7 +236,7 @@ class Call:
             named, device, diff_method=self.differentiation(shots), shots=shots, mcm_method=method
         )
         drops = self.qnode.execute_kwargs["postselect_mode"] != "fill-shots"
-        found = changed(node, drops_shots=drops, samples_apart=True)()
+        found = changed(node, self.passes, drops_shots=drops, samples_apart=True)()
         return [
             [each.finish(result) for result, each in zip(results, requests, strict=False)]
             for results in (found if isinstance(shots, tuple) else [found])
@@ -305,10 +307,10 @@ class Call:
 
     def taped(self) -> Any:
         """Record the function on a tape, transform that, and run the tapes that result."""
-        transforms = self.qnode.compile_pipeline
+        steps = self.transforms
         with session().recording(None):
             tape, returned = self.record(self.args)
-            if tape_transforms.is_metric(steps := list(transforms)):
+            if tape_transforms.is_metric(steps):
                 self.diff_method = "best"
                 return tape_transforms.metric(tape, steps, self.args, self.record, self.run)
             result = tape_transforms.transformed(tape, steps, self.run)
@@ -320,7 +322,7 @@ class Call:
             fits = isinstance(parts, list | tuple) and len(parts) == count
             return _shaped_like(returned, parts) if fits else result
 
-        if transforms.is_informative:
+        if self.qnode.compile_pipeline.is_informative:
             return result
         return tuple(map(shaped, result)) if self.shots.has_partitioned_shots else shaped(result)
 

@@ -7,4 +7,9 @@ from qiln.interop.pennylane.core.matrices import entropy, expm, fubini_study
 from qiln.interop.pennylane.core.object_guards import admit_object, guard_contents
 from qiln.interop.pennylane.core.session import NeedsListError, Session, Stream, session
 from qiln.interop.pennylane.core.side_effects import Changes, attempt, rehearse
-from qiln.interop.pennylane.core.wires import has_run_time_wires, processed_wires, wires_of
+from qiln.interop.pennylane.core.wires import (
+    has_run_time_wires,
+    label_of,
+    processed_wires,
+    wires_of,
+)

@@ -39,8 +39,12 @@ _traces = 0
 _originals: dict[FunctionType, FunctionType] = {}
 
 
+def _is_supported() -> bool:
+    return ".".join(qml.__version__.split(".")[:2]) in SUPPORTED
+
+
 def require_supported() -> None:
-    if ".".join(qml.__version__.split(".")[:2]) not in SUPPORTED:
+    if not _is_supported():
         raise CompileError(
             f"qiln compiles programs of PennyLane {' and '.join(SUPPORTED)}, but this is "
             f"{qml.__version__}. Install qiln[pennylane]"
@@ -84,22 +88,39 @@ def _forward_generator(*args: Any, _qiln: Any, **kwargs: Any) -> Iterator[Any]:
     yield from _qiln(args, kwargs)
 
 
-def _divert(function: FunctionType, replacement: Callable[..., Any]) -> None:
-    """The new code cannot have a closure, so it gets its target from a keyword's default."""
+def _copy(function: FunctionType) -> FunctionType:
     code = function.__code__
     original = FunctionType(code, function.__globals__, code.co_name, function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
+    return original
+
+
+def _redirect(function: FunctionType, target: Callable[[Any, Any], Any]) -> None:
+    """The new code cannot have a closure, so it gets its target from a keyword's default."""
+    # In this order, and the reverse to restore it, the function works at every moment.
+    function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_qiln": target}
+    stub = _forward_generator if inspect.isgeneratorfunction(function) else _forward
+    function.__code__ = stub.__code__
+
+
+def _divert(function: FunctionType, replacement: Callable[..., Any]) -> None:
+    original = _originals[function] = _copy(function)
 
     def choose(args: Any, kwargs: Any) -> Any:
         if active.get() is None or running_plugin() is None:
             return original(*args, **kwargs)
         return replacement(original, *args, **kwargs)
 
-    # In this order, and the reverse to restore it, the function works at every moment.
-    _originals[function] = original
-    function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_qiln": choose}
-    stub = _forward_generator if inspect.isgeneratorfunction(original) else _forward
-    function.__code__ = stub.__code__
+    _redirect(function, choose)
+
+
+def extend_specs(replacement: Callable[..., Any]) -> None:
+    """`specs` has no hook for a compiler other than Catalyst, so it is diverted for good."""
+    function = qml.specs
+    with _lock:
+        if _is_supported() and function.__code__ is not _forward.__code__:
+            function.__signature__, original = inspect.signature(function), _copy(function)
+            _redirect(function, lambda args, kwargs: replacement(original, *args, **kwargs))
 
 
 def divert(replacements: Mapping[str, Callable[..., Any]]) -> None:

@@ -44,6 +44,11 @@ def processed_wires(original: Callable[[Any], Any], wires: Any) -> Any:
     return labels if has_run_time_wires(labels) else original(labels)
 
 
+def label_of(wire: Any) -> Any:
+    """The wire as a label of a device, which must be known while compiling."""
+    return operator.index(wire) if isinstance(wire, Wire) else wire
+
+
 def has_run_time_wires(labels: Any) -> bool:
     return any(isinstance(each, Tracer | Wire) for each in labels)
 
