@@ -1,5 +1,6 @@
 """Compiled code reads counts as it would read the dict that the same samples give."""
 
+import contextlib
 import warnings
 from collections import Counter
 
@@ -36,6 +37,16 @@ def writes(counts):
     return counts
 
 
+def writes_in_python(counts):
+    with contextlib.suppress(KeyError):
+        del counts["00"]
+    return counts
+
+
+def compares(counts):
+    return counts == {"00": counts["00"], "11": counts["11"]}
+
+
 def check(use, all_outcomes, midway=False):
     circuit = node(qiln, lambda qp: bell(qp, all_outcomes, midway), 2, shots=40)
 
@@ -57,10 +68,15 @@ def test_reading_is_native(use, all_outcomes, midway):
         check(use, all_outcomes, midway)
 
 
-@pytest.mark.parametrize("use", [loops, writes])
+@pytest.mark.parametrize("use", [loops, writes, writes_in_python])
 def test_anything_else_gets_a_real_dict(use):
     with pytest.warns(qiln.PerformanceWarning):
         check(use, False)
+
+
+@pytest.mark.filterwarnings("ignore::qiln.PerformanceWarning")
+def test_counts_compare_by_their_contents():
+    check(compares, False)
 
 
 def test_eigenvalues_as_keys_and_a_missing_key():

@@ -227,7 +227,9 @@ class Counts(Deferred):
         current().plan[_CountsPlan].in_python = True
         raise Retrace
 
-    __setitem__ = __delitem__ = __ior__ = __reversed__ = __bool__ = _use_real_dict
+    __setitem__ = __delitem__ = __or__ = __ror__ = __reversed__ = _use_real_dict
+    __eq__ = __ne__ = __bool__ = before_sharing = _use_real_dict
+    __hash__ = Deferred.__hash__
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(dict, name):

@@ -6,6 +6,7 @@ import pytest
 import qiln
 
 VECTOR = qiln.ShapeDtypeStruct((3,), np.float32)
+FLAGS = {"on": bool}
 
 
 def test_mlir_from_annotations():
@@ -22,7 +23,7 @@ def test_mlir_from_annotations():
 
 def test_arrays_trees_strings_and_defaults():
     @qiln.jit
-    def f(x: "VECTOR", pair: tuple[int, np.float32], /, power=2, *, flags: {"on": bool}):
+    def f(x: "VECTOR", pair: tuple[int, np.float32], /, power=2, *, flags: FLAGS):
         return x**power * pair[0] + pair[1] if flags["on"] else x
 
     assert "f32" in qiln.debug.get_compilation_stage(f, "traced")

@@ -133,9 +133,8 @@ class _Estimate:
     def slopes(self, leaf: Any, value: Any, moved: Any) -> Any:
         """One block of the Jacobian, which has the output's axes and then the input's."""
         if dtype(value).kind not in "fc":
-            raise TypeError(
-                f"{self.options.name} requires real- or complex-valued outputs, but got {dtype(value)}"
-            )
+            wanted = f"{self.options.name} requires real- or complex-valued outputs"
+            raise TypeError(f"{wanted}, but got {dtype(value)}")
         slopes = np.moveaxis((moved - value) / self.step(leaf), 0, -1)
         shape = (*getattr(value, "shape", ()), *getattr(leaf, "shape", ()))
         kind = dtype(leaf) if dtype(value).kind == "f" else dtype(value)

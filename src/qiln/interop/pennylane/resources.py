@@ -14,6 +14,9 @@ from qiln.inspection import Watched, specs_of, watching
 from qiln.interop.pennylane.core import internals
 from qiln.ops import FinalMeasurement, finals, letters_of
 
+_NAMES = {"MidMeasure": "MidMeasureMP"}
+"""The operations that PennyLane counts under another name."""
+
 
 def on_jit(function: Any) -> None:
     """Called as `jit` wraps an object of PennyLane's."""
@@ -47,7 +50,7 @@ def _resources(circuit: Watched, has_depth: bool) -> Any:
     found = specs_of([circuit])
     names = (f"{each.kind}({_subject(each, found.num_wires)})" for each in circuit.finals)
     return qml.resource.SpecsResources(
-        gate_types=found.gate_counts,
+        gate_types={_NAMES.get(name, name): n for name, n in found.gate_counts.items()},
         gate_sizes=found.gate_sizes,
         measurements=dict(Counter(names)),
         num_allocs=found.num_wires,

@@ -100,7 +100,7 @@ def _may_be_one(a: Any, b: Any) -> bool:
 
 
 def _is_deferred_dict(value: Any) -> bool:
-    """Its `__len__` and `__contains__` give traced values, which Python's operators would convert."""
+    """Its special methods give traced values, which `len` and `in` would convert."""
     return isinstance(value, values.Deferred) and getattr(value, "python_type", None) is dict
 
 

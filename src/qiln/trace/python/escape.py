@@ -109,6 +109,8 @@ class Handover(Closures):
 
     makes_functions = False
     """Whether nested functions are made in this very op, and not once in an op of their own."""
+    is_last_use = False
+    """Whether the program has ended, and so will not see what Python does to the values."""
 
     def __init__(self, copies: bool = False, kept: bool = True) -> None:
         super().__init__(kept)
@@ -190,6 +192,8 @@ class Handover(Closures):
         if isinstance(value, Object):
             self.has_outside_items |= value.is_fetched
             return self.leaf(value.operand)
+        if isinstance(value, Deferred) and not (self.copies or self.is_last_use):
+            value.before_sharing()
         if isinstance(value, Tracer | Choice | Range | Deferred | Recipe | tuple | slice):
             return super().recipe(value)
         return self.other(value)

@@ -61,6 +61,7 @@ class Results(Handover):
     """A `Handover` after which no compiled code runs, so objects can be made without escaping."""
 
     makes_functions, outlasts_assignments = True, False
+    is_last_use = True
 
     def __init__(self) -> None:
         super().__init__()

@@ -260,6 +260,9 @@ class Deferred(RunTime):
         self.call = Call(function, args, kwargs)
         born(self)
 
+    def before_sharing(self) -> None:
+        """Python is about to get the object, and may change it. Each use would make a new one."""
+
     def on(self, operands: list[Operand]) -> Deferred:
         """The same call on other operands."""
         other = object.__new__(type(self))
