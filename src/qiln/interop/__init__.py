@@ -1,3 +1,3 @@
 """Other libraries' programs and objects."""
 
-from qiln.interop import pennylane
+from qiln.interop import jax, pennylane

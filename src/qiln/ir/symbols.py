@@ -115,7 +115,7 @@ def kind_of(value: Any) -> str:
         return next(filter(None, map(fixed_name, value.__mro__)))
     if isinstance(value, type) and tree.is_named_tuple(value):
         return "tuple"
-    return "record" if isinstance(value, type) and tree.is_record(value) else "object"
+    return "record" if isinstance(value, type) and dataclasses.is_dataclass(value) else "object"
 
 
 def declaration(value: Any) -> Declaration:

@@ -1,25 +1,38 @@
 """Pytrees: the nesting of a program's arguments and results.
 
-A container is a tuple, list, dict, frozendict, named tuple or dataclass instance. Everything else
-is a leaf.
+A container is a tuple, list, dict, frozendict, named tuple or dataclass instance, or an instance of
+a class of the user's that is registered with JAX. Everything else is a leaf.
 """
 
 from __future__ import annotations
 
 import builtins
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 DICTS: tuple[Any, ...] = (dict, *filter(None, [getattr(builtins, "frozendict", None)]))
 """Python 3.15 has two."""
+_REGISTER_THEIR_OWN = ("builtins", "collections", "functools", "jax", "optax", "pennylane", "qiln")
 
 
 def is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
 
 
+def registration(kind: type) -> Any:
+    """How JAX flattens the user's class, as `to_iter` and `from_iter`. None if it does not."""
+    module = sys.modules.get("jax._src.tree_util")
+    if (entry := module and getattr(module, "_registry", {}).get(kind)) is None:
+        return None
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__[:-1]}
+    has_attributes = kind.__dictoffset__ or hasattr(kind, "__dataclass_fields__")
+    return entry if has_attributes and packages.isdisjoint(_REGISTER_THEIR_OWN) else None
+
+
 def is_record(kind: type) -> bool:
-    return hasattr(kind, "__dataclass_fields__")
+    """Whether its attributes are its children."""
+    return hasattr(kind, "__dataclass_fields__") or registration(kind) is not None
 
 
 def children(value: Any) -> dict[Any, Any] | None:
@@ -31,7 +44,7 @@ def children(value: Any) -> dict[Any, Any] | None:
         return dict(value)
     if is_record(kind):
         # Fields come in their declared order, and then any other attributes of the instance.
-        names = [*kind.__dataclass_fields__, *getattr(value, "__dict__", ())]
+        names = [*getattr(kind, "__dataclass_fields__", ()), *getattr(value, "__dict__", ())]
         held = getattr(value, "__dict__", None) or getattr(kind, "__slots__", ())
         return {name: getattr(value, name) for name in names if name in held}
     return None

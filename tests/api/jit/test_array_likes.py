@@ -82,13 +82,14 @@ def test_a_derivative_of_one_has_its_shape():
     x = XS.astype(float)
     for jacobian in (qiln.jacfwd, qiln.jacrev):
         found, aux = jacobian(f, has_aux=True)(x)
-        same(found, {"constant": np.zeros((2, 3, 4)), "square": np.diag(2 * x)})
+        dtype = np.float32 if jacobian is qiln.jacfwd else float  # That of a tangent, or of x.
+        same(found["square"], np.diag(2 * x))
+        same(np.asarray(found["constant"]), np.zeros((2, 3, 4), jnp.zeros((), dtype).dtype))
         assert isinstance(aux, jax.Array) and aux.tolist() == [0, 1]
-        with pytest.raises(qiln.CompileError, match=r"jax\.numpy\.sin"):
-            jacobian(lambda x: jnp.sin(x))(x)
+        np.testing.assert_allclose(jacobian(lambda x: jnp.sin(x))(x), np.diag(np.cos(x)), 1e-6)
     _, tangent, _ = qiln.jvp(f, (x,), (np.ones(4),), has_aux=True)
-    same(tangent, {"constant": np.zeros((2, 3)), "square": 2 * x})
-    same(qiln.hessian(lambda x: jnp.ones(2))(x), np.zeros((2, 4, 4)))
+    same(as_numpy(tangent), {"constant": np.zeros((2, 3), np.float32), "square": 2 * x})
+    same(as_numpy(qiln.hessian(lambda x: jnp.ones(2))(x)), np.zeros((2, 4, 4), jnp.ones(2).dtype))
 
 
 @pytest.mark.filterwarnings("ignore::qiln.PerformanceWarning")

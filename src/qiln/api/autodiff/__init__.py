@@ -18,5 +18,6 @@ from qiln.api.autodiff.symbolic_zeros import (
     CustomVJPPrimal,
     SymbolicZero,
     custom_vjp_primal_tree_values,
+    is_perturbed,
 )
 from qiln.api.autodiff.wrappers import Wrapper

@@ -24,7 +24,7 @@ from qiln.api.jit import transformed
 from qiln.ir import Builder, Cloning, Node, Operand, Region, Type, Var, is_inexact, tree
 from qiln.trace.calls import Interpreted
 from qiln.trace.control import describe
-from qiln.trace.core import active, current
+from qiln.trace.core import ForeignArray, active, current
 
 _SAME_NAMES = Cloning()
 """Renames nothing. Only in a later call of a linear function do sizes have other names."""
@@ -36,6 +36,7 @@ class Slot:
     def __init__(self, value: Any) -> None:
         self.type, self.is_array = core.type_of(value), core.is_array(value)
         self.is_inexact = self.type.dtype.kind in "fc"
+        self.foreign = type(value) if isinstance(value, ForeignArray) else None
         self.is_undefined = False
         """Whether it is an integer for which a derivative of zero would be wrong."""
 
@@ -92,7 +93,8 @@ def filled(template: Any, operands: Iterable[ops.Tangent], cloning: Cloning = _S
         type, operand = slot.type.substitute(cloning.sizes), next(rest) if slot.is_inexact else None
         if slot.is_undefined:
             operand = ops.full(current(), ir.Const(math.nan, ir.FLOAT64), type.shape)
-        return core.fresh(operand or ops.zeros(current(), *type), slot.is_array)
+        value = core.fresh(operand or ops.zeros(current(), *type), slot.is_array)
+        return slot.foreign.of(operand_of(value)) if slot.foreign else value
 
     return core.map_leaves(fill, template)
 

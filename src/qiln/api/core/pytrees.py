@@ -116,7 +116,9 @@ def values_in(structure: Any, what: str) -> list[Any]:
 def with_values(structure: Any, values: Iterable[Any]) -> Any:
     """A copy of the tree with these values in place of its own, in order."""
     rest = iter(values)
-    return map_leaves(lambda leaf: next(rest) if is_value(leaf) else leaf, structure)
+    return map_leaves(
+        lambda leaf: core.of_same_library(leaf, next(rest)) if is_value(leaf) else leaf, structure
+    )
 
 
 def with_items(items: Sequence[Any], positions: Iterable[int], new: Iterable[Any]) -> list[Any]:

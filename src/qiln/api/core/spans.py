@@ -22,6 +22,8 @@ def stand_in(like: Any, var: Operand) -> Any:
     """A traced value for the operand, with the Python type and the memory order of `like`."""
     if not isinstance(like, core.Array):
         return core.Scalar(var, core.is_weak(like))
+    if isinstance(like, core.ForeignArray):
+        return like.of(var)
     if core.is_c_ordered(like):
         return new_array(var)
     return core.held_in_c_order(var, core.known_order(like))

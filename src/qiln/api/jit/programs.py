@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
-from qiln.api.core import Function
+from qiln.api.core import Function, as_arrays
 from qiln.api.jit.compiling import trace_afresh
 from qiln.api.jit.inlining import parameters
 from qiln.api.jit.signature import AbstractedAxes, Signature
@@ -65,7 +65,7 @@ def capturing(function: Function, signature: Signature, options: Options) -> Cal
 
 def flat_values(program: Program, args: Any, kwargs: Any) -> list[Any]:
     """A call's value for each of the program's parameters, with numbers in their dtypes."""
-    pairs = zip(program.body.params, parameters(program, args, kwargs), strict=True)
+    pairs = zip(program.body.params, parameters(program, *as_arrays((args, kwargs))), strict=True)
     return [
         value if isinstance(value, np.ndarray) or is_object(param) else param.dtype.type(value)
         for param, value in pairs

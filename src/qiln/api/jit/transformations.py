@@ -13,7 +13,7 @@ from pickle import PicklingError
 from types import FunctionType, MethodType
 from typing import Any
 
-from qiln.api.core import Function, born_if_traced
+from qiln.api.core import Function, born_if_traced, holds_registered, on_packed, packed, unpacked
 from qiln.api.jit.compiled import Compiled
 from qiln.api.jit.reentry import is_part_of_trace
 from qiln.api.jit.signature import Signature
@@ -55,7 +55,10 @@ class Transformation(Interpreted, Portable, kind="transformation"):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active.get() is None:  # Compiled code has left the call to Python.
             return transformed(self._rule, self.__wrapped__, self._options)(*args, **kwargs)
-        return self._rule(held_by(self, "__wrapped__"), self._options, args, kwargs)
+        function = held_by(self, "__wrapped__")
+        if not holds_registered((args, kwargs)):
+            return self._rule(function, self._options, args, kwargs)
+        return unpacked(self._rule(on_packed(function), self._options, *packed((args, kwargs))))
 
     def _saved(self) -> Saved:
         for name, (rule, options) in _RULES.items():

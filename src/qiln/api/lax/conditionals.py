@@ -11,6 +11,7 @@ trace, each is plain Python with the same checks of its arguments.
 from __future__ import annotations
 
 import inspect
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -28,7 +29,7 @@ from qiln.ir import BOOL, INDEX, INT64, Const, Location, Operand, Var, tree
 from qiln.numpy.base import shape_of
 from qiln.trace.calls import Direct, Handle, adopt, aware, call
 from qiln.trace.control import describe
-from qiln.trace.core import active, as_operand, current, is_numpys, is_weak, next_serial
+from qiln.trace.core import Array, active, as_operand, current, is_numpys, is_weak, next_serial
 from qiln.trace.interpreter import explicit, noted, statements
 from qiln.trace.values import Object, Objects, Python, conversions
 
@@ -52,12 +53,18 @@ def run(function: Function, *args: Any) -> Any:
     return unified(noted(call(function, values, {}), key, serial, births))
 
 
+def _are_of_two_libraries(a: Any, b: Any) -> bool:
+    return isinstance(a, Array) and isinstance(b, Array) and a.is_foreign != b.is_foreign
+
+
 def differences(first: Any, second: Any) -> Iterator[tuple[str, str, str]]:
     """Where two trees differ in structure, rank or dtype, and what each has there."""
     for path, a, b in core.matched(as_arrays(first), as_arrays(second)):
         if isinstance(a, Object) or isinstance(b, Object):
             continue  # Its type is known only at run time.
-        if is_value(a) and is_value(b):
+        if _are_of_two_libraries(a, b):
+            same = rank(a) == rank(b)  # Each keeps its own type, as it does outside a trace.
+        elif is_value(a) and is_value(b):
             same = rank(a) == rank(b) and (dtype(a) == dtype(b) or is_weak(a) or is_weak(b))
         else:
             same = is_leaf(a) and is_leaf(b) and not (is_value(a) or is_value(b))
@@ -128,7 +135,10 @@ def _choose(
         selector = choice
         if isinstance(selector, Const):  # A constant would trace one branch, but all are checked.
             ops.define(current(), selector := Var(choice.type), choice)
-        return unified(explicit.choose(selector, [partial(arm, label) for label in branches]))
+        result = explicit.choose(selector, [partial(arm, label) for label in branches])
+        pairs = itertools.pairwise(map(tree.leaves, results.values()))
+        is_mixed = any(any(map(_are_of_two_libraries, *pair)) for pair in pairs)
+        return result if is_mixed and not current().needs_native else unified(result)
 
 
 def _operands(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:

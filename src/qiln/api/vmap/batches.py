@@ -29,7 +29,7 @@ from qiln.ir import Size, tree
 from qiln.numpy.base import new_shape
 from qiln.trace.calls import adopt, call
 from qiln.trace.control import describe
-from qiln.trace.core import Array, current
+from qiln.trace.core import Array, current, of_same_library
 from qiln.trace.python import rearranged
 from qiln.trace.values import Object
 
@@ -112,7 +112,7 @@ def vectorized(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str,
             return part
         items = tree.children(part)
         if items is None:
-            return row_of(mapped[path], counter)
+            return of_same_library(part, row_of(mapped[path], counter))
         kind = type(part)
         parts = [element(v, path + tree.path_step(kind, k), counter) for k, v in items.items()]
         return adopt(tree.assemble(kind, list(items), parts))
@@ -135,5 +135,7 @@ def vectorized(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str,
             raise ValueError(
                 f"vmap has out_axes=None{at(path)}, but that result depends on the batch"
             )
-        moved[id(value)] = value[0] if axis is None else np.moveaxis(value, 0, axis)
+        moved[id(value)] = of_same_library(
+            value, value[0] if axis is None else np.moveaxis(value, 0, axis)
+        )
     return adopt(tree.map_leaves(lambda leaf: moved.get(id(leaf), leaf), result))

@@ -24,7 +24,15 @@ from qiln.interop.pennylane.core import autoray_arrays, internals, marshalling, 
 from qiln.interop.pennylane.resources import on_jit
 from qiln.ir import CompileError, tree
 from qiln.trace.calls import call, is_outside, watching
-from qiln.trace.core import Array, Provenance, Tracer, current, is_user_class, is_user_function
+from qiln.trace.core import (
+    Array,
+    Provenance,
+    Tracer,
+    current,
+    first_foreign,
+    is_user_class,
+    is_user_function,
+)
 from qiln.trace.outside import Outside
 from qiln.trace.values import birth_of, born
 
@@ -101,7 +109,10 @@ class Frontend(core.Session):
         owner = function.__self__ if isinstance(function, MethodType) else None
         if isinstance(function, qml.QNode):
             self.settle()
-            return qnode_calls.Call(function, args, kwargs).result()
+            result = qnode_calls.Call(function, args, kwargs).result()
+            # PennyLane gives its results in the arrays of the library that the arguments are from.
+            foreign = first_foreign(tree.leaves((args, kwargs)))
+            return result if foreign is None else foreign.converting(result)
         if isinstance(function, _DERIVATIVES):  # It was made outside the trace.
             inner, options = internals.derivative_options(function)
             ours = getattr(entry_ops, type(function).__name__)

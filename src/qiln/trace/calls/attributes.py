@@ -57,6 +57,10 @@ def _own_attribute(value: Any, name: str) -> values.Place:
 def get_attribute(value: Any, name: str) -> Any:
     outside, kind = current()[Outside], type(value)
     if isinstance(value, core.Tracer):
+        if isinstance(value, Array) and not hasattr(value.python_type, name):
+            for library in values.array_libraries():
+                if (lent := library.lend_attribute(value, name)) is not None:
+                    return lent
         if (plugin := values.running_plugin()) and not hasattr(value.python_type, name):
             return plugin.get_attribute(value, name)
         return value.python_type if name == "__class__" else value.__getattr__(name)

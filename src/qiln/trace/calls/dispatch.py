@@ -6,7 +6,7 @@ first of these that applies:
 1. A callable that is known only at run time: Python calls it, or each option gets a branch.
 2. A wrapper, such as a bound method or a `partial`: what it wraps is called.
 3. The user's function: it is interpreted, so that its reads are guarded and its writes journalled.
-4. A plugin's callable: the plugin handles it.
+4. A plugin's or an array library's callable: that handles it.
 5. The user's class or callable object: its `__init__` or `__call__` is interpreted.
 6. Any other: it runs while compiling if it is pure and its arguments are known, else at run time.
 """
@@ -67,6 +67,8 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = Non
 
     if plugin := values.plugin_for(function):
         return _call_plugin(partial(plugin.call, function), args, kwargs)
+    if library := values.library_for(function):
+        return library.call(function, args, kwargs)
 
     if isinstance(function, type):
         if is_user_class(function):
@@ -197,8 +199,8 @@ def _call_on_attributes(function: Any, args: Sequence[Any], kwargs: dict[str, An
         return None
     if function is object.__setattr__ and not isinstance(args[0], Choice):
         return assign_plainly(*args)
-    if function is dataclasses.replace and tree.is_record(kind):
-        fields = kind.__dataclass_fields__.values()  # type: ignore[attr-defined]
+    if function is dataclasses.replace and dataclasses.is_dataclass(kind):
+        fields = kind.__dataclass_fields__.values()
         if all(field.init and field in dataclasses.fields(kind) for field in fields):
             kept = {f.name: get_attribute(args[0], f.name) for f in fields if f.name not in kwargs}
             return call(kind, (), kept | kwargs)
@@ -208,6 +210,10 @@ def _call_on_attributes(function: Any, args: Sequence[Any], kwargs: dict[str, An
 def _call_untraced(function: Any, rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a library's function: in its native form if that applies, or else as it is."""
     trace, owner = current(), getattr(function, "__self__", None)
+    if (foreign := core.first_foreign(args)) is not None:
+        result = foreign.intercept(function, args, kwargs)
+        if result is not NotImplemented:
+            return result
     if core.is_numpys(function):
         args, kwargs = _mapped(partial(with_arrays, function), args, kwargs)
     arguments = [*args, *kwargs.values()]
@@ -316,6 +322,8 @@ def _with_choices_made(
 def with_arrays(function: Callable[..., Any], value: Any) -> Any:
     """An argument of a NumPy function, with an array for each object that NumPy would convert."""
     trace, kind = current(), type(value)
+    if isinstance(value, core.ForeignArray):
+        return value.plain()
     if kind is list or kind is tuple:
         return map_children(partial(with_arrays, function), value)
     if not core.offers_array(kind) or not (is_outside(value) or is_user_class(kind)):

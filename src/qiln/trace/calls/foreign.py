@@ -52,6 +52,8 @@ def adopt(value: Any) -> Any:
     if tree.children(value) is not None:
         value = map_children(adopt, value)
         return value if isinstance(value, tuple) else born(value)
+    if library := values.library_for(value):
+        return library.adopt(value)
     is_mutable = isinstance(value, (SimpleNamespace, *_STATEFUL, *VIEWS)) or is_passive(value)
     return born(value) if is_mutable else value
 

@@ -246,6 +246,10 @@ def _apply_special_methods(function: Any, name: str, plain: str, operands: tuple
 
 def apply_operator(function: Callable[..., Any], *operands: Any) -> Any:
     """Trace one of the functions of `operator`."""
+    if (foreign := core.first_foreign(operands)) is not None:
+        result = foreign.intercept(function, operands, {})
+        if result is not NotImplemented:
+            return result
     if all(isinstance(operand, Tracer) or core.is_weak(operand) for operand in operands):
         return _apply_to_numbers(function, operands)
     name = function.__name__.rstrip("_")

@@ -76,9 +76,9 @@ def _join_sizes(
     return parts[:split], parts[split : split + rank], parts[split + rank :]
 
 
-def _array(storage: Storage, extents: _Parts, index: _Parts, *options: bool) -> Array:
+def _array(like: Array, storage: Storage, extents: _Parts, index: _Parts, *options: bool) -> Array:
     window = position_from(resolved(index), len(extents)), resolved(extents)
-    array = Array(storage, window, *options)
+    array = type(like)(storage, window, *options)
     array.is_merged = True
     return array
 
@@ -101,9 +101,9 @@ def join_arrays(join: CarryTable, name: str, arrays: Sequence[Array | None], pri
         joined = join.storage(name, arrays, copied, first.dtype, shape, before)
     label = f"#{joined.carry.number}" if joined else source.serial
     sizes = signature_of(shape + extents + index)
-    join.signature.append((first.dtype, flattened, read_only, label, sizes))
+    join.signature.append((type(first), first.dtype, flattened, read_only, label, sizes))
     return lambda: _array(
-        joined.storage if joined else source, extents, index, flattened, read_only
+        first, joined.storage if joined else source, extents, index, flattened, read_only
     )
 
 
@@ -134,6 +134,6 @@ def join_shared_arrays(
 
     def build() -> Array:
         storage = Storage.of(SharedArray(carry.var, Type(first.dtype, resolved(shape)), strided))
-        return _array(storage, extents, index, first.flattened, read_only)
+        return _array(first, storage, extents, index, first.flattened, read_only)
 
     return build

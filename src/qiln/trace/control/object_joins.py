@@ -32,7 +32,7 @@ def join_in_python(join: CarryTable, name: str, values: Sequence[Any], prior: An
         trace[Python].mention(f"assigning to {name}")
     if is_planned or any(isinstance(v, Object) for v in (*live, prior)):
         return _objects(join, name, values, prior)
-    arrays = [value for value in live if isinstance(value, Array)]
+    arrays = [value for value in live if isinstance(value, Array) and not value.is_foreign]
     is_shared = any(isinstance(v, Array) and v.storage.shared for v in (*arrays, prior))
     if not arrays or not (is_shared or named_origin(name) in trace.plan.in_python):
         return None

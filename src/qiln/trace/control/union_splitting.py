@@ -184,6 +184,8 @@ def _promoted(value: Any) -> Any:
     widest = max(items, key=_rank)
     dtype = core.common_dtype(*(item for item in items if _rank(item) == _rank(widest)))
     avoid_complex(list(map(core.dtype_of, items)), promotes=True)
+    if (foreign := core.first_foreign(items)) is not None:
+        kind, dtype = foreign.common_type([item for item in items if _rank(item) == _rank(widest)])
     is_array = bool(_rank(widest)) or not any(map(is_number, items))
 
     def convert(item: Any) -> Any:
@@ -192,6 +194,8 @@ def _promoted(value: Any) -> Any:
             message = f"this is {found} on the path taken, where {needed} is needed"
             raise_at_run_time(CompileError(message, current().location))
             raise core.Unreachable
+        if foreign is not None:
+            return kind.of(as_operand(item, dtype))
         if is_array and item.dtype == dtype:
             return item
         operand = as_operand(item, dtype)

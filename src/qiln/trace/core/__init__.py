@@ -2,11 +2,15 @@
 
 from qiln.trace.core import faults
 from qiln.trace.core.array_likes import (
+    ForeignArray,
     converted,
+    first_foreign,
     is_converted_by,
     is_numpys,
+    of_same_library,
     offers_array,
     stands_for_array,
+    without_foreign,
 )
 from qiln.trace.core.context import Trace, Upcalls, active, current
 from qiln.trace.core.fallback_sites import WHOLE_FUNCTION, Fallback

@@ -23,10 +23,10 @@ _IMMUTABLE_TYPE = 1 << 8
 _LAZY = getattr(types, "LazyImportType", None)  # Since Python 3.15.
 _UNTRACED = frozenset(
     """IPython PIL _pytest astropy autograd autoray catalyst cirq cloudpickle cupy cvxpy dask
-    distributed flax h5py jax jaxlib joblib llvmlite loguru matplotlib mpi4py mpmath netCDF4
-    networkx numba numexpr numpy optax pandas pennylane pennylane_lightning pint plotly polars
-    pyarrow pydantic pytest qiskit qutip requests rich scipy seaborn skimage sklearn statsmodels
-    stim sympy tensorflow torch tqdm uncertainties wandb xarray yaml zarr""".split()  # noqa: SIM905
+    distributed flax h5py jax jaxlib joblib llvmlite loguru matplotlib ml_dtypes mpi4py mpmath
+    netCDF4 networkx numba numexpr numpy optax pandas pennylane pennylane_lightning pint plotly
+    polars pyarrow pydantic pytest qiskit qutip requests rich scipy seaborn skimage sklearn
+    statsmodels stim sympy tensorflow torch tqdm uncertainties wandb xarray yaml zarr""".split()  # noqa: SIM905
 )
 """Large libraries. Tracing their Python would give little native code."""
 

@@ -55,6 +55,8 @@ class Tracer(RunTime):
     """The shape, as sizes."""
     weak = False
     """Whether it stands for one of Python's own numbers."""
+    is_foreign = False
+    """Whether another library's rules apply to it. See `ForeignArray`."""
     __array_priority__ = 1000
 
     _token: object
@@ -339,6 +341,8 @@ class Method(RunTime):
 def _operator_method(function: Any, reflected: bool = False) -> Callable[..., Any]:
     def apply(*operands: Any) -> Any:
         operands[0].require_live()
+        if isinstance(last := operands[-1], Array) and last.is_foreign and not reflected:
+            return NotImplemented  # Python then asks the other library's array.
         return native_form(function)(*(operands[::-1] if reflected else operands))
 
     return apply

@@ -48,6 +48,7 @@ from qiln.trace.values import (
     is_code,
     is_opaque,
     is_passive,
+    library_for,
     made,
     plugin_for,
 )
@@ -181,6 +182,9 @@ class Inputs(ArrayInputs):
             stand_in = self._array(source, dynamic, axes or {})
         elif not isinstance(value, MethodType) and (plugin := plugin_for(value)):
             stand_in = plugin.admit(source, dynamic, axes or {})
+        elif not isinstance(value, MethodType) and (library := library_for(value)):
+            stand_in = library.admit(source, dynamic, axes or {})
+            stand_in = self._in_python(source, dynamic) if stand_in is None else stand_in
         elif stands_for_array(kind):
             stand_in = self.admit(self._converted(source), dynamic, axes)
         elif (items := tree.children(value)) is not None:

@@ -85,7 +85,7 @@ class Results(Handover):
         leaves = self._leaves(values)
         lists = (leaf for leaf in leaves if isinstance(leaf, RunTimeList))
         self._heaps += [heap.storage for each in lists for heap in each.heaps]
-        self._views.update(array.storage for array in arrays_in(leaves))
+        self._views.update(array.storage for array in arrays_in(leaves) if not array.is_foreign)
 
     def _leaves(self, values: Sequence[Any]) -> list[Any]:
         """The leaves of containers, of unions, and of the objects that the function has made."""
@@ -111,9 +111,11 @@ class Results(Handover):
         return is_plain and not plugin_spec_of(value)
 
     def _recipe(self, value: Any) -> Any:
-        if isinstance(value, core.RunTime):
-            value = value.for_python()
+        if isinstance(value, core.ForeignArray) and self.trace.options.standalone:
+            value = value.plain()  # A captured program needs no other library.
         source = None if self.trace.options.standalone else self.outside.sources.get(id(value))
+        if source is None and isinstance(value, core.RunTime):
+            value = value.for_python()
         if source is not None:
             originals = (p.original for p in self.outside.parameters if p.source is source)
             return self.pass_in(next(originals, None) or source)

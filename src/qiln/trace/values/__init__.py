@@ -60,9 +60,12 @@ from qiln.trace.values.outside_writes import (
     write_counter_again,
 )
 from qiln.trace.values.plugins import (
+    ARRAY_LIBRARIES,
     PLUGINS,
     PluginSpec,
     RunningPlugin,
+    array_libraries,
+    library_for,
     plugin_for,
     plugin_has_control,
     plugin_hook,

@@ -49,7 +49,7 @@ def structure(value: Any) -> Any:
     if is_number(value):
         return "number"
     if isinstance(value, Array):
-        return value.dtype, len(value.extents)
+        return value.dtype, len(value.extents), type(value)
     if type(value) in (list, deque, RunTimeList):
         return "list"
     items = tree.children(value)
@@ -62,7 +62,8 @@ def identity(value: Any) -> Any:
         # Ints compare as canonical polynomials, so that `n + n` is `2 * n`.
         return value.weak, as_size(value) if value.dtype == INT64 else value.content
     if isinstance(value, Array):
-        return value.storage.serial, value.position, value.extents, value.flattened, value.read_only
+        window = value.position, value.extents, value.flattened
+        return value.storage.serial, *window, value.read_only, type(value)
     if (parts := components(value)) is not None:
         return type(value), *map(identity, parts)
     if is_number(value):

@@ -22,7 +22,17 @@ import numpy as np
 
 from qiln import ir, ops
 from qiln.ir import FLOAT64, INT64, TRUE, CompileError, Const, DType, Operand, named, tree
-from qiln.trace.core import Array, Order, Retrace, as_operand, current, is_number, known_order, wrap
+from qiln.trace.core import (
+    Array,
+    ForeignArray,
+    Order,
+    Retrace,
+    as_operand,
+    current,
+    is_number,
+    known_order,
+    wrap,
+)
 from qiln.trace.numbers import (
     Kind,
     assembled,
@@ -54,7 +64,8 @@ class ListPlan:
 class Field:
     """One leaf of the items. A number has no `shape`, and an array's has None where sizes vary.
 
-    An array's `order` in memory is empty for C order, and None if that varies.
+    An array's `order` in memory is empty for C order, and None if that varies. Another library's
+    array has its class as `foreign`, and is stored as a number if it has no axes.
     """
 
     def __init__(
@@ -63,8 +74,10 @@ class Field:
         weak: bool,
         shape: tuple[int | None, ...] | None,
         order: Order | None = (),
+        foreign: type[ForeignArray] | None = None,
     ) -> None:
         self.dtype, self.weak, self.shape, self.order = dtype, weak, shape, order
+        self.foreign = foreign
 
     def spelling(self) -> tuple[Any, ...]:
         parts = self.dtype, self.weak, self.shape
@@ -115,6 +128,8 @@ def _numbers(kinds: Sequence[Kind]) -> Any:
 
 def _structure(item_type: Any) -> Any:
     """Equal for item types that join without another tag."""
+    if isinstance(item_type, Field) and item_type.foreign:
+        return item_type.dtype, len(item_type.shape or ()), item_type.foreign
     if number_kinds(item_type):
         return "number"
     if isinstance(item_type, Field):
@@ -132,7 +147,7 @@ def _may_be_absent(field: Field) -> Field:
     """The field within a union. Items of the other members store an array with no rows in it."""
     if not field.shape:
         return field
-    return Field(field.dtype, False, (None, *field.shape[1:]), field.order)
+    return Field(field.dtype, False, (None, *field.shape[1:]), field.order, field.foreign)
 
 
 def item_type_of(item: Any) -> Any:
@@ -149,6 +164,9 @@ def item_type_of(item: Any) -> Any:
         return reduce(lambda a, b: a and joined(a, b), parts)
     if type(item) is list and birth_of(item) not in (None, current().scope):
         return None  # An earlier line of the loop may change it in the next iteration.
+    if isinstance(item, ForeignArray):
+        lengths = tuple(size.constant for size in item.extents)
+        return Field(item.dtype, False, lengths or None, (), type(item))
     if isinstance(item, Array) and item.extents:
         order, shape = known_order(item), tuple(size.constant for size in item.extents)
         return Field(item.dtype, False, shape, () if order == tuple(range(len(shape))) else order)
@@ -177,12 +195,14 @@ def joined(a: Any, b: Any) -> Any:
 
 
 def _joined_alike(a: Any, b: Any) -> Any:
+    if a == b:
+        return a
     if kinds := number_kinds(a):
         return _numbers(kinds + number_kinds(b))
     if isinstance(a, Field):
         sizes = zip(a.shape or (), b.shape, strict=True)
         shape = tuple(m if m == n else None for m, n in sizes)
-        return Field(a.dtype, False, shape, a.order if a.order == b.order else None)
+        return Field(a.dtype, False, shape, a.order if a.order == b.order else None, a.foreign)
     parts = list(map(joined, a, b))
     return None if None in parts else tree.assemble(type(a), (), parts)
 

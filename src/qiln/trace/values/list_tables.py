@@ -120,6 +120,8 @@ class ListTables(core.RunTime):
                 leaves.append(wrap(number, field.weak))
             else:
                 leaves.append(self._load_array(k, row))
+            if field.foreign:
+                leaves[-1] = field.foreign.of(as_operand(leaves[-1], field.dtype))
         return _frozen(put_together(self.item_type, iter(leaves)))
 
     def _load_array(self, k: int, row: Size) -> Array:

@@ -1,6 +1,8 @@
 """Lets a plugin take over another library's objects, such as PennyLane's, in a trace.
 
 The plugin is imported when a trace first meets one of those objects, and lasts for that trace.
+An `ArrayLibrary`, such as JAX's, is a simpler kind. It applies no gates and has nothing to close,
+so a trace can use it beside a plugin.
 """
 
 from __future__ import annotations
@@ -10,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from qiln.trace.core import Axes, Source, current, package_of
 from qiln.trace.values.journal import Conflict
@@ -40,6 +42,24 @@ class Plugin(Protocol):
     def close(self) -> None: ...
 
 
+class ArrayLibrary(Protocol):
+    """The functions of a module that traces a library with arrays of its own."""
+
+    def owns(self, value: Any) -> bool:
+        """Whether it is one of the arrays, callables or constants that this module handles."""
+
+    def admit(self, source: Source, dynamic: bool | None, axes: Axes) -> Any:
+        """As for a `Plugin`. None leaves the object to Python."""
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+
+    def adopt(self, value: Any) -> Any:
+        """What the traced code gets for an object that cannot change, and so needs no guard."""
+
+    def lend_attribute(self, array: Any, name: str) -> Any:
+        """An attribute that NumPy's arrays lack and may borrow from the library's, or None."""
+
+
 class PluginSpec(NamedTuple):
     """It applies once the first of its packages is imported. `module.start()` gives a `Plugin`."""
 
@@ -48,6 +68,8 @@ class PluginSpec(NamedTuple):
 
 
 PLUGINS: list[PluginSpec] = []
+ARRAY_LIBRARIES: list[PluginSpec] = []
+"""For these, the module itself is the `ArrayLibrary`."""
 
 
 class RunningPlugin:
@@ -61,13 +83,13 @@ def _packages_of(kind: type) -> frozenset[str]:
     return frozenset(package_of(base.__module__) for base in kind.__mro__)
 
 
-def plugin_spec_of(value: Any) -> PluginSpec | None:
+def plugin_spec_of(value: Any, specs: Sequence[PluginSpec] = PLUGINS) -> PluginSpec | None:
     """The plugin whose library the value belongs to. A user's subclass counts as the library's."""
-    for plugin in PLUGINS:
+    for plugin in specs:
         if plugin.packages[0] not in sys.modules:
             continue
         if isinstance(value, MethodType):
-            return plugin_spec_of(value.__self__)
+            return plugin_spec_of(value.__self__, specs)
         if isinstance(value, FunctionType):
             packages = frozenset([package_of(value.__globals__.get("__name__"))])
         else:
@@ -94,6 +116,19 @@ def plugin_for(*values: Any) -> Plugin | None:
     if running.plugin is None:
         running.plugin = importlib.import_module(spec.module).start()
     return running.plugin
+
+
+def array_libraries() -> list[ArrayLibrary]:
+    """Those of the libraries that the program has imported."""
+    specs = (spec for spec in ARRAY_LIBRARIES if spec.packages[0] in sys.modules)
+    return [cast(ArrayLibrary, importlib.import_module(spec.module)) for spec in specs]
+
+
+def library_for(value: Any) -> ArrayLibrary | None:
+    if (spec := plugin_spec_of(value, ARRAY_LIBRARIES)) is None:
+        return None
+    library = cast(ArrayLibrary, importlib.import_module(spec.module))
+    return library if library.owns(value) else None
 
 
 def running_plugin() -> Plugin | None:

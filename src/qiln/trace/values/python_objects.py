@@ -27,7 +27,7 @@ from qiln.trace import core
 from qiln.trace.core import RunTime, current, is_user_class
 from qiln.trace.values.data_libraries import is_passive
 from qiln.trace.values.journal import Objects, Variable, born, without_dead
-from qiln.trace.values.plugins import plugin_spec_of
+from qiln.trace.values.plugins import library_for, plugin_spec_of
 from qiln.trace.values.python_access import Python
 from qiln.trace.values.unions import Choice
 
@@ -100,7 +100,8 @@ def is_opaque(value: Any) -> bool:
         return False
     if type(value) is list or type(value) in tree.DICTS:
         return False  # The interpreter made it. One from outside has a stand-in.
-    return not (is_user_class(type(value)) or plugin_spec_of(value) or is_passive(value))
+    is_handled = is_user_class(type(value)) or plugin_spec_of(value) or is_passive(value)
+    return not is_handled and (core.offers_array(type(value)) or not library_for(value))
 
 
 def parts_of(value: Any) -> Iterator[Any]:

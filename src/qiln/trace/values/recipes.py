@@ -113,6 +113,8 @@ def _list(kind: Any, item_type: Any, *tables: Any) -> Any:
             rows, heap = table
             places = rows[:, : 1 + len(field.shape)].tolist()
             columns.append([unpacked(heap, start, shape, field.order) for start, *shape in places])
+        if field.foreign:
+            columns[-1] = list(map(field.foreign.export, columns[-1]))
     return kind(items_from(item_type, iter(columns)) if columns else ())
 
 

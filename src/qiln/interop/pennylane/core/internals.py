@@ -214,3 +214,8 @@ def control_flow(value: Any) -> tuple[str, ...] | None:
         "WhileLoopCallable": ("while_loop", "cond_fn", "body_fn"),
         "CondCallable": ("cond", "preds", "branch_fns", "otherwise_fn"),
     }.get(type(value).__name__)
+
+
+def take_for_numpys(kind: type) -> None:
+    """Has `pennylane.math` use NumPy's functions for this class of traced arrays too."""
+    autoray.register_backend(kind, "numpy")

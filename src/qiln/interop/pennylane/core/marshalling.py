@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pennylane as qml
 
+from qiln.interop.pennylane.core.internals import take_for_numpys
 from qiln.interop.pennylane.core.session import session
 from qiln.interop.pennylane.core.wires import Wire
 from qiln.ir import Action, signature_of, tree
@@ -84,6 +85,8 @@ def _is_users_callable(value: Any) -> bool:
 def to_pennylane(value: Any) -> Any:
     """The value as PennyLane should get it: constants become plain, and functions stay traced."""
     if isinstance(value, Tracer):
+        if value.is_foreign:
+            take_for_numpys(type(value))
         return known(value)
     if isinstance(value, values.Object):
         current().refuse("PennyLane cannot take an object that Python makes only at run time")
