@@ -17,7 +17,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from qiln import ir, ops
 from qiln.analysis import picked
@@ -75,6 +75,10 @@ class _RuleInput(NamedTuple):
 
 
 class _Custom(Wrapper):
+    zero_class: ClassVar[type] = SymbolicZero
+    primal_class: ClassVar[type] = CustomVJPPrimal
+    """What the rules get with symbolic zeros. Rules that were written for JAX need its classes."""
+
     def __init__(
         self,
         fun: Function,
@@ -190,17 +194,17 @@ class _Custom(Wrapper):
 
         return _region(name, inputs.tangents, body, anything)
 
+    def _sparse(self, like: Any, given: Sequence[bool], operands: Sequence[Operand]) -> Any:
+        """A tree of tangents with these operands for the `given` values, and symbolic zeros."""
+        rest = iter(operands)
+        found = [
+            core.fresh(next(rest), core.is_array(v)) if flag else zero_like(v, self.zero_class)
+            for v, flag in zip(value_leaves(like), given, strict=True)
+        ]
+        return with_values(like, found)
+
     def _apply(self, inputs: _RuleInput) -> _Applied:
         raise NotImplementedError
-
-
-def _with_symbolic_zeros(like: Any, given: Sequence[bool], operands: Sequence[Operand]) -> Any:
-    """A tree of tangents with these operands for the `given` values, and symbolic zeros."""
-    rest, pairs = iter(operands), zip(value_leaves(like), given, strict=True)
-    found = [
-        core.fresh(next(rest), core.is_array(v)) if flag else zero_like(v) for v, flag in pairs
-    ]
-    return with_values(like, found)
 
 
 @aware
@@ -228,7 +232,7 @@ class custom_jvp(_Custom, kind="custom_jvp"):
         if inputs.perturbed is None:
             given = filled(slots(primals), tangents)
         else:
-            given = _with_symbolic_zeros(primals, inputs.perturbed, tangents)
+            given = self._sparse(primals, inputs.perturbed, tangents)
         if rules[0] == "whole":
             result = call(rules[1], [*(args[k] for k in self._nondiff), primals, given], {})
             value, *parts = core.as_pair(
@@ -241,7 +245,7 @@ class custom_jvp(_Custom, kind="custom_jvp"):
         def derivative(like: Any) -> list[Operand]:
             what = f"tangent that the rule of {name} gives"
             terms = [
-                tangents_for(slots(like), _with_zeros(like, part, SymbolicZero), what)
+                tangents_for(slots(like), _with_zeros(like, part, self.zero_class), what)
                 for part in parts
             ]
             if not terms:
@@ -279,7 +283,7 @@ class custom_vjp(_Custom, kind="custom_vjp"):
         (forward, backward), args, primals, tangents, op, perturbed = inputs
         given, used = args, None
         if perturbed is not None:
-            wrapped = with_values(primals, map(CustomVJPPrimal, value_leaves(primals), perturbed))
+            wrapped = with_values(primals, map(self.primal_class, value_leaves(primals), perturbed))
             varied = [k for k in range(len(args)) if k not in self._nondiff]
             given, used = core.with_items(args, varied, wrapped), used_results(op)
         complaint = f"the forward rule of {name} must give a result and residuals"
@@ -298,7 +302,7 @@ class custom_vjp(_Custom, kind="custom_vjp"):
                 else:
                     numbers = itertools.count()
                     flags = [_has_tangent(v) and next(numbers) in used for v in value_leaves(like)]
-                    given = _with_symbolic_zeros(like, flags, picked(cotangents, sorted(used)))
+                    given = self._sparse(like, flags, picked(cotangents, sorted(used)))
                 found = call(backward, [*(args[k] for k in self._nondiff), residuals, given], {})
                 if not isinstance(found, tuple | list) or len(found) != len(primals):
                     raise TypeError(
@@ -306,7 +310,7 @@ class custom_vjp(_Custom, kind="custom_vjp"):
                         f"its {len(primals)} arguments, not {describe(found)}"
                     )
                 what = f"cotangent that the backward rule of {name} gives"
-                dense = _with_zeros(primals, tuple(found), SymbolicZero | None)
+                dense = _with_zeros(primals, tuple(found), self.zero_class | None)
                 found = tangents_for(slots(primals), dense, what)
                 if perturbed is None:
                     return found

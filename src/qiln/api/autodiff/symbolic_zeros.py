@@ -16,7 +16,7 @@ from qiln.api.control import ShapeDtypeStruct
 from qiln.ir import Node, Operand, Var, is_inexact
 from qiln.trace.calls import aware
 from qiln.trace.core import Retrace, current, integer
-from qiln.trace.values import new_site
+from qiln.trace.values import born, new_site
 
 
 @aware
@@ -45,9 +45,9 @@ def custom_vjp_primal_tree_values(tree: Any) -> Any:
     return core.map_leaves(lambda x: x.value if isinstance(x, CustomVJPPrimal) else x, tree)
 
 
-def zero_like(value: Any) -> SymbolicZero:
+def zero_like(value: Any, kind: type) -> Any:
     dtype, shape = core.type_of(value)
-    return SymbolicZero(ShapeDtypeStruct(list(map(integer, shape)), dtype))
+    return born(kind(ShapeDtypeStruct(list(map(integer, shape)), dtype)))
 
 
 def is_perturbed(operand: Operand) -> bool:

@@ -17,7 +17,7 @@ from qiln.api.vmap.collectives import Axis, OpenAxes, exchanged
 from qiln.ir import Var, tree
 from qiln.trace.calls import adopt, aware, call, held_by
 from qiln.trace.control import describe
-from qiln.trace.core import active, integer
+from qiln.trace.core import active, integer, of_same_library
 
 
 def _is_batched(value: Any, axis: Axis) -> bool:
@@ -80,7 +80,7 @@ class custom_vmap(Wrapper, kind="custom_vmap"):
                     raise ValueError(f"{what} no axis")
                 text = core.escaped(what) + " {1} rows, for a batch of {0}"
                 common_size([axis.size, value.extents[0]], text)
-                value = row_of(value, axis.counter)
+                value = of_same_library(value, row_of(value, axis.counter))
             rows.append(value)
         rest = iter(rows)
         return adopt(tree.map_leaves(lambda _: next(rest), result))

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from qiln.api import lax, vmap
-from qiln.api.core import is_pair, packed, unpacked
+from qiln.api.core import is_pair, packed, unpacked, value_leaves, with_values
 from qiln.interop.jax.core import JaxArray, as_jax_tree, flatten
 from qiln.trace.calls import Direct, adopt, call
 from qiln.trace.core import Signal, as_operand
@@ -140,11 +140,23 @@ def associative_scan(fn: Function, elems: Any, reverse: bool = False, axis: int 
     return leaving(lax.associative_scan(wrapped(fn), entering(elems), reverse, axis))
 
 
+def _dtype_for(collective: Function, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    is_wide = dtype.itemsize == 8
+    return np.dtype("i4" if collective is vmap.psum else "f8" if is_wide else "f4")
+
+
 def _collective(ours: Function) -> Function:
     def run(x: Any, *args: Any, **kwargs: Any) -> Any:
         if ours is vmap.psum and type(x) is int:  # That is a size, which shapes may use.
             return ours(x, *args, **kwargs)
-        return leaving(ours(entering(x), *args, **kwargs))
+        found = ours(entering(x), *args, **kwargs)
+        # NumPy's count of booleans and mean of integers are wider than JAX's.
+        pairs = zip(value_leaves(entering(x)), value_leaves(found), strict=True)
+        fitted = (
+            JaxArray.of(as_operand(v, _dtype_for(ours, x.dtype))) if x.dtype != v.dtype else v
+            for x, v in pairs
+        )
+        return leaving(with_values(found, fitted))
 
     return run
 

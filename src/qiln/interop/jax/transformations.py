@@ -20,6 +20,7 @@ from qiln.api import autodiff, control
 from qiln.api.core import born_if_traced, is_value, packed, unpacked
 from qiln.api.jit import eval_shape
 from qiln.api.vmap import vmap
+from qiln.interop.jax import custom_rules
 from qiln.interop.jax.control_flow import entering, leaving, named_like, wrapped
 from qiln.interop.jax.core import as_jax_tree, internals
 from qiln.ir import Action, CompileError, signature_of, tree
@@ -191,8 +192,8 @@ _BY_NAME: dict[str, Function] = {
     "vjp": _linearizing(autodiff.vjp),
     "linearize": _linearizing(autodiff.linearize),
     "linear_transpose": _linear_transpose,
-    "custom_jvp": autodiff.custom_jvp,
-    "custom_vjp": autodiff.custom_vjp,
+    "custom_jvp": custom_rules.custom_jvp,
+    "custom_vjp": custom_rules.custom_vjp,
     "custom_gradient": autodiff.custom_gradient,
     "closure_convert": autodiff.closure_convert,
     "eval_shape": lambda fun, *args, **kwargs: eval_shape(wrapped(fun), *args, **kwargs),
@@ -206,6 +207,8 @@ FUNCTIONS: dict[Any, Function] = {
     **{getattr(jax, name): function for name, function in _BY_NAME.items()},
     jax.jacobian: _BY_NAME["jacrev"],
     jax.remat: _checkpoint,
+    jax.custom_batching.custom_vmap: custom_rules.custom_vmap,
+    jax.custom_derivatives.custom_vjp_primal_tree_values: custom_rules.primal_values,
     checkpoint_name: lambda x, name: autodiff.checkpoint_name(as_jax_tree(x), name),
     # These only make a policy, which qiln asks while compiling.
     **{policy: policy for policy in _POLICY_MAKERS},
@@ -225,13 +228,20 @@ def _admitted(value: Any, name: str) -> Any:
 
 
 def _custom(function: Any) -> Any:
-    """qiln's version of a `jax.custom_jvp` or a `jax.custom_vjp` from outside."""
+    """qiln's version of a function from outside that has a custom rule."""
 
     def read(name: str) -> Any:
         return current()[Outside].attribute(function, name).get()
 
+    if isinstance(function, jax.custom_batching.custom_vmap):
+        batched = custom_rules.custom_vmap(read("fun"))
+        if (rule := read("vmap_rule")) is not None:
+            batched.def_vmap(rule)
+        return batched
+    if (found := internals.transformation_of(function.fun)) and found[0] == "custom_gradient":
+        return jit(autodiff.custom_gradient(_admitted(found[1]["fun"], "the function")))
     is_forward = isinstance(function, jax.custom_jvp)
-    kind = autodiff.custom_jvp if is_forward else autodiff.custom_vjp
+    kind = custom_rules.custom_jvp if is_forward else custom_rules.custom_vjp
     ours: Any = kind(read("fun"), function.nondiff_argnums)
     options = {"symbolic_zeros": read("symbolic_zeros")}
     if not is_forward:
@@ -248,7 +258,7 @@ def _custom(function: Any) -> Any:
 
 def applied_again(function: Any) -> Any:
     """qiln's version of a function that JAX has transformed, or None if it is no such function."""
-    if isinstance(function, jax.custom_jvp | jax.custom_vjp):
+    if isinstance(function, jax.custom_jvp | jax.custom_vjp | jax.custom_batching.custom_vmap):
         return _custom(function)
     if (found := internals.transformation_of(function)) is None or found[0] not in _BY_NAME:
         return None

@@ -22,6 +22,7 @@ _WRAPPERS = {
     "jacfwd.<locals>.jacfun": "jacfwd",
     "jacrev.<locals>.jacfun": "jacrev",
     "checkpoint.<locals>.fun_remat": "checkpoint",
+    "custom_gradient.<locals>.wrapped_fun": "custom_gradient",
     "custom_jvp.defjvps.<locals>.jvp": "defjvps",
 }
 """The transformation that makes each of these closures. They hold its arguments by name."""
