@@ -34,7 +34,7 @@ ALLOWED = {
     "api": BELOW_API,
     "simulators": FRONT | {"api", "native"},
     "quantum": FRONT | {"api", "simulators"},
-    "interop": FRONT | {"api", "quantum", "inspection"},
+    "interop": FRONT | {"api", "simulators", "quantum", "inspection"},
     "inspection": BELOW_API | {"api", "quantum"},
 }
 

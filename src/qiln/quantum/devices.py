@@ -27,7 +27,7 @@ from qiln.trace.core import Array, Scope, Tracer, active, as_size, current, inte
 from qiln.trace.numbers import BoolLogic
 from qiln.trace.values import Choice, Range, RunTimeList
 
-SIMULATORS = ("default.qubit", "lightning.qubit")
+SIMULATORS = ("default.qubit", "lightning.qubit", "qiln.qubit")
 NULL = "null.qubit"
 _MOST_WATCHED = 46
 """The limit on qubits for a circuit that is only drawn, and so seldom needs its state."""
@@ -90,10 +90,10 @@ def device(
     seed: Any = None,
     c_dtype: Any = np.complex128,
 ) -> Device:
-    """qiln's state-vector simulator, under either of PennyLane's names for one.
+    """qiln's state-vector simulator, under any of PennyLane's names for one.
 
     Args:
-        name: "default.qubit" or "lightning.qubit". "null.qubit" simulates nothing.
+        name: "default.qubit", "lightning.qubit" or "qiln.qubit". "null.qubit" simulates nothing.
         wires: Their number, which may be a run-time value, or their labels. Without them, a circuit
             has the wires that its gates use.
         shots: How often to sample each circuit. Without them, results are exact.

@@ -177,6 +177,7 @@ def is_plain_simulator(device: Any) -> bool:
         ("pennylane.devices.default_qubit", "DefaultQubit"),
         ("pennylane.devices.null_qubit", "NullQubit"),
         ("pennylane_lightning.lightning_qubit.lightning_qubit", "LightningQubit"),
+        ("qiln.interop.pennylane.device.qubit_device", "QilnQubit"),
     }
     return (kind.__module__, kind.__name__) in known
 
