@@ -1,3 +1,3 @@
 """Other libraries' programs and objects."""
 
-from qiln.interop import jax, pennylane
+from qiln.interop import frameworks, jax, pennylane

@@ -219,6 +219,8 @@ class _Attempt:
         source = Source(argument.value, step, argument.name)
         if WHOLE_FUNCTION in self.trace.plan.in_python:
             outside.guard(source, _type_and_dtype)  # A call with other types may yet be native.
+            if values.framework_of(argument.value):
+                outside.guard(source, values.is_tracked)
             return values.Object(outside.reference(source))
         return outside.admit(source, not argument.static, argument.axes)
 

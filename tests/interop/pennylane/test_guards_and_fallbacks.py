@@ -1,5 +1,6 @@
 """Nothing is served stale, what cannot be compiled says so, and PennyLane is left as it was."""
 
+import warnings
 import threading
 from dataclasses import dataclass
 from types import ModuleType
@@ -290,9 +291,9 @@ def test_an_operator_may_be_returned_and_a_random_number_is_fresh():
     assert draw() != draw()
 
 
-def test_autograd_differentiates_the_plain_function():
+def test_autograd_differentiates_the_compiled_function():
     compiled, x = qiln.jit(node(rotation)), pnp.array(0.5)
-    with pytest.warns(qiln.PerformanceWarning, match="Autograd"):
+    with warnings.catch_warnings(action="error", category=qiln.PerformanceWarning):
         close(qml.grad(compiled)(x), qml.grad(node(rotation))(x))
     optimizer, gradient = qml.GradientDescentOptimizer(0.1), qiln.jit(qml.grad(node(rotation)))
     close(optimizer.step(compiled, x, grad_fn=gradient), optimizer.step(node(rotation), x))

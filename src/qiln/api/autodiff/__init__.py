@@ -14,6 +14,8 @@ from qiln.api.autodiff.derivatives import (
     vjp,
 )
 from qiln.api.autodiff.jacobians import hessian, jacfwd, jacrev
+from qiln.api.autodiff.linear import LinearMap
+from qiln.api.autodiff.recorded_call import Recording
 from qiln.api.autodiff.symbolic_zeros import (
     CustomVJPPrimal,
     SymbolicZero,

@@ -3,6 +3,7 @@
 from qiln.api.jit.abstract_calls import eval_shape
 from qiln.api.jit.compiled import Compiled, jit
 from qiln.api.jit.compiling import trace_afresh
+from qiln.api.jit.dispatcher import Dispatcher
 from qiln.api.jit.dumps import as_mlir
 from qiln.api.jit.inlining import Inlining
 from qiln.api.jit.programs import capture, capturing, evaluate, evaluate_with, flat_values

@@ -29,6 +29,7 @@ from qiln.optimize import Stage
 from qiln.trace import Traced, users_part
 from qiln.trace.calls import Inlined, Interpreted, call
 from qiln.trace.core import History, Options, active
+from qiln.trace.values import tracking_framework
 
 if TYPE_CHECKING:
     from qiln.api.jit.shared_variants import CodeGraph
@@ -115,6 +116,10 @@ class Dispatcher(Inlined, Portable):
                 return self.__wrapped__(*args, **kwargs)
             with disable_jit(False):
                 return self(*args, **kwargs)
+        if framework := tracking_framework((args, kwargs)):
+            result = framework.call(self, args, kwargs)
+            if result is not NotImplemented:
+                return result
         if has_strict_errstate():
             is_plain = self._is_plain_python(args, kwargs)
             if _STRICT not in self._warned:

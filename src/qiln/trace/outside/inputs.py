@@ -44,10 +44,12 @@ from qiln.trace.values import (
     Python,
     RunTimeList,
     born,
+    framework_of,
     has_own_operators,
     is_code,
     is_opaque,
     is_passive,
+    is_tracked,
     library_for,
     made,
     plugin_for,
@@ -343,6 +345,8 @@ class Inputs(ArrayInputs):
             return stand_in
         if core.is_user_class(type(value)) or is_opaque(value) or is_passive(value):
             self.step(Action.HAS_TYPE, source, type(value))
+            if framework_of(value):
+                self.guard(source, is_tracked)
             self.by_type.append(source)
             return value
         self.step(Action.IS, source, value)

@@ -61,16 +61,21 @@ from qiln.trace.values.outside_writes import (
 )
 from qiln.trace.values.plugins import (
     ARRAY_LIBRARIES,
+    FRAMEWORKS,
     PLUGINS,
+    Framework,
     PluginSpec,
     RunningPlugin,
     array_libraries,
+    framework_of,
+    is_tracked,
     library_for,
     plugin_for,
     plugin_has_control,
     plugin_hook,
     plugin_spec_of,
     running_plugin,
+    tracking_framework,
 )
 from qiln.trace.values.python_access import Python
 from qiln.trace.values.python_objects import (

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, Protocol, cast
 
+from qiln.ir import tree
 from qiln.trace.core import Axes, Source, current, package_of
 from qiln.trace.values.journal import Conflict
 
@@ -137,3 +138,46 @@ def running_plugin() -> Plugin | None:
 
 def plugin_has_control() -> bool:
     return (plugin := running_plugin()) is not None and plugin.has_control
+
+
+class Framework(NamedTuple):
+    """A library that differentiates by passing objects of the class `module.kind` for arrays.
+
+    If there is a `flag`, it tracks only those that have that attribute set. `call` gets a compiled
+    function with its args and kwargs. It gives the result, or NotImplemented to leave the objects
+    to Python.
+    """
+
+    module: str
+    kind: str
+    flag: str | None
+    call: Callable[..., Any]
+
+
+FRAMEWORKS: list[Framework] = []
+
+
+def framework_of(value: Any) -> Framework | None:
+    """The framework that tracks the value, or may do so in another call."""
+    for each in FRAMEWORKS:
+        if issubclass(type(value), getattr(sys.modules.get(each.module), each.kind, ())):
+            return each
+    return None
+
+
+def is_tracked(value: Any) -> bool:
+    framework = framework_of(value)
+    return framework is not None and (not framework.flag or bool(getattr(value, framework.flag)))
+
+
+def tracking_framework(structure: Any) -> Framework | None:
+    """The framework that tracks a leaf of this tree, which may contain itself."""
+    pending = [structure] if any(each.module in sys.modules for each in FRAMEWORKS) else []
+    seen = set()
+    while pending:
+        if is_tracked(value := pending.pop()):
+            return framework_of(value)
+        if id(value) not in seen and (items := tree.children(value)):
+            seen.add(id(value))
+            pending += (item for item in items.values() if type(item) not in (int, float, str))
+    return None

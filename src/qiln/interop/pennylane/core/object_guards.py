@@ -160,8 +160,8 @@ def admit_object(source: Source, dynamic: bool | None, axes: Axes) -> Any:
         return autoray_arrays.admit_tensor(source, dynamic, axes)
     if type(value).__module__.startswith("autograd.") and not callable(value):
         current().refuse(
-            f"Autograd cannot follow {source.name} into compiled code. Compile the derivative, "
-            "as in qjit(grad(cost)), and give that to an optimizer as grad_fn"
+            f"Autograd cannot follow {source.name} into this code. Pass it as an argument, and "
+            "keep all that depends on it native"
         )
     current()[Outside].step(Action.IS, source, value)
     guard_contents(source)

@@ -124,7 +124,10 @@ class Readout:
 
     def moments(self, state: np.ndarray, outcomes: Outcomes) -> Any:
         state = rotated(state, self.measurement.diagonalizing_gates(), self.places)
-        return self.measurement.process_state(state, qml.wires.Wires(list(self.places)))
+        # Some of PennyLane's measurements take their wires for positions.
+        with qml.QueuingManager.stop_recording():
+            mapped = self.measurement.map_wires(dict(self.places))
+        return mapped.process_state(state, qml.wires.Wires(range(len(self.places))))
 
     def result(self, moments: Any) -> Any:
         return moments
