@@ -6,12 +6,16 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 READY := .venv/.ready
 CATALYST := .bench/consumer
+FRAMEWORKS := .bench/frameworks
 NEWEST := .bench/newest
 # The tests of the language, of NumPy and of the API, less those that need JAX or PennyLane.
 NEWEST_TESTS = $(shell grep -rLE --include='test_*.py' '^(import|from) (jax|pennylane)' \
 	tests/trace tests/numpy tests/api | sort)
+DEVICE_SUITE = $(FRAMEWORKS)/bin/python -m pytest -q --no-flaky-report --disable-warnings \
+	-p no:cacheprovider $(FRAMEWORKS)/lib/*/site-packages/pennylane/devices/tests \
+	--device qiln.qubit
 
-.PHONY: demo test test-newest test-catalyst test-install expect fuzz lint bench
+.PHONY: demo test test-newest test-catalyst test-frameworks test-install expect fuzz lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -27,6 +31,14 @@ test-newest: $(NEWEST)/.ready
 # Catalyst pins its own JAX, so it has an environment of its own.
 test-catalyst: $(READY) $(CATALYST)/.ready
 	CATALYST_PYTHON=$(CATALYST)/bin/python $(BIN)/python -m pytest -q tests/exporters/mlir/test_catalyst.py
+
+# PennyLane's own suite for devices, without shots and with them, and the tests that need PyTorch.
+test-frameworks: export PYTHONDONTWRITEBYTECODE=
+test-frameworks: $(FRAMEWORKS)/.ready
+	$(DEVICE_SUITE) --shots None
+	$(DEVICE_SUITE) --shots 20000
+	$(FRAMEWORKS)/bin/python -m pytest -q --no-flaky-report -k torch \
+		tests/interop/frameworks tests/interop/pennylane/device
 
 # Installs qiln outside the checkout, from its wheel and from git, and runs the demo.
 test-install:
@@ -64,6 +76,12 @@ $(READY): $(INSTALLED)
 
 $(NEWEST)/.ready: pyproject.toml .ci/newest
 	.ci/newest $(NEWEST)
+	touch $@
+
+$(FRAMEWORKS)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(FRAMEWORKS)
+	$(FRAMEWORKS)/bin/python -m pip install --quiet --disable-pip-version-check \
+		--editable '.[pennylane]' jax torch==2.13.0 hypothesis flaky pytest-mock pytest-benchmark
 	touch $@
 
 $(CATALYST)/.ready:

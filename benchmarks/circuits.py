@@ -52,3 +52,9 @@ TASKS = {
     "descent": (layered, 4, "descent", lambda: (rand(3, 4, 2),)),
 }
 """Each has a circuit, its qubits, what is computed, and the arguments."""
+DEVICE_TASKS = {
+    f"{what}_{n}": (layered, n, what, lambda n=n: (rand(3, n, 2),))
+    for n in (4, 20)
+    for what in ("value", "gradient")
+}
+"""For PennyLane's QNodes on `qiln.qubit`, with no decorator."""

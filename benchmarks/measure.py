@@ -187,7 +187,7 @@ def growth(entrant, shape, size):
 def circuit(name, task, layers=None):
     """With `layers`, qiln compiles `layered` for that many, and for as many qubits."""
     prepare = importlib.import_module(f"simulators.with_{name}").prepare
-    body, qubits, what, make_arguments = circuits.TASKS[task]
+    body, qubits, what, make_arguments = (circuits.TASKS | circuits.DEVICE_TASKS)[task]
     arguments = (
         make_arguments() if layers is None else (workloads.rand(int(layers), int(layers), 2),)
     )

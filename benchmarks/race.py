@@ -5,13 +5,14 @@ its own. The exit status is 1 if a peer fails or disagrees, or a target is misse
 """
 
 import argparse
+import math
 import platform
 import sys
 import tempfile
 from pathlib import Path
 
 import workloads
-from circuits import TASKS
+from circuits import DEVICE_TASKS, TASKS
 from kernel_race import kernel_suite, plot
 from kernels import SUITE
 from python_calls import LOOPS
@@ -170,13 +171,25 @@ def circuits(race):
     report(race, [*targets, (label, large / small, None, 1.3)])
 
 
+def device(race):
+    table("`layered` in PennyLane", "`qiln.qubit`", "`lightning.qubit`")
+    targets = []
+    for name, (_, qubits, what, _) in DEVICE_TASKS.items():
+        task, label = f"circuit {name}", f"{what} at {qubits} qubits"
+        race.run(task, rounds=2, peers=["lightning"], ours="qiln_device")
+        lead = race.ratio(task, "run", ["lightning"])
+        line(label, seconds(race.figures[task, "qiln"].get("run", math.nan)), times(lead))
+        targets.append((f"the device against Lightning, {label}", lead, 1 if qubits < 20 else 5, None))
+    report(race, targets)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--peers", nargs="+", choices=PEERS | SIMULATORS, default=[*PEERS, *SIMULATORS]
     )
     parts = {
-        part.__name__: part for part in (core, gradients, circuits, kernel_suite, growth, calls)
+        part.__name__: part for part in (core, gradients, circuits, device, kernel_suite, growth, calls)
     }
     parser.add_argument("--parts", nargs="+", choices=parts)
     parser.add_argument(

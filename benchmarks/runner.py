@@ -79,8 +79,8 @@ class Race:
             )
         return {}
 
-    def run(self, task, rounds=1, peers=None):
-        """Entrants take turns, and each keeps its best figures."""
+    def run(self, task, rounds=1, peers=None, ours="qiln"):
+        """Entrants take turns, and each keeps its best figures. `ours` is the one for qiln."""
         print(f"timing {task}", file=sys.stderr)
         peers = (
             self.peers
@@ -90,19 +90,19 @@ class Race:
         for _ in range(rounds):
             for name in ("qiln", *peers):
                 figures = self.figures.setdefault((task, name), {})
-                for key, value in self.measure(name, task).items():
+                for key, value in self.measure(ours if name == "qiln" else name, task).items():
                     figures[key] = value if key == "result" else min(value, figures.get(key, value))
-        ours = self.figures[task, "qiln"].get("result", math.nan)
+        found = self.figures[task, "qiln"].get("result", math.nan)
         for name in peers:
             theirs = self.figures[task, name].get("result")
             gap = 1e-4 if name in ("qsim", "qiln_complex64") else 1e-9
-            if theirs is None or math.isclose(ours, theirs, rel_tol=gap, abs_tol=gap):
+            if theirs is None or math.isclose(found, theirs, rel_tol=gap, abs_tol=gap):
                 continue
             if name == "numba_parallel" and task.startswith("kernel"):
                 # It races on overlapping slices. Numba's serial entry stands.
                 self.figures[task, name], self.withdrawn[task, name] = {}, "gave another result"
             else:
-                self.problems.append(f"on {task}, qiln gives {ours} and {name} gives {theirs}")
+                self.problems.append(f"on {task}, qiln gives {found} and {name} gives {theirs}")
 
     def ratio(self, task, key, names):
         """The fastest of these peers' times over qiln's."""

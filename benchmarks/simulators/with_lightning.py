@@ -2,8 +2,8 @@ import circuits
 import pennylane as qp
 
 
-def prepare(circuit, qubits, what, arguments):
-    device = qp.device("lightning.qubit", wires=qubits)
+def prepare(circuit, qubits, what, arguments, name="lightning.qubit"):
+    device = qp.device(name, wires=qubits)
     node = qp.QNode(lambda *args: circuit(qp, *args), device, diff_method="adjoint")
     if what == "value":
         return lambda first, *others: node(first, *(each.tolist() for each in others))

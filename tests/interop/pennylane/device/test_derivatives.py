@@ -131,7 +131,7 @@ def test_a_gradient_takes_one_execution():
 
 
 def test_second_derivatives_and_shots_use_parameter_shifts():
-    ours, theirs = on_both(max_diff=2)
+    ours, theirs = on_both()
     assert_allclose(qml.jacobian(qml.grad(ours))(W), qml.jacobian(qml.grad(theirs))(W), atol=1e-10)
     sampled = qml.QNode(entangler, qml.device("qiln.qubit", seed=0), shots=10_000)
     assert_allclose(qml.grad(sampled)(W), qml.grad(theirs)(W), atol=0.06)
@@ -160,6 +160,19 @@ def test_jax():
     assert_allclose(jax.jacfwd(ours)(w), expected, atol=1e-10)
     assert_allclose(jax.jit(jax.jacrev(ours))(w), expected, atol=1e-10)
     assert_allclose(jax.jit(jax.vmap(ours))(w[None]), [theirs(W[:2])], atol=1e-10)
+
+
+def test_parameters_that_only_look_trainable():
+    def circuit(bits, angles, w):
+        qml.BasisEmbedding(bits, [0, 1])
+        qml.SpecialUnitary(angles, 0)
+        return entangler(w)
+
+    ours, theirs = on_both(circuit)
+    expected = qml.grad(theirs, 2)(pnp.array([1, 0]), W, W)
+    assert_allclose(qml.grad(ours, 2)(pnp.array([1, 0]), W, W), expected, atol=1e-10)
+    staged = jax.jit(lambda bits: ours(bits, W.numpy(), W.numpy()))
+    assert_allclose(staged(np.array([1, 0])), theirs([1, 0], W, W), atol=1e-10)
 
 
 def test_a_torch_layer():

@@ -27,6 +27,7 @@ TABLED: dict[type, str] = {
     if hasattr(qml, name) and not any(step.core in gates.MATRIX_STEPS for step in row.steps)
 }
 """The classes whose parameters are all angles. A subclass may mean something else."""
+_CONTROLLED = {kind for kind in TABLED if issubclass(kind, qml.ops.Controlled)}
 _ROUNDING = 1e-10
 
 
@@ -53,6 +54,13 @@ def array_of(op: Any) -> tuple[str, Any]:
     if not op.has_matrix and op.has_sparse_matrix:
         return "dense", op.sparse_matrix().toarray()
     return "dense", op.matrix()
+
+
+def labels_of(op: Any) -> tuple[Any, ...]:
+    """Its wires. A controlled operator's `wires` joins two lists, which is slow."""
+    if type(op) in _CONTROLLED:
+        return (*op.control_wires.labels, *labels_of(op.base))
+    return op.wires.labels  # type: ignore[no-any-return]
 
 
 def mask_of(positions: Iterable[int]) -> int:
@@ -131,7 +139,7 @@ class Encoding:
         return is_known and not getattr(self._values[parameter + 1], "ndim", 0)
 
     def add(self, op: Any, modifiers: _Modifiers = _PLAIN) -> None:
-        wires = tuple([self._places[wire] for wire in op.wires.labels])
+        wires = tuple([self._places[wire] for wire in labels_of(op)])
         if name := TABLED.get(type(op)):
             word = op.hyperparameters["pauli_word"] if name == "PauliRot" else None
             self.add_gate(name, wires, op.data, word, modifiers)

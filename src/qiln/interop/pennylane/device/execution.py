@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pennylane as qml
 
-from qiln.interop.pennylane.device.encoding import Encoding, Places
+from qiln.interop.pennylane.device.encoding import Encoding, Places, labels_of
 from qiln.interop.pennylane.device.paths import Path, Simulation
 from qiln.interop.pennylane.device.readouts import Readout, readout_of
 from qiln.interop.pennylane.device.sampling import Sampling
@@ -17,7 +17,7 @@ from qiln.interop.pennylane.device.sampling import Sampling
 
 def places_of(tape: Any, wires: Any) -> Places:
     """The wires that the tape uses, in the device's order, or else in that of `default.qubit`."""
-    acted_on = {wire: None for op in tape.operations for wire in op.wires.labels}
+    acted_on = {wire: None for op in tape.operations for wire in labels_of(op)}
     used = acted_on | {wire: None for each in tape.measurements for wire in each.wires.labels}
     order: Iterable[Any] = used
     if wires:

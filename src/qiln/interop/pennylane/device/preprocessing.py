@@ -10,13 +10,14 @@ measurement is computed from the state after it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pennylane as qml
+from autograd.tracer import isbox
 from pennylane.devices import preprocess
 from pennylane.exceptions import DeviceError
 from pennylane.measurements import ExpectationMP, SampleMeasurement, StateMeasurement
@@ -45,9 +46,21 @@ def is_tracked(params: Iterable[Any]) -> bool:
     return any(not isinstance(each, _PLAIN) and qml.math.requires_grad(each) for each in params)
 
 
-def has_tracked(tape: Any) -> bool:
+def _params(tape: Any) -> Iterator[Any]:
     observables = (each.obs for each in tape.measurements if each.obs is not None)
-    return any(is_tracked(op.data) for ops in (tape.operations, observables) for op in ops)
+    return (each for ops in (tape.operations, observables) for op in ops for each in op.data)
+
+
+def has_tracked(tape: Any) -> bool:
+    return is_tracked(_params(tape))
+
+
+def derivative_order(tape: Any) -> int:
+    """How many of Autograd's derivatives are being taken, since each wraps a value in a box."""
+    order, params = 0, _params(tape)
+    while boxes := list(filter(isbox, params)):
+        order, params = order + 1, (box._value for box in boxes)
+    return order
 
 
 def _is_marked(op: Any) -> bool:
@@ -70,7 +83,7 @@ def _is_supported(op: Any, is_adjoint: bool) -> bool:
         return True
     if isinstance(base, qml.operation.StatePrepBase):
         return False  # PennyLane leaves one at the start of a tape alone.
-    if op.has_decomposition and (len(base.wires) > _MATRIX_WIRES or (is_adjoint and _is_marked(op))):
+    if op.has_decomposition and (len(base.wires) > _MATRIX_WIRES or (is_adjoint and is_tracked(op.data))):
         return False
     return bool(base.has_matrix or base.has_sparse_matrix)
 
@@ -134,9 +147,9 @@ def _with_numbers(op: Any) -> Any:
     """The operator with a real number for each parameter that PennyLane will call trainable."""
     if type(op) in TABLED and not any(getattr(each, "ndim", 0) for each in op.data):
         return op
-    if not is_tracked(op.data) or isinstance(op, qml.BasisState):
+    if not is_tracked(op.data):
         return _untracked(op) if _is_marked(op) else op
-    if type(_innermost(op)) in TABLED:
+    if type(_innermost(op)) in TABLED or isinstance(op, qml.BasisState):
         return op
     if isinstance(op, qml.ops.Adjoint):
         return qml.ops.Adjoint(_with_numbers(op.base))

@@ -62,7 +62,9 @@ class QilnQubit(qml.devices.Device):  # type: ignore[misc]
         is_ours = config is None or (
             config.gradient_method in ("best", "adjoint", "device") and config.derivative_order == 1
         )
-        return is_ours and not (circuit is not None and circuit.shots)
+        if not is_ours or circuit is None:
+            return is_ours
+        return not circuit.shots and preprocessing.derivative_order(circuit) <= 1
 
     supports_jvp = supports_vjp = supports_derivatives
 
@@ -73,7 +75,10 @@ class QilnQubit(qml.devices.Device):  # type: ignore[misc]
         if config.mcm_config.mcm_method == "single-branch-statistics":
             raise DeviceError(f"{self.name} supports 'single-branch-statistics' only under qiln.jit")
         if not self.supports_derivatives(config, circuit):
-            return config
+            # Without `max_diff`, PennyLane would give zeros for a second derivative.
+            order = 0 if circuit is None else preprocessing.derivative_order(circuit)
+            is_short = order > config.derivative_order and config.gradient_method is not None
+            return replace(config, derivative_order=order) if is_short else config
         changes: dict[str, Any] = {"gradient_method": "adjoint"}
         if config.use_device_gradient is None:
             changes["use_device_gradient"] = True
