@@ -179,7 +179,9 @@ def device(race):
         race.run(task, rounds=2, peers=["lightning"], ours="qiln_device")
         lead = race.ratio(task, "run", ["lightning"])
         line(label, seconds(race.figures[task, "qiln"].get("run", math.nan)), times(lead))
-        targets.append((f"the device against Lightning, {label}", lead, 1 if qubits < 20 else 5, None))
+        targets.append(
+            (f"the device against Lightning, {label}", lead, 1 if qubits < 20 else 5, None)
+        )
     report(race, targets)
 
 
@@ -189,7 +191,8 @@ def main():
         "--peers", nargs="+", choices=PEERS | SIMULATORS, default=[*PEERS, *SIMULATORS]
     )
     parts = {
-        part.__name__: part for part in (core, gradients, circuits, device, kernel_suite, growth, calls)
+        part.__name__: part
+        for part in (core, gradients, circuits, device, kernel_suite, growth, calls)
     }
     parser.add_argument("--parts", nargs="+", choices=parts)
     parser.add_argument(

@@ -13,7 +13,16 @@ from qiln.quantum.circuit_passes import (
     decompose,
     merge_rotations,
 )
-from qiln.quantum.devices import NULL, SIMULATORS, Device, Run, device, maybe_running, memory_limit, this_run
+from qiln.quantum.devices import (
+    NULL,
+    SIMULATORS,
+    Device,
+    Run,
+    device,
+    maybe_running,
+    memory_limit,
+    this_run,
+)
 from qiln.quantum.known_arrays import array, insist, known, length
 from qiln.quantum.measurements import (
     counts,

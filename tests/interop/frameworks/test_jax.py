@@ -33,7 +33,9 @@ USES = {
     "jit of grad": lambda f: jax.jit(jax.value_and_grad(f, (0, 1)))(X, 2.0),
     "grad of jit": lambda f: jax.grad(jax.jit(f), (0, 1))(X, 2.0),
     "vmap of grad": lambda f: jax.vmap(jax.grad(f, (0, 1)), (1, None))(XS.T, 2.0),
-    "grad of vmap": lambda f: jax.grad(lambda *a: jax.vmap(f, (0, None))(*a).sum(), (0, 1))(XS, 2.0),
+    "grad of vmap": lambda f: jax.grad(lambda *a: jax.vmap(f, (0, None))(*a).sum(), (0, 1))(
+        XS, 2.0
+    ),
     "two vmaps": lambda f: jax.jit(jax.vmap(jax.vmap(f, (0, None)), (None, 0)))(XS, X),
     "an empty batch": lambda f: jax.vmap(f)(XS[:0], X[:0]),
     "jvp": lambda f: jax.jvp(f, (X, 2.0), (X, 1.0)),

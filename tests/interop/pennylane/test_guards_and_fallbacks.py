@@ -1,7 +1,7 @@
 """Nothing is served stale, what cannot be compiled says so, and PennyLane is left as it was."""
 
-import warnings
 import threading
+import warnings
 from dataclasses import dataclass
 from types import ModuleType
 

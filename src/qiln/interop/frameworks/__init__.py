@@ -1,8 +1,8 @@
 """Lets JAX, PyTorch and Autograd differentiate a compiled function, by qiln's own reverse mode.
 
-No variant takes a value that a framework tracks, so such a call reaches the dispatcher's miss, which
-sends it here. `calls` makes it a flat function of arrays, with derivatives of every order. Each
-framework's module presents that as one of its own primitives.
+No variant takes a value that a framework tracks, so such a call reaches the dispatcher's miss,
+which sends it here. `calls` makes it a flat function of arrays, with derivatives of every order.
+Each framework's module presents that as one of its own primitives.
 
 Importing this imports no framework.
 """
@@ -33,7 +33,7 @@ def _bridge(name: str, package: str, oldest: str) -> Any:
     found, needed = ([*map(int, re.findall(r"\d+", text)[:2])] for text in (version, oldest))
     if found < needed:
         raise CompileError(
-            f"{name} {version} is too old to transform a compiled function. Install {oldest} or later"
+            f"{name} {version} is too old for compiled functions. Install {oldest} or later"
         )
     try:
         return importlib.import_module(f"{__name__}.in_{package}")

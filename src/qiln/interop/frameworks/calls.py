@@ -27,7 +27,7 @@ from qiln.api import core
 from qiln.api.autodiff import LinearMap, Recording, jvp
 from qiln.api.jit import Dispatcher, Signature, Transformation, trace_afresh
 from qiln.ir import Cloning, CompileError, Node, tree
-from qiln.trace import Argument, Traced
+from qiln.trace import Traced
 from qiln.trace.calls import Direct, adopt, call
 from qiln.trace.core import Array, current
 
@@ -35,6 +35,8 @@ Path = tuple[Any, ...]
 Values = Sequence[Any]
 Pullback = Callable[[Values], Values]
 ArrayType = tuple[tuple[int, ...], np.dtype[Any]]
+_VALUES = "the framework's arrays"
+"""The keyword by which a program gets the values, beside the template's own arguments."""
 
 
 class RefusedError(CompileError):
@@ -141,8 +143,9 @@ def _trace(function: Any, recipe: _Recipe, template: Any, values: Values) -> Any
     return LinearMap(recording, recording.result).backward(Cloning(), linear)
 
 
-def _rule(function: Any, recipe: _Recipe, args: Sequence[Any], _: Any) -> Any:
-    return _trace(function, recipe, args[0], args[1:])
+def _rule(function: Any, recipe: _Recipe, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    others = {name: value for name, value in kwargs.items() if name != _VALUES}
+    return _trace(function, recipe, (tuple(args), others), kwargs[_VALUES])
 
 
 def _effect(node: Node) -> str | None:
@@ -165,13 +168,15 @@ def _require_pure(function: Dispatcher, traced: Traced, reason: str) -> None:
 
 
 class _Program(Dispatcher):
-    """The compiled form of a recipe. It takes the template, and then the values."""
+    """The compiled form of a recipe. It has the function's options and static arguments."""
 
     __slots__ = ("_function", "_recipe")
 
     def __init__(self, function: Dispatcher, recipe: _Recipe) -> None:
         transformation = Transformation(_rule, function, recipe)
-        super().__init__(transformation, Signature(_parameters), function._options)
+        settings = function._signature.settings | {"abstracted_axes": None}
+        signature = Signature(function.__wrapped__, **settings)
+        super().__init__(transformation, signature, function._options)
         self._function, self._recipe = function, recipe
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_strict: bool) -> Traced:
@@ -183,10 +188,6 @@ class _Program(Dispatcher):
             )
             _require_pure(self._function, traced, reason)
         return traced
-
-
-def _parameters(arguments: Any, *values: Any) -> None:
-    """Names the parameters of a `_Program`."""
 
 
 @dataclass(eq=False)
@@ -235,6 +236,9 @@ class Call:
         programs: dict[_Recipe, _Program] = vars(self.function).setdefault("__frameworks__", {})
         return programs.get(recipe) or programs.setdefault(recipe, _Program(self.function, recipe))
 
+    def _keywords(self, values: Iterable[Any]) -> dict[str, Any]:
+        return {**self.template[1], _VALUES: tuple(values)}
+
     def _outputs(self, result: Any) -> list[np.ndarray]:
         result = core.as_arrays(result)
         self._result = core.with_values(result, repeat(0))
@@ -245,12 +249,13 @@ class Call:
         return core.with_values(self._result, outputs)
 
     def run(self, values: Values) -> list[np.ndarray]:
-        return self._outputs(self._program(self.recipe)(self.template, *values))
+        program = self._program(self.recipe)
+        return self._outputs(program(*self.template[0], **self._keywords(values)))
 
     def linearized(self, values: Values, active: Sequence[int]) -> tuple[Values, Pullback]:
         """The outputs, and what `pulled_back` would do for these values."""
         program = self._program(self.recipe._replace(saves=tuple(active)))
-        result, pull_back = program(self.template, *values)
+        result, pull_back = program(*self.template[0], **self._keywords(values))
         return self._outputs(result), lambda given: core.as_arrays(pull_back(tuple(given)))
 
     def is_differentiable(self, examples: Iterable[Any], active: Sequence[int]) -> bool:
@@ -258,7 +263,7 @@ class Call:
         program = self._program(self.recipe._replace(saves=tuple(active)))
         try:
             if not program.stats.compiles:
-                program._warn(program._compile((self.template, *examples), {}))
+                program._warn(program._compile(self.template[0], self._keywords(examples)))
         except RefusedError:
             raise
         except Exception:
@@ -269,17 +274,19 @@ class Call:
         """The types of the outputs for values like these, without running the function."""
         name = _name(self.function)
 
-        def note_types(function: Any, recipe: _Recipe, args: Sequence[Any], _: Any) -> None:
-            result = _rule(function, recipe, args, _)
+        def note_types(function: Any, recipe: _Recipe, args: Any, kwargs: Any) -> None:
+            result = _rule(function, recipe, args, kwargs)
             types[:] = map(core.type_of, core.value_leaves(result))
             self._result = tree.map_leaves(lambda x: 0 if core.is_value(x) else x, result)
 
         types: list[Any] = []
-        arguments = [Argument("arguments", self.template, static=True)]
-        arguments += Signature(_parameters).arguments([None, *examples], {})[1:]
+        keywords = self._keywords(examples)
+        # As in JAX, what is not traced is a constant, and so may decide a size.
+        given = self._program(self.recipe)._signature.arguments(self.template[0], keywords)
+        arguments = [each._replace(static=each.name != _VALUES) for each in given]
         transformation = Transformation(note_types, self.function, self.recipe)
         options = replace(self.function._options, dynamic=False)
-        traced = trace_afresh(transformation, arguments, (), options)
+        traced = trace_afresh(transformation, arguments, keywords, options)
         reason = f"{staging} may repeat, reorder or drop the call. Call it outside, or make it pure"
         _require_pure(self.function, traced, reason)
         shapes = [tuple(size.constant for size in each.shape) for each in types]

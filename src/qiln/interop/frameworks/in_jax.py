@@ -25,7 +25,7 @@ _primitive.multiple_results = True
 
 @dataclass(frozen=True, eq=False)
 class _Routine:
-    """The primitive's parameter. Each operand starts with the axes of `batch`, or with 1 for one."""
+    """The primitive's parameter. Each operand starts with axes that broadcast to `batch`."""
 
     call: Call
     keys: tuple[Any, ...]
@@ -93,7 +93,9 @@ def _avals(*operands: Any, routine: _Routine) -> list[Any]:
         with jax.core.eval_context():
             examples = routine.given([np.zeros(*routine.type_of(each)) for each in operands])
             types = routine.call.types(examples, "jax.jit")
-    return [jax.core.ShapedArray(routine.batch + shape, _canonical(dtype)) for shape, dtype in types]
+    return [
+        jax.core.ShapedArray(routine.batch + shape, _canonical(dtype)) for shape, dtype in types
+    ]
 
 
 def _lower(context: Any, *operands: Any, routine: _Routine) -> Any:
@@ -169,12 +171,14 @@ batching.primitive_batchers[_primitive] = _batch
 
 
 def _is_key(value: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
 def apply(function: Dispatcher, args: Any, kwargs: Any) -> Any:
     __tracebackhide__ = True
-    call, values = Call.of("JAX", function, (args, kwargs), lambda x: isinstance(x, jax.core.Tracer))
+    call, values = Call.of(
+        "JAX", function, (args, kwargs), lambda x: isinstance(x, jax.core.Tracer)
+    )
     keys = tuple(jax.random.key_impl(each) if _is_key(each) else None for each in values)
     operands = [jax.random.key_data(each) if _is_key(each) else each for each in values]
     return call.result(_primitive.bind(*operands, routine=_Routine(call, keys)))

@@ -26,7 +26,7 @@ def _arrays(tensors: Values) -> list[np.ndarray]:
 
 
 def _tensors(arrays: Values, device: Any) -> tuple[Any, ...]:
-    return tuple(torch.from_numpy(np.require(each, None, "CW")).to(device) for each in arrays)
+    return tuple(torch.from_numpy(np.require(each, None, ["C", "W"])).to(device) for each in arrays)
 
 
 def _is_inexact(tensor: Any) -> bool:

@@ -91,7 +91,9 @@ def overlaps(state: Any, other: Any, wires: Any) -> Any:
 def times_diagonal(state: Any, diagonal: Any, wires: Any) -> Any:
     """A real diagonal matrix on these wires, applied to the state."""
     factors = operand_of(diagonal)
-    factors = conformed(diagonal, Type(factors.dtype, (_power_of_two(wires.shape[0]),)), "a diagonal")
+    factors = conformed(
+        diagonal, Type(factors.dtype, (_power_of_two(wires.shape[0]),)), "a diagonal"
+    )
     names = [operand_of(wires)]
     return fresh(routines.combined(current(), BASIS, operand_of(state), factors, names))
 

@@ -119,7 +119,9 @@ def entangler(w):
 
 
 def on_both(circuit=entangler, **options):
-    return [qml.QNode(circuit, qml.device(n, 3), **options) for n in ("qiln.qubit", "default.qubit")]
+    return [
+        qml.QNode(circuit, qml.device(n, 3), **options) for n in ("qiln.qubit", "default.qubit")
+    ]
 
 
 def test_a_gradient_takes_one_execution():

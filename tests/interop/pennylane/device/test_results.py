@@ -1,6 +1,7 @@
 """`qiln.qubit` gives what `default.qubit` gives."""
 
 import ast
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,7 @@ def same(ours, theirs, atol=1e-12):
 def scramble(wires):
     for k, wire in enumerate(wires):
         qml.Rot(0.3 + k, 0.7 + k / 3, 0.2 * k, wire)
-    for pair in zip(wires, wires[1:], strict=False):
+    for pair in pairwise(wires):
         qml.CNOT(pair)
 
 

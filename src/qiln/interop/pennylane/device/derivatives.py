@@ -119,7 +119,9 @@ class Derivatives:
         extra = given[0].ndim - len(readouts[0].shape) - self._encoding.is_batched
         front = np.broadcast_shapes(*(each.shape[: max(extra, 0)] for each in given))
         count = math.prod(front)
-        given = [each.reshape(count, batch, *r.shape) for each, r in zip(given, readouts, strict=True)]
+        given = [
+            each.reshape(count, batch, *r.shape) for each, r in zip(given, readouts, strict=True)
+        ]
         total = np.zeros((count, self._encoding.parameter_count))
         for item, point in enumerate(self._points()):
             for k in range(count):

@@ -80,7 +80,8 @@ def execute(tape: Any, simulation: Simulation, pads: bool) -> Any:
     else:
         readouts = [readout_of(each, places) for each in tape.measurements]
         found = [
-            [_averaged(readouts, paths) or _undefined(tape, readouts, simulation)] for paths in batch
+            [_averaged(readouts, paths) or _undefined(tape, readouts, simulation)]
+            for paths in batch
         ]
     by_shots = found[0]
     if is_batched:

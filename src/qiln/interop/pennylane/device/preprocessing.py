@@ -83,7 +83,9 @@ def _is_supported(op: Any, is_adjoint: bool) -> bool:
         return True
     if isinstance(base, qml.operation.StatePrepBase):
         return False  # PennyLane leaves one at the start of a tape alone.
-    if op.has_decomposition and (len(base.wires) > _MATRIX_WIRES or (is_adjoint and is_tracked(op.data))):
+    if op.has_decomposition and (
+        len(base.wires) > _MATRIX_WIRES or (is_adjoint and is_tracked(op.data))
+    ):
         return False
     return bool(base.has_matrix or base.has_sparse_matrix)
 
@@ -104,7 +106,9 @@ def _on_device(tape: Any, wires: Any, allows_resets: bool) -> Any:
     used = places_of(tape, wires)
     implies = any(each.obs is None and not each.wires for each in tape.measurements)
     if implies or (wires and not used.keys() <= set(wires.labels)):
-        (tape,), _ = preprocess.validate_device_wires(tape, wires or qml.wires.Wires(list(used)), NAME)
+        (tape,), _ = preprocess.validate_device_wires(
+            tape, wires or qml.wires.Wires(list(used)), NAME
+        )
     return tape
 
 
@@ -136,7 +140,9 @@ def _must_defer(tape: Any, config: Any) -> bool:
     if not all(type(each) in (STANDARD if tape.shots else LINEAR) for each in tape.measurements):
         return True
     is_eager = config.grad_on_execution
-    return config.gradient_method == "adjoint" and not tape.shots and (is_eager or has_tracked(tape))
+    return (
+        config.gradient_method == "adjoint" and not tape.shots and (is_eager or has_tracked(tape))
+    )
 
 
 def _untracked(op: Any) -> Any:
@@ -158,7 +164,9 @@ def _with_numbers(op: Any) -> Any:
     step, array = array_of(op)
     flat = qml.math.reshape(array, (-1,))
     if is_complex := "complex" in qml.math.get_dtype_name(flat):
-        flat = qml.math.reshape(qml.math.stack([qml.math.real(flat), qml.math.imag(flat)], 1), (-1,))
+        flat = qml.math.reshape(
+            qml.math.stack([qml.math.real(flat), qml.math.imag(flat)], 1), (-1,)
+        )
     return Entries(*flat, wires=op.wires, step=step, is_complex=is_complex)
 
 

@@ -42,7 +42,11 @@ class QilnQubit(qml.devices.Device):  # type: ignore[misc]
     pennylane_requires = ">=0.45"
 
     def __init__(
-        self, wires: Any = None, shots: Any = None, seed: Any = "global", c_dtype: Any = np.complex128
+        self,
+        wires: Any = None,
+        shots: Any = None,
+        seed: Any = "global",
+        c_dtype: Any = np.complex128,
     ) -> None:
         super().__init__(wires=wires, shots=shots)
         self.c_dtype = np.dtype(c_dtype)
@@ -73,7 +77,9 @@ class QilnQubit(qml.devices.Device):  # type: ignore[misc]
         if unknown := list(config.device_options):
             raise DeviceError(f"{self.name} has no device option {unknown[0]}")
         if config.mcm_config.mcm_method == "single-branch-statistics":
-            raise DeviceError(f"{self.name} supports 'single-branch-statistics' only under qiln.jit")
+            raise DeviceError(
+                f"{self.name} supports 'single-branch-statistics' only under qiln.jit"
+            )
         if not self.supports_derivatives(config, circuit):
             # Without `max_diff`, PennyLane would give zeros for a second derivative.
             order = 0 if circuit is None else preprocessing.derivative_order(circuit)
@@ -84,7 +90,9 @@ class QilnQubit(qml.devices.Device):  # type: ignore[misc]
             changes["use_device_gradient"] = True
         if config.grad_on_execution is None:
             # One simulation then serves both the results and the Jacobian.
-            changes["grad_on_execution"] = circuit is not None and preprocessing.has_tracked(circuit)
+            changes["grad_on_execution"] = circuit is not None and preprocessing.has_tracked(
+                circuit
+            )
         is_done = all(getattr(config, name) == value for name, value in changes.items())
         return config if is_done else replace(config, **changes)
 
@@ -133,7 +141,9 @@ class QilnQubit(qml.devices.Device):  # type: ignore[misc]
     def compute_derivatives(self, circuits: Batch, execution_config: Any = None) -> Batch:
         return self._jacobians(circuits)[1]
 
-    def execute_and_compute_derivatives(self, circuits: Batch, execution_config: Any = None) -> Batch:
+    def execute_and_compute_derivatives(
+        self, circuits: Batch, execution_config: Any = None
+    ) -> Batch:
         return self._jacobians(circuits)
 
     def compute_jvp(self, circuits: Batch, tangents: Batch, execution_config: Any = None) -> Batch:
@@ -144,7 +154,9 @@ class QilnQubit(qml.devices.Device):  # type: ignore[misc]
     ) -> Batch:
         return self._jvps(circuits, tangents)
 
-    def compute_vjp(self, circuits: Batch, cotangents: Batch, execution_config: Any = None) -> Batch:
+    def compute_vjp(
+        self, circuits: Batch, cotangents: Batch, execution_config: Any = None
+    ) -> Batch:
         return self._vjps(circuits, cotangents)[1]
 
     def execute_and_compute_vjp(

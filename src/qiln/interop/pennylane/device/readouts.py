@@ -133,8 +133,10 @@ class Readout:
         return moments
 
     def back(self, state: np.ndarray, cotangent: Any) -> Any:
-        """The vector `b` for which `cotangent · result` changes by the real part of `<b|tangent>`."""
-        raise DeviceError(f"the adjoint method of qiln.qubit cannot differentiate {self.measurement}")
+        """The vector `b` such that `cotangent · result` changes by `Re <b|tangent>`."""
+        raise DeviceError(
+            f"the adjoint method of qiln.qubit cannot differentiate {self.measurement}"
+        )
 
     def tangent(self, state: np.ndarray, tangent: np.ndarray) -> Any:
         return _inner(self.back(state, 1.0), tangent)

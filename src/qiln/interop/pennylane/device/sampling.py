@@ -113,10 +113,11 @@ class Sampling:
             if kind is ProbabilityMP or isinstance(measurement.mv, Sequence):
                 return partial(_from_states, measurement, readouts.width_of(measurement))
             return partial(_from_values, measurement)
-        if observable is not None and kind in _OF_VALUES:
-            if kind is ExpectationMP or len(observable.pauli_rep or ()) == 1:
-                self._add_terms(k, observable, 1.0)
-                return partial(_from_values, measurement)
+        # The words of a sum may be sampled apart only for its mean.
+        is_word = kind in _OF_VALUES and len(getattr(observable, "pauli_rep", None) or ()) == 1
+        if is_word or (observable is not None and kind is ExpectationMP):
+            self._add_terms(k, observable, 1.0)
+            return partial(_from_values, measurement)
         wires = measurement.wires or qml.wires.Wires(list(self._places))
         read = partial(_number_on, self._shifts(wires))
         if observable is None:
@@ -134,7 +135,9 @@ class Sampling:
     def _add_terms(self, k: int, observable: Any, weight: Any) -> None:
         if observable.pauli_rep is not None:
             for word, factor in observable.pauli_rep.items() or [({}, 0.0)]:
-                read = partial(_parity, float(np.real(weight * factor)), mask_of(self._shifts(word)))
+                read = partial(
+                    _parity, float(np.real(weight * factor)), mask_of(self._shifts(word))
+                )
                 self._words.append((*readouts.masks_of(word, self._places), k, read))
         elif isinstance(observable, qml.ops.Sum):
             for term in observable.operands:
@@ -173,7 +176,9 @@ class Sampling:
             state = programs.propagate(path.state, *rotation) if len(rotation[0]) else path.state
             running = np.cumsum(programs.probabilities(state, wires))
             if not abs(running[-1] - 1) < 1e-3:
-                raise ValueError(f"the probabilities sum to {running[-1]}, so they cannot be sampled")
+                raise ValueError(
+                    f"the probabilities sum to {running[-1]}, so they cannot be sampled"
+                )
             # The total is 1 only up to rounding, so the random numbers are scaled by it.
             drawn = np.searchsorted(running, random.random(count) * running[-1], "right")
             for k, read in terms:
@@ -202,7 +207,9 @@ class Sampling:
     ) -> Iterator[Any]:
         """The results of the shots whose numbers lie within the bounds."""
         kept, (start, stop) = slice(*np.searchsorted(shots, bounds)), bounds
-        for each, result, column in zip(self._tape.measurements, self._results, columns, strict=True):
+        for each, result, column in zip(
+            self._tape.measurements, self._results, columns, strict=True
+        ):
             if result is None:
                 if state is None:
                     raise DeviceError("a postselection has left no state to take a shadow of")
