@@ -142,6 +142,20 @@ def test_a_write_to_a_container_of_tracers():
         jax.grad(qiln.jit(f))({"w": X})
 
 
+def test_a_write_to_one_of_numpys_arrays_under_jit():
+    def f(x, out):
+        out[0] = 1
+        return x
+
+    with pytest.raises(qiln.CompileError, match=r"f changes out, but jax\.jit"):
+        jax.jit(lambda x: qiln.jit(f)(x, np.zeros(2)))(X)
+
+
+def test_a_tracer_in_a_closure():
+    with pytest.raises(qiln.CompileError, match=r"scale is a jax\.core\.Tracer"):
+        jax.grad(lambda scale: qiln.jit(lambda x: x * scale)(2.0))(1.0)
+
+
 def test_a_ragged_batch():
     with pytest.raises(qiln.CompileError, match="differ in size"):
         jax.vmap(qiln.jit(lambda x: np.flatnonzero(x > 0.3)))(XS)

@@ -46,11 +46,13 @@ def _call(name: str, package: str, oldest: str, *call: Any) -> Any:
     return _bridge(name, package, oldest).apply(*call)
 
 
-def _add(name: str, oldest: str, module: str, kind: str, flag: str | None = None) -> None:
+def _add(
+    name: str, oldest: str, module: str, kind: str, flag: str | None = None, is_eager: bool = True
+) -> None:
     call = partial(_call, name, module.partition(".")[0], oldest)
-    FRAMEWORKS.append(Framework(module, kind, flag, call))
+    FRAMEWORKS.append(Framework(module, kind, flag, is_eager, call))
 
 
-_add("JAX", "0.7", "jax.core", "Tracer")
+_add("JAX", "0.7", "jax.core", "Tracer", is_eager=False)
 _add("PyTorch", "2.3", "torch", "Tensor", "requires_grad")
 _add("Autograd", "1.7", "autograd.tracer", "Box")

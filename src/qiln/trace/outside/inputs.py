@@ -164,6 +164,11 @@ class Inputs(ArrayInputs):
         is_text = kind in (str, bytes) and dynamic is not False
         if is_text and self.trace.history.has_many(source.name, value):
             return self._in_python(source, dynamic)
+        if (framework := framework_of(value)) and not framework.is_eager:
+            self.trace.forbid(
+                f"{source.name} is a {framework.module}.{framework.kind}, which a compiled function "
+                "can take only in its arguments. Pass it as one, alone or in a pytree"
+            )
         if kind in _BY_VALUE:
             self.step(Action.EQUALS, source, value)
             return value

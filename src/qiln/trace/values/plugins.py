@@ -145,12 +145,13 @@ class Framework(NamedTuple):
 
     If there is a `flag`, it tracks only those that have that attribute set. `call` gets a compiled
     function with its args and kwargs. It gives the result, or NotImplemented to leave the objects
-    to Python.
+    to Python. Unless `is_eager`, the objects have no elements for Python to compute with.
     """
 
     module: str
     kind: str
     flag: str | None
+    is_eager: bool
     call: Callable[..., Any]
 
 
