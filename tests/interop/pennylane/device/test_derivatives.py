@@ -177,6 +177,28 @@ def test_parameters_that_only_look_trainable():
     assert_allclose(staged(np.array([1, 0])), theirs([1, 0], W, W), atol=1e-10)
 
 
+@pytest.mark.parametrize("options", [{}, {"grad_on_execution": False}, {"device_vjp": True}])
+def test_a_batch_in_which_some_tapes_are_constant(options):
+    def constant():
+        qml.RX(W[0], 0)
+        qml.cond(qml.measure(0), qml.RY)(W[1], 1)
+        return qml.expval(qml.Z(1)), qml.probs(1)
+
+    def cost(w, name, **options):
+        tapes = [qml.tape.make_qscript(entangler)(w), qml.tape.make_qscript(constant)()]
+        tapes.append(qml.tape.QuantumScript([qml.RX(W[0], 0)], [qml.purity(0)]))
+        first, second, third = qml.execute(tapes, qml.device(name), "best", **options)
+        return first * second[0] * third
+
+    expected = qml.grad(cost, 0)(W, "default.qubit")
+    assert_allclose(qml.grad(cost, 0)(W, "qiln.qubit", **options), expected, atol=1e-10)
+
+
+def test_a_second_derivative_that_shifts_would_get_wrong():
+    with pytest.raises(DeviceError, match="postselection"):
+        qml.jacobian(qml.grad(cost_of(postselected, "qiln.qubit")))(W)
+
+
 def test_a_torch_layer():
     torch = pytest.importorskip("torch")
 

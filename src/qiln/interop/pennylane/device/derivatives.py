@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pennylane.exceptions import DeviceError
@@ -13,6 +13,7 @@ from qiln.interop.pennylane.device.encoding import Encoding, Queue
 from qiln.interop.pennylane.device.execution import alone_or_tuple, measures_midway
 from qiln.interop.pennylane.device.paths import Simulation
 from qiln.interop.pennylane.device.readouts import Readout, readout_of
+from qiln.ir import tree
 from qiln.simulators.statevector import programs
 
 
@@ -39,6 +40,25 @@ class _Point:
     def push_forward(self, params: np.ndarray) -> Any:
         tangents = self._encoding.tangents(params)
         return self._normalising(programs.push_forward(self._final, *tangents, *self._queue))
+
+
+class Constant(NamedTuple):
+    """Stands in for `Derivatives` if the tape has no trainable parameter, whatever it measures."""
+
+    results: Any
+    measurements: int
+    is_for_jax: bool
+
+    def jacobian(self) -> tuple[Any, Any]:
+        # PennyLane declares empty tuples to JAX, but its own products need empty arrays.
+        empty = () if self.is_for_jax else np.zeros(0)
+        return self.results, alone_or_tuple([empty] * self.measurements)
+
+    def jvp(self, tangents: Sequence[Any]) -> tuple[Any, Any]:
+        return self.results, tree.map_leaves(np.zeros_like, self.results)
+
+    def vjp(self, cotangents: Any) -> tuple[Any, Any]:
+        return self.results, ()
 
 
 class Derivatives:
@@ -91,8 +111,6 @@ class Derivatives:
     def _jacobians(self, point: _Point) -> list[np.ndarray]:
         """For each measurement, an array whose first axis runs over the trainable parameters."""
         count = len(self._trainable)
-        if not count:
-            return [np.zeros((0, *each.shape)) for each in self._readouts]
         # Reverse mode takes a sweep for each output, and forward mode one for each parameter.
         if sum(math.prod(each.shape) for each in self._readouts) <= count:
             return [self._by_rows(point, each) for each in self._readouts]

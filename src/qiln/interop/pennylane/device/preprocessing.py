@@ -10,6 +10,7 @@ measurement is computed from the state after it.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
@@ -61,10 +62,6 @@ def derivative_order(tape: Any) -> int:
     while boxes := list(filter(isbox, params)):
         order, params = order + 1, (box._value for box in boxes)
     return order
-
-
-def _is_marked(op: Any) -> bool:
-    return any(map(qml.math.requires_grad, op.data))
 
 
 def _innermost(op: Any) -> Any:
@@ -139,14 +136,22 @@ def _must_defer(tape: Any, config: Any) -> bool:
         return True
     if not all(type(each) in (STANDARD if tape.shots else LINEAR) for each in tape.measurements):
         return True
-    is_eager = config.grad_on_execution
-    return (
-        config.gradient_method == "adjoint" and not tape.shots and (is_eager or has_tracked(tape))
-    )
+    return config.gradient_method == "adjoint" and not tape.shots and has_tracked(tape)
 
 
-def _untracked(op: Any) -> Any:
+def _constant(op: Any) -> Any:
+    """The operator without tensors of PennyLane's, which count as trainable even outside `grad`."""
+    if not any(map(qml.math.requires_grad, op.data)):
+        return op
     return qml.ops.functions.bind_new_parameters(op, qml.math.unwrap(op.data))
+
+
+def _with_constant_observable(measurement: Any) -> Any:
+    if measurement.obs is None or (observable := _constant(measurement.obs)) is measurement.obs:
+        return measurement
+    measurement = copy.copy(measurement)
+    measurement.obs = observable
+    return measurement
 
 
 def _with_numbers(op: Any) -> Any:
@@ -154,7 +159,7 @@ def _with_numbers(op: Any) -> Any:
     if type(op) in TABLED and not any(getattr(each, "ndim", 0) for each in op.data):
         return op
     if not is_tracked(op.data):
-        return _untracked(op) if _is_marked(op) else op
+        return _constant(op)
     if type(_innermost(op)) in TABLED or isinstance(op, qml.BasisState):
         return op
     if isinstance(op, qml.ops.Adjoint):
@@ -187,16 +192,15 @@ def _differentiable(tape: Any, wires: Any) -> Transformed:
         type(each) in LINEAR and not (each.obs is not None and is_tracked(each.obs.data))
         for each in measurements
     )
+    if (is_followed := has_tracked(tape)) and tape.shots:
+        raise DeviceError(f"the adjoint method of {NAME} does not support shots")
     with qml.QueuingManager.stop_recording():
-        ops = list(map(_with_numbers, tape.operations))
-        if not is_native and has_tracked(tape):
+        ops = list(map(_with_numbers if is_followed else _constant, tape.operations))
+        if is_followed and not is_native:
             places = places_of(tape, wires)
             finish = partial(_from_parts, measurements, places)  # type: ignore[assignment]
             measurements = [StateParts(wires=qml.wires.Wires(list(places)))]
-        measurements = [
-            type(each)(obs=_untracked(each.obs)) if each.obs and _is_marked(each.obs) else each
-            for each in measurements
-        ]
+        measurements = list(map(_with_constant_observable, measurements))
     pairs = zip([*ops, *measurements], tape.circuit, strict=False)
     if len(measurements) != len(tape.measurements) or any(new is not old for new, old in pairs):
         tape = tape.copy(operations=ops, measurements=measurements)
@@ -233,7 +237,7 @@ def prepare(tape: Any, wires: Any, config: Any) -> Transformed:
     steps = qml.CompilePipeline()
     if is_branching or any(map(_has_tracked_batch, tape.operations)):
         steps.add_transform(qml.transforms.broadcast_expand)
-    if differentiates and not is_branching:
+    if differentiates:
         if _has_tracked_weights(tape):
             steps.add_transform(qml.transforms.split_to_single_terms)
         steps.add_transform(_differentiable, wires)

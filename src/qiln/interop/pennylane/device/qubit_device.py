@@ -11,7 +11,7 @@ import pennylane as qml
 from pennylane.exceptions import DeviceError
 
 from qiln.interop.pennylane.device import execution, preprocessing
-from qiln.interop.pennylane.device.derivatives import Derivatives
+from qiln.interop.pennylane.device.derivatives import Constant, Derivatives
 from qiln.interop.pennylane.device.paths import Simulation
 from qiln.quantum import memory_limit
 from qiln.simulators.statevector import StateVector
@@ -21,6 +21,18 @@ Batch = Sequence[Any]
 
 def _postselect_mode(config: Any) -> Any:
     return None if config is None else config.mcm_config.postselect_mode
+
+
+def _for_transforms(config: Any, circuit: Any) -> Any:
+    """The configuration for a circuit that PennyLane differentiates itself, if at all."""
+    order = preprocessing.derivative_order(circuit)
+    if order < 2 or config.gradient_method is None:
+        return config
+    postselects = any(getattr(op, "postselect", None) is not None for op in circuit.operations)
+    if postselects and config.gradient_method is qml.gradients.param_shift:
+        raise DeviceError("parameter shifts cannot give a second derivative after a postselection")
+    # With too low a `max_diff`, PennyLane would give zeros.
+    return replace(config, derivative_order=max(order, config.derivative_order))
 
 
 def _unzipped(pairs: Sequence[tuple[Any, Any]]) -> tuple[Batch, Batch]:
@@ -81,10 +93,7 @@ class QilnQubit(qml.devices.Device):  # type: ignore[misc]
                 f"{self.name} supports 'single-branch-statistics' only under qiln.jit"
             )
         if not self.supports_derivatives(config, circuit):
-            # Without `max_diff`, PennyLane would give zeros for a second derivative.
-            order = 0 if circuit is None else preprocessing.derivative_order(circuit)
-            is_short = order > config.derivative_order and config.gradient_method is not None
-            return replace(config, derivative_order=order) if is_short else config
+            return config if circuit is None else _for_transforms(config, circuit)
         changes: dict[str, Any] = {"gradient_method": "adjoint"}
         if config.use_device_gradient is None:
             changes["use_device_gradient"] = True
@@ -115,51 +124,54 @@ class QilnQubit(qml.devices.Device):  # type: ignore[misc]
             )
         return Simulation(places, self.c_dtype, self._rng, _postselect_mode(config) == "fill-shots")
 
+    def _execute(self, tape: Any, config: Any) -> Any:
+        pads = _postselect_mode(config) == "pad-invalid-samples"
+        return execution.execute(tape, self._simulation(tape, config), pads)
+
     def execute(self, circuits: Batch, execution_config: Any = None) -> Batch:
-        pads = _postselect_mode(execution_config) == "pad-invalid-samples"
-        return tuple(
-            execution.execute(tape, self._simulation(tape, execution_config), pads)
-            for tape in circuits
-        )
+        return tuple(self._execute(tape, execution_config) for tape in circuits)
 
-    def _derivatives(self, tape: Any) -> Derivatives:
-        return Derivatives(tape, self._simulation(tape))
+    def _derivatives(self, tape: Any, config: Any) -> Derivatives | Constant:
+        if tape.trainable_params:
+            return Derivatives(tape, self._simulation(tape, config))
+        is_for_jax = config is not None and config.interface == qml.math.Interface.JAX_JIT
+        return Constant(self._execute(tape, config), len(tape.measurements), is_for_jax)
 
-    def _jacobians(self, circuits: Batch) -> tuple[Batch, Batch]:
-        return _unzipped([self._derivatives(tape).jacobian() for tape in circuits])
+    def _jacobians(self, circuits: Batch, config: Any) -> tuple[Batch, Batch]:
+        return _unzipped([self._derivatives(tape, config).jacobian() for tape in circuits])
 
-    def _jvps(self, circuits: Batch, tangents: Batch) -> tuple[Batch, Batch]:
+    def _jvps(self, circuits: Batch, tangents: Batch, config: Any) -> tuple[Batch, Batch]:
         pairs = zip(circuits, tangents, strict=True)
-        return _unzipped([self._derivatives(tape).jvp(given) for tape, given in pairs])
+        return _unzipped([self._derivatives(tape, config).jvp(given) for tape, given in pairs])
 
-    def _vjps(self, circuits: Batch, cotangents: Batch) -> tuple[Batch, Batch]:
+    def _vjps(self, circuits: Batch, cotangents: Batch, config: Any) -> tuple[Batch, Batch]:
         pairs = zip(circuits, cotangents, strict=True)
-        return _unzipped([self._derivatives(tape).vjp(given) for tape, given in pairs])
+        return _unzipped([self._derivatives(tape, config).vjp(given) for tape, given in pairs])
 
     # A tracker counts each of these, so none calls another.
 
     def compute_derivatives(self, circuits: Batch, execution_config: Any = None) -> Batch:
-        return self._jacobians(circuits)[1]
+        return self._jacobians(circuits, execution_config)[1]
 
     def execute_and_compute_derivatives(
         self, circuits: Batch, execution_config: Any = None
     ) -> Batch:
-        return self._jacobians(circuits)
+        return self._jacobians(circuits, execution_config)
 
     def compute_jvp(self, circuits: Batch, tangents: Batch, execution_config: Any = None) -> Batch:
-        return self._jvps(circuits, tangents)[1]
+        return self._jvps(circuits, tangents, execution_config)[1]
 
     def execute_and_compute_jvp(
         self, circuits: Batch, tangents: Batch, execution_config: Any = None
     ) -> Batch:
-        return self._jvps(circuits, tangents)
+        return self._jvps(circuits, tangents, execution_config)
 
     def compute_vjp(
         self, circuits: Batch, cotangents: Batch, execution_config: Any = None
     ) -> Batch:
-        return self._vjps(circuits, cotangents)[1]
+        return self._vjps(circuits, cotangents, execution_config)[1]
 
     def execute_and_compute_vjp(
         self, circuits: Batch, cotangents: Batch, execution_config: Any = None
     ) -> Batch:
-        return self._vjps(circuits, cotangents)
+        return self._vjps(circuits, cotangents, execution_config)
