@@ -166,7 +166,7 @@ class Inputs(ArrayInputs):
             return self._in_python(source, dynamic)
         if (framework := framework_of(value)) and not framework.is_eager:
             self.trace.forbid(
-                f"{source.name} is a {framework.module}.{framework.kind}, which a compiled function "
+                f"{source.name} is a {framework.module}.{framework.kind}, which compiled code "
                 "can take only in its arguments. Pass it as one, alone or in a pytree"
             )
         if kind in _BY_VALUE:
