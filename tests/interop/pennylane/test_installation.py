@@ -100,6 +100,7 @@ def test_importing_qiln_imports_no_pennylane():
         ["-c", "import sys, qiln.interop.pennylane.entry_context; print(*sys.modules)"]
     ).split()
     assert [name for name in loaded if "interop." in name or "pennylane" in name] == [
+        "qiln.interop.frameworks",
         "qiln.interop.jax",
         "qiln.interop.pennylane",
         "qiln.interop.pennylane.entry_context",
