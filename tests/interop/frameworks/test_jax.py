@@ -88,6 +88,16 @@ def test_a_compiled_qnode():
     assert_allclose(jax.jit(jax.grad(compiled))(X), expected, atol=1e-12)
 
 
+def test_the_function_gets_jaxs_arrays_and_keys():
+    def f(x, key):
+        return jnp.sum(x.at[7].add(1.0) ** 2 * jax.random.uniform(key, x.shape))
+
+    def use(f):
+        return jax.jit(jax.grad(f))(X, jax.random.key(0))
+
+    same(use(qiln.jit(f)), use(f))
+
+
 calls = 0
 
 

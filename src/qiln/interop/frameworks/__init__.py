@@ -53,6 +53,6 @@ def _add(
     FRAMEWORKS.append(Framework(module, kind, flag, is_eager, call))
 
 
-_add("JAX", "0.7", "jax.core", "Tracer", is_eager=False)
+_add("JAX", "0.10", "jax.core", "Tracer", is_eager=False)
 _add("PyTorch", "2.3", "torch", "Tensor", "requires_grad")
 _add("Autograd", "1.7", "autograd.tracer", "Box")
