@@ -110,6 +110,12 @@ def test_a_jacobian_by_numpys_array_has_jaxs_width(same):
     same(qiln.jacrev(jnp.sin)(X) + 1, jax.jacrev(jnp.sin)(X) + 1)
 
 
+def test_finite_differences_move_jaxs_arrays():
+    slope = qiln.grad(lambda x: jnp.sin(x[9]), method="fd")(jnp.asarray(X))
+    assert isinstance(slope, jax.Array)
+    np.testing.assert_allclose(slope, [0, 0, 0, np.cos(2)], atol=1e-6)
+
+
 def test_registered_pytrees(agree):
     slope = qiln.grad(lambda box: box.value**box.power)(Box(3.0, 3))
     assert (slope.value, slope.power) == (27, 3)

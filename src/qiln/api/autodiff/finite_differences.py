@@ -120,7 +120,7 @@ class _Estimate:
         def moved(counter: Size) -> Any:
             copies = list(map(_traced, self.leaves))
             if core.is_array(leaf):
-                flat = copies[number].flatten()
+                flat = np.ravel(copies[number]).copy()  # NumPy's array, even for one of JAX's.
                 flat[integer(counter)] += self.step(leaf)
                 copies[number] = flat.reshape(leaf.shape)
             else:
