@@ -139,9 +139,20 @@ def test_a_primitive_without_a_rule_runs_in_jax(same):
         qiln.grad(f)(1.0)
 
 
-def test_a_shape_that_depends_on_data_is_left_to_python(same):
-    with pytest.warns(qiln.PerformanceWarning, match="nonzero"):
-        same(qiln.jit(lambda x: jnp.nonzero(x > 1))(ramp(3)), jnp.nonzero(ramp(3) > 1))
+@pytest.mark.parametrize("x64", [False], indirect=True)
+def test_shapes_that_jax_cannot_infer(same):
+    def f(np, x):
+        return np.split(x, 2), np.nonzero(x), np.where(x), np.argwhere(x), np.unique(x)
+
+    compiled = qiln.jit(lambda x: f(jnp, x))
+    for x in (np.array([3, 0]), np.array([0, 5, 2, 5])):
+        same(compiled(x), jax.device_put(f(np, x)))
+    assert compiled.stats.compiles == 1
+
+
+def test_any_other_shape_that_depends_on_data_is_left_to_python(same):
+    with pytest.warns(qiln.PerformanceWarning, match="bincount"):
+        same(qiln.jit(lambda x: jnp.bincount(x))(np.array([2, 0])), jnp.array([1, 0, 1]))
 
 
 def test_an_unsupported_version_is_named(monkeypatch, same):

@@ -8,6 +8,7 @@ that it leaves to JAX.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,12 +16,12 @@ import numpy as np
 
 from qiln import ir, ops
 from qiln.api.core import is_value
-from qiln.interop.jax.core import JaxArray, KeyArray, as_jax, canonical
+from qiln.interop.jax.core import JaxArray, KeyArray, as_jax, as_jax_tree, canonical
 from qiln.interop.jax.primitives import reshaped
 from qiln.ir import INT64, ONE, ZERO, Failure, Size
 from qiln.numpy import base
 from qiln.trace import core
-from qiln.trace.calls import call
+from qiln.trace.calls import adopt, call
 from qiln.trace.core import Array, Tracer, current, of_same_library
 from qiln.trace.numbers import Mixed, if_negative
 
@@ -142,7 +143,30 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
     return JaxArray.of(core.as_operand(call(np.arange, bounds, {}), dtype))
 
 
-FUNCTIONS: dict[int, Any] = {id(jnp.reshape): reshape, id(jnp.ravel): ravel, id(jnp.arange): arange}
+def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[JaxArray] | None:
+    if not isinstance(ary, Array) or type(indices_or_sections) is not int:
+        return None
+    array = as_jax(ary)
+    data = base.new_array(array.read())
+    pieces = core.dispatch(np.split, data, indices_or_sections, axis)
+    return adopt([array.of(piece.read()) for piece in pieces])  # type: ignore[no-any-return]
+
+
+def _sized_by_elements(function: Any, a: Any, /) -> Any:
+    """JAX can trace these only if it is told the size of the result."""
+    if not isinstance(a, Array) or not a.extents:
+        return None
+    return as_jax_tree(call(function, [as_jax(a)], {}))
+
+
+FUNCTIONS: dict[int, Any] = {
+    **{id(getattr(jnp, f.__name__)): f for f in (reshape, ravel, arange, split)},
+    **{
+        id(getattr(jnp, name)): partial(_sized_by_elements, getattr(np, name))
+        for name in ("where", "flatnonzero", "argwhere", "unique")
+    },
+    id(jnp.nonzero): partial(_sized_by_elements, np.where),
+}
 METHODS: dict[str, Any] = {
     "reshape": lambda a, *shape, order="C": reshape(
         a, shape[0] if len(shape) == 1 else shape, order
