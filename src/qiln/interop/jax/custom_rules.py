@@ -38,4 +38,4 @@ class custom_vmap(vmap.custom_vmap):
 
 
 def primal_values(tree: Any) -> Any:
-    return adopt(custom_derivatives.custom_vjp_primal_tree_values(tree))  # type: ignore[no-untyped-call]
+    return adopt(custom_derivatives.custom_vjp_primal_tree_values(tree))

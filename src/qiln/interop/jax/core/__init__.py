@@ -14,6 +14,5 @@ from qiln.interop.jax.core.arrays import (
     flatten,
     held_dtype,
     in_jax,
-    struct,
 )
 from qiln.interop.jax.core.symbols import Symbols

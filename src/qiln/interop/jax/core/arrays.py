@@ -24,7 +24,6 @@ from qiln.trace.core import Array, ForeignArray, Signal, as_operand, native_form
 from qiln.trace.values import Deferred, plugin_has_control
 
 flatten: Callable[[Any], tuple[list[Any], Any]] = jax.tree.flatten
-struct: Callable[..., jax.ShapeDtypeStruct] = jax.ShapeDtypeStruct
 """JAX's own, with annotations."""
 
 
@@ -193,9 +192,9 @@ def class_for(aval: Any) -> type[JaxArray]:
 def abstract(value: Any, shape: Sequence[Any]) -> jax.ShapeDtypeStruct:
     """JAX's type for a number or an array, with this shape."""
     if isinstance(value, JaxArray):
-        return struct(shape, value.jax_dtype, weak_type=value.is_weak_type)
+        return jax.ShapeDtypeStruct(shape, value.jax_dtype, weak_type=value.is_weak_type)
     dtype = canonical(core.dtype_of(value))
-    return struct(shape, dtype, weak_type=core.is_weak(value) and dtype != BOOL)
+    return jax.ShapeDtypeStruct(shape, dtype, weak_type=core.is_weak(value) and dtype != BOOL)
 
 
 def as_jax(value: Any) -> JaxArray:

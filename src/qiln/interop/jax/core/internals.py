@@ -86,7 +86,7 @@ def erf_inv(x: Any) -> Any:
     """XLA's own polynomial, so that `jax.random.normal` draws the same numbers."""
     from jax._src.pallas.utils import erf_inv_lowering_helper
 
-    return erf_inv_lowering_helper(x)  # type: ignore[no-untyped-call]
+    return erf_inv_lowering_helper(x)
 
 
 def _cells(function: FunctionType) -> dict[str, Any]:

@@ -14,7 +14,6 @@ import numpy as np
 from jax.extend.random import threefry_prng_impl as threefry
 
 from qiln import ir, ops
-from qiln.interop.jax.core import struct
 from qiln.interop.jax.primitives.elementwise import converted
 from qiln.interop.jax.primitives.table import Equation, rule
 from qiln.ir import ONE, UINT64, ZERO, Const, Operand, identity_index
@@ -76,7 +75,7 @@ def _for_each(equation: Equation, function: Callable[..., Any], *arrays: Any) ->
     avals, values, ranks = [], [], []
     for aval, array in zip(equation.avals, arrays, strict=True):
         is_key = not isinstance(aval.dtype, np.dtype)
-        avals.append(struct((*aval.shape, 2), _WORD) if is_key else aval)
+        avals.append(jax.ShapeDtypeStruct((*aval.shape, 2), _WORD) if is_key else aval)
         values.append(_words(array) if is_key else array)
         ranks.append(len(aval.shape))
     shapes = [aval.shape for aval in equation.avals]

@@ -22,7 +22,7 @@ from jax.extend import core as jaxprs
 from qiln import ops
 from qiln.api.autodiff import custom_jvp, is_perturbed
 from qiln.api.core import operand_of, with_items
-from qiln.interop.jax.core import KeyArray, NoRule, Symbols, held_dtype, in_jax, internals, struct
+from qiln.interop.jax.core import KeyArray, NoRule, Symbols, held_dtype, in_jax, internals
 from qiln.ir import Operand, Shape, Type, is_inexact
 from qiln.numpy.base import new_array
 from qiln.trace.calls import Direct
@@ -98,7 +98,7 @@ class Importer:
     def inline(self, function: Any, avals: Sequence[Any], values: Sequence[Any]) -> list[Array]:
         """Has JAX trace a function for arguments of these types, and imports that."""
         with in_jax():
-            types = [struct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
+            types = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
             jaxpr = jax.make_jaxpr(function)(*types)
         return self.run(jaxpr, values)
 
