@@ -66,6 +66,19 @@ def test_nesting_batches_and_single_precision():
     close(slope, np.cos(0.5), 1e-3)
 
 
+def test_a_float32_result_takes_the_larger_step():
+    def slopes(x):
+        total = 0.0
+        for _ in range(len(x)):
+            total = total + qiln.grad(lambda x: np.sin(x.astype("f")).sum(), method="fd")(x)
+        return total / len(x), qiln.grad(lambda x: np.sin(x).sum(), method="fd")(x)
+
+    x = np.array([0.5, 1.0])
+    single, double = qiln.jit(slopes)(x)
+    close(single, np.cos(x), 2e-3)
+    close(double, np.cos(x), 1e-6)
+
+
 def test_misuse():
     with pytest.raises(ValueError, match="'auto' or 'fd'"):
         qiln.grad(np.sin, method="central")

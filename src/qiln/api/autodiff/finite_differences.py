@@ -10,7 +10,7 @@ loop over the elements of each input, and then once at the point itself.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -22,8 +22,8 @@ from qiln.api.jit import pickled_as, transformed
 from qiln.api.lax import Stacking
 from qiln.ir import Size, product
 from qiln.trace.calls import aware, call
-from qiln.trace.core import Tracer, integer
-from qiln.trace.values import Object, conversions
+from qiln.trace.core import Retrace, Tracer, current, integer
+from qiln.trace.values import Object, conversions, new_site
 
 _STEPS = {8: 1e-7, 4: 1e-3}
 """The default step, by the size of the float. Single precision would round Catalyst's away."""
@@ -65,6 +65,10 @@ def _traced(value: Any) -> Any:
     return core.stand_in(value, core.operand_of(value))
 
 
+class _SinglePrecision(set[Hashable]):
+    """In the plan: the estimates whose function turned out to have a result in single precision."""
+
+
 class _Estimate:
     """A call's output, and `blocks` with a row for each output and a block for each input."""
 
@@ -85,9 +89,17 @@ class _Estimate:
                     f"{options.name} with method='fd' requires real-valued inputs, but got "
                     f"{dtype(leaf)}. Use floats, such as 1.0 for 1"
                 )
+        trace = current()
+        site, coarse = new_site((trace.location, "fd")), trace.plan[_SinglePrecision]
+        self.is_coarse = site in coarse
         # The moved calls get copies and come first, so only the last call writes to the inputs.
         columns = [self.moved_outputs(k) for k in range(len(self.leaves))]
         self.output, self.aux = self.at(self.inputs)
+        # A float32 result would round away the change that a float64 input's step makes.
+        is_single = any(dtype(value).char in "fF" for value in value_leaves(self.output))
+        if is_single and options.h is None and not self.is_coarse:
+            coarse.add(site)
+            raise Retrace
         self.blocks = [
             [
                 self.slopes(leaf, value, moved[k])
@@ -97,7 +109,8 @@ class _Estimate:
         ]
 
     def step(self, leaf: Any) -> Any:
-        return _STEPS[dtype(leaf).itemsize] if self.options.h is None else self.options.h
+        default = _STEPS[4 if self.is_coarse else dtype(leaf).itemsize]
+        return default if self.options.h is None else self.options.h
 
     def at(self, inputs: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
         """The output for these inputs, and a tuple of the auxiliary data if there is any."""
