@@ -30,7 +30,8 @@ test-newest: $(NEWEST)/.ready
 
 # Catalyst pins its own JAX, so it has an environment of its own.
 test-catalyst: $(READY) $(CATALYST)/.ready
-	CATALYST_PYTHON=$(CATALYST)/bin/python $(BIN)/python -m pytest -q tests/exporters/mlir/test_catalyst.py
+	CATALYST_PYTHON=$(CATALYST)/bin/python $(BIN)/python -m pytest -q \
+		tests/exporters/mlir/test_catalyst.py tests/interop/jax/test_hybrid_programs.py -k test_catalyst
 
 # PennyLane's own suite for devices, without shots and with them, and the tests that need PyTorch.
 test-frameworks: export PYTHONDONTWRITEBYTECODE=
@@ -84,8 +85,8 @@ $(FRAMEWORKS)/.ready: pyproject.toml
 		--editable '.[pennylane]' jax torch==2.13.0 hypothesis flaky pytest-mock pytest-benchmark
 	touch $@
 
-$(CATALYST)/.ready:
+$(CATALYST)/.ready: Makefile
 	$(PYTHON) -m venv $(CATALYST)
 	$(CATALYST)/bin/python -m pip install --quiet --disable-pip-version-check \
-		pennylane-catalyst==0.15.0 pennylane==0.45.1 pennylane-lightning==0.45.0
+		pennylane-catalyst==0.15.0 pennylane==0.45.1 pennylane-lightning==0.45.0 optax==0.2.9
 	touch $@

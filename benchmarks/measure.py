@@ -212,6 +212,22 @@ def circuit(name, task, layers=None):
     return figures | ({"compile": sum(function.stats.times.values())} if name == "qiln" else {})
 
 
+def training(name):
+    """Adam on a QNode of PennyLane's, from one source for qiln and for Catalyst."""
+    import hybrid_programs
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    compiler, entrant = importlib.import_module(name), Entrant(name)
+    entrant.time(*hybrid_programs.until_converged(compiler))  # Another program warms the process.
+    train, arguments = hybrid_programs.eigensolver(compiler, qubits=6, layers=3, steps=100)
+    start = perf_counter()
+    # Catalyst's runs are too long for the first to show the compile time. qiln's counts in its own.
+    train.jit_compile(arguments) if name == "catalyst" else train(*arguments)
+    figures = {"compile": perf_counter() - start, "result": checksum(train(*arguments))}
+    return figures | {"run": entrant.best(train, lambda: arguments)}
+
+
 def main(name, task, *details):
     if task == "start_up":
         return start_up(name)
@@ -219,6 +235,8 @@ def main(name, task, *details):
         from roofline import peaks
 
         return peaks()
+    if task == "training":
+        return training(name)
     if task == "circuit":
         return circuit(name, *details)
     entrant = Entrant(name)

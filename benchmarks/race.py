@@ -1,7 +1,8 @@
 """Races qiln against NumPy, Numba, JAX, Catalyst and five simulators, one process at a time.
 
 The peers are installed under `.bench/`. Catalyst pins its own JAX, so it gets an environment of
-its own. The exit status is 1 if a peer fails or disagrees, or a target is missed.
+its own, unless `CATALYST_PYTHON` names an interpreter that has it and optax. The exit status is 1
+if a peer fails or disagrees, or a target is missed.
 """
 
 import argparse
@@ -185,6 +186,18 @@ def device(race):
     report(race, targets)
 
 
+def training(race):
+    race.run("training", rounds=2, peers=["catalyst"])
+    ours = race.figures["training", "qiln"]
+    table("a training loop with optax", "qiln", "Catalyst")
+    targets = []
+    for key, label, least in (("compile", "compiling", 2), ("run", "running", 5)):
+        lead = race.ratio("training", key, ["catalyst"])
+        line(label, seconds(ours.get(key, math.nan)), times(lead))
+        targets.append((f"{label} the training loop against Catalyst", lead, least, None))
+    report(race, targets)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -192,7 +205,7 @@ def main():
     )
     parts = {
         part.__name__: part
-        for part in (core, gradients, circuits, device, kernel_suite, growth, calls)
+        for part in (core, gradients, circuits, device, training, kernel_suite, growth, calls)
     }
     parser.add_argument("--parts", nargs="+", choices=parts)
     parser.add_argument(

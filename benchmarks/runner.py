@@ -12,7 +12,7 @@ from tables import line, seconds, times
 HERE = Path(__file__).parent
 ENVIRONMENTS = {
     "peers": ["jax", "numba"],
-    "catalyst": ["pennylane-catalyst"],
+    "catalyst": ["pennylane-catalyst", "optax"],
     "simulators": ["pennylane-lightning", "qiskit-aer", "qulacs", "qsimcirq"],
 }
 PEERS = {
@@ -32,14 +32,17 @@ PARALLEL_TIME_LIMIT = 90
 def interpreter(environment):
     if environment is None:
         return sys.executable
+    if environment == "catalyst" and "CATALYST_PYTHON" in os.environ:
+        return os.environ["CATALYST_PYTHON"]
     folder = HERE.parent / ".bench" / environment
     python = folder / "bin" / "python"
-    if not (folder / ".ready").exists():
-        print(f"installing {', '.join(ENVIRONMENTS[environment])}", file=sys.stderr)
+    ready, packages = folder / ".ready", ", ".join(ENVIRONMENTS[environment])
+    if not ready.exists() or ready.read_text() != packages:
+        print(f"installing {packages}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         install = ["install", "--quiet", "--disable-pip-version-check", *ENVIRONMENTS[environment]]
         subprocess.run([python, "-m", "pip", *install], check=True)
-        (folder / ".ready").touch()
+        ready.write_text(packages)
     return python
 
 
