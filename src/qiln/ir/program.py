@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from qiln.ir.errors import Location
 from qiln.ir.nodes import Region
 from qiln.ir.printer import Printer, plain_form
 from qiln.ir.values import Operand, Var
@@ -35,6 +36,8 @@ class Program:
     rows: tuple[int, ...] = ()
     forms: tuple[str, ...] = ()
     """How Python holds each of the function's results, as in `Leaf`."""
+    remarks: tuple[tuple[Location, str], ...] = ()
+    """What passes have done to which line, for `explain()`. They are no part of the text."""
 
     def __str__(self) -> str:
         return "\n".join(_lines(self)) + "\n"

@@ -59,6 +59,7 @@ def _kernel(node: Node, lanes: int, is_threaded: bool) -> Iterator[tuple[Locatio
 def _remarks(traced: Traced, executable: Executable) -> Iterator[tuple[Location, str]]:
     for name, (location, runs_in, why) in traced.fallbacks.items():
         yield location, f"{name} is sent to {runs_in} at run time" + (f": {why}" if why else "")
+    yield from executable.program.remarks
     announced = {(name, each.location) for name, each in traced.fallbacks.items()}
     for node in executable.program.body.walk():
         if node in executable.kernels:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from qiln import ops
-from qiln.ir import Builder, Const, Node, Operand, Program, Region, Renaming, Var
+from qiln.ir import Builder, Const, Location, Node, Operand, Program, Region, Renaming, Var
 
 Rule = Callable[[Builder, Node], Sequence[Operand] | None]
 """Emits what replaces a node and gives its results, or gives None to keep the node."""
@@ -30,6 +30,8 @@ class Rewriter:
         """The nodes that `keep` has added, by their results."""
         self.originals: list[Node] = []
         """The nodes that are being visited, as they were before. The one at hand is the last."""
+        self.remarks: list[tuple[Location, str]] = []
+        """What the pass has done to which line, in words that `explain()` shows."""
 
     def rewrite(self, node: Node) -> Sequence[Operand] | None:
         """Values to use in place of the results, or None to keep the node.
@@ -39,7 +41,8 @@ class Rewriter:
         return self.rule(self.builder, node)
 
     def program(self, program: Program) -> Program:
-        return replace(program, body=self.region(program.body))
+        body = self.region(program.body)
+        return replace(program, body=body, remarks=(*program.remarks, *self.remarks))
 
     def region(self, region: Region) -> Region:
         with self.builder.inside() as block:
