@@ -53,7 +53,7 @@ fuzz: $(READY)
 	QILN_DEBUG_ALLOCATOR=1 QILN_CACHE=0 FUZZ_SEED=$(SEED) FUZZ_EDGES=39 \
 		FUZZ_PROGRAMS=$(PROGRAMS) FUZZ_LONG_PROGRAMS=$(LONG_PROGRAMS) \
 		$(BIN)/python -m pytest -q -n auto tests/test_small_programs.py tests/test_mixed_programs.py \
-		tests/test_generated_programs.py tests/numpy/test_edges.py \
+		tests/test_generated_programs.py tests/test_loop_nests.py tests/numpy/test_edges.py \
 		tests/transforms/test_singular_points.py
 
 lint: $(READY)
