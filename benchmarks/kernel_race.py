@@ -31,7 +31,7 @@ def marks(race, task, names):
 
 
 def kernel_suite(race):
-    peaks = race.figures["peaks", "numpy"] = race.measure("numpy", "peaks")
+    peaks = race.peaks
     for kernel in race.kernels:
         race.run(f"kernel {kernel}", peers=EVERYONE)
     columns = [(peer, "run", names) for peer, names in ENTRANTS.items()]
@@ -57,10 +57,10 @@ def kernel_suite(race):
         f"{peaks['arithmetic'] / 1e9:.0f} GFLOP/s."
     )
     for task, name in race.figures:
-        if task.startswith("kernel") and (reason := race.withdrawn.get((task, name))):
+        if task.startswith("kernel ") and (reason := race.withdrawn.get((task, name))):
             print(f"On `{task.split()[1]}`, {name} {reason}.")
     leads = [
-        ("running against each kernel's fastest peer, geometric mean", 2, "run", EVERYONE),
+        ("running against each kernel's fastest peer, geometric mean", 3, "run", EVERYONE),
         ("compiling against the fastest compiling peer, geometric mean", 2, "compile", EVERYONE),
         ("compiling against Numba, geometric mean", 20, "compile", ENTRANTS["Numba"]),
     ]

@@ -170,7 +170,7 @@ def kernel(entrant, name, size=None):
 def checksum(value):
     if isinstance(value, tuple | list | dict):
         return sum(map(checksum, value.values() if isinstance(value, dict) else value))
-    numbers = np.nan_to_num(np.ravel(value).astype(float), posinf=-1)
+    numbers = np.nan_to_num(np.ravel(np.asarray(value)).astype(float), copy=False, posinf=-1)
     return float((np.abs(numbers) * np.linspace(1, 2, len(numbers))).sum())
 
 

@@ -12,10 +12,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import programs
 import workloads
 from circuits import DEVICE_TASKS, TASKS
 from kernel_race import kernel_suite, plot
 from kernels import SUITE
+from program_race import arrays, kernel_gradients, loops
 from python_calls import LOOPS
 from roofline import cores
 from runner import HOMES, PEERS, SIMULATORS, Race, versions
@@ -86,7 +88,7 @@ def core(race):
     growth = race.measure("qiln", "peak_growth")["inputs"]
     numba = ["numba", "numba_parallel"]
     leads = [
-        ("start-up against the fastest compiling peer", 4, "start_up", "total", compiling),
+        ("start-up against the fastest compiling peer", 5, "start_up", "total", compiling),
         ("compiling `small` against the fastest peer", 2, "small", "compile", compiling),
         ("50 sizes against the fastest compiling peer", 3, "fifty_sizes", "total", compiling),
         ("`branchy` against Numba", 0.9, "branchy", "run", numba),
@@ -96,7 +98,7 @@ def core(race):
     ]
     targets = [(label, race.ratio(*what), least, None) for label, least, *what in leads]
     targets += [
-        ("a call of `small`, time over Numba's", 1 / race.ratio("small", "run", numba), None, 1.5),
+        ("a call of `small`, time over Numba's", 1 / race.ratio("small", "run", numba), None, 1),
         from_disk(race),
         ("`map_reduce`, growth of peak memory over its input", growth, None, 0.05),
         ("`indexed_writes`, most over least time per element, 10⁴ to 10⁷", spread, None, 2),
@@ -203,24 +205,31 @@ def main():
     parser.add_argument(
         "--peers", nargs="+", choices=PEERS | SIMULATORS, default=[*PEERS, *SIMULATORS]
     )
-    parts = {
-        part.__name__: part
-        for part in (core, gradients, circuits, device, training, kernel_suite, growth, calls)
-    }
+    everything = core, gradients, circuits, device, training, kernel_suite
+    everything += loops, arrays, kernel_gradients, growth, calls
+    parts = {part.__name__: part for part in everything}
     parser.add_argument("--parts", nargs="+", choices=parts)
     parser.add_argument(
-        "--kernels", nargs="+", choices=SUITE, metavar="NAME", help="race only these kernels"
+        "--kernels",
+        nargs="+",
+        choices=SUITE | programs.PROGRAMS,
+        metavar="NAME",
+        help="race only these programs",
     )
     parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="draw the kernels' ratios")
     parser.add_argument("--save", type=Path, metavar="FILE.json", help="keep the raw figures")
     options = parser.parse_args()
-    chosen = options.parts or (["kernel_suite"] if options.kernels else list(parts))
-    if (options.plot or options.kernels) and "kernel_suite" not in chosen:
-        parser.error("--plot and --kernels need the part kernel_suite")
+    homes = {"kernel_suite": SUITE, "loops": programs.LOOPS, "arrays": programs.ARRAYS}
+    named = [part for part, names in homes.items() if names.keys() & set(options.kernels or ())]
+    chosen = options.parts or named or list(parts)
+    if options.plot and "kernel_suite" not in chosen:
+        parser.error("--plot needs the part kernel_suite")
+    if options.kernels and not {*homes, "kernel_gradients"} & set(chosen):
+        parser.error("--kernels needs a part that has such programs")
     for path in (options.plot, options.save):
         if path and not path.parent.is_dir():  # Better now than after the race.
             parser.error(f"there is no folder {path.parent}")
-    race = Race(options.peers, options.kernels or list(SUITE))
+    race = Race(options.peers, options.kernels)
     described = [versions(each) for each in dict.fromkeys([None, *map(HOMES.get, race.chosen)])]
     print(f"{platform.machine()}, {cores()} cores, Python {platform.python_version()}")
     print(", ".join(described))

@@ -17,12 +17,16 @@ import numpy as np
 
 
 class Work(NamedTuple):
-    """`held` is the bytes of the live arrays. An `estimate` has loops that the data decide."""
+    """`held` is the bytes of the live arrays. An `estimate` has loops that the data decide.
+
+    The arithmetic of `single` work is in float32, whose peak is twice as high.
+    """
 
     operations: float
     streamed: float
     held: float
     estimate: bool = False
+    single: bool = False
 
 
 WORK = {
@@ -125,7 +129,7 @@ def peaks():
 def share(work, seconds, peaks):
     """The larger of the two shares, marked if it is an estimate or the data may be in cache."""
     memory = work.streamed / seconds / peaks["bandwidth"]
-    arithmetic = work.operations / seconds / peaks["arithmetic"]
+    arithmetic = work.operations / seconds / peaks["arithmetic"] / (2 if work.single else 1)
     percent = 100 * max(memory, arithmetic)
     text = f"{'≈' * work.estimate}{percent:.{int(percent < 10)}f}%"
     if arithmetic >= memory:

@@ -5,8 +5,12 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 
+from kernels import SUITE
 from tables import line, seconds, times
 
 HERE = Path(__file__).parent
@@ -53,18 +57,30 @@ def versions(environment):
     return ", ".join(map(" ".join, zip(names, numbers, strict=True)))
 
 
+def is_optional(name, task):
+    return name == "numba_parallel" and task.startswith(("kernel", "program"))
+
+
 class Race:
-    def __init__(self, peers, kernels):
-        self.kernels, self.figures, self.problems, self.withdrawn = kernels, {}, [], {}
+    def __init__(self, peers, only=None):
+        self.only, self.figures, self.problems, self.withdrawn = only, {}, [], {}
+        self.kernels = list(filter(self.includes, SUITE))
         self.chosen = [*peers, *["numba_prange"] * ("numba_parallel" in peers)]
         self.peers = [name for name in peers if name in PEERS]
         # No entrant may reuse compiled programs, and every one may keep its Python bytecode.
         self.environ = os.environ | {"QILN_CACHE": "0", "PYTHONDONTWRITEBYTECODE": ""}
 
+    def includes(self, program):
+        return self.only is None or program in self.only
+
+    @cached_property
+    def peaks(self):
+        self.figures["peaks", "numpy"] = self.measure("numpy", "peaks")
+        return self.figures["peaks", "numpy"]
+
     def measure(self, name, task, **environ):
         command = [interpreter(HOMES.get(name)), HERE / "measure.py", name, *task.split()]
-        optional = name == "numba_parallel" and task.startswith("kernel")
-        limit = PARALLEL_TIME_LIMIT if optional else TIME_LIMIT
+        limit = PARALLEL_TIME_LIMIT if is_optional(name, task) else TIME_LIMIT
         try:
             done = subprocess.run(
                 command, env=self.environ | environ, capture_output=True, text=True, timeout=limit
@@ -75,12 +91,13 @@ class Race:
             return {}
         if not done.returncode:
             return json.loads(done.stdout.splitlines()[-1])
-        self.withdrawn[task, name] = "failed"
-        if not optional:
-            self.problems.append(
-                f"{name} failed on {task}: {done.stderr.strip().splitlines()[-1:]}"
-            )
+        self.note_failure(name, task, done.stderr)
         return {}
+
+    def note_failure(self, name, task, errors):
+        self.withdrawn[task, name] = "failed"
+        if not is_optional(name, task):
+            self.problems.append(f"{name} failed on {task}: {errors.strip().splitlines()[-1:]}")
 
     def run(self, task, rounds=1, peers=None, ours="qiln"):
         """Entrants take turns, and each keeps its best figures. `ours` is the one for qiln."""
@@ -95,17 +112,41 @@ class Race:
                 figures = self.figures.setdefault((task, name), {})
                 for key, value in self.measure(ours if name == "qiln" else name, task).items():
                     figures[key] = value if key == "result" else min(value, figures.get(key, value))
-        found = self.figures[task, "qiln"].get("result", math.nan)
         for name in peers:
-            theirs = self.figures[task, name].get("result")
-            gap = 1e-4 if name in ("qsim", "qiln_complex64") else 1e-9
-            if theirs is None or math.isclose(found, theirs, rel_tol=gap, abs_tol=gap):
-                continue
-            if name == "numba_parallel" and task.startswith("kernel"):
-                # It races on overlapping slices. Numba's serial entry stands.
-                self.figures[task, name], self.withdrawn[task, name] = {}, "gave another result"
-            else:
-                self.problems.append(f"on {task}, qiln gives {found} and {name} gives {theirs}")
+            self.compare(task, name, 1e-4 if name in ("qsim", "qiln_complex64") else 1e-9)
+
+    def take_turns(self, task, peers, gap):
+        """All entrants compile at once, untimed. Each then runs while the others wait."""
+        print(f"timing {task}", file=sys.stderr)
+        peers, processes = [name for name in peers if name in self.chosen], {}
+        with ExitStack() as stack:
+            for name in ("qiln", *peers):
+                command = [interpreter(HOMES.get(name)), HERE / "turns.py", name, *task.split()]
+                errors = stack.enter_context(tempfile.TemporaryFile("w+"))
+                streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+                process = subprocess.Popen(command, env=self.environ, text=True, **streams)
+                processes[name] = stack.enter_context(process), errors
+            for process, _ in processes.values():
+                process.stdout.readline()  # It is ready, or has ended.
+            for name, (process, errors) in processes.items():
+                output, _ = process.communicate()
+                self.figures[task, name] = {} if process.returncode else json.loads(output)
+                if process.returncode:
+                    errors.seek(0)
+                    self.note_failure(name, task, errors.read() or f"status {process.returncode}")
+        for name in peers:
+            self.compare(task, name, gap)
+
+    def compare(self, task, name, gap):
+        found = self.figures[task, "qiln"].get("result", math.nan)
+        theirs = self.figures[task, name].get("result")
+        if theirs is None or math.isclose(found, theirs, rel_tol=gap, abs_tol=gap):
+            return
+        if is_optional(name, task):
+            # It races on overlapping slices. Numba's serial entry stands.
+            self.figures[task, name], self.withdrawn[task, name] = {}, "gave another result"
+        else:
+            self.problems.append(f"on {task}, qiln gives {found} and {name} gives {theirs}")
 
     def ratio(self, task, key, names):
         """The fastest of these peers' times over qiln's."""

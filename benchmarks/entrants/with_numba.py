@@ -26,3 +26,14 @@ def kernel(original, arguments, jit=jit):
     function.compile(signature)
     figures = {"compile": perf_counter() - start, "ported": hasattr(ports, name)}
     return function, figures, adapt, lambda *outcome: outcome
+
+
+def compiled_for(function, arguments):
+    function.compile(tuple(map(numba.typeof, arguments)))
+    return function
+
+
+def program(entry, arguments, jit=jit):
+    from ports import arrays_with_numba as ports
+
+    return compiled_for(jit(getattr(ports, entry.function.__name__, entry.function)), arguments)

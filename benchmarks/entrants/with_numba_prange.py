@@ -1,6 +1,9 @@
-"""`stencil` as loops written by hand, which is the best that Numba does with it."""
+"""Loops that are marked `prange` by hand, which is the best that Numba does with `stencil`."""
+
+import inspect
 
 import numba
+from entrants.with_numba import compiled_for
 
 jit = numba.njit(parallel=True)
 
@@ -19,3 +22,15 @@ def stencil(u, v, steps):
 
 def prepare(name):
     return jit({"stencil": stencil}[name])
+
+
+def program(entry, arguments):
+    """The same source, with `prange` in the loops over one variable."""
+    if entry.parallel is None:
+        return None
+    source, loop = inspect.getsource(entry.function), f"for {entry.parallel} in "
+    assert f"{loop}range(" in source
+    source = source[source.index("\ndef ") :].replace(f"{loop}range(", f"{loop}prange(")
+    names = entry.function.__globals__ | {"prange": numba.prange}
+    exec(source, names)
+    return compiled_for(jit(names[entry.function.__name__]), arguments)

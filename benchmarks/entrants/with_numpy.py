@@ -3,3 +3,7 @@
 
 def jit(function):
     return function
+
+
+def program(entry, arguments):
+    return entry.function
