@@ -18,7 +18,7 @@ from qiln.ir import tree
 from qiln.ir.errors import NOWHERE, Failure
 from qiln.ir.nodes import Node, Region, variables_in
 from qiln.ir.sizes import Atom, Size
-from qiln.ir.symbols import FIXED, Declaration, declaration, fixed_name
+from qiln.ir.symbols import FIXED, LAZY_FIXED, Declaration, declaration, fixed_name
 from qiln.ir.values import DTYPE_NAMES, INDEX, OBJECT, Const, Operand, Var, is_object
 
 FORMS = ("array", "scalar", "python")
@@ -88,7 +88,7 @@ class Printer:
             stem = _stem(found.name.rpartition(".")[2])
             name = stem = stem if stem.isidentifier() else "object"
             # The name must not be one that the parser would read as something else.
-            while name in FIXED or name in RESERVED or name in self.objects.values():
+            while name in (*FIXED, *LAZY_FIXED, *RESERVED, *self.objects.values()):
                 name = f"{stem}_{len(self.objects)}" if name == stem else f"{name}_"
             self.objects[found] = name
         return self.objects[found]

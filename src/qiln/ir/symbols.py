@@ -23,6 +23,8 @@ from qiln.ir import tree
 T = TypeVar("T")
 
 FIXED: dict[str, Any] = {}
+LAZY_FIXED = ("Simulator", "count_samples")
+"""The fixed names that `FIXED` gains only when circuits are loaded."""
 _NAMES: dict[int, str] = {}
 _MAX_LIVE = 4096
 _live: dict[str, Any] = {}

@@ -8,7 +8,7 @@ from functools import cache
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from qiln.ir import Op
+from qiln.ir import Op, load_everything
 from qiln.ops.array import PYTHON_INTEGER, UFUNCS, Checked, Ufunc
 from qiln.ops.core import Loop
 
@@ -20,6 +20,7 @@ def _subclasses(kind: type[Op]) -> set[type[Op]]:
 @cache
 def table() -> dict[str, tuple[type[Op], dict[str, Any]]]:
     """For each name, the op's class and the attributes that the name implies."""
+    load_everything()  # Simulators have ops of their own.
     names: dict[type[Op], Any] = {kind: kind.name for kind in _subclasses(Op)}
     return {
         # Where `name` is a property, the class is abstract or has several names, which follow.

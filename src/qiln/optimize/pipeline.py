@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from difflib import get_close_matches
 from functools import partial
 from itertools import takewhile
 from operator import attrgetter
@@ -157,6 +156,8 @@ def _passes(given: Any) -> Iterator[Pass]:
     for spelled in re.sub(r"(builtin\.module|func\.func)\(|\)", "", given).split(","):
         name = spelled.strip().replace("_", "-")
         if (name := _ALIASES.get(name, name)) not in PASSES:
+            from difflib import get_close_matches  # Slow to import.
+
             near = get_close_matches(name[:99], PASSES)
             advice = (
                 f"Near matches: {', '.join(near)}" if near else f"There are: {', '.join(PASSES)}"

@@ -31,6 +31,7 @@ def parse(text: str) -> ir.Program:
         raise TypeError(f"parse takes the text of a program, not {type(text).__name__}")
     if len(text) > MAX_CHARACTERS:
         raise ParseError(f"the text has more than {MAX_CHARACTERS} characters")
+    ir.load_everything()
     return _Parser(re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))).program()
 
 

@@ -16,7 +16,6 @@ from qiln.api.pickling import Portable, Saved, makes, record
 from qiln.ir import Cloning, Node, Operand, Program, Var, is_object, named, tree
 from qiln.numpy.base import shape_of
 from qiln.optimize import without_ownership
-from qiln.text import parse
 from qiln.trace.calls import Interpreted, adopt
 from qiln.trace.control import Recursions, select
 from qiln.trace.core import as_size, current, wrap
@@ -87,7 +86,13 @@ class _Relabelling(Cloning):
         return super().node(node)
 
 
-makes("program")(parse)
+@makes("program")
+def _from_text(text: str) -> Program:
+    from qiln.text import parse  # Few programs need the parser.
+
+    return parse(text)
+
+
 copyreg.pickle(Program, lambda program: record("program", str(program)))
 
 

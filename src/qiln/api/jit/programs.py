@@ -22,7 +22,6 @@ from qiln.ir import Evaluation, Node, Program, is_object
 from qiln.optimize.core import eliminate_dead_code
 from qiln.trace.core import Limits, Options
 from qiln.trace.values import in_form, make
-from qiln.transforms import evaluate_flat
 
 
 def capture(
@@ -87,6 +86,8 @@ def evaluate_with(evaluation: Evaluation, program: Program, args: Any, kwargs: A
             raise ValueError(f"argument {params[k].name} is written, and overlaps another")
 
     flat = [v if p.shape or is_object(p) else v[()] for p, v in zip(params, found, strict=True)]
+    from qiln.transforms import evaluate_flat  # Compiling does not need the transformations.
+
     pairs = zip(program.body.results, evaluate_flat(program, flat, evaluation), strict=True)
     values = [value if is_object(result) else np.array(value) for result, value in pairs]
     # The last results are the final contents of the arguments that the program writes to.

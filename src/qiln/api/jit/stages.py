@@ -11,7 +11,6 @@ from qiln.api.jit.dumps import as_mlir, end_name, stage_name
 from qiln.api.jit.variants import Variant
 from qiln.ir import CompileError, VerifyError
 from qiln.optimize import Stage, require_same_interface
-from qiln.text import parse
 
 
 def _compiled(given: Any) -> Compiled[..., Any]:
@@ -54,6 +53,8 @@ def get_compilation_stage(fn: Any, stage: str | int, format: str = "qiln") -> st
 def replace_ir(fn: Any, stage: str | int, new_ir: str) -> None:
     """Compile the latest variant again, from this `.qiln` text in place of the stage."""
     function = _compiled(fn)
+    from qiln.text import parse  # Few programs need the parser.
+
     found, program = _find(function, stage), parse(new_ir)
     try:
         require_same_interface(found.program, program)

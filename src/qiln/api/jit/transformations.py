@@ -18,7 +18,7 @@ from qiln.api.jit.compiled import Compiled
 from qiln.api.jit.reentry import is_part_of_trace
 from qiln.api.jit.signature import Signature
 from qiln.api.pickling import Portable, Saved
-from qiln.ir import tree
+from qiln.ir import load_everything, tree
 from qiln.trace.calls import Interpreted, held_by
 from qiln.trace.core import Limits, Options, Stream, active
 
@@ -68,6 +68,8 @@ class Transformation(Interpreted, Portable, kind="transformation"):
         raise PicklingError(f"this transformation of {self.__wrapped__!r} cannot be pickled")
 
     def _restore(self, *held: Any, **settings: Any) -> None:
+        if settings["rule"] not in _RULES:
+            load_everything()
         rule, options = _RULES[settings.pop("rule")]
         Transformation.__init__(self, rule, held[0], options and options(**settings))
 

@@ -37,7 +37,7 @@ from qiln.api.pickling.pickles import (
     record,
 )
 from qiln.api.pickling.source_excerpts import Excerpt, code_of, excerpt_of
-from qiln.ir import with_readable_annotations
+from qiln.ir import load, with_readable_annotations
 from qiln.trace.core import is_own_file
 
 _PROTOCOL = 5
@@ -71,7 +71,7 @@ def _is_qilns(value: Any) -> bool:
 
 @cache
 def _public_names() -> dict[int, tuple[str, str]]:
-    modules = [sys.modules[name] for name in _PUBLIC_MODULES]
+    modules = map(load, _PUBLIC_MODULES)
     return {id(getattr(m, name)): (m.__name__, name) for m in modules for name in m.__all__}
 
 

@@ -20,7 +20,7 @@ from importlib import import_module
 from pickle import PicklingError, UnpicklingError
 from typing import Any, ClassVar, Self, TypeVar
 
-from qiln.ir import forward_annotations
+from qiln.ir import forward_annotations, load, load_everything
 
 VERSION = 1
 MAIN = ("__main__", "__mp_main__")
@@ -32,7 +32,7 @@ Saved = tuple[dict[str, Any], tuple[Any, ...]]
 _MAKERS: dict[str, Callable[..., Any]] = {}
 _CLASSES: dict[str, type[Restorable]] = {}
 _LAZY_MODULES = {"sweep": "qiln.api.vmap.sweeps"}
-"""The modules of the kinds that `import qiln` does not load."""
+"""The modules of the kinds that not even `load_everything` loads."""
 
 
 def makes(kind: str) -> Callable[[Maker], Maker]:
@@ -56,8 +56,10 @@ def _unpickle(version: int, kind: str, *fields: Any) -> Any:
             f"this pickle has format {version}, and this qiln reads formats up to {VERSION}. "
             "Install the release of qiln that wrote it, or a later one"
         )
-    if kind not in _MAKERS:  # The other kinds are registered when this module is imported.
-        import_module("qiln.api.pickling.by_value")
+    if kind not in _MAKERS:  # The other kinds are registered when their modules are imported.
+        load("qiln.api.pickling.by_value")
+    if kind not in _MAKERS:
+        load_everything()
     return _MAKERS[kind](*fields)
 
 
@@ -68,7 +70,9 @@ _unpickle.__module__ = "qiln"
 @makes("blank")
 def _blank(kind: str) -> Restorable:
     if kind in _LAZY_MODULES:
-        import_module(_LAZY_MODULES[kind])
+        load(_LAZY_MODULES[kind])
+    elif kind not in _CLASSES:
+        load_everything()
     return object.__new__(_CLASSES[kind])
 
 

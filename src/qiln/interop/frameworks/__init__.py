@@ -9,13 +9,12 @@ Importing this imports no framework.
 
 from __future__ import annotations
 
-import importlib
 import re
 import sys
 from functools import cache, partial
 from typing import Any
 
-from qiln.ir import CompileError
+from qiln.ir import CompileError, load
 from qiln.trace.values import FRAMEWORKS, Framework
 
 __all__: list[str] = []
@@ -36,7 +35,7 @@ def _bridge(name: str, package: str, oldest: str) -> Any:
             f"{name} {version} is too old for compiled functions. Install {oldest} or later"
         )
     try:
-        return importlib.import_module(f"{__name__}.in_{package}")
+        return load(f"{__name__}.in_{package}")
     except (ImportError, AttributeError) as error:
         raise CompileError(f"qiln does not support {name} {version}: {error}") from error
 

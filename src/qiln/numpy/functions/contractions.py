@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import string
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -75,7 +74,11 @@ def _contract(arrays: Sequence[Array], inputs: Sequence[Labels], output: Labels)
 def _labels(text: str, spare: int) -> list[Any]:
     """Letters, and negative numbers for the axes that `...` stands for."""
     before, dots, after = text.partition("...")
-    if not set(before + after) <= set(string.ascii_letters) or spare < 0 or (spare and not dots):
+    if (
+        not all(c.isascii() and c.isalpha() for c in before + after)
+        or spare < 0
+        or (spare and not dots)
+    ):
         raise ValueError(f"einstein sum subscripts {text!r} do not fit their operand")
     return [*before, *range(-spare, 0), *after]
 

@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from qiln.ir import named
+from qiln.ir import load, named
 from qiln.trace import calls, core, values
 from qiln.trace.calls import call, errstate
 from qiln.trace.control import recursive_calls
@@ -353,7 +353,11 @@ class Frame(FrameState, Comprehension):
     def import_names(self, node: ast.Import | ast.ImportFrom) -> None:
         names = self.function.__globals__
         wanted = [a.name for a in node.names] if isinstance(node, ast.Import) else [node.module]
-        is_loaded = getattr(node, "level", 0) or all(name in sys.modules for name in wanted)
+        level = getattr(node, "level", 0)
+        if not level and all(core.package_of(name) == "qiln" for name in wanted):
+            for name in wanted:
+                load(str(name))  # It has no effect that the program could see.
+        is_loaded = level or all(name in sys.modules for name in wanted)
         if not is_loaded and not core.may_import_now():
             self.trace.refuse("importing a module runs its code")
         for alias in node.names:

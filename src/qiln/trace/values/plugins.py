@@ -7,14 +7,13 @@ so a trace can use it beside a plugin.
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, Protocol, cast
 
-from qiln.ir import tree
+from qiln.ir import load, tree
 from qiln.trace.core import Axes, Source, current, package_of
 from qiln.trace.values.journal import Conflict
 
@@ -103,7 +102,7 @@ def plugin_spec_of(value: Any, specs: Sequence[PluginSpec] = PLUGINS) -> PluginS
 def plugin_hook(value: Any, name: str) -> Any:
     """The function with this name in the module of the value's plugin, or None. Needs no trace."""
     spec = plugin_spec_of(value)
-    return spec and getattr(importlib.import_module(spec.module), name, None)
+    return spec and getattr(load(spec.module), name, None)
 
 
 def plugin_for(*values: Any) -> Plugin | None:
@@ -115,20 +114,20 @@ def plugin_for(*values: Any) -> Plugin | None:
         return None
     running = current()[RunningPlugin]
     if running.plugin is None:
-        running.plugin = importlib.import_module(spec.module).start()
+        running.plugin = load(spec.module).start()
     return running.plugin
 
 
 def array_libraries() -> list[ArrayLibrary]:
     """Those of the libraries that the program has imported."""
     specs = (spec for spec in ARRAY_LIBRARIES if spec.packages[0] in sys.modules)
-    return [cast(ArrayLibrary, importlib.import_module(spec.module)) for spec in specs]
+    return [cast(ArrayLibrary, load(spec.module)) for spec in specs]
 
 
 def library_for(value: Any) -> ArrayLibrary | None:
     if (spec := plugin_spec_of(value, ARRAY_LIBRARIES)) is None:
         return None
-    library = cast(ArrayLibrary, importlib.import_module(spec.module))
+    library = cast(ArrayLibrary, load(spec.module))
     return library if library.owns(value) else None
 
 
