@@ -4,14 +4,14 @@ import pytest
 from ir_text import loop, spelled
 
 from qiln.analysis import LAST, Dependent, Obstacle
-from qiln.analysis.carry_chains import array_accesses, as_reduction
+from qiln.analysis.carry_chains import follow_array, scalar_reductions
 
 
 def reduction(dtype, body):
     """The body combines the carry `%s` with an element `%e`."""
     array, initial = {"f64": ("%x", "%y"), "i64": ("%at", "%k")}[dtype]
     code = loop(f"%e: {dtype} = view {array}[%i]; {body}".replace("T", dtype), dtype, initial)
-    return as_reduction(code.loop.body, code["s"], 0)
+    return scalar_reductions(code.loop.body, {0: code["s"]})[0]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_carries_that_depend_on_the_order(dtype, body):
 
 def accesses(body, windows):
     code = loop(body, "f64[%n]", "%x")
-    return array_accesses(code.loop.body, code["s"], 0, windows)
+    return follow_array(code.loop.body, code["s"], 0, windows).accesses
 
 
 def test_the_accesses_of_an_array():

@@ -10,8 +10,9 @@ from qiln.analysis.aliasing import (
     strided_values,
     targets,
     uncast,
+    visible_arrays,
 )
-from qiln.analysis.carry_chains import LAST, MIRRORED, Reduction
+from qiln.analysis.carry_chains import FOLLOWER, LAST, MIRRORED, Reduction
 from qiln.analysis.cost import (
     Estimate,
     Work,
@@ -33,5 +34,6 @@ from qiln.analysis.overlap import (
     overwritten,
     updates_in_place,
 )
+from qiln.analysis.private_arrays import accumulations
 from qiln.analysis.ranges import affine_in, window_bounds
 from qiln.analysis.use_def import by_age, calls_any, defined_in, definitions, leaves_of

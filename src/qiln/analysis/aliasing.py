@@ -79,6 +79,17 @@ def targets(node: Node) -> list[tuple[Operand, Var]]:
 def strided_values(program: Program) -> set[Var]:
     """The values that may live in a strided argument's memory, because it is updated in place."""
     written = [program.body.params[k] for k in program.strided if k in program.written]
+    return _in_memory_of(program, written)
+
+
+def visible_arrays(program: Program) -> set[Var]:
+    """The values whose memory the caller may still see after an error."""
+    written = [program.body.params[k] for k in program.written]
+    borrowed = [node.result for node in program.body.walk() if isinstance(node.op, ops.Borrow)]
+    return _in_memory_of(program, written + borrowed)
+
+
+def _in_memory_of(program: Program, written: list[Var]) -> set[Var]:
     # The memory follows the array through updates, transfers of ownership and control flow.
     successors: dict[Operand, list[Var]] = defaultdict(list)
     boundaries = ops.Boundaries()

@@ -2,34 +2,41 @@
 
 A carry's *chain* is the set of values that it becomes on its way to the `yield`. A scalar may only
 be combined with new values by one associative function, which makes it a reduction. An array may
-only be read and updated in place, and `dependence.py` then compares the indices.
+only be read and updated in place, and `dependence.py` then compares the indices. A scalar may also
+follow a minimum or a maximum, as the index of the best element does.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from qiln import ops
 from qiln.analysis.aliasing import is_alias, targets
 from qiln.analysis.obstacles import Dependent, Obstacle
-from qiln.analysis.use_def import leaves_of
-from qiln.ir import INDEX, Atom, Node, Operand, Region, Shape, Size, Var, compose
+from qiln.analysis.use_def import definitions, leaves_of
+from qiln.ir import INDEX, TRUE, Atom, Node, Operand, Region, Shape, Size, Var, compose
 
 LAST = "last"
 """The kind of a carry that no iteration reads, so that only its last value counts."""
+FOLLOWER = "follower"
+"""The kind of a carry that gets a new value just when a minimum or a maximum does."""
 MIRRORED = {"less": "greater", "greater": "less"}
 MIRRORED |= {f"{a}_equal": f"{b}_equal" for a, b in MIRRORED.items()}
 """For each comparison, the one that gives the same result with its operands swapped."""
 
 
 class Reduction(NamedTuple):
-    """How a scalar carry combines the iterations' values."""
+    """How a scalar carry, or each element of a private array, combines the iterations' values."""
 
     kind: str
-    """A ufunc, `LAST`, or for a min/max reduction the comparison that a new best value passes."""
+    """A ufunc, `LAST`, `FOLLOWER`, or the comparison that a new minimum or maximum passes."""
     check: Node | None = None
     """The checked addition, if the total is a Python int that may overflow."""
+    leader: int | None = None
+    """The position of the carry that a `FOLLOWER` follows."""
+    signs: frozenset[Size] = frozenset()
+    """It is a reduction only if none of these sizes is negative."""
 
     @property
     def ufunc(self) -> str:
@@ -100,6 +107,8 @@ class _ScalarChain(_Chain):
         self.kinds: set[str] = set()
         self.check: Node | None = None
         self.comparisons: dict[Operand, _Comparison] = {}
+        self.also_chosen: set[Operand] = set()
+        """What the comparisons decide besides this carry. Each must belong to a follower."""
 
     def among(self, values: Sequence[Operand]) -> list[int]:
         # A comparison with the best value so far would come out otherwise in another order.
@@ -146,21 +155,76 @@ class _ScalarChain(_Chain):
             self.check = node
 
     def choose(self, node: Node, comparison: _Comparison) -> None:
-        """A comparison may only pick the better of its two values."""
-        self.require(isinstance(node.op, ops.Branch | ops.Select))
-        self.require(not any(arm.nodes for arm in node.regions))
-        # What is chosen if the test holds, and if it does not.
-        cases = [arm.results for arm in node.regions] or [(o,) for o in node.operands[1:]]
+        """A comparison may only pick the better of its two values, and what goes with that."""
+        self.require(isinstance(node.op, ops.Branch | ops.Select) and not node.effects)
+        for step in (step for arm in node.regions for step in arm.nodes):
+            self.require(not step.regions and not self.among(list(step.uses)))
         kind, candidate, best = comparison
+        pairs = _cases(node)
         # The arms may be swapped only for integers, which have no NaN and no signed zeros.
-        if self.is_integer and cases[0] == (best,):
-            kind, cases = MIRRORED[kind], cases[::-1]
-        self.require(cases == [(candidate,), (best,)])
-        self.kinds.add(kind)
-        self.members.add(node.result)
+        if self.is_integer and pairs == [(best, candidate)]:
+            kind, pairs = MIRRORED[kind], [(candidate, best)]
+        for pair, result in zip(pairs, node.results, strict=True):
+            if pair == (candidate, best):
+                self.kinds.add(kind)
+                self.members.add(result)
+            else:
+                self.require(not self.among(pair))
+                self.also_chosen.add(result)
 
 
-class _ArrayChain(_Chain):
+def _cases(node: Node) -> list[tuple[Operand, Operand]]:
+    """For each result of a branch or a select, its value if the test holds and if it does not."""
+    cases = [arm.results for arm in node.regions] or [(o,) for o in node.operands[1:]]
+    return list(zip(cases[0], cases[1], strict=True))
+
+
+class _FollowerChain(_Chain):
+    """Nothing may read a follower. It stays as it is unless its leader's comparison holds."""
+
+    def __init__(self, carry: Var, leader: _ScalarChain) -> None:
+        super().__init__(carry)
+        self.leader = leader
+
+    def visit(self, node: Node) -> None:
+        if not node.operands or node.operands[0] not in self.leader.comparisons:
+            self.require(isinstance(node.op, ops.Loop | ops.Branch))
+            self.enter(node)
+            return
+        self.require(all(self.members.isdisjoint(n.uses) for r in node.regions for n in r.nodes))
+        for (new, old), result in zip(_cases(node), node.results, strict=True):
+            self.require(new not in self.members)
+            if old in self.members:
+                self.members.add(result)
+
+    def is_in_step(self, body: Region, yields: tuple[Operand, Operand]) -> bool:
+        """Whether it and its leader take the same path through the body, and change together."""
+        defined = definitions(body.walk())
+        seen: set[tuple[Operand, Operand]] = {(self.carry, self.leader.carry)}
+        todo = [yields]
+        while todo:
+            if (pair := todo.pop()) in seen:
+                continue
+            seen.add(pair)
+            first, second = map(defined.get, pair)
+            if first is None or second is None or not first.operands or not second.operands:
+                return False
+            i, j = first.results.index(pair[0]), second.results.index(pair[1])
+            test = first.operands[0]
+            if test in self.leader.comparisons and test is second.operands[0]:
+                todo.append((_cases(first)[i][1], _cases(second)[j][1]))
+            elif first is second and isinstance(first.op, ops.Loop | ops.Branch):
+                edge = ops.boundary(first)
+                todo += [(values[i], values[j]) for values in edge.yields]
+                if edge.feeds_back:
+                    seen.add((edge.params[i], edge.params[j]))
+                    todo.append((edge.inputs[i], edge.inputs[j]))
+            else:
+                return False
+        return True
+
+
+class ArrayChain(_Chain):
     """Collects the accesses to an array, and checks that it stays in its own memory."""
 
     def __init__(self, carry: Var, windows: dict[Atom, Size]) -> None:
@@ -169,6 +233,8 @@ class _ArrayChain(_Chain):
         self.accesses: dict[Access, None] = {}
         self.views: set[Operand] = set()
         self.references = 1
+        self.users: list[Node] = []
+        """The nodes that read or write its elements."""
 
     def access(self, index: Shape, window: Shape, writes: bool) -> None:
         """Record an access, with a new counter for each axis of its window."""
@@ -183,6 +249,8 @@ class _ArrayChain(_Chain):
             self.references += 1 if isinstance(op, ops.Share) else -1
             self.members.update(node.results)
             return
+        if not isinstance(op, ops.Loop | ops.Branch | ops.Own | ops.Cast):
+            self.users.append(node)
         # With a second reference, an update would go to a copy.
         self.require(self.references == 1)
         if isinstance(op, ops.Loop | ops.Branch):
@@ -216,24 +284,79 @@ class _ArrayChain(_Chain):
                     self.views.add(node.result)
 
 
-def as_reduction(body: Region, carry: Var, position: int) -> Reduction:
-    """Raises `Dependent` unless the scalar carry at this position is a reduction."""
+def runs_once(loop: Node, known: Set[Var]) -> frozenset[Size] | None:
+    """The sizes that must not be negative for an inner loop to run, in terms of `known` values."""
+    edge = ops.boundary(loop)
+    sizes = [extent.unclamped() - 1 for extent in edge.extents]
+    if (edge.controls and edge.inputs[0] != TRUE) or not known >= leaves_of(sizes):
+        return None
+    if any((size.constant or 0) < 0 for size in sizes):
+        return None
+    return frozenset(size for size in sizes if size.constant is None)
+
+
+def _unread(body: Region, carry: Var, known: Set[Var]) -> frozenset[Size] | None:
+    """The sizes that must not be negative for the body not to read the carry, if there are any.
+
+    After an inner loop, its variable has the value from before only if that loop never ran.
+    """
+    signs = frozenset[Size]()
+    if carry in body.results or carry in leaves_of(s for p in body.params for s in p.shape):
+        return None
+    for node in (node for node in body.nodes if carry in node.uses):
+        if not isinstance(node.op, ops.Loop) or carry in node.body.uses:
+            return None
+        params = (c.param for c in ops.boundary(node).carries if c.initial is carry)
+        for more in (runs_once(node, known), *(_unread(node.body, p, known) for p in params)):
+            if more is None:
+                return None
+            signs |= more
+    return signs
+
+
+def _follow_scalar(body: Region, carry: Var, position: int) -> tuple[Reduction, _ScalarChain]:
     chain = _ScalarChain(carry)
-    if not any(carry in node.uses for node in body.nodes):
-        chain.require(carry not in body.results)
-        return Reduction(LAST)
+    if (signs := _unread(body, carry, body.uses)) is not None:
+        return Reduction(LAST, signs=signs), chain
     chain.require(chain.follow(body) == [position] and len(chain.kinds) == 1)
-    return Reduction(chain.kinds.pop(), chain.check)
+    return Reduction(chain.kinds.pop(), chain.check), chain
 
 
-def array_accesses(
-    body: Region, carry: Var, position: int, windows: dict[Atom, Size]
-) -> list[Access]:
+def scalar_reductions(body: Region, carries: Mapping[int, Var]) -> dict[int, Reduction]:
+    """Raises `Dependent` unless each of these carries, by position, is a reduction."""
+    found, leaders, others = dict[int, Reduction](), dict[int, _ScalarChain](), list[int]()
+    for k, carry in carries.items():
+        try:
+            found[k], chain = _follow_scalar(body, carry, k)
+        except Dependent:
+            others.append(k)
+            continue
+        if chain.also_chosen:
+            # Only under a strict comparison does the best value tell whether it was replaced.
+            chain.require(found[k].kind in ("less", "greater"))
+            leaders[k] = chain
+    explained: set[Operand] = set()
+    for k in others:
+        for position, leader in leaders.items():
+            follower = _FollowerChain(carries[k], leader)
+            if follower.is_in_step(body, (body.results[k], body.results[position])):
+                follower.require(follower.follow(body) == [k])
+                found[k] = Reduction(FOLLOWER, leader=position)
+                explained |= follower.members
+                break
+        else:
+            raise Dependent(Obstacle.CARRIED_VALUE, carries[k])
+    for leader in leaders.values():
+        leader.require(leader.also_chosen <= explained)
+    return dict(sorted(found.items()))
+
+
+def follow_array(body: Region, carry: Var, position: int, windows: dict[Atom, Size]) -> ArrayChain:
     """Raises `Dependent` unless the array carry at this position stays in its memory.
 
     Each axis of a window gets a counter of its own, which is added to `windows` with its extent.
     """
-    chain = _ArrayChain(carry, windows)
+    chain = ArrayChain(carry, windows)
     chain.require(chain.follow(body) == [position] and chain.references == 1)
     chain.check_views(body)
-    return list(chain.accesses)
+    return chain

@@ -7,13 +7,14 @@ run time: the loop `for i in range(n): x[i + k] = f(x[i])` is independent if `k 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 from qiln import ops
-from qiln.analysis.carry_chains import Access, Reduction, array_accesses, as_reduction
+from qiln.analysis.carry_chains import Access, Reduction, follow_array, scalar_reductions
 from qiln.analysis.obstacles import Dependent, Obstacle
+from qiln.analysis.private_arrays import as_private
 from qiln.analysis.ranges import Affine, LoopRanges, Span, may_be_nonnegative
 from qiln.ir import ZERO, Atom, Effect, Node, Region, Size, is_object
 
@@ -28,7 +29,7 @@ class Plan(NamedTuple):
     """The loop is independent if `signs` holds, and so does one proof from each of `choices`."""
 
     reductions: dict[int, Reduction]
-    """By the position of the carry."""
+    """By the position of the carry. An array is among them if each thread needs a copy of it."""
     signs: Proof
     choices: set[frozenset[Proof]]
 
@@ -38,23 +39,31 @@ def is_declared_parallel(node: Node) -> bool:
     return isinstance(node.op, ops.Loop) and node.op.independent
 
 
-def plan_loop(loop: Node, op: ops.Loop) -> Plan:
-    """Raises `Dependent` if the iterations must keep their order."""
+def plan_loop(loop: Node, op: ops.Loop, private: Container[int] = ()) -> Plan:
+    """Raises `Dependent` if the iterations must keep their order.
+
+    The arrays at the `private` positions may be copied for each thread, if they must be.
+    """
     body = loop.body
     if obstacle := Obstacle.EARLY_EXIT if op.conditional else _effect_obstacle(body):
         raise Dependent(obstacle)
-    reductions, arrays, windows = {}, [], dict[Atom, Size]()
-    for k, carry in enumerate(op.boundary(loop).params):
-        if carry.shape:
-            arrays.append(array_accesses(body, carry, k, windows))
-        else:
-            reductions[k] = as_reduction(body, carry, k)
+    carries, windows = list(enumerate(op.boundary(loop).params)), dict[Atom, Size]()
+    reductions = scalar_reductions(body, {k: carry for k, carry in carries if not carry.shape})
+    signs = _CERTAIN.union(*(how.signs for how in reductions.values()))
+    arrays = {k: follow_array(body, carry, k, windows) for k, carry in carries if carry.shape}
     if not arrays:
-        return Plan(reductions, _CERTAIN, set())
+        return Plan(reductions, signs, set())
 
-    ranges, signs, choices = LoopRanges(loop, windows), _CERTAIN, set[frozenset[Proof]]()
-    for accesses in arrays:
-        for proofs in _separations(accesses, ranges, op.independent):
+    ranges, choices = LoopRanges(loop, windows), set[frozenset[Proof]]()
+    for k, chain in arrays.items():
+        try:
+            separations = list(_separations(list(chain.accesses), ranges, op.independent))
+        except Dependent:
+            if k not in private or (how := as_private(body, chain, ranges)) is None:
+                raise
+            reductions[k], signs = how, signs | how.signs
+            continue
+        for proofs in separations:
             if _CERTAIN in proofs:
                 signs |= proofs[_CERTAIN]
             else:

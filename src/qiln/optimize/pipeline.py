@@ -36,7 +36,7 @@ from qiln.optimize.array import (
 )
 from qiln.optimize.circuits import peephole
 from qiln.optimize.core import eliminate_dead_code, simplify
-from qiln.optimize.loops import settle_flags
+from qiln.optimize.loops import schedule_loops, settle_flags
 from qiln.optimize.lower import expand_products, lower, resolve_platform, without_ownership
 from qiln.optimize.memory import bufferize
 
@@ -106,12 +106,13 @@ PASSES: dict[str, Function] = {
     "join-shifted-sums": join_shifted_sums,
     "fuse": fuse,
     "bufferize": lambda program: bufferize(without_ownership(program)),
+    "schedule-loops": schedule_loops,
     "drop-ownership": without_ownership,
 }
 _ALIASES = {"canonicalize": "simplify", "cse": "simplify", "dce": "eliminate-dead-code"}
-_NEEDED: Sequence[str] = ("resolve-platform", "lower", "fuse", "bufferize")
+_NEEDED: Sequence[str] = ("resolve-platform", "lower", "fuse", "bufferize", "schedule-loops")
 """The back end takes what has been through these, in this order."""
-_REQUIRED = ("drop-ownership", *_NEEDED[:3], "eliminate-dead-code", "bufferize")
+_REQUIRED = ("drop-ownership", *_NEEDED[:3], "eliminate-dead-code", *_NEEDED[3:])
 
 
 def default_pipelines() -> list[tuple[str, list[str | Function]]]:
@@ -125,7 +126,7 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
             ["expand-powers", "select-under-masks", "lower", *cleaning, "join-shifted-sums"],
         ),
         ("fusion", ["settle-flags", "scalarize", "fuse", "eliminate-dead-code"]),
-        ("bufferization", ["bufferize"]),
+        ("bufferization", ["bufferize", "schedule-loops"]),
     ]
 
 
@@ -261,6 +262,7 @@ def stages(
         if finishes and number == len(pipelines):
             if not needed:
                 return
+            passes = passes if "bufferize" in needed else passes[-1:]
             number = max(number, start.number + 1)  # The start may itself be in such a pipeline.
         for step, each in enumerate(passes, 1):
             if (number, step) > (start.number, start.step):

@@ -83,7 +83,7 @@ def test_levels_and_cache_hits(monkeypatch, tmp_path):
         assert kept.llvmir == plain.llvmir == Path("wasteful/6_Native.ll").read_text()
         assert kept.stats.disk_hits == 1
         found[level] = [name for name in files() if "/" in name]
-    assert len(found[3]) == 15 and not found[True] and len(files()) == 6
+    assert len(found[3]) == 16 and not found[True] and len(files()) == 6
     assert (
         found["changed"]
         == [

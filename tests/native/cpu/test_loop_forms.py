@@ -9,9 +9,6 @@ from oracle import Corpus, agree, behaves_alike, define, outcome, rand, same, sa
 
 import qiln
 from qiln import analysis, ops
-from qiln.analysis import Obstacle
-from qiln.native.cpu import LoopForm
-from qiln.native.cpu.emit import emit
 from qiln.optimize.pipeline import optimize
 
 independent, dependent = Corpus(), Corpus()
@@ -19,13 +16,13 @@ MATRICES = (rand(300, 200),), (rand(3, 2),), (rand(0, 2),)
 VECTORS = (rand(60_000),), (rand(5),)
 
 
-def decisions(f, args):
-    """What the back end makes of each loop that it analyses: a `LoopForm`, or a `Dependent`."""
-    return list(emit(optimize(qiln.capture(f)(*args)), vector_bytes=32).loops.values())
+def schedules(f, args):
+    nodes = optimize(qiln.capture(f)(*args)).body.walk()
+    return [node.op for node in nodes if isinstance(node.op, ops.Loop)]
 
 
 def is_threaded(f, args):
-    return any(isinstance(each, LoopForm) for each in decisions(f, args))
+    return any(op.threaded or op.as_kernel for op in schedules(f, args))
 
 
 @independent.add(*MATRICES)
@@ -288,15 +285,14 @@ def test_prange_warns_and_stays_right_where_it_plainly_cannot_hold(statement, re
 @pytest.mark.parametrize(
     ("statement", "want", "remark"),
     [
-        ("x[i] *= 2", LoopForm.VECTORIZED, "a loop whose checks are made before it starts"),
-        ("x[i] = np.sort(x[i] * np.arange(3))[0]", LoopForm.THREADED, "threaded if it is long"),
-        ("x[i] += x[i - 1]", Obstacle.OVERLAP, "on one thread, because an iteration uses elements"),
+        ("x[i] *= 2", {"as_kernel": True}, "a loop whose checks are made before it starts"),
+        ("x[i] = np.sort(x[i] * np.arange(3))[0]", {"threaded": True}, "threaded if it is long"),
+        ("x[i] += x[i - 1]", {}, "on one thread, because an iteration uses elements"),
     ],
 )
 def test_explain_tells_each_form_of_a_loop(statement, want, remark):
     f, x = define(f"def f(x):\n    for i in range(1, len(x)):\n        {statement}\n"), rand(99)
-    (decision,) = decisions(f, (x,))
-    assert getattr(decision, "obstacle", decision) == want
+    assert [op.attributes() for op in schedules(f, (x,))] == [want]
     compiled = qiln.jit(f)
     compiled.compile(x)
     assert remark in compiled.explain()
@@ -337,7 +333,7 @@ def test_an_innermost_loop_as_a_kernel_gives_the_same_results_and_errors(stateme
         got, want = (outcome(each, (x, y, *bounds)) for each in (compiled, f))
         same_outcome(got, want)
         assert not isinstance(want, IndexError) or str(want) in str(got)
-    assert (LoopForm.VECTORIZED in decisions(f, (x, y, 1, 5))) == is_kernel
+    assert any(op.as_kernel for op in schedules(f, (x, y, 1, 5))) == is_kernel
 
 
 def test_a_kernel_hides_no_overflow():

@@ -33,7 +33,6 @@ from qiln.ir import (
     axis,
 )
 from qiln.ir.call_guards import MISSING
-from qiln.native.cpu.executable import Executable
 from qiln.optimize.pipeline import optimize
 
 F64, ONE_OBJECT = Type(FLOAT64), [(OBJECT, 0)]
@@ -230,8 +229,8 @@ def test_loops_that_handle_objects_stay_on_one_thread():
         return ops.for_range(b, Size.of(n), [ops.empty(b, OBJECT, ())], lambda i, _: [x])
 
     program = optimize(build(carrying, ANY, INDEX))
-    (reason,) = Executable(program).loops.values()
-    assert reason.obstacle in (Obstacle.USES_OBJECTS, Obstacle.CARRIES_OBJECT)
+    ((_, remark),) = program.remarks
+    assert remark.endswith((Obstacle.USES_OBJECTS.value, Obstacle.CARRIES_OBJECT.value))
     f, x = natively(build(carrying, ANY, INDEX)), Thing()
     assert f(x, 10**6) == (x,) and f(x, 0) == (None,)
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from qiln import ops
-from qiln.analysis import Dependent
+from qiln.analysis import Dependent, is_declared_parallel, plan_loop
 from qiln.ir import Location, Node, PerformanceWarning
 from qiln.native.cpu import Executable
 from qiln.trace import Traced
@@ -34,8 +34,12 @@ def warn_of_fallbacks(traced: Traced, warned: set[str]) -> None:
 
 
 def warn_of_serial_loops(executable: Executable) -> None:
-    for loop, reason in executable.loops.items():
-        if isinstance(reason, Dependent) and isinstance(loop.op, ops.Loop) and loop.op.independent:
+    for loop in filter(is_declared_parallel, executable.program.body.walk()):
+        assert isinstance(loop.op, ops.Loop)
+        try:
+            if not (loop.op.threaded or loop.op.as_kernel):
+                plan_loop(loop, loop.op)
+        except Dependent as reason:
             message = f"this prange loop runs on one thread, because {reason}"
             warnings.warn_explicit(message, PerformanceWarning, *loop.location[:2])
 
@@ -64,12 +68,6 @@ def _remarks(traced: Traced, executable: Executable) -> Iterator[tuple[Location,
     for node in executable.program.body.walk():
         if node in executable.kernels:
             yield from _kernel(node, *executable.kernels[node])
-        elif isinstance(reason := executable.loops.get(node), Dependent):
-            yield node.location, f"a loop on one thread, because {reason}"
-        elif node in executable.loops:
-            yield node.location, "a loop, threaded if it is long and its iterations stay apart"
-        elif isinstance(node.op, ops.Loop):
-            yield node.location, "a loop"
         elif isinstance(node.op, ops.MatMul):
             yield node.location, "a matrix product, in tiles if it is thin and otherwise in BLAS"
         elif isinstance(node.op, ops.Sort | ops.UfuncLoop):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 from qiln import ops
 from qiln.analysis import is_brief
@@ -15,22 +14,18 @@ from qiln.native.llvm import Effort, Lanes, Typed
 
 _MAX_DEPTH = 200_000
 """How far recursion may go, if the thread's stack lasts."""
-
-
-class Nesting(NamedTuple):
-    """The loops around some code: how many, and whether any is threaded or a `prange`."""
-
-    depth: int = 0
-    is_threaded: bool = False
-    is_declared_parallel: bool = False
+Span = tuple[str, str]
+"""Where a range of a loop's iterations begins and ends."""
+Runner = Callable[["Function", Scope, Node, Span | None], None]
+"""Emits a loop, or a range of it, as `Function.loop` does."""
 
 
 class Function(Frame):
     """A frame that can emit regions. The subclass in `emit.py` knows how to emit each op."""
 
-    def __init__(self, unit: Unit, effort: Effort, nesting: Nesting) -> None:
+    def __init__(self, unit: Unit, effort: Effort, is_in_prange: bool = False) -> None:
         super().__init__(unit, effort)
-        self.nesting = nesting
+        self.is_in_prange = is_in_prange
         self.recursions: Mapping[int, Outline] = {}
         """The recursive functions that this code lies in, by their labels."""
 
@@ -72,7 +67,7 @@ class Function(Frame):
         code.start(after)
         self.bind_merged(scope, results, cases, blocks)
 
-    def loop(self, scope: Scope, node: Node, span: tuple[str, str] | None = None) -> None:
+    def loop(self, scope: Scope, node: Node, span: Span | None = None) -> None:
         """The loop as it is written. With a `span`, it runs only that range of its iterations."""
         code, op, edge = self.code, node.op, ops.boundary(node)
         assert isinstance(op, ops.Loop)
@@ -86,12 +81,11 @@ class Function(Frame):
             return code.let(f"and i1 {below}, {refs[1]}") if op.conditional else below
 
         def iteration(refs: list[str]) -> list[str]:
-            inner, outer = scope.nested(), self.nesting
+            inner, outer = scope.nested(), self.is_in_prange
             self.bind_registers(inner, node.body.params, refs)
-            is_parallel = outer.is_declared_parallel or op.independent
-            self.nesting = Nesting(outer.depth + 1, outer.is_threaded, is_parallel)
+            self.is_in_prange |= op.independent
             yielded = self.region(inner, node.body)
-            self.nesting = outer
+            self.is_in_prange = outer
             if not is_brief(node):
                 self.poll()
             following = [ref for _, ref in self.registers(inner, edge.params, yielded)]
@@ -101,12 +95,12 @@ class Function(Frame):
         _, *finals = code.loop(initial, more, iteration)
         self.bind_registers(scope, node.results, finals)
 
-    def outlined_loop(self, scope: Scope, node: Node) -> None:
+    def outlined_loop(self, scope: Scope, node: Node, run: Runner) -> None:
         """The loop as a function of its own, so that LLVM optimises it and not all its caller."""
         outline = Outline(self, "loop", scope, (), node.uses)
         arguments = outline.arguments(self, scope, ())
-        callee = type(self)(self.unit, Effort.OPTIMISED, self.nesting._replace(depth=0))
-        outline.define(callee, arguments, node.results, lambda own: callee.loop(own, node))
+        callee = type(self)(self.unit, Effort.OPTIMISED, self.is_in_prange)
+        outline.define(callee, arguments, node.results, lambda own: run(callee, own, node, None))
         outline.call(self, scope, node.results, *arguments)
 
     def recursion(self, scope: Scope, node: Node, label: int) -> None:
@@ -114,7 +108,7 @@ class Function(Frame):
         passed_on = (var for each in self.recursions.values() for var in each.captured)
         uses = [*node.body.uses, *passed_on]
         outline = Outline(self, "recursion", scope, ops.boundary(node).params, uses)
-        callee = type(self)(self.unit, Effort.OPTIMISED, self.nesting._replace(depth=1))
+        callee = type(self)(self.unit, Effort.OPTIMISED, self.is_in_prange)
         code, callee.recursions = callee.code, {**self.recursions, label: outline}
 
         def body(own: Scope) -> Sequence[Operand]:

@@ -15,7 +15,7 @@ from qiln import ops
 from qiln.ir import INT64, OBJECT, Node, Operand, Program, Region, Var, dense_strides, is_object
 from qiln.native.abi import Array
 from qiln.native.cpu import host_ops, launching, library_calls, shared_access
-from qiln.native.cpu.control_flow import Function, Nesting
+from qiln.native.cpu.control_flow import Function
 from qiln.native.cpu.frame import CONTEXT, LibraryOp, Unit, slots
 from qiln.native.cpu.loop_forms import emit_loop
 from qiln.native.cpu.scope import ArrayRef, Scope
@@ -34,7 +34,7 @@ _EMITTERS: dict[type, Callable[..., None]] = {
 
 
 def emit(program: Program, vector_bytes: int) -> Unit:
-    main = _Emitter(Unit(program, vector_bytes), Effort.QUICK, Nesting())
+    main = _Emitter(Unit(program, vector_bytes), Effort.QUICK)
     scope = Scope(main.code)
     main.read_params(scope, program)
     results = main.region(scope, program.body)

@@ -36,7 +36,7 @@ class Executable:
         clock.append(time.perf_counter())
         unit = emit(program, llvm.vector_bytes)
         self.raises, self._pinned = unit.raises, unit.pinned
-        self.kernels, self.loops = unit.kernels, unit.loops
+        self.kernels = unit.kernels
         self.runs_long = any(isinstance(node.op, _LONG) for node in program.body.walk())
         self._sources = unit.sources()
         clock.append(time.perf_counter())

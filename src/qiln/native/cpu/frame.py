@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from enum import Enum, auto
 from typing import NamedTuple
 
 from qiln import analysis, ir, ops
@@ -62,13 +61,6 @@ class KernelForm(NamedTuple):
     is_threaded: bool
 
 
-class LoopForm(Enum):
-    """What became of a loop whose iterations are independent."""
-
-    VECTORIZED = auto()
-    THREADED = auto()
-
-
 def failure_bytes(raises: Iterable[Raise]) -> int:
     """The room that the values of any one of these failures need."""
     return SLOT * max((len(each.dtypes) for each in raises), default=0)
@@ -112,8 +104,6 @@ class Unit:
         self.kernel_names: dict[tuple[str, bool], str] = {}
         self.kernels: dict[Node, KernelForm] = {}
         """Each kernel, and each loop that has become one."""
-        self.loops: dict[Node, LoopForm | analysis.Dependent] = {}
-        """The loops that were worth analysing, with their form or why they stay serial."""
         self.cold = analysis.queueing_loops(program.body)
         self.loaded = analysis.loaded_arrays(program)
         self.strided = analysis.strided_values(program)

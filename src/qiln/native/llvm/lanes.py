@@ -228,6 +228,15 @@ def spread(number: Number, count: int) -> Number:
     return join([part.spread(count) for part in number.parts])
 
 
+def merged(cases: Sequence[Number], blocks: Sequence[str]) -> Number:
+    """Where the blocks meet, the number from the one that has run."""
+    parts = []
+    for own in zip(*(case.parts for case in cases), strict=True):
+        incoming = zip((part.ref for part in own), blocks, strict=True)
+        parts.append(own[0].held_in(own[0].code.phi(own[0].type, incoming)))
+    return join(parts)
+
+
 def literal(code: Code, value: Any, dtype: DType) -> Number:
     parts = (value.real, value.imag) if dtype.kind == "c" else (value,)
     return join([Lanes.of(code, part, part_dtype(dtype)) for part in parts])

@@ -34,7 +34,7 @@ def launch_loop(
     largest: Word,
     words: Word,
 ) -> Word:
-    """Leaves the number of chunks in the first captured word.
+    """Leaves the number of chunks in the first captured word, up to the one that has failed.
 
     `largest` is the work of the largest kernel inside. A failure has so many `words` of values.
     """
@@ -49,8 +49,11 @@ def launch_loop(
     # A kernel that can keep all the threads busy gets them, and the chunks then run in turn.
     if run_task(task, captured[0], largest < 2 * CHUNK_WORK * state.threads):
         return 0
-    for chunk in range(captured[0]):
+    chunks, captured[0] = captured[0], 1
+    for chunk in range(chunks):
         if loop.failures[chunk]:
+            # After a signal, some of the earlier chunks may never have started.
+            captured[0] = 1 if task.first_failure < 0 else chunk + 1
             c.memcpy(outputs, loop.outputs + 8 * chunk * words, 8 * words)
             return loop.failures[chunk]
     return PYTHON_ERROR

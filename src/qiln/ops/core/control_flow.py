@@ -44,17 +44,28 @@ class Loop(ControlFlow):
     The node's size, if it has one, limits the iterations. A `conditional` loop also stops when its
     first carry is false, so one op serves `for`, `while`, and `for` with `break`. In an
     `independent` one, the user declares that no iteration touches an element that another writes.
+
+    The pass `schedule-loops` sets `as_kernel`, `threaded`, `vectors` and `private`. They say how
+    the back end runs the loop, and do not change what it computes.
     """
 
     conditional: bool = False
     independent: bool = False
+    as_kernel: bool = False
+    """Whether a long run becomes a kernel, with vectors and threads, once its indices pass."""
+    threaded: bool = False
+    vectors: int = 0
+    """How many vector registers of iterations run at a time, each iteration in a lane."""
+    private: tuple[int, ...] = ()
+    """The positions of the carried arrays that each chunk of iterations has its own copy of."""
 
     @property
     def name(self) -> str:
         return "while" if self.conditional else "for"
 
     def attributes(self) -> dict[str, Any]:
-        return {"independent": True} if self.independent else {}
+        given = super().attributes().items()
+        return {name: value for name, value in given if value and name != "conditional"}
 
     def boundary(self, node: Node) -> Boundary:
         counter, *carries = node.body.params

@@ -1,3 +1,13 @@
 """Passes on loops."""
 
+from qiln import ops
+from qiln.ir import Program
 from qiln.optimize.loops.flags import settle_flags
+
+
+def schedule_loops(program: Program) -> Program:
+    if not any(isinstance(node.op, ops.Loop) for node in program.body.walk()):
+        return program
+    from qiln.optimize.loops.schedule import scheduled  # Only loops need its analyses.
+
+    return scheduled(program)

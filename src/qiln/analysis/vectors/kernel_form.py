@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from qiln import ir, ops
-from qiln.analysis import LAST, Plan, affine_in, are_disjoint, as_window
+from qiln.analysis import FOLLOWER, LAST, Plan, affine_in, are_disjoint, as_window
+from qiln.analysis.vectors.fitness import Unfit, require
 from qiln.ir import BOOL, FALSE, TRUE, Atom, Const, Node, Operand, Shape, Size, Type, Var
 
 MIN_COUNT, _MAX_COUNT = 16, 1 << 40
@@ -27,17 +28,8 @@ Stores = dict[tuple[Operand, Shape], Operand]
 """What the iteration has written so far, by array and index."""
 
 
-class _Unfit(Exception):
-    pass
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise _Unfit
-
-
-class Vectorized:
-    """A loop's `kernel`. Making one raises `_Unfit` if the loop cannot have any.
+class KernelLoop:
+    """A loop's `kernel`. Making one raises `Unfit` if the loop cannot have any.
 
     The kernel may run once `prelude` has, if these tests pass.
 
@@ -53,6 +45,7 @@ class Vectorized:
         self.arithmetic: dict[tuple[str, Size, Size], None] = {}
         self.totals: dict[int, Var] = {}
         self.passed: Operand = TRUE
+        self.min_count = MIN_COUNT
 
         # The rest is needed only while the kernel is built.
         self.edge = ops.boundary(loop)
@@ -73,7 +66,7 @@ class Vectorized:
         """The first and the last value of a size that moves in even steps."""
         line = affine_in(size, self.counter)
         if line is None or not self.inside.isdisjoint(size.leaves):
-            raise _Unfit
+            raise Unfit
         self.signs.update([_SMALL - line.step, _SMALL + line.step])
         return line.ends(self.count)
 
@@ -82,7 +75,7 @@ class Vectorized:
         index = tuple(size.substitute(self.formulas) for size in index)
         for size, length in zip(index, shape, strict=True):
             length = length.substitute(self.formulas)
-            _require(self.ends(length) == (length, length))
+            require(self.ends(length) == (length, length))
             self.signs.update(s for end in self.ends(size) for s in (end, length - 1 - end))
         return index
 
@@ -111,7 +104,7 @@ class Vectorized:
         """Stores happen at the end of the iteration, so no other index may be the same element."""
         for target, other in stores:
             if target is array and other != index:
-                _require(are_disjoint(index, other))
+                require(are_disjoint(index, other))
 
     def bound(self, value: Operand) -> int:
         if isinstance(value, Const):
@@ -124,7 +117,7 @@ class Vectorized:
         if function in ("add", "subtract") and sum(map(self.bound, node.operands)) < _SMALL:
             self.bounds[result] = sum(map(self.bound, node.operands))
             return result
-        _require(function in ("add", "subtract", "multiply"))
+        require(function in ("add", "subtract", "multiply"))
         a, b = (ir.size_of(operand).substitute(self.formulas) for operand in node.operands)
         if function == "multiply":
             self.ends(a * b)  # The product must be affine too.
@@ -135,7 +128,7 @@ class Vectorized:
     def branch(self, node: Node, stores: Stores, taken: Operand) -> list[Operand]:
         """Run both arms, and select. `taken` is the condition under which this code is reached."""
         selector, arms = self.renaming.operand(node.operands[0]), [dict(stores), dict(stores)]
-        _require(selector.dtype == BOOL)
+        require(selector.dtype == BOOL)
         paths = selector, self.logic("invert", selector)
         yields = [
             self.region(region, arm, self.logic("bitwise_and", taken, path))
@@ -149,7 +142,7 @@ class Vectorized:
             return chosen
 
         for key in arms[0] | arms[1]:
-            _require(self.may_rewrite or all(key in arm for arm in arms))
+            require(self.may_rewrite or all(key in arm for arm in arms))
             stores[key] = choose(*(self.load(arm, *key) for arm in arms))
         return list(map(choose, *yields))
 
@@ -170,7 +163,7 @@ class Vectorized:
             self.keep_apart(stores, operands[0], index)
             stores[operands[0], index] = operands[1]
             return [operands[0]]
-        _require(not any(result.shape for result in node.results))
+        require(not any(result.shape for result in node.results))
         if isinstance(op, ops.View):
             self.read.add(operands[0])
             return [self.load(stores, operands[0], self.within(node.sizes, operands[0].shape))]
@@ -187,7 +180,7 @@ class Vectorized:
             return []
         if isinstance(op, ops.Checked):
             return [self.checked(node, op.function)]
-        _require(isinstance(op, ops.Elementwise | ops.SizeOf))
+        require(isinstance(op, ops.Elementwise | ops.SizeOf))
         if isinstance(op, ops.SizeOf):
             size = node.sizes[0].substitute(self.formulas)
             if size.constant is not None:
@@ -206,7 +199,8 @@ class Vectorized:
     def build(self, loop: Node, plan: Plan) -> Node:
         stores = Stores()
         kinds = {k: how.ufunc for k, how in plan.reductions.items()}
-        _require(LAST not in kinds.values())
+        require({LAST, FOLLOWER}.isdisjoint(kinds.values()))
+        require(not any(self.edge.params[k].shape for k in kinds))
         # With the identity in place of a scalar carry, the body yields one iteration's own term.
         for k, (initial, param, _, _) in enumerate(self.edge.carries):
             start = initial if param.shape else ops.identity(kinds[k], param.dtype)
@@ -217,7 +211,7 @@ class Vectorized:
             window = as_window(index, [self.counter])
             outputs.append(ops.Output(ops.INTO, value, Var(array.type), array, window))
         for k, kind in kinds.items():
-            _require(not plan.reductions[k].check or self.bound(yields[k]) < _SMALL)
+            require(not plan.reductions[k].check or self.bound(yields[k]) < _SMALL)
             self.totals[k] = Var(yields[k].type)
             outputs.append(ops.Output(kind, yields[k], self.totals[k]))
         if self.checks:
@@ -230,20 +224,20 @@ class Vectorized:
             if node.result in needed:
                 needed |= node.uses
                 nodes.append(node)
-        _require(outputs and len(nodes) <= _MAX_NODES and len(stores) <= _MAX_STORES)
+        require(outputs and len(nodes) <= _MAX_NODES and len(stores) <= _MAX_STORES)
         # After a failed check the loop runs again, and must find the inputs as they were.
-        _require(not self.checks or self.read.isdisjoint(array for array, _ in stores))
+        require(not self.checks or self.read.isdisjoint(array for array, _ in stores))
         self.signs |= {self.count - MIN_COUNT, _MAX_COUNT - self.count}
-        _require(all((size.constant or 0) >= 0 for size in self.signs))
+        require(all((size.constant or 0) >= 0 for size in self.signs))
         self.signs = {size for size in self.signs if size.constant is None}
         return ops.kernel_node(
             (self.count,), [self.counter], nodes[::-1], outputs, (0,), loop.location
         )
 
 
-def vectorize(loop: Node, plan: Plan, may_rewrite: bool) -> Vectorized | None:
+def as_kernel(loop: Node, plan: Plan, may_rewrite: bool) -> KernelLoop | None:
     """If it `may_rewrite`, an element that a branch leaves alone may get its own value again."""
     try:
-        return Vectorized(loop, plan, may_rewrite)
-    except _Unfit:
+        return KernelLoop(loop, plan, may_rewrite)
+    except Unfit:
         return None

@@ -1,0 +1,117 @@
+"""Masks, which say for each lane of a vector whether it takes part.
+
+A mask has integers of all ones or all zeros, as wide as the numbers that it selects. LLVM would
+pack a vector of booleans into bytes wherever it crosses the edge of a block, and then unpack it
+again. Only the sign of each integer is ever read.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+from qiln.ir import BOOL, DType
+from qiln.native.llvm import lanes
+from qiln.native.llvm.lanes import Lanes, Number
+
+
+def from_flags(flags: Lanes, dtype: DType, count: int) -> Lanes:
+    if flags.constant is not None:
+        return Lanes.of(flags.code, -int(flags.constant), dtype, count)
+    return flags.cast("sext", dtype).spread(count)
+
+
+def folded(vector: Lanes, combine: Callable[[Lanes, Lanes], Lanes], count: int) -> Lanes:
+    """Combine the halves of a vector, until it has so many lanes."""
+    while (width := vector.count) > count:
+        vector = combine(
+            vector.shuffle(range(width // 2)), vector.shuffle(range(width // 2, width))
+        )
+    return vector
+
+
+def any_set(mask: Lanes, register_bytes: int) -> Lanes:
+    one_register = folded(mask, operator.or_, register_bytes // mask.dtype.itemsize)
+    return Lanes(mask.code, BOOL, 1, (one_register < 0).any())
+
+
+def bits_of(mask: Lanes) -> Lanes:
+    """A word with a bit for each lane."""
+    code, packed = mask.code, f"i{mask.count}"
+    ref = code.let(f"bitcast {mask < 0} to {packed}")
+    return lanes.word(code, code.let(f"zext {packed} {ref} to i64"))
+
+
+def last_bit(bits: Lanes) -> Lanes:
+    """Only the highest bit of a word that is not 0."""
+    zeros = bits.code.call("i64", "llvm.ctlz.i64", bits.typed, ("i1", "false"))
+    return bits.like(1) << (bits.held_in(zeros) ^ 63)
+
+
+def on_stack(vector: Number, dtype: DType) -> Callable[[Lanes], str]:
+    """Store a vector, and give the function from a lane's number to the lane's address."""
+    code, count = vector.parts[0].code, vector.parts[0].count
+    memory = code.reserve(count * dtype.itemsize, align=32)
+    lanes.store(vector, memory)
+    return lambda lane: code.offset(memory, (lane * dtype.itemsize).ref)
+
+
+def each_lane(bits: Lanes, body: Callable[[Lanes], None]) -> None:
+    """A loop over the numbers of the bits that are set, from the lowest."""
+
+    def step(rest: Lanes) -> Sequence[Lanes]:
+        body(rest.held_in(rest.code.call("i64", "llvm.cttz.i64", rest.typed, ("i1", "true"))))
+        return [rest & (rest - 1)]
+
+    lanes.while_loop([bits], lambda rest: rest.differs(0), step)
+
+
+def masked_load(dtype: DType, pointer: str, mask: Lanes) -> Lanes:
+    """Neighbouring real numbers. A lane that the mask leaves out touches no memory, and is 0."""
+    zeros = Lanes.of(mask.code, 0, dtype, mask.count)
+    arguments = pointer, ("i32", str(dtype.itemsize)), (mask < 0).typed, zeros.typed
+    name = f"llvm.masked.load.{zeros.suffix}.p0"
+    return zeros.held_in(mask.code.call(zeros.type, name, *arguments))
+
+
+def _spaced(pointer: str, step: Lanes, count: int) -> list[str]:
+    """Each address follows from the last, so that a loop need not keep them all in registers."""
+    pointers = [pointer]
+    for _ in range(count - 1):
+        pointers.append(step.code.offset(pointers[-1], step.ref))
+    return pointers
+
+
+def strided_load(dtype: DType, pointer: str, step: Lanes, count: int) -> Number:
+    code = step.code
+    vectors = [Lanes(code, lanes.part_dtype(dtype), count, "poison")] * lanes.part_count(dtype)
+    for lane, place in enumerate(_spaced(pointer, step, count)):
+        pairs = zip(vectors, lanes.load(code, dtype, place).parts, strict=True)
+        vectors = [v.let(f"insertelement {v}, {part}, i32 {lane}") for v, part in pairs]
+    return lanes.join(vectors)
+
+
+def strided_store(vector: Number, pointer: str, step: Lanes) -> None:
+    for lane, place in enumerate(_spaced(pointer, step, vector.parts[0].count)):
+        lanes.store(lanes.join([part.shuffle([lane]) for part in vector.parts]), place)
+
+
+def checked(name: str, a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
+    """A sum, a difference or a product of int64s, and a mask of the lanes where it may overflow."""
+    if name == "add":
+        total = a + b
+        return total, (a ^ total) & (b ^ total)
+    if name == "subtract":
+        total = a - b
+        return total, (a ^ b) & (a ^ total)
+    # No instruction has the upper half of a product, so the factors must be small enough.
+    known = next((x for x in (a, b) if x.constant is not None), None)
+    limit = 2**31 if known is None else 2**62 // max(abs(int(known.constant)), 1)
+    factors = [x for x in (a, b) if x is not known]
+    failed = [(x.like(limit) - x) | (x + limit) for x in factors]
+    return a * b, failed[0] | failed[-1]
+
+
+def as_dtype(mask: Lanes, dtype: DType) -> Lanes:
+    """The mask with integers of another width, in which only the signs are to be trusted."""
+    return mask if mask.dtype == dtype else (mask < 0).cast("sext", dtype)
