@@ -23,6 +23,12 @@ from qiln.ir import verify
 from qiln.native.cpu.loader import runtime
 
 THRESHOLDS = {
+    "qiln.optimize.stencils.time_tiles.LEAST_BYTES": 0,
+    "qiln.optimize.stencils.time_tiles.NEAR_BYTES": 1024,
+    "qiln.optimize.stencils.staging.LEAST_BYTES": 0,
+    "qiln.optimize.stencils.staging.BLOCK_BYTES": 256,
+    "qiln.optimize.stencils.staging.HALOS": 1,
+    "qiln.optimize.stencils.staging.RUN": 3,
     # "qiln.optimize.folder.module.CONSTANT": value,
 }
 """Sizes from which a pass acts, and sizes of tiles. Two programs in three get these small ones."""

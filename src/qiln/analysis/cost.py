@@ -44,6 +44,8 @@ def _scalar_ops(region: Region) -> int:
 
 def is_hot(loop: Node) -> bool:
     """Whether the loop's time goes to scalar code, and not to calls that every iteration makes."""
+    if isinstance(loop.op, ops.Loop) and (loop.op.blocks or loop.op.tiles):
+        return False
     return sum(map(_overhead, loop.body.nodes)) <= _scalar_ops(loop.body)
 
 

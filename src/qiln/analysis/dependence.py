@@ -50,7 +50,8 @@ def plan_loop(loop: Node, op: ops.Loop, private: Container[int] = ()) -> Plan:
     carries, windows = list(enumerate(op.boundary(loop).params)), dict[Atom, Size]()
     reductions = scalar_reductions(body, {k: carry for k, carry in carries if not carry.shape})
     signs = _CERTAIN.union(*(how.signs for how in reductions.values()))
-    arrays = {k: follow_array(body, carry, k, windows) for k, carry in carries if carry.shape}
+    followed = [(k, carry) for k, carry in carries if carry.shape and not op.blocks]
+    arrays = {k: follow_array(body, carry, k, windows) for k, carry in followed}
     if not arrays:
         return Plan(reductions, signs, set())
 

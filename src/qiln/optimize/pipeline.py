@@ -39,6 +39,7 @@ from qiln.optimize.core import eliminate_dead_code, simplify
 from qiln.optimize.loops import schedule_loops, settle_flags
 from qiln.optimize.lower import expand_products, lower, resolve_platform, without_ownership
 from qiln.optimize.memory import bufferize
+from qiln.optimize.stencils import stage_stencils, tile_in_time
 
 Function = Callable[[Program], Program]
 Pipelines = Sequence[tuple[str, Sequence[str | Function]]]
@@ -105,6 +106,8 @@ PASSES: dict[str, Function] = {
     "scalarize": scalarize,
     "join-shifted-sums": join_shifted_sums,
     "fuse": fuse,
+    "tile-in-time": tile_in_time,
+    "stage-stencils": stage_stencils,
     "bufferize": lambda program: bufferize(without_ownership(program)),
     "schedule-loops": schedule_loops,
     "drop-ownership": without_ownership,
@@ -125,7 +128,17 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
             "lowering",
             ["expand-powers", "select-under-masks", "lower", *cleaning, "join-shifted-sums"],
         ),
-        ("fusion", ["settle-flags", "scalarize", "fuse", "eliminate-dead-code"]),
+        (
+            "fusion",
+            [
+                "settle-flags",
+                "scalarize",
+                "fuse",
+                "eliminate-dead-code",
+                "tile-in-time",
+                "stage-stencils",
+            ],
+        ),
         ("bufferization", ["bufferize", "schedule-loops"]),
     ]
 
@@ -278,7 +291,9 @@ def _still_needed(needed: Sequence[str], each: Pass, has_changed: bool) -> Seque
     if not each.is_users and needed and each.name == needed[0]:
         return needed[1:]
     # Any of qiln's passes may come before fusion, but only dead code elimination after it.
-    is_safe = "fuse" in needed or (needed and each.function is eliminate_dead_code)
+    is_safe = "fuse" in needed or (
+        needed and each.function in (eliminate_dead_code, tile_in_time, stage_stencils)
+    )
     return needed if not has_changed or (is_safe and not each.is_users) else _NEEDED
 
 

@@ -13,7 +13,7 @@ from functools import partial
 
 from qiln import ops
 from qiln.ir import INT64, OBJECT, Node, Operand, Program, Region, Var, dense_strides, is_object
-from qiln.native.abi import Array
+from qiln.native.abi import Array, State
 from qiln.native.cpu import host_ops, launching, library_calls, shared_access
 from qiln.native.cpu.control_flow import Function
 from qiln.native.cpu.frame import CONTEXT, LibraryOp, Unit, slots
@@ -122,6 +122,9 @@ class _Emitter(Function):
                 self.bind_box(scope, node.result, CONTEXT)  # The context is a box that holds None.
             case ops.Empty():
                 self.allocate(scope, node, node.result)
+            case ops.Threads():
+                count = self.field(self.code.symbol("qiln.state"), State.threads)
+                scope.load(node.result, count)
             case ops.Resize():
                 self.resize(scope, node, op.clears)
             case ops.Constant():

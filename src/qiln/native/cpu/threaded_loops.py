@@ -112,6 +112,8 @@ class ThreadedLoop:
             self.private[k] = self.room
             self.room += _copy_bytes(self.edge.params[k])
         self.histograms = [k for k in self.private if plan.reductions[k].kind != LAST]
+        if op.blocks:
+            self.estimate.total, self.estimate.calls = Work({node.sizes: CHUNK_WORK}), Work()
         total = reduce(operator.add, _terms(scope, self.estimate.total))
         self.work = is_independent(scope, plan).choose(_whole(total), 0)
         if self.private:

@@ -7,6 +7,7 @@ from qiln.ops.core.control_flow import (
     Loop,
     Platform,
     Scoped,
+    Threads,
     branch,
     for_each,
     for_range,

@@ -58,6 +58,11 @@ class Loop(ControlFlow):
     """How many vector registers of iterations run at a time, each iteration in a lane."""
     private: tuple[int, ...] = ()
     """The positions of the carried arrays that each chunk of iterations has its own copy of."""
+    blocks: bool = False
+    """A pass vouches that the iterations are independent, and that each array carry ends in its own
+    memory. Each iteration is worth a thread."""
+    tiles: bool = False
+    """It only hands tiles to the loops and kernels inside, and is not worth optimising itself."""
 
     @property
     def name(self) -> str:
@@ -159,6 +164,18 @@ class Platform(ir.Op):
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         return [np.int64(self.position(CPU))]
+
+
+class Threads(ir.Op):
+    """How many threads share the work. A pass may cut work by it, if no result depends on that."""
+
+    name = "threads"
+
+    def verify(self, node: Node) -> None:
+        require(not node.operands and node.result.type == INDEX, "it gives an i64 from nothing")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return [np.int64(2)]
 
 
 class Scoped(RegionOp):

@@ -112,7 +112,10 @@ class _Scheduler:
         op = replace(op, as_kernel=False, threaded=False, vectors=0, private=())
         is_parallel = around.is_declared_parallel or op.independent
         inner = around._replace(depth=around.depth + 1, is_declared_parallel=is_parallel)
-        if node in self.cold:
+        if op.blocks:
+            # The loops inside may be threaded too. They get the threads if there is only one block.
+            return _with(node, [self.region(node.body, inner)], replace(op, threaded=True))
+        if node in self.cold or op.tiles:
             return _with(node, [self.region(node.body, inner)], op)
         is_innermost, edge = is_leaf(node), op.boundary(node)
         is_outlined = not around.is_hot and is_hot(node)
@@ -158,7 +161,7 @@ class _Scheduler:
 
     def remarks(self, region: Region) -> Iterator[tuple[Location, str]]:
         for node in region.nodes:
-            if isinstance(op := node.op, ops.Loop) and not op.as_kernel:
+            if isinstance(op := node.op, ops.Loop) and not (op.as_kernel or op.tiles or op.blocks):
                 yield from ((node.location, words) for words in self.words(node, op))
             for inner in node.regions if isinstance(op, ops.ControlFlow) else ():
                 yield from self.remarks(inner)

@@ -52,6 +52,8 @@ def _find_written(region: Region, written: set[Operand]) -> None:
             for arm in node.regions:
                 _find_written(arm, written)
         elif isinstance(node.op, ops.Loop | ops.Recursion):
+            if isinstance(node.op, ops.Loop) and node.op.blocks:
+                written.update(param for param in node.body.params if param.shape)
             _find_written(node.body, written)
             written.update(c.initial for c in ops.boundary(node).carries if c.param in written)
 

@@ -1,0 +1,99 @@
+"""Looks for stencils, and imports the code that rewrites them only if a program has any."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from qiln import ops
+from qiln.ir import Location, Node, Operand, Program, Region, Renaming, Size
+
+Remarks = list[tuple[Location, str]]
+
+
+def tile_in_time(program: Program) -> Program:
+    """See `time_tiles.py`."""
+
+    def rewrite(region: Region, remarks: Remarks) -> Region:
+        renaming, nodes = Renaming(), []
+        for node in map(renaming.node, region.nodes):
+            if _may_be_time_loop(node):
+                from qiln.optimize.stencils.time_tiles import REMARK, tiled
+
+                if made := tiled(node, writes_arguments=bool(program.written)):
+                    nodes += made[0]
+                    renaming.bind_all(node.results, made[1])
+                    remarks.append((node.location, REMARK))
+                    continue
+            nodes.append(node)
+        return Region(region.params, nodes, renaming.operands(region.results))
+
+    return _in_regions(program, rewrite, lambda region: any(map(_may_be_time_loop, region.nodes)))
+
+
+def stage_stencils(program: Program) -> Program:
+    """See `staging.py`."""
+
+    def rewrite(region: Region, remarks: Remarks) -> Region:
+        from qiln.optimize.stencils.staging import staged
+
+        return staged(region, remarks)
+
+    return _in_regions(program, rewrite, _may_have_stages)
+
+
+def _shifted_arrays(nodes: Iterable[Node], rank: int | None) -> set[Operand]:
+    """The arrays that are read at a constant distance, along one of their first `rank` axes."""
+    offsets: dict[tuple[Operand, int, object], int] = {}
+    found = set()
+    for node in nodes:
+        if isinstance(node.op, ops.View) and not node.result.shape:
+            for axis, index in enumerate(node.sizes[:rank]):
+                # Stretch factors may differ between two reads, so only the counter is compared.
+                key = node.operands[0], axis, _youngest(index)
+                if index.leaves and offsets.setdefault(key, index.offset) != index.offset:
+                    found.add(node.operands[0])
+    return found
+
+
+def _youngest(index: Size) -> object:
+    return max(index.leaves, key=lambda leaf: leaf.key, default=None)
+
+
+def _may_be_time_loop(node: Node) -> bool:
+    if node.op != ops.Loop():
+        return False
+    sweeps = [n for n in node.body.nodes if n.regions and any(r.shape for r in n.results)]
+    inside = (inner for sweep in sweeps for region in sweep.regions for inner in region.walk())
+    return bool(_shifted_arrays(inside, 1))
+
+
+def _may_have_stages(region: Region) -> bool:
+    kernels = [node for node in region.nodes if isinstance(node.op, ops.Kernel)]
+    new = {r for node in kernels if not node.operands for r in node.results if r.shape}
+    readers = (node for node in kernels if not new.isdisjoint(node.uses))
+    return not new.isdisjoint(_shifted_arrays((n for k in readers for n in k.body.nodes), None))
+
+
+def _in_regions(
+    program: Program,
+    rewrite: Callable[[Region, Remarks], Region],
+    is_promising: Callable[[Region], bool],
+) -> Program:
+    """Rewrite the promising regions, the inner ones first. Each change leaves a remark."""
+    remarks = Remarks()
+
+    def visit(region: Region) -> Region:
+        earlier, nodes = len(remarks), list(region.nodes)
+        for k, node in enumerate(nodes):
+            if isinstance(node.op, ops.ControlFlow):
+                regions = tuple(map(visit, node.regions))
+                nodes[k] = node if regions == node.regions else node.replace(regions=regions)
+        if len(remarks) > earlier:
+            region = Region(region.params, nodes, region.results)
+        earlier = len(remarks)
+        changed = rewrite(region, remarks) if is_promising(region) else region
+        return changed if len(remarks) > earlier else region
+
+    body = visit(program.body)
+    return replace(program, body=body, remarks=(*program.remarks, *remarks)) if remarks else program
