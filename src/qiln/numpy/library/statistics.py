@@ -127,6 +127,8 @@ def _quantiles(skips_nan: bool, a: Any, q: Any, axis: Any = None, *, keepdims: b
         raise IndexError("index -1 is out of bounds for axis 0 with size 0")
     # NaNs sort last, so the first `count` elements of each row are the usable ones.
     values = np.sort(np.moveaxis(values, k, -1))
+    if q is None and not skips_nan:
+        return _placed(_middle(values), np.ndim(a), None if axis is None else k, keepdims, False)
     count = np.asarray(_present(values, -1, True))
     # The extra element is there for an empty row to read.
     padded = np.concatenate([values, np.zeros(count.shape, values.dtype)], -1)
@@ -148,9 +150,24 @@ def _quantiles(skips_nan: bool, a: Any, q: Any, axis: Any = None, *, keepdims: b
         )
     usable = count > 0 if skips_nan else (count > 0) & (count == values.shape[-1])
     result = np.where(usable, result, np.nan)
+    return _placed(result, np.ndim(a), None if axis is None else k, keepdims, np.ndim(q) > 0)
+
+
+def _middle(rows: Any) -> Any:
+    """The median of each sorted row. All have it at one place, so nothing is gathered."""
+    length = rows.shape[-1]
+    if length == 0:
+        return np.full((*rows.shape[:-1], 1), np.nan, np.result_type(rows, 1.0))
+    low, high = rows[..., (length - 1) // 2, None], rows[..., length // 2, None]
+    middle = np.where(length % 2 == 0, (low * 1.0 + high) / 2, low)
+    return np.where(np.isnan(rows[..., -1, None]), np.nan, middle)
+
+
+def _placed(result: Any, rank: int, axis: int | None, keepdims: bool, are_many: bool) -> Any:
+    """Quantiles that lie along the last axis, in the shape that NumPy gives them."""
     if keepdims:
-        result = np.expand_dims(result, tuple(range(np.ndim(a))) if axis is None else k)
-    return np.moveaxis(result, -1, 0).copy() if np.ndim(q) else result[..., 0].copy()[()]
+        result = np.expand_dims(result, tuple(range(rank)) if axis is None else axis)
+    return np.moveaxis(result, -1, 0).copy() if are_many else result[..., 0].copy()[()]
 
 
 @stands_for(np.median, first=(False,))
