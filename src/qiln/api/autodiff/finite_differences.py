@@ -20,7 +20,7 @@ from qiln.api import core
 from qiln.api.core import Function, dtype, rank, value_leaves, values_in, with_values
 from qiln.api.jit import pickled_as, transformed
 from qiln.api.lax import Stacking
-from qiln.ir import Size, product
+from qiln.ir import Node, Size, Var, product, walk
 from qiln.trace.calls import aware, call
 from qiln.trace.core import Retrace, Tracer, current, integer
 from qiln.trace.values import Object, conversions, new_site
@@ -65,8 +65,16 @@ def _traced(value: Any) -> Any:
     return core.stand_in(value, core.operand_of(value))
 
 
+def _rounds(node: Node, moved: Var) -> bool:
+    """Whether it gives single precision for a wider float that the moved input may change."""
+    if node.regions or not any(var.dtype.char in "fF" for var in node.results):
+        return False
+    wide = (operand for operand in node.operands if operand.dtype.char in "dDO")
+    return any(core.may_depend_on(operand, [moved]) for operand in wide)
+
+
 class _SinglePrecision(set[Hashable]):
-    """In the plan: the estimates whose function turned out to have a result in single precision."""
+    """In the plan: the estimates whose function turned out to compute in single precision."""
 
 
 class _Estimate:
@@ -91,13 +99,13 @@ class _Estimate:
                 )
         trace = current()
         site, coarse = new_site((trace.location, "fd")), trace.plan[_SinglePrecision]
-        self.is_coarse = site in coarse
+        self.is_coarse, self.is_rounded = site in coarse, False
         # The moved calls get copies and come first, so only the last call writes to the inputs.
         columns = [self.moved_outputs(k) for k in range(len(self.leaves))]
         self.output, self.aux = self.at(self.inputs)
-        # A float32 result would round away the change that a float64 input's step makes.
+        # Single precision would round away the change that a float64 input's step makes.
         is_single = any(dtype(value).char in "fF" for value in value_leaves(self.output))
-        if is_single and options.h is None and not self.is_coarse:
+        if (is_single or self.is_rounded) and options.h is None and not self.is_coarse:
             coarse.add(site)
             raise Retrace
         self.blocks = [
@@ -138,7 +146,11 @@ class _Estimate:
                 copies[number] = flat.reshape(leaf.shape)
             else:
                 copies[number] = copies[number] + self.step(leaf)
-            return values_in(self.at(with_values(self.inputs, copies))[0], "the result")
+            start, span = core.marked(copies[number]), core.Span()
+            copies[number] = core.stand_in(copies[number], start)
+            output = self.at(with_values(self.inputs, copies))[0]
+            self.is_rounded |= any(_rounds(node, start) for node in walk(span.nodes))
+            return values_in(output, "the result")
 
         loop = Stacking(product(core.type_of(leaf).shape), moved, {}, batched=False)
         return loop.stacked()  # type: ignore[no-any-return]
@@ -160,14 +172,17 @@ def _estimated(function: Any, options: Differences, args: Any, kwargs: Any) -> A
     found = _Estimate(function, options, args, kwargs)
     output, aux = found.output, found.aux
     is_number = core.is_scalar(output) and dtype(output).kind == "f"
-    if options.name in ("grad", "value_and_grad") and not is_number:
+    is_gradient = options.name in ("grad", "value_and_grad")
+    if is_gradient and not is_number:
         raise TypeError(
             "Gradient only defined for scalar-output functions. Output was "
             f"{core.type_text(output)}"
         )
     rows = (with_values(found.inputs, row) for row in found.blocks)
     is_tuple = isinstance(options.argnums, tuple)
-    derivative = with_values(output, (row if is_tuple else row[0] for row in rows))
+    parts = (row if is_tuple else row[0] for row in rows)
+    # A gradient is an array of the input's library, and a Jacobian one of the output's.
+    derivative = next(parts) if is_gradient else with_values(output, parts)
     if options.name == "value_and_grad":
         return (output, *aux) if aux else output, derivative
     return (derivative, *aux) if aux else derivative
@@ -212,14 +227,20 @@ def _recorded(function: Any, options: Differences, args: Any, _: Any) -> Any:
     return found.output, found.inputs, core.map_leaves(lambda x: x, found.blocks), found.aux
 
 
-@aware
-def _pulled_back(output: Any, inputs: Any, blocks: Any, cotangent: Any) -> Any:
+def _summed_back(_: Any, options: None, args: Any, kwargs: Any) -> Any:
+    output, inputs, blocks, cotangent = args
     given = _matching(cotangent, output, "cotangents")
     ranks = list(map(rank, given))
     sums = (
         _summed(list(zip(given, each, strict=True)), ranks) for each in zip(*blocks, strict=True)
     )
     return with_values(inputs, (each.real for each in sums))
+
+
+@aware
+def _pulled_back(output: Any, inputs: Any, blocks: Any, cotangent: Any) -> Any:
+    """It is compiled even outside a trace, since only a trace knows other libraries' arrays."""
+    return transformed(_summed_back, _pulled_back)(output, inputs, blocks, cotangent)
 
 
 def vjp(function: Function, primals: Any, has_aux: bool, h: Any) -> Any:
