@@ -1,5 +1,7 @@
 """`lax.map` and `lax.associative_scan`."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -20,6 +22,18 @@ def test_lax_map():
     for x in (rand(5, 2), rand(0, 2)):
         for g in (f, qiln.jit(f)):
             same(g(x), (x.sum(1) * x[:, 0], None))
+
+
+def test_map_in_chunks():
+    sized = qiln.custom_vmap(lambda x: x)
+    sized.def_vmap(lambda size, batched, x: (x + size, True))
+    assert lax.map(sized, np.zeros(5), batch_size=2).tolist() == [2, 2, 2, 2, 1]
+    x = rand(5, 2)
+    close(qiln.grad(lambda x: lax.map(np.sin, x, batch_size=3).sum())(x), np.cos(x))
+    with pytest.warns(qiln.PerformanceWarning):
+        same(lax.map(lambda v: json.loads(str(v)), x[:, 0], batch_size=3), x[:, 0])
+    with pytest.raises(ValueError, match="cannot be negative"):
+        lax.map(sized, x, batch_size=-1)
 
 
 def test_associative_scan():

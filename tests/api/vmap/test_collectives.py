@@ -41,6 +41,63 @@ def test_each_collective():
     like_jax(make, M, compiles=True)
 
 
+def moving(lib, lax, np):
+    def f(x):
+        return (
+            lax.ppermute({"a": x, "b": x[0, 0] > 0}, "i", [(0, 1), (1, 2), (2, 0)]),
+            (lax.pshuffle(x, "i", [2, 0, 1]), lax.pswapaxes(x, "i", 0)),
+            (lax.psum_scatter(x, "i"), lax.psum_scatter(x, "i", scatter_dimension=1, tiled=True)),
+            [lax.all_to_all(x, "i", 0, k) for k in (0, 1)],
+            [lax.all_to_all(x, "i", 1, k, tiled=True) for k in (0, 1)],
+        )
+
+    return lib.vmap(f, axis_name="i")
+
+
+def test_collectives_that_move_values():
+    def slope(lib, lax, np):
+        def leaves(x):
+            return [y for part in moving(lib, lax, np)(x)[1:] for y in part]
+
+        return lib.grad(lambda x: sum([np.sin(y * y[0]).sum() for y in leaves(x)]))
+
+    like_jax(moving, rand(3, 3, 6), compiles=True)
+    like_jax(slope, rand(3, 3, 6))
+
+
+def test_pbroadcast():
+    same(qiln.vmap(lambda x: lax.pbroadcast(x, "i", 1), axis_name="i")(M), M[[1] * 4])
+
+
+def test_a_ring_of_any_size_and_an_element_that_gets_nothing():
+    def shift(x):
+        return lax.ppermute(x, "i", [(k, k + 1) for k in range(lax.axis_size("i") - 1)])
+
+    shifted = qiln.vmap(shift, axis_name="i")
+    for n in (4, 2, 0):
+        same(shifted(X[:n]), np.append(0, X)[:n])
+    assert shifted.stats.compiles == 1
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda x: lax.ppermute(x, "i", [(0, -1)]), r"pair \(0, -1\) for a batch of 4"),
+        (lambda x: lax.pshuffle(x, "i", [0, 0, 1, 2]), "no permutation"),
+        (lambda x: lax.psum_scatter(x, "i", tiled=True), "size 3 cannot be split"),
+        (lambda x: lax.all_to_all(x, "i", 0, 0), "size 3 cannot be split"),
+    ],
+)
+def test_values_that_cannot_be_moved(f, message):
+    with pytest.raises(ValueError, match=message):
+        qiln.vmap(f, axis_name="i")(M)
+
+
+def test_extremes_of_an_empty_batch():
+    f = qiln.vmap(lambda x: (lax.pmax(x, "i"), lax.pmin((x, x > 0), "i")), 0, (0, None), "i")
+    same(f(np.zeros(0, np.int8)), (np.zeros(0, np.int8), (np.int8(127), np.True_)))
+
+
 def test_one_compile_serves_every_batch_size():
     @qiln.vmap(in_axes=(0, None), out_axes=(0, None), axis_name="i")
     def centre(x, scale):

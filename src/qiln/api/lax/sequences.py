@@ -1,4 +1,4 @@
-"""`lax.map` and `lax.associative_scan`, which are written with the other loops.
+"""`lax.associative_scan`, which is written with the other loops.
 
 >>> print(qiln.lax.associative_scan(np.maximum, np.array([1, 3, 2, 5])))
 [1 3 3 5]
@@ -14,24 +14,13 @@ import numpy as np
 from qiln.api import core
 from qiln.api.core import Function, as_arrays, at, rank, type_text, unified
 from qiln.api.lax.conditionals import differences, run
-from qiln.api.lax.lax_loops import scan, while_loop
+from qiln.api.lax.lax_loops import while_loop
 from qiln.api.lax.misuse import misuse
 from qiln.api.lax.stacking import common_size
 from qiln.trace.calls import Direct, aware
 from qiln.trace.core import active, integer
 
 _UNEQUAL = "associative_scan got arrays with different sizes along its axis: {0} and {1}"
-
-
-@aware
-def map(f: Function, xs: Any, *, batch_size: int | None = None) -> Any:
-    """`f(x)` for each `x` along the first axis of `xs` in turn, stacked.
-
-    `batch_size` is taken for JAX's sake, and changes nothing.
-    """
-    if not callable(f):
-        raise TypeError("the function given to map must be callable")
-    return scan(Direct(lambda _, x: (None, run(f, x))), None, xs)[1]
 
 
 def _length(arrays: list[Any], axis: int) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from qiln import ops, transforms
 from qiln.api import core
 from qiln.api.core import as_arrays, fresh, operand_of, unified, values_in, with_values
-from qiln.ir import FALSE, Failure, Node, Size, identity_index, tree
+from qiln.ir import FALSE, Failure, Node, Operand, Size, identity_index, tree
 from qiln.numpy.base import require_equal
 from qiln.trace.calls import call
 from qiln.trace.control import flow
@@ -60,6 +60,8 @@ class Stacking(flow.Loop):
         self.result: Any = DEAD
         self.varies: list[bool] = []
         """Whether each value of the result may differ between iterations."""
+        self.hoisted: dict[int, Operand] = {}
+        """Those that are computed once, outside the loop, by their positions."""
         self.objects = Stacks()
 
     def _values(self, result: Any) -> list[Any]:
@@ -85,6 +87,9 @@ class Stacking(flow.Loop):
             self.stacks = transforms.stack(builder, node)
         varying = transforms.varying_in(body.nodes, counter, body.params) if self.batched else set()
         self.varies = [output in varying for output in body.results[len(node.results) :]]
+        inside = body.defines - {var for each in builder.block.nodes for var in each.results}
+        outputs = enumerate(body.results[len(node.results) :])
+        self.hoisted = {k: output for k, output in outputs if output not in inside}
         core.splice(builder.block.nodes)
 
     def stacked(self) -> Any:
@@ -110,6 +115,6 @@ class Stacking(flow.Loop):
         for k in range(count):
             result = as_arrays(unified(self.step(Size.of(k))))
             rows.append([fresh(operand_of(value)) for value in self._values(result)])
-        self.varies = [True] * len(rows[0])
+        self.varies, self.hoisted = [True] * len(rows[0]), {}
         stacks = (call(np.stack, [each], {}) for each in zip(*rows, strict=True))
         return self.objects.fill(with_values(result, stacks))

@@ -15,6 +15,7 @@ from qiln.api.core import (
     assigned,
     at,
     escaped,
+    fresh,
     is_leaf,
     is_value,
     matched,
@@ -126,16 +127,19 @@ def vectorized(function: Any, axes: Axes, args: Sequence[Any], kwargs: dict[str,
 
     loop = Stacking(count, body, {}, batched=True)
     # Each result has the batch as its first axis. Move that to where `out_axes` wants it.
-    result, varies, moved = loop.stacked(), iter(loop.varies), {}
+    result, varies, moved = loop.stacked(), enumerate(loop.varies), {}
     for path, axis, value in in_order(axes.out_axes, result, "out_axes"):
         if isinstance(value, Object):
             moved[id(value)] = rearranged(value, axis, 1)
             continue
-        if next(varies) and axis is None:
+        position, is_varying = next(varies)
+        if is_varying and axis is None:
             raise ValueError(
                 f"vmap has out_axes=None{at(path)}, but that result depends on the batch"
             )
-        moved[id(value)] = of_same_library(
-            value, value[0] if axis is None else np.moveaxis(value, 0, axis)
-        )
+        if axis is not None:
+            placed = np.moveaxis(value, 0, axis)
+        else:  # An empty batch has no first row, but has what is hoisted out of it.
+            placed = fresh(loop.hoisted[position]) if position in loop.hoisted else value[0]
+        moved[id(value)] = of_same_library(value, placed)
     return adopt(tree.map_leaves(lambda leaf: moved.get(id(leaf), leaf), result))

@@ -21,8 +21,8 @@ from qiln import ops
 from qiln.api import core
 from qiln.api.core import Function
 from qiln.api.lax import run
-from qiln.ir import INT64, Size, Type, Var
-from qiln.trace.calls import aware
+from qiln.ir import INT64, DType, Size, Type, Var
+from qiln.trace.calls import aware, call
 from qiln.trace.core import Tracer, active, current, integer, is_weak, wrap
 
 
@@ -100,9 +100,19 @@ def pmean(x: Any, axis_name: Any, *, axis_index_groups: None = None) -> Any:
     return _each(lambda value: run(np.divide, _total(axes, value), _count(axes)), x)
 
 
+def _limit(dtype: DType, is_lowest: bool) -> Any:
+    if dtype.kind == "b":
+        return not is_lowest
+    if dtype.kind in "iu":
+        return dtype.type(np.iinfo(dtype).min if is_lowest else np.iinfo(dtype).max)
+    return dtype.type(-np.inf if is_lowest else np.inf)
+
+
 def _extreme(function: Function, axes: Sequence[Axis], value: Any) -> Any:
+    # What does not differ across the batch is computed even if that is empty.
+    options = {"axis": 0, "initial": _limit(core.dtype(value), function is np.max)}
     for axis in axes:
-        value = run(function, exchanged(value, axis, gathers=True), 0)
+        value = call(function, [exchanged(value, axis, gathers=True)], options)
     return value
 
 
