@@ -163,5 +163,43 @@ def test_an_unsupported_version_is_named(monkeypatch, same):
         qiln.grad(lambda x: jnp.cos(x))(1.0)
 
 
+def test_nothing_of_an_unsupported_version_is_relied_on(script):
+    printed = script("""
+        import sys, warnings
+        import jax, qiln
+
+        jax.__version__ = "0.7.1"
+        del jax.export
+        with warnings.catch_warnings(record=True) as caught:
+            print(qiln.jit(lambda x: 2 * x)(jax.numpy.ones(1)), caught[0].message)
+        try:
+            qiln.grad(lambda x: x.sum())(jax.numpy.ones(1))
+        except qiln.CompileError as error:
+            print(error)
+        assert "qiln.interop.jax.frontend" not in sys.modules
+    """)
+    assert printed.startswith("[2.]")
+    assert printed.count("this is JAX 0.7.1") == 2
+
+
+@pytest.mark.parametrize("kind", [int, np.int16, jnp.int32])
+def test_integer_powers_with_a_run_time_exponent(agree, kind):
+    def f(x, n):
+        return x**n, jnp.power(x.astype(jnp.int8), n), pow(x > 0, n), jnp.pow(3, n), (x / 2) ** n
+
+    x = jnp.arange(-2, 4)
+    compiled = agree(f, *((x, kind(n)) for n in (0, 3, 131)))
+    for g in (f, compiled):
+        with pytest.raises(TypeError, match="cannot be raised to negative powers"):
+            g(x, kind(-1))
+
+
+def test_an_exponent_that_jax_cannot_see_may_be_negative(agree):
+    def f(x, n):
+        return jax.jit(lambda a, b: a**b)(x, n), x ** jnp.full(x.shape, n)
+
+    agree(f, (jnp.arange(-2, 4), -1))
+
+
 def test_importing_qiln_imports_no_jax(script):
     assert script("import sys, qiln; print('jax' in sys.modules)") == "False\n"

@@ -88,3 +88,47 @@ def test_the_dtypes_of_collectives(agree, x64):
         return jax.vmap(each, axis_name="i")(x)
 
     agree(f, (jnp.asarray(X),), oracle=jax.jit(f))
+
+
+@jax.custom_batching.custom_vmap
+def centred(x):
+    return x
+
+
+@centred.def_vmap
+def _(size, batched, x):
+    return x - x.max(0) + 100 * size, True
+
+
+def test_map_gives_a_batching_rule_each_chunk(agree):
+    def f(x, size):
+        def mapped(v):
+            return lax.map(lambda row: {"y": jnp.sin(centred(row["x"]))}, {"x": v}, batch_size=size)
+
+        return mapped(x), lax.map(centred, x)
+
+    rows = jnp.arange(14.0).reshape(7, 2) ** 2
+    agree(f, (rows, 3), (rows[:6], 3), (rows, 0), (rows, 10**12), (rows[:2], 1))
+
+
+def test_collectives_that_move_values(agree):
+    def each(v):
+        count = lax.axis_size("i")
+        ring = [(k, (k + 1) % count) for k in range(count)]
+        return (
+            lax.ppermute((v, v > 2), "i", ring),
+            lax.all_to_all(v, "i", 0, 0),
+            (lax.psum_scatter(v, "i")),
+        )
+
+    def f(x):
+        return jax.vmap(each, axis_name="i")(x)
+
+    agree(f, *[(jnp.arange(n * n, dtype=jnp.float32).reshape(n, n),) for n in (3, 2)])
+
+
+def test_extremes_of_an_empty_batch(agree):
+    def f(x):
+        return jax.vmap(lambda v: (lax.pmax(v, "i"), lax.pmin(v, "i")), 0, (0, None), "i")(x)
+
+    agree(f, (jnp.zeros((0, 2)),), (jnp.arange(6.0).reshape(3, 2),))

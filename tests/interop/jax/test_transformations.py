@@ -176,3 +176,45 @@ def test_jax_takes_a_derivative_that_qiln_cannot(same):
     with pytest.warns(qiln.PerformanceWarning) as caught:
         same(qiln.jit(f)(0.5), f(0.5))
     assert any("primitive bessel_i0e" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("x64", [False], indirect=True)
+def test_differences_through_single_precision_take_its_step(x64):
+    x = np.array([0.5, 1.0])
+    for f in (lambda v: float(jnp.sin(v).sum()), lambda v: np.asarray(jnp.sin(v), float).sum()):
+        np.testing.assert_allclose(qiln.grad(f, method="fd")(x), np.cos(x), atol=2e-3)
+    assert type(qiln.grad(lambda v: jnp.sin(v).sum(), method="fd")(x)) is np.ndarray
+    # A mask in single precision rounds nothing away.
+    masked = qiln.grad(lambda v: (np.sin(v) * (v > 0).astype(np.float32)).sum(), method="fd")
+    np.testing.assert_allclose(masked(x), np.cos(x), atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [0, 2])
+def test_differences_of_jaxs_arrays(size):
+    x = jnp.ones((size, 2))
+    found = [
+        qiln.grad(lambda v: jnp.sin(v).sum(), method="fd")(x),
+        qiln.jvp(jnp.sin, (x,), (x,), method="fd")[1],
+        *qiln.vjp(jnp.sin, x, method="fd")[1](x),
+    ]
+    for slope in found:
+        assert isinstance(slope, jax.Array)
+        np.testing.assert_allclose(slope, jnp.cos(x), atol=1e-6)
+
+
+def test_a_loop_that_starts_with_weak_arrays_has_one_copy_of_its_optimizer(agree):
+    optimizer = optax.adam(0.1)
+
+    def f(w, steps):
+        state, half = optimizer.init(w), jnp.ones(3, jnp.float32)
+        for _ in range(steps):
+            half = jnp.multiply(half.astype(jnp.float32), w)
+            # Without a loop in it, the first iteration would be peeled off.
+            slope = lax.fori_loop(0, steps, lambda i, v: jnp.cos(v), w.astype(float))
+            updates, state = optimizer.update(slope, state)
+            w = optax.apply_updates(w, updates)
+        return w, state, half
+
+    weak = jnp.sin(1.0 + jnp.arange(3))
+    agree(f, *((weak, steps) for steps in range(4)))
+    assert str(qiln.capture(f)(weak, 3)).count("sqrt") == 1

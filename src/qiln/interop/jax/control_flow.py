@@ -6,7 +6,6 @@ all numbers and arrays become JAX's on their way in and out.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,36 +13,13 @@ import jax
 import numpy as np
 
 from qiln.api import lax, vmap
-from qiln.api.core import is_pair, packed, unpacked, value_leaves, with_values
-from qiln.interop.jax.core import JaxArray, as_jax_tree, flatten
-from qiln.trace.calls import Direct, adopt, call
+from qiln.api.core import is_pair, value_leaves, with_values
+from qiln.interop.jax.boundaries import entering, leaving, named_like, wrapped
+from qiln.interop.jax.core import JaxArray, flatten
+from qiln.trace.calls import Direct, adopt
 from qiln.trace.core import Signal, as_operand
 
 Function = Callable[..., Any]
-
-
-def entering(value: Any) -> Any:
-    """A value of the user's, as one of qiln's transformations should get it."""
-    return as_jax_tree(packed(value))
-
-
-def leaving(value: Any) -> Any:
-    """The inverse of `entering`."""
-    return unpacked(as_jax_tree(value))
-
-
-def named_like(function: Any, run: Function) -> Any:
-    """`run` as a function that qiln calls as it is, and that messages take for the user's."""
-    return functools.update_wrapper(Direct(run), function, updated=())
-
-
-def wrapped(function: Any) -> Any:
-    """A function of the user's, as one of qiln's transformations should call it."""
-    if not callable(function):
-        return function
-    return named_like(
-        function, lambda *args, **kwargs: entering(call(function, *leaving((args, kwargs))))
-    )
 
 
 class _Promote(Signal):
@@ -133,7 +109,7 @@ def scan(
 
 
 def map_rows(f: Function, xs: Any, *, batch_size: Any = None) -> Any:
-    return leaving(lax.map(wrapped(f), entering(xs)))
+    return leaving(vmap.map(wrapped(f), entering(xs), batch_size=batch_size))
 
 
 def associative_scan(fn: Function, elems: Any, reverse: bool = False, axis: int = 0) -> Any:
@@ -142,7 +118,7 @@ def associative_scan(fn: Function, elems: Any, reverse: bool = False, axis: int 
 
 def _dtype_for(collective: Function, dtype: np.dtype[Any]) -> np.dtype[Any]:
     is_wide = dtype.itemsize == 8
-    return np.dtype("i4" if collective is vmap.psum else "f8" if is_wide else "f4")
+    return np.dtype("i4" if collective is not vmap.pmean else "f8" if is_wide else "f4")
 
 
 def _collective(ours: Function) -> Function:
@@ -202,16 +178,17 @@ def platform_dependent(*args: Any, **branches: Function) -> Any:
     return leaving(lax.platform_dependent(*entering(args), **arms))
 
 
+_COLLECTIVES = (
+    *("psum", "pmean", "pmax", "pmin", "all_gather", "psum_scatter"),
+    *("ppermute", "pshuffle", "pbroadcast", "all_to_all", "pswapaxes"),
+)
 FUNCTIONS: dict[Any, Function] = {
     jax.lax.while_loop: while_loop,
     jax.lax.fori_loop: fori_loop,
     jax.lax.scan: scan,
     jax.lax.map: map_rows,
     jax.lax.associative_scan: associative_scan,
-    **{
-        getattr(jax.lax, name): _collective(getattr(vmap, name))
-        for name in ("psum", "pmean", "pmax", "pmin", "all_gather")
-    },
+    **{getattr(jax.lax, name): _collective(getattr(vmap, name)) for name in _COLLECTIVES},
     jax.lax.axis_index: axis_index,
     jax.lax.axis_size: vmap.axis_size,
     jax.lax.cond: cond,

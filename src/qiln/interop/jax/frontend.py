@@ -1,6 +1,6 @@
 """Decides what each outside object and each call of JAX's means in a trace.
 
-This module is the tracer's `ArrayLibrary` for JAX. A call is the first of these that applies:
+It serves as the tracer's `ArrayLibrary` for JAX. A call is the first of these that applies:
 
 1. One that takes a function, such as `jax.grad` or `lax.scan`: qiln's own stands in for it.
 2. One of `jax.tree_util`: it runs now, on the traced values.

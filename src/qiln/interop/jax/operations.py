@@ -77,6 +77,10 @@ def _operate(function: Any, operands: Sequence[Any]) -> Any:
         return function(*core.without_foreign(tuple(operands)))
     if not all(map(is_value, operands)):
         return NotImplemented
+    if function in (operator.pow, pow) and len(operands) == 2:
+        return each_type(
+            tuple(operands), lambda each: call_function("the operator pow", jnp.power, each, {})
+        )
     if function is operator.matmul:
         shortcuts.check_product(*operands)
     else:

@@ -40,7 +40,6 @@ class _Known:
 def guard_settings() -> None:
     trace = current()
     if not trace[_Known].has_settings:
-        internals.require_supported()
         trace[_Known].has_settings = True
         outside = trace[Outside]
         outside.guard(outside.source_of(jax.config, "jax.config"), internals.settings)

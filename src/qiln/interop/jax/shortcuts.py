@@ -16,6 +16,7 @@ import numpy as np
 
 from qiln import ir, ops
 from qiln.api.core import is_value
+from qiln.interop.jax.boundaries import Staging
 from qiln.interop.jax.core import JaxArray, KeyArray, as_jax, as_jax_tree, canonical
 from qiln.interop.jax.primitives import reshaped
 from qiln.ir import INT64, ONE, ZERO, Failure, Size
@@ -23,7 +24,7 @@ from qiln.numpy import base
 from qiln.trace import core
 from qiln.trace.calls import adopt, call
 from qiln.trace.core import Array, Tracer, current, of_same_library
-from qiln.trace.numbers import Mixed, if_negative
+from qiln.trace.numbers import Mixed, compare_sizes, if_negative, require
 
 
 def is_integer(value: Any) -> bool:
@@ -108,6 +109,25 @@ def update(
     return array.of(data.read())
 
 
+def power(x1: Any, x2: Any, /) -> JaxArray | None:
+    """If JAX can see an integer exponent, it checks its sign and keeps the base's dtype."""
+    if not (isinstance(x2, Tracer) and is_integer(x2) and is_value(x1)) or isinstance(x1, KeyArray):
+        return None
+    if core.dtype_of(x1).kind not in "biu" or (
+        isinstance(x2, JaxArray) and current()[Staging].is_open
+    ):
+        return None
+    array, exponent = as_jax(x1), core.as_size(x2)
+    dtype = np.dtype(np.int32) if array.dtype.kind == "b" else array.dtype
+    message = "Integers cannot be raised to negative powers, got the exponent {0}"
+    require(
+        compare_sizes("less_equal", ZERO, exponent), Failure(TypeError, message), sizes=[exponent]
+    )
+    # The exponent may not fit the base's dtype. The low bits of the power are the same in any.
+    wide = base.new_array(core.as_operand(array, INT64))
+    return array.of(core.as_operand(np.power(wide, core.integer(exponent)), dtype))
+
+
 def reshape(a: Any, shape: Any, order: str = "C") -> JaxArray | None:
     given = list(shape) if isinstance(shape, list | tuple) else [shape]
     if not isinstance(a, Array) or order != "C" or not all(map(is_integer, given)):
@@ -161,6 +181,7 @@ def _sized_by_elements(function: Any, a: Any, /) -> Any:
 
 FUNCTIONS: dict[int, Any] = {
     **{id(getattr(jnp, f.__name__)): f for f in (reshape, ravel, arange, split)},
+    **dict.fromkeys([id(jnp.power), id(jnp.pow)], power),
     **{
         id(getattr(jnp, name)): partial(_sized_by_elements, getattr(np, name))
         for name in ("where", "flatnonzero", "argwhere", "unique")

@@ -9,12 +9,13 @@ jaxpr, and each other leaf must be a constant. What cannot be imported runs at r
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from qiln.api.core import is_value
 from qiln.interop.jax import assumptions, purity
@@ -22,6 +23,7 @@ from qiln.interop.jax.core import (
     JaxArray,
     KeyArray,
     NoRule,
+    WeakArray,
     class_for,
     flatten,
     held_dtype,
@@ -35,7 +37,7 @@ from qiln.trace import core, values
 from qiln.trace.calls import Interpreted, adopt
 from qiln.trace.control import describe, each_type, promoted, unions_in
 from qiln.trace.core import Tracer, as_operand, current, faults
-from qiln.trace.numbers import Mixed
+from qiln.trace.numbers import Mixed, mapped
 
 _MOST_UNIONS = 3
 """With more unions than this among the arguments, they are promoted and not traced apart."""
@@ -213,13 +215,18 @@ def _result_leaf(name: str, call: _Call, symbols: Any, position: int, leaf: Any)
     return values.born(Closure(position, call.parts(kept)))
 
 
-def _apply(name: str, parts: tuple[Any, Sequence[Any], dict[str, Any]]) -> Any:
-    trace, call = current(), _Call(parts)
+def _checked_call(name: str, parts: Any) -> _Call:
+    call = _Call(parts)
     for leaf in call.leaves:
         if isinstance(leaf, values.RunTimeList):
             leaf.give_up(name)
         if not isinstance(leaf, Tracer) and not purity.is_fixed(leaf):
-            trace.refuse(f"JAX would use {describe(leaf)}, where qiln cannot follow it")
+            current().refuse(f"JAX would use {describe(leaf)}, where qiln cannot follow it")
+    return call
+
+
+def _apply(name: str, parts: tuple[Any, Sequence[Any], dict[str, Any]]) -> Any:
+    trace, call = current(), _checked_call(name, parts)
     while True:
         given = [call.leaves[k] for k in call.places]
         attempt, traced = assumptions.Search(name, given).run(partial(_trace, call))
@@ -246,6 +253,54 @@ def _apply(name: str, parts: tuple[Any, Sequence[Any], dict[str, Any]]) -> Any:
     return adopt(traced.structure.unflatten(leaves))
 
 
+def _may_be_weak(union: Any) -> bool:
+    """Whether its members are JAX's arrays that differ in nothing but their weak type."""
+    if not isinstance(union, values.Choice):
+        return False
+    items = values.without_dead(union.items)
+    are_arrays = all(type(item) in (JaxArray, WeakArray) for item in items)
+    return are_arrays and len({(item.dtype, len(item.extents)) for item in items}) == 1
+
+
+def _steps(jaxpr: Any) -> Iterator[Hashable]:
+    """Its primitives with their dtypes, less the conversions that change only a weak type."""
+    for each in jaxpr.eqns:
+        taken, given = ([var.aval.dtype for var in side] for side in (each.invars, each.outvars))
+        if each.primitive.name != "convert_element_type" or taken != given:
+            yield each.primitive.name, *taken, *given
+        for inner in jaxprs_in_params(each.params):
+            yield from _steps(inner)
+
+
+def _outline(name: str, parts: Any) -> Any:
+    """All that weak types could change about the call. None if JAX needs to know its sizes."""
+    call = _checked_call(name, parts)
+    traced = _trace(
+        call, assumptions.Search(name, [call.leaves[k] for k in call.places]).attempt([])
+    )
+    if isinstance(traced, Exception):
+        return None
+    return list(_steps(traced.jaxpr.jaxpr)), list(map(class_for, traced.jaxpr.out_avals))
+
+
+def _without_weak_choices(name: str, parts: Any) -> Any:
+    """The call with one array for each choice of a weak and a strong one, if that changes nothing.
+
+    A loop that starts with weak arrays carries such choices, and would import its optimizer once
+    for each combination of them. Promotion is monotone, so if the call is the same with all of them
+    weak as with all of them strong, it is the same for every combination.
+    """
+    unions = unions_in(parts)
+    if not unions or not all(map(_may_be_weak, unions)):
+        return parts
+    arrays = {id(union): promoted(union) for union in unions}
+    weakened = {key: WeakArray.of(array.read()) for key, array in arrays.items()}
+    strong = mapped(lambda leaf: arrays.get(id(leaf), leaf), parts)
+    weak = mapped(lambda leaf: weakened.get(id(leaf), leaf), parts)
+    outline = _outline(name, strong)
+    return strong if outline is not None and outline == _outline(name, weak) else parts
+
+
 def _has_few_unions(parts: Any) -> bool:
     unions = [each for each in unions_in(parts) if not isinstance(each, values.RunTimeList)]
     return len({u.flags if isinstance(u, Mixed) else u.index for u in unions}) <= _MOST_UNIONS
@@ -254,5 +309,5 @@ def _has_few_unions(parts: Any) -> bool:
 def apply(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Traces a call of one of JAX's pure functions. `name` is for messages."""
     purity.guard_settings()
-    parts = function, tuple(args), kwargs
+    parts = _without_weak_choices(name, (function, tuple(args), kwargs))
     return each_type(parts if _has_few_unions(parts) else promoted(parts), partial(_apply, name))

@@ -21,8 +21,8 @@ from qiln.api.core import born_if_traced, is_value, packed, unpacked
 from qiln.api.jit import eval_shape
 from qiln.api.vmap import vmap
 from qiln.interop.jax import custom_rules
-from qiln.interop.jax.control_flow import entering, leaving, named_like, wrapped
-from qiln.interop.jax.core import as_jax_tree, internals
+from qiln.interop.jax.boundaries import call_staged, entering, leaving, named_like, rebuilt, wrapped
+from qiln.interop.jax.core import internals
 from qiln.ir import Action, CompileError, signature_of, tree
 from qiln.trace.calls import Direct, Interpreted, adopt, call
 from qiln.trace.core import Source, current
@@ -56,10 +56,10 @@ class Transformed(Interpreted):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trace = current()
-        if self._is_inlined:
-            return self._run(*args, **kwargs)
         if holds_opaque((args, *kwargs.values())) and not trace.needs_native:
             return trace[Python].call(self, args, kwargs)
+        if self._is_inlined:
+            return self._run(*args, **kwargs)
         with or_else_in_jax():
             return call(Direct(self._run), args, kwargs)
 
@@ -81,8 +81,9 @@ def jit(
             fun, _as_tuple(static_argnums), _as_tuple(static_argnames), len(args)
         )
         given = [x if k in numbers else _converted(x) for k, x in enumerate(args)]
-        named = {name: x if name in names else _converted(x) for name, x in kwargs.items()}
-        return _converted(call(fun, given, named))
+        named = {name: x for name, x in kwargs.items() if name in names}
+        named |= _converted({name: x for name, x in kwargs.items() if name not in names})
+        return _converted(call_staged(fun, given, named))
 
     return Transformed(fun, run, is_inlined=True)
 
@@ -100,22 +101,24 @@ def _static(
     return places, {*names, *(order[k] for k in places if k < len(order))}
 
 
-def _giving_jax(fun: Any) -> Any:
-    """As `wrapped`, but the arguments that a transformation leaves alone are not converted."""
-    return named_like(fun, lambda *args, **kwargs: entering(call(fun, *unpacked((args, kwargs)))))
-
-
 def _derivative(transform: Function) -> Function:
-    """Only the arguments that are differentiated are converted, as in JAX."""
+    """As in JAX, the function gets the very arguments that are not differentiated."""
 
     def make(fun: Any, argnums: Any = 0, *options: Any, **named: Any) -> Any:
         named.pop("reduce_axes", None)
-        ours = transform(_giving_jax(fun), argnums, *options, **named)
+        transform(fun, argnums, *options, **named)  # It checks the options.
 
         def run(*args: Any, **kwargs: Any) -> Any:
             varied = {k + len(args) * (k < 0) for k in _as_tuple(argnums)}
-            given = [entering(x) if k in varied else x for k, x in enumerate(args)]
-            return leaving(ours(*given, **kwargs))
+
+            def of_varied(*given: Any) -> Any:
+                own = [leaving(given[k]) if k in varied else x for k, x in enumerate(args)]
+                return entering(call(fun, own, kwargs))
+
+            ours = transform(named_like(fun, of_varied), argnums, *options, **named)
+            return leaving(
+                ours(*(entering(x) if k in varied else None for k, x in enumerate(args)))
+            )
 
         return Transformed(fun, run)
 
@@ -126,7 +129,12 @@ def _vmap(
     fun: Any, in_axes: Any = 0, out_axes: Any = 0, axis_name: Any = None, axis_size: Any = None
 ) -> Any:
     options = {"axis_name": axis_name, "axis_size": axis_size}
-    ours = vmap(_giving_jax(fun), *packed((in_axes, out_axes)), **options)
+
+    def each(*args: Any, **kwargs: Any) -> Any:
+        """As `wrapped`, but the leaves of an argument that is passed whole are not converted."""
+        return entering(call_staged(fun, *unpacked(rebuilt((args, kwargs)))))
+
+    ours = vmap(named_like(fun, each), *packed((in_axes, out_axes)), **options)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         axes = in_axes if isinstance(in_axes, tuple | list) else [in_axes] * len(args)
@@ -168,12 +176,17 @@ def _pure_callback(callback: Any, types: Any, *args: Any, **kwargs: Any) -> Any:
         is_jaxs = isinstance(leaf, jax.ShapeDtypeStruct)
         return control.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_jaxs else leaf
 
-    given = tree.map_leaves(described, types), *as_jax_tree(args)
-    return as_jax_tree(control.pure_callback(callback, *given, **kwargs))
+    given = tree.map_leaves(described, rebuilt(types)), *_converted(args)
+    return _converted(control.pure_callback(callback, *given, **rebuilt(kwargs)))
 
 
 def _device_get(x: Any) -> Any:
+    x = rebuilt(x)
     return adopt(tree.map_leaves(lambda v: call(np.asarray, [v], {}) if is_value(v) else v, x))
+
+
+def _custom_gradient(fun: Any) -> Any:
+    return jit(autodiff.custom_gradient(custom_rules.on_own_trees(fun)))
 
 
 _POLICY_MAKERS = [
@@ -194,8 +207,8 @@ _BY_NAME: dict[str, Function] = {
     "linear_transpose": _linear_transpose,
     "custom_jvp": custom_rules.custom_jvp,
     "custom_vjp": custom_rules.custom_vjp,
-    "custom_gradient": autodiff.custom_gradient,
-    "closure_convert": autodiff.closure_convert,
+    "custom_gradient": _custom_gradient,
+    "closure_convert": lambda fun, *args: autodiff.closure_convert(jit(fun), *args),
     "eval_shape": lambda fun, *args, **kwargs: eval_shape(wrapped(fun), *args, **kwargs),
     "pure_callback": _pure_callback,
     "ShapeDtypeStruct": control.ShapeDtypeStruct,
@@ -209,14 +222,14 @@ FUNCTIONS: dict[Any, Function] = {
     jax.remat: _checkpoint,
     jax.custom_batching.custom_vmap: custom_rules.custom_vmap,
     jax.custom_derivatives.custom_vjp_primal_tree_values: custom_rules.primal_values,
-    checkpoint_name: lambda x, name: autodiff.checkpoint_name(as_jax_tree(x), name),
+    checkpoint_name: lambda x, name: autodiff.checkpoint_name(_converted(x), name),
     # These only make a policy, which qiln asks while compiling.
     **{policy: policy for policy in _POLICY_MAKERS},
     jax.debug.print: lambda fmt, *args, **kwargs: control.debug_print(
-        fmt, *as_jax_tree(args), **as_jax_tree(kwargs)
+        fmt, *_converted(args), **_converted(kwargs)
     ),
     jax.debug.callback: lambda f, *args, **kwargs: control.callback(
-        f, *as_jax_tree(args), **as_jax_tree(kwargs)
+        f, *_converted(args), **_converted(kwargs)
     ),
 }
 
@@ -239,7 +252,7 @@ def _custom(function: Any) -> Any:
             batched.def_vmap(rule)
         return batched
     if (found := internals.transformation_of(function.fun)) and found[0] == "custom_gradient":
-        return jit(autodiff.custom_gradient(_admitted(found[1]["fun"], "the function")))
+        return _custom_gradient(_admitted(found[1]["fun"], "the function"))
     is_forward = isinstance(function, jax.custom_jvp)
     kind = custom_rules.custom_jvp if is_forward else custom_rules.custom_vjp
     ours: Any = kind(read("fun"), function.nondiff_argnums)

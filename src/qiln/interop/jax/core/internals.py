@@ -1,4 +1,4 @@
-"""Every use of what JAX does not document, and the versions for which those uses are tested."""
+"""Every use of what JAX does not document. `versions.py` says where those uses are tested."""
 
 from __future__ import annotations
 
@@ -9,10 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-
-from qiln.trace.core import current
-
-SUPPORTED = ("0.10",)
 
 _WRAPPERS = {
     "grad.<locals>.grad_f": "grad",
@@ -26,14 +22,6 @@ _WRAPPERS = {
     "custom_jvp.defjvps.<locals>.jvp": "defjvps",
 }
 """The transformation that makes each of these closures. They hold its arguments by name."""
-
-
-def require_supported() -> None:
-    if ".".join(jax.__version__.split(".")[:2]) not in SUPPORTED:
-        trace, versions = current(), " or ".join(SUPPORTED)
-        # Python can make the call instead, but would hide it from a derivative or a circuit.
-        stop = trace.forbid if trace.needs_native else trace.refuse
-        stop(f"qiln compiles JAX {versions}, and this is JAX {jax.__version__}")
 
 
 def settings(config: Any) -> tuple[Any, ...]:
