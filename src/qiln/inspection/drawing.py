@@ -30,8 +30,10 @@ class Specs:
 def _depth(circuit: Watched) -> int:
     depths = [0] * len(circuit.labels)
     for operation in circuit.operations:
-        depth = 1 + max((depths[wire] for wire in operation.every_wire), default=0)
-        for wire in operation.every_wire:
+        # As in PennyLane, one with no wires, such as a global phase, takes a layer of them all.
+        wires = operation.every_wire or range(len(depths))
+        depth = 1 + max((depths[wire] for wire in wires), default=0)
+        for wire in wires:
             depths[wire] = depth
     return max(depths)
 

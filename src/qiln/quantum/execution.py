@@ -46,6 +46,8 @@ class Settings(NamedTuple):
     """Otherwise a shot that fails a postselection is repeated."""
     samples_apart: bool = False
     """Whether measurements of wires get other shots than Pauli words do."""
+    numpy_counts: bool = False
+    """Whether the dicts of `counts` hold NumPy's numbers, as PennyLane's do."""
 
 
 @dataclass
@@ -115,7 +117,11 @@ class Execution:
         else:
             tallies = [self.one_path(None)]
         self.trace.location = location
-        return [_each_tally(readout.result_of, each) for each in tallies]
+        style = readout.NUMPY if self.settings.numpy_counts else None
+        return [
+            _each_tally(lambda t: readout.result_of(replace(t, style=style)), each)
+            for each in tallies
+        ]
 
     def steered(self, shots: Any) -> Direct:
         """The circuit as `paths.py` runs it: a function of what decides its outcomes."""

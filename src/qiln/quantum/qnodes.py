@@ -83,7 +83,7 @@ class QNode(Interpreted, Portable, kind="qnode"):
         born_if_traced(self)
 
     def _saved(self) -> Saved:
-        device, shots, diff_method, mcm_method, step, passes, drops, _ = self._settings
+        device, shots, diff_method, mcm_method, step, passes, drops, *_ = self._settings
         settings = {"shots": shots, "diff_method": diff_method, "mcm_method": mcm_method}
         settings |= {"postselect_mode": "hw-like"} if drops else {}
         return settings | {"gradient_kwargs": {"h": step}, "passes": passes}, (self.func, device)

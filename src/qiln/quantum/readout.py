@@ -29,6 +29,7 @@ from qiln.trace.values import Deferred, Python, spelled
 
 _MOST_SPELLED_BITS = 6
 """A loop over all the outcomes of more wires is not unrolled."""
+NUMPY = "numpy"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,9 @@ class Tally:
     width: Any = None
     all_outcomes: Any = None
     """For `counts`, the possible values, or with a `width` whether to list every basis state."""
+    style: str | None = None
+    """With `NUMPY`, the dict of `counts` is PennyLane's: it holds NumPy's numbers, and lists the
+    possible values as they are given."""
 
 
 @aware
@@ -126,13 +130,18 @@ def from_samples(tally: Tally) -> Any:
 
 
 @named("count_samples")
-def _counted(samples: np.ndarray, width: int | None, outcomes: Any) -> dict[Any, int]:
-    found = Counter(samples.tolist())
+def _counted(
+    samples: np.ndarray, width: int | None, outcomes: Any, style: str | None = None
+) -> dict[Any, Any]:
+    found, number = Counter(samples.tolist()), np.int64 if style else int
     if width is not None:
         keys = range(1 << width) if outcomes else sorted(found)
-        return {format(key, f"0{width}b"): found[key] for key in keys}
+        return {format(key, f"0{width}b"): number(found[key]) for key in keys}
     possible = () if not np.ndim(outcomes) else np.asarray(outcomes, samples.dtype).tolist()
-    return {key: found[key] for key in sorted({*found, *possible})}
+    if not style:
+        return {key: found[key] for key in sorted({*found, *possible})}
+    values = (*possible, *sorted(found))
+    return {np.float64(key) if type(key) is float else key: number(found[key]) for key in values}
 
 
 class _CountsPlan:
@@ -171,7 +180,7 @@ class Counts(Deferred):
             hits, is_listed = (tally.data == int(key, 2)) & fits, fits & tally.all_outcomes
         else:
             return 0, False
-        count = call(int, [np.count_nonzero(hits)])
+        count = call(np.int64 if tally.style else int, [np.count_nonzero(hits)])
         return count, call(bool, [(count > 0) | is_listed])
 
     def __getitem__(self, key: Any) -> Any:
@@ -187,7 +196,7 @@ class Counts(Deferred):
         count, is_there = self._look_up(key)
         if not isinstance(is_there, Tracer):
             return count if is_there else default
-        is_zero = type(default) is int and default == 0
+        is_zero = type(default) is int and default == 0 and not self.tally.style
         return count if is_zero else select(as_size(is_there), [default, count])
 
     def _sizes(self) -> Any:
@@ -204,7 +213,8 @@ class Counts(Deferred):
         return length(self._sizes())
 
     def values(self) -> Any:
-        return call(get_attribute(self._sizes(), "tolist"), ())
+        sizes = self._sizes()
+        return call(list, [sizes]) if self.tally.style else call(get_attribute(sizes, "tolist"), ())
 
     def _spelled_out(self) -> Any:
         """A dict of traced counts, if its keys are few and do not depend on the samples."""
@@ -238,7 +248,8 @@ class Counts(Deferred):
 
 
 def _counts(tally: Tally) -> Any:
-    trace, parts = current(), (tally.data, tally.width, tally.all_outcomes)
+    trace, style = current(), [tally.style] if tally.style else []
+    parts = tally.data, tally.width, tally.all_outcomes, *style
     if trace.plan[_CountsPlan].in_python:
         return trace[Python].operate("the dict of counts", _counted, parts, copies=True)
     # Each traced value becomes a plain operand of the call, where `Counts.tally` finds it.

@@ -109,7 +109,7 @@ class Sampler(NamedTuple):
             case finals.OfPaulis(weights, flips, signs) if index is not None:
                 weight, mask = weights[0], flips[0] | signs[0]
                 samples = weight * call_with(sampling_loops.signs_of, index, mask, count)
-                possible = -weight, weight
+                possible = weight, -weight
             case finals.OfPaulis() as subject:
                 samples, possible = self.of_sum(request), (0, 0)
                 if samples is None:

@@ -1,6 +1,7 @@
 """What programs for Catalyst do with PennyLane's QNodes: passes, specs, counts and differences."""
 
 import inspect
+import pickle
 
 import numpy as np
 import pennylane as qml
@@ -18,9 +19,25 @@ def test_counts_can_be_used_in_compiled_code():
     assert qiln.qjit(lambda: circuit()["0"] / 10)() == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*(counts.get|counts.values|list) has no native form")
+@pytest.mark.parametrize(("observable", "key", "absent"), [(None, "0", "x"), (qml.Z(0), 1.0, 7)])
+def test_counts_have_pennylanes_types_and_order(observable, key, absent):
+    circuit = node(lambda: qml.counts(observable, all_outcomes=True), 1, shots=4)
+
+    def f():
+        counts = circuit()
+        return counts, counts[key], counts.get(key, 0), counts.get(absent, 0), list(counts.values())
+
+    on_device = circuit.update(device=qml.device("qiln.qubit", wires=1))
+    assert repr(qiln.jit(f)()) == repr(f())
+    assert repr(on_device()) == repr(circuit())
+
+
 def test_a_batch_of_counts():
     circuit = node(lambda x: (qml.RX(x, 0), qml.counts())[1], 1, shots=4)
-    assert qiln.jit(circuit)(np.array([0, np.pi])) == circuit(np.array([0, np.pi]))
+    found = qiln.jit(circuit)(np.array([0, np.pi]))
+    assert found == circuit(np.array([0, np.pi]))
+    assert type(found[1]["1"]) is np.int64
 
 
 def test_samples_after_a_postselection():
@@ -94,6 +111,31 @@ def test_passes_by_name_in_compiled_code_and_under_a_derivative():
 
     assert qiln.specs(f)(0.3).gate_counts.keys() == {"RZ", "RY", "CNOT"}
     close(qiln.grad(f)(0.3), -2 * np.sin(0.6))
+
+
+@pytest.mark.parametrize("wires", [[], [0], [1, 2]])
+def test_specs_of_a_global_phase(wires):
+    def phased(x):
+        qml.RX(x, 1)
+        qml.GlobalPhase(x, wires=wires)
+        qml.H(2)
+        return qml.expval(qml.Z(0))
+
+    circuit = node(phased, 3)
+    assert qml.specs(qiln.jit(circuit))(0.3).resources == qml.specs(circuit)(0.3).resources
+
+
+def test_a_qnode_with_passes_can_be_pickled(script, tmp_path):
+    circuit = qiln.passes.decompose(
+        qiln.passes.merge_rotations(node(layers, 2)), {"RX", "H", "CNOT"}
+    )
+    for each in (circuit, qiln.jit(circuit)):
+        copy = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(each))))
+        close(copy(0.3, 2), circuit(0.3, 2))
+        assert qiln.specs(copy)(0.3, 2).gate_counts["RX"] == 2
+    (path := tmp_path / "passes").write_bytes(pickle.dumps(circuit.compile_pipeline))
+    loading = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))[0].pass_name)"
+    assert script(loading, path) == "qiln.merge-rotations\n"
 
 
 def test_a_pass_before_a_tape_transform():

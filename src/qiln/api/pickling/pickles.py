@@ -31,7 +31,10 @@ Saved = tuple[dict[str, Any], tuple[Any, ...]]
 
 _MAKERS: dict[str, Callable[..., Any]] = {}
 _CLASSES: dict[str, type[Restorable]] = {}
-_LAZY_MODULES = {"sweep": "qiln.api.vmap.sweeps"}
+_LAZY_MODULES = {
+    "sweep": "qiln.api.vmap.sweeps",
+    "pennylane pass": "qiln.interop.pennylane.circuits.passes",
+}
 """The modules of the kinds that not even `load_everything` loads."""
 
 
@@ -57,7 +60,7 @@ def _unpickle(version: int, kind: str, *fields: Any) -> Any:
             "Install the release of qiln that wrote it, or a later one"
         )
     if kind not in _MAKERS:  # The other kinds are registered when their modules are imported.
-        load("qiln.api.pickling.by_value")
+        load(_LAZY_MODULES.get(kind, "qiln.api.pickling.by_value"))
     if kind not in _MAKERS:
         load_everything()
     return _MAKERS[kind](*fields)

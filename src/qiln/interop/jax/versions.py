@@ -6,13 +6,12 @@ that file may fail. So `_Unsupported` stands in, and leaves all of JAX's work to
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
 
-from qiln.ir import Action
+from qiln.ir import Action, load
 from qiln.trace.core import Axes, Source, current, is_user_class
 from qiln.trace.outside import Outside
 
@@ -53,4 +52,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(name)
     if ".".join(jax.__version__.split(".")[:2]) not in SUPPORTED:
         return getattr(_Unsupported(), name)
-    return getattr(importlib.import_module("qiln.interop.jax.frontend"), name)
+    return getattr(load("qiln.interop.jax.frontend"), name)

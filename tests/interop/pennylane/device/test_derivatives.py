@@ -199,6 +199,16 @@ def test_a_second_derivative_that_shifts_would_get_wrong():
         qml.jacobian(qml.grad(cost_of(postselected, "qiln.qubit")))(W)
 
 
+def test_the_cost_of_a_step_is_a_number():
+    def circuit(w):
+        layer(w)
+        return qml.expval(qml.Z(0) + 0.5 * qml.X(1))
+
+    ours, theirs = (qml.AdamOptimizer().step_and_cost(node, W) for node in on_both(circuit))
+    assert type(ours[1]) is type(theirs[1])
+    assert_allclose(np.append(*ours), np.append(*theirs), atol=1e-7)
+
+
 def test_a_torch_layer():
     torch = pytest.importorskip("torch")
 
@@ -218,6 +228,24 @@ def test_a_torch_layer():
     for node in (ours, ours.update(device_vjp=True)):
         for is_first in (True, False):
             assert_allclose(slopes(node, is_first), slopes(theirs, is_first), atol=1e-5)
+
+
+def test_a_second_derivative_in_torch_is_right_or_an_error():
+    torch = pytest.importorskip("torch")
+    functional, w = torch.autograd.functional, torch.tensor(np.array(W))
+
+    def circuit(w):
+        layer(w)
+        return qml.expval(qml.Z(1))
+
+    ours, theirs = on_both(circuit)
+    for node in (ours, ours.update(device_vjp=True)):
+        with pytest.raises(DeviceError, match="max_diff=2"):
+            functional.hessian(node, w)
+    want = functional.hessian(theirs, w)
+    assert_allclose(functional.hessian(ours.update(max_diff=2), w), want, atol=1e-7)
+    # This differentiates a gradient by its cotangent, and so needs only the first derivative.
+    assert_allclose(functional.jvp(ours, w, w)[1], functional.jvp(theirs, w, w)[1], atol=1e-7)
 
 
 def test_the_methods_of_the_device_itself():

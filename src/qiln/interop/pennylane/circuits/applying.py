@@ -86,8 +86,7 @@ class Gates:
             raise Broadcast
         if kind in NATIVE:
             angles = [real(each, f"{op.name} takes real angles") for each in op.data]
-            wires = [] if kind is qml.GlobalPhase else wires_of(op)
-            self.gate(NATIVE[kind].name, *angles, wires=wires)
+            self.gate(NATIVE[kind].name, *angles, wires=wires_of(op))
         elif rule := _RULES.get(kind) or next((r for k, r in _FAMILIES if isinstance(op, k)), None):
             rule(self, op)
         else:

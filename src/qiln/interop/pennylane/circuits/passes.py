@@ -12,6 +12,7 @@ from typing import Any
 
 import pennylane as qml
 
+from qiln.api.pickling import makes, record
 from qiln.trace.calls import call
 from qiln.trace.core import active
 from qiln.trace.values import born
@@ -25,11 +26,23 @@ _TRANSFORMS = {
 }
 
 
+class _Pass(qml.transforms.core.Transform):  # type: ignore[misc]
+    """PennyLane's own transforms hold closures, and cannot be pickled. This one is its name."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return record("pennylane pass", self.pass_name.removeprefix(_PREFIX))
+
+
+@makes("pennylane pass")
+def _transform(name: str) -> Any:
+    return _Pass(_TRANSFORMS[name].tape_transform, pass_name=_PREFIX + name)
+
+
 def with_pass(qnode: Any, name: str, gates: Sequence[str]) -> Any:
     """A copy of the QNode with one more pass. None if it is no QNode."""
     if not isinstance(qnode, qml.QNode):
         return None
-    transform = qml.transform(_TRANSFORMS[name].tape_transform, pass_name=_PREFIX + name)
+    transform = _transform(name)
     options = {"gate_set": tuple(gates)} if name == "decompose" else {}
     if active.get() is None:
         return transform(qnode, **options)

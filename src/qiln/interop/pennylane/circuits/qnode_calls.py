@@ -236,7 +236,8 @@ class Call:
             named, device, diff_method=self.differentiation(shots), shots=shots, mcm_method=method
         )
         drops = self.qnode.execute_kwargs["postselect_mode"] != "fill-shots"
-        found = changed(node, self.passes, drops_shots=drops, samples_apart=True)()
+        style = {"drops_shots": drops, "samples_apart": True, "numpy_counts": True}
+        found = changed(node, self.passes, **style)()
         return [
             [each.finish(result) for result, each in zip(results, requests, strict=False)]
             for results in (found if isinstance(shots, tuple) else [found])

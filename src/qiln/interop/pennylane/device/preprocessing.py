@@ -27,6 +27,7 @@ from qiln.interop.pennylane.device.encoding import TABLED, Entries, array_of
 from qiln.interop.pennylane.device.execution import alone_or_tuple, measures_midway, places_of
 from qiln.interop.pennylane.device.readouts import LINEAR, StateParts
 from qiln.interop.pennylane.device.sampling import SHADOWS, STANDARD
+from qiln.ir import tree
 
 NAME = "qiln.qubit"
 Transformed = tuple[Sequence[Any], Callable[[Any], Any]]
@@ -221,6 +222,11 @@ def _has_tracked_weights(tape: Any) -> bool:
     return is_followed and all(each.pauli_rep is not None for each in observables)
 
 
+def _as_number(result: Any) -> Any:
+    """Under Autograd, PennyLane makes each number an array, which would be an optimizer's cost."""
+    return 1 * result if isbox(result) and getattr(result, "ndim", None) == 0 else result
+
+
 @qml.transform  # type: ignore[untyped-decorator]
 def prepare(tape: Any, wires: Any, config: Any) -> Transformed:
     is_adjoint = config.gradient_method == "adjoint"
@@ -242,4 +248,9 @@ def prepare(tape: Any, wires: Any, config: Any) -> Transformed:
             steps.add_transform(qml.transforms.split_to_single_terms)
         steps.add_transform(_differentiable, wires)
     tapes, finish = steps((tape,))
-    return tapes, lambda results: finish(results)[0]
+    if differentiates and config.interface == qml.math.Interface.TORCH:
+        from qiln.interop.pennylane.device.first_order import guarded  # It imports PyTorch.
+
+        params = [each for part in tapes for each in _params(part)]
+        return tapes, lambda results: finish(guarded(results, params))[0]
+    return tapes, lambda results: tree.map_leaves(_as_number, finish(results)[0])

@@ -60,13 +60,13 @@ def _bits(numbers: np.ndarray, width: int) -> Any:
 def _counts(column: np.ndarray, possible: Iterable[Any], key: Callable[[Any], Any]) -> Any:
     found = dict.fromkeys(possible, np.int64(0))
     found.update(zip(*np.unique(column, return_counts=True), strict=True))
-    return {key(outcome): found[outcome] for outcome in sorted(found)}
+    return {key(outcome): found[outcome] for outcome in found}
 
 
 def _from_values(measurement: Any, column: np.ndarray) -> Any:
     if isinstance(measurement, CountsMP):
         possible = np.real(measurement.eigvals()) if measurement.all_outcomes else ()
-        return _counts(column, possible, float)
+        return _counts(column, possible, np.float64)
     if isinstance(measurement, SampleMP):
         # PennyLane declares all samples of outcomes to be ints, also those of `0.5 * m`.
         is_declared = measurement.mv is None or measurement.numeric_type is not int
