@@ -12,6 +12,7 @@ from qiln.analysis.aliasing import (
     uncast,
     visible_arrays,
 )
+from qiln.analysis.brief_calls import brief_size
 from qiln.analysis.carry_chains import FOLLOWER, LAST, MIRRORED, Reduction
 from qiln.analysis.cost import (
     Estimate,

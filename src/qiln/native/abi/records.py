@@ -96,6 +96,8 @@ class State(Record):
     spare: Header
     debug_allocations: Word
     debug_frees: Word
+    lenient_errstate: Word
+    """The last of NumPy's error states that a call found not to be strict. It holds a reference."""
 
 
 state = State()
@@ -146,13 +148,21 @@ class ValueSpec(Record):
 
 
 class GuardStep(Record):
-    """An `ir.Step`, which fetches or tests an object. A global is looked up in the two dicts."""
+    """An `ir.Step`, which fetches or tests an object. A global is looked up in the two dicts.
+
+    A step `owns` a reference to what it fetches, unless the caller or the table keeps that alive.
+    If the next step tests a global for identity, this one does so too, with `expected`.
+    """
 
     action: Word
     source: Word
     operand: Word
     first_dict: Word
     second_dict: Word
+    owns: Word
+    expected: Word
+    reads_code: Word
+    """Whether it fetches `__code__`, for which functions have a quicker accessor."""
 
 
 class Boxing(IntEnum):
@@ -184,7 +194,9 @@ class Variant(Record):
     passed_count: Word
     fail: Word
     overlap: Word
-    releases_gil: Word
+    runs_long: Word
+    brief_size: Word
+    """A call ends within microseconds if no axis is this long, and then keeps the GIL."""
     strict: Word
 
 

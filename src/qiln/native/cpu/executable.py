@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ops
+from qiln.analysis import brief_size
 from qiln.ir import Action, Atom, Input, Program, Step, tree
 from qiln.native import abi
 from qiln.native.abi import Boxing, ValueSpec
@@ -21,9 +22,10 @@ from qiln.native.cpu.partial_results import SLOT
 from qiln.native.llvm import cache, engine
 
 _TAKE_NUMBERS = (Action.ARGUMENT, Action.HAS_LENGTH, Action.SAME_AS, Action.OTHER_THAN)
+_OWN_WHAT_THEY_FETCH = (Action.ATTRIBUTE, Action.ITEM, Action.GLOBAL, Action.CALL)
 _LIBRARY_OPS = (ops.MatMul, ops.Sort, ops.UfuncLoop, ops.Draw, ops.Routine)
 _LONG = (ops.Loop, ops.Recursion, ops.Kernel, ops.Clone, ops.Store, *_LIBRARY_OPS)
-"""A program with any of these ops releases the GIL while it runs."""
+"""A program with any of these ops releases the GIL while it runs, unless its arrays are tiny."""
 
 
 class Executable:
@@ -130,23 +132,28 @@ class Table:
             passed_count=len(passed),
             fail=pinned.object(partial(_exception, executable.raises)),
             overlap=pinned.object(overlap),
-            releases_gil=executable.runs_long,
+            runs_long=executable.runs_long,
+            brief_size=brief_size(program) if executable.runs_long else 0,
             strict=strict,
         )
         self.address = pinned.words(variant)
 
     def _pack_steps(self, steps: Sequence[Step]) -> list[int]:
         packed, spec = [], ctypes.addressof(self._inputs)
-        for action, source, operand in steps:
-            dicts = {}
+        for number, (action, source, operand) in enumerate(steps):
+            fields = {"owns": int(action in _OWN_WHAT_THEY_FETCH)}
+            fields["reads_code"] = action == Action.ATTRIBUTE and operand == "__code__"
             if action == Action.PASS:
                 operand, spec = spec, spec + ValueSpec.SIZE
             elif action == Action.GLOBAL:
-                dicts = {"first_dict": id(operand[1]), "second_dict": id(operand[2])}
+                fields |= {"first_dict": id(operand[1]), "second_dict": id(operand[2])}
+                for test in steps[number + 1 : number + 2]:
+                    if (test.action, test.source) == (Action.IS, number):
+                        fields |= {"expected": id(test.operand), "owns": 0}
                 operand = id(operand[0])
             elif action not in _TAKE_NUMBERS:
                 operand = id(operand)
-            packed += abi.GuardStep.pack(action=action, source=source, operand=operand, **dicts)
+            packed += abi.GuardStep.pack(action=action, source=source, operand=operand, **fields)
         return packed
 
     def _fill_inputs(self, steps: Sequence[Step]) -> None:

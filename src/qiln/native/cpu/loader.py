@@ -121,8 +121,13 @@ class Runtime:
             state.main_thread, state.running, state.raised = threading.get_ident(), 0, 0
 
     def entry_point(self, variants: list[Any]) -> Callable[..., Any]:
-        """A built-in function that dispatches on the list, as `runtime/entry.py` describes."""
-        function: Callable[..., Any] = self._new_function(self._method, variants, None)
+        """A built-in function that tries the variants in turn, and else calls the first item.
+
+        Each variant is a pair, of its table's address and of what keeps the table alive.
+        """
+        tables = words([*(address for address, _ in variants[1:]), 0])
+        own = ctypes.addressof(tables), variants[0], tables, variants
+        function: Callable[..., Any] = self._new_function(self._method, own, None)
         return function
 
     def address(self, symbol: str) -> int | None:

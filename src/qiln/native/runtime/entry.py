@@ -1,14 +1,15 @@
 """The entry point of every compiled function, in CPython's fast calling convention.
 
-It is driven by tables, so that compiling a function spends no time on it. Its `self` is a list:
-what to call when no variant applies, then a pair for each variant, with its table's address first.
+It is driven by tables, so that compiling a function spends no time on it. Its `self` is a tuple:
+the address of a list of the variants' tables, which ends in 0, what to call when none applies, and
+what keeps the tables alive.
 """
 
 from __future__ import annotations
 
 from qiln.ir import Action
 from qiln.native import abi
-from qiln.native.abi import Array, Boxing, GuardStep, PyObject, Variant, Word, state
+from qiln.native.abi import STRICT_BITS, Array, Boxing, GuardStep, PyObject, Variant, Word, state
 from qiln.native.language import NULL, address, c, int32, new, stack
 from qiln.native.runtime.boxes import close_boxes
 from qiln.native.runtime.boxing import box, equal, may_overlap, unbox
@@ -21,7 +22,7 @@ NO_MATCH = 1
 STACK_WORDS = 512
 
 
-def enter(variants: Word, arguments: Word, count: Word, keywords: Word) -> Word:
+def enter(own: Word, arguments: Word, count: Word, keywords: Word) -> Word:
     # Two context variables say whether jit is off, and whether NumPy's error state is strict.
     plain, capsule = 0, 0
     if int32(c.PyContextVar_Get(state.plain_python, 0, address(plain))):
@@ -29,23 +30,30 @@ def enter(variants: Word, arguments: Word, count: Word, keywords: Word) -> Word:
     c.Py_DecRef(plain)
     if int32(c.PyContextVar_Get(state.errstate, 0, address(capsule))):
         return 0
-    modes = abi.CInt(c.PyCapsule_GetPointer(capsule, c.PyCapsule_GetName(capsule))).value
-    strict = modes & abi.STRICT_BITS != 0
+    strict = capsule != state.lenient_errstate and is_strict(capsule)
     c.Py_DecRef(capsule)
     if not state.threads and not count_threads():
         return 0
     if plain == c._Py_FalseStruct:
-        for k in range(c.PyList_Size(variants) - 1):
-            variant = c.PyList_GetItem(variants, k + 1)
-            c.Py_IncRef(variant)  # The call may drop it from the list.
-            table: Variant = c.PyLong_AsVoidPtr(c.PyTuple_GetItem(variant, 0))
-            result = NO_MATCH
+        tables = c.PyLong_AsVoidPtr(c.PyTuple_GetItem(own, 0))
+        while tables[0]:
+            table: Variant = tables[0]
             if table.strict == strict:
                 result = attempt(table, arguments, count, keywords)
-            c.Py_DecRef(variant)
-            if result != NO_MATCH:
-                return result
-    return c.PyObject_Vectorcall(c.PyList_GetItem(variants, 0), arguments, count, keywords)
+                if result != NO_MATCH:
+                    return result
+            tables += 8
+    return c.PyObject_Vectorcall(c.PyTuple_GetItem(own, 1), arguments, count, keywords)
+
+
+def is_strict(capsule: Word) -> Word:
+    """NumPy never changes an error state, so a lenient one is remembered for the next call."""
+    if abi.CInt(c.PyCapsule_GetPointer(capsule, c.PyCapsule_GetName(capsule))).value & STRICT_BITS:
+        return 1
+    c.Py_IncRef(capsule)
+    earlier, state.lenient_errstate = state.lenient_errstate, capsule
+    c.Py_DecRef(earlier)
+    return 0
 
 
 def count_threads() -> Word:
@@ -84,7 +92,8 @@ def attempt(table: Variant, arguments: Word, count: Word, keywords: Word) -> Wor
     if holds == 1:
         result = run(table, objects, inputs, inputs + 8 * table.input_words)
     for k in range(done):
-        c.Py_DecRef(objects[k])
+        if table.steps[k].owns:
+            c.Py_DecRef(objects[k])
     if size >= STACK_WORDS:
         c.free(objects)
     return result
@@ -116,18 +125,25 @@ def take_step(step: GuardStep, number: Word, objects: Word, arguments: Word, inp
         return outcome if action == Action.EQUALS else outcome == operand
 
     # The other actions fetch an object. One that cannot be had is `MISSING`.
-    if action == Action.ATTRIBUTE:
+    if action == Action.ARGUMENT or action == Action.CONSTANT:
+        objects[number] = arguments[operand] if action == Action.ARGUMENT else operand
+        return 1
+    if step.reads_code and PyObject(source).type == c.PyFunction_Type:
+        found = c.PyFunction_GetCode(source)
+        c.Py_IncRef(found)
+    elif action == Action.ATTRIBUTE:
         found = c.PyObject_GetAttr(source, operand)
     elif action == Action.ITEM:
         found = c.PyObject_GetItem(source, operand)
     elif action == Action.CALL:
         found = c.PyObject_CallOneArg(operand, source)
     else:
-        found = arguments[operand] if action == Action.ARGUMENT else operand
-        if action == Action.GLOBAL:
-            found = c.PyDict_GetItem(step.first_dict, operand)
-            found = found if found else c.PyDict_GetItem(step.second_dict, operand)
-            found = found if found else state.missing
+        found = global_of(step)
+        if not found:
+            return -1
+        if step.expected:
+            objects[number] = step.expected
+            return found == step.expected
         c.Py_IncRef(found)
     if not found:
         if not clear_error():
@@ -136,6 +152,14 @@ def take_step(step: GuardStep, number: Word, objects: Word, arguments: Word, inp
         c.Py_IncRef(found)
     objects[number] = found
     return 1
+
+
+def global_of(step: GuardStep) -> Word:
+    """A borrowed reference, or 0 with an exception set."""
+    found = c.PyDict_GetItemWithError(step.first_dict, step.operand)
+    if not found and not c.PyErr_Occurred():
+        found = c.PyDict_GetItemWithError(step.second_dict, step.operand)
+    return found if found or c.PyErr_Occurred() else state.missing
 
 
 def are_disjoint(table: Variant, objects: Word, inputs: Word) -> Word:
@@ -162,8 +186,11 @@ def are_disjoint(table: Variant, objects: Word, inputs: Word) -> Word:
 def run(table: Variant, objects: Word, inputs: Word, outputs: Word) -> Word:
     context = new(Context)
     open_context(context)
+    longest = 0
     for k in range(table.input_count):
         spec = table.inputs[k]
+        for axis in range(spec.rank):
+            longest = max(longest, Array(inputs + spec.slot).shape[axis])
         header: abi.Header = context
         if spec.partner:
             # One reference lets the program write in place, and no block keeps it from freeing.
@@ -177,22 +204,26 @@ def run(table: Variant, objects: Word, inputs: Word, outputs: Word) -> Word:
         record.rank, record.itemsize = spec.rank, spec.itemsize
 
     # Only the main thread runs signal handlers, so only its long calls need the ticker.
-    is_watched = table.releases_gil and is_main()
+    is_watched = table.runs_long and is_main()
     if is_watched:
         watch()
-    thread = c.PyEval_SaveThread() if table.releases_gil else 0
+    thread = c.PyEval_SaveThread() if table.runs_long and longest >= table.brief_size else 0
     failure = table.main(context, inputs, outputs)
     if thread:
         c.PyEval_RestoreThread(thread)
     if is_watched and unwatch():
         failure = abi.PYTHON_ERROR
-    results = 0 if failure else collect(table, context, inputs, outputs)
+    results, is_alone = 0, table.boxing == Boxing.SINGLE and table.output_count == 1
+    if not failure and is_alone:
+        results = box(context, table.outputs[0], Array(outputs + table.outputs[0].slot))
+    elif not failure:
+        results = collect(table, context, inputs, outputs)
     close_context(context, results)
     if context.boxes:
         close_boxes(context, results)
     if failure:
         return 0 if failure == abi.PYTHON_ERROR else fail(table, failure, outputs)
-    return finish(table, results, objects) if results else 0
+    return finish(table, results, objects) if results and not is_alone else results
 
 
 def fail(table: Variant, failure: Word, values: Word) -> Word:
