@@ -27,7 +27,7 @@ def allocations(region):
 
 
 def loop_body(region):
-    return next(node.regions[0] for node in region.nodes if isinstance(node.op, ops.Loop))
+    return next(node.regions[0] for node in region.walk() if isinstance(node.op, ops.Loop))
 
 
 @pytest.mark.parametrize(

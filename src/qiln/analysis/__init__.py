@@ -17,6 +17,7 @@ from qiln.analysis.carry_chains import FOLLOWER, LAST, MIRRORED, Reduction
 from qiln.analysis.cost import (
     Estimate,
     Work,
+    cold_loops,
     is_brief,
     is_hot,
     is_leaf,

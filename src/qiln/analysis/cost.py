@@ -84,6 +84,12 @@ def queueing_loops(body: Region) -> set[Node]:
     return found
 
 
+def cold_loops(body: Region) -> set[Node]:
+    """The loops that are not worth optimising: those marked `cold`, and those that queue gates."""
+    marked = (node for node in body.walk() if isinstance(node.op, ops.Loop) and node.op.cold)
+    return queueing_loops(body).union(marked)
+
+
 Work = Counter[tuple[Size, ...]]
 """A sum of products of sizes, each with its factor. As a single size it might overflow."""
 

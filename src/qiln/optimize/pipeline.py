@@ -34,6 +34,7 @@ from qiln.optimize.array import (
     scalarize,
     select_under_masks,
 )
+from qiln.optimize.checks import hoist_checks, remove_checks
 from qiln.optimize.circuits import peephole
 from qiln.optimize.core import eliminate_dead_code, simplify
 from qiln.optimize.loops import schedule_loops, settle_flags
@@ -106,6 +107,8 @@ PASSES: dict[str, Function] = {
     "scalarize": scalarize,
     "join-shifted-sums": join_shifted_sums,
     "fuse": fuse,
+    "remove-checks": remove_checks,
+    "hoist-checks": hoist_checks,
     "tile-in-time": tile_in_time,
     "stage-stencils": stage_stencils,
     "bufferize": lambda program: bufferize(without_ownership(program)),
@@ -116,6 +119,16 @@ _ALIASES = {"canonicalize": "simplify", "cse": "simplify", "dce": "eliminate-dea
 _NEEDED: Sequence[str] = ("resolve-platform", "lower", "fuse", "bufferize", "schedule-loops")
 """The back end takes what has been through these, in this order."""
 _REQUIRED = ("drop-ownership", *_NEEDED[:3], "eliminate-dead-code", *_NEEDED[3:])
+_KEEPS_FUSED = {
+    "eliminate-dead-code",
+    "remove-checks",
+    "hoist-checks",
+    "tile-in-time",
+    "stage-stencils",
+}
+"""The passes that may come between `fuse` and `bufferize`."""
+_KEEPS_BUFFERIZED: set[str] = set()
+"""The passes that may come after `bufferize`."""
 
 
 def default_pipelines() -> list[tuple[str, list[str | Function]]]:
@@ -135,6 +148,8 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
                 "scalarize",
                 "fuse",
                 "eliminate-dead-code",
+                "remove-checks",
+                "hoist-checks",
                 "tile-in-time",
                 "stage-stencils",
             ],
@@ -290,10 +305,9 @@ def _still_needed(needed: Sequence[str], each: Pass, has_changed: bool) -> Seque
     """What is left of `_NEEDED` after a pass. One that may have undone earlier work resets it."""
     if not each.is_users and needed and each.name == needed[0]:
         return needed[1:]
-    # Any of qiln's passes may come before fusion, but only dead code elimination after it.
-    is_safe = "fuse" in needed or (
-        needed and each.function in (eliminate_dead_code, tile_in_time, stage_stencils)
-    )
+    # Any of qiln's passes may come before fusion, but only some after it.
+    harmless = _KEEPS_FUSED if "bufferize" in needed else _KEEPS_BUFFERIZED
+    is_safe = "fuse" in needed or each.name in harmless
     return needed if not has_changed or (is_safe and not each.is_users) else _NEEDED
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from qiln import ops
 from qiln.analysis import Dependent, is_declared_parallel, plan_loop
-from qiln.ir import Location, Node, PerformanceWarning
+from qiln.ir import Location, Node, PerformanceWarning, Region
 from qiln.native.cpu import Executable
 from qiln.trace import Traced
 
@@ -34,7 +34,7 @@ def warn_of_fallbacks(traced: Traced, warned: set[str]) -> None:
 
 
 def warn_of_serial_loops(executable: Executable) -> None:
-    for loop in filter(is_declared_parallel, executable.program.body.walk()):
+    for loop in filter(is_declared_parallel, _outside_cold_loops(executable.program.body)):
         assert isinstance(loop.op, ops.Loop)
         try:
             if not (loop.op.threaded or loop.op.as_kernel):
@@ -60,12 +60,20 @@ def _kernel(node: Node, lanes: int, is_threaded: bool) -> Iterator[tuple[Locatio
             yield step.location, f"fused into the pass of line {node.location.line}"
 
 
+def _outside_cold_loops(region: Region) -> Iterator[Node]:
+    for node in region.nodes:
+        if not (isinstance(node.op, ops.Loop) and node.op.cold):
+            yield node
+            for inner in node.regions:
+                yield from _outside_cold_loops(inner)
+
+
 def _remarks(traced: Traced, executable: Executable) -> Iterator[tuple[Location, str]]:
     for name, (location, runs_in, why) in traced.fallbacks.items():
         yield location, f"{name} is sent to {runs_in} at run time" + (f": {why}" if why else "")
     yield from executable.program.remarks
     announced = {(name, each.location) for name, each in traced.fallbacks.items()}
-    for node in executable.program.body.walk():
+    for node in _outside_cold_loops(executable.program.body):
         if node in executable.kernels:
             yield from _kernel(node, *executable.kernels[node])
         elif isinstance(node.op, ops.MatMul):

@@ -18,6 +18,7 @@ from qiln.native.cpu import host_ops, launching, library_calls, shared_access
 from qiln.native.cpu.control_flow import Function
 from qiln.native.cpu.frame import CONTEXT, LibraryOp, Unit, slots
 from qiln.native.cpu.loop_forms import emit_loop
+from qiln.native.cpu.outlining import Outline
 from qiln.native.cpu.scope import ArrayRef, Scope
 from qiln.native.llvm import Effort, Lanes, lanes, ufunc_formulas, word
 
@@ -103,6 +104,8 @@ class _Emitter(Function):
                 self.index(scope, node)
             case ops.Kernel():
                 self.kernel(scope, node, later)
+            case ops.Loop(cold=True) if not self.is_cold:
+                self.cold_loop(scope, node)
             case ops.Loop():
                 emit_loop(self, scope, node, op)
             case ops.Branch():
@@ -157,6 +160,15 @@ class _Emitter(Function):
                 emitter(self, scope, node, op)
             case _:
                 scope.compute(node)
+
+    def cold_loop(self, scope: Scope, node: Node) -> None:
+        """A function of its own, so that it takes the least effort wherever it stands."""
+        outline = Outline(self, "cold", scope, (), node.uses)
+        arguments = outline.arguments(self, scope, ())
+        callee = type(self)(self.unit, Effort.QUICK, self.is_in_prange)
+        callee.is_cold = True
+        outline.define(callee, arguments, node.results, lambda own: callee.loop(own, node))
+        outline.call(self, scope, node.results, *arguments)
 
     def check_index(self, scope: Scope, node: Node, op: ops.CheckIndex) -> None:
         """One unsigned compare sends negative and out-of-range indices to the cold path."""

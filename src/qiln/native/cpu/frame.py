@@ -104,7 +104,7 @@ class Unit:
         self.kernel_names: dict[tuple[str, bool], str] = {}
         self.kernels: dict[Node, KernelForm] = {}
         """Each kernel, and each loop that has become one."""
-        self.cold = analysis.queueing_loops(program.body)
+        self.cold = analysis.cold_loops(program.body)
         self.loaded = analysis.loaded_arrays(program)
         self.strided = analysis.strided_values(program)
         self.in_rows = set(program.strided).intersection(program.written) <= set(program.rows)
@@ -123,6 +123,8 @@ class Frame:
 
     def __init__(self, unit: Unit, effort: Effort) -> None:
         self.unit, self.effort, self.code = unit, effort, Code(unit.modules[effort])
+        self.is_cold = False
+        """Whether it holds a `cold` loop, whose kernels need not be fast either."""
         self._scratch = {"%arguments": 0, "%partials": 0, "%record": 0}
 
     def define(self, name: str, params: str) -> None:

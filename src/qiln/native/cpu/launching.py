@@ -61,11 +61,13 @@ def kernel(
     # Computing an element twice is wrong once the first result has overwritten its operand.
     schedule.overlaps &= not takes_over
     is_tiny = frame.effort == Effort.QUICK and (product(op.domain(node)).constant or _FEW) < _FEW
+    is_tiny |= frame.is_cold
     kernel = KernelCode(unit.modules[Effort.QUICK if is_tiny else Effort.AS_WRITTEN], schedule)
     # Kernels with the same text and effort get the same name, and so are compiled once.
-    names = unit.kernel_names
-    name = names.setdefault((kernel.code.text(), is_tiny), f"kernel.{len(names)}")
-    kernel.code.define("i64", name, PARAMS)
+    names, text = unit.kernel_names, kernel.code.text()
+    if (name := names.get((text, False)) or names.get((text, is_tiny))) is None:
+        name = names[text, is_tiny] = f"kernel.{len(names)}"
+        kernel.code.define("i64", name, PARAMS)
 
     for k, operand in enumerate(kernel.arguments):
         slot = frame.scratch("%arguments", SLOT * k, SLOT)

@@ -29,7 +29,8 @@ class SizeOf(Fusible, Batchable):
         verify_index(node.sizes, len(node.result.shape))
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
-        return [np.array(evaluate_index(cx, node.sizes, node.result.shape)[0], INT64)]
+        (value,) = evaluate_index(cx, node.sizes, node.result.shape)
+        return [np.array(value if node.result.shape else _wrapped(int(value)), INT64)]
 
     def element(self, cx: Elements, node: Node, position: Shape) -> Operand:
         return size(cx.builder, ir.compose(node.sizes, position)[0])
@@ -76,11 +77,15 @@ class Constant(Op):
         return [self.data]
 
 
+def _wrapped(number: int) -> int:
+    """In 64 bits, as the same arithmetic would give at run time."""
+    return (number + 2**63) % 2**64 - 2**63
+
+
 def size(builder: Builder, value: Size, shape: Shape = ()) -> Operand:
     if not shape:
         if value.constant is not None:
-            # Wrap to 64 bits, as the same arithmetic would at run time.
-            return Const((value.constant + 2**63) % 2**64 - 2**63, INT64)
+            return Const(_wrapped(value.constant), INT64)
         if isinstance(value.atom, ir.Var):
             return value.atom
     return builder.emit(SizeOf(), (), Type(INT64, shape), [value])

@@ -51,6 +51,8 @@ class Loop(ControlFlow):
 
     conditional: bool = False
     independent: bool = False
+    cold: bool = False
+    """It runs only when an error is certain or nearly so. Passes leave it alone."""
     as_kernel: bool = False
     """Whether a long run becomes a kernel, with vectors and threads, once its indices pass."""
     threaded: bool = False

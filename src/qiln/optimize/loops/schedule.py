@@ -62,7 +62,7 @@ def _with(node: Node, regions: list[Region], op: ops.Loop | None = None) -> Node
 
 class _Scheduler:
     def __init__(self, program: Program) -> None:
-        self.program, self.cold = program, analysis.queueing_loops(program.body)
+        self.program, self.cold = program, analysis.cold_loops(program.body)
         self.obstacles: dict[Var, str] = {}
         """Why a loop stays serial, by its counter, which outlasts the rebuilding of the node."""
         self.plans: dict[Var, Plan] = {}
@@ -161,7 +161,9 @@ class _Scheduler:
 
     def remarks(self, region: Region) -> Iterator[tuple[Location, str]]:
         for node in region.nodes:
-            if isinstance(op := node.op, ops.Loop) and not (op.as_kernel or op.tiles or op.blocks):
+            if isinstance(op := node.op, ops.Loop) and op.cold:
+                continue
+            if isinstance(op, ops.Loop) and not (op.as_kernel or op.tiles or op.blocks):
                 yield from ((node.location, words) for words in self.words(node, op))
             for inner in node.regions if isinstance(op, ops.ControlFlow) else ():
                 yield from self.remarks(inner)
