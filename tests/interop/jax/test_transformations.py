@@ -218,3 +218,37 @@ def test_a_loop_that_starts_with_weak_arrays_has_one_copy_of_its_optimizer(agree
     weak = jnp.sin(1.0 + jnp.arange(3))
     agree(f, *((weak, steps) for steps in range(4)))
     assert str(qiln.capture(f)(weak, 3)).count("sqrt") == 1
+
+
+@partial(jnp.vectorize, signature="(n,m),(m)->(n),()", excluded={"scale"})
+def image_and_norm(matrix, vector, scale=1):
+    return scale * matrix @ vector, jnp.sum(vector**2)
+
+
+def test_vectorize(agree):
+    def f(matrices, vectors):
+        clipped = jnp.vectorize(lambda a, b, c: lax.cond(a > b, lambda: a * c, lambda: b + c))
+        slope = jax.grad(lambda v: clipped(v, v[:1].T[:1], 2).sum())(vectors)
+        return image_and_norm(matrices, vectors, scale=3), slope, clipped(1.0, 2.0, 3.0)
+
+    def arrays(*shapes):
+        return [jnp.sin(jnp.arange(np.prod(each), dtype=float)).reshape(each) for each in shapes]
+
+    compiled = agree(f, arrays((4, 1, 2, 3), (5, 3)), arrays((2, 1, 4, 2), (3, 2)))
+    with pytest.raises(ValueError, match="inconsistent size for core dimension 'm'"):
+        compiled(*arrays((4, 1, 2, 3), (5, 2)))
+
+
+def test_permutation_and_choice_compile_once(agree):
+    def f(key, x, n):
+        permutation, choice = jax.random.permutation, jax.random.choice
+        return (
+            (permutation(key, x), permutation(key, x, -1, independent=True)),
+            (choice(key, n, (2, 2)), choice(key, x), choice(key, x, (3,), False, axis=1)),
+        )
+
+    # From 1,626 elements on, JAX sorts twice.
+    key = jax.random.key(1)
+    compiled = agree(f, *((key, np.arange(3.0 * n).reshape(n, 3), n) for n in (1625, 1626)))
+    with pytest.raises(ValueError, match="larger sample"):
+        compiled(key, np.ones((3, 2)), 3)

@@ -11,11 +11,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from qiln import ir, ops
 from qiln.api.core import is_value
+from qiln.interop.jax import shuffling
 from qiln.interop.jax.boundaries import Staging
 from qiln.interop.jax.core import JaxArray, KeyArray, as_jax, as_jax_tree, canonical
 from qiln.interop.jax.primitives import reshaped
@@ -186,6 +188,8 @@ FUNCTIONS: dict[int, Any] = {
         id(getattr(jnp, name)): partial(_sized_by_elements, getattr(np, name))
         for name in ("where", "flatnonzero", "argwhere", "unique")
     },
+    id(jax.random.permutation): shuffling.permutation,
+    id(jax.random.choice): shuffling.choice,
     id(jnp.nonzero): partial(_sized_by_elements, np.where),
 }
 METHODS: dict[str, Any] = {

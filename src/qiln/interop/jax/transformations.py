@@ -23,6 +23,7 @@ from qiln.api.vmap import vmap
 from qiln.interop.jax import custom_rules
 from qiln.interop.jax.boundaries import call_staged, entering, leaving, named_like, rebuilt, wrapped
 from qiln.interop.jax.core import internals
+from qiln.interop.jax.vectorizing import vectorized
 from qiln.ir import Action, CompileError, signature_of, tree
 from qiln.trace.calls import Direct, Interpreted, adopt, call
 from qiln.trace.core import Source, current
@@ -151,6 +152,10 @@ def _checkpoint(fun: Any = None, *, static_argnums: Any = (), **options: Any) ->
     return jit(autodiff.checkpoint(fun, **options), static_argnums=static_argnums)
 
 
+def _vectorize(pyfunc: Any, *, excluded: Any = frozenset(), signature: Any = None) -> Any:
+    return Transformed(pyfunc, vectorized(pyfunc, excluded, signature))
+
+
 def _jvp(fun: Any, primals: Any, tangents: Any, has_aux: bool = False) -> Any:
     return leaving(autodiff.jvp(wrapped(fun), entering(primals), entering(tangents), has_aux))
 
@@ -220,6 +225,7 @@ FUNCTIONS: dict[Any, Function] = {
     **{getattr(jax, name): function for name, function in _BY_NAME.items()},
     jax.jacobian: _BY_NAME["jacrev"],
     jax.remat: _checkpoint,
+    jax.numpy.vectorize: _vectorize,
     jax.custom_batching.custom_vmap: custom_rules.custom_vmap,
     jax.custom_derivatives.custom_vjp_primal_tree_values: custom_rules.primal_values,
     checkpoint_name: lambda x, name: autodiff.checkpoint_name(_converted(x), name),
@@ -273,9 +279,12 @@ def applied_again(function: Any) -> Any:
     """qiln's version of a function that JAX has transformed, or None if it is no such function."""
     if isinstance(function, jax.custom_jvp | jax.custom_vjp | jax.custom_batching.custom_vmap):
         return _custom(function)
-    if (found := internals.transformation_of(function)) is None or found[0] not in _BY_NAME:
+    name, held = internals.transformation_of(function) or ("", {})
+    if name == "vectorize":
+        inner = _admitted(held["pyfunc"], getattr(function, "__name__", name))
+        return _vectorize(inner, excluded=held["excluded"], signature=held["signature"])
+    if name not in _BY_NAME:
         return None
-    name, held = found
     known = inspect.signature(getattr(jax, name)).parameters.keys() - {
         "fun",
         "spmd_axis_name",

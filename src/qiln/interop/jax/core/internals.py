@@ -19,6 +19,7 @@ _WRAPPERS = {
     "jacrev.<locals>.jacfun": "jacrev",
     "checkpoint.<locals>.fun_remat": "checkpoint",
     "custom_gradient.<locals>.wrapped_fun": "custom_gradient",
+    "vectorize.<locals>.wrapped": "vectorize",
     "custom_jvp.defjvps.<locals>.jvp": "defjvps",
 }
 """The transformation that makes each of these closures. They hold its arguments by name."""
