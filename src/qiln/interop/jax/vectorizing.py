@@ -48,7 +48,8 @@ def vectorized(pyfunc: Any, excluded: Collection[int | str], signature: str | No
         places = [k for k, x in enumerate(args) if k not in excluded and x is not None]
         if not kwargs.keys() <= set(excluded):
             current().refuse("jnp.vectorize takes only keyword arguments that it excludes")
-        inputs, outputs = ([[] for _ in places], None) if signature is None else _parsed(signature)
+        sides = [] if signature is None else _parsed(signature)
+        inputs: _Names = sides[0] if sides else [[] for _ in places]
 
         def on_arrays(given: list[Any]) -> Any:
             arrays, sizes = [call(jnp.asarray, [x]) for x in given], dict[str, Size]()
@@ -56,9 +57,9 @@ def vectorized(pyfunc: Any, excluded: Collection[int | str], signature: str | No
 
             def on_cores(*cores: Any) -> Any:
                 result = call(pyfunc, with_items(args, places, cores), kwargs)
-                if outputs is not None:
+                if sides:
                     results = result if isinstance(result, tuple) else (result,)
-                    _bind(dict(sizes), entering(results), outputs, is_input=False)
+                    _bind(dict(sizes), entering(results), sides[1], is_input=False)
                 return result
 
             return _mapped(named_like(pyfunc, on_cores), arrays, inputs)
