@@ -17,6 +17,7 @@ import pytest
 from loop_nests import KINDS, ROUGH, Nests
 from nest_writer import Calls
 from oracle import PASSES, define, round_trip
+from small_nests import SMALL_NESTS
 
 import qiln
 from qiln.ir import verify
@@ -29,6 +30,7 @@ THRESHOLDS = {
     "qiln.optimize.stencils.staging.BLOCK_BYTES": 256,
     "qiln.optimize.stencils.staging.HALOS": 1,
     "qiln.optimize.stencils.staging.RUN": 3,
+    **{f"qiln.optimize.nests.{name}": value for name, value in SMALL_NESTS.items()},
     # "qiln.optimize.folder.module.CONSTANT": value,
 }
 """Sizes from which a pass acts, and sizes of tiles. Two programs in three get these small ones."""

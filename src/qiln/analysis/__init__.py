@@ -37,5 +37,5 @@ from qiln.analysis.overlap import (
     updates_in_place,
 )
 from qiln.analysis.private_arrays import accumulations
-from qiln.analysis.ranges import affine_in, window_bounds
+from qiln.analysis.ranges import Affine, affine_in, window_bounds
 from qiln.analysis.use_def import by_age, calls_any, defined_in, definitions, leaves_of

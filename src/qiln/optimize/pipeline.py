@@ -40,6 +40,7 @@ from qiln.optimize.core import eliminate_dead_code, simplify
 from qiln.optimize.loops import schedule_loops, settle_flags
 from qiln.optimize.lower import expand_products, lower, resolve_platform, without_ownership
 from qiln.optimize.memory import bufferize
+from qiln.optimize.nests import fuse_loops, promote_accumulators, restructure_nests
 from qiln.optimize.stencils import stage_stencils, tile_in_time
 
 Function = Callable[[Program], Program]
@@ -109,6 +110,9 @@ PASSES: dict[str, Function] = {
     "fuse": fuse,
     "remove-checks": remove_checks,
     "hoist-checks": hoist_checks,
+    "restructure-nests": restructure_nests,
+    "fuse-loops": fuse_loops,
+    "promote-accumulators": promote_accumulators,
     "tile-in-time": tile_in_time,
     "stage-stencils": stage_stencils,
     "bufferize": lambda program: bufferize(without_ownership(program)),
@@ -123,6 +127,9 @@ _KEEPS_FUSED = {
     "eliminate-dead-code",
     "remove-checks",
     "hoist-checks",
+    "restructure-nests",
+    "fuse-loops",
+    "promote-accumulators",
     "tile-in-time",
     "stage-stencils",
 }
@@ -150,6 +157,9 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
                 "eliminate-dead-code",
                 "remove-checks",
                 "hoist-checks",
+                "restructure-nests",
+                "fuse-loops",
+                "promote-accumulators",
                 "tile-in-time",
                 "stage-stencils",
             ],

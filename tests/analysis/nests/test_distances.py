@@ -121,7 +121,7 @@ def touched(item, values):
                 yield from touched(inner, values | {item.counter: value})
     else:
         for ref in references([item]):
-            yield item, ref.writes, [size.evaluate(values.get) for size in ref.index], values
+            yield item, ref.writes, [size.evaluate(values.get) for size in ref.element], values
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -56,10 +56,7 @@ class Meeting:
     def __init__(self, a: Reference, b: Reference) -> None:
         self.copies: dict[Atom, Size] = {loop.counter: Size.of(Var(INDEX)) for loop in b.loops}
         """The counters of `b`, which has its own."""
-        self.nonnegative = [size for loop in a.loops for size in loop.constraints]
-        self.nonnegative += [
-            s.substitute(self.copies) for loop in b.loops for s in loop.constraints
-        ]
+        self.nonnegative = a.constraints + [size.substitute(self.copies) for size in b.constraints]
         self.zero = [x - y.substitute(self.copies) for x, y in _equal_subscripts(a, b)]
 
     def gap(self, loop: For, other: For | None = None) -> Size:
@@ -89,25 +86,25 @@ class Meeting:
 
 
 def _equal_subscripts(a: Reference, b: Reference) -> Iterator[tuple[Size, Size]]:
-    for x, y in zip(a.index, b.index, strict=True):
+    for x, y in zip(a.element, b.element, strict=True):
         if any(ref.statement.definitions.keys() & size.leaves for ref, size in ((a, x), (b, y))):
             continue
-        first, second = _row_and_column(x, a.loops), _row_and_column(y, b.loops)
+        first, second = _row_and_column(x, a), _row_and_column(y, b)
         if first and second and first[0] == second[0]:
             yield from zip(first[1:], second[1:], strict=True)
         else:
             yield x, y
 
 
-def _row_and_column(size: Size, loops: Sequence[For]) -> tuple[Size, Size, Size] | None:
+def _row_and_column(size: Size, ref: Reference) -> tuple[Size, Size, Size] | None:
     """Split an index such as `i*n + j` into `n`, `i` and `j`, if `0 <= j < n` is sure."""
-    counters = {loop.counter for loop in loops}
+    counters = {loop.counter for loop in ref.loops}
     products = (m for m, _ in size.terms if len(m) == 2 and len(counters.intersection(m)) == 1)
     width = next((atom for m in products for atom in m if atom not in counters), None)
     if width is None or not counters.isdisjoint((length := Size.of(width)).leaves):
         return None
     row = size.coefficient(width)
-    column, known = size - row * length, [s for loop in loops for s in loop.constraints]
+    column, known = size - row * length, ref.constraints
     fits = implies(known, column) and implies(known, length - 1 - column)
     return (length, row, column) if fits else None
 
@@ -132,7 +129,9 @@ def _meetings(loop: For, reorders_sums: bool) -> Iterator[Meeting]:
     """Those of the conflicts in a loop, without repeats."""
     refs, seen = references([loop]), set()
     for a, b in conflicts(refs, refs, reorders_sums):
-        if (key := (a.index, a.loops, b.index, b.loops)) not in seen:
+        if (
+            key := (a.element, a.loops, a.statement.domain, b.element, b.loops, b.statement.domain)
+        ) not in seen:
             seen.add(key)
             yield Meeting(a, b)
 

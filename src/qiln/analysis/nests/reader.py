@@ -11,12 +11,14 @@ changes. A nest that reads an old version of an array, or moves one to another c
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from qiln import ir, ops
 from qiln.analysis import by_age, scalar_cost, updates_in_place
+from qiln.analysis.nests.inequalities import is_satisfiable
 from qiln.analysis.nests.statements import For, Item, Nest, Statement, Storage, load
-from qiln.ir import INDEX, ZERO, Atom, Node, Operand, Region, Shape, Size, Type, Var
+from qiln.ir import INDEX, ZERO, Atom, Location, Node, Operand, Region, Shape, Size, Type, Var
 
 _MAX_NODES = 300
 _COSTLY = 8
@@ -39,6 +41,12 @@ class _Place(NamedTuple):
     counters: tuple[Var, ...]
     guards: tuple[tuple[Node, bool], ...]
     stamps: Mapping[Operand, object]
+    domain: tuple[Size, ...]
+
+    def statement(
+        self, array: Var, index: Shape, value: Operand, nodes: tuple[Node, ...], location: Location
+    ) -> Statement:
+        return Statement(array, index, value, nodes, location, self.guards, self.domain)
 
 
 class _Value(NamedTuple):
@@ -50,20 +58,28 @@ class _Value(NamedTuple):
     cost: int
 
 
-def read_nest(loop: Node) -> Nest | None:
-    """None unless the node is a counted loop that only computes, reads and writes elements."""
+def read_nest(loop: Node, around: Iterable[Node] = ()) -> Nest | None:
+    """None unless the node is a counted loop that only computes, reads and writes elements.
+
+    The bounds of the loops among the nodes `around` it help to tell its accesses apart.
+    """
     if loop.effects or sum(1 for _ in loop.body.walk()) > _MAX_NODES:
         return None
+    domain: list[Size] = []
+    for outer in around:
+        if isinstance(outer.op, ops.Loop) and (edge := ops.boundary(outer)).extents:
+            counter = Size.of(edge.counter)
+            domain += [counter, edge.extents[0].unclamped() - 1 - counter]
     try:
-        nest = (reader := _Reader(set())).nest(loop)
+        nest = (reader := _Reader(set(), domain)).nest(loop)
         # A carry that proves never to change keeps no read in its place, so start again.
-        return _Reader(reader.idle).nest(loop) if reader.idle else nest
+        return _Reader(reader.idle, domain).nest(loop) if reader.idle else nest
     except _Unfit:
         return None
 
 
 class _Reader:
-    def __init__(self, idle: set[Var]) -> None:
+    def __init__(self, idle: set[Var], domain: Sequence[Size]) -> None:
         self.idle = idle
         """The parameters of the carries that their loops do not write."""
         self.storages: dict[Var, Storage] = {}
@@ -73,7 +89,8 @@ class _Reader:
         self.values: dict[Operand | Atom, _Value] = {}
         self.spills: dict[Var, Node] = {}
         self.formulas: dict[Atom, Size] = {}
-        self.place = _Place((), (), {})
+        self.extents: dict[Atom, Size] = {}
+        self.place = _Place((), (), {}, tuple(domain))
         self.slots: list[list[Item]] = []
         """The items of the body at hand, in groups."""
         self.location = ir.NOWHERE
@@ -101,7 +118,15 @@ class _Reader:
 
     def subscripts(self, array: Operand, index: Shape = ()) -> Shape:
         storage = self.storages.get(array) if isinstance(array, Var) else None
-        return (*map(self.expanded, index), *map(Size.of, storage.private if storage else ()))
+        own = (self.expanded(ir.without_factors(size, self.is_needless)) for size in index)
+        return (*own, *map(Size.of, storage.private if storage else ()))
+
+    def is_needless(self, factor: Atom, rest: Sequence[Atom]) -> bool:
+        """Whether a stretch factor is 0 only if a counter beside it has no value but 0 anyway."""
+        assert isinstance(factor, ir.Quotient)
+        stretches = [self.expanded(factor.parts[0])]
+        extents = (self.extents[atom] for atom in rest if atom in self.extents)
+        return any(not is_satisfiable([extent - 2], stretches) for extent in extents)
 
     def restamp(self, array: Var) -> None:
         self.place = self.place._replace(stamps={**self.place.stamps, array: object()})
@@ -124,7 +149,7 @@ class _Reader:
         if isinstance(node.op, ops.Elementwise):
             inputs = (self.values[use].cost for use in node.uses if use in self.values)
             cost = scalar_cost(node) + sum(inputs)
-        self.slots.append(slot := [])
+        self.slots.append(slot := list[Item]())
         self.values.update(dict.fromkeys(node.results, _Value(node, self.place, slot, cost)))
 
     def is_stale(self, value: _Value, place: _Place) -> bool:
@@ -162,7 +187,7 @@ class _Reader:
             array, place = Var(var.type), value.place
             self.storages[array] = Storage(None, place.counters)
             index, nodes = self.subscripts(array), self.slice([var], place)
-            value.slot.append(Statement(array, index, var, nodes, self.location, place.guards))
+            value.slot.append(place.statement(array, index, var, nodes, self.location))
             self.spills[var] = load(array, index, var)
         return self.spills[var]
 
@@ -171,7 +196,7 @@ class _Reader:
         if held and held.node.operands[0] is array and held.node.sizes == index:
             return
         nodes = self.slice([value, *by_age(ir.variables_in(index))], self.place)
-        self.slots.append([Statement(array, index, value, nodes, self.location, self.place.guards)])
+        self.slots.append([self.place.statement(array, index, value, nodes, self.location)])
         self.restamp(array)
 
     def region(self, region: Region) -> None:
@@ -231,19 +256,26 @@ class _Reader:
             arrays.append(array)
         return arrays
 
-    def enter(self, counter: Var, start: Size) -> tuple[Var, list[list[Item]]]:
-        """Start a body. Gives a new counter, which begins at `start`, and the outer body."""
+    def enter(self, counter: Var, extent: Size, node: Node) -> tuple[For, list[list[Item]]]:
+        """Start the body of a loop or a kernel. Gives the loop, still empty, and the outer body."""
         _require(not self.place.guards)
-        own, outer, self.slots = Var(INDEX, counter.name), self.slots, []
-        self.place = self.place._replace(counters=(*self.place.counters, own))
+        self.extents[counter] = extent = self.bound(extent)
+        own, start = Var(INDEX, counter.name), self.start_of(counter, extent, node.body)
+        outer, self.slots = self.slots, []
+        loop, place = For(own, start, start + extent, (), node.location), self.place
+        domain = (*place.domain, *loop.constraints)
+        self.place = place._replace(counters=(*place.counters, own), domain=domain)
         self.formulas[counter] = Size.of(own) - start
         self.define(Node(ops.SizeOf(), (), [counter], [self.formulas[counter]]))
-        return own, outer
+        if isinstance(node.op, ops.Loop):
+            return replace(loop, op=node.op), outer
+        return replace(loop, kernel=node), outer
 
-    def leave(self, outer: list[list[Item]]) -> tuple[Item, ...]:
+    def leave(self, loop: For, outer: list[list[Item]]) -> None:
         body, self.slots = tuple(item for slot in self.slots for item in slot), outer
-        self.place = self.place._replace(counters=self.place.counters[:-1])
-        return body
+        place = self.place
+        self.place = place._replace(counters=place.counters[:-1], domain=place.domain[:-2])
+        self.slots.append([replace(loop, body=body)])
 
     def start_of(self, counter: Var, extent: Size, body: Region) -> Size:
         """Recover the start of `range(i, n)`, so that its indices do not mention `i`."""
@@ -259,9 +291,7 @@ class _Reader:
         op, edge, before = node.op, ops.boundary(node), self.place.stamps
         assert isinstance(op, ops.Loop)
         _require(not op.conditional and all(c.param.type == c.result.type for c in edge.carries))
-        extent = self.bound(edge.extents[0])
-        start = self.start_of(edge.counter, extent, node.body)
-        counter, outer = self.enter(edge.counter, start)
+        entered = self.enter(edge.counter, edge.extents[0], node)
         for param, array in zip(edge.params, arrays, strict=True):
             if param not in self.idle:
                 self.restamp(array)
@@ -269,8 +299,7 @@ class _Reader:
         at_start = self.place.stamps
         self.region(node.body)
         self.yields(arrays, node.body.results)
-        body = self.leave(outer)
-        self.slots.append([For(counter, start, start + extent, body, node.location, op)])
+        self.leave(*entered)
         for carry, array in zip(edge.carries, arrays, strict=True):
             if self.place.stamps.get(array) is at_start.get(array):
                 self.idle.add(carry.param)
@@ -309,11 +338,8 @@ class _Reader:
                 arrays.append(self.declare(Type(dtype)))
                 self.assign(arrays[-1], (), ops.identity(output.kind, dtype))
         _require(len(set(arrays)) == len(arrays))
-        extents = list(map(self.bound, edge.extents))
-        entered = [
-            (start := self.start_of(index, extent, node.body), *self.enter(index, start), extent)
-            for index, extent in zip(edge.indices, extents, strict=True)
-        ]
+        axes = zip(edge.indices, edge.extents, strict=True)
+        entered = [self.enter(index, extent, node) for index, extent in axes]
         for array in arrays:
             self.restamp(array)
         # Inside, the targets still go by their old names.
@@ -331,11 +357,8 @@ class _Reader:
                 term = self.converted(output.value, Var(array.type))
                 self.define(Node(ops.Ufunc(output.kind), [total, term], [new := Var(array.type)]))
                 self.assign(array, (), new)
-        for start, counter, outer, extent in reversed(entered):
-            body = self.leave(outer)
-            self.slots.append(
-                [For(counter, start, start + extent, body, node.location, kernel=node)]
-            )
+        for each in reversed(entered):
+            self.leave(*each)
         for output, array in zip(outputs, arrays, strict=True):
             self.restamp(array)
             if array.dtype == output.result.dtype:

@@ -43,6 +43,7 @@ class Statement:
     """`array[index] = value`, where the scalar `nodes` compute the value and the index.
 
     It runs only if each of the `guards`, which load a boolean, gives the truth value beside it.
+    No size in its `domain` is negative when it runs, wherever a transformation may have put it.
     """
 
     array: Var
@@ -51,6 +52,7 @@ class Statement:
     nodes: tuple[Node, ...]
     location: Location
     guards: tuple[tuple[Node, bool], ...] = ()
+    domain: tuple[Size, ...] = ()
 
     @cached_property
     def loads(self) -> list[Node]:
@@ -82,7 +84,7 @@ class Statement:
             return []
         if sum(node.operands.count(own[0]) or own[0] in node.uses for node in self.nodes) != 1:
             return []
-        terms, todo = [], [(1, self.value)]
+        terms, todo = list[tuple[int, Operand]](), [(1, self.value)]
         while todo and len(terms) <= len(self.nodes):
             sign, value = todo.pop()
             match self.definitions.get(value):
@@ -150,7 +152,7 @@ class Reference(NamedTuple):
     """A read or a write of one element, with the loops around it from the outermost in."""
 
     array: Operand
-    index: Shape
+    element: Shape
     writes: bool
     loops: tuple[For, ...]
     statement: Statement
@@ -158,10 +160,15 @@ class Reference(NamedTuple):
     """The number of the statement in program order."""
 
     @property
+    def constraints(self) -> list[Size]:
+        own = (size for loop in self.loops for size in loop.constraints)
+        return list(dict.fromkeys([*own, *self.statement.domain]))
+
+    @property
     def is_total(self) -> bool:
         """Whether it is the running total of a sum, which may take its terms in any order."""
         statement = self.statement
-        is_own = self.array is statement.array and self.index == statement.index
+        is_own = self.array is statement.array and self.element == statement.index
         return is_own and bool(statement.terms)
 
 
