@@ -170,7 +170,7 @@ def test_every_op_is_tried():
     used = [node.op for program in programs for node in program.body.walk()]
     abstract = {kind for kind in subclasses(Op) if kind.name is Op.name}
     after_differentiation = {ops.Kernel, ops.Share, ops.Own, ops.Clone, ops.Release}
-    after_differentiation |= {ops.Threads}
+    after_differentiation |= {ops.Threads, ops.MatVecPair, ops.Position}
     tested_with_their_functions = {ops.Host, ops.StopGradient, ops.CustomLinear, ops.Barrier}
     tested_with_their_functions |= {ops.Load, ops.Store, ops.Probe, ops.Borrow, ops.Bitcast}
     tested_with_their_functions |= {ops.Collective, ops.Named}

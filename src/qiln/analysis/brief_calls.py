@@ -46,7 +46,7 @@ class _Bounds(dict[Atom, int]):
                 count = self[node.body.params[0]] = self.count(node.sizes)
             elif isinstance(op, ops.Kernel):
                 count = self.count(op.domain(node))
-            elif isinstance(op, ops.Clone | ops.MatMul):
+            elif isinstance(op, ops.Clone | ops.MatMul | ops.MatVecPair):
                 count = math.prod(self.count(each.shape) for each in node.operands)
             total += count * (1 + sum(map(self.work, node.regions)))
             if total > _MOST_WORK:

@@ -27,7 +27,7 @@ def _overhead(node: Node) -> int:
     op = node.op
     if isinstance(op, ops.Routine | ops.Host):
         return 10 * _LIBRARY_CALL
-    if isinstance(op, ops.MatMul | ops.Sort | ops.UfuncLoop):
+    if isinstance(op, ops.MatMul | ops.MatVecPair | ops.Sort | ops.UfuncLoop):
         return _LIBRARY_CALL
     if isinstance(op, ops.Loop):
         return 0 if is_hot(node) else _LIBRARY_CALL
@@ -154,6 +154,8 @@ def _call_cost(node: Node) -> tuple[int, Shape]:
         return sum(map(scalar_cost, node.body.nodes)) + 1, op.domain(node)
     if isinstance(op, ops.MatMul):
         return 1, (*node.operands[0].shape, node.result.shape[-1])
+    if isinstance(op, ops.MatVecPair):
+        return 2, node.operands[0].shape
     if isinstance(op, ops.Routine):
         state = next(v for v in (*node.results, *node.operands) if v.dtype.kind == "c")
         return _LIBRARY_CALL, state.shape

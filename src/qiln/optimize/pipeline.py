@@ -41,6 +41,7 @@ from qiln.optimize.loops import schedule_loops, settle_flags
 from qiln.optimize.lower import expand_products, lower, resolve_platform, without_ownership
 from qiln.optimize.memory import bufferize
 from qiln.optimize.nests import fuse_loops, promote_accumulators, restructure_nests
+from qiln.optimize.products import find_positions, fold_products, share_matrix_passes
 from qiln.optimize.stencils import stage_stencils, tile_in_time
 
 Function = Callable[[Program], Program]
@@ -107,6 +108,9 @@ PASSES: dict[str, Function] = {
     "lower": lower,
     "scalarize": scalarize,
     "join-shifted-sums": join_shifted_sums,
+    "fold-products": fold_products,
+    "share-matrix-passes": share_matrix_passes,
+    "find-positions": find_positions,
     "fuse": fuse,
     "remove-checks": remove_checks,
     "hoist-checks": hoist_checks,
@@ -146,7 +150,16 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
         ("cleaning", ["resolve-platform", *cleaning]),
         (
             "lowering",
-            ["expand-powers", "select-under-masks", "lower", *cleaning, "join-shifted-sums"],
+            [
+                "expand-powers",
+                "select-under-masks",
+                "fold-products",
+                "lower",
+                *cleaning,
+                "join-shifted-sums",
+                "share-matrix-passes",
+                "find-positions",
+            ],
         ),
         (
             "fusion",

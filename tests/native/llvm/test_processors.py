@@ -38,5 +38,5 @@ def test_the_libraries_assemble_for_aarch64():
         loader.runtime_source().text,
         build.source(COMPLEX128, 16).text,
         *(vector_math.library(f"qiln.math.{name}.float64.4") for name in vector_math.FUNCTIONS),
-        *(tiles.library(tiles.symbol(name, FLOAT64, 4)) for name in ("pack", "multiply")),
+        tiles.library(tiles.symbol(FLOAT64, 4)),
     )

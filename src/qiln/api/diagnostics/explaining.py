@@ -77,7 +77,7 @@ def _remarks(traced: Traced, executable: Executable) -> Iterator[tuple[Location,
         if node in executable.kernels:
             yield from _kernel(node, *executable.kernels[node])
         elif isinstance(node.op, ops.MatMul):
-            yield node.location, "a matrix product, in tiles if it is thin and otherwise in BLAS"
+            yield node.location, "a matrix product, in tiles or in BLAS by its sizes"
         elif isinstance(node.op, ops.Sort | ops.UfuncLoop):
             yield node.location, "calls NumPy's native routine, without Python"
         elif isinstance(node.op, ops.Routine):

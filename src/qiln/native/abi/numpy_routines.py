@@ -24,6 +24,7 @@ _BLAS_SPELLINGS = {
     "{}_": 2**31 - 1,
 }
 """How builds of BLAS name a routine, and the largest size that each takes."""
+_BLAS_NAMES = ("gemm", "gemv", "syrk")
 _SAMPLERS = {
     "random": "random_standard_uniform_fill",
     "standard_normal": "random_standard_normal_fill",
@@ -53,11 +54,11 @@ def blas(dtype: DType) -> int | None:
     library = ctypes.CDLL(_CORE.__file__)
     letter = {"f": "s", "d": "d", "F": "c", "D": "z"}[dtype.char]
     for spelling, largest in _BLAS_SPELLINGS.items():
-        found = [getattr(library, spelling.format(letter + n), None) for n in ("gemm", "gemv")]
+        found = [getattr(library, spelling.format(letter + name), None) for name in _BLAS_NAMES]
         if all(found):
-            gemm, gemv = map(function_address, found)
+            routines = dict(zip(_BLAS_NAMES, map(function_address, found), strict=True))
             one, zero = (permanent(dtype.type(number).tobytes()) for number in (1, 0))
-            record = Blas.pack(gemm=gemm, gemv=gemv, one=one, zero=zero, largest=largest)
+            record = Blas.pack(**routines, one=one, zero=zero, largest=largest)
             return permanent(words(record))
     return None
 

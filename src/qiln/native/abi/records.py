@@ -109,9 +109,43 @@ class Blas(Record):
 
     gemm: Word
     gemv: Word
+    syrk: Word
     one: Word
     zero: Word
     largest: Word
+
+
+TILE_ROWS = 6
+"""The rows of a tile. At two registers each, they leave four of sixteen for the factors."""
+SWEPT_ROWS = 4
+"""The rows that meet a vector together."""
+
+
+class Tiles(Record):
+    """The routines of `llvm/tiles.py` for tiles of so many `lanes`. A number is the most rows."""
+
+    lanes: Word
+    pack_right: Word
+    pack_left: Word
+    multiply_2: Word
+    multiply_4: Word
+    multiply_6: Word
+    stream_1: Word
+    stream_2: Word
+    stream_4: Word
+    stream_6: Word
+    dots: Word
+    sweep: Word
+    sweep_one: Word
+
+
+class Layers(Record):
+    """Sums across rows, as `count` layers of `height` rows, in `parts` of `width` columns."""
+
+    height: Word
+    width: Word
+    count: Word
+    parts: Word
 
 
 class Form(IntEnum):

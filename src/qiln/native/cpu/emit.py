@@ -24,6 +24,7 @@ from qiln.native.llvm import Effort, Lanes, lanes, ufunc_formulas, word
 
 _EMITTERS: dict[type, Callable[..., None]] = {
     ops.MatMul: library_calls.matmul,
+    ops.MatVecPair: library_calls.matvec_pair,
     ops.UfuncLoop: library_calls.ufunc_loop,
     ops.Sort: library_calls.sort,
     ops.Draw: library_calls.draw,

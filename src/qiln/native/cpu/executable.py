@@ -23,7 +23,7 @@ from qiln.native.llvm import cache, engine
 
 _TAKE_NUMBERS = (Action.ARGUMENT, Action.HAS_LENGTH, Action.SAME_AS, Action.OTHER_THAN)
 _OWN_WHAT_THEY_FETCH = (Action.ATTRIBUTE, Action.ITEM, Action.GLOBAL, Action.CALL)
-_LIBRARY_OPS = (ops.MatMul, ops.Sort, ops.UfuncLoop, ops.Draw, ops.Routine)
+_LIBRARY_OPS = (ops.MatMul, ops.MatVecPair, ops.Sort, ops.UfuncLoop, ops.Draw, ops.Routine)
 _LONG = (ops.Loop, ops.Recursion, ops.Kernel, ops.Clone, ops.Store, *_LIBRARY_OPS)
 """A program with any of these ops releases the GIL while it runs, unless its arrays are tiny."""
 

@@ -257,9 +257,17 @@ class Frame:
         self.fail_if(scope, failed, node, _no_memory(var), (), var.shape)
         return obtained
 
-    def allocate(self, scope: Scope, node: Node, var: Var, like: Operand | None = None) -> None:
+    def allocate(
+        self,
+        scope: Scope,
+        node: Node,
+        var: Var,
+        like: Operand | None = None,
+        copies: Lanes | None = None,
+    ) -> None:
         """It reuses the memory of `like`, if at run time that has no other reference."""
-        size = scope.saturated_product(var.dtype.itemsize, var.shape)
+        shape = (*var.shape, *scope.new_sizes([copies.ref] if copies else []))
+        size = scope.saturated_product(var.dtype.itemsize, shape)
         old = scope.array(like)[:2] if like else ()
         routine = "qiln.take_over" if like else "qiln.allocate"
         buffer = self.call_for_memory(scope, node, var, routine, CONTEXT, size.typed, *old)

@@ -9,15 +9,17 @@ reduction to one scalar leaves a partial result for each chunk, or adds to it if
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from qiln import ops
 from qiln.analysis import by_age
-from qiln.ir import ZERO, Operand, Quotient, Size, Var, variables_in
+from qiln.ir import BOOL, INDEX, INT64_MAX, ZERO, DType, Operand, Quotient, Size, Var, variables_in
 from qiln.native.cpu.partial_results import SLOT, slot_of
-from qiln.native.cpu.rows import Row, total_dtype
+from qiln.native.cpu.rows import Row, RowGroup, Running, Total, is_usual, split
 from qiln.native.cpu.schedule import Schedule
 from qiln.native.cpu.scope import Scope
 from qiln.native.llvm import Code, Lanes, Module, Number, lanes, ufunc_formulas, word
@@ -25,8 +27,12 @@ from qiln.native.llvm import Code, Lanes, Module, Number, lanes, ufunc_formulas,
 PARAMS = "ptr %arguments, i64 %begin, i64 %end, i64 %chunk, i64 %resumes"
 _STRIP = 64
 """How many elements of a row a tiled kernel takes at a time."""
-_BLOCK = 512
-"""How many running totals a reduction across rows keeps at a time."""
+_BAND, _NARROW_BAND, _NARROW = 8, 64, 64
+"""The rows that a reduction across rows takes at a time. It takes more if they are this narrow."""
+_TOTALS_BYTES = 1 << 14
+"""The room for the running totals of a reduction across rows."""
+LAYER_ROWS, BLOCK_COLUMNS = Var(INDEX, "rows"), Var(INDEX, "columns")
+"""The arguments of a layered kernel, whose work is numbered by layers and then by blocks."""
 _Span = tuple[Lanes, Lanes]
 """Where a loop begins and ends."""
 
@@ -41,8 +47,7 @@ class KernelCode:
         self.schedule = schedule
         self.code = Code(module)
         self.arguments: dict[Operand, Any] = {}
-        self.totals: list[str] = []
-        """In a reduction across rows, where each output's total for position 0 would lie."""
+        self.totals = list(map(Total.of, schedule.reductions))
         scope = Scope(self.code)
         self.load_arguments(scope)
         for position in schedule.dropped:
@@ -54,6 +59,8 @@ class KernelCode:
         """Give a slot to each outer value that the kernel uses, in a reproducible order."""
         schedule, code = self.schedule, self.code
         sizes = [schedule.extents[p] for p in schedule.loops if p is not schedule.split]
+        if schedule.is_layered:
+            sizes += [schedule.extents[schedule.split], *map(Size.of, (LAYER_ROWS, BLOCK_COLUMNS))]
         sizes += [access.offset for access in schedule.accesses.values()]
         operands: list[Operand] = [access.array for access in schedule.accesses.values()]
         for node in schedule.body.nodes:
@@ -84,7 +91,12 @@ class KernelCode:
         return scope.size(ZERO), scope.size(self.schedule.extents[position])
 
     def each(
-        self, scope: Scope, depth: int, body: Callable[..., object], *totals: Number
+        self,
+        scope: Scope,
+        depth: int,
+        body: Callable[..., object],
+        *totals: Number,
+        span: _Span | None = None,
     ) -> list[Number]:
         """The outer loop at this depth. The body takes a scope and the totals, and gives those."""
 
@@ -93,7 +105,7 @@ class KernelCode:
             inner.bind(self.schedule.loops[depth], counter)
             return body(inner, *carried)
 
-        return lanes.for_range(*self.bounds(scope, depth), 1, iteration, *totals)[1:]
+        return lanes.for_range(*(span or self.bounds(scope, depth)), 1, iteration, *totals)[1:]
 
     def kept_loops(self, scope: Scope, depth: int) -> None:
         """The loops from this depth in. Those over axes that are not reduced carry nothing."""
@@ -101,6 +113,8 @@ class KernelCode:
         position, last = schedule.loops[depth], len(schedule.loops) - 1
         if depth == last - 1 and schedule.is_tiled:
             self.strips(scope, depth)
+        elif depth == last - 1 and schedule.group:
+            self.groups(scope, depth)
         elif depth < last and position not in schedule.reduced:
             self.each(scope, depth, lambda inner: self.kept_loops(inner, depth + 1))
         elif not schedule.reductions:
@@ -127,96 +141,240 @@ class KernelCode:
             return self.row(scope, span or self.bounds(scope, depth), *totals)
         return self.each(scope, depth, partial(self.reduced_loops, depth + 1, span), *totals)
 
-    def identities(self, count: int) -> list[Number]:
-        starts = [ops.identity(o.kind, total_dtype(o)) for o in self.schedule.reductions]
-        return [lanes.spread(lanes.literal(self.code, s.value, s.dtype), count) for s in starts]
+    def starts(self, scope: Scope, count: int) -> list[Number]:
+        """The totals before any term, in one flat list."""
+        schedule, first = self.schedule, None
+        if any(total.is_position for total in self.totals):
+            # Only a kernel with no other loop has its reduced axis divided among the threads.
+            begin, end = self.bounds(scope, schedule.loops.index(next(iter(schedule.reduced))))
+            first = (begin < end).choose(begin, INT64_MAX)
+        return [number for total in self.totals for number in total.start(self.code, count, first)]
+
+    def groups(self, scope: Scope, depth: int) -> None:
+        """The last two loops. Each row of a group takes its own vectors, and all take the rest."""
+        schedule, code, count = self.schedule, self.code, self.schedule.group
+        (begin, end), (zero, length) = self.bounds(scope, depth), self.bounds(scope, depth + 1)
+        dtypes = [dtype for total in self.totals for dtype in total.dtypes]
+        buffers = [code.reserve(count * dtype.itemsize, align=64) for dtype in dtypes]
+        whole = length & -schedule.lanes if schedule.lanes > 1 else zero
+        if schedule.assumed:
+            whole = is_usual(schedule, scope).choose(whole, 0)
+        starts, vectors = self.starts(scope, count), self.starts(scope, schedule.lanes)
+        # Rows with no rest are one group. So are empty rows, which must load nothing.
+        has_rest = whole < length
+        height = has_rest.choose(count, end - begin)
+
+        def own_vectors(first: Lanes, number: Lanes) -> None:
+            inner, lane = scope.nested(), (number - first) & (count - 1)
+            inner.bind(schedule.loops[depth], number)
+            with code.when((whole > 0).ref) as blocks:
+                elements = partial(
+                    Row(schedule, inner.nested(), self.arguments).elements, schedule.lanes
+                )
+                _, *found = lanes.for_range(zero, whole, schedule.lanes, elements, *vectors)
+            running = split(self.totals, _merged(vectors, found, blocks))
+            folded = [total.folded(each) for total, each in zip(self.totals, running, strict=True)]
+            for output, total in zip(schedule.reductions, folded, strict=True):
+                self.store_total(inner, output, total[-1])
+            for part, buffer, dtype in zip(chain(*folded), buffers, dtypes, strict=True):
+                lanes.store(part, code.offset(buffer, (lane * dtype.itemsize).ref))
+
+        def group(first: Lanes) -> list[Lanes]:
+            stop, totals = (first + height).intrinsic("smin", end), starts
+            if schedule.lanes > 1:
+                with code.when(((whole > 0) | ~has_rest).ref) as blocks:
+                    lanes.for_range(first, stop, 1, partial(own_vectors, first))
+                    found = list(map(self.gathered, buffers, dtypes))
+                totals = _merged(totals, found, blocks)
+            with code.when(has_rest.ref) if schedule.lanes > 1 else nullcontext():
+                rows = RowGroup(schedule, scope.nested(), self.arguments, first, stop - first)
+                rows.run(whole, length, totals)
+            return [stop]
+
+        lanes.while_loop([begin], lambda first: first < end, group)
+
+    def gathered(self, buffer: str, dtype: DType) -> Number:
+        """The totals of a group's rows. One load would have to wait for all their stores to end."""
+        places = (self.code.offset(buffer, k * dtype.itemsize) for k in range(self.schedule.group))
+        return lanes.vector_of([lanes.load(self.code, dtype, p, is_volatile=True) for p in places])
 
     def reduce_along_rows(self, scope: Scope, depth: int) -> None:
         """The totals stay in registers: scalars, and then vectors if there is a vector loop."""
         schedule, width = self.schedule, self.schedule.lanes
-        starts = self.identities(1) + (self.identities(width) if width > 1 else [])
-        totals = self.reduced_loops(depth, None, scope, *starts)
-        vectors = totals[len(schedule.reductions) :]
-        for k, output in enumerate(schedule.reductions):
-            total = totals[k]
-            if vectors:
-                total = ufunc_formulas.ufunc(output.kind, _fold(output.kind, vectors[k]), total)
+        starts = self.starts(scope, 1) + (self.starts(scope, width) if width > 1 else [])
+        found = split(self.totals * 2, self.reduced_loops(depth, None, scope, *starts))
+        for k, (output, how) in enumerate(zip(schedule.reductions, self.totals, strict=True)):
+            total = found[k]
+            if width > 1:
+                total = how.merged(how.folded(found[len(self.totals) + k]), total, is_later=False)
             if output.result.shape:
-                self.store_total(scope, output, total)
+                self.store_total(scope, output, total[-1])
             else:
-                self.store_partial(output, total)
+                self.store_partial(output, how, total)
 
-    def store_partial(self, output: ops.Output, total: Number) -> None:
+    def store_partial(self, output: ops.Output, how: Total, total: Running) -> None:
         code = self.code
-        place = slot_of(code, self.arguments[output.result], "%chunk")
+        places = how.in_slot(code, slot_of(code, self.arguments[output.result], "%chunk"))
         # A long chunk is run in several calls, so that it can be stopped in between.
         with code.rarely(code.let("icmp ne i64 %resumes, 0"), rejoin=False):
-            earlier = lanes.load(code, total_dtype(output), place)
-            lanes.store(ufunc_formulas.ufunc(output.kind, earlier, total), place)
+            how.store(how.merged(how.load(code, places), total), places)
             code.jump(after := code.label())
-        lanes.store(total, place)
+        how.store(total, places)
         code.jump(after)
         code.start(after)
 
     def reduce_across_rows(self, scope: Scope, depth: int) -> None:
         """A block of totals stays on the stack, while the rows that add to it pass by."""
-        schedule, code = self.schedule, self.code
-        begin, end = self.bounds(scope, len(schedule.loops) - 1)
-        sizes = [total_dtype(output).itemsize for output in schedule.reductions]
-        buffers = [(code.reserve(_BLOCK * size, align=64), size) for size in sizes]
+        schedule, most = self.schedule, most_columns(self.schedule)
+        (begin, end), rows = self.bounds(scope, len(schedule.loops) - 1), self.bounds(scope, depth)
+        dtypes = [dtype for total in self.totals for dtype in total.dtypes]
+        buffers = {self.code.reserve(most * dtype.itemsize, align=64): dtype for dtype in dtypes}
+        block = partial(self.block, scope, depth, buffers)
+        if not schedule.is_layered:
+            lanes.for_range(begin, end, most, lambda first: block(rows, _block(first, most, end)))
+            return
+        columns, width = scope.size(schedule.extents[schedule.inner]), scope.lanes(BLOCK_COLUMNS)
+        height, blocks = scope.lanes(LAYER_ROWS), (columns + width - 1) / width
 
-        def block(first: Lanes) -> None:
-            span = _block(first, _BLOCK, end)
-            self.totals = [code.offset(buffer, (first * -size).ref) for buffer, size in buffers]
+        def part(number: Lanes) -> None:
+            layer = number / blocks
+            span = _block((number - layer * blocks) * width, width, columns)
+            block(_block(layer * height, height, rows[1]), span, layer * columns)
 
-            def clear(counter: Lanes) -> None:
-                for k, identity in enumerate(self.identities(schedule.lanes)):
-                    lanes.store(identity, self.total_at(k, counter))
+        lanes.for_range(begin, end, 1, part)
 
-            def finish(counter: Lanes) -> None:
-                inner = scope.nested()
-                inner.bind(schedule.inner, counter)
-                for k, output in enumerate(schedule.reductions):
-                    total = lanes.load(code, total_dtype(output), self.total_at(k, counter))
-                    self.store_total(inner, output, total)
+    def block(
+        self,
+        scope: Scope,
+        depth: int,
+        buffers: dict[str, DType],
+        rows: _Span,
+        columns: _Span,
+        skipped: Lanes | int = 0,
+    ) -> None:
+        """Each vector of totals is in registers for a band of rows.
 
-            lanes.for_range(*span, schedule.lanes, clear)
-            self.reduced_loops(depth, span, scope.nested())
-            lanes.for_range(*span, 1, finish)
+        The first band starts the totals, and the last stores them, so many `skipped` elements on.
+        """
+        schedule, code, (first, end) = self.schedule, self.code, columns
+        height = (end - first > _NARROW).choose(first.like(_BAND), _NARROW_BAND)
+        limit, banded = end - (schedule.lanes - 1), len(schedule.loops) - 2
+        while (
+            banded > depth and (schedule.extents[schedule.loops[banded]].constant or _BAND) < _BAND
+        ):
+            banded -= 1
+        if schedule.assumed:
+            limit = is_usual(schedule, scope.nested()).choose(limit, first)
 
-        lanes.for_range(begin, end, _BLOCK, block)
+        def bands(
+            level: int, within: Scope, resumes: Lanes, goes_on: Lanes, is_empty: Lanes
+        ) -> None:
+            """Each loop runs at least once, so that the totals of nothing are stored too."""
+            start, stop = rows if level == depth else self.bounds(within, level)
+            is_empty |= stop <= start
 
-    def total_at(self, k: int, counter: Lanes) -> str:
-        size = total_dtype(self.schedule.reductions[k]).itemsize
-        return self.code.offset(self.totals[k], (counter * size).ref)
+            def step(top: Lanes) -> None:
+                inner, span = within.nested(), _block(top, height if level == banded else 1, stop)
+                flags = resumes | (top > start), goes_on | (span[1] < stop)
+                if level < banded:
+                    inner.bind(schedule.loops[level], top)
+                    return bands(level + 1, inner, *flags, is_empty)
+                run = partial(columns_at, inner, (top, is_empty.choose(top, span[1])), *flags)
+                column, width = first, schedule.lanes
+                if width > 1:
+                    (column,) = lanes.for_range(first, limit, width, partial(run, width))
+                lanes.for_range(column, end, 1, partial(run, 1))
+                return None
+
+            lanes.for_range(
+                start, stop.intrinsic("smax", start + 1), height if level == banded else 1, step
+            )
+
+        def columns_at(
+            outer: Scope, span: _Span, resumes: Lanes, goes_on: Lanes, count: int, at: Lanes
+        ) -> None:
+            inner = outer.nested()
+            places = [code.offset(b, ((at - first) * d.itemsize).ref) for b, d in buffers.items()]
+            starts = self.starts(inner, count)
+            with code.when(resumes.ref) as blocks:
+                kept = [
+                    lanes.load(code, d, p, count)
+                    for d, p in zip(buffers.values(), places, strict=True)
+                ]
+
+            def add(level: int, within: Scope, *totals: Number) -> list[Number]:
+                if level == len(schedule.loops) - 1:
+                    return Row(schedule, within, self.arguments).elements(count, at, *totals)
+                own = span if level == banded else None
+                return self.each(within, level, partial(add, level + 1), *totals, span=own)
+
+            totals = add(banded, inner, *_merged(starts, kept, blocks))
+            for number, place in zip(totals, places, strict=True):
+                lanes.store(number, place)
+            with code.when((~goes_on).ref):
+                inner.bind(schedule.inner, at + skipped)
+                for output, total in zip(
+                    schedule.reductions, split(self.totals, totals), strict=True
+                ):
+                    self.store_total(inner, output, total[-1])
+
+        bands(depth, scope, *[Lanes.of(code, False, BOOL)] * 3)
 
     def store_total(self, scope: Scope, output: ops.Output, total: Number) -> None:
         array, offset = self.schedule.accesses[output.result]
         pointer = self.code.offset(self.arguments[array], scope.size(offset).ref)
-        lanes.store(ufunc_formulas.convert(total, array.dtype), pointer)
+        value = ufunc_formulas.convert(total, array.dtype)
+        if (count := value.parts[0].count) == 1 or self.schedule.step(
+            output.result
+        ) == array.dtype.itemsize:
+            lanes.store(value, pointer)
+        else:
+            step = scope.size(offset.coefficient(self.schedule.inner)).spread(count)
+            lanes.scatter(value, pointer, lanes.positions(self.code, count) * step)
 
     def row(self, scope: Scope, span: _Span, *totals: Number) -> list[Number]:
         # An empty row must load nothing, since its arrays may have no elements.
-        code, (begin, end) = self.code, span
-        before, work, after = code.block, code.label(), code.label()
-        code.fork((begin < end).ref, work, after)
-        code.start(work)
-        row = Row(self.schedule, scope.nested(), self.arguments, self.total_at)
-        pairs, last = zip(totals, row.run(begin, end, totals), strict=True), code.block
-        code.jump(after)
-        code.start(after)
-        merge = partial(Lanes.merge, blocks=[before, last])
-        return [lanes.join(list(map(merge, old.parts, new.parts))) for old, new in pairs]
+        with self.code.when((span[0] < span[1]).ref) as blocks:
+            row = Row(self.schedule, scope.nested(), self.arguments)
+            found = row.run(*span, totals)
+        return _merged(totals, found, blocks)
 
 
-def _block(first: Lanes, length: int, end: Lanes) -> _Span:
+def _merged(skipped: Sequence[Number], found: Sequence[Number], blocks: list[str]) -> list[Number]:
+    merge = partial(Lanes.merge, blocks=blocks)
+    pairs = zip(skipped, found, strict=True)
+    return [lanes.join(list(map(merge, old.parts, new.parts))) for old, new in pairs]
+
+
+def _block(first: Lanes, length: Lanes | int, end: Lanes) -> _Span:
     return first, (first + length).intrinsic("smin", end)
 
 
-def _fold(function: str, vector: Number) -> Number:
-    """Combine a vector's lanes."""
-    while (count := vector.parts[0].count) > 1:
-        halves = (range(count // 2), range(count // 2, count))
-        pair = (lanes.join([part.shuffle(half) for part in vector.parts]) for half in halves)
-        vector = ufunc_formulas.ufunc(function, *pair)
-    return vector
+def most_columns(schedule: Schedule) -> int:
+    """How many running totals a reduction across rows keeps at a time."""
+    each = sum(dtype.itemsize for o in schedule.reductions for dtype in Total.of(o).dtypes)
+    return max(_TOTALS_BYTES // each & -64, 64)
+
+
+def define_combiner(module: Module, total: Total, is_layered: bool) -> str:
+    """A function that combines `count` partial results, in order, into the first.
+
+    Those of a scalar lie in slots, and layers of `length` elements one after another.
+    """
+    name = f"combine.{'layers.' * is_layered}{total.kind}.{total.dtypes[0].name}"
+    if name not in module.definitions:
+        code, size = Code(module), total.dtypes[0].itemsize if is_layered else SLOT
+        count, length = word(code, "%count"), word(code, "%length")
+
+        def combine(part: Lanes, k: Lanes) -> None:
+            starts = (code.offset("%partials", (at * size).ref) for at in (k, part * length + k))
+            first, other = (total.in_slot(code, start) for start in starts)
+            total.store(total.merged(total.load(code, first), total.load(code, other)), first)
+
+        def each(part: Lanes) -> None:
+            lanes.for_range(length.like(0), length, 1, partial(combine, part))
+
+        lanes.for_range(count.like(1), count, 1, each)
+        code.do("ret void")
+        code.define("void", name, "ptr %partials, i64 %count, i64 %length")
+    return name

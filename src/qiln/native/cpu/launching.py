@@ -6,14 +6,21 @@ from functools import partial
 
 from qiln import ops
 from qiln.ir import Node, Operand, Size, Var, dense_strides, product
-from qiln.native.abi import CHUNK_WORK
+from qiln.native.abi import CHUNK_WORK, Layers
 from qiln.native.cpu.frame import Frame, KernelForm
-from qiln.native.cpu.kernels import PARAMS, KernelCode
-from qiln.native.cpu.partial_results import PARTIALS_BYTES, SLOT, define_combiner
-from qiln.native.cpu.rows import total_dtype
+from qiln.native.cpu.kernels import (
+    BLOCK_COLUMNS,
+    LAYER_ROWS,
+    PARAMS,
+    KernelCode,
+    define_combiner,
+    most_columns,
+)
+from qiln.native.cpu.partial_results import PARTIALS_BYTES, SLOT
+from qiln.native.cpu.rows import Total
 from qiln.native.cpu.schedule import Schedule
 from qiln.native.cpu.scope import Scope
-from qiln.native.llvm import Effort, lanes, ufunc_formulas
+from qiln.native.llvm import Effort, Lanes, lanes, ufunc_formulas, word
 
 _FEW = 8
 """A kernel with fewer elements than this is compiled with the least effort."""
@@ -47,17 +54,25 @@ def kernel(
             scope.bind(output.result, scope.array(output.target))
         elif output.result is placed:
             takes_over = True
-        elif output.result.shape:
+        elif output.kind == ops.NEW:
             old = next((a for a in dying if _can_become(scope, node, a, output.result)), None)
             frame.allocate(scope, node, output.result, old)
             takes_over |= old is not None
-        else:
+        elif not output.result.shape:
             start = PARTIALS_BYTES * len(partials)
             partials[output.result] = frame.scratch("%partials", start, PARTIALS_BYTES)
 
+    # A reduction's array gets its memory below, once the schedule has shown how much it needs.
+    reduced = [o.result for o in op.each_output(node) if o.kind not in (ops.NEW, ops.INTO)]
+    reduced = [result for result in reduced if result.shape and result is not placed]
+    for result in reduced:
+        scope.bind_dense(result, "", "")
     plan = partial(Schedule, node, lambda a: scope.array(a).strides, unit.vector_bytes)
     if (schedule := plan()).divides and schedule.lanes == 1:
         schedule = plan(joins_stretched=False)  # Every element would pay for a division.
+    schedule.is_layered &= placed is None or all(
+        o.result is not placed for o in schedule.reductions
+    )
     # Computing an element twice is wrong once the first result has overwritten its operand.
     schedule.overlaps &= not takes_over
     is_tiny = frame.effort == Effort.QUICK and (product(op.domain(node)).constant or _FEW) < _FEW
@@ -69,6 +84,18 @@ def kernel(
         name = names[text, is_tiny] = f"kernel.{len(names)}"
         kernel.code.define("i64", name, PARAMS)
 
+    extent = scope.size(schedule.extents[schedule.split])
+    work = scope.saturated_product(schedule.cost, op.domain(node))
+    if schedule.is_layered:
+        length = extent
+        layers, extent = _cut_into_layers(frame, scope, schedule, work)
+    for result in reduced:
+        if schedule.is_layered:
+            # The other layers lie behind the result, in the same buffer.
+            frame.allocate(scope, node, result, copies=layers)
+        else:
+            frame.allocate(scope, node, result)
+
     for k, operand in enumerate(kernel.arguments):
         slot = frame.scratch("%arguments", SLOT * k, SLOT)
         if operand.shape or operand in partials:
@@ -76,23 +103,44 @@ def kernel(
         else:
             lanes.store(scope.number(operand), slot)
 
-    extent = scope.size(schedule.extents[schedule.split]).typed
-    work = scope.saturated_product(schedule.cost, op.domain(node))
     is_serial = schedule.in_order and schedule.split in schedule.reduced
     is_threaded = not is_serial and (work.constant is None or work.constant >= CHUNK_WORK)
     unit.kernels[node] = KernelForm(schedule.lanes, is_threaded)
     if is_threaded:
         function = code.function("i64", name, ["ptr", *["i64"] * 4])
-        chunks = code.call("i64", "qiln.launch", function, "%arguments", extent, work.typed)
+        chunks = code.call("i64", "qiln.launch", function, "%arguments", extent.typed, work.typed)
         frame.stop_unless(chunks)
     else:
-        code.call("i64", name, "%arguments", 0, extent, 0, 0)
+        code.call("i64", name, "%arguments", 0, extent.typed, 0, 0)
     for output in schedule.reductions:
         if place := partials.get(output.result):
-            dtype = total_dtype(output)
+            total = Total.of(output)
             if is_threaded:
                 with code.rarely(code.let(f"icmp sgt i64 {chunks}, 1")):
-                    combiner = define_combiner(unit.modules[Effort.QUICK], output.kind, dtype)
-                    code.call("void", combiner, place, ("i64", chunks))
-            total = lanes.load(code, dtype, place)
-            scope.bind(output.result, ufunc_formulas.convert(total, output.result.dtype))
+                    combiner = define_combiner(unit.modules[Effort.QUICK], total, False)
+                    code.call("void", combiner, place, ("i64", chunks), 1)
+            found = total.load(code, total.in_slot(code, place))[-1]
+            scope.bind(output.result, ufunc_formulas.convert(found, output.result.dtype))
+        elif schedule.is_layered:
+            with code.when((layers > 1).ref):
+                total = Total(output.kind, output.result.dtype, widens=False)
+                combiner = define_combiner(unit.modules[Effort.AS_WRITTEN], total, True)
+                code.call(
+                    "void", combiner, scope.array(output.result).data, layers.typed, length.typed
+                )
+
+
+def _cut_into_layers(
+    frame: Frame, scope: Scope, schedule: Schedule, work: Lanes
+) -> tuple[Lanes, Lanes]:
+    """Bind the kernel's arguments for that, and give the numbers of its layers and of its parts."""
+    code, cut = frame.code, frame.scratch("%arguments", 0, Layers.SIZE)
+    sizes = (scope.size(schedule.extents[schedule.loops[k]]).typed for k in (0, -1))
+    code.call("void", "qiln.cut_into_layers", cut, *sizes, most_columns(schedule), work.typed)
+    fields = Layers.height, Layers.width, Layers.count, Layers.parts
+    height, width, count, parts = (
+        word(code, code.load("i64", frame.field(cut, f))) for f in fields
+    )
+    scope.bind(LAYER_ROWS, height)
+    scope.bind(BLOCK_COLUMNS, width)
+    return count, parts

@@ -3,32 +3,48 @@
 from __future__ import annotations
 
 from qiln import ops
-from qiln.ir import ONE, ZERO, Failure, Node, Type, Var, product
+from qiln.ir import ONE, ZERO, DType, Failure, Node, Operand, Type, Var, product
 from qiln.native.abi import numpy_routines
 from qiln.native.cpu.frame import CONTEXT, Frame, LibraryOp
 from qiln.native.cpu.scope import Scope
 from qiln.native.llvm import lanes, tiles, word
 
 
+def _tiles(frame: Frame, dtype: DType) -> str:
+    count = 2 * frame.unit.vector_bytes // dtype.itemsize
+    return frame.code.symbol(tiles.symbol(dtype, count)) if dtype.kind == "f" else "null"
+
+
+def _stack(scope: Scope, operand: Operand) -> Var:
+    """The runtime takes stacks of matrices, so a single matrix gets a leading axis."""
+    array, missing = scope.array(operand), max(3 - len(operand.shape), 0)
+    stack = array._replace(strides=(ZERO,) * missing + array.strides)
+    return scope.new_var(Type(operand.dtype, (ONE,) * missing + operand.shape), stack)
+
+
 def matmul(frame: Frame, scope: Scope, node: Node, op: ops.MatMul) -> None:
-    code, result, dtype, stacks = frame.code, node.result, node.result.dtype, []
+    result, dtype = node.result, node.result.dtype
     frame.allocate(scope, node, result)
-    # The runtime takes stacks of matrices, so a single matrix gets a leading axis.
-    for operand in node.operands:
-        array, missing = scope.array(operand), 3 - len(operand.shape)
-        stack = array._replace(strides=(ZERO,) * missing + array.strides)
-        stacks.append(scope.new_var(Type(dtype, (ONE,) * missing + operand.shape), stack))
+    stacks = [_stack(scope, operand) for operand in node.operands]
     blas = frame.link(numpy_routines.blas(dtype))
     arguments = CONTEXT, blas, *frame.records(scope, stacks), scope.array(result).data
-    count, routines = 0, ["null", "null"]
-    if dtype.kind == "f" and ONE not in result.shape[-2:]:
-        # If the product turns out to be thin, the runtime uses these instead of BLAS.
-        count = 2 * frame.unit.vector_bytes // dtype.itemsize
-        routines = [code.symbol(tiles.symbol(name, dtype, count)) for name in ("multiply", "pack")]
-    frame.call_for_memory(scope, node, result, "qiln.matmul", *arguments, *routines, count)
+    frame.call_for_memory(
+        scope, node, result, "qiln.matmul", *arguments, _tiles(frame, dtype), op.tiled
+    )
     if op.sparse is not None:
         options = op.sparse, lanes.part_dtype(dtype).itemsize, op.encodes
         frame.call_for_memory(scope, node, result, "qiln.mend_product", *arguments, *options)
+
+
+def matvec_pair(frame: Frame, scope: Scope, node: Node, op: ops.MatVecPair) -> None:
+    dtype = node.results[0].dtype
+    for result in node.results:
+        frame.allocate(scope, node, result)
+    factors = [*node.operands, node.results[0]][:4]
+    first = frame.records(scope, [_stack(scope, factor) for factor in factors])[0]
+    blas, results = frame.link(numpy_routines.blas(dtype)), map(scope.array, node.results)
+    arguments = CONTEXT, blas, first, *(result.data for result in results), _tiles(frame, dtype)
+    frame.call_for_memory(scope, node, node.results[1], "qiln.matvec_pair", *arguments)
 
 
 def ufunc_loop(frame: Frame, scope: Scope, node: Node, op: ops.UfuncLoop) -> None:

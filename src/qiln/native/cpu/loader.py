@@ -23,8 +23,8 @@ _HANDLER = ("numpy_malloc", "numpy_calloc", "numpy_realloc", "numpy_free")
 _EXPORTS = (
     *("enter", *_HANDLER),  # For CPython and NumPy.
     *("allocate", "release", "take_over", "clone_on_threads", "unshare", "resize"),
-    *("launch", "launch_loop", "stops", "stack_floor"),
-    *("matmul", "mend_product", "ufunc_loop", "sort", "draw"),
+    *("launch", "launch_loop", "cut_into_layers", "stops", "stack_floor"),
+    *("matmul", "matvec_pair", "mend_product", "ufunc_loop", "sort", "draw"),
     *("host", "release_box", "ndarray_in", "probe", "clobbers", "store_array"),
     *("next_array", "raw_malloc", "raw_calloc", "raw_free", "scratch"),  # For other libraries.
 )

@@ -11,7 +11,7 @@ from functools import partial
 
 from qiln import ops
 from qiln.analysis import FOLLOWER, LAST, Reduction
-from qiln.ir import DType, Operand, is_inexact
+from qiln.ir import Operand, is_inexact
 from qiln.native.abi import MAX_CHUNKS
 from qiln.native.llvm import Code, Lanes, Module, Number, lanes, ufunc_formulas, word
 
@@ -56,23 +56,6 @@ def combined(reductions: Mapping[int, Reduction], a: Totals, b: Totals) -> dict[
 
 def slot_of(code: Code, partials: str, chunk: str) -> str:
     return code.offset(partials, code.let(f"mul i64 {chunk}, {SLOT}"))
-
-
-def define_combiner(module: Module, ufunc: str, dtype: DType) -> str:
-    """A function that leaves the total in the first slot. All kernels of a program share it."""
-    name = f"combine.{ufunc}.{dtype.name}"
-    if name not in module.definitions:
-        code = Code(module)
-
-        def step(chunk: Lanes, total: Number) -> list[Number]:
-            own = lanes.load(code, dtype, slot_of(code, "%partials", chunk.ref))
-            return [ufunc_formulas.ufunc(ufunc, total, own)]
-
-        first, count = lanes.load(code, dtype, "%partials"), word(code, "%count")
-        lanes.store(lanes.for_range(count.like(1), count, 1, step, first)[1], "%partials")
-        code.do("ret void")
-        code.define("void", name, "ptr %partials, i64 %count")
-    return name
 
 
 def define_sweep(module: Module, kind: str, array: Operand, clears: bool) -> str:

@@ -1,30 +1,120 @@
-"""The innermost loop of a kernel: whole vectors first, and then the elements that are left."""
+"""The innermost loop of a kernel: whole vectors first, and then the elements that are left.
+
+Where rows may be short, those are most of the work. A `RowGroup` then takes them a column at a
+time, with one row in each lane.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import islice
 
 from qiln import ops
-from qiln.ir import COMPLEX128, FLOAT64, DType, Operand, Size, Var, product
+from qiln.ir import (
+    BOOL,
+    COMPLEX128,
+    FLOAT64,
+    INT64,
+    INT64_MAX,
+    ZERO,
+    DType,
+    Node,
+    Operand,
+    Size,
+    Var,
+    product,
+)
 from qiln.native.cpu.schedule import Schedule
 from qiln.native.cpu.scope import Scope
-from qiln.native.llvm import Lanes, Number, lanes, ufunc_formulas
+from qiln.native.llvm import Code, Lanes, Number, lanes, ufunc_formulas
+
+Running = Sequence[Number]
+"""A reduction's total so far. That of a position is the best value, and then where it lies."""
 
 
-def total_dtype(output: ops.Output) -> DType:
-    """Single-precision sums run in double precision, which makes their order harmless."""
-    dtype = output.result.dtype
-    if output.kind != "add" or dtype.kind not in "fc":
-        return dtype
-    return FLOAT64 if dtype.kind == "f" else COMPLEX128
+class Total:
+    """The arithmetic of one reduction, on scalars or on lanes."""
+
+    def __init__(self, kind: str, dtype: DType, widens: bool = True) -> None:
+        self.kind, self.is_position = kind, kind in ops.POSITIONS
+        if widens and kind == "add" and dtype.kind in "fc":
+            # Single-precision sums run in double precision, which makes their order harmless.
+            dtype = FLOAT64 if dtype.kind == "f" else COMPLEX128
+        self.dtypes = [dtype, INT64] if self.is_position else [dtype]
+
+    @staticmethod
+    def of(output: ops.Output) -> Total:
+        return Total(output.kind, output.value.dtype)
+
+    def start(self, code: Code, count: int, position: Lanes | None = None) -> Running:
+        """If no value beats the identity, the first one equals it, and that is at `position`."""
+        best = ops.identity(ops.POSITIONS.get(self.kind, self.kind), self.dtypes[0])
+        first = lanes.literal(code, best.value, best.dtype)
+        parts = [first, position or Lanes.of(code, INT64_MAX, INT64)][: len(self.dtypes)]
+        return [lanes.spread(part, count) for part in parts]
+
+    def beats(self, a: Lanes, b: Lanes) -> Lanes:
+        """A NaN beats every number, but not another NaN."""
+        if a.dtype.kind != "f":
+            return a > b if self.kind == "argmax" else a < b
+        order = "ugt" if self.kind == "argmax" else "ult"
+        return a.let(f"fcmp {order} {a}, {b.ref}", BOOL) & b.equals(b)
+
+    def merged(self, total: Running, other: Running, is_later: bool = True) -> Running:
+        """If the other `is_later`, all of its positions come after those of the total."""
+        if not self.is_position:
+            return [ufunc_formulas.ufunc(self.kind, total[0], other[0])]
+        best, place, value, position = (number.parts[0] for number in (*total, *other))
+        wins = self.beats(value, best)
+        if not is_later:
+            wins |= ~self.beats(best, value) & (position < place)
+        return [wins.choose(value, best), wins.choose(position, place)]
+
+    def with_term(self, total: Running, value: Number, position: Number | None) -> Running:
+        term = [ufunc_formulas.convert(value, self.dtypes[0])]
+        if self.is_position and position is not None:
+            term.append(lanes.spread(position, value.parts[0].count))
+        return self.merged(total, term)
+
+    def folded(self, vectors: Running) -> Running:
+        """Combine the lanes."""
+        while (count := vectors[0].parts[0].count) > 1:
+            low, high = (
+                [lanes.join([part.shuffle(half) for part in each.parts]) for each in vectors]
+                for half in (range(count // 2), range(count // 2, count))
+            )
+            vectors = self.merged(low, high, is_later=False)
+        return vectors
+
+    def load(self, code: Code, places: Sequence[str], count: int = 1) -> Running:
+        pairs = zip(self.dtypes, places, strict=True)
+        return [lanes.load(code, dtype, place, count) for dtype, place in pairs]
+
+    def store(self, total: Running, places: Sequence[str]) -> None:
+        for number, place in zip(total, places, strict=True):
+            lanes.store(number, place)
+
+    def in_slot(self, code: Code, slot: str) -> list[str]:
+        """The places of a chunk's partial result."""
+        return [code.offset(slot, 8 * k) for k in range(len(self.dtypes))]
+
+
+def split(totals: Sequence[Total], numbers: Sequence[Number]) -> list[Running]:
+    """Loops carry the running totals as one flat list. This parts them again."""
+    rest = iter(numbers)
+    return [list(islice(rest, len(total.dtypes))) for total in totals]
+
+
+def is_usual(schedule: Schedule, scope: Scope) -> Lanes:
+    """Whether no axis stretches along the rows, so that vectors may run."""
+    return scope.size(product(map(Size.of, schedule.assumed))) > 0
 
 
 class Row:
     """Making one emits all that is the same along the row, and `run` emits the loops.
 
-    `arrays` has the address of each array. `total_at(k, position)` is the address of a running
-    total, for a kernel that keeps those in memory.
+    `arrays` has the address of each array.
     """
 
     def __init__(
@@ -32,10 +122,10 @@ class Row:
         schedule: Schedule,
         scope: Scope,
         arrays: Mapping[Operand, str],
-        total_at: Callable[[int, Lanes], str],
     ) -> None:
         self.schedule, self.scope, self.code = schedule, scope, scope.code
-        self.arrays, self.total_at = arrays, total_at
+        self.arrays = arrays
+        self.totals = list(map(Total.of, schedule.reductions))
         self.places: dict[Var, tuple[str, Size]] = {}
         """An access lies at its start, plus the part of its offset that moves along the row."""
         for node in schedule.body.nodes:
@@ -80,8 +170,7 @@ class Row:
             limit = end - (width - 1)
         if self.schedule.assumed:
             # If an axis stretches, the vector loop ends at once.
-            is_usual = self.scope.size(product(map(Size.of, self.schedule.assumed))) > 0
-            limit = is_usual.choose(limit, begin)
+            limit = is_usual(self.schedule, self.scope).choose(limit, begin)
 
         def vector(counter: Lanes, *carried: Number) -> list[Number]:
             first = final.intrinsic("smin", counter) if overlaps else counter
@@ -94,7 +183,7 @@ class Row:
     def elements(self, count: int, first: Lanes, *carried: Number) -> list[Number]:
         """One iteration, over `count` elements. It takes and gives the totals in registers."""
         schedule, code, scope = self.schedule, self.code, self.scope.nested()
-        position, totals = first, list(carried)
+        position, running, totals = first, split(self.totals, carried), list[Number]()
         access = partial(self.access, scope, position, count)
         if count > 1 and schedule.counts:
             position = position.spread(count) + lanes.positions(code, count)
@@ -109,14 +198,9 @@ class Row:
             if output not in schedule.reductions:
                 access(output.result, value)
                 continue
-            k, dtype = schedule.reductions.index(output), total_dtype(output)
-            value = ufunc_formulas.convert(value, dtype)
-            if totals:
-                totals[k] = ufunc_formulas.ufunc(output.kind, totals[k], value)
-            else:
-                place = self.total_at(k, first)
-                total = lanes.load(code, dtype, place, count)
-                lanes.store(ufunc_formulas.ufunc(output.kind, total, value), place)
+            total = self.totals[k := schedule.reductions.index(output)]
+            along = scope.number(*schedule.reduced) if total.is_position else None
+            totals += total.with_term(running[k], value, along)
         return totals
 
     def access(
@@ -149,3 +233,100 @@ class Row:
             return ordered(lanes.load(self.code, dtype, pointer, count))
         lanes.store(ordered(value), pointer)
         return value
+
+
+class RowGroup:
+    """The rows from `first` on, one in each lane. Past the last of the `rows`, the first repeats.
+
+    A repeated row stores the same values again, since all lanes load before any stores.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        scope: Scope,
+        arrays: Mapping[Operand, str],
+        first: Lanes,
+        rows: Lanes,
+    ) -> None:
+        self.schedule, self.scope, self.code, self.count = (
+            schedule,
+            scope,
+            scope.code,
+            schedule.group,
+        )
+        self.arrays, self.across = arrays, schedule.loops[-2]
+        self.totals = list(map(Total.of, schedule.reductions))
+        self.present = [rows > k for k in range(1, self.count)]
+        self.distances: dict[Size, list[Lanes]] = {}
+        """For each step between rows, how far the later lanes lie from the first."""
+        self.places: dict[Var, tuple[str, Size, Size]] = {}
+        """For each access, where it starts, its step between rows, and its step along them."""
+        self.addresses = scope.nested()
+        self.addresses.bind(self.across, first)
+        self.addresses.bind(schedule.inner, scope.size(ZERO))
+        if self.across in schedule.computed:
+            own = lanes.positions(self.code, self.count)
+            own = (own < rows.spread(self.count)).choose(own, 0)
+            scope.bind(self.across, first.spread(self.count) + own)
+
+    def locate(self, key: Var) -> None:
+        array, offset = self.schedule.accesses[key]
+        step, along = offset.coefficient(self.across), offset.coefficient(self.schedule.inner)
+        rest = offset - along * Size.of(self.schedule.inner)
+        start = self.code.offset(self.arrays[array], self.addresses.size(rest).ref)
+        self.places[key] = start, step, along
+        self.addresses.size(along)
+        if step != 0 and step not in self.distances:
+            each = self.addresses.size(step)
+            self.distances[step] = [p.choose(each * k, 0) for k, p in enumerate(self.present, 1)]
+
+    def pointers(self, key: Var, column: Lanes | None = None) -> list[str]:
+        start, step, along = self.places[key]
+        if column is not None:
+            start = self.code.offset(start, (column * self.addresses.size(along)).ref)
+        return [start, *(self.code.offset(start, d.ref) for d in self.distances.get(step, ()))]
+
+    def compute(self, scope: Scope, node: Node, column: Lanes | None = None) -> None:
+        if not isinstance(node.op, ops.View):
+            return scope.compute(node)
+        dtype, pointers = node.result.dtype, self.pointers(node.result, column)
+        elements = [lanes.load(self.code, dtype, pointer) for pointer in pointers]
+        return scope.bind(node.result, lanes.vector_of(elements))
+
+    def store(self, key: Var, value: Number, column: Lanes | None = None) -> None:
+        """Backwards, so that a row's own lane overwrites what its repeats have left."""
+        value = lanes.spread(value, self.count)
+        for lane, pointer in reversed(list(enumerate(self.pointers(key, column)))):
+            lanes.store(lanes.join([part.shuffle([lane]) for part in value.parts]), pointer)
+
+    def run(self, begin: Lanes, end: Lanes, totals: Sequence[Number]) -> None:
+        """The columns from `begin` to `end`, of which there are some. It stores the totals."""
+        schedule, nodes = self.schedule, self.schedule.body.nodes
+        for node in nodes:
+            if isinstance(node.op, ops.View):
+                self.locate(node.result)
+            if node.result not in schedule.varying:
+                self.compute(self.scope, node)
+        for output in schedule.outputs:
+            self.locate(output.result)
+
+        def column(position: Lanes, *carried: Number) -> list[Number]:
+            scope, following = self.scope.nested(), list[Number]()
+            scope.bind(schedule.inner, position)
+            for node in nodes:
+                if node.result in schedule.varying:
+                    self.compute(scope, node, position)
+            running = zip(self.totals, split(self.totals, carried), strict=True)
+            for output in schedule.outputs:
+                value = lanes.spread(scope.number(output.value), self.count)
+                if output in schedule.reductions:
+                    total, so_far = next(running)
+                    following += total.with_term(so_far, value, position)
+                else:
+                    self.store(output.result, value, position)
+            return following
+
+        found = split(self.totals, lanes.for_range(begin, end, 1, column, *totals)[1:])
+        for output, total in zip(schedule.reductions, found, strict=True):
+            self.store(output.result, ufunc_formulas.convert(total[-1], output.result.dtype))

@@ -13,7 +13,9 @@ from qiln.native.llvm import part_dtype, ufunc_formulas
 
 _REPEATABLE = (ops.NEW, ops.INTO, "maximum", "minimum", "bitwise_and", "bitwise_or")
 """The outputs that stay the same if an element is computed twice."""
-_COSTLY_REST = 64
+_COSTLY_REST, _COSTLY_STEP = 64, 4
+_MOST_GROUPED = 8
+"""With more accesses, a group of rows would need too many registers."""
 
 
 class Access(NamedTuple):
@@ -52,6 +54,8 @@ class Schedule:
         others = (n.uses for n in self.body.nodes if not isinstance(n.op, ops.View))
         self.computed = set(self.body.results).union(*others)
         """What the kernel uses as values, and not only to find elements."""
+        has_position = any(output.kind in ops.POSITIONS for output in self.reductions)
+        self.computed |= self.reduced if has_position else set()
         self.accesses = {
             key: Access(array, ir.linear_offset(index, strides(array)))
             for key, array, index in self._elements()
@@ -78,6 +82,11 @@ class Schedule:
         """Whether the last two loops take a strip at a time, so that both reuse cache lines."""
         self.loops.sort(key=lambda p: (p is self.inner, p is across))
         self.split = next((p for p in self.loops if p not in self.reduced), self.loops[0])
+        is_across = self.split is self.inner and self.inner not in self.reduced
+        self.is_layered = (
+            is_across and bool(self.reductions) and not (self.in_order or has_position)
+        )
+        """Whether threads divide the first loop too, into layers that each have a whole result."""
         self.varying = {self.inner}
         """The values that change along the innermost loop."""
         for step in self.body.nodes:
@@ -96,6 +105,44 @@ class Schedule:
         is_worth_it = len(self.loops) > 1 and self.lanes * self.cost >= _COSTLY_REST
         self.overlaps = may_repeat and is_worth_it
         """Whether a row's last vector goes back over earlier elements, so that none are left."""
+        self.group = self._choose_group(vector_bytes)
+        """How many rows take what their vectors leave together, one in each lane. Or else 0."""
+
+    def _choose_group(self, vector_bytes: int) -> int:
+        """Only for a row's own total, or for costly work with it, as in softmax or a layer norm."""
+        if len(self.loops) < 2 or self.is_tiled or self.in_order or self.divides:
+            return 0
+        across, length = self.loops[-2], self.extents[self.inner].constant
+        if across in self.reduced or (self.reductions and self.inner not in self.reduced):
+            return 0
+        inside, steps = self.body.defines - self.extents.keys(), []
+        for _, offset in self.accesses.values():
+            down, along = affine_in(offset, across), affine_in(offset, self.inner)
+            if not down or not along or self.inner in down.step.leaves or offset.leaves & inside:
+                return 0
+            steps.append((down.step, along.step))
+        is_per_row = any(down != 0 and along == 0 for down, along in steps)
+        is_costly = any(
+            scalar_cost(n) >= _COSTLY_STEP for n in self.body.nodes if n.result in self.varying
+        )
+        if not (self.reductions or (is_per_row and is_costly)) or len(steps) > _MOST_GROUPED:
+            return 0
+        calls = [n for n in self.body.nodes if isinstance(n.op, ops.Ufunc)]
+        if not all(ufunc_formulas.has_vector_form(n.op.name, n.operands[0].dtype) for n in calls):
+            return 0
+        width = self._widest(vector_bytes)
+        count = min(max(width // 2, 2), 8)
+        is_few = (self.extents[across].constant or count) < count
+        # Only rows with vectors of their own have a path for being empty.
+        if (
+            is_few
+            or (self.lanes == 1 and not length)
+            or (length is not None and length % count == 0)
+        ):
+            return 0
+        has_vectors = self.lanes > 1 and (length or width) >= width
+        self.lanes, self.overlaps = width if has_vectors else 1, False
+        return count
 
     def _ordered_loops(self, reduced: list[Var]) -> list[Var]:
         """Kept axes, then reduced ones, and last the one that most arrays are contiguous on."""
@@ -189,6 +236,12 @@ class Schedule:
         size = self.accesses[key].array.dtype.itemsize
         return self.step(key) not in (0, size, -size)
 
+    def _widest(self, vector_bytes: int) -> int:
+        """Two registers at a time hide the latency of each step."""
+        dtypes = [n.result.dtype for n in self.body.nodes if n.result in self.varying]
+        dtypes += [output.result.dtype for output in self.outputs]
+        return min(2 * vector_bytes // max(part_dtype(dtype).itemsize for dtype in dtypes), 32)
+
     def _choose_lanes(self, vector_bytes: int) -> int:
         if self.in_order and self.inner in self.reduced:
             return 1
@@ -196,9 +249,7 @@ class Schedule:
         calls = [(n.op.function, n.operands[0].dtype) for n in steps if isinstance(n.op, ops.Ufunc)]
         if not all(ufunc_formulas.has_vector_form(*call) for call in calls):
             return 1
-        dtypes = [n.result.dtype for n in steps] + [o.result.dtype for o in self.outputs]
-        # Two registers at a time hide the latency of each step.
-        lanes = min(2 * vector_bytes // max(part_dtype(dtype).itemsize for dtype in dtypes), 32)
+        lanes = self._widest(vector_bytes)
         length = self.extents[self.inner].constant
         # A short row gets the largest power of two that divides it, so that no elements are left.
         return lanes if length is None or length >= lanes else (length & -length) or 1

@@ -7,4 +7,3 @@ from qiln.native.llvm.lanes import Lanes, Number, llvm_type, part_dtype, word
 from qiln.native.llvm.llvm_text import Code, Module, Typed
 from qiln.native.llvm.prebuilt import Library, object_code
 from qiln.native.llvm.processors import usable_cores
-from qiln.native.llvm.tiles import ROWS

@@ -265,7 +265,7 @@ def while_loop(
 
 
 def for_range(
-    begin: Lanes, end: Lanes | int, step: int, body: Callable[..., Any], *initial: Number
+    begin: Lanes, end: Lanes | int, step: Lanes | int, body: Callable[..., Any], *initial: Number
 ) -> list[Any]:
     """`for k in range(begin, end, step): carries = body(k, *carries)`.
 
@@ -282,11 +282,14 @@ def for_range(
 _BYTE = np.dtype(np.uint8)
 
 
-def load(code: Code, dtype: DType, pointer: str, count: int = 1) -> Number:
+def load(
+    code: Code, dtype: DType, pointer: str, count: int = 1, is_volatile: bool = False
+) -> Number:
     """Neighbouring elements. In memory, a bool is a byte and complex parts are interleaved."""
     stored = _BYTE if dtype == BOOL else part_dtype(dtype)
     count *= part_count(dtype)
-    ref = code.let(f"load {llvm_type(stored, count)}, ptr {pointer}, align {stored.itemsize}")
+    verb = "load volatile" if is_volatile else "load"
+    ref = code.let(f"{verb} {llvm_type(stored, count)}, ptr {pointer}, align {stored.itemsize}")
     value = Lanes(code, stored, count, ref)
     if dtype.kind == "c":
         return Complex(value.shuffle(range(0, count, 2)), value.shuffle(range(1, count, 2)))
@@ -305,15 +308,23 @@ def store(number: Number, pointer: str) -> None:
     value.code.do(f"store {value}, ptr {pointer}, align {value.dtype.itemsize}")
 
 
-def gather(dtype: DType, pointer: str, offsets: Lanes) -> Number:
-    """Elements at byte offsets. Separate loads are as quick as the processors' own gathers."""
-    code, count = offsets.code, offsets.count
-    vectors = [Lanes(code, part_dtype(dtype), count, "poison")] * part_count(dtype)
-    for lane in range(count):
-        element = load(code, dtype, code.offset(pointer, offsets.shuffle([lane]).ref))
+def vector_of(scalars: Sequence[Number]) -> Number:
+    """One number in each lane."""
+    like = scalars[0].parts
+    if len(scalars) == 1:
+        return scalars[0]
+    vectors = [Lanes(part.code, part.dtype, len(scalars), "poison") for part in like]
+    for lane, element in enumerate(scalars):
         pairs = zip(vectors, element.parts, strict=True)
         vectors = [v.let(f"insertelement {v}, {part}, i32 {lane}") for v, part in pairs]
     return join(vectors)
+
+
+def gather(dtype: DType, pointer: str, offsets: Lanes) -> Number:
+    """Elements at byte offsets. Separate loads are as quick as the processors' own gathers."""
+    code = offsets.code
+    places = (code.offset(pointer, offsets.shuffle([lane]).ref) for lane in range(offsets.count))
+    return vector_of([load(code, dtype, place) for place in places])
 
 
 def scatter(number: Number, pointer: str, offsets: Lanes) -> None:

@@ -29,7 +29,8 @@ class _Format(NamedTuple):
     mantissa: int
     bias: int
     exp_limits: tuple[float, float]
-    """Beyond these, `exp` is zero or infinite."""
+    """Beyond these, `exp` is zero or infinite. At the lower one both factors of 2**k are zero
+    already, so that `exp(-inf)` takes no underflow, which is slow."""
     ln2: tuple[float, float]
     """Its first part is short enough for an exact product with any exponent."""
     exp: tuple[float, ...]
@@ -52,7 +53,7 @@ class _Format(NamedTuple):
 # fmt: off
 _FORMATS = {
     8: _Format(
-        np.dtype(np.uint64), 52, 1023, (-746.0, 710.0),
+        np.dtype(np.uint64), 52, 1023, (-1418.0, 710.0),
         ln2=(0.6931471803691238, 1.9082149292705877e-10),
         exp=(0.5, 0.1666666666666667, 0.04166666666666667, 0.008333333333326136,
              0.001388888888888375, 0.00019841269874815834, 2.480158732554432e-05,
@@ -71,7 +72,7 @@ _FORMATS = {
                 -0.01917070039374299),
     ),
     4: _Format(
-        np.dtype(np.uint32), 23, 127, (-104.0, 89.0),
+        np.dtype(np.uint32), 23, 127, (-176.0, 89.0),
         ln2=(0.693115234375, 3.1946184945309415e-05),
         exp=(0.5, 0.16666576998242924, 0.041666554627878084, 0.008363177629994445,
              0.0013926181810489343),

@@ -5,14 +5,12 @@ BLAS stores by columns, so it sees each C-ordered matrix as its transpose: C.T =
 
 from __future__ import annotations
 
-from qiln.native.abi import Array, Blas, Word, state
-from qiln.native.language import address, c, new
-from qiln.native.runtime.buffers import bytes_of, clone, strides_of
+from qiln.native.abi import Array, Blas, Word
+from qiln.native.language import address
+from qiln.native.runtime.buffers import clone, strides_of
 from qiln.native.runtime.contexts import Context, release
-from qiln.native.runtime.stopping import stops
-from qiln.native.runtime.thin_products import THIN, thin_product
 
-AS_IS, TRANSPOSED = ord("N"), ord("T")
+AS_IS, TRANSPOSED, LOWER = ord("N"), ord("T"), ord("L")
 
 
 def leading(matrix: Array, axis: Word) -> Word:
@@ -45,39 +43,21 @@ def matrix_by_vector(blas: Blas, matrix: Array, axis: Word, x: Word, step: Word,
     )  # fmt: skip
 
 
-def matmul(
-    context: Context,
-    blas: Blas,
-    left: Array,
-    right: Array,
-    result: Word,
-    multiply: Word,
-    pack: Word,
-    lanes: Word,
-) -> Word:
-    """Fill the C-ordered `result` from two stacks of matrices. Tells whether that worked."""
-    count, m, k, n = left.shape[0], left.shape[1], left.shape[2], right.shape[2]
-    if not bytes_of(left) or not bytes_of(right):
-        c.memset(result, 0, count * m * n * left.itemsize)
-        return 1
-    if lanes and min(m, n) > 1 and min(min(m, n), k) <= THIN:
-        return thin_product(left, right, result, multiply, pack, lanes)
-    a, b = new(Array, 4), new(Array, 4)
-    for number in range(count):
-        take_matrix(a, left, number)
-        take_matrix(b, right, number)
-        worked = on_blas(context, blas, a, b, result + number * m * n * left.itemsize)
-        if not worked or (state.poll_flag and stops()):
-            return 0
+def rank_update(context: Context, blas: Blas, matrix: Array, result: Word) -> Word:
+    """The upper triangle of the matrix times its own transpose."""
+    if not prepare(context, matrix):
+        return 0
+    n, k, triangle = matrix.shape[0], matrix.shape[1], LOWER
+    order = TRANSPOSED if leading(matrix, 0) else AS_IS
+    lead = leading(matrix, order == AS_IS)
+    if max(max(n, k), lead) > blas.largest:
+        return 0
+    blas.syrk(
+        address(triangle), address(order), address(n), address(k), blas.one, matrix.data,
+        address(lead), blas.zero, result, address(n), 1, 1,
+    )  # fmt: skip
+    release(context, matrix.buffer)
     return 1
-
-
-def take_matrix(matrix: Array, matrices: Array, number: Word) -> None:
-    """Make the record a view of one matrix of a stack."""
-    matrix.buffer, matrix.data = matrices.buffer, matrices.data + number * strides_of(matrices)[0]
-    matrix.rank, matrix.itemsize = 2, matrices.itemsize
-    for k in range(2):
-        matrix.shape[k], matrix.shape[k + 2] = matrices.shape[k + 1], strides_of(matrices)[k + 1]
 
 
 def on_blas(context: Context, blas: Blas, left: Array, right: Array, result: Word) -> Word:

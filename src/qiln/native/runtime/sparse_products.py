@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from qiln.native.abi import Array, Blas, CInt, Word
 from qiln.native.language import c, new, stack
-from qiln.native.runtime.blas_products import on_blas, take_matrix
+from qiln.native.runtime.blas_products import on_blas
 from qiln.native.runtime.buffers import clone, strides_of
 from qiln.native.runtime.contexts import Context, allocate, release
+from qiln.native.runtime.tiled_products import matrix_at
 
 SINGLE_EXPONENT, DOUBLE_EXPONENT = 0x7F800000, 0x7FF00000
 """In the highest 32 bits of a number. They are all set in an infinity or a NaN."""
@@ -32,14 +33,16 @@ def mend_product(
     If it `encodes`, -0.0 marks the structural zeros of the result too. Tells whether that worked.
     For the right factor it works on the transposes.
     """
-    m, n, size = left.shape[1], right.shape[2], left.itemsize
+    m, n, size, count = left.shape[left.rank - 2], right.shape[left.rank - 1], left.itemsize, 1
+    for axis in range(left.rank - 2):
+        count *= left.shape[axis]
     sparse, other = new(Array, 4), new(Array, 4)
     steps, zero = stack(2), stack(2)
     steps[side], steps[1 - side] = n * size, size
     # `zero` is -0.0 in every part of an element, for any of the four dtypes.
     zero[0] = 1 << 63 if part == 8 else 1 << 63 | 1 << 31
     zero[1] = zero[0]
-    for number in range(left.shape[0] if m and n else 0):
+    for number in range(count if m and n else 0):
         product = result + number * m * n * size
         take_matrix(sparse, right if side else left, number)
         take_matrix(other, left if side else right, number)
@@ -59,6 +62,15 @@ def mend_product(
             clear_signs_of_zeros(product, m * n * size // part, part)
             pass_rows_of_zeros(sparse, product, other.shape[1], steps, zero)
     return 1
+
+
+def take_matrix(matrix: Array, matrices: Array, number: Word) -> None:
+    """Make the record a view of one matrix of a stack."""
+    matrix.buffer, matrix.data = matrices.buffer, matrix_at(matrices, number)
+    matrix.rank, matrix.itemsize, row = 2, matrices.itemsize, matrices.rank - 2
+    for k in range(2):
+        matrix.shape[k] = matrices.shape[row + k]
+        matrix.shape[k + 2] = strides_of(matrices)[row + k]
 
 
 def clear_signs_of_zeros(numbers: Word, count: Word, part: Word) -> None:

@@ -8,7 +8,7 @@ same cache.
 from __future__ import annotations
 
 from qiln.ir import INT64_MAX
-from qiln.native.abi import CHUNK_WORK, MAX_CHUNKS, Word, state
+from qiln.native.abi import CHUNK_WORK, MAX_CHUNKS, Layers, Word, state
 from qiln.native.language import address, atomic_add, atomic_load, c, compare_and_swap, int32, new
 from qiln.native.runtime.stopping import Claim, PollFlag, Task, cancel, is_interrupted, stops
 
@@ -17,6 +17,8 @@ SPAN_WORK = 1 << 26
 SPINS = 400
 """How often an idle worker yields before it sleeps."""
 LOCK_BYTES = 128
+PARTS, LAYER_WORK = 32, 384
+"""The parts of a reduction across rows, and the work for each total that makes a layer worth it."""
 
 
 def launch(kernel: Word, arguments: Word, extent: Word, work: Word) -> Word:
@@ -30,6 +32,23 @@ def launch(kernel: Word, arguments: Word, extent: Word, work: Word) -> Word:
     chunks = divide(task, kernel, arguments, extent, work)
     task.span = SPAN_WORK // (work // extent + 1) + 1
     return chunks if run_task(task, chunks, 1) else 0
+
+
+def cut_into_layers(cut: Layers, rows: Word, columns: Word, widest: Word, work: Word) -> None:
+    """Long runs of each row go to one thread, since memory delivers short ones slowly."""
+    cut.height, cut.width, cut.count, cut.parts = rows, widest, 1, columns > 0
+    if columns <= widest and work >= 0 and work < 2 * CHUNK_WORK:
+        return
+    work = INT64_MAX if work < 0 else work
+    blocks, wanted = (columns - 1) // widest + 1, max(min(work // CHUNK_WORK, PARTS), work >> 28)
+    layers = min(min((wanted - 1) // blocks + 1, work // max(columns, 1) // LAYER_WORK), rows)
+    if layers > 1:
+        cut.height = (rows - 1) // layers + 1
+        cut.count = (rows - 1) // cut.height + 1
+    # If the rows are too few to share out, the blocks are narrower instead.
+    blocks = max(blocks, wanted // cut.count // 2)
+    cut.width = ((columns - 1) // blocks + 64) & -64
+    cut.parts = cut.count * ((columns - 1) // cut.width + 1)
 
 
 def divide(task: Task, kernel: Word, arguments: Word, extent: Word, work: Word) -> Word:

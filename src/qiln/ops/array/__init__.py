@@ -71,7 +71,7 @@ from qiln.ops.array.indexing import (
 )
 from qiln.ops.array.kernel import INTO, NEW, Kernel, Output, kernel_node
 from qiln.ops.array.lapack_derivatives import Factors, Resolvent, as_pseudoinverse
-from qiln.ops.array.matrix_multiply import MatMul, matmul
+from qiln.ops.array.matrix_multiply import MatMul, MatVecPair, matmul, transposed
 from qiln.ops.array.numpy_calls import (
     GENERATOR_WORDS,
     LAPACK,
@@ -82,8 +82,10 @@ from qiln.ops.array.numpy_calls import (
     set_generator_words,
 )
 from qiln.ops.array.reductions import (
+    POSITIONS,
     REDUCERS,
     Accumulate,
+    Position,
     Reduce,
     accumulate,
     depends_on_order,

@@ -10,7 +10,7 @@ import numpy as np
 
 from qiln.ir import INDEX, Evaluator, Location, Node, Operand, Region, Shape, Var, require
 from qiln.ops.array.indexing import evaluate_index, verify_index
-from qiln.ops.array.reductions import REDUCERS, reduce_values, without
+from qiln.ops.array.reductions import POSITIONS, REDUCERS, reduce_values, without
 from qiln.ops.core import Boundary, RegionOp
 
 NEW, INTO = "new", "into"
@@ -33,7 +33,8 @@ class Kernel(RegionOp):
 
     The region's parameters are the position, and it yields one scalar for each output. An output is
     a `NEW` array of the domain's shape, an update `INTO` the next operand, or a reduction along
-    `axes`. The node's sizes are the domain, followed by the index of each update.
+    `axes`, which may be one of
+    the `POSITIONS`. The node's sizes are the domain, followed by the index of each update.
     """
 
     name = "kernel"
@@ -80,14 +81,22 @@ class Kernel(RegionOp):
         require(not any(n.regions or n.result.shape for n in body.nodes), "the region is scalar")
         for output in self.each_output(node):
             kind, value, result, target = output.kind, output.value, output.result, output.target
-            require(value.type == (result.dtype, ()), "it yields scalars of the results' dtypes")
+            dtype = INDEX.dtype if kind in POSITIONS else value.dtype
+            require(
+                not value.shape and dtype == result.dtype,
+                "it yields scalars of the results' dtypes",
+            )
             if target is not None:
                 require(result.type == target.type, "an update keeps the type")
                 verify_index(output.index, len(domain))
             elif kind == NEW:
                 require(result.shape == domain, "a new array has the domain's shape")
             else:
-                require(kind in REDUCERS and self.axes, "a reduction needs a reducer and axes")
+                is_position = kind in POSITIONS and len(self.axes) == 1 and value.dtype.kind != "c"
+                require(
+                    (kind in REDUCERS and self.axes) or is_position,
+                    "a reduction needs a reducer and axes",
+                )
                 require(result.shape == without(domain, self.axes), "a reduction drops its axes")
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from qiln import ir
-from qiln.ir import BOOL, Builder, Evaluator, Node, Operand, Shape, Type, identity_index, require
-from qiln.ops import core
-from qiln.ops.array.constructors import empty
+from qiln.ir import BOOL, Builder, Evaluator, Node, Operand, Type, identity_index, require
 from qiln.ops.array.elementwise import (
     IsStructuralZero,
     is_structural_zero,
@@ -19,7 +17,7 @@ from qiln.ops.array.elementwise import (
     select,
     ufunc,
 )
-from qiln.ops.array.indexing import reshape, update, view
+from qiln.ops.array.indexing import reshape, view
 from qiln.ops.array.reductions import reduce
 from qiln.ops.core import Batch, Batchable, Composite, Cotangents, Linear, Tangent, Tangents
 
@@ -31,20 +29,24 @@ _SMALL_PRODUCT = 512
 class MatMul(Composite, Linear, Batchable):
     """`[..., m, k] @ [..., k, n]`, with equal leading axes.
 
-    A large inexact product with at most one leading axis is left to the back end. Any other is
-    lowered.
+    A large inexact product is left to the back end. Any other is lowered.
 
     The structural zeros of the operand at position `sparse` add nothing, even times inf or NaN. If
     it `encodes`, a whole row or column of them gives structural zeros, and all other zeros are
     +0.0.
+
+    A real product that is `tiled` never runs in BLAS. So it can be stopped, and its result does not
+    depend on the number of threads.
     """
 
     name = "matmul"
     sparse: int | None = None
     encodes: bool = False
+    tiled: bool = False
 
     def attributes(self) -> dict[str, Any]:
-        return {} if self.sparse is None else super().attributes()
+        own = {} if self.sparse is None else {"sparse": self.sparse, "encodes": self.encodes}
+        return own | ({"tiled": True} if self.tiled else {})
 
     def emit(self, builder: Builder, left: Operand, right: Operand) -> Operand:
         return builder.emit(self, [left, right], _product_type(left, right))
@@ -93,24 +95,13 @@ class MatMul(Composite, Linear, Batchable):
 
     def lower(self, builder: Builder, node: Node) -> Sequence[Operand] | None:
         left, right = node.operands
-        *batch, m, n = node.result.shape
+        m, n = node.result.shape[-2:]
         work = ir.product([m, n, left.shape[-1]]).constant
         # A dot product, an outer product or a tiny one becomes a kernel, which can fuse with its
         # neighbours.
         small = m == n == 1 or left.shape[-1] == 1 or (work is not None and work <= _SMALL_PRODUCT)
-        if small or left.dtype.kind not in "fc":
-            return [self.as_sum(builder, left, right)]
-        if len(batch) < 2:
-            return None
-
-        def one_stack(position: Shape, result: Operand) -> Sequence[Operand]:
-            index = (*position, *identity_index(3))
-            a, b = (view(builder, operand, index, operand.shape[-3:]) for operand in node.operands)
-            return [update(builder, result, index, self.emit(builder, a, b))]
-
-        return core.for_each(
-            builder, tuple(batch[:-1]), [empty(builder, *node.result.type)], one_stack
-        )
+        stays = not small and left.dtype.kind in "fc"
+        return None if stays else [self.as_sum(builder, left, right)]
 
     def jvp(self, cx: Tangents, node: Node, *tangents: Tangent) -> Sequence[Tangent] | None:
         (left, right), builder = node.operands, cx.builder
@@ -142,6 +133,36 @@ class MatMul(Composite, Linear, Batchable):
         stack, matrix = (transposed(builder, operand) for operand in (cx.stacked(right), left))
         swapped = self if self.sparse is None else replace(self, sparse=1 - self.sparse)
         return transposed(builder, _rows_times(builder, stack, matrix, swapped))
+
+
+class MatVecPair(Composite):
+    """Two matrices, each times a column. With no fourth operand, that is the first result.
+
+    If the two are the same memory, either way round, the back end reads it only once.
+    """
+
+    name = "matvec_pair"
+
+    def emit(self, builder: Builder, *operands: Operand) -> Sequence[Operand]:
+        types = [Type(matrix.dtype, (matrix.shape[0], ir.ONE)) for matrix in operands[::2]]
+        return builder.emit_several(self, operands, types)
+
+    def verify(self, node: Node) -> None:
+        require(len(node.operands) in (3, 4) and len(node.results) == 2, "it has two products")
+        factors, dtype = [*node.operands, node.results[0]], node.results[0].dtype
+        require(dtype.kind == "f" and all(f.dtype == dtype for f in factors), "all are real")
+        for matrix, column, result in zip(factors[::2], factors[1::2], node.results, strict=False):
+            require(len(matrix.shape) == 2, "it takes matrices")
+            require(column.shape == (matrix.shape[1], ir.ONE), "the inner axes agree")
+            require(result.type == _product_type(matrix, column), "the result's type is wrong")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        first = values[0] @ values[1]
+        return [first, values[2] @ (*values, first)[3]]
+
+    def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
+        first = matmul(builder, *node.operands[:2])
+        return [first, matmul(builder, *(*node.operands, first)[2:4])]
 
 
 def _sparse_tangents(

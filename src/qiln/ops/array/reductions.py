@@ -11,13 +11,16 @@ import numpy as np
 from qiln import ir
 from qiln.ir import ONE, Builder, Const, DType, Evaluator, Node, Operand, Shape, Type, require
 from qiln.ops import core
-from qiln.ops.array.elementwise import copy, ufunc
+from qiln.ops.array.constructors import SizeOf
+from qiln.ops.array.elementwise import copy, select, ufunc
 from qiln.ops.array.indexing import update, view
 from qiln.ops.array.ufunc_table import UFUNCS
 from qiln.ops.core import Batch, Batchable, Composite, Cotangents, Linear, Tangent, Tangents
 
 REDUCERS = ("add", "multiply", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor")
 """The ufuncs whose operands may be combined in any order, unless `depends_on_order`."""
+POSITIONS = {"argmax": "maximum", "argmin": "minimum"}
+"""The reductions that tell where an extreme lies, each with the ufunc that finds that extreme."""
 
 
 def depends_on_order(function: str, dtype: DType) -> bool:
@@ -46,6 +49,10 @@ def identity(function: str, dtype: DType) -> Const:
 
 
 def reduce_values(function: str, values: Any, axes: tuple[int, ...]) -> Any:
+    if function in POSITIONS:
+        if not values.shape[axes[0]]:
+            return np.full(np.delete(values.shape, axes), ir.INT64_MAX)[()]
+        return getattr(np, function)(values, *axes)
     reducer: Any = UFUNCS[function].function
     start = identity(function, values.dtype).value
     return reducer.reduce(values, axes, dtype=values.dtype, initial=start)
@@ -96,6 +103,45 @@ class Reduce(Linear, Batchable):
     def batch(self, cx: Batch, node: Node) -> Operand:
         axes = [k + 1 for k in self.axes]
         return reduce(cx.builder, self.function, cx.stacked(node.operands[0]), axes)
+
+
+@dataclass(frozen=True)
+class Position(Composite):
+    """Where the first NaN lies along an axis, or else the first extreme. See `POSITIONS`.
+
+    Along an empty axis it is the largest int64, as a `minimum` of no positions is.
+    """
+
+    name = "position"
+    function: str
+    axis: int
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return (self.axis,)
+
+    def emit(self, builder: Builder, source: Operand) -> Operand:
+        return builder.emit(self, [source], Type(ir.INT64, without(source.shape, [self.axis])))
+
+    def verify(self, node: Node) -> None:
+        (source,) = node.operands
+        require(self.function in POSITIONS and source.dtype.kind != "c", "no such position")
+        require(0 <= self.axis < len(source.shape), "no such axis")
+        require(node.result.type == (ir.INT64, without(source.shape, [self.axis])), "wrong type")
+
+    def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
+        return [reduce_values(self.function, values[0], (self.axis,))]
+
+    def lower(self, builder: Builder, node: Node) -> Sequence[Operand]:
+        (source,), axes = node.operands, [self.axis]
+        index = ir.identity_index(len(source.shape))
+        extreme = reduce(builder, POSITIONS[self.function], source, axes)
+        spread = view(builder, extreme, without(index, axes), source.shape)
+        is_nan = ufunc(builder, "not_equal", source, source)
+        found = ufunc(builder, "bitwise_or", ufunc(builder, "equal", source, spread), is_nan)
+        places = builder.emit(SizeOf(), [], Type(ir.INT64, source.shape), [index[self.axis]])
+        chosen = select(builder, found, places, identity("minimum", ir.INT64))
+        return [reduce(builder, "minimum", chosen, axes)]
 
 
 @dataclass(frozen=True)

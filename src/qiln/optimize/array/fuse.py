@@ -38,6 +38,8 @@ _MAX_DEPTH = 80
 _MAX_READS = 2000
 """These three limit the size of a kernel, and the time that it takes to decide on one."""
 
+_ROOTS = (ops.Reduce, ops.Position, ops.Update)
+
 Demand = tuple[int, Shape | None]
 """The kernel that reads a value, by the number of its root node, and the index that it reads."""
 
@@ -112,7 +114,7 @@ class _Fusion:
 
     def decide(self, number: int, node: Node) -> None:
         op = node.op
-        is_streamed = isinstance(op, ops.Reduce | ops.Update) and node.operands[-1].shape
+        is_streamed = isinstance(op, _ROOTS) and node.operands[-1].shape
         # A store's kernel comes just before it, so the back end can write to the shared array.
         if is_streamed or (isinstance(op, ops.Store) and self.is_computed(node.operands[-1])):
             # The node is a root, which takes its last operand one element at a time.
@@ -206,7 +208,7 @@ class _Fusion:
         if number not in self.domains:
             is_inlined = any(r in self.expressions and r not in self.stored for r in node.results)
             return [] if is_inlined else [node]
-        if isinstance(node.op, ops.Reduce):
+        if isinstance(node.op, ops.Reduce | ops.Position):
             return [self.kernel(node, node.operands[0], node.op.function, node.result)]
         if isinstance(node.op, ops.Store):
             (shared, value), computed = node.operands, Var(node.operands[1].type)
@@ -263,7 +265,7 @@ class _Fusion:
         output = ops.Output(kind, element, result)
         if kind == ops.INTO:
             output = replace(output, target=node.operands[0], index=node.sizes)
-        axes = node.op.axes if isinstance(node.op, ops.Reduce) else ()
+        axes = node.op.axes if isinstance(node.op, ops.Reduce | ops.Position) else ()
         nodes = body.builder.block.nodes
         return ops.kernel_node(value.shape, position, nodes, [output], axes, node.location)
 

@@ -102,7 +102,8 @@ def _can_be_sink(node: Node, owners: dict[Operand, Operand]) -> bool:
         elif output.kind != ops.NEW:
             # A sum in single precision would be rounded after each block.
             is_single = dtype.kind in "fc" and dtype not in (ir.FLOAT64, ir.COMPLEX128)
-            if output.result.shape or is_single or ops.depends_on_order(output.kind, dtype):
+            is_ordered = output.kind in ops.POSITIONS or ops.depends_on_order(output.kind, dtype)
+            if output.result.shape or is_single or is_ordered:
                 return False
     return True
 
