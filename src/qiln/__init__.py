@@ -27,6 +27,10 @@ try:
     from qiln.ir import CompileError, PerformanceWarning, Program
 finally:
     if _collects:
+        if not gc.get_freeze_count():
+            # This makes all objects old at once. Two collections would otherwise visit each.
+            gc.freeze()
+            gc.unfreeze()
         gc.enable()
 
 if TYPE_CHECKING:  # At run time, `__getattr__` loads these.

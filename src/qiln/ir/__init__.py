@@ -22,6 +22,7 @@ from qiln.ir.errors import (
 )
 from qiln.ir.evaluation import Evaluation
 from qiln.ir.facts import Facts
+from qiln.ir.frozen_classes import frozen
 from qiln.ir.loading import LAZY_PACKAGES, load, load_everything
 from qiln.ir.nodes import Effect, Evaluator, Node, Op, Region, require, variables_in, walk
 from qiln.ir.printer import FORMS, plain_form

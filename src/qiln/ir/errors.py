@@ -7,9 +7,10 @@ import os
 import sys
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
+
+from qiln.ir.frozen_classes import frozen
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -112,7 +113,7 @@ class OutOfScopeError(VerifyError):
     """A variable is used outside the scope of its definition."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Failure:
     """An exception to raise at run time.
 

@@ -7,12 +7,13 @@ A region may use any value of the regions around it. A size in a type is a use l
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from enum import Flag, auto
 from functools import cache
 from typing import Any, ClassVar, Protocol
 
 from qiln.ir.errors import NOWHERE, Location, VerifyError
+from qiln.ir.frozen_classes import frozen
 from qiln.ir.sizes import Shape, Size
 from qiln.ir.values import Operand, Var
 
@@ -54,11 +55,11 @@ class Evaluator(Protocol):
     ) -> list[Any]: ...
 
 
-@dataclass(frozen=True)
+@frozen
 class Op:
     """An operation with its compile-time attributes. Each subclass holds all of its rules.
 
-    A subclass that adds attributes is a frozen dataclass again, so that equal ops compare equal.
+    A subclass that adds attributes is `frozen` again, so that equal ops compare equal.
     """
 
     effects: ClassVar[Effect] = Effect.NONE

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from qiln.ir.errors import Location
+from qiln.ir.frozen_classes import frozen
 from qiln.ir.nodes import Region
 from qiln.ir.printer import Printer, plain_form
 from qiln.ir.values import Operand, Var
@@ -15,7 +14,7 @@ from qiln.ir.values import Operand, Var
 FORMAT_VERSION = 2
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Program:
     """A whole function.
 
@@ -58,6 +57,8 @@ def writes(program: Program) -> Iterator[tuple[Var, Operand]]:
 
 
 def _lines(program: Program) -> Iterator[str]:
+    import json  # Only printing needs it.
+
     body, printer = program.body, Printer()
     sizes = f"[{', '.join(map(printer.name, program.sizes))}]" if program.sizes else ""
     yield f"qiln {FORMAT_VERSION}"

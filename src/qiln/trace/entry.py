@@ -9,14 +9,13 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qiln import ir
-from qiln.ir import Action, CompileError, Layout, Location, Operand, Program, tree
+from qiln.ir import Action, CompileError, Layout, Location, Operand, Program, frozen, tree
 from qiln.trace import core, values
 from qiln.trace.calls import Interpreted, call
 from qiln.trace.control import recursive_calls
@@ -51,7 +50,7 @@ class Argument(NamedTuple):
     axes: core.Axes | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Traced:
     """A program, and all that its caller must do before and after running it."""
 

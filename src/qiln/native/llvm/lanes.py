@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from qiln.ir import BOOL, INT64, DType
+from qiln.ir import BOOL, INT64, DType, frozen
 from qiln.native.llvm.llvm_text import Code, Typed
 
 _Operator = Callable[["Lanes", "Lanes | float"], "Lanes"]
@@ -195,7 +194,7 @@ class Lanes:
         return Lanes(self.code, self.dtype, count, first).shuffle([0] * count)
 
 
-@dataclass(frozen=True)
+@frozen
 class Complex:
     """Complex numbers, with the real and the imaginary parts in separate registers."""
 

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qiln import ir
-from qiln.ir import INDEX, Builder, Evaluator, Failure, Node, Op, Operand, Shape, Size, require
+from qiln.ir import (
+    INDEX,
+    Builder,
+    Evaluator,
+    Failure,
+    Node,
+    Op,
+    Operand,
+    Shape,
+    Size,
+    frozen,
+    require,
+)
 from qiln.ops.array.constructors import size
 from qiln.ops.array.elementwise import select, ufunc
 from qiln.ops.array.indexing import cast
 
 
-@dataclass(frozen=True)
+@frozen
 class Check(Op):
     """Raises unless its first operand is true. The message shows the other operands, then sizes."""
 
@@ -35,7 +46,7 @@ class Check(Op):
         return []
 
 
-@dataclass(frozen=True)
+@frozen
 class CheckIndex(Op):
     """Python's index into an axis of the node's size. A negative one counts from the end."""
 
@@ -76,7 +87,7 @@ PYTHON_INTEGER: dict[str, tuple[str, Callable[[int, int], int]]] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Checked(Op):
     """Arithmetic on Python's ints, which raises where the result needs more than 64 bits.
 

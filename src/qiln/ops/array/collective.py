@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from qiln.ir import (
     INDEX,
@@ -12,6 +12,7 @@ from qiln.ir import (
     Node,
     Operand,
     Type,
+    frozen,
     identity_index,
     require,
     size_of,
@@ -20,7 +21,7 @@ from qiln.ops.array.indexing import view
 from qiln.ops.core import Batch, Batchable, Composite, Cotangents, Linear, Tangent, Tangents
 
 
-@dataclass(frozen=True)
+@frozen
 class Collective(Composite, Linear, Batchable):
     """The sum of its first operand over a batch, or if it `gathers`, all of its values, stacked.
 

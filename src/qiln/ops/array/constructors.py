@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qiln import ir
-from qiln.ir import INT64, Builder, Const, Evaluator, Node, Op, Operand, Shape, Size, Type, require
+from qiln.ir import (
+    INT64,
+    Builder,
+    Const,
+    Evaluator,
+    Node,
+    Op,
+    Operand,
+    Shape,
+    Size,
+    Type,
+    frozen,
+    require,
+)
 from qiln.ops.array.elementwise import Copy
 from qiln.ops.array.indexing import Cast, evaluate_index, verify_index
 from qiln.ops.core import Batch, Batchable, Elements, Fusible
@@ -56,7 +68,7 @@ class Empty(Op):
         return [np.zeros(cx.shape(node.result.shape), node.result.dtype)]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Constant(Op):
     """A literal array. `data` is C-ordered and read-only."""
 

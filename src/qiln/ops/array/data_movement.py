@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qiln import ir
-from qiln.ir import INT64, ZERO, Builder, Evaluator, Node, Operand, Shape, identity_index, require
+from qiln.ir import (
+    INT64,
+    ZERO,
+    Builder,
+    Evaluator,
+    Node,
+    Operand,
+    Shape,
+    frozen,
+    identity_index,
+    require,
+)
 from qiln.ops import core
 from qiln.ops.array.constructors import empty, size
 from qiln.ops.array.elementwise import convert, ufunc, zeros
@@ -19,7 +29,7 @@ from qiln.ops.array.ufunc_table import UFUNCS
 from qiln.ops.core import Batch, Batchable, Composite, Cotangents, Linear
 
 
-@dataclass(frozen=True)
+@frozen
 class Concatenate(Composite, Linear, Batchable):
     """The operands one after another along `axis`."""
 
@@ -83,7 +93,7 @@ class Nonzero(Composite):
         return [view(builder, positions, identity_index(1), (count,))]
 
 
-@dataclass(frozen=True)
+@frozen
 class Scatter(Composite, Write):
     """The inverse of `gather`: operands are the base, the values, and the integer arrays.
 
@@ -154,7 +164,7 @@ class Scatter(Composite, Write):
         return scatter(cx.builder, base, index, values, indices, self.function)
 
 
-@dataclass(frozen=True)
+@frozen
 class Resize(Linear, Batchable):
     """The operand with a first axis of another length, in its own memory if that has the room.
 

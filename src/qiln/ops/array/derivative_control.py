@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qiln import ir
-from qiln.ir import INT64, Builder, Const, DType, Evaluator, Node, Operand, Var, require
+from qiln.ir import INT64, Builder, Const, DType, Evaluator, Node, Operand, Var, frozen, require
 from qiln.ops import core
 from qiln.ops.array.elementwise import Elementwise, ufunc
 from qiln.ops.array.indexing import Cast
@@ -106,7 +105,7 @@ class Kink(Elementwise, PassThrough):
         return [at_kink.where(undefined, cx.term(elsewhere)).operand]
 
 
-@dataclass(frozen=True)
+@frozen
 class Checkpoint(core.Branch):
     """A branch with one arm, which reverse mode computes again.
 
@@ -120,7 +119,7 @@ class Checkpoint(core.Branch):
         return super().attributes() if self.saves else {}
 
 
-@dataclass(frozen=True)
+@frozen
 class Named(PassThrough, Linear, Batchable):
     """Its operand, with a label by which a checkpoint may save it."""
 
@@ -141,7 +140,7 @@ class Barrier(Cast):
     unique = True
 
 
-@dataclass(frozen=True)
+@frozen
 class Custom(Composite):
     """Runs its first region, which uses the operands.
 
@@ -199,7 +198,7 @@ class CustomLinear(Linear):
             cx.add(operand, cotangent)
 
 
-@dataclass(frozen=True)
+@frozen
 class Forbidden(PassThrough):
     """Does nothing, but it is an error to differentiate anything that its operands depend on."""
 

@@ -7,13 +7,24 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qiln import ir
-from qiln.ir import BOOL, Builder, Const, DType, Evaluator, Node, Operand, Shape, Type, require
+from qiln.ir import (
+    BOOL,
+    Builder,
+    Const,
+    DType,
+    Evaluator,
+    Node,
+    Operand,
+    Shape,
+    Type,
+    frozen,
+    require,
+)
 from qiln.ops import core
 from qiln.ops.array.ufunc_table import PARTIALS, TRANSPOSES, UFUNCS, chain_rule
 from qiln.ops.core import Batch, Batchable, Cotangents, Elements, Fusible, Linear, Tangent, Tangents
@@ -53,7 +64,7 @@ class Elementwise(Fusible, Linear, Batchable):
         return cx.builder.emit(self, operands, core.batched_type(cx, node))
 
 
-@dataclass(frozen=True)
+@frozen
 class Ufunc(Elementwise):
     """A row of `UFUNCS`, with NumPy's meaning. Integers wrap, and dividing one by zero gives 0."""
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from qiln.ir import INDEX, Evaluator, Location, Node, Operand, Region, Shape, Var, require
+from qiln.ir import INDEX, Evaluator, Location, Node, Operand, Region, Shape, Var, frozen, require
 from qiln.ops.array.indexing import evaluate_index, verify_index
 from qiln.ops.array.reductions import POSITIONS, REDUCERS, reduce_values, without
 from qiln.ops.core import Boundary, RegionOp
@@ -16,7 +15,7 @@ from qiln.ops.core import Boundary, RegionOp
 NEW, INTO = "new", "into"
 
 
-@dataclass(frozen=True)
+@frozen
 class Output:
     """One output of a kernel node. Only the kind `INTO` has a target and an index."""
 
@@ -27,7 +26,7 @@ class Output:
     index: Shape = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Kernel(RegionOp):
     """Runs its scalar region at every position of a domain, in any order.
 

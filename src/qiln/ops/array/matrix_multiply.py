@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from qiln import ir
-from qiln.ir import BOOL, Builder, Evaluator, Node, Operand, Type, identity_index, require
+from qiln.ir import BOOL, Builder, Evaluator, Node, Operand, Type, frozen, identity_index, require
 from qiln.ops.array.elementwise import (
     IsStructuralZero,
     is_structural_zero,
@@ -25,7 +25,7 @@ _SMALL_PRODUCT = 512
 """Up to this many multiplications, a call to BLAS costs more than it saves."""
 
 
-@dataclass(frozen=True)
+@frozen
 class MatMul(Composite, Linear, Batchable):
     """`[..., m, k] @ [..., k, n]`, with equal leading axes.
 

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from qiln import ir
-from qiln.ir import BOOL, INDEX, INT64, Evaluator, Node, Op, Operand, Type, identity_index, require
+from qiln.ir import (
+    BOOL,
+    INDEX,
+    INT64,
+    Evaluator,
+    Node,
+    Op,
+    Operand,
+    Type,
+    frozen,
+    identity_index,
+    require,
+)
 from qiln.ops.array.indexing import gather, reshape
 from qiln.ops.array.matrix_multiply import transposed
 from qiln.ops.array.ufunc_table import PARTIALS, chain_rule
@@ -21,7 +32,7 @@ LOOP_DERIVATIVES: dict[str, Callable[[Tangents, Node, Sequence[Tangent]], list[T
 """The rules of ufuncs on whole matrices, by full name. `lapack_derivatives.py` adds them."""
 
 
-@dataclass(frozen=True)
+@frozen
 class UfuncLoop(Linear):
     """The inner loop of one of NumPy's ufuncs, along the first axis of all operands and results.
 
@@ -81,7 +92,7 @@ class UfuncLoop(Linear):
         cx.add(right, cx.builder.emit_several(self, operands, types, node.sizes)[0])
 
 
-@dataclass(frozen=True)
+@frozen
 class Sort(Differentiable, Batchable):
     """Sorts each row of a matrix as NumPy does. If `indirect`, it gives positions instead."""
 
@@ -133,7 +144,7 @@ def set_generator_words(generator: np.random.Generator, words: Sequence[Any]) ->
     }
 
 
-@dataclass(frozen=True)
+@frozen
 class Draw(Op):
     """NumPy's own stream of random numbers, from one of the methods of its `Generator`.
 

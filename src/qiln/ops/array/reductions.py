@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qiln import ir
-from qiln.ir import ONE, Builder, Const, DType, Evaluator, Node, Operand, Shape, Type, require
+from qiln.ir import (
+    ONE,
+    Builder,
+    Const,
+    DType,
+    Evaluator,
+    Node,
+    Operand,
+    Shape,
+    Type,
+    frozen,
+    require,
+)
 from qiln.ops import core
 from qiln.ops.array.constructors import SizeOf
 from qiln.ops.array.elementwise import copy, select, ufunc
@@ -62,7 +73,7 @@ def without(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(size for k, size in enumerate(shape) if k not in axes)
 
 
-@dataclass(frozen=True)
+@frozen
 class Reduce(Linear, Batchable):
     """Combines the elements along `axes` with one of `REDUCERS`."""
 
@@ -105,7 +116,7 @@ class Reduce(Linear, Batchable):
         return reduce(cx.builder, self.function, cx.stacked(node.operands[0]), axes)
 
 
-@dataclass(frozen=True)
+@frozen
 class Position(Composite):
     """Where the first NaN lies along an axis, or else the first extreme. See `POSITIONS`.
 
@@ -144,7 +155,7 @@ class Position(Composite):
         return [reduce(builder, "minimum", chosen, axes)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Accumulate(Composite, Linear, Batchable):
     """`ufunc.accumulate`: the running combination along one axis, in order."""
 

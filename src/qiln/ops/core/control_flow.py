@@ -14,13 +14,26 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from qiln import ir
-from qiln.ir import BOOL, INDEX, Builder, Evaluator, Node, Operand, Shape, Size, Type, Var, require
+from qiln.ir import (
+    BOOL,
+    INDEX,
+    Builder,
+    Evaluator,
+    Node,
+    Operand,
+    Shape,
+    Size,
+    Type,
+    Var,
+    frozen,
+    require,
+)
 from qiln.ops.core.boundaries import Boundary, ControlFlow, RegionOp
 
 CPU = "cpu"
@@ -37,7 +50,7 @@ def verify_binding(variables: Sequence[Var], values: Sequence[Operand], what: st
         require(value.type == wanted, f"number {k} of the {what} has the wrong type")
 
 
-@dataclass(frozen=True)
+@frozen
 class Loop(ControlFlow):
     """Runs its region on the carries. The region's first parameter counts iterations from 0.
 
@@ -142,7 +155,7 @@ class Branch(ControlFlow):
         return cx.run(node.regions[self.taken(node, values[0])], [])
 
 
-@dataclass(frozen=True)
+@frozen
 class Platform(ir.Op):
     """The position of the platform among `names`. With a `default`, any other comes after them.
 

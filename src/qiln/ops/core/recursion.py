@@ -11,17 +11,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from qiln.ir import Effect, Evaluator, Failure, Node, Op
+from qiln.ir import Effect, Evaluator, Failure, Node, Op, frozen
 from qiln.ops.core.boundaries import Boundary, ControlFlow
 from qiln.ops.core.control_flow import verify_binding
 
 TOO_DEEP = Failure(RecursionError, "maximum recursion depth exceeded")
 
 
-@dataclass(frozen=True)
+@frozen
 class Call(ControlFlow):
     """The base of both ops. The operands are the arguments of the function with this label."""
 

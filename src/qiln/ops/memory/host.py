@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qiln import ir
-from qiln.ir import INDEX, Builder, DType, Evaluator, Node, Op, Operand, Size, Type, Var, require
+from qiln.ir import (
+    INDEX,
+    Builder,
+    DType,
+    Evaluator,
+    Node,
+    Op,
+    Operand,
+    Size,
+    Type,
+    Var,
+    frozen,
+    require,
+)
 
 _IN_FORM: dict[str, Callable[[Any], Any]] = {
     "python": lambda value: value.item(),
@@ -19,7 +31,7 @@ _IN_FORM: dict[str, Callable[[Any], Any]] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Host(Op):
     """Calls a Python function on the operands. The function returns a sequence of values.
 

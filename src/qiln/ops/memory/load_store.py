@@ -11,13 +11,24 @@ memory for as long as that still holds the value, as `optimize/core/load_copies.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qiln import ir
-from qiln.ir import BOOL, INDEX, Builder, Evaluator, Failure, Node, Operand, Shape, Type, require
+from qiln.ir import (
+    BOOL,
+    INDEX,
+    Builder,
+    Evaluator,
+    Failure,
+    Node,
+    Operand,
+    Shape,
+    Type,
+    frozen,
+    require,
+)
 from qiln.ops.array import evaluate_index, verify_index
 
 SHARED_ARRAY_CHANGED = Failure(
@@ -26,7 +37,7 @@ SHARED_ARRAY_CHANGED = Failure(
 READ_ONLY = Failure(ValueError, "assignment destination is read-only")
 
 
-@dataclass(frozen=True)
+@frozen
 class Access(ir.Op):
     """The base of these ops. The shared array is aligned, and C-contiguous unless `strided`."""
 
@@ -96,7 +107,7 @@ class Store(Access):
         return []
 
 
-@dataclass(frozen=True)
+@frozen
 class Probe(Access):
     """Whether the first operand is an ndarray of this dtype that overlaps no other operand.
 

@@ -15,11 +15,10 @@ measurements from the state that they give.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from qiln import ir
-from qiln.ir import Builder, Const, Effect, Evaluator, Node, Operand, Region, require
+from qiln.ir import Builder, Const, Effect, Evaluator, Node, Operand, Region, frozen, require
 from qiln.ops.array import define, zeros
 from qiln.ops.core import Composite, Differentiable, Scoped, in_order
 from qiln.ops.quantum.instructions import Measure, Modified, Quantum
@@ -33,7 +32,7 @@ class Simulator:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@frozen
 class Circuit(Scoped, Composite):
     """Gives the region's quantum ops a state of their own.
 
@@ -94,7 +93,7 @@ def _emit_without_gates(builder: Builder, region: Region) -> None:
             builder.keep(node)
 
 
-@dataclass(frozen=True)
+@frozen
 class Queue(Quantum):
     """Gives the gates that are still to run, in the form of `simulators/gate_queue.py`.
 
@@ -108,7 +107,7 @@ class Queue(Quantum):
         require(not node.operands and len(node.results) in (7, 8), "it gives the queue's parts")
 
 
-@dataclass(frozen=True)
+@frozen
 class Routine(Differentiable):
     """A call into a simulator, as the passes see it.
 

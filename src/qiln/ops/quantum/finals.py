@@ -12,9 +12,11 @@ terms, traced arrays or NumPy's. Wires are positions on the device.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from typing import Any, NamedTuple, Self, TypeVar
+
+from qiln.ir import frozen
 
 T = TypeVar("T", bound=Any)
 
@@ -106,7 +108,7 @@ class FinalKind(Enum):
         return result
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class FinalMeasurement:
     kind: FinalKind
     subject: Subject

@@ -6,11 +6,10 @@ They stand in the region of a `circuit` or a `job`, and their `QUANTUM` effect k
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from qiln import ir
-from qiln.ir import Builder, Failure, Node, Op, Operand, Size, Type, require
+from qiln.ir import Builder, Failure, Node, Op, Operand, Size, Type, frozen, require
 from qiln.ops.array import define, view
 from qiln.ops.core import Scoped
 from qiln.ops.quantum.finals import SUBJECTS, FinalKind, FinalMeasurement
@@ -21,7 +20,7 @@ OVERLAP = Failure(ValueError, "wire {0} is a control, and is also used by the co
 NOT_FIRST = Failure(ValueError, "StatePrep must come before any other gate on wire {0}")
 
 
-@dataclass(frozen=True)
+@frozen
 class Quantum(Op):
     """An op that means something only inside a `circuit` or a `job`."""
 
@@ -66,7 +65,7 @@ def _verify_wires(operands: Sequence[Operand], values: Sequence[Operand] = ()) -
     require(all(value.dtype == ir.BOOL for value in values), "control values are boolean")
 
 
-@dataclass(frozen=True)
+@frozen
 class Gate(Quantum):
     """A row of `GATES`, on its parameters, wires, controls and control values.
 
@@ -109,7 +108,7 @@ class Gate(Quantum):
         _verify_wires([*wires, *controls], values)
 
 
-@dataclass(frozen=True)
+@frozen
 class Measure(Quantum):
     """Measures a wire, and gives the outcome and its probability.
 
@@ -130,7 +129,7 @@ class Measure(Quantum):
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Final(Quantum):
     """A final measurement. `finals.py` lists the kinds, and the operands of each source."""
 
@@ -152,14 +151,14 @@ def final_of(node: Node, values: Sequence[Any] | None = None) -> FinalMeasuremen
     return FinalMeasurement(FinalKind[node.op.kind], subject)
 
 
-@dataclass(frozen=True)
+@frozen
 class Request(Final):
     """Records that the code after the circuit takes this final measurement. It does nothing."""
 
     name = "request"
 
 
-@dataclass(frozen=True)
+@frozen
 class Modified(Scoped):
     """The region's gates, inverted or controlled. It takes controls, and then their values."""
 

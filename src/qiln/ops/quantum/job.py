@@ -14,18 +14,17 @@ Unlike a `circuit`, a job draws its own random numbers and gives the results of 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from qiln import ir
-from qiln.ir import Builder, Effect, Evaluator, Node, Size, Type, Var, require
+from qiln.ir import Builder, Effect, Evaluator, Node, Size, Type, Var, frozen, require
 from qiln.ops.array import size, ufunc
 from qiln.ops.core import Scoped
 from qiln.ops.quantum.finals import FinalMeasurement, OfValue, OfWires
 from qiln.ops.quantum.instructions import Final, Quantum
 
 
-@dataclass(frozen=True)
+@frozen
 class Job(Scoped):
     """Gives the region's quantum ops a device. It takes the qubits, and the shots or else 0.
 
@@ -51,7 +50,7 @@ class Job(Scoped):
         raise ValueError("a job can only be exported")
 
 
-@dataclass(frozen=True)
+@frozen
 class Collapse(Quantum):
     """Measures a wire in mid-circuit. A second operand is the outcome to postselect."""
 
@@ -63,7 +62,7 @@ class Collapse(Quantum):
         require(node.result.type == Type(ir.BOOL), "it gives an outcome")
 
 
-@dataclass(frozen=True)
+@frozen
 class Observe(Final):
     """Gives a final measurement's result in PennyLane's shape. `counts` gives the samples."""
 

@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qiln import ir, ops
-from qiln.ir import Builder, Evaluator, Node, Operand, Size, Type, Var, require
+from qiln.ir import Builder, Evaluator, Node, Operand, Size, Type, Var, frozen, require
 from qiln.native.cpu import LibraryCall, LibraryOp
 from qiln.ops import Cotangents, Formula, Linear, Tangent, Tangents
 from qiln.simulators import gate_queue
@@ -44,7 +43,7 @@ class Settings(NamedTuple):
         return builder.emit(Propagate(self.shifts), [initial, *queue], type)
 
 
-@dataclass(frozen=True)
+@frozen
 class Routine(LibraryOp):
     def library_call(self, node: Node) -> LibraryCall:
         return library_call(node, self.name)
@@ -64,7 +63,7 @@ def _verify_queue(queue: Sequence[Operand]) -> None:
     require(queue[0].shape == (*queue[1].shape, gate_queue.ROW_WORDS), "each row has an angle")
 
 
-@dataclass(frozen=True)
+@frozen
 class Evolve(Routine):
     """The state after a queue's gates, starting from |0...0>."""
 
@@ -145,7 +144,7 @@ class Evolve(Routine):
         return total
 
 
-@dataclass(frozen=True)
+@frozen
 class Propagate(Evolve, Linear):
     """The state after a queue's gates, starting from the first operand."""
 
@@ -166,7 +165,7 @@ class Propagate(Evolve, Linear):
         cx.add(state, _conjugate(cx, back))
 
 
-@dataclass(frozen=True)
+@frozen
 class Derivative(Routine, Linear):
     """The final state's tangent, from those of the initial state, the angles and the matrices.
 
@@ -205,7 +204,7 @@ class Derivative(Routine, Linear):
         cx.add(matrices, parts[1])
 
 
-@dataclass(frozen=True)
+@frozen
 class Pullback(Routine):
     """The adjoint sweep, which undoes the gates one by one and so stores no state.
 
@@ -233,7 +232,7 @@ class Pullback(Routine):
         return None
 
 
-@dataclass(frozen=True)
+@frozen
 class Bilinear(Routine, Linear):
     """Its first two operands are the factors, and the others name members of the family."""
 
@@ -259,7 +258,7 @@ class Bilinear(Routine, Linear):
         return not all(linear[:2])
 
 
-@dataclass(frozen=True)
+@frozen
 class Values(Bilinear):
     """The real part of `<a|P|b>` for each observable `P`."""
 
@@ -277,7 +276,7 @@ class Values(Bilinear):
         cx.add(linear, _conjugate(cx, image))
 
 
-@dataclass(frozen=True)
+@frozen
 class Combined(Bilinear):
     """A sum of the observables with real weights, applied to a state."""
 

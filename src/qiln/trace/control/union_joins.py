@@ -14,14 +14,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from qiln import ops
-from qiln.ir import BOOL, FALSE, INT64, Const, Operand, Size
+from qiln.ir import BOOL, FALSE, INT64, Const, Operand, Size, frozen
 from qiln.trace.control.carry_table import Build, Carry, CarryTable
 from qiln.trace.core import Scalar, as_operand, as_size, is_number
 from qiln.trace.numbers import (
@@ -56,7 +55,7 @@ _MAX_DISCOVERED = 16
 """A loop's union stops growing at so many members."""
 
 
-@dataclass(frozen=True)
+@frozen
 class _Singleton:
     """The key of a member that is one and the same object on all paths."""
 

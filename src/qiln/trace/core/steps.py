@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from qiln.ir import INDEX, MISSING, OBJECT, Action, Input, Step, Type, Var
+from qiln.ir import INDEX, MISSING, OBJECT, Action, Input, Step, Type, Var, frozen
 from qiln.trace.core.context import Trace
 from qiln.trace.core.provenance import Provenance
 from qiln.trace.core.storage import Storage
@@ -16,7 +15,7 @@ from qiln.trace.core.storage import Storage
 Axes = Mapping[int, str]
 
 
-@dataclass(frozen=True)
+@frozen
 class Source:
     """An outside object, the step that fetches it, and how the user would spell it."""
 
@@ -25,7 +24,7 @@ class Source:
     name: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Parameter:
     source: Source
     var: Var

@@ -17,10 +17,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from qiln.ir import CompileError, Failure, Operand
+from qiln.ir import CompileError, Failure, Operand, frozen
 from qiln.trace.core import Provenance, RunTime, Scope, current
 from qiln.trace.numbers import require
 
@@ -53,7 +52,7 @@ def without_dead(values: Iterable[Any]) -> list[Any]:
     return [value for value in values if value is not DEAD]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Maybe:
     """A variable that is assigned on some paths only. `bound` says at run time whether it is."""
 
@@ -61,7 +60,7 @@ class Maybe:
     value: Any
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Conflict:
     """Values with no common form. That is an error only if the variable is read.
 
