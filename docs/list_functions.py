@@ -42,7 +42,7 @@ def page():
         "Native functions": [*native(np, plain), *grids, "ndarray", "sliding_window_view"],
         "Native in `np.linalg`": native(np.linalg, np.linalg.__all__),
         "Native attributes and methods of arrays": set(ATTRIBUTES) & set(dir(np.ndarray)),
-        "Native methods of `np.random.default_rng()`": generators.METHODS,
+        "Native methods of `np.random.default_rng()`": generators.native_methods(),
         "Native in `math`": native(math, dir(math)),
         "Left to NumPy or to Python": [
             *others(np, np.__all__),

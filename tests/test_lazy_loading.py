@@ -3,10 +3,12 @@
 import ast
 import importlib
 import pickle
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+from oracle import expression
 
 import qiln
 from qiln import ir
@@ -21,7 +23,7 @@ def test_a_first_call_loads_only_what_it_needs(script):
         assert not hasattr(qiln, "absent") and not hasattr(qiln, "__wrapped__")
         print(*sys.modules)
     """).split()
-    assert not {*ir.LAZY_PACKAGES, "qiln.transforms", "qiln.simulators"} & {*loaded}
+    assert not {*ir.LAZY_PACKAGES, "qiln.transforms", "qiln.simulators", "numpy.random"} & {*loaded}
 
 
 def test_a_collector_that_is_off_stays_off(script):
@@ -79,6 +81,31 @@ def test_a_trace_may_be_the_first_to_use_a_part(script):
         print(f(1.0), f(-1.0), f.stats.compiles)
     """)
     assert text == "4.0 0.0 1\n"
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        "np.random.default_rng(3).random()",
+        "np.random.RandomState(3).rand()",
+        "np.random.rand() * 0",
+    ],
+)
+def test_a_trace_may_be_the_first_to_use_random_numbers(script, draw):
+    text = script(f"""
+        import numpy as np, qiln
+
+        def f(x):
+            return x + {draw}
+
+        compiled = qiln.jit(f)
+        print(compiled(1.0) == f(1.0))
+        print(compiled.explain().count("Python"))
+    """)
+    compiled = qiln.jit(expression("x", f"x + {draw}"))
+    with warnings.catch_warnings(action="ignore"):
+        compiled(1.0)
+    assert text == f"True\n{compiled.explain().count('Python')}\n"
 
 
 def test_text_with_a_circuit_opens_first_thing(script):

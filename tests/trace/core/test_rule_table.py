@@ -13,6 +13,7 @@ from qiln.trace.core import Purity, Rule, declare, implements, rule_for, rules
 @pytest.fixture(autouse=True)
 def own_table(monkeypatch):
     monkeypatch.setattr(rules, "_RULES", dict(rules._RULES))
+    monkeypatch.setattr(rules, "_waiting", list(rules._waiting))
 
 
 @pytest.mark.filterwarnings("error")

@@ -28,7 +28,9 @@ class _SeededGenerators(dict[int, Any]):
 class Generator(Shareable):
     """A generator whose state is `ops.GENERATOR_WORDS` traced integers."""
 
-    python_type = np.random.Generator
+    @property
+    def python_type(self) -> type:
+        return np.random.Generator
 
     def __init__(self, words: tuple[Any, ...], seed: Any = None) -> None:
         self.words, self.seed = Variable("the random generator", words), seed
@@ -107,9 +109,8 @@ class Generator(Shareable):
         return self._draw("integers", size, bounds=bounds)
 
 
-METHODS = sorted(
-    name for name in vars(Generator) if hasattr(np.random.Generator, name) and name[0] != "_"
-)
+def native_methods() -> list[str]:
+    return sorted(n for n in vars(Generator) if hasattr(np.random.Generator, n) and n[0] != "_")
 
 
 def _require_dtype(dtype: Any, only: np.dtype[Any]) -> None:
@@ -136,7 +137,6 @@ def _seeded(seed: Any) -> tuple[Any, ...]:
     return ops.generator_words(np.random.default_rng(seed))
 
 
-@implements(np.random.default_rng, always=True)
 def _default_rng(seed: Any = None) -> Generator:
     if isinstance(seed, Generator):
         return seed
@@ -220,4 +220,7 @@ def _from_outside(source: core.Source) -> Generator | None:
     return generator
 
 
-core.declare(np.random.Generator, admit=_from_outside)
+@core.once_imported("numpy.random")
+def _declare() -> None:
+    implements(np.random.default_rng, always=True)(_default_rng)
+    core.declare(np.random.Generator, admit=_from_outside)

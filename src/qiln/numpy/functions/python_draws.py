@@ -5,7 +5,6 @@ A draw cannot be tried on the user's generator, so its type is learnt on a spare
 
 from __future__ import annotations
 
-import random
 from collections.abc import Sequence
 from functools import partial
 from operator import getitem
@@ -14,33 +13,28 @@ from typing import Any
 import numpy as np
 
 from qiln.numpy.base import checked_results, first_sample, kind_of, new_array
-from qiln.trace.core import RunTime, Tracer, current, wrap
-from qiln.trace.python import DRAWS, Handover, Invoke, PythonCalls, Touches
+from qiln.trace.core import RunTime, Tracer, current, declare, once_imported, wrap
+from qiln.trace.python import Handover, Invoke, PythonCalls, Touches
 from qiln.trace.values import Apply, Call, is_known, parts_of
 
 _NOT_DRAWS = ("shuffle", "seed", "spawn", "bytes", "get_state", "set_state")
 _OF_PYTHON = ("random", "uniform", "gauss", "randint", "randrange")
 """These and the `*variate` methods of `random.Random` give a type that no data can change."""
-_SPARES: dict[type, Any] = {
-    np.random.Generator: np.random.default_rng,
-    np.random.RandomState: np.random.RandomState,
-    random.Random: random.Random,
-}
 
 
 def _draw(
-    kind: type, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], label: str
+    spare: Any, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], label: str
 ) -> Any:
     """Call a generator's method in Python. Returns None if the result has no known native type."""
     trace, values = current(), [*args, *kwargs.values()]
     is_draw = name not in _NOT_DRAWS and "out" not in kwargs
-    if kind is random.Random:
+    if spare.__module__ == "random":
         is_draw = name in _OF_PYTHON or name.endswith("variate")
     parts = [part for part in parts_of(values) if isinstance(part, RunTime)]
     is_typed = all(isinstance(part, Tracer) and part.for_python() is part for part in parts)
     if not (is_draw and is_typed and is_known(values)):
         return None
-    _, sample = first_sample(Call(getattr(_SPARES[kind](0), name), args, kwargs))
+    _, sample = first_sample(Call(getattr(spare(0), name), args, kwargs))
     if (found := kind_of(sample)) is None:
         return None
     handover = Handover(copies=True)
@@ -59,4 +53,14 @@ def _draw(
     return wrap(made.read(), is_weak)
 
 
-DRAWS.update({kind: partial(_draw, kind) for kind in _SPARES})
+@once_imported("random")
+def _declare_pythons() -> None:
+    import random
+
+    declare(random.Random, draw=partial(_draw, random.Random))
+
+
+@once_imported("numpy.random")
+def _declare_numpys() -> None:
+    declare(np.random.Generator, draw=partial(_draw, np.random.default_rng))
+    declare(np.random.RandomState, draw=partial(_draw, np.random.RandomState))

@@ -82,6 +82,7 @@ from qiln.trace.core.rules import (
     dispatch,
     implements,
     native_form,
+    once_imported,
     rule_for,
 )
 from qiln.trace.core.scopes import Memo, Scope

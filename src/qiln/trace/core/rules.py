@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -65,6 +66,8 @@ class Rule(NamedTuple):
     """For an object such as `np.r_`, the native form of `object[key]`."""
     admit: Callable[[Any], Any] | None = None
     """For a class, makes the stand-in for an outside instance from its `Source`, or gives None."""
+    draw: Callable[..., Any] | None = None
+    """For a class of random generators, calls a method in Python and gives a native result."""
 
 
 _UNKNOWN = Rule()
@@ -72,6 +75,12 @@ _RULES: dict[int | str, Rule] = {}
 """A callable is found by its `id`, since hashing one could run the user's code."""
 _declared: list[Any] = []
 """Keeps those ids from being reused."""
+_waiting: list[tuple[str, Callable[[], None]]] = []
+
+
+def once_imported(module: str) -> Callable[[Callable[[], None]], None]:
+    """Decorates a function that declares the rules for a module that is slow to import."""
+    return lambda register: _waiting.append((module, register))
 
 
 def declare(*functions: Any, **fields: Any) -> None:
@@ -94,7 +103,14 @@ def implements(*functions: Any, **fields: Any) -> Callable[[Function], Function]
 
 
 def rule_for(function: Any) -> Rule:
-    return _RULES.get(id(function), _UNKNOWN)
+    if (rule := _RULES.get(id(function))) is not None:
+        return rule
+    for each in _waiting:
+        if each[0] in sys.modules:
+            each[1]()
+            _waiting[:] = [other for other in _waiting if other is not each]
+            return rule_for(function)
+    return _UNKNOWN
 
 
 def native_form(function: Any) -> Callable[..., Any]:

@@ -354,8 +354,8 @@ class Frame(FrameState, Comprehension):
         names = self.function.__globals__
         wanted = [a.name for a in node.names] if isinstance(node, ast.Import) else [node.module]
         level = getattr(node, "level", 0)
-        if not level and all(core.package_of(name) == "qiln" for name in wanted):
-            for name in wanted:
+        for name in () if level else wanted:
+            if core.package_of(name) == "qiln" or name == "numpy.random":
                 load(str(name))  # It has no effect that the program could see.
         is_loaded = level or all(name in sys.modules for name in wanted)
         if not is_loaded and not core.may_import_now():

@@ -9,7 +9,7 @@ from qiln.trace.python.error_paths import ErrorPaths
 from qiln.trace.python.escape import Handover
 from qiln.trace.python.generator_state import SharedGenerator
 from qiln.trace.python.outline import outline
-from qiln.trace.python.python_calls import DRAWS, PythonCalls, Touches, name_of
+from qiln.trace.python.python_calls import PythonCalls, Touches, name_of
 from qiln.trace.python.results import Results
 from qiln.trace.python.stacks import Stacks, rearranged
 from qiln.trace.python.sync import Sync

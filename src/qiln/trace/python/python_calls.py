@@ -50,10 +50,6 @@ Result = tuple[Any, Any]
 """A recipe, and what it gives: `object`, a class of Python's numbers, or a dtype and a rank."""
 
 
-DRAWS: dict[type | None, Callable[..., Any]] = {}
-"""By the class of a random generator, what tries to give one of its draws a native type."""
-
-
 class Touches(enum.Enum):
     """What a call may get at besides its arguments."""
 
@@ -91,7 +87,7 @@ def _is_native_method(function: Any) -> bool:
     owner, inner = function.__self__, getattr(function, "__func__", None)
     is_traced = inner is not None and isinstance(owner, RunTime)
     is_qilns = is_traced and core.is_own(inner) and not is_user_function(inner)
-    return is_qilns or type(owner) in DRAWS
+    return is_qilns or core.rule_for(type(owner)).draw is not None
 
 
 def _makes_instances(kind: Any) -> bool:
@@ -329,9 +325,10 @@ class PythonCalls(Python):
             # A new `Object` is not known as the outside list, so this does not count as a read.
             owner = Object(owner.operand, list) if isinstance(owner, Object) else owner
             return self.access(label, list.append, [owner, *args], result=None)
-        if kind in DRAWS and not isinstance(owner, RunTime):
+        draw = core.rule_for(kind).draw
+        if draw and not isinstance(owner, RunTime):
             self.trace[Outside].changed_in_python.append(f"the generator of {label}")
-        if kind in DRAWS and (drawn := DRAWS[kind](owner, name, args, kwargs, label)) is not None:
+        if draw and (drawn := draw(owner, name, args, kwargs, label)) is not None:
             self.announce(label)
             return drawn
         reads = kind is not None and is_reporter(kind)
@@ -339,7 +336,7 @@ class PythonCalls(Python):
         handover.is_for_library = True
         handover.is_for_logger = kind is not None and kind.__module__ == "logging"
         callee = Apply(getattr, handover.recipe(owner), name)
-        isolated = reads or kind in DRAWS
+        isolated = reads or draw is not None
         self.reach.name(name)
         self.announce(label)
         return self._invoke(label, handover, callee, args, kwargs, None, reads, isolated)
