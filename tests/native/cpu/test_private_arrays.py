@@ -72,6 +72,15 @@ def test_the_histograms_of_numpy():
     agree(f, (rand(COUNT), KEYS % 20))
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_values_at_the_edges_of_bins(dtype):
+    compiled = qiln.jit(lambda x: np.histogram(x, 97)[0])
+    for low, high in [(0, 1), (-0.3, 0.7), (1000.1, 1000.9), (-1e-36, 3e-36), (1e30, 7e30)]:
+        edges = np.histogram_bin_edges(np.array([low, high], dtype), 97)
+        x = np.concatenate([edges, np.nextafter(edges, edges[0]), np.nextafter(edges, edges[-1])])
+        same(compiled(x), np.histogram(x, 97)[0])
+
+
 def test_a_histogram_does_not_depend_on_the_number_of_threads(script, monkeypatch):
     text = """
         import numpy as np, qiln

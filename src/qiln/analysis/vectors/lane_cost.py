@@ -22,6 +22,8 @@ _STRIDED, _GATHER, _MASKED_STORE, _FOLD = 1.0, 1.6, 2.5, 0.7
 """For each lane."""
 _WAITING = 1.6
 """How much longer the slowest lane of a block is taken to stay in a loop than the mean one."""
+_LONG = 100
+"""A body with more nodes than this keeps the processor busy with two vectors."""
 _DIVISIONS = ("floor_divide", "remainder", "fmod")
 
 
@@ -40,9 +42,10 @@ class LaneCost:
         self.form, self.gains, self.divergence = form, gains, form.divergence
         self.moves = 0
         """How many accesses so far take a lane at a time."""
-        self.hottest = 0.0, 2
+        self.hottest = 0.0, 4
         scalar, lane = self.nodes([*form.nodes, *form.epilogue], 1, False)
-        self.scalar, self.vectors = scalar, self.hottest[1]
+        is_long = sum(1 for _ in ir.walk(form.nodes)) > _LONG
+        self.scalar, self.vectors = scalar, 2 if is_long else self.hottest[1]
         self.gain = scalar / (lane + _OP + _FOLD * len(form.yields))
 
     def nodes(self, nodes: Sequence[Node], runs: float, is_masked: bool) -> _Cycles:
@@ -92,7 +95,7 @@ class LaneCost:
         is_innermost = not any(isinstance(inner.op, ops.Loop) for inner in node.body.walk())
         if is_innermost:
             # More vectors hide more latency, but need more registers and wait longer for the last.
-            is_idle = latency > 2.5 * _LANES * lane
+            is_idle = not diverges or self.moves > moves or latency > 2.5 * _LANES * lane
             self.hottest = max(self.hottest, (runs * trips * lane, 4 if is_idle else 2))
         plain = max(scalar + _OP, latency) / self.gains.get(original, 1)
         assert isinstance(original.op, ops.Loop)
@@ -129,18 +132,18 @@ def _arithmetic(node: Node) -> _Cycles:
     if isinstance(op, ops.Convert) and operands[0].dtype.kind != "b":
         ends = sorted([operands[0].dtype, node.result.dtype], key=lambda dtype: dtype.kind)
         if ends[0].kind in "cf" and ends[1].kind in "iu" and ends[1].itemsize == 8:
-            return _Cycles(0.5, 1.2)
+            return _Cycles(0.7, 0.5)
     if not isinstance(op, ops.Ufunc | ops.Checked):
         return _Cycles(_OP, _OP / (_LANES if isinstance(op, ops.Elementwise) else 2))
     dtype, weight = operands[0].dtype, scalar_cost(node)
     if op.function in _DIVISIONS and dtype.kind in "iu":
         return _division(int(operands[1].value) if isinstance(operands[1], Const) else None)
     if op.function == "multiply" and dtype == INT64:
-        return _Cycles(0.7, 0.7)
+        return _Cycles(0.7, 0.3 if any(isinstance(each, Const) for each in operands) else 0.7)
     if weight >= 64 or op.function in (*_DIVISIONS, "ratio", "power"):
         return _Cycles(weight or 64, (weight or 64) + 4)  # Each lane makes a call of its own.
     scalar = weight * (_OP if ops.UFUNCS[op.function].cost == 1 else 1)
-    return _Cycles(scalar, scalar / _LANES * (3 if isinstance(op, ops.Checked) else 1))
+    return _Cycles(scalar, scalar / _LANES * (2 if isinstance(op, ops.Checked) else 1))
 
 
 def _latency(loop: Node) -> float:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from qiln import ir, ops
 from qiln.analysis import is_brief, scalar_cost
 from qiln.analysis.vectors import LaneLoop
-from qiln.ir import BOOL, INT64, Node, Operand, Size, Var
+from qiln.ir import BOOL, FLOAT64, INT64, Node, Operand, Size, Var
 from qiln.native.cpu.frame import Frame
 from qiln.native.cpu.scope import Scope
 from qiln.native.llvm import Lanes, Number, lanes, masks, ufunc_formulas
@@ -29,6 +29,7 @@ _WORTH_SKIPPING = 12
 """The cost of an arm from which it pays to test whether any lane takes it."""
 _BUSY_TENTHS = 3
 """How many lanes in ten must be active for the vectors to beat the plain loop."""
+_WORDS = {INT64, FLOAT64}
 _LOGIC = {"bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor}
 
 
@@ -54,8 +55,8 @@ class LaneCode:
             tile: self.code.reserve(room * self.width * tile.dtype.itemsize, align=64)
             for tile, room in form.tiles.items()
         }
-        self.failures: list[Lanes] = []
-        """The masks of checks that have not been tested yet. Arithmetic on garbage is harmless."""
+        self.failures: dict[Lanes, list[Lanes]] = {}
+        """By the active lanes, the checks yet to be tested. Arithmetic on garbage is harmless."""
         nodes = list(ir.walk([*form.nodes, *form.epilogue]))
         self.used = {*form.yields.values(), *(v for node in nodes for v in node.operands)}
         self.used.update(ir.variables_in(size for node in nodes for size in node.sizes))
@@ -98,11 +99,12 @@ class LaneCode:
             self.code.do("ret i64 0")
 
     def fail_in(self, failed: Lanes, mask: Mask) -> None:
-        self.failures.append(masks.as_dtype(failed, self.mask_dtype) & mask.active)
+        self.failures.setdefault(mask.active, []).append(masks.as_dtype(failed, self.mask_dtype))
 
     def test_failures(self) -> None:
         if self.failures:
-            self.give_up_if(self.any(reduce(operator.or_, self.failures)))
+            failed = (reduce(operator.or_, own) & active for active, own in self.failures.items())
+            self.give_up_if(self.any(reduce(operator.or_, failed)))
             self.failures.clear()
 
     def test_bounds(self, scope: Scope, index: Size, length: Size, mask: Mask) -> None:
@@ -169,9 +171,12 @@ class LaneCode:
     def compute(self, scope: Scope, node: Node, mask: Mask) -> None:
         op, operands, result = node.op, node.operands, node.result
         name = op.function if isinstance(op, ops.Ufunc) else ""
+        register = self.frame.unit.vector_bytes
         if result.dtype == BOOL and (name in _LOGIC or name == "invert"):
             combine = _LOGIC.get(name, operator.invert)
             scope.bind(result, combine(*(self.mask(scope, each) for each in operands)))
+        elif op == ops.Convert() and register == 32 and {operands[0].dtype, result.dtype} == _WORDS:
+            scope.bind(result, masks.converted(scope.lanes(operands[0]), result.dtype, register))
         elif name and not ufunc_formulas.has_vector_form(name, operands[0].dtype):
             places = [masks.on_stack(self.plain(scope, each), each.dtype) for each in operands]
             answer = masks.on_stack(self.plain(scope, ir.Const(0, result.dtype)), result.dtype)

@@ -10,8 +10,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
-from qiln.ir import BOOL, DType
-from qiln.native.llvm import lanes
+import numpy as np
+
+from qiln.ir import BOOL, FLOAT64, INT64, DType
+from qiln.native.llvm import lanes, ufunc_formulas
 from qiln.native.llvm.lanes import Lanes, Number
 
 
@@ -98,6 +100,9 @@ def strided_store(vector: Number, pointer: str, step: Lanes) -> None:
 
 def checked(name: str, a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
     """A sum, a difference or a product of int64s, and a mask of the lanes where it may overflow."""
+    if name == "add" and b.constant is not None:
+        total = a + b
+        return total, ~a & total if b.constant > 0 else a & ~total
     if name == "add":
         total = a + b
         return total, (a ^ total) & (b ^ total)
@@ -110,6 +115,20 @@ def checked(name: str, a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
     factors = [x for x in (a, b) if x is not known]
     failed = [(x.like(limit) - x) | (x + limit) for x in factors]
     return a * b, failed[0] | failed[-1]
+
+
+def converted(x: Lanes, dtype: DType, register_bytes: int) -> Lanes:
+    """Between int64 and float64, AVX2 converts one lane at a time. Small numbers have a shortcut."""
+    if dtype == INT64:
+        is_large = ~(abs(x) < 2.0**31).cast("sext", INT64)
+        quick = x.cast("fptosi", np.dtype(np.int32)).cast("sext", INT64)
+    else:
+        # An integer that is added to the bits of this float adds the same to its value.
+        is_large = (x.like(2**51 - 1) - x) | (x + 2**51)
+        quick = (x + 0x4338 * 2**48).cast("bitcast", FLOAT64) - 1.5 * 2**52
+    with x.code.rarely(any_set(is_large, register_bytes).ref) as blocks:
+        exact = ufunc_formulas.convert(x, dtype).parts[0]
+    return quick.merge(exact, blocks)
 
 
 def as_dtype(mask: Lanes, dtype: DType) -> Lanes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -94,6 +95,13 @@ def _float_divmod(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
     whole = quotient.equals(0).choose(zero.intrinsic("copysign", ratio), whole)
     rest = rest.equals(0).choose(zero.intrinsic("copysign", b), wrong_side.choose(rest + b, rest))
     return b.equals(0).choose(ratio, whole), rest
+
+
+def _divide(a: Lanes, b: Lanes) -> Lanes:
+    """The reciprocal of a power of two is exact, and a product takes less time."""
+    if b.constant is not None and 2**-64 < b.constant < 2**64 and math.frexp(b.constant)[0] == 0.5:
+        return a * (1 / float(b.constant))
+    return a / b
 
 
 def _fmod(a: Lanes, b: Lanes) -> Lanes:
@@ -216,6 +224,16 @@ def _complex_power(a: Complex, b: Complex) -> Number:
 
 
 def _hypot(a: Lanes, b: Lanes) -> Lanes:
+    """The plain formula, unless the squares of some lane come near an end of the floats' range."""
+    square, far = a * a + b * b, 2.0 ** (np.finfo(a.dtype).maxexp * 5 // 8)
+    length = square.intrinsic("sqrt")
+    is_plain = (square < far) & ((square > 1 / far) | (abs(a) + abs(b)).equals(0))
+    with a.code.rarely((~is_plain).any()) as blocks:
+        scaled = is_plain.choose(length, _scaled_hypot(a, b))
+    return length.merge(scaled, blocks)
+
+
+def _scaled_hypot(a: Lanes, b: Lanes) -> Lanes:
     """Scaled by a power of two where the squares would leave the range of floats."""
     a, b, half = abs(a), abs(b), np.finfo(a.dtype).maxexp // 2
     larger, far, step = (a > b).choose(a, b), 2.0 ** (half * 3 // 4), 2.0 ** (half * 3 // 2)
@@ -248,7 +266,7 @@ _REAL: dict[str, Callable[..., Number]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
-    "divide": operator.truediv,
+    "divide": _divide,
     "negative": operator.neg,
     "absolute": abs,
     "maximum": partial(_extreme, operator.gt),

@@ -216,12 +216,13 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     is_complex = weights is not None and np.iscomplexobj(weights)
     if x.ndim != 1 or x.dtype.kind not in "biu" or is_complex:
         raise Unsupported
-    x = x.astype(np.int64)
-    if x.min(initial=0) < 0 or minlength < 0:
+    x = x.astype(np.int64, copy=False)
+    least, most = x.min(initial=0), x.max(initial=-1)
+    if least < 0 or minlength < 0:
         raise ValueError("'list' argument and 'minlength' must have no negative elements")
     if weights is not None and np.shape(weights) != x.shape:
         raise ValueError("The weights and list don't have the same length.")
-    totals = np.zeros(max(x.max(initial=-1) + 1, minlength), int if weights is None else float)
+    totals = np.zeros(max(most + 1, minlength), int if weights is None else float)
     np.add.at(totals, x, 1 if weights is None else weights)
     return totals
 
@@ -261,6 +262,10 @@ def _histogram(
     dtype = np.result_type(amounts, np.float64) if is_double else amounts.dtype
     totals = np.zeros(max(len(edges) - 1, 0), dtype)
     last = len(totals) - 1
+    if not np.ndim(bins):
+        low, high, floats = edges[0], edges[-1], np.finfo(edges.dtype)
+        largest = np.maximum(abs(low), abs(high)) + floats.tiny * len(totals)
+        slack = largest / (high - low) * len(totals) * (16 * floats.eps)
     for k, value in enumerate(a):
         if last < 0:
             continue
@@ -269,11 +274,13 @@ def _histogram(
                 continue
             place = min(np.searchsorted(edges, value, "right") - 1, last)
         else:
-            if not edges[0] <= value <= edges[-1]:
+            if not low <= value <= high:
                 continue
-            place = min(int((value - edges[0]) / (edges[-1] - edges[0]) * len(totals)), last)
-            # Rounding may have put the value one bin off, so compare it with the edges themselves.
-            place += int(place < last and value >= edges[place + 1]) - int(value < edges[place])
+            position = (value - low) / (high - low) * len(totals)
+            place = np.minimum(int(position), last)
+            # Near an edge, rounding may have put the value one bin off, so compare the two.
+            if not slack < position - place < 1 - slack:
+                place += int(place < last and value >= edges[place + 1]) - int(value < edges[place])
         totals[place] += 1 if weights is None else amounts[k]
     totals = totals.astype(amounts.dtype, copy=False)
     return totals / np.diff(edges).astype(float) / totals.sum() if density else totals, edges
