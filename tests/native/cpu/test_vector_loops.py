@@ -8,7 +8,7 @@ import warnings
 
 import numpy as np
 import pytest
-from oracle import define, rand, same
+from oracle import behaves_alike, define, rand, same
 
 import qiln
 from qiln import ops
@@ -129,8 +129,18 @@ def forces(x, t, out):
                     t[i, d] += pull * d
 
 
+def tridiagonal(x, t, out):
+    for i in range(len(t)):
+        factors = np.empty(t.shape[1] + 1)
+        factors[0] = x[i]
+        for j in range(t.shape[1]):
+            factors[j + 1] = 1 / (4 + t[i, j] - factors[j])
+        for j in range(t.shape[1]):
+            out[i] = out[i] * 0.5 + factors[t.shape[1] - j]
+
+
 @pytest.mark.parametrize(
-    "f", [newton, escape, nearest, search, horner, particles, recurrences, forces]
+    "f", [newton, escape, nearest, search, horner, particles, recurrences, forces, tridiagonal]
 )
 def test_loops_that_gain_from_lanes(f):
     calls = [(rand(n), rand(n, d, seed=1), np.zeros(n)) for n in LENGTHS for d in (0, 3, 70)]
@@ -153,6 +163,29 @@ def test_loops_that_gain_from_lanes(f):
 def test_loops_that_would_lose_keep_their_form(statement):
     f = define(f"def f(x, t, out):\n    for i in range(len(t)):\n        {statement}\n")
     assert not has_lanes(f, rand(9), rand(9, 9), rand(9))
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "out[i] = min(out[i], np.sum((t[i] - t[j]) ** 2))",
+        "d = t[j] - t[i]; u[i] += d / (d @ d + 1) ** 1.5",
+        "p, q = q, p * 0.5 + t[j]; out[i] += p.max()",
+        "if t[i, 0] > t[j, 0]: p = np.abs(p - t[j])",
+        "p[(i + j) % len(p)] += q[i % len(q)]; q = np.sin(p)",
+        "p = (np.outer(p, q) * t[j]).sum(axis=0) / 9",
+        "while np.abs(p).max() > 0.1 * j + 0.1: p = p * 0.75",
+        "q = p; q[0] += 1; p = p + t[j, 2]",
+    ],
+)
+def test_array_code_on_short_rows(always, statement):
+    f = define(
+        "def f(t, u, out):\n    for i in range(len(t)):\n        p, q = t[i].copy(), -t[i]\n"
+        f"        for j in range(min(len(t), 5)):\n            {statement}\n        u[i] += p - q\n"
+    )
+    calls = [(rand(n, d), rand(n, d, seed=1), rand(n)) for n in (5, 37) for d in (0, 2, 3, 16, 17)]
+    behaves_alike(f, *calls)
+    assert has_lanes(f, *calls[2]) or "q = p;" in statement
 
 
 def test_vmap_of_a_while_loop():

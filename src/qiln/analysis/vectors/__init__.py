@@ -6,4 +6,4 @@ Only programs with loops import this package.
 from qiln.analysis.vectors.divergence import Divergence
 from qiln.analysis.vectors.kernel_form import MIN_COUNT, KernelLoop, as_kernel
 from qiln.analysis.vectors.lane_cost import LaneCost
-from qiln.analysis.vectors.lane_form import LaneLoop, in_lanes, is_scalar_code
+from qiln.analysis.vectors.lane_form import LaneLoop, in_lanes, may_have_lanes

@@ -15,8 +15,8 @@ from qiln.analysis import affine_in, scalar_cost
 from qiln.analysis.vectors.lane_form import LaneLoop
 from qiln.ir import INT64, ZERO, Const, Node, Operand, Size
 
-_LANES, _TRIPS = 4, 32
-"""The lanes of one register, and the guess for the iterations of an inner loop."""
+_LANES, _TRIPS, _SHORT_TRIPS = 4, 32, 4
+"""The lanes of one register, and the guesses for the length of an inner loop and a short kernel."""
 _OP, _LOAD, _STORE, _MISPREDICTION, _KERNEL_CALL = 0.35, 0.4, 0.6, 2.0, 25
 _STRIDED, _GATHER, _MASKED_STORE, _FOLD = 1.0, 1.6, 2.5, 0.7
 """For each lane."""
@@ -77,7 +77,9 @@ class LaneCost:
         is_load = isinstance(node.op, ops.View)
         scalar, steps = _LOAD if is_load else _STORE, list(map(self.divergence.step, node.sizes))
         is_dense = all(step == 0 for step in steps[:-1]) and steps[-1] in (-1, 0, 1)
-        if node.operands[0] in self.form.tiles or (is_dense and (is_load or not is_masked)):
+        if node.operands[0] in self.form.tiles:
+            is_dense, is_masked, steps = steps == [0], False, [None]
+        if is_dense and (is_load or not is_masked):
             return _Cycles(scalar, scalar / _LANES)
         self.moves += 1
         if is_masked or None in steps or isinstance(node.op, ops.Scatter):
@@ -87,12 +89,17 @@ class LaneCost:
     def loop(self, node: Node, runs: float, is_masked: bool) -> _Cycles:
         edge, diverges, moves = ops.boundary(node), self.divergence.diverges(node), self.moves
         trips = min((edge.extents[0].constant if edge.extents else None) or _TRIPS, 32 * _TRIPS)
+        opened = self.form.opened
+        if opened and edge.counter in opened.counters:
+            trips = edge.extents[0].constant or _SHORT_TRIPS
         scalar, lane = self.nodes(node.body.nodes, runs * trips, is_masked or diverges)
         lane += _OP / _LANES * (1 + diverges * (2 + len(node.results)))
         latency, original = _latency(node), self.form.origins.get(node)
+        if opened and edge.counter in opened.counters:
+            return _Cycles(trips * scalar + _KERNEL_CALL * (edge.counter in opened.kernels), trips * lane)
         if original is None:
-            return _Cycles(0, trips * lane)  # It copies a tile.
-        is_innermost = not any(isinstance(inner.op, ops.Loop) for inner in node.body.walk())
+            return _Cycles(0, (_SHORT_TRIPS if opened else trips) * lane)  # It copies a tile.
+        is_innermost = not any(isinstance(inner.op, ops.Loop) for inner in original.body.walk())
         if is_innermost:
             # More vectors hide more latency, but need more registers and wait longer for the last.
             is_idle = not diverges or self.moves > moves or latency > 2.5 * _LANES * lane

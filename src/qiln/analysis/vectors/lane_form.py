@@ -10,8 +10,9 @@ So nothing may be stored until the last check has passed, and the rewriting puts
                                         steps[i], y[i] = count, 1 / x
 
 - An element whose index is fixed for the iteration is a *cell*, and lives in a register.
-- A short row that inner loops go over again and again is a *tile*. It is copied to the stack with
-  its lanes side by side, so that reading an element takes one load and no gather.
+- A short row that inner loops go over again and again is a *tile*. It is copied with its lanes side by side,
+  so that reading an element takes one load and no gather. A scratch array is a tile too, and so is
+  one that the body allocates.
 - Any other store is made in place, and then no check may come after it.
 
 The result is no ordinary IR. Its loops and branches carry no arrays, since each array stays in its
@@ -24,37 +25,31 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 
 from qiln import ir, ops
-from qiln.analysis import LAST, Plan, accumulations, affine_in, are_disjoint, defined_in, leaves_of
+from qiln.analysis import LAST, Plan, accumulations, are_disjoint, leaves_of
 from qiln.analysis.vectors.divergence import Divergence
 from qiln.analysis.vectors.fitness import Unfit, require
 from qiln.analysis.vectors.kernel_form import MIN_COUNT
-from qiln.ir import INDEX, Atom, Effect, Node, Operand, Region, Shape, Size, Type, Var
+from qiln.analysis.vectors.opening import ARRAY_OPS, Opened
+from qiln.analysis.vectors.survey import Access, Element, Survey
+from qiln.ir import INDEX, Effect, Node, Operand, Region, Shape, Size, Type, Var
 
-MAX_TILE, _MAX_TILES = 64, 4
-"""The longest row that becomes a tile, and how many tiles the stack may hold."""
-_MAX_NODES, _MAX_CELLS, _MAX_TERMS = 400, 24, 8
+MAX_ROW, MAX_SCRATCH = 256, 4096
+"""The most elements in the tile of a row that is read, and in that of a scratch or local array."""
+_MAX_NODES, _MAX_CELLS, _MAX_TILES = 400, 24, 24
+_ALONG = Size.of(ir.axis(0))
+"""In the index of a row, this stands for the position along it."""
 _CHECKS = ops.Check | ops.CheckIndex | ops.Checked
 _SCALAR_OPS = ops.Elementwise | ops.SizeOf | _CHECKS
 
-_Element = tuple[Operand, Shape]
-"""An array and an index into it."""
-_Cells = dict[_Element, Operand]
+_Cells = dict[Element, Operand]
 """The value that each cell has at one point of the body."""
 
 
-class _Access(NamedTuple):
-    array: Operand
-    position: Shape
-    counters: tuple[Var, ...]
-    """Those of the inner loops around it."""
-
-
-def is_scalar_code(body: Region) -> bool:
+def may_have_lanes(body: Region) -> bool:
     """A quick test of whether the body has only what lanes can run."""
     count = 0
     for count, node in enumerate(body.walk(), 1):
@@ -63,6 +58,9 @@ def is_scalar_code(body: Region) -> bool:
                 return False
             if any(result.shape or ir.is_object(result) for result in node.results):
                 return False
+        elif isinstance(node.op, ARRAY_OPS):
+            if any(map(ir.is_object, [*node.operands, *node.results])):
+                return False
         elif not isinstance(node.op, ops.View | ops.Update | ops.Loop | ops.Branch):
             return False
         if count > _MAX_NODES:
@@ -70,108 +68,44 @@ def is_scalar_code(body: Region) -> bool:
     return count > 0
 
 
-class _Survey:
-    """Finds the array and the index of each access, with the loop's counter in plain sight."""
-
-    def __init__(self, loop: Node) -> None:
-        self.counter = ops.boundary(loop).counter
-        self.inside = defined_in(loop.body) - {self.counter}
-        self.unruly: set[Var] = set(ops.boundary(loop).params)
-        """The inner values that may be varying, other than by an even step."""
-        self.places: dict[Operand, _Element] = {}
-        """Each array that the body defines, as a window on one from before."""
-        self.formulas: dict[Atom, Size] = {}
-        self.accesses: dict[Node, _Access] = {}
-        self.bounds: dict[Node, Size] = {}
-        """The index checks that may fail for a negative index too, with that index."""
-        self.region(loop.body, ())
-
-    def place(self, array: Operand) -> _Element:
-        return self.places.get(array) or (array, ir.identity_index(len(array.shape)))
-
-    def is_fixed(self, size: Size) -> bool:
-        """Whether it is known as the iteration starts, and moves evenly with the counter."""
-        return self.inside.isdisjoint(size.leaves) and affine_in(size, self.counter) is not None
-
-    def is_uniform(self, size: Size) -> bool:
-        return self.counter not in size.leaves and self.unruly.isdisjoint(size.leaves)
-
-    def region(self, region: Region, counters: tuple[Var, ...]) -> None:
-        for node in region.nodes:
-            if node.regions:
-                self.control_flow(node, counters)
-                continue
-            if isinstance(node.op, ops.View | ops.Update):
-                array, window = self.place(node.operands[0])
-                index = ir.compose(window, [s.substitute(self.formulas) for s in node.sizes])
-                if isinstance(node.op, ops.Update):
-                    self.places[node.result] = array, window
-                elif node.result.shape:
-                    self.places[node.result] = array, index
-                    continue
-                self.accesses[node] = _Access(array, index, counters)
-            elif isinstance(node.op, ops.SizeOf):
-                self.define(node.result, node.sizes[0].substitute(self.formulas))
-            elif isinstance(node.op, ops.CheckIndex):
-                self.check_index(node)
-            if self.counter in node.uses or not self.unruly.isdisjoint(node.uses):
-                self.unruly.update(node.results)
-
-    def define(self, var: Var, size: Size) -> None:
-        if len(size.terms) <= _MAX_TERMS and affine_in(size, self.counter):
-            self.formulas[var] = size
-
-    def check_index(self, node: Node) -> None:
-        """An index that moves with the counter seldom wraps around. The plain loop can do that."""
-        index = ir.size_of(node.operands[0]).substitute(self.formulas)
-        moves = self.counter in index.leaves and self.unruly.isdisjoint(index.leaves)
-        if (moves and affine_in(index, self.counter)) or (index.constant or 0) > 0 or index == 0:
-            self.formulas[node.result] = self.bounds[node] = index
-
-    def control_flow(self, node: Node, counters: tuple[Var, ...]) -> None:
-        edge = ops.boundary(node)
-        self.unruly.update([*edge.params, *edge.results])
-        pairs = zip(edge.params, edge.inputs, strict=True)
-        self.places.update((param, self.place(initial)) for param, initial in pairs if param.shape)
-        for region in node.regions:
-            self.region(region, (*counters, *edge.indices))
-        for k, result in enumerate(node.results):
-            if result.shape:
-                places = set(map(self.place, [*edge.yielded(k), *edge.inputs[k : k + 1]]))
-                require(len(places) == 1)
-                self.places[result] = places.pop()
-
-
 class LaneLoop:
     """`nodes` run one iteration, and leave its scalar carries in `yields`. May raise `Unfit`.
 
-    They may run only if none of the `signs` is negative. Each of the `tiles` is an array of its
-    own, with room for so many elements. If it `may_rewrite`, a cell is stored even if it has not
+    They may run only if none of the `signs` is negative. Each of the `tiles` is an array of its own. If it `may_rewrite`, a cell is stored even if it has not
     changed. If it `tiles_all`, a row that is written becomes a tile even if it is gone over only
     once.
     """
 
     def __init__(self, loop: Node, plan: Plan, may_rewrite: bool, tiles_all: bool) -> None:
-        self.tiles: dict[Var, int] = {}
+        self.tiles: list[Var] = []
         self.signs: set[Size] = set()
         self.origins: dict[Node, Node] = {}
-        """For each inner loop, the one that it stands for."""
+        """For each inner loop, the one that it stands for, unless it stands for a kernel or a copy."""
+        self.opened = None
+        if any(isinstance(node.op, ARRAY_OPS) for node in loop.body.walk()):
+            self.opened = Opened(loop)
+            loop, self.signs = self.opened.loop, set(self.opened.signs)
 
         # The rest is needed only while the nodes are built.
-        edge, self.survey = ops.boundary(loop), _Survey(loop)
+        edge, self.survey = ops.boundary(loop), Survey(loop)
         self.location, self.renaming = loop.location, ir.Renaming()
         self.prologue: list[Node] = []
         self.epilogue: list[Node] = []
         self.cells: _Cells = {}
-        self.in_tiles: dict[Node, _Element] = {}
+        self.in_tiles: dict[Node, Element] = {}
         self.sums: dict[Node, tuple[str, Operand]] = {}
         self.dropped: set[Node] = set()
         self.is_declared_parallel, self.tiles_all = not may_rewrite, tiles_all
         kinds: dict[Operand, str] = {edge.params[k]: how.kind for k, how in plan.reductions.items()}
-        by_array: dict[Operand, dict[Node, _Access]] = defaultdict(dict)
+        by_array: dict[Operand, dict[Node, Access]] = defaultdict(dict)
         for node, access in self.survey.accesses.items():
             by_array[access.array][node] = access
         stored = []
+        for array in self.survey.locals:
+            require(loop.body.uses >= set(ir.variables_in(array.shape)))
+            tile, strides = self.new_tile(array, ir.product(array.shape), MAX_SCRATCH), ir.dense_strides(array.shape)
+            for node, access in by_array.pop(array, {}).items():
+                self.in_tiles[node] = tile, (ir.linear_offset(access.position, strides),)
         for array, accesses in by_array.items():
             if not any(isinstance(node.op, ops.Update) for node in accesses):
                 self.place_reads(accesses)
@@ -225,7 +159,7 @@ class LaneLoop:
         require(all(node.operands[0] in self.tiles for node in stores))
         return found
 
-    def is_always_stored(self, body: Region, key: _Element) -> bool:
+    def is_always_stored(self, body: Region, key: Element) -> bool:
         updates = (node for node in body.nodes if isinstance(node.op, ops.Update))
         return any(self.survey.accesses[node][:2] == key for node in updates)
 
@@ -245,19 +179,17 @@ class LaneLoop:
             self.prologue.append(self.node(ops.View(), [array], Type(array.dtype), *index))
             self.cells[array, index] = self.prologue[-1].result
 
-    def row_of(self, access: _Access) -> Shape | None:
+    def row_of(self, access: Access) -> Shape | None:
         """The index with `$0` for its one part that is not fixed, if the row could be a tile."""
         survey, (array, index, _) = self.survey, access
         free = [k for k, size in enumerate(index) if not survey.is_fixed(size)]
         if len(free) != 1 or not survey.is_uniform(index[free[0]]):
             return None
-        if (array.shape[free[0]].constant or 0) > MAX_TILE:
-            return None
-        return (*index[: free[0]], Size.of(ir.axis(0)), *index[free[0] + 1 :])
+        return (*index[: free[0]], _ALONG, *index[free[0] + 1 :])
 
-    def place_reads(self, accesses: dict[Node, _Access]) -> None:
+    def place_reads(self, accesses: dict[Node, Access]) -> None:
         """Take out of the inner loops what they would otherwise load or gather many times."""
-        survey, rows = self.survey, defaultdict[Shape, dict[Node, _Access]](dict)
+        survey, rows = self.survey, defaultdict[Shape, dict[Node, Access]](dict)
         for node, access in accesses.items():
             array, index, counters = access
             if not counters or survey.counter not in leaves_of(index):
@@ -267,11 +199,13 @@ class LaneLoop:
             elif survey.counter in leaves_of(index[:-1]) and (row := self.row_of(access)):
                 rows[row][node] = access
         for row, own in rows.items():
-            if any(map(_is_repeated, own.values())):
-                self.add_tile(row, own, MAX_TILE)
+            array, _, _ = next(iter(own.values()))
+            length = array.shape[row.index(_ALONG)].constant or 0
+            if length <= MAX_ROW and any(map(_is_repeated, own.values())):
+                self.use_tile(self.load_tile(array, row, MAX_ROW), row, own)
 
     def place_writes(
-        self, body: Region, array: Operand, accesses: dict[Node, _Access], kind: str | None
+        self, body: Region, array: Operand, accesses: dict[Node, Access], kind: str | None
     ) -> bool:
         """Tells whether the array's elements have become cells. `kind` is that of a private one."""
         indices = list(dict.fromkeys(access.position for access in accesses.values()))
@@ -283,21 +217,26 @@ class LaneLoop:
             return True
         rows = {self.row_of(access) for access in accesses.values()} - {None}
         if kind in (None, LAST) and len(rows) == 1 and (row := rows.pop()):
-            k = row.index(Size.of(ir.axis(0)))
+            k = row.index(_ALONG)
             fit = (
                 self.survey.is_uniform(i[k]) and (*i[:k], row[k], *i[k + 1 :]) == row
                 for i in indices
             )
             is_repeated = any(map(_is_repeated, accesses.values()))
             if all(fit) and (kind == LAST or is_repeated or self.tiles_all):
-                # A longer row is better served by a kernel along it.
-                tile = self.add_tile(row, accesses, MIN_COUNT - 1)
+                if kind == LAST and len(row) == 1:
+                    tile = self.new_tile(array, array.shape[0], MAX_SCRATCH)
+                else:
+                    # A longer row is better served by a kernel along it.
+                    tile = self.load_tile(array, row, MIN_COUNT - 1)
+                self.use_tile(tile, row, accesses)
                 self.store_tile(array, row, tile, is_scratch=kind == LAST)
                 return False
         require(kind != LAST)
         # Lanes may add to the same element, even in a loop that is declared parallel.
         is_scattered = not self.survey.unruly.isdisjoint(leaves_of(s for i in indices for s in i))
         if kind or (self.is_declared_parallel and is_scattered):
+            require(kind or not self.opened)
             found = accumulations(body, list(accesses))
             require(found or not kind)
             for node, (read, step, function, term) in (found or {}).items():
@@ -308,23 +247,24 @@ class LaneLoop:
     def copy_row(self, length: Size, position: Var, nodes: Sequence[Node]) -> Node:
         return Node(ops.Loop(), [], [], [length], [Region([position], nodes, [])], self.location)
 
+    def new_tile(self, like: Operand, length: Size, room: int) -> Var:
+        require((length.constant or 0) <= room)
+        self.signs.add(room - length)
+        self.tiles.append(Var(Type(like.dtype, (length,))))
+        return self.tiles[-1]
+
     def load_tile(self, array: Operand, row: Shape, room: int) -> Var:
-        k, position = row.index(Size.of(ir.axis(0))), Var(INDEX)
-        tile, at = Var(Type(array.dtype, (array.shape[k],))), Size.of(position)
-        require((array.shape[k].constant or 0) <= room)
-        self.tiles[tile] = array.shape[k].constant or room
-        self.signs.add(room - array.shape[k])
+        k, position = row.index(_ALONG), Var(INDEX)
+        tile, at = self.new_tile(array, array.shape[k], room), Size.of(position)
         self.test_bounds(array, row, but=k)
         load = self.node(ops.View(), [array], Type(array.dtype), *ir.compose(row, [at]))
         store = self.node(ops.Update(), [tile, load.result], None, at)
         self.prologue.append(self.copy_row(array.shape[k], position, [load, store]))
         return tile
 
-    def add_tile(self, row: Shape, accesses: dict[Node, _Access], room: int) -> Var:
-        tile = self.load_tile(next(iter(accesses.values())).array, row, room)
-        k = row.index(Size.of(ir.axis(0)))
+    def use_tile(self, tile: Var, row: Shape, accesses: dict[Node, Access]) -> None:
+        k = row.index(_ALONG)
         self.in_tiles.update((node, (tile, (each.position[k],))) for node, each in accesses.items())
-        return tile
 
     def store_tile(self, array: Operand, row: Shape, tile: Var, is_scratch: bool) -> None:
         """Other threads may own some of a row, so only the elements that have changed go back."""
@@ -335,7 +275,7 @@ class LaneLoop:
         nodes = self.store(key, loads[0].result, None if is_scratch else loads[1].result)
         self.epilogue.append(self.copy_row(tile.shape[0], position, [*loads, *nodes]))
 
-    def store(self, key: _Element, value: Operand, old: Operand | None) -> list[Node]:
+    def store(self, key: Element, value: Operand, old: Operand | None) -> list[Node]:
         """Store a value, unless its bits are those of the `old` one."""
         update = self.node(ops.Update(), [key[0], value], None, *key[1])
         if old is None:
@@ -354,7 +294,7 @@ class LaneLoop:
             self.location = node.location
             if node.regions:
                 nodes.append(self.control_flow(node, cells))
-            elif node in self.dropped or (node not in survey.accesses and node.op.indexed):
+            elif node in self.dropped or (node not in survey.accesses and any(r.shape for r in node.results)):
                 continue
             elif node in survey.accesses:
                 nodes += self.access(node, cells)
@@ -403,11 +343,12 @@ class LaneLoop:
         cells.update(made)
         results = [*(node.results[k] for k in kept), *made.values()]
         new = Node(node.op, operands, results, renaming.shape(node.sizes), regions, node.location)
-        self.origins[new] = node
+        if original := self.opened.origins.get(node) if self.opened else node:
+            self.origins[new] = original
         return new
 
 
-def _is_repeated(access: _Access) -> bool:
+def _is_repeated(access: Access) -> bool:
     """Whether an inner loop seems to come back to the same elements."""
     return not leaves_of(access.position) >= set(access.counters)
 
@@ -434,7 +375,7 @@ def _without_dead(nodes: list[Node], later: list[Node], results: list[Operand]) 
 
 def in_lanes(loop: Node, plan: Plan, may_rewrite: bool) -> LaneLoop | None:
     """If it `may_rewrite`, an element that a branch leaves alone may get its own value again."""
-    if is_scalar_code(loop.body):
+    if may_have_lanes(loop.body):
         # A tile puts off the stores that a later check would rule out.
         for tiles_all in (False, True) if Effect.RAISES in loop.effects else (False,):
             with suppress(Unfit):

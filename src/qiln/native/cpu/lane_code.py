@@ -11,7 +11,7 @@ Python makes too. If a check fails, the function returns, and the plain loop tak
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -46,15 +46,11 @@ class LaneCode:
     The word at `credit` counts how much busier than necessary the lanes have been.
     """
 
-    def __init__(self, frame: Frame, form: LaneLoop, first: Var, live: Lanes, credit: str) -> None:
+    def __init__(self, frame: Frame, form: LaneLoop, first: Var, live: Lanes, credit: str, tiles: Mapping[Operand, str]) -> None:
         self.frame, self.code, self.form, self.first = frame, frame.code, form, first
-        self.divergence, self.credit = form.divergence, credit
+        self.divergence, self.credit, self.tiles = form.divergence, credit, tiles
         self.width, self.mask_dtype = live.count, live.dtype
         self.live_bits = masks.bits_of(live)
-        self.tiles: dict[Operand, str] = {
-            tile: self.code.reserve(room * self.width * tile.dtype.itemsize, align=64)
-            for tile, room in form.tiles.items()
-        }
         self.failures: dict[Lanes, list[Lanes]] = {}
         """By the active lanes, the checks yet to be tested. Arithmetic on garbage is harmless."""
         nodes = list(ir.walk([*form.nodes, *form.epilogue]))
@@ -157,7 +153,7 @@ class LaneCode:
                     self.uniform_branch(scope, node, mask)
                 elif isinstance(node.op, ops.Loop):
                     self.loop(scope, node, mask)
-                elif node.operands[0] in self.tiles:
+                elif node.operands[0] in self.tiles and not self.divergence.varies(node.sizes[0].leaves):
                     self.in_tile(scope, node, mask)
                 else:
                     (self.load if node.results else self.store)(scope, node, mask)
@@ -205,9 +201,14 @@ class LaneCode:
 
     def locate(self, scope: Scope, node: Node) -> tuple[str, Size, Size | None]:
         """The array's data, the offset in it, and the bytes between lanes if those are even."""
-        array = scope.array(node.operands[0])
-        offset = ir.linear_offset(node.sizes, array.strides)
-        return array.data, offset, self.divergence.step(offset)
+        array = node.operands[0]
+        if array in self.tiles:
+            lane = Size.of(self.divergence.counter) - Size.of(self.first)
+            data, offset = self.tiles[array], (node.sizes[0] * self.width + lane) * array.dtype.itemsize
+        else:
+            _, data, strides = scope.array(array)
+            offset = ir.linear_offset(node.sizes, strides)
+        return data, offset, self.divergence.step(offset)
 
     def start(self, scope: Scope, data: str, offset: Size) -> str:
         """The first lane's address. The constant comes last, so that neighbours share the rest."""

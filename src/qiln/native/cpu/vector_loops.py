@@ -18,7 +18,7 @@ import numpy as np
 from qiln import ops
 from qiln.analysis import Plan
 from qiln.analysis.vectors import LaneLoop
-from qiln.ir import INDEX, INT64, DType, Node, Operand, variables_in, walk
+from qiln.ir import BOOL, INDEX, INT64, DType, Node, Operand, Size, Type, Var, variables_in, walk
 from qiln.native.cpu.control_flow import Function, Span
 from qiln.native.cpu.frame import Frame
 from qiln.native.cpu.lane_code import LaneCode, Mask
@@ -50,6 +50,12 @@ class VectorLoop:
         self.mask_dtype = _mask_dtype(form)
         vectors = 1 << node.op.vectors.bit_length() - 1
         self.width = min(vectors * register_bytes // self.mask_dtype.itemsize, _MAX_LANES)
+        self.tiles: dict[Operand, Size] = {}
+        """Where each tile starts, in the `room` bytes of them all."""
+        self.room = Size.of(0)
+        for tile in form.tiles:
+            self.tiles[tile] = self.room
+            self.room += (tile.shape[0] * (self.width * tile.dtype.itemsize) + 63) // 64 * 64
         self.slots = {k: SLOT * number for number, k in enumerate(form.yields, 1)}
 
     def is_usable(self, scope: Scope) -> Lanes:
@@ -71,7 +77,13 @@ class VectorLoop:
             places = [state, *(code.offset(state, slot) for slot in self.slots.values())]
             for number, place in zip([position, *totals], places, strict=True):
                 lanes.store(number, place)
-            function.pass_on(code.call("i64", outline.name, state, end.typed, *arguments))
+            inner, memory = scope.nested(), Var(Type(BOOL, (self.room + 64,)))
+            if self.tiles:
+                function.allocate(inner, node, memory)
+            tiles = inner.array(memory).data if self.tiles else "null"
+            function.pass_on(code.call("i64", outline.name, state, tiles, end.typed, *arguments))
+            if self.tiles:
+                function.release(inner, memory)
             dtypes = [INT64, *(edge.params[k].dtype for k in self.slots)]
             return [lanes.load(code, *pair) for pair in zip(dtypes, places, strict=True)]
 
@@ -106,13 +118,19 @@ class VectorLoop:
         code, width = frame.code, self.width
         params = [(type, code.name()) for type in types]
         scope, end = outline.enter(frame, (ref for _, ref in params)), word(code, "%end")
+        padding = -word(code, code.let("ptrtoint ptr %tiles to i64")) & 63
+        tiles = {t: code.offset("%tiles", (padding + scope.size(at)).ref) for t, at in self.tiles.items()}
         credit = code.reserve(8)
         code.store(_CREDIT // 8, credit)
 
         def block(position: Lanes) -> list[Lanes]:
             frame.poll()
             first = position.intrinsic("smin", end - width)
-            self.block(frame, scope.nested(), first, position - first, credit)
+            inner, numbers = scope.nested(), lanes.positions(code, width)
+            inner.bind(self.edge.counter, first.spread(width) + numbers)
+            live = masks.from_flags(numbers >= (position - first).spread(width), self.mask_dtype, width)
+            body = LaneCode(frame, self.form, inner.new_var(INDEX, first), live, credit, tiles)
+            self.block(body, inner, live)
             lanes.store(following := first + width, "%state")
             saved = lanes.load(code, INT64, credit).parts[0]
             lanes.store(saved.intrinsic("smin", _CREDIT), credit)
@@ -121,14 +139,10 @@ class VectorLoop:
         # A block is not worth it for the last iteration or two.
         start = lanes.load(code, INT64, "%state")
         lanes.while_loop([start], lambda position: end - position > width // 8, block)
-        frame.define(outline.name, ", ".join(["ptr %state", "i64 %end", *map(" ".join, params)]))
+        frame.define(outline.name, ", ".join(["ptr %state", "ptr %tiles", "i64 %end", *map(" ".join, params)]))
 
-    def block(self, frame: Frame, scope: Scope, first: Lanes, idle: Lanes, credit: str) -> None:
-        code, edge, width = frame.code, self.edge, self.width
-        numbers = lanes.positions(code, width)
-        live = masks.from_flags(numbers >= idle.spread(width), self.mask_dtype, width)
-        body = LaneCode(frame, self.form, scope.new_var(INDEX, first), live, credit)
-        scope.bind(edge.counter, first.spread(width) + numbers)
+    def block(self, body: LaneCode, scope: Scope, live: Lanes) -> None:
+        code, edge, width = body.code, self.edge, self.width
         places = {k: code.offset("%state", slot) for k, slot in self.slots.items()}
         before = {k: lanes.load(code, edge.params[k].dtype, places[k]) for k in places}
         starts = {k: start_of(self.plan.reductions[k], edge.params[k], before[k]) for k in places}

@@ -2,6 +2,7 @@
 
 from qiln import ops
 from qiln.ir import Program
+from qiln.optimize.loops.elements import iterate_elements
 from qiln.optimize.loops.flags import settle_flags
 
 

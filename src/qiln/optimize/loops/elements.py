@@ -20,13 +20,14 @@ and lanes. If a mask that depends on the element alone guards all its updates, a
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial, reduce
 
 from qiln import analysis, ir, ops
 from qiln.ir import BOOL, INDEX, TRUE, Cloning, Node, Operand, Program, Region, Size, Type, Var
 from qiln.optimize.core import Rewriter, eliminate_dead_code
 
-MIN_STEPS = 4
-"""A loop that is known to have fewer iterations stays as it is."""
+MIN_STEPS, MIN_ELEMENTS = 3, 64
+"""With fewer of either, the loop runs as it is. That is tested at run time."""
 _SHARED_COST = 8
 """The most scalar work in a step, which each block of elements will repeat."""
 
@@ -54,7 +55,7 @@ def _kernel_of(loop: Node) -> Node | None:
         is_whole = output.index == ir.identity_index(len(domain))
         if output.kind != ops.NEW and not (is_whole and output.target is carried[output.result]):
             return None
-    if (edge.extents[0].constant or MIN_STEPS) < MIN_STEPS:
+    if any((size.constant or 0) < 0 for size in _signs(loop, kernel)):
         return None
     if any(n.regions or n.result.shape or not n.uses.isdisjoint(edge.params) for n in scalars):
         return None
@@ -77,6 +78,10 @@ def _kernel_of(loop: Node) -> Node | None:
     return kernel
 
 
+def _signs(loop: Node, kernel: Node) -> list[Size]:
+    return [loop.sizes[0] - MIN_STEPS, ir.product(ops.Kernel.domain(kernel)) - MIN_ELEMENTS]
+
+
 def _depending(nodes: Sequence[Node], sources: set[Var]) -> set[Var]:
     """The sources, and what these nodes compute from them."""
     found = set(sources)
@@ -96,6 +101,16 @@ class _Elements(Rewriter):
         # Several axes become one, which would copy an array that is not in C order.
         if kernel is None or (len(kernel.body.params) > 1 and not self.is_dense):
             return None
+        self.remarks.append((node.location, "each element makes all its steps in a register"))
+        builder, signs = self.builder, [s for s in _signs(node, kernel) if s.constant is None]
+        if not signs:
+            return self.moved_inside(node, kernel)
+        least = reduce(partial(ops.ufunc, builder, "minimum"), (ops.size(builder, s) for s in signs))
+        is_large = ops.ufunc(builder, "greater_equal", least, ir.Const(0, ir.INT64))
+        original = partial(Cloning().inline, builder, Region((), [node], node.results))
+        return ops.branch(builder, is_large, partial(self.moved_inside, node, kernel), original)
+
+    def moved_inside(self, node: Node, kernel: Node) -> Sequence[Operand]:
         builder, edge, domain = self.builder, ops.boundary(node), ops.Kernel.domain(kernel)
         flat = (ir.product(domain),)
         position = tuple(map(Size.of, kernel.body.params))
@@ -115,7 +130,6 @@ class _Elements(Rewriter):
 
         initial = [ops.reshape(builder, array, flat) for array in edge.inputs]
         finals = ops.for_range(builder, flat[0], initial, element)
-        self.remarks.append((node.location, "each element makes all its steps in a register"))
         return [ops.reshape(builder, final, domain) for final in finals]
 
     def steps(

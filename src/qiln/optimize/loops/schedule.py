@@ -126,7 +126,7 @@ class _Scheduler:
         # Even a call would slow the innermost loop of a deep nest, which is seldom long.
         is_too_deep = is_innermost and around.is_hot and around.depth >= 2 and not op.independent
         may_thread = not around.is_threaded and not is_too_deep and _may_be_long(node, op)
-        may_vectorize = may_be_wide and (is_innermost or vectors.is_scalar_code(node.body))
+        may_vectorize = may_be_wide and (is_innermost or _may_have_lanes(node))
         # A `prange` is always analysed, so that the user hears if it cannot hold.
         is_wanted = may_vectorize or may_thread or op.independent
         plan = self.plan(node, op, may_thread) if is_wanted else None
@@ -189,6 +189,28 @@ def _may_be_long(node: Node, op: ops.Loop) -> bool:
     # The work's term `()` is its constant part. Any other term has a size that may be large.
     total = Estimate(node, op).total
     return any(total) or total[()] >= MIN_THREADED_WORK
+
+
+def _may_have_lanes(node: Node) -> bool:
+    """Lanes take kernels only if those are short, and that must be likely to be worth compiling.
+
+    The width of a matrix is taken to be short if several kernels, or one in an inner loop, go over its
+    rows, and no loop counts up to it.
+    """
+    if not vectors.may_have_lanes(node.body):
+        return False
+    inside = list(node.body.walk())
+    kernels = [n for n in inside if isinstance(n.op, ops.Kernel)]
+    lengths = analysis.leaves_of(size for n in kernels for size in ops.Kernel.domain(n))
+    if not lengths:
+        return True
+    loops = [n for n in inside if isinstance(n.op, ops.Loop)]
+    matrices = [v for v in (*node.uses, *node.body.params) if len(v.shape) > 1]
+    counts = [*(size for n in (node, *loops) for size in n.sizes), *(v.shape[0] for v in matrices)]
+    is_repeated = any(isinstance(n.op, ops.Kernel) for loop in loops for n in loop.body.walk())
+    widths = analysis.leaves_of(v.shape[-1] for v in matrices)
+    is_row = is_repeated or len(kernels) > 1
+    return is_row and not lengths.isdisjoint(widths) and lengths.isdisjoint(analysis.leaves_of(counts))
 
 
 def _without_lanes(region: Region) -> Region:
