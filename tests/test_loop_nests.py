@@ -31,6 +31,9 @@ THRESHOLDS = {
     "qiln.optimize.stencils.staging.HALOS": 1,
     "qiln.optimize.stencils.staging.RUN": 3,
     **{f"qiln.optimize.nests.{name}": value for name, value in SMALL_NESTS.items()},
+    "qiln.optimize.loops.elements.MIN_ELEMENTS": 2,
+    "qiln.optimize.loops.schedule.MIN_GAIN": 0,
+    "qiln.optimize.loops.schedule.MIN_LEAF_CYCLES": 0,
     # "qiln.optimize.folder.module.CONSTANT": value,
 }
 """Sizes from which a pass acts, and sizes of tiles. Two programs in three get these small ones."""

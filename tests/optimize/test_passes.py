@@ -108,3 +108,17 @@ def test_indices_that_a_range_keeps_in_bounds_are_not_checked():
 
 def test_equal_masks_share_a_size():
     assert not names(optimized(lambda x: x[x > 0] * (2 * x)[x > 0], rand(5)))["check"]
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "a[1:] -= v[:-1]; a[:-1] -= v[1:]",
+        "a[:-3] += v[3:]; a[1:-2] -= v[:-3]",
+        "a[2:] -= v[:-2]; a[:-2] += v[2:]; a[1:-1] -= v[1:-1] * 3",
+    ],
+)
+def test_shifted_terms_join_the_vector_that_they_change(terms):
+    f = define(f"def f(v):\n    a = 2.5 * v\n    {terms}\n    return a, np.signbit(a)\n")
+    agree(f, *((rand(n),) for n in (0, 1, 2, 3, 4, 5, 40)), (-np.zeros(9),), compiles=None)
+    assert names(optimized(f, rand(9)))["empty"] == 1

@@ -37,7 +37,7 @@ from qiln.optimize.array import (
 from qiln.optimize.checks import hoist_checks, remove_checks
 from qiln.optimize.circuits import peephole
 from qiln.optimize.core import eliminate_dead_code, simplify
-from qiln.optimize.loops import schedule_loops, settle_flags
+from qiln.optimize.loops import iterate_elements, schedule_loops, settle_flags
 from qiln.optimize.lower import expand_products, lower, resolve_platform, without_ownership
 from qiln.optimize.memory import bufferize
 from qiln.optimize.nests import fuse_loops, promote_accumulators, restructure_nests
@@ -117,6 +117,7 @@ PASSES: dict[str, Function] = {
     "restructure-nests": restructure_nests,
     "fuse-loops": fuse_loops,
     "promote-accumulators": promote_accumulators,
+    "iterate-elements": iterate_elements,
     "tile-in-time": tile_in_time,
     "stage-stencils": stage_stencils,
     "bufferize": lambda program: bufferize(without_ownership(program)),
@@ -134,6 +135,7 @@ _KEEPS_FUSED = {
     "restructure-nests",
     "fuse-loops",
     "promote-accumulators",
+    "iterate-elements",
     "tile-in-time",
     "stage-stencils",
 }
@@ -173,6 +175,7 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
                 "restructure-nests",
                 "fuse-loops",
                 "promote-accumulators",
+                "iterate-elements",
                 "tile-in-time",
                 "stage-stencils",
             ],

@@ -12,6 +12,8 @@ In the IR, each addition is a *term* of this form, on the array that the one bef
     %0: f64[5] = view %a[$0 + 1]
     %1: f64[5] = add %0, %y
     %b: f64[7] = update %a[$0 + 1], %1
+
+A term may also subtract. If a vector has just been computed, as by `a = 2 * x`, that joins the pass.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ from qiln.ir import ZERO, Builder, Const, Node, Operand, Program, Region, Shape,
 from qiln.optimize.core import eliminate_dead_code
 
 _LEAST_TERMS = 3
+_SUMS = ops.Ufunc("add"), ops.Ufunc("subtract")
 _Box = Sequence[tuple[Size, Size]]
 """A start and a length for each axis."""
 
@@ -36,6 +39,7 @@ class _Term(NamedTuple):
     value: Operand
     shift: tuple[int, ...]
     """How far its window lies from that of the chain's first term."""
+    function: str
 
 
 def join_shifted_sums(program: Program) -> Program:
@@ -47,9 +51,10 @@ def _join(region: Region) -> Region:
     chains, builder = _chains(region), Builder()
     for node in region.nodes:
         terms = chains.get(node.results[0]) if node.results else None
-        if terms is not None and len(terms) >= _LEAST_TERMS:
+        is_fresh = terms is not None and len(terms) > 1 and _is_fresh(region, terms)
+        if terms is not None and len(terms) + is_fresh >= _LEAST_TERMS:
             builder.location = node.location
-            ops.define(builder, node.result, _one_pass(builder, terms))
+            ops.define(builder, node.result, _one_pass(builder, terms, is_fresh))
         elif analysis.is_declared_parallel(node):
             # The edges add zeros outside the windows, where another iteration may be writing.
             builder.block.nodes.append(node)
@@ -69,15 +74,28 @@ def _chains(region: Region) -> dict[Operand, list[_Term]]:
     for node in region.nodes:
         if (value := _added(node, made, uses)) is None:
             continue
+        function = "subtract" if value is not node.operands[1] and made[node.operands[1]].op.name == "subtract" else "add"
         earlier, shift = chains.get(node.operands[0]), None
         # The two uses are the view and the update of this addition.
         if earlier and uses[node.operands[0]] == 2 and earlier[0].value.shape == value.shape:
             shift = _shift(earlier[0].update.sizes, node.sizes, len(value.shape))
         if earlier and shift is not None:
-            chains[node.result] = [*chains.pop(node.operands[0]), _Term(node, value, shift)]
+            chains[node.result] = [*chains.pop(node.operands[0]), _Term(node, value, shift, function)]
         elif (shift := _shift(node.sizes, node.sizes, len(value.shape))) is not None:
-            chains[node.result] = [_Term(node, value, shift)]
+            chains[node.result] = [_Term(node, value, shift, function)]
     return chains
+
+
+def _is_fresh(region: Region, terms: Sequence[_Term]) -> bool:
+    """Whether the terms cover a vector from its start, which one cheap op makes for them alone."""
+    first, made = terms[0], analysis.definitions(region.nodes)
+    base = first.update.operands[0]
+    node, start = made.get(base), min(term.shift for term in terms)
+    if node is None or len(base.shape) != 1 or not isinstance(node.op, ops.Ufunc):
+        return False
+    users = sum(base in each.uses for each in region.nodes) + (base in region.results)
+    is_cheap = node.op.cost(node) == 1 and not any(o.shape and o in made for o in node.operands)
+    return users == 2 and is_cheap and first.update.sizes[0] + start[0] == Size.of(ir.axis(0))
 
 
 def _added(node: Node, made: dict[Operand, Node], uses: Counter[Operand]) -> Operand | None:
@@ -90,7 +108,7 @@ def _added(node: Node, made: dict[Operand, Node], uses: Counter[Operand]) -> Ope
     if isinstance(filler, Const) and filler.value == 0:
         return value if ir.is_inexact(value) else None
     total = made.get(value)
-    if total is None or total.op != ops.Ufunc("add") or uses[value] > 1 or not ir.is_inexact(value):
+    if total is None or total.op not in _SUMS or uses[value] > 1 or not ir.is_inexact(value):
         return None
     old, term = total.operands
     if old not in made or made[old].op != ops.View() or uses[old] > 1 or not term.shape:
@@ -116,9 +134,11 @@ def _shift(first: Shape, index: Shape, rank: int) -> tuple[int, ...] | None:
     return tuple(gap for _, gap in shifts) if in_order else None
 
 
-def _one_pass(builder: Builder, terms: Sequence[_Term]) -> Operand:
+def _one_pass(builder: Builder, terms: Sequence[_Term], is_fresh: bool) -> Operand:
     """Add up the terms. Positions count from the corner of the box that holds all the windows."""
     total, window = terms[0].update.operands[0], terms[0].value.shape
+    # Each box reads a fresh vector for itself, so that it is never stored.
+    base, total = total, ops.empty(builder, *total.type) if is_fresh else total
     corner = [min(each) for each in zip(*(term.shift for term in terms), strict=True)]
     terms = [term._replace(shift=tuple(map(operator.sub, term.shift, corner))) for term in terms]
     spreads = [max(each) for each in zip(*(term.shift for term in terms), strict=True)]
@@ -133,9 +153,9 @@ def _one_pass(builder: Builder, terms: Sequence[_Term]) -> Operand:
         position = list(map(operator.add, ir.identity_index(len(box)), starts))
         index = ir.compose(terms[0].update.sizes, map(operator.add, position, corner))
         guarded = [k for k in range(edge, len(box)) if spreads[k]]
-        value = ops.view(builder, total, index, shape)
+        value = ops.view(builder, base if is_fresh else total, index, shape)
         for term in chosen:
-            value = ops.ufunc(builder, "add", value, _part(builder, term, position, shape, guarded))
+            value = ops.ufunc(builder, term.function, value, _part(builder, term, position, shape, guarded))
         return ops.update(builder, total, index, value)
 
     total = add(total, inner, terms, len(window))
@@ -146,6 +166,9 @@ def _one_pass(builder: Builder, terms: Sequence[_Term]) -> Operand:
         for start, length, absent in edges if spread else ():
             box = [*inner[:k], (start, length * some), *whole[k + 1 :]]
             total = add(total, box, [term for term in terms if term.shift[k] != absent], k)
+    if is_fresh:
+        end = whole[0][1] * some
+        total = add(total, [(end, base.shape[0] - end)], [], 1)
     return total
 
 
@@ -164,5 +187,6 @@ def _part(
     nearest = builder.emit(ops.Gather(), [value], Type(value.dtype, shape), index)
     distance = ops.size(builder, moved, shape)
     inside = ops.ufunc(builder, "equal", distance, Const(0, distance.dtype))
-    # Adding -0.0 changes no number, not even the sign of a zero.
-    return ops.select(builder, inside, nearest, ops.negative_zero(value.dtype))
+    # Adding -0.0 changes no number, not even the sign of a zero. Nor does subtracting 0.0.
+    zero = ops.negative_zero(value.dtype) if term.function == "add" else Const(0, value.dtype)
+    return ops.select(builder, inside, nearest, zero)
