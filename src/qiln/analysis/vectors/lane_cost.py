@@ -18,7 +18,7 @@ from qiln.ir import INT64, ZERO, Const, Node, Operand, Size
 _LANES, _TRIPS, _SHORT_TRIPS = 4, 32, 4
 """The lanes of one register, and the guesses for the length of an inner loop and a short kernel."""
 _OP, _LOAD, _STORE, _MISPREDICTION, _KERNEL_CALL = 0.35, 0.4, 0.6, 2.0, 25
-_STRIDED, _GATHER, _MASKED_STORE, _FOLD = 1.0, 1.6, 2.5, 0.7
+_STRIDED, _GATHER, _MASKED_STORE, _SCATTER, _FOLD = 1.0, 1.6, 2.5, 7.0, 0.7
 """For each lane."""
 _WAITING = 1.6
 """How much longer the slowest lane of a block is taken to stay in a loop than the mean one."""
@@ -82,7 +82,9 @@ class LaneCost:
         if is_dense and (is_load or not is_masked):
             return _Cycles(scalar, scalar / _LANES)
         self.moves += 1
-        if is_masked or None in steps or isinstance(node.op, ops.Scatter):
+        if isinstance(node.op, ops.Scatter):
+            return _Cycles(2 * scalar, _SCATTER)
+        if is_masked or None in steps:
             return _Cycles(scalar, _GATHER if is_load else _MASKED_STORE)
         return _Cycles(scalar, _STRIDED)
 
@@ -96,7 +98,9 @@ class LaneCost:
         lane += _OP / _LANES * (1 + diverges * (2 + len(node.results)))
         latency, original = _latency(node), self.form.origins.get(node)
         if opened and edge.counter in opened.counters:
-            return _Cycles(trips * scalar + _KERNEL_CALL * (edge.counter in opened.kernels), trips * lane)
+            return _Cycles(
+                trips * scalar + _KERNEL_CALL * (edge.counter in opened.kernels), trips * lane
+            )
         if original is None:
             return _Cycles(0, (_SHORT_TRIPS if opened else trips) * lane)  # It copies a tile.
         is_innermost = not any(isinstance(inner.op, ops.Loop) for inner in original.body.walk())
@@ -147,6 +151,8 @@ def _arithmetic(node: Node) -> _Cycles:
         return _division(int(operands[1].value) if isinstance(operands[1], Const) else None)
     if op.function == "multiply" and dtype == INT64:
         return _Cycles(0.7, 0.3 if any(isinstance(each, Const) for each in operands) else 0.7)
+    if op.function == "divide" and isinstance(operands[1], Const) and operands[1].value in (2, 4):
+        return _Cycles(_OP, _OP / _LANES)
     if weight >= 64 or op.function in (*_DIVISIONS, "ratio", "power"):
         return _Cycles(weight or 64, (weight or 64) + 4)  # Each lane makes a call of its own.
     scalar = weight * (_OP if ops.UFUNCS[op.function].cost == 1 else 1)

@@ -10,9 +10,9 @@ So nothing may be stored until the last check has passed, and the rewriting puts
                                         steps[i], y[i] = count, 1 / x
 
 - An element whose index is fixed for the iteration is a *cell*, and lives in a register.
-- A short row that inner loops go over again and again is a *tile*. It is copied with its lanes side by side,
-  so that reading an element takes one load and no gather. A scratch array is a tile too, and so is
-  one that the body allocates.
+- A short row that inner loops go over again and again is a *tile*. It is copied with its lanes side
+  by side, so that reading an element takes one load and no gather. A scratch array is a tile too,
+  and so is one that the body allocates.
 - Any other store is made in place, and then no check may come after it.
 
 The result is no ordinary IR. Its loops and branches carry no arrays, since each array stays in its
@@ -35,7 +35,7 @@ from qiln.analysis.vectors.fitness import Unfit, require
 from qiln.analysis.vectors.kernel_form import MIN_COUNT
 from qiln.analysis.vectors.opening import ARRAY_OPS, Opened
 from qiln.analysis.vectors.survey import Access, Element, Survey
-from qiln.ir import INDEX, Effect, Node, Operand, Region, Shape, Size, Type, Var
+from qiln.ir import INDEX, ZERO, Effect, Node, Operand, Region, Shape, Size, Type, Var
 
 MAX_ROW, MAX_SCRATCH = 256, 4096
 """The most elements in the tile of a row that is read, and in that of a scratch or local array."""
@@ -71,9 +71,9 @@ def may_have_lanes(body: Region) -> bool:
 class LaneLoop:
     """`nodes` run one iteration, and leave its scalar carries in `yields`. May raise `Unfit`.
 
-    They may run only if none of the `signs` is negative. Each of the `tiles` is an array of its own. If it `may_rewrite`, a cell is stored even if it has not
-    changed. If it `tiles_all`, a row that is written becomes a tile even if it is gone over only
-    once.
+    They may run only if none of the `signs` is negative. Each of the `tiles` is an array of its
+    own. If it `may_rewrite`, a cell is stored even if it has not changed. If it `tiles_all`, a row
+    that is written becomes a tile even if it is gone over only once.
     """
 
     def __init__(self, loop: Node, plan: Plan, may_rewrite: bool, tiles_all: bool) -> None:
@@ -81,7 +81,7 @@ class LaneLoop:
         self.signs: set[Size] = set()
         self.origins: dict[Node, Node] = {}
         """For each inner loop, the one that it stands for, unless it stands for a kernel or a copy."""
-        self.opened = None
+        self.opened, self.known = None, loop.body.uses
         if any(isinstance(node.op, ARRAY_OPS) for node in loop.body.walk()):
             self.opened = Opened(loop)
             loop, self.signs = self.opened.loop, set(self.opened.signs)
@@ -103,7 +103,10 @@ class LaneLoop:
         stored = []
         for array in self.survey.locals:
             require(loop.body.uses >= set(ir.variables_in(array.shape)))
-            tile, strides = self.new_tile(array, ir.product(array.shape), MAX_SCRATCH), ir.dense_strides(array.shape)
+            tile, strides = (
+                self.new_tile(array, ir.product(array.shape), MAX_SCRATCH),
+                ir.dense_strides(array.shape),
+            )
             for node, access in by_array.pop(array, {}).items():
                 self.in_tiles[node] = tile, (ir.linear_offset(access.position, strides),)
         for array, accesses in by_array.items():
@@ -134,6 +137,19 @@ class LaneLoop:
         )
         self.before_checks = self.find_before_checks(any(h.check for h in plan.reductions.values()))
         """The nodes, at any depth, after which a check may still fail."""
+
+    def row_steps(self) -> dict[Operand, Size]:
+        """The arrays that inner loops go through with a row for each lane, and the rows' bytes."""
+        found = {}
+        loops = (node for node in ir.walk(self.nodes) if node in self.origins)
+        inside = (n for loop in loops if isinstance(loop.op, ops.Loop) for n in loop.body.walk())
+        for node in (n for n in inside if n.op.indexed and n.operands[0] not in self.tiles):
+            array = node.operands[0]
+            steps = [self.divergence.step(size) or ZERO for size in node.sizes]
+            step = ir.linear_offset(steps, ir.dense_strides(array.shape, array.dtype.itemsize))
+            if step.constant is None and self.known >= step.leaves or (step.constant or 0) > 64:
+                found[array] = step
+        return found
 
     def find_before_checks(self, ends_in_check: bool) -> set[Node]:
         found: set[Node] = set(ir.walk(self.nodes)) if ends_in_check else set()
@@ -294,7 +310,9 @@ class LaneLoop:
             self.location = node.location
             if node.regions:
                 nodes.append(self.control_flow(node, cells))
-            elif node in self.dropped or (node not in survey.accesses and any(r.shape for r in node.results)):
+            elif node in self.dropped or (
+                node not in survey.accesses and any(r.shape for r in node.results)
+            ):
                 continue
             elif node in survey.accesses:
                 nodes += self.access(node, cells)

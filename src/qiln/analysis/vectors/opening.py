@@ -8,8 +8,8 @@
     release %d                                            }
 
 The result is no ordinary IR. An array's name stands for its memory, which each `update` changes, so
-inner loops and branches have no arrays among their results. Each `empty` is a *local* array, of which
-every lane has its own. An array that changes hands is copied, since all of them are short.
+inner loops and branches have no arrays among their results. Each `empty` is a *local* array, of
+which every lane has its own. An array that changes hands is copied, since all of them are short.
 """
 
 from __future__ import annotations
@@ -77,11 +77,15 @@ class Opened:
         self.counters.update(extents)
         for depth, (counter, extent) in reversed(list(enumerate(extents.items()))):
             starts = [Var(c.param.type) if depth else c.initial for c in carries]
-            body = Region([counter, *(c.param for c in carries)], nodes, [c.yielded for c in carries])
+            body = Region(
+                [counter, *(c.param for c in carries)], nodes, [c.yielded for c in carries]
+            )
             results = [Var(c.result.type) if depth else c.result for c in carries]
             nodes = [Node(ops.Loop(), starts, results, [extent], [body], self.builder.location)]
             outer = zip(carries, starts, results, strict=True) if depth else ()
-            carries = tuple(c._replace(param=s, yielded=r) for c, s, r in outer if isinstance(s, Var))
+            carries = tuple(
+                c._replace(param=s, yielded=r) for c, s, r in outer if isinstance(s, Var)
+            )
         return nodes
 
     def step(self, op: ir.Op, operands: Sequence[Operand], type: Type, index: Shape = ()) -> Node:
@@ -115,7 +119,9 @@ class Opened:
             if output.kind not in (ops.NEW, ops.INTO):
                 require(output.kind in ops.REDUCERS and value.dtype.kind != "c")
                 # As in a kernel, floats are summed in double precision.
-                type = Type(FLOAT64) if (output.kind, value.dtype.kind) == ("add", "f") else value.type
+                type = (
+                    Type(FLOAT64) if (output.kind, value.dtype.kind) == ("add", "f") else value.type
+                )
                 total, term = Var(type), converted(nodes, value, type.dtype)
                 nodes.append(self.step(ops.Ufunc(output.kind), [total, term], type))
                 start = ops.identity(output.kind, type.dtype)
@@ -159,6 +165,8 @@ class Opened:
             regions.append(block.region(params, [values[k] for k in kept]))
         operands = tuple(operands[k] for k in kept) if edge.feeds_back else operands
         results, sizes = [node.results[k] for k in kept], renaming.shape(node.sizes)
-        self.builder.block.nodes.append(Node(node.op, operands, results, sizes, regions, node.location))
+        self.builder.block.nodes.append(
+            Node(node.op, operands, results, sizes, regions, node.location)
+        )
         self.origins[self.builder.block.nodes[-1]] = node
         return [places.get(k, result) for k, result in enumerate(node.results)]

@@ -1,9 +1,9 @@
 """Finds the array and the index of each access in a loop's body, with the counter in plain sight.
 
-    %1: i64 = size [%i + 1]
-    %2: i64 = check_index<axis=0> [%n] %1
-    %row: f64[%m] = view %a[%2, $0]
-    %3: f64 = view %row[%j]                     reads %a at (%i + 1, %j), if %i + 1 is not negative
+%1: i64 = size [%i + 1]
+%2: i64 = check_index<axis=0> [%n] %1
+%row: f64[%m] = view %a[%2, $0]
+%3: f64 = view %row[%j]                     reads %a at (%i + 1, %j), if %i + 1 is not negative
 """
 
 from __future__ import annotations

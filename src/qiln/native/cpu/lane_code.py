@@ -46,7 +46,15 @@ class LaneCode:
     The word at `credit` counts how much busier than necessary the lanes have been.
     """
 
-    def __init__(self, frame: Frame, form: LaneLoop, first: Var, live: Lanes, credit: str, tiles: Mapping[Operand, str]) -> None:
+    def __init__(
+        self,
+        frame: Frame,
+        form: LaneLoop,
+        first: Var,
+        live: Lanes,
+        credit: str,
+        tiles: Mapping[Operand, str],
+    ) -> None:
         self.frame, self.code, self.form, self.first = frame, frame.code, form, first
         self.divergence, self.credit, self.tiles = form.divergence, credit, tiles
         self.width, self.mask_dtype = live.count, live.dtype
@@ -153,7 +161,9 @@ class LaneCode:
                     self.uniform_branch(scope, node, mask)
                 elif isinstance(node.op, ops.Loop):
                     self.loop(scope, node, mask)
-                elif node.operands[0] in self.tiles and not self.divergence.varies(node.sizes[0].leaves):
+                elif node.operands[0] in self.tiles and not self.divergence.varies(
+                    node.sizes[0].leaves
+                ):
                     self.in_tile(scope, node, mask)
                 else:
                     (self.load if node.results else self.store)(scope, node, mask)
@@ -204,7 +214,10 @@ class LaneCode:
         array = node.operands[0]
         if array in self.tiles:
             lane = Size.of(self.divergence.counter) - Size.of(self.first)
-            data, offset = self.tiles[array], (node.sizes[0] * self.width + lane) * array.dtype.itemsize
+            data, offset = (
+                self.tiles[array],
+                (node.sizes[0] * self.width + lane) * array.dtype.itemsize,
+            )
         else:
             _, data, strides = scope.array(array)
             offset = ir.linear_offset(node.sizes, strides)

@@ -29,6 +29,8 @@ from qiln.native.cpu.threaded_loops import is_independent, none_negative
 from qiln.native.llvm import Effort, Lanes, Number, lanes, masks, ufunc_formulas, word
 
 _MAX_LANES = 32
+_WAYS, _SETS_BYTES = 8, 4096
+"""How many lines the first cache holds of addresses that lie so far apart."""
 _CREDIT = 1 << 12
 """The most that busy blocks may save up against idle ones, in iterations of one lane."""
 _SOON, _MAX_PAUSE = 8, 1 << 10
@@ -49,7 +51,9 @@ class VectorLoop:
         self.plan, self.form, self.edge = plan, form, ops.boundary(node)
         self.mask_dtype = _mask_dtype(form)
         vectors = 1 << node.op.vectors.bit_length() - 1
-        self.width = min(vectors * register_bytes // self.mask_dtype.itemsize, _MAX_LANES)
+        self.row_steps = list(form.row_steps().values())
+        most = _WAYS if self.row_steps else _MAX_LANES
+        self.width = min(vectors * register_bytes // self.mask_dtype.itemsize, most)
         self.tiles: dict[Operand, Size] = {}
         """Where each tile starts, in the `room` bytes of them all."""
         self.room = Size.of(0)
@@ -59,7 +63,13 @@ class VectorLoop:
         self.slots = {k: SLOT * number for number, k in enumerate(form.yields, 1)}
 
     def is_usable(self, scope: Scope) -> Lanes:
-        return is_independent(scope, self.plan) & none_negative(scope, self.form.signs)
+        usable = is_independent(scope, self.plan) & none_negative(scope, self.form.signs)
+        if len(self.row_steps) > 1:
+            # Rows that lie a power of two apart compete for the same few lines of the cache.
+            period = _SETS_BYTES >> (len(self.row_steps) - 1).bit_length() - 1
+            for step in (scope.size(step + 32) for step in dict.fromkeys(self.row_steps)):
+                usable &= (step < period) | ((step & (period - 1)) > 64)
+        return usable
 
     def run(self, function: Function, scope: Scope, node: Node, span: Span | None = None) -> None:
         """It stands in for `Function.loop`."""
@@ -119,7 +129,9 @@ class VectorLoop:
         params = [(type, code.name()) for type in types]
         scope, end = outline.enter(frame, (ref for _, ref in params)), word(code, "%end")
         padding = -word(code, code.let("ptrtoint ptr %tiles to i64")) & 63
-        tiles = {t: code.offset("%tiles", (padding + scope.size(at)).ref) for t, at in self.tiles.items()}
+        tiles = {
+            t: code.offset("%tiles", (padding + scope.size(at)).ref) for t, at in self.tiles.items()
+        }
         credit = code.reserve(8)
         code.store(_CREDIT // 8, credit)
 
@@ -128,7 +140,9 @@ class VectorLoop:
             first = position.intrinsic("smin", end - width)
             inner, numbers = scope.nested(), lanes.positions(code, width)
             inner.bind(self.edge.counter, first.spread(width) + numbers)
-            live = masks.from_flags(numbers >= (position - first).spread(width), self.mask_dtype, width)
+            live = masks.from_flags(
+                numbers >= (position - first).spread(width), self.mask_dtype, width
+            )
             body = LaneCode(frame, self.form, inner.new_var(INDEX, first), live, credit, tiles)
             self.block(body, inner, live)
             lanes.store(following := first + width, "%state")
@@ -139,7 +153,10 @@ class VectorLoop:
         # A block is not worth it for the last iteration or two.
         start = lanes.load(code, INT64, "%state")
         lanes.while_loop([start], lambda position: end - position > width // 8, block)
-        frame.define(outline.name, ", ".join(["ptr %state", "ptr %tiles", "i64 %end", *map(" ".join, params)]))
+        frame.define(
+            outline.name,
+            ", ".join(["ptr %state", "ptr %tiles", "i64 %end", *map(" ".join, params)]),
+        )
 
     def block(self, body: LaneCode, scope: Scope, live: Lanes) -> None:
         code, edge, width = body.code, self.edge, self.width

@@ -227,13 +227,18 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     return totals
 
 
+def _extremes(a: Any) -> Any:
+    least, most = a.min(), a.max()  # Side by side, they share one pass.
+    return least * 1.0, most * 1.0
+
+
 def _even_edges(a: Any, bins: Any, limits: Any) -> Any:
     if bins < 1:
         raise ValueError("`bins` must be positive, when an integer")
     if limits is not None:
         low, high = limits[0] * 1.0, limits[1] * 1.0
     else:
-        low, high = (a.min() * 1.0, a.max() * 1.0) if a.size else (0.0, 1.0)
+        low, high = _extremes(a) if a.size else (0.0, 1.0)
     if not (np.isfinite(low) and np.isfinite(high) and low <= high):
         raise ValueError(f"the range of [{low}, {high}] is not finite and increasing")
     margin = 0.5 if low == high else 0.0
@@ -266,6 +271,9 @@ def _histogram(
         low, high, floats = edges[0], edges[-1], np.finfo(edges.dtype)
         largest = np.maximum(abs(low), abs(high)) + floats.tiny * len(totals)
         slack = largest / (high - low) * len(totals) * (16 * floats.eps)
+        # The reciprocal of a tiny range would overflow.
+        boost = np.where(high - low < 1e-20, 2.0**64, 1.0).astype(edges.dtype)[()]
+        scale = len(totals) / ((high - low) * boost)
     for k, value in enumerate(a):
         if last < 0:
             continue
@@ -276,8 +284,8 @@ def _histogram(
         else:
             if not low <= value <= high:
                 continue
-            position = (value - low) / (high - low) * len(totals)
-            place = np.minimum(int(position), last)
+            position = (value - low) * boost * scale
+            place = np.minimum(position.astype(np.int64), last)
             # Near an edge, rounding may have put the value one bin off, so compare the two.
             if not slack < position - place < 1 - slack:
                 place += int(place < last and value >= edges[place + 1]) - int(value < edges[place])

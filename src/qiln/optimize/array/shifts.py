@@ -13,7 +13,8 @@ In the IR, each addition is a *term* of this form, on the array that the one bef
     %1: f64[5] = add %0, %y
     %b: f64[7] = update %a[$0 + 1], %1
 
-A term may also subtract. If a vector has just been computed, as by `a = 2 * x`, that joins the pass.
+A term may also subtract. If a vector has just been computed, as by `a = 2 * x`, that joins the
+pass.
 """
 
 from __future__ import annotations
@@ -74,13 +75,20 @@ def _chains(region: Region) -> dict[Operand, list[_Term]]:
     for node in region.nodes:
         if (value := _added(node, made, uses)) is None:
             continue
-        function = "subtract" if value is not node.operands[1] and made[node.operands[1]].op.name == "subtract" else "add"
+        function = (
+            "subtract"
+            if value is not node.operands[1] and made[node.operands[1]].op.name == "subtract"
+            else "add"
+        )
         earlier, shift = chains.get(node.operands[0]), None
         # The two uses are the view and the update of this addition.
         if earlier and uses[node.operands[0]] == 2 and earlier[0].value.shape == value.shape:
             shift = _shift(earlier[0].update.sizes, node.sizes, len(value.shape))
         if earlier and shift is not None:
-            chains[node.result] = [*chains.pop(node.operands[0]), _Term(node, value, shift, function)]
+            chains[node.result] = [
+                *chains.pop(node.operands[0]),
+                _Term(node, value, shift, function),
+            ]
         elif (shift := _shift(node.sizes, node.sizes, len(value.shape))) is not None:
             chains[node.result] = [_Term(node, value, shift, function)]
     return chains
@@ -155,7 +163,9 @@ def _one_pass(builder: Builder, terms: Sequence[_Term], is_fresh: bool) -> Opera
         guarded = [k for k in range(edge, len(box)) if spreads[k]]
         value = ops.view(builder, base if is_fresh else total, index, shape)
         for term in chosen:
-            value = ops.ufunc(builder, term.function, value, _part(builder, term, position, shape, guarded))
+            value = ops.ufunc(
+                builder, term.function, value, _part(builder, term, position, shape, guarded)
+            )
         return ops.update(builder, total, index, value)
 
     total = add(total, inner, terms, len(window))

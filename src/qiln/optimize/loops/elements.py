@@ -12,8 +12,8 @@
       }                                             yield %b
                                                   }
 
-An element then stays in a register for all its steps, and `schedule.py` gives the outer loop threads
-and lanes. If a mask that depends on the element alone guards all its updates, as in
+An element then stays in a register for all its steps, and `schedule.py` gives the outer loop
+threads and lanes. If a mask that depends on the element alone guards all its updates, as in
 `z[bounded] = f(z[bounded])`, its steps end once that is false.
 """
 
@@ -72,7 +72,9 @@ def _kernel_of(loop: Node) -> Node | None:
         else:
             # A row for each step is better read along the row.
             is_steady = len(domain) == 1 and node.result not in in_time
-            fits = node.operands[0] not in edge.params and (is_steady or node.result not in in_space)
+            fits = node.operands[0] not in edge.params and (
+                is_steady or node.result not in in_space
+            )
         if not fits:
             return None
     return kernel
@@ -105,7 +107,9 @@ class _Elements(Rewriter):
         builder, signs = self.builder, [s for s in _signs(node, kernel) if s.constant is None]
         if not signs:
             return self.moved_inside(node, kernel)
-        least = reduce(partial(ops.ufunc, builder, "minimum"), (ops.size(builder, s) for s in signs))
+        least = reduce(
+            partial(ops.ufunc, builder, "minimum"), (ops.size(builder, s) for s in signs)
+        )
         is_large = ops.ufunc(builder, "greater_equal", least, ir.Const(0, ir.INT64))
         original = partial(Cloning().inline, builder, Region((), [node], node.results))
         return ops.branch(builder, is_large, partial(self.moved_inside, node, kernel), original)
@@ -152,7 +156,9 @@ class _Elements(Rewriter):
         operands = [*([TRUE] if mask else []), *first]
         results = [Var(operand.type) for operand in operands]
         op = ops.Loop(conditional=mask is not None)
-        return builder.add(Node(op, operands, results, loop.sizes, [body], loop.location))[-len(first) :]
+        return builder.add(Node(op, operands, results, loop.sizes, [body], loop.location))[
+            -len(first) :
+        ]
 
 
 def _mask(
@@ -165,4 +171,6 @@ def _mask(
         if node is None or node.op != ops.Select() or node.operands[2] is not before:
             return None
         found.add(node.operands[0])
-    return found.pop() if len(found) == 1 and found.isdisjoint(_depending(nodes, {counter})) else None
+    return (
+        found.pop() if len(found) == 1 and found.isdisjoint(_depending(nodes, {counter})) else None
+    )

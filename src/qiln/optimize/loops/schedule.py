@@ -194,8 +194,8 @@ def _may_be_long(node: Node, op: ops.Loop) -> bool:
 def _may_have_lanes(node: Node) -> bool:
     """Lanes take kernels only if those are short, and that must be likely to be worth compiling.
 
-    The width of a matrix is taken to be short if several kernels, or one in an inner loop, go over its
-    rows, and no loop counts up to it.
+    The width of a matrix is taken to be short if several kernels, or one in an inner loop, go over
+    its rows, and no loop counts up to it.
     """
     if not vectors.may_have_lanes(node.body):
         return False
@@ -210,7 +210,9 @@ def _may_have_lanes(node: Node) -> bool:
     is_repeated = any(isinstance(n.op, ops.Kernel) for loop in loops for n in loop.body.walk())
     widths = analysis.leaves_of(v.shape[-1] for v in matrices)
     is_row = is_repeated or len(kernels) > 1
-    return is_row and not lengths.isdisjoint(widths) and lengths.isdisjoint(analysis.leaves_of(counts))
+    return (
+        is_row and not lengths.isdisjoint(widths) and lengths.isdisjoint(analysis.leaves_of(counts))
+    )
 
 
 def _without_lanes(region: Region) -> Region:
