@@ -76,6 +76,7 @@ def test_each_dump_is_what_the_next_pass_receives():
 def test_levels_and_cache_hits(monkeypatch, tmp_path):
     monkeypatch.delenv("QILN_CACHE", raising=False)
     plain, found = qiln.jit(wasteful), {}
+    count = sum(len(passes) for _, passes in qiln.default_pipelines())
     plain(rand(3))
     for level in (3, "changed", True):
         kept = qiln.jit(wasteful, keep_intermediate=level)
@@ -83,7 +84,7 @@ def test_levels_and_cache_hits(monkeypatch, tmp_path):
         assert kept.llvmir == plain.llvmir == Path("wasteful/6_Native.ll").read_text()
         assert kept.stats.disk_hits == 1
         found[level] = [name for name in files() if "/" in name]
-    assert len(found[3]) == 16 and not found[True] and len(files()) == 6
+    assert len(found[3]) == count and not found[True] and len(files()) == 6
     assert (
         found["changed"]
         == [

@@ -1,7 +1,8 @@
 """Turns an innermost loop with independent iterations into a kernel, which has no checks.
 
-Tests before the kernel show that every index stays inside its array. Branches become selects. The
-loop itself remains, for short runs and for those that fail: it alone raises the errors.
+Tests before the kernel stand in for the checks that `hoist-checks` has left. Branches become
+selects. The loop itself remains, for short runs and for those that fail: it alone raises the
+errors.
 
     for i in range(n):              if 16 <= n < len(x) and n <= len(y):
         if x[i + 1] > 0:      ->        y[:n] = where(x[1 : n + 1] > 0, 1.0, y[:n])
@@ -14,7 +15,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from qiln import ir, ops
-from qiln.analysis import FOLLOWER, LAST, Plan, affine_in, are_disjoint, as_window
+from qiln.analysis import FOLLOWER, LAST, Plan, affine_in, are_disjoint, as_window, leaves_of
 from qiln.analysis.vectors.fitness import Unfit, require
 from qiln.ir import BOOL, FALSE, TRUE, Atom, Const, Node, Operand, Shape, Size, Type, Var
 
@@ -77,6 +78,15 @@ class KernelLoop:
             length = length.substitute(self.formulas)
             require(self.ends(length) == (length, length))
             self.signs.update(s for end in self.ends(size) for s in (end, length - 1 - end))
+        return index
+
+    def element(self, node: Node, taken: Operand) -> Shape:
+        """The index of an access. It needs a test only if a branch or a check keeps it in range."""
+        if taken != TRUE or self.checks:
+            return self.within(node.sizes, node.operands[0].shape)
+        index = tuple(size.substitute(self.formulas) for size in node.sizes)
+        require(all(affine_in(size, self.counter) for size in index))
+        require(self.inside.isdisjoint(leaves_of(index)))
         return index
 
     def emit(self, node: Node) -> Operand:
@@ -159,14 +169,14 @@ class KernelLoop:
     def node(self, node: Node, stores: Stores, taken: Operand) -> list[Operand]:
         op, operands = node.op, node.operands
         if isinstance(op, ops.Update):
-            index = self.within(node.sizes, operands[0].shape)
+            index = self.element(node, taken)
             self.keep_apart(stores, operands[0], index)
             stores[operands[0], index] = operands[1]
             return [operands[0]]
         require(not any(result.shape for result in node.results))
         if isinstance(op, ops.View):
             self.read.add(operands[0])
-            return [self.load(stores, operands[0], self.within(node.sizes, operands[0].shape))]
+            return [self.load(stores, operands[0], self.element(node, taken))]
         if isinstance(op, ops.CheckIndex):
             self.within((ir.size_of(operands[0]),), node.sizes)
             return [operands[0]]

@@ -80,7 +80,7 @@ class LaneLoop:
         self.tiles: list[Var] = []
         self.signs: set[Size] = set()
         self.origins: dict[Node, Node] = {}
-        """For each inner loop, the one that it stands for, unless it stands for a kernel or a copy."""
+        """The original of each inner loop, unless that stands for a kernel or a copy."""
         self.opened, self.known = None, loop.body.uses
         if any(isinstance(node.op, ARRAY_OPS) for node in loop.body.walk()):
             self.opened = Opened(loop)
@@ -147,7 +147,7 @@ class LaneLoop:
             array = node.operands[0]
             steps = [self.divergence.step(size) or ZERO for size in node.sizes]
             step = ir.linear_offset(steps, ir.dense_strides(array.shape, array.dtype.itemsize))
-            if step.constant is None and self.known >= step.leaves or (step.constant or 0) > 64:
+            if self.known >= step.leaves and (step.constant is None or step.constant > 64):
                 found[array] = step
         return found
 
@@ -197,7 +197,7 @@ class LaneLoop:
 
     def row_of(self, access: Access) -> Shape | None:
         """The index with `$0` for its one part that is not fixed, if the row could be a tile."""
-        survey, (array, index, _) = self.survey, access
+        survey, index = self.survey, access.position
         free = [k for k, size in enumerate(index) if not survey.is_fixed(size)]
         if len(free) != 1 or not survey.is_uniform(index[free[0]]):
             return None

@@ -118,7 +118,7 @@ def checked(name: str, a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
 
 
 def converted(x: Lanes, dtype: DType, register_bytes: int) -> Lanes:
-    """Between int64 and float64, AVX2 converts one lane at a time. Small numbers have a shortcut."""
+    """Between int64 and float64, AVX2 converts a lane at a time. Small numbers have a shortcut."""
     if dtype == INT64:
         is_large = ~(abs(x) < 2.0**31).cast("sext", INT64)
         quick = x.cast("fptosi", np.dtype(np.int32)).cast("sext", INT64)

@@ -1,4 +1,4 @@
-"""Moves a loop that repeats one elementwise kernel inside it. Each element gets the same operations.
+"""Moves a loop that repeats one elementwise kernel inside it. No result changes.
 
     %y: f64[%n] = for [%steps] %x               %y: f64[%n] = for [%n] %x
       (%k: i64, %a: f64[%n]) {                    (%i: i64, %a: f64[%n]) {

@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 from qiln import analysis, ops
 from qiln.analysis import LAST, Dependent, Estimate, Plan, is_hot, is_leaf, plan_loop, vectors
-from qiln.ir import Location, Node, Program, Region, Var
+from qiln.ir import Effect, Location, Node, Program, Region, Var
 
 MIN_THREADED_WORK = 120_000
 """A loop that is sure to do less than this many additions would not fill two chunks."""
@@ -42,6 +42,8 @@ class _Around(NamedTuple):
     """Whether they are compiled as one function, by LLVM's optimiser."""
     is_threaded: bool = False
     is_declared_parallel: bool = False
+    is_fallback: bool = False
+    """Whether it is the second version of a nest, which is not worth compiling for lanes."""
 
 
 def scheduled(program: Program) -> Program:
@@ -88,6 +90,12 @@ class _Scheduler:
             around = around._replace(depth=1, is_hot=True)
         elif not isinstance(node.op, ops.Branch):
             return node
+        elif _is_versioned(node):
+            fast, other = node.regions
+            return _with(
+                node,
+                [self.region(fast, around), self.region(other, around._replace(is_fallback=True))],
+            )
         return _with(node, [self.region(region, around) for region in node.regions])
 
     def plan(self, node: Node, op: ops.Loop, may_thread: bool) -> Plan | None:
@@ -146,7 +154,9 @@ class _Scheduler:
         elif is_outlined:
             inner = inner._replace(depth=1)
         node = _with(node, [self.region(node.body, inner)], op)
-        return self.in_lanes(node, op, plan, not is_parallel) if plan and may_vectorize else node
+        if plan and may_vectorize and not around.is_fallback:
+            return self.in_lanes(node, op, plan, not is_parallel)
+        return node
 
     def in_lanes(self, node: Node, op: ops.Loop, plan: Plan, may_rewrite: bool) -> Node:
         """The loops inside have their schedules. If this one gets the lanes, they lose them."""
@@ -183,6 +193,14 @@ class _Scheduler:
                 yield "each thread accumulates in its own copy of the array, if that is small"
         if op.vectors:
             yield "several iterations run at a time, each in a lane of the vector registers"
+
+
+def _is_versioned(branch: Node) -> bool:
+    """Whether both arms have the same line's loop, and only the second has checks."""
+    if len(branch.regions) != 2 or any(Effect.RAISES in n.effects for n in branch.regions[0].nodes):
+        return False
+    loops = ({n.location for n in r.nodes if isinstance(n.op, ops.Loop)} for r in branch.regions)
+    return bool(set.intersection(*loops)) and Effect.RAISES in branch.effects
 
 
 def _may_be_long(node: Node, op: ops.Loop) -> bool:
