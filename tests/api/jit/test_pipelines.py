@@ -23,9 +23,11 @@ def wasteful(x):
 
 
 def files(folder="wasteful", pattern="*.qiln"):
-    return {
-        p.relative_to(folder).as_posix(): p.read_text() for p in sorted(Path(folder).rglob(pattern))
-    }
+    """In the order of their numbers, of which some have two digits."""
+    paths = sorted(
+        Path(folder).rglob(pattern), key=lambda p: [(len(s.split("_")[0]), s) for s in p.parts]
+    )
+    return {p.relative_to(folder).as_posix(): p.read_text() for p in paths}
 
 
 def test_first_dump_equals_the_output_of_a_pass_that_does_nothing():
