@@ -108,14 +108,17 @@ class Recorder:
     def save(self, frame: Frame, row: Size, variables: Sequence[Var]) -> None:
         """Write those of the variables that the frame saves into this row."""
         for var in variables:
+            if (shape := frame.shapes.get(var)) is None:
+                continue
+            position = ir.identity_index(len(shape))
+            part = ops.view(self.builder, var, position, shape)
             if var in frame.heaps:
                 heap, start = frame.heaps[var]
-                ops.define(self.builder, start, self.reserve(heap, ir.product(var.shape)))
-                self.put(heap, 0, heap_index(Size.of(start), var.shape), var)
-                var = start
-            if var in frame.columns:
-                index = (row, *ir.identity_index(len(var.shape)))
-                self.put(frame.table, frame.columns[var], index, var)
+                ops.define(self.builder, start, self.reserve(heap, ir.product(shape)))
+                self.put(heap, 0, heap_index(Size.of(start), shape), part)
+                self.save(frame, row, [start])
+            else:
+                self.put(frame.table, frame.columns[var], (row, *position), part)
 
     # The nodes
 

@@ -19,7 +19,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from qiln import ir, ops
-from qiln.analysis import by_age
+from qiln.analysis import by_age, leaves_of
 from qiln.ir import INDEX, Builder, CompileError, Node, Region, Shape, Size, Type, Var
 from qiln.transforms.policies import kind_of
 
@@ -63,6 +63,10 @@ class Frame:
         """For each value in the table, the number of its array there."""
         self.heaps: dict[Var, tuple[Table, Var]] = {}
         """For each array of varying size, its heap and the variable for its offset."""
+        self.shapes: dict[Var, Shape] = {}
+        """The part of each array that is saved. It has length 1 along an axis that only repeats."""
+        self.needed: set[Var] = set()
+        """What the linear nodes use, apart from those in inner regions."""
         self.exports: dict[Var, tuple[ops.Carries, list[Var]]] = {}
         """For each value that an arm yields, how it is packed and the branch's new results."""
 
@@ -135,6 +139,8 @@ class Residuals:
                 self.definitions.update(dict.fromkeys(inner.results, inner))
                 if frame.repeats:
                     self._classify(inner)
+            elif not inner.regions:
+                frame.needed |= inner.uses
         return frame
 
     def _classify(self, node: Node) -> None:
@@ -243,7 +249,11 @@ class _Prelude:
         if residuals.frame_of.get(var) is not frame:
             # An arm that seldom runs must not make every iteration save its arrays.
             is_costly = frame.is_arm and var.shape and not self.costs_no_memory(var)
-            if is_costly and not residuals.frame_of[var].saves:
+            if (
+                is_costly
+                and not (owner := residuals.frame_of[var]).saves
+                and var not in owner.needed
+            ):
                 self.save(var)
         elif frame.parent is None and var.type == INDEX and not is_platform:
             self.save(var)  # The types of saved arrays may mention it.
@@ -287,15 +297,27 @@ class _Prelude:
                 "and arrays can be saved for each iteration. Make the object before the loop",
                 node.location if node else None,
             )
-        elif all(map(self.residuals.is_outside_loops, sizes)):
+        else:
+            self.save_in_row(var)
+
+    def save_in_row(self, var: Var) -> None:
+        frame, node = self.frame, self.residuals.definitions.get(var)
+        shape, position = list(var.shape), list(ir.identity_index(len(var.shape)))
+        if node is not None and isinstance(node.op, ops.View):
+            # Of a broadcast, one copy is enough. An empty one has none, and may lie anywhere.
+            for k in (k for k in range(len(shape)) if ir.axis(k) not in leaves_of(node.sizes)):
+                shape[k], position[k] = shape[k] - (shape[k] - 1).clamped(), ir.ZERO
+        frame.shapes[var] = tuple(shape)
+        if all(map(self.residuals.is_outside_loops, ir.variables_in(shape))):
             frame.columns[var] = len(frame.table.arrays)
             # Sizes are checked where they are used, which may be after the table is made.
-            table = frame.table.add(var, tuple(size.clamped() for size in var.shape))
-            self.load(var, table, (Size.of(frame.row), *ir.identity_index(len(var.shape))))
+            table = frame.table.add(var, tuple(size.clamped() for size in shape))
+            self.load(var, table, (Size.of(frame.row), *position))
         else:
             heap, start = frame.heaps[var] = Table(), self.residuals.made_in(frame, "start")
             self.save(start)
-            self.load(var, heap.add(var, ()), heap_index(Size.of(start), var.shape))
+            index = ir.compose(heap_index(Size.of(start), tuple(shape)), position)
+            self.load(var, heap.add(var, ()), index)
 
     def load(self, var: Var, source: Var, index: Shape) -> None:
         self.builder.keep(Node(ops.View(), [source], [var], index, (), self.builder.here()))

@@ -234,12 +234,12 @@ class IsStructuralZero(core.Composite, Elementwise):
         (x,) = node.operands
         if x.dtype.kind == "c":
             parts = (ufunc(builder, part, x) for part in ("real", "imag"))
-            tests: list[Operand] = [builder.emit(self, [part], node.result.type) for part in parts]
-        else:
-            # -0.0 compares equal to 0.0, so its sign is read with `copysign`.
-            zero, sign = Const(0, x.dtype), ufunc(builder, "copysign", Const(1, x.dtype), x)
-            tests = [ufunc(builder, "equal", x, zero), ufunc(builder, "less", sign, zero)]
-        return [ufunc(builder, "bitwise_and", *tests)]
+            tests = [builder.emit(self, [part], node.result.type) for part in parts]
+            return [ufunc(builder, "bitwise_and", *tests)]
+        # -0.0 compares equal to 0.0. Its bits are those of the least integer.
+        whole = np.dtype(f"i{x.dtype.itemsize}")
+        least = Const(np.iinfo(whole).min, whole)
+        return [ufunc(builder, "equal", bitcast(builder, x, whole), least)]
 
 
 def negative_zero(dtype: DType) -> Const:

@@ -17,7 +17,7 @@ from types import UnionType
 import numpy as np
 
 from qiln import ir, ops
-from qiln.ir import FALSE, ONE, TRUE, ZERO, Const, Node, Operand, Program, Type, Var
+from qiln.ir import FALSE, ONE, TRUE, ZERO, Const, Node, Operand, Program, Shape, Type, Var
 from qiln.optimize.core.load_copies import snapshot_loads
 from qiln.optimize.core.rewriter import Rewriter
 
@@ -69,12 +69,16 @@ class _Simplifier(Rewriter):
             return self.filled(node, only)
         if isinstance(op, ops.Reduce) and set(node.result.shape) == {ONE}:
             return self.filled(node, self.squeezed_reduction(op.function, operands[0]))
+        if isinstance(op, ops.Reduce) and all(operands[0].shape[k] == ONE for k in op.axes):
+            return self.reduction_of_one(node, op)
         if isinstance(op, ops.SizeOf) and not node.result.shape:
             return [ops.size(self.builder, node.sizes[0])]
         if isinstance(op, ops.Check) and operands[0] == TRUE:
             return []
         if isinstance(op, ops.Update):
             base, value = operands
+            if self.is_window_of(base, node.sizes, value):
+                return [base]
             # An update of every element needs no base, if that has no memory worth reusing.
             if ops.is_whole(node.sizes, value.shape, base.shape) and self.fill_value(base):
                 return self.filled(node, value)
@@ -82,6 +86,26 @@ class _Simplifier(Rewriter):
             if is_all and self.made_by(base, ops.Empty):
                 return self.filled(node, value)
         return None
+
+    def is_window_of(self, base: Operand, index: Shape, value: Operand) -> bool:
+        """Whether the value is what the base holds there already, as after transposing `+=`."""
+        if value.shape and (copy := self.made_by(value, ops.Copy)):
+            value = copy.operands[0]
+        view = self.made_by(value, ops.View) if value.shape else None
+        return view is not None and (view.operands[0], view.sizes) == (base, index)
+
+    def reduction_of_one(self, node: Node, op: ops.Reduce) -> Sequence[Operand] | None:
+        """A sum of one term is elementwise, and so can be fused. Transposed dot products are."""
+        (source,), shape = node.operands, node.result.shape
+        if not shape or op.function not in ("add", "bitwise_and"):
+            return None
+        kept = iter(ir.identity_index(len(shape)))
+        index = [ZERO if k in op.axes else next(kept) for k in range(len(source.shape))]
+        view = Node(ops.View(), [source], [Var(node.result.type)], index, (), node.location)
+        # Starting from the identity turns -0.0 into 0.0, as the sum does.
+        operands = *self.simplified(view), ops.identity(op.function, source.dtype)
+        start = node.replace(op=ops.Ufunc(op.function), operands=operands)
+        return self.keep(start)
 
     def squeezed_reduction(self, function: str, source: Operand) -> Operand:
         """Reduce to a scalar over the axes whose length is not 1.
