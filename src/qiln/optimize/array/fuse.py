@@ -21,7 +21,7 @@ work, or when that would move a read past a write to its source.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Set
 from dataclasses import replace
 
@@ -33,6 +33,8 @@ from qiln.optimize.core import may_write_shared, snapshot_loads
 
 _CHEAP = 3
 """Work per element, loads included, that is better repeated than stored and loaded again."""
+_OVERLAPPED = 8
+"""The work that a stencil may repeat for each element. It overlaps with the wait for memory."""
 _MAX_REPEATS = 32
 _MAX_DEPTH = 80
 _MAX_READS = 2000
@@ -71,6 +73,7 @@ class _Fusion:
         self.owners = analysis.alias_owners(self.nodes)
         self.weights: dict[Operand, int] = {}
         """The work per element of each expression, with all of its operands inlined."""
+        self.views = Counter(n.operands[0] for n in self.nodes if isinstance(n.op, ops.View))
         self.sources: dict[Operand, frozenset[Operand]] = {}
         """The arrays that each expression reads, of those that some node writes."""
         self.writes: dict[Operand, list[int]] = defaultdict(list)
@@ -164,7 +167,31 @@ class _Fusion:
             return True
         if self.weights[value] <= _CHEAP:
             return len(demands) > (2 * _CHEAP if self.weights[value] == _CHEAP else _MAX_REPEATS)
-        return len(demands) > 1 or any(self.repeats(*demand) for demand in demands)
+        if any(self.repeats(*demand) for demand in demands):
+            return True
+        if len(demands) < 2 or len({root for root, _ in demands}) > 1:
+            return len(demands) > 1
+        return not self.is_light(value, _OVERLAPPED // (len(demands) - 1))
+
+    def is_light(self, value: Operand, budget: int) -> bool:
+        """Whether an element costs no more than this, if the earlier stencil stages are stored."""
+        todo, seen = [value], {value}
+        while todo and budget >= 0:
+            node = self.expressions.get(todo.pop())
+            if node is None or (isinstance(node.op, ops.View) and self.is_stage(node.operands[0])):
+                budget -= 1
+                continue
+            assert isinstance(node.op, ops.Fusible)
+            budget -= node.op.cost(node)
+            todo += (operand for operand in node.operands if operand.shape and operand not in seen)
+            seen.update(node.operands)
+        return budget >= 0
+
+    def is_stage(self, array: Operand) -> bool:
+        """Whether it is in memory, or is likely to be, since it is costly and has several views."""
+        return array not in self.expressions or (
+            self.views[array] > 1 and self.weights[array] > _CHEAP
+        )
 
     def repeats(self, root: int, index: Shape | None) -> bool:
         """Whether a kernel reads the same element at several positions."""

@@ -73,14 +73,18 @@ def add_loop(
 
 
 def shift_from(position: Var, index: Size) -> tuple[int, list[Atom]] | None:
-    """The `c` of an index `position + c`, and the stretch factors that must be 1 for that."""
+    """The `c` of an index `position + c`, and the stretch factors that must be 1 for that.
+
+    Where a factor is 0, the index is no greater.
+    """
     if (shift := (index - Size.of(position)).constant) is not None:
         return shift, []
     factors = ir.stretch_factors(index)
+    if any(c < 0 for _, c in index.terms) or any(position in Size.of(f).leaves for f in factors):
+        return None
     usual = ir.without_factors(index, lambda *_: True)
     shift = (usual - Size.of(position)).constant
-    is_plain = shift == index.offset and not any(position in Size.of(f).leaves for f in factors)
-    return (index.offset, factors) if is_plain else None
+    return None if shift is None else (shift, factors)
 
 
 def moved(region: Region, starts: Mapping[Var, Size]) -> Region:

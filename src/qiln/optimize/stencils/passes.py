@@ -17,7 +17,7 @@ def tile_in_time(program: Program) -> Program:
     def rewrite(region: Region, remarks: Remarks) -> Region:
         renaming, nodes = Renaming(), []
         for node in map(renaming.node, region.nodes):
-            if _may_be_time_loop(node):
+            if may_be_time_loop(node):
                 from qiln.optimize.stencils.time_tiles import REMARK, tiled
 
                 if made := tiled(node, writes_arguments=bool(program.written)):
@@ -28,7 +28,7 @@ def tile_in_time(program: Program) -> Program:
             nodes.append(node)
         return Region(region.params, nodes, renaming.operands(region.results))
 
-    return _in_regions(program, rewrite, lambda region: any(map(_may_be_time_loop, region.nodes)))
+    return _in_regions(program, rewrite, lambda region: any(map(may_be_time_loop, region.nodes)))
 
 
 def stage_stencils(program: Program) -> Program:
@@ -60,7 +60,7 @@ def _youngest(index: Size) -> object:
     return max(index.leaves, key=lambda leaf: leaf.key, default=None)
 
 
-def _may_be_time_loop(node: Node) -> bool:
+def may_be_time_loop(node: Node) -> bool:
     if node.op != ops.Loop():
         return False
     sweeps = [n for n in node.body.nodes if n.regions and any(r.shape for r in n.results)]
