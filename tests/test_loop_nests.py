@@ -25,6 +25,7 @@ from qiln.native.cpu.loader import runtime
 
 THRESHOLDS = {
     "qiln.optimize.stencils.time_tiles.LEAST_BYTES": 0,
+    "qiln.optimize.stencils.time_tiles.LARGE_BYTES": 0,
     "qiln.optimize.stencils.time_tiles.NEAR_BYTES": 1024,
     "qiln.optimize.stencils.staging.LEAST_BYTES": 0,
     "qiln.optimize.stencils.staging.BLOCK_BYTES": 256,

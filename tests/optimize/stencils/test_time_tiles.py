@@ -17,6 +17,7 @@ PROGRAMS = int(os.environ.get("STENCIL_PROGRAMS", "8"))
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setattr(time_tiles, "LEAST_BYTES", 0)
+    monkeypatch.setattr(time_tiles, "LARGE_BYTES", 0)
     monkeypatch.setattr(time_tiles, "NEAR_BYTES", 1024)
     monkeypatch.setattr(time_tiles, "MOST_DEPTH", 6)
 

@@ -34,6 +34,7 @@ from qiln.optimize.checks.failures import Failures
 from qiln.optimize.checks.guards import Guard
 from qiln.optimize.checks.removal import Unchecking, counted, is_or_are
 from qiln.optimize.core import eliminate_dead_code
+from qiln.optimize.stencils import may_be_time_loop
 
 MIN_COUNT = 8
 """A single loop that is known to be shorter than this keeps its checks."""
@@ -78,6 +79,10 @@ def _may_be_root(node: Node, checks: Collection[Node]) -> bool:
     is_short = (node.sizes[0].constant or MIN_COUNT) < MIN_COUNT and not _is_nest(inside)
     if is_short or not inside:
         return False
+    if may_be_time_loop(node) and not any(
+        isinstance(n.op, ops.Loop) and analysis.is_leaf(n) for n in inside
+    ):
+        return False  # Its time goes to kernels, and `tile-in-time` needs no second copy.
     # A first look, which spares most loops the analysis: do any checks depend on counters alone?
     data = set(ops.boundary(node).params)
     for each in inside:

@@ -61,11 +61,14 @@ def _youngest(index: Size) -> object:
 
 
 def may_be_time_loop(node: Node) -> bool:
+    """Whether each iteration sweeps over rows, and reads their neighbours."""
     if node.op != ops.Loop():
         return False
     sweeps = [n for n in node.body.nodes if n.regions and any(r.shape for r in n.results)]
     inside = (inner for sweep in sweeps for region in sweep.regions for inner in region.walk())
-    return bool(_shifted_arrays(inside, 1))
+    counter = node.body.params[0]
+    loads = (n for n in inside if isinstance(n.op, ops.View) and counter not in n.sizes[0].leaves)
+    return bool(_shifted_arrays(loads, 1))
 
 
 def _may_have_stages(region: Region) -> bool:

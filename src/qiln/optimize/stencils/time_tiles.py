@@ -44,8 +44,10 @@ from qiln.optimize.stencils.steps import Step, Unfit, require
 
 REMARK = "if the arrays are large, each block of rows takes several steps while it is in the cache"
 
-LEAST_BYTES = 1 << 17
-"""Smaller arrays are not worth the threads."""
+LEAST_BYTES, LARGE_BYTES = 1 << 17, 1 << 24
+"""Less is not worth the threads, and more is not in the cache. Between the two, tiles pay only if
+some statement is too small to be threaded on its own."""
+THREADED_WORK = 120_000
 NEAR_BYTES, FAR_BYTES = 1 << 19, 1 << 23
 """What a thread may keep in its own cache, and in the one that all share."""
 GOOD_DEPTH, MOST_DEPTH = 16, 32
@@ -150,6 +152,19 @@ class _Tiling:
         rows = (ir.product(array.shape[1:]) * array.dtype.itemsize for array in arrays)
         return self.math.named(sum(rows, ZERO))
 
+    def least_bytes(self) -> Size:
+        """The size from which the arrays are tiled."""
+        shape = max((self.initial[k].shape for k in self.storages), key=len)
+        costs = []
+        for node, axis, *_ in self.skew.statements:
+            inside = list(ir.walk([node]))
+            rank = sum(len(ops.boundary(each).indices) for each in inside if each.regions)
+            if axis is None or rank < len(shape):
+                return Size.of(LEAST_BYTES)
+            costs.append(sum(map(analysis.scalar_cost, inside)))
+        is_threaded = self.math.at_least(ir.product(shape) * min(costs), THREADED_WORK)
+        return self.math.either(is_threaded, LARGE_BYTES, LEAST_BYTES)
+
     def choose_tiles(self) -> _Tiles:
         math, skew, steps = self.math, self.skew, self.edge.extents[0]
         period, slope = len(self.step.turns), skew.left.slope + skew.right.slope
@@ -172,7 +187,7 @@ class _Tiling:
         gaps = map(self.preview.size, skew.gaps)
         tests += [math.at_least(math.most(gap, -gap), skew.reach + 1) for gap in gaps]
         tests += [math.at_least(periods * period, 2), math.at_least(steps, 2)]
-        tests += [math.at_least(rows * row_bytes, LEAST_BYTES), *self.preview.conditions]
+        tests += [math.at_least(rows * row_bytes, self.least_bytes()), *self.preview.conditions]
 
         def many() -> list[Operand]:
             count = math.pieces(steps, periods * period)
