@@ -18,7 +18,7 @@ from typing import NamedTuple
 from qiln import ir, ops
 from qiln.analysis.carry_chains import LAST, ArrayChain, Reduction, runs_once
 from qiln.analysis.ranges import LoopRanges, may_be_nonnegative
-from qiln.analysis.use_def import definitions
+from qiln.analysis.use_def import definitions, leaves_of
 from qiln.ir import ZERO, Node, Operand, Region, Shape, Size
 
 
@@ -76,6 +76,11 @@ def accumulations(body: Region, users: Sequence[Node]) -> dict[Node, Accumulatio
 def _as_histogram(body: Region, chain: ArrayChain, ranges: LoopRanges) -> Reduction | None:
     # Where all indices move in even steps, an inner loop can have the threads without any copy.
     if all(ranges.span(size) for access in chain.accesses for size in access.position):
+        return None
+    # So it can if there is one index, which does not depend on data.
+    (position, *others) = {access.position for access in chain.accesses}
+    leaves = leaves_of(ranges.expanded(size, []) for size in position)
+    if not others and ranges.inside.isdisjoint(leaves - ranges.extents.keys()):
         return None
     found = accumulations(body, chain.users) or {}
     kinds = {"add" if each.function == "subtract" else each.function for each in found.values()}

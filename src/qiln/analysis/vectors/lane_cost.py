@@ -56,6 +56,8 @@ class LaneCost:
         if isinstance(node.op, ops.Loop):
             return self.loop(node, runs, is_masked)
         if isinstance(node.op, ops.Branch):
+            if not node.results and not any(n.op.indexed for n in ir.walk([node])):
+                return _Cycles(_OP, _OP / 2)  # It only looks closer at what may be an error.
             diverges = self.divergence.diverges(node)
             arms = [self.nodes(arm.nodes, runs, is_masked or diverges) for arm in node.regions]
             scalar, lane = (sum(each) / len(arms) for each in zip(*arms, strict=True))

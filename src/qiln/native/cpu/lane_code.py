@@ -27,8 +27,6 @@ PATIENCE = 1 << 20
 """For so many iterations, the lanes that have left an inner loop wait for their later checks."""
 _WORTH_SKIPPING = 12
 """The cost of an arm from which it pays to test whether any lane takes it."""
-_BUSY_TENTHS = 3
-"""How many lanes in ten must be active for the vectors to beat the plain loop."""
 _WORDS = {INT64, FLOAT64}
 _LOGIC = {"bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor}
 
@@ -43,7 +41,7 @@ class Mask(NamedTuple):
 class LaneCode:
     """One block of `width` iterations, from the one at `first`.
 
-    The word at `credit` counts how much busier than necessary the lanes have been.
+    The word at `credit` counts how many more lanes have been busy than the `quorum`.
     """
 
     def __init__(
@@ -52,12 +50,13 @@ class LaneCode:
         form: LaneLoop,
         first: Var,
         live: Lanes,
-        credit: str,
+        credit: str, quorum: int,
         tiles: Mapping[Operand, str],
     ) -> None:
         self.frame, self.code, self.form, self.first = frame, frame.code, form, first
         self.divergence, self.credit, self.tiles = form.divergence, credit, tiles
         self.width, self.mask_dtype = live.count, live.dtype
+        self.quorum = quorum
         self.live_bits = masks.bits_of(live)
         self.failures: dict[Lanes, list[Lanes]] = {}
         """By the active lanes, the checks yet to be tested. Arithmetic on garbage is harmless."""
@@ -458,7 +457,7 @@ class LaneCode:
             scope.bind(carry.result, _blend(entered, *cases))
         busy = ufunc_formulas.convert(masks.folded(total, operator.add, 1), INT64).parts[0]
         earlier = lanes.load(self.code, INT64, self.credit).parts[0]
-        lanes.store(earlier + busy - trips * (self.width * _BUSY_TENTHS // 10), self.credit)
+        lanes.store(earlier + busy - trips * self.quorum, self.credit)
 
 
 def _blend(mask: Lanes, if_set: Number, otherwise: Number) -> Number:

@@ -17,7 +17,7 @@ import numpy as np
 
 from qiln import ops
 from qiln.analysis import Plan
-from qiln.analysis.vectors import LaneLoop
+from qiln.analysis.vectors import LaneCost, LaneLoop
 from qiln.ir import BOOL, INDEX, INT64, DType, Node, Operand, Size, Type, Var, variables_in, walk
 from qiln.native.cpu.control_flow import Function, Span
 from qiln.native.cpu.frame import Frame
@@ -31,6 +31,8 @@ from qiln.native.llvm import Effort, Lanes, Number, lanes, masks, ufunc_formulas
 _MAX_LANES = 32
 _WAYS, _SETS_BYTES = 8, 4096
 """How many lines the first cache holds of addresses that lie so far apart."""
+_BUSY = 0.3
+"""The share of busy lanes from which any vector loop is worth going on with."""
 _CREDIT = 1 << 12
 """The most that busy blocks may save up against idle ones, in iterations of one lane."""
 _SOON, _MAX_PAUSE = 8, 1 << 10
@@ -54,6 +56,8 @@ class VectorLoop:
         self.row_steps = list(form.row_steps().values())
         most = _WAYS if self.row_steps else _MAX_LANES
         self.width = min(vectors * register_bytes // self.mask_dtype.itemsize, most)
+        self.quorum = max(int(self.width * min(1 / max(LaneCost(form, {}).gain, 1), _BUSY)), 1)
+        """How many lanes must be busy for the vectors to beat the plain loop."""
         self.tiles: dict[Operand, Size] = {}
         """Where each tile starts, in the `room` bytes of them all."""
         self.room = Size.of(0)
@@ -143,7 +147,7 @@ class VectorLoop:
             live = masks.from_flags(
                 numbers >= (position - first).spread(width), self.mask_dtype, width
             )
-            body = LaneCode(frame, self.form, inner.new_var(INDEX, first), live, credit, tiles)
+            body = LaneCode(frame, self.form, inner.new_var(INDEX, first), live, credit, self.quorum, tiles)
             self.block(body, inner, live)
             lanes.store(following := first + width, "%state")
             saved = lanes.load(code, INT64, credit).parts[0]
