@@ -179,6 +179,28 @@ def _cases(node: Node) -> list[tuple[Operand, Operand]]:
     return list(zip(cases[0], cases[1], strict=True))
 
 
+class _RunningTotal(_ScalarChain):
+    """An element that is read, combined with new values, and written back to the same place."""
+
+    def __init__(self, read: Node, arrays: Set[Operand]) -> None:
+        super().__init__(read.result)
+        self.read, self.arrays, self.writes = read, arrays, list[Node]()
+
+    def visit(self, node: Node) -> None:
+        if isinstance(node.op, ops.Update):
+            self.require(node.operands[0] in self.arrays and node.sizes == self.read.sizes)
+            self.writes.append(node)
+        else:
+            super().visit(node)
+
+
+def running_total(region: Region, read: Node, arrays: Set[Operand]) -> tuple[set[str], list[Node]]:
+    """The reductions and writes that a `read` in this region leads to. May raise `Dependent`."""
+    chain = _RunningTotal(read, arrays)
+    chain.require(not chain.follow(region) and not chain.check and not chain.comparisons)
+    return chain.kinds, chain.writes
+
+
 class _FollowerChain(_Chain):
     """Nothing may read a follower. It stays as it is unless its leader's comparison holds."""
 

@@ -16,7 +16,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from qiln import ir, ops
-from qiln.analysis.carry_chains import LAST, ArrayChain, Reduction, runs_once
+from qiln.analysis.carry_chains import LAST, ArrayChain, Reduction, running_total, runs_once
+from qiln.analysis.obstacles import Dependent
 from qiln.analysis.ranges import LoopRanges, may_be_nonnegative
 from qiln.analysis.use_def import definitions, leaves_of
 from qiln.ir import ZERO, Node, Operand, Region, Shape, Size
@@ -84,7 +85,24 @@ def _as_histogram(body: Region, chain: ArrayChain, ranges: LoopRanges) -> Reduct
         return None
     found = accumulations(body, chain.users) or {}
     kinds = {"add" if each.function == "subtract" else each.function for each in found.values()}
-    return Reduction(kinds.pop()) if len(kinds) == 1 else None
+    kinds = kinds or _running_totals(body, chain)
+    return Reduction(kinds.pop()) if len(kinds) == 1 and kinds != {"multiply"} else None
+
+
+def _running_totals(body: Region, chain: ArrayChain) -> set[str]:
+    """How the elements are accumulated, if some stay in a scalar between their read and write."""
+    kinds, writes = set[str](), list[Node]()
+    for region in (body, *(region for node in body.walk() for region in node.regions)):
+        for read in (n for n in region.nodes if n in chain.users and n.op != ops.Update()):
+            if read.op != ops.View() or read.result.shape:
+                return set()
+            try:
+                own, stores = running_total(region, read, chain.members)
+            except Dependent:
+                return set()
+            kinds, writes = kinds | own, writes + stores
+    updates = [node for node in chain.users if node.op == ops.Update()]
+    return kinds if Counter(writes) == Counter(updates) else set()
 
 
 class _Scratch:

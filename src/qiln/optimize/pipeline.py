@@ -37,7 +37,13 @@ from qiln.optimize.array import (
 from qiln.optimize.checks import hoist_checks, remove_checks
 from qiln.optimize.circuits import peephole
 from qiln.optimize.core import eliminate_dead_code, simplify
-from qiln.optimize.loops import iterate_elements, schedule_loops, settle_flags
+from qiln.optimize.loops import (
+    compare_squares,
+    iterate_elements,
+    reserve_appends,
+    schedule_loops,
+    settle_flags,
+)
 from qiln.optimize.lower import expand_products, lower, resolve_platform, without_ownership
 from qiln.optimize.memory import bufferize
 from qiln.optimize.nests import fuse_loops, promote_accumulators, restructure_nests
@@ -102,7 +108,9 @@ PASSES: dict[str, Function] = {
     "resolve-platform": resolve_platform,
     "simplify": simplify,
     "eliminate-dead-code": eliminate_dead_code,
+    "compare-squares": compare_squares,
     "settle-flags": settle_flags,
+    "reserve-appends": reserve_appends,
     "expand-powers": expand_powers,
     "select-under-masks": select_under_masks,
     "lower": lower,
@@ -129,6 +137,7 @@ _NEEDED: Sequence[str] = ("resolve-platform", "lower", "fuse", "bufferize", "sch
 """The back end takes what has been through these, in this order."""
 _REQUIRED = ("drop-ownership", *_NEEDED[:3], "eliminate-dead-code", *_NEEDED[3:])
 _KEEPS_FUSED = {
+    "compare-squares",
     "eliminate-dead-code",
     "remove-checks",
     "hoist-checks",
@@ -167,6 +176,7 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
             "fusion",
             [
                 "settle-flags",
+                "reserve-appends",
                 "scalarize",
                 "fuse",
                 "eliminate-dead-code",
@@ -176,6 +186,7 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
                 "fuse-loops",
                 "promote-accumulators",
                 "iterate-elements",
+                "compare-squares",
                 "tile-in-time",
                 "stage-stencils",
             ],

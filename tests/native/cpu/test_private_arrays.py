@@ -25,6 +25,8 @@ def explained(f, *args):
         ("h[k[i]] = np.maximum(h[k[i]], w[i])", True),
         ("counts[k[i]] += k[i] * np.arange(2)", True),
         ("h[k[i]] += w[i]; h[k[i] // 2] -= 1", True),
+        ("t = h[k[i]]; h[k[i] // 2] += 1; h[k[i]] = t + w[i] - 0.5", True),
+        ("t = h[k[i]]; h[k[i]] += 1; h[k[i]] -= t", False),
         ("h[k[i]] = w[i] - h[k[i]]", False),
         ("h[k[i]] += w[i]; w[i] = h[k[i]]", False),
         ("h[k[i]] += 1e-6 * h[0]", False),
@@ -37,6 +39,19 @@ def test_histograms(statement, is_private):
     calls = [(rand(20), np.ones((20, 2), int), KEYS[:n], rand(n)) for n in (COUNT, 37, 0)]
     agree(f, *calls, (rand(10**5), np.ones((10**5, 2), int), KEYS, rand(COUNT)), compiles=None)
     assert ("its own copy" in explained(f, *calls[0])) == is_private
+
+
+def test_forces_between_pairs():
+    def f(x):
+        forces = np.zeros(len(x))
+        for i in range(len(x)):
+            for j in range(i + 1, len(x)):
+                forces[i] += (x[i] - x[j]) / 3
+                forces[j] -= (x[i] - x[j]) / 3
+        return forces
+
+    agree(f, (rand(300),), (rand(2),))
+    assert "its own copy" in explained(f, rand(9))
 
 
 def test_an_error_leaves_a_histogram_with_the_earlier_counts():

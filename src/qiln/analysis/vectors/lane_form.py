@@ -101,13 +101,13 @@ class LaneLoop:
         for node, access in self.survey.accesses.items():
             by_array[access.array][node] = access
         stored = []
-        for array in self.survey.locals:
-            require(loop.body.uses >= set(ir.variables_in(array.shape)))
+        for local in self.survey.locals:
+            require(loop.body.uses >= set(ir.variables_in(local.shape)))
             tile, strides = (
-                self.new_tile(array, ir.product(array.shape), MAX_SCRATCH),
-                ir.dense_strides(array.shape),
+                self.new_tile(local, ir.product(local.shape), MAX_SCRATCH),
+                ir.dense_strides(local.shape),
             )
-            for node, access in by_array.pop(array, {}).items():
+            for node, access in by_array.pop(local, {}).items():
                 self.in_tiles[node] = tile, (ir.linear_offset(access.position, strides),)
         for array, accesses in by_array.items():
             if not any(isinstance(node.op, ops.Update) for node in accesses):

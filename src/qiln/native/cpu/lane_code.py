@@ -50,7 +50,8 @@ class LaneCode:
         form: LaneLoop,
         first: Var,
         live: Lanes,
-        credit: str, quorum: int,
+        credit: str,
+        quorum: int,
         tiles: Mapping[Operand, str],
     ) -> None:
         self.frame, self.code, self.form, self.first = frame, frame.code, form, first
@@ -439,12 +440,12 @@ class LaneCode:
                 following.append(_blend(active, new, old) if keeps else new)
             counter = counter.binary("add nuw nsw", 1)
             active = staying(inner, active, counter, edge.yields[0])
-            left = masks.folded(active, operator.add, register)
+            left = lanes.folded(active, operator.add, register)
             return [counter, active, left, total - census, *following]
 
         zero = self.live_bits.like(0)
         entering = staying(scope, mask.active, zero, edge.inputs)
-        census = masks.folded(entering, operator.add, register)
+        census = lanes.folded(entering, operator.add, register)
         initial = [self.as_held_by(scope, c.param, c.initial) for c in carries]
         initial += [self.vector(scope, c.initial) for c in separate]
         state = [zero, entering, census, census.like(0), *initial]
@@ -455,7 +456,7 @@ class LaneCode:
             entered = entering & masks.from_flags(trips > 0, self.mask_dtype, self.width)
             cases = (self.vector(scope, each) for each in (carry.yielded, carry.initial))
             scope.bind(carry.result, _blend(entered, *cases))
-        busy = ufunc_formulas.convert(masks.folded(total, operator.add, 1), INT64).parts[0]
+        busy = ufunc_formulas.convert(lanes.folded(total, operator.add, 1), INT64).parts[0]
         earlier = lanes.load(self.code, INT64, self.credit).parts[0]
         lanes.store(earlier + busy - trips * self.quorum, self.credit)
 

@@ -147,7 +147,9 @@ class VectorLoop:
             live = masks.from_flags(
                 numbers >= (position - first).spread(width), self.mask_dtype, width
             )
-            body = LaneCode(frame, self.form, inner.new_var(INDEX, first), live, credit, self.quorum, tiles)
+            body = LaneCode(
+                frame, self.form, inner.new_var(INDEX, first), live, credit, self.quorum, tiles
+            )
             self.block(body, inner, live)
             lanes.store(following := first + width, "%state")
             saved = lanes.load(code, INT64, credit).parts[0]

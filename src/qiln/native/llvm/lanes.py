@@ -227,6 +227,15 @@ def spread(number: Number, count: int) -> Number:
     return join([part.spread(count) for part in number.parts])
 
 
+def folded(vector: Lanes, combine: Callable[[Lanes, Lanes], Lanes], count: int) -> Lanes:
+    """Combine the halves of a vector, until it has so many lanes."""
+    while (width := vector.count) > count:
+        vector = combine(
+            vector.shuffle(range(width // 2)), vector.shuffle(range(width // 2, width))
+        )
+    return vector
+
+
 def merged(cases: Sequence[Number], blocks: Sequence[str]) -> Number:
     """Where the blocks meet, the number from the one that has run."""
     parts = []

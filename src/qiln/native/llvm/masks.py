@@ -23,17 +23,8 @@ def from_flags(flags: Lanes, dtype: DType, count: int) -> Lanes:
     return flags.cast("sext", dtype).spread(count)
 
 
-def folded(vector: Lanes, combine: Callable[[Lanes, Lanes], Lanes], count: int) -> Lanes:
-    """Combine the halves of a vector, until it has so many lanes."""
-    while (width := vector.count) > count:
-        vector = combine(
-            vector.shuffle(range(width // 2)), vector.shuffle(range(width // 2, width))
-        )
-    return vector
-
-
 def any_set(mask: Lanes, register_bytes: int) -> Lanes:
-    one_register = folded(mask, operator.or_, register_bytes // mask.dtype.itemsize)
+    one_register = lanes.folded(mask, operator.or_, register_bytes // mask.dtype.itemsize)
     return Lanes(mask.code, BOOL, 1, (one_register < 0).any())
 
 

@@ -225,11 +225,14 @@ def _complex_power(a: Complex, b: Complex) -> Number:
 
 def _hypot(a: Lanes, b: Lanes) -> Lanes:
     """The plain formula, unless the squares of some lane come near an end of the floats' range."""
-    square, far = a * a + b * b, 2.0 ** (np.finfo(a.dtype).maxexp * 5 // 8)
-    length = square.intrinsic("sqrt")
-    is_plain = (square < far) & ((square > 1 / far) | (abs(a) + abs(b)).equals(0))
-    with a.code.rarely((~is_plain).any()) as blocks:
-        scaled = is_plain.choose(length, _scaled_hypot(a, b))
+    length, info = (a * a + b * b).intrinsic("sqrt"), np.finfo(a.dtype)
+    one, far = info.maxexp - 1 << info.nmant, info.maxexp * 5 // 16 << info.nmant
+    # The bits of positive floats are in their order, with NaN last. The sign tells of any but 0.
+    bits = abs(abs(a) + abs(b)).cast("bitcast", np.dtype(f"i{a.dtype.itemsize}"))
+    outside = (bits.like(one + far) - bits) | ((bits - (one - far)) & -bits)
+    outside = lanes.folded(outside, operator.or_, 32 // a.dtype.itemsize)
+    with a.code.rarely((outside < 0).any()) as blocks:
+        scaled = _scaled_hypot(a, b)
     return length.merge(scaled, blocks)
 
 

@@ -217,13 +217,15 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     if x.ndim != 1 or x.dtype.kind not in "biu" or is_complex:
         raise Unsupported
     x = x.astype(np.int64, copy=False)
-    least, most = x.min(initial=0), x.max(initial=-1)
+    least, most = (x.min(), x.max()) if len(x) else (np.int64(0), np.int64(-1))
     if least < 0 or minlength < 0:
         raise ValueError("'list' argument and 'minlength' must have no negative elements")
     if weights is not None and np.shape(weights) != x.shape:
         raise ValueError("The weights and list don't have the same length.")
     totals = np.zeros(max(most + 1, minlength), int if weights is None else float)
-    np.add.at(totals, x, 1 if weights is None else weights)
+    amounts = None if weights is None else np.asarray(weights)
+    for k, place in enumerate(x):
+        totals[place] += 1 if amounts is None else amounts[k]
     return totals
 
 
@@ -287,7 +289,7 @@ def _histogram(
             position = (value - low) * boost * scale
             place = np.minimum(position.astype(np.int64), last)
             # Near an edge, rounding may have put the value one bin off, so compare the two.
-            if not slack < position - place < 1 - slack:
+            if not slack < position - np.floor(position) < 1 - slack:
                 place += int(place < last and value >= edges[place + 1]) - int(value < edges[place])
         totals[place] += 1 if weights is None else amounts[k]
     totals = totals.astype(amounts.dtype, copy=False)

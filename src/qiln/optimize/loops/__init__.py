@@ -2,8 +2,10 @@
 
 from qiln import ops
 from qiln.ir import Program
+from qiln.optimize.loops.appends import reserve_appends
 from qiln.optimize.loops.elements import iterate_elements
 from qiln.optimize.loops.flags import settle_flags
+from qiln.optimize.loops.magnitudes import compare_squares
 
 
 def schedule_loops(program: Program) -> Program:
