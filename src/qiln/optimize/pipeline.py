@@ -48,7 +48,7 @@ from qiln.optimize.lower import expand_products, lower, resolve_platform, withou
 from qiln.optimize.memory import bufferize
 from qiln.optimize.nests import fuse_loops, promote_accumulators, restructure_nests
 from qiln.optimize.products import find_positions, fold_products, share_matrix_passes
-from qiln.optimize.stencils import stage_stencils, tile_in_time
+from qiln.optimize.stencils import block_rows, stage_stencils, tile_in_time
 
 Function = Callable[[Program], Program]
 Pipelines = Sequence[tuple[str, Sequence[str | Function]]]
@@ -128,6 +128,7 @@ PASSES: dict[str, Function] = {
     "iterate-elements": iterate_elements,
     "tile-in-time": tile_in_time,
     "stage-stencils": stage_stencils,
+    "block-rows": block_rows,
     "bufferize": lambda program: bufferize(without_ownership(program)),
     "schedule-loops": schedule_loops,
     "drop-ownership": without_ownership,
@@ -147,6 +148,7 @@ _KEEPS_FUSED = {
     "iterate-elements",
     "tile-in-time",
     "stage-stencils",
+    "block-rows",
 }
 """The passes that may come between `fuse` and `bufferize`."""
 _KEEPS_BUFFERIZED: set[str] = set()
@@ -189,6 +191,7 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
                 "compare-squares",
                 "tile-in-time",
                 "stage-stencils",
+                "block-rows",
             ],
         ),
         ("bufferization", ["bufferize", "schedule-loops"]),

@@ -1,3 +1,3 @@
 """Passes that keep the rows of stencils in the cache, from one kernel or step to the next."""
 
-from qiln.optimize.stencils.passes import may_be_time_loop, stage_stencils, tile_in_time
+from qiln.optimize.stencils.passes import block_rows, may_be_time_loop, stage_stencils, tile_in_time

@@ -127,7 +127,8 @@ def add_part(
             index = ir.compose(output.index, place) if output.kind == ops.INTO else tuple(place)
             outputs.append(ops.Output(ops.INTO, value, Var(target.type), target, index))
         else:
-            shape = tuple(domain) if output.kind == ops.NEW else ()
-            outputs.append(replace(output, value=value, result=Var(ir.Type(value.dtype, shape))))
+            shape = ops.without(tuple(domain), () if output.kind == ops.NEW else op.axes)
+            result = Var(ir.Type(output.result.dtype, shape))
+            outputs.append(replace(output, value=value, result=result))
     node = ops.kernel_node(tuple(domain), position, body.nodes, outputs, op.axes, kernel.location)
     return builder.add(node)

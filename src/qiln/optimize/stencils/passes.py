@@ -42,6 +42,26 @@ def stage_stencils(program: Program) -> Program:
     return _in_regions(program, rewrite, _may_have_stages)
 
 
+def block_rows(program: Program) -> Program:
+    """See `row_blocks.py`."""
+    loops = [node for node in program.body.walk() if isinstance(node.op, ops.Loop)]
+    cut = (
+        n for n in loops if isinstance(n.op, ops.Loop) and (n.op.cold or n.op.blocks or n.op.tiles)
+    )
+    skipped = {inner for loop in cut for inner in loop.body.walk()}
+
+    def has_rows(region: Region) -> bool:
+        kernels = [n.op for n in region.nodes if isinstance(n.op, ops.Kernel) and n not in skipped]
+        return len(kernels) > 1 and any(op.axes and 0 not in op.axes for op in kernels)
+
+    def rewrite(region: Region, remarks: Remarks) -> Region:
+        from qiln.optimize.stencils.row_blocks import in_row_blocks
+
+        return in_row_blocks(region, remarks)
+
+    return _in_regions(program, rewrite, has_rows)
+
+
 def _shifted_arrays(nodes: Iterable[Node], rank: int | None) -> set[Operand]:
     """The arrays that are read at a constant distance, along one of their first `rank` axes."""
     offsets: dict[tuple[Operand, int, object], int] = {}
