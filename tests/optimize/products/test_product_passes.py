@@ -83,6 +83,13 @@ def test_a_sum_of_products_is_one_product(source):
     agree(f, *calls)
 
 
+def test_a_window_is_multiplied_where_it_lies():
+    f = expression("a, b", "np.tensordot(a[:, 1:, 1:], b, 1)")
+    calls = [(whole(3, 4, n, 5), whole(5, 17, seed=1)) for n in (3, 0, 60)]
+    assert count(ops.Clone, f, *calls[0]) == 0
+    agree(f, *calls)
+
+
 def test_the_gradient_of_a_shared_matrix():
     stack, basis = rand(4, 5, 6), rand(6, 3, seed=1)
     slope = qiln.grad(lambda basis, stack: np.sum((stack[:, :, None] @ basis) ** 2))

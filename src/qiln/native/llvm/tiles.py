@@ -97,6 +97,29 @@ class _Routine:
             at, width = at.merge(further, blocks), width // 2
 
 
+def _transposed(pieces: list[Lanes]) -> list[Lanes]:
+    """From a piece of each column, whole registers of rows. No shuffle leaves its 16 bytes."""
+    side = pieces[0].count
+    vectors = []
+    for first in range(side):
+        parts = pieces[first::side]
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [a.shuffle(range(2 * a.count), b) for a, b in pairs]
+        vectors += parts
+    width, half = len(pieces), side // 2
+    low = [
+        start + k + other
+        for start in range(0, width, side)
+        for k in range(half)
+        for other in (0, width)
+    ]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [a.shuffle([k + skip for k in low], b) for a, b in pairs for skip in (0, half)]
+    return vectors
+
+
 def _pack_right(f: _Routine) -> None:
     """Copy the right matrix into panels. A spare row after each keeps them apart in the cache."""
     panels, right, row_step, column_step, depth, columns = f.params(
@@ -110,7 +133,7 @@ def _pack_right(f: _Routine) -> None:
         source, target = right + k * row_step, panels + k * (count * size)
 
         def copy(j: Lanes) -> None:
-            f.prefetch(source + row_step * 4, j * size)
+            f.prefetch(source + row_step * 8, j * size)
             lanes.store(f.load(source, j * size, count), f.pointer(target, j * column_bytes))
 
         lanes.for_range(f.zero, dense, count, copy)
@@ -125,7 +148,18 @@ def _pack_right(f: _Routine) -> None:
             row = lanes.gather(f.dtype, f.pointer(source, k * row_step), offsets)
             lanes.store(row, f.pointer(target, k * (count * size)))
 
-        lanes.for_range(f.zero, depth, 1, copy)
+        def turn(k: Lanes) -> None:
+            for first in (0, count // 2):
+                pieces = [f.load(starts[first + c], k * size, side) for c in range(count // 2)]
+                for r, row in enumerate(_transposed(pieces)):
+                    lanes.store(
+                        row, f.pointer(target + (r * count + first) * size, k * (count * size))
+                    )
+
+        starts, side = f.rows(source, column_step, columns - j, count), 16 // size
+        limit = row_step.equals(size).choose(depth - (side - 1), 0)
+        (rest,) = lanes.for_range(f.zero, limit, side, turn)
+        lanes.for_range(rest, depth, 1, copy)
 
     lanes.for_range(f.zero, (dense > 0).choose(depth, 0), 1, copy_row)
     lanes.for_range(dense, columns, count, gather_panel)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from qiln.native.abi import CHUNK_WORK, SWEPT_ROWS, Array, Blas, CInt, Tiles, Word, state
 from qiln.native.language import c, new, stack
 from qiln.native.runtime.blas_products import on_blas, rank_update
-from qiln.native.runtime.buffers import bytes_of, clone, copy_elements, strides_of
+from qiln.native.runtime.buffers import bytes_of, clone, clone_on_threads, copy_elements, strides_of
 from qiln.native.runtime.contexts import Context, allocate, release
 from qiln.native.runtime.stopping import stops
 from qiln.native.runtime.threads import launch
@@ -29,10 +29,10 @@ THIN = 128
 MATCHED_BYTES = 64
 """The width of tiles that were measured to match BLAS at every size. It is that of AVX2."""
 LEAST_SYMMETRIC = 48
-MOST_LAYERS, LAYER_ELEMENTS, LEAST_DEPTH = 16, 1 << 14, 256
+MOST_LAYERS, LAYER_ELEMENTS, LEAST_DEPTH = 16, 1 << 17, 256
 """A result this small cannot keep the threads busy, so its sums are cut into layers."""
-SMALL_BYTES = 1 << 18
-"""A matrix that stays in the cache from one product to the next."""
+SHORT_STACK = 48
+"""Matrices with fewer rows are worth a copy, if that lets them fold into one."""
 
 
 def copy_record(target: Array, source: Array) -> None:
@@ -68,6 +68,14 @@ def fold(job: Product) -> None:
             job.m, job.count = job.m * length, job.count // length
             left.shape[axis], right.shape[axis] = 1, 1
         axis -= 1
+
+
+def is_shared(matrices: Array) -> Word:
+    """Whether the whole stack is one matrix."""
+    for axis in range(matrices.rank - 2):
+        if matrices.shape[axis] > 1 and strides_of(matrices)[axis]:
+            return 0
+    return 1
 
 
 def transpose(job: Product) -> None:
@@ -127,10 +135,11 @@ def in_tiles(context: Context, blas: Blas, job: Product) -> Word:
     job.depth, job.depth_parts = job.k, 1
     # Dot products divide among the threads as they are, unless there are few.
     most = 64 if job.m == 1 and job.right_step == job.size else LAYER_ELEMENTS
-    if elements <= most and job.k >= 2 * LEAST_DEPTH:
+    least = max(LEAST_DEPTH, elements >> 5)  # Adding a layer must cost little beside making it.
+    if elements <= most and job.k >= 2 * least:
         work = work_of(job)
         wanted = min(MOST_LAYERS, work // CHUNK_WORK) if work >= 0 else MOST_LAYERS
-        job.depth = even_piece(job.k, max(pieces(job.k, max(wanted, 1)), LEAST_DEPTH), 16)
+        job.depth = even_piece(job.k, max(pieces(job.k, max(wanted, 1)), least), 16)
         job.depth_parts = pieces(job.k, job.depth)
     if job.depth_parts == 1:
         return run_product(job) and (not job.is_symmetric or mirror(job))
@@ -221,6 +230,13 @@ def matmul(
         c.memset(result, 0, job.count * job.m * job.n * job.size)
         return 1
     fold(job)
+    if job.count > 1 and job.m < SHORT_STACK and job.n >= 16 and is_shared(right):
+        copy_record(a, left)
+        if not clone_on_threads(context, a):
+            return 0
+        worked = matmul(context, blas, a, right, result, tiles, is_tiled)
+        release(context, a.buffer)
+        return worked
     if job.n == 1 and job.m > 1:
         # One column lies in memory as one row does.
         transpose(job)

@@ -9,12 +9,16 @@ from qiln import ops
 from qiln.ir import INT64, ONE, Program
 
 
-def _result_shapes(program: Program) -> list[tuple[object, ...]]:
-    return [node.result.shape for node in program.body.walk() if isinstance(node.op, ops.MatMul)]
-
-
 def fold_products(program: Program) -> Program:
-    if not any(len(shape) > 2 or shape[0] == shape[1] != 1 for shape in _result_shapes(program)):
+    reshaped: set[object] = set()
+    for node in program.body.walk():
+        if isinstance(node.op, ops.Reshape):
+            reshaped.add(node.result)
+        elif isinstance(node.op, ops.MatMul):
+            *stack, m, n = node.result.shape
+            if stack or m == n != 1 or node.operands[0] in reshaped:
+                break
+    else:
         return program
     from qiln.optimize.products.folding import folded
 
@@ -22,7 +26,8 @@ def fold_products(program: Program) -> Program:
 
 
 def share_matrix_passes(program: Program) -> Program:
-    if not any(ONE in shape for shape in _result_shapes(program)):
+    products = (node for node in program.body.walk() if isinstance(node.op, ops.MatMul))
+    if not any(ONE in node.result.shape for node in products):
         return program
     from qiln.optimize.products.vectors import shared
 

@@ -14,7 +14,8 @@ becomes
     %3: f64[%b*%k, %n] = reshape %y
     %2: f64[%m, %n] = matmul %1, %3
 
-Only the order of the sum changes. What depends on strides is left to `native/runtime/products.py`,
+Only the order of the sum changes. Nor is a strided window copied only to be flattened for a
+product. What depends on strides is left to `native/runtime/products.py`,
 and only reported here: a stack times one matrix, and a matrix times its own transpose.
 """
 
@@ -29,10 +30,7 @@ from qiln.optimize.core import Rewriter, eliminate_dead_code
 
 
 def folded(program: Program) -> Program:
-    products = [node for node in program.body.walk() if isinstance(node.op, ops.MatMul)]
     folding = _Folding(program)
-    if not any(len(node.result.shape) > 2 or folding.is_symmetric(node) for node in products):
-        return program
     result = folding.program(program)
     if folding.has_folded:
         return eliminate_dead_code(result)
@@ -54,6 +52,8 @@ class _Folding(Rewriter):
         super().__init__()
         self.uses, self.has_folded = count_uses(program), False
         self.definitions = analysis.definitions(program.body.walk())
+        self.has_writes = ir.Effect.WRITES in program.body.effects
+        """If so, no factor may be read later than it was, since Python may share its memory."""
         self.blocks: dict[Operand, ir.Block] = {}
         """Where each product is computed."""
 
@@ -83,6 +83,8 @@ class _Folding(Rewriter):
         if isinstance(op, ops.MatMul):
             self.blocks[node.result] = self.builder.block
             self.report(node)
+            if unflattened := self.unflattened(node, op):
+                return [unflattened]
         if not isinstance(op, ops.Reduce) or op.function != "add":
             return None
         (stack,), rank = node.operands, len(node.operands[0].shape)
@@ -90,15 +92,38 @@ class _Folding(Rewriter):
             return None
         product = self.definitions[stack]
         assert isinstance(product.op, ops.MatMul)
-        # The factors are now read later, and Python may have written to a shared one by then.
-        is_movable = not any(ir.Effect.WRITES in n.effects for n in self.builder.block.nodes)
-        if self.uses[self.originals[-1].operands[0]] > 1 or product.op.encodes or not is_movable:
+        if self.uses[self.originals[-1].operands[0]] > 1 or product.op.encodes or self.has_writes:
             return None
         left, right = product.operands
         pair = self.joined(left, op.axes, rank - 1), self.joined(right, op.axes, rank - 2)
         self.has_folded = True
         self.remarks.append((product.location, "a sum of products is one product with a long axis"))
         return [product.op.emit(self.builder, *pair)]
+
+    def strided_stack(self, product: Node) -> Operand | None:
+        """The window whose rows the left matrix is, if a copy has to bring them together."""
+        left = product.operands[0]
+        reshape = self.definitions.get(left)
+        if len(left.shape) > 2 or not reshape or not isinstance(reshape.op, ops.Reshape):
+            return None
+        (stack,) = reshape.operands
+        view, is_stack = self.definitions.get(stack), len(stack.shape) > 2
+        if not is_stack or stack.shape[-1] != left.shape[1] or left.dtype.kind != "f":
+            return None
+        if not view or type(view.op) is not ops.View or analysis.keeps_order(view):
+            return None
+        has_rows = view.sizes[-1].coefficient(ir.axis(len(stack.shape) - 1)) == 1
+        return stack if has_rows and not self.has_writes else None
+
+    def unflattened(self, node: Node, op: ops.MatMul) -> Operand | None:
+        """`tensordot` flattens a window, which the back end can multiply where it lies."""
+        if not (stack := self.strided_stack(node)):
+            return None
+        right, index = node.operands[1], identity_index(len(stack.shape))
+        shared = ops.view(self.builder, right, index[-2:], (*stack.shape[:-2], *right.shape))
+        self.has_folded = True
+        self.remarks.append((node.location, "the window's rows are multiplied without a copy"))
+        return ops.reshape(self.builder, op.emit(self.builder, stack, shared), node.result.shape)
 
     def joined(self, factor: Operand, summed: Sequence[int], inner: int) -> Operand:
         """The factor with the `summed` axes joined to its `inner` one, without a copy if it can."""
