@@ -62,7 +62,7 @@ def test_few_rows_long_sums_and_several_blocks(dtype):
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.complex128])
 def test_a_matrix_times_its_transpose_is_exactly_symmetric(dtype):
     both = qiln.jit(lambda a: (a @ a.swapaxes(1, 2), a.swapaxes(1, 2) @ a))
-    for shape in [(2, 5, 3), (3, 50, 61), (2, 53, 1100), (2, 300, 270)]:
+    for shape in [(2, 5, 3), (2, 13, 11), (2, 900, 11), (3, 50, 61), (2, 53, 1100), (2, 300, 270)]:
         a = (rand(*shape) + (1j if dtype is np.complex128 else 0)).astype(dtype)
         for got, want in zip(both(a), (a @ a.swapaxes(1, 2), a.swapaxes(1, 2) @ a), strict=True):
             np.testing.assert_allclose(got, want, atol=2e4 * np.finfo(dtype).eps)

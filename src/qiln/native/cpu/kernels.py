@@ -10,7 +10,6 @@ reduction to one scalar leaves a partial result for each chunk, or adds to it if
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -151,14 +150,33 @@ class KernelCode:
         return [number for total in self.totals for number in total.start(self.code, count, first)]
 
     def groups(self, scope: Scope, depth: int) -> None:
-        """The last two loops. Each row of a group takes its own vectors, and all take the rest."""
+        """The last two loops. Rows that are shorter than a vector go a group at a time."""
+        schedule, count = self.schedule, self.schedule.group
+        (begin, end), (zero, length) = self.bounds(scope, depth), self.bounds(scope, depth + 1)
+        whole = length & -schedule.lanes if schedule.lanes > 1 else zero
+        if schedule.assumed and schedule.lanes > 1:
+            whole = is_usual(schedule, scope).choose(whole, 0)
+        if schedule.lanes > 1 and schedule.is_costly:
+            return self.vectors_and_groups(scope, depth, whole)
+
+        def group(first: Lanes) -> None:
+            inner = scope.nested()
+            rows = RowGroup(schedule, inner, self.arguments, first, end - first)
+            rows.run(zero, length, self.starts(inner, count))
+
+        is_short = whole.equals(0) & (length > 0)
+        lanes.for_range(begin, is_short.choose(end, begin), count, group)
+        if schedule.lanes > 1:
+            span = begin, is_short.choose(begin, end)
+            self.each(scope, depth, lambda inner: self.kept_loops(inner, depth + 1), span=span)
+        return None
+
+    def vectors_and_groups(self, scope: Scope, depth: int, whole: Lanes) -> None:
+        """Each row takes so many `whole` columns in vectors, and then its group takes the rest."""
         schedule, code, count = self.schedule, self.code, self.schedule.group
         (begin, end), (zero, length) = self.bounds(scope, depth), self.bounds(scope, depth + 1)
         dtypes = [dtype for total in self.totals for dtype in total.dtypes]
         buffers = [code.reserve(count * dtype.itemsize, align=64) for dtype in dtypes]
-        whole = length & -schedule.lanes if schedule.lanes > 1 else zero
-        if schedule.assumed:
-            whole = is_usual(schedule, scope).choose(whole, 0)
         starts, vectors = self.starts(scope, count), self.starts(scope, schedule.lanes)
         # Rows with no rest are one group. So are empty rows, which must load nothing.
         has_rest = whole < length
@@ -180,13 +198,12 @@ class KernelCode:
                 lanes.store(part, code.offset(buffer, (lane * dtype.itemsize).ref))
 
         def group(first: Lanes) -> list[Lanes]:
-            stop, totals = (first + height).intrinsic("smin", end), starts
-            if schedule.lanes > 1:
-                with code.when(((whole > 0) | ~has_rest).ref) as blocks:
-                    lanes.for_range(first, stop, 1, partial(own_vectors, first))
-                    found = list(map(self.gathered, buffers, dtypes))
-                totals = _merged(totals, found, blocks)
-            with code.when(has_rest.ref) if schedule.lanes > 1 else nullcontext():
+            stop = (first + height).intrinsic("smin", end)
+            with code.when(((whole > 0) | ~has_rest).ref) as blocks:
+                lanes.for_range(first, stop, 1, partial(own_vectors, first))
+                found = list(map(self.gathered, buffers, dtypes))
+            totals = _merged(starts, found, blocks)
+            with code.when(has_rest.ref):
                 rows = RowGroup(schedule, scope.nested(), self.arguments, first, stop - first)
                 rows.run(whole, length, totals)
             return [stop]

@@ -28,11 +28,11 @@ def matmul(frame: Frame, scope: Scope, node: Node, op: ops.MatMul) -> None:
     stacks = [_stack(scope, operand) for operand in node.operands]
     blas = frame.link(numpy_routines.blas(dtype))
     arguments = CONTEXT, blas, *frame.records(scope, stacks), scope.array(result).data
-    frame.call_for_memory(
+    outcome = frame.call_for_memory(
         scope, node, result, "qiln.matmul", *arguments, _tiles(frame, dtype), op.tiled
     )
     if op.sparse is not None:
-        options = op.sparse, lanes.part_dtype(dtype).itemsize, op.encodes
+        options = op.sparse, lanes.part_dtype(dtype).itemsize, op.encodes, outcome
         frame.call_for_memory(scope, node, result, "qiln.mend_product", *arguments, *options)
 
 

@@ -105,6 +105,10 @@ class Schedule:
         is_worth_it = len(self.loops) > 1 and self.lanes * self.cost >= _COSTLY_REST
         self.overlaps = may_repeat and is_worth_it
         """Whether a row's last vector goes back over earlier elements, so that none are left."""
+        self.is_costly = has_position or any(
+            scalar_cost(n) >= _COSTLY_STEP for n in self.body.nodes if n.result in self.varying
+        )
+        """Whether an element that vectors leave costs much more than loading it does."""
         self.group = self._choose_group(vector_bytes)
         """How many rows take what their vectors leave together, one in each lane. Or else 0."""
 
@@ -122,10 +126,7 @@ class Schedule:
                 return 0
             steps.append((down.step, along.step))
         is_per_row = any(down != 0 and along == 0 for down, along in steps)
-        is_costly = any(
-            scalar_cost(n) >= _COSTLY_STEP for n in self.body.nodes if n.result in self.varying
-        )
-        if not (self.reductions or (is_per_row and is_costly)) or len(steps) > _MOST_GROUPED:
+        if not (self.reductions or (is_per_row and self.is_costly)) or len(steps) > _MOST_GROUPED:
             return 0
         calls = [n for n in self.body.nodes if isinstance(n.op, ops.Ufunc)]
         if not all(ufunc_formulas.has_vector_form(n.op.name, n.operands[0].dtype) for n in calls):
@@ -141,6 +142,8 @@ class Schedule:
         ):
             return 0
         has_vectors = self.lanes > 1 and (length or width) >= width
+        if has_vectors and length and not self.is_costly:
+            return 0
         self.lanes, self.overlaps = width if has_vectors else 1, False
         return count
 

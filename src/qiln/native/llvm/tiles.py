@@ -71,11 +71,12 @@ class _Routine:
         return [f.intrinsic("fmuladd", row, t) for f, t in zip(factors, totals, strict=True)]
 
     def put(self, sums: Sequence[Lanes], places: Sequence[Lanes], at: Lanes, adds: Lanes) -> None:
-        """Store a tile, or add it to what is there.
+        """Store a tile, or add it to what is there. No element is -0.0, even after an underflow.
 
         Each stretch of the inner axis is summed from zero. Running on from the last one's totals,
         the rounding errors of a long axis would grow with its whole length.
         """
+        sums = [each + 0 for each in sums]
         with self.code.when(adds.differs(0).ref) as blocks:
             added = [s + self.load(p, at, s.count) for s, p in zip(sums, places, strict=True)]
         totals = [a.merge(b, blocks) for a, b in zip(sums, added, strict=True)]

@@ -15,6 +15,7 @@ from qiln.native.runtime.contexts import Context, allocate, release
 from qiln.native.runtime.stopping import stops
 from qiln.native.runtime.threads import launch
 from qiln.native.runtime.tiled_products import (
+    BAND_ROWS,
     FEW_ROWS,
     Product,
     even_piece,
@@ -24,6 +25,8 @@ from qiln.native.runtime.tiled_products import (
     work_of,
 )
 
+IN_BLAS = -1
+"""What `matmul` gives if its result may hold -0.0."""
 THIN = 128
 """With an axis this short, BLAS spends as long on packing and clearing as on the product."""
 MATCHED_BYTES = 64
@@ -218,7 +221,7 @@ def matmul(
     tiles: Tiles,
     is_tiled: Word,
 ) -> Word:
-    """Fill the C-ordered `result` from two stacks of matrices. Tells whether that worked.
+    """Fill the C-ordered `result` from two stacks of matrices. It gives 0 if that failed.
 
     Complex numbers have no `tiles`.
     """
@@ -245,9 +248,9 @@ def matmul(
     is_thin = min(min(job.m, job.n), job.k) <= THIN
     if not tiles or not (is_thin or is_tiled or tiles.lanes * job.size == MATCHED_BYTES):
         job.is_symmetric = is_square
-        return in_blas(context, blas, job)
-    # Tiles sum an element and its mirror image alike, so a small product is symmetric anyway.
-    job.is_symmetric = is_square and job.n >= LEAST_SYMMETRIC
+        return IN_BLAS if in_blas(context, blas, job) else 0
+    # Short sums are the same for an element and its mirror image, so a tiny product needs no copy.
+    job.is_symmetric = is_square and (job.n >= LEAST_SYMMETRIC or job.k > BAND_ROWS)
     if job.count == 1 and job.right_step == job.size and job.column_step != job.size:
         if job.m == 1 and job.left_step != job.size and job.n >= SWEPT_ROWS and job.k >= 32:
             return with_dense_vector(context, blas, job)

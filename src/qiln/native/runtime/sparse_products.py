@@ -12,6 +12,7 @@ from qiln.native.language import c, new, stack
 from qiln.native.runtime.blas_products import on_blas
 from qiln.native.runtime.buffers import clone, strides_of
 from qiln.native.runtime.contexts import Context, allocate, release
+from qiln.native.runtime.products import IN_BLAS
 from qiln.native.runtime.tiled_products import matrix_at
 
 SINGLE_EXPONENT, DOUBLE_EXPONENT = 0x7F800000, 0x7FF00000
@@ -27,11 +28,12 @@ def mend_product(
     side: Word,
     part: Word,
     encodes: Word,
+    outcome: Word,
 ) -> Word:
     """`side` is the factor with structural zeros, and `part` the bytes of a real number.
 
     If it `encodes`, -0.0 marks the structural zeros of the result too. Tells whether that worked.
-    For the right factor it works on the transposes.
+    For the right factor it works on the transposes. `outcome` is what `matmul` gave.
     """
     m, n, size, count = left.shape[left.rank - 2], right.shape[left.rank - 1], left.itemsize, 1
     for axis in range(left.rank - 2):
@@ -51,6 +53,7 @@ def mend_product(
             swap_axes(other)
         # An infinity or a NaN in the other factor reaches every row, so only the first is tested.
         first = sparse.shape[0] if is_finite(product, other.shape[1], steps[1], part) else 0
+        has_signs = outcome == IN_BLAS or first < sparse.shape[0]
         while first < sparse.shape[0]:
             stop = first + 1
             while stop < sparse.shape[0] and same_zeros(sparse, first, stop, zero):
@@ -59,7 +62,7 @@ def mend_product(
                 return 0
             first = stop
         if encodes:
-            clear_signs_of_zeros(product, m * n * size // part, part)
+            clear_signs_of_zeros(product, m * n * size // part if has_signs else 0, part)
             pass_rows_of_zeros(sparse, product, other.shape[1], steps, zero)
     return 1
 

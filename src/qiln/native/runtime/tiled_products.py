@@ -123,9 +123,7 @@ def pass_rows(
 
 def from_panels(job: Product, part: Part, first: Word) -> Word:
     """The part's columns from `first` on. Tells whether that worked."""
-    room, size, lanes = scratch(ROOM_BYTES), job.size, job.tiles.lanes
-    if not room:
-        return 0
+    size, lanes = job.size, job.tiles.lanes
     deepest, widest = part.k, part.n - first
     if deepest * size > DEPTH_BYTES:
         deepest = even_piece(part.k, DEPTH_BYTES // size, 4)
@@ -134,7 +132,10 @@ def from_panels(job: Product, part: Part, first: Word) -> Word:
     while first < part.n:
         width, done = min(widest, part.n - first), 0
         while done < part.k:
-            depth = min(deepest, part.k - done)
+            # A signal handler may have asked for other room meanwhile.
+            depth, room = min(deepest, part.k - done), scratch(ROOM_BYTES)
+            if not room:
+                return 0
             right = part.b + done * job.right_step + first * job.column_step
             job.tiles.pack_right(room, right, job.right_step, job.column_step, depth, width)
             pass_rows(job, part, room, first, width, done, depth)
