@@ -61,6 +61,7 @@ def test_blocks_change_nothing(f, calls, options, monkeypatch):
     whole = qiln.jit(f, pipelines=qiln.default_pipelines()[:3])
     monkeypatch.setattr(row_blocks, "BLOCK_BYTES", 8 * 24)
     monkeypatch.setattr(row_blocks, "LEAST_BLOCKS", 2)
+    monkeypatch.setattr(row_blocks, "LEAST_PASSES", 2)
     blocked = qiln.jit(f)
     for args in calls:
         copies = [copy.deepcopy(args) for _ in range(3)]

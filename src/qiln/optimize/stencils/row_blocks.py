@@ -34,6 +34,8 @@ from qiln.optimize.stencils.blocks import BLOCKS, Arithmetic, add_loop, add_part
 BLOCK_BYTES = 1 << 16
 """Of one array, so that a few stay in a core's own cache."""
 LEAST_BLOCKS = 64
+LEAST_PASSES = 3
+"""With fewer passes over the rows, the gain does not repay the compile time."""
 _LOOK_BACK, _MOST_KERNELS, _MOST_AXES = 100, 16, 3
 
 
@@ -109,7 +111,7 @@ class _Chain:
         return self.readers[array] - self.members.keys()
 
     def grow(self, owners: Mapping[Operand, Operand], taken: set[int]) -> None:
-        """Take in earlier kernels. None may move past a write to what it reads, or past a reader."""
+        """Take in earlier kernels. None may move past a reader, or a write to what it reads."""
         written = {owners.get(target, target) for target in self.nodes[self.last].operands}
         for number in reversed(range(max(self.last - _LOOK_BACK, 0), self.last)):
             node = self.nodes[number]
@@ -145,14 +147,14 @@ class _Chain:
         return [*fits, False].index(False)
 
     def is_worth_it(self) -> bool:
-        """Whether rows are reduced, and gone over more than once. It settles the row axes."""
+        """Whether rows are reduced, and gone over several times. It settles the row axes."""
         kernels = self.members.values()
         if not any(getattr(kernel.op, "axes", ()) for kernel in kernels):
             return False
         domains = [ir.product(ops.Kernel.domain(kernel)[self.axes :]) for kernel in kernels]
         size = (ir.product(self.domain[: self.axes]) * max(domains, key=_degree)).constant
         is_small = size is not None and 8 * size < LEAST_BLOCKS * BLOCK_BYTES
-        return sum(row != 1 for row in domains) > 1 and not is_small
+        return sum(row != 1 for row in domains) >= LEAST_PASSES and not is_small
 
     def block_shape(self, math: Arithmetic, lengths: Sequence[Size]) -> list[Size]:
         """The extent of a block along each row axis. The later axes are filled first."""
@@ -169,7 +171,7 @@ class _Chain:
         return shape
 
     def dying(self, like: Var) -> Var | None:
-        """A fresh array of this type that only the chain reads, each element at its own position."""
+        """A fresh array of this type that only the chain reads, each element in its own place."""
         fresh = (n for n in self.nodes[: self.last] if n not in self.members.values())
         fresh = (
             n for n in fresh if isinstance(n.op, ops.MatMul) or (_row_axes(n) and not n.operands)
