@@ -10,6 +10,7 @@ from qiln.analysis.aliasing import (
     strided_values,
     targets,
     uncast,
+    updated_carries,
     visible_arrays,
 )
 from qiln.analysis.brief_calls import brief_size
@@ -26,6 +27,7 @@ from qiln.analysis.cost import (
 )
 from qiln.analysis.dataflow import Dataflow, computed_with, depending_on, picked, positions_in
 from qiln.analysis.dependence import Plan, is_declared_parallel, plan_loop
+from qiln.analysis.lifetimes import byte_count, short_lived
 from qiln.analysis.obstacles import Dependent, Obstacle
 from qiln.analysis.overlap import (
     are_disjoint,

@@ -76,6 +76,22 @@ def targets(node: Node) -> list[tuple[Operand, Var]]:
     return []
 
 
+def updated_carries(loop: Node) -> list[Operand]:
+    """The initial values of the carries that a bufferized loop writes an element of, in place.
+
+    Each holds the only reference to its memory, so no other array that the loop uses overlaps it.
+    """
+    written: set[Operand] = set()
+    for node in loop.body.walk():
+        if isinstance(node.op, ops.Update):
+            written.add(node.operands[0])
+    inner = [node for node in loop.body.walk() if isinstance(node.op, ops.Loop)]
+    for node in reversed([loop, *inner]):
+        carries = [carry for carry in ops.boundary(node).carries if carry.param in written]
+        written.update(carry.initial for carry in carries)
+    return [carry.initial for carry in carries]
+
+
 def strided_values(program: Program) -> set[Var]:
     """The values that may live in a strided argument's memory, because it is updated in place."""
     written = [program.body.params[k] for k in program.strided if k in program.written]

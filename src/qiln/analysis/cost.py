@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from qiln import ops
 from qiln.analysis.aliasing import targets
-from qiln.ir import Atom, Node, Operand, Region, Shape, Size, size_of
+from qiln.ir import INDEX, Atom, Node, Operand, Region, Shape, Size, size_of
 
 _KERNEL_CALL, _LIBRARY_CALL = 10, 40
 """About how many unoptimised scalar ops take as long as one such call."""
@@ -170,12 +170,33 @@ def is_leaf(loop: Node) -> bool:
     return not any(_overhead(n) or isinstance(n.op, ops.Loop | ops.Call) for n in inside)
 
 
+def _walks_an_array(loop: Node) -> bool:
+    """Whether each iteration touches an element at a carry that moves by a fixed step."""
+    nodes, carries = loop.body.nodes, ops.boundary(loop).carries
+    sizes: dict[Operand, Size] = {n.result: n.sizes[0] for n in nodes if type(n.op) is ops.SizeOf}
+    moving = {
+        param
+        for _, param, yielded, _ in carries
+        if param.type == INDEX and yielded in sizes and (sizes[yielded] - Size.of(param)).constant
+    }
+    for node in nodes if moving else ():
+        if isinstance(node.op, ops.CheckIndex):
+            index: Shape = (sizes.get(node.operands[0]) or size_of(node.operands[0]),)
+        else:
+            index = node.sizes if isinstance(node.op, ops.View | ops.Update) else ()
+        if any((size - size.offset).atom in moving for size in index):
+            return True
+    return False
+
+
 def is_brief(loop: Node) -> bool:
     """Whether it is sure to end soon: it is short, or does little for each element of an array."""
     body, edge = loop.body, ops.boundary(loop)
-    if not edge.extents or not is_leaf(loop):
+    if not is_leaf(loop):
         return False
     cost = sum(map(scalar_cost, body.walk()))
+    if not edge.extents:
+        return cost < _LIBRARY_CALL and _walks_an_array(loop)
     if (count := edge.extents[0].constant) is not None and count * cost < _BRIEF:
         return True
     # If an index moves in every iteration, an array's length limits the number of iterations.

@@ -34,7 +34,7 @@ from qiln.optimize.array import (
     scalarize,
     select_under_masks,
 )
-from qiln.optimize.checks import hoist_checks, remove_checks
+from qiln.optimize.checks import hoist_checks, peel_ends, remove_checks, simplify_divisions
 from qiln.optimize.circuits import peephole
 from qiln.optimize.core import eliminate_dead_code, simplify
 from qiln.optimize.loops import (
@@ -45,9 +45,10 @@ from qiln.optimize.loops import (
     settle_flags,
 )
 from qiln.optimize.lower import expand_products, lower, resolve_platform, without_ownership
-from qiln.optimize.memory import bufferize
+from qiln.optimize.memory import allocate_on_stack, bufferize
 from qiln.optimize.nests import fuse_loops, promote_accumulators, restructure_nests
 from qiln.optimize.products import find_positions, fold_products, share_matrix_passes
+from qiln.optimize.recurrences import forward_stores, overlap_recurrences, replace_inductions
 from qiln.optimize.stencils import block_rows, stage_stencils, tile_in_time
 
 Function = Callable[[Program], Program]
@@ -120,6 +121,8 @@ PASSES: dict[str, Function] = {
     "share-matrix-passes": share_matrix_passes,
     "find-positions": find_positions,
     "fuse": fuse,
+    "replace-inductions": replace_inductions,
+    "peel-ends": peel_ends,
     "remove-checks": remove_checks,
     "hoist-checks": hoist_checks,
     "restructure-nests": restructure_nests,
@@ -129,8 +132,12 @@ PASSES: dict[str, Function] = {
     "tile-in-time": tile_in_time,
     "stage-stencils": stage_stencils,
     "block-rows": block_rows,
+    "simplify-divisions": simplify_divisions,
+    "overlap-recurrences": overlap_recurrences,
+    "forward-stores": forward_stores,
     "bufferize": lambda program: bufferize(without_ownership(program)),
     "schedule-loops": schedule_loops,
+    "allocate-on-stack": allocate_on_stack,
     "drop-ownership": without_ownership,
 }
 _ALIASES = {"canonicalize": "simplify", "cse": "simplify", "dce": "eliminate-dead-code"}
@@ -140,6 +147,8 @@ _REQUIRED = ("drop-ownership", *_NEEDED[:3], "eliminate-dead-code", *_NEEDED[3:]
 _KEEPS_FUSED = {
     "compare-squares",
     "eliminate-dead-code",
+    "replace-inductions",
+    "peel-ends",
     "remove-checks",
     "hoist-checks",
     "restructure-nests",
@@ -149,9 +158,11 @@ _KEEPS_FUSED = {
     "tile-in-time",
     "stage-stencils",
     "block-rows",
+    "simplify-divisions",
+    "overlap-recurrences",
 }
 """The passes that may come between `fuse` and `bufferize`."""
-_KEEPS_BUFFERIZED: set[str] = set()
+_KEEPS_BUFFERIZED = {"forward-stores", "allocate-on-stack"}
 """The passes that may come after `bufferize`."""
 
 
@@ -182,6 +193,8 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
                 "scalarize",
                 "fuse",
                 "eliminate-dead-code",
+                "replace-inductions",
+                "peel-ends",
                 "remove-checks",
                 "hoist-checks",
                 "restructure-nests",
@@ -192,9 +205,11 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
                 "tile-in-time",
                 "stage-stencils",
                 "block-rows",
+                "simplify-divisions",
+                "overlap-recurrences",
             ],
         ),
-        ("bufferization", ["bufferize", "schedule-loops"]),
+        ("bufferization", ["bufferize", "schedule-loops", "forward-stores", "allocate-on-stack"]),
     ]
 
 

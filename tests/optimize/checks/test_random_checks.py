@@ -17,7 +17,8 @@ from qiln.ir import INT64_MAX, INT64_MIN, Evaluation, verify
 from qiln.optimize import PASSES, Stage, resolved, stages
 
 PROGRAMS, SEED = int(os.environ.get("CHECK_PROGRAMS", 40)), int(os.environ.get("SEED", 0))
-NAMES = ["remove-checks", "hoist-checks"]
+NAMES = ["replace-inductions", "peel-ends", "remove-checks", "hoist-checks", "simplify-divisions"]
+NAMES += ["forward-stores"]
 
 
 class Writer:

@@ -182,6 +182,9 @@ class Bounds:
                 facts = self._integer(node, result, facts)
             elif len(node.results) > 1:
                 facts = self._define(facts, node.results)
+                if op == ops.Draw("integers") and not node.results[-1].shape:
+                    drawn, (low, high) = Size.of(node.results[-1]), node.operands[-2:]
+                    facts = facts.given(drawn - self.formula(low), self.formula(high) - drawn)
         self._checked.pop()
         return facts
 
@@ -225,10 +228,11 @@ class Bounds:
         if edge.controls and guesses:
             inside = self._assume(inside, edge.inputs[0], True)
         first = self._integers(params, edge.inputs) | {counter: ZERO} if guesses else {}
-        guesses = [guess for guess in guesses if inside.proves(guess.substitute(first))]
         limits = [self.expanded(size.unclamped()) - 1 - Size.of(counter) for size in edge.extents]
+        inside = inside.given(*limits)
+        guesses = [guess for guess in guesses if inside.proves(guess.substitute(first))]
         while True:
-            last = self._region(loop.body, inside.given(*limits, *guesses))
+            last = self._region(loop.body, inside.given(*guesses))
             if not guesses:
                 return last
             again = self._assume(last, edge.yields[0][0], True) if edge.controls else last
@@ -320,6 +324,8 @@ class Bounds:
         a, b = self.formula(node.operands[0]), self.formula(node.operands[-1])
         if function in ("minimum", "maximum"):
             return self._extreme(result, node.operands, 1 if function == "maximum" else -1, facts)
+        if function == "remainder" and facts.proves(b - 1 - a, a):
+            return self._equals(result, node.operands[0], facts)
         if function == "right_shift" and b.constant in range(63):
             function, b = "floor_divide", Size.of(1 << b.offset)
         is_quotient = function == "floor_divide" and (b.constant or 0) > 0

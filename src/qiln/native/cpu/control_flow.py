@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from qiln import ops
-from qiln.analysis import is_brief
+from qiln.analysis import by_age, is_brief, updated_carries
 from qiln.ir import BOOL, Node, Operand, Region, Var
 from qiln.native.cpu.frame import Frame, Unit
 from qiln.native.cpu.outlining import Outline
@@ -14,6 +14,8 @@ from qiln.native.llvm import Effort, Lanes, Typed
 
 _MAX_DEPTH = 200_000
 """How far recursion may go, if the thread's stack lasts."""
+_MAX_PAIRS = 40
+"""Of arrays that LLVM is told to be apart."""
 Span = tuple[str, str]
 """Where a range of a loop's iterations begins and ends."""
 Runner = Callable[["Function", Scope, Node, Span | None], None]
@@ -26,6 +28,7 @@ class Function(Frame):
     def __init__(self, unit: Unit, effort: Effort, is_in_prange: bool = False) -> None:
         super().__init__(unit, effort)
         self.is_in_prange = is_in_prange
+        self.has_looped = False
         self.recursions: Mapping[int, Outline] = {}
         """The recursive functions that this code lies in, by their labels."""
 
@@ -84,16 +87,40 @@ class Function(Frame):
             inner, outer = scope.nested(), self.is_in_prange
             self.bind_registers(inner, node.body.params, refs)
             self.is_in_prange |= op.independent
+            # A poll between a condition and the jump on it would keep the condition in a register.
+            polls = not is_brief(node)
+            if polls and op.conditional:
+                self.poll()
             yielded = self.region(inner, node.body)
             self.is_in_prange = outer
-            if not is_brief(node):
+            if polls and not op.conditional:
                 self.poll()
             following = [ref for _, ref in self.registers(inner, edge.params, yielded)]
             return [code.let(f"add nuw nsw i64 {refs[0]}, 1"), *following]
 
+        if self.effort == Effort.OPTIMISED:
+            self.keep_apart(scope, node)
         initial = [("i64", begin), *self.registers(scope, edge.params, edge.inputs)]
         _, *finals = code.loop(initial, more, iteration)
         self.bind_registers(scope, node.results, finals)
+
+    def keep_apart(self, scope: Scope, loop: Node) -> None:
+        """Tell LLVM that a store in the function's first loop changes no other array."""
+        if self.has_looped or self.unit.shares_arrays:
+            return
+        self.has_looped, written = True, updated_carries(loop)
+        others = [var for var in by_age(loop.body.uses) if var.shape]
+        others += (var for var in loop.operands if isinstance(var, Var) and var.shape)
+        pointers = list(dict.fromkeys(scope.array(var).data for var in others))
+        pairs = {
+            tuple(sorted((scope.array(array).data, other))): None
+            for array in written
+            for other in pointers
+            if other != scope.array(array).data
+        }
+        for a, b in pairs if len(pairs) <= _MAX_PAIRS else ():
+            assume = self.code.function("void", "llvm.assume", ["i1"])
+            self.code.do(f'call void {assume}(i1 true) ["separate_storage"(ptr {a}, ptr {b})]')
 
     def outlined_loop(self, scope: Scope, node: Node, run: Runner) -> None:
         """The loop as a function of its own, so that LLVM optimises it and not all its caller."""

@@ -175,8 +175,9 @@ class _Emitter(Function):
         """One unsigned compare sends negative and out-of-range indices to the cold path."""
         index, length = scope.lanes(node.operands[0]), scope.size(node.sizes[0])
         with self.code.rarely(index.is_outside(length).ref) as blocks:
-            wrapped = index + length
-            outside = (index >= 0) | (wrapped < 0)
+            # Given a plain sum, LLVM would keep it up to date in each iteration of the hot loop.
+            wrapped = index + (length & (index >> 63))
+            outside = wrapped.is_outside(length)
             self.fail_if(scope, outside.ref, node, op.failure, node.operands, node.sizes)
         scope.bind(node.result, index.merge(wrapped, blocks))
 

@@ -23,6 +23,7 @@ _PYTHON_FORMS = {
     "f": Form.FLOAT,
     "c": Form.COMPLEX,
 }
+_MAX_STACK_BYTES = 1 << 12
 _PART_SIZES = 1 << 30, 12_000, 8_000
 """By effort, about how many characters of text one thread takes at a time."""
 
@@ -89,6 +90,17 @@ def _no_memory(var: Operand) -> Failure:
     return Failure(MemoryError, text)
 
 
+def _stack_arrays(program: Program) -> dict[Var, list[Operand]]:
+    marked = ops.Release(on_stack=True)
+    if not any(node.op == marked for node in program.body.walk()):
+        return {}
+    return {
+        array: [node.operands[0] for node in releases]
+        for array, releases in analysis.short_lived(program.body, _MAX_STACK_BYTES)
+        if all(node.op == marked for node in releases)
+    }
+
+
 class Unit:
     """What all the functions of one program share."""
 
@@ -105,7 +117,13 @@ class Unit:
         self.kernels: dict[Node, KernelForm] = {}
         """Each kernel, and each loop that has become one."""
         self.cold = analysis.cold_loops(program.body)
+        self.on_stack = _stack_arrays(program)
+        """The arrays that may be made on the stack, with the values that they are released as."""
+        self.uncounted: set[Operand] = set()
+        """Those values, for the arrays that have been made there."""
         self.loaded = analysis.loaded_arrays(program)
+        self.shares_arrays = bool(program.body.effects & (ir.Effect.READS | ir.Effect.WRITES))
+        """Whether some arrays lie in memory that Python shares, where they may overlap."""
         self.strided = analysis.strided_values(program)
         self.in_rows = set(program.strided).intersection(program.written) <= set(program.rows)
         """Whether the last axis of every `strided` value is contiguous."""
@@ -266,6 +284,9 @@ class Frame:
         copies: Lanes | None = None,
     ) -> None:
         """It reuses the memory of `like`, if at run time that has no other reference."""
+        if var in self.unit.on_stack and not copies:
+            self.unit.uncounted.update(self.unit.on_stack[var])
+            return scope.bind_dense(var, CONTEXT, self.code.reserve(analysis.byte_count(var) or 0))
         shape = (*var.shape, *scope.new_sizes([copies.ref] if copies else []))
         size = scope.saturated_product(var.dtype.itemsize, shape)
         old = scope.array(like)[:2] if like else ()
@@ -286,7 +307,8 @@ class Frame:
         self.bind_record(scope, result, record)
 
     def release(self, scope: Scope, array: Operand) -> None:
-        self.code.call("void", "qiln.release", CONTEXT, scope.array(array).buffer)
+        if array not in self.unit.uncounted:
+            self.code.call("void", "qiln.release", CONTEXT, scope.array(array).buffer)
 
     def borrow(self, scope: Scope, array: Var) -> None:
         """Give it a header with one reference and no block: it is written in place, never freed."""

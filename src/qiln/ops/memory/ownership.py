@@ -8,6 +8,7 @@ Python objects are counted in the same way.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from qiln.ir import Effect, Evaluator, Node, Op, is_object, require
@@ -47,6 +48,7 @@ class Clone(Transfer):
     name = "clone"
 
 
+@dataclass(frozen=True)
 class Release(Op):
     """Consumes a counted array or object."""
 
@@ -54,6 +56,11 @@ class Release(Op):
     takes_objects = True
     effects = Effect.MEMORY
     unique = True
+    on_stack: bool = False
+    """The array was made in this iteration, and needs no memory that outlasts it."""
+
+    def attributes(self) -> dict[str, Any]:
+        return {"on_stack": True} if self.on_stack else {}
 
     def verify(self, node: Node) -> None:
         (source,) = node.operands

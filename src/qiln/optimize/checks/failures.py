@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from qiln import ops
 from qiln.analysis import defined_in, leaves_of
-from qiln.analysis.bounds import Bounds, Case, Projection, System, is_check
+from qiln.analysis.bounds import Bounds, Case, Projection, System, atoms_of, is_check
 from qiln.ir import BOOL, INT64_MAX, INT64_MIN, Atom, Compound, Node, Operand, Region, Size, Var
 
 _MAX_PATHS = 4
@@ -112,18 +112,35 @@ class Failures:
         if isinstance(check.op, ops.Check):
             yield from ((case, True) for case in self._cases(operand, False))
         elif isinstance(check.op, ops.CheckIndex):
-            index, length = bounds.formula(operand), bounds.expanded(check.sizes[0])
+            index, length = (
+                self._unwrapped(bounds.formula(operand)),
+                bounds.expanded(check.sizes[0]),
+            )
             if self._wraps(check):
                 yield Case((-index - length - 1,)), True
-            elif check.result not in bounds.same:
+            elif not bounds.before[check].proves(index):
                 yield Case((-index - 1,)), False
             yield Case((index - length,)), True
         elif (result := bounds.exact_result(check)) is None:
             yield Case(), False
         else:
-            for excess in (result - INT64_MAX - 1, INT64_MIN - 1 - result):
-                if not bounds.before[check].proves(-excess - 1):
-                    yield Case((excess,)), True
+            # An operand equals its polynomial only if that fits too.
+            operands = (x for x in map(bounds.formula, check.operands) if self._unwrapped(x) != x)
+            for size in map(self._unwrapped, (result, *operands)):
+                for excess in (size - INT64_MAX - 1, INT64_MIN - 1 - size):
+                    if not bounds.before[check].proves(-excess - 1):
+                        yield Case((excess,)), True
+
+    def _unwrapped(self, size: Size) -> Size:
+        """A polynomial that the size equals modulo 2**64, and so equals if both fit in 64 bits."""
+        formulas: dict[Atom, Size] = {}
+        atoms = list(atoms_of(size))
+        for atom in atoms if all(isinstance(atom, Var) for atom in atoms) else ():
+            if isinstance(atom, Var) and atom in self.inside:
+                node = self.bounds.definitions[atom]
+                if isinstance(node.op, ops.SizeOf):
+                    formulas[atom] = self._unwrapped(self.bounds.expanded(node.sizes[0]))
+        return size.substitute(formulas) if formulas else size
 
     def _wraps(self, check: Node) -> bool:
         """Whether it is an index that may be negative, and that can be wrapped before the loop."""

@@ -170,7 +170,10 @@ class _Walk:
         ownership, results = self.ownership, list(operands)
         # Aliases go first, so that their owner can still be handed over itself.
         order = [k for k, operand in enumerate(operands) if analysis.is_counted(operand)]
-        order.sort(key=lambda k: operands[k] not in ownership.owners)
+        order.sort(key=lambda k: (operands[k] not in ownership.owners, k in exclusive))
+        # An array that is written on keeps its memory, in which its caller may see the writes
+        # after an error. Any other name for it takes the copy.
+        kept = {operands[k] for k in order if k in exclusive} & ownership.exclusive
         for step, k in enumerate(order):
             operand, owner = operands[k], ownership.owner(operands[k])
             needed = ownership.arrays(operands[j] for j in order[step + 1 :])
@@ -178,7 +181,11 @@ class _Walk:
             if last and operand is owner:
                 # At its last use, the array itself is handed over.
                 del self.held[owner]
-            elif operand in ownership.always_cloned or (k in exclusive and not last):
+            elif (
+                operand in ownership.always_cloned
+                or (k in exclusive and not last)
+                or (owner in kept and self.dies(owner, number) and owner not in still_read)
+            ):
                 # If the array lives on, sharing it would only make `own` copy it.
                 results[k] = self.emit(ops.Clone(), operand)
             else:
