@@ -16,13 +16,13 @@ def tile_in_time(program: Program) -> Program:
 
     def rewrite(region: Region, remarks: Remarks) -> Region:
         renaming, nodes = Renaming(), []
-        for node in map(renaming.node, region.nodes):
-            if may_be_time_loop(node):
+        for old in region.nodes:
+            if may_be_time_loop(node := renaming.node(old)):
                 from qiln.optimize.stencils.time_tiles import REMARK, tiled
 
                 if made := tiled(node, writes_arguments=bool(program.written)):
                     nodes += made[0]
-                    renaming.bind_all(node.results, made[1])
+                    renaming.bind_all(old.results, made[1])
                     remarks.append((node.location, REMARK))
                     continue
             nodes.append(node)
