@@ -241,11 +241,11 @@ def test_prange_stores_nothing_that_a_mask_leaves_to_other_iterations(statement)
     agree(f, *[args] * 30)
     assert is_threaded(f, args)
     nodes = list(optimize(qiln.capture(f)(*args)).body.walk())
-    (branch,) = (
-        n for n in nodes if isinstance(n.op, ops.Branch) and any(r.shape for r in n.results)
-    )
-    stores = [n for n in nodes if analysis.targets(n) and n.results[0].type == branch.result.type]
-    assert stores and set(stores) <= set(branch.regions[0].nodes)
+    # The nest may have several versions. Each must store only under a branch on the mask.
+    masks = [n for n in nodes if isinstance(n.op, ops.Branch) and not n.regions[1].nodes]
+    masks = [n for n in masks if any(r.shape for r in n.results)]
+    stores = [n for n in nodes if analysis.targets(n) and n.results[0].type == masks[0].result.type]
+    assert stores and set(stores) <= {n for mask in masks for n in mask.regions[0].nodes}
 
 
 def test_prange_adds_nothing_between_shifted_windows():
