@@ -24,9 +24,9 @@ from qiln.ir import verify
 from qiln.native.cpu.loader import runtime
 
 THRESHOLDS = {
-    "qiln.optimize.stencils.time_tiles.LEAST_BYTES": 0,
-    "qiln.optimize.stencils.time_tiles.LARGE_BYTES": 0,
-    "qiln.optimize.stencils.time_tiles.NEAR_BYTES": 1024,
+    "qiln.optimize.stencils.tile_sizes.LEAST_BYTES": 0,
+    "qiln.optimize.stencils.tile_sizes.LARGE_BYTES": 0,
+    "qiln.optimize.stencils.tile_sizes.NEAR_BYTES": 1024,
     "qiln.optimize.stencils.staging.LEAST_BYTES": 0,
     "qiln.optimize.stencils.staging.BLOCK_BYTES": 256,
     "qiln.optimize.stencils.staging.HALOS": 1,

@@ -9,17 +9,17 @@ import pytest
 from oracle import agree_at_every_stage, define, rand
 
 import qiln
-from qiln.optimize.stencils import time_tiles
+from qiln.optimize.stencils import tile_sizes, time_tiles
 
 PROGRAMS = int(os.environ.get("STENCIL_PROGRAMS", "8"))
 
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(time_tiles, "LEAST_BYTES", 0)
-    monkeypatch.setattr(time_tiles, "LARGE_BYTES", 0)
-    monkeypatch.setattr(time_tiles, "NEAR_BYTES", 1024)
-    monkeypatch.setattr(time_tiles, "MOST_DEPTH", 6)
+    monkeypatch.setattr(tile_sizes, "LEAST_BYTES", 0)
+    monkeypatch.setattr(tile_sizes, "LARGE_BYTES", 0)
+    monkeypatch.setattr(tile_sizes, "NEAR_BYTES", 1024)
+    monkeypatch.setattr(tile_sizes, "MOST_DEPTH", 6)
 
 
 def loop(*lines):
@@ -92,6 +92,21 @@ def test_steps_that_are_left_alone(line):
 def test_one_axis_with_single_elements_as_boundaries():
     f = loop(SMOOTH, "v[0], v[-1] = v[1], 2 * v[-2] - u[-1]", "u, v = v, u")
     assert is_tiled_exactly(f, *(arguments((n,), 11) for n in (1, 2, 9, 100, 3000)))
+
+
+def test_a_loop_along_the_last_axis(monkeypatch):
+    def f(field, mixing, scale):
+        last = mixing[1:, :, 0].copy()
+        for k in range(1, field.shape[2]):
+            pivot = 3 + mixing[1:, :, k] / 3 + last / 7
+            field[:, :, k] = (field[:, :, k] + scale * field[:, :, k - 1]) / pivot
+            last[:], scale = pivot / 5, 0.9 * scale
+        return last, scale
+
+    monkeypatch.setattr(tile_sizes, "COLUMNS", 8)
+    shapes = (50, 3, 9), (3, 20, 9), (41, 20, 2), (9, 9, 1)
+    calls = [(rand(n, *rest), rand(n + 1, *rest), 0.5) for n, *rest in shapes[::-1]]
+    assert is_tiled_exactly(f, *calls, (rand(50, 3, 9), rand(51, 3, 5), 0.5))
 
 
 def test_a_new_array_in_each_step():

@@ -1,3 +1,4 @@
 """Passes that keep the rows of stencils in the cache, from one kernel or step to the next."""
 
-from qiln.optimize.stencils.passes import block_rows, may_be_time_loop, stage_stencils, tile_in_time
+from qiln.optimize.stencils.candidates import may_be_time_loop
+from qiln.optimize.stencils.passes import block_rows, stage_stencils, tile_in_time

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 from qiln import ops
-from qiln.ir import Location, Node, Operand, Program, Region, Renaming, Size
+from qiln.ir import Location, Program, Region, Renaming
+from qiln.optimize.stencils.candidates import may_be_time_loop, may_have_stages
 
 Remarks = list[tuple[Location, str]]
 
@@ -39,7 +40,7 @@ def stage_stencils(program: Program) -> Program:
 
         return staged(region, remarks)
 
-    return _in_regions(program, rewrite, _may_have_stages)
+    return _in_regions(program, rewrite, may_have_stages)
 
 
 def block_rows(program: Program) -> Program:
@@ -60,42 +61,6 @@ def block_rows(program: Program) -> Program:
         return in_row_blocks(region, remarks)
 
     return _in_regions(program, rewrite, has_rows)
-
-
-def _shifted_arrays(nodes: Iterable[Node], rank: int | None) -> set[Operand]:
-    """The arrays that are read at a constant distance, along one of their first `rank` axes."""
-    offsets: dict[tuple[Operand, int, object], int] = {}
-    found = set()
-    for node in nodes:
-        if isinstance(node.op, ops.View) and not node.result.shape:
-            for axis, index in enumerate(node.sizes[:rank]):
-                # Stretch factors may differ between two reads, so only the counter is compared.
-                key = node.operands[0], axis, _youngest(index)
-                if index.leaves and offsets.setdefault(key, index.offset) != index.offset:
-                    found.add(node.operands[0])
-    return found
-
-
-def _youngest(index: Size) -> object:
-    return max(index.leaves, key=lambda leaf: leaf.key, default=None)
-
-
-def may_be_time_loop(node: Node) -> bool:
-    """Whether each iteration sweeps over rows, and reads their neighbours."""
-    if node.op != ops.Loop():
-        return False
-    sweeps = [n for n in node.body.nodes if n.regions and any(r.shape for r in n.results)]
-    inside = (inner for sweep in sweeps for region in sweep.regions for inner in region.walk())
-    counter = node.body.params[0]
-    loads = (n for n in inside if isinstance(n.op, ops.View) and counter not in n.sizes[0].leaves)
-    return bool(_shifted_arrays(loads, 1))
-
-
-def _may_have_stages(region: Region) -> bool:
-    kernels = [node for node in region.nodes if isinstance(node.op, ops.Kernel)]
-    new = {r for node in kernels if not node.operands for r in node.results if r.shape}
-    readers = (node for node in kernels if not new.isdisjoint(node.uses))
-    return not new.isdisjoint(_shifted_arrays((n for k in readers for n in k.body.nodes), None))
 
 
 def _in_regions(

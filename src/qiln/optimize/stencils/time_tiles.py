@@ -21,9 +21,12 @@ round fills in those triangles.
           |    \\ /  1 \\ 1\\  \\ /  1 \\ 1\\
           +-----+------------+-----------> rows
 
-Each element is computed by the same operations from the same values as before. All extents are
-chosen at run time. If the arrays are small, or `preview.py` finds that a check may fail, one block
-has all rows and all steps, which is the loop as it was written.
+Each element is computed by the same operations from the same values as before. `tile_sizes.py`
+chooses all extents at run time. If the arrays are small, or `preview.py` finds that a check may
+fail, one block has all rows and all steps, which is the loop as it was written.
+
+A loop along the last axis, such as one over `a[:, :, k]`, needs no lags. Each block then takes all
+the steps, and so uses the whole of each cache line.
 
 Every block starts with the storages in their first places, so the depth is a multiple of the steps
 after which swapped buffers return. Temporaries become buffers that last for the whole loop.
@@ -38,39 +41,15 @@ from typing import NamedTuple
 from qiln import analysis, ir, ops
 from qiln.ir import FALSE, ZERO, Builder, Cloning, Node, Operand, Region, Renaming, Size, Var
 from qiln.optimize.stencils.blocks import BLOCKS, TILES, Arithmetic, add_loop, add_part, moved
+from qiln.optimize.stencils.candidates import goes_along_columns
 from qiln.optimize.stencils.preview import Preview, is_length
 from qiln.optimize.stencils.skew import Skew, Statement
 from qiln.optimize.stencils.steps import Step, Unfit, require
+from qiln.optimize.stencils.tile_sizes import FAR, choose_tiles
 
 REMARK = "if the arrays are large, each block of rows takes several steps while it is in the cache"
 
-LEAST_BYTES, LARGE_BYTES = 1 << 17, 1 << 24
-"""Less is not worth the threads, and more is not in the cache. Between the two, tiles pay only if
-some statement is too small to be threaded on its own."""
-THREADED_WORK = 120_000
-NEAR_BYTES, FAR_BYTES = 1 << 19, 1 << 23
-"""What a thread may keep in its own cache, and in the one that all share."""
-GOOD_DEPTH, MOST_DEPTH = 16, 32
-"""Up to the first, more steps in a tile are worth a slower cache."""
-_STRIPS_EACH = 4
 _MOST_TEMPORARIES = 8
-_FAR = 1 << 60
-"""Beyond all rows, even after the lags of every step that a loop could live to make."""
-
-
-class _Tiles(NamedTuple):
-    """The extents that are chosen at run time. Rows are counted with their right lags added."""
-
-    rounds: Size
-    depth: Size
-    strips: Size
-    origin: Size
-    width: Size
-    """The rows of a strip, of which the first starts at `origin`."""
-    height: Size
-    """The rows of a block."""
-    blocks: Size
-    triangle_blocks: Size
 
 
 class _Window(NamedTuple):
@@ -101,7 +80,7 @@ class _Tiling:
         require(FALSE not in preview.conditions)
         skipped = {node for arm in preview.skipped for node in arm.walk()}
         self.skew = skew = Skew(step, loop.body, [n for n in step.accesses if n not in skipped])
-        require(skew.left.slope + skew.right.slope)
+        require(skew.left.slope + skew.right.slope or goes_along_columns(loop))
         require(any(each.axis is not None and each.writes for each in skew.statements))
         sizes = [*skew.zeros, *(each.anchor for each in skew.statements)]
         sizes += [self.extent(each) for each in skew.statements if each.node.regions]
@@ -141,75 +120,11 @@ class _Tiling:
         shape = tuple(self.math.most(*map(size.substitute, turns)) for size in temporary.shape)
         return ops.empty(self.builder, temporary.dtype, shape)
 
-    def row_bytes(self) -> Size:
-        """The bytes in one row of all that the sweeps go through."""
-        arrays = dict.fromkeys(self.initial[k] for k in self.storages)
-        for node, axis, *_ in self.skew.statements:
-            for load in node.body.walk() if axis is not None else ():
-                is_outer = isinstance(load.op, ops.View) and load.operands[0] in self.body.uses
-                if is_outer and node.body.params[axis or 0] in load.sizes[0].leaves:
-                    arrays[load.operands[0]] = None
-        rows = (ir.product(array.shape[1:]) * array.dtype.itemsize for array in arrays)
-        return self.math.named(sum(rows, ZERO))
-
-    def least_bytes(self) -> Size:
-        """The size from which the arrays are tiled."""
-        shape = max((self.initial[k].shape for k in self.storages), key=len)
-        costs = []
-        for node, axis, *_ in self.skew.statements:
-            inside = list(ir.walk([node]))
-            rank = sum(len(ops.boundary(each).indices) for each in inside if each.regions)
-            if axis is None or rank < len(shape):
-                return Size.of(LEAST_BYTES)
-            costs.append(sum(map(analysis.scalar_cost, inside)))
-        is_threaded = self.math.at_least(ir.product(shape) * min(costs), THREADED_WORK)
-        return self.math.either(is_threaded, LARGE_BYTES, LEAST_BYTES)
-
-    def choose_tiles(self) -> _Tiles:
-        math, skew, steps = self.math, self.skew, self.edge.extents[0]
-        period, slope = len(self.step.turns), skew.left.slope + skew.right.slope
-        rows = math.most(*(self.initial[k].shape[0] for k in self.storages))
-        row_bytes, threads = (
-            self.row_bytes(),
-            Size.of(self.builder.emit(ops.Threads(), (), ir.INDEX)),
-        )
-        # Each step adds its right slope to the rows that must stay in the cache.
-        far = math.named(Size.of(FAR_BYTES // max(skew.right.slope, 1)) // row_bytes)
-        fitting = math.most(far // max(FAR_BYTES // NEAR_BYTES, 1), math.least(far, GOOD_DEPTH))
-        # Two triangles must stay too far apart to depend on one another.
-        margin = max(skew.left.starts) + max(skew.right.starts) + skew.widest
-        apart = math.named((math.named(rows // threads) - margin) // slope)
-        # Threads share the triangles less evenly, so those should be the smaller part.
-        even = math.most(apart // 4, 4)
-        periods = math.named(math.least(fitting, apart, even, MOST_DEPTH) // period)
-
-        tests = [math.equal(self.preview.size(size), 0) for size in skew.zeros]
-        gaps = map(self.preview.size, skew.gaps)
-        tests += [math.at_least(math.most(gap, -gap), skew.reach + 1) for gap in gaps]
-        tests += [math.at_least(periods * period, 2), math.at_least(steps, 2)]
-        tests += [math.at_least(rows * row_bytes, self.least_bytes()), *self.preview.conditions]
-
-        def many() -> list[Operand]:
-            count = math.pieces(steps, periods * period)
-            depth = math.pieces(steps, count * period) * period
-            triangle = math.named(depth * slope + margin)
-            # More strips balance the threads better, but each triangle is fetched a second time.
-            each = math.least(math.most(rows // (threads * triangle * 8), 1), _STRIPS_EACH)
-            strips = math.named(threads * each)
-            width = math.pieces(rows + depth * skew.right.slope + max(skew.right.starts), strips)
-            height = math.most(Size.of(NEAR_BYTES // 2) // row_bytes, 1)
-            blocks = math.pieces(width, height), math.pieces(triangle, height)
-            return list(map(math.operand, (2 * count, depth, strips, 0, width, height, *blocks)))
-
-        def one() -> list[Operand]:
-            return list(map(math.operand, (1, steps, 1, -_FAR, 2 * _FAR, 2 * _FAR, 1, 1)))
-
-        return _Tiles(*map(ir.size_of, ops.branch(self.builder, math.all(tests), many, one)))
-
     def emit(self) -> Sequence[Operand]:
         edge, step = self.edge, self.step
-        self.tiles = self.choose_tiles()
-        initial = [self.initial[k] for k in self.storages] + [edge.inputs[k] for k in step.evolving]
+        arrays = [self.initial[k] for k in self.storages]
+        self.tiles = choose_tiles(self.preview, self.skew, self.body, arrays, len(step.turns))
+        initial = arrays + [edge.inputs[k] for k in step.evolving]
         results = add_loop(self.builder, TILES, self.tiles.rounds, initial, self.round)
         final = self.initial | dict(zip([*self.storages, *step.evolving], results, strict=True))
         if len(step.turns) > 1:
@@ -247,7 +162,7 @@ class _Tiling:
 
         def strip(place: Size, *outer: Var) -> Sequence[Operand]:
             start = math.named(tiles.origin + place * tiles.width)
-            sides = math.either(is_second, -_FAR, start), math.either(is_second, start, _FAR)
+            sides = math.either(is_second, -FAR, start), math.either(is_second, start, FAR)
 
             def block(k: Size, *inner: Var) -> Sequence[Operand]:
                 top = math.named(start + k * tiles.height)
