@@ -36,6 +36,9 @@ def _can_become(scope: Scope, node: Node, array: Operand, result: Var) -> bool:
     loads = (n for n in body.nodes if isinstance(n.op, ops.View))
     reads = (load for load in loads if scope.array(load.operands[0]).buffer == memory.buffer)
     position = tuple(map(Size.of, body.params))
+    is_flat = all(n.sizes == position for n in body.nodes if isinstance(n.op, ops.View))
+    if result.dtype.itemsize <= 2 and len(position) > 1 and not is_flat:
+        return False  # In place, each row would end with up to 31 elements taken one by one.
     return all(read.operands == (array,) and read.sizes == position for read in reads)
 
 
