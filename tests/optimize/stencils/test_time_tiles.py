@@ -36,7 +36,7 @@ def outcome(f, args):
     args = copy.deepcopy(args)
     try:
         results = f(*args)
-    except (IndexError, ValueError) as error:
+    except (IndexError, ValueError, ZeroDivisionError) as error:
         results = [type(error).__name__]
     return [np.asarray(value).tobytes() for value in (*results, *args)]
 
@@ -65,6 +65,7 @@ CALLS = [
         ["u[0] = force[t]", "u[1:] -= 0.5 * (v[1:] - v[:-1])", "v[:-1] -= 0.5 * (u[1:] - u[:-1])"],
         [SMOOTH, "v[len(v) // 2, 1] += force[t + 1] * s", "s = 0.9 * s + t", "u, v = v, u"],
         ["d = np.tanh(0 * u[1:]) + u[:-1] / 3", "v[1:-1] = d[1:] - d[:-1]", "u, v = v, u"],
+        ["g = np.pad(u, 1)", "u[:] = 0.3 * (g[2:, 1:-1] + g[:-2, 2:])", "v[-1] = u[-1]"],
         ["if t % 3:", f"    {SMOOTH}", "u[1:] += 0.1 * v[:-1]"],
     ],
     ids=lambda lines: "; ".join(lines),
@@ -128,6 +129,11 @@ def test_an_error_finds_all_rows_at_the_same_step():
     assert is_tiled_exactly(f, *calls)
 
 
+def test_checks_that_change_with_the_step_are_rehearsed():
+    f = loop(SMOOTH, "s -= 0.0625", "v[7] += 1 / s + 1 / (t - 20)", "u[1:] = v[:-1]")
+    assert is_tiled_exactly(f, *(arguments((300, 5), steps) for steps in (7, 8, 12)))
+
+
 def test_buffers_of_unequal_or_stretched_sizes_and_strided_ones():
     f = loop("d = u[1:] * u[:-1] / 3", "v[1:-1] = d[1:] - d[:-1]", "u, v = v, u")
     u, v, *rest = arguments((300, 6), 5)
@@ -175,6 +181,7 @@ def random_step(choose):
                 [f"{a}[{end.format(0)}] = {b}[{end.format(near)}] * s"],
                 [f"{a}[{end.format(near)}, 1] += {b}[{end.format(1)}, 2] * force[t]"],
                 [f"{a}[:, 0] = {b}[:, 1]"],
+                [f"{a}[-4:-2] = {b}[-{3 + near}:][:2]"],
                 ["s = 0.5 * s + 0.1"],
                 ["if t % 3 == 1:", f"    {window(a, halo)} = 0.5"],
                 [f"{a}[:] = {a} + 0.1 * {b}"],

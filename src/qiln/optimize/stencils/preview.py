@@ -3,7 +3,8 @@
 Tiles run later steps on some rows before earlier steps on others, so an error would find the arrays
 in a state that they never have in Python. The checks stay in the loop, and it is tiled only if they
 are sure to pass. That can be told for those that depend on sizes alone, and for indices that move
-evenly with the step. An arm of a branch may have any others, if it is sure not to be taken.
+evenly with the step. An arm of a branch may have any others, if it is sure not to be taken. Checks
+on other scalars, such as a source term that might overflow, are *rehearsed* by a loop of their own.
 """
 
 from __future__ import annotations
@@ -11,17 +12,25 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from qiln import analysis, ir, ops
-from qiln.ir import FALSE, ZERO, Atom, Cloning, Node, Operand, Region, Size, Var
-from qiln.optimize.stencils.blocks import Arithmetic
-from qiln.optimize.stencils.steps import Step
+from qiln.ir import FALSE, ZERO, Atom, Builder, Cloning, Node, Operand, Region, Size, Var
+from qiln.optimize.stencils.blocks import TILES, Arithmetic, add_loop
+from qiln.optimize.stencils.steps import Step, require
 
 _MOST_STEPS, _SMALL = 1 << 31, 1 << 31
 """Sums and products of such numbers cannot overflow."""
 
 
-def _is_scalar_code(node: Node) -> bool:
-    """Whether it can run anywhere: it neither raises nor reads memory."""
-    return all(
+def _add_unchecked(builder: Builder, cloning: Cloning, node: Node) -> None:
+    copy = cloning.node(node)
+    if isinstance(copy.op, ops.CheckIndex | ops.Checked):
+        cloning.bind(node.result, copy.op.unchecked(builder, copy))
+    else:
+        cloning.bind_all(node.results, builder.add(copy))
+
+
+def _has_formula(node: Node) -> bool:
+    """Whether its results can be computed anywhere, without raising or reading memory."""
+    return isinstance(node.op, ops.CheckIndex | ops.Checked) or all(
         isinstance(each.op, ops.Elementwise | ops.SizeOf | ops.Branch)
         and not any(result.shape for result in each.results)
         for each in ir.walk([node])
@@ -52,7 +61,11 @@ class Preview:
         for param in filter(lengths.__contains__, edge.params):
             self.cloning.bind(param, math.operand(lengths[param]))
             self.varying.remove(param)
+        self.step, self.makers = step, analysis.definitions(body.nodes)
+        self.rehearsed: list[Operand] = []
+        """The conditions of the checks that change from step to step."""
         self.conditions.append(self.passes(body.nodes))
+        self.needed = self.scalar_code(self.rehearsed)
 
     def is_known(self, values: Iterable[Atom | Operand]) -> bool:
         return self.varying.isdisjoint(values)
@@ -67,11 +80,7 @@ class Preview:
         for node in [node for node in dict.fromkeys(self.definitions.values()) if node in wanted]:
             for result in node.results:
                 del self.definitions[result]
-            copy, builder = self.cloning.node(node), self.math.builder
-            if isinstance(copy.op, ops.CheckIndex | ops.Checked):
-                self.cloning.bind(node.result, copy.op.unchecked(builder, copy))
-            else:
-                self.cloning.bind_all(node.results, builder.add(copy))
+            _add_unchecked(self.math.builder, self.cloning, node)
 
     def value(self, operand: Operand) -> Operand:
         self.emit([operand])
@@ -85,7 +94,7 @@ class Preview:
         """A condition under which these nodes raise nothing in any step."""
         conditions = []
         for node in nodes:
-            has_formula = isinstance(node.op, ops.CheckIndex | ops.Checked) or _is_scalar_code(node)
+            has_formula = _has_formula(node)
             if has_formula and self.is_known(node.uses):
                 self.definitions.update(dict.fromkeys(node.results, node))
             else:
@@ -113,6 +122,9 @@ class Preview:
         op, operands = node.op, node.operands
         if isinstance(op, ops.Check) and self.is_known(operands[:1]):
             return self.value(operands[0])
+        if isinstance(op, ops.Check) and operands[0] in self.makers:
+            self.rehearsed.append(operands[0])
+            return ir.TRUE
         if isinstance(op, ops.CheckIndex) and self.is_known(node.sizes[0].leaves):
             return self.within(operands[0], self.size(node.sizes[0]))
         if isinstance(op, ops.Checked) and op.function in ("add", "subtract", "multiply"):
@@ -130,6 +142,49 @@ class Preview:
         ends, math = map(self.size, dict.fromkeys(line.ends(self.count))), self.math
         pairs = (pair for end in ends for pair in ((end, ZERO - bound), (bound - 1, end)))
         return math.all([math.at_least(*pair) for pair in pairs])
+
+    def scalar_code(self, values: Sequence[Operand]) -> set[Operand]:
+        """All that the values are computed from, in this step and in earlier ones."""
+        edge, found, todo = self.step.edge, set[Operand](), list(values)
+        while todo:
+            if (value := todo.pop()) in found:
+                continue
+            found.add(value)
+            if self.is_known([value]) or value is self.counter:
+                continue
+            if value in edge.params:
+                require(not value.shape and value not in self.step.lengths)
+                todo.append(edge.yields[0][edge.params.index(value)])
+            else:
+                require(_has_formula(self.makers[value]))
+                todo += self.makers[value].uses
+        return found
+
+    def if_rehearsal_passes(self, condition: Operand) -> Operand:
+        """The condition, and that the rehearsed checks pass. Those run only if it holds."""
+        if not self.rehearsed:
+            return condition
+        builder, edge = self.math.builder, self.step.edge
+        self.emit(self.needed)
+        carries = [c for c in edge.carries if c.param in self.needed & self.varying]
+        varying = (
+            node for value, node in self.makers.items() if value in self.needed & self.varying
+        )
+
+        def step(counter: Size, passed: Operand, *values: Var) -> list[Operand]:
+            cloning = Cloning([*self.cloning.values], [*self.cloning.values.values()])
+            cloning.bind(self.counter, self.math.operand(counter))
+            cloning.bind_all([carry.param for carry in carries], values)
+            for node in dict.fromkeys(varying):
+                _add_unchecked(builder, cloning, node)
+            tests = [passed, *cloning.operands(self.rehearsed)]
+            return [self.math.all(tests), *(cloning.operand(carry.yielded) for carry in carries)]
+
+        def rehearse() -> Sequence[Operand]:
+            initial = [ir.TRUE, *(carry.initial for carry in carries)]
+            return add_loop(builder, TILES, self.count, initial, step)[:1]
+
+        return ops.branch(builder, condition, rehearse, lambda: [FALSE])[0]
 
 
 def is_length(size: Size, lengths: set[Atom], formulas: dict[Var, Size]) -> bool:

@@ -1,7 +1,7 @@
 """Finds how far each statement of a time step must lag behind those before it.
 
-A *sweep* is a statement that goes through the rows `x = 0, 1, ...`, and touches the storages only
-at constant distances from `x`. Any other statement must stay near one row, its *anchor*, as a
+A *sweep* is a statement that goes through the rows `x`, from its *anchor* on, and touches the
+storages only at constant distances from `x`. Any other statement must stay near its anchor, as a
 boundary condition does. It counts as a sweep that has only that one `x`.
 
 Suppose that a statement runs its rows from `low + left` up to `high - right`. Its *lags* `left` and
@@ -75,11 +75,13 @@ class Skew:
             del counters[1:]
         first = next(iter(accesses)).row
         axis = next((k for k, counter in enumerate(counters) if counter in first.leaves), None)
-        made = Statement(node, axis, first if axis is None else ZERO, {}, {})
+        moving = ZERO if axis is None else Size.of(counters[axis])
+        is_from_top = axis is not None and shift_from(counters[axis], first)
+        made = Statement(node, axis, ZERO if is_from_top else first - moving, {}, {})
         for storage, row, writes in accesses:
-            if axis is None:
-                distance = self._distance(row, first)
-            elif (found := shift_from(counters[axis], row)) and found[0] >= 0:
+            if axis is None or not is_from_top:
+                distance = self._distance(row - moving, made.anchor)
+            elif found := shift_from(counters[axis], row):
                 distance = found[0]
                 self.zeros.update((Size.of(factor) - 1, None) for factor in found[1])
             else:

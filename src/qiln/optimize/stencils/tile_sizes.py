@@ -85,7 +85,8 @@ def choose_tiles(
     def one() -> list[Operand]:
         return list(map(math.operand, (1, steps, 1, -FAR, 2 * FAR, 2 * FAR, 1, 1)))
 
-    return Tiles(*map(ir.size_of, ops.branch(math.builder, math.all(tests), many, one)))
+    is_tiled = preview.if_rehearsal_passes(math.all(tests))
+    return Tiles(*map(ir.size_of, ops.branch(math.builder, is_tiled, many, one)))
 
 
 def _row_bytes(skew: Skew, body: Region, storages: Sequence[Operand]) -> Size:
