@@ -7,6 +7,10 @@ takes three passes over `a`. Where all the windows overlap it becomes one,
     a[2:-2] += x[2:] + y[1:-1] + z[:-2]
 
 and each edge gets a small pass of its own, in which a term counts only inside its window.
+
+In a time loop, a few values usually serve all the terms. Each is then written into a buffer with a
+margin of -0.0, which is made once before the loop. One plain stencil covers the edges too.
+
 In the IR, each addition is a *term* of this form, on the array that the one before it gives:
 
     %0: f64[5] = view %a[$0 + 1]
@@ -26,10 +30,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from qiln import analysis, ir, ops
-from qiln.ir import ZERO, Builder, Const, Node, Operand, Program, Region, Shape, Size, Type
+from qiln.ir import ZERO, Builder, Const, Node, Operand, Program, Region, Shape, Size, Type, Var
 from qiln.optimize.core import eliminate_dead_code
 
-_LEAST_TERMS = 3
+_LEAST_TERMS, _MOST_BUFFERS = 3, 3
 _SUMS = ops.Ufunc("add"), ops.Ufunc("subtract")
 _Box = Sequence[tuple[Size, Size]]
 """A start and a length for each axis."""
@@ -48,23 +52,53 @@ def join_shifted_sums(program: Program) -> Program:
     return program if body is program.body else eliminate_dead_code(replace(program, body=body))
 
 
-def _join(region: Region) -> Region:
+class _Buffer(NamedTuple):
+    """A padded value, as a new carry of the loop."""
+
+    param: Var
+    yielded: Operand
+
+
+def _join(region: Region, buffers: list[_Buffer] | None = None) -> Region:
+    """The body of a loop adds to `buffers` what the loop must carry."""
     chains, builder = _chains(region), Builder()
     for node in region.nodes:
+        builder.location = node.location
         terms = chains.get(node.results[0]) if node.results else None
         is_fresh = terms is not None and len(terms) > 1 and _is_fresh(region, terms)
         if terms is not None and len(terms) + is_fresh >= _LEAST_TERMS:
-            builder.location = node.location
-            ops.define(builder, node.result, _one_pass(builder, terms, is_fresh))
+            if buffers is not None and not is_fresh and _is_worth_padding(terms, region):
+                ops.define(builder, node.result, _padded_pass(builder, terms, buffers))
+            else:
+                ops.define(builder, node.result, _one_pass(builder, terms, is_fresh))
         elif analysis.is_declared_parallel(node):
             # The edges add zeros outside the windows, where another iteration may be writing.
             builder.block.nodes.append(node)
         else:
-            regions = tuple(map(_join, node.regions))
-            is_same = regions == node.regions
-            builder.block.nodes.append(node if is_same else node.replace(regions=regions))
+            added: list[_Buffer] | None = [] if isinstance(node.op, ops.Loop) else None
+            regions = tuple(_join(inner, added) for inner in node.regions)
+            node = node if regions == node.regions else node.replace(regions=regions)
+            builder.block.nodes.append(_carrying(builder, node, added) if added else node)
     changed = tuple(builder.block.nodes) != region.nodes
     return builder.block.region(region.params, region.results) if changed else region
+
+
+def _carrying(builder: Builder, loop: Node, buffers: Sequence[_Buffer]) -> Node:
+    params, yields = zip(*buffers, strict=True)
+    initial = [ops.full(builder, ops.negative_zero(p.dtype), p.shape) for p in params]
+    body = Region([*loop.body.params, *params], loop.body.nodes, [*loop.body.results, *yields])
+    results = [*loop.results, *(Var(param.type) for param in params)]
+    return loop.replace(operands=[*loop.operands, *initial], results=results, regions=[body])
+
+
+def _is_worth_padding(terms: Sequence[_Term], body: Region) -> bool:
+    """Whether few values are added, and every iteration has the same windows."""
+    update, shape = terms[0].update, terms[0].value.shape
+    leaves = analysis.leaves_of([*update.sizes, *update.result.shape])
+    values = {term.value for term in terms}
+    is_fixed = leaves.isdisjoint(body.defines) and analysis.leaves_of(shape) <= leaves
+    are_sums = all(term.function == "add" for term in terms)
+    return is_fixed and are_sums and len(values) <= min(_MOST_BUFFERS, len(terms) - 1)
 
 
 def _chains(region: Region) -> dict[Operand, list[_Term]]:
@@ -142,18 +176,52 @@ def _shift(first: Shape, index: Shape, rank: int) -> tuple[int, ...] | None:
     return tuple(gap for _, gap in shifts) if in_order else None
 
 
+def _from_corner(terms: Sequence[_Term]) -> tuple[list[_Term], list[int], list[int]]:
+    """The terms with shifts from the corner of the box that holds all the windows.
+
+    It also gives that corner, and the greatest shift along each axis.
+    """
+    corner = [min(each) for each in zip(*(term.shift for term in terms), strict=True)]
+    moved = [term._replace(shift=tuple(map(operator.sub, term.shift, corner))) for term in terms]
+    return moved, corner, [max(each) for each in zip(*(t.shift for t in moved), strict=True)]
+
+
+def _has_elements(window: Shape) -> Size:
+    """1, or 0 if the windows are empty, and so need not lie in the array."""
+    return ir.product(n - (n - 1).clamped() for n in window)
+
+
+def _padded_pass(builder: Builder, terms: Sequence[_Term], buffers: list[_Buffer]) -> Operand:
+    """Add up the terms over the whole box. Adding -0.0 changes no number, not even a zero."""
+    total, window = terms[0].update.operands[0], terms[0].value.shape
+    (terms, corner, spreads), axes = _from_corner(terms), ir.identity_index(len(window))
+    inside, padded = tuple(map(operator.add, axes, spreads)), dict[Operand, Operand]()
+    room = tuple(n.clamped() + 2 * spread for n, spread in zip(window, spreads, strict=True))
+    for value in dict.fromkeys(term.value for term in terms):
+        param = Var(Type(value.dtype, room), "padded")
+        padded[value] = ops.update(builder, param, inside, value)
+        buffers.append(_Buffer(param, padded[value]))
+    first, *others = map(operator.add, window, spreads)
+    box = (first * _has_elements(window), *others)
+    index = ir.compose(terms[0].update.sizes, map(operator.add, axes, corner))
+    value = ops.view(builder, total, index, box)
+    for term in terms:
+        part = ops.view(
+            builder, padded[term.value], tuple(map(operator.sub, inside, term.shift)), box
+        )
+        value = ops.ufunc(builder, "add", value, part)
+    return ops.update(builder, total, index, value)
+
+
 def _one_pass(builder: Builder, terms: Sequence[_Term], is_fresh: bool) -> Operand:
     """Add up the terms. Positions count from the corner of the box that holds all the windows."""
     total, window = terms[0].update.operands[0], terms[0].value.shape
     # Each box reads a fresh vector for itself, so that it is never stored.
     base, total = total, ops.empty(builder, *total.type) if is_fresh else total
-    corner = [min(each) for each in zip(*(term.shift for term in terms), strict=True)]
-    terms = [term._replace(shift=tuple(map(operator.sub, term.shift, corner))) for term in terms]
-    spreads = [max(each) for each in zip(*(term.shift for term in terms), strict=True)]
+    terms, corner, spreads = _from_corner(terms)
     inner = [(Size.of(s), (n - s).clamped()) for n, s in zip(window, spreads, strict=True)]
     whole = [(ZERO, n + s) for n, s in zip(window, spreads, strict=True)]
-    # This is 1, or 0 if the windows are empty, and so need not lie in the array.
-    some = ir.product(n - (n - 1).clamped() for n in window)
+    some = _has_elements(window)
 
     def add(total: Operand, box: _Box, chosen: Sequence[_Term], edge: int) -> Operand:
         """Add the terms over a box that lies in all windows along the axes before `edge`."""
