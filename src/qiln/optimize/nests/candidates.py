@@ -14,7 +14,12 @@ def is_plain(node: Node) -> bool:
 
 
 def is_nest(node: Node) -> bool:
-    return is_plain(node) and any(isinstance(n.op, ops.Loop | ops.Kernel) for n in node.body.nodes)
+    """Whether a loop has another inside that moves with it, which a loop over time has not."""
+    if not is_plain(node):
+        return False
+    nodes, counter = node.body.nodes, node.body.params[0]
+    is_deep = any(isinstance(inner.op, ops.Loop | ops.Kernel) for inner in nodes)
+    return is_deep and any(counter in inner.uses for inner in nodes)
 
 
 def has_accumulator(node: Node) -> bool:

@@ -94,6 +94,9 @@ def _sunk(nest: Nest, loop: For, wanted: Collection[Statement], leaves: bool = T
 
 def _gains(nest: Nest, loop: For, wanted: Collection[Statement]) -> bool:
     """Whether the loop can become the innermost of all those statements, and run in vectors."""
+    # The back end runs independent iterations in vector lanes, which suits branches better.
+    if any(statement.guards for statement in wanted) and not carries_dependence(loop):
+        return False
     leaves = [path[-1] for path in _paths(_sunk(nest, loop, wanted), wanted)]
     return bool(leaves) and all(
         leaf.counter is loop.counter and not carries_dependence(leaf, reorders_sums=True)
