@@ -11,6 +11,8 @@ SMALL_NESTS = {
     "contractions.STRIP_ELEMENTS": 24,
     "tiling.MIN_LENGTH": 1,
     "tiling.MIN_WORK": 1,
+    "tiling.MIN_SWEEP": 1,
+    "tiling.MIN_PRODUCT": 1,
     "tiling.TILE_ROWS": 2,
     "tiling.TILE_COLUMNS": 4,
     "tiling.STRIP_COLUMNS": 3,

@@ -88,8 +88,8 @@ def tridiagonal_columns(a, c):
 def column_records(a, c):
     for j in range(len(a)):
         for i in range(len(a)):
-            if a[i, j] > c[0, j]:
-                c[0, j], c[1, j] = a[i, j], i
+            best = a[i, j] > c[0, j]
+            c[0, j], c[1, j] = max(a[i, j], c[0, j]), c[1, j] + best
 
 
 def distances(a, c):
@@ -130,6 +130,13 @@ def row_sums(a, c):
             c[0, i - 1] += a[i, j]
 
 
+def both_ends(a, c):
+    for i in range(len(a)):
+        for j in range(i + 1):
+            c[0, i] += a[i, j]
+            c[0, j] -= 2 * a[i, j]
+
+
 FASTER = {
     covariance: PRODUCT,
     rows_above: PRODUCT,
@@ -142,6 +149,7 @@ FASTER = {
     transpose_in_place: TILES,
     three_passes: JOINED,
     row_sums: REGISTER,
+    both_ends: REGISTER,
 }
 
 

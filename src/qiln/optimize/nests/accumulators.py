@@ -1,7 +1,8 @@
 """Keeps an element that an innermost loop writes in every iteration in a register.
 
 The back end then sees a reduction, which it can vectorise. No other access of the loop may touch
-that element. Its index need not be valid if the loop is empty, which is why there is a test.
+that element, unless all of them only add to it. Its index need not be valid if the loop is empty,
+which is why there is a test.
 
     %r: f64[%n] = for [%m] %x                   branch %m_is_positive {
       (%j: i64, %0: f64[%n]) {                    %0: f64 = view %x[%i]
@@ -18,9 +19,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from qiln import analysis, ops
 from qiln.analysis.nests import (
+    Item,
     Meeting,
     Nest,
     Statement,
@@ -30,7 +34,7 @@ from qiln.analysis.nests import (
     references,
     statements,
 )
-from qiln.ir import Node, Operand, Program, Shape, Type, Var
+from qiln.ir import Const, Location, Node, Operand, Program, Shape, Type, Var
 from qiln.optimize.core import Rewriter, eliminate_dead_code
 from qiln.optimize.nests.candidates import has_accumulator
 from qiln.optimize.nests.writer import Writer, is_positive
@@ -41,53 +45,73 @@ def promote(program: Program) -> Program:
     return eliminate_dead_code(promoted) if rewriter.remarks else program
 
 
-def _accumulators(nest: Nest) -> dict[tuple[Operand, Shape], Var]:
-    """A new scalar for each element that can be promoted."""
-    refs, found = references([nest.root]), {}
-    for write in (
-        ref for ref in refs if ref.writes and ref.array.shape and ref.array in nest.carried
-    ):
-        leaves, statement = analysis.leaves_of(write.element), write.statement
-        if statement.guards or nest.root.counter in leaves or statement.definitions.keys() & leaves:
+class _Accumulator(NamedTuple):
+    """The scalar that stands for an element. One that `is_partial` holds only what is added."""
+
+    scalar: Var
+    array: Var
+    index: Shape
+    is_partial: bool
+
+    def before(self, location: Location) -> Statement:
+        dtype = self.scalar.dtype
+        if self.is_partial:
+            zero = ops.negative_zero(dtype) if dtype.kind in "fc" else Const(0, dtype)
+            return Statement(self.scalar, (), zero, (), location)
+        read = load(self.array, self.index, Var(self.scalar.type))
+        return Statement(self.scalar, (), read.result, (read,), location)
+
+    def after(self, location: Location) -> Statement:
+        final, old, total = (Var(self.scalar.type) for _ in range(3))
+        nodes = [load(self.scalar, (), final)]
+        if self.is_partial:
+            nodes += [
+                load(self.array, self.index, old),
+                Node(ops.Ufunc("add"), [old, final], [total]),
+            ]
+        return Statement(self.array, self.index, nodes[-1].result, tuple(nodes), location)
+
+
+def _accumulators(nest: Nest) -> dict[tuple[Operand, Shape], _Accumulator]:
+    refs, found = references([nest.root]), dict[tuple[Operand, Shape], _Accumulator]()
+    for write in refs:
+        statement, array, index = write.statement, write.statement.array, write.element
+        if not write.writes or not array.shape or array not in nest.carried or statement.guards:
             continue
-        others = (ref for ref in refs if ref.array is write.array and ref.element != write.element)
-        if not any(Meeting(ref, write).is_possible() for ref in others):
-            found[write.array, write.element] = Var(Type(write.array.dtype))
+        if not {nest.root.counter, *statement.definitions}.isdisjoint(analysis.leaves_of(index)):
+            continue
+        same = [ref for ref in refs if ref.array is array]
+        own = [ref for ref in same if ref.element == index]
+        met = [ref for ref in same if ref.element != index and Meeting(ref, write).is_possible()]
+        if not met or all(ref.is_total for ref in (*own, *met)):
+            found[array, index] = _Accumulator(Var(Type(array.dtype)), array, index, bool(met))
     return found
 
 
 class _Promoter(Rewriter):
     def rewrite(self, node: Node) -> Sequence[Operand] | None:
         # The rewriter may have renamed a size, but then what is known of the old name is harmless.
-        around = self.originals[:-1]
-        nest = read_nest(node, around) if has_accumulator(node) else None
-        if nest is None or not (scalars := _accumulators(nest)):
+        nest = read_nest(node, self.originals[:-1]) if has_accumulator(node) else None
+        if nest is None or not (found := _accumulators(nest)):
             return None
 
         def read(step: Node) -> Node:
-            key = (step.operands[0], step.sizes) if isinstance(step.op, ops.View) else None
-            return load(scalars[key], (), step.result) if key and key in scalars else step
-
-        def moved(target: Var, index: Shape, source: Operand, position: Shape) -> Statement:
-            value = Var(Type(source.dtype))
-            return Statement(target, index, value, (load(source, position, value),), node.location)
+            each = isinstance(step.op, ops.View) and found.get((step.operands[0], step.sizes))
+            return load(each.scalar, (), step.result) if each else step
 
         body = []
         for statement, _ in statements([nest.root]):
-            if scalar := scalars.get((statement.array, statement.index)):
-                statement = replace(statement, array=scalar, index=())
+            if each := found.get((statement.array, statement.index)):
+                statement = replace(statement, array=each.scalar, index=())
             body.append(replace(statement, nodes=tuple(map(read, statement.nodes))))
-        before = [moved(scalar, (), *element) for element, scalar in scalars.items()]
-        after = [moved(a, index, s, ()) for (a, index), s in scalars.items() if isinstance(a, Var)]
-        nest.storages.update(dict.fromkeys(scalars.values(), Storage(None)))
+        items: list[Item] = [each.before(node.location) for each in found.values()]
+        items.append(replace(nest.root, body=tuple(body)))
+        items += [each.after(node.location) for each in found.values()]
+        nest.storages.update((each.scalar, Storage(None)) for each in found.values())
         self.remarks.append(
             (node.location, "the element that the loop updates stays in a register")
         )
-
-        def run() -> Sequence[Operand]:
-            loop = replace(nest.root, body=tuple(body))
-            return Writer(self.builder, nest).write([*before, loop, *after])
-
+        run = partial(Writer(self.builder, nest).write, items)
         if (node.sizes[0].constant or 0) > 0:
             return run()
         has_work = is_positive(self.builder, node.sizes[0])

@@ -35,7 +35,7 @@ from qiln.optimize.nests.interchange import extent_line, larger, where, widest
 from qiln.optimize.nests.versions import AtLeast, Version, mean_extents
 from qiln.optimize.nests.writer import copy_nodes, place
 
-MIN_SIDE, MIN_DEPTH, MIN_WORK = 6, 4, 2000
+MIN_SIDE, MIN_DEPTH, MIN_WORK = 6, 4, 3000
 """The least rows and columns, terms of each sum, and multiplications that make a product."""
 MIN_ROWS, TRIANGLE_ROWS, STRIP_ELEMENTS = 48, 96, 1 << 20
 _MAX_TERMS = 4
@@ -133,7 +133,7 @@ def _term(statement: Statement, sign: int, value: Operand) -> _Term | None:
     node, zero = statement.definitions.get(value), Const(0, value.dtype)
     if not node or not isinstance(node.op, ops.Select):
         factors = _operands(statement, value, "multiply")
-        return _Term(sign, factors[0], factors[1], ops.MatMul()) if factors else None
+        return _Term(sign, factors[0], factors[1], ops.MatMul(tiled=True)) if factors else None
     test, filling, value = node.operands
     # Where -0.0 marks the structural zeros of the sum too, each other term has 0.0 added to it.
     encodes = filling == ops.negative_zero(value.dtype)
@@ -143,7 +143,10 @@ def _term(statement: Statement, sign: int, value: Operand) -> _Term | None:
         return None
     factors = _operands(statement, value, "multiply")
     sparse = (k for k, each in enumerate(factors) if _is_structural_zero(statement, test, each))
-    return next((_Term(sign, factors[0], factors[1], ops.MatMul(k, encodes)) for k in sparse), None)
+    return next(
+        (_Term(sign, factors[0], factors[1], ops.MatMul(k, encodes, tiled=True)) for k in sparse),
+        None,
+    )
 
 
 def _contraction(root: For, statement: Statement, path: tuple[For, ...]) -> _Contraction | None:

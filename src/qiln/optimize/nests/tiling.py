@@ -37,6 +37,8 @@ from qiln.optimize.nests.writer import is_map, may_jam, perfect_nest
 
 MIN_LENGTH, MIN_WORK = 24, 2000
 """The least iterations of a loop that becomes the innermost, and of the whole nest."""
+MIN_SWEEP, MIN_PRODUCT = 30_000, 300_000
+"""The least work of two loops and of more, if the back end could run them in vector lanes instead."""
 TILE_ROWS, TILE_COLUMNS, STRIP_COLUMNS, VECTOR = 8, 256, 1024, 16
 TRANSPOSED_ROWS, CACHED_ELEMENTS = 32, 1 << 19
 SHARED_COLUMNS = 2048
@@ -54,7 +56,7 @@ def in_tiles(nest: Nest) -> Version | None:
         return None
     extents = dict(zip(band, mean_extents(band), strict=True))
     tests = [AtLeast.of([extents[loop]], MIN_LENGTH) for loop in (*along, leaf)]
-    tests.append(AtLeast.of(extents.values(), MIN_WORK))
+    tests.append(AtLeast.of(extents.values(), MIN_SWEEP))
     if is_map(band, nest) and not any(n.regions for ref in refs for n in ref.statement.nodes):
         remark = "the nest runs as one kernel, in tiles that follow the order of memory"
         return Version([root], tests, [(root.location, remark)], long={leaf.counter})
@@ -157,6 +159,15 @@ def in_best_order(nest: Nest) -> Version | None:
     return None
 
 
+def _has_lanes(nest: Nest, loop: For) -> bool:
+    """Whether it is an independent loop around scalar loops, which the back end vectorises."""
+    inside = [inner for _, path in statements([loop]) for inner in path[1:]]
+    makes_arrays = any(a.shape and each.initial is None for a, each in nest.storages.items())
+    if not inside or makes_arrays or any(inner.kernel for inner in inside):
+        return False
+    return not carries_dependence(loop, reorders_sums=True)
+
+
 def _rewrites_rows(root: For, loop: For) -> bool:
     """Whether the nest sweeps over the same rows again and again, and writes them each time."""
     for ref in references([root]):
@@ -175,7 +186,12 @@ def _reordered(
     extents = mean_extents(path)
     version.long.add(loop.counter)
     version.ranges[loop.counter] = loop.start, loop.stop
-    version.tests += [AtLeast.of([extents[len(around)]], MIN_LENGTH), AtLeast.of(extents, MIN_WORK)]
+    # In the cache, vector lanes do better than kernels, since their totals stay in registers.
+    has_lanes = _has_lanes(nest, loop)
+    is_shared = _rewrites_rows(root, loop)
+    length = max(MIN_LENGTH, SHARED_COLUMNS // 4 if has_lanes and is_shared else 0)
+    work = MIN_WORK if not has_lanes else MIN_SWEEP if len(path) == 2 else MIN_PRODUCT
+    version.tests += [AtLeast.of([extents[len(around)]], length), AtLeast.of(extents, work)]
     remarks = (
         []
         if loop.is_leaf
@@ -208,7 +224,7 @@ def _reordered(
         version.items.append(replace(strips, body=(tile,)))
         remarks.append((root.location, "the nest runs in tiles that reuse what is in the cache"))
     elif is_box and not carries_dependence(loop, within=root):
-        unit = SHARED_COLUMNS if _rewrites_rows(root, loop) else VECTOR
+        unit = SHARED_COLUMNS if is_shared else VECTOR
         strips = version.cut_for_threads(loop, path, max(STRIP_COLUMNS, unit), unit)
         assert strips.inner is not None
         version.items.append(replace(strips, body=inside(strips.inner, around)))
