@@ -192,6 +192,12 @@ def test_no_dependence_is_reversed(f, remark):
     assert remark not in explained(f, *squares(2, 5))
 
 
+def test_a_total_in_a_register_keeps_the_sign_of_zero():
+    a, c = np.full((200, 200), -0.0), np.full((1, 200), -0.0)
+    qiln.jit(row_sums)(a, c)
+    assert np.signbit(c).all()
+
+
 def test_a_nest_over_unknown_strides_keeps_its_order():
     assert INWARDS not in explained(column_records, *map(np.asfortranarray, squares(2, 5)))
 

@@ -214,6 +214,8 @@ class KernelLoop:
         # With the identity in place of a scalar carry, the body yields one iteration's own term.
         for k, (initial, param, _, _) in enumerate(self.edge.carries):
             start = initial if param.shape else ops.identity(kinds[k], param.dtype)
+            if kinds.get(k) == "add" and ir.is_inexact(param):
+                start = ops.negative_zero(param.dtype)  # Adding 0.0 would change a -0.0.
             self.renaming.bind(param, start)
         yields = self.region(loop.body, stores, TRUE)
         outputs = []

@@ -42,11 +42,11 @@ class KernelCode:
     An array stands for its data, and a scalar result for the place of its partial results.
     """
 
-    def __init__(self, module: Module, schedule: Schedule) -> None:
+    def __init__(self, module: Module, schedule: Schedule, of_loop: bool = False) -> None:
         self.schedule = schedule
         self.code = Code(module)
         self.arguments: dict[Operand, Any] = {}
-        self.totals = list(map(Total.of, schedule.reductions))
+        self.totals = [Total.of(output, of_loop) for output in schedule.reductions]
         scope = Scope(self.code)
         self.load_arguments(scope)
         for position in schedule.dropped:

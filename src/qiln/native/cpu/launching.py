@@ -43,11 +43,17 @@ def _can_become(scope: Scope, node: Node, array: Operand, result: Var) -> bool:
 
 
 def kernel(
-    frame: Frame, scope: Scope, node: Node, dying: list[Operand], placed: Operand | None = None
+    frame: Frame,
+    scope: Scope,
+    node: Node,
+    dying: list[Operand],
+    placed: Operand | None = None,
+    of_loop: bool = False,
 ) -> None:
     """A new array reuses the memory of a `dying` one if it can, since that is in the cache.
 
-    The result that is `placed` has its memory already, and the kernel may also read that.
+    The result that is `placed` has its memory already, and the kernel may also read that. A
+    kernel `of_loop` stands for a loop, whose sums keep the sign of a zero.
     """
     code, unit, op = frame.code, frame.unit, node.op
     partials, takes_over = dict[Operand, str](), False
@@ -80,7 +86,8 @@ def kernel(
     schedule.overlaps &= not takes_over
     is_tiny = frame.effort == Effort.QUICK and (product(op.domain(node)).constant or _FEW) < _FEW
     is_tiny |= frame.is_cold
-    kernel = KernelCode(unit.modules[Effort.QUICK if is_tiny else Effort.AS_WRITTEN], schedule)
+    module = unit.modules[Effort.QUICK if is_tiny else Effort.AS_WRITTEN]
+    kernel = KernelCode(module, schedule, of_loop)
     # Kernels with the same text and effort get the same name, and so are compiled once.
     names, text = unit.kernel_names, kernel.code.text()
     if (name := names.get((text, False)) or names.get((text, is_tiny))) is None:

@@ -107,7 +107,7 @@ def _as_kernel(
         return [FALSE, *scalars]
 
     def run(inner: Scope) -> Sequence[Operand]:
-        launching.kernel(function, inner, made.kernel, [])
+        launching.kernel(function, inner, made.kernel, [], of_loop=True)
         return [made.passed, *made.totals.values()]
 
     def attempt(inner: Scope) -> None:

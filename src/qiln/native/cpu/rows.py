@@ -23,6 +23,7 @@ from qiln.ir import (
     Operand,
     Size,
     Var,
+    is_inexact,
     product,
 )
 from qiln.native.cpu.schedule import Schedule
@@ -36,20 +37,24 @@ Running = Sequence[Number]
 class Total:
     """The arithmetic of one reduction, on scalars or on lanes."""
 
-    def __init__(self, kind: str, dtype: DType, widens: bool = True) -> None:
+    def __init__(self, kind: str, dtype: DType, widens: bool = True, of_loop: bool = False) -> None:
         self.kind, self.is_position = kind, kind in ops.POSITIONS
+        self.of_loop = of_loop
+        """NumPy's sum starts at 0.0, but that would change the -0.0 of a loop's sum."""
         if widens and kind == "add" and dtype.kind in "fc":
             # Single-precision sums run in double precision, which makes their order harmless.
             dtype = FLOAT64 if dtype.kind == "f" else COMPLEX128
         self.dtypes = [dtype, INT64] if self.is_position else [dtype]
 
     @staticmethod
-    def of(output: ops.Output) -> Total:
-        return Total(output.kind, output.value.dtype)
+    def of(output: ops.Output, of_loop: bool = False) -> Total:
+        return Total(output.kind, output.value.dtype, of_loop=of_loop)
 
     def start(self, code: Code, count: int, position: Lanes | None = None) -> Running:
         """If no value beats the identity, the first one equals it, and that is at `position`."""
         best = ops.identity(ops.POSITIONS.get(self.kind, self.kind), self.dtypes[0])
+        if self.of_loop and self.kind == "add" and is_inexact(best):
+            best = ops.negative_zero(best.dtype)
         first = lanes.literal(code, best.value, best.dtype)
         parts = [first, position or Lanes.of(code, INT64_MAX, INT64)][: len(self.dtypes)]
         return [lanes.spread(part, count) for part in parts]
