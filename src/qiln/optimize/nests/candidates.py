@@ -24,7 +24,9 @@ def is_nest(node: Node) -> bool:
 
 def has_accumulator(node: Node) -> bool:
     """Whether it is an innermost loop that writes one element in each of its iterations."""
-    if not is_plain(node) or any(isinstance(n.op, ops.Loop | ops.Kernel) for n in node.body.walk()):
+    if not is_plain(node) or node.op != _PLAIN[0]:
+        return False  # In a `prange` that breaks the user's promise, and must be reported.
+    if any(isinstance(inner.op, ops.Loop | ops.Kernel) for inner in node.body.walk()):
         return False
     updates = (n for n in node.body.nodes if isinstance(n.op, ops.Update))
     return any(node.uses.issuperset(variables_in(update.sizes)) for update in updates)

@@ -38,7 +38,7 @@ from qiln.optimize.nests.writer import is_map, may_jam, perfect_nest
 MIN_LENGTH, MIN_WORK = 24, 2000
 """The least iterations of a loop that becomes the innermost, and of the whole nest."""
 MIN_SWEEP, MIN_PRODUCT = 30_000, 300_000
-"""The least work of two loops and of more, if the back end could run them in vector lanes instead."""
+"""The least work of two loops and of more, if the back end could run them in vector lanes."""
 TILE_ROWS, TILE_COLUMNS, STRIP_COLUMNS, VECTOR = 8, 256, 1024, 16
 TRANSPOSED_ROWS, CACHED_ELEMENTS = 32, 1 << 19
 SHARED_COLUMNS = 2048
