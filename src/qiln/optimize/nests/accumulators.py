@@ -2,7 +2,7 @@
 
 The back end then sees a reduction, which it can vectorise. No other access of the loop may touch
 that element, unless all of them only add to it. Its index need not be valid if the loop is empty,
-which is why there is a test.
+so there is a test unless the loops around it show that it is.
 
     %r: f64[%n] = for [%m] %x                   branch %m_is_positive {
       (%j: i64, %0: f64[%n]) {                    %0: f64 = view %x[%i]
@@ -29,12 +29,13 @@ from qiln.analysis.nests import (
     Nest,
     Statement,
     Storage,
+    implies,
     load,
     read_nest,
     references,
     statements,
 )
-from qiln.ir import Const, Location, Node, Operand, Program, Shape, Type, Var
+from qiln.ir import Const, Location, Node, Operand, Program, Shape, Size, Type, Var
 from qiln.optimize.core import Rewriter, eliminate_dead_code
 from qiln.optimize.nests.candidates import has_accumulator
 from qiln.optimize.nests.writer import Writer, is_positive
@@ -52,6 +53,11 @@ class _Accumulator(NamedTuple):
     array: Var
     index: Shape
     is_partial: bool
+
+    def exists(self, known: Sequence[Size]) -> bool:
+        """Whether the index is valid wherever none of these sizes is negative."""
+        pairs = zip(self.index, self.array.shape, strict=True)
+        return all(implies(known, at) and implies(known, length - 1 - at) for at, length in pairs)
 
     def before(self, location: Location) -> Statement:
         dtype = self.scalar.dtype
@@ -112,7 +118,10 @@ class _Promoter(Rewriter):
             (node.location, "the element that the loop updates stays in a register")
         )
         run = partial(Writer(self.builder, nest).write, items)
-        if (node.sizes[0].constant or 0) > 0:
+        # In a `prange`, an element that an empty loop leaves alone may be another thread's.
+        is_free = not any(map(analysis.is_declared_parallel, self.originals))
+        known = body[0].domain[:-2]
+        if (node.sizes[0].constant or 0) > 0 or (is_free and all(e.exists(known) for e in found.values())):
             return run()
         has_work = is_positive(self.builder, node.sizes[0])
         return ops.branch(self.builder, has_work, run, lambda: node.operands)

@@ -37,8 +37,10 @@ from qiln.optimize.nests.writer import is_map, may_jam, perfect_nest
 
 MIN_LENGTH, MIN_WORK = 24, 2000
 """The least iterations of a loop that becomes the innermost, and of the whole nest."""
-MIN_SWEEP, MIN_PRODUCT = 30_000, 300_000
+MIN_SWEEP, MIN_PRODUCT = 100_000, 300_000
 """The least work of two loops and of more, if the back end could run them in vector lanes."""
+MIN_PASSES = 8
+"""The least iterations of the old innermost loop in that case."""
 TILE_ROWS, TILE_COLUMNS, STRIP_COLUMNS, VECTOR = 8, 256, 1024, 16
 TRANSPOSED_ROWS, CACHED_ELEMENTS = 32, 1 << 19
 SHARED_COLUMNS = 2048
@@ -94,16 +96,19 @@ def _sunk(nest: Nest, loop: For, wanted: Collection[Statement], leaves: bool = T
     return sink(loop, enters)
 
 
+def _is_recurrence(loop: For) -> bool:
+    return carries_dependence(loop, reorders_sums=True)
+
+
 def _gains(nest: Nest, loop: For, wanted: Collection[Statement]) -> bool:
-    """Whether the loop can become the innermost of all those statements, and run in vectors."""
-    # The back end runs independent iterations in vector lanes, which suits branches better.
-    if any(statement.guards for statement in wanted) and not carries_dependence(loop):
+    """Whether the loop can become the innermost of all those statements, and loses no vectors."""
+    # Branches that write are left to the back end, which runs them in vector lanes with masks.
+    if any(statement.guards for statement, _ in statements([loop])):
         return False
-    leaves = [path[-1] for path in _paths(_sunk(nest, loop, wanted), wanted)]
-    return bool(leaves) and all(
-        leaf.counter is loop.counter and not carries_dependence(leaf, reorders_sums=True)
-        for leaf in leaves
-    )
+    before, after = ([p[-1] for p in _paths(i, wanted)] for i in ([loop], _sunk(nest, loop, wanted)))
+    if any(leaf.counter is not loop.counter for leaf in after):
+        return False
+    return not any(map(_is_recurrence, after)) or all(map(_is_recurrence, before))
 
 
 def _packed(version: Version, nest: Nest, loop: For) -> For:
@@ -159,13 +164,12 @@ def in_best_order(nest: Nest) -> Version | None:
     return None
 
 
-def _has_lanes(nest: Nest, loop: For) -> bool:
+def _has_lanes(loop: For) -> bool:
     """Whether it is an independent loop around scalar loops, which the back end vectorises."""
     inside = [inner for _, path in statements([loop]) for inner in path[1:]]
-    makes_arrays = any(a.shape and each.initial is None for a, each in nest.storages.items())
-    if not inside or makes_arrays or any(inner.kernel for inner in inside):
+    if not inside or any(inner.kernel for inner in inside):
         return False
-    return not carries_dependence(loop, reorders_sums=True)
+    return not _is_recurrence(loop)
 
 
 def _rewrites_rows(root: For, loop: For) -> bool:
@@ -187,11 +191,13 @@ def _reordered(
     version.long.add(loop.counter)
     version.ranges[loop.counter] = loop.start, loop.stop
     # In the cache, vector lanes do better than kernels, since their totals stay in registers.
-    has_lanes = _has_lanes(nest, loop)
+    has_lanes = _has_lanes(loop)
     is_shared = _rewrites_rows(root, loop)
     length = max(MIN_LENGTH, SHARED_COLUMNS // 4 if has_lanes and is_shared else 0)
     work = MIN_WORK if not has_lanes else MIN_SWEEP if len(path) == 2 else MIN_PRODUCT
     version.tests += [AtLeast.of([extents[len(around)]], length), AtLeast.of(extents, work)]
+    if has_lanes:
+        version.tests.append(AtLeast.of(extents[-1:], MIN_PASSES))
     remarks = (
         []
         if loop.is_leaf
@@ -224,7 +230,9 @@ def _reordered(
         version.items.append(replace(strips, body=(tile,)))
         remarks.append((root.location, "the nest runs in tiles that reuse what is in the cache"))
     elif is_box and not carries_dependence(loop, within=root):
-        unit = SHARED_COLUMNS if is_shared else VECTOR
+        writes = [ref for ref in references([root]) if ref.writes and len(ref.loops) == len(path)]
+        is_sweep = any(all(moves(ref, each.counter) for each in ref.loops) for ref in writes)
+        unit = SHARED_COLUMNS if is_shared else TILE_COLUMNS if is_sweep else VECTOR
         strips = version.cut_for_threads(loop, path, max(STRIP_COLUMNS, unit), unit)
         assert strips.inner is not None
         version.items.append(replace(strips, body=inside(strips.inner, around)))
