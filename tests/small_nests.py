@@ -14,6 +14,7 @@ SMALL_NESTS = {
     "tiling.MIN_SWEEP": 1,
     "tiling.MIN_PRODUCT": 1,
     "tiling.MIN_PASSES": 1,
+    "tiling.MIN_TRANSPOSE": 1,
     "tiling.TILE_ROWS": 2,
     "tiling.TILE_COLUMNS": 4,
     "tiling.STRIP_COLUMNS": 3,

@@ -51,12 +51,12 @@ class _Accumulator(NamedTuple):
 
     scalar: Var
     array: Var
-    index: Shape
+    element: Shape
     is_partial: bool
 
     def exists(self, known: Sequence[Size]) -> bool:
         """Whether the index is valid wherever none of these sizes is negative."""
-        pairs = zip(self.index, self.array.shape, strict=True)
+        pairs = zip(self.element, self.array.shape, strict=True)
         return all(implies(known, at) and implies(known, length - 1 - at) for at, length in pairs)
 
     def before(self, location: Location) -> Statement:
@@ -64,7 +64,7 @@ class _Accumulator(NamedTuple):
         if self.is_partial:
             zero = ops.negative_zero(dtype) if dtype.kind in "fc" else Const(0, dtype)
             return Statement(self.scalar, (), zero, (), location)
-        read = load(self.array, self.index, Var(self.scalar.type))
+        read = load(self.array, self.element, Var(self.scalar.type))
         return Statement(self.scalar, (), read.result, (read,), location)
 
     def after(self, location: Location) -> Statement:
@@ -72,10 +72,10 @@ class _Accumulator(NamedTuple):
         nodes = [load(self.scalar, (), final)]
         if self.is_partial:
             nodes += [
-                load(self.array, self.index, old),
+                load(self.array, self.element, old),
                 Node(ops.Ufunc("add"), [old, final], [total]),
             ]
-        return Statement(self.array, self.index, nodes[-1].result, tuple(nodes), location)
+        return Statement(self.array, self.element, nodes[-1].result, tuple(nodes), location)
 
 
 def _accumulators(nest: Nest) -> dict[tuple[Operand, Shape], _Accumulator]:
@@ -121,7 +121,9 @@ class _Promoter(Rewriter):
         # In a `prange`, an element that an empty loop leaves alone may be another thread's.
         is_free = not any(map(analysis.is_declared_parallel, self.originals))
         known = body[0].domain[:-2]
-        if (node.sizes[0].constant or 0) > 0 or (is_free and all(e.exists(known) for e in found.values())):
+        if (node.sizes[0].constant or 0) > 0 or (
+            is_free and all(e.exists(known) for e in found.values())
+        ):
             return run()
         has_work = is_positive(self.builder, node.sizes[0])
         return ops.branch(self.builder, has_work, run, lambda: node.operands)

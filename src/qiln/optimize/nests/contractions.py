@@ -10,7 +10,8 @@
 
 Only the summed loop goes, so whatever surrounds it needs no fission. The terms are the same
 products as before, and only the order of their sum changes. The strips bound the memory of `p`, and
-leave out most of what lies beyond a triangle.
+leave out most of what lies beyond a triangle. As in NumPy, a product's sums start from 0.0, so a
+total of -0.0 that takes only terms of -0.0 loses its sign.
 """
 
 from __future__ import annotations
@@ -291,7 +292,7 @@ def raise_products(root: For) -> Version | None:
                 found.append(each)
                 version.tests += tests
                 version.long.update([each.outer.counter, each.inner.counter])
-                version.remarks.append((statement.location, "the sum runs as a matrix product"))
+                version.remark(statement, "the sum runs as a matrix product")
     # A sum over the root itself gets a nest of its own, before all that stays in the root.
     apart = [each for each in found if each.summed is root]
     version.items += [_in_strips(version, each.outer, [each]) for each in apart]

@@ -1,6 +1,6 @@
 """Puts the loops of a nest in the order of least stride, and cuts them into tiles.
 
-Each function here gives a `Version` of the nest, or None. They apply in this order.
+Each public function here gives a `Version` of the nest, or None. These apply, in this order.
 
 - A box of independent iterations that strides in every order, as a transpose does, or only in the
   order written, becomes one kernel. The back end orders and tiles that. A transpose that cannot
@@ -37,17 +37,19 @@ from qiln.optimize.nests.writer import is_map, may_jam, perfect_nest
 
 MIN_LENGTH, MIN_WORK = 24, 2000
 """The least iterations of a loop that becomes the innermost, and of the whole nest."""
-MIN_SWEEP, MIN_PRODUCT = 100_000, 300_000
+MIN_SWEEP, MIN_PRODUCT = 2_000_000, 300_000
 """The least work of two loops and of more, if the back end could run them in vector lanes."""
 MIN_PASSES = 8
 """The least iterations of the old innermost loop in that case."""
 TILE_ROWS, TILE_COLUMNS, STRIP_COLUMNS, VECTOR = 8, 256, 1024, 16
-TRANSPOSED_ROWS, CACHED_ELEMENTS = 32, 1 << 19
+MIN_TRANSPOSE, TRANSPOSED_ROWS, CACHED_ELEMENTS = 30_000, 32, 1 << 19
+"""A transpose becomes a kernel from the first size on, and else takes strips from the last."""
 SHARED_COLUMNS = 2048
 """Threads that keep writing narrower parts of the same rows take cache lines from each other."""
 
 
 def in_tiles(nest: Nest) -> Version | None:
+    """Tile a perfect nest whose innermost loop goes across the rows of some array."""
     band, refs = perfect_nest(nest.root), references([nest.root])
     root, (*outer, leaf) = nest.root, band
     # A kernel that is part of the nest has the best order of its own axes already.
@@ -58,7 +60,7 @@ def in_tiles(nest: Nest) -> Version | None:
         return None
     extents = dict(zip(band, mean_extents(band), strict=True))
     tests = [AtLeast.of([extents[loop]], MIN_LENGTH) for loop in (*along, leaf)]
-    tests.append(AtLeast.of(extents.values(), MIN_SWEEP))
+    tests.append(AtLeast.of(extents.values(), MIN_TRANSPOSE))
     if is_map(band, nest) and not any(n.regions for ref in refs for n in ref.statement.nodes):
         remark = "the nest runs as one kernel, in tiles that follow the order of memory"
         return Version([root], tests, [(root.location, remark)], long={leaf.counter})
@@ -105,7 +107,8 @@ def _gains(nest: Nest, loop: For, wanted: Collection[Statement]) -> bool:
     # Branches that write are left to the back end, which runs them in vector lanes with masks.
     if any(statement.guards for statement, _ in statements([loop])):
         return False
-    before, after = ([p[-1] for p in _paths(i, wanted)] for i in ([loop], _sunk(nest, loop, wanted)))
+    before = [path[-1] for path in _paths([loop], wanted)]
+    after = [path[-1] for path in _paths(_sunk(nest, loop, wanted), wanted)]
     if any(leaf.counter is not loop.counter for leaf in after):
         return False
     return not any(map(_is_recurrence, after)) or all(map(_is_recurrence, before))
@@ -151,11 +154,13 @@ def in_best_order(nest: Nest) -> Version | None:
         if (wanted := better_inside(loop)) and _gains(nest, loop, wanted):
             return _reordered(version, nest, band[:depth], loop, wanted)
     root, leaf = band[0], band[-1]
-    if len(band) > 1 and not carries_dependence(root):
-        loop = _packed(version, nest, band[1])
-        wanted = better_inside(loop) if version.items and not carries_dependence(loop) else set()
-        if wanted and _gains(nest, loop, wanted):
+    if root.inner:
+        loop = _packed(version, nest, root.inner)
+        wanted = better_inside(loop) if version.items else set()
+        is_free = wanted and not carries_dependence(root) and not carries_dependence(loop)
+        if is_free and _gains(nest, loop, wanted):
             return _reordered(version, nest, [replace(root, body=(loop,))], loop, wanted)
+    # A product-like nest that is in order still gains from strips, tiles and jamming.
     refs = references([leaf])
     if len(band) in (2, 3) and not jumps(refs, leaf.counter) and may_jam(band[-2], nest):
         summed = band[-2].counter
@@ -181,32 +186,47 @@ def _rewrites_rows(root: For, loop: For) -> bool:
     return False
 
 
+def _tests(root: For, loop: For, path: Sequence[For]) -> list[AtLeast]:
+    """The sizes from which it pays to make `loop` the innermost on this path from the root."""
+    extents = dict(zip(path, mean_extents(path), strict=True))
+    if not _has_lanes(loop):
+        return [AtLeast.of([extents[loop]], MIN_LENGTH), AtLeast.of(extents.values(), MIN_WORK)]
+    # In the cache, vector lanes do better than kernels, since their totals stay in registers.
+    length = max(MIN_LENGTH, SHARED_COLUMNS // 4 if _rewrites_rows(root, loop) else 0)
+    return [
+        AtLeast.of([extents[loop]], length),
+        AtLeast.of([extents[path[-1]]], MIN_PASSES),
+        AtLeast.of(extents.values(), MIN_SWEEP if len(path) == 2 else MIN_PRODUCT),
+    ]
+
+
+def _least_width(root: For, loop: For, depth: int) -> int:
+    """The narrowest strip that a thread should take. The more it writes, the wider it must be."""
+    if _rewrites_rows(root, loop):
+        return SHARED_COLUMNS
+    writes = (ref for ref in references([root]) if ref.writes and len(ref.loops) == depth)
+    is_sweep = any(all(moves(ref, each.counter) for each in ref.loops) for ref in writes)
+    return TILE_COLUMNS if is_sweep else VECTOR
+
+
 def _reordered(
     version: Version, nest: Nest, around: Sequence[For], loop: For, wanted: Collection[Statement]
 ) -> Version | None:
     """`loop` becomes the innermost of the wanted statements. It is alone in those `around`."""
     root = around[0] if around else loop
     path = max(_paths([root], wanted), key=len)
-    extents = mean_extents(path)
     version.long.add(loop.counter)
     version.ranges[loop.counter] = loop.start, loop.stop
-    # In the cache, vector lanes do better than kernels, since their totals stay in registers.
-    has_lanes = _has_lanes(loop)
-    is_shared = _rewrites_rows(root, loop)
-    length = max(MIN_LENGTH, SHARED_COLUMNS // 4 if has_lanes and is_shared else 0)
-    work = MIN_WORK if not has_lanes else MIN_SWEEP if len(path) == 2 else MIN_PRODUCT
-    version.tests += [AtLeast.of([extents[len(around)]], length), AtLeast.of(extents, work)]
-    if has_lanes:
-        version.tests.append(AtLeast.of(extents[-1:], MIN_PASSES))
-    remarks = (
-        []
-        if loop.is_leaf
-        else [(loop.location, "the loop moves inwards, to follow the order of memory")]
-    )
-    is_box = not any(loop.moves_with(outer.counter) for outer in around)
-    is_box &= not any(inner.moves_with(loop.counter) for _, p in statements([loop]) for inner in p)
+    version.tests += _tests(root, loop, path)
+    if not loop.is_leaf:
+        version.remark(loop, "the loop moves inwards, to follow the order of memory")
+    inside = (inner for _, loops in statements([loop]) for inner in loops)
+    is_triangle = any(loop.moves_with(outer.counter) for outer in around)
+    is_triangle |= any(inner.moves_with(loop.counter) for inner in inside)
+    has_strips = not is_triangle and not carries_dependence(loop, within=root)
 
-    def inside(part: For, outer: Sequence[For]) -> tuple[Item, ...]:
+    def sunk(part: For | None, outer: Sequence[For]) -> tuple[Item, ...]:
+        assert part is not None
         items = tuple(_sunk(nest, part, wanted))
         for each in reversed(outer):
             items = (replace(each, body=items),)
@@ -216,30 +236,24 @@ def _reordered(
         refs = [ref for ref in references([root]) if ref.statement in wanted]
         if len(path) != 3 or not is_reused(refs, root.counter, path[1].counter, path[2].counter):
             return None  # The root keeps the threads, and the loop inside gets its own turn.
-        version.tests.append(AtLeast.of([extents[0]], TILE_ROWS))
+        version.tests.append(AtLeast.of(mean_extents([root]), TILE_ROWS))
         strips = version.cut_for_threads(root, path, TILE_ROWS, 1)
-        rows = strips.inner
-        assert rows is not None
-        if is_box and not carries_dependence(loop, within=root):
+        assert strips.inner is not None
+        if has_strips:
             columns = version.cut(loop, version.cut_evenly(loop, Size.of(TILE_COLUMNS), VECTOR))
-            assert columns.inner is not None
-            rows = replace(rows, body=inside(columns.inner, around[1:]))
+            rows = replace(strips.inner, body=sunk(columns.inner, around[1:]))
             tile = replace(columns, body=tuple(_sunk(nest, rows, wanted, leaves=False)))
         else:
-            tile = replace(rows, body=inside(loop, around[1:]))
+            tile = replace(strips.inner, body=sunk(loop, around[1:]))
         version.items.append(replace(strips, body=(tile,)))
-        remarks.append((root.location, "the nest runs in tiles that reuse what is in the cache"))
-    elif is_box and not carries_dependence(loop, within=root):
-        writes = [ref for ref in references([root]) if ref.writes and len(ref.loops) == len(path)]
-        is_sweep = any(all(moves(ref, each.counter) for each in ref.loops) for ref in writes)
-        unit = SHARED_COLUMNS if is_shared else TILE_COLUMNS if is_sweep else VECTOR
+        version.remark(root, "the nest runs in tiles that reuse what is in the cache")
+    elif has_strips:
+        unit = _least_width(root, loop, len(path))
         strips = version.cut_for_threads(loop, path, max(STRIP_COLUMNS, unit), unit)
-        assert strips.inner is not None
-        version.items.append(replace(strips, body=inside(strips.inner, around)))
-        remarks.append((loop.location, "the loop is cut into strips for the threads"))
+        version.items.append(replace(strips, body=sunk(strips.inner, around)))
+        version.remark(loop, "the loop is cut into strips for the threads")
     elif around:
         return None
     else:
-        version.items += inside(loop, ())
-    version.remarks += remarks
+        version.items += sunk(loop, ())
     return version

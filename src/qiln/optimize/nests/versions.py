@@ -13,7 +13,19 @@ from typing import NamedTuple
 
 from qiln import ops
 from qiln.analysis.nests import For, Item
-from qiln.ir import FLOAT64, INDEX, Atom, Builder, Const, Location, Operand, Shape, Size, Var
+from qiln.ir import (
+    FLOAT64,
+    INDEX,
+    Atom,
+    Builder,
+    Const,
+    Location,
+    Operand,
+    Shape,
+    Size,
+    Var,
+    size_of,
+)
 
 THREADED_WORK = 200_000
 """From so many iterations on, a nest is cut into strips for the threads."""
@@ -72,14 +84,12 @@ class Version:
     ranges: dict[Var, tuple[Size, Size]] = field(default_factory=dict)
     strips: set[Var] = field(default_factory=set)
 
+    def remark(self, item: Item, text: str) -> None:
+        self.remarks.append((item.location, text))
+
     def value(self, size: Size) -> Size:
         """The size under a name of its own, which keeps the indices short."""
-        return size if size.constant is not None else Size.of(self._var(ops.size(self.setup, size)))
-
-    @staticmethod
-    def _var(operand: Operand) -> Var:
-        assert isinstance(operand, Var)
-        return operand
+        return size_of(ops.size(self.setup, size))
 
     def cut(self, loop: For, width: Size) -> For:
         """A loop over strips of this width. Its body is the loop over one strip."""
@@ -105,4 +115,4 @@ class Version:
         narrow = ops.size(setup, self.cut_evenly(loop, Size.of(widest), unit, threads))
         is_large = AtLeast.of(mean_extents(path), THREADED_WORK).emit(setup)
         width = ops.select(setup, is_large, narrow, ops.size(setup, loop.stop - loop.start))
-        return replace(self.cut(loop, Size.of(self._var(width))), op=ops.Loop(blocks=True))
+        return replace(self.cut(loop, size_of(width)), op=ops.Loop(blocks=True))
