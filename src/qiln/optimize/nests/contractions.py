@@ -120,12 +120,13 @@ def _operands(statement: Statement, value: Operand, function: str) -> Sequence[O
 
 def _is_structural_zero(statement: Statement, test: Operand, value: Operand) -> bool:
     """Whether the test is what `is_structural_zero` of the value is lowered to."""
-    zero, one = Const(0, value.dtype), Const(1, value.dtype)
-    match _operands(statement, test, "bitwise_and"):
-        case [is_zero, is_negative] if _operands(statement, is_zero, "equal") == (value, zero):
-            match _operands(statement, is_negative, "less"):
-                case [sign, limit] if limit == zero:
-                    return _operands(statement, sign, "copysign") == (one, value)
+    match _operands(statement, test, "equal"):
+        case [bits, Const() as pattern] if node := statement.definitions.get(bits):
+            is_cast = isinstance(node.op, ops.Bitcast) and node.operands == (value,)
+            return (
+                is_cast
+                and pattern.value.tobytes() == ops.negative_zero(value.dtype).value.tobytes()
+            )
     return False
 
 
