@@ -86,6 +86,8 @@ def translate(modules: Sequence[ModuleType], dialect: Dialect | None = None) -> 
     for source in modules:
         for node in ast.parse(inspect.getsource(source)).body:
             if isinstance(node, ast.FunctionDef):
+                if dialect.prefix + node.name in module.definitions:
+                    raise LanguageError(f"{source.__file__}: `{node.name}` is defined twice")
                 _Routine(module, source, own, dialect, 1).define(node, node.name)
                 if source in dialect.vectorized:
                     wide = _Routine(module, source, own, dialect, dialect.lanes)

@@ -48,7 +48,7 @@ def set_matrix(matrices: Array, data: Word, size: Word) -> None:
     matrices.shape[0], matrices.shape[3] = 1, 0
 
 
-def describe(job: Product, tiles: Tiles, left: Array, right: Array, result: Word) -> None:
+def set_up(job: Product, tiles: Tiles, left: Array, right: Array, result: Word) -> None:
     row = left.rank - 2
     job.tiles, job.left, job.right, job.product = tiles, left, right, result
     job.size, job.count, job.is_symmetric = left.itemsize, 1, 0
@@ -228,7 +228,7 @@ def matmul(
     job, a, b = new(Product), new(Array, 2 * left.rank), new(Array, 2 * left.rank)
     copy_record(a, left)
     copy_record(b, right)
-    describe(job, tiles, a, b, result)
+    set_up(job, tiles, a, b, result)
     if not bytes_of(left) or not bytes_of(right):
         c.memset(result, 0, job.count * job.m * job.n * job.size)
         return 1
