@@ -43,6 +43,7 @@ from qiln.optimize.loops import (
     reserve_appends,
     schedule_loops,
     settle_flags,
+    unroll_short_loops,
 )
 from qiln.optimize.lower import expand_products, lower, resolve_platform, without_ownership
 from qiln.optimize.memory import allocate_on_stack, bufferize
@@ -111,6 +112,7 @@ PASSES: dict[str, Function] = {
     "eliminate-dead-code": eliminate_dead_code,
     "compare-squares": compare_squares,
     "settle-flags": settle_flags,
+    "unroll-short-loops": unroll_short_loops,
     "reserve-appends": reserve_appends,
     "expand-powers": expand_powers,
     "select-under-masks": select_under_masks,
@@ -145,6 +147,7 @@ _NEEDED: Sequence[str] = ("resolve-platform", "lower", "fuse", "bufferize", "sch
 """The back end takes what has been through these, in this order."""
 _REQUIRED = ("drop-ownership", *_NEEDED[:3], "eliminate-dead-code", *_NEEDED[3:])
 _KEEPS_FUSED = {
+    "unroll-short-loops",
     "compare-squares",
     "eliminate-dead-code",
     "replace-inductions",
@@ -197,6 +200,7 @@ def default_pipelines() -> list[tuple[str, list[str | Function]]]:
                 "peel-ends",
                 "remove-checks",
                 "hoist-checks",
+                "unroll-short-loops",
                 "restructure-nests",
                 "fuse-loops",
                 "promote-accumulators",

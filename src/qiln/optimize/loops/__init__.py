@@ -6,6 +6,7 @@ from qiln.optimize.loops.appends import reserve_appends
 from qiln.optimize.loops.elements import iterate_elements
 from qiln.optimize.loops.flags import settle_flags
 from qiln.optimize.loops.magnitudes import compare_squares
+from qiln.optimize.loops.unrolling import unroll_short_loops
 
 
 def schedule_loops(program: Program) -> Program:
