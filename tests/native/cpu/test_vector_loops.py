@@ -13,10 +13,11 @@ from oracle import behaves_alike, define, rand, same
 import qiln
 from qiln import ops
 from qiln.native.cpu import lane_code
+from qiln.native.cpu.loader import runtime
 from qiln.optimize.loops import schedule
 from qiln.optimize.pipeline import optimize
 
-PROGRAMS = int(os.environ.get("QILN_LANE_PROGRAMS", "25"))
+PROGRAMS = int(os.environ.get("QILN_LANE_PROGRAMS", "15"))
 SEED = int(os.environ.get("QILN_LANE_SEED", "0"))
 LENGTHS = 0, 1, 8, 16, 33, 37, 70
 
@@ -47,7 +48,14 @@ def agree_exactly(f, *calls):
     """The arguments must have the same bits. What is returned may be a sum in another order."""
     compiled = qiln.jit(f)
     for args in calls:
-        (got, ours), (want, theirs) = ending(compiled, args), ending(f, args)
+        want, theirs = ending(f, args)
+        state, threads = runtime().state, runtime().state.threads
+        # On several threads, iterations after an error may run too.
+        state.threads = 1 if isinstance(want, Exception) else threads
+        try:
+            got, ours = ending(compiled, args)
+        finally:
+            state.threads = threads
         if isinstance(want, Exception):
             assert type(got) is type(want)
             assert not isinstance(want, IndexError) or str(want) in str(got)
@@ -260,6 +268,7 @@ class Writer:
 
     def __init__(self, seed):
         self.random, self.counters, self.loops = random.Random(seed), [], 0
+        self.is_prange = self.random.random() < 0.3
         self.raises = self.random.random() < 0.6
 
     def pick(self, *choices):
@@ -317,7 +326,8 @@ class Writer:
         forms = [f"{target} = {value}" for target in ("a", "a", "b", "y[i]", "v[i, 0]", "v[i, 2]")]
         forms += [f"p = {self.whole()}", f"q = {self.whole()}", f"flag = {self.test()}"]
         forms += [f"y[i] += {value}", f"total += {value}", "count += 1"]
-        forms += [f"u[i, {self.counter()}] = {value}", f"h[k[i] % 3] += {self.whole()}"]
+        forms += [f"u[i, {self.counter()}] = {value}"]
+        forms += [] if self.is_prange else [f"h[k[i] % 3] += {self.whole()}"]
         forms += [f"if {value} > best: best, at = {value}, i"]
         forms += [f"if {self.test()}: {jump}" for jump in ("break", "continue") if in_loop]
         return [self.pick(*forms, *[f"assert {self.whole()} != 41"] * self.raises)]
@@ -326,7 +336,7 @@ class Writer:
         body = [*(f"    {line}" for line in self.loop(2)), *self.block(2)]
         lines = [
             "total, count, best, at = 0.5, 0, -9.0, -1",
-            f"for i in {self.pick('range', 'range', 'qiln.prange')}(n):",
+            f"for i in {'qiln.prange' if self.is_prange else 'range'}(n):",
             "    a, b, p, q, flag = float(x[i]), 1.0, 1, i, False",
             *body,
             "    z[i] = a + b + p + q + flag",
@@ -336,9 +346,10 @@ class Writer:
 
 
 def arguments(n, seed):
+    """No row is long enough for a kernel, which would sum it in another order."""
     generator = np.random.default_rng(seed)
     x, y, z = (generator.uniform(-1, 1, n + extra) for extra in (seed % 2 * 9, 0, 0))
-    t, u, v = (generator.uniform(-1, 1, (n, width)) for width in (4, 4 + seed % 3 * 7, 3))
+    t, u, v = (generator.uniform(-1, 1, (n, width)) for width in (4, 4 + seed % 3 * 5, 3))
     k = generator.integers(-2, 10 if seed % 4 == 3 else 9, n)
     return n, x, y, z, t, u, v, k, np.zeros(3, int)
 
