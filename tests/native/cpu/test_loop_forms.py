@@ -336,6 +336,15 @@ def test_an_innermost_loop_as_a_kernel_gives_the_same_results_and_errors(stateme
     assert any(op.as_kernel for op in schedules(f, (x, y, 1, 5))) == is_kernel
 
 
+def test_a_kernel_keeps_a_negative_zero():
+    def f(x, total):
+        for value in x:
+            total -= value
+        return np.signbit(total)
+
+    agree(f, *((x, start) for x in (np.zeros(40), -np.zeros(40)) for start in (0.0, -0.0)))
+
+
 def test_a_kernel_hides_no_overflow():
     @qiln.jit
     def f(count, step):

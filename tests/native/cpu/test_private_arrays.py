@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import agree, define, rand, same
+from oracle import agree, behaves_alike, define, rand, same
 
 import qiln
 
@@ -37,8 +37,8 @@ def explained(f, *args):
 def test_histograms(statement, is_private):
     f = define(f"def f(h, counts, k, w):\n    for i in range(len(k)):\n        {statement}\n")
     calls = [(rand(20), np.ones((20, 2), int), KEYS[:n], rand(n)) for n in (COUNT, 37, 0)]
-    agree(f, *calls, (rand(10**5), np.ones((10**5, 2), int), KEYS, rand(COUNT)), compiles=None)
-    assert ("its own copy" in explained(f, *calls[0])) == is_private
+    calls.append((rand(10**4), np.ones((10**4, 2), int), KEYS[:9000], rand(9000)))
+    assert ("its own copy" in behaves_alike(f, *calls).explain()) == is_private
 
 
 def test_forces_between_pairs():
@@ -133,9 +133,9 @@ def test_scratch_arrays(filling, is_private):
         "        for j in range(m): out[i] = 0.5 * out[i] + t[j] * t[m - 1 - j]\n"
         "        t[m - 1] *= 0.5\n    return out, t\n"
     )
-    agree(f, (rand(2001, 5),), (rand(300, 40),), (rand(37, 3),), (rand(0, 3),))
+    compiled = behaves_alike(f, (rand(2001, 5),), (rand(300, 40),), (rand(37, 3),), (rand(0, 3),))
     if "m - 1)" not in filling:
-        assert ("own copy of the scratch" in explained(f, rand(9, 9))) == is_private
+        assert ("own copy of the scratch" in compiled.explain()) == is_private
 
 
 def test_a_scratch_array_of_the_caller_is_shared():
@@ -171,5 +171,5 @@ def test_an_extreme_with_its_place(statement, is_threaded):
         "    return best, at, other\n"
     )
     x = np.where(rand(COUNT, seed=1) > 0.9, np.nan, rand(COUNT))
-    agree(f, (x,), (x[:37],), (np.zeros(50),))
-    assert ("threaded if it is long" in explained(f, x)) == is_threaded
+    compiled = behaves_alike(f, (x,), (x[:37],), (np.zeros(50),))
+    assert ("threaded if it is long" in compiled.explain()) == is_threaded

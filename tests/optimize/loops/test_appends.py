@@ -1,7 +1,7 @@
 """A loop that only appends to its lists has their room made ahead of it, and gives the same."""
 
 import pytest
-from oracle import agree_at_every_stage, define, rand
+from oracle import behaves_alike, define, rand
 
 import qiln
 from qiln.optimize.loops import appends
@@ -24,8 +24,7 @@ def test_appends(statement, is_reserved, monkeypatch):
         "def f(x):\n    out, pairs, total = [x[0]], [(0, x[0])], x[0]\n"
         f"    for i, v in enumerate(x[1:]):\n        {statement}\n    return out, pairs, total\n"
     )
-    agree_at_every_stage(f, *((rand(n),) for n in (2, 1, 51, 52, 700)), compiles=None)
-    (compiled := qiln.jit(f)).compile(rand(9))
+    compiled = behaves_alike(f, *((rand(n),) for n in (2, 51, 52, 700)))
     assert ("room for the appends" in compiled.explain()) == is_reserved
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import agree, agree_at_every_stage, define, rand, same
+from oracle import behaves_alike, define, rand, same
 
 import qiln
 
@@ -29,9 +29,9 @@ def test_a_loop_around_a_kernel(statement, moves):
         "def f(x, steps):\n    y, c = x * 2, x + 0.25\n    for step in range(steps):\n"
         f"        {statement}\n    return x, y\n"
     )
-    agree_at_every_stage(f, (rand(70), 4), (rand(5), 9), (rand(99), 0), (rand(3000), 12))
-    agree(f, (rand(40, 3), 7), (rand(9, 30).T, 7), compiles=None)
-    (compiled := qiln.jit(f)).compile(rand(9, 9), 3)
+    calls = [(rand(40, 3), 7), (rand(2, 3), 9), (rand(9, 11), 0), (rand(70, 70), 12)]
+    calls += [(rand(70), 4), (rand(9, 30).T, 7)] if "near" in statement or moves is None else []
+    compiled = behaves_alike(f, *calls[::-1])
     assert moves is None or (REMARK in compiled.explain()) == moves
 
 

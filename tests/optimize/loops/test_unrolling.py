@@ -1,7 +1,7 @@
 """A sum over coordinates is unrolled in versions of the loop around it, and gives the same."""
 
 import numpy as np
-from oracle import agree_at_every_stage, behaves_alike, rand
+from oracle import behaves_alike, rand
 
 import qiln
 
@@ -21,8 +21,8 @@ def thinned(points, others):
 
 
 def test_each_width_gives_the_same():
-    agree_at_every_stage(thinned, *((rand(12, d), rand(12, d)) for d in (2, 0, 3, 4)))
-    compiled = behaves_alike(thinned, (rand(9, 3), rand(9, 2)), (rand(9, 2), rand(9, 3)))
+    calls = ((rand(12, d), rand(12, d)) for d in (2, 0, 3, 4))
+    compiled = behaves_alike(thinned, *calls, (rand(9, 3), rand(9, 2)), (rand(9, 2), rand(9, 3)))
     assert "versions for rows of 2 and 3" in compiled.explain()
 
 

@@ -110,7 +110,7 @@ class LaneCost:
             # More vectors hide more latency, but need more registers and wait longer for the last.
             is_idle = not diverges or self.moves > moves or latency > 2.5 * _LANES * lane
             self.hottest = max(self.hottest, (runs * trips * lane, 4 if is_idle else 2))
-        plain = max(scalar + _OP, latency) / self.gains.get(original, 1)
+        plain = max(scalar + _OP, latency) / max(self.gains.get(original, 1), 1)
         assert isinstance(original.op, ops.Loop)
         if original.op.as_kernel and self.moves > moves:
             # A kernel does better along the rows than the lanes can do across them.
