@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import agree_at_every_stage, behaves_alike, rand, same
+from oracle import agree, agree_at_every_stage, behaves_alike, rand, same
 
 import qiln
 
@@ -63,3 +63,16 @@ def test_other_methods_draw_from_the_same_stream_in_python():
         same(
             (qiln.jit(draw)(ours, rand(5)), ours.random()), (draw(theirs, rand(5)), theirs.random())
         )
+
+
+def test_single_draws_in_a_hot_loop_follow_numpys_stream():
+    def f(seed, low, high):
+        rng, out = np.random.default_rng(seed), np.zeros((60, 2), np.int64)
+        for i in range(60):
+            out[i, 0] = rng.integers(low, high)
+            if rng.random() < 0.5:
+                out[i, 1] = rng.integers(7)
+        return out, rng.random(), rng.integers(100, size=3)
+
+    spans = [(0, 1), (-5, 60), (0, 2**31 + 9), (0, 2**32 - 1), (0, 2**32), (-(2**63), 2**63 - 1)]
+    agree(f, *[(seed, *span) for seed, span in enumerate(spans)])

@@ -97,3 +97,18 @@ def sampler(method: str) -> int:
     library = ctypes.CDLL(np.random._generator.__file__)
     functions = [word_at(bitgen, k) for k in range(1, 5)]
     return permanent(words([function_address(getattr(library, _SAMPLERS[method])), *functions]))
+
+
+@cache
+def draws_are_known() -> bool:
+    """Whether NumPy makes single floats and integers as `llvm/pcg.py` does. It promises neither."""
+    generator = np.random.default_rng(1)
+    low, high, step_low, step_high, *_ = map(int, ops.generator_words(generator))
+    state, stream = low | high << 64, []
+    for _ in range(2):
+        state = (state * ops.PCG_MULTIPLIER + (step_low | step_high << 64)) % 2**128
+        mixed = (state ^ state >> 64) % 2**64
+        stream.append(((mixed | mixed << 64) >> (state >> 122)) % 2**64)
+    halves, span = divmod(stream[0], 2**32)[::-1], 1_000_003
+    expected = halves[0] * span >> 32, (stream[1] >> 11) / 2**53, halves[1] * span >> 32
+    return expected == (generator.integers(span), generator.random(), generator.integers(span))

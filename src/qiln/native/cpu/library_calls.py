@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from qiln import ops
-from qiln.ir import ONE, ZERO, DType, Failure, Node, Operand, Type, Var, product
+from qiln.ir import ONE, UINT64, ZERO, DType, Failure, Node, Operand, Type, Var, product
 from qiln.native.abi import numpy_routines
 from qiln.native.cpu.frame import CONTEXT, Frame, LibraryOp
 from qiln.native.cpu.scope import Scope
-from qiln.native.llvm import lanes, tiles, word
+from qiln.native.llvm import Effort, Lanes, lanes, pcg, tiles, word
 
 
 def _tiles(frame: Frame, dtype: DType) -> str:
@@ -79,6 +79,24 @@ def sort(frame: Frame, scope: Scope, node: Node, op: ops.Sort) -> None:
 
 
 def draw(frame: Frame, scope: Scope, node: Node, op: ops.Draw) -> None:
+    """In a hot loop, the usual case of a single float or integer needs no call."""
+    is_single = not node.results[-1].shape and op.method in ("random", "integers")
+    if not (is_single and frame.effort == Effort.OPTIMISED and numpy_routines.draws_are_known()):
+        return _call_sampler(frame, scope, node, op)
+    given = [Lanes(frame.code, UINT64, 1, scope.lanes(operand).ref) for operand in node.operands]
+    if op.method == "random":
+        drawn = pcg.uniform(given)
+    else:
+        *words, least, greatest = given
+        drawn, is_doubtful = pcg.bounded(words, least, greatest - least)
+        with frame.code.rarely(is_doubtful.ref) as blocks:
+            _call_sampler(frame, inner := scope.nested(), node, op)
+        pairs = zip(drawn, map(inner.lanes, node.results), strict=True)
+        drawn = [own.merge(numpys, blocks) for own, numpys in pairs]
+    return frame.bind_registers(scope, node.results, (value.ref for value in drawn))
+
+
+def _call_sampler(frame: Frame, scope: Scope, node: Node, op: ops.Draw) -> None:
     code, (*state, values) = frame.code, node.results
     # After the generator's words come two bounds, and room for a scalar result.
     places = [frame.scratch("%arguments", 8 * k, 8) for k in range(ops.GENERATOR_WORDS + 3)]

@@ -75,6 +75,7 @@ from qiln.ops.array.matrix_multiply import MatMul, MatVecPair, matmul, transpose
 from qiln.ops.array.numpy_calls import (
     GENERATOR_WORDS,
     LAPACK,
+    PCG_MULTIPLIER,
     Draw,
     Sort,
     UfuncLoop,

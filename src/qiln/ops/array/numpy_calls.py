@@ -125,6 +125,7 @@ class Sort(Differentiable, Batchable):
 
 GENERATOR_WORDS = 6
 """PCG64's state and increment, low halves first, a flag for 32 spare bits, and those bits."""
+PCG_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 
 
 def generator_words(generator: np.random.Generator) -> tuple[np.uint64, ...]:
