@@ -164,6 +164,18 @@ def test_every_stage_can_be_parsed_and_evaluated(f):
     agree_at_every_stage(f, squares(2, 5))
 
 
+def test_a_scalar_sum_over_axes_of_length_one():
+    def f(a):
+        total = 0.0
+        for i in range(a.shape[2]):
+            for j in range(1, a.shape[1] - 1):
+                for k in range(a.shape[2]):
+                    total += a[i, j + 1, k] - a[i, j, k]
+        return total
+
+    agree(f, (rand(1, 8, 1),))
+
+
 def skewed(a, c):
     for j in range(len(a) - 1):
         for i in range(1, len(a)):

@@ -10,6 +10,7 @@ from qiln.analysis.nests.distances import (
     carries_dependence,
     conflicts,
     dependences,
+    is_independent,
     may_interchange,
 )
 from qiln.analysis.nests.inequalities import bounds, implies, is_satisfiable

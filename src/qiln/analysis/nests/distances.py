@@ -144,6 +144,14 @@ def carries_dependence(loop: For, reorders_sums: bool = False, within: For | Non
     return any(m.is_possible(m.gap(loop) - 1) for m in _meetings(within or loop, reorders_sums))
 
 
+def is_independent(loop: For) -> bool:
+    """Whether the loop carries no dependence but sums of scalars, as vectors and threads need."""
+    refs = references([loop])
+    pairs = conflicts(refs, refs)
+    meetings = (Meeting(a, b) for a, b in pairs if a.array.shape or not (a.is_total and b.is_total))
+    return not any(m.is_possible(m.gap(loop) - 1) for m in meetings)
+
+
 def may_interchange(outer: For, inner: For, reorders_sums: bool = False) -> bool:
     """Whether no dependence has the direction `<` in one loop and `>` in one inside it.
 

@@ -18,7 +18,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from qiln import analysis, ops
-from qiln.analysis.nests import Meeting, conflicts, read_nest, references, statements
+from qiln.analysis.nests import is_independent, read_nest, references, statements
 from qiln.ir import (
     BOOL,
     Builder,
@@ -139,7 +139,4 @@ def _is_sound(loop: Node, inputs: Sequence[Operand]) -> bool:
     refs = references([nest.root])
     if any(ref.statement.definitions.keys() & analysis.leaves_of(ref.element) for ref in refs):
         return False
-    pairs = (
-        (a, b) for a, b in conflicts(refs, refs) if a.array.shape or not (a.is_total and b.is_total)
-    )
-    return not any((m := Meeting(a, b)).is_possible(m.gap(nest.root) - 1) for a, b in pairs)
+    return is_independent(nest.root)

@@ -24,6 +24,7 @@ from qiln.analysis.nests import (
     Nest,
     Statement,
     carries_dependence,
+    is_independent,
     load,
     references,
     statements,
@@ -174,7 +175,7 @@ def _has_lanes(loop: For) -> bool:
     inside = [inner for _, path in statements([loop]) for inner in path[1:]]
     if not inside or any(inner.kernel for inner in inside):
         return False
-    return not _is_recurrence(loop)
+    return is_independent(loop)
 
 
 def _rewrites_rows(root: For, loop: For) -> bool:

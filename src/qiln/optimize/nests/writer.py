@@ -60,8 +60,12 @@ def is_map(band: Sequence[For], nest: Nest, around: For | None = None) -> bool:
         leaves = analysis.leaves_of(window)
         if statement.guards or statement.definitions.keys() & leaves or not ir.is_affine(window):
             return False
-        if all(loop.counter in private for loop in loops) and not write.array.shape:
-            continue
+        if not write.array.shape:
+            # A scalar from outside has no place in a kernel, even in one of a single iteration.
+            if not all(loop.counter in private for loop in band):
+                return False
+            if not around or around.counter in private:
+                continue
         if around and around.counter in leaves:
             return False
         others = (ref for ref in refs if ref.array is write.array and ref.element != write.element)
