@@ -33,6 +33,7 @@ THRESHOLDS = {
     "qiln.optimize.stencils.staging.RUN": 3,
     **{f"qiln.optimize.nests.{name}": value for name, value in SMALL_NESTS.items()},
     "qiln.optimize.loops.appends.STRIP": 7,
+    "qiln.optimize.loops.elements.MIN_STEPS": 2,
     "qiln.optimize.loops.elements.MIN_ELEMENTS": 2,
     "qiln.optimize.loops.schedule.MIN_GAIN": 0,
     "qiln.optimize.loops.schedule.MIN_LEAF_CYCLES": 0,

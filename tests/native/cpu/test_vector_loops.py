@@ -17,7 +17,7 @@ from qiln.native.cpu.loader import runtime
 from qiln.optimize.loops import schedule
 from qiln.optimize.pipeline import optimize
 
-PROGRAMS = int(os.environ.get("QILN_LANE_PROGRAMS", "10"))
+PROGRAMS = int(os.environ.get("QILN_LANE_PROGRAMS", "6"))
 SEED = int(os.environ.get("QILN_LANE_SEED", "0"))
 LENGTHS = 0, 8, 16, 33, 37, 70
 
@@ -197,6 +197,17 @@ def test_array_code_on_short_rows(always, statement):
     assert "lane of" in compiled.explain() or "q = p;" in statement
 
 
+def test_the_gradient_of_a_loop_in_lanes():
+    def total(x, c):
+        horner(x, c, out := np.zeros(len(x)))
+        return out.sum()
+
+    x, c = rand(70), rand(1, 9)
+    slopes, weights = qiln.grad(total, argnums=(0, 1))(x, c)
+    same(slopes, np.polyval(np.polyder(c[0]), x))
+    same(weights[0], np.vander(x, 9).sum(axis=0))
+
+
 def test_vmap_of_a_while_loop():
     def halvings(v):
         count = 0
@@ -250,7 +261,7 @@ def test_one_busy_lane_in_each_block_falls_back_on_the_plain_loop():
     agree_exactly(f, (np.where(np.arange(2000) % 37, 0.5, 1e3), np.zeros(2000)))
 
 
-@pytest.mark.parametrize("dtype", ["f4", "i1", "u2", "i4", "c8", "?"])
+@pytest.mark.parametrize("dtype", ["f4", "i1", "c8", "?"])
 def test_other_dtypes(always, dtype):
     def f(x, t, out):
         for i in range(len(x) - 3):

@@ -30,7 +30,7 @@ def test_a_loop_around_a_kernel(statement, moves):
         f"        {statement}\n    return x, y\n"
     )
     calls = [(rand(40, 3), 7), (rand(2, 3), 9), (rand(9, 11), 0), (rand(70, 70), 12)]
-    calls += [(rand(70), 4), (rand(9, 30).T, 7)] if "near" in statement or moves is None else []
+    calls += [(rand(70), 6), (rand(9, 30).T, 7)] if "near" in statement or moves is None else []
     compiled = behaves_alike(f, *calls[::-1])
     assert moves is None or (REMARK in compiled.explain()) == moves
 
@@ -43,6 +43,6 @@ def test_a_later_error_leaves_the_steps_in_the_argument():
         return x[k, 0]
 
     with pytest.raises(IndexError):
-        f(x := np.ones((20, 20)), 5, 20)
-    same(x, np.full((20, 20), 2.0**-5))
+        f(x := np.ones((20, 20)), 7, 20)
+    same(x, np.full((20, 20), 2.0**-7))
     assert REMARK in f.explain()

@@ -122,7 +122,7 @@ class ThreadedLoop:
     def most_chunks(self, scope: Scope) -> Lanes:
         """As many as the copies are worth. A power of two gives each thread an equal share."""
         elements = sum((product(self.edge.params[k].shape) for k in self.histograms), Size.of(0))
-        worth = self.work / scope.size(elements * _COPY_WORK + CHUNK_WORK)
+        worth = self.work / scope.size(elements * _COPY_WORK + 2 * CHUNK_WORK)
         fit = worth.like(_COPIES_BYTES) / scope.size(self.room)
         return masks.last_bit(worth.intrinsic("smin", fit).intrinsic("smin", MAX_CHUNKS) | 1)
 

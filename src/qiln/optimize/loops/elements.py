@@ -26,7 +26,7 @@ from qiln import analysis, ir, ops
 from qiln.ir import BOOL, INDEX, TRUE, Cloning, Node, Operand, Program, Region, Size, Type, Var
 from qiln.optimize.core import Rewriter, eliminate_dead_code
 
-MIN_STEPS, MIN_ELEMENTS = 3, 64
+MIN_STEPS, MIN_ELEMENTS = 6, 64
 """With fewer of either, the loop runs as it is. That is tested at run time."""
 _SHARED_COST = 8
 """The most scalar work in a step, which each block of elements will repeat."""

@@ -32,6 +32,7 @@ MIN_GAIN = 1.4
 """How many times as fast vector lanes must seem to be."""
 MIN_LEAF_CYCLES = 8
 """An innermost loop that does less than this in an iteration is not worth a second form."""
+_THREADED = "a loop, threaded if it is long and its iterations stay apart"
 
 
 class _Around(NamedTuple):
@@ -49,8 +50,15 @@ class _Around(NamedTuple):
 def scheduled(program: Program) -> Program:
     scheduler = _Scheduler(program)
     body = scheduler.region(program.body, _Around())
-    remarks = (*program.remarks, *dict.fromkeys(scheduler.remarks(body)))
-    return replace(program, body=body, remarks=remarks)
+    found = dict.fromkeys(scheduler.remarks(body))
+    # Passes may have made several loops of one line. If one is threaded, the others need no word.
+    threaded = {location for location, words in found if words == _THREADED}
+    own = (
+        r
+        for r in found
+        if r[0] not in threaded or r[1] == _THREADED or not r[1].startswith("a loop")
+    )
+    return replace(program, body=body, remarks=(*program.remarks, *own))
 
 
 def _with(node: Node, regions: list[Region], op: ops.Loop | None = None) -> Node:
@@ -181,7 +189,7 @@ class _Scheduler:
     def words(self, node: Node, op: ops.Loop) -> Iterator[str]:
         counter = op.boundary(node).counter
         if op.threaded:
-            yield "a loop, threaded if it is long and its iterations stay apart"
+            yield _THREADED
         elif counter in self.obstacles:
             yield f"a loop on one thread, because {self.obstacles[counter]}"
         else:
