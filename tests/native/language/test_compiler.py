@@ -193,3 +193,9 @@ def test_a_mistake_is_an_error_that_names_its_line(module, statement, message):
 def test_every_parameter_needs_a_type(module):
     with pytest.raises(LanguageError, match="`x` of `f` has no type"):
         translate([module("def f(x) -> None:\n    return")])
+
+
+def test_two_routines_cannot_share_a_name(module):
+    source = module("def f(x: Word) -> None:\n    return")
+    with pytest.raises(LanguageError, match="`f` is defined twice"):
+        translate([source, source])

@@ -103,3 +103,16 @@ def test_symmetry_is_reported():
     found = compiled(x := rand(70, 300))
     same(found, np.cov(x))
     assert np.array_equal(found, found.T) and "symmetric" in compiled.explain()
+
+
+def test_every_stage_can_be_dumped_and_read_back(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    f, args = expression("a, x, y", "(a @ x, (y @ a).argmax())"), (rand(4, 3), rand(3), rand(4))
+    same(qiln.jit(f, keep_intermediate="changed")(*args), f(*args))
+    for path in tmp_path.rglob("*Pass.qiln"):
+        program = qiln.parse(path.read_text())
+        same(qiln.evaluate(program, *args), f(*args))
+        if "FindPositions" in path.name:
+            assert "matvec_pair" in str(program) and "position<" in str(program)
+            assert "stablehlo.dot_general" in path.with_suffix(".mlir").read_text()
+            same(qiln.jit(program)(*args), f(*args))
