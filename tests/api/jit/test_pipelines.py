@@ -91,7 +91,7 @@ def test_levels_and_cache_hits(monkeypatch, tmp_path):
         found["changed"]
         == [
             "2_cleaning/3_EliminateDeadCodePass.qiln",
-            "4_fusion/3_FusePass.qiln",
+            "4_fusion/4_FusePass.qiln",
             "5_bufferization/1_BufferizePass.qiln",
         ][: len(found["changed"])]
         and len(found["changed"]) > 1
