@@ -93,7 +93,9 @@ class Step:
                 last = places[last]
             require(last == temporary or not self.lengths)
             sources[temporary] = last
-        scalars = {p: k for k, p in enumerate(params) if not p.shape and p not in self.lengths}
+        scalars: dict[Operand, int] = {
+            p: k for k, p in enumerate(params) if not p.shape and p not in self.lengths
+        }
         copied = {k: scalars[y] for k in scalars.values() if (y := yields[k]) in scalars}
         while len(cycles := {k: j for k, j in copied.items() if j in copied}) < len(copied):
             copied = cycles

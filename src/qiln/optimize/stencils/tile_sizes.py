@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from qiln import analysis, ir, ops
-from qiln.ir import ZERO, Operand, Region, Size
+from qiln.ir import ONE, ZERO, Operand, Region, Size
 from qiln.optimize.stencils.preview import Preview
 from qiln.optimize.stencils.skew import Skew
 
@@ -80,10 +80,12 @@ def choose_tiles(
         strips, block = math.named(threads * each), math.most(height, 1)
         width = math.pieces(rows + depth * skew.right.slope + max(skew.right.starts), strips)
         blocks = math.pieces(width, block), math.pieces(triangle, block)
-        return list(map(math.operand, (2 * count, depth, strips, 0, width, block, *blocks)))
+        return list(map(math.operand, Tiles(2 * count, depth, strips, ZERO, width, block, *blocks)))
 
     def one() -> list[Operand]:
-        return list(map(math.operand, (1, steps, 1, -FAR, 2 * FAR, 2 * FAR, 1, 1)))
+        whole = Size.of(2 * FAR)
+        tiles = Tiles(ONE, steps, ONE, Size.of(-FAR), whole, whole, ONE, ONE)
+        return list(map(math.operand, tiles))
 
     is_tiled = preview.if_rehearsal_passes(math.all(tests))
     return Tiles(*map(ir.size_of, ops.branch(math.builder, is_tiled, many, one)))
