@@ -9,6 +9,10 @@ from qiln.native.runtime.blocks import add_header, raw_realloc
 from qiln.native.runtime.contexts import Context, allocate, link_buffer, release, unlink
 from qiln.native.runtime.threads import launch
 
+AMPLE_FROM, AMPLE_UNTIL, AMPLE = 1 << 20, 1 << 27, 8
+"""An array that grows to such a size asks for so many times the room. Untouched pages cost nothing,
+whereas each move leaves a ragged end that faults in small pages."""
+
 
 class Copy(Record):
     """The axes after `last_axis` are contiguous on both sides, and make up a run of bytes."""
@@ -124,7 +128,13 @@ def resize(context: Context, array: Array, size: Word, clears: Word) -> Word:
         # The header moves with the block's end, so it leaves the ring meanwhile.
         capacity = (size + 15) & -16
         unlink(header)
-        block = raw_realloc(header.block, capacity + Header.SIZE)
+        block = 0
+        if capacity >= AMPLE_FROM and capacity <= AMPLE_UNTIL and not state.debug_ring:
+            block = raw_realloc(header.block, AMPLE * capacity + Header.SIZE)
+        if block:
+            capacity *= AMPLE
+        else:
+            block = raw_realloc(header.block, capacity + Header.SIZE)
         if block:
             header = add_header(block, capacity)
         link_buffer(context, header)
