@@ -15,8 +15,8 @@ LEAST_BYTES, LARGE_BYTES = 1 << 17, 1 << 24
 some statement is too small to be threaded on its own."""
 NEAR_BYTES, FAR_BYTES = 1 << 19, 1 << 23
 """What a thread may keep in its own cache, and in the one that all share."""
-GOOD_DEPTH, MOST_DEPTH = 16, 32
-"""Up to the first, more steps in a tile are worth a slower cache."""
+MOST_DEPTH = 32
+"""With so many steps in a tile, the time that goes to memory no longer counts."""
 COLUMNS = 128
 """How many columns a block has, if the loop goes along the last axis. Each takes a cache line."""
 _THREADED_WORK = 120_000
@@ -54,8 +54,7 @@ def choose_tiles(
     room = math.named(rows // threads) - margin
     if slope:
         # Each step adds its right slope to the rows that must stay in the cache.
-        far = math.named(Size.of(FAR_BYTES // max(skew.right.slope, 1)) // row_bytes)
-        fitting = math.most(far // max(FAR_BYTES // NEAR_BYTES, 1), math.least(far, GOOD_DEPTH))
+        fitting = Size.of(FAR_BYTES // max(skew.right.slope, 1)) // row_bytes
         # Threads share the triangles less evenly, so those should be the smaller part.
         apart = math.named(room // slope)
         periods = math.least(fitting, apart, math.most(apart // 4, 4), MOST_DEPTH) // period
@@ -68,7 +67,8 @@ def choose_tiles(
     tests = [math.equal(preview.size(size), 0) for size in skew.zeros]
     gaps = map(preview.size, skew.gaps)
     tests += [math.at_least(math.most(gap, -gap), skew.reach + 1) for gap in gaps]
-    tests += [math.at_least(periods * period, 2), math.at_least(steps, 2)]
+    sweeps = sum(each.axis is not None for each in skew.statements)
+    tests += [math.at_least(periods * period * sweeps, 2), math.at_least(steps, 2)]
     tests += [math.at_least(rows * row_bytes, least), *preview.conditions]
 
     def many() -> list[Operand]:
