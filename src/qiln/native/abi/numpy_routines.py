@@ -111,4 +111,5 @@ def draws_are_known() -> bool:
         stream.append(((mixed | mixed << 64) >> (state >> 122)) % 2**64)
     halves, span = divmod(stream[0], 2**32)[::-1], 1_000_003
     expected = halves[0] * span >> 32, (stream[1] >> 11) / 2**53, halves[1] * span >> 32
-    return expected == (generator.integers(span), generator.random(), generator.integers(span))
+    drawn = int(generator.integers(span)), generator.random(), int(generator.integers(span))
+    return drawn == expected
