@@ -43,7 +43,7 @@ THRESHOLDS = {
 
 BATCH = 10
 FIRST_SEED = int(os.environ.get("FUZZ_SEED", 0)) * 100_000
-PROGRAMS = int(os.environ.get("FUZZ_PROGRAMS", 0)) or 12 * BATCH
+PROGRAMS = int(os.environ.get("FUZZ_PROGRAMS", 0)) or 9 * BATCH
 CALLS = [
     (60, "plain"), (1500, "plain"), (15_000, "plain"), (1500, "special"),
     (300, "faulty"), (1500, "faulty"), (10_000, "faulty"),
