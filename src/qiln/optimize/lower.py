@@ -28,6 +28,8 @@ def lower(program: Program) -> Program:
 
     def rule(builder: Builder, node: Node) -> Sequence[Operand] | None:
         nonlocal changed
+        if isinstance(node.op, ops.IsStructuralZero) and node.operands[0].dtype.kind == "f":
+            return node.op.by_bits(builder, node.operands[0])
         results = node.op.lower(builder, node) if isinstance(node.op, ops.Composite) else None
         changed |= results is not None
         return results

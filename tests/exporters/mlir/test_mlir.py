@@ -51,6 +51,11 @@ def test_a_dump_keeps_what_an_export_drops():
     assert "tanh" not in as_mlir(wasteful, rand(3))
 
 
+def test_a_gradient_with_structural_zeros_is_exported():
+    gradient = qiln.grad(lambda x: np.sqrt(x)[1:].sum())
+    assert "func.func" in qiln.export(gradient, "mlir")(np.arange(3.0))
+
+
 def test_a_dump_has_generic_ops_for_what_no_dialect_has():
     def f(x, i):
         print(x[i])

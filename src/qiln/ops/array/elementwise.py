@@ -234,9 +234,16 @@ class IsStructuralZero(core.Composite, Elementwise):
         (x,) = node.operands
         if x.dtype.kind == "c":
             parts = (ufunc(builder, part, x) for part in ("real", "imag"))
-            tests = [builder.emit(self, [part], node.result.type) for part in parts]
-            return [ufunc(builder, "bitwise_and", *tests)]
-        # -0.0 compares equal to 0.0. Its bits are those of the least integer.
+            tests: list[Operand] = [builder.emit(self, [part], node.result.type) for part in parts]
+        else:
+            # -0.0 compares equal to 0.0, so its sign is read with `copysign`.
+            zero, sign = Const(0, x.dtype), ufunc(builder, "copysign", Const(1, x.dtype), x)
+            tests = [ufunc(builder, "equal", x, zero), ufunc(builder, "less", sign, zero)]
+        return [ufunc(builder, "bitwise_and", *tests)]
+
+    @staticmethod
+    def by_bits(builder: Builder, x: Operand) -> Sequence[Operand]:
+        """A quicker test of real numbers, which exports lack: -0.0 has the least integer's bits."""
         whole = np.dtype(f"i{x.dtype.itemsize}")
         least = Const(np.iinfo(whole).min, whole)
         return [ufunc(builder, "equal", bitcast(builder, x, whole), least)]
