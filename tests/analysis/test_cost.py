@@ -38,6 +38,7 @@ def test_hot_loops_and_leaves(body, is_hot, is_leaf):
         ("for [100]", SCALAR, True),
         ("for [%k]", "%next: f64 = view %x[%i]", True),
         ("for [%k]", "%p: i64 = size [2*%i]; %next: f64 = view %x[%p]", True),
+        ("for [%k]", "%j: i64 = view %at[0]; %next: f64 = view %x[%i - %j]", False),
         ("for [1000000]", SCALAR, False),
         ("for [%k]", "%next: f64 = view %x[0]", False),
         ("for [100]", inner_loop(2), False),

@@ -40,4 +40,13 @@ from qiln.analysis.overlap import (
 )
 from qiln.analysis.private_arrays import accumulations
 from qiln.analysis.ranges import Affine, affine_in, window_bounds
-from qiln.analysis.use_def import by_age, calls_any, defined_in, definitions, leaves_of
+from qiln.analysis.use_def import (
+    by_age,
+    calls_any,
+    defined_in,
+    definitions,
+    expand,
+    is_bulky,
+    leaves_of,
+    written_out,
+)

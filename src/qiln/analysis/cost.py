@@ -11,7 +11,8 @@ from collections.abc import Iterable
 
 from qiln import ops
 from qiln.analysis.aliasing import targets
-from qiln.ir import INDEX, Atom, Node, Operand, Region, Shape, Size, size_of
+from qiln.analysis.use_def import defined_in, definitions, written_out
+from qiln.ir import INDEX, Atom, Node, Operand, Region, Shape, Size, Var, size_of
 
 _KERNEL_CALL, _LIBRARY_CALL = 10, 40
 """About how many unoptimised scalar ops take as long as one such call."""
@@ -189,6 +190,21 @@ def _walks_an_array(loop: Node) -> bool:
     return False
 
 
+def _follows_counter(body: Region, counter: Var) -> bool:
+    """Whether an index moves by a fixed step. In a ring's `a[i - start]`, it need not."""
+    makers, inside = definitions(body.nodes), defined_in(body)
+    for node in body.nodes:
+        if isinstance(node.op, ops.CheckIndex):
+            index: Shape = (size_of(node.operands[0]),)
+        else:
+            index = node.sizes if isinstance(node.op, ops.View | ops.Update) else ()
+        for size in (written_out(each, makers) for each in index):
+            step = size.coefficient(counter).constant
+            if step and inside.isdisjoint((size - Size.of(counter) * step).leaves):
+                return True
+    return False
+
+
 def is_brief(loop: Node) -> bool:
     """Whether it is sure to end soon: it is short, or does little for each element of an array."""
     body, edge = loop.body, ops.boundary(loop)
@@ -200,12 +216,4 @@ def is_brief(loop: Node) -> bool:
     if (count := edge.extents[0].constant) is not None and count * cost < _BRIEF:
         return True
     # If an index moves in every iteration, an array's length limits the number of iterations.
-    counters = {edge.counter}
-    for node in body.nodes if cost < _LIBRARY_CALL else ():
-        sizes = [size_of(node.operands[0])] if isinstance(node.op, ops.CheckIndex) else node.sizes
-        moves = any(size.coefficient(c).constant for size in sizes for c in counters)
-        if moves and isinstance(node.op, ops.SizeOf):
-            counters.add(node.result)
-        elif moves and isinstance(node.op, ops.View | ops.Update | ops.CheckIndex):
-            return True
-    return False
+    return cost < _LIBRARY_CALL and _follows_counter(body, edge.counter)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from qiln import ops
-from qiln.ir import Atom, Node, Operand, Region, Size, Var
+from qiln.ir import Atom, Compound, Node, Operand, Region, Size, Var
+
+_MAX_DEGREE, _MAX_ATOMS = 4, 48
 
 
 def definitions(nodes: Iterable[Node]) -> dict[Operand, Node]:
@@ -26,6 +28,43 @@ def by_age(variables: Iterable[Var]) -> list[Var]:
 def leaves_of(sizes: Iterable[Size]) -> set[Atom]:
     """The values and axes that any of the sizes mentions."""
     return {leaf for size in sizes for leaf in size.leaves}
+
+
+def _atom_count(size: Size) -> int:
+    atoms = [atom for monomial, _ in size.terms for atom in monomial]
+    parts = (part for atom in atoms if isinstance(atom, Compound) for part in atom.parts)
+    return len(atoms) + sum(map(_atom_count, parts))
+
+
+def is_bulky(size: Size) -> bool:
+    """Whether to stop expanding it. Each `x = x*x + c` would double its degree."""
+    terms = size.terms
+    return bool(terms) and (len(terms[0][0]) > _MAX_DEGREE or _atom_count(size) > _MAX_ATOMS)
+
+
+def expand(size: Size, formulas_for: Callable[[Size], Mapping[Atom, Size]]) -> Size:
+    """Substitute formulas for its values again and again, but not so far that it gets bulky."""
+    while (formulas := formulas_for(size)) and not is_bulky(longer := size.substitute(formulas)):
+        size = longer
+    return size
+
+
+def written_out(
+    size: Size,
+    definitions: Mapping[Operand, Node],
+    is_wanted: Callable[[Size], bool] = lambda formula: True,
+) -> Size:
+    """The size with the results of `size` nodes replaced by what they compute."""
+
+    def formulas_for(size: Size) -> dict[Atom, Size]:
+        makers = ((leaf, definitions.get(leaf)) for leaf in size.leaves if isinstance(leaf, Var))
+        return {
+            leaf: node.sizes[0]
+            for leaf, node in makers
+            if node and isinstance(node.op, ops.SizeOf) and is_wanted(node.sizes[0])
+        }
+
+    return expand(size, formulas_for)
 
 
 def calls_any(node: Node, labels: Collection[int]) -> bool:

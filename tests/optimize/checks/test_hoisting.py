@@ -58,6 +58,13 @@ def test_the_copy_is_cold_only_if_it_must_fail(statement, is_cold):
     assert {n.op.cold for n in original.walk() if isinstance(n.op, ops.Loop)} == {is_cold}
 
 
+def test_a_chain_of_squares_is_not_multiplied_out():
+    """Its polynomial would have millions of terms."""
+    head = "def f(a, c):\n for i in range(1, len(a)):\n  x = i * c\n"
+    f = define(head + "  x = x * x + c * x + i * c\n" * 12 + "  a[i] += a[i - 1] + a[x]\n return a")
+    same(qiln.jit(f)(np.ones(9), 0), f(np.ones(9), 0))
+
+
 def test_writes_before_an_error_reach_an_argument_that_has_a_second_name():
     def f(a, b, steps):
         for _ in range(steps):

@@ -210,6 +210,27 @@ def test_a_total_in_a_register_keeps_the_sign_of_zero():
     assert np.signbit(c).all()
 
 
+@pytest.mark.parametrize("operator", "+-")
+def test_a_product_keeps_the_sign_of_zero(operator, monkeypatch):
+    monkeypatch.setattr("qiln.optimize.nests.contractions.MIN_ROWS", 48)
+    f = define(
+        "def f(a, b, c):\n for i in range(len(a)):\n  for j in range(b.shape[1]):\n"
+        f"   for k in range(len(b)):\n    c[i, j] {operator}= a[i, k] * b[k, j]\n return c"
+    )
+    compiled, rng = qiln.jit(f), np.random.default_rng(0)
+    for n, k, m in [(5, 2, 4), (4, 3, 37), (20, 4, 19), (4, 1100, 4), (3, 0, 3)]:
+        a, b = rng.choice([0.0, -0.0, 1.0, -1.0], (n, k)), rng.choice([1.0, -1.0], (k, m))
+        a[0], a[1], b[:, 0], b[:, -1] = 0.0, -0.0, 1.0, -1.0
+        args = a, b, rng.choice([-0.0, -0.0, 0.0], (n, m))
+        args[2][:2] = -0.0
+        wanted = f(*map(np.copy, args)).tobytes()
+        assert compiled(*map(np.copy, args)).tobytes() == wanted
+        if k == 2:
+            program = optimize(qiln.capture(f)(*args))
+            assert qiln.evaluate(program, *map(np.copy, args)).tobytes() == wanted
+    assert PRODUCT in compiled.explain()
+
+
 def test_a_nest_over_unknown_strides_keeps_its_order():
     assert INWARDS not in explained(column_records, *map(np.asfortranarray, squares(2, 5)))
 

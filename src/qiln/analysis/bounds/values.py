@@ -100,6 +100,10 @@ class Bounds:
                 found = True
         return found
 
+    def stands_once(self, node: Node) -> bool:
+        """A node without results may stand in two places, and then nothing is known of it."""
+        return self._visits.get(node, 1) == 1
+
     def is_visible(self, value: Var, loop: Node) -> bool:
         """Whether a loop could use an earlier value. Facts also mention those of closed arms."""
         return value not in self._homes or self._homes[value] in self._around[loop]
@@ -167,8 +171,7 @@ class Bounds:
         """Gives what is known at its end."""
         self._checked.append(set())
         for node in region.nodes:
-            # A node without results may stand in two places, and then nothing is known of it.
-            self.before[node] = facts if self._visits.get(node, 1) == 1 else Inequalities()
+            self.before[node] = facts if self.stands_once(node) else Inequalities()
             op = node.op
             if node.regions:
                 facts = self._nested(node, facts)

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from qiln import ir, ops
-from qiln.analysis import by_age, scalar_cost, updates_in_place
+from qiln.analysis import by_age, is_bulky, scalar_cost, updates_in_place
 from qiln.analysis.nests.inequalities import is_satisfiable
 from qiln.analysis.nests.statements import For, Item, Nest, Statement, Storage, load
 from qiln.ir import INDEX, ZERO, Atom, Location, Node, Operand, Region, Shape, Size, Type, Var
@@ -225,6 +225,7 @@ class _Reader:
             _require(isinstance(op, ops.Elementwise | ops.SizeOf) and not node.result.shape)
             if isinstance(op, ops.SizeOf):
                 node = node.replace(sizes=[self.expanded(node.sizes[0])])
+                _require(not is_bulky(node.sizes[0]))
                 self.formulas[node.result] = node.sizes[0]
             self.define(node)
 

@@ -10,9 +10,10 @@ from qiln.native.cpu.scope import Scope
 from qiln.native.llvm import Effort, Lanes, lanes, pcg, tiles, word
 
 
-def _tiles(frame: Frame, dtype: DType) -> str:
+def _tiles(frame: Frame, dtype: DType, keeps_sign: bool = False) -> str:
     count = 2 * frame.unit.vector_bytes // dtype.itemsize
-    return frame.code.symbol(tiles.symbol(dtype, count)) if dtype.kind == "f" else "null"
+    name = tiles.symbol(dtype, count, keeps_sign)
+    return frame.code.symbol(name) if dtype.kind == "f" else "null"
 
 
 def _stack(scope: Scope, operand: Operand) -> Var:
@@ -29,7 +30,13 @@ def matmul(frame: Frame, scope: Scope, node: Node, op: ops.MatMul) -> None:
     blas = frame.link(numpy_routines.blas(dtype))
     arguments = CONTEXT, blas, *frame.records(scope, stacks), scope.array(result).data
     outcome = frame.call_for_memory(
-        scope, node, result, "qiln.matmul", *arguments, _tiles(frame, dtype), op.tiled
+        scope,
+        node,
+        result,
+        "qiln.matmul",
+        *arguments,
+        _tiles(frame, dtype, op.keeps_sign),
+        op.tiled,
     )
     if op.sparse is not None:
         options = op.sparse, lanes.part_dtype(dtype).itemsize, op.encodes, outcome

@@ -25,14 +25,16 @@ _RUN = 4096
 """A dot product is summed from zero again after so many terms, to keep its rounding error small."""
 
 
-def symbol(dtype: DType, count: int) -> str:
-    return f"{PREFIX}{dtype.name}.{count}"
+def symbol(dtype: DType, count: int, keeps_sign: bool = False) -> str:
+    """Tiles that `keeps_sign` sum from -0.0, so they give -0.0 where every term is that."""
+    return f"{PREFIX}{dtype.name}.{count}{'.signed' * keeps_sign}"
 
 
 class _Routine:
     """One function on tiles of `count` columns. All its parameters are words."""
 
-    def __init__(self, module: Module, dtype: DType, count: int) -> None:
+    def __init__(self, module: Module, dtype: DType, count: int, keeps_sign: bool) -> None:
+        self.keeps_sign = keeps_sign
         self.code, self.dtype, self.count, self.size = Code(module), dtype, count, dtype.itemsize
         self.names: list[str] = []
         self.zero = word(self.code, "0")
@@ -58,7 +60,7 @@ class _Routine:
         self.code.call("void", "llvm.prefetch.p0", self.pointer(address, offset), *options)
 
     def zeros(self, height: int, count: int) -> list[Lanes]:
-        return [Lanes.of(self.code, 0, self.dtype, count)] * height
+        return [Lanes.of(self.code, -0.0 if self.keeps_sign else 0, self.dtype, count)] * height
 
     def rows(self, first: Lanes, step: Lanes | int, rows: Lanes, height: int) -> list[Lanes]:
         """Where each row starts. Past the last of the `rows`, that one is computed again."""
@@ -71,12 +73,12 @@ class _Routine:
         return [f.intrinsic("fmuladd", row, t) for f, t in zip(factors, totals, strict=True)]
 
     def put(self, sums: Sequence[Lanes], places: Sequence[Lanes], at: Lanes, adds: Lanes) -> None:
-        """Store a tile, or add it to what is there. No element is -0.0, even after an underflow.
+        """Store a tile, or add it to what is there. Only `keeps_sign` lets an element be -0.0.
 
         Each stretch of the inner axis is summed from zero. Running on from the last one's totals,
         the rounding errors of a long axis would grow with its whole length.
         """
-        sums = [each + 0 for each in sums]
+        sums = sums if self.keeps_sign else [each + 0 for each in sums]
         with self.code.when(adds.differs(0).ref) as blocks:
             added = [s + self.load(p, at, s.count) for s, p in zip(sums, places, strict=True)]
         totals = [a.merge(b, blocks) for a, b in zip(sums, added, strict=True)]
@@ -351,11 +353,11 @@ _ROUTINES: dict[str, Callable[[_Routine], None]] = {
 
 def library(wanted: str) -> str:
     """The module that defines a `symbol`."""
-    name, count = wanted.removeprefix(PREFIX).split(".")
+    name, count, *signed = wanted.removeprefix(PREFIX).split(".")
     module, dtype = Module(), np.dtype(name)
     fields: dict[str, Any] = {"lanes": int(count)}
     for field, write in _ROUTINES.items():
-        write(routine := _Routine(module, dtype, int(count)))
+        write(routine := _Routine(module, dtype, int(count), bool(signed)))
         fields[field] = routine.define(f"{wanted}.{field}")
     words = [f"i64 {each}" for each in Tiles.pack(**fields)]
     module.definitions[wanted] = f"@{wanted} = constant [{len(words)} x i64] [{', '.join(words)}]"

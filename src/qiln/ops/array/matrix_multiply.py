@@ -36,13 +36,18 @@ class MatMul(Composite, Linear, Batchable):
     +0.0.
 
     A real product that is `tiled` never runs in BLAS. So it can be stopped, and its result does not
-    depend on the number of threads.
+    depend on the number of threads. It stands for a loop: unless it is `sparse`, a sum whose terms
+    are all -0.0 is -0.0.
     """
 
     name = "matmul"
     sparse: int | None = None
     encodes: bool = False
     tiled: bool = False
+
+    @property
+    def keeps_sign(self) -> bool:
+        return self.tiled and self.sparse is None
 
     def attributes(self) -> dict[str, Any]:
         own = {} if self.sparse is None else {"sparse": self.sparse, "encodes": self.encodes}
@@ -83,6 +88,10 @@ class MatMul(Composite, Linear, Batchable):
 
     def evaluate(self, cx: Evaluator, node: Node, *values: Any) -> Sequence[Any]:
         result = np.matmul(*values)
+        if self.keeps_sign and result.dtype.kind == "f":
+            signs = np.matmul(*(np.copysign(1.0, each, dtype=float) for each in values))
+            is_negative = (signs == -values[0].shape[-1]) & (signs < 0)
+            return [np.where(is_negative, -abs(result), result + 0)]
         if self.sparse is None:
             return [result]
         pair = values[0][..., None], values[1][..., None, :, :]

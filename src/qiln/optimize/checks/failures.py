@@ -13,7 +13,7 @@ from functools import cache
 from typing import NamedTuple
 
 from qiln import ops
-from qiln.analysis import defined_in, leaves_of
+from qiln.analysis import defined_in, expand, leaves_of
 from qiln.analysis.bounds import Bounds, Case, Projection, System, atoms_of, is_check
 from qiln.ir import BOOL, INT64_MAX, INT64_MIN, Atom, Compound, Node, Operand, Region, Size, Var
 
@@ -103,7 +103,7 @@ class Failures:
                     if node.operands[0].dtype == BOOL:
                         inner = self._narrowed(reach, self._cases(node.operands[0], k == 0))
                     self._region(arm, loop, inner if len(inner.paths) <= _MAX_PATHS else unsure)
-            elif is_check(node) and node in self.checks:
+            elif is_check(node) and node in self.checks and self.bounds.stands_once(node):
                 self._check(node, loop, reach)
 
     def _violations(self, check: Node) -> Iterator[tuple[Case, bool]]:
@@ -133,14 +133,17 @@ class Failures:
 
     def _unwrapped(self, size: Size) -> Size:
         """A polynomial that the size equals modulo 2**64, and so equals if both fit in 64 bits."""
+        return expand(size, self._wrapping_formulas)
+
+    def _wrapping_formulas(self, size: Size) -> dict[Atom, Size]:
         formulas: dict[Atom, Size] = {}
         atoms = list(atoms_of(size))
         for atom in atoms if all(isinstance(atom, Var) for atom in atoms) else ():
             if isinstance(atom, Var) and atom in self.inside:
                 node = self.bounds.definitions[atom]
                 if isinstance(node.op, ops.SizeOf):
-                    formulas[atom] = self._unwrapped(self.bounds.expanded(node.sizes[0]))
-        return size.substitute(formulas) if formulas else size
+                    formulas[atom] = self.bounds.expanded(node.sizes[0])
+        return formulas
 
     def _wraps(self, check: Node) -> bool:
         """Whether it is an index that may be negative, and that can be wrapped before the loop."""

@@ -18,7 +18,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from qiln import ops
+from qiln import analysis, ops
 from qiln.analysis.bounds import Bounds, atoms_of, is_check
 from qiln.ir import ZERO, Atom, Clamp, Location, Node, Operand, Program, Region, Shape, Size, Var
 from qiln.optimize.core import Rewriter, eliminate_dead_code
@@ -108,16 +108,7 @@ class Unchecking(Rewriter):
         return None
 
     def written_out(self, size: Size) -> Size:
-        """The size with the results of `size` nodes replaced by what they compute."""
-        makers = (
-            (leaf, self.definitions.get(leaf)) for leaf in size.leaves if isinstance(leaf, Var)
-        )
-        formulas: dict[Atom, Size] = {
-            leaf: self.written_out(node.sizes[0])
-            for leaf, node in makers
-            if node and isinstance(node.op, ops.SizeOf) and not _has_compound(node.sizes[0])
-        }
-        return size.substitute(formulas) if formulas else size
+        return analysis.written_out(size, self.definitions, _is_polynomial)
 
     def note_equality(self, check: Node) -> None:
         """After `check equal max(p, 0), q`, the clamp is `q`."""
@@ -169,5 +160,5 @@ class Unchecking(Rewriter):
         return node.replace(sizes=sizes, regions=regions)
 
 
-def _has_compound(size: Size) -> bool:
-    return not all(isinstance(atom, Var) for atom in atoms_of(size))
+def _is_polynomial(size: Size) -> bool:
+    return all(isinstance(atom, Var) for atom in atoms_of(size))

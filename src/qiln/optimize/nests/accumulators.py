@@ -94,6 +94,11 @@ def _accumulators(nest: Nest) -> dict[tuple[Operand, Shape], _Accumulator]:
     return found
 
 
+def _is_parallel(node: Node) -> bool:
+    """Whether it is a loop whose independence the back end takes on trust."""
+    return isinstance(node.op, ops.Loop) and (node.op.independent or node.op.blocks)
+
+
 class _Promoter(Rewriter):
     def rewrite(self, node: Node) -> Sequence[Operand] | None:
         # The rewriter may have renamed a size, but then what is known of the old name is harmless.
@@ -118,8 +123,8 @@ class _Promoter(Rewriter):
             (node.location, "the element that the loop updates stays in a register")
         )
         run = partial(Writer(self.builder, nest).write, items)
-        # In a `prange`, an element that an empty loop leaves alone may be another thread's.
-        is_free = not any(map(analysis.is_declared_parallel, self.originals))
+        # An element that an empty loop leaves alone may be another thread's.
+        is_free = not any(map(_is_parallel, self.originals))
         known = body[0].domain[:-2]
         if (node.sizes[0].constant or 0) > 0 or (
             is_free and all(e.exists(known) for e in found.values())

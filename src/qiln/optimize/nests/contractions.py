@@ -10,8 +10,8 @@
 
 Only the summed loop goes, so whatever surrounds it needs no fission. The terms are the same
 products as before, and only the order of their sum changes. The strips bound the memory of `p`, and
-leave out most of what lies beyond a triangle. As in NumPy, a product's sums start from 0.0, so a
-total of -0.0 that takes only terms of -0.0 loses its sign.
+leave out most of what lies beyond a triangle. A total of -0.0 ends with the sign that the loop
+would give it.
 """
 
 from __future__ import annotations
@@ -208,6 +208,13 @@ def _matrix(builder: Builder, statement: Statement, value: Operand, *axes: Axis)
     return tabulated(builder, statement, value, axes)
 
 
+def _as_addition(statement: Statement, term: _Term) -> tuple[Statement, _Term]:
+    """Negate a factor, since `-0.0 - x - y` and `-0.0 - (x + y)` can be zeros of opposite signs."""
+    left = Var(term.left.type)
+    negation = Node(ops.Ufunc("negative"), [term.left], [left], location=statement.location)
+    return replace(statement, nodes=(*statement.nodes, negation)), term._replace(sign=1, left=left)
+
+
 def _with_products(builder: Builder, found: _Contraction, strip: For) -> Statement:
     """Emit the products for one strip, and give the statement that adds their elements."""
     statement, inner = found.statement, found.inner
@@ -226,7 +233,10 @@ def _with_products(builder: Builder, found: _Contraction, strip: For) -> Stateme
     total = next(node for node in statement.loads if statement.is_own_element(node))
     needed = statement.sources([total.result])
     nodes, value = [n for n in statement.nodes if needed.intersection(n.results)], total.result
-    for term in map(_Term.swapped, found.terms) if is_transposed else found.terms:
+    for term in found.terms:
+        if term.sign < 0 and term.op.keeps_sign:
+            statement, term = _as_addition(statement, term)
+        term = term.swapped() if is_transposed else term
         left = _matrix(builder, statement, term.left, first, summed)
         product = term.op.emit(builder, left, _matrix(builder, statement, term.right, summed, last))
         element, op = Var(value.type), ops.Ufunc("add" if term.sign > 0 else "subtract")

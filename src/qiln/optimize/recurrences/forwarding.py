@@ -80,10 +80,7 @@ class Forwarding:
                     self.moves.append((load, carry, later))
 
     def written_out(self, size: Size) -> Size:
-        makers = ((v, self.definitions.get(v)) for v in size.leaves if isinstance(v, Var))
-        return size.substitute(
-            {v: self.written_out(n.sizes[0]) for v, n in makers if n and type(n.op) is ops.SizeOf}
-        )
+        return analysis.written_out(size, self.definitions)
 
     def index(self, node: Node) -> Shape:
         return tuple(map(self.written_out, node.sizes))

@@ -30,15 +30,10 @@ def _steps(loop: Node) -> dict[Var, Size]:
     """The carries to which each iteration adds the same, with what it adds."""
     if ops.boundary(loop).controls:
         return {}
-    formulas: dict[Atom, Size] = {}
-    for node in loop.body.nodes:
-        if isinstance(node.op, ops.SizeOf) and not node.result.shape:
-            formulas[node.result] = node.sizes[0].substitute(formulas)
-    found, edge = {}, ops.boundary(loop)
-    for _, param, yielded, _ in edge.carries:
-        if param.type == INDEX and yielded in formulas:
-            assert isinstance(yielded, Var)
-            found[param] = formulas[yielded] - Size.of(param)
+    found, makers = {}, analysis.definitions(loop.body.nodes)
+    for _, param, yielded, _ in ops.boundary(loop).carries:
+        if param.type == INDEX and yielded in makers:
+            found[param] = analysis.written_out(size_of(yielded), makers) - Size.of(param)
     if not found:
         return found
     # A carry that is the length of another one must stay with it.
