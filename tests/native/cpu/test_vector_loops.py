@@ -197,6 +197,38 @@ def test_array_code_on_short_rows(always, statement):
     assert "lane of" in compiled.explain() or "q = p;" in statement
 
 
+def test_a_row_that_changes_its_length(always):
+    def f(t, out):
+        for i in range(len(t)):
+            p, q, total = np.zeros(1), t[i] + 1, 0.0
+            for j in range(out.shape[1]):
+                total += p[-1] + q[0]
+                p = t[i] * j
+            out[i, 0] = total
+
+    agree_exactly(f, (rand(40, 3), np.zeros((40, 4))))
+
+
+@pytest.mark.parametrize(
+    ("statement", "adds_up"),
+    [
+        ("h[a] += w; h[b] += 1", True),
+        ("h[a], h[b] = u + w, h[b] + 1", False),
+        ("for j in range(b): h[a] = u + w * j", False),
+    ],
+)
+def test_a_bin_that_is_written_between_its_read_and_its_write(always, statement, adds_up):
+    f = define(
+        "def f(t, k):\n    h = np.zeros(4)\n    for i in range(len(t)):\n"
+        "        p, a, b = t[i] * 2, k[i, 0] % 4, k[i, 1] % 4\n"
+        "        while p.max() > 0.5: p = p * 0.5\n"
+        f"        w, u = p[0], h[a]\n        {statement}\n    return h\n"
+    )
+    args = rand(70, 3), (rand(70, 2) * 99).astype(int)
+    agree_exactly(f, args)
+    assert has_lanes(f, *args) or not adds_up
+
+
 def test_the_gradient_of_a_loop_in_lanes():
     def total(x, c):
         horner(x, c, out := np.zeros(len(x)))
@@ -235,15 +267,15 @@ def test_an_overflow_is_that_of_the_plain_loop(always, step):
     assert out.tolist() == [*want[:21], *[0] * 19]
 
 
-def test_an_error_comes_before_a_later_endless_loop(always, monkeypatch):
-    def f(x, out):
-        for i in range(len(x)):
-            v = float(x[i])
-            while v > 1:
-                v = v / 2
-            out[i] = 1 / v
-
-    monkeypatch.setattr(lane_code, "PATIENCE", 1 << 10)
+@pytest.mark.parametrize(
+    ("step", "patience"), [("v = v / 2", 1 << 10), ("for _ in range(10**5): v *= 0.9999", 1 << 18)]
+)
+def test_an_error_comes_before_a_later_endless_loop(always, monkeypatch, step, patience):
+    f = define(
+        "def f(x, out):\n    for i in range(len(x)):\n        v = float(x[i])\n"
+        f"        while v > 1:\n            {step}\n        out[i] = 1 / v\n"
+    )
+    monkeypatch.setattr(lane_code, "PATIENCE", patience)
     x = np.full(40, 3.0)
     x[[18, 19]] = 0, np.inf
     assert has_lanes(f, x, x.copy())

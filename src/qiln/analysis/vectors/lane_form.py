@@ -25,6 +25,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 
 import numpy as np
 
@@ -255,6 +256,12 @@ class LaneLoop:
             require(kind or not self.opened)
             found = accumulations(body, list(accesses))
             require(found or not kind)
+            if found and self.opened:
+                # Here an array keeps its name after a write, so none may lie between the two.
+                earlier = {node: before for before, node in pairwise(accesses)}
+                for node, (read, *_) in found.items():
+                    require(earlier[node] is read)
+                    require(accesses[node].counters == accesses[read].counters)
             for node, (read, step, function, term) in (found or {}).items():
                 self.sums[node] = function, term
                 self.dropped.update([read, step])

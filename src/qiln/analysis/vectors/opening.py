@@ -93,7 +93,8 @@ class Opened:
 
     def copy(self, source: Operand, target: Operand | None = None) -> Operand:
         target = target or self.local(source)
-        require(target in self.locals)
+        # An array that changes its shape would not fit in the memory that it had.
+        require(target in self.locals and target.shape == source.shape)
         position = {Var(ir.INDEX): size for size in source.shape}
         index = tuple(map(Size.of, position))
         load = self.step(ops.View(), [source], Type(source.dtype), index)

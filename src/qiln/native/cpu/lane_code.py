@@ -13,10 +13,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from qiln import ir, ops
-from qiln.analysis import is_brief, scalar_cost
+from qiln.analysis import is_brief, is_leaf, scalar_cost
 from qiln.analysis.vectors import LaneLoop
 from qiln.ir import BOOL, FLOAT64, INT64, Node, Operand, Size, Var
 from qiln.native.cpu.frame import Frame
@@ -25,6 +25,8 @@ from qiln.native.llvm import Lanes, Number, lanes, masks, ufunc_formulas
 
 PATIENCE = 1 << 20
 """For so many iterations, the lanes that have left an inner loop wait for their later checks."""
+_NESTED_PATIENCE = 32
+"""How many times as long they wait for a nest, counting the iterations of all its loops."""
 _WORTH_SKIPPING = 12
 """The cost of an arm from which it pays to test whether any lane takes it."""
 _WORDS = {INT64, FLOAT64}
@@ -59,6 +61,8 @@ class LaneCode:
         self.width, self.mask_dtype = live.count, live.dtype
         self.quorum = quorum
         self.live_bits = masks.bits_of(live)
+        self.waited: str | None = None
+        """Inside a nest that lanes wait for, the word that counts its iterations."""
         self.failures: dict[Lanes, list[Lanes]] = {}
         """By the active lanes, the checks yet to be tested. Arithmetic on garbage is harmless."""
         nodes = list(ir.walk([*form.nodes, *form.epilogue]))
@@ -365,8 +369,35 @@ class LaneCode:
             scope.bind(result, found[k] if k in found else scope.number(edge.yields[0][k]))
 
     def loop(self, scope: Scope, node: Node, mask: Mask) -> None:
-        if self.divergence.diverges(node):
-            return self.diverging_loop(scope, node, mask)
+        around, diverges = self.waited, self.divergence.diverges(node)
+        is_awaited = self.is_awaited(node, Mask(mask.active) if diverges else mask)
+        if is_awaited and not around and not is_leaf(node):
+            self.waited = self.code.reserve(8)
+            self.code.store(0, self.waited)
+        run = self.diverging_loop if diverges else self.uniform_loop
+        trips, self.waited = run(scope, node, mask), around
+        if around:
+            lanes.store(lanes.load(self.code, INT64, around).parts[0] + trips, around)
+
+    def is_awaited(self, loop: Node, mask: Mask) -> bool:
+        """Whether it may be endless, while a lane outside it has a check to come."""
+        original = self.form.origins.get(loop)
+        may_be_long = original is not None and not is_brief(original)
+        return may_be_long and not mask.is_whole and loop in self.form.before_checks
+
+    def limit_waiting(self, loop: Node, mask: Mask, counter: Lanes) -> None:
+        """Python would raise an earlier iteration's error before it came to an endless loop."""
+        if self.waited and not is_leaf(loop):
+            waited = lanes.load(self.code, INT64, self.waited).parts[0]
+            waited = (mask.active.shuffle([0]) >= 0).choose(waited + 1, 0)
+            lanes.store(waited, self.waited)
+            self.give_up_if(waited > PATIENCE * _NESTED_PATIENCE)
+        else:
+            with self.code.rarely(((counter + 1) & (PATIENCE - 1)).equals(0).ref):
+                self.give_up_if(mask.active.shuffle([0]) >= 0)
+
+    def uniform_loop(self, scope: Scope, node: Node, mask: Mask) -> Lanes:
+        """It gives the number of iterations, as `diverging_loop` does."""
         edge = ops.boundary(node)
         limit = scope.size(edge.extents[0]) if edge.extents else None
 
@@ -380,10 +411,10 @@ class LaneCode:
             return [counter.binary("add nuw nsw", 1), *following]
 
         initial = [self.as_held_by(scope, c.param, c.initial) for c in edge.carries]
-        _, *finals = lanes.while_loop([self.live_bits.like(0), *initial], goes_on, iteration)
+        trips, *finals = lanes.while_loop([self.live_bits.like(0), *initial], goes_on, iteration)
         for result, final in zip(node.results, finals, strict=True):
             scope.bind(result, final)
-        return None
+        return cast(Lanes, trips)
 
     def iterate(
         self, scope: Scope, node: Node, mask: Mask, counter: Lanes, carries: Sequence[Number]
@@ -394,15 +425,13 @@ class LaneCode:
             inner.bind(param, value)
         if original is not None and not is_brief(original):
             self.frame.poll()
-            if not mask.is_whole and node in self.form.before_checks:
-                # Python would raise an earlier iteration's error before it came to an endless loop.
-                with self.code.rarely(((counter + 1) & (PATIENCE - 1)).equals(0).ref):
-                    self.give_up_if(mask.active.shuffle([0]) >= 0)
+        if self.is_awaited(node, mask):
+            self.limit_waiting(node, mask, counter)
         self.nodes(inner, node.body.nodes, mask)
         self.test_failures()
         return inner
 
-    def diverging_loop(self, scope: Scope, node: Node, mask: Mask) -> None:
+    def diverging_loop(self, scope: Scope, node: Node, mask: Mask) -> Lanes:
         """A lane that has left goes on computing garbage, except in the values that are needed."""
         edge, varying = ops.boundary(node), self.divergence.varying
         carries, register = edge.carries, self.frame.unit.vector_bytes // self.mask_dtype.itemsize
@@ -459,6 +488,7 @@ class LaneCode:
         busy = ufunc_formulas.convert(lanes.folded(total, operator.add, 1), INT64).parts[0]
         earlier = lanes.load(self.code, INT64, self.credit).parts[0]
         lanes.store(earlier + busy - trips * self.quorum, self.credit)
+        return cast(Lanes, trips)
 
 
 def _blend(mask: Lanes, if_set: Number, otherwise: Number) -> Number:

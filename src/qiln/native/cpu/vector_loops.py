@@ -180,8 +180,7 @@ class VectorLoop:
             if self.plan.reductions[k].check:
                 # The sum of numbers as small as these cannot overflow.
                 for number, limit in (totals[k], 2**56), (lanes.spread(before[k], width), 2**62):
-                    value = number.parts[0]
-                    body.fail_in((value.like(limit) - value) | (value + limit), Mask(live))
+                    body.fail_in(masks.beyond(number.parts[0], limit), Mask(live))
         body.test_failures()
         for k, total in self.folded(before, totals).items():
             lanes.store(total, places[k])

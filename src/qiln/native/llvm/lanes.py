@@ -155,8 +155,7 @@ class Lanes:
 
     def merge(self, other: Lanes, blocks: Sequence[str]) -> Lanes:
         """Where two blocks meet: this value if the first has run, and else the other."""
-        incoming = zip((self.ref, other.ref), blocks, strict=True)
-        return self.held_in(self.code.phi(self.type, incoming))
+        return merged([self, other], blocks).parts[0]
 
     def cast(self, instruction: str, dtype: DType) -> Lanes:
         return self.let(f"{instruction} {self} to {llvm_type(dtype, self.count)}", dtype)

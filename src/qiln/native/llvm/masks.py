@@ -89,6 +89,11 @@ def strided_store(vector: Number, pointer: str, step: Lanes) -> None:
         lanes.store(lanes.join([part.shuffle([lane]) for part in vector.parts]), place)
 
 
+def beyond(x: Lanes, limit: int) -> Lanes:
+    """Negative in the lanes whose magnitude is greater than the limit."""
+    return (x.like(limit) - x) | (x + limit)
+
+
 def checked(name: str, a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
     """A sum, a difference or a product of int64s, and a mask of the lanes where it may overflow."""
     if name == "add" and b.constant is not None:
@@ -101,11 +106,10 @@ def checked(name: str, a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
         total = a - b
         return total, (a ^ b) & (a ^ total)
     # No instruction has the upper half of a product, so the factors must be small enough.
-    known = next((x for x in (a, b) if x.constant is not None), None)
-    limit = 2**31 if known is None else 2**62 // max(abs(int(known.constant)), 1)
-    factors = [x for x in (a, b) if x is not known]
-    failed = [(x.like(limit) - x) | (x + limit) for x in factors]
-    return a * b, failed[0] | failed[-1]
+    for known, other in (a, b), (b, a):
+        if known.constant is not None:
+            return a * b, beyond(other, 2**62 // max(abs(int(known.constant)), 1))
+    return a * b, beyond(a, 2**31) | beyond(b, 2**31)
 
 
 def converted(x: Lanes, dtype: DType, register_bytes: int) -> Lanes:
@@ -115,7 +119,7 @@ def converted(x: Lanes, dtype: DType, register_bytes: int) -> Lanes:
         quick = x.cast("fptosi", np.dtype(np.int32)).cast("sext", INT64)
     else:
         # An integer that is added to the bits of this float adds the same to its value.
-        is_large = (x.like(2**51 - 1) - x) | (x + 2**51)
+        is_large = beyond(x, 2**51 - 1)
         quick = (x + 0x4338 * 2**48).cast("bitcast", FLOAT64) - 1.5 * 2**52
     with x.code.rarely(any_set(is_large, register_bytes).ref) as blocks:
         exact = ufunc_formulas.convert(x, dtype).parts[0]

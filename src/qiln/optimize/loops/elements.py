@@ -57,8 +57,12 @@ def _kernel_of(loop: Node) -> Node | None:
             return None
     if any((size.constant or 0) < 0 for size in _signs(loop, kernel)):
         return None
-    if any(n.regions or n.result.shape or not n.uses.isdisjoint(edge.params) for n in scalars):
+    if not all(isinstance(n.op, ops.Fusible) and not n.result.shape for n in scalars):
         return None
+    if any(not n.uses.isdisjoint(edge.params) for n in scalars):
+        return None
+    if len(domain) > 1 and not {*kernel.body.params}.isdisjoint(kernel.body.results):
+        return None  # The axes become one, so none has a position of its own.
     if sum(map(analysis.scalar_cost, scalars)) > _SHARED_COST:
         return None
     in_time = _depending([*scalars, *kernel.body.nodes], {edge.counter, *edge.params})
