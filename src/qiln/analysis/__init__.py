@@ -27,6 +27,7 @@ from qiln.analysis.cost import (
 )
 from qiln.analysis.dataflow import Dataflow, computed_with, depending_on, picked, positions_in
 from qiln.analysis.dependence import Plan, is_declared_parallel, plan_loop
+from qiln.analysis.exposure import exposed_arrays, may_raise
 from qiln.analysis.lifetimes import byte_count, short_lived
 from qiln.analysis.obstacles import Dependent, Obstacle
 from qiln.analysis.overlap import (

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from types import UnionType
 
 from qiln import ir, ops
 from qiln.analysis.dataflow import reachable
 from qiln.ir import Effect, Node, Operand, Program, Var
+
+_TRANSFERS = ops.Cast | ops.Own | ops.Share
 
 
 def is_alias(node: Node) -> bool:
@@ -106,15 +109,18 @@ def visible_arrays(program: Program) -> set[Var]:
 
 
 def _in_memory_of(program: Program, written: list[Var]) -> set[Var]:
-    # The memory follows the array through updates, transfers of ownership and control flow.
     successors: dict[Operand, list[Var]] = defaultdict(list)
-    boundaries = ops.Boundaries()
-    for node in program.body.walk() if written else ():
-        flows = targets(node)
-        if isinstance(node.op, ops.Cast | ops.Own | ops.Share):
-            flows.append((node.operands[0], node.result))
-        elif isinstance(node.op, ops.ControlFlow):
-            flows += boundaries.of(node).crossings()
-        for source, receiver in flows:
-            successors[source].append(receiver)
+    for source, receiver in memory_flows(program, _TRANSFERS) if written else ():
+        successors[source].append(receiver)
     return reachable(written, successors)
+
+
+def memory_flows(program: Program, transfers: UnionType) -> Iterator[tuple[Operand, Var]]:
+    """Each value with one that gets its memory, by an update, control flow or one of these ops."""
+    boundaries = ops.Boundaries()
+    for node in program.body.walk():
+        yield from targets(node)
+        if isinstance(node.op, transfers):
+            yield node.operands[0], node.result
+        elif isinstance(node.op, ops.ControlFlow):
+            yield from boundaries.of(node).crossings()

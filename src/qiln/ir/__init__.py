@@ -26,7 +26,7 @@ from qiln.ir.frozen_classes import frozen
 from qiln.ir.loading import LAZY_PACKAGES, load, load_everything
 from qiln.ir.nodes import Effect, Evaluator, Node, Op, Region, require, variables_in, walk
 from qiln.ir.printer import FORMS, plain_form
-from qiln.ir.program import FORMAT_VERSION, Program
+from qiln.ir.program import FORMAT_VERSION, Program, writes
 from qiln.ir.renaming import Cloning, Renaming
 from qiln.ir.sizes import (
     ONE,

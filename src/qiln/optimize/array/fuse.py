@@ -29,6 +29,7 @@ from qiln import analysis, ir, ops
 from qiln.analysis import uncast
 from qiln.ir import Builder, Node, Operand, Program, Region, Shape, Size, Var, identity_index
 from qiln.optimize.array.merge_kernels import merge_kernels
+from qiln.optimize.array.old_values import copy_old_values
 from qiln.optimize.core import may_write_shared, snapshot_loads
 
 _CHEAP = 3
@@ -48,13 +49,16 @@ Demand = tuple[int, Shape | None]
 
 def fuse(program: Program) -> Program:
     program = snapshot_loads(program, ops.Copy())
-    return replace(program, body=_fuse_region(program.body, analysis.loaded_arrays(program)))
+    exposed = analysis.exposed_arrays(program)
+    program = copy_old_values(program, exposed)
+    body = _fuse_region(program.body, analysis.loaded_arrays(program), exposed)
+    return replace(program, body=body)
 
 
-def _fuse_region(region: Region, loaded: Set[Operand]) -> Region:
-    fusion = _Fusion(region, loaded)
+def _fuse_region(region: Region, loaded: Set[Operand], exposed: Set[Var]) -> Region:
+    fusion = _Fusion(region, loaded, exposed)
     nodes = [new for k, node in enumerate(region.nodes) for new in fusion.replacement(k, node)]
-    return Region(region.params, merge_kernels(nodes, loaded), region.results)
+    return Region(region.params, merge_kernels(nodes, loaded, exposed), region.results)
 
 
 def _read(inner: Shape | None, index: Shape | None, domain: Shape) -> Shape | None:
@@ -67,8 +71,8 @@ def _read(inner: Shape | None, index: Shape | None, domain: Shape) -> Shape | No
 class _Fusion:
     """Decides, for one region, which array expressions are stored and which are inlined."""
 
-    def __init__(self, region: Region, loaded: Set[Operand]) -> None:
-        self.nodes, self.loaded = region.nodes, loaded
+    def __init__(self, region: Region, loaded: Set[Operand], exposed: Set[Var]) -> None:
+        self.nodes, self.loaded, self.exposed = region.nodes, loaded, exposed
         self.expressions: dict[Operand, Node] = {}
         self.owners = analysis.alias_owners(self.nodes)
         self.weights: dict[Operand, int] = {}
@@ -231,7 +235,8 @@ class _Fusion:
     def replacement(self, number: int, node: Node) -> list[Node]:
         """The nodes that take the place of one. An inlined expression leaves none."""
         if isinstance(node.op, ops.Loop | ops.Branch | ops.Recursion):
-            return [node.replace(regions=[_fuse_region(r, self.loaded) for r in node.regions])]
+            regions = [_fuse_region(r, self.loaded, self.exposed) for r in node.regions]
+            return [node.replace(regions=regions)]
         if number not in self.domains:
             is_inlined = any(r in self.expressions and r not in self.stored for r in node.results)
             return [] if is_inlined else [node]
@@ -250,7 +255,8 @@ class _Fusion:
         # The update conflicts with its own reads. Try the cheapest way around that first.
         if parts := self.with_lines_copied(in_place):
             return parts
-        if ops.is_whole(node.sizes, value.shape, node.result.shape):
+        may_move = node.result not in self.exposed
+        if may_move and ops.is_whole(node.sizes, value.shape, node.result.shape):
             return [self.kernel(node, value, ops.NEW, node.result)]
         staging = Var(value.type)
         return [

@@ -19,7 +19,7 @@ from dataclasses import replace
 
 from qiln import analysis, ops
 from qiln.analysis import overwritten, updates_in_place
-from qiln.ir import Builder, Node, Operand, Renaming, Shape, Size, compose, variables_in
+from qiln.ir import Builder, Node, Operand, Renaming, Shape, Size, Var, compose, variables_in
 from qiln.optimize.core import may_write_shared
 
 _LOOK_BACK = 24
@@ -27,8 +27,8 @@ _MAX_NODES = 160
 _MAX_OUTPUTS = 6
 
 
-def merge_kernels(nodes: list[Node], loaded: Set[Operand]) -> list[Node]:
-    """`loaded` are the arrays in memory that Python shares."""
+def merge_kernels(nodes: list[Node], loaded: Set[Operand], exposed: Set[Var]) -> list[Node]:
+    """`loaded` are the arrays in memory that Python shares. No `exposed` one may pass a check."""
     done: list[Node] = []
     owners = analysis.alias_owners(nodes)
 
@@ -39,16 +39,23 @@ def merge_kernels(nodes: list[Node], loaded: Set[Operand]) -> list[Node]:
         if isinstance(node.op, ops.Kernel):
             used: set[Operand] = set()
             written: set[Operand] = set()
+            due: Set[Var] = frozenset()
             for k in reversed(range(max(len(done) - _LOOK_BACK, 0), len(done))):
                 earlier = done[k]
                 # It can pass the nodes in between unless they need it, or write what it reads.
                 is_stuck = not used.isdisjoint(earlier.results) or written & owning(earlier.uses)
-                if not is_stuck and (both := _merged(earlier, node)):
+                if (
+                    not is_stuck
+                    and due.isdisjoint(earlier.results)
+                    and (both := _merged(earlier, node))
+                ):
                     node = both
                     del done[k]
                 else:
                     used |= earlier.uses
                     written |= owning(overwritten(earlier))
+                    if exposed and analysis.may_raise(earlier):
+                        due = exposed
                     if loaded and may_write_shared(earlier):
                         written |= loaded
         done.append(node)

@@ -25,8 +25,9 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 from qiln import analysis, ir, ops
@@ -37,6 +38,8 @@ _LEAST_TERMS, _MOST_BUFFERS = 3, 3
 _SUMS = ops.Ufunc("add"), ops.Ufunc("subtract")
 _Box = Sequence[tuple[Size, Size]]
 """A start and a length for each axis."""
+_Exposed = Callable[[], Set[Var]]
+"""Finds the values of arguments that an error may follow. Few programs need to know."""
 
 
 class _Term(NamedTuple):
@@ -48,7 +51,7 @@ class _Term(NamedTuple):
 
 
 def join_shifted_sums(program: Program) -> Program:
-    body = _join(program.body)
+    body = _join(program.body, cache(partial(analysis.exposed_arrays, program)))
     return program if body is program.body else eliminate_dead_code(replace(program, body=body))
 
 
@@ -59,9 +62,9 @@ class _Buffer(NamedTuple):
     yielded: Operand
 
 
-def _join(region: Region, buffers: list[_Buffer] | None = None) -> Region:
+def _join(region: Region, exposed: _Exposed, buffers: list[_Buffer] | None = None) -> Region:
     """The body of a loop adds to `buffers` what the loop must carry."""
-    chains, builder = _chains(region), Builder()
+    chains, builder = _chains(region, exposed), Builder()
     for node in region.nodes:
         builder.location = node.location
         terms = chains.get(node.results[0]) if node.results else None
@@ -76,7 +79,7 @@ def _join(region: Region, buffers: list[_Buffer] | None = None) -> Region:
             builder.block.nodes.append(node)
         else:
             added: list[_Buffer] | None = [] if isinstance(node.op, ops.Loop) else None
-            regions = tuple(_join(inner, added) for inner in node.regions)
+            regions = tuple(_join(inner, exposed, added) for inner in node.regions)
             node = node if regions == node.regions else node.replace(regions=regions)
             builder.block.nodes.append(_carrying(builder, node, added) if added else node)
     changed = tuple(builder.block.nodes) != region.nodes
@@ -101,12 +104,15 @@ def _is_worth_padding(terms: Sequence[_Term], body: Region) -> bool:
     return is_fixed and are_sums and len(values) <= min(_MOST_BUFFERS, len(terms) - 1)
 
 
-def _chains(region: Region) -> dict[Operand, list[_Term]]:
+def _chains(region: Region, exposed: _Exposed) -> dict[Operand, list[_Term]]:
     """The longest chains of additions, by their last result. Nothing else uses a partial sum."""
     made = analysis.definitions(region.nodes)
     uses = Counter[Operand]([*(use for node in region.nodes for use in node.uses), *region.results])
     chains: dict[Operand, list[_Term]] = {}
+    checked: set[Operand] = set()
     for node in region.nodes:
+        if chains and analysis.may_raise(node):
+            checked.update(chains)
         if (value := _added(node, made, uses)) is None:
             continue
         function = (
@@ -118,6 +124,9 @@ def _chains(region: Region) -> dict[Operand, list[_Term]]:
         # The two uses are the view and the update of this addition.
         if earlier and uses[node.operands[0]] == 2 and earlier[0].value.shape == value.shape:
             shift = _shift(earlier[0].update.sizes, node.sizes, len(value.shape))
+        # Joining would move a write to an argument past a check.
+        if shift is not None and node.operands[0] in checked and node.operands[0] in exposed():
+            shift = None
         if earlier and shift is not None:
             chains[node.result] = [
                 *chains.pop(node.operands[0]),
