@@ -198,3 +198,17 @@ def test_random_steps(seed):
     print(*lines, sep="\n")
     shapes = [(choose.randint(30, 400), choose.choice([3, 8, 40])) for _ in range(8)]
     print(is_tiled_exactly(loop(*lines), *(arguments(s, choose.randint(2, 15)) for s in shapes)))
+
+
+@pytest.mark.parametrize(
+    "source", ["np.random.default_rng(0).random(len(force))[0]", "np.sort(force)[0]"]
+)
+def test_blocks_do_not_repeat_work_on_whole_arrays(source):
+    f = loop(f"{SMOOTH} + {source}", "u, v = v, u")
+    assert not is_tiled_exactly(f, CALLS[0])
+
+
+def test_a_loop_may_count_beyond_the_rows():
+    guarded = ["for i in range(len(w) + 90):", "    if i >= 90:", "        w[i - 90] += 1"]
+    f = loop(*guarded, SMOOTH, "u, v = v, u")
+    assert is_tiled_exactly(f, *CALLS[:3])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-from qiln import ir, ops
+from qiln import analysis, ir, ops
 from qiln.ir import TRUE, Atom, Builder, Node, Operand, Region, Renaming, Size, Var
 
 Number = Size | int
@@ -85,6 +85,21 @@ def shift_from(position: Var, index: Size) -> tuple[int, list[Atom]] | None:
     usual = ir.without_factors(index, lambda *_: True)
     shift = (usual - Size.of(position)).constant
     return None if shift is None else (shift, factors)
+
+
+def can_be_cut(kernel: Node, owners: Mapping[Operand, Operand]) -> bool:
+    """Whether no block of a kernel can read what another has written to its targets."""
+    for target in kernel.operands:
+        owner = owners.get(target, target)
+        aliases = (v for v in kernel.uses if v is not target and owners.get(v, v) is owner)
+        if any(aliases) or not analysis.updates_in_place(kernel, target):
+            return False
+    return True
+
+
+def is_stored(nodes: Sequence[Node], number: int) -> bool:
+    """The back end lets the kernel before a store write straight to the shared array."""
+    return any(isinstance(node.op, ops.Store) for node in nodes[number + 1 : number + 2])
 
 
 def moved(region: Region, starts: Mapping[Var, Size]) -> Region:

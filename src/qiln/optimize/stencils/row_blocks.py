@@ -29,7 +29,14 @@ from collections.abc import Mapping, Sequence
 from qiln import analysis, ir, ops
 from qiln.ir import Builder, Location, Node, Operand, Region, Renaming, Size, Var
 from qiln.optimize.core import may_write_shared
-from qiln.optimize.stencils.blocks import BLOCKS, Arithmetic, add_loop, add_part
+from qiln.optimize.stencils.blocks import (
+    BLOCKS,
+    Arithmetic,
+    add_loop,
+    add_part,
+    can_be_cut,
+    is_stored,
+)
 
 BLOCK_BYTES = 1 << 16
 """Of one array, so that a few stay in a core's own cache."""
@@ -48,9 +55,8 @@ def in_row_blocks(region: Region, remarks: list[tuple[Location, str]]) -> Region
 
     chains, taken = dict[int, _Chain](), set[int]()
     for number in reversed(range(len(nodes))):
-        # The back end lets the kernel before a store write straight to the shared array.
-        is_stored = any(isinstance(n.op, ops.Store) for n in nodes[number + 1 : number + 2])
-        if number not in taken and not is_stored and _can_be_sink(nodes[number], owners):
+        is_free = number not in taken and not is_stored(nodes, number)
+        if is_free and _row_axes(nodes[number]) and can_be_cut(nodes[number], owners):
             chain = _Chain(nodes, number, readers)
             chain.grow(owners, taken)
             if chain.is_worth_it():
@@ -84,17 +90,6 @@ def _row_axes(node: Node) -> int:
         if is_column and not analysis.leaves_of(load.sizes).isdisjoint(position[1:]):
             return 0
     return min(_MOST_AXES, len(position), *node.op.axes)
-
-
-def _can_be_sink(node: Node, owners: Mapping[Operand, Operand]) -> bool:
-    if not _row_axes(node):
-        return False
-    for target in node.operands:
-        owner = owners.get(target, target)
-        aliases = (v for v in node.uses if v is not target and owners.get(v, v) is owner)
-        if any(aliases) or not analysis.updates_in_place(node, target):
-            return False
-    return True
 
 
 class _Chain:
@@ -154,7 +149,8 @@ class _Chain:
         domains = [ir.product(ops.Kernel.domain(kernel)[self.axes :]) for kernel in kernels]
         size = (ir.product(self.domain[: self.axes]) * max(domains, key=_degree)).constant
         is_small = size is not None and 8 * size < LEAST_BLOCKS * BLOCK_BYTES
-        return sum(row != 1 for row in domains) >= LEAST_PASSES and not is_small
+        is_used = all(self.readers[result] for result in self.nodes[self.last].results)
+        return sum(row != 1 for row in domains) >= LEAST_PASSES and is_used and not is_small
 
     def block_shape(self, math: Arithmetic, lengths: Sequence[Size]) -> list[Size]:
         """The extent of a block along each row axis. The later axes are filled first."""

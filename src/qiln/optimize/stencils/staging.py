@@ -31,7 +31,15 @@ from dataclasses import dataclass
 from qiln import analysis, ir, ops
 from qiln.ir import Atom, Builder, Location, Node, Operand, Region, Renaming, Size, Var
 from qiln.optimize.core import may_write_shared
-from qiln.optimize.stencils.blocks import BLOCKS, Arithmetic, add_loop, add_part, shift_from
+from qiln.optimize.stencils.blocks import (
+    BLOCKS,
+    Arithmetic,
+    add_loop,
+    add_part,
+    can_be_cut,
+    is_stored,
+    shift_from,
+)
 
 BLOCK_BYTES = 1 << 19
 """The room for one block's temporaries, which is a part of a core's own cache."""
@@ -67,9 +75,8 @@ def staged(region: Region, remarks: list[tuple[Location, str]]) -> Region:
 
     chains, taken = dict[Node, _Chain](), set[Node]()
     for number in reversed(range(len(nodes))):
-        # The back end lets the kernel before a store write straight to the shared array.
-        is_stored = any(isinstance(n.op, ops.Store) for n in nodes[number + 1 : number + 2])
-        if (sink := nodes[number]) not in taken and _can_be_sink(sink, owners) and not is_stored:
+        sink = nodes[number]
+        if sink not in taken and _can_be_sink(sink, owners) and not is_stored(nodes, number):
             chain = _Chain(sink)
             chain.grow(nodes[max(number - _LOOK_BACK, 0) : number], readers, owners)
             if chain.is_stencil():
@@ -93,19 +100,14 @@ def _can_be_sink(node: Node, owners: dict[Operand, Operand]) -> bool:
     if not isinstance(node.op, ops.Kernel):
         return False
     for output in node.op.each_output(node):
-        dtype, target = output.result.dtype, output.target
-        if target is not None:
-            owner = owners.get(target, target)
-            aliases = (v for v in node.uses if v is not target and owners.get(v, v) is owner)
-            if any(aliases) or not analysis.updates_in_place(node, target):
-                return False
-        elif output.kind != ops.NEW:
+        dtype = output.result.dtype
+        if output.kind not in (ops.NEW, ops.INTO):
             # A sum in single precision would be rounded after each block.
             is_single = dtype.kind in "fc" and dtype not in (ir.FLOAT64, ir.COMPLEX128)
             is_ordered = output.kind in ops.POSITIONS or ops.depends_on_order(output.kind, dtype)
             if output.result.shape or is_single or is_ordered:
                 return False
-    return True
+    return can_be_cut(node, owners)
 
 
 class _Chain:

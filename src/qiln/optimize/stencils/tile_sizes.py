@@ -67,6 +67,11 @@ def choose_tiles(
     tests = [math.equal(preview.size(size), 0) for size in skew.zeros]
     gaps = map(preview.size, skew.gaps)
     tests += [math.at_least(math.most(gap, -gap), skew.reach + 1) for gap in gaps]
+    for node, axis, anchor, *_ in skew.statements:
+        # Tiles cover the rows alone. A loop that guards its accesses may count beyond those.
+        if isinstance(node.op, ops.Loop) and any(inner.regions for inner in node.body.nodes):
+            end = anchor + (1 if axis is None else node.sizes[0])
+            tests += math.at_least(preview.size(anchor), 0), math.at_least(rows, preview.size(end))
     sweeps = sum(each.axis is not None for each in skew.statements)
     tests += [math.at_least(periods * period * sweeps, 2), math.at_least(steps, 2)]
     tests += [math.at_least(rows * row_bytes, least), *preview.conditions]

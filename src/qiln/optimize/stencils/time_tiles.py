@@ -49,7 +49,7 @@ from qiln.optimize.stencils.tile_sizes import FAR, choose_tiles
 
 REMARK = "if the arrays are large, each block of rows takes several steps while it is in the cache"
 
-_MOST_TEMPORARIES = 8
+_MOST_TEMPORARIES, _MOST_REPEATED = 8, 64
 
 
 class _Window(NamedTuple):
@@ -70,6 +70,25 @@ def tiled(loop: Node, writes_arguments: bool) -> tuple[list[Node], Sequence[Oper
     return tiling.builder.block.nodes, tiling.emit()
 
 
+def _repeats_little(region: Region, exempt: set[Node]) -> bool:
+    """Every block repeats all that is no statement, such as a product or an array of draws."""
+    for node in region.nodes:
+        if node in exempt or isinstance(node.op, ops.View | ops.Constant | ops.Empty):
+            continue
+        if not isinstance(node.op, ops.Branch):
+            shapes = [value.shape for value in (*node.operands, *node.results)]
+            if node.regions:
+                if not isinstance(node.op, ops.Loop | ops.Kernel) or not node.sizes:
+                    return False
+                shapes.append(ops.boundary(node).extents)
+            counts = (ir.product(shape).constant for shape in shapes)
+            if any(count is None or count > _MOST_REPEATED for count in counts):
+                return False
+        if not all(_repeats_little(inner, exempt) for inner in node.regions):
+            return False
+    return True
+
+
 class _Tiling:
     def __init__(self, loop: Node, writes_arguments: bool) -> None:
         self.body, self.builder = loop.body, Builder(loop.location)
@@ -79,6 +98,7 @@ class _Tiling:
         self.preview = preview = Preview(step, loop.body, self.math)
         require(FALSE not in preview.conditions)
         skipped = {node for arm in preview.skipped for node in arm.walk()}
+        require(_repeats_little(loop.body, skipped.union(step.accesses)))
         self.skew = skew = Skew(step, loop.body, [n for n in step.accesses if n not in skipped])
         require(skew.left.slope + skew.right.slope or goes_along_columns(loop))
         require(any(each.axis is not None and each.writes for each in skew.statements))
