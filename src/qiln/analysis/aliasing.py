@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
-from types import UnionType
 
 from qiln import ir, ops
 from qiln.analysis.dataflow import reachable
 from qiln.ir import Effect, Node, Operand, Program, Var
 
-_TRANSFERS = ops.Cast | ops.Own | ops.Share
+_TRANSFERS = ops.Cast, ops.Own, ops.Share
 
 
 def is_alias(node: Node) -> bool:
@@ -115,7 +114,7 @@ def _in_memory_of(program: Program, written: list[Var]) -> set[Var]:
     return reachable(written, successors)
 
 
-def memory_flows(program: Program, transfers: UnionType) -> Iterator[tuple[Operand, Var]]:
+def memory_flows(program: Program, transfers: tuple[type, ...]) -> Iterator[tuple[Operand, Var]]:
     """Each value with one that gets its memory, by an update, control flow or one of these ops."""
     boundaries = ops.Boundaries()
     for node in program.body.walk():

@@ -24,7 +24,7 @@ def exposed_arrays(program: Program) -> set[Var]:
         return set()
     later: dict[Operand, list[Var]] = defaultdict(list)
     earlier: dict[Operand, list[Var]] = defaultdict(list)
-    for source, receiver in memory_flows(program, ops.Cast | ops.Reshape):
+    for source, receiver in memory_flows(program, (ops.Cast, ops.Reshape)):
         if isinstance(source, Var) and source.shape:
             later[source].append(receiver)
             earlier[receiver].append(source)
@@ -39,7 +39,7 @@ def may_raise(code: Node | Region) -> bool:
 
 
 def _add_before_errors(region: Region, is_followed: bool, found: set[Var]) -> None:
-    """Add the values that an error may follow. If `is_followed`, one may follow the region."""
+    """Add the results that an error may follow. If `is_followed`, one may follow the region."""
     for node in reversed(region.nodes):
         if node.regions:
             again = isinstance(node.op, ops.Recursion) or _may_raise_again(node)
@@ -48,8 +48,6 @@ def _add_before_errors(region: Region, is_followed: bool, found: set[Var]) -> No
         is_followed = is_followed or may_raise(node)
         if is_followed:
             found.update(node.results)
-    if is_followed:
-        found.update(region.params)
 
 
 def _may_raise_again(node: Node) -> bool:

@@ -25,6 +25,7 @@ def function(lines):
         ["g = u[2:] * u[2:]", "u[:-2] += g", "u[1:-1] += g", CHECK, "u[2:] += g"],
         ["u[np.array([1, 0])] = u[:2]", CHECK],
         ["a = -u", "u[0] = 1", CHECK, "return -a"],
+        ["c = w * 2", "if k > 1:", "    c = np.where(True, u, w)", "u[0] = 1", CHECK, "return c"],
         [
             "s = u.reshape(2, 6, 12)",
             "p = s.transpose(0, 2, 1) @ s",

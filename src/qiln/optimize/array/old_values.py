@@ -35,16 +35,13 @@ class _Copies:
 
     def written(self, node: Node) -> set[Operand]:
         """The owners of the arguments' values that the node writes."""
-        if self.exposed.isdisjoint(node.results):
-            return set()
         if isinstance(node.op, ops.Branch):
-            arrays = analysis.overwritten(node) & self.exposed
-        else:
-            pairs = analysis.targets(node)
-            if isinstance(node.op, ops.Loop):
-                pairs = [(carry.initial, carry.result) for carry in ops.boundary(node).carries]
-            arrays = {array for array, result in pairs if result in self.exposed}
-        return set(map(self.owner, arrays))
+            inside = (inner for arm in node.regions for inner in arm.nodes)
+            return {array for inner in inside for array in self.written(inner)}
+        pairs = analysis.targets(node)
+        if isinstance(node.op, ops.Loop):
+            pairs = [(carry.initial, carry.result) for carry in ops.boundary(node).carries]
+        return {self.owner(array) for array, result in pairs if result in self.exposed}
 
     def region(self, region: Region) -> Region:
         writes = list(map(self.written, region.nodes))

@@ -25,10 +25,14 @@ _NEUTRAL = {"bitwise_and": TRUE, "bitwise_or": FALSE}
 
 
 def simplify(program: Program) -> Program:
-    return _Simplifier().program(snapshot_loads(program, ops.Copy()))
+    return _Simplifier(bool(program.written)).program(snapshot_loads(program, ops.Copy()))
 
 
 class _Simplifier(Rewriter):
+    def __init__(self, writes_arguments: bool) -> None:
+        super().__init__()
+        self.writes_arguments = writes_arguments
+
     def visit(self, node: Node) -> None:
         if isinstance(op := node.op, ops.Loop | ops.Branch):
             forwarded = _forwarded(op.boundary(node))
@@ -131,7 +135,12 @@ class _Simplifier(Rewriter):
             one = node.replace(operands=scalars, results=[Var(Type(result.dtype))])
             return self.filled(node, self.simplified(one)[0])
         same = self.passed_through(node)
-        return [same] if same is not None and same.type == result.type else None
+        if same is None or same.type != result.type:
+            return None
+        if result.shape and self.writes_arguments:
+            # With a second name, an argument would be written in a copy, which an error loses.
+            return self.keep(node.replace(op=ops.Copy(), operands=[same]))
+        return [same]
 
     def passed_through(self, node: Node) -> Operand | None:
         """The earlier value that an elementwise op gives back unchanged, if there is one."""
