@@ -61,6 +61,21 @@ def test_single_precision_totals_are_about_as_accurate_as_numpys(source):
     assert ours < max(4 * theirs, 1e-4)
 
 
+def test_double_precision_sums_are_about_as_accurate_as_pairwise_ones():
+    def f(x):
+        rows = x.reshape(3, -1)
+        along_rows = rows.sum(1), np.exp(np.sin(rows)).sum(1), (rows * (1 + 2j)).sum(1)
+        return x.sum(), x[:, 0].sum(), x[:, 1:].sum(), rows[:, 1:].mean(), *along_rows
+
+    compiled, x = qiln.jit(f), np.full((300_003, 5), 0.1)
+    for got, want in zip(compiled(x), f(x.astype(np.longdouble)), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-14)
+    # The rounding error of an infinite sum must not turn it into NaN.
+    x[7], x[150_000:160_000] = inf, 1e305
+    for got, want in zip(compiled(x), f(x), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-11)
+
+
 @pytest.mark.parametrize("kind", [np.int8, np.uint32])
 def test_counts_of_a_small_or_unsigned_dtype_do_not_wrap(kind):
     def f(x, n):

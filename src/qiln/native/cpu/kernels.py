@@ -9,7 +9,7 @@ reduction to one scalar leaves a partial result for each chunk, or adds to it if
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -18,7 +18,17 @@ from qiln import ops
 from qiln.analysis import by_age
 from qiln.ir import BOOL, INDEX, INT64_MAX, ZERO, DType, Operand, Quotient, Size, Var, variables_in
 from qiln.native.cpu.partial_results import SLOT, slot_of
-from qiln.native.cpu.rows import Row, RowGroup, Running, Total, is_usual, split
+from qiln.native.cpu.rows import (
+    SEGMENT,
+    Row,
+    RowGroup,
+    Running,
+    Total,
+    in_segments,
+    is_usual,
+    merged_totals,
+    split,
+)
 from qiln.native.cpu.schedule import Schedule
 from qiln.native.cpu.scope import Scope
 from qiln.native.llvm import Code, Lanes, Module, Number, lanes, ufunc_formulas, word
@@ -28,6 +38,8 @@ _STRIP = 64
 """How many elements of a row a tiled kernel takes at a time."""
 _BAND, _NARROW_BAND, _NARROW = 8, 64, 64
 """The rows that a reduction across rows takes at a time. It takes more if they are this narrow."""
+_SEGMENT_ROWS = 8
+"""How many rows a sum over several axes takes before it is compensated."""
 _TOTALS_BYTES = 1 << 14
 """The room for the running totals of a reduction across rows."""
 LAYER_ROWS, BLOCK_COLUMNS = Var(INDEX, "rows"), Var(INDEX, "columns")
@@ -136,9 +148,19 @@ class KernelCode:
     def reduced_loops(
         self, depth: int, span: _Span | None, scope: Scope, *totals: Number
     ) -> list[Number]:
-        if depth == len(self.schedule.loops) - 1:
-            return self.row(scope, span or self.bounds(scope, depth), *totals)
-        return self.each(scope, depth, partial(self.reduced_loops, depth + 1, span), *totals)
+        schedule = self.schedule
+        extent = schedule.extents[schedule.loops[depth]]
+        if depth == len(schedule.loops) - 1:
+            whole, width = span or self.bounds(scope, depth), SEGMENT * schedule.lanes
+            return in_segments(self.totals, extent, whole, partial(self.row, scope), totals, width)
+
+        def rows(own: _Span, *carried: Number) -> list[Number]:
+            inner = partial(self.reduced_loops, depth + 1, span)
+            return self.each(scope, depth, inner, *carried, span=own)
+
+        return in_segments(
+            self.totals, extent, self.bounds(scope, depth), rows, totals, _SEGMENT_ROWS
+        )
 
     def starts(self, scope: Scope, count: int) -> list[Number]:
         """The totals before any term, in one flat list."""
@@ -186,11 +208,8 @@ class KernelCode:
             inner, lane = scope.nested(), (number - first) & (count - 1)
             inner.bind(schedule.loops[depth], number)
             with code.when((whole > 0).ref) as blocks:
-                elements = partial(
-                    Row(schedule, inner.nested(), self.arguments).elements, schedule.lanes
-                )
-                _, *found = lanes.for_range(zero, whole, schedule.lanes, elements, *vectors)
-            running = split(self.totals, _merged(vectors, found, blocks))
+                found = Row(schedule, inner.nested(), self.arguments).vectors(zero, whole, vectors)
+            running = split(self.totals, merged_totals(vectors, found, blocks))
             folded = [total.folded(each) for total, each in zip(self.totals, running, strict=True)]
             for output, total in zip(schedule.reductions, folded, strict=True):
                 self.store_total(inner, output, total[-1])
@@ -202,7 +221,7 @@ class KernelCode:
             with code.when(((whole > 0) | ~has_rest).ref) as blocks:
                 lanes.for_range(first, stop, 1, partial(own_vectors, first))
                 found = list(map(self.gathered, buffers, dtypes))
-            totals = _merged(starts, found, blocks)
+            totals = merged_totals(starts, found, blocks)
             with code.when(has_rest.ref):
                 rows = RowGroup(schedule, scope.nested(), self.arguments, first, stop - first)
                 rows.run(whole, length, totals)
@@ -325,7 +344,7 @@ class KernelCode:
                 own = span if level == banded else None
                 return self.each(within, level, partial(add, level + 1), *totals, span=own)
 
-            totals = add(banded, inner, *_merged(starts, kept, blocks))
+            totals = add(banded, inner, *merged_totals(starts, kept, blocks))
             for number, place in zip(totals, places, strict=True):
                 lanes.store(number, place)
             with code.when((~goes_on).ref):
@@ -354,13 +373,7 @@ class KernelCode:
         with self.code.when((span[0] < span[1]).ref) as blocks:
             row = Row(self.schedule, scope.nested(), self.arguments)
             found = row.run(*span, totals)
-        return _merged(totals, found, blocks)
-
-
-def _merged(skipped: Sequence[Number], found: Sequence[Number], blocks: list[str]) -> list[Number]:
-    merge = partial(Lanes.merge, blocks=blocks)
-    pairs = zip(skipped, found, strict=True)
-    return [lanes.join(list(map(merge, old.parts, new.parts))) for old, new in pairs]
+        return merged_totals(totals, found, blocks)
 
 
 def _block(first: Lanes, length: Lanes | int, end: Lanes) -> _Span:

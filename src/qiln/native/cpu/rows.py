@@ -6,9 +6,9 @@ time, with one row in each lane.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 
 from qiln import ops
 from qiln.ir import (
@@ -30,6 +30,8 @@ from qiln.native.cpu.schedule import Schedule
 from qiln.native.cpu.scope import Scope
 from qiln.native.llvm import Code, Lanes, Number, lanes, ufunc_formulas
 
+SEGMENT = 64
+"""How many terms each lane of a sum takes before the sum is compensated."""
 Running = Sequence[Number]
 """A reduction's total so far. That of a position is the best value, and then where it lies."""
 
@@ -41,6 +43,8 @@ class Total:
         self.kind, self.is_position = kind, kind in ops.POSITIONS
         self.of_loop = of_loop
         """NumPy's sum starts at 0.0, but that would change the -0.0 of a loop's sum."""
+        self.is_compensated = kind == "add" and dtype in (FLOAT64, COMPLEX128) and not of_loop
+        """NumPy sums pairwise, while a loop's own sum is only as accurate as Python's."""
         if widens and kind == "add" and dtype.kind in "fc":
             # Single-precision sums run in double precision, which makes their order harmless.
             dtype = FLOAT64 if dtype.kind == "f" else COMPLEX128
@@ -109,6 +113,58 @@ def split(totals: Sequence[Total], numbers: Sequence[Number]) -> list[Running]:
     """Loops carry the running totals as one flat list. This parts them again."""
     rest = iter(numbers)
     return [list(islice(rest, len(total.dtypes))) for total in totals]
+
+
+def merged_totals(
+    skipped: Sequence[Number], found: Sequence[Number], blocks: list[str]
+) -> list[Number]:
+    """Where the blocks meet, the totals from before some code or those that it has found."""
+    return [lanes.merged(pair, blocks) for pair in zip(skipped, found, strict=True)]
+
+
+def _sum_and_error(a: Number, b: Number) -> tuple[Number, Number]:
+    """The rounded sum, and what rounding has lost. A sum that is not finite has lost nothing."""
+    sums = [x + y for x, y in zip(a.parts, b.parts, strict=True)]
+    triples = zip(sums, a.parts, b.parts, strict=True)
+    errors = [(total - total).equals(0).choose(y - (total - x), 0) for total, x, y in triples]
+    return lanes.join(sums), lanes.join(errors)
+
+
+def in_segments(
+    totals: Sequence[Total],
+    extent: Size,
+    span: tuple[Lanes, Lanes],
+    run: Callable[..., list[Number]],
+    running: Sequence[Number],
+    length: int,
+) -> list[Number]:
+    """Run a reduced loop by `run(span, *running)`, with sums as accurate as pairwise ones.
+
+    After each segment of this `length`, a sum moves into a high part, and goes on from the rounding
+    error of that, as in Kahan's summation. So no term is ever added to a much larger total.
+    """
+    (begin, end), count = span, len(running)
+    # There may be two sets of totals: those of the scalar loop, and those of the vector loop.
+    wanted = cycle([total.is_compensated for total in totals for _ in total.dtypes])
+    sums = [k for k in range(count) if next(wanted)]
+    if not sums or (extent.constant or INT64_MAX) <= length:
+        return run(span, *running)
+
+    def segment(first: Lanes, *carried: Number) -> list[Number]:
+        stop = (first + length).intrinsic("smin", end)
+        found = [*run((first, stop), *carried[:count]), *carried[count:]]
+        with end.code.when((stop < end).ref) as blocks:
+            moved = list(found)
+            for high, low in enumerate(sums, count):
+                moved[high], moved[low] = _sum_and_error(found[high], found[low])
+        return merged_totals(found, moved, blocks)
+
+    zero = Lanes.of(end.code, 0, FLOAT64)
+    zeros = [lanes.join([zero.spread(part.count) for part in running[k].parts]) for k in sums]
+    _, *found = lanes.for_range(begin, end, length, segment, *running, *zeros)
+    for high, low in enumerate(sums, count):
+        found[low] = ufunc_formulas.ufunc("add", found[high], found[low])
+    return found[:count]
 
 
 def is_usual(schedule: Schedule, scope: Scope) -> Lanes:
@@ -184,6 +240,15 @@ class Row:
         half = len(totals) // 2
         rest, *vectors = lanes.for_range(begin, limit, width, vector, *totals[half:])
         return lanes.for_range(rest, end, 1, scalar, *totals[:half])[1:] + vectors
+
+    def vectors(self, begin: Lanes, end: Lanes, totals: Sequence[Number]) -> list[Number]:
+        """The vector loop alone, over a whole number of vectors."""
+        width, extent = self.schedule.lanes, self.schedule.extents[self.schedule.inner]
+
+        def run(span: tuple[Lanes, Lanes], *carried: Number) -> list[Number]:
+            return lanes.for_range(*span, width, partial(self.elements, width), *carried)[1:]
+
+        return in_segments(self.totals, extent, (begin, end), run, totals, SEGMENT * width)
 
     def elements(self, count: int, first: Lanes, *carried: Number) -> list[Number]:
         """One iteration, over `count` elements. It takes and gives the totals in registers."""
@@ -332,6 +397,13 @@ class RowGroup:
                     self.store(output.result, value, position)
             return following
 
-        found = split(self.totals, lanes.for_range(begin, end, 1, column, *totals)[1:])
-        for output, total in zip(schedule.reductions, found, strict=True):
+        def columns(span: tuple[Lanes, Lanes], *carried: Number) -> list[Number]:
+            return lanes.for_range(*span, 1, column, *carried)[1:]
+
+        if schedule.lanes > 1:  # Less than a vector of each row is left.
+            found = columns((begin, end), *totals)
+        else:
+            extent = schedule.extents[schedule.inner]
+            found = in_segments(self.totals, extent, (begin, end), columns, totals, SEGMENT)
+        for output, total in zip(schedule.reductions, split(self.totals, found), strict=True):
             self.store(output.result, ufunc_formulas.convert(total[-1], output.result.dtype))

@@ -187,10 +187,13 @@ class Schedule:
     def _votes(self, position: Var) -> int:
         """How many arrays are walked in memory order along this axis. Stores count double."""
         stores = {o.result for o in self.outputs} - {o.result for o in self.reductions}
+        # Totals are stored only once, so together they must not outvote the rows that are read.
+        silent = {o.result for o in self.reductions[1:]}
         return sum(
             2 if key in stores else 1
             for key, (array, offset) in self.accesses.items()
             if abs(self.usual(offset).coefficient(position).constant or 0) == array.dtype.itemsize
+            and key not in silent
         )
 
     def _is_transposed(self, position: Var) -> bool:
