@@ -377,7 +377,8 @@ class Nests(Writer):
             f"({a} + np.outer({x}, {y})) @ {y}", *rough,
         )  # fmt: skip
         names = ", ".join(self.keep(f"product{j}") for j in range(2))
-        self.emit(f"{names} = ({value}, 0)[:2]", elements=[n, m, max(n, m, k)])
+        self.emit(f"{names} = ({value}, 0)[:2]", elements=[n, m, k])
+        self.work += [(0.01, (n, n, m)), (0.01, (m, m, n))]  # Some results are square.
         if self.chance(0.3):
             self.emit(f"{a}[0] += 1\n{self.keep('again')} = {x} @ {a}", elements=[n, m])
 
