@@ -107,7 +107,8 @@ def verified(f):
         result = qiln.jit(f)(*args)
         traced = program = qiln.capture(f)(*args)
         for step in PASSES:
-            verify(program := step(program))
+            if (changed := step(program)) is not program:
+                verify(program := changed)
         for each in (traced, program):
             same(qiln.evaluate(each, *args), result, rtol=1e-7)
         return result

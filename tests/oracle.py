@@ -96,6 +96,19 @@ def round_trip(program):
     return again
 
 
+def every_stage(program):
+    """The program, and each other one that the passes make of it, verified and read back."""
+    verify(program)
+    text, program = str(program), round_trip(program)
+    yield program
+    for step in PASSES:
+        if (result := step(program)) is not program:
+            verify(result)
+            if (changed := str(result)) != text:
+                text, program = changed, round_trip(result)
+                yield program
+
+
 def agree_at_every_stage(f, *calls, **options):
     """`agree`, and the captured program gives the same on NumPy after every pass."""
     agree(f, *calls, **options)
@@ -103,11 +116,7 @@ def agree_at_every_stage(f, *calls, **options):
     for args in calls:
         theirs = copy.deepcopy(args)
         want = f(*theirs)
-        program = qiln.capture(f, **options)(*copy.deepcopy(args))
-        for step in (lambda program: program, *PASSES):
-            program = step(program)
-            verify(program)
-            program = round_trip(program)
+        for program in every_stage(qiln.capture(f, **options)(*copy.deepcopy(args))):
             if sum(np.size(leaf) for leaf in tree.leaves((args, want))) < 500:
                 ours = copy.deepcopy(args)
                 same(qiln.evaluate(program, *ours), want)

@@ -11,11 +11,10 @@ import pytest
 from derivatives import NotSmooth, check_derivatives, check_vmap
 from hypothesis import Phase, given, note, seed, settings
 from hypothesis import strategies as st
-from oracle import PASSES, define, outcome, round_trip, same_outcome
+from oracle import define, every_stage, outcome, same_outcome
 from program_generator import Generator
 
 import qiln
-from qiln.ir import verify
 
 FIRST_SEED = int(os.environ.get("FUZZ_SEED", 0))
 BATCHES = int(os.environ.get("FUZZ_LONG_PROGRAMS", 60)) // 10
@@ -26,11 +25,7 @@ def check(generator):
     note(source)
     f, calls = define(source), [generator.arguments() for _ in range(6)]
     compiled, traced = qiln.jit(f), qiln.capture(f)(*calls[0])
-    optimized = round_trip(traced)
-    for step in PASSES:
-        optimized = step(optimized)
-        verify(optimized)
-        optimized = round_trip(optimized)
+    *_, optimized = every_stage(traced)
     runners = [compiled, *(lambda *a, p=p: qiln.evaluate(p, *a) for p in (traced, optimized))]
     for args in calls:
         want = outcome(f, args)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from oracle import PASSES, rand, round_trip, same
+from oracle import PASSES, every_stage, rand, round_trip, same
 
 import qiln
 
@@ -81,10 +81,7 @@ CALLS = [
 @pytest.mark.filterwarnings("ignore::qiln.PerformanceWarning")
 def test_every_stage_is_read_back_and_runs(f, args, kwargs, capfd):
     want, printed = f(*args, **kwargs), capfd.readouterr().out
-    program = round_trip(qiln.capture(f)(*args, **kwargs))
-    first = program
-    for step in PASSES:
-        program = round_trip(step(program))
+    first, *_, program = every_stage(qiln.capture(f)(*args, **kwargs))
     for run in (
         qiln.jit(first),
         qiln.jit(program),

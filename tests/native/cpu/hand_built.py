@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import PASSES, round_trip
+from oracle import every_stage
 
 import qiln
 from qiln.ir import INDEX, OBJECT, Builder, Location, Program, Type, Var, tree, verify
@@ -63,9 +63,8 @@ def evaluated(program):
 
 def evaluated_after_passes(program):
     """Each stage is verified, and read back from its text."""
-    for step in (lambda program: program, *PASSES):
-        program = round_trip(step(program))
-    return evaluated(program)
+    *_, last = every_stage(program)
+    return evaluated(last)
 
 
 every_way = pytest.mark.parametrize(
