@@ -21,5 +21,6 @@ from qiln.trace.control.empty_lists import (
     may_be_empty,
 )
 from qiln.trace.control.joins import describe
+from qiln.trace.control.permutations import Forgotten
 from qiln.trace.control.recursive_calls import Recursions
 from qiln.trace.control.union_splitting import as_choice, each_type, promoted, unions_in

@@ -61,6 +61,8 @@ class JoinedStorage:
     copied: Sequence[bool]
     ordered: bool
     order: core.Order | None
+    prior: Storage | None
+    """What stood for it in the last trace of a loop's body, if it was carried then."""
     number: Carry | None = None
     order_code: Carry | None = None
     """The carries of its alias number and of its order in memory, if it needs them."""
@@ -257,7 +259,7 @@ class CarryTable:
         orders = {storage.order for storage in storages if storage}
         order = None if any(copied) or len(orders) > 1 else orders.pop()
         joined = self.storages.setdefault(
-            carry, JoinedStorage(carry, arrays, copied, ordered, order)
+            carry, JoinedStorage(carry, arrays, copied, ordered, order, prior)
         )
         # The order in memory and the alias number may differ by path, so they are carries too.
         if order is None and not any(copied) and not self.trace.needs_native:

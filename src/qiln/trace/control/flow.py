@@ -17,13 +17,14 @@ second one carries `x`, and finds nothing new:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from qiln import ir, ops
 from qiln.ir import BOOL, FALSE, ZERO, Block, CompileError, Const, Node, Operand, Size, Var
 from qiln.trace import core
+from qiln.trace.control import permutations
 from qiln.trace.control.carry_table import Build, JoinedStorage
 from qiln.trace.control.joins import Join
 from qiln.trace.core import Retrace, Scope, State, States, Storage, Unreachable, current
@@ -94,17 +95,23 @@ def branch(selector: Operand, arms: Sequence[Callable[[], None]]) -> None:
         assume_arms(scope, selector, [number], len(arms))
     finals = [run_in(scope, arm) for scope, arm in zip(scopes, arms, strict=True)]
 
-    join, builds = Join(scopes, scopes[0]), {}
-    for place in {place: None for final in finals for place in final or ()}:
-        # An arm that always raises gives no value, and one that left the place alone the old one.
-        values = [
+    finished = [number for number, final in enumerate(finals) if final is not None]
+    # An arm that always raises gives no value, and one that left the place alone the old one.
+    values = {
+        place: [
             DEAD if final is None else final[place] if place in final else place.get()
             for final in finals
         ]
-        builds[place] = join.value(place.name, values)
+        for place in {place: None for final in finals for place in final or ()}
+    }
+    values |= permutations.revived(values, scopes, finished)
+    join = Join(scopes, scopes[0])
+    builds = {place: join.value(place.name, row) for place, row in values.items()}
     join.relate()
     yields = [join.operands(k) for k in range(len(scopes))]
-    changed, stale = settled(scopes)
+    inherited = permutations.inherited(join, join.storages.values(), finished)
+    moved = [s for s in inherited if any(s in scope[States] for scope in scopes)]
+    changed, stale = settled(scopes, moved)
     for scope, operands in zip(scopes, yields, strict=True):
         with trace.at(scope):
             operands += [storage.read() for storage in changed]
@@ -117,14 +124,14 @@ def branch(selector: Operand, arms: Sequence[Callable[[], None]]) -> None:
         raise Unreachable
     if None in finals:
         # The code that follows runs only after these arms, which may narrow a union.
-        finished = [number for number, final in enumerate(finals) if final is not None]
         assume_arms(outer, selector, finished, len(arms))
+    permutations.bequeath(inherited, join.storages.values(), outer, moved)
     _resume(dict(zip(changed, written, strict=True)), stale)
     _assign(builds)
 
 
 def settled(
-    scopes: Sequence[Scope], lasting: Sequence[Storage] = ()
+    scopes: Sequence[Scope], inherited: Collection[Storage] = (), lasting: Collection[Storage] = ()
 ) -> tuple[list[Storage], dict[Storage, list[Storage]]]:
     """`settle`, repeated until reading the changed storages changes no further ones.
 
@@ -132,7 +139,7 @@ def settled(
     """
     count = -1
     while True:
-        changed, stale = core.settle(scopes, lasting)
+        changed, stale = core.settle(scopes, inherited, lasting)
         if len(changed) == count:
             return changed, stale
         count = len(changed)
@@ -140,6 +147,8 @@ def settled(
             with current().at(scope):
                 for storage in changed:
                     storage.read()
+                    if scope.loop is not None:
+                        storage.param(scope)  # Reading one that has moved makes no parameter.
 
 
 def _resume(values: Mapping[Storage, Operand], stale: Mapping[Storage, list[Storage]]) -> None:
@@ -220,7 +229,9 @@ class Loop:
             self._goes_on = FALSE
             finals = run_in(scope, partial(self.trace_body, counter, entry, builds))
             following, builds = self.join(scope, self.priors if finals is None else finals)
-            if following.signature == entry.signature:
+            fits, assumed = following.signature == entry.signature, self.memo.permuted
+            self.memo.permuted = permutations.permuted(following, _starts(entry, following, fits))
+            if fits and self.memo.permuted == assumed:
                 break
             entry = following
         else:
@@ -275,6 +286,9 @@ class Loop:
         trace[core.Provenance].loop_params.update(dict.fromkeys([counter, *params], trace.scope))
         for joined in entry.storages.values():
             joined.storage.carried_by = memo
+        group = self._permuted(entry)
+        inherited = permutations.inherited(entry, group, [0])
+        permutations.bequeath(inherited, group, trace.scope, inherited)
         _assign(builds, self.unrollable)
         self.priors = {place: place.get() for place in builds}
         memo.params = set(params)
@@ -289,8 +303,9 @@ class Loop:
         """Emits the loop. `entry` made the body's parameters, and `join` makes the results."""
         trace = self.trace
         initial, yields = join.operands(0), join.operands(1)
-        swapped = _permuted(entry, join)
-        changed, stale = settled([scope], list(swapped))
+        group = self._permuted(join)
+        inherited = permutations.inherited(join, group, [0])
+        changed, stale = settled([scope], inherited, permutations.sources(group, 1))
         with trace.at(scope):
             ends = {storage: storage.read() for storage in changed}
         carries = list(map(ops.Carry, initial, entry.variables, yields, join.instantiate()))
@@ -322,22 +337,25 @@ class Loop:
         limit = [] if self.limit is None else [self.limit]
         self.emit(Node(op, initial, results, limit, [region], trace.location))
 
-        _resume(written, {s: [w for w in by if w not in swapped] for s, by in stale.items()})
-        if any(scope[States][storage].value not in params for storage in swapped):
-            self._hand_over(list(swapped.values()), changed)
+        is_written = any(
+            scope[States][each.storage] != State(each.carry.var) for each in self._permuted(entry)
+        )
+        permutations.bequeath(inherited, group, self.outer, inherited if is_written else ())
+        _resume(written, {s: self._writers(s, by, group) for s, by in stale.items()})
         _assign(builds, self.unrollable)
 
-    def _hand_over(self, swapped: Sequence[JoinedStorage], changed: Sequence[Storage]) -> None:
-        """The body has written to buffers that it swaps, so their outer aliases are now stale.
+    def _permuted(self, join: Join) -> list[JoinedStorage]:
+        """The carried storages that the body only permutes, as `a, b = b, a` does."""
+        chosen = self.memo.permuted
+        return [joined for k, joined in enumerate(join.storages.values()) if k in chosen]
 
-        All the buffers survive the loop, so each alias finds its value in one of the results.
-        """
-        firsts, results = [each.source(0) for each in swapped], [each.storage for each in swapped]
-        for storage in {other: None for s in results for other in s.relatives(self.outer)}:
-            if storage not in results and storage not in changed and not storage.read_only:
-                if storage in firsts:
-                    self.outer[States][storage] = State(moved=True)
-                storage.mark_stale(self.outer, [s for s in results if storage in s.links])
+    def _writers(
+        self, storage: Storage, writers: list[Storage], group: Sequence[JoinedStorage]
+    ) -> list[Storage]:
+        """A stale storage's writers after the loop. The body's own live on in the permuted ones."""
+        outer = [writer for writer in writers if self.outer.within(writer.scope)]
+        results = [joined.storage for joined in group if joined.storage in storage.links]
+        return outer if outer == writers else outer + results
 
 
 def _is_worth_peeling(body: Scope, tags: Sequence[Var]) -> bool:
@@ -347,19 +365,8 @@ def _is_worth_peeling(body: Scope, tags: Sequence[Var]) -> bool:
     return is_small and any(not node.uses.isdisjoint(tags) for node in nodes)
 
 
-def _permuted(entry: Join, join: Join) -> dict[Storage, JoinedStorage]:
-    """The carried storages that the body only permutes, as `a, b = b, a` does, with their joins."""
-    found = {
-        before.storage: after
-        for before, after in zip(entry.storages.values(), join.storages.values(), strict=True)
-        if not any(after.copied) and after.source(0)
-    }
-    while True:
-        # Drop storages until each one that is left both comes from the set and goes to it.
-        kept = {joined.source(1) for joined in found.values()}
-        closed = {
-            s: joined for s, joined in found.items() if s in kept and joined.source(1) in found
-        }
-        if len(closed) == len(found):
-            return found
-        found = closed
+def _starts(entry: Join, following: Join, fits: bool) -> list[Storage | None]:
+    """What each carried storage was as the body began. Until the joins fit, this is a guess."""
+    if fits:
+        return [joined.storage for joined in entry.storages.values()]
+    return [joined.prior or joined.source(0) for joined in following.storages.values()]

@@ -15,6 +15,8 @@ class Memo:
     def __init__(self) -> None:
         self.entries: dict[Any, Any] = {}
         self.params: set[Var] = set()
+        self.permuted: set[int] = set()
+        """The positions of the carried storages that the body only permutes."""
         self.inner: dict[Hashable, Memo] = {}
 
 

@@ -3,7 +3,8 @@
 After `a, b = b, a` in a loop, which memory a name means is known only at run time. Such a name gets
 a storage of its own, *linked* by run-time flags to each storage that it may be. A write makes the
 linked storages *stale*, and reading a stale one first takes over the writer's value if the flag is
-set. Nothing is emitted for a storage that is never read again.
+set. Nothing is emitted for a storage that is never read again. One that is sure to be among some
+newer ones, its *heirs*, gives up its own value when it goes stale, so their buffers stay unshared.
 
 A trace takes two shortcuts: it holds each new array in C order, and it copies where a view has no
 cheap form. If the program shows the difference, it starts again, and its `LayoutPlan` forbids them.
@@ -12,7 +13,7 @@ cheap form. If the program shows the difference, it starts again, and its `Layou
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from functools import partial, reduce
 from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 from weakref import WeakKeyDictionary
@@ -197,23 +198,29 @@ class Storage:
     def _value(self, trace: Trace, scope: Scope) -> Operand:
         """Its value in a scope. Each loop on the way out to its last write comes to carry it."""
         state = scope[States].get(self, State())
+        if state.stale and (heirs := self._usable_heirs(scope)):
+            state = State(None, heirs, moved=True)
         value = state.value
         if value is None and not state.moved:
             assert scope.parent is not None
-            value = self._value(trace, scope.parent)
-            if scope.loop is not None:
-                carried = scope[CarriedArrays]
-                if self not in carried:
-                    carried[self] = value, (param := Var(self.type))
-                    trace[Provenance].loop_params[param] = scope
-                    trace[Provenance].before_loop[param] = value
-                value = carried[self][1]
+            value = self._value(trace, scope.parent) if scope.loop is None else self.param(scope)
         if state.stale:
             with trace.at(scope):
                 value = self._catch_up(trace, value, state.stale)
             scope[States][self] = State(value)
         assert value is not None
         return value
+
+    def param(self, loop: Scope) -> Var:
+        """Its value as an iteration starts. The loop comes to carry it."""
+        assert loop.parent is not None
+        trace, carried = current(), loop[CarriedArrays]
+        value = self._value(trace, loop.parent)
+        if self not in carried:
+            carried[self] = value, (param := Var(self.type))
+            trace[Provenance].loop_params[param] = loop
+            trace[Provenance].before_loop[param] = value
+        return carried[self][1]
 
     def _catch_up(self, trace: Trace, own: Operand | None, writers: Sequence[Storage]) -> Operand:
         """Select the value of the writer that this storage is at run time, or else its own."""
@@ -257,7 +264,8 @@ class Storage:
             return
         for other in self.relatives(scope):
             flags, stale = self.links[other].same, scope[States].get(other, State()).stale
-            if flags and not other.read_only and not other.sealed and self not in stale:
+            is_held = not other.read_only and not other.sealed and other not in scope[Heirs]
+            if flags and is_held and self not in stale:
                 arms = partial(other._stand_in, None), partial(other._stand_in, other.read())
                 (value,) = ops.branch(trace, any_of(trace, flags), *arms)
                 trace[Provenance].bookkeeping.add(value)
@@ -304,6 +312,50 @@ class Storage:
         state = scope[States].get(self, State())
         scope[States][self] = state._replace(stale=tuple(dict.fromkeys([*state.stale, *writers])))
 
+    def set_heirs(self, scope: Scope, heirs: Sequence[Storage], has_moved: bool) -> None:
+        scope[Heirs][self] = tuple(heirs)
+        if has_moved:
+            scope[States][self] = State(None, tuple(heirs), moved=True)
+
+    def is_among(self, storages: Container[Storage], scope: Scope) -> bool:
+        """Whether it is sure to be one of these at run time."""
+        if self in storages:
+            return True
+        heirs = next((s[Heirs][self] for s in scope.chain() if self in s[Heirs]), ())
+        return bool(heirs) and all(heir.is_among(storages, scope) for heir in heirs)
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.read_only and not self.sealed and self.view is None
+
+    def may_move(self, scope: Scope) -> bool:
+        """Whether heirs could stand for it in all respects."""
+        return self.is_plain and not any(self.links[s].overlap for s in self.relatives(scope))
+
+    def _usable_heirs(self, scope: Scope) -> tuple[Storage, ...]:
+        """The heirs that it got in this iteration, unless they are waiting for its own value."""
+        home = next((s for s in scope.chain() if self in s[Heirs] or s.loop is not None), scope)
+        heirs = home[Heirs].get(self, ())
+        return (
+            heirs if heirs and self.may_move(scope) and self not in _awaited(heirs, scope) else ()
+        )
+
+
+def _awaited(storages: Sequence[Storage], scope: Scope) -> set[Storage]:
+    """The writers that reading these storages may read in turn."""
+    found, pending = set[Storage](), list(storages)
+    while pending:
+        storage = pending.pop()
+        for each in scope.chain():
+            writers = set(each[States].get(storage, State()).stale) - found
+            found |= writers
+            pending += writers
+    return found
+
+
+class Heirs(WeakKeyDictionary[Storage, tuple[Storage, ...]]):
+    """For a storage, those that a join made in a scope and of which it is sure to be one."""
+
 
 class States(WeakKeyDictionary[Storage, State]):
     """The storages that a scope has made or changed."""
@@ -337,12 +389,13 @@ def any_of(trace: Trace, flags: Sequence[Operand]) -> Operand:
 
 
 def settle(
-    scopes: Sequence[Scope], lasting: Sequence[Storage] = ()
+    scopes: Sequence[Scope], inherited: Container[Storage], lasting: Container[Storage]
 ) -> tuple[list[Storage], dict[Storage, list[Storage]]]:
     """Decide what becomes of the outer storages when a loop body, or the arms of a branch, end.
 
     Gives the storages that must be yielded, and those that can stay stale, with their writers. Such
-    a writer must outlive the scopes: it is an outer storage, or one of the `lasting`.
+    a writer must outlive the scopes: it is an outer storage, or among the `lasting`. The
+    `inherited` storages are left out.
     """
     outer = scopes[0].parent
     assert outer is not None
@@ -350,9 +403,9 @@ def settle(
     stale: dict[Storage, list[Storage]] = {}
     for scope in scopes:
         for storage, state in list(scope[States].items()):
-            if not outer.within(storage.scope):
+            if not outer.within(storage.scope) or storage in inherited:
                 continue
-            lasts = all(outer.within(w.scope) or w in lasting for w in state.stale)
+            lasts = all(outer.within(w.scope) or w.is_among(lasting, scope) for w in state.stale)
             is_untouched = state.value is None and not state.moved
             if is_untouched and lasts and storage not in scope[CarriedArrays]:
                 stale.setdefault(storage, []).extend(state.stale)

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
+from qiln.trace.control import Forgotten
+from qiln.trace.core import Array
 from qiln.trace.interpreter.expressions import Expressions
 from qiln.trace.syntax import FunctionNode, Names, analyse
 from qiln.trace.values import DEAD, UNBOUND, Journal, Variable
@@ -54,6 +56,11 @@ class FrameState(Expressions):
             name = place.name
             own = self.variables.get(name) is place and name not in self.liveness.captured
             if own and name not in live:
+                if (
+                    isinstance(value := place.get(), Array)
+                    and self.trace.scope.selector is not None
+                ):
+                    self.trace.scope[Forgotten][place] = value
                 place.assign(DEAD)
 
     def block(self, statements: Sequence[ast.stmt]) -> None:
