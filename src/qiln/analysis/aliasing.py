@@ -67,15 +67,18 @@ def keeps_order(node: Node) -> bool:
     )
 
 
+_UPDATING = ops.Update, ops.Resize, ops.Routine, ops.Kernel
+
+
 def targets(node: Node) -> list[tuple[Operand, Var]]:
     """The operands that the node updates, each with the result that it becomes. They come first."""
-    if isinstance(node.op, ops.Update | ops.Resize):
-        return [(node.operands[0], node.result)]
+    if not isinstance(node.op, _UPDATING):
+        return []
     if isinstance(node.op, ops.Routine):
         return list(zip(node.operands, node.results[: node.op.in_place], strict=False))
     if isinstance(node.op, ops.Kernel):
         return [(o.target, o.result) for o in node.op.each_output(node) if o.target]
-    return []
+    return [(node.operands[0], node.result)]
 
 
 def updated_carries(loop: Node) -> list[Operand]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from qiln.ir.errors import NOWHERE, Location
 from qiln.ir.facts import Facts
@@ -20,15 +19,19 @@ class Block:
         self.parent = parent
         self.nodes: list[Node] = []
         self.facts: Facts = Facts(parent.facts if parent else None)
-        self.known: dict[tuple[Any, ...], tuple[Var, ...]] = {}
+        self.known: dict[Hashable, tuple[Var, ...]] = {}
 
     def region(self, params: Sequence[Var], results: Sequence[Operand]) -> Region:
         return Region(params, self.nodes, results)
 
 
-def _key(node: Node) -> tuple[Any, ...]:
-    """What two nodes have in common if one can stand for the other."""
-    return node.op, node.operands, node.sizes, *[result.type for result in node.results]
+def _key(node: Node) -> Hashable:
+    """What two nodes have in common if one can stand for the other.
+
+    It is looked up in each enclosing block. A frozen set keeps its hash, which a tuple does not.
+    """
+    types = [result.type for result in node.results]
+    return frozenset([(node.op, node.operands, node.sizes, *types)])
 
 
 class Builder:

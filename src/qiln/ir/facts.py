@@ -65,7 +65,8 @@ class Facts:
         return a == b or self.canonical(a - b) == 0
 
     def different(self, a: Size, b: Size) -> bool:
-        return self.nonnegative(a - b - 1) or self.nonnegative(b - a - 1)
+        gap = a - b
+        return self.nonnegative(gap - 1) or self.nonnegative(-gap - 1)
 
     def clamp(self, size: Size) -> Size:
         """`max(size, 0)`, as simple as the facts allow."""
@@ -105,7 +106,7 @@ class Facts:
         if high < 0 or not depth or not linear:
             return False
         atom, coefficient = max(linear, key=lambda term: term[0].key)
-        rest = size - Size.of(atom) * coefficient
+        rest = Size({m: c for m, c in size.terms if m != (atom,)})
         if isinstance(atom, Clamp):
             # A clamp is the larger of its two cases. Where it is added, a proof for either case is
             # enough. Where it is subtracted, both need one.

@@ -51,13 +51,15 @@ def _freeze(kind: type[T], eq: bool) -> type[T]:
     names = tuple(each.name for each in fields)
     defaults = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
     everything = set(names)
+    required = max((k + 1 for k, name in enumerate(names) if name not in defaults), default=0)
     values = attrgetter("__class__", *names)
 
     def initialise(self: Any, /, *args: Any, **kwargs: Any) -> None:
         own = self.__dict__
         own.update(defaults)
-        own.update(zip(names, args, strict=False))
-        if kwargs or len(args) != len(names):
+        if args:
+            own.update(zip(names, args))  # noqa: B905 (A keyword would double the time.)
+        if kwargs or not required <= len(args) <= len(names):
             own.update(kwargs)
             is_twice = not kwargs.keys().isdisjoint(names[: len(args)])
             if is_twice or len(args) > len(names) or own.keys() != everything:

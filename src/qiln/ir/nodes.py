@@ -108,7 +108,9 @@ def variables_in(sizes: Iterable[Size]) -> Iterator[Var]:
     """The values that these sizes mention, possibly with repeats."""
     for size in sizes:
         if size.constant is None:
-            yield from (leaf for leaf in size.leaves if isinstance(leaf, Var))
+            for leaf in size.leaves:
+                if isinstance(leaf, Var):
+                    yield leaf
 
 
 class Node:
@@ -152,9 +154,11 @@ class Node:
         """The outer values that the node needs: in operands, sizes, types and regions."""
         if self._uses is None:
             found = {operand for operand in self.operands if isinstance(operand, Var)}
-            found.update(variables_in(self.sizes))
+            if self.sizes:
+                found.update(variables_in(self.sizes))
             for result in self.results:
-                found.update(variables_in(result.shape))
+                if result.shape:
+                    found.update(variables_in(result.shape))
             for region in self.regions:
                 found |= region.uses
             # One result may be a size in the type of another, which is no use of an outer value.
@@ -169,7 +173,7 @@ class Node:
 class Region:
     """Parameters, nodes in order, and the values that the region yields."""
 
-    __slots__ = ("_uses", "effects", "nodes", "params", "results")
+    __slots__ = ("_inside", "_uses", "effects", "nodes", "params", "results")
 
     def __init__(
         self, params: Sequence[Var], nodes: Sequence[Node], results: Sequence[Operand]
@@ -181,6 +185,7 @@ class Region:
         for effects in {node.effects for node in nodes}:
             self.effects = _with_inner(self.effects, effects)
         self._uses: frozenset[Var] | None = None
+        self._inside: list[Node] | None = None
 
     @property
     def uses(self) -> frozenset[Var]:
@@ -188,7 +193,8 @@ class Region:
         if self._uses is None:
             found = {result for result in self.results if isinstance(result, Var)}
             for param in self.params:
-                found.update(variables_in(param.shape))
+                if param.shape:
+                    found.update(variables_in(param.shape))
             # Going backwards, each definition removes the uses that come after it.
             for node in reversed(self.nodes):
                 found.difference_update(node.results)
@@ -203,7 +209,15 @@ class Region:
 
     def walk(self) -> Iterator[Node]:
         """Every node, nested ones included, in program order."""
-        return walk(self.nodes)
+        if self._inside is None:
+            # Most passes begin with a walk, and most regions outlast many passes.
+            found = []
+            for node in self.nodes:
+                found.append(node)
+                for region in node.regions:
+                    found.extend(region.walk())
+            self._inside = found
+        return iter(self._inside)
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -211,4 +225,4 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
         yield node
         for region in node.regions:
-            yield from walk(region.nodes)
+            yield from region.walk()

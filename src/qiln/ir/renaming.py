@@ -31,8 +31,9 @@ class Renaming:
                 self.sizes[old] = size_of(new)
 
     def bind_all(self, old: Sequence[Var], new: Sequence[Operand]) -> None:
-        for pair in zip(old, new, strict=True):
-            self.bind(*pair)
+        if old is not new:
+            for pair in zip(old, new, strict=True):
+                self.bind(*pair)
 
     def operand(self, operand: Operand) -> Operand:
         return self.values.get(operand, operand) if isinstance(operand, Var) else operand
@@ -41,7 +42,7 @@ class Renaming:
         return tuple(map(self.operand, operands))
 
     def shape(self, sizes: Shape) -> Shape:
-        return tuple(size.substitute(self.sizes) for size in sizes) if self.sizes else sizes
+        return tuple([size.substitute(self.sizes) for size in sizes]) if self.sizes else sizes
 
     def define(self, variables: Sequence[Var]) -> tuple[Var, ...]:
         """The values to define in place of `variables`."""
@@ -53,7 +54,7 @@ class Renaming:
         return tuple(defined)
 
     def node(self, node: Node) -> Node:
-        if not self.clones and self.values.keys().isdisjoint(node.uses):
+        if not self.clones and (not self.values or self.values.keys().isdisjoint(node.uses)):
             return node
         operands, sizes = self.operands(node.operands), self.shape(node.sizes)
         regions = [self.region(region) for region in node.regions]

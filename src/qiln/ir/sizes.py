@@ -161,6 +161,10 @@ class Size:
             return self._plus(Size.of(other), sign)
         if not terms:
             return other if sign > 0 else -other
+        if sign < 0 and terms == other.terms:
+            return ZERO
+        if self.constant is not None:
+            return (other if sign > 0 else -other)._plus(self, 1)
         total = dict(terms)
         for monomial, coefficient in other.terms:
             total[monomial] = total.get(monomial, 0) + sign * coefficient
@@ -239,16 +243,20 @@ class Size:
         total: dict[Monomial, int] = {}
         changed = False
         for monomial, coefficient in self.terms:
-            images = [_image(atom, mapping) for atom in monomial]
-            if all(image is None for image in images):
+            term, kept = None, []
+            for atom in monomial:
+                if (image := _image(atom, mapping)) is None:
+                    kept.append(atom)
+                else:
+                    term = image if term is None else term * image
+            if term is None:
                 total[monomial] = total.get(monomial, 0) + coefficient
                 continue
             changed = True
-            term = Size.of(coefficient)
-            for atom, image in zip(monomial, images, strict=True):
-                term *= Size.of(atom) if image is None else image
+            for atom in kept:
+                term *= Size.of(atom)
             for m, c in term.terms:
-                total[m] = total.get(m, 0) + c
+                total[m] = total.get(m, 0) + c * coefficient
         return Size(total) if changed else self
 
     def evaluate(self, value_of: Callable[[Any], Any]) -> Any:
@@ -321,7 +329,7 @@ def identity_index(rank: int) -> Shape:
 def compose(index: Iterable[Size], position: Iterable[Size]) -> Shape:
     """`index` with `$k` replaced by `position[k]`."""
     mapping: dict[Atom, Size] = {axis(k): size for k, size in enumerate(position)}
-    return tuple(size.substitute(mapping) for size in index)
+    return tuple([size.substitute(mapping) for size in index])
 
 
 def shifted(index: Iterable[Size], steps: int) -> Shape:

@@ -40,7 +40,7 @@ class Type(NamedTuple):
     def substitute(self, mapping: Mapping[Atom, Size]) -> Type:
         if not self.shape or not mapping:
             return self
-        return Type(self.dtype, tuple(size.substitute(mapping) for size in self.shape))
+        return Type(self.dtype, tuple([size.substitute(mapping) for size in self.shape]))
 
 
 INDEX = Type(INT64)

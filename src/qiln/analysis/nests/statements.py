@@ -16,12 +16,11 @@ transformation splits.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from qiln import ops
-from qiln.ir import Atom, Location, Node, Operand, Shape, Size, Var
+from qiln.ir import Atom, Location, Node, Operand, Shape, Size, Var, frozen
 
 _PLAIN = ops.Loop()
 
@@ -38,7 +37,7 @@ def load(array: Operand, index: Shape, result: Var) -> Node:
     return Node(ops.View(), [array], [result], index)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Statement:
     """`array[index] = value`, where the scalar `nodes` compute the value and the index.
 
@@ -97,7 +96,7 @@ class Statement:
         return others if is_sum and own[0] not in self.sources(v for _, v in others) else []
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class For:
     """A loop whose counter runs from `start` up to `stop`.
 

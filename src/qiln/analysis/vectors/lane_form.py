@@ -55,7 +55,7 @@ def may_have_lanes(body: Region) -> bool:
     count = 0
     for count, node in enumerate(body.walk(), 1):
         if isinstance(node.op, _SCALAR_OPS):
-            if node.op == ops.Checked("power"):
+            if isinstance(node.op, ops.Checked) and node.op.function == "power":
                 return False
             if any(result.shape or ir.is_object(result) for result in node.results):
                 return False

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -258,9 +259,13 @@ def _shape_of(operands: Sequence[Operand]) -> Shape:
     return next((operand.shape for operand in operands if operand.shape), ())
 
 
+_ufunc_op = cache(Ufunc)
+"""Ops are slow to make, and a dictionary compares identical ones at once."""
+
+
 def ufunc(builder: Builder, name: str, *operands: Operand) -> Operand:
     dtype = UFUNCS[name].result_dtype(operands[0].dtype)
-    return builder.emit(Ufunc(name), operands, Type(dtype, _shape_of(operands)))
+    return builder.emit(_ufunc_op(name), operands, Type(dtype, _shape_of(operands)))
 
 
 def convert(builder: Builder, operand: Operand, dtype: DType) -> Operand:

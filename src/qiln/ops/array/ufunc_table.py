@@ -30,8 +30,14 @@ class Row(NamedTuple):
             return np.dtype(f"f{dtype.itemsize // 2}")
         if self.result == "complex":
             return np.dtype(f"c{dtype.itemsize * 2}")
-        fixed = {"bool": BOOL, "byte": np.dtype(np.uint8), "double": np.dtype(np.float64)}
-        return fixed.get(self.result, dtype)
+        return _FIXED_RESULTS.get(self.result, dtype)
+
+
+_FIXED_RESULTS: dict[str, DType] = {
+    "bool": BOOL,
+    "byte": np.dtype(np.uint8),
+    "double": np.dtype(np.float64),
+}
 
 
 def _rows(names: str, kinds: str, cost: int = 1, result: str = "same") -> dict[str, Row]:

@@ -18,13 +18,14 @@ from qiln import ops
 from qiln.ir import Builder, Const, Node, Operand, Program
 from qiln.optimize.core import apply_rule
 
+_POWER = ops.Ufunc("power")
 _LEAST, _MOST = -3, 6
 """Beyond these, the roundings could add up to more than 4 ulp."""
 
 
 def _exponent(node: Node) -> float | None:
     """The exponent of a power that is to be expanded. That of a float may be a half."""
-    if node.op != ops.Ufunc("power") or not isinstance(exponent := node.operands[1], Const):
+    if node.op != _POWER or not isinstance(exponent := node.operands[1], Const):
         return None
     value = complex(exponent.value)
     if exponent.dtype.kind != "f":

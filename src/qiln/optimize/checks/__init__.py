@@ -43,13 +43,15 @@ def _is_small_nest(loop: Node) -> bool:
     for region in regions:
         for node in region.nodes:
             # A time loop, which never uses its counter, repeats whole-array statements.
-            is_indexed |= bool(region.params) and region.params[0] in node.uses
+            is_indexed = is_indexed or (bool(region.params) and region.params[0] in node.uses)
             count += not isinstance(node.op, ops.SizeOf | ops.CheckIndex)
+            if count > MAX_ARRAY_NODES:
+                return False
             if isinstance(node.op, ops.ControlFlow):
                 regions += node.regions
             if isinstance(node.op, ops.UfuncLoop | ops.Sort | ops.Resize | ops.Host):
                 return False
-    return bool(loop.sizes) and is_indexed and count <= MAX_ARRAY_NODES
+    return bool(loop.sizes) and is_indexed
 
 
 def _is_check(node: Node) -> bool:
@@ -81,7 +83,9 @@ def simplify_divisions(program: Program) -> Program:
 
 def peel_ends(program: Program) -> Program:
     def may_wrap(loop: Node) -> bool:
-        if loop.op != ops.Loop() or not any(map(_is_check_or_wrap, loop.body.nodes)):
+        if not loop.regions or loop.op != ops.Loop():
+            return False
+        if not any(map(_is_check_or_wrap, loop.body.nodes)):
             return False
         shifts = (n.sizes[0] for n in loop.body.nodes if isinstance(n.op, ops.SizeOf))
         offsets = [s.offset for s in shifts if (s - s.offset).atom is loop.body.params[0]]
@@ -108,6 +112,10 @@ def remove_checks(program: Program) -> Program:
 
 def hoist_checks(program: Program) -> Program:
     if not (checks := _in_loops(program, _is_check)):
+        return program
+    from qiln.optimize.checks.roots import may_be_root
+
+    if not any(may_be_root(node, checks) for node in program.body.walk()):
         return program
     from qiln.optimize.checks.hoisting import with_versioned_nests
 

@@ -33,14 +33,11 @@ from qiln.ir import TRUE, Cloning, Effect, Node, Operand, Program, Region, Var
 from qiln.optimize.checks.failures import Failures
 from qiln.optimize.checks.guards import Guard
 from qiln.optimize.checks.removal import Unchecking, counted, is_or_are
+from qiln.optimize.checks.roots import has_loop, may_be_root
 from qiln.optimize.core import eliminate_dead_code
-from qiln.optimize.stencils import may_be_time_loop
 
-MIN_COUNT = 8
-"""A single loop that is known to be shorter than this keeps its checks."""
-MAX_NODES, MAX_WARM_NODES, MAX_SYSTEMS = 600, 150, 40
-"""The largest nest to copy, the largest whose second copy is not cold, and the longest test."""
-_UNCOPIED = Effect.HOST | Effect.QUANTUM | Effect.MEMORY
+MAX_WARM_NODES, MAX_SYSTEMS = 150, 40
+"""The largest nest whose second copy is not cold, and the longest test."""
 
 
 class _Version(NamedTuple):
@@ -51,14 +48,12 @@ class _Version(NamedTuple):
 
 
 def with_versioned_nests(program: Program, checks: Collection[Node]) -> Program:
-    if not any(_may_be_root(node, checks) for node in program.body.walk()):
-        return program
     bounds, versions = Bounds(program, checks), dict[Node, _Version]()
 
     def search(region: Region, left: Collection[Node], is_inner: bool) -> None:
         for node in filter(bounds.holders.__contains__, region.nodes):
             rest = left
-            if _may_be_root(node, left) and (version := _plan(bounds, node, left, is_inner)):
+            if may_be_root(node, left) and (version := _plan(bounds, node, left, is_inner)):
                 versions[node], rest = version, set(left).difference(version.dropped)
             for inner in node.regions:
                 search(inner, rest, is_inner or node in versions)
@@ -69,46 +64,10 @@ def with_versioned_nests(program: Program, checks: Collection[Node]) -> Program:
     return eliminate_dead_code(_Versioning(bounds, versions).program(program))
 
 
-def _may_be_root(node: Node, checks: Collection[Node]) -> bool:
-    op = node.op
-    if not isinstance(op, ops.Loop) or op.conditional or op.cold or node.effects & _UNCOPIED:
-        return False
-    inside = list(node.body.walk()) if Effect.RAISES in node.effects else []
-    if len(inside) > MAX_NODES or any(isinstance(each.op, ops.Call) for each in inside):
-        return False
-    is_short = (node.sizes[0].constant or MIN_COUNT) < MIN_COUNT and not _is_nest(inside)
-    if is_short or not inside:
-        return False
-    if may_be_time_loop(node) and not any(
-        isinstance(n.op, ops.Loop) and analysis.is_leaf(n) for n in inside
-    ):
-        return False  # Its time goes to kernels, and `tile-in-time` needs no second copy.
-    # A first look, which spares most loops the analysis: do any checks depend on counters alone?
-    data = set(ops.boundary(node).params)
-    for each in inside:
-        if isinstance(each.op, ops.Loop):
-            data.update(ops.boundary(each).params)
-        if each.regions or isinstance(each.op, ops.View) or not data.isdisjoint(each.uses):
-            data.update(each.results)
-    own = [each for each in inside if each in checks]
-    affine = {check for check in own if data.isdisjoint(check.uses)}
-    if len(affine) in (0, len(own)):
-        return bool(affine)
-    for loop in (each for each in (node, *inside) if isinstance(each.op, ops.Loop)):
-        mine = [each in affine for each in loop.body.walk() if each in checks]
-        if mine and 2 * sum(mine) >= len(mine) and analysis.is_leaf(loop):
-            return True
-    return False
-
-
-def _is_nest(inside: Iterable[Node]) -> bool:
-    return any(isinstance(node.op, ops.Loop) for node in inside)
-
-
 def _plan(bounds: Bounds, loop: Node, checks: Collection[Node], is_inner: bool) -> _Version | None:
     """`is_inner` tells that the loop lies in the fast copy of another."""
     inside = list(loop.body.walk())
-    if is_inner and not _is_nest(inside):
+    if is_inner and not has_loop(inside):
         return None
     failures = Failures(bounds, loop, checks)
     found, known = failures.found, failures.outer
@@ -134,7 +93,7 @@ def _plan(bounds: Bounds, loop: Node, checks: Collection[Node], is_inner: bool) 
     ]
     if (
         len(dropped) < len(found) == len(raising)
-        and _is_nest(inside)
+        and has_loop(inside)
         and len(inside) <= MAX_WARM_NODES
     ):
         every = weakest(system for each in found.values() for system in each.systems)
@@ -144,7 +103,7 @@ def _plan(bounds: Bounds, loop: Node, checks: Collection[Node], is_inner: bool) 
         return None
     # The copy must pay for itself: in a scalar loop, or by freeing the nest for other passes.
     is_free = len(dropped) == len(raising) and (
-        _is_nest(inside) or any(map(analysis.targets, inside))
+        has_loop(inside) or any(map(analysis.targets, inside))
     )
     for inner, count in Counter(found[check].loop for check in dropped).items():
         total = sum(node in checks for node in inner.body.walk())

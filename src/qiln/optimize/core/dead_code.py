@@ -20,6 +20,8 @@ from dataclasses import replace
 from qiln import analysis, ops
 from qiln.ir import Effect, Node, Operand, Program, Region, Var, variables_in
 
+_HARMLESS = Effect.NONE, Effect.READS
+
 
 def eliminate_dead_code(
     program: Program, may_drop: Callable[[Node], bool] = lambda node: True
@@ -47,7 +49,8 @@ class _Marking:
         """Note where each value comes from, and keep the nodes that must stay in any case."""
         for node in region.nodes:
             self.parents[node] = parent
-            self.origins.update((result, (node, k)) for k, result in enumerate(node.results))
+            for k, result in enumerate(node.results):
+                self.origins[result] = node, k
             effects, endless = node.effects, False
             if isinstance(node.op, ops.RegionOp):
                 edge = self.boundaries[node] = node.op.boundary(node)
@@ -56,7 +59,7 @@ class _Marking:
                 effects, endless = node.op.effects, edge.feeds_back and not edge.extents
                 for inner in node.regions:
                     self.index(inner, node)
-            if (effects and effects != Effect.READS) or endless or not self.may_drop(node):
+            if effects not in _HARMLESS or endless or not self.may_drop(node):
                 self.keep(node)
 
     def need(self, operands: Iterable[Operand]) -> None:
@@ -81,7 +84,8 @@ class _Marking:
     def propagate(self) -> None:
         while self.pending:
             var = self.pending.pop()
-            self.need(variables_in(var.shape))
+            if var.shape:
+                self.need(variables_in(var.shape))
             if var not in self.origins:
                 continue
             node, k = self.origins[var]
@@ -104,4 +108,6 @@ class _Marking:
                 if len(kept) < len(node.results):
                     node = op.keep_results(node, kept)
             nodes.append(node)
-        return Region(region.params, nodes, region.results)
+        # A region that stays keeps what it has cached.
+        is_same = tuple(nodes) == region.nodes
+        return region if is_same else Region(region.params, nodes, region.results)

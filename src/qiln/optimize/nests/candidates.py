@@ -6,6 +6,7 @@ from qiln import ops
 from qiln.ir import Node, Region, variables_in
 
 _PLAIN = ops.Loop(), ops.Loop(independent=True)
+_READABLE = ops.Elementwise, ops.SizeOf, ops.View, ops.Kernel, ops.Branch, ops.Empty
 
 
 def is_plain(node: Node) -> bool:
@@ -14,12 +15,25 @@ def is_plain(node: Node) -> bool:
 
 
 def is_nest(node: Node) -> bool:
-    """Whether a loop has another inside that moves with it, which a loop over time has not."""
+    """Whether a loop has another inside that moves with it, which a loop over time has not.
+
+    It must also be of the kind that `read_nest` may take.
+    """
     if not is_plain(node):
         return False
     nodes, counter = node.body.nodes, node.body.params[0]
     is_deep = any(isinstance(inner.op, ops.Loop | ops.Kernel) for inner in nodes)
-    return is_deep and any(counter in inner.uses for inner in nodes)
+    moves = is_deep and any(counter in inner.uses for inner in nodes)
+    return moves and all(map(_may_be_read, node.body.walk()))
+
+
+def _may_be_read(node: Node) -> bool:
+    """`read_nest` refuses a nest that holds any other node."""
+    if isinstance(op := node.op, ops.Loop):
+        return not op.conditional
+    if isinstance(op, ops.Update):
+        return not node.operands[1].shape
+    return isinstance(op, _READABLE)
 
 
 def has_accumulator(node: Node) -> bool:

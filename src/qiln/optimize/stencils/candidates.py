@@ -8,6 +8,7 @@ from qiln import ir, ops
 from qiln.ir import Node, Operand, Region, Size
 
 _FEW = 4
+_PLAIN = ops.Loop()
 
 
 def _shifted_arrays(nodes: Iterable[Node], rank: int | None) -> set[Operand]:
@@ -30,7 +31,7 @@ def _youngest(index: Size) -> object:
 
 def may_be_time_loop(node: Node) -> bool:
     """Whether each iteration sweeps over rows, and reads their neighbours or takes a column."""
-    if node.op != ops.Loop() or any(getattr(n.op, "axes", ()) for n in node.body.nodes):
+    if node.op != _PLAIN or any(getattr(n.op, "axes", ()) for n in node.body.nodes):
         return False
     sweeps = [n for n in node.body.nodes if n.regions and any(r.shape for r in n.results)]
     inside = (inner for sweep in sweeps for region in sweep.regions for inner in region.walk())
