@@ -24,7 +24,9 @@ from qiln.native.cpu.rows import (
     RowGroup,
     Running,
     Total,
+    hides_rows,
     in_segments,
+    is_across,
     is_usual,
     merged_totals,
     split,
@@ -110,10 +112,13 @@ class KernelCode:
         span: _Span | None = None,
     ) -> list[Number]:
         """The outer loop at this depth. The body takes a scope and the totals, and gives those."""
+        # In a reduction across rows, the last loop over them is the innermost of all.
+        is_innermost = is_across(self.schedule) and depth == len(self.schedule.loops) - 2
+        hides = hides_rows(self.schedule) and not is_innermost
 
         def iteration(counter: Lanes, *carried: Number) -> object:
             inner = scope.nested()
-            inner.bind(self.schedule.loops[depth], counter)
+            inner.bind(self.schedule.loops[depth], counter.opaque() if hides else counter)
             return body(inner, *carried)
 
         return lanes.for_range(*(span or self.bounds(scope, depth)), 1, iteration, *totals)[1:]
@@ -182,7 +187,7 @@ class KernelCode:
             return self.vectors_and_groups(scope, depth, whole)
 
         def group(first: Lanes) -> None:
-            inner = scope.nested()
+            inner, first = scope.nested(), first.opaque()
             rows = RowGroup(schedule, inner, self.arguments, first, end - first)
             rows.run(zero, length, self.starts(inner, count))
 
@@ -206,7 +211,7 @@ class KernelCode:
 
         def own_vectors(first: Lanes, number: Lanes) -> None:
             inner, lane = scope.nested(), (number - first) & (count - 1)
-            inner.bind(schedule.loops[depth], number)
+            inner.bind(schedule.loops[depth], number.opaque())
             with code.when((whole > 0).ref) as blocks:
                 found = Row(schedule, inner.nested(), self.arguments).vectors(zero, whole, vectors)
             running = split(self.totals, merged_totals(vectors, found, blocks))
@@ -217,6 +222,7 @@ class KernelCode:
                 lanes.store(part, code.offset(buffer, (lane * dtype.itemsize).ref))
 
         def group(first: Lanes) -> list[Lanes]:
+            first = first.opaque()
             stop = (first + height).intrinsic("smin", end)
             with code.when(((whole > 0) | ~has_rest).ref) as blocks:
                 lanes.for_range(first, stop, 1, partial(own_vectors, first))
@@ -329,7 +335,7 @@ class KernelCode:
         def columns_at(
             outer: Scope, span: _Span, resumes: Lanes, goes_on: Lanes, count: int, at: Lanes
         ) -> None:
-            inner = outer.nested()
+            inner, at = outer.nested(), at.opaque()
             places = [code.offset(b, ((at - first) * d.itemsize).ref) for b, d in buffers.items()]
             starts = self.starts(inner, count)
             with code.when(resumes.ref) as blocks:
@@ -377,6 +383,7 @@ class KernelCode:
 
 
 def _block(first: Lanes, length: Lanes | int, end: Lanes) -> _Span:
+    first = first.opaque()
     return first, (first + length).intrinsic("smin", end)
 
 

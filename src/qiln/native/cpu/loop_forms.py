@@ -82,6 +82,8 @@ def emit_loop(function: Function, scope: Scope, node: Node, op: ops.Loop) -> Non
         is_wide = in_lanes.is_usable(scope) & (count >= _MIN_BLOCKS * in_lanes.width)
         grain = is_wide.choose(count.like(in_lanes.width), 1)
     effort = Effort.OPTIMISED if is_outlined else function.effort
+    if op.blocks:
+        effort = Effort.QUICK  # A strip is long, and its hot loops are outlined in their turn.
     threaded = partial(loop.emit, effort=effort, run=run, grain=grain)
     if function.effort != Effort.OPTIMISED or not is_leaf(node):
         return threaded(scope)

@@ -32,6 +32,8 @@ from qiln.native.llvm import Code, Lanes, Number, lanes, ufunc_formulas
 
 SEGMENT = 64
 """How many terms each lane of a sum takes before the sum is compensated."""
+_FEW_ACCESSES = 5
+"""With no more than these, a short row would spend much of its time on finding where it starts."""
 Running = Sequence[Number]
 """A reduction's total so far. That of a position is the best value, and then where it lies."""
 
@@ -151,6 +153,7 @@ def in_segments(
         return run(span, *running)
 
     def segment(first: Lanes, *carried: Number) -> list[Number]:
+        first = first.opaque()
         stop = (first + length).intrinsic("smin", end)
         found = [*run((first, stop), *carried[:count]), *carried[count:]]
         with end.code.when((stop < end).ref) as blocks:
@@ -172,6 +175,17 @@ def is_usual(schedule: Schedule, scope: Scope) -> Lanes:
     return scope.size(product(map(Size.of, schedule.assumed))) > 0
 
 
+def is_across(schedule: Schedule) -> bool:
+    """Whether the kernel reduces across its rows."""
+    return bool(schedule.reductions) and schedule.inner not in schedule.reduced
+
+
+def hides_rows(schedule: Schedule) -> bool:
+    """Whether each row computes its addresses anew, which is much quicker to compile."""
+    has_work = schedule.reductions or schedule.is_costly
+    return bool(has_work) or len(schedule.accesses) > _FEW_ACCESSES
+
+
 class Row:
     """Making one emits all that is the same along the row, and `run` emits the loops.
 
@@ -187,6 +201,7 @@ class Row:
         self.schedule, self.scope, self.code = schedule, scope, scope.code
         self.arrays = arrays
         self.totals = list(map(Total.of, schedule.reductions))
+        self.starts: dict[tuple[Operand, str], str] = {}
         self.places: dict[Var, tuple[str, Size]] = {}
         """An access lies at its start, plus the part of its offset that moves along the row."""
         for node in schedule.body.nodes:
@@ -205,7 +220,13 @@ class Row:
         moving = Size({m: c for m, c in offset.terms if self.schedule.varies(m)})
         # The constant is added last, so that neighbouring accesses share the rest.
         fixed = self.scope.size(offset - moving - offset.offset)
-        start = self.code.offset(self.code.offset(self.arrays[array], fixed.ref), offset.offset)
+        hides = hides_rows(self.schedule) and not is_across(self.schedule)
+        if (array, fixed.ref) not in self.starts:
+            start = self.code.offset(self.arrays[array], fixed.ref)
+            if hides and start != self.arrays[array]:
+                start = self.code.let(f"freeze ptr {start}")  # As in `Lanes.opaque`.
+            self.starts[array, fixed.ref] = start
+        start = self.code.offset(self.starts[array, fixed.ref], offset.offset)
         self.places[key] = start, moving
         if (step := self.stretched_step(moving)) is not None:
             self.scope.size(step)  # Once, and not for each element.
@@ -237,9 +258,12 @@ class Row:
             first = final.intrinsic("smin", counter) if overlaps else counter
             return self.elements(width, first, *carried)
 
+        def left_over(counter: Lanes, *carried: Number) -> list[Number]:
+            return scalar(counter.opaque(), *carried)
+
         half = len(totals) // 2
         rest, *vectors = lanes.for_range(begin, limit, width, vector, *totals[half:])
-        return lanes.for_range(rest, end, 1, scalar, *totals[:half])[1:] + vectors
+        return lanes.for_range(rest, end, 1, left_over, *totals[:half])[1:] + vectors
 
     def vectors(self, begin: Lanes, end: Lanes, totals: Sequence[Number]) -> list[Number]:
         """The vector loop alone, over a whole number of vectors."""
@@ -383,6 +407,7 @@ class RowGroup:
 
         def column(position: Lanes, *carried: Number) -> list[Number]:
             scope, following = self.scope.nested(), list[Number]()
+            position = position.opaque()
             scope.bind(schedule.inner, position)
             for node in nodes:
                 if node.result in schedule.varying:

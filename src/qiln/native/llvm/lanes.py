@@ -84,6 +84,14 @@ class Lanes:
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
 
+    def opaque(self) -> Lanes:
+        """The same integer, as a value that LLVM's loop strength reduction does not look into.
+
+        That pass takes half the time of a kernel if it follows each address through all the loops.
+        A `freeze` costs no instruction, but one of a counter itself would be moved out of its loop.
+        """
+        return self.let(f"freeze {self.binary('xor', 0)}")
+
     def like(self, other: Lanes | float) -> Lanes:
         if isinstance(other, Lanes):
             return other
