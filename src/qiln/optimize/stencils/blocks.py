@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -100,6 +100,20 @@ def can_be_cut(kernel: Node, owners: Mapping[Operand, Operand]) -> bool:
 def is_stored(nodes: Sequence[Node], number: int) -> bool:
     """The back end lets the kernel before a store write straight to the shared array."""
     return any(isinstance(node.op, ops.Store) for node in nodes[number + 1 : number + 2])
+
+
+def with_chains_emitted(
+    region: Region, emitters: Mapping[Node, Callable[[Builder], object]], taken: Container[Node]
+) -> Region:
+    """The region with each chain emitted in its sink's place, and the nodes it has `taken` gone."""
+    builder = Builder()
+    for node in region.nodes:
+        if node in emitters:
+            builder.location = node.location
+            emitters[node](builder)
+        elif node not in taken:
+            builder.block.nodes.append(node)
+    return builder.block.region(region.params, region.results)
 
 
 def moved(region: Region, starts: Mapping[Var, Size]) -> Region:

@@ -36,6 +36,7 @@ from qiln.optimize.stencils.blocks import (
     add_part,
     can_be_cut,
     is_stored,
+    with_chains_emitted,
 )
 
 BLOCK_BYTES = 1 << 16
@@ -63,17 +64,12 @@ def in_row_blocks(region: Region, remarks: list[tuple[Location, str]]) -> Region
                 chains[number] = chain
                 taken.update(chain.members)
 
-    builder = Builder()
-    for number, node in enumerate(nodes):
-        if number in chains:
-            builder.location = node.location
-            chains[number].emit(builder)
-            count = len(chains[number].members)
-            remark = f"if the arrays are large, {count} passes take a block of rows at a time"
-            remarks.append((node.location, remark))
-        elif number not in taken:
-            builder.block.nodes.append(node)
-    return builder.block.region(region.params, region.results)
+    for number, chain in reversed(chains.items()):
+        count = len(chain.members)
+        remark = f"if the arrays are large, {count} passes take a block of rows at a time"
+        remarks.append((nodes[number].location, remark))
+    emitters = {nodes[number]: chain.emit for number, chain in chains.items()}
+    return with_chains_emitted(region, emitters, {nodes[number] for number in taken})
 
 
 def _loads(kernel: Node) -> list[Node]:

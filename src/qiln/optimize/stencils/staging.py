@@ -39,6 +39,7 @@ from qiln.optimize.stencils.blocks import (
     can_be_cut,
     is_stored,
     shift_from,
+    with_chains_emitted,
 )
 
 BLOCK_BYTES = 1 << 19
@@ -83,17 +84,11 @@ def staged(region: Region, remarks: list[tuple[Location, str]]) -> Region:
                 chains[sink] = chain
                 taken.update(chain.kernels[1:])
 
-    builder = Builder()
-    for node in nodes:
-        if node in chains:
-            builder.location = node.location
-            chains[node].emit(builder)
-            count = len(chains[node].kernels)
-            remark = f"if the arrays are large, {count} passes meet in the cache, block by block"
-            remarks.append((node.location, remark))
-        elif node not in taken:
-            builder.block.nodes.append(node)
-    return builder.block.region(region.params, region.results)
+    for sink, chain in reversed(chains.items()):
+        count = len(chain.kernels)
+        remark = f"if the arrays are large, {count} passes meet in the cache, block by block"
+        remarks.append((sink.location, remark))
+    return with_chains_emitted(region, {sink: chain.emit for sink, chain in chains.items()}, taken)
 
 
 def _can_be_sink(node: Node, owners: dict[Operand, Operand]) -> bool:
